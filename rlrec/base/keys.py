@@ -1,0 +1,78 @@
+"""The reversible escape that turns any dict key into one part of a column's path."""
+
+import ast
+import functools
+import hashlib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Any
+from urllib.parse import quote, unquote
+
+MAX_NAME_BYTES = 200
+NOT_TEXT = "%="
+_EMPTY = "%"
+# Zarr reserves `zarr.json`, a leading `__`, and names such as `.zattrs`.
+_UNSAFE = re.compile(r"[%/\\\x00-\x1f\x7f\ud800-\udfff]|^\.|^_(?=_)|(?i:^z(?=arr\.json$))")
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def escape(key: Hashable) -> str:
+    if not isinstance(key, str):
+        return NOT_TEXT + escape(repr(_plain(key)))
+    return _UNSAFE.sub(_percent_encode, key) or _EMPTY
+
+
+def _percent_encode(match: re.Match[str]) -> str:
+    character = match.group()
+    if character.isascii():
+        return f"%{ord(character):02X}"
+    return quote(character, errors="surrogatepass")
+
+
+def _plain(key: Any) -> Any:
+    """NumPy scalars as Python's, whose `repr` can be read back."""
+    if isinstance(key, tuple):
+        return tuple(map(_plain, key))
+    return key.item() if hasattr(key, "item") else key
+
+
+@functools.lru_cache(maxsize=4096)
+def unescape(name: str) -> Any:
+    """The key again. One that is no Python literal comes back as its `repr`."""
+    if not name.startswith(NOT_TEXT):
+        return "" if name == _EMPTY else unquote(name, errors="surrogatepass")
+    text = unescape(name.removeprefix(NOT_TEXT))
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError, TypeError, RecursionError):
+        return text
+
+
+def stored_names(paths: Iterable[str]) -> dict[str, str]:
+    """Each path as a file system can hold it.
+
+    A part that is too long, or that a case-blind disk would confuse with a sibling, ends in a
+    hash. Whether it does depends on its siblings, so the manifest keeps the way back.
+    """
+    split = {path: path.split("/") for path in paths}
+    lookalikes: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for parts in split.values():
+        for depth, part in enumerate(parts):
+            lookalikes[(*parts[:depth], _fold(part))].add(part)
+
+    def stored(parents: list[str], part: str) -> str:
+        encoded = part.encode()
+        if len(encoded) <= MAX_NAME_BYTES and part == max(lookalikes[(*parents, _fold(part))]):
+            return part
+        return f"{encoded[:64].decode(errors='ignore')}%~{hashlib.sha256(encoded).hexdigest()[:16]}"
+
+    return {
+        path: "/".join(stored(parts[:depth], part) for depth, part in enumerate(parts))
+        for path, parts in split.items()
+    }
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFD", name).casefold()

@@ -1,0 +1,64 @@
+"""Typed values as people write them at a shell."""
+
+import ast
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from rlrec.base.errors import UsageError
+
+MAX_LENGTH = 100_000
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_NUMBER = re.compile(r"[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf", re.IGNORECASE)
+
+
+def parse_value(text: str) -> Any:
+    """`false`, `9.81`, `[3,4]` and `"7"` are typed; anything else, such as `8x8`, is text."""
+    if len(text) > MAX_LENGTH:
+        raise UsageError(f"A value is longer than {MAX_LENGTH:,} characters. Shorten it.")
+    word = text.strip()
+    if word.lower() in _WORDS:
+        return _WORDS[word.lower()]
+    if _NUMBER.fullmatch(word):
+        return int(word) if word.lstrip("+-").isdigit() else float(word)
+    if not word.startswith(("[", "(", "{", "'", '"')):
+        return word
+    try:
+        return ast.literal_eval(_BareWords().visit(ast.parse(word, mode="eval")))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        raise UsageError(
+            f"Cannot read the value {word[:80]!r}. Close its brackets, and put quotes around text."
+        ) from error
+
+
+class _BareWords(ast.NodeTransformer):
+    """A shell strips quotes, so `[SFF,FHG]` and `{a: true}` are read as they were meant."""
+
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(parse_value(node.id))
+
+
+def parse_pairs(pairs: Iterable[str], option: str) -> dict[str, Any]:
+    """A dict from the `KEY=VALUE` texts given to `option`."""
+    parsed: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        key = key.strip()
+        if not equals or not key:
+            raise UsageError(f"{option} takes KEY=VALUE, not {pair!r}.")
+        if key in parsed:
+            raise UsageError(f"{option} sets {key!r} twice. Keep one.")
+        parsed[key] = parse_value(text)
+    return parsed
+
+
+def split_settings(text: str) -> list[str]:
+    """Split `a=1,b=[2,3]` at the commas that are outside brackets and quotes."""
+    parts, depth, start = [], 0, 0
+    for match in re.finditer(r"""'[^']*'|"[^"]*"|[\[({]|[\])}]|,""", text):
+        token = match.group()
+        depth += (token in ("[", "(", "{")) - (token in ("]", ")", "}"))
+        if token == "," and depth == 0:
+            parts.append(text[start : match.start()])
+            start = match.end()
+    return [part.strip() for part in [*parts, text[start:]] if part.strip()]

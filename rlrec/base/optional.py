@@ -1,0 +1,27 @@
+"""Importing the packages that the core install lacks."""
+
+import importlib
+import shlex
+import sys
+from typing import Any
+
+from rlrec.base.errors import RlrecError
+
+
+def install_command(*packages: str) -> str:
+    # This interpreter, because `scripts/run` keeps an environment that is not on the PATH.
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages])
+
+
+def require(module: str, purpose: str, package: str | None = None) -> Any:
+    """Import `module`, or say that `purpose` needs it and how to install it."""
+    top_level = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != top_level:
+            raise
+        package = package or top_level
+        raise RlrecError(
+            f"{purpose} needs {package}. Install it with: {install_command(package)}"
+        ) from error

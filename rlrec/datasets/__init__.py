@@ -1,0 +1,1 @@
+"""The format: reading datasets, and writing them safely."""

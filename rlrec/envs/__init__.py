@@ -1,0 +1,1 @@
+"""Making environments from plain settings."""

@@ -1,0 +1,92 @@
+"""From what the user calls an environment to a registered spec or a factory."""
+
+import importlib.util
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from rlrec.base.errors import RlrecError, UsageError, suggest
+from rlrec.base.loading import file_of, import_location, load_object
+from rlrec.base.optional import install_command
+
+
+class Family(NamedTuple):
+    module: str
+    package: str
+    ids: str
+    """A pattern for the family's ids, to tell which package an unknown one needs."""
+
+
+FAMILIES = (
+    Family("ale_py", "ale-py", r"ALE/|.*(NoFrameskip|Deterministic)-v|(Pong|Breakout)-v"),
+    Family("minigrid", "minigrid", r"MiniGrid-|BabyAI-"),
+    Family(
+        "gymnasium_robotics",
+        "gymnasium-robotics",
+        r"Fetch|Hand(Reach|Manipulate)|(Point|Ant)Maze|Adroit|FrankaKitchen",
+    ),
+    Family(
+        "highway_env",
+        "highway-env",
+        r"(highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn|exit|lane-keep)",
+    ),
+    Family(
+        "mo_gymnasium",
+        "mo-gymnasium",
+        r"mo-|deep-sea-treasure|minecart|four-room|fruit-tree|resource-gathering|fishwood"
+        r"|breakable-bottles|water-reservoir",
+    ),
+)
+
+
+def find_env(env: Any) -> EnvSpec | Callable[..., Any]:
+    if isinstance(env, gymnasium.Env):
+        raise UsageError(
+            "Pass the environment's id, or a function that makes it, not an instance. "
+            "To record a loop of your own, use rlrec.Recorder."
+        )
+    if callable(env):
+        return env
+    if not isinstance(env, str) or env.endswith(".py"):
+        raise UsageError(f"Name the environment as an id, module:id or file.py:name, not {env!r}.")
+    location, _, name = env.rpartition(":")
+    if not location:
+        return _find_id(name)
+    module = import_location(location)
+    if name in gymnasium.registry and not hasattr(module, name):
+        return gymnasium.registry[name]
+    if name.replace(".", "_").isidentifier() and (
+        file_of(env) or hasattr(module, name.partition(".")[0])
+    ):
+        return load_object(env)
+    return _find_id(name)
+
+
+def _find_id(name: str) -> EnvSpec:
+    if spec := _registered(name):
+        return spec
+    likely = [family for family in FAMILIES if re.match(family.ids, name, re.IGNORECASE)]
+    for family in likely or FAMILIES:
+        if importlib.util.find_spec(family.module):
+            import_location(family.module)
+            if spec := _registered(name):
+                return spec
+        elif likely:
+            raise RlrecError(
+                f"{name} needs {family.package}. Install it with: {install_command(family.package)}"
+            )
+    advice = suggest(name, gymnasium.registry) or (
+        " If a package of yours registers it, write module:id."
+    )
+    raise RlrecError(f"No environment is registered as {name!r}.{advice}")
+
+
+def _registered(name: str) -> EnvSpec | None:
+    """The spec of an id. One without a version means the newest, as in `gymnasium.make`."""
+    if name in gymnasium.registry:
+        return gymnasium.registry[name]
+    versions = [spec for id_, spec in gymnasium.registry.items() if id_.rpartition("-v")[0] == name]
+    return max(versions, key=lambda spec: spec.version or 0, default=None)

@@ -1,0 +1,1 @@
+"""Whole jobs: the public function behind each command."""

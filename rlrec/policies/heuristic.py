@@ -1,0 +1,74 @@
+"""Built-in controllers for the classic control tasks."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError
+from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
+
+
+def _cart_pole(position: float, speed: float, angle: float, spin: float) -> int:
+    return int(0.1 * position + 0.3 * speed + 3 * angle + spin > 0)
+
+
+def _mountain_car(position: float, speed: float) -> int:
+    # At rest, set off away from the nearer slope's foot: that saves a swing.
+    rightwards = speed > 0 if abs(speed) > 1e-3 else position < -0.49
+    return 2 if rightwards else 0
+
+
+def _mountain_car_continuous(position: float, speed: float) -> np.ndarray:
+    # Force costs its square, so a gentle push along the motion beats a full one.
+    return np.array([math.copysign(min(1.0, 0.15 + 8 * abs(speed)), speed)], np.float32)
+
+
+def _acrobot(*state: float) -> int:
+    shoulder_spin, elbow_spin = state[4:]
+    return 2 if elbow_spin - 2 * shoulder_spin > 0 else 0
+
+
+def _pendulum(cos: float, sin: float, spin: float) -> np.ndarray:
+    if cos > 0.85:
+        torque = -10 * math.atan2(sin, cos) - 2 * spin
+    else:
+        missing_energy = 15 * (1 - cos) - spin**2 / 2
+        torque = missing_energy * math.copysign(1, spin)
+    return np.array([max(-2.0, min(2.0, torque))], np.float32)
+
+
+# By the id without its version: the controller, and the length of its observation.
+CONTROLLERS: dict[str, tuple[Callable[..., Any], int]] = {
+    "CartPole": (_cart_pole, 4),
+    "MountainCar": (_mountain_car, 2),
+    "MountainCarContinuous": (_mountain_car_continuous, 2),
+    "Acrobot": (_acrobot, 6),
+    "Pendulum": (_pendulum, 3),
+}
+
+
+class HeuristicPolicy(Policy):
+    def __init__(self, task: Task) -> None:
+        family = task.name.rpartition("-v")[0]
+        if family not in CONTROLLERS:
+            raise RlrecError(
+                f"There is no heuristic for {task.name}, only for {', '.join(CONTROLLERS)}. "
+                "Give a script of your own as --policy file.py:name."
+            )
+        self._control, size = CONTROLLERS[family]
+        if task.observation_space.shape != (size,):
+            raise RlrecError(
+                f"The heuristic for {family} needs its {size} raw observations, not "
+                f"{task.observation_space}. Change what is stored with --filter, not --wrapper."
+            )
+        certain = isinstance(task.action_space, spaces.Discrete)
+        self._outputs = {"log_probs": 0.0} if certain else NO_OUTPUTS
+
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        return [(self._control(*turn.observation.tolist()), self._outputs) for turn in turns]
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [{"name": "heuristic", "kind": "heuristic"}]

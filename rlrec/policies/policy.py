@@ -1,0 +1,86 @@
+"""What the step loop asks of a policy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+Outputs = Mapping[str, Any]
+"""What is stored beside an action: any of `log_probs`, `values` and `extras` (a dict).
+
+The recorder keeps the mapping without copying it, so a policy must not change it afterwards.
+"""
+NO_OUTPUTS: Outputs = {}
+
+
+class Turn:
+    """An episode under way, as its policy sees it."""
+
+    __slots__ = ("info", "number", "observation", "rng", "source", "state", "step")
+
+    number: int
+    """The episode's number in the run."""
+    step: int
+    """How many steps it has taken."""
+    observation: Any
+    info: dict[Any, Any]
+    """The info that came with `observation`."""
+    rng: np.random.Generator
+    """The episode's own generator: the only randomness that a policy may use."""
+    state: Any
+    """The policy's to set in `start` and to use in `act`."""
+    source: int
+    """Which policy of a mixture acts. It is 0 unless `start` sets it."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a policy may know of its environment before the first step."""
+
+    name: str
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+    max_episode_steps: int | None = None
+    """The cap on an episode, if the environment or the user set one."""
+    wrappers: tuple[str, ...] = ()
+    """The class names of the wrappers around the environment, outermost first."""
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """The settings that choose actions: the policy's share of a recipe."""
+
+    policy: tuple[Any, ...] = ("random",)
+    weights: tuple[float, ...] | None = None
+    stochastic: bool = False
+    epsilon: float = 0.0
+    action_noise: float = 0.0
+    vecnormalize: tuple[str, ...] = ()
+    trust_checkpoint: bool = field(default=False, compare=False)
+
+
+class Policy(ABC):
+    """Chooses actions for a batch of episodes."""
+
+    batch_size = 1
+    """How many episodes to run at once when the user does not say."""
+    runs_user_code = False
+    """If so it may draw from the global generators, which are then seeded for each episode."""
+
+    def start(self, turn: Turn) -> None:  # noqa: B027
+        """Prepare for a new episode, whose first observation is in `turn`."""
+
+    @abstractmethod
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        """An action for each turn, as `step` takes it, and what to store beside it."""
+
+    @abstractmethod
+    def describe(self) -> list[dict[str, Any]]:
+        """A JSON entry for each source: `name`, `kind`, and `hash` if it came from files.
+
+        A resume compares the hashes where there are some, and else the names. An entry may list
+        under `packages` the distributions whose versions the manifest should hold.
+        """

@@ -1,0 +1,121 @@
+"""The random policy."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError, describe_error
+from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
+
+# Actions are drawn in blocks, since one draw costs as much as fifty. Changing this changes data.
+BLOCK = 64
+
+
+class RandomPolicy(Policy):
+    """Uniform over the actions that `info["action_mask"]` allows, or else over all."""
+
+    def __init__(self, task: Task) -> None:
+        self._space = copy.deepcopy(task.action_space)
+        self._draw_block = _block_sampler(self._space)
+        log_prob = uniform_log_prob(self._space)
+        self._outputs = NO_OUTPUTS if log_prob is None else {"log_probs": log_prob}
+
+    def start(self, turn: Turn) -> None:
+        turn.state = self._unmasked(turn.rng)
+
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        decisions = []
+        for turn in turns:
+            if turn.info and (mask := turn.info.get("action_mask")) is not None:
+                decisions.append(self._masked(mask, turn.rng))
+            else:
+                decisions.append(next(turn.state))
+        return decisions
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [{"name": "random", "kind": "random"}]
+
+    def _unmasked(self, rng: np.random.Generator) -> Iterator[tuple[Any, Outputs]]:
+        while True:
+            yield from zip(self._draw_block(rng), repeat(self._outputs))
+
+    def _masked(self, mask: Any, rng: np.random.Generator) -> tuple[Any, Outputs]:
+        space = self._space
+        if isinstance(space, spaces.Discrete):
+            index, log_prob = _choose(mask, int(space.n), rng)
+            return int(space.start) + index, {"log_probs": log_prob}
+        if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1:
+            if len(mask) != len(space.nvec) or np.ndim(mask[0]) == 0:  # sb3-contrib's flat form
+                mask = np.split(np.asarray(mask), np.cumsum(space.nvec)[:-1])
+            indices, log_probs = zip(*map(_choose, mask, space.nvec, repeat(rng)))
+            return (space.start + indices).astype(space.dtype), {"log_probs": sum(log_probs)}
+        space.seed(int(rng.integers(2**31)))
+        try:
+            return space.sample(mask=mask), NO_OUTPUTS
+        except Exception as error:
+            raise RlrecError(
+                f"info['action_mask'] does not fit {space}: {describe_error(error)}"
+            ) from error
+
+
+def allowed_actions(mask: Any, count: int) -> np.ndarray:
+    """The indices that a mask allows. If it allows none, the first, as in Gymnasium."""
+    mask = np.asarray(mask)
+    if mask.shape != (count,):
+        raise RlrecError(
+            f"info['action_mask'] has shape {mask.shape}, but there are {count} actions. "
+            "Give one flag for each."
+        )
+    allowed = mask.nonzero()[0]
+    return allowed if len(allowed) else np.zeros(1, np.intp)
+
+
+def _choose(mask: Any, count: int, rng: np.random.Generator) -> tuple[int, float]:
+    allowed = allowed_actions(mask, int(count))
+    return int(allowed[int(rng.random() * len(allowed))]), -math.log(len(allowed))
+
+
+def _block_sampler(space: spaces.Space) -> Callable[[np.random.Generator], Any]:
+    """A function that draws a sequence of actions."""
+    if type(space) is spaces.Discrete and space.n < 2**32:
+        count, start = float(space.n), int(space.start)
+        if start == 0:
+            return lambda rng: (rng.random(BLOCK) * count).astype(np.int64).tolist()
+        return lambda rng: ((rng.random(BLOCK) * count).astype(np.int64) + start).tolist()
+    if type(space) is spaces.Box and space.dtype.kind == "f" and space.is_bounded() and space.shape:
+        low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+
+        def draw_box(rng: np.random.Generator) -> np.ndarray:
+            share = rng.random((BLOCK, *low.shape))
+            return np.clip(low * (1 - share) + high * share, low, high).astype(space.dtype)
+
+        return draw_box
+
+    def draw_any(rng: np.random.Generator) -> list[Any]:
+        space.seed(int(rng.integers(2**31)))
+        return [space.sample() for _ in range(BLOCK // 4)]
+
+    return draw_any
+
+
+def uniform_log_prob(space: spaces.Space) -> float | None:
+    """The log of the probability or density of a uniform draw, if the space has such a thing."""
+    if isinstance(space, spaces.Discrete):
+        return -math.log(space.n)
+    if isinstance(space, spaces.MultiDiscrete):
+        return -float(np.log(space.nvec.astype(np.float64)).sum())
+    if isinstance(space, spaces.MultiBinary):
+        return -math.prod(space.shape) * math.log(2)
+    if isinstance(space, spaces.Box) and space.is_bounded():
+        widths = space.high.astype(np.float64) - space.low + (space.dtype.kind != "f")
+        return -float(np.log(widths[widths > 0]).sum())
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        members = space.values() if isinstance(space, spaces.Dict) else space
+        parts = [uniform_log_prob(member) for member in members]
+        return None if None in parts else sum(part or 0.0 for part in parts)
+    return None

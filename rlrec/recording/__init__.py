@@ -1,0 +1,1 @@
+"""The step loop, and the path from its steps to committed episodes."""

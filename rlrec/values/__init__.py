@@ -1,0 +1,1 @@
+"""Observations, actions and infos as flat columns, and back. No files."""

@@ -1,0 +1,81 @@
+"""Copies taken on receipt, since environments reuse their buffers and change actions in place."""
+
+import copy
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+MAX_DEPTH = 32
+IMMUTABLE = frozenset(
+    {bool, int, float, complex, str, type(None)}
+    | {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + "efdFD"}
+)
+
+
+class Repr(str):
+    """The `repr` of an object that has no JSON form."""
+
+
+def snapshot(value: Any) -> Any:
+    """A copy of an observation, an action or a reward."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.copy()
+    if kind in IMMUTABLE:
+        return value
+    if kind is dict:
+        return {key: snapshot(member) for key, member in value.items()}
+    if kind is tuple:
+        return tuple(map(snapshot, value))
+    return copy.deepcopy(value)
+
+
+def snapshot_info(info: Any) -> Any:
+    """A copy of an info, made only of dicts, lists, numeric arrays, scalars and text."""
+    if type(info) is dict and IMMUTABLE.issuperset(map(type, info.values())):
+        return info.copy()
+    return _plain(info, ())
+
+
+def _plain(value: Any, parents: tuple[int, ...]) -> Any:
+    if type(value) in IMMUTABLE:
+        return value
+    if type(value) is np.ndarray and value.dtype.type in IMMUTABLE:
+        return value.astype(value.dtype.newbyteorder("="), order="C")
+    if len(parents) >= MAX_DEPTH or id(value) in parents:
+        return _repr(value)
+    parents = (*parents, id(value))
+    try:
+        if isinstance(value, Mapping):
+            return {key: _plain(member, parents) for key, member in value.items()}
+        if isinstance(value, list | tuple):
+            return [_plain(member, parents) for member in value]
+        if isinstance(value, enum.Enum):
+            return _plain(value.value, parents)
+        for scalar in (str, int, float):
+            if isinstance(value, scalar):
+                return scalar(value)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = [field.name for field in dataclasses.fields(value)]
+            return {name: _plain(getattr(value, name), parents) for name in names}
+        if isinstance(value, np.ma.MaskedArray):
+            return _plain(value.tolist(), parents)
+        if hasattr(value, "__array__"):
+            array = np.asarray(value)
+            if array.dtype.type in IMMUTABLE:
+                return _plain(array, parents)
+            if array.dtype.kind in "OUT":
+                return _plain(array.tolist(), parents)
+    except Exception:  # no info stops a run
+        pass
+    return _repr(value)
+
+
+def _repr(value: Any) -> Repr:
+    try:
+        return Repr(repr(value))
+    except Exception:
+        return Repr(object.__repr__(value))
