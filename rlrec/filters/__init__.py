@@ -1,0 +1,1 @@
+"""Filters change what is stored. They see spaces and values, never an environment."""

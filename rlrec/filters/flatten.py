@@ -1,0 +1,87 @@
+"""The filter that stores an observation as one vector, as `gymnasium.spaces.flatten` would."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.spaces import Space
+
+from rlrec.base.errors import RlrecError, UsageError
+from rlrec.filters.batch_filter import BatchFilter
+from rlrec.filters.parts import (
+    ARRAY_SPACES,
+    check_size,
+    find_path,
+    leaves,
+    map_part,
+    name_path,
+    part_at,
+    replace_space,
+)
+from rlrec.filters.rows import narrowed
+
+
+class Flatten(BatchFilter):
+    changes = frozenset({"observations"})
+
+    def __init__(self, *, key: str | None = None) -> None:
+        self.key = key
+
+    def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+        self.root = find_path(observation_space, self.key)
+        part = part_at(observation_space, self.root)
+        self.leaves = dict(leaves(part))
+        for path, leaf in self.leaves.items():
+            if not isinstance(leaf, (*ARRAY_SPACES, spaces.Text)):
+                name = name_path(self.root + path)
+                advice = f" Put drop:{name} before it." if name else ""
+                raise UsageError(f"A {type(leaf).__name__} has no flat form.{advice}")
+        check_size((spaces.flatdim(part),))
+        flat = spaces.flatten_space(part)
+        self.dtype = flat.dtype
+        return replace_space(observation_space, self.root, flat), action_space
+
+    def observations(self, batch: Any) -> Any:
+        return map_part(batch, self.root, self._join)
+
+    def _join(self, batch: Any) -> np.ndarray:
+        columns = [_columns(leaf, part_at(batch, path)) for path, leaf in self.leaves.items()]
+        dtype = np.result_type(self.dtype, *columns)
+        for each in columns:
+            is_large = each.dtype.kind in "iu" and each.dtype.itemsize == 8
+            if is_large and narrowed(each, dtype).dtype != dtype:
+                raise RlrecError(
+                    f"{dtype} cannot hold the observation's large integers exactly. "
+                    "Drop them, or allow the loss with cast:float64 before it."
+                )
+        return np.concatenate(columns, axis=1, dtype=dtype)
+
+
+def _columns(space: Space, leaf: np.ndarray) -> np.ndarray:
+    if isinstance(space, spaces.Text):
+        try:
+            codes = [spaces.flatten(space, text) for text in leaf]
+        except (KeyError, IndexError):
+            raise RlrecError(f"A text is not in its space, {space}. Drop its key.") from None
+        return np.array(codes, np.int32).reshape(len(leaf), space.max_length)
+    rows = leaf.reshape(len(leaf), math.prod(leaf.shape[1:]))
+    if isinstance(space, spaces.Discrete):
+        return _one_hot(space, rows, np.ravel(space.start), np.ravel(space.n))
+    if isinstance(space, spaces.MultiDiscrete):
+        return _one_hot(space, rows, space.start.ravel(), space.nvec.ravel())
+    return rows
+
+
+def _one_hot(space: Space, rows: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    starts, counts = starts.astype(np.int64), counts.astype(np.int64)
+    valid = (rows >= starts) & (rows < starts + counts) & (rows == np.floor(rows))
+    if not valid.all():
+        raise RlrecError(
+            f"The value {rows[~valid][0]} is not in {space}, so it has no one-hot form. "
+            "Correct the environment's space."
+        )
+    hot = np.zeros((len(rows), counts.sum()), space.dtype)
+    places = rows.astype(np.int64) - starts + (np.cumsum(counts) - counts)
+    np.put_along_axis(hot, places, 1, axis=1)
+    return hot

@@ -1,0 +1,127 @@
+"""Filters for images: resize, grey and channels first."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Space
+
+from rlrec.filters.leafwise import LeafFilter
+from rlrec.filters.parts import Path, check_size
+from rlrec.filters.resample import Size, resize
+from rlrec.filters.rows import map_by_dtype
+
+# Those of Gymnasium's GrayscaleObservation, so that the filter and the wrapper agree.
+_RED, _GREEN, _BLUE = np.array([0.2125, 0.7154, 0.0721])
+
+
+def _has_channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) >= 3 and shape[-1] in (1, 3, 4)
+
+
+def _box_like(space: Box, shape: tuple[int, ...]) -> Box:
+    check_size(shape)
+    low, high = np.full(shape, space.low.min()), np.full(shape, space.high.max())
+    return Box(low, high, dtype=space.dtype.type)
+
+
+class _ImageFilter(LeafFilter):
+    def candidates(self, space: Space) -> dict[Path, Space]:
+        boxes = {
+            path: leaf
+            for path, leaf in super().candidates(space).items()
+            if isinstance(leaf, Box) and len(leaf.shape) >= 2 and leaf.low.size
+        }
+        if self.key is not None or () in boxes:
+            return dict(boxes)
+        # Beside rendered frames, an array that only looks like an image is the policy's state.
+        if ("pixels",) in boxes:
+            return {("pixels",): boxes["pixels",]}
+        return {
+            path: box for path, box in boxes.items() if box.dtype == np.uint8 or len(box.shape) > 2
+        }
+
+
+class Resize(_ImageFilter):
+    needs = "an image"
+
+    def __init__(self, size: Size, *, key: str | None = None) -> None:
+        super().__init__(key)
+        self.size = size
+
+    def accepts(self, space: Box) -> bool:
+        return True
+
+    def map_space(self, space: Box) -> Space:
+        axis = self._height_axis(space)
+        before, after = space.shape[:axis], space.shape[axis + 2 :]
+        return _box_like(space, (*before, self.size.height, self.size.width, *after))
+
+    def map_leaf(self, path: Path, leaf: np.ndarray) -> np.ndarray:
+        space = self.chosen[path]
+        axis = 1 + self._height_axis(space)
+        return map_by_dtype(lambda images: resize(images, self.size, axis), leaf, space.dtype)
+
+    @staticmethod
+    def _height_axis(space: Box) -> int:
+        return len(space.shape) - (3 if _has_channels_last(space.shape) else 2)
+
+
+class Grey(_ImageFilter):
+    needs = "an image with three colour channels"
+
+    def __init__(self, *, keep_axis: bool = False, key: str | None = None) -> None:
+        super().__init__(key)
+        self.keep_axis = keep_axis
+
+    def accepts(self, space: Box) -> bool:
+        return len(space.shape) >= 3 and space.shape[self._channel_axis(space)] == 3
+
+    def map_space(self, space: Box) -> Space:
+        shape = list(space.shape)
+        axis = len(shape) + self._channel_axis(space)
+        shape[axis : axis + 1] = [1] if self.keep_axis else []
+        return _box_like(space, tuple(shape))
+
+    def map_leaf(self, path: Path, leaf: np.ndarray) -> np.ndarray:
+        space = self.chosen[path]
+        axis = self._channel_axis(space)
+        grey = map_by_dtype(lambda images: self._mix(images, axis), leaf, space.dtype)
+        return np.expand_dims(grey, axis) if self.keep_axis else grey
+
+    @staticmethod
+    def _mix(images: np.ndarray, axis: int) -> np.ndarray:
+        reds, greens, blues = np.moveaxis(images, axis, 0)
+        grey = np.empty(reds.shape, images.dtype)
+        # Row by row, since a whole batch in float64 is eight times as large.
+        for row, (red, green, blue) in enumerate(zip(reds, greens, blues)):
+            wide: Any = np.multiply(red, _RED, dtype=np.float64)
+            wide += np.multiply(green, _GREEN, dtype=np.float64)
+            wide += np.multiply(blue, _BLUE, dtype=np.float64)
+            grey[row] = wide
+        return grey
+
+    @staticmethod
+    def _channel_axis(space: Box) -> int:
+        return -1 if _has_channels_last(space.shape) else -3
+
+
+class ChannelsFirst(_ImageFilter):
+    needs = "an image whose channels are not first already"
+
+    def __init__(self, *, key: str | None = None) -> None:
+        super().__init__(key)
+
+    def accepts(self, space: Box) -> bool:
+        return len(space.shape) == 2 or _has_channels_last(space.shape)
+
+    def map_space(self, space: Box) -> Space:
+        low, high = self._move(np.stack([space.low, space.high]))
+        return Box(low, high, dtype=space.dtype.type)
+
+    def map_leaf(self, path: Path, leaf: np.ndarray) -> np.ndarray:
+        return self._move(leaf)
+
+    @staticmethod
+    def _move(images: np.ndarray) -> np.ndarray:
+        moved = images[:, None] if images.ndim == 3 else np.moveaxis(images, -1, -3)
+        return np.ascontiguousarray(moved)

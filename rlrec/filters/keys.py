@@ -1,0 +1,109 @@
+"""Filters that keep or drop keys of the observation or of the infos."""
+
+from typing import Any
+
+from gymnasium.spaces import Space
+
+from rlrec.base.errors import UsageError
+from rlrec.filters.batch_filter import BatchFilter
+from rlrec.filters.parts import (
+    Path,
+    children,
+    find_path,
+    leaves,
+    part_at,
+    split_key,
+    with_children,
+)
+
+
+def _starts_with(path: Path, prefix: Path) -> bool:
+    return path[: len(prefix)] == prefix
+
+
+class _KeyFilter(BatchFilter):
+    def __init__(self, *keys: str) -> None:
+        if not keys:
+            raise UsageError("Name one key or more, after a colon.")
+        self.keys = keys
+
+
+class Keep(_KeyFilter):
+    changes = frozenset({"observations"})
+    keeps_named = True
+
+    def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+        named = [find_path(observation_space, key) for key in self.keys]
+        # Every path that leads to a leaf that stays.
+        self.kept = {
+            path[:depth]
+            for path, _ in leaves(observation_space)
+            if any(_starts_with(path, each) for each in named) == self.keeps_named
+            for depth in range(len(path) + 1)
+        }
+        if not self.kept:
+            raise UsageError("Nothing of the observation would be left.")
+        return self._prune_space(observation_space, ()), action_space
+
+    def observations(self, batch: Any) -> Any:
+        return self._prune(batch, ())
+
+    def _prune_space(self, space: Space, path: Path) -> Space:
+        members = children(space)
+        if members is None:
+            return space
+        kept = [key for key in members if (*path, key) in self.kept]
+        return with_children(
+            space, {key: self._prune_space(members[key], (*path, key)) for key in kept}
+        )
+
+    def _prune(self, batch: Any, path: Path) -> Any:
+        if type(batch) not in (dict, tuple):
+            return batch
+        members = batch.items() if type(batch) is dict else enumerate(batch)
+        kept = {
+            key: self._prune(member, (*path, key))
+            for key, member in members
+            if (*path, key) in self.kept
+        }
+        return kept if type(batch) is dict else tuple(kept.values())
+
+
+class Drop(Keep):
+    keeps_named = False
+
+
+class Pick(BatchFilter):
+    """One part becomes the whole observation."""
+
+    changes = frozenset({"observations"})
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+    def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+        self.path = find_path(observation_space, self.key)
+        return part_at(observation_space, self.path), action_space
+
+    def observations(self, batch: Any) -> Any:
+        return part_at(batch, self.path)
+
+
+class KeepInfos(_KeyFilter):
+    changes = frozenset({"infos"})
+
+    def keeps_info(self, keys: tuple[Any, ...]) -> bool:
+        path = tuple(map(str, keys))
+        # A parent stays too: where its value is not always a dict, it is one column.
+        return any(
+            _starts_with(path, named) or _starts_with(named, path)
+            for named in map(split_key, self.keys)
+        )
+
+
+class DropInfos(_KeyFilter):
+    changes = frozenset({"infos"})
+
+    def keeps_info(self, keys: tuple[Any, ...]) -> bool:
+        path = tuple(map(str, keys))
+        return not any(_starts_with(path, named) for named in map(split_key, self.keys))

@@ -1,0 +1,88 @@
+"""Resizing by area, in whole numbers where it can, so that every machine gets the same pixels."""
+
+import functools
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrec.base.errors import UsageError
+
+MAX_SIDE = 4096
+_BLOCK_VALUES = 2**18  # rows are resized a few at a time, to stay in the processor's cache
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+
+def parse_size(text: Any) -> Size:
+    match = re.fullmatch(r"(\d{1,9})(?:[xX×](\d{1,9}))?", str(text).strip())
+    if not match:
+        raise UsageError(f"Write a size as WIDTHxHEIGHT, such as 64x64, not {text!r}.")
+    size = Size(int(match[1]), int(match[2] or match[1]))
+    if min(size) < 1 or max(size) > MAX_SIDE:
+        raise UsageError(f"Each side of a size must be from 1 to {MAX_SIDE}, not {size}.")
+    return size
+
+
+def resize(images: np.ndarray, size: Size, height_axis: int) -> np.ndarray:
+    """Each new pixel is the mean of the area that it covers. The first axis counts the images."""
+    shape = list(images.shape)
+    shape[height_axis : height_axis + 2] = size.height, size.width
+    resized = np.empty(shape, images.dtype)
+    largest = max(math.prod(shape[1:]), math.prod(images.shape[1:]))
+    rows = max(1, _BLOCK_VALUES // largest)
+    for start in range(0, len(images), rows):
+        block = slice(start, start + rows)
+        resized[block] = _resize_block(images[block], size, height_axis)
+    return resized
+
+
+def _resize_block(images: np.ndarray, size: Size, height_axis: int) -> np.ndarray:
+    lengths = {height_axis: size.height, height_axis + 1: size.width}
+    exact = images.dtype == np.uint8
+    sums, total = images, 1
+    # Exact sums allow any order, and the outer axis in memory is the fast one to start with.
+    # In Pygame's frames that can be the width.
+    outer_first = sorted(lengths, key=lambda axis: -abs(images.strides[axis]))
+    for axis in outer_first if exact else lengths:
+        sources, weights = _overlaps(images.shape[axis], lengths[axis])
+        total *= int(weights[:, 0].sum())
+        dtype = np.min_scalar_type(256 * total) if exact else np.dtype(np.float64)
+        sums = _weighted_sums(sums, axis, sources, weights.astype(dtype))
+    if exact:
+        return (sums + total // 2) // total
+    return sums / total if images.dtype.kind == "f" else np.floor(sums / total + 0.5)
+
+
+def _weighted_sums(
+    images: np.ndarray, axis: int, sources: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    lines = np.ascontiguousarray(np.moveaxis(images, axis, 0))
+    flat = lines.reshape(len(lines), -1)
+    sums = np.zeros((sources.shape[1], flat.shape[1]), weights.dtype)
+    for source, weight in zip(sources, weights):
+        taken = flat[source]
+        if taken.dtype.kind == "f":
+            taken[weight == 0] = 0  # or an infinite depth would give NaN
+        sums += taken * weight[:, None]
+    return np.moveaxis(sums.reshape(-1, *lines.shape[1:]), 0, axis)
+
+
+@functools.lru_cache(maxsize=64)
+def _overlaps(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
+    """The old pixels under each new one (a column each), and how much of each is covered."""
+    common = math.gcd(old, new)
+    new_span, old_span = old // common, new // common
+    starts = np.arange(new) * new_span
+    sources = starts // old_span + np.arange(math.ceil(old / new) + 1)[:, None]
+    ends = np.minimum((sources + 1) * old_span, starts + new_span)
+    weights = np.maximum(ends - np.maximum(sources * old_span, starts), 0)
+    used = weights.any(axis=1)
+    return np.minimum(sources, old - 1)[used], weights[used]
