@@ -2,18 +2,24 @@
 
 import copy
 import dataclasses
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import AtariPreprocessing, TimeLimit
 
-from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.loading import load_object, name_of, split_arguments
 from rlrec.base.optional import install_command
+from rlrec.envs.action_repeat import ActionRepeat, OuterTimeLimit
+from rlrec.envs.headless import explain_opengl_failure
 from rlrec.envs.lookup import find_env
+from rlrec.envs.pixels import AddPixels, rendering_arguments
 from rlrec.envs.settings import EnvSettings
+from rlrec.envs.simulator import SimState, keep_log_out_of_working_folder
 
 # What to install when Gymnasium's own environments lack a dependency.
 _GYMNASIUM_EXTRAS = {"mujoco": "gymnasium[mujoco]", "box2d": "gymnasium[box2d]"}
@@ -35,13 +41,21 @@ def make_env(settings: EnvSettings) -> gymnasium.Env:
 def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> gymnasium.Env:
     name = name_of(settings.env)
     arguments = copy.deepcopy(dict(settings.env_args))
+    if preset := settings.make_preset():
+        arguments = preset.env_arguments(found, arguments)
     try:
+        if "mujoco" in sys.modules or "mujoco" in str(getattr(found, "entry_point", "")):
+            keep_log_out_of_working_folder()
+        if settings.pixels:
+            arguments = rendering_arguments(found, arguments)
         if isinstance(found, EnvSpec):
             # rlrec's own guards do the work of Gymnasium's checker and order wrappers.
             spec = dataclasses.replace(found, order_enforce=False, disable_env_checker=True)
             env = gymnasium.make(spec, **arguments)
         else:
             env = found(**arguments)
+    except UsageError:
+        raise
     except Exception as error:
         raise explain_failure(name, found, error) from error
     if not isinstance(env, gymnasium.Env):
@@ -51,6 +65,10 @@ def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> gy
 
 
 def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
+    # Importing mujoco loads the OpenGL library that MUJOCO_GL names, rendering or not.
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    if any(file.endswith("gl_context.py") for file in files):
+        return explain_opengl_failure(error)
     if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
         for family, package in _GYMNASIUM_EXTRAS.items():
             if family in f"{getattr(found, 'entry_point', '')} {error}".lower() and (
@@ -72,14 +90,27 @@ def _without_time_limit(env: gymnasium.Env) -> gymnasium.Env:
 
 def _wrappers(settings: EnvSettings) -> Iterator[Callable[[gymnasium.Env], gymnasium.Env]]:
     """What goes around the environment, innermost first."""
-    if cap := settings.max_episode_steps:
-        yield lambda env: TimeLimit(env, cap)
+    preset, cap = settings.make_preset(), settings.max_episode_steps
+    repeat = int(settings.action_repeat)
+    if preset:
+        yield preset.wrap
+        cap = preset.default_cap if cap is None else cap
+    if repeat > 1:
+        yield lambda env: ActionRepeat(env, repeat, preset.reward_infos if preset else ())
+    if cap:
+        limit = OuterTimeLimit if preset or repeat > 1 else TimeLimit
+        yield lambda env: limit(env, int(cap))
     for wrapper in settings.wrappers:
         yield lambda env, wrapper=wrapper: _apply_users_wrapper(wrapper, env)  # type: ignore[misc]
+    if settings.sim_state:
+        yield SimState
+    if settings.pixels:
+        yield lambda env: AddPixels(env, settings.pixel_size)
 
 
 def _apply_users_wrapper(wrapper: Any, env: gymnasium.Env) -> gymnasium.Env:
-    name, arguments = name_of(wrapper), {}
+    name = name_of(wrapper)
+    arguments: dict[str, Any] = {}
     if isinstance(wrapper, str):
         spec, arguments = split_arguments(wrapper)
         wrapper = load_object(spec)
@@ -93,6 +124,22 @@ def _apply_users_wrapper(wrapper: Any, env: gymnasium.Env) -> gymnasium.Env:
     if not isinstance(wrapped, gymnasium.Env):
         raise RlrecError(f"The wrapper {name} gave a {type(wrapped).__name__}, not an environment.")
     return wrapped
+
+
+def episode_cap(env: gymnasium.Env, settings: EnvSettings) -> int | None:
+    """The most recorded steps that an episode of `make_env(settings)` can have, if it has a limit.
+
+    It is read from the wrappers, which hold the settings' limit and any that the user's code adds.
+    """
+    cap = None
+    for layer in reversed(layers(env)):
+        if isinstance(layer, TimeLimit):
+            cap = min(cap or layer._max_episode_steps, layer._max_episode_steps)
+        elif cap and isinstance(layer, ActionRepeat):
+            cap = -(-cap // layer.times)
+        elif cap and isinstance(layer, AtariPreprocessing):
+            cap = -(-cap // layer.frame_skip)
+    return cap
 
 
 def layers(env: gymnasium.Env) -> list[gymnasium.Env]:

@@ -4,6 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from rlrec.base.errors import UsageError, suggest
+from rlrec.envs.atari import AtariPreset
+from rlrec.envs.checks import check_flag, check_whole
+from rlrec.filters.resample import parse_size
+
+PRESETS = {"atari": AtariPreset}
+MAX_ACTION_REPEAT = 10_000
+
 
 @dataclass(frozen=True)
 class EnvSettings:
@@ -19,6 +27,31 @@ class EnvSettings:
     pixels: bool = False
     pixel_size: str | None = None
     sim_state: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_episode_steps is not None:
+            check_whole("--max-episode-steps", self.max_episode_steps, 0, 10**15)
+        check_whole("--action-repeat", self.action_repeat, 1, MAX_ACTION_REPEAT)
+        check_flag("--pixels", self.pixels)
+        check_flag("--sim-state", self.sim_state)
+        if self.pixel_size is not None:
+            if not self.pixels:
+                raise UsageError("--pixel-size is the size of rendered frames. Add --pixels.")
+            # One spelling, so that a resume takes 64 and 64x64 for the same recipe.
+            object.__setattr__(self, "pixel_size", str(parse_size(self.pixel_size)))
+        self.make_preset()
+
+    def make_preset(self) -> AtariPreset | None:
+        if self.preset is None:
+            if self.preset_args:
+                raise UsageError("--preset-arg changes a preset. Add --preset atari.")
+            return None
+        if self.preset not in PRESETS:
+            raise UsageError(
+                f"There is no preset {self.preset!r}.{suggest(str(self.preset), PRESETS)} "
+                f"The presets are: {', '.join(PRESETS)}."
+            )
+        return PRESETS[self.preset].from_arguments(self.preset_args)
 
     @classmethod
     def from_recipe(cls, recipe: Mapping[str, Any]) -> "EnvSettings":

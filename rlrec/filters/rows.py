@@ -46,7 +46,7 @@ def batch_of(space: Space, values: Sequence[Any], path: Path = ()) -> Any:
             raise mismatch("numbers", f"the form {value!r:.60}")
         if array.shape != space.shape:
             raise mismatch(str(space.shape), f"the shape {array.shape}")
-    return narrowed(np.array(arrays).reshape(len(arrays), *space.shape), space.dtype)
+    return narrowed(np.array(arrays).reshape(len(arrays), *(space.shape or ())), space.dtype)
 
 
 def row_of(space: Space, batch: Any, index: int) -> Any:

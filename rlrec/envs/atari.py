@@ -1,0 +1,151 @@
+"""The Atari preset: the preprocessing of DQN, built from Gymnasium's wrappers."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.utils import RecordConstructorArgs
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
+from rlrec.base.errors import UsageError, suggest
+from rlrec.base.optional import require
+from rlrec.envs.checks import check_flag, check_whole
+
+RAW_REWARD = "raw_reward"
+_USUAL_STICKY = 0.25
+_NOT_ATARI = "--preset atari is for the games of ale-py, such as ALE/Pong-v5."
+
+
+@dataclasses.dataclass(frozen=True)
+class AtariPreset:
+    size: int = 84
+    stack: int = 4
+    grey: bool = True
+    frame_skip: int = 4
+    noops: int = 30
+    sticky: float | None = None
+    """The chance that a frame repeats the action before. None leaves it to the game's id."""
+    fire: bool = False
+    clip_rewards: bool = False
+
+    default_cap = 27_000
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "AtariPreset":
+        names = [field.name for field in dataclasses.fields(cls)]
+        for name in arguments:
+            if name not in names:
+                raise UsageError(
+                    f"The atari preset has no setting {name!r}.{suggest(str(name), names)} "
+                    f"Its settings are {', '.join(names)}."
+                )
+        return cls(**arguments)
+
+    def __post_init__(self) -> None:
+        check_whole("--preset-arg size", self.size, 1, 512)
+        check_whole("--preset-arg stack", self.stack, 1, 64)
+        check_whole("--preset-arg frame_skip", self.frame_skip, 1, 1000)
+        check_whole("--preset-arg noops", self.noops, 0, 1000)
+        for name in ("grey", "fire", "clip_rewards"):
+            check_flag(f"--preset-arg {name}", getattr(self, name))
+        sticky = self.sticky
+        if sticky is not None and not (isinstance(sticky, int | float) and 0 <= sticky <= 1):
+            raise UsageError(f"--preset-arg sticky is a probability such as 0.25, not {sticky!r}.")
+
+    @property
+    def reward_infos(self) -> tuple[str, ...]:
+        return (RAW_REWARD,) if self.clip_rewards else ()
+
+    def env_arguments(self, found: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        """What the game is made with: the user's arguments, and those that the preset needs."""
+        if not isinstance(found, EnvSpec):
+            if self.sticky is not None:
+                raise UsageError(
+                    "--preset-arg sticky needs a registered id. "
+                    "In a factory, pass repeat_action_probability to the game yourself."
+                )
+            return dict(given)
+        if "game" not in found.kwargs and "game" not in given:
+            raise UsageError(_NOT_ATARI)
+        needed: dict[str, Any] = {"frameskip": 1, "obs_type": "grayscale" if self.grey else "rgb"}
+        if self.sticky is not None:
+            needed["repeat_action_probability"] = (
+                _USUAL_STICKY if self.sticky is True else float(self.sticky)
+            )
+        for name, setting in zip(needed, ("frame_skip", "grey", "sticky")):
+            if given.get(name, needed[name]) != needed[name]:
+                raise UsageError(
+                    f"--env-arg {name} goes against the preset. Use --preset-arg {setting} instead."
+                )
+        # The emulator's own limit counts the no-ops, so it would come just before the preset's.
+        return {"max_num_frames_per_episode": None, **given, **needed}
+
+    def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+        self._check_game(env)
+        require("cv2", "--preset atari", "opencv-python-headless")
+        game: Any = env.unwrapped
+        env = AtariPreprocessing(
+            env,
+            noop_max=int(self.noops),
+            frame_skip=int(self.frame_skip),
+            screen_size=int(self.size),
+            grayscale_obs=self.grey,
+        )
+        if self.fire and game.get_action_meanings()[1] == "FIRE":
+            env = FireAtReset(env)
+        if self.clip_rewards:
+            env = RewardSign(env)
+        return FrameStackObservation(env, int(self.stack))
+
+    def _check_game(self, env: gymnasium.Env) -> None:
+        game: Any = env.unwrapped
+        if not hasattr(game, "ale"):
+            raise UsageError(_NOT_ATARI)
+        if game._frameskip != 1:
+            raise UsageError("The preset skips frames itself. Make the game with frameskip=1.")
+        screen, shape = tuple(game.ale.getScreenDims()), env.observation_space.shape
+        if shape != (*screen, 3) and not (self.grey and shape == screen):
+            raise UsageError(f"The preset needs the plain screen, not {env.observation_space}.")
+        if (self.noops or self.fire) and not isinstance(
+            env.action_space, gymnasium.spaces.Discrete
+        ):
+            raise UsageError(
+                "With continuous actions, set --preset-arg noops=0 and leave fire off."
+            )
+        if self.noops and game.get_action_meanings()[0] != "NOOP":
+            raise UsageError("This game has no no-op action. Add --preset-arg noops=0.")
+
+
+class FireAtReset(gymnasium.Wrapper, RecordConstructorArgs):
+    """Starts a game that waits for FIRE, with the two steps that Stable-Baselines3 takes."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        for action in (1, 2):
+            observation, _, terminated, truncated, step_info = self.env.step(action)
+            info = {**info, **step_info}
+            if terminated or truncated:
+                observation, info = self.env.reset(seed=seed, options=options)
+        return observation, info
+
+
+class RewardSign(gymnasium.Wrapper, RecordConstructorArgs):
+    """Rewards become -1, 0 or 1, and the info keeps the game's own as `raw_reward`."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        raw = float(reward)
+        return observation, float(np.sign(raw)), terminated, truncated, {**info, RAW_REWARD: raw}

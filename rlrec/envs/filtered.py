@@ -1,0 +1,61 @@
+"""An environment that looks like a filtered dataset, to evaluate what was trained on one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.utils import RecordConstructorArgs
+
+from rlrec.filters.chain import FilterChain
+from rlrec.filters.rows import batch_of, row_of
+
+
+class FilteredEnv(gymnasium.Wrapper, RecordConstructorArgs):
+    """Shows observations, rewards and infos as they were stored, and takes actions as stored."""
+
+    def __init__(self, env: gymnasium.Env, chain: FilterChain | Sequence[str]) -> None:
+        if not isinstance(chain, FilterChain):  # as when `env.spec` rebuilds this wrapper
+            chain = FilterChain(chain, env.observation_space, env.action_space)
+        RecordConstructorArgs.__init__(self, chain=chain.settings)
+        gymnasium.Wrapper.__init__(self, env)
+        self.chain = chain
+        self.observation_space = chain.observation_space
+        self.action_space = chain.action_space
+        self._filters = chain.start()
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._filters = self.chain.start()
+        return self._observation(observation), self._info(info)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        action = self.chain.restore_action(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if "rewards" in self.chain.changes:
+            reward = self._filters.rewards(np.array([reward]))[0]
+        return self._observation(observation), reward, terminated, truncated, self._info(info)
+
+    def _observation(self, observation: Any) -> Any:
+        if "observations" not in self.chain.changes:
+            return observation
+        batch = self._filters.observations(batch_of(self.env.observation_space, [observation]))
+        return row_of(self.observation_space, batch, 0)
+
+    def _info(self, info: dict[str, Any]) -> dict[str, Any]:
+        return _kept(info, self.chain.keeps_info, ()) if "infos" in self.chain.changes else info
+
+
+def _kept(
+    info: Mapping[Any, Any], keeps: Callable[[tuple[Any, ...]], bool], parents: tuple[Any, ...]
+) -> dict[Any, Any]:
+    kept = {}
+    for key, value in info.items():
+        if isinstance(value, Mapping) and value:
+            if members := _kept(value, keeps, (*parents, key)):
+                kept[key] = members
+        elif keeps((*parents, key)):
+            kept[key] = value
+    return kept
