@@ -32,7 +32,7 @@ class FilteredEnv(gymnasium.Wrapper, RecordConstructorArgs):
         return self._observation(observation), self._info(info)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        action = self.chain.restore_action(action)
+        action = self._filters.restore_action(action)
         observation, reward, terminated, truncated, info = self.env.step(action)
         if "rewards" in self.chain.changes:
             reward = self._filters.rewards(np.array([reward]))[0]

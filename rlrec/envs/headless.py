@@ -4,7 +4,6 @@ import ctypes.util
 import importlib
 import os
 import sys
-import warnings
 
 from rlrec.base.errors import RlrecError, describe_error
 
@@ -28,12 +27,12 @@ def prepare_pygame() -> None:
 def prepare_opengl() -> None:
     """Choose MuJoCo's library and try it. Gymnasium's viewer fails with a traceback of its own."""
     _choose_opengl()
+    backend = os.environ.get("MUJOCO_GL") or "glfw"
     try:
-        backend = importlib.import_module(f"mujoco.{os.environ.get('MUJOCO_GL') or 'glfw'}")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", module="glfw")  # which only warns of a missing display
-            context = backend.GLContext(1, 1)
-            context.make_current()
+        if backend == "glfw" and _lacks_display():
+            raise RlrecError("there is no display")
+        context = importlib.import_module(f"mujoco.{backend}").GLContext(1, 1)
+        context.make_current()
         context.free()
     except Exception as error:
         raise explain_opengl_failure(error) from error

@@ -32,7 +32,7 @@ class FilterChain:
             raise UsageError(f"Give the filters as a list, as in [{specs!r}].")
         if len(specs) > MAX_FILTERS:
             raise UsageError(f"There are {len(specs)} filters, and the limit is {MAX_FILTERS}.")
-        self._given_action_space = action_space
+        self.given_action_space = action_space
         self._links: list[Parsed] = []
         for spec in specs:
             with _blaming(name_of(spec)):
@@ -55,43 +55,31 @@ class FilterChain:
         self.log_prob_shift = sum((each.log_prob_shift for each in filters), 0.0)
         """Added to the log-density of an action, this gives that of the stored action."""
 
-    def _changing(self, what: str) -> list[Parsed]:
+    def changing(self, what: str) -> list[Parsed]:
         return [link for link in self._links if what in link.filter.changes]
 
     def keeps_info(self, keys: tuple[Any, ...]) -> bool:
-        for link in self._changing("infos"):
+        for link in self.changing("infos"):
             with _blaming(link.spec):
                 if not link.filter.keeps_info(keys):
                     return False
         return True
 
     def restore_action(self, stored_action: Any) -> Any:
-        """One stored action as the environment takes it."""
-        if "actions" not in self.changes:
-            return stored_action
-        batch = batch_of(self.action_space, [stored_action])
-        for link in reversed(self._changing("actions")):
-            with _blaming(link.spec):
-                batch = link.filter.restore_actions(batch)
-        return row_of(self._given_action_space, batch, 0)
+        """One stored action as the environment takes it, without the state of an episode."""
+        return self.start().restore_action(stored_action)
 
     def start(self) -> "EpisodeFilters":
         """The filters with the state of a new episode."""
-        started: dict[str, list[tuple[str, BatchFilter]]] = {}
-        # A state for each stream, or results would depend on how their batches interleave.
-        for what in ("observations", "actions", "rewards"):
-            started[what] = []
-            for link in self._changing(what):
-                with _blaming(link.spec):
-                    started[what].append((link.spec, link.filter.start()))
-        return EpisodeFilters(started)
+        return EpisodeFilters(self)
 
 
 class EpisodeFilters:
     """Maps an episode's rows in order. Where the batches are cut makes no difference."""
 
-    def __init__(self, filters: dict[str, list[tuple[str, BatchFilter]]]) -> None:
-        self._filters = filters
+    def __init__(self, chain: FilterChain) -> None:
+        self._chain = chain
+        self._started: dict[str, list[tuple[str, BatchFilter]]] = {}
 
     def observations(self, batch: Any) -> Any:
         return self._map("observations", batch)
@@ -102,8 +90,27 @@ class EpisodeFilters:
     def rewards(self, rewards: np.ndarray) -> np.ndarray:
         return self._map("rewards", np.asarray(rewards, np.float64))
 
+    def restore_action(self, stored_action: Any) -> Any:
+        """The episode's next stored action as the environment takes it."""
+        if "actions" not in self._chain.changes:
+            return stored_action
+        batch = batch_of(self._chain.action_space, [stored_action])
+        for spec, each in reversed(self._filters("actions")):
+            with _blaming(spec):
+                batch = each.restore_actions(batch)
+        return row_of(self._chain.given_action_space, batch, 0)
+
+    def _filters(self, what: str) -> list[tuple[str, BatchFilter]]:
+        # A state for each stream, or results would depend on how their batches interleave.
+        if what not in self._started:
+            self._started[what] = []
+            for link in self._chain.changing(what):
+                with _blaming(link.spec):
+                    self._started[what].append((link.spec, link.filter.start()))
+        return self._started[what]
+
     def _map(self, what: str, batch: Any) -> Any:
-        for spec, each in self._filters[what]:
+        for spec, each in self._filters(what):
             with _blaming(spec):
                 batch = getattr(each, what)(batch)
         return batch
