@@ -51,6 +51,8 @@ CONTROLLERS: dict[str, tuple[Callable[..., Any], int]] = {
 
 
 class HeuristicPolicy(Policy):
+    deterministic = True
+
     def __init__(self, task: Task) -> None:
         family = task.name.rpartition("-v")[0]
         if family not in CONTROLLERS:

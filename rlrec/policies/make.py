@@ -1,27 +1,179 @@
-"""From a `--policy` spec to a policy."""
+"""From a behaviour's settings to a policy."""
 
-from typing import Any
+import math
+import os
+from collections.abc import Callable
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from rlrec.base.errors import UsageError, suggest
+import numpy as np
+
+from rlrec.base.errors import RlrecError, UsageError, suggest, warn
+from rlrec.base.loading import file_of, name_of
+from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
 from rlrec.policies.heuristic import HeuristicPolicy
+from rlrec.policies.mixture import MixturePolicy
 from rlrec.policies.policy import Behaviour, Policy, Task
 from rlrec.policies.script import ScriptPolicy
 from rlrec.policies.uniform import RandomPolicy
 
-BUILT_IN = {"random": RandomPolicy, "heuristic": HeuristicPolicy}
+if TYPE_CHECKING:
+    from rlrec.policies.checkpoints.network import Request
+
+BUILT_IN: dict[str, Callable[[Task], Policy]] = {
+    "random": RandomPolicy,
+    "heuristic": HeuristicPolicy,
+}
+MAX_POLICIES = 1000
+HUB = "hf://"
 
 
 def make_policy(behaviour: Behaviour, task: Task) -> Policy:
-    (spec,) = behaviour.policy
-    return _make_one(spec, task)
+    _check(behaviour)
+    policies = [
+        _make_one(spec, statistics, behaviour, task)
+        for spec, statistics in _with_statistics(behaviour)
+    ]
+    if behaviour.stochastic:
+        _check_sampling(policies)
+    policies = [_explore(policy, behaviour, task) for policy in policies]
+    if len(policies) == 1:
+        return policies[0]
+    return MixturePolicy(policies, behaviour.weights or [1] * len(policies))
 
 
-def _make_one(spec: Any, task: Task) -> Policy:
-    if not isinstance(spec, str) or ":" in spec:
-        return ScriptPolicy(spec, task)
-    if spec in BUILT_IN:
+def value_function(
+    spec: Any, task: Task, trust_checkpoint: bool = False, vecnormalize: Any = None
+) -> Callable[[Any, np.ndarray], np.ndarray]:
+    """A checkpoint's float32 values for a batch of raw observations and their step numbers."""
+    from rlrec.policies.checkpoints.load import load_checkpoint
+    from rlrec.policies.checkpoints.policy import values_of
+
+    if not _is_checkpoint(spec):
+        raise UsageError(f"{name_of(spec)} has no values. Name a checkpoint.")
+    if not isinstance(vecnormalize, list | tuple):
+        vecnormalize = () if vecnormalize is None else (vecnormalize,)
+    ((_, statistics),) = _with_statistics(Behaviour((spec,), vecnormalize=tuple(vecnormalize)))
+    return values_of(load_checkpoint(_request(spec, statistics, trust_checkpoint), task))
+
+
+def files_of(behaviour: Behaviour) -> list[Path]:
+    """Every local file that `make_policy` reads. What lies on the Hub is not among them."""
+    from rlrec.policies.checkpoints.load import local_files
+
+    files: list[Path] = []
+    for spec, statistics in _with_statistics(behaviour):
+        if _is_checkpoint(spec):
+            files += local_files(_request(spec, statistics, behaviour.trust_checkpoint))
+        elif isinstance(spec, str | os.PathLike) and (script := file_of(os.fspath(spec))):
+            files.append(script)
+    return list(dict.fromkeys(files))
+
+
+def _make_one(spec: Any, statistics: str, behaviour: Behaviour, task: Task) -> Policy:
+    if _is_checkpoint(spec):
+        # Imported here, so that a run without checkpoints does not wait for their readers.
+        from rlrec.policies.checkpoints.load import load_checkpoint
+        from rlrec.policies.checkpoints.policy import CheckpointPolicy
+
+        checkpoint = load_checkpoint(_request(spec, statistics, behaviour.trust_checkpoint), task)
+        return CheckpointPolicy(checkpoint, task, behaviour.stochastic)
+    if isinstance(spec, str) and spec in BUILT_IN:
         return BUILT_IN[spec](task)
+    return ScriptPolicy(os.fspath(spec) if isinstance(spec, os.PathLike) else spec, task)
+
+
+def _is_checkpoint(spec: Any) -> bool:
+    """Whether `spec` is a checkpoint, or else a built-in policy or a script. Refuses the rest."""
+    if not isinstance(spec, str | os.PathLike):
+        owner = getattr(spec, "__self__", spec)
+        if any(base.__module__.startswith("stable_baselines3.") for base in type(owner).__mro__):
+            raise UsageError(
+                "A Stable-Baselines3 model is given as a file, so that the dataset can name it. "
+                "Call model.save('model.zip'), and pass policy='model.zip'."
+            )
+        return False
+    text = os.fspath(spec)
+    if spec in BUILT_IN or file_of(text):
+        return False
+    if text.endswith(".py"):
+        raise UsageError(f"Say which function or class of {text} acts, as in {text}:act.")
+    path = os.path.expanduser(text)
+    if text.startswith(HUB) or os.path.exists(path) or os.path.isfile(path + ".zip"):
+        return True
+    if "://" in text:
+        raise UsageError(
+            f"Cannot fetch {text}. Download the file, or name it as {HUB}owner/repo[/file]."
+        )
+    if ":" in text:
+        return False
+    if os.sep in text or os.path.splitext(text)[1] or not isinstance(spec, str):
+        raise RlrecError(f"There is no checkpoint {text}. Check the path.")
     raise UsageError(
-        f"Unknown policy {spec!r}. Use random, heuristic, file.py:name or module:name."
-        f"{suggest(spec, BUILT_IN)}"
+        f"Unknown policy {text!r}. Use {', '.join(BUILT_IN)}, a checkpoint's file, "
+        f"{HUB}owner/repo, file.py:name or module:name.{suggest(text, BUILT_IN)}"
     )
+
+
+def _request(spec: Any, statistics: str, trusted: bool) -> "Request":
+    from rlrec.policies.checkpoints.network import Request
+
+    return Request(os.fspath(spec), statistics, trusted)
+
+
+def _with_statistics(behaviour: Behaviour) -> list[tuple[Any, str]]:
+    """Each spec with its share of --vecnormalize."""
+    flags = [_is_checkpoint(spec) for spec in behaviour.policy]
+    given = [os.fspath(path) for path in behaviour.vecnormalize]
+    if given and not any(flags):
+        raise UsageError("--vecnormalize is for checkpoints, and no --policy names one.")
+    if len(given) <= 1:
+        given = (given or ["auto"]) * sum(flags)
+    if len(given) != sum(flags):
+        raise UsageError(
+            f"There are {len(given)} --vecnormalize options for {sum(flags)} checkpoint(s). Give "
+            "one for all, or one for each in their order, where auto and none are allowed too."
+        )
+    remaining = iter(given)
+    return [(spec, next(remaining) if flag else "") for spec, flag in zip(behaviour.policy, flags)]
+
+
+def _explore(policy: Policy, behaviour: Behaviour, task: Task) -> Policy:
+    if behaviour.action_noise:
+        policy = NoisyPolicy(policy, task, float(behaviour.action_noise))
+    if behaviour.epsilon and not isinstance(policy, RandomPolicy):  # it would stay as it is
+        policy = EpsilonPolicy(policy, task, float(behaviour.epsilon))
+    return policy
+
+
+def _check_sampling(policies: list[Policy]) -> None:
+    fixed = [p.describe()[0]["name"] for p in policies if p.deterministic or p.runs_user_code]
+    problem = f"--stochastic finds no distribution to sample from in {', '.join(fixed)}."
+    if len(fixed) == len(policies):
+        raise UsageError(f"{problem} Explore with --epsilon or --action-noise instead.")
+    if fixed:
+        warn(f"{problem} It changes only the other policies.")
+
+
+def _check(behaviour: Behaviour) -> None:
+    count = len(behaviour.policy)
+    if not 1 <= count <= MAX_POLICIES:
+        raise UsageError(f"Give from 1 to {MAX_POLICIES:,} policies, not {count:,}.")
+    if not _within(behaviour.epsilon, 1):
+        raise UsageError(f"--epsilon is a probability from 0 to 1, not {behaviour.epsilon!r}.")
+    if not _within(behaviour.action_noise, math.inf):
+        raise UsageError(f"--action-noise is a number from 0 up, not {behaviour.action_noise!r}.")
+    if (weights := behaviour.weights) is None:
+        return
+    if len(weights) != count:
+        raise UsageError(
+            f"--weights has {len(weights)} number(s) for {count} --policy option(s). "
+            "Give one for each."
+        )
+    if not all(_within(weight, math.inf) for weight in weights) or not any(weights):
+        raise UsageError(f"--weights are numbers from 0 up, not all of them 0. Got {weights}.")
+
+
+def _within(value: Any, limit: float) -> bool:
+    return isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= limit

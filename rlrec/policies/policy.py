@@ -69,6 +69,8 @@ class Policy(ABC):
     """How many episodes to run at once when the user does not say."""
     runs_user_code = False
     """If so it may draw from the global generators, which are then seeded for each episode."""
+    deterministic = False
+    """Whether it is known to draw nothing, so that noise on its action has a known density."""
 
     def start(self, turn: Turn) -> None:  # noqa: B027
         """Prepare for a new episode, whose first observation is in `turn`."""
@@ -76,6 +78,10 @@ class Policy(ABC):
     @abstractmethod
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
         """An action for each turn, as `step` takes it, and what to store beside it."""
+
+    def log_prob_of(self, row: int, action: Any) -> float | None:
+        """How likely the last `act` was to give `action` to its turn at `row`, if it can tell."""
+        return None
 
     @abstractmethod
     def describe(self) -> list[dict[str, Any]]:

@@ -1,0 +1,1 @@
+"""Trained policies read from files."""

@@ -1,0 +1,137 @@
+"""What ONNX, TorchScript and torch.export models share: how they are fed and read."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError, describe_error
+from rlrec.policies.checkpoints.inputs import Inputs, members, stack
+from rlrec.policies.checkpoints.network import Checkpoint, Memory, Network, Request
+from rlrec.policies.checkpoints.statistics import Statistics
+from rlrec.policies.distributions import (
+    Bounds,
+    Categorical,
+    ClippedGaussian,
+    Distribution,
+    Options,
+)
+from rlrec.policies.policy import Task
+
+Run = Callable[[Any], dict[str, np.ndarray]]
+"""From a batch of one observation to the model's outputs, by name and in their order."""
+
+_ROLES = {
+    "action": "action",
+    "actions": "action",
+    "mean": "action",
+    "logits": "logits",
+    "q_values": "q_values",
+    "log_std": "log_std",
+    "value": "value",
+    "values": "value",
+}
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def companions(path: Path, request: Request) -> list[Path]:
+    """Statistics only if they are named, since an export may have them built in."""
+    named = request.vecnormalize not in ("auto", "none")
+    return [Path(request.vecnormalize).expanduser()] if named else []
+
+
+def draws_randomly(name: str) -> RlrecError:
+    return RlrecError(
+        f"{name} draws random numbers of its own, so no episode could be repeated. Export it "
+        "with the outputs logits, or mean and log_std, and record with --stochastic."
+    )
+
+
+def leaf_spaces(task: Task) -> dict[Any, Any]:
+    """The arrays of an observation, by key or position."""
+    space = task.observation_space
+    leaves = dict(enumerate(space)) if isinstance(space, spaces.Tuple) else members(space)
+    for part in (*leaves.values(), task.action_space):
+        if not isinstance(part, _ARRAY_SPACES):
+            raise RlrecError(
+                f"An exported model cannot take or give {part}, which {task.name} has. "
+                "Flatten it with a --wrapper, or call the model from a script."
+            )
+    return leaves
+
+
+def as_checkpoint(run: Run, request: Request, task: Task, package: str) -> Checkpoint:
+    leaves = leaf_spaces(task)
+    inputs = Inputs(task.observation_space)
+    for file in companions(Path(), request):
+        inputs.statistics = Statistics(file, request.trusted)
+        inputs.statistics.check_fit({k: leaf.shape for k, leaf in leaves.items()}, request.spec)
+    blank = {key: _blank(leaf) for key, leaf in leaves.items()}
+    probe = inputs.of_batch(stack(inputs.space, [blank.get(None, blank)]), ())
+    try:
+        outputs = run(probe)
+    except RlrecError:
+        raise
+    except Exception as error:
+        shapes = {key: leaf.shape for key, leaf in leaves.items()}
+        raise RlrecError(
+            f"{request.spec} cannot act on the observations of {task.name}, of shape "
+            f"{shapes.get(None, shapes)}: {describe_error(error).strip().splitlines()[-1]}"
+        ) from error
+    network = ExportedNetwork(run, outputs, request.spec, task)
+    return Checkpoint(network, inputs, {"packages": [package]})
+
+
+def _blank(space: Any) -> np.ndarray:
+    if isinstance(space, spaces.Box):
+        return np.clip(np.zeros(space.shape, space.dtype), space.low, space.high)
+    return np.zeros(space.shape, space.dtype) + getattr(space, "start", 0)
+
+
+class ExportedNetwork(Network):
+    def __init__(self, run: Run, outputs: dict[str, np.ndarray], name: str, task: Task) -> None:
+        self._run = run
+        space = task.action_space
+        self._bounds = Bounds(space) if isinstance(space, spaces.Box) else None
+        self._options = None if self._bounds else Options(space)
+        self._names = {_ROLES[key.lower()]: key for key in outputs if key.lower() in _ROLES}
+        width = math.prod(space.shape or ())
+        widths = {"action": {width}, "log_std": {width}, "value": {1}}
+        if self._options:
+            widths["scores"] = widths["logits"] = {self._options.total}
+            widths["q_values"] = {self._options.total if space.shape == () else -1}
+            if self._options.binary:
+                widths["scores"] = widths["logits"] = {width, 2 * width}
+        if not self._names.keys() & {"action", "logits", "q_values"}:
+            unnamed = [key for key in outputs if key not in self._names.values()]
+            if not unnamed:
+                raise RlrecError(f"{name} has no output for the action. Name one action.")
+            first = outputs[unnamed[0]]
+            scores = first.dtype.kind == "f" and first.size != width and self._options
+            self._names["scores" if scores else "action"] = unnamed[0]
+        for role, key in self._names.items():
+            if outputs[key].size not in widths.get(role, ()):
+                raise RlrecError(
+                    f"{name} does not fit {task.name}: its output {key!r} has shape "
+                    f"{outputs[key].shape} for one observation, but the actions are {space}."
+                )
+        self.can_sample = ("logits" if self._options else "log_std") in self._names
+        self.has_values = bool(self._names.keys() & {"value", "q_values"})
+
+    def evaluate(
+        self, inputs: Any, memories: Sequence[Memory]
+    ) -> tuple[Distribution, np.ndarray | None]:
+        outputs = self._run(inputs)
+        found = {role: outputs[key].reshape(1, -1) for role, key in self._names.items()}
+        critic = found.get("value", found.get("q_values"))
+        values = None if critic is None else critic.max(axis=1)
+        if self._bounds:
+            std = lambda: np.exp(found["log_std"])  # noqa: E731
+            return ClippedGaussian(self._bounds, found["action"], std), values
+        assert self._options
+        role = next(role for role in ("logits", "action", "q_values", "scores") if role in found)
+        scores = self._options.one_hot(found[role]) if role == "action" else found[role]
+        return Categorical(self._options, scores), values

@@ -1,0 +1,52 @@
+"""What every kind of checkpoint is loaded as."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError
+from rlrec.policies.checkpoints.inputs import Inputs
+from rlrec.policies.distributions import Distribution
+
+Memory = dict[str, Any]
+"""What a checkpoint keeps from one step of an episode to the next."""
+
+
+class NeedsTrust(RlrecError):
+    """Only running code from the file would load it. The message says what asks for that."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A checkpoint as the user named it."""
+
+    spec: str
+    vecnormalize: str = "auto"
+    """A file of statistics, `auto` to look for one, or `none`."""
+    trusted: bool = False
+
+
+class Network(ABC):
+    can_sample = False
+    has_values = False
+    recurrent = False
+    needs_mask = False
+    batch_size = 1
+    """The most rows that `evaluate` should be given by default. At 1, it never gets more."""
+
+    @abstractmethod
+    def evaluate(
+        self, inputs: Any, memories: Sequence[Memory]
+    ) -> tuple[Distribution, np.ndarray | None]:
+        """The distribution over actions, and the values, for a batch of prepared observations."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    network: Network
+    inputs: Inputs
+    description: dict[str, Any] = field(default_factory=dict)
+    """Its entry in the manifest."""

@@ -1,0 +1,104 @@
+"""ONNX models, run by onnxruntime."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.optional import require
+from rlrec.policies.checkpoints import exported
+from rlrec.policies.checkpoints.network import Checkpoint, Request
+from rlrec.policies.policy import Task
+
+MAX_BYTES = 2**30
+# onnxruntime shows neither a model's operators nor its files, so both are found in the protobuf:
+# a node's op_type (field 4), and the "location" entry of a tensor's external_data.
+_RANDOM_OPERATORS = [
+    b"\x22" + bytes([len(name)]) + name
+    for name in (
+        *(b"RandomNormal", b"RandomNormalLike", b"RandomUniform", b"RandomUniformLike"),
+        *(b"Multinomial", b"Bernoulli"),
+    )
+]
+_LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff]\x01)")
+_DTYPES = {"float": "float32", "double": "float64"}
+
+
+def companions(path: Path, request: Request) -> list[Path]:
+    model = _read(path, request.spec)
+    names = {
+        model[match.end() : match.end() + match[1][0]].decode(errors="replace")
+        for match in _LOCATION.finditer(model)
+    }
+    inside = [Path(name) for name in sorted(names) if ".." not in Path(name).parts]
+    weights = [path.parent / name for name in inside if not name.is_absolute()]
+    return [file for file in weights if file.is_file()] + exported.companions(path, request)
+
+
+def load(path: Path, request: Request, task: Task) -> Checkpoint:
+    runtime = require("onnxruntime", f"Running {request.spec}")
+    model = _read(path, request.spec)
+    if any(operator in model for operator in _RANDOM_OPERATORS):
+        raise exported.draws_randomly(request.spec)
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 4  # its errors are raised as well as logged
+    try:
+        session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise RlrecError(
+            f"onnxruntime cannot load {request.spec} ({describe_error(error).strip()}). "
+            "Copy it again, with any .data file beside it."
+        ) from error
+    feeds = _feeds(session.get_inputs(), request.spec, task)
+    names = [output.name for output in session.get_outputs()]
+
+    def run(batch: Any) -> dict[str, np.ndarray]:
+        given = {
+            name: np.asarray(batch if key is None else batch[key], dtype).reshape(shape)
+            for name, key, dtype, shape in feeds
+        }
+        return dict(zip(names, map(np.asarray, session.run(names, given))))
+
+    return exported.as_checkpoint(run, request, task, "onnxruntime")
+
+
+def _read(path: Path, name: str) -> bytes:
+    if path.stat().st_size > MAX_BYTES:
+        raise RlrecError(f"{name} is past the limit of 1 GiB. Save its weights as external data.")
+    return path.read_bytes()
+
+
+def _feeds(inputs: list[Any], name: str, task: Task) -> list[tuple[str, Any, str, tuple[int, ...]]]:
+    """For each input: its name, its key in the observation, its dtype and its shape."""
+    leaves = exported.leaf_spaces(task)
+    shapes = {key: leaf.shape for key, leaf in leaves.items()}
+    declared = {node.name: tuple(node.shape) for node in inputs}
+    misfit = RlrecError(
+        f"{name} does not fit {task.name}: its inputs are {declared}, but an observation has "
+        f"shape {shapes.get(None, shapes)}. Export one input for each array, named by its key in "
+        "a Dict, with a first axis for the batch that is 1 or dynamic."
+    )
+    by_name = all(isinstance(key, str) for key in leaves)
+    keys = list(declared) if by_name else list(leaves)
+    if len(keys) != len(inputs) or not set(keys) <= set(leaves):
+        raise misfit
+    feeds = []
+    for node, key in zip(inputs, keys):
+        own = shapes[key]
+        layouts = [(1, *own), own, *([(1, 1)] if own == () else [])]
+        # A model that declares no shape at all is given a batch.
+        fitting = [shape for shape in layouts if not node.shape or _fits(node.shape, shape)]
+        if not fitting:
+            raise misfit
+        dtype = node.type.removeprefix("tensor(").removesuffix(")")
+        feeds.append((node.name, key, _DTYPES.get(dtype, dtype), fitting[0]))
+    return feeds
+
+
+def _fits(declared: list[Any], shape: tuple[int, ...]) -> bool:
+    return len(declared) == len(shape) and all(
+        size == own for size, own in zip(declared, shape) if isinstance(size, int)
+    )

@@ -1,0 +1,199 @@
+"""Reads pickles as inert data.
+
+Nothing is imported or called. A name in the pickle becomes a `Name`, and a call or an object
+becomes a `Call` that holds its arguments and state. Names outside the allow-list are refused
+all the same, since an object that rlrec does not know may change how the policy acts.
+"""
+
+import io
+import pickletools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+MAX_INSTRUCTIONS = 1_000_000
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+"""What reading data of an unexpected structure raises."""
+
+_ALLOWED = re.compile(
+    r"""
+      collections\.OrderedDict | _codecs\.encode | (builtins|__builtin__)\.(set|bytes)
+    | numpy\.(dtype|ndarray|(float|u?int)\d+)
+    | numpy\._?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer)
+    | numpy\.random\._pickle\.__(randomstate|generator|bit_generator)_ctor
+    | numpy\.random\.(_pcg64\.PCG64|_mt19937\.MT19937)
+    | numpy\.random\.bit_generator\.(__pyx_unpickle_)?SeedSequence
+    | gym(nasium)?\.utils\.seeding\.RandomNumberGenerator(\._generator_ctor)?
+    | gym(nasium)?\.spaces\.\w+\.(Box|Discrete|MultiDiscrete|MultiBinary|Dict|Tuple)
+    | torch\.(device|Size|[A-Z]\w+Storage) | torch\._utils\._rebuild_(tensor_v2|parameter)
+    | torch\.nn\.modules\.(activation\.[A-Z]\w+|linear\.Identity) | torch\.optim\.\w+\.[A-Z]\w+
+    | (stable_baselines3|sb3_contrib)\.[\w.]*policies\.\w+Policy
+    | stable_baselines3\.common\.(
+          torch_layers\.(FlattenExtractor|CombinedExtractor|NatureCNN)
+        | sb2_compat\.rmsprop_tf_like\.RMSpropTFLike
+        | vec_env\.vec_normalize\.VecNormalize
+        | running_mean_std\.RunningMeanStd
+      )
+    """,
+    re.VERBOSE,
+)
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_LITERAL = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)\d?")
+_LITERALS = {op.name for op in pickletools.opcodes if _LITERAL.fullmatch(op.name)}
+# Tuples are left out: hashing one that is nested deeply enough crashes the interpreter.
+_KEY_TYPES = (str, bytes, int, float, type(None))
+
+
+class ForbiddenName(Exception):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"names {name[:200]}, which is not on the allow-list")
+
+
+@dataclass(frozen=True)
+class Name:
+    path: str
+
+    @property
+    def last(self) -> str:
+        return self.path.rpartition(".")[2]
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    name: Name
+    arguments: tuple[Any, ...]
+    state: Any = field(default=None)
+
+
+PERSISTENT = Name("persistent_id")
+
+
+def read_pickle(source: bytes | io.BytesIO, any_name: bool = False) -> Any:
+    """The next pickle in `source`. With `any_name`, no name is refused, and still none is run."""
+    machine = _Machine(any_name)
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(source)):
+        if count >= MAX_INSTRUCTIONS:
+            raise ValueError(f"a pickle has more than {MAX_INSTRUCTIONS:,} instructions")
+        machine.run(opcode.name, argument)
+    return machine.stack.pop()
+
+
+class _Machine:
+    def __init__(self, any_name: bool) -> None:
+        self.stack: list[Any] = []
+        self._outer_stacks: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+        self._any_name = any_name
+
+    def run(self, opcode: str, argument: Any) -> None:
+        stack = self.stack
+        match opcode:
+            case _ if opcode in _LITERALS:
+                stack.append(argument)
+            case _ if opcode in _CONSTANTS:
+                stack.append(_CONSTANTS[opcode])
+            case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
+                pass
+            case "MEMOIZE" | "PUT" | "BINPUT" | "LONG_BINPUT":
+                self._memo[len(self._memo) if argument is None else argument] = stack[-1]
+            case "GET" | "BINGET" | "LONG_BINGET":
+                stack.append(self._memo[argument])
+            case "MARK":
+                self._outer_stacks.append(stack)
+                self.stack = []
+            case "POP":
+                stack.pop()
+            case "POP_MARK":
+                self._since_mark()
+            case "EMPTY_LIST" | "EMPTY_SET":
+                stack.append([])
+            case "EMPTY_DICT":
+                stack.append({})
+            case "TUPLE" | "FROZENSET" | "LIST" | "DICT":
+                items = self._since_mark()
+                build: Any = {"LIST": list, "DICT": _as_dict}.get(opcode, tuple)
+                self.stack.append(build(items))
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple(self._take(int(opcode[-1]))))
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                items = self._take(1) if opcode == "APPEND" else self._since_mark()
+                self.stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = self._take(2) if opcode == "SETITEM" else self._since_mark()
+                self.stack[-1].update(_as_dict(items))
+            case "GLOBAL":
+                stack.append(self._name(*argument.split(" ", 1)))
+            case "STACK_GLOBAL":
+                stack.append(self._name(*self._take(2)))
+            case "INST":
+                name, items = self._name(*argument.split(" ", 1)), self._since_mark()
+                self.stack.append(_call(name, tuple(items)))
+            case "REDUCE" | "NEWOBJ":
+                stack.append(_call(*self._take(2)))
+            case "BINPERSID":
+                stack.append(Call(PERSISTENT, stack.pop()))
+            case "BUILD":
+                state = stack.pop()
+                if isinstance(stack[-1], Call):  # else it is a state dict's metadata
+                    stack[-1].state = state
+            case _:
+                raise ValueError(f"a pickle uses the instruction {opcode}")
+
+    def _take(self, count: int) -> list[Any]:
+        return [self.stack.pop() for _ in range(count)][::-1]
+
+    def _since_mark(self) -> list[Any]:
+        items, self.stack = self.stack, self._outer_stacks.pop()
+        return items
+
+    def _name(self, module: Any, name: Any) -> Name:
+        path = ".".join([module, name])
+        if len(path) > 1000 or not (self._any_name or _ALLOWED.fullmatch(path)):
+            raise ForbiddenName(path)
+        return Name(path)
+
+
+def _call(function: Any, arguments: Any) -> Any:
+    name = function if isinstance(function, Name) else function.name
+    if name.path == "collections.OrderedDict" and not arguments:
+        return {}
+    return Call(name, arguments)
+
+
+def _as_dict(items: list[Any]) -> dict[Any, Any]:
+    if not all(isinstance(key, _KEY_TYPES) for key in items[::2]):
+        raise TypeError("a pickled dict has a key that is neither text nor a number")
+    return dict(zip(items[::2], items[1::2], strict=True))
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A pickled number, NumPy scalar or NumPy array of numbers."""
+    if isinstance(value, int | float):
+        return np.asarray(value)
+    if value.name.last == "scalar":
+        dtype, data = value.arguments
+        shape, order = (), "C"
+    elif value.name.last == "_frombuffer":
+        data, dtype, shape, order, *axes = value.arguments
+        if order == "K":
+            return np.frombuffer(data, as_dtype(dtype)).reshape(shape).transpose(axes[0])
+    else:
+        _, shape, dtype, fortran, data = value.state
+        order = "F" if fortran else "C"
+    if isinstance(data, Call):  # protocol 2 has no bytes, and writes them as Latin-1 text
+        data = data.arguments[0].encode("latin-1") if data.arguments else b""
+    return np.frombuffer(data, as_dtype(dtype)).reshape(shape, order=order)  # type: ignore[call-overload]
+
+
+def as_dtype(value: Any) -> np.dtype:
+    code = value.arguments[0]
+    if not re.fullmatch(r"[biuf][1248]", code):
+        raise TypeError("an array holds something other than numbers")
+    return np.dtype(code).newbyteorder(value.state[1])
+
+
+def as_shape(sizes: Iterable[Any]) -> tuple[int, ...]:
+    return tuple(int(as_array(size)) for size in sizes)

@@ -1,0 +1,117 @@
+"""A checkpoint as a policy, and as a value function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.tree import map_leaves
+from rlrec.policies.checkpoints.network import Checkpoint
+from rlrec.policies.distributions import Categorical, Distribution, noise_rows
+from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
+
+_VALUE_BATCH = 256
+
+
+class CheckpointPolicy(Policy):
+    def __init__(self, checkpoint: Checkpoint, task: Task, stochastic: bool) -> None:
+        self._checkpoint = checkpoint
+        self._network = checkpoint.network
+        self._task = task
+        self._discrete = not isinstance(task.action_space, spaces.Box)
+        self._outputs = {"log_probs": 0.0} if self._discrete else NO_OUTPUTS
+        self.batch_size = self._network.batch_size
+        self.deterministic = not (stochastic and self._network.can_sample)
+        if not (self.deterministic or self._discrete or task.action_space.dtype.kind == "f"):  # type: ignore[union-attr]
+            raise UsageError(
+                f"--stochastic cannot sample whole numbers for {task.action_space}. Use --epsilon."
+            )
+        # What the last `act` sampled from: one distribution for the batch, or one for each row.
+        self._last: list[Distribution] = []
+
+    def start(self, turn: Turn) -> None:
+        turn.state = {}
+        if not self.deterministic:
+            turn.state["noise"] = noise_rows(self._task.action_space, turn.rng)
+
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        self._last = []
+        if self.batch_size > 1:
+            return self._act_at_once(turns)
+        # Other runtimes change their last bits with the size of a batch, so each row goes alone.
+        return [decision for turn in turns for decision in self._act_at_once([turn])]
+
+    def _act_at_once(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        memories = [turn.state for turn in turns]
+        inputs = self._checkpoint.inputs.of_turns(turns)
+        distribution, values = self._network.evaluate(inputs, memories)
+        if self._network.needs_mask:
+            assert isinstance(distribution, Categorical)
+            distribution = distribution.masked([self._mask(turn) for turn in turns])
+        self._last.append(distribution)
+        outputs: list[Any]
+        if not self.deterministic:
+            actions, log_probs = distribution.sample(np.array([next(m["noise"]) for m in memories]))
+            outputs = [{"log_probs": log_prob} for log_prob in log_probs.tolist()]
+            if values is not None:
+                for output, value in zip(outputs, values.tolist()):
+                    output["values"] = value
+            return list(zip(actions, outputs))
+        if values is None:
+            outputs = [self._outputs] * len(turns)
+        elif self._discrete:
+            outputs = [{"log_probs": 0.0, "values": value} for value in values.tolist()]
+        else:
+            outputs = [{"values": value} for value in values.tolist()]
+        return list(zip(distribution.mode(), outputs))
+
+    def _mask(self, turn: Turn) -> Any:
+        if (mask := turn.info.get("action_mask")) is None:
+            raise RlrecError(
+                f"{self._checkpoint.description['name']} was trained with action masks, but "
+                f"{self._task.name} gives no info['action_mask']. Add a --wrapper that puts it "
+                "in the infos of reset and step."
+            )
+        return mask
+
+    def log_prob_of(self, row: int, action: Any) -> float | None:
+        if self.deterministic:
+            return None
+        batch, row = (0, row) if self.batch_size > 1 else (row, 0)
+        return self._last[batch].log_prob(row, action)
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [dict(self._checkpoint.description)]
+
+
+def values_of(checkpoint: Checkpoint) -> Callable[[Any, np.ndarray], np.ndarray]:
+    network, inputs, name = checkpoint.network, checkpoint.inputs, checkpoint.description["name"]
+    if not network.has_values:
+        raise RlrecError(
+            f"{name} gives no state values. Use a checkpoint of PPO, A2C, TRPO, DQN or QR-DQN, "
+            "or a model with an output named value or q_values."
+        )
+    if network.recurrent or inputs.stacked_frames > 1:
+        raise RlrecError(
+            f"The values of {name} depend on earlier observations, so one observation has none. "
+            "Use a checkpoint that has no memory."
+        )
+    if inputs.statistics and (scale := inputs.statistics.reward_scale):
+        warn(
+            f"{name} learnt from rewards that VecNormalize had divided by about {scale:.3g}, so "
+            "its values are on that scale and not on that of the recorded rewards."
+        )
+    size = _VALUE_BATCH if network.batch_size > 1 else 1
+
+    def values(observations: Any, steps: np.ndarray) -> np.ndarray:
+        result = np.empty(len(steps), np.float32)
+        for start in range(0, len(steps), size):
+            rows = slice(start, start + size)
+            batch = map_leaves(lambda leaf, rows=rows: np.asarray(leaf[rows]), observations)
+            prepared = inputs.of_batch(batch, steps[rows])
+            result[rows] = network.evaluate(prepared, [{} for _ in steps[rows]])[1]
+        return result
+
+    return values

@@ -1,0 +1,1 @@
+"""Checkpoints of Stable-Baselines3 and sb3-contrib."""

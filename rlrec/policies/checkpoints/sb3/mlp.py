@@ -1,0 +1,304 @@
+"""The MLP policies of Stable-Baselines3 and sb3-contrib, in NumPy.
+
+The layers are taken from the weights and not from `net_arch`, whose defaults and meaning have
+changed between releases.
+"""
+
+import math
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.policies.checkpoints.inputs import members
+from rlrec.policies.checkpoints.network import Memory, NeedsTrust, Network
+from rlrec.policies.checkpoints.pickles import ForbiddenName, as_array
+from rlrec.policies.checkpoints.sb3.fit import is_image
+from rlrec.policies.checkpoints.sb3.layers import ACTIVATIONS, Layer, Linear, chain
+from rlrec.policies.checkpoints.sb3.saved import Saved
+from rlrec.policies.checkpoints.sb3.tensors import read_state_dict
+from rlrec.policies.distributions import (
+    Bounds,
+    Categorical,
+    ClippedGaussian,
+    Distribution,
+    Greedy,
+    Options,
+    SquashedGaussian,
+)
+from rlrec.policies.policy import Task
+
+Prediction = tuple[Distribution, np.ndarray | None]
+_SDE_EPSILON = 1e-6
+
+
+class Mlp(Network):
+    """Flattens observations as the default extractors do, and builds layers from the weights."""
+
+    batch_size = 32
+    default_activation = "ReLU"
+
+    def __init__(self, saved: Saved, settings: dict[str, Any], task: Task) -> None:
+        self._saved = saved
+        self._settings = settings
+        self._check_extractor()
+        try:
+            self._weights = read_state_dict(saved.weights, saved.name)
+        except ForbiddenName as error:
+            raise NeedsTrust(f"its policy.pth {error}") from error
+        if any(re.search(r"(?<!sde_)features_extractor", name) for name in self._weights):
+            raise NeedsTrust("it has a CNN for its images")
+        activation = settings.get("activation_fn")
+        name = self.default_activation if activation is None else activation.last
+        if name not in ACTIVATIONS:
+            raise NeedsTrust(f"it uses the activation {name}")
+        self._activation = ACTIVATIONS[name]
+        given = members(task.observation_space)
+        scaled = settings.get("normalize_images", True)
+        self._encoders = {
+            key: _encoder(given[key], scaled and is_image(trained))
+            for key, trained in members(saved.observation_space).items()
+        }
+        self._space = task.action_space
+        if isinstance(self._space, spaces.Box):
+            self._bounds = Bounds(self._space)
+        else:
+            self._options = Options(self._space)
+        self._build()
+        self._try_once()
+        del self._saved, self._weights  # they hold the critics and the raw file too
+
+    @abstractmethod
+    def _build(self) -> None:
+        """Make the layers."""
+
+    @abstractmethod
+    def _forward(self, features: np.ndarray) -> Prediction:
+        """Run them on flattened observations."""
+
+    def evaluate(self, inputs: Any, memories: Sequence[Memory]) -> Prediction:
+        if None in self._encoders:
+            return self._forward(self._encoders[None](inputs))
+        parts = [encode(inputs[key]) for key, encode in self._encoders.items()]
+        return self._forward(np.concatenate(parts, axis=1))
+
+    def _check_extractor(self) -> None:
+        extractor = self._settings.get("features_extractor_class")
+        if extractor and extractor.last not in ("FlattenExtractor", "CombinedExtractor"):
+            raise NeedsTrust(f"it uses the features extractor {extractor.last}")
+
+    def _try_once(self) -> None:
+        """Weights that do not suit the saved spaces fail here, and not in the first episode."""
+        width = spaces.flatdim(self._saved.observation_space)
+        distribution, _ = self._forward(np.zeros((1, width), np.float32))
+        distribution.mode()
+        if self.can_sample:
+            distribution.sample(np.zeros((1, math.prod(self._space.shape or ()))))
+
+    def _linear(self, name: str) -> Linear:
+        return Linear(self._weights[f"{name}.weight"], self._weights.get(f"{name}.bias"))
+
+    def _layer_names(self, prefix: str) -> list[str]:
+        """The linear layers of an nn.Sequential, in order."""
+        pattern = re.compile(re.escape(prefix) + r"\.(\d+)\.weight")
+        found = sorted(int(match[1]) for match in map(pattern.fullmatch, self._weights) if match)
+        return [f"{prefix}.{index}" for index in found]
+
+    def _hidden(self, names: list[str]) -> Layer:
+        return chain([part for name in names for part in (self._linear(name), self._activation)])
+
+    def _body(self, prefix: str) -> Layer:
+        return self._hidden(self._layer_names(prefix))
+
+    def _whole(self, prefix: str) -> Layer:
+        """An nn.Sequential whose last layer has no activation."""
+        *hidden, last = self._layer_names(prefix) or [prefix]
+        return chain([self._hidden(hidden), self._head(last)])
+
+    def _head(self, name: str) -> Linear:
+        head = self._linear(name)
+        widths = [math.prod(self._space.shape or ())]
+        if not isinstance(self._space, spaces.Box):
+            widths = [self._options.total, *(widths if self._options.binary else [])]
+        if head.outputs not in widths:
+            raise ValueError(f"{name} has {head.outputs} outputs for the actions {self._space}")
+        return head
+
+    def _sde_std(self, prefix: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+        """The deviation that gSDE's noise has at a state, from its features and its last layer."""
+        log_std = self._weights[prefix + "log_std"].astype(np.float64)
+        std = np.exp(log_std)
+        if self._settings.get("use_expln"):
+            std = np.where(log_std > 0, np.log1p(np.maximum(log_std, 0) + _SDE_EPSILON) + 1, std)
+        variance = Linear(np.broadcast_to(std**2, (len(std), len(self._bounds.low))).T)
+        # Until 1.3 the noise could have a network of its own, which may have no layers.
+        own_layers = self._layer_names(prefix + "sde_features_extractor")
+        bare = self._settings.get("sde_net_arch") == [] and self._saved.version < (1, 3)
+        own = self._hidden(own_layers) if own_layers or bare else None
+
+        def deviation(features: np.ndarray, latent: np.ndarray) -> np.ndarray:
+            source = own(features) if own else latent
+            return np.sqrt(variance(source * source) + _SDE_EPSILON)
+
+        return deviation
+
+
+class ActorCritic(Mlp):
+    """PPO, A2C and TRPO."""
+
+    can_sample = has_values = True
+    default_activation = "Tanh"
+
+    def _build(self) -> None:
+        self._shared = self._body("mlp_extractor.shared_net")  # until 1.8
+        self._actor = self._body("mlp_extractor.policy_net")
+        self._critic = chain([self._body("mlp_extractor.value_net"), self._linear("value_net")])
+        self._action_head = self._head("action_net")
+        self._continuous = isinstance(self._space, spaces.Box)
+        self._squash = self._settings.get("squash_output", False)
+        if self._continuous:
+            log_std = self._weights["log_std"]
+            self._sde = log_std.ndim == 2
+            fixed = np.exp(log_std.astype(np.float64))
+            self._std = self._sde_std("") if self._sde else lambda features, latent: fixed
+
+    def _forward(self, features: np.ndarray) -> Prediction:
+        shared = self._shared(features)
+        latent = self._actor(shared)
+        output, values = self._action_head(latent), self._critic(shared)[:, 0]
+        if not self._continuous:
+            return Categorical(self._options, output), values
+        bounds, scale = self._bounds, np.ones(1)
+        if self._squash and not self._sde:  # old releases allowed it, and rescaled without tanh
+            output, scale = bounds.rescale(output), bounds.half_range
+        kind = SquashedGaussian if self._squash and self._sde else ClippedGaussian
+        return kind(bounds, output, lambda: self._std(features, latent) * scale), values
+
+
+class MaskableActorCritic(ActorCritic):
+    """MaskablePPO."""
+
+    needs_mask = True
+
+
+class SoftActor(Mlp):
+    """SAC and TQC."""
+
+    can_sample = True
+
+    def _build(self) -> None:
+        self._actor = self._body("actor.latent_pi")
+        self._mean = self._whole("actor.mu")
+        if "actor.mu.0.weight" in self._weights:  # gSDE clips the mean
+            limit = float(as_array(self._settings.get("clip_mean", 2.0)))
+            self._mean = chain([self._mean, lambda mean: np.clip(mean, -limit, limit)])
+        if "actor.log_std" in self._weights:
+            self._std = self._sde_std("actor.")
+        else:
+            log_std = self._head("actor.log_std")
+            self._std = lambda features, latent: np.exp(np.clip(log_std(latent), -20, 2))
+
+    def _forward(self, features: np.ndarray) -> Prediction:
+        latent = self._actor(features)
+        mean = self._mean(latent)
+        return SquashedGaussian(self._bounds, mean, lambda: self._std(features, latent)), None
+
+
+class DeterministicActor(Mlp):
+    """TD3 and DDPG."""
+
+    def _build(self) -> None:
+        self._actor = self._whole("actor.mu")
+
+    def _forward(self, features: np.ndarray) -> Prediction:
+        return SquashedGaussian(self._bounds, self._actor(features)), None
+
+
+class QNetwork(Mlp):
+    """DQN."""
+
+    can_sample = has_values = True
+
+    def _build(self) -> None:
+        self._q_values = self._build_q_values()
+        self._rate = self._saved.exploration_rate
+
+    def _build_q_values(self) -> Layer:
+        return self._whole("q_net.q_net")
+
+    def _forward(self, features: np.ndarray) -> Prediction:
+        q_values = self._q_values(features)
+        return Greedy(self._options, q_values, self._rate), q_values.max(axis=1)
+
+
+class QuantileNetwork(QNetwork):
+    """QR-DQN."""
+
+    def _build_q_values(self) -> Layer:
+        # A Q-value is the mean of its quantiles, and that mean folds into the last layer.
+        *hidden, last = self._layer_names("quantile_net.quantile_net")
+        weight, bias = (
+            array.reshape(-1, self._options.total, *array.shape[1:]).mean(axis=0, dtype=np.float64)
+            for array in (self._weights[f"{last}.weight"], self._weights[f"{last}.bias"])
+        )
+        return chain([self._hidden(hidden), Linear(weight, bias)])
+
+
+class RandomSearch(Mlp):
+    """ARS."""
+
+    linear = False
+
+    def _build(self) -> None:
+        self._actor = self._whole("action_net")
+        self._squash = self._settings.get("squash_output", not self.linear)
+        # Until 1.7 the MLP ended in tanh even when it was told not to squash.
+        if not (self._squash or self.linear) and self._saved.version < (1, 7):
+            self._actor = chain([self._actor, np.tanh])
+
+    def _forward(self, features: np.ndarray) -> Prediction:
+        output = self._actor(features)
+        if not isinstance(self._space, spaces.Box):
+            return Categorical(self._options, output), None
+        return (SquashedGaussian if self._squash else ClippedGaussian)(self._bounds, output), None
+
+
+class LinearRandomSearch(RandomSearch):
+    linear = True
+
+
+_POLICIES: dict[str, type[Mlp]] = {
+    r"stable_baselines3\.common\.policies\.(MultiInput)?ActorCriticPolicy": ActorCritic,
+    r"stable_baselines3\.dqn\.policies\.(DQN|MultiInput)Policy": QNetwork,
+    r"stable_baselines3\.sac\.policies\.(SAC|MultiInput)Policy": SoftActor,
+    r"stable_baselines3\.td3\.policies\.(TD3|MultiInput)Policy": DeterministicActor,
+    r"sb3_contrib\.tqc\.policies\.(TQC|MultiInput)Policy": SoftActor,
+    r"sb3_contrib\.qrdqn\.policies\.(QRDQN|MultiInput)Policy": QuantileNetwork,
+    r"sb3_contrib\.ars\.policies\.ARSPolicy": RandomSearch,
+    r"sb3_contrib\.ars\.policies\.ARSLinearPolicy": LinearRandomSearch,
+    r"sb3_contrib\.common\.maskable\.policies\.Maskable(MultiInput)?ActorCriticPolicy": (
+        MaskableActorCritic
+    ),
+}
+
+
+def build_mlp(saved: Saved, task: Task) -> Mlp:
+    policy_class, settings = saved.read("policy_class"), saved.read("policy_kwargs") or {}
+    for pattern, kind in _POLICIES.items():
+        if re.fullmatch(pattern, policy_class.path):
+            return kind(saved, settings, task)
+    raise NeedsTrust(f"its policy is a {policy_class.path}, not a plain MLP")
+
+
+def _encoder(space: Any, scaled: bool) -> Layer:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return Options(space).one_hot
+
+    def flatten(batch: np.ndarray) -> np.ndarray:
+        rows = np.ascontiguousarray(batch, np.float32).reshape(len(batch), -1)
+        return rows / 255 if scaled else rows
+
+    return flatten

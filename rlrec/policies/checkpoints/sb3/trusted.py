@@ -1,0 +1,200 @@
+"""Any policy of Stable-Baselines3, run by Stable-Baselines3. Loading runs code from the file."""
+
+import io
+import pickle
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.optional import install_command, require
+from rlrec.base.tree import map_leaves
+from rlrec.policies.checkpoints.inputs import members
+from rlrec.policies.checkpoints.network import Memory, Network
+from rlrec.policies.checkpoints.sb3.saved import Saved
+from rlrec.policies.checkpoints.torch_model import inference
+from rlrec.policies.distributions import (
+    Bounds,
+    Categorical,
+    ClippedGaussian,
+    Distribution,
+    Greedy,
+    Options,
+    SquashedGaussian,
+)
+from rlrec.policies.policy import Task
+
+_GAUSSIANS = {
+    "DiagGaussianDistribution",
+    "SquashedDiagGaussianDistribution",
+    "StateDependentNoiseDistribution",
+}
+_CATEGORICALS = {
+    f"{prefix}{name}Distribution"
+    for prefix in ("", "Maskable")
+    for name in ("Categorical", "MultiCategorical", "Bernoulli")
+}
+
+
+class TrustedNetwork(Network):
+    def __init__(self, saved: Saved, task: Task) -> None:
+        require("stable_baselines3", f"Running {saved.name}", "stable-baselines3")
+        self._torch = require("torch", f"Running {saved.name}")
+        self._policy = policy = _rebuild(self._torch, saved)
+        contrib = any(base.__module__.startswith("sb3_contrib") for base in type(policy).__mro__)
+        self.packages = ["torch", "stable-baselines3", *(["sb3-contrib"] if contrib else [])]
+        space = task.action_space
+        self._bounds = Bounds(space) if isinstance(space, spaces.Box) else None
+        self._options = None if self._bounds else Options(space)
+        self._starts = {
+            key: leaf.start
+            for key, leaf in members(task.observation_space).items()
+            if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
+        }
+        self._rate = saved.exploration_rate
+        self._q_network = getattr(policy, "q_net", getattr(policy, "quantile_net", None))
+        self._actor = getattr(policy, "actor", policy)
+        kind = type(getattr(self._actor, "action_dist", None)).__name__
+        self._known_distribution = kind in _GAUSSIANS | _CATEGORICALS
+        self._has_critic = hasattr(policy, "predict_values")
+        self.recurrent = hasattr(policy, "lstm_actor")
+        self.needs_mask = kind.startswith("Maskable")
+        self.can_sample = self._known_distribution or self._q_network is not None
+        self.has_values = self._has_critic or self._q_network is not None
+
+    def evaluate(
+        self, inputs: Any, memories: Sequence[Memory]
+    ) -> tuple[Distribution, np.ndarray | None]:
+        for key, start in self._starts.items():
+            inputs = inputs - start if key is None else {**inputs, key: inputs[key] - start}
+        torch, values = self._torch, None
+        observation = map_leaves(lambda leaf: torch.tensor(np.ascontiguousarray(leaf)), inputs)
+        with inference(torch):
+            if self._q_network is not None:
+                assert self._options
+                # QR-DQN has an axis of quantiles, and DQN is given one of length 1.
+                q_values = self._q_network(observation).reshape(1, -1, self._options.total)
+                q_values = q_values.mean(dim=1).numpy()
+                return Greedy(self._options, q_values, self._rate), q_values.max(axis=1)
+            if self.recurrent:
+                actions, values = self._step_recurrent(observation, memories[0])
+            elif self._has_critic:
+                actions, values, _ = self._policy(observation, deterministic=True)
+            else:
+                actions = self._policy._predict(observation, deterministic=True)
+            return self._distribution(actions), None if values is None else values.numpy()[:, 0]
+
+    def _step_recurrent(self, observation: Any, memory: Memory) -> tuple[Any, Any]:
+        if "lstm" not in memory:
+            from sb3_contrib.common.recurrent.type_aliases import RNNStates
+
+            zeros = self._torch.zeros(self._policy.lstm_hidden_state_shape)
+            memory["lstm"] = RNNStates((zeros, zeros), (zeros, zeros))
+        actions, values, _, memory["lstm"] = self._policy(
+            observation, memory["lstm"], self._torch.zeros(1), deterministic=True
+        )
+        return actions, values
+
+    def _distribution(self, actions: Any) -> Distribution:
+        """The distribution that the last forward pass left in the policy, or else its action."""
+        own: Any = self._actor.action_dist if self._known_distribution else None
+        if self._options:
+            if own is None:
+                return Categorical(self._options, self._options.by_index(actions.numpy()))
+            parts = getattr(own, "distributions", None) or own.distribution
+            logits = [part.logits for part in (parts if isinstance(parts, list) else [parts])]
+            return Categorical(self._options, self._torch.cat(logits, dim=1).numpy())
+        assert self._bounds
+        if own is None:
+            mean, std = actions.numpy().reshape(1, -1), np.zeros(1)
+        else:
+            mean, std = own.distribution.mean.numpy(), own.distribution.stddev.numpy()
+            if getattr(own, "bijector", None) or type(own).__name__.startswith("Squashed"):
+                return SquashedGaussian(self._bounds, mean, lambda: std)
+        if self._policy.squash_output:
+            mean, std = self._bounds.rescale(mean), std * self._bounds.half_range
+        return ClippedGaussian(self._bounds, mean, lambda: std)
+
+
+def _rebuild(torch: Any, saved: Saved) -> Any:
+    """The policy alone. The algorithm's own `load` would need gym, and old Python's bytecode."""
+    try:
+        policy_class = pickle.loads(saved.pickled("policy_class") or b"")
+        pickled = saved.pickled("policy_kwargs")
+        settings = dict(pickle.loads(pickled) if pickled else saved.fields["policy_kwargs"])
+        weights = dict(torch.load(io.BytesIO(saved.weights), "cpu", weights_only=False))
+        _modernise(settings, weights, saved)
+        if saved.algorithm != "ARS":
+            settings["lr_schedule"] = lambda _: 0.0
+        if saved.fields.get("use_sde"):
+            settings["use_sde"] = True
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            warnings.simplefilter("ignore")  # advice on training
+            policy = policy_class(saved.observation_space, saved.action_space, **settings)
+        _load_weights(policy, weights)
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        remedy = "Install it, or put its folder on PYTHONPATH."
+        if module == "sb3_contrib":
+            remedy = f"Install it with: {install_command('sb3-contrib')}"
+        raise RlrecError(f"{saved.name} needs the module {error.name}. {remedy}") from error
+    except Exception as error:
+        raise RlrecError(
+            f"Stable-Baselines3 cannot rebuild the policy in {saved.name} "
+            f"({' '.join(describe_error(error).split())[:400]}). Export it to ONNX where it loads."
+        ) from error
+    policy.set_training_mode(False)
+    return policy
+
+
+def _modernise(settings: dict[str, Any], weights: dict[str, Any], saved: Saved) -> None:
+    """Bring the settings and weights of a 1.x release to the present layout."""
+    if saved.version >= (2, 0):
+        return
+    for gone in ("device", "sde_net_arch"):
+        settings.pop(gone, None)
+
+    def layers(prefix: str) -> list[str]:
+        pattern = re.compile(re.escape(prefix) + r"\.\d+\.weight")
+        return [key.removesuffix(".weight") for key in weights if pattern.fullmatch(key)]
+
+    def widths(names: list[str]) -> list[int]:
+        return [len(weights[f"{name}.weight"]) for name in names]
+
+    if "value_net.weight" in weights:
+        # Shared layers become the first layers of both the actor and the critic.
+        shared = layers("mlp_extractor.shared_net")
+        own = {"pi": "mlp_extractor.policy_net", "vf": "mlp_extractor.value_net"}
+        stacks = {part: shared + layers(prefix) for part, prefix in own.items()}
+        settings["net_arch"] = {part: widths(names) for part, names in stacks.items()}
+        moved = {
+            f"{own[part]}.{2 * index}.{kind}": weights[f"{name}.{kind}"]
+            for part, names in stacks.items()
+            for index, name in enumerate(names)
+            for kind in ("weight", "bias")
+        }
+        for name in shared:
+            del weights[f"{name}.weight"], weights[f"{name}.bias"]
+        weights.update(moved)
+        for key in [key for key in weights if key.startswith("features_extractor.")]:
+            weights.setdefault(f"pi_{key}", weights[key])
+            weights.setdefault(f"vf_{key}", weights[key])
+    elif saved.algorithm in ("SAC", "TQC"):  # the default for a CNN has changed
+        settings["net_arch"] = widths(layers("actor.latent_pi"))
+    elif saved.algorithm in ("TD3", "DDPG"):
+        settings["net_arch"] = widths(layers("actor.mu"))[:-1]
+
+
+def _load_weights(policy: Any, weights: dict[str, Any]) -> None:
+    # Of an off-policy algorithm only the actor runs, and critics have changed between releases.
+    needed = "actor." if hasattr(policy, "critic_target") and hasattr(policy, "actor") else ""
+    result = policy.load_state_dict(
+        {key: value for key, value in weights.items() if key.startswith(needed)}, strict=False
+    )
+    missing = [key for key in result.missing_keys if key.startswith(needed)]
+    if missing or result.unexpected_keys:
+        raise ValueError(f"weights missing: {missing}; left over: {result.unexpected_keys}")

@@ -1,0 +1,110 @@
+"""TorchScript and torch.export files, run by PyTorch."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.optional import require
+from rlrec.policies.checkpoints import exported
+from rlrec.policies.checkpoints.network import Checkpoint, Request
+from rlrec.policies.policy import Task
+
+
+@contextlib.contextmanager
+def inference(torch: Any) -> Iterator[None]:
+    """No gradients, and one thread, since the number of threads changes a result's last bits."""
+    threads = torch.get_num_threads()
+    if threads != 1:
+        torch.set_num_threads(1)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        if threads != 1:
+            torch.set_num_threads(threads)
+
+
+def load_script(path: Path, request: Request, task: Task) -> Checkpoint:
+    torch = _trusted_torch(request, "TorchScript")
+    module = _open(lambda file: torch.jit.load(file, map_location="cpu").eval(), path, request)
+
+    def call(observation: Any) -> Any:
+        # The optimiser rewrites a graph after its first calls, which can change the last bits.
+        with torch.jit.optimized_execution(False):
+            return module(observation)
+
+    return _as_checkpoint(torch, call, [], request, task)
+
+
+def load_export(path: Path, request: Request, task: Task) -> Checkpoint:
+    torch = _trusted_torch(request, "torch.export")
+    program = _open(torch.export.load, path, request)
+    wanted = program.graph_signature.user_inputs
+    examples = [node.meta["val"] for node in program.graph.nodes if node.name in wanted]
+    shapes = [(1, *leaf.shape) for leaf in exported.leaf_spaces(task).values()]
+    declared = [tuple(example.shape) for example in examples]
+    if len(shapes) == len(declared) == 1 and not (
+        len(declared[0]) == len(shapes[0])
+        and all(a == b for a, b in zip(declared[0], shapes[0]) if isinstance(a, int))
+    ):
+        raise RlrecError(
+            f"{request.spec} does not fit {task.name}: its input has shape {declared[0]}, but a "
+            f"batch of one observation has {shapes[0]}. Export it with such a batch."
+        )
+    dtypes = [example.dtype for example in examples]
+    return _as_checkpoint(torch, program.module(), dtypes, request, task)
+
+
+def _trusted_torch(request: Request, kind: str) -> Any:
+    if not request.trusted:
+        raise RlrecError(
+            f"{request.spec} is a {kind} file, and loading one can run code. If you trust it, "
+            "add --trust-checkpoint."
+        )
+    return require("torch", f"Running {request.spec}")
+
+
+def _open(load: Callable[[Any], Any], path: Path, request: Request) -> Any:
+    try:
+        with path.open("rb") as file, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # deprecations that only the file's author can mend
+            return load(file)
+    except Exception as error:
+        raise RlrecError(
+            f"PyTorch cannot load {request.spec} ({describe_error(error).splitlines()[0]}). "
+            "Export it again with the installed version."
+        ) from error
+
+
+def _as_checkpoint(
+    torch: Any, module: Any, dtypes: list[Any], request: Request, task: Task
+) -> Checkpoint:
+    leaves = exported.leaf_spaces(task)
+    if len(dtypes) != len(leaves):
+        counted = (spaces.Discrete, spaces.MultiDiscrete)
+        dtypes = [torch.int64 if isinstance(s, counted) else torch.float32 for s in leaves.values()]
+
+    def run(batch: Any) -> dict[str, np.ndarray]:
+        given = {
+            key: torch.tensor(batch if key is None else batch[key], dtype=dtype)
+            for key, dtype in zip(leaves, dtypes)
+        }
+        with inference(torch):
+            result = module(tuple(given.values()) if 0 in given else given.get(None, given))
+        if hasattr(result, "_asdict"):
+            result = result._asdict()
+        elif not isinstance(result, Mapping):
+            result = {"first": result[0] if isinstance(result, tuple | list) else result}
+        return {name: tensor.detach().numpy() for name, tensor in result.items()}
+
+    before = torch.get_rng_state()
+    checkpoint = exported.as_checkpoint(run, request, task, "torch")
+    if not torch.equal(before, torch.get_rng_state()):
+        raise exported.draws_randomly(request.spec)
+    return checkpoint

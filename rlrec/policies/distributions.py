@@ -1,0 +1,262 @@
+"""Distributions over actions, for a batch of rows.
+
+Each row's result depends on that row alone, to the last bit. A distribution draws nothing
+itself: `sample` turns the noise that it is given into actions.
+"""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError
+from rlrec.policies.uniform import BLOCK, allowed_actions
+
+_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+
+class Distribution(ABC):
+    @abstractmethod
+    def mode(self) -> list[Any]:
+        """The deterministic action of each row, as `step` takes it."""
+
+    @abstractmethod
+    def sample(self, noise: np.ndarray) -> tuple[list[Any], np.ndarray]:
+        """An action for each row of noise from `noise_rows`, and its log-probability."""
+
+    @abstractmethod
+    def log_prob(self, row: int, action: Any) -> float:
+        """The log-probability of sampling `action` in one row."""
+
+
+def noise_rows(space: spaces.Space, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Endless noise for one episode: normal for a Box, and else uniform."""
+    draw = rng.standard_normal if isinstance(space, spaces.Box) else rng.random
+    shape = (BLOCK, math.prod(space.shape or ()))
+    while True:
+        yield from draw(shape)
+
+
+class Options:
+    """A Discrete, MultiDiscrete or MultiBinary space, as parts that each pick one option."""
+
+    def __init__(self, space: Any) -> None:
+        self._space = space
+        self._single = isinstance(space, spaces.Discrete)
+        self.binary = isinstance(space, spaces.MultiBinary)
+        if self.binary:
+            self.counts = np.full(math.prod(space.shape), 2)
+        else:
+            self.counts = np.ravel(space.n if self._single else space.nvec).astype(np.intp)
+        self.total = int(self.counts.sum())
+        self._start = np.ravel(getattr(space, "start", 0)).astype(np.int64)
+        self._offsets = np.cumsum(self.counts) - self.counts
+
+    @functools.cached_property
+    def _columns(self) -> np.ndarray:
+        option = np.arange(self.counts.max())
+        return np.where(option < self.counts[:, None], self._offsets[:, None] + option, -1)
+
+    def by_part(self, scores: np.ndarray) -> np.ndarray:
+        """Flat scores as (rows, parts, options), filled up with minus infinity."""
+        if self._single:
+            return scores[:, None]
+        if self.binary and scores.shape[1] == len(self.counts):  # one logit for each switch
+            return np.stack([np.zeros_like(scores), scores], axis=2)
+        filler = np.full((len(scores), 1), -np.inf, scores.dtype)
+        return np.take(np.concatenate([scores, filler], axis=1), self._columns, axis=1)
+
+    def actions(self, picks: np.ndarray) -> list[Any]:
+        values = picks + self._start
+        if self._single:
+            return values.ravel().tolist()
+        return list(values.astype(self._space.dtype).reshape(len(picks), *self._space.shape))
+
+    def picks(self, action: Any) -> np.ndarray:
+        return np.ravel(action).astype(np.int64) - self._start
+
+    def one_hot(self, values: np.ndarray) -> np.ndarray:
+        """A batch of the space's values, with a 1 at the chosen option of each part."""
+        return self.by_index(values.reshape(len(values), -1) - self._start)
+
+    def by_index(self, picks: np.ndarray) -> np.ndarray:
+        """As `one_hot`, for options that are counted from 0."""
+        picks = picks.reshape(len(picks), -1)
+        whole = picks.astype(np.int64)
+        if ((whole != picks) | (whole < 0) | (whole >= self.counts)).any():
+            raise RlrecError(f"A checkpoint met or gave a value outside {self._space}.")
+        rows = np.zeros((len(picks), self.total), np.float32)
+        np.put_along_axis(rows, whole + self._offsets, 1, axis=1)
+        return rows
+
+    def allowed(self, mask: Any) -> np.ndarray:
+        """An action mask, whether flat or a sequence of parts, as one flag for each option."""
+        flat = np.concatenate([np.ravel(part) for part in mask]) if not self._single else mask
+        if np.shape(flat) != (self.total,):
+            raise RlrecError(
+                f"info['action_mask'] has shape {np.shape(flat)}, but {self._space} has "
+                f"{self.total} options. Give one flag for each."
+            )
+        flags = np.zeros(self.total, bool)
+        for offset, count in zip(self._offsets.tolist(), self.counts.tolist()):
+            flags[offset + allowed_actions(flat[offset : offset + count], count)] = True
+        return flags
+
+    def uniform_log_prob(self, mask: Any, action: Any) -> float:
+        """The log-probability of `action` in a uniform choice among what `mask` allows."""
+        flags, picks = self.allowed(mask), self.picks(action)
+        if ((picks < 0) | (picks >= self.counts)).any() or not flags[self._offsets + picks].all():
+            return -math.inf
+        return -float(np.log(np.add.reduceat(flags, self._offsets, dtype=np.int64)).sum())
+
+
+class Categorical(Distribution):
+    """An independent softmax for each part of a discrete action."""
+
+    def __init__(self, options: Options, scores: np.ndarray) -> None:
+        self._options = options
+        self._scores = options.by_part(scores)
+
+    def masked(self, masks: Sequence[Any]) -> "Categorical":
+        flags = np.array([self._options.allowed(mask) for mask in masks])
+        self._scores = self._scores + self._options.by_part(np.where(flags, 0.0, -np.inf))
+        return self
+
+    def mode(self) -> list[Any]:
+        return self._options.actions(self._scores.argmax(axis=2))
+
+    def sample(self, noise: np.ndarray) -> tuple[list[Any], np.ndarray]:
+        table = self._log_probs(self._scores)
+        running = np.exp(table).cumsum(axis=2)
+        picks = (running <= noise[:, :, None] * running[:, :, -1:]).sum(axis=2)
+        log_probs = np.take_along_axis(table, picks[:, :, None], axis=2)[:, :, 0].sum(axis=1)
+        return self._options.actions(picks), log_probs
+
+    def log_prob(self, row: int, action: Any) -> float:
+        (table,) = self._log_probs(self._scores[row : row + 1])
+        return float(table[np.arange(len(table)), self._options.picks(action)].sum())
+
+    def _log_probs(self, scores: np.ndarray) -> np.ndarray:
+        shifted = scores.astype(np.float64) - scores.max(axis=2, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis=2, keepdims=True))
+
+
+class Greedy(Categorical):
+    """The best of some Q-values, but for a uniform choice at the given rate."""
+
+    def __init__(self, options: Options, q_values: np.ndarray, rate: float) -> None:
+        super().__init__(options, q_values)
+        self._rate = rate
+
+    def _log_probs(self, scores: np.ndarray) -> np.ndarray:
+        count = scores.shape[2]
+        best = np.arange(count) == scores.argmax(axis=2, keepdims=True)
+        with np.errstate(divide="ignore"):
+            return np.log(best * (1 - self._rate) + self._rate / count)
+
+
+class Bounds:
+    """A Box of actions, flattened."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        self._space = space
+        self._whole = space.dtype.kind != "f"
+        self.low, self.high = space.low.ravel(), space.high.ravel()
+        self.half_range = (self.high.astype(np.float64) - self.low) / 2
+        self.free = self.half_range > 0
+
+    def rescale(self, unit: np.ndarray) -> np.ndarray:
+        """From [-1, 1] to the bounds."""
+        return self.low + (unit + 1) * self.half_range
+
+    def clip(self, values: np.ndarray) -> np.ndarray:
+        values = np.rint(values) if self._whole else values
+        return np.minimum(np.maximum(values, self.low), self.high).astype(self._space.dtype)
+
+    def actions(self, flat: np.ndarray) -> list[Any]:
+        shaped = flat.reshape(len(flat), *self._space.shape)
+        return list(shaped) if self._space.shape else [np.asarray(value) for value in shaped]
+
+
+class ClippedGaussian(Distribution):
+    """A diagonal Gaussian whose draws are clipped, so that each bound takes its tail's mass.
+
+    The deviation is a function, since acting on the mode does not need to pay for it.
+    """
+
+    def __init__(self, bounds: Bounds, mean: np.ndarray, std: Callable[[], Any] = float) -> None:
+        self._bounds = bounds
+        self._mean = mean
+        self._compute_std = std
+        self._known_std: np.ndarray | None = None
+
+    def _std(self) -> np.ndarray:
+        if self._known_std is None:
+            std = np.where(self._bounds.free, self._compute_std(), 1.0).astype(np.float64)
+            self._known_std = np.broadcast_to(std, self._mean.shape)
+        return self._known_std
+
+    def mode(self) -> list[Any]:
+        return self._bounds.actions(self._bounds.clip(self._mean))
+
+    def sample(self, noise: np.ndarray) -> tuple[list[Any], np.ndarray]:
+        flat = self._bounds.clip(self._mean + self._std() * noise)
+        return self._bounds.actions(flat), self._log_probs(flat, self._mean, self._std())
+
+    def log_prob(self, row: int, action: Any) -> float:
+        flat = np.reshape(action, (1, -1))
+        return float(self._log_probs(flat, self._mean[row], self._std()[row])[0])
+
+    def _log_probs(self, flat: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+        scores = (flat.astype(np.float64) - mean) / std
+        parts = _log_density(scores, std)
+        for clipped, sign in ((flat <= self._bounds.low, 1), (flat >= self._bounds.high, -1)):
+            if clipped.any():
+                parts[clipped] = [_log_tail(sign * score) for score in scores[clipped].tolist()]
+        return np.where(self._bounds.free, parts, 0.0).sum(axis=1)
+
+
+class SquashedGaussian(ClippedGaussian):
+    """A diagonal Gaussian passed through tanh and stretched to the bounds."""
+
+    def mode(self) -> list[Any]:
+        return self._squash(self._mean)
+
+    def sample(self, noise: np.ndarray) -> tuple[list[Any], np.ndarray]:
+        drawn = self._mean + self._std() * noise
+        return self._squash(drawn), self._log_probs(drawn, self._mean, self._std())
+
+    def log_prob(self, row: int, action: Any) -> float:
+        bounds = self._bounds
+        unit = (np.reshape(action, (1, -1)) - bounds.low) / self._stretch() - 1
+        edge = 1 - float(np.finfo(np.float32).epsneg)
+        drawn = np.arctanh(np.clip(unit, -edge, edge))
+        return float(self._log_probs(drawn, self._mean[row], self._std()[row])[0])
+
+    def _squash(self, drawn: np.ndarray) -> list[Any]:
+        return self._bounds.actions(self._bounds.clip(self._bounds.rescale(np.tanh(drawn))))
+
+    def _stretch(self) -> np.ndarray:
+        return np.where(self._bounds.free, self._bounds.half_range, 1.0)
+
+    def _log_probs(self, flat: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+        # log(1 - tanh²), in a form that stays finite where tanh rounds to 1.
+        log_slope = 2 * (math.log(2) - flat - np.logaddexp(0, -2 * flat))
+        parts = _log_density((flat - mean) / std, std) - log_slope - np.log(self._stretch())
+        return np.where(self._bounds.free, parts, 0.0).sum(axis=1)
+
+
+def _log_density(scores: np.ndarray, std: np.ndarray) -> np.ndarray:
+    return -0.5 * scores * scores - np.log(np.ascontiguousarray(std)) - _HALF_LOG_TAU
+
+
+def _log_tail(score: float) -> float:
+    """The log of the standard normal mass below `score`."""
+    if score > -30:
+        return math.log(0.5 * math.erfc(-score / math.sqrt(2)))
+    # Here erfc nears underflow, and its asymptotic series is as exact as a float32.
+    return -0.5 * score * score - math.log(-score) - _HALF_LOG_TAU - 1 / (score * score)

@@ -1,0 +1,164 @@
+"""Exploration added to any policy: uniform actions now and then, and Gaussian noise."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError, UsageError
+from rlrec.policies.distributions import Bounds, ClippedGaussian, Options, noise_rows
+from rlrec.policies.policy import Outputs, Policy, Task, Turn
+from rlrec.policies.uniform import BLOCK, RandomPolicy, uniform_log_prob
+
+
+class _Around(Policy):
+    """A policy that changes the actions of another."""
+
+    def __init__(self, inner: Policy) -> None:
+        self._inner = inner
+        self.batch_size = inner.batch_size
+        self.runs_user_code = inner.runs_user_code
+
+    def describe(self) -> list[dict[str, Any]]:
+        return self._inner.describe()
+
+
+class NoisyPolicy(_Around):
+    """Adds Gaussian noise, as a share of half the range of each dimension, and then clips."""
+
+    def __init__(self, inner: Policy, task: Task, share: float) -> None:
+        super().__init__(inner)
+        space = task.action_space
+        if not (isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()):
+            raise UsageError(
+                f"--action-noise needs a bounded Box of floats, but the actions of {task.name} "
+                f"are {space}. Use --epsilon."
+            )
+        self._space = space
+        self._bounds = Bounds(space)
+        self._std = share * self._bounds.half_range
+        self._noise: dict[Turn, Iterator[np.ndarray]] = {}
+
+    def start(self, turn: Turn) -> None:
+        self._inner.start(turn)
+        self._noise[turn] = noise_rows(self._space, turn.rng)
+
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        decisions = self._inner.act(turns)
+        for action, _ in decisions:
+            # Noise would broadcast, and hide a wrong shape from the recorder's guards.
+            if np.shape(action) != self._space.shape:
+                raise RlrecError(
+                    f"The policy gave an action of shape {np.shape(action)}, but {self._space} "
+                    f"takes {self._space.shape}."
+                )
+        mean = np.array([action for action, _ in decisions], np.float64).reshape(len(turns), -1)
+        self._last = ClippedGaussian(self._bounds, mean, lambda: self._std)
+        actions, log_probs = self._last.sample(np.array([next(self._noise[t]) for t in turns]))
+        known = log_probs.tolist() if self._inner.deterministic else [None] * len(turns)
+        return [
+            (action, _with_log_prob(outputs, log_prob))
+            for action, (_, outputs), log_prob in zip(actions, decisions, known)
+        ]
+
+    def log_prob_of(self, row: int, action: Any) -> float | None:
+        return self._last.log_prob(row, action) if self._inner.deterministic else None
+
+
+class EpsilonPolicy(_Around):
+    """At each step, with probability epsilon, takes the random policy's action instead."""
+
+    def __init__(self, inner: Policy, task: Task, epsilon: float) -> None:
+        super().__init__(inner)
+        self._space = space = task.action_space
+        self._epsilon = epsilon
+        self._random = RandomPolicy(task)
+        self._uniform = uniform_log_prob(space)
+        self._countable = is_countable(space)
+        maskable = isinstance(space, spaces.Discrete) or (
+            isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1
+        )
+        self._options = Options(space) if maskable else None
+        # For each episode: its coin flips, and the turn in which the random policy keeps state.
+        self._episodes: dict[Turn, tuple[Iterator[bool], Turn]] = {}
+
+    def start(self, turn: Turn) -> None:
+        self._inner.start(turn)
+        stand_in = Turn()
+        stand_in.rng = turn.rng
+        self._random.start(stand_in)
+        self._episodes[turn] = self._flips(turn.rng), stand_in
+
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        # The inner policy acts on every step, so that its state and its values stay right.
+        decisions = []
+        for row, (turn, (action, outputs)) in enumerate(zip(turns, self._inner.act(turns))):
+            flips, stand_in = self._episodes[turn]
+            own = outputs.get("log_probs")
+            if next(flips):
+                stand_in.info = turn.info
+                ((drawn, drawn_outputs),) = self._random.act([stand_in])
+                own = self._own_log_prob(row, drawn, action, own)
+                action, uniform = drawn, drawn_outputs.get("log_probs")
+            else:
+                uniform = None if own is None else self._uniform_log_prob(turn, action)
+            decisions.append((action, _with_log_prob(outputs, self._blend(own, uniform))))
+        return decisions
+
+    def _flips(self, rng: np.random.Generator) -> Iterator[bool]:
+        while True:
+            yield from (rng.random(BLOCK) < self._epsilon).tolist()
+
+    def _own_log_prob(self, row: int, drawn: Any, chosen: Any, own: float | None) -> float | None:
+        """How likely the inner policy, which chose `chosen`, was to choose `drawn`."""
+        if own is None:
+            return None
+        if (known := self._inner.log_prob_of(row, drawn)) is not None or not self._countable:
+            return known
+        if _same(self._space, drawn, chosen):
+            return own
+        return -math.inf if own == 0 else None
+
+    def _uniform_log_prob(self, turn: Turn, action: Any) -> float | None:
+        """How likely the random policy was to choose the inner policy's action."""
+        space = self._space
+        if turn.info and (mask := turn.info.get("action_mask")) is not None:
+            if self._options is None:
+                return None
+            return self._options.uniform_log_prob(mask, action)
+        if isinstance(space, spaces.Box) and not self._countable:
+            # A clipped action has a mass, beside which a density counts for nothing.
+            inside = (space.low < action) & (action < space.high) | (space.low == space.high)
+            return self._uniform if inside.all() else -math.inf
+        return self._uniform
+
+    def _blend(self, own: float | None, uniform: float | None) -> float | None:
+        if self._epsilon == 1:
+            return uniform
+        if own is None or uniform is None or self._uniform is None:
+            return None
+        kept, explored = own + math.log1p(-self._epsilon), uniform + math.log(self._epsilon)
+        larger, smaller = (kept, explored) if kept > explored else (explored, kept)
+        return larger if smaller == -math.inf else larger + math.log1p(math.exp(smaller - larger))
+
+
+def is_countable(space: spaces.Space) -> bool:
+    """Whether an action has a probability, as opposed to a density."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return all(map(is_countable, space.values() if isinstance(space, spaces.Dict) else space))
+    return space.dtype is not None and space.dtype.kind in "biu"
+
+
+def _same(space: spaces.Space, first: Any, second: Any) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return all(_same(member, first[key], second[key]) for key, member in members)
+    return np.array_equal(first, second)
+
+
+def _with_log_prob(outputs: Outputs, log_prob: float | None) -> Outputs:
+    if log_prob is None:
+        return {name: value for name, value in outputs.items() if name != "log_probs"}
+    return {**outputs, "log_probs": log_prob}

@@ -1,0 +1,62 @@
+"""Several policies in one run, each playing whole episodes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from fractions import Fraction
+from math import lcm
+from typing import Any
+
+from rlrec.policies.policy import Outputs, Policy, Turn
+
+
+class MixturePolicy(Policy):
+    def __init__(self, policies: Sequence[Policy], weights: Sequence[float]) -> None:
+        self._policies = policies
+        self._shares = whole_shares(weights)
+        self.runs_user_code = any(policy.runs_user_code for policy in policies)
+        # A script's draws from the global generators repeat only if episodes run one at a time.
+        self.batch_size = 1 if self.runs_user_code else max(p.batch_size for p in policies)
+
+    def start(self, turn: Turn) -> None:
+        turn.source = source_of(turn.number, self._shares)
+        self._policies[turn.source].start(turn)
+
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        groups: dict[int, list[Turn]] = defaultdict(list)
+        for turn in turns:
+            groups[turn.source].append(turn)
+        answers = {
+            source: iter(self._policies[source].act(group)) for source, group in groups.items()
+        }
+        return [next(answers[turn.source]) for turn in turns]
+
+    def describe(self) -> list[dict[str, Any]]:
+        total = sum(self._shares)
+        return [
+            {**entry, "weight": share / total}
+            for policy, share in zip(self._policies, self._shares)
+            for entry in policy.describe()
+        ]
+
+
+def whole_shares(weights: Sequence[float]) -> list[int]:
+    """Integers in the proportions of the weights as they were written: 0.3 is three tenths."""
+    fractions = [Fraction(str(float(weight))) for weight in weights]
+    scale = lcm(*(fraction.denominator for fraction in fractions))
+    return [int(fraction * scale) for fraction in fractions]
+
+
+def source_of(number: int, shares: Sequence[int]) -> int:
+    """Which source plays episode `number`.
+
+    The episodes are dealt to two halves of the sources, and so on within each half. Of its first
+    n episodes a half gets its share of n, rounded, so every prefix of a run is in proportion.
+    """
+    if len(shares) == 1:
+        return 0
+    middle = len(shares) // 2
+    left, total = sum(shares[:middle]), sum(shares)
+    before, after = ((2 * count * left + total) // (2 * total) for count in (number, number + 1))
+    if after > before:
+        return source_of(before, shares[:middle])
+    return middle + source_of(number - before, shares[middle:])
