@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
 from numbers import Real
 from pathlib import Path
@@ -102,7 +103,7 @@ def _is_checkpoint(spec: Any) -> bool:
     path = os.path.expanduser(text)
     if text.startswith(HUB) or os.path.exists(path) or os.path.isfile(path + ".zip"):
         return True
-    if "://" in text:
+    if re.match(r"\w+://", text):
         raise UsageError(
             f"Cannot fetch {text}. Download the file, or name it as {HUB}owner/repo[/file]."
         )

@@ -23,6 +23,10 @@ class Archive:
         except _BROKEN as error:
             raise self._damaged(error) from error
         members = self._zip.infolist()
+        # Checkpoints hold other zips, and in a cut-off one Python takes the last of those for it.
+        if members and min(member.header_offset for member in members) != 0:
+            self._zip.close()
+            raise self._damaged(zipfile.BadZipFile("its index is missing"))
         self.names = self._zip.namelist()
         size = sum(member.file_size for member in members)
         # Python unpacks the other methods without a bound, whatever size the archive declares.

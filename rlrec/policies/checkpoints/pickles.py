@@ -29,7 +29,7 @@ _ALLOWED = re.compile(
     | gym(nasium)?\.utils\.seeding\.RandomNumberGenerator(\._generator_ctor)?
     | gym(nasium)?\.spaces\.\w+\.(Box|Discrete|MultiDiscrete|MultiBinary|Dict|Tuple)
     | torch\.(device|Size|[A-Z]\w+Storage) | torch\._utils\._rebuild_(tensor_v2|parameter)
-    | torch\.nn\.modules\.(activation\.[A-Z]\w+|linear\.Identity) | torch\.optim\.\w+\.[A-Z]\w+
+    | torch\.nn\.modules\.(activation\.[A-Z]\w+|linear\.Identity) | torch\.optim(\.\w+)?\.[A-Z]\w+
     | (stable_baselines3|sb3_contrib)\.[\w.]*policies\.\w+Policy
     | stable_baselines3\.common\.(
           torch_layers\.(FlattenExtractor|CombinedExtractor|NatureCNN)

@@ -97,5 +97,6 @@ def _space(saved: Any, nested: bool = False) -> spaces.Space:
     if "nvec" in state:
         return spaces.MultiDiscrete(as_array(state["nvec"]))
     if saved.name.last == "MultiBinary":
-        return spaces.MultiBinary(as_shape(state.get("_shape") or state["shape"]))
+        shape = as_shape(state.get("_shape") or state["shape"])
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
     return spaces.Discrete(int(as_array(state["n"])))
