@@ -1,0 +1,112 @@
+"""The Atari preset, against Gymnasium's wrappers and the bare emulator."""
+
+import ale_py
+import gymnasium
+import h5py
+import numpy as np
+import pytest
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
+
+import rlrec
+from rlrec.base.errors import UsageError
+from rlrec.envs.make import episode_cap, make_env
+from rlrec.envs.settings import EnvSettings
+
+gymnasium.register_envs(ale_py)
+
+
+def preset(game, arguments=None, **settings):
+    return make_env(EnvSettings(game, preset="atari", preset_args=arguments or {}, **settings))
+
+
+def gymnasiums(game, stack=4, sticky=None, **options):
+    arguments = {} if sticky is None else {"repeat_action_probability": sticky}
+    env = AtariPreprocessing(gymnasium.make(game, frameskip=1, **arguments), **options)
+    return FrameStackObservation(env, stack)
+
+
+def play(env, steps, seed=5):
+    env.action_space.seed(seed)
+    return [env.reset(seed=seed), *(env.step(env.action_space.sample()) for _ in range(steps))]
+
+
+@pytest.mark.parametrize(
+    ("game", "cap"),
+    [("ALE/Breakout-v5", None), ("PongNoFrameskip-v4", 80), ("ALE/MsPacman-v5", 150)],
+)
+def test_stored_frames_equal_gymnasiums_pixel_for_pixel(tmp_path, game, cap):
+    out = tmp_path / "game.h5"
+    rlrec.collect(game, out, preset="atari", episodes=2, max_episode_steps=cap).close()
+    env, row = gymnasiums(game), 0
+    with h5py.File(out) as file:
+        frames, actions, rewards = file["observations"][:], file["actions"][:], file["rewards"][:]
+        lives, episodes = file["infos/lives"][:], file["episodes"]
+        assert (frames.dtype, frames.shape[1:]) == (np.uint8, (4, 84, 84))
+        for index in range(2):
+            frame, _ = env.reset(seed=int(episodes["seeds"][index]))
+            for _ in range(episodes["lengths"][index]):
+                assert np.array_equal(frames[row], frame)
+                frame, reward, terminated, _, info = env.step(actions[row])
+                assert (rewards[row], lives[row]) == (reward, info["lives"])
+                row += 1
+            assert np.array_equal(episodes["final_observations"][index], frame)
+            if cap is None:  # an episode is a whole game
+                assert terminated and lives[row - 1] == 0
+
+
+@pytest.mark.parametrize("game", ["ALE/Pong-v5", "PongNoFrameskip-v4", "Pong-v4"])
+def test_frames_are_skipped_once(game):
+    numbers = [step[-1]["episode_frame_number"] for step in play(preset(game), 5)]
+    assert 1 <= numbers[0] <= 30
+    assert np.diff(numbers).tolist() == [4] * 5
+
+
+def test_each_setting_reaches_its_part():
+    settings = {"size": 42, "stack": 2, "noops": 3, "sticky": 0.8, "grey": False, "frame_skip": 3}
+    options = {"screen_size": 42, "noop_max": 3, "grayscale_obs": False, "frame_skip": 3}
+    np.testing.assert_equal(
+        play(preset("PongNoFrameskip-v4", settings), 40),
+        play(gymnasiums("PongNoFrameskip-v4", stack=2, sticky=0.8, **options), 40),
+    )
+
+
+def test_fire_starts_breakout():
+    def loses_a_life_standing_still(fire):
+        env = preset("BreakoutNoFrameskip-v4", {"fire": fire})
+        env.reset(seed=0)
+        return [env.step(0) for _ in range(100)][-1][4]["lives"] < 5
+
+    assert loses_a_life_standing_still(True)
+    assert not loses_a_life_standing_still(False)
+
+
+def test_clipped_rewards_leave_the_raw_ones_in_the_infos_also_when_repeated():
+    raw = [step[1] for step in play(preset("ALE/MsPacman-v5", action_repeat=2), 70)[1:]]
+    env = preset("ALE/MsPacman-v5", {"clip_rewards": True}, action_repeat=2)
+    clipped = play(env, 70)[1:]
+    assert sum(raw) >= 10
+    assert [step[4]["raw_reward"] for step in clipped] == raw
+    assert [step[1] for step in clipped] == [reward / 10 for reward in raw]  # a dot gives 10
+
+
+@pytest.mark.parametrize(("asked", "cap"), [(None, 27_000), (0, None)])
+def test_the_presets_cap_is_the_only_one(asked, cap):
+    settings = EnvSettings("ALE/Pong-v5", preset="atari", max_episode_steps=asked)
+    env = make_env(settings)
+    assert episode_cap(env, settings) == cap
+    assert env.unwrapped.ale.getInt("max_num_frames_per_episode") == 0
+
+
+def test_the_spec_rebuilds_the_preset():
+    env = preset("ALE/Breakout-v5", {"fire": True, "clip_rewards": True}, max_episode_steps=12)
+    played = play(env, 12)
+    assert [step[3] for step in played[1:]] == [False] * 11 + [True]
+    rebuilt = gymnasium.make(type(env.spec).from_json(env.spec.to_json()))
+    np.testing.assert_equal(play(rebuilt, 12), played)
+
+
+def test_a_second_frame_skip_is_refused():
+    with pytest.raises(UsageError, match="--preset-arg frame_skip"):
+        preset("ALE/Pong-v5", env_args={"frameskip": 4})
+    with pytest.raises(UsageError, match="frameskip=1"):
+        preset(lambda: gymnasium.make("ALE/Pong-v5"))
