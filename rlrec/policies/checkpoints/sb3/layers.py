@@ -24,8 +24,14 @@ class Linear:
         self._blocks = padded.reshape(-1, width, self.inputs).transpose(0, 2, 1).copy()
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        product = (rows[:, None, None] @ self._blocks).reshape(len(rows), -1)[:, : self.outputs]
-        return np.ascontiguousarray(product) if self._bias is None else product + self._bias
+        if len(self._blocks) == 1:
+            product = (rows[:, None] @ self._blocks)[:, 0]
+        else:
+            product = (rows[:, None, None] @ self._blocks).reshape(len(rows), -1)
+            product = np.ascontiguousarray(product[:, : self.outputs])
+        if self._bias is not None:
+            product += self._bias
+        return product
 
 
 def chain(layers: list[Layer]) -> Layer:

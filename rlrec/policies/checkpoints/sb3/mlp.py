@@ -38,7 +38,6 @@ _SDE_EPSILON = 1e-6
 class Mlp(Network):
     """Flattens observations as the default extractors do, and builds layers from the weights."""
 
-    batch_size = 32
     default_activation = "ReLU"
 
     def __init__(self, saved: Saved, settings: dict[str, Any], task: Task) -> None:
@@ -67,6 +66,8 @@ class Mlp(Network):
             self._bounds = Bounds(self._space)
         else:
             self._options = Options(self._space)
+        # A batch spreads the cost of each call to NumPy, which counts for less in a large network.
+        self.batch_size = 32 if max(w.size for w in self._weights.values()) <= 128**2 else 16
         self._build()
         self._try_once()
         del self._saved, self._weights  # they hold the critics and the raw file too
