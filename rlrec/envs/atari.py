@@ -10,9 +10,9 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
+from rlrec.base.checks import check_flag, whole_number
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.optional import require
-from rlrec.envs.checks import check_flag, check_whole
 
 RAW_REWARD = "raw_reward"
 _USUAL_STICKY = 0.25
@@ -45,10 +45,10 @@ class AtariPreset:
         return cls(**arguments)
 
     def __post_init__(self) -> None:
-        check_whole("--preset-arg size", self.size, 1, 512)
-        check_whole("--preset-arg stack", self.stack, 1, 64)
-        check_whole("--preset-arg frame_skip", self.frame_skip, 1, 1000)
-        check_whole("--preset-arg noops", self.noops, 0, 1000)
+        whole_number(self.size, "--preset-arg size", 1, 512)
+        whole_number(self.stack, "--preset-arg stack", 1, 64)
+        whole_number(self.frame_skip, "--preset-arg frame_skip", 1, 1000)
+        whole_number(self.noops, "--preset-arg noops", 0, 1000)
         for name in ("grey", "fire", "clip_rewards"):
             check_flag(f"--preset-arg {name}", getattr(self, name))
         sticky = self.sticky

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from rlrec.base.checks import check_flag, whole_number
 from rlrec.base.errors import UsageError, suggest
 from rlrec.envs.atari import AtariPreset
-from rlrec.envs.checks import check_flag, check_whole
 from rlrec.filters.resample import parse_size
 
 PRESETS = {"atari": AtariPreset}
@@ -30,8 +30,8 @@ class EnvSettings:
 
     def __post_init__(self) -> None:
         if self.max_episode_steps is not None:
-            check_whole("--max-episode-steps", self.max_episode_steps, 0, 10**15)
-        check_whole("--action-repeat", self.action_repeat, 1, MAX_ACTION_REPEAT)
+            whole_number(self.max_episode_steps, "--max-episode-steps", 0, 10**15)
+        whole_number(self.action_repeat, "--action-repeat", 1, MAX_ACTION_REPEAT)
         check_flag("--pixels", self.pixels)
         check_flag("--sim-state", self.sim_state)
         if self.pixel_size is not None:

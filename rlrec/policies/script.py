@@ -86,7 +86,7 @@ class ScriptPolicy(Policy):
 
     def start(self, turn: Turn) -> None:
         last = self._runs.get(turn)
-        offered = {"info": turn.info, "rng": turn.rng, "step": 0, "state": {}}
+        offered: dict[str, Any] = {"info": turn.info, "rng": turn.rng, "step": 0, "state": {}}
         for name in ("observation_space", "action_space"):
             if name in self._wants:
                 offered[name] = (

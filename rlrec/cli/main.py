@@ -1,0 +1,28 @@
+"""The `rlrec` command."""
+
+import os
+import sys
+
+import click
+
+from rlrec.base.version import __version__
+from rlrec.cli import collect, inspect
+
+COMMANDS = [collect.collect, inspect.inspect]
+
+
+@click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="rlrec")
+@click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+def cli(debug: bool) -> None:
+    """Record reinforcement-learning datasets, and work on them."""
+
+
+def main() -> None:
+    # Each of these libraries would start a thread for every core, in every worker.
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+    # Results get a descriptor of their own, so that even what C code prints goes to stderr.
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    os.dup2(2, 1)
+    cli(prog_name="rlrec")

@@ -1,0 +1,41 @@
+"""Progress on standard error: a bar for a terminal, and a plain line now and then for a log."""
+
+import sys
+import time
+from typing import Any
+
+from rlrec.cli.text import printable
+
+LOG_EVERY_SECONDS = 10
+_QUIET_SECONDS = 0.5
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._is_terminal = sys.stderr.isatty()
+        self._next_at = time.monotonic() + (
+            _QUIET_SECONDS if self._is_terminal else LOG_EVERY_SECONDS
+        )
+        self._bar: Any = None
+
+    def __call__(self, what: str, done: int, total: int) -> None:
+        if time.monotonic() < self._next_at:
+            return
+        if not self._is_terminal:
+            self._next_at = time.monotonic() + LOG_EVERY_SECONDS
+            self.say(f"{done:,} of {total:,} {what} ({done / max(total, 1):.0%})")
+            return
+        if self._bar is None or (self._bar.desc, self._bar.total) != (what, total):
+            from tqdm import tqdm
+
+            self.close()
+            self._bar = tqdm(desc=what, initial=done, total=total, unit="", leave=False)
+        self._bar.update(done - self._bar.n)
+
+    def say(self, line: str) -> None:
+        (print if self._bar is None else self._bar.write)(printable(line), file=sys.stderr)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

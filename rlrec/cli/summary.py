@@ -1,0 +1,131 @@
+"""A dataset's summary as text."""
+
+from typing import Any
+
+from rlrec.cli.text import counted, number, size, spread, table
+
+_BAR_WIDTH = 40
+_MOST_ROWS = 20
+_ANOMALIES = {"nan": "with NaN", "out_of_bounds": "out of bounds"}
+
+
+def written(summary: dict[str, Any]) -> str:
+    """What a command says of the dataset that it wrote."""
+    rows = [("returns", spread(summary["returns"])), ("digest", summary["digest"])]
+    return f"{_headline(summary)}\n{table(rows + _problems(summary))}"
+
+
+def in_full(summary: dict[str, Any]) -> str:
+    sections = [f"{_headline(summary)}\n{table(_facts(summary))}"]
+    if len(summary["sources"]) > 1:
+        sections.append(_sources(summary["sources"]))
+    if summary["histogram"]["counts"]:
+        sections.append(_histogram(**summary["histogram"]))
+    if summary["columns"]:
+        sections.append(columns_table(summary["columns"]))
+    return "\n\n".join(sections)
+
+
+def _headline(summary: dict[str, Any]) -> str:
+    counts = f"{counted(summary['episodes'], 'episode')}, {counted(summary['steps'], 'step')}"
+    line = f"{summary['path']}: {counts}, {size(summary['bytes'])}"
+    if not summary["complete"]:
+        return f"{line}\nThis dataset is incomplete. {summary['note']}"
+    return f"{line}\n{summary['note']}" if summary["note"] else line
+
+
+def _facts(summary: dict[str, Any]) -> list[tuple[str, Any]]:
+    sources = summary["sources"]
+    rows: list[tuple[str, Any]] = [
+        ("environment", _distinct(_environment(source) for source in sources)),
+        ("policy", _distinct(source["policy"]["name"] for source in sources)),
+        ("seed", _distinct(number(source["seed"]) for source in sources)),
+    ]
+    shown = ("env", "env_args", "policy", "seed")
+    settings = {k: v for k, v in sources[0]["recipe"].items() if k not in shown}
+    if settings and all(source["recipe"] == sources[0]["recipe"] for source in sources):
+        rows.append(("settings", _pairs(settings)))
+    if summary["episodes"]:
+        rows += [("returns", spread(summary["returns"])), ("lengths", spread(summary["lengths"]))]
+    if endings := [f"{count:,} {how}" for how, count in summary["endings"].items() if count]:
+        rows.append(("ended", ", ".join(endings).replace("both", "terminated at the time limit")))
+    if summary["success_rate"] is not None:
+        rows.append(("success", f"{summary['success_rate']:.1%}"))
+    if summary["meta"]:
+        rows.append(("meta", _pairs(summary["meta"])))
+    return [*rows, ("digest", number(summary["digest"])), *_problems(summary)]
+
+
+def _problems(summary: dict[str, Any]) -> list[tuple[str, Any]]:
+    rows = [
+        ("warning", f"{path} has {counted(count, 'row')} {_ANOMALIES[kind]}")
+        for kind, counts in summary["anomalies"].items()
+        for path, count in counts.items()
+    ]
+    failures = summary["failures"]
+    rows += [
+        ("skipped", f"episode {each['episode']} (seed {each['seed']}): {each['error']}")
+        for each in failures[:_MOST_ROWS]
+    ]
+    if len(failures) > _MOST_ROWS:
+        rows.append(("skipped", f"{len(failures) - _MOST_ROWS:,} more, which --json lists"))
+    return rows
+
+
+def _environment(source: dict[str, Any]) -> str:
+    recipe = source["recipe"]
+    arguments = f" ({_pairs(recipe['env_args'])})" if "env_args" in recipe else ""
+    return f"{recipe.get('env') or 'unknown'}{arguments}"
+
+
+def _pairs(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def _distinct(texts: Any) -> str:
+    distinct = list(dict.fromkeys(texts))
+    return ", ".join(distinct[:4]) + (f" and {len(distinct) - 4:,} more" if distinct[4:] else "")
+
+
+def _sources(sources: list[dict[str, Any]]) -> str:
+    rows: list[Any] = [("source", "policy", "seed", "episodes", "steps", "mean return")]
+    for index, source in enumerate(sources[:_MOST_ROWS]):
+        counts = (
+            f"{source['episodes']:,}",
+            f"{source['steps']:,}",
+            number(source["returns"]["mean"]),
+        )
+        rows.append((index, source["policy"]["name"], number(source["seed"]), *counts))
+    more = (
+        f"\n{len(sources) - _MOST_ROWS:,} more, which --json lists" if sources[_MOST_ROWS:] else ""
+    )
+    return table(rows, right=(2, 3, 4, 5)) + more
+
+
+def _histogram(edges: list[float], counts: list[int]) -> str:
+    rows: list[Any] = [("return from", "to", "episodes", "")]
+    for low, high, count in zip(edges, edges[1:], counts):
+        bar = "#" * -(-count * _BAR_WIDTH // max(counts))
+        rows.append((number(low), number(high), f"{count:,}", bar))
+    return table(rows, right=(0, 1, 2))
+
+
+def columns_table(columns: dict[str, dict[str, Any]]) -> str:
+    rows: list[Any] = [("column", "shape", "dtype", "size")]
+    for path, column in columns.items():
+        rows.append((path, tuple(column["shape"]), column["dtype"], size(column["bytes"])))
+    return table(rows, right=(3,))
+
+
+def one_episode(episode: dict[str, Any]) -> str:
+    endings = [how for how in ("terminated", "truncated", "unfinished") if episode[how]]
+    facts = [(name, number(episode[name])) for name in ("seed", "source", "length", "return")]
+    facts += [("ended", " and ".join(endings)), ("reset info", number(episode["reset_info"]))]
+    names = ("step", "observation", "action", "reward", "info")
+    rows: list[Any] = [names]
+    for before, step in zip([{"step": -1}, *episode["steps"]], episode["steps"]):
+        if step["step"] > before["step"] + 1:
+            rows.append(("...", "", "", "", ""))
+        rows.append([number(step[name]) for name in names])
+    rows.append(("final", number(episode["final_observation"]), "", "", ""))
+    return f"episode {episode['index']}\n{table(facts)}\n\n{table(rows, right=(0,))}"

@@ -1,0 +1,143 @@
+"""What lies under a dataset's name: a finished store, a run's journal, or both."""
+
+import functools
+import shlex
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError
+from rlrec.datasets.checksums import ColumnChecksum, digest_of
+from rlrec.datasets.ledger import Ledger
+from rlrec.datasets.manifest import Manifest
+from rlrec.datasets.output import WorkFolder
+from rlrec.datasets.survey import survey
+from rlrec.datasets.table import StoredTable
+from rlrec.datasets.view import View
+from rlrec.stores.kinds import STORES, PathLike, place_of
+from rlrec.stores.place import Place
+from rlrec.values.columns import TRANSITION_ROOTS, paths_under
+from rlrec.values.spaces import space_from_json
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    view: View
+    manifest: Manifest
+    place: Place | None = None
+    complete: bool = True
+    note: str | None = None
+    """What is unfinished under this name, and how to go on."""
+
+    @functools.cached_property
+    def observation_space(self) -> Any:
+        return space_from_json(self.manifest.spaces["observation"])
+
+    @functools.cached_property
+    def action_space(self) -> Any:
+        return space_from_json(self.manifest.spaces["action"])
+
+    @functools.cached_property
+    def digest(self) -> str | None:
+        """From the manifest, or else from the rows. No episodes have none."""
+        if self.manifest.digest or not len(self.view):
+            return self.manifest.digest
+        view, _ = survey(self.view, self.observation_space, self.action_space)
+        paths = paths_under(view.schema, *TRANSITION_ROOTS)
+        checksums = {path: ColumnChecksum(view.schema[path]) for path in paths}
+        for _, block in view.blocks(paths):
+            for path, column in block.items():
+                checksums[path].update(column)
+        return digest_of({path: checksum.entry() for path, checksum in checksums.items()})
+
+    @property
+    def stored(self) -> StoredTable | None:
+        """The finished store, if the episodes are exactly its own."""
+        table = self.view.tables[0] if self.manifest.digest else None
+        return table if isinstance(table, StoredTable) else None
+
+    def select(self, episodes: slice | np.ndarray) -> "Contents":
+        view = self.view.select(episodes)
+        return replace(self, view=view, manifest=unwritten(replace(self.manifest, run=None), view))
+
+
+def unwritten(manifest: Manifest, view: View) -> Manifest:
+    """`manifest` for episodes that are not those of a finished store."""
+    unknown: dict[str, Any] = {"digest": None, "outcomes": {}, "anomalies": {}, "columns": {}}
+    return replace(manifest, episodes=len(view), steps=view.steps, **unknown)
+
+
+def load(path: PathLike) -> Contents:
+    place = place_of(path)
+    work = WorkFolder(place.resolved())
+    if work.holds_whole_output():
+        note = "It is whole, but was not yet moved into place. " + _how_to_go_on(place, True)
+        return replace(_load_store(work.building), place=place, complete=False, note=note)
+    journal = Manifest.from_text(work.run.read(), place) if work.run.exists() else None
+    if journal and (not place.exists() or extends(journal)):
+        return _load_journal(place, work, journal)
+    if not place.exists():
+        raise RlrecError(f"There is no dataset at {place}. Check the path.")
+    if place.suffix not in STORES:
+        raise RlrecError(
+            f"{place} is not an rlrec dataset, whose name ends in {', '.join(STORES)}."
+        )
+    contents = _load_store(place)
+    if journal:
+        note = "A run that will replace it is incomplete. " + _how_to_go_on(
+            place, bool(journal.run)
+        )
+        return replace(contents, note=note)
+    return contents
+
+
+def _load_store(place: Place) -> Contents:
+    table = StoredTable(place)
+    try:
+        return Contents(View.of(table), table.manifest, place)
+    finally:
+        table.release()
+
+
+def extends(journal: Manifest) -> bool:
+    """Whether a journal goes on from the finished dataset under its name."""
+    return bool(journal.run and journal.run.get("extends"))
+
+
+def read_ledger(place: Place, work: WorkFolder, journal: Manifest) -> Ledger:
+    run = journal.run or {}
+    ledger = Ledger(run.get("first", 0))
+    if extends(journal) and place.exists():
+        table = StoredTable(place)
+        if table.manifest.digest != run["extends"]:
+            raise RlrecError(
+                f"{work.folder} goes on from a different dataset than {place}. "
+                "Put that one back, or delete the folder."
+            )
+        ledger.add_dataset(table)
+    ledger.add_journal(work.parts)
+    return ledger
+
+
+def _load_journal(place: Place, work: WorkFolder, journal: Manifest) -> Contents:
+    ledger = read_ledger(place, work, journal)
+    note = _how_to_go_on(place, bool(journal.run))
+    if journal.run is None:
+        view = ledger.view()
+    else:
+        # Only an unbroken run of episodes is a fair sample: short ones finish first.
+        count = ledger.unbroken(journal.run.get("steps"))
+        view = ledger.view(count)
+        failures = [failure for at, failure in sorted(ledger.failures.items()) if at < count]
+        journal = replace(journal, run=journal.run | {"failures": failures})
+        if later := np.count_nonzero(ledger.lengths[count:]):
+            note = f"{later:,} later episodes are kept for when those before them are done. {note}"
+    view.release()
+    return Contents(view, unwritten(journal, view), place, complete=False, note=note)
+
+
+def _how_to_go_on(place: Place, can_resume: bool) -> str:
+    if can_resume:
+        return "To go on, run the same command with --resume."
+    return f"To keep its episodes, run: rlrec concat {shlex.quote(str(place))} -o NEW{place.suffix}"

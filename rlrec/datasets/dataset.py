@@ -1,0 +1,158 @@
+"""A dataset, as programs read it."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, overload
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, UsageError, suggest, warn
+from rlrec.base.plain import from_plain
+from rlrec.base.tree import nest
+from rlrec.datasets.contents import Contents, load
+from rlrec.datasets.episode import Episode, Window, episode_at, unpack
+from rlrec.stores.kinds import PathLike
+from rlrec.values import columns
+from rlrec.values.packing import unpack_column
+from rlrec.values.spaces import space_leaves
+
+
+class Dataset:
+    """A sequence of episodes that reads only what is asked of it. `rlrec.open` makes one."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+
+    @property
+    def path(self) -> str:
+        return str(self._contents.place)
+
+    @property
+    def steps(self) -> int:
+        return self._contents.view.steps
+
+    @property
+    def digest(self) -> str | None:
+        """Names the transitions. For a part of a dataset, it is worked out by reading them."""
+        return self._contents.digest
+
+    @property
+    def complete(self) -> bool:
+        """False for a run that was stopped, or is still going."""
+        return self._contents.complete
+
+    @property
+    def observation_space(self) -> Any:
+        return self._contents.observation_space
+
+    @property
+    def action_space(self) -> Any:
+        return self._contents.action_space
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return copy.deepcopy(self._contents.manifest.to_dict())
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return from_plain(self._contents.manifest.meta)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._contents.view.schema)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._contents.view.lengths.copy()
+
+    @property
+    def returns(self) -> np.ndarray:
+        return self.column(columns.RETURNS) if len(self) else np.zeros(0)
+
+    @property
+    def seeds(self) -> np.ndarray:
+        return self.column(columns.SEEDS) if len(self) else np.zeros(0, np.int64)
+
+    def column(self, path: str) -> Any:
+        """All the rows of a column, such as `rewards`, or of a group, such as `observations`."""
+        view = self._contents.view
+        block = {each: view.column(each) for each in columns.paths_under(view.schema, path)}
+        if path in columns.STEP_ROOTS + columns.EPISODE_ROOTS:
+            found = unpack(self._contents, block, path)
+        else:
+            spaces = space_leaves(self.observation_space, self.action_space)
+            unpacked = {each: unpack_column(block[each], spaces.get(each)) for each in block}
+            found = nest(unpacked, path) if block else None
+        if found is None:
+            raise UsageError(f"{self.path} has no column {path!r}.{suggest(path, view.schema)}")
+        return found
+
+    def filter(self, keep: Callable[[Episode], object]) -> "Dataset":
+        """The episodes for which `keep` is true. Nothing is copied."""
+        return self[[episode.index for episode in self if keep(episode)]]
+
+    def __len__(self) -> int:
+        return len(self._contents.view)
+
+    @overload
+    def __getitem__(self, which: int | np.integer) -> Episode: ...
+    @overload
+    def __getitem__(self, which: slice | Sequence[int] | np.ndarray) -> "Dataset": ...
+    def __getitem__(self, which: Any) -> "Episode | Dataset":
+        """An episode by its index, or a dataset of those that a slice, indices or flags choose."""
+        if isinstance(which, slice):
+            return Dataset(self._contents.select(which))
+        if np.ndim(which):
+            return Dataset(self._contents.select(np.asarray(which) if len(which) else slice(0)))
+        index = operator.index(which)
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no episode {index}: {self.path} has {len(self)}.")
+        return episode_at(self._contents, index % len(self))
+
+    def __iter__(self) -> Iterator[Episode]:
+        view = self._contents.view
+        for start, stop in view.groups():
+            offsets = view.offsets[start : stop + 1]
+            window = Window(self._contents, range(start, stop), range(offsets[0], offsets[-1]))
+            bounds = (offsets - offsets[0]).tolist()
+            for index, rows in zip(window.episodes, map(slice, bounds, bounds[1:])):
+                yield Episode(window, index, rows)
+
+    def close(self) -> None:
+        """Let go of open files. Reading opens them again."""
+        self._contents.view.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "" if self.complete else ", incomplete"
+        return f"<Dataset {self.path}: {len(self)} episodes, {self.steps} steps{state}>"
+
+
+def open(path: PathLike) -> Dataset:
+    """Open a dataset, or the committed episodes of an incomplete run."""
+    return Dataset(load(path))
+
+
+Input = PathLike | Dataset
+
+
+def contents_of(dataset: Input) -> Contents:
+    return dataset._contents if isinstance(dataset, Dataset) else load(dataset)
+
+
+def input_contents(dataset: Input) -> Contents:
+    """The episodes that a command works on, of which there must be some."""
+    contents = contents_of(dataset)
+    if not len(contents.view):
+        raise RlrecError(f"{contents.place} holds no episodes. {contents.note or ''}".strip())
+    if not contents.complete:
+        warn(
+            f"{contents.place} is incomplete. Using its {len(contents.view):,} committed episodes."
+        )
+    return contents

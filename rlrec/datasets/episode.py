@@ -1,0 +1,182 @@
+"""An episode of a dataset. Each of its columns is read when it is first used."""
+
+import functools
+import operator
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from rlrec.base.tree import flatten, map_leaves, nest
+from rlrec.datasets.contents import Contents
+from rlrec.values import columns
+from rlrec.values.columns import Block, is_episode_path, paths_under
+from rlrec.values.packing import unpack_batch, unpack_column
+from rlrec.values.schema import present_rows
+
+
+def unpack(contents: Contents, block: Block, root: str) -> Any:
+    """The columns under `root`, nested as the environment nested them. None if there are none."""
+    if root in (columns.OBSERVATIONS, columns.FINAL_OBSERVATIONS):
+        return unpack_batch(contents.observation_space, block, root)
+    if root == columns.ACTIONS:
+        return unpack_batch(contents.action_space, block, root)
+    if not block and root not in columns.FREE_ROOTS:
+        return None
+    return nest({path: unpack_column(column) for path, column in block.items()}, root)
+
+
+class Window:
+    """Consecutive steps and their episodes, read once for all the `Episode`s that share them."""
+
+    def __init__(self, contents: Contents, episodes: range, steps: range) -> None:
+        self.contents, self.episodes, self.steps = contents, episodes, steps
+        self._unpacked: dict[str, Any] = {}
+
+    def read(self, root: str, rows: range) -> Block:
+        view = self.contents.view
+        read = view.read_episodes if is_episode_path(root) else view.read_steps
+        return read(rows.start, rows.stop, paths_under(view.schema, root))
+
+    def __getitem__(self, root: str) -> Any:
+        if root not in self._unpacked:
+            rows = self.episodes if is_episode_path(root) else self.steps
+            self._unpacked[root] = unpack(self.contents, self.read(root, rows), root)
+        return self._unpacked[root]
+
+
+class Step(NamedTuple):
+    observation: Any
+    action: Any
+    reward: Any
+    next_observation: Any
+    terminated: bool
+    truncated: bool
+    info: Any
+
+
+def _step_column(root: str, doc: str) -> Any:
+    def get(self: "Episode") -> Any:
+        tree = self._window[root]
+        if type(tree) is np.ndarray:
+            return tree[self._rows]
+        return None if tree is None else map_leaves(operator.itemgetter(self._rows), tree)
+
+    return property(get, doc=doc)
+
+
+class Episode:
+    """Every step column has a row for each step. Absent rows are masked, as in `numpy.ma`.
+
+    `episode[t]` is one step and `episode[a:b]` a stretch of them; neither reads the rest.
+    """
+
+    __slots__ = ("_rows", "_window", "index")
+
+    def __init__(self, window: Window, index: int, rows: slice) -> None:
+        self._window, self._rows = window, rows
+        self.index = index
+        """Its place in its dataset."""
+
+    observations = _step_column(columns.OBSERVATIONS, "What the policy acted on.")
+    actions = _step_column(columns.ACTIONS, "What was passed to `step`.")
+    rewards = _step_column(columns.REWARDS, "What `step` returned.")
+    terminateds = _step_column(columns.TERMINATEDS, "True on the last row, if it terminated.")
+    truncateds = _step_column(columns.TRUNCATEDS, "True on the last row, if it was truncated.")
+    infos = _step_column(columns.INFOS, "A column for each key. Row t describes observation t+1.")
+    log_probs = _step_column(columns.LOG_PROBS, "Of the actions, or None.")
+    values = _step_column(columns.VALUES, "Of the observations, or None.")
+    extras = _step_column(columns.EXTRAS, "Whatever else the policy gave.")
+
+    @property
+    def next_observations(self) -> Any:
+        window, stop = self._window, self._steps.stop
+        if stop == window.contents.view.offsets[self.index + 1]:
+            at = self.index - window.episodes.start
+            last = map_leaves(lambda rows: rows[at : at + 1], window[columns.FINAL_OBSERVATIONS])
+        else:
+            following = Window(window.contents, window.episodes, range(stop, stop + 1))
+            last = following[columns.OBSERVATIONS]
+        return map_leaves(_shifted, self.observations, last) if len(self) else self.observations
+
+    @property
+    def final_observation(self) -> Any:
+        """The observation after the last step. None if an import did not have it."""
+        return self._own(columns.FINAL_OBSERVATIONS)
+
+    @property
+    def reset_info(self) -> Any:
+        return self._dict_at(columns.RESET_INFOS, self.index)
+
+    @property
+    def seed(self) -> int | None:
+        """What `reset` was given, if anything."""
+        seed = self._own(columns.SEEDS)
+        return None if seed is None else int(seed)
+
+    @property
+    def total_reward(self) -> Any:
+        """The undiscounted return."""
+        return self._own(columns.RETURNS)
+
+    @property
+    def unfinished(self) -> bool:
+        return bool(self._own(columns.UNFINISHED))
+
+    @property
+    def source(self) -> int:
+        return int(self._own(columns.SOURCES))
+
+    def __len__(self) -> int:
+        return self._rows.stop - self._rows.start
+
+    @overload
+    def __getitem__(self, steps: int) -> Step: ...
+    @overload
+    def __getitem__(self, steps: slice) -> "Episode": ...
+    def __getitem__(self, steps: int | slice) -> "Step | Episode":
+        chosen = self._steps[steps]
+        if isinstance(chosen, range):
+            if chosen.step != 1:
+                raise ValueError("A stretch of an episode cannot skip steps.")
+            return episode_at(self._window.contents, self.index, chosen)
+        one = episode_at(self._window.contents, self.index, range(chosen, chosen + 1))
+        first = functools.partial(_row, index=0)
+        trees = (one.observations, one.actions, one.rewards, one.next_observations)
+        observation, action, reward, next_observation = map(first, trees)
+        flags = bool(one.terminateds[0]), bool(one.truncateds[0])
+        info = self._dict_at(columns.INFOS, chosen)
+        return Step(observation, action, reward, next_observation, *flags, info)
+
+    def __repr__(self) -> str:
+        return f"<Episode {self.index}: {len(self)} steps>"
+
+    @property
+    def _steps(self) -> range:
+        return self._window.steps[self._rows]
+
+    def _own(self, root: str) -> Any:
+        return _row(self._window[root], self.index - self._window.episodes.start)
+
+    def _dict_at(self, root: str, row: int) -> Any:
+        (present,) = present_rows(self._window.read(root, range(row, row + 1)), 1)
+        return nest(present, root)
+
+
+def episode_at(contents: Contents, index: int, steps: range | None = None) -> Episode:
+    if steps is None:
+        steps = range(*contents.view.offsets[index : index + 2].tolist())
+    return Episode(Window(contents, range(index, index + 1), steps), index, slice(0, len(steps)))
+
+
+def _row(tree: Any, index: int) -> Any:
+    """One row of each leaf, or None if the row is absent."""
+    arrays = flatten(tree, "").values()
+    if any(np.ma.is_masked(each[index : index + 1]) for each in arrays):
+        return None
+    return map_leaves(lambda rows: np.ma.getdata(rows)[index], tree)
+
+
+def _shifted(rows: np.ndarray, last: np.ndarray) -> np.ndarray:
+    if np.ma.is_masked(last):
+        return np.ma.concatenate([rows[1:], last])
+    return np.concatenate([rows[1:], np.asarray(last)])

@@ -1,0 +1,139 @@
+"""Episodes that lie end to end in one place, and those of a finished dataset in particular."""
+
+import contextlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import DamagedError, RlrecError, describe_error
+from rlrec.datasets.checksums import ColumnChecksum
+from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, Manifest, mask_name
+from rlrec.stores.kinds import open_reader
+from rlrec.stores.place import Place
+from rlrec.stores.store import StoreReader
+from rlrec.values.columns import JSON, LENGTHS, Block, Column, ColumnType, Schema, is_episode_path
+
+
+class Table(ABC):
+    schema: Schema
+
+    @abstractmethod
+    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
+        """New arrays of some rows, of step columns or else of episode columns."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Close files and forget cached rows. A later `read` opens them again."""
+
+
+class PaddedFileError(RlrecError):
+    """The file is a padded batch, which only `inspect` takes."""
+
+
+class StoredTable(Table):
+    def __init__(self, place: Place) -> None:
+        self.name = str(place)
+        self.place = place.resolved()
+        self._version = place.version()
+        self._reader: StoreReader | None = open_reader(place)
+        self._process = os.getpid()
+        self._last_chunks: dict[str, tuple[int, np.ndarray]] = {}
+        try:
+            self.manifest = self._read_manifest(self._reader)
+        except BaseException:
+            self.release()
+            raise
+        self.schema = self.manifest.schema()
+
+    def _read_manifest(self, reader: StoreReader) -> Manifest:
+        with self._blaming("the manifest"):
+            text, padded = reader.attribute(ATTRIBUTE), reader.attribute(PADDED_ATTRIBUTE)
+        if padded is not None:
+            raise PaddedFileError(
+                f"{self.name} is a padded batch, not a dataset. Use the dataset it was made from."
+            )
+        if text is None:
+            raise RlrecError(
+                f"{self.name} is not an rlrec dataset: it has no manifest. "
+                "If it is Minari's or D4RL's, convert it with `rlrec import`."
+            )
+        return Manifest.from_text(text, self.name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reader": None, "_last_chunks": {}}
+
+    def lengths(self) -> np.ndarray:
+        """Checked in full, since every other read trusts them."""
+        with self._blaming(LENGTHS):
+            column = self.read([LENGTHS], 0, self.manifest.episodes)[LENGTHS]
+            checksum = ColumnChecksum(self.schema[LENGTHS])
+            checksum.update(column)
+            if checksum.entry()["checksum"] != self.manifest.columns[LENGTHS]["checksum"]:
+                raise ValueError("it fails its checksum")
+            if column.values.sum() != self.manifest.steps or (column.values < 1).any():
+                raise ValueError(f"they are not positive, or do not sum to {self.manifest.steps}")
+        return column.values
+
+    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
+        block = {}
+        for path in paths:
+            column_type, name = self.schema[path], self.manifest.stored_name(path)
+            total = self.manifest.episodes if is_episode_path(path) else self.manifest.steps
+            values, mask = self._rows(name, column_type, total, start, stop), None
+            if column_type.masked:
+                mask = self._rows(mask_name(name), ColumnType("bool"), total, start, stop)
+            block[path] = Column(values, mask, column_type.dtype == JSON)
+        return block
+
+    def _rows(self, name: str, kind: ColumnType, total: int, start: int, stop: int) -> np.ndarray:
+        reader = self._open()
+        with self._blaming(name):
+            shape, dtype, chunk_rows = reader.describe(name)
+            if (shape, dtype) != ((total, *kind.shape), kind.numpy_dtype):
+                raise ValueError(
+                    f"it is {dtype} {shape}, but the manifest says "
+                    f"{kind.dtype} {(total, *kind.shape)}"
+                )
+        rows = np.empty((stop - start, *kind.shape), dtype)
+        for index in range(start // chunk_rows, -(-stop // chunk_rows)) if rows.size else ():
+            first = index * chunk_rows
+            cached, chunk = self._last_chunks.get(name, (None, rows))
+            if cached != index:
+                with self._blaming(f"{name}, from row {first},"):
+                    chunk = reader.read_chunk(name, index)
+                self._last_chunks[name] = index, chunk
+            low, high = max(start, first), min(stop, first + chunk_rows)
+            rows[low - start : high - start] = chunk[low - first : high - first]
+        return rows
+
+    def stored_bytes(self, name: str) -> int:
+        with self._blaming(name):
+            return self._open().stored_bytes(name)
+
+    def _open(self) -> StoreReader:
+        if self._reader is None or self._process != os.getpid():  # a forked child needs its own
+            if not self.place.exists() or self.place.version() != self._version:
+                raise RlrecError(f"{self.name} has changed since it was opened. Open it again.")
+            self._reader, self._process = open_reader(self.place), os.getpid()
+        return self._reader
+
+    def release(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+        self._reader = None
+        self._last_chunks = {}
+
+    @contextlib.contextmanager
+    def _blaming(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (RlrecError, MemoryError):
+            raise
+        except Exception as error:  # each library has its own errors for corrupt data
+            raise DamagedError(
+                f"{self.name} is damaged: {what} cannot be read ({describe_error(error)}). "
+                "Copy it again, or record it again."
+            ) from error

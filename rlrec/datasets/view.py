@@ -1,0 +1,212 @@
+"""Episodes of any tables, in any order, read as if they lay end to end in one."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rlrec.datasets.table import StoredTable, Table
+from rlrec.values.columns import (
+    JSON,
+    SOURCES,
+    Block,
+    Column,
+    Schema,
+    blank,
+    is_episode_path,
+    rows_of,
+)
+from rlrec.values.schema import (
+    concatenate,
+    conform,
+    episode_paths,
+    merge_schemas,
+    paths_feeding,
+    presence,
+    step_paths,
+)
+
+BLOCK_BYTES = 1 << 22
+MAX_BLOCK_ROWS = 1 << 14
+MAX_OPEN_TABLES = 4
+# Rows this close together are read in one go, with the unwanted ones between them.
+_GAP_BYTES = 1 << 13
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    tables: Sequence[Table]
+    schema: Schema
+    table_of: np.ndarray
+    """For each episode, like the next three."""
+    row_of: np.ndarray
+    """Its row in its table's episode columns."""
+    origins: np.ndarray
+    """Its first row in its table's step columns."""
+    lengths: np.ndarray
+    source_maps: Sequence[np.ndarray] | None = None
+    """For each table, this view's number for each of its sources."""
+    _open: dict[int, Table] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, table: StoredTable) -> "View":
+        lengths = table.lengths()
+        table_of = np.broadcast_to(np.int32(0), len(lengths))
+        rows = np.arange(len(lengths), dtype=np.int32)
+        return cls([table], table.schema, table_of, rows, np.cumsum(lengths) - lengths, lengths)
+
+    @classmethod
+    def joined(cls, views: Sequence["View"], source_maps: Sequence[np.ndarray]) -> "View":
+        """The views one after another, each with new numbers for its sources."""
+        firsts = np.cumsum([0] + [len(view.tables) for view in views]).tolist()
+        return cls(
+            [table for view in views for table in view.tables],
+            merge_schemas(view.schema for view in views if len(view)),
+            np.concatenate([view.table_of + first for view, first in zip(views, firsts)]),
+            np.concatenate([view.row_of for view in views]),
+            np.concatenate([view.origins for view in views]),
+            np.concatenate([view.lengths for view in views]),
+            [new for view, new in zip(views, source_maps) for _ in view.tables],
+        )
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @functools.cached_property
+    def offsets(self) -> np.ndarray:
+        """Each episode's first step, and last the number of steps."""
+        offsets = np.zeros(len(self) + 1, np.int64)
+        np.cumsum(self.lengths, out=offsets[1:])
+        return offsets
+
+    @property
+    def steps(self) -> int:
+        return int(self.offsets[-1])
+
+    def select(self, episodes: slice | np.ndarray) -> "View":
+        return replace(
+            self,
+            table_of=self.table_of[episodes],
+            row_of=self.row_of[episodes],
+            origins=self.origins[episodes],
+            lengths=self.lengths[episodes],
+        )
+
+    def with_schema(self, schema: Schema) -> "View":
+        """The same rows, of fewer columns or in other types that hold their values."""
+        return replace(self, schema=schema)
+
+    def read_steps(self, start: int, stop: int, paths: Sequence[str] | None = None) -> Block:
+        paths = step_paths(self.schema) if paths is None else paths
+        if start >= stop or not paths:
+            return self._empty(paths)
+        first, last = (self.offsets.searchsorted((start, stop - 1), "right") - 1).tolist()
+        which = slice(first, last + 1)
+        begins, counts = self.origins[which].copy(), self.lengths[which].copy()
+        skipped = start - self.offsets[first]
+        begins[0] += skipped
+        counts[0] -= skipped
+        counts[-1] -= self.offsets[last + 1] - stop
+        return self._gather(self.table_of[which], begins, counts, paths)
+
+    def read_episodes(self, start: int, stop: int, paths: Sequence[str] | None = None) -> Block:
+        paths = episode_paths(self.schema) if paths is None else paths
+        if start >= stop or not paths:
+            return self._empty(paths)
+        rows = self.row_of[start:stop].astype(np.int64)
+        return self._gather(self.table_of[start:stop], rows, np.ones_like(rows), paths)
+
+    def step_blocks(
+        self, paths: Sequence[str] | None = None, start: int = 0, stop: int | None = None
+    ) -> Iterator[tuple[int, Block]]:
+        """Step columns in blocks of bounded size, each with the number of its first row."""
+        paths = step_paths(self.schema) if paths is None else paths
+        size, stop = self.block_rows(paths), self.steps if stop is None else stop
+        for first in range(start, stop if paths else 0, size):
+            yield first, self.read_steps(first, min(first + size, stop), paths)
+
+    def episode_blocks(self, paths: Sequence[str] | None = None) -> Iterator[tuple[int, Block]]:
+        paths = episode_paths(self.schema) if paths is None else paths
+        size = self.block_rows(paths)
+        for first in range(0, len(self) if paths else 0, size):
+            yield first, self.read_episodes(first, min(first + size, len(self)), paths)
+
+    def blocks(self, paths: Sequence[str]) -> Iterator[tuple[int, Block]]:
+        """The step columns among `paths`, and then the episode columns."""
+        schema = {path: self.schema[path] for path in paths}
+        yield from self.step_blocks(step_paths(schema))
+        yield from self.episode_blocks(episode_paths(schema))
+
+    def column(self, path: str) -> Column:
+        """All the rows of a column."""
+        total = len(self) if is_episode_path(path) else self.steps
+        values, mask = blank(self.schema[path], total), np.empty(total, bool)
+        for first, block in self.blocks([path]):
+            rows = slice(first, first + len(block[path].values))
+            values[rows], mask[rows] = block[path].values, presence(block[path])
+        return Column(values, None if mask.all() else mask, self.schema[path].dtype == JSON)
+
+    def groups(self) -> Iterator[tuple[int, int]]:
+        """Ranges of episodes that fit in a block together. A longer episode is alone in its own."""
+        steps = self.block_rows(step_paths(self.schema))
+        episodes, start = self.block_rows(episode_paths(self.schema)), 0
+        while start < len(self):
+            stop = int(self.offsets.searchsorted(self.offsets[start] + steps, "right")) - 1
+            stop = min(max(stop, start + 1), start + episodes)
+            yield start, stop
+            start = stop
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """The episode and the step that a row of the step columns belongs to."""
+        episode = int(self.offsets.searchsorted(row, "right")) - 1
+        return episode, row - int(self.offsets[episode])
+
+    def block_rows(self, paths: Sequence[str]) -> int:
+        return min(max(1, BLOCK_BYTES // self._row_bytes(paths)), MAX_BLOCK_ROWS)
+
+    def release(self) -> None:
+        self._open.clear()
+        for table in self.tables:
+            table.release()
+
+    def _row_bytes(self, paths: Sequence[str]) -> int:
+        return max(1, sum(self.schema[path].row_bytes for path in paths))
+
+    def _empty(self, paths: Sequence[str]) -> Block:
+        nothing = conform({}, 0, {path: self.schema[path] for path in paths})
+        return {path: column._replace(mask=None) for path, column in nothing.items()}
+
+    def _gather(
+        self, tables: np.ndarray, begins: np.ndarray, counts: np.ndarray, paths: Sequence[str]
+    ) -> Block:
+        """Runs of rows, each from its table, end to end."""
+        ends = begins + counts
+        if (tables == tables[0]).all() and (begins[1:] == ends[:-1]).all():
+            return self._read(int(tables[0]), int(begins[0]), int(ends[-1]), paths)
+        order = np.lexsort((begins, tables))
+        tables, begins, ends = tables[order], begins[order], ends[order]
+        gaps = begins[1:] - ends[:-1]
+        apart = (np.diff(tables) != 0) | (gaps < 0) | (gaps > _GAP_BYTES // self._row_bytes(paths))
+        firsts = np.flatnonzero(np.append(True, apart))
+        lasts = np.append(firsts[1:], len(order)) - 1
+        spans = zip(tables[firsts].tolist(), begins[firsts].tolist(), ends[lasts].tolist())
+        block = concatenate([self._read(*span, paths) for span in spans])
+
+        sizes = ends[lasts] - begins[firsts]
+        shifts = np.repeat(np.cumsum(sizes) - sizes - begins[firsts], lasts - firsts + 1)
+        positions = np.empty_like(begins)
+        positions[order] = begins + shifts
+        wanted = np.cumsum(counts) - counts
+        if (positions == wanted).all():
+            return block
+        return rows_of(block, np.repeat(positions - wanted, counts) + np.arange(counts.sum()))
+
+    def _read(self, index: int, start: int, stop: int, paths: Sequence[str]) -> Block:
+        table = self._open[index] = self._open.pop(index, self.tables[index])
+        if len(self._open) > MAX_OPEN_TABLES:
+            self._open.pop(next(iter(self._open))).release()
+        block = table.read(paths_feeding(table.schema, paths), start, stop)
+        if self.source_maps is not None and SOURCES in block:
+            block[SOURCES] = Column(self.source_maps[index][block[SOURCES].values])
+        return conform(block, stop - start, {path: self.schema[path] for path in paths})

@@ -1,0 +1,48 @@
+"""What is known of an environment without running it."""
+
+import sys
+from collections.abc import Iterator
+
+import gymnasium
+from gymnasium import wrappers
+
+from rlrec.envs.make import layers
+
+_OWN_GENERATOR = ("gymnasium.envs.", "ale_py.")
+
+
+def is_self_contained(env: gymnasium.Env) -> bool:
+    """Whether the innermost environment is known to leave the global generators alone."""
+    return type(env.unwrapped).__module__.startswith(_OWN_GENERATOR)
+
+
+def is_atari(env: gymnasium.Env) -> bool:
+    return type(env.unwrapped).__module__.startswith("ale_py.")
+
+
+def carried_state(env: gymnasium.Env) -> Iterator[str]:
+    """A warning for each wrapper that makes an episode depend on more than its seed."""
+    for layer in layers(env):
+        name = type(layer).__name__
+        normalises = isinstance(layer, wrappers.NormalizeObservation | wrappers.NormalizeReward)
+        if normalises and getattr(layer, "update_running_mean", True):
+            yield (
+                f"The wrapper {name} carries statistics across episodes, so this run cannot be "
+                "repeated once it is resumed or split. Record raw values and normalise them later."
+            )
+        elif isinstance(layer, wrappers.RecordEpisodeStatistics):
+            yield (
+                f"The wrapper {name} puts wall time in the infos, which therefore cannot be "
+                "repeated. episodes/returns and episodes/lengths hold the rest without it."
+            )
+
+
+def package_versions(env: object) -> dict[str, str]:
+    """Of the packages that the environment's code comes from."""
+    parts = layers(env) if isinstance(env, gymnasium.Env) else [env]
+    modules = {base.__module__ for part in parts for base in type(part).__mro__}
+    names = {"gymnasium", "numpy"} | {module.partition(".")[0] for module in modules}
+    for module in filter(None, map(sys.modules.get, modules)):
+        names |= {"mujoco", "Box2D", "cv2"} & vars(module).keys()
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in sorted(names)}
+    return {name: str(version) for name, version in versions.items() if version}

@@ -1,0 +1,172 @@
+"""`collect`: drive a policy through an environment, and record it."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rlrec.base.checks import as_tuple, whole_number
+from rlrec.base.errors import UsageError
+from rlrec.base.plain import to_plain
+from rlrec.base.progress import Progress, silent
+from rlrec.datasets.contents import load
+from rlrec.datasets.dataset import Dataset
+from rlrec.datasets.journal import Journal
+from rlrec.datasets.ledger import Ledger
+from rlrec.datasets.manifest import Manifest
+from rlrec.datasets.output import Output
+from rlrec.envs.settings import EnvSettings
+from rlrec.policies.policy import Behaviour
+from rlrec.recording.guards import Notices
+from rlrec.recording.plan import Plan
+from rlrec.recording.recipe import Recipe
+from rlrec.recording.resume import find_earlier_run
+from rlrec.recording.rig import Rig
+from rlrec.recording.run import assemble, record, skip
+from rlrec.recording.scale import Scale, parse_shard, shard_range
+from rlrec.recording.seeds import MAX_EPISODES, globals_restored
+from rlrec.stores.kinds import PathLike, choose_compression
+
+DEFAULT_VECTOR_ENVS = 64
+
+
+def collect(
+    env: Any,
+    output: PathLike,
+    *,
+    episodes: int | None = None,
+    steps: int | None = None,
+    seed: int = 0,
+    env_args: Mapping[str, Any] | None = None,
+    reset_options: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    max_episode_steps: int | None = None,
+    action_repeat: int = 1,
+    preset: str | None = None,
+    preset_args: Mapping[str, Any] | None = None,
+    pixels: bool = False,
+    pixel_size: str | None = None,
+    sim_state: bool = False,
+    strict: bool = False,
+    max_failures: int = 0,
+    policy: Any = "random",
+    weights: Sequence[float] | None = None,
+    stochastic: bool = False,
+    epsilon: float = 0.0,
+    action_noise: float = 0.0,
+    vecnormalize: PathLike | Sequence[PathLike] | None = None,
+    trust_checkpoint: bool = False,
+    filters: Sequence[Any] = (),
+    infos: bool = True,
+    meta: Mapping[str, Any] | None = None,
+    compression: str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    workers: int | str | None = None,
+    num_envs: int | None = None,
+    episode_timeout: float | None = None,
+    shard: str | tuple[int, int] | None = None,
+    ray: str | None = None,
+    vector: bool = False,
+    progress: Progress = silent,
+) -> Dataset:
+    """Record `episodes` episodes, or exactly `steps` steps, to `output`.
+
+    The arguments are the options of `rlrec collect`. Where that takes `file.py:name`, this also
+    takes the class or function itself.
+    """
+    scale = Scale(workers, num_envs, ray, episode_timeout, strict)
+    run = _extent(episodes, steps, shard)
+    whole_number(max_failures, "--max-failures", 0)
+    if vector and (scale.in_workers or shard is not None or max_failures):
+        raise UsageError(
+            "--vector runs one simulator, whose episodes cannot be split or skipped. Drop "
+            "--workers, --ray, --shard, --episode-timeout and --max-failures, and vary --seed."
+        )
+    recipe = Recipe(
+        EnvSettings(
+            env,
+            dict(env_args or {}),
+            dict(reset_options or {}),
+            as_tuple(wrappers),
+            max_episode_steps,
+            action_repeat,
+            preset,
+            dict(preset_args or {}),
+            pixels,
+            pixel_size,
+            sim_state,
+        ),
+        Behaviour(
+            as_tuple(policy),
+            None if weights is None else tuple(weights),
+            stochastic,
+            epsilon,
+            action_noise,
+            as_tuple(vecnormalize),
+            trust_checkpoint,
+        ),
+        as_tuple(filters),
+        infos,
+        whole_number(seed, "--seed", 0, 2**64 - 1),
+        (num_envs or DEFAULT_VECTOR_ENVS) if vector else None,
+    )
+    target = Output(output, overwrite, resume=resume)
+    default_compression = choose_compression(target.name, compression)
+
+    with target, globals_restored():
+        with _build(recipe) as rig:
+            plain_meta = to_plain(dict(meta or {}))
+            manifest = Manifest(
+                rig.spaces(), rig.sources(), plain_meta, run, compression=compression
+            )
+            ledger = Ledger(run["first"])
+            if resume:
+                manifest, ledger = find_earlier_run(target, manifest, overwrite)
+            else:
+                target.work.forget_run()
+            manifest = replace(manifest, compression=manifest.compression or default_compression)
+            with Journal(target.work.parts, target.scratch) as journal:
+                on_skip = functools.partial(skip, journal)
+                plan = Plan(ledger, run["episodes"], run["steps"], max_failures, on_skip, progress)
+                del ledger
+                if plan.done and _is_written(target, manifest):
+                    return Dataset(load(output))
+                target.work.run.write(manifest.to_text().encode(), target.scratch)
+                if not plan.done:
+                    record(plan, rig, journal, scale, target.scratch)
+        assemble(target, manifest, plan, scale.processes, progress)
+    return Dataset(load(output))
+
+
+def _build(recipe: Recipe) -> Rig:
+    if recipe.vector:
+        from rlrec.recording.vector import VectorRig
+
+        return VectorRig(recipe, Notices())
+    return Rig(recipe, Notices())
+
+
+def _extent(episodes: int | None, steps: int | None, shard: Any) -> dict[str, Any]:
+    """The manifest's `run`: which episodes to record."""
+    if (episodes is None) == (steps is None):
+        raise UsageError("Give either --episodes N or --steps N.")
+    if episodes is None:
+        if shard is not None:
+            raise UsageError("--shard divides --episodes. For steps, give each job its own --seed.")
+        return {"first": 0, "episodes": None, "steps": whole_number(steps, "--steps", 1, 2**61)}
+    episodes = whole_number(episodes, "--episodes", 1, MAX_EPISODES)
+    if shard is None:
+        return {"first": 0, "episodes": episodes, "steps": None}
+    shard = parse_shard(shard)
+    part = shard_range(shard, episodes)
+    whole = {"index": shard[0], "count": shard[1], "episodes": episodes}
+    return {"first": part.start, "episodes": len(part), "steps": None, "shard": whole}
+
+
+def _is_written(output: Output, wanted: Manifest) -> bool:
+    """Whether the finished dataset under the output's name is already all that was asked for."""
+    if output.work.has_episodes() or not output.place.exists():
+        return False
+    found = load(str(output.place)).manifest
+    return (found.meta, found.compression) == (wanted.meta, wanted.compression)

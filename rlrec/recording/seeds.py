@@ -1,0 +1,68 @@
+"""Each episode's randomness, from the run's seed and the episode's number alone.
+
+Changing anything here changes every dataset.
+"""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+MAX_EPISODES = 2**31
+_BLOCK = 1024
+
+
+class Seeds:
+    def __init__(self, run_seed: int) -> None:
+        self._key = hashlib.blake2b(f"rlrec {run_seed}".encode(), digest_size=32).digest()
+        self._hash = hashlib.blake2b(self._key, digest_size=16)
+        self._block: tuple[int, list[int]] = (-1, [])
+        self._words = {"state": 0, "inc": int.from_bytes(self._key[:16]) | 1}
+        self._state: Any = {
+            "bit_generator": "PCG64", "state": self._words, "has_uint32": 0, "uinteger": 0,
+        }  # fmt: skip
+
+    def for_reset(self, number: int) -> int:
+        block, index = divmod(number, _BLOCK)
+        if block != self._block[0]:
+            self._block = block, self._permute(np.arange(_BLOCK) + block * _BLOCK).tolist()
+        return self._block[1][index]
+
+    def _permute(self, numbers: np.ndarray) -> np.ndarray:
+        """Each step is one-to-one below 2**31, so no two episodes of a run share a seed."""
+        for key in np.frombuffer(self._key, "<u4").tolist():
+            numbers = (numbers + key) % MAX_EPISODES * 0x2C1B3C6D % MAX_EPISODES
+            numbers ^= numbers >> 15
+        return numbers
+
+    def rewind(self, rng: np.random.Generator, number: int) -> None:
+        """Make `rng` the episode's generator. Building a new one costs ten times as much."""
+        hashed = self._hash.copy()
+        hashed.update(number.to_bytes(8))
+        self._words["state"] = int.from_bytes(hashed.digest())
+        rng.bit_generator.state = self._state
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def global_states() -> Any:
+    """Something that changes when either global generator is drawn from."""
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), rest
+
+
+@contextlib.contextmanager
+def globals_restored() -> Iterator[None]:
+    """Leave the caller's global generators as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,0 +1,168 @@
+"""HDF5 files."""
+
+import contextlib
+import math
+import zlib
+from typing import Any
+
+import h5py
+import numpy as np
+
+from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.optional import require
+from rlrec.stores import codecs
+from rlrec.stores.place import Place, local_path
+from rlrec.stores.store import (
+    TEXT,
+    ArraySpec,
+    ArrayWriter,
+    StoredArray,
+    StoreReader,
+    StoreWriter,
+    padded,
+)
+
+ZSTD_FILTER = 32015
+# The oldest file format whose own structures have checksums.
+_FILE_FORMAT = ("v110", "v110")
+_TEXT_CHECKSUMS = "chunk_crc32"
+
+
+class Hdf5Writer(StoreWriter):
+    def __init__(self, place: Place, compression: str, scratch: str) -> None:
+        self._compression = compression
+        path = local_path(place, "HDF5")
+        self._file = h5py.File(path, "w", libver=_FILE_FORMAT, locking=False)
+
+    def create(self, name: str, spec: ArraySpec) -> ArrayWriter:
+        # HDF5 compresses only text of one width. Pad it, unless a rare long row makes that huge.
+        padded_text = spec.longest_text * math.prod(spec.shape)
+        if padded_text > 64 * spec.total_text + (1 << 26):
+            return _RaggedText(self._file, name, spec)
+        return _Chunks(self._file, name, spec, self._compression)
+
+    def finish(self, attributes: dict[str, str]) -> None:
+        self._file.attrs.update(attributes)
+        try:
+            self._file.close()
+        except RuntimeError as error:  # h5py's word for a failed flush
+            raise OSError(str(error)) from error
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError, RuntimeError):  # on a full disk, the first error stands
+            self._file.close()
+
+
+class _Chunks(ArrayWriter):
+    """Compresses outside HDF5, whose own filters hold the GIL."""
+
+    def __init__(self, file: h5py.File, name: str, spec: ArraySpec, compression: str) -> None:
+        self._is_text = spec.dtype == TEXT
+        dtype = h5py.string_dtype(length=max(1, spec.longest_text)) if self._is_text else spec.dtype
+        self._dtype, self._rows, self._compression = dtype, spec.chunk_shape[0], compression
+        self._shuffled = dtype.itemsize > 1 and not self._is_text and compression != "none"
+        filters: dict[str, dict[str, Any]] = {
+            "gzip": {"compression": "gzip", "compression_opts": codecs.GZIP_LEVEL},
+            "zstd": {"compression": ZSTD_FILTER, "compression_opts": (codecs.ZSTD_LEVEL,)},
+            "none": {"fletcher32": True},
+        }
+        layout = {"chunks": spec.chunk_shape, "shuffle": self._shuffled, **filters[compression]}
+        self._array = file.create_dataset(
+            name, spec.shape, dtype, track_times=False, **(layout if all(spec.shape) else {})
+        )
+        self._origin = (0,) * (len(spec.shape) - 1)
+
+    def encode(self, rows: np.ndarray) -> bytes:
+        if self._is_text:
+            encoded = [text.encode() for text in rows.flat]
+            rows = np.array(encoded, self._dtype).reshape(rows.shape)
+        chunk = padded(rows, self._rows)
+        content = codecs.shuffle(chunk) if self._shuffled else codecs.as_bytes(chunk)
+        if self._compression == "gzip":
+            level = 1 if self._shuffled else codecs.GZIP_LEVEL
+            return codecs.deflate(content, codecs.ZLIB_HEADER, level)
+        if self._compression == "zstd":
+            return codecs.zstd(content)
+        return codecs.with_fletcher32(content)
+
+    def write(self, index: int, encoded: bytes) -> None:
+        self._array.id.write_direct_chunk((index * self._rows, *self._origin), encoded)
+
+
+class _RaggedText(ArrayWriter):
+    """Variable-length strings. They lie outside the chunks, so they get checksums of their own."""
+
+    def __init__(self, file: h5py.File, name: str, spec: ArraySpec) -> None:
+        self._rows = spec.chunk_shape[0]
+        self._checksums: list[int] = []
+        self._array = file.create_dataset(
+            name, spec.shape, h5py.string_dtype(), chunks=spec.chunk_shape, track_times=False
+        )
+
+    def encode(self, rows: np.ndarray) -> np.ndarray:
+        return rows
+
+    def write(self, index: int, encoded: np.ndarray) -> None:
+        start = index * self._rows
+        self._array[start : start + len(encoded)] = encoded
+        self._checksums.append(_text_checksum(encoded))
+        if start + len(encoded) == len(self._array):
+            self._array.attrs[_TEXT_CHECKSUMS] = np.array(self._checksums, np.uint32)
+
+
+def _text_checksum(rows: np.ndarray) -> int:
+    return zlib.crc32("\0".join(rows.flat).encode())
+
+
+class Hdf5Reader(StoreReader):
+    def __init__(self, place: Place) -> None:
+        path = local_path(place, "HDF5")
+        if place.is_folder() or not h5py.is_hdf5(path):
+            if not place.is_folder() and place.size() < 8:
+                raise DamagedError(f"{place} is empty or cut off. Copy it again.")
+            raise RlrecError(f"{place} is not an HDF5 file, so it is not an rlrec dataset.")
+        try:
+            self._file = h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+        except OSError as error:
+            fault = "cut off" if "truncated" in str(error) else "damaged"
+            raise DamagedError(f"{place} is {fault}. Copy it again. ({error})") from error
+        self._arrays: dict[str, tuple[h5py.Dataset, StoredArray]] = {}
+
+    def attribute(self, name: str) -> Any:
+        return self._file.attrs.get(name)
+
+    def describe(self, name: str) -> StoredArray:
+        if name not in self._arrays:
+            array = self._file[name]
+            if str(ZSTD_FILTER) in array._filters or "zstd" in array._filters:
+                require_zstd()
+            if array.chunks:
+                grid = [-(-size // chunk) for size, chunk in zip(array.shape, array.chunks)]
+                if array.id.get_num_chunks() != math.prod(grid):
+                    raise ValueError("a chunk is missing")
+            dtype = TEXT if h5py.check_string_dtype(array.dtype) else array.dtype
+            rows = (array.chunks or ArraySpec(array.shape, dtype).chunk_shape)[0]
+            self._arrays[name] = array, StoredArray(array.shape, dtype, rows)
+        return self._arrays[name][1]
+
+    def read_chunk(self, name: str, index: int) -> np.ndarray:
+        _, dtype, count = self.describe(name)
+        array = self._arrays[name][0]
+        span = slice(index * count, (index + 1) * count)
+        if dtype != TEXT:
+            return array[span]
+        rows = array.asstr()[span]
+        checksums = array.attrs.get(_TEXT_CHECKSUMS)
+        if checksums is not None and checksums[index] != _text_checksum(rows):
+            raise ValueError("its text fails the checksum")
+        return rows
+
+    def stored_bytes(self, name: str) -> int:
+        return self._file[name].id.get_storage_size()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def require_zstd() -> None:
+    require("hdf5plugin", "zstd in HDF5")

@@ -1,0 +1,62 @@
+"""The table of stores, and which one a path means."""
+
+import os
+import pkgutil
+from typing import NamedTuple
+
+from rlrec.base.errors import UsageError
+from rlrec.stores.place import LocalPlace, Place, local_path
+from rlrec.stores.store import StoreReader, StoreWriter
+
+PathLike = str | os.PathLike[str]
+COMPRESSIONS = ("gzip", "zstd", "none")
+
+
+class StoreKind(NamedTuple):
+    """Its classes are named, not imported, since each store's library is slow to load."""
+
+    writer: str
+    reader: str
+    compression: str
+
+
+_HDF5 = StoreKind("rlrec.stores.hdf5:Hdf5Writer", "rlrec.stores.hdf5:Hdf5Reader", "gzip")
+_ZARR = StoreKind("rlrec.stores.zarr:ZarrWriter", "rlrec.stores.zarr:ZarrReader", "zstd")
+STORES = {".h5": _HDF5, ".hdf5": _HDF5, ".zarr": _ZARR}
+
+
+def place_of(path: PathLike) -> Place:
+    text = os.fspath(path)
+    if text.startswith("s3://"):
+        return pkgutil.resolve_name("rlrec.stores.s3:S3Place")(text.rstrip("/"))
+    if "://" in text or not text:
+        raise UsageError(f"Give a local path or s3://bucket/name.zarr, not {text!r}.")
+    return LocalPlace(os.path.expanduser(text).rstrip("/") or "/")
+
+
+def kind_of(place: Place) -> StoreKind:
+    if place.suffix not in STORES:
+        raise UsageError(
+            f"The ending of {place} picks no store. End the name in {', '.join(STORES)}."
+        )
+    if STORES[place.suffix] is _HDF5:
+        local_path(place, "HDF5")
+    return STORES[place.suffix]
+
+
+def choose_compression(place: Place, compression: str | None) -> str:
+    """What was asked for, or else the store's default. It raises if the store cannot do it."""
+    kind = kind_of(place)
+    if compression not in (None, *COMPRESSIONS):
+        raise UsageError(f"Compression is one of {', '.join(COMPRESSIONS)}, not {compression!r}.")
+    if kind is _HDF5 and compression == "zstd":
+        pkgutil.resolve_name("rlrec.stores.hdf5:require_zstd")()
+    return compression or kind.compression
+
+
+def open_reader(place: Place) -> StoreReader:
+    return pkgutil.resolve_name(kind_of(place).reader)(place)
+
+
+def open_writer(place: Place, compression: str, scratch: str) -> StoreWriter:
+    return pkgutil.resolve_name(kind_of(place).writer)(place, compression, scratch)

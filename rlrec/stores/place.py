@@ -1,0 +1,176 @@
+"""A file or folder, with the few operations that storing safely needs."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rlrec.base.errors import RlrecError
+
+
+@dataclass(frozen=True)
+class Place(ABC):
+    path: str
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(f"{self.path}/{name}")
+
+    def beside(self, ending: str) -> Self:
+        return type(self)(self.path + ending)
+
+    @property
+    def suffix(self) -> str:
+        return os.path.splitext(self.path)[1].lower()
+
+    def write(self, content: bytes, scratch: str) -> None:
+        """Make this file appear whole or not at all."""
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            with open(f"{folder}/file", "wb") as file:
+                file.write(content)
+            self.receive(file.name)
+
+    @abstractmethod
+    def resolved(self) -> Self:
+        """The same place, under a name that has no links and needs no working folder."""
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def is_folder(self) -> bool: ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What this folder holds, sorted. Nothing if it is missing."""
+
+    @abstractmethod
+    def size(self) -> int:
+        """In bytes, with all that lies inside."""
+
+    @abstractmethod
+    def version(self) -> Hashable:
+        """Something that changes when the dataset here is replaced."""
+
+    @abstractmethod
+    def read(self, offset: int = 0, size: int = -1) -> bytes: ...
+
+    @abstractmethod
+    def receive(self, local_file: str) -> None:
+        """Move a finished file here, durably and in one step."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Delete this file or folder, if it is there."""
+
+    @abstractmethod
+    def replace(self, target: Self, trash: Self) -> None:
+        """Take the place of `target`. If this is cut short, it can be done again."""
+
+    @abstractmethod
+    def lock(self) -> Callable[[], None] | None:
+        """Hold this file, and get the function that deletes it. None if someone else holds it."""
+
+    @abstractmethod
+    def scratch(self) -> str:
+        """A local folder for files on their way into this folder."""
+
+    @abstractmethod
+    def zarr_store(self, read_only: bool) -> Any: ...
+
+
+class LocalPlace(Place):
+    def resolved(self) -> Self:
+        return type(self)(os.path.realpath(self.path))
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def names(self) -> list[str]:
+        return sorted(os.listdir(self.path)) if self.is_folder() else []
+
+    def size(self) -> int:
+        if not self.is_folder():
+            return os.path.getsize(self.path)
+        files = (f"{folder}/{name}" for folder, _, names in os.walk(self.path) for name in names)
+        return sum(map(os.path.getsize, files))
+
+    def version(self) -> Hashable:
+        status = os.stat(self.path)
+        return status.st_ino, status.st_mtime_ns
+
+    def read(self, offset: int = 0, size: int = -1) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def receive(self, local_file: str) -> None:
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        sync(local_file)
+        os.replace(local_file, self.path)
+
+    def remove(self) -> None:
+        if self.is_folder():
+            shutil.rmtree(self.path)
+        elif self.exists():
+            os.unlink(self.path)
+
+    def replace(self, target: Self, trash: Self) -> None:
+        sync(self.path)
+        # A rename swaps files in one step, but cannot replace a folder.
+        if target.exists() and (target.is_folder() or self.is_folder()):
+            os.replace(target.path, trash.path)
+        os.replace(self.path, target.path)
+        sync(os.path.dirname(target.path))
+
+    def lock(self) -> Callable[[], None] | None:
+        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder may have deleted the file between our opening and locking it.
+            if not os.path.samestat(os.fstat(descriptor), os.stat(self.path)):
+                raise FileNotFoundError
+        except (BlockingIOError, FileNotFoundError):
+            os.close(descriptor)
+            return None
+
+        def release() -> None:
+            try:
+                self.remove()
+            finally:
+                os.close(descriptor)
+
+        return release
+
+    def scratch(self) -> str:
+        os.makedirs(f"{self.path}/scratch", exist_ok=True)
+        return f"{self.path}/scratch"
+
+    def zarr_store(self, read_only: bool) -> Any:
+        from zarr.storage import LocalStore
+
+        return LocalStore(self.path, read_only=read_only)
+
+
+def sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def local_path(place: Place, purpose: str) -> str:
+    if not isinstance(place, LocalPlace):
+        raise RlrecError(f"{purpose} needs a local path, not {place}. Only .zarr works on S3.")
+    return place.path

@@ -1,0 +1,95 @@
+"""What a store must do: hold named arrays, in chunks along the first axis, and some text."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrec.stores.place import Place
+
+TEXT = np.dtype(object)
+CHUNK_BYTES = 1 << 20
+MAX_CHUNK_ROWS = 1 << 14
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """An array about to be written. The dtype `TEXT` stands for strings."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    longest_text: int = 0
+    total_text: int = 0
+    """With `longest_text`, in UTF-8 bytes."""
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...]:
+        item_bytes = self.longest_text if self.dtype == TEXT else self.dtype.itemsize
+        row_bytes = max(1, item_bytes * math.prod(self.shape[1:]))
+        rows = min(CHUNK_BYTES // row_bytes, MAX_CHUNK_ROWS, self.shape[0])
+        return tuple(max(1, size) for size in (rows, *self.shape[1:]))
+
+
+class StoredArray(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    chunk_rows: int
+
+
+class ArrayWriter(ABC):
+    @abstractmethod
+    def encode(self, rows: np.ndarray) -> Any:
+        """One chunk's rows, ready to store. This is the slow part, and may run in any thread."""
+
+    @abstractmethod
+    def write(self, index: int, encoded: Any) -> None:
+        """Store a chunk. They come in order."""
+
+
+class StoreWriter(ABC):
+    @abstractmethod
+    def __init__(self, place: Place, compression: str, scratch: str) -> None: ...
+
+    @abstractmethod
+    def create(self, name: str, spec: ArraySpec) -> ArrayWriter: ...
+
+    @abstractmethod
+    def finish(self, attributes: dict[str, str]) -> None:
+        """Write the root's attributes, last of all."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the files, finished or not."""
+
+
+class StoreReader(ABC):
+    @abstractmethod
+    def __init__(self, place: Place) -> None: ...
+
+    @abstractmethod
+    def attribute(self, name: str) -> Any:
+        """An attribute of the root, or None."""
+
+    @abstractmethod
+    def describe(self, name: str) -> StoredArray: ...
+
+    @abstractmethod
+    def read_chunk(self, name: str, index: int) -> np.ndarray:
+        """The rows of one chunk. It raises if the chunk is corrupt or missing."""
+
+    @abstractmethod
+    def stored_bytes(self, name: str) -> int: ...
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the files."""
+
+
+def padded(rows: np.ndarray, count: int) -> np.ndarray:
+    """`rows` as a whole chunk, which is how both stores keep an array's last, shorter one."""
+    if len(rows) == count:
+        return np.ascontiguousarray(rows)
+    shape = (count, *rows.shape[1:])
+    chunk = np.full(shape, "", TEXT) if rows.dtype == TEXT else np.zeros(shape, rows.dtype)
+    chunk[: len(rows)] = rows
+    return chunk

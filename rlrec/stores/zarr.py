@@ -1,0 +1,132 @@
+"""Zarr folders, format 3."""
+
+import json
+from typing import Any
+
+import numpy as np
+import zarr
+from numcodecs import VLenUTF8
+from zarr.codecs import Crc32cCodec, GzipCodec, ZstdCodec
+from zarr.storage import WrapperStore
+
+from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.stores import codecs
+from rlrec.stores.place import Place
+from rlrec.stores.store import (
+    TEXT,
+    ArraySpec,
+    ArrayWriter,
+    StoredArray,
+    StoreReader,
+    StoreWriter,
+    padded,
+)
+
+# An array of more chunks than this keeps them in shards of this many, to make fewer files.
+CHUNKS_PER_SHARD = 64
+_NO_CHUNK = (2**64 - 1, 2**64 - 1)
+_CODECS = {
+    "zstd": (ZstdCodec(level=codecs.ZSTD_LEVEL, checksum=True), codecs.zstd),
+    "gzip": (
+        GzipCodec(level=codecs.GZIP_LEVEL),
+        lambda content: codecs.deflate(content, codecs.GZIP_HEADER),
+    ),
+    "none": (Crc32cCodec(), codecs.with_crc32c),
+}
+
+
+class ZarrWriter(StoreWriter):
+    def __init__(self, place: Place, compression: str, scratch: str) -> None:
+        self._place, self._scratch = place, scratch
+        self._codec, self._compress = _CODECS[compression]
+        self._root = zarr.create_group(place.zarr_store(read_only=False), zarr_format=3)
+
+    def create(self, name: str, spec: ArraySpec) -> ArrayWriter:
+        rows, *others = spec.chunk_shape
+        sharded = spec.shape[0] > rows * CHUNKS_PER_SHARD
+        self._root.create_array(
+            name,
+            shape=spec.shape,
+            dtype=str if spec.dtype == TEXT else spec.dtype,
+            chunks=spec.chunk_shape,
+            shards=(rows * CHUNKS_PER_SHARD, *others) if sharded else None,
+            compressors=self._codec,
+        )
+        return _Chunks(self._place / name, spec, sharded, self._compress, self._scratch)
+
+    def finish(self, attributes: dict[str, str]) -> None:
+        self._root.update_attributes(dict(attributes))
+
+
+class _Chunks(ArrayWriter):
+    """Writes chunk files itself: zarr would hold a whole shard in memory, uncompressed."""
+
+    def __init__(
+        self, place: Place, spec: ArraySpec, sharded: bool, compress: Any, scratch: str
+    ) -> None:
+        self._place, self._sharded, self._compress = place, sharded, compress
+        self._rows = spec.chunk_shape[0]
+        self._last = (spec.shape[0] - 1) // self._rows
+        self._other_axes = "/0" * (len(spec.shape) - 1)
+        self._file = f"{scratch}/chunks-{id(self)}"
+        self._index: list[tuple[int, int]] = []
+
+    def encode(self, rows: np.ndarray) -> bytes:
+        chunk = padded(rows, self._rows)
+        is_text = chunk.dtype == TEXT
+        return self._compress(VLenUTF8().encode(chunk) if is_text else codecs.as_bytes(chunk))
+
+    def write(self, index: int, encoded: bytes) -> None:
+        with open(self._file, "ab") as file:
+            file.write(encoded)
+            if self._sharded:
+                self._index.append((file.tell() - len(encoded), len(encoded)))
+                missing = CHUNKS_PER_SHARD - len(self._index)
+                if missing and index < self._last:
+                    return
+                shard_index = np.array(self._index + [_NO_CHUNK] * missing, "<u8")
+                file.write(codecs.with_crc32c(codecs.as_bytes(shard_index)))
+                self._index, index = [], index // CHUNKS_PER_SHARD
+        (self._place / f"c/{index}{self._other_axes}").receive(self._file)
+
+
+class _Strict(WrapperStore):
+    """Zarr reads a missing file as zeros. rlrec writes every chunk, so here that is damage."""
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        content = await super().get(key, prototype, byte_range)
+        if content is None:
+            raise ValueError(f"{key} is missing")
+        return content
+
+
+class ZarrReader(StoreReader):
+    def __init__(self, place: Place) -> None:
+        if not (place / "zarr.json").exists():
+            raise RlrecError(f"{place} is not a Zarr 3 folder, so it is not an rlrec dataset.")
+        try:
+            self._attributes = dict(json.loads((place / "zarr.json").read()).get("attributes", {}))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise DamagedError(
+                f"{place} has a cut off or damaged zarr.json. Copy it again."
+            ) from error
+        self._place = place
+        self._store = _Strict(place.zarr_store(read_only=True))
+        self._arrays: dict[str, tuple[zarr.Array, StoredArray]] = {}
+
+    def attribute(self, name: str) -> Any:
+        return self._attributes.get(name)
+
+    def describe(self, name: str) -> StoredArray:
+        if name not in self._arrays:
+            array = zarr.open_array(self._store, path=name, zarr_format=3, mode="r")
+            dtype = TEXT if array.dtype.kind in "TOU" else array.dtype
+            self._arrays[name] = array, StoredArray(array.shape, dtype, array.chunks[0])
+        return self._arrays[name][1]
+
+    def read_chunk(self, name: str, index: int) -> np.ndarray:
+        _, dtype, count = self.describe(name)
+        return np.asarray(self._arrays[name][0][index * count : (index + 1) * count], dtype)
+
+    def stored_bytes(self, name: str) -> int:
+        return (self._place / name).size()

@@ -1,0 +1,79 @@
+"""Values that can be stored but should not have occurred: out of bounds, or NaN."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.values.columns import REWARDS, Block, Column
+from rlrec.values.packing import unpack_column
+from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, space_leaves
+
+OUT_OF_BOUNDS, NAN = "out_of_bounds", "nan"
+
+
+class Anomaly(NamedTuple):
+    path: str
+    kind: str
+    rows: np.ndarray
+
+    @property
+    def problem(self) -> str:
+        return "is NaN" if self.kind == NAN else "is outside its space"
+
+
+class AnomalyFinder:
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        self._leaves = space_leaves(observation_space, action_space)
+        self._bounds = {
+            path: _bounds(leaf)
+            for path, leaf in self._leaves.items()
+            if isinstance(leaf, ARRAY_SPACES)
+        }
+
+    def find(self, block: Block) -> Iterator[Anomaly]:
+        for path, column in block.items():
+            if path not in self._leaves and path != REWARDS:
+                continue
+            values = column.values
+            found = {OUT_OF_BOUNDS: self._outside(path, column)}
+            if values.dtype.kind == "f" and values.size and np.isnan(values.min()):
+                found[NAN] = _by_row(np.isnan(values))
+            for kind, flags in found.items():
+                if flags is not None:
+                    rows = np.flatnonzero(flags if column.mask is None else flags & column.mask)
+                    if len(rows):
+                        yield Anomaly(path, kind, rows)
+
+    def _outside(self, path: str, column: Column) -> np.ndarray | None:
+        space, values = self._leaves.get(path), column.values
+        if isinstance(space, (spaces.Text, *RAGGED_SPACES)):
+            decoded = unpack_column(column._replace(mask=None), space)
+            return np.array([not space.contains(value) for value in decoded], bool)
+        if path not in self._bounds or not values.size or values.dtype == object:
+            return None
+        low, high, inner_low, inner_high = self._bounds[path]
+        if values.dtype.kind == low.dtype.kind == "f":
+            with np.errstate(over="ignore"):  # a float64 0.1 is inside a float32 bound of 0.1
+                values = values.astype(low.dtype, copy=False)
+        if values.min() >= inner_low and values.max() <= inner_high:
+            return None
+        outside = (values < low) | (values > high)
+        return _by_row(outside) if outside.any() else None
+
+
+def _bounds(space: Any) -> tuple[np.ndarray, np.ndarray, Any, Any]:
+    """Each dimension's bounds, and the range that is inside all of them."""
+    if isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+    elif isinstance(space, spaces.MultiBinary):
+        low, high = np.array(0), np.array(1)
+    else:
+        count = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        low, high = np.array(space.start), np.array(space.start + (count - 1))
+    return (low, high, low.max(), high.min()) if low.size else (low, high, 0, 0)
+
+
+def _by_row(flags: np.ndarray) -> np.ndarray:
+    return np.asarray(flags.reshape(len(flags), -1).any(axis=1))

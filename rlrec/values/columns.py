@@ -1,0 +1,128 @@
+"""Columns, their types, and the names that the format gives them."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from rlrec.base.tree import is_under
+
+TEXT, JSON = "text", "json"
+EXACT_IN_FLOAT = 2**53
+
+OBSERVATIONS = "observations"
+ACTIONS = "actions"
+REWARDS = "rewards"
+TERMINATEDS = "terminateds"
+TRUNCATEDS = "truncateds"
+INFOS = "infos"
+LOG_PROBS = "log_probs"
+VALUES = "values"
+EXTRAS = "extras"
+LENGTHS = "episodes/lengths"
+SEEDS = "episodes/seeds"
+RETURNS = "episodes/returns"
+FINAL_OBSERVATIONS = "episodes/final_observations"
+RESET_INFOS = "episodes/reset_infos"
+UNFINISHED = "episodes/unfinished"
+SOURCES = "episodes/sources"
+
+STEP_ROOTS = (
+    OBSERVATIONS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, INFOS, LOG_PROBS, VALUES, EXTRAS,
+)  # fmt: skip
+EPISODE_ROOTS = (LENGTHS, SEEDS, RETURNS, FINAL_OBSERVATIONS, RESET_INFOS, UNFINISHED, SOURCES)
+TRANSITION_ROOTS = (*STEP_ROOTS[:5], LENGTHS, FINAL_OBSERVATIONS)
+"""What the digest covers."""
+FREE_ROOTS = (INFOS, EXTRAS, RESET_INFOS)
+"""Where keys and types may change from row to row."""
+
+
+class ColumnType(NamedTuple):
+    dtype: str
+    """A NumPy dtype's name, or `TEXT` or `JSON`."""
+    shape: tuple[int, ...] = ()
+    """Of one row."""
+    masked: bool = False
+    big: bool = False
+    """Whether it holds integers that a float would round."""
+    text_bytes: int = 0
+    """Roughly, and on the high side, for a row of text."""
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype in (TEXT, JSON)
+
+    @property
+    def numpy_dtype(self) -> np.dtype:
+        return np.dtype(object if self.is_text else self.dtype)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.text_bytes or self.numpy_dtype.itemsize * math.prod(self.shape)
+
+
+class Column(NamedTuple):
+    values: np.ndarray
+    """Absent rows hold zeros, or empty text."""
+    mask: np.ndarray | None = None
+    """True where a row is present. None if all are."""
+    is_json: bool = False
+
+    def rows(self, which: slice | np.ndarray) -> "Column":
+        mask = None if self.mask is None else self.mask[which]
+        return Column(self.values[which], mask, self.is_json)
+
+    def type(self) -> ColumnType:
+        values, masked = self.values, self.mask is not None
+        if values.dtype != object:
+            return ColumnType(values.dtype.name, values.shape[1:], masked, has_big_integers(values))
+        # A power of two, so that most blocks of a run have equal types.
+        size = 1 << (128 + sum(map(len, values)) // max(1, len(values))).bit_length()
+        return ColumnType(JSON if self.is_json else TEXT, masked=masked, text_bytes=size)
+
+
+Block = dict[str, Column]
+"""Columns by path, all with the same number of rows."""
+Schema = dict[str, ColumnType]
+
+
+def has_big_integers(values: np.ndarray) -> bool:
+    if values.dtype.kind not in "iu" or values.itemsize < 8 or not values.size:
+        return False
+    return int(values.max()) > EXACT_IN_FLOAT or int(values.min()) < -EXACT_IN_FLOAT
+
+
+def blank(column_type: ColumnType, count: int) -> np.ndarray:
+    """`count` absent rows."""
+    shape = (count, *column_type.shape)
+    return np.full(shape, "", object) if column_type.is_text else np.zeros(shape, column_type.dtype)
+
+
+def spread(present: Column, mask: np.ndarray) -> Column:
+    """The rows of `present` laid where `mask` is true, with absent rows between."""
+    values = blank(present.rows(slice(0)).type(), len(mask))
+    values[mask] = present.values
+    return Column(values, mask, present.is_json)
+
+
+def text_array(texts: Iterable[object]) -> np.ndarray:
+    """One object to a row, whatever each holds."""
+    return np.fromiter(texts, object)
+
+
+def rows_of(block: Block, which: slice | np.ndarray) -> Block:
+    return {path: column.rows(which) for path, column in block.items()}
+
+
+def is_episode_path(path: str) -> bool:
+    return path.startswith("episodes/")
+
+
+def paths_under(paths: Iterable[str], *roots: str) -> list[str]:
+    return [path for path in paths if any(is_under(path, root) for root in roots)]
+
+
+def final_path(observation_path: str) -> str:
+    """Where the final observations of a leaf of the observations lie."""
+    return FINAL_OBSERVATIONS + observation_path.removeprefix(OBSERVATIONS)

@@ -1,0 +1,82 @@
+"""The values of a space as columns, and columns as values again."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.tree import flatten
+from rlrec.values.columns import Block, Column, text_array
+from rlrec.values.infos import Notify, pack_values
+from rlrec.values.jsontext import dumps, from_json
+from rlrec.values.numbers import BadValue, show, stack
+from rlrec.values.ragged import decode_ragged, encode_ragged, split_members
+from rlrec.values.snapshot import snapshot_info
+from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, leaves, map_space, members
+
+_UNSTORABLE_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def pack_rows(space: spaces.Space, rows: Sequence[Any], root: str, notify: Notify) -> Block:
+    """A column for each leaf of `space`, from one value to a row."""
+    inside = members(space)
+    if inside is None:
+        return {root: _pack_leaf(space, rows, root, notify)}
+    split = [split_members(space, value, row, root) for row, value in enumerate(rows)]
+    block: Block = {}
+    for index, (name, member) in enumerate(inside.values()):
+        block |= pack_rows(member, [parts[index] for parts in split], f"{root}/{name}", notify)
+    return block
+
+
+def pack_batch(space: spaces.Space, batch: Any, root: str, notify: Notify) -> Block:
+    """The same, from dicts and tuples of arrays that have a row for each step."""
+    arrays = flatten(batch, root)
+    return {
+        path: _pack_leaf(leaf, arrays[path], path, notify)
+        for path, leaf in leaves(space, root).items()
+    }
+
+
+def _pack_leaf(space: Any, rows: Any, path: str, notify: Notify) -> Column:
+    if isinstance(space, ARRAY_SPACES):
+        values = stack(rows, space.shape, np.dtype(space.dtype), path)
+        if values.dtype != space.dtype:
+            notify(
+                "widened " + path.replace("episodes/final_", ""),
+                f"{path} has values that its space's {space.dtype} cannot hold, "
+                f"so it is stored as {values.dtype}.",
+            )
+        return Column(values)
+    if isinstance(space, RAGGED_SPACES):
+        encoded = (encode_ragged(space, value, row, path) for row, value in enumerate(rows))
+        return Column(text_array(map(dumps, encoded)), is_json=True)
+    others = (row for row, value in enumerate(rows) if not isinstance(value, str))
+    if (row := next(others, None)) is None:
+        if any(map(_UNSTORABLE_TEXT.search, rows)):
+            return Column(text_array(map(dumps, rows)), is_json=True)
+        return Column(text_array(map(str, rows)))
+    if isinstance(space, spaces.Text):
+        raise BadValue(row, path, f"is {show(rows[row])}, not text")
+    return pack_values([snapshot_info(value) for value in rows], path, notify)
+
+
+def unpack_batch(space: spaces.Space, block: Mapping[str, Column], root: str) -> Any:
+    """Dicts and tuples of arrays, shaped like `space`."""
+    return map_space(lambda path, leaf: unpack_column(block[path], leaf), space, root)
+
+
+def unpack_column(column: Column, space: spaces.Space | None = None) -> np.ndarray:
+    """A column as users get it: JSON decoded into objects, and absent rows masked."""
+    values = column.values
+    if column.is_json and isinstance(space, RAGGED_SPACES):
+        values = text_array(text and decode_ragged(space, json.loads(text)) for text in values)
+    elif column.is_json:
+        values = text_array(from_json(text) if text else None for text in values)
+    if column.mask is None:
+        return values
+    absent = np.broadcast_to(~column.mask.reshape(-1, *[1] * (values.ndim - 1)), values.shape)
+    return np.ma.MaskedArray(values, absent.copy())

@@ -1,0 +1,101 @@
+"""Values of changing shape (Sequence, Graph and OneOf) as JSON that their space explains."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.values.jsontext import from_json, to_json
+from rlrec.values.numbers import BadValue, as_array, fit, show
+from rlrec.values.snapshot import snapshot_info
+from rlrec.values.spaces import ARRAY_SPACES, members
+
+_LINKS = spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)
+
+
+def split_members(space: Any, value: Any, row: int, path: str) -> Any:
+    """The members of a Dict's or Tuple's value, in the order of the space."""
+    if isinstance(space, spaces.Tuple):
+        is_list = isinstance(value, tuple | list) or np.ndim(value) > 0
+        if not is_list or len(value) != len(space.spaces):
+            raise BadValue(row, path, f"is {show(value)}, not a tuple of {len(space.spaces)}")
+        return value
+    if not isinstance(value, Mapping):
+        raise BadValue(row, path, f"is {show(value)}, not a dict with keys {list(space.spaces)}")
+    if value.keys() != space.spaces.keys():
+        missing = [f"lacks the key {key!r}" for key in space.spaces if key not in value]
+        extra = [f"has a key {key!r} that its space lacks" for key in value.keys() - space.spaces]
+        raise BadValue(row, path, " and ".join(missing[:1] + extra[:1]))
+    return [value[key] for key in space.spaces]
+
+
+def encode_ragged(space: Any, value: Any, row: int, path: str) -> Any:
+    try:
+        return _encode(space, value, row, path, stacked=0)
+    except (TypeError, ValueError, IndexError, AttributeError) as error:
+        raise BadValue(row, path, f"is {show(value)}, which does not fit {space}") from error
+
+
+def _encode(space: Any, value: Any, row: int, path: str, stacked: int) -> Any:
+    """`stacked` counts the axes that a stacked Sequence or a Graph has put before each leaf's."""
+    if (inside := members(space)) is not None:
+        parts = split_members(space, value, row, path)
+        return [
+            _encode(member, part, row, f"{path}/{name}", stacked)
+            for (name, member), part in zip(inside.values(), parts)
+        ]
+    if isinstance(space, ARRAY_SPACES):
+        shape = (*np.shape(value)[:stacked], *space.shape)
+        return fit(as_array(value, shape, row, path), np.dtype(space.dtype)).tolist()
+    if stacked:  # Gymnasium stacks the values of all other spaces as a tuple
+        return [_encode(space, each, row, path, stacked - 1) for each in value]
+    if isinstance(space, spaces.Sequence):
+        if space.stack:
+            return _encode(space.feature_space, value, row, path, 1)
+        return [_encode(space.feature_space, each, row, path, 0) for each in value]
+    if isinstance(space, spaces.OneOf):
+        index, chosen = value
+        return [int(index), _encode(space.spaces[index], chosen, row, path, 0)]
+    if isinstance(space, spaces.Graph):
+        return [
+            None if part is None else _encode(member, part, row, path, 1)
+            for member, part in zip(_graph_spaces(space), value, strict=True)
+        ]
+    return str(value) if isinstance(space, spaces.Text) else to_json(snapshot_info(value))
+
+
+def decode_ragged(space: Any, plain: Any, stacked: int = 0) -> Any:
+    if (inside := members(space)) is not None:
+        parts = [decode_ragged(s, part, stacked) for (_, s), part in zip(inside.values(), plain)]
+        return dict(zip(inside, parts)) if isinstance(space, spaces.Dict) else tuple(parts)
+    if isinstance(space, ARRAY_SPACES):
+        array = _array(plain, np.dtype(space.dtype))
+        array = array.reshape((len(plain), *space.shape) if stacked else space.shape)
+        return array[()] if isinstance(space, spaces.Discrete) else array
+    if stacked:
+        return tuple(decode_ragged(space, each, stacked - 1) for each in plain)
+    if isinstance(space, spaces.Sequence):
+        if space.stack:
+            return decode_ragged(space.feature_space, plain, 1)
+        return tuple(decode_ragged(space.feature_space, each) for each in plain)
+    if isinstance(space, spaces.OneOf):
+        return np.int64(plain[0]), decode_ragged(space.spaces[plain[0]], plain[1])
+    if isinstance(space, spaces.Graph):
+        parts = [
+            None if part is None else decode_ragged(member, part, 1)
+            for member, part in zip(_graph_spaces(space), plain)
+        ]
+        return spaces.GraphInstance(*parts)
+    return plain if isinstance(space, spaces.Text) else from_json(plain)
+
+
+def _array(plain: Any, dtype: np.dtype) -> np.ndarray:
+    # NumPy would make floats of a list that has integers on both sides of 2**63.
+    if dtype == np.uint64 and (exact := np.array(plain, object)).size and exact.max() >= 2**63:
+        return exact.astype(dtype)
+    return fit(np.array(plain), dtype)
+
+
+def _graph_spaces(space: spaces.Graph) -> tuple[Any, ...]:
+    return space.node_space, space.edge_space, _LINKS

@@ -1,0 +1,150 @@
+"""Gymnasium's spaces as JSON, and as trees of leaves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.keys import escape
+from rlrec.base.plain import from_plain, to_plain
+from rlrec.values.columns import ACTIONS, FINAL_OBSERVATIONS, OBSERVATIONS
+
+ARRAY_SPACES: tuple[type[Any], ...] = (
+    spaces.Box,
+    spaces.Discrete,
+    spaces.MultiDiscrete,
+    spaces.MultiBinary,
+)
+RAGGED_SPACES = (spaces.Sequence, spaces.Graph, spaces.OneOf)
+
+
+class CustomSpace(spaces.Space):
+    """Stands in for a space that is not Gymnasium's own, of which only the name is stored."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def contains(self, x: Any) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CustomSpace) and other.name == self.name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def members(space: spaces.Space) -> dict[Any, tuple[str, spaces.Space]] | None:
+    """By key or index, each member's name in a path and its space. None for a leaf."""
+    if isinstance(space, spaces.Dict):
+        return {key: (escape(key), member) for key, member in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return {index: (str(index), member) for index, member in enumerate(space.spaces)}
+    return None
+
+
+def map_space(function: Callable[[str, Any], Any], space: spaces.Space, root: str) -> Any:
+    """Dicts and tuples shaped like `space`, with `function(path, leaf space)` for each leaf."""
+    inside = members(space)
+    if inside is None:
+        return function(root, space)
+    tree = {
+        key: map_space(function, each, f"{root}/{name}") for key, (name, each) in inside.items()
+    }
+    return tree if isinstance(space, spaces.Dict) else tuple(tree.values())
+
+
+def leaves(space: spaces.Space, root: str) -> dict[str, Any]:
+    """The space of each column, by path."""
+    found: dict[str, Any] = {}
+    map_space(found.__setitem__, space, root)
+    return found
+
+
+def space_leaves(observation_space: spaces.Space, action_space: spaces.Space) -> dict[str, Any]:
+    """The space of every column that has one."""
+    return (
+        leaves(observation_space, OBSERVATIONS)
+        | leaves(observation_space, FINAL_OBSERVATIONS)
+        | leaves(action_space, ACTIONS)
+    )
+
+
+def space_to_json(space: Any) -> dict[str, Any]:
+    fields: dict[str, Any]
+    if isinstance(space, spaces.Box):
+        fields = {"shape": list(space.shape), "dtype": space.dtype.name}
+        return {"type": "Box", **fields, "low": _bound(space.low), "high": _bound(space.high)}
+    if isinstance(space, spaces.Discrete):
+        fields = {"n": int(space.n), "start": int(space.start), "dtype": space.dtype.name}
+        return {"type": "Discrete", **fields}
+    if isinstance(space, spaces.MultiDiscrete):
+        fields = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", **fields, "dtype": space.dtype.name}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    if isinstance(space, spaces.Text):
+        fields = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": "Text", **fields, "charset": "".join(sorted(space.character_set))}
+    if isinstance(space, spaces.Dict):
+        pairs = [[to_plain(key), space_to_json(each)] for key, each in space.spaces.items()]
+        return {"type": "Dict", "spaces": pairs}
+    if isinstance(space, spaces.Tuple | spaces.OneOf):
+        kind = "Tuple" if isinstance(space, spaces.Tuple) else "OneOf"
+        return {"type": kind, "spaces": [space_to_json(each) for each in space.spaces]}
+    if isinstance(space, spaces.Sequence):
+        fields = {"space": space_to_json(space.feature_space), "stack": space.stack}
+        return {"type": "Sequence", **fields}
+    if isinstance(space, spaces.Graph):
+        edges = None if space.edge_space is None else space_to_json(space.edge_space)
+        return {"type": "Graph", "node_space": space_to_json(space.node_space), "edge_space": edges}
+    name = space.name if isinstance(space, CustomSpace) else type(space).__name__
+    return {"type": "Custom", "name": name}
+
+
+def _bound(bound: np.ndarray) -> Any:
+    """One number if all are equal, as for images. Infinities are text, since JSON has none."""
+    flat = bound.ravel()
+    uniform = flat.size and (flat == flat[0]).all()
+    numbers = (flat[:1] if uniform else flat).tolist()
+    numbers = [str(number) if abs(number) == np.inf else number for number in numbers]
+    return numbers[0] if uniform else numbers
+
+
+def space_from_json(json: dict[str, Any]) -> spaces.Space:
+    match json["type"]:
+        case "Box":
+            shape, dtype = tuple(json["shape"]), json["dtype"]
+            low, high = (np.array(json[side], dtype) for side in ("low", "high"))
+            low, high = (
+                side.reshape(shape) if side.ndim else np.full(shape, side) for side in (low, high)
+            )
+            return spaces.Box(low, high, shape, dtype)
+        case "Discrete":
+            discrete = spaces.Discrete(json["n"], start=json["start"])
+            discrete.dtype = np.dtype(json["dtype"])  # Gymnasium 1.0 has no argument for it
+            return discrete
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(json["nvec"], dtype=json["dtype"], start=json["start"])
+        case "MultiBinary":
+            return spaces.MultiBinary(json["n"])
+        case "Text":
+            return spaces.Text(
+                json["max_length"], min_length=json["min_length"], charset=json["charset"]
+            )
+        case "Dict":
+            pairs = [(from_plain(key), space_from_json(each)) for key, each in json["spaces"]]
+            return spaces.Dict(pairs)
+        case "Tuple":
+            return spaces.Tuple(map(space_from_json, json["spaces"]))
+        case "OneOf":
+            return spaces.OneOf(map(space_from_json, json["spaces"]))
+        case "Sequence":
+            return spaces.Sequence(space_from_json(json["space"]), stack=json["stack"])
+        case "Graph":
+            edges: Any = json["edge_space"] and space_from_json(json["edge_space"])
+            nodes: Any = space_from_json(json["node_space"])
+            return spaces.Graph(nodes, edges)
+    return CustomSpace(json["name"])
