@@ -12,10 +12,14 @@ from rlrec.base.version import __version__
 if TYPE_CHECKING:
     from rlrec.datasets.dataset import Dataset, open
     from rlrec.datasets.episode import Episode, Step
+    from rlrec.exporters.export import export
     from rlrec.filters.filter import Filter
+    from rlrec.importers.import_dataset import import_dataset
     from rlrec.jobs.collect import collect
     from rlrec.jobs.inspect import inspect
+    from rlrec.jobs.recipe_file import read_recipe, recipe_of
     from rlrec.policies.script import Decision
+    from rlrec.recording.recorder import Recorder
 
 # Loaded on first use, so that `rlrec --help` waits for no heavy package.
 _HOMES = {
@@ -23,8 +27,13 @@ _HOMES = {
     "Decision": "policies.script",
     "Episode": "datasets.episode",
     "Filter": "filters.filter",
+    "Recorder": "recording.recorder",
+    "read_recipe": "jobs.recipe_file",
+    "recipe_of": "jobs.recipe_file",
     "Step": "datasets.episode",
     "collect": "jobs.collect",
+    "export": "exporters.export",
+    "import_dataset": "importers.import_dataset",
     "inspect": "jobs.inspect",
     "open": "datasets.dataset",
 }
@@ -35,14 +44,19 @@ __all__ = [
     "Decision",
     "Episode",
     "Filter",
+    "Recorder",
     "RlrecError",
     "RlrecWarning",
     "Step",
     "UsageError",
     "__version__",
     "collect",
+    "export",
+    "import_dataset",
     "inspect",
     "open",
+    "read_recipe",
+    "recipe_of",
 ]
 
 

@@ -46,6 +46,8 @@ def from_plain(plain: Any) -> Any:
             return [from_plain(member) for member in plain]
         case {"%float": text}:
             return float(text)
+        case {"%none": _}:
+            return None
         case {"%tuple": members}:
             return tuple(from_plain(members))
         case {"%array": [members, dtype]}:

@@ -76,28 +76,43 @@ def _several(name: str, key: str, metavar: str, help: str) -> Any:
 @_value("--shard", "I/N", str, "Record part I of N, counted from 0.")
 @_value("--ray", "ADDRESS", str, "Record on a Ray cluster. 'local' starts one.")
 @_flag("--vector", "Use the environment's own batched simulator.")
+@click.option(
+    "--autoreset-mode",
+    type=click.Choice(["next-step", "same-step", "disabled"]),
+    help="For a simulator that does not declare it.",
+)
 @command(written)
 def collect(progress: Progress, **options: Any) -> Result:
     """Record a policy in an environment.
 
     ENV is a registered id, module:id, or file.py:name for a class or factory.
     """
+    from rlrec.jobs.recipe_file import parse_weights
+
     source_of = click.get_current_context().get_parameter_source
     given = {k: v for k, v in options.items() if source_of(k) is not ParameterSource.DEFAULT}
     for name in given.keys() & _PAIRS:
         given[name] = parse_pairs(given[name], _PAIRS[name])
     if "weights" in given:
-        given["weights"] = _numbers(given["weights"])
+        given["weights"] = parse_weights(given["weights"])
     if given.get("workers", "").isdecimal():
         given["workers"] = int(given["workers"])
+    if "config" in given:
+        given = _overridden(rlrec.read_recipe(given.pop("config")), given)
     for name, usage in (("env", "an environment, as in CartPole-v1"), ("output", "-o OUT")):
         if name not in given:
             raise UsageError(f"Give {usage}. `rlrec collect --help` lists the options.")
     return rlrec.inspect(rlrec.collect(**given, progress=progress))
 
 
-def _numbers(text: str) -> list[float]:
-    try:
-        return [float(part) for part in text.split(",")]
-    except ValueError:
-        raise UsageError(f"--weights is numbers with commas between, not {text!r}.") from None
+def _overridden(recipe: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """A flag replaces the recipe's setting, and a K=V flag its one key."""
+    if flags.keys() & {"episodes", "steps"}:
+        flags = {"episodes": None, "steps": None} | flags
+    if "policy" in flags:
+        flags = {"weights": None, "vecnormalize": None} | flags
+    return (
+        recipe
+        | flags
+        | {name: recipe.get(name, {}) | flags[name] for name in flags.keys() & _PAIRS}
+    )

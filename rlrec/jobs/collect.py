@@ -16,18 +16,15 @@ from rlrec.datasets.ledger import Ledger
 from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.output import Output
 from rlrec.envs.settings import EnvSettings
+from rlrec.envs.vector import default_num_envs
 from rlrec.policies.policy import Behaviour
-from rlrec.recording.guards import Notices
 from rlrec.recording.plan import Plan
 from rlrec.recording.recipe import Recipe
 from rlrec.recording.resume import find_earlier_run
-from rlrec.recording.rig import Rig
-from rlrec.recording.run import assemble, record, skip
+from rlrec.recording.run import assemble, build_rig, record, skip
 from rlrec.recording.scale import Scale, parse_shard, shard_range
 from rlrec.recording.seeds import MAX_EPISODES, globals_restored
 from rlrec.stores.kinds import PathLike, choose_compression
-
-DEFAULT_VECTOR_ENVS = 64
 
 
 def collect(
@@ -68,6 +65,7 @@ def collect(
     shard: str | tuple[int, int] | None = None,
     ray: str | None = None,
     vector: bool = False,
+    autoreset_mode: str | None = None,
     progress: Progress = silent,
 ) -> Dataset:
     """Record `episodes` episodes, or exactly `steps` steps, to `output`.
@@ -83,6 +81,8 @@ def collect(
             "--vector runs one simulator, whose episodes cannot be split or skipped. Drop "
             "--workers, --ray, --shard, --episode-timeout and --max-failures, and vary --seed."
         )
+    if autoreset_mode and not vector:
+        raise UsageError("--autoreset-mode describes a batched simulator. Add --vector.")
     recipe = Recipe(
         EnvSettings(
             env,
@@ -109,13 +109,14 @@ def collect(
         as_tuple(filters),
         infos,
         whole_number(seed, "--seed", 0, 2**64 - 1),
-        (num_envs or DEFAULT_VECTOR_ENVS) if vector else None,
+        (num_envs or default_num_envs(env)) if vector else None,
+        autoreset_mode,
     )
     target = Output(output, overwrite, resume=resume)
     default_compression = choose_compression(target.name, compression)
 
     with target, globals_restored():
-        with _build(recipe) as rig:
+        with build_rig(recipe) as rig:
             plain_meta = to_plain(dict(meta or {}))
             manifest = Manifest(
                 rig.spaces(), rig.sources(), plain_meta, run, compression=compression
@@ -134,17 +135,9 @@ def collect(
                     return Dataset(load(output))
                 target.work.run.write(manifest.to_text().encode(), target.scratch)
                 if not plan.done:
-                    record(plan, rig, journal, scale, target.scratch)
+                    record(plan, rig, journal, scale, target, manifest)
         assemble(target, manifest, plan, scale.processes, progress)
     return Dataset(load(output))
-
-
-def _build(recipe: Recipe) -> Rig:
-    if recipe.vector:
-        from rlrec.recording.vector import VectorRig
-
-        return VectorRig(recipe, Notices())
-    return Rig(recipe, Notices())
 
 
 def _extent(episodes: int | None, steps: int | None, shard: Any) -> dict[str, Any]:

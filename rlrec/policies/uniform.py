@@ -21,9 +21,10 @@ class RandomPolicy(Policy):
 
     def __init__(self, task: Task) -> None:
         self._space = copy.deepcopy(task.action_space)
-        self._draw_block = _block_sampler(self._space)
+        self._draw = _array_sampler(self._space)
+        self.draws_arrays = self._draw is not None
         log_prob = uniform_log_prob(self._space)
-        self._outputs = NO_OUTPUTS if log_prob is None else {"log_probs": log_prob}
+        self.outputs = NO_OUTPUTS if log_prob is None else {"log_probs": log_prob}
 
     def start(self, turn: Turn) -> None:
         turn.state = self._unmasked(turn.rng)
@@ -42,7 +43,19 @@ class RandomPolicy(Policy):
 
     def _unmasked(self, rng: np.random.Generator) -> Iterator[tuple[Any, Outputs]]:
         while True:
-            yield from zip(self._draw_block(rng), repeat(self._outputs))
+            yield from zip(self._draw_block(rng), repeat(self.outputs))
+
+    def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """`count` actions as one array, if `draws_arrays`."""
+        assert self._draw is not None
+        return self._draw(rng, count)
+
+    def _draw_block(self, rng: np.random.Generator) -> Any:
+        if self._draw is None:
+            self._space.seed(int(rng.integers(2**31)))
+            return [self._space.sample() for _ in range(BLOCK // 4)]
+        block = self._draw(rng, BLOCK)
+        return block.tolist() if block.ndim == 1 else block
 
     def _masked(self, mask: Any, rng: np.random.Generator) -> tuple[Any, Outputs]:
         space = self._space
@@ -80,27 +93,23 @@ def _choose(mask: Any, count: int, rng: np.random.Generator) -> tuple[int, float
     return int(allowed[int(rng.random() * len(allowed))]), -math.log(len(allowed))
 
 
-def _block_sampler(space: spaces.Space) -> Callable[[np.random.Generator], Any]:
-    """A function that draws a sequence of actions."""
+def _array_sampler(space: spaces.Space) -> Callable[[np.random.Generator, int], np.ndarray] | None:
+    """A fast way to draw many actions, for the two common kinds of space."""
     if type(space) is spaces.Discrete and space.n < 2**32:
-        count, start = float(space.n), int(space.start)
+        choices, start = float(space.n), int(space.start)
         if start == 0:
-            return lambda rng: (rng.random(BLOCK) * count).astype(np.int64).tolist()
-        return lambda rng: ((rng.random(BLOCK) * count).astype(np.int64) + start).tolist()
+            return lambda rng, count: (rng.random(count) * choices).astype(np.int64)
+        return lambda rng, count: (rng.random(count) * choices).astype(np.int64) + start
     if type(space) is spaces.Box and space.dtype.kind == "f" and space.is_bounded() and space.shape:
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
 
-        def draw_box(rng: np.random.Generator) -> np.ndarray:
-            share = rng.random((BLOCK, *low.shape))
-            return np.clip(low * (1 - share) + high * share, low, high).astype(space.dtype)
+        def draw_box(rng: np.random.Generator, count: int) -> np.ndarray:
+            share = rng.random((count, *low.shape))
+            actions = low * (1 - share) + high * share
+            return np.minimum(np.maximum(actions, low), high).astype(space.dtype)
 
         return draw_box
-
-    def draw_any(rng: np.random.Generator) -> list[Any]:
-        space.seed(int(rng.integers(2**31)))
-        return [space.sample() for _ in range(BLOCK // 4)]
-
-    return draw_any
+    return None
 
 
 def uniform_log_prob(space: spaces.Space) -> float | None:

@@ -8,7 +8,7 @@ import gymnasium
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.recording.seeds import seed_globals
 from rlrec.values.anomalies import AnomalyFinder
-from rlrec.values.columns import Block
+from rlrec.values.columns import ACTIONS, Block
 from rlrec.values.infos import Notify
 from rlrec.values.numbers import BadValue, show
 from rlrec.values.snapshot import snapshot
@@ -95,3 +95,16 @@ class BoundsGuard:
                 f"{where(path, row)}: {path} {problem}. Such values are recorded as they are, and "
                 "`rlrec inspect` counts them. --strict makes them an error.",
             )
+
+
+class Refusal(RlrecError):
+    """A value that cannot be stored."""
+
+
+def refusal(where: str, bad: BadValue) -> Refusal:
+    culprit = "policy" if bad.path.startswith(ACTIONS) else "environment"
+    return Refusal(f"{where}: {bad}. Mend the {culprit}, or the space that it declares.")
+
+
+def place_in_run(number: int, seed: int | None, step: int) -> str:
+    return f"Episode {number}{'' if seed is None else f' (seed {seed})'}, step {step}"

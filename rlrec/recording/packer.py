@@ -4,16 +4,13 @@ import bisect
 import functools
 import itertools
 import operator
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError
-from rlrec.base.ticker import Ticker
-from rlrec.recording.guards import BoundsGuard
+from rlrec.recording.clerk import Clerk
+from rlrec.recording.guards import BoundsGuard, Refusal, place_in_run, refusal
 from rlrec.recording.segmenter import Segmenter
 from rlrec.values import columns
 from rlrec.values.anomalies import AnomalyFinder
@@ -24,7 +21,6 @@ from rlrec.values.packing import pack_rows
 
 FIELDS = 5
 """A step is kept as its observation, action, reward, info and outputs, in one flat list."""
-FLUSH_SECONDS = 1.5
 _STRETCH_BYTES = 1 << 21
 _FIRST_STRETCH_ROWS, _MAX_STRETCH_ROWS = 16, 2048
 _STRETCHES_PER_BATCH = 4
@@ -47,11 +43,7 @@ class Log(NamedTuple):
 
 
 class Packer:
-    """Takes logs from the step loop, and passes each finished episode on within `FLUSH_SECONDS`.
-
-    The work is done in a thread of its own while the loop waits. So a signal, which Python raises
-    in the main thread, never leaves it half done.
-    """
+    """Takes logs from the step loop, and soon passes each finished episode to the segmenter."""
 
     def __init__(
         self,
@@ -69,21 +61,14 @@ class Packer:
         """How many steps an episode may keep before it hands them over. It follows their size."""
         self._finished: list[Log] = []
         self._waiting_rows = 0
-        self._flushed_at = time.monotonic()
-        self._thread = ThreadPoolExecutor(1)
-        self._ticker = Ticker(FLUSH_SECONDS / 3, self._flush_if_late)
+        self._clerk = Clerk(self._flush)
+        self._run = self._clerk.run
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._ticker.stop()
-        with self._thread:
-            try:
-                self.flush()
-            except Exception:
-                if error is None:
-                    raise
+        self._clerk.close(error)
 
     def add(self, log: Log) -> None:
         """Take a finished episode."""
@@ -92,7 +77,10 @@ class Packer:
             return
         self._finished.append(log)
         self._waiting_rows += len(log.steps) // FIELDS
-        if self._waiting_rows >= self.stretch_rows * _STRETCHES_PER_BATCH or self._ticker.error:
+        if (
+            self._waiting_rows >= self.stretch_rows * _STRETCHES_PER_BATCH
+            or self._clerk.ticker.error
+        ):
             self.flush()
 
     def hold(self, log: Log) -> None:
@@ -121,35 +109,26 @@ class Packer:
                 if rows:
                     pack_rows(space, rows, root, self._notify)
         except BadValue as bad:
-            raise _refusal(_Locator([log])(columns.FINAL_OBSERVATIONS, 0), bad) from None
+            raise refusal(_Locator([log])(columns.FINAL_OBSERVATIONS, 0), bad) from None
 
     def flush(self) -> None:
         self._waiting_rows = 0
-        self._run(self._flush)
-
-    def _run(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._thread.submit(function, *arguments).result()
-        self._ticker.check()
-
-    def _flush_if_late(self) -> None:
-        if time.monotonic() - self._flushed_at > FLUSH_SECONDS * 2 / 3:
-            self._thread.submit(self._flush).result()
+        self._clerk.flush()
 
     def _flush(self) -> None:
-        self._flushed_at = time.monotonic()
         logs = self._finished[:]
         del self._finished[: len(logs)]  # the loop may be adding more
         logs.sort(key=operator.itemgetter(0))
         try:
             self._pass_on(logs)
-        except _Refusal:
+        except Refusal:
             # One at a time, to keep the good episodes and to name the first bad one.
             refusals = []
             for log in logs:
                 try:
                     self._pass_on([log])
-                except _Refusal as refusal:
-                    refusals.append(refusal)
+                except Refusal as refused:
+                    refusals.append(refused)
             if refusals:
                 raise refusals[0] from None
 
@@ -170,7 +149,7 @@ class Packer:
             episodes = self._pack_episodes(logs) if ended else {}
             self._bounds.check(steps | episodes, where)
         except BadValue as bad:
-            raise _refusal(where(bad.path, bad.row), bad) from None
+            raise refusal(where(bad.path, bad.row), bad) from None
         size = sum(column.type().row_bytes for column in steps.values())
         self.stretch_rows = max(1, min(_STRETCH_BYTES // size, _MAX_STRETCH_ROWS))
         return steps, episodes
@@ -197,16 +176,19 @@ class Packer:
     def _pack_episodes(self, logs: Sequence[Log]) -> Block:
         _, seeds, sources, reset_infos, steps, handed_over, finals, *_, unfinished = zip(*logs)
         lengths = np.array(list(map(len, steps))) // FIELDS + handed_over
-        seeded = np.array([seed is not None for seed in seeds]) if None in seeds else None
-        seeds = seeds if seeded is None else tuple(seed or 0 for seed in seeds)
         return {
             columns.LENGTHS: Column(lengths),
-            columns.SEEDS: Column(np.array(seeds, np.int64), seeded),
+            columns.SEEDS: pack_seeds(seeds),
             **pack_rows(self._observation_space, finals, columns.FINAL_OBSERVATIONS, self._notify),
             **pack_dicts(reset_infos, columns.RESET_INFOS, self._notify),
             columns.UNFINISHED: Column(np.array(unfinished, bool)),
             columns.SOURCES: Column(np.array(sources, np.int32)),
         }
+
+
+def pack_seeds(seeds: Sequence[int | None]) -> Column:
+    mask = np.array([seed is not None for seed in seeds]) if None in seeds else None
+    return Column(np.array([seed or 0 for seed in seeds], np.int64), mask)
 
 
 def pack_outputs(outputs: Sequence[Any], notify: Notify) -> Block:
@@ -232,16 +214,3 @@ class _Locator:
         log = self._logs[index]
         rest = 0 if is_episode_path(path) else self.ends[index] - row
         return place_in_run(log.number, log.seed, log.handed_over + len(log.steps) // FIELDS - rest)
-
-
-def place_in_run(number: int, seed: int | None, step: int) -> str:
-    return f"Episode {number}{'' if seed is None else f' (seed {seed})'}, step {step}"
-
-
-class _Refusal(RlrecError):
-    """A value that cannot be stored."""
-
-
-def _refusal(where: str, bad: BadValue) -> RlrecError:
-    culprit = "policy" if bad.path.startswith(columns.ACTIONS) else "environment"
-    return _Refusal(f"{where}: {bad}. Mend the {culprit}, or the space that it declares.")

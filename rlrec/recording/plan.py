@@ -60,12 +60,12 @@ class Plan:
         progress: Progress,
     ) -> None:
         self._first = ledger.first
-        self._stop = MAX_EPISODES if episodes is None else ledger.first + episodes
+        self.stop = MAX_EPISODES if episodes is None else ledger.first + episodes
         self._budget = steps or NO_LIMIT
         self._max_failures, self._on_skip, self._progress = max_failures, on_skip, progress
         self._reported_at = -math.inf
 
-        count = min(ledger.unbroken(steps), self._stop - self._first, *ledger.unfinished)
+        count = min(ledger.unbroken(steps), self.stop - self._first, *ledger.unfinished)
         self.settled = self._first + count
         """The number of the first episode that is not yet part of the result."""
         self.steps = int(ledger.lengths[:count].sum())
@@ -87,11 +87,15 @@ class Plan:
         self._settle()
 
     @property
+    def steps_left(self) -> int:
+        return self._budget - self.steps
+
+    @property
     def unassigned(self) -> int:
         """About how many episodes are still to be handed out."""
         if self._budget == NO_LIMIT or not self.steps:
-            return self._stop - self._next + len(self._again)
-        left = self._budget - self.steps - self._steps_ahead
+            return self.stop - self._next + len(self._again)
+        left = self.steps_left - self._steps_ahead
         return math.ceil(left * (self.settled - self._first) / self.steps) - self._running
 
     def take(self) -> Assignment | None:
@@ -105,11 +109,11 @@ class Plan:
             while number in self._results:
                 number += 1
             enough = self._running and self._budget != NO_LIMIT
-            if number >= self._stop or (enough and (not self.steps or self.unassigned <= 0)):
+            if number >= self.stop or (enough and (not self.steps or self.unassigned <= 0)):
                 return None
             self._next = number + 1
         self._running += 1
-        return Assignment(number, self._budget - self.steps)
+        return Assignment(number, self.steps_left)
 
     def finished(self, number: int, steps: int, unfinished: bool) -> None:
         self._enter(number, steps, unfinished, None)
@@ -124,7 +128,7 @@ class Plan:
         self._settle()
 
     def _settle(self) -> None:
-        while (left := self._budget - self.steps) and self.settled < self._stop:
+        while (left := self._budget - self.steps) and self.settled < self.stop:
             if self.settled not in self._results:
                 break
             steps, unfinished, failure = self._results.pop(self.settled)
@@ -156,7 +160,7 @@ class Plan:
     def _report(self) -> None:
         self._reported_at = time.monotonic()
         if self._budget == NO_LIMIT:
-            total = self._stop - self._first
+            total = self.stop - self._first
             done = self.settled - self._first + len(self._results)
             self._progress("episodes", min(done, total), total)
         else:

@@ -22,6 +22,7 @@ class Recipe:
     seed: int = 0
     vector: int | None = None
     """How many environments a batched simulator runs, which there decides the data."""
+    autoreset_mode: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         """As `collect` names them. Defaults are left out, so that new ones change nothing."""

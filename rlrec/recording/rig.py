@@ -1,5 +1,6 @@
 """A recipe, built: environments, a policy and filters that are ready to run."""
 
+import functools
 import platform
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -83,7 +84,14 @@ class Rig:
             given or self.task.max_episode_steps or (spec and spec.max_episode_steps) or SAFETY_CAP
         )
 
-    @property
+    def notify_of_safety_cap(self, number: int) -> None:
+        self.notify(
+            "safety cap",
+            f"Episode {number} was cut at the safety cap of {SAFETY_CAP:,} steps. "
+            "Set another with --max-episode-steps, where 0 lifts it.",
+        )
+
+    @functools.cached_property
     def self_contained(self) -> bool:
         """Whether nothing in the run can draw from the global generators."""
         settings = self.recipe.environment
@@ -97,7 +105,8 @@ class Rig:
         return asked or (self.policy.batch_size if safe else 1)
 
     def new_env(self) -> GuardedEnv:
-        env, self._unguarded = self._unguarded or self._make_env(), None
+        env = self._make_env() if self._unguarded is None else self._unguarded
+        self._unguarded = None
         options = dict(self.recipe.environment.reset_options)
         self._guarded.append(GuardedEnv(env, options, seeds_globals=not self.self_contained))
         return self._guarded[-1]

@@ -50,7 +50,7 @@ class Slot(Turn):
 class Rollout:
     def __init__(self, rig: Rig, packer: Packer, num_envs: int | None) -> None:
         self._rig, self._packer, self._policy = rig, packer, rig.policy
-        self._size = rig.batch_size(num_envs)
+        self.size = rig.batch_size(num_envs)
         self._cap = rig.cap or NO_LIMIT
         self._seeds = Seeds(rig.recipe.seed)
         self._keeps_infos, self._state_only = rig.recipe.infos, rig.recipe.environment.pixels
@@ -61,7 +61,7 @@ class Rollout:
         self._sample: Sample | None = None
         # ALE is known to repeat, and one more of its seeded resets takes long.
         self._probe_at = NO_LIMIT if is_atari(rig.env) else time.monotonic() + PROBE_AFTER_SECONDS
-        self._watches_globals = self._size > 1 and not rig.self_contained
+        self._watches_globals = self.size > 1 and not rig.self_contained
         self._globals: Any = None
 
     def run(self, agenda: Agenda) -> None:
@@ -114,11 +114,7 @@ class Rollout:
             self._sample = Sample.of(slot.seed, slot.steps, slot.kept)
         if slot.step == self._cap:
             if self._cap == SAFETY_CAP and not (terminated or truncated):
-                self._rig.notify(
-                    "safety cap",
-                    f"Episode {slot.number} was cut at the safety cap of {SAFETY_CAP:,} steps. "
-                    "Set another with --max-episode-steps, where 0 lifts it.",
-                )
+                self._rig.notify_of_safety_cap(slot.number)
             truncated = True
         cut = slot.step == slot.limit and not (terminated or truncated)
         if not (terminated or truncated or cut):
@@ -143,7 +139,7 @@ class Rollout:
                     self._start(agenda, self._alone.pop())
                 if self._active:
                     return True
-            elif len(self._active) < self._size and (assignment := agenda.take()):
+            elif len(self._active) < self.size and (assignment := agenda.take()):
                 self._start(agenda, assignment)
             else:
                 return bool(self._active)

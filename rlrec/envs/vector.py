@@ -1,0 +1,112 @@
+"""Batched simulators: making one, and reading what it returns."""
+
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.loading import load_object, name_of, split_arguments
+from rlrec.envs.lookup import find_env
+from rlrec.envs.make import explain_failure
+from rlrec.envs.settings import EnvSettings
+
+NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES = ("next-step", "same-step", "disabled")
+
+
+def _is_gymnasiums(found: Any) -> bool:
+    return str(getattr(found, "vector_entry_point", "")).startswith("gymnasium.")
+
+
+def default_num_envs(env: Any) -> int:
+    """Gymnasium's own simulators are a few NumPy calls, whatever their width."""
+    return 1024 if _is_gymnasiums(find_env(env)) else 16
+
+
+def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
+    if settings.preset or settings.pixels or settings.sim_state or settings.action_repeat > 1:
+        raise UsageError(
+            "--preset, --pixels, --sim-state and --action-repeat wrap single environments. "
+            "With --vector, use the simulator's own settings through --env-arg."
+        )
+    name, found = name_of(settings.env), find_env(settings.env)
+    arguments = copy.deepcopy(dict(settings.env_args))
+    if isinstance(found, EnvSpec) and not found.vector_entry_point:
+        raise RlrecError(f"{name} has no batched simulator. Drop --vector, and use --workers.")
+    if _is_gymnasiums(found) and settings.max_episode_steps is not None:
+        arguments["max_episode_steps"] = settings.max_episode_steps or 2**31 - 1
+    try:
+        if isinstance(found, EnvSpec):
+            env = gymnasium.make_vec(found, count, "vector_entry_point", **arguments)
+        else:
+            seeded = {"seed": seed} if "seed" in inspect.signature(found).parameters else {}
+            env = found(num_envs=count, **(seeded | arguments))
+        for wrapper in settings.wrappers:
+            spec, keywords = split_arguments(wrapper) if isinstance(wrapper, str) else (None, {})
+            env = (load_object(spec) if spec else wrapper)(env, **keywords)
+    except RlrecError:
+        raise
+    except Exception as error:
+        raise explain_failure(name, found, error) from error
+    return env
+
+
+def lanes_and_spaces(env: Any) -> tuple[int, Any, Any]:
+    """How many environments there are, and the spaces of one."""
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return env.num_envs, env.single_observation_space, env.single_action_space
+    if hasattr(env, "__len__"):  # EnvPool
+        return len(env), env.observation_space, env.action_space
+    raise RlrecError(f"--vector needs a vector environment, not a {type(env).__name__}.")
+
+
+def autoreset_mode(env: Any, given: str | None) -> str:
+    if given not in (None, *AUTORESET_MODES):
+        raise UsageError(
+            f"The autoreset mode is one of {', '.join(AUTORESET_MODES)}, not {given!r}."
+        )
+    inner = getattr(env, "unwrapped", env)
+    # The attribute first: Gymnasium's metadata dict can be shared between vector environments.
+    mode = getattr(inner, "autoreset_mode", None) or getattr(env, "metadata", {}).get(
+        "autoreset_mode"
+    )
+    by_name = {each.replace("-", ""): each for each in AUTORESET_MODES}
+    declared = by_name.get(str(getattr(mode, "value", mode)).lower())
+    if not hasattr(gymnasium.vector, "AutoresetMode") and type(inner).__module__.startswith(
+        "gymnasium."
+    ):
+        declared = NEXT_STEP  # Gymnasium 1.0 has no other
+    if given and declared and given != declared:
+        raise UsageError(f"The environment declares the autoreset mode {declared}, not {given}.")
+    if chosen := given or declared:
+        return chosen
+    raise UsageError(
+        "The vector environment does not declare its autoreset mode. Say which of "
+        f"{', '.join(AUTORESET_MODES)} it is with --autoreset-mode (in Python, autoreset_mode=)."
+    )
+
+
+def split_infos(infos: Any, lanes: Sequence[int], count: int) -> list[dict[Any, Any]]:
+    """Some lanes' own infos, from a dict of arrays with its `_key` masks or a list of dicts."""
+    if not isinstance(infos, Mapping):
+        return [infos[lane] or {} for lane in lanes]
+    rows: list[dict[Any, Any]] = [{} for _ in lanes]
+    for key, values in infos.items():
+        if isinstance(key, str) and key.startswith("_") and key[1:] in infos:
+            continue
+        members: list[Any]
+        if isinstance(values, Mapping):
+            members = split_infos(values, lanes, count)
+        elif isinstance(values, np.ndarray | list | tuple) and np.iterable(values):
+            members = [values[lane] if len(values) == count else values for lane in lanes]
+        else:
+            members = [values] * len(lanes)
+        present = infos.get(f"_{key}")
+        for row, lane, member in zip(rows, lanes, members):
+            if present is None or present[lane]:
+                row[key] = member
+    return rows

@@ -1,0 +1,134 @@
+"""Workers on Ray. Each actor starts the same process as a local run does, and relays for it."""
+
+import contextlib
+import io
+import logging
+import os
+import queue
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cloudpickle
+
+from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.optional import require
+from rlrec.base.version import __version__
+from rlrec.datasets.segment import Segment
+from rlrec.recording.plan import Assignment
+from rlrec.recording.process import Event, Worker, WorkerProcess
+from rlrec.recording.scale import usable_cpus
+from rlrec.recording.shipping import Parcel, pack
+from rlrec.recording.worker import Job
+
+_POLL_SECONDS = 0.2
+
+
+class Relay:
+    """Lives on a node of the cluster."""
+
+    def __init__(self, version: str, parcel: Parcel, pickled_job: bytes) -> None:
+        if version != __version__:
+            raise RlrecError(f"A node has rlrec {__version__}. Install {version} on all of them.")
+        self._root = root = tempfile.mkdtemp(prefix="rlrec-")
+        job: Job = cloudpickle.loads(pickled_job)
+        job = job._replace(recipe=parcel.unpack(root, job.recipe), scratch=root)
+        path = [root + folder for folder in parcel.import_folders] + sys.path
+        self._worker = WorkerProcess(job, root + parcel.working_folder, path)
+        self._events: queue.Queue[Event] = queue.Queue(maxsize=16)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        for event in self._worker.events():
+            if event[0] == "segment":
+                with event[1].payload as payload:
+                    payload.seek(0)
+                    event = ("segment", event[1].header, payload.read())
+            elif event[0] == "died":
+                shutil.rmtree(self._root, ignore_errors=True)
+            self._events.put(event)
+
+    def exchange(self, order: list[Assignment] | str | None) -> Event | None:
+        """Pass on a unit or "stop", and wait a moment for the worker's next event."""
+        if isinstance(order, list):
+            self._worker.assign(order)
+        elif order:
+            self._worker.stop()
+        with contextlib.suppress(queue.Empty):
+            return self._events.get(timeout=_POLL_SECONDS)
+        return None
+
+
+class RayWorker:
+    def __init__(self, ray: Any, actor: Any) -> None:
+        self._ray, self._actor = ray, actor
+        self._orders: queue.SimpleQueue[list[Assignment] | str] = queue.SimpleQueue()
+        self._placed = False
+
+    def events(self) -> Iterator[Event]:
+        idle = False
+        try:
+            while True:
+                order = self._orders.get() if idle or not self._orders.empty() else None
+                event = self._ray.get(self._actor.exchange.remote(order))
+                self._placed, idle = True, bool(event) and event[0] in ("ready", "idle")
+                if event and event[0] == "segment":
+                    yield "segment", Segment(event[1], io.BytesIO(event[2]))
+                elif event:
+                    yield event
+                    if event[0] == "died":
+                        return
+        except self._ray.exceptions.RayError as error:
+            if getattr(error, "actor_init_failed", False):
+                reason = str(error).strip().splitlines()[-1]
+                raise RlrecError(f"A Ray node could not start a worker: {reason}") from error
+            yield "died", None
+        finally:
+            self.kill()
+
+    def assign(self, unit: list[Assignment]) -> None:
+        self._orders.put(unit)
+
+    def stop(self) -> None:
+        self._orders.put("stop")
+        if not self._placed:  # it is still waiting for a free core
+            self.kill()
+
+    def kill(self) -> None:
+        if self._ray.is_initialized():
+            self._ray.kill(self._actor)
+
+
+@contextlib.contextmanager
+def ray_workers(job: Job) -> Iterator[tuple[Callable[[], Worker], int]]:
+    """A function that starts a worker on the cluster, and how many cores the cluster has."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    ray = require("ray", "--ray")
+    parcel, recipe = pack(job.recipe)
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            _connect(ray, job.scale.ray or "")
+            stack.callback(ray.shutdown)
+        # Spread out, so that losing one node does not stop every worker.
+        relay = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Relay)
+        arguments = __version__, ray.put(parcel), cloudpickle.dumps(job._replace(recipe=recipe))
+        cores = max(1, int(ray.cluster_resources().get("CPU", 1)))
+        yield lambda: RayWorker(ray, relay.remote(*arguments)), cores
+
+
+def _connect(ray: Any, address: str) -> None:
+    own = {"include_dashboard": False, "num_cpus": usable_cpus()} if address == "local" else {}
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(address, logging_level=logging.ERROR, **own)
+    except Exception as error:
+        raise RlrecError(
+            f"Cannot reach Ray at {address}: {describe_error(error)} "
+            "Give the head's HOST:PORT, or use --ray local."
+        ) from error
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)  # Ray puts in its own, which exits at once
