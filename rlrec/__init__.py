@@ -16,10 +16,16 @@ if TYPE_CHECKING:
     from rlrec.filters.filter import Filter
     from rlrec.importers.import_dataset import import_dataset
     from rlrec.jobs.collect import collect
+    from rlrec.jobs.concat import concat
     from rlrec.jobs.inspect import inspect
+    from rlrec.jobs.pad.job import pad
     from rlrec.jobs.recipe_file import read_recipe, recipe_of
+    from rlrec.jobs.select import select
+    from rlrec.jobs.verify.job import verify
     from rlrec.policies.script import Decision
     from rlrec.recording.recorder import Recorder
+    from rlrec.values.padding import pad_to_length
+    from rlrec.values.returns import discounted_sums
 
 # Loaded on first use, so that `rlrec --help` waits for no heavy package.
 _HOMES = {
@@ -36,6 +42,12 @@ _HOMES = {
     "import_dataset": "importers.import_dataset",
     "inspect": "jobs.inspect",
     "open": "datasets.dataset",
+    "concat": "jobs.concat",
+    "discounted_sums": "values.returns",
+    "pad": "jobs.pad.job",
+    "pad_to_length": "values.padding",
+    "select": "jobs.select",
+    "verify": "jobs.verify.job",
 }
 
 __all__ = [
@@ -51,12 +63,18 @@ __all__ = [
     "UsageError",
     "__version__",
     "collect",
+    "concat",
+    "discounted_sums",
     "export",
     "import_dataset",
     "inspect",
     "open",
+    "pad",
+    "pad_to_length",
     "read_recipe",
     "recipe_of",
+    "select",
+    "verify",
 ]
 
 

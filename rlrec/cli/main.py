@@ -6,9 +6,18 @@ import sys
 import click
 
 from rlrec.base.version import __version__
-from rlrec.cli import collect, inspect
+from rlrec.cli import collect, concat, export, import_, inspect, pad, select, verify
 
-COMMANDS = [collect.collect, inspect.inspect]
+COMMANDS = [
+    collect.collect,
+    export.export,
+    import_.import_,
+    inspect.inspect,
+    concat.concat,
+    select.select,
+    pad.pad,
+    verify.verify,
+]
 
 
 @click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,0 +1,56 @@
+"""D4RL's flat HDF5 file."""
+
+import numpy as np
+
+from rlrec.base.keys import stored_names
+from rlrec.datasets.manifest import mask_name
+from rlrec.datasets.survey import survey
+from rlrec.exporters import fit
+from rlrec.exporters.endings import lacks_final, settle_endings
+from rlrec.exporters.job import Job
+from rlrec.exporters.transitions import transition_schema, transitions
+from rlrec.jobs.exchange import NEXT_OBSERVATIONS, PROVENANCE, provenance
+from rlrec.stores.filler import Filler
+from rlrec.stores.hdf5 import Hdf5Writer
+from rlrec.stores.store import ArraySpec
+from rlrec.values.columns import JSON, TERMINATEDS, TRUNCATEDS, Column
+from rlrec.values.schema import presence, step_paths
+
+_FLAGS = {TERMINATEDS: "terminals", TRUNCATEDS: "timeouts"}
+
+
+def write(job: Job) -> None:
+    fit.need_one_observation(job)
+    fit.need_one_action(job)
+    fit.need_scalar_rewards(job)
+    has_finals = not lacks_final(job.view).all()
+    if has_finals:
+        settle_endings(job)
+    else:  # as in D4RL's older files, which its readers know
+        job.notes.append("No episode has its final observation, so next_observations is left out.")
+    contents = job.contents
+    view, text_sizes = survey(contents.view, contents.observation_space, contents.action_space)
+    paths = step_paths(view.schema) + [NEXT_OBSERVATIONS] * has_finals
+    job.keep(paths)
+    schema, names = transition_schema(view), stored_names(paths) | _FLAGS
+    both = 0
+    with Filler(Hdf5Writer(job.output.building, "gzip", job.output.scratch)) as filler:
+        for path in paths:
+            shape, dtype = (view.steps, *schema[path].shape), schema[path].numpy_dtype
+            filler.create(names[path], ArraySpec(shape, dtype, *text_sizes.get(path, ())))
+            if schema[path].masked:
+                filler.create(mask_name(names[path]), ArraySpec((view.steps,), np.dtype(bool)))
+        for done, block in transitions(view, paths):
+            # D4RL's readers lose a terminal that is also a timeout, and d3rlpy refuses it.
+            terminated, truncated = block[TERMINATEDS].values, block[TRUNCATEDS].values
+            block[TRUNCATEDS] = Column(truncated & ~terminated)
+            both += np.count_nonzero(truncated & terminated)
+            for path, column in block.items():
+                filler.append(names[path], column.values)
+                if schema[path].masked:
+                    filler.append(mask_name(names[path]), presence(column))
+            job.report(done)
+        as_json = [names[path] for path in paths if schema[path].dtype == JSON]
+        filler.finish({PROVENANCE: provenance(contents, as_json)})
+    if both:
+        job.notes.append(f"Terminated at the time limit, and so not timeouts: {both:,} episodes.")

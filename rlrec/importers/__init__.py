@@ -1,0 +1,1 @@
+"""Datasets that other tools wrote, as rlrec datasets."""

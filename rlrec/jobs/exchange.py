@@ -1,0 +1,51 @@
+"""What exports and imports agree on, so that a dataset survives the way out and back."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.datasets.contents import Contents
+from rlrec.values.spaces import members
+
+NEXT_OBSERVATIONS = "next_observations"
+PROVENANCE = "rlrec_export"
+"""Under this name an export keeps what its format has no place for. Consumers ignore it."""
+MINARI_MASKS = "rlrec_masks"
+"""A group beside a Minari episode's infos, which tells their present rows from the filling."""
+MINARI_NO_FINAL = "final_observation_missing"
+
+
+def provenance(contents: Contents, json_columns: list[str]) -> str:
+    manifest = contents.manifest
+    kept = {"spaces": manifest.spaces, "sources": manifest.sources, "meta": manifest.meta}
+    return json.dumps(kept | {"json_columns": json_columns})
+
+
+def minari_root() -> str:
+    return os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets")
+
+
+def is_minari_image(space: Any) -> bool:
+    """Whether Minari takes the values for JPEG, unless its metadata says otherwise."""
+    return (
+        isinstance(space, spaces.Box)
+        and space.dtype == np.uint8
+        and len(space.shape) in (2, 3)
+        and min(space.shape[:2]) >= 32
+        and bool((space.low == 0).all() and (space.high == 255).all())
+    )
+
+
+def minari_names(space: Any, path: str, name: str, index: str) -> Iterator[tuple[str, str]]:
+    """Each leaf's path, and Minari's name for it. `index` comes before a Tuple member's number."""
+    inside = members(space)
+    if inside is None:
+        yield path, name
+        return
+    prefix = index if isinstance(space, spaces.Tuple) else ""
+    for key, (part, member) in inside.items():
+        yield from minari_names(member, f"{path}/{part}", f"{name}/{prefix}{key}", index)
