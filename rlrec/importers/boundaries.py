@@ -82,12 +82,6 @@ def find_boundaries(
         stops = np.union1d(stops, unflagged)
     has_tail = not len(stops) or stops[-1] < steps
     stops = np.append(stops, steps) if has_tail else stops
-    if repeated := np.count_nonzero(np.diff(terminals) == 1):
-        warn(
-            f"Terminals in consecutive rows make one-step episodes: {repeated:,} of "
-            f"{len(stops):,}. If terminals mark a goal, as in D4RL's mazes, add "
-            "--split-on-timeouts."
-        )
     terminated = np.isin(stops, terminals)
     unfinished = (stops == steps) & has_tail
     return Boundaries(stops, terminated, ~terminated | np.isin(stops, timeouts), unfinished)

@@ -207,6 +207,13 @@ class _FlatFile:
         present = self._mask_array(next(iter(self._following.values()), ""))
         jumped = jumps(pairs, present, self._steps, self._block_rows)
         ends = find_boundaries(request, self._steps, terminals, timeouts, jumped)
+        may_be_maze = not (request.split_on_timeouts or self._kept.spaces)
+        if may_be_maze and (repeated := np.count_nonzero(np.diff(terminals) == 1)):
+            warn(
+                f"Terminals in consecutive rows make one-step episodes: {repeated:,} of "
+                f"{len(ends.stops):,}. If terminals mark a goal, as in D4RL's mazes, add "
+                "--split-on-timeouts."
+            )
         if not (self._timeouts or self._following or request.episode_length):
             warn(
                 f"{request.name} has no timeouts, so an episode that met a time limit runs on into "
