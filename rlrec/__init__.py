@@ -12,6 +12,7 @@ from rlrec.base.version import __version__
 if TYPE_CHECKING:
     from rlrec.datasets.dataset import Dataset, open
     from rlrec.datasets.episode import Episode, Step
+    from rlrec.datasets.sampling.pytorch import TorchBatches as TorchBatches
     from rlrec.exporters.export import export
     from rlrec.filters.filter import Filter
     from rlrec.importers.import_dataset import import_dataset
@@ -36,6 +37,7 @@ _HOMES = {
     "Recorder": "recording.recorder",
     "read_recipe": "jobs.recipe_file",
     "recipe_of": "jobs.recipe_file",
+    "TorchBatches": "datasets.sampling.pytorch",
     "Step": "datasets.episode",
     "collect": "jobs.collect",
     "export": "exporters.export",
@@ -50,6 +52,7 @@ _HOMES = {
     "verify": "jobs.verify.job",
 }
 
+# TorchBatches is left out, so that `from rlrec import *` does not need PyTorch.
 __all__ = [
     "DamagedError",
     "Dataset",

@@ -1,5 +1,6 @@
 """A dataset's summary as text."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from rlrec.cli.text import counted, number, size, spread, table
@@ -51,6 +52,8 @@ def _facts(summary: dict[str, Any]) -> list[tuple[str, Any]]:
         rows.append(("ended", ", ".join(endings).replace("both", "terminated at the time limit")))
     if summary["success_rate"] is not None:
         rows.append(("success", f"{summary['success_rate']:.1%}"))
+    if d4rl := summary["d4rl"]:
+        rows.append(("D4RL score", f"{d4rl['score']:.1f} on {d4rl['task']}. {d4rl['note']}"))
     if summary["meta"]:
         rows.append(("meta", _pairs(summary["meta"])))
     return [*rows, ("digest", number(summary["digest"])), *_problems(summary)]
@@ -129,3 +132,37 @@ def one_episode(episode: dict[str, Any]) -> str:
         rows.append([number(step[name]) for name in names])
     rows.append(("final", number(episode["final_observation"]), "", "", ""))
     return f"episode {episode['index']}\n{table(facts)}\n\n{table(rows, right=(0,))}"
+
+
+def padded(batch: dict[str, Any]) -> str:
+    shape = f"{counted(batch['rows'], 'row')} of {counted(batch['length'], 'step')}"
+    filled = batch["steps"] / (batch["rows"] * batch["length"])
+    rows = [
+        ("environment", _distinct(_environment(source) for source in batch["sources"])),
+        ("episodes", f"{batch['episodes']:,}"),
+        ("steps", f"{batch['steps']:,}, which fill {filled:.1%} of it"),
+    ]
+    if batch["cut_steps"]:
+        rows.append(("cut off", counted(batch["cut_steps"], "step")))
+    given = ("discount", "gae", "value_from")
+    rows.append(("settings", _pairs({key: batch[key] for key in given if batch[key] is not None})))
+    rows += [("returns", spread(batch["returns"])), ("made from", batch["digest"])]
+    headline = f"{batch['path']}: a padded batch, {shape}, {size(batch['bytes'])}"
+    return f"{headline}\n{table(rows)}\n\n{columns_table(batch['columns'])}"
+
+
+def statistics_table(stats: dict[str, dict[str, Any]]) -> str:
+    names = ("mean", "std", "min", "max")
+    rows: list[Any] = [("dimension", *names)]
+
+    def add(path: str, over: str, index: list[int], values: Sequence[Any]) -> None:
+        if isinstance(values[0], list):
+            for position, members in enumerate(zip(*values)):
+                add(path, over, [*index, position], members)
+        else:
+            labels = {"dimension": index or "", "channel": f" channel {index}", "array": " (all)"}
+            rows.append((f"{path}{labels[over]}", *map(number, values)))
+
+    for path, column in stats.items():
+        add(path, column["over"], [], [column[name] for name in names])
+    return table(rows, right=(1, 2, 3, 4))

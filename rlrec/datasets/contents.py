@@ -13,7 +13,7 @@ from rlrec.datasets.ledger import Ledger
 from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.output import WorkFolder
 from rlrec.datasets.survey import survey
-from rlrec.datasets.table import StoredTable
+from rlrec.datasets.table import PaddedFileError, StoredTable
 from rlrec.datasets.view import View
 from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import Place
@@ -79,6 +79,11 @@ def load(path: PathLike) -> Contents:
         return _load_journal(place, work, journal)
     if not place.exists():
         raise RlrecError(f"There is no dataset at {place}. Check the path.")
+    if place.suffix == ".npz":
+        raise PaddedFileError(
+            f"{place} is not a dataset: only padded batches end in .npz. "
+            "Use the dataset it was made from."
+        )
     if place.suffix not in STORES:
         raise RlrecError(
             f"{place} is not an rlrec dataset, whose name ends in {', '.join(STORES)}."

@@ -6,10 +6,15 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import UsageError
+from rlrec.base.progress import Progress, silent
 from rlrec.base.tree import map_leaves
-from rlrec.datasets.dataset import Dataset, Input, contents_of
+from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
 from rlrec.datasets.episode import Episode, Step
+from rlrec.datasets.table import PaddedFileError
+from rlrec.jobs.arguments import real_number
+from rlrec.jobs.pad.files import describe_batch
 from rlrec.jobs.summary import strict_json, summarise
+from rlrec.stores.kinds import PathLike, place_of
 from rlrec.values.jsontext import to_json
 from rlrec.values.snapshot import snapshot_info
 
@@ -18,9 +23,32 @@ SHOWN_STEPS = 5
 MAX_SHOWN_NUMBERS = 32
 
 
-def inspect(dataset: Input, *, episode: int | None = None) -> dict[str, Any]:
-    """The object that `rlrec inspect --json` prints."""
-    contents = contents_of(dataset)
+def inspect(
+    dataset: Input,
+    *,
+    episode: int | None = None,
+    stats: bool = False,
+    html: PathLike | None = None,
+    video: PathLike | None = None,
+    fps: float | None = None,
+    trust_code: bool = False,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """The object that `rlrec inspect --json` prints, for a dataset or a padded batch.
+
+    `html` and `video` name files to write. The video shows `episode`, or else the first.
+    """
+    if fps is not None and real_number(fps, "--fps", 0.01, 1000) and video is None:
+        raise UsageError("--fps is the speed of a video. Add --video FILE.")
+    reads_steps = stats or html is not None or video is not None
+    try:
+        contents = contents_of(dataset)
+    except PaddedFileError:
+        if reads_steps or episode is not None or isinstance(dataset, Dataset):
+            raise
+        return describe_batch(place_of(dataset))
+
     with Dataset(contents) as opened:
         summary = summarise(contents)
         if episode is not None:
@@ -30,7 +58,15 @@ def inspect(dataset: Input, *, episode: int | None = None) -> dict[str, Any]:
                     "counted from 0."
                 )
             summary["episode"] = _describe_episode(opened[episode])
-        return summary
+        if not reads_steps:
+            return summary
+        from rlrec.jobs.report.job import report  # it loads all that a replay needs
+
+        index = (episode or 0) % max(1, len(opened))
+        return summary | report(
+            input_contents(opened), summary, stats=stats, html=html, video=video, episode=index,
+            fps=fps, trust_code=trust_code, overwrite=overwrite, progress=progress,
+        )  # fmt: skip
 
 
 def _describe_episode(episode: Episode) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import FORMAT_VERSION, mask_name
 from rlrec.datasets.outcomes import Outcomes, counted_episodes
 from rlrec.datasets.output import WorkFolder
+from rlrec.jobs.d4rl import d4rl_score
+from rlrec.jobs.provenance import skipped_episodes
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED, is_episode_path
 
 HISTOGRAM_BINS = 10
@@ -38,6 +40,7 @@ def summarise(contents: Contents) -> dict[str, Any]:
         digest, outcomes = contents.digest, Outcomes.of(view).counts()
     endings = dict(outcomes)
     succeeded, counted = endings.pop("succeeded", None), counted_episodes(unfinished)
+    whole = describe(slice(None))
     return {
         "path": str(contents.place),
         "kind": "dataset",
@@ -46,16 +49,17 @@ def summarise(contents: Contents) -> dict[str, Any]:
         "note": contents.note,
         "digest": digest,
         "bytes": _size(contents),
-        **describe(slice(None)),
+        **whole,
         "histogram": histogram(returns[counted]),
         "endings": endings,
         "success_rate": None if succeeded is None else succeeded / int(counted.sum()),
+        "d4rl": d4rl_score(manifest.sources, whole["returns"]["mean"]),
         "columns": _columns(contents),
         "spaces": manifest.spaces,
         "sources": [
             source | describe(sources == index) for index, source in enumerate(manifest.sources)
         ],
-        "failures": (manifest.run or {}).get("failures", []),
+        "failures": skipped_episodes(manifest),
         "anomalies": manifest.anomalies,
         "meta": manifest.meta,
         "history": manifest.history,

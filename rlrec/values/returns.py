@@ -1,6 +1,7 @@
 """Sums of rewards."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 
 def episode_sums(rewards: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -9,4 +10,32 @@ def episode_sums(rewards: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     sums = np.zeros((len(lengths), *rewards.shape[1:]))
     with np.errstate(all="ignore"):
         np.add.at(sums, episodes, rewards)
+    return sums
+
+
+def discounted_sums(rewards: ArrayLike, discount: float = 1.0) -> np.ndarray:
+    """For each step along the first axis, the discounted sum of the rewards from there on."""
+    values = np.asarray(rewards, np.float64)
+    if not values.ndim:
+        raise IndexError("A single number has no axis of steps to sum along.")
+    return sums_to_go(values, float(discount), np.arange(len(values)) == len(values) - 1, 0.0)
+
+
+def sums_to_go(
+    terms: np.ndarray, discount: float, is_last: np.ndarray, following: ArrayLike
+) -> np.ndarray:
+    """Discounted sums that stop at each row where `is_last` is true.
+
+    `following` is the sum at the row after these, so that a long column can be done in blocks,
+    from its end, to the same bits as in one go.
+    """
+    sums = np.empty(terms.shape)
+    lasts = is_last[::-1].tolist()
+    for index in np.ndindex(terms.shape[1:]):
+        total = float(np.broadcast_to(following, terms.shape[1:])[index])
+        backwards = terms[::-1, *index].tolist()
+        sums[::-1, *index] = [
+            total := term if last else term + discount * total
+            for term, last in zip(backwards, lasts)
+        ]
     return sums

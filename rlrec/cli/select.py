@@ -1,0 +1,42 @@
+"""`rlrec select`."""
+
+from typing import Any
+
+import click
+
+import rlrec
+from rlrec.cli.command import Result, command, output_options
+from rlrec.cli.summary import written
+
+
+@click.command()
+@click.argument("dataset", metavar="IN")
+@output_options
+@click.option("--episodes", metavar="A:B", help="From index A up to but not including B.")
+@click.option("--min-return", type=float, metavar="R", help="With a return of at least R.")
+@click.option("--max-return", type=float, metavar="R", help="With a return of at most R.")
+@click.option("--min-length", type=int, metavar="N", help="Of at least N steps.")
+@click.option("--max-length", type=int, metavar="N", help="Of at most N steps.")
+@click.option("--source", type=int, metavar="I", multiple=True, help="From source I. Repeatable.")
+@click.option(
+    "--ended",
+    type=click.Choice(["terminated", "truncated", "unfinished"]),
+    multiple=True,
+    help="That ended this way. Repeatable.",
+)
+@click.option("--success/--failure", default=None, help="By is_success or success in the infos.")
+@click.option("--top", type=float, metavar="FRACTION", help="Of those, the best by return.")
+@click.option("--sample", type=int, metavar="N", help="Of those, N at random.")
+@click.option("--seed", type=int, metavar="N", help="The sample's seed. By default 0.")
+@click.option("--steps", type=int, metavar="N", help="Of those, the first that fit in N steps.")
+@click.option("--invert", is_flag=True, help="Keep all the other episodes instead.")
+@click.option(
+    "--filter", "filters", metavar="SPEC", multiple=True, help="Change what is stored. Repeatable."
+)
+@command(written)
+def select(**options: Any) -> Result:
+    """Keep some episodes, or rewrite them with filters.
+
+    An episode must meet every condition. Episodes stay whole, and in their order.
+    """
+    return rlrec.inspect(rlrec.select(**options))

@@ -1,0 +1,42 @@
+"""`rlrec verify`."""
+
+from typing import Any
+
+import click
+
+import rlrec
+from rlrec.base.errors import warn
+from rlrec.cli.command import Result, command
+from rlrec.cli.text import counted, table
+
+
+def _render(report: Result) -> str:
+    rows = [("passed", ", ".join(report["passed"]))] if report["passed"] else []
+    if replay := report["replay"]:
+        whole = replay["episodes"] - replay["start_only"]
+        starts = f", and the start of {replay['start_only']:,}" if replay["start_only"] else ""
+        rows.append(("replayed", f"{whole:,} of {counted(report['episodes'], 'episode')}{starts}"))
+    if report["digest"]:
+        rows.append(("digest", report["digest"]))
+    rows += [("problem", problem) for problem in report["problems"]]
+    return f"{report['path']}: {'OK' if report['ok'] else 'FAILED'}\n{table(rows)}"
+
+
+@click.command()
+@click.argument("dataset", metavar="IN")
+@click.option("--replay", is_flag=True, help="Feed the seeds and actions to the environment again.")
+@click.option("--sample", type=int, metavar="N", help="Replay only N episodes, at random.")
+@click.option("--seed", type=int, metavar="N", help="The sample's seed. By default 0.")
+@click.option("--trust-code", is_flag=True, help="Let a replay import code that IN names.")
+@click.option("--allow-anomalies", is_flag=True, help="Only warn of NaNs and values out of bounds.")
+@click.option("--min-mean-return", type=float, metavar="R", help="Fail below this mean return.")
+@click.option("--min-success-rate", type=float, metavar="P", help="Fail below this, from 0 to 1.")
+@click.option("--min-episodes", type=int, metavar="N", help="Fail with fewer episodes.")
+@click.option("--digest", metavar="D", help="Fail with any other digest.")
+@command(_render)
+def verify(**options: Any) -> Result:
+    """Check a dataset, and exit with 1 if anything is wrong."""
+    report = rlrec.verify(**options)
+    for message in report["warnings"]:
+        warn(message)
+    return report

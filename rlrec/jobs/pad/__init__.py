@@ -1,0 +1,1 @@
+"""`pad`: a dataset as one batch of rows of equal length."""

@@ -1,0 +1,74 @@
+"""What a dataset that is made of others remembers of them."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rlrec.base.plain import to_plain
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.manifest import Manifest
+from rlrec.filters.chain import runs_user_code
+from rlrec.filters.specs import parse_filter
+
+
+def history_after(
+    command: str, inputs: Sequence[Contents], options: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """The inputs' histories, and then this command with the options that were given."""
+    entry = {
+        "command": command,
+        "options": to_plain({name: value for name, value in options.items() if value is not None}),
+        "inputs": [_describe(contents) for contents in inputs],
+    }
+    return [*distinct(each for contents in inputs for each in contents.manifest.history), entry]
+
+
+def _describe(contents: Contents) -> dict[str, Any]:
+    manifest = contents.manifest
+    optional = {
+        "shard": shard_of(manifest),
+        "failures": (manifest.run or {}).get("failures"),
+        "meta": manifest.meta,
+    }
+    described = {
+        "path": str(contents.place),
+        "digest": manifest.digest,
+        "episodes": len(contents.view),
+    }
+    return described | {name: value for name, value in optional.items() if value}
+
+
+def shard_of(manifest: Manifest) -> dict[str, int] | None:
+    """Which part of a run this is, also after it was converted to another store."""
+    if manifest.run is not None or not manifest.history:
+        return (manifest.run or {}).get("shard")
+    last = manifest.history[-1]
+    if last.get("command") != "concat" or len(last["inputs"]) != 1:
+        return None
+    (only,) = last["inputs"]
+    return only.get("shard") if only["episodes"] == manifest.episodes else None
+
+
+def skipped_episodes(manifest: Manifest) -> list[dict[str, Any]]:
+    """Those that failed in any run that the episodes came from, numbered as in that run."""
+    inputs = [each for entry in manifest.history for each in entry.get("inputs", [])]
+    runs = [each for each in (*inputs, manifest.run) if isinstance(each, dict)]
+    return distinct(failure for run in runs for failure in run.get("failures", []))
+
+
+def filters_changing(source: dict[str, Any], what: str) -> list[str]:
+    """A source's filters that change `what`. The user's own are not loaded, so they all count."""
+    return [
+        spec
+        for spec in source["recipe"].get("filters", [])
+        if runs_user_code([spec]) or what in parse_filter(spec).filter.changes
+    ]
+
+
+def canonical(value: Any) -> str:
+    """Equal for equal JSON values."""
+    return json.dumps(value, sort_keys=True)
+
+
+def distinct(values: Iterable[Any]) -> list[Any]:
+    return list({canonical(value): value for value in values}.values())

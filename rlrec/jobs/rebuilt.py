@@ -1,0 +1,27 @@
+"""The environment of a dataset's source, built again to take the stored seeds and actions."""
+
+from typing import Any
+
+from rlrec.envs.settings import EnvSettings
+from rlrec.policies.policy import Behaviour
+from rlrec.recording.guards import Notices
+from rlrec.recording.recipe import Recipe
+from rlrec.recording.rig import Rig
+
+
+def why_not_rebuilt(source: dict[str, Any]) -> str | None:
+    if not source["recipe"].get("env"):
+        return "the dataset does not say how to make their environment"
+    if source["recipe"].get("vector"):
+        return "they come from a batched simulator, which seeds no episode on its own"
+    return None
+
+
+def rebuild(source: dict[str, Any], settings: EnvSettings, filters: tuple[str, ...] = ()) -> Rig:
+    """The recorder's own rig, so that the seeding and the cap are those of the recording."""
+    recipe = Recipe(settings, Behaviour((_never_acts,)), filters, seed=source.get("seed") or 0)
+    return Rig(recipe, Notices())
+
+
+def _never_acts(observation: Any) -> None:
+    """As a script, it has the rig seed the global generators for each episode."""

@@ -1,0 +1,1 @@
+"""What `inspect` works out from the steps: statistics, a page and a video."""
