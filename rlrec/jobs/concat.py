@@ -89,7 +89,8 @@ def _without_partial_outputs(view: View, parts: Sequence[Contents]) -> View:
     schema = dict(view.schema)
     for path in (LOG_PROBS, VALUES):
         lacking = [part.place for part in parts if path not in part.view.schema]
-        if lacking and schema.pop(path, None):
+        if lacking and path in schema:
+            del schema[path]
             warn(
                 f"{path} is left out, since it is missing from {listed(lacking)}. "
                 "--mask-missing keeps it under a mask."
@@ -125,7 +126,7 @@ def _merged_meta(parts: Sequence[Contents]) -> dict[str, Any]:
         for key, value in meta.get("%items", meta.items()):
             keys[canonical(key)] = key
             values[canonical(key)].append(value)
-    items = []
+    items: list[Any] = []
     for name, key in keys.items():
         different = distinct(values[name])
         if len(different) > 1:

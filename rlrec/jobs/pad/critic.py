@@ -34,7 +34,7 @@ class Critic:
             name,
             self._space,
             contents.action_space,
-            recipe.get("max_episode_steps") or (registered and registered.max_episode_steps),
+            recipe.get("max_episode_steps") or getattr(registered, "max_episode_steps", None),
             tuple(re.sub(r"\(.*", "", each).split(":")[-1] for each in recipe.get("wrappers", [])),
         )
         self._values = value_function(spec, task, trust_checkpoint, vecnormalize)

@@ -117,7 +117,7 @@ def _advantages(
     terminated = Outcomes.of(view).terminated
     finals = critic.final_values() if critic else Column(np.zeros(len(view)), terminated)
     known = presence(finals)
-    if guessed := np.count_nonzero(~known & ~terminated):
+    if guessed := int(np.count_nonzero(~known & ~terminated)):
         cause = (
             "their final observation is absent"
             if critic

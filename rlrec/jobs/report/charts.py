@@ -66,7 +66,8 @@ def small_multiples(distribution: Distribution) -> str:
     figure = require_matplotlib().Figure((_WIDTH_INCHES, 1.05 * rows))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, _PER_ROW), ylim=(-rows, 0))
     axes.set_axis_off()
-    outlines, style = [], {"fontsize": 8, "color": _INK, "va": "top"}
+    outlines: list[Any] = []
+    style = {"fontsize": 8, "color": _INK, "va": "top"}
     for index in range(count):
         row, column = divmod(index, _PER_ROW)
         left, right, floor = column + 0.02, column + 0.88, -row - 0.78

@@ -65,6 +65,7 @@ class Player:
         self._paths = paths_under(view.schema, *roots)
         self._step = 0
         self._observation: Any = None
+        self._restoring = rig.chain.start()
         self._stretch = min(_MAX_STRETCH, view.block_rows(self._paths))
         # Storage keeps an action's value but not its dtype, which an environment's rounding
         # follows. So each dtype that the policy may have used gets a try.
@@ -111,7 +112,8 @@ class Player:
         view, space = self._view, self._rig.observation_space
         row = view.read_episodes(episode, episode + 1)
         start, length = int(view.offsets[episode]), int(view.lengths[episode])
-        filters = self._rig.chain.start()
+        # Two, since a filter's state must not see each action twice.
+        filters, self._restoring = self._rig.chain.start(), self._rig.chain.start()
         observation, info = self._env.reset(int(row[columns.SEEDS].values[0]))
         self._observation, reset_info = snapshot(observation), snapshot_info(info)
 
@@ -153,7 +155,7 @@ class Player:
         rig, steps, taken = self._rig, [], []
         actions = unpack_batch(rig.chain.action_space, stored, columns.ACTIONS)
         for row in range(len(stored[columns.REWARDS].values)):
-            action = filters.restore_action(form(rig.chain.action_space, actions, row))
+            action = self._restoring.restore_action(form(rig.chain.action_space, actions, row))
             taken.append(snapshot(action))
             observation, reward, terminated, truncated, info = self._env.step(action)
             self._step += 1
