@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from rlrec.base.keys import stored_names
 from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.survey import survey
 from rlrec.exporters import fit
@@ -32,7 +31,7 @@ def write(job: Job) -> None:
     view, text_sizes = survey(contents.view, contents.observation_space, contents.action_space)
     paths = step_paths(view.schema) + [NEXT_OBSERVATIONS] * has_finals
     job.keep(paths)
-    schema, names = transition_schema(view), stored_names(paths) | _FLAGS
+    schema, names = transition_schema(view), {path: _FLAGS.get(path, path) for path in paths}
     both = 0
     with Filler(Hdf5Writer(job.output.building, "gzip", job.output.scratch)) as filler:
         for path in paths:
@@ -44,7 +43,7 @@ def write(job: Job) -> None:
             # D4RL's readers lose a terminal that is also a timeout, and d3rlpy refuses it.
             terminated, truncated = block[TERMINATEDS].values, block[TRUNCATEDS].values
             block[TRUNCATEDS] = Column(truncated & ~terminated)
-            both += np.count_nonzero(truncated & terminated)
+            both += int(np.count_nonzero(truncated & terminated))
             for path, column in block.items():
                 filler.append(names[path], column.values)
                 if schema[path].masked:

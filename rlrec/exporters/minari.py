@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlrec.base.errors import UsageError
-from rlrec.base.keys import unescape
 from rlrec.exporters.arrays import new_hdf5, write_hdf5
 from rlrec.exporters.endings import settle_endings
 from rlrec.exporters.episodes import EpisodeRows, each_episode
 from rlrec.exporters.job import Job
 from rlrec.exporters.minari_env import env_spec
-from rlrec.exporters.minari_spaces import is_hdf5_name, serialise
+from rlrec.exporters.minari_spaces import serialise
 from rlrec.jobs import exchange
 from rlrec.values.columns import (
     ACTIONS,
@@ -102,16 +101,12 @@ class _Infos:
         self._of_steps = {path: schema[path] for path in job.paths(INFOS)}
         of_resets = {_as_info(path): schema[path] for path in job.paths(RESET_INFOS)}
         self.schema = merge_schemas([of_resets, self._of_steps])
-        self.names = {path: self._name(path) for path in self.schema}
+        self.names = {
+            path: exchange.MINARI_ALL_INFOS if path == INFOS else path for path in self.schema
+        }
         if filled := [self.names[path] for path, kind in self.schema.items() if kind.masked]:
             listed = ", ".join(filled[:4]) + (" and others" if filled[4:] else "")
             job.notes.append(f"Zeros or empty text fill the rows that lack {listed}.")
-
-    def _name(self, path: str) -> str:
-        if path == INFOS:  # all the keys in one column, where Minari wants a group
-            return f"{INFOS}/json"
-        parts = path.split("/")
-        return "/".join(key if is_hdf5_name(key := unescape(part)) else part for part in parts)
 
     def json_names(self) -> list[str]:
         return [self.names[path] for path, kind in self.schema.items() if kind.dtype == JSON]

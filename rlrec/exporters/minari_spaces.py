@@ -10,7 +10,7 @@ from rlrec.values.columns import JSON, OBSERVATIONS, TEXT, final_path
 from rlrec.values.spaces import CustomSpace, members, space_to_json
 
 
-def is_hdf5_name(key: Any) -> bool:
+def _is_hdf5_name(key: Any) -> bool:
     return isinstance(key, str) and key not in ("", ".") and "/" not in key and key.isprintable()
 
 
@@ -36,7 +36,7 @@ def _serialise_members(job: Job, space: Any, inside: dict[Any, Any], path: str) 
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "subspaces": list(parts.values())}
     for key, (name, _) in inside.items():
-        if not is_hdf5_name(key):
+        if not _is_hdf5_name(key):
             fit.refuse_leaf(job, f"{path}/{name}", f"has the key {key!r}, not a name in HDF5")
     return {"type": "Dict", "subspaces": parts}
 

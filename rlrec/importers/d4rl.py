@@ -145,7 +145,8 @@ class _FlatFile:
             if is_own_mask or is_episode_path(name) or name.startswith("metadata/"):
                 continue
             is_policys = path in _POLICY_COLUMNS and (array.dtype, array.shape[1:]) == ("f4", ())
-            in_place = is_policys or path.startswith((f"{INFOS}/", f"{EXTRAS}/"))
+            is_whole = path in (INFOS, EXTRAS) and name in self._kept.json_columns
+            in_place = is_policys or is_whole or path.startswith((f"{INFOS}/", f"{EXTRAS}/"))
             free[path if in_place else f"{EXTRAS}/{path}"] = name
         return free
 

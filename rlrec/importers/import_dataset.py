@@ -110,7 +110,7 @@ def _download(place: Place, path: str) -> None:
 
 
 def _spaces_of(env: Any) -> tuple[Any, Any]:
-    with make_env(EnvSettings(env)) as made:
+    with contextlib.closing(make_env(EnvSettings(env))) as made:
         return made.observation_space, made.action_space
 
 

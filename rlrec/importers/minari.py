@@ -180,7 +180,10 @@ class _Reader:
         return space_column(values, space, path, self._notify)
 
     def _info(self, episode: StoredEpisode, name: str, root: str, start: int, stop: int) -> Block:
-        path = "/".join([root, *map(escape, name.removeprefix(f"{INFOS}/").split("/"))])
+        keys = name.removeprefix(f"{INFOS}/").split("/")
+        if not self._kept.sources:  # those of rlrec's own exports are escaped already
+            keys = [escape(key) for key in keys]
+        path = root if name == exchange.MINARI_ALL_INFOS else "/".join([root, *keys])
         mask = episode.arrays.get(f"{exchange.MINARI_MASKS}/{name}")
         present = None if mask is None else mask[start:stop]
         values, is_json = episode.arrays[name][start:stop], name in self._kept.json_columns

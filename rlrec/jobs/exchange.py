@@ -16,6 +16,8 @@ PROVENANCE = "rlrec_export"
 """Under this name an export keeps what its format has no place for. Consumers ignore it."""
 MINARI_MASKS = "rlrec_masks"
 """A group beside a Minari episode's infos, which tells their present rows from the filling."""
+MINARI_ALL_INFOS = "infos/%json"
+"""For infos that are one JSON column, where Minari wants a group. No escaped key reads so."""
 MINARI_NO_FINAL = "final_observation_missing"
 
 

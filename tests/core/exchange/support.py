@@ -40,7 +40,7 @@ class Planned(gymnasium.Env):
         length, terminated, truncated = self.plan
         info = {"time": self.time, "deep": {"pair": np.array([0.5, self.time])}}
         if self.time == 2:
-            info |= {"rare": np.ones((2, 3), np.int16), "word": "größe"}
+            info |= {"rare": np.ones((2, 3), np.int16), "word": "größe", "a/b": 1, "a%2Fb": 2}
         is_last, reward = self.time == length, self.np_random.normal(size=self.reward_size)
         flags = is_last and terminated, is_last and truncated
         return self.observation_space.sample(), reward, *flags, info

@@ -2,6 +2,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import gymnasium
 import h5py
 import numpy as np
 import pytest
@@ -213,3 +214,15 @@ def test_the_way_out_and_back_keeps_everything(tmp_path, format, name, case, blo
     for path in own["columns"].keys() - ({"log_probs"} if format == "minari" else set()):
         for key in ("checksum", "mask_checksum", "dtype"):
             assert new["columns"][path].get(key) == own["columns"][path].get(key), path
+
+
+@pytest.mark.parametrize("format, name", [("minari", "a-v0"), ("npz", "a.npz"), ("d4rl", "a.hdf5")])
+def test_infos_that_are_one_json_column_come_back(tmp_path, format, name):
+    class Chatty(gymnasium.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {f"key{i}": i for i in range(1_100)}
+
+    dataset = quietly(rlrec.collect, "CartPole-v1", tmp_path / "in.h5", steps=2, wrappers=[Chatty])
+    quietly(rlrec.export, dataset, tmp_path / name, format=format)
+    back = rlrec.import_dataset(tmp_path / name, tmp_path / "back.h5")
+    assert "infos" in back.columns and back[0][1].info == dataset[0][1].info
