@@ -11,9 +11,9 @@ from rlrec.recording.rig import Rig
 
 def why_not_rebuilt(source: dict[str, Any]) -> str | None:
     if not source["recipe"].get("env"):
-        return "the dataset does not say how to make their environment"
+        return "the dataset does not say how to make the environment"
     if source["recipe"].get("vector"):
-        return "they come from a batched simulator, which seeds no episode on its own"
+        return "a batched simulator (--vector) seeds no episode on its own"
     return None
 
 

@@ -55,7 +55,7 @@ def write_video(
 
     row = contents.view.read_episodes(episode, episode + 1, [SEEDS, SOURCES])
     source = contents.manifest.sources[row[SOURCES].values[0]]
-    reason = why_not_rebuilt(source) or (None if presence(row[SEEDS])[0] else "they have no seed")
+    reason = why_not_rebuilt(source) or (None if presence(row[SEEDS])[0] else "no seed is stored")
     if reason:
         raise RlrecError(
             f"{contents.place} holds no frames, and its episodes cannot be replayed: {reason}. "

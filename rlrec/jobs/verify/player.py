@@ -57,9 +57,12 @@ def _as_float64(space: Any, batch: Any, row: int) -> Any:
 
 
 class Player:
-    def __init__(self, rig: Rig, view: View, has_infos: bool) -> None:
-        self._rig, self._view, self._has_infos = rig, view, has_infos
-        self._env, self._cap = rig.new_env(), rig.cap
+    def __init__(self, rig: Rig, view: View, source: dict[str, Any]) -> None:
+        self._rig, self._view, self._env = rig, view, rig.new_env()
+        self._has_infos = source["recipe"].get("infos", True)
+        # Only `collect` has a run's seed. Anyone else's loop may have cut an episode at any step.
+        self._cut_anywhere = source.get("seed") is None
+        self._cap = None if self._cut_anywhere else rig.cap
         self._filter = BlockFilter(rig.chain, rig.observation_space, rig.action_space, _ignore)
         roots = (columns.OBSERVATIONS, columns.ACTIONS, *_FROM_STEP, columns.INFOS)
         self._paths = paths_under(view.schema, *roots)
@@ -159,7 +162,8 @@ class Player:
             taken.append(snapshot(action))
             observation, reward, terminated, truncated, info = self._env.step(action)
             self._step += 1
-            ends = bool(terminated), bool(truncated or self._step == cut_at)
+            cut = self._cut_anywhere and stored[columns.TRUNCATEDS].values[row]
+            ends = bool(terminated), bool(truncated or cut or self._step == cut_at)
             steps.append((self._observation, snapshot(reward), *ends, snapshot_info(info)))
             self._observation = snapshot(observation)
             if any(ends):

@@ -72,7 +72,7 @@ class Replay:
         rebuilt = np.array([reason is None for reason in reasons])[sources]
         seeded = presence(view.column(SEEDS))
         if unseeded := int(np.count_nonzero(rebuilt & ~seeded)):
-            self._skipped["they have no seed"] = unseeded
+            self._skipped["no seed is stored"] = unseeded
         return np.flatnonzero(rebuilt & seeded)
 
     def _by_environment(self, episodes: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
@@ -108,7 +108,7 @@ class Replay:
                     "observations are compared."
                 )
                 self._start_only += len(episodes)
-            player = Player(rig, contents.view, recipe.get("infos", True))
+            player = Player(rig, contents.view, source)
             # Backwards, so that each episode follows other ones than it did when it was recorded.
             for episode in map(int, episodes[::-1]):
                 mismatch, infos = player.play(episode)

@@ -1,5 +1,6 @@
 import shutil
 
+import gymnasium
 import h5py
 import numpy as np
 import pytest
@@ -204,3 +205,22 @@ def test_named_code_runs_only_when_trusted(copy, tmp_path):
 def test_a_replay_that_can_check_nothing_fails(copy):
     edit_manifest(copy, lambda found: found["sources"][0]["recipe"].pop("env"))
     assert "does not say how to make" in problems(copy, replay=True)
+
+
+def test_a_loop_that_resets_early_and_not_always_with_a_seed(tmp_path):
+    with rlrec.Recorder(gymnasium.make("CartPole-v1"), tmp_path / "out.h5") as env:
+        for seed in (1, None, 2):
+            env.reset(seed=seed)
+            for action in (0, 1, 0):
+                env.step(action)
+    report = replay(tmp_path / "out.h5")
+    assert (report["ok"], report["replay"]["episodes"]) == (True, 2)
+    assert report["warnings"] == ["1 episode cannot be replayed: no seed is stored."]
+
+
+def test_collect_cuts_nowhere_but_at_its_limits(tmp_path):
+    path = counter(tmp_path, None)
+    forge(path, "truncateds", 9, True)
+    edit_manifest(path, lambda found: found["outcomes"].update(terminated=5, both=1))
+    first = replay(path)["replay"]["first_difference"]
+    assert first == {"episode": 1, "step": 4, "column": "truncateds"}
