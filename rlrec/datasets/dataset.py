@@ -2,16 +2,20 @@
 
 import copy
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, overload
 
 import numpy as np
 
+from rlrec.base.checks import as_tuple, whole_number
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.plain import from_plain
 from rlrec.base.tree import nest
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.episode import Episode, Window, episode_at, unpack
+from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches
+from rlrec.datasets.sampling.cutters import Transitions, Windows
+from rlrec.envs.rebuild import env_as_stored
 from rlrec.stores.kinds import PathLike
 from rlrec.values import columns
 from rlrec.values.packing import unpack_column
@@ -91,6 +95,45 @@ class Dataset:
     def filter(self, keep: Callable[[Episode], object]) -> "Dataset":
         """The episodes for which `keep` is true. Nothing is copied."""
         return self[[episode.index for episode in self if keep(episode)]]
+
+    def transitions(
+        self,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        n_step: int = 1,
+        discount: float = 0.99,
+        next_actions: bool = False,
+        infos: str | Sequence[str] = (),
+        serve: str = "auto",
+        memory: int = MEMORY_BYTES,
+        cache: PathLike | None = None,
+    ) -> Iterable[dict[str, Any]]:
+        """Endless minibatches of transitions, drawn uniformly."""
+        cutter = Transitions(n_step, discount, next_actions, as_tuple(infos))
+        return Batches(self._contents, cutter, batch_size, seed, serve, memory, cache)
+
+    def windows(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        seed: int = 0,
+        discount: float = 1.0,
+        pad: bool = False,
+        serve: str = "auto",
+        memory: int = MEMORY_BYTES,
+        cache: PathLike | None = None,
+    ) -> Iterable[dict[str, Any]]:
+        """Endless minibatches of `length` consecutive steps, each from within one episode."""
+        cutter = Windows(length, discount, pad)
+        return Batches(self._contents, cutter, batch_size, seed, serve, memory, cache)
+
+    def make_env(self, source: int = 0, *, trust_code: bool = False) -> Any:
+        """A source's environment, which shows and takes values as they are stored."""
+        sources = self._contents.manifest.sources
+        recipe = sources[whole_number(source, "source", 0, len(sources) - 1)]["recipe"]
+        return env_as_stored(recipe, trust_code)
 
     def __len__(self) -> int:
         return len(self._contents.view)

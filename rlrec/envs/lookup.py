@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.errors import RlrecError, UsageError, suggest
-from rlrec.base.loading import file_of, import_location, load_object
+from rlrec.base.loading import import_location, load_object
 from rlrec.base.optional import install_command
 
 
@@ -56,11 +56,8 @@ def find_env(env: Any) -> EnvSpec | Callable[..., Any]:
     if not location:
         return _find_id(name)
     module = import_location(location)
-    if name in gymnasium.registry and not hasattr(module, name):
-        return gymnasium.registry[name]
-    if name.replace(".", "_").isidentifier() and (
-        file_of(env) or hasattr(module, name.partition(".")[0])
-    ):
+    is_attribute = hasattr(module, name.partition(".")[0])
+    if is_attribute or (name.isidentifier() and not _registered(name)):
         return load_object(env)
     return _find_id(name)
 

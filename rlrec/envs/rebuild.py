@@ -1,11 +1,16 @@
 """Making an environment again from a manifest, which is not trusted to name code."""
 
+import copy
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
+
 from rlrec.base.errors import RlrecError
 from rlrec.base.plain import from_plain
+from rlrec.envs.filtered import FilteredEnv
+from rlrec.envs.make import make_env
 from rlrec.envs.settings import EnvSettings
 from rlrec.filters.chain import runs_user_code
 
@@ -41,3 +46,27 @@ def settings_of(recipe: Mapping[str, Any], trust_code: bool) -> EnvSettings:
             "If you trust it, add --trust-code (in Python, trust_code=True)."
         )
     return EnvSettings.from_recipe({name: from_plain(value) for name, value in recipe.items()})
+
+
+def env_as_stored(recipe: Mapping[str, Any], trust_code: bool) -> gymnasium.Env:
+    """The environment with the recipe's reset options and filters, to evaluate a policy in."""
+    settings = settings_of(recipe, trust_code)
+    if recipe.get("vector"):
+        raise RlrecError(
+            "A batched simulator recorded this dataset, and it may differ from the single "
+            f"environment of that name. Make {settings.env} yourself."
+        )
+    env = make_env(settings)
+    if settings.reset_options:
+        env = DefaultResetOptions(env, dict(settings.reset_options))
+    return FilteredEnv(env, recipe["filters"]) if recipe.get("filters") else env
+
+
+class DefaultResetOptions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
+    def __init__(self, env: gymnasium.Env, options: dict[str, Any]) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, options=options)
+        gymnasium.Wrapper.__init__(self, env)
+        self._options = options
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        return self.env.reset(seed=seed, options=copy.deepcopy(self._options) | (options or {}))

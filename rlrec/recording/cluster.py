@@ -7,10 +7,12 @@ import os
 import queue
 import shutil
 import signal
+import site
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -26,12 +28,21 @@ from rlrec.recording.shipping import Parcel, pack
 from rlrec.recording.worker import Job
 
 _POLL_SECONDS = 0.2
+KEEP_TO_THIS_MACHINE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # With its reports off Ray still sends one, to say so. This is no address, so it cannot.
+    "RAY_USAGE_STATS_REPORT_URL": "none",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
+}
 
 
 class Relay:
     """Lives on a node of the cluster."""
 
-    def __init__(self, version: str, parcel: Parcel, pickled_job: bytes) -> None:
+    def __init__(
+        self, version: str, parcel: Parcel, pickled_job: bytes, variables: dict[str, str]
+    ) -> None:
+        os.environ.update(variables)
         if version != __version__:
             raise RlrecError(f"A node has rlrec {__version__}. Install {version} on all of them.")
         self._root = root = tempfile.mkdtemp(prefix="rlrec-")
@@ -106,18 +117,36 @@ class RayWorker:
 @contextlib.contextmanager
 def ray_workers(job: Job) -> Iterator[tuple[Callable[[], Worker], int]]:
     """A function that starts a worker on the cluster, and how many cores the cluster has."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    address = job.scale.ray or ""
+    if address == "local":
+        os.environ.update(KEEP_TO_THIS_MACHINE | os.environ)
     ray = require("ray", "--ray")
     parcel, recipe = pack(job.recipe)
+    variables = {"HOME": os.path.expanduser("~")} if address == "local" else {}
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
-            _connect(ray, job.scale.ray or "")
+            with _home_without_a_cloud(job.scratch) if variables else contextlib.nullcontext():
+                _connect(ray, address)
             stack.callback(ray.shutdown)
         # Spread out, so that losing one node does not stop every worker.
         relay = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Relay)
-        arguments = __version__, ray.put(parcel), cloudpickle.dumps(job._replace(recipe=recipe))
+        pickled_job = cloudpickle.dumps(job._replace(recipe=recipe))
+        arguments = __version__, ray.put(parcel), pickled_job, variables
         cores = max(1, int(ray.cluster_resources().get("CPU", 1)))
         yield lambda: RayWorker(ray, relay.remote(*arguments)), cores
+
+
+@contextlib.contextmanager
+def _home_without_a_cloud(folder: str) -> Iterator[None]:
+    """A Ray head asks cloud metadata services where it runs, even with its usage reports off,
+    unless it finds this file in its home."""
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    home, os.environ["HOME"] = os.path.expanduser("~"), folder
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = home
 
 
 def _connect(ray: Any, address: str) -> None:

@@ -98,7 +98,10 @@ def _serve(connection: Connection, out: _Outbox) -> None:
         rig = Rig(job.recipe, notify)
     warnings.showwarning = lambda message, *_, **__: notify(str(message), str(message))
     with rig, rig.packer(job.scratch, out.send_segment, job.scale.strict) as packer:
-        if identity(rig.sources())["policy"] != job.identity["policy"]:
+        from_files = all(
+            isinstance(each, str | os.PathLike) for each in job.recipe.behaviour.policy
+        )
+        if from_files and identity(rig.sources())["policy"] != job.identity["policy"]:
             raise RlrecError("A worker found other policy files than its parent. Were they edited?")
         rollout = Rollout(rig, packer, 1 if job.scale.episode_timeout else job.scale.num_envs)
         out.send("ready", rollout.size)

@@ -122,7 +122,7 @@ class Hdf5Reader(StoreReader):
                 raise DamagedError(f"{place} is empty or cut off. Copy it again.")
             raise RlrecError(f"{place} is not an HDF5 file, so it is not an rlrec dataset.")
         try:
-            self._file = h5py.File(path, "r", locking=False, rdcc_nbytes=0)
+            self._file = h5py.File(path, "r", rdcc_nbytes=0)
         except OSError as error:
             fault = "cut off" if "truncated" in str(error) else "damaged"
             raise DamagedError(f"{place} is {fault}. Copy it again. ({error})") from error

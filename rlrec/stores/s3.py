@@ -80,7 +80,7 @@ class S3Place(Place):
     def read(self, offset: int = 0, size: int = -1) -> bytes:
         if size < 0:
             return _filesystem().cat_file(self.path)[offset:]
-        return _filesystem().cat_file(self.path, offset, offset + size)
+        return _filesystem().cat_file(self.path, start=offset, end=offset + size)
 
     @_explained
     def receive(self, local_file: str) -> None:

@@ -1,0 +1,1 @@
+"""Seeded minibatches, straight from a dataset."""

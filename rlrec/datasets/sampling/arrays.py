@@ -1,0 +1,97 @@
+"""Whole columns as arrays that can be indexed at random: in memory, or in a mapped cache."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.table import StoredTable
+from rlrec.values.columns import JSON, Column, ColumnType, blank, is_episode_path
+from rlrec.values.packing import unpack_column
+from rlrec.values.schema import merge_types, presence
+from rlrec.values.spaces import space_leaves
+
+
+def default_cache() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("RLREC_CACHE") or Path(home, "rlrec"))
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(p for p in [folder, *folder.parents] if p.exists())).free
+
+
+class Arrays:
+    """With a `cache` folder, numbers are written there once and then mapped by every process."""
+
+    def __init__(self, contents: Contents, cache: Path | None) -> None:
+        self.contents, self.view, self._cache = contents, contents.view, cache
+        self._spaces = space_leaves(contents.observation_space, contents.action_space)
+
+    def load(self, *paths: str) -> np.ndarray:
+        """The rows of one column, or of a step column and then those of an episode column."""
+        kind = self.type_of(paths)
+        rows = sum(len(self.view) if is_episode_path(path) else self.view.steps for path in paths)
+        if self._cache is None or kind.is_text or not kind.row_bytes:
+            values = self._fill(blank(kind, rows), paths, kind)
+            return unpack_column(
+                Column(values, None, kind.dtype == JSON), self._spaces.get(paths[0])
+            )
+        if not (file := self.file_of(paths)).exists():
+            self._cache.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._cache) as folder:
+                with open(f"{folder}/new", "wb") as new:
+                    header = {"descr": kind.numpy_dtype.str, "fortran_order": False}
+                    np.lib.format.write_array_header_2_0(
+                        new, header | {"shape": (rows, *kind.shape)}
+                    )
+                    for values in self._blocks(paths, kind):
+                        new.write(np.ascontiguousarray(values).data)
+                    new.flush()
+                    os.fsync(new.fileno())
+                os.replace(new.name, file)
+        return np.asarray(np.load(file, mmap_mode="r"))
+
+    def presence(self, *paths: str) -> np.ndarray | None:
+        """Which of those rows are present, unless all are."""
+        schema = self.view.schema
+        if all(path in schema and not schema[path].masked for path in paths):
+            return None
+        parts = []
+        for path in paths:
+            view = self.view.with_schema({path: schema.get(path) or self.type_of(paths)})
+            parts += [presence(block[path]) for _, block in view.blocks([path])]
+        return np.concatenate(parts)
+
+    def type_of(self, paths: tuple[str, ...]) -> ColumnType:
+        first, *others = (self.view.schema[path] for path in paths if path in self.view.schema)
+        return merge_types(first, others[0]) if others else first
+
+    def file_of(self, paths: tuple[str, ...]) -> Path:
+        """Named by content, so that a dataset which has changed never meets a stale cache."""
+        view, name = self.view, hashlib.sha256(repr((paths, self.type_of(paths))).encode())
+        for table in view.tables:
+            if not isinstance(table, StoredTable):
+                name.update(f"{self.contents.digest} {self.contents.place}".encode())
+                break
+            columns = table.manifest.columns
+            name.update(repr([columns.get(path) for path in paths]).encode())
+        for index in (view.table_of, view.row_of, view.origins, view.lengths):
+            name.update(np.ascontiguousarray(index).data)
+        return (self._cache or default_cache()) / f"{name.hexdigest()[:32]}.npy"
+
+    def _blocks(self, paths: tuple[str, ...], kind: ColumnType) -> Iterator[np.ndarray]:
+        for path in paths:
+            for _, block in self.view.with_schema({path: kind}).blocks([path]):
+                yield block[path].values
+
+    def _fill(self, whole: np.ndarray, paths: tuple[str, ...], kind: ColumnType) -> np.ndarray:
+        start = 0
+        for values in self._blocks(paths, kind):
+            whole[start : (start := start + len(values))] = values
+        return whole

@@ -1,0 +1,134 @@
+"""An endless stream of minibatches, and where their rows are served from."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.checks import whole_number
+from rlrec.base.errors import RlrecError, UsageError
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.sampling.arrays import Arrays, default_cache, free_bytes
+from rlrec.stores.kinds import PathLike
+
+Batch = dict[str, Any]
+MEMORY_BYTES = 2 << 30
+SERVE = ("auto", "memory", "mmap", "stream")
+# Indices are drawn and worked out for about this many samples at once.
+_DRAWN_AT_ONCE = 1 << 14
+
+
+class Cutter(ABC):
+    """One kind of sample."""
+
+    @abstractmethod
+    def columns(self, contents: Contents) -> list[tuple[str, ...]]:
+        """The arguments of each `Arrays.load` that `prepare` makes."""
+
+    @abstractmethod
+    def starts(self, contents: Contents) -> np.ndarray:
+        """For each episode, how many of its first steps can begin a sample."""
+
+    @abstractmethod
+    def prepare(self, arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Batch]]:
+        """Gives a function of episodes and steps, a row for each batch, that gives the batches."""
+
+
+class Batches:
+    """Iterating gives the same endless sequence of dicts of arrays each time."""
+
+    def __init__(
+        self,
+        contents: Contents,
+        cutter: Cutter,
+        batch_size: int,
+        seed: int,
+        serve: str,
+        memory: int,
+        cache: PathLike | None,
+    ) -> None:
+        if serve not in SERVE:
+            raise UsageError(f"serve is one of {', '.join(SERVE)}, not {serve!r}.")
+        self._contents, self._cutter = contents, cutter
+        self._size = whole_number(batch_size, "batch_size", 1, 1 << 24)
+        self._seed = whole_number(seed, "seed", 0, 2**64 - 1)
+        self._memory = whole_number(memory, "memory", 1)
+        self._cache = Path(cache).expanduser().absolute() if cache else default_cache()
+        if not len(contents.view):
+            raise RlrecError(f"{contents.place} has no episodes to sample from.")
+        self._starts = cutter.starts(contents)
+        if not self._starts.any():
+            raise RlrecError(
+                f"No episode is long enough for one sample: the longest has "
+                f"{contents.view.lengths.max():,} steps."
+            )
+        arrays = Arrays(contents, self._cache)
+        sizes = {paths: arrays.type_of(paths).row_bytes for paths in cutter.columns(contents)}
+        self._step_bytes = sum(sizes.values())
+        if serve == "auto" and self._step_bytes * contents.view.steps <= memory:
+            serve = "memory"
+        elif serve == "auto":
+            uncached = sum(
+                size for paths, size in sizes.items() if not arrays.file_of(paths).exists()
+            )
+            fits = 1.25 * uncached * contents.view.steps < free_bytes(self._cache)
+            serve = "mmap" if fits else "stream"
+        self.served_from = serve
+        """One of "memory", "mmap" and "stream"."""
+        self._prepared: Any = None
+        if serve != "stream":  # now, so that a DataLoader's workers share it
+            self._prepare()
+
+    def _prepare(self) -> Any:
+        if self._prepared is None:
+            cache = self._cache if self.served_from == "mmap" else None
+            self._prepared = self._cutter.prepare(Arrays(self._contents, cache))
+            self._contents.view.release()
+        return self._prepared
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prepared": None}
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.share(0, 1)
+
+    def share(self, index: int, count: int) -> Iterator[Batch]:
+        """Every `count`-th batch from the `index`-th on: one worker's part of the sequence."""
+        rng = np.random.default_rng(self._seed)
+        if self.served_from == "stream":
+            recipes = self._streamed(rng)
+        else:
+            recipes = self._drawn(self._prepare(), self._starts, rng)
+        return (batch_at(row) for batch_at, row in itertools.islice(recipes, index, None, count))
+
+    def _drawn(self, prepared: Any, starts: np.ndarray, rng: np.random.Generator) -> Iterator[Any]:
+        ends, rows = np.cumsum(starts), max(1, _DRAWN_AT_ONCE // self._size)
+        firsts = ends - starts
+        while True:
+            drawn = rng.integers(ends[-1], size=rows * self._size)
+            order = drawn.argsort()  # searching in order is several times as fast
+            episodes = np.empty_like(drawn)
+            episodes[order] = ends.searchsorted(drawn[order], "right")
+            steps = drawn - firsts[episodes]
+            batch_at = prepared(episodes.reshape(rows, -1), steps.reshape(rows, -1))
+            yield from zip(itertools.repeat(batch_at), range(rows))
+
+    def _streamed(self, rng: np.random.Generator) -> Iterator[Any]:
+        """Fill a buffer with random groups of episodes, draw as many samples as it has, repeat."""
+        groups = [np.arange(*group) for group in self._contents.view.groups()]
+        lengths = self._contents.view.lengths
+        while True:
+            order = rng.permutation(len(groups))
+            sizes = np.array([lengths[groups[each]].sum() for each in order]) * self._step_bytes
+            buffer_of = (np.cumsum(sizes) - sizes) // self._memory
+            for members in np.split(order, np.flatnonzero(np.diff(buffer_of)) + 1):
+                episodes = np.concatenate([groups[each] for each in np.sort(members)])
+                starts = self._starts[episodes]
+                # Rounded at random, so that every sample is equally likely in the long run.
+                if batches := int(starts.sum() / self._size + rng.random()):
+                    prepared = self._cutter.prepare(Arrays(self._contents.select(episodes), None))
+                    yield from itertools.islice(self._drawn(prepared, starts, rng), batches)
+                    del prepared

@@ -1,0 +1,174 @@
+"""The kinds of sample: transitions, and windows of steps."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.checks import whole_number
+from rlrec.base.errors import UsageError, suggest
+from rlrec.base.tree import map_leaves
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.outcomes import Outcomes
+from rlrec.datasets.sampling.arrays import Arrays
+from rlrec.datasets.sampling.batches import Batch, Cutter
+from rlrec.values import columns
+from rlrec.values.columns import final_path, paths_under
+from rlrec.values.returns import sums_to_go
+from rlrec.values.spaces import map_space
+
+_PLAIN = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
+
+
+def _check_discount(discount: float) -> None:
+    if not isinstance(discount, numbers.Real) or not 0 <= discount <= 1:
+        raise UsageError(f"discount is a number from 0 to 1, not {discount!r}.")
+
+
+def _step_columns(contents: Contents) -> list[tuple[str, ...]]:
+    schema = contents.view.schema
+    observed = [(path, final_path(path)) for path in paths_under(schema, columns.OBSERVATIONS)]
+    return [*observed, *((path,) for path in paths_under(schema, columns.ACTIONS, *_PLAIN))]
+
+
+def _load_steps(arrays: Arrays) -> tuple[Any, ...]:
+    """Observations, with episode e's final one in row S + e; actions; rewards; and both flags."""
+    contents, load = arrays.contents, arrays.load
+    return (
+        map_space(
+            lambda p, _: load(p, final_path(p)), contents.observation_space, columns.OBSERVATIONS
+        ),
+        map_space(lambda p, _: load(p), contents.action_space, columns.ACTIONS),
+        *map(load, _PLAIN),
+    )
+
+
+def _take(tree: Any, rows: np.ndarray) -> Any:
+    if type(tree) is np.ndarray:
+        return tree.take(rows, 0)
+    return map_leaves(lambda values: values.take(rows, 0), tree)
+
+
+def _zeroed(tree: Any, keep: np.ndarray) -> Any:
+    def zero(values: np.ndarray) -> np.ndarray:
+        values[~keep] = None if values.dtype == object else 0
+        return values
+
+    return map_leaves(zero, tree)
+
+
+@dataclass(frozen=True)
+class Transitions(Cutter):
+    n_step: int
+    discount: float
+    next_actions: bool
+    infos: Sequence[str]
+
+    def __post_init__(self) -> None:
+        whole_number(self.n_step, "n_step", 1, 100_000)
+        _check_discount(self.discount)
+
+    def columns(self, contents: Contents) -> list[tuple[str, ...]]:
+        keys = [path.partition("/")[2] for path in paths_under(contents.view.schema, columns.INFOS)]
+        for key in self.infos:
+            if key not in keys:
+                raise UsageError(f"{contents.place} has no info {key!r}.{suggest(key, keys)}")
+        return _step_columns(contents) + list(map(_info_paths, self.infos))
+
+    def starts(self, contents: Contents) -> np.ndarray:
+        """A truncated step whose next observation is unknown, as in some imports, is no sample."""
+        view = contents.view
+        finals = paths_under(view.schema, columns.FINAL_OBSERVATIONS)[:1]
+        known = Arrays(contents, None).presence(*finals)
+        if known is None:
+            return view.lengths
+        return view.lengths - (~known & ~Outcomes.of(view).terminated)
+
+    def prepare(self, arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Batch]]:
+        view, usable = arrays.view, self.starts(arrays.contents)
+        observations, actions, rewards, terminateds, truncateds = _load_steps(arrays)
+        infos = {key: arrays.load(*_info_paths(key)) for key in self.infos}
+        present = {key: arrays.presence(*_info_paths(key)) for key in self.infos}
+        present = {key: mask for key, mask in present.items() if mask is not None}
+
+        def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Batch]:
+            rows = view.offsets.take(episodes) + steps
+            spans: Any = 1
+            if self.n_step > 1:
+                spans = np.minimum(usable.take(episodes) - steps, self.n_step)
+            lasts = rows + (spans - 1)
+            goes_on = lasts + 1 < view.offsets.take(episodes + 1)
+            nexts = np.where(goes_on, lasts + 1, view.steps + episodes)
+
+            def batch_at(index: int) -> Batch:
+                row, last = rows[index], lasts[index]
+                batch = {
+                    "observations": _take(observations, row),
+                    "actions": _take(actions, row),
+                    "rewards": rewards.take(row, 0),
+                    "next_observations": _take(observations, nexts[index]),
+                    "terminateds": terminateds.take(last),
+                    "truncateds": truncateds.take(last),
+                }
+                if self.n_step > 1:
+                    for ahead in range(1, int(spans[index].max())):
+                        more = spans[index] > ahead
+                        batch["rewards"][more] += self.discount**ahead * rewards[row[more] + ahead]
+                    batch["discounts"] = float(self.discount) ** spans[index]
+                if self.next_actions:
+                    has = batch["has_next_action"] = goes_on[index]
+                    batch["next_actions"] = _zeroed(_take(actions, last + has), has)
+                if infos:
+                    # An observation's info came with the step before, or with the reset.
+                    before = np.where(steps[index] > 0, row - 1, view.steps + episodes[index])
+                    for name, which in (("infos", before), ("next_infos", last)):
+                        batch[name] = _take(infos, which)
+                        if present:
+                            batch[f"has_{name}"] = _take(present, which)
+                return batch
+
+            return batch_at
+
+        return locate
+
+
+def _info_paths(key: str) -> tuple[str, ...]:
+    return f"{columns.INFOS}/{key}", f"{columns.RESET_INFOS}/{key}"
+
+
+@dataclass(frozen=True)
+class Windows(Cutter):
+    length: int
+    discount: float
+    pad: bool
+
+    def __post_init__(self) -> None:
+        whole_number(self.length, "length", 1, 1 << 24)
+        _check_discount(self.discount)
+
+    def columns(self, contents: Contents) -> list[tuple[str, ...]]:
+        return _step_columns(contents)
+
+    def starts(self, contents: Contents) -> np.ndarray:
+        lengths = contents.view.lengths
+        return lengths if self.pad else np.maximum(lengths - self.length + 1, 0)
+
+    def prepare(self, arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Batch]]:
+        view, names = arrays.view, (columns.OBSERVATIONS, columns.ACTIONS, *_PLAIN)
+        stored = dict(zip(names, _load_steps(arrays)))
+        is_last = stored[columns.TERMINATEDS] | stored[columns.TRUNCATEDS]
+        stored["returns_to_go"] = sums_to_go(stored[columns.REWARDS], self.discount, is_last, 0.0)
+
+        def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Batch]:
+            def batch_at(index: int) -> Batch:
+                timesteps = steps[index, :, None] + np.arange(self.length)
+                mask = timesteps < view.lengths[episodes[index], None]
+                batch = _take(stored, view.offsets[episodes[index], None] + timesteps * mask)
+                batch["timesteps"] = timesteps
+                return (_zeroed(batch, mask) if self.pad else batch) | {"mask": mask}
+
+            return batch_at
+
+        return locate

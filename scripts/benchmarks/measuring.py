@@ -1,0 +1,89 @@
+"""How every figure is taken."""
+
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+SETTINGS = {"rounds": 5}
+
+
+@dataclass
+class Figure:
+    name: str
+    value: float
+    target: float | None = None
+    at_most: bool = False
+    detail: str = ""
+
+    def row(self):
+        value = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
+        if self.target is None:
+            return f"| {self.name} | {value} | | {self.detail} |"
+        met = self.value <= self.target if self.at_most else self.value >= self.target
+        target = f"{'≤' if self.at_most else '≥'} {self.target:g}{'' if met else ', **missed**'}"
+        return f"| {self.name} | {value} | {target} | {self.detail} |"
+
+
+class Race:
+    """Contenders take turns, round after round. Each returns how many things it did."""
+
+    def __init__(self, cores=1, warm_up=True, **contenders):
+        self.costs = {name: [] for name in contenders}
+        with pinned(cores):
+            for round_ in range(-warm_up, SETTINGS["rounds"]):
+                for name in list(contenders)[:: 1 if round_ % 2 else -1]:
+                    start = time.perf_counter()
+                    result = contenders[name]()
+                    seconds = time.perf_counter() - start
+                    # A contender that leaves out its start-up times itself.
+                    count, seconds = result if isinstance(result, tuple) else (result, seconds)
+                    if round_ >= 0:
+                        self.costs[name].append(seconds / count)
+
+    def speed(self, title, ours, theirs, target=None, unit="step"):
+        """How many times as fast `ours` is: the median over rounds of that round's ratio."""
+        ratios = [b / a for a, b in zip(self.costs[ours], self.costs[theirs])]
+        micros = [f"{statistics.median(self.costs[name]) * 1e6:,.1f}" for name in (ours, theirs)]
+        detail = f"{min(ratios):.3g} to {max(ratios):.3g}; {' against '.join(micros)} µs a {unit}"
+        return Figure(title, statistics.median(ratios), target, detail=detail)
+
+
+@contextlib.contextmanager
+def pinned(cores):
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(before)[-cores:])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+@contextlib.contextmanager
+def folder():
+    path = Path(tempfile.mkdtemp(prefix="rlrec-benchmark-"))
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path)
+
+
+def in_a_process(code):
+    """The seconds that `code` takes after its imports, and its process's peak memory in MB."""
+    program = (
+        "import re, time, rlrec, rlrec.jobs.collect, rlrec.stores.hdf5\n"
+        f"start = time.perf_counter()\n{code}\n"
+        "peak = re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]\n"
+        "print(time.perf_counter() - start, int(peak) * 1024 / 1e6)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    seconds, megabytes = map(float, done.stdout.split()[-2:])
+    return seconds, megabytes

@@ -1,0 +1,104 @@
+"""The speed and memory of reading datasets and working on them."""
+
+import itertools
+
+import gymnasium
+import numpy as np
+
+import rlrec
+from scripts.benchmarks.measuring import Figure, Race, folder, in_a_process
+from scripts.benchmarks.rivals import atari, minari_collector
+
+
+def episodes():
+    import minari
+
+    for name, options, target in (
+        ("CartPole-v1", {"episodes": 1000}, 20),
+        ("ALE/Breakout-v5", {"episodes": 10, "preset": "atari"}, 3),
+    ):
+        with folder() as path:
+            dataset = rlrec.collect(name, path / "a.h5", infos=False, **options)
+            rlrec.concat([dataset], path / "a.zarr")
+            # Minari's own collector writes its copy, from the same seeds and actions.
+            env = atari(name) if "preset" in options else gymnasium.make(name)
+            actions = iter(dataset.column("actions"))
+            theirs = minari_collector(env, dataset.seeds.tolist(), path, lambda _: next(actions))[2]  # noqa: B023
+            assert theirs.total_steps == dataset.steps
+
+            def read(file, path=path):
+                with rlrec.open(path / file) as opened:
+                    return len(
+                        [
+                            (
+                                e.observations,
+                                e.final_observation,
+                                e.actions,
+                                e.rewards,
+                                e.terminateds,
+                                e.truncateds,
+                            )
+                            and 1
+                            for e in opened
+                        ]
+                    )
+
+            def read_theirs(theirs=theirs):
+                return sum(1 for _ in minari.load_dataset(theirs.id).iterate_episodes())
+
+            race = Race(h5=lambda: read("a.h5"), zarr=lambda: read("a.zarr"), minari=read_theirs)
+        for store, key in (("HDF5", "h5"), ("Zarr", "zarr")):
+            yield race.speed(f"reading {name}, {store} / Minari", key, "minari", target, "episode")
+
+
+def minibatches():
+    for title, name, options, count in (
+        ("Hopper states", "Hopper-v5", {"steps": 50_000}, 5000),
+        ("Breakout frames", "ALE/Breakout-v5", {"steps": 4000, "preset": "atari"}, 100),
+    ):
+        with folder() as path:
+            dataset, rng = rlrec.collect(name, path / "a.h5", **options), np.random.default_rng(0)
+            arrays = [
+                dataset.column(each)
+                for each in ("observations", "actions", "rewards", "terminateds", "truncateds")
+            ]
+            arrays.append(np.concatenate([episode.next_observations for episode in dataset]))
+
+            def indexing(arrays=arrays, rng=rng, count=count):
+                for _ in range(count):
+                    rows = rng.integers(len(arrays[0]), size=256)
+                    batch = [array[rows] for array in arrays]  # noqa: F841
+                return count
+
+            def sampler(serve, dataset=dataset, count=count, path=path):
+                batches = iter(dataset.transitions(256, serve=serve, cache=path))
+                return lambda: sum(1 for _ in itertools.islice(batches, count))
+
+            race = Race(numpy=indexing, memory=sampler("memory"), mmap=sampler("mmap"))
+        for serve in ("memory", "mmap"):
+            yield race.speed(
+                f"minibatches of {title}, {serve} / NumPy", serve, "numpy", 0.5, "batch"
+            )
+
+
+def commands():
+    jobs = {
+        "concat": "rlrec.concat([IN, IN + '.zarr'], OUT)",
+        "select": "rlrec.select(IN, OUT, top=0.5)",
+        "pad": "rlrec.pad(IN, OUT, length=32, overlong='split')",
+    }
+    with folder() as path:
+        for steps in (10**6, 10**7):
+            for seed, name in enumerate((f"{steps}.h5", f"{steps}.h5.zarr")):
+                rlrec.collect("CartPole-v1", path / name, steps=steps, seed=seed, vector=True)
+        for name, job in jobs.items():
+            small, large = (
+                in_a_process(f"IN, OUT = '{path}/{steps}.h5', '{path}/{name}{steps}.h5'\n{job}")
+                for steps in (10**6, 10**7)
+            )
+            for index, (what, unit, most) in enumerate(
+                (("time", "s", 12), ("peak memory", "MB", 1.5))
+            ):
+                detail = f"{large[index]:.3g} {unit} against {small[index]:.3g}"
+                title = f"{what} of {name}, 10 million steps / 1 million"
+                yield Figure(title, large[index] / small[index], most, True, detail)

@@ -1,0 +1,133 @@
+import pytest
+
+import rlrec
+from tests.support import plain
+from tests.support.envs import Chatty, Trap, Walk
+
+
+@pytest.fixture
+def seeds(tmp_path):
+    return rlrec.collect(Walk, tmp_path / "seeds.h5", episodes=100).seeds.tolist()
+
+
+@pytest.mark.parametrize(
+    "sittings",
+    [
+        [{"steps": 50}, {"steps": 100}],
+        [{"steps": 50}, {"steps": 51}, {"steps": 51}],
+        [{"episodes": 3}, {"episodes": 12}],
+        [{"steps": 50}, {"episodes": 20}],
+        [{"episodes": 2}, {"steps": 80}],
+    ],
+)
+def test_extending_gives_an_unbroken_run(sittings, out):
+    for extent in sittings:
+        rlrec.collect(Chatty, out, resume=True, num_envs=3, **extent)
+    unbroken = rlrec.collect(Chatty, out.with_stem("unbroken"), **extent)
+    plain.assert_same_arrays(out, unbroken.path)
+    assert plain.manifest(out) == unbroken.manifest
+
+
+def test_an_exception_keeps_the_episodes_and_names_the_seed(seeds, out, tmp_path):
+    (armed := tmp_path / "armed").touch()
+    options = {
+        "episodes": 100,
+        "env_args": {"seeds": [seeds[57]], "how": "reset", "armed": str(armed)},
+    }
+    with pytest.raises(rlrec.RlrecError, match=rf"Episode 57 \(seed {seeds[57]}\).*trap sprang"):
+        rlrec.collect(Trap, out, **options)
+    summary = rlrec.inspect(out)
+    assert (summary["episodes"], summary["complete"]) == (57, False) and "--resume" in summary[
+        "note"
+    ]
+    assert summary["digest"] == rlrec.collect(Walk, tmp_path / "57.h5", episodes=57).digest
+    with pytest.raises(rlrec.RlrecError, match="incomplete run. Add --resume"):
+        rlrec.collect(Trap, out, **options)
+    armed.unlink()
+    assert (
+        rlrec.collect(Trap, out, resume=True, **options).digest
+        == rlrec.open(tmp_path / "seeds.h5").digest
+    )
+
+
+def test_max_failures_skips_and_lists(seeds, out):
+    options = {
+        "env_args": {"seeds": [seeds[0], seeds[57], seeds[80]], "how": "step"},
+        "resume": True,
+    }
+    with pytest.warns(rlrec.RlrecWarning, match="Skipped"):
+        assert len(rlrec.collect(Trap, out, episodes=60, max_failures=2, **options)) == 58
+        with pytest.raises(rlrec.RlrecError, match="Episode 80 .* --max-failures 3"):
+            rlrec.collect(Trap, out, episodes=100, max_failures=2, **options)
+        dataset = rlrec.collect(Trap, out, episodes=100, max_failures=3, **options)
+    assert dataset.seeds.tolist() == [s for i, s in enumerate(seeds) if i not in (0, 57, 80)]
+    failures = rlrec.inspect(out)["failures"]
+    assert [(each["episode"], each["seed"]) for each in failures] == [
+        (i, seeds[i]) for i in (0, 57, 80)
+    ]
+
+
+def test_a_failure_past_the_budget_of_steps_does_not_count(seeds, tmp_path):
+    steps = int(rlrec.open(tmp_path / "seeds.h5").lengths[:20].sum())
+    arguments = {"seeds": seeds[20:], "how": "reset"}
+    assert (
+        len(rlrec.collect(Trap, tmp_path / "a.h5", steps=steps, env_args=arguments, num_envs=16))
+        == 20
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"policy": "heuristic"}, 'policy was ."random". and is now ."heuristic"'),
+        ({"env": "Acrobot-v1"}, "env was"),
+        ({"env_args": {"sutton_barto_reward": True}}, "env_args was not set"),
+        ({"max_episode_steps": 9}, "max_episode_steps"),
+        ({"infos": False}, "infos"),
+        ({"episodes": 2}, "already has 4 episodes"),
+        ({"shard": "1/2", "episodes": 10}, "first episode"),
+    ],
+)
+def test_a_different_recipe_is_refused_by_name(change, message, tmp_path):
+    options = {"env": "CartPole-v1", "output": tmp_path / "a.h5", "episodes": 4, "resume": True}
+    digest = rlrec.collect(**options).digest
+    with pytest.raises(rlrec.RlrecError, match=message):
+        rlrec.collect(**options | change)
+    assert rlrec.open(tmp_path / "a.h5").digest == digest
+
+
+def test_a_script_counts_by_its_content(tmp_path):
+    for name, action in (("a", 0), ("moved", 0), ("edited", 1)):
+        (tmp_path / f"{name}.py").write_text(f"def act(observation): return {action}\n")
+
+    def record(name, episodes):
+        policy = f"{tmp_path}/{name}.py:act"
+        return rlrec.collect(Walk, tmp_path / "a.h5", policy=policy, episodes=episodes, resume=True)
+
+    record("a", 2)
+    assert len(record("moved", 3)) == 3
+    with pytest.raises(rlrec.RlrecError, match="policy was"):
+        record("edited", 4)
+
+
+def test_an_existing_output_is_replaced_only_by_a_whole_one(seeds, out):
+    digest = rlrec.collect(Walk, out, episodes=2, seed=9).digest
+    with pytest.raises(rlrec.RlrecError, match="exists. Add --resume .* --overwrite"):
+        rlrec.collect(Walk, out, episodes=2)
+    with pytest.raises(rlrec.RlrecError, match="Episode 5"):
+        rlrec.collect(
+            Trap, out, episodes=9, overwrite=True, env_args={"seeds": [seeds[5]], "how": "step"}
+        )
+    assert plain.manifest(out)["digest"] == rlrec.open(out).digest == digest
+    assert len(rlrec.collect(Walk, out, episodes=3, overwrite=True)) == 3
+
+
+@pytest.mark.parametrize("ending", ["", ".partial"])
+def test_a_folder_that_rlrec_did_not_write_is_never_removed(ending, out):
+    folder = out.with_name(out.name + ending)
+    folder.mkdir()
+    (folder / "thesis.tex").write_text("years of work")
+    with pytest.raises(rlrec.RlrecError, match="rlrec did not write"):
+        rlrec.collect(Walk, out, episodes=1, overwrite=True)
+    assert [each.name for each in folder.iterdir()] == ["thesis.tex"]

@@ -1,0 +1,174 @@
+"""`--vector`, and `Recorder` on single and vector environments."""
+
+import subprocess
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+
+import rlrec
+from tests.support import plain
+from tests.support.envs import Chatty, CountToThree, walk
+from tests.support.shell import ROOT, committed, wait_until
+
+# Gymnasium 1.0 has only the first.
+MODES = ["NextStep", "SameStep", "Disabled"][
+    : 3 if hasattr(gymnasium.vector, "AutoresetMode") else 1
+]
+pytestmark = pytest.mark.filterwarnings("ignore:All .* episodes are the same")
+
+
+def batch(env, mode):
+    arguments = {"autoreset_mode": mode} if len(MODES) > 1 else {}
+    return lambda num_envs: gymnasium.vector.SyncVectorEnv([env] * num_envs, **arguments)
+
+
+def assert_counts_to_three(episode):
+    assert (episode.observations.tolist(), episode.final_observation) == ([0, 1, 2], 3)
+    assert episode.terminateds.tolist() == [False, False, True]
+    assert episode.reset_info == {"fresh": True}
+    assert [episode[t].info for t in range(3)] == [{"count": count} for count in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_autoreset_mode(mode, out):
+    dataset = rlrec.collect(batch(CountToThree, mode), out, episodes=7, vector=True, num_envs=3)
+    assert len(dataset) == 7 and not plain.read(out)["masks/episodes/seeds"].any()
+    for episode in dataset:
+        assert_counts_to_three(episode)
+        assert episode.seed is None
+
+
+def test_an_undeclared_mode_is_asked_for(tmp_path):
+    class Silent(gymnasium.vector.VectorEnv):
+        def __init__(self, num_envs):
+            inner = batch(CountToThree, "NextStep")(num_envs)
+            self.num_envs, self.reset, self.step = num_envs, inner.reset, inner.step
+            self.single_observation_space = inner.single_observation_space
+            self.single_action_space = inner.single_action_space
+
+    with pytest.raises(rlrec.UsageError, match="--autoreset-mode"):
+        rlrec.collect(Silent, tmp_path / "a.h5", episodes=3, vector=True)
+    with pytest.raises(rlrec.UsageError, match="autoreset_mode="):
+        rlrec.Recorder(Silent(2), tmp_path / "a.h5")
+    dataset = rlrec.collect(
+        Silent, tmp_path / "a.h5", episodes=40, vector=True, autoreset_mode="next-step"
+    )
+    assert_counts_to_three(dataset[39])
+
+
+@pytest.mark.parametrize("policy", ["random", "heuristic"])
+def test_cartpole_obeys_its_physics_within_each_episode(policy, tmp_path):
+    options = {"vector": True, "num_envs": 32, "max_episode_steps": 60, "policy": policy}
+    dataset = rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=100, **options)
+    env = gymnasium.make("CartPole-v1").unwrapped
+    for episode in dataset:
+        env.reset()
+        assert np.abs(episode.observations[0]).max() <= 0.05
+        for before, action, after in zip(
+            episode.observations, episode.actions, episode.next_observations
+        ):
+            env.state = before.astype(float)
+            observation, _, terminated, *_ = env.step(action)
+            np.testing.assert_allclose(after, observation, atol=1e-5)
+        assert (episode[-1].terminated, episode[-1].truncated) == (terminated, len(episode) == 60)
+    assert dataset.returns.mean() > (59 if policy == "heuristic" else 15)
+
+
+def test_short_episodes_are_not_favoured(tmp_path):
+    dataset = rlrec.collect(
+        "CartPole-v1", tmp_path / "a.h5", episodes=1000, vector=True, num_envs=1000
+    )
+    assert 21 < dataset.lengths.mean() < 24 and dataset.lengths.max() > 60
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_steps_and_resumes_give_a_prefix_of_one_run(mode, tmp_path):
+    options = {"env": batch(Chatty, mode), "vector": True, "num_envs": 4, "resume": True}
+    long = rlrec.collect(output=tmp_path / "long.h5", episodes=60, **options)
+    for steps in (1, 37, 38, 200):
+        part = rlrec.collect(output=tmp_path / "part.h5", steps=steps, **options)
+        last, whole = part[-1], long[len(part) - 1]
+        assert (
+            part.steps == steps
+            and last.unfinished == (len(last) < len(whole)) == last[-1].truncated
+        )
+        assert last.total_reward == sum(last.rewards.tolist())
+        np.testing.assert_array_equal(
+            part.column("observations/walk"), long.column("observations/walk")[:steps]
+        )
+        np.testing.assert_array_equal(
+            last.final_observation["image"], whole[len(last) - 1].next_observation["image"]
+        )
+    assert rlrec.collect(output=tmp_path / "part.h5", episodes=60, **options).digest == long.digest
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_long_and_endless_episodes(mode, tmp_path):
+    options = {"vector": True, "num_envs": 2}
+    env = batch(lambda: Chatty(10**9), mode)
+    capped = rlrec.collect(env, tmp_path / "a.h5", episodes=3, max_episode_steps=2600, **options)
+    for episode in capped:
+        assert episode.observations["walk"][:, 0].tolist() == list(range(2600))
+        assert episode.truncateds.nonzero()[0].tolist() == [2599]
+    assert rlrec.collect(env, tmp_path / "b.h5", steps=50, **options).lengths.tolist() == [50]
+
+
+def test_recorder_leaves_the_loop_alone_and_stores_it(out):
+    bare, recorded = Chatty(), rlrec.Recorder(Chatty(), out, meta={"who": "a loop"})
+    with recorded:
+        for seed in range(30):
+            np.testing.assert_equal(recorded.reset(seed=seed), bare.reset(seed=seed))
+            while True:
+                np.testing.assert_equal(result := recorded.step(seed % 3), bare.step(seed % 3))
+                if result[2]:
+                    break
+    recorded.close()
+    plain.assert_matches_a_plain_loop(out, bare)
+    assert (len(rlrec.open(out)), rlrec.open(out).meta) == (30, {"who": "a loop"})
+
+
+def test_recorder_marks_an_early_reset_and_a_close(out):
+    with rlrec.Recorder(walk(99)(), out) as env:
+        for seed, steps in ((5, 16), (6, 0), (None, 3)):
+            env.reset(seed=seed)
+            for _ in range(steps):
+                env.step(0)
+    facts = [
+        (len(e), e.seed, e[-1].truncated, e.unfinished, e.final_observation[0])
+        for e in rlrec.open(out)
+    ]
+    assert facts == [(16, 5, True, False, 16), (3, None, True, True, 3)]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_recorder_on_a_vector_environment(mode, out):
+    with rlrec.Recorder(batch(CountToThree, mode)(2), out) as env:
+        env.reset(seed=10)
+        for _ in range(8 + 2 * (mode == "NextStep")):
+            ended = env.step(np.array([0, 1]))[2]
+            if mode == "Disabled" and ended.any():
+                env.reset(options={"reset_mask": ended})
+    dataset = rlrec.open(out)
+    assert [episode.seed for episode in dataset] == [10, 11, None, None, None, None]
+    for episode in dataset[:4]:
+        assert_counts_to_three(episode)
+    for lane, episode in enumerate(dataset[4:]):
+        assert (episode.actions.tolist(), episode.final_observation) == ([lane] * 2, 2)
+        assert episode.unfinished and episode[-1].truncated
+
+
+@pytest.mark.parametrize("ending", ["", "import time; time.sleep(600)"])
+def test_recorder_survives_a_missing_close_and_a_kill(ending, out):
+    program = (
+        "import rlrec, sys; from tests.support.envs import Walk\n"
+        "env = rlrec.Recorder(Walk(2), sys.argv[1])\n"
+        "for _ in range(5): env.reset(); env.step(0); env.step(1)\n"
+    )
+    with subprocess.Popen([sys.executable, "-c", program + ending, out], cwd=ROOT) as process:
+        try:
+            wait_until(lambda: committed(out) == 5 if ending else process.poll() is not None)
+        finally:
+            process.kill()
+    assert (committed(out), rlrec.open(out).complete) == (5, not ending)

@@ -1,0 +1,43 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.shell import ROOT
+
+
+def call(*arguments, **options):
+    return subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+
+
+@pytest.mark.parametrize("way", ["wheel", "git"])
+def test_an_installed_rlrec_works_on_the_core_packages(way, tmp_path):
+    python, rlrec = (tmp_path / "venv/bin" / name for name in ("python", "rlrec"))
+    call(sys.executable, "-m", "venv", tmp_path / "venv", check=True)
+    package = f"git+file://{ROOT}"
+    if way == "wheel":
+        call(python, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT, check=True)
+        (package,) = tmp_path.glob("rlrec-*.whl")
+    call(python, "-m", "pip", "install", "--no-compile", package, check=True)
+    policy = ROOT / "examples/ppo-cartpole.zip"
+    call(
+        rlrec,
+        "collect",
+        "CartPole-v1",
+        "--policy",
+        policy,
+        "--episodes=2",
+        "-oa.zarr",
+        cwd=tmp_path,
+        check=True,
+    )
+    assert "1,000 steps" in call(python, "-m", "rlrec", "inspect", "a.zarr", cwd=tmp_path).stdout
+    for arguments, missing in (
+        ("Hopper-v5 -o b.h5", "gymnasium[mujoco]"),
+        ("ALE/Pong-v5 -o b.h5", "ale-py"),
+        ("MiniGrid-Empty-5x5-v0 -o b.h5", "minigrid"),
+        ("CartPole-v1 -o b.h5 --ray local", "ray"),
+        ("CartPole-v1 -o s3://bucket/b.zarr", "s3fs"),
+    ):
+        done = call(rlrec, "collect", "--episodes=1", *arguments.split(), cwd=tmp_path)
+        assert done.returncode == 1 and missing in done.stderr.partition("pip install")[2]

@@ -1,0 +1,107 @@
+import uuid
+
+import numpy as np
+import pytest
+import s3fs
+import zarr
+from moto.server import ThreadedMotoServer
+
+import rlrec
+from rlrec.stores import s3
+from tests.support import plain
+from tests.support.envs import Chatty, Walk
+from tests.support.shell import ENVS, ROOT, committed, run, run_json, start, wait_until
+
+
+@pytest.fixture(scope="module")
+def files():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+        yield s3fs.S3FileSystem(use_listings_cache=False)
+    server.stop()
+
+
+@pytest.fixture
+def bucket(files):
+    files.mkdir(name := uuid.uuid4().hex)
+    return f"s3://{name}"
+
+
+def test_every_command(bucket, files, tmp_path):
+    options = {"steps": 700, "policy": ROOT / "examples/ppo-cartpole.zip", "stochastic": True}
+    local = rlrec.collect("CartPole-v1", tmp_path / "a.h5", **options)
+    remote = rlrec.collect("CartPole-v1", f"{bucket}/a.zarr", **options)
+    assert remote.digest == local.digest == run_json("inspect", remote.path)["digest"]
+    plainly = zarr.open_group(remote.path, mode="r")["observations"][:]
+    np.testing.assert_array_equal(plainly, plain.read(local.path)["observations"])
+    run("verify", remote.path, "--replay")
+    rest = rlrec.select(remote.path, f"{bucket}/b.zarr", episodes="1:")
+    assert rlrec.concat([local[:1], rest.path], f"{bucket}/c.zarr").digest == local.digest
+    rlrec.pad(remote.path, f"{bucket}/d.zarr")
+    assert run_json("inspect", f"{bucket}/d.zarr")["steps"] == 700
+    rlrec.export(remote.path, tmp_path / "d4rl.h5", format="d4rl")
+    assert rlrec.import_dataset(tmp_path / "d4rl.h5", f"{bucket}/e.zarr").steps == 700
+    assert [key[-6:] for key in files.ls(bucket)] == [f"{name}.zarr" for name in "abcde"]
+
+
+def test_a_kill_a_second_writer_and_a_resume(bucket, tmp_path):
+    out = f"{bucket}/runs/a.zarr"
+    arguments = "collect", f"{ENVS}:Chatty", "--env-arg", "pause=0.001", "-o", out, "--resume"
+    with start(*arguments, "--episodes", 10**6) as job:
+        try:
+            wait_until(lambda: committed(out))
+            with pytest.raises(rlrec.RlrecError, match="Another process"):
+                rlrec.collect(Walk, out, episodes=1, overwrite=True)
+        finally:
+            job.kill()
+    assert not rlrec.open(out).complete
+    episodes = committed(out) + 30
+    unbroken = rlrec.collect(Chatty, tmp_path / "b.h5", episodes=episodes)
+    assert run_json(*arguments, "--episodes", episodes, "--workers", 2)["digest"] == unbroken.digest
+    run("verify", out)
+
+
+def test_the_lease_of_a_dead_machine_runs_out(bucket, files, monkeypatch):
+    monkeypatch.setattr(s3, "LEASE_SECONDS", 1.0)
+    files.pipe(f"{bucket}/a.zarr.partial/rlrec.lock", b'{"host": "gone", "process": 1}')
+    assert len(rlrec.collect(Walk, f"{bucket}/a.zarr", episodes=2)) == 2
+
+
+def test_an_overwrite_that_stops_while_copying_loses_nothing(bucket, files, monkeypatch, tmp_path):
+    out = f"{bucket}/a.zarr"
+    rlrec.collect(Chatty, out, episodes=2)
+    with pytest.raises(rlrec.RlrecError, match="exists"):
+        rlrec.collect(Walk, out, episodes=3)
+    copy = s3fs.S3FileSystem._cp_file
+
+    async def failing(self, source, target, **options):
+        if source.endswith("rewards/c/0"):
+            raise OSError("the network is down")
+        return await copy(self, source, target, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(rlrec.RlrecError, match="network is down"):
+        patch.setattr(s3fs.S3FileSystem, "_cp_file", failing)
+        s3fs.S3FileSystem.clear_instance_cache()
+        rlrec.collect(Walk, out, episodes=3, overwrite=True)
+    s3fs.S3FileSystem.clear_instance_cache()
+    assert not files.exists(f"{out}/zarr.json")
+    expected = rlrec.collect(Walk, tmp_path / "b.h5", episodes=3).digest
+    assert (rlrec.open(out)[:].digest, rlrec.open(out).complete) == (expected, False)
+    assert rlrec.collect(Walk, out, episodes=3, resume=True)[:].digest == expected
+    assert not files.exists(f"{out}/infos")
+
+
+def test_what_is_refused(bucket, files):
+    files.pipe(f"{bucket}/theirs.zarr/notes.txt", b"keep")
+    for out, message in (
+        (f"{bucket}/theirs.zarr", "rlrec did not write"),
+        (f"{bucket}/a.h5", "Only .zarr"),
+        ("s3://no-such-bucket/a.zarr", "bucket .* does not exist"),
+    ):
+        with pytest.raises(rlrec.RlrecError, match=message):
+            rlrec.collect(Walk, out, episodes=1, overwrite=True)
+    assert files.cat(f"{bucket}/theirs.zarr/notes.txt") == b"keep"
+    with pytest.raises(rlrec.RlrecError, match="no dataset"):
+        rlrec.open(f"{bucket}/missing.zarr")

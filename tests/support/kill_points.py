@@ -1,0 +1,97 @@
+"""Kills a run before each of its changes to the file system in turn, and checks what is left.
+
+Usage: kill_points.py FOLDER SUFFIX fresh|overwrite|extend. It prints the number of kills.
+Each run is a fork of this process, which saves importing everything again.
+"""
+
+import itertools
+import os
+import shutil
+import signal
+import sys
+import traceback
+
+import numpy as np
+
+import rlrec
+import rlrec.datasets.journal
+import rlrec.jobs.collect
+import rlrec.stores.hdf5
+import rlrec.stores.zarr
+from tests.support import plain
+from tests.support.envs import Walk
+
+folder, suffix, case = sys.argv[1:]
+work, out = f"{folder}/work", f"{folder}/work/out{suffix}"
+old, unbroken = f"{folder}/old{suffix}", f"{folder}/unbroken{suffix}"
+FLAGS = {"fresh": {}, "overwrite": {"overwrite": True}, "extend": {"resume": True}}[case]
+CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.truncate", "open"}
+
+
+def in_a_fork(function, *arguments):
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    try:
+        function(*arguments)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
+def prepare():
+    rlrec.collect(Walk, unbroken, steps=60)
+    rlrec.collect(Walk, old, steps=25, seed=int(case == "overwrite"))
+
+
+def run_until(point):
+    counter, inside = itertools.count(), itertools.count()
+
+    def hook(event, arguments):
+        if event not in CHANGES or (
+            event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        ):
+            return
+        # A Zarr folder has hundreds of files, and what happens to one happens to all.
+        path = str(arguments[0])
+        if ("new.zarr/" in path or "chunks-" in path or "/" not in path) and next(inside) % 23:
+            return
+        if next(counter) == point:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    # Each segment gets a commit of its own, as in a long run.
+    append = rlrec.datasets.journal.Journal.append
+    rlrec.datasets.journal.Journal.append = lambda self, each: (append(self, each), self.commit())
+    rlrec.recording.packer._MAX_STRETCH_ROWS = rlrec.recording.packer._FIRST_STRETCH_ROWS = 11
+    sys.addaudithook(hook)
+    rlrec.collect(Walk, out, steps=60, **FLAGS)
+
+
+def check():
+    digests = [plain.manifest(each)["digest"] for each in (old, unbroken)]
+    if os.path.exists(out):
+        whole = [old, unbroken][digests.index(plain.manifest(out)["digest"])]
+        np.testing.assert_array_equal(*(plain.read(each)["observations"] for each in (out, whole)))
+    if case != "fresh" or os.path.exists(f"{out}.partial/run.json"):
+        left = rlrec.open(out)
+        assert case == "fresh" or left.steps >= 25
+        assert not left.complete or left.digest in digests
+        if len(left) and (case != "overwrite" or left.digest != digests[0]):
+            expected = rlrec.open(unbroken).column("observations")[: left.steps]
+            np.testing.assert_array_equal(left.column("observations"), expected)
+    assert rlrec.collect(Walk, out, steps=60, **FLAGS | {"resume": True}).digest == digests[1]
+    assert os.listdir(work) == [f"out{suffix}"]
+
+
+assert in_a_fork(prepare) == 0
+for point in itertools.count():
+    shutil.rmtree(work, ignore_errors=True)
+    os.mkdir(work)
+    if case != "fresh":
+        (shutil.copytree if suffix == ".zarr" else shutil.copy)(old, out)
+    status = in_a_fork(run_until, point)
+    assert status in (0, -signal.SIGKILL)
+    assert in_a_fork(check) == 0, f"after a kill at point {point}"
+    if status == 0:
+        print(point)
+        break
