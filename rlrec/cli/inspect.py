@@ -5,12 +5,14 @@ from typing import Any
 import click
 
 import rlrec
+from rlrec.base.numerals import counted
 from rlrec.cli.command import Result, command
 from rlrec.cli.summary import in_full, one_episode, padded, statistics_table
-from rlrec.cli.text import counted
 
 
 def _render(summary: Result) -> str:
+    if "recipe" in summary:
+        return summary["recipe"].rstrip("\n")
     if summary["kind"] == "padded":
         return padded(summary)
     sections = [one_episode(summary["episode"]) if "episode" in summary else in_full(summary)]
@@ -35,7 +37,11 @@ def _render(summary: Result) -> str:
 @click.option("--fps", type=float, metavar="N", help="The video's frames a second.")
 @click.option("--trust-code", is_flag=True, help="Let a video's replay import code that IN names.")
 @click.option("--overwrite", is_flag=True, help="Replace the page or the video.")
+@click.option("--recipe", is_flag=True, help="Print only the recipe that makes IN again.")
 @command(_render)
-def inspect(**options: Any) -> Result:
+def inspect(recipe: bool, **options: Any) -> Result:
     """Show what a dataset or a padded batch holds."""
-    return rlrec.inspect(**options)
+    summary = rlrec.inspect(**options)
+    if recipe:
+        summary["recipe"] = rlrec.recipe_of(options["dataset"])
+    return summary

@@ -72,7 +72,7 @@ class Output:
     def __enter__(self) -> Self:
         folder = self.work.folder
         names = folder.names()
-        if (names and _LOCK not in names and "run.json" not in names) or (
+        if (names and not {_LOCK, "run.json", "whole"} & set(names)) or (
             folder.exists() and not folder.is_folder()
         ):
             raise RlrecError(f"{folder} is in the way, and rlrec did not write it. Move it.")

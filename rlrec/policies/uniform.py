@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,11 @@ class RandomPolicy(Policy):
         self.outputs = NO_OUTPUTS if log_prob is None else {"log_probs": log_prob}
 
     def start(self, turn: Turn) -> None:
-        turn.state = self._unmasked(turn.rng)
+        turn.state = chain.from_iterable(map(self._draw_block, repeat(turn.rng)))
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        if len(turns) == 1 and not turns[0].info:  # the common case, at half the cost
+            return (next(turns[0].state),)
         decisions = []
         for turn in turns:
             if turn.info and (mask := turn.info.get("action_mask")) is not None:
@@ -41,27 +43,22 @@ class RandomPolicy(Policy):
     def describe(self) -> list[dict[str, Any]]:
         return [{"name": "random", "kind": "random"}]
 
-    def _unmasked(self, rng: np.random.Generator) -> Iterator[tuple[Any, Outputs]]:
-        while True:
-            yield from zip(self._draw_block(rng), repeat(self.outputs))
-
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """`count` actions as one array, if `draws_arrays`."""
         assert self._draw is not None
         return self._draw(rng, count)
 
-    def _draw_block(self, rng: np.random.Generator) -> Any:
-        if self._draw is None:
-            self._space.seed(int(rng.integers(2**31)))
-            return [self._space.sample() for _ in range(BLOCK // 4)]
-        block = self._draw(rng, BLOCK)
-        return block.tolist() if block.ndim == 1 else block
+    def _draw_block(self, rng: np.random.Generator) -> Iterator[tuple[Any, Outputs]]:
+        if self._draw is not None:
+            return zip(self._draw(rng, BLOCK), repeat(self.outputs))
+        self._space.seed(int(rng.integers(2**31)))
+        return zip([self._space.sample() for _ in range(BLOCK // 4)], repeat(self.outputs))
 
     def _masked(self, mask: Any, rng: np.random.Generator) -> tuple[Any, Outputs]:
         space = self._space
         if isinstance(space, spaces.Discrete):
             index, log_prob = _choose(mask, int(space.n), rng)
-            return int(space.start) + index, {"log_probs": log_prob}
+            return np.int64(int(space.start) + index), {"log_probs": log_prob}
         if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1:
             if len(mask) != len(space.nvec) or np.ndim(mask[0]) == 0:  # sb3-contrib's flat form
                 mask = np.split(np.asarray(mask), np.cumsum(space.nvec)[:-1])

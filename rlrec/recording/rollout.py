@@ -14,7 +14,7 @@ from rlrec.recording.plan import NO_LIMIT, Agenda, Assignment, Failure
 from rlrec.recording.probe import Sample, repeats
 from rlrec.recording.rig import SAFETY_CAP, Rig
 from rlrec.recording.seeds import Seeds, global_states
-from rlrec.values.snapshot import snapshot, snapshot_info
+from rlrec.values.snapshot import IMMUTABLE, snapshot, snapshot_info
 
 NO_INFO: dict[Any, Any] = {}
 PROBE_AFTER_SECONDS = 10
@@ -82,12 +82,12 @@ class Rollout:
                 return
             for slot, (action, outputs) in zip(slots, decisions):
                 try:
-                    kept_action = action if type(action) is int else snapshot(action)
+                    kept_action = action if type(action) in IMMUTABLE else snapshot(action)
                     observation, reward, terminated, truncated, info = slot.env.step(action)
                     slot.steps += (
                         slot.kept,
                         kept_action,
-                        reward if type(reward) is float else snapshot(reward),
+                        reward if type(reward) in IMMUTABLE else snapshot(reward),
                         snapshot_info(info) if info and keeps_infos else NO_INFO,
                         outputs,
                     )

@@ -1,5 +1,6 @@
 """The speed and memory of `collect`."""
 
+import compileall
 import subprocess
 import sys
 import time
@@ -134,6 +135,7 @@ def workers():
 
 
 def start_up():
+    compileall.compile_dir(Path(rlrec.__file__).parent, quiet=1)  # as an install does
     with folder() as path:
 
         def timed(*arguments):
@@ -170,8 +172,8 @@ def memory():
         )
         # Breakout never ends if the ball is never served.
         _, peak = in_a_process(
-            f"assert rlrec.collect('ALE/Breakout-v5', '{path}/long.h5', episodes=1, preset='atari', "
-            "policy=lambda observation: 0).steps == 27_000"
+            f"assert rlrec.collect('ALE/Breakout-v5', '{path}/long.h5', episodes=1, "
+            "preset='atari', policy=lambda observation: 0).steps == 27_000"
         )
         yield Figure("peak MB, recording one Atari episode of 27,000 steps", peak, 400, True)
         _, peak = in_a_process(f"rlrec.open('{path}/long.h5')[0][13_500]")
