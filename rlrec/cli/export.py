@@ -5,9 +5,10 @@ from typing import Any
 import click
 
 import rlrec
+from rlrec.base.numerals import counted, size
 from rlrec.base.progress import Progress
 from rlrec.cli.command import Result, command
-from rlrec.cli.text import counted, size, spread, table
+from rlrec.cli.text import spread, table
 from rlrec.exporters.formats import FORMATS
 
 _MOST_LISTED = 8

@@ -21,7 +21,12 @@ from rlrec.cli.summary import padded
 )
 @click.option("--discount", type=float, default=1.0, metavar="G", help="By default 1.")
 @click.option("--value-from", metavar="SPEC", help="Take the baselines from this checkpoint.")
-@click.option("--gae", type=float, metavar="LAMBDA", help="Add GAE advantages, as in --gae 0.95.")
+@click.option(
+    "--gae",
+    type=float,
+    metavar="LAMBDA",
+    help="Add GAE advantages, as in --gae 0.95. After a truncation, only --value-from is exact.",
+)
 @click.option("--vecnormalize", metavar="FILE", help="The checkpoint's observation statistics.")
 @click.option("--trust-checkpoint", is_flag=True, help="Allow the checkpoint to run code.")
 @click.option(

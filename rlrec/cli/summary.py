@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rlrec.cli.text import counted, number, size, spread, table
+from rlrec.base.numerals import counted, number, size
+from rlrec.cli.text import spread, table
 
 _BAR_WIDTH = 40
 _MOST_ROWS = 20

@@ -6,8 +6,9 @@ import click
 
 import rlrec
 from rlrec.base.errors import warn
+from rlrec.base.numerals import counted
 from rlrec.cli.command import Result, command
-from rlrec.cli.text import counted, table
+from rlrec.cli.text import table
 
 
 def _render(report: Result) -> str:

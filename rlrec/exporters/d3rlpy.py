@@ -10,10 +10,10 @@ from gymnasium import spaces
 
 from rlrec.base.errors import warn
 from rlrec.exporters import fit
-from rlrec.exporters.arrays import new_hdf5, write_hdf5
 from rlrec.exporters.endings import settle_endings
 from rlrec.exporters.episodes import EpisodeRows, each_episode
 from rlrec.exporters.job import Job
+from rlrec.jobs.array_files import new_hdf5, write_hdf5
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS
 
 _VERSION = "2.1"

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rlrec.base.numerals import counted
 from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.survey import survey
 from rlrec.exporters import fit
@@ -52,4 +53,6 @@ def write(job: Job) -> None:
         as_json = [names[path] for path in paths if schema[path].dtype == JSON]
         filler.finish({PROVENANCE: provenance(contents, as_json)})
     if both:
-        job.notes.append(f"Terminated at the time limit, and so not timeouts: {both:,} episodes.")
+        job.notes.append(
+            f"Terminated at the time limit, and so not timeouts: {counted(both, 'episode')}."
+        )

@@ -3,10 +3,10 @@
 import numpy as np
 
 from rlrec.exporters import fit, world_model
-from rlrec.exporters.arrays import Pieces, write_npy
 from rlrec.exporters.endings import settle_endings
 from rlrec.exporters.episodes import each_episode
 from rlrec.exporters.job import Job
+from rlrec.jobs.array_files import Pieces, write_npy
 from rlrec.values.columns import ACTIONS, REWARDS
 
 _RESERVED = ("action", "reward", "discount", "is_first", "is_last", "is_terminal")

@@ -11,6 +11,7 @@ from rlrec.datasets.dataset import Input, input_contents
 from rlrec.datasets.output import Output
 from rlrec.exporters.formats import FORMATS
 from rlrec.exporters.job import Job
+from rlrec.jobs.arguments import check_flags
 from rlrec.jobs.spool import filtered
 from rlrec.jobs.summary import summarise
 from rlrec.stores.kinds import STORES, PathLike, place_of
@@ -31,6 +32,7 @@ def export(
 
     `trust_code` lets a Minari export import what the dataset names, to describe its environment.
     """
+    check_flags(trust_code=trust_code, overwrite=overwrite)
     _check_names(format, output)
     writer = importlib.import_module(f"rlrec.exporters.{FORMATS[format].module}")
     given = input_contents(dataset)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from rlrec.base.errors import warn
 from rlrec.exporters.job import Job
+from rlrec.jobs.wording import listed
 from rlrec.values.columns import ACTIONS, JSON, OBSERVATIONS, REWARDS, ColumnType
 
 _OWN_FILTER = "Add a --filter of your own that {}, or export as parquet or npz."
@@ -57,7 +58,7 @@ def need_one_observation(job: Job) -> None:
     flatten = " ".join([*drops, filter_option("flatten")])
     largest = max(numeric, key=lambda path: job.view.schema[path].row_bytes)
     job.refuse(
-        f"an observation of several parts ({', '.join(map(key_of, paths))})",
+        f"an observation of several parts ({listed(map(key_of, paths))})",
         f"Add {flatten} for one vector, or {filter_option('pick', largest)} for one part.",
     )
 

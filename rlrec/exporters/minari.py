@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlrec.base.errors import UsageError
-from rlrec.exporters.arrays import new_hdf5, write_hdf5
 from rlrec.exporters.endings import settle_endings
 from rlrec.exporters.episodes import EpisodeRows, each_episode
 from rlrec.exporters.job import Job
 from rlrec.exporters.minari_env import env_spec
 from rlrec.exporters.minari_spaces import serialise
 from rlrec.jobs import exchange
+from rlrec.jobs.array_files import new_hdf5, write_hdf5
+from rlrec.jobs.wording import listed
 from rlrec.values.columns import (
     ACTIONS,
     FINAL_OBSERVATIONS,
@@ -105,8 +106,7 @@ class _Infos:
             path: exchange.MINARI_ALL_INFOS if path == INFOS else path for path in self.schema
         }
         if filled := [self.names[path] for path, kind in self.schema.items() if kind.masked]:
-            listed = ", ".join(filled[:4]) + (" and others" if filled[4:] else "")
-            job.notes.append(f"Zeros or empty text fill the rows that lack {listed}.")
+            job.notes.append(f"Zeros or empty text fill the rows that lack {listed(filled)}.")
 
     def json_names(self) -> list[str]:
         return [self.names[path] for path, kind in self.schema.items() if kind.dtype == JSON]

@@ -49,6 +49,11 @@ def env_spec(job: Job) -> str | None:
             f"The environment that Minari recovers lacks the filters {', '.join(filters)}, so its "
             f"{'values' if same else 'spaces'} may differ from the dataset's."
         )
+    if any(recipe.get("vector") for recipe in recipes):
+        warn(
+            "A batched simulator (--vector) recorded episodes, and may differ from the single "
+            "environment that Minari recovers."
+        )
     if settings.reset_options:
         job.notes.append(f"Reset the recovered environment with options={settings.reset_options}.")
     return text

@@ -6,10 +6,10 @@ import numpy as np
 
 from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.view import BLOCK_BYTES, View
-from rlrec.exporters.arrays import new_npz, write_npy
 from rlrec.exporters.endings import settle_endings
 from rlrec.exporters.job import Job
 from rlrec.exporters.transitions import EPISODE, STEP, transition_schema, transitions
+from rlrec.jobs.array_files import new_npz, write_npy, write_scalar
 from rlrec.jobs.exchange import PROVENANCE, provenance
 from rlrec.values.columns import JSON, Column, is_episode_path
 from rlrec.values.schema import presence
@@ -39,7 +39,7 @@ def write(job: Job) -> None:
             if kind.masked:
                 write_npy(archive, mask_name(path), rows, map(presence, _columns(view, path)))
         as_json = [path for path, kind in schema.items() if kind.dtype == JSON]
-        write_npy(archive, PROVENANCE, None, [np.array(provenance(job.contents, as_json))])
+        write_scalar(archive, PROVENANCE, provenance(job.contents, as_json))
 
 
 def _columns(view: View, path: str) -> Iterator[Column]:

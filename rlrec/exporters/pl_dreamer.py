@@ -3,10 +3,10 @@
 import numpy as np
 
 from rlrec.exporters import fit, world_model
-from rlrec.exporters.arrays import write_npy
 from rlrec.exporters.endings import settle_endings
 from rlrec.exporters.episodes import each_episode
 from rlrec.exporters.job import Job
+from rlrec.jobs.array_files import write_npy, write_scalar
 from rlrec.values.columns import ACTIONS, REWARDS, final_path
 
 
@@ -27,7 +27,7 @@ def write(job: Job) -> None:
             "reward": world_model.rewards(episode),
         }
         with world_model.episode_file(job, episode) as archive:
-            write_npy(archive, "count", None, [np.array(rows)])
+            write_scalar(archive, "count", rows)
             for name, pieces in columns.items():
                 write_npy(archive, name, rows, (piece.astype(np.float32) for piece in pieces))
             write_npy(archive, "done", rows, world_model.flags(episode, last=True))
@@ -36,7 +36,7 @@ def write(job: Job) -> None:
 def _image(job: Job) -> str:
     schema = job.view.schema
     if image := world_model.main_image(job):
-        if schema[image].dtype != "uint8" and np.max(job.observations[image].high) <= 1:
+        if schema[image].dtype != "uint8" and _looks_scaled(job, image):
             job.refuse(
                 f"{image}, whose values go up to 1 and not 255",
                 "Add a --filter of your own that scales them.",
@@ -51,3 +51,11 @@ def _image(job: Job) -> str:
         "observations without an image",
         "Record with --pixels, or export as dreamer, which takes vectors.",
     )
+
+
+def _looks_scaled(job: Job, image: str) -> bool:
+    """Whether the values go up to 1: by their space, or in spite of one that holds integers."""
+    space = job.observations[image]
+    if space.dtype.kind == "f" or not job.view.schema[image].dtype.startswith("float"):
+        return bool(np.max(getattr(space, "high", 1)) <= 1)
+    return not any((block[image].values > 1).any() for _, block in job.view.step_blocks([image]))

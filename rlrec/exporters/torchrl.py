@@ -14,6 +14,7 @@ from rlrec.exporters.endings import settle_endings
 from rlrec.exporters.job import Job
 from rlrec.exporters.transitions import EPISODE, STEP, transition_schema, transitions
 from rlrec.jobs.exchange import NEXT_OBSERVATIONS
+from rlrec.jobs.wording import listed
 from rlrec.stores.codecs import as_bytes
 from rlrec.values import columns
 from rlrec.values.columns import REWARDS, TERMINATEDS, TRUNCATEDS, Block, paths_under
@@ -99,7 +100,7 @@ def _reward_dtype(job: Job) -> np.dtype:
     doubles = [p for p in [*job.observations, *job.actions] if schema[p].dtype == "float64"]
     if doubles := doubles + [REWARDS] * (not exact):
         job.notes.append(
-            f"Kept as float64: {', '.join(doubles)}. For float32 networks, give the replay "
+            f"Kept as float64: {listed(doubles)}. For float32 networks, give the replay "
             "buffer TorchRL's DoubleToFloat transform."
         )
     return single if exact else np.dtype(np.float64)

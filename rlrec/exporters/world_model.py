@@ -10,9 +10,9 @@ from gymnasium import spaces
 
 from rlrec.datasets.view import BLOCK_BYTES, MAX_BLOCK_ROWS
 from rlrec.exporters import fit
-from rlrec.exporters.arrays import new_npz
 from rlrec.exporters.episodes import EpisodeRows
 from rlrec.exporters.job import Job
+from rlrec.jobs.array_files import new_npz
 from rlrec.values.columns import ACTIONS, REWARDS
 
 

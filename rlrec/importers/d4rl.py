@@ -30,6 +30,8 @@ from rlrec.importers.source import (
     unknown_source,
 )
 from rlrec.jobs.exchange import NEXT_OBSERVATIONS
+from rlrec.jobs.provenance import distinct
+from rlrec.jobs.wording import listed
 from rlrec.values import columns
 from rlrec.values.columns import (
     ACTIONS,
@@ -88,7 +90,8 @@ class _FlatFile:
     def source(self) -> Source:
         sources = self._kept.sources
         if not sources or (sources[1:] and columns.SOURCES not in self._of_episodes):
-            sources = [unknown_source({})]
+            recipes = distinct(source["recipe"] for source in sources)
+            sources = [unknown_source(recipes[0] if len(recipes) == 1 else {})]
         meta = self._kept.meta | self._leftovers()
         return Source(*self._spaces, sources, meta, self._steps, self._pieces())
 
@@ -108,7 +111,7 @@ class _FlatFile:
                 "file with rewards, next_observations and timeouts, and import that."
             )
         if missing or REWARDS not in arrays:
-            found = ", ".join(list(dict.fromkeys(each.partition("/")[0] for each in arrays))[:8])
+            found = listed(dict.fromkeys(each.partition("/")[0] for each in arrays))
             raise RlrecError(
                 f"{name} lacks {', '.join(missing or [REWARDS])}. It holds {found or 'no arrays'}. "
                 "A D4RL-style file has observations, actions and rewards, a row for each step."
@@ -248,10 +251,9 @@ class _FlatFile:
             else:
                 left_out.append(name)
         if left_out:
-            more = f" and {len(left_out) - 6:,} more" if left_out[6:] else ""
             warn(
                 "These arrays are pickled or have no row for each step, and are not imported: "
-                f"{', '.join(left_out[:6])}{more}."
+                f"{listed(left_out)}."
             )
         return to_plain(meta)
 

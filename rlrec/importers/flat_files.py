@@ -5,7 +5,7 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import IO, Any
 
 import h5py
@@ -44,11 +44,7 @@ def open_arrays(request: Request) -> Iterator[tuple[dict[str, Any], str | None]]
     """The arrays, and the provenance if rlrec exported them. A pickled array is None."""
     if not is_npz(request.path):
         with h5py.File(request.path, "r", locking=False) as file:
-            if ATTRIBUTE in file.attrs or PADDED_ATTRIBUTE in file.attrs:
-                raise RlrecError(
-                    f"rlrec wrote {request.name}, so it needs no import. "
-                    "To copy a dataset to another store, use `rlrec concat`."
-                )
+            _refuse_own(request.name, file.attrs)
             yield hdf5_arrays(file), file.attrs.get(PROVENANCE)
         return
     with zipfile.ZipFile(request.path) as archive, contextlib.ExitStack() as stack:
@@ -57,8 +53,19 @@ def open_arrays(request: Request) -> Iterator[tuple[dict[str, Any], str | None]]
             for name in archive.namelist()
             if name.endswith(".npy")
         }
+        _refuse_own(request.name, arrays.keys() & {PADDED_ATTRIBUTE})
         kept = arrays.pop(PROVENANCE, None)
         yield arrays, None if kept is None else str(kept[()])
+
+
+def _refuse_own(name: str, marks: Container[str]) -> None:
+    if PADDED_ATTRIBUTE in marks:
+        raise RlrecError(f"{name} is a padded batch. Use the dataset it was made from.")
+    if ATTRIBUTE in marks:
+        raise RlrecError(
+            f"rlrec wrote {name}, so it needs no import. "
+            "To copy a dataset to another store, use `rlrec concat`."
+        )
 
 
 def _npy(member: IO[bytes], request: Request) -> Any:

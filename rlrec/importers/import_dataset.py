@@ -20,6 +20,7 @@ from rlrec.envs.make import make_env
 from rlrec.envs.settings import EnvSettings
 from rlrec.importers.feeding import feed
 from rlrec.importers.source import Piece, Request, Source
+from rlrec.jobs.arguments import check_flags
 from rlrec.jobs.exchange import minari_root
 from rlrec.jobs.spool import Spool
 from rlrec.recording.guards import Notices
@@ -46,6 +47,7 @@ def import_dataset(
 
     The arguments are the options of `rlrec import`.
     """
+    check_flags(split_on_timeouts=split_on_timeouts, overwrite=overwrite)
     if episode_length is not None:
         whole_number(episode_length, "--episode-length", 1)
     place, name = _find(source), os.fspath(source)
@@ -69,7 +71,7 @@ def import_dataset(
             raise RlrecError(f"{name} holds no steps.")
         sources = found.sources
         if env is not None:
-            sources = [each | {"recipe": {"env": name_of(env)}} for each in sources]
+            sources = [_in_env(each, name_of(env)) for each in sources]
         options = {"episode_length": episode_length, "split_on_timeouts": split_on_timeouts}
         history = [
             {
@@ -112,6 +114,13 @@ def _download(place: Place, path: str) -> None:
 def _spaces_of(env: Any) -> tuple[Any, Any]:
     with contextlib.closing(make_env(EnvSettings(env))) as made:
         return made.observation_space, made.action_space
+
+
+def _in_env(source: dict[str, Any], env: str) -> dict[str, Any]:
+    """A run of `collect` in this environment keeps its recipe, whose cap a replay needs."""
+    if source.get("seed") is not None and source["recipe"].get("env") == env:
+        return source
+    return source | {"recipe": {"env": env}, "seed": None}
 
 
 def _importer(name: str, path: str) -> tuple[str, Any]:

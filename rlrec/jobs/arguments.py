@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.base.checks import check_flag
 from rlrec.base.errors import UsageError
 from rlrec.datasets.contents import Contents
 from rlrec.values.columns import RETURNS
@@ -17,6 +18,12 @@ def real_number(value: Any, name: str, least: float = -math.inf, most: float = m
         span = f" from {least:g} to {most:g}" if math.isfinite(least) else ""
         raise UsageError(f"{name} takes a number{span}, not {value!r}.")
     return float(value)
+
+
+def check_flags(**flags: Any) -> None:
+    """The text "false" is true to Python, and must not trust code or replace a file."""
+    for name, value in flags.items():
+        check_flag("--" + name.replace("_", "-"), value)
 
 
 def one_of(value: Any, name: str, choices: Collection[str]) -> None:

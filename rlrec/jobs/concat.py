@@ -16,6 +16,7 @@ from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.output import Output
 from rlrec.datasets.repeats import repeated_episodes
 from rlrec.datasets.view import View
+from rlrec.jobs.arguments import check_flags
 from rlrec.jobs.derive import write_derived
 from rlrec.jobs.provenance import canonical, distinct, history_after
 from rlrec.jobs.shards import shard_problems
@@ -39,6 +40,7 @@ def concat(
 
     `log_probs` and `values` are kept only if every input has them, unless `mask_missing` is set.
     """
+    check_flags(mask_missing=mask_missing, overwrite=overwrite)
     given = [inputs] if isinstance(inputs, str | os.PathLike | Dataset) else list(inputs)
     if not given:
         raise UsageError("There is nothing to join. Give at least one input.")

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.checks import whole_number
+from rlrec.base.checks import check_flag, whole_number
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.numerals import counted
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
 from rlrec.jobs.arguments import one_of, real_number, scalar_returns
-from rlrec.jobs.sampling import sample_of
+from rlrec.jobs.sampling import check_sample, sample_of
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED
 
 ENDINGS = ("terminated", "truncated", "unfinished")
@@ -38,7 +38,7 @@ class Criteria:
     invert: bool | None
 
     def __post_init__(self) -> None:
-        for name in ("min_return", "max_return", "min_length", "max_length", "sample", "steps"):
+        for name in ("min_return", "max_return", "min_length", "max_length", "steps"):
             value, option = getattr(self, name), "--" + name.replace("_", "-")
             if value is not None and name.endswith("return"):
                 real_number(value, option)
@@ -46,8 +46,9 @@ class Criteria:
                 whole_number(value, option, 1)
         if self.top is not None and not real_number(self.top, "--top", 0, 1):
             raise UsageError("--top 0 keeps nothing. It is a fraction: 0.1 keeps the best tenth.")
-        if self.seed is not None and self.sample is None:
-            raise UsageError("--seed is the seed of a sample. Add --sample N.")
+        check_sample(self.sample, self.seed)
+        if self.success is not None:
+            check_flag("--success", self.success)
         for ending in self.ended or ():
             one_of(ending, "--ended", ENDINGS)
         for source in self.sources or ():

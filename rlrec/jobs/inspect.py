@@ -11,7 +11,7 @@ from rlrec.base.tree import map_leaves
 from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
 from rlrec.datasets.episode import Episode, Step
 from rlrec.datasets.table import PaddedFileError
-from rlrec.jobs.arguments import real_number
+from rlrec.jobs.arguments import check_flags, real_number
 from rlrec.jobs.pad.files import describe_batch
 from rlrec.jobs.summary import strict_json, summarise
 from rlrec.stores.kinds import PathLike, place_of
@@ -39,6 +39,7 @@ def inspect(
 
     `html` and `video` name files to write. The video shows `episode`, or else the first.
     """
+    check_flags(stats=stats, trust_code=trust_code, overwrite=overwrite)
     if fps is not None and real_number(fps, "--fps", 0.01, 1000) and video is None:
         raise UsageError("--fps is the speed of a video. Add --video FILE.")
     reads_steps = stats or html is not None or video is not None

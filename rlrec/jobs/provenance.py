@@ -65,6 +65,11 @@ def filters_changing(source: dict[str, Any], what: str) -> list[str]:
     ]
 
 
+def all_filters_changing(contents: Contents, what: str) -> list[str]:
+    sources = contents.manifest.sources
+    return sorted({spec for source in sources for spec in filters_changing(source, what)})
+
+
 def canonical(value: Any) -> str:
     """Equal for equal JSON values."""
     return json.dumps(value, sort_keys=True)

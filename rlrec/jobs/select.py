@@ -9,6 +9,7 @@ from rlrec.base.loading import name_of
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.output import Output
+from rlrec.jobs.arguments import check_flags
 from rlrec.jobs.criteria import Criteria, span_text
 from rlrec.jobs.derive import without_unused_sources, write_derived
 from rlrec.jobs.provenance import history_after
@@ -43,6 +44,7 @@ def select(
     `top`, `sample` and `steps` then narrow those down, in this order, and `invert` gives all the
     others instead. `filters` come last, so the conditions see the values as they are stored.
     """
+    check_flags(invert=invert, overwrite=overwrite)
     criteria = Criteria(
         episodes=span_text(episodes),
         min_return=min_return,

@@ -47,6 +47,8 @@ class Task:
     """The cap on an episode, if the environment or the user set one."""
     wrappers: tuple[str, ...] = ()
     """The class names of the wrappers around the environment, outermost first."""
+    values_only: bool = False
+    """No action is taken, so the bounds of the actions do not matter."""
 
 
 @dataclass(frozen=True)

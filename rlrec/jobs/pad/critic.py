@@ -9,7 +9,7 @@ import numpy as np
 
 from rlrec.base.errors import warn
 from rlrec.datasets.contents import Contents
-from rlrec.jobs.provenance import filters_changing
+from rlrec.jobs.provenance import all_filters_changing
 from rlrec.jobs.wording import listed
 from rlrec.policies.make import value_function
 from rlrec.policies.policy import Task
@@ -24,8 +24,7 @@ class Critic:
         self, contents: Contents, spec: Any, trust_checkpoint: bool, vecnormalize: Any
     ) -> None:
         self._view, self._space = contents.view, contents.observation_space
-        sources = contents.manifest.sources
-        recipe, self._key = sources[0]["recipe"], ""
+        recipe, self._key = contents.manifest.sources[0]["recipe"], ""
         if recipe.get("pixels") and "state" in (members(self._space) or ()):
             self._space, self._key = self._space["state"], "/state"
         name = recipe.get("env") or str(contents.place)
@@ -36,13 +35,13 @@ class Critic:
             contents.action_space,
             recipe.get("max_episode_steps") or getattr(registered, "max_episode_steps", None),
             tuple(re.sub(r"\(.*", "", each).split(":")[-1] for each in recipe.get("wrappers", [])),
+            values_only=True,
         )
         self._values = value_function(spec, task, trust_checkpoint, vecnormalize)
-        changing = {each for source in sources for each in filters_changing(source, OBSERVATIONS)}
-        if changing:
+        if changing := all_filters_changing(contents, OBSERVATIONS):
             warn(
                 f"--value-from is given the observations as they are stored, after "
-                f"{listed(sorted(changing))}. Its values are right only if it expects those."
+                f"{listed(changing)}. Its values are right only if it expects those."
             )
 
     def step_values(self) -> Iterator[tuple[int, np.ndarray]]:

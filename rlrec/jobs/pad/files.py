@@ -14,13 +14,13 @@ import numpy as np
 from rlrec.base.errors import DamagedError, RlrecError, UsageError
 from rlrec.datasets.manifest import PADDED_ATTRIBUTE, check_version
 from rlrec.datasets.output import Output
+from rlrec.jobs.array_files import FAST_DEFLATE, new_hdf5, new_npz, write_npy, write_scalar
 from rlrec.jobs.pad.arrays import Array
 from rlrec.stores import codecs
 from rlrec.stores.kinds import STORES, choose_compression, open_reader
 from rlrec.stores.place import Place, local_path
 
 NPZ = ".npz"
-_FAST_DEFLATE = 1
 
 
 def batch_compression(place: Place, compression: str | None) -> str:
@@ -42,12 +42,12 @@ def _write_hdf5(output: Output, arrays: Iterable[Array], compression: str, manif
     from rlrec.stores.hdf5 import ZSTD_FILTER
 
     filters: dict[str, dict[str, Any]] = {
-        "gzip": {"compression": "gzip", "compression_opts": _FAST_DEFLATE, "shuffle": True},
+        "gzip": {"compression": "gzip", "compression_opts": FAST_DEFLATE, "shuffle": True},
         "zstd": {"compression": ZSTD_FILTER, "shuffle": True, "fletcher32": True},
         "none": {"fletcher32": True},
     }
     path = local_path(output.building, "HDF5")
-    with h5py.File(path, "w", libver=("v110", "v110"), locking=False, rdcc_nbytes=0) as file:
+    with new_hdf5(path, cache_bytes=0, libver=("v110", "v110")) as file:
         for array in arrays:
             kind = array.type
             dtype = h5py.string_dtype(length=kind.text_bytes) if kind.is_text else kind.dtype
@@ -70,7 +70,7 @@ def _write_zarr(output: Output, arrays: Iterable[Array], compression: str, manif
 
     compressors: dict[str, Any] = {
         "zstd": ZstdCodec(level=codecs.ZSTD_LEVEL, checksum=True),
-        "gzip": GzipCodec(level=_FAST_DEFLATE),
+        "gzip": GzipCodec(level=FAST_DEFLATE),
         "none": Crc32cCodec(),
     }
     root = zarr.create_group(output.building.zarr_store(read_only=False), zarr_format=3)
@@ -89,19 +89,13 @@ def _write_zarr(output: Output, arrays: Iterable[Array], compression: str, manif
 
 
 def _write_npz(output: Output, arrays: Iterable[Array], compression: str, manifest: str) -> None:
-    method = zipfile.ZIP_DEFLATED if compression == "gzip" else zipfile.ZIP_STORED
-    path = local_path(output.building, NPZ)
-    with zipfile.ZipFile(path, "w", method, compresslevel=_FAST_DEFLATE) as file:
+    with new_npz(local_path(output.building, NPZ), compression == "gzip") as archive:
         for array in arrays:
             kind = array.type
-            dtype = np.dtype(f"<U{kind.text_bytes}" if kind.is_text else kind.dtype)
-            header = {"descr": dtype.str, "fortran_order": False, "shape": array.shape}
-            with file.open(f"{array.name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array_header_1_0(member, header)
-                for _, tile in array.tiles():
-                    member.write(tile.astype(dtype, copy=False).tobytes())
-        with file.open(f"{PADDED_ATTRIBUTE}.npy", "w") as member:
-            np.save(member, np.array(manifest))
+            dtype = f"<U{kind.text_bytes}" if kind.is_text else kind.dtype
+            tiles = (tile.astype(dtype, copy=False) for _, tile in array.tiles())
+            write_npy(archive, array.name, array.shape, tiles)
+        write_scalar(archive, PADDED_ATTRIBUTE, manifest)
 
 
 WRITERS: dict[str, Callable[[Output, Iterable[Array], str, str], None]] = {

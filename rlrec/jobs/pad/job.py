@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.checks import whole_number
-from rlrec.base.errors import UsageError
+from rlrec.base.errors import UsageError, warn
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, input_contents
@@ -17,16 +17,17 @@ from rlrec.datasets.manifest import FORMAT_VERSION
 from rlrec.datasets.outcomes import counted_episodes
 from rlrec.datasets.output import Output
 from rlrec.datasets.survey import survey
-from rlrec.jobs.arguments import one_of, real_number
+from rlrec.jobs.arguments import check_flags, one_of, real_number
 from rlrec.jobs.pad.arrays import Array, arrays_of
 from rlrec.jobs.pad.critic import Critic
 from rlrec.jobs.pad.files import WRITERS, batch_compression, describe_batch
 from rlrec.jobs.pad.rows import OVERLONG, Rows
-from rlrec.jobs.pad.targets import targets
-from rlrec.jobs.provenance import history_after
+from rlrec.jobs.pad.targets import BASELINES, targets
+from rlrec.jobs.provenance import all_filters_changing, history_after
 from rlrec.jobs.summary import statistics
+from rlrec.jobs.wording import listed
 from rlrec.stores.kinds import PathLike, place_of
-from rlrec.values.columns import RETURNS, UNFINISHED
+from rlrec.values.columns import RETURNS, REWARDS, UNFINISHED
 
 
 def pad(
@@ -48,6 +49,7 @@ def pad(
 
     A batch is no dataset, so the result is what `inspect` says of it.
     """
+    check_flags(trust_checkpoint=trust_checkpoint, overwrite=overwrite)
     if length is not None:
         length = whole_number(length, "--length", 1, np.iinfo(np.int32).max)
     discount = real_number(discount, "--discount", 0, 1)
@@ -65,6 +67,11 @@ def pad(
             critic = Critic(contents, value_from, trust_checkpoint, vecnormalize)
         view, text_sizes = survey(contents.view, contents.observation_space, contents.action_space)
         derived = targets(view, discount, gae, critic, target.scratch, progress)
+        if BASELINES in derived and (changing := all_filters_changing(contents, REWARDS)):
+            warn(
+                f"The rewards are stored after {listed(changing)}, but the baselines are the "
+                "policy's own values. Compare the two only if it learnt from such rewards."
+            )
         longest_texts = {path: longest for path, (longest, _) in text_sizes.items()}
         arrays = arrays_of(view, rows, longest_texts, derived)
         options = {

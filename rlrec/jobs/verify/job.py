@@ -12,7 +12,8 @@ from rlrec.base.progress import Progress, silent
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, contents_of
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
-from rlrec.jobs.arguments import real_number, scalar_returns
+from rlrec.jobs.arguments import check_flags, real_number, scalar_returns
+from rlrec.jobs.sampling import check_sample
 from rlrec.jobs.verify.integrity import ColumnScan, invariant_problems, layout_problems
 from rlrec.jobs.verify.replay import Replay
 from rlrec.values.columns import UNFINISHED
@@ -36,6 +37,7 @@ def verify(
 
     A dataset that fails raises nothing. A path that holds no dataset does.
     """
+    check_flags(replay=replay, trust_code=trust_code, allow_anomalies=allow_anomalies)
     _check_arguments(replay, sample, seed, min_mean_return, min_success_rate, min_episodes, digest)
     report = _Report(dataset.path if isinstance(dataset, Dataset) else str(dataset))
     try:
@@ -68,10 +70,9 @@ def _check_arguments(
     min_episodes: int | None,
     digest: str | None,
 ) -> None:
-    if sample is not None and whole_number(sample, "--sample", 1) and not replay:
+    check_sample(sample, seed)
+    if sample is not None and not replay:
         raise UsageError("--sample says how many episodes to replay. Add --replay.")
-    if seed is not None and sample is None:
-        raise UsageError("--seed is the seed of a sample. Add --sample N.")
     if min_mean_return is not None:
         real_number(min_mean_return, "--min-mean-return")
     if min_success_rate is not None:

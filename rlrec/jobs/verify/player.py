@@ -170,6 +170,8 @@ class Player:
                 break
         observations, rewards, terminateds, truncateds, infos = map(list, zip(*steps))
         reward_shape = self._view.schema[columns.REWARDS].shape
+        if columns.REWARDS in rig.chain.changes:  # it may have made a number of a vector
+            reward_shape = np.shape(rewards[0])
         block = pack_rows(rig.observation_space, observations, columns.OBSERVATIONS, _ignore)
         block[columns.REWARDS] = Column(stack(rewards, reward_shape, np.dtype(float), "the reward"))
         block[columns.TERMINATEDS] = Column(np.array(terminateds))

@@ -13,6 +13,7 @@ from tests.core.exchange.support import (
     IMAGE,
     NESTED,
     VECTOR,
+    Planned,
     all_observations,
     assert_same,
     counting,
@@ -261,3 +262,26 @@ def test_memory_does_not_hold_an_episode(one_long_episode, tmp_path, monkeypatch
         tracemalloc.stop()
     assert peak < 10e6  # the episode has 12 MB
     assert len(reports) > 10 and reports[-1] == ("steps exported", 1_000, 1_000)
+
+
+@pytest.mark.parametrize("brightest", [1.0, 200.5])
+def test_pl_dreamer_looks_at_floats_that_a_uint8_space_gave(tmp_path, brightest):
+    frames = np.full((2, *IMAGE.shape), 0.5)
+    frames[1] = brightest
+    flat = counting(2, terminals=[0, 1], timeouts=[0, 0]) | {"observations": frames}
+    source = write_flat(tmp_path / "flat.npz", **flat)
+    env = Planned(IMAGE, spaces.Box(-1, 1, (1,)), [], None)
+    dataset = quietly(rlrec.import_dataset, source, tmp_path / "in.h5", env=lambda: env)
+    if brightest == 1:
+        with pytest.raises(rlrec.RlrecError, match="up to 1 and not 255"):
+            rlrec.export(dataset, tmp_path / "out", format="pl-dreamer")
+        return
+    quietly(rlrec.export, dataset, tmp_path / "out", format="pl-dreamer")
+    (file,) = (tmp_path / "out").glob("*.npz")
+    assert np.load(file)["obs"][:2, 0, 0, 0].tolist() == [0.5, 200.5]
+
+
+def test_minari_says_that_it_recovers_no_batched_simulator(tmp_path):
+    dataset = rlrec.collect("CartPole-v1", tmp_path / "in.h5", episodes=2, vector=True, num_envs=2)
+    with pytest.warns(rlrec.RlrecWarning, match="batched simulator"):
+        rlrec.export(dataset, tmp_path / "pole-v0", format="minari")

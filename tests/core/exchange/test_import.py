@@ -226,3 +226,26 @@ def test_infos_that_are_one_json_column_come_back(tmp_path, format, name):
     quietly(rlrec.export, dataset, tmp_path / name, format=format)
     back = rlrec.import_dataset(tmp_path / name, tmp_path / "back.h5")
     assert "infos" in back.columns and back[0][1].info == dataset[0][1].info
+
+
+@pytest.fixture
+def mixture(tmp_path):
+    options = {"policy": ["random", "heuristic"], "max_episode_steps": 5, "episodes": 4}
+    return rlrec.collect("CartPole-v1", tmp_path / "mixture.h5", **options)
+
+
+@pytest.mark.parametrize("env, cap", [("CartPole-v1", 5), ("CartPole-v0", None)])
+@pytest.mark.filterwarnings("ignore:.*out of date")
+def test_an_export_still_replays_after_naming_its_environment(mixture, tmp_path, env, cap):
+    rlrec.export(mixture, tmp_path / "out.npz", format="npz")
+    back = rlrec.import_dataset(tmp_path / "out.npz", tmp_path / "back.h5", env=env)
+    assert rlrec.inspect(back)["sources"][0]["recipe"].get("max_episode_steps") == cap
+    report = rlrec.verify(back, replay=True)
+    assert report["ok"] and report["replay"]["episodes"] == 4
+
+
+def test_a_mixture_keeps_its_environment_through_d4rl(mixture, tmp_path):
+    rlrec.export(mixture, tmp_path / "out.hdf5", format="d4rl")
+    back = rlrec.import_dataset(tmp_path / "out.hdf5", tmp_path / "back.h5")
+    (source,) = rlrec.inspect(back)["sources"]
+    assert source["recipe"] == rlrec.inspect(mixture)["sources"][0]["recipe"]

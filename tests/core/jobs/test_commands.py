@@ -3,6 +3,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
+import rlrec
 from rlrec.cli.main import cli
 from tests.core.jobs.helpers import arrays, manifest, run
 
@@ -48,3 +49,22 @@ def test_exit_statuses(motley, tmp_path):
     assert (passed.exit_code, passed.stdout.splitlines()[0]) == (0, f"{motley}: OK")
     failed = run("verify", motley, "--min-episodes", 1000, "--json")
     assert (failed.returncode, json.loads(failed.stdout)["ok"]) == (1, False)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda given, out: rlrec.concat(given, out, overwrite="false"),
+        lambda given, out: rlrec.select(given, out, success="false"),
+        lambda given, out: rlrec.select(given, out, invert="false"),
+        lambda given, out: rlrec.pad(given, out, value_from="a.zip", trust_checkpoint="false"),
+        lambda given, out: rlrec.verify(given, replay=True, trust_code="false"),
+        lambda given, out: rlrec.inspect(given, trust_code="false"),
+        lambda given, out: rlrec.export(given, out, format="d4rl", trust_code="false"),
+        lambda given, out: rlrec.import_dataset(given, out, split_on_timeouts="false"),
+    ],
+)
+def test_the_text_false_is_not_taken_for_true(motley, tmp_path, call):
+    with pytest.raises(rlrec.UsageError, match="takes true or false"):
+        call(motley, tmp_path / "out.h5")
+    assert not list(tmp_path.iterdir())

@@ -1,5 +1,6 @@
 import tracemalloc
 
+import gymnasium
 import numpy as np
 import pytest
 from hypothesis import example, given
@@ -8,6 +9,7 @@ from hypothesis.extra.numpy import array_shapes
 
 import rlrec
 from tests.core.jobs.helpers import CHECKPOINT, COUNTER, PLANES, arrays, by_episode, quick
+from tests.core.policies.helpers import OLD, TORQUES, VECTOR, old_case
 
 
 def naive_sums(rewards, discount):
@@ -131,6 +133,8 @@ def test_a_batch_is_no_dataset(motley, tmp_path, suffix):
     assert rlrec.pad(motley, path)["kind"] == "padded"
     with pytest.raises(rlrec.RlrecError, match="padded batch"):
         rlrec.verify(path)
+    with pytest.raises(rlrec.RlrecError, match="padded batch"):
+        rlrec.import_dataset(path, tmp_path / "imported.h5")
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(rlrec.DamagedError, match="cut off"):
         rlrec.inspect(path)
@@ -174,3 +178,32 @@ def test_pad_to_length(shape, axis, length):
 def test_discounted_sums(rewards, discount):
     sums = rlrec.discounted_sums(rewards, discount)
     np.testing.assert_allclose(sums, naive_sums(rewards, discount), atol=1e-9)
+
+
+@pytest.mark.parametrize("bound", [1, np.inf])
+def test_values_do_not_need_the_bounds_of_the_actions(tmp_path, bound):
+    """`scale-actions` changes them, and a D4RL file has none."""
+    observations, expected, _ = old_case("1.7.0-shared", VECTOR)
+    count = len(observations)
+    np.savez(
+        tmp_path / "flat.npz",
+        observations=np.array(observations),
+        actions=np.zeros((count, *TORQUES.shape), np.float32),
+        rewards=np.zeros(count),
+        timeouts=np.arange(count) == count - 1,
+    )
+    env = gymnasium.Env()
+    env.observation_space = VECTOR
+    env.action_space = gymnasium.spaces.Box(-bound, bound, TORQUES.shape)
+    dataset = rlrec.import_dataset(tmp_path / "flat.npz", tmp_path / "in.h5", env=lambda: env)
+    rlrec.pad(dataset, tmp_path / "batch.npz", value_from=OLD / "1.7.0-shared.zip")
+    baselines = arrays(tmp_path / "batch.npz")["baselines"]
+    np.testing.assert_allclose(baselines[0], expected["value"], atol=1e-4)
+
+
+def test_baselines_beside_filtered_rewards_get_a_warning(tmp_path):
+    options = {"episodes": 1, "policy": CHECKPOINT, "max_episode_steps": 4}
+    dataset = rlrec.collect("CartPole-v1", tmp_path / "in.h5", filters="scale-rewards:2", **options)
+    with pytest.warns(rlrec.RlrecWarning, match="after scale-rewards.*policy's own values"):
+        rlrec.pad(dataset, tmp_path / "batch.npz")
+    assert arrays(tmp_path / "batch.npz")["returns"].tolist() == [[8, 6, 4, 2]]

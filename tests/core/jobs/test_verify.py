@@ -224,3 +224,19 @@ def test_collect_cuts_nowhere_but_at_its_limits(tmp_path):
     edit_manifest(path, lambda found: found["outcomes"].update(terminated=5, both=1))
     first = replay(path)["replay"]["first_difference"]
     assert first == {"episode": 1, "step": 4, "column": "truncateds"}
+
+
+def test_replay_after_a_filter_made_numbers_of_vector_rewards(tmp_path):
+    script = tmp_path / "weigh.py"
+    script.write_text(
+        "import rlrec\n"
+        "class Weigh(rlrec.Filter):\n"
+        "    def reward(self, value): return value @ [1, 10]\n"
+    )
+    vector = rlrec.collect(COUNTER, tmp_path / "v.h5", episodes=3, env_args={"trait": "vector"})
+    path = tmp_path / "weighed.h5"
+    with rlrec.select(vector, path, filters=[f"{script}:Weigh"]) as weighed:
+        assert weighed[1].rewards.tolist() == (1 + 10 * vector[1].actions).tolist()
+    assert not problems(path, replay=True, trust_code=True)
+    forge(path, "rewards", slice(5, 7), arrays(path)["rewards"][5:7] + np.array([1, -1]))
+    assert "episode 1, step 0: rewards" in problems(path, replay=True, trust_code=True)

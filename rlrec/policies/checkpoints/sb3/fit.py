@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,13 @@ def fit(saved: Saved, settings: Settings | None, task: Task) -> Inputs:
         raise _observations_misfit(saved, settings, inputs, task)
     _check_actions(saved, task)
     return inputs
+
+
+def with_own_bounds(saved: Saved, task: Task) -> Task:
+    """The task with the checkpoint's action bounds, which a filter or an import may have lost."""
+    given, trained = task.action_space, saved.action_space
+    boxes = isinstance(given, spaces.Box) and isinstance(trained, spaces.Box)
+    return replace(task, action_space=trained) if boxes and given.shape == trained.shape else task
 
 
 def add_statistics(inputs: Inputs, statistics: Statistics, saved: Saved) -> None:

@@ -41,6 +41,7 @@ def companions(path: Path, request: Request) -> list[Path]:
 def _load(path: Path, request: Request, task: Task) -> Checkpoint:
     saved = Saved(path, request.spec, request.trusted)
     settings = zoo.find_settings(path)
+    task = fit.with_own_bounds(saved, task) if task.values_only else task
     inputs = fit.fit(saved, settings, task)
     description = {"algorithm": saved.algorithm}
     files = [file for file in companions(path, request) if not settings or file != settings.path]

@@ -13,15 +13,16 @@ from rlrec.stores.store import CHUNK_BYTES, ArraySpec
 
 Pieces = Iterable[np.ndarray]
 """Some rows at a time, all of one dtype."""
+FAST_DEFLATE = 1
 # Below this, the index of a chunked array costs about what compression saves.
 _COMPRESS_FROM_BYTES = 1 << 15
 
 
 @contextlib.contextmanager
-def new_hdf5(path: str) -> Iterator[Any]:
+def new_hdf5(path: str, cache_bytes: int = 4 * CHUNK_BYTES, **options: Any) -> Iterator[Any]:
     import h5py
 
-    file = h5py.File(path, "w", locking=False, rdcc_nbytes=4 * CHUNK_BYTES)
+    file = h5py.File(path, "w", locking=False, rdcc_nbytes=cache_bytes, **options)
     try:
         yield file
     except BaseException:
@@ -53,19 +54,26 @@ def write_hdf5(group: Any, name: str, rows: int, pieces: Pieces) -> None:
     array.flush()  # here, since an error in its closing would only be printed
 
 
-def new_npz(path: str) -> zipfile.ZipFile:
-    return zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1)
+def new_npz(path: str, compressed: bool = True) -> zipfile.ZipFile:
+    method = zipfile.ZIP_DEFLATED if compressed else zipfile.ZIP_STORED
+    return zipfile.ZipFile(path, "w", method, compresslevel=FAST_DEFLATE)
 
 
-def write_npy(archive: zipfile.ZipFile, name: str, rows: int | None, pieces: Pieces) -> None:
-    """With None for `rows`, the one piece is a scalar."""
+def write_npy(
+    archive: zipfile.ZipFile, name: str, rows: int | tuple[int, ...], pieces: Pieces
+) -> None:
+    """`rows` is their number, or else the whole shape, which the pieces fill in C order."""
     first = next(pieces := iter(pieces))
     header = {
         "descr": np.lib.format.dtype_to_descr(first.dtype),
         "fortran_order": False,
-        "shape": () if rows is None else (rows, *first.shape[1:]),
+        "shape": rows if isinstance(rows, tuple) else (rows, *first.shape[1:]),
     }
     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         np.lib.format.write_array_header_1_0(member, header)
         for piece in itertools.chain([first], pieces):
             member.write(as_bytes(piece).data)
+
+
+def write_scalar(archive: zipfile.ZipFile, name: str, value: int | str) -> None:
+    write_npy(archive, name, (), [np.array(value)])
