@@ -1,6 +1,9 @@
 """Checks of arguments that many functions share."""
 
+import math
 import operator
+from collections.abc import Collection
+from numbers import Real
 from typing import Any
 
 from rlrec.base.errors import UsageError
@@ -28,3 +31,21 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 def check_flag(name: str, value: Any) -> None:
     if value not in (True, False):
         raise UsageError(f"{name} takes true or false, not {value!r}.")
+
+
+def real_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
+        span = f" from {least:g} to {most:g}" if math.isfinite(least) else ""
+        raise UsageError(f"{name} takes a number{span}, not {value!r}.")
+    return float(value)
+
+
+def check_flags(**flags: Any) -> None:
+    """The text "false" is true to Python, and must not trust code or replace a file."""
+    for name, value in flags.items():
+        check_flag("--" + name.replace("_", "-"), value)
+
+
+def one_of(value: Any, name: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} is one of {', '.join(choices)}, not {value!r}.")

@@ -52,6 +52,10 @@ def import_location(location: str) -> ModuleType:
         return importlib.import_module(location)
     except RlrecError:
         raise
+    except SystemExit as error:
+        raise RlrecError(
+            f"{location} exits when it is imported. Put that under `if __name__ == '__main__':`."
+        ) from error
     except Exception as error:
         raise RlrecError(f"Cannot import {location}: {describe_error(error)}") from error
 

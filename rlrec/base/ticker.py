@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class Ticker:
-    """Calls a function every so many seconds, until it is stopped or the function raises."""
+    """Calls a function every so many seconds, until it is stopped."""
 
     def __init__(self, seconds: float, function: Callable[[], object]) -> None:
         self._stopped = threading.Event()
@@ -14,16 +14,17 @@ class Ticker:
         self._thread.start()
 
     def _run(self, seconds: float, function: Callable[[], object]) -> None:
-        try:
-            while not self._stopped.wait(seconds):
+        while not self._stopped.wait(seconds):
+            try:
                 function()
-        except Exception as error:
-            self.error = error
+            except Exception as error:
+                self.error = self.error or error
 
     def check(self) -> None:
-        """Raise here what the function raised there."""
-        if self.error:
-            raise self.error
+        """Raise here, once, what the function raised there."""
+        error, self.error = self.error, None
+        if error:
+            raise error
 
     def stop(self) -> None:
         self._stopped.set()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import signal
 import sys
 import time
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 import click
 
 from rlrec.base.errors import RlrecError, RlrecWarning, UsageError, describe_error
+from rlrec.base.progress import Progress
 from rlrec.cli.progress import Reporter
 from rlrec.cli.text import printable
 
@@ -39,8 +41,8 @@ def command(render: Callable[[Result], str]) -> Callable[[Callable[..., Result]]
         def run(as_json: bool, debug: bool, **options: Any) -> None:
             debug = debug or click.get_current_context().find_root().params.get("debug", False)
             try:
-                with _attended() as reporter:
-                    result = job(progress=reporter, **options)
+                with _attended() as progress:
+                    result = job(progress=progress, **options)
             except (Exception, Interrupted) as error:
                 _fail(error, debug, as_json)
             click.echo(
@@ -72,12 +74,13 @@ def output_options(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _attended() -> Iterator[Reporter]:
+def _attended() -> Iterator[Progress]:
     """While a job runs, signals raise, and all that is printed goes to standard error."""
-    raised_at = -float("inf")
+    raised_at, received = -float("inf"), 0
 
     def interrupt(number: int, frame: object) -> None:
-        nonlocal raised_at
+        nonlocal raised_at, received
+        received = number
         # `timeout` and impatient people send two. The second must not cut the last commit short.
         if time.monotonic() > raised_at + _CLEAN_UP_SECONDS:
             raised_at = time.monotonic()
@@ -92,7 +95,13 @@ def _attended() -> Iterator[Reporter]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("always", RlrecWarning)
         warnings.showwarning = lambda message, *_, **__: reporter.say(f"Warning: {message}")
-        yield reporter
+
+        def progress(what: str, done: int, total: int) -> None:
+            if received:  # a bare `except:` in the user's code swallowed it
+                raise Interrupted(received)
+            reporter(what, done, total)
+
+        yield progress
 
 
 def _fail(error: BaseException, debug: bool, as_json: bool) -> NoReturn:
@@ -102,7 +111,8 @@ def _fail(error: BaseException, debug: bool, as_json: bool) -> NoReturn:
     elif isinstance(error, RlrecError):
         message = str(error)
     elif isinstance(error, OSError):
-        message = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}."
+        reason = os.strerror(error.errno) if error.errno else error  # h5py's own text is a dump
+        message = f"{reason}{f': {error.filename}' if error.filename else ''}."
     else:
         message = f"{describe_error(error)}. Run again with --debug to see where."
     message = " ".join([message, *getattr(error, "__notes__", [])])

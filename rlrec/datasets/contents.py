@@ -81,8 +81,8 @@ def load(path: PathLike) -> Contents:
         raise RlrecError(f"There is no dataset at {place}. Check the path.")
     if place.suffix == ".npz":
         raise PaddedFileError(
-            f"{place} is not a dataset: only padded batches end in .npz. "
-            "Use the dataset it was made from."
+            f"{place} is not a dataset. If it is a padded batch, use the dataset it was made from. "
+            "If it holds flat columns, convert it with `rlrec import`."
         )
     if place.suffix not in STORES:
         raise RlrecError(

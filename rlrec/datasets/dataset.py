@@ -146,7 +146,7 @@ class Dataset:
         """An episode by its index, or a dataset of those that a slice, indices or flags choose."""
         if isinstance(which, slice):
             return Dataset(self._contents.select(which))
-        if np.ndim(which):
+        if np.ndim(which) and not isinstance(which, tuple):
             return Dataset(self._contents.select(np.asarray(which) if len(which) else slice(0)))
         index = operator.index(which)
         if not -len(self) <= index < len(self):

@@ -32,6 +32,10 @@ class Window:
         self.contents, self.episodes, self.steps = contents, episodes, steps
         self._unpacked: dict[str, Any] = {}
 
+    @functools.cached_property
+    def twin(self) -> "Window":
+        return Window(self.contents, self.episodes, self.steps)
+
     def read(self, root: str, rows: range) -> Block:
         view = self.contents.view
         read = view.read_episodes if is_episode_path(root) else view.read_steps
@@ -92,11 +96,15 @@ class Episode:
         window, stop = self._window, self._steps.stop
         if stop == window.contents.view.offsets[self.index + 1]:
             at = self.index - window.episodes.start
-            last = map_leaves(lambda rows: rows[at : at + 1], window[columns.FINAL_OBSERVATIONS])
+            last = map_leaves(
+                lambda rows: rows[at : at + 1], window.twin[columns.FINAL_OBSERVATIONS]
+            )
         else:
             following = Window(window.contents, window.episodes, range(stop, stop + 1))
             last = following[columns.OBSERVATIONS]
-        return map_leaves(_shifted, self.observations, last) if len(self) else self.observations
+        # A read of their own, since the caller may have changed `observations` in place.
+        own = map_leaves(operator.itemgetter(self._rows), window.twin[columns.OBSERVATIONS])
+        return map_leaves(_shifted, own, last) if len(self) else own
 
     @property
     def final_observation(self) -> Any:

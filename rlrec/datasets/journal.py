@@ -13,11 +13,12 @@ import shutil
 import struct
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any, Self
 
+from rlrec.base.errors import RlrecError
 from rlrec.base.ticker import Ticker
-from rlrec.datasets.segment import Segment, damaged_part, read_part
+from rlrec.datasets.segment import Segment, damaged_part, read_part, reward_shape
 from rlrec.stores.place import Place
 
 COMMIT_SECONDS = 1.5
@@ -28,6 +29,8 @@ class Journal:
     """Takes segments from any thread, and commits them within `COMMIT_SECONDS`."""
 
     def __init__(self, folder: Place, scratch: str) -> None:
+        self.before_first_commit: Callable[[], None] | None = None
+        self.reward_shape: tuple[int, ...] | None = None
         self._folder, self._scratch = folder, scratch
         self._count = max((int(part.path[-14:-5]) for part in parts_in(folder)), default=0)
         self._lock = threading.RLock()
@@ -44,6 +47,7 @@ class Journal:
     def append(self, segment: Segment) -> None:
         self._ticker.check()
         with self._lock, segment.payload:
+            self._check_rewards(segment)
             if self._file is None:
                 self._file = open(f"{self._scratch}/part-{self._count}", "wb")  # noqa: SIM115
             start = self._file.tell()
@@ -53,6 +57,17 @@ class Journal:
             # Last, so that a segment cut short by a signal or a full disk is never listed.
             header = json.dumps(segment.header | {"start": start}, separators=(",", ":"))
             self._headers.append((self._file.tell(), header))
+
+    def _check_rewards(self, segment: Segment) -> None:
+        """No space declares their shape, and segments that disagree could not be read together."""
+        if "frames" in segment.header:
+            shape = reward_shape(segment.header)
+            if self.reward_shape not in (None, shape):
+                raise RlrecError(
+                    f"Episode {segment.header['numbers'][0]} has rewards of shape {shape}, and "
+                    f"others {self.reward_shape}. A dataset holds rewards of one shape."
+                )
+            self.reward_shape = shape
 
     def skip(self, failure: dict[str, Any]) -> None:
         """Note that an episode raised, and is left out for good."""
@@ -72,6 +87,9 @@ class Journal:
         os.truncate(file.name, headers[-1][0])
         with open(file.name, "ab") as ending:
             ending.write(footer + _TRAILER.pack(len(footer), zlib.crc32(footer)))
+        if self.before_first_commit:
+            self.before_first_commit()
+            self.before_first_commit = None
         part.receive(file.name)
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from rlrec.datasets.segment import SegmentTable, schema_of_header
 from rlrec.datasets.table import StoredTable, Table
 from rlrec.datasets.view import View
 from rlrec.stores.place import Place
-from rlrec.values.columns import UNFINISHED, Schema
+from rlrec.values.columns import REWARDS, UNFINISHED, Schema
 from rlrec.values.schema import merge_schemas
 
 _ENTRY = np.dtype([("table", "i4"), ("row", "i4"), ("origin", "i8"), ("length", "i8")])
@@ -30,6 +30,10 @@ class Ledger:
     def lengths(self) -> np.ndarray:
         """By position, and 0 where there is no episode."""
         return self._entries["length"]
+
+    @property
+    def reward_shape(self) -> tuple[int, ...] | None:
+        return self._tables[0].schema[REWARDS].shape if self._tables else None
 
     def add_dataset(self, table: StoredTable) -> None:
         """Enter the finished dataset that the run extends."""

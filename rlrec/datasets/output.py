@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from typing import Self
 
 from rlrec.base.errors import RlrecError, UsageError
-from rlrec.datasets.journal import parts_in
-from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE
+from rlrec.datasets.journal import Journal, parts_in
+from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, Manifest
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.stores.place import Place
 
@@ -107,6 +107,19 @@ class Output:
             )
         if self.place.exists():
             raise RlrecError(f"{self.name} exists. Add {resume}--overwrite to replace it.")
+
+    def begin_run(self, manifest: Manifest, journal: Journal, resumed: bool) -> None:
+        """A new run replaces an incomplete one only once it has episodes of its own."""
+
+        def begin() -> None:
+            if not resumed:
+                self.work.forget_run()
+            self.work.run.write(manifest.to_text().encode(), self.scratch)
+
+        if resumed or not self.work.has_episodes():
+            begin()
+        else:
+            journal.before_first_commit = begin
 
     def publish(self) -> None:
         if self.building.is_folder() and self.building.suffix != ".zarr":

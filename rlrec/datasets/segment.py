@@ -22,6 +22,7 @@ from rlrec.stores.place import Place
 from rlrec.values.columns import (
     JSON,
     LENGTHS,
+    REWARDS,
     UNFINISHED,
     Block,
     Column,
@@ -100,6 +101,10 @@ def _frame_schema(frame: dict[str, Any]) -> Schema:
         path: ColumnType(dtype, tuple(shape), *flags)
         for path, ((dtype, shape, *flags), *_) in frame["columns"].items()
     }
+
+
+def reward_shape(header: dict[str, Any]) -> tuple[int, ...]:
+    return _frame_schema(header["frames"][0])[REWARDS].shape
 
 
 def schema_of_header(header: dict[str, Any]) -> Schema:

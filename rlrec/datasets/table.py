@@ -37,7 +37,7 @@ class StoredTable(Table):
     def __init__(self, place: Place) -> None:
         self.name = str(place)
         self.place = place.resolved()
-        self._version = place.version()
+        self._version, self._is_folder = place.version(), place.is_folder()
         self._reader: StoreReader | None = open_reader(place)
         self._process = os.getpid()
         self._last_chunks: dict[str, tuple[int, np.ndarray]] = {}
@@ -104,6 +104,8 @@ class StoredTable(Table):
             if cached != index:
                 with self._blaming(f"{name}, from row {first},"):
                     chunk = reader.read_chunk(name, index)
+                if self._is_folder:  # an open file stays what it was, but a folder is read by name
+                    self._check_unchanged()
                 self._last_chunks[name] = index, chunk
             low, high = max(start, first), min(stop, first + chunk_rows)
             rows[low - start : high - start] = chunk[low - first : high - first]
@@ -115,10 +117,15 @@ class StoredTable(Table):
 
     def _open(self) -> StoreReader:
         if self._reader is None or self._process != os.getpid():  # a forked child needs its own
-            if not self.place.exists() or self.place.version() != self._version:
-                raise RlrecError(f"{self.name} has changed since it was opened. Open it again.")
+            self._check_unchanged()
             self._reader, self._process = open_reader(self.place), os.getpid()
         return self._reader
+
+    def _check_unchanged(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if self.place.version() == self._version:
+                return
+        raise RlrecError(f"{self.name} has changed since it was opened. Open it again.")
 
     def release(self) -> None:
         if self._reader is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium
 
+from rlrec.base.checks import check_flags
 from rlrec.base.errors import RlrecError
 from rlrec.base.plain import from_plain
 from rlrec.envs.filtered import FilteredEnv
@@ -38,6 +39,7 @@ def _texts(value: Any) -> list[str]:
 
 def settings_of(recipe: Mapping[str, Any], trust_code: bool) -> EnvSettings:
     """The environment of a source's recipe. The recipe's `filters` are safe to build after this."""
+    check_flags(trust_code=trust_code)
     if not recipe.get("env"):
         raise RlrecError("The dataset does not say how to make its environment.")
     if not trust_code and (named := code_named_by(recipe)):

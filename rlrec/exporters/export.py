@@ -4,14 +4,13 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
-from rlrec.base.checks import as_tuple
+from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.dataset import Input, input_contents
 from rlrec.datasets.output import Output
 from rlrec.exporters.formats import FORMATS
 from rlrec.exporters.job import Job
-from rlrec.jobs.arguments import check_flags
 from rlrec.jobs.spool import filtered
 from rlrec.jobs.summary import summarise
 from rlrec.stores.kinds import STORES, PathLike, place_of

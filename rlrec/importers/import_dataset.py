@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from rlrec.base.checks import whole_number
+from rlrec.base.checks import check_flags, whole_number
 from rlrec.base.errors import DamagedError, RlrecError, describe_error
 from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
@@ -20,7 +20,6 @@ from rlrec.envs.make import make_env
 from rlrec.envs.settings import EnvSettings
 from rlrec.importers.feeding import feed
 from rlrec.importers.source import Piece, Request, Source
-from rlrec.jobs.arguments import check_flags
 from rlrec.jobs.exchange import minari_root
 from rlrec.jobs.spool import Spool
 from rlrec.recording.guards import Notices

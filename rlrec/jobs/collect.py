@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlrec.base.checks import as_tuple, whole_number
+from rlrec.base.checks import as_tuple, check_flags, whole_number
 from rlrec.base.errors import UsageError
+from rlrec.base.generators import globals_restored
 from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.contents import load
@@ -23,7 +24,7 @@ from rlrec.recording.recipe import Recipe
 from rlrec.recording.resume import find_earlier_run
 from rlrec.recording.run import assemble, build_rig, record, skip
 from rlrec.recording.scale import Scale, parse_shard, shard_range
-from rlrec.recording.seeds import MAX_EPISODES, globals_restored
+from rlrec.recording.seeds import MAX_EPISODES
 from rlrec.stores.kinds import PathLike, choose_compression
 
 
@@ -73,6 +74,8 @@ def collect(
     The arguments are the options of `rlrec collect`. Where that takes `file.py:name`, this also
     takes the class or function itself.
     """
+    check_flags(strict=strict, stochastic=stochastic, infos=infos, vector=vector)
+    check_flags(trust_checkpoint=trust_checkpoint, resume=resume, overwrite=overwrite)
     scale = Scale(workers, num_envs, ray, episode_timeout, strict)
     run = _extent(episodes, steps, shard)
     whole_number(max_failures, "--max-failures", 0)
@@ -121,19 +124,18 @@ def collect(
             manifest = Manifest(
                 rig.spaces(), rig.sources(), plain_meta, run, compression=compression
             )
-            ledger = Ledger(run["first"])
-            if resume:
-                manifest, ledger = find_earlier_run(target, manifest, overwrite)
-            else:
-                target.work.forget_run()
+            earlier = find_earlier_run(target, manifest, overwrite) if resume else None
+            resumed = earlier is not None
+            manifest, ledger = earlier or (manifest, Ledger(run["first"]))
             manifest = replace(manifest, compression=manifest.compression or default_compression)
             with Journal(target.work.parts, target.scratch) as journal:
                 on_skip = functools.partial(skip, journal)
                 plan = Plan(ledger, run["episodes"], run["steps"], max_failures, on_skip, progress)
-                del ledger
+                journal.reward_shape = ledger.reward_shape
+                del earlier, ledger  # an index of all the episodes, which assembly reads again
                 if plan.done and _is_written(target, manifest):
                     return Dataset(load(output))
-                target.work.run.write(manifest.to_text().encode(), target.scratch)
+                target.begin_run(manifest, journal, resumed)
                 if not plan.done:
                     record(plan, rig, journal, scale, target, manifest)
         assemble(target, manifest, plan, scale.processes, progress)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.base.checks import check_flags
 from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.numerals import counted
 from rlrec.base.progress import Progress, silent
@@ -16,7 +17,6 @@ from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.output import Output
 from rlrec.datasets.repeats import repeated_episodes
 from rlrec.datasets.view import View
-from rlrec.jobs.arguments import check_flags
 from rlrec.jobs.derive import write_derived
 from rlrec.jobs.provenance import canonical, distinct, history_after
 from rlrec.jobs.shards import shard_problems

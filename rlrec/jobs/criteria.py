@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.checks import check_flag, whole_number
+from rlrec.base.checks import check_flag, one_of, real_number, whole_number
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.numerals import counted
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
-from rlrec.jobs.arguments import one_of, real_number, scalar_returns
 from rlrec.jobs.sampling import check_sample, sample_of
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED
 
@@ -158,3 +157,14 @@ def _span(text: str | None) -> slice:
     raise UsageError(
         f"--episodes is a range as in Python, such as 0:100, 100: or ::2, not {text!r}."
     )
+
+
+def scalar_returns(contents: Contents, option: str) -> np.ndarray:
+    returns = contents.view.column(RETURNS).values
+    if returns.ndim > 1:
+        raise UsageError(
+            f"{option} compares returns, and those of {contents.place} are vectors of "
+            f"{returns.shape[1]}. Make them numbers first, with `rlrec select --filter` and a "
+            "filter of your own that weighs the rewards."
+        )
+    return returns

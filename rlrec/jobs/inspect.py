@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.base.checks import check_flags, real_number
 from rlrec.base.errors import UsageError
 from rlrec.base.progress import Progress, silent
 from rlrec.base.tree import map_leaves
 from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
 from rlrec.datasets.episode import Episode, Step
 from rlrec.datasets.table import PaddedFileError
-from rlrec.jobs.arguments import check_flags, real_number
 from rlrec.jobs.pad.files import describe_batch
 from rlrec.jobs.summary import strict_json, summarise
 from rlrec.stores.kinds import PathLike, place_of

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from rlrec.base.checks import as_tuple
+from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.loading import name_of
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.output import Output
-from rlrec.jobs.arguments import check_flags
 from rlrec.jobs.criteria import Criteria, span_text
 from rlrec.jobs.derive import without_unused_sources, write_derived
 from rlrec.jobs.provenance import history_after

@@ -6,12 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from rlrec.base.errors import RlrecError, suggest
+from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.loading import hash_source, load_object, name_of, split_arguments
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
-from rlrec.values.snapshot import snapshot_info
+from rlrec.values.snapshot import snapshot, snapshot_info
 
-_OFFERED = ("info", "rng", "step", "state", "observation_space", "action_space")
+_SPACES = ("observation_space", "action_space")
+_OFFERED = ("info", "rng", "step", "state", *_SPACES)
 
 
 @dataclass(frozen=True)
@@ -48,21 +52,22 @@ class ScriptPolicy(Policy):
         self._task = task
         self._is_class = inspect.isclass(script)
         if self._is_class:
-            self._method = "act" if hasattr(script, "act") else "__call__"
-            if not any(self._method in vars(base) for base in script.__mro__):
+            method_name = "act" if hasattr(script, "act") else "__call__"
+            if not any(method_name in vars(base) for base in script.__mro__):
                 raise RlrecError(f"{self._name} needs a method act(self, observation).")
             self._for_init = self._wanted(script, skip=0, given=self._settings)
-            method = inspect.getattr_static(script, self._method)
+            method = inspect.getattr_static(script, method_name)
             unbound = not isinstance(method, staticmethod | classmethod)
-            self._for_act = self._wanted(getattr(script, self._method), skip=1 + unbound)
+            self._for_act = self._wanted(getattr(script, method_name), skip=1 + unbound)
         else:
-            self._function = getattr(script, "act", script)
-            if not callable(self._function):
+            function = getattr(script, "act", script)
+            if not callable(function):
                 raise RlrecError(f"{self._name} is neither a function nor a class.")
             self._for_init = []
-            self._for_act = self._wanted(self._function, skip=1, given=self._settings)
+            self._for_act = self._wanted(function, skip=1, given=self._settings)
         self._for_reset = []
-        if hasattr(script, "reset"):
+        self._resets = hasattr(script, "reset")
+        if self._resets:
             self._for_reset = self._wanted(script.reset, skip=int(self._is_class))
         self._wants = {*self._for_init, *self._for_act, *self._for_reset}
         # One agent and one pair of spaces for each of the episodes that run at once.
@@ -87,24 +92,36 @@ class ScriptPolicy(Policy):
     def start(self, turn: Turn) -> None:
         last = self._runs.get(turn)
         offered: dict[str, Any] = {"info": turn.info, "rng": turn.rng, "step": 0, "state": {}}
-        for name in ("observation_space", "action_space"):
-            if name in self._wants:
-                offered[name] = (
-                    last.offered[name] if last else copy.deepcopy(getattr(self._task, name))
-                )
-                offered[name].seed(int(turn.rng.integers(2**31)))
-        if not self._is_class:
-            run = _Run(self._function, offered, self._script)
+        space_names = [name for name in _SPACES if name in self._wants]
+        for name in space_names:
+            offered[name] = last.offered[name] if last else copy.deepcopy(getattr(self._task, name))
+        if self._resets:
+            agent = last.agent if last else self._reusable_agent(offered, space_names)
+        for name in space_names:
+            offered[name].seed(int(turn.rng.integers(2**31)))
+        if self._resets:
+            agent.reset(**_pick(offered, self._for_reset))
         else:
-            # A class that can reset itself is built once; any other anew for each episode.
-            if last and hasattr(last.agent, "reset"):
-                agent = last.agent
-            else:
-                agent = self._script(**_pick(offered, self._for_init), **self._settings)
-            run = _Run(getattr(agent, self._method), offered, agent)
-        if hasattr(run.agent, "reset"):
-            run.agent.reset(**_pick(offered, self._for_reset))
-        turn.state = self._runs[turn] = run
+            agent = self._build(offered) if self._is_class else self._script
+        turn.state = self._runs[turn] = _Run(getattr(agent, "act", agent), offered, agent)
+
+    def _build(self, offered: dict[str, Any]) -> Any:
+        return self._script(**_pick(offered, self._for_init), **self._settings)
+
+    def _reusable_agent(self, offered: dict[str, Any], space_names: list[str]) -> Any:
+        """One for each of the episodes that run at once. All are alike, whichever comes first."""
+        if not self._is_class:
+            return copy.deepcopy(self._script) if self._runs else self._script
+        generator = offered["rng"].bit_generator
+        state, generator.state = generator.state, np.random.PCG64(0).state
+        for name in space_names:
+            offered[name].seed(0)
+        try:
+            with globals_restored():
+                seed_globals(0)
+                return self._build(offered)
+        finally:
+            generator.state = state
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
         settings = {} if self._is_class else self._settings
@@ -113,7 +130,8 @@ class ScriptPolicy(Policy):
             run = turn.state
             run.offered.update(info=turn.info, step=turn.step)
             result = run.act(turn.observation, **_pick(run.offered, self._for_act), **settings)
-            decisions.append(_unpack(result) if type(result) is Decision else (result, NO_OUTPUTS))
+            action, outputs = _unpack(result) if type(result) is Decision else (result, NO_OUTPUTS)
+            decisions.append((snapshot(action), outputs))  # the next call may reuse its buffer
         return decisions
 
     def describe(self) -> list[dict[str, Any]]:

@@ -1,11 +1,15 @@
 """Filters applied to columns."""
 
+import contextlib
+import copy
 from typing import Any
 
 import numpy as np
 
+from rlrec.base.generators import global_states, globals_restored
 from rlrec.base.keys import unescape
 from rlrec.filters.chain import EpisodeFilters, FilterChain
+from rlrec.filters.rows import batch_of
 from rlrec.values.columns import (
     ACTIONS,
     FINAL_OBSERVATIONS,
@@ -23,6 +27,7 @@ from rlrec.values.columns import (
 from rlrec.values.infos import Notify
 from rlrec.values.packing import pack_batch, unpack_batch
 from rlrec.values.schema import concatenate, conform, merge_schemas, schema_of
+from rlrec.values.snapshot import same
 
 
 class BlockFilter:
@@ -35,6 +40,25 @@ class BlockFilter:
             FINAL_OBSERVATIONS: (observation_space, chain.observation_space),
             ACTIONS: (action_space, chain.action_space),
         }
+
+        if chain.hashes and self._is_random(observation_space, action_space):
+            notify(
+                "random filter",
+                "A filter draws random numbers, so this run cannot be repeated. "
+                "Add noise in a --wrapper that draws from self.np_random, or when training.",
+            )
+
+    def _is_random(self, *spaces: Any) -> bool:
+        """Filters run in blocks and apart from any episode, so they have no seed to draw from."""
+        with contextlib.suppress(Exception), globals_restored():  # a sample need not suit them
+            batches = [batch_of(space, [copy.deepcopy(space).sample()]) for space in spaces]
+            before = global_states()
+            first, second = (
+                (each.observations(batches[0]), each.actions(batches[1]), each.rewards(np.ones(1)))
+                for each in (self.chain.start(), self.chain.start())
+            )
+            return global_states() != before or not same(first, second)
+        return False
 
     def whole_episodes(self, steps: Block, episodes: Block, lengths: Any) -> tuple[Block, Block]:
         if not self.chain.stateful:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import gymnasium
 
 from rlrec.base.errors import RlrecError, describe_error, warn
-from rlrec.recording.seeds import seed_globals
+from rlrec.base.generators import seed_globals
 from rlrec.values.anomalies import AnomalyFinder
 from rlrec.values.columns import ACTIONS, Block
 from rlrec.values.infos import Notify

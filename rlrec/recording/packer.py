@@ -4,11 +4,13 @@ import bisect
 import functools
 import itertools
 import operator
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from rlrec.base.errors import RlrecError
 from rlrec.recording.clerk import Clerk
 from rlrec.recording.guards import BoundsGuard, Refusal, place_in_run, refusal
 from rlrec.recording.segmenter import Segmenter
@@ -21,7 +23,7 @@ from rlrec.values.packing import pack_rows
 
 FIELDS = 5
 """A step is kept as its observation, action, reward, info and outputs, in one flat list."""
-_STRETCH_BYTES = 1 << 21
+_STRETCH_BYTES, _STRETCH_SECONDS = 1 << 21, 0.1
 _FIRST_STRETCH_ROWS, _MAX_STRETCH_ROWS = 16, 2048
 _STRETCHES_PER_BATCH = 4
 
@@ -85,9 +87,7 @@ class Packer:
 
     def hold(self, log: Log) -> None:
         """Take a stretch of an episode that goes on."""
-        self._run(
-            lambda: self._segmenter.add_stretch(log.number, self._pack([log], ended=False)[0])
-        )
+        self._run(self._pass_stretch, log)
 
     def forget(self, number: int) -> None:
         """Drop what was held of an episode."""
@@ -121,26 +121,43 @@ class Packer:
         logs.sort(key=operator.itemgetter(0))
         try:
             self._pass_on(logs)
-        except Refusal:
+        except RlrecError:
             # One at a time, to keep the good episodes and to name the first bad one.
-            refusals = []
+            errors: list[RlrecError] = []
             for log in logs:
                 try:
                     self._pass_on([log])
-                except Refusal as refused:
-                    refusals.append(refused)
-            if refusals:
-                raise refusals[0] from None
+                except RlrecError as error:
+                    if not isinstance(error, Refusal):  # a filter's, which names no episode
+                        error.add_note(f"(Episode {log.number}, seed {log.seed}.)")
+                    errors.append(error)
+            if errors:
+                raise errors[0]  # noqa: B904
 
     def _pass_on(self, logs: list[Log]) -> None:
         if logs:
-            self._segmenter.add_episodes([log.number for log in logs], *self._pack(logs, True))
+            started = time.monotonic()
+            steps, episodes = self._pack(logs, ended=True)
+            self._segmenter.add_episodes([log.number for log in logs], steps, episodes)
+            self._adapt(steps, started)
+
+    def _pass_stretch(self, log: Log, ended: bool = False) -> Block:
+        started = time.monotonic()
+        steps, row = self._pack([log], ended)
+        self._segmenter.add_stretch(log.number, steps)
+        self._adapt(steps, started)
+        return row
+
+    def _adapt(self, steps: Block, started: float) -> None:
+        """Keep batches small in bytes, and quick even under a slow filter."""
+        size = sum(column.type().row_bytes for column in steps.values())
+        count = len(steps[columns.REWARDS].values)
+        in_time = int(count * _STRETCH_SECONDS / max(time.monotonic() - started, 1e-6))
+        self.stretch_rows = max(1, min(_STRETCH_BYTES // size, in_time, _MAX_STRETCH_ROWS))
 
     def _end_long(self, log: Log) -> None:
         self._flush()  # an earlier take of this episode must not land after this one
-        steps, row = self._pack([log], ended=True)
-        self._segmenter.add_stretch(log.number, steps)
-        self._segmenter.end_stretches(log.number, row)
+        self._segmenter.end_stretches(log.number, self._pass_stretch(log, ended=True))
 
     def _pack(self, logs: Sequence[Log], ended: bool) -> tuple[Block, Block]:
         where = _Locator(logs)
@@ -150,8 +167,6 @@ class Packer:
             self._bounds.check(steps | episodes, where)
         except BadValue as bad:
             raise refusal(where(bad.path, bad.row), bad) from None
-        size = sum(column.type().row_bytes for column in steps.values())
-        self.stretch_rows = max(1, min(_STRETCH_BYTES // size, _MAX_STRETCH_ROWS))
         return steps, episodes
 
     def _pack_steps(self, logs: Sequence[Log], ends: list[int]) -> Block:

@@ -2,12 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from rlrec.base.generators import global_states
 from rlrec.recording.guards import GuardedEnv
 from rlrec.recording.packer import FIELDS
-from rlrec.recording.seeds import global_states
-from rlrec.values.snapshot import Repr, snapshot, snapshot_info
+from rlrec.values.snapshot import same, snapshot
 
 PROBE_STEPS = 16
 
@@ -44,17 +42,3 @@ def repeats(env: GuardedEnv, sample: Sample, scripted: bool) -> bool:
     finally:
         env.end_episode()
     return True
-
-
-def same(first: Any, second: Any) -> bool:
-    return _same(snapshot_info(first), snapshot_info(second))
-
-
-def _same(first: Any, second: Any) -> bool:
-    if type(first) is dict and type(second) is dict:
-        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
-    if type(first) is list and type(second) is list:
-        return len(first) == len(second) and all(map(_same, first, second))
-    if type(first) is Repr:  # it may hold an address
-        return True
-    return np.array_equal(first, second, equal_nan=np.asarray(first).dtype.kind == "f")

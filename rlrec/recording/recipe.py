@@ -47,11 +47,19 @@ def identity(sources: list[dict[str, Any]]) -> dict[str, Any]:
     recipe = dict(sources[0]["recipe"])
     for path_only in ("vecnormalize", "trust_checkpoint"):
         recipe.pop(path_only, None)
-    recipe["env"] = os.path.normpath(recipe["env"])
+    # The same file has other paths from other folders.
+    recipe["env"] = _without_folder(recipe["env"])
+    for name in recipe.keys() & {"wrappers", "filters"}:
+        recipe[name] = list(map(_without_folder, recipe[name]))
     recipe["policy"] = [_policy_identity(source["policy"]) for source in sources]
     if hashes := sources[0].get("filter_hashes"):
         recipe["filter files"] = hashes
     return recipe
+
+
+def _without_folder(spec: str) -> str:
+    file, separator, name = spec.partition(".py:")
+    return os.path.basename(file) + separator + name if separator else spec
 
 
 def _policy_identity(policy: dict[str, Any]) -> str:

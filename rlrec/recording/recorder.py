@@ -5,12 +5,12 @@ import operator
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import gymnasium
 import numpy as np
 
-from rlrec.base.checks import as_tuple
+from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.errors import UsageError, warn
 from rlrec.base.plain import to_plain
 from rlrec.datasets.contents import Contents, read_ledger
@@ -24,14 +24,14 @@ from rlrec.envs.vector import lanes_and_spaces
 from rlrec.filters.chain import FilterChain
 from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.filtering import BlockFilter
-from rlrec.recording.guards import Notices
+from rlrec.recording.guards import Notices, Refusal
 from rlrec.recording.lanes import Lanes
 from rlrec.recording.packer import FIELDS, Log, Packer
 from rlrec.recording.rig import stored_spaces, versions_of
 from rlrec.recording.segmenter import Segmenter
 from rlrec.recording.tape import Tape
 from rlrec.stores.kinds import PathLike, choose_compression
-from rlrec.values.snapshot import snapshot, snapshot_info
+from rlrec.values.snapshot import as_dict, snapshot, snapshot_info
 
 _PLAIN_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
 
@@ -49,6 +49,7 @@ class _Recording:
         compression: str | None,
         overwrite: bool,
     ) -> None:
+        check_flags(overwrite=overwrite)
         self.notify = Notices()
         self._output = output = Output(path, overwrite)
         self._compression = choose_compression(output.name, compression)
@@ -60,9 +61,8 @@ class _Recording:
         self._manifest = Manifest(stored, [source], to_plain(dict(meta or {})))
         with contextlib.ExitStack() as stack:
             stack.enter_context(output)
-            output.work.forget_run()
-            output.work.run.write(self._manifest.to_text().encode(), output.scratch)
             self._journal = stack.enter_context(Journal(output.work.parts, output.scratch))
+            output.begin_run(self._manifest, self._journal, resumed=False)
             self._stack = stack.pop_all()
         block_filter = BlockFilter(chain, *spaces, self.notify)
         self.segmenter = Segmenter(block_filter, output.scratch, self._journal.append)
@@ -83,14 +83,21 @@ class _Recording:
             return
         self._process, last_steps, self._last_steps = None, self._last_steps, lambda: None
         with self._stack:
-            last_steps()
-            self._journal.close()
-            output = self._output
-            view = read_ledger(output.place, output.work, self._manifest).view()
-            if len(view):
-                write_dataset(Contents(view, self._manifest), output, self._compression)
-            else:
-                warn(f"No step was taken, so {output.name} was not written.")
+            try:
+                last_steps()
+            except Refusal:  # the good episodes are still a dataset
+                self._publish()
+                raise
+            self._publish()
+
+    def _publish(self) -> None:
+        self._journal.close()
+        output = self._output
+        view = read_ledger(output.place, output.work, self._manifest).view()
+        if len(view) and not self._journal.before_first_commit:
+            write_dataset(Contents(view, self._manifest), output, self._compression)
+        else:
+            warn(f"No episode was recorded, so {output.name} was not written.")
 
 
 def _recipe_of(env: Any) -> dict[str, Any]:
@@ -153,7 +160,7 @@ class Recorder(gymnasium.Wrapper):
         spaces = env.observation_space, env.action_space
         self._recording = _Recording(env, spaces, path, filters, meta, compression, overwrite)
         self._packer = Packer(*spaces, self._recording.segmenter, False, self._recording.notify)
-        self._keeps_infos, self._episodes = infos, 0
+        self._keeps_infos, self._episodes = infos, -1
         self._log: Log | None = None
         self._observation: Any = None
         self._recording.on_close(self._last_steps)
@@ -162,6 +169,7 @@ class Recorder(gymnasium.Wrapper):
         self._end(False, True)
         observation, info = self.env.reset(seed=seed, options=options)
         if not self._recording.closed:
+            self._episodes += 1
             self._log = Log(self._episodes, _storable(seed), 0, self._kept(info), [], 0)
             self._observation = snapshot(observation)
         return observation, info
@@ -172,9 +180,14 @@ class Recorder(gymnasium.Wrapper):
             self._recording.notify("no episode", message)
             return self.env.step(action)
         kept_action = snapshot(action)
-        observation, reward, terminated, truncated, info = result = self.env.step(action)
+        try:
+            observation, reward, terminated, truncated, info = result = self.env.step(action)
+        except BaseException:  # it may have moved on, so the next step would not follow the last
+            self._end(False, True, unfinished=True)
+            raise
         # Before this step is added, so that a row is always left for the end flags.
         if (held := len(log.steps) // FIELDS) >= self._packer.stretch_rows:
+            self._log = None  # for good, if the stretch is refused
             self._packer.hold(log)
             log = self._log = log._replace(steps=[], handed_over=log.handed_over + held)
         log.steps.extend(
@@ -186,17 +199,19 @@ class Recorder(gymnasium.Wrapper):
         return result
 
     def _kept(self, info: Any) -> Any:
-        return snapshot_info(info) if info and self._keeps_infos else {}
+        return snapshot_info(as_dict(info)) if self._keeps_infos else {}
 
     def _end(self, terminated: bool, truncated: bool, unfinished: bool = False) -> None:
         log, self._log = self._log, None
         if log and log.steps:
-            self._episodes += 1
             self._packer.add(Log(*log[:6], self._observation, terminated, truncated, unfinished))
 
     def _last_steps(self) -> None:
         with self._packer:
             self._end(False, True, unfinished=True)
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("A Recorder holds its output, so it cannot be copied. Copy its `env`.")
 
     def close(self) -> None:
         with contextlib.closing(self.env):
@@ -244,7 +259,11 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         if self._recording.closed or not self._lanes.started:
             return self.env.step(actions)
         kept = self._lanes.copy_actions(actions)
-        result = self.env.step(actions)
+        try:
+            result = self.env.step(actions)
+        except BaseException:
+            self._lanes.cut(np.arange(self._lanes.count), unfinished=True)
+            raise
         self._lanes.step(kept, result)
         return result
 

@@ -1,6 +1,7 @@
 """What an earlier run left under an output's name, and whether this run can go on from it."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -13,13 +14,14 @@ from rlrec.datasets.table import StoredTable
 from rlrec.recording.recipe import identity
 
 
-def find_earlier_run(output: Output, wanted: Manifest, overwrite: bool) -> tuple[Manifest, Ledger]:
+def find_earlier_run(
+    output: Output, wanted: Manifest, overwrite: bool
+) -> tuple[Manifest, Ledger] | None:
     """`wanted`, with what it inherits from the earlier run, and the episodes already there.
 
-    With `overwrite`, a run that cannot be continued is given up, and else it is an error.
+    None if there is none. One that cannot go on is an error, or with `overwrite` counts as none.
     """
     run = wanted.run or {}
-    fresh = wanted, Ledger(run["first"])
     try:
         if output.work.has_episodes():
             earlier = Manifest.from_text(output.work.run.read(), output.name)
@@ -33,13 +35,12 @@ def find_earlier_run(output: Output, wanted: Manifest, overwrite: bool) -> tuple
             ledger = Ledger(run["first"])
             ledger.add_dataset(table)
         else:
-            return fresh
+            return None
         _check_nothing_is_dropped(output, earlier, ledger, run)
     except RlrecError:
         if not overwrite:
             raise
-        output.work.forget_run()
-        return fresh
+        return None
     _warn_of_changes(earlier.sources[0], wanted.sources[0])
     inherited = replace(
         wanted,
@@ -97,5 +98,7 @@ def _warn_of_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
     ]
     if before["env_hashes"] != now["env_hashes"]:
         changes.append("the environment's code was edited")
+    if unnamed := re.search(r"[\w.:]*<(lambda|locals)>[\w.<>]*", json.dumps(now["recipe"])):
+        warn(f"A resume cannot tell whether {unnamed.group()} is the same as before. Make sure.")
     if changes:
         warn(f"Since the earlier run, {'; '.join(changes)}. An unbroken run may differ.")

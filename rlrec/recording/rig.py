@@ -8,6 +8,7 @@ from typing import Any, Self
 import gymnasium
 
 from rlrec.base.errors import RlrecError
+from rlrec.base.generators import seed_globals
 from rlrec.base.loading import file_of, hash_file, name_of
 from rlrec.base.version import __version__
 from rlrec.datasets.segment import Segment
@@ -21,7 +22,6 @@ from rlrec.recording.filtering import BlockFilter
 from rlrec.recording.guards import GuardedEnv, close_quietly
 from rlrec.recording.packer import Packer
 from rlrec.recording.recipe import Recipe
-from rlrec.recording.seeds import seed_globals
 from rlrec.recording.segmenter import Segmenter
 from rlrec.values.infos import Notify
 from rlrec.values.spaces import space_to_json

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import describe_error
+from rlrec.base.generators import global_states
 from rlrec.envs.traits import is_atari
 from rlrec.policies.policy import Turn
 from rlrec.recording.guards import GuardedEnv
@@ -13,8 +14,8 @@ from rlrec.recording.packer import Log, Packer
 from rlrec.recording.plan import NO_LIMIT, Agenda, Assignment, Failure
 from rlrec.recording.probe import Sample, repeats
 from rlrec.recording.rig import SAFETY_CAP, Rig
-from rlrec.recording.seeds import Seeds, global_states
-from rlrec.values.snapshot import IMMUTABLE, snapshot, snapshot_info
+from rlrec.recording.seeds import Seeds
+from rlrec.values.snapshot import IMMUTABLE, as_dict, snapshot, snapshot_info
 
 NO_INFO: dict[Any, Any] = {}
 PROBE_AFTER_SECONDS = 10
@@ -84,6 +85,8 @@ class Rollout:
                 try:
                     kept_action = action if type(action) in IMMUTABLE else snapshot(action)
                     observation, reward, terminated, truncated, info = slot.env.step(action)
+                    if type(info) is not dict:
+                        info = as_dict(info)
                     slot.steps += (
                         slot.kept,
                         kept_action,
@@ -156,7 +159,8 @@ class Rollout:
         self._seeds.rewind(slot.rng, slot.number)
         doing = "reset raised"
         try:
-            observation, slot.info = slot.env.reset(slot.seed)
+            observation, info = slot.env.reset(slot.seed)
+            slot.info = info if type(info) is dict else as_dict(info)
             slot.kept = snapshot(observation)
             slot.observation = observation["state"] if self._state_only else observation
             if slot.info and self._keeps_infos:
@@ -194,6 +198,8 @@ class Rollout:
         slot.env.close()  # it may be in any state now
         self._idle.remove(slot)
         problem = f"{doing} {describe_error(error).rstrip('.')}"
+        if "(expected 5, got 4)" in problem:
+            problem = "step must return observation, reward, terminated, truncated and info"
         agenda.failed(Failure(slot.number, slot.seed, slot.step, problem, error))
 
     def probe(self) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
+from rlrec.base.generators import seed_globals
 from rlrec.base.loading import name_of
 from rlrec.datasets.contents import read_ledger
 from rlrec.datasets.journal import Journal
@@ -26,7 +27,7 @@ from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.lanes import Lanes
 from rlrec.recording.plan import Plan
 from rlrec.recording.rig import SAFETY_CAP, Rig
-from rlrec.recording.seeds import Seeds, seed_globals
+from rlrec.recording.seeds import Seeds
 from rlrec.recording.tape import Start, Tape
 from rlrec.values import columns
 from rlrec.values.columns import Column, final_path, paths_under, text_array

@@ -72,6 +72,7 @@ class _Unit:
         assignment = next(self._assignments, None)
         if assignment and self._timeout:
             # The kernel ends the process, which works even if a simulator hangs holding the GIL.
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_REAL, self._timeout)
         return assignment
 

@@ -85,9 +85,26 @@ class Place(ABC):
     def zarr_store(self, read_only: bool) -> Any: ...
 
 
+_held_locks: set[int] = set()
+
+
+def _let_go_of_locks() -> None:
+    """A child that an environment forks would hold them after its parent is killed."""
+    while _held_locks:
+        os.close(_held_locks.pop())
+
+
+os.register_at_fork(after_in_child=_let_go_of_locks)
+
+
 class LocalPlace(Place):
     def resolved(self) -> Self:
-        return type(self)(os.path.realpath(self.path))
+        target = type(self)(os.path.realpath(self.path))
+        if target.suffix == self.suffix:
+            return target
+        # The ending picks the store, and a link's target may have none, as in a download cache.
+        folder, name = os.path.split(self.path)
+        return type(self)(os.path.join(os.path.realpath(folder), name))
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
@@ -143,11 +160,13 @@ class LocalPlace(Place):
         except (BlockingIOError, FileNotFoundError):
             os.close(descriptor)
             return None
+        _held_locks.add(descriptor)
 
         def release() -> None:
             try:
                 self.remove()
             finally:
+                _held_locks.discard(descriptor)
                 os.close(descriptor)
 
         return release

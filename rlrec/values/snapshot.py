@@ -33,6 +33,13 @@ def snapshot(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
+def as_dict(info: Any) -> dict[Any, Any]:
+    """An info as the dict that Gymnasium asks for."""
+    if isinstance(info, Mapping):
+        return dict(info)
+    return {} if info is None else {"info": info}
+
+
 def snapshot_info(info: Any) -> Any:
     """A copy of an info, made only of dicts, lists, numeric arrays, scalars and text."""
     if type(info) is dict and IMMUTABLE.issuperset(map(type, info.values())):
@@ -79,3 +86,18 @@ def _repr(value: Any) -> Repr:
         return Repr(repr(value))
     except Exception:
         return Repr(object.__repr__(value))
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two values hold the same numbers and text."""
+    return _same(snapshot_info(first), snapshot_info(second))
+
+
+def _same(first: Any, second: Any) -> bool:
+    if type(first) is dict and type(second) is dict:
+        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
+    if type(first) is list and type(second) is list:
+        return len(first) == len(second) and all(map(_same, first, second))
+    if type(first) is Repr:  # it may hold an address
+        return True
+    return np.array_equal(first, second, equal_nan=np.asarray(first).dtype.kind == "f")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.checks import whole_number
-from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.checks import one_of, whole_number
+from rlrec.base.errors import RlrecError
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.sampling.arrays import Arrays, default_cache, free_bytes
 from rlrec.stores.kinds import PathLike
@@ -50,8 +50,7 @@ class Batches:
         memory: int,
         cache: PathLike | None,
     ) -> None:
-        if serve not in SERVE:
-            raise UsageError(f"serve is one of {', '.join(SERVE)}, not {serve!r}.")
+        one_of(serve, "serve", SERVE)
         self._contents, self._cutter = contents, cutter
         self._size = whole_number(batch_size, "batch_size", 1, 1 << 24)
         self._seed = whole_number(seed, "seed", 0, 2**64 - 1)

@@ -1,13 +1,12 @@
 """The kinds of sample: transitions, and windows of steps."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rlrec.base.checks import whole_number
+from rlrec.base.checks import real_number, whole_number
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.tree import map_leaves
 from rlrec.datasets.contents import Contents
@@ -20,11 +19,6 @@ from rlrec.values.returns import sums_to_go
 from rlrec.values.spaces import map_space
 
 _PLAIN = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
-
-
-def _check_discount(discount: float) -> None:
-    if not isinstance(discount, numbers.Real) or not 0 <= discount <= 1:
-        raise UsageError(f"discount is a number from 0 to 1, not {discount!r}.")
 
 
 def _step_columns(contents: Contents) -> list[tuple[str, ...]]:
@@ -68,7 +62,7 @@ class Transitions(Cutter):
 
     def __post_init__(self) -> None:
         whole_number(self.n_step, "n_step", 1, 100_000)
-        _check_discount(self.discount)
+        real_number(self.discount, "discount", 0, 1)
 
     def columns(self, contents: Contents) -> list[tuple[str, ...]]:
         keys = [path.partition("/")[2] for path in paths_under(contents.view.schema, columns.INFOS)]
@@ -146,7 +140,7 @@ class Windows(Cutter):
 
     def __post_init__(self) -> None:
         whole_number(self.length, "length", 1, 1 << 24)
-        _check_discount(self.discount)
+        real_number(self.discount, "discount", 0, 1)
 
     def columns(self, contents: Contents) -> list[tuple[str, ...]]:
         return _step_columns(contents)

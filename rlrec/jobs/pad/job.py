@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.checks import whole_number
+from rlrec.base.checks import check_flags, one_of, real_number, whole_number
 from rlrec.base.errors import UsageError, warn
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.contents import Contents
@@ -17,7 +17,6 @@ from rlrec.datasets.manifest import FORMAT_VERSION
 from rlrec.datasets.outcomes import counted_episodes
 from rlrec.datasets.output import Output
 from rlrec.datasets.survey import survey
-from rlrec.jobs.arguments import check_flags, one_of, real_number
 from rlrec.jobs.pad.arrays import Array, arrays_of
 from rlrec.jobs.pad.critic import Critic
 from rlrec.jobs.pad.files import WRITERS, batch_compression, describe_batch
@@ -28,6 +27,8 @@ from rlrec.jobs.summary import statistics
 from rlrec.jobs.wording import listed
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.values.columns import RETURNS, REWARDS, UNFINISHED
+
+MAX_LENGTH = 100_000_000
 
 
 def pad(
@@ -51,7 +52,7 @@ def pad(
     """
     check_flags(trust_checkpoint=trust_checkpoint, overwrite=overwrite)
     if length is not None:
-        length = whole_number(length, "--length", 1, np.iinfo(np.int32).max)
+        length = whole_number(length, "--length", 1, MAX_LENGTH)
     discount = real_number(discount, "--discount", 0, 1)
     gae = None if gae is None else real_number(gae, "--gae", 0, 1)
     one_of(overlong, "--overlong", OVERLONG)

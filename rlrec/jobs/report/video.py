@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.generators import globals_restored
 from rlrec.base.optional import require
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents
@@ -18,7 +19,6 @@ from rlrec.filters.rows import row_of
 from rlrec.jobs.rebuilt import rebuild, why_not_rebuilt
 from rlrec.jobs.report.frames import cameras
 from rlrec.recording.rig import Rig
-from rlrec.recording.seeds import globals_restored
 from rlrec.stores.place import Place
 from rlrec.values.columns import ACTIONS, REWARDS, SEEDS, SOURCES, paths_under
 from rlrec.values.packing import unpack_batch

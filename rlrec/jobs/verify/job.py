@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.checks import whole_number
+from rlrec.base.checks import check_flags, real_number, whole_number
 from rlrec.base.errors import DamagedError, UsageError
 from rlrec.base.numerals import counted
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, contents_of
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
-from rlrec.jobs.arguments import check_flags, real_number, scalar_returns
+from rlrec.jobs.criteria import scalar_returns
 from rlrec.jobs.sampling import check_sample
 from rlrec.jobs.verify.integrity import ColumnScan, invariant_problems, layout_problems
 from rlrec.jobs.verify.replay import Replay

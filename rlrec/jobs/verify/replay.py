@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.generators import globals_restored
 from rlrec.base.numerals import counted
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents
@@ -17,7 +18,6 @@ from rlrec.jobs.sampling import sample_of
 from rlrec.jobs.verify.player import Mismatch, Player
 from rlrec.jobs.wording import listed
 from rlrec.recording.rig import Rig
-from rlrec.recording.seeds import globals_restored
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, SEEDS, SOURCES
 from rlrec.values.schema import presence
 from rlrec.values.space_difference import first_difference

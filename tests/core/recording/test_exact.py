@@ -212,3 +212,11 @@ def test_no_infos_still_masks_actions(out):
     dataset = rlrec.collect("Taxi", out, episodes=2, infos=False)
     assert not [path for path in dataset.columns if "infos" in path]
     assert -10 not in dataset.column("rewards")  # the penalty for a forbidden pick-up
+
+
+@pytest.mark.parametrize(
+    ("info", "stored"), [(None, {}), ("done", {"info": "done"}), (np.ones(1), {"info": 1})]
+)
+def test_an_info_that_is_no_dict(info, stored, tmp_path):
+    episode = rlrec.collect(walk(2, info=lambda self: info), tmp_path / "a.h5", episodes=1)[0]
+    assert episode.reset_info == episode[1].info == stored

@@ -1,5 +1,6 @@
 """Real processes, really killed."""
 
+import os
 import random
 import resource
 import signal
@@ -12,7 +13,7 @@ import pytest
 import rlrec
 from tests.support import plain
 from tests.support.envs import Chatty, Walk
-from tests.support.shell import ENVS, ROOT, committed, run, start, wait_until
+from tests.support.shell import ENVS, ROOT, command, committed, run, start, wait_until
 
 
 @pytest.mark.parametrize("case", ["fresh", "overwrite", "extend"])
@@ -92,3 +93,46 @@ def test_a_full_disk(most_bytes, steps, out):
     plain.assert_same_arrays(
         out, rlrec.collect(Chatty, out.with_stem("unbroken"), steps=steps).path
     )
+
+
+def test_a_signal_that_the_users_code_swallows_and_a_forked_child_that_lives_on(tmp_path):
+    (tmp_path / "rude.py").write_text(
+        "import os, signal, time\n"
+        "reader = int(os.environ['READER'])\n"
+        "def act(observation, calls=[]):\n"
+        "    calls.append(1)\n"
+        "    if len(calls) == 100:\n"
+        "        if not os.fork():\n"
+        "            os.read(reader, 1), os._exit(0)\n"
+        "        try: os.kill(os.getpid(), int(os.environ['SIGNAL'])); time.sleep(60)\n"
+        "        except: pass\n"
+        "    return 0\n"
+    )
+    out, (reader, writer) = tmp_path / "a.h5", os.pipe()
+    arguments = "CartPole-v1", "--policy", f"{tmp_path}/rude.py:act", "--episodes", 10**8, "-o", out
+    try:
+        for number, status in ((signal.SIGTERM, 143), (signal.SIGKILL, -9)):
+            variables = os.environ | {"READER": str(reader), "SIGNAL": str(int(number))}
+            line = command("collect", *arguments, "--resume")
+            assert subprocess.call(line, env=variables, pass_fds=[reader], timeout=60) == status
+        assert len(rlrec.collect(Walk, out, episodes=1, overwrite=True)) == 1
+    finally:
+        os.close(writer)  # which lets the children end
+
+
+def test_a_slow_filter_gets_small_batches(tmp_path):
+    """Or else a signal would wait for minutes of filtering, and a kill would lose them."""
+    counts = {"acted": 0, "filtered": 0, "most behind": 0}
+
+    def act(observation):
+        counts["acted"] += 1
+        counts["most behind"] = max(counts["most behind"], counts["acted"] - counts["filtered"])
+        return 0
+
+    def slow(observation):
+        counts["filtered"] += 1
+        time.sleep(0.003)
+        return observation
+
+    rlrec.collect(Walk, tmp_path / "a.h5", steps=600, policy=act, filters=[slow])
+    assert counts["most behind"] < 200

@@ -155,3 +155,27 @@ def test_a_released_version_1_dataset_opens_whole(name):
             observation, reward, terminated, _, info = env.step(step.action)
             assert (step.reward, step.terminated, step.info) == (reward, terminated, info)
         np.testing.assert_equal(episode.final_observation, observation)
+
+
+def test_a_dataset_that_is_replaced_while_open_never_gives_its_successors_rows(out):
+    old = rlrec.collect(Walk, out, episodes=5, env_args={"length": 3})
+    expected = plain.read(out)["observations"][:3]
+    old[0].rewards.sum()
+    rlrec.collect(Walk, out, episodes=5, env_args={"length": 3}, seed=1, overwrite=True)
+    if out.is_dir():
+        with pytest.raises(rlrec.RlrecError, match="has changed"):
+            old[0].observations.sum()
+    else:
+        np.testing.assert_array_equal(old[0].observations, expected)
+
+
+def test_a_link_to_a_file_without_an_ending(out):
+    digest = rlrec.collect(Walk, out, episodes=2).digest
+    out.symlink_to(out.rename(out.with_name("blob")))
+    assert rlrec.open(out)[:].digest == digest
+
+
+def test_changing_observations_in_place_leaves_the_next_ones_alone(out):
+    episode = rlrec.collect(Walk, out, episodes=1, env_args={"length": 3})[0]
+    episode.observations[:] = -1
+    assert episode.next_observations[:, 0].tolist() == [1, 2, 3]

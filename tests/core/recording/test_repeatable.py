@@ -87,3 +87,12 @@ def test_episodes_that_are_all_the_same(tmp_path):
         rlrec.collect("CliffWalking", tmp_path / "a.h5", policy=lambda observation: 0, **options)
     with warnings.catch_warnings(action="error", category=rlrec.RlrecWarning):
         rlrec.collect("CliffWalking", tmp_path / "b.h5", **options)
+
+
+@pytest.mark.parametrize("source", ["np.random", "np.random.default_rng()"])
+def test_a_filter_that_draws_random_numbers(source, tmp_path):
+    (tmp_path / "noise.py").write_text(
+        f"import numpy as np\ndef add(o): return o + {source}.random(2)\n"
+    )
+    with pytest.warns(rlrec.RlrecWarning, match="filter draws random numbers"):
+        rlrec.collect(Walk, tmp_path / "a.h5", episodes=2, filters=[f"{tmp_path}/noise.py:add"])

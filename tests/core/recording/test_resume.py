@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 
 import rlrec
 from tests.support import plain
-from tests.support.envs import Chatty, Trap, Walk
+from tests.support.envs import Chatty, Trap, Walk, walk
+from tests.support.shell import ENVS
 
 
 @pytest.fixture
@@ -131,3 +133,34 @@ def test_a_folder_that_rlrec_did_not_write_is_never_removed(ending, out):
     with pytest.raises(rlrec.RlrecError, match="rlrec did not write"):
         rlrec.collect(Walk, out, episodes=1, overwrite=True)
     assert [each.name for each in folder.iterdir()] == ["thesis.tex"]
+
+
+def test_an_overwrite_that_records_nothing_leaves_an_incomplete_run(seeds, out):
+    def fail_at(index, **options):
+        with pytest.raises(rlrec.RlrecError, match=f"Episode {index}"):
+            rlrec.collect(
+                Trap, out, episodes=9, env_args={"seeds": [seeds[index]], "how": "step"}, **options
+            )
+        return len(rlrec.open(out))
+
+    assert [fail_at(5), fail_at(0, overwrite=True), fail_at(2, overwrite=True)] == [5, 5, 2]
+
+
+@pytest.mark.filterwarnings("ignore:A resume cannot tell")
+def test_rewards_of_another_shape_are_not_committed(seeds, out):
+    env = walk(reward=lambda self: 1.0 if self.seed == seeds[0] else np.ones(2))
+    rlrec.collect(env, out, episodes=1)
+    with pytest.raises(rlrec.RlrecError, match=r"Episode 1 has rewards of shape \(2,\)"):
+        rlrec.collect(env, out, episodes=2, resume=True)
+    assert rlrec.open(out).complete
+
+
+def test_the_same_file_from_another_folder_and_a_closure_that_cannot_be_compared(
+    tmp_path, monkeypatch
+):
+    rlrec.collect(f"{ENVS}:Walk", tmp_path / "a.h5", episodes=1, policy=lambda observation: 0)
+    monkeypatch.chdir(ENVS.parent)
+    with pytest.warns(rlrec.RlrecWarning, match="cannot tell whether .*<lambda>"):
+        rlrec.collect(
+            "envs.py:Walk", tmp_path / "a.h5", episodes=2, policy=lambda observation: 0, resume=True
+        )

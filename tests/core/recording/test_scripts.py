@@ -111,3 +111,48 @@ def test_a_policy_that_raises_in_a_batch_costs_only_its_own_episode(tmp_path):
     alone, batched = record("a.h5"), record("b.h5", num_envs=5)
     assert 10 < len(alone) < 30 and alone.digest == batched.digest
     assert alone.manifest["run"]["failures"] == batched.manifest["run"]["failures"]
+
+
+class DrawsOnce:
+    def __init__(self, rng, action_space):
+        self.rng, self.out = rng, np.zeros(1, np.float32)
+        self.weight = np.random.random() + rng.random() + action_space.sample()[0]
+
+    def reset(self):
+        self.count = 0
+
+    def act(self, observation):
+        self.count += 1
+        self.out[:] = np.sin(self.weight * self.count + self.rng.random())
+        return self.out
+
+
+class Counter:
+    def reset(self):
+        self.count = 0
+
+    def act(self, observation):
+        self.count += 1
+        return np.float32([np.sin(self.count)])
+
+
+def reuses_its_buffer(observation, out=np.zeros(1, np.float32)):  # noqa: B008
+    out[:] = observation[0]
+    return out
+
+
+@pytest.mark.parametrize("policy", [DrawsOnce, Counter(), reuses_its_buffer])
+def test_a_script_with_state_gives_one_digest_for_any_batch_and_sitting(policy, tmp_path):
+    options = {"policy": policy, "max_episode_steps": 9, "resume": True}
+    whole = rlrec.collect("Pendulum-v1", tmp_path / "a.h5", episodes=6, **options)
+    for count in (2, 6):
+        pieces = rlrec.collect(
+            "Pendulum-v1", tmp_path / "b.h5", episodes=count, num_envs=3, **options
+        )
+    assert pieces.digest == whole.digest
+
+
+def test_a_script_that_exits_when_imported(tmp_path):
+    (tmp_path / "agent.py").write_text("raise SystemExit(0)")
+    with pytest.raises(rlrec.RlrecError, match="exits when it is imported"):
+        rlrec.collect(Walk, tmp_path / "a.h5", episodes=1, policy=f"{tmp_path}/agent.py:act")

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -172,3 +173,29 @@ def test_recorder_survives_a_missing_close_and_a_kill(ending, out):
         finally:
             process.kill()
     assert (committed(out), rlrec.open(out).complete) == (5, not ending)
+
+
+def test_recorder_ends_an_episode_at_an_exception_and_outlives_a_bad_value(out):
+    def observe(self):
+        if (self.seed, self.t) == (1, 2):
+            raise TimeoutError
+        return np.full(2 + (self.seed == 2), self.t)
+
+    env, refusals = rlrec.Recorder(walk(4, observe=observe)(), out), []
+    with pytest.warns(rlrec.RlrecWarning, match="outside an episode"):
+        calls = [
+            call
+            for seed in range(4)
+            for call in [partial(env.reset, seed=seed), *[partial(env.step, 0)] * 4]
+        ]
+        for call in [*calls, env.close]:
+            try:
+                call()
+            except (TimeoutError, rlrec.RlrecError) as error:
+                refusals.append(type(error))
+    assert len(refusals) == 2
+    assert [(each.seed, len(each), each.unfinished) for each in rlrec.open(out)] == [
+        (0, 4, False),
+        (1, 1, True),
+        (3, 4, False),
+    ]
