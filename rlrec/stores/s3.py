@@ -25,7 +25,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 def _filesystem(**options: Any) -> Any:
     # Another machine may be writing, so listings must not be remembered.
-    return require("s3fs", "S3").S3FileSystem(use_listings_cache=False, **options)
+    return require("s3fs", "S3", "s3fs>=2025.1").S3FileSystem(use_listings_cache=False, **options)
 
 
 def _explained(method: _Method) -> _Method:

@@ -161,7 +161,7 @@ def test_infos_that_differ_are_a_warning(tmp_path):
         (COUNTER, {"env_args": {"trait": "globals"}}),
         (COUNTER, {"env_args": {"trait": "vector"}}),
         (COUNTER, {"env_args": {"trait": "clock"}, "infos": False}),
-        ("Taxi-v4", {"filters": ["drop-infos:prob"], "max_episode_steps": 7}),
+        ("Taxi", {"filters": ["drop-infos:prob"], "max_episode_steps": 7}),
         ("CartPole-v1", {"policy": ["random", "heuristic"], "steps": 700, "episodes": None}),
         ("Pendulum-v1", {"filters": ["stack:2", "scale-actions", "clip-rewards"]}),
         ("Pendulum-v1", {"policy": f"{ENVS}:full_throttle", "action_repeat": 2}),
