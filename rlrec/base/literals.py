@@ -62,3 +62,10 @@ def split_settings(text: str) -> list[str]:
             parts.append(text[start : match.start()])
             start = match.end()
     return [part.strip() for part in [*parts, text[start:]] if part.strip()]
+
+
+def parse_weights(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise UsageError(f"--weights is numbers with commas between, not {text!r}.") from None

@@ -7,7 +7,7 @@ from click.core import ParameterSource
 
 import rlrec
 from rlrec.base.errors import UsageError
-from rlrec.base.literals import parse_pairs
+from rlrec.base.literals import parse_pairs, parse_weights
 from rlrec.base.progress import Progress
 from rlrec.cli.command import Result, command
 from rlrec.cli.summary import written
@@ -87,8 +87,6 @@ def collect(progress: Progress, **options: Any) -> Result:
 
     ENV is a registered id, module:id, or file.py:name for a class or factory.
     """
-    from rlrec.jobs.recipe_file import parse_weights
-
     source_of = click.get_current_context().get_parameter_source
     given = {k: v for k, v in options.items() if source_of(k) is not ParameterSource.DEFAULT}
     for name in given.keys() & _PAIRS:

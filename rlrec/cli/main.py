@@ -1,5 +1,7 @@
 """The `rlrec` command."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -31,6 +33,9 @@ def main() -> None:
     # Each of these libraries would start a thread for every core, in every worker.
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
         os.environ.setdefault(name, "1")
+    # Collecting garbage while importing, and again at exit, is a tenth of a short job.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     # Results get a descriptor of their own, so that even what C code prints goes to stderr.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)

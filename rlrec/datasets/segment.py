@@ -141,13 +141,15 @@ class SegmentTable(Table):
             low, high = max(start, firsts[index]), min(stop, firsts[index + 1])
             own = paths_feeding(self._header["frames"][index]["columns"], paths)
             block = {
-                path: _copy_rows(
+                path: _rows_of_compact(
                     self._column(index, path), low - firsts[index], high - firsts[index]
                 )
                 for path in own
             }
             blocks.append(conform(block, high - low, schema))
-        return concatenate(blocks)
+        if len(blocks) > 1:
+            return concatenate(blocks)
+        return {path: each._replace(values=each.values.copy()) for path, each in blocks[0].items()}
 
     def _column(self, index: int, path: str) -> Column:
         """A frame's column, in which only the present rows have values."""
@@ -172,10 +174,10 @@ class SegmentTable(Table):
         return decoded[path]
 
 
-def _copy_rows(compact: Column, start: int, stop: int) -> Column:
+def _rows_of_compact(compact: Column, start: int, stop: int) -> Column:
     values, mask, is_json = compact
     if mask is None:
-        return Column(values[start:stop].copy(), None, is_json)
+        return Column(values[start:stop], None, is_json)
     first, last = np.count_nonzero(mask[:start]), np.count_nonzero(mask[:stop])
     return spread(Column(values[first:last], None, is_json), mask[start:stop].copy())
 

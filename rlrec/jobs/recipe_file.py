@@ -11,7 +11,7 @@ from typing import Any
 
 from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError, UsageError, suggest
-from rlrec.base.literals import parse_pairs
+from rlrec.base.literals import parse_pairs, parse_weights
 from rlrec.base.plain import from_plain
 from rlrec.datasets.dataset import Input, contents_of
 from rlrec.jobs.collect import collect
@@ -105,13 +105,6 @@ def _located(spec: str, folder: Path, is_path: bool) -> str:
     if re.match(r"[A-Za-z]:[\\/]", file):
         raise UsageError(f"{spec} is on a Windows drive. Give a path from the recipe's folder.")
     return os.path.join(folder, os.path.expanduser(file.replace("\\", "/"))) + separator + rest
-
-
-def parse_weights(text: str) -> list[float]:
-    try:
-        return [float(part) for part in text.split(",")]
-    except ValueError:
-        raise UsageError(f"--weights is numbers with commas between, not {text!r}.") from None
 
 
 def recipe_of(dataset: Input) -> str:

@@ -90,7 +90,7 @@ def histogram(returns: np.ndarray) -> dict[str, list[float]]:
     values = values[np.abs(values) < 1e300]
     if not len(values):
         return {"edges": [], "counts": []}
-    edges = np.unique(np.linspace(values.min(), values.max(), HISTOGRAM_BINS + 1))
+    edges = np.array(sorted({*np.linspace(values.min(), values.max(), HISTOGRAM_BINS + 1)}))
     edges = edges if len(edges) > 1 else edges.repeat(2)
     return {"edges": edges.tolist(), "counts": np.histogram(values, edges)[0].tolist()}
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 ZLIB_HEADER, GZIP_HEADER = 15, 31
-GZIP_LEVEL = 4
+GZIP_LEVEL = 3  # on Atari frames, 4 saves a third of the size and takes three times as long
 ZSTD_LEVEL = 3
 
 
@@ -45,3 +45,9 @@ def with_crc32c(content: Any) -> bytes:
     from numcodecs import CRC32C
 
     return bytes(CRC32C().encode(content))
+
+
+def without_crc32c(content: bytes) -> bytes:
+    from numcodecs import CRC32C
+
+    return bytes(CRC32C().decode(content))

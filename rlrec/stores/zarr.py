@@ -126,7 +126,30 @@ class ZarrReader(StoreReader):
 
     def read_chunk(self, name: str, index: int) -> np.ndarray:
         _, dtype, count = self.describe(name)
-        return np.asarray(self._arrays[name][0][index * count : (index + 1) * count], dtype)
+        array = self._arrays[name][0]
+        if dtype == TEXT or not _is_as_written(array):
+            return np.asarray(array[index * count : (index + 1) * count], dtype)
+        # For images, zarr's own pipeline costs several times as much as decompressing does.
+        shard, within = divmod(index, CHUNKS_PER_SHARD if array.shards else 1)
+        file, span = self._place / f"{name}/c/{shard}{'/0' * (array.ndim - 1)}", (0, -1)
+        if not file.exists():
+            raise ValueError(f"{file} is missing")
+        if array.shards:
+            size = 16 * CHUNKS_PER_SHARD + 4
+            shard_index = codecs.without_crc32c(file.read(file.size() - size, size))
+            span = np.frombuffer(shard_index, "<u8").reshape(-1, 2)[within].tolist()
+        rows = np.frombuffer(codecs.unzstd(file.read(*span)), dtype).reshape(array.chunks)
+        return rows[: array.shape[0] - index * count]
 
     def stored_bytes(self, name: str) -> int:
         return (self._place / name).size()
+
+
+def _is_as_written(array: zarr.Array) -> bool:
+    """Whether its files are laid out as `_Chunks` does it by default."""
+    return (
+        array.compressors == (_CODECS["zstd"][0],)
+        and not array.filters
+        and array.chunks[1:] == array.shape[1:]
+        and array.shards in (None, (array.chunks[0] * CHUNKS_PER_SHARD, *array.chunks[1:]))
+    )

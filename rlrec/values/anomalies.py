@@ -57,6 +57,8 @@ class AnomalyFinder:
         if values.dtype.kind == low.dtype.kind == "f":
             with np.errstate(over="ignore"):  # a float64 0.1 is inside a float32 bound of 0.1
                 values = values.astype(low.dtype, copy=False)
+        if values.dtype == np.uint8 and (inner_low, inner_high) == (0, 255):  # images
+            return None
         if values.min() >= inner_low and values.max() <= inner_high:
             return None
         outside = (values < low) | (values > high)

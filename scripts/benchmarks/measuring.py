@@ -51,7 +51,7 @@ class Race:
         """How many times as fast `ours` is: the median over rounds of that round's ratio."""
         ratios = [b / a for a, b in zip(self.costs[ours], self.costs[theirs])]
         micros = [f"{statistics.median(self.costs[name]) * 1e6:,.1f}" for name in (ours, theirs)]
-        detail = f"{min(ratios):.3g} to {max(ratios):.3g}; {' against '.join(micros)} µs a {unit}"
+        detail = f"{min(ratios):.3g} to {max(ratios):.3g}; {' against '.join(micros)} µs per {unit}"
         return Figure(title, statistics.median(ratios), target, detail=detail)
 
 

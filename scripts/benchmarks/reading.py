@@ -15,7 +15,7 @@ def episodes():
 
     for name, options, target in (
         ("CartPole-v1", {"episodes": 1000}, 20),
-        ("ALE/Breakout-v5", {"episodes": 10, "preset": "atari"}, 3),
+        ("ALE/Breakout-v5", {"episodes": 16, "preset": "atari"}, 3),
     ):
         with folder() as path:
             dataset = rlrec.collect(name, path / "a.h5", infos=False, **options)

@@ -32,6 +32,19 @@ def recorder(env, path, **options):
     return run
 
 
+def past_start_up(env, path, at_once, **options):
+    """Likewise for a run that builds workers or environments late. The steps and time of a run
+    with one step in each of its first `at_once` episodes are taken off."""
+    short = recorder(env, path, **options | {"episodes": at_once, "max_episode_steps": 1})
+    whole = recorder(env, path, **options)
+
+    def run():
+        (few, start_up), (steps, seconds) = short(), whole()
+        return steps - few, seconds - start_up
+
+    return run
+
+
 def seeds_of(run, path):
     run()
     return rlrec.open(path).seeds.tolist()
@@ -75,7 +88,7 @@ def checkpoints():
             ("PPO", "CartPole-v1", PPO, EXPERT, 192, 24, 15),
             ("SAC", "Hopper-v5", SAC, path / "sac.zip", 640, 4, 3.5),
         ):
-            ours = recorder(name, path / "a.h5", episodes=episodes, policy=file)
+            ours = past_start_up(name, path / "a.h5", 32, episodes=episodes, policy=file)
             seeds, env = seeds_of(ours, path / "a.h5")[::share], gymnasium.make(name)
             model = kind.load(file, device="cpu")
 
@@ -87,7 +100,7 @@ def checkpoints():
 
 
 def pixels():
-    for game, episodes in (("Breakout", 8), ("Pong", 2), ("MsPacman", 3)):
+    for game, episodes in (("Breakout", 14), ("Pong", 2), ("MsPacman", 3)):
         name, judged = f"ALE/{game}-v5", game == "Breakout"
         with folder() as path:
             h5, zarr = (
@@ -117,20 +130,15 @@ def pixels():
 
 def workers():
     for name, options in (
-        ("Hopper-v5", {"episodes": 3000}),
-        ("ALE/Breakout-v5", {"episodes": 32, "preset": "atari"}),
+        ("Hopper-v5", {"episodes": 2000}),
+        ("ALE/Breakout-v5", {"episodes": 28, "preset": "atari"}),
     ):
         with folder() as path:
-
-            def run(count, name=name, options=options, path=path):
-                # A run of one episode for each worker measures start-up, to take it off.
-                (few, start_up), (steps, seconds) = (
-                    recorder(name, path / "a.h5", workers=count, **options | extent)()
-                    for extent in ({"episodes": count}, {})
-                )
-                return steps - few, seconds - start_up
-
-            race = Race(cores=2, warm_up=False, one=lambda: run(1), two=lambda: run(2))
+            one, two = (
+                past_start_up(name, path / "a.h5", count, workers=count, **options)
+                for count in (1, 2)
+            )
+            race = Race(cores=2, warm_up=False, one=one, two=two)
         yield race.speed(f"{name}, two workers / one", "two", "one", 1.7)
 
 
