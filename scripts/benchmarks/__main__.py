@@ -3,7 +3,7 @@
 import argparse
 import warnings
 
-from scripts.benchmarks import reading, recording
+from scripts.benchmarks import phases, reading, recording
 from scripts.benchmarks.measuring import SETTINGS
 
 GROUPS = {
@@ -17,6 +17,7 @@ GROUPS = {
     "reading": reading.episodes,
     "minibatches": reading.minibatches,
     "commands": reading.commands,
+    "phases": phases.phases,
 }
 
 

@@ -1,0 +1,50 @@
+"""Where the time of a run goes."""
+
+import time
+from unittest import mock
+
+import rlrec
+from rlrec.jobs import collect
+from rlrec.recording.packer import Packer
+from scripts.benchmarks.measuring import Figure, folder, pinned
+
+CASES = {
+    "CartPole-v1": {"episodes": 8000},
+    "Hopper-v5": {"episodes": 600},
+    "ALE/Breakout-v5": {"episodes": 10, "preset": "atari"},
+}
+
+
+def clocked(owner, name, seconds):
+    """Adds the time spent in a function to `seconds[name]`."""
+    function = getattr(owner, name)
+
+    def timed(*arguments, **options):
+        start = time.perf_counter()
+        try:
+            return function(*arguments, **options)
+        finally:
+            seconds[name] = seconds.get(name, 0) + time.perf_counter() - start
+
+    return mock.patch.object(owner, name, timed)
+
+
+def phases():
+    for name, options in CASES.items():
+        seconds = {}
+        with folder() as path, pinned(1):
+            rlrec.collect(name, path / "warm.h5", **options | {"episodes": 2})
+            with (
+                clocked(collect, "record", seconds),
+                clocked(collect, "assemble", seconds),
+                clocked(Packer, "_pass_on", seconds),
+                clocked(Packer, "_pass_stretch", seconds),
+            ):
+                steps = rlrec.collect(name, path / "a.h5", **options).steps
+        packing = seconds.get("_pass_on", 0) + seconds["_pass_stretch"]
+        for phase, spent in (
+            ("stepping", seconds["record"] - packing),
+            ("packing", packing),
+            ("finishing", seconds["assemble"]),
+        ):
+            yield Figure(f"{name}, µs per step in {phase}", spent / steps * 1e6)
