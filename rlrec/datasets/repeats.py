@@ -8,7 +8,7 @@ import numpy as np
 
 from rlrec.datasets.checksums import content_of
 from rlrec.datasets.view import View
-from rlrec.values.columns import FINAL_OBSERVATIONS, SEEDS, TRANSITION_ROOTS, paths_under
+from rlrec.values.columns import FINAL_OBSERVATIONS, RETURNS, SEEDS, TRANSITION_ROOTS, paths_under
 from rlrec.values.schema import episode_paths, step_paths
 
 
@@ -42,11 +42,12 @@ def all_the_same(view: View) -> bool:
 def repeated_episodes(view: View, same_seed: bool) -> list[tuple[int, int]]:
     """Pairs of an episode and the earlier one that it equals. Only likely ones are read."""
     keys = view.lengths.copy()
-    cheap = [SEEDS] if same_seed else paths_under(view.schema, FINAL_OBSERVATIONS)
+    cheap = [SEEDS] if same_seed else []
+    if not same_seed or view.schema[SEEDS].masked:  # absent seeds tell no episodes apart
+        cheap += paths_under(view.schema, RETURNS, FINAL_OBSERVATIONS)
     for first, block in view.episode_blocks(cheap):
-        for column in block.values():
-            values = column.values
-            if not same_seed:
+        for path, (values, *_) in block.items():
+            if path != SEEDS:
                 rows = (content_of(values[row : row + 1]) for row in range(len(values)))
                 values = np.fromiter(map(zlib.crc32, rows), np.int64)
             keys[first : first + len(values)] *= 0x9E3779B97F4A7C1  # wraps, as a hash should

@@ -83,14 +83,16 @@ def minibatches():
 
 def commands():
     jobs = {
-        "concat": "rlrec.concat([IN, IN + '.zarr'], OUT)",
+        "concat": "rlrec.concat([IN + '.0.h5', IN + '.1.h5'], OUT)",
         "select": "rlrec.select(IN, OUT, top=0.5)",
         "pad": "rlrec.pad(IN, OUT, length=32, overlong='split')",
     }
     with folder() as path:
         for steps in (10**6, 10**7):
-            for seed, name in enumerate((f"{steps}.h5", f"{steps}.h5.zarr")):
-                rlrec.collect("CartPole-v1", path / name, steps=steps, seed=seed, vector=True)
+            halves = [path / f"{steps}.h5.{seed}.h5" for seed in (0, 1)]
+            for seed, half in enumerate(halves):
+                rlrec.collect("CartPole-v1", half, steps=steps // 2, seed=seed, vector=True)
+            rlrec.concat(halves, path / f"{steps}.h5")
         for name, job in jobs.items():
             small, large = (
                 in_a_process(f"IN, OUT = '{path}/{steps}.h5', '{path}/{name}{steps}.h5'\n{job}")
