@@ -119,3 +119,17 @@ class CountToThree(gymnasium.Env):
 
 def noisy_script(observation):
     return int(np.random.randint(3)) if random.random() < 0.5 else 0
+
+
+class Steered(Walk):
+    """Takes real actions, which it adds to what it observes."""
+
+    action_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation + action, *rest
+
+
+def steer_left(observation):
+    return np.array([-0.5, 0], np.float32)

@@ -1,0 +1,71 @@
+"""What the first release (commit 31927aa) made, today's code makes too, or goes on from."""
+
+import shutil
+
+import pytest
+
+import rlrec
+from tests.support import plain
+from tests.support.envs import Chatty, GlobalDraws, Steered, noisy_script, steer_left
+from tests.support.shell import ROOT
+
+CHECKPOINT = ROOT / "examples" / "ppo-cartpole.zip"
+# Short episodes, so that the last bits of a machine's sine never reach a float32.
+CARTPOLE = {"env": "CartPole-v1", "max_episode_steps": 25}
+LAKE = {"env": "FrozenLake-v1"}
+RECIPES = {
+    "random": LAKE | {"episodes": 20},
+    "seed and arguments": LAKE | {"episodes": 9, "seed": 7, "env_args": {"map_name": "8x8"}},
+    "shard": LAKE | {"episodes": 20, "shard": "1/3"},
+    "steps": LAKE | {"steps": 333},
+    "tuples": {"env": "Blackjack-v1", "episodes": 30},
+    "heuristic": CARTPOLE | {"episodes": 8, "policy": "heuristic"},
+    "checkpoint": CARTPOLE | {"episodes": 8, "policy": CHECKPOINT},
+    "sampled checkpoint": CARTPOLE | {"episodes": 8, "policy": CHECKPOINT, "stochastic": True},
+    "epsilon": CARTPOLE | {"episodes": 8, "policy": "heuristic", "epsilon": 0.3},
+    "action noise": {"env": Steered, "episodes": 8, "policy": steer_left, "action_noise": 0.2},
+    "mixture": CARTPOLE | {"episodes": 12, "policy": ["random", "heuristic"], "weights": [1, 2]},
+    "global generators": {"env": GlobalDraws, "episodes": 8, "policy": noisy_script},
+    "filters": {"env": Chatty, "episodes": 8, "filters": ["grey", "stack:2", "clip-rewards"]},
+    "action repeat": CARTPOLE | {"episodes": 8, "action_repeat": 2},
+    "reset options": CARTPOLE | {"episodes": 8, "reset_options": {"low": -0.01, "high": 0.01}},
+    "vector": CARTPOLE | {"episodes": 50, "vector": True, "num_envs": 8},
+    "vector steps": CARTPOLE | {"steps": 555, "vector": True, "num_envs": 8},
+    "vector heuristic": CARTPOLE | {"episodes": 9, "vector": True, "policy": "heuristic"},
+}
+DIGESTS = {
+    "random": "0dae5bdbc281dbee0854969c96669e97aec96e907280ce31760becd051940084",
+    "seed and arguments": "ca51d799bfb13ab72477d9897a044b1802553c0d677a7c93ea5f71a10813dc70",
+    "shard": "396ff46487aa2abbda8d81994964eb2a07594fa437621d67f62b1c7b70122a07",
+    "steps": "dec3bad37ec038ea2deaf34237c27f94810e3f7bf1fe058e1ae05c709e862f9b",
+    "tuples": "cb82f8395bef22557248c89a1e2202edecd5fe16c3b3dc8efe79a8764ac1449e",
+    "heuristic": "ac9dd6110feac4ad60c0c1b2c4d05caa1726801685e029a4aaec018c032335ae",
+    "checkpoint": "22f65e529abf9cdde5fde5203705423df38a267d8494e935f88088a7845113f1",
+    "sampled checkpoint": "8ddf1088f627c6f2cc6305e87fe4e7fa91bbffe60a1346c90fd97446ac8a054b",
+    "epsilon": "3ba43e6f719501010cb3c428e45e5a1b7efa6e51cb99183c5ec92b1e1ab875c5",
+    "action noise": "fa788ff464cfc8d6b43d365ffc5d48cfbdc853f12a10d09e331ed01a7b646a73",
+    "mixture": "bcef97fe13055a8cd42b4af75e8115935948971681ba3110c1ba627aa1e94625",
+    "global generators": "6df9bb3fbe7f63787daf98dcc53756fef9f80f243ba10f3e14c0f3b1586c01ba",
+    "filters": "b254401fedf6ebdbccb4904228f99820b7d24bbc7c3dc2bc20b1516a6071a126",
+    "action repeat": "52dd8a071843bde8e0178f6471f9df9b073629db05d257b3656e261e3da864bc",
+    "reset options": "23249c57484ec4153053c924311fc612152e8d2ec1d522b0fe34529a5a3aed53",
+    "vector": "2fe0df31afd6600b39540816c8314281be52dd00b6bcc97f092156710904d790",
+    "vector steps": "84bc6b29b3add9b203053815bc9c13752d7186e97f0e029a1d5d5d3ec940efc8",
+    "vector heuristic": "96a2643c0209605f73fd06a4e5f786e957544e639c29e28235d9feba7301a1e5",
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_keeps_its_digest(name, tmp_path):
+    assert rlrec.collect(output=tmp_path / "a.h5", **RECIPES[name]).digest == DIGESTS[name]
+
+
+@pytest.mark.filterwarnings("ignore:Since the earlier run")
+def test_a_run_that_was_stopped_resumes(tmp_path):
+    """The journal is of `collect FrozenLake-v1 --episodes 20`, which was stopped at the 13th."""
+    shutil.copytree(ROOT / "tests/data/stopped-1.h5.partial", tmp_path / "a.h5.partial")
+    assert (len(stopped := rlrec.open(tmp_path / "a.h5")), stopped.complete) == (12, False)
+    resumed = rlrec.collect(output=tmp_path / "a.h5", resume=True, **RECIPES["random"])
+    assert resumed.digest == DIGESTS["random"]
+    unbroken = rlrec.collect(output=tmp_path / "b.h5", **RECIPES["random"])
+    plain.assert_same_arrays(resumed.path, unbroken.path)
