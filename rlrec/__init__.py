@@ -10,19 +10,19 @@ from rlrec.base.errors import DamagedError, RlrecError, RlrecWarning, UsageError
 from rlrec.base.version import __version__
 
 if TYPE_CHECKING:
+    from rlrec.commands.collect import collect
+    from rlrec.commands.concat.command import concat
+    from rlrec.commands.export import export
+    from rlrec.commands.import_ import import_dataset
+    from rlrec.commands.inspect.command import inspect
+    from rlrec.commands.pad.command import pad
+    from rlrec.commands.recipes import read_recipe, recipe_of
+    from rlrec.commands.select import select
+    from rlrec.commands.verify.command import verify
     from rlrec.datasets.dataset import Dataset, open
     from rlrec.datasets.episode import Episode, Step
     from rlrec.datasets.sampling.pytorch import TorchBatches as TorchBatches
-    from rlrec.exporters.export import export
     from rlrec.filters.filter import Filter
-    from rlrec.importers.import_dataset import import_dataset
-    from rlrec.jobs.collect import collect
-    from rlrec.jobs.concat import concat
-    from rlrec.jobs.inspect import inspect
-    from rlrec.jobs.pad.job import pad
-    from rlrec.jobs.recipe_file import read_recipe, recipe_of
-    from rlrec.jobs.select import select
-    from rlrec.jobs.verify.job import verify
     from rlrec.policies.script import Decision
     from rlrec.recording.recorder import Recorder
     from rlrec.values.padding import pad_to_length
@@ -35,21 +35,21 @@ _HOMES = {
     "Episode": "datasets.episode",
     "Filter": "filters.filter",
     "Recorder": "recording.recorder",
-    "read_recipe": "jobs.recipe_file",
-    "recipe_of": "jobs.recipe_file",
+    "read_recipe": "commands.recipes",
+    "recipe_of": "commands.recipes",
     "TorchBatches": "datasets.sampling.pytorch",
     "Step": "datasets.episode",
-    "collect": "jobs.collect",
-    "export": "exporters.export",
-    "import_dataset": "importers.import_dataset",
-    "inspect": "jobs.inspect",
+    "collect": "commands.collect",
+    "export": "commands.export",
+    "import_dataset": "commands.import_",
+    "inspect": "commands.inspect.command",
     "open": "datasets.dataset",
-    "concat": "jobs.concat",
+    "concat": "commands.concat.command",
     "discounted_sums": "values.returns",
-    "pad": "jobs.pad.job",
+    "pad": "commands.pad.command",
     "pad_to_length": "values.padding",
-    "select": "jobs.select",
-    "verify": "jobs.verify.job",
+    "select": "commands.select",
+    "verify": "commands.verify.command",
 }
 
 # TorchBatches is left out, so that `from rlrec import *` does not need PyTorch.

@@ -5,11 +5,11 @@ from typing import Any
 import click
 
 import rlrec
-from rlrec.base.numerals import counted, size
 from rlrec.base.progress import Progress
+from rlrec.base.wording import counted, size
 from rlrec.cli.command import Result, command
 from rlrec.cli.text import spread, table
-from rlrec.exporters.formats import FORMATS
+from rlrec.formats.table import FORMATS
 
 _MOST_LISTED = 8
 

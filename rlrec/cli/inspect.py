@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import rlrec
-from rlrec.base.numerals import counted
+from rlrec.base.wording import counted
 from rlrec.cli.command import Result, command
 from rlrec.cli.summary import in_full, one_episode, padded, statistics_table
 

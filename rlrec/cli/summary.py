@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rlrec.base.numerals import counted, number, size
+from rlrec.base.wording import counted, number, size
 from rlrec.cli.text import spread, table
 
 _BAR_WIDTH = 40

@@ -6,7 +6,7 @@ import click
 
 import rlrec
 from rlrec.base.errors import warn
-from rlrec.base.numerals import counted
+from rlrec.base.wording import counted
 from rlrec.cli.command import Result, command
 from rlrec.cli.text import table
 

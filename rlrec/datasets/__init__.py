@@ -1,1 +1,1 @@
-"""The format: reading datasets, and writing them safely."""
+"""The format, and reading it: the manifest, the journal, views and samplers."""

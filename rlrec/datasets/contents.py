@@ -9,16 +9,16 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.datasets.checksums import ColumnChecksum, digest_of
-from rlrec.datasets.ledger import Ledger
+from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.manifest import Manifest
-from rlrec.datasets.output import WorkFolder
-from rlrec.datasets.survey import survey
+from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.table import PaddedFileError, StoredTable
 from rlrec.datasets.view import View
 from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import Place
 from rlrec.values.columns import TRANSITION_ROOTS, paths_under
 from rlrec.values.spaces import space_from_json
+from rlrec.datasets.journal.folder import WorkFolder
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Contents:
         """From the manifest, or else from the rows. No episodes have none."""
         if self.manifest.digest or not len(self.view):
             return self.manifest.digest
-        view, _ = survey(self.view, self.observation_space, self.action_space)
+        view, _ = narrowest_dtypes(self.view, self.observation_space, self.action_space)
         paths = paths_under(view.schema, *TRANSITION_ROOTS)
         checksums = {path: ColumnChecksum(view.schema[path]) for path in paths}
         for _, block in view.blocks(paths):
@@ -110,9 +110,9 @@ def extends(journal: Manifest) -> bool:
     return bool(journal.run and journal.run.get("extends"))
 
 
-def read_ledger(place: Place, work: WorkFolder, journal: Manifest) -> Ledger:
+def read_index(place: Place, work: WorkFolder, journal: Manifest) -> CommitIndex:
     run = journal.run or {}
-    ledger = Ledger(run.get("first", 0))
+    ledger = CommitIndex(run.get("first", 0))
     if extends(journal) and place.exists():
         table = StoredTable(place)
         if table.manifest.digest != run["extends"]:
@@ -126,7 +126,7 @@ def read_ledger(place: Place, work: WorkFolder, journal: Manifest) -> Ledger:
 
 
 def _load_journal(place: Place, work: WorkFolder, journal: Manifest) -> Contents:
-    ledger = read_ledger(place, work, journal)
+    ledger = read_index(place, work, journal)
     note = _how_to_go_on(place, bool(journal.run))
     if journal.run is None:
         view = ledger.view()

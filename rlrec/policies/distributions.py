@@ -67,8 +67,8 @@ class Options:
             return scores[:, None]
         if self.binary and scores.shape[1] == len(self.counts):  # one logit for each switch
             return np.stack([np.zeros_like(scores), scores], axis=2)
-        filler = np.full((len(scores), 1), -np.inf, scores.dtype)
-        return np.take(np.concatenate([scores, filler], axis=1), self._columns, axis=1)
+        writer = np.full((len(scores), 1), -np.inf, scores.dtype)
+        return np.take(np.concatenate([scores, writer], axis=1), self._columns, axis=1)
 
     def actions(self, picks: np.ndarray) -> list[Any]:
         values = picks + self._start

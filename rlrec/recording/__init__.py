@@ -1,1 +1,1 @@
-"""The step loop, and the path from its steps to committed episodes."""
+"""Getting steps out of environments: the set-up, the schedule and three step loops."""

@@ -13,25 +13,25 @@ import numpy as np
 from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.errors import UsageError, warn
 from rlrec.base.plain import to_plain
-from rlrec.datasets.contents import Contents, read_ledger
-from rlrec.datasets.journal import Journal
+from rlrec.datasets.contents import Contents, read_index
+from rlrec.datasets.journal.parts import Journal
 from rlrec.datasets.manifest import Manifest
-from rlrec.datasets.output import Output
-from rlrec.datasets.writer import write_dataset
 from rlrec.envs.make import layers
 from rlrec.envs.vector import autoreset_mode as find_autoreset_mode
 from rlrec.envs.vector import lanes_and_spaces
 from rlrec.filters.chain import FilterChain
 from rlrec.policies.policy import NO_OUTPUTS
-from rlrec.recording.filtering import BlockFilter
 from rlrec.recording.guards import Notices, Refusal
-from rlrec.recording.lanes import Lanes
-from rlrec.recording.packer import FIELDS, Log, Packer
-from rlrec.recording.rig import stored_spaces, versions_of
-from rlrec.recording.segmenter import Segmenter
-from rlrec.recording.tape import Tape
+from rlrec.recording.scalar.buffer import FIELDS, Log, ScalarBuffer
+from rlrec.recording.setup import stored_spaces, versions_of
+from rlrec.recording.vector.buffer import VectorBuffer
+from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.stores.kinds import PathLike, choose_compression
 from rlrec.values.snapshot import as_dict, snapshot, snapshot_info
+from rlrec.writing.filtering import BlockFilter
+from rlrec.writing.output import Output
+from rlrec.writing.segmenter import Segmenter
+from rlrec.writing.writer import write_dataset
 
 _PLAIN_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
 
@@ -93,7 +93,7 @@ class _Recording:
     def _publish(self) -> None:
         self._journal.close()
         output = self._output
-        view = read_ledger(output.place, output.work, self._manifest).view()
+        view = read_index(output.place, output.work, self._manifest).view()
         if len(view) and not self._journal.before_first_commit:
             write_dataset(Contents(view, self._manifest), output, self._compression)
         else:
@@ -159,7 +159,9 @@ class Recorder(gymnasium.Wrapper):
         super().__init__(env)
         spaces = env.observation_space, env.action_space
         self._recording = _Recording(env, spaces, path, filters, meta, compression, overwrite)
-        self._packer = Packer(*spaces, self._recording.segmenter, False, self._recording.notify)
+        self._packer = ScalarBuffer(
+            *spaces, self._recording.segmenter, False, self._recording.notify
+        )
         self._keeps_infos, self._episodes = infos, -1
         self._log: Log | None = None
         self._observation: Any = None
@@ -237,8 +239,8 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         count, observation_space, action_space = lanes_and_spaces(env)
         spaces, mode = (observation_space, action_space), find_autoreset_mode(env, autoreset_mode)
         self._recording = _Recording(env, spaces, path, filters, meta, compression, overwrite)
-        tape = Tape(spaces, self._recording.segmenter, False, self._recording.notify)
-        self._lanes = Lanes(count, spaces, mode, tape, infos)
+        tape = VectorBuffer(spaces, self._recording.segmenter, False, self._recording.notify)
+        self._lanes = EpisodeTracker(count, spaces, mode, tape, infos)
         self._recording.on_close(self._last_steps)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:

@@ -6,17 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from rlrec.base.errors import RlrecError, warn
-from rlrec.datasets.contents import read_ledger
-from rlrec.datasets.ledger import Ledger
+from rlrec.datasets.contents import read_index
+from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.manifest import Manifest
-from rlrec.datasets.output import Output
 from rlrec.datasets.table import StoredTable
 from rlrec.recording.recipe import identity
+from rlrec.writing.output import Output
 
 
 def find_earlier_run(
     output: Output, wanted: Manifest, overwrite: bool
-) -> tuple[Manifest, Ledger] | None:
+) -> tuple[Manifest, CommitIndex] | None:
     """`wanted`, with what it inherits from the earlier run, and the episodes already there.
 
     None if there is none. One that cannot go on is an error, or with `overwrite` counts as none.
@@ -27,12 +27,12 @@ def find_earlier_run(
             earlier = Manifest.from_text(output.work.run.read(), output.name)
             _check_same(output, earlier, wanted)
             extends = (earlier.run or {}).get("extends")
-            ledger = read_ledger(output.place, output.work, earlier)
+            ledger = read_index(output.place, output.work, earlier)
         elif output.place.exists():
             table = StoredTable(output.place)
             earlier, extends = table.manifest, table.manifest.digest
             _check_same(output, earlier, wanted)
-            ledger = Ledger(run["first"])
+            ledger = CommitIndex(run["first"])
             ledger.add_dataset(table)
         else:
             return None
@@ -78,7 +78,7 @@ def _show(recipe: dict[str, Any], name: str) -> str:
 
 
 def _check_nothing_is_dropped(
-    output: Output, earlier: Manifest, ledger: Ledger, run: dict[str, Any]
+    output: Output, earlier: Manifest, ledger: CommitIndex, run: dict[str, Any]
 ) -> None:
     count = ledger.unbroken((earlier.run or {}).get("steps"))
     held = {"episodes": count, "steps": int(ledger.lengths[:count].sum())}

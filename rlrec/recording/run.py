@@ -7,61 +7,63 @@ from typing import Any
 
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.progress import Progress
-from rlrec.datasets.contents import Contents, read_ledger
-from rlrec.datasets.journal import Journal
+from rlrec.datasets.contents import Contents, read_index
+from rlrec.datasets.journal.parts import Journal
 from rlrec.datasets.manifest import Manifest
-from rlrec.datasets.output import Output
 from rlrec.datasets.repeats import all_the_same
-from rlrec.datasets.writer import write_dataset
 from rlrec.envs.lookup import find_env
 from rlrec.recording.guards import Notices
-from rlrec.recording.plan import Failure, Plan
 from rlrec.recording.recipe import Recipe, identity
-from rlrec.recording.rig import Rig
-from rlrec.recording.rollout import Rollout
+from rlrec.recording.scalar.loop import ScalarLoop
 from rlrec.recording.scale import Scale
+from rlrec.recording.schedule import Failure, Schedule
+from rlrec.recording.setup import RunSetup
+from rlrec.writing.output import Output
+from rlrec.writing.writer import write_dataset
 
 
-def build_rig(recipe: Recipe) -> Rig:
+def build_setup(recipe: Recipe) -> RunSetup:
     if recipe.vector:
-        from rlrec.recording.vector import VectorRig
+        from rlrec.recording.vector.loop import VectorSetup
 
-        return VectorRig(recipe, Notices())
-    return Rig(recipe, Notices())
+        return VectorSetup(recipe, Notices())
+    return RunSetup(recipe, Notices())
 
 
 def record(
-    plan: Plan, rig: Any, journal: Journal, scale: Scale, output: Output, manifest: Manifest
+    plan: Schedule, setup: Any, journal: Journal, scale: Scale, output: Output, manifest: Manifest
 ) -> None:
     """Commit the episodes that `plan` lacks. The rarer ways are imported late, to start fast."""
-    if rig.recipe.vector:
-        from rlrec.recording.vector import record_vector
+    if setup.recipe.vector:
+        from rlrec.recording.vector.loop import record_vector
 
-        record_vector(plan, rig, journal, output, manifest, scale.strict)
+        record_vector(plan, setup, journal, output, manifest, scale.strict)
     elif scale.in_workers:
-        _record_in_workers(plan, rig, journal, scale, output.scratch)
+        _record_in_workers(plan, setup, journal, scale, output.scratch)
     else:
-        with rig.packer(output.scratch, journal.append, scale.strict) as packer:
-            rollout = Rollout(rig, packer, scale.num_envs)
+        with setup.packer(output.scratch, journal.append, scale.strict) as packer:
+            rollout = ScalarLoop(setup, packer, scale.num_envs)
             rollout.run(plan)
             packer.flush()
             rollout.probe()
 
 
-def _record_in_workers(plan: Plan, rig: Rig, journal: Journal, scale: Scale, scratch: str) -> None:
-    from rlrec.recording.cluster import ray_workers
-    from rlrec.recording.pool import Pool
-    from rlrec.recording.process import WorkerProcess
-    from rlrec.recording.worker import Job
+def _record_in_workers(
+    plan: Schedule, setup: RunSetup, journal: Journal, scale: Scale, scratch: str
+) -> None:
+    from rlrec.recording.workers.cluster import ray_workers
+    from rlrec.recording.workers.pool import Pool
+    from rlrec.recording.workers.process import WorkerProcess
+    from rlrec.recording.workers.worker import Job
 
-    found = find_env(rig.recipe.environment.env)
-    registered = [] if callable(found) or ":" in rig.recipe.environment.env else [found]
-    job = Job(rig.recipe, scale, identity(rig.sources()), registered, scratch)
-    rig.close()
+    found = find_env(setup.recipe.environment.env)
+    registered = [] if callable(found) or ":" in setup.recipe.environment.env else [found]
+    job = Job(setup.recipe, scale, identity(setup.sources()), registered, scratch)
+    setup.close()
     local = contextlib.nullcontext((functools.partial(WorkerProcess, job), scale.processes))
     with ray_workers(job) if scale.ray else local as (start, cores):
         count = scale.workers if isinstance(scale.workers, int) else cores
-        pool = Pool(plan, journal, start, rig.recipe.seed, rig.notify)
+        pool = Pool(plan, journal, start, setup.recipe.seed, setup.notify)
         pool.run(max(1, min(count, plan.unassigned)))
 
 
@@ -71,11 +73,11 @@ def skip(journal: Journal, failure: Failure) -> None:
 
 
 def assemble(
-    output: Output, manifest: Manifest, plan: Plan, threads: int, progress: Progress
+    output: Output, manifest: Manifest, plan: Schedule, threads: int, progress: Progress
 ) -> None:
     """Write the journal's episodes, and those of a dataset that it extends, as the output."""
     run: dict[str, Any] = dict(manifest.run or {})
-    view = read_ledger(output.place, output.work, manifest).view(plan.settled - run["first"])
+    view = read_index(output.place, output.work, manifest).view(plan.settled - run["first"])
     if not len(view):
         output.work.forget_run()
         raise RlrecError(f"Every episode failed, the last with: {plan.failures[-1]['error']}.")

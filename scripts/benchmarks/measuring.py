@@ -77,7 +77,7 @@ def folder():
 def in_a_process(code):
     """The seconds that `code` takes after its imports, and its process's peak memory in MB."""
     program = (
-        "import re, time, rlrec, rlrec.jobs.collect, rlrec.stores.hdf5\n"
+        "import re, time, rlrec, rlrec.commands.collect, rlrec.stores.hdf5\n"
         f"start = time.perf_counter()\n{code}\n"
         "peak = re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]\n"
         "print(time.perf_counter() - start, int(peak) * 1024 / 1e6)"

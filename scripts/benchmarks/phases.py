@@ -4,8 +4,8 @@ import time
 from unittest import mock
 
 import rlrec
-from rlrec.jobs import collect
-from rlrec.recording.packer import Packer
+from rlrec.commands import collect
+from rlrec.recording.scalar.buffer import ScalarBuffer
 from scripts.benchmarks.measuring import Figure, folder, pinned
 
 CASES = {
@@ -37,8 +37,8 @@ def phases():
             with (
                 clocked(collect, "record", seconds),
                 clocked(collect, "assemble", seconds),
-                clocked(Packer, "_pass_on", seconds),
-                clocked(Packer, "_pass_stretch", seconds),
+                clocked(ScalarBuffer, "_pass_on", seconds),
+                clocked(ScalarBuffer, "_pass_stretch", seconds),
             ):
                 steps = rlrec.collect(name, path / "a.h5", **options).steps
         packing = seconds.get("_pass_on", 0) + seconds["_pass_stretch"]

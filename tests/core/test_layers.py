@@ -6,8 +6,8 @@ import graphlib
 from tests.support.shell import ROOT
 
 LAYERS = [
-    "base", "stores", "values", "filters", "envs", "policies", "datasets",
-    "recording", "jobs", "exporters", "importers", "cli",
+    "base", "options", "stores", "values", "filters", "envs", "policies", "datasets",
+    "writing", "recording", "formats", "commands", "cli",
 ]  # fmt: skip
 HOMES = {"click": {"cli"}, "tqdm": {"cli"}}
 

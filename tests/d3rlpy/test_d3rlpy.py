@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import rlrec
-from tests.core.exchange.support import (
+from tests.core.formats.support import (
     IMAGE,
     VECTOR,
     assert_same,

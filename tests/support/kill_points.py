@@ -14,8 +14,8 @@ import traceback
 import numpy as np
 
 import rlrec
-import rlrec.datasets.journal
-import rlrec.jobs.collect
+import rlrec.commands.collect
+import rlrec.datasets.journal.parts
 import rlrec.stores.hdf5
 import rlrec.stores.zarr
 from tests.support import plain
@@ -60,9 +60,14 @@ def run_until(point):
             os.kill(os.getpid(), signal.SIGKILL)
 
     # Each segment gets a commit of its own, as in a long run.
-    append = rlrec.datasets.journal.Journal.append
-    rlrec.datasets.journal.Journal.append = lambda self, each: (append(self, each), self.commit())
-    rlrec.recording.packer._MAX_STRETCH_ROWS = rlrec.recording.packer._FIRST_STRETCH_ROWS = 11
+    append = rlrec.datasets.journal.parts.Journal.append
+    rlrec.datasets.journal.parts.Journal.append = lambda self, each: (
+        append(self, each),
+        self.commit(),
+    )
+    rlrec.recording.scalar.buffer._MAX_STRETCH_ROWS = (
+        rlrec.recording.scalar.buffer._FIRST_STRETCH_ROWS
+    ) = 11
     sys.addaudithook(hook)
     rlrec.collect(Walk, out, steps=60, **FLAGS)
 

@@ -1,0 +1,1 @@
+"""`concat`: datasets joined end to end."""

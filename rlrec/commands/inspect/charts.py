@@ -1,0 +1,114 @@
+"""A report's pictures, as data URIs. They hold numbers only, never a dataset's own text."""
+
+import base64
+import io
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.optional import require
+from rlrec.commands.inspect.distributions import BINS, Distribution
+
+SOURCE_COLOURS = (
+    "#2f6fb3", "#e08a2e", "#3a9a5c", "#c8453f", "#8463b8", "#8a6248", "#d571b0", "#8b939c",
+)  # fmt: skip
+"""The last one also stands for all further sources."""
+MAX_DRAWN_DIMENSIONS = 512
+_PER_ROW = 6
+_WIDTH_INCHES = 10.4
+_INK, _FAINT = "#39424c", "#d5dae0"
+_EPISODE_BINS = 40
+
+
+def require_matplotlib() -> Any:
+    return require("matplotlib.figure", "--html", "matplotlib")
+
+
+def by_source(returns: np.ndarray, lengths: np.ndarray, sources: np.ndarray) -> str:
+    figure = require_matplotlib().Figure((_WIDTH_INCHES, 2.9), layout="constrained")
+    groups = np.minimum(sources, len(SOURCE_COLOURS) - 1)
+    name = "return" if returns.ndim == 1 else "return, summed over its components"
+    totals = returns.reshape(len(returns), -1).sum(axis=1)
+    for axes, values, label in zip(figure.subplots(1, 2), (totals, lengths), (name, "length")):
+        drawable = np.abs(values) < 1e300
+        edges = _edges(values[drawable])
+        below = np.zeros(len(edges) - 1)
+        for group in np.unique(groups).tolist():
+            counts = np.histogram(values[drawable & (groups == group)], edges)[0]
+            axes.stairs(below + counts, edges, baseline=below, fill=True, fc=SOURCE_COLOURS[group])
+            below = below + counts
+        axes.set_xlabel(label, color=_INK)
+        axes.set_ylabel("episodes", color=_INK)
+        axes.locator_params(axis="y", integer=True)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.spines[["left", "bottom"]].set_color(_FAINT)
+        axes.tick_params(color=_FAINT, labelcolor=_INK, labelsize=9)
+    return _svg(figure)
+
+
+def _edges(values: np.ndarray) -> np.ndarray:
+    low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
+    if high - low <= 1e-9 * max(abs(low), 1e-9):  # one narrow bar, in the middle
+        return low + (np.arange(_EPISODE_BINS) - _EPISODE_BINS / 2 + 0.5) * max(1, abs(low) / 100)
+    if (values == values.round()).all() and high < 2**40:
+        width = np.ceil((high - low + 1) / _EPISODE_BINS)
+        return np.arange(low - 0.5, high + width, width)
+    return np.linspace(low, high, _EPISODE_BINS + 1)
+
+
+def small_multiples(distribution: Distribution) -> str:
+    """A small histogram for each dimension. They share one axes, which is far quicker to draw."""
+    from matplotlib.collections import PolyCollection
+
+    dimensions = distribution.dimensions
+    count = min(dimensions.size, MAX_DRAWN_DIMENSIONS)
+    rows = -(-count // _PER_ROW)
+    figure = require_matplotlib().Figure((_WIDTH_INCHES, 1.05 * rows))
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, _PER_ROW), ylim=(-rows, 0))
+    axes.set_axis_off()
+    outlines: list[Any] = []
+    style = {"fontsize": 8, "color": _INK, "va": "top"}
+    for index in range(count):
+        row, column = divmod(index, _PER_ROW)
+        left, right, floor = column + 0.02, column + 0.88, -row - 0.78
+        counts = distribution.counts[index, : distribution.bins[index]]
+        low, high = dimensions.min[index], dimensions.max[index]
+        middle = (left + right) / 2
+        span = (middle - 0.02, middle + 0.02) if low == high else (left, right)
+        edges = np.linspace(*span, len(counts) + 1)
+        gap = (edges[1] - edges[0]) / 10 if len(counts) < BINS else 0  # between whole numbers
+        xs = np.column_stack([edges[:-1] + gap, edges[1:] - gap]).repeat(2)
+        heights = np.outer(counts / max(1, counts.max()), [0, 1, 1, 0]).ravel()
+        outlines.append(np.column_stack([xs, floor + 0.56 * heights]))
+        outlines.append(
+            [(left, floor), (right, floor), (right, floor - 0.01), (left, floor - 0.01)]
+        )
+        axes.text(left, -row - 0.05, dimensions.label(index), weight="bold", **style)
+        if low < high:
+            axes.text(left, floor - 0.04, f"{low:.3g}", **style)
+            axes.text(right, floor - 0.04, f"{high:.3g}", ha="right", **style)
+        else:
+            axes.text(middle, floor - 0.04, f"always {low:.3g}", ha="center", **style)
+    axes.add_collection(PolyCollection(outlines, facecolors=SOURCE_COLOURS[0], linewidths=0))
+    return _svg(figure)
+
+
+def png(picture: np.ndarray) -> str:
+    from matplotlib.image import imsave
+
+    content = io.BytesIO()
+    imsave(content, np.ascontiguousarray(picture), format="png", metadata={"Software": None})  # type: ignore[dict-item]
+    return _data_uri("image/png", content)
+
+
+def _svg(figure: Any) -> str:
+    import matplotlib
+
+    content = io.BytesIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "rlrec"}):
+        figure.savefig(content, format="svg", transparent=True, metadata={"Date": None})
+    return _data_uri("image/svg+xml", content)
+
+
+def _data_uri(kind: str, content: io.BytesIO) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,106 @@
+"""`inspect`: what a dataset holds."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.checks import check_flags, real_number
+from rlrec.base.errors import UsageError
+from rlrec.base.progress import Progress, silent
+from rlrec.base.tree import map_leaves
+from rlrec.commands.inspect.summary import strict_json, summarise
+from rlrec.commands.pad.files import describe_batch
+from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
+from rlrec.datasets.episode import Episode, Step
+from rlrec.datasets.table import PaddedFileError
+from rlrec.stores.kinds import PathLike, place_of
+from rlrec.values.jsontext import to_json
+from rlrec.values.snapshot import snapshot_info
+
+SHOWN_STEPS = 5
+"""From each end of an episode."""
+MAX_SHOWN_NUMBERS = 32
+
+
+def inspect(
+    dataset: Input,
+    *,
+    episode: int | None = None,
+    stats: bool = False,
+    html: PathLike | None = None,
+    video: PathLike | None = None,
+    fps: float | None = None,
+    trust_code: bool = False,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """The object that `rlrec inspect --json` prints, for a dataset or a padded batch.
+
+    `html` and `video` name files to write. The video shows `episode`, or else the first.
+    """
+    check_flags(stats=stats, trust_code=trust_code, overwrite=overwrite)
+    if fps is not None and real_number(fps, "--fps", 0.01, 1000) and video is None:
+        raise UsageError("--fps is the speed of a video. Add --video FILE.")
+    reads_steps = stats or html is not None or video is not None
+    try:
+        contents = contents_of(dataset)
+    except PaddedFileError:
+        if reads_steps or episode is not None or isinstance(dataset, Dataset):
+            raise
+        return describe_batch(place_of(dataset))
+
+    with Dataset(contents) as opened:
+        summary = summarise(contents)
+        if episode is not None:
+            if not -len(opened) <= episode < len(opened):
+                raise UsageError(
+                    f"There is no episode {episode}: {opened.path} has {len(opened):,}, "
+                    "counted from 0."
+                )
+            summary["episode"] = _describe_episode(opened[episode])
+        if not reads_steps:
+            return summary
+        from rlrec.commands.inspect.report import report  # it loads all that a replay needs
+
+        index = (episode or 0) % max(1, len(opened))
+        return summary | report(
+            input_contents(opened), summary, stats=stats, html=html, video=video, episode=index,
+            fps=fps, trust_code=trust_code, overwrite=overwrite, progress=progress,
+        )  # fmt: skip
+
+
+def _describe_episode(episode: Episode) -> dict[str, Any]:
+    steps = range(len(episode))
+    shown = {t: episode[t] for t in sorted({*steps[:SHOWN_STEPS], *steps[-SHOWN_STEPS:]})}
+    last: Step = shown[steps[-1]]
+    return {
+        "index": episode.index,
+        "seed": episode.seed,
+        "source": episode.source,
+        "length": len(episode),
+        "return": _brief(episode.total_reward),
+        "terminated": last.terminated,
+        "truncated": last.truncated,
+        "unfinished": episode.unfinished,
+        "reset_info": _brief(episode.reset_info),
+        "steps": [
+            {"step": t}
+            | {
+                name: _brief(getattr(step, name))
+                for name in ("observation", "action", "reward", "info")
+            }
+            for t, step in shown.items()
+        ],
+        "final_observation": _brief(episode.final_observation),
+    }
+
+
+def _brief(value: Any) -> Any:
+    """A value as JSON, with large arrays named rather than listed."""
+
+    def shorten(leaf: Any) -> Any:
+        large = isinstance(leaf, np.ndarray) and leaf.size > MAX_SHOWN_NUMBERS
+        return f"<{leaf.dtype} {leaf.shape}>" if large else leaf
+
+    return strict_json(json.loads(to_json(snapshot_info(map_leaves(shorten, value)))))

@@ -1,0 +1,85 @@
+"""The statistics of each dimension of the observations, actions and rewards."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.progress import Progress
+from rlrec.commands.inspect.summary import strict_json
+from rlrec.datasets.view import View
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
+
+MAX_GRID_DIMENSIONS = 1024
+"""A larger array of several axes is an image, or like one, and is not taken pixel by pixel."""
+MAX_CHANNELS = 4
+_VALUES_AT_ONCE = 1 << 18
+
+
+class Dimensions:
+    """One column's running statistics, over its finite values."""
+
+    def __init__(self, path: str, row_shape: tuple[int, ...]) -> None:
+        self.path, self.shape, self.over = path, row_shape, "dimension"
+        if len(row_shape) > 1 and math.prod(row_shape) > MAX_GRID_DIMENSIONS:
+            by_channel = row_shape[-1] <= MAX_CHANNELS
+            self.shape, self.over = (row_shape[-1:], "channel") if by_channel else ((), "array")
+        self.size = math.prod(self.shape)
+        self.count, self.not_finite = np.zeros((2, self.size), np.int64)
+        self.mean, self._squares = np.zeros((2, self.size))
+        self.min, self.max = np.full((2, self.size), np.nan)
+
+    def pieces(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Rows as float64 of shape (dimensions, samples), a bounded amount at a time."""
+        samples = rows.reshape(-1, self.size)
+        step = max(1, _VALUES_AT_ONCE // self.size)
+        for start in range(0, len(samples), step):
+            yield samples[start : start + step].T.astype(np.float64, order="C")
+
+    def update(self, rows: np.ndarray) -> None:
+        for values in self.pieces(rows):
+            finite = np.isfinite(values)
+            count = np.count_nonzero(finite, axis=1)
+            total = np.maximum(self.count + count, 1)
+            with np.errstate(all="ignore"):
+                mean = values.sum(axis=1, where=finite) / np.maximum(count, 1)
+                squares = np.square(values - mean[:, None]).sum(axis=1, where=finite)
+                # Deviations are merged, since a sum of raw squares cancels when the mean is large.
+                shift = mean - self.mean
+                self._squares += squares + np.square(shift) * (self.count / total * count)
+                self.mean += shift * (count / total)
+            self.min = np.fmin(self.min, np.fmin.reduce(values, 1, where=finite, initial=np.nan))
+            self.max = np.fmax(self.max, np.fmax.reduce(values, 1, where=finite, initial=np.nan))
+            self.count += count
+            self.not_finite += values.shape[1] - count
+
+    def to_json(self) -> dict[str, Any]:
+        constant = self.min == self.max
+        with np.errstate(all="ignore"):
+            std = np.where(constant, 0, np.sqrt(self._squares / self.count))
+        mean = np.where(constant | (self.count == 0), self.min, self.mean)
+        found = {"mean": mean, "std": std, "min": self.min, "max": self.max}
+        found["not_finite"] = self.not_finite
+        return {"over": self.over} | {
+            name: strict_json(values.reshape(self.shape).tolist()) for name, values in found.items()
+        }
+
+    def label(self, dimension: int) -> str:
+        """Such as `[3]`, and nothing for a column that has one number."""
+        index = list(map(int, np.unravel_index(dimension, self.shape))) if self.shape else []
+        return f"[..., {dimension}]" if self.over == "channel" else str(index or "")
+
+
+def measure(view: View, progress: Progress) -> dict[str, Dimensions]:
+    """For each column that holds real numbers."""
+    columns = {
+        path: Dimensions(path, kind.shape)
+        for path in paths_under(view.schema, OBSERVATIONS, ACTIONS, REWARDS)
+        if (kind := view.schema[path]).numpy_dtype.kind in "biuf" and kind.row_bytes
+    }
+    for first, block in view.step_blocks(list(columns)):
+        for path, column in block.items():
+            columns[path].update(column.values)
+        progress("steps measured", first + len(block[REWARDS].values), view.steps)
+    return columns

@@ -1,0 +1,182 @@
+"""The report: one page that needs no other file, no network and no script."""
+
+import json
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.wording import listed, number, size
+from rlrec.commands.inspect import charts
+from rlrec.commands.inspect.distributions import Distribution
+from rlrec.commands.inspect.frames import Camera, cameras
+from rlrec.commands.inspect.markup import Markup, table, tag
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.outcomes import counted_episodes
+from rlrec.datasets.provenance import distinct
+from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_MOST_SOURCES = 100
+_SHOWN_EPISODES, _SHOWN_FRAMES = 3, 6
+_MAX_FRAME_SIDE = 512
+_STATISTICS = ("mean", "std", "min", "max")
+
+
+def page(
+    contents: Contents,
+    summary: dict[str, Any],
+    distributions: dict[str, Distribution],
+    warnings: list[str],
+) -> bytes:
+    sources = summary["sources"]
+    title = listed(distinct(source["recipe"].get("env") or "unknown" for source in sources))
+    style = resources.files(__package__).joinpath("page.css").read_text()
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name_="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{summary['path']}: {title}"),
+        tag("style", Markup(style)),
+    )
+    main = tag(
+        "main",
+        tag("h1", title),
+        _note(f"{summary['path']}, with the digest {summary['digest'] or 'unknown'}"),
+        *_headline(summary),
+        *_section(
+            "Warnings", *([tag("ul", *(tag("li", w) for w in warnings))] if warnings else [])
+        ),
+        *_section("Returns and lengths", *_by_source(contents, sources)),
+        *_section(
+            "Frames", *(part for each in cameras(contents) for part in _frames(contents, each))
+        ),
+        *_section("Distributions", *(p for each in distributions.values() for p in _column(each))),
+        *_section("Columns", _columns(summary["columns"])),
+        *_section("Recipe", *_recipes(summary)),
+    )
+    text = "<!DOCTYPE html>\n" + tag("html", head, tag("body", main), lang="en")
+    return text.encode(errors="backslashreplace")
+
+
+def _section(title: str, *parts: Markup) -> Iterator[Markup]:
+    if parts:
+        yield tag("section", tag("h2", title), *parts, id=title.split()[0].lower())
+
+
+def _note(text: str) -> Markup:
+    return tag("p", text, class_="note")
+
+
+def _headline(summary: dict[str, Any]) -> Iterator[Markup]:
+    figures = {
+        "episodes": f"{summary['episodes']:,}",
+        "steps": f"{summary['steps']:,}",
+        "mean return": number(summary["returns"]["mean"]),
+        "mean length": number(summary["lengths"]["mean"]),
+    }
+    if summary["success_rate"] is not None:
+        figures["success"] = f"{summary['success_rate']:.1%}"
+    if summary["d4rl"]:
+        figures["D4RL score"] = f"{summary['d4rl']['score']:.1f}"
+    figures["on disk"] = size(summary["bytes"])
+    cards = (tag("div", tag("b", value), name, class_="figure") for name, value in figures.items())
+    yield tag("div", *cards, class_="figures")
+    endings = [f"{count:,} {how}" for how, count in summary["endings"].items() if count]
+    if endings:
+        yield _note(f"Ended: {', '.join(endings).replace('both', 'terminated at the time limit')}.")
+    if summary["d4rl"]:
+        yield _note(summary["d4rl"]["note"])
+
+
+def _by_source(contents: Contents, sources: list[dict[str, Any]]) -> Iterator[Markup]:
+    view = contents.view
+    among = counted_episodes(view.column(UNFINISHED).values)
+    returns, source_of = (view.column(path).values[among] for path in (RETURNS, SOURCES))
+    chart = charts.by_source(returns, view.lengths[among], source_of)
+    yield tag("img", src=chart, alt="Histograms of returns and lengths", class_="chart")
+    rows = []
+    for index, source in enumerate(sources[:_MOST_SOURCES]):
+        colour = charts.SOURCE_COLOURS[min(index, len(charts.SOURCE_COLOURS) - 1)]
+        swatch = tag("span", class_="swatch", style=f"background: {colour}")
+        rows.append(
+            [
+                tag("span", swatch, index),
+                source["policy"]["name"],
+                number(source["seed"]),
+                f"{source['episodes']:,}",
+                *(number(source["returns"][name]) for name in _STATISTICS),
+                number(source["lengths"]["mean"]),
+            ]
+        )
+    head = ("source", "policy", "seed", "episodes", "mean return", *_STATISTICS[1:], "mean length")
+    yield table(head, rows, texts=2)
+    if more := len(sources[_MOST_SOURCES:]):
+        yield _note(f"There are {more:,} more sources, which `rlrec inspect --json` lists.")
+
+
+def _frames(contents: Contents, camera: Camera) -> Iterator[Markup]:
+    view = contents.view
+    yield tag("h3", camera.path)
+    for episode in _spaced(len(view), _SHOWN_EPISODES):
+        figures = []
+        for step in _spaced(int(view.lengths[episode]), _SHOWN_FRAMES):
+            row = int(view.offsets[episode]) + step
+            picture = camera.picture(
+                view.read_steps(row, row + 1, [camera.path])[camera.path][0][0]
+            )
+            stride = -(-max(picture.shape) // _MAX_FRAME_SIDE)
+            caption = f"episode {episode}, step {step}"
+            kind = "small" if picture.shape[1] < 160 else "large"
+            image = tag(
+                "img", src=charts.png(picture[::stride, ::stride]), alt=caption, class_=kind
+            )
+            figures.append(tag("figure", image, tag("figcaption", caption, class_="note")))
+        yield tag("div", *figures, class_="frames")
+
+
+def _spaced(total: int, count: int) -> list[int]:
+    return np.unique(np.linspace(0, total - 1, count).round().astype(int)).tolist()
+
+
+def _column(distribution: Distribution) -> Iterator[Markup]:
+    dimensions = distribution.dimensions
+    yield tag("h3", dimensions.path)
+    if dimensions.over != "dimension":
+        yield _note(f"Over all the values of each {dimensions.over}.")
+    shown = min(dimensions.size, charts.MAX_DRAWN_DIMENSIONS)
+    if shown < dimensions.size:
+        yield _note(f"The first {shown} of {dimensions.size:,}. `rlrec inspect --stats` has all.")
+    chart = charts.small_multiples(distribution)
+    yield tag("img", src=chart, alt=f"Histograms of {dimensions.path}", class_="chart")
+    found = dimensions.to_json()
+    flat = [np.array(found[name], object).ravel() for name in _STATISTICS]
+    rows = ([dimensions.label(i), *(number(each[i]) for each in flat)] for i in range(shown))
+    yield tag("details", tag("summary", "Statistics"), table(("dimension", *_STATISTICS), rows))
+
+
+def _columns(columns: dict[str, dict[str, Any]]) -> Markup:
+    rows = (
+        (path, tuple(column["shape"]), column["dtype"], size(column["bytes"]))
+        for path, column in columns.items()
+    )
+    return table(("column", "shape", "dtype", "size"), rows, texts=3)
+
+
+def _recipes(summary: dict[str, Any]) -> Iterator[Markup]:
+    def as_json(value: Any) -> Markup:
+        return tag("pre", json.dumps(value, indent=2, ensure_ascii=False))
+
+    sources = summary["sources"][:_MOST_SOURCES]
+    for index, source in enumerate(sources):
+        facts = [f"{name} {version}" for name, version in source.get("versions", {}).items()]
+        if source["policy"].get("hash"):
+            facts.append(f"policy {source['policy']['hash']}")
+        parts = as_json(source["recipe"]), _note(", ".join(facts))
+        state = {} if index else {"open": ""}
+        yield tag("details", tag("summary", f"Source {index}"), *parts, **state)
+    for name in ("meta", "history"):
+        if summary[name]:
+            yield tag("details", tag("summary", name.capitalize()), as_json(summary[name]))

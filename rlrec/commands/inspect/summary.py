@@ -1,0 +1,119 @@
+"""The facts of a dataset that come from its manifest and its episode columns."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.manifest import FORMAT_VERSION, mask_name
+from rlrec.datasets.outcomes import Outcomes, counted_episodes
+from rlrec.datasets.provenance import skipped_episodes
+from rlrec.formats.d4rl.score import d4rl_score
+from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED, is_episode_path
+from rlrec.datasets.journal.folder import WorkFolder
+
+HISTOGRAM_BINS = 10
+# An incomplete run's digest and endings must be read from its rows. Past this they are left out.
+MAX_SCANNED_BYTES = 1 << 30
+
+
+def summarise(contents: Contents) -> dict[str, Any]:
+    view, manifest = contents.view, contents.manifest
+    returns, unfinished, sources = (
+        view.column(path).values if len(view) else np.zeros(0, dtype)
+        for path, dtype in ((RETURNS, float), (UNFINISHED, bool), (SOURCES, int))
+    )
+
+    def describe(among: slice | np.ndarray) -> dict[str, Any]:
+        lengths, counted = view.lengths[among], counted_episodes(unfinished[among])
+        return {
+            "episodes": len(lengths),
+            "steps": int(lengths.sum()),
+            "returns": statistics(returns[among][counted]),
+            "lengths": statistics(lengths[counted]),
+        }
+
+    digest, outcomes = manifest.digest, manifest.outcomes
+    step_bytes = sum(each.row_bytes for each in view.schema.values())
+    if not digest and 0 < view.steps * step_bytes < MAX_SCANNED_BYTES:
+        digest, outcomes = contents.digest, Outcomes.of(view).counts()
+    endings = dict(outcomes)
+    succeeded, counted = endings.pop("succeeded", None), counted_episodes(unfinished)
+    whole = describe(slice(None))
+    return {
+        "path": str(contents.place),
+        "kind": "dataset",
+        "format_version": FORMAT_VERSION,
+        "complete": contents.complete,
+        "note": contents.note,
+        "digest": digest,
+        "bytes": _size(contents),
+        **whole,
+        "histogram": histogram(returns[counted]),
+        "endings": endings,
+        "success_rate": None if succeeded is None else succeeded / int(counted.sum()),
+        "d4rl": d4rl_score(manifest.sources, whole["returns"]["mean"]),
+        "columns": _columns(contents),
+        "spaces": manifest.spaces,
+        "sources": [
+            source | describe(sources == index) for index, source in enumerate(manifest.sources)
+        ],
+        "failures": skipped_episodes(manifest),
+        "anomalies": manifest.anomalies,
+        "meta": manifest.meta,
+        "history": manifest.history,
+    }
+
+
+def statistics(values: np.ndarray) -> dict[str, Any]:
+    """Over the first axis, so that a vector return gives lists."""
+    with np.errstate(all="ignore"):
+        return {
+            name: strict_json(getattr(values, name)(axis=0).tolist()) if len(values) else None
+            for name in ("mean", "std", "min", "max")
+        }
+
+
+def strict_json(value: Any) -> Any:
+    """JSON has no NaN and no infinity, so these become null."""
+    if isinstance(value, list):
+        return [strict_json(member) for member in value]
+    if isinstance(value, dict):
+        return {key: strict_json(member) for key, member in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def histogram(returns: np.ndarray) -> dict[str, list[float]]:
+    """Of the finite returns, or of their sums if they are vectors."""
+    values = returns.sum(axis=1) if returns.ndim > 1 else returns
+    values = values[np.abs(values) < 1e300]
+    if not len(values):
+        return {"edges": [], "counts": []}
+    edges = np.array(sorted({*np.linspace(values.min(), values.max(), HISTOGRAM_BINS + 1)}))
+    edges = edges if len(edges) > 1 else edges.repeat(2)
+    return {"edges": edges.tolist(), "counts": np.histogram(values, edges)[0].tolist()}
+
+
+def _size(contents: Contents) -> int:
+    if contents.place is None:
+        return 0
+    work = WorkFolder(contents.place.resolved())
+    places = [contents.place] if contents.complete else [contents.place, work.parts]
+    if work.holds_whole_output():
+        places = [work.building]
+    return sum(place.size() for place in places if place.exists())
+
+
+def _columns(contents: Contents) -> dict[str, dict[str, Any]]:
+    view, stored, described = contents.view, contents.stored, {}
+    for path, column_type in view.schema.items():
+        rows = len(view) if is_episode_path(path) else view.steps
+        name = contents.manifest.stored_name(path) if stored else path
+        arrays = [(path, name, [rows, *column_type.shape], column_type.dtype)]
+        if column_type.masked:
+            arrays.append((mask_name(path), mask_name(name), [rows], "bool"))
+        for key, name, shape, dtype in arrays:
+            size = stored.stored_bytes(name) if stored else None
+            described[key] = {"shape": shape, "dtype": dtype, "bytes": size}
+    return described

@@ -1,0 +1,145 @@
+"""An episode as an mp4 or a gif, from its stored frames or from a replay."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.generators import globals_restored
+from rlrec.base.optional import require
+from rlrec.base.progress import Progress
+from rlrec.commands.inspect.frames import cameras
+from rlrec.datasets.contents import Contents
+from rlrec.envs.rebuild import settings_of
+from rlrec.filters.chain import FilterChain
+from rlrec.filters.rows import row_of
+from rlrec.recording.rebuilt import rebuild, why_not_rebuilt
+from rlrec.recording.setup import RunSetup
+from rlrec.stores.place import Place
+from rlrec.values.columns import ACTIONS, REWARDS, SEEDS, SOURCES, paths_under
+from rlrec.values.packing import unpack_batch
+from rlrec.values.schema import presence
+
+SUFFIXES = (".mp4", ".gif")
+DEFAULT_FPS = 30.0
+_MIN_HEIGHT = 240
+_MAX_GIF_FPS = 50
+"""Browsers show a faster gif at 10 frames a second."""
+
+
+def check_video(place: Place) -> None:
+    if place.suffix not in SUFFIXES:
+        raise UsageError(f"--video writes {' or '.join(SUFFIXES)}. End {place} in one of them.")
+    require("av", "--video")
+    if place.suffix == ".gif":
+        require("PIL", "A gif", "pillow")
+
+
+def write_video(
+    contents: Contents,
+    episode: int,
+    file: str,
+    fps: float | None,
+    trust_code: bool,
+    progress: Progress,
+) -> dict[str, Any]:
+    total = int(contents.view.lengths[episode]) + 1
+    if found := cameras(contents):
+        pictures = found[0].pictures(contents, episode)
+        frames = _encode(pictures, file, fps or DEFAULT_FPS, total, progress)
+        return {"episode": episode, "frames": frames, "from": found[0].path}
+
+    row = contents.view.read_episodes(episode, episode + 1, [SEEDS, SOURCES])
+    source = contents.manifest.sources[row[SOURCES].values[0]]
+    reason = why_not_rebuilt(source) or (None if presence(row[SEEDS])[0] else "no seed is stored")
+    if reason:
+        raise RlrecError(
+            f"{contents.place} holds no frames, and its episodes cannot be replayed: {reason}. "
+            "Record with --pixels."
+        )
+    settings = settings_of(source["recipe"], trust_code)
+    with globals_restored():
+        try:
+            setup = rebuild(source, replace(settings, pixels=True))
+        except RlrecError as error:
+            raise RlrecError(
+                f"{contents.place} holds no frames, and its environment gives none. {error}"
+            ) from error
+        with setup:
+            space = setup.observation_space if settings.pixels else setup.observation_space["state"]
+            chain = FilterChain(source["recipe"].get("filters", []), space, setup.action_space)
+            pictures = _replayed(contents, episode, int(row[SEEDS].values[0]), setup, chain)
+            fps = (
+                fps
+                or (setup.env.metadata.get("render_fps") or DEFAULT_FPS) / settings.action_repeat
+            )
+            frames = _encode(pictures, file, fps, total, progress)
+    return {"episode": episode, "frames": frames, "from": "replay"}
+
+
+def _replayed(
+    contents: Contents, episode: int, seed: int, setup: RunSetup, chain: FilterChain
+) -> Iterator[np.ndarray]:
+    view, env, filters = contents.view, setup.new_env(), chain.start()
+    start, stop = view.offsets[episode : episode + 2].tolist()
+    yield _rgb(env.reset(seed)[0]["pixels"])
+    strayed = False
+    for first, block in view.step_blocks(paths_under(view.schema, ACTIONS, REWARDS), start, stop):
+        actions = unpack_batch(contents.action_space, block, ACTIONS)
+        for row, stored in enumerate(block[REWARDS].values):
+            action = filters.restore_action(row_of(contents.action_space, actions, row))
+            observation, reward, terminated, truncated, _ = env.step(action)
+            yield _rgb(observation["pixels"])
+            early = (terminated or truncated) and first + row + 1 < stop
+            reward = filters.rewards(np.array([reward]))[0]
+            if not strayed and (early or not np.allclose(reward, stored, 1e-3, 1e-6, True)):
+                strayed = True
+                warn(
+                    f"From step {first + row - start} on, the video is not the stored episode: the "
+                    "replay went another way. `rlrec verify --replay` says more."
+                )
+            if early:
+                return
+
+
+def _rgb(frame: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(np.atleast_3d(frame)[..., :3], (*frame.shape[:2], 3))
+
+
+def _encode(
+    pictures: Iterator[np.ndarray], file: str, fps: float, total: int, progress: Progress
+) -> int:
+    av, is_gif = require("av", "--video"), file.endswith(".gif")
+    first = next(pictures)
+    zoom = -(-_MIN_HEIGHT // first.shape[0]) if max(first.shape) < 2 * _MIN_HEIGHT else 1
+    height, width = (side * zoom for side in first.shape[:2])
+    # H.264 halves the colours' resolution, so it needs even sides.
+    extra = (0, 0) if is_gif else (height % 2, width % 2)
+    rate = Fraction(min(fps, _MAX_GIF_FPS) if is_gif else fps).limit_denominator(1000)
+    with av.open(file, "w") as container:
+        stream = container.add_stream("gif" if is_gif else "libx264", rate=rate)
+        stream.height, stream.width = height + extra[0], width + extra[1]
+        stream.pix_fmt = "pal8" if is_gif else "yuv420p"
+        for count, picture in enumerate(itertools.chain([first], pictures), 1):
+            picture = picture.repeat(zoom, axis=0).repeat(zoom, axis=1)
+            picture = np.pad(picture, ((0, extra[0]), (0, extra[1]), (0, 0)), "edge")
+            content, form = (_with_palette(picture), "pal8") if is_gif else (picture, "rgb24")
+            frame = av.VideoFrame.from_ndarray(content, format=form)
+            frame.pts = count - 1
+            container.mux(stream.encode(frame))
+            progress("frames encoded", count, total)
+        container.mux(stream.encode())
+    return count
+
+
+def _with_palette(picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each frame has its own palette, since one for all would need all of them in memory."""
+    image = require("PIL.Image", "A gif", "pillow").fromarray(picture).quantize(255)
+    colours = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
+    argb = np.full((256, 4), 255, np.uint8)
+    argb[: len(colours), 1:] = colours
+    return np.asarray(image), argb

@@ -1,0 +1,133 @@
+"""The job itself."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.checks import check_flags, one_of, real_number, whole_number
+from rlrec.base.errors import UsageError, warn
+from rlrec.base.progress import Progress, silent
+from rlrec.base.wording import listed
+from rlrec.commands.inspect.summary import statistics
+from rlrec.commands.pad.arrays import Array, arrays_of
+from rlrec.commands.pad.critic import Critic
+from rlrec.commands.pad.files import WRITERS, batch_compression, describe_batch
+from rlrec.commands.pad.rows import OVERLONG, Rows
+from rlrec.commands.pad.targets import BASELINES, targets
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.dataset import Dataset, Input, input_contents
+from rlrec.datasets.manifest import FORMAT_VERSION
+from rlrec.datasets.narrowing import narrowest_dtypes
+from rlrec.datasets.outcomes import counted_episodes
+from rlrec.datasets.provenance import all_filters_changing, history_after
+from rlrec.stores.kinds import PathLike, place_of
+from rlrec.values.columns import RETURNS, REWARDS, UNFINISHED
+from rlrec.writing.output import Output
+
+MAX_LENGTH = 100_000_000
+
+
+def pad(
+    dataset: Input,
+    output: PathLike,
+    *,
+    length: int | None = None,
+    discount: float = 1.0,
+    overlong: str = "error",
+    value_from: PathLike | None = None,
+    gae: float | None = None,
+    vecnormalize: PathLike | None = None,
+    trust_checkpoint: bool = False,
+    compression: str | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """Write the episodes as arrays of shape (rows, length, ...), to .h5, .zarr or .npz.
+
+    A batch is no dataset, so the result is what `inspect` says of it.
+    """
+    check_flags(trust_checkpoint=trust_checkpoint, overwrite=overwrite)
+    if length is not None:
+        length = whole_number(length, "--length", 1, MAX_LENGTH)
+    discount = real_number(discount, "--discount", 0, 1)
+    gae = None if gae is None else real_number(gae, "--gae", 0, 1)
+    one_of(overlong, "--overlong", OVERLONG)
+    if value_from is None and (vecnormalize is not None or trust_checkpoint):
+        raise UsageError("--vecnormalize and --trust-checkpoint are for --value-from. Add it.")
+    compression = batch_compression(place_of(output), compression)
+    contents = input_contents(dataset)
+
+    with Dataset(contents), Output(output, overwrite, [contents.place]) as target:
+        rows = Rows.of(contents.view.lengths, length, overlong)
+        critic = None
+        if value_from is not None:
+            critic = Critic(contents, value_from, trust_checkpoint, vecnormalize)
+        view, text_sizes = narrowest_dtypes(
+            contents.view, contents.observation_space, contents.action_space
+        )
+        derived = targets(view, discount, gae, critic, target.scratch, progress)
+        if BASELINES in derived and (changing := all_filters_changing(contents, REWARDS)):
+            warn(
+                f"The rewards are stored after {listed(changing)}, but the baselines are the "
+                "policy's own values. Compare the two only if it learnt from such rewards."
+            )
+        longest_texts = {path: longest for path, (longest, _) in text_sizes.items()}
+        arrays = arrays_of(view, rows, longest_texts, derived)
+        options = {
+            "length": rows.length,
+            "discount": discount,
+            "overlong": overlong,
+            "value_from": value_from,
+            "gae": gae,
+        }
+        manifest = json.dumps(_manifest(contents, rows, arrays, options), allow_nan=False)
+        WRITERS[target.name.suffix](target, _reporting(arrays, progress), compression, manifest)
+        target.publish()
+    return describe_batch(target.name)
+
+
+def _manifest(
+    contents: Contents, rows: Rows, arrays: Sequence[Array], options: dict[str, Any]
+) -> dict[str, Any]:
+    view, manifest = contents.view, contents.manifest
+    counted = counted_episodes(view.column(UNFINISHED).values)
+    history = history_after("pad", [contents], options)
+    steps = int(rows.valids.sum(dtype=np.int64))
+    return {
+        "format_version": FORMAT_VERSION,
+        "rows": len(rows),
+        "episodes": len(view),
+        "steps": steps,
+        "cut_steps": view.steps - steps,
+        "digest": contents.digest,
+        **dict.fromkeys(options),
+        **history[-1]["options"],
+        "returns": statistics(view.column(RETURNS).values[counted]),
+        "lengths": statistics(view.lengths[counted]),
+        "columns": {
+            array.name: {"shape": list(array.shape), "dtype": array.type.dtype} for array in arrays
+        },
+        "spaces": manifest.spaces,
+        "sources": manifest.sources,
+        "meta": manifest.meta,
+        "history": history,
+    }
+
+
+def _reporting(arrays: Sequence[Array], progress: Progress) -> Iterator[Array]:
+    """The same arrays, which report progress as they are read."""
+    total, done = sum(math.prod(array.shape) for array in arrays), 0
+    for array in arrays:
+
+        def read(*where: slice, array: Array = array) -> np.ndarray:
+            nonlocal done
+            tile = array.read(*where)
+            done += tile.size
+            progress("values written", done, total)
+            return tile
+
+        yield replace(array, read=read)

@@ -1,0 +1,142 @@
+"""Returns, baselines and advantages: step columns that are worked out over whole episodes.
+
+They run backwards in time, and an episode may be of any length, so they go through files.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, warn
+from rlrec.base.progress import Progress
+from rlrec.base.wording import counted
+from rlrec.commands.pad.critic import Critic
+from rlrec.datasets.outcomes import Outcomes
+from rlrec.datasets.table import Table
+from rlrec.datasets.view import MAX_BLOCK_ROWS, View
+from rlrec.values.columns import REWARDS, VALUES, Block, Column, ColumnType, Schema
+from rlrec.values.returns import sums_to_go
+from rlrec.values.schema import presence
+
+RETURNS, BASELINES, ADVANTAGES = "returns", "baselines", "advantages"
+
+
+class _FileTable(Table):
+    """Columns in raw files. Not mapped, since mapped pages would count as memory."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self.schema: Schema = {}
+
+    def write(self, path: str, start: int, rows: np.ndarray) -> None:
+        mode = "r+b" if path in self.schema else "wb"
+        self.schema[path] = ColumnType(rows.dtype.name, rows.shape[1:])
+        with open(f"{self._folder}/{path}", mode) as file:
+            file.seek(start * self.schema[path].row_bytes)
+            file.write(rows.tobytes())
+
+    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
+        return {path: Column(self._read(path, start, stop)) for path in paths}
+
+    def _read(self, path: str, start: int, stop: int) -> np.ndarray:
+        kind = self.schema[path]
+        count, offset = (stop - start) * math.prod(kind.shape), start * kind.row_bytes
+        values = np.fromfile(f"{self._folder}/{path}", kind.dtype, count, offset=offset)
+        return values.reshape(stop - start, *kind.shape)
+
+    def release(self) -> None:
+        """No file stays open."""
+
+
+def targets(
+    view: View,
+    discount: float,
+    gae: float | None,
+    critic: Critic | None,
+    scratch: str,
+    progress: Progress,
+) -> dict[str, tuple[View, str]]:
+    """By its name in the batch, the view and the path at which each of these columns lies."""
+    if gae is not None:
+        _check_advantages(view, critic)
+    table = _FileTable(scratch)
+    table_of = np.broadcast_to(np.int32(0), len(view))
+    derived = replace(
+        view, tables=[table], schema=table.schema, table_of=table_of, origins=view.offsets[:-1],
+        source_maps=None, _open={},
+    )  # fmt: skip
+
+    following = np.zeros(view.schema[REWARDS].shape)
+    for start, stop, is_last, _ in _backwards(view):
+        rewards = view.read_steps(start, stop, [REWARDS])[REWARDS].values
+        returns = sums_to_go(rewards, discount, is_last, following)
+        table.write(RETURNS, start, returns)
+        following = returns[0]
+        progress("returns summed", view.steps - start, view.steps)
+    found = {RETURNS: (derived, RETURNS)}
+
+    if critic:
+        for start, values in critic.step_values():
+            table.write(BASELINES, start, values)
+            progress("steps valued", start + len(values), view.steps)
+        found[BASELINES] = derived, BASELINES
+    elif VALUES in view.schema:
+        found[BASELINES] = view, VALUES
+
+    if gae is not None:
+        for start, advantages in _advantages(view, found[BASELINES], critic, discount, gae):
+            table.write(ADVANTAGES, start, advantages)
+        found[ADVANTAGES] = derived, ADVANTAGES
+    return found
+
+
+def _check_advantages(view: View, critic: Critic | None) -> None:
+    if view.schema[REWARDS].shape:
+        raise RlrecError("--gae needs one reward a step, and these rewards are vectors. Drop it.")
+    if not critic and (VALUES not in view.schema or view.schema[VALUES].masked):
+        lacking = "only some steps have" if VALUES in view.schema else "the dataset has no"
+        raise RlrecError(f"--gae needs values, and {lacking} values. Add --value-from CHECKPOINT.")
+
+
+def _backwards(view: View) -> Iterator[tuple[int, int, np.ndarray, slice]]:
+    """Blocks of steps from the last: bounds, the rows that end an episode, and those episodes."""
+    ends = view.offsets[1:]
+    for start in reversed(range(0, view.steps, MAX_BLOCK_ROWS)):
+        stop = min(start + MAX_BLOCK_ROWS, view.steps)
+        ending = slice(*ends.searchsorted((start, stop), "right"))
+        is_last = np.zeros(stop - start, bool)
+        is_last[ends[ending] - 1 - start] = True
+        yield start, stop, is_last, ending
+
+
+def _advantages(
+    view: View, baselines: tuple[View, str], critic: Critic | None, discount: float, gae: float
+) -> Iterator[tuple[int, np.ndarray]]:
+    terminated = Outcomes.of(view).terminated
+    finals = critic.final_values() if critic else Column(np.zeros(len(view)), terminated)
+    known = presence(finals)
+    if guessed := int(np.count_nonzero(~known & ~terminated)):
+        cause = (
+            "their final observation is absent"
+            if critic
+            else "the final observation's value is not recorded. --value-from works it out"
+        )
+        warn(
+            f"After {counted(guessed, 'truncation')} the advantages are bootstrapped from the "
+            f"value of the last step, since {cause}."
+        )
+    holder, path = baselines
+    next_value = following = 0.0
+    for start, stop, is_last, ending in _backwards(view):
+        rewards = view.read_steps(start, stop, [REWARDS])[REWARDS].values
+        values = holder.read_steps(start, stop, [path])[path].values.astype(np.float64)
+        next_values = np.append(values[1:], next_value)
+        bootstrap = np.where(known[ending], finals.values[ending], values[is_last])
+        next_values[is_last] = np.where(terminated[ending], 0.0, bootstrap)
+        with np.errstate(all="ignore"):
+            errors = rewards + discount * next_values - values
+        advantages = sums_to_go(errors, discount * gae, is_last, following)
+        next_value, following = values[0], advantages[0]
+        yield start, advantages

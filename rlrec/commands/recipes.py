@@ -1,0 +1,138 @@
+"""Recipes as TOML files: the options of `collect`, by the names of its flags."""
+
+import inspect
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlrec.base.checks import as_tuple
+from rlrec.base.errors import RlrecError, UsageError, suggest
+from rlrec.base.literals import parse_pairs, parse_weights
+from rlrec.base.plain import from_plain
+from rlrec.commands.collect import collect
+from rlrec.datasets.dataset import Input, contents_of
+from rlrec.stores.kinds import PathLike
+
+MAX_BYTES = 1 << 20
+_ARGUMENTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(collect).parameters.items()
+    if name != "progress"
+}
+TABLES = ("env_args", "reset_options", "preset_args", "meta")
+_LISTS = ("wrappers", "policy", "filters", "vecnormalize")
+# A repeatable flag has its name in the singular.
+_KEYS = {name.removesuffix("s"): name for name in (*TABLES, "wrappers", "filters")}
+_KEYS |= {name: name for name in [*_ARGUMENTS, "no_infos"]} | {"out": "output"}
+_TYPES: dict[str, tuple[type, ...]] = {
+    **{name: (bool,) for name, default in _ARGUMENTS.items() if isinstance(default, bool)},
+    **dict.fromkeys(("env", "output", "preset", "compression", "ray", "shard"), (str,)),
+    **dict.fromkeys(_LISTS, (str, list)),
+    **dict.fromkeys(TABLES, (dict, list)),
+    "weights": (list, str),
+    "no_infos": (bool,),
+}
+_TYPE_NAMES = {bool: "true or false", str: "text in quotes", list: "a list", dict: "a table"}
+
+
+def read_recipe(path: PathLike) -> dict[str, Any]:
+    """The arguments for `rlrec.collect` that a recipe file holds."""
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise UsageError(f"There is no recipe {path}. Check the path.")
+    if file.stat().st_size > MAX_BYTES:
+        raise UsageError(f"{path} is larger than 1 MiB, so it is not a recipe.")
+    try:
+        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is not valid TOML: {error}. Text goes in straight quotes, "
+            "and a path with backslashes in 'single' ones."
+        ) from None
+
+    arguments: dict[str, Any] = {}
+    for key, value in table.items():
+        name = _KEYS.get(key.lstrip("-").replace("-", "_"))
+        if name is None:
+            keys = [each.replace("_", "-") if "-" in key else each for each in _ARGUMENTS]
+            raise UsageError(f"{path} has the unknown key {key!r}.{suggest(key, keys)}")
+        kinds = _TYPES.get(name, (object,))
+        if not isinstance(value, kinds):
+            wanted = " or ".join(map(_TYPE_NAMES.__getitem__, kinds))
+            raise UsageError(f"In {path}, {key} takes {wanted}, not {value!r}.")
+        if name == "no_infos":
+            name, value = "infos", not value
+        if name in arguments:
+            raise UsageError(f"{path} sets {name} twice. Keep one.")
+        arguments[name] = _argument(name, value, file.parent)
+    return arguments
+
+
+def _argument(name: str, value: Any, folder: Path) -> Any:
+    if name in TABLES:
+        if isinstance(value, list):
+            return parse_pairs(map(str, value), name)
+        return from_plain(json.loads(json.dumps(value, default=str)))  # dates become text
+    if name == "weights" and isinstance(value, str):
+        return parse_weights(value)
+    if name in ("env", "output"):
+        return _located(value, folder, is_path=name == "output")
+    if name in _LISTS:
+        if not all(isinstance(spec, str) for spec in as_tuple(value)):
+            raise UsageError(f"In a recipe, {name} takes text in quotes, not {value!r}.")
+        return [_located(spec, folder, _names_a_file(name, spec)) for spec in as_tuple(value)]
+    return value
+
+
+def _names_a_file(name: str, spec: str) -> bool:
+    words = {"policy": ("random", "heuristic"), "vecnormalize": ("auto", "none")}
+    return name in words and spec not in words[name] and ":" not in spec
+
+
+def _located(spec: str, folder: Path, is_path: bool) -> str:
+    """`spec` with its path, if it has one, taken from the recipe's folder."""
+    file, separator, rest = spec.partition(".py:")
+    if "://" in file or not (separator or is_path):
+        return spec
+    if re.search(r"[\x00-\x1f]", file):
+        raise UsageError(f"{spec!r} holds a control character. Write paths in 'single' quotes.")
+    if re.match(r"[A-Za-z]:[\\/]", file):
+        raise UsageError(f"{spec} is on a Windows drive. Give a path from the recipe's folder.")
+    return os.path.join(folder, os.path.expanduser(file.replace("\\", "/"))) + separator + rest
+
+
+def recipe_of(dataset: Input) -> str:
+    """The TOML recipe that makes a dataset again."""
+    contents = contents_of(dataset)
+    manifest = contents.manifest
+    if (run := manifest.run) is None:
+        raise RlrecError(
+            f"{contents.place} was not made by one run of collect, so no recipe makes it again. "
+            "`rlrec inspect --json` gives the recipe of each of its sources."
+        )
+    recipe = dict(manifest.sources[0]["recipe"])
+    recipe.pop("trust_checkpoint", None)  # that is for whoever runs it to say
+    if lanes := recipe.get("vector"):
+        recipe |= {"vector": True, "num_envs": lanes}
+    recipe |= {"steps": run["steps"]} if run["steps"] else {"episodes": run["episodes"]}
+    if shard := run.get("shard"):
+        recipe |= {"episodes": shard["episodes"], "shard": f"{shard['index']}/{shard['count']}"}
+    optional = {"max_failures": len(run.get("failures", [])), "meta": manifest.meta}
+    recipe |= {key: value for key, value in optional.items() if value}
+    return "".join(f"{key} = {_toml(value)}\n" for key, value in recipe.items())
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{ " + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    if value is None:  # TOML has no null
+        return _toml({"%none": True})
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

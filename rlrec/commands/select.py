@@ -1,0 +1,70 @@
+"""`select`: some of a dataset's episodes, filtered on the way if asked."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rlrec.base.checks import as_tuple, check_flags
+from rlrec.base.loading import name_of
+from rlrec.base.progress import Progress, silent
+from rlrec.datasets.criteria import Criteria, span_text
+from rlrec.datasets.dataset import Dataset, Input, input_contents
+from rlrec.datasets.provenance import history_after
+from rlrec.stores.kinds import PathLike, choose_compression, place_of
+from rlrec.writing.derive import without_unused_sources, write_derived
+from rlrec.writing.output import Output
+from rlrec.writing.spool import filtered
+
+
+def select(
+    dataset: Input,
+    output: PathLike,
+    *,
+    episodes: str | slice | range | None = None,
+    min_return: float | None = None,
+    max_return: float | None = None,
+    min_length: int | None = None,
+    max_length: int | None = None,
+    source: int | Sequence[int] | None = None,
+    ended: str | Sequence[str] | None = None,
+    success: bool | None = None,
+    top: float | None = None,
+    sample: int | None = None,
+    seed: int | None = None,
+    steps: int | None = None,
+    invert: bool = False,
+    filters: Sequence[Any] = (),
+    compression: str | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Dataset:
+    """Write the episodes that meet every condition, in their order.
+
+    `top`, `sample` and `steps` then narrow those down, in this order, and `invert` gives all the
+    others instead. `filters` come last, so the conditions see the values as they are stored.
+    """
+    check_flags(invert=invert, overwrite=overwrite)
+    criteria = Criteria(
+        episodes=span_text(episodes),
+        min_return=min_return,
+        max_return=max_return,
+        min_length=min_length,
+        max_length=max_length,
+        sources=list(as_tuple(source)) or None,
+        ended=list(as_tuple(ended)) or None,
+        success=success,
+        top=top,
+        sample=sample,
+        seed=seed,
+        steps=steps,
+        invert=invert or None,
+    )
+    filters = as_tuple(filters)
+    compression = choose_compression(place_of(output), compression)
+    contents = input_contents(dataset)
+    with Dataset(contents), Output(output, overwrite, [contents.place]) as target:
+        options = asdict(criteria) | {"filters": list(map(name_of, filters)) or None}
+        history = history_after("select", [contents], options)
+        chosen = without_unused_sources(contents.select(criteria.choose(contents)))
+        chosen = filtered(chosen, filters, target.scratch, progress)
+        return write_derived(chosen, history, target, compression, progress)

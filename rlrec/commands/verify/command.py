@@ -1,0 +1,163 @@
+"""The job itself: the checks in order, and the gates."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.checks import check_flags, real_number, whole_number
+from rlrec.base.errors import DamagedError, UsageError
+from rlrec.base.progress import Progress, silent
+from rlrec.base.wording import counted
+from rlrec.commands.verify.integrity import ColumnScan, invariant_problems, layout_problems
+from rlrec.commands.verify.replay import Replay
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.criteria import scalar_returns
+from rlrec.datasets.dataset import Dataset, Input, contents_of
+from rlrec.datasets.episode_sample import check_sample
+from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
+from rlrec.values.columns import UNFINISHED
+
+
+def verify(
+    dataset: Input,
+    *,
+    replay: bool = False,
+    sample: int | None = None,
+    seed: int | None = None,
+    trust_code: bool = False,
+    allow_anomalies: bool = False,
+    min_mean_return: float | None = None,
+    min_success_rate: float | None = None,
+    min_episodes: int | None = None,
+    digest: str | None = None,
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """The object that `rlrec verify --json` prints. `ok` is false if there are any `problems`.
+
+    A dataset that fails raises nothing. A path that holds no dataset does.
+    """
+    check_flags(replay=replay, trust_code=trust_code, allow_anomalies=allow_anomalies)
+    _check_arguments(replay, sample, seed, min_mean_return, min_success_rate, min_episodes, digest)
+    report = _Report(dataset.path if isinstance(dataset, Dataset) else str(dataset))
+    try:
+        contents = contents_of(dataset)
+        with Dataset(contents):
+            if _check_stored(contents, report, allow_anomalies, progress):
+                gates = _gates(contents, min_mean_return, min_success_rate, min_episodes)
+                for name, problem in gates:
+                    report.add(name, [problem] if problem else [])
+                if digest is not None:
+                    found = report.facts["digest"]
+                    wrong = f"The digest is {found}, not the {digest} that --digest asks for."
+                    report.add("--digest", [] if found == digest.strip().lower() else [wrong])
+                if replay and "invariants" in report.passed:
+                    replayer = Replay(contents, trust_code, progress)
+                    report.facts["replay"] = replayer.run(sample, seed or 0)
+                    report.add("replay", replayer.problems)
+                    report.warnings += replayer.warnings
+    except DamagedError as error:
+        report.problems.append(str(error))
+    return report.to_dict()
+
+
+def _check_arguments(
+    replay: bool,
+    sample: int | None,
+    seed: int | None,
+    min_mean_return: float | None,
+    min_success_rate: float | None,
+    min_episodes: int | None,
+    digest: str | None,
+) -> None:
+    check_sample(sample, seed)
+    if sample is not None and not replay:
+        raise UsageError("--sample says how many episodes to replay. Add --replay.")
+    if min_mean_return is not None:
+        real_number(min_mean_return, "--min-mean-return")
+    if min_success_rate is not None:
+        real_number(min_success_rate, "--min-success-rate", 0, 1)
+    if min_episodes is not None:
+        whole_number(min_episodes, "--min-episodes", 0)
+    if digest == "":  # as from a variable that is not set
+        raise UsageError("--digest is empty. Give the digest that `rlrec inspect` shows.")
+
+
+class _Report:
+    def __init__(self, path: str) -> None:
+        self.facts: dict[str, Any] = {"path": path}
+        self.facts |= dict.fromkeys(("episodes", "steps", "digest", "replay"))
+        self.passed: list[str] = []
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+
+    def add(self, check: str, problems: list[str]) -> bool:
+        self.problems += problems
+        if not problems:
+            self.passed.append(check)
+        return not problems
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = {"passed": self.passed, "problems": self.problems, "warnings": self.warnings}
+        return {"ok": not self.problems, **self.facts, **findings}
+
+
+def _check_stored(
+    contents: Contents, report: _Report, allow_anomalies: bool, progress: Progress
+) -> bool:
+    """Returns whether the dataset is sound enough for further checks to mean something."""
+    report.facts |= {"episodes": len(contents.view), "steps": contents.view.steps}
+    if not contents.complete:
+        report.problems.append(f"The run is incomplete. {contents.note}")
+    elif contents.note:
+        report.warnings.append(contents.note)
+    if not len(contents.view):
+        report.problems.append("There are no episodes.")
+        return False
+    try:
+        layout = list(layout_problems(contents))
+    except (KeyError, TypeError, ValueError, AssertionError):
+        layout = ["The spaces in the manifest are damaged. Copy the dataset again."]
+    if not report.add("layout", layout):
+        return False
+
+    scan = ColumnScan(contents, progress)
+    report.facts["digest"] = scan.digest
+    if contents.stored or scan.damage:
+        report.add("checksums", scan.damage)
+    elif contents.complete:
+        report.warnings.append("Checksums cover whole datasets, so none was checked for this part.")
+    if allow_anomalies and scan.anomalies:
+        report.warnings += scan.anomalies
+    elif scan.readable or scan.anomalies:
+        report.add("spaces", [f"{each} --allow-anomalies accepts this." for each in scan.anomalies])
+    if scan.readable:
+        report.add("invariants", list(invariant_problems(contents)))
+    return scan.readable
+
+
+def _gates(
+    contents: Contents,
+    min_mean_return: float | None,
+    min_success_rate: float | None,
+    min_episodes: int | None,
+) -> Iterator[tuple[str, str | None]]:
+    """Each gate that was asked for, with its problem if it has one."""
+    view = contents.view
+    among = counted_episodes(view.column(UNFINISHED).values)
+    if min_episodes is not None:
+        problem = f"It has {counted(len(view), 'episode')}, below --min-episodes {min_episodes}."
+        yield "--min-episodes", problem if len(view) < min_episodes else None
+    if min_mean_return is not None:
+        with np.errstate(all="ignore"):
+            mean = scalar_returns(contents, "--min-mean-return")[among].mean()
+        problem = f"The mean return is {mean:.8g}, below --min-mean-return {min_mean_return:.8g}."
+        yield "--min-mean-return", None if mean >= min_mean_return else problem
+    if min_success_rate is not None:
+        outcomes = Outcomes.of(view)
+        rate = outcomes.succeeded[among].mean()
+        problem = f"The success rate is {rate:.6g}, below --min-success-rate {min_success_rate:g}."
+        if outcomes.success_path is None:
+            problem = f"There is no success rate, for want of {SUCCESS_AT_END} or {SUCCESS_EVER}."
+        met = outcomes.success_path and rate >= min_success_rate
+        yield "--min-success-rate", None if met else problem

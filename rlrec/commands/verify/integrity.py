@@ -1,0 +1,176 @@
+"""The checks that need nothing but the dataset. Each yields what is wrong, and where."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from rlrec.base.errors import DamagedError
+from rlrec.base.progress import Progress
+from rlrec.base.wording import counted
+from rlrec.datasets.checksums import ColumnChecksum, digest_of
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.manifest import mask_name
+from rlrec.datasets.outcomes import Outcomes
+from rlrec.datasets.view import View
+from rlrec.values import columns
+from rlrec.values.anomalies import AnomalyFinder
+from rlrec.values.columns import is_episode_path, paths_under
+from rlrec.values.numbers import show
+from rlrec.values.schema import presence
+from rlrec.values.spaces import ARRAY_SPACES, space_leaves
+
+_SCALARS = {
+    columns.TERMINATEDS: "bool",
+    columns.TRUNCATEDS: "bool",
+    columns.LENGTHS: "int64",
+    columns.SEEDS: "int64",
+    columns.UNFINISHED: "bool",
+    columns.SOURCES: "int",
+    columns.LOG_PROBS: "float32",
+    columns.VALUES: "float32",
+}
+_OPTIONAL = (columns.LOG_PROBS, columns.VALUES)
+_MAY_BE_ABSENT = (*columns.FREE_ROOTS, *_OPTIONAL, columns.SEEDS, columns.FINAL_OBSERVATIONS)
+
+
+def place_of_row(view: View, path: str, row: int) -> str:
+    if is_episode_path(path):
+        return f"episode {row}"
+    return "episode {}, step {}".format(*view.locate(row))
+
+
+def layout_problems(contents: Contents) -> Iterator[str]:
+    """Columns that are missing, or not of the type that the format and the spaces give them."""
+    schema = contents.view.schema
+    leaves = space_leaves(contents.observation_space, contents.action_space)
+    reward_shape = schema[columns.REWARDS].shape[:1] if columns.REWARDS in schema else ()
+    expected: dict[str, tuple[str, tuple[int, ...]]]
+    expected = {path: (dtype, ()) for path, dtype in _SCALARS.items()}
+    expected[columns.REWARDS] = expected[columns.RETURNS] = "float64", reward_shape
+    for path in [*leaves, *expected]:
+        if path not in schema and path not in _OPTIONAL:
+            yield f"The column {path} is missing."
+    for path, found in schema.items():
+        if found.masked and not paths_under([path], *_MAY_BE_ABSENT):
+            yield f"{path} has absent rows, which the format does not allow there."
+        if path in expected:
+            dtype, shape = expected[path]
+            if not found.dtype.startswith(dtype) or found.shape != shape:
+                yield f"A row of {path} is {found.dtype} {found.shape}, not {dtype} {shape}."
+        elif isinstance(leaf := leaves.get(path), ARRAY_SPACES):
+            if found.is_text or found.shape != leaf.shape:
+                yield f"A row of {path} is {found.dtype} {found.shape}, but its space is {leaf}."
+        elif leaf is None and not paths_under([path], *columns.FREE_ROOTS):
+            yield f"The column {path} belongs neither to the format nor to a space."
+
+
+class ColumnScan:
+    """Reads every column once: for its checksum, and for values that are outside its space."""
+
+    def __init__(self, contents: Contents, progress: Progress) -> None:
+        self.damage: list[str] = []
+        self.anomalies: list[str] = []
+        self.readable = True
+        self.digest: str | None = None
+        """Of the rows as they are now."""
+        self._view, self._progress = contents.view, progress
+        self._finder = AnomalyFinder(contents.observation_space, contents.action_space)
+        schema = self._view.schema
+        self._done, self._total = 0, sum(map(self._rows, schema))
+
+        entries = {}
+        for path in schema:  # one at a time, so that damage to one does not hide the next
+            try:
+                entries[path] = self._scan(path).entry()
+            except DamagedError as error:
+                self.damage.append(str(error))
+                self.readable = False
+        stated = contents.manifest
+        for path in filter(stated.columns.__contains__, entries):
+            for key, name in (("checksum", path), ("mask_checksum", mask_name(path))):
+                if entries[path].get(key) != stated.columns[path].get(key):
+                    self.damage.append(f"{name} fails its checksum: it was changed after writing.")
+        if self.readable:
+            self.digest = digest_of(entries) if stated.digest else contents.digest
+            if stated.digest not in (None, self.digest):
+                self.damage.append(
+                    f"The transitions have the digest {self.digest}, but the manifest says "
+                    f"{stated.digest}."
+                )
+
+    def _rows(self, path: str) -> int:
+        return len(self._view) if is_episode_path(path) else self._view.steps
+
+    def _scan(self, path: str) -> ColumnChecksum:
+        checksum = ColumnChecksum(self._view.schema[path])
+        counts: Counter[str] = Counter()
+        firsts: dict[str, str] = {}
+        for first, block in self._view.blocks([path]):
+            values = block[path].values
+            checksum.update(block[path])
+            for anomaly in self._finder.find(block):
+                counts[anomaly.problem] += len(anomaly.rows)
+                row = int(anomaly.rows[0])
+                where = place_of_row(self._view, path, first + row)
+                value = show(values[row : row + 1].tolist()[0])
+                firsts.setdefault(anomaly.problem, f"{where}: {value}")
+            self._done += len(values)
+            self._progress("rows checked", self._done, self._total)
+        for problem, count in counts.items():
+            self.anomalies.append(
+                f"{path} {problem} in {counted(count, 'row')}, first at {firsts[problem]}."
+            )
+        return checksum
+
+
+def invariant_problems(contents: Contents) -> Iterator[str]:
+    """Where the columns contradict each other or the manifest."""
+    view, manifest = contents.view, contents.manifest
+    outcomes, early = Outcomes(view), None
+    sums = np.zeros((len(view), *view.schema[columns.REWARDS].shape))
+    flags = (columns.TERMINATEDS, columns.TRUNCATEDS)
+    paths = [columns.REWARDS, *flags, *filter(None, [outcomes.success_path])]
+    for first, block in view.step_blocks(paths):
+        outcomes.update(first, block)
+        rewards = block[columns.REWARDS].values
+        rows = first + np.arange(len(rewards))
+        episodes = view.offsets.searchsorted(rows, "right") - 1
+        with np.errstate(all="ignore"):
+            np.add.at(sums, episodes, rewards)
+        for path in flags:
+            misplaced = rows[block[path].values & (rows + 1 != view.offsets[episodes + 1])]
+            if len(misplaced) and early is None:
+                early = f"{path} is set at {place_of_row(view, path, int(misplaced[0]))}"
+    if early:
+        yield f"{early}, before the episode's last step."
+
+    returns, sources = view.column(columns.RETURNS).values, view.column(columns.SOURCES).values
+    right_sums = np.isclose(returns, sums, rtol=1e-12, atol=0, equal_nan=True)
+    ended = outcomes.terminated | outcomes.truncated
+    wrong = {
+        "The last step has neither terminateds nor truncateds set": ~ended,
+        f"{columns.RETURNS} is not the sum of the rewards": ~right_sums.reshape(len(view), -1).all(
+            1
+        ),
+        f"{columns.SOURCES} names no source": (sources < 0) | (sources >= len(manifest.sources)),
+        f"{columns.UNFINISHED} is set without a truncation": (
+            view.column(columns.UNFINISHED).values & ~outcomes.truncated
+        ),
+    }
+    if manifest.run is not None:
+        wrong[f"{columns.SEEDS} repeats an earlier seed of the run"] = _repeated_seeds(view)
+    for problem, where in wrong.items():
+        if where.any():
+            count = counted(int(where.sum()), "episode")
+            yield f"{problem} in {count}, first in episode {where.argmax()}."
+    if manifest.outcomes and manifest.outcomes != (found := outcomes.counts()):
+        yield f"The manifest counts the outcomes {manifest.outcomes}, but the steps give {found}."
+
+
+def _repeated_seeds(view: View) -> np.ndarray:
+    seeds = view.column(columns.SEEDS)
+    repeated = presence(seeds).copy()
+    seeded = np.flatnonzero(repeated)
+    repeated[seeded[np.unique(seeds.values[seeded], return_index=True)[1]]] = False
+    return repeated

@@ -1,0 +1,157 @@
+"""Replaying a dataset's episodes, each in the environment of its source."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.generators import globals_restored
+from rlrec.base.progress import Progress
+from rlrec.base.wording import counted, listed
+from rlrec.commands.verify.player import Mismatch, Player
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.episode_sample import sample_of
+from rlrec.datasets.provenance import canonical
+from rlrec.envs.rebuild import settings_of
+from rlrec.recording.rebuilt import rebuild, why_not_rebuilt
+from rlrec.recording.setup import RunSetup
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, SEEDS, SOURCES
+from rlrec.values.schema import presence
+from rlrec.values.space_difference import first_difference
+
+
+class Replay:
+    def __init__(self, contents: Contents, trust_code: bool, progress: Progress) -> None:
+        self._contents, self._trust_code, self._progress = contents, trust_code, progress
+        self.problems: list[str] = []
+        self.warnings: list[str] = []
+        self._replayed = self._start_only = self._differing = self._total = 0
+        self._first: tuple[int, Mismatch, str] | None = None
+        """The earliest episode that differs, and what may have caused it."""
+        self._infos: dict[str, tuple[int, Mismatch]] = {}
+        self._skipped: Counter[str] = Counter()
+
+    def run(self, sample: int | None, seed: int) -> dict[str, Any]:
+        episodes = self._replayable()
+        if sample is not None:
+            episodes = sample_of(episodes, sample, seed)
+        self._total = len(episodes)
+        with globals_restored():
+            for source, own in self._by_environment(episodes):
+                try:
+                    self._replay(source, own)
+                except DamagedError:
+                    raise
+                except RlrecError as error:
+                    self.problems.append(f"Episode {own[0]} cannot be replayed. {error}")
+                    break  # the next thousand sources would most likely say the same
+        self._word_findings()
+        first = self._first and {
+            "episode": self._first[0],
+            "step": self._first[1].step,
+            "column": self._first[1].column,
+        }
+        return {
+            "episodes": self._replayed,
+            "start_only": self._start_only,
+            "skipped": self._skipped.total(),
+            "differing": self._differing,
+            "first_difference": first,
+        }
+
+    def _replayable(self) -> np.ndarray:
+        view = self._contents.view
+        reasons = [why_not_rebuilt(source) for source in self._contents.manifest.sources]
+        sources = view.column(SOURCES).values
+        for reason, count in zip(reasons, np.bincount(sources).tolist()):
+            if reason and count:
+                self._skipped[reason] += count
+        rebuilt = np.array([reason is None for reason in reasons])[sources]
+        seeded = presence(view.column(SEEDS))
+        if unseeded := int(np.count_nonzero(rebuilt & ~seeded)):
+            self._skipped["no seed is stored"] = unseeded
+        return np.flatnonzero(rebuilt & seeded)
+
+    def _by_environment(self, episodes: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+        """The policies of a mixture shared an environment, so their episodes do here too."""
+        sources = self._contents.manifest.sources
+        alike: dict[str, list[int]] = defaultdict(list)
+        for number, source in enumerate(sources):
+            alike[canonical([source["recipe"], source.get("seed")])].append(number)
+        source_of = self._contents.view.column(SOURCES).values[episodes]
+        for numbers in alike.values():
+            if len(own := episodes[np.isin(source_of, numbers)]):
+                yield sources[numbers[0]], own
+
+    def _replay(self, source: dict[str, Any], episodes: np.ndarray) -> None:
+        contents, recipe = self._contents, source["recipe"]
+        settings = settings_of(recipe, self._trust_code)
+        with rebuild(source, settings, tuple(recipe.get("filters", ()))) as setup:
+            chain = setup.chain
+            if found := first_difference(
+                contents.observation_space, chain.observation_space, OBSERVATIONS
+            ) or first_difference(contents.action_space, chain.action_space, ACTIONS):
+                raise RlrecError(
+                    "The spaces differ: {} is {} in the dataset, but {} in the environment.".format(
+                        *found
+                    )
+                    + _changes_since(source, setup)
+                )
+            if not chain.actions_restore_exactly:
+                lossy = [link.spec for link in chain.changing(ACTIONS)]
+                self.warnings.append(
+                    f"The filter {listed(lossy)} cannot give back the exact actions, so the steps "
+                    f"of {counted(len(episodes), 'episode')} cannot be replayed. Only their first "
+                    "observations are compared."
+                )
+                self._start_only += len(episodes)
+            player = Player(setup, contents.view, source)
+            # Backwards, so that each episode follows other ones than it did when it was recorded.
+            for episode in map(int, episodes[::-1]):
+                mismatch, infos = player.play(episode)
+                self._differing += mismatch is not None
+                if mismatch and (self._first is None or episode < self._first[0]):
+                    self._first = episode, mismatch, ""
+                for each in infos:
+                    found_here = episode, each
+                    path = str(each.column)
+                    self._infos[path] = min(self._infos.get(path, found_here), found_here)
+                self._replayed += 1
+                self._progress("episodes replayed", self._replayed, self._total)
+            if self._first and self._first[0] in episodes:
+                self._first = *self._first[:2], _changes_since(source, setup)
+
+    def _word_findings(self) -> None:
+        if self._first:
+            episode, mismatch, changes = self._first
+            self.problems.append(
+                f"The replay differs in {self._differing:,} of {counted(self._replayed, 'episode')}"
+                f", first at episode {episode}, step {mismatch.step}: {mismatch.text}. Either the "
+                "data was changed, or a seeded reset does not determine this environment, as when "
+                f"state leaks from one episode to the next.{changes}"
+            )
+        if self._infos:
+            episode, mismatch = min(self._infos.values())
+            self.warnings.append(
+                f"The replay gives other infos in {listed(self._infos)}, first at episode "
+                f"{episode}, step {mismatch.step}: {mismatch.text}."
+            )
+        for reason, count in self._skipped.items():
+            # A gate that checked nothing must not pass.
+            findings = self.warnings if self._total else self.problems
+            findings.append(f"{counted(count, 'episode')} cannot be replayed: {reason}.")
+
+
+def _changes_since(source: dict[str, Any], setup: RunSetup) -> str:
+    (now,) = setup.sources()
+    changes = [
+        f"{package} went from {version} to {now['versions'][package]}"
+        for package, version in source.get("versions", {}).items()
+        if now["versions"].get(package, version) != version
+    ]
+    for key, owner in (("env_hashes", "environment"), ("filter_hashes", "filters")):
+        if source.get(key, now[key]) != now[key]:
+            changes.append(f"a file of the {owner} has changed")
+    return f" Since the recording, {listed(changes)}." if changes else ""

@@ -1,0 +1,170 @@
+"""Which episodes `select` keeps."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.checks import check_flag, one_of, real_number, whole_number
+from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.wording import counted
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.episode_sample import check_sample, sample_of
+from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
+from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED
+
+ENDINGS = ("terminated", "truncated", "unfinished")
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """Named as the options. None leaves one out."""
+
+    episodes: str | None
+    min_return: float | None
+    max_return: float | None
+    min_length: int | None
+    max_length: int | None
+    sources: list[int] | None
+    ended: list[str] | None
+    success: bool | None
+    top: float | None
+    sample: int | None
+    seed: int | None
+    steps: int | None
+    invert: bool | None
+
+    def __post_init__(self) -> None:
+        for name in ("min_return", "max_return", "min_length", "max_length", "steps"):
+            value, option = getattr(self, name), "--" + name.replace("_", "-")
+            if value is not None and name.endswith("return"):
+                real_number(value, option)
+            elif value is not None:
+                whole_number(value, option, 1)
+        if self.top is not None and not real_number(self.top, "--top", 0, 1):
+            raise UsageError("--top 0 keeps nothing. It is a fraction: 0.1 keeps the best tenth.")
+        check_sample(self.sample, self.seed)
+        if self.success is not None:
+            check_flag("--success", self.success)
+        for ending in self.ended or ():
+            one_of(ending, "--ended", ENDINGS)
+        for source in self.sources or ():
+            whole_number(source, "--source", 0)
+        _span(self.episodes)
+
+    def choose(self, contents: Contents) -> np.ndarray:
+        """The indices of the episodes to keep, in their order. There is at least one."""
+        view = contents.view
+        chosen = np.flatnonzero(self._meet_conditions(contents))
+        if self.top is not None and len(chosen):
+            chosen = chosen[counted_episodes(view.column(UNFINISHED).values[chosen])]
+            ranks = np.argsort(-scalar_returns(contents, "--top")[chosen], kind="stable")
+            count = max(1, math.ceil(round(self.top * len(chosen), 6)))  # 0.07 * 100 is above 7
+            chosen = chosen[np.sort(ranks[:count])]
+        if self.sample is not None and len(chosen):
+            if self.sample > len(chosen):
+                raise RlrecError(
+                    f"--sample {self.sample} asks for more than the "
+                    f"{counted(len(chosen), 'episode')} that there are to choose from. Lower it."
+                )
+            chosen = sample_of(chosen, self.sample, self.seed or 0)
+        if self.steps is not None:
+            chosen = chosen[np.cumsum(view.lengths[chosen]) <= self.steps]
+        if self.invert:
+            chosen = np.delete(np.arange(len(view)), chosen)
+        if not len(chosen):
+            why = ", since --invert leaves out all that match" if self.invert else ""
+            raise RlrecError(f"No episode is selected{why}. {self._present(contents)}")
+        return chosen
+
+    def _meet_conditions(self, contents: Contents) -> np.ndarray:
+        view = contents.view
+        keep = np.zeros(len(view), bool)
+        keep[_span(self.episodes)] = True
+        if self.min_return is not None:
+            keep &= scalar_returns(contents, "--min-return") >= self.min_return
+        if self.max_return is not None:
+            keep &= scalar_returns(contents, "--max-return") <= self.max_return
+        if self.min_length is not None:
+            keep &= view.lengths >= self.min_length
+        if self.max_length is not None:
+            keep &= view.lengths <= self.max_length
+        if self.sources:
+            if max(self.sources) >= (count := len(contents.manifest.sources)):
+                raise UsageError(
+                    f"There is no source {max(self.sources)}: {contents.place} has sources "
+                    f"0 to {count - 1}, which `rlrec inspect` lists."
+                )
+            keep &= np.isin(view.column(SOURCES).values, self.sources)
+        if self.ended or self.success is not None:
+            keep &= self._meet_outcomes(contents)
+        return keep
+
+    def _meet_outcomes(self, contents: Contents) -> np.ndarray:
+        outcomes = Outcomes.of(contents.view)
+        endings = _endings(contents, outcomes)
+        keep = np.any([endings[ending] for ending in self.ended or ENDINGS], axis=0)
+        if self.success is None:
+            return keep
+        if outcomes.success_path is None:
+            raise RlrecError(
+                f"{contents.place} does not tell success: it has neither {SUCCESS_AT_END} nor "
+                f"{SUCCESS_EVER}. Select by --min-return or --ended instead."
+            )
+        return keep & (outcomes.succeeded == self.success)
+
+    def _present(self, contents: Contents) -> str:
+        view = contents.view
+        ranges = [f"episodes 0 to {len(view) - 1}"]
+        if not view.schema[RETURNS].shape:
+            returns = view.column(RETURNS).values
+            ranges.append(
+                f"returns from {np.fmin.reduce(returns):g} to {np.fmax.reduce(returns):g}"
+            )
+        ranges.append(f"lengths from {view.lengths.min()} to {view.lengths.max()}")
+        if self.ended or self.success is not None:
+            outcomes = Outcomes.of(view)
+            flags = _endings(contents, outcomes)
+            flags |= {"succeeded": outcomes.succeeded} if outcomes.success_path else {}
+            ranges += [f"{each.sum():,} {name}" for name, each in flags.items()]
+        return f"{contents.place} has {', '.join(ranges)}."
+
+
+def _endings(contents: Contents, outcomes: Outcomes) -> dict[str, np.ndarray]:
+    """Each episode has one. An episode that ends by itself at its time limit terminated."""
+    unfinished = contents.view.column(UNFINISHED).values
+    terminated = outcomes.terminated & ~unfinished
+    return dict(zip(ENDINGS, (terminated, ~terminated & ~unfinished, unfinished)))
+
+
+def span_text(episodes: Any) -> str | None:
+    """A slice, a range or an index as it is written on the command line."""
+    if isinstance(episodes, slice | range):
+        parts = episodes.start, episodes.stop, episodes.step
+        return ":".join("" if part is None else str(part) for part in parts)
+    return None if episodes is None else str(episodes)
+
+
+def _span(text: str | None) -> slice:
+    if text is None:
+        return slice(None)
+    if re.fullmatch(r"-?\d+", text):
+        return slice(int(text), int(text) + 1 or None)
+    if match := re.fullmatch(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*)?)?", text):
+        return slice(*(None if part is None else int(part) for part in match.groups()))
+    raise UsageError(
+        f"--episodes is a range as in Python, such as 0:100, 100: or ::2, not {text!r}."
+    )
+
+
+def scalar_returns(contents: Contents, option: str) -> np.ndarray:
+    returns = contents.view.column(RETURNS).values
+    if returns.ndim > 1:
+        raise UsageError(
+            f"{option} compares returns, and those of {contents.place} are vectors of "
+            f"{returns.shape[1]}. Make them numbers first, with `rlrec select --filter` and a "
+            "filter of your own that weighs the rewards."
+        )
+    return returns

@@ -1,0 +1,1 @@
+"""The journal, in which episodes are committed until their dataset is written."""

@@ -1,0 +1,63 @@
+"""The types that a view's rows need, which can be less than those of the tables around them."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from rlrec.datasets.view import View
+from rlrec.values.columns import FINAL_OBSERVATIONS, OBSERVATIONS, SEEDS, is_episode_path
+from rlrec.values.numbers import narrowed
+from rlrec.values.schema import presence
+from rlrec.values.spaces import ARRAY_SPACES, space_leaves
+
+
+def narrowest_dtypes(
+    view: View, observation_space: Any, action_space: Any
+) -> tuple[View, dict[str, tuple[int, int]]]:
+    """The view as it is stored, and the bytes of each text column's longest row and of all.
+
+    Masks without an absent row go, as do columns without a present one, and a widened column
+    whose rows all fit its space is narrowed. So equal episodes are stored alike, whatever they
+    were taken from. Only the columns in doubt are read.
+    """
+    leaves = space_leaves(observation_space, action_space)
+    narrowable = {
+        path: np.dtype(leaf.dtype)
+        for path, leaf in leaves.items()
+        if isinstance(leaf, ARRAY_SPACES) and view.schema[path].dtype != leaf.dtype.name
+    }
+    in_doubt = [
+        path
+        for path, each in view.schema.items()
+        if each.masked or each.is_text or path in narrowable
+    ]
+    present: Counter[str] = Counter()
+    text_sizes: dict[str, tuple[int, int]] = {}
+    for _, block in view.blocks(in_doubt):
+        for path, column in block.items():
+            present[path] += int(np.count_nonzero(presence(column)))
+            if view.schema[path].is_text:
+                sizes = [len(text.encode()) for text in column.values]
+                longest, total = text_sizes.get(path, (0, 0))
+                text_sizes[path] = max(longest, *sizes), total + sum(sizes)
+            if path in narrowable and narrowed(column.values, narrowable[path]) is None:
+                del narrowable[path]
+                narrowable.pop(_twin(path), None)
+
+    schema = dict(view.schema)
+    for path in in_doubt:
+        rows = len(view) if is_episode_path(path) else view.steps
+        schema[path] = schema[path]._replace(masked=present[path] < rows)
+        if path in narrowable:
+            schema[path] = schema[path]._replace(dtype=narrowable[path].name)
+        if not present[path] and path not in leaves and path != SEEDS:
+            del schema[path]
+    return view.with_schema(schema), text_sizes
+
+
+def _twin(path: str) -> str:
+    """The final observations of a leaf of the observations, and the other way round."""
+    if path.startswith(FINAL_OBSERVATIONS):
+        return OBSERVATIONS + path.removeprefix(FINAL_OBSERVATIONS)
+    return FINAL_OBSERVATIONS + path.removeprefix(OBSERVATIONS)

@@ -1,1 +1,0 @@
-"""Datasets in the layouts that trainers read."""

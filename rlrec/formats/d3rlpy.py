@@ -1,0 +1,86 @@
+"""The episode file that d3rlpy's `ReplayBuffer.load` reads."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import warn
+from rlrec.formats.exporting import fit
+from rlrec.formats.exporting.endings import settle_endings
+from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
+from rlrec.formats.exporting.job import Job
+from rlrec.stores.array_files import new_hdf5, write_hdf5
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS
+
+_VERSION = "2.1"
+
+
+def write(job: Job) -> None:
+    fit.need_one_observation(job)
+    fit.need_scalar_rewards(job)
+    kind = job.view.schema[OBSERVATIONS]
+    if len(kind.shape) != 1 and not fit.is_image(kind):
+        fit.refuse_shape(job, OBSERVATIONS)
+    action_space = fit.need_agent_actions(job)
+    settle_endings(job, zeros_are_read=False)
+    job.keep()
+    _warn_of_wrong_guesses(job, action_space)
+    with new_hdf5(job.path) as file:
+        file["columns"] = ["observations", "actions", "rewards", "terminated"]
+        file["num_episodes"] = len(job.view)
+        file["version"] = _VERSION
+        for episode in each_episode(job, [OBSERVATIONS, ACTIONS, REWARDS]):
+            _write_episode(job, file, episode)
+
+
+def _write_episode(job: Job, file: Any, episode: EpisodeRows) -> None:
+    actions = episode.values(ACTIONS)
+    if isinstance(job.contents.action_space, spaces.Discrete):
+        actions = (fit.action_indices(job, piece) for piece in actions)
+    # d3rlpy makes no step of a truncated episode's last row, so the final observation goes there.
+    # After a terminal step it makes up zeros, and one more row would be a false transition.
+    terminated = episode.terminated
+    observations = (episode.values if terminated else episode.with_final)(OBSERVATIONS)
+    if fit.is_image(job.view.schema[OBSERVATIONS]):
+        observations = map(fit.channels_first, observations)
+    columns = {
+        "observations": observations,
+        "actions": _as_matrix(actions, padded=not terminated),
+        "rewards": _as_matrix(episode.values(REWARDS), padded=not terminated),
+    }
+    for name, pieces in columns.items():
+        write_hdf5(file, f"{name}_{episode.index}", episode.length + (not terminated), pieces)
+    file[f"terminated_{episode.index}"] = terminated
+
+
+def _as_matrix(pieces: Iterator[np.ndarray], padded: bool) -> Iterator[np.ndarray]:
+    first = next(pieces)
+    width = math.prod(first.shape[1:])
+    for piece in itertools.chain([first], pieces):
+        yield piece.reshape(len(piece), width)
+    if padded:
+        yield np.zeros((1, width), first.dtype)
+
+
+def _warn_of_wrong_guesses(job: Job, space: Any) -> None:
+    """The file has no place for the action space, which d3rlpy guesses from the actions."""
+    view, advice = job.view, "Pass {} to d3rlpy's ReplayBuffer."
+    if isinstance(space, spaces.Discrete):
+        blocks = view.step_blocks([ACTIONS])
+        seen = 1 + max(int(fit.action_indices(job, b[ACTIONS].values).max()) for _, b in blocks)
+        if seen < space.n:
+            warn(
+                f"The last of the {space.n} actions is never taken, so d3rlpy will count {seen}. "
+                + advice.format(f"action_size={space.n}")
+            )
+    elif np.dtype(space.dtype).kind == "f":
+        blocks = view.step_blocks([ACTIONS], 0, int(view.lengths[0]))
+        if all((b[ACTIONS].values == np.round(b[ACTIONS].values)).all() for _, b in blocks):
+            warn(
+                "The first episode's actions are all whole numbers, so d3rlpy will take them for "
+                "discrete. " + advice.format("action_space=d3rlpy.ActionSpace.CONTINUOUS")
+            )

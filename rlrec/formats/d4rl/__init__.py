@@ -1,0 +1,1 @@
+"""D4RL's flat files, and its normalised score."""

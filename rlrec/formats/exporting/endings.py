@@ -1,0 +1,115 @@
+"""Episodes that lack their final observation, for formats that cannot say so."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, warn
+from rlrec.datasets.contents import unwritten
+from rlrec.datasets.outcomes import Outcomes
+from rlrec.datasets.table import Table
+from rlrec.datasets.view import View
+from rlrec.formats.exporting.job import Job
+from rlrec.values.columns import (
+    FINAL_OBSERVATIONS,
+    LENGTHS,
+    OBSERVATIONS,
+    RETURNS,
+    REWARDS,
+    TRUNCATEDS,
+    Block,
+    Column,
+    is_episode_path,
+    paths_under,
+)
+from rlrec.values.schema import presence
+
+
+def lacks_final(view: View) -> np.ndarray:
+    """For each episode, whether its final observation is absent."""
+    lacking = np.zeros(len(view), bool)
+    masked = [p for p in paths_under(view.schema, FINAL_OBSERVATIONS) if view.schema[p].masked]
+    for first, block in view.episode_blocks(masked[:1]):
+        present = presence(block[masked[0]])
+        lacking[first : first + len(present)] = ~present
+    return lacking
+
+
+def settle_endings(job: Job, zeros_are_read: bool = True) -> None:
+    """Leave `job` with no truncated step whose next observation is unknown.
+
+    Such an episode ends a step earlier, and its last observation becomes its final one. A
+    terminated episode keeps its last step, since no value is bootstrapped from what follows it.
+    """
+    view = job.view
+    lacking = lacks_final(view)
+    if not lacking.any():
+        return
+    cut = lacking & ~Outcomes.of(view).terminated
+    kept = np.flatnonzero(view.lengths > cut)
+    if not len(kept):
+        raise RlrecError(
+            "No step of this dataset has a next observation. Export as parquet, which can say so."
+        )
+    if zeros_are_read and (terminated := np.count_nonzero(lacking & ~cut)):
+        warn(
+            f"{terminated:,} of {len(view):,} episodes terminated without a final observation. "
+            "Zeros stand in for it: do not train a model of the dynamics on those steps."
+        )
+    if not cut.any():
+        return
+    gone = len(view) - len(kept)
+    warn(
+        f"{np.count_nonzero(cut):,} of {len(view):,} episodes were truncated without a final "
+        "observation, so each is exported without its last step"
+        + (f", and {gone:,} had no other" if gone else "")
+        + ". The parquet format keeps those steps."
+    )
+    shortened = _Shortened(view.select(kept), cut[kept]).as_view()
+    manifest = unwritten(job.contents.manifest, shortened)
+    job.contents = replace(job.contents, view=shortened, manifest=manifest)
+
+
+class _Shortened(Table):
+    """The episodes of a view, less the last step of those marked in `cut`."""
+
+    def __init__(self, view: View, cut: np.ndarray) -> None:
+        self.schema, self._cut = view.schema, cut
+        self._rest = replace(view, lengths=view.lengths - cut)
+        ones = np.ones_like(view.lengths)
+        self._last_steps = replace(view, origins=view.origins + view.lengths - 1, lengths=ones)
+        self._new_ends = self._rest.offsets[1:][cut] - 1
+
+    def as_view(self) -> View:
+        rest, count = self._rest, len(self._rest)
+        tables = np.zeros(count, np.int32)
+        return View([self], self.schema, tables, np.arange(count), rest.offsets[:-1], rest.lengths)
+
+    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
+        if paths and is_episode_path(paths[0]):
+            block = self._rest.read_episodes(start, stop, paths)
+            return {path: self._mended(path, block[path], start, stop) for path in block}
+        block = self._rest.read_steps(start, stop, paths)
+        if TRUNCATEDS in block:
+            ends = self._new_ends[slice(*self._new_ends.searchsorted((start, stop)))]
+            block[TRUNCATEDS].values[ends - start] = True
+        return block
+
+    def _mended(self, path: str, column: Column, start: int, stop: int) -> Column:
+        cut = self._cut[start:stop]
+        if path == LENGTHS:
+            column.values[cut] -= 1
+        elif path == RETURNS:
+            column.values[cut] -= self._last(REWARDS, start, stop)[cut]
+        elif paths_under([path], FINAL_OBSERVATIONS):
+            observations = OBSERVATIONS + path.removeprefix(FINAL_OBSERVATIONS)
+            column.values[cut] = self._last(observations, start, stop)[cut]
+            return column._replace(mask=presence(column) | cut)
+        return column
+
+    def _last(self, path: str, start: int, stop: int) -> np.ndarray:
+        return self._last_steps.read_steps(start, stop, [path])[path].values
+
+    def release(self) -> None:
+        self._rest.release()

@@ -1,0 +1,132 @@
+"""What a trainer can take, and the filter that would make a dataset fit."""
+
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import warn
+from rlrec.base.wording import listed
+from rlrec.formats.exporting.job import Job
+from rlrec.values.columns import ACTIONS, JSON, OBSERVATIONS, REWARDS, ColumnType
+
+_OWN_FILTER = "Add a --filter of your own that {}, or export as parquet or npz."
+_CHANNELS = (1, 3, 4)
+# A smaller uint8 matrix is a board or a stack of vectors.
+_SMALLEST_GREY_IMAGE = 16
+
+
+def key_of(path: str) -> str:
+    """A leaf of the observations as a filter names it. Empty for the whole observation."""
+    key = path.partition("/")[2]
+    return key.replace(",", "%2C").replace("=", "%3D")
+
+
+def filter_option(name: str, path: str = OBSERVATIONS) -> str:
+    """The option that applies a filter to one leaf of the observations."""
+    if key := key_of(path):
+        named = name in ("drop", "pick")
+        name = f"{name}:{key}" if named else f"{name}{',' if ':' in name else ':'}key={key}"
+    return f"--filter {shlex.quote(name)}"
+
+
+def refuse_leaf(job: Job, path: str, what: str) -> None:
+    """For a leaf of the observations or the actions that no built-in filter can convert."""
+    if path.startswith(OBSERVATIONS) and len(job.observations) > 1:
+        job.refuse(f"{path}, which {what}", f"Add {filter_option('drop', path)}.")
+    job.refuse(f"{path}, which {what}", _OWN_FILTER.format("makes an array of it"))
+
+
+def need_numbers(job: Job, paths: Iterable[str]) -> None:
+    for path in paths:
+        kind = job.view.schema[path]
+        if kind.is_text:
+            refuse_leaf(job, path, "has no fixed shape" if kind.dtype == JSON else "is text")
+
+
+def need_one_observation(job: Job) -> None:
+    paths = list(job.observations)
+    if paths == [OBSERVATIONS]:
+        need_numbers(job, paths)
+        return
+    numeric = [path for path in paths if not job.view.schema[path].is_text]
+    if not numeric:
+        need_numbers(job, paths)
+    drops = [filter_option("drop", path) for path in paths if path not in numeric]
+    flatten = " ".join([*drops, filter_option("flatten")])
+    largest = max(numeric, key=lambda path: job.view.schema[path].row_bytes)
+    job.refuse(
+        f"an observation of several parts ({listed(map(key_of, paths))})",
+        f"Add {flatten} for one vector, or {filter_option('pick', largest)} for one part.",
+    )
+
+
+def need_one_action(job: Job) -> None:
+    if list(job.actions) != [ACTIONS]:
+        job.refuse("an action of several parts", _OWN_FILTER.format("makes one array of it"))
+    need_numbers(job, [ACTIONS])
+
+
+def need_scalar_rewards(job: Job) -> None:
+    if shape := job.view.schema[REWARDS].shape:
+        job.refuse(f"rewards of shape {shape}", _OWN_FILTER.format("makes one number of each"))
+
+
+def need_agent_actions(job: Job) -> Any:
+    """The action space, which for an actor network is one choice or one continuous vector."""
+    need_one_action(job)
+    space = job.contents.action_space
+    if not isinstance(space, spaces.Discrete | spaces.Box):
+        job.refuse(
+            f"{type(space).__name__} actions", _OWN_FILTER.format("makes them Discrete or a Box")
+        )
+    if isinstance(space, spaces.Discrete):
+        if space.start:
+            job.notes.append(f"Actions count from 0: add {space.start} for the environment's.")
+    elif space.is_bounded() and not ((space.low == -1).all() and (space.high == 1).all()):
+        warn(
+            f"The policies of {job.format} act from -1 to 1, but these actions go from "
+            f"{space.low.min():g} to {space.high.max():g}. Add --filter scale-actions."
+        )
+    return space
+
+
+def action_indices(job: Job, actions: np.ndarray) -> np.ndarray:
+    """Discrete actions, counted from 0."""
+    space = job.contents.action_space
+    indices = actions.astype(np.int64) - int(space.start)
+    outside = (indices < 0) | (indices >= space.n) | (indices + int(space.start) != actions)
+    if outside.any():
+        job.refuse(
+            f"the action {actions[outside][0]}, which is not in {space}",
+            _OWN_FILTER.format("maps it into the space"),
+        )
+    return indices
+
+
+def is_image(kind: ColumnType) -> bool:
+    if len(kind.shape) == 2:
+        return kind.dtype == "uint8" and min(kind.shape) >= _SMALLEST_GREY_IMAGE
+    return len(kind.shape) == 3
+
+
+def refuse_shape(job: Job, path: str) -> None:
+    """For a leaf that is neither a vector nor an image."""
+    shape = job.view.schema[path].shape
+    advice = f"Add {filter_option('flatten', path)}."
+    if len(shape) > 3:
+        advice += " To keep a stack of images, make them grey first, with --filter grey."
+    job.refuse(f"{path} of shape {shape}, which is neither a vector nor an image", advice)
+
+
+def channels_first(images: np.ndarray) -> np.ndarray:
+    """A batch of images as (N, C, H, W). A stack of grey frames counts as channels."""
+    if images.ndim == 3:
+        return images[:, None]
+    return np.moveaxis(images, -1, 1) if images.shape[-1] in _CHANNELS else images
+
+
+def channels_last(images: np.ndarray) -> np.ndarray:
+    return np.moveaxis(channels_first(images), 1, -1)

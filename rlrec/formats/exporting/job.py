@@ -1,0 +1,67 @@
+"""One export under way: what a format's `write` is given, and what it reports back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from rlrec.base.errors import RlrecError
+from rlrec.base.progress import Progress
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.view import View
+from rlrec.values.columns import (
+    ACTIONS,
+    OBSERVATIONS,
+    RETURNS,
+    SOURCES,
+    TRANSITION_ROOTS,
+    paths_under,
+)
+from rlrec.values.spaces import leaves
+from rlrec.writing.output import Output
+
+
+@dataclass
+class Job:
+    format: str
+    contents: Contents
+    output: Output
+    trust_code: bool
+    progress: Progress
+    left_out: list[str] = field(default_factory=list)
+    """The dataset's columns that the export lacks."""
+    notes: list[str] = field(default_factory=list)
+    """What the format did to the values, and how to load the result."""
+
+    @property
+    def view(self) -> View:
+        return self.contents.view
+
+    @property
+    def path(self) -> str:
+        """Where to build the file or folder."""
+        return self.output.building.path
+
+    @property
+    def observations(self) -> dict[str, Any]:
+        """The space of each leaf by its path, like `actions`."""
+        return leaves(self.contents.observation_space, OBSERVATIONS)
+
+    @property
+    def actions(self) -> dict[str, Any]:
+        return leaves(self.contents.action_space, ACTIONS)
+
+    def paths(self, *roots: str) -> list[str]:
+        return paths_under(self.view.schema, *roots)
+
+    def keep(self, paths: Iterable[str] = ()) -> None:
+        """Report every column as left out, but for the transitions and `paths`."""
+        # Returns follow from the rewards, and one source says nothing.
+        implied = [RETURNS] if self.contents.manifest.sources[1:] else [RETURNS, SOURCES]
+        kept = {*self.paths(*TRANSITION_ROOTS), *implied, *paths}
+        self.left_out += [path for path in self.view.schema if path not in kept]
+
+    def refuse(self, what: str, advice: str) -> NoReturn:
+        raise RlrecError(f"The {self.format} format cannot hold {what}. {advice}")
+
+    def report(self, steps: int) -> None:
+        self.progress("steps exported", steps, self.view.steps)

@@ -1,0 +1,68 @@
+"""A dataset as flat rows that each have their next observation."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rlrec.datasets.view import View
+from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.values.columns import (
+    OBSERVATIONS,
+    Block,
+    Column,
+    ColumnType,
+    Schema,
+    blank,
+    final_path,
+    is_episode_path,
+    paths_under,
+)
+
+EPISODE, STEP = "episode", "step"
+
+
+def transition_schema(view: View) -> Schema:
+    """The view's columns, the next observations, and the numbers of the episode and the step."""
+    following = {
+        NEXT_OBSERVATIONS + path.removeprefix(OBSERVATIONS): view.schema[final_path(path)]
+        for path in paths_under(view.schema, OBSERVATIONS)
+    }
+    return view.schema | following | dict.fromkeys((EPISODE, STEP), ColumnType("int64"))
+
+
+def transitions(view: View, paths: Sequence[str]) -> Iterator[tuple[int, Block]]:
+    """Blocks of bounded size, each with the number of rows so far.
+
+    `paths` are of `transition_schema`. An episode column is repeated for each of its steps.
+    """
+    size = view.with_schema(transition_schema(view)).block_rows(paths)
+    observed = {
+        path: OBSERVATIONS + path.removeprefix(NEXT_OBSERVATIONS)
+        for path in paths_under(paths, NEXT_OBSERVATIONS)
+    }
+    of_episodes = [path for path in paths if is_episode_path(path)]
+    of_steps = [path for path in paths if path in view.schema and not is_episode_path(path)]
+    of_steps = list(dict.fromkeys([*of_steps, *observed.values()]))
+    for start in range(0, view.steps, size):
+        stop = min(start + size, view.steps)
+        rows = np.arange(start, stop)
+        episodes = view.offsets.searchsorted(rows, "right") - 1
+        first = int(episodes[0])
+        with_one_more = view.read_steps(start, min(stop + 1, view.steps), of_steps)
+        block = {path: column.rows(slice(len(rows))) for path, column in with_one_more.items()}
+        block |= {EPISODE: Column(episodes), STEP: Column(rows - view.offsets[episodes])}
+        for path, column in view.read_episodes(first, int(episodes[-1]) + 1, of_episodes).items():
+            block[path] = column.rows(episodes - first)
+        ends = np.flatnonzero(rows + 1 == view.offsets[episodes + 1])
+        finals = view.read_episodes(first, first + len(ends), [*map(final_path, observed.values())])
+        for path, own in observed.items():
+            values = blank(view.schema[own], len(rows))
+            later = with_one_more[own].values[1:]
+            values[: len(later)] = later
+            final = finals[final_path(own)]
+            values[ends], mask = final.values, None
+            if final.mask is not None:
+                mask = np.ones(len(rows), bool)
+                mask[ends] = final.mask
+            block[path] = Column(values, mask, final.is_json)
+        yield stop, {path: block[path] for path in paths}

@@ -1,0 +1,164 @@
+"""A Minari dataset's folder, with its episodes in HDF5."""
+
+import json
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from rlrec.base.errors import UsageError
+from rlrec.base.wording import listed
+from rlrec.formats import exchange
+from rlrec.formats.exporting.endings import settle_endings
+from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
+from rlrec.formats.exporting.job import Job
+from rlrec.formats.minari.env_spec import env_spec
+from rlrec.formats.minari.spaces import serialise
+from rlrec.stores.array_files import new_hdf5, write_hdf5
+from rlrec.values.columns import (
+    ACTIONS,
+    FINAL_OBSERVATIONS,
+    INFOS,
+    JSON,
+    OBSERVATIONS,
+    RESET_INFOS,
+    REWARDS,
+    SEEDS,
+    SOURCES,
+    TERMINATEDS,
+    TRUNCATEDS,
+    UNFINISHED,
+    Column,
+    paths_under,
+)
+from rlrec.values.schema import conform, merge_schemas, paths_feeding, presence
+
+_ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
+_SIGNALS = {REWARDS: "rewards", TERMINATEDS: "terminations", TRUNCATEDS: "truncations"}
+# Minari refuses a dataset of a later version than its own, and reads raw images from 0.5.4.
+_VERSION, _VERSION_WITH_IMAGES = "0.5.0", "0.5.4"
+
+
+def write(job: Job) -> None:
+    contents = job.contents
+    has_images = any(map(exchange.is_minari_image, (job.observations | job.actions).values()))
+    metadata: dict[str, Any] = {
+        "dataset_id": _dataset_id(job),
+        "minari_version": _VERSION_WITH_IMAGES if has_images else _VERSION,
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "observation_space": json.dumps(serialise(job, contents.observation_space, OBSERVATIONS)),
+        "action_space": json.dumps(serialise(job, contents.action_space, ACTIONS)),
+        "algorithm_name": ", ".join(
+            dict.fromkeys(source["policy"]["name"] for source in contents.manifest.sources)
+        ),
+    }
+    settle_endings(job)
+    if spec := env_spec(job):
+        metadata["env_spec"] = spec
+    job.keep(job.paths(INFOS, RESET_INFOS, SEEDS, UNFINISHED, SOURCES))
+
+    # One folder named `data` under a name that is no id breaks Minari's listing of the whole
+    # root. So it is hidden until it is whole, in case this process is killed.
+    folder = f"{job.path}/.data"
+    os.makedirs(folder)
+    infos = _Infos(job)
+    _write_episodes(job, f"{folder}/main_data.hdf5", infos)
+    metadata |= {
+        "total_episodes": len(job.view),
+        "total_steps": job.view.steps,
+        "dataset_size": round(os.path.getsize(f"{folder}/main_data.hdf5") / 1e6, 1),
+        exchange.PROVENANCE: exchange.provenance(job.contents, infos.json_names()),
+    }
+    with open(f"{folder}/metadata.json", "w") as file:
+        json.dump(metadata, file)
+    os.rename(folder, f"{job.path}/data")
+
+
+def _dataset_id(job: Job) -> str:
+    """The output's path under Minari's root, which its listing compares with the id."""
+    parent, name = os.path.split(os.path.abspath(job.output.name.path))
+    path = os.path.join(os.path.realpath(parent), name)
+    dataset_id = os.path.relpath(path, os.path.realpath(exchange.minari_root()))
+    setting = ""
+    if dataset_id.startswith("."):
+        dataset_id, setting = name, f", with MINARI_DATASETS_PATH={shlex.quote(parent)}"
+    if not _ID.fullmatch(dataset_id) or "data" in dataset_id.split("/"):
+        raise UsageError(
+            f"{dataset_id!r} is not a Minari id. Name the output ROOT/NAME-v0, or "
+            "ROOT/NAMESPACE/NAME-v0, in letters, digits, - and _. A namespace has two "
+            "characters or more, and is not `data`."
+        )
+    job.notes.append(f"Load it with minari.load_dataset({dataset_id!r}){setting}.")
+    return dataset_id
+
+
+class _Infos:
+    """The reset infos and the steps' infos as one set of columns, of T+1 rows."""
+
+    def __init__(self, job: Job) -> None:
+        schema = job.view.schema
+        self._of_steps = {path: schema[path] for path in job.paths(INFOS)}
+        of_resets = {_as_info(path): schema[path] for path in job.paths(RESET_INFOS)}
+        self.schema = merge_schemas([of_resets, self._of_steps])
+        self.names = {
+            path: exchange.MINARI_ALL_INFOS if path == INFOS else path for path in self.schema
+        }
+        if filled := [self.names[path] for path, kind in self.schema.items() if kind.masked]:
+            job.notes.append(f"Zeros or empty text fill the rows that lack {listed(filled)}.")
+
+    def json_names(self) -> list[str]:
+        return [self.names[path] for path, kind in self.schema.items() if kind.dtype == JSON]
+
+    def columns(self, episode: EpisodeRows, path: str) -> Iterator[Column]:
+        wanted = {path: self.schema[path]}
+        reset = {_as_info(p): episode.row[p] for p in paths_under(episode.row, RESET_INFOS)}
+        yield conform(reset, 1, wanted)[path]
+        for block in episode.blocks([*paths_feeding(self._of_steps, [path]), TERMINATEDS]):
+            yield conform(block, len(block[TERMINATEDS].values), wanted)[path]
+
+
+def _as_info(path: str) -> str:
+    return INFOS + path.removeprefix(RESET_INFOS)
+
+
+def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
+    contents = job.contents
+    observations, actions = (
+        dict(exchange.minari_names(space, root, root, "_index_"))
+        for space, root in (
+            (contents.observation_space, OBSERVATIONS),
+            (contents.action_space, ACTIONS),
+        )
+    )
+    with new_hdf5(path) as file:
+        for episode in each_episode(job, [*observations, *actions, *_SIGNALS, *job.paths(INFOS)]):
+            group, steps = file.create_group(f"episode_{episode.index}"), episode.length
+            group.attrs.update(_attributes(episode))
+            for own, name in observations.items():
+                write_hdf5(group, name, steps + 1, episode.with_final(own))
+            for own, name in (actions | _SIGNALS).items():
+                write_hdf5(group, name, steps, episode.values(own))
+            group.create_group(INFOS)
+            for own, name in infos.names.items():
+                values = (column.values for column in infos.columns(episode, own))
+                write_hdf5(group, name, steps + 1, values)
+                if infos.schema[own].masked:
+                    masks = map(presence, infos.columns(episode, own))
+                    write_hdf5(group, f"{exchange.MINARI_MASKS}/{name}", steps + 1, masks)
+
+
+def _attributes(episode: EpisodeRows) -> dict[str, Any]:
+    row = episode.row
+    attributes = {"id": episode.index, "total_steps": episode.length}
+    if presence(row[SEEDS])[0]:
+        attributes["seed"] = row[SEEDS].values[0]
+    optional = {
+        "unfinished": row[UNFINISHED].values[0],
+        "source": row[SOURCES].values[0],
+        exchange.MINARI_NO_FINAL: not all(
+            presence(row[path])[0] for path in paths_under(row, FINAL_OBSERVATIONS)
+        ),
+    }
+    return attributes | {name: value for name, value in optional.items() if value}

@@ -1,1 +1,0 @@
-"""Datasets that other tools wrote, as rlrec datasets."""

@@ -1,1 +1,0 @@
-"""Whole jobs: the public function behind each command."""

@@ -1,0 +1,1 @@
+"""Stepping single environments, one or several side by side."""

@@ -1,0 +1,175 @@
+"""A recipe, built: environments, a policy and filters that are ready to run."""
+
+import functools
+import platform
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import gymnasium
+
+from rlrec.base.errors import RlrecError
+from rlrec.base.generators import seed_globals
+from rlrec.base.loading import file_of, hash_file, name_of
+from rlrec.base.version import __version__
+from rlrec.datasets.journal.segment import Segment
+from rlrec.envs import traits
+from rlrec.envs.lookup import find_env
+from rlrec.envs.make import episode_cap, layers, make_env
+from rlrec.filters.chain import FilterChain
+from rlrec.policies.make import make_policy
+from rlrec.policies.policy import Task
+from rlrec.recording.guards import GuardedEnv, close_quietly
+from rlrec.recording.recipe import Recipe
+from rlrec.recording.scalar.buffer import ScalarBuffer
+from rlrec.values.infos import Notify
+from rlrec.values.spaces import space_to_json
+from rlrec.writing.filtering import BlockFilter
+from rlrec.writing.segmenter import Segmenter
+
+SAFETY_CAP = 100_000
+
+
+class RunSetup:
+    """It owns its environments, and closes them all on the way out."""
+
+    def __init__(self, recipe: Recipe, notify: Notify) -> None:
+        self.recipe, self.notify = recipe, notify
+        self._guarded: list[GuardedEnv] = []
+        self._unguarded: Any = None
+        try:
+            self.env = self._unguarded = self._make_env()
+            self.observation_space, self.action_space, self.task = self._look_at(self.env)
+            self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
+            seed_globals(recipe.seed)
+            self.policy = make_policy(recipe.behaviour, self.task)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _make_env(self) -> Any:
+        # Importing and building can both draw from the global generators.
+        seed_globals(self.recipe.seed)
+        find_env(self.recipe.environment.env)
+        seed_globals(self.recipe.seed)
+        return make_env(self.recipe.environment)
+
+    def _look_at(self, env: Any) -> tuple[Any, Any, Task]:
+        settings = self.recipe.environment
+        for message in traits.carried_state(env):
+            self.notify(message, message)
+        observation_space, action_space = spaces_of(env)
+        task = Task(
+            env.unwrapped.spec.id if env.unwrapped.spec else name_of(settings.env),
+            observation_space["state"] if settings.pixels else observation_space,
+            action_space,
+            episode_cap(env, settings),
+            tuple(type(layer).__name__ for layer in layers(env)[:-1]),
+        )
+        return observation_space, action_space, task
+
+    @property
+    def cap(self) -> int | None:
+        """The step at which the loop cuts an episode that has no time limit to do it."""
+        given = self.recipe.environment.max_episode_steps
+        if given == 0:
+            return None
+        spec = self.env.unwrapped.spec
+        return (
+            given or self.task.max_episode_steps or (spec and spec.max_episode_steps) or SAFETY_CAP
+        )
+
+    def notify_of_safety_cap(self, number: int) -> None:
+        self.notify(
+            "safety cap",
+            f"Episode {number} was cut at the safety cap of {SAFETY_CAP:,} steps. "
+            "Set another with --max-episode-steps, where 0 lifts it.",
+        )
+
+    @functools.cached_property
+    def self_contained(self) -> bool:
+        """Whether nothing in the run can draw from the global generators."""
+        settings = self.recipe.environment
+        registered = not callable(find_env(settings.env))
+        own_code = settings.wrappers or self.policy.runs_user_code or not registered
+        return traits.is_self_contained(self.env) and not own_code
+
+    def batch_size(self, asked: int | None) -> int:
+        """Episodes run side by side only where that is known to change nothing."""
+        safe = self.self_contained and not self.recipe.environment.pixels
+        return asked or (self.policy.batch_size if safe else 1)
+
+    def new_env(self) -> GuardedEnv:
+        env = self._make_env() if self._unguarded is None else self._unguarded
+        self._unguarded = None
+        options = dict(self.recipe.environment.reset_options)
+        self._guarded.append(GuardedEnv(env, options, seeds_globals=not self.self_contained))
+        return self._guarded[-1]
+
+    def segmenter(self, scratch: str, emit: Callable[[Segment], None]) -> Segmenter:
+        filters = BlockFilter(self.chain, self.observation_space, self.action_space, self.notify)
+        return Segmenter(filters, scratch, emit)
+
+    def packer(self, scratch: str, emit: Callable[[Segment], None], strict: bool) -> ScalarBuffer:
+        segmenter = self.segmenter(scratch, emit)
+        return ScalarBuffer(
+            self.observation_space, self.action_space, segmenter, strict, self.notify
+        )
+
+    def spaces(self) -> dict[str, Any]:
+        """The manifest's `spaces`."""
+        return stored_spaces(self.chain.observation_space, self.chain.action_space)
+
+    def sources(self) -> list[dict[str, Any]]:
+        """The manifest's `sources`."""
+        recipe = self.recipe.to_json()
+        if self.chain.settings:
+            recipe["filters"] = self.chain.settings
+        specs = [recipe["env"], *recipe.get("wrappers", [])]
+        files = [file for spec in specs if (file := file_of(spec))]
+        shared = {
+            "recipe": recipe,
+            "seed": self.recipe.seed,
+            "env_hashes": list(map(hash_file, files)),
+            "filter_hashes": self.chain.hashes,
+        }
+        sources = []
+        for policy in self.policy.describe():
+            versions = versions_of(self.env, policy.pop("packages", ()))
+            sources.append(shared | {"policy": policy, "versions": versions})
+        return sources
+
+    def close(self) -> None:
+        if self._unguarded is not None:
+            close_quietly(self._unguarded)
+            self._unguarded = None
+        for env in self._guarded:
+            env.close()
+
+
+def spaces_of(env: gymnasium.Env) -> tuple[Any, Any]:
+    spaces = getattr(env, "observation_space", None), getattr(env, "action_space", None)
+    if not all(isinstance(space, gymnasium.Space) for space in spaces):
+        raise RlrecError(
+            f"{type(env.unwrapped).__name__} must set observation_space and action_space "
+            "to Gymnasium spaces."
+        )
+    return spaces
+
+
+def stored_spaces(observation_space: Any, action_space: Any) -> dict[str, Any]:
+    return {"observation": space_to_json(observation_space), "action": space_to_json(action_space)}
+
+
+def versions_of(env: Any, packages: Sequence[str] = ()) -> dict[str, str]:
+    versions = {"rlrec": __version__, "python": platform.python_version()}
+    if packages:
+        from importlib.metadata import version  # slow to import
+
+        versions |= {package: version(package) for package in packages}
+    return versions | traits.package_versions(env)

@@ -1,0 +1,70 @@
+"""Filling a store's arrays from rows that come in any amounts."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from rlrec.stores.store import ArraySpec, ArrayWriter, StoreWriter
+
+
+@dataclass
+class _Array:
+    writer: ArrayWriter
+    spec: ArraySpec
+    chunk_rows: int
+    waiting: list[np.ndarray] = field(default_factory=list)
+    rows: int = 0
+
+
+class ChunkWriter:
+    """Cuts rows into chunks, compresses those in threads, and writes them in order."""
+
+    def __init__(self, store: StoreWriter, threads: int = 1) -> None:
+        self._store = store
+        self._arrays: dict[str, _Array] = {}
+        self._pool = ThreadPoolExecutor(threads)
+        self._most_under_way = 4 * threads
+        self._under_way: deque[tuple[ArrayWriter, int, Future]] = deque()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        self._store.close()
+
+    def create(self, name: str, spec: ArraySpec) -> None:
+        self._arrays[name] = _Array(self._store.create(name, spec), spec, spec.chunk_shape[0])
+
+    def append(self, name: str, rows: np.ndarray) -> None:
+        """Add rows to an array. They are not copied, so the caller leaves them alone."""
+        array = self._arrays[name]
+        if (rows.dtype, rows.shape[1:]) != (array.spec.dtype, array.spec.shape[1:]):
+            raise TypeError(f"{name} is {array.spec}, but got {rows.dtype} {rows.shape}")
+        while len(rows):
+            index, held = divmod(array.rows, array.chunk_rows)
+            piece, rows = rows[: array.chunk_rows - held], rows[array.chunk_rows - held :]
+            array.waiting.append(piece)
+            array.rows += len(piece)
+            if array.rows % array.chunk_rows == 0 or array.rows == array.spec.shape[0]:
+                chunk = np.concatenate(array.waiting) if held else piece
+                array.waiting = []
+                if chunk.size:
+                    future = self._pool.submit(array.writer.encode, chunk)
+                    self._under_way.append((array.writer, index, future))
+                    self._write_down_to(self._most_under_way)
+
+    def finish(self, attributes: dict[str, str]) -> None:
+        for name, array in self._arrays.items():
+            if array.rows != array.spec.shape[0]:
+                raise ValueError(f"{name} got {array.rows} rows of {array.spec.shape[0]}")
+        self._write_down_to(0)
+        self._store.finish(attributes)
+
+    def _write_down_to(self, count: int) -> None:
+        while len(self._under_way) > count:
+            writer, index, future = self._under_way.popleft()
+            writer.write(index, future.result())

@@ -1,0 +1,20 @@
+import shutil
+
+import pytest
+
+import rlrec
+from tests.core.commands.helpers import MOTLEY, VALUED
+
+
+@pytest.fixture(scope="session")
+def motley(tmp_path_factory):
+    """Every kind of column, and a last episode that is unfinished. Tests leave it unchanged."""
+    path = tmp_path_factory.mktemp("motley") / "motley.h5"
+    with rlrec.collect(MOTLEY, path, steps=100, policy=VALUED) as dataset:
+        assert dataset[-1].unfinished
+    return path
+
+
+@pytest.fixture
+def copy(motley, tmp_path):
+    return shutil.copy(motley, tmp_path / "copy.h5")

@@ -1,0 +1,209 @@
+import tracemalloc
+
+import gymnasium
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
+
+import rlrec
+from tests.core.commands.helpers import CHECKPOINT, COUNTER, PLANES, arrays, by_episode, quick
+from tests.core.policies.helpers import OLD, TORQUES, VECTOR, old_case
+
+
+def naive_sums(rewards, discount):
+    steps = range(len(rewards))
+    return [sum(discount ** (u - t) * rewards[u] for u in steps[t:]) for t in steps]
+
+
+def unpadded(batch, name):
+    return batch[name][np.arange(batch[name].shape[1]) < batch["valids"][:, None]]
+
+
+@quick(8)
+@given(length=st.integers(1, 11), suffix=st.sampled_from(["h5", "npz"]), discount=st.floats(0, 1))
+@example(length=4, suffix="zarr", discount=0.9)
+@example(length=None, suffix="h5", discount=1)
+def test_unpadding_gives_the_original(motley, tmp_path_factory, length, suffix, discount):
+    path = tmp_path_factory.mktemp("pad") / f"batch.{suffix}"
+    result = rlrec.pad(motley, path, length=length, overlong="split", discount=discount)
+    batch, original = arrays(path), arrays(motley)
+    rows, length = len(batch["valids"]), length or original["episodes/lengths"].max()
+    assert batch["valids"].dtype == np.int32
+    assert batch["mask"].tolist() == [[t < n for t in range(length)] for n in batch["valids"]]
+    for name, column in original.items():
+        if "episodes/" not in name:
+            assert batch[name].shape == (rows, length, *column.shape[1:])
+            np.testing.assert_array_equal(unpadded(batch, name), column, strict=True)
+            assert not any(batch[name][~batch["mask"]].flat)
+    sums = [naive_sums(rewards, discount) for rewards in by_episode(original, "rewards")]
+    np.testing.assert_allclose(unpadded(batch, "returns"), np.concatenate(sums), atol=1e-12)
+    np.testing.assert_array_equal(batch["baselines"], batch["values"], strict=True)
+
+    index = batch["episode_indices"]
+    assert batch["seeds"].tolist() == original["episodes/seeds"][index].tolist()
+    for leaf in ("position", "pair/1"):
+        finals = original[f"episodes/final_observations/{leaf}"]
+        seen = [[*o, f] for o, f in zip(by_episode(original, f"observations/{leaf}"), finals)]
+        expected = [seen[e][t] for e, t in zip(index, batch["start_steps"] + batch["valids"])]
+        np.testing.assert_array_equal(batch[f"final_observations/{leaf}"], expected)
+    assert {name: list(each.shape) for name, each in batch.items()} == {
+        name: each["shape"] for name, each in result["columns"].items()
+    }
+    assert rlrec.inspect(path) == result
+
+
+def test_overlong_episodes(motley, tmp_path):
+    original = arrays(motley)
+    with pytest.raises(rlrec.RlrecError, match="--length 9, or --overlong cut"):
+        rlrec.pad(motley, tmp_path / "cut.h5", length=3)
+    result = rlrec.pad(motley, tmp_path / "cut.h5", length=3, overlong="cut")
+    batch = arrays(tmp_path / "cut.h5")
+    assert batch["valids"].tolist() == np.minimum(original["episodes/lengths"], 3).tolist()
+    assert result["cut_steps"] == 100 - batch["valids"].sum()
+    kept = np.concatenate([rewards[:3] for rewards in by_episode(original, "rewards")])
+    assert unpadded(batch, "rewards").tolist() == kept.tolist()
+    np.testing.assert_allclose(batch["returns"][:, 0], original["episodes/returns"])
+
+
+def naive_advantages(rewards, values, after, discount, decay):
+    errors = rewards + discount * np.append(values[1:], after).astype(float) - values
+    return naive_sums(errors, discount * decay)
+
+
+@pytest.mark.parametrize("block_rows", [7, 1 << 14])
+def test_advantages_from_recorded_values(motley, tmp_path, monkeypatch, block_rows):
+    monkeypatch.setattr("rlrec.commands.pad.targets.MAX_BLOCK_ROWS", block_rows)
+    with pytest.warns(rlrec.RlrecWarning, match="value of the last step"):
+        rlrec.pad(motley, tmp_path / "batch.h5", discount=0.9, gae=0.8)
+    batch, original = arrays(tmp_path / "batch.h5"), arrays(motley)
+    episodes = list(zip(*(by_episode(original, n) for n in ("rewards", "values", "terminateds"))))
+    expected = [naive_advantages(r, v, 0 if d[-1] else v[-1], 0.9, 0.8) for r, v, d in episodes]
+    np.testing.assert_allclose(unpadded(batch, "advantages"), np.concatenate(expected), atol=1e-9)
+    sums = [naive_sums(rewards, 0.9) for rewards, _, _ in episodes]
+    np.testing.assert_allclose(unpadded(batch, "returns"), np.concatenate(sums), atol=1e-9)
+
+
+def test_values_of_a_checkpoint_bootstrap_only_truncations(tmp_path):
+    options = {"episodes": 8, "policy": CHECKPOINT, "epsilon": 0.9}
+    short = rlrec.collect("CartPole-v1", tmp_path / "short.h5", max_episode_steps=20, **options)
+    # One step more records the value of each final observation.
+    longer = rlrec.collect("CartPole-v1", tmp_path / "longer.h5", max_episode_steps=21, **options)
+    rlrec.pad(short, tmp_path / "batch.npz", value_from=CHECKPOINT, discount=0.9, gae=0.8)
+    batch = arrays(tmp_path / "batch.npz")
+    assert {bool(episode.terminateds[-1]) for episode in short} == {True, False}
+    for row, (episode, further) in enumerate(zip(short, longer)):
+        after = 0 if episode.terminateds[-1] else further.values[20]
+        expected = naive_advantages(episode.rewards, episode.values, after, 0.9, 0.8)
+        np.testing.assert_allclose(batch["baselines"][row, : len(episode)], episode.values, 1e-5)
+        np.testing.assert_allclose(batch["advantages"][row, : len(episode)], expected, atol=1e-3)
+
+
+def test_without_values_and_with_vector_rewards(tmp_path):
+    vector = rlrec.collect(COUNTER, tmp_path / "v.h5", episodes=2, env_args={"trait": "vector"})
+    rlrec.pad(vector, tmp_path / "batch.h5", discount=0.5)
+    batch = arrays(tmp_path / "batch.h5")
+    assert "baselines" not in batch
+    assert batch["returns"][1].tolist() == np.array(naive_sums(vector[1].rewards, 0.5)).tolist()
+    with pytest.raises(rlrec.RlrecError, match="vectors"):
+        rlrec.pad(vector, tmp_path / "out.h5", gae=0.9)
+    with pytest.raises(rlrec.RlrecError, match="Add --value-from"):
+        rlrec.pad(rlrec.collect(COUNTER, tmp_path / "s.h5", episodes=2), tmp_path / "out.h5", gae=1)
+
+
+@pytest.mark.parametrize("suffix", ["h5", "zarr", "npz"])
+def test_a_long_row_is_not_held_in_memory(tmp_path, suffix):
+    source = rlrec.collect(PLANES, tmp_path / "in.h5", episodes=2, env_args={"length": 300})
+    path = tmp_path / f"batch.{suffix}"
+    rlrec.pad(source, path)  # so that imports are not counted
+    tracemalloc.start()
+    rlrec.pad(source, path, length=2500, overwrite=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2500 * 2 * 64 * 64 / 2
+    observations = arrays(path)["observations"]
+    assert np.array_equal(observations[1, :300], source[1].observations)
+    assert not observations[:, 300:].any()
+
+
+@pytest.mark.parametrize("suffix", ["h5", "npz"])
+def test_a_batch_is_no_dataset(motley, tmp_path, suffix):
+    path = tmp_path / f"batch.{suffix}"
+    assert rlrec.pad(motley, path)["kind"] == "padded"
+    with pytest.raises(rlrec.RlrecError, match="padded batch"):
+        rlrec.verify(path)
+    with pytest.raises(rlrec.RlrecError, match="padded batch"):
+        rlrec.import_dataset(path, tmp_path / "imported.h5")
+    path.write_bytes(path.read_bytes()[:2000])
+    with pytest.raises(rlrec.DamagedError, match="cut off"):
+        rlrec.inspect(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("out.csv", {}, r"\.npz"),
+        ("out.npz", {"compression": "zstd"}, "gzip or none"),
+        ("out.h5", {"length": 0}, "--length"),
+        ("out.h5", {"discount": 1.5}, "from 0 to 1"),
+        ("out.h5", {"overlong": "drop"}, "error, cut, split"),
+        ("out.h5", {"value_from": "random"}, "has no values"),
+    ],
+)
+def test_bad_options(motley, tmp_path, name, options, message):
+    with pytest.raises(rlrec.UsageError, match=message):
+        rlrec.pad(motley, tmp_path / name, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@quick(50)
+@given(
+    shape=array_shapes(min_side=0, max_side=3), axis=st.integers(-4, 3), length=st.integers(0, 5)
+)
+def test_pad_to_length(shape, axis, length):
+    array = np.ones(shape, np.int8)
+    if not -len(shape) <= axis < len(shape):
+        with pytest.raises(IndexError):
+            rlrec.pad_to_length(array, length, axis)
+        return
+    widths = [(0, 0)] * len(shape)
+    widths[axis] = 0, max(0, length - shape[axis])
+    padded = rlrec.pad_to_length(array, length, axis)
+    np.testing.assert_array_equal(padded, np.pad(array, widths), strict=True)
+
+
+@quick(50)
+@given(st.lists(st.floats(-100, 100), max_size=12), st.floats(0, 1))
+def test_discounted_sums(rewards, discount):
+    sums = rlrec.discounted_sums(rewards, discount)
+    np.testing.assert_allclose(sums, naive_sums(rewards, discount), atol=1e-9)
+
+
+@pytest.mark.parametrize("bound", [1, np.inf])
+def test_values_do_not_need_the_bounds_of_the_actions(tmp_path, bound):
+    """`scale-actions` changes them, and a D4RL file has none."""
+    observations, expected, _ = old_case("1.7.0-shared", VECTOR)
+    count = len(observations)
+    np.savez(
+        tmp_path / "flat.npz",
+        observations=np.array(observations),
+        actions=np.zeros((count, *TORQUES.shape), np.float32),
+        rewards=np.zeros(count),
+        timeouts=np.arange(count) == count - 1,
+    )
+    env = gymnasium.Env()
+    env.observation_space = VECTOR
+    env.action_space = gymnasium.spaces.Box(-bound, bound, TORQUES.shape)
+    dataset = rlrec.import_dataset(tmp_path / "flat.npz", tmp_path / "in.h5", env=lambda: env)
+    rlrec.pad(dataset, tmp_path / "batch.npz", value_from=OLD / "1.7.0-shared.zip")
+    baselines = arrays(tmp_path / "batch.npz")["baselines"]
+    np.testing.assert_allclose(baselines[0], expected["value"], atol=1e-4)
+
+
+def test_baselines_beside_filtered_rewards_get_a_warning(tmp_path):
+    options = {"episodes": 1, "policy": CHECKPOINT, "max_episode_steps": 4}
+    dataset = rlrec.collect("CartPole-v1", tmp_path / "in.h5", filters="scale-rewards:2", **options)
+    with pytest.warns(rlrec.RlrecWarning, match="after scale-rewards.*policy's own values"):
+        rlrec.pad(dataset, tmp_path / "batch.npz")
+    assert arrays(tmp_path / "batch.npz")["returns"].tolist() == [[8, 6, 4, 2]]
