@@ -46,6 +46,7 @@ def check_flags(**flags: Any) -> None:
         check_flag("--" + name.replace("_", "-"), value)
 
 
-def one_of(value: Any, name: str, choices: Collection[str]) -> None:
+def one_of(value: Any, name: str, choices: Collection[str]) -> str:
     if value not in choices:
         raise UsageError(f"{name} is one of {', '.join(choices)}, not {value!r}.")
+    return value

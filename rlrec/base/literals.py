@@ -3,11 +3,12 @@
 import ast
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlrec.base.errors import UsageError
 
 MAX_LENGTH = 100_000
+MAX_SIDE = 4096
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NUMBER = re.compile(r"[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf", re.IGNORECASE)
 
@@ -64,8 +65,26 @@ def split_settings(text: str) -> list[str]:
     return [part.strip() for part in [*parts, text[start:]] if part.strip()]
 
 
-def parse_weights(text: str) -> list[float]:
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+
+def parse_size(text: Any) -> Size:
+    match = re.fullmatch(r"(\d{1,9})(?:[xX×](\d{1,9}))?", str(text).strip())
+    if not match:
+        raise UsageError(f"Write a size as WIDTHxHEIGHT, such as 64x64, not {text!r}.")
+    size = Size(int(match[1]), int(match[2] or match[1]))
+    if min(size) < 1 or max(size) > MAX_SIDE:
+        raise UsageError(f"Each side of a size must be from 1 to {MAX_SIDE}, not {size}.")
+    return size
+
+
+def parse_weights(text: str, option: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
     except ValueError:
-        raise UsageError(f"--weights is numbers with commas between, not {text!r}.") from None
+        raise UsageError(f"{option} is numbers with commas between, not {text!r}.") from None

@@ -56,23 +56,6 @@ def command(render: Callable[[Result], str]) -> Callable[[Callable[..., Result]]
     return decorate
 
 
-def output_options(function: Callable[..., Any]) -> Callable[..., Any]:
-    """-o, --compression and --overwrite, for the commands that write a dataset."""
-    for option in (
-        click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole."),
-        click.option(
-            "--compression",
-            type=click.Choice(["gzip", "zstd", "none"]),
-            help="By default gzip in HDF5 and zstd in Zarr.",
-        ),
-        click.option(
-            "-o", "--output", metavar="OUT", required=True, help="Ends in .h5, .hdf5 or .zarr."
-        ),
-    ):
-        function = option(function)
-    return function
-
-
 @contextlib.contextmanager
 def _attended() -> Iterator[Progress]:
     """While a job runs, signals raise, and all that is printed goes to standard error."""

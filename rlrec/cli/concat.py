@@ -5,11 +5,12 @@ from typing import Any
 import click
 
 import rlrec
-from rlrec.cli.command import Result, command, output_options
+from rlrec.cli.command import Result, command
+from rlrec.cli.flags import Command, output_options
 from rlrec.cli.summary import written
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("inputs", metavar="IN...", nargs=-1)
 @output_options
 @click.option(

@@ -8,6 +8,7 @@ import rlrec
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, size
 from rlrec.cli.command import Result, command
+from rlrec.cli.flags import Command
 from rlrec.cli.text import spread, table
 from rlrec.formats.table import FORMATS
 
@@ -25,7 +26,7 @@ def _exported(result: Result) -> str:
     return f"{result['path']}: {counts}, {size(result['bytes'])}\n{table(rows)}"
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset", metavar="IN")
 @click.option("--format", metavar="NAME", required=True, help=f"One of {', '.join(FORMATS)}.")
 @click.option(

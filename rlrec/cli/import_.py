@@ -6,11 +6,12 @@ import click
 
 import rlrec
 from rlrec.base.progress import Progress
-from rlrec.cli.command import Result, command, output_options
+from rlrec.cli.command import Result, command
+from rlrec.cli.flags import Command, output_options
 from rlrec.cli.summary import written
 
 
-@click.command("import")
+@click.command("import", cls=Command)
 @click.argument("source", metavar="IN")
 @output_options
 @click.option("--env", metavar="ENV", help="The environment, for its name and its spaces.")

@@ -7,6 +7,7 @@ import click
 import rlrec
 from rlrec.base.wording import counted
 from rlrec.cli.command import Result, command
+from rlrec.cli.flags import Command
 from rlrec.cli.summary import in_full, one_episode, padded, statistics_table
 
 
@@ -28,7 +29,7 @@ def _render(summary: Result) -> str:
     return "\n\n".join(sections)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset", metavar="IN")
 @click.option("--episode", type=int, metavar="I", help="Show one episode, counted from 0.")
 @click.option("--stats", is_flag=True, help="Add the mean, deviation and range of each dimension.")

@@ -7,6 +7,7 @@ import sys
 
 import click
 
+from rlrec.base.cpus import ONE_THREAD_EACH
 from rlrec.base.version import __version__
 from rlrec.cli import collect, concat, export, import_, inspect, pad, select, verify
 
@@ -30,9 +31,7 @@ def cli(debug: bool) -> None:
 
 
 def main() -> None:
-    # Each of these libraries would start a thread for every core, in every worker.
-    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
-        os.environ.setdefault(name, "1")
+    os.environ.update(ONE_THREAD_EACH | os.environ)
     # Collecting garbage while importing, and again at exit, is a tenth of a short job.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)

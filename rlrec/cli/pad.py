@@ -6,10 +6,11 @@ import click
 
 import rlrec
 from rlrec.cli.command import Result, command
+from rlrec.cli.flags import Command
 from rlrec.cli.summary import padded
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset", metavar="IN")
 @click.option("-o", "--output", metavar="OUT", required=True, help="Ends in .h5, .zarr or .npz.")
 @click.option("--length", type=int, metavar="P", help="Steps in a row. By default the longest.")

@@ -8,6 +8,7 @@ import rlrec
 from rlrec.base.errors import warn
 from rlrec.base.wording import counted
 from rlrec.cli.command import Result, command
+from rlrec.cli.flags import Command
 from rlrec.cli.text import table
 
 
@@ -23,7 +24,7 @@ def _render(report: Result) -> str:
     return f"{report['path']}: {'OK' if report['ok'] else 'FAILED'}\n{table(rows)}"
 
 
-@click.command()
+@click.command(cls=Command)
 @click.argument("dataset", metavar="IN")
 @click.option("--replay", is_flag=True, help="Feed the seeds and actions to the environment again.")
 @click.option("--sample", type=int, metavar="N", help="Replay only N episodes, at random.")

@@ -15,11 +15,11 @@ from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.dataset import Dataset
 from rlrec.datasets.manifest import Manifest
 from rlrec.envs.make import make_env
-from rlrec.envs.settings import EnvSettings
 from rlrec.formats.exchange import minari_root
 from rlrec.formats.importing.feeding import feed
 from rlrec.formats.importing.source import Piece, Request, Source
 from rlrec.formats.table import FORMATS
+from rlrec.options.recipe import EnvSettings
 from rlrec.recording.guards import Notices
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
 from rlrec.stores.place import LocalPlace, Place

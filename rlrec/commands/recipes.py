@@ -1,6 +1,5 @@
 """Recipes as TOML files: the options of `collect`, by the names of its flags."""
 
-import inspect
 import json
 import os
 import re
@@ -11,31 +10,16 @@ from typing import Any
 
 from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError, UsageError, suggest
-from rlrec.base.literals import parse_pairs, parse_weights
 from rlrec.base.plain import from_plain
-from rlrec.commands.collect import collect
 from rlrec.datasets.dataset import Input, contents_of
+from rlrec.options.declare import PAIRS, Option, options_of
+from rlrec.options.run import CollectOptions
 from rlrec.stores.kinds import PathLike
 
 MAX_BYTES = 1 << 20
-_ARGUMENTS = {
-    name: parameter.default
-    for name, parameter in inspect.signature(collect).parameters.items()
-    if name != "progress"
-}
-TABLES = ("env_args", "reset_options", "preset_args", "meta")
-_LISTS = ("wrappers", "policy", "filters", "vecnormalize")
-# A repeatable flag has its name in the singular.
-_KEYS = {name.removesuffix("s"): name for name in (*TABLES, "wrappers", "filters")}
-_KEYS |= {name: name for name in [*_ARGUMENTS, "no_infos"]} | {"out": "output"}
-_TYPES: dict[str, tuple[type, ...]] = {
-    **{name: (bool,) for name, default in _ARGUMENTS.items() if isinstance(default, bool)},
-    **dict.fromkeys(("env", "output", "preset", "compression", "ray", "shard"), (str,)),
-    **dict.fromkeys(_LISTS, (str, list)),
-    **dict.fromkeys(TABLES, (dict, list)),
-    "weights": (list, str),
-    "no_infos": (bool,),
-}
+_BY_NAME = {each.name: each for each in options_of(CollectOptions)}
+_BY_FLAG = {each.flag[2:].replace("-", "_"): each for each in _BY_NAME.values()}
+_BY_KEY = _BY_NAME | _BY_FLAG | {"out": _BY_NAME["output"]}
 _TYPE_NAMES = {bool: "true or false", str: "text in quotes", list: "a list", dict: "a table"}
 
 
@@ -58,41 +42,33 @@ def read_recipe(path: PathLike) -> dict[str, Any]:
 
     arguments: dict[str, Any] = {}
     for key, value in table.items():
-        name = _KEYS.get(key.lstrip("-").replace("-", "_"))
-        if name is None:
-            keys = [each.replace("_", "-") if "-" in key else each for each in _ARGUMENTS]
+        spelling = key.lstrip("-").replace("-", "_")
+        if (option := _BY_KEY.get(spelling)) is None:
+            keys = [each.replace("_", "-") if "-" in key else each for each in _BY_NAME]
             raise UsageError(f"{path} has the unknown key {key!r}.{suggest(key, keys)}")
-        kinds = _TYPES.get(name, (object,))
-        if not isinstance(value, kinds):
-            wanted = " or ".join(map(_TYPE_NAMES.__getitem__, kinds))
+        if not isinstance(value, option.kind.toml_types):
+            wanted = " or ".join(map(_TYPE_NAMES.__getitem__, option.kind.toml_types))
             raise UsageError(f"In {path}, {key} takes {wanted}, not {value!r}.")
-        if name == "no_infos":
-            name, value = "infos", not value
-        if name in arguments:
-            raise UsageError(f"{path} sets {name} twice. Keep one.")
-        arguments[name] = _argument(name, value, file.parent)
+        if option.name in arguments:
+            raise UsageError(f"{path} sets {option.name} twice. Keep one.")
+        if spelling == f"no_{option.name}":
+            value = not value
+        arguments[option.name] = _argument(option, value, file.parent)
     return arguments
 
 
-def _argument(name: str, value: Any, folder: Path) -> Any:
-    if name in TABLES:
+def _argument(option: Option, value: Any, folder: Path) -> Any:
+    kind = option.kind
+    if kind is PAIRS:
         if isinstance(value, list):
-            return parse_pairs(map(str, value), name)
+            return kind.parse(map(str, value), option.name)
         return from_plain(json.loads(json.dumps(value, default=str)))  # dates become text
-    if name == "weights" and isinstance(value, str):
-        return parse_weights(value)
-    if name in ("env", "output"):
-        return _located(value, folder, is_path=name == "output")
-    if name in _LISTS:
+    if kind.is_path:
         if not all(isinstance(spec, str) for spec in as_tuple(value)):
-            raise UsageError(f"In a recipe, {name} takes text in quotes, not {value!r}.")
-        return [_located(spec, folder, _names_a_file(name, spec)) for spec in as_tuple(value)]
-    return value
-
-
-def _names_a_file(name: str, spec: str) -> bool:
-    words = {"policy": ("random", "heuristic"), "vecnormalize": ("auto", "none")}
-    return name in words and spec not in words[name] and ":" not in spec
+            raise UsageError(f"In a recipe, {option.name} takes text in quotes, not {value!r}.")
+        located = [_located(spec, folder, kind.is_path(spec)) for spec in as_tuple(value)]
+        return located if kind.repeatable else located[0]
+    return kind.parse(value, option.flag) if isinstance(value, str) else value
 
 
 def _located(spec: str, folder: Path, is_path: bool) -> str:

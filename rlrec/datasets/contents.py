@@ -9,6 +9,7 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.datasets.checksums import ColumnChecksum, digest_of
+from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.narrowing import narrowest_dtypes
@@ -18,7 +19,6 @@ from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import Place
 from rlrec.values.columns import TRANSITION_ROOTS, paths_under
 from rlrec.values.spaces import space_from_json
-from rlrec.datasets.journal.folder import WorkFolder
 
 
 @dataclass(frozen=True, eq=False)

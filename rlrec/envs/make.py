@@ -11,16 +11,18 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import AtariPreprocessing, TimeLimit
 
-from rlrec.base.errors import RlrecError, UsageError, describe_error
+from rlrec.base.errors import RlrecError, UsageError, describe_error, suggest
 from rlrec.base.loading import load_object, name_of, split_arguments
 from rlrec.base.optional import install_command
 from rlrec.envs.action_repeat import ActionRepeat, OuterTimeLimit
+from rlrec.envs.atari import AtariPreset
 from rlrec.envs.headless import explain_opengl_failure
 from rlrec.envs.lookup import find_env
 from rlrec.envs.pixels import AddPixels, rendering_arguments
-from rlrec.envs.settings import EnvSettings
 from rlrec.envs.simulator import SimState, keep_log_out_of_working_folder
+from rlrec.options.recipe import EnvSettings
 
+PRESETS = {"atari": AtariPreset}
 # What to install when Gymnasium's own environments lack a dependency.
 _GYMNASIUM_EXTRAS = {"mujoco": "gymnasium[mujoco]", "box2d": "gymnasium[box2d]"}
 
@@ -38,10 +40,21 @@ def make_env(settings: EnvSettings) -> gymnasium.Env:
     return env
 
 
+def make_preset(settings: EnvSettings) -> AtariPreset | None:
+    if settings.preset is None:
+        return None
+    if settings.preset not in PRESETS:
+        raise UsageError(
+            f"There is no preset {settings.preset!r}.{suggest(str(settings.preset), PRESETS)} "
+            f"The presets are: {', '.join(PRESETS)}."
+        )
+    return PRESETS[settings.preset].from_arguments(settings.preset_args)
+
+
 def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> gymnasium.Env:
     name = name_of(settings.env)
     arguments = copy.deepcopy(dict(settings.env_args))
-    if preset := settings.make_preset():
+    if preset := make_preset(settings):
         arguments = preset.env_arguments(found, arguments)
     try:
         if "mujoco" in sys.modules or "mujoco" in str(getattr(found, "entry_point", "")):
@@ -90,8 +103,8 @@ def _without_time_limit(env: gymnasium.Env) -> gymnasium.Env:
 
 def _wrappers(settings: EnvSettings) -> Iterator[Callable[[gymnasium.Env], gymnasium.Env]]:
     """What goes around the environment, innermost first."""
-    preset, cap = settings.make_preset(), settings.max_episode_steps
-    repeat = int(settings.action_repeat)
+    preset, cap = make_preset(settings), settings.max_episode_steps
+    repeat = settings.action_repeat
     if preset:
         yield preset.wrap
         cap = preset.default_cap if cap is None else cap

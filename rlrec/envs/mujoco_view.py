@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium
 
-from rlrec.filters.resample import Size
+from rlrec.base.literals import Size
 
 
 class MujocoView:

@@ -11,11 +11,12 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
+from rlrec.base.literals import parse_size
 from rlrec.base.optional import require
 from rlrec.envs.headless import prepare_opengl, prepare_pygame
 from rlrec.envs.mujoco_view import MujocoView
 from rlrec.envs.simulator import owner_of
-from rlrec.filters.resample import parse_size, resize
+from rlrec.filters.resample import resize
 
 _CANNOT_RENDER = (
     "--pixels needs an environment that takes render_mode='rgb_array' and then renders frames."

@@ -12,8 +12,9 @@ from rlrec.base.errors import RlrecError
 from rlrec.base.plain import from_plain
 from rlrec.envs.filtered import FilteredEnv
 from rlrec.envs.make import make_env
-from rlrec.envs.settings import EnvSettings
 from rlrec.filters.chain import runs_user_code
+from rlrec.options.declare import options_of
+from rlrec.options.recipe import EnvSettings
 
 # Some environments import, load or evaluate what an argument names. These words cannot do that.
 _HARMLESS_TEXT = re.compile(r"[\w -]*")
@@ -47,7 +48,8 @@ def settings_of(recipe: Mapping[str, Any], trust_code: bool) -> EnvSettings:
             f"Making this environment would load what the dataset names: {', '.join(named)}. "
             "If you trust it, add --trust-code (in Python, trust_code=True)."
         )
-    return EnvSettings.from_recipe({name: from_plain(value) for name, value in recipe.items()})
+    names = [each.name for each in options_of(EnvSettings) if each.name in recipe]
+    return EnvSettings(**{name: from_plain(recipe[name]) for name in names})
 
 
 def env_as_stored(recipe: Mapping[str, Any], trust_code: bool) -> gymnasium.Env:

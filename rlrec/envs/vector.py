@@ -13,9 +13,9 @@ from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import load_object, name_of, split_arguments
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import explain_failure
-from rlrec.envs.settings import EnvSettings
+from rlrec.options.recipe import AUTORESET_MODES, EnvSettings
 
-NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES = ("next-step", "same-step", "disabled")
+NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES
 
 
 def _is_gymnasiums(found: Any) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Space
 
+from rlrec.base.literals import Size
 from rlrec.filters.leafwise import LeafFilter
 from rlrec.filters.parts import Path, check_size
-from rlrec.filters.resample import Size, resize
+from rlrec.filters.resample import resize
 from rlrec.filters.rows import map_by_dtype
 
 # Those of Gymnasium's GrayscaleObservation, so that the filter and the wrapper agree.

@@ -2,33 +2,12 @@
 
 import functools
 import math
-import re
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrec.base.errors import UsageError
+from rlrec.base.literals import Size
 
-MAX_SIDE = 4096
 _BLOCK_VALUES = 2**18  # rows are resized a few at a time, to stay in the processor's cache
-
-
-class Size(NamedTuple):
-    width: int
-    height: int
-
-    def __str__(self) -> str:
-        return f"{self.width}x{self.height}"
-
-
-def parse_size(text: Any) -> Size:
-    match = re.fullmatch(r"(\d{1,9})(?:[xX×](\d{1,9}))?", str(text).strip())
-    if not match:
-        raise UsageError(f"Write a size as WIDTHxHEIGHT, such as 64x64, not {text!r}.")
-    size = Size(int(match[1]), int(match[2] or match[1]))
-    if min(size) < 1 or max(size) > MAX_SIDE:
-        raise UsageError(f"Each side of a size must be from 1 to {MAX_SIDE}, not {size}.")
-    return size
 
 
 def resize(images: np.ndarray, size: Size, height_axis: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rlrec.base.errors import RlrecError, UsageError, suggest
-from rlrec.base.literals import parse_value
+from rlrec.base.literals import Size, parse_size, parse_value
 from rlrec.base.loading import (
     file_of,
     hash_file,
@@ -21,7 +21,6 @@ from rlrec.filters.cast import Cast
 from rlrec.filters.flatten import Flatten
 from rlrec.filters.images import ChannelsFirst, Grey, Resize
 from rlrec.filters.keys import Drop, DropInfos, Keep, KeepInfos, Pick
-from rlrec.filters.resample import Size, parse_size
 from rlrec.filters.rewards import ClipRewards, ScaleRewards
 from rlrec.filters.stack import Stack
 from rlrec.filters.user import UserFilter

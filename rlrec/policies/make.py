@@ -1,10 +1,8 @@
 """From a behaviour's settings to a policy."""
 
-import math
 import os
 import re
 from collections.abc import Callable
-from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,10 +10,11 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.loading import file_of, name_of
+from rlrec.options.recipe import Behaviour
 from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
 from rlrec.policies.heuristic import HeuristicPolicy
 from rlrec.policies.mixture import MixturePolicy
-from rlrec.policies.policy import Behaviour, Policy, Task
+from rlrec.policies.policy import Policy, Task
 from rlrec.policies.script import ScriptPolicy
 from rlrec.policies.uniform import RandomPolicy
 
@@ -26,12 +25,10 @@ BUILT_IN: dict[str, Callable[[Task], Policy]] = {
     "random": RandomPolicy,
     "heuristic": HeuristicPolicy,
 }
-MAX_POLICIES = 1000
 HUB = "hf://"
 
 
 def make_policy(behaviour: Behaviour, task: Task) -> Policy:
-    _check(behaviour)
     policies = [
         _make_one(spec, statistics, behaviour, task)
         for spec, statistics in _with_statistics(behaviour)
@@ -53,9 +50,7 @@ def value_function(
 
     if not _is_checkpoint(spec):
         raise UsageError(f"{name_of(spec)} has no values. Name a checkpoint.")
-    if not isinstance(vecnormalize, list | tuple):
-        vecnormalize = () if vecnormalize is None else (vecnormalize,)
-    ((_, statistics),) = _with_statistics(Behaviour((spec,), vecnormalize=tuple(vecnormalize)))
+    ((_, statistics),) = _with_statistics(Behaviour((spec,), vecnormalize=vecnormalize))
     return values_of(load_checkpoint(_request(spec, statistics, trust_checkpoint), task))
 
 
@@ -155,26 +150,3 @@ def _check_sampling(policies: list[Policy]) -> None:
         raise UsageError(f"{problem} Explore with --epsilon or --action-noise instead.")
     if fixed:
         warn(f"{problem} It changes only the other policies.")
-
-
-def _check(behaviour: Behaviour) -> None:
-    count = len(behaviour.policy)
-    if not 1 <= count <= MAX_POLICIES:
-        raise UsageError(f"Give from 1 to {MAX_POLICIES:,} policies, not {count:,}.")
-    if not _within(behaviour.epsilon, 1):
-        raise UsageError(f"--epsilon is a probability from 0 to 1, not {behaviour.epsilon!r}.")
-    if not _within(behaviour.action_noise, math.inf):
-        raise UsageError(f"--action-noise is a number from 0 up, not {behaviour.action_noise!r}.")
-    if (weights := behaviour.weights) is None:
-        return
-    if len(weights) != count:
-        raise UsageError(
-            f"--weights has {len(weights)} number(s) for {count} --policy option(s). "
-            "Give one for each."
-        )
-    if not all(_within(weight, math.inf) for weight in weights) or not any(weights):
-        raise UsageError(f"--weights are numbers from 0 up, not all of them 0. Got {weights}.")
-
-
-def _within(value: Any, limit: float) -> bool:
-    return isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= limit

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -49,19 +49,6 @@ class Task:
     """The class names of the wrappers around the environment, outermost first."""
     values_only: bool = False
     """No action is taken, so the bounds of the actions do not matter."""
-
-
-@dataclass(frozen=True)
-class Behaviour:
-    """The settings that choose actions: the policy's share of a recipe."""
-
-    policy: tuple[Any, ...] = ("random",)
-    weights: tuple[float, ...] | None = None
-    stochastic: bool = False
-    epsilon: float = 0.0
-    action_noise: float = 0.0
-    vecnormalize: tuple[str, ...] = ()
-    trust_checkpoint: bool = field(default=False, compare=False)
 
 
 class Policy(ABC):

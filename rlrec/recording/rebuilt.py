@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from rlrec.envs.settings import EnvSettings
-from rlrec.policies.policy import Behaviour
+from rlrec.options.recipe import EnvSettings, Recipe
 from rlrec.recording.guards import Notices
-from rlrec.recording.recipe import Recipe
 from rlrec.recording.setup import RunSetup
 
 
@@ -21,7 +19,9 @@ def rebuild(
     source: dict[str, Any], settings: EnvSettings, filters: tuple[str, ...] = ()
 ) -> RunSetup:
     """The recorder's own setup, so that the seeding and the cap are those of the recording."""
-    recipe = Recipe(settings, Behaviour((_never_acts,)), filters, seed=source.get("seed") or 0)
+    recipe = Recipe(
+        **vars(settings), policy=(_never_acts,), filters=filters, seed=source.get("seed") or 0
+    )
     return RunSetup(recipe, Notices())
 
 

@@ -1,56 +1,40 @@
-"""A recipe: everything that decides what a run's episodes hold."""
+"""A recipe as the manifest keeps it, and when two recipes count as the same."""
 
 import os
-from dataclasses import MISSING, dataclass, fields
 from typing import Any
 
 from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
-from rlrec.envs.settings import EnvSettings
-from rlrec.policies.policy import Behaviour
+from rlrec.options.declare import options_of
+from rlrec.options.recipe import Recipe
 
-_NAMED = ("env", "wrappers", "policy", "filters", "vecnormalize")
-_ALWAYS = ("env", "policy", "seed")
+_KEPT_AT_THEIR_DEFAULT = ("env", "policy", "seed")
 
 
-@dataclass(frozen=True)
-class Recipe:
-    environment: EnvSettings
-    behaviour: Behaviour
-    filters: tuple[Any, ...] = ()
-    infos: bool = True
-    seed: int = 0
-    vector: int | None = None
-    """How many environments a batched simulator runs, which there decides the data."""
-    autoreset_mode: str | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        """As `collect` names them. Defaults are left out, so that new ones change nothing."""
-        settings = {}
-        for part in (self.environment, self.behaviour, self):
-            for field in fields(part):
-                value = getattr(part, field.name)
-                default = field.default if field.default_factory is MISSING else {}
-                if isinstance(value, EnvSettings | Behaviour):
-                    continue
-                if field.name in _NAMED:
-                    named = list(map(name_of, value)) if type(value) is tuple else name_of(value)
-                    if named:
-                        settings[field.name] = named
-                elif field.name in _ALWAYS or to_plain(value) != to_plain(default):
-                    settings[field.name] = to_plain(list(value) if type(value) is tuple else value)
-        return settings
+def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
+    """By the options' names. Defaults are left out, so that a new option changes no manifest."""
+    settings, defaults = {}, Recipe()
+    for option in options_of(Recipe):
+        value = getattr(recipe, option.name)
+        if option.name in _KEPT_AT_THEIR_DEFAULT or value != getattr(defaults, option.name):
+            convert = name_of if option.kind.is_path else to_plain
+            settings[option.name] = (
+                list(map(convert, value)) if type(value) is tuple else convert(value)
+            )
+    return settings
 
 
 def identity(sources: list[dict[str, Any]]) -> dict[str, Any]:
     """What two runs must share to be one. A policy's file counts by its content, not its path."""
     recipe = dict(sources[0]["recipe"])
-    for path_only in ("vecnormalize", "trust_checkpoint"):
-        recipe.pop(path_only, None)
-    # The same file has other paths from other folders.
-    recipe["env"] = _without_folder(recipe["env"])
-    for name in recipe.keys() & {"wrappers", "filters"}:
-        recipe[name] = list(map(_without_folder, recipe[name]))
+    for option in options_of(Recipe):
+        if not option.must_match:
+            recipe.pop(option.name, None)
+        elif option.kind.is_path and (specs := recipe.get(option.name)):
+            # The same file has other paths from other folders.
+            recipe[option.name] = (
+                _without_folder(specs) if type(specs) is str else list(map(_without_folder, specs))
+            )
     recipe["policy"] = [_policy_identity(source["policy"]) for source in sources]
     if hashes := sources[0].get("filter_hashes"):
         recipe["filter files"] = hashes

@@ -12,26 +12,31 @@ from rlrec.datasets.journal.parts import Journal
 from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.repeats import all_the_same
 from rlrec.envs.lookup import find_env
+from rlrec.options.run import CollectOptions
 from rlrec.recording.guards import Notices
-from rlrec.recording.recipe import Recipe, identity
+from rlrec.recording.recipe import identity
 from rlrec.recording.scalar.loop import ScalarLoop
-from rlrec.recording.scale import Scale
 from rlrec.recording.schedule import Failure, Schedule
 from rlrec.recording.setup import RunSetup
 from rlrec.writing.output import Output
 from rlrec.writing.writer import write_dataset
 
 
-def build_setup(recipe: Recipe) -> RunSetup:
-    if recipe.vector:
+def build_setup(options: CollectOptions) -> RunSetup:
+    if options.vector:
         from rlrec.recording.vector.loop import VectorSetup
 
-        return VectorSetup(recipe, Notices())
-    return RunSetup(recipe, Notices())
+        return VectorSetup(options, options.num_envs, Notices())
+    return RunSetup(options, Notices())
 
 
 def record(
-    plan: Schedule, setup: Any, journal: Journal, scale: Scale, output: Output, manifest: Manifest
+    plan: Schedule,
+    setup: Any,
+    journal: Journal,
+    scale: CollectOptions,
+    output: Output,
+    manifest: Manifest,
 ) -> None:
     """Commit the episodes that `plan` lacks. The rarer ways are imported late, to start fast."""
     if setup.recipe.vector:
@@ -49,16 +54,16 @@ def record(
 
 
 def _record_in_workers(
-    plan: Schedule, setup: RunSetup, journal: Journal, scale: Scale, scratch: str
+    plan: Schedule, setup: RunSetup, journal: Journal, scale: CollectOptions, scratch: str
 ) -> None:
     from rlrec.recording.workers.cluster import ray_workers
     from rlrec.recording.workers.pool import Pool
     from rlrec.recording.workers.process import WorkerProcess
     from rlrec.recording.workers.worker import Job
 
-    found = find_env(setup.recipe.environment.env)
-    registered = [] if callable(found) or ":" in setup.recipe.environment.env else [found]
-    job = Job(setup.recipe, scale, identity(setup.sources()), registered, scratch)
+    found = find_env(setup.recipe.env)
+    registered = [] if callable(found) or ":" in setup.recipe.env else [found]
+    job = Job(replace(scale, output=None, meta={}), identity(setup.sources()), registered, scratch)
     setup.close()
     local = contextlib.nullcontext((functools.partial(WorkerProcess, job), scale.processes))
     with ray_workers(job) if scale.ray else local as (start, cores):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress
 from rlrec.datasets.journal.index import CommitIndex
-from rlrec.recording.seeds import MAX_EPISODES
+from rlrec.options.run import MAX_EPISODES
 
 NO_LIMIT = 2**62
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-MAX_EPISODES = 2**31
+from rlrec.options.run import MAX_EPISODES
+
 _BLOCK = 1024
 
 

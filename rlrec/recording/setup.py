@@ -16,10 +16,11 @@ from rlrec.envs import traits
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import episode_cap, layers, make_env
 from rlrec.filters.chain import FilterChain
+from rlrec.options.recipe import Recipe
 from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Task
 from rlrec.recording.guards import GuardedEnv, close_quietly
-from rlrec.recording.recipe import Recipe
+from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.scalar.buffer import ScalarBuffer
 from rlrec.values.infos import Notify
 from rlrec.values.spaces import space_to_json
@@ -41,7 +42,7 @@ class RunSetup:
             self.observation_space, self.action_space, self.task = self._look_at(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
             seed_globals(recipe.seed)
-            self.policy = make_policy(recipe.behaviour, self.task)
+            self.policy = make_policy(recipe, self.task)
         except BaseException:
             self.close()
             raise
@@ -55,12 +56,12 @@ class RunSetup:
     def _make_env(self) -> Any:
         # Importing and building can both draw from the global generators.
         seed_globals(self.recipe.seed)
-        find_env(self.recipe.environment.env)
+        find_env(self.recipe.env)
         seed_globals(self.recipe.seed)
-        return make_env(self.recipe.environment)
+        return make_env(self.recipe)
 
     def _look_at(self, env: Any) -> tuple[Any, Any, Task]:
-        settings = self.recipe.environment
+        settings = self.recipe
         for message in traits.carried_state(env):
             self.notify(message, message)
         observation_space, action_space = spaces_of(env)
@@ -76,7 +77,7 @@ class RunSetup:
     @property
     def cap(self) -> int | None:
         """The step at which the loop cuts an episode that has no time limit to do it."""
-        given = self.recipe.environment.max_episode_steps
+        given = self.recipe.max_episode_steps
         if given == 0:
             return None
         spec = self.env.unwrapped.spec
@@ -94,20 +95,20 @@ class RunSetup:
     @functools.cached_property
     def self_contained(self) -> bool:
         """Whether nothing in the run can draw from the global generators."""
-        settings = self.recipe.environment
+        settings = self.recipe
         registered = not callable(find_env(settings.env))
         own_code = settings.wrappers or self.policy.runs_user_code or not registered
         return traits.is_self_contained(self.env) and not own_code
 
     def batch_size(self, asked: int | None) -> int:
         """Episodes run side by side only where that is known to change nothing."""
-        safe = self.self_contained and not self.recipe.environment.pixels
+        safe = self.self_contained and not self.recipe.pixels
         return asked or (self.policy.batch_size if safe else 1)
 
     def new_env(self) -> GuardedEnv:
         env = self._make_env() if self._unguarded is None else self._unguarded
         self._unguarded = None
-        options = dict(self.recipe.environment.reset_options)
+        options = dict(self.recipe.reset_options)
         self._guarded.append(GuardedEnv(env, options, seeds_globals=not self.self_contained))
         return self._guarded[-1]
 
@@ -125,9 +126,12 @@ class RunSetup:
         """The manifest's `spaces`."""
         return stored_spaces(self.chain.observation_space, self.chain.action_space)
 
+    def _recipe_json(self) -> dict[str, Any]:
+        return recipe_to_json(self.recipe)
+
     def sources(self) -> list[dict[str, Any]]:
         """The manifest's `sources`."""
-        recipe = self.recipe.to_json()
+        recipe = self._recipe_json()
         if self.chain.settings:
             recipe["filters"] = self.chain.settings
         specs = [recipe["env"], *recipe.get("wrappers", [])]

@@ -5,11 +5,11 @@ import pkgutil
 from typing import NamedTuple
 
 from rlrec.base.errors import UsageError
+from rlrec.options.run import COMPRESSIONS
 from rlrec.stores.place import LocalPlace, Place, local_path
 from rlrec.stores.store import StoreReader, StoreWriter
 
 PathLike = str | os.PathLike[str]
-COMPRESSIONS = ("gzip", "zstd", "none")
 
 
 class StoreKind(NamedTuple):

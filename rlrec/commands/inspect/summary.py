@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.manifest import FORMAT_VERSION, mask_name
 from rlrec.datasets.outcomes import Outcomes, counted_episodes
 from rlrec.datasets.provenance import skipped_episodes
 from rlrec.formats.d4rl.score import d4rl_score
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED, is_episode_path
-from rlrec.datasets.journal.folder import WorkFolder
 
 HISTOGRAM_BINS = 10
 # An incomplete run's digest and endings must be read from its rows. Past this they are left out.

@@ -11,8 +11,8 @@ from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.loading import split_arguments
 from rlrec.envs.make import make_env
 from rlrec.envs.rebuild import code_named_by, settings_of
-from rlrec.envs.settings import EnvSettings
 from rlrec.formats.exporting.job import Job
+from rlrec.options.recipe import EnvSettings
 
 # Gymnasium's wrappers that only compute. Others write files, open windows or import frameworks.
 _HARMLESS_MODULES = {

@@ -54,7 +54,7 @@ class ScalarLoop:
         self.size = setup.batch_size(num_envs)
         self._cap = setup.cap or NO_LIMIT
         self._seeds = Seeds(setup.recipe.seed)
-        self._keeps_infos, self._state_only = setup.recipe.infos, setup.recipe.environment.pixels
+        self._keeps_infos, self._state_only = setup.recipe.infos, setup.recipe.pixels
         self._idle: list[Slot] = []
         self._active: list[Slot] = []
         self._alone: list[Assignment] = []

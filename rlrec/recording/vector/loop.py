@@ -17,10 +17,12 @@ from rlrec.datasets.view import View
 from rlrec.envs.vector import (
     DISABLED,
     autoreset_mode,
+    default_num_envs,
     lanes_and_spaces,
     make_vector_env,
     split_infos,
 )
+from rlrec.options.recipe import Recipe
 from rlrec.policies.policy import Task, Turn
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.schedule import Schedule
@@ -30,26 +32,32 @@ from rlrec.recording.vector.buffer import Start, VectorBuffer
 from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.values import columns
 from rlrec.values.columns import Column, final_path, paths_under, text_array
+from rlrec.values.infos import Notify
 from rlrec.values.returns import episode_sums
 from rlrec.values.snapshot import snapshot
 from rlrec.writing.output import Output
 
 
 class VectorSetup(RunSetup):
+    def __init__(self, recipe: Recipe, num_envs: int | None, notify: Notify) -> None:
+        self._num_envs = num_envs or default_num_envs(recipe.env)
+        super().__init__(recipe, notify)
+
+    def _recipe_json(self) -> dict[str, Any]:
+        return super()._recipe_json() | {"vector": self._num_envs}
+
     def _make_env(self) -> Any:
         # Simulators seed their lanes with this plus 0, 1, 2 and so on, and want 31 bits.
         self.simulator_seed = Seeds(self.recipe.seed).for_reset(0) // 2
         seed_globals(self.recipe.seed)
-        return make_vector_env(
-            self.recipe.environment, self.recipe.vector or 1, self.simulator_seed
-        )
+        return make_vector_env(self.recipe, self._num_envs, self.simulator_seed)
 
     def _look_at(self, env: Any) -> tuple[Any, Any, Task]:
         self.lanes, observation_space, action_space = lanes_and_spaces(env)
         if getattr(env, "batch_size", self.lanes) != self.lanes:
             raise UsageError("--vector steps all environments together. Leave batch_size unset.")
         self.mode = autoreset_mode(env, self.recipe.autoreset_mode)
-        settings, spec = self.recipe.environment, getattr(env, "spec", None)
+        settings, spec = self.recipe, getattr(env, "spec", None)
         cap = settings.max_episode_steps
         cap = getattr(spec, "max_episode_steps", None) if cap is None else cap
         name = getattr(spec, "id", name_of(settings.env))
@@ -61,7 +69,7 @@ class VectorSetup(RunSetup):
 
     @property
     def cap(self) -> int | None:
-        lifted = self.recipe.environment.max_episode_steps == 0
+        lifted = self.recipe.max_episode_steps == 0
         return None if lifted else self.task.max_episode_steps or SAFETY_CAP
 
 
@@ -153,7 +161,7 @@ def record_vector(
 
 def _drive(setup: VectorSetup, lanes: EpisodeTracker, plan: Schedule, passed: set[int]) -> None:
     env, actor, cap = setup.env, _Actor(setup, lanes), setup.cap
-    everyone, options = np.arange(lanes.count), dict(setup.recipe.environment.reset_options)
+    everyone, options = np.arange(lanes.count), dict(setup.recipe.reset_options)
 
     def reset(which: np.ndarray, **arguments: Any) -> tuple[Any, Any]:
         mask = {} if len(which) == lanes.count else {"reset_mask": np.isin(everyone, which)}

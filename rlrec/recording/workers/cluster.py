@@ -17,11 +17,11 @@ from typing import Any
 
 import cloudpickle
 
+from rlrec.base.cpus import usable_cpus
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.base.version import __version__
 from rlrec.datasets.journal.segment import Segment
-from rlrec.recording.scale import usable_cpus
 from rlrec.recording.schedule import Assignment
 from rlrec.recording.workers.process import Event, Worker, WorkerProcess
 from rlrec.recording.workers.shipping import ShippedFiles, pack
@@ -47,7 +47,7 @@ class Relay:
             raise RlrecError(f"A node has rlrec {__version__}. Install {version} on all of them.")
         self._root = root = tempfile.mkdtemp(prefix="rlrec-")
         job: Job = cloudpickle.loads(pickled_job)
-        job = job._replace(recipe=shipped.unpack(root, job.recipe), scratch=root)
+        job = job._replace(options=shipped.unpack(root, job.options), scratch=root)
         path = [root + folder for folder in shipped.import_folders] + sys.path
         self._worker = WorkerProcess(job, root + shipped.working_folder, path)
         self._events: queue.Queue[Event] = queue.Queue(maxsize=16)
@@ -117,11 +117,11 @@ class RayWorker:
 @contextlib.contextmanager
 def ray_workers(job: Job) -> Iterator[tuple[Callable[[], Worker], int]]:
     """A function that starts a worker on the cluster, and how many cores the cluster has."""
-    address = job.scale.ray or ""
+    address = job.options.ray or ""
     if address == "local":
         os.environ.update(KEEP_TO_THIS_MACHINE | os.environ)
     ray = require("ray", "--ray")
-    shipped, recipe = pack(job.recipe)
+    shipped, recipe = pack(job.options)
     variables = {"HOME": os.path.expanduser("~")} if address == "local" else {}
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
@@ -130,7 +130,7 @@ def ray_workers(job: Job) -> Iterator[tuple[Callable[[], Worker], int]]:
             stack.callback(ray.shutdown)
         # Spread out, so that losing one node does not stop every worker.
         relay = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Relay)
-        pickled_job = cloudpickle.dumps(job._replace(recipe=recipe))
+        pickled_job = cloudpickle.dumps(job._replace(options=recipe))
         arguments = __version__, ray.put(shipped), pickled_job, variables
         cores = max(1, int(ray.cluster_resources().get("CPU", 1)))
         yield lambda: RayWorker(ray, relay.remote(*arguments)), cores

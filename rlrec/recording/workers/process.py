@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import cloudpickle
 
+from rlrec.base.cpus import ONE_THREAD_EACH
 from rlrec.datasets.journal.segment import Segment, spool
 from rlrec.recording.schedule import Assignment
 from rlrec.recording.workers.worker import Job
@@ -25,12 +26,6 @@ _START = (
     "import json, signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
     "sys.path[:] = json.loads(sys.argv[1]); from rlrec.recording.workers.worker import main; "
     "main(*map(int, sys.argv[2:]))"
-)
-_ONE_THREAD = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENCV_FOR_THREADS_NUM",
 )
 
 
@@ -54,7 +49,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 cwd=folder,
-                env=dict.fromkeys(_ONE_THREAD, "1") | os.environ,
+                env=ONE_THREAD_EACH | os.environ,
             )
         self._connection = Connection(ours.detach())
 
@@ -85,7 +80,7 @@ class WorkerProcess:
 
     def _cause_of_death(self, status: int) -> str:
         if status == -signal.SIGALRM:
-            return f"it ran past the timeout of {self._job.scale.episode_timeout:g} s"
+            return f"it ran past the timeout of {self._job.options.episode_timeout:g} s"
         how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
         return f"its worker was ended {how}"
 

@@ -2,14 +2,18 @@
 
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError
 from rlrec.base.loading import file_of
+from rlrec.options.declare import options_of
+from rlrec.options.recipe import Recipe
+from rlrec.options.run import CollectOptions
 from rlrec.policies.make import files_of
-from rlrec.recording.recipe import Recipe
 
 MAX_BYTES = 2 << 30
 
@@ -20,7 +24,7 @@ class ShippedFiles(NamedTuple):
     working_folder: str
     import_folders: list[str]
 
-    def unpack(self, root: str, recipe: Recipe) -> Recipe:
+    def unpack(self, root: str, recipe: CollectOptions) -> CollectOptions:
         """Write the files under `root`. Returns the recipe with its paths pointing there."""
         os.makedirs(root + self.working_folder, exist_ok=True)
         for path, content in self.files.items():
@@ -28,20 +32,17 @@ class ShippedFiles(NamedTuple):
             Path(root + path).write_bytes(content)
 
         def moved(spec: Any) -> Any:
-            if isinstance(spec, tuple):
-                return tuple(map(moved, spec))
             is_path = isinstance(spec, str | os.PathLike) and os.fspath(spec).startswith("/")
             return root + os.fspath(spec) if is_path else spec
 
         return _map_specs(recipe, moved)
 
 
-def pack(recipe: Recipe) -> tuple[ShippedFiles, Recipe]:
+def pack(recipe: CollectOptions) -> tuple[ShippedFiles, CollectOptions]:
     """The recipe's files, and the modules that it imported from beside them."""
-    settings = recipe.environment
-    specs = [settings.env, *settings.wrappers, *recipe.filters]
+    specs = [spec for value in _specs(recipe).values() for spec in as_tuple(value)]
     named = [file for spec in specs if isinstance(spec, str) and (file := file_of(spec))]
-    paths = {os.path.abspath(file) for file in [*named, *files_of(recipe.behaviour)]}
+    paths = {os.path.abspath(file) for file in [*named, *files_of(recipe)]}
     folders = [os.getcwd(), *(os.path.dirname(path) for path in paths if path.endswith(".py"))]
     for name, module in list(sys.modules.items()):
         top, file = name.partition(".")[0], vars(module).get("__file__") if module else None
@@ -53,20 +54,20 @@ def pack(recipe: Recipe) -> tuple[ShippedFiles, Recipe]:
     files = {path: Path(path).read_bytes() for path in paths}
 
     def expanded(spec: Any) -> Any:
-        if isinstance(spec, tuple):
-            return tuple(map(expanded, spec))
         return os.path.expanduser(spec) if isinstance(spec, str | os.PathLike) else spec
 
     return ShippedFiles(files, os.getcwd(), folders), _map_specs(recipe, expanded)
 
 
-def _map_specs(recipe: Recipe, change: Any) -> Recipe:
-    settings, behaviour = recipe.environment, recipe.behaviour
-    return replace(
-        recipe,
-        environment=replace(settings, env=change(settings.env), wrappers=change(settings.wrappers)),
-        behaviour=replace(
-            behaviour, policy=change(behaviour.policy), vecnormalize=change(behaviour.vecnormalize)
-        ),
-        filters=change(recipe.filters),
-    )
+def _specs(options: CollectOptions) -> dict[str, Any]:
+    """The values of the recipe's options that can name files."""
+    names = [each.name for each in options_of(Recipe) if each.kind.is_path]
+    return {name: getattr(options, name) for name in names}
+
+
+def _map_specs(options: CollectOptions, change: Callable[[Any], Any]) -> CollectOptions:
+    changed: dict[str, Any] = {
+        name: tuple(map(change, specs)) if isinstance(specs, tuple) else change(specs)
+        for name, specs in _specs(options).items()
+    }
+    return replace(options, **changed)

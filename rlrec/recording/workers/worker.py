@@ -17,10 +17,10 @@ import gymnasium
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.datasets.journal.segment import Segment
+from rlrec.options.run import CollectOptions
 from rlrec.recording.guards import Notices
-from rlrec.recording.recipe import Recipe, identity
+from rlrec.recording.recipe import identity
 from rlrec.recording.scalar.loop import ScalarLoop
-from rlrec.recording.scale import Scale
 from rlrec.recording.schedule import Assignment, Failure
 from rlrec.recording.setup import RunSetup
 
@@ -31,8 +31,7 @@ _PR_SET_PDEATHSIG = 1
 class Job(NamedTuple):
     """All that a worker needs to know before its first unit."""
 
-    recipe: Recipe
-    scale: Scale
+    options: CollectOptions
     identity: dict[str, Any]
     """Of the recipe as the parent built it. The worker's own must be the same."""
     registered: list[Any]
@@ -96,18 +95,18 @@ def _serve(connection: Connection, out: _Outbox) -> None:
         gymnasium.registry.setdefault(spec.id, spec)
     notify = Notices(lambda topic, message: out.send("notice", topic, message))
     with warnings.catch_warnings(action="ignore"):  # the parent has built it too, and has warned
-        setup = RunSetup(job.recipe, notify)
+        setup = RunSetup(job.options, notify)
     warnings.showwarning = lambda message, *_, **__: notify(str(message), str(message))
-    with setup, setup.packer(job.scratch, out.send_segment, job.scale.strict) as packer:
-        from_files = all(
-            isinstance(each, str | os.PathLike) for each in job.recipe.behaviour.policy
-        )
+    with setup, setup.packer(job.scratch, out.send_segment, job.options.strict) as packer:
+        from_files = all(isinstance(each, str | os.PathLike) for each in job.options.policy)
         if from_files and identity(setup.sources())["policy"] != job.identity["policy"]:
             raise RlrecError("A worker found other policy files than its parent. Were they edited?")
-        rollout = ScalarLoop(setup, packer, 1 if job.scale.episode_timeout else job.scale.num_envs)
+        rollout = ScalarLoop(
+            setup, packer, 1 if job.options.episode_timeout else job.options.num_envs
+        )
         out.send("ready", rollout.size)
         while True:
-            rollout.run(_Unit(connection.recv(), job.scale.episode_timeout, out))
+            rollout.run(_Unit(connection.recv(), job.options.episode_timeout, out))
             packer.flush()
             rollout.probe()
             out.send("idle")

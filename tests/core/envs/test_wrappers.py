@@ -12,8 +12,8 @@ from gymnasium.spaces import Box
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.envs.filtered import FilteredEnv
 from rlrec.envs.make import episode_cap, make_env
-from rlrec.envs.settings import EnvSettings
 from rlrec.filters.chain import FilterChain
+from rlrec.options.recipe import EnvSettings
 
 
 class Painter(gymnasium.Env):

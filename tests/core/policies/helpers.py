@@ -9,8 +9,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rlrec.options.recipe import Behaviour
 from rlrec.policies.make import make_policy
-from rlrec.policies.policy import Behaviour, Task, Turn
+from rlrec.policies.policy import Task, Turn
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "ppo-cartpole.zip"
 OLD = Path(__file__).with_name("old_releases")

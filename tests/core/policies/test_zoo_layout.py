@@ -8,8 +8,9 @@ import pytest
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, RlrecWarning
+from rlrec.options.recipe import Behaviour
 from rlrec.policies.make import files_of, value_function
-from rlrec.policies.policy import Behaviour, Task
+from rlrec.policies.policy import Task
 from tests.core.policies.helpers import (
     EXAMPLE,
     OLD,

@@ -6,7 +6,7 @@ import gymnasium
 import pytest
 
 import rlrec
-from rlrec.recording.scale import usable_cpus
+from rlrec.base.cpus import usable_cpus
 from tests.support import plain
 from tests.support.envs import GlobalDraws, Trap, Walk, noisy_script
 from tests.support.shell import ENVS, ROOT, committed, run, start, wait_until
@@ -142,14 +142,16 @@ def test_a_kill_and_a_resume_with_other_workers_under_a_budget_of_steps(policy, 
     ("files", "most"),
     [
         ({"cpu.max": "50000 100000\n"}, 1),
-        ({"cpu.max": "max 100000\n"}, None),
+        ({"cpu.max": "max 100000\n"}, 64),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "9900000 100000\n"}, 64),
         ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
     ],
 )
-def test_auto_respects_a_containers_quota(files, most, tmp_path):
+def test_auto_respects_a_containers_quota(files, most, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(64), raising=False)
     (tmp_path / "cpu").mkdir()
-    unlimited = usable_cpus(tmp_path)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
-    assert usable_cpus(tmp_path) == (most or unlimited) <= os.cpu_count()
+    assert usable_cpus(tmp_path) == most

@@ -10,7 +10,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 import rlrec
 from rlrec.base.errors import UsageError
 from rlrec.envs.make import episode_cap, make_env
-from rlrec.envs.settings import EnvSettings
+from rlrec.options.recipe import EnvSettings
 
 gymnasium.register_envs(ale_py)
 

@@ -10,7 +10,7 @@ import rlrec
 from rlrec.base.errors import RlrecError
 from rlrec.envs.filtered import FilteredEnv
 from rlrec.envs.make import make_env
-from rlrec.envs.settings import EnvSettings
+from rlrec.options.recipe import EnvSettings
 
 FRAMES = {"pixels": True, "pixel_size": "24x24"}
 CASES = {

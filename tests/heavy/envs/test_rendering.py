@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import rlrec
+from rlrec.base.literals import Size
 from rlrec.envs.make import make_env
-from rlrec.envs.settings import EnvSettings
-from rlrec.filters.resample import Size, resize
+from rlrec.filters.resample import resize
+from rlrec.options.recipe import EnvSettings
 
 
 def with_pixels(name, size="48x32", **settings):

@@ -14,8 +14,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 
 from rlrec.base.errors import RlrecError, UsageError
+from rlrec.options.recipe import Behaviour
 from rlrec.policies.make import files_of, value_function
-from rlrec.policies.policy import Behaviour, Task
+from rlrec.policies.policy import Task
 from tests.core.policies.helpers import (
     CHOICE,
     EXAMPLE,

@@ -1,0 +1,118 @@
+"""How an option is declared: as a field of a dataclass, made by `option`.
+
+Its flag, its help, its key in a recipe file and its check all come from that field.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rlrec.base.checks import as_tuple, check_flag, one_of, whole_number
+from rlrec.base.literals import parse_pairs
+
+Conversion = Callable[[Any, str], Any]
+"""Takes a value and its flag. Returns the value in its one form, or raises a `UsageError`."""
+
+
+def _unchanged(value: Any, flag: str) -> Any:
+    return value
+
+
+class Kind(NamedTuple):
+    """What values an option takes, and how they are written."""
+
+    metavar: str
+    check: Conversion = _unchanged
+    """Applied to every value, wherever it came from, except a default of None."""
+    parse: Conversion = _unchanged
+    """From the text of the flag to what `rlrec.collect` takes."""
+    word_type: type = str
+    """What one word of the command line is read as."""
+    toml_types: tuple[type, ...] = (object,)
+    choices: Sequence[str] = ()
+    repeatable: bool = False
+    is_path: Callable[[str], bool] | None = None
+    """Set if values can name files: whether one is a path. `file.py:name` always holds one."""
+
+
+def _switch(value: Any, flag: str) -> bool:
+    check_flag(flag, value)
+    return bool(value)
+
+
+SWITCH = Kind("", _switch, word_type=bool, toml_types=(bool,))
+PAIRS = Kind(
+    "K=V",
+    lambda pairs, flag: dict(pairs or {}),
+    parse_pairs,
+    toml_types=(dict, list),
+    repeatable=True,
+)
+
+
+def text(metavar: str, **more: Any) -> Kind:
+    return Kind(metavar, toml_types=(str,), **more)
+
+
+def choice(*choices: str) -> Kind:
+    return text("", check=lambda value, flag: one_of(value, flag, choices), choices=choices)
+
+
+def whole(least: int, most: int = 2**62) -> Kind:
+    return Kind("N", lambda value, flag: whole_number(value, flag, least, most), word_type=int)
+
+
+def specs(metavar: str, paths_except: Sequence[str] | None = None) -> Kind:
+    """A list of things given as `file.py:name`, as `module:name` or, in Python, as themselves.
+
+    With `paths_except`, any value without a colon is a path, except those words.
+    """
+    return Kind(
+        metavar,
+        lambda value, flag: as_tuple(value),
+        toml_types=(str, list),
+        repeatable=True,
+        is_path=lambda spec: (
+            paths_except is not None and spec not in paths_except and ":" not in spec
+        ),
+    )
+
+
+class Option(NamedTuple):
+    name: str
+    """In Python, in a recipe file and in the manifest."""
+    flag: str
+    kind: Kind
+    help: str
+    default: Any
+    must_match: bool
+    """For an option of the recipe: whether a resume or another shard must give the same value."""
+
+
+def option(
+    kind: Kind, help: str, default: Any = None, *, flag: str = "", must_match: bool = True
+) -> Any:
+    """A field that declares an option. Its flag is its name, unless `flag` says otherwise."""
+    declared = Option("", flag, kind, help, default, must_match)
+    return dataclasses.field(default=default, metadata={"option": declared})
+
+
+def options_of(group: Any) -> list[Option]:
+    """The options that a class of `Options` declares or inherits, in order."""
+    options = []
+    for field in dataclasses.fields(group):
+        declared: Option = field.metadata["option"]
+        flag = declared.flag or "--" + field.name.replace("_", "-")
+        options.append(declared._replace(name=field.name, flag=flag))
+    return options
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A group of options. Making one checks each value, and a subclass adds checks among them."""
+
+    def __post_init__(self) -> None:
+        for each in options_of(self):
+            value = getattr(self, each.name)
+            if value is not None or each.default is not None or each.kind.repeatable:
+                object.__setattr__(self, each.name, each.kind.check(value, each.flag))

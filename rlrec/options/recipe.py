@@ -1,0 +1,135 @@
+"""The options that change a run's episodes. Together they are its recipe."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from rlrec.base.errors import UsageError
+from rlrec.base.literals import parse_size, parse_weights
+from rlrec.options.declare import PAIRS, SWITCH, Kind, Options, choice, option, specs, text, whole
+
+MAX_ACTION_REPEAT = 10_000
+MAX_POLICIES = 1000
+AUTORESET_MODES = ("next-step", "same-step", "disabled")
+
+
+@dataclass(frozen=True)
+class EnvSettings(Options):
+    """The options that make the environment."""
+
+    env: Any = option(
+        text("ENV", is_path=lambda spec: False),
+        "A registered id, module:id, or file.py:name for a class or factory.",
+    )
+    env_args: Mapping[str, Any] = option(PAIRS, "An argument of the environment.", flag="--env-arg")
+    reset_options: Mapping[str, Any] = option(
+        PAIRS, "An option of each reset.", flag="--reset-option"
+    )
+    wrappers: tuple[Any, ...] = option(
+        specs("MODULE:NAME"), "Wrap the environment.", flag="--wrapper"
+    )
+    max_episode_steps: int | None = option(whole(0, 10**15), "The cap on an episode. 0 lifts it.")
+    action_repeat: int = option(
+        whole(1, MAX_ACTION_REPEAT), "Take each action N times, and sum the rewards.", 1
+    )
+    preset: str | None = option(text("NAME"), "atari: the standard DQN pipeline.")
+    preset_args: Mapping[str, Any] = option(PAIRS, "A setting of the preset.", flag="--preset-arg")
+    pixels: bool = option(SWITCH, "Store rendered frames beside the state.", False)
+    # One spelling, so that a resume takes 64 and 64x64 for the same recipe.
+    pixel_size: str | None = option(
+        Kind("WxH", lambda size, flag: str(parse_size(size))), "The size of those frames."
+    )
+    sim_state: bool = option(SWITCH, "Add MuJoCo's qpos and qvel to the infos.", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pixel_size is not None and not self.pixels:
+            raise UsageError("--pixel-size is the size of rendered frames. Add --pixels.")
+        if self.preset_args and self.preset is None:
+            raise UsageError("--preset-arg changes a preset. Add --preset atari.")
+
+
+def _is_within(value: Any, limit: float) -> bool:
+    return isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= limit
+
+
+def _number(metavar: str, wanted: str, limit: float) -> Kind:
+    def check(value: Any, flag: str) -> Any:
+        if not _is_within(value, limit):
+            raise UsageError(f"{flag} is {wanted}, not {value!r}.")
+        return value
+
+    return Kind(metavar, check, word_type=float)
+
+
+def _check_weights(weights: Any, flag: str) -> tuple[float, ...]:
+    weights = tuple(weights)
+    if not all(_is_within(weight, math.inf) for weight in weights) or not any(weights):
+        raise UsageError(f"{flag} are numbers from 0 up, not all of them 0. Got {weights}.")
+    return weights
+
+
+@dataclass(frozen=True)
+class Behaviour(Options):
+    """The options that choose the actions."""
+
+    policy: tuple[Any, ...] = option(
+        specs("SPEC", paths_except=("random", "heuristic")),
+        "random (default), heuristic, file.py:name or a checkpoint.",
+        ("random",),
+    )
+    weights: tuple[float, ...] | None = option(
+        Kind("A,B", _check_weights, parse_weights, toml_types=(list, str)),
+        "The share of episodes for each policy.",
+    )
+    stochastic: bool = option(SWITCH, "Sample from a checkpoint's own distribution.", False)
+    epsilon: float = option(
+        _number("P", "a probability from 0 to 1", 1),
+        "Take a random action with probability P.",
+        0.0,
+    )
+    action_noise: float = option(
+        _number("STD", "a number from 0 up", math.inf),
+        "Gaussian noise, as a share of half the action range.",
+        0.0,
+    )
+    # The statistics count by their content, which is part of the policy's hash.
+    vecnormalize: tuple[str, ...] = option(
+        specs("FILE", paths_except=("auto", "none")),
+        "A checkpoint's observation statistics.",
+        must_match=False,
+    )
+    trust_checkpoint: bool = option(
+        SWITCH, "Allow a checkpoint to run code when it loads.", False, must_match=False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        count = len(self.policy)
+        if not 1 <= count <= MAX_POLICIES:
+            raise UsageError(f"Give from 1 to {MAX_POLICIES:,} policies, not {count:,}.")
+        if self.weights is not None and len(self.weights) != count:
+            raise UsageError(
+                f"--weights has {len(self.weights)} number(s) for {count} --policy option(s). "
+                "Give one for each."
+            )
+
+
+@dataclass(frozen=True)
+class Recipe(Behaviour, EnvSettings):
+    """Everything that decides what an episode holds. The manifest keeps it."""
+
+    filters: tuple[Any, ...] = option(specs("SPEC"), "Change what is stored.", flag="--filter")
+    infos: bool = option(SWITCH, "Store no infos.", True, flag="--no-infos")
+    seed: int = option(whole(0, 2**64 - 1), "The run's seed. By default 0.", 0)
+    vector: bool = option(SWITCH, "Use the environment's own batched simulator.", False)
+    autoreset_mode: str | None = option(
+        choice(*AUTORESET_MODES), "For a simulator that does not declare it."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.autoreset_mode and not self.vector:
+            raise UsageError("--autoreset-mode describes a batched simulator. Add --vector.")

@@ -1,0 +1,130 @@
+"""The options that leave each episode as it is: how many to record, with what, and to where."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rlrec.base.checks import whole_number
+from rlrec.base.cpus import usable_cpus
+from rlrec.base.errors import UsageError
+from rlrec.options.declare import PAIRS, SWITCH, Kind, Options, choice, option, text, whole
+from rlrec.options.recipe import Recipe
+
+MAX_EPISODES = 2**31
+MAX_WORKERS = 4096
+MAX_ENVS = 65_536
+COMPRESSIONS = ("gzip", "zstd", "none")
+
+
+@dataclass(frozen=True)
+class OutputOptions(Options):
+    """The options of every command that writes a dataset."""
+
+    output: Any = option(text("OUT", is_path=lambda path: True), "Ends in .h5, .hdf5 or .zarr.")
+    compression: str | None = option(
+        choice(*COMPRESSIONS), "By default gzip in HDF5 and zstd in Zarr."
+    )
+    overwrite: bool = option(SWITCH, "Replace OUT, once the new one is whole.", False)
+
+
+class ShardNumber(NamedTuple):
+    part: int
+    parts: int
+
+
+def _check_shard(shard: Any, flag: str) -> ShardNumber:
+    written = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", written)
+    if not match or int(match[1]) >= int(match[2]):
+        raise UsageError(f"{flag} is I/N with I from 0 to N-1, as in 0/4, not {written!r}.")
+    return ShardNumber(int(match[1]), int(match[2]))
+
+
+@dataclass(frozen=True)
+class Extent(Options):
+    """Which of a recipe's episodes to record."""
+
+    episodes: int | None = option(whole(1, MAX_EPISODES), "Record N episodes.")
+    steps: int | None = option(whole(1, 2**61), "Record exactly N steps, cutting the last episode.")
+    shard: ShardNumber | None = option(
+        text("I/N", check=_check_shard), "Record part I of N, counted from 0."
+    )
+    max_failures: int = option(whole(0), "Skip up to N episodes that raise.", 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.episodes is None) == (self.steps is None):
+            raise UsageError("Give either --episodes N or --steps N.")
+        if self.shard is None:
+            return
+        if self.episodes is None:
+            raise UsageError("--shard divides --episodes. For steps, give each job its own --seed.")
+        if self.shard.parts > self.episodes:
+            raise UsageError(
+                f"{self.episodes} episodes cannot fill {self.shard.parts} shards. Use fewer shards."
+            )
+
+
+def _check_workers(workers: Any, flag: str) -> int | str:
+    if workers == "auto":
+        return workers
+    return whole_number(workers, f"{flag}, unless it is auto,", 1, MAX_WORKERS)
+
+
+def _check_seconds(seconds: Any, flag: str) -> float:
+    if not isinstance(seconds, int | float) or not 0 < seconds < 1e8:
+        raise UsageError(f"{flag} is a number of seconds, not {seconds!r}.")
+    return seconds
+
+
+@dataclass(frozen=True)
+class Scale(Options):
+    """How a run is spread over environments, processes and machines."""
+
+    workers: int | str | None = option(
+        Kind("N|auto", _check_workers, lambda word, flag: int(word) if word.isdecimal() else word),
+        "Record in N processes.",
+    )
+    # With --vector it does change the episodes, and the manifest keeps it as the value of `vector`.
+    num_envs: int | None = option(
+        whole(1, MAX_ENVS), "Run N episodes side by side, for a batched policy."
+    )
+    episode_timeout: float | None = option(
+        Kind("SECONDS", _check_seconds, word_type=float),
+        "Count an episode that takes longer as failed.",
+    )
+    ray: str | None = option(text("ADDRESS"), "Record on a Ray cluster. 'local' starts one.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.episode_timeout and (self.num_envs or 1) > 1:
+            raise UsageError("--episode-timeout times one episode at a time. Drop --num-envs.")
+
+    @property
+    def processes(self) -> int:
+        """How many to use on this machine."""
+        if self.ray or self.workers == "auto":
+            return usable_cpus()
+        return int(self.workers or 1)
+
+    @property
+    def in_workers(self) -> bool:
+        return bool(self.ray or self.episode_timeout or self.processes > 1)
+
+
+@dataclass(frozen=True)
+class CollectOptions(Scale, Recipe, Extent, OutputOptions):
+    """All the options of `collect`."""
+
+    strict: bool = option(SWITCH, "Make a NaN or a value out of bounds an error.", False)
+    meta: Mapping[str, Any] = option(PAIRS, "A note for the manifest.")
+    resume: bool = option(SWITCH, "Go on from what OUT holds.", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.vector and (self.in_workers or self.shard or self.max_failures):
+            raise UsageError(
+                "--vector runs one simulator, whose episodes cannot be split or skipped. Drop "
+                "--workers, --ray, --shard, --episode-timeout and --max-failures, and vary --seed."
+            )
