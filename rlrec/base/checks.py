@@ -6,7 +6,7 @@ from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
-from rlrec.base.errors import UsageError
+from rlrec.base.errors import UsageError, warn
 
 
 def whole_number(value: Any, name: str, least: int, most: int = 2**62) -> int:
@@ -31,6 +31,13 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
 def check_flag(name: str, value: Any) -> None:
     if value not in (True, False):
         raise UsageError(f"{name} takes true or false, not {value!r}.")
+
+
+def lenient_flag(name: str, value: Any) -> bool:
+    """For a flag that has always taken any value by its truth. Text such as "false" warns."""
+    if isinstance(value, str):
+        warn(f"{name}={value!r} is text, and counts as {bool(value)}. Pass True or False.")
+    return bool(value)
 
 
 def real_number(value: Any, name: str, least: float = -math.inf, most: float = math.inf) -> float:

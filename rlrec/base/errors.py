@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class RlrecError(Exception):
@@ -17,12 +17,33 @@ class DamagedError(RlrecError):
     """Stored data is corrupt, cut off or missing."""
 
 
+class UnresumableError(RlrecError):
+    """A run stopped for a reason that going on with it cannot mend."""
+
+
 class RlrecWarning(UserWarning):
     """The job goes on, but its result may not be what was meant."""
 
 
 def warn(message: str) -> None:
     warnings.warn(message, RlrecWarning, stacklevel=2)
+
+
+Notify = Callable[[str, str], None]
+"""Takes a topic and a warning."""
+
+
+class WarnOnce:
+    """A `Notify` that passes on the first warning of each topic."""
+
+    def __init__(self, deliver: Notify = lambda topic, message: warn(message)) -> None:
+        self._deliver = deliver
+        self._seen: set[str] = set()
+
+    def __call__(self, topic: str, message: str) -> None:
+        if topic not in self._seen:
+            self._seen.add(topic)
+            self._deliver(topic, message)
 
 
 def describe_error(error: BaseException) -> str:

@@ -1,25 +1,15 @@
 """`collect`: drive a policy through an environment, and record it."""
 
-import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from rlrec.base.generators import globals_restored
-from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.contents import load
 from rlrec.datasets.dataset import Dataset
-from rlrec.datasets.journal.index import CommitIndex
-from rlrec.datasets.journal.parts import Journal
-from rlrec.datasets.manifest import Manifest
 from rlrec.options.declare import options_of
-from rlrec.options.run import CollectOptions, Extent
-from rlrec.recording.resume import find_earlier_run
-from rlrec.recording.run import assemble, build_setup, record, skip
-from rlrec.recording.schedule import Schedule
-from rlrec.stores.kinds import PathLike, choose_compression
-from rlrec.writing.output import Output
+from rlrec.options.run import CollectOptions
+from rlrec.recording.run import run_collect
+from rlrec.stores.kinds import PathLike
 
 
 def collect(
@@ -72,49 +62,5 @@ def collect(
     options = CollectOptions(
         **{each.name: arguments[each.name] for each in options_of(CollectOptions)}
     )
-    run = _extent(options)
-    target = Output(output, overwrite, resume=resume)
-    default_compression = choose_compression(target.name, compression)
-
-    with target, globals_restored():
-        with build_setup(options) as setup:
-            plain_meta = to_plain(dict(meta or {}))
-            manifest = Manifest(
-                setup.spaces(), setup.sources(), plain_meta, run, compression=compression
-            )
-            earlier = find_earlier_run(target, manifest, overwrite) if resume else None
-            resumed = earlier is not None
-            manifest, ledger = earlier or (manifest, CommitIndex(run["first"]))
-            manifest = replace(manifest, compression=manifest.compression or default_compression)
-            with Journal(target.work.parts, target.scratch) as journal:
-                on_skip = functools.partial(skip, journal)
-                plan = Schedule(
-                    ledger, run["episodes"], run["steps"], max_failures, on_skip, progress
-                )
-                journal.reward_shape = ledger.reward_shape
-                del earlier, ledger  # an index of all the episodes, which assembly reads again
-                if plan.done and _is_written(target, manifest):
-                    return Dataset(load(output))
-                target.begin_run(manifest, journal, resumed)
-                if not plan.done:
-                    record(plan, setup, journal, options, target, manifest)
-        assemble(target, manifest, plan, options.processes, progress)
+    run_collect(options, progress)
     return Dataset(load(output))
-
-
-def _extent(extent: Extent) -> dict[str, Any]:
-    """The manifest's `run`: which episodes to record."""
-    if extent.shard is None or extent.episodes is None:
-        return {"first": 0, "episodes": extent.episodes, "steps": extent.steps}
-    (index, count), episodes = extent.shard, extent.episodes
-    first, stop = episodes * index // count, episodes * (index + 1) // count
-    whole = {"index": index, "count": count, "episodes": episodes}
-    return {"first": first, "episodes": stop - first, "steps": None, "shard": whole}
-
-
-def _is_written(output: Output, wanted: Manifest) -> bool:
-    """Whether the finished dataset under the output's name is already all that was asked for."""
-    if output.work.has_episodes() or not output.place.exists():
-        return False
-    found = load(str(output.place)).manifest
-    return (found.meta, found.compression) == (wanted.meta, wanted.compression)

@@ -13,8 +13,8 @@ from rlrec.formats.exporting.job import Job
 from rlrec.formats.table import FORMATS
 from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import LocalPlace
+from rlrec.writing.derive import filtered
 from rlrec.writing.output import Output
-from rlrec.writing.spool import filtered
 
 
 def export(

@@ -7,25 +7,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlrec.base.checks import check_flags, whole_number
-from rlrec.base.errors import DamagedError, RlrecError, describe_error
+from rlrec.base.errors import DamagedError, RlrecError, WarnOnce, describe_error
 from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress, silent
-from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.dataset import Dataset
-from rlrec.datasets.manifest import Manifest
+from rlrec.datasets.manifest import HistoryEntry, Manifest, Source, stored_spaces
 from rlrec.envs.make import make_env
+from rlrec.filters.chain import FilterChain
 from rlrec.formats.exchange import minari_root
-from rlrec.formats.importing.feeding import feed
-from rlrec.formats.importing.source import Piece, Request, Source
+from rlrec.formats.importing.source import Imported, Request
 from rlrec.formats.table import FORMATS
 from rlrec.options.recipe import EnvSettings
-from rlrec.recording.guards import Notices
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
 from rlrec.stores.place import LocalPlace, Place
+from rlrec.writing.derive import Piece, through_sink, write_derived
 from rlrec.writing.output import Output
-from rlrec.writing.spool import Spool
-from rlrec.writing.writer import write_dataset
 
 _COPY_BYTES = 1 << 23
 
@@ -57,30 +54,31 @@ def import_dataset(
             _download(place, path := f"{target.scratch}/download")
         spaces = None if env is None else _spaces_of(env)
         request = Request(
-            name, path, target.scratch, Notices(), spaces, episode_length, split_on_timeouts
+            name, path, target.scratch, WarnOnce(), spaces, episode_length, split_on_timeouts
         )
-        with _blaming(name):
+        with _as_damage(name):
             format, importer = _importer(name, path)
-            found: Source = stack.enter_context(importer.read(request))
-        with Spool(found.observation_space, found.action_space, target.scratch) as spool:
-            feed(spool.segmenter, _blamed(found.pieces, name), found.steps, progress)
-            view = spool.view()
-        if not len(view):
+            found: Imported = stack.enter_context(importer.read(request))
+        sources = (
+            found.sources if env is None else [_in_env(s, name_of(env)) for s in found.sources]
+        )
+        spaces = found.observation_space, found.action_space
+        contents = through_sink(
+            _read_errors_as_damage(found.pieces, name),
+            FilterChain((), *spaces),
+            Manifest(stored_spaces(*spaces), sources, found.meta),
+            target.scratch,
+            lambda done: progress("steps read", done, max(found.steps, done)),
+        )
+        if not (count := len(contents.view)):
             raise RlrecError(f"{name} holds no steps.")
-        sources = found.sources
-        if env is not None:
-            sources = [_in_env(each, name_of(env)) for each in sources]
         options = {"episode_length": episode_length, "split_on_timeouts": split_on_timeouts}
-        history = [
-            {
-                "command": "import",
-                "options": to_plain({key: value for key, value in options.items() if value}),
-                "inputs": [{"path": name, "format": format, "digest": None, "episodes": len(view)}],
-            }
-        ]
-        manifest = Manifest(spool.spaces(), sources, found.meta, history=history)
-        write_dataset(Contents(view, manifest), target, compression, progress=progress)
-    return Dataset(load(output))
+        entry = HistoryEntry(
+            command="import",
+            options=to_plain({key: value for key, value in options.items() if value}),
+            inputs=[{"path": name, "format": format, "digest": None, "episodes": count}],
+        )
+        return write_derived(contents, [entry], target, compression, progress)
 
 
 def _find(source: PathLike) -> Place:
@@ -114,7 +112,7 @@ def _spaces_of(env: Any) -> tuple[Any, Any]:
         return made.observation_space, made.action_space
 
 
-def _in_env(source: dict[str, Any], env: str) -> dict[str, Any]:
+def _in_env(source: Source, env: str) -> Source:
     """A run of `collect` in this environment keeps its recipe, whose cap a replay needs."""
     if source.get("seed") is not None and source["recipe"].get("env") == env:
         return source
@@ -136,7 +134,7 @@ def _importer(name: str, path: str) -> tuple[str, Any]:
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _as_damage(name: str) -> Iterator[None]:
     try:
         yield
     except (RlrecError, MemoryError, PermissionError, Warning):
@@ -148,7 +146,7 @@ def _blaming(name: str) -> Iterator[None]:
         ) from error
 
 
-def _blamed(pieces: Iterator[Piece], name: str) -> Iterator[Piece]:
+def _read_errors_as_damage(pieces: Iterator[Piece], name: str) -> Iterator[Piece]:
     """Only errors of reading come through here. Those of writing, such as a full disk, do not."""
-    with _blaming(name):
+    with _as_damage(name):
         yield from pieces

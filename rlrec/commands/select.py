@@ -11,9 +11,8 @@ from rlrec.datasets.criteria import Criteria, span_text
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.provenance import history_after
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
-from rlrec.writing.derive import without_unused_sources, write_derived
+from rlrec.writing.derive import filtered, without_unused_sources, write_derived
 from rlrec.writing.output import Output
-from rlrec.writing.spool import filtered
 
 
 def select(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.datasets.manifest import ColumnEntry, mask_name
 from rlrec.stores.codecs import as_bytes
 from rlrec.values.columns import TRANSITION_ROOTS, Column, ColumnType, paths_under
 from rlrec.values.schema import presence
@@ -24,16 +25,22 @@ class ColumnChecksum:
         if self._type.masked:
             self._mask.update(content_of(presence(column)))
 
-    def entry(self) -> dict[str, Any]:
+    def entry(self) -> ColumnEntry:
         """The column as the manifest describes it."""
         dtype, shape, masked, big, text_bytes = self._type
-        optional = {
-            "mask_checksum": masked and self._mask.hexdigest(),
-            "big": big,
-            "text_bytes": text_bytes,
-        }
-        entry = {"dtype": dtype, "shape": list(shape), "checksum": self._values.hexdigest()}
-        return entry | {key: value for key, value in optional.items() if value}
+        entry = ColumnEntry(dtype=dtype, shape=list(shape), checksum=self._values.hexdigest())
+        if masked:
+            entry["mask_checksum"] = self._mask.hexdigest()
+        if big:
+            entry["big"] = True
+        if text_bytes:
+            entry["text_bytes"] = text_bytes
+        return entry
+
+    def mismatches(self, stated: ColumnEntry, path: str) -> list[str]:
+        """Which of the column and its mask do not have the checksum that is stated."""
+        found, keys = self.entry(), {path: "checksum", mask_name(path): "mask_checksum"}
+        return [name for name, key in keys.items() if found.get(key) != stated.get(key)]
 
 
 def content_of(values: np.ndarray) -> Any:
@@ -42,7 +49,7 @@ def content_of(values: np.ndarray) -> Any:
     return as_bytes(values)
 
 
-def digest_of(columns: dict[str, dict[str, Any]]) -> str:
+def digest_of(columns: dict[str, ColumnEntry]) -> str:
     named = [
         [path, *map(columns[path].get, ("dtype", "shape", "checksum", "mask_checksum"))]
         for path in sorted(paths_under(columns, *TRANSITION_ROOTS))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.datasets.checksums import ColumnChecksum, digest_of
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.journal.index import CommitIndex
@@ -75,7 +75,7 @@ def load(path: PathLike) -> Contents:
         note = "It is whole, but was not yet moved into place. " + _how_to_go_on(place, True)
         return replace(_load_store(work.building), place=place, complete=False, note=note)
     journal = Manifest.from_text(work.run.read(), place) if work.run.exists() else None
-    if journal and (not place.exists() or extends(journal)):
+    if journal and (not place.exists() or journal.extends):
         return _load_journal(place, work, journal)
     if not place.exists():
         raise RlrecError(f"There is no dataset at {place}. Check the path.")
@@ -105,38 +105,33 @@ def _load_store(place: Place) -> Contents:
         table.release()
 
 
-def extends(journal: Manifest) -> bool:
-    """Whether a journal goes on from the finished dataset under its name."""
-    return bool(journal.run and journal.run.get("extends"))
-
-
-def read_index(place: Place, work: WorkFolder, journal: Manifest) -> CommitIndex:
-    run = journal.run or {}
-    ledger = CommitIndex(run.get("first", 0))
-    if extends(journal) and place.exists():
-        table = StoredTable(place)
-        if table.manifest.digest != run["extends"]:
-            raise RlrecError(
-                f"{work.folder} goes on from a different dataset than {place}. "
+def read_index(work: WorkFolder, manifest: Manifest) -> CommitIndex:
+    """The episodes of a journal that has this manifest, after those of the dataset it extends."""
+    index = CommitIndex(manifest.run["first"] if manifest.run else 0)
+    if manifest.extends and work.output.exists():
+        table = StoredTable(work.output)
+        if table.manifest.digest != manifest.extends:
+            raise DamagedError(
+                f"{work.folder} goes on from a different dataset than {work.output}. "
                 "Put that one back, or delete the folder."
             )
-        ledger.add_dataset(table)
-    ledger.add_journal(work.parts)
-    return ledger
+        index.add_dataset(table)
+    index.add_journal(work.parts)
+    return index
 
 
 def _load_journal(place: Place, work: WorkFolder, journal: Manifest) -> Contents:
-    ledger = read_index(place, work, journal)
+    index = read_index(work, journal)
     note = _how_to_go_on(place, bool(journal.run))
     if journal.run is None:
-        view = ledger.view()
+        view = index.view()
     else:
         # Only an unbroken run of episodes is a fair sample: short ones finish first.
-        count = ledger.unbroken(journal.run.get("steps"))
-        view = ledger.view(count)
-        failures = [failure for at, failure in sorted(ledger.failures.items()) if at < count]
+        count = index.unbroken(journal.run.get("steps"))
+        view = index.view(count)
+        failures = [failure for at, failure in sorted(index.failures.items()) if at < count]
         journal = replace(journal, run=journal.run | {"failures": failures})
-        if later := np.count_nonzero(ledger.lengths[count:]):
+        if later := np.count_nonzero(index.lengths[count:]):
             note = f"{later:,} later episodes are kept for when those before them are done. {note}"
     view.release()
     return Contents(view, unwritten(journal, view), place, complete=False, note=note)

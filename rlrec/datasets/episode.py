@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from rlrec.base.plain import from_plain
 from rlrec.base.tree import flatten, map_leaves, nest
 from rlrec.datasets.contents import Contents
 from rlrec.values import columns
@@ -114,6 +115,13 @@ class Episode:
     @property
     def reset_info(self) -> Any:
         return self._dict_at(columns.RESET_INFOS, self.index)
+
+    @property
+    def reset_options(self) -> Any:
+        """What a `Recorder` or an import saw `reset` given, or None. A recipe holds its own."""
+        block = self._window.read(columns.RESET_OPTIONS, range(self.index, self.index + 1))
+        (present,) = present_rows(block, 1)
+        return from_plain(present.get(columns.RESET_OPTIONS))
 
     @property
     def seed(self) -> int | None:

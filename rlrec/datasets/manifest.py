@@ -1,25 +1,109 @@
 """The manifest: the JSON text in a dataset's root attribute."""
 
+import hashlib
 import json
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.shapes import check_shape
 from rlrec.values.columns import ColumnType, Schema
+from rlrec.values.spaces import space_to_json
 
 FORMAT_VERSION = 1
 ATTRIBUTE = "rlrec"
 PADDED_ATTRIBUTE = "rlrec_padded"
 
 
+class Spaces(TypedDict):
+    observation: dict[str, Any]
+    action: dict[str, Any]
+
+
+class PolicyEntry(TypedDict):
+    """A kind of policy may add keys of its own."""
+
+    name: Any
+    """Text, unless an imported file named its algorithm otherwise."""
+    kind: str
+    hash: NotRequired[str | None]
+
+
+class Source(TypedDict):
+    """An environment and a policy that some of the episodes came from."""
+
+    recipe: dict[str, Any]
+    """The options of `Recipe` that are not at their default, as far as they are known."""
+    seed: int | None
+    """Of the run. Only `collect` has one."""
+    policy: PolicyEntry
+    versions: dict[str, str]
+    env_hashes: NotRequired[list[str]]
+    filter_hashes: NotRequired[list[str]]
+
+
+class Shard(TypedDict):
+    index: int
+    count: int
+    episodes: int
+    """Of all the shards together."""
+
+
+class SkippedEpisode(TypedDict):
+    episode: int
+    seed: int
+    step: int
+    error: str
+
+
+class Run(TypedDict):
+    """Which episodes a run of `collect` was asked for."""
+
+    first: int
+    episodes: int | None
+    steps: int | None
+    shard: NotRequired[Shard]
+    failures: NotRequired[list[SkippedEpisode]]
+    """Once the run is finished."""
+    extends: NotRequired[str | None]
+    """Only in a journal."""
+
+
+class HistoryInput(TypedDict):
+    path: str
+    digest: str | None
+    episodes: int
+    format: NotRequired[str]
+    shard: NotRequired[Shard]
+    failures: NotRequired[list[SkippedEpisode]]
+    meta: NotRequired[dict[str, Any]]
+
+
+class HistoryEntry(TypedDict):
+    command: str
+    options: dict[str, Any]
+    inputs: list[HistoryInput]
+
+
+class ColumnEntry(TypedDict):
+    dtype: str
+    shape: list[int]
+    checksum: str
+    mask_checksum: NotRequired[str]
+    big: NotRequired[bool]
+    text_bytes: NotRequired[int]
+    name: NotRequired[str]
+    """In the store, where that is not the column's path."""
+
+
 @dataclass(frozen=True)
 class Manifest:
-    spaces: dict[str, Any]
-    sources: list[dict[str, Any]]
+    spaces: Spaces
+    sources: list[Source]
     meta: dict[str, Any] = field(default_factory=dict)
-    run: dict[str, Any] | None = None
+    run: Run | None = None
     """Where `collect` stood, so that it can go on. Other commands' outputs have none."""
-    history: list[dict[str, Any]] = field(default_factory=list)
+    history: list[HistoryEntry] = field(default_factory=list)
     """The commands that made this dataset out of others."""
 
     # The writer fills in the rest.
@@ -29,27 +113,60 @@ class Manifest:
     compression: str | None = None
     outcomes: dict[str, int | None] = field(default_factory=dict)
     anomalies: dict[str, dict[str, int]] = field(default_factory=dict)
-    columns: dict[str, dict[str, Any]] = field(default_factory=dict)
+    columns: dict[str, ColumnEntry] = field(default_factory=dict)
+
+    @property
+    def failures(self) -> list[SkippedEpisode]:
+        """The episodes that its run skipped."""
+        return self.run.get("failures", []) if self.run else []
+
+    @property
+    def extends(self) -> str | None:
+        """For a journal: the digest of the finished dataset under its name that it goes on from."""
+        return self.run.get("extends") if self.run else None
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **vars(self)}
+        content = {"format_version": FORMAT_VERSION, **vars(self)}
+        return content | {"checksum": _checksum(content)}
 
     def to_text(self) -> str:
         return json.dumps(self.to_dict(), allow_nan=False)
 
     @classmethod
     def from_text(cls, text: str | bytes, name: object) -> "Manifest":
+        names = [each.name for each in fields(cls)]
         try:
             found = json.loads(text)
+            # The first release wrote no checksum.
+            checksum = found.pop("checksum", None)
+            if checksum not in (None, _checksum(found)):
+                raise ValueError("it fails its checksum")
             check_version(found, name)
-            manifest = cls(**{each.name: found[each.name] for each in fields(cls)})
-            manifest.schema()
+            if not checksum and (unknown := found.keys() - {"format_version", *names}):
+                raise ValueError(f"it has the unknown key {min(unknown)!r}")
+            check_shape(found, cls, "it")
+            manifest = cls(**{each: found[each] for each in names})
+            manifest._check_values()
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise DamagedError(f"The manifest of {name} is damaged. Copy it again.") from error
+            reason = f" ({error})" if type(error) is ValueError else ""
+            raise DamagedError(
+                f"The manifest of {name} is damaged{reason}. Copy it again."
+            ) from error
         return manifest
 
+    def _check_values(self) -> None:
+        if not self.sources:
+            raise ValueError("it has no source")
+        for source in self.sources:
+            recipe, seed = source["recipe"], source["seed"]
+            if seed is not None and (recipe.get("seed") != seed or "env" not in recipe):
+                raise ValueError("a source's recipe is not that of its run")
+        for each in self.schema().values():
+            if each.numpy_dtype.kind not in "biufc" and not each.is_text:
+                raise ValueError(f"it has the unknown dtype {each.dtype}")
+
     def schema(self) -> Schema:
-        schema = {
+        return {
             path: ColumnType(
                 entry["dtype"],
                 tuple(entry["shape"]),
@@ -59,14 +176,18 @@ class Manifest:
             )
             for path, entry in self.columns.items()
         }
-        if any(
-            each.numpy_dtype.kind not in "biufc" and not each.is_text for each in schema.values()
-        ):
-            raise ValueError("unknown dtype")
-        return schema
 
     def stored_name(self, path: str) -> str:
         return self.columns[path].get("name", path)
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def stored_spaces(observation_space: Any, action_space: Any) -> Spaces:
+    return {"observation": space_to_json(observation_space), "action": space_to_json(action_space)}
 
 
 def check_version(manifest: dict[str, Any], name: object) -> None:

@@ -6,57 +6,61 @@ from typing import Any
 
 from rlrec.base.plain import to_plain
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import Manifest
+from rlrec.datasets.manifest import (
+    HistoryEntry,
+    HistoryInput,
+    Manifest,
+    Shard,
+    SkippedEpisode,
+    Source,
+)
 from rlrec.filters.chain import runs_user_code
 from rlrec.filters.specs import parse_filter
 
 
 def history_after(
     command: str, inputs: Sequence[Contents], options: dict[str, Any]
-) -> list[dict[str, Any]]:
+) -> list[HistoryEntry]:
     """The inputs' histories, and then this command with the options that were given."""
-    entry = {
-        "command": command,
-        "options": to_plain({name: value for name, value in options.items() if value is not None}),
-        "inputs": [_describe(contents) for contents in inputs],
-    }
+    entry = HistoryEntry(
+        command=command,
+        options=to_plain({name: value for name, value in options.items() if value is not None}),
+        inputs=[_describe(contents) for contents in inputs],
+    )
     return [*distinct(each for contents in inputs for each in contents.manifest.history), entry]
 
 
-def _describe(contents: Contents) -> dict[str, Any]:
-    manifest = contents.manifest
-    optional = {
-        "shard": shard_of(manifest),
-        "failures": (manifest.run or {}).get("failures"),
-        "meta": manifest.meta,
-    }
-    described = {
-        "path": str(contents.place),
-        "digest": manifest.digest,
-        "episodes": len(contents.view),
-    }
-    return described | {name: value for name, value in optional.items() if value}
+def _describe(contents: Contents) -> HistoryInput:
+    manifest, count = contents.manifest, len(contents.view)
+    described = HistoryInput(path=str(contents.place), digest=manifest.digest, episodes=count)
+    if shard := shard_of(manifest):
+        described["shard"] = shard
+    if manifest.failures:
+        described["failures"] = manifest.failures
+    if manifest.meta:
+        described["meta"] = manifest.meta
+    return described
 
 
-def shard_of(manifest: Manifest) -> dict[str, int] | None:
+def shard_of(manifest: Manifest) -> Shard | None:
     """Which part of a run this is, also after it was converted to another store."""
-    if manifest.run is not None or not manifest.history:
-        return (manifest.run or {}).get("shard")
-    last = manifest.history[-1]
-    if last.get("command") != "concat" or len(last["inputs"]) != 1:
+    if manifest.run is not None:
+        return manifest.run.get("shard")
+    last = manifest.history[-1] if manifest.history else None
+    if not last or last["command"] != "concat" or len(last["inputs"]) != 1:
         return None
     (only,) = last["inputs"]
     return only.get("shard") if only["episodes"] == manifest.episodes else None
 
 
-def skipped_episodes(manifest: Manifest) -> list[dict[str, Any]]:
+def skipped_episodes(manifest: Manifest) -> list[SkippedEpisode]:
     """Those that failed in any run that the episodes came from, numbered as in that run."""
-    inputs = [each for entry in manifest.history for each in entry.get("inputs", [])]
-    runs = [each for each in (*inputs, manifest.run) if isinstance(each, dict)]
-    return distinct(failure for run in runs for failure in run.get("failures", []))
+    inputs = [each for entry in manifest.history for each in entry["inputs"]]
+    earlier = [failure for each in inputs for failure in each.get("failures", [])]
+    return distinct([*earlier, *manifest.failures])
 
 
-def filters_changing(source: dict[str, Any], what: str) -> list[str]:
+def filters_changing(source: Source, what: str) -> list[str]:
     """A source's filters that change `what`. The user's own are not loaded, so they all count."""
     return [
         spec

@@ -19,6 +19,8 @@ from rlrec.values.columns import JSON, LENGTHS, Block, Column, ColumnType, Schem
 
 class Table(ABC):
     schema: Schema
+    partly_read_bytes = 0
+    """What it holds that the next read in order would need again."""
 
     @abstractmethod
     def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
@@ -49,7 +51,7 @@ class StoredTable(Table):
         self.schema = self.manifest.schema()
 
     def _read_manifest(self, reader: StoreReader) -> Manifest:
-        with self._blaming("the manifest"):
+        with self._as_damage("the manifest"):
             text, padded = reader.attribute(ATTRIBUTE), reader.attribute(PADDED_ATTRIBUTE)
         if padded is not None:
             raise PaddedFileError(
@@ -67,7 +69,7 @@ class StoredTable(Table):
 
     def lengths(self) -> np.ndarray:
         """Checked in full, since every other read trusts them."""
-        with self._blaming(LENGTHS):
+        with self._as_damage(LENGTHS):
             column = self.read([LENGTHS], 0, self.manifest.episodes)[LENGTHS]
             checksum = ColumnChecksum(self.schema[LENGTHS])
             checksum.update(column)
@@ -90,7 +92,7 @@ class StoredTable(Table):
 
     def _rows(self, name: str, kind: ColumnType, total: int, start: int, stop: int) -> np.ndarray:
         reader = self._open()
-        with self._blaming(name):
+        with self._as_damage(name):
             shape, dtype, chunk_rows = reader.describe(name)
             if (shape, dtype) != ((total, *kind.shape), kind.numpy_dtype):
                 raise ValueError(
@@ -102,7 +104,7 @@ class StoredTable(Table):
             first = index * chunk_rows
             cached, chunk = self._last_chunks.get(name, (None, rows))
             if cached != index:
-                with self._blaming(f"{name}, from row {first},"):
+                with self._as_damage(f"{name}, from row {first},"):
                     chunk = reader.read_chunk(name, index)
                 if self._is_folder:  # an open file stays what it was, but a folder is read by name
                     self._check_unchanged()
@@ -112,7 +114,7 @@ class StoredTable(Table):
         return rows
 
     def stored_bytes(self, name: str) -> int:
-        with self._blaming(name):
+        with self._as_damage(name):
             return self._open().stored_bytes(name)
 
     def _open(self) -> StoreReader:
@@ -134,7 +136,7 @@ class StoredTable(Table):
         self._last_chunks = {}
 
     @contextlib.contextmanager
-    def _blaming(self, what: str) -> Iterator[None]:
+    def _as_damage(self, what: str) -> Iterator[None]:
         try:
             yield
         except (RlrecError, MemoryError):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from rlrec.datasets.open_tables import OpenTables
 from rlrec.datasets.table import StoredTable, Table
 from rlrec.values.columns import (
     JSON,
@@ -29,7 +30,6 @@ from rlrec.values.schema import (
 
 BLOCK_BYTES = 1 << 22
 MAX_BLOCK_ROWS = 1 << 14
-MAX_OPEN_TABLES = 4
 # Rows this close together are read in one go, with the unwanted ones between them.
 _GAP_BYTES = 1 << 13
 
@@ -47,7 +47,7 @@ class View:
     lengths: np.ndarray
     source_maps: Sequence[np.ndarray] | None = None
     """For each table, this view's number for each of its sources."""
-    _open: dict[int, Table] = field(default_factory=dict)
+    _open: OpenTables = field(default_factory=OpenTables)
 
     @classmethod
     def of(cls, table: StoredTable) -> "View":
@@ -166,7 +166,6 @@ class View:
         return min(max(1, BLOCK_BYTES // self._row_bytes(paths)), MAX_BLOCK_ROWS)
 
     def release(self) -> None:
-        self._open.clear()
         for table in self.tables:
             table.release()
 
@@ -203,9 +202,7 @@ class View:
         return rows_of(block, np.repeat(positions - wanted, counts) + np.arange(counts.sum()))
 
     def _read(self, index: int, start: int, stop: int, paths: Sequence[str]) -> Block:
-        table = self._open[index] = self._open.pop(index, self.tables[index])
-        if len(self._open) > MAX_OPEN_TABLES:
-            self._open.pop(next(iter(self._open))).release()
+        table = self._open.use(self.tables, index)
         block = table.read(paths_feeding(table.schema, paths), start, stop)
         if self.source_maps is not None and SOURCES in block:
             block[SOURCES] = Column(self.source_maps[index][block[SOURCES].values])

@@ -24,7 +24,7 @@ def code_named_by(recipe: Mapping[str, Any]) -> list[str]:
     """What in a recipe would be imported, or might be, if its environment were rebuilt."""
     arguments = [recipe.get("env_args", {}), recipe.get("reset_options", {})]
     return [
-        *([recipe["env"]] if ":" in recipe["env"] else []),
+        *([recipe["env"]] if ":" in recipe.get("env", "") else []),
         *recipe.get("wrappers", []),
         *(spec for spec in recipe.get("filters", []) if runs_user_code([spec])),
         *(text for text in _texts(arguments) if not _HARMLESS_TEXT.fullmatch(text)),
@@ -38,16 +38,20 @@ def _texts(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def settings_of(recipe: Mapping[str, Any], trust_code: bool) -> EnvSettings:
-    """The environment of a source's recipe. The recipe's `filters` are safe to build after this."""
-    check_flags(trust_code=trust_code)
-    if not recipe.get("env"):
-        raise RlrecError("The dataset does not say how to make its environment.")
+def check_trusted(recipe: Mapping[str, Any], trust_code: bool) -> None:
     if not trust_code and (named := code_named_by(recipe)):
         raise RlrecError(
             f"Making this environment would load what the dataset names: {', '.join(named)}. "
             "If you trust it, add --trust-code (in Python, trust_code=True)."
         )
+
+
+def settings_of(recipe: Mapping[str, Any], trust_code: bool) -> EnvSettings:
+    """The environment of a source's recipe. The recipe's `filters` are safe to build after this."""
+    check_flags(trust_code=trust_code)
+    if not recipe.get("env"):
+        raise RlrecError("The dataset does not say how to make its environment.")
+    check_trusted(recipe, trust_code)
     names = [each.name for each in options_of(EnvSettings) if each.name in recipe]
     return EnvSettings(**{name: from_plain(recipe[name]) for name in names})
 

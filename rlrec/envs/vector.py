@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from rlrec.base.checks import whole_number
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import load_object, name_of, split_arguments
 from rlrec.envs.lookup import find_env
@@ -27,6 +28,17 @@ def default_num_envs(env: Any) -> int:
     return 1024 if _is_gymnasiums(find_env(env)) else 16
 
 
+def vector_cap(settings: EnvSettings, registered: int | None) -> int | None:
+    """The time limit, as for a single environment: the flag's, the argument's or its own."""
+    if settings.max_episode_steps is not None:
+        return settings.max_episode_steps or None
+    given = settings.env_args.get("max_episode_steps")
+    if given is None:
+        return registered
+    # As in `gymnasium.make`, -1 lifts it.
+    return max(0, whole_number(given, "--env-arg max_episode_steps", -1)) or None
+
+
 def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
     if settings.preset or settings.pixels or settings.sim_state or settings.action_repeat > 1:
         raise UsageError(
@@ -37,8 +49,9 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
     arguments = copy.deepcopy(dict(settings.env_args))
     if isinstance(found, EnvSpec) and not found.vector_entry_point:
         raise RlrecError(f"{name} has no batched simulator. Drop --vector, and use --workers.")
-    if _is_gymnasiums(found) and settings.max_episode_steps is not None:
-        arguments["max_episode_steps"] = settings.max_episode_steps or 2**31 - 1
+    asked = settings.max_episode_steps is not None or "max_episode_steps" in arguments
+    if asked and isinstance(found, EnvSpec) and _is_gymnasiums(found):
+        arguments["max_episode_steps"] = vector_cap(settings, found.max_episode_steps) or 2**31 - 1
     try:
         if isinstance(found, EnvSpec):
             env = gymnasium.make_vec(found, count, "vector_entry_point", **arguments)

@@ -32,10 +32,11 @@ class FilterChain:
             raise UsageError(f"Give the filters as a list, as in [{specs!r}].")
         if len(specs) > MAX_FILTERS:
             raise UsageError(f"There are {len(specs)} filters, and the limit is {MAX_FILTERS}.")
-        self.given_action_space = action_space
+        self.given_spaces = observation_space, action_space
+        """Before the filters."""
         self._links: list[Parsed] = []
         for spec in specs:
-            with _blaming(name_of(spec)):
+            with _naming_the_filter(name_of(spec)):
                 link = parse_filter(spec)
                 observation_space, action_space = link.filter.bind(observation_space, action_space)
             self._links.append(link)
@@ -60,7 +61,7 @@ class FilterChain:
 
     def keeps_info(self, keys: tuple[Any, ...]) -> bool:
         for link in self.changing("infos"):
-            with _blaming(link.spec):
+            with _naming_the_filter(link.spec):
                 if not link.filter.keeps_info(keys):
                     return False
         return True
@@ -96,28 +97,28 @@ class EpisodeFilters:
             return stored_action
         batch = batch_of(self._chain.action_space, [stored_action])
         for spec, each in reversed(self._filters("actions")):
-            with _blaming(spec):
+            with _naming_the_filter(spec):
                 batch = each.restore_actions(batch)
-        return row_of(self._chain.given_action_space, batch, 0)
+        return row_of(self._chain.given_spaces[1], batch, 0)
 
     def _filters(self, what: str) -> list[tuple[str, BatchFilter]]:
         # A state for each stream, or results would depend on how their batches interleave.
         if what not in self._started:
             self._started[what] = []
             for link in self._chain.changing(what):
-                with _blaming(link.spec):
+                with _naming_the_filter(link.spec):
                     self._started[what].append((link.spec, link.filter.start()))
         return self._started[what]
 
     def _map(self, what: str, batch: Any) -> Any:
         for spec, each in self._filters(what):
-            with _blaming(spec):
+            with _naming_the_filter(spec):
                 batch = getattr(each, what)(batch)
         return batch
 
 
 @contextlib.contextmanager
-def _blaming(spec: str) -> Iterator[None]:
+def _naming_the_filter(spec: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The thread in which steps are packed."""
+"""The thread in which buffered steps are encoded, filtered and passed on."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ FLUSH_SECONDS = 1.0
 
 
 class PackingThread:
-    """Does a recorder's work while the step loop waits, and flushes if the loop is slow to ask.
+    """Does a buffer's work while the step loop waits, and flushes if the loop is slow to ask.
 
     Python raises signals in the main thread, so none leaves work here half done.
     """

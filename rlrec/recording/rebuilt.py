@@ -1,13 +1,18 @@
 """The environment of a dataset's source, built again to take the stored seeds and actions."""
 
+import json
 from typing import Any
 
+from rlrec.base.errors import WarnOnce
+from rlrec.base.plain import from_plain
+from rlrec.datasets.manifest import Source
+from rlrec.envs.rebuild import check_trusted
 from rlrec.options.recipe import EnvSettings, Recipe
-from rlrec.recording.guards import Notices
 from rlrec.recording.setup import RunSetup
+from rlrec.values.columns import MINARI_OPTIONS, RESET_OPTIONS, Block
 
 
-def why_not_rebuilt(source: dict[str, Any]) -> str | None:
+def why_not_rebuilt(source: Source) -> str | None:
     if not source["recipe"].get("env"):
         return "the dataset does not say how to make the environment"
     if source["recipe"].get("vector"):
@@ -15,14 +20,22 @@ def why_not_rebuilt(source: dict[str, Any]) -> str | None:
     return None
 
 
-def rebuild(
-    source: dict[str, Any], settings: EnvSettings, filters: tuple[str, ...] = ()
-) -> RunSetup:
+def rebuild(source: Source, settings: EnvSettings, filters: tuple[str, ...] = ()) -> RunSetup:
     """The recorder's own setup, so that the seeding and the cap are those of the recording."""
     recipe = Recipe(
         **vars(settings), policy=(_never_acts,), filters=filters, seed=source.get("seed") or 0
     )
-    return RunSetup(recipe, Notices())
+    return RunSetup(recipe, WarnOnce())
+
+
+def own_reset_options(episode: Block, trust_code: bool) -> Any:
+    """Those stored in an episode's row of the episode columns, or None."""
+    for path in (RESET_OPTIONS, MINARI_OPTIONS):
+        if path in episode and episode[path].is_json and (text := episode[path].values[0]):
+            options = json.loads(text)
+            check_trusted({"reset_options": options}, trust_code)
+            return from_plain(options)
+    return None
 
 
 def _never_acts(observation: Any) -> None:

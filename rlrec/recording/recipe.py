@@ -5,6 +5,7 @@ from typing import Any
 
 from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
+from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Recipe
 
@@ -24,7 +25,7 @@ def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
     return settings
 
 
-def identity(sources: list[dict[str, Any]]) -> dict[str, Any]:
+def identity(sources: list[Source]) -> dict[str, Any]:
     """What two runs must share to be one. A policy's file counts by its content, not its path."""
     recipe = dict(sources[0]["recipe"])
     for option in options_of(Recipe):
@@ -46,10 +47,10 @@ def _without_folder(spec: str) -> str:
     return os.path.basename(file) + separator + name if separator else spec
 
 
-def _policy_identity(policy: dict[str, Any]) -> str:
-    if not policy.get("hash"):
+def _policy_identity(policy: PolicyEntry) -> str:
+    if not (content := policy.get("hash")):
         return policy["name"]
     function = (
         policy["name"].rpartition(".py:")[2] if policy["kind"] == "script" else "a checkpoint"
     )
-    return f"{function} with content {policy['hash'][:23]}"
+    return f"{function} with content {content[:23]}"

@@ -2,126 +2,25 @@
 
 import contextlib
 import operator
-import os
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import gymnasium
 import numpy as np
 
-from rlrec.base.checks import as_tuple, check_flags
-from rlrec.base.errors import UsageError, warn
+from rlrec.base.checks import lenient_flag
+from rlrec.base.errors import UsageError
 from rlrec.base.plain import to_plain
-from rlrec.datasets.contents import Contents, read_index
-from rlrec.datasets.journal.parts import Journal
-from rlrec.datasets.manifest import Manifest
-from rlrec.envs.make import layers
 from rlrec.envs.vector import autoreset_mode as find_autoreset_mode
 from rlrec.envs.vector import lanes_and_spaces
-from rlrec.filters.chain import FilterChain
 from rlrec.policies.policy import NO_OUTPUTS
-from rlrec.recording.guards import Notices, Refusal
-from rlrec.recording.scalar.buffer import FIELDS, Log, ScalarBuffer
-from rlrec.recording.setup import stored_spaces, versions_of
+from rlrec.recording.caller_run import CallerRun
+from rlrec.recording.scalar.buffer import FIELDS, EpisodeLog, ScalarBuffer
 from rlrec.recording.vector.buffer import VectorBuffer
 from rlrec.recording.vector.tracker import EpisodeTracker
-from rlrec.stores.kinds import PathLike, choose_compression
+from rlrec.stores.kinds import PathLike
 from rlrec.values.snapshot import as_dict, snapshot, snapshot_info
-from rlrec.writing.filtering import BlockFilter
-from rlrec.writing.output import Output
-from rlrec.writing.segmenter import Segmenter
-from rlrec.writing.writer import write_dataset
-
-_PLAIN_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
-
-
-class _Recording:
-    """The output, and the journal in which a recorder's episodes wait for its `close`."""
-
-    def __init__(
-        self,
-        env: Any,
-        spaces: tuple[Any, Any],
-        path: PathLike,
-        filters: Sequence[Any],
-        meta: Mapping[str, Any] | None,
-        compression: str | None,
-        overwrite: bool,
-    ) -> None:
-        check_flags(overwrite=overwrite)
-        self.notify = Notices()
-        self._output = output = Output(path, overwrite)
-        self._compression = choose_compression(output.name, compression)
-        chain = FilterChain(as_tuple(filters), *spaces)
-        recipe = _recipe_of(env) | ({"filters": chain.settings} if chain.settings else {})
-        policy = {"name": "the caller's loop", "kind": "recorder"}
-        source = {"recipe": recipe, "seed": None, "policy": policy, "versions": versions_of(env)}
-        stored = stored_spaces(chain.observation_space, chain.action_space)
-        self._manifest = Manifest(stored, [source], to_plain(dict(meta or {})))
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(output)
-            self._journal = stack.enter_context(Journal(output.work.parts, output.scratch))
-            output.begin_run(self._manifest, self._journal, resumed=False)
-            self._stack = stack.pop_all()
-        block_filter = BlockFilter(chain, *spaces, self.notify)
-        self.segmenter = Segmenter(block_filter, output.scratch, self._journal.append)
-        self._process: int | None = os.getpid()
-        self._last_steps = lambda: None
-
-    def on_close(self, last_steps: Any) -> None:
-        self._last_steps = last_steps
-        # Training scripts often end without closing. `atexit` is too late to start threads.
-        threading._register_atexit(self.close)  # type: ignore[attr-defined]
-
-    @property
-    def closed(self) -> bool:
-        return self._process != os.getpid()  # a forked child must not finish its parent's file
-
-    def close(self) -> None:
-        if self.closed:
-            return
-        self._process, last_steps, self._last_steps = None, self._last_steps, lambda: None
-        with self._stack:
-            try:
-                last_steps()
-            except Refusal:  # the good episodes are still a dataset
-                self._publish()
-                raise
-            self._publish()
-
-    def _publish(self) -> None:
-        self._journal.close()
-        output = self._output
-        view = read_index(output.place, output.work, self._manifest).view()
-        if len(view) and not self._journal.before_first_commit:
-            write_dataset(Contents(view, self._manifest), output, self._compression)
-        else:
-            warn(f"No episode was recorded, so {output.name} was not written.")
-
-
-def _recipe_of(env: Any) -> dict[str, Any]:
-    """How to make the environment again, if it is just what `gymnasium.make` gives."""
-    spec = getattr(env.unwrapped, "spec", None)
-    if not isinstance(env, gymnasium.Env) or spec is None or spec.id not in gymnasium.registry:
-        return {}
-    wrappers = [type(layer).__name__ for layer in layers(env)[:-1]]
-    # Stable-Baselines3's Monitor adds to the infos, and changes nothing else.
-    if not set(wrappers) <= {*_PLAIN_WRAPPERS, "Monitor", "RecordEpisodeStatistics"}:
-        return {}
-    registered = gymnasium.registry[spec.id]
-    arguments = {
-        key: to_plain(value)
-        for key, value in spec.kwargs.items()
-        if key != "render_mode" and to_plain(registered.kwargs.get(key)) != to_plain(value)
-    }
-    limits = [
-        each._max_episode_steps for each in layers(env) if hasattr(each, "_max_episode_steps")
-    ]
-    recipe: dict[str, Any] = {"env": spec.id} | ({"env_args": arguments} if arguments else {})
-    if min(limits, default=None) != registered.max_episode_steps:
-        recipe["max_episode_steps"] = min(limits, default=0)
-    return recipe
+from rlrec.writing.encoder import Start
 
 
 def _storable(seed: Any) -> int | None:
@@ -158,28 +57,28 @@ class Recorder(gymnasium.Wrapper):
             )
         super().__init__(env)
         spaces = env.observation_space, env.action_space
-        self._recording = _Recording(env, spaces, path, filters, meta, compression, overwrite)
-        self._packer = ScalarBuffer(
-            *spaces, self._recording.segmenter, False, self._recording.notify
-        )
-        self._keeps_infos, self._episodes = infos, -1
-        self._log: Log | None = None
+        self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite)
+        self._buffer = ScalarBuffer(self._run.encoder, self._run.segmenter)
+        self._keeps_infos, self._episodes = lenient_flag("infos", infos), -1
+        self._log: EpisodeLog | None = None
         self._observation: Any = None
-        self._recording.on_close(self._last_steps)
+        self._run.on_close(self._last_steps)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         self._end(False, True)
+        plain_options = to_plain(options)  # first, since the environment may change them
         observation, info = self.env.reset(seed=seed, options=options)
-        if not self._recording.closed:
+        if not self._run.closed:
             self._episodes += 1
-            self._log = Log(self._episodes, _storable(seed), 0, self._kept(info), [], 0)
+            start = Start(_storable(seed), 0, self._kept(info), plain_options)
+            self._log = EpisodeLog(self._episodes, start, [])
             self._observation = snapshot(observation)
         return observation, info
 
     def step(self, action: Any) -> Any:
         if (log := self._log) is None:
             message = "Steps outside an episode are not recorded. Call reset after each one ends."
-            self._recording.notify("no episode", message)
+            self._run.notify("no episode", message)
             return self.env.step(action)
         kept_action = snapshot(action)
         try:
@@ -188,10 +87,10 @@ class Recorder(gymnasium.Wrapper):
             self._end(False, True, unfinished=True)
             raise
         # Before this step is added, so that a row is always left for the end flags.
-        if (held := len(log.steps) // FIELDS) >= self._packer.stretch_rows:
-            self._log = None  # for good, if the stretch is refused
-            self._packer.hold(log)
-            log = self._log = log._replace(steps=[], handed_over=log.handed_over + held)
+        if (held := len(log.steps) // FIELDS) >= self._buffer.piece_rows:
+            self._log = None  # for good, if the piece is refused
+            self._buffer.add_piece(log)
+            log = self._log = log._replace(steps=[], earlier_steps=log.earlier_steps + held)
         log.steps.extend(
             (self._observation, kept_action, snapshot(reward), self._kept(info), NO_OUTPUTS)
         )
@@ -206,10 +105,16 @@ class Recorder(gymnasium.Wrapper):
     def _end(self, terminated: bool, truncated: bool, unfinished: bool = False) -> None:
         log, self._log = self._log, None
         if log and log.steps:
-            self._packer.add(Log(*log[:6], self._observation, terminated, truncated, unfinished))
+            ended = log._replace(
+                final_observation=self._observation,
+                terminated=terminated,
+                truncated=truncated,
+                unfinished=unfinished,
+            )
+            self._buffer.add_episode(ended)
 
     def _last_steps(self) -> None:
-        with self._packer:
+        with self._buffer:
             self._end(False, True, unfinished=True)
 
     def __reduce__(self) -> NoReturn:
@@ -217,7 +122,7 @@ class Recorder(gymnasium.Wrapper):
 
     def close(self) -> None:
         with contextlib.closing(self.env):
-            self._recording.close()
+            self._run.close()
 
 
 class VectorRecorder(gymnasium.vector.VectorWrapper):
@@ -236,46 +141,49 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         autoreset_mode: str | None = None,
     ) -> None:
         super().__init__(env)
-        count, observation_space, action_space = lanes_and_spaces(env)
+        _, observation_space, action_space = lanes_and_spaces(env)
         spaces, mode = (observation_space, action_space), find_autoreset_mode(env, autoreset_mode)
-        self._recording = _Recording(env, spaces, path, filters, meta, compression, overwrite)
-        tape = VectorBuffer(spaces, self._recording.segmenter, False, self._recording.notify)
-        self._lanes = EpisodeTracker(count, spaces, mode, tape, infos)
-        self._recording.on_close(self._last_steps)
+        self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite)
+        buffer = VectorBuffer(self._run.encoder, self._run.segmenter)
+        self._tracker = EpisodeTracker(env, mode, buffer, lenient_flag("infos", infos))
+        self._run.on_close(self._last_steps)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:
-        count = self._lanes.count
+        count = self._tracker.count
         # Read first, since Gymnasium takes the mask out of the options.
-        lanes = np.flatnonzero((options or {}).get("reset_mask", np.ones(count, bool)))
+        own_options = dict(options or {})
+        lanes = np.flatnonzero(own_options.pop("reset_mask", np.ones(count, bool)))
+        plain_options = to_plain(own_options)
         observations, infos = self.env.reset(seed=seed, options=options)
         # Only these two are known to give each environment a seed of its own.
         per_lane = gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv
-        seeds = None
+        seeds: list[int | None] = [None] * count
         if seed is not None and isinstance(self.env.unwrapped, per_lane):
             seeds = list(map(_storable, seed if np.ndim(seed) else range(seed, seed + count)))
-        if not self._recording.closed:
-            self._lanes.reset(lanes, observations, infos, seeds)
+        if not self._run.closed:
+            starts = [Start(each, reset_options=plain_options) for each in seeds]
+            self._tracker.reset(lanes, observations, infos, starts)
         return observations, infos
 
     def step(self, actions: Any) -> Any:
-        if self._recording.closed or not self._lanes.started:
+        if self._run.closed or not self._tracker.started:
             return self.env.step(actions)
-        kept = self._lanes.copy_actions(actions)
+        kept = self._tracker.copy_actions(actions)
         try:
             result = self.env.step(actions)
         except BaseException:
-            self._lanes.cut(np.arange(self._lanes.count), unfinished=True)
+            self._tracker.cut(np.arange(self._tracker.count), unfinished=True)
             raise
-        self._lanes.step(kept, result)
+        self._tracker.step(kept, result)
         return result
 
     def _last_steps(self) -> None:
-        self._lanes.cut(np.arange(self._lanes.count), unfinished=True)
-        self._lanes.tape.clerk.close(None)
+        with self._tracker.buffer:
+            self._tracker.cut(np.arange(self._tracker.count), unfinished=True)
 
     def close(self, **options: Any) -> None:
         try:
-            self._recording.close()
+            self._run.close()
         finally:
             self.env.close(**options)
 

@@ -3,40 +3,65 @@
 import json
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from rlrec.base.errors import RlrecError, warn
+from rlrec.base.errors import DamagedError, RlrecError, warn
+from rlrec.datasets.checksums import ColumnChecksum
 from rlrec.datasets.contents import read_index
 from rlrec.datasets.journal.index import CommitIndex
-from rlrec.datasets.manifest import Manifest
+from rlrec.datasets.manifest import Manifest, Run, Source
 from rlrec.datasets.table import StoredTable
+from rlrec.datasets.view import View
 from rlrec.recording.recipe import identity
 from rlrec.writing.output import Output
 
 
-def find_earlier_run(
-    output: Output, wanted: Manifest, overwrite: bool
-) -> tuple[Manifest, CommitIndex] | None:
-    """`wanted`, with what it inherits from the earlier run, and the episodes already there.
+class Resumed(NamedTuple):
+    manifest: Manifest
+    """The one that was wanted, with what it inherits from the earlier run."""
+    committed: CommitIndex
 
-    None if there is none. One that cannot go on is an error, or with `overwrite` counts as none.
-    """
-    run = wanted.run or {}
+
+def is_finished(output: Output, wanted: Manifest) -> bool:
+    """Whether the dataset under the output's name is already all that was asked for."""
+    if output.work.has_episodes() or not output.place.exists():
+        return False
+    try:
+        table = StoredTable(output.place)
+        table.release()
+        _check_same(output, found := table.manifest, wanted)
+    except RlrecError:  # `find_earlier_run` says what is wrong
+        return False
+    asked = replace(
+        found,
+        run=_run_of(found) | _run_of(wanted),
+        meta=found.meta | wanted.meta,
+        compression=wanted.compression or found.compression,
+    )
+    if asked == found:
+        _warn_of_changes(found.sources[0], wanted.sources[0])
+    return asked == found
+
+
+def find_earlier_run(output: Output, wanted: Manifest, overwrite: bool) -> Resumed | None:
+    """None if there is none. One that cannot go on is an error, or with `overwrite` is none."""
+    run = _run_of(wanted)
     try:
         if output.work.has_episodes():
             earlier = Manifest.from_text(output.work.run.read(), output.name)
             _check_same(output, earlier, wanted)
-            extends = (earlier.run or {}).get("extends")
-            ledger = read_index(output.place, output.work, earlier)
+            extends = earlier.extends
+            index = read_index(output.work, earlier)
         elif output.place.exists():
             table = StoredTable(output.place)
             earlier, extends = table.manifest, table.manifest.digest
             _check_same(output, earlier, wanted)
-            ledger = CommitIndex(run["first"])
-            ledger.add_dataset(table)
+            _check_undamaged(table)
+            index = CommitIndex(run["first"])
+            index.add_dataset(table)
         else:
             return None
-        _check_nothing_is_dropped(output, earlier, ledger, run)
+        _check_nothing_is_dropped(output, earlier, index, run)
     except RlrecError:
         if not overwrite:
             raise
@@ -48,7 +73,28 @@ def find_earlier_run(
         run=run | {"extends": extends},
         compression=wanted.compression or earlier.compression,
     )
-    return inherited, ledger
+    return Resumed(inherited, index)
+
+
+def _run_of(manifest: Manifest) -> Run:
+    assert manifest.run is not None
+    return manifest.run
+
+
+def _check_undamaged(table: StoredTable) -> None:
+    """Before any recording. Finishing would fail on damage, or give it a new checksum."""
+    view = View.of(table)
+    checksums = {path: ColumnChecksum(column_type) for path, column_type in view.schema.items()}
+    for _, block in view.blocks(list(checksums)):
+        for path, column in block.items():
+            checksums[path].update(column)
+    view.release()
+    for path, checksum in checksums.items():
+        if checksum.mismatches(table.manifest.columns[path], path):
+            raise DamagedError(
+                f"{table.name} is damaged: {path} fails its checksum. Copy it again, or record it "
+                "again."
+            )
 
 
 def _check_same(output: Output, earlier: Manifest, wanted: Manifest) -> None:
@@ -56,7 +102,7 @@ def _check_same(output: Output, earlier: Manifest, wanted: Manifest) -> None:
     if earlier.run is None:
         raise RlrecError(f"{output.name} was not made by collect, so it cannot go on. {way_out}")
     before, now = (
-        identity(each.sources) | {"first episode": (each.run or {})["first"]}
+        identity(each.sources) | {"first episode": _run_of(each)["first"]}
         for each in (earlier, wanted)
     )
     differences = [
@@ -78,19 +124,19 @@ def _show(recipe: dict[str, Any], name: str) -> str:
 
 
 def _check_nothing_is_dropped(
-    output: Output, earlier: Manifest, ledger: CommitIndex, run: dict[str, Any]
+    output: Output, earlier: Manifest, index: CommitIndex, run: Run
 ) -> None:
-    count = ledger.unbroken((earlier.run or {}).get("steps"))
-    held = {"episodes": count, "steps": int(ledger.lengths[:count].sum())}
-    for unit, amount in held.items():
-        if run[unit] is not None and run[unit] < amount:
+    count = index.unbroken(_run_of(earlier)["steps"])
+    steps = int(index.lengths[:count].sum())
+    for unit, held, asked in (("episodes", count, run["episodes"]), ("steps", steps, run["steps"])):
+        if asked is not None and asked < held:
             raise RlrecError(
-                f"{output.name} already has {amount:,} {unit}, more than the {run[unit]:,} asked "
+                f"{output.name} already has {held:,} {unit}, more than the {asked:,} asked "
                 "for. Ask for at least as many, or take a part with `rlrec select`."
             )
 
 
-def _warn_of_changes(before: dict[str, Any], now: dict[str, Any]) -> None:
+def _warn_of_changes(before: Source, now: Source) -> None:
     changes = [
         f"{name} was {version} and is now {now['versions'].get(name)}"
         for name, version in before["versions"].items()

@@ -2,95 +2,132 @@
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
-from rlrec.base.errors import RlrecError, warn
+from rlrec.base.errors import DamagedError, RlrecError, UnresumableError, WarnOnce, warn
+from rlrec.base.generators import globals_restored
+from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress
-from rlrec.datasets.contents import Contents, read_index
-from rlrec.datasets.journal.parts import Journal
-from rlrec.datasets.manifest import Manifest
+from rlrec.datasets.journal.index import CommitIndex
+from rlrec.datasets.manifest import Manifest, Run, Shard
 from rlrec.datasets.repeats import all_the_same
-from rlrec.envs.lookup import find_env
-from rlrec.options.run import CollectOptions
-from rlrec.recording.guards import Notices
-from rlrec.recording.recipe import identity
+from rlrec.options.run import CollectOptions, Extent
+from rlrec.recording.resume import find_earlier_run, is_finished
+from rlrec.recording.scalar.buffer import ScalarBuffer
 from rlrec.recording.scalar.loop import ScalarLoop
 from rlrec.recording.schedule import Failure, Schedule
 from rlrec.recording.setup import RunSetup
+from rlrec.stores.kinds import choose_compression
 from rlrec.writing.output import Output
+from rlrec.writing.sink import Settled, Sink
 from rlrec.writing.writer import write_dataset
 
 
-def build_setup(options: CollectOptions) -> RunSetup:
+def run_collect(options: CollectOptions, progress: Progress) -> None:
+    output, run = (
+        Output(options.output, options.overwrite, resume=options.resume),
+        _run_for(options),
+    )
+    default_compression = choose_compression(output.name, options.compression)
+    # Holding the output writes beside it, and a finished dataset may lie in a read-only folder.
+    may_be_finished = options.resume and not output.work.folder.exists() and output.place.exists()
+
+    with globals_restored(), contextlib.ExitStack() as stack:
+        if not may_be_finished:
+            stack.enter_context(output)
+        setup = stack.enter_context(_set_up(options))
+        meta, compression = to_plain(options.meta), options.compression
+        manifest = Manifest(setup.spaces(), setup.sources(), meta, run, compression=compression)
+        if options.resume and is_finished(output, manifest):
+            return
+        if may_be_finished:
+            stack.enter_context(output)
+
+        resumed = find_earlier_run(output, manifest, options.overwrite) if options.resume else None
+        manifest, index = resumed or (manifest, None)
+        compression = manifest.compression or default_compression
+        sink = Sink(output.work, output.scratch, replace(manifest, compression=compression), index)
+        with _advising_resume(output, sink):
+            with sink:
+                on_skip = functools.partial(_skip, sink)
+                schedule = Schedule(
+                    index or CommitIndex(run["first"]),
+                    run["episodes"], run["steps"], options.max_failures, on_skip, progress,
+                )  # fmt: skip
+                del resumed, index  # it grows with the episodes, and finishing reads it again
+                if not schedule.done:
+                    record(schedule, setup, sink, options, output.scratch)
+            setup.close()
+            finish(sink, schedule.outcome(), output, compression, options.processes, progress)
+
+
+def _run_for(extent: Extent) -> Run:
+    if extent.shard is None or extent.episodes is None:
+        return Run(first=0, episodes=extent.episodes, steps=extent.steps)
+    (index, count), episodes = extent.shard, extent.episodes
+    first, stop = episodes * index // count, episodes * (index + 1) // count
+    shard = Shard(index=index, count=count, episodes=episodes)
+    return Run(first=first, episodes=stop - first, steps=None, shard=shard)
+
+
+def _set_up(options: CollectOptions) -> RunSetup:
     if options.vector:
-        from rlrec.recording.vector.loop import VectorSetup
+        from rlrec.recording.vector.setup import VectorSetup
 
-        return VectorSetup(options, options.num_envs, Notices())
-    return RunSetup(options, Notices())
-
-
-def record(
-    plan: Schedule,
-    setup: Any,
-    journal: Journal,
-    scale: CollectOptions,
-    output: Output,
-    manifest: Manifest,
-) -> None:
-    """Commit the episodes that `plan` lacks. The rarer ways are imported late, to start fast."""
-    if setup.recipe.vector:
-        from rlrec.recording.vector.loop import record_vector
-
-        record_vector(plan, setup, journal, output, manifest, scale.strict)
-    elif scale.in_workers:
-        _record_in_workers(plan, setup, journal, scale, output.scratch)
-    else:
-        with setup.packer(output.scratch, journal.append, scale.strict) as packer:
-            rollout = ScalarLoop(setup, packer, scale.num_envs)
-            rollout.run(plan)
-            packer.flush()
-            rollout.probe()
+        return VectorSetup(options, options.num_envs, WarnOnce())
+    return RunSetup(options, WarnOnce())
 
 
-def _record_in_workers(
-    plan: Schedule, setup: RunSetup, journal: Journal, scale: CollectOptions, scratch: str
-) -> None:
-    from rlrec.recording.workers.cluster import ray_workers
-    from rlrec.recording.workers.pool import Pool
-    from rlrec.recording.workers.process import WorkerProcess
-    from rlrec.recording.workers.worker import Job
-
-    found = find_env(setup.recipe.env)
-    registered = [] if callable(found) or ":" in setup.recipe.env else [found]
-    job = Job(replace(scale, output=None, meta={}), identity(setup.sources()), registered, scratch)
-    setup.close()
-    local = contextlib.nullcontext((functools.partial(WorkerProcess, job), scale.processes))
-    with ray_workers(job) if scale.ray else local as (start, cores):
-        count = scale.workers if isinstance(scale.workers, int) else cores
-        pool = Pool(plan, journal, start, setup.recipe.seed, setup.notify)
-        pool.run(max(1, min(count, plan.unassigned)))
+@contextlib.contextmanager
+def _advising_resume(output: Output, sink: Sink) -> Iterator[None]:
+    try:
+        yield
+    except (DamagedError, UnresumableError):
+        raise
+    except BaseException as error:
+        if sink.has_begun and output.work.has_episodes():
+            error.add_note(f"The episodes so far are kept: {output.name} can go on with --resume.")
+        raise
 
 
-def skip(journal: Journal, failure: Failure) -> None:
-    journal.skip(failure.to_json())
+def _skip(sink: Sink, failure: Failure) -> None:
+    sink.skip(failure.to_json())
     warn(f"Skipped episode {failure.episode} (seed {failure.seed}): {failure.error}.")
 
 
-def assemble(
-    output: Output, manifest: Manifest, plan: Schedule, threads: int, progress: Progress
+def record(
+    schedule: Schedule, setup: RunSetup, sink: Sink, options: CollectOptions, scratch: str
 ) -> None:
-    """Write the journal's episodes, and those of a dataset that it extends, as the output."""
-    run: dict[str, Any] = dict(manifest.run or {})
-    view = read_index(output.place, output.work, manifest).view(plan.settled - run["first"])
-    if not len(view):
+    """Give the sink the episodes that the schedule lacks. The rarer ways are imported late."""
+    if options.vector:
+        from rlrec.recording.vector.loop import record_vector
+
+        record_vector(schedule, setup, sink, options.strict, scratch)
+    elif options.in_workers:
+        from rlrec.recording.workers.pool import record_in_workers
+
+        record_in_workers(schedule, setup, sink, options, scratch)
+    else:
+        encoder, segmenter = setup.encoder(options.strict), setup.segmenter(scratch, sink.add)
+        with ScalarBuffer(encoder, segmenter) as buffer:
+            loop = ScalarLoop(setup, buffer, options.num_envs)
+            loop.run(schedule)
+        loop.check_reset()
+        loop.probe.check_constructor()
+
+
+def finish(
+    sink: Sink, settled: Settled, output: Output, compression: str, threads: int, progress: Progress
+) -> None:
+    """Publish the settled episodes, with those of a dataset that the run extends."""
+    if not settled.steps:
         output.work.forget_run()
-        raise RlrecError(f"Every episode failed, the last with: {plan.failures[-1]['error']}.")
-    if all_the_same(view):
+        raise RlrecError(f"Every episode failed, the last with: {settled.failures[-1]['error']}.")
+    contents = sink.settled_contents(settled)
+    if all_the_same(contents.view):
         warn(
-            f"All {len(view):,} episodes are the same: neither the environment nor the policy is "
-            "random. Add --epsilon, --action-noise or --stochastic."
+            f"All {len(contents.view):,} episodes are the same: neither the environment nor the "
+            "policy is random. Add --epsilon, --action-noise or --stochastic."
         )
-    run.pop("extends", None)
-    contents = Contents(view, replace(manifest, run=run | {"failures": plan.failures}))
-    write_dataset(contents, output, manifest.compression or "", threads, progress)
+    write_dataset(contents, output, compression, threads, progress)

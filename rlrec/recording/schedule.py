@@ -3,18 +3,22 @@
 import heapq
 import math
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress
 from rlrec.datasets.journal.index import CommitIndex
+from rlrec.datasets.manifest import SkippedEpisode
 from rlrec.options.run import MAX_EPISODES
+from rlrec.writing.sink import Settled
 
 NO_LIMIT = 2**62
 
 
 class Assignment(NamedTuple):
+    """An episode to record."""
+
     number: int
     limit: int
     """The step at which the run's budget would cut it, at the latest."""
@@ -29,11 +33,30 @@ class Failure(NamedTuple):
     error: str
     cause: BaseException | None = None
 
-    def to_json(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("episode", "seed", "step", "error")}
+    def to_json(self) -> SkippedEpisode:
+        return SkippedEpisode(
+            episode=self.episode, seed=self.seed, step=self.step, error=self.error
+        )
 
 
-class Agenda(Protocol):
+class Result(NamedTuple):
+    """How the recording of an episode went."""
+
+    steps: int
+    unfinished: bool = False
+    failure: Failure | None = None
+
+
+def fits_budget(result: Result, steps_left: int) -> bool:
+    """Whether a plain loop with `steps_left` steps to go would have got this same result."""
+    if result.failure:
+        return result.steps < steps_left  # else it would have been cut before it could fail
+    if result.unfinished:
+        return result.steps == steps_left
+    return result.steps <= steps_left
+
+
+class EpisodeQueue(Protocol):
     """Where the step loop gets its episodes, and says how they went."""
 
     done: bool
@@ -47,48 +70,53 @@ class Schedule:
     """Settles episodes in the order of their numbers, so the result is that of a plain loop.
 
     Under a budget of steps, an episode may start before its share is known. If it then turns out
-    to have been cut at the wrong step, it is done again.
+    to have been cut at the wrong step, it is done again. Only the step loop's thread uses it.
     """
 
     def __init__(
         self,
-        ledger: CommitIndex,
+        index: CommitIndex,
         episodes: int | None,
         steps: int | None,
         max_failures: int,
         on_skip: Callable[[Failure], None],
         progress: Progress,
     ) -> None:
-        self._first = ledger.first
-        self.stop = MAX_EPISODES if episodes is None else ledger.first + episodes
+        self._first = index.first
+        self.stop = MAX_EPISODES if episodes is None else index.first + episodes
         self._budget = steps or NO_LIMIT
         self._max_failures, self._on_skip, self._progress = max_failures, on_skip, progress
         self._reported_at = -math.inf
 
-        count = min(ledger.unbroken(steps), self.stop - self._first, *ledger.unfinished)
+        count = min(index.unbroken(steps), self.stop - self._first, *index.unfinished)
         self.settled = self._first + count
         """The number of the first episode that is not yet part of the result."""
-        self.steps = int(ledger.lengths[:count].sum())
-        self.failures = [each for at, each in sorted(ledger.failures.items()) if at < count]
-        self._skipped_before = {self._first + at for at in ledger.failures}
-        self._results: dict[int, tuple[int, bool, Failure | None]] = {
-            self._first + at: (length, at in ledger.unfinished, None)
-            for at, length in enumerate(ledger.lengths[count:].tolist(), count)
+        self.steps = int(index.lengths[:count].sum())
+        self.failures = [each for at, each in sorted(index.failures.items()) if at < count]
+        self._skipped_before = {self._first + at for at in index.failures}
+        self._results: dict[int, Result] = {
+            self._first + at: Result(length, at in index.unfinished)
+            for at, length in enumerate(index.lengths[count:].tolist(), count)
             if length
         } | {
-            self._first + at: (each["step"], False, Failure(**each))
-            for at, each in ledger.failures.items()
+            self._first + at: Result(each["step"], failure=Failure(**each))
+            for at, each in index.failures.items()
             if at >= count
         }
-        self._steps_ahead = sum(result[0] for result in self._results.values())
+        self._steps_ahead = sum(result.steps for result in self._results.values())
         self._next, self._running = self.settled, 0
         self._again: list[int] = []
         self.done = False
+        self.next_is_too_long = False
+        """Whether the next episode to settle was recorded with more steps than are left."""
         self._settle()
 
     @property
     def steps_left(self) -> int:
         return self._budget - self.steps
+
+    def outcome(self) -> Settled:
+        return Settled(range(self._first, self.settled), self.steps, self.failures)
 
     @property
     def unassigned(self) -> int:
@@ -116,34 +144,45 @@ class Schedule:
         return Assignment(number, self.steps_left)
 
     def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        self._enter(number, steps, unfinished, None)
-
-    def failed(self, failure: Failure) -> None:
-        self._enter(failure.episode, failure.step, False, failure)
-
-    def _enter(self, number: int, steps: int, unfinished: bool, failure: Failure | None) -> None:
         self._running -= 1
-        self._results[number] = steps, unfinished, failure
-        self._steps_ahead += steps
+        self._enter(number, Result(steps, unfinished))
         self._settle()
 
+    def failed(self, failure: Failure) -> None:
+        self._running -= 1
+        self._enter(failure.episode, Result(failure.step, failure=failure))
+        self._settle()
+
+    def finished_together(self, episodes: Iterable[tuple[int, int, bool]]) -> None:
+        """For a simulator that starts episodes unasked: the arguments of `finished` for each."""
+        for number, steps, unfinished in episodes:
+            if number >= self.settled:
+                self._enter(number, Result(steps, unfinished))
+        self._settle()
+
+    def _enter(self, number: int, result: Result) -> None:
+        if number in self._results:
+            self._steps_ahead -= self._results[number].steps
+        self._results[number] = result
+        self._steps_ahead += result.steps
+
     def _settle(self) -> None:
-        while (left := self._budget - self.steps) and self.settled < self.stop:
-            if self.settled not in self._results:
+        while not self.done:
+            left = self._budget - self.steps
+            self.done = not left or self.settled >= self.stop
+            if self.done or (result := self._results.pop(self.settled, None)) is None:
                 break
-            steps, unfinished, failure = self._results.pop(self.settled)
-            self._steps_ahead -= steps
-            if steps >= left if failure else steps != left if unfinished else steps > left:
+            self._steps_ahead -= result.steps
+            self.next_is_too_long = result.steps > left
+            if not fits_budget(result, left):
                 heapq.heappush(self._again, self.settled)
                 self._next = max(self._next, self.settled + 1)
                 break
-            if failure:
-                self._skip(failure)
+            if result.failure:
+                self._skip(result.failure)
             else:
-                self.steps += steps
+                self.steps += result.steps
             self.settled += 1
-        else:
-            self.done = True
         if self.done or time.monotonic() > self._reported_at + 0.1:
             self._report()
 

@@ -3,35 +3,35 @@
 import functools
 import platform
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, Self, cast
 
 import gymnasium
 
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import Notify, RlrecError
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import file_of, hash_file, name_of
 from rlrec.base.version import __version__
 from rlrec.datasets.journal.segment import Segment
+from rlrec.datasets.manifest import PolicyEntry, Source, Spaces, stored_spaces
 from rlrec.envs import traits
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import episode_cap, layers, make_env
+from rlrec.envs.seeding import is_seeded_when_built
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe
 from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Task
-from rlrec.recording.guards import GuardedEnv, close_quietly
+from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.recipe import recipe_to_json
-from rlrec.recording.scalar.buffer import ScalarBuffer
-from rlrec.values.infos import Notify
-from rlrec.values.spaces import space_to_json
-from rlrec.writing.filtering import BlockFilter
+from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
 
 SAFETY_CAP = 100_000
 
 
 class RunSetup:
-    """It owns its environments, and closes them all on the way out."""
+    """The environments, policy and filters of a run, ready to step. It closes them at the end."""
 
     def __init__(self, recipe: Recipe, notify: Notify) -> None:
         self.recipe, self.notify = recipe, notify
@@ -53,12 +53,12 @@ class RunSetup:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _make_env(self) -> Any:
+    def _make_env(self, **more_arguments: Any) -> Any:
         # Importing and building can both draw from the global generators.
         seed_globals(self.recipe.seed)
         find_env(self.recipe.env)
         seed_globals(self.recipe.seed)
-        return make_env(self.recipe)
+        return make_env(replace(self.recipe, env_args={**self.recipe.env_args, **more_arguments}))
 
     def _look_at(self, env: Any) -> tuple[Any, Any, Task]:
         settings = self.recipe
@@ -105,47 +105,64 @@ class RunSetup:
         safe = self.self_contained and not self.recipe.pixels
         return asked or (self.policy.batch_size if safe else 1)
 
+    @functools.cached_property
+    def seeded_builder(self) -> Callable[[int], gymnasium.Env] | None:
+        """What builds an episode's environment, if it takes its seed only when it is built."""
+        given = self.recipe.env_args.get("seed") or 0
+
+        def build(seed: int) -> gymnasium.Env:
+            return self._make_env(seed=seed ^ given)
+
+        if not is_seeded_when_built(self.recipe, build):
+            return None
+        self.notify(
+            "seeded when built",
+            f"{self.task.name} ignores the seed of reset, so it is built anew for each episode, "
+            f"with seed= the episode's seed{f' xor {given}' if given else ''}. That can be slow.",
+        )
+        return build
+
     def new_env(self) -> GuardedEnv:
         env = self._make_env() if self._unguarded is None else self._unguarded
         self._unguarded = None
-        options = dict(self.recipe.reset_options)
-        self._guarded.append(GuardedEnv(env, options, seeds_globals=not self.self_contained))
-        return self._guarded[-1]
+        options, seeds_globals = dict(self.recipe.reset_options), not self.self_contained
+        self._guarded.append(
+            guarded := GuardedEnv(env, options, seeds_globals, self.seeded_builder)
+        )
+        return guarded
+
+    def encoder(self, strict: bool) -> Encoder:
+        return Encoder(self.chain.given_spaces, self.notify, strict)
 
     def segmenter(self, scratch: str, emit: Callable[[Segment], None]) -> Segmenter:
-        filters = BlockFilter(self.chain, self.observation_space, self.action_space, self.notify)
-        return Segmenter(filters, scratch, emit)
+        return Segmenter(self.chain, self.notify, scratch, emit)
 
-    def packer(self, scratch: str, emit: Callable[[Segment], None], strict: bool) -> ScalarBuffer:
-        segmenter = self.segmenter(scratch, emit)
-        return ScalarBuffer(
-            self.observation_space, self.action_space, segmenter, strict, self.notify
-        )
-
-    def spaces(self) -> dict[str, Any]:
+    def spaces(self) -> Spaces:
         """The manifest's `spaces`."""
         return stored_spaces(self.chain.observation_space, self.chain.action_space)
 
     def _recipe_json(self) -> dict[str, Any]:
         return recipe_to_json(self.recipe)
 
-    def sources(self) -> list[dict[str, Any]]:
+    def sources(self) -> list[Source]:
         """The manifest's `sources`."""
         recipe = self._recipe_json()
         if self.chain.settings:
             recipe["filters"] = self.chain.settings
         specs = [recipe["env"], *recipe.get("wrappers", [])]
         files = [file for spec in specs if (file := file_of(spec))]
-        shared = {
-            "recipe": recipe,
-            "seed": self.recipe.seed,
-            "env_hashes": list(map(hash_file, files)),
-            "filter_hashes": self.chain.hashes,
-        }
-        sources = []
+        env_hashes, sources = list(map(hash_file, files)), []
         for policy in self.policy.describe():
             versions = versions_of(self.env, policy.pop("packages", ()))
-            sources.append(shared | {"policy": policy, "versions": versions})
+            source = Source(
+                recipe=recipe,
+                seed=self.recipe.seed,
+                env_hashes=env_hashes,
+                filter_hashes=self.chain.hashes,
+                policy=cast(PolicyEntry, policy),
+                versions=versions,
+            )
+            sources.append(source)
         return sources
 
     def close(self) -> None:
@@ -164,10 +181,6 @@ def spaces_of(env: gymnasium.Env) -> tuple[Any, Any]:
             "to Gymnasium spaces."
         )
     return spaces
-
-
-def stored_spaces(observation_space: Any, action_space: Any) -> dict[str, Any]:
-    return {"observation": space_to_json(observation_space), "action": space_to_json(action_space)}
 
 
 def versions_of(env: Any, packages: Sequence[str] = ()) -> dict[str, str]:

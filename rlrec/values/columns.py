@@ -25,13 +25,18 @@ SEEDS = "episodes/seeds"
 RETURNS = "episodes/returns"
 FINAL_OBSERVATIONS = "episodes/final_observations"
 RESET_INFOS = "episodes/reset_infos"
+RESET_OPTIONS = "episodes/reset_options"
 UNFINISHED = "episodes/unfinished"
 SOURCES = "episodes/sources"
+MINARI_OPTIONS = f"{RESET_INFOS}/minari_options"
+"""Where an import also keeps reset options. The first release had no other place for them."""
 
 STEP_ROOTS = (
     OBSERVATIONS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, INFOS, LOG_PROBS, VALUES, EXTRAS,
 )  # fmt: skip
-EPISODE_ROOTS = (LENGTHS, SEEDS, RETURNS, FINAL_OBSERVATIONS, RESET_INFOS, UNFINISHED, SOURCES)
+EPISODE_ROOTS = (
+    LENGTHS, SEEDS, RETURNS, FINAL_OBSERVATIONS, RESET_INFOS, RESET_OPTIONS, UNFINISHED, SOURCES,
+)  # fmt: skip
 TRANSITION_ROOTS = (*STEP_ROOTS[:5], LENGTHS, FINAL_OBSERVATIONS)
 """What the digest covers."""
 FREE_ROOTS = (INFOS, EXTRAS, RESET_INFOS)

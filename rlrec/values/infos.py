@@ -1,12 +1,13 @@
 """Values that have no schema, such as infos, as columns."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from rlrec.base.errors import Notify
 from rlrec.base.keys import escape
 from rlrec.values.columns import (
     EXACT_IN_FLOAT,
@@ -20,9 +21,6 @@ from rlrec.values.columns import (
 from rlrec.values.jsontext import to_json
 from rlrec.values.schema import MAX_COLUMNS, merge_types
 from rlrec.values.snapshot import IMMUTABLE
-
-Notify = Callable[[str, str], None]
-"""Takes a topic and a warning. Only the first warning of a topic reaches the user."""
 
 _NUMBERS = IMMUTABLE - {str, type(None)}
 

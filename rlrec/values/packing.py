@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.tree import flatten
+from rlrec.base.errors import Notify
 from rlrec.values.columns import Block, Column, text_array
-from rlrec.values.infos import Notify, pack_values
+from rlrec.values.infos import pack_values
 from rlrec.values.jsontext import dumps, from_json
 from rlrec.values.numbers import BadValue, show, stack
 from rlrec.values.ragged import decode_ragged, encode_ragged, split_members
 from rlrec.values.snapshot import snapshot_info
-from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, leaves, map_space, members
+from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, map_space, members
 
 _UNSTORABLE_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -24,7 +24,7 @@ def pack_rows(space: spaces.Space, rows: Sequence[Any], root: str, notify: Notif
     """A column for each leaf of `space`, from one value to a row."""
     inside = members(space)
     if inside is None:
-        return {root: _pack_leaf(space, rows, root, notify)}
+        return {root: pack_leaf(space, rows, root, notify)}
     split = [split_members(space, value, row, root) for row, value in enumerate(rows)]
     block: Block = {}
     for index, (name, member) in enumerate(inside.values()):
@@ -32,16 +32,8 @@ def pack_rows(space: spaces.Space, rows: Sequence[Any], root: str, notify: Notif
     return block
 
 
-def pack_batch(space: spaces.Space, batch: Any, root: str, notify: Notify) -> Block:
-    """The same, from dicts and tuples of arrays that have a row for each step."""
-    arrays = flatten(batch, root)
-    return {
-        path: _pack_leaf(leaf, arrays[path], path, notify)
-        for path, leaf in leaves(space, root).items()
-    }
-
-
-def _pack_leaf(space: Any, rows: Any, path: str, notify: Notify) -> Column:
+def pack_leaf(space: Any, rows: Any, path: str, notify: Notify) -> Column:
+    """The column of a space that has no members."""
     if isinstance(space, ARRAY_SPACES):
         values = stack(rows, space.shape, np.dtype(space.dtype), path)
         if values.dtype != space.dtype:

@@ -145,6 +145,13 @@ def concatenate(blocks: Sequence[Block]) -> Block:
     return {path: _concatenate([block[path] for block in blocks]) for path in blocks[0]}
 
 
+def join_blocks(blocks: Sequence[Block]) -> Block:
+    """Blocks of any schemas, end to end."""
+    schema = merge_schemas(map(schema_of, blocks))
+    counts = [len(next(iter(block.values())).values) for block in blocks]
+    return concatenate([conform(block, count, schema) for block, count in zip(blocks, counts)])
+
+
 def _concatenate(columns: list[Column]) -> Column:
     mask = None
     if any(column.mask is not None for column in columns):

@@ -1,26 +1,127 @@
-"""Writing a dataset that is made of others."""
+"""Making a dataset from episodes that are stored already, by rlrec or by another tool."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlrec.base.errors import WarnOnce
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents, load, unwritten
 from rlrec.datasets.dataset import Dataset
-from rlrec.datasets.view import View
-from rlrec.values.columns import SOURCES
+from rlrec.datasets.manifest import HistoryEntry, Manifest, Source, stored_spaces
+from rlrec.datasets.view import BLOCK_BYTES, View
+from rlrec.filters.chain import FilterChain
+from rlrec.values.columns import LENGTHS, REWARDS, SOURCES, Block
+from rlrec.values.schema import join_blocks, schema_of
 from rlrec.writing.output import Output
+from rlrec.writing.segmenter import Segmenter
+from rlrec.writing.sink import Sink
 from rlrec.writing.writer import write_dataset
 
 MAX_THREADS = 4
+_MAX_JOINED_PIECES = 256
+
+
+class Piece(NamedTuple):
+    """Whole episodes. Or, of one that is too long to hold, some steps and at last its row."""
+
+    steps: Block
+    episodes: Block
+
+
+def through_sink(
+    pieces: Iterable[Piece],
+    chain: FilterChain,
+    manifest: Manifest,
+    scratch: str,
+    on_steps: Callable[[int], None],
+) -> Contents:
+    """`pieces`, filtered by `chain`, as contents that last as long as `scratch` does.
+
+    The types of their columns need not be known beforehand. `on_steps` hears how many are done.
+    """
+    with Sink.temporary(scratch, manifest) as sink:
+        segmenter = Segmenter(chain, WarnOnce(), scratch, sink.add)
+        number = steps_done = 0
+        for steps, episodes in _small_ones_joined(pieces):
+            ended = len(episodes[LENGTHS].values) if episodes else 0
+            segmenter.add(range(number, number + max(1, ended)), steps, episodes)
+            number += ended
+            steps_done += len(steps[REWARDS].values) if steps else 0
+            on_steps(steps_done)
+        return sink.contents()
+
+
+def _small_ones_joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
+    """Each piece becomes a segment, and many small segments are slow to read."""
+    waiting: list[Piece] = []
+    waiting_bytes = 0
+    for piece in pieces:
+        if is_whole := bool(piece.steps and piece.episodes):
+            waiting.append(piece)
+            row_bytes = sum(each.row_bytes for each in schema_of(piece.steps).values())
+            waiting_bytes += row_bytes * len(piece.steps[REWARDS].values)
+        is_full = waiting_bytes >= BLOCK_BYTES // 4 or len(waiting) >= _MAX_JOINED_PIECES
+        if waiting and (is_full or not is_whole):
+            yield Piece(*map(join_blocks, zip(*waiting)))
+            waiting, waiting_bytes = [], 0
+        if not is_whole:
+            yield piece
+    if waiting:
+        yield Piece(*map(join_blocks, zip(*waiting)))
+
+
+def filtered(
+    contents: Contents, filters: Sequence[Any], scratch: str, progress: Progress
+) -> Contents:
+    """`contents` with `filters` applied, and added to the recipe of each source."""
+    if not filters:
+        return contents
+    view, chain = (
+        contents.view,
+        FilterChain(filters, contents.observation_space, contents.action_space),
+    )
+    manifest = replace(
+        unwritten(contents.manifest, view),
+        spaces=stored_spaces(chain.observation_space, chain.action_space),
+        sources=[_with_filters(source, chain) for source in contents.manifest.sources],
+        run=None,
+    )
+    made = through_sink(
+        _pieces_of(view),
+        chain,
+        manifest,
+        scratch,
+        lambda done: progress("steps filtered", done, view.steps),
+    )
+    return replace(contents, view=made.view, manifest=made.manifest)
+
+
+def _pieces_of(view: View) -> Iterator[Piece]:
+    for start, stop in view.groups():
+        first, last = int(view.offsets[start]), int(view.offsets[stop])
+        episodes = view.read_episodes(start, stop)
+        if stop - start > 1:
+            yield Piece(view.read_steps(first, last), episodes)
+        else:
+            yield from (Piece(steps, {}) for _, steps in view.step_blocks(None, first, last))
+            yield Piece({}, episodes)
+
+
+def _with_filters(source: Source, chain: FilterChain) -> Source:
+    recipe = source["recipe"]
+    return source | {
+        "recipe": recipe | {"filters": [*recipe.get("filters", []), *chain.settings]},
+        "filter_hashes": [*source.get("filter_hashes", []), *chain.hashes],
+    }
 
 
 def write_derived(
     contents: Contents,
-    history: Sequence[dict[str, Any]],
+    history: Sequence[HistoryEntry],
     output: Output,
     compression: str,
     progress: Progress,

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.base.errors import Notify
 from rlrec.base.generators import global_states, globals_restored
 from rlrec.base.keys import unescape
+from rlrec.base.tree import flatten
 from rlrec.filters.chain import EpisodeFilters, FilterChain
 from rlrec.filters.rows import batch_of
 from rlrec.values.columns import (
@@ -24,24 +26,20 @@ from rlrec.values.columns import (
     rows_of,
     spread,
 )
-from rlrec.values.infos import Notify
-from rlrec.values.packing import pack_batch, unpack_batch
-from rlrec.values.schema import concatenate, conform, merge_schemas, schema_of
+from rlrec.values.packing import unpack_batch
+from rlrec.values.schema import join_blocks
 from rlrec.values.snapshot import same
+from rlrec.values.spaces import leaves
+from rlrec.writing.encoder import Encoder
 
 
 class BlockFilter:
-    def __init__(
-        self, chain: FilterChain, observation_space: Any, action_space: Any, notify: Notify
-    ) -> None:
-        self.chain, self._notify = chain, notify
-        self._spaces = {
-            OBSERVATIONS: (observation_space, chain.observation_space),
-            FINAL_OBSERVATIONS: (observation_space, chain.observation_space),
-            ACTIONS: (action_space, chain.action_space),
-        }
+    """Runs a filter chain over blocks of columns."""
 
-        if chain.hashes and self._is_random(observation_space, action_space):
+    def __init__(self, chain: FilterChain, notify: Notify) -> None:
+        self.chain = chain
+        self._encoder = Encoder((chain.observation_space, chain.action_space), notify)
+        if chain.hashes and self._is_random(*chain.given_spaces):
             notify(
                 "random filter",
                 "A filter draws random numbers, so this run cannot be repeated. "
@@ -69,7 +67,7 @@ class BlockFilter:
             state = self.chain.start()
             step_parts.append(self.steps(rows_of(steps, slice(start, stop)), state))
             episode_parts.append(self.ends(rows_of(episodes, slice(index, index + 1)), state))
-        return _joined(step_parts), _joined(episode_parts)
+        return join_blocks(step_parts), join_blocks(episode_parts)
 
     def steps(self, block: Block, state: EpisodeFilters) -> Block:
         changes = self.chain.changes
@@ -94,11 +92,14 @@ class BlockFilter:
         return block
 
     def _mapped(self, block: Block, root: str, function: Any) -> Block:
-        before, after = self._spaces[root]
+        which = int(root == ACTIONS)
+        before = self.chain.given_spaces[which]
+        after = (self.chain.observation_space, self.chain.action_space)[which]
         paths = paths_under(block, root)
         mask = block[paths[0]].mask if paths else None
         bare = {path: block[path]._replace(mask=None) for path in paths}
-        mapped = pack_batch(after, function(unpack_batch(before, bare, root)), root, self._notify)
+        arrays = flatten(function(unpack_batch(before, bare, root)), root)
+        mapped = self._encoder.space_columns(root, {p: arrays[p] for p in leaves(after, root)})
         if mask is not None:  # an import can lack final observations
             mapped = {path: spread(column.rows(mask), mask) for path, column in mapped.items()}
         return {path: column for path, column in block.items() if path not in bare} | mapped
@@ -110,9 +111,3 @@ class BlockFilter:
             if not self.chain.keeps_info(tuple(map(unescape, path[len(root) :].split("/")[1:])))
         ]
         return {path: column for path, column in block.items() if path not in dropped}
-
-
-def _joined(blocks: list[Block]) -> Block:
-    schema = merge_schemas(map(schema_of, blocks))
-    counts = [len(next(iter(block.values())).values) for block in blocks]
-    return concatenate([conform(block, count, schema) for block, count in zip(blocks, counts)])

@@ -13,8 +13,7 @@ from typing import Self
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.datasets.journal.folder import WorkFolder
-from rlrec.datasets.journal.parts import Journal
-from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, Manifest
+from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.stores.place import Place
 
@@ -84,19 +83,6 @@ class Output:
         if self.place.exists():
             raise RlrecError(f"{self.name} exists. Add {resume}--overwrite to replace it.")
 
-    def begin_run(self, manifest: Manifest, journal: Journal, resumed: bool) -> None:
-        """A new run replaces an incomplete one only once it has episodes of its own."""
-
-        def begin() -> None:
-            if not resumed:
-                self.work.forget_run()
-            self.work.run.write(manifest.to_text().encode(), self.scratch)
-
-        if resumed or not self.work.has_episodes():
-            begin()
-        else:
-            journal.before_first_commit = begin
-
     def publish(self) -> None:
         if self.building.is_folder() and self.building.suffix != ".zarr":
             (self.building / FOLDER_MARK).write(b"", self.scratch)
@@ -123,10 +109,6 @@ class Output:
         try:
             self._move_into_place()  # a signal may have come in the middle of it
             self._sweep()
-            if error and self._resume is not None and self.work.has_episodes():
-                error.add_note(
-                    f"The episodes so far are kept: {self.name} can go on with --resume."
-                )
         finally:
             shutil.rmtree(getattr(self, "scratch", ""), ignore_errors=True)
             self._release()

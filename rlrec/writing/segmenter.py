@@ -1,13 +1,14 @@
-"""From blocks of steps to segments: the last stage of every job that makes new episodes."""
+"""From columns to segments, which the sink takes from any thread or process."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from rlrec.base.errors import Notify
 from rlrec.datasets.journal.segment import Segment, SegmentBuilder
-from rlrec.filters.chain import EpisodeFilters
+from rlrec.filters.chain import EpisodeFilters, FilterChain
 from rlrec.values.columns import LENGTHS, RETURNS, REWARDS, Block, Column
 from rlrec.values.returns import episode_sums
 from rlrec.writing.filtering import BlockFilter
@@ -21,15 +22,37 @@ class _LongEpisode:
 
 
 class Segmenter:
-    """Filters the steps, adds up the returns, and hands on each segment once its episodes end."""
+    """Filters the steps, adds up the returns, and emits a segment once its episodes have ended."""
 
     def __init__(
-        self, filters: BlockFilter, scratch: str | None, emit: Callable[[Segment], None]
+        self, chain: FilterChain, notify: Notify, scratch: str, emit: Callable[[Segment], None]
     ) -> None:
-        self._filters, self._scratch, self._emit = filters, scratch, emit
-        self._long: dict[Hashable, _LongEpisode] = {}
+        self._filters, self._scratch, self._emit = BlockFilter(chain, notify), scratch, emit
+        self._long: dict[int, _LongEpisode] = {}
 
-    def add_episodes(self, numbers: Sequence[int], steps: Block, episodes: Block) -> None:
+    def add(self, numbers: Sequence[int], steps: Block, episodes: Block) -> None:
+        """Take whole episodes, or a piece of one that is too long to hold.
+
+        Of those pieces only the last has episode columns, and it may lack steps.
+        """
+        if episodes and numbers[0] not in self._long:
+            self._add_whole(numbers, steps, episodes)
+            return
+        (number,) = numbers
+        if steps:
+            self._add_steps(number, steps)
+        if episodes:
+            episode = self._long.pop(number)
+            row = self._filters.ends(episodes, episode.filters)
+            returns = Column(np.array([episode.total_reward]))
+            self._emit(episode.builder.finish(numbers, row | {RETURNS: returns}))
+
+    def discard(self, number: int) -> None:
+        """Drop the pieces of an episode that will not end."""
+        if episode := self._long.pop(number, None):
+            episode.builder.discard()
+
+    def _add_whole(self, numbers: Sequence[int], steps: Block, episodes: Block) -> None:
         lengths = episodes[LENGTHS].values
         steps, episodes = self._filters.whole_episodes(steps, episodes, lengths)
         returns = episode_sums(steps[REWARDS].values, lengths)
@@ -37,8 +60,7 @@ class Segmenter:
         builder.add_steps(steps)
         self._emit(builder.finish(numbers, episodes | {RETURNS: Column(returns)}))
 
-    def add_stretch(self, number: int, steps: Block) -> None:
-        """The next steps of an episode that is too long to hold."""
+    def _add_steps(self, number: int, steps: Block) -> None:
         if number not in self._long:
             builder = SegmentBuilder(self._scratch)
             self._long[number] = _LongEpisode(builder, self._filters.chain.start())
@@ -47,14 +69,3 @@ class Segmenter:
         rewards = np.insert(steps[REWARDS].values, 0, episode.total_reward, axis=0)
         episode.total_reward = episode_sums(rewards, np.array([len(rewards)]))[0]
         episode.builder.add_steps(steps)
-
-    def end_stretches(self, number: int, row: Block) -> None:
-        """Finish a long episode, given its row of the episode columns."""
-        episode = self._long.pop(number)
-        row = self._filters.ends(row, episode.filters)
-        returns = Column(np.array([episode.total_reward]))
-        self._emit(episode.builder.finish([number], row | {RETURNS: returns}))
-
-    def forget(self, number: int) -> None:
-        if episode := self._long.pop(number, None):
-            episode.builder.discard()

@@ -58,10 +58,10 @@ def write_dataset(
                 outcomes.update(first, block)
                 progress("steps written", first + len(block[REWARDS].values), view.steps)
 
-        columns = {
-            path: checksum.entry() | ({} if names[path] == path else {"name": names[path]})
-            for path, checksum in checksums.items()
-        }
+        columns = {path: checksum.entry() for path, checksum in checksums.items()}
+        for path, entry in columns.items():
+            if names[path] != path:
+                entry["name"] = names[path]
         manifest = replace(
             contents.manifest,
             episodes=len(view),

@@ -4,7 +4,7 @@ import time
 from unittest import mock
 
 import rlrec
-from rlrec.commands import collect
+from rlrec.recording import run
 from rlrec.recording.scalar.buffer import ScalarBuffer
 from scripts.benchmarks.measuring import Figure, folder, pinned
 
@@ -35,16 +35,15 @@ def phases():
         with folder() as path, pinned(1):
             rlrec.collect(name, path / "warm.h5", **options | {"episodes": 2})
             with (
-                clocked(collect, "record", seconds),
-                clocked(collect, "assemble", seconds),
-                clocked(ScalarBuffer, "_pass_on", seconds),
-                clocked(ScalarBuffer, "_pass_stretch", seconds),
+                clocked(run, "record", seconds),
+                clocked(run, "finish", seconds),
+                clocked(ScalarBuffer, "_pack", seconds),
             ):
                 steps = rlrec.collect(name, path / "a.h5", **options).steps
-        packing = seconds.get("_pass_on", 0) + seconds["_pass_stretch"]
+        packing = seconds["_pack"]
         for phase, spent in (
             ("stepping", seconds["record"] - packing),
             ("packing", packing),
-            ("finishing", seconds["assemble"]),
+            ("finishing", seconds["finish"]),
         ):
             yield Figure(f"{name}, µs per step in {phase}", spent / steps * 1e6)

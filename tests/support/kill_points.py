@@ -10,14 +10,16 @@ import shutil
 import signal
 import sys
 import traceback
+from unittest import mock
 
 import numpy as np
 
 import rlrec
 import rlrec.commands.collect
-import rlrec.datasets.journal.parts
 import rlrec.stores.hdf5
 import rlrec.stores.zarr
+from rlrec.datasets.journal import journal
+from rlrec.recording.scalar import buffer
 from tests.support import plain
 from tests.support.envs import Walk
 
@@ -45,13 +47,15 @@ def prepare():
 
 
 def run_until(point):
-    counter, inside = itertools.count(), itertools.count()
+    counter, inside, renamed = itertools.count(), itertools.count(), []
 
     def hook(event, arguments):
         if event not in CHANGES or (
             event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
         ):
             return
+        if event == "os.rename":
+            renamed.append(str(arguments[1]))
         # A Zarr folder has hundreds of files, and what happens to one happens to all.
         path = str(arguments[0])
         if ("new.zarr/" in path or "chunks-" in path or "/" not in path) and next(inside) % 23:
@@ -59,17 +63,22 @@ def run_until(point):
         if next(counter) == point:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    # Each segment gets a commit of its own, as in a long run.
-    append = rlrec.datasets.journal.parts.Journal.append
-    rlrec.datasets.journal.parts.Journal.append = lambda self, each: (
-        append(self, each),
-        self.commit(),
-    )
-    rlrec.recording.scalar.buffer._MAX_STRETCH_ROWS = (
-        rlrec.recording.scalar.buffer._FIRST_STRETCH_ROWS
-    ) = 11
-    sys.addaudithook(hook)
-    rlrec.collect(Walk, out, steps=60, **FLAGS)
+    # Each segment gets a commit of its own, and parts are merged, as in a long run.
+    append = journal.Journal.append
+    # `patch.object` fails for a name that is gone, where an assignment would change nothing.
+    with (
+        mock.patch.object(
+            journal.Journal, "append", lambda *each: (append(*each), each[0].commit())
+        ),
+        mock.patch.object(journal, "MERGE_PARTS", 2),
+        mock.patch.object(buffer, "MAX_PIECE_ROWS", 5),
+        mock.patch.object(buffer, "FIRST_PIECE_ROWS", 5),
+    ):
+        sys.addaudithook(hook)
+        rlrec.collect(Walk, out, steps=60, **FLAGS)
+    # The one run that is not killed shows that the hook saw each stage.
+    assert sum(path.endswith(".part") for path in renamed) >= 3, renamed
+    assert {"run.json", "whole", f"out{suffix}"} <= set(map(os.path.basename, renamed)), renamed
 
 
 def check():

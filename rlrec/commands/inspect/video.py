@@ -17,7 +17,7 @@ from rlrec.datasets.contents import Contents
 from rlrec.envs.rebuild import settings_of
 from rlrec.filters.chain import FilterChain
 from rlrec.filters.rows import row_of
-from rlrec.recording.rebuilt import rebuild, why_not_rebuilt
+from rlrec.recording.rebuilt import own_reset_options, rebuild, why_not_rebuilt
 from rlrec.recording.setup import RunSetup
 from rlrec.stores.place import Place
 from rlrec.values.columns import ACTIONS, REWARDS, SEEDS, SOURCES, paths_under
@@ -53,7 +53,7 @@ def write_video(
         frames = _encode(pictures, file, fps or DEFAULT_FPS, total, progress)
         return {"episode": episode, "frames": frames, "from": found[0].path}
 
-    row = contents.view.read_episodes(episode, episode + 1, [SEEDS, SOURCES])
+    row = contents.view.read_episodes(episode, episode + 1)
     source = contents.manifest.sources[row[SOURCES].values[0]]
     reason = why_not_rebuilt(source) or (None if presence(row[SEEDS])[0] else "no seed is stored")
     if reason:
@@ -72,7 +72,8 @@ def write_video(
         with setup:
             space = setup.observation_space if settings.pixels else setup.observation_space["state"]
             chain = FilterChain(source["recipe"].get("filters", []), space, setup.action_space)
-            pictures = _replayed(contents, episode, int(row[SEEDS].values[0]), setup, chain)
+            reset = int(row[SEEDS].values[0]), own_reset_options(row, trust_code)
+            pictures = _replayed(contents, episode, reset, setup, chain)
             fps = (
                 fps
                 or (setup.env.metadata.get("render_fps") or DEFAULT_FPS) / settings.action_repeat
@@ -82,11 +83,11 @@ def write_video(
 
 
 def _replayed(
-    contents: Contents, episode: int, seed: int, setup: RunSetup, chain: FilterChain
+    contents: Contents, episode: int, reset: tuple[int, Any], setup: RunSetup, chain: FilterChain
 ) -> Iterator[np.ndarray]:
     view, env, filters = contents.view, setup.new_env(), chain.start()
     start, stop = view.offsets[episode : episode + 2].tolist()
-    yield _rgb(env.reset(seed)[0]["pixels"])
+    yield _rgb(env.reset(*reset)[0]["pixels"])
     strayed = False
     for first, block in view.step_blocks(paths_under(view.schema, ACTIONS, REWARDS), start, stop):
         actions = unpack_batch(contents.action_space, block, ACTIONS)

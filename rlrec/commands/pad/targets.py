@@ -13,6 +13,7 @@ from rlrec.base.errors import RlrecError, warn
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted
 from rlrec.commands.pad.critic import Critic
+from rlrec.datasets.open_tables import OpenTables
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.table import Table
 from rlrec.datasets.view import MAX_BLOCK_ROWS, View
@@ -65,7 +66,7 @@ def targets(
     table_of = np.broadcast_to(np.int32(0), len(view))
     derived = replace(
         view, tables=[table], schema=table.schema, table_of=table_of, origins=view.offsets[:-1],
-        source_maps=None, _open={},
+        source_maps=None, _open=OpenTables(),
     )  # fmt: skip
 
     following = np.zeros(view.schema[REWARDS].shape)

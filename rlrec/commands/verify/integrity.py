@@ -10,7 +10,6 @@ from rlrec.base.progress import Progress
 from rlrec.base.wording import counted
 from rlrec.datasets.checksums import ColumnChecksum, digest_of
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.view import View
 from rlrec.values import columns
@@ -29,8 +28,9 @@ _SCALARS = {
     columns.SOURCES: "int",
     columns.LOG_PROBS: "float32",
     columns.VALUES: "float32",
+    columns.RESET_OPTIONS: columns.JSON,
 }
-_OPTIONAL = (columns.LOG_PROBS, columns.VALUES)
+_OPTIONAL = (columns.LOG_PROBS, columns.VALUES, columns.RESET_OPTIONS)
 _MAY_BE_ABSENT = (*columns.FREE_ROOTS, *_OPTIONAL, columns.SEEDS, columns.FINAL_OBSERVATIONS)
 
 
@@ -79,19 +79,19 @@ class ColumnScan:
         schema = self._view.schema
         self._done, self._total = 0, sum(map(self._rows, schema))
 
-        entries = {}
+        checksums = {}
         for path in schema:  # one at a time, so that damage to one does not hide the next
             try:
-                entries[path] = self._scan(path).entry()
+                checksums[path] = self._scan(path)
             except DamagedError as error:
                 self.damage.append(str(error))
                 self.readable = False
         stated = contents.manifest
-        for path in filter(stated.columns.__contains__, entries):
-            for key, name in (("checksum", path), ("mask_checksum", mask_name(path))):
-                if entries[path].get(key) != stated.columns[path].get(key):
-                    self.damage.append(f"{name} fails its checksum: it was changed after writing.")
+        for path in filter(stated.columns.__contains__, checksums):
+            for name in checksums[path].mismatches(stated.columns[path], path):
+                self.damage.append(f"{name} fails its checksum: it was changed after writing.")
         if self.readable:
+            entries = {path: checksum.entry() for path, checksum in checksums.items()}
             self.digest = digest_of(entries) if stated.digest else contents.digest
             if stated.digest not in (None, self.digest):
                 self.damage.append(

@@ -9,22 +9,26 @@ from gymnasium import spaces
 from rlrec.base.errors import DamagedError, describe_error
 from rlrec.base.tree import map_leaves
 from rlrec.commands.verify.compare import Difference, differences
+from rlrec.datasets.manifest import Source
 from rlrec.datasets.view import View
 from rlrec.filters.chain import EpisodeFilters
 from rlrec.filters.rows import row_of
+from rlrec.policies.policy import NO_OUTPUTS
+from rlrec.recording.rebuilt import own_reset_options
+from rlrec.recording.scalar.buffer import EpisodeLog, raw_episodes
 from rlrec.recording.setup import RunSetup
 from rlrec.values import columns
-from rlrec.values.columns import Block, Column, paths_under, rows_of
-from rlrec.values.infos import pack_dicts
-from rlrec.values.numbers import stack
-from rlrec.values.packing import pack_rows, unpack_batch
+from rlrec.values.columns import Block, paths_under, rows_of
+from rlrec.values.packing import unpack_batch
 from rlrec.values.schema import presence
 from rlrec.values.snapshot import snapshot, snapshot_info
 from rlrec.values.spaces import leaves
+from rlrec.writing.encoder import Encoder, Start
 from rlrec.writing.filtering import BlockFilter
 
-_MAX_STRETCH = 256
+_MAX_BLOCK_STEPS = 256
 _FROM_STEP = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
+_FROM_EPISODE = (columns.FINAL_OBSERVATIONS, columns.RESET_INFOS)
 
 
 class Mismatch(NamedTuple):
@@ -57,21 +61,26 @@ def _as_float64(space: Any, batch: Any, row: int) -> Any:
 
 
 class Player:
-    def __init__(self, setup: RunSetup, view: View, source: dict[str, Any]) -> None:
+    """Takes an episode's stored actions, and encodes what comes back as the recording did."""
+
+    def __init__(self, setup: RunSetup, view: View, source: Source, trust_code: bool) -> None:
         self._setup, self._view, self._env = setup, view, setup.new_env()
+        self._trust_code = trust_code
         self._has_infos = source["recipe"].get("infos", True)
         # Only `collect` has a run's seed. Anyone else's loop may have cut an episode at any step.
         self._cut_anywhere = source.get("seed") is None
         self._cap = None if self._cut_anywhere else setup.cap
-        self._filter = BlockFilter(
-            setup.chain, setup.observation_space, setup.action_space, _ignore
-        )
+        self._encoder = Encoder(setup.chain.given_spaces, _ignore)
+        self._filter = BlockFilter(setup.chain, _ignore)
         roots = (columns.OBSERVATIONS, columns.ACTIONS, *_FROM_STEP, columns.INFOS)
         self._paths = paths_under(view.schema, *roots)
         self._step = 0
         self._observation: Any = None
+        self._start = Start()
+        self._ending: Block = {}
+        """The episode columns, as if the episode ended at the latest step."""
         self._restoring = setup.chain.start()
-        self._stretch = min(_MAX_STRETCH, view.block_rows(self._paths))
+        self._block_steps = min(_MAX_BLOCK_STEPS, view.block_rows(self._paths))
         # Storage keeps an action's value but not its dtype, which an environment's rounding
         # follows. So each dtype that the policy may have used gets a try.
         self._forms: list[ActionForm] = [_as_stored]
@@ -84,9 +93,10 @@ class Player:
 
     def play(self, episode: int) -> tuple[Mismatch | None, list[Mismatch]]:
         """The first mismatch in the transitions, and the first in each column of the infos."""
-        furthest = None
+        furthest, row = None, self._view.read_episodes(episode, episode + 1)
+        options = own_reset_options(row, self._trust_code)
         for form in self._forms:
-            mismatch, infos = self._attempt(episode, form)
+            mismatch, infos = self._attempt(self._compare(episode, row, options, form))
             if mismatch is None:
                 self._forms.sort(key=lambda each: each is not form)
                 return None, infos
@@ -94,11 +104,13 @@ class Player:
                 furthest = mismatch
         return furthest, []
 
-    def _attempt(self, episode: int, form: ActionForm) -> tuple[Mismatch | None, list[Mismatch]]:
+    def _attempt(
+        self, comparison: Iterator[list[Difference]]
+    ) -> tuple[Mismatch | None, list[Mismatch]]:
         self._step = 0
         infos: dict[str, Mismatch] = {}
         try:
-            for found in self._compare(episode, form):
+            for found in comparison:
                 found.sort(key=lambda each: each.step)
                 for each in found:
                     if not paths_under([each.path], *columns.FREE_ROOTS):
@@ -112,18 +124,22 @@ class Player:
             self._env.end_episode()
         return None, list(infos.values())
 
-    def _compare(self, episode: int, form: ActionForm) -> Iterator[list[Difference]]:
-        """The differences in each stretch of steps, and last those in the episode's columns."""
-        view, space = self._view, self._setup.observation_space
-        row = view.read_episodes(episode, episode + 1)
+    def _compare(
+        self, episode: int, row: Block, options: Any, form: ActionForm
+    ) -> Iterator[list[Difference]]:
+        """The differences in each block of steps, and last those in the episode's columns."""
+        view = self._view
         start, length = int(view.offsets[episode]), int(view.lengths[episode])
         # Two, since a filter's state must not see each action twice.
         filters, self._restoring = self._setup.chain.start(), self._setup.chain.start()
-        observation, info = self._env.reset(int(row[columns.SEEDS].values[0]))
-        self._observation, reset_info = snapshot(observation), snapshot_info(info)
+        observation, info = self._env.reset(int(row[columns.SEEDS].values[0]), options)
+        self._observation, self._start = (
+            snapshot(observation),
+            Start(reset_info=snapshot_info(info)),
+        )
 
         if not self._setup.chain.actions_restore_exactly:
-            first = pack_rows(space, [self._observation], columns.FINAL_OBSERVATIONS, _ignore)
+            first = self._encoder.space_columns(columns.FINAL_OBSERVATIONS, [self._observation])
             seen = self._filter.ends(first, filters)
             stored = view.read_steps(
                 start, start + 1, paths_under(view.schema, columns.OBSERVATIONS)
@@ -133,18 +149,20 @@ class Player:
 
         cut_at = length if row[columns.UNFINISHED].values[0] else self._cap
         while (first_step := self._step) < length:
-            stop = min(first_step + self._stretch, length)
+            stop = min(first_step + self._block_steps, length)
             stored = view.read_steps(start + first_step, start + stop, self._paths)
-            replayed = self._take(stored, form, filters, cut_at)
+            replayed = self._take(episode, stored, form, filters, cut_at)
             count = self._step - first_step
             stored = rows_of(self._comparable(stored, columns.ACTIONS), slice(count))
             yield list(differences(stored, replayed, count, first_step))
 
-        replayed = pack_rows(space, [self._observation], columns.FINAL_OBSERVATIONS, _ignore)
-        replayed |= pack_dicts([reset_info], columns.RESET_INFOS, _ignore)
-        replayed = self._comparable(self._filter.ends(replayed, filters))
-        kept = paths_under(row, columns.FINAL_OBSERVATIONS, columns.RESET_INFOS)
-        stored = self._comparable({path: row[path] for path in kept})
+        replayed, stored = (
+            self._comparable(
+                {path: block[path] for path in paths_under(block, *_FROM_EPISODE)},
+                columns.MINARI_OPTIONS,
+            )
+            for block in (self._filter.ends(self._ending, filters), row)
+        )
         for path in paths_under(stored, columns.FINAL_OBSERVATIONS):
             if not presence(stored[path])[0]:
                 del stored[path], replayed[path]
@@ -154,32 +172,31 @@ class Player:
         ]
 
     def _take(
-        self, stored: Block, form: ActionForm, filters: EpisodeFilters, cut_at: int | None
+        self,
+        episode: int,
+        stored: Block,
+        form: ActionForm,
+        filters: EpisodeFilters,
+        cut_at: int | None,
     ) -> Block:
         """Take the stored actions, or those before the environment ends the episode."""
-        setup, steps, taken = self._setup, [], []
-        actions = unpack_batch(setup.chain.action_space, stored, columns.ACTIONS)
+        space, earlier_steps = self._setup.chain.action_space, self._step
+        actions = unpack_batch(space, stored, columns.ACTIONS)
+        steps: list[Any] = []
         for row in range(len(stored[columns.REWARDS].values)):
-            action = self._restoring.restore_action(form(setup.chain.action_space, actions, row))
-            taken.append(snapshot(action))
+            action = self._restoring.restore_action(form(space, actions, row))
+            taken = snapshot(action)
             observation, reward, terminated, truncated, info = self._env.step(action)
             self._step += 1
             cut = self._cut_anywhere and stored[columns.TRUNCATEDS].values[row]
             ends = bool(terminated), bool(truncated or cut or self._step == cut_at)
-            steps.append((self._observation, snapshot(reward), *ends, snapshot_info(info)))
+            info = snapshot_info(info) if self._has_infos else {}
+            steps += self._observation, taken, snapshot(reward), info, NO_OUTPUTS
             self._observation = snapshot(observation)
             if any(ends):
                 break
-        observations, rewards, terminateds, truncateds, infos = map(list, zip(*steps))
-        reward_shape = self._view.schema[columns.REWARDS].shape
-        if columns.REWARDS in setup.chain.changes:  # it may have made a number of a vector
-            reward_shape = np.shape(rewards[0])
-        block = pack_rows(setup.observation_space, observations, columns.OBSERVATIONS, _ignore)
-        block[columns.REWARDS] = Column(stack(rewards, reward_shape, np.dtype(float), "the reward"))
-        block[columns.TERMINATEDS] = Column(np.array(terminateds))
-        block[columns.TRUNCATEDS] = Column(np.array(truncateds))
-        block |= pack_dicts(infos, columns.INFOS, _ignore) if self._has_infos else {}
-        block |= pack_rows(setup.action_space, taken, columns.ACTIONS, _ignore)
+        log = EpisodeLog(episode, self._start, steps, earlier_steps, self._observation, *ends)
+        block, self._ending = self._encoder.encode(raw_episodes([log], ended=True))
         return self._comparable(self._filter.steps(block, filters), columns.ACTIONS)
 
     def _comparable(self, block: Block, *left_out: str) -> Block:

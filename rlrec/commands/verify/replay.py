@@ -13,11 +13,12 @@ from rlrec.base.wording import counted, listed
 from rlrec.commands.verify.player import Mismatch, Player
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode_sample import sample_of
+from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import canonical
 from rlrec.envs.rebuild import settings_of
 from rlrec.recording.rebuilt import rebuild, why_not_rebuilt
 from rlrec.recording.setup import RunSetup
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, SEEDS, SOURCES
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, RESET_OPTIONS, SEEDS, SOURCES
 from rlrec.values.schema import presence
 from rlrec.values.space_difference import first_difference
 
@@ -72,9 +73,17 @@ class Replay:
         seeded = presence(view.column(SEEDS))
         if unseeded := int(np.count_nonzero(rebuilt & ~seeded)):
             self._skipped["no seed is stored"] = unseeded
-        return np.flatnonzero(rebuilt & seeded)
+        replayable = rebuilt & seeded
+        if RESET_OPTIONS in view.schema:
+            has_object = np.array(
+                ['"%object"' in text for text in view.column(RESET_OPTIONS).values]
+            )
+            if count := int(np.count_nonzero(replayable & has_object)):
+                self._skipped["their reset options hold a Python object"] = count
+            replayable &= ~has_object
+        return np.flatnonzero(replayable)
 
-    def _by_environment(self, episodes: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+    def _by_environment(self, episodes: np.ndarray) -> Iterator[tuple[Source, np.ndarray]]:
         """The policies of a mixture shared an environment, so their episodes do here too."""
         sources = self._contents.manifest.sources
         alike: dict[str, list[int]] = defaultdict(list)
@@ -85,7 +94,7 @@ class Replay:
             if len(own := episodes[np.isin(source_of, numbers)]):
                 yield sources[numbers[0]], own
 
-    def _replay(self, source: dict[str, Any], episodes: np.ndarray) -> None:
+    def _replay(self, source: Source, episodes: np.ndarray) -> None:
         contents, recipe = self._contents, source["recipe"]
         settings = settings_of(recipe, self._trust_code)
         with rebuild(source, settings, tuple(recipe.get("filters", ()))) as setup:
@@ -107,7 +116,7 @@ class Replay:
                     "observations are compared."
                 )
                 self._start_only += len(episodes)
-            player = Player(setup, contents.view, source)
+            player = Player(setup, contents.view, source, self._trust_code)
             # Backwards, so that each episode follows other ones than it did when it was recorded.
             for episode in map(int, episodes[::-1]):
                 mismatch, infos = player.play(episode)
@@ -144,7 +153,7 @@ class Replay:
             findings.append(f"{counted(count, 'episode')} cannot be replayed: {reason}.")
 
 
-def _changes_since(source: dict[str, Any], setup: RunSetup) -> str:
+def _changes_since(source: Source, setup: RunSetup) -> str:
     (now,) = setup.sources()
     changes = [
         f"{package} went from {version} to {now['versions'][package]}"
@@ -152,6 +161,6 @@ def _changes_since(source: dict[str, Any], setup: RunSetup) -> str:
         if now["versions"].get(package, version) != version
     ]
     for key, owner in (("env_hashes", "environment"), ("filter_hashes", "filters")):
-        if source.get(key, now[key]) != now[key]:
+        if source.get(key, now.get(key)) != now.get(key):
             changes.append(f"a file of the {owner} has changed")
     return f" Since the recording, {listed(changes)}." if changes else ""

@@ -8,6 +8,7 @@ class WorkFolder:
     """What lies beside an output while it is being made."""
 
     def __init__(self, output: Place) -> None:
+        self.output = output
         self.folder = output.beside(".partial")
         self.run = self.folder / "run.json"
         self.parts = self.folder / "parts"

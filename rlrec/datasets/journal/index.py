@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.datasets.journal.parts import read_headers
-from rlrec.datasets.journal.segment import SegmentTable, schema_of_header
+from rlrec.datasets.journal.parts import JournalReader
+from rlrec.datasets.journal.segment import schema_of_header
+from rlrec.datasets.journal.segment_table import SegmentTable
+from rlrec.datasets.manifest import SkippedEpisode
 from rlrec.datasets.table import StoredTable, Table
 from rlrec.datasets.view import View
 from rlrec.stores.place import Place
@@ -16,11 +18,14 @@ _ENTRY = np.dtype([("table", "i4"), ("row", "i4"), ("origin", "i8"), ("length", 
 
 
 class CommitIndex:
-    """Positions count from the run's first episode. Of two takes of one, the later counts."""
+    """Maps each committed episode to its table and rows.
+
+    Positions count from the run's first episode. If one was recorded twice, the later counts.
+    """
 
     def __init__(self, first: int = 0) -> None:
         self.first = first
-        self.failures: dict[int, dict[str, Any]] = {}
+        self.failures: dict[int, SkippedEpisode] = {}
         """The episodes that were skipped, by position."""
         self.unfinished: set[int] = set()
         self._tables: list[Table] = []
@@ -37,20 +42,23 @@ class CommitIndex:
 
     def add_dataset(self, table: StoredTable) -> None:
         """Enter the finished dataset that the run extends."""
-        view, run = View.of(table), table.manifest.run or {}
-        for failure in run["failures"]:
+        view = View.of(table)
+        for failure in table.manifest.failures:
             self._add_failure(failure)
         positions = np.delete(np.arange(len(view) + len(self.failures)), list(self.failures))
         self._add(table, positions, view.lengths, np.flatnonzero(view.column(UNFINISHED).values))
 
     def add_journal(self, folder: Place) -> None:
         schemas: dict[tuple[Any, ...], Schema] = {}
-        for part, header_at, header in read_headers(folder):
+        journal = JournalReader(folder)
+        for segment, header in journal.headers():
             if "failure" in header:
                 self._add_failure(header["failure"])
                 continue
             schema = schema_of_header(header)
-            table = SegmentTable(part, header_at, schemas.setdefault(tuple(schema.items()), schema))
+            table = SegmentTable(
+                journal, segment, schemas.setdefault(tuple(schema.items()), schema)
+            )
             positions = np.array(header["numbers"]) - self.first
             self._add(table, positions, np.array(header["lengths"]), header["unfinished"])
 
@@ -68,7 +76,7 @@ class CommitIndex:
                 del self.failures[position]
         self.unfinished.update(positions[cut].tolist())
 
-    def _add_failure(self, failure: dict[str, Any]) -> None:
+    def _add_failure(self, failure: SkippedEpisode) -> None:
         position = failure["episode"] - self.first
         self._reach(position)
         self.lengths[position] = 0
@@ -88,6 +96,17 @@ class CommitIndex:
         if steps is not None:
             count = min(count, int(np.cumsum(self.lengths).searchsorted(steps, "right")))
         return count
+
+    def present(self, count: int) -> np.ndarray:
+        """For each of the first `count` positions, whether it has an episode."""
+        present = np.zeros(count, bool)
+        present[: len(self.lengths)] = self.lengths[:count] > 0
+        return present
+
+    def episode(self, number: int) -> View | None:
+        """A view of one episode, if it is there."""
+        present = self.present(number - self.first + 1)
+        return self.view(len(present)).select(slice(-1, None)) if present[-1] else None
 
     def view(self, count: int | None = None) -> View:
         """The episodes among the first `count` positions."""

@@ -1,117 +1,123 @@
-"""The journal: where a run commits its episodes until the dataset is assembled.
+"""The files of a journal.
 
-It is a folder of parts that appear by rename and never change. A part holds the payloads of
-some segments, then their headers as lines of JSON, then the size and checksum of those lines.
+A journal is a folder of numbered parts, which appear by rename and never change. A part holds the
+payloads of some segments, then their headers as lines of JSON, then the size and checksum of
+those lines. Small parts are merged into a new one and deleted, so a segment can move.
 """
 
-import contextlib
-import io
 import json
-import os
 import re
-import shutil
 import struct
-import threading
 import zlib
-from collections.abc import Callable, Iterator
-from typing import IO, Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from rlrec.base.errors import RlrecError
-from rlrec.base.ticker import Ticker
-from rlrec.datasets.journal.segment import Segment, damaged_part, read_part, reward_shape
+from rlrec.base.errors import DamagedError
 from rlrec.stores.place import Place
 
-COMMIT_SECONDS = 1.5
+Header = dict[str, Any]
 _TRAILER = struct.Struct("<QI")
-
-
-class Journal:
-    """Takes segments from any thread, and commits them within `COMMIT_SECONDS`."""
-
-    def __init__(self, folder: Place, scratch: str) -> None:
-        self.before_first_commit: Callable[[], None] | None = None
-        self.reward_shape: tuple[int, ...] | None = None
-        self._folder, self._scratch = folder, scratch
-        self._count = max((int(part.path[-14:-5]) for part in parts_in(folder)), default=0)
-        self._lock = threading.RLock()
-        self._file: IO[bytes] | None = None
-        self._headers: list[tuple[int, str]] = []
-        self._ticker = Ticker(COMMIT_SECONDS, self.commit)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def append(self, segment: Segment) -> None:
-        self._ticker.check()
-        with self._lock, segment.payload:
-            self._check_rewards(segment)
-            if self._file is None:
-                self._file = open(f"{self._scratch}/part-{self._count}", "wb")  # noqa: SIM115
-            start = self._file.tell()
-            segment.payload.seek(0)
-            shutil.copyfileobj(segment.payload, self._file, 1 << 20)
-            self._file.flush()
-            # Last, so that a segment cut short by a signal or a full disk is never listed.
-            header = json.dumps(segment.header | {"start": start}, separators=(",", ":"))
-            self._headers.append((self._file.tell(), header))
-
-    def _check_rewards(self, segment: Segment) -> None:
-        """No space declares their shape, and segments that disagree could not be read together."""
-        if "frames" in segment.header:
-            shape = reward_shape(segment.header)
-            if self.reward_shape not in (None, shape):
-                raise RlrecError(
-                    f"Episode {segment.header['numbers'][0]} has rewards of shape {shape}, and "
-                    f"others {self.reward_shape}. A dataset holds rewards of one shape."
-                )
-            self.reward_shape = shape
-
-    def skip(self, failure: dict[str, Any]) -> None:
-        """Note that an episode raised, and is left out for good."""
-        self.append(Segment({"failure": failure}, io.BytesIO()))
-
-    def commit(self) -> None:
-        with self._lock:
-            file, headers = self._file, self._headers
-            if file is None or not headers:
-                return
-            self._file, self._headers = None, []
-            self._count += 1
-            part = self._folder / f"{self._count:09d}.part"
-        with contextlib.suppress(OSError):  # what it still holds is of an unlisted segment
-            file.close()
-        footer = "\n".join(header for _, header in headers).encode()
-        os.truncate(file.name, headers[-1][0])
-        with open(file.name, "ab") as ending:
-            ending.write(footer + _TRAILER.pack(len(footer), zlib.crc32(footer)))
-        if self.before_first_commit:
-            self.before_first_commit()
-            self.before_first_commit = None
-        part.receive(file.name)
-
-    def close(self) -> None:
-        self._ticker.stop()
-        self.commit()
-        self._ticker.check()
 
 
 def parts_in(folder: Place) -> list[Place]:
     return [folder / name for name in folder.names() if re.fullmatch(r"\d{9}\.part", name)]
 
 
-def read_headers(folder: Place) -> Iterator[tuple[Place, tuple[int, int], dict[str, Any]]]:
-    """Each committed segment's part, its header's offset and size there, and the header."""
-    for part in parts_in(folder):
-        end = part.size() - _TRAILER.size
-        if end < 0:
-            raise damaged_part(part)
-        size, crc = _TRAILER.unpack(read_part(part, end, _TRAILER.size))
-        if not 0 < size <= end or zlib.crc32(footer := read_part(part, end - size, size)) != crc:
-            raise damaged_part(part)
-        offset = end - size
-        for line in footer.split(b"\n"):
-            yield part, (offset, len(line)), json.loads(line)
-            offset += len(line) + 1
+def part_number(part: Place) -> int:
+    return int(part.path[-14:-5])
+
+
+def numbered_part(folder: Place, number: int) -> Place:
+    return folder / f"{number:09d}.part"
+
+
+def header_line(header: Header) -> bytes:
+    return json.dumps(header, separators=(",", ":")).encode()
+
+
+def footer_of(lines: Sequence[bytes]) -> bytes:
+    """What follows the payloads in a part."""
+    footer = b"\n".join(lines)
+    return footer + _TRAILER.pack(len(footer), zlib.crc32(footer))
+
+
+def read_footer(part: Place) -> tuple[int, list[bytes]]:
+    """The size of a part's payloads, and the line of each header."""
+    end = part.size() - _TRAILER.size
+    if end < 0:
+        raise _unless_gone(part)
+    size, crc = _TRAILER.unpack(part.read(end, _TRAILER.size))
+    if not 0 < size <= end or zlib.crc32(footer := part.read(end - size, size)) != crc:
+        raise damaged_part(part)
+    return end - size, footer.split(b"\n")
+
+
+def _unless_gone(part: Place) -> Exception:
+    """On S3 a missing object has the size 0."""
+    return damaged_part(part) if part.exists() else FileNotFoundError(str(part))
+
+
+def segment_id(part: Place, header: Header) -> str:
+    """Where a segment was first committed. A merge writes that into its header."""
+    return header.get("id") or f"{part_number(part)}:{header['start']}"
+
+
+def damaged_part(part: Place) -> DamagedError:
+    return DamagedError(
+        f"{part} is damaged. Delete that file, and --resume will record its episodes again."
+    )
+
+
+class _Location(NamedTuple):
+    part: Place
+    payload_start: int
+    header_start: int
+    header_size: int
+
+
+class JournalReader:
+    """Reads segments by their ids, and follows those that a running job merges into other parts."""
+
+    def __init__(self, folder: Place) -> None:
+        self._folder = folder
+        self._locations: dict[str, _Location] = {}
+
+    def headers(self, after: int = 0) -> Iterator[tuple[str, Header]]:
+        """The id and header of each segment, in the parts numbered above `after`, oldest first."""
+        for part in parts_in(self._folder):
+            if (number := part_number(part)) <= after:
+                continue
+            try:
+                offset, lines = read_footer(part)
+            except FileNotFoundError:  # merged since the listing, into a part of a higher number
+                yield from self.headers(after=number)
+                return
+            for line in lines:
+                header = json.loads(line)
+                segment = segment_id(part, header)
+                self._locations[segment] = _Location(part, header["start"], offset, len(line))
+                offset += len(line) + 1
+                yield segment, header
+
+    def header(self, segment: str) -> Header:
+        return json.loads(self._read(segment, None))
+
+    def payload(self, segment: str, offset: int, size: int, crc: int) -> bytes:
+        """Some bytes of a segment's payload, which must have the checksum `crc`."""
+        content = self._read(segment, (offset, size))
+        if zlib.crc32(content) != crc:
+            raise damaged_part(self._locations[segment].part)
+        return content
+
+    def _read(self, segment: str, in_payload: tuple[int, int] | None) -> bytes:
+        part, payload_start, *header_span = self._locations[segment]
+        span = (payload_start + in_payload[0], in_payload[1]) if in_payload else header_span
+        try:
+            return part.read(*span)
+        except FileNotFoundError as error:
+            found = {each for each, _ in self.headers(after=part_number(part))}
+            if segment not in found:
+                raise DamagedError(
+                    f"{part} is gone. If its run has just finished, open the dataset again."
+                ) from error
+        return self._read(segment, in_payload)

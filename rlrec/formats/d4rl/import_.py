@@ -28,14 +28,11 @@ from rlrec.formats.importing.boundaries import (
 )
 from rlrec.formats.importing.flat_files import is_npz, open_arrays
 from rlrec.formats.importing.source import (
-    Piece,
+    Imported,
     Provenance,
     Request,
-    Source,
     absent,
-    free_column,
     masked,
-    space_column,
     unknown_source,
 )
 from rlrec.values import columns
@@ -52,6 +49,8 @@ from rlrec.values.columns import (
     paths_under,
 )
 from rlrec.values.spaces import leaves, space_from_json
+from rlrec.writing.derive import Piece
+from rlrec.writing.encoder import Encoder
 
 _TERMINALS = ("terminals", "terminateds", "terminations")
 _TIMEOUTS = ("timeouts", "truncateds", "truncations")
@@ -65,7 +64,7 @@ def recognises(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def read(request: Request) -> Iterator[Source]:
+def read(request: Request) -> Iterator[Imported]:
     with open_arrays(request) as (arrays, provenance):
         yield _FlatFile(request, arrays, Provenance.parse(provenance)).source()
 
@@ -89,17 +88,18 @@ class _FlatFile:
         self._block_rows = min(max(1, BLOCK_BYTES // row_bytes), MAX_BLOCK_ROWS)
         self._spaces = self._find_spaces()
         self._leaves = leaves(self._spaces[0], OBSERVATIONS) | leaves(self._spaces[1], ACTIONS)
+        self._encode = Encoder(self._spaces, request.notify).file_column
         self._following = self._match_leaves()
         self._ends = self._find_ends()
         self._of_episodes = self._episode_columns()
 
-    def source(self) -> Source:
+    def source(self) -> Imported:
         sources = self._kept.sources
         if not sources or (sources[1:] and columns.SOURCES not in self._of_episodes):
             recipes = distinct(source["recipe"] for source in sources)
             sources = [unknown_source(recipes[0] if len(recipes) == 1 else {})]
         meta = self._kept.meta | self._leftovers()
-        return Source(*self._spaces, sources, meta, self._steps, self._pieces())
+        return Imported(*self._spaces, sources, meta, self._steps, self._pieces())
 
     def _path(self, name: str) -> str:
         """The names in rlrec's own exports are escaped already."""
@@ -274,8 +274,8 @@ class _FlatFile:
                 yield Piece(steps, self._read_episodes(episode, last, start, steps))
             else:
                 for first in range(start, stop, size):
-                    yield Piece(steps := self._read_steps(first, min(first + size, stop)), None)
-                yield Piece(None, self._read_episodes(episode, last, start, steps))
+                    yield Piece(steps := self._read_steps(first, min(first + size, stop)), {})
+                yield Piece({}, self._read_episodes(episode, last, start, steps))
             episode, start = last, stop
 
     def _mask_array(self, name: str) -> Any:
@@ -284,13 +284,10 @@ class _FlatFile:
     def _read_free(self, path: str, name: str, start: int, stop: int) -> Column:
         mask, is_json = self._mask_array(name), name in self._kept.json_columns
         mask = None if mask is None else mask[start:stop]
-        return free_column(
-            self._arrays[name][start:stop], path, self._request.notify, mask, is_json
-        )
+        return masked(self._encode(path, self._arrays[name][start:stop], is_json), mask)
 
     def _read_leaf(self, path: str, name: str, values: np.ndarray) -> Column:
-        is_json = name in self._kept.json_columns
-        return space_column(values, self._leaves[path], path, self._request.notify, is_json)
+        return self._encode(path, values, name in self._kept.json_columns)
 
     def _read_steps(self, start: int, stop: int) -> Block:
         arrays, ends = self._arrays, self._ends

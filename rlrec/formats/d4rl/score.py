@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import filters_changing
 from rlrec.values.columns import REWARDS
 
@@ -25,7 +26,7 @@ _REFERENCES = {
 _DATASET_KINDS = r"(-(random|medium|expert|replay|full|human|cloned))*"
 
 
-def d4rl_score(sources: list[dict[str, Any]], mean_return: Any) -> dict[str, Any] | None:
+def d4rl_score(sources: list[Source], mean_return: Any) -> dict[str, Any] | None:
     """None unless all the sources are one of its tasks, with the rewards as that gave them."""
     tasks = {_task(source["recipe"].get("env") or "") for source in sources}
     if len(tasks) != 1 or (task := tasks.pop()) is None or not isinstance(mean_return, float):

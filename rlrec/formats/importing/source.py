@@ -3,16 +3,15 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError
-from rlrec.values.columns import Block, Column, blank, text_array
-from rlrec.values.infos import Notify, pack_values
-from rlrec.values.packing import pack_batch
-from rlrec.values.snapshot import snapshot_info
-from rlrec.values.spaces import ARRAY_SPACES
+from rlrec.base.errors import Notify
+from rlrec.base.shapes import check_shape
+from rlrec.datasets.manifest import Source
+from rlrec.values.columns import Column, blank
+from rlrec.writing.derive import Piece
 
 
 @dataclass(frozen=True)
@@ -29,18 +28,13 @@ class Request:
     split_on_timeouts: bool
 
 
-class Piece(NamedTuple):
-    """Whole episodes. Or, of one that is too long to hold, some steps and at last its row."""
-
-    steps: Block | None
-    episodes: Block | None
-
-
 @dataclass
-class Source:
+class Imported:
+    """What an importer found. Its episodes are read as `pieces` is gone through."""
+
     observation_space: Any
     action_space: Any
-    sources: list[dict[str, Any]]
+    sources: list[Source]
     meta: dict[str, Any]
     steps: int
     pieces: Iterator[Piece]
@@ -51,14 +45,16 @@ class Provenance:
     """What `rlrec export` left in a file. Empty for one that another tool wrote."""
 
     spaces: dict[str, Any] = field(default_factory=dict)
-    sources: list[dict[str, Any]] = field(default_factory=list)
+    sources: list[Source] = field(default_factory=list)
     meta: dict[str, Any] = field(default_factory=dict)
     json_columns: list[str] = field(default_factory=list)
 
     @classmethod
     def parse(cls, text: str | None) -> "Provenance":
         found = json.loads(text) if text else {}
-        return cls(**{name: found[name] for name in vars(cls()) if name in found})
+        parsed = cls(**{name: found[name] for name in vars(cls()) if name in found})
+        check_shape(vars(parsed), cls, "rlrec's provenance")
+        return parsed
 
 
 class Rows(Protocol):
@@ -70,55 +66,13 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> np.ndarray: ...
 
 
-def unknown_source(recipe: dict[str, Any], policy: str | None = None) -> dict[str, Any]:
-    described = {"name": policy or "unknown", "kind": "imported"}
-    return {"recipe": recipe, "seed": None, "policy": described, "versions": {}}
-
-
-def _plain(values: np.ndarray) -> np.ndarray:
-    """Numbers in this machine's byte order, and text as Python's strings."""
-    if values.dtype.kind in "biufc":
-        return values.astype(values.dtype.newbyteorder("="), copy=False)
-    return text_array(map(_decoded, values.tolist()))
-
-
-def _decoded(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_decoded(member) for member in value]
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-
-
-def free_column(
-    values: np.ndarray, path: str, notify: Notify, mask: Any = None, is_json: bool = False
-) -> Column:
-    """Rows that have no space, such as infos."""
-    values = _plain(values)
-    if values.dtype == object and not is_json:
-        column = pack_values([snapshot_info(value) for value in values], path, notify)
-    else:
-        column = Column(values, None, is_json)
-    return masked(column, mask)
-
-
-def space_column(
-    values: np.ndarray, space: Any, path: str, notify: Notify, is_json: bool = False
-) -> Column:
-    """Rows of a leaf of a space, in its dtype if that holds them."""
-    values = _plain(values)
-    if is_json:
-        return Column(values, None, True)
-    if isinstance(space, ARRAY_SPACES):
-        if values.dtype == object or values[:1].squeeze().shape != _squeezed(space.shape):
-            raise RlrecError(
-                f"The rows of {path} are {values.dtype} of shape {values.shape[1:]}, which does "
-                f"not fit their space, {space}. If you gave --env, check it."
-            )
-        values = values.reshape(len(values), *space.shape)
-    return pack_batch(space, values, path, notify)[path]
-
-
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(size for size in shape if size != 1)
+def unknown_source(recipe: dict[str, Any], policy: str | None = None) -> Source:
+    return Source(
+        recipe=recipe,
+        seed=None,
+        policy={"name": policy or "unknown", "kind": "imported"},
+        versions={},
+    )
 
 
 def masked(column: Column, mask: Any) -> Column:

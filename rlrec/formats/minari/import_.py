@@ -13,17 +13,16 @@ import numpy as np
 from rlrec.base.errors import DamagedError, RlrecError, UsageError
 from rlrec.base.keys import escape
 from rlrec.base.optional import require
+from rlrec.base.plain import to_plain
 from rlrec.datasets.view import BLOCK_BYTES, MAX_BLOCK_ROWS
 from rlrec.formats import exchange
 from rlrec.formats.importing.boundaries import flag_rows
 from rlrec.formats.importing.source import (
-    Piece,
+    Imported,
     Provenance,
     Request,
-    Source,
     absent,
-    free_column,
-    space_column,
+    masked,
     unknown_source,
 )
 from rlrec.formats.minari import metadata as minari_metadata
@@ -40,6 +39,8 @@ from rlrec.values.columns import (
     text_array,
 )
 from rlrec.values.spaces import leaves
+from rlrec.writing.derive import Piece
+from rlrec.writing.encoder import Encoder, reset_options_column
 
 _FLAGS = {columns.TERMINATEDS: "terminations", columns.TRUNCATEDS: "truncations"}
 _LARGEST_SEED = np.iinfo(np.int64).max
@@ -60,7 +61,7 @@ def recognises(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def read(request: Request) -> Iterator[Source]:
+def read(request: Request) -> Iterator[Imported]:
     if request.episode_length or request.split_on_timeouts:
         raise UsageError(
             "A Minari dataset has its episodes apart. Drop --episode-length and "
@@ -81,7 +82,7 @@ def read(request: Request) -> Iterator[Source]:
     with contextlib.closing(episodes):
         pieces = reader.pieces(episodes, metadata.get("total_episodes", 0))
         meta = kept.meta if kept.sources else minari_metadata.descriptions(metadata)
-        yield Source(*spaces, sources, meta, metadata.get("total_steps", 0), pieces)
+        yield Imported(*spaces, sources, meta, metadata.get("total_steps", 0), pieces)
 
 
 def _spaces(request: Request, metadata: dict[str, Any]) -> tuple[Any, Any]:
@@ -98,6 +99,7 @@ class _Reader:
         self, request: Request, spaces: tuple[Any, Any], index: str, kept: Provenance
     ) -> None:
         self._request, self._notify, self._kept = request, request.notify, kept
+        self._encode = Encoder(spaces, request.notify).file_column
         self._leaves = leaves(spaces[0], OBSERVATIONS) | leaves(spaces[1], ACTIONS)
         self._observations = dict(
             exchange.minari_names(spaces[0], OBSERVATIONS, OBSERVATIONS, index)
@@ -128,12 +130,12 @@ class _Reader:
         for start in range(0, length, size):
             steps = self._steps(episode, infos, start, min(start + size, length), length)
             if start + size < length:
-                yield Piece(steps, None)
+                yield Piece(steps, {})
         # With no flag on its last row, the recording stopped before the episode did.
         unfinished = not any(steps[path].values[-1] for path in _FLAGS)
         steps[columns.TRUNCATEDS].values[-1] |= unfinished
         row = self._row(episode, infos, steps, length, unfinished)
-        yield from [Piece(steps, row)] if length <= size else [Piece(steps, None), Piece(None, row)]
+        yield from [Piece(steps, row)] if length <= size else [Piece(steps, {}), Piece({}, row)]
 
     def _length(self, episode: StoredEpisode, index: int) -> int:
         where = f"Episode {index} of {self._request.name}"
@@ -177,7 +179,7 @@ class _Reader:
             pillow = require("PIL.Image", "Decoding Minari's JPEG images", "pillow")
             files = (io.BytesIO(bytes(row)) for row in values)
             values = np.stack([np.asarray(pillow.open(file, formats=["JPEG"])) for file in files])
-        return space_column(values, space, path, self._notify)
+        return self._encode(path, values)
 
     def _info(self, episode: StoredEpisode, name: str, root: str, start: int, stop: int) -> Block:
         keys = name.removeprefix(f"{INFOS}/").split("/")
@@ -187,7 +189,7 @@ class _Reader:
         mask = episode.arrays.get(f"{exchange.MINARI_MASKS}/{name}")
         present = None if mask is None else mask[start:stop]
         values, is_json = episode.arrays[name][start:stop], name in self._kept.json_columns
-        return {path: free_column(values, path, self._notify, present, is_json)}
+        return {path: masked(self._encode(path, values, is_json), present)}
 
     def _steps(
         self, episode: StoredEpisode, infos: dict[str, int], start: int, stop: int, length: int
@@ -243,8 +245,9 @@ class _Reader:
         for name in (name for name, first in infos.items() if first):
             row |= self._info(episode, name, RESET_INFOS, 0, 1)
         if options := attributes.get("options"):
-            path = f"{RESET_INFOS}/minari_options"
-            row[path] = free_column(text_array([options]), path, self._notify)
+            path = columns.MINARI_OPTIONS
+            row[path] = self._encode(path, text_array([options]))
+            row |= reset_options_column([to_plain(options)])
         return row
 
     def _seed(self, seed: Any) -> Block:
@@ -255,4 +258,4 @@ class _Reader:
             return {columns.SEEDS: Column(np.array([seed], np.int64))}
         path = f"{RESET_INFOS}/minari_seed"
         self._notify("seed", f"Seeds of 2**63 and more do not fit episodes/seeds. See {path}.")
-        return unknown | {path: free_column(text_array([int(seed)]), path, self._notify)}
+        return unknown | {path: self._encode(path, text_array([int(seed)]))}

@@ -7,30 +7,37 @@ import numpy as np
 
 from rlrec.base.errors import describe_error
 from rlrec.base.generators import global_states
-from rlrec.envs.traits import is_atari
 from rlrec.policies.policy import Turn
-from rlrec.recording.guards import GuardedEnv
-from rlrec.recording.scalar.buffer import Log, ScalarBuffer
-from rlrec.recording.scalar.probe import Sample, repeats
-from rlrec.recording.schedule import NO_LIMIT, Agenda, Assignment, Failure
+from rlrec.recording.guarded_env import GuardedEnv
+from rlrec.recording.scalar.buffer import EpisodeLog, ScalarBuffer
+from rlrec.recording.scalar.probe import RepeatProbe
+from rlrec.recording.schedule import NO_LIMIT, Assignment, EpisodeQueue, Failure
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import SAFETY_CAP, RunSetup
 from rlrec.values.snapshot import IMMUTABLE, as_dict, snapshot, snapshot_info
+from rlrec.writing.encoder import Start
 
 NO_INFO: dict[Any, Any] = {}
-PROBE_AFTER_SECONDS = 10
 _USERS_ERRORS = (Exception, SystemExit)
 
 
 class Slot(Turn):
     """An environment, and the episode that it is in."""
 
-    __slots__ = ("env", "handed_over", "kept", "limit", "pause_at", "reset_info", "seed", "steps")
+    __slots__ = (
+        "earlier_steps",
+        "env",
+        "limit",
+        "observation_copy",
+        "pause_at",
+        "reset_info",
+        "seed",
+        "steps",
+    )
 
-    kept: Any
-    """Our own copy of the observation."""
+    observation_copy: Any
     steps: list[Any]
-    handed_over: int
+    earlier_steps: int
     limit: int
     pause_at: int
     """The next step at which there is more to do than stepping."""
@@ -41,16 +48,21 @@ class Slot(Turn):
         self.env = env
         self.rng = np.random.Generator(np.random.PCG64(0))
 
-    def log(self, terminated: bool = False, truncated: bool = False, cut: bool = False) -> Log:
-        return Log(
-            self.number, self.seed, self.source, self.reset_info, self.steps, self.handed_over,
-            self.kept, terminated, truncated, cut,
+    def log(
+        self, terminated: bool = False, truncated: bool = False, cut: bool = False
+    ) -> EpisodeLog:
+        start = Start(self.seed, self.source, self.reset_info)
+        return EpisodeLog(
+            self.number, start, self.steps, self.earlier_steps, self.observation_copy,
+            terminated, truncated, cut,
         )  # fmt: skip
 
 
 class ScalarLoop:
-    def __init__(self, setup: RunSetup, packer: ScalarBuffer, num_envs: int | None) -> None:
-        self._setup, self._packer, self._policy = setup, packer, setup.policy
+    """Records the episodes that a queue hands out, each in a slot, and logs them to a buffer."""
+
+    def __init__(self, setup: RunSetup, buffer: ScalarBuffer, num_envs: int | None) -> None:
+        self._setup, self._buffer, self._policy = setup, buffer, setup.policy
         self.size = setup.batch_size(num_envs)
         self._cap = setup.cap or NO_LIMIT
         self._seeds = Seeds(setup.recipe.seed)
@@ -59,27 +71,26 @@ class ScalarLoop:
         self._active: list[Slot] = []
         self._alone: list[Assignment] = []
         """Episodes to do again one at a time, to find the one on which the policy raised."""
-        self._sample: Sample | None = None
-        # ALE is known to repeat, and one more of its seeded resets takes long.
-        self._probe_at = NO_LIMIT if is_atari(setup.env) else time.monotonic() + PROBE_AFTER_SECONDS
+        self.probe = RepeatProbe(setup)
+        setup.seeded_builder  # noqa: B018 (found out now, outside any episode's timeout)
         self._watches_globals = self.size > 1 and not setup.self_contained
         self._globals: Any = None
 
-    def run(self, agenda: Agenda) -> None:
-        """Record episodes until the agenda has no more."""
-        while self._start_more(agenda):
-            self._step_until_one_ends(agenda)
+    def run(self, queue: EpisodeQueue) -> None:
+        """Record episodes until the queue has no more."""
+        while self._start_more(queue):
+            self._step_until_one_ends(queue)
         for slot in self._active[:]:  # begun in case the budget of steps needed them
             self._drop(slot)
 
-    def _step_until_one_ends(self, agenda: Agenda) -> None:
+    def _step_until_one_ends(self, queue: EpisodeQueue) -> None:
         slots, act, keeps_infos = self._active[:], self._policy.act, self._keeps_infos
         state_only, ndarray, ended = self._state_only, np.ndarray, False
         while not ended:
             try:
                 decisions = act(slots)
             except _USERS_ERRORS as error:
-                self._policy_raised(agenda, error)
+                self._policy_raised(queue, error)
                 return
             for slot, (action, outputs) in zip(slots, decisions):
                 try:
@@ -88,13 +99,13 @@ class ScalarLoop:
                     if type(info) is not dict:
                         info = as_dict(info)
                     slot.steps += (
-                        slot.kept,
+                        slot.observation_copy,
                         kept_action,
                         reward if type(reward) in IMMUTABLE else snapshot(reward),
                         snapshot_info(info) if info and keeps_infos else NO_INFO,
                         outputs,
                     )
-                    slot.kept = (
+                    slot.observation_copy = (
                         observation.copy()
                         if type(observation) is ndarray
                         else snapshot(observation)
@@ -106,69 +117,69 @@ class ScalarLoop:
                         continue
                     terminated, truncated = bool(terminated), bool(truncated)
                 except _USERS_ERRORS as error:
-                    self._fail(agenda, slot, f"step {slot.step} raised", error, [action])
+                    self._fail(queue, slot, f"step {slot.step} raised", error, [action])
                     ended = True
                 else:
-                    ended |= self._pause(agenda, slot, terminated, truncated)
+                    ended |= self._pause(queue, slot, terminated, truncated)
 
-    def _pause(self, agenda: Agenda, slot: Slot, terminated: bool, truncated: bool) -> bool:
-        """End the episode, or hand over a stretch of it. Returns whether it ended."""
-        if self._sample is None:
-            self._sample = Sample.of(slot.seed, slot.steps, slot.kept)
+    def _pause(self, queue: EpisodeQueue, slot: Slot, terminated: bool, truncated: bool) -> bool:
+        """End the episode, or hand over a piece of it. Returns whether it ended."""
+        if self.probe.samples_wanted and not slot.earlier_steps:
+            self.probe.add_sample(slot.seed, slot.steps, slot.observation_copy)
         if slot.step == self._cap:
             if self._cap == SAFETY_CAP and not (terminated or truncated):
                 self._setup.notify_of_safety_cap(slot.number)
             truncated = True
         cut = slot.step == slot.limit and not (terminated or truncated)
         if not (terminated or truncated or cut):
-            self._packer.hold(slot.log())
-            slot.steps, slot.handed_over = [], slot.step
-            slot.pause_at = min(slot.step + self._packer.stretch_rows, slot.limit, self._cap)
+            self._buffer.add_piece(slot.log())
+            slot.steps, slot.earlier_steps = [], slot.step
+            slot.pause_at = min(slot.step + self._buffer.piece_rows, slot.limit, self._cap)
             return False
         self._release(slot)
-        self._packer.add(slot.log(terminated, truncated or cut, cut))
-        agenda.finished(slot.number, slot.step, cut)
+        self._buffer.add_episode(slot.log(terminated, truncated or cut, cut))
+        queue.finished(slot.number, slot.step, cut)
         return True
 
-    def _start_more(self, agenda: Agenda) -> bool:
+    def _start_more(self, queue: EpisodeQueue) -> bool:
         """Fill the batch. Returns whether there is anything to step."""
         if self._watches_globals:
             self._check_globals()
-        if time.monotonic() > self._probe_at:
-            self.probe()
-        while not agenda.done:
+        if time.monotonic() > self.probe.due_at:
+            self.check_reset()
+        while not queue.done:
             if self._alone:
                 if not self._active:
-                    self._start(agenda, self._alone.pop())
+                    self._start(queue, self._alone.pop())
                 if self._active:
                     return True
-            elif len(self._active) < self.size and (assignment := agenda.take()):
-                self._start(agenda, assignment)
+            elif len(self._active) < self.size and (assignment := queue.take()):
+                self._start(queue, assignment)
             else:
                 return bool(self._active)
         return False
 
-    def _start(self, agenda: Agenda, assignment: Assignment) -> None:
+    def _start(self, queue: EpisodeQueue, assignment: Assignment) -> None:
         slot = self._idle.pop() if self._idle else Slot(self._setup.new_env())
         self._active.append(slot)
         slot.number, slot.limit = assignment
         slot.seed = self._seeds.for_reset(slot.number)
-        slot.step = slot.handed_over = slot.source = 0
-        slot.steps, slot.kept, slot.reset_info = [], None, NO_INFO
-        slot.pause_at = min(self._packer.stretch_rows, slot.limit, self._cap)
+        slot.step = slot.earlier_steps = slot.source = 0
+        slot.steps, slot.observation_copy, slot.reset_info = [], None, NO_INFO
+        slot.pause_at = min(self._buffer.piece_rows, slot.limit, self._cap)
         self._seeds.rewind(slot.rng, slot.number)
         doing = "reset raised"
         try:
             observation, info = slot.env.reset(slot.seed)
             slot.info = info if type(info) is dict else as_dict(info)
-            slot.kept = snapshot(observation)
+            slot.observation_copy = snapshot(observation)
             slot.observation = observation["state"] if self._state_only else observation
             if slot.info and self._keeps_infos:
                 slot.reset_info = snapshot_info(slot.info)
             doing = "the policy's start raised"
             self._policy.start(slot)
         except _USERS_ERRORS as error:
-            self._fail(agenda, slot, doing, error)
+            self._fail(queue, slot, doing, error)
         if self._watches_globals:
             self._globals = global_states()
 
@@ -179,48 +190,40 @@ class ScalarLoop:
 
     def _drop(self, slot: Slot) -> None:
         self._release(slot)
-        self._packer.forget(slot.number)
+        self._buffer.discard(slot.number)
 
-    def _policy_raised(self, agenda: Agenda, error: BaseException) -> None:
+    def _policy_raised(self, queue: EpisodeQueue, error: BaseException) -> None:
         if len(self._active) == 1:
             (slot,) = self._active
-            self._fail(agenda, slot, f"at step {slot.step} the policy raised", error)
+            self._fail(queue, slot, f"at step {slot.step} the policy raised", error)
             return
         for slot in sorted(self._active, key=lambda slot: -slot.number):
             self._alone.append(Assignment(slot.number, slot.limit))
             self._drop(slot)
 
     def _fail(
-        self, agenda: Agenda, slot: Slot, doing: str, error: BaseException, actions: Any = ()
+        self, queue: EpisodeQueue, slot: Slot, doing: str, error: BaseException, actions: Any = ()
     ) -> None:
         self._drop(slot)
-        self._packer.check_shapes(slot.log(), actions)
+        self._buffer.check_shapes(slot.log(), actions)
         slot.env.close()  # it may be in any state now
         self._idle.remove(slot)
         problem = f"{doing} {describe_error(error).rstrip('.')}"
         if "(expected 5, got 4)" in problem:
             problem = "step must return observation, reward, terminated, truncated and info"
-        agenda.failed(Failure(slot.number, slot.seed, slot.step, problem, error))
+        queue.failed(Failure(slot.number, slot.seed, slot.step, problem, error))
 
-    def probe(self) -> None:
-        """Replay a few steps once, between episodes, and warn if they come out differently."""
-        if self._probe_at == NO_LIMIT or self._sample is None or not self._idle:
-            return
-        self._probe_at = NO_LIMIT
-        if not repeats(self._idle[-1].env, self._sample, self._policy.runs_user_code):
-            self._setup.notify(
-                "not repeatable",
-                "This run cannot be repeated: the same seed and actions gave a different episode. "
-                "The environment's reset ignores its seed, or state carries over between episodes. "
-                "Call super().reset(seed=seed), and draw from self.np_random.",
-            )
+    def check_reset(self) -> None:
+        """Have the probe use an environment that is between episodes, if there is one."""
+        if self._idle:
+            self.probe.check_reset(self._idle[-1].env)
 
     def _check_globals(self) -> None:
         if self._globals is not None and self._globals != global_states():
             self._watches_globals = False
             self._setup.notify(
                 "shared generators",
-                "The environment or script draws from the global random or numpy.random, which "
+                "The environment or script draws from a global generator, which "
                 "episodes that run side by side share. This run can be repeated only with the same "
                 "--num-envs, and not once it is resumed. Use --num-envs 1.",
             )

@@ -1,44 +1,103 @@
-"""Finding out whether a seeded reset really determines an episode."""
+"""Finding out whether a seed really determines an episode."""
 
+import math
+import time
 from typing import Any, NamedTuple
 
 from rlrec.base.generators import global_states
-from rlrec.recording.guards import GuardedEnv
+from rlrec.envs.traits import is_atari
+from rlrec.recording.guarded_env import GuardedEnv
 from rlrec.recording.scalar.buffer import FIELDS
+from rlrec.recording.setup import RunSetup
 from rlrec.values.snapshot import same, snapshot
+from rlrec.values.spaces import leaves
 
 PROBE_STEPS = 16
+PROBE_AFTER_SECONDS = 10
+# A layout that is drawn at random may show only in some episodes.
+MAX_SAMPLES = 16
+_LARGE_OBSERVATION = 10_000
+_MAX_REPLAY_SECONDS = 1.0
 
 
-class Sample(NamedTuple):
+class _Sample(NamedTuple):
     """The beginning of a recorded episode."""
 
     seed: int
     steps: list[Any]
     next_observation: Any
 
-    @classmethod
-    def of(cls, seed: int, steps: list[Any], last_observation: Any) -> "Sample":
+
+class RepeatProbe:
+    """Replays the beginnings of recorded episodes, and warns if they come out differently."""
+
+    def __init__(self, setup: RunSetup) -> None:
+        self._setup = setup
+        self._samples: list[_Sample] = []
+        shapes = [leaf.shape or () for leaf in leaves(setup.observation_space, "").values()]
+        self.samples_wanted = MAX_SAMPLES if sum(map(math.prod, shapes)) < _LARGE_OBSERVATION else 1
+        if is_atari(setup.env):  # it is known to repeat, and one more seeded reset takes long
+            self.samples_wanted = 0
+        self.due_at = time.monotonic() + PROBE_AFTER_SECONDS
+        """When a long run should `check_reset`."""
+
+    def add_sample(self, seed: int, steps: list[Any], last_observation: Any) -> None:
         size = PROBE_STEPS * FIELDS
-        return cls(seed, steps[:size], steps[size] if len(steps) > size else last_observation)
+        following = steps[size] if len(steps) > size else last_observation
+        self._samples.append(_Sample(seed, steps[:size], following))
+        self.samples_wanted -= 1
 
+    def check_reset(self, env: GuardedEnv) -> None:
+        """Once, in an environment that is between episodes."""
+        if self.due_at == math.inf or not self._samples:
+            return
+        self.due_at = math.inf
+        if not self._repeats(env, self._samples[0]):
+            self._samples, self.samples_wanted = [], 0
+            self._setup.notify(
+                "not repeatable",
+                "This run cannot be repeated: the same seed and actions gave a different episode. "
+                "The environment's reset ignores its seed, or state carries over between episodes. "
+                "Call super().reset(seed=seed), and draw from self.np_random.",
+            )
 
-def repeats(env: GuardedEnv, sample: Sample, scripted: bool) -> bool:
-    """Whether the sample's seed and actions give its observations and rewards again."""
-    observations = [*sample.steps[::FIELDS], sample.next_observation]
-    try:
-        if not same(env.reset(sample.seed)[0], observations[0]):
-            return False
-        untouched = global_states()
-        for index, action in enumerate(sample.steps[1::FIELDS]):
-            result = env.step(snapshot(action))[:2]
-            # The script's draws from the same generators are missing, so this proves nothing.
-            if scripted and global_states() != untouched:
-                break
-            if not same(result, (observations[index + 1], sample.steps[index * FIELDS + 2])):
+    def check_constructor(self) -> None:
+        """In a new environment. The run's own are closed first: some allow only one at a time."""
+        setup = self._setup
+        if not self._samples or (setup.self_contained and not setup.recipe.env_args):
+            return
+        setup.close()
+        try:
+            env = setup.new_env()
+        except Exception:  # the run is done, and must not be lost to this check
+            return
+        deadline = time.monotonic() + _MAX_REPLAY_SECONDS
+        if not all(
+            self._repeats(env, each) for each in self._samples if time.monotonic() < deadline
+        ):
+            setup.notify(
+                "not repeatable",
+                "This run cannot be repeated: built a second time, the environment gave a "
+                "different episode for the same seed and actions. Its constructor draws unseeded "
+                "numbers. Fix them with --env-arg, or draw them in reset from self.np_random.",
+            )
+
+    def _repeats(self, env: GuardedEnv, sample: _Sample) -> bool:
+        """Whether the sample's seed and actions give its observations and rewards again."""
+        observations = [*sample.steps[::FIELDS], sample.next_observation]
+        try:
+            if not same(env.reset(sample.seed)[0], observations[0]):
                 return False
-    except Exception:  # the run's own episodes report what the environment raises
-        pass
-    finally:
-        env.end_episode()
-    return True
+            untouched = global_states()
+            for index, action in enumerate(sample.steps[1::FIELDS]):
+                result = env.step(snapshot(action))[:2]
+                # The script's draws from the same generators are missing, so this proves nothing.
+                if self._setup.policy.runs_user_code and global_states() != untouched:
+                    break
+                if not same(result, (observations[index + 1], sample.steps[index * FIELDS + 2])):
+                    return False
+        except Exception:  # the run's own episodes report what the environment raises
+            pass
+        finally:
+            env.end_episode()
+        return True

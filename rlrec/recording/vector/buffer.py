@@ -1,20 +1,14 @@
-"""From the batches of a vector environment to whole episodes, in array operations."""
+"""Sorting the batches of a vector environment into episodes, in array operations."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
-from rlrec.recording.guards import BoundsGuard, place_in_run, refusal
 from rlrec.recording.packing_thread import PackingThread
-from rlrec.recording.scalar.buffer import pack_outputs, pack_seeds
 from rlrec.values import columns
-from rlrec.values.anomalies import AnomalyFinder
-from rlrec.values.columns import Block, Column, is_episode_path
-from rlrec.values.infos import Notify, pack_dicts
-from rlrec.values.numbers import BadValue, fit
-from rlrec.values.packing import pack_rows
-from rlrec.values.spaces import space_leaves
+from rlrec.values.columns import paths_under
+from rlrec.writing.encoder import Encoder, RawEnds, RawEpisodes, RawSteps, Start
 from rlrec.writing.segmenter import Segmenter
 
 Rows = dict[str, np.ndarray]
@@ -22,54 +16,48 @@ Rows = dict[str, np.ndarray]
 NUMBERS, OUTPUTS = "numbers", "outputs"
 _BATCH_BYTES = 1 << 23
 _LONG_BYTES = 1 << 20
-
-
-class Start(NamedTuple):
-    seed: int | None = None
-    source: int = 0
-    reset_info: Any = {}  # noqa: RUF012
-
-
 _PLAIN_START = Start()
 
 
 class VectorBuffer:
-    """Takes rows of many episodes, mixed in any way, and passes on each episode once it ends."""
+    """Takes rows of many episodes, mixed in any way, and passes on each episode once it ends.
 
-    def __init__(
-        self,
-        spaces: tuple[Any, Any],
-        segmenter: Segmenter,
-        strict: bool,
-        notify: Notify,
-        on_passed: Callable[[list[int], list[int], list[bool]], None] = lambda *_: None,
-    ) -> None:
-        """`on_passed` hears of episodes' numbers, their lengths, and which are unfinished."""
-        self._leaves = space_leaves(*spaces)
-        self._bounds = BoundsGuard(AnomalyFinder(*spaces), strict, notify)
-        self._segmenter, self._notify, self._on_passed = segmenter, notify, on_passed
+    The loop's thread appends to `_steps` and `_ends`, and sets an episode's start before it adds
+    any of its steps. All else happens in the packing thread.
+    """
+
+    def __init__(self, encoder: Encoder, segmenter: Segmenter) -> None:
+        self._encoder, self._segmenter = encoder, segmenter
         self.starts: dict[int, Start] = {}
         """By number, for the episodes whose start is not the default."""
         self._steps: list[Rows] = []
         self._ends: list[Rows] = []
         self._carried: list[Rows] = []
-        self._handed_over: dict[int, int] = {}
+        """The rows of episodes that go on."""
+        self._earlier_steps: dict[int, int] = {}
+        """By number, how many steps of each long episode were passed on in pieces."""
         self._waiting_bytes = 0
-        self.clerk = PackingThread(self._flush)
+        self._thread = PackingThread(self._sort_and_pack)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._thread.close(error)
 
     def add_steps(self, rows: Rows) -> None:
         """Rows with a negative number are left out."""
         self._steps.append(rows)
         self._waiting_bytes += sum(values.nbytes for values in rows.values())
-        if self._waiting_bytes > _BATCH_BYTES or self.clerk.ticker.error:
+        if self._waiting_bytes > _BATCH_BYTES or self._thread.ticker.error:
             self._waiting_bytes = 0
-            self.clerk.flush()
+            self._thread.flush()
 
     def add_ends(self, rows: Rows) -> None:
         """A row for each episode: its number, flags and final observation."""
         self._ends.append(rows)
 
-    def _flush(self) -> None:
+    def _sort_and_pack(self) -> None:
         # Ends first: the loop may be adding more, and an end comes after its episode's steps.
         ends, steps = _drain(self._ends), _drain(self._steps)
         if not (ends or steps):
@@ -84,7 +72,7 @@ class VectorBuffer:
         ending = _take(ending, np.argsort(ending[NUMBERS]))
         has_ended = np.isin(present, ending[NUMBERS])
         row_bytes = sum(values[:1].nbytes for values in rows.values())
-        is_long = np.isin(present, list(self._handed_over)) | (
+        is_long = np.isin(present, list(self._earlier_steps)) | (
             ~has_ended & (counts > 1) & (counts * row_bytes > _LONG_BYTES)
         )
 
@@ -96,70 +84,48 @@ class VectorBuffer:
                 carried[stop] = True
             if stop > firsts[index]:
                 end = _take(ending, np.flatnonzero(ending[NUMBERS] == number))
-                self._pass_long(number, _take(rows, order[firsts[index] : stop]), end)
+                self._pack_piece(number, _take(rows, order[firsts[index] : stop]), end)
         self._carried = [_take(rows, order[carried])]
         if (whole := has_ended & ~is_long).any():
             end = _take(ending, np.flatnonzero(~is_long[has_ended]))
-            packed = self._pack(_take(rows, order[np.repeat(whole, counts)]), end, counts[whole])
-            self._segmenter.add_episodes(end[NUMBERS].tolist(), *packed)
-            self._report(end, counts[whole])
+            self._pack(
+                end[NUMBERS].tolist(),
+                _take(rows, order[np.repeat(whole, counts)]),
+                counts[whole],
+                end,
+            )
 
-    def _pass_long(self, number: int, rows: Rows, end: Rows) -> None:
-        count = len(rows[NUMBERS])
-        steps, row = self._pack(rows, end, np.array([count]))
-        self._segmenter.add_stretch(number, steps)
-        self._handed_over[number] = self._handed_over.get(number, 0) + count
-        if row:
-            lengths = np.array([self._handed_over.pop(number)])
-            self._segmenter.end_stretches(number, row | {columns.LENGTHS: Column(lengths)})
-            self._report(end, lengths)
+    def _pack_piece(self, number: int, rows: Rows, end: Rows) -> None:
+        """Of a long episode. `end` has a row if this is its last piece."""
+        count, earlier = len(rows[NUMBERS]), self._earlier_steps.pop(number, 0)
+        self._pack([number], rows, np.array([count]), end, earlier)
+        if not len(end[NUMBERS]):
+            self._earlier_steps[number] = earlier + count
 
-    def _report(self, end: Rows, lengths: np.ndarray) -> None:
-        self._on_passed(end[NUMBERS].tolist(), lengths.tolist(), end[columns.UNFINISHED].tolist())
+    def _pack(
+        self, numbers: list[int], rows: Rows, counts: np.ndarray, end: Rows, earlier_steps: int = 0
+    ) -> None:
+        steps = RawSteps(
+            _under(rows, columns.OBSERVATIONS),
+            _under(rows, columns.ACTIONS),
+            rows[columns.REWARDS],
+            rows[columns.INFOS].tolist(),
+            rows[OUTPUTS].tolist(),
+        )
+        ends = None
+        if len(end[NUMBERS]):
+            flags = columns.TERMINATEDS, columns.TRUNCATEDS, columns.UNFINISHED
+            ends = RawEnds(_under(end, columns.FINAL_OBSERVATIONS), *(end[each] for each in flags))
+        find_start = self.starts.pop if ends else self.starts.get
+        starts = [find_start(number, _PLAIN_START) for number in numbers]
+        raw = RawEpisodes(
+            numbers, starts, np.full(len(numbers), earlier_steps), counts, steps, ends
+        )
+        self._segmenter.add(numbers, *self._encoder.encode(raw))
 
-    def _pack(self, rows: Rows, end: Rows, counts: np.ndarray) -> tuple[Block, Block]:
-        lasts = np.cumsum(counts) - 1
 
-        def where(path: str, row: int) -> str:
-            row, after = (int(lasts[row]), 1) if is_episode_path(path) else (row, 0)
-            number = int(rows[NUMBERS][row])
-            step = row - int(rows[NUMBERS].searchsorted(number)) + after
-            return place_in_run(number, None, step + self._handed_over.get(number, 0))
-
-        try:
-            steps = self._pack_leaves(rows)
-            steps[columns.REWARDS] = Column(fit(rows[columns.REWARDS], np.dtype(np.float64)))
-            for flag in (columns.TERMINATEDS, columns.TRUNCATEDS):
-                steps[flag] = Column(np.zeros(lasts[-1] + 1, bool))
-                if len(end[NUMBERS]):
-                    steps[flag].values[lasts] = end[flag]
-            steps |= pack_dicts(rows[columns.INFOS].tolist(), columns.INFOS, self._notify)
-            steps |= pack_outputs(rows[OUTPUTS].tolist(), self._notify)
-            episodes = self._pack_episodes(end, counts) if len(end[NUMBERS]) else {}
-            self._bounds.check(steps | episodes, where)
-        except BadValue as bad:
-            raise refusal(where(bad.path, bad.row), bad) from None
-        return steps, episodes
-
-    def _pack_leaves(self, rows: Rows) -> Block:
-        block: Block = {}
-        for path in filter(self._leaves.__contains__, rows):
-            values: Any = rows[path]
-            values = values.tolist() if values.dtype == object else values
-            block |= pack_rows(self._leaves[path], values, path, self._notify)
-        return block
-
-    def _pack_episodes(self, end: Rows, lengths: np.ndarray) -> Block:
-        starts = [self.starts.pop(number, _PLAIN_START) for number in end[NUMBERS].tolist()]
-        seeds, sources, reset_infos = zip(*starts)
-        return {
-            columns.LENGTHS: Column(lengths),
-            columns.SEEDS: pack_seeds(seeds),
-            **self._pack_leaves(end),
-            **pack_dicts(reset_infos, columns.RESET_INFOS, self._notify),
-            columns.UNFINISHED: Column(end[columns.UNFINISHED]),
-            columns.SOURCES: Column(np.array(sources, np.int32)),
-        }
+def _under(rows: Rows, root: str) -> Rows:
+    return {path: rows[path] for path in paths_under(rows, root)}
 
 
 def _drain(items: list[Rows]) -> list[Rows]:

@@ -1,44 +1,67 @@
 """Following the episodes of a vector environment through its automatic resets."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError
-from rlrec.envs.vector import NEXT_STEP, SAME_STEP, split_infos
+from rlrec.envs.vector import NEXT_STEP, SAME_STEP, lanes_and_spaces, split_infos
 from rlrec.policies.policy import NO_OUTPUTS
-from rlrec.recording.vector.buffer import NUMBERS, OUTPUTS, Rows, Start, VectorBuffer
+from rlrec.recording.vector.buffer import NUMBERS, OUTPUTS, Rows, VectorBuffer
+from rlrec.recording.vector.skipped_steps import SkippedStepCheck
 from rlrec.values import columns
 from rlrec.values.columns import final_path, text_array
 from rlrec.values.snapshot import snapshot, snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, members
+from rlrec.writing.encoder import Start
 
 _ENDINGS = ("final_obs", "final_observation", "final_info")
 _NONE = np.zeros(0, np.intp)
 
 
+Ended = Callable[[Iterable[tuple[int, int, bool]]], None]
+"""Takes the number and length of some episodes, and whether each is unfinished."""
+
+
 class EpisodeTracker:
-    """Numbers episodes as they start, and writes their steps to a tape."""
+    """Numbers the episodes as they start, and gives their steps to a buffer.
+
+    A lane is one of the vector environment's sub-environments.
+    """
 
     def __init__(
-        self, count: int, spaces: tuple[Any, Any], mode: str, tape: VectorBuffer, keeps_infos: bool
+        self,
+        env: Any,
+        mode: str,
+        buffer: VectorBuffer,
+        keeps_infos: bool,
+        on_end: Ended | None = None,
     ) -> None:
-        self.count, self.mode, self.tape, self._keeps_infos = count, mode, tape, keeps_infos
-        self._observation_space, self._action_space = spaces
+        count, self._observation_space, self._action_space = lanes_and_spaces(env)
+        self.count, self.mode, self.buffer = count, mode, buffer
+        self._keeps_infos, self._on_end = keeps_infos, on_end
+        self._skipped_steps = SkippedStepCheck(env)
         self.numbers = np.full(count, -1)
         """Each lane's episode, or -1 between episodes."""
         self.lengths = np.zeros(count, np.int64)
         self.started = 0
         self.wanted = range(2**62)
-        """The episodes that go on the tape."""
-        self._taped = self.numbers.copy()
+        """The episodes to record."""
+        self._recorded = self.numbers.copy()
+        """Like `numbers`, with -1 also for an episode that is not wanted."""
         self._awaiting_reset = _NONE
         self._observations: Rows = {}
         self._no_infos, self._no_outputs = (text_array([each] * count) for each in ({}, NO_OUTPUTS))
 
-    def reset(self, lanes: np.ndarray, observations: Any, infos: Any, seeds: Any = None) -> None:
-        """`lanes` were reset by a call. What was under way there is truncated."""
+    def reset(
+        self, lanes: np.ndarray, observations: Any, infos: Any, starts: Sequence[Start] = ()
+    ) -> None:
+        """`lanes` were reset by a call. What was under way there is truncated.
+
+        `starts` has an item for every lane, if the call gave seeds or options.
+        """
         self.cut(lanes, unfinished=False)
         fresh = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
         if self._observations:  # a partial reset need not report the other lanes
@@ -47,27 +70,30 @@ class EpisodeTracker:
                 values[kept] = self._observations[path][kept]
         self._observations = fresh
         self._awaiting_reset = np.setdiff1d(self._awaiting_reset, lanes)
-        self._begin(lanes, infos, seeds)
+        self._begin(lanes, infos, starts)
 
     def copy_actions(self, actions: Any) -> Rows:
         """To be called before the step, which may change them."""
         return self._copy(self._action_space, actions, columns.ACTIONS)
 
-    def step(
-        self, actions: Rows, result: Any, outputs: Any = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Note what `step` returned. Gives the lanes whose episodes ended, and began."""
+    def step(self, actions: Rows, result: Any, outputs: Any = None) -> np.ndarray:
+        """Note what `step` returned. Gives the lanes whose episodes ended."""
         observations, rewards, terminateds, truncateds, infos = result
         terminateds, truncateds = np.asarray(terminateds, bool), np.asarray(truncateds, bool)
         ended = (terminateds | truncateds).nonzero()[0]
         resets_now = self.mode == SAME_STEP and len(ended) > 0
+        following = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
+        if not self._skipped_steps.is_over:
+            under_way = (self.numbers >= 0) & ~(terminateds | truncateds)
+            some_reset = resets_now or len(self._awaiting_reset) > 0
+            self._skipped_steps.see(self._observations, following, under_way, some_reset)
         rows = self._observations | actions
-        rows[NUMBERS], rows[columns.REWARDS] = self._taped.copy(), np.array(rewards)
+        rows[NUMBERS], rows[columns.REWARDS] = self._recorded.copy(), np.array(rewards)
         rows[columns.INFOS] = self._step_infos(infos, ended if resets_now else _NONE)
         rows[OUTPUTS] = self._no_outputs if outputs is None else outputs
-        self.tape.add_steps(rows)
+        self.buffer.add_steps(rows)
         self.lengths += 1
-        self._observations = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
+        self._observations = following
 
         if len(ended):
             finals = self._finals(infos, ended) if resets_now else self._current(ended)
@@ -76,7 +102,7 @@ class EpisodeTracker:
         self._awaiting_reset = ended if self.mode == NEXT_STEP else _NONE
         if len(begun):
             self._begin(begun, infos)
-        return ended, begun
+        return ended
 
     def cut(self, lanes: np.ndarray, unfinished: bool) -> None:
         """Truncate the episodes of `lanes`. Their steps are ignored until they next reset."""
@@ -84,36 +110,40 @@ class EpisodeTracker:
         if len(stepped):
             true = np.ones(len(stepped), bool)
             self._end(stepped, self._current(stepped), ~true, true, unfinished)
-        self.numbers[lanes] = self._taped[lanes] = -1
+        self.numbers[lanes] = self._recorded[lanes] = -1
 
-    def _begin(self, lanes: np.ndarray, infos: Any, seeds: Any = None) -> None:
+    def _begin(self, lanes: np.ndarray, infos: Any, starts: Sequence[Start] = ()) -> None:
         numbers = np.arange(self.started, self.started + len(lanes))
         self.numbers[lanes], self.lengths[lanes] = numbers, 0
         first, self.started = self.started, self.started + len(lanes)
         if first < self.wanted.start or self.started > self.wanted.stop:
             numbers[(numbers < self.wanted.start) | (numbers >= self.wanted.stop)] = -1
-        self._taped[lanes] = numbers
-        if (infos and self._keeps_infos) or seeds is not None:
+        self._recorded[lanes] = numbers
+        if (infos and self._keeps_infos) or starts:
             own = split_infos(infos if self._keeps_infos else {}, lanes.tolist(), self.count)
             for number, lane, info in zip(numbers.tolist(), lanes.tolist(), own):
                 if number >= 0:
-                    seed = None if seeds is None else seeds[lane]
-                    self.tape.starts[number] = Start(seed, 0, snapshot_info(self._own(info)))
+                    start = starts[lane] if starts else Start()
+                    info = snapshot_info(self._own(info))
+                    self.buffer.starts[number] = start._replace(reset_info=info)
 
     def _end(
         self, lanes: np.ndarray, finals: Rows, terminateds: Any, truncateds: Any, unfinished: bool
     ) -> None:
         rows = {final_path(path): values for path, values in finals.items()}
         rows[NUMBERS], rows[columns.UNFINISHED] = (
-            self._taped[lanes],
+            self._recorded[lanes],
             np.full(len(lanes), unfinished),
         )
         rows[columns.TERMINATEDS], rows[columns.TRUNCATEDS] = terminateds, truncateds
-        if not (taped := rows[NUMBERS] >= 0).all():
-            rows = {path: values[taped] for path, values in rows.items()}
-        if taped.any():
-            self.tape.add_ends(rows)
-        self.numbers[lanes] = self._taped[lanes] = -1
+        if not (recorded := rows[NUMBERS] >= 0).all():
+            rows = {path: values[recorded] for path, values in rows.items()}
+        if recorded.any():
+            self.buffer.add_ends(rows)
+            if self._on_end:
+                lengths = self.lengths[lanes[recorded]].tolist()
+                self._on_end(zip(rows[NUMBERS].tolist(), lengths, itertools.repeat(unfinished)))
+        self.numbers[lanes] = self._recorded[lanes] = -1
 
     def _current(self, lanes: np.ndarray) -> Rows:
         return {path: values.take(lanes, axis=0) for path, values in self._observations.items()}

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import cloudpickle
 
 from rlrec.base.cpus import ONE_THREAD_EACH
-from rlrec.datasets.journal.segment import Segment, spool
+from rlrec.datasets.journal.segment import Segment, payload_buffer
 from rlrec.recording.schedule import Assignment
 from rlrec.recording.workers.worker import Job
 
@@ -73,7 +73,7 @@ class WorkerProcess:
             raise _Ended from error
 
     def _segment(self, header: dict[str, Any], size: int) -> Segment:
-        payload = spool(self._job.scratch)
+        payload = payload_buffer(self._job.scratch)
         while payload.tell() < size:
             payload.write(self._receive())
         return Segment(header, payload)

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import gymnasium
 
-from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.errors import RlrecError, WarnOnce, describe_error
 from rlrec.datasets.journal.segment import Segment
 from rlrec.options.run import CollectOptions
-from rlrec.recording.guards import Notices
 from rlrec.recording.recipe import identity
+from rlrec.recording.scalar.buffer import ScalarBuffer
 from rlrec.recording.scalar.loop import ScalarLoop
 from rlrec.recording.schedule import Assignment, Failure
 from rlrec.recording.setup import RunSetup
@@ -60,7 +60,7 @@ class _Outbox:
 
 
 class _Unit:
-    """The agenda of one unit. The parent learns of finished episodes from their segments."""
+    """The queue of one unit. The parent learns of finished episodes from their segments."""
 
     done = False
 
@@ -93,22 +93,27 @@ def _serve(connection: Connection, out: _Outbox) -> None:
     job: Job = pickle.loads(connection.recv_bytes())
     for spec in job.registered:
         gymnasium.registry.setdefault(spec.id, spec)
-    notify = Notices(lambda topic, message: out.send("notice", topic, message))
+    notify = WarnOnce(lambda topic, message: out.send("notice", topic, message))
     with warnings.catch_warnings(action="ignore"):  # the parent has built it too, and has warned
         setup = RunSetup(job.options, notify)
     warnings.showwarning = lambda message, *_, **__: notify(str(message), str(message))
-    with setup, setup.packer(job.scratch, out.send_segment, job.options.strict) as packer:
+    encoder, segmenter = (
+        setup.encoder(job.options.strict),
+        setup.segmenter(job.scratch, out.send_segment),
+    )
+    with setup, ScalarBuffer(encoder, segmenter) as buffer:
         from_files = all(isinstance(each, str | os.PathLike) for each in job.options.policy)
         if from_files and identity(setup.sources())["policy"] != job.identity["policy"]:
             raise RlrecError("A worker found other policy files than its parent. Were they edited?")
-        rollout = ScalarLoop(
-            setup, packer, 1 if job.options.episode_timeout else job.options.num_envs
-        )
-        out.send("ready", rollout.size)
+        loop = ScalarLoop(setup, buffer, 1 if job.options.episode_timeout else job.options.num_envs)
+        out.send("ready", loop.size)
         while True:
-            rollout.run(_Unit(connection.recv(), job.options.episode_timeout, out))
-            packer.flush()
-            rollout.probe()
+            if assignments := connection.recv():
+                loop.run(_Unit(assignments, job.options.episode_timeout, out))
+                buffer.flush()
+                loop.check_reset()
+            else:  # the run is done
+                loop.probe.check_constructor()
             out.send("idle")
 
 

@@ -67,8 +67,12 @@ def change(path, column, index, value):
 
 
 def edit_manifest(path, edit):
+    """Change the manifest, and give it the checksum that docs/format.md describes."""
     found = manifest(path)
     edit(found)
+    del found["checksum"]
+    text = json.dumps(found, sort_keys=True, separators=(",", ":"))
+    found["checksum"] = hashlib.sha256(text.encode()).hexdigest()
     with h5py.File(path, "r+") as file:
         file.attrs["rlrec"] = json.dumps(found)
 

@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import rlrec
-from rlrec.recording.guards import GuardedEnv
+from rlrec.recording.guarded_env import GuardedEnv
 from tests.support.envs import ANY, Walk, walk
 
 

@@ -1,0 +1,97 @@
+"""Reading the rows of a committed segment."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlrec.datasets.journal.parts import JournalReader
+from rlrec.datasets.table import Table
+from rlrec.stores import codecs
+from rlrec.values.columns import (
+    JSON,
+    Block,
+    Column,
+    ColumnType,
+    Schema,
+    is_episode_path,
+    spread,
+    text_array,
+)
+from rlrec.values.schema import concatenate, conform, paths_feeding
+
+
+class SegmentTable(Table):
+    """A segment inside a committed part. It holds next to nothing until it is read."""
+
+    def __init__(self, journal: JournalReader, segment: str, schema: Schema) -> None:
+        self._journal, self._segment, self.schema = journal, segment, schema
+        self.release()
+
+    def release(self) -> None:
+        self._frames: list[dict[str, Any]] = []
+        self._first_rows: list[int] = []
+        self._held: tuple[int, memoryview, Block] = (-1, memoryview(b""), {})
+        """The frame last read: its index, its bytes, and the columns decoded from them."""
+        self.partly_read_bytes = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_frames": [], "_held": (-1, b"", {})}
+
+    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
+        if not self._frames:
+            self._frames = self._journal.header(self._segment)["frames"]
+            self._first_rows = np.cumsum([0] + [frame["rows"] for frame in self._frames]).tolist()
+        if not paths:
+            return {}
+        firsts = self._first_rows
+        if is_episode_path(paths[0]):  # the last frame
+            start, stop = start + firsts[-2], stop + firsts[-2]
+        schema, blocks = {path: self.schema[path] for path in paths}, []
+        for index in range(bisect.bisect(firsts, start) - 1, bisect.bisect_left(firsts, stop)):
+            low, high = max(start, firsts[index]), min(stop, firsts[index + 1])
+            own = paths_feeding(self._frames[index]["columns"], paths)
+            block = {
+                path: _rows_of_compact(
+                    self._column(index, path), low - firsts[index], high - firsts[index]
+                )
+                for path in own
+            }
+            blocks.append(conform(block, high - low, schema))
+        _, content, decoded = self._held
+        held_bytes = len(content) + sum(column.values.nbytes for column in decoded.values())
+        self.partly_read_bytes = 0 if stop in firsts[-2:] else held_bytes
+        if len(blocks) > 1:
+            return concatenate(blocks)
+        return {path: each._replace(values=each.values.copy()) for path, each in blocks[0].items()}
+
+    def _column(self, index: int, path: str) -> Column:
+        """A frame's column, in which only the present rows have values."""
+        frame = self._frames[index]
+        if self._held[0] != index:
+            content = self._journal.payload(
+                self._segment, frame["start"], frame["size"], frame["crc"]
+            )
+            self._held = index, memoryview(content), {}
+        _, held, decoded = self._held
+        if path not in decoded:
+            (dtype, shape, masked, *_), offset, size, compressed = frame["columns"][path]
+            stored: Any = held[offset : offset + size]
+            stored = codecs.unzstd(stored) if compressed else stored
+            mask = np.frombuffer(held, bool, frame["rows"], offset + size) if masked else None
+            if ColumnType(dtype).is_text:
+                values = text_array(bytes(stored).decode().split("\0")[:-1])
+            else:
+                count = frame["rows"] if mask is None else np.count_nonzero(mask)
+                values = np.frombuffer(stored, dtype).reshape(count, *shape)
+            decoded[path] = Column(values, mask, dtype == JSON)
+        return decoded[path]
+
+
+def _rows_of_compact(compact: Column, start: int, stop: int) -> Column:
+    values, mask, is_json = compact
+    if mask is None:
+        return Column(values[start:stop], None, is_json)
+    first, last = np.count_nonzero(mask[:start]), np.count_nonzero(mask[:stop])
+    return spread(Column(values[first:last], None, is_json), mask[start:stop].copy())

@@ -1,0 +1,218 @@
+"""The encoder: the one place where values become checked columns."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrec.base.errors import Notify, RlrecError
+from rlrec.values import columns
+from rlrec.values.anomalies import AnomalyFinder
+from rlrec.values.columns import Block, Column, is_episode_path, spread, text_array
+from rlrec.values.infos import pack_dicts, pack_values
+from rlrec.values.jsontext import dumps
+from rlrec.values.numbers import BadValue, show, stack
+from rlrec.values.packing import pack_leaf, pack_rows
+from rlrec.values.snapshot import snapshot_info
+from rlrec.values.spaces import ARRAY_SPACES, space_leaves
+
+SpaceRows = Sequence[Any] | dict[str, np.ndarray]
+"""Values of a space: one to a row, or an array for each leaf by the path of its column."""
+
+
+class Start(NamedTuple):
+    """How an episode began."""
+
+    seed: int | None = None
+    source: int = 0
+    reset_info: Any = {}  # noqa: RUF012
+    reset_options: Any = None
+    """Those that the recipe does not give, as JSON from `to_plain`."""
+
+
+class RawSteps(NamedTuple):
+    """Each field has a row for each step."""
+
+    observations: SpaceRows
+    actions: SpaceRows
+    rewards: Any
+    infos: Sequence[Any]
+    outputs: Sequence[Any]
+    """What the policy gave beside its actions."""
+
+
+class RawEnds(NamedTuple):
+    """Each field has a row for each episode."""
+
+    final_observations: SpaceRows
+    terminated: Any
+    truncated: Any
+    unfinished: Any
+
+
+class RawEpisodes(NamedTuple):
+    """Steps of some episodes, end to end, as the environment and the policy gave them."""
+
+    numbers: Sequence[int]
+    starts: Sequence[Start]
+    earlier_steps: Any
+    """For each episode, how many of its steps were encoded before these."""
+    step_counts: Any
+    steps: RawSteps
+    ends: RawEnds | None
+    """None if this is one episode, which goes on."""
+
+
+class UnstorableError(RlrecError):
+    """A value does not fit its space's shape or kind, or --strict refuses it."""
+
+    @classmethod
+    def at(cls, number: int, seed: int | None, step: int, bad: BadValue) -> "UnstorableError":
+        culprit = "policy" if bad.path.startswith(columns.ACTIONS) else "environment"
+        where = _name_step(number, seed, step)
+        return cls(f"{where}: {bad}. Mend the {culprit}, or the space that it declares.")
+
+
+class Encoder:
+    """Makes columns of the values of two spaces, and of all that comes with them."""
+
+    def __init__(self, spaces: tuple[Any, Any], notify: Notify, strict: bool = False) -> None:
+        self._spaces = {
+            columns.OBSERVATIONS: spaces[0],
+            columns.FINAL_OBSERVATIONS: spaces[0],
+            columns.ACTIONS: spaces[1],
+        }
+        self._leaves, self._finder = space_leaves(*spaces), AnomalyFinder(*spaces)
+        self._notify, self._strict = notify, strict
+        self._reward_shape: tuple[int, ...] | None = None
+
+    def encode(self, raw: RawEpisodes) -> tuple[Block, Block]:
+        """The step columns, and the episode columns if the episodes have ended."""
+        try:
+            steps = self._steps(raw)
+            episodes = {} if raw.ends is None else self._episodes(raw, raw.ends)
+            self._check_bounds(steps | episodes, raw)
+        except BadValue as bad:
+            raise UnstorableError.at(*_locate(raw, bad.path, bad.row), bad) from None
+        return steps, episodes
+
+    def space_columns(self, root: str, rows: SpaceRows) -> Block:
+        """The observations, the final observations or the actions, whichever `root` names."""
+        if not isinstance(rows, dict):
+            return pack_rows(self._spaces[root], rows, root, self._notify)
+        return {path: self._leaf_column(path, values) for path, values in rows.items()}
+
+    def _leaf_column(self, path: str, values: Any) -> Column:
+        is_objects = isinstance(values, np.ndarray) and values.dtype == object
+        rows = values.tolist() if is_objects else values
+        return pack_leaf(self._leaves[path], rows, path, self._notify)
+
+    def file_column(self, path: str, values: np.ndarray, is_json: bool = False) -> Column:
+        """An array from another tool's file, of a space's leaf or of something like an info."""
+        values = _native(values)
+        if is_json:
+            return Column(values, None, True)
+        if (space := self._leaves.get(path)) is None:
+            if values.dtype != object:
+                return Column(values)
+            return pack_values(list(map(snapshot_info, values)), path, self._notify)
+        if isinstance(space, ARRAY_SPACES):
+            squeezed = tuple(size for size in space.shape if size != 1)
+            if values.dtype == object or values[:1].squeeze().shape != squeezed:
+                raise RlrecError(
+                    f"The rows of {path} are {values.dtype} of shape {values.shape[1:]}, which "
+                    f"does not fit their space, {space}. If you gave --env, check it."
+                )
+            values = values.reshape(len(values), *space.shape)
+        return self._leaf_column(path, values)
+
+    def _steps(self, raw: RawEpisodes) -> Block:
+        observations, actions, rewards, infos, outputs = raw.steps
+        if self._reward_shape is None:
+            self._reward_shape = np.shape(np.asarray(rewards[0], object))[:1]
+        terminateds, truncateds = np.zeros((2, len(rewards)), bool)
+        if raw.ends is not None:
+            last_rows = np.cumsum(raw.step_counts) - 1
+            terminateds[last_rows], truncateds[last_rows] = raw.ends.terminated, raw.ends.truncated
+        float64 = np.dtype(np.float64)
+        return {
+            **self.space_columns(columns.OBSERVATIONS, observations),
+            **self.space_columns(columns.ACTIONS, actions),
+            columns.REWARDS: Column(stack(rewards, self._reward_shape, float64, columns.REWARDS)),
+            columns.TERMINATEDS: Column(terminateds),
+            columns.TRUNCATEDS: Column(truncateds),
+            **pack_dicts(infos, columns.INFOS, self._notify),
+            **self._outputs(outputs),
+        }
+
+    def _outputs(self, outputs: Sequence[Any]) -> Block:
+        if len(outputs) > 1 and all(map(operator.is_, outputs, itertools.repeat(outputs[0]))):
+            return columns.rows_of(self._outputs(outputs[:1]), np.zeros(len(outputs), np.intp))
+        block = {path[1:]: column for path, column in pack_dicts(outputs, "", self._notify).items()}
+        for path in block.keys() & {columns.LOG_PROBS, columns.VALUES}:
+            block[path] = block[path]._replace(values=block[path].values.astype(np.float32))
+        return block
+
+    def _episodes(self, raw: RawEpisodes, ends: RawEnds) -> Block:
+        seeds, sources, reset_infos, reset_options = zip(*raw.starts)
+        seeded = np.array([seed is not None for seed in seeds]) if None in seeds else None
+        return {
+            columns.LENGTHS: Column(np.add(raw.earlier_steps, raw.step_counts, dtype=np.int64)),
+            columns.SEEDS: Column(np.array([seed or 0 for seed in seeds], np.int64), seeded),
+            **self.space_columns(columns.FINAL_OBSERVATIONS, ends.final_observations),
+            **pack_dicts(reset_infos, columns.RESET_INFOS, self._notify),
+            **reset_options_column(reset_options),
+            columns.UNFINISHED: Column(np.array(ends.unfinished, bool)),
+            columns.SOURCES: Column(np.array(sources, np.int32)),
+        }
+
+    def _check_bounds(self, block: Block, raw: RawEpisodes) -> None:
+        """Warn of values that are out of bounds or NaN, or refuse them under --strict."""
+        for anomaly in self._finder.find(block):
+            row, path = int(anomaly.rows[0]), anomaly.path
+            problem = f"{anomaly.problem}: {show(block[path].values[row : row + 1].tolist()[0])}"
+            if self._strict:
+                raise BadValue(row, path, f"{problem}, which --strict refuses")
+            self._notify(
+                f"{anomaly.kind} {path.replace('episodes/final_', '')}",
+                f"{_name_step(*_locate(raw, path, row))}: {path} {problem}. Such values are "
+                "recorded as they are, and `rlrec inspect` counts them. --strict makes them an "
+                "error.",
+            )
+
+
+def reset_options_column(options: Sequence[Any]) -> Block:
+    """From each episode's options as `to_plain` gives them. No column if none has any."""
+    if not any(options):
+        return {}
+    texts = text_array(dumps(each) for each in options if each)
+    present = np.array(list(map(bool, options)))
+    return {columns.RESET_OPTIONS: spread(Column(texts, is_json=True), present)}
+
+
+def _locate(raw: RawEpisodes, path: str, row: int) -> tuple[int, int | None, int]:
+    """The number and seed of the episode that a row of a column belongs to, and its step there."""
+    stops = np.cumsum(raw.step_counts)
+    index = row if is_episode_path(path) else int(stops.searchsorted(row, "right"))
+    rows_after = 0 if is_episode_path(path) else stops[index] - row
+    step = raw.earlier_steps[index] + raw.step_counts[index] - rows_after
+    return raw.numbers[index], raw.starts[index].seed, int(step)
+
+
+def _name_step(number: int, seed: int | None, step: int) -> str:
+    return f"Episode {number}{'' if seed is None else f' (seed {seed})'}, step {step}"
+
+
+def _native(values: np.ndarray) -> np.ndarray:
+    """Numbers in this machine's byte order, and text as Python's strings."""
+    if values.dtype.kind in "biufc":
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
+    return text_array(map(_decoded, values.tolist()))
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decoded(member) for member in value]
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value

@@ -1,0 +1,152 @@
+"""The sink: the one way by which new episodes enter a dataset."""
+
+import io
+import tempfile
+import threading
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, WarnOnce
+from rlrec.base.wording import counted, listed
+from rlrec.datasets.contents import Contents, read_index, unwritten
+from rlrec.datasets.journal.folder import WorkFolder
+from rlrec.datasets.journal.index import CommitIndex
+from rlrec.datasets.journal.journal import Journal
+from rlrec.datasets.journal.segment import Segment, reward_shape
+from rlrec.datasets.manifest import Manifest, SkippedEpisode
+from rlrec.filters.chain import FilterChain
+from rlrec.stores.place import LocalPlace
+from rlrec.values import columns
+from rlrec.values.columns import Column, final_path, paths_under
+from rlrec.writing.segmenter import Segmenter
+
+
+class Settled(NamedTuple):
+    """What a run of `collect` has settled, and so what its dataset must hold."""
+
+    numbers: range
+    steps: int
+    failures: list[SkippedEpisode]
+    """Those of the numbers that have no episode."""
+
+
+class Sink:
+    """Commits segments to a journal, and gives them back once it has checked that none is lost."""
+
+    def __init__(
+        self, work: WorkFolder, scratch: str, manifest: Manifest, earlier: CommitIndex | None = None
+    ) -> None:
+        """`earlier` holds the episodes of the run that this one goes on with, if there is one."""
+        self._work, self._scratch, self._manifest = work, scratch, manifest
+        self._lock = threading.Lock()
+        """Owns the next three: segments come from the thread of each worker."""
+        self._reward_shape = earlier.reward_shape if earlier else None
+        self.episodes_taken = self._steps_taken = 0
+
+        self.has_begun = False
+        """Whether the work folder is this run's yet."""
+        if earlier:
+            self._begin()
+        elif not work.has_episodes():
+            self._replace_earlier_run()
+        # A new run replaces an incomplete one only once it has episodes of its own.
+        first_commit = None if self.has_begun else self._replace_earlier_run
+        self._journal = Journal(work.parts, scratch, first_commit)
+
+    @classmethod
+    def temporary(cls, scratch: str, manifest: Manifest) -> Self:
+        """For a job that cannot be resumed. Its journal lasts as long as `scratch` does."""
+        folder = tempfile.mkdtemp(dir=scratch)
+        return cls(WorkFolder(LocalPlace(f"{folder}/episodes")), folder, manifest)
+
+    def _replace_earlier_run(self) -> None:
+        self._work.forget_run()
+        self._begin()
+
+    def _begin(self) -> None:
+        self._work.run.write(self._manifest.to_text().encode(), self._scratch)
+        self.has_begun = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._journal.close()
+
+    def add(self, segment: Segment) -> None:
+        header, shape = segment.header, reward_shape(segment.header)
+        with self._lock:
+            # No space declares it, and segments that disagree could not be read together.
+            if self._reward_shape not in (None, shape):
+                segment.payload.close()
+                raise RlrecError(
+                    f"Episode {header['numbers'][0]} has rewards of shape {shape}, and "
+                    f"others {self._reward_shape}. A dataset holds rewards of one shape."
+                )
+            self._reward_shape = shape
+            self._journal.append(segment)
+            self.episodes_taken += len(header["lengths"])
+            self._steps_taken += sum(header["lengths"])
+
+    def skip(self, failure: SkippedEpisode) -> None:
+        """Note that an episode raised, and is left out for good."""
+        self._journal.append(Segment({"failure": failure}, io.BytesIO()))
+
+    def cut(self, number: int, steps: int) -> None:
+        """Replace an episode that it has taken by its first `steps` steps, as unfinished."""
+        index = self._committed()
+        if (view := index.episode(number)) is None or view.steps <= steps:
+            raise self._lost(f"episode {number}")
+        stored = Contents(view, self._manifest)
+        unfiltered = FilterChain((), stored.observation_space, stored.action_space)
+        segmenter = Segmenter(unfiltered, WarnOnce(), self._scratch, self.add)
+        for first, block in view.step_blocks(None, 0, steps):
+            truncateds = block[columns.TRUNCATEDS].values
+            truncateds[-1] = first + len(truncateds) == steps
+            segmenter.add([number], block, {})
+        following = view.read_steps(
+            steps, steps + 1, paths_under(view.schema, columns.OBSERVATIONS)
+        )
+        row = view.read_episodes(0, 1) | {
+            columns.LENGTHS: Column(np.array([steps])),
+            columns.UNFINISHED: Column(np.array([True])),
+            **{final_path(path): column for path, column in following.items()},
+        }
+        segmenter.add([number], {}, row)
+        view.release()
+
+    def contents(self) -> Contents:
+        """All the episodes that it has taken, each of them once."""
+        view = self._committed().view()
+        if (len(view), view.steps) != (self.episodes_taken, self._steps_taken):
+            raise self._lost(f"{self.episodes_taken - len(view):,} of the episodes")
+        return Contents(view, unwritten(self._manifest, view))
+
+    def settled_contents(self, settled: Settled) -> Contents:
+        """The episodes that a run has settled, which may be fewer than it has recorded."""
+        index, first = self._committed(), settled.numbers.start
+        skipped = [failure["episode"] for failure in settled.failures]
+        wanted = np.ones(len(settled.numbers), bool)
+        wanted[np.array(skipped, np.int64) - first] = False
+        if len(wrong := np.flatnonzero(index.present(len(wanted)) != wanted)):
+            raise self._lost(f"{counted(len(wrong), 'episode')} ({listed(wrong + first)})")
+        view = index.view(len(wanted))
+        # The last version of an episode that was recorded twice may be lost, and the first left.
+        if view.steps != settled.steps or min(index.unfinished, default=np.inf) < len(wanted) - 1:
+            raise self._lost("the last recording of an episode")
+        assert self._manifest.run is not None
+        run = self._manifest.run | {"failures": settled.failures}
+        run.pop("extends", None)
+        return Contents(view, replace(unwritten(self._manifest, view), run=run))
+
+    def _committed(self) -> CommitIndex:
+        self._journal.commit()
+        return read_index(self._work, self._manifest)
+
+    def _lost(self, what: str) -> RlrecError:
+        return RlrecError(
+            f"The journal in {self._work.folder} has lost {what}, so nothing was published. "
+            "Was a file deleted there?"
+        )
