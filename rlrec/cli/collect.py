@@ -8,9 +8,10 @@ from click.core import ParameterSource
 import rlrec
 from rlrec.base.errors import UsageError
 from rlrec.base.progress import Progress
-from rlrec.cli.command import Result, command
+from rlrec.cli.command import command
 from rlrec.cli.flags import Command, flags
-from rlrec.cli.summary import written
+from rlrec.cli.summary import summary_of, written
+from rlrec.commands.results import DatasetSummary
 from rlrec.options.declare import PAIRS, options_of
 from rlrec.options.run import CollectOptions
 
@@ -24,7 +25,7 @@ _OPTIONS = {each.name: each for each in options_of(CollectOptions)}
     "--config", metavar="RECIPE.toml", help="Take options from a file. Flags override it."
 )
 @command(written)
-def collect(progress: Progress, config: str | None, **words: Any) -> Result:
+def collect(progress: Progress, config: str | None, **words: Any) -> DatasetSummary:
     """Record a policy in an environment.
 
     ENV is a registered id, module:id, or file.py:name for a class or factory.
@@ -40,7 +41,7 @@ def collect(progress: Progress, config: str | None, **words: Any) -> Result:
     for name, usage in (("env", "an environment, as in CartPole-v1"), ("output", "-o OUT")):
         if name not in given:
             raise UsageError(f"Give {usage}. `rlrec collect --help` lists the options.")
-    return rlrec.inspect(rlrec.collect(**given, progress=progress))
+    return summary_of(rlrec.collect(**given, progress=progress))
 
 
 def _overridden(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

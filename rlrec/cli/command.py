@@ -9,8 +9,8 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, TypeVar
 
 import click
 
@@ -19,7 +19,7 @@ from rlrec.base.progress import Progress
 from rlrec.cli.progress import Reporter
 from rlrec.cli.text import printable
 
-Result = dict[str, Any]
+Result = TypeVar("Result", bound=Mapping[str, Any])
 _CLEAN_UP_SECONDS = 3
 
 
@@ -94,7 +94,7 @@ def _fail(error: BaseException, debug: bool, as_json: bool) -> NoReturn:
     elif isinstance(error, RlrecError):
         message = str(error)
     elif isinstance(error, OSError):
-        reason = os.strerror(error.errno) if error.errno else error  # h5py's own text is a dump
+        reason = os.strerror(error.errno) if error.errno else error.strerror or error
         message = f"{reason}{f': {error.filename}' if error.filename else ''}."
     else:
         message = f"{describe_error(error)}. Run again with --debug to see where."

@@ -5,9 +5,10 @@ from typing import Any
 import click
 
 import rlrec
-from rlrec.cli.command import Result, command
+from rlrec.cli.command import command
 from rlrec.cli.flags import Command, output_options
-from rlrec.cli.summary import written
+from rlrec.cli.summary import summary_of, written
+from rlrec.commands.results import DatasetSummary
 
 
 @click.command(cls=Command)
@@ -19,9 +20,9 @@ from rlrec.cli.summary import written
     help="Keep log_probs and values under a mask when only some inputs have them.",
 )
 @command(written)
-def concat(**options: Any) -> Result:
+def concat(**options: Any) -> DatasetSummary:
     """Join datasets in the order given.
 
     With one input, it converts the store or the compression.
     """
-    return rlrec.inspect(rlrec.concat(**options))
+    return summary_of(rlrec.concat(**options))

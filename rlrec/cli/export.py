@@ -7,15 +7,16 @@ import click
 import rlrec
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, size
-from rlrec.cli.command import Result, command
+from rlrec.cli.command import command
 from rlrec.cli.flags import Command
 from rlrec.cli.text import spread, table
+from rlrec.commands.results import ExportResult
 from rlrec.formats.table import FORMATS
 
 _MOST_LISTED = 8
 
 
-def _exported(result: Result) -> str:
+def _exported(result: ExportResult) -> str:
     counts = f"{counted(result['episodes'], 'episode')}, {counted(result['steps'], 'step')}"
     rows = [("format", result["format"]), ("returns", spread(result["returns"]))]
     if left_out := result["left_out"]:
@@ -42,6 +43,6 @@ def _exported(result: Result) -> str:
 )
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
 @command(_exported)
-def export(progress: Progress, **options: Any) -> Result:
+def export(progress: Progress, **options: Any) -> ExportResult:
     """Write a dataset in the layout that a trainer reads."""
     return rlrec.export(**options, progress=progress)

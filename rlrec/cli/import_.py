@@ -6,9 +6,10 @@ import click
 
 import rlrec
 from rlrec.base.progress import Progress
-from rlrec.cli.command import Result, command
+from rlrec.cli.command import command
 from rlrec.cli.flags import Command, output_options
-from rlrec.cli.summary import written
+from rlrec.cli.summary import summary_of, written
+from rlrec.commands.results import DatasetSummary
 
 
 @click.command("import", cls=Command)
@@ -27,9 +28,9 @@ from rlrec.cli.summary import written
     help="D4RL: terminals mark a goal, as in the mazes, and end no episode.",
 )
 @command(written)
-def import_(progress: Progress, **options: Any) -> Result:
+def import_(progress: Progress, **options: Any) -> DatasetSummary:
     """Convert a Minari dataset or a D4RL-style file.
 
     IN is a Minari dataset's folder or local id, or an HDF5 or npz file of flat columns.
     """
-    return rlrec.inspect(rlrec.import_dataset(**options, progress=progress))
+    return summary_of(rlrec.import_dataset(**options, progress=progress))

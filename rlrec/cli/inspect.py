@@ -6,16 +6,17 @@ import click
 
 import rlrec
 from rlrec.base.wording import counted
-from rlrec.cli.command import Result, command
+from rlrec.cli.command import command
 from rlrec.cli.flags import Command
 from rlrec.cli.summary import in_full, one_episode, padded, statistics_table
+from rlrec.commands.results import BatchSummary, DatasetSummary
 
 
-def _render(summary: Result) -> str:
-    if "recipe" in summary:
-        return summary["recipe"].rstrip("\n")
+def _render(summary: DatasetSummary | BatchSummary) -> str:
     if summary["kind"] == "padded":
         return padded(summary)
+    if "recipe" in summary:
+        return summary["recipe"].rstrip("\n")
     sections = [one_episode(summary["episode"]) if "episode" in summary else in_full(summary)]
     if "stats" in summary:
         sections.append(statistics_table(summary["stats"]))
@@ -40,9 +41,11 @@ def _render(summary: Result) -> str:
 @click.option("--overwrite", is_flag=True, help="Replace the page or the video.")
 @click.option("--recipe", is_flag=True, help="Print only the recipe that makes IN again.")
 @command(_render)
-def inspect(recipe: bool, **options: Any) -> Result:
+def inspect(recipe: bool, **options: Any) -> DatasetSummary | BatchSummary:
     """Show what a dataset or a padded batch holds."""
     summary = rlrec.inspect(**options)
     if recipe:
-        summary["recipe"] = rlrec.recipe_of(options["dataset"])
+        text = rlrec.recipe_of(options["dataset"])  # it refuses a padded batch
+        assert summary["kind"] == "dataset"
+        summary["recipe"] = text
     return summary

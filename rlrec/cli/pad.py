@@ -5,9 +5,10 @@ from typing import Any
 import click
 
 import rlrec
-from rlrec.cli.command import Result, command
+from rlrec.cli.command import command
 from rlrec.cli.flags import Command
 from rlrec.cli.summary import padded
+from rlrec.commands.results import BatchSummary
 
 
 @click.command(cls=Command)
@@ -37,6 +38,6 @@ from rlrec.cli.summary import padded
 )
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
 @command(padded)
-def pad(**options: Any) -> Result:
+def pad(**options: Any) -> BatchSummary:
     """Write a padded batch, with a row for each episode."""
     return rlrec.pad(**options)

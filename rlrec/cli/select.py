@@ -5,9 +5,10 @@ from typing import Any
 import click
 
 import rlrec
-from rlrec.cli.command import Result, command
+from rlrec.cli.command import command
 from rlrec.cli.flags import Command, output_options
-from rlrec.cli.summary import written
+from rlrec.cli.summary import summary_of, written
+from rlrec.commands.results import DatasetSummary
 
 
 @click.command(cls=Command)
@@ -35,9 +36,9 @@ from rlrec.cli.summary import written
     "--filter", "filters", metavar="SPEC", multiple=True, help="Change what is stored. Repeatable."
 )
 @command(written)
-def select(**options: Any) -> Result:
+def select(**options: Any) -> DatasetSummary:
     """Keep some episodes, or rewrite them with filters.
 
     An episode must meet every condition. Episodes stay whole, and in their order.
     """
-    return rlrec.inspect(rlrec.select(**options))
+    return summary_of(rlrec.select(**options))

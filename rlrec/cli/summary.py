@@ -3,21 +3,36 @@
 from collections.abc import Sequence
 from typing import Any
 
+import rlrec
 from rlrec.base.wording import counted, number, size
 from rlrec.cli.text import spread, table
+from rlrec.commands.results import (
+    BatchSummary,
+    ColumnStatistics,
+    ColumnSummary,
+    DatasetSummary,
+    EpisodeSummary,
+    SourceSummary,
+)
 
 _BAR_WIDTH = 40
 _MOST_ROWS = 20
 _ANOMALIES = {"nan": "with NaN", "out_of_bounds": "out of bounds"}
 
 
-def written(summary: dict[str, Any]) -> str:
+def summary_of(dataset: "rlrec.Dataset") -> DatasetSummary:
+    summary = rlrec.inspect(dataset)
+    assert summary["kind"] == "dataset"
+    return summary
+
+
+def written(summary: DatasetSummary) -> str:
     """What a command says of the dataset that it wrote."""
     rows = [("returns", spread(summary["returns"])), ("digest", summary["digest"])]
     return f"{_headline(summary)}\n{table(rows + _problems(summary))}"
 
 
-def in_full(summary: dict[str, Any]) -> str:
+def in_full(summary: DatasetSummary) -> str:
     sections = [f"{_headline(summary)}\n{table(_facts(summary))}"]
     if len(summary["sources"]) > 1:
         sections.append(_sources(summary["sources"]))
@@ -28,7 +43,7 @@ def in_full(summary: dict[str, Any]) -> str:
     return "\n\n".join(sections)
 
 
-def _headline(summary: dict[str, Any]) -> str:
+def _headline(summary: DatasetSummary) -> str:
     counts = f"{counted(summary['episodes'], 'episode')}, {counted(summary['steps'], 'step')}"
     line = f"{summary['path']}: {counts}, {size(summary['bytes'])}"
     if not summary["complete"]:
@@ -36,10 +51,10 @@ def _headline(summary: dict[str, Any]) -> str:
     return f"{line}\n{summary['note']}" if summary["note"] else line
 
 
-def _facts(summary: dict[str, Any]) -> list[tuple[str, Any]]:
+def _facts(summary: DatasetSummary) -> list[tuple[str, Any]]:
     sources = summary["sources"]
     rows: list[tuple[str, Any]] = [
-        ("environment", _distinct(_environment(source) for source in sources)),
+        ("environment", _distinct(_environment(source["recipe"]) for source in sources)),
         ("policy", _distinct(source["policy"]["name"] for source in sources)),
         ("seed", _distinct(number(source["seed"]) for source in sources)),
     ]
@@ -60,12 +75,15 @@ def _facts(summary: dict[str, Any]) -> list[tuple[str, Any]]:
     return [*rows, ("digest", number(summary["digest"])), *_problems(summary)]
 
 
-def _problems(summary: dict[str, Any]) -> list[tuple[str, Any]]:
+def _problems(summary: DatasetSummary) -> list[tuple[str, Any]]:
     rows = [
         ("warning", f"{path} has {counted(count, 'row')} {_ANOMALIES[kind]}")
         for kind, counts in summary["anomalies"].items()
         for path, count in counts.items()
     ]
+    if count := summary["non_finite_returns"]:
+        left_out = f"the returns leave out {counted(count, 'episode')} whose return is not finite"
+        rows.append(("warning", left_out))
     failures = summary["failures"]
     rows += [
         ("skipped", f"episode {each['episode']} (seed {each['seed']}): {each['error']}")
@@ -76,8 +94,7 @@ def _problems(summary: dict[str, Any]) -> list[tuple[str, Any]]:
     return rows
 
 
-def _environment(source: dict[str, Any]) -> str:
-    recipe = source["recipe"]
+def _environment(recipe: dict[str, Any]) -> str:
     arguments = f" ({_pairs(recipe['env_args'])})" if "env_args" in recipe else ""
     return f"{recipe.get('env') or 'unknown'}{arguments}"
 
@@ -91,7 +108,7 @@ def _distinct(texts: Any) -> str:
     return ", ".join(distinct[:4]) + (f" and {len(distinct) - 4:,} more" if distinct[4:] else "")
 
 
-def _sources(sources: list[dict[str, Any]]) -> str:
+def _sources(sources: list[SourceSummary]) -> str:
     rows: list[Any] = [("source", "policy", "seed", "episodes", "steps", "mean return")]
     for index, source in enumerate(sources[:_MOST_ROWS]):
         counts = (
@@ -114,45 +131,54 @@ def _histogram(edges: list[float], counts: list[int]) -> str:
     return table(rows, right=(0, 1, 2))
 
 
-def columns_table(columns: dict[str, dict[str, Any]]) -> str:
+def columns_table(columns: dict[str, ColumnSummary]) -> str:
     rows: list[Any] = [("column", "shape", "dtype", "size")]
     for path, column in columns.items():
         rows.append((path, tuple(column["shape"]), column["dtype"], size(column["bytes"])))
     return table(rows, right=(3,))
 
 
-def one_episode(episode: dict[str, Any]) -> str:
+def one_episode(episode: EpisodeSummary) -> str:
     endings = [how for how in ("terminated", "truncated", "unfinished") if episode[how]]
     facts = [(name, number(episode[name])) for name in ("seed", "source", "length", "return")]
     facts += [("ended", " and ".join(endings)), ("reset info", number(episode["reset_info"]))]
     names = ("step", "observation", "action", "reward", "info")
     rows: list[Any] = [names]
-    for before, step in zip([{"step": -1}, *episode["steps"]], episode["steps"]):
-        if step["step"] > before["step"] + 1:
+    following = 0
+    for step in episode["steps"]:
+        if step["step"] > following:
             rows.append(("...", "", "", "", ""))
-        rows.append([number(step[name]) for name in names])
+        rows.append([number(step.get(name)) for name in names])
+        following = step["step"] + 1
     rows.append(("final", number(episode["final_observation"]), "", "", ""))
     return f"episode {episode['index']}\n{table(facts)}\n\n{table(rows, right=(0,))}"
 
 
-def padded(batch: dict[str, Any]) -> str:
+def padded(batch: BatchSummary) -> str:
     shape = f"{counted(batch['rows'], 'row')} of {counted(batch['length'], 'step')}"
     filled = batch["steps"] / (batch["rows"] * batch["length"])
     rows = [
-        ("environment", _distinct(_environment(source) for source in batch["sources"])),
+        ("environment", _distinct(_environment(source["recipe"]) for source in batch["sources"])),
         ("episodes", f"{batch['episodes']:,}"),
         ("steps", f"{batch['steps']:,}, which fill {filled:.1%} of it"),
     ]
     if batch["cut_steps"]:
         rows.append(("cut off", counted(batch["cut_steps"], "step")))
     given = ("discount", "gae", "value_from")
-    rows.append(("settings", _pairs({key: batch[key] for key in given if batch[key] is not None})))
-    rows += [("returns", spread(batch["returns"])), ("made from", batch["digest"])]
+    rows.append(
+        (
+            "settings",
+            _pairs(
+                {key: value for key, value in batch.items() if key in given and value is not None}
+            ),
+        )
+    )
+    rows += [("returns", spread(batch["returns"])), ("made from", number(batch["digest"]))]
     headline = f"{batch['path']}: a padded batch, {shape}, {size(batch['bytes'])}"
     return f"{headline}\n{table(rows)}\n\n{columns_table(batch['columns'])}"
 
 
-def statistics_table(stats: dict[str, dict[str, Any]]) -> str:
+def statistics_table(stats: dict[str, ColumnStatistics]) -> str:
     names = ("mean", "std", "min", "max")
     rows: list[Any] = [("dimension", *names)]
 
@@ -165,5 +191,5 @@ def statistics_table(stats: dict[str, dict[str, Any]]) -> str:
             rows.append((f"{path}{labels[over]}", *map(number, values)))
 
     for path, column in stats.items():
-        add(path, column["over"], [], [column[name] for name in names])
+        add(path, column["over"], [], [column.get(name) for name in names])
     return table(rows, right=(1, 2, 3, 4))

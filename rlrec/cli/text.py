@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlrec.base.wording import number
+from rlrec.commands.results import Statistics
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -28,6 +29,6 @@ def table(rows: Sequence[Sequence[Any]], right: Sequence[int] = ()) -> str:
     )
 
 
-def spread(statistics: dict[str, Any]) -> str:
-    mean, std, low, high = (number(statistics[name]) for name in ("mean", "std", "min", "max"))
+def spread(statistics: Statistics) -> str:
+    mean, std, low, high = (number(statistics.get(name)) for name in ("mean", "std", "min", "max"))
     return f"mean {mean}, std {std}, from {low} to {high}"

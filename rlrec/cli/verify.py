@@ -7,17 +7,20 @@ import click
 import rlrec
 from rlrec.base.errors import warn
 from rlrec.base.wording import counted
-from rlrec.cli.command import Result, command
+from rlrec.cli.command import command
 from rlrec.cli.flags import Command
 from rlrec.cli.text import table
+from rlrec.commands.results import VerifyResult
 
 
-def _render(report: Result) -> str:
+def _render(report: VerifyResult) -> str:
     rows = [("passed", ", ".join(report["passed"]))] if report["passed"] else []
     if replay := report["replay"]:
         whole = replay["episodes"] - replay["start_only"]
         starts = f", and the start of {replay['start_only']:,}" if replay["start_only"] else ""
-        rows.append(("replayed", f"{whole:,} of {counted(report['episodes'], 'episode')}{starts}"))
+        rows.append(
+            ("replayed", f"{whole:,} of {counted(report['episodes'] or 0, 'episode')}{starts}")
+        )
     if report["digest"]:
         rows.append(("digest", report["digest"]))
     rows += [("problem", problem) for problem in report["problems"]]
@@ -36,7 +39,7 @@ def _render(report: Result) -> str:
 @click.option("--min-episodes", type=int, metavar="N", help="Fail with fewer episodes.")
 @click.option("--digest", metavar="D", help="Fail with any other digest.")
 @command(_render)
-def verify(**options: Any) -> Result:
+def verify(**options: Any) -> VerifyResult:
     """Check a dataset, and exit with 1 if anything is wrong."""
     report = rlrec.verify(**options)
     for message in report["warnings"]:

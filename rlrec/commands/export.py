@@ -8,6 +8,7 @@ from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.progress import Progress, silent
 from rlrec.commands.inspect.summary import summarise
+from rlrec.commands.results import ColumnSummary, ExportResult
 from rlrec.datasets.dataset import Input, input_contents
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.table import FORMATS
@@ -26,7 +27,7 @@ def export(
     overwrite: bool = False,
     trust_code: bool = False,
     progress: Progress = silent,
-) -> dict[str, Any]:
+) -> ExportResult:
     """Write `dataset` to `output` in `format`, and return what `rlrec export --json` prints.
 
     `trust_code` lets a Minari export import what the dataset names, to describe its environment.
@@ -62,20 +63,24 @@ def _check_names(format: str, output: PathLike) -> None:
         raise UsageError(f"The {format} format is not a {place.suffix} file. {advice}")
 
 
-def _summary(job: Job) -> dict[str, Any]:
+def _summary(job: Job) -> ExportResult:
     summary = summarise(job.contents)
-    facts = {key: summary[key] for key in ("episodes", "steps", "returns", "lengths")}
     columns = {
-        path: {"shape": column["shape"], "dtype": column["dtype"]}
+        path: ColumnSummary(shape=column["shape"], dtype=column["dtype"])
         for path, column in summary["columns"].items()
         if path.removeprefix("masks/") not in job.left_out
     }
     return {
         "path": str(job.output.name),
         "format": job.format,
-        **facts,
+        "episodes": summary["episodes"],
+        "steps": summary["steps"],
+        "returns": summary["returns"],
+        "lengths": summary["lengths"],
+        "non_finite_returns": summary["non_finite_returns"],
         "digest": summary["digest"] or job.contents.digest,
         "columns": columns,
         "left_out": job.left_out,
         "notes": job.notes,
+        "bytes": 0,  # until it is published
     }

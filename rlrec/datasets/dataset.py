@@ -7,7 +7,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from rlrec.base.checks import as_tuple, whole_number
+from rlrec.base.checks import as_tuple, lenient_flag, whole_number
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.plain import from_plain
 from rlrec.base.tree import nest
@@ -110,7 +110,9 @@ class Dataset:
         cache: PathLike | None = None,
     ) -> Iterable[dict[str, Any]]:
         """Endless minibatches of transitions, drawn uniformly."""
-        cutter = Transitions(n_step, discount, next_actions, as_tuple(infos))
+        cutter = Transitions(
+            n_step, discount, lenient_flag("next_actions", next_actions), as_tuple(infos)
+        )
         return Batches(self._contents, cutter, batch_size, seed, serve, memory, cache)
 
     def windows(
@@ -126,7 +128,7 @@ class Dataset:
         cache: PathLike | None = None,
     ) -> Iterable[dict[str, Any]]:
         """Endless minibatches of `length` consecutive steps, each from within one episode."""
-        cutter = Windows(length, discount, pad)
+        cutter = Windows(length, discount, lenient_flag("pad", pad))
         return Batches(self._contents, cutter, batch_size, seed, serve, memory, cache)
 
     def make_env(self, source: int = 0, *, trust_code: bool = False) -> Any:

@@ -137,16 +137,15 @@ class Manifest:
         names = [each.name for each in fields(cls)]
         try:
             found = json.loads(text)
-            # The first release wrote no checksum.
             checksum = found.pop("checksum", None)
             if checksum not in (None, _checksum(found)):
                 raise ValueError("it fails its checksum")
             check_version(found, name)
-            if not checksum and (unknown := found.keys() - {"format_version", *names}):
-                raise ValueError(f"it has the unknown key {min(unknown)!r}")
             check_shape(found, cls, "it")
             manifest = cls(**{each: found[each] for each in names})
             manifest._check_values()
+            if checksum is None:
+                _check_without_checksum(found, names)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             reason = f" ({error})" if type(error) is ValueError else ""
             raise DamagedError(
@@ -157,10 +156,6 @@ class Manifest:
     def _check_values(self) -> None:
         if not self.sources:
             raise ValueError("it has no source")
-        for source in self.sources:
-            recipe, seed = source["recipe"], source["seed"]
-            if seed is not None and (recipe.get("seed") != seed or "env" not in recipe):
-                raise ValueError("a source's recipe is not that of its run")
         for each in self.schema().values():
             if each.numpy_dtype.kind not in "biufc" and not each.is_text:
                 raise ValueError(f"it has the unknown dtype {each.dtype}")
@@ -179,6 +174,16 @@ class Manifest:
 
     def stored_name(self, path: str) -> str:
         return self.columns[path].get("name", path)
+
+
+def _check_without_checksum(found: dict[str, Any], names: list[str]) -> None:
+    """The first release wrote none, and wrote nothing but this."""
+    if unknown := found.keys() - {"format_version", *names}:
+        raise ValueError(f"it has the unknown key {min(unknown)!r}")
+    for source in found["sources"]:
+        recipe, seed = source["recipe"], source["seed"]
+        if seed is not None and (recipe.get("seed") != seed or "env" not in recipe):
+            raise ValueError("a source's recipe is not that of its run")
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -5,11 +5,16 @@ import zlib
 from collections.abc import Iterator
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from rlrec.datasets.checksums import content_of
+from rlrec.datasets.contents import Contents
 from rlrec.datasets.view import View
 from rlrec.values.columns import FINAL_OBSERVATIONS, RETURNS, SEEDS, TRANSITION_ROOTS, paths_under
 from rlrec.values.schema import episode_paths, step_paths
+from rlrec.values.spaces import leaves
+
+_SHORT_ROW_BYTES = 512
 
 
 def content_hashes(view: View) -> Iterator[bytes]:
@@ -39,19 +44,16 @@ def all_the_same(view: View) -> bool:
     return all(each == first for each in hashes)
 
 
-def repeated_episodes(view: View, same_seed: bool) -> list[tuple[int, int]]:
-    """Pairs of an episode and the earlier one that it equals. Only likely ones are read."""
+def repeated_episodes(view: View) -> list[tuple[int, int]]:
+    """Pairs of an episode and the earlier one that it equals, whatever their seeds.
+
+    Only those are read that share their length, return and final observation with another.
+    """
     keys = view.lengths.copy()
-    cheap = [SEEDS] if same_seed else []
-    if not same_seed or view.schema[SEEDS].masked:  # absent seeds tell no episodes apart
-        cheap += paths_under(view.schema, RETURNS, FINAL_OBSERVATIONS)
-    for first, block in view.episode_blocks(cheap):
-        for path, (values, *_) in block.items():
-            if path != SEEDS:
-                rows = (content_of(values[row : row + 1]) for row in range(len(values)))
-                values = np.fromiter(map(zlib.crc32, rows), np.int64)
+    for first, block in view.episode_blocks(paths_under(view.schema, RETURNS, FINAL_OBSERVATIONS)):
+        for values, *_ in block.values():
             keys[first : first + len(values)] *= 0x9E3779B97F4A7C1  # wraps, as a hash should
-            keys[first : first + len(values)] += values
+            keys[first : first + len(values)] += _row_hashes(values)
     ordered = np.sort(keys)
     likely = np.flatnonzero(np.isin(keys, ordered[1:][ordered[1:] == ordered[:-1]]))
     earliest: dict[tuple[int, bytes], int] = {}
@@ -60,3 +62,26 @@ def repeated_episodes(view: View, same_seed: bool) -> list[tuple[int, int]]:
         if (earlier := earliest.setdefault((int(keys[index]), content), index)) != index:
             pairs.append((index, earlier))
     return pairs
+
+
+def _row_hashes(values: np.ndarray) -> np.ndarray:
+    if values.dtype == object or values[0].nbytes > _SHORT_ROW_BYTES:
+        rows = (content_of(values[row : row + 1]) for row in range(len(values)))
+        return np.fromiter(map(zlib.crc32, rows), np.int64)
+    content = content_of(values).reshape(len(values), -1)
+    return content @ np.random.PCG64(0).random_raw(content.shape[1]).astype(np.int64)
+
+
+def likely_cause(contents: Contents, pair: tuple[int, int]) -> str:
+    """Why two episodes are the same, and what to do about it."""
+    seeds = contents.view.select(np.array(pair)).column(SEEDS)
+    if seeds.mask is None and seeds.values[0] == seeds.values[1]:
+        return (
+            "They have the same seed. Give each job its own --seed, or divide a run with --shard."
+        )
+    observations = leaves(contents.observation_space, "").values()
+    if not any(isinstance(each, Box) and each.dtype.kind == "f" for each in observations):
+        return "With discrete observations, short episodes can be alike by chance."
+    if seeds.mask is None:
+        return "Their seeds differ, so the environment may ignore the seed of reset."
+    return "Was one run given twice?"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.stores.codecs import GZIP_LEVEL, as_bytes
-from rlrec.stores.store import CHUNK_BYTES, ArraySpec
+from rlrec.stores.store import ArraySpec
 
 Pieces = Iterable[np.ndarray]
 """Some rows at a time, all of one dtype."""
@@ -19,20 +19,17 @@ _COMPRESS_FROM_BYTES = 1 << 15
 
 
 @contextlib.contextmanager
-def new_hdf5(path: str, cache_bytes: int = 4 * CHUNK_BYTES, **options: Any) -> Iterator[Any]:
-    import h5py
+def new_hdf5(path: str) -> Iterator[Any]:
+    from rlrec.stores.hdf5 import close_file, create_file
 
-    file = h5py.File(path, "w", locking=False, rdcc_nbytes=cache_bytes, **options)
+    file = create_file(path)
     try:
         yield file
     except BaseException:
-        with contextlib.suppress(OSError, RuntimeError):  # on a full disk, the first error stands
-            file.close()
+        with contextlib.suppress(OSError):  # on a full disk, the first error stands
+            close_file(file)
         raise
-    try:
-        file.close()
-    except RuntimeError as error:  # h5py's word for a failed flush
-        raise OSError(str(error)) from error
+    close_file(file)
 
 
 def write_hdf5(group: Any, name: str, rows: int, pieces: Pieces) -> None:
@@ -47,11 +44,16 @@ def write_hdf5(group: Any, name: str, rows: int, pieces: Pieces) -> None:
         return
     layout = {"chunks": spec.chunk_shape, "compression": GZIP_LEVEL, "shuffle": dtype.itemsize > 1}
     array = group.create_dataset(name, spec.shape, dtype, **({} if is_text else layout))
-    start = 0
+    # In whole chunks, since the file has no cache in which to gather one.
+    start, waiting = 0, []
     for piece in itertools.chain([first], pieces):
-        array[start : start + len(piece)] = piece
-        start += len(piece)
-    array.flush()  # here, since an error in its closing would only be printed
+        waiting.append(piece)
+        stop = start + sum(map(len, waiting))
+        stop -= 0 if is_text or stop == rows else stop % spec.chunk_shape[0]
+        if stop > start:
+            joined = np.concatenate(waiting)
+            array[start:stop] = joined[: stop - start]
+            start, waiting = stop, [joined[stop - start :]]
 
 
 def new_npz(path: str, compressed: bool = True) -> zipfile.ZipFile:

@@ -1,5 +1,6 @@
 """Filling a store's arrays from rows that come in any amounts."""
 
+import math
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ class _Array:
     chunk_rows: int
     waiting: list[np.ndarray] = field(default_factory=list)
     rows: int = 0
+    chunks: int = 0
+    values: int = 0
 
 
 class ChunkWriter:
@@ -45,22 +48,30 @@ class ChunkWriter:
         if (rows.dtype, rows.shape[1:]) != (array.spec.dtype, array.spec.shape[1:]):
             raise TypeError(f"{name} is {array.spec}, but got {rows.dtype} {rows.shape}")
         while len(rows):
-            index, held = divmod(array.rows, array.chunk_rows)
+            held = array.rows % array.chunk_rows
             piece, rows = rows[: array.chunk_rows - held], rows[array.chunk_rows - held :]
             array.waiting.append(piece)
             array.rows += len(piece)
             if array.rows % array.chunk_rows == 0 or array.rows == array.spec.shape[0]:
                 chunk = np.concatenate(array.waiting) if held else piece
                 array.waiting = []
-                if chunk.size:
-                    future = self._pool.submit(array.writer.encode, chunk)
-                    self._under_way.append((array.writer, index, future))
-                    self._write_down_to(self._most_under_way)
+                self.append_chunk(name, chunk)
+
+    def append_chunk(self, name: str, chunk: np.ndarray) -> None:
+        """Add an array's next chunk in C order. One at an edge may be smaller."""
+        array = self._arrays[name]
+        if chunk.size:
+            future = self._pool.submit(array.writer.encode, chunk)
+            self._under_way.append((array.writer, array.chunks, future))
+            array.chunks, array.values = array.chunks + 1, array.values + chunk.size
+            self._write_down_to(self._most_under_way)
 
     def finish(self, attributes: dict[str, str]) -> None:
         for name, array in self._arrays.items():
-            if array.rows != array.spec.shape[0]:
-                raise ValueError(f"{name} got {array.rows} rows of {array.spec.shape[0]}")
+            if array.values != math.prod(array.spec.shape):
+                raise ValueError(
+                    f"{name} got {array.values} values for the shape {array.spec.shape}"
+                )
         self._write_down_to(0)
         self._store.finish(attributes)
 

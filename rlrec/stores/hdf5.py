@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import operator
+import os
 import zlib
 from typing import Any
 
@@ -24,33 +26,53 @@ from rlrec.stores.store import (
 
 ZSTD_FILTER = 32015
 # The oldest file format whose own structures have checksums.
-_FILE_FORMAT = ("v110", "v110")
+_FILE_FORMAT = (h5py.h5f.LIBVER_V110, h5py.h5f.LIBVER_V110)
+_ANY_FORMAT = (h5py.h5f.LIBVER_EARLIEST, h5py.h5f.LIBVER_LATEST)
 _TEXT_CHECKSUMS = "chunk_crc32"
+
+
+def create_file(path: str, formats: tuple[int, int] = _ANY_FORMAT) -> h5py.File:
+    """A file that holds no values back, so that a write that fails does so in its own call.
+
+    HDF5 would otherwise write as it closes an array. A failure there is only printed, and leaves
+    the library in a state in which it crashes.
+    """
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    access.set_libver_bounds(*formats)
+    access.set_file_locking(False, ignore_when_disabled=True)
+    access.set_sieve_buf_size(0)
+    access.set_cache(0, 1, 0, 1.0)
+    creation = h5py.h5p.create(h5py.h5p.FILE_CREATE)
+    creation.set_obj_track_times(False)
+    return h5py.File(h5py.h5f.create(os.fsencode(path), fapl=access, fcpl=creation))
+
+
+def close_file(file: h5py.File) -> None:
+    try:
+        file.close()
+    except RuntimeError as error:  # h5py's word for a failed flush
+        raise OSError(str(error)) from error
 
 
 class Hdf5Writer(StoreWriter):
     def __init__(self, place: Place, compression: str, scratch: str) -> None:
         self._compression = compression
-        path = local_path(place, "HDF5")
-        self._file = h5py.File(path, "w", libver=_FILE_FORMAT, locking=False)
+        self._file = create_file(local_path(place, "HDF5"), _FILE_FORMAT)
 
     def create(self, name: str, spec: ArraySpec) -> ArrayWriter:
         # HDF5 compresses only text of one width. Pad it, unless a rare long row makes that huge.
         padded_text = spec.longest_text * math.prod(spec.shape)
-        if padded_text > 64 * spec.total_text + (1 << 26):
+        if not spec.chunks and padded_text > 64 * spec.total_text + (1 << 26):
             return _RaggedText(self._file, name, spec)
         return _Chunks(self._file, name, spec, self._compression)
 
     def finish(self, attributes: dict[str, str]) -> None:
         self._file.attrs.update(attributes)
-        try:
-            self._file.close()
-        except RuntimeError as error:  # h5py's word for a failed flush
-            raise OSError(str(error)) from error
+        close_file(self._file)
 
     def close(self) -> None:
-        with contextlib.suppress(OSError, RuntimeError):  # on a full disk, the first error stands
-            self._file.close()
+        with contextlib.suppress(OSError):  # on a full disk, the first error stands
+            close_file(self._file)
 
 
 class _Chunks(ArrayWriter):
@@ -59,7 +81,7 @@ class _Chunks(ArrayWriter):
     def __init__(self, file: h5py.File, name: str, spec: ArraySpec, compression: str) -> None:
         self._is_text = spec.dtype == TEXT
         dtype = h5py.string_dtype(length=max(1, spec.longest_text)) if self._is_text else spec.dtype
-        self._dtype, self._rows, self._compression = dtype, spec.chunk_shape[0], compression
+        self._dtype, self._spec, self._compression = dtype, spec, compression
         self._shuffled = dtype.itemsize > 1 and not self._is_text and compression != "none"
         filters: dict[str, dict[str, Any]] = {
             "gzip": {"compression": "gzip", "compression_opts": codecs.GZIP_LEVEL},
@@ -70,13 +92,12 @@ class _Chunks(ArrayWriter):
         self._array = file.create_dataset(
             name, spec.shape, dtype, track_times=False, **(layout if all(spec.shape) else {})
         )
-        self._origin = (0,) * (len(spec.shape) - 1)
 
     def encode(self, rows: np.ndarray) -> bytes:
         if self._is_text:
             encoded = [text.encode() for text in rows.flat]
             rows = np.array(encoded, self._dtype).reshape(rows.shape)
-        chunk = padded(rows, self._rows)
+        chunk = padded(rows, self._spec.chunk_shape)
         content = codecs.shuffle(chunk) if self._shuffled else codecs.as_bytes(chunk)
         if self._compression == "gzip":
             level = 1 if self._shuffled else codecs.GZIP_LEVEL
@@ -86,7 +107,8 @@ class _Chunks(ArrayWriter):
         return codecs.with_fletcher32(content)
 
     def write(self, index: int, encoded: bytes) -> None:
-        self._array.id.write_direct_chunk((index * self._rows, *self._origin), encoded)
+        origin = map(operator.mul, self._spec.chunk_position(index), self._spec.chunk_shape)
+        self._array.id.write_direct_chunk(tuple(origin), encoded)
 
 
 class _RaggedText(ArrayWriter):

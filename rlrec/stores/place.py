@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +15,8 @@ from rlrec.base.errors import RlrecError
 
 @dataclass(frozen=True)
 class Place(ABC):
+    """A change is on the disk when its method returns, so a power cut keeps their order."""
+
     path: str
 
     def __str__(self) -> str:
@@ -62,8 +65,12 @@ class Place(ABC):
     def read(self, offset: int = 0, size: int = -1) -> bytes: ...
 
     @abstractmethod
-    def receive(self, local_file: str) -> None:
-        """Move a finished file here, durably and in one step."""
+    def receive(self, local_file: str, durable: bool = True) -> None:
+        """Move a finished file here in one step. If it need not be `durable` yet, `sync` later."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Make this file or folder durable, with all that lies inside, whoever wrote it."""
 
     @abstractmethod
     def remove(self) -> None:
@@ -82,9 +89,12 @@ class Place(ABC):
         """A local folder for files on their way into this folder."""
 
     @abstractmethod
-    def zarr_store(self, read_only: bool) -> Any: ...
+    def zarr_store(self) -> Any:
+        """To read from."""
 
 
+# Syncs that wait together share one write of the file system's own journal.
+_SYNC_THREADS = 16
 _held_locks: set[int] = set()
 
 
@@ -130,27 +140,36 @@ class LocalPlace(Place):
             file.seek(offset)
             return file.read(size)
 
-    def receive(self, local_file: str) -> None:
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
-        sync(local_file)
-        os.replace(local_file, self.path)
+    def receive(self, local_file: str, durable: bool = True) -> None:
+        if durable:
+            _make_folder(os.path.dirname(self.path))
+            _sync(local_file)
+            _rename(local_file, self.path)
+        else:
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            os.replace(local_file, self.path)
+
+    def sync(self) -> None:
+        with ThreadPoolExecutor(_SYNC_THREADS) as pool:
+            for folder, folders, files in os.walk(self.path):
+                list(pool.map(_sync, (f"{folder}/{name}" for name in folders + files)))
+        _sync(self.path)
+        _sync(os.path.dirname(self.path))
 
     def remove(self) -> None:
-        if self.is_folder():
-            shutil.rmtree(self.path)
-        elif self.exists():
-            os.unlink(self.path)
+        if self.exists():
+            (shutil.rmtree if self.is_folder() else os.unlink)(self.path)
+            _sync(os.path.dirname(self.path))
 
     def replace(self, target: Self, trash: Self) -> None:
-        sync(self.path)
         # A rename swaps files in one step, but cannot replace a folder.
         if target.exists() and (target.is_folder() or self.is_folder()):
-            os.replace(target.path, trash.path)
-        os.replace(self.path, target.path)
-        sync(os.path.dirname(target.path))
+            trash.remove()
+            _rename(target.path, trash.path)
+        _rename(self.path, target.path)
 
     def lock(self) -> Callable[[], None] | None:
-        os.makedirs(os.path.dirname(self.path), exist_ok=True)
+        _make_folder(os.path.dirname(self.path))
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -175,14 +194,26 @@ class LocalPlace(Place):
         os.makedirs(f"{self.path}/scratch", exist_ok=True)
         return f"{self.path}/scratch"
 
-    def zarr_store(self, read_only: bool) -> Any:
+    def zarr_store(self) -> Any:
         from zarr.storage import LocalStore
 
-        return LocalStore(self.path, read_only=read_only)
+        return LocalStore(self.path, read_only=True)
 
 
-def sync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _make_folder(path: str) -> None:
+    if path and not os.path.isdir(path):
+        _make_folder(os.path.dirname(path))
+        os.makedirs(path, exist_ok=True)
+        _sync(os.path.dirname(path))
+
+
+def _rename(source: str, target: str) -> None:
+    os.replace(source, target)
+    _sync(os.path.dirname(target))
+
+
+def _sync(path: str) -> None:
+    descriptor = os.open(path or ".", os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

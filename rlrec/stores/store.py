@@ -1,4 +1,4 @@
-"""What a store must do: hold named arrays, in chunks along the first axis, and some text."""
+"""What a store must do: hold named arrays, in chunks, and some text."""
 
 import math
 from abc import ABC, abstractmethod
@@ -23,13 +23,22 @@ class ArraySpec:
     longest_text: int = 0
     total_text: int = 0
     """With `longest_text`, in UTF-8 bytes."""
+    chunks: tuple[int, ...] | None = None
+    """For an array that is cut along more axes than the first."""
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
+        if self.chunks:
+            return self.chunks
         item_bytes = self.longest_text if self.dtype == TEXT else self.dtype.itemsize
         row_bytes = max(1, item_bytes * math.prod(self.shape[1:]))
         rows = min(CHUNK_BYTES // row_bytes, MAX_CHUNK_ROWS, self.shape[0])
         return tuple(max(1, size) for size in (rows, *self.shape[1:]))
+
+    def chunk_position(self, index: int) -> tuple[int, ...]:
+        """Along each axis, the place of a chunk. They are counted in C order."""
+        grid = [-(-size // chunk) for size, chunk in zip(self.shape, self.chunk_shape)]
+        return tuple(map(int, np.unravel_index(index, grid)))
 
 
 class StoredArray(NamedTuple):
@@ -85,11 +94,10 @@ class StoreReader(ABC):
         """Let go of the files."""
 
 
-def padded(rows: np.ndarray, count: int) -> np.ndarray:
-    """`rows` as a whole chunk, which is how both stores keep an array's last, shorter one."""
-    if len(rows) == count:
-        return np.ascontiguousarray(rows)
-    shape = (count, *rows.shape[1:])
-    chunk = np.full(shape, "", TEXT) if rows.dtype == TEXT else np.zeros(shape, rows.dtype)
-    chunk[: len(rows)] = rows
+def padded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """`values` as a whole chunk, which is how both stores keep one at the edge of an array."""
+    if values.shape == shape:
+        return np.ascontiguousarray(values)
+    chunk = np.full(shape, "", TEXT) if values.dtype == TEXT else np.zeros(shape, values.dtype)
+    chunk[tuple(map(slice, values.shape))] = values
     return chunk

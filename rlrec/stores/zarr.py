@@ -1,13 +1,14 @@
 """Zarr folders, format 3."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
 from numcodecs import VLenUTF8
 from zarr.codecs import Crc32cCodec, GzipCodec, ZstdCodec
-from zarr.storage import WrapperStore
+from zarr.storage import MemoryStore, WrapperStore
 
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.stores import codecs
@@ -36,14 +37,17 @@ _CODECS = {
 
 
 class ZarrWriter(StoreWriter):
+    """zarr makes the metadata in memory. Every file then goes through `Place`, the root last."""
+
     def __init__(self, place: Place, compression: str, scratch: str) -> None:
         self._place, self._scratch = place, scratch
         self._codec, self._compress = _CODECS[compression]
-        self._root = zarr.create_group(place.zarr_store(read_only=False), zarr_format=3)
+        self._metadata: dict[str, Any] = {}
+        self._root = zarr.create_group(MemoryStore(self._metadata), zarr_format=3)
 
     def create(self, name: str, spec: ArraySpec) -> ArrayWriter:
         rows, *others = spec.chunk_shape
-        sharded = spec.shape[0] > rows * CHUNKS_PER_SHARD
+        sharded = not spec.chunks and spec.shape[0] > rows * CHUNKS_PER_SHARD
         self._root.create_array(
             name,
             shape=spec.shape,
@@ -56,6 +60,10 @@ class ZarrWriter(StoreWriter):
 
     def finish(self, attributes: dict[str, str]) -> None:
         self._root.update_attributes(dict(attributes))
+        for key in sorted(self._metadata, key=lambda key: key == "zarr.json"):
+            file = Path(self._scratch, "metadata")
+            file.write_bytes(self._metadata[key].to_bytes())
+            (self._place / key).receive(str(file), durable=False)
 
 
 class _Chunks(ArrayWriter):
@@ -65,14 +73,12 @@ class _Chunks(ArrayWriter):
         self, place: Place, spec: ArraySpec, sharded: bool, compress: Any, scratch: str
     ) -> None:
         self._place, self._sharded, self._compress = place, sharded, compress
-        self._rows = spec.chunk_shape[0]
-        self._last = (spec.shape[0] - 1) // self._rows
-        self._other_axes = "/0" * (len(spec.shape) - 1)
+        self._spec, self._last = spec, (spec.shape[0] - 1) // spec.chunk_shape[0]
         self._file = f"{scratch}/chunks-{id(self)}"
         self._index: list[tuple[int, int]] = []
 
     def encode(self, rows: np.ndarray) -> bytes:
-        chunk = padded(rows, self._rows)
+        chunk = padded(rows, self._spec.chunk_shape)
         is_text = chunk.dtype == TEXT
         return self._compress(VLenUTF8().encode(chunk) if is_text else codecs.as_bytes(chunk))
 
@@ -87,7 +93,8 @@ class _Chunks(ArrayWriter):
                 shard_index = np.array(self._index + [_NO_CHUNK] * missing, "<u8")
                 file.write(codecs.with_crc32c(codecs.as_bytes(shard_index)))
                 self._index, index = [], index // CHUNKS_PER_SHARD
-        (self._place / f"c/{index}{self._other_axes}").receive(self._file)
+        key = "/".join(map(str, self._spec.chunk_position(index)))
+        (self._place / f"c/{key}").receive(self._file, durable=False)
 
 
 class _Strict(WrapperStore):
@@ -111,7 +118,7 @@ class ZarrReader(StoreReader):
                 f"{place} has a cut off or damaged zarr.json. Copy it again."
             ) from error
         self._place = place
-        self._store = _Strict(place.zarr_store(read_only=True))
+        self._store = _Strict(place.zarr_store())
         self._arrays: dict[str, tuple[zarr.Array, StoredArray]] = {}
 
     def attribute(self, name: str) -> Any:

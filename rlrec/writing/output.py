@@ -5,20 +5,18 @@ built there, marked whole, and only then moved into place.
 """
 
 import contextlib
-import json
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from typing import Self
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.datasets.journal.folder import WorkFolder
-from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.stores.place import Place
+from rlrec.writing.ownership import check_replaceable, list_files
 
-FOLDER_MARK = ".rlrec"
-"""An empty file by which rlrec knows the export folders that it wrote."""
 _LOCK = "rlrec.lock"
 
 
@@ -68,11 +66,7 @@ class Output:
         return self
 
     def _check_what_is_there(self) -> None:
-        if self.place.is_folder() and self.place.names() and not _is_ours(self.place):
-            raise RlrecError(
-                f"{self.name} is a folder that rlrec did not write, so it is left alone. "
-                "Choose another output."
-            )
+        self._check_folder()
         if self._overwrite or self._resume:
             return
         resume = "--resume to go on with it, or " if self._resume is not None else ""
@@ -83,9 +77,15 @@ class Output:
         if self.place.exists():
             raise RlrecError(f"{self.name} exists. Add {resume}--overwrite to replace it.")
 
+    def _check_folder(self) -> None:
+        if self.place.is_folder() and self.place.names():
+            check_replaceable(self.place, self.name)
+
     def publish(self) -> None:
         if self.building.is_folder() and self.building.suffix != ".zarr":
-            (self.building / FOLDER_MARK).write(b"", self.scratch)
+            list_files(self.building)
+        self.building.sync()
+        self._check_folder()  # again, since a long job gives time to add a file
         self.work.whole.write(b"", self.scratch)
         self._move_into_place()
 
@@ -114,13 +114,20 @@ class Output:
             self._release()
         with contextlib.suppress(OSError):  # it stays if it holds episodes
             os.rmdir(self.work.folder.path)
+        if isinstance(error, OSError) and (named := self._naming_the_output(error)):
+            raise named from error
 
-
-def _is_ours(folder: Place) -> bool:
-    if (folder / FOLDER_MARK).exists():
-        return True
-    try:
-        attributes = json.loads((folder / "zarr.json").read())["attributes"]
-        return ATTRIBUTE in attributes or PADDED_ATTRIBUTE in attributes
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+    def _naming_the_output(self, error: OSError) -> OSError | None:
+        """A failed write names no file, or one of ours that the user has never heard of."""
+        if error.filename and not str(error.filename).startswith(
+            (self.work.folder.path, self.scratch)
+        ):
+            return None
+        # HDF5 gives the system's error only in a long text.
+        quoted = re.search(r"errno = (\d+)", str(error))
+        number = error.errno or (int(quoted[1]) if quoted else None)
+        reason = os.strerror(number) if number else str(error)
+        named = OSError(number, reason, str(self.name))
+        for note in getattr(error, "__notes__", []):
+            named.add_note(note)
+        return named

@@ -7,7 +7,7 @@ import zarr
 from moto.server import ThreadedMotoServer
 
 import rlrec
-from rlrec.stores import s3
+from rlrec.stores import s3_lease
 from tests.support import plain
 from tests.support.envs import Chatty, Walk
 from tests.support.shell import ENVS, ROOT, committed, run, run_json, start, wait_until
@@ -64,7 +64,7 @@ def test_a_kill_a_second_writer_and_a_resume(bucket, tmp_path):
 
 
 def test_the_lease_of_a_dead_machine_runs_out(bucket, files, monkeypatch):
-    monkeypatch.setattr(s3, "LEASE_SECONDS", 1.0)
+    monkeypatch.setattr(s3_lease, "LEASE_SECONDS", 1.0)
     files.pipe(f"{bucket}/a.zarr.partial/rlrec.lock", b'{"host": "gone", "process": 1}')
     assert len(rlrec.collect(Walk, f"{bucket}/a.zarr", episodes=2)) == 2
 

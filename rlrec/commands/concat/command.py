@@ -16,11 +16,10 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.provenance import canonical, distinct, history_after
-from rlrec.datasets.repeats import repeated_episodes
+from rlrec.datasets.repeats import likely_cause, repeated_episodes
 from rlrec.datasets.view import View
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
-from rlrec.values.columns import ACTIONS, LOG_PROBS, OBSERVATIONS, REWARDS, SEEDS, VALUES
-from rlrec.values.schema import presence
+from rlrec.values.columns import ACTIONS, LOG_PROBS, OBSERVATIONS, REWARDS, VALUES
 from rlrec.values.space_difference import first_difference
 from rlrec.writing.derive import write_derived
 from rlrec.writing.output import Output
@@ -100,7 +99,7 @@ def _without_partial_outputs(view: View, parts: Sequence[Contents]) -> View:
 
 
 def _warn_of_repeats(view: View, parts: Sequence[Contents]) -> None:
-    pairs = repeated_episodes(view, same_seed=True)
+    pairs = repeated_episodes(view)
     if not pairs:
         return
     firsts = np.cumsum([0] + [len(part.view) for part in parts])
@@ -110,11 +109,10 @@ def _warn_of_repeats(view: View, parts: Sequence[Contents]) -> None:
         return f"episode {episode - firsts[part]} of {parts[part].place}"
 
     later, earlier = pairs[0]
-    seeded = presence(view.read_episodes(later, later + 1, [SEEDS])[SEEDS])[0]
     warn(
-        f"The same episodes come twice: {name(later)} has the {'seed and ' if seeded else ''}"
-        f"content of {name(earlier)}. The output keeps all, with {counted(len(pairs), 'repeat')}. "
-        "Give each job its own --seed, or divide one run with --shard."
+        f"The same episodes come twice: {name(later)} has the content of {name(earlier)}. "
+        f"The output keeps all, with {counted(len(pairs), 'repeat')}. "
+        + likely_cause(Contents(view, parts[0].manifest), pairs[0])
     )
 
 

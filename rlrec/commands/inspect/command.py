@@ -11,6 +11,7 @@ from rlrec.base.progress import Progress, silent
 from rlrec.base.tree import map_leaves
 from rlrec.commands.inspect.summary import strict_json, summarise
 from rlrec.commands.pad.files import describe_batch
+from rlrec.commands.results import BatchSummary, DatasetSummary, EpisodeSummary
 from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
 from rlrec.datasets.episode import Episode, Step
 from rlrec.datasets.table import PaddedFileError
@@ -34,7 +35,7 @@ def inspect(
     trust_code: bool = False,
     overwrite: bool = False,
     progress: Progress = silent,
-) -> dict[str, Any]:
+) -> DatasetSummary | BatchSummary:
     """The object that `rlrec inspect --json` prints, for a dataset or a padded batch.
 
     `html` and `video` name files to write. The video shows `episode`, or else the first.
@@ -61,16 +62,17 @@ def inspect(
             summary["episode"] = _describe_episode(opened[episode])
         if not reads_steps:
             return summary
-        from rlrec.commands.inspect.report import report  # it loads all that a replay needs
+        from rlrec.commands.inspect.report import add_reports  # it loads all that a replay needs
 
         index = (episode or 0) % max(1, len(opened))
-        return summary | report(
+        add_reports(
             input_contents(opened), summary, stats=stats, html=html, video=video, episode=index,
             fps=fps, trust_code=trust_code, overwrite=overwrite, progress=progress,
         )  # fmt: skip
+        return summary
 
 
-def _describe_episode(episode: Episode) -> dict[str, Any]:
+def _describe_episode(episode: Episode) -> EpisodeSummary:
     steps = range(len(episode))
     shown = {t: episode[t] for t in sorted({*steps[:SHOWN_STEPS], *steps[-SHOWN_STEPS:]})}
     last: Step = shown[steps[-1]]
@@ -85,10 +87,12 @@ def _describe_episode(episode: Episode) -> dict[str, Any]:
         "unfinished": episode.unfinished,
         "reset_info": _brief(episode.reset_info),
         "steps": [
-            {"step": t}
-            | {
-                name: _brief(getattr(step, name))
-                for name in ("observation", "action", "reward", "info")
+            {
+                "step": t,
+                "observation": _brief(step.observation),
+                "action": _brief(step.action),
+                "reward": _brief(step.reward),
+                "info": _brief(step.info),
             }
             for t, step in shown.items()
         ],

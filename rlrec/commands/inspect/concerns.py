@@ -1,12 +1,12 @@
 """What a report warns of."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.wording import counted, listed
 from rlrec.commands.inspect.distributions import Distribution
+from rlrec.commands.results import DatasetSummary
 from rlrec.datasets.repeats import repeated_episodes
 from rlrec.datasets.view import View
 from rlrec.values.anomalies import NAN
@@ -16,7 +16,7 @@ SATURATED_SHARE = 0.25
 
 
 def concerns(
-    view: View, summary: dict[str, Any], distributions: dict[str, Distribution]
+    view: View, summary: DatasetSummary, distributions: dict[str, Distribution]
 ) -> Iterator[str]:
     if not summary["complete"]:
         yield f"This dataset is incomplete. {summary['note']}"
@@ -28,7 +28,7 @@ def concerns(
                 yield f"{path} has NaN in {counted(count, 'row')}."
     for path, distribution in distributions.items():
         yield from _of_column(path, distribution)
-    if pairs := repeated_episodes(view, same_seed=False):
+    if pairs := repeated_episodes(view):
         later, earlier = pairs[0]
         yield (
             f"Repeated episodes: {len(pairs):,} of {len(view):,} equal an earlier one. "

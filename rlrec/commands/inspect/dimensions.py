@@ -8,6 +8,7 @@ import numpy as np
 
 from rlrec.base.progress import Progress
 from rlrec.commands.inspect.summary import strict_json
+from rlrec.commands.results import ColumnStatistics
 from rlrec.datasets.view import View
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
 
@@ -54,16 +55,19 @@ class Dimensions:
             self.count += count
             self.not_finite += values.shape[1] - count
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> ColumnStatistics:
         constant = self.min == self.max
         with np.errstate(all="ignore"):
             std = np.where(constant, 0, np.sqrt(self._squares / self.count))
         mean = np.where(constant | (self.count == 0), self.min, self.mean)
-        found = {"mean": mean, "std": std, "min": self.min, "max": self.max}
-        found["not_finite"] = self.not_finite
-        return {"over": self.over} | {
-            name: strict_json(values.reshape(self.shape).tolist()) for name, values in found.items()
-        }
+
+        def listed(values: np.ndarray) -> Any:
+            return strict_json(values.reshape(self.shape).tolist())
+
+        return ColumnStatistics(
+            over=self.over, mean=listed(mean), std=listed(std), min=listed(self.min),
+            max=listed(self.max), not_finite=listed(self.not_finite),
+        )  # fmt: skip
 
     def label(self, dimension: int) -> str:
         """Such as `[3]`, and nothing for a column that has one number."""

@@ -12,6 +12,7 @@ from rlrec.commands.inspect import charts
 from rlrec.commands.inspect.distributions import Distribution
 from rlrec.commands.inspect.frames import Camera, cameras
 from rlrec.commands.inspect.markup import Markup, table, tag
+from rlrec.commands.results import ColumnSummary, DatasetSummary, SourceSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.outcomes import counted_episodes
 from rlrec.datasets.provenance import distinct
@@ -26,7 +27,7 @@ _STATISTICS = ("mean", "std", "min", "max")
 
 def page(
     contents: Contents,
-    summary: dict[str, Any],
+    summary: DatasetSummary,
     distributions: dict[str, Distribution],
     warnings: list[str],
 ) -> bytes:
@@ -70,7 +71,7 @@ def _note(text: str) -> Markup:
     return tag("p", text, class_="note")
 
 
-def _headline(summary: dict[str, Any]) -> Iterator[Markup]:
+def _headline(summary: DatasetSummary) -> Iterator[Markup]:
     figures = {
         "episodes": f"{summary['episodes']:,}",
         "steps": f"{summary['steps']:,}",
@@ -91,7 +92,7 @@ def _headline(summary: dict[str, Any]) -> Iterator[Markup]:
         yield _note(summary["d4rl"]["note"])
 
 
-def _by_source(contents: Contents, sources: list[dict[str, Any]]) -> Iterator[Markup]:
+def _by_source(contents: Contents, sources: list[SourceSummary]) -> Iterator[Markup]:
     view = contents.view
     among = counted_episodes(view.column(UNFINISHED).values)
     returns, source_of = (view.column(path).values[among] for path in (RETURNS, SOURCES))
@@ -157,7 +158,7 @@ def _column(distribution: Distribution) -> Iterator[Markup]:
     yield tag("details", tag("summary", "Statistics"), table(("dimension", *_STATISTICS), rows))
 
 
-def _columns(columns: dict[str, dict[str, Any]]) -> Markup:
+def _columns(columns: dict[str, ColumnSummary]) -> Markup:
     rows = (
         (path, tuple(column["shape"]), column["dtype"], size(column["bytes"]))
         for path, column in columns.items()
@@ -165,7 +166,7 @@ def _columns(columns: dict[str, dict[str, Any]]) -> Markup:
     return table(("column", "shape", "dtype", "size"), rows, texts=3)
 
 
-def _recipes(summary: dict[str, Any]) -> Iterator[Markup]:
+def _recipes(summary: DatasetSummary) -> Iterator[Markup]:
     def as_json(value: Any) -> Markup:
         return tag("pre", json.dumps(value, indent=2, ensure_ascii=False))
 

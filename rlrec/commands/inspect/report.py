@@ -1,7 +1,6 @@
 """The options of `inspect` that read the steps."""
 
 import contextlib
-from typing import Any
 
 from rlrec.base.errors import UsageError
 from rlrec.base.progress import Progress
@@ -11,14 +10,15 @@ from rlrec.commands.inspect.dimensions import measure
 from rlrec.commands.inspect.distributions import distribute
 from rlrec.commands.inspect.page import page
 from rlrec.commands.inspect.video import check_video, write_video
+from rlrec.commands.results import DatasetSummary
 from rlrec.datasets.contents import Contents
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.writing.output import Output
 
 
-def report(
+def add_reports(
     contents: Contents,
-    summary: dict[str, Any],
+    summary: DatasetSummary,
     *,
     stats: bool,
     html: PathLike | None,
@@ -28,8 +28,8 @@ def report(
     trust_code: bool,
     overwrite: bool,
     progress: Progress,
-) -> dict[str, Any]:
-    """Write the files that were asked for, and give what the summary gains."""
+) -> None:
+    """Write the files that were asked for, and add what they found to the summary."""
     if html is not None:
         if place_of(html).suffix not in (".html", ".htm"):
             raise UsageError(f"--html writes a web page. End {html} in .html.")
@@ -37,7 +37,6 @@ def report(
     if video is not None:
         check_video(place_of(video))
 
-    found: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
         page_output, video_output = (
             None if path is None else stack.enter_context(Output(path, overwrite, [contents.place]))
@@ -45,18 +44,22 @@ def report(
         )
         if video_output:
             file = f"{video_output.scratch}/video{video_output.name.suffix}"
-            facts = write_video(contents, episode, file, fps, trust_code, progress)
+            frames, origin = write_video(contents, episode, file, fps, trust_code, progress)
             video_output.building.receive(file)
             video_output.publish()
-            found["video"] = {"path": str(video_output.name), **facts}
+            summary["video"] = {
+                "path": str(video_output.name),
+                "episode": episode,
+                "frames": frames,
+                "from": origin,
+            }
         measured = measure(contents.view, progress) if stats or page_output else {}
         if stats:
-            found["stats"] = {path: each.to_json() for path, each in measured.items()}
+            summary["stats"] = {path: each.to_json() for path, each in measured.items()}
         if page_output:
             distributions = distribute(contents, measured, progress)
             warnings = list(concerns(contents.view, summary, distributions))
             content = page(contents, summary, distributions, warnings)
             page_output.building.write(content, page_output.scratch)
             page_output.publish()
-            found["html"] = {"path": str(page_output.name), "warnings": warnings}
-    return found
+            summary["html"] = {"path": str(page_output.name), "warnings": warnings}

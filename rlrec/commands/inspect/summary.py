@@ -1,10 +1,19 @@
 """The facts of a dataset that come from its manifest and its episode columns."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from rlrec.commands.results import (
+    ColumnSummary,
+    D4rlScore,
+    DatasetSummary,
+    Histogram,
+    SourceSummary,
+    Statistics,
+    Totals,
+)
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.manifest import FORMAT_VERSION, mask_name
@@ -18,20 +27,21 @@ HISTOGRAM_BINS = 10
 MAX_SCANNED_BYTES = 1 << 30
 
 
-def summarise(contents: Contents) -> dict[str, Any]:
+def summarise(contents: Contents) -> DatasetSummary:
     view, manifest = contents.view, contents.manifest
     returns, unfinished, sources = (
         view.column(path).values if len(view) else np.zeros(0, dtype)
         for path, dtype in ((RETURNS, float), (UNFINISHED, bool), (SOURCES, int))
     )
 
-    def describe(among: slice | np.ndarray) -> dict[str, Any]:
+    def describe(among: slice | np.ndarray) -> Totals:
         lengths, counted = view.lengths[among], counted_episodes(unfinished[among])
         return {
             "episodes": len(lengths),
             "steps": int(lengths.sum()),
             "returns": statistics(returns[among][counted]),
             "lengths": statistics(lengths[counted]),
+            "non_finite_returns": int(np.count_nonzero(~_is_finite(returns[among][counted]))),
         }
 
     digest, outcomes = manifest.digest, manifest.outcomes
@@ -53,11 +63,12 @@ def summarise(contents: Contents) -> dict[str, Any]:
         "histogram": histogram(returns[counted]),
         "endings": endings,
         "success_rate": None if succeeded is None else succeeded / int(counted.sum()),
-        "d4rl": d4rl_score(manifest.sources, whole["returns"]["mean"]),
+        "d4rl": cast(D4rlScore | None, d4rl_score(manifest.sources, whole["returns"]["mean"])),
         "columns": _columns(contents),
         "spaces": manifest.spaces,
         "sources": [
-            source | describe(sources == index) for index, source in enumerate(manifest.sources)
+            cast(SourceSummary, {**source, **describe(sources == index)})
+            for index, source in enumerate(manifest.sources)
         ],
         "failures": skipped_episodes(manifest),
         "anomalies": manifest.anomalies,
@@ -66,13 +77,19 @@ def summarise(contents: Contents) -> dict[str, Any]:
     }
 
 
-def statistics(values: np.ndarray) -> dict[str, Any]:
-    """Over the first axis, so that a vector return gives lists."""
+def statistics(values: np.ndarray) -> Statistics:
+    """Of the finite rows, over the first axis, so that a vector return gives lists."""
+    values = values[_is_finite(values)]
+
+    def of(reduce: Any) -> Any:
+        return strict_json(reduce(values, axis=0).tolist()) if len(values) else None
+
     with np.errstate(all="ignore"):
-        return {
-            name: strict_json(getattr(values, name)(axis=0).tolist()) if len(values) else None
-            for name in ("mean", "std", "min", "max")
-        }
+        return Statistics(mean=of(np.mean), std=of(np.std), min=of(np.min), max=of(np.max))
+
+
+def _is_finite(values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
 
 
 def strict_json(value: Any) -> Any:
@@ -84,7 +101,7 @@ def strict_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def histogram(returns: np.ndarray) -> dict[str, list[float]]:
+def histogram(returns: np.ndarray) -> Histogram:
     """Of the finite returns, or of their sums if they are vectors."""
     values = returns.sum(axis=1) if returns.ndim > 1 else returns
     values = values[np.abs(values) < 1e300]
@@ -105,7 +122,7 @@ def _size(contents: Contents) -> int:
     return sum(place.size() for place in places if place.exists())
 
 
-def _columns(contents: Contents) -> dict[str, dict[str, Any]]:
+def _columns(contents: Contents) -> dict[str, ColumnSummary]:
     view, stored, described = contents.view, contents.stored, {}
     for path, column_type in view.schema.items():
         rows = len(view) if is_episode_path(path) else view.steps
@@ -115,5 +132,5 @@ def _columns(contents: Contents) -> dict[str, dict[str, Any]]:
             arrays.append((mask_name(path), mask_name(name), [rows], "bool"))
         for key, name, shape, dtype in arrays:
             size = stored.stored_bytes(name) if stored else None
-            described[key] = {"shape": shape, "dtype": dtype, "bytes": size}
+            described[key] = ColumnSummary(shape=shape, dtype=dtype, bytes=size)
     return described

@@ -46,12 +46,13 @@ def write_video(
     fps: float | None,
     trust_code: bool,
     progress: Progress,
-) -> dict[str, Any]:
+) -> tuple[int, str]:
+    """Returns how many frames it has, and the column that they came from or else "replay"."""
     total = int(contents.view.lengths[episode]) + 1
     if found := cameras(contents):
         pictures = found[0].pictures(contents, episode)
         frames = _encode(pictures, file, fps or DEFAULT_FPS, total, progress)
-        return {"episode": episode, "frames": frames, "from": found[0].path}
+        return frames, found[0].path
 
     row = contents.view.read_episodes(episode, episode + 1)
     source = contents.manifest.sources[row[SOURCES].values[0]]
@@ -79,7 +80,7 @@ def write_video(
                 or (setup.env.metadata.get("render_fps") or DEFAULT_FPS) / settings.action_repeat
             )
             frames = _encode(pictures, file, fps, total, progress)
-    return {"episode": episode, "frames": frames, "from": "replay"}
+    return frames, "replay"
 
 
 def _replayed(

@@ -40,19 +40,18 @@ class Array:
 
     @property
     def chunks(self) -> tuple[int, ...]:
-        """Whole rows where they are small, and otherwise part of one."""
+        """Whole rows where they are small. A row is an episode, which may not fit in memory."""
         size = self.type.row_bytes * (_BYTES_PER_CHARACTER if self.type.is_text else 1)
         cells = max(1, min(CHUNK_BYTES // max(1, size), _MAX_TILE_STEPS))
         steps = (min(cells, self.rows.length),) if self.has_steps else ()
         rows = min(cells // math.prod(steps), len(self.rows), _MAX_TILE_ROWS)
         return (rows, *steps, *(max(1, size) for size in self.type.shape))
 
-    def tiles(self) -> Iterator[tuple[tuple[slice, ...], np.ndarray]]:
-        """Each chunk's place and values, in C order."""
+    def tiles(self) -> Iterator[np.ndarray]:
+        """Each chunk's values, in C order."""
         steps = self.chunks[1] if self.has_steps else self.rows.length
         for tile in self.rows.tiles(self.chunks[0], steps):
-            where = tile if self.has_steps else tile[:1]
-            yield where, self.read(*where)
+            yield self.read(*(tile if self.has_steps else tile[:1]))
 
 
 def arrays_of(

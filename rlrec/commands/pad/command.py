@@ -1,4 +1,4 @@
-"""The job itself."""
+"""`pad`: a dataset as a batch, with a row for each episode."""
 
 import json
 import math
@@ -15,9 +15,10 @@ from rlrec.base.wording import listed
 from rlrec.commands.inspect.summary import statistics
 from rlrec.commands.pad.arrays import Array, arrays_of
 from rlrec.commands.pad.critic import Critic
-from rlrec.commands.pad.files import WRITERS, batch_compression, describe_batch
+from rlrec.commands.pad.files import batch_compression, describe_batch, write_batch
 from rlrec.commands.pad.rows import OVERLONG, Rows
 from rlrec.commands.pad.targets import BASELINES, targets
+from rlrec.commands.results import BatchSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.manifest import FORMAT_VERSION
@@ -45,7 +46,7 @@ def pad(
     compression: str | None = None,
     overwrite: bool = False,
     progress: Progress = silent,
-) -> dict[str, Any]:
+) -> BatchSummary:
     """Write the episodes as arrays of shape (rows, length, ...), to .h5, .zarr or .npz.
 
     A batch is no dataset, so the result is what `inspect` says of it.
@@ -85,7 +86,7 @@ def pad(
             "gae": gae,
         }
         manifest = json.dumps(_manifest(contents, rows, arrays, options), allow_nan=False)
-        WRITERS[target.name.suffix](target, _reporting(arrays, progress), compression, manifest)
+        write_batch(target, _reporting(arrays, progress), compression, manifest)
         target.publish()
     return describe_batch(target.name)
 

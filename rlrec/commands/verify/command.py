@@ -1,7 +1,6 @@
-"""The job itself: the checks in order, and the gates."""
+"""`verify`: the checks in order, and the gates."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from rlrec.base.checks import check_flags, real_number, whole_number
 from rlrec.base.errors import DamagedError, UsageError
 from rlrec.base.progress import Progress, silent
 from rlrec.base.wording import counted
+from rlrec.commands.results import VerifyResult
 from rlrec.commands.verify.integrity import ColumnScan, invariant_problems, layout_problems
 from rlrec.commands.verify.replay import Replay
 from rlrec.datasets.contents import Contents
@@ -16,6 +16,7 @@ from rlrec.datasets.criteria import scalar_returns
 from rlrec.datasets.dataset import Dataset, Input, contents_of
 from rlrec.datasets.episode_sample import check_sample
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
+from rlrec.datasets.repeats import likely_cause, repeated_episodes
 from rlrec.values.columns import UNFINISHED
 
 
@@ -32,33 +33,37 @@ def verify(
     min_episodes: int | None = None,
     digest: str | None = None,
     progress: Progress = silent,
-) -> dict[str, Any]:
+) -> VerifyResult:
     """The object that `rlrec verify --json` prints. `ok` is false if there are any `problems`.
 
     A dataset that fails raises nothing. A path that holds no dataset does.
     """
     check_flags(replay=replay, trust_code=trust_code, allow_anomalies=allow_anomalies)
     _check_arguments(replay, sample, seed, min_mean_return, min_success_rate, min_episodes, digest)
-    report = _Report(dataset.path if isinstance(dataset, Dataset) else str(dataset))
+    report = VerifyResult(
+        ok=False, path=dataset.path if isinstance(dataset, Dataset) else str(dataset),
+        episodes=None, steps=None, digest=None, replay=None, passed=[], problems=[], warnings=[],
+    )  # fmt: skip
     try:
         contents = contents_of(dataset)
         with Dataset(contents):
             if _check_stored(contents, report, allow_anomalies, progress):
                 gates = _gates(contents, min_mean_return, min_success_rate, min_episodes)
                 for name, problem in gates:
-                    report.add(name, [problem] if problem else [])
+                    _add(report, name, [problem] if problem else [])
                 if digest is not None:
-                    found = report.facts["digest"]
+                    found = report["digest"]
                     wrong = f"The digest is {found}, not the {digest} that --digest asks for."
-                    report.add("--digest", [] if found == digest.strip().lower() else [wrong])
-                if replay and "invariants" in report.passed:
+                    _add(report, "--digest", [] if found == digest.strip().lower() else [wrong])
+                if replay and "invariants" in report["passed"]:
                     replayer = Replay(contents, trust_code, progress)
-                    report.facts["replay"] = replayer.run(sample, seed or 0)
-                    report.add("replay", replayer.problems)
-                    report.warnings += replayer.warnings
+                    report["replay"] = replayer.run(sample, seed or 0)
+                    _add(report, "replay", replayer.problems)
+                    report["warnings"] += replayer.warnings
     except DamagedError as error:
-        report.problems.append(str(error))
-    return report.to_dict()
+        report["problems"].append(str(error))
+    report["ok"] = not report["problems"]
+    return report
 
 
 def _check_arguments(
@@ -83,56 +88,56 @@ def _check_arguments(
         raise UsageError("--digest is empty. Give the digest that `rlrec inspect` shows.")
 
 
-class _Report:
-    def __init__(self, path: str) -> None:
-        self.facts: dict[str, Any] = {"path": path}
-        self.facts |= dict.fromkeys(("episodes", "steps", "digest", "replay"))
-        self.passed: list[str] = []
-        self.problems: list[str] = []
-        self.warnings: list[str] = []
-
-    def add(self, check: str, problems: list[str]) -> bool:
-        self.problems += problems
-        if not problems:
-            self.passed.append(check)
-        return not problems
-
-    def to_dict(self) -> dict[str, Any]:
-        findings = {"passed": self.passed, "problems": self.problems, "warnings": self.warnings}
-        return {"ok": not self.problems, **self.facts, **findings}
+def _add(report: VerifyResult, check: str, problems: list[str]) -> bool:
+    """Note a check's outcome, and return whether it passed."""
+    report["problems"] += problems
+    if not problems:
+        report["passed"].append(check)
+    return not problems
 
 
 def _check_stored(
-    contents: Contents, report: _Report, allow_anomalies: bool, progress: Progress
+    contents: Contents, report: VerifyResult, allow_anomalies: bool, progress: Progress
 ) -> bool:
     """Returns whether the dataset is sound enough for further checks to mean something."""
-    report.facts |= {"episodes": len(contents.view), "steps": contents.view.steps}
+    report.update({"episodes": len(contents.view), "steps": contents.view.steps})
     if not contents.complete:
-        report.problems.append(f"The run is incomplete. {contents.note}")
+        report["problems"].append(f"The run is incomplete. {contents.note}")
     elif contents.note:
-        report.warnings.append(contents.note)
+        report["warnings"].append(contents.note)
     if not len(contents.view):
-        report.problems.append("There are no episodes.")
+        report["problems"].append("There are no episodes.")
         return False
     try:
         layout = list(layout_problems(contents))
     except (KeyError, TypeError, ValueError, AssertionError):
         layout = ["The spaces in the manifest are damaged. Copy the dataset again."]
-    if not report.add("layout", layout):
+    if not _add(report, "layout", layout):
         return False
 
     scan = ColumnScan(contents, progress)
-    report.facts["digest"] = scan.digest
+    report["digest"] = scan.digest
     if contents.stored or scan.damage:
-        report.add("checksums", scan.damage)
+        _add(report, "checksums", scan.damage)
     elif contents.complete:
-        report.warnings.append("Checksums cover whole datasets, so none was checked for this part.")
+        report["warnings"].append(
+            "Checksums cover whole datasets, so none was checked for this part."
+        )
     if allow_anomalies and scan.anomalies:
-        report.warnings += scan.anomalies
+        report["warnings"] += scan.anomalies
     elif scan.readable or scan.anomalies:
-        report.add("spaces", [f"{each} --allow-anomalies accepts this." for each in scan.anomalies])
+        _add(
+            report, "spaces", [f"{each} --allow-anomalies accepts this." for each in scan.anomalies]
+        )
     if scan.readable:
-        report.add("invariants", list(invariant_problems(contents)))
+        _add(report, "invariants", list(invariant_problems(contents)))
+        if pairs := repeated_episodes(contents.view):
+            later, earlier = pairs[0]
+            report["warnings"].append(
+                f"{counted(len(pairs), 'episode')} of {len(contents.view):,} only repeat earlier "
+                f"ones: episode {later} has the content of episode {earlier}. "
+                + likely_cause(contents, pairs[0])
+            )
     return scan.readable
 
 

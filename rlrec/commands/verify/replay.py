@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.generators import globals_restored
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, listed
+from rlrec.commands.results import FirstDifference, ReplayResult
 from rlrec.commands.verify.player import Mismatch, Player
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode_sample import sample_of
@@ -34,7 +34,7 @@ class Replay:
         self._infos: dict[str, tuple[int, Mismatch]] = {}
         self._skipped: Counter[str] = Counter()
 
-    def run(self, sample: int | None, seed: int) -> dict[str, Any]:
+    def run(self, sample: int | None, seed: int) -> ReplayResult:
         episodes = self._replayable()
         if sample is not None:
             episodes = sample_of(episodes, sample, seed)
@@ -49,11 +49,10 @@ class Replay:
                     self.problems.append(f"Episode {own[0]} cannot be replayed. {error}")
                     break  # the next thousand sources would most likely say the same
         self._word_findings()
-        first = self._first and {
-            "episode": self._first[0],
-            "step": self._first[1].step,
-            "column": self._first[1].column,
-        }
+        first = None
+        if self._first:
+            episode, mismatch, _ = self._first
+            first = FirstDifference(episode=episode, step=mismatch.step, column=mismatch.column)
         return {
             "episodes": self._replayed,
             "start_only": self._start_only,

@@ -6,6 +6,7 @@ import pytest
 
 import rlrec
 from tests.core.commands.helpers import COUNTER, PLANES, arrays, edit_manifest
+from tests.support.envs import walk
 
 
 def test_plain_inspect_reads_no_step_column(motley, copy):
@@ -69,3 +70,14 @@ def test_d4rl_score(motley, tmp_path, recipe, references):
     expected = 100 * (summary["returns"]["mean"] - low) / (high - low)
     assert summary["d4rl"]["score"] == pytest.approx(expected)
     assert "older versions" in summary["d4rl"]["note"]
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN")
+def test_returns_that_are_not_finite_are_counted_and_the_others_summarised(tmp_path):
+    env = walk(reward=lambda self: np.nan if self.seed % 2 else 0.5)
+    returns = rlrec.collect(env, tmp_path / "a.h5", episodes=20).returns
+    summary = rlrec.inspect(tmp_path / "a.h5")
+    assert summary["returns"]["mean"] == pytest.approx(np.nanmean(returns))
+    assert 0 < summary["non_finite_returns"] == np.isnan(returns).sum()
+    shown = run("inspect", tmp_path / "a.h5").stdout
+    assert f"leave out {np.isnan(returns).sum()} episodes whose return is not finite" in shown

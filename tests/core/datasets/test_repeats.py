@@ -8,5 +8,5 @@ def test_without_seeds_only_the_episodes_that_repeat_are_read(tmp_path, monkeypa
     read, hashes = [], repeats.content_hashes
     monkeypatch.setattr(repeats, "content_hashes", lambda v: read.append(len(v)) or hashes(v))
     view = contents_of(dataset[[*range(300), 7]]).view
-    assert repeats.repeated_episodes(view, same_seed=True) == [(300, 7)]
+    assert repeats.repeated_episodes(view) == [(300, 7)]
     assert read == [2]

@@ -138,6 +138,14 @@ def test_without_settings_the_checkpoint_tells_whether_it_needs_statistics(
         (HEADER + "  - [normalize, false]\n", False),
         ("policy: MlpPolicy\nnormalize: true  # as tuned\n", True),
         ("theme: dark\n", False),
+        ("theme: {{ dark\n", False),
+        ("n_timesteps: 1\nnormalize: off\n", False),
+        ("n_timesteps: 1\nnormalize: ~\n", False),
+        ("normalize: {norm_obs: no, norm_reward: yes}\n", False),
+        ("a: &flag false\nnormalize: *flag\n", False),
+        ("{n_timesteps: 1, normalize: true}", True),
+        ('"normalize": true\r\n', True),
+        ("normalize: dict(norm_obs=False)\n", False),
     ],
 )
 def test_the_ways_to_write_normalize(tmp_path, settings, needed):
@@ -204,3 +212,28 @@ def test_value_function(tmp_path, normalised_values):
         value_function(OLD / "1.7.0-tqc.zip", Task("Custom", VECTOR, TORQUES))
     with pytest.raises(RlrecError, match="Name a checkpoint"):
         value_function("random", CARTPOLE)
+
+
+def test_nothing_that_the_settings_name_is_run(tmp_path):
+    made = tmp_path / "made"
+    settings = f"""{HEADER}  - - callback
+    - !!python/object/apply:os.mkdir ['{made}']
+  - - policy_kwargs
+    - activation_fn: !!python/name:no.such.Module ''
+      betas: !!python/tuple [0.9, 0.99]
+"""
+    policy_for(zoo_run(tmp_path, settings)[0], CARTPOLE)
+    assert not made.exists()
+
+
+MERGES = "".join(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["normalize: [true\n", "normalize: " + "[" * 5000, "normalize: 1\nk0: &k0 {a: 1}\n" + MERGES],
+    ids=["cut off", "deep", "merges of merges"],
+)
+def test_settings_that_cannot_be_read_are_named(tmp_path, settings):
+    with pytest.raises(RlrecError, match=r"Cannot read the Zoo's settings in .*config\.yml"):
+        policy_for(zoo_run(tmp_path, settings)[0], CARTPOLE)

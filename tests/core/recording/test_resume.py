@@ -1,10 +1,13 @@
+import os
+
+import h5py
 import numpy as np
 import pytest
 
 import rlrec
 from tests.support import plain
 from tests.support.envs import Chatty, Trap, Walk, walk
-from tests.support.shell import ENVS
+from tests.support.shell import ENVS, run
 
 
 @pytest.fixture
@@ -164,3 +167,47 @@ def test_the_same_file_from_another_folder_and_a_closure_that_cannot_be_compared
         rlrec.collect(
             "envs.py:Walk", tmp_path / "a.h5", episodes=2, policy=lambda observation: 0, resume=True
         )
+
+
+def test_a_damaged_dataset_is_not_extended_and_a_good_copy_then_passes(tmp_path):
+    out = tmp_path / "a.zarr"
+    rlrec.collect("CartPole-v1", out, episodes=5)
+    chunk = out / "observations/c/0/0"
+    good = chunk.read_bytes()
+    chunk.write_bytes(good[:50] + b"oops" + good[54:])
+    done = run("collect", "CartPole-v1", "-o", out, "--episodes", 9, "--resume", status=1)
+    assert "is damaged" in done.stderr
+    assert "--resume" not in done.stderr
+    chunk.write_bytes(good)
+    assert rlrec.verify(out)["ok"]
+
+
+def test_a_value_that_was_changed_does_not_get_a_new_checksum(tmp_path):
+    rlrec.collect("CartPole-v1", out := tmp_path / "a.h5", episodes=5)
+    with h5py.File(out, "r+") as file:
+        file["actions"][0] ^= 1
+    with pytest.raises(rlrec.DamagedError, match="actions fails its checksum"):
+        rlrec.collect("CartPole-v1", out, episodes=9, resume=True)
+
+
+def test_a_resume_with_nothing_to_do_writes_nothing(out, monkeypatch):
+    options = {"episodes": 5, "meta": {"a": 1}}
+    digest = rlrec.collect("CartPole-v1", out, **options).digest
+
+    def read_only(*arguments, **options):  # file modes would not stop a test that runs as root
+        raise PermissionError
+
+    monkeypatch.setattr(os, "mkdir", read_only)
+    assert rlrec.collect("CartPole-v1", out, **options, resume=True).digest == digest
+
+
+def test_another_recipe_gets_no_advice_to_resume(tmp_path):
+    out, trap = tmp_path / "a.h5", {"env_args": {"seeds": [], "how": "step"}}
+    trap["env_args"]["seeds"] = [rlrec.collect(Trap, tmp_path / "b.h5", episodes=4, **trap)[3].seed]
+    with pytest.raises(rlrec.RlrecError) as raised:
+        rlrec.collect(Trap, out, episodes=4, **trap)
+    assert "can go on with --resume" in raised.value.__notes__[0]
+    for env, flags in ((Trap, {"seed": 1, "resume": True}), ("Nope-v0", {"overwrite": True})):
+        with pytest.raises(rlrec.RlrecError) as raised:
+            rlrec.collect(env, out, episodes=4, **trap, **flags)
+        assert not hasattr(raised.value, "__notes__")

@@ -199,3 +199,61 @@ def test_recorder_ends_an_episode_at_an_exception_and_outlives_a_bad_value(out):
         (1, 1, True),
         (3, 4, False),
     ]
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [
+        ({"env_args": {"max_episode_steps": 700}}, 700),
+        ({"env_args": {"max_episode_steps": 30}}, 30),
+        ({"env_args": {"max_episode_steps": None}}, 500),
+        ({"env_args": {"max_episode_steps": 30}, "max_episode_steps": 40}, 40),
+    ],
+)
+@pytest.mark.parametrize("vector", [False, True])
+def test_the_time_limit_is_that_of_a_single_environment(tmp_path, options, length, vector):
+    dataset = rlrec.collect(
+        "CartPole-v1", tmp_path / "a.h5", episodes=2, num_envs=2, policy="heuristic",
+        vector=vector, **options,
+    )  # fmt: skip
+    assert dataset.lengths.tolist() == [length] * 2
+
+
+class SkipsSteps(gymnasium.vector.VectorWrapper):
+    """Whenever one lane resets, the others show what they showed before."""
+
+    def reset(self, **arguments):
+        self.shown, infos = self.env.reset(**arguments)
+        self.ended = np.zeros(self.num_envs, bool)
+        return self.shown, infos
+
+    def step(self, actions):
+        observations, rewards, terminateds, truncateds, infos = self.env.step(actions)
+        if self.ended.any():
+            observations = np.where(self.ended[:, None], observations, self.shown)
+        self.shown, self.ended = observations, terminateds | truncateds
+        return observations, rewards, terminateds, truncateds, infos
+
+
+@pytest.mark.parametrize("num_envs", [2, 32])
+def test_a_simulator_that_skips_steps_is_refused_with_no_advice_to_resume(out, num_envs):
+    with pytest.raises(rlrec.RlrecError, match="skips the step of its other") as raised:
+        rlrec.collect(
+            "CartPole-v1", out, episodes=100, vector=True, num_envs=num_envs, wrappers=[SkipsSteps]
+        )
+    assert not out.exists()
+    assert not hasattr(raised.value, "__notes__")
+
+
+def test_lanes_that_stand_still_by_themselves_are_not_refused(tmp_path):
+    for seed in range(20):
+        with rlrec.Recorder(gymnasium.make_vec("FrozenLake-v1", 2), tmp_path / f"{seed}.h5") as env:
+            env.reset(seed=seed)
+            for _ in range(300):
+                env.step(np.zeros(2, int))
+        assert len(rlrec.open(tmp_path / f"{seed}.h5")) > 2
+
+
+def test_reset_options_that_automatic_resets_may_ignore_warn(out):
+    with pytest.warns(rlrec.RlrecWarning, match="automatic resets"):
+        rlrec.collect("CartPole-v1", out, episodes=2, vector=True, reset_options={"low": 0.0})

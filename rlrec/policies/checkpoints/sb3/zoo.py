@@ -1,17 +1,22 @@
 """The files that the RL Zoo and its Hub repositories keep beside a checkpoint."""
 
 import re
+from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from rlrec.base.errors import RlrecError
+from rlrec.base.literals import parse_value
+from rlrec.base.loading import split_arguments
 
 MAX_SETTINGS_BYTES = 2**20
-# The Zoo dumps an OrderedDict as YAML: a list of [key, value] pairs. A plain mapping is read too.
-_PAIR = re.compile(r"^(?:- |  )- (?:- |\[)(\w+),?", re.MULTILINE)
-_MAPPING_KEY = re.compile(r"^(\w+):", re.MULTILINE)
-# A dotted name, unless it is the value of a wrapper's argument.
-_CLASS_NAME = re.compile(r"(?<![\w.])(?<!: )(?:[A-Za-z_]\w*\.)+([A-Za-z_]\w*)")
+_MAX_KEYS = 10_000
+# Any of these tells the Zoo's config.yml from that of some other program.
+_ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper")
+_ORDERED_DICT = "collections.OrderedDict"
 _STATISTICS = ("vecnormalize.pkl", "vec_normalize.pkl")
 
 
@@ -54,28 +59,74 @@ def _folders(checkpoint: Path) -> list[Path]:
     return folders
 
 
+class _Loader(yaml.SafeLoader):
+    """Reads a value that has one of Python's tags as plain data. Nothing is imported or called."""
+
+    def construct_tagged(self, tag: str, node: Any) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return node.value or tag.rpartition(":")[2]  # python/name:module.Class has no value
+        if isinstance(node, yaml.MappingNode):
+            return self.construct_mapping(node, deep=True)
+        items = self.construct_sequence(node, deep=True)
+        # The Zoo dumps its settings as a call of OrderedDict on a list of pairs.
+        return OrderedDict(*items) if tag.endswith(_ORDERED_DICT) else items
+
+    def flatten_mapping(self, node: Any) -> None:
+        super().flatten_mapping(node)
+        if len(node.value) > _MAX_KEYS:  # merges of merges grow exponentially
+            raise ValueError(f"a mapping has more than {_MAX_KEYS:,} keys")
+
+
+_Loader.add_multi_constructor("", _Loader.construct_tagged)
+
+
 def _read_settings(path: Path) -> Settings | None:
     if path.stat().st_size > MAX_SETTINGS_BYTES:
         raise RlrecError(f"{path} is past the limit of 1 MiB for settings. Move it away.")
-    text = re.sub(r"(?m)(^|\s)#.*$", "", path.read_text(errors="replace"))
-    ordered = "collections.OrderedDict" in text.lstrip().partition("\n")[0]
-    _, *parts = (_PAIR if ordered else _MAPPING_KEY).split(text)
-    entries = dict(zip(parts[::2], parts[1::2]))
-    if not ordered and not entries.keys() & {"n_timesteps", "normalize", "env_wrapper"}:
-        return None  # some other program's config.yml
-    normalize = entries.get("normalize", "false").strip(" \n-[]'\"").lower()
-    switched_off = normalize in ("false", "null", "no", "") or re.search(
-        r"norm_obs\W+false", normalize
-    )
-    wrappers = entries.get("env_wrapper", "") + "\n" + entries.get("vec_env_wrapper", "")
-    stack = re.search(r"\d{1,4}", entries.get("frame_stack", "")) or re.search(
-        r"(?<=n_stack: )\d{1,4}", entries.get("vec_env_wrapper", "")
-    )
-    limit = re.search(r"TimeFeatureWrapper\W+max_steps: (\d{1,12})", wrappers)
+    content = path.read_bytes()
+    try:
+        found = yaml.load(content, _Loader)
+        is_zoos = isinstance(found, dict) and found.keys() & _ZOO_KEYS
+        return _settings(path, found) if is_zoos or isinstance(found, OrderedDict) else None
+    except (yaml.YAMLError, ValueError, TypeError, AttributeError, RecursionError) as error:
+        if not any(word.encode() in content for word in (_ORDERED_DICT, *_ZOO_KEYS)):
+            return None
+        raise RlrecError(
+            f"Cannot read the Zoo's settings in {path}: {' '.join(str(error).split())}. "
+            "Correct the file, or move it away."
+        ) from error
+
+
+def _settings(path: Path, found: dict[Any, Any]) -> Settings:
+    wrappers = _wrappers(found.get("env_wrapper")) | _wrappers(found.get("vec_env_wrapper"))
+    names = {re.split("[.:]", name)[-1]: name for name in wrappers}
+
+    def argument(wrapper: str, key: str) -> Any:
+        return wrappers[names[wrapper]].get(key) if wrapper in names else None
+
+    limit = argument("TimeFeatureWrapper", "max_steps")
     return Settings(
         path,
-        normalises=not switched_off,
-        wrappers={match[1]: match[0] for match in _CLASS_NAME.finditer(wrappers)},
-        frame_stack=max(int(stack[0]), 1) if stack else 1,
-        time_limit=int(limit[1]) if limit else None,
+        normalises=_normalises_observations(found.get("normalize")),
+        wrappers=names,
+        frame_stack=max(
+            1, int(found.get("frame_stack") or argument("VecFrameStack", "n_stack") or 1)
+        ),
+        time_limit=None if limit is None else int(limit),
     )
+
+
+def _wrappers(given: Any) -> dict[str, dict[str, Any]]:
+    """Each one's arguments by its name, from a name, a `{name: arguments}`, or a list of those."""
+    wrappers: dict[str, Any] = {}
+    for each in given if isinstance(given, list) else [given] if given else []:
+        wrappers |= {each: None} if isinstance(each, str) else each
+    return {name: arguments or {} for name, arguments in wrappers.items()}
+
+
+def _normalises_observations(normalize: Any) -> bool:
+    """The Zoo takes a flag, VecNormalize's arguments, or those as Python text, which it runs."""
+    if isinstance(normalize, str):
+        is_call = normalize.lstrip().startswith("dict(")
+        normalize = split_arguments(normalize)[1] if is_call else parse_value(normalize)
+    return bool(normalize.get("norm_obs", True) if isinstance(normalize, dict) else normalize)

@@ -1,0 +1,185 @@
+"""What the commands return in Python, and print with --json. Each is a plain dict."""
+
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
+
+if TYPE_CHECKING:  # the command line imports this module before it knows that it needs NumPy
+    from rlrec.datasets.manifest import HistoryEntry, PolicyEntry, SkippedEpisode, Source, Spaces
+
+Number = float | list[Any] | None
+"""A list where the values are vectors, and None where JSON has no number for it."""
+
+
+class Statistics(TypedDict):
+    mean: Number
+    std: Number
+    min: Number
+    max: Number
+
+
+class Totals(TypedDict):
+    episodes: int
+    steps: int
+    returns: Statistics
+    """Of the finished episodes whose return is finite."""
+    lengths: Statistics
+    non_finite_returns: int
+
+
+class SourceSummary(Totals):
+    """A source of the manifest, and the totals of its episodes."""
+
+    recipe: dict[str, Any]
+    seed: int | None
+    policy: "PolicyEntry"
+    versions: dict[str, str]
+    env_hashes: NotRequired[list[str]]
+    filter_hashes: NotRequired[list[str]]
+
+
+class ColumnSummary(TypedDict):
+    shape: list[int]
+    dtype: str
+    bytes: NotRequired[int | None]
+
+
+class Histogram(TypedDict):
+    edges: list[float]
+    counts: list[int]
+
+
+class D4rlScore(TypedDict):
+    score: float
+    task: str
+    random: float
+    expert: float
+    note: str
+
+
+class StepSummary(TypedDict):
+    step: int
+    observation: Any
+    action: Any
+    reward: Any
+    info: Any
+
+
+EpisodeSummary = TypedDict(
+    "EpisodeSummary",
+    {
+        "index": int,
+        "seed": int | None,
+        "source": int,
+        "length": int,
+        "return": Number,
+        "terminated": bool,
+        "truncated": bool,
+        "unfinished": bool,
+        "reset_info": Any,
+        "steps": list[StepSummary],
+        "final_observation": Any,
+    },
+)
+
+
+class ColumnStatistics(Statistics):
+    over: str
+    not_finite: Number
+
+
+class HtmlSummary(TypedDict):
+    path: str
+    warnings: list[str]
+
+
+VideoSummary = TypedDict("VideoSummary", {"path": str, "episode": int, "frames": int, "from": str})
+
+
+class DatasetSummary(Totals):
+    """Of `inspect`, and of each command that writes a dataset."""
+
+    path: str
+    kind: Literal["dataset"]
+    format_version: int
+    complete: bool
+    note: str | None
+    digest: str | None
+    bytes: int
+    histogram: Histogram
+    endings: dict[str, int | None]
+    success_rate: float | None
+    d4rl: D4rlScore | None
+    columns: dict[str, ColumnSummary]
+    spaces: "Spaces"
+    sources: list[SourceSummary]
+    failures: list["SkippedEpisode"]
+    anomalies: dict[str, dict[str, int]]
+    meta: dict[str, Any]
+    history: list["HistoryEntry"]
+    # Each of the rest comes with the option of its name.
+    episode: NotRequired[EpisodeSummary]
+    stats: NotRequired[dict[str, ColumnStatistics]]
+    html: NotRequired[HtmlSummary]
+    video: NotRequired[VideoSummary]
+    recipe: NotRequired[str]
+
+
+class BatchSummary(TypedDict):
+    """Of `pad`, and of `inspect` for a padded batch."""
+
+    path: str
+    kind: Literal["padded"]
+    format_version: int
+    bytes: int
+    rows: int
+    episodes: int
+    steps: int
+    cut_steps: int
+    digest: str | None
+    length: int
+    discount: float
+    overlong: str
+    value_from: str | None
+    gae: float | None
+    returns: Statistics
+    lengths: Statistics
+    columns: dict[str, ColumnSummary]
+    spaces: "Spaces"
+    sources: list["Source"]
+    meta: dict[str, Any]
+    history: list["HistoryEntry"]
+
+
+class ExportResult(Totals):
+    path: str
+    format: str
+    digest: str | None
+    columns: dict[str, ColumnSummary]
+    left_out: list[str]
+    notes: list[str]
+    bytes: int
+
+
+class FirstDifference(TypedDict):
+    episode: int
+    step: int
+    column: str | None
+
+
+class ReplayResult(TypedDict):
+    episodes: int
+    start_only: int
+    skipped: int
+    differing: int
+    first_difference: FirstDifference | None
+
+
+class VerifyResult(TypedDict):
+    ok: bool
+    path: str
+    episodes: int | None
+    steps: int | None
+    digest: str | None
+    replay: ReplayResult | None
+    passed: list[str]
+    problems: list[str]
+    warnings: list[str]

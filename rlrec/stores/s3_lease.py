@@ -1,0 +1,127 @@
+"""The lease by which one writer at a time holds an output on S3."""
+
+import contextlib
+import json
+import math
+import os
+import socket
+import threading
+import time
+import uuid
+from typing import Any
+
+from rlrec.base.errors import RlrecError, UnresumableError
+from rlrec.base.ticker import Ticker
+
+LEASE_SECONDS = 15.0
+_held: dict[str, "Lease"] = {}
+"""By the folder that each lies in."""
+
+
+class Lease:
+    """An object that its holder rewrites, on the condition that it is still the one it wrote.
+
+    One that stays the same for `LEASE_SECONDS` was a killed job's, and may be taken.
+    """
+
+    def __init__(self, files: Any, path: str) -> None:
+        self._files, self._path, self._folder = files, path, path.rpartition("/")[0]
+        self._holder = {"host": _this_host(), "process": os.getpid(), "lease": uuid.uuid4().hex}
+        self._lock = threading.Lock()
+        """Owns the next three."""
+        self._tag, self._renewed_at, self._is_lost = "", -math.inf, False
+
+    def take(self) -> bool:
+        """False if someone else holds it."""
+        tag = self._current_tag()
+        if tag and not self._is_abandoned(tag):
+            return False
+        try:
+            self._write(
+                **({"IfMatch": tag} if tag and self._current_tag() else {"IfNoneMatch": "*"})
+            )
+        except FileNotFoundError as error:
+            raise RlrecError(
+                f"The bucket of {self._path} does not exist. Create it first."
+            ) from error
+        except OSError:
+            if self._current_tag() != tag:  # someone else was quicker
+                return False
+            raise
+        _held[self._folder] = self
+        self._ticker = Ticker(LEASE_SECONDS / 10, self.renew)  # a failure shows at the next write
+        return True
+
+    def renew(self, unless_within: float = 0.0) -> None:
+        """Raise if it is lost. A renewal less than `unless_within` seconds ago is good enough."""
+        with self._lock:
+            if not self._is_lost and time.monotonic() >= self._renewed_at + unless_within:
+                try:
+                    self._write(IfMatch=self._tag)
+                except OSError:
+                    # It is still ours if the last write got through and only its answer did not.
+                    tag = self._current_tag()
+                    self._is_lost = self._current_holder().get("lease") != self._holder["lease"]
+                    if not self._is_lost:
+                        self._write(IfMatch=tag)
+            if self._is_lost:
+                raise UnresumableError(
+                    f"This job lost its hold on {self._folder.removesuffix('.partial')}, and has "
+                    "stopped writing. Another job took it over, or its lock was deleted."
+                )
+
+    def release(self) -> None:
+        self._ticker.stop()
+        del _held[self._folder]
+        with contextlib.suppress(UnresumableError):  # it is someone else's now
+            self.renew()
+            self._files.rm_file(self._path)
+
+    def _write(self, **condition: Any) -> None:
+        bucket, key, _ = self._files.split_path(self._path)
+        body = json.dumps(self._holder | {"nonce": uuid.uuid4().hex}).encode()
+        started = time.monotonic()
+        answer = self._files.call_s3("put_object", Bucket=bucket, Key=key, Body=body, **condition)
+        self._tag, self._renewed_at = answer["ETag"], started
+
+    def _current_tag(self) -> str | None:
+        with contextlib.suppress(FileNotFoundError):
+            return self._files.info(self._path).get("ETag")
+        return None
+
+    def _current_holder(self) -> dict[str, Any]:
+        with contextlib.suppress(FileNotFoundError):
+            return json.loads(self._files.cat_file(self._path))
+        return {}
+
+    def _is_abandoned(self, tag: str) -> bool:
+        holder = self._current_holder()
+        if holder.get("host") == _this_host():
+            try:
+                os.kill(holder["process"], 0)
+            except ProcessLookupError:
+                return True
+            except PermissionError:
+                pass
+        deadline = time.monotonic() + LEASE_SECONDS
+        while time.monotonic() < deadline:
+            if (now := self._current_tag()) != tag:
+                return now is None
+            time.sleep(0.5)
+        return True
+
+
+def confirm_lease(path: str, in_a_batch: bool = False) -> None:
+    """Before a change at `path`: raise if this process held a lease on it, and has lost it.
+
+    The changes of a batch follow each other closely, so a recent renewal will do for them.
+    """
+    for folder, lease in list(_held.items()):
+        if path.startswith(f"{folder}/"):
+            lease.renew(LEASE_SECONDS / 5 if in_a_batch else 0)
+
+
+def _this_host() -> str:
+    """Containers can share a host's name, but then not the namespace of their process ids."""
+    namespace = "/proc/self/ns/pid"
+    return f"{socket.gethostname()} {os.readlink(namespace) if os.path.islink(namespace) else ''}"

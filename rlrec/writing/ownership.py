@@ -1,0 +1,64 @@
+"""Telling the files that rlrec wrote in a folder from those that it must not delete."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from rlrec.base.errors import RlrecError
+from rlrec.base.wording import listed
+from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE
+from rlrec.stores.place import LocalPlace, Place
+
+FILE_LIST = ".rlrec"
+"""In an exported folder: the paths of the files that the export wrote, as JSON."""
+_ZARR_FILE = re.compile(r"(.*/)?(zarr\.json|c(/\d+)+)", re.DOTALL)
+_LEFT_BY_FILE_BROWSERS = (".DS_Store", "Thumbs.db")
+
+
+def list_files(folder: Place) -> None:
+    Path(folder.path, FILE_LIST).write_text(json.dumps(_files_in(folder)))
+
+
+def check_replaceable(folder: Place, name: Place) -> None:
+    """Raise unless rlrec wrote all that lies in `folder`."""
+    if (folder / FILE_LIST).exists():
+        added = _added_to_export(folder)
+    elif _has_manifest(folder):
+        files = _files_in(folder) if isinstance(folder, LocalPlace) else []
+        added = [file for file in files if not _ZARR_FILE.fullmatch(file)]
+    else:
+        raise RlrecError(
+            f"{name} is a folder that rlrec did not write, so it is left alone. "
+            "Choose another output."
+        )
+    if added:
+        raise RlrecError(
+            f"{name} holds files that rlrec did not write, so it is left alone: {listed(added)}. "
+            "Move them, or choose another output."
+        )
+
+
+def _added_to_export(folder: Place) -> list[str]:
+    file_list = Path(folder.path, FILE_LIST)
+    try:
+        written = set(json.loads(file_list.read_bytes()))
+    except (ValueError, TypeError):  # the first release left it empty, and wrote it last
+        changed_at = file_list.stat().st_ctime_ns
+        return [f for f in _files_in(folder) if os.lstat(f"{folder}/{f}").st_ctime_ns > changed_at]
+    return [file for file in _files_in(folder) if file not in written]
+
+
+def _files_in(folder: Place) -> list[str]:
+    root = Path(folder.path)
+    files = (path for path in root.rglob("*") if path.is_symlink() or not path.is_dir())
+    ignored = (FILE_LIST, *_LEFT_BY_FILE_BROWSERS)
+    return sorted(str(file.relative_to(root)) for file in files if file.name not in ignored)
+
+
+def _has_manifest(folder: Place) -> bool:
+    try:
+        attributes = json.loads((folder / "zarr.json").read())["attributes"]
+        return ATTRIBUTE in attributes or PADDED_ATTRIBUTE in attributes
+    except (OSError, ValueError, KeyError, TypeError):
+        return False

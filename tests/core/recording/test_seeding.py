@@ -1,0 +1,113 @@
+"""Environments that the seed of `reset` does not determine."""
+
+import warnings
+
+import gymnasium
+import numpy as np
+import pytest
+
+import rlrec
+from tests.support.envs import Walk
+
+THIS = __file__
+
+
+class SeededWhenBuilt(Walk):
+    """As Meta-World's are."""
+
+    def __init__(self, seed=0):
+        super().__init__(length=4)
+        self.rng = np.random.default_rng(seed)
+
+    def observe(self):
+        return self.rng.random(2)
+
+
+class NeverSeeded(SeededWhenBuilt):
+    def __init__(self):
+        super().__init__()
+
+
+class SeededBothWays(Walk):
+    built = 0
+
+    def __init__(self, seed=None):
+        super().__init__()
+        type(self).built += 1
+
+
+def still(observation):
+    return 0
+
+
+@pytest.fixture(params=["factory", "registered"])
+def seeded_when_built(request):
+    if request.param == "factory":
+        yield f"{THIS}:SeededWhenBuilt"
+        return
+    gymnasium.register("SeededWhenBuilt-v0", SeededWhenBuilt)
+    yield "SeededWhenBuilt-v0"
+    del gymnasium.registry["SeededWhenBuilt-v0"]
+
+
+@pytest.mark.parametrize("given", [0, 5])
+def test_an_environment_seeded_when_built_gives_distinct_repeatable_episodes(
+    seeded_when_built, given, tmp_path
+):
+    def collect(name, **options):
+        arguments = {"seed": given} if given else {}
+        with pytest.warns(rlrec.RlrecWarning, match="built anew for each episode"):
+            return rlrec.collect(seeded_when_built, tmp_path / name, env_args=arguments, **options)
+
+    whole = collect("whole.h5", episodes=6)
+    for episode in whole:
+        expected = np.random.default_rng(episode.seed ^ given).random((4, 2))
+        np.testing.assert_array_equal(episode.observations, expected)
+    shards = [collect(f"{index}.h5", episodes=6, shard=(index, 2)) for index in range(2)]
+    assert rlrec.concat(shards, tmp_path / "joined.h5").digest == whole.digest
+    collect("resumed.h5", episodes=2)
+    assert collect("resumed.h5", episodes=6, resume=True).digest == whole.digest
+    with pytest.warns(rlrec.RlrecWarning, match="built anew"):
+        assert rlrec.verify(whole.path, replay=True, trust_code=True)["problems"] == []
+
+
+@pytest.mark.filterwarnings("ignore:.*built anew")
+def test_workers_give_those_episodes_too(tmp_path):
+    env = f"{THIS}:SeededWhenBuilt"
+    spread = rlrec.collect(env, tmp_path / "a.h5", episodes=8, workers=2)
+    assert spread.digest == rlrec.collect(env, tmp_path / "b.h5", episodes=8).digest
+
+
+def test_an_environment_that_heeds_reset_is_not_built_for_each_episode(out):
+    with warnings.catch_warnings(action="error"):
+        rlrec.collect(SeededBothWays, out, episodes=50)
+    assert SeededBothWays.built < 10
+
+
+def test_repeats_under_other_seeds_are_named_by_concat_and_verify(tmp_path):
+    with pytest.warns(rlrec.RlrecWarning, match="cannot be repeated"):
+        shards = [
+            rlrec.collect(NeverSeeded, tmp_path / f"{i}.h5", episodes=6, shard=(i, 2), policy=still)
+            for i in range(2)
+        ]
+    with pytest.warns(rlrec.RlrecWarning, match="3 repeats. Their seeds differ"):
+        joined = rlrec.concat(shards, tmp_path / "joined.h5")
+    (warning,) = rlrec.verify(joined.path)["warnings"]
+    assert (
+        "3 episodes of 6 only repeat earlier ones: episode 3 has the content of episode 0"
+        in warning
+    )
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_a_constructor_that_draws_unseeded_numbers_warns(tmp_path, workers):
+    with pytest.warns(rlrec.RlrecWarning, match="constructor draws unseeded numbers"):
+        arguments = {"map_name": None}
+        rlrec.collect(
+            "FrozenLake-v1", tmp_path / "a.h5", episodes=60, env_args=arguments, workers=workers
+        )
+    with warnings.catch_warnings(action="error"):
+        arguments = {"map_name": "8x8"}
+        rlrec.collect(
+            "FrozenLake-v1", tmp_path / "b.h5", episodes=60, env_args=arguments, workers=workers
+        )

@@ -1,0 +1,18 @@
+"""Running a command whose files may not grow past a size, as on a disk that fills up."""
+
+import os
+import resource
+
+from tests.support.shell import run
+
+
+def assert_fails_cleanly(arguments, output, size):
+    """One message that names the output, exit status 1, and nothing left behind."""
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    output.parent.mkdir(exist_ok=True)
+    done = run(*arguments, output, status=1, preexec_fn=limit)
+    assert done.stderr == f"Error: File too large: {output}.\n"
+    assert os.listdir(output.parent) == []
