@@ -16,7 +16,12 @@ LAYERS = [
     "base", "options", "stores", "values", "filters", "envs", "policies", "datasets",
     "writing", "recording", "formats", "commands", "cli",
 ]  # fmt: skip
-DISTRIBUTIONS = {"yaml": "pyyaml", "PIL": "pillow", "cv2": "opencv_python_headless"}
+DISTRIBUTIONS = {
+    "yaml": "pyyaml",
+    "pygame": "pygame_ce",
+    "PIL": "pillow",
+    "cv2": "opencv_python_headless",
+}
 HOMES = {"click": {"cli"}, "tqdm": {"cli"}}
 
 

@@ -14,5 +14,5 @@ def assert_fails_cleanly(arguments, output, size):
 
     output.parent.mkdir(exist_ok=True)
     done = run(*arguments, output, status=1, preexec_fn=limit)
-    assert done.stderr == f"Error: File too large: {output}.\n"
+    assert done.stderr == f"Error: File too large: {output}.\n", done.stderr
     assert os.listdir(output.parent) == []

@@ -108,7 +108,7 @@ def _by_source(contents: Contents, sources: list[SourceSummary]) -> Iterator[Mar
                 source["policy"]["name"],
                 number(source["seed"]),
                 f"{source['episodes']:,}",
-                *(number(source["returns"][name]) for name in _STATISTICS),
+                *(number(source["returns"].get(name)) for name in _STATISTICS),
                 number(source["lengths"]["mean"]),
             ]
         )
@@ -152,7 +152,7 @@ def _column(distribution: Distribution) -> Iterator[Markup]:
         yield _note(f"The first {shown} of {dimensions.size:,}. `rlrec inspect --stats` has all.")
     chart = charts.small_multiples(distribution)
     yield tag("img", src=chart, alt=f"Histograms of {dimensions.path}", class_="chart")
-    found = dimensions.to_json()
+    found: Any = dimensions.to_json()
     flat = [np.array(found[name], object).ravel() for name in _STATISTICS]
     rows = ([dimensions.label(i), *(number(each[i]) for each in flat)] for i in range(shown))
     yield tag("details", tag("summary", "Statistics"), table(("dimension", *_STATISTICS), rows))

@@ -56,7 +56,13 @@ _TERMINALS = ("terminals", "terminateds", "terminations")
 _TIMEOUTS = ("timeouts", "truncateds", "truncations")
 _GOAL_FLAG = f"{INFOS}/terminals"
 _POLICY_COLUMNS = (columns.LOG_PROBS, columns.VALUES)
-_KEPT_EPISODE_ROOTS = (columns.SEEDS, columns.UNFINISHED, columns.SOURCES, columns.RESET_INFOS)
+_KEPT_EPISODE_ROOTS = (
+    columns.SEEDS,
+    columns.UNFINISHED,
+    columns.SOURCES,
+    columns.RESET_INFOS,
+    columns.RESET_OPTIONS,
+)
 
 
 def recognises(path: str) -> bool:

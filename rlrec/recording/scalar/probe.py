@@ -12,12 +12,12 @@ from rlrec.recording.setup import RunSetup
 from rlrec.values.snapshot import same, snapshot
 from rlrec.values.spaces import leaves
 
-PROBE_STEPS = 16
+PROBE_STEPS = 64
 PROBE_AFTER_SECONDS = 10
-# A layout that is drawn at random may show only in some episodes.
-MAX_SAMPLES = 16
-_LARGE_OBSERVATION = 10_000
-_MAX_REPLAY_SECONDS = 1.0
+# A layout that is drawn at random may show only in some episodes, or be alike once by chance.
+MAX_SAMPLES, _MAX_BUILDS = 64, 3
+_LARGE_OBSERVATION = 1000
+_REPLAY_SECONDS = 0.2
 
 
 class _Sample(NamedTuple):
@@ -62,25 +62,32 @@ class RepeatProbe:
             )
 
     def check_constructor(self) -> None:
-        """In a new environment. The run's own are closed first: some allow only one at a time."""
+        """Once the run is done, unless the environment is Gymnasium's own as it is registered."""
         setup = self._setup
         if not self._samples or (setup.self_contained and not setup.recipe.env_args):
             return
-        setup.close()
-        try:
-            env = setup.new_env()
-        except Exception:  # the run is done, and must not be lost to this check
-            return
-        deadline = time.monotonic() + _MAX_REPLAY_SECONDS
-        if not all(
-            self._repeats(env, each) for each in self._samples if time.monotonic() < deadline
-        ):
+        if not self._repeats_when_built_again():
             setup.notify(
                 "not repeatable",
                 "This run cannot be repeated: built a second time, the environment gave a "
                 "different episode for the same seed and actions. Its constructor draws unseeded "
                 "numbers. Fix them with --env-arg, or draw them in reset from self.np_random.",
             )
+
+    def _repeats_when_built_again(self) -> bool:
+        deadline = time.monotonic() + _REPLAY_SECONDS
+        for _ in range(_MAX_BUILDS):
+            self._setup.close()  # some simulators allow only one instance at a time
+            try:
+                env = self._setup.new_env()
+            except Exception:  # the run is done, and must not be lost to this check
+                return True
+            for sample in self._samples:
+                if not self._repeats(env, sample):
+                    return False
+                if time.monotonic() > deadline:
+                    return True
+        return True
 
     def _repeats(self, env: GuardedEnv, sample: _Sample) -> bool:
         """Whether the sample's seed and actions give its observations and rewards again."""

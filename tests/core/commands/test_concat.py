@@ -76,7 +76,10 @@ def test_columns_that_only_some_inputs_have(motley, tmp_path):
 def test_a_shared_seed_is_warned_of(tmp_path):
     first = rlrec.collect(COUNTER, tmp_path / "a.h5", episodes=3)
     second = rlrec.collect(COUNTER, tmp_path / "b.h5", episodes=5)
-    with pytest.warns(rlrec.RlrecWarning, match=r"0 of .*b.h5 has the seed .*a.h5.* 3 repeats"):
+    with pytest.warns(
+        rlrec.RlrecWarning,
+        match=r"0 of .*b.h5 has the content .*a.h5.* 3 repeats. They have the same seed",
+    ):
         assert len(rlrec.concat([first, second], tmp_path / "out.h5")) == 8
 
 

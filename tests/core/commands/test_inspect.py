@@ -7,6 +7,7 @@ import pytest
 import rlrec
 from tests.core.commands.helpers import COUNTER, PLANES, arrays, edit_manifest
 from tests.support.envs import walk
+from tests.support.shell import run
 
 
 def test_plain_inspect_reads_no_step_column(motley, copy):

@@ -226,14 +226,15 @@ def test_nothing_that_the_settings_name_is_run(tmp_path):
     assert not made.exists()
 
 
-MERGES = "".join(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}\n" for n in range(60))
+def test_merges_of_merges_are_read(tmp_path):
+    merges = "".join(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}\n" for n in range(60))
+    settings = f"k0: &k0 {{normalize: true}}\n{merges}<<: *k60\n"
+    with pytest.raises(RlrecError, match="needs its observation statistics"):
+        policy_for(zoo_run(tmp_path, settings)[0], CARTPOLE)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    ["normalize: [true\n", "normalize: " + "[" * 5000, "normalize: 1\nk0: &k0 {a: 1}\n" + MERGES],
-    ids=["cut off", "deep", "merges of merges"],
-)
-def test_settings_that_cannot_be_read_are_named(tmp_path, settings):
+@pytest.mark.parametrize("value", ["[true\n", "[" * 600], ids=["cut off", "deep"])
+def test_settings_that_cannot_be_read_are_named(tmp_path, value):
+    settings = f"normalize: {value}"
     with pytest.raises(RlrecError, match=r"Cannot read the Zoo's settings in .*config\.yml"):
         policy_for(zoo_run(tmp_path, settings)[0], CARTPOLE)

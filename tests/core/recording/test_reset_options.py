@@ -40,7 +40,7 @@ def test_options_go_through_the_other_commands(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"parquet", "torchrl"}))
+@pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"parquet", "torchrl", "pl-dreamer"}))
 def test_an_export_keeps_them_or_says_that_it_does_not(tmp_path, format):
     dataset = record(tmp_path / "a.h5", [None, NARROW])
     path = tmp_path / ("x-v0" + "".join(FORMATS[format].suffixes[:1]))

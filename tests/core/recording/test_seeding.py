@@ -5,6 +5,7 @@ import warnings
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text import frozen_lake
 
 import rlrec
 from tests.support.envs import Walk
@@ -99,15 +100,27 @@ def test_repeats_under_other_seeds_are_named_by_concat_and_verify(tmp_path):
     )
 
 
+class DrawsWhenBuilt(Walk):
+    def __init__(self):
+        super().__init__()
+        self.layout = np.random.default_rng().random()
+
+    def reward(self):
+        return self.layout
+
+
 @pytest.mark.parametrize("workers", [None, 2])
 def test_a_constructor_that_draws_unseeded_numbers_warns(tmp_path, workers):
     with pytest.warns(rlrec.RlrecWarning, match="constructor draws unseeded numbers"):
-        arguments = {"map_name": None}
-        rlrec.collect(
-            "FrozenLake-v1", tmp_path / "a.h5", episodes=60, env_args=arguments, workers=workers
-        )
+        rlrec.collect(f"{THIS}:DrawsWhenBuilt", tmp_path / "a.h5", episodes=9, workers=workers)
+
+
+def test_frozen_lake_warns_of_a_random_map_and_not_of_a_named_one(out, monkeypatch):
+    seeds, generate = iter(range(100)), frozen_lake.generate_random_map
+    monkeypatch.setattr(frozen_lake, "generate_random_map", lambda: generate(seed=next(seeds)))
+    with pytest.warns(rlrec.RlrecWarning, match="constructor draws unseeded numbers"):
+        rlrec.collect("FrozenLake-v1", out, episodes=20, env_args={"map_name": None})
     with warnings.catch_warnings(action="error"):
-        arguments = {"map_name": "8x8"}
         rlrec.collect(
-            "FrozenLake-v1", tmp_path / "b.h5", episodes=60, env_args=arguments, workers=workers
+            "FrozenLake-v1", out, episodes=20, env_args={"map_name": "8x8"}, overwrite=True
         )

@@ -3,11 +3,13 @@
 import os
 import shutil
 
+import numpy as np
 import pytest
+from gymnasium import spaces
 
 import rlrec
 from rlrec.formats.table import FORMATS
-from tests.support.envs import Chatty
+from tests.support.envs import Chatty, walk
 from tests.support.failed_writes import assert_fails_cleanly
 
 NEED_PACKAGES = {"parquet", "torchrl"}  # tests/heavy tries these
@@ -17,7 +19,12 @@ NEED_PACKAGES = {"parquet", "torchrl"}  # tests/heavy tries these
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     rlrec.collect("CartPole-v1", folder / "short.h5", episodes=300)
-    rlrec.collect("Pendulum-v1", folder / "long.h5", episodes=2, max_episode_steps=9000)
+    images = walk(
+        2000,
+        observation_space=spaces.Box(0, 255, (16, 16, 3), np.uint8),
+        observe=lambda self: self.np_random.integers(0, 256, (16, 16, 3), np.uint8),
+    )
+    rlrec.collect(images, folder / "long.h5", episodes=2)
     rlrec.export(folder / "short.h5", folder / "flat.npz", format="npz")
     return folder
 

@@ -64,7 +64,7 @@ def test_collect(tmp_path, monkeypatch, suffix, case):
         if out.exists():
             expected = whole[plain.manifest(out)["digest"]]
             np.testing.assert_array_equal(plain.read(out)["observations"], expected)
-        if safe_steps or (folder / f"{name}.partial/run.json").exists():
+        if safe_steps or out.exists() or (folder / f"{name}.partial/run.json").exists():
             with rlrec.open(out) as left:
                 assert left.steps >= safe_steps, folder
                 safe_steps = left.steps if only_synced else safe_steps

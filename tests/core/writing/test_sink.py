@@ -52,10 +52,10 @@ def test_a_lost_part_is_an_error_and_a_resume_records_it_again(tmp_path, options
 
 def test_a_recorder_does_not_publish_a_short_dataset(out):
     env = rlrec.Recorder(Walk(length=1), out)
-    for _ in range(2):
+    for count in (1, 2):
         env.reset()
         env.step(0)
-        wait_until(lambda count=len(parts_of(out)): len(parts_of(out)) > count)
+        wait_until(lambda count=count: len(parts_of(out)) == count)
     os.unlink(parts_of(out)[0])
     with pytest.raises(rlrec.RlrecError, match="has lost 1 of the episodes"):
         env.close()

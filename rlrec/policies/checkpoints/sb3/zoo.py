@@ -13,7 +13,6 @@ from rlrec.base.literals import parse_value
 from rlrec.base.loading import split_arguments
 
 MAX_SETTINGS_BYTES = 2**20
-_MAX_KEYS = 10_000
 # Any of these tells the Zoo's config.yml from that of some other program.
 _ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper")
 _ORDERED_DICT = "collections.OrderedDict"
@@ -70,11 +69,6 @@ class _Loader(yaml.SafeLoader):
         items = self.construct_sequence(node, deep=True)
         # The Zoo dumps its settings as a call of OrderedDict on a list of pairs.
         return OrderedDict(*items) if tag.endswith(_ORDERED_DICT) else items
-
-    def flatten_mapping(self, node: Any) -> None:
-        super().flatten_mapping(node)
-        if len(node.value) > _MAX_KEYS:  # merges of merges grow exponentially
-            raise ValueError(f"a mapping has more than {_MAX_KEYS:,} keys")
 
 
 _Loader.add_multi_constructor("", _Loader.construct_tagged)
