@@ -18,6 +18,8 @@ MINARI_MASKS = "rlrec_masks"
 """A group beside a Minari episode's infos, which tells their present rows from the filling."""
 MINARI_ALL_INFOS = "infos/%json"
 """For infos that are one JSON column, where Minari wants a group. No escaped key reads so."""
+MINARI_RESET_OPTIONS = "rlrec_reset_options"
+"""An attribute of an episode, which holds them as JSON."""
 MINARI_NO_FINAL = "final_observation_missing"
 
 

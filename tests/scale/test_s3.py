@@ -1,3 +1,4 @@
+import time
 import uuid
 
 import numpy as np
@@ -7,6 +8,7 @@ import zarr
 from moto.server import ThreadedMotoServer
 
 import rlrec
+from rlrec.datasets.journal import journal
 from rlrec.stores import s3_lease
 from tests.support import plain
 from tests.support.envs import Chatty, Walk
@@ -105,3 +107,50 @@ def test_what_is_refused(bucket, files):
     assert files.cat(f"{bucket}/theirs.zarr/notes.txt") == b"keep"
     with pytest.raises(rlrec.RlrecError, match="no dataset"):
         rlrec.open(f"{bucket}/missing.zarr")
+
+
+@pytest.mark.parametrize("moment", ["episodes", "steps written"])
+def test_a_writer_that_has_lost_its_lease_writes_no_more(bucket, files, moment):
+    out, theirs, before = f"{bucket}/a.zarr", b'{"host": "other", "process": 1}', {}
+
+    def listing():
+        return {key: each["ETag"] for key, each in files.find(bucket, detail=True).items()}
+
+    def take_over(what, done, total):
+        if what == moment and not before:
+            files.pipe(f"{out}.partial/rlrec.lock", theirs)
+            time.sleep(0.5)  # for a write that was already under way
+            before.update(listing())
+
+    with pytest.raises(rlrec.RlrecError, match="lost its hold") as raised:
+        rlrec.collect(Walk, out, episodes=5, progress=take_over)
+    assert listing() == before
+    assert files.cat(f"{out}.partial/rlrec.lock") == theirs
+    assert not hasattr(raised.value, "__notes__")
+
+
+def test_a_renewal_whose_answer_is_lost_keeps_the_lease(bucket, files):
+    lease = s3_lease.Lease(files, f"{bucket}/a.partial/rlrec.lock")
+    assert lease.take()
+    tag = lease._tag
+    lease.renew()
+    lease._tag = tag
+    lease.renew()
+    lease.release()
+    assert files.find(bucket) == []
+
+
+def test_merged_parts_are_followed_by_a_reader(bucket, monkeypatch, tmp_path):
+    append, seen = journal.Journal.append, []
+    monkeypatch.setattr(journal, "MERGE_PARTS", 2)
+    monkeypatch.setattr(journal.Journal, "append", lambda *e: (append(*e), e[0].commit()))
+
+    def follow(what, done, total):
+        if what == "episodes" and committed(f"{bucket}/a.zarr"):
+            seen.append(rlrec.open(f"{bucket}/a.zarr"))
+            assert len(seen[0].column("rewards")) == seen[0].steps
+
+    options = {"episodes": 200, "env_args": {"pause": 0.002}}
+    found = rlrec.collect(Walk, f"{bucket}/a.zarr", **options, progress=follow)
+    assert seen[0].steps < seen[-1].steps
+    assert found.digest == rlrec.collect(Walk, tmp_path / "b.h5", episodes=200).digest

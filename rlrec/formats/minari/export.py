@@ -23,6 +23,7 @@ from rlrec.values.columns import (
     JSON,
     OBSERVATIONS,
     RESET_INFOS,
+    RESET_OPTIONS,
     REWARDS,
     SEEDS,
     SOURCES,
@@ -57,7 +58,7 @@ def write(job: Job) -> None:
     settle_endings(job)
     if spec := env_spec(job):
         metadata["env_spec"] = spec
-    job.keep(job.paths(INFOS, RESET_INFOS, SEEDS, UNFINISHED, SOURCES))
+    job.keep(job.paths(INFOS, RESET_INFOS, RESET_OPTIONS, SEEDS, UNFINISHED, SOURCES))
 
     # One folder named `data` under a name that is no id breaks Minari's listing of the whole
     # root. So it is hidden until it is whole, in case this process is killed.
@@ -157,6 +158,7 @@ def _attributes(episode: EpisodeRows) -> dict[str, Any]:
     optional = {
         "unfinished": row[UNFINISHED].values[0],
         "source": row[SOURCES].values[0],
+        exchange.MINARI_RESET_OPTIONS: RESET_OPTIONS in row and row[RESET_OPTIONS].values[0],
         exchange.MINARI_NO_FINAL: not all(
             presence(row[path])[0] for path in paths_under(row, FINAL_OBSERVATIONS)
         ),

@@ -248,6 +248,8 @@ class _Reader:
             path = columns.MINARI_OPTIONS
             row[path] = self._encode(path, text_array([options]))
             row |= reset_options_column([to_plain(options)])
+        if exported := attributes.get(exchange.MINARI_RESET_OPTIONS):
+            row |= reset_options_column([json.loads(exported)])
         return row
 
     def _seed(self, seed: Any) -> Block:

@@ -7,7 +7,7 @@ import numpy as np
 from rlrec.base.errors import UnresumableError
 from rlrec.recording.vector.buffer import Rows
 
-# Gymnasium's JAX environments do it, up to version 1.2 at least.
+# Gymnasium's JAX environments do it, up to version 1.4 at least.
 _KNOWN_CLASS = "FunctionalJaxVectorEnv"
 _MIN_RESETS, _MAX_CHANCE = 3, 1e-9
 _ORDINARY_STEPS = 64

@@ -175,3 +175,20 @@ def test_import_of_images(root, tmp_path, storage, jpeg, recwarn):
     )
     assert_same_episodes(theirs, rlrec.import_dataset(root / "theirs-v0", tmp_path / "out.h5"))
     assert any("JPEG, which is lossy" in str(each.message) for each in recwarn) == jpeg
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_an_episodes_reset_options_are_replayed(root, tmp_path, storage):
+    options = {"low": 0.1, "high": 0.15}
+    env = minari.DataCollector(gymnasium.make("CartPole-v1"), data_format=storage)
+    for seed in range(2):
+        env.reset(seed=seed, options=options if seed else None)
+        while not any(env.step(0)[2:4]):
+            pass
+    env.create_dataset("narrow-v0", algorithm_name="left")
+    ours = rlrec.import_dataset(root / "narrow-v0", tmp_path / "a.h5")
+    report = rlrec.verify(ours.path, replay=True)
+    assert (report["problems"], report["warnings"], report["replay"]["episodes"]) == ([], [], 2)
+    assert [episode.reset_options for episode in ours] == [None, options]
+    rlrec.export(ours, root / "again-v0", format="minari")
+    assert_same_episodes(minari.load_dataset("again-v0"), ours)
