@@ -21,7 +21,7 @@ from rlrec.formats.table import FORMATS
 from rlrec.options.recipe import EnvSettings
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
 from rlrec.stores.place import LocalPlace, Place
-from rlrec.writing.derive import Piece, through_sink, write_derived
+from rlrec.writing.derive import EpisodeBlocks, through_sink, write_derived
 from rlrec.writing.output import Output
 
 _COPY_BYTES = 1 << 23
@@ -146,7 +146,7 @@ def _as_damage(name: str) -> Iterator[None]:
         ) from error
 
 
-def _read_errors_as_damage(pieces: Iterator[Piece], name: str) -> Iterator[Piece]:
+def _read_errors_as_damage(pieces: Iterator[EpisodeBlocks], name: str) -> Iterator[EpisodeBlocks]:
     """Only errors of reading come through here. Those of writing, such as a full disk, do not."""
     with _as_damage(name):
         yield from pieces

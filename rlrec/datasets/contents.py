@@ -75,7 +75,7 @@ def load(path: PathLike) -> Contents:
         note = "It is whole, but was not yet moved into place. " + _how_to_go_on(place, True)
         return replace(_load_store(work.building), place=place, complete=False, note=note)
     journal = Manifest.from_text(work.run.read(), place) if work.run.exists() else None
-    if journal and (not place.exists() or journal.extends):
+    if journal and (not place.exists() or (journal.extends and not work.failed.exists())):
         return _load_journal(place, work, journal)
     if not place.exists():
         raise RlrecError(f"There is no dataset at {place}. Check the path.")
@@ -90,7 +90,7 @@ def load(path: PathLike) -> Contents:
         )
     contents = _load_store(place)
     if journal:
-        note = "A run that will replace it is incomplete. " + _how_to_go_on(
+        note = "A run that will replace or extend it is incomplete. " + _how_to_go_on(
             place, bool(journal.run)
         )
         return replace(contents, note=note)

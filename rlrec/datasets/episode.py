@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
+from rlrec.base.errors import RlrecError
 from rlrec.base.plain import from_plain
 from rlrec.base.tree import flatten, map_leaves, nest
 from rlrec.datasets.contents import Contents
@@ -121,7 +122,11 @@ class Episode:
         """What a `Recorder` or an import saw `reset` given, or None. A recipe holds its own."""
         block = self._window.read(columns.RESET_OPTIONS, range(self.index, self.index + 1))
         (present,) = present_rows(block, 1)
-        return from_plain(present.get(columns.RESET_OPTIONS))
+        stored = present.get(columns.RESET_OPTIONS)
+        try:
+            return from_plain(stored)
+        except RlrecError:  # they held a Python object, of which only a description is stored
+            return stored
 
     @property
     def seed(self) -> int | None:

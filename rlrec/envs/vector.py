@@ -14,9 +14,11 @@ from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import load_object, name_of, split_arguments
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import explain_failure
+from rlrec.options.declare import options_of
 from rlrec.options.recipe import AUTORESET_MODES, EnvSettings
 
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES
+_WORK_WITH_VECTOR = ("env", "env_args", "reset_options", "wrappers", "max_episode_steps")
 
 
 def _is_gymnasiums(found: Any) -> bool:
@@ -40,11 +42,14 @@ def vector_cap(settings: EnvSettings, registered: int | None) -> int | None:
 
 
 def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
-    if settings.preset or settings.pixels or settings.sim_state or settings.action_repeat > 1:
-        raise UsageError(
-            "--preset, --pixels, --sim-state and --action-repeat wrap single environments. "
-            "With --vector, use the simulator's own settings through --env-arg."
-        )
+    for option in options_of(EnvSettings):
+        if option.name not in _WORK_WITH_VECTOR and (
+            getattr(settings, option.name) != getattr(EnvSettings(), option.name)
+        ):
+            raise UsageError(
+                f"{option.flag} is among the options that wrap single environments. "
+                "With --vector, use the simulator's own settings through --env-arg."
+            )
     name, found = name_of(settings.env), find_env(settings.env)
     arguments = copy.deepcopy(dict(settings.env_args))
     if isinstance(found, EnvSpec) and not found.vector_entry_point:

@@ -92,7 +92,10 @@ class Option(NamedTuple):
 def option(
     kind: Kind, help: str, default: Any = None, *, flag: str = "", must_match: bool = True
 ) -> Any:
-    """A field that declares an option. Its flag is its name, unless `flag` says otherwise."""
+    """A field that declares an option. Its flag is its name, unless `flag` says otherwise.
+
+    A switch that is on by default gets the flag --no-NAME, which turns it off.
+    """
     declared = Option("", flag, kind, help, default, must_match)
     return dataclasses.field(default=default, metadata={"option": declared})
 
@@ -102,7 +105,8 @@ def options_of(group: Any) -> list[Option]:
     options = []
     for field in dataclasses.fields(group):
         declared: Option = field.metadata["option"]
-        flag = declared.flag or "--" + field.name.replace("_", "-")
+        prefix = "--no-" if declared.default is True else "--"
+        flag = declared.flag or prefix + field.name.replace("_", "-")
         options.append(declared._replace(name=field.name, flag=flag))
     return options
 

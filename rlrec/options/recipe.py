@@ -17,7 +17,7 @@ AUTORESET_MODES = ("next-step", "same-step", "disabled")
 
 @dataclass(frozen=True)
 class EnvSettings(Options):
-    """The options that make the environment."""
+    """The options that make the environment. A replay builds it again from these alone."""
 
     env: Any = option(
         text("ENV", is_path=lambda spec: False),
@@ -122,7 +122,7 @@ class Recipe(Behaviour, EnvSettings):
     """Everything that decides what an episode holds. The manifest keeps it."""
 
     filters: tuple[Any, ...] = option(specs("SPEC"), "Change what is stored.", flag="--filter")
-    infos: bool = option(SWITCH, "Store no infos.", True, flag="--no-infos")
+    infos: bool = option(SWITCH, "Store no infos.", True)
     seed: int = option(whole(0, 2**64 - 1), "The run's seed. By default 0.", 0)
     vector: bool = option(SWITCH, "Use the environment's own batched simulator.", False)
     autoreset_mode: str | None = option(

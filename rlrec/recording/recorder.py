@@ -10,7 +10,6 @@ import numpy as np
 
 from rlrec.base.checks import lenient_flag
 from rlrec.base.errors import UsageError
-from rlrec.base.plain import to_plain
 from rlrec.envs.vector import autoreset_mode as find_autoreset_mode
 from rlrec.envs.vector import lanes_and_spaces
 from rlrec.policies.policy import NO_OUTPUTS
@@ -66,7 +65,7 @@ class Recorder(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         self._end(False, True)
-        plain_options = to_plain(options)  # first, since the environment may change them
+        plain_options = self._run.storable_options(options)  # before the environment changes them
         observation, info = self.env.reset(seed=seed, options=options)
         if not self._run.closed:
             self._episodes += 1
@@ -153,7 +152,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         # Read first, since Gymnasium takes the mask out of the options.
         own_options = dict(options or {})
         lanes = np.flatnonzero(own_options.pop("reset_mask", np.ones(count, bool)))
-        plain_options = to_plain(own_options)
+        plain_options = self._run.storable_options(own_options)
         observations, infos = self.env.reset(seed=seed, options=options)
         # Only these two are known to give each environment a seed of its own.
         per_lane = gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv

@@ -24,7 +24,8 @@ class Resumed(NamedTuple):
 
 def is_finished(output: Output, wanted: Manifest) -> bool:
     """Whether the dataset under the output's name is already all that was asked for."""
-    if output.work.has_episodes() or not output.place.exists():
+    under_way = output.work.has_episodes() and not output.work.failed.exists()
+    if under_way or not output.place.exists():
         return False
     try:
         table = StoredTable(output.place)

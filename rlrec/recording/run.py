@@ -48,7 +48,7 @@ def run_collect(options: CollectOptions, progress: Progress) -> None:
         manifest, index = resumed or (manifest, None)
         compression = manifest.compression or default_compression
         sink = Sink(output.work, output.scratch, replace(manifest, compression=compression), index)
-        with _advising_resume(output, sink):
+        with _leaving_a_way_on(output, sink, manifest):
             with sink:
                 on_skip = functools.partial(_skip, sink)
                 schedule = Schedule(
@@ -80,14 +80,18 @@ def _set_up(options: CollectOptions) -> RunSetup:
 
 
 @contextlib.contextmanager
-def _advising_resume(output: Output, sink: Sink) -> Iterator[None]:
+def _leaving_a_way_on(output: Output, sink: Sink, manifest: Manifest) -> Iterator[None]:
+    """Advise --resume where it can help. A failed extension leaves the dataset as it was."""
     try:
         yield
-    except (DamagedError, UnresumableError):
-        raise
     except BaseException as error:
         if sink.has_begun and output.work.has_episodes():
-            error.add_note(f"The episodes so far are kept: {output.name} can go on with --resume.")
+            if manifest.extends and isinstance(error, Exception):
+                with contextlib.suppress(OSError, RlrecError):  # the first error stands
+                    output.work.failed.write(b"", output.scratch)
+            if not isinstance(error, DamagedError | UnresumableError):
+                kept = f"The episodes so far are kept: {output.name} can go on with --resume."
+                error.add_note(kept)
         raise
 
 

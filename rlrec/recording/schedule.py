@@ -160,9 +160,11 @@ class Schedule:
                 self._enter(number, Result(steps, unfinished))
         self._settle()
 
+    def forget_unsettled(self) -> None:
+        """For a simulator, which records every episode after the settled ones again."""
+        self._results, self._steps_ahead = {}, 0
+
     def _enter(self, number: int, result: Result) -> None:
-        if number in self._results:
-            self._steps_ahead -= self._results[number].steps
         self._results[number] = result
         self._steps_ahead += result.steps
 

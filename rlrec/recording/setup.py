@@ -11,13 +11,14 @@ import gymnasium
 from rlrec.base.errors import Notify, RlrecError
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import file_of, hash_file, name_of
+from rlrec.base.side_effects import open_file_count
 from rlrec.base.version import __version__
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.manifest import PolicyEntry, Source, Spaces, stored_spaces
 from rlrec.envs import traits
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import episode_cap, layers, make_env
-from rlrec.envs.seeding import is_seeded_when_built
+from rlrec.envs.seeding import constructor_takes_seed, is_seeded_when_built
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe
 from rlrec.policies.make import make_policy
@@ -38,7 +39,10 @@ class RunSetup:
         self._guarded: list[GuardedEnv] = []
         self._unguarded: Any = None
         try:
+            files_before = open_file_count()
             self.env = self._unguarded = self._make_env()
+            self.env_holds_files = open_file_count() > files_before
+            """Such as a log, or a connection to a simulator or a robot."""
             self.observation_space, self.action_space, self.task = self._look_at(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
             seed_globals(recipe.seed)
@@ -113,6 +117,9 @@ class RunSetup:
         def build(seed: int) -> gymnasium.Env:
             return self._make_env(seed=seed ^ given)
 
+        if not constructor_takes_seed(self.recipe.env):
+            return None
+        self.close()  # some simulators allow only one instance at a time
         if not is_seeded_when_built(self.recipe, build):
             return None
         self.notify(
@@ -123,12 +130,11 @@ class RunSetup:
         return build
 
     def new_env(self) -> GuardedEnv:
+        builder = self.seeded_builder
         env = self._make_env() if self._unguarded is None else self._unguarded
         self._unguarded = None
         options, seeds_globals = dict(self.recipe.reset_options), not self.self_contained
-        self._guarded.append(
-            guarded := GuardedEnv(env, options, seeds_globals, self.seeded_builder)
-        )
+        self._guarded.append(guarded := GuardedEnv(env, options, seeds_globals, builder))
         return guarded
 
     def encoder(self, strict: bool) -> Encoder:

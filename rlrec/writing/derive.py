@@ -25,7 +25,7 @@ MAX_THREADS = 4
 _MAX_JOINED_PIECES = 256
 
 
-class Piece(NamedTuple):
+class EpisodeBlocks(NamedTuple):
     """Whole episodes. Or, of one that is too long to hold, some steps and at last its row."""
 
     steps: Block
@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 
 
 def through_sink(
-    pieces: Iterable[Piece],
+    pieces: Iterable[EpisodeBlocks],
     chain: FilterChain,
     manifest: Manifest,
     scratch: str,
@@ -55,9 +55,9 @@ def through_sink(
         return sink.contents()
 
 
-def _small_ones_joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
+def _small_ones_joined(pieces: Iterable[EpisodeBlocks]) -> Iterator[EpisodeBlocks]:
     """Each piece becomes a segment, and many small segments are slow to read."""
-    waiting: list[Piece] = []
+    waiting: list[EpisodeBlocks] = []
     waiting_bytes = 0
     for piece in pieces:
         if is_whole := bool(piece.steps and piece.episodes):
@@ -66,12 +66,12 @@ def _small_ones_joined(pieces: Iterable[Piece]) -> Iterator[Piece]:
             waiting_bytes += row_bytes * len(piece.steps[REWARDS].values)
         is_full = waiting_bytes >= BLOCK_BYTES // 4 or len(waiting) >= _MAX_JOINED_PIECES
         if waiting and (is_full or not is_whole):
-            yield Piece(*map(join_blocks, zip(*waiting)))
+            yield EpisodeBlocks(*map(join_blocks, zip(*waiting)))
             waiting, waiting_bytes = [], 0
         if not is_whole:
             yield piece
     if waiting:
-        yield Piece(*map(join_blocks, zip(*waiting)))
+        yield EpisodeBlocks(*map(join_blocks, zip(*waiting)))
 
 
 def filtered(
@@ -100,15 +100,17 @@ def filtered(
     return replace(contents, view=made.view, manifest=made.manifest)
 
 
-def _pieces_of(view: View) -> Iterator[Piece]:
+def _pieces_of(view: View) -> Iterator[EpisodeBlocks]:
     for start, stop in view.groups():
         first, last = int(view.offsets[start]), int(view.offsets[stop])
         episodes = view.read_episodes(start, stop)
         if stop - start > 1:
-            yield Piece(view.read_steps(first, last), episodes)
+            yield EpisodeBlocks(view.read_steps(first, last), episodes)
         else:
-            yield from (Piece(steps, {}) for _, steps in view.step_blocks(None, first, last))
-            yield Piece({}, episodes)
+            yield from (
+                EpisodeBlocks(steps, {}) for _, steps in view.step_blocks(None, first, last)
+            )
+            yield EpisodeBlocks({}, episodes)
 
 
 def _with_filters(source: Source, chain: FilterChain) -> Source:

@@ -100,7 +100,7 @@ class Output:
         """Delete all but the lock and the committed episodes."""
         keep = {_LOCK}
         if self.work.has_episodes():
-            keep |= {"run.json", "parts"}
+            keep |= {"run.json", "parts", "failed"}
         for name in self.work.folder.names():
             if name not in keep:
                 (self.work.folder / name).remove()

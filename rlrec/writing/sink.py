@@ -67,6 +67,7 @@ class Sink:
 
     def _begin(self) -> None:
         self._work.run.write(self._manifest.to_text().encode(), self._scratch)
+        self._work.failed.remove()
         self.has_begun = True
 
     def __enter__(self) -> Self:

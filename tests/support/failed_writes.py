@@ -14,5 +14,6 @@ def assert_fails_cleanly(arguments, output, size):
 
     output.parent.mkdir(exist_ok=True)
     done = run(*arguments, output, status=1, preexec_fn=limit)
-    assert done.stderr == f"Error: File too large: {output}.\n", done.stderr
+    said = [line for line in done.stderr.splitlines() if not line.endswith("%)")]  # less progress
+    assert said == [f"Error: File too large: {output}."], done.stderr
     assert os.listdir(output.parent) == []

@@ -78,7 +78,7 @@ class Replay:
                 ['"%object"' in text for text in view.column(RESET_OPTIONS).values]
             )
             if count := int(np.count_nonzero(replayable & has_object)):
-                self._skipped["their reset options hold a Python object"] = count
+                self._skipped["the reset options could not be stored"] = count
             replayable &= ~has_object
         return np.flatnonzero(replayable)
 

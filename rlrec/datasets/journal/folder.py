@@ -12,6 +12,8 @@ class WorkFolder:
         self.folder = output.beside(".partial")
         self.run = self.folder / "run.json"
         self.parts = self.folder / "parts"
+        self.failed = self.folder / "failed"
+        """Exists while an extension has failed. Readers then see the dataset that it extends."""
         self.building = self.folder / f"new{output.suffix}"
         self.whole = self.folder / "whole"
         """Exists once `building` is finished."""

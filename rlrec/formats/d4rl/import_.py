@@ -49,7 +49,7 @@ from rlrec.values.columns import (
     paths_under,
 )
 from rlrec.values.spaces import leaves, space_from_json
-from rlrec.writing.derive import Piece
+from rlrec.writing.derive import EpisodeBlocks
 from rlrec.writing.encoder import Encoder
 
 _TERMINALS = ("terminals", "terminateds", "terminations")
@@ -269,7 +269,7 @@ class _FlatFile:
             )
         return to_plain(meta)
 
-    def _pieces(self) -> Iterator[Piece]:
+    def _pieces(self) -> Iterator[EpisodeBlocks]:
         stops, size = self._ends.stops, self._block_rows
         episode = start = 0
         while episode < len(stops):
@@ -277,11 +277,13 @@ class _FlatFile:
             stop = int(stops[last - 1])
             if stop - start <= size:
                 steps = self._read_steps(start, stop)
-                yield Piece(steps, self._read_episodes(episode, last, start, steps))
+                yield EpisodeBlocks(steps, self._read_episodes(episode, last, start, steps))
             else:
                 for first in range(start, stop, size):
-                    yield Piece(steps := self._read_steps(first, min(first + size, stop)), {})
-                yield Piece({}, self._read_episodes(episode, last, start, steps))
+                    yield EpisodeBlocks(
+                        steps := self._read_steps(first, min(first + size, stop)), {}
+                    )
+                yield EpisodeBlocks({}, self._read_episodes(episode, last, start, steps))
             episode, start = last, stop
 
     def _mask_array(self, name: str) -> Any:

@@ -11,7 +11,7 @@ from rlrec.base.errors import Notify
 from rlrec.base.shapes import check_shape
 from rlrec.datasets.manifest import Source
 from rlrec.values.columns import Column, blank
-from rlrec.writing.derive import Piece
+from rlrec.writing.derive import EpisodeBlocks
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Imported:
     sources: list[Source]
     meta: dict[str, Any]
     steps: int
-    pieces: Iterator[Piece]
+    pieces: Iterator[EpisodeBlocks]
 
 
 @dataclass(frozen=True)

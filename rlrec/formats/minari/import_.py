@@ -39,7 +39,7 @@ from rlrec.values.columns import (
     text_array,
 )
 from rlrec.values.spaces import leaves
-from rlrec.writing.derive import Piece
+from rlrec.writing.derive import EpisodeBlocks
 from rlrec.writing.encoder import Encoder, reset_options_column
 
 _FLAGS = {columns.TERMINATEDS: "terminations", columns.TRUNCATEDS: "truncations"}
@@ -108,7 +108,7 @@ class _Reader:
         self._names = self._observations | self._actions
         self._images = {p for p, leaf in self._leaves.items() if exchange.is_minari_image(leaf)}
 
-    def pieces(self, episodes: Iterator[StoredEpisode], expected: int) -> Iterator[Piece]:
+    def pieces(self, episodes: Iterator[StoredEpisode], expected: int) -> Iterator[EpisodeBlocks]:
         count = 0
         for count, episode in enumerate(episodes, 1):
             yield from self._episode(episode, count - 1)
@@ -117,7 +117,7 @@ class _Reader:
                 f"{self._request.name} has {count:,} of its {expected:,} episodes. Copy it again."
             )
 
-    def _episode(self, episode: StoredEpisode, index: int) -> Iterator[Piece]:
+    def _episode(self, episode: StoredEpisode, index: int) -> Iterator[EpisodeBlocks]:
         length = self._length(episode, index)
         if not length:
             self._notify("empty", f"Episodes without a step, such as {index}, are not imported.")
@@ -130,12 +130,16 @@ class _Reader:
         for start in range(0, length, size):
             steps = self._steps(episode, infos, start, min(start + size, length), length)
             if start + size < length:
-                yield Piece(steps, {})
+                yield EpisodeBlocks(steps, {})
         # With no flag on its last row, the recording stopped before the episode did.
         unfinished = not any(steps[path].values[-1] for path in _FLAGS)
         steps[columns.TRUNCATEDS].values[-1] |= unfinished
         row = self._row(episode, infos, steps, length, unfinished)
-        yield from [Piece(steps, row)] if length <= size else [Piece(steps, {}), Piece({}, row)]
+        yield from (
+            [EpisodeBlocks(steps, row)]
+            if length <= size
+            else [EpisodeBlocks(steps, {}), EpisodeBlocks({}, row)]
+        )
 
     def _length(self, episode: StoredEpisode, index: int) -> int:
         where = f"Episode {index} of {self._request.name}"

@@ -96,7 +96,7 @@ class ScalarBuffer:
         try:
             for root, rows in ((columns.OBSERVATIONS, observations), (columns.ACTIONS, actions)):
                 if rows:
-                    self._encoder.space_columns(root, rows)
+                    self._thread.run(self._encoder.space_columns, root, rows)
         except BadValue as bad:
             step = log.earlier_steps + len(log.steps) // FIELDS
             raise UnstorableError.at(log.number, log.start.seed, step, bad) from None

@@ -22,7 +22,7 @@ _USERS_ERRORS = (Exception, SystemExit)
 
 
 class Slot(Turn):
-    """An environment, and the episode that it is in."""
+    """An environment, and the episode that it is in. The policy sees the fields of `Turn`."""
 
     __slots__ = (
         "earlier_steps",
@@ -120,9 +120,11 @@ class ScalarLoop:
                     self._fail(queue, slot, f"step {slot.step} raised", error, [action])
                     ended = True
                 else:
-                    ended |= self._pause(queue, slot, terminated, truncated)
+                    ended |= self._end_or_hand_over(queue, slot, terminated, truncated)
 
-    def _pause(self, queue: EpisodeQueue, slot: Slot, terminated: bool, truncated: bool) -> bool:
+    def _end_or_hand_over(
+        self, queue: EpisodeQueue, slot: Slot, terminated: bool, truncated: bool
+    ) -> bool:
         """End the episode, or hand over a piece of it. Returns whether it ended."""
         if self.probe.samples_wanted and not slot.earlier_steps:
             self.probe.add_sample(slot.seed, slot.steps, slot.observation_copy)

@@ -1,10 +1,13 @@
 """Finding out whether a seed really determines an episode."""
 
+import contextlib
 import math
 import time
+import warnings
 from typing import Any, NamedTuple
 
 from rlrec.base.generators import global_states
+from rlrec.base.side_effects import files_read_only
 from rlrec.envs.traits import is_atari
 from rlrec.recording.guarded_env import GuardedEnv
 from rlrec.recording.scalar.buffer import FIELDS
@@ -62,11 +65,15 @@ class RepeatProbe:
             )
 
     def check_constructor(self) -> None:
-        """Once the run is done, unless the environment is Gymnasium's own as it is registered."""
+        """Once the run is done. A second instance must not undo what the run's own has written."""
         setup = self._setup
-        if not self._samples or (setup.self_contained and not setup.recipe.env_args):
+        known_to_repeat = setup.self_contained and not setup.recipe.env_args
+        if not self._samples or known_to_repeat or setup.env_holds_files:
             return
-        if not self._repeats_when_built_again():
+        setup.close()
+        with warnings.catch_warnings(action="ignore"), files_read_only():
+            repeats = self._repeats_when_built_again()
+        if not repeats:
             setup.notify(
                 "not repeatable",
                 "This run cannot be repeated: built a second time, the environment gave a "
@@ -77,16 +84,16 @@ class RepeatProbe:
     def _repeats_when_built_again(self) -> bool:
         deadline = time.monotonic() + _REPLAY_SECONDS
         for _ in range(_MAX_BUILDS):
-            self._setup.close()  # some simulators allow only one instance at a time
             try:
                 env = self._setup.new_env()
-            except Exception:  # the run is done, and must not be lost to this check
+            except (Exception, SystemExit):  # the run is done, and must not be lost to this check
                 return True
-            for sample in self._samples:
-                if not self._repeats(env, sample):
-                    return False
-                if time.monotonic() > deadline:
-                    return True
+            with contextlib.closing(env):  # some simulators allow only one instance at a time
+                for sample in self._samples:
+                    if not self._repeats(env, sample):
+                        return False
+                    if time.monotonic() > deadline:
+                        return True
         return True
 
     def _repeats(self, env: GuardedEnv, sample: _Sample) -> bool:
@@ -103,7 +110,7 @@ class RepeatProbe:
                     break
                 if not same(result, (observations[index + 1], sample.steps[index * FIELDS + 2])):
                     return False
-        except Exception:  # the run's own episodes report what the environment raises
+        except (Exception, SystemExit):  # the run's own episodes report what the environment raises
             pass
         finally:
             env.end_episode()

@@ -53,6 +53,7 @@ class VectorLoop:
     def run(self, schedule: Schedule) -> None:
         """Step until the schedule is done, or has only the end of one episode left to cut off."""
         env, tracker = self._setup.env, self._tracker
+        schedule.forget_unsettled()
         tracker.wanted, actor = (
             range(schedule.settled, schedule.stop),
             VectorActor(self._setup, tracker),

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rlrec.base.errors import UnresumableError
 from rlrec.recording.vector.buffer import Rows
@@ -10,44 +11,43 @@ from rlrec.recording.vector.buffer import Rows
 # Gymnasium's JAX environments do it, up to version 1.4 at least.
 _KNOWN_CLASS = "FunctionalJaxVectorEnv"
 _MIN_RESETS, _MAX_CHANCE = 3, 1e-9
-_ORDINARY_STEPS = 64
 
 
 class SkippedStepCheck:
-    """Compares how often lanes stand still while others reset with how often they do otherwise.
+    """Compares how often moving lanes halt while others reset with how often they do otherwise.
 
     It is over once a lane is seen to move while another resets, which is usually the first time.
     """
 
     def __init__(self, env: Any) -> None:
-        classes = type(getattr(env, "unwrapped", env)).__mro__
-        self._is_suspect = any(each.__name__ == _KNOWN_CLASS for each in classes)
-        self.is_over = False
-        self._ordinary_steps = self._ordinary_lanes = self._ordinary_still = 0
-        self._resets = self._still_at_resets = 0
+        inner = getattr(env, "unwrapped", env)
+        self._is_suspect = any(each.__name__ == _KNOWN_CLASS for each in type(inner).__mro__)
+        self.is_over = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        self._were_moving: Any = False
+        self._ordinary_steps = self._ordinary_halts = 0
+        self._resets = self._halts_at_resets = 0
 
     def see(self, before: Rows, after: Rows, under_way: np.ndarray, some_reset: bool) -> None:
         """Take the observations around a step, and which lanes were in an episode that went on."""
-        if not under_way.any() or (not some_reset and self._ordinary_steps >= _ORDINARY_STEPS):
-            return
         if any(values.dtype == object for values in after.values()):
             self.is_over = True
             return
-        still = under_way.copy()
+        moved = np.zeros(len(under_way), bool)
         for path, values in after.items():
-            still &= (values == before[path]).reshape(len(still), -1).all(axis=1)
+            moved |= (values != before[path]).reshape(len(moved), -1).any(axis=1)
+        watched, self._were_moving = under_way & self._were_moving, under_way & moved
+        halts = int(np.count_nonzero(watched & ~moved))
         if not some_reset:
-            self._ordinary_steps += 1
-            self._ordinary_lanes += int(under_way.sum())
-            self._ordinary_still += int(still.sum())
-        elif (still != under_way).any():
+            self._ordinary_steps += int(np.count_nonzero(watched))
+            self._ordinary_halts += halts
+        elif (under_way & moved).any():
             self.is_over = True
-        else:
+        elif halts:
             self._resets += 1
-            self._still_at_resets += int(still.sum())
+            self._halts_at_resets += halts
             chance = (
-                (self._ordinary_still + 1) / (self._ordinary_lanes + 1)
-            ) ** self._still_at_resets
+                (self._ordinary_halts + 1) / (self._ordinary_steps + 1)
+            ) ** self._halts_at_resets
             if self._is_suspect or (self._resets >= _MIN_RESETS and chance < _MAX_CHANCE):
                 raise UnresumableError(
                     "The vector environment skips the step of its other environments whenever one "

@@ -24,7 +24,7 @@ from rlrec.recording.scalar.loop import ScalarLoop
 from rlrec.recording.schedule import Assignment, Failure
 from rlrec.recording.setup import RunSetup
 
-PIECE_BYTES = 1 << 22
+MESSAGE_BYTES = 1 << 22
 _PR_SET_PDEATHSIG = 1
 
 
@@ -55,8 +55,8 @@ class _Outbox:
         with self._lock, segment.payload as payload:
             self.send("segment", segment.header, payload.tell())
             payload.seek(0)
-            while piece := payload.read(PIECE_BYTES):
-                self._connection.send_bytes(piece)
+            while content := payload.read(MESSAGE_BYTES):
+                self._connection.send_bytes(content)
 
 
 class _Unit:

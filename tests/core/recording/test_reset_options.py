@@ -56,7 +56,7 @@ def test_options_that_could_name_code_need_trust_and_objects_are_skipped(out):
     report = rlrec.verify(out, replay=True, trust_code=True)
     assert report["ok"]
     assert report["warnings"] == [
-        "1 episode cannot be replayed: their reset options hold a Python object."
+        "1 episode cannot be replayed: the reset options could not be stored."
     ]
 
 
@@ -76,3 +76,13 @@ def test_a_flag_given_as_text_warns(out):
         env.step(0)
     with pytest.warns(rlrec.RlrecWarning, match="pad='no' is text"):
         rlrec.open(out).windows(1, 1, pad="no")
+
+
+def test_options_past_the_limits_are_not_stored_and_say_so(out):
+    endless = {}
+    endless["self"] = endless["again"] = endless
+    with pytest.warns(rlrec.RlrecWarning, match="more than 10,000 values"):
+        dataset = record(out, [{"goal": np.zeros((256, 256, 3))}, endless, NARROW])
+    assert "too large" in dataset[0].reset_options["%object"]
+    report = rlrec.verify(out, replay=True)
+    assert (report["ok"], report["replay"]["skipped"]) == (True, 2)

@@ -1,8 +1,12 @@
 """Environments that the seed of `reset` does not determine."""
 
+import functools
+import itertools
+import sys
 import warnings
 
 import gymnasium
+import h5py
 import numpy as np
 import pytest
 from gymnasium.envs.toy_text import frozen_lake
@@ -124,3 +128,61 @@ def test_frozen_lake_warns_of_a_random_map_and_not_of_a_named_one(out, monkeypat
         rlrec.collect(
             "FrozenLake-v1", out, episodes=20, env_args={"map_name": "8x8"}, overwrite=True
         )
+
+
+class Maze(Walk):
+    """Its layout is the constructor's. It heeds the seed of reset, and also counts its episodes."""
+
+    open_instances = 0
+
+    def __init__(self, seed=0):
+        super().__init__(length=2)
+        assert not Maze.open_instances, "only one at a time"
+        Maze.open_instances += 1
+        self.goal, self.resets = np.random.default_rng(seed).random(), itertools.count()
+
+    def reset(self, **arguments):
+        self.count = next(self.resets)
+        return super().reset(**arguments)
+
+    def observe(self):
+        return np.array([self.goal, self.count + self.np_random.random()])
+
+    def close(self):
+        Maze.open_instances -= 1
+
+
+def test_an_environment_that_heeds_reset_keeps_its_constructors_seed_and_is_alone(out):
+    with pytest.warns(rlrec.RlrecWarning, match="state carries over"):
+        dataset = rlrec.collect(Maze, out, episodes=3, env_args={"seed": 7})
+    assert set(dataset.column("observations")[:, 0]) == {np.random.default_rng(7).random()}
+
+
+class Logged(gymnasium.Wrapper):
+    def __init__(self, env, path, how):
+        super().__init__(env)
+        self.path, self.resets = path, 0
+        self.file = h5py.File(path, "w") if how == "held open" else path.write_text("")
+
+    def reset(self, **arguments):
+        self.resets += 1
+        return self.env.reset(**arguments)
+
+    def close(self):
+        if self.file:
+            self.file.close()
+        with open(self.path, "a") as file:
+            file.write(f"{self.resets} resets")
+
+
+@pytest.mark.parametrize("how", ["held open", "opened each time"])
+def test_probing_leaves_the_log_that_the_run_wrote(tmp_path, how):
+    wrapper = functools.partial(Logged, path=tmp_path / "log", how=how)
+    with warnings.catch_warnings(action="error"):
+        rlrec.collect(Walk, tmp_path / "a.h5", episodes=100, wrappers=[wrapper])
+    assert (tmp_path / "log").read_bytes().endswith(b"101 resets")  # one is the probe's
+
+
+def test_a_second_instance_that_exits_does_not_cost_the_run(out):
+    builds = itertools.count()
+    assert len(rlrec.collect(lambda: sys.exit(1) if next(builds) else Walk(), out, episodes=3)) == 3

@@ -1,5 +1,6 @@
 """`--vector`, and `Recorder` on single and vector environments."""
 
+import itertools
 import subprocess
 import sys
 from functools import partial
@@ -10,7 +11,7 @@ import pytest
 
 import rlrec
 from tests.support import plain
-from tests.support.envs import Chatty, CountToThree, walk
+from tests.support.envs import Chatty, CountToThree, Walk, walk
 from tests.support.shell import ROOT, committed, wait_until
 
 # Gymnasium 1.0 has only the first.
@@ -245,9 +246,16 @@ def test_a_simulator_that_skips_steps_is_refused_with_no_advice_to_resume(out, n
     assert not hasattr(raised.value, "__notes__")
 
 
+class NotKnown(gymnasium.vector.VectorWrapper):
+    unwrapped = property(lambda self: self)
+    autoreset_mode = "NextStep"
+
+
 def test_lanes_that_stand_still_by_themselves_are_not_refused(tmp_path):
     for seed in range(20):
-        with rlrec.Recorder(gymnasium.make_vec("FrozenLake-v1", 2), tmp_path / f"{seed}.h5") as env:
+        with rlrec.Recorder(
+            NotKnown(gymnasium.make_vec("FrozenLake-v1", 2)), tmp_path / f"{seed}.h5"
+        ) as env:
             env.reset(seed=seed)
             for _ in range(300):
                 env.step(np.zeros(2, int))
@@ -257,3 +265,41 @@ def test_lanes_that_stand_still_by_themselves_are_not_refused(tmp_path):
 def test_reset_options_that_automatic_resets_may_ignore_warn(out):
     with pytest.warns(rlrec.RlrecWarning, match="automatic resets"):
         rlrec.collect("CartPole-v1", out, episodes=2, vector=True, reset_options={"low": 0.0})
+
+
+class Unseeded(gymnasium.vector.VectorEnv):
+    """Its lanes come to rest after 80 steps, and end at random, whatever the seed."""
+
+    single_observation_space, single_action_space = Walk.observation_space, Walk.action_space
+    metadata = {"autoreset_mode": "NextStep"}  # noqa: RUF012
+
+    def __init__(self, num_envs):
+        self.num_envs, self.rng = num_envs, np.random.default_rng()
+
+    def reset(self, *, seed=None, options=None):
+        self.t, self.ended = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
+        return np.zeros((self.num_envs, 2)), {}
+
+    def step(self, actions):
+        self.t = np.where(self.ended, 0, self.t + 1)
+        self.ended = (self.t > 90) & (self.rng.random(self.num_envs) < 0.002)
+        observations = np.minimum(self.t, 80)[:, None].repeat(2, axis=1)
+        return observations, self.t, self.ended, np.zeros(self.num_envs, bool), {}
+
+
+def test_a_simulator_that_rests_and_does_not_repeat_is_recorded_and_resumed(out):
+    steps = itertools.count()
+
+    class Stopping(Unseeded):
+        def step(self, actions):
+            if next(steps) == 900:
+                raise KeyboardInterrupt
+            return super().step(actions)
+
+    options = {"episodes": 200, "vector": True, "num_envs": 64}
+    with pytest.raises(KeyboardInterrupt):
+        rlrec.collect(Stopping, out, **options)
+    assert "later episodes are kept" in rlrec.inspect(out)["note"]
+    with pytest.warns(rlrec.RlrecWarning, match="cannot tell"):
+        assert len(rlrec.collect(Stopping, out, **options, resume=True)) == 200
+    assert rlrec.verify(out)["ok"]

@@ -2,14 +2,16 @@
 
 import os
 import shutil
+import time
 
 import numpy as np
 import pytest
+import zarr
 from gymnasium import spaces
 
 import rlrec
 from rlrec.formats.table import FORMATS
-from tests.support.envs import Chatty, walk
+from tests.support.envs import Chatty, Trap, Walk, walk
 from tests.support.failed_writes import assert_fails_cleanly
 
 NEED_PACKAGES = {"parquet", "torchrl"}  # tests/heavy tries these
@@ -67,7 +69,7 @@ def test_overwrite_leaves_an_export_that_the_user_added_to(inputs, tmp_path, add
     rlrec.export(few, out, format="dreamer")
     if first_release:
         (out / ".rlrec").write_bytes(b"")
-    rlrec.inspect(few)  # so that the clock of the file system moves on
+    time.sleep(0.02)  # a tick of the file system's clock
     (out / added).parent.mkdir(exist_ok=True)
     (out / added).write_text("mine")
     with pytest.raises(rlrec.RlrecError, match=f"did not write, so it is left alone: {added}"):
@@ -89,3 +91,25 @@ def test_a_file_added_to_a_zarr_dataset_during_its_replacement_is_kept(tmp_path)
     shutil.move(out / "README.md", tmp_path)
     assert len(rlrec.collect(Chatty, out, episodes=3, resume=True)) == 3
     assert sorted(os.listdir(tmp_path)) == ["README.md", "a.zarr"]
+
+
+def test_an_array_added_to_a_zarr_dataset_is_kept(tmp_path):
+    rlrec.collect(Chatty, out := tmp_path / "a.zarr", episodes=2)
+    zarr.open_group(out).create_array("labels", data=np.arange(2))
+    with pytest.raises(rlrec.RlrecError, match="left alone: labels/c/0, labels/zarr.json"):
+        rlrec.collect(Chatty, out, episodes=3, resume=True)
+
+
+def test_a_failed_extension_leaves_the_dataset_as_it_was(out, tmp_path):
+    whole, armed = rlrec.collect(Walk, tmp_path / "whole.h5", episodes=9), tmp_path / "armed"
+    armed.touch()
+    options = {"env_args": {"seeds": [whole[7].seed], "how": "step", "armed": str(armed)}}
+    before = rlrec.collect(Trap, out, episodes=5, **options).digest
+    with pytest.raises(rlrec.RlrecError, match="Episode 7"):
+        rlrec.collect(Trap, out, episodes=9, resume=True, **options)
+    report = rlrec.verify(out, digest=before)
+    assert report["ok"]
+    assert "--resume" in report["warnings"][0]
+    assert rlrec.collect(Trap, out, episodes=5, resume=True, **options).digest == before
+    armed.unlink()
+    assert rlrec.collect(Trap, out, episodes=9, resume=True, **options).digest == whole.digest

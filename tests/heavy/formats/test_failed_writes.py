@@ -19,6 +19,8 @@ from tests.support.failed_writes import assert_fails_cleanly
 def test_each_writer_fails_with_one_message(tmp_path, arguments, name):
     import matplotlib.font_manager  # noqa: F401 (its cache is written once, and not under the limit)
 
-    dataset = rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=2, policy="heuristic")
+    dataset = rlrec.collect(
+        "CartPole-v1", tmp_path / "a.h5", episodes=4, policy="heuristic", max_episode_steps=60
+    )
     command, *flags = arguments
-    assert_fails_cleanly([command, dataset.path, *flags], tmp_path / "out" / name, 4000)
+    assert_fails_cleanly([command, dataset.path, *flags], tmp_path / "out" / name, 2000)
