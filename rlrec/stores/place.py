@@ -201,7 +201,7 @@ class LocalPlace(Place):
 
 
 def _make_folder(path: str) -> None:
-    if path and not os.path.isdir(path):
+    if path and not os.path.exists(path):
         _make_folder(os.path.dirname(path))
         os.makedirs(path, exist_ok=True)
         _sync(os.path.dirname(path))

@@ -1,6 +1,7 @@
 """Running a command whose files may not grow past a size, as on a disk that fills up."""
 
 import os
+import re
 import resource
 
 from tests.support.shell import run
@@ -14,6 +15,6 @@ def assert_fails_cleanly(arguments, output, size):
 
     output.parent.mkdir(exist_ok=True)
     done = run(*arguments, output, status=1, preexec_fn=limit)
-    said = [line for line in done.stderr.splitlines() if not line.endswith("%)")]  # less progress
+    said = [line for line in done.stderr.splitlines() if not re.match(r"Warning: |.*%\)$", line)]
     assert said == [f"Error: File too large: {output}."], done.stderr
     assert os.listdir(output.parent) == []

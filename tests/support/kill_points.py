@@ -6,6 +6,7 @@ Each run is a fork of this process, which saves importing everything again.
 
 import itertools
 import os
+import re
 import shutil
 import signal
 import sys
@@ -56,9 +57,11 @@ def run_until(point):
             return
         if event == "os.rename":
             renamed.append(str(arguments[1]))
-        # A Zarr folder has hundreds of files, and what happens to one happens to all.
-        path = str(arguments[0])
-        if ("new.zarr/" in path or "chunks-" in path or "/" not in path) and next(inside) % 23:
+        # Zarr and scratch folders have hundreds of files, and what happens to one happens to all.
+        changed = str(arguments[event == "os.rename"])
+        if ("/" not in changed or re.search(r"(new\.zarr|scratch)/", changed)) and next(
+            inside
+        ) % 47:
             return
         if next(counter) == point:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -84,6 +84,7 @@ def test_workers_give_those_episodes_too(tmp_path):
 
 
 def test_an_environment_that_heeds_reset_is_not_built_for_each_episode(out):
+    SeededBothWays.built = 0
     with warnings.catch_warnings(action="error"):
         rlrec.collect(SeededBothWays, out, episodes=50)
     assert SeededBothWays.built < 10

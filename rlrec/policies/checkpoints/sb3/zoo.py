@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rlrec.base.errors import RlrecError
 from rlrec.base.literals import parse_value
 from rlrec.base.loading import split_arguments
@@ -15,7 +13,6 @@ from rlrec.base.loading import split_arguments
 MAX_SETTINGS_BYTES = 2**20
 # Any of these tells the Zoo's config.yml from that of some other program.
 _ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper")
-_ORDERED_DICT = "collections.OrderedDict"
 _STATISTICS = ("vecnormalize.pkl", "vec_normalize.pkl")
 
 
@@ -58,32 +55,18 @@ def _folders(checkpoint: Path) -> list[Path]:
     return folders
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads a value that has one of Python's tags as plain data. Nothing is imported or called."""
-
-    def construct_tagged(self, tag: str, node: Any) -> Any:
-        if isinstance(node, yaml.ScalarNode):
-            return node.value or tag.rpartition(":")[2]  # python/name:module.Class has no value
-        if isinstance(node, yaml.MappingNode):
-            return self.construct_mapping(node, deep=True)
-        items = self.construct_sequence(node, deep=True)
-        # The Zoo dumps its settings as a call of OrderedDict on a list of pairs.
-        return OrderedDict(*items) if tag.endswith(_ORDERED_DICT) else items
-
-
-_Loader.add_multi_constructor("", _Loader.construct_tagged)
-
-
 def _read_settings(path: Path) -> Settings | None:
+    from rlrec.policies.checkpoints.sb3.tagged_yaml import load_yaml  # PyYAML is slow to import
+
     if path.stat().st_size > MAX_SETTINGS_BYTES:
         raise RlrecError(f"{path} is past the limit of 1 MiB for settings. Move it away.")
     content = path.read_bytes()
     try:
-        found = yaml.load(content, _Loader)
+        found = load_yaml(content)
         is_zoos = isinstance(found, dict) and found.keys() & _ZOO_KEYS
         return _settings(path, found) if is_zoos or isinstance(found, OrderedDict) else None
-    except (yaml.YAMLError, ValueError, TypeError, AttributeError, RecursionError) as error:
-        if not any(word.encode() in content for word in (_ORDERED_DICT, *_ZOO_KEYS)):
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        if not any(word.encode() in content for word in ("OrderedDict", *_ZOO_KEYS)):
             return None
         raise RlrecError(
             f"Cannot read the Zoo's settings in {path}: {' '.join(str(error).split())}. "
