@@ -20,7 +20,7 @@ PROBE_AFTER_SECONDS = 10
 # A layout that is drawn at random may show only in some episodes, or be alike once by chance.
 MAX_SAMPLES, _MAX_BUILDS = 64, 3
 _LARGE_OBSERVATION = 1000
-_REPLAY_SECONDS = 0.2
+_REPLAY_SECONDS = 0.1
 
 
 class _Sample(NamedTuple):
