@@ -25,10 +25,8 @@ from rlrec.writing.writer import write_dataset
 
 
 def run_collect(options: CollectOptions, progress: Progress) -> None:
-    output, run = (
-        Output(options.output, options.overwrite, resume=options.resume),
-        _run_for(options),
-    )
+    output = Output(options.output, options.overwrite, resume=options.resume)
+    run = _run_for(options)
     default_compression = choose_compression(output.name, options.compression)
     # Holding the output writes beside it, and a finished dataset may lie in a read-only folder.
     may_be_finished = options.resume and not output.work.folder.exists() and output.place.exists()
@@ -48,7 +46,7 @@ def run_collect(options: CollectOptions, progress: Progress) -> None:
         manifest, index = resumed or (manifest, None)
         compression = manifest.compression or default_compression
         sink = Sink(output.work, output.scratch, replace(manifest, compression=compression), index)
-        with _leaving_a_way_on(output, sink, manifest):
+        with _ready_for_resume(output, sink, manifest):
             with sink:
                 on_skip = functools.partial(_skip, sink)
                 schedule = Schedule(
@@ -80,7 +78,7 @@ def _set_up(options: CollectOptions) -> RunSetup:
 
 
 @contextlib.contextmanager
-def _leaving_a_way_on(output: Output, sink: Sink, manifest: Manifest) -> Iterator[None]:
+def _ready_for_resume(output: Output, sink: Sink, manifest: Manifest) -> Iterator[None]:
     """Advise --resume where it can help. A failed extension leaves the dataset as it was."""
     try:
         yield
