@@ -186,6 +186,9 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         finally:
             self.env.close(**options)
 
+    def __del__(self) -> None:
+        """Gymnasium 1.0 would close it here, even if its constructor had raised."""
+
     def __enter__(self) -> Self:
         return self
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import rlrec
@@ -68,4 +69,7 @@ def test_a_run_that_was_stopped_resumes(tmp_path):
     resumed = rlrec.collect(output=tmp_path / "a.h5", resume=True, **RECIPES["random"])
     assert resumed.digest == DIGESTS["random"]
     unbroken = rlrec.collect(output=tmp_path / "b.h5", **RECIPES["random"])
-    plain.assert_same_arrays(resumed.path, unbroken.path)
+    found, expected = plain.read(resumed.path), plain.read(unbroken.path)
+    assert found.keys() == expected.keys()
+    for path in found:  # Gymnasium's versions differ in the last bit of infos/prob
+        np.testing.assert_allclose(found[path], expected[path], rtol=1e-15, err_msg=path)
