@@ -31,9 +31,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(things: Iterable[object]) -> str:
+def listed(things: Iterable[object], most: int = MOST_LISTED) -> str:
     """The first few, with commas between."""
     remaining = iter(things)
-    first = ", ".join(map(str, itertools.islice(remaining, MOST_LISTED)))
+    first = ", ".join(map(str, itertools.islice(remaining, most)))
     more = sum(1 for _ in remaining)
     return f"{first} and {more:,} more" if more else first

@@ -8,8 +8,9 @@ import rlrec
 from rlrec.base.progress import Progress
 from rlrec.cli.command import command
 from rlrec.cli.flags import Command, output_options
-from rlrec.cli.summary import summary_of, written
+from rlrec.cli.summary import imported, summary_of
 from rlrec.commands.results import DatasetSummary
+from rlrec.formats.table import UNKNOWN_ENDS
 
 
 @click.command("import", cls=Command)
@@ -17,20 +18,34 @@ from rlrec.commands.results import DatasetSummary
 @output_options
 @click.option("--env", metavar="ENV", help="The environment, for its name and its spaces.")
 @click.option(
+    "--key",
+    "keys",
+    metavar="NAME=PATH",
+    multiple=True,
+    help="Say which array is which, as in observations=data/state. Repeatable.",
+)
+@click.option(
     "--episode-length",
     metavar="N",
     type=int,
-    help="D4RL: truncate an episode that reaches N steps without an end flag.",
+    help="The time limit: an episode is truncated at N steps, unless it terminated.",
+)
+@click.option(
+    "--unknown-ends",
+    type=click.Choice(UNKNOWN_ENDS),
+    help="How an episode ended where the file does not say, as with a bare `dones`.",
 )
 @click.option(
     "--split-on-timeouts",
     is_flag=True,
-    help="D4RL: terminals mark a goal, as in the mazes, and end no episode.",
+    help="Terminals mark a goal, as in D4RL's mazes, and end no episode.",
 )
-@command(written)
+@click.option("--time-major", is_flag=True, help="The arrays are (steps, environments, ...).")
+@command(imported)
 def import_(progress: Progress, **options: Any) -> DatasetSummary:
-    """Convert a Minari dataset or a D4RL-style file.
+    """Convert what another tool wrote.
 
-    IN is a Minari dataset's folder or local id, or an HDF5 or npz file of flat columns.
+    IN is a Minari dataset's folder or local id, arrays in HDF5, npz, Zarr or a pickle, or a table
+    in Parquet or CSV. The layout is recognised, and the output says how each array was used.
     """
     return summary_of(rlrec.import_dataset(**options, progress=progress))

@@ -32,6 +32,15 @@ def written(summary: DatasetSummary) -> str:
     return f"{_headline(summary)}\n{table(rows + _problems(summary))}"
 
 
+def imported(summary: DatasetSummary) -> str:
+    (source,) = summary["history"][-1]["inputs"]
+    rows = list(source["arrays"].items())
+    if rest := len(rows[2 * _MOST_ROWS :]):
+        rows[2 * _MOST_ROWS :] = [(f"{rest:,} more", "which --json lists")]
+    uses = table([("array", "used as"), *rows])
+    return f"{source['path']}: {source['layout']}\n{uses}\n\n{written(summary)}"
+
+
 def in_full(summary: DatasetSummary) -> str:
     sections = [f"{_headline(summary)}\n{table(_facts(summary))}"]
     if len(summary["sources"]) > 1:
@@ -82,7 +91,9 @@ def _problems(summary: DatasetSummary) -> list[tuple[str, Any]]:
         for path, count in counts.items()
     ]
     if count := summary["non_finite_returns"]:
-        left_out = f"the returns leave out {counted(count, 'episode')} whose return is not finite"
+        lacks = "masks/rewards" in summary["columns"]
+        why = "for which rewards are missing" if lacks else "whose return is not finite"
+        left_out = f"the returns leave out {counted(count, 'episode')} {why}"
         rows.append(("warning", left_out))
     failures = summary["failures"]
     rows += [

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlrec.base.checks import as_tuple, check_flags
-from rlrec.base.errors import UsageError, suggest
+from rlrec.base.errors import UsageError, suggest, warn
 from rlrec.base.progress import Progress, silent
 from rlrec.commands.inspect.summary import summarise
 from rlrec.commands.results import ColumnSummary, ExportResult
@@ -14,6 +14,7 @@ from rlrec.formats.exporting.job import Job
 from rlrec.formats.table import FORMATS
 from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import LocalPlace
+from rlrec.values.columns import REWARDS
 from rlrec.writing.derive import filtered
 from rlrec.writing.output import Output
 
@@ -40,6 +41,8 @@ def export(
         try:
             contents = filtered(given, as_tuple(filters), target.scratch, progress)
             job = Job(format, contents, target, trust_code, progress)
+            if job.view.schema[REWARDS].masked:
+                warn(f"Rewards are missing from {given.place}. NaN stands for them in the export.")
             writer.write(job)
             summary = _summary(job)  # now, since filtered rows go with the scratch folder
         finally:

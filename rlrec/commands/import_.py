@@ -3,21 +3,22 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rlrec.base.checks import check_flags, whole_number
+from rlrec.base.checks import check_flags, one_of, whole_number
 from rlrec.base.errors import DamagedError, RlrecError, WarnOnce, describe_error
 from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.dataset import Dataset
-from rlrec.datasets.manifest import HistoryEntry, Manifest, Source, stored_spaces
+from rlrec.datasets.manifest import HistoryEntry, HistoryInput, Manifest, Source, stored_spaces
 from rlrec.envs.make import make_env
 from rlrec.filters.chain import FilterChain
+from rlrec.formats.arrays.roles import parse_keys
 from rlrec.formats.exchange import minari_root
 from rlrec.formats.importing.source import Imported, Request
-from rlrec.formats.table import FORMATS
+from rlrec.formats.table import IMPORTERS, UNKNOWN_ENDS
 from rlrec.options.recipe import EnvSettings
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
 from rlrec.stores.place import LocalPlace, Place
@@ -34,15 +35,28 @@ def import_dataset(
     env: Any = None,
     episode_length: int | None = None,
     split_on_timeouts: bool = False,
+    keys: Mapping[str, str] | Sequence[str] = (),
+    unknown_ends: str | None = None,
+    time_major: bool = False,
     compression: str | None = None,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """Convert a Minari dataset, or a D4RL-style HDF5 or npz file, to a dataset at `output`.
+    """Convert a Minari dataset, or a file of arrays or of rows, to a dataset at `output`.
 
-    The arguments are the options of `rlrec import`.
+    The arguments are the options of `rlrec import`. The dataset's history says which layout was
+    found, and how each array was used.
     """
-    check_flags(split_on_timeouts=split_on_timeouts, overwrite=overwrite)
+    check_flags(split_on_timeouts=split_on_timeouts, time_major=time_major, overwrite=overwrite)
+    if unknown_ends is not None:
+        one_of(unknown_ends, "--unknown-ends", UNKNOWN_ENDS)
+    options: dict[str, Any] = {
+        "episode_length": episode_length,
+        "split_on_timeouts": split_on_timeouts,
+        "time_major": time_major,
+        "unknown_ends": unknown_ends,
+        "keys": parse_keys(keys),
+    }
     if episode_length is not None:
         whole_number(episode_length, "--episode-length", 1)
     place, name = _find(source), os.fspath(source)
@@ -53,11 +67,9 @@ def import_dataset(
         if not isinstance(place, LocalPlace):
             _download(place, path := f"{target.scratch}/download")
         spaces = None if env is None else _spaces_of(env)
-        request = Request(
-            name, path, target.scratch, WarnOnce(), spaces, episode_length, split_on_timeouts
-        )
+        request = Request(name, path, target.scratch, WarnOnce(), spaces, **options)
         with _as_damage(name):
-            format, importer = _importer(name, path)
+            importer = _importer(name, path)
             found: Imported = stack.enter_context(importer.read(request))
         sources = (
             found.sources if env is None else [_in_env(s, name_of(env)) for s in found.sources]
@@ -72,11 +84,11 @@ def import_dataset(
         )
         if not (count := len(contents.view)):
             raise RlrecError(f"{name} holds no steps.")
-        options = {"episode_length": episode_length, "split_on_timeouts": split_on_timeouts}
+        read = HistoryInput(path=name, format=importer.FORMAT, digest=None, episodes=count)
         entry = HistoryEntry(
             command="import",
             options=to_plain({key: value for key, value in options.items() if value}),
-            inputs=[{"path": name, "format": format, "digest": None, "episodes": count}],
+            inputs=[read | {"layout": found.layout, "arrays": found.uses}],
         )
         return write_derived(contents, [entry], target, compression, progress)
 
@@ -113,23 +125,30 @@ def _spaces_of(env: Any) -> tuple[Any, Any]:
 
 
 def _in_env(source: Source, env: str) -> Source:
-    """A run of `collect` in this environment keeps its recipe, whose cap a replay needs."""
-    if source.get("seed") is not None and source["recipe"].get("env") == env:
+    """A recipe or a spec of this environment is kept, since a replay needs its cap."""
+    is_whole = source.get("seed") is not None or "minari_specs" in source
+    if is_whole and source["recipe"].get("env") == env:
         return source
-    return source | {"recipe": {"env": env}, "seed": None}
+    other = source | {"recipe": {"env": env}, "seed": None}
+    other.pop("minari_specs", None)
+    return other
 
 
-def _importer(name: str, path: str) -> tuple[str, Any]:
-    for format, entry in FORMATS.items():
-        if entry.importer:
-            importer = importlib.import_module(f"rlrec.formats.{entry.importer}")
-            if importer.recognises(path):
-                return format, importer
-    if os.path.exists(f"{path}/zarr.json"):
-        raise RlrecError(f"{name} is a Zarr store. If rlrec wrote it, it needs no import.")
+def _importer(name: str, path: str) -> Any:
+    for module in IMPORTERS:
+        importer = importlib.import_module(f"rlrec.formats.{module}")
+        if importer.recognises(path):
+            return importer
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            head = file.read(64)
+        if head.startswith(b"version https://git-lfs"):
+            raise RlrecError(f"{name} is only a Git LFS pointer. Fetch the file with git lfs pull.")
+        if not head:
+            raise DamagedError(f"{name} is empty. Copy it again.")
     raise RlrecError(
-        f"{name} is not a Minari dataset, an HDF5 file or an npz file. "
-        "For Minari, give the folder that holds data/metadata.json."
+        f"{name} is not a Minari dataset, HDF5, npz, Zarr, Parquet, a pickle or a .csv file. "
+        "For Minari, give the folder that holds data/."
     )
 
 

@@ -34,6 +34,7 @@ class SourceSummary(Totals):
     versions: dict[str, str]
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
+    minari_specs: NotRequired[dict[str, str]]
 
 
 class ColumnSummary(TypedDict):

@@ -13,7 +13,7 @@ from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode_sample import check_sample, sample_of
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
-from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED
+from rlrec.values.columns import RETURNS, REWARDS, SOURCES, UNFINISHED
 
 ENDINGS = ("terminated", "truncated", "unfinished")
 
@@ -161,6 +161,10 @@ def _span(text: str | None) -> slice:
 
 def scalar_returns(contents: Contents, option: str) -> np.ndarray:
     returns = contents.view.column(RETURNS).values
+    if contents.view.schema[REWARDS].masked and np.isnan(returns).all():
+        raise UsageError(
+            f"{option} compares returns, and {contents.place} has no rewards. Drop it."
+        )
     if returns.ndim > 1:
         raise UsageError(
             f"{option} compares returns, and those of {contents.place} are vectors of "

@@ -40,6 +40,8 @@ class Source(TypedDict):
     versions: dict[str, str]
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
+    minari_specs: NotRequired[dict[str, str]]
+    """The environments of an imported Minari dataset, as its own JSON."""
 
 
 class Shard(TypedDict):
@@ -74,6 +76,9 @@ class HistoryInput(TypedDict):
     digest: str | None
     episodes: int
     format: NotRequired[str]
+    layout: NotRequired[str]
+    arrays: NotRequired[dict[str, str]]
+    """For an import, how each was used."""
     shard: NotRequired[Shard]
     failures: NotRequired[list[SkippedEpisode]]
     meta: NotRequired[dict[str, Any]]

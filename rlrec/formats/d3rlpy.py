@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import warn
+from rlrec.formats.exchange import D3RLPY_FINAL_ROWS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
@@ -33,6 +34,7 @@ def write(job: Job) -> None:
         file["columns"] = ["observations", "actions", "rewards", "terminated"]
         file["num_episodes"] = len(job.view)
         file["version"] = _VERSION
+        file.attrs[D3RLPY_FINAL_ROWS] = True
         for episode in each_episode(job, [OBSERVATIONS, ACTIONS, REWARDS]):
             _write_episode(job, file, episode)
 

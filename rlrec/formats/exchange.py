@@ -8,12 +8,17 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlrec.base.keys import escape
 from rlrec.datasets.contents import Contents
+from rlrec.values.columns import SEEDS, SOURCES, UNFINISHED
 from rlrec.values.spaces import members
 
 NEXT_OBSERVATIONS = "next_observations"
 PROVENANCE = "rlrec_export"
 """Under this name an export keeps what its format has no place for. Consumers ignore it."""
+PARQUET_EPISODE_COLUMNS = {SEEDS: "seed", UNFINISHED: "unfinished", SOURCES: "source"}
+D3RLPY_FINAL_ROWS = "rlrec_final_rows"
+"""An attribute which says that a truncated episode's last row is only its final observation."""
 MINARI_MASKS = "rlrec_masks"
 """A group beside a Minari episode's infos, which tells their present rows from the filling."""
 MINARI_ALL_INFOS = "infos/%json"
@@ -44,12 +49,25 @@ def is_minari_image(space: Any) -> bool:
     )
 
 
-def minari_names(space: Any, path: str, name: str, index: str) -> Iterator[tuple[str, str]]:
+def minari_keys(space: Any) -> dict[Any, str]:
+    """The name under which each key of a Dict is exported. Only a Dict that needs it is escaped."""
+    fit_hdf5 = all(
+        isinstance(key, str) and key not in ("", ".") and "/" not in key and key.isprintable()
+        for key in space.spaces
+    )
+    return {key: key if fit_hdf5 else escape(key) for key in space.spaces}
+
+
+def minari_names(
+    space: Any, path: str, name: str, index: str, escaped: bool
+) -> Iterator[tuple[str, str]]:
     """Each leaf's path, and Minari's name for it. `index` comes before a Tuple member's number."""
     inside = members(space)
     if inside is None:
         yield path, name
         return
-    prefix = index if isinstance(space, spaces.Tuple) else ""
+    names = {key: f"{index}{key}" if isinstance(space, spaces.Tuple) else key for key in inside}
+    if escaped and isinstance(space, spaces.Dict):
+        names = minari_keys(space)
     for key, (part, member) in inside.items():
-        yield from minari_names(member, f"{path}/{part}", f"{name}/{prefix}{key}", index)
+        yield from minari_names(member, f"{path}/{part}", f"{name}/{names[key]}", index, escaped)

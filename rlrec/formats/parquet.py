@@ -6,7 +6,12 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.optional import require
-from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.exchange import (
+    NEXT_OBSERVATIONS,
+    PARQUET_EPISODE_COLUMNS,
+    PROVENANCE,
+    provenance,
+)
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.transitions import EPISODE, STEP, transition_schema, transitions
 from rlrec.values import columns
@@ -28,9 +33,7 @@ _NAMES = {
     columns.LOG_PROBS: "log_prob",
     columns.VALUES: "value",
     columns.EXTRAS: "extras",
-    columns.SEEDS: "seed",
-    columns.UNFINISHED: "unfinished",
-    columns.SOURCES: "source",
+    **PARQUET_EPISODE_COLUMNS,
 }
 
 
@@ -52,7 +55,8 @@ def write(job: Job) -> None:
         )
         for path, name in names.items()
     ]
-    with parquet.ParquetWriter(job.path, arrow.schema(fields), compression="zstd") as writer:
+    layout = arrow.schema(fields, {PROVENANCE: provenance(job.contents, [])})
+    with parquet.ParquetWriter(job.path, layout, compression="zstd") as writer:
         for done, block in transitions(job.view, list(names)):
             arrays = [
                 _arrow_array(arrow, block[path], field.type) for path, field in zip(names, fields)

@@ -10,13 +10,11 @@ class Format(NamedTuple):
     """Has a function `write(job)`."""
     suffixes: tuple[str, ...] = ()
     """The usual endings of its file. A folder has none."""
-    importer: str | None = None
-    """Has `recognises(path)`, and a context manager `read(request)`."""
 
 
 FORMATS = {
-    "minari": Format("minari.export", importer="minari.import_"),
-    "d4rl": Format("d4rl.export", (".hdf5", ".h5"), importer="d4rl.import_"),
+    "minari": Format("minari.export"),
+    "d4rl": Format("d4rl.export", (".hdf5", ".h5")),
     "d3rlpy": Format("d3rlpy", (".h5", ".hdf5")),
     "dreamer": Format("dreamer"),
     "pl-dreamer": Format("pl_dreamer"),
@@ -24,3 +22,6 @@ FORMATS = {
     "torchrl": Format("torchrl"),
     "npz": Format("npz", (".npz",)),
 }
+IMPORTERS = ("minari.import_", "arrays.import_")
+"""Each has `FORMAT`, `recognises(path)`, and a context manager `read(request)`."""
+UNKNOWN_ENDS = ("terminated", "truncated")

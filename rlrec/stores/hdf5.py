@@ -4,6 +4,7 @@ import contextlib
 import math
 import operator
 import os
+import re
 import zlib
 from typing import Any
 
@@ -45,6 +46,32 @@ def create_file(path: str, formats: tuple[int, int] = _ANY_FORMAT) -> h5py.File:
     creation = h5py.h5p.create(h5py.h5p.FILE_CREATE)
     creation.set_obj_track_times(False)
     return h5py.File(h5py.h5f.create(os.fsencode(path), fapl=access, fcpl=creation))
+
+
+def open_file(path: str, name: object, **options: Any) -> h5py.File:
+    """For reading. A file that cannot be opened is called damaged only if it is."""
+    try:
+        try:
+            return h5py.File(path, "r", **options)
+        except BlockingIOError:
+            raise
+        except OSError:  # the disk has no locks, or this process has the file open without one
+            return h5py.File(path, "r", locking=False, **options)
+    except (PermissionError, FileNotFoundError):
+        raise
+    except OSError as error:
+        if isinstance(error, BlockingIOError) or re.search("already open|flag values", str(error)):
+            raise RlrecError(
+                f"{name} is open in a program that may be writing to it. Close it there. If that "
+                "program was killed, clear the file's mark with `h5clear -s`."
+            ) from error
+        if "bad superblock version" in str(error):
+            raise RlrecError(
+                f"{name} is in a version of HDF5's format that the installed HDF5 "
+                f"{h5py.version.hdf5_version} does not know. Upgrade h5py."
+            ) from error
+        fault = "cut off" if "truncated" in str(error) else "damaged"
+        raise DamagedError(f"{name} is {fault}. Copy it again. ({error})") from error
 
 
 def close_file(file: h5py.File) -> None:
@@ -143,11 +170,7 @@ class Hdf5Reader(StoreReader):
             if not place.is_folder() and place.size() < 8:
                 raise DamagedError(f"{place} is empty or cut off. Copy it again.")
             raise RlrecError(f"{place} is not an HDF5 file, so it is not an rlrec dataset.")
-        try:
-            self._file = h5py.File(path, "r", rdcc_nbytes=0)
-        except OSError as error:
-            fault = "cut off" if "truncated" in str(error) else "damaged"
-            raise DamagedError(f"{place} is {fault}. Copy it again. ({error})") from error
+        self._file = open_file(path, place, rdcc_nbytes=0)
         self._arrays: dict[str, tuple[h5py.Dataset, StoredArray]] = {}
 
     def attribute(self, name: str) -> Any:

@@ -69,7 +69,7 @@ class ColumnType(NamedTuple):
 
 class Column(NamedTuple):
     values: np.ndarray
-    """Absent rows hold zeros, or empty text."""
+    """Absent rows hold zeros or empty text, and absent rewards NaN."""
     mask: np.ndarray | None = None
     """True where a row is present. None if all are."""
     is_json: bool = False
@@ -109,6 +109,13 @@ def spread(present: Column, mask: np.ndarray) -> Column:
     values = blank(present.rows(slice(0)).type(), len(mask))
     values[mask] = present.values
     return Column(values, mask, present.is_json)
+
+
+def rewards_column(values: np.ndarray, mask: np.ndarray | None) -> Column:
+    """Absent rewards hold NaN, so that no reader that ignores the mask takes them for zero."""
+    if mask is None or mask.all():
+        return Column(values)
+    return Column(np.where(mask.reshape(-1, *[1] * (values.ndim - 1)), values, np.nan), mask)
 
 
 def text_array(texts: Iterable[object]) -> np.ndarray:

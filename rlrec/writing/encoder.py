@@ -1,6 +1,7 @@
 """The encoder: the one place where values become checked columns."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -120,7 +121,8 @@ class Encoder:
             return pack_values(list(map(snapshot_info, values)), path, self._notify)
         if isinstance(space, ARRAY_SPACES):
             squeezed = tuple(size for size in space.shape if size != 1)
-            if values.dtype == object or values[:1].squeeze().shape != squeezed:
+            fitting = (squeezed, (math.prod(squeezed),))  # tables and buffers hold rows flat
+            if values.dtype == object or values[:1].squeeze().shape not in fitting:
                 raise RlrecError(
                     f"The rows of {path} are {values.dtype} of shape {values.shape[1:]}, which "
                     f"does not fit their space, {space}. If you gave --env, check it."

@@ -23,6 +23,7 @@ from rlrec.values.columns import (
     Block,
     Column,
     paths_under,
+    rewards_column,
     rows_of,
     spread,
 )
@@ -77,7 +78,8 @@ class BlockFilter:
         if "actions" in changes:
             block = self._mapped(block, ACTIONS, state.actions)
         if "rewards" in changes:
-            block[REWARDS] = Column(np.asarray(state.rewards(block[REWARDS].values), np.float64))
+            rewards = np.asarray(state.rewards(block[REWARDS].values), np.float64)
+            block[REWARDS] = rewards_column(rewards, block[REWARDS].mask)
         if self.chain.log_prob_shift and LOG_PROBS in block:
             values, mask, _ = block[LOG_PROBS]
             shift = np.float32(self.chain.log_prob_shift) * (True if mask is None else mask)

@@ -15,6 +15,7 @@ from tests.core.formats.support import (
     IMAGE,
     VECTOR,
     assert_same,
+    flat,
     quietly,
     record,
     steps_of,
@@ -111,3 +112,22 @@ def test_the_clone_reaches_the_expert(tmp_path):
     expert, clone = (rlrec.open(tmp_path / name) for name in ("expert.h5", "clone.h5"))
     assert clone.returns.mean() >= 0.9 * expert.returns.mean() > 400
     assert not set(clone.seeds) & set(expert.seeds)
+
+
+@pytest.mark.parametrize("as_tuple", [False, True])
+def test_import_of_d3rlpys_dump(tmp_path, as_tuple):
+    steps = flat()
+    observations = steps["observations"]
+    written = d3rlpy.dataset.MDPDataset(
+        [observations, observations[:, :1]] if as_tuple else observations,
+        *(steps[name] for name in ("actions", "rewards", "terminals", "timeouts")),
+    )
+    with open(tmp_path / "dump.h5", "w+b") as file:
+        written.dump(file)
+        theirs = d3rlpy.dataset.ReplayBuffer.load(file, d3rlpy.dataset.InfiniteBuffer())
+    ours = rlrec.import_dataset(tmp_path / "dump.h5", tmp_path / "out.h5")
+    for our, their in zip(ours, theirs.episodes, strict=True):
+        seen = dict(zip("01", their.observations)) if as_tuple else their.observations
+        assert_same((our.observations, our.actions), (seen, their.actions))
+        assert_same(our.rewards, their.rewards[:, 0])
+        assert (our.terminateds[-1], our.truncateds[-1]) == (their.terminated, not their.terminated)

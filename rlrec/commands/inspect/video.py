@@ -98,7 +98,8 @@ def _replayed(
             yield _rgb(observation["pixels"])
             early = (terminated or truncated) and first + row + 1 < stop
             reward = filters.rewards(np.array([reward]))[0]
-            if not strayed and (early or not np.allclose(reward, stored, 1e-3, 1e-6, True)):
+            is_same = np.isnan(stored).all() or np.allclose(reward, stored, 1e-3, 1e-6, True)
+            if not strayed and (early or not is_same):
                 strayed = True
                 warn(
                     f"From step {first + row - start} on, the video is not the stored episode: the "

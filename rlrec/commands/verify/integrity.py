@@ -31,7 +31,9 @@ _SCALARS = {
     columns.RESET_OPTIONS: columns.JSON,
 }
 _OPTIONAL = (columns.LOG_PROBS, columns.VALUES, columns.RESET_OPTIONS)
-_MAY_BE_ABSENT = (*columns.FREE_ROOTS, *_OPTIONAL, columns.SEEDS, columns.FINAL_OBSERVATIONS)
+_MAY_BE_ABSENT = (
+    *columns.FREE_ROOTS, *_OPTIONAL, columns.REWARDS, columns.SEEDS, columns.FINAL_OBSERVATIONS,
+)  # fmt: skip
 
 
 def place_of_row(view: View, path: str, row: int) -> str:

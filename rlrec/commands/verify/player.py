@@ -18,7 +18,7 @@ from rlrec.recording.rebuilt import own_reset_options
 from rlrec.recording.scalar.buffer import EpisodeLog, raw_episodes
 from rlrec.recording.setup import RunSetup
 from rlrec.values import columns
-from rlrec.values.columns import Block, paths_under, rows_of
+from rlrec.values.columns import Block, paths_under, rewards_column, rows_of
 from rlrec.values.packing import unpack_batch
 from rlrec.values.schema import presence
 from rlrec.values.snapshot import snapshot, snapshot_info
@@ -154,6 +154,9 @@ class Player:
             replayed = self._take(episode, stored, form, filters, cut_at)
             count = self._step - first_step
             stored = rows_of(self._comparable(stored, columns.ACTIONS), slice(count))
+            replayed[columns.REWARDS] = rewards_column(
+                replayed[columns.REWARDS].values, stored[columns.REWARDS].mask
+            )
             yield list(differences(stored, replayed, count, first_step))
 
         replayed, stored = (

@@ -11,11 +11,13 @@ from rlrec.datasets.table import Table
 from rlrec.stores import codecs
 from rlrec.values.columns import (
     JSON,
+    REWARDS,
     Block,
     Column,
     ColumnType,
     Schema,
     is_episode_path,
+    rewards_column,
     spread,
     text_array,
 )
@@ -58,6 +60,8 @@ class SegmentTable(Table):
                 )
                 for path in own
             }
+            if REWARDS in block:
+                block[REWARDS] = rewards_column(block[REWARDS].values, block[REWARDS].mask)
             blocks.append(conform(block, high - low, schema))
         _, content, decoded = self._held
         held_bytes = len(content) + sum(column.values.nbytes for column in decoded.values())

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import Notify
 from rlrec.base.shapes import check_shape
 from rlrec.datasets.manifest import Source
-from rlrec.values.columns import Column, blank
+from rlrec.values.columns import Column, blank, rewards_column
 from rlrec.writing.derive import EpisodeBlocks
 
 
@@ -26,6 +26,10 @@ class Request:
     """Of the observations and the actions, if the user named the environment."""
     episode_length: int | None
     split_on_timeouts: bool
+    time_major: bool
+    unknown_ends: str | None
+    keys: dict[str, str]
+    """What the user says an array is, and its path in the file."""
 
 
 @dataclass
@@ -38,6 +42,9 @@ class Imported:
     meta: dict[str, Any]
     steps: int
     pieces: Iterator[EpisodeBlocks]
+    layout: str
+    uses: dict[str, str]
+    """What became of each array. It is complete once `pieces` has been gone through."""
 
 
 @dataclass(frozen=True)
@@ -57,15 +64,6 @@ class Provenance:
         return parsed
 
 
-class Rows(Protocol):
-    """An array in a file, which is read a slice at a time."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
-
-
 def unknown_source(recipe: dict[str, Any], policy: str | None = None) -> Source:
     return Source(
         recipe=recipe,
@@ -82,6 +80,12 @@ def masked(column: Column, mask: Any) -> Column:
     values = blank(column.rows(slice(0)).type(), len(mask))
     values[mask] = column.values[mask]
     return Column(values, mask, column.is_json)
+
+
+def file_rewards(values: np.ndarray, mask: Any, is_own: bool) -> Column:
+    """Other tools give single rewards the shape (S, 1)."""
+    is_column = values.shape[1:] == (1,) and not is_own
+    return rewards_column(np.asarray(values[:, 0] if is_column else values, np.float64), mask)
 
 
 def absent(like: Column, count: int) -> Column:

@@ -9,9 +9,11 @@ from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.loading import split_arguments
+from rlrec.datasets.provenance import distinct
 from rlrec.envs.make import make_env
 from rlrec.envs.rebuild import code_named_by, settings_of
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.minari.metadata import SPECS
 from rlrec.options.recipe import EnvSettings
 
 # Gymnasium's wrappers that only compute. Others write files, open windows or import frameworks.
@@ -30,9 +32,14 @@ _HARMLESS_MODULES = {
 }
 
 
-def env_spec(job: Job) -> str | None:
-    """As JSON. None, with a warning, if Minari could not make the environment from it."""
-    recipes = [source["recipe"] for source in job.contents.manifest.sources]
+def env_specs(job: Job) -> dict[str, str]:
+    """For Minari's metadata. Empty, with a warning, if Minari could not make the environment."""
+    sources = job.contents.manifest.sources
+    recipes = [source["recipe"] for source in sources]
+    imported, *others = distinct(source.get("minari_specs", {}) for source in sources)
+    if imported and not others:  # handed on as they came, so nothing need be installed or run
+        _warn_of_filters(recipes, "values or spaces")
+        return {key: imported[key] for key in SPECS if key in imported}
     try:
         settings = _settings(recipes, job.trust_code)
         with make_env(settings) as env:
@@ -42,13 +49,9 @@ def env_spec(job: Job) -> str | None:
     except Exception as error:  # the environment's own code may raise anything
         reason = describe_error(error).rstrip(".")
         warn(f"Minari will load the data, but cannot recover its environment. {reason}.")
-        return None
-    if filters := dict.fromkeys(each for recipe in recipes for each in recipe.get("filters", [])):
-        same = spaces == (job.contents.observation_space, job.contents.action_space)
-        warn(
-            f"The environment that Minari recovers lacks the filters {', '.join(filters)}, so its "
-            f"{'values' if same else 'spaces'} may differ from the dataset's."
-        )
+        return {}
+    same = spaces == (job.contents.observation_space, job.contents.action_space)
+    _warn_of_filters(recipes, "values" if same else "spaces")
     if any(recipe.get("vector") for recipe in recipes):
         warn(
             "A batched simulator (--vector) recorded episodes, and may differ from the single "
@@ -56,7 +59,15 @@ def env_spec(job: Job) -> str | None:
         )
     if settings.reset_options:
         job.notes.append(f"Reset the recovered environment with options={settings.reset_options}.")
-    return text
+    return {"env_spec": text}
+
+
+def _warn_of_filters(recipes: list[dict[str, Any]], what: str) -> None:
+    if filters := dict.fromkeys(each for recipe in recipes for each in recipe.get("filters", [])):
+        warn(
+            f"The environment that Minari recovers lacks the filters {', '.join(filters)}, so its "
+            f"{what} may differ from the dataset's."
+        )
 
 
 def _settings(recipes: list[dict[str, Any]], trust_code: bool) -> EnvSettings:

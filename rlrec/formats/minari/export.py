@@ -7,13 +7,18 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from rlrec.base.errors import UsageError
+import numpy as np
+
+from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.plain import from_plain
 from rlrec.base.wording import listed
 from rlrec.formats import exchange
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.minari.env_spec import env_spec
+from rlrec.formats.minari.env_spec import env_specs
+from rlrec.formats.minari.files import OPTIONS
+from rlrec.formats.minari.metadata import from_descriptions
 from rlrec.formats.minari.spaces import serialise
 from rlrec.stores.array_files import new_hdf5, write_hdf5
 from rlrec.values.columns import (
@@ -21,6 +26,7 @@ from rlrec.values.columns import (
     FINAL_OBSERVATIONS,
     INFOS,
     JSON,
+    MINARI_OPTIONS,
     OBSERVATIONS,
     RESET_INFOS,
     RESET_OPTIONS,
@@ -37,6 +43,10 @@ from rlrec.values.schema import conform, merge_schemas, paths_feeding, presence
 
 _ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 _SIGNALS = {REWARDS: "rewards", TERMINATEDS: "terminations", TRUNCATEDS: "truncations"}
+_MAX_ATTRIBUTE_BYTES = 60_000
+_OPTIONS_NOTE = (
+    "Some reset options are not text or numbers, so Minari's episode metadata lacks them."
+)
 # Minari refuses a dataset of a later version than its own, and reads raw images from 0.5.4.
 _VERSION, _VERSION_WITH_IMAGES = "0.5.0", "0.5.4"
 
@@ -56,8 +66,7 @@ def write(job: Job) -> None:
         ),
     }
     settle_endings(job)
-    if spec := env_spec(job):
-        metadata["env_spec"] = spec
+    metadata |= from_descriptions(job) | env_specs(job)
     job.keep(job.paths(INFOS, RESET_INFOS, RESET_OPTIONS, SEEDS, UNFINISHED, SOURCES))
 
     # One folder named `data` under a name that is no id breaks Minari's listing of the whole
@@ -102,6 +111,7 @@ class _Infos:
         schema = job.view.schema
         self._of_steps = {path: schema[path] for path in job.paths(INFOS)}
         of_resets = {_as_info(path): schema[path] for path in job.paths(RESET_INFOS)}
+        of_resets.pop(_as_info(MINARI_OPTIONS), None)  # these go where Minari keeps them
         self.schema = merge_schemas([of_resets, self._of_steps])
         self.names = {
             path: exchange.MINARI_ALL_INFOS if path == INFOS else path for path in self.schema
@@ -127,7 +137,7 @@ def _as_info(path: str) -> str:
 def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
     contents = job.contents
     observations, actions = (
-        dict(exchange.minari_names(space, root, root, "_index_"))
+        dict(exchange.minari_names(space, root, root, "_index_", escaped=True))
         for space, root in (
             (contents.observation_space, OBSERVATIONS),
             (contents.action_space, ACTIONS),
@@ -136,7 +146,7 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
     with new_hdf5(path) as file:
         for episode in each_episode(job, [*observations, *actions, *_SIGNALS, *job.paths(INFOS)]):
             group, steps = file.create_group(f"episode_{episode.index}"), episode.length
-            group.attrs.update(_attributes(episode))
+            group.attrs.update(_attributes(episode) | _reset_options(job, episode))
             for own, name in observations.items():
                 write_hdf5(group, name, steps + 1, episode.with_final(own))
             for own, name in (actions | _SIGNALS).items():
@@ -158,9 +168,36 @@ def _attributes(episode: EpisodeRows) -> dict[str, Any]:
     optional = {
         "unfinished": row[UNFINISHED].values[0],
         "source": row[SOURCES].values[0],
-        exchange.MINARI_RESET_OPTIONS: RESET_OPTIONS in row and row[RESET_OPTIONS].values[0],
         exchange.MINARI_NO_FINAL: not all(
             presence(row[path])[0] for path in paths_under(row, FINAL_OBSERVATIONS)
         ),
     }
     return attributes | {name: value for name, value in optional.items() if value}
+
+
+def _reset_options(job: Job, episode: EpisodeRows) -> dict[str, Any]:
+    """As Minari's attributes, as far as HDF5 holds them, and whole as JSON."""
+    row = episode.row
+    stored = (row[path] for path in (RESET_OPTIONS, MINARI_OPTIONS) if path in row)
+    text = next((each.values[0] for each in stored if each.is_json and each.values[0]), None)
+    recipe = job.contents.manifest.sources[row[SOURCES].values[0]]["recipe"]
+    attributes = {exchange.MINARI_RESET_OPTIONS: text} if text else {}
+    try:
+        options = from_plain(json.loads(text) if text else recipe.get("reset_options", {}))
+        return attributes | dict(_flattened(OPTIONS, options))
+    except (RlrecError, ValueError):
+        if _OPTIONS_NOTE not in job.notes:
+            job.notes.append(_OPTIONS_NOTE)
+        return attributes
+
+
+def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from _flattened(f"{name}/{key}", member)
+        return
+    array = np.asarray(value)
+    is_text = isinstance(value, str) and value.isprintable()
+    if not (is_text or (array.dtype.kind in "biuf" and array.nbytes < _MAX_ATTRIBUTE_BYTES)):
+        raise ValueError(f"{name} is no attribute")
+    yield name, value

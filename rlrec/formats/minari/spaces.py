@@ -4,14 +4,12 @@ from typing import Any
 
 from gymnasium import spaces
 
+from rlrec.base.wording import listed
+from rlrec.formats.exchange import minari_keys
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.job import Job
 from rlrec.values.columns import JSON, OBSERVATIONS, TEXT, final_path
 from rlrec.values.spaces import CustomSpace, members, space_to_json
-
-
-def _is_hdf5_name(key: Any) -> bool:
-    return isinstance(key, str) and key not in ("", ".") and "/" not in key and key.isprintable()
 
 
 def serialise(job: Job, space: Any, path: str) -> dict[str, Any]:
@@ -35,10 +33,10 @@ def _serialise_members(job: Job, space: Any, inside: dict[Any, Any], path: str) 
     parts = {key: serialise(job, each, f"{path}/{name}") for key, (name, each) in inside.items()}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "subspaces": list(parts.values())}
-    for key, (name, _) in inside.items():
-        if not _is_hdf5_name(key):
-            fit.refuse_leaf(job, f"{path}/{name}", f"has the key {key!r}, not a name in HDF5")
-    return {"type": "Dict", "subspaces": parts}
+    names = minari_keys(space)
+    if renamed := [f"{key!r} as {name!r}" for key, name in names.items() if key != name]:
+        job.notes.append(f"HDF5 cannot hold every key, so {path} has {listed(renamed)}.")
+    return {"type": "Dict", "subspaces": {names[key]: part for key, part in parts.items()}}
 
 
 def _text_space(job: Job, path: str) -> dict[str, Any]:

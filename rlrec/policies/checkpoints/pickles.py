@@ -6,6 +6,8 @@ all the same, since an object that rlrec does not know may change how the policy
 """
 
 import io
+import mmap
+import os
 import pickletools
 import re
 from collections.abc import Iterable
@@ -13,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 MAX_INSTRUCTIONS = 1_000_000
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
@@ -43,6 +46,8 @@ _ALLOWED = re.compile(
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERAL = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)\d?")
 _LITERALS = {op.name for op in pickletools.opcodes if _LITERAL.fullmatch(op.name)}
+_OPCODES = {op.code.encode("latin-1"): op for op in pickletools.opcodes}
+_SIZE_BYTES = {"BINBYTES": 4, "BINBYTES8": 8, "BYTEARRAY8": 8}
 # Tuples are left out: hashing one that is nested deeply enough crashes the interpreter.
 _KEY_TYPES = (str, bytes, int, float, type(None))
 
@@ -71,14 +76,31 @@ class Call:
 PERSISTENT = Name("persistent_id")
 
 
-def read_pickle(source: bytes | io.BytesIO, any_name: bool = False) -> Any:
+def read_pickle(
+    source: bytes | io.BytesIO | mmap.mmap,
+    any_name: bool = False,
+    max_instructions: int = MAX_INSTRUCTIONS,
+) -> Any:
     """The next pickle in `source`. With `any_name`, no name is refused, and still none is run."""
+    stream = io.BytesIO(source) if isinstance(source, bytes) else source
     machine = _Machine(any_name)
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(source)):
-        if count >= MAX_INSTRUCTIONS:
-            raise ValueError(f"a pickle has more than {MAX_INSTRUCTIONS:,} instructions")
-        machine.run(opcode.name, argument)
-    return machine.stack.pop()
+    for _ in range(max_instructions):
+        if not (code := stream.read(1)):
+            raise ValueError("a pickle is cut off")
+        if (opcode := _OPCODES.get(code)) is None:
+            raise ValueError(f"a pickle has the unknown instruction {code!r}")
+        if opcode.name == "STOP":
+            return machine.stack.pop()
+        machine.run(opcode.name, _argument(opcode, stream))
+    raise ValueError(f"a pickle has more than {max_instructions:,} instructions")
+
+
+def _argument(opcode: Any, stream: io.BytesIO | mmap.mmap) -> Any:
+    if isinstance(stream, mmap.mmap) and opcode.name in _SIZE_BYTES:  # arrays are not copied
+        size = int.from_bytes(stream.read(_SIZE_BYTES[opcode.name]), "little")
+        stream.seek(size, os.SEEK_CUR)
+        return memoryview(stream)[stream.tell() - size : stream.tell()]
+    return opcode.arg.reader(stream) if opcode.arg else None
 
 
 class _Machine:
@@ -95,7 +117,7 @@ class _Machine:
                 stack.append(argument)
             case _ if opcode in _CONSTANTS:
                 stack.append(_CONSTANTS[opcode])
-            case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
+            case "PROTO" | "FRAME" | "READONLY_BUFFER":
                 pass
             case "MEMOIZE" | "PUT" | "BINPUT" | "LONG_BINPUT":
                 self._memo[len(self._memo) if argument is None else argument] = stack[-1]
@@ -197,3 +219,21 @@ def as_dtype(value: Any) -> np.dtype:
 
 def as_shape(sizes: Iterable[Any]) -> tuple[int, ...]:
     return tuple(int(as_array(size)) for size in sizes)
+
+
+def as_space(saved: Any, nested: bool = False) -> spaces.Space:
+    """A pickled space of gym or Gymnasium, as one of the installed Gymnasium."""
+    state = saved.state
+    if "spaces" in state and not nested:
+        return spaces.Dict([(key, as_space(part, True)) for key, part in state["spaces"].items()])
+    if "low" in state:
+        low, high = as_array(state["low"]), as_array(state["high"])
+        dtype = as_dtype(state["dtype"])
+        return spaces.Box(low.astype(dtype), high.astype(dtype), low.shape, dtype.type)
+    start = as_array(state["start"]) if "start" in state else None
+    if "nvec" in state:
+        return spaces.MultiDiscrete(as_array(state["nvec"]), start=start)
+    if saved.name.last == "MultiBinary":
+        shape = as_shape(state.get("_shape") or state["shape"])
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    return spaces.Discrete(int(as_array(state["n"])), start=int(start or 0))

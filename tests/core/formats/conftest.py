@@ -1,8 +1,8 @@
 import pytest
 
 from rlrec.datasets import view
-from rlrec.formats.d4rl import import_ as d4rl
-from rlrec.formats.minari import import_ as minari
+from rlrec.formats.importing import rows
+from rlrec.formats.minari import groups
 
 
 @pytest.fixture(autouse=True)
@@ -15,5 +15,5 @@ def minari_root(tmp_path, monkeypatch):
 def blocks(request, monkeypatch):
     """Also with blocks so small that episodes are cut across them, as long ones are."""
     if request.param == "in blocks":
-        for module in (view, d4rl, minari):
+        for module in (view, rows, groups):
             monkeypatch.setattr(module, "MAX_BLOCK_ROWS", 4)

@@ -5,6 +5,7 @@ import warnings
 import gymnasium
 import h5py
 import numpy as np
+import zarr
 from gymnasium import spaces
 
 import rlrec
@@ -80,10 +81,63 @@ def assert_same(found, expected):
 def write_flat(path, **arrays):
     if path.suffix == ".npz":
         np.savez_compressed(path, **arrays)
+    elif path.suffix == ".zarr":
+        root = zarr.open_group(path, mode="w", zarr_format=2)
+        for name, array in arrays.items():
+            root.create_array(name, data=np.asarray(array))
     else:
         with h5py.File(path, "w") as file:
             file.update(arrays)
     return path
+
+
+def endings(dataset):
+    return [(len(e), e.terminateds[-1], e.truncateds[-1], e.unfinished) for e in dataset]
+
+
+def _episode(rng, length, terminated):
+    is_last = np.arange(length) == length - 1
+    return {
+        "observations": rng.normal(size=(length + 1, 3)).astype(np.float32),
+        "actions": rng.normal(size=(length, 2)).astype(np.float32),
+        "rewards": rng.normal(size=length),
+        "terminals": is_last & terminated,
+        "timeouts": is_last & (not terminated),
+    }
+
+
+_RNG = np.random.default_rng(0)
+EPISODES = [_episode(_RNG, *each) for each in [(3, True), (5, False), (1, False), (2, True)]]
+
+
+def flat(*names):
+    """`EPISODES` as D4RL has them, or those of its arrays that are named."""
+
+    def joined(name, rows=slice(None)):
+        return np.concatenate([episode[name][rows] for episode in EPISODES])
+
+    arrays = {
+        "observations": joined("observations", slice(-1)),
+        "actions": joined("actions"),
+        "rewards": joined("rewards"),
+        "next_observations": joined("observations", slice(1, None)),
+        "terminals": joined("terminals"),
+        "timeouts": joined("timeouts"),
+    }
+    return {name: arrays[name] for name in names or arrays}
+
+
+def assert_episodes(dataset, has_finals=True):
+    for found, wanted in zip(dataset, EPISODES, strict=True):
+        final = wanted["observations"][-1] if has_finals else None
+        assert_same(
+            (found.observations, found.final_observation, found.actions, found.rewards),
+            (wanted["observations"][:-1], final, wanted["actions"], wanted["rewards"]),
+        )
+        assert_same(
+            (found.terminateds, found.truncateds), (wanted["terminals"], wanted["timeouts"])
+        )
+        assert not found.unfinished
 
 
 def counting(steps, **others):

@@ -185,7 +185,6 @@ RAGGED = spaces.Dict({"list": spaces.Sequence(spaces.Discrete(2)), "v": VECTOR})
         ("pl-dreamer", spaces.Dict({"left": IMAGE, "right": IMAGE}), ["pick:left"]),
         ("torchrl", WORDS, ["drop:a%2Cb"]),
         ("minari", RAGGED, ["drop:list"]),
-        ("minari", spaces.Dict({"a/b": VECTOR, "v": VECTOR}), ["drop:a%2Fb"]),
     ],
 )
 def test_a_refusal_names_a_filter_that_works(tmp_path, format, space, filters):

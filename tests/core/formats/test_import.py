@@ -16,6 +16,7 @@ from tests.core.formats.support import (
     NESTED,
     assert_same,
     counting,
+    endings,
     quietly,
     record,
     steps_of,
@@ -30,10 +31,6 @@ def imported(request, tmp_path):
         return rlrec.import_dataset(source, tmp_path / "out.h5", overwrite=True, **options)
 
     return run
-
-
-def endings(dataset):
-    return [(len(e), e.terminateds[-1], e.truncateds[-1], e.unfinished) for e in dataset]
 
 
 def test_the_next_episodes_first_observation_is_not_a_final_one(imported):
@@ -113,9 +110,8 @@ def test_env_gives_the_spaces(imported):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"rewards": None}, "OGBench"),
         ({"actions": None}, "lacks actions"),
-        ({"observations": np.zeros((4, 1))}, "3 rewards but 4 rows of observations"),
+        ({"observations": np.zeros((5, 1))}, "3 actions but 5 rows of observations"),
         ({"terminals": [0, 0.99, 1]}, "terminals must hold a 0 or a 1"),
         ({"next_observations": np.zeros((3, 2))}, "not shaped like"),
     ],

@@ -26,6 +26,15 @@ class Forgetful(gymnasium.Wrapper):
     pass
 
 
+class Doubled(gymnasium.RewardWrapper, gymnasium.utils.RecordConstructorArgs):
+    def __init__(self, env):
+        gymnasium.utils.RecordConstructorArgs.__init__(self)
+        super().__init__(env)
+
+    def reward(self, reward):
+        return 2 * reward
+
+
 def assert_same_episodes(theirs, ours):
     assert theirs.total_steps == ours.steps
     for their, our in zip(theirs.iterate_episodes(), ours, strict=True):
@@ -191,4 +200,63 @@ def test_an_episodes_reset_options_are_replayed(root, tmp_path, storage):
     assert (report["problems"], report["warnings"], report["replay"]["episodes"]) == ([], [], 2)
     assert [episode.reset_options for episode in ours] == [None, options]
     rlrec.export(ours, root / "again-v0", format="minari")
-    assert_same_episodes(minari.load_dataset("again-v0"), ours)
+    again = minari.load_dataset("again-v0")
+    assert_same_episodes(again, ours)
+    described = again.storage.get_episode_metadata(range(2))
+    assert [each.get("options") for each in described] == [None, options]
+    assert again[0].infos == {}
+
+
+def test_minari_in_and_out_keeps_what_describes_it(root, tmp_path):
+    env = minari.DataCollector(Doubled(gymnasium.make("CartPole-v1", sutton_barto_reward=True)))
+    env.reset(seed=0)
+    while not any(env.step(0)[2:4]):
+        pass
+    theirs = env.create_dataset(
+        "theirs-v0",
+        eval_env="CartPole-v1",
+        algorithm_name="left",
+        author={"a team", "another"},
+        author_email="team@example.org",
+        description="Falls to the right.",
+        ref_min_score=10.0,
+        ref_max_score=500.0,
+        requirements=["gymnasium>=1.0"],
+    )
+    theirs.storage.update_metadata({"licence": "MIT"})
+    ours = rlrec.import_dataset("theirs-v0", tmp_path / "a.h5")
+    rlrec.export(ours, root / "again-v0", format="minari")
+    again = minari.load_dataset("again-v0")
+    of_files = {"dataset_id", "dataset_size", "minari_version", "jpeg_encoding"}
+    for key in theirs.storage.metadata.keys() - of_files:
+        assert again.storage.metadata[key] == theirs.storage.metadata[key], key
+    assert minari.get_normalized_score(again, np.array([255.0])) == [0.5]
+    assert isinstance(again.recover_environment(), Doubled)
+    with pytest.warns(rlrec.RlrecWarning, match="reference scores are left out|lacks the filters"):
+        rlrec.export(ours, root / "signs-v0", format="minari", filters=["clip-rewards"])
+    assert "ref_max_score" not in minari.load_dataset("signs-v0").storage.metadata
+
+
+def test_meta_fills_minaris_own_fields(root, tmp_path):
+    meta = {"author": "a team", "description": "Dice.", "total_steps": 1}
+    options = {"low": 0.1, "high": 0.15}
+    ours = rlrec.collect(
+        "CartPole-v1", tmp_path / "in.h5", episodes=1, meta=meta, reset_options=options
+    )
+    rlrec.export(ours, root / "test-v0", format="minari")
+    theirs = minari.load_dataset("test-v0")
+    assert (theirs.storage.metadata["author"], theirs.total_steps) == ({"a team"}, ours.steps)
+    assert next(iter(theirs.storage.get_episode_metadata([0])))["options"] == options
+    assert CliRunner().invoke(app, ["show", "test-v0"]).exit_code == 0
+    assert rlrec.import_dataset("test-v0", tmp_path / "back.h5").meta == meta
+
+
+def test_keys_with_a_slash(root, tmp_path):
+    space = spaces.Dict({"arm/joints": VECTOR, "arm%2Fjoints": VECTOR, "in": NESTED})
+    ours = record(tmp_path / "in.h5", space)
+    quietly(rlrec.export, ours, root / "test-v0", format="minari")
+    theirs = minari.load_dataset("test-v0")[0].observations
+    for key, name in [("arm/joints", "arm%2Fjoints"), ("arm%2Fjoints", "arm%252Fjoints")]:
+        assert_same(theirs[name][:-1], ours[0].observations[key])
+    back = rlrec.import_dataset("test-v0", tmp_path / "back.h5")
+    assert (back.digest, back.observation_space) == (ours.digest, space)

@@ -6,15 +6,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gymnasium import spaces
-
 from rlrec.policies.checkpoints.archive import Archive
 from rlrec.policies.checkpoints.network import NeedsTrust
 from rlrec.policies.checkpoints.pickles import (
     ForbiddenName,
     as_array,
-    as_dtype,
-    as_shape,
+    as_space,
     read_pickle,
 )
 
@@ -42,8 +39,8 @@ class Saved:
             self.weights = archive.read("policy.pth")
             version = archive.read(_VERSION, 100).decode() if _VERSION in archive.names else ""
         self.version = tuple(map(int, re.findall(r"\d+", version)[:2]))
-        self.observation_space = _space(self.read("observation_space", any_name=trusted))
-        self.action_space = _space(self.read("action_space", any_name=trusted))
+        self.observation_space = as_space(self.read("observation_space", any_name=trusted))
+        self.action_space = as_space(self.read("action_space", any_name=trusted))
 
     def pickled(self, field: str) -> bytes | None:
         value = self.fields.get(field)
@@ -83,20 +80,3 @@ class Saved:
         if self.fields.get("_last_obs") is None:
             return None
         return self.fields.get("_last_original_obs") is not None
-
-
-def _space(saved: Any, nested: bool = False) -> spaces.Space:
-    """A pickled space of gym or Gymnasium, as one of the installed Gymnasium."""
-    state = saved.state
-    if "spaces" in state and not nested:
-        return spaces.Dict([(key, _space(part, True)) for key, part in state["spaces"].items()])
-    if "low" in state:
-        low, high = as_array(state["low"]), as_array(state["high"])
-        dtype = as_dtype(state["dtype"])
-        return spaces.Box(low.astype(dtype), high.astype(dtype), low.shape, dtype.type)
-    if "nvec" in state:
-        return spaces.MultiDiscrete(as_array(state["nvec"]))
-    if saved.name.last == "MultiBinary":
-        shape = as_shape(state.get("_shape") or state["shape"])
-        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
-    return spaces.Discrete(int(as_array(state["n"])))

@@ -1,0 +1,204 @@
+"""Parquet files, and the folders that Hugging Face's `datasets` saves, as imitation's are."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError
+from rlrec.base.optional import require
+from rlrec.datasets.view import BLOCK_BYTES, MAX_BLOCK_ROWS
+from rlrec.formats.arrays.file import ArrayFile
+from rlrec.formats.arrays.roles import role_named
+from rlrec.formats.arrays.tables import check_names, copied, join_numbered
+from rlrec.formats.exchange import PARQUET_EPISODE_COLUMNS, PROVENANCE
+from rlrec.formats.importing.source import Provenance, Request
+from rlrec.values.columns import ACTIONS, Block, Column, spread, text_array
+from rlrec.values.jsontext import to_json
+
+SAVED_STATE = "state.json"
+_PURPOSE = "Importing Parquet or Arrow"
+
+
+def parquet_files(path: str) -> list[Path]:
+    """The file, or those in the folder in the order of their numbers."""
+    if not os.path.isdir(path):
+        return [Path(path)]
+    return sorted(
+        Path(path).glob("*.parquet"),
+        key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), file.name),
+    )
+
+
+@contextlib.contextmanager
+def open_parquet(request: Request) -> Iterator[ArrayFile]:
+    parquet = require("pyarrow.parquet", _PURPOSE)
+    paths = parquet_files(request.path)
+
+    def batches() -> Iterator[Any]:
+        for path in paths:
+            with parquet.ParquetFile(path) as file:
+                groups = map(file.metadata.row_group, range(file.num_row_groups))
+                row_bytes = max([1, *(g.total_byte_size // max(1, g.num_rows) for g in groups)])
+                yield from file.iter_batches(min(1 + BLOCK_BYTES // row_bytes, MAX_BLOCK_ROWS))
+
+    metadata = parquet.read_schema(paths[0]).metadata or {}
+    kept = Provenance.parse(metadata.get(PROVENANCE.encode()) if len(paths) == 1 else None)
+    with _open_table(request, "Parquet", batches, kept) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def open_saved_dataset(request: Request) -> Iterator[ArrayFile]:
+    arrow = require("pyarrow", _PURPOSE)
+    state = json.loads(Path(request.path, SAVED_STATE).read_bytes())
+    names = [os.path.basename(each["filename"]) for each in state["_data_files"]]
+
+    def batches() -> Iterator[Any]:
+        for name in names:
+            with arrow.memory_map(f"{request.path}/{name}") as source:
+                yield from arrow.ipc.open_stream(source)
+
+    with _open_table(request, "Arrow", batches, Provenance()) as file:
+        if file.cuts is not None and {"obs", "acts", "terminal"} <= file.arrays.keys():
+            file.layout = "imitation's trajectories"
+        yield file
+
+
+@contextlib.contextmanager
+def _open_table(
+    request: Request, container: str, batches: Callable[[], Iterable[Any]], kept: Provenance
+) -> Iterator[ArrayFile]:
+    reader = _BatchReader(request, batches)
+    with copied(reader.blocks, request) as arrays:
+        flawed = {
+            name: each._replace(flaw=reader.flaws.get(name, "")) for name, each in arrays.items()
+        }
+        file = ArrayFile(request.name, container, flawed, "a table of steps", kept=kept)
+        if reader.lengths:
+            file.layout, file.cuts = (
+                "a table of episodes",
+                np.cumsum(np.concatenate(reader.lengths)),
+            )
+        if file.is_own:
+            _name_own_columns(file)
+        else:
+            join_numbered(file, request.keys)
+        yield file
+
+
+def _name_own_columns(file: ArrayFile) -> None:
+    """rlrec's export repeats the columns of an episode in each of its rows."""
+    ids = file.arrays.pop("episode").rows[:]
+    file.cuts = np.flatnonzero(np.diff(ids, append=-1)) + 1
+    del file.arrays["step"]
+    for path, name in PARQUET_EPISODE_COLUMNS.items():
+        if name in file.arrays:
+            file.arrays[path] = file.arrays.pop(name).taken(len(file.cuts), (file.cuts - 1).take)
+
+
+class _BatchReader:
+    def __init__(self, request: Request, batches: Callable[[], Iterable[Any]]) -> None:
+        self._arrow, self._request, self._batches = require("pyarrow", _PURPOSE), request, batches
+        self.flaws: dict[str, str] = {}
+        self.lengths: list[np.ndarray] = []
+        """Of the episodes, if each row is one."""
+        self._row = 0
+        self._actions = self._episode_actions()
+
+    def _episode_actions(self) -> str | None:
+        """The column of actions, if a row holds those of a whole episode."""
+        batch = next(iter(self._batches()), None)
+        if batch is None:
+            raise RlrecError(f"{self._request.name} holds no steps.")
+        columns = dict(self._leaves(batch))
+        named = {role_named(name): name for name in reversed(columns)}
+        actions = self._request.keys.get(ACTIONS, named.get(ACTIONS))
+        observations = self._request.keys.get("observations", named.get("observations"))
+        if actions not in columns or observations not in columns:
+            return None
+        if not all(self._is_list(columns[name][1].type) for name in (actions, observations)):
+            return None
+        steps, seen = (self._lengths(columns[name][1]) for name in (actions, observations))
+        if not np.isin(seen - steps, (0, 1)).all():
+            return None
+        # A step's action and observation can be as long as each other too, but always so.
+        is_imitations = {"obs", "acts", "infos", "terminal"} <= columns.keys() and (
+            seen > steps
+        ).all()
+        return actions if is_imitations or len(set(steps.tolist())) > 1 else None
+
+    def blocks(self) -> Iterator[Block]:
+        self._row, self.lengths, names = 0, [], None
+        for batch in self._batches():
+            leaves = list(self._leaves(batch))
+            check_names([name for name, _ in leaves], self._request.name)
+            block = {}
+            for name, (field, array) in leaves:
+                if self._actions and self._is_list(array.type):
+                    if name == self._actions:
+                        self.lengths.append(self._lengths(array))
+                    array = array.flatten()
+                block[name] = self._column(name, field, array)
+            if (names := names or block.keys()) != block.keys():
+                raise RlrecError(
+                    f"The files of {self._request.name} have different columns. Import each alone."
+                )
+            self._row += len(batch)
+            if len(batch):
+                yield block
+
+    def _leaves(self, batch: Any) -> Iterator[tuple[str, tuple[Any, Any]]]:
+        """Each column's name, field and values. A struct is a group."""
+        waiting = [(field.name, field, each) for field, each in zip(batch.schema, batch.columns)]
+        for name, field, array in waiting:
+            if isinstance(array, self._arrow.ExtensionArray):
+                array = array.storage
+            if self._arrow.types.is_struct(array.type):
+                members = zip(array.type, array.flatten())
+                waiting += [(f"{name}/{each.name}", each, values) for each, values in members]
+            else:
+                yield name, (field, array)
+
+    def _is_list(self, kind: Any) -> bool:
+        types = self._arrow.types
+        return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+    def _lengths(self, lists: Any) -> np.ndarray:
+        return lists.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+
+    def _column(self, name: str, field: Any, array: Any) -> Column:
+        is_json = (field.metadata or {}).get(b"encoding") == b"json"
+        column = self._present(name, array.drop_null() if array.null_count else array, is_json)
+        if not array.null_count:
+            return column
+        present = array.is_valid().to_numpy(zero_copy_only=False)
+        self._note(name, int(present.argmin()), "is null")
+        return spread(column, present)
+
+    def _present(self, name: str, array: Any, is_json: bool) -> Column:
+        values, shape, types = array, [len(array)], self._arrow.types
+        while self._is_list(values.type) and not values.null_count:
+            sizes = self._lengths(values)
+            if len(set(sizes.tolist())) > 1:
+                self._note(name, 0, "and the rows after it hold lists of several lengths")
+                break
+            shape.append(int(sizes[0]) if len(sizes) else 0)
+            values = values.flatten()
+        kinds = (types.is_integer, types.is_floating, types.is_boolean)
+        if any(each(values.type) for each in kinds) and not values.null_count:
+            return Column(values.to_numpy(zero_copy_only=False).reshape(shape))
+        rows = array.to_pylist()
+        self._note(name, 0, f"is {rows[0] if rows else None!r:.60}")
+        if all(isinstance(row, str) and "\0" not in row for row in rows):
+            return Column(text_array(rows), is_json=is_json)
+        return Column(text_array(map(to_json, rows)), is_json=True)
+
+    def _note(self, name: str, row: int, what: str) -> None:
+        where = f"In {self._request.name}, {name} of row {self._row + row:,}"
+        self.flaws.setdefault(name, f"{where} {what}")

@@ -1,0 +1,85 @@
+"""A file's arrays by name. Each layout is turned into this, with a row for each step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrec.base.keys import escape
+from rlrec.formats.importing.rows import Mapped, Merged, Places, Rows, SideBySide, Taken
+from rlrec.formats.importing.source import Provenance
+
+
+class Array(NamedTuple):
+    rows: Rows
+    mask: Rows | None = None
+    """True where a row is present."""
+    is_json: bool = False
+    flaw: str = ""
+    """In a table, the first cell that is not a number, in words."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows.shape
+
+    @property
+    def length(self) -> int:
+        """-1 for a single value."""
+        return (self.shape or (-1,))[0]
+
+    @property
+    def is_numbers(self) -> bool:
+        return self.rows.dtype.kind in "biuf"
+
+    def taken(self, count: int, places: Places) -> "Array":
+        mask = None if self.mask is None else Taken(self.mask, count, places)
+        return self._replace(rows=Taken(self.rows, count, places), mask=mask)
+
+    def merged(self) -> "Array":
+        """With its first two axes as one."""
+        has_steps = self.mask is not None and len(self.mask.shape) > 1
+        mask = Merged(self.mask) if self.mask is not None and has_steps else None
+        return self._replace(rows=Merged(self.rows), mask=mask)
+
+
+def side_by_side(arrays: list[Array]) -> Array:
+    """One array of several columns. A row is present where all of them are."""
+    masks = [each.mask for each in arrays if each.mask is not None]
+    return Array(
+        SideBySide([each.rows for each in arrays]),
+        Mapped(SideBySide(masks), lambda present: present.all(axis=-1)) if masks else None,
+        flaw=next((each.flaw for each in arrays if each.flaw), ""),
+    )
+
+
+@dataclass
+class ArrayFile:
+    name: str
+    """As the user gave it."""
+    container: str
+    """Such as HDF5."""
+    arrays: dict[str, Array]
+    layout: str = "a row for each step"
+    unread: list[str] = field(default_factory=list)
+    """Pickled objects and links."""
+    kept: Provenance = field(default_factory=Provenance)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    spaces: tuple[Any, Any] | None = None
+    cuts: np.ndarray | None = None
+    """One past each row after which the layout itself starts a new episode."""
+    final_rows: np.ndarray | None = None
+    """The rows that are no steps, but hold only an episode's final observation."""
+    joined: dict[str, str] = field(default_factory=dict)
+    """For an array that was made of a table's numbered columns, which they are."""
+    uses: dict[str, str] = field(default_factory=dict)
+    """What became of each array, by its name."""
+
+    @property
+    def is_own(self) -> bool:
+        """Whether rlrec wrote it."""
+        return bool(self.kept.spaces)
+
+    def as_path(self, name: str) -> str:
+        """Names that were made from a space's keys are escaped already."""
+        return name if self.is_own or self.spaces else "/".join(map(escape, name.split("/")))

@@ -1,0 +1,222 @@
+"""Which array of a file is which, by the usual names or by --key."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+from rlrec.base.checks import as_tuple
+from rlrec.base.errors import RlrecError, UsageError, suggest
+from rlrec.base.keys import escape
+from rlrec.base.wording import listed
+from rlrec.formats.arrays.file import Array, ArrayFile, side_by_side
+from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.values.columns import (
+    ACTIONS,
+    INFOS,
+    LOG_PROBS,
+    OBSERVATIONS,
+    REWARDS,
+    TERMINATEDS,
+    TRUNCATEDS,
+    VALUES,
+    paths_under,
+)
+
+DONES = "dones"
+STARTS, ENDS, LENGTHS, IDS = "episode_starts", "episode_ends", "lengths", "episode_ids"
+STEP_NUMBERS, MASK, SEEDS = "step_numbers", "mask", "seeds"
+FINAL_OBSERVATIONS, FINAL_ROWS = "final_observations", "final_rows"
+FLAGS = (TERMINATEDS, TRUNCATEDS, DONES)
+MARKERS = (STARTS, ENDS, LENGTHS, IDS)
+TREES = (OBSERVATIONS, NEXT_OBSERVATIONS, FINAL_OBSERVATIONS, ACTIONS, INFOS)
+"""Each of these can be a group of arrays."""
+
+# The names of each role, the surest first.
+_USUAL_NAMES = {
+    ACTIONS: "actions action acts act acs",
+    OBSERVATIONS: "observations observation obs ob obses states state",
+    NEXT_OBSERVATIONS: "next_observations next_observation next_obs next_ob next_obses new_obs "
+    "observations_next obs_next obs2 next_states next_state new_state",
+    REWARDS: "rewards reward rews rew next.reward",
+    TERMINATEDS: "terminals terminateds terminations terminal terminated termination is_terminal "
+    "is_terminated",
+    TRUNCATEDS: "timeouts truncateds truncations timeout truncated truncation is_truncated",
+    DONES: "episode_terminals dones done is_done dones_float is_last next.done",
+    STARTS: "episode_starts episode_start is_first starts",
+    ENDS: "episode_ends episode_end ends indices",
+    LENGTHS: "lengths episode_lengths ep_lengths ep_lens traj_lengths trajectory_lengths",
+    IDS: "episode_ids episode_id episode_index episode_idx episode_number episode episodes ep_id "
+    "eps_id ep trajectory_id traj_id trajectory",
+    STEP_NUMBERS: "step_numbers step steps timestep timesteps step_id step_index frame_index t",
+    MASK: "mask masks valid valids attention_mask",
+    FINAL_OBSERVATIONS: "final_observations final_observation final_obs",
+    INFOS: "infos info",
+    LOG_PROBS: "log_probs log_prob",
+    VALUES: "values value",
+    FINAL_ROWS: "",
+    SEEDS: "",
+}
+_NOT_SEARCHED = (INFOS, "extras", "metadata", "episodes")
+_MOST_LISTED = 40
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_.-]", "", name).casefold()
+
+
+_RANKS = {
+    role: {_folded(name): rank for rank, name in enumerate(names.split())}
+    for role, names in _USUAL_NAMES.items()
+}
+
+
+def role_named(name: str) -> str | None:
+    folded = _folded(name)
+    return next((r for r, ranks in _RANKS.items() if folded in ranks or folded == _folded(r)), None)
+
+
+def parse_keys(keys: Any) -> dict[str, str]:
+    """From a dict, or from texts NAME=PATH: each PATH by its role, or by its place in one."""
+    pairs = keys.items() if isinstance(keys, Mapping) else map(_split, as_tuple(keys))
+    parsed: dict[str, str] = {}
+    for name, path in pairs:
+        first, *inside = str(name).strip().split("/")
+        if (role := role_named(first)) is None:
+            raise UsageError(
+                f"--key knows no {first!r}.{suggest(first, _USUAL_NAMES)} "
+                f"NAME is one of {', '.join(_USUAL_NAMES)}."
+            )
+        if inside and role not in TREES:
+            raise UsageError(f"Only {', '.join(TREES)} have parts, so --key cannot take {name}.")
+        target = "/".join([role, *map(escape, inside)])
+        if any(paths_under([target], each) or paths_under([each], target) for each in parsed):
+            raise UsageError(f"--key sets {role} twice. Keep one.")
+        parsed[target] = str(path).strip()
+    return parsed
+
+
+def _split(text: Any) -> tuple[str, str]:
+    name, equals, path = str(text).partition("=")
+    if not equals:
+        raise UsageError(f"--key takes NAME=PATH, such as observations=data/state, not {text!r}.")
+    return name, path
+
+
+class Roles:
+    """The name of the array at each path, such as `rewards` or `observations/image`."""
+
+    def __init__(self, file: ArrayFile, keys: dict[str, str]) -> None:
+        self._file = file
+        self.names: dict[str, str] = {}
+        self.given = {path.partition("/")[0] for path in keys}
+        """The roles that the user named, or left empty."""
+        self.parts: set[str] = set()
+        """Arrays that --key set side by side."""
+        for path, text in keys.items():
+            self.names |= self._given(path, text) if text else {}
+        for role in _USUAL_NAMES:
+            if role not in self.given:
+                self.names |= self._usual(role)
+        if missing := [role for role in (OBSERVATIONS, ACTIONS) if not self.under(role)]:
+            self._refuse(missing)
+
+    def under(self, role: str) -> dict[str, str]:
+        return {path: self.names[path] for path in paths_under(self.names, role)}
+
+    def first(self, role: str) -> Array:
+        """Of a role that the file has."""
+        return self._file.arrays[next(iter(self.under(role).values()))]
+
+    def __contains__(self, role: str) -> bool:
+        return bool(self.under(role))
+
+    def drop(self, role: str, why: str) -> None:
+        """The array does not fit the role. If only its name suggested that, it has none."""
+        if role in self.given:
+            raise RlrecError(f"{self.names[role]} in {self._file.name} {why}. Check --key {role}.")
+        for path in self.under(role):
+            del self.names[path]
+
+    def _given(self, path: str, text: str) -> dict[str, str]:
+        file, root = self._file, text.strip("/")
+        is_tree = path.partition("/")[0] in TREES
+        if found := self._tree(path, root, is_tree):
+            return found
+        parts = []
+        for pattern in map(str.strip, root.split(",")):
+            if pattern in file.unread:
+                self._refuse_unread(pattern)
+            names = [pattern] if pattern in file.arrays else fnmatch.filter(file.arrays, pattern)
+            if not names:
+                raise UsageError(
+                    f"{file.name} has no array {pattern!r}.{suggest(pattern, file.arrays)} "
+                    f"It holds {self._contents()}."
+                )
+            parts += names
+        try:
+            file.arrays[root] = side_by_side([file.arrays[name] for name in parts])
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"--key cannot set {listed(parts)} side by side: {error}.") from error
+        self.parts.update(parts)
+        return {path: root}
+
+    def _tree(self, path: str, root: str, is_tree: bool) -> dict[str, str]:
+        """The array `root`, or else those inside it."""
+        if root in self._file.arrays:
+            return {path: root}
+        found = {}
+        for name in self._file.arrays if is_tree else ():
+            if name.startswith((f"{root}/", f"{root}.")):
+                found[f"{path}/{self._file.as_path(name[len(root) + 1 :])}"] = name
+        return found
+
+    def _usual(self, role: str) -> dict[str, str]:
+        ranks, taken = _RANKS[role], {*self.names.values(), *self.parts}
+        found: dict[str, tuple[int, int, bool]] = {}
+        for name in [*self._file.arrays, *self._file.unread]:
+            for parent, last in () if name in taken else self._readings(role, name):
+                if (rank := ranks.get(_folded(last))) is not None:
+                    found[parent + last] = parent.count("/"), rank, not last.islower()
+        if not found:
+            return {}
+        best, *equals = (root for root, rank in found.items() if rank == min(found.values()))
+        if equals:
+            raise RlrecError(
+                f"{listed([best, *equals])} in {self._file.name} could each be the {role}. "
+                f"Choose one, as with --key {role}={best}."
+            )
+        if best in self._file.unread and role in (OBSERVATIONS, ACTIONS, REWARDS, *FLAGS):
+            self._refuse_unread(best)
+        return self._tree(role, best, role in TREES)
+
+    def _readings(self, role: str, name: str) -> Iterable[tuple[str, str]]:
+        """The groups that an array lies in and the name that may tell its role, for each way."""
+        beside = next(iter(self.under(ACTIONS).values()), "")
+        parent = ""
+        for part in name.split("/"):
+            is_near = role == ACTIONS or beside.startswith(parent) or parent == "meta/"
+            if is_near and (role in TREES or parent + part == name):
+                yield parent, part
+                if role in TREES and "." in part:
+                    yield parent, part.partition(".")[0]
+            if part in _NOT_SEARCHED or role_named(part) in TREES:
+                return
+            parent += f"{part}/"
+
+    def _refuse_unread(self, name: str) -> NoReturn:
+        raise RlrecError(
+            f"{name} in {self._file.name} is pickled objects or a link, which are not loaded. "
+            "Save it as an array of numbers."
+        )
+
+    def _refuse(self, missing: list[str]) -> NoReturn:
+        flags = " ".join(f"--key {role}=PATH" for role in missing)
+        raise RlrecError(
+            f"{self._file.name} lacks {' and '.join(missing)} under any usual name. "
+            f"It holds {self._contents()}. Say which is which, as with {flags}."
+        )
+
+    def _contents(self) -> str:
+        described = [f"{name} {array.shape}" for name, array in self._file.arrays.items()]
+        return listed([*described, *self._file.unread], _MOST_LISTED) or "no arrays"

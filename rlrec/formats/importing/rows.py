@@ -1,0 +1,134 @@
+"""Arrays that are read a slice at a time, and other arrangements of their rows."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError
+from rlrec.datasets.view import BLOCK_BYTES, MAX_BLOCK_ROWS
+
+Places = Callable[[np.ndarray], np.ndarray]
+"""From the numbers of some rows to where they lie in another array."""
+
+
+class Rows(Protocol):
+    """An array in a file."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, rows: Any, /) -> Any: ...
+
+
+def block_rows(arrays: Iterable[Rows]) -> int:
+    """How many rows of all these arrays to read at once."""
+    row_bytes = sum(each.dtype.itemsize * math.prod(each.shape[1:]) for each in arrays)
+    return min(max(1, BLOCK_BYTES // max(1, row_bytes)), MAX_BLOCK_ROWS)
+
+
+def blocks_of(array: Rows) -> Iterator[tuple[int, np.ndarray]]:
+    size = block_rows([array])
+    for start in range(0, array.shape[0], size):
+        yield start, array[start : start + size]
+
+
+def as_flags(values: np.ndarray, name: str) -> np.ndarray:
+    """A bool for each row."""
+    if values.size != len(values) or not are_flags(values):
+        raise RlrecError(f"{name} must hold a 0 or a 1 for each step, and does not. Correct it.")
+    return values.reshape(-1).astype(bool)
+
+
+def are_flags(values: np.ndarray) -> bool:
+    return values.dtype.kind in "biuf" and bool(((values == 0) | (values == 1)).all())
+
+
+class Taken:
+    """`count` rows of an array, in any order."""
+
+    def __init__(self, array: Rows, count: int, places: Places) -> None:
+        self._array, self._places = array, places
+        self.shape, self.dtype = (count, *array.shape[1:]), array.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        array, places = self._array, self._places(np.arange(*rows.indices(self.shape[0])))
+        if isinstance(array, np.ndarray):
+            return array[places]
+        if not len(places):
+            return np.empty((0, *self.shape[1:]), self.dtype)
+        # The file is read forwards, and no more than a block of it at once.
+        order = np.argsort(places, kind="stable")
+        ascending = places[order]
+        spans = np.split(ascending, np.flatnonzero(np.diff(ascending // block_rows([array]))) + 1)
+        found = [array[int(span[0]) : int(span[-1]) + 1][span - span[0]] for span in spans]
+        return np.concatenate(found)[np.argsort(order, kind="stable")]
+
+
+class Joined:
+    """Arrays end to end."""
+
+    def __init__(self, arrays: Sequence[Rows]) -> None:
+        self._arrays = arrays
+        self._offsets = np.cumsum([0, *(each.shape[0] for each in arrays)])
+        self.shape = (int(self._offsets[-1]), *arrays[0].shape[1:])
+        self.dtype = np.result_type(*{each.dtype for each in arrays})
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        first, last = self._offsets.searchsorted((start, stop - 1), "right") - 1
+        parts = zip(self._arrays[first : last + 1], self._offsets[first:].tolist())
+        found = [array[max(0, start - offset) : stop - offset] for array, offset in parts]
+        return np.concatenate(found, dtype=self.dtype)
+
+
+class SideBySide:
+    """Arrays along their last axis. One of single numbers counts as a column."""
+
+    def __init__(self, arrays: Sequence[Rows]) -> None:
+        axes = max(2, *(len(each.shape) for each in arrays))
+        shapes = [(*each.shape, 1)[:axes] for each in arrays]
+        if len({shape[: axes - 1] for shape in shapes}) > 1 or min(map(len, shapes)) < axes:
+            raise ValueError(f"their shapes are {', '.join(str(each.shape) for each in arrays)}")
+        self._arrays = [(each, len(each.shape) < axes) for each in arrays]
+        self.shape = (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
+        self.dtype = np.result_type(*{each.dtype for each in arrays})
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        found = [each[rows][..., None] if thin else each[rows] for each, thin in self._arrays]
+        return np.concatenate(found, axis=-1, dtype=self.dtype)
+
+
+class Merged:
+    """An array with its first two axes as one."""
+
+    def __init__(self, array: Rows) -> None:
+        self._array, self._width = array, array.shape[1]
+        self.shape, self.dtype = (array.shape[0] * self._width, *array.shape[2:]), array.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        (start, stop, _), width = rows.indices(self.shape[0]), self._width
+        first, last = start // width, (stop - 1) // width
+        if last - first > 1:
+            merged = ((last + 1 - first) * width, *self.shape[1:])
+            whole = self._array[first : last + 1].reshape(merged)
+            return whole[start - first * width : stop - first * width]
+        # One of its rows may not fit in memory.
+        spans = (slice(max(0, start - row * width), stop - row * width) for row in (first, last))
+        return np.concatenate([self._array[at] for at in zip(range(first, last + 1), spans)])
+
+
+class Mapped:
+    """A function of each block of an array, which keeps the number of rows."""
+
+    def __init__(self, array: Rows, function: Callable[[np.ndarray], Any]) -> None:
+        self._array, self._function = array, function
+        sample = function(np.zeros((0, *array.shape[1:]), array.dtype))
+        self.shape, self.dtype = (array.shape[0], *sample.shape[1:]), sample.dtype
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return self._function(self._array[rows])

@@ -1,0 +1,46 @@
+"""Spaces for a file that has none, from its arrays."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError
+from rlrec.base.tree import nest
+from rlrec.formats.importing.rows import Rows
+from rlrec.values.columns import ACTIONS, OBSERVATIONS
+
+_AllActions = Callable[[], Iterable[np.ndarray]]
+
+
+def spaces_of(arrays: Mapping[str, Rows], actions: _AllActions) -> tuple[Any, Any]:
+    """From an array for each leaf. `actions` is called only if an action is one whole number."""
+    found = {path: _leaf_space(path, array, actions) for path, array in arrays.items()}
+    return _as_space(nest(found, OBSERVATIONS)), _as_space(nest(found, ACTIONS))
+
+
+def _leaf_space(path: str, array: Rows, actions: _AllActions) -> Any:
+    dtype, shape = array.dtype, array.shape[1:]
+    if dtype.kind not in "biuf":
+        raise RlrecError(
+            f"{path} holds no numbers, but such as {array[:1].tolist()[0]!r:.60}, so its space is "
+            "unknown. Give --env."
+        )
+    dtype = dtype.newbyteorder("=")
+    if dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, shape, dtype)
+    if dtype.kind == "b":
+        return spaces.Box(0, 1, shape, dtype)
+    if path == ACTIONS and shape in ((), (1,)):
+        lows, highs = zip(*((int(block.min()), int(block.max())) for block in actions()))
+        first = min(0, *lows)
+        if max(highs) - first < np.iinfo(np.int64).max:
+            return spaces.Discrete(max(highs) - first + 1, start=first)
+    return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+
+
+def _as_space(tree: Any) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    return spaces.Dict([(key, _as_space(member)) for key, member in tree.items()])

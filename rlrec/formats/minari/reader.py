@@ -1,0 +1,224 @@
+"""Minari's episodes as columns."""
+
+import io
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import DamagedError
+from rlrec.base.keys import escape
+from rlrec.base.optional import require
+from rlrec.base.plain import to_plain
+from rlrec.formats import exchange
+from rlrec.formats.importing.rows import as_flags
+from rlrec.formats.importing.source import Provenance, Request, absent, file_rewards, masked
+from rlrec.formats.minari.files import OPTIONS, StoredEpisode
+from rlrec.formats.minari.groups import EpisodeGroup, grouped
+from rlrec.values import columns
+from rlrec.values.columns import (
+    ACTIONS,
+    INFOS,
+    OBSERVATIONS,
+    RESET_INFOS,
+    REWARDS,
+    Block,
+    Column,
+    final_path,
+    spread,
+    text_array,
+)
+from rlrec.values.spaces import leaves
+from rlrec.writing.derive import EpisodeBlocks
+from rlrec.writing.encoder import Encoder, reset_options_column
+
+_FLAGS = {columns.TERMINATEDS: "terminations", columns.TRUNCATEDS: "truncations"}
+_LARGEST_SEED = np.iinfo(np.int64).max
+
+
+class Reader:
+    def __init__(
+        self, request: Request, spaces: tuple[Any, Any], index: str, kept: Provenance
+    ) -> None:
+        self._request, self._notify, self._kept = request, request.notify, kept
+        self._is_own = bool(kept.sources)
+        self._encode = Encoder(spaces, request.notify).file_column
+        self._leaves = leaves(spaces[0], OBSERVATIONS) | leaves(spaces[1], ACTIONS)
+        self._observations, self._actions = (
+            dict(exchange.minari_names(space, root, root, index, escaped=self._is_own))
+            for space, root in zip(spaces, (OBSERVATIONS, ACTIONS))
+        )
+        self._names = self._observations | self._actions
+        self._images = {p for p, leaf in self._leaves.items() if exchange.is_minari_image(leaf)}
+        self._needed = {name: path for path, name in (self._names | _FLAGS).items()}
+        self._needed[REWARDS] = REWARDS
+        self.uses = dict(self._needed)
+
+    def pieces(self, episodes: Iterator[StoredEpisode], expected: int) -> Iterator[EpisodeBlocks]:
+        sizes = (math.prod(leaf.shape or ()) for leaf in self._leaves.values())
+        count = 0
+        for group in grouped(map(self._with_step_axes, episodes), sum(sizes)):
+            count += len(group.lengths)
+            self._check(group)
+            if group.stops[-1]:
+                yield from self._pieces_of(group)
+            else:
+                empty = f"Episodes without a step, such as {group.index}, are not imported."
+                self._notify("empty", empty)
+        if count < expected:
+            raise DamagedError(
+                f"{self._request.name} has {count:,} of its {expected:,} episodes. Copy it again."
+            )
+
+    def _with_step_axes(self, episode: StoredEpisode) -> StoredEpisode:
+        """Minari 0.5.0 stored the action of a one-step episode bare."""
+        arrays = episode.arrays
+        if REWARDS in arrays and arrays[REWARDS].shape == (1,):
+            for path, name in self._actions.items():
+                if name in arrays and arrays[name].shape == (self._leaves[path].shape or ()):
+                    arrays[name] = np.array([arrays[name][()]])
+        return episode
+
+    def _check(self, group: EpisodeGroup) -> None:
+        where = f"Episode {group.index} of {self._request.name}"
+        if missing := [name for name in self._needed if name not in group.first]:
+            advice = "Check --env." if self._request.spaces else "Copy the dataset again."
+            raise DamagedError(f"{where} lacks {', '.join(missing)}. {advice}")
+        for name in self._needed:
+            if group.surplus(name) not in (0, int(name in self._observations.values())):
+                rows = (group.first[name].shape or (0,))[0]
+                raise DamagedError(
+                    f"{where} has {group.lengths[0]:,} rewards but {rows:,} rows of {name}, so "
+                    "its steps cannot be lined up. Correct it, or remove the episode."
+                )
+
+    def _pieces_of(self, group: EpisodeGroup) -> Iterator[EpisodeBlocks]:
+        infos, total, size = self._infos(group), int(group.stops[-1]), group.block_rows
+        for start in range(0, total, size):
+            steps = self._steps(group, infos, start, min(start + size, total))
+            if start + size < total:
+                yield EpisodeBlocks(steps, {})
+        # With no flag on its last row, the recording stopped before the episode did.
+        last_rows = group.stops - 1 - start
+        unfinished = ~np.any([steps[path].values[last_rows] for path in _FLAGS], axis=0)
+        steps[columns.TRUNCATEDS].values[last_rows] |= unfinished
+        rows = self._episodes(group, infos, steps, unfinished)
+        if total <= size:
+            yield EpisodeBlocks(steps, rows)
+        else:
+            yield from (EpisodeBlocks(steps, {}), EpisodeBlocks({}, rows))
+
+    def _infos(self, group: EpisodeGroup) -> dict[str, int]:
+        """By name, the row of each info at which the steps start: 1 if the reset has one too."""
+        infos = {}
+        for name in group.first:
+            if name in self._needed or name.startswith(f"{exchange.MINARI_MASKS}/"):
+                continue
+            if (first := group.surplus(name)) is None:
+                self._notify(name, f"{name} has neither T nor T+1 rows, and is not imported.")
+                self.uses.setdefault(name, "not imported: it has neither T nor T+1 rows")
+            else:
+                infos[name] = first
+                roots = (INFOS, RESET_INFOS)[: first + 1]
+                self.uses[name] = ", and ".join(self._info_path(name, root) for root in roots)
+        return infos
+
+    def _leaf(self, path: str, values: np.ndarray) -> Column:
+        is_raw = values.size == len(values) * math.prod(self._leaves[path].shape or ())
+        if path in self._images and values.ndim <= 2 and not is_raw:
+            self._notify(
+                f"jpeg {path}",
+                f"Minari stored {path} as JPEG, which is lossy: the imported images are not "
+                "exactly those that the environment gave.",
+            )
+            pillow = require("PIL.Image", "Decoding Minari's JPEG images", "pillow")
+            files = (io.BytesIO(bytes(row)) for row in values)
+            values = np.stack([np.asarray(pillow.open(file, formats=["JPEG"])) for file in files])
+        return self._encode(path, values)
+
+    def _info_path(self, name: str, root: str) -> str:
+        keys = name.removeprefix(f"{INFOS}/").split("/")
+        if not self._is_own:  # those of rlrec's own exports are escaped already
+            keys = [escape(key) for key in keys]
+        return root if name == exchange.MINARI_ALL_INFOS else "/".join([root, *keys])
+
+    def _info(self, group: EpisodeGroup, name: str, root: str, read: Any) -> Block:
+        """`read` takes the name of an array, and gives the rows that are wanted."""
+        path, mask = self._info_path(name, root), f"{exchange.MINARI_MASKS}/{name}"
+        column = self._encode(path, read(name), name in self._kept.json_columns)
+        return {path: masked(column, read(mask) if mask in group.first else None)}
+
+    def _steps(self, group: EpisodeGroup, infos: dict[str, int], start: int, stop: int) -> Block:
+        block = {
+            path: self._leaf(path, group.steps(name, start, stop))
+            for path, name in self._names.items()
+        }
+        block[REWARDS] = file_rewards(group.steps(REWARDS, start, stop), None, self._is_own)
+        for name, first in infos.items():
+            block |= self._info(
+                group, name, INFOS, lambda each, first=first: group.steps(each, start, stop, first)
+            )
+        is_last = np.isin(np.arange(start, stop) + 1, group.stops)
+        for path, name in _FLAGS.items():
+            flags = as_flags(group.steps(name, start, stop), name)
+            block[path] = Column(flags & is_last)
+            if (early := flags & ~is_last).any():
+                block[f"{INFOS}/early_{name}"] = Column(early, early.copy())
+                self._notify(
+                    name,
+                    f"Some episodes go on after one of their {name}. Only a last step can have "
+                    f"that flag, so the others are moved to infos/early_{name}.",
+                )
+        return block
+
+    def _episodes(
+        self, group: EpisodeGroup, infos: dict[str, int], steps: Block, unfinished: np.ndarray
+    ) -> Block:
+        def attribute(name: str) -> list[Any]:
+            return [each.get(name) for each in group.attributes]
+
+        def is_set(name: str) -> np.ndarray:
+            return np.array(list(map(bool, attribute(name))))
+
+        sources = [(each or 0) if self._is_own else 0 for each in attribute("source")]
+        if not 0 <= min(sources) <= max(sources) < max(1, len(self._kept.sources)):
+            raise ValueError("an episode has no source")
+        block = {
+            columns.LENGTHS: Column(group.lengths),
+            columns.UNFINISHED: Column(unfinished | is_set("unfinished")),
+            columns.SOURCES: Column(np.array(sources, np.int32)),
+            **self._seeds(attribute("seed")),
+        }
+        has_finals = all(map(group.surplus, self._observations.values()))
+        for path, name in self._observations.items():
+            if has_finals:
+                final = self._leaf(path, group.ends(name, last=True))
+                block[final_path(path)] = masked(final, ~is_set(exchange.MINARI_NO_FINAL))
+                self.uses[name] = f"{path}, and {final_path(path)}"
+            else:
+                block[final_path(path)] = absent(steps[path], len(group.lengths))
+        for name in (name for name, first in infos.items() if first):
+            block |= self._info(group, name, RESET_INFOS, lambda each: group.ends(each, last=False))
+        if self._is_own:
+            exported = attribute(exchange.MINARI_RESET_OPTIONS)
+            return block | reset_options_column([each and json.loads(each) for each in exported])
+        options = attribute(OPTIONS)
+        block |= self._where_given(columns.MINARI_OPTIONS, options)
+        return block | reset_options_column(to_plain(options))
+
+    def _seeds(self, given: list[Any]) -> Block:
+        # Older versions write "None".
+        seeds = [int(each) if isinstance(each, int | np.integer) else -1 for each in given]
+        fitting = np.array([seed if 0 <= seed <= _LARGEST_SEED else -1 for seed in seeds], np.int64)
+        path = f"{RESET_INFOS}/minari_seed"
+        if huge := self._where_given(path, [seed * (seed > _LARGEST_SEED) for seed in seeds]):
+            self._notify("seed", f"Seeds of 2**63 and more do not fit episodes/seeds. See {path}.")
+        return huge | {columns.SEEDS: masked(Column(fitting), fitting >= 0)}
+
+    def _where_given(self, path: str, values: list[Any]) -> Block:
+        if not any(values):
+            return {}
+        column = self._encode(path, text_array(filter(None, values)))
+        return {path: spread(column, np.array(list(map(bool, values))))}
