@@ -1,6 +1,8 @@
 """What rlrec raises and warns with. A message names the cause and the way out."""
 
 import difflib
+import os
+import traceback
 import warnings
 from collections.abc import Callable, Iterable
 
@@ -50,7 +52,16 @@ def describe_error(error: BaseException) -> str:
     """One line for an exception that came from someone else's code."""
     if isinstance(error, RlrecError):
         return str(error)
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    if str(error):
+        return f"{type(error).__name__}: {error}"
+    # Such as a bare `assert`, of which only its line tells the cause.
+    frames = traceback.extract_tb(error.__traceback__)[-1:]
+    places = (
+        f" from `{f.line}` ({os.path.basename(f.filename)}, line {f.lineno})"
+        for f in frames
+        if f.line
+    )
+    return type(error).__name__ + "".join(places)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -30,11 +30,17 @@ def cli(debug: bool) -> None:
     """Record reinforcement-learning datasets, and work on them."""
 
 
+def _skip_last_collection() -> None:
+    """Unless nanobind is loaded, as under ale-py, which reports all that is left as a leak."""
+    if not any(each.__module__ == "nanobind" for each in type.__subclasses__(type)):
+        gc.freeze()
+
+
 def main() -> None:
     os.environ.update(ONE_THREAD_EACH | os.environ)
     # Collecting garbage while importing, and again at exit, is a tenth of a short job.
     gc.set_threshold(20_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     # Results get a descriptor of their own, so that even what C code prints goes to stderr.
     sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
     os.dup2(2, 1)

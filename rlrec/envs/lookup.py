@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.loading import import_location, load_object
 from rlrec.base.optional import install_command
+from rlrec.envs import old_gym
 
 
 class Family(NamedTuple):
@@ -75,6 +76,8 @@ def _find_id(name: str) -> EnvSpec:
             raise RlrecError(
                 f"{name} needs {family.package}. Install it with: {install_command(family.package)}"
             )
+    if old_gym.is_registered_in_gym(name):
+        raise RlrecError(f"{name} is registered only in the old gym package. {old_gym.ADVICE}")
     advice = suggest(name, gymnasium.registry) or (
         " If a package of yours registers it, write module:id."
     )

@@ -14,6 +14,7 @@ from gymnasium.wrappers import AtariPreprocessing, TimeLimit
 from rlrec.base.errors import RlrecError, UsageError, describe_error, suggest
 from rlrec.base.loading import load_object, name_of, split_arguments
 from rlrec.base.optional import install_command
+from rlrec.envs import old_gym
 from rlrec.envs.action_repeat import ActionRepeat, OuterTimeLimit
 from rlrec.envs.atari import AtariPreset
 from rlrec.envs.headless import explain_opengl_failure
@@ -73,6 +74,8 @@ def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> gy
         raise explain_failure(name, found, error) from error
     if not isinstance(env, gymnasium.Env):
         advice = "Add --vector." if hasattr(env, "num_envs") else "Subclass gymnasium.Env."
+        if old_gym.is_from_gym(env):
+            advice = f"It is of the old gym package. {old_gym.ADVICE}"
         raise RlrecError(f"{name} gave a {type(env).__name__}, not a gymnasium.Env. {advice}")
     return env if settings.max_episode_steps is None else _without_time_limit(env)
 
@@ -90,7 +93,13 @@ def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
                 return RlrecError(
                     f"{name} needs {package}. Install it with: {install_command(package)}"
                 )
-    return RlrecError(f"Cannot make {name}: {describe_error(error)}")
+    problem = describe_error(error).rstrip(".")
+    advice = old_gym.advice_for(problem)
+    if isinstance(error, AssertionError):
+        advice = (
+            " The environment refuses its arguments: check --env-arg, or see where with --debug."
+        )
+    return RlrecError(f"Cannot make {name}: {problem}.{advice}")
 
 
 def _without_time_limit(env: gymnasium.Env) -> gymnasium.Env:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
@@ -18,6 +19,12 @@ def is_self_contained(env: gymnasium.Env) -> bool:
 
 def is_atari(env: gymnasium.Env) -> bool:
     return type(env.unwrapped).__module__.startswith("ale_py.")
+
+
+def sticky_actions(env: gymnasium.Env) -> float | None:
+    """In an Atari game, the chance that a frame repeats the action before."""
+    game: Any = env.unwrapped
+    return round(game.ale.getFloat("repeat_action_probability"), 6) if is_atari(env) else None
 
 
 def carried_state(env: gymnasium.Env) -> Iterator[str]:

@@ -85,6 +85,9 @@ class Behaviour(Options):
         "The share of episodes for each policy.",
     )
     stochastic: bool = option(SWITCH, "Sample from a checkpoint's own distribution.", False)
+    squashed: bool = option(
+        SWITCH, "Scale an ONNX or PyTorch actor's output from ±1 to the action bounds.", False
+    )
     epsilon: float = option(
         _number("P", "a probability from 0 to 1", 1),
         "Take a random action with probability P.",

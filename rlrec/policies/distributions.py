@@ -79,6 +79,9 @@ class Options:
     def picks(self, action: Any) -> np.ndarray:
         return np.ravel(action).astype(np.int64) - self._start
 
+    def holds(self, picks: np.ndarray) -> bool:
+        return bool(((picks >= 0) & (picks < self.counts)).all())
+
     def one_hot(self, values: np.ndarray) -> np.ndarray:
         """A batch of the space's values, with a 1 at the chosen option of each part."""
         return self.by_index(values.reshape(len(values), -1) - self._start)
@@ -109,7 +112,7 @@ class Options:
     def uniform_log_prob(self, mask: Any, action: Any) -> float:
         """The log-probability of `action` in a uniform choice among what `mask` allows."""
         flags, picks = self.allowed(mask), self.picks(action)
-        if ((picks < 0) | (picks >= self.counts)).any() or not flags[self._offsets + picks].all():
+        if not self.holds(picks) or not flags[self._offsets + picks].all():
             return -math.inf
         return -float(np.log(np.add.reduceat(flags, self._offsets, dtype=np.int64)).sum())
 
@@ -137,8 +140,10 @@ class Categorical(Distribution):
         return self._options.actions(picks), log_probs
 
     def log_prob(self, row: int, action: Any) -> float:
+        if not self._options.holds(picks := self._options.picks(action)):
+            return -math.inf
         (table,) = self._log_probs(self._scores[row : row + 1])
-        return float(table[np.arange(len(table)), self._options.picks(action)].sum())
+        return float(table[np.arange(len(table)), picks].sum())
 
     def _log_probs(self, scores: np.ndarray) -> np.ndarray:
         shifted = scores.astype(np.float64) - scores.max(axis=2, keepdims=True)

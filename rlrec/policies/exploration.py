@@ -81,6 +81,8 @@ class EpsilonPolicy(_Around):
             isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1
         )
         self._options = Options(space) if maskable else None
+        # Stable-Baselines3 counts from 0 wherever the space starts, and so can leave it.
+        self._is_shifted = bool(np.any(getattr(space, "start", 0)))
         # For each episode: its coin flips, and the turn in which the random policy keeps state.
         self._episodes: dict[Turn, tuple[Iterator[bool], Turn]] = {}
 
@@ -128,6 +130,8 @@ class EpsilonPolicy(_Around):
             if self._options is None:
                 return None
             return self._options.uniform_log_prob(mask, action)
+        if self._is_shifted and not space.contains(action):
+            return -math.inf
         if isinstance(space, spaces.Box) and not self._countable:
             # A clipped action has a mass, beside which a density counts for nothing.
             inside = (space.low < action) & (action < space.high) | (space.low == space.high)

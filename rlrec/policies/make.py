@@ -35,6 +35,12 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
     ]
     if behaviour.stochastic:
         _check_sampling(policies)
+    kinds = {policy.describe()[0]["kind"] for policy in policies} if behaviour.squashed else None
+    if kinds and not kinds & {"onnx", "torchscript", "torch.export"}:
+        raise UsageError(
+            "--squashed is for ONNX, TorchScript and torch.export files. Drop it: the actions of a "
+            "Stable-Baselines3 zip are scaled already."
+        )
     policies = [_explore(policy, behaviour, task) for policy in policies]
     if len(policies) == 1:
         return policies[0]
@@ -73,8 +79,8 @@ def _make_one(spec: Any, statistics: str, behaviour: Behaviour, task: Task) -> P
         from rlrec.policies.checkpoints.load import load_checkpoint
         from rlrec.policies.checkpoints.policy import CheckpointPolicy
 
-        checkpoint = load_checkpoint(_request(spec, statistics, behaviour.trust_checkpoint), task)
-        return CheckpointPolicy(checkpoint, task, behaviour.stochastic)
+        request = _request(spec, statistics, behaviour.trust_checkpoint, behaviour.squashed)
+        return CheckpointPolicy(load_checkpoint(request, task), task, behaviour.stochastic)
     if isinstance(spec, str) and spec in BUILT_IN:
         return BUILT_IN[spec](task)
     return ScriptPolicy(os.fspath(spec) if isinstance(spec, os.PathLike) else spec, task)
@@ -112,10 +118,10 @@ def _is_checkpoint(spec: Any) -> bool:
     )
 
 
-def _request(spec: Any, statistics: str, trusted: bool) -> "Request":
+def _request(spec: Any, statistics: str, trusted: bool, squashed: bool = False) -> "Request":
     from rlrec.policies.checkpoints.network import Request
 
-    return Request(os.fspath(spec), statistics, trusted)
+    return Request(os.fspath(spec), statistics, trusted, squashed)
 
 
 def _with_statistics(behaviour: Behaviour) -> list[tuple[Any, str]]:

@@ -35,6 +35,10 @@ class Turn:
     source: int
     """Which policy of a mixture acts. It is 0 unless `start` sets it."""
 
+    def environment(self) -> gymnasium.Env | None:
+        """The episode's own, with its wrappers. A lane of a batched simulator has none."""
+        return None
+
 
 @dataclass(frozen=True)
 class Task:
@@ -49,6 +53,8 @@ class Task:
     """The class names of the wrappers around the environment, outermost first."""
     values_only: bool = False
     """No action is taken, so the bounds of the actions do not matter."""
+    sticky_actions: float | None = None
+    """In an Atari game, the chance that a frame repeats the action before."""
 
 
 class Policy(ABC):

@@ -64,6 +64,16 @@ class RandomPolicy(Policy):
                 mask = np.split(np.asarray(mask), np.cumsum(space.nvec)[:-1])
             indices, log_probs = zip(*map(_choose, mask, space.nvec, repeat(rng)))
             return (space.start + indices).astype(space.dtype), {"log_probs": sum(log_probs)}
+        if isinstance(space, spaces.MultiBinary) and np.shape(mask) == (
+            2 * math.prod(space.shape),
+        ):
+            # sb3-contrib's form: whether each switch may be off, and whether it may be on.
+            indices, log_probs = zip(
+                *map(_choose, np.reshape(mask, (-1, 2)), repeat(2), repeat(rng))
+            )
+            return np.reshape(indices, space.shape).astype(space.dtype), {
+                "log_probs": sum(log_probs)
+            }
         space.seed(int(rng.integers(2**31)))
         try:
             return space.sample(mask=mask), NO_OUTPUTS

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlrec.base.checks import lenient_flag
 from rlrec.base.errors import UsageError
+from rlrec.envs import old_gym
 from rlrec.envs.vector import autoreset_mode as find_autoreset_mode
 from rlrec.envs.vector import lanes_and_spaces
 from rlrec.policies.policy import NO_OUTPUTS
@@ -49,6 +50,10 @@ class Recorder(gymnasium.Wrapper):
         overwrite: bool = False,
         autoreset_mode: str | None = None,
     ) -> None:
+        if old_gym.is_from_gym(env):
+            raise UsageError(
+                f"Recorder cannot wrap an environment of the old gym package. {old_gym.PORT}"
+            )
         if not isinstance(env, gymnasium.Env):
             raise UsageError(
                 f"Recorder wraps a Gymnasium environment, not a {type(env).__name__}. With "

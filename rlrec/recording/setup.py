@@ -15,7 +15,7 @@ from rlrec.base.side_effects import open_file_count
 from rlrec.base.version import __version__
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.manifest import PolicyEntry, Source, Spaces, stored_spaces
-from rlrec.envs import traits
+from rlrec.envs import old_gym, traits
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import episode_cap, layers, make_env
 from rlrec.envs.seeding import constructor_takes_seed, is_seeded_when_built
@@ -75,6 +75,7 @@ class RunSetup:
             action_space,
             episode_cap(env, settings),
             tuple(type(layer).__name__ for layer in layers(env)[:-1]),
+            sticky_actions=traits.sticky_actions(env),
         )
         return observation_space, action_space, task
 
@@ -182,9 +183,10 @@ class RunSetup:
 def spaces_of(env: gymnasium.Env) -> tuple[Any, Any]:
     spaces = getattr(env, "observation_space", None), getattr(env, "action_space", None)
     if not all(isinstance(space, gymnasium.Space) for space in spaces):
+        is_old = any(map(old_gym.is_from_gym, spaces))
         raise RlrecError(
             f"{type(env.unwrapped).__name__} must set observation_space and action_space "
-            "to Gymnasium spaces."
+            f"to Gymnasium spaces{', not to those of the old gym package' if is_old else ''}."
         )
     return spaces
 

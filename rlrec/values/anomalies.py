@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.values.columns import REWARDS, Block, Column
+from rlrec.values.numbers import show
 from rlrec.values.packing import unpack_column
 from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, space_leaves
 
@@ -45,6 +46,28 @@ class AnomalyFinder:
                     rows = np.flatnonzero(flags if column.mask is None else flags & column.mask)
                     if len(rows):
                         yield Anomaly(path, kind, rows)
+
+    def describe(self, anomaly: Anomaly, column: Column) -> str:
+        """What is wrong with its first row: the element, its value and the bound that it passes."""
+        row = column.values[anomaly.rows[0]]
+        if column.values.dtype == object:
+            return show(row)
+        wrong, bound = np.isnan(row), ""
+        if anomaly.kind != NAN:
+            low, high = (
+                np.broadcast_to(side, row.shape) for side in self._bounds[anomaly.path][:2]
+            )
+            with np.errstate(over="ignore"):
+                compared = row.astype(low.dtype) if row.dtype.kind == low.dtype.kind == "f" else row
+            wrong = (compared < low) | (compared > high)
+        index = tuple(np.argwhere(wrong)[0].tolist())
+        if anomaly.kind != NAN:
+            is_low = row[index] < low[index]
+            side = (
+                f"below the bound {low[index]!s}" if is_low else f"above the bound {high[index]!s}"
+            )
+            bound = f", {side}"
+        return f"{f'element {list(index)} is ' if index else ''}{row[index]!s}{bound}"
 
     def _outside(self, path: str, column: Column) -> np.ndarray | None:
         space, values = self._leaves.get(path), column.values

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.base.errors import RlrecError
+
 MAX_DEPTH = 32
 IMMUTABLE = frozenset(
     {bool, int, float, complex, str, type(None)}
@@ -30,6 +32,13 @@ def snapshot(value: Any) -> Any:
         return {key: snapshot(member) for key, member in value.items()}
     if kind is tuple:
         return tuple(map(snapshot, value))
+    if getattr(value, "requires_grad", False):
+        raise RlrecError(
+            "a tensor that requires grad cannot be stored. Return tensor.detach().cpu().numpy(), "
+            "or compute it under torch.no_grad()"
+        )
+    if kind is list:
+        return list(map(snapshot, value))
     return copy.deepcopy(value)
 
 
@@ -71,7 +80,7 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
         if isinstance(value, np.ma.MaskedArray):
             return _plain(value.tolist(), parents)
         if hasattr(value, "__array__"):
-            array = np.asarray(value)
+            array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
             if array.dtype.type in IMMUTABLE:
                 return _plain(array, parents)
             if array.dtype.kind in "OUT":

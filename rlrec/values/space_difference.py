@@ -1,15 +1,28 @@
-"""Where two spaces differ, in words."""
+"""Where two spaces differ, in words, and a space that holds both."""
 
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from rlrec.values.columns import ACTIONS, OBSERVATIONS
 from rlrec.values.spaces import members, space_to_json
 
+Difference = tuple[str, str, str]
+"""What differs, and what it is in each."""
+_BOUNDS = ("low", "high")
 
-def first_difference(first: Any, second: Any, path: str) -> tuple[str, str, str] | None:
-    """What differs, and what it is in each. The order of a Dict's keys makes no difference."""
+
+def pair_difference(
+    first: tuple[Any, Any], second: tuple[Any, Any], bounds: bool
+) -> Difference | None:
+    """Of two pairs of an observation space and an action space."""
+    found = map(first_difference, first, second, (OBSERVATIONS, ACTIONS), (bounds, bounds))
+    return next(filter(None, found), None)
+
+
+def first_difference(first: Any, second: Any, path: str, bounds: bool = True) -> Difference | None:
+    """The order of a Dict's keys makes no difference, nor without `bounds` those of a Box."""
     one, other = space_to_json(first), space_to_json(second)
     if one["type"] != other["type"]:
         return f"the space of {path}", one["type"], other["type"]
@@ -19,15 +32,28 @@ def first_difference(first: Any, second: Any, path: str) -> tuple[str, str, str]
             if key not in inside or key not in other_inside:
                 there, here = ("present", "absent") if key in inside else ("absent", "present")
                 return f"{path}/{name}", there, here
-            if found := first_difference(inside[key][1], member, f"{path}/{name}"):
+            if found := first_difference(inside[key][1], member, f"{path}/{name}", bounds):
                 return found
         return None
-    field = next((field for field in one if one[field] != other[field]), None)
+    compared = [field for field in one if bounds or field not in _BOUNDS]
+    field = next((field for field in compared if one[field] != other[field]), None)
     if field is None:
         return None
-    if isinstance(first, spaces.Box) and field in ("low", "high"):
-        bounds = getattr(first, field), getattr(second, field)
-        index = tuple(np.argwhere(bounds[0] != bounds[1])[0].tolist())
+    if isinstance(first, spaces.Box) and field in _BOUNDS:
+        sides = getattr(first, field), getattr(second, field)
+        index = tuple(np.argwhere(sides[0] != sides[1])[0].tolist())
         at = str(list(index)) if index else ""
-        return f"the {field} bound of {path}{at}", str(bounds[0][index]), str(bounds[1][index])
+        return f"the {field} bound of {path}{at}", str(sides[0][index]), str(sides[1][index])
     return f"the {field} of {path}", f"{one[field]!s:.200}", f"{other[field]!s:.200}"
+
+
+def with_widest_bounds(first: Any, second: Any) -> Any:
+    """Of two spaces that differ in nothing else."""
+    if isinstance(first, spaces.Box):
+        low, high = np.minimum(first.low, second.low), np.maximum(first.high, second.high)
+        return spaces.Box(np.asarray(low), np.asarray(high), first.shape, first.dtype.type)
+    if isinstance(first, spaces.Dict):
+        return spaces.Dict([(key, with_widest_bounds(first[key], second[key])) for key in first])
+    if isinstance(first, spaces.Tuple):
+        return spaces.Tuple(map(with_widest_bounds, first, second))
+    return first

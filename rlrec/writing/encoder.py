@@ -14,7 +14,7 @@ from rlrec.values.anomalies import AnomalyFinder
 from rlrec.values.columns import Block, Column, is_episode_path, spread, text_array
 from rlrec.values.infos import pack_dicts, pack_values
 from rlrec.values.jsontext import dumps
-from rlrec.values.numbers import BadValue, show, stack
+from rlrec.values.numbers import BadValue, stack
 from rlrec.values.packing import pack_leaf, pack_rows
 from rlrec.values.snapshot import snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, space_leaves
@@ -174,7 +174,7 @@ class Encoder:
         """Warn of values that are out of bounds or NaN, or refuse them under --strict."""
         for anomaly in self._finder.find(block):
             row, path = int(anomaly.rows[0]), anomaly.path
-            problem = f"{anomaly.problem}: {show(block[path].values[row : row + 1].tolist()[0])}"
+            problem = f"{anomaly.problem}: {self._finder.describe(anomaly, block[path])}"
             if self._strict:
                 raise BadValue(row, path, f"{problem}, which --strict refuses")
             self._notify(

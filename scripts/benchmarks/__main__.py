@@ -16,6 +16,7 @@ GROUPS = {
     "memory": recording.memory,
     "reading": reading.episodes,
     "minibatches": reading.minibatches,
+    "import": reading.imports,
     "commands": reading.commands,
     "phases": phases.phases,
 }

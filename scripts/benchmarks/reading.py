@@ -51,6 +51,22 @@ def episodes():
             yield race.speed(f"reading {name}, {store} / Minari", key, "minari", target, "episode")
 
 
+def imports():
+    import minari
+
+    with folder() as path:
+        theirs = minari_collector(gymnasium.make("CartPole-v1"), range(2000), path)[2]
+
+        def read():
+            return sum(map(len, minari.load_dataset(theirs.id).iterate_episodes()))
+
+        race = Race(
+            ours=lambda: rlrec.import_dataset(theirs.id, path / "a.h5", overwrite=True).steps,
+            minari=read,
+        )
+    yield race.speed("importing CartPole-v1 from Minari / Minari reading it", "ours", "minari", 1)
+
+
 def minibatches():
     for title, name, options, count in (
         ("Hopper states", "Hopper-v5", {"steps": 50_000}, 5000),

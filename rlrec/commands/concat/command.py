@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.checks import check_flags
-from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.errors import RlrecError, UsageError, WarnOnce, warn
 from rlrec.base.progress import Progress, silent
 from rlrec.base.wording import counted, listed
 from rlrec.commands.concat.shards import shard_problems
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, input_contents
-from rlrec.datasets.manifest import Manifest
+from rlrec.datasets.manifest import Manifest, Spaces, stored_spaces
 from rlrec.datasets.provenance import canonical, distinct, history_after
 from rlrec.datasets.repeats import likely_cause, repeated_episodes
 from rlrec.datasets.view import View
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
-from rlrec.values.columns import ACTIONS, LOG_PROBS, OBSERVATIONS, REWARDS, VALUES
-from rlrec.values.space_difference import first_difference
+from rlrec.values.columns import LOG_PROBS, REWARDS, VALUES
+from rlrec.values.space_difference import pair_difference, with_widest_bounds
 from rlrec.writing.derive import write_derived
 from rlrec.writing.output import Output
 
@@ -63,17 +63,35 @@ def concat(
             sources = parts[0].manifest.sources
         for problem in shard_problems(parts):
             warn(problem)
-        manifest = Manifest(parts[0].manifest.spaces, sources, _merged_meta(parts))
+        manifest = Manifest(_merged_spaces(parts), sources, _merged_meta(parts))
         history = history_after("concat", parts, {"mask_missing": mask_missing or None})
         return write_derived(Contents(view, manifest), history, target, compression, progress)
+
+
+def _spaces(contents: Contents) -> tuple[Any, Any]:
+    return contents.observation_space, contents.action_space
+
+
+def _merged_spaces(parts: Sequence[Contents]) -> Spaces:
+    first, merged, notify = parts[0], None, WarnOnce()
+    for other in parts:
+        if other.manifest.spaces == first.manifest.spaces:
+            continue
+        if found := pair_difference(_spaces(first), _spaces(other), bounds=True):
+            what, there, here = found
+            notify(
+                "bounds",
+                f"The spaces differ in their bounds: {what} is {there} in {first.place}, but "
+                f"{here} in {other.place}. The output takes the widest.",
+            )
+            merged = tuple(map(with_widest_bounds, merged or _spaces(first), _spaces(other)))
+    return stored_spaces(*merged) if merged else first.manifest.spaces
 
 
 def _check_alike(first: Contents, other: Contents) -> None:
     found = None
     if first.manifest.spaces != other.manifest.spaces:
-        found = first_difference(
-            first.observation_space, other.observation_space, OBSERVATIONS
-        ) or first_difference(first.action_space, other.action_space, ACTIONS)
+        found = pair_difference(_spaces(first), _spaces(other), bounds=False)
     shapes = first.view.schema[REWARDS].shape, other.view.schema[REWARDS].shape
     if not found and shapes[0] != shapes[1]:
         found = "the shape of a reward", str(shapes[0]), str(shapes[1])

@@ -15,7 +15,6 @@ from rlrec.datasets.view import View
 from rlrec.values import columns
 from rlrec.values.anomalies import AnomalyFinder
 from rlrec.values.columns import is_episode_path, paths_under
-from rlrec.values.numbers import show
 from rlrec.values.schema import presence
 from rlrec.values.spaces import ARRAY_SPACES, space_leaves
 
@@ -115,7 +114,7 @@ class ColumnScan:
                 counts[anomaly.problem] += len(anomaly.rows)
                 row = int(anomaly.rows[0])
                 where = place_of_row(self._view, path, first + row)
-                value = show(values[row : row + 1].tolist()[0])
+                value = self._finder.describe(anomaly, block[path])
                 firsts.setdefault(anomaly.problem, f"{where}: {value}")
             self._done += len(values)
             self._progress("rows checked", self._done, self._total)

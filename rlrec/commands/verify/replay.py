@@ -18,9 +18,11 @@ from rlrec.datasets.provenance import canonical
 from rlrec.envs.rebuild import settings_of
 from rlrec.recording.rebuilt import rebuild, why_not_rebuilt
 from rlrec.recording.setup import RunSetup
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, RESET_OPTIONS, SEEDS, SOURCES
+from rlrec.values.columns import ACTIONS, RESET_OPTIONS, SEEDS, SOURCES
 from rlrec.values.schema import presence
-from rlrec.values.space_difference import first_difference
+from rlrec.values.space_difference import pair_difference
+
+_SPACES_DIFFER = "The spaces differ: {} is {} in the dataset, but {} in the environment."
 
 
 class Replay:
@@ -98,15 +100,13 @@ class Replay:
         settings = settings_of(recipe, self._trust_code)
         with rebuild(source, settings, tuple(recipe.get("filters", ()))) as setup:
             chain = setup.chain
-            if found := first_difference(
-                contents.observation_space, chain.observation_space, OBSERVATIONS
-            ) or first_difference(contents.action_space, chain.action_space, ACTIONS):
-                raise RlrecError(
-                    "The spaces differ: {} is {} in the dataset, but {} in the environment.".format(
-                        *found
-                    )
-                    + _changes_since(source, setup)
-                )
+            stored = contents.observation_space, contents.action_space
+            made = chain.observation_space, chain.action_space
+            if found := pair_difference(stored, made, bounds=False):
+                raise RlrecError(_SPACES_DIFFER.format(*found) + _changes_since(source, setup))
+            if found := pair_difference(stored, made, bounds=True):
+                warning = f"{_SPACES_DIFFER.format(*found)} Only bounds do, so it is replayed."
+                self.warnings += [warning] * (warning not in self.warnings)
             if not chain.actions_restore_exactly:
                 lossy = [link.spec for link in chain.changing(ACTIONS)]
                 self.warnings.append(

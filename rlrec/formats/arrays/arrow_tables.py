@@ -65,8 +65,6 @@ def open_saved_dataset(request: Request) -> Iterator[ArrayFile]:
                 yield from arrow.ipc.open_stream(source)
 
     with _open_table(request, "Arrow", batches, Provenance()) as file:
-        if file.cuts is not None and {"obs", "acts", "terminal"} <= file.arrays.keys():
-            file.layout = "imitation's trajectories"
         yield file
 
 

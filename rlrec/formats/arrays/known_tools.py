@@ -34,7 +34,9 @@ def read_as_its_tool_does(file: ArrayFile, roles: Roles, rows: int) -> None:
                 f"{file.name} is from d3rlpy before 1.0, where row t held the reward of step t-1. "
                 "Its rows are imported as they are, as d3rlpy 1 and 2 read them."
             )
-    elif names.get(ENDS) == "indices" and names.get(TERMINATEDS) == "terminal":
+    elif {"obs", "acts", "terminal"} <= file.arrays.keys() and (
+        file.cuts is not None or names.get(ENDS) == "indices"
+    ):
         file.layout = "imitation's trajectories"
     elif STARTS in roles and "episode_returns" in file.arrays:
         file.layout = "Stable Baselines' expert file"

@@ -23,19 +23,41 @@ _REFERENCES = {
     "maze2d-medium": ("PointMaze_Medium", 13.13, 277.39),
     "maze2d-large": ("PointMaze_Large", 6.7, 273.99),
 }
+# The time limits of D4RL and of Gymnasium, where they are not 1,000.
+_TIME_LIMITS = {
+    "pen": (100, 200),
+    **dict.fromkeys(("hammer", "relocate", "door"), (200,)),
+    "maze2d-umaze": (300,),
+    "maze2d-medium": (600,),
+    "maze2d-large": (800,),
+}
+_RENDERING = {"render_mode", "width", "height", "camera_id", "camera_name", "default_camera_config"}
 _DATASET_KINDS = r"(-(random|medium|expert|replay|full|human|cloned))*"
 
 
 def d4rl_score(sources: list[Source], mean_return: Any) -> dict[str, Any] | None:
-    """None unless all the sources are one of its tasks, with the rewards as that gave them."""
+    """None unless all the sources are one of its tasks, and leave it and its rewards unchanged."""
     tasks = {_task(source["recipe"].get("env") or "") for source in sources}
     if len(tasks) != 1 or (task := tasks.pop()) is None or not isinstance(mean_return, float):
         return None
-    if any(filters_changing(source, REWARDS) for source in sources):
+    if any(filters_changing(each, REWARDS) or _is_changed(each, task) for each in sources):
         return None
     _, low, high = _REFERENCES[task]
     score = 100 * (mean_return - low) / (high - low)
     return {"score": score, "task": task, "random": low, "expert": high, "note": NOTE}
+
+
+def _is_changed(source: Source, task: str) -> bool:
+    recipe, limits = source["recipe"], _TIME_LIMITS.get(task, (1000,))
+    arguments = dict(recipe.get("env_args", {}))
+    if _REFERENCES[task][0].startswith("Adroit") and arguments.get("reward_type") == "dense":
+        del arguments["reward_type"]  # the default, which Minari's specs spell out
+    return (
+        bool(arguments.keys() - _RENDERING)
+        or any(recipe.get(each) for each in ("wrappers", "reset_options"))
+        or recipe.get("action_repeat", 1) != 1
+        or recipe.get("max_episode_steps", limits[0]) not in limits
+    )
 
 
 def _task(env: str) -> str | None:

@@ -66,8 +66,8 @@ def read(request: Request) -> Iterator[Imported]:
             *spaces,
             kept.sources or [source_of(metadata)],
             meta | kept.meta,
-            metadata.get("total_steps", 0),
-            reader.pieces(stored, metadata.get("total_episodes", 0)),
+            int(metadata.get("total_steps", 0)),
+            reader.pieces(stored, int(metadata.get("total_episodes", 0))),
             f"a dataset of Minari {version} ({_STORAGES[storage]})",
             reader.uses,
         )

@@ -1,5 +1,6 @@
 """What ONNX, TorchScript and torch.export models share: how they are fed and read."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,16 +9,23 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.errors import RlrecError, UsageError, describe_error, warn
+from rlrec.base.tree import map_leaves
+from rlrec.base.wording import listed
 from rlrec.policies.checkpoints.inputs import Inputs, members, stack
 from rlrec.policies.checkpoints.network import Checkpoint, Memory, Network, Request
-from rlrec.policies.checkpoints.statistics import Statistics
+from rlrec.policies.checkpoints.statistics import (
+    Statistics,
+    unclaimed_statistics,
+    warn_of_unused_statistics,
+)
 from rlrec.policies.distributions import (
     Bounds,
     Categorical,
     ClippedGaussian,
     Distribution,
     Options,
+    SquashedGaussian,
 )
 from rlrec.policies.policy import Task
 
@@ -34,6 +42,8 @@ _ROLES = {
     "value": "value",
     "values": "value",
 }
+_PROBE_SCALES = (1, 10, 100, 1e3, 1e4) * 2
+_NEARLY_ONE = 0.95
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -63,10 +73,10 @@ def leaf_spaces(task: Task) -> dict[Any, Any]:
     return leaves
 
 
-def as_checkpoint(run: Run, request: Request, task: Task, package: str) -> Checkpoint:
+def as_checkpoint(run: Run, path: Path, request: Request, task: Task, package: str) -> Checkpoint:
     leaves = leaf_spaces(task)
     inputs = Inputs(task.observation_space)
-    for file in companions(Path(), request):
+    for file in companions(path, request):
         inputs.statistics = Statistics(file, request.trusted)
         inputs.statistics.check_fit({k: leaf.shape for k, leaf in leaves.items()}, request.spec)
     blank = {key: _blank(leaf) for key, leaf in leaves.items()}
@@ -81,7 +91,14 @@ def as_checkpoint(run: Run, request: Request, task: Task, package: str) -> Check
             f"{request.spec} cannot act on the observations of {task.name}, of shape "
             f"{shapes.get(None, shapes)}: {describe_error(error).strip().splitlines()[-1]}"
         ) from error
-    network = ExportedNetwork(run, outputs, request.spec, task)
+    network = ExportedNetwork(run, outputs, request, task)
+    if not (request.squashed or task.values_only) and network.looks_squashed(probe):
+        warn(
+            f"The actions of {request.spec} seem squashed to ±1, as those of SAC's actor are, but "
+            f"{task.name} takes {task.action_space}. If so, add --squashed to scale them."
+        )
+    if request.vecnormalize == "auto" and (candidates := unclaimed_statistics(path)):
+        warn_of_unused_statistics(request.spec, listed(candidates))
     return Checkpoint(network, inputs, {"packages": [package]})
 
 
@@ -92,9 +109,14 @@ def _blank(space: Any) -> np.ndarray:
 
 
 class ExportedNetwork(Network):
-    def __init__(self, run: Run, outputs: dict[str, np.ndarray], name: str, task: Task) -> None:
-        self._run = run
-        space = task.action_space
+    def __init__(
+        self, run: Run, outputs: dict[str, np.ndarray], request: Request, task: Task
+    ) -> None:
+        self._run, self._squashed = run, request.squashed
+        space, name = task.action_space, request.spec
+        self._is_bounded = isinstance(space, spaces.Box) and space.is_bounded()
+        if self._squashed and not self._is_bounded:
+            raise UsageError(f"--squashed needs a bounded Box of actions, not {space}. Drop it.")
         self._bounds = Bounds(space) if isinstance(space, spaces.Box) else None
         self._options = None if self._bounds else Options(space)
         self._names = {_ROLES[key.lower()]: key for key in outputs if key.lower() in _ROLES}
@@ -121,6 +143,28 @@ class ExportedNetwork(Network):
         self.can_sample = ("logits" if self._options else "log_std") in self._names
         self.has_values = bool(self._names.keys() & {"value", "q_values"})
 
+    def looks_squashed(self, probe: Any) -> bool:
+        """Whether the action stays within ±1, which are not its bounds, whatever is observed."""
+        if not (self._bounds and self._is_bounded):
+            return False
+        if (self._bounds.low == -1).all() and (self._bounds.high == 1).all():
+            return False
+        rng, largest = np.random.default_rng(0), 0.0
+
+        def shaken(leaf: np.ndarray, scale: float) -> np.ndarray:
+            if leaf.dtype == np.uint8:
+                return rng.choice(np.array([0, 255], np.uint8), leaf.shape)
+            is_real = leaf.dtype.kind == "f"
+            return (scale * rng.normal(size=leaf.shape)).astype(leaf.dtype) if is_real else leaf
+
+        for scale in _PROBE_SCALES:
+            try:
+                outputs = self._run(map_leaves(functools.partial(shaken, scale=scale), probe))
+            except Exception:  # a model may refuse what its environment never shows
+                continue
+            largest = np.fmax.reduce(np.abs(outputs[self._names["action"]]), None, initial=largest)
+        return bool(_NEARLY_ONE < largest <= 1)
+
     def evaluate(
         self, inputs: Any, memories: Sequence[Memory]
     ) -> tuple[Distribution, np.ndarray | None]:
@@ -130,7 +174,11 @@ class ExportedNetwork(Network):
         values = None if critic is None else critic.max(axis=1)
         if self._bounds:
             std = lambda: np.exp(found["log_std"])  # noqa: E731
-            return ClippedGaussian(self._bounds, found["action"], std), values
+            mean = found["action"]
+            if self._squashed and "log_std" in found:
+                return SquashedGaussian(self._bounds, mean, std), values
+            mean = self._bounds.rescale(mean) if self._squashed else mean
+            return ClippedGaussian(self._bounds, mean, std), values
         assert self._options
         role = next(role for role in ("logits", "action", "q_values", "scores") if role in found)
         scores = self._options.one_hot(found[role]) if role == "action" else found[role]

@@ -27,16 +27,15 @@ class Inputs:
     statistics: Statistics | None = None
     stacked_frames: int = 1
     stack_axes: dict[Key, int] = field(default_factory=dict)
+    normalises_stack: bool = False
+    """If so, the statistics are applied last."""
 
     def of_turns(self, turns: Sequence[Turn]) -> Any:
         batch = stack(self.space, [turn.observation for turn in turns])
-        batch = self.of_batch(batch, [turn.step for turn in turns] if self.horizon else ())
-        for key, axis in self.stack_axes.items():
-            rows = [self._push(turn, key, axis, row) for turn, row in zip(turns, _get(batch, key))]
-            batch = _put(batch, key, np.array(rows))
-        return batch
+        return self.of_batch(batch, [turn.step for turn in turns] if self.horizon else (), turns)
 
-    def of_batch(self, batch: Any, steps: Any) -> Any:
+    def of_batch(self, batch: Any, steps: Any, turns: Sequence[Turn] = ()) -> Any:
+        """`turns` keep the earlier frames, if frames are stacked."""
         if self.horizon:
             key = time_key(self.space)
             leaf = _get(batch, key)
@@ -44,9 +43,13 @@ class Inputs:
             batch = _put(batch, key, np.concatenate([leaf, left[:, None]], axis=1))
         for key, rearrange in self.layouts.items():
             batch = _put(batch, key, rearrange(_get(batch, key)))
-        if self.statistics:
-            for key in self.statistics.means:
-                batch = _put(batch, key, self.statistics.normalise(key, _get(batch, key)))
+        if self.statistics and not self.normalises_stack:
+            batch = _normalised(batch, self.statistics)
+        for key, axis in self.stack_axes.items():
+            rows = [self._push(turn, key, axis, row) for turn, row in zip(turns, _get(batch, key))]
+            batch = _put(batch, key, np.array(rows))
+        if self.statistics and self.normalises_stack:
+            batch = _normalised(batch, self.statistics)
         return batch
 
     def _push(self, turn: Turn, key: Key, axis: int, frame: np.ndarray) -> np.ndarray:
@@ -72,6 +75,12 @@ def members(space: spaces.Space) -> dict[Key, spaces.Space]:
 
 def time_key(space: spaces.Space) -> Key:
     return "observation" if isinstance(space, spaces.Dict) else None
+
+
+def _normalised(batch: Any, statistics: Statistics) -> Any:
+    for key in statistics.means:
+        batch = _put(batch, key, statistics.normalise(key, _get(batch, key)))
+    return batch
 
 
 def _get(batch: Any, key: Key) -> np.ndarray:

@@ -13,6 +13,7 @@ from rlrec.base.loading import hash_file
 from rlrec.policies.checkpoints import archive, exported, hub, onnx_model, torch_model
 from rlrec.policies.checkpoints.network import Checkpoint, Request
 from rlrec.policies.checkpoints.sb3 import load as sb3
+from rlrec.policies.checkpoints.trained_on import warn_of_other_env
 from rlrec.policies.policy import Task
 
 
@@ -38,10 +39,13 @@ def load_checkpoint(request: Request, task: Task) -> Checkpoint:
     try:
         path = _locate(request.spec)
         kind = _kind_of(path, request.spec)
+        if kind == "onnx" and request.spec.startswith(hub.PREFIX):
+            hub.download(request.spec, onnx_model.external_data(path, request.spec))
         checkpoint = KINDS[kind].load(path, request, task)
         digest = _hash([path, *KINDS[kind].companions(path, request)])
     except OSError as error:
         raise RlrecError(f"Cannot read the checkpoint {request.spec}: {error}") from error
+    warn_of_other_env(path, request.spec, task)
     description = {"name": request.spec, "kind": kind, "hash": digest, **checkpoint.description}
     return dataclasses.replace(checkpoint, description=description)
 

@@ -27,6 +27,8 @@ class Request:
     vecnormalize: str = "auto"
     """A file of statistics, `auto` to look for one, or `none`."""
     trusted: bool = False
+    squashed: bool = False
+    """Whether an exported model's actions go from -1 to 1, and must be scaled."""
 
 
 class Network(ABC):

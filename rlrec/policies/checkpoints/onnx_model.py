@@ -26,14 +26,18 @@ _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff]\x01)")
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
-def companions(path: Path, request: Request) -> list[Path]:
-    model = _read(path, request.spec)
+def external_data(path: Path, name: str) -> list[str]:
+    """The files that a model keeps its weights in, from its own folder."""
+    model = _read(path, name)
     names = {
         model[match.end() : match.end() + match[1][0]].decode(errors="replace")
         for match in _LOCATION.finditer(model)
     }
-    inside = [Path(name) for name in sorted(names) if ".." not in Path(name).parts]
-    weights = [path.parent / name for name in inside if not name.is_absolute()]
+    return [each for each in sorted(names) if ".." not in Path(each).parts and each[0] != "/"]
+
+
+def companions(path: Path, request: Request) -> list[Path]:
+    weights = [path.parent / name for name in external_data(path, request.spec)]
     return [file for file in weights if file.is_file()] + exported.companions(path, request)
 
 
@@ -62,7 +66,7 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
         }
         return dict(zip(names, map(np.asarray, session.run(names, given))))
 
-    return exported.as_checkpoint(run, request, task, "onnxruntime")
+    return exported.as_checkpoint(run, path, request, task, "onnxruntime")
 
 
 def _read(path: Path, name: str) -> bytes:

@@ -68,11 +68,16 @@ class CheckpointPolicy(Policy):
         return list(zip(distribution.mode(), outputs))
 
     def _mask(self, turn: Turn) -> Any:
+        """From the environment's `action_masks()`, as in training, or else from the info."""
+        env = turn.environment()
+        if env is not None and env.has_wrapper_attr("action_masks"):
+            # In the info, --epsilon finds it too. The stored info is a copy made before.
+            turn.info = {**turn.info, "action_mask": env.get_wrapper_attr("action_masks")()}
         if (mask := turn.info.get("action_mask")) is None:
             raise RlrecError(
                 f"{self._checkpoint.description['name']} was trained with action masks, but "
-                f"{self._task.name} gives no info['action_mask']. Add a --wrapper that puts it "
-                "in the infos of reset and step."
+                f"{self._task.name} has neither action_masks() nor info['action_mask']. Add the "
+                "--wrapper that gave them in training."
             )
         return mask
 

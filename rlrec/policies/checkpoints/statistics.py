@@ -1,15 +1,58 @@
-"""The observation statistics of a saved VecNormalize."""
+"""The observation statistics of a saved VecNormalize, and whose they are."""
 
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.policies.checkpoints.pickles import MALFORMED, ForbiddenName, as_array, read_pickle
 
 MAX_BYTES = 256 * 2**20
+_PICKLES = (".pkl", ".pickle", ".p", "")
+# Words that say what a file is, and not whose.
+_FILLER = re.compile(r"(vec|env|obs)?(norm(ali[sz](e|er|ed|ation))?)?(stats|statistics|env)?|model")
+
+
+def _statistics_beside(checkpoint: Path) -> list[Path]:
+    """The files in its folder that are a saved VecNormalize, whatever their names."""
+
+    def is_statistics(file: Path) -> bool:
+        with file.open("rb") as stream:
+            return b"vec_env.vec_normalize" in stream.read(128)
+
+    files = (file for file in checkpoint.parent.iterdir() if file.suffix in _PICKLES)
+    return sorted(f for f in files if f.is_file() and os.access(f, os.R_OK) and is_statistics(f))
+
+
+def _own_words(file: Path) -> list[str]:
+    return [word for word in re.split(r"[\W_]+", file.stem.lower()) if not _FILLER.fullmatch(word)]
+
+
+def statistics_named_for(checkpoint: Path) -> list[Path]:
+    """As sac_vecnormalize.pkl is for sac.zip, or else stats.pkl for a folder's only checkpoint."""
+    beside, words = _statistics_beside(checkpoint), _own_words(checkpoint)
+    if named := [file for file in beside if words and _own_words(file) == words]:
+        return named
+    is_alone = len(list(checkpoint.parent.glob("*.zip"))) == 1
+    return [file for file in beside if is_alone and not _own_words(file)]
+
+
+def unclaimed_statistics(checkpoint: Path) -> list[str]:
+    """The names of those beside it that are not named for some other checkpoint."""
+    others = {tuple(_own_words(each)) for each in checkpoint.parent.glob("*.zip")}
+    others -= {(), tuple(_own_words(checkpoint))}
+    return [f.name for f in _statistics_beside(checkpoint) if tuple(_own_words(f)) not in others]
+
+
+def warn_of_unused_statistics(checkpoint: str, candidates: str) -> None:
+    warn(
+        f"{checkpoint} runs without statistics, though {candidates} beside it may be its own. "
+        "Name them with --vecnormalize FILE, or give --vecnormalize none."
+    )
 
 
 class Statistics:
@@ -51,9 +94,12 @@ class Statistics:
         if state["norm_reward"]:
             self.reward_scale = float(np.sqrt(as_array(state["ret_rms"].state["var"]) + epsilon))
 
+    def fits(self, shapes: Mapping[Any, Any]) -> bool:
+        return all(shapes.get(key) == mean.shape for key, mean in self.means.items())
+
     def check_fit(self, shapes: Mapping[Any, Any], checkpoint: str) -> None:
-        own = {key: mean.shape for key, mean in self.means.items()}
-        if any(shapes.get(key) != shape for key, shape in own.items()):
+        if not self.fits(shapes):
+            own = {key: mean.shape for key, mean in self.means.items()}
             raise RlrecError(
                 f"The statistics in {self.path} are for observations of shape "
                 f"{own.get(None, own)}, but {checkpoint} takes {shapes.get(None, shapes)}. "

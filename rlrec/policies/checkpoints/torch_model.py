@@ -39,7 +39,7 @@ def load_script(path: Path, request: Request, task: Task) -> Checkpoint:
         with torch.jit.optimized_execution(False):
             return module(observation)
 
-    return _as_checkpoint(torch, call, [], request, task)
+    return _as_checkpoint(torch, call, [], path, request, task)
 
 
 def load_export(path: Path, request: Request, task: Task) -> Checkpoint:
@@ -58,7 +58,7 @@ def load_export(path: Path, request: Request, task: Task) -> Checkpoint:
             f"batch of one observation has {shapes[0]}. Export it with such a batch."
         )
     dtypes = [example.dtype for example in examples]
-    return _as_checkpoint(torch, program.module(), dtypes, request, task)
+    return _as_checkpoint(torch, program.module(), dtypes, path, request, task)
 
 
 def _trusted_torch(request: Request, kind: str) -> Any:
@@ -83,7 +83,7 @@ def _open(load: Callable[[Any], Any], path: Path, request: Request) -> Any:
 
 
 def _as_checkpoint(
-    torch: Any, module: Any, dtypes: list[Any], request: Request, task: Task
+    torch: Any, module: Any, dtypes: list[Any], path: Path, request: Request, task: Task
 ) -> Checkpoint:
     leaves = exported.leaf_spaces(task)
     if len(dtypes) != len(leaves):
@@ -104,7 +104,7 @@ def _as_checkpoint(
         return {name: tensor.detach().numpy() for name, tensor in result.items()}
 
     before = torch.get_rng_state()
-    checkpoint = exported.as_checkpoint(run, request, task, "torch")
+    checkpoint = exported.as_checkpoint(run, path, request, task, "torch")
     if not torch.equal(before, torch.get_rng_state()):
         raise exported.draws_randomly(request.spec)
     return checkpoint

@@ -3,10 +3,12 @@
 import time
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from rlrec.base.errors import describe_error
 from rlrec.base.generators import global_states
+from rlrec.envs import old_gym
 from rlrec.policies.policy import Turn
 from rlrec.recording.guarded_env import GuardedEnv
 from rlrec.recording.scalar.buffer import EpisodeLog, ScalarBuffer
@@ -47,6 +49,9 @@ class Slot(Turn):
     def __init__(self, env: GuardedEnv) -> None:
         self.env = env
         self.rng = np.random.Generator(np.random.PCG64(0))
+
+    def environment(self) -> gymnasium.Env:
+        return self.env.env
 
     def log(
         self, terminated: bool = False, truncated: bool = False, cut: bool = False
@@ -211,8 +216,10 @@ class ScalarLoop:
         slot.env.close()  # it may be in any state now
         self._idle.remove(slot)
         problem = f"{doing} {describe_error(error).rstrip('.')}"
+        advice = old_gym.advice_for(problem)
         if "(expected 5, got 4)" in problem:
             problem = "step must return observation, reward, terminated, truncated and info"
+        problem = f"{problem}.{advice}".rstrip(".")
         queue.failed(Failure(slot.number, slot.seed, slot.step, problem, error))
 
     def check_reset(self) -> None:

@@ -8,7 +8,15 @@ from hypothesis import strategies as st
 
 import rlrec
 from rlrec.values.space_difference import first_difference
-from tests.core.commands.helpers import COUNTER, MOTLEY, arrays, assert_same, manifest, quick
+from tests.core.commands.helpers import (
+    COUNTER,
+    MOTLEY,
+    arrays,
+    assert_same,
+    edit_manifest,
+    manifest,
+    quick,
+)
 
 
 @quick(5)
@@ -57,6 +65,20 @@ def test_first_difference_of_spaces():
     assert first_difference(space(1), space(1, "ba"), "o") is None
     assert first_difference(space(1), space(2), "o") == ("the high bound of o/a/1[1]", "1.0", "2.0")
     assert first_difference(space(1), space(1, "abc"), "o") == ("o/c", "absent", "present")
+
+
+def test_spaces_that_differ_only_in_their_bounds(tmp_path):
+    new = rlrec.collect("CartPole-v1", tmp_path / "new.h5", episodes=2)
+    rlrec.collect("CartPole-v1", tmp_path / "old.h5", episodes=2, seed=1).close()
+    largest = float(np.finfo(np.float32).max)  # CartPole's, before Gymnasium 1.0
+    bounds = {"low": [-5, -largest, -0.4, -largest], "high": [4, largest, 0.4, largest]}
+    edit_manifest(tmp_path / "old.h5", lambda found: found["spaces"]["observation"].update(bounds))
+    report = rlrec.verify(tmp_path / "old.h5", replay=True)
+    assert report["ok"] and "Only bounds do" in report["warnings"][0]
+    with pytest.warns(rlrec.RlrecWarning, match=r"low bound of observations\[0\].*widest"):
+        joined = rlrec.concat([tmp_path / "old.h5", new], tmp_path / "both.h5")
+    assert joined.observation_space.low.tolist() == [-5, *new.observation_space.low[1:]]
+    assert joined.observation_space.high.tolist() == new.observation_space.high.tolist()
 
 
 def test_columns_that_only_some_inputs_have(motley, tmp_path):

@@ -1,5 +1,6 @@
 """Settings and statistics beside a checkpoint."""
 
+import contextlib
 import pickle
 import shutil
 
@@ -197,6 +198,61 @@ def test_a_name_that_tells_of_another_environment(tmp_path):
     shutil.copy(EXAMPLE, tmp_path / "ppo-Walker2d-v3.zip")
     with pytest.warns(RlrecWarning, match="trained on Walker2d"):
         policy_for(tmp_path / "ppo-Walker2d-v3.zip", CARTPOLE)
+
+
+@pytest.mark.parametrize(
+    "name, changes, message",
+    [
+        ("ppo-Hopper-v3.zip", {"name": "Hopper-v5"}, "trained on Hopper-v3. The dynamics"),
+        ("Hopper-v5_1/best_model.zip", {"name": "Hopper-v5"}, None),
+        ("CartPole-v0.zip", {}, None),
+        (
+            "PongNoFrameskip-v4_1/best_model.zip",
+            {"name": "ALE/Pong-v5", "sticky_actions": 0.25},
+            "sticky=0",
+        ),
+        ("ppo-PongNoFrameskip-v4.zip", {"name": "ALE/Pong-v5", "sticky_actions": 0.0}, None),
+        (
+            "dqn-ALE-Pong-v5.zip",
+            {"name": "PongNoFrameskip-v4", "sticky_actions": 0.0},
+            "sticky=0.25",
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_name_that_tells_of_other_dynamics(tmp_path, name, changes, message):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    with pytest.warns(RlrecWarning, match=message) if message else contextlib.nullcontext():
+        policy_for(shutil.copy(EXAMPLE, tmp_path / name), task_of("CartPole-v1", **changes))
+
+
+@pytest.fixture
+def off_policy(tmp_path):
+    """Its file does not show whether it needs statistics."""
+    return edited(EXAMPLE, tmp_path / "sac_v2.zip", _last_obs=None)
+
+
+@pytest.mark.parametrize(
+    "name", ["sac_v2_vecnormalize.pkl", "vec_normalize-SAC-v2.pkl", "sac_v2.pkl", "env_stats.pkl"]
+)
+def test_statistics_under_another_name(off_policy, name, normalised_values):
+    write_statistics(off_policy.with_name(name))
+    write_statistics(off_policy.with_name("td3_vecnormalize.pkl"), mean=(0.0,) * 4)
+    off_policy.with_name("sac_v2_replay_buffer.pkl").write_bytes(pickle.dumps([]))
+    with pytest.warns(RlrecWarning, match=f"is given the statistics in {name}"):
+        np.testing.assert_allclose(values(off_policy), normalised_values, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_statistics_that_may_be_its_own_are_named(off_policy):
+    shutil.copy(EXAMPLE, off_policy.with_name("td3.zip"))
+    write_statistics(off_policy.with_name("td3_vecnormalize.pkl"))
+    raw = values(off_policy)
+    for name in ("final_norm.pkl", "stats.pkl"):
+        write_statistics(off_policy.with_name(name))
+    with pytest.warns(RlrecWarning, match=r"though final_norm\.pkl, stats\.pkl beside it"):
+        np.testing.assert_array_equal(values(off_policy), raw)
+    np.testing.assert_array_equal(values(off_policy, vecnormalize=("none",)), raw)
 
 
 def test_value_function(tmp_path, normalised_values):

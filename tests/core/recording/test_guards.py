@@ -1,3 +1,5 @@
+import re
+
 import gymnasium
 import numpy as np
 import pytest
@@ -143,3 +145,29 @@ def test_an_environment_that_cannot_be_used(env, message, tmp_path):
     with pytest.raises(rlrec.RlrecError, match=message):
         rlrec.collect(env, tmp_path / "a.h5", episodes=1)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "value, problem",
+    [
+        (10.5, r"element \[137\] is 10.5, above the bound 10.0"),
+        (-1, r"element \[137\] is -1.0, below the bound 0.0"),
+        (np.nan, r"is NaN: element \[137\] is nan"),
+    ],
+)
+def test_a_value_outside_its_space_is_named(tmp_path, value, problem):
+    def make():
+        env, observation = gymnasium.make("CartPole-v1"), np.ones(300, np.float32)
+        observation[137] = value
+        space = spaces.Box(0, 10, (300,))
+        return gymnasium.wrappers.TransformObservation(env, lambda _: observation, space)
+
+    with pytest.warns(rlrec.RlrecWarning, match=problem):
+        dataset = rlrec.collect(make, tmp_path / "a.h5", episodes=1)
+    assert re.search(problem.removeprefix("is NaN: "), rlrec.verify(dataset)["problems"][0])
+
+
+def test_a_bare_assertion_in_a_constructor_shows_its_line(tmp_path):
+    (tmp_path / "maze.py").write_text("def make(size):\n    assert size > 2\n")
+    with pytest.raises(rlrec.RlrecError, match=r"`assert size > 2` \(maze.py, line 2\).*--env-arg"):
+        rlrec.collect(f"{tmp_path}/maze.py:make", tmp_path / "a.h5", env_args={"size": 1}, steps=1)

@@ -10,7 +10,9 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 import rlrec
 from rlrec.base.errors import UsageError
 from rlrec.envs.make import episode_cap, make_env
+from rlrec.envs.traits import sticky_actions
 from rlrec.options.recipe import EnvSettings
+from tests.support.shell import run
 
 gymnasium.register_envs(ale_py)
 
@@ -110,3 +112,14 @@ def test_a_second_frame_skip_is_refused():
         preset("ALE/Pong-v5", env_args={"frameskip": 4})
     with pytest.raises(UsageError, match="frameskip=1"):
         preset(lambda: gymnasium.make("ALE/Pong-v5"))
+
+
+def test_a_run_ends_without_a_report_of_leaks(tmp_path):
+    done = run("collect", "ALE/Pong-v5", "--preset", "atari", "--steps", 5, "-o", tmp_path / "a.h5")
+    assert "nanobind" not in done.stderr and "leaked" not in done.stderr
+
+
+@pytest.mark.parametrize("game, sticky", [("ALE/Pong-v5", 0.25), ("PongNoFrameskip-v4", 0)])
+def test_a_policy_is_told_of_sticky_actions(game, sticky):
+    with preset(game) as env:
+        assert sticky_actions(env) == sticky

@@ -2,19 +2,22 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
+import onnx
 import pytest
 from huggingface_hub import constants
 
 from rlrec.base.errors import RlrecError
 from tests.core.policies.helpers import decide, policy_for, task_of
+from tests.heavy.policies.test_exported import OBSERVATIONS, Heads, export
 from tests.heavy.policies.zoo import REFERENCE, ZOO
 
-COMMIT = "a" * 40
+COMMIT, PULL_COMMIT = "a" * 40, "b" * 40
 RUN = ZOO / "ppo" / "Acrobot-v1_1"
 AGENT = {
     "ppo-Acrobot-v1.zip": (RUN / "Acrobot-v1.zip").read_bytes(),
@@ -26,6 +29,8 @@ AGENT = {
 REPOSITORIES = {
     "zoo/agent": AGENT,
     "zoo/nested": {f"runs/1/{name}": content for name, content in AGENT.items()},
+    "zoo/proposed@pull": AGENT,
+    "datasets/zoo/runs": AGENT,
     "zoo/two": {**AGENT, "other.zip": b"other"},
     "zoo/bare": {name: content for name, content in AGENT.items() if "normalize" not in name},
 }
@@ -35,13 +40,17 @@ ACROBOT = task_of("Acrobot-v1")
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
-        owner, repository, *rest = path.removeprefix("/api/models").strip("/").split("/")
-        files = REPOSITORIES.get(f"{owner}/{repository}")
+        kind, name, rest = re.fullmatch(
+            r"(?:/api)?(?:/models)?/(datasets/)?(\w+/\w+)/?(.*)", path
+        ).groups()
+        pull, rest = "@pull" * ("refs/pr/1" in rest), rest.replace("refs/pr/1", "pull").split("/")
+        commit = PULL_COMMIT if pull or PULL_COMMIT in rest else COMMIT
+        files = REPOSITORIES.get(f"{kind or ''}{name}{'@pull' * (commit == PULL_COMMIT)}")
         if files is None:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         if rest[:1] == ["resolve"]:
             content = files["/".join(rest[2:])]
-            return self.answer(200, content, {"X-Repo-Commit": COMMIT, "ETag": oid(content)})
+            return self.answer(200, content, {"X-Repo-Commit": commit, "ETag": oid(content)})
         if rest[:1] == ["tree"]:
             facts = [
                 {"type": "file", "path": name, "size": len(content), "oid": oid(content)}
@@ -49,7 +58,7 @@ class Hub(BaseHTTPRequestHandler):
             ]
         else:
             siblings = [{"rfilename": name} for name in files]
-            facts = {"id": f"{owner}/{repository}", "sha": COMMIT, "siblings": siblings}
+            facts = {"id": name, "sha": commit, "siblings": siblings}
         return self.answer(200, json.dumps(facts).encode(), {})
 
     do_HEAD = do_GET
@@ -94,6 +103,10 @@ def hub(tmp_path, monkeypatch):
     [
         "hf://zoo/agent",
         f"hf://zoo/agent@{COMMIT}",
+        "hf://zoo/proposed@refs/pr/1",
+        "hf://zoo/proposed@refs/pr/1/ppo-Acrobot-v1.zip",
+        "hf://zoo/proposed@refs%2Fpr%2F1",
+        "hf://datasets/zoo/runs/ppo-Acrobot-v1.zip",
         "hf://zoo/two/ppo-Acrobot-v1.zip",
         "hf://zoo/nested@main/runs/1/ppo-Acrobot-v1.zip",
     ],
@@ -120,3 +133,17 @@ def test_an_agent_comes_with_its_statistics_and_then_from_the_cache(spec, tmp_pa
 def test_refusals(spec, message):
     with pytest.raises(RlrecError, match=message):
         policy_for(spec, ACROBOT)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "folder, spec", [("", "hf://zoo/model"), ("v1/", "hf://zoo/model/v1/m.onnx")]
+)
+def test_external_data_of_any_name(tmp_path, monkeypatch, folder, spec):
+    path, task = export(Heads(logits=2, value=1), "onnx", tmp_path), task_of("CartPole-v1")
+    expected = decide(policy_for(path, task), OBSERVATIONS)
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="w.bin", size_threshold=0)
+    files = {folder + name: (tmp_path / name).read_bytes() for name in ("m.onnx", "w.bin")}
+    monkeypatch.setitem(REPOSITORIES, "zoo/model", files)
+    got = decide(policy_for(spec, task), OBSERVATIONS)
+    np.testing.assert_array_equal(got["values"], expected["values"])

@@ -1,9 +1,9 @@
 """Checks that a checkpoint fits an environment, and works out how to feed it."""
 
-import re
+import copy
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,11 +55,16 @@ def fit(saved: Saved, settings: Settings | None, task: Task) -> Inputs:
             inputs.horizon = task.max_episode_steps or settings.time_limit or _DEFAULT_HORIZON
             given[key] = spaces.Box(-np.inf, np.inf, (leaf.shape[0] + 1,))
     # The environment may stack frames itself, as the Atari preset does.
-    depths = {1, settings.frame_stack if settings else 1}
+    depths = {1, settings.frame_stack if settings else _depth_by_bounds(given, trained)}
     if given.keys() != trained.keys() or not any(
         _fit_leaves(inputs, given, trained, depth) for depth in sorted(depths)
     ):
         raise _observations_misfit(saved, settings, inputs, task)
+    if inputs.stacked_frames > 1 and not settings:
+        warn(
+            f"By the bounds of its observations, {saved.name} was trained inside VecFrameStack, so "
+            f"it is given the last {inputs.stacked_frames}."
+        )
     _check_actions(saved, task)
     return inputs
 
@@ -71,24 +76,60 @@ def with_own_bounds(saved: Saved, task: Task) -> Task:
     return replace(task, action_space=trained) if boxes and given.shape == trained.shape else task
 
 
+def as_sb3_counts(saved: Saved, task: Task) -> Task:
+    """The task with discrete spaces that start where the network's first option lies.
+
+    Stable-Baselines3 ignores `start`: it sends an option's index, and takes a value for one. If
+    the environment's space starts elsewhere than in training, the options go by their order.
+    """
+
+    def counted(given: Any, trained: Any) -> Any:
+        if isinstance(given, spaces.Dict):
+            return spaces.Dict([(key, counted(part, trained[key])) for key, part in given.items()])
+        if not isinstance(given, spaces.Discrete | spaces.MultiDiscrete):
+            return given
+        shifted: Any = copy.copy(given)
+        shifted.start = given.start - trained.start
+        if np.any(shifted.start):
+            warn(f"{saved.name} was trained on {trained}. Its options go to {given} in order.")
+        return shifted
+
+    actions = counted(task.action_space, saved.action_space)
+    if np.any(getattr(saved.action_space, "start", 0)) and not task.values_only:
+        warn(
+            f"Stable-Baselines3 counts actions from 0 wherever the space starts. "
+            f"{saved.name} sends them as it did in training, and so can leave {task.action_space}."
+        )
+    observations = counted(task.observation_space, saved.observation_space)
+    return replace(task, observation_space=observations, action_space=actions)
+
+
 def add_statistics(inputs: Inputs, statistics: Statistics, saved: Saved) -> None:
+    """They are of single frames or of the stack, whichever VecNormalize was wrapped around."""
     shapes = {key: leaf.shape or () for key, leaf in members(saved.observation_space).items()}
-    for key, axis in inputs.stack_axes.items():
+    inputs.statistics, inputs.normalises_stack = statistics, statistics.fits(shapes)
+    for key, axis in () if inputs.normalises_stack else inputs.stack_axes.items():
         frame = list(shapes[key])
         frame[axis] //= inputs.stacked_frames
         shapes[key] = tuple(frame)
     statistics.check_fit(shapes, saved.name)
-    inputs.statistics = statistics
 
 
-def warn_of_other_env(path: Path, name: str, task: Task) -> None:
-    """HalfCheetah and Walker2d, for one, have the same spaces. Only the file's name tells."""
-    named = re.fullmatch(r"(?:[a-z0-9_]+-)?([A-Z].*)-v\d+", path.stem)
-    current = re.fullmatch(r"(?:.*[/:])?(.+)-v\d+", task.name)
-    if named and current:
-        first, second = (re.sub(r"\W", "", match[1]).lower() for match in (named, current))
-        if first not in second and second not in first:
-            warn(f"By its name, {name} was trained on {named[1]}, not on {task.name}.")
+def _depth_by_bounds(given: dict[Any, Any], trained: dict[Any, Any]) -> int:
+    """VecFrameStack repeats each bound once for each frame. Equal bounds tell nothing."""
+    for key, stack in trained.items():
+        frame = given.get(key)
+        if (
+            isinstance(frame, spaces.Box)
+            and isinstance(stack, spaces.Box)
+            and len(frame.shape) == 1
+        ):
+            depth = stack.low.size // max(1, frame.low.size)
+            # Gymnasium's unbounded values were once the largest float32.
+            bounds = [np.minimum(each.high, 1e30) for each in (frame, stack)]
+            if len(set(bounds[0])) > 1 and np.array_equal(np.repeat(bounds[0], depth), bounds[1]):
+                return depth
+    return 1
 
 
 def _check_wrappers(name: str, settings: Settings, task: Task) -> None:
@@ -184,10 +225,18 @@ def _observations_misfit(
         advice += " For Atari, that is --preset atari."
     elif not settings and _ends_in_time_feature(trained, given):
         advice = "Its last input may be the Zoo's time feature: keep its config.yml beside it."
+    elif not settings and (depth := _multiple(trained, given)):
+        advice += f" For VecFrameStack, put a config.yml beside it that says frame_stack: {depth}."
     return RlrecError(
         f"{saved.name} does not fit {task.name}: it takes observations of {_shapes(trained)}, "
         f"but the environment gives {_shapes(given)}. {advice}"
     )
+
+
+def _multiple(trained: spaces.Space, given: spaces.Space) -> int | None:
+    """How many of the given observations would fill the trained one, if several do."""
+    depth, rest = divmod(math.prod(trained.shape or ()), max(1, math.prod(given.shape or ())))
+    return depth if isinstance(given, spaces.Box) and depth > 1 and not rest else None
 
 
 def _ends_in_time_feature(trained: spaces.Space, given: spaces.Space) -> bool:

@@ -2,14 +2,19 @@
 
 from pathlib import Path
 
-from rlrec.base.errors import DamagedError, RlrecError, describe_error
+from rlrec.base.errors import DamagedError, RlrecError, describe_error, warn
+from rlrec.base.wording import listed
 from rlrec.policies.checkpoints.network import Checkpoint, NeedsTrust, Network, Request
 from rlrec.policies.checkpoints.pickles import MALFORMED
 from rlrec.policies.checkpoints.sb3 import fit, zoo
 from rlrec.policies.checkpoints.sb3.mlp import build_mlp
 from rlrec.policies.checkpoints.sb3.saved import Saved
 from rlrec.policies.checkpoints.sb3.trusted import TrustedNetwork
-from rlrec.policies.checkpoints.statistics import Statistics
+from rlrec.policies.checkpoints.statistics import (
+    Statistics,
+    unclaimed_statistics,
+    warn_of_unused_statistics,
+)
 from rlrec.policies.policy import Task
 
 
@@ -43,10 +48,17 @@ def _load(path: Path, request: Request, task: Task) -> Checkpoint:
     settings = zoo.find_settings(path)
     task = fit.with_own_bounds(saved, task) if task.values_only else task
     inputs = fit.fit(saved, settings, task)
+    task = fit.as_sb3_counts(saved, task)
     description = {"algorithm": saved.algorithm}
     files = [file for file in companions(path, request) if not settings or file != settings.path]
     if files:
         fit.add_statistics(inputs, Statistics(files[0], request.trusted), saved)
+        description["statistics"] = files[0].name
+        if request.vecnormalize == "auto" and not zoo.is_usual_name(files[0]):
+            warn(
+                f"{request.spec} is given the statistics in {files[0].name}, which lies beside it. "
+                "--vecnormalize names others, or none."
+            )
     elif request.vecnormalize == "auto":
         _check_none_needed(path, saved, settings)
     network: Network
@@ -57,7 +69,6 @@ def _load(path: Path, request: Request, task: Task) -> Checkpoint:
             raise
         network = TrustedNetwork(saved, task)
         description["packages"] = network.packages  # type: ignore[assignment]
-    fit.warn_of_other_env(path, request.spec, task)
     return Checkpoint(network, inputs, description)
 
 
@@ -78,16 +89,20 @@ def _saved_without_statistics(path: Path, request: Request) -> bool:
 
 
 def _check_none_needed(path: Path, saved: Saved, settings: zoo.Settings | None) -> None:
+    candidates = listed(unclaimed_statistics(path))
+    beside = f" Beside it are {candidates}." if candidates else ""
     if settings and settings.normalises:
         on_hub = settings.path.parent == path.parent
         expected = settings.path.with_name("vec_normalize.pkl" if on_hub else "vecnormalize.pkl")
         raise RlrecError(
             f"{saved.name} needs its observation statistics, says {settings.path}, but "
-            f"{expected} is missing. Put it back, or name it with --vecnormalize FILE."
+            f"{expected} is missing. Put it back, or name it with --vecnormalize FILE.{beside}"
         )
     if not settings and saved.was_normalised:
         raise RlrecError(
             f"{saved.name} was trained inside VecNormalize, but there is no vecnormalize.pkl "
             "beside it. Name the statistics with --vecnormalize FILE, or give --vecnormalize none "
-            "if only the rewards were normalised."
+            f"if only the rewards were normalised.{beside}"
         )
+    if candidates and not settings and saved.was_normalised is None:
+        warn_of_unused_statistics(saved.name, candidates)

@@ -9,10 +9,11 @@ from typing import Any
 from rlrec.base.errors import RlrecError
 from rlrec.base.literals import parse_value
 from rlrec.base.loading import split_arguments
+from rlrec.policies.checkpoints.statistics import statistics_named_for
 
 MAX_SETTINGS_BYTES = 2**20
 # Any of these tells the Zoo's config.yml from that of some other program.
-_ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper")
+_ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper", "vec_env_wrapper")
 _STATISTICS = ("vecnormalize.pkl", "vec_normalize.pkl")
 
 
@@ -40,9 +41,15 @@ def find_settings(checkpoint: Path) -> Settings | None:
 def statistics_places(checkpoint: Path) -> list[Path]:
     """Where the statistics may be, the most specific place first."""
     places = [folder / name for folder in _folders(checkpoint) for name in _STATISTICS]
-    if during := re.fullmatch(r"(.+)_(\d+_steps)", checkpoint.stem):  # from a CheckpointCallback
-        places.insert(0, checkpoint.with_name(f"{during[1]}_vecnormalize_{during[2]}.pkl"))
-    return places
+    named = statistics_named_for(checkpoint)
+    own, *_ = _folders(checkpoint)
+    in_own_folder = [place for place in places if place.parent == own]
+    return [*in_own_folder, *(named if len(named) == 1 else []), *places]
+
+
+def is_usual_name(statistics: Path) -> bool:
+    """The Zoo's, or a CheckpointCallback's."""
+    return bool(re.fullmatch(r"vec_?normalize|.+_vecnormalize_\d+_steps", statistics.stem))
 
 
 def _folders(checkpoint: Path) -> list[Path]:
@@ -63,7 +70,9 @@ def _read_settings(path: Path) -> Settings | None:
     content = path.read_bytes()
     try:
         found = load_yaml(content)
-        is_zoos = isinstance(found, dict) and found.keys() & _ZOO_KEYS
+        is_zoos = isinstance(found, dict) and (
+            found.keys() & _ZOO_KEYS or [*found] == ["frame_stack"]
+        )
         return _settings(path, found) if is_zoos or isinstance(found, OrderedDict) else None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         if not any(word.encode() in content for word in ("OrderedDict", *_ZOO_KEYS)):

@@ -1,6 +1,6 @@
 """Wrote the zips here. Each holds what an old release saved, and what that release reads from it.
 
-Run `python make.py TOOL` where the release is installed. Some need Python 3.7 or 3.9.
+Run `python make.py TOOL` where the release is installed. Some need Python 3.9 or 3.7.
 """
 
 import importlib
@@ -109,7 +109,7 @@ def imitation(module):
         types.TrajectoryWithRew(obs=obs, acts=acts, infos=None, terminal=done, rews=rews)
         for obs, acts, rews, done in rollouts()
     ]
-    name = "rollouts.pkl" if module.__version__ < "0.3" else "rollouts.npz"
+    name = "rollouts.pkl" if module.__version__ < "0.3.2" else "rollouts.npz"
     types.save(name, trajectories)
     return {name: [as_read(t.obs, t.acts, t.rews, t.terminal) for t in types.load(name)]}
 

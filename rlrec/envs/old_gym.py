@@ -1,0 +1,32 @@
+"""Telling an environment of the old `gym` package, so that its refusal names the way out."""
+
+import sys
+from typing import Any
+
+PORT = (
+    "Port it to Gymnasium, or put it inside shimmy's GymV21CompatibilityV0(env=...), or "
+    "GymV26CompatibilityV0 from gym 0.26 on."
+)
+ADVICE = f"{PORT} Give a function that does so as file.py:name."
+# What Gymnasium and Python say of an environment with gym's classes, `reset` or `step`.
+_SIGNS = (
+    "Gym is incompatible with Gymnasium",
+    "must inherit from the gymnasium.Env class",
+    "reset() got an unexpected keyword argument",
+    "(expected 5, got 4)",
+)
+
+
+def is_from_gym(value: Any) -> bool:
+    return any(base.__module__.startswith("gym.") for base in type(value).__mro__)
+
+
+def is_registered_in_gym(name: str) -> bool:
+    registry = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
+    return name in getattr(registry, "env_specs", registry)  # the former before gym 0.24
+
+
+def advice_for(problem: str) -> str:
+    """A further sentence, if `problem` is what gym's interface causes."""
+    is_old = any(sign in problem for sign in _SIGNS)
+    return f" It seems to be written for the old gym package. {ADVICE}" if is_old else ""
