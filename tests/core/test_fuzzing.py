@@ -2,6 +2,7 @@
 
 import base64
 import json
+import operator
 import os
 import pickle
 import shutil
@@ -155,11 +156,9 @@ def test_layouts_of_changed_arrays(tmp_path):
         {name: padded(name) for name in EPISODES[0]} | {"mask": MASK, "lengths": LENGTHS},
         {f"ep{i}/{name}": each for i, e in enumerate(EPISODES) for name, each in e.items()},
     ]
-    changes = [
-        lambda a: a[:-1], lambda a: a[:0], lambda a: a[0], lambda a: a[None],
-        lambda a: a[..., None], lambda a: a[::-1], lambda a: a.T, lambda a: a * np.nan, lambda a: a * -3,
-        lambda a: a.astype("U"), lambda a: a[..., :0], np.zeros_like, np.ones_like,
-    ]  # fmt: skip
+    indices = np.s_[:-1, :0, 0, None, ::-1, (..., None), (..., slice(0))]
+    changes = [*map(operator.itemgetter, indices), np.transpose, np.zeros_like, np.ones_like]
+    changes += [lambda a: a * np.nan, lambda a: a * -3, lambda a: a.astype("U")]
     options = [{}, {}, {"episode_length": 2}, {"split_on_timeouts": True}, {"time_major": True}]
     options += [{"unknown_ends": "terminated"}, {"keys": ["final_rows=timeouts"]}]
 

@@ -119,9 +119,12 @@ class Columns:
         """The rows of the steps. With a `shift` of 1, the rows after them."""
         if array.length == self.count:
             return array
-        return array.taken(
-            self.count, lambda rows: rows + shift + self._finals.searchsorted(rows, "right")
-        )
+
+        def places(rows: np.ndarray) -> np.ndarray:
+            shifted = rows + shift + self._finals.searchsorted(rows, "right")
+            return np.minimum(shifted, array.length - 1)  # the last episode may lack its final row
+
+        return array.taken(self.count, places)
 
     def _at_episodes(self, array: Array, rows: np.ndarray) -> Array:
         return array.taken(len(rows), rows.__getitem__)
@@ -196,6 +199,9 @@ class Columns:
 
     def _free_path(self, name: str, role_path: str, array: Array) -> str:
         path = self._file.as_path(name)
+        # Another tool's `value` or `info` may be anything, unless the user says what it is.
+        if not (self._file.is_own or role_path.partition("/")[0] in self._roles.given):
+            role_path = path
         if role_path in _POLICY_COLUMNS and (array.rows.dtype, array.shape[1:]) == ("f4", ()):
             return role_path
         if role_path.startswith(f"{INFOS}/") or (role_path == INFOS and array.is_json):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlrec.values.columns import Column, spread, text_array
+from rlrec.values.columns import Column, has_big_integers, spread, text_array
+from rlrec.values.numbers import narrowed
 
 _TRUE = {"true", "yes", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro"}
 _FALSE = {"false", "no", "falsch", "faux", "falso", "onwaar"}
@@ -93,7 +94,11 @@ def _values(cells: list[str], style: NumberStyle) -> np.ndarray | None:
     if cells[0].startswith(("[", "(")):
         return _lists(cells)
     if (numbers := style.numbers(cells)) is not None:
-        return numbers
+        # A spreadsheet saves 1.0 as 1, so the values decide the type, and not their spelling.
+        whole = narrowed(numbers, np.dtype(np.int64))
+        if whole is None or has_big_integers(whole):
+            return numbers
+        return whole if (np.signbit(whole) == np.signbit(numbers)).all() else numbers  # -0.0
     words = [cell.casefold() for cell in cells]
     if not set(words) <= _TRUE | _FALSE | {"0", "1"}:
         return None

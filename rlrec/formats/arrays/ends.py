@@ -37,10 +37,10 @@ class EndFinder:
         self.steps = rows - len(self._final_rows)
         marked = marked_stops(file, roles, rows)
         self._flags = {role: self._flag_stops(role, marked) for role in FLAGS if role in roles}
-        self.after_finals = self._in_steps(self._final_rows + 1)
-        """The stops of the episodes that have a row for their final observation."""
-        stops = np.union1d(
-            self.after_finals, NO_STOPS if marked is None else self._in_steps(marked)
+        self.after_finals = self._final_rows - np.arange(len(self._final_rows))
+        """For each row that holds a final observation, how many steps come before it."""
+        stops = self._in_steps(
+            np.append(self._final_rows + 1, NO_STOPS if marked is None else marked)
         )
         self.marked = stops if len(stops) else None
         self._goals = self._flags.get(TERMINATEDS, NO_STOPS)

@@ -68,6 +68,8 @@ def read(request: Request) -> Iterator[Imported]:
         unpad(file, roles, request)
         found = Columns(file, roles, request)
         spaces = _spaces(file, found, request)
+        if not (request.spaces or file.spaces or file.is_own) and hasattr(spaces[1], "n"):
+            file.uses[roles.names[ACTIONS]] += f", taken for {spaces[1]}"
         if file.container == csv_table.CONTAINER:
             csv_table.restore_float32(found, spaces)
         if REWARDS not in roles:

@@ -27,6 +27,7 @@ def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
             )
         return
     grid = _Grid(file, roles, request.time_major)
+    grid.check_shapes()
     starts, lengths = grid.spans(request.episode_length)
     rows = np.flatnonzero(lengths)
     if not len(rows):
@@ -60,8 +61,8 @@ def _has_two_axes(file: ArrayFile, roles: Roles, time_major: bool) -> bool:
     shapes = {role: roles.first(role).shape for role in (MASK, REWARDS, *FLAGS) if role in roles}
     if time_major or (shapes.get(MASK) == grid and grid[1] > 1):
         return True
-    if LENGTHS in roles and roles.first(LENGTHS).shape == grid[:1]:
-        return int(roles.first(LENGTHS).rows[:].sum()) > grid[0]
+    if LENGTHS in roles and (lengths := roles.first(LENGTHS)).shape == grid[:1]:
+        return lengths.is_numbers and bool(lengths.rows[:].sum() > grid[0])
     if any(shape[:2] != grid for role, shape in shapes.items() if role != MASK):
         return False
     if grid[1] == 1:
@@ -96,6 +97,17 @@ class _Grid:
         fitting = {(self.count, self.width + surplus): surplus for surplus in (0, 1)}
         return fitting.get(self._sizes(array))  # type: ignore[arg-type]
 
+    def check_shapes(self) -> None:
+        if not self.count * self.width:
+            raise RlrecError(f"{self._file.name} holds no steps.")
+        for role, allowed in ((OBSERVATIONS, (0, 1)), (ACTIONS, (0,)), (REWARDS, (0,))):
+            for name in self._roles.under(role).values():
+                if self.surplus(array := self._file.arrays[name]) not in allowed:
+                    raise RlrecError(
+                        f"{self._file.name} has {self.count:,} rows of {self.width:,} steps, but "
+                        f"{name} has shape {array.shape}. Correct it."
+                    )
+
     def places(
         self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray, surplus: int
     ) -> Places:
@@ -115,7 +127,7 @@ class _Grid:
         file, roles, zeros = self._file, self._roles, np.zeros(self.count, np.int64)
         if MASK in roles and (found := self._masked_spans()):
             return found
-        if LENGTHS in roles:
+        if LENGTHS in roles and roles.first(LENGTHS).shape:
             name = roles.names.pop(LENGTHS)
             lengths = file.arrays.pop(name).rows[:]
             fits = lengths.size == self.count and lengths.dtype.kind in "iuf"

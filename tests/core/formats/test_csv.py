@@ -33,7 +33,7 @@ def load(tmp_path, request, monkeypatch):
 
 def assert_clean(dataset):
     assert dataset.column("observations").tolist() == [[0.5, 1234.5], [-0.25, 2], [1e-05, 3]]
-    assert dataset.column("actions").tolist() == [1, 0, 2]
+    assert dataset.column("actions").tolist() == [1, 0, 2] and dataset.action_space.n == 3
     assert dataset.column("rewards").tolist() == [1, 0.5, -1]
     assert endings(dataset) == [(2, 1, 0, 0), (1, 0, 1, 0)]
 
@@ -53,6 +53,7 @@ SAVED = {
     "title": "Run 7, as recorded,,\n\n" + CLEAN.replace(",", " , ").replace("\n0 ", "\n\n0 "),
     "pandas": "\n".join(f"{i or ''},{row}" for i, row in enumerate(CLEAN.splitlines())),
     "savetxt": "# " + CLEAN.replace("False", "0.0e+00").replace("True", "1.0e+00"),
+    "points": CLEAN.replace(",1,1,", ",1.0,1.0,").replace(",0,0.5", ",0.0,0.5"),
     "brackets": CLEAN.replace("obs_0,obs_1", "obs[1],obs[2]"),
     "lists": lists("[0.5, 1234.5]", "(-0.25, 2)", "[1e-05, 3]"),
     "arrays": lists("[ 0.5\n 1234.5]", "[-0.25  2.  ]", "[1.e-05 3.e+00]"),
