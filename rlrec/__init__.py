@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rlrec.commands.inspect.command import inspect
     from rlrec.commands.pad.command import pad
     from rlrec.commands.recipes import read_recipe, recipe_of
+    from rlrec.commands.replay.command import replay
     from rlrec.commands.select import select
     from rlrec.commands.verify.command import verify
     from rlrec.datasets.dataset import Dataset, open
@@ -48,6 +49,7 @@ _HOMES = {
     "discounted_sums": "values.returns",
     "pad": "commands.pad.command",
     "pad_to_length": "values.padding",
+    "replay": "commands.replay.command",
     "select": "commands.select",
     "verify": "commands.verify.command",
 }
@@ -76,6 +78,7 @@ __all__ = [
     "pad_to_length",
     "read_recipe",
     "recipe_of",
+    "replay",
     "select",
     "verify",
 ]

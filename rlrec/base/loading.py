@@ -6,6 +6,7 @@ import importlib
 import inspect
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -41,6 +42,19 @@ def load_object(spec: str) -> Any:
         return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         raise RlrecError(f"{location} defines no {name!r}.{suggest(name, dir(module))}") from None
+
+
+def load_function(given: Any) -> Callable[..., Any]:
+    """From `file.py:name`, with any arguments in brackets, or given as itself."""
+    function = given
+    if isinstance(given, str):
+        spec, arguments = split_arguments(given)
+        function = load_object(spec)
+        if arguments and callable(function):
+            return functools.partial(function, **arguments)
+    if not callable(function):
+        raise UsageError(f"{name_of(given)} is not a function.")
+    return function
 
 
 def import_location(location: str) -> ModuleType:

@@ -43,6 +43,9 @@ def flags(options: Iterable[Option], required: Collection[str] = ()) -> Decorato
 def _flag(option: Option, required: bool) -> Decorator:
     kind = option.kind
     names = [*_SHORT_FLAGS.get(option.name, []), option.flag, option.name]
+    if option.off_flag:
+        pair = f"{option.flag}/{option.off_flag}"
+        return click.option(pair, option.name, default=None, help=option.help)
     if kind.word_type is bool:
         default = option.default
         return click.option(*names, flag_value=not default, default=default, help=option.help)

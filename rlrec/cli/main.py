@@ -9,7 +9,7 @@ import click
 
 from rlrec.base.cpus import ONE_THREAD_EACH
 from rlrec.base.version import __version__
-from rlrec.cli import collect, concat, export, import_, inspect, pad, select, verify
+from rlrec.cli import collect, concat, export, import_, inspect, pad, replay, select, verify
 
 COMMANDS = [
     collect.collect,
@@ -19,6 +19,7 @@ COMMANDS = [
     concat.concat,
     select.select,
     pad.pad,
+    replay.replay,
     verify.verify,
 ]
 

@@ -6,27 +6,20 @@ import click
 
 import rlrec
 from rlrec.cli.command import command
-from rlrec.cli.flags import Command, output_options
+from rlrec.cli.flags import Command, flags, output_options
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
+from rlrec.options.conditions import Conditions
+from rlrec.options.declare import options_of
 
 
 @click.command(cls=Command)
 @click.argument("dataset", metavar="IN")
 @output_options
 @click.option("--episodes", metavar="A:B", help="From index A up to but not including B.")
-@click.option("--min-return", type=float, metavar="R", help="With a return of at least R.")
-@click.option("--max-return", type=float, metavar="R", help="With a return of at most R.")
-@click.option("--min-length", type=int, metavar="N", help="Of at least N steps.")
-@click.option("--max-length", type=int, metavar="N", help="Of at most N steps.")
+@flags(options_of(Conditions))
 @click.option("--source", type=int, metavar="I", multiple=True, help="From source I. Repeatable.")
-@click.option(
-    "--ended",
-    type=click.Choice(["terminated", "truncated", "unfinished"]),
-    multiple=True,
-    help="That ended this way. Repeatable.",
-)
-@click.option("--success/--failure", default=None, help="By is_success or success in the infos.")
+@click.option("--task", metavar="TEXT", multiple=True, help="With this task. Repeatable.")
 @click.option("--top", type=float, metavar="FRACTION", help="Of those, the best by return.")
 @click.option("--sample", type=int, metavar="N", help="Of those, N at random.")
 @click.option("--seed", type=int, metavar="N", help="The sample's seed. By default 0.")

@@ -28,8 +28,15 @@ def summary_of(dataset: "rlrec.Dataset") -> DatasetSummary:
 
 def written(summary: DatasetSummary) -> str:
     """What a command says of the dataset that it wrote."""
-    rows = [("returns", spread(summary["returns"])), ("digest", summary["digest"])]
-    return f"{_headline(summary)}\n{table(rows + _problems(summary))}"
+    rows = [("returns", spread(summary["returns"])), *_search(summary)]
+    rows += [("digest", summary["digest"]), *_problems(summary)]
+    return f"{_headline(summary)}\n{table(rows)}"
+
+
+def _search(summary: DatasetSummary) -> list[tuple[str, Any]]:
+    if summary["attempts"] is None:
+        return []
+    return [("attempts", f"{summary['attempts']:,}, a success rate of {summary['kept_rate']:.1%}")]
 
 
 def imported(summary: DatasetSummary) -> str:
@@ -67,7 +74,7 @@ def _facts(summary: DatasetSummary) -> list[tuple[str, Any]]:
         ("policy", _distinct(source["policy"]["name"] for source in sources)),
         ("seed", _distinct(number(source["seed"]) for source in sources)),
     ]
-    shown = ("env", "env_args", "policy", "seed")
+    shown = ("env", "env_args", "policy", "seed", "task")
     settings = {k: v for k, v in sources[0]["recipe"].items() if k not in shown}
     if settings and all(source["recipe"] == sources[0]["recipe"] for source in sources):
         rows.append(("settings", _pairs(settings)))
@@ -77,6 +84,9 @@ def _facts(summary: DatasetSummary) -> list[tuple[str, Any]]:
         rows.append(("ended", ", ".join(endings).replace("both", "terminated at the time limit")))
     if summary["success_rate"] is not None:
         rows.append(("success", f"{summary['success_rate']:.1%}"))
+    rows += _search(summary)
+    if tasks := [task for source in sources for task in source["tasks"]]:
+        rows.append(("task", _tasks(sources[0]) if len(sources) == 1 else _distinct(tasks)))
     if d4rl := summary["d4rl"]:
         rows.append(("D4RL score", f"{d4rl['score']:.1f} on {d4rl['task']}. {d4rl['note']}"))
     if summary["meta"]:
@@ -119,19 +129,36 @@ def _distinct(texts: Any) -> str:
     return ", ".join(distinct[:4]) + (f" and {len(distinct) - 4:,} more" if distinct[4:] else "")
 
 
+def _tasks(source: SourceSummary) -> str:
+    more = source["task_count"] - 1
+    return "".join(source["tasks"][:1]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def _sources(sources: list[SourceSummary]) -> str:
-    rows: list[Any] = [("source", "policy", "seed", "episodes", "steps", "mean return")]
-    for index, source in enumerate(sources[:_MOST_ROWS]):
-        counts = (
-            f"{source['episodes']:,}",
-            f"{source['steps']:,}",
-            number(source["returns"]["mean"]),
-        )
-        rows.append((index, source["policy"]["name"], number(source["seed"]), *counts))
-    more = (
-        f"\n{len(sources) - _MOST_ROWS:,} more, which --json lists" if sources[_MOST_ROWS:] else ""
-    )
-    return table(rows, right=(2, 3, 4, 5)) + more
+    def noise(recipe: dict[str, Any]) -> str:
+        return _pairs({key: recipe[key] for key in ("epsilon", "action_noise") if key in recipe})
+
+    described = [
+        {
+            "source": index,
+            "environment": _environment(source["recipe"]),
+            "task": _tasks(source),
+            "policy": source["policy"]["name"],
+            "noise": noise(source["recipe"]),
+            "seed": number(source["seed"]),
+            "episodes": f"{source['episodes']:,}",
+            "attempts": "" if source["attempts"] is None else f"{source['attempts']:,}",
+            "steps": f"{source['steps']:,}",
+            "mean return": number(source["returns"]["mean"]),
+            "success": "" if source["success_rate"] is None else f"{source['success_rate']:.1%}",
+        }
+        for index, source in enumerate(sources[:_MOST_ROWS])
+    ]
+    names = [name for name in described[0] if any(row[name] != "" for row in described)]
+    rows = [names, *([row[name] for name in names] for row in described)]
+    more = len(sources) - _MOST_ROWS
+    rest = f"\n{more:,} more, which --json lists" if more > 0 else ""
+    return table(rows, right=range(names.index("seed"), len(names))) + rest
 
 
 def _histogram(edges: list[float], counts: list[int]) -> str:
@@ -152,6 +179,7 @@ def columns_table(columns: dict[str, ColumnSummary]) -> str:
 def one_episode(episode: EpisodeSummary) -> str:
     endings = [how for how in ("terminated", "truncated", "unfinished") if episode[how]]
     facts = [(name, number(episode[name])) for name in ("seed", "source", "length", "return")]
+    facts += [("task", episode["task"])] if episode["task"] else []
     facts += [("ended", " and ".join(endings)), ("reset info", number(episode["reset_info"]))]
     names = ("step", "observation", "action", "reward", "info")
     rows: list[Any] = [names]

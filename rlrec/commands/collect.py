@@ -19,6 +19,21 @@ def collect(
     episodes: int | None = None,
     steps: int | None = None,
     seed: int = 0,
+    success: bool | None = None,
+    min_return: float | None = None,
+    max_return: float | None = None,
+    min_length: int | None = None,
+    max_length: int | None = None,
+    ended: str | Sequence[str] | None = None,
+    where: Any = None,
+    max_attempts: int | None = None,
+    end_on_success: int | None = None,
+    sources: Sequence[Mapping[str, Any]] = (),
+    sweep: Mapping[str, Sequence[Any]] | None = None,
+    episodes_per_source: int | None = None,
+    task: str | None = None,
+    task_from: str | None = None,
+    reset_options_from: Any = None,
     env_args: Mapping[str, Any] | None = None,
     reset_options: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] = (),
@@ -27,6 +42,8 @@ def collect(
     preset: str | None = None,
     preset_args: Mapping[str, Any] | None = None,
     pixels: bool = False,
+    cameras: str | Sequence[str] = (),
+    depth: bool = False,
     pixel_size: str | None = None,
     sim_state: bool = False,
     strict: bool = False,
@@ -57,7 +74,7 @@ def collect(
     """Record `episodes` episodes, or exactly `steps` steps, to `output`.
 
     The arguments are the options of `rlrec collect`. Where that takes `file.py:name`, this also
-    takes the class or function itself.
+    takes the class or function itself. `env` can be None if each of `sources` has its own.
     """
     arguments = locals()
     options = CollectOptions(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlrec.base.checks import as_tuple, check_flags
-from rlrec.base.errors import UsageError, suggest, warn
+from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.progress import Progress, silent
 from rlrec.commands.inspect.summary import summarise
 from rlrec.commands.results import ColumnSummary, ExportResult
@@ -37,6 +37,11 @@ def export(
     _check_names(format, output)
     writer = importlib.import_module(f"rlrec.formats.{FORMATS[format].exporter}")
     given = input_contents(dataset)
+    if given.agents:
+        raise RlrecError(
+            f"{given.place} has several agents, and the {format} format has a place for one. Read "
+            "it with rlrec.open, or with plain h5py or zarr."
+        )
     with Output(output, overwrite, [given.place]) as target:
         try:
             contents = filtered(given, as_tuple(filters), target.scratch, progress)

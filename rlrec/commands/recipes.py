@@ -12,14 +12,19 @@ from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.plain import from_plain
 from rlrec.datasets.dataset import Input, contents_of
+from rlrec.datasets.journal.series import is_past_default_bound
+from rlrec.datasets.manifest import Run, Source
+from rlrec.datasets.provenance import canonical
 from rlrec.options.declare import PAIRS, Option, options_of
+from rlrec.options.recipe import split_agent
 from rlrec.options.run import CollectOptions
+from rlrec.options.sources import SHARE_KEYS, SOURCES, SWEEP
 from rlrec.stores.kinds import PathLike
 
 MAX_BYTES = 1 << 20
 _BY_NAME = {each.name: each for each in options_of(CollectOptions)}
 _BY_FLAG = {each.flag[2:].replace("-", "_"): each for each in _BY_NAME.values()}
-_BY_KEY = _BY_NAME | _BY_FLAG | {"out": _BY_NAME["output"]}
+_BY_KEY = _BY_NAME | _BY_FLAG | {"out": _BY_NAME["output"], "failure": _BY_NAME["success"]}
 _TYPE_NAMES = {bool: "true or false", str: "text in quotes", list: "a list", dict: "a table"}
 
 
@@ -39,7 +44,11 @@ def read_recipe(path: PathLike) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, "
             "and a path with backslashes in 'single' ones."
         ) from None
+    arguments = _arguments(table, path, file.parent)
+    return {"env": None} | arguments if arguments.get("sources") else arguments
 
+
+def _arguments(table: dict[str, Any], path: PathLike, folder: Path) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
     for key, value in table.items():
         spelling = key.lstrip("-").replace("-", "_")
@@ -51,28 +60,42 @@ def read_recipe(path: PathLike) -> dict[str, Any]:
             raise UsageError(f"In {path}, {key} takes {wanted}, not {value!r}.")
         if option.name in arguments:
             raise UsageError(f"{path} sets {option.name} twice. Keep one.")
-        if spelling == f"no_{option.name}":
+        if spelling in (f"no_{option.name}", option.off_flag[2:]):
             value = not value
-        arguments[option.name] = _argument(option, value, file.parent)
+        if option.kind is SOURCES:
+            arguments[option.name] = [_source(each, path, folder) for each in value]
+        else:
+            arguments[option.name] = _argument(option, value, folder)
     return arguments
+
+
+def _source(table: Any, path: PathLike, folder: Path) -> dict[str, Any]:
+    if not isinstance(table, dict) or "sources" in table:
+        raise UsageError(f"In {path}, write each source as a table of options under [[sources]].")
+    shares = {key: table.pop(key) for key in SHARE_KEYS if key in table}
+    return _arguments(table, path, folder) | shares
 
 
 def _argument(option: Option, value: Any, folder: Path) -> Any:
     kind = option.kind
-    if kind is PAIRS:
+    if kind in (PAIRS, SWEEP):
         if isinstance(value, list):
             return kind.parse(map(str, value), option.name)
         return from_plain(json.loads(json.dumps(value, default=str)))  # dates become text
     if kind.is_path:
         if not all(isinstance(spec, str) for spec in as_tuple(value)):
             raise UsageError(f"In a recipe, {option.name} takes text in quotes, not {value!r}.")
-        located = [_located(spec, folder, kind.is_path(spec)) for spec in as_tuple(value)]
+        located = [_located(spec, folder, option) for spec in as_tuple(value)]
         return located if kind.repeatable else located[0]
     return kind.parse(value, option.flag) if isinstance(value, str) else value
 
 
-def _located(spec: str, folder: Path, is_path: bool) -> str:
+def _located(spec: str, folder: Path, option: Option) -> str:
     """`spec` with its path, if it has one, taken from the recipe's folder."""
+    agent, of_agent = split_agent(spec, folder)
+    if agent and option.name == "policy":
+        return f"{agent}={_located(of_agent, folder, option)}"
+    is_path = option.kind.is_path and option.kind.is_path(spec)
     file, separator, rest = spec.partition(".py:")
     if "://" in file or not (separator or is_path):
         return spec
@@ -92,16 +115,43 @@ def recipe_of(dataset: Input) -> str:
             f"{contents.place} was not made by one run of collect, so no recipe makes it again. "
             "`rlrec inspect --json` gives the recipe of each of its sources."
         )
-    recipe = dict(manifest.sources[0]["recipe"])
-    recipe.pop("trust_checkpoint", None)  # that is for whoever runs it to say
+    recipe, sources = _split_sources(manifest.sources, run)
     if lanes := recipe.get("vector"):
         recipe |= {"vector": True, "num_envs": lanes}
-    recipe |= {"steps": run["steps"]} if run["steps"] else {"episodes": run["episodes"]}
-    if shard := run.get("shard"):
-        recipe |= {"episodes": shard["episodes"], "shard": f"{shard['index']}/{shard['count']}"}
-    optional = {"max_failures": len(run.get("failures", [])), "meta": manifest.meta}
+    shard = run.get("shard")
+    if "quotas" not in run:
+        episodes = shard["episodes"] if shard else run["episodes"]
+        recipe |= {"steps": run["steps"]} if run["steps"] else {"episodes": episodes}
+    optional = {
+        "shard": shard and f"{shard['index']}/{shard['count']}",
+        "max_failures": len(run.get("failures", [])),
+        "max_attempts": max(run.get("searched", [0])) if is_past_default_bound(run) else None,
+        "meta": manifest.meta,
+    }
     recipe |= {key: value for key, value in optional.items() if value}
-    return "".join(f"{key} = {_toml(value)}\n" for key, value in recipe.items())
+    return "\n[[sources]]\n".join(
+        "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
+        for table in (recipe, *sources)
+    )
+
+
+def _split_sources(sources: list[Source], run: Run) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """What the sources' recipes share, and what each has of its own."""
+    # Trust is for whoever runs it to give.
+    recipes = [{k: v for k, v in s["recipe"].items() if k != "trust_checkpoint"} for s in sources]
+    if "weights" not in run and "quotas" not in run:
+        return recipes[0], []
+    shared = {
+        key: value
+        for key, value in recipes[0].items()
+        if all(key in each and canonical(each[key]) == canonical(value) for each in recipes)
+    }
+    shares = [{"weight": weight} for weight in run.get("weights", [])]
+    shares += [
+        {"episodes": count} for count in run.get("shard", {}).get("quotas") or run.get("quotas", [])
+    ]
+    own = ({key: value for key, value in each.items() if key not in shared} for each in recipes)
+    return shared, [each | share for each, share in zip(own, shares)]
 
 
 def _toml(value: Any) -> str:

@@ -34,7 +34,14 @@ class SourceSummary(Totals):
     versions: dict[str, str]
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
+    script_hashes: NotRequired[list[str]]
     minari_specs: NotRequired[dict[str, str]]
+    success_rate: float | None
+    tasks: list[str]
+    """The first few of its `task_count` different ones."""
+    task_count: int
+    attempts: int | None
+    """If it had a count of its own in a search."""
 
 
 class ColumnSummary(TypedDict):
@@ -70,6 +77,7 @@ EpisodeSummary = TypedDict(
         "index": int,
         "seed": int | None,
         "source": int,
+        "task": str | None,
         "length": int,
         "return": Number,
         "terminated": bool,
@@ -108,6 +116,9 @@ class DatasetSummary(Totals):
     histogram: Histogram
     endings: dict[str, int | None]
     success_rate: float | None
+    attempts: int | None
+    """Of a run with conditions, and the share of them that it kept."""
+    kept_rate: float | None
     d4rl: D4rlScore | None
     columns: dict[str, ColumnSummary]
     spaces: "Spaces"

@@ -1,7 +1,6 @@
 """`select`: some of a dataset's episodes, filtered on the way if asked."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from rlrec.base.checks import as_tuple, check_flags
@@ -10,6 +9,7 @@ from rlrec.base.progress import Progress, silent
 from rlrec.datasets.criteria import Criteria, span_text
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.provenance import history_after
+from rlrec.options.conditions import Conditions
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
 from rlrec.writing.derive import filtered, without_unused_sources, write_derived
 from rlrec.writing.output import Output
@@ -27,6 +27,8 @@ def select(
     source: int | Sequence[int] | None = None,
     ended: str | Sequence[str] | None = None,
     success: bool | None = None,
+    where: Any = None,
+    task: str | Sequence[str] | None = None,
     top: float | None = None,
     sample: int | None = None,
     seed: int | None = None,
@@ -44,14 +46,10 @@ def select(
     """
     check_flags(invert=invert, overwrite=overwrite)
     criteria = Criteria(
+        Conditions(success, min_return, max_return, min_length, max_length, as_tuple(ended), where),
         episodes=span_text(episodes),
-        min_return=min_return,
-        max_return=max_return,
-        min_length=min_length,
-        max_length=max_length,
         sources=list(as_tuple(source)) or None,
-        ended=list(as_tuple(ended)) or None,
-        success=success,
+        tasks=list(as_tuple(task)) or None,
         top=top,
         sample=sample,
         seed=seed,
@@ -62,7 +60,7 @@ def select(
     compression = choose_compression(place_of(output), compression)
     contents = input_contents(dataset)
     with Dataset(contents), Output(output, overwrite, [contents.place]) as target:
-        options = asdict(criteria) | {"filters": list(map(name_of, filters)) or None}
+        options = criteria.as_options() | {"filters": list(map(name_of, filters)) or None}
         history = history_after("select", [contents], options)
         chosen = without_unused_sources(contents.select(criteria.choose(contents)))
         chosen = filtered(chosen, filters, target.scratch, progress)

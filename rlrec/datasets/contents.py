@@ -11,6 +11,7 @@ from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.datasets.checksums import ColumnChecksum, digest_of
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.journal.index import CommitIndex
+from rlrec.datasets.journal.series import finished_run, series_of
 from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.table import PaddedFileError, StoredTable
@@ -18,7 +19,7 @@ from rlrec.datasets.view import View
 from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import Place
 from rlrec.values.columns import TRANSITION_ROOTS, paths_under
-from rlrec.values.spaces import space_from_json
+from rlrec.values.spaces import AgentDict, space_from_json
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,11 @@ class Contents:
     @functools.cached_property
     def action_space(self) -> Any:
         return space_from_json(self.manifest.spaces["action"])
+
+    @functools.cached_property
+    def agents(self) -> list[Any]:
+        """Their names, if there are several."""
+        return list(self.action_space) if isinstance(self.action_space, AgentDict) else []
 
     @functools.cached_property
     def digest(self) -> str | None:
@@ -107,7 +113,7 @@ def _load_store(place: Place) -> Contents:
 
 def read_index(work: WorkFolder, manifest: Manifest) -> CommitIndex:
     """The episodes of a journal that has this manifest, after those of the dataset it extends."""
-    index = CommitIndex(manifest.run["first"] if manifest.run else 0)
+    index = CommitIndex(manifest.run)
     if manifest.extends and work.output.exists():
         table = StoredTable(work.output)
         if table.manifest.digest != manifest.extends:
@@ -127,11 +133,12 @@ def _load_journal(place: Place, work: WorkFolder, journal: Manifest) -> Contents
         view = index.view()
     else:
         # Only an unbroken run of episodes is a fair sample: short ones finish first.
-        count = index.unbroken(journal.run.get("steps"))
-        view = index.view(count)
-        failures = [failure for at, failure in sorted(index.failures.items()) if at < count]
-        journal = replace(journal, run=journal.run | {"failures": failures})
-        if later := np.count_nonzero(index.lengths[count:]):
+        settled = [index.settled(each, journal.run["steps"]) for each in series_of(journal.run)]
+        view, journal = (
+            index.view(settled),
+            replace(journal, run=finished_run(journal.run, settled)),
+        )
+        if later := np.count_nonzero(index.entries["length"]) - len(view):
             note = f"{later:,} later episodes are kept for when those before them are done. {note}"
     view.release()
     return Contents(view, unwritten(journal, view), place, complete=False, note=note)

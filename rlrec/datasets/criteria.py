@@ -7,29 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.checks import check_flag, one_of, real_number, whole_number
+from rlrec.base.checks import real_number, whole_number
 from rlrec.base.errors import RlrecError, UsageError
-from rlrec.base.wording import counted
+from rlrec.base.loading import name_of
+from rlrec.base.wording import counted, listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode_sample import check_sample, sample_of
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
-from rlrec.values.columns import RETURNS, REWARDS, SOURCES, UNFINISHED
-
-ENDINGS = ("terminated", "truncated", "unfinished")
+from rlrec.datasets.predicate import Predicate, endings, scalar_returns
+from rlrec.options.conditions import Conditions
+from rlrec.values.columns import RETURNS, SOURCES, TASKS, UNFINISHED
 
 
 @dataclass(frozen=True)
 class Criteria:
     """Named as the options. None leaves one out."""
 
+    conditions: Conditions
     episodes: str | None
-    min_return: float | None
-    max_return: float | None
-    min_length: int | None
-    max_length: int | None
     sources: list[int] | None
-    ended: list[str] | None
-    success: bool | None
+    tasks: list[str] | None
     top: float | None
     sample: int | None
     seed: int | None
@@ -37,22 +34,21 @@ class Criteria:
     invert: bool | None
 
     def __post_init__(self) -> None:
-        for name in ("min_return", "max_return", "min_length", "max_length", "steps"):
-            value, option = getattr(self, name), "--" + name.replace("_", "-")
-            if value is not None and name.endswith("return"):
-                real_number(value, option)
-            elif value is not None:
-                whole_number(value, option, 1)
+        if self.steps is not None:
+            whole_number(self.steps, "--steps", 1)
         if self.top is not None and not real_number(self.top, "--top", 0, 1):
             raise UsageError("--top 0 keeps nothing. It is a fraction: 0.1 keeps the best tenth.")
         check_sample(self.sample, self.seed)
-        if self.success is not None:
-            check_flag("--success", self.success)
-        for ending in self.ended or ():
-            one_of(ending, "--ended", ENDINGS)
         for source in self.sources or ():
             whole_number(source, "--source", 0)
         _span(self.episodes)
+
+    def as_options(self) -> dict[str, Any]:
+        """For a history."""
+        asked = self.conditions
+        lists = {"ended": list(asked.ended) or None, "where": [*map(name_of, asked.where)] or None}
+        own = {name: value for name, value in vars(self).items() if name != "conditions"}
+        return own | vars(asked) | lists
 
     def choose(self, contents: Contents) -> np.ndarray:
         """The indices of the episodes to keep, in their order. There is at least one."""
@@ -83,14 +79,6 @@ class Criteria:
         view = contents.view
         keep = np.zeros(len(view), bool)
         keep[_span(self.episodes)] = True
-        if self.min_return is not None:
-            keep &= scalar_returns(contents, "--min-return") >= self.min_return
-        if self.max_return is not None:
-            keep &= scalar_returns(contents, "--max-return") <= self.max_return
-        if self.min_length is not None:
-            keep &= view.lengths >= self.min_length
-        if self.max_length is not None:
-            keep &= view.lengths <= self.max_length
         if self.sources:
             if max(self.sources) >= (count := len(contents.manifest.sources)):
                 raise UsageError(
@@ -98,22 +86,19 @@ class Criteria:
                     f"0 to {count - 1}, which `rlrec inspect` lists."
                 )
             keep &= np.isin(view.column(SOURCES).values, self.sources)
-        if self.ended or self.success is not None:
-            keep &= self._meet_outcomes(contents)
-        return keep
-
-    def _meet_outcomes(self, contents: Contents) -> np.ndarray:
-        outcomes = Outcomes.of(contents.view)
-        endings = _endings(contents, outcomes)
-        keep = np.any([endings[ending] for ending in self.ended or ENDINGS], axis=0)
-        if self.success is None:
-            return keep
-        if outcomes.success_path is None:
+        if self.tasks:
+            if TASKS not in view.schema:
+                raise RlrecError(
+                    f"{contents.place} has no tasks. Record with --task or --task-from."
+                )
+            keep &= np.isin(view.column(TASKS).values, np.array(self.tasks, object))
+        if self.conditions.success is not None and Outcomes(view).success_path is None:
             raise RlrecError(
                 f"{contents.place} does not tell success: it has neither {SUCCESS_AT_END} nor "
                 f"{SUCCESS_EVER}. Select by --min-return or --ended instead."
             )
-        return keep & (outcomes.succeeded == self.success)
+        predicate = Predicate(self.conditions)
+        return predicate.meet_functions(contents, keep & predicate.meet_built_in(contents))
 
     def _present(self, contents: Contents) -> str:
         view = contents.view
@@ -124,19 +109,15 @@ class Criteria:
                 f"returns from {np.fmin.reduce(returns):g} to {np.fmax.reduce(returns):g}"
             )
         ranges.append(f"lengths from {view.lengths.min()} to {view.lengths.max()}")
-        if self.ended or self.success is not None:
+        if self.tasks:
+            tasks = dict.fromkeys(filter(None, view.column(TASKS).values))
+            ranges.append(f"the tasks {listed(map(repr, tasks))}")
+        if self.conditions.ended or self.conditions.success is not None:
             outcomes = Outcomes.of(view)
-            flags = _endings(contents, outcomes)
+            flags = endings(contents, outcomes)
             flags |= {"succeeded": outcomes.succeeded} if outcomes.success_path else {}
             ranges += [f"{each.sum():,} {name}" for name, each in flags.items()]
         return f"{contents.place} has {', '.join(ranges)}."
-
-
-def _endings(contents: Contents, outcomes: Outcomes) -> dict[str, np.ndarray]:
-    """Each episode has one. An episode that ends by itself at its time limit terminated."""
-    unfinished = contents.view.column(UNFINISHED).values
-    terminated = outcomes.terminated & ~unfinished
-    return dict(zip(ENDINGS, (terminated, ~terminated & ~unfinished, unfinished)))
 
 
 def span_text(episodes: Any) -> str | None:
@@ -157,18 +138,3 @@ def _span(text: str | None) -> slice:
     raise UsageError(
         f"--episodes is a range as in Python, such as 0:100, 100: or ::2, not {text!r}."
     )
-
-
-def scalar_returns(contents: Contents, option: str) -> np.ndarray:
-    returns = contents.view.column(RETURNS).values
-    if contents.view.schema[REWARDS].masked and np.isnan(returns).all():
-        raise UsageError(
-            f"{option} compares returns, and {contents.place} has no rewards. Drop it."
-        )
-    if returns.ndim > 1:
-        raise UsageError(
-            f"{option} compares returns, and those of {contents.place} are vectors of "
-            f"{returns.shape[1]}. Make them numbers first, with `rlrec select --filter` and a "
-            "filter of your own that weighs the rewards."
-        )
-    return returns

@@ -12,7 +12,7 @@ from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.plain import from_plain
 from rlrec.base.tree import nest
 from rlrec.datasets.contents import Contents, load
-from rlrec.datasets.episode import Episode, Window, episode_at, unpack
+from rlrec.datasets.episode import Episode, episode_at, episodes_of, unpack
 from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches
 from rlrec.datasets.sampling.cutters import Transitions, Windows
 from rlrec.envs.rebuild import env_as_stored
@@ -156,13 +156,7 @@ class Dataset:
         return episode_at(self._contents, index % len(self))
 
     def __iter__(self) -> Iterator[Episode]:
-        view = self._contents.view
-        for start, stop in view.groups():
-            offsets = view.offsets[start : stop + 1]
-            window = Window(self._contents, range(start, stop), range(offsets[0], offsets[-1]))
-            bounds = (offsets - offsets[0]).tolist()
-            for index, rows in zip(window.episodes, map(slice, bounds, bounds[1:])):
-                yield Episode(window, index, rows)
+        return episodes_of(self._contents)
 
     def close(self) -> None:
         """Let go of open files. Reading opens them again."""

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -91,6 +92,9 @@ class Episode:
     infos = _step_column(columns.INFOS, "A column for each key. Row t describes observation t+1.")
     log_probs = _step_column(columns.LOG_PROBS, "Of the actions, or None.")
     values = _step_column(columns.VALUES, "Of the observations, or None.")
+    agents = _step_column(
+        columns.AGENTS, "By its name, each agent's rewards, terminateds and truncateds, or None."
+    )
     extras = _step_column(columns.EXTRAS, "Whatever else the policy gave.")
 
     @property
@@ -135,6 +139,17 @@ class Episode:
         return None if seed is None else int(seed)
 
     @property
+    def number(self) -> int | None:
+        """Among all the episodes that its run of `collect` attempted."""
+        number = self._own(columns.NUMBERS)
+        return None if number is None else int(number)
+
+    @property
+    def task(self) -> str | None:
+        """Its instruction, if it has one."""
+        return self._own(columns.TASKS)
+
+    @property
     def total_reward(self) -> Any:
         """The undiscounted return."""
         return self._own(columns.RETURNS)
@@ -161,7 +176,7 @@ class Episode:
                 raise ValueError("A stretch of an episode cannot skip steps.")
             return episode_at(self._window.contents, self.index, chosen)
         one = episode_at(self._window.contents, self.index, range(chosen, chosen + 1))
-        first = functools.partial(_row, index=0)
+        first = functools.partial(self._row, index=0)
         trees = (one.observations, one.actions, one.rewards, one.next_observations)
         observation, action, reward, next_observation = map(first, trees)
         flags = bool(one.terminateds[0]), bool(one.truncateds[0])
@@ -176,7 +191,17 @@ class Episode:
         return self._window.steps[self._rows]
 
     def _own(self, root: str) -> Any:
-        return _row(self._window[root], self.index - self._window.episodes.start)
+        tree = self._window[root]
+        return None if tree is None else self._row(tree, self.index - self._window.episodes.start)
+
+    def _row(self, tree: Any, index: int) -> Any:
+        """Of several agents, each one that is absent is None."""
+        agents = self._window.contents.agents
+        if agents and type(tree) is dict and list(tree) == agents:
+            return {agent: _row(part, index) for agent, part in tree.items()}
+        if agents and type(tree) is dict:  # they are beside the pixels
+            return {key: self._row(part, index) for key, part in tree.items()}
+        return _row(tree, index)
 
     def _dict_at(self, root: str, row: int) -> Any:
         (present,) = present_rows(self._window.read(root, range(row, row + 1)), 1)
@@ -198,6 +223,17 @@ def _row(tree: Any, index: int) -> Any:
 
 
 def _shifted(rows: np.ndarray, last: np.ndarray) -> np.ndarray:
-    if np.ma.is_masked(last):
+    if np.ma.is_masked(last) or np.ma.is_masked(rows):
         return np.ma.concatenate([rows[1:], last])
     return np.concatenate([rows[1:], np.asarray(last)])
+
+
+def episodes_of(contents: Contents) -> Iterator[Episode]:
+    """Neighbours that fit in a block share what is read."""
+    view = contents.view
+    for start, stop in view.groups():
+        offsets = view.offsets[start : stop + 1]
+        window = Window(contents, range(start, stop), range(offsets[0], offsets[-1]))
+        bounds = (offsets - offsets[0]).tolist()
+        for index, rows in zip(window.episodes, map(slice, bounds, bounds[1:])):
+            yield Episode(window, index, rows)

@@ -10,7 +10,7 @@ from rlrec.base.shapes import check_shape
 from rlrec.values.columns import ColumnType, Schema
 from rlrec.values.spaces import space_to_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ATTRIBUTE = "rlrec"
 PADDED_ATTRIBUTE = "rlrec_padded"
 
@@ -40,6 +40,8 @@ class Source(TypedDict):
     versions: dict[str, str]
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
+    script_hashes: NotRequired[list[str]]
+    """Of the files of --where and --reset-options-from."""
     minari_specs: NotRequired[dict[str, str]]
     """The environments of an imported Minari dataset, as its own JSON."""
 
@@ -48,7 +50,8 @@ class Shard(TypedDict):
     index: int
     count: int
     episodes: int
-    """Of all the shards together."""
+    """Of all the shards together, like the next."""
+    quotas: NotRequired[list[int]]
 
 
 class SkippedEpisode(TypedDict):
@@ -65,8 +68,21 @@ class Run(TypedDict):
     episodes: int | None
     steps: int | None
     shard: NotRequired[Shard]
+    weights: NotRequired[list[int]]
+    """Of the sources, if they are listed and have no counts of their own."""
+    quotas: NotRequired[list[int]]
+    """Those counts."""
+    searches: NotRequired[bool]
+    """If so, the counts are of episodes that meet the conditions."""
+    replays: NotRequired[str | None]
+    """The digest of the dataset whose episodes it runs again. Only in a journal."""
     failures: NotRequired[list[SkippedEpisode]]
-    """Once the run is finished."""
+    """Once the run is finished, like the next three."""
+    searched: NotRequired[list[int]]
+    """The attempts in each series of numbers."""
+    attempts: NotRequired[int]
+    success_rate: NotRequired[float]
+    """The share of the attempts that was kept."""
     extends: NotRequired[str | None]
     """Only in a journal."""
 
@@ -112,6 +128,7 @@ class Manifest:
     """The commands that made this dataset out of others."""
 
     # The writer fills in the rest.
+    format_version: int = FORMAT_VERSION
     episodes: int = 0
     steps: int = 0
     digest: str | None = None
@@ -131,7 +148,7 @@ class Manifest:
         return self.run.get("extends") if self.run else None
 
     def to_dict(self) -> dict[str, Any]:
-        content = {"format_version": FORMAT_VERSION, **vars(self)}
+        content = {"format_version": self.format_version, **vars(self)}
         return content | {"checksum": _checksum(content)}
 
     def to_text(self) -> str:
@@ -183,7 +200,7 @@ class Manifest:
 
 def _check_without_checksum(found: dict[str, Any], names: list[str]) -> None:
     """The first release wrote none, and wrote nothing but this."""
-    if unknown := found.keys() - {"format_version", *names}:
+    if unknown := found.keys() - set(names):
         raise ValueError(f"it has the unknown key {min(unknown)!r}")
     for source in found["sources"]:
         recipe, seed = source["recipe"], source["seed"]

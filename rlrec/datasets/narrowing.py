@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 
 from rlrec.datasets.view import View
-from rlrec.values.columns import FINAL_OBSERVATIONS, OBSERVATIONS, REWARDS, SEEDS, is_episode_path
+from rlrec.values.columns import (
+    AGENTS,
+    FINAL_OBSERVATIONS,
+    OBSERVATIONS,
+    REWARDS,
+    SEEDS,
+    is_episode_path,
+    paths_under,
+)
 from rlrec.values.numbers import narrowed
 from rlrec.values.schema import presence
 from rlrec.values.spaces import ARRAY_SPACES, space_leaves
@@ -51,7 +59,11 @@ def narrowest_dtypes(
         schema[path] = schema[path]._replace(masked=present[path] < rows)
         if path in narrowable:
             schema[path] = schema[path]._replace(dtype=narrowable[path].name)
-        if not present[path] and path not in leaves and path not in (SEEDS, REWARDS):
+        if (
+            not present[path]
+            and path not in leaves
+            and not paths_under([path], SEEDS, REWARDS, AGENTS)
+        ):
             del schema[path]
     return view.with_schema(schema), text_sizes
 

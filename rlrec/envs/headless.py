@@ -1,9 +1,13 @@
 """Setting up Pygame and OpenGL to draw without a display. What the user has set stays."""
 
 import ctypes.util
+import functools
+import glob
 import importlib
 import os
+import subprocess
 import sys
+from typing import Any
 
 from rlrec.base.errors import RlrecError, describe_error
 
@@ -13,6 +17,7 @@ _BACKENDS = {
     "osmesa": ("OSMesa", "libosmesa6"),
     "egl": ("EGL", "libegl1 libegl-mesa0 libgl1 libgl1-mesa-dri"),
 }
+GPU_DEVICES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*")
 
 
 def prepare_pygame() -> None:
@@ -26,16 +31,39 @@ def prepare_pygame() -> None:
 
 def prepare_opengl() -> None:
     """Choose MuJoCo's library and try it. Gymnasium's viewer fails with a traceback of its own."""
-    _choose_opengl()
-    backend = os.environ.get("MUJOCO_GL") or "glfw"
+    new_opengl_context(1, 1).free()
+
+
+def new_opengl_context(width: int, height: int) -> Any:
+    backend = opengl_backend()
     try:
         if backend == "glfw" and _lacks_display():
             raise RlrecError("there is no display")
-        context = importlib.import_module(f"mujoco.{backend}").GLContext(1, 1)
+        context = importlib.import_module(f"mujoco.{backend}").GLContext(width, height)
         context.make_current()
-        context.free()
     except Exception as error:
         raise explain_opengl_failure(error) from error
+    return context
+
+
+def opengl_backend() -> str:
+    _choose_opengl()
+    return os.environ.get("MUJOCO_GL") or "glfw"
+
+
+def prefer_gpu() -> None:
+    """Have MuJoCo use EGL if there is a GPU on which it works, and nothing is chosen yet."""
+    is_chosen = os.environ.get("MUJOCO_GL") or os.environ.get("PYOPENGL_PLATFORM")
+    if not is_chosen and any(map(glob.glob, GPU_DEVICES)) and _egl_works():
+        os.environ["MUJOCO_GL"] = "egl"
+
+
+@functools.cache
+def _egl_works() -> bool:
+    """In another process, since one that has tried EGL can use nothing else."""
+    code = "import mujoco; mujoco.GLContext(1, 1).make_current()"
+    command, variables = [sys.executable, "-c", code], os.environ | {"MUJOCO_GL": "egl"}
+    return subprocess.run(command, env=variables, capture_output=True).returncode == 0
 
 
 def _choose_opengl() -> None:

@@ -19,6 +19,8 @@ class Family(NamedTuple):
     package: str
     ids: str
     """A pattern for the family's ids, to tell which package an unknown one needs."""
+    has_namespace: bool = False
+    """If so the pattern matches all its ids, and the package is not imported for any other."""
 
 
 FAMILIES = (
@@ -29,6 +31,9 @@ FAMILIES = (
         "gymnasium-robotics",
         r"Fetch|Hand(Reach|Manipulate)|(Point|Ant)Maze|Adroit|FrankaKitchen",
     ),
+    Family("metaworld", "metaworld", r"Meta-World/", has_namespace=True),
+    Family("gym_pusht", "gym-pusht", r"gym_pusht/|PushT", has_namespace=True),
+    Family("shimmy", "shimmy[dm-control]", r"dm_control/", has_namespace=True),
     Family(
         "highway_env",
         "highway-env",
@@ -67,21 +72,26 @@ def _find_id(name: str) -> EnvSpec:
     if spec := _registered(name):
         return spec
     likely = [family for family in FAMILIES if re.match(family.ids, name, re.IGNORECASE)]
-    for family in likely or FAMILIES:
+    for family in likely or [each for each in FAMILIES if not each.has_namespace]:
         if importlib.util.find_spec(family.module):
             import_location(family.module)
             if spec := _registered(name):
                 return spec
+            if likely and family.module == "shimmy" and not importlib.util.find_spec("dm_control"):
+                raise _needs(name, family)
         elif likely:
-            raise RlrecError(
-                f"{name} needs {family.package}. Install it with: {install_command(family.package)}"
-            )
+            raise _needs(name, family)
     if old_gym.is_registered_in_gym(name):
         raise RlrecError(f"{name} is registered only in the old gym package. {old_gym.ADVICE}")
     advice = suggest(name, gymnasium.registry) or (
         " If a package of yours registers it, write module:id."
     )
     raise RlrecError(f"No environment is registered as {name!r}.{advice}")
+
+
+def _needs(name: str, family: Family) -> RlrecError:
+    package = family.package
+    return RlrecError(f"{name} needs {package}. Install it with: {install_command(package)}")
 
 
 def _registered(name: str) -> EnvSpec | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import AtariPreprocessing, TimeLimit
 
@@ -16,13 +17,16 @@ from rlrec.base.loading import load_object, name_of, split_arguments
 from rlrec.base.optional import install_command
 from rlrec.envs import old_gym
 from rlrec.envs.action_repeat import ActionRepeat, OuterTimeLimit
+from rlrec.envs.agents import as_one_environment
 from rlrec.envs.atari import AtariPreset
 from rlrec.envs.headless import explain_opengl_failure
 from rlrec.envs.lookup import find_env
-from rlrec.envs.pixels import AddPixels, rendering_arguments
+from rlrec.envs.pixels import AddCameras, AddPixels, rendering_arguments
 from rlrec.envs.simulator import SimState, keep_log_out_of_working_folder
+from rlrec.envs.success import EndOnSuccess
 from rlrec.options.recipe import EnvSettings
 
+_META_WORLDS_GOAL = slice(36, 39)
 PRESETS = {"atari": AtariPreset}
 # What to install when Gymnasium's own environments lack a dependency.
 _GYMNASIUM_EXTRAS = {"mujoco": "gymnasium[mujoco]", "box2d": "gymnasium[box2d]"}
@@ -60,7 +64,7 @@ def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> gy
     try:
         if "mujoco" in sys.modules or "mujoco" in str(getattr(found, "entry_point", "")):
             keep_log_out_of_working_folder()
-        if settings.pixels:
+        if settings.pixels and not settings.cameras:
             arguments = rendering_arguments(found, arguments)
         if isinstance(found, EnvSpec):
             # rlrec's own guards do the work of Gymnasium's checker and order wrappers.
@@ -72,12 +76,24 @@ def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> gy
         raise
     except Exception as error:
         raise explain_failure(name, found, error) from error
+    env = as_one_environment(env, name)
     if not isinstance(env, gymnasium.Env):
         advice = "Add --vector." if hasattr(env, "num_envs") else "Subclass gymnasium.Env."
         if old_gym.is_from_gym(env):
             advice = f"It is of the old gym package. {old_gym.ADVICE}"
         raise RlrecError(f"{name} gave a {type(env).__name__}, not a gymnasium.Env. {advice}")
+    _mend_meta_worlds_space(env)
     return env if settings.max_episode_steps is None else _without_time_limit(env)
+
+
+def _mend_meta_worlds_space(env: gymnasium.Env) -> None:
+    """It bounds the goal by 0, as for a task that hides it, even where the task shows it."""
+    if not any(base.__name__ == "SawyerXYZEnv" for base in type(env.unwrapped).__mro__):
+        return
+    if isinstance(space := env.observation_space, gymnasium.spaces.Box):
+        low, high = space.low.copy(), space.high.copy()
+        low[_META_WORLDS_GOAL], high[_META_WORLDS_GOAL] = -np.inf, np.inf
+        env.observation_space = gymnasium.spaces.Box(low, high, dtype=space.dtype.type)
 
 
 def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
@@ -95,7 +111,9 @@ def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
                 )
     problem = describe_error(error).rstrip(".")
     advice = old_gym.advice_for(problem)
-    if isinstance(error, AssertionError):
+    if "joint_type in" in problem:  # in gymnasium-robotics 1.4
+        advice = f" It needs an older MuJoCo: {install_command('mujoco<3.12')}"
+    elif isinstance(error, AssertionError):
         advice = (
             " The environment refuses its arguments: check --env-arg, or see where with --debug."
         )
@@ -124,9 +142,13 @@ def _wrappers(settings: EnvSettings) -> Iterator[Callable[[gymnasium.Env], gymna
         yield lambda env: limit(env, int(cap))
     for wrapper in settings.wrappers:
         yield lambda env, wrapper=wrapper: _apply_users_wrapper(wrapper, env)  # type: ignore[misc]
+    if (steps := settings.end_on_success) is not None:
+        yield lambda env: EndOnSuccess(env, steps)
     if settings.sim_state:
         yield SimState
-    if settings.pixels:
+    if settings.cameras:
+        yield lambda env: AddCameras(env, settings.cameras, settings.pixel_size, settings.depth)
+    elif settings.pixels:
         yield lambda env: AddPixels(env, settings.pixel_size)
 
 

@@ -1,7 +1,8 @@
 """Rendered frames beside the state that the policy acts on."""
 
+import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,13 +12,16 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
-from rlrec.base.literals import parse_size
+from rlrec.base.literals import Size, parse_size
 from rlrec.base.optional import require
+from rlrec.envs.cameras import DEFAULT_SIZE, FREE, Cameras, camera_names
 from rlrec.envs.headless import prepare_opengl, prepare_pygame
 from rlrec.envs.mujoco_view import MujocoView
-from rlrec.envs.simulator import owner_of
+from rlrec.envs.simulator import Simulator, is_dm_control, owner_of
 from rlrec.filters.resample import resize
+from rlrec.values.spaces import map_space
 
+RENDERED_KEYS = ("pixels", "depth")
 _CANNOT_RENDER = (
     "--pixels needs an environment that takes render_mode='rgb_array' and then renders frames."
 )
@@ -37,24 +41,95 @@ def rendering_arguments(found: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return {**given, "render_mode": "rgb_array"} if takes_mode else dict(given)
 
 
-class AddPixels(gymnasium.ObservationWrapper, RecordConstructorArgs):
-    """Observations become `{"state": observation, "pixels": frame}`."""
+class AddFrames(gymnasium.ObservationWrapper):
+    """Observations become a dict of the environment's own, as `state`, and of rendered frames."""
+
+    is_blank = False
+    """While it is set, nothing is rendered and the frames hold zeros."""
+
+    def _add_spaces(self, **frames: spaces.Space) -> None:
+        self.observation_space = spaces.Dict(
+            [("state", self.env.observation_space), *frames.items()]
+        )
+        self._blank = {
+            key: map_space(lambda _, leaf: np.zeros(leaf.shape, leaf.dtype), space, key)
+            for key, space in frames.items()
+        }
+
+    def observation(self, observation: Any) -> dict[str, Any]:
+        return {"state": observation, **(self._blank if self.is_blank else self._frames())}
+
+    def _frames(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class AddCameras(AddFrames, RecordConstructorArgs):
+    """`pixels` holds a frame of each of some MuJoCo cameras by its name, and so does `depth`."""
+
+    def __init__(
+        self, env: gymnasium.Env, names: Sequence[str], size: str | None = None, depth: bool = False
+    ) -> None:
+        RecordConstructorArgs.__init__(self, names=list(names), size=size, depth=depth)
+        AddFrames.__init__(self, env)
+        self._names, self._depth = names, depth
+        width, height = own_size = DEFAULT_SIZE if size is None else parse_size(size)
+        self._cameras = Cameras(Simulator(env, "--camera"), names, own_size)
+        leaves: dict[str, Any] = {"pixels": spaces.Box(0, 255, (height, width, 3), np.uint8)}
+        if depth:
+            leaves["depth"] = spaces.Box(0, np.inf, (height, width), np.float32)
+        self._add_spaces(
+            **{key: spaces.Dict([(name, leaf) for name in names]) for key, leaf in leaves.items()}
+        )
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._cameras.scene_has_changed()
+        return super().reset(seed=seed, options=options)
+
+    def _frames(self) -> dict[str, Any]:
+        images, depths = zip(*(self._cameras.draw(name, self._depth) for name in self._names))
+        frames = {"pixels": dict(zip(self._names, images))}
+        return frames | {"depth": dict(zip(self._names, depths))} if self._depth else frames
+
+    def close(self) -> None:
+        self._cameras.close()
+        super().close()
+
+
+class AddPixels(AddFrames, RecordConstructorArgs):
+    """`pixels` holds what the environment's `render` gives."""
 
     def __init__(self, env: gymnasium.Env, size: str | None = None) -> None:
         RecordConstructorArgs.__init__(self, size=size)
-        gymnasium.ObservationWrapper.__init__(self, env)
+        AddFrames.__init__(self, env)
         if env.render_mode != "rgb_array":
             raise UsageError(_CANNOT_RENDER)
         self._size = None if size is None else parse_size(size)
-        owner = owner_of(env, "mujoco_renderer")
+        owner = None if is_dm_control(env) else owner_of(env, "mujoco_renderer")
         self._view = owner and MujocoView(owner)
+        self._cameras: Cameras | None = None
+        if is_dm_control(env):  # it chose its OpenGL library on import, maybe one that cannot draw
+            self._use_own_camera()
         try:
             shape = self._first_frame().shape
         except BaseException:
             self._close_view()
             raise
-        pixels = spaces.Box(0, 255, shape, np.uint8)
-        self.observation_space = spaces.Dict([("state", env.observation_space), ("pixels", pixels)])
+        self._add_spaces(pixels=spaces.Box(0, 255, shape, np.uint8))
+
+    def _use_own_camera(self) -> None:
+        """The one in shimmy's `render_kwargs`, or else the first, as pixel benchmarks take it."""
+        simulator, given = (
+            Simulator(self.env, "--pixels"),
+            vars(self.env.unwrapped)["render_kwargs"],
+        )
+        camera = given.get("camera_id", 0)
+        self._camera = (
+            camera if isinstance(camera, str) else [*camera_names(simulator), FREE][camera]
+        )
+        size = self._size or Size(given.get("width", 320), given.get("height", 240))
+        self._cameras = Cameras(simulator, [self._camera], size)
 
     def _first_frame(self) -> np.ndarray:
         prepare_pygame()
@@ -64,7 +139,9 @@ class AddPixels(gymnasium.ObservationWrapper, RecordConstructorArgs):
         try:
             # MuJoCo aims its free camera at the first scene that it draws. With a fixed seed here,
             # that does not depend on which episode an instance runs first.
+            generator = copy.deepcopy(self.env.unwrapped._np_random)
             self.env.reset(seed=0)
+            self.env.unwrapped._np_random = generator  # for one that is seeded only when built
             if self._view:
                 self._view.set_up(self.env, self._size)
             return self._frame()
@@ -80,6 +157,8 @@ class AddPixels(gymnasium.ObservationWrapper, RecordConstructorArgs):
     ) -> tuple[Any, dict[str, Any]]:
         if self._view:
             self._view.activate()
+        if self._cameras:
+            self._cameras.scene_has_changed()
         return super().reset(seed=seed, options=options)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -88,15 +167,17 @@ class AddPixels(gymnasium.ObservationWrapper, RecordConstructorArgs):
         return super().step(action)
 
     def render(self) -> Any:
+        if self._cameras:
+            return self._cameras.draw(self._camera, with_depth=False)[0]
         if self._view:
             self._view.activate()
         return self.env.render()
 
-    def observation(self, observation: Any) -> dict[str, Any]:
-        return {"state": observation, "pixels": self._frame()}
+    def _frames(self) -> dict[str, Any]:
+        return {"pixels": self._frame()}
 
     def _frame(self) -> np.ndarray:
-        frame = np.asarray(self.env.render())
+        frame = np.asarray(self.render())
         if frame.dtype != np.uint8 or frame.ndim not in (2, 3) or not frame.size:
             raise RlrecError(
                 f"{_CANNOT_RENDER} This one gave {frame.dtype} of shape {frame.shape}, "
@@ -111,5 +192,5 @@ class AddPixels(gymnasium.ObservationWrapper, RecordConstructorArgs):
         super().close()
 
     def _close_view(self) -> None:
-        if self._view:
-            self._view.close()
+        for renderer in filter(None, (self._view, self._cameras)):
+            renderer.close()

@@ -17,6 +17,28 @@ def owner_of(env: gymnasium.Env, attribute: str) -> Any:
     return next((each for each in (outer, *inner) if hasattr(each, attribute)), None)
 
 
+class Simulator:
+    """The MuJoCo model and data of a Gymnasium or dm_control environment, as they are now."""
+
+    def __init__(self, env: gymnasium.Env, flag: str) -> None:
+        self._is_dm_control = is_dm_control(env)
+        self._owner: Any = env.unwrapped if self._is_dm_control else owner_of(env, "data")
+        if self._owner is None or not hasattr(self.data, "qpos"):
+            raise UsageError(f"{flag} is for MuJoCo environments, and this is none. Drop it.")
+
+    @property
+    def model(self) -> Any:
+        return self._owner.physics.model.ptr if self._is_dm_control else self._owner.model
+
+    @property
+    def data(self) -> Any:
+        return self._owner.physics.data.ptr if self._is_dm_control else self._owner.data
+
+
+def is_dm_control(env: gymnasium.Env) -> bool:
+    return type(env.unwrapped).__module__.startswith("shimmy.dm_control")
+
+
 def keep_log_out_of_working_folder() -> None:
     """Without a handler, MuJoCo also writes its warnings to MUJOCO_LOG.TXT."""
     import mujoco
@@ -31,9 +53,7 @@ class SimState(gymnasium.Wrapper, RecordConstructorArgs):
     def __init__(self, env: gymnasium.Env) -> None:
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
-        self._owner = owner_of(env, "data")
-        if not hasattr(getattr(self._owner, "data", None), "qpos"):
-            raise UsageError("--sim-state is for MuJoCo environments, and this is none. Drop it.")
+        self._simulator = Simulator(env, "--sim-state")
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -46,7 +66,7 @@ class SimState(gymnasium.Wrapper, RecordConstructorArgs):
         return observation, reward, terminated, truncated, self._with_state(info)
 
     def _with_state(self, info: dict[str, Any]) -> dict[str, Any]:
-        data = self._owner.data
+        data = self._simulator.data
         state = {"qpos": data.qpos.copy(), "qvel": data.qvel.copy()}
         for key, value in state.items():
             if key in info and not np.array_equal(info[key], value, equal_nan=True):

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium
 from gymnasium import wrappers
 
+from rlrec.envs.agents import ParallelAgents
 from rlrec.envs.make import layers
 
 _OWN_GENERATOR = ("gymnasium.envs.", "ale_py.")
@@ -46,7 +47,8 @@ def carried_state(env: gymnasium.Env) -> Iterator[str]:
 
 def package_versions(env: object) -> dict[str, str]:
     """Of the packages that the environment's code comes from."""
-    parts = layers(env) if isinstance(env, gymnasium.Env) else [env]
+    parts: list[Any] = [*layers(env)] if isinstance(env, gymnasium.Env) else [env]
+    parts += [each.inner.unwrapped for each in parts if isinstance(each, ParallelAgents)]
     modules = {base.__module__ for part in parts for base in type(part).__mro__}
     names = {"gymnasium", "numpy"} | {module.partition(".")[0] for module in modules}
     for module in filter(None, map(sys.modules.get, modules)):

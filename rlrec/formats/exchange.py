@@ -10,13 +10,19 @@ from gymnasium import spaces
 
 from rlrec.base.keys import escape
 from rlrec.datasets.contents import Contents
-from rlrec.values.columns import SEEDS, SOURCES, UNFINISHED
+from rlrec.values.columns import NUMBERS, SEEDS, SOURCES, TASKS, UNFINISHED
 from rlrec.values.spaces import members
 
 NEXT_OBSERVATIONS = "next_observations"
 PROVENANCE = "rlrec_export"
 """Under this name an export keeps what its format has no place for. Consumers ignore it."""
-PARQUET_EPISODE_COLUMNS = {SEEDS: "seed", UNFINISHED: "unfinished", SOURCES: "source"}
+PARQUET_EPISODE_COLUMNS = {
+    SEEDS: "seed",
+    UNFINISHED: "unfinished",
+    SOURCES: "source",
+    NUMBERS: "number",
+    TASKS: "task",
+}
 D3RLPY_FINAL_ROWS = "rlrec_final_rows"
 """An attribute which says that a truncated episode's last row is only its final observation."""
 MINARI_MASKS = "rlrec_masks"

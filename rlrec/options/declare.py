@@ -87,16 +87,24 @@ class Option(NamedTuple):
     default: Any
     must_match: bool
     """For an option of the recipe: whether a resume or another shard must give the same value."""
+    off_flag: str
+    """For a switch that can also be left unset: the flag that makes it false."""
 
 
 def option(
-    kind: Kind, help: str, default: Any = None, *, flag: str = "", must_match: bool = True
+    kind: Kind,
+    help: str,
+    default: Any = None,
+    *,
+    flag: str = "",
+    must_match: bool = True,
+    off_flag: str = "",
 ) -> Any:
     """A field that declares an option. Its flag is its name, unless `flag` says otherwise.
 
     A switch that is on by default gets the flag --no-NAME, which turns it off.
     """
-    declared = Option("", flag, kind, help, default, must_match)
+    declared = Option("", flag, kind, help, default, must_match, off_flag)
     return dataclasses.field(default=default, metadata={"option": declared})
 
 

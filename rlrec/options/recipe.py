@@ -1,18 +1,32 @@
 """The options that change a run's episodes. Together they are its recipe."""
 
 import math
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from rlrec.base.checks import as_tuple
 from rlrec.base.errors import UsageError
 from rlrec.base.literals import parse_size, parse_weights
+from rlrec.options.conditions import Conditions
 from rlrec.options.declare import PAIRS, SWITCH, Kind, Options, choice, option, specs, text, whole
 
 MAX_ACTION_REPEAT = 10_000
 MAX_POLICIES = 1000
 AUTORESET_MODES = ("next-step", "same-step", "disabled")
+
+
+def _check_names(names: Any, flag: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(str, as_tuple(names))))
+
+
+def _check_text(value: Any, flag: str) -> str:
+    if not (isinstance(value, str) and value.strip() and value.replace("\n", "").isprintable()):
+        raise UsageError(f"{flag} takes printable text, not {value!r}.")
+    return value
 
 
 @dataclass(frozen=True)
@@ -37,18 +51,39 @@ class EnvSettings(Options):
     preset: str | None = option(text("NAME"), "atari: the standard DQN pipeline.")
     preset_args: Mapping[str, Any] = option(PAIRS, "A setting of the preset.", flag="--preset-arg")
     pixels: bool = option(SWITCH, "Store rendered frames beside the state.", False)
+    cameras: tuple[str, ...] = option(
+        Kind("NAME", _check_names, toml_types=(str, list), repeatable=True),
+        "Store the frames of this MuJoCo camera beside the state.",
+        flag="--camera",
+    )
+    depth: bool = option(SWITCH, "Store each camera's depth too.", False)
     # One spelling, so that a resume takes 64 and 64x64 for the same recipe.
     pixel_size: str | None = option(
         Kind("WxH", lambda size, flag: str(parse_size(size))), "The size of those frames."
     )
     sim_state: bool = option(SWITCH, "Add MuJoCo's qpos and qvel to the infos.", False)
+    end_on_success: int | None = option(
+        whole(0)._replace(metavar="K"), "Cut an episode K steps after its first success."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.pixel_size is not None and not self.pixels:
-            raise UsageError("--pixel-size is the size of rendered frames. Add --pixels.")
+        if self.pixel_size is not None and not self.renders:
+            raise UsageError("--pixel-size is the size of frames. Add --pixels or --camera.")
+        if self.depth and not self.cameras:
+            raise UsageError("--depth is that of named cameras. Add --camera NAME.")
         if self.preset_args and self.preset is None:
             raise UsageError("--preset-arg changes a preset. Add --preset atari.")
+
+    @property
+    def renders(self) -> bool:
+        """Whether an observation holds frames, and the environment's own under the key `state`."""
+        return self.pixels or bool(self.cameras)
+
+
+REPLAY_CHANGES = ("pixels", "cameras", "depth", "pixel_size", "wrappers", "sim_state")
+"""The options that `rlrec replay` can change."""
+NOT_RENDERED: dict[str, Any] = {"pixels": False, "cameras": (), "depth": False, "pixel_size": None}
 
 
 def _is_within(value: Any, limit: float) -> bool:
@@ -71,13 +106,21 @@ def _check_weights(weights: Any, flag: str) -> tuple[float, ...]:
     return weights
 
 
+def split_agent(spec: Any, folder: Any = "") -> tuple[str, Any]:
+    """AGENT=SPEC in its parts. Any other policy has no agent, nor has a path such as lr=1/a.zip."""
+    match = re.fullmatch(r"([\w*?\[\]-]+)=(.+)", spec) if isinstance(spec, str) else None
+    is_path = match and os.path.exists(os.path.join(folder, re.split(r"(?<=\.py):|/", spec)[0]))
+    is_path = is_path or (match and os.path.exists(os.path.join(folder, f"{spec}.zip")))
+    return (match[1], match[2]) if match and not is_path else ("", spec)
+
+
 @dataclass(frozen=True)
 class Behaviour(Options):
     """The options that choose the actions."""
 
     policy: tuple[Any, ...] = option(
         specs("SPEC", paths_except=("random", "heuristic")),
-        "random (default), heuristic, file.py:name or a checkpoint.",
+        "random (default), heuristic, file.py:name or a checkpoint. AGENT=SPEC is one agent's.",
         ("random",),
     )
     weights: tuple[float, ...] | None = option(
@@ -110,19 +153,43 @@ class Behaviour(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        count = len(self.policy)
-        if not 1 <= count <= MAX_POLICIES:
-            raise UsageError(f"Give from 1 to {MAX_POLICIES:,} policies, not {count:,}.")
+        if not 1 <= len(self.policy) <= MAX_POLICIES:
+            raise UsageError(f"Give from 1 to {MAX_POLICIES:,} policies, not {len(self.policy):,}.")
+        count = len(self.policies_by_agent()[0])
         if self.weights is not None and len(self.weights) != count:
             raise UsageError(
                 f"--weights has {len(self.weights)} number(s) for {count} --policy option(s). "
                 "Give one for each."
             )
 
+    def policies_by_agent(self) -> tuple[list[Any], list[Any]]:
+        """The policies that take turns over the episodes, and those written as AGENT=SPEC."""
+        of_agents = [spec for spec in self.policy if split_agent(spec)[0]]
+        return [spec for spec in self.policy if not split_agent(spec)[0]] or ["random"], of_agents
+
 
 @dataclass(frozen=True)
-class Recipe(Behaviour, EnvSettings):
-    """Everything that decides what an episode holds. The manifest keeps it."""
+class SourceSettings(Behaviour, EnvSettings):
+    """The options in which the sources of one run can differ."""
+
+    reset_options_from: Any = option(
+        text("FILE.py:NAME", is_path=lambda spec: False),
+        "A function of `number` or `rng` that gives each episode's reset options.",
+    )
+    task: str | None = option(text("TEXT", check=_check_text), "The instruction of each episode.")
+    task_from: str | None = option(
+        text("KEY", check=_check_text), "Take it from this key of the first observation or info."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.task and self.task_from:
+            raise UsageError("Give either --task or --task-from.")
+
+
+@dataclass(frozen=True)
+class Recipe(Conditions, SourceSettings):
+    """Everything that decides what a source's episodes hold. The manifest keeps it."""
 
     filters: tuple[Any, ...] = option(specs("SPEC"), "Change what is stored.", flag="--filter")
     infos: bool = option(SWITCH, "Store no infos.", True)
@@ -136,3 +203,5 @@ class Recipe(Behaviour, EnvSettings):
         super().__post_init__()
         if self.autoreset_mode and not self.vector:
             raise UsageError("--autoreset-mode describes a batched simulator. Add --vector.")
+        if self.success is not None and not self.infos:
+            raise UsageError("--success and --failure go by the stored infos. Drop --no-infos.")

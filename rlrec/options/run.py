@@ -1,5 +1,6 @@
 """The options that leave each episode as it is: how many to record, with what, and to where."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from rlrec.base.cpus import usable_cpus
 from rlrec.base.errors import UsageError
 from rlrec.options.declare import PAIRS, SWITCH, Kind, Options, choice, option, text, whole
 from rlrec.options.recipe import Recipe
+from rlrec.options.sources import SOURCES, SWEEP, PlannedSource, plan_sources
 
 MAX_EPISODES = 2**31
 MAX_WORKERS = 4096
@@ -45,25 +47,19 @@ def _check_shard(shard: Any, flag: str) -> ShardNumber:
 class Extent(Options):
     """Which of a recipe's episodes to record."""
 
-    episodes: int | None = option(whole(1, MAX_EPISODES), "Record N episodes.")
+    episodes: int | None = option(
+        whole(1, MAX_EPISODES), "Record N episodes that meet the conditions."
+    )
     steps: int | None = option(whole(1, 2**61), "Record exactly N steps, cutting the last episode.")
     shard: ShardNumber | None = option(
         text("I/N", check=_check_shard), "Record part I of N, counted from 0."
     )
     max_failures: int = option(whole(0), "Skip up to N episodes that raise.", 0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if (self.episodes is None) == (self.steps is None):
-            raise UsageError("Give either --episodes N or --steps N.")
-        if self.shard is None:
-            return
-        if self.episodes is None:
-            raise UsageError("--shard divides --episodes. For steps, give each job its own --seed.")
-        if self.shard.parts > self.episodes:
-            raise UsageError(
-                f"{self.episodes} episodes cannot fill {self.shard.parts} shards. Use fewer shards."
-            )
+    max_attempts: int | None = option(
+        whole(1, MAX_EPISODES),
+        "With conditions, give up after N episodes. By default 100 for each one wanted.",
+    )
+    episodes_per_source: int | None = option(whole(1, MAX_EPISODES), "Record N of each source.")
 
 
 def _check_workers(workers: Any, flag: str) -> int | str:
@@ -117,14 +113,61 @@ class Scale(Options):
 class CollectOptions(Scale, Recipe, Extent, OutputOptions):
     """All the options of `collect`."""
 
+    sources: tuple[dict[str, Any], ...] = option(SOURCES, "Only in a recipe file, and in Python.")
+    sweep: Mapping[str, Any] = option(
+        SWEEP, "A source for each value of an environment's argument, epsilon or action-noise."
+    )
     strict: bool = option(SWITCH, "Make a NaN or a value out of bounds an error.", False)
     meta: Mapping[str, Any] = option(PAIRS, "A note for the manifest.")
     resume: bool = option(SWITCH, "Go on from what OUT holds.", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_extent()
+        searches = self.has_conditions
+        if self.max_attempts and not searches:
+            raise UsageError("--max-attempts bounds a search. Add a condition, such as --success.")
+        if searches and (self.steps or "unfinished" in self.ended):
+            raise UsageError(
+                "Conditions judge whole episodes, so they go with --episodes, and none is "
+                "unfinished. For a number of steps, use `rlrec select --steps` afterwards."
+            )
+        by_episode = self.planned_sources[1:] or self.quotas or self.reset_options_from
+        if self.vector and (searches or by_episode or self.task_from):
+            raise UsageError(
+                "--vector runs one simulator, which starts its episodes itself. Drop the "
+                "conditions, sources, --sweep, --reset-options-from and --task-from, and use "
+                "`rlrec select` and `rlrec concat` afterwards."
+            )
         if self.vector and (self.in_workers or self.shard or self.max_failures):
             raise UsageError(
                 "--vector runs one simulator, whose episodes cannot be split or skipped. Drop "
                 "--workers, --ray, --shard, --episode-timeout and --max-failures, and vary --seed."
+            )
+
+    @functools.cached_property
+    def planned_sources(self) -> list[PlannedSource]:
+        return plan_sources(self, self.sources, self.sweep, self.episodes_per_source)
+
+    @property
+    def quotas(self) -> list[int]:
+        """Each source's own count of episodes, if they have them."""
+        return [each.episodes for each in self.planned_sources if each.episodes]
+
+    def _check_extent(self) -> None:
+        episodes = sum(self.quotas) or self.episodes
+        if self.quotas and (self.steps or self.episodes not in (None, episodes)):
+            raise UsageError("Each source has its own episodes. Drop --episodes and --steps.")
+        if (episodes is None) == (self.steps is None):
+            raise UsageError("Give either --episodes N or --steps N.")
+        if self.shard is None:
+            return
+        if episodes is None:
+            raise UsageError("--shard divides --episodes. For steps, give each job its own --seed.")
+        # A search divides the count of each source.
+        if self.shard.parts > (
+            count := max(self.quotas) if self.quotas and self.has_conditions else episodes
+        ):
+            raise UsageError(
+                f"{count} episodes cannot fill {self.shard.parts} shards. Use fewer shards."
             )

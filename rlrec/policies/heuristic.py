@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError
+from rlrec.policies.experts import EXPERTS, ExpertPolicy
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
 
 
@@ -50,6 +51,10 @@ CONTROLLERS: dict[str, tuple[Callable[..., Any], int]] = {
 }
 
 
+def heuristic_for(task: Task) -> Policy:
+    return (ExpertPolicy if task.name.startswith(tuple(EXPERTS)) else HeuristicPolicy)(task)
+
+
 class HeuristicPolicy(Policy):
     deterministic = True
 
@@ -57,8 +62,8 @@ class HeuristicPolicy(Policy):
         family = task.name.rpartition("-v")[0]
         if family not in CONTROLLERS:
             raise RlrecError(
-                f"There is no heuristic for {task.name}, only for {', '.join(CONTROLLERS)}. "
-                "Give a script of your own as --policy file.py:name."
+                f"There is no heuristic for {task.name}, only for {', '.join(CONTROLLERS)}, "
+                "Meta-World and BabyAI. Give a script of your own as --policy file.py:name."
             )
         self._control, size = CONTROLLERS[family]
         if task.observation_space.shape != (size,):

@@ -10,41 +10,57 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.loading import file_of, name_of
-from rlrec.options.recipe import Behaviour
+from rlrec.options.recipe import Behaviour, split_agent
+from rlrec.policies.agents import AgentsPolicy
 from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
-from rlrec.policies.heuristic import HeuristicPolicy
-from rlrec.policies.mixture import MixturePolicy
+from rlrec.policies.heuristic import heuristic_for
+from rlrec.policies.mixture import WeightedMixture
 from rlrec.policies.policy import Policy, Task
 from rlrec.policies.script import ScriptPolicy
 from rlrec.policies.uniform import RandomPolicy
+from rlrec.values.spaces import AgentDict
 
 if TYPE_CHECKING:
     from rlrec.policies.checkpoints.network import Request
 
 BUILT_IN: dict[str, Callable[[Task], Policy]] = {
     "random": RandomPolicy,
-    "heuristic": HeuristicPolicy,
+    "heuristic": heuristic_for,
 }
 HUB = "hf://"
 
 
 def make_policy(behaviour: Behaviour, task: Task) -> Policy:
-    policies = [
-        _make_one(spec, statistics, behaviour, task)
-        for spec, statistics in _with_statistics(behaviour)
-    ]
+    mixed, of_agents = behaviour.policies_by_agent()
+    given = _with_statistics(behaviour)
+    bare: list[Policy] = []
+
+    def make(place: int | None, task: Task) -> Policy:
+        """From its place among the policies that were given, or None for the default."""
+        spec, statistics = ("random", "") if place is None else given[place]
+        bare.append(_make_one(spec, statistics, behaviour, task))
+        return _explore(bare[-1], behaviour, task)
+
+    agents = [split_agent(spec)[0] for spec in behaviour.policy]
+    own = {agent: place for place, agent in enumerate(agents) if agent}
+    places: list[Any] = [place for place, agent in enumerate(agents) if not agent] or [None]
+    if isinstance(task.action_space, AgentDict):
+        policies: list[Policy] = [AgentsPolicy(task, place, own, make) for place in places]
+    elif of_agents:
+        raise UsageError(f"{of_agents[0]} is no file, and {task.name} has no agents. Check it.")
+    else:
+        policies = [make(place, task) for place in places]
     if behaviour.stochastic:
-        _check_sampling(policies)
-    kinds = {policy.describe()[0]["kind"] for policy in policies} if behaviour.squashed else None
+        _check_sampling(bare)
+    kinds = {policy.describe()[0]["kind"] for policy in bare} if behaviour.squashed else None
     if kinds and not kinds & {"onnx", "torchscript", "torch.export"}:
         raise UsageError(
             "--squashed is for ONNX, TorchScript and torch.export files. Drop it: the actions of a "
             "Stable-Baselines3 zip are scaled already."
         )
-    policies = [_explore(policy, behaviour, task) for policy in policies]
     if len(policies) == 1:
         return policies[0]
-    return MixturePolicy(policies, behaviour.weights or [1] * len(policies))
+    return WeightedMixture(policies, behaviour.weights or [1] * len(mixed))
 
 
 def value_function(
@@ -126,7 +142,8 @@ def _request(spec: Any, statistics: str, trusted: bool, squashed: bool = False) 
 
 def _with_statistics(behaviour: Behaviour) -> list[tuple[Any, str]]:
     """Each spec with its share of --vecnormalize."""
-    flags = [_is_checkpoint(spec) for spec in behaviour.policy]
+    specs = [split_agent(spec)[1] for spec in behaviour.policy]
+    flags = list(map(_is_checkpoint, specs))
     given = [os.fspath(path) for path in behaviour.vecnormalize]
     if given and not any(flags):
         raise UsageError("--vecnormalize is for checkpoints, and no --policy names one.")
@@ -138,7 +155,7 @@ def _with_statistics(behaviour: Behaviour) -> list[tuple[Any, str]]:
             "one for all, or one for each in their order, where auto and none are allowed too."
         )
     remaining = iter(given)
-    return [(spec, next(remaining) if flag else "") for spec, flag in zip(behaviour.policy, flags)]
+    return [(spec, next(remaining) if flag else "") for spec, flag in zip(specs, flags)]
 
 
 def _explore(policy: Policy, behaviour: Behaviour, task: Task) -> Policy:

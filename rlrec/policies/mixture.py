@@ -1,7 +1,7 @@
 """Several policies in one run, each playing whole episodes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from math import lcm
 from typing import Any
@@ -10,15 +10,15 @@ from rlrec.policies.policy import Outputs, Policy, Turn
 
 
 class MixturePolicy(Policy):
-    def __init__(self, policies: Sequence[Policy], weights: Sequence[float]) -> None:
-        self._policies = policies
-        self._shares = whole_shares(weights)
+    def __init__(self, policies: Sequence[Policy], choose: Callable[[int], int]) -> None:
+        """`choose` takes an episode's number, and says which policy plays it."""
+        self._policies, self._choose = policies, choose
         self.runs_user_code = any(policy.runs_user_code for policy in policies)
         # A script's draws from the global generators repeat only if episodes run one at a time.
         self.batch_size = 1 if self.runs_user_code else max(p.batch_size for p in policies)
 
     def start(self, turn: Turn) -> None:
-        turn.source = source_of(turn.number, self._shares)
+        turn.source = self._choose(turn.number)
         self._policies[turn.source].start(turn)
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
@@ -31,12 +31,18 @@ class MixturePolicy(Policy):
         return [next(answers[turn.source]) for turn in turns]
 
     def describe(self) -> list[dict[str, Any]]:
+        return [entry for policy in self._policies for entry in policy.describe()]
+
+
+class WeightedMixture(MixturePolicy):
+    def __init__(self, policies: Sequence[Policy], weights: Sequence[float]) -> None:
+        self._shares = shares = whole_shares(weights)
+        super().__init__(policies, lambda number: source_of(number, shares))
+
+    def describe(self) -> list[dict[str, Any]]:
         total = sum(self._shares)
-        return [
-            {**entry, "weight": share / total}
-            for policy, share in zip(self._policies, self._shares)
-            for entry in policy.describe()
-        ]
+        entries = zip(super().describe(), self._shares)
+        return [{**entry, "weight": share / total} for entry, share in entries]
 
 
 def whole_shares(weights: Sequence[float]) -> list[int]:

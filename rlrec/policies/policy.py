@@ -8,6 +8,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rlrec.base.errors import RlrecError
+
 Outputs = Mapping[str, Any]
 """What is stored beside an action: any of `log_probs`, `values` and `extras` (a dict).
 
@@ -38,6 +40,12 @@ class Turn:
     def environment(self) -> gymnasium.Env | None:
         """The episode's own, with its wrappers. A lane of a batched simulator has none."""
         return None
+
+    def own_environment(self, who: str) -> gymnasium.Env:
+        """For a policy that cannot do without it."""
+        if (env := self.environment()) is None:
+            raise RlrecError(f"{who} reads its episode's own environment. Drop --vector.")
+        return env
 
 
 @dataclass(frozen=True)

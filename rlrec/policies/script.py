@@ -15,7 +15,7 @@ from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
 from rlrec.values.snapshot import snapshot, snapshot_info
 
 _SPACES = ("observation_space", "action_space")
-_OFFERED = ("info", "rng", "step", "state", *_SPACES)
+_OFFERED = ("info", "rng", "step", "state", "env", *_SPACES)
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,16 @@ class ScriptPolicy(Policy):
         space_names = [name for name in _SPACES if name in self._wants]
         for name in space_names:
             offered[name] = last.offered[name] if last else copy.deepcopy(getattr(self._task, name))
+        if "env" in self._wants:
+            offered["env"] = turn.own_environment(self._name)
         if self._resets:
-            agent = last.agent if last else self._reusable_agent(offered, space_names)
+            # Some environments are built anew for each episode.
+            is_stale = (
+                last and "env" in self._for_init and last.offered["env"] is not offered["env"]
+            )
+            agent = (
+                last.agent if last and not is_stale else self._reusable_agent(offered, space_names)
+            )
         for name in space_names:
             offered[name].seed(int(turn.rng.integers(2**31)))
         if self._resets:

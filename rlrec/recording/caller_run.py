@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from rlrec.base.checks import as_tuple, check_flags
-from rlrec.base.errors import UsageError, WarnOnce, warn
-from rlrec.base.plain import MAX_DEPTH, to_plain
+from rlrec.base.errors import WarnOnce, warn
+from rlrec.base.plain import to_plain
 from rlrec.datasets.manifest import Manifest, Source, stored_spaces
 from rlrec.envs.make import layers
 from rlrec.filters.chain import FilterChain
@@ -23,7 +22,6 @@ from rlrec.writing.segmenter import Segmenter
 from rlrec.writing.sink import Sink
 from rlrec.writing.writer import write_dataset
 
-MAX_OPTION_VALUES = 10_000
 _PLAIN_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
 
 
@@ -68,18 +66,6 @@ class CallerRun:
         # Training scripts often end without closing. `atexit` is too late to start threads.
         threading._register_atexit(self.close)  # type: ignore[attr-defined]
 
-    def storable_options(self, options: Any) -> Any:
-        """Reset options as JSON, or a mark that makes a replay skip their episode."""
-        if _is_small(options):
-            with contextlib.suppress(UsageError):  # nested too deep
-                return to_plain(options)
-        self.notify(
-            "large options",
-            f"Reset options of more than {MAX_OPTION_VALUES:,} values or {MAX_DEPTH} levels are "
-            "not stored, so their episodes cannot be replayed.",
-        )
-        return {"%object": "reset options that were too large to store"}
-
     @property
     def closed(self) -> bool:
         return self._process != os.getpid()  # a forked child must not finish its parent's file
@@ -101,16 +87,6 @@ class CallerRun:
             write_dataset(self._sink.contents(), self._output, self._compression)
         else:
             warn(f"No episode was recorded, so {self._output.name} was not written.")
-
-
-def _is_small(options: Any) -> bool:
-    waiting, count = [options], 0
-    while waiting and count <= MAX_OPTION_VALUES:
-        value = waiting.pop()
-        count += value.size if isinstance(value, np.ndarray) else 1
-        if isinstance(value, Mapping | list | tuple):
-            waiting += value.values() if isinstance(value, Mapping) else value
-    return count <= MAX_OPTION_VALUES
 
 
 def _recipe_of(env: Any) -> dict[str, Any]:

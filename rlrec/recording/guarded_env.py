@@ -7,6 +7,7 @@ import gymnasium
 
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.generators import seed_globals
+from rlrec.envs.pixels import AddFrames
 from rlrec.values.numbers import show
 from rlrec.values.snapshot import snapshot
 
@@ -30,13 +31,15 @@ class GuardedEnv:
         self._closed = False
         self.end_episode()
 
-    def reset(self, seed: int, options: Any = None) -> tuple[Any, Any]:
-        """`options` take the place of the recipe's."""
+    def reset(self, seed: int, options: Any = None, is_draft: bool = False) -> tuple[Any, Any]:
+        """`options` take the place of the recipe's. A draft's frames are blank."""
         if self._closed:
             self._refuse(None)
         if self._build_seeded:
             self.close()
             self.env, self._closed = self._build_seeded(seed), False
+        if isinstance(self.env, AddFrames):
+            self.env.is_blank = is_draft
         if self._seeds_globals:
             seed_globals(seed)
         if options := options or self._options:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rlrec.base.errors import WarnOnce
+from rlrec.base.errors import Notify, WarnOnce
 from rlrec.base.plain import from_plain
 from rlrec.datasets.manifest import Source
 from rlrec.envs.rebuild import check_trusted
@@ -20,12 +20,17 @@ def why_not_rebuilt(source: Source) -> str | None:
     return None
 
 
-def rebuild(source: Source, settings: EnvSettings, filters: tuple[str, ...] = ()) -> RunSetup:
+def rebuild(
+    source: Source,
+    settings: EnvSettings,
+    filters: tuple[Any, ...] = (),
+    notify: Notify | None = None,
+) -> RunSetup:
     """The recorder's own setup, so that the seeding and the cap are those of the recording."""
     recipe = Recipe(
         **vars(settings), policy=(_never_acts,), filters=filters, seed=source.get("seed") or 0
     )
-    return RunSetup(recipe, WarnOnce())
+    return RunSetup(recipe, notify or WarnOnce())
 
 
 def own_reset_options(episode: Block, trust_code: bool) -> Any:

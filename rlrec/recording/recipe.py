@@ -27,7 +27,13 @@ def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
 
 def identity(sources: list[Source]) -> dict[str, Any]:
     """What two runs must share to be one. A policy's file counts by its content, not its path."""
-    recipe = dict(sources[0]["recipe"])
+    first, *others = map(_recipe_identity, sources)
+    own = {f"source {number}": each for number, each in enumerate(others, 1) if each != first}
+    return first | own | {"policy": [_policy_identity(source["policy"]) for source in sources]}
+
+
+def _recipe_identity(source: Source) -> dict[str, Any]:
+    recipe = dict(source["recipe"])
     for option in options_of(Recipe):
         if not option.must_match:
             recipe.pop(option.name, None)
@@ -36,10 +42,12 @@ def identity(sources: list[Source]) -> dict[str, Any]:
             recipe[option.name] = (
                 _without_folder(specs) if type(specs) is str else list(map(_without_folder, specs))
             )
-    recipe["policy"] = [_policy_identity(source["policy"]) for source in sources]
-    if hashes := sources[0].get("filter_hashes"):
-        recipe["filter files"] = hashes
-    return recipe
+    recipe.pop("policy", None)
+    hashes = {
+        "filter files": source.get("filter_hashes"),
+        "script files": source.get("script_hashes"),
+    }
+    return recipe | {name: each for name, each in hashes.items() if each}
 
 
 def _without_folder(spec: str) -> str:

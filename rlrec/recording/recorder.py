@@ -15,6 +15,7 @@ from rlrec.envs.vector import autoreset_mode as find_autoreset_mode
 from rlrec.envs.vector import lanes_and_spaces
 from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.caller_run import CallerRun
+from rlrec.recording.reset_options import storable_options
 from rlrec.recording.scalar.buffer import FIELDS, EpisodeLog, ScalarBuffer
 from rlrec.recording.vector.buffer import VectorBuffer
 from rlrec.recording.vector.tracker import EpisodeTracker
@@ -70,7 +71,8 @@ class Recorder(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         self._end(False, True)
-        plain_options = self._run.storable_options(options)  # before the environment changes them
+        # Before the environment changes them.
+        plain_options = storable_options(options, self._run.notify)
         observation, info = self.env.reset(seed=seed, options=options)
         if not self._run.closed:
             self._episodes += 1
@@ -157,7 +159,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         # Read first, since Gymnasium takes the mask out of the options.
         own_options = dict(options or {})
         lanes = np.flatnonzero(own_options.pop("reset_mask", np.ones(count, bool)))
-        plain_options = self._run.storable_options(own_options)
+        plain_options = storable_options(own_options, self._run.notify)
         observations, infos = self.env.reset(seed=seed, options=options)
         # Only these two are known to give each environment a seed of its own.
         per_lane = gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv

@@ -3,12 +3,14 @@
 import json
 import re
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from rlrec.base.errors import DamagedError, RlrecError, warn
 from rlrec.datasets.checksums import ColumnChecksum
 from rlrec.datasets.contents import read_index
 from rlrec.datasets.journal.index import CommitIndex
+from rlrec.datasets.journal.series import series_of
 from rlrec.datasets.manifest import Manifest, Run, Source
 from rlrec.datasets.table import StoredTable
 from rlrec.datasets.view import View
@@ -58,7 +60,7 @@ def find_earlier_run(output: Output, wanted: Manifest, overwrite: bool) -> Resum
             earlier, extends = table.manifest, table.manifest.digest
             _check_same(output, earlier, wanted)
             _check_undamaged(table)
-            index = CommitIndex(run["first"])
+            index = CommitIndex(run)
             index.add_dataset(table)
         else:
             return None
@@ -102,10 +104,7 @@ def _check_same(output: Output, earlier: Manifest, wanted: Manifest) -> None:
     way_out = "Choose another output, or replace it with --overwrite."
     if earlier.run is None:
         raise RlrecError(f"{output.name} was not made by collect, so it cannot go on. {way_out}")
-    before, now = (
-        identity(each.sources) | {"first episode": _run_of(each)["first"]}
-        for each in (earlier, wanted)
-    )
+    before, now = (identity(each.sources) | _dealing(_run_of(each)) for each in (earlier, wanted))
     differences = [
         f"{name} was {_show(before, name)} and is now {_show(now, name)}"
         for name in before | now
@@ -120,6 +119,17 @@ def _check_same(output: Output, earlier: Manifest, wanted: Manifest) -> None:
         )
 
 
+def _dealing(run: Run) -> dict[str, Any]:
+    """What decides which episode has which number, beyond the recipes."""
+    found = {
+        "first episode": run["first"],
+        "the weights of the sources": run.get("weights"),
+        "a count for each source": "quotas" in run or None,
+        "the digest of the input": run.get("replays"),
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
 def _show(recipe: dict[str, Any], name: str) -> str:
     return json.dumps(recipe[name], ensure_ascii=False) if name in recipe else "not set"
 
@@ -127,9 +137,12 @@ def _show(recipe: dict[str, Any], name: str) -> str:
 def _check_nothing_is_dropped(
     output: Output, earlier: Manifest, index: CommitIndex, run: Run
 ) -> None:
-    count = index.unbroken(_run_of(earlier)["steps"])
-    steps = int(index.lengths[:count].sum())
-    for unit, held, asked in (("episodes", count, run["episodes"]), ("steps", steps, run["steps"])):
+    before = _run_of(earlier)
+    settled = [index.settled(each, before["steps"]) for each in series_of(before)]
+    counts = [each.episodes if run.get("searches") else len(each.numbers) for each in settled]
+    amounts = [("steps", sum(each.steps for each in settled), run["steps"])]
+    amounts += zip(repeat("episodes"), counts, run.get("quotas", [run["episodes"]]))
+    for unit, held, asked in amounts:
         if asked is not None and asked < held:
             raise RlrecError(
                 f"{output.name} already has {held:,} {unit}, more than the {asked:,} asked "
@@ -143,7 +156,7 @@ def _warn_of_changes(before: Source, now: Source) -> None:
         for name, version in before["versions"].items()
         if now["versions"].get(name, version) != version
     ]
-    if before["env_hashes"] != now["env_hashes"]:
+    if before.get("env_hashes") != now.get("env_hashes"):
         changes.append("the environment's code was edited")
     if unnamed := re.search(r"[\w.:]*<(lambda|locals)>[\w.<>]*", json.dumps(now["recipe"])):
         warn(f"A resume cannot tell whether {unnamed.group()} is the same as before. Make sure.")

@@ -10,23 +10,23 @@ from rlrec.base.generators import globals_restored
 from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress
 from rlrec.datasets.journal.index import CommitIndex
-from rlrec.datasets.manifest import Manifest, Run, Shard
+from rlrec.datasets.journal.series import Settled, series_of
+from rlrec.datasets.manifest import Manifest, Run
 from rlrec.datasets.repeats import all_the_same
-from rlrec.options.run import CollectOptions, Extent
+from rlrec.options.run import CollectOptions
+from rlrec.recording.plan import MakePlan, RunPlan
 from rlrec.recording.resume import find_earlier_run, is_finished
-from rlrec.recording.scalar.buffer import ScalarBuffer
-from rlrec.recording.scalar.loop import ScalarLoop
+from rlrec.recording.scalar.recorder import ScalarRecorder
 from rlrec.recording.schedule import Failure, Schedule
-from rlrec.recording.setup import RunSetup
+from rlrec.recording.search import Search
 from rlrec.stores.kinds import choose_compression
 from rlrec.writing.output import Output
-from rlrec.writing.sink import Settled, Sink
+from rlrec.writing.sink import Sink
 from rlrec.writing.writer import write_dataset
 
 
-def run_collect(options: CollectOptions, progress: Progress) -> None:
+def run_collect(options: CollectOptions, progress: Progress, make_plan: MakePlan = RunPlan) -> None:
     output = Output(options.output, options.overwrite, resume=options.resume)
-    run = _run_for(options)
     default_compression = choose_compression(output.name, options.compression)
     # Holding the output writes beside it, and a finished dataset may lie in a read-only folder.
     may_be_finished = options.resume and not output.work.folder.exists() and output.place.exists()
@@ -34,9 +34,9 @@ def run_collect(options: CollectOptions, progress: Progress) -> None:
     with globals_restored(), contextlib.ExitStack() as stack:
         if not may_be_finished:
             stack.enter_context(output)
-        setup = stack.enter_context(_set_up(options))
-        meta, compression = to_plain(options.meta), options.compression
-        manifest = Manifest(setup.spaces(), setup.sources(), meta, run, compression=compression)
+        plan = stack.enter_context(make_plan(options, WarnOnce()))
+        run, meta, compression = plan.run(), to_plain(options.meta), options.compression
+        manifest = Manifest(plan.spaces(), plan.sources(), meta, run, compression=compression)
         if options.resume and is_finished(output, manifest):
             return
         if may_be_finished:
@@ -48,33 +48,24 @@ def run_collect(options: CollectOptions, progress: Progress) -> None:
         sink = Sink(output.work, output.scratch, replace(manifest, compression=compression), index)
         with _ready_for_resume(output, sink, manifest):
             with sink:
-                on_skip = functools.partial(_skip, sink)
-                schedule = Schedule(
-                    index or CommitIndex(run["first"]),
-                    run["episodes"], run["steps"], options.max_failures, on_skip, progress,
-                )  # fmt: skip
+                schedule = _schedule(index or CommitIndex(run), run, options, sink, progress)
                 del resumed, index  # it grows with the episodes, and finishing reads it again
                 if not schedule.done:
-                    record(schedule, setup, sink, options, output.scratch)
-            setup.close()
-            finish(sink, schedule.outcome(), output, compression, options.processes, progress)
+                    record(schedule, plan, make_plan, sink, output.scratch)
+            plan.close()
+            if isinstance(schedule, Search):
+                schedule.check_found()
+            finish(plan, sink, schedule.outcome(), output, compression, progress)
 
 
-def _run_for(extent: Extent) -> Run:
-    if extent.shard is None or extent.episodes is None:
-        return Run(first=0, episodes=extent.episodes, steps=extent.steps)
-    (index, count), episodes = extent.shard, extent.episodes
-    first, stop = episodes * index // count, episodes * (index + 1) // count
-    shard = Shard(index=index, count=count, episodes=episodes)
-    return Run(first=first, episodes=stop - first, steps=None, shard=shard)
-
-
-def _set_up(options: CollectOptions) -> RunSetup:
-    if options.vector:
-        from rlrec.recording.vector.setup import VectorSetup
-
-        return VectorSetup(options, options.num_envs, WarnOnce())
-    return RunSetup(options, WarnOnce())
+def _schedule(
+    index: CommitIndex, run: Run, options: CollectOptions, sink: Sink, progress: Progress
+) -> Schedule | Search:
+    series, on_skip, failures = series_of(run), functools.partial(_skip, sink), options.max_failures
+    if "searches" in run or "quotas" in run:
+        attempts = options.max_attempts
+        return Search(index, series, attempts, failures, on_skip, sink.note_search, progress)
+    return Schedule(index, series[0], run["steps"], failures, on_skip, progress)
 
 
 @contextlib.contextmanager
@@ -99,37 +90,47 @@ def _skip(sink: Sink, failure: Failure) -> None:
 
 
 def record(
-    schedule: Schedule, setup: RunSetup, sink: Sink, options: CollectOptions, scratch: str
+    schedule: Schedule | Search, plan: RunPlan, make_plan: MakePlan, sink: Sink, scratch: str
 ) -> None:
     """Give the sink the episodes that the schedule lacks. The rarer ways are imported late."""
-    if options.vector:
-        from rlrec.recording.vector.loop import record_vector
+    with contextlib.ExitStack() as stack:
+        if isinstance(schedule, Search):
+            stack.callback(schedule.note)
+        if plan.options.vector:
+            from rlrec.recording.vector.loop import record_vector
 
-        record_vector(schedule, setup, sink, options.strict, scratch)
-    elif options.in_workers:
-        from rlrec.recording.workers.pool import record_in_workers
+            assert isinstance(schedule, Schedule)
+            record_vector(schedule, plan, sink, scratch)
+        elif plan.options.in_workers:
+            from rlrec.recording.workers.pool import record_in_workers
 
-        record_in_workers(schedule, setup, sink, options, scratch)
-    else:
-        encoder, segmenter = setup.encoder(options.strict), setup.segmenter(scratch, sink.add)
-        with ScalarBuffer(encoder, segmenter) as buffer:
-            loop = ScalarLoop(setup, buffer, options.num_envs)
-            loop.run(schedule)
-        loop.check_reset()
-        loop.probe.check_constructor()
+            record_in_workers(schedule, plan, make_plan, sink, scratch)
+        else:
+            with ScalarRecorder(plan, scratch, sink.add) as recorder:
+                recorder.record(schedule)
+            recorder.loop.check_reset()
+            recorder.loop.check_constructor()
 
 
 def finish(
-    sink: Sink, settled: Settled, output: Output, compression: str, threads: int, progress: Progress
+    plan: RunPlan,
+    sink: Sink,
+    settled: list[Settled],
+    output: Output,
+    compression: str,
+    progress: Progress,
 ) -> None:
     """Publish the settled episodes, with those of a dataset that the run extends."""
-    if not settled.steps:
+    if not any(each.steps for each in settled):
         output.work.forget_run()
-        raise RlrecError(f"Every episode failed, the last with: {settled.failures[-1]['error']}.")
-    contents = sink.settled_contents(settled)
+        failures = [failure for each in settled for failure in each.failures]
+        if not failures:
+            raise RlrecError("This shard has no episode to record. Use fewer shards.")
+        raise RlrecError(f"Every episode failed, the last with: {failures[-1]['error']}.")
+    contents = plan.finished(sink.settled_contents(settled))
     if all_the_same(contents.view):
         warn(
             f"All {len(contents.view):,} episodes are the same: neither the environment nor the "
             "policy is random. Add --epsilon, --action-noise or --stochastic."
         )
-    write_dataset(contents, output, compression, threads, progress)
+    write_dataset(contents, output, compression, plan.options.processes, progress)

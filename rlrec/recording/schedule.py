@@ -9,9 +9,8 @@ from typing import NamedTuple, Protocol
 from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress
 from rlrec.datasets.journal.index import CommitIndex
+from rlrec.datasets.journal.series import Series, Settled
 from rlrec.datasets.manifest import SkippedEpisode
-from rlrec.options.run import MAX_EPISODES
-from rlrec.writing.sink import Settled
 
 NO_LIMIT = 2**62
 
@@ -22,6 +21,8 @@ class Assignment(NamedTuple):
     number: int
     limit: int
     """The step at which the run's budget would cut it, at the latest."""
+    is_draft: bool = False
+    """If so nothing is rendered: it is run only to learn whether it is worth that."""
 
 
 class Failure(NamedTuple):
@@ -47,6 +48,9 @@ class Result(NamedTuple):
     failure: Failure | None = None
 
 
+REJECTED = Result(0)
+
+
 def fits_budget(result: Result, steps_left: int) -> bool:
     """Whether a plain loop with `steps_left` steps to go would have got this same result."""
     if result.failure:
@@ -59,15 +63,20 @@ def fits_budget(result: Result, steps_left: int) -> bool:
 class EpisodeQueue(Protocol):
     """Where the step loop gets its episodes, and says how they went."""
 
-    done: bool
+    @property
+    def done(self) -> bool: ...
 
     def take(self) -> Assignment | None: ...
     def finished(self, number: int, steps: int, unfinished: bool) -> None: ...
     def failed(self, failure: Failure) -> None: ...
 
 
+class SearchQueue(EpisodeQueue, Protocol):
+    def rejected(self, number: int) -> None: ...
+
+
 class Schedule:
-    """Settles episodes in the order of their numbers, so the result is that of a plain loop.
+    """Settles a series in the order of its numbers, so the result is that of a plain loop.
 
     Under a budget of steps, an episode may start before its share is known. If it then turns out
     to have been cut at the wrong step, it is done again. Only the step loop's thread uses it.
@@ -76,34 +85,32 @@ class Schedule:
     def __init__(
         self,
         index: CommitIndex,
-        episodes: int | None,
+        series: Series,
         steps: int | None,
         max_failures: int,
         on_skip: Callable[[Failure], None],
         progress: Progress,
     ) -> None:
-        self._first = index.first
-        self.stop = MAX_EPISODES if episodes is None else index.first + episodes
+        numbers, self.wanted = series
+        self._numbers, self._stride = numbers, numbers.step
+        self.stop = numbers.start + len(numbers) * numbers.step
         self._budget = steps or NO_LIMIT
         self._max_failures, self._on_skip, self._progress = max_failures, on_skip, progress
         self._reported_at = -math.inf
 
-        count = min(index.unbroken(steps), self.stop - self._first, *index.unfinished)
-        self.settled = self._first + count
+        settled = index.settled(series, steps)
+        if index.within(settled.numbers[-1:])["unfinished"].any():  # it may have more room now
+            settled = index.summed(settled.numbers[:-1])
+        self.settled = numbers.start + len(settled.numbers) * numbers.step
         """The number of the first episode that is not yet part of the result."""
-        self.steps = int(index.lengths[:count].sum())
-        self.failures = [each for at, each in sorted(index.failures.items()) if at < count]
-        self._skipped_before = {self._first + at for at in index.failures}
-        self._results: dict[int, Result] = {
-            self._first + at: Result(length, at in index.unfinished)
-            for at, length in enumerate(index.lengths[count:].tolist(), count)
-            if length
-        } | {
-            self._first + at: Result(each["step"], failure=Failure(**each))
-            for at, each in index.failures.items()
-            if at >= count
-        }
-        self._steps_ahead = sum(result.steps for result in self._results.values())
+        self.episodes, self.steps, self.failures = settled[1:]
+        ahead = index.within(numbers[len(settled.numbers) :])[["number", "length", "unfinished"]]
+        self._results: dict[int, Result] = {}
+        self._steps_ahead = self._episodes_ahead = 0
+        self._skipped_before = {number for number, length, _ in ahead.tolist() if not length}
+        for number, length, unfinished in ahead.tolist():
+            failure = None if length else Failure(**index.failure(number))
+            self._enter(number, Result(failure.step if failure else length, unfinished, failure))
         self._next, self._running = self.settled, 0
         self._again: list[int] = []
         self.done = False
@@ -115,16 +122,25 @@ class Schedule:
     def steps_left(self) -> int:
         return self._budget - self.steps
 
-    def outcome(self) -> Settled:
-        return Settled(range(self._first, self.settled), self.steps, self.failures)
+    @property
+    def attempts(self) -> int:
+        return (self.settled - self._numbers.start) // self._stride
+
+    def outcome(self) -> list[Settled]:
+        return [Settled(self._numbers[: self.attempts], self.episodes, self.steps, self.failures)]
 
     @property
     def unassigned(self) -> int:
         """About how many episodes are still to be handed out."""
+        numbers_left = (self.stop - self._next) // self._stride + len(self._again)
+        if self.wanted is not None:
+            kept, judged = self.episodes + self._episodes_ahead, self.attempts + len(self._results)
+            needed = math.ceil((self.wanted - kept) * (judged + 1) / (kept + 1))
+            return min(numbers_left, needed - self._running)
         if self._budget == NO_LIMIT or not self.steps:
-            return self.stop - self._next + len(self._again)
+            return numbers_left
         left = self.steps_left - self._steps_ahead
-        return math.ceil(left * (self.settled - self._first) / self.steps) - self._running
+        return math.ceil(left * self.attempts / self.steps) - self._running
 
     def take(self) -> Assignment | None:
         """The next episode to start. None if those under way may be all that is needed."""
@@ -135,13 +151,22 @@ class Schedule:
         else:
             number = max(self._next, self.settled)
             while number in self._results:
-                number += 1
-            enough = self._running and self._budget != NO_LIMIT
-            if number >= self.stop or (enough and (not self.steps or self.unassigned <= 0)):
+                number += self._stride
+            if number >= self.stop or (self._running and self._may_have_enough()):
                 return None
-            self._next = number + 1
+            self._next = number + self._stride
         self._running += 1
         return Assignment(number, self.steps_left)
+
+    def _may_have_enough(self) -> bool:
+        if self._budget == NO_LIMIT:
+            return self.wanted is not None and self.unassigned <= 0
+        return not self.steps or self.unassigned <= 0
+
+    def rejected(self, number: int) -> None:
+        self._running -= 1
+        self._enter(number, REJECTED)
+        self._settle()
 
     def finished(self, number: int, steps: int, unfinished: bool) -> None:
         self._running -= 1
@@ -162,29 +187,33 @@ class Schedule:
 
     def forget_unsettled(self) -> None:
         """For a simulator, which records every episode after the settled ones again."""
-        self._results, self._steps_ahead = {}, 0
+        self._results, self._steps_ahead, self._episodes_ahead = {}, 0, 0
 
     def _enter(self, number: int, result: Result) -> None:
         self._results[number] = result
         self._steps_ahead += result.steps
+        self._episodes_ahead += not (result is REJECTED or result.failure)
 
     def _settle(self) -> None:
         while not self.done:
             left = self._budget - self.steps
-            self.done = not left or self.settled >= self.stop
+            self.done = not left or self.settled >= self.stop or self.episodes == self.wanted
             if self.done or (result := self._results.pop(self.settled, None)) is None:
                 break
+            is_episode = not (result is REJECTED or result.failure)
             self._steps_ahead -= result.steps
+            self._episodes_ahead -= is_episode
             self.next_is_too_long = result.steps > left
             if not fits_budget(result, left):
                 heapq.heappush(self._again, self.settled)
-                self._next = max(self._next, self.settled + 1)
+                self._next = max(self._next, self.settled + self._stride)
                 break
             if result.failure:
                 self._skip(result.failure)
-            else:
+            elif is_episode:
                 self.steps += result.steps
-            self.settled += 1
+                self.episodes += 1
+            self.settled += self._stride
         if self.done or time.monotonic() > self._reported_at + 0.1:
             self._report()
 
@@ -201,8 +230,7 @@ class Schedule:
     def _report(self) -> None:
         self._reported_at = time.monotonic()
         if self._budget == NO_LIMIT:
-            total = self.stop - self._first
-            done = self.settled - self._first + len(self._results)
+            total, done = len(self._numbers), self.attempts + len(self._results)
             self._progress("episodes", min(done, total), total)
         else:
             self._progress("steps", min(self.steps + self._steps_ahead, self._budget), self._budget)

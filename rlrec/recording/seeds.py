@@ -36,6 +36,10 @@ class Seeds:
             numbers ^= numbers >> 15
         return numbers
 
+    def for_options(self, number: int) -> np.random.Generator:
+        """A generator for the episode's reset options, apart from that of its policy."""
+        return np.random.default_rng([int.from_bytes(self._key), number])
+
     def rewind(self, rng: np.random.Generator, number: int) -> None:
         """Make `rng` the episode's generator. Building a new one costs ten times as much."""
         hashed = self._hash.copy()

@@ -8,31 +8,33 @@ from typing import Any, Self, cast
 
 import gymnasium
 
-from rlrec.base.errors import Notify, RlrecError
+from rlrec.base.errors import Notify, RlrecError, UsageError
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import file_of, hash_file, name_of
 from rlrec.base.side_effects import open_file_count
 from rlrec.base.version import __version__
-from rlrec.datasets.journal.segment import Segment
-from rlrec.datasets.manifest import PolicyEntry, Source, Spaces, stored_spaces
+from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.envs import old_gym, traits
+from rlrec.envs.headless import opengl_backend, prefer_gpu
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import episode_cap, layers, make_env
 from rlrec.envs.seeding import constructor_takes_seed, is_seeded_when_built
 from rlrec.filters.chain import FilterChain
-from rlrec.options.recipe import Recipe
+from rlrec.options.recipe import NOT_RENDERED, Recipe
 from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Task
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.recipe import recipe_to_json
-from rlrec.writing.encoder import Encoder
-from rlrec.writing.segmenter import Segmenter
+from rlrec.values.spaces import AgentDict
 
 SAFETY_CAP = 100_000
 
 
 class RunSetup:
-    """The environments, policy and filters of a run, ready to step. It closes them at the end."""
+    """The environments, policy and filters of a recipe, ready to step until it is closed."""
+
+    is_probed = True
+    """Whether a run replays some beginnings, to find out if seeds determine its episodes."""
 
     def __init__(self, recipe: Recipe, notify: Notify) -> None:
         self.recipe, self.notify = recipe, notify
@@ -45,6 +47,8 @@ class RunSetup:
             """Such as a log, or a connection to a simulator or a robot."""
             self.observation_space, self.action_space, self.task = self._look_at(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
+            if recipe.filters and isinstance(self.action_space, AgentDict):
+                raise UsageError("Filters cannot take several agents. Drop --filter.")
             seed_globals(recipe.seed)
             self.policy = make_policy(recipe, self.task)
         except BaseException:
@@ -57,12 +61,14 @@ class RunSetup:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _make_env(self, **more_arguments: Any) -> Any:
+    def _make_env(self, recipe: Recipe | None = None) -> Any:
+        if self.recipe.cameras:  # before an import chooses another way to draw
+            prefer_gpu()
         # Importing and building can both draw from the global generators.
         seed_globals(self.recipe.seed)
         find_env(self.recipe.env)
         seed_globals(self.recipe.seed)
-        return make_env(replace(self.recipe, env_args={**self.recipe.env_args, **more_arguments}))
+        return make_env(recipe or self.recipe)
 
     def _look_at(self, env: Any) -> tuple[Any, Any, Task]:
         settings = self.recipe
@@ -71,7 +77,7 @@ class RunSetup:
         observation_space, action_space = spaces_of(env)
         task = Task(
             env.unwrapped.spec.id if env.unwrapped.spec else name_of(settings.env),
-            observation_space["state"] if settings.pixels else observation_space,
+            observation_space["state"] if settings.renders else observation_space,
             action_space,
             episode_cap(env, settings),
             tuple(type(layer).__name__ for layer in layers(env)[:-1]),
@@ -102,12 +108,17 @@ class RunSetup:
         """Whether nothing in the run can draw from the global generators."""
         settings = self.recipe
         registered = not callable(find_env(settings.env))
-        own_code = settings.wrappers or self.policy.runs_user_code or not registered
+        own_code = (
+            settings.wrappers
+            or settings.reset_options_from
+            or self.policy.runs_user_code
+            or not registered
+        )
         return traits.is_self_contained(self.env) and not own_code
 
     def batch_size(self, asked: int | None) -> int:
         """Episodes run side by side only where that is known to change nothing."""
-        safe = self.self_contained and not self.recipe.pixels
+        safe = self.self_contained and not self.recipe.renders
         return asked or (self.policy.batch_size if safe else 1)
 
     @functools.cached_property
@@ -115,13 +126,14 @@ class RunSetup:
         """What builds an episode's environment, if it takes its seed only when it is built."""
         given = self.recipe.env_args.get("seed") or 0
 
-        def build(seed: int) -> gymnasium.Env:
-            return self._make_env(seed=seed ^ given)
+        def build(seed: int, **changes: Any) -> gymnasium.Env:
+            arguments = {**self.recipe.env_args, "seed": seed ^ given}
+            return self._make_env(replace(self.recipe, env_args=arguments, **changes))
 
         if not constructor_takes_seed(self.recipe.env):
             return None
         self.close()  # some simulators allow only one instance at a time
-        if not is_seeded_when_built(self.recipe, build):
+        if not is_seeded_when_built(self.recipe, functools.partial(build, **NOT_RENDERED)):
             return None
         self.notify(
             "seeded when built",
@@ -138,16 +150,6 @@ class RunSetup:
         self._guarded.append(guarded := GuardedEnv(env, options, seeds_globals, builder))
         return guarded
 
-    def encoder(self, strict: bool) -> Encoder:
-        return Encoder(self.chain.given_spaces, self.notify, strict)
-
-    def segmenter(self, scratch: str, emit: Callable[[Segment], None]) -> Segmenter:
-        return Segmenter(self.chain, self.notify, scratch, emit)
-
-    def spaces(self) -> Spaces:
-        """The manifest's `spaces`."""
-        return stored_spaces(self.chain.observation_space, self.chain.action_space)
-
     def _recipe_json(self) -> dict[str, Any]:
         return recipe_to_json(self.recipe)
 
@@ -159,8 +161,11 @@ class RunSetup:
         specs = [recipe["env"], *recipe.get("wrappers", [])]
         files = [file for spec in specs if (file := file_of(spec))]
         env_hashes, sources = list(map(hash_file, files)), []
+        scripts = [*recipe.get("where", []), recipe.get("reset_options_from", "")]
+        script_hashes = [hash_file(file) for spec in scripts if (file := file_of(spec))]
         for policy in self.policy.describe():
             versions = versions_of(self.env, policy.pop("packages", ()))
+            versions |= {"opengl": opengl_backend()} if self.recipe.cameras else {}
             source = Source(
                 recipe=recipe,
                 seed=self.recipe.seed,
@@ -169,7 +174,7 @@ class RunSetup:
                 policy=cast(PolicyEntry, policy),
                 versions=versions,
             )
-            sources.append(source)
+            sources.append(source | {"script_hashes": script_hashes} if script_hashes else source)
         return sources
 
     def close(self) -> None:

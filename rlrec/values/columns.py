@@ -20,6 +20,7 @@ INFOS = "infos"
 LOG_PROBS = "log_probs"
 VALUES = "values"
 EXTRAS = "extras"
+AGENTS = "agents"
 LENGTHS = "episodes/lengths"
 SEEDS = "episodes/seeds"
 RETURNS = "episodes/returns"
@@ -28,16 +29,20 @@ RESET_INFOS = "episodes/reset_infos"
 RESET_OPTIONS = "episodes/reset_options"
 UNFINISHED = "episodes/unfinished"
 SOURCES = "episodes/sources"
+NUMBERS = "episodes/numbers"
+TASKS = "episodes/tasks"
 MINARI_OPTIONS = f"{RESET_INFOS}/minari_options"
 """Where an import also keeps reset options. The first release had no other place for them."""
 
 STEP_ROOTS = (
-    OBSERVATIONS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, INFOS, LOG_PROBS, VALUES, EXTRAS,
+    OBSERVATIONS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, AGENTS, INFOS, LOG_PROBS, VALUES,
+    EXTRAS,
 )  # fmt: skip
 EPISODE_ROOTS = (
     LENGTHS, SEEDS, RETURNS, FINAL_OBSERVATIONS, RESET_INFOS, RESET_OPTIONS, UNFINISHED, SOURCES,
+    NUMBERS, TASKS,
 )  # fmt: skip
-TRANSITION_ROOTS = (*STEP_ROOTS[:5], LENGTHS, FINAL_OBSERVATIONS)
+TRANSITION_ROOTS = (*STEP_ROOTS[:6], LENGTHS, FINAL_OBSERVATIONS)
 """What the digest covers."""
 FREE_ROOTS = (INFOS, EXTRAS, RESET_INFOS)
 """Where keys and types may change from row to row."""

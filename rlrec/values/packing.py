@@ -1,5 +1,6 @@
 """The values of a space as columns, and columns as values again."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -9,13 +10,13 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import Notify
-from rlrec.values.columns import Block, Column, text_array
+from rlrec.values.columns import Block, Column, spread, text_array
 from rlrec.values.infos import pack_values
 from rlrec.values.jsontext import dumps, from_json
 from rlrec.values.numbers import BadValue, show, stack
 from rlrec.values.ragged import decode_ragged, encode_ragged, split_members
 from rlrec.values.snapshot import snapshot_info
-from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, map_space, members
+from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, AgentDict, map_space, members
 
 _UNSTORABLE_TEXT = re.compile("[\0\ud800-\udfff]")
 
@@ -28,8 +29,23 @@ def pack_rows(space: spaces.Space, rows: Sequence[Any], root: str, notify: Notif
     split = [split_members(space, value, row, root) for row, value in enumerate(rows)]
     block: Block = {}
     for index, (name, member) in enumerate(inside.values()):
-        block |= pack_rows(member, [parts[index] for parts in split], f"{root}/{name}", notify)
+        pack = _pack_present_rows if isinstance(space, AgentDict) else pack_rows
+        block |= pack(member, [parts[index] for parts in split], f"{root}/{name}", notify)
     return block
+
+
+def _pack_present_rows(space: spaces.Space, rows: list[Any], root: str, notify: Notify) -> Block:
+    present = np.array([row is not None for row in rows])
+    # A sample gives the columns their types where no row is present.
+    values = [row for row in rows if row is not None] or [copy.deepcopy(space).sample()]
+    try:
+        block = pack_rows(space, values, root, notify)
+    except BadValue as bad:
+        bad.row = int(np.flatnonzero(present)[bad.row])
+        raise
+    if present.all():
+        return block
+    return {path: spread(each.rows(slice(present.sum())), present) for path, each in block.items()}
 
 
 def pack_leaf(space: Any, rows: Any, path: str, notify: Notify) -> Column:

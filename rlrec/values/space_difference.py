@@ -24,8 +24,9 @@ def pair_difference(
 def first_difference(first: Any, second: Any, path: str, bounds: bool = True) -> Difference | None:
     """The order of a Dict's keys makes no difference, nor without `bounds` those of a Box."""
     one, other = space_to_json(first), space_to_json(second)
-    if one["type"] != other["type"]:
-        return f"the space of {path}", one["type"], other["type"]
+    kinds = [each["type"] + " of agents" * ("agents" in each) for each in (one, other)]
+    if kinds[0] != kinds[1]:
+        return f"the space of {path}", kinds[0], kinds[1]
     inside, other_inside = members(first), members(second)
     if inside is not None and other_inside is not None:
         for key, (name, member) in (inside | other_inside).items():
@@ -53,7 +54,7 @@ def with_widest_bounds(first: Any, second: Any) -> Any:
         low, high = np.minimum(first.low, second.low), np.maximum(first.high, second.high)
         return spaces.Box(np.asarray(low), np.asarray(high), first.shape, first.dtype.type)
     if isinstance(first, spaces.Dict):
-        return spaces.Dict([(key, with_widest_bounds(first[key], second[key])) for key in first])
+        return type(first)([(key, with_widest_bounds(first[key], second[key])) for key in first])
     if isinstance(first, spaces.Tuple):
         return spaces.Tuple(map(with_widest_bounds, first, second))
     return first

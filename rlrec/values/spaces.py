@@ -36,6 +36,10 @@ class CustomSpace(spaces.Space):
         return self.name
 
 
+class AgentDict(spaces.Dict):
+    """A space for each agent. In a value, an agent that is absent has None."""
+
+
 def members(space: spaces.Space) -> dict[Any, tuple[str, spaces.Space]] | None:
     """By key or index, each member's name in a path and its space. None for a leaf."""
     if isinstance(space, spaces.Dict):
@@ -90,7 +94,8 @@ def space_to_json(space: Any) -> dict[str, Any]:
         return {"type": "Text", **fields, "charset": "".join(sorted(space.character_set))}
     if isinstance(space, spaces.Dict):
         pairs = [[to_plain(key), space_to_json(each)] for key, each in space.spaces.items()]
-        return {"type": "Dict", "spaces": pairs}
+        of_agents = {"agents": True} if isinstance(space, AgentDict) else {}
+        return {"type": "Dict", "spaces": pairs, **of_agents}
     if isinstance(space, spaces.Tuple | spaces.OneOf):
         kind = "Tuple" if isinstance(space, spaces.Tuple) else "OneOf"
         return {"type": kind, "spaces": [space_to_json(each) for each in space.spaces]}
@@ -136,7 +141,7 @@ def space_from_json(json: dict[str, Any]) -> spaces.Space:
             )
         case "Dict":
             pairs = [(from_plain(key), space_from_json(each)) for key, each in json["spaces"]]
-            return spaces.Dict(pairs)
+            return (AgentDict if json.get("agents") else spaces.Dict)(pairs)
         case "Tuple":
             return spaces.Tuple(map(space_from_json, json["spaces"]))
         case "OneOf":

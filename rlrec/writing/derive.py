@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrec.base.errors import WarnOnce
+from rlrec.base.errors import UsageError, WarnOnce
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents, load, unwritten
 from rlrec.datasets.dataset import Dataset
@@ -80,6 +80,8 @@ def filtered(
     """`contents` with `filters` applied, and added to the recipe of each source."""
     if not filters:
         return contents
+    if contents.agents:
+        raise UsageError("Filters cannot take several agents. Drop --filter.")
     view, chain = (
         contents.view,
         FilterChain(filters, contents.observation_space, contents.action_space),

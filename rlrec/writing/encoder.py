@@ -10,6 +10,7 @@ import numpy as np
 
 from rlrec.base.errors import Notify, RlrecError
 from rlrec.values import columns
+from rlrec.values.agents import agent_columns
 from rlrec.values.anomalies import AnomalyFinder
 from rlrec.values.columns import Block, Column, is_episode_path, spread, text_array
 from rlrec.values.infos import pack_dicts, pack_values
@@ -17,7 +18,7 @@ from rlrec.values.jsontext import dumps
 from rlrec.values.numbers import BadValue, stack
 from rlrec.values.packing import pack_leaf, pack_rows
 from rlrec.values.snapshot import snapshot_info
-from rlrec.values.spaces import ARRAY_SPACES, space_leaves
+from rlrec.values.spaces import ARRAY_SPACES, AgentDict, space_leaves
 
 SpaceRows = Sequence[Any] | dict[str, np.ndarray]
 """Values of a space: one to a row, or an array for each leaf by the path of its column."""
@@ -31,6 +32,7 @@ class Start(NamedTuple):
     reset_info: Any = {}  # noqa: RUF012
     reset_options: Any = None
     """Those that the recipe does not give, as JSON from `to_plain`."""
+    task: str | None = None
 
 
 class RawSteps(NamedTuple):
@@ -138,13 +140,14 @@ class Encoder:
         if raw.ends is not None:
             last_rows = np.cumsum(raw.step_counts) - 1
             terminateds[last_rows], truncateds[last_rows] = raw.ends.terminated, raw.ends.truncated
-        float64 = np.dtype(np.float64)
+        float64, agents = np.dtype(np.float64), self._spaces[columns.ACTIONS]
         return {
             **self.space_columns(columns.OBSERVATIONS, observations),
             **self.space_columns(columns.ACTIONS, actions),
             columns.REWARDS: Column(stack(rewards, self._reward_shape, float64, columns.REWARDS)),
             columns.TERMINATEDS: Column(terminateds),
             columns.TRUNCATEDS: Column(truncateds),
+            **(agent_columns(agents, rewards, truncateds) if isinstance(agents, AgentDict) else {}),
             **pack_dicts(infos, columns.INFOS, self._notify),
             **self._outputs(outputs),
         }
@@ -158,7 +161,7 @@ class Encoder:
         return block
 
     def _episodes(self, raw: RawEpisodes, ends: RawEnds) -> Block:
-        seeds, sources, reset_infos, reset_options = zip(*raw.starts)
+        seeds, sources, reset_infos, reset_options, tasks = zip(*raw.starts)
         seeded = np.array([seed is not None for seed in seeds]) if None in seeds else None
         return {
             columns.LENGTHS: Column(np.add(raw.earlier_steps, raw.step_counts, dtype=np.int64)),
@@ -166,6 +169,7 @@ class Encoder:
             **self.space_columns(columns.FINAL_OBSERVATIONS, ends.final_observations),
             **pack_dicts(reset_infos, columns.RESET_INFOS, self._notify),
             **reset_options_column(reset_options),
+            **tasks_column(tasks),
             columns.UNFINISHED: Column(np.array(ends.unfinished, bool)),
             columns.SOURCES: Column(np.array(sources, np.int32)),
         }
@@ -192,6 +196,14 @@ def reset_options_column(options: Sequence[Any]) -> Block:
     texts = text_array(dumps(each) for each in options if each)
     present = np.array(list(map(bool, options)))
     return {columns.RESET_OPTIONS: spread(Column(texts, is_json=True), present)}
+
+
+def tasks_column(tasks: Sequence[str | None]) -> Block:
+    """No column if no episode has one."""
+    if not any(tasks):
+        return {}
+    present = np.array(list(map(bool, tasks)))
+    return {columns.TASKS: spread(Column(text_array(filter(None, tasks))), present)}
 
 
 def _locate(raw: RawEpisodes, path: str, row: int) -> tuple[int, int | None, int]:

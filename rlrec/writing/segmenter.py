@@ -13,6 +13,9 @@ from rlrec.values.columns import LENGTHS, RETURNS, REWARDS, Block, Column
 from rlrec.values.returns import episode_sums
 from rlrec.writing.filtering import BlockFilter
 
+Labeller = Callable[[Sequence[int], Block], Block]
+"""From some episodes' numbers and columns to further columns that their run gives them."""
+
 
 @dataclass
 class _LongEpisode:
@@ -25,8 +28,14 @@ class Segmenter:
     """Filters the steps, adds up the returns, and emits a segment once its episodes have ended."""
 
     def __init__(
-        self, chain: FilterChain, notify: Notify, scratch: str, emit: Callable[[Segment], None]
+        self,
+        chain: FilterChain,
+        notify: Notify,
+        scratch: str,
+        emit: Callable[[Segment], None],
+        label: Labeller = lambda numbers, episodes: {},
     ) -> None:
+        self._label = label
         self._filters, self._scratch, self._emit = BlockFilter(chain, notify), scratch, emit
         self._long: dict[int, _LongEpisode] = {}
 
@@ -45,7 +54,7 @@ class Segmenter:
             episode = self._long.pop(number)
             row = self._filters.ends(episodes, episode.filters)
             returns = Column(np.array([episode.total_reward]))
-            self._emit(episode.builder.finish(numbers, row | {RETURNS: returns}))
+            self._finish(episode.builder, numbers, row | {RETURNS: returns})
 
     def discard(self, number: int) -> None:
         """Drop the pieces of an episode that will not end."""
@@ -58,7 +67,10 @@ class Segmenter:
         returns = episode_sums(steps[REWARDS].values, lengths)
         builder = SegmentBuilder(self._scratch)
         builder.add_steps(steps)
-        self._emit(builder.finish(numbers, episodes | {RETURNS: Column(returns)}))
+        self._finish(builder, numbers, episodes | {RETURNS: Column(returns)})
+
+    def _finish(self, builder: SegmentBuilder, numbers: Sequence[int], episodes: Block) -> None:
+        self._emit(builder.finish(numbers, episodes, self._label(numbers, episodes)))
 
     def _add_steps(self, number: int, steps: Block) -> None:
         if number not in self._long:

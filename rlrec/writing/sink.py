@@ -4,7 +4,7 @@ import io
 import tempfile
 import threading
 from dataclasses import replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
@@ -15,21 +15,13 @@ from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.journal import Journal
 from rlrec.datasets.journal.segment import Segment, reward_shape
+from rlrec.datasets.journal.series import Settled, finished_run
 from rlrec.datasets.manifest import Manifest, SkippedEpisode
 from rlrec.filters.chain import FilterChain
 from rlrec.stores.place import LocalPlace
 from rlrec.values import columns
 from rlrec.values.columns import Column, final_path, paths_under
 from rlrec.writing.segmenter import Segmenter
-
-
-class Settled(NamedTuple):
-    """What a run of `collect` has settled, and so what its dataset must hold."""
-
-    numbers: range
-    steps: int
-    failures: list[SkippedEpisode]
-    """Those of the numbers that have no episode."""
 
 
 class Sink:
@@ -95,10 +87,16 @@ class Sink:
         """Note that an episode raised, and is left out for good."""
         self._journal.append(Segment({"failure": failure}, io.BytesIO()))
 
+    def note_search(self, settled: list[Settled]) -> None:
+        """Note how far a search has got. It must have been given every episode that it kept."""
+        searched = [[len(each.numbers), each.episodes] for each in settled]
+        self._journal.append(Segment({"searched": searched}, io.BytesIO()))
+
     def cut(self, number: int, steps: int) -> None:
         """Replace an episode that it has taken by its first `steps` steps, as unfinished."""
         index = self._committed()
-        if (view := index.episode(number)) is None or view.steps <= steps:
+        view = index.view([index.summed(range(number, number + 1))])
+        if view.steps <= steps:
             raise self._lost(f"episode {number}")
         stored = Contents(view, self._manifest)
         unfiltered = FilterChain((), stored.observation_space, stored.action_space)
@@ -125,20 +123,21 @@ class Sink:
             raise self._lost(f"{self.episodes_taken - len(view):,} of the episodes")
         return Contents(view, unwritten(self._manifest, view))
 
-    def settled_contents(self, settled: Settled) -> Contents:
+    def settled_contents(self, settled: list[Settled]) -> Contents:
         """The episodes that a run has settled, which may be fewer than it has recorded."""
-        index, first = self._committed(), settled.numbers.start
-        skipped = [failure["episode"] for failure in settled.failures]
-        wanted = np.ones(len(settled.numbers), bool)
-        wanted[np.array(skipped, np.int64) - first] = False
-        if len(wrong := np.flatnonzero(index.present(len(wanted)) != wanted)):
-            raise self._lost(f"{counted(len(wrong), 'episode')} ({listed(wrong + first)})")
-        view = index.view(len(wanted))
-        # The last version of an episode that was recorded twice may be lost, and the first left.
-        if view.steps != settled.steps or min(index.unfinished, default=np.inf) < len(wanted) - 1:
-            raise self._lost("the last recording of an episode")
-        assert self._manifest.run is not None
-        run = self._manifest.run | {"failures": settled.failures}
+        index, run = self._committed(), self._manifest.run
+        assert run is not None
+        for each in settled:
+            own, found = index.within(each.numbers), index.summed(each.numbers)
+            if found.episodes != each.episodes:
+                lost = counted(abs(each.episodes - found.episodes), "episode")
+                if not run.get("searches"):
+                    lost += f" ({listed(np.setdiff1d(each.numbers, own['number']))})"
+                raise self._lost(lost)
+            # Of an episode that was recorded twice, the last version may be lost.
+            if found.steps != each.steps or own["unfinished"][:-1].any():
+                raise self._lost("the last recording of an episode")
+        view, run = index.view(settled), finished_run(run, settled)
         run.pop("extends", None)
         return Contents(view, replace(unwritten(self._manifest, view), run=run))
 

@@ -9,7 +9,7 @@ from rlrec.base.keys import stored_names
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.checksums import ColumnChecksum, digest_of
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import ATTRIBUTE, mask_name
+from rlrec.datasets.manifest import ATTRIBUTE, FORMAT_VERSION, mask_name
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.stores.chunks import ChunkWriter
@@ -64,6 +64,7 @@ def write_dataset(
                 entry["name"] = names[path]
         manifest = replace(
             contents.manifest,
+            format_version=FORMAT_VERSION,
             episodes=len(view),
             steps=view.steps,
             digest=digest_of(columns),

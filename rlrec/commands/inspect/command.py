@@ -80,6 +80,7 @@ def _describe_episode(episode: Episode) -> EpisodeSummary:
         "index": episode.index,
         "seed": episode.seed,
         "source": episode.source,
+        "task": episode.task,
         "length": len(episode),
         "return": _brief(episode.total_reward),
         "terminated": last.terminated,

@@ -68,10 +68,13 @@ def cameras(contents: Contents) -> list[Camera]:
     for path, space in leaves(contents.observation_space, OBSERVATIONS).items():
         if isinstance(space, spaces.Box) and 2 <= len(space.shape) <= 4 and all(space.shape):
             count, height, width, _ = _planes(np.broadcast_to(np.uint8(0), space.shape)).shape
-            is_pixels = path.endswith("/pixels")
-            if is_pixels or (min(height, width) >= MIN_SIDE and count <= _MOST_PLANES):
+            if _is_rendered(path) or (min(height, width) >= MIN_SIDE and count <= _MOST_PLANES):
                 found.append(Camera(path, space, _stacks_frames(contents, space.shape[0])))
-    return sorted(found, key=lambda camera: not camera.path.endswith("/pixels"))
+    return sorted(found, key=lambda camera: not _is_rendered(camera.path))
+
+
+def _is_rendered(path: str) -> bool:
+    return "pixels" in path.split("/")[-2:]
 
 
 def _stacks_frames(contents: Contents, count: int) -> bool:

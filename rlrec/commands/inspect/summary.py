@@ -16,13 +16,14 @@ from rlrec.commands.results import (
 )
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.folder import WorkFolder
-from rlrec.datasets.manifest import FORMAT_VERSION, mask_name
+from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.outcomes import Outcomes, counted_episodes
 from rlrec.datasets.provenance import skipped_episodes
 from rlrec.formats.d4rl.score import d4rl_score
-from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED, is_episode_path
+from rlrec.values.columns import RETURNS, SOURCES, TASKS, UNFINISHED, is_episode_path
 
 HISTOGRAM_BINS = 10
+MOST_TASKS = 20
 # An incomplete run's digest and endings must be read from its rows. Past this they are left out.
 MAX_SCANNED_BYTES = 1 << 30
 
@@ -50,11 +51,29 @@ def summarise(contents: Contents) -> DatasetSummary:
         digest, outcomes = contents.digest, Outcomes.of(view).counts()
     endings = dict(outcomes)
     succeeded, counted = endings.pop("succeeded", None), counted_episodes(unfinished)
-    whole = describe(slice(None))
+    whole, run = describe(slice(None)), manifest.run
+    # With one source the manifest's count does. Only several make it worth reading the steps.
+    by_episode = Outcomes.of(view).succeeded if succeeded and manifest.sources[1:] else None
+    tasks = view.column(TASKS).values if TASKS in view.schema else None
+
+    def of_source(index: int) -> dict[str, Any]:
+        own, rate = (sources == index) & counted, None
+        if succeeded is not None and own.any():
+            rate = int(succeeded if by_episode is None else by_episode[own].sum()) / int(own.sum())
+        texts = () if tasks is None else filter(None, tasks[sources == index])
+        distinct = list(dict.fromkeys(texts))
+        search = run.get("searched", []) if run and "quotas" in run else []
+        return {
+            "success_rate": rate,
+            "tasks": distinct[:MOST_TASKS],
+            "task_count": len(distinct),
+            "attempts": search[index] if search else None,
+        }
+
     return {
         "path": str(contents.place),
         "kind": "dataset",
-        "format_version": FORMAT_VERSION,
+        "format_version": manifest.format_version,
         "complete": contents.complete,
         "note": contents.note,
         "digest": digest,
@@ -63,11 +82,13 @@ def summarise(contents: Contents) -> DatasetSummary:
         "histogram": histogram(returns[counted]),
         "endings": endings,
         "success_rate": None if succeeded is None else succeeded / int(counted.sum()),
+        "attempts": run.get("attempts") if run else None,
+        "kept_rate": run.get("success_rate") if run else None,
         "d4rl": cast(D4rlScore | None, d4rl_score(manifest.sources, whole["returns"]["mean"])),
         "columns": _columns(contents),
         "spaces": manifest.spaces,
         "sources": [
-            cast(SourceSummary, {**source, **describe(sources == index)})
+            cast(SourceSummary, {**source, **describe(sources == index), **of_source(index)})
             for index, source in enumerate(manifest.sources)
         ],
         "failures": skipped_episodes(manifest),

@@ -17,11 +17,11 @@ from rlrec.datasets.contents import Contents
 from rlrec.envs.rebuild import settings_of
 from rlrec.filters.chain import FilterChain
 from rlrec.filters.rows import row_of
+from rlrec.recording.action_forms import stored_actions
 from rlrec.recording.rebuilt import own_reset_options, rebuild, why_not_rebuilt
 from rlrec.recording.setup import RunSetup
 from rlrec.stores.place import Place
 from rlrec.values.columns import ACTIONS, REWARDS, SEEDS, SOURCES, paths_under
-from rlrec.values.packing import unpack_batch
 from rlrec.values.schema import presence
 
 SUFFIXES = (".mp4", ".gif")
@@ -65,7 +65,7 @@ def write_video(
     settings = settings_of(source["recipe"], trust_code)
     with globals_restored():
         try:
-            setup = rebuild(source, replace(settings, pixels=True))
+            setup = rebuild(source, replace(settings, pixels=True, cameras=(), depth=False))
         except RlrecError as error:
             raise RlrecError(
                 f"{contents.place} holds no frames, and its environment gives none. {error}"
@@ -91,7 +91,7 @@ def _replayed(
     yield _rgb(env.reset(*reset)[0]["pixels"])
     strayed = False
     for first, block in view.step_blocks(paths_under(view.schema, ACTIONS, REWARDS), start, stop):
-        actions = unpack_batch(contents.action_space, block, ACTIONS)
+        actions = stored_actions(contents.action_space, block)
         for row, stored in enumerate(block[REWARDS].values):
             action = filters.restore_action(row_of(contents.action_space, actions, row))
             observation, reward, terminated, truncated, _ = env.step(action)

@@ -28,8 +28,16 @@ _SCALARS = {
     columns.LOG_PROBS: "float32",
     columns.VALUES: "float32",
     columns.RESET_OPTIONS: columns.JSON,
+    columns.NUMBERS: "int64",
+    columns.TASKS: columns.TEXT,
 }
-_OPTIONAL = (columns.LOG_PROBS, columns.VALUES, columns.RESET_OPTIONS)
+_OPTIONAL = (
+    columns.LOG_PROBS,
+    columns.VALUES,
+    columns.RESET_OPTIONS,
+    columns.NUMBERS,
+    columns.TASKS,
+)
 _MAY_BE_ABSENT = (
     *columns.FREE_ROOTS, *_OPTIONAL, columns.REWARDS, columns.SEEDS, columns.FINAL_OBSERVATIONS,
 )  # fmt: skip
@@ -52,8 +60,9 @@ def layout_problems(contents: Contents) -> Iterator[str]:
     for path in [*leaves, *expected]:
         if path not in schema and path not in _OPTIONAL:
             yield f"The column {path} is missing."
+    of_agents = (columns.OBSERVATIONS, columns.ACTIONS, columns.AGENTS) if contents.agents else ()
     for path, found in schema.items():
-        if found.masked and not paths_under([path], *_MAY_BE_ABSENT):
+        if found.masked and not paths_under([path], *_MAY_BE_ABSENT, *of_agents):
             yield f"{path} has absent rows, which the format does not allow there."
         if path in expected:
             dtype, shape = expected[path]
@@ -62,7 +71,7 @@ def layout_problems(contents: Contents) -> Iterator[str]:
         elif isinstance(leaf := leaves.get(path), ARRAY_SPACES):
             if found.is_text or found.shape != leaf.shape:
                 yield f"A row of {path} is {found.dtype} {found.shape}, but its space is {leaf}."
-        elif leaf is None and not paths_under([path], *columns.FREE_ROOTS):
+        elif leaf is None and not paths_under([path], *columns.FREE_ROOTS, *of_agents[2:]):
             yield f"The column {path} belongs neither to the format nor to a space."
 
 

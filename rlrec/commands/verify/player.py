@@ -1,33 +1,27 @@
 """Playing one stored episode again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-from gymnasium import spaces
-
 from rlrec.base.errors import DamagedError, describe_error
-from rlrec.base.tree import map_leaves
 from rlrec.commands.verify.compare import Difference, differences
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.view import View
 from rlrec.filters.chain import EpisodeFilters
-from rlrec.filters.rows import row_of
 from rlrec.policies.policy import NO_OUTPUTS
+from rlrec.recording.action_forms import ActionForm, action_forms, stored_actions
 from rlrec.recording.rebuilt import own_reset_options
 from rlrec.recording.scalar.buffer import EpisodeLog, raw_episodes
 from rlrec.recording.setup import RunSetup
 from rlrec.values import columns
 from rlrec.values.columns import Block, paths_under, rewards_column, rows_of
-from rlrec.values.packing import unpack_batch
 from rlrec.values.schema import presence
 from rlrec.values.snapshot import snapshot, snapshot_info
-from rlrec.values.spaces import leaves
 from rlrec.writing.encoder import Encoder, Start
 from rlrec.writing.filtering import BlockFilter
 
 _MAX_BLOCK_STEPS = 256
-_FROM_STEP = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
+_FROM_STEP = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS, columns.AGENTS)
 _FROM_EPISODE = (columns.FINAL_OBSERVATIONS, columns.RESET_INFOS)
 
 
@@ -41,23 +35,6 @@ class Mismatch(NamedTuple):
     def of(cls, found: Difference) -> "Mismatch":
         text = f"{found.path} holds {found.stored}, but the environment gave {found.replayed}"
         return cls(found.step, found.path, text)
-
-
-ActionForm = Callable[[Any, Any, int], Any]
-"""Takes a space, a batch of stored actions and a row, and gives that action."""
-
-
-def _as_stored(space: Any, batch: Any, row: int, floats: Any = None) -> Any:
-    def pick(leaf: np.ndarray, member: Any) -> Any:
-        if not isinstance(member, spaces.Box):
-            return row_of(member, leaf, row)
-        return np.array(leaf[row], floats if leaf.dtype.kind == "f" else None)
-
-    return map_leaves(pick, batch, space)
-
-
-def _as_float64(space: Any, batch: Any, row: int) -> Any:
-    return _as_stored(space, batch, row, np.float64)
 
 
 class Player:
@@ -81,15 +58,7 @@ class Player:
         """The episode columns, as if the episode ended at the latest step."""
         self._restoring = setup.chain.start()
         self._block_steps = min(_MAX_BLOCK_STEPS, view.block_rows(self._paths))
-        # Storage keeps an action's value but not its dtype, which an environment's rounding
-        # follows. So each dtype that the policy may have used gets a try.
-        self._forms: list[ActionForm] = [_as_stored]
-        for path, leaf in leaves(setup.chain.action_space, columns.ACTIONS).items():
-            if isinstance(leaf, spaces.Box) and leaf.dtype.kind == "f":
-                widened = view.schema[path].dtype != leaf.dtype.name
-                if widened or leaf.dtype != np.float64:
-                    self._forms.append(row_of if widened else _as_float64)
-        self._forms = list(dict.fromkeys(self._forms))
+        self._forms = action_forms(setup.chain.action_space, view.schema)
 
     def play(self, episode: int) -> tuple[Mismatch | None, list[Mismatch]]:
         """The first mismatch in the transitions, and the first in each column of the infos."""
@@ -184,7 +153,7 @@ class Player:
     ) -> Block:
         """Take the stored actions, or those before the environment ends the episode."""
         space, earlier_steps = self._setup.chain.action_space, self._step
-        actions = unpack_batch(space, stored, columns.ACTIONS)
+        actions = stored_actions(space, stored)
         steps: list[Any] = []
         for row in range(len(stored[columns.REWARDS].values)):
             action = self._restoring.restore_action(form(space, actions, row))

@@ -1,5 +1,6 @@
 """Which episodes of a run are committed, and where each lies."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,114 +8,161 @@ import numpy as np
 from rlrec.datasets.journal.parts import JournalReader
 from rlrec.datasets.journal.segment import schema_of_header
 from rlrec.datasets.journal.segment_table import SegmentTable
-from rlrec.datasets.manifest import SkippedEpisode
+from rlrec.datasets.journal.series import Series, Settled, series_of
+from rlrec.datasets.manifest import Run, SkippedEpisode
 from rlrec.datasets.table import StoredTable, Table
 from rlrec.datasets.view import View
 from rlrec.stores.place import Place
-from rlrec.values.columns import REWARDS, UNFINISHED, Schema
+from rlrec.values.columns import NUMBERS, REWARDS, UNFINISHED, Block, Column, ColumnType, Schema
 from rlrec.values.schema import merge_schemas
 
-_ENTRY = np.dtype([("table", "i4"), ("row", "i4"), ("origin", "i8"), ("length", "i8")])
+_PLACE = [("table", "i4"), ("row", "i4"), ("origin", "i8"), ("length", "i8")]
+_ENTRY = np.dtype([*_PLACE, ("number", "i4"), ("unfinished", "?")])
 
 
 class CommitIndex:
-    """Maps each committed episode to its table and rows.
+    """Maps each committed episode to its table and rows. Of two recordings, the later counts.
 
-    Positions count from the run's first episode. If one was recorded twice, the later counts.
+    An episode that a search rejected has no entry, so the index does not grow with the attempts.
     """
 
-    def __init__(self, first: int = 0) -> None:
-        self.first = first
-        self.failures: dict[int, SkippedEpisode] = {}
-        """The episodes that were skipped, by position."""
-        self.unfinished: set[int] = set()
+    def __init__(self, run: Run | None = None) -> None:
+        self._run = run
         self._tables: list[Table] = []
-        self._entries = np.zeros(0, _ENTRY)
+        self._entries, self._is_sorted = np.zeros(0, _ENTRY), True
+        self._failures: dict[int, SkippedEpisode] = {}
+        self._searched: list[list[list[int]]] = []
+        """Each series' attempts and episodes, by the extended dataset and by the journal."""
 
     @property
-    def lengths(self) -> np.ndarray:
-        """By position, and 0 where there is no episode."""
-        return self._entries["length"]
+    def entries(self) -> np.ndarray:
+        """In the order of their numbers. That of an episode that failed has the length 0."""
+        if not self._is_sorted:
+            _, lasts = np.unique(self._entries["number"][::-1], return_index=True)
+            self._entries, self._is_sorted = self._entries[::-1][lasts], True
+        return self._entries
 
     @property
     def reward_shape(self) -> tuple[int, ...] | None:
         return self._tables[0].schema[REWARDS].shape if self._tables else None
 
+    def failure(self, number: int) -> SkippedEpisode:
+        return self._failures[number]
+
     def add_dataset(self, table: StoredTable) -> None:
         """Enter the finished dataset that the run extends."""
-        view = View.of(table)
+        view, run = View.of(table), table.manifest.run
+        assert run is not None
         for failure in table.manifest.failures:
             self._add_failure(failure)
-        positions = np.delete(np.arange(len(view) + len(self.failures)), list(self.failures))
-        self._add(table, positions, view.lengths, np.flatnonzero(view.column(UNFINISHED).values))
+        if NUMBERS in view.schema:
+            numbers = view.column(NUMBERS).values
+        else:
+            attempted = run["first"] + np.arange(len(view) + len(self._failures))
+            numbers = np.setdiff1d(attempted, list(self._failures))
+        self._add(table, numbers, view.lengths, np.flatnonzero(view.column(UNFINISHED).values))
+        if searched := run.get("searched"):
+            kept = (self.within(each.numbers)["length"] for each in series_of(run))
+            self._searched.append([[a, int(np.count_nonzero(b))] for a, b in zip(searched, kept)])
 
     def add_journal(self, folder: Place) -> None:
         schemas: dict[tuple[Any, ...], Schema] = {}
-        journal = JournalReader(folder)
+        journal, searched = JournalReader(folder), None
         for segment, header in journal.headers():
             if "failure" in header:
                 self._add_failure(header["failure"])
-                continue
-            schema = schema_of_header(header)
-            table = SegmentTable(
-                journal, segment, schemas.setdefault(tuple(schema.items()), schema)
-            )
-            positions = np.array(header["numbers"]) - self.first
-            self._add(table, positions, np.array(header["lengths"]), header["unfinished"])
+            elif "searched" in header:
+                searched = header["searched"]
+            else:
+                schema = schema_of_header(header)
+                schema = schemas.setdefault(tuple(schema.items()), schema)
+                numbers, lengths = np.array(header["numbers"]), np.array(header["lengths"])
+                self._add(
+                    SegmentTable(journal, segment, schema), numbers, lengths, header["unfinished"]
+                )
+        self._searched += [searched] if searched else []
 
-    def _add(self, table: Table, positions: np.ndarray, lengths: np.ndarray, cut: Any) -> None:
-        self._reach(int(positions.max()))
-        entries = self._entries
-        entries["table"][positions] = len(self._tables)
-        entries["row"][positions] = np.arange(len(positions))
-        entries["origin"][positions] = np.cumsum(lengths) - lengths
-        entries["length"][positions] = lengths
-        self._tables.append(table)
-        if self.unfinished or self.failures:
-            self.unfinished.difference_update(positions.tolist())
-            for position in self.failures.keys() & positions.tolist():
-                del self.failures[position]
-        self.unfinished.update(positions[cut].tolist())
+    def _add(self, table: Table, numbers: np.ndarray, lengths: np.ndarray, cut: Any) -> None:
+        new = self._append(numbers)
+        new["table"], new["row"] = len(self._tables), np.arange(len(numbers))
+        new["origin"], new["length"] = np.cumsum(lengths) - lengths, lengths
+        new["unfinished"][cut] = True
+        lacks_numbers = self._run is not None and NUMBERS not in table.schema
+        self._tables.append(_Numbered(table, numbers) if lacks_numbers else table)
 
     def _add_failure(self, failure: SkippedEpisode) -> None:
-        position = failure["episode"] - self.first
-        self._reach(position)
-        self.lengths[position] = 0
-        self.unfinished.discard(position)
-        self.failures[position] = failure
+        self._append(np.array([failure["episode"]]))
+        self._failures[failure["episode"]] = failure
 
-    def _reach(self, position: int) -> None:
-        if position >= len(self._entries):
-            self._entries.resize(position + 1, refcheck=False)
+    def _append(self, numbers: np.ndarray) -> np.ndarray:
+        start = len(self._entries)
+        last = self._entries["number"][-1] if start else -1
+        self._is_sorted &= bool((np.diff(numbers, prepend=last) > 0).all())
+        self._entries.resize(start + len(numbers), refcheck=False)
+        self._entries["number"][start:] = numbers
+        return self._entries[start:]
 
-    def unbroken(self, steps: int | None = None) -> int:
-        """How many positions from the first are settled, within a budget of `steps`."""
-        settled = self.lengths > 0
-        settled[list(self.failures)] = True
-        count = int(np.argmin(np.append(settled, False)))
-        count = min(count, min(self.unfinished, default=count) + 1)
+    def within(self, numbers: range) -> np.ndarray:
+        """The entries that have one of `numbers`."""
+        stop = numbers[-1] + 1 if numbers else numbers.start
+        bounds = np.minimum([numbers.start, stop], np.iinfo(np.int32).max).astype(np.int32)
+        own = self.entries[slice(*self.entries["number"].searchsorted(bounds))]
+        if numbers.step == 1:
+            return own
+        return own[(own["number"] - numbers.start) % numbers.step == 0]
+
+    def settled(self, series: Series, steps: int | None = None) -> Settled:
+        """As much of the start of a series as has no gap, within a budget of `steps`."""
+        numbers, own = series.numbers, self.within(series.numbers)
+        places = (own["number"] - numbers.start) // numbers.step
+        known = self._attempts_known(series, places[own["length"] > 0])
+        later = places[places.searchsorted(known) :]
+        count = known + int(np.argmin(np.append(later == known + np.arange(len(later)), False)))
+        limits = [places[own["unfinished"]] + 1]
         if steps is not None:
-            count = min(count, int(np.cumsum(self.lengths).searchsorted(steps, "right")))
-        return count
+            limits.append(places[np.cumsum(own["length"]) > steps])
+        if series.wanted is not None:
+            limits.append(np.append(0, places[own["length"] > 0] + 1)[series.wanted :])
+        return self.summed(numbers[: min([count, *(int(each[0]) for each in limits if len(each))])])
 
-    def present(self, count: int) -> np.ndarray:
-        """For each of the first `count` positions, whether it has an episode."""
-        present = np.zeros(count, bool)
-        present[: len(self.lengths)] = self.lengths[:count] > 0
-        return present
+    def summed(self, numbers: range) -> Settled:
+        own = self.within(numbers)
+        failures = [self._failures[each] for each in own["number"][own["length"] == 0].tolist()]
+        return Settled(numbers, len(own) - len(failures), int(own["length"].sum()), failures)
 
-    def episode(self, number: int) -> View | None:
-        """A view of one episode, if it is there."""
-        present = self.present(number - self.first + 1)
-        return self.view(len(present)).select(slice(-1, None)) if present[-1] else None
+    def _attempts_known(self, series: Series, kept: np.ndarray) -> int:
+        """How far a search got. If an episode that it kept is lost, what it rejected is unknown."""
+        if self._run is None or series.wanted is None:
+            return 0
+        at = series.numbers.start % series.numbers.step
+        claims = (each[at] for each in self._searched)
+        return max((a for a, count in claims if kept.searchsorted(a) == count), default=0)
 
-    def view(self, count: int | None = None) -> View:
-        """The episodes among the first `count` positions."""
-        entries = self._entries[:count]
+    def view(self, settled: Sequence[Settled] | None = None) -> View:
+        """All the episodes, or those that are settled, in the order of their numbers."""
+        parts = [self.entries] if settled is None else [self.within(s.numbers) for s in settled]
+        entries = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts), order="number")
         if not entries["length"].all():
             entries = entries[entries["length"] > 0]
         used = np.flatnonzero(np.bincount(entries["table"])).tolist()
         schemas = {id(self._tables[index].schema): self._tables[index].schema for index in used}
-        schema = merge_schemas(schemas.values())
-        table_of, row_of, origins, lengths = (entries[name] for name in _ENTRY.names or ())
-        return View(self._tables, schema, table_of, row_of, origins, lengths)
+        table_of, row_of, origins, lengths = (entries[name] for name, _ in _PLACE)
+        return View(
+            self._tables, merge_schemas(schemas.values()), table_of, row_of, origins, lengths
+        )
+
+
+class _Numbered(Table):
+    """A table of format version 1, with the numbers that it did not store."""
+
+    def __init__(self, table: Table, numbers: np.ndarray) -> None:
+        self._table, self._numbers = table, numbers
+        self.schema = table.schema | {NUMBERS: ColumnType("int64")}
+
+    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
+        block = self._table.read([path for path in paths if path != NUMBERS], start, stop)
+        numbers = {NUMBERS: Column(self._numbers[start:stop].astype(np.int64))}
+        return block | numbers if NUMBERS in paths else block
+
+    def release(self) -> None:
+        self._table.release()

@@ -56,16 +56,19 @@ class SegmentBuilder:
             frame = rows_of(block, slice(start, start + size))
             self._frames.append(self._write_frame(frame, schema, rows))
 
-    def finish(self, numbers: Sequence[int], episodes: Block) -> Segment:
-        """`numbers` are the places of these episodes in their run."""
+    def finish(
+        self, numbers: Sequence[int], episodes: Block, labels: Block | None = None
+    ) -> Segment:
+        """`numbers` are the places of these episodes in their run.
+
+        `labels` are stored in place of those columns, but the header says how the run cut them.
+        """
+        stored = episodes | (labels or {})
         header = {
             "numbers": list(numbers),
             "lengths": episodes[LENGTHS].values.tolist(),
             "unfinished": np.flatnonzero(episodes[UNFINISHED].values).tolist(),
-            "frames": [
-                *self._frames,
-                self._write_frame(episodes, schema_of(episodes), len(numbers)),
-            ],
+            "frames": [*self._frames, self._write_frame(stored, schema_of(stored), len(numbers))],
         }
         return Segment(header, self._payload)
 

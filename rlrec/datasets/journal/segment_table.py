@@ -1,4 +1,4 @@
-"""Reading the rows of a committed segment."""
+"""Reading the rows of a segment."""
 
 import bisect
 from collections.abc import Sequence
@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from rlrec.datasets.journal.parts import JournalReader
+from rlrec.datasets.journal.segment import Segment, schema_of_header
 from rlrec.datasets.table import Table
+from rlrec.datasets.view import View
 from rlrec.stores import codecs
 from rlrec.values.columns import (
     JSON,
@@ -24,10 +26,31 @@ from rlrec.values.columns import (
 from rlrec.values.schema import concatenate, conform, paths_feeding
 
 
+class _Uncommitted:
+    """Reads one segment as a `JournalReader` would."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+
+    def header(self, segment: str) -> dict[str, Any]:
+        return self._segment.header
+
+    def payload(self, segment: str, offset: int, size: int, crc: int) -> bytes:
+        self._segment.payload.seek(offset)
+        return self._segment.payload.read(size)
+
+
+def view_of(segment: Segment) -> View:
+    """The episodes of a segment that is on its way to a journal."""
+    schema, lengths = schema_of_header(segment.header), np.array(segment.header["lengths"])
+    table, rows = SegmentTable(_Uncommitted(segment), "", schema), np.arange(len(lengths))
+    return View([table], schema, np.zeros_like(rows), rows, np.cumsum(lengths) - lengths, lengths)
+
+
 class SegmentTable(Table):
     """A segment inside a committed part. It holds next to nothing until it is read."""
 
-    def __init__(self, journal: JournalReader, segment: str, schema: Schema) -> None:
+    def __init__(self, journal: JournalReader | _Uncommitted, segment: str, schema: Schema) -> None:
         self._journal, self._segment, self.schema = journal, segment, schema
         self.release()
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from rlrec.base.checks import real_number, whole_number
 from rlrec.base.errors import UsageError, suggest
+from rlrec.base.keys import escape
 from rlrec.base.tree import map_leaves
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.outcomes import Outcomes
@@ -24,7 +25,10 @@ _PLAIN = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
 def _step_columns(contents: Contents) -> list[tuple[str, ...]]:
     schema = contents.view.schema
     observed = [(path, final_path(path)) for path in paths_under(schema, columns.OBSERVATIONS)]
-    return [*observed, *((path,) for path in paths_under(schema, columns.ACTIONS, *_PLAIN))]
+    return [
+        *observed,
+        *((path,) for path in paths_under(schema, columns.ACTIONS, columns.AGENTS, *_PLAIN)),
+    ]
 
 
 def _load_steps(arrays: Arrays) -> tuple[Any, ...]:
@@ -37,6 +41,22 @@ def _load_steps(arrays: Arrays) -> tuple[Any, ...]:
         map_space(lambda p, _: load(p), contents.action_space, columns.ACTIONS),
         *map(load, _PLAIN),
     )
+
+
+def _load_agents(arrays: Arrays) -> dict[Any, dict[str, np.ndarray]]:
+    """Each agent's rewards and end flags, and as `acted` the steps in which it took an action."""
+    schema, agents = arrays.view.schema, {}
+    for agent in arrays.contents.agents:
+        name = escape(agent)
+        own = agents[agent] = {key: arrays.load(f"{columns.AGENTS}/{name}/{key}") for key in _PLAIN}
+        acted = arrays.presence(paths_under(schema, f"{columns.ACTIONS}/{name}")[0])
+        own["acted"] = np.ones(arrays.view.steps, bool) if acted is None else acted
+    return agents
+
+
+def _load_tasks(arrays: Arrays) -> dict[str, np.ndarray]:
+    """With a row for each episode, if the dataset has tasks. One without has empty text."""
+    return {"task": arrays.load(columns.TASKS)} if columns.TASKS in arrays.view.schema else {}
 
 
 def _take(tree: Any, rows: np.ndarray) -> Any:
@@ -75,7 +95,7 @@ class Transitions(Cutter):
         """A truncated step whose next observation is unknown, as in some imports, is no sample."""
         view = contents.view
         finals = paths_under(view.schema, columns.FINAL_OBSERVATIONS)[:1]
-        known = Arrays(contents, None).presence(*finals)
+        known = None if contents.agents else Arrays(contents, None).presence(*finals)
         if known is None:
             return view.lengths
         return view.lengths - (~known & ~Outcomes.of(view).terminated)
@@ -83,6 +103,7 @@ class Transitions(Cutter):
     def prepare(self, arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Batch]]:
         view, usable = arrays.view, self.starts(arrays.contents)
         observations, actions, rewards, terminateds, truncateds = _load_steps(arrays)
+        agents, tasks = _load_agents(arrays), _load_tasks(arrays)
         infos = {key: arrays.load(*_info_paths(key)) for key in self.infos}
         present = {key: arrays.presence(*_info_paths(key)) for key in self.infos}
         present = {key: mask for key, mask in present.items() if mask is not None}
@@ -106,6 +127,12 @@ class Transitions(Cutter):
                     "terminateds": terminateds.take(last),
                     "truncateds": truncateds.take(last),
                 }
+                if tasks:
+                    batch |= _take(tasks, episodes[index])
+                if agents:
+                    batch["agents"] = _of_agents(
+                        agents, row, spans[index] if self.n_step > 1 else 1, self.discount
+                    )
                 if self.n_step > 1:
                     for ahead in range(1, int(spans[index].max())):
                         more = spans[index] > ahead
@@ -126,6 +153,18 @@ class Transitions(Cutter):
             return batch_at
 
         return locate
+
+
+def _of_agents(agents: dict[Any, Any], rows: np.ndarray, spans: Any, discount: float) -> Batch:
+    """Over `spans` steps from `rows`, in any of which an agent can leave."""
+    found = _take(agents, rows)
+    for ahead in range(1, int(np.max(spans))):
+        more = spans > ahead
+        for agent, later in _take(agents, rows[more] + ahead).items():
+            found[agent][columns.REWARDS][more] += discount**ahead * later[columns.REWARDS]
+            for flag in (columns.TERMINATEDS, columns.TRUNCATEDS):
+                found[agent][flag][more] |= later[flag]
+    return found
 
 
 def _info_paths(key: str) -> tuple[str, ...]:
@@ -154,6 +193,9 @@ class Windows(Cutter):
         stored = dict(zip(names, _load_steps(arrays)))
         is_last = stored[columns.TERMINATEDS] | stored[columns.TRUNCATEDS]
         stored["returns_to_go"] = sums_to_go(stored[columns.REWARDS], self.discount, is_last, 0.0)
+        if agents := _load_agents(arrays):
+            stored["agents"] = agents
+        tasks = _load_tasks(arrays)
 
         def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Batch]:
             def batch_at(index: int) -> Batch:
@@ -161,7 +203,8 @@ class Windows(Cutter):
                 mask = timesteps < view.lengths[episodes[index], None]
                 batch = _take(stored, view.offsets[episodes[index], None] + timesteps * mask)
                 batch["timesteps"] = timesteps
-                return (_zeroed(batch, mask) if self.pad else batch) | {"mask": mask}
+                batch = _zeroed(batch, mask) if self.pad else batch
+                return batch | {"mask": mask} | _take(tasks, episodes[index])
 
             return batch_at
 

@@ -55,6 +55,7 @@ def _is_changed(source: Source, task: str) -> bool:
     return (
         bool(arguments.keys() - _RENDERING)
         or any(recipe.get(each) for each in ("wrappers", "reset_options"))
+        or any(each in recipe for each in ("reset_options_from", "end_on_success"))
         or recipe.get("action_repeat", 1) != 1
         or recipe.get("max_episode_steps", limits[0]) not in limits
     )

@@ -10,6 +10,7 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.view import View
 from rlrec.values.columns import (
     ACTIONS,
+    NUMBERS,
     OBSERVATIONS,
     RETURNS,
     SOURCES,
@@ -55,8 +56,8 @@ class Job:
 
     def keep(self, paths: Iterable[str] = ()) -> None:
         """Report every column as left out, but for the transitions and `paths`."""
-        # Returns follow from the rewards, and one source says nothing.
-        implied = [RETURNS] if self.contents.manifest.sources[1:] else [RETURNS, SOURCES]
+        # Returns follow from the rewards, one source says nothing, and no trainer needs numbers.
+        implied = [RETURNS, NUMBERS, *[SOURCES] * (len(self.contents.manifest.sources) == 1)]
         kept = {*self.paths(*TRANSITION_ROOTS), *implied, *paths}
         self.left_out += [path for path in self.view.schema if path not in kept]
 

@@ -27,12 +27,14 @@ from rlrec.values.columns import (
     INFOS,
     JSON,
     MINARI_OPTIONS,
+    NUMBERS,
     OBSERVATIONS,
     RESET_INFOS,
     RESET_OPTIONS,
     REWARDS,
     SEEDS,
     SOURCES,
+    TASKS,
     TERMINATEDS,
     TRUNCATEDS,
     UNFINISHED,
@@ -67,7 +69,9 @@ def write(job: Job) -> None:
     }
     settle_endings(job)
     metadata |= from_descriptions(job) | env_specs(job)
-    job.keep(job.paths(INFOS, RESET_INFOS, RESET_OPTIONS, SEEDS, UNFINISHED, SOURCES))
+    job.keep(
+        job.paths(INFOS, RESET_INFOS, RESET_OPTIONS, SEEDS, UNFINISHED, SOURCES, NUMBERS, TASKS)
+    )
 
     # One folder named `data` under a name that is no id breaks Minari's listing of the whole
     # root. So it is hidden until it is whole, in case this process is killed.
@@ -165,7 +169,10 @@ def _attributes(episode: EpisodeRows) -> dict[str, Any]:
     attributes = {"id": episode.index, "total_steps": episode.length}
     if presence(row[SEEDS])[0]:
         attributes["seed"] = row[SEEDS].values[0]
+    if NUMBERS in row and presence(row[NUMBERS])[0]:
+        attributes["number"] = row[NUMBERS].values[0]
     optional = {
+        "task": TASKS in row and row[TASKS].values[0],
         "unfinished": row[UNFINISHED].values[0],
         "source": row[SOURCES].values[0],
         exchange.MINARI_NO_FINAL: not all(

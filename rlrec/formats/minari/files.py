@@ -27,7 +27,7 @@ _MOST_LINKS = 16
 _PADDED = ("actions", "rewards", "terminations", "truncations")
 # Reading an attribute costs as much as reading an array, so the others are passed over.
 _ATTRIBUTES = (
-    "seed", "source", "unfinished", f"{OPTIONS}/", exchange.MINARI_NO_FINAL,
+    "seed", "source", "number", "task", "unfinished", f"{OPTIONS}/", exchange.MINARI_NO_FINAL,
     exchange.MINARI_RESET_OPTIONS,
 )  # fmt: skip
 

@@ -32,7 +32,7 @@ from rlrec.values.columns import (
 )
 from rlrec.values.spaces import leaves
 from rlrec.writing.derive import EpisodeBlocks
-from rlrec.writing.encoder import Encoder, reset_options_column
+from rlrec.writing.encoder import Encoder, reset_options_column, tasks_column
 
 _FLAGS = {columns.TERMINATEDS: "terminations", columns.TRUNCATEDS: "truncations"}
 _LARGEST_SEED = np.iinfo(np.int64).max
@@ -202,6 +202,12 @@ class Reader:
         for name in (name for name, first in infos.items() if first):
             block |= self._info(group, name, RESET_INFOS, lambda each: group.ends(each, last=False))
         if self._is_own:
+            numbers = np.array(
+                [-1 if each is None else each for each in attribute("number")], np.int64
+            )
+            block |= {columns.NUMBERS: masked(Column(numbers), numbers >= 0)} | tasks_column(
+                attribute("task")
+            )
             exported = attribute(exchange.MINARI_RESET_OPTIONS)
             return block | reset_options_column([each and json.loads(each) for each in exported])
         options = attribute(OPTIONS)

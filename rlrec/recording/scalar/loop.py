@@ -11,11 +11,13 @@ from rlrec.base.generators import global_states
 from rlrec.envs import old_gym
 from rlrec.policies.policy import Turn
 from rlrec.recording.guarded_env import GuardedEnv
+from rlrec.recording.plan import RunPlan
 from rlrec.recording.scalar.buffer import EpisodeLog, ScalarBuffer
-from rlrec.recording.scalar.probe import RepeatProbe
+from rlrec.recording.scalar.probe import PROBE_AFTER_SECONDS, RepeatProbe
 from rlrec.recording.schedule import NO_LIMIT, Assignment, EpisodeQueue, Failure
 from rlrec.recording.seeds import Seeds
-from rlrec.recording.setup import SAFETY_CAP, RunSetup
+from rlrec.recording.setup import SAFETY_CAP
+from rlrec.recording.tasks import task_of
 from rlrec.values.snapshot import IMMUTABLE, as_dict, snapshot, snapshot_info
 from rlrec.writing.encoder import Start
 
@@ -27,13 +29,16 @@ class Slot(Turn):
     """An environment, and the episode that it is in. The policy sees the fields of `Turn`."""
 
     __slots__ = (
+        "assignment",
+        "cap",
         "earlier_steps",
         "env",
         "limit",
         "observation_copy",
+        "options",
         "pause_at",
-        "reset_info",
-        "seed",
+        "setup",
+        "start",
         "steps",
     )
 
@@ -43,11 +48,14 @@ class Slot(Turn):
     limit: int
     pause_at: int
     """The next step at which there is more to do than stepping."""
-    reset_info: Any
-    seed: int
+    assignment: Assignment
+    start: Start
+    options: Any
+    """Its own reset options, if it has any."""
 
-    def __init__(self, env: GuardedEnv) -> None:
-        self.env = env
+    def __init__(self, env: GuardedEnv, setup: int, cap: int) -> None:
+        """`setup` is its place among the plan's."""
+        self.env, self.setup, self.cap = env, setup, cap
         self.rng = np.random.Generator(np.random.PCG64(0))
 
     def environment(self) -> gymnasium.Env:
@@ -56,9 +64,8 @@ class Slot(Turn):
     def log(
         self, terminated: bool = False, truncated: bool = False, cut: bool = False
     ) -> EpisodeLog:
-        start = Start(self.seed, self.source, self.reset_info)
         return EpisodeLog(
-            self.number, start, self.steps, self.earlier_steps, self.observation_copy,
+            self.number, self.start, self.steps, self.earlier_steps, self.observation_copy,
             terminated, truncated, cut,
         )  # fmt: skip
 
@@ -66,19 +73,21 @@ class Slot(Turn):
 class ScalarLoop:
     """Records the episodes that a queue hands out, each in a slot, and logs them to a buffer."""
 
-    def __init__(self, setup: RunSetup, buffer: ScalarBuffer, num_envs: int | None) -> None:
-        self._setup, self._buffer, self._policy = setup, buffer, setup.policy
-        self.size = setup.batch_size(num_envs)
-        self._cap = setup.cap or NO_LIMIT
-        self._seeds = Seeds(setup.recipe.seed)
-        self._keeps_infos, self._state_only = setup.recipe.infos, setup.recipe.pixels
-        self._idle: list[Slot] = []
+    def __init__(self, plan: RunPlan, buffer: ScalarBuffer, num_envs: int | None) -> None:
+        self._plan, self._buffer, self._policy = plan, buffer, plan.policy
+        setups = plan.setups
+        self.size = min(setup.batch_size(num_envs) for setup in setups)
+        self._seeds = Seeds(plan.options.seed)
+        self._keeps_infos, self._state_only = plan.options.infos, setups[0].recipe.renders
+        self._idle: list[list[Slot]] = [[] for _ in setups]
         self._active: list[Slot] = []
         self._alone: list[Assignment] = []
         """Episodes to do again one at a time, to find the one on which the policy raised."""
-        self.probe = RepeatProbe(setup)
-        setup.seeded_builder  # noqa: B018 (found out now, outside any episode's timeout)
-        self._watches_globals = self.size > 1 and not setup.self_contained
+        self._probes = list(map(RepeatProbe, setups))
+        self._probe_at = time.monotonic() + PROBE_AFTER_SECONDS
+        for setup in setups:
+            setup.seeded_builder  # noqa: B018 (found out now, outside any episode's timeout)
+        self._watches_globals = self.size > 1 and not all(each.self_contained for each in setups)
         self._globals: Any = None
 
     def run(self, queue: EpisodeQueue) -> None:
@@ -131,17 +140,18 @@ class ScalarLoop:
         self, queue: EpisodeQueue, slot: Slot, terminated: bool, truncated: bool
     ) -> bool:
         """End the episode, or hand over a piece of it. Returns whether it ended."""
-        if self.probe.samples_wanted and not slot.earlier_steps:
-            self.probe.add_sample(slot.seed, slot.steps, slot.observation_copy)
-        if slot.step == self._cap:
-            if self._cap == SAFETY_CAP and not (terminated or truncated):
-                self._setup.notify_of_safety_cap(slot.number)
+        probe = self._probes[slot.setup]
+        if probe.samples_wanted and not (slot.earlier_steps or slot.assignment.is_draft):
+            probe.add_sample(slot.start.seed, slot.options, slot.steps, slot.observation_copy)
+        if slot.step == slot.cap:
+            if slot.cap == SAFETY_CAP and not (terminated or truncated):
+                self._plan.setups[slot.setup].notify_of_safety_cap(slot.number)
             truncated = True
         cut = slot.step == slot.limit and not (terminated or truncated)
         if not (terminated or truncated or cut):
             self._buffer.add_piece(slot.log())
             slot.steps, slot.earlier_steps = [], slot.step
-            slot.pause_at = min(slot.step + self._buffer.piece_rows, slot.limit, self._cap)
+            slot.pause_at = min(slot.step + self._buffer.piece_rows, slot.limit, slot.cap)
             return False
         self._release(slot)
         self._buffer.add_episode(slot.log(terminated, truncated or cut, cut))
@@ -152,7 +162,7 @@ class ScalarLoop:
         """Fill the batch. Returns whether there is anything to step."""
         if self._watches_globals:
             self._check_globals()
-        if time.monotonic() > self.probe.due_at:
+        if time.monotonic() > self._probe_at:
             self.check_reset()
         while not queue.done:
             if self._alone:
@@ -167,25 +177,32 @@ class ScalarLoop:
         return False
 
     def _start(self, queue: EpisodeQueue, assignment: Assignment) -> None:
-        slot = self._idle.pop() if self._idle else Slot(self._setup.new_env())
+        plan, number = self._plan, assignment.number
+        which = plan.setup_of(number) if len(self._idle) > 1 else 0
+        setup, idle = plan.setups[which], self._idle[which]
+        slot = idle.pop() if idle else Slot(setup.new_env(), which, setup.cap or NO_LIMIT)
         self._active.append(slot)
-        slot.number, slot.limit = assignment
-        slot.seed = self._seeds.for_reset(slot.number)
+        slot.assignment, slot.number, slot.limit = assignment, number, assignment.limit
         slot.step = slot.earlier_steps = slot.source = 0
-        slot.steps, slot.observation_copy, slot.reset_info = [], None, NO_INFO
-        slot.pause_at = min(self._buffer.piece_rows, slot.limit, self._cap)
-        self._seeds.rewind(slot.rng, slot.number)
-        doing = "reset raised"
+        slot.steps, slot.observation_copy, seed = [], None, plan.seed_of(number)
+        slot.pause_at = min(self._buffer.piece_rows, slot.limit, slot.cap)
+        self._seeds.rewind(slot.rng, number)
+        doing = "making its reset options raised"
         try:
-            observation, info = slot.env.reset(slot.seed)
+            slot.options, stored_options = plan.options_of(number, which)
+            doing = "reset raised"
+            observation, info = slot.env.reset(seed, slot.options, assignment.is_draft)
             slot.info = info if type(info) is dict else as_dict(info)
             slot.observation_copy = snapshot(observation)
             slot.observation = observation["state"] if self._state_only else observation
-            if slot.info and self._keeps_infos:
-                slot.reset_info = snapshot_info(slot.info)
+            reset_info = snapshot_info(slot.info) if slot.info and self._keeps_infos else NO_INFO
+            doing, recipe = "--task-from found", setup.recipe
+            task = task_of(slot, recipe.task_from) if recipe.task_from else recipe.task
             doing = "the policy's start raised"
             self._policy.start(slot)
+            slot.start = Start(seed, slot.source, reset_info, stored_options, task)
         except _USERS_ERRORS as error:
+            slot.start = Start(seed)
             self._fail(queue, slot, doing, error)
         if self._watches_globals:
             self._globals = global_states()
@@ -193,7 +210,7 @@ class ScalarLoop:
     def _release(self, slot: Slot) -> None:
         slot.env.end_episode()
         self._active.remove(slot)
-        self._idle.append(slot)
+        self._idle[slot.setup].append(slot)
 
     def _drop(self, slot: Slot) -> None:
         self._release(slot)
@@ -205,7 +222,7 @@ class ScalarLoop:
             self._fail(queue, slot, f"at step {slot.step} the policy raised", error)
             return
         for slot in sorted(self._active, key=lambda slot: -slot.number):
-            self._alone.append(Assignment(slot.number, slot.limit))
+            self._alone.append(slot.assignment)
             self._drop(slot)
 
     def _fail(
@@ -214,23 +231,31 @@ class ScalarLoop:
         self._drop(slot)
         self._buffer.check_shapes(slot.log(), actions)
         slot.env.close()  # it may be in any state now
-        self._idle.remove(slot)
+        self._idle[slot.setup].remove(slot)
         problem = f"{doing} {describe_error(error).rstrip('.')}"
         advice = old_gym.advice_for(problem)
         if "(expected 5, got 4)" in problem:
             problem = "step must return observation, reward, terminated, truncated and info"
         problem = f"{problem}.{advice}".rstrip(".")
-        queue.failed(Failure(slot.number, slot.seed, slot.step, problem, error))
+        queue.failed(
+            Failure(slot.number, self._plan.seed_of(slot.number), slot.step, problem, error)
+        )
 
     def check_reset(self) -> None:
-        """Have the probe use an environment that is between episodes, if there is one."""
-        if self._idle:
-            self.probe.check_reset(self._idle[-1].env)
+        """Have each probe use an environment that is between episodes, if there is one."""
+        self._probe_at = time.monotonic() + PROBE_AFTER_SECONDS
+        for probe, idle in zip(self._probes, self._idle):
+            if idle:
+                probe.check_reset(idle[-1].env)
+
+    def check_constructor(self) -> None:
+        for probe in self._probes:
+            probe.check_constructor()
 
     def _check_globals(self) -> None:
         if self._globals is not None and self._globals != global_states():
             self._watches_globals = False
-            self._setup.notify(
+            self._plan.notify(
                 "shared generators",
                 "The environment or script draws from a global generator, which "
                 "episodes that run side by side share. This run can be repeated only with the same "

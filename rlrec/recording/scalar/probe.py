@@ -26,7 +26,8 @@ _REPLAY_SECONDS = 0.1
 class _Sample(NamedTuple):
     """The beginning of a recorded episode."""
 
-    seed: int
+    seed: Any
+    options: Any
     steps: list[Any]
     next_observation: Any
 
@@ -39,22 +40,22 @@ class RepeatProbe:
         self._samples: list[_Sample] = []
         shapes = [leaf.shape or () for leaf in leaves(setup.observation_space, "").values()]
         self.samples_wanted = MAX_SAMPLES if sum(map(math.prod, shapes)) < _LARGE_OBSERVATION else 1
-        if is_atari(setup.env):  # it is known to repeat, and one more seeded reset takes long
+        # Atari is known to repeat, and one more seeded reset takes long.
+        if is_atari(setup.env) or not setup.is_probed:
             self.samples_wanted = 0
-        self.due_at = time.monotonic() + PROBE_AFTER_SECONDS
-        """When a long run should `check_reset`."""
+        self._has_checked_reset = False
 
-    def add_sample(self, seed: int, steps: list[Any], last_observation: Any) -> None:
+    def add_sample(self, seed: Any, options: Any, steps: list[Any], last_observation: Any) -> None:
         size = PROBE_STEPS * FIELDS
         following = steps[size] if len(steps) > size else last_observation
-        self._samples.append(_Sample(seed, steps[:size], following))
+        self._samples.append(_Sample(seed, options, steps[:size], following))
         self.samples_wanted -= 1
 
     def check_reset(self, env: GuardedEnv) -> None:
         """Once, in an environment that is between episodes."""
-        if self.due_at == math.inf or not self._samples:
+        if self._has_checked_reset or not self._samples:
             return
-        self.due_at = math.inf
+        self._has_checked_reset = True
         if not self._repeats(env, self._samples[0]):
             self._samples, self.samples_wanted = [], 0
             self._setup.notify(
@@ -100,7 +101,7 @@ class RepeatProbe:
         """Whether the sample's seed and actions give its observations and rewards again."""
         observations = [*sample.steps[::FIELDS], sample.next_observation]
         try:
-            if not same(env.reset(sample.seed)[0], observations[0]):
+            if not same(env.reset(sample.seed, sample.options)[0], observations[0]):
                 return False
             untouched = global_states()
             for index, action in enumerate(sample.steps[1::FIELDS]):

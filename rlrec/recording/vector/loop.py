@@ -7,8 +7,9 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.envs.vector import DISABLED, split_infos
+from rlrec.recording.plan import RunPlan
 from rlrec.recording.schedule import NO_LIMIT, Schedule
-from rlrec.recording.setup import SAFETY_CAP, RunSetup
+from rlrec.recording.setup import SAFETY_CAP
 from rlrec.recording.vector.actor import VectorActor
 from rlrec.recording.vector.buffer import VectorBuffer
 from rlrec.recording.vector.setup import VectorSetup
@@ -17,12 +18,11 @@ from rlrec.values.snapshot import snapshot
 from rlrec.writing.sink import Sink
 
 
-def record_vector(
-    schedule: Schedule, setup: RunSetup, sink: Sink, strict: bool, scratch: str
-) -> None:
+def record_vector(schedule: Schedule, plan: RunPlan, sink: Sink, scratch: str) -> None:
     """A resume runs the simulator from its start again, and keeps only what is missing."""
+    (setup,) = plan.setups
     assert isinstance(setup, VectorSetup)
-    with VectorBuffer(setup.encoder(strict), setup.segmenter(scratch, sink.add)) as buffer:
+    with VectorBuffer(plan.encoder(), plan.segmenter(scratch, sink.add)) as buffer:
         try:
             VectorLoop(setup, buffer).run(schedule)
         except (RlrecError, OSError):

@@ -28,7 +28,7 @@ class VectorSetup(RunSetup):
     def _recipe_json(self) -> dict[str, Any]:
         return super()._recipe_json() | {"vector": self._num_envs}
 
-    def _make_env(self, **more_arguments: Any) -> Any:
+    def _make_env(self, recipe: Recipe | None = None) -> Any:
         # Simulators seed their lanes with this plus 0, 1, 2 and so on, and want 31 bits.
         self.simulator_seed = Seeds(self.recipe.seed).for_reset(0) // 2
         seed_globals(self.recipe.seed)

@@ -11,11 +11,10 @@ from dataclasses import dataclass, field, replace
 
 from rlrec.base.errors import Notify, RlrecError
 from rlrec.envs.lookup import find_env
-from rlrec.options.run import CollectOptions
+from rlrec.recording.plan import MakePlan, RunPlan
 from rlrec.recording.recipe import identity
 from rlrec.recording.schedule import Assignment, Failure, Schedule
-from rlrec.recording.seeds import Seeds
-from rlrec.recording.setup import RunSetup
+from rlrec.recording.search import Search
 from rlrec.recording.workers.cluster import ray_workers
 from rlrec.recording.workers.process import Event, Worker, WorkerProcess
 from rlrec.recording.workers.worker import Job
@@ -28,19 +27,18 @@ MAX_FALSE_STARTS = 3
 
 
 def record_in_workers(
-    schedule: Schedule, setup: RunSetup, sink: Sink, options: CollectOptions, scratch: str
+    schedule: Schedule | Search, plan: RunPlan, make_plan: MakePlan, sink: Sink, scratch: str
 ) -> None:
-    found = find_env(options.env)
-    registered = [] if callable(found) or ":" in options.env else [found]
-    job = Job(
-        replace(options, output=None, meta={}), identity(setup.sources()), registered, scratch
-    )
-    setup.close()
+    options, envs = plan.options, [setup.recipe.env for setup in plan.setups]
+    registered = [find_env(env) for env in envs if isinstance(env, str) and ":" not in env]
+    bare = replace(options, output=None, meta={})
+    job = Job(bare, make_plan, identity(plan.sources()), registered, scratch)
+    plan.close()
     local = contextlib.nullcontext((functools.partial(WorkerProcess, job), options.processes))
     with ray_workers(job) if options.ray else local as (start, cores):
         count = options.workers if isinstance(options.workers, int) else cores
-        pool = WorkerPool(schedule, sink, start, options.seed, setup.notify)
-        pool.run(max(1, min(count, schedule.unassigned)))
+        pool = WorkerPool(schedule, sink, start, plan.seed_of, plan.notify)
+        pool.run(count if options.has_conditions else max(1, min(count, schedule.unassigned)))
 
 
 @dataclass(eq=False)
@@ -61,14 +59,14 @@ class WorkerPool:
 
     def __init__(
         self,
-        schedule: Schedule,
+        schedule: Schedule | Search,
         sink: Sink,
         start: Callable[[], Worker],
-        seed: int,
+        seed_of: Callable[[int], int],
         notify: Notify,
     ) -> None:
         self._schedule, self._sink, self._start, self._notify = schedule, sink, start, notify
-        self._seeds = Seeds(seed)
+        self._seed_of = seed_of
         self._workers: list[_WorkerState] = []
         self._events: queue.SimpleQueue[tuple[_WorkerState, Event]] = queue.SimpleQueue()
         self._again: list[Assignment] = []
@@ -112,6 +110,10 @@ class WorkerPool:
                 for row, (number, steps) in enumerate(zip(header["numbers"], header["lengths"])):
                     if state.unit.pop(number, None):
                         self._schedule.finished(number, steps, row in unfinished)
+            case ("rejected", numbers):
+                for number in numbers:
+                    del state.unit[number]
+                    self._schedule.rejected(number)
             case ("failure", failure):
                 del state.unit[failure.episode]
                 self._schedule.failed(failure)
@@ -148,7 +150,7 @@ class WorkerPool:
             raise RlrecError(f"Workers keep dying as they start: {how or 'their node is lost'}.")
         for number, assignment in reversed(state.unit.items()):
             if how and number in self._suspects:
-                seed = self._seeds.for_reset(number)
+                seed = self._seed_of(number)
                 self._schedule.failed(Failure(number, seed, 0, f"{how}, twice"))
             else:
                 self._again.append(assignment)

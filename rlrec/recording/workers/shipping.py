@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError
 from rlrec.base.loading import file_of
 from rlrec.options.declare import options_of
-from rlrec.options.recipe import Recipe
+from rlrec.options.recipe import Recipe, split_agent
 from rlrec.options.run import CollectOptions
 from rlrec.policies.make import files_of
 
 MAX_BYTES = 2 << 30
+_PATH_OPTIONS = [each.name for each in options_of(Recipe) if each.kind.is_path]
 
 
 class ShippedFiles(NamedTuple):
@@ -40,9 +42,11 @@ class ShippedFiles(NamedTuple):
 
 def pack(recipe: CollectOptions) -> tuple[ShippedFiles, CollectOptions]:
     """The recipe's files, and the modules that it imported from beside them."""
-    specs = [spec for value in _specs(recipe).values() for spec in as_tuple(value)]
+    recipes = [source.recipe for source in recipe.planned_sources]
+    values = [getattr(each, name) for each in recipes for name in _PATH_OPTIONS]
+    specs = [split_agent(spec)[1] for value in values for spec in as_tuple(value)]
     named = [file for spec in specs if isinstance(spec, str) and (file := file_of(spec))]
-    paths = {os.path.abspath(file) for file in [*named, *files_of(recipe)]}
+    paths = {os.path.abspath(file) for file in [*named, *chain(*map(files_of, recipes))]}
     folders = [os.getcwd(), *(os.path.dirname(path) for path in paths if path.endswith(".py"))]
     for name, module in list(sys.modules.items()):
         top, file = name.partition(".")[0], vars(module).get("__file__") if module else None
@@ -59,15 +63,15 @@ def pack(recipe: CollectOptions) -> tuple[ShippedFiles, CollectOptions]:
     return ShippedFiles(files, os.getcwd(), folders), _map_specs(recipe, expanded)
 
 
-def _specs(options: CollectOptions) -> dict[str, Any]:
-    """The values of the recipe's options that can name files."""
-    names = [each.name for each in options_of(Recipe) if each.kind.is_path]
-    return {name: getattr(options, name) for name in names}
-
-
 def _map_specs(options: CollectOptions, change: Callable[[Any], Any]) -> CollectOptions:
-    changed: dict[str, Any] = {
-        name: tuple(map(change, specs)) if isinstance(specs, tuple) else change(specs)
-        for name, specs in _specs(options).items()
-    }
-    return replace(options, **changed)
+    def changed(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(changed, value))
+        agent, spec = split_agent(value)
+        return f"{agent}={change(spec)}" if agent else change(value)
+
+    def in_table(table: dict[str, Any]) -> dict[str, Any]:
+        return {name: changed(table[name]) for name in _PATH_OPTIONS if name in table}
+
+    sources = tuple(source | in_table(source) for source in options.sources)
+    return replace(options, sources=sources, **in_table(vars(options)))

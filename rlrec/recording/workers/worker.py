@@ -18,11 +18,10 @@ import gymnasium
 from rlrec.base.errors import RlrecError, WarnOnce, describe_error
 from rlrec.datasets.journal.segment import Segment
 from rlrec.options.run import CollectOptions
+from rlrec.recording.plan import MakePlan
 from rlrec.recording.recipe import identity
-from rlrec.recording.scalar.buffer import ScalarBuffer
-from rlrec.recording.scalar.loop import ScalarLoop
-from rlrec.recording.schedule import Assignment, Failure
-from rlrec.recording.setup import RunSetup
+from rlrec.recording.scalar.recorder import ScalarRecorder
+from rlrec.recording.schedule import Assignment, EpisodeQueue, Failure
 
 MESSAGE_BYTES = 1 << 22
 _PR_SET_PDEATHSIG = 1
@@ -32,10 +31,11 @@ class Job(NamedTuple):
     """All that a worker needs to know before its first unit."""
 
     options: CollectOptions
+    make_plan: MakePlan
     identity: dict[str, Any]
     """Of the recipe as the parent built it. The worker's own must be the same."""
     registered: list[Any]
-    """The environment's spec, in case it was the parent's program that registered it."""
+    """The environments' specs, in case it was the parent's program that registered them."""
     scratch: str
 
 
@@ -64,24 +64,50 @@ class _Unit:
 
     done = False
 
-    def __init__(self, assignments: list[Assignment], timeout: float | None, out: _Outbox) -> None:
-        self._assignments, self._timeout, self._out = iter(assignments), timeout, out
+    def __init__(self, assignments: list[Assignment], out: _Outbox) -> None:
+        self._assignments, self._out = iter(assignments), out
+        self._rejected: list[int] = []
 
     def take(self) -> Assignment | None:
-        assignment = next(self._assignments, None)
-        if assignment and self._timeout:
-            # The kernel ends the process, which works even if a simulator hangs holding the GIL.
+        self.report_rejected()
+        return next(self._assignments, None)
+
+    def finished(self, number: int, steps: int, unfinished: bool) -> None:
+        pass
+
+    def rejected(self, number: int) -> None:
+        self._rejected.append(number)
+
+    def report_rejected(self) -> None:
+        if self._rejected:
+            self._out.send("rejected", self._rejected)
+            self._rejected = []
+
+    def failed(self, failure: Failure) -> None:
+        self._out.send("failure", failure._replace(cause=_portable(failure.cause)))
+
+
+class _Timed:
+    """Has the kernel end the process, which works even if a simulator hangs holding the GIL."""
+
+    done = False
+
+    def __init__(self, seconds: float, inner: EpisodeQueue) -> None:
+        self._seconds, self._inner = seconds, inner
+
+    def take(self) -> Assignment | None:
+        if assignment := self._inner.take():
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.setitimer(signal.ITIMER_REAL, self._timeout)
+            signal.setitimer(signal.ITIMER_REAL, self._seconds)
         return assignment
 
     def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        if self._timeout:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        self._inner.finished(number, steps, unfinished)
 
     def failed(self, failure: Failure) -> None:
-        self.finished(failure.episode, failure.step, False)
-        self._out.send("failure", failure._replace(cause=_portable(failure.cause)))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        self._inner.failed(failure)
 
 
 def _portable(error: BaseException | None) -> RlrecError:
@@ -95,25 +121,23 @@ def _serve(connection: Connection, out: _Outbox) -> None:
         gymnasium.registry.setdefault(spec.id, spec)
     notify = WarnOnce(lambda topic, message: out.send("notice", topic, message))
     with warnings.catch_warnings(action="ignore"):  # the parent has built it too, and has warned
-        setup = RunSetup(job.options, notify)
+        plan = job.make_plan(job.options, notify)
     warnings.showwarning = lambda message, *_, **__: notify(str(message), str(message))
-    encoder, segmenter = (
-        setup.encoder(job.options.strict),
-        setup.segmenter(job.scratch, out.send_segment),
-    )
-    with setup, ScalarBuffer(encoder, segmenter) as buffer:
-        from_files = all(isinstance(each, str | os.PathLike) for each in job.options.policy)
-        if from_files and identity(setup.sources())["policy"] != job.identity["policy"]:
+    seconds = job.options.episode_timeout
+    with plan, ScalarRecorder(plan, job.scratch, out.send_segment) as recorder:
+        specs = [spec for setup in plan.setups for spec in setup.recipe.policy]
+        from_files = all(isinstance(each, str | os.PathLike) for each in specs)
+        if from_files and identity(plan.sources())["policy"] != job.identity["policy"]:
             raise RlrecError("A worker found other policy files than its parent. Were they edited?")
-        loop = ScalarLoop(setup, buffer, 1 if job.options.episode_timeout else job.options.num_envs)
-        out.send("ready", loop.size)
+        out.send("ready", recorder.loop.size)
         while True:
             if assignments := connection.recv():
-                loop.run(_Unit(assignments, job.options.episode_timeout, out))
-                buffer.flush()
-                loop.check_reset()
+                unit = _Unit(assignments, out)
+                recorder.record(unit, lambda queue: _Timed(seconds, queue) if seconds else queue)
+                unit.report_rejected()
+                recorder.loop.check_reset()
             else:  # the run is done
-                loop.probe.check_constructor()
+                recorder.loop.check_constructor()
             out.send("idle")
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import rlrec
 from rlrec.base.progress import silent
 from rlrec.datasets.journal.index import CommitIndex
+from rlrec.datasets.journal.series import Series
 from rlrec.recording.schedule import Failure, Result, Schedule, fits_budget
 
 FAILURE = Failure(0, 0, 0, "it raised")
@@ -28,7 +29,9 @@ def test_which_budgets_a_result_fits(result, fits_with):
 
 def schedule_for(episodes=None, steps=None, max_failures=1000, skipped=None):
     on_skip = [].append if skipped is None else skipped.append
-    return Schedule(CommitIndex(), episodes, steps, max_failures, on_skip, silent)
+    return Schedule(
+        CommitIndex(), Series(range(episodes or 2**31)), steps, max_failures, on_skip, silent
+    )
 
 
 def plain_loop(episode, episodes, steps):
@@ -67,7 +70,7 @@ def test_any_order_of_finishing_gives_the_plain_loops_result(first, unit, amount
         else:
             latest[number] = min(length, limit)
             schedule.finished(number, latest[number], length > limit or fails)
-    expected, outcome = plain_loop(episode, **extent), schedule.outcome()
+    expected, (outcome,) = plain_loop(episode, **extent), schedule.outcome()
     assert [latest[number] for number in outcome.numbers] == expected
     assert outcome.steps == sum(filter(None, expected))
     failed = [number for number, length in enumerate(expected) if length is None]
@@ -92,4 +95,4 @@ def test_a_simulators_episode_that_passes_the_budget_is_reported_until_it_is_cut
     assert (schedule.next_is_too_long, schedule.settled, schedule.steps_left) == (True, 1, 6)
     schedule.finished_together([(0, 4, False), (1, 6, True)])
     assert schedule.done
-    assert schedule.outcome() == (range(2), 10, [])
+    assert schedule.outcome() == [(range(2), 2, 10, [])]

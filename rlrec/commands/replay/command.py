@@ -1,0 +1,105 @@
+"""`replay`: its options, and the run that it makes of them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.checks import as_tuple, check_flags
+from rlrec.base.errors import RlrecError, warn
+from rlrec.base.loading import name_of
+from rlrec.base.progress import Progress, silent
+from rlrec.base.wording import counted, listed
+from rlrec.commands.replay.plan import Replayed, ReplayPlan
+from rlrec.datasets.contents import Contents, load
+from rlrec.datasets.dataset import Dataset, Input, input_contents
+from rlrec.datasets.provenance import history_after
+from rlrec.options.recipe import REPLAY_CHANGES, EnvSettings
+from rlrec.options.run import CollectOptions
+from rlrec.recording.rebuilt import why_not_rebuilt
+from rlrec.recording.run import run_collect
+from rlrec.stores.kinds import PathLike, place_of
+from rlrec.values.columns import SEEDS
+from rlrec.values.schema import presence
+from rlrec.writing.derive import without_unused_sources
+from rlrec.writing.output import Output
+
+
+def replay(
+    dataset: Input,
+    output: PathLike,
+    *,
+    pixels: bool = False,
+    cameras: str | Sequence[str] = (),
+    depth: bool = False,
+    pixel_size: str | None = None,
+    wrappers: Sequence[Any] = (),
+    sim_state: bool = False,
+    filters: Sequence[Any] = (),
+    trust_code: bool = False,
+    workers: int | str | None = None,
+    resume: bool = False,
+    compression: str | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Dataset:
+    """Run each episode's seed and actions again, and record it with these settings.
+
+    It stops at an episode whose observations, rewards or end differ from the stored ones.
+    """
+    check_flags(trust_code=trust_code)
+    contents = without_unused_sources(input_contents(dataset))
+    _check_replayable(contents)
+    Output(output, overwrite, [contents.place], resume=resume)  # it refuses the input's own name
+    # With frames of its own, the dataset needs no --pixels for --pixel-size.
+    first = contents.manifest.sources[0]["recipe"]
+    if not (pixels or cameras):
+        pixels, cameras = first.get("pixels", False), first.get("cameras", ())
+        depth, pixel_size = (
+            depth or first.get("depth", False),
+            pixel_size or first.get("pixel_size"),
+        )
+    changes = EnvSettings(
+        pixels=pixels, cameras=as_tuple(cameras), depth=depth, pixel_size=pixel_size,
+        wrappers=as_tuple(wrappers), sim_state=sim_state,
+    )  # fmt: skip
+    options = CollectOptions(
+        output, compression, overwrite, episodes=len(contents.view), env=first["env"],
+        filters=as_tuple(filters), meta=Dataset(contents).meta, workers=workers, num_envs=1,
+        resume=resume,
+    )  # fmt: skip
+    given = {name: getattr(changes, name) for name in REPLAY_CHANGES} | {"filters": options.filters}
+    given |= {name: list(map(name_of, each)) for name, each in given.items() if type(each) is tuple}
+    history = history_after(
+        "replay", [contents], {name: each or None for name, each in given.items()}
+    )
+    if resume and place_of(output).exists() and _is_made_by(load(output), history[-1], contents):
+        return Dataset(load(output))
+    earlier = {
+        spec for each in contents.manifest.sources for spec in each["recipe"].get("filters", ())
+    }
+    if dropped := earlier - set(given["filters"]):
+        warn(f"The replay lacks the filters {listed(sorted(dropped))}. --filter adds them.")
+    with Dataset(contents):
+        plan = functools.partial(ReplayPlan, Replayed(contents, changes, trust_code, history))
+        run_collect(options, progress, plan)
+    return Dataset(load(output))
+
+
+def _check_replayable(contents: Contents) -> None:
+    reasons = list(filter(None, map(why_not_rebuilt, contents.manifest.sources)))
+    if unseeded := int(np.count_nonzero(~presence(contents.view.column(SEEDS)))):
+        reasons.append(f"no seed is stored for {counted(unseeded, 'episode')}")
+    if reasons:
+        raise RlrecError(f"{contents.place} cannot be replayed: {reasons[0]}. Record it again.")
+
+
+def _is_made_by(found: Contents, entry: Any, source: Contents) -> bool:
+    """Whether a finished dataset is this very replay's, wherever its input lay."""
+    if not found.complete:
+        return False
+    last = found.manifest.history[-1] if found.manifest.history else None
+    if last and (last["command"], last["options"]) == (entry["command"], entry["options"]):
+        return last["inputs"][0]["digest"] == source.manifest.digest
+    return False

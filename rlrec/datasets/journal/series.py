@@ -1,0 +1,66 @@
+"""The episode numbers of a run, as series that are each settled in order.
+
+A run has one series, unless its sources have counts of their own. Then they take turns over the
+numbers, and each has its series.
+"""
+
+from typing import NamedTuple
+
+from rlrec.datasets.manifest import Run, SkippedEpisode
+from rlrec.options.run import MAX_EPISODES
+
+_ATTEMPTS_FOR_EACH, _LEAST_ATTEMPTS = 100, 1000
+
+
+class Series(NamedTuple):
+    numbers: range
+    """Those that it may attempt."""
+    wanted: int | None = None
+    """In a search, how many it must keep. Otherwise it takes every number, as far as steps last."""
+
+    @property
+    def default_attempts(self) -> int:
+        return max(_LEAST_ATTEMPTS, _ATTEMPTS_FOR_EACH * (self.wanted or 0))
+
+
+class Settled(NamedTuple):
+    """The start of a series, and what a dataset must hold of it."""
+
+    numbers: range
+    episodes: int
+    steps: int
+    failures: list[SkippedEpisode]
+
+
+def series_of(run: Run) -> list[Series]:
+    first, shard = run["first"], run.get("shard")
+    counts = run.get("quotas", [run["episodes"]])
+    stop = MAX_EPISODES
+    if shard and run.get("searches"):
+        stop = first_of_search(shard["index"] + 1, shard["count"])
+    series = []
+    for source, count in enumerate(counts):
+        numbers = range(first + (source - first) % len(counts), stop, len(counts))
+        series.append(Series(numbers, count) if run.get("searches") else Series(numbers[:count]))
+    return series
+
+
+def first_of_search(shard: int, shards: int) -> int:
+    """No shard knows how many attempts another needs, so each has its own part of all numbers."""
+    return MAX_EPISODES * shard // shards
+
+
+def finished_run(run: Run, settled: list[Settled]) -> Run:
+    """`run` with what came of it."""
+    failures = [failure for each in settled for failure in each.failures]
+    run = run | {"failures": sorted(failures, key=lambda failure: failure["episode"])}
+    if run.get("searches"):
+        run["searched"] = [len(each.numbers) for each in settled]
+        run["attempts"] = sum(run["searched"])
+        run["success_rate"] = sum(each.episodes for each in settled) / max(1, run["attempts"])
+    return run
+
+
+def is_past_default_bound(run: Run) -> bool:
+    searched = zip(run.get("searched", ()), series_of(run))
+    return any(attempts > series.default_attempts for attempts, series in searched)

@@ -1,0 +1,78 @@
+"""Whether episodes meet the conditions. `collect` and `select` judge by this one rule."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, UsageError, describe_error
+from rlrec.base.loading import load_function, name_of
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.episode import Episode, episodes_of
+from rlrec.datasets.outcomes import Outcomes
+from rlrec.options.conditions import ENDINGS, Conditions
+from rlrec.values.columns import RETURNS, REWARDS, UNFINISHED
+
+
+class Predicate:
+    def __init__(self, conditions: Conditions) -> None:
+        self._conditions = conditions
+        self._functions = [(name_of(each), load_function(each)) for each in conditions.where]
+
+    def meet_built_in(self, contents: Contents) -> np.ndarray:
+        """A flag for each episode, by all the conditions but the user's functions."""
+        asked, view = self._conditions, contents.view
+        keep = np.ones(len(view), bool)
+        if asked.min_return is not None:
+            keep &= scalar_returns(contents, "--min-return") >= asked.min_return
+        if asked.max_return is not None:
+            keep &= scalar_returns(contents, "--max-return") <= asked.max_return
+        if asked.min_length is not None:
+            keep &= view.lengths >= asked.min_length
+        if asked.max_length is not None:
+            keep &= view.lengths <= asked.max_length
+        if asked.ended or asked.success is not None:
+            outcomes = Outcomes.of(view)
+            flags = endings(contents, outcomes)
+            keep &= np.any([flags[ending] for ending in asked.ended or ENDINGS], axis=0)
+            keep &= asked.success is None or outcomes.succeeded == asked.success
+        return keep
+
+    def meet_functions(self, contents: Contents, among: np.ndarray) -> np.ndarray:
+        """The flags `among`, less the episodes that one of the user's functions turns down."""
+        keep = among.copy()
+        for episode in episodes_of(contents) if self._functions else ():
+            if keep[episode.index]:
+                keep[episode.index] = all(_ask(episode, *each) for each in self._functions)
+        return keep
+
+
+def _ask(episode: Episode, name: str, function: Callable[..., Any]) -> bool:
+    which = f"episode {episode.index if episode.number is None else episode.number}"
+    try:
+        answer = function(episode)
+    except Exception as error:
+        raise RlrecError(f"On {which}, --where {name} raised {describe_error(error)}.") from error
+    if answer is None or np.ndim(answer):
+        raise RlrecError(f"On {which}, --where {name} gave {answer!r:.60}. Return True or False.")
+    return bool(answer)
+
+
+def endings(contents: Contents, outcomes: Outcomes) -> dict[str, np.ndarray]:
+    """Each episode has one. An episode that ends by itself at its time limit terminated."""
+    unfinished = contents.view.column(UNFINISHED).values
+    terminated = outcomes.terminated & ~unfinished
+    return dict(zip(ENDINGS, (terminated, ~terminated & ~unfinished, unfinished)))
+
+
+def scalar_returns(contents: Contents, option: str) -> np.ndarray:
+    returns, name = contents.view.column(RETURNS).values, contents.place or "the run"
+    if contents.view.schema[REWARDS].masked and np.isnan(returns).all():
+        raise UsageError(f"{option} compares returns, and {name} has no rewards. Drop it.")
+    if returns.ndim > 1:
+        raise UsageError(
+            f"{option} compares returns, and those of {name} are vectors of {returns.shape[1]}. "
+            "Make them numbers first, with `rlrec select --filter` and a filter of your own that "
+            "weighs the rewards."
+        )
+    return returns

@@ -1,0 +1,95 @@
+"""Drawing a MuJoCo scene from its named cameras, whichever library wraps the simulator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import UsageError, suggest
+from rlrec.base.literals import Size
+from rlrec.envs.headless import new_opengl_context
+from rlrec.envs.simulator import Simulator
+
+FREE = "free"
+"""MuJoCo's default view, which is no camera of the model."""
+DEFAULT_SIZE = Size(256, 256)
+_MAX_GEOMS = 10_000
+
+
+def camera_names(simulator: Simulator) -> list[str]:
+    """By their numbers. One without a name goes by its number."""
+    model = simulator.model
+    return [model.camera(index).name or str(index) for index in range(model.ncam)]
+
+
+class Cameras:
+    """It has an OpenGL context of its own, from the first frame on."""
+
+    def __init__(self, simulator: Simulator, names: Sequence[str], size: Size) -> None:
+        import mujoco
+
+        self._mujoco, self._simulator, self._size = mujoco, simulator, size
+        known = [*camera_names(simulator), FREE]
+        for name in names:
+            if name not in known:
+                raise UsageError(
+                    f"There is no camera {name!r}.{suggest(name, known)} "
+                    f"The cameras are: {', '.join(known)}."
+                )
+        self._opengl: Any = None
+        self._model: Any = None
+        self._context: Any = None
+
+    def scene_has_changed(self) -> None:
+        """After a reset, which can draw a new terrain."""
+        if self._model is not None and self._model.nhfield:
+            self._model = None
+
+    def draw(self, name: str, with_depth: bool) -> tuple[np.ndarray, np.ndarray | None]:
+        """The image, and if it is asked for, each pixel's distance along the view in metres."""
+        mujoco, (width, height) = self._mujoco, self._size
+        model = self._activate()
+        camera, names = mujoco.MjvCamera(), camera_names(self._simulator)
+        mujoco.mjv_defaultFreeCamera(model, camera)
+        if name in names:
+            camera.type, camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, names.index(name)
+        everything, viewport = mujoco.mjtCatBit.mjCAT_ALL, mujoco.MjrRect(0, 0, width, height)
+        data, scene = self._simulator.data, self._scene
+        mujoco.mjv_updateScene(model, data, self._options, None, camera, everything, scene)
+        mujoco.mjr_render(viewport, scene, self._context)
+        image = np.empty((height, width, 3), np.uint8)
+        buffer = np.empty((height, width), np.float32) if with_depth else None
+        mujoco.mjr_readPixels(image, buffer, viewport, self._context)
+        if buffer is None:
+            return image[::-1], None
+        near, far = (model.stat.extent * each for each in (model.vis.map.znear, model.vis.map.zfar))
+        depth = near / (1 - buffer[::-1].astype(np.float64) * (1 - near / far))
+        return image[::-1], depth.astype(np.float32)
+
+    def _activate(self) -> Any:
+        """dm_control's composer compiles a new model at each reset."""
+        mujoco, model = self._mujoco, self._simulator.model
+        self._opengl = self._opengl or new_opengl_context(*self._size)
+        self._opengl.make_current()
+        if model is not self._model:
+            if self._context:
+                self._context.free()
+            buffer = model.vis.global_
+            own_size, (buffer.offwidth, buffer.offheight) = (
+                (buffer.offwidth, buffer.offheight),
+                self._size,
+            )
+            self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
+            buffer.offwidth, buffer.offheight = own_size
+            mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+            self._scene, self._options = mujoco.MjvScene(model, _MAX_GEOMS), mujoco.MjvOption()
+            self._model = model
+        return model
+
+    def close(self) -> None:
+        if self._opengl:
+            self._opengl.make_current()
+            if self._context:
+                self._context.free()
+            self._opengl.free()
+            self._opengl = self._context = self._model = None

@@ -1,0 +1,90 @@
+"""A policy for each of several agents, as one policy over their Dict spaces."""
+
+import fnmatch
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlrec.base.errors import UsageError, suggest
+from rlrec.base.wording import listed
+from rlrec.policies.policy import Outputs, Policy, Task, Turn
+
+
+class _AgentTurn(Turn):
+    """What one agent sees of an episode. Its steps count from when it joined."""
+
+    __slots__ = ("_whole",)
+
+    def __init__(self, whole: Turn) -> None:
+        self._whole, self.source = whole, 0
+
+    def environment(self) -> gymnasium.Env | None:
+        return self._whole.environment()
+
+
+class AgentsPolicy(Policy):
+    def __init__(
+        self, task: Task, for_all: Any, own: Mapping[str, Any], make: Callable[[Any, Task], Policy]
+    ) -> None:
+        """`own` holds a spec by an agent's name or a pattern. The first that matches counts."""
+        observations: Any = task.observation_space
+        actions: Any = task.action_space
+        names = list(map(str, actions))
+        for pattern in own:
+            if not fnmatch.filter(names, pattern):
+                raise UsageError(
+                    f"{task.name} has no agent {pattern!r}.{suggest(pattern, names)} "
+                    f"Its agents are {listed(names)}."
+                )
+        self._policies = {}
+        for agent, name in zip(actions, names):
+            spec = next((own[each] for each in own if fnmatch.fnmatchcase(name, each)), for_all)
+            spaces = {"observation_space": observations[agent], "action_space": actions[agent]}
+            self._policies[agent] = make(spec, replace(task, **spaces))
+        self.runs_user_code = any(each.runs_user_code for each in self._policies.values())
+        self.deterministic = all(each.deterministic for each in self._policies.values())
+        # Policies keep state by turn, so each place in a batch keeps its agents' turns.
+        self._turns: dict[Turn, dict[Any, _AgentTurn]] = {}
+
+    def start(self, turn: Turn) -> None:
+        turns = self._turns.setdefault(turn, {agent: _AgentTurn(turn) for agent in self._policies})
+        for own, seed in zip(turns.values(), turn.rng.integers(2**63, size=len(turns))):
+            own.number, own.step, own.rng = turn.number, -1, np.random.default_rng(seed)
+
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        return list(map(self._act, turns))
+
+    def _act(self, turn: Turn) -> tuple[Any, Outputs]:
+        actions, extras = dict.fromkeys(self._policies), {}
+        env: Any = turn.own_environment("A policy of several agents").unwrapped
+        for agent in env.agents:
+            own, policy = self._turns[turn][agent], self._policies[agent]
+            own.observation, own.info = turn.observation[agent], turn.info.get(agent, {})
+            if isinstance(own.observation, Mapping) and "action_mask" in own.observation:
+                own.info = {"action_mask": own.observation["action_mask"], **own.info}
+            own.step += 1
+            if not own.step:
+                policy.start(own)
+            ((actions[agent], outputs),) = policy.act([own])
+            if outputs:
+                extras[agent] = {**outputs.get("extras", {}), **outputs}
+                extras[agent].pop("extras", None)
+        log_probs: list[Any] = [extras.get(agent, {}).get("log_probs") for agent in env.agents]
+        joint = {} if None in log_probs else {"log_probs": sum(log_probs)}
+        return actions, joint | ({"extras": extras} if extras else {})
+
+    def describe(self) -> list[dict[str, Any]]:
+        entries = {str(agent): each.describe()[0] for agent, each in self._policies.items()}
+        first, *others = entries.values()
+        if all(each == first for each in others):
+            return [first]
+        packages = {package for each in entries.values() for package in each.pop("packages", ())}
+        name = ", ".join(f"{agent}={each['name']}" for agent, each in entries.items())
+        contents = " ".join(each.get("hash") or each["name"] for each in entries.values())
+        digest = "sha256:" + hashlib.sha256(contents.encode()).hexdigest()
+        whole = {"name": name, "kind": "agents", "hash": digest, "agents": entries}
+        return [whole | {"packages": sorted(packages)}]

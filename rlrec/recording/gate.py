@@ -1,0 +1,164 @@
+"""Judging recorded episodes, so that only those that meet the conditions reach the sink."""
+
+import contextlib
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, UnresumableError
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.journal.segment import Segment, SegmentBuilder
+from rlrec.datasets.journal.segment_table import view_of
+from rlrec.datasets.manifest import Manifest
+from rlrec.datasets.outcomes import Outcomes
+from rlrec.datasets.predicate import Predicate
+from rlrec.datasets.view import View
+from rlrec.envs.pixels import RENDERED_KEYS
+from rlrec.recording.plan import RunPlan
+from rlrec.recording.schedule import Assignment, Failure, SearchQueue
+from rlrec.values.columns import SOURCES
+
+ATTEMPTS_TO_TELL_SUCCESS = 10
+
+
+class Gate:
+    """Takes segments in the packing thread, and leaves verdicts for the loop's thread."""
+
+    def __init__(self, plan: RunPlan, scratch: str, emit: Callable[[Segment], None]) -> None:
+        self._plan, self._scratch, self._emit = plan, scratch, emit
+        self._predicate = Predicate(plan.options)
+        self._manifest = Manifest(plan.spaces(), [])
+        self.verdicts: deque[tuple[int, int, bool]] = deque()
+        """Each episode's number and steps, and whether it meets the conditions."""
+        self.drafts: set[int] = set()
+        """Those whose frames are blank. None of them is passed on."""
+        self._without_success: Counter[int] = Counter()
+        self._tell_success: set[int] = set()
+
+    def add(self, segment: Segment) -> None:
+        numbers, view = np.array(segment.header["numbers"]), view_of(segment)
+        with segment.payload:
+            contents = Contents(view, self._manifest)
+            self._check_success_is_told(view)
+            meets = self._predicate.meet_built_in(contents)
+            is_draft = np.isin(numbers, list(self.drafts.copy()))
+            keep = self._predicate.meet_functions(contents, meets & ~is_draft)
+            if (promising := meets & is_draft).any():
+                meets = self._drafts_meeting_functions(view, promising)
+            if keep.any():
+                self._emit(self._segment_of(view.select(keep), numbers[keep]))
+        verdicts = np.where(is_draft, meets, keep).tolist()
+        self.verdicts.extend(zip(numbers.tolist(), view.lengths.tolist(), verdicts))
+
+    def _drafts_meeting_functions(self, view: View, among: np.ndarray) -> np.ndarray:
+        """A function sees a draft without its frames. If it needs them, it is asked again later."""
+        spaces = self._manifest.spaces
+        if "observations" in self._plan.chain.changes:
+            return among
+        members = [each for each in spaces["observation"]["spaces"] if each[0] not in RENDERED_KEYS]
+        spaces = spaces | {"observation": spaces["observation"] | {"spaces": members}}
+        with contextlib.suppress(RlrecError):
+            contents = Contents(view, replace(self._manifest, spaces=spaces))
+            return self._predicate.meet_functions(contents, among)
+        return among
+
+    def _segment_of(self, view: View, numbers: np.ndarray) -> Segment:
+        builder = SegmentBuilder(self._scratch)
+        for _, block in view.step_blocks():
+            builder.add_steps(block)
+        return builder.finish(numbers.tolist(), view.read_episodes(0, len(view)))
+
+    def _check_success_is_told(self, view: View) -> None:
+        options = self._plan.options
+        if options.success is None:
+            return
+        sources = view.column(SOURCES).values.tolist()
+        if Outcomes(view).success_path:
+            self._tell_success.update(sources)
+        self._without_success.update(each for each in sources if each not in self._tell_success)
+        for source, count in self._without_success.items():
+            if source in self._tell_success or (
+                options.success and count < ATTEMPTS_TO_TELL_SUCCESS
+            ):
+                continue
+            problem = (
+                f"{self._plan.name_of(source)} does not report success: no info so far has had "
+                "is_success or success. Keep episodes by --min-return, --ended or --where instead."
+            )
+            if options.success and not options.max_attempts:
+                raise UnresumableError(
+                    f"{problem} If only a success has the key, add --max-attempts."
+                )
+            self._plan.notify("no success", problem)
+
+
+class JudgedQueue:
+    """Tells a queue how an episode went only once the gate has judged it.
+
+    If frames are rendered, an episode is first run as a draft, and again if it qualifies.
+    """
+
+    def __init__(
+        self, inner: SearchQueue, gate: Gate, flush: Callable[[], None], plan: RunPlan
+    ) -> None:
+        self._inner, self._gate, self._flush, self._notify = inner, gate, flush, plan.notify
+        self._drafts_first = all(each.recipe.renders for each in plan.setups)
+        self._unjudged = 0
+        self._to_render: deque[Assignment] = deque()
+        self._taken: dict[int, Assignment] = {}
+        self._draft_steps: dict[int, int] = {}
+
+    @property
+    def done(self) -> bool:
+        return self._inner.done
+
+    def take(self) -> Assignment | None:
+        if self._gate.verdicts:
+            self.deliver()
+        if (assignment := self._next()) is None and self._unjudged:
+            self._flush()
+            self.deliver()
+            assignment = self._next()
+        return assignment
+
+    def _next(self) -> Assignment | None:
+        if self._to_render:
+            return self._to_render.popleft()
+        assignment = self._inner.take()
+        if assignment and self._drafts_first:
+            self._taken[assignment.number] = assignment
+            self._gate.drafts.add(assignment.number)
+            return assignment._replace(is_draft=True)
+        return assignment
+
+    def finished(self, number: int, steps: int, unfinished: bool) -> None:
+        self._unjudged += 1
+
+    def failed(self, failure: Failure) -> None:
+        self._taken.pop(failure.episode, None)
+        self._gate.drafts.discard(failure.episode)
+        self._inner.failed(failure)
+
+    def deliver(self) -> None:
+        while self._gate.verdicts:
+            number, steps, meets = self._gate.verdicts.popleft()
+            self._unjudged -= 1
+            draft = self._taken.pop(number, None)
+            self._gate.drafts.discard(number)
+            if draft and meets:
+                self._to_render.append(draft)
+                self._draft_steps[number] = steps
+                continue
+            if self._draft_steps.pop(number, steps) != steps:
+                self._drafts_first = False
+                self._notify(
+                    "drafts differ",
+                    f"Episode {number} went another way when it was run again to be rendered. It "
+                    "is judged as it is stored, and from now on every attempt is rendered.",
+                )
+            if meets:
+                self._inner.finished(number, steps, False)
+            else:
+                self._inner.rejected(number)

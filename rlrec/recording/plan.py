@@ -1,0 +1,222 @@
+"""A run's sources, built, and what each episode number gets of them."""
+
+import bisect
+import contextlib
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rlrec.base.errors import Notify, RlrecError, suggest
+from rlrec.base.generators import seed_globals
+from rlrec.base.loading import load_function, name_of
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.journal.segment import Segment
+from rlrec.datasets.journal.series import first_of_search
+from rlrec.datasets.manifest import Run, Shard, Source, Spaces, stored_spaces
+from rlrec.filters.chain import FilterChain
+from rlrec.options.recipe import Recipe
+from rlrec.options.run import CollectOptions
+from rlrec.policies.mixture import MixturePolicy, source_of
+from rlrec.policies.policy import Policy
+from rlrec.recording.reset_options import storable_options
+from rlrec.recording.schedule import EpisodeQueue
+from rlrec.recording.seeds import Seeds
+from rlrec.recording.setup import RunSetup
+from rlrec.values.columns import NUMBERS, Block, Column
+from rlrec.values.numbers import show
+from rlrec.values.space_difference import pair_difference, with_widest_bounds
+from rlrec.writing.encoder import Encoder, tasks_column
+from rlrec.writing.segmenter import Segmenter
+
+_OFFERED = ("number", "rng")
+
+
+class RunPlan:
+    """It closes the environments at the end. A subclass can deal the episodes another way."""
+
+    policy: Policy
+
+    def __init__(self, options: CollectOptions, notify: Notify) -> None:
+        self.options, self.notify = options, notify
+        self._seeds = Seeds(options.seed)
+        self.setups: list[RunSetup] = []
+        try:
+            self._set_up()
+            spaces = self._shared_spaces()
+            first = self.setups[0]
+            self.chain = FilterChain(options.filters, *spaces) if self.setups[1:] else first.chain
+            scripts = (each.recipe.reset_options_from for each in self.setups)
+            self._option_scripts = [each and _options_script(each) for each in scripts]
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for setup in self.setups:
+            setup.close()
+
+    def _set_up(self) -> None:
+        planned = self.options.planned_sources
+        for number, source in enumerate(planned):
+            with _naming_the_source(number) if planned[1:] else contextlib.nullcontext():
+                self.setups.append(self._build(source.recipe))
+        self._takes_turns = bool(self.options.quotas)
+        scale = math.lcm(*(each.weight.denominator for each in planned))
+        self._shares = [int(each.weight * scale) for each in planned]
+        policies = [setup.policy for setup in self.setups]
+        self.policy = MixturePolicy(policies, self.setup_of) if policies[1:] else policies[0]
+
+    def _build(self, recipe: Recipe) -> RunSetup:
+        if not recipe.vector:
+            return RunSetup(recipe, self.notify)
+        from rlrec.recording.vector.setup import VectorSetup
+
+        return VectorSetup(recipe, self.options.num_envs, self.notify)
+
+    def _shared_spaces(self) -> tuple[Any, Any]:
+        first, *others = ((each.observation_space, each.action_space) for each in self.setups)
+        shared = first
+        for number, other in enumerate(others, 1):
+            if found := pair_difference(first, other, bounds=False):
+                what, there, here = found
+                raise RlrecError(
+                    f"The spaces differ: {what} is {there} in source 0, but {here} in source "
+                    f"{number}. A dataset has one set of spaces: record them apart, or make them "
+                    "alike with wrappers."
+                )
+            shared = (
+                with_widest_bounds(shared[0], other[0]),
+                with_widest_bounds(shared[1], other[1]),
+            )
+        return shared
+
+    def setup_of(self, number: int) -> int:
+        """Which of `setups` an episode runs in."""
+        return number % len(self._shares) if self._takes_turns else source_of(number, self._shares)
+
+    def name_of(self, source: int) -> str:
+        if self.setups[1:]:
+            return f"Source {source}, {self.setups[source].task.name},"
+        return self.setups[0].task.name
+
+    def seed_of(self, number: int) -> int:
+        return self._seeds.for_reset(number)
+
+    def options_of(self, number: int, setup: int) -> tuple[Any, Any]:
+        """An episode's own reset options, as given and as stored. Or None twice."""
+        if (script := self._option_scripts[setup]) is None:
+            return None, None
+        rng = self._seeds.for_options(number)
+        seed_globals(int(rng.integers(2**31)))
+        options = dict(self.setups[setup].recipe.reset_options) | script(number=number, rng=rng)
+        return options, storable_options(options, self.notify)
+
+    def around(self, queue: EpisodeQueue) -> EpisodeQueue:
+        """The queue as the step loop should meet it."""
+        return queue
+
+    def encoder(self) -> Encoder:
+        return Encoder(self.chain.given_spaces, self.notify, self.options.strict)
+
+    def segmenter(self, scratch: str, emit: Callable[[Segment], None]) -> Segmenter:
+        return Segmenter(self.chain, self.notify, scratch, emit, self._labels)
+
+    def _labels(self, numbers: Sequence[int], episodes: Block) -> Block:
+        labels = {NUMBERS: Column(np.array(numbers, np.int64))}
+        # The vector loop has no other place for its task.
+        return labels | tasks_column([self.options.task] * len(numbers) * self.options.vector)
+
+    def spaces(self) -> Spaces:
+        """The manifest's `spaces`, like the next two."""
+        return stored_spaces(self.chain.observation_space, self.chain.action_space)
+
+    def sources(self) -> list[Source]:
+        return [source for setup in self.setups for source in setup.sources()]
+
+    def run(self) -> Run:
+        options = self.options
+        counts = options.quotas or [options.episodes or 0]
+        run = Run(first=0, episodes=sum(counts) or None, steps=options.steps)
+        if options.shard:
+            index, count = options.shard
+            run["shard"] = Shard(index=index, count=count, episodes=sum(counts))
+            if options.quotas:
+                run["shard"]["quotas"] = counts
+            divide = _share_of_search if options.has_conditions else _share_of_numbers
+            run["first"], counts = divide(counts, index, count)
+            run["episodes"] = sum(counts)
+        if options.quotas:
+            run["quotas"] = counts
+        elif options.planned_sources[1:]:
+            run["weights"] = [share // math.gcd(*self._shares) for share in self._shares]
+        if options.has_conditions:
+            run["searches"] = True
+        return run
+
+    def finished(self, contents: Contents) -> Contents:
+        """What is published of the settled episodes."""
+        return contents
+
+
+MakePlan = Callable[[CollectOptions, Notify], RunPlan]
+"""Each process of a run builds its own plan with this."""
+
+
+def _share_of_search(counts: list[int], shard: int, shards: int) -> tuple[int, list[int]]:
+    """A shard's first number, and its count of each source."""
+    own = [count * (shard + 1) // shards - count * shard // shards for count in counts]
+    return first_of_search(shard, shards), own
+
+
+def _share_of_numbers(counts: list[int], shard: int, shards: int) -> tuple[int, list[int]]:
+    """Likewise, for a stretch of the episodes of a single run."""
+
+    def below(number: int) -> list[int]:
+        turns = (-((source - number) // len(counts)) for source in range(len(counts)))
+        return list(map(min, counts, turns))
+
+    numbers = range(max(counts) * len(counts) + 1)
+    first, stop = (
+        bisect.bisect_left(numbers, sum(counts) * each // shards, key=lambda n: sum(below(n)))
+        for each in (shard, shard + 1)
+    )
+    return first, [after - before for before, after in zip(below(first), below(stop))]
+
+
+@contextlib.contextmanager
+def _naming_the_source(number: int) -> Iterator[None]:
+    try:
+        yield
+    except RlrecError as error:
+        error.add_note(f"(Source {number}.)")
+        raise
+
+
+def _options_script(spec: Any) -> Callable[..., dict[str, Any]]:
+    """The user's function, as one that takes all that is offered."""
+    function, name = load_function(spec), name_of(spec)
+    parameters = inspect.signature(function).parameters.values()
+    for each in parameters:
+        is_variadic = each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if each.name not in _OFFERED and each.default is each.empty and not is_variadic:
+            raise RlrecError(
+                f"{name} asks for {each.name!r}. It can ask for number and rng."
+                f"{suggest(each.name, _OFFERED)}"
+            )
+
+    def script(**offered: Any) -> dict[str, Any]:
+        options = function(**{p.name: offered[p.name] for p in parameters if p.name in offered})
+        if not (options is None or isinstance(options, Mapping)):
+            raise RlrecError(f"that {name} gave {show(options)}, and not a dict of reset options")
+        return dict(options or {})
+
+    return script

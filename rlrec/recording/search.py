@@ -1,0 +1,95 @@
+"""The schedule of a run with conditions, or whose sources have counts of their own."""
+
+import math
+import time
+from collections.abc import Callable
+
+from rlrec.base.errors import RlrecError
+from rlrec.base.progress import Progress, silent
+from rlrec.base.wording import counted
+from rlrec.datasets.journal.index import CommitIndex
+from rlrec.datasets.journal.series import Series, Settled
+from rlrec.recording.schedule import Assignment, Failure, Schedule
+
+_REPORT_SECONDS = 0.25
+
+
+class Search:
+    """A `Schedule` for each series. `note` is given what they have settled, now and then."""
+
+    def __init__(
+        self,
+        index: CommitIndex,
+        series: list[Series],
+        max_attempts: int | None,
+        max_failures: int,
+        on_skip: Callable[[Failure], None],
+        note: Callable[[list[Settled]], None],
+        progress: Progress,
+    ) -> None:
+        self._schedules = []
+        for each in series:
+            if each.wanted is not None:
+                each = each._replace(numbers=each.numbers[: max_attempts or each.default_attempts])
+            self._schedules.append(Schedule(index, each, None, max_failures, on_skip, silent))
+        self._searches = series[0].wanted is not None
+        self._total = sum(len(s.numbers) if s.wanted is None else s.wanted for s in series)
+        self._note, self._progress = note, progress
+        self._turn, self._reported_at = 0, -math.inf
+        self.done = all(each.done for each in self._schedules)
+
+    @property
+    def unassigned(self) -> int:
+        return sum(max(0, each.unassigned) for each in self._schedules if not each.done)
+
+    def outcome(self) -> list[Settled]:
+        return [settled for each in self._schedules for settled in each.outcome()]
+
+    def take(self) -> Assignment | None:
+        for _ in self._schedules:
+            schedule = self._schedules[self._turn]
+            self._turn = (self._turn + 1) % len(self._schedules)
+            if assignment := schedule.take():
+                return assignment
+        return None
+
+    def finished(self, number: int, steps: int, unfinished: bool) -> None:
+        (schedule := self._schedule_of(number)).finished(number, steps, unfinished)
+        self._changed(schedule)
+
+    def rejected(self, number: int) -> None:
+        (schedule := self._schedule_of(number)).rejected(number)
+        self._changed(schedule)
+
+    def failed(self, failure: Failure) -> None:
+        (schedule := self._schedule_of(failure.episode)).failed(failure)
+        self._changed(schedule)
+
+    def _schedule_of(self, number: int) -> Schedule:
+        return self._schedules[number % len(self._schedules)]
+
+    def _changed(self, schedule: Schedule) -> None:
+        self.done = schedule.done and all(each.done for each in self._schedules)
+        if self.done or time.monotonic() > self._reported_at + _REPORT_SECONDS:
+            self._reported_at = time.monotonic()
+            self.note()
+            kept = sum(each.episodes for each in self._schedules)
+            attempts = sum(each.attempts for each in self._schedules)
+            rate = f" ({counted(attempts, 'attempt')}, success rate {kept / max(1, attempts):.1%})"
+            self._progress("episodes" + rate * self._searches, kept, self._total)
+
+    def note(self) -> None:
+        if self._searches:
+            self._note(self.outcome())
+
+    def check_found(self) -> None:
+        """Once it is done: raise unless it has all that it was to find."""
+        for source, each in enumerate(self._schedules):
+            if each.wanted is not None and each.episodes < each.wanted:
+                whose = f"Source {source}" if self._schedules[1:] else "The run"
+                raise RlrecError(
+                    f"{whose} found {each.episodes:,} of {counted(each.wanted, 'episode')} in "
+                    f"{counted(each.attempts, 'attempt')}, a success rate of "
+                    f"{each.episodes / max(1, each.attempts):.2%}. To search on, give a higher "
+                    "--max-attempts."
+                )

@@ -1,0 +1,50 @@
+"""Each agent's reward and end flags, on their way from a step to the columns under `agents`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from rlrec.values.columns import AGENTS, REWARDS, TERMINATEDS, TRUNCATEDS, Block, Column, spread
+from rlrec.values.numbers import BadValue
+from rlrec.values.spaces import AgentDict, members
+
+
+class AgentResult(NamedTuple):
+    reward: float
+    terminated: bool
+    truncated: bool
+
+
+class TeamReward(float):
+    """The sum of the agents' rewards. It carries each one's result past the step loop."""
+
+    results: dict[Any, AgentResult]
+
+    @classmethod
+    def of(cls, results: dict[Any, AgentResult]) -> Self:
+        total = cls(sum(each.reward for each in results.values()))
+        total.results = results
+        return total
+
+
+def agent_columns(space: AgentDict, rewards: Sequence[TeamReward], cut: np.ndarray) -> Block:
+    """`cut` marks the steps that truncate their episode, and so each agent that is left in it."""
+    for row, each in enumerate(rewards):
+        if not isinstance(each, TeamReward):
+            problem = "of the agents was lost to --action-repeat or to a --wrapper that changes it"
+            raise BadValue(row, REWARDS, problem)
+    block = {}
+    for agent, (name, _) in (members(space) or {}).items():
+        present = np.array([agent in each.results for each in rewards])
+        results = [each.results[agent] for each in rewards if agent in each.results]
+        own, terminated, truncated = np.array(results, np.float64).reshape(-1, 3).T
+        found = {
+            REWARDS: own,
+            TERMINATEDS: terminated > 0,
+            TRUNCATEDS: (truncated > 0) | (cut[present] & (terminated == 0)),
+        }
+        for key, values in found.items():
+            column = Column(values) if present.all() else spread(Column(values), present)
+            block[f"{AGENTS}/{name}/{key}"] = column
+    return block
