@@ -146,6 +146,8 @@ def _importer(name: str, path: str) -> Any:
             raise RlrecError(f"{name} is only a Git LFS pointer. Fetch the file with git lfs pull.")
         if not head:
             raise DamagedError(f"{name} is empty. Copy it again.")
+    if os.path.isfile(f"{path}/dataset_dict.json"):
+        raise RlrecError(f"{name} holds several splits. Give the folder of one, such as train.")
     raise RlrecError(
         f"{name} is not a Minari dataset, HDF5, npz, Zarr, Parquet, a pickle or a .csv file. "
         "For Minari, give the folder that holds data/."

@@ -216,7 +216,7 @@ def _options_script(spec: Any) -> Callable[..., dict[str, Any]]:
     def script(**offered: Any) -> dict[str, Any]:
         options = function(**{p.name: offered[p.name] for p in parameters if p.name in offered})
         if not (options is None or isinstance(options, Mapping)):
-            raise RlrecError(f"that {name} gave {show(options)}, and not a dict of reset options")
+            raise RlrecError(f"{name} gave {show(options)}, and not a dict of reset options")
         return dict(options or {})
 
     return script

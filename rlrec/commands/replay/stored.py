@@ -74,7 +74,7 @@ class StoredEpisodes(Policy):
         specs = filters_changing(self._source, columns.ACTIONS)
         chain = FilterChain(specs, env.observation_space, env.action_space)
         if not chain.actions_restore_exactly:
-            raise RlrecError(f"that the filters {', '.join(specs)} cannot give back the actions")
+            raise RlrecError(f"the filters {', '.join(specs)} cannot give back the actions")
         turn.state = chain.start().restore_action
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from rlrec.formats.exchange import PARQUET_EPISODE_COLUMNS, PROVENANCE
 from rlrec.formats.importing.source import Provenance, Request
 from rlrec.values.columns import ACTIONS, Block, Column, spread, text_array
 from rlrec.values.jsontext import to_json
+from rlrec.values.snapshot import snapshot_info
 
 SAVED_STATE = "state.json"
 _PURPOSE = "Importing Parquet or Arrow"
@@ -30,9 +32,18 @@ def parquet_files(path: str) -> list[Path]:
     if not os.path.isdir(path):
         return [Path(path)]
     return sorted(
-        Path(path).glob("*.parquet"),
-        key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), file.name),
+        [*Path(path).glob("*.parquet"), *Path(path).glob("*=*/**/*.parquet")],
+        key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)),
     )
+
+
+def _with_partitions(batch: Any, folders: Iterable[str]) -> Any:
+    """A column by which a table was partitioned is only in its folders' names, as episode=3."""
+    for name, equals, text in (unquote(folder).partition("=") for folder in folders):
+        if equals and name not in batch.schema.names:
+            value = int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
+            batch = batch.append_column(name, [value] * len(batch))
+    return batch
 
 
 @contextlib.contextmanager
@@ -45,7 +56,8 @@ def open_parquet(request: Request) -> Iterator[ArrayFile]:
             with parquet.ParquetFile(path) as file:
                 groups = map(file.metadata.row_group, range(file.num_row_groups))
                 row_bytes = max([1, *(g.total_byte_size // max(1, g.num_rows) for g in groups)])
-                yield from file.iter_batches(min(1 + BLOCK_BYTES // row_bytes, MAX_BLOCK_ROWS))
+                for batch in file.iter_batches(min(1 + BLOCK_BYTES // row_bytes, MAX_BLOCK_ROWS)):
+                    yield _with_partitions(batch, path.relative_to(request.path).parts[:-1])
 
     metadata = parquet.read_schema(paths[0]).metadata or {}
     kept = Provenance.parse(metadata.get(PROVENANCE.encode()) if len(paths) == 1 else None)
@@ -191,11 +203,12 @@ class _BatchReader:
         kinds = (types.is_integer, types.is_floating, types.is_boolean)
         if any(each(values.type) for each in kinds) and not values.null_count:
             return Column(values.to_numpy(zero_copy_only=False).reshape(shape))
-        rows = array.to_pylist()
+        is_printed = types.is_temporal(array.type) or types.is_decimal(array.type)
+        rows = (array.cast("string") if is_printed else array).to_pylist()
         self._note(name, 0, f"is {rows[0] if rows else None!r:.60}")
         if all(isinstance(row, str) and "\0" not in row for row in rows):
             return Column(text_array(rows), is_json=is_json)
-        return Column(text_array(map(to_json, rows)), is_json=True)
+        return Column(text_array(to_json(snapshot_info(row)) for row in rows), is_json=True)
 
     def _note(self, name: str, row: int, what: str) -> None:
         where = f"In {self._request.name}, {name} of row {self._row + row:,}"

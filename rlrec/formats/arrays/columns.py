@@ -9,7 +9,7 @@ from rlrec.formats.arrays import roles as role
 from rlrec.formats.arrays.ends import EndFinder, rows_misfit
 from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.known_tools import read_as_its_tool_does
-from rlrec.formats.arrays.markers import NO_STOPS, holds_flags, sort_by_episode
+from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes, holds_flags, sort_by_episode
 from rlrec.formats.arrays.roles import Roles
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing.rows import Mapped, as_flags
@@ -37,6 +37,15 @@ _LIKE_A_FLAG = re.compile(
     r"done|termina|time.?(out|limit)|trunc|(^|[^a-z])(end|last|first|start|reset|mask|valid)s?$",
     re.IGNORECASE,
 )
+_LIKELY_KEYS = {
+    r"\bnot|mask|valid": f"dones={role.INVERTED}",
+    "time|trunc": "timeouts=",
+    "termina": "terminals=",
+    "first|start|reset": "episode_starts=",
+    "": "dones=",
+}
+_LIKE_A_LANE = re.compile(r"(env|worker|lane)_?(id|idx|index)?", re.IGNORECASE)
+_ROWS_TO_TELL_LANES = 1000
 
 
 class Columns:
@@ -50,6 +59,7 @@ class Columns:
         if rows < 1:
             raise RlrecError(f"{file.name} holds no steps.")
         self._check_roles()
+        drop_lookalikes(file, roles, rows)
         sort_by_episode(file, roles, rows)
         read_as_its_tool_does(file, roles, rows)
         finder = EndFinder(file, roles, request, rows)
@@ -60,7 +70,7 @@ class Columns:
         """The stops after which an array of T+1 rows has its further row."""
         self._add_transitions()
         self._add_episode_columns()
-        self._add_others()
+        self._add_others(finder.partly_used)
         if request.split_on_timeouts and TERMINATEDS in roles:
             self._add_goals()
 
@@ -173,16 +183,16 @@ class Columns:
                     self.episodes.setdefault(name, file.arrays[name])
                     file.uses[name] = name
 
-    def _add_others(self) -> None:
+    def _add_others(self, partly_used: list[str]) -> None:
         file, roles = self._file, self._roles
         # These say more than where episodes end, or did not go into the end flags.
-        also_kept = [role.IDS, role.STEP_NUMBERS] * (not file.is_own)
+        also_kept = [role.IDS, role.STEP_NUMBERS] * (not file.is_own) + partly_used
         also_kept += [role.DONES] * all(each in roles for each in role.FLAGS)
         also_kept = [roles.names[each] for each in also_kept if each in roles]
         paths = {name: path for path, name in roles.names.items()}
         for name, array in file.arrays.items():
             if name in roles.parts:
-                file.uses[name] = "set beside other arrays by --key"
+                file.uses[name] = "a part of what --key names"
             if name in file.uses and name not in also_kept:
                 continue
             if is_episode_path(name) or name.startswith("metadata/"):
@@ -195,7 +205,7 @@ class Columns:
             else:
                 continue
             if name not in file.uses and not file.is_own:
-                self._warn_if_like_a_flag(name, array, path)
+                self._warn_if_like_a_marker(name, array, path)
             file.uses[name] = ", and ".join(filter(None, [file.uses.get(name), use]))
 
     def _free_path(self, name: str, role_path: str, array: Array) -> str:
@@ -224,11 +234,18 @@ class Columns:
         )
         return f"{INFOS}/{key}, and {RESET_INFOS}/{key}"
 
-    def _warn_if_like_a_flag(self, name: str, array: Array, path: str) -> None:
+    def _warn_if_like_a_marker(self, name: str, array: Array, path: str) -> None:
         if _LIKE_A_FLAG.search(name) and holds_flags(array):
+            key = next(key for sign, key in _LIKELY_KEYS.items() if re.search(sign, name, re.I))
             warn(
                 f"{name} looks like an end flag, but is only kept as {path}. If it is one, name it "
-                f"with --key terminals={name}, or as timeouts, dones or episode_starts."
+                f"as with --key {key}{name}."
+            )
+        is_lane = _LIKE_A_LANE.fullmatch(name) and role.IDS not in self._roles
+        if is_lane and len(np.unique(array.rows[:_ROWS_TO_TELL_LANES])) > 1:
+            warn(
+                f"The rows of {self._file.name} keep their order, though {name} changes. If "
+                f"environments take turns, add --key episode_ids={name}."
             )
 
     def _add_goals(self) -> None:

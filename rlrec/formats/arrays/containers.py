@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -49,10 +50,29 @@ def open_zarr(request: Request) -> Iterator[ArrayFile]:
                 f"{request.name} is one array. Give the group that holds it."
             ) from None
         _refuse_dataset(request.name, root.attrs)
-        members = dict(root.members(max_depth=None))
-        arrays = {name: each for name, each in members.items() if isinstance(each, zarr.Array)}
-        # zarr refuses arrays of pickled objects itself.
-        yield _array_file(request, "Zarr", dict(sorted(arrays.items())), root.attrs, [])
+        arrays: dict[str, Any] = {}
+        unread = []
+        for name, described in sorted(_zarr_nodes(request.path)):
+            codecs = {each["id"] for each in described.get("filters") or ()}
+            if described.get("dtype") == "|O" and not codecs & {"vlen-utf8", "vlen-bytes"}:
+                unread.append(name)
+            else:
+                arrays[name] = root[name]
+        yield _array_file(request, "Zarr", arrays, root.attrs, unread)
+
+
+def _zarr_nodes(path: str) -> Iterator[tuple[str, Any]]:
+    """Each array's name and metadata. zarr's own listing stops at an array of pickled objects."""
+    waiting: list[tuple[str, Any]] = [
+        ("", Path(path) if os.path.isdir(path) else zipfile.Path(path))
+    ]
+    for name, folder in waiting:
+        files = (folder / each for each in (".zarray", "zarr.json"))
+        metadata = next((file.read_bytes() for file in files if file.is_file()), b"")
+        if metadata and (described := json.loads(metadata)).get("node_type") != "group":
+            yield name[1:], described
+        elif metadata or (folder / ".zgroup").is_file():
+            waiting += [(f"{name}/{each.name}", each) for each in folder.iterdir() if each.is_dir()]
 
 
 @contextlib.contextmanager
@@ -70,6 +90,8 @@ def open_zip(request: Request) -> Iterator[ArrayFile]:
         }
         if names and not found:
             advice = "Save the sheet as CSV." if "xl/workbook.xml" in names else "Unpack it."
+            if any(name.endswith("/data.pkl") for name in names):
+                advice = "It is from torch.save. Save the tensors with numpy.savez."
             raise RlrecError(f"{request.name} is a zip of {listed(names)}, not of arrays. {advice}")
         arrays = {name: rows for name, rows in found.items() if rows is not None}
         marks = arrays.keys() & {PROVENANCE, PADDED_ATTRIBUTE}

@@ -107,7 +107,8 @@ def _values(cells: list[str], style: NumberStyle) -> np.ndarray | None:
 
 def _lists(cells: list[str]) -> np.ndarray | None:
     """As Python writes a list, a tuple or a NumPy array."""
-    text = ",".join(cells).replace("(", "[").replace(")", "]")
+    text = re.sub(r"np\.\w+\(([^()]*)\)|np\.(True|False)_", r"\1\2", ",".join(cells))
+    text = text.replace("(", "[").replace(")", "]")
     if "[" * _MAX_NESTING in text.replace(" ", ""):
         return None
     text = re.sub(r"(?<=\d)\.(?!\d)", ".0", text)

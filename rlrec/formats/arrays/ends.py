@@ -8,8 +8,14 @@ import numpy as np
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.wording import counted
 from rlrec.formats.arrays.file import ArrayFile
-from rlrec.formats.arrays.markers import NO_STOPS, chain_breaks, marked_stops, stops_of
-from rlrec.formats.arrays.roles import DONES, FLAGS, Roles
+from rlrec.formats.arrays.markers import (
+    NO_STOPS,
+    chain_breaks,
+    marked_stops,
+    stops_of,
+    tell_every_end,
+)
+from rlrec.formats.arrays.roles import DONES, FLAGS, MARKERS, Roles
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing.rows import as_flags
 from rlrec.formats.importing.source import Request
@@ -36,6 +42,8 @@ class EndFinder:
         self._final_rows = NO_STOPS if file.final_rows is None else file.final_rows
         self.steps = rows - len(self._final_rows)
         marked = marked_stops(file, roles, rows)
+        self.partly_used: list[str] = []
+        """The flags that stay set for some steps before an episode ends."""
         self._flags = {role: self._flag_stops(role, marked) for role in FLAGS if role in roles}
         self.after_finals = self._final_rows - np.arange(len(self._final_rows))
         """For each row that holds a final observation, how many steps come before it."""
@@ -55,11 +63,27 @@ class EndFinder:
         name, flags = self._roles.names[role], self._roles.first(role)
         self._file.uses[name] = _USES[role]
         if flags.length == self._rows:
-            return self._in_steps(stops_of(flags.rows, name))
+            return self._in_steps(self._without_early(role, stops_of(flags.rows, name)))
         if marked is None or flags.length != len(marked):
             raise rows_misfit(self._file, name, self._rows)
         self._file.uses[name] += ", for each episode"
         return self._in_steps(marked[as_flags(flags.rows[:], name)])
+
+    def _without_early(self, role: str, stops: np.ndarray) -> np.ndarray:
+        """As robomimic's `dones`, which are set from a success to the end of its group."""
+        file = self._file
+        if file.cuts is None or not file.is_grouped:
+            return stops
+        ends = file.cuts[file.cuts.searchsorted(stops)]
+        flags_to_end = stops.searchsorted(ends, "right") - np.arange(len(stops)) - 1
+        is_early = (stops < ends) & (flags_to_end == ends - stops)
+        if is_early.any():
+            self.partly_used.append(role)
+            warn(
+                f"{self._roles.names[role]} in {file.name} stays set for some steps before an "
+                "episode ends. Only the last of them ends it, and all are kept in extras."
+            )
+        return stops[~is_early]
 
     def settle(self) -> Ends:
         flags, length, steps = self._flags, self._request.episode_length, self.steps
@@ -78,8 +102,10 @@ class EndFinder:
 
         # The recording stopped where no flag is set, if the file has one for every kind of end.
         unfinished = (stops == steps) & has_tail & bool(flags or length)
-        if DONES in flags or {TERMINATEDS, TRUNCATEDS} <= flags.keys():
-            unfinished |= np.isin(stops, marked) & ~np.isin(stops, flagged) & ~at_limit
+        if tell_every_end(flags):
+            unflagged = np.isin(stops, marked) & ~np.isin(stops, flagged) & ~at_limit
+            unfinished |= unflagged
+            self._warn_of_markers(unflagged)
         if TERMINATEDS not in flags and {DONES, TRUNCATEDS} <= flags.keys():
             terminated = done & ~timed_out
         elif TERMINATEDS not in flags and not self._request.split_on_timeouts:
@@ -107,6 +133,15 @@ class EndFinder:
             "episode. Or name an array that tells, as with --key dones=PATH or "
             "--key episode_ids=PATH."
         )
+
+    def _warn_of_markers(self, unflagged: np.ndarray) -> None:
+        used = [role for role in MARKERS if role in self._roles and role not in self._roles.given]
+        if used and unflagged[:-1].sum() * 2 >= len(unflagged):
+            warn(
+                f"{self._roles.names[used[0]]} in {self._file.name} ends {unflagged.sum():,} of "
+                f"{len(unflagged):,} episodes where no flag is set. If it means something else, "
+                f"add --key {used[0]}=."
+            )
 
     def _warn_of_breaks(self, unflagged: np.ndarray) -> None:
         if len(unflagged) and (self._flags or self.marked is not None):

@@ -68,6 +68,8 @@ class ArrayFile:
     spaces: tuple[Any, Any] | None = None
     cuts: np.ndarray | None = None
     """One past each row after which the layout itself starts a new episode."""
+    is_grouped: bool = False
+    """Whether each of those stretches had arrays of its own."""
     final_rows: np.ndarray | None = None
     """The rows that are no steps, but hold only an episode's final observation."""
     joined: dict[str, str] = field(default_factory=dict)

@@ -51,6 +51,8 @@ def _opener(path: str) -> _Opener | None:
         return csv_table.open_csv
     with open(path, "rb") as file:
         head = file.read(4)
+    if head.startswith((b"(", b"c")) and path.lower().endswith((".pkl", ".pickle")):  # protocol 0
+        return pickled.open_pickle
     return next((each for start, each in _BY_FIRST_BYTES.items() if head.startswith(start)), None)
 
 

@@ -1,14 +1,16 @@
 """Where episodes end, by the arrays that mark it: flags, starts, ends, lengths and ids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from rlrec.base.errors import warn
 from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.roles import ENDS, FLAGS, IDS, LENGTHS, STARTS, STEP_NUMBERS, Roles
+from rlrec.formats.arrays.roles import DONES, ENDS, FLAGS, IDS, LENGTHS, STARTS, STEP_NUMBERS, Roles
 from rlrec.formats.importing.rows import Rows, are_flags, as_flags, block_rows, blocks_of
+from rlrec.values.columns import TERMINATEDS, TRUNCATEDS
 
+_VAGUE_NAMES = ("starts", "ends", "indices")
 NO_STOPS = np.zeros(0, np.int64)
 """A stop is one past the last row of an episode."""
 
@@ -23,16 +25,43 @@ def holds_flags(array: Array) -> bool:
     return is_column and all(are_flags(block) for _, block in blocks_of(array.rows))
 
 
+def marks_long_episodes(roles: Roles, rows: int) -> bool:
+    """Whether a marker groups `rows` rows into fewer episodes, so that a row is a step."""
+    found = (read(roles.first(role), rows) for role, (read, _) in _READERS.items() if role in roles)
+    return any(each is not None and len(np.setdiff1d(each, [0, rows])) < rows - 1 for each in found)
+
+
+def drop_lookalikes(file: ArrayFile, roles: Roles, rows: int) -> None:
+    """Arrays that have a marker's name, and by their values or by the flags are none."""
+    flags = {role: roles.first(role) for role in FLAGS if role in roles}
+    flags = {role: array for role, array in flags.items() if array.length == rows}
+    if tell_every_end(flags):
+        for role in {STARTS, ENDS} - roles.given:
+            if roles.names.get(role, "").rpartition("/")[2].casefold() in _VAGUE_NAMES:
+                del roles.names[role]
+    if IDS not in roles or (ids := roles.first(IDS)).length != rows:
+        return
+    is_fractional = ids.rows.dtype.kind == "f" and any(
+        (block % 1 > 0).any() for _, block in blocks_of(ids.rows)
+    )
+    if is_fractional and IDS not in roles.given:
+        del roles.names[IDS]
+    elif STEP_NUMBERS in roles and STEP_NUMBERS not in roles.given:
+        # Flags that end each id's rows show that those are whole and in order.
+        stops = np.append(_changes(ids.rows, ids.rows, differ), rows)
+        flagged = [stops_of(each.rows, role) for role, each in flags.items() if holds_flags(each)]
+        if np.array_equal(np.unique(np.concatenate([NO_STOPS, *flagged])), stops):
+            del roles.names[STEP_NUMBERS]
+
+
+def tell_every_end(flags: Collection[str]) -> bool:
+    return DONES in flags or (TERMINATEDS in flags and TRUNCATEDS in flags)
+
+
 def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray | None:
     """Those that the layout and the markers give, the last row's included. None if none do."""
     found = [] if file.cuts is None else [file.cuts]
-    readers: dict[str, tuple[Callable[[Array, int], np.ndarray | None], str]] = {
-        STARTS: (_from_starts, "where episodes start"),
-        ENDS: (_from_ends, "where episodes end"),
-        LENGTHS: (_from_lengths, "the length of each episode"),
-        IDS: (_from_ids, "the episode of each step"),
-    }
-    for role, (read, use) in readers.items():
+    for role, (read, use) in _READERS.items():
         if role not in roles:
             continue
         if (stops := read(roles.first(role), rows)) is None:
@@ -46,7 +75,9 @@ def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray | None:
         numbers = roles.first(STEP_NUMBERS)
         stops = NO_STOPS
         if _is_column(numbers, rows) and (counts_steps or STEP_NUMBERS in roles.given):
-            stops = _changes(numbers.rows, numbers.rows, np.less_equal)
+            # A number that repeats is an episode of one step only where nothing else tells.
+            repeats_end = IDS not in roles and numbers.rows.dtype.kind != "f"
+            stops = _changes(numbers.rows, numbers.rows, np.less_equal if repeats_end else np.less)
         if len(stops):
             found.append(stops)
             file.uses[roles.names[STEP_NUMBERS]] = "the number of each step in its episode"
@@ -90,6 +121,14 @@ def _from_lengths(array: Array, rows: int) -> np.ndarray | None:
 
 def _from_ids(array: Array, rows: int) -> np.ndarray | None:
     return _changes(array.rows, array.rows, differ) if array.length == rows else None
+
+
+_READERS: dict[str, tuple[Callable[[Array, int], np.ndarray | None], str]] = {
+    STARTS: (_from_starts, "where episodes start"),
+    ENDS: (_from_ends, "where episodes end"),
+    LENGTHS: (_from_lengths, "the length of each episode"),
+    IDS: (_from_ids, "the episode of each step"),
+}
 
 
 def differ(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
@@ -143,9 +182,10 @@ def sort_by_episode(file: ArrayFile, roles: Roles, rows: int) -> None:
             f"that tells them apart too, as with --key episode_ids=env,{name}."
         )
         return
+    by = name if steps is None else f"{name} and {roles.names[STEP_NUMBERS]}"
     warn(
-        f"The rows of {file.name} are not in the order of their episodes, so they are sorted by "
-        f"{name}. If equal ids are different episodes, leave them out with --key episode_ids=."
+        f"The rows of {file.name} are not in order, so they are sorted by {by}. To keep their "
+        "order, add --key episode_ids= --key step_numbers=."
     )
     for each, array in file.arrays.items():
         if array.length == rows:

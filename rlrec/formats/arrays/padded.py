@@ -6,7 +6,16 @@ from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.wording import counted
 from rlrec.datasets.manifest import PADDED_ATTRIBUTE
 from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.roles import FINAL_OBSERVATIONS, FLAGS, LENGTHS, MASK, SEEDS, Roles
+from rlrec.formats.arrays.markers import marks_long_episodes
+from rlrec.formats.arrays.roles import (
+    FINAL_OBSERVATIONS,
+    FLAGS,
+    INVERTED,
+    LENGTHS,
+    MASK,
+    SEEDS,
+    Roles,
+)
 from rlrec.formats.importing.rows import Merged, Places, Rows, as_flags, blocks_of
 from rlrec.formats.importing.source import Request
 from rlrec.values import columns
@@ -19,7 +28,7 @@ _BY_ROW.remove("returns")  # in a batch, these are the returns to go of each ste
 def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
     """Put the episodes end to end, if the arrays have an axis for them."""
     is_own = PADDED_ATTRIBUTE in file.attributes
-    if not (is_own or _has_two_axes(file, roles, request.time_major)):
+    if not (is_own or _has_two_axes(file, roles, request)):
         if request.time_major:
             raise UsageError(
                 f"--time-major is for arrays of shape (steps, environments, ...), and {file.name} "
@@ -50,25 +59,32 @@ def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
     file.cuts = np.cumsum(lengths)[last_rows]
 
 
-def _has_two_axes(file: ArrayFile, roles: Roles, time_major: bool) -> bool:
-    """Flat arrays with vector rewards can look the same, so the other arrays decide."""
+def _has_two_axes(file: ArrayFile, roles: Roles, request: Request) -> bool:
+    """Flat arrays of vectors or images can look the same, so the other arrays decide."""
     observations, actions = roles.first(OBSERVATIONS), roles.first(ACTIONS)
     if file.cuts is not None or file.is_own or min(len(observations.shape), len(actions.shape)) < 2:
         return False
-    if _Grid(file, roles, time_major).surplus(observations) is None:
+    surplus = _Grid(file, roles, request.time_major).surplus(observations)
+    if surplus is None or roles.names.get(ACTIONS) in file.joined:
         return False
-    grid = actions.shape[:2]
+    count, width = grid = actions.shape[:2]
     shapes = {role: roles.first(role).shape for role in (MASK, REWARDS, *FLAGS) if role in roles}
-    if time_major or (shapes.get(MASK) == grid and grid[1] > 1):
+    if request.time_major or (shapes.get(MASK) == grid and width > 1):
         return True
-    if LENGTHS in roles and (lengths := roles.first(LENGTHS)).shape == grid[:1]:
-        return lengths.is_numbers and bool(lengths.rows[:].sum() > grid[0])
+    if marks_long_episodes(roles, count) or shapes.get(REWARDS, grid)[:2] != grid:
+        return False
+    if LENGTHS in roles and (lengths := roles.first(LENGTHS)).shape == (count,):
+        return lengths.is_numbers and (
+            len(observations.shape) > 2 or np.isin(lengths.rows[:], range(width + 1)).all().item()
+        )
     if any(shape[:2] != grid for role, shape in shapes.items() if role != MASK):
         return False
-    if grid[1] == 1:
-        return len(observations.shape) > 2 and len(actions.shape) > 2
-    has_flags = bool(shapes.keys() & set(FLAGS))
-    return has_flags or len(observations.shape) > 2 or observations.rows.dtype.kind in "iu"
+    if width == 1:  # as a vector environment of one logs its steps
+        return bool(surplus) and len(observations.shape) > 2 and len(actions.shape) > 2
+    if shapes.keys() & set(FLAGS):
+        return True
+    may_be_steps = len(observations.shape) > 2 or observations.rows.dtype.kind in "iu"
+    return may_be_steps and (request.episode_length or 0) <= width
 
 
 def _take_over_own(file: ArrayFile, roles: Roles) -> np.ndarray:
@@ -156,31 +172,38 @@ class _Grid:
         if (np.count_nonzero(np.diff(mask, axis=1, prepend=False) & mask, axis=1) > 1).any():
             self._roles.drop(MASK, "has gaps within an episode")
             return None
+        flagged, filled = self._flagged(), self._acted()
+        if MASK not in self._roles.given and (mask != flagged).all() and (filled & flagged).any():
+            self._roles.drop(MASK, "is 1 - dones")
+            return None
+        is_suspect = (filled.any(axis=1) & ~(filled & mask).any(axis=1)).mean() >= 0.5
+        if is_suspect and MASK not in self._roles.given:
+            warn(
+                f"In many rows of {self._file.name}, {name} leaves out every step that holds "
+                f"anything. If it marks the padding, add --key mask={INVERTED}{name}."
+            )
         del self._file.arrays[name], self._roles.names[MASK]
         self._file.uses[name] = "the steps that are not padding"
         return mask.argmax(axis=1), mask.sum(axis=1)
 
     def _unpadded_lengths(self, episode_length: int | None) -> np.ndarray:
         """Padding is zeros or NaN after a row's last step, or what follows a flag that stays."""
-        roles, arrays = self._roles, self._file.arrays
-        flagged = np.zeros((self.count, self.width), bool)
-        for role in FLAGS:
-            if role in roles and self.surplus(roles.first(role)) == 0:
-                flagged |= self._flags(roles.names[role])
-        names = [*roles.under(ACTIONS).values(), *roles.under(REWARDS).values()]
-        filled = np.any([self._filled(arrays[name]) for name in names], axis=0)
+        roles, flagged, filled = self._roles, self._flagged(), self._acted()
         firsts = np.where(flagged.any(axis=1), flagged.argmax(axis=1) + 1, self.width)
         stays = flagged.sum(axis=1) == self.width - firsts + 1
         is_padding = (_filled_lengths(filled) <= firsts) | (stays & flagged[:, -1])
-        if is_padding.all() and flagged.any():
-            return firsts
+        doubt, has_flags = None, any(role in roles for role in FLAGS)
+        if flagged.any() and not is_padding.all():
+            doubt = "go on after an end flag, so each is read as several episodes"
+        elif has_flags and self.count > self.width and flagged.any(axis=1).mean() < 0.5:
+            doubt = "mostly have no end flag, and each is an episode"
+        if doubt and not self._time_major:
+            warn(
+                f"The rows of {self._file.name} {doubt}. If the first axis is time, add "
+                "--time-major."
+            )
         if flagged.any():
-            if not self._time_major:
-                warn(
-                    f"The rows of {self._file.name} go on after an end flag, so each is read as "
-                    "several episodes. If the first axis is time, add --time-major."
-                )
-            return np.full(self.count, self.width)
+            return firsts if is_padding.all() else np.full(self.count, self.width)
         observations = roles.first(OBSERVATIONS)
         if episode_length or observations.rows.dtype.kind != "f":
             return np.full(self.count, self.width)
@@ -189,6 +212,18 @@ class _Grid:
             _filled_lengths(filled), _filled_lengths(self._filled(observations)) - surplus
         )
         return np.where(lengths > 0, lengths, self.width)
+
+    def _flagged(self) -> np.ndarray:
+        roles, flagged = self._roles, np.zeros((self.count, self.width), bool)
+        for role in FLAGS:
+            if role in roles and self.surplus(roles.first(role)) == 0:
+                flagged |= self._flags(roles.names[role])
+        return flagged
+
+    def _acted(self) -> np.ndarray:
+        """For each step, whether its action or reward holds anything."""
+        names = [*self._roles.under(ACTIONS).values(), *self._roles.under(REWARDS).values()]
+        return np.any([self._filled(self._file.arrays[name]) for name in names], axis=0)
 
     def _flags(self, name: str) -> np.ndarray:
         merged = Merged(self._file.arrays[name].rows)

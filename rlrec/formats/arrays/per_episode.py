@@ -42,6 +42,7 @@ def join_episodes(file: ArrayFile, keys: dict[str, str]) -> None:
         return (int(match["number"]), match["name"]) if match and match["group"] == group else None
 
     _join(file, split, actions)
+    file.is_grouped = True
     file.layout = f"arrays for each episode, in {group}N/" if group else "a list of episodes"
 
 

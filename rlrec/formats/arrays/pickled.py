@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.replay_buffer import is_replay_buffer, replay_buffer
+from rlrec.formats.arrays.roles import DONES, role_named
 from rlrec.formats.importing.hdf5 import MAX_DEPTH
 from rlrec.formats.importing.source import Request
 from rlrec.policies.checkpoints.pickles import MALFORMED, Call, as_array, read_pickle
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS
 
 _NEWEST_PROTOCOL = 5
 
@@ -22,33 +24,88 @@ def open_pickle(request: Request) -> Iterator[ArrayFile]:
     with open(request.path, "rb") as stream:
         # The map closes itself with the last array that lies in it.
         content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
-    if (protocol := content[1]) > _NEWEST_PROTOCOL:
+    if content[0] == 0x80 and (protocol := content[1]) > _NEWEST_PROTOCOL:
         raise RlrecError(
             f"{request.name} is no pickle, or one of protocol {protocol}, and rlrec reads up to "
             f"{_NEWEST_PROTOCOL}. Save it with pickle.dump(..., protocol={_NEWEST_PROTOCOL})."
         )
-    found = read_pickle(content, any_name=True, max_instructions=len(content))
+    found = _contents(read_pickle(content, any_name=True, max_instructions=len(content)))
     if is_replay_buffer(found):
         yield replay_buffer(found.state, request)
         return
-    file = ArrayFile(request.name, "pickle", {})
-    # Objects can be shared, so a small pickle can describe a huge tree.
-    budget = iter(range(len(content)))
-    episodes = found if isinstance(found, list | tuple) else None
-    if episodes is None and _members(found) is None:
-        held = found.name.path if isinstance(found, Call) else type(found).__name__
+    held = found.name.path if isinstance(found, Call) else type(found).__name__
+    if held.startswith("pandas."):
+        raise RlrecError(f"{request.name} is a pickled table. Save it with to_parquet or to_csv.")
+    if not isinstance(found, list | tuple) and _members(found) is None:
         raise RlrecError(
             f"{request.name} is a pickled {held:.200}. rlrec reads a dict of arrays, a list of "
-            "such dicts, and Stable-Baselines3's ReplayBuffer."
+            "episodes or of steps, and Stable-Baselines3's ReplayBuffer."
         )
-    _add(file, "", found if episodes is None else dict(enumerate(episodes)), budget)
+    file = ArrayFile(request.name, "pickle", {})
+    # Objects can be shared, so a small pickle can describe a huge tree.
+    budget = iter(range(2 * len(content)))
+    if not isinstance(found, list | tuple):
+        found = _by_episode(_members(found) or {}, budget)
+    elif found and _is_step(found[0], budget):
+        file.layout, found = "a list of steps", _by_key(found, budget, 0)
+    else:
+        found = dict(enumerate(found))
+    _add(file, "", found, budget)
     yield file
+
+
+def _contents(value: Any) -> Any:
+    return value.contents if isinstance(value, Call) and value.contents is not None else value
 
 
 def _members(value: Any) -> dict[Any, Any] | None:
     """Of a dict, or of an object such as imitation's Trajectory."""
+    value = _contents(value)
     members = value.state if isinstance(value, Call) else value
     return members if isinstance(members, dict) else None
+
+
+def _array(value: Any, budget: Iterator[int]) -> np.ndarray | None:
+    try:
+        return np.asarray(value if isinstance(value, str) else _numbers(value, budget, 0))
+    except MALFORMED:
+        return None
+
+
+def _is_step(item: Any, budget: Iterator[int]) -> bool:
+    """An episode has several rewards and actions, and no single vector for its observations."""
+    if (members := _members(item)) is None:
+        return isinstance(item, tuple)
+    arrays = {role_named(str(key)): _array(value, budget) for key, value in members.items()}
+    axes = {role: array.ndim for role, array in arrays.items() if array is not None}
+    seen = arrays.get(OBSERVATIONS)
+    is_vector = seen is not None and seen.ndim == 1 and seen.dtype.kind == "f"
+    return 0 in (axes.get(REWARDS), axes.get(ACTIONS)) or (is_vector and axes.get(DONES) == 0)
+
+
+def _by_key(steps: Sequence[Any], budget: Iterator[int], depth: int) -> Any:
+    """A list of dicts or tuples as a dict of lists."""
+    rows = [dict(enumerate(s)) if type(s) is tuple and not depth else _members(s) for s in steps]
+    if all(row is None for row in rows):
+        return list(steps)
+    columns = {}
+    for key in dict.fromkeys(key for row in rows for key in row or ()):
+        for _ in rows:
+            _spend(budget, depth)
+        columns[key] = _by_key([(row or {}).get(key) for row in rows], budget, depth + 1)
+    return columns
+
+
+def _by_episode(members: dict[Any, Any], budget: Iterator[int]) -> dict[Any, Any]:
+    """Lists of an array for each episode, of several lengths, as a dict for each episode."""
+    lists = {key: each for key, each in members.items() if isinstance(_contents(each), list)}
+    actions = next((each for key, each in lists.items() if role_named(str(key)) == ACTIONS), None)
+    if actions is None or _array(actions, budget) is not None:
+        return members
+    found = {key: each for key, each in members.items() if key not in lists}
+    for key, episodes in lists.items():
+        found |= {f"{number}/{key}": each for number, each in enumerate(_contents(episodes))}
+    return found
 
 
 def _add(file: ArrayFile, name: str, value: Any, budget: Iterator[int]) -> None:
@@ -57,16 +114,15 @@ def _add(file: ArrayFile, name: str, value: Any, budget: Iterator[int]) -> None:
         for key, member in members.items():
             _add(file, f"{name}/{key}" if name else str(key), member, budget)
     elif value is not None:
-        try:
-            array = np.asarray(value if isinstance(value, str) else _numbers(value, budget, 0))
-            file.arrays[name] = Array(array)
-        except MALFORMED:
+        if (array := _array(value, budget)) is None:
             file.unread.append(name)
+        else:
+            file.arrays[name] = Array(array)
 
 
 def _numbers(value: Any, budget: Iterator[int], depth: int) -> Any:
     _spend(budget, depth)
-    if isinstance(value, list | tuple):
+    if isinstance(value := _contents(value), list | tuple):
         return [_numbers(each, budget, depth + 1) for each in value]
     array = as_array(value)
     if array.dtype == object:  # an integer of more than 64 bits

@@ -11,6 +11,7 @@ from rlrec.base.keys import escape
 from rlrec.base.wording import listed
 from rlrec.formats.arrays.file import Array, ArrayFile, side_by_side
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing.rows import Mapped, are_flags
 from rlrec.values.columns import (
     ACTIONS,
     INFOS,
@@ -57,6 +58,8 @@ _USUAL_NAMES = {
     FINAL_ROWS: "",
     SEEDS: "",
 }
+INVERTED = "not:"
+"""Before the name of an array of flags in --key."""
 _NOT_SEARCHED = (INFOS, "extras", "metadata", "episodes")
 _MOST_LISTED = 40
 
@@ -112,12 +115,13 @@ class Roles:
         self.given = {path.partition("/")[0] for path in keys}
         """The roles that the user named, or left empty."""
         self.parts: set[str] = set()
-        """Arrays that --key set side by side."""
+        """Arrays that --key set side by side, or inverted."""
         for path, text in keys.items():
             self.names |= self._given(path, text) if text else {}
         for role in _USUAL_NAMES:
             if role not in self.given:
                 self.names |= self._usual(role)
+        self._check_next_states()
         if missing := [role for role in (OBSERVATIONS, ACTIONS) if not self.under(role)]:
             self._refuse(missing)
 
@@ -138,11 +142,27 @@ class Roles:
         for path in self.under(role):
             del self.names[path]
 
+    def _check_next_states(self) -> None:
+        """Beside `obs`, `next_states` may be the simulator's, and follow `states`."""
+        arrays = self._file.arrays
+        seen, following = (self.names.get(role, "") for role in (OBSERVATIONS, NEXT_OBSERVATIONS))
+        is_of_states = "state" in following.casefold() and "state" not in seen.casefold()
+        if seen and is_of_states and NEXT_OBSERVATIONS not in self.given:
+            has_states = any(re.search(r"(^|/)states?$", name, re.I) for name in arrays)
+            if has_states or arrays[seen].shape != arrays[following].shape:
+                del self.names[NEXT_OBSERVATIONS]
+
     def _given(self, path: str, text: str) -> dict[str, str]:
         file, root = self._file, text.strip("/")
         is_tree = path.partition("/")[0] in TREES
         if found := self._tree(path, root, is_tree):
             return found
+        if (name := root.removeprefix(INVERTED)) in file.arrays:
+            # What is no flag stays as it is, and is refused where flags are read.
+            flags = Mapped(file.arrays[name].rows, lambda x: x == 0 if are_flags(x) else x)
+            file.arrays[root] = file.arrays[name]._replace(rows=flags)
+            self.parts.add(name)
+            return {path: root}
         parts = []
         for pattern in map(str.strip, root.split(",")):
             if pattern in file.unread:

@@ -71,6 +71,16 @@ class Call:
     name: Name
     arguments: tuple[Any, ...]
     state: Any = field(default=None)
+    contents: Any = None
+    """Of a container such as a deque or a defaultdict, as a list or a dict."""
+
+    def extend(self, items: list[Any]) -> None:
+        self.contents = self.contents or []
+        self.contents.extend(items)
+
+    def update(self, items: dict[Any, Any]) -> None:
+        self.contents = self.contents or {}
+        self.contents.update(items)
 
 
 PERSISTENT = Name("persistent_id")

@@ -12,7 +12,6 @@ from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.policies.checkpoints.pickles import MALFORMED, ForbiddenName, as_array, read_pickle
 
 MAX_BYTES = 256 * 2**20
-_PICKLES = (".pkl", ".pickle", ".p", "")
 # Words that say what a file is, and not whose.
 _FILLER = re.compile(r"(vec|env|obs)?(norm(ali[sz](e|er|ed|ation))?)?(stats|statistics|env)?|model")
 
@@ -24,7 +23,7 @@ def _statistics_beside(checkpoint: Path) -> list[Path]:
         with file.open("rb") as stream:
             return b"vec_env.vec_normalize" in stream.read(128)
 
-    files = (file for file in checkpoint.parent.iterdir() if file.suffix in _PICKLES)
+    files = (file for file in checkpoint.parent.iterdir() if file.suffix != ".zip")
     return sorted(f for f in files if f.is_file() and os.access(f, os.R_OK) and is_statistics(f))
 
 
@@ -32,20 +31,32 @@ def _own_words(file: Path) -> list[str]:
     return [word for word in re.split(r"[\W_]+", file.stem.lower()) if not _FILLER.fullmatch(word)]
 
 
+def _owner(statistics: Path, checkpoints: list[Path]) -> Path | None:
+    """Of those with the same words of their own, the one whose name starts that of the file."""
+    words = _own_words(statistics)
+    alike = [each for each in checkpoints if _own_words(each) == words]
+    starting = [each for each in alike if statistics.stem.startswith(each.stem)]
+    if starting or (words and len(alike) == 1):
+        return max(starting or alike, key=lambda each: len(each.stem))
+    return checkpoints[0] if len(checkpoints) == 1 and not words else None
+
+
+def _owners(checkpoint: Path) -> dict[Path, Path | None]:
+    checkpoints = list({checkpoint, *checkpoint.parent.glob("*.zip")})
+    return {file: _owner(file, checkpoints) for file in _statistics_beside(checkpoint)}
+
+
 def statistics_named_for(checkpoint: Path) -> list[Path]:
     """As sac_vecnormalize.pkl is for sac.zip, or else stats.pkl for a folder's only checkpoint."""
-    beside, words = _statistics_beside(checkpoint), _own_words(checkpoint)
-    if named := [file for file in beside if words and _own_words(file) == words]:
-        return named
-    is_alone = len(list(checkpoint.parent.glob("*.zip"))) == 1
-    return [file for file in beside if is_alone and not _own_words(file)]
+    own = [file for file, owner in _owners(checkpoint).items() if owner == checkpoint]
+    return [file for file in own if _own_words(file)] or own
 
 
 def unclaimed_statistics(checkpoint: Path) -> list[str]:
-    """The names of those beside it that are not named for some other checkpoint."""
-    others = {tuple(_own_words(each)) for each in checkpoint.parent.glob("*.zip")}
-    others -= {(), tuple(_own_words(checkpoint))}
-    return [f.name for f in _statistics_beside(checkpoint) if tuple(_own_words(f)) not in others]
+    """The names of those beside it that are not another's. A best model shares its run's."""
+    is_best = _own_words(checkpoint) == ["best"]
+    owners = _owners(checkpoint).items()
+    return [file.name for file, owner in owners if is_best or owner in (None, checkpoint)]
 
 
 def warn_of_unused_statistics(checkpoint: str, candidates: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlrec.base.errors import describe_error
+from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.generators import global_states
 from rlrec.envs import old_gym
 from rlrec.policies.policy import Turn
@@ -232,6 +232,8 @@ class ScalarLoop:
         self._buffer.check_shapes(slot.log(), actions)
         slot.env.close()  # it may be in any state now
         self._idle[slot.setup].remove(slot)
+        if isinstance(error, RlrecError):  # its message stands alone
+            doing = doing.replace(" raised", " failed:")
         problem = f"{doing} {describe_error(error).rstrip('.')}"
         advice = old_gym.advice_for(problem)
         if "(expected 5, got 4)" in problem:

@@ -118,4 +118,4 @@ def test_every_option_of_collect_is_an_argument_in_python():
         "debug",
         "config",
     }
-    assert options == inspect.signature(rlrec.collect).parameters.keys() - {"progress"}
+    assert options == inspect.signature(rlrec.collect).parameters.keys() - {"progress", "sources"}

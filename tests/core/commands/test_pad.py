@@ -133,8 +133,6 @@ def test_a_batch_is_no_dataset(motley, tmp_path, suffix):
     assert rlrec.pad(motley, path)["kind"] == "padded"
     with pytest.raises(rlrec.RlrecError, match="padded batch"):
         rlrec.verify(path)
-    with pytest.raises(rlrec.RlrecError, match="padded batch"):
-        rlrec.import_dataset(path, tmp_path / "imported.h5")
     path.write_bytes(path.read_bytes()[:2000])
     with pytest.raises(rlrec.DamagedError, match="cut off"):
         rlrec.inspect(path)

@@ -57,6 +57,7 @@ SAVED = {
     "brackets": CLEAN.replace("obs_0,obs_1", "obs[1],obs[2]"),
     "lists": lists("[0.5, 1234.5]", "(-0.25, 2)", "[1e-05, 3]"),
     "arrays": lists("[ 0.5\n 1234.5]", "[-0.25  2.  ]", "[1.e-05 3.e+00]"),
+    "scalars": lists("[np.float32(0.5), np.float64(1234.5)]", "[-0.25, np.int64(2)]", "[1e-05, 3]"),
     "taking turns": "\n".join([HEADER, ROWS[0], ROWS[2], ROWS[1]]),
 }
 

@@ -1,14 +1,17 @@
 """The same episodes, saved in each layout, give the same dataset."""
 
 import contextlib
+import json
 import pickle
 import subprocess
 import sys
 import warnings
+from collections import defaultdict, deque
 
 import h5py
 import numpy as np
 import pytest
+import zarr
 
 import rlrec
 from tests.core.formats.support import (
@@ -370,3 +373,110 @@ def test_the_command_says_what_it_found(tmp_path):
     lines = [" ".join(line.split()) for line in said.splitlines()]
     assert lines[0] == f"{source}: a row for each step (npz)"
     assert {"over truncateds", "note extras/note", "rewards rewards"} <= set(lines)
+
+
+@pytest.mark.parametrize(
+    "marker",
+    [{"meta/episode_ends": STOPS}, {"episode": np.repeat(range(4), LENGTHS)}, {"lengths": LENGTHS}],
+    ids=list,
+)
+def test_the_channels_of_images_are_no_axis_of_steps(load, marker):
+    arrays = {"obs": np.ones((S, 3, 4, 4), np.uint8), "action": np.ones((S, 2))}
+    dataset = load(arrays | marker, "Taken as truncated", "has no rewards")
+    assert dataset.lengths.tolist() == LENGTHS.tolist()
+    assert load(arrays, "has no rewards", episode_length=S).lengths.tolist() == [S]
+
+
+def test_the_log_of_a_vector_environment_of_one(load):
+    dataset = load({name: each[:, None] for name, each in flat().items()})
+    assert dataset.lengths.tolist() == LENGTHS.tolist()
+
+
+def test_rows_without_flags_may_be_time(load):
+    arrays = {name: np.ones((8, 2, 3)) for name in ("obs", "action")}
+    load(arrays | {"reward": np.ones((8, 2)), "dones": np.zeros((8, 2))}, "add --time-major")
+
+
+@pytest.mark.parametrize(
+    "side",
+    [
+        {"indices": np.arange(S)},
+        {"trajectory": np.linspace(0, 1, 2 * S).reshape(S, 2)},
+        {"next_state": np.ones((S, 7))},
+        {"episode": np.repeat(range(4), LENGTHS), "steps": np.repeat(LENGTHS, LENGTHS)},
+        {"episode": np.repeat(range(4), LENGTHS), "steps": np.repeat(STOPS, LENGTHS) - range(S)},
+        {"episode": np.zeros(S, int), "t": np.arange(S) // 2},
+    ],
+    ids=list,
+)
+def test_side_arrays_do_not_override_the_flags(load, side):
+    dataset = load(flat("observations", "actions", "rewards", "terminals", "timeouts") | side)
+    assert dataset.column("actions").tolist() == flat()["actions"].tolist()
+    assert dataset.lengths.tolist() == LENGTHS.tolist() and dataset[0].extras.keys() == side.keys()
+
+
+def test_ids_that_contradict_the_flags_or_are_missing_get_a_warning(load):
+    load(flat() | {"ep": np.arange(S)}, "where no flag is set")
+    load(flat() | {"env_id": np.arange(S) % 2}, "--key episode_ids=env_id")
+
+
+def test_masks_that_are_one_minus_dones_or_mark_the_padding(load):
+    arrays = {key: padded(key) for key in ("observations", "actions", "rewards")}
+    dones = np.arange(5) >= LENGTHS[:, None] - 1
+    warns = ("look like padding", "masks looks like an end flag")
+    dataset = load(arrays | {"dones": dones, "masks": ~dones}, *warns, unknown_ends="terminated")
+    assert dataset.lengths.tolist() == LENGTHS.tolist()
+    load(arrays | {"mask": ~MASK}, "--key mask=not:mask", unknown_ends="truncated")
+    dataset = load(arrays | {"mask": ~MASK}, keys=["mask=not:mask"], unknown_ends="truncated")
+    assert dataset.lengths.tolist() == LENGTHS.tolist()
+
+
+def test_the_advice_on_an_inverted_flag_gives_the_episodes(load):
+    arrays = flat("observations", "actions", "rewards", "timeouts") | {"not_done": 1.0 - IS_LAST}
+    load(arrays, "--key dones=not:not_done")
+    dataset = load(arrays, keys=["dones=not:not_done"])
+    assert endings(dataset) == endings(load(flat()))
+
+
+def test_a_flag_that_stays_set_ends_its_group_once(load):
+    demo = {"obs": np.ones((4, 2)), "actions": np.ones((4, 1)), "rewards": np.ones(4)}
+    demo["dones"] = np.array([0, 0, 1, 1])
+    arrays = {f"data/demo_{n}/{key}": each for n in range(3) for key, each in demo.items()}
+    dataset = load(arrays, "stays set", name="in.h5", unknown_ends="terminated")
+    assert endings(dataset) == [(4, 1, 0, 0)] * 3
+    assert dataset[2].extras["dones"].tolist() == [0, 0, 1, 1]
+
+
+def steps_of(arrays):
+    return [dict(zip(arrays, row)) for row in zip(*arrays.values())]
+
+
+@pytest.mark.parametrize("protocol", [0, 4])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        steps_of,
+        lambda arrays: deque(steps_of(arrays), 100),
+        lambda arrays: defaultdict(list, {key: deque(each) for key, each in arrays.items()}),
+        lambda arrays: {key: np.split(each, STOPS[:-1]) for key, each in arrays.items()},
+    ],
+    ids=["steps", "deque", "defaultdict", "ragged"],
+)
+def test_pickles_as_people_log_them(load, tmp_path, shape, protocol):
+    (tmp_path / "log.pkl").write_bytes(pickle.dumps(shape(flat()), protocol))
+    assert_episodes(load(tmp_path / "log.pkl"))
+
+
+def test_pickled_tuples_go_by_position(load, tmp_path):
+    (tmp_path / "log.pkl").write_bytes(pickle.dumps(list(zip(*flat().values()))))
+    assert_episodes(load(tmp_path / "log.pkl", keys={key: n for n, key in enumerate(flat())}))
+
+
+def test_pickled_objects_in_zarr_are_left_out(load, tmp_path):
+    root = zarr.open_group(tmp_path / "in.zarr", mode="w", zarr_format=2)
+    for name, each in (flat() | {"infos": np.zeros(S)}).items():
+        root[name] = each
+    described = tmp_path / "in.zarr/infos/.zarray"
+    pickled = {"dtype": "|O", "filters": [{"id": "pickle", "protocol": 5}]}
+    described.write_text(json.dumps(json.loads(described.read_text()) | pickled))
+    assert_episodes(load(tmp_path / "in.zarr", "not imported: infos"))

@@ -206,16 +206,17 @@ def test_a_name_that_tells_of_another_environment(tmp_path):
         ("ppo-Hopper-v3.zip", {"name": "Hopper-v5"}, "trained on Hopper-v3. The dynamics"),
         ("Hopper-v5_1/best_model.zip", {"name": "Hopper-v5"}, None),
         ("CartPole-v0.zip", {}, None),
+        ("SAC-v2.zip", {}, None),
         (
             "PongNoFrameskip-v4_1/best_model.zip",
-            {"name": "ALE/Pong-v5", "sticky_actions": 0.25},
-            "sticky=0",
+            {"name": "ALE/Pong-v5", "sticky_actions": 0.25, "wrappers": ("AtariPreprocessing",)},
+            "--preset-arg sticky=0",
         ),
         ("ppo-PongNoFrameskip-v4.zip", {"name": "ALE/Pong-v5", "sticky_actions": 0.0}, None),
         (
             "dqn-ALE-Pong-v5.zip",
             {"name": "PongNoFrameskip-v4", "sticky_actions": 0.0},
-            "sticky=0.25",
+            "--env-arg repeat_action_probability=0.25",
         ),
     ],
 )
@@ -253,6 +254,17 @@ def test_statistics_that_may_be_its_own_are_named(off_policy):
     with pytest.warns(RlrecWarning, match=r"though final_norm\.pkl, stats\.pkl beside it"):
         np.testing.assert_array_equal(values(off_policy), raw)
     np.testing.assert_array_equal(values(off_policy, vecnormalize=("none",)), raw)
+
+
+@pytest.mark.parametrize(
+    "own, other, name",
+    [("model", "best_model", "model_vecnormalize.pkl"), ("sac_norm", "sac", "sac_norm.vecnorm")],
+)
+def test_statistics_go_to_the_checkpoint_whose_name_they_start_with(off_policy, own, other, name):
+    own, other = (shutil.copy(off_policy, off_policy.with_stem(each)) for each in (own, other))
+    statistics = write_statistics(off_policy.with_name(name))
+    assert statistics in files_of(Behaviour((own,)))
+    assert statistics not in files_of(Behaviour((other,)))
 
 
 def test_value_function(tmp_path, normalised_values):

@@ -62,7 +62,7 @@ def test_any_order_of_finishing_gives_the_plain_loops_result(first, unit, amount
     while not schedule.done:
         while len(running) < width and (assignment := schedule.take()):
             running.append(assignment)
-        number, limit = running.pop(random.randrange(len(running)))
+        number, limit, _ = running.pop(random.randrange(len(running)))
         length, fails = episode(number)
         if fails and length < limit:
             latest[number] = None

@@ -163,6 +163,16 @@ def test_a_folder_of_parquet_files_and_a_saved_dataset(tmp_path):
     assert_episodes(rlrec.import_dataset(tmp_path / "saved", tmp_path / "b.h5"))
 
 
+def test_partitions_dates_and_bytes_in_parquet(tmp_path):
+    table = pd.DataFrame({"episode": [2, 2, 10], "obs": [0.5, 1.5, 2.5], "action": 0, "reward": 1})
+    table["at"] = pd.date_range("2020", periods=3, freq="ns")
+    table = table.assign(took=pd.Timedelta(seconds=1), image=[{"bytes": b"\xff", "path": ""}] * 3)
+    table.to_parquet(tmp_path / "parts", partition_cols=["episode"])
+    dataset = rlrec.import_dataset(tmp_path / "parts", tmp_path / "d.h5", unknown_ends="truncated")
+    assert [episode.observations.tolist() for episode in dataset] == [[0.5, 1.5], [2.5]]
+    assert dataset[1].extras["at"].tolist() == ["2020-01-01 00:00:00.000000002"]
+
+
 def test_a_null_in_parquet_is_named(tmp_path):
     table = frame(False)
     table.at[4, "actions"] = None
