@@ -44,6 +44,7 @@ def collect(
     pixels: bool = False,
     cameras: str | Sequence[str] = (),
     depth: bool = False,
+    fast_frames: bool = False,
     pixel_size: str | None = None,
     sim_state: bool = False,
     strict: bool = False,

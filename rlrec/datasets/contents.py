@@ -134,10 +134,8 @@ def _load_journal(place: Place, work: WorkFolder, journal: Manifest) -> Contents
     else:
         # Only an unbroken run of episodes is a fair sample: short ones finish first.
         settled = [index.settled(each, journal.run["steps"]) for each in series_of(journal.run)]
-        view, journal = (
-            index.view(settled),
-            replace(journal, run=finished_run(journal.run, settled)),
-        )
+        view = index.view(settled)
+        journal = replace(journal, run=finished_run(journal.run, settled))
         if later := np.count_nonzero(index.entries["length"]) - len(view):
             note = f"{later:,} later episodes are kept for when those before them are done. {note}"
     view.release()

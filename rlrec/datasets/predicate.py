@@ -48,14 +48,19 @@ class Predicate:
 
 
 def _ask(episode: Episode, name: str, function: Callable[..., Any]) -> bool:
-    which = f"episode {episode.index if episode.number is None else episode.number}"
     try:
         answer = function(episode)
     except Exception as error:
-        raise RlrecError(f"On {which}, --where {name} raised {describe_error(error)}.") from error
+        raise _error_on(episode, f"--where {name} raised {describe_error(error)}.") from error
     if answer is None or np.ndim(answer):
-        raise RlrecError(f"On {which}, --where {name} gave {answer!r:.60}. Return True or False.")
+        raise _error_on(episode, f"--where {name} gave {answer!r:.60}. Return True or False.")
     return bool(answer)
+
+
+def _error_on(episode: Episode, message: str) -> RlrecError:
+    error, number = RlrecError(message), episode.index if episode.number is None else episode.number
+    error.add_note(f"(Episode {number}, seed {episode.seed}.)")
+    return error
 
 
 def endings(contents: Contents, outcomes: Outcomes) -> dict[str, np.ndarray]:

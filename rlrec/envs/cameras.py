@@ -25,10 +25,13 @@ def camera_names(simulator: Simulator) -> list[str]:
 class Cameras:
     """It has an OpenGL context of its own, from the first frame on."""
 
-    def __init__(self, simulator: Simulator, names: Sequence[str], size: Size) -> None:
+    def __init__(
+        self, simulator: Simulator, names: Sequence[str], size: Size, is_fast: bool = False
+    ) -> None:
         import mujoco
 
         self._mujoco, self._simulator, self._size = mujoco, simulator, size
+        self._is_fast = is_fast
         known = [*camera_names(simulator), FREE]
         for name in names:
             if name not in known:
@@ -74,17 +77,25 @@ class Cameras:
         if model is not self._model:
             if self._context:
                 self._context.free()
-            buffer = model.vis.global_
-            own_size, (buffer.offwidth, buffer.offheight) = (
-                (buffer.offwidth, buffer.offheight),
-                self._size,
-            )
-            self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
-            buffer.offwidth, buffer.offheight = own_size
+            self._context = self._new_context(model)
             mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
             self._scene, self._options = mujoco.MjvScene(model, _MAX_GEOMS), mujoco.MjvOption()
+            if self._is_fast:
+                for effect in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
+                    self._scene.flags[effect] = False
             self._model = model
         return model
+
+    def _new_context(self, model: Any) -> Any:
+        """It takes the sizes of its buffers from the model, which is left as it was."""
+        frame, quality = model.vis.global_, model.vis.quality
+        own = frame.offwidth, frame.offheight, quality.shadowsize, quality.offsamples
+        frame.offwidth, frame.offheight = self._size
+        if self._is_fast:
+            quality.shadowsize = quality.offsamples = 0
+        context = self._mujoco.MjrContext(model, self._mujoco.mjtFontScale.mjFONTSCALE_100)
+        frame.offwidth, frame.offheight, quality.shadowsize, quality.offsamples = own
+        return context
 
     def close(self) -> None:
         if self._opengl:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,7 +75,10 @@ def _find_id(name: str) -> EnvSpec:
     likely = [family for family in FAMILIES if re.match(family.ids, name, re.IGNORECASE)]
     for family in likely or [each for each in FAMILIES if not each.has_namespace]:
         if importlib.util.find_spec(family.module):
-            import_location(family.module)
+            with warnings.catch_warnings():
+                # dm_control tries a window first, though rlrec draws with a context of its own.
+                warnings.filterwarnings("ignore", ".*DISPLAY environment variable")
+                import_location(family.module)
             if spec := _registered(name):
                 return spec
             if likely and family.module == "shimmy" and not importlib.util.find_spec("dm_control"):

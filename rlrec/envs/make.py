@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import AtariPreprocessing, TimeLimit
 
@@ -19,6 +18,7 @@ from rlrec.envs import old_gym
 from rlrec.envs.action_repeat import ActionRepeat, OuterTimeLimit
 from rlrec.envs.agents import as_one_environment
 from rlrec.envs.atari import AtariPreset
+from rlrec.envs.corrections import corrected
 from rlrec.envs.headless import explain_opengl_failure
 from rlrec.envs.lookup import find_env
 from rlrec.envs.pixels import AddCameras, AddPixels, rendering_arguments
@@ -26,7 +26,6 @@ from rlrec.envs.simulator import SimState, keep_log_out_of_working_folder
 from rlrec.envs.success import EndOnSuccess
 from rlrec.options.recipe import EnvSettings
 
-_META_WORLDS_GOAL = slice(36, 39)
 PRESETS = {"atari": AtariPreset}
 # What to install when Gymnasium's own environments lack a dependency.
 _GYMNASIUM_EXTRAS = {"mujoco": "gymnasium[mujoco]", "box2d": "gymnasium[box2d]"}
@@ -82,18 +81,7 @@ def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> gy
         if old_gym.is_from_gym(env):
             advice = f"It is of the old gym package. {old_gym.ADVICE}"
         raise RlrecError(f"{name} gave a {type(env).__name__}, not a gymnasium.Env. {advice}")
-    _mend_meta_worlds_space(env)
-    return env if settings.max_episode_steps is None else _without_time_limit(env)
-
-
-def _mend_meta_worlds_space(env: gymnasium.Env) -> None:
-    """It bounds the goal by 0, as for a task that hides it, even where the task shows it."""
-    if not any(base.__name__ == "SawyerXYZEnv" for base in type(env.unwrapped).__mro__):
-        return
-    if isinstance(space := env.observation_space, gymnasium.spaces.Box):
-        low, high = space.low.copy(), space.high.copy()
-        low[_META_WORLDS_GOAL], high[_META_WORLDS_GOAL] = -np.inf, np.inf
-        env.observation_space = gymnasium.spaces.Box(low, high, dtype=space.dtype.type)
+    return corrected(env if settings.max_episode_steps is None else _without_time_limit(env))
 
 
 def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
@@ -147,7 +135,9 @@ def _wrappers(settings: EnvSettings) -> Iterator[Callable[[gymnasium.Env], gymna
     if settings.sim_state:
         yield SimState
     if settings.cameras:
-        yield lambda env: AddCameras(env, settings.cameras, settings.pixel_size, settings.depth)
+        yield lambda env: AddCameras(
+            env, settings.cameras, settings.pixel_size, settings.depth, settings.fast_frames
+        )
     elif settings.pixels:
         yield lambda env: AddPixels(env, settings.pixel_size)
 

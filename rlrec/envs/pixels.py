@@ -67,13 +67,18 @@ class AddCameras(AddFrames, RecordConstructorArgs):
     """`pixels` holds a frame of each of some MuJoCo cameras by its name, and so does `depth`."""
 
     def __init__(
-        self, env: gymnasium.Env, names: Sequence[str], size: str | None = None, depth: bool = False
+        self,
+        env: gymnasium.Env,
+        names: Sequence[str],
+        size: str | None = None,
+        depth: bool = False,
+        fast: bool = False,
     ) -> None:
-        RecordConstructorArgs.__init__(self, names=list(names), size=size, depth=depth)
+        RecordConstructorArgs.__init__(self, names=list(names), size=size, depth=depth, fast=fast)
         AddFrames.__init__(self, env)
         self._names, self._depth = names, depth
         width, height = own_size = DEFAULT_SIZE if size is None else parse_size(size)
-        self._cameras = Cameras(Simulator(env, "--camera"), names, own_size)
+        self._cameras = Cameras(Simulator(env, "--camera"), names, own_size, fast)
         leaves: dict[str, Any] = {"pixels": spaces.Box(0, 255, (height, width, 3), np.uint8)}
         if depth:
             leaves["depth"] = spaces.Box(0, np.inf, (height, width), np.float32)

@@ -57,6 +57,9 @@ class EnvSettings(Options):
         flag="--camera",
     )
     depth: bool = option(SWITCH, "Store each camera's depth too.", False)
+    fast_frames: bool = option(
+        SWITCH, "Draw the cameras without shadows, reflections and anti-aliasing.", False
+    )
     # One spelling, so that a resume takes 64 and 64x64 for the same recipe.
     pixel_size: str | None = option(
         Kind("WxH", lambda size, flag: str(parse_size(size))), "The size of those frames."
@@ -70,8 +73,8 @@ class EnvSettings(Options):
         super().__post_init__()
         if self.pixel_size is not None and not self.renders:
             raise UsageError("--pixel-size is the size of frames. Add --pixels or --camera.")
-        if self.depth and not self.cameras:
-            raise UsageError("--depth is that of named cameras. Add --camera NAME.")
+        if (self.depth or self.fast_frames) and not self.cameras:
+            raise UsageError("--depth and --fast-frames are for named cameras. Add --camera NAME.")
         if self.preset_args and self.preset is None:
             raise UsageError("--preset-arg changes a preset. Add --preset atari.")
 
@@ -81,9 +84,11 @@ class EnvSettings(Options):
         return self.pixels or bool(self.cameras)
 
 
-REPLAY_CHANGES = ("pixels", "cameras", "depth", "pixel_size", "wrappers", "sim_state")
+NOT_RENDERED: dict[str, Any] = {
+    "pixels": False, "cameras": (), "depth": False, "fast_frames": False, "pixel_size": None,
+}  # fmt: skip
+REPLAY_CHANGES = (*NOT_RENDERED, "wrappers", "sim_state")
 """The options that `rlrec replay` can change."""
-NOT_RENDERED: dict[str, Any] = {"pixels": False, "cameras": (), "depth": False, "pixel_size": None}
 
 
 def _is_within(value: Any, limit: float) -> bool:

@@ -12,6 +12,7 @@ from rlrec.base.progress import Progress
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Settled, series_of
 from rlrec.datasets.manifest import Manifest, Run
+from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.repeats import all_the_same
 from rlrec.options.run import CollectOptions
 from rlrec.recording.plan import MakePlan, RunPlan
@@ -133,4 +134,7 @@ def finish(
             f"All {len(contents.view):,} episodes are the same: neither the environment nor the "
             "policy is random. Add --epsilon, --action-noise or --stochastic."
         )
+    is_cut = any(setup.recipe.end_on_success is not None for setup in plan.setups)
+    if is_cut and plan.options.infos and not Outcomes(contents.view).success_path:
+        warn("--end-on-success cut none of the episodes: no info has is_success or success.")
     write_dataset(contents, output, compression, plan.options.processes, progress)

@@ -133,3 +133,26 @@ class Steered(Walk):
 
 def steer_left(observation):
     return np.array([-0.5, 0], np.float32)
+
+
+class Goal(Walk):
+    """In some episodes it succeeds from halfway on. It can note each reset's seed in a file."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, length=None, pause=0.0, log=None, render_mode=None):
+        super().__init__(length, pause)
+        self.log, self.render_mode = log, render_mode
+
+    def reset(self, *, seed=None, options=None):
+        self.wins = random.Random(seed).random() < 0.4
+        if self.log:
+            with open(self.log, "a") as file:
+                print(seed, file=file)
+        return super().reset(seed=seed, options=options)
+
+    def info(self):
+        return {"is_success": self.wins and 2 * self.t >= self.length}
+
+    def render(self):
+        return np.full((4, 4, 3), (self.seed + self.t) % 256, np.uint8)

@@ -61,7 +61,8 @@ def summarise(contents: Contents) -> DatasetSummary:
         if succeeded is not None and own.any():
             rate = int(succeeded if by_episode is None else by_episode[own].sum()) / int(own.sum())
         texts = () if tasks is None else filter(None, tasks[sources == index])
-        distinct = list(dict.fromkeys(texts))
+        given = manifest.sources[index]["recipe"].get("task")  # it may have no episode yet
+        distinct = list(dict.fromkeys(texts)) or [given] * bool(given)
         search = run.get("searched", []) if run and "quotas" in run else []
         return {
             "success_rate": rate,

@@ -17,6 +17,7 @@ from rlrec.datasets.contents import Contents
 from rlrec.envs.rebuild import settings_of
 from rlrec.filters.chain import FilterChain
 from rlrec.filters.rows import row_of
+from rlrec.options.recipe import NOT_RENDERED
 from rlrec.recording.action_forms import stored_actions
 from rlrec.recording.rebuilt import own_reset_options, rebuild, why_not_rebuilt
 from rlrec.recording.setup import RunSetup
@@ -63,9 +64,10 @@ def write_video(
             "Record with --pixels."
         )
     settings = settings_of(source["recipe"], trust_code)
+    own_view = {"pixels": True, "pixel_size": settings.pixel_size}
     with globals_restored():
         try:
-            setup = rebuild(source, replace(settings, pixels=True, cameras=(), depth=False))
+            setup = rebuild(source, replace(settings, **NOT_RENDERED | own_view))
         except RlrecError as error:
             raise RlrecError(
                 f"{contents.place} holds no frames, and its environment gives none. {error}"

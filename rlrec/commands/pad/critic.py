@@ -25,9 +25,8 @@ class Critic:
     ) -> None:
         self._view, self._space = contents.view, contents.observation_space
         recipe, self._key = contents.manifest.sources[0]["recipe"], ""
-        if (recipe.get("pixels") or recipe.get("cameras")) and "state" in (
-            members(self._space) or ()
-        ):
+        has_frames = recipe.get("pixels") or recipe.get("cameras")
+        if has_frames and "state" in (members(self._space) or ()):
             self._space, self._key = self._space["state"], "/state"
         name = recipe.get("env") or str(contents.place)
         registered = gymnasium.registry.get(name)

@@ -15,7 +15,7 @@ from rlrec.commands.replay.plan import Replayed, ReplayPlan
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.provenance import history_after
-from rlrec.options.recipe import REPLAY_CHANGES, EnvSettings
+from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings
 from rlrec.options.run import CollectOptions
 from rlrec.recording.rebuilt import why_not_rebuilt
 from rlrec.recording.run import run_collect
@@ -33,6 +33,7 @@ def replay(
     pixels: bool = False,
     cameras: str | Sequence[str] = (),
     depth: bool = False,
+    fast_frames: bool = False,
     pixel_size: str | None = None,
     wrappers: Sequence[Any] = (),
     sim_state: bool = False,
@@ -48,22 +49,16 @@ def replay(
 
     It stops at an episode whose observations, rewards or end differ from the stored ones.
     """
+    arguments = locals()
     check_flags(trust_code=trust_code)
     contents = without_unused_sources(input_contents(dataset))
     _check_replayable(contents)
     Output(output, overwrite, [contents.place], resume=resume)  # it refuses the input's own name
-    # With frames of its own, the dataset needs no --pixels for --pixel-size.
     first = contents.manifest.sources[0]["recipe"]
-    if not (pixels or cameras):
-        pixels, cameras = first.get("pixels", False), first.get("cameras", ())
-        depth, pixel_size = (
-            depth or first.get("depth", False),
-            pixel_size or first.get("pixel_size"),
-        )
-    changes = EnvSettings(
-        pixels=pixels, cameras=as_tuple(cameras), depth=depth, pixel_size=pixel_size,
-        wrappers=as_tuple(wrappers), sim_state=sim_state,
-    )  # fmt: skip
+    frames = {name: arguments[name] for name in NOT_RENDERED}
+    if not (pixels or cameras):  # it keeps its own, maybe in another size
+        frames = {name: given or first.get(name, given) for name, given in frames.items()}
+    changes = EnvSettings(**frames, wrappers=as_tuple(wrappers), sim_state=sim_state)
     options = CollectOptions(
         output, compression, overwrite, episodes=len(contents.view), env=first["env"],
         filters=as_tuple(filters), meta=Dataset(contents).meta, workers=workers, num_envs=1,

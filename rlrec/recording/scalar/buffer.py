@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import RlrecError, UnresumableError
 from rlrec.recording.packing_thread import PackingThread
 from rlrec.values import columns
 from rlrec.values.numbers import BadValue
@@ -124,7 +124,8 @@ class ScalarBuffer:
             try:
                 self._pack([log], ended=True)
             except RlrecError as error:
-                if not isinstance(error, UnstorableError):  # a filter's, which names no episode
+                is_located = isinstance(error, UnstorableError) or hasattr(error, "__notes__")
+                if not (is_located or isinstance(error, UnresumableError)):  # such as a filter's
                     error.add_note(f"(Episode {log.number}, seed {log.start.seed}.)")
                 errors.append(error)
         if errors:

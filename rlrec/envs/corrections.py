@@ -1,0 +1,52 @@
+"""Corrections to well-known environments, without which they cannot be recorded exactly."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.utils import RecordConstructorArgs
+
+from rlrec.envs.agents import ParallelAgents
+
+_META_WORLDS_GOAL = slice(36, 39)
+
+
+def corrected(env: gymnasium.Env) -> gymnasium.Env:
+    _widen_meta_worlds_goal(env)
+    return ClearedAtReset(env) if _clearing(env) else env
+
+
+def _widen_meta_worlds_goal(env: gymnasium.Env) -> None:
+    """It bounds the goal by 0, as for a task that hides it, even where the task shows it."""
+    if not any(base.__name__ == "SawyerXYZEnv" for base in type(env.unwrapped).__mro__):
+        return
+    if isinstance(space := env.observation_space, gymnasium.spaces.Box):
+        low, high = space.low.copy(), space.high.copy()
+        low[_META_WORLDS_GOAL], high[_META_WORLDS_GOAL] = -np.inf, np.inf
+        env.observation_space = gymnasium.spaces.Box(low, high, dtype=space.dtype.type)
+
+
+def _clearing(env: gymnasium.Env) -> Callable[[], None] | None:
+    """What clears the state that its own reset leaves from the episode before."""
+    inner: Any = env.unwrapped
+    inner = inner.inner.unwrapped if isinstance(inner, ParallelAgents) else inner
+    module = type(inner).__module__
+    if module.startswith("gym_pusht.") and inner.render_mode:  # a frame marks the last action
+        return lambda: setattr(inner, "_last_action", None)
+    if "knights_archers_zombies" in module and hasattr(inner, "zombie_spawn_interval"):
+        return inner.zombie_spawn_interval.reset
+    return None
+
+
+class ClearedAtReset(gymnasium.Wrapper, RecordConstructorArgs):
+    def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        if clear := _clearing(self.env):
+            clear()
+        return self.env.reset(seed=seed, options=options)
