@@ -61,13 +61,24 @@ class Cameras:
         mujoco.mjv_updateScene(model, data, self._options, None, camera, everything, scene)
         mujoco.mjr_render(viewport, scene, self._context)
         image = np.empty((height, width, 3), np.uint8)
-        buffer = np.empty((height, width), np.float32) if with_depth else None
-        mujoco.mjr_readPixels(image, buffer, viewport, self._context)
-        if buffer is None:
-            return image[::-1], None
+        mujoco.mjr_readPixels(image, None, viewport, self._context)
+        return image[::-1], self._depth(model, viewport)[::-1] if with_depth else None
+
+    def _depth(self, model: Any, viewport: Any) -> np.ndarray:
+        """From a pass in flat colours, since haze and anti-aliasing spoil the image's own."""
+        mujoco, scene = self._mujoco, self._scene
+        flat = [int(mujoco.mjtRndFlag.mjRND_SEGMENT), int(mujoco.mjtRndFlag.mjRND_IDCOLOR)]
+        scene.flags[flat] = True
+        mujoco.mjr_render(viewport, scene, self._context)
+        scene.flags[flat] = False
+        buffer = np.empty((viewport.height, viewport.width), np.float32)
+        self._context.readDepthMap = mujoco.mjtDepthMap.mjDEPTH_ZEROFAR  # the more exact one
+        mujoco.mjr_readPixels(None, buffer, viewport, self._context)
         near, far = (model.stat.extent * each for each in (model.vis.map.znear, model.vis.map.zfar))
-        depth = near / (1 - buffer[::-1].astype(np.float64) * (1 - near / far))
-        return image[::-1], depth.astype(np.float32)
+        nearness = buffer.astype(np.float64)
+        if scene.camera[0].orthographic:
+            return (far + nearness * (near - far)).astype(np.float32)
+        return (1 / (1 / far + nearness * (1 / near - 1 / far))).astype(np.float32)
 
     def _activate(self) -> Any:
         """dm_control's composer compiles a new model at each reset."""

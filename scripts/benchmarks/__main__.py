@@ -9,6 +9,7 @@ from scripts.benchmarks.measuring import SETTINGS
 GROUPS = {
     "random": recording.random_policy,
     "vector": recording.vector,
+    "search": recording.search,
     "checkpoints": recording.checkpoints,
     "pixels": recording.pixels,
     "workers": recording.workers,

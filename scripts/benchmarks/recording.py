@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 
 import rlrec
 from scripts.benchmarks.measuring import Figure, Race, folder, in_a_process
@@ -76,6 +77,37 @@ def vector():
         ours = recorder("CartPole-v1", path / "a.h5", episodes=80_000, vector=True)
         race = Race(ours=ours, bare=lambda: bare_loop(env, range(5000)))
     yield race.speed("random CartPole-v1, `--vector` / bare loop", "ours", "bare", 10)
+
+
+def search():
+    """Against a plain run of all its attempts, which takes the very same steps."""
+    for name, attempts, kind in (
+        ("CartPole-v1", 8000, "min_return"),
+        ("CartPole-v1", 8000, "where"),
+        ("Hopper-v5", 800, "min_return"),
+    ):
+        with folder() as path:
+            plain = recorder(name, path / "a.h5", episodes=attempts)
+            steps, returns = plain()[0], rlrec.open(path / "a.h5").returns
+            least = float(np.median(returns)) + 1e-9
+            condition = {"min_return": least, "where": lambda e, r=least: e.rewards.sum() >= r}
+            kept = int((returns >= least).sum())
+            ours = recorder(name, path / "b.h5", episodes=kept, **{kind: condition[kind]})
+            race = Race(plain=plain, ours=lambda ours=ours, steps=steps: (steps, ours()[1]))
+        flag = kind.replace("_", "-")
+        title = f"time of a step, {name}, a plain run's as 1, half rejected by `--{flag}`"
+        figure = race.speed(title, "plain", "ours", 1.1)
+        figure.at_most = True
+        yield figure
+    with folder() as path:
+        job = (
+            "rlrec.collect('CartPole-v1', '{}/{}.h5', episodes=99, min_length={}, "
+            "max_attempts=2**30)"
+        )
+        few, many = (in_a_process(job.format(path, least, least))[1] for least in (55, 85))
+        counts = [rlrec.inspect(path / f"{least}.h5")["attempts"] for least in (85, 55)]
+    title = "peak memory, {:,} attempts / {:,}".format(*counts)
+    yield Figure(title, many / few, 1.1, True, f"{many:.0f} MB against {few:.0f}")
 
 
 def checkpoints():

@@ -1,13 +1,14 @@
 """What the first release (commit 31927aa) made, today's code makes too, or goes on from."""
 
 import shutil
+import warnings
 
 import numpy as np
 import pytest
 
 import rlrec
 from tests.support import plain
-from tests.support.envs import Chatty, GlobalDraws, Steered, noisy_script, steer_left
+from tests.support.envs import Chatty, GlobalDraws, Goal, Steered, noisy_script, steer_left
 from tests.support.shell import ROOT
 
 CHECKPOINT = ROOT / "examples" / "ppo-cartpole.zip"
@@ -59,6 +60,31 @@ DIGESTS = {
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_keeps_its_digest(name, tmp_path):
     assert rlrec.collect(output=tmp_path / "a.h5", **RECIPES[name]).digest == DIGESTS[name]
+
+
+@pytest.mark.filterwarnings("ignore:Since the earlier run")
+@pytest.mark.parametrize("suffix", [".h5", ".zarr"])
+def test_a_dataset_of_version_1_extends(suffix, tmp_path):
+    released, out = ROOT / f"tests/data/version-1{suffix}", tmp_path / f"a{suffix}"
+    (shutil.copytree if released.is_dir() else shutil.copy)(released, out)
+    env = rlrec.open(out).manifest["sources"][0]["recipe"]["env"]
+    rlrec.collect(env, out, steps=60, resume=True)
+    plain.assert_same_arrays(out, rlrec.collect(Chatty, tmp_path / "b.h5", steps=60).path)
+    assert plain.manifest(out)["format_version"] == 2
+
+
+SEARCH = {"env": Goal, "success": True, "sources": [{"episodes": 3, "task": "a"}, {"episodes": 2}]}
+
+
+def test_a_dataset_of_version_2_opens_whole_and_extends(tmp_path):
+    """The file is never made again. It is `SEARCH`."""
+    out = shutil.copy(ROOT / "tests/data/version-2.h5", tmp_path / "a.h5")
+    plain.assert_same_arrays(out, rlrec.collect(output=tmp_path / "b.h5", **SEARCH).path)
+    assert rlrec.verify(out)["problems"] == [] and rlrec.inspect(out)["attempts"] == 8
+    more = SEARCH | {"sources": [each | {"episodes": 5} for each in SEARCH["sources"]]}
+    with warnings.catch_warnings(action="ignore"):  # of other versions of packages
+        extended = rlrec.collect(output=out, resume=True, **more)
+    assert extended.digest == rlrec.collect(output=tmp_path / "c.h5", **more).digest
 
 
 @pytest.mark.filterwarnings("ignore:Since the earlier run")

@@ -37,10 +37,10 @@ def run_page(name, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["collect.md", "scripts.md", "durability.md", "format.md", "python.md"]
+    "name", ["collect", "scripts", "durability", "format", "python", "demonstrations", "agents"]
 )
 def test_a_page(name, tmp_path):
-    run_page(name, tmp_path)
+    run_page(f"{name}.md", tmp_path)
 
 
 def test_the_recipe_the_ci_job_and_the_slurm_job(tmp_path):

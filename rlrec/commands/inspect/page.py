@@ -105,14 +105,20 @@ def _by_source(contents: Contents, sources: list[SourceSummary]) -> Iterator[Mar
         rows.append(
             [
                 tag("span", swatch, index),
+                source["recipe"].get("env") or "",
+                listed(source["tasks"], 1) if source["tasks"] else "",
                 source["policy"]["name"],
                 number(source["seed"]),
                 f"{source['episodes']:,}",
                 *(number(source["returns"].get(name)) for name in _STATISTICS),
                 number(source["lengths"]["mean"]),
+                "" if source["success_rate"] is None else f"{source['success_rate']:.1%}",
             ]
         )
-    head = ("source", "policy", "seed", "episodes", "mean return", *_STATISTICS[1:], "mean length")
+    head = (
+        "source", "environment", "task", "policy", "seed", "episodes", "mean return",
+        *_STATISTICS[1:], "mean length", "success",
+    )  # fmt: skip
     yield table(head, rows, texts=2)
     if more := len(sources[_MOST_SOURCES:]):
         yield _note(f"There are {more:,} more sources, which `rlrec inspect --json` lists.")

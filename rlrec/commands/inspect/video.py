@@ -64,7 +64,7 @@ def write_video(
             "Record with --pixels."
         )
     settings = settings_of(source["recipe"], trust_code)
-    own_view = {"pixels": True, "pixel_size": settings.pixel_size}
+    own_view: dict[str, Any] = {"pixels": True, "pixel_size": settings.pixel_size}
     with globals_restored():
         try:
             setup = rebuild(source, replace(settings, **NOT_RENDERED | own_view))

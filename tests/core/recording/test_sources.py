@@ -114,12 +114,12 @@ def test_tasks_in_episodes_batches_and_selections(out, tmp_path):
         {"env_args": {"length": 2}, "task": "kurz: ü"}, {"env_args": {"length": 5}},
     ])  # fmt: skip
     assert [episode.task for episode in dataset] == ["kurz: ü", None] * 3
-    batch = next(iter(rlrec.SequenceSampler(dataset, length=5, batch_size=32, pad=True)))
+    batch = next(iter(dataset.windows(32, length=5, pad=True)))
     steps = (batch["timesteps"] * batch["mask"]).max(axis=1) + 1
     assert batch["task"].tolist() == np.where(steps == 2, "kurz: ü", "").tolist()
     chosen = rlrec.select(dataset, tmp_path / "s.h5", task="kurz: ü")
     assert chosen.lengths.tolist() == [2] * 3
-    assert set(next(iter(rlrec.TransitionSampler(chosen, batch_size=4)))["task"]) == {"kurz: ü"}
+    assert set(next(iter(chosen.transitions(4)))["task"]) == {"kurz: ü"}
     with pytest.raises(rlrec.RlrecError, match="the tasks 'kurz: ü'"):
         rlrec.select(dataset, tmp_path / "t.h5", task="lang")
     rlrec.export(dataset, tmp_path / "e.npz", format="npz")
@@ -153,7 +153,7 @@ def test_reset_options_for_each_episode(tmp_path):
         == dataset.digest
     )
     assert rlrec.verify(dataset, replay=True)["problems"] == []
-    plain.assert_equal(rlrec.replay(dataset, tmp_path / "c.h5").digest, dataset.digest)
+    plain.assert_same_arrays(rlrec.replay(dataset, tmp_path / "c.h5").path, dataset.path)
 
 
 def test_a_script_reads_its_own_environment(tmp_path):

@@ -1,0 +1,113 @@
+"""PettingZoo's parallel environments."""
+
+import importlib
+
+import numpy as np
+import pytest
+
+import rlrec
+from tests.support import plain
+from tests.support.shell import run, run_json
+
+TAG = "mpe2.simple_tag_v4:parallel_env"
+ZOMBIES = "pettingzoo.butterfly.knights_archers_zombies_v11:parallel_env"
+DEADLY = {
+    "env_args": {"spawn_delay": 2, "max_zombies": 30, "line_death": True, "max_cycles": 120},
+}
+
+
+def assert_matches_a_plain_loop(path, name, arguments):
+    """Returns in how many steps some agent was absent."""
+    arrays, step, absences = plain.read(path), 0, 0
+    for episode, seed in enumerate(arrays["episodes/seeds"]):
+        env = importlib.import_module(name.partition(":")[0]).parallel_env(**arguments)
+        observations, _ = env.reset(seed=int(seed))
+        while env.agents:
+            plain.assert_equal(plain.row(arrays, "observations", step), observations)
+            actions = plain.row(arrays, "actions", step)
+            assert actions.keys() == set(env.agents)
+            absences += len(actions) < len(env.possible_agents)
+            observations, *results, _ = env.step(actions)
+            keys = ("rewards", "terminateds", "truncateds")
+            own = {
+                agent: dict(zip(keys, (each[agent] for each in results))) for agent in results[0]
+            }
+            plain.assert_equal(plain.row(arrays, "agents", step), own)
+            assert arrays["rewards"][step] == pytest.approx(sum(results[0].values()))
+            assert (arrays["terminateds"][step] or arrays["truncateds"][step]) == (not env.agents)
+            step += 1
+        plain.assert_equal(plain.row(arrays, "episodes/final_observations", episode), observations)
+    assert step == len(arrays["rewards"])
+    return absences
+
+
+def test_each_agent_has_its_own_policy(tmp_path):
+    (tmp_path / "p.py").write_text("def stay(observation):\n    return 0\n")
+    job = ["collect", TAG, "--episodes", 4, "--policy", "adversary_*=p.py:stay"]
+    digest = run_json(*job, "-o", "a.h5", cwd=tmp_path)["digest"]
+    assert run_json(*job, "-o", "b.zarr", "--workers", 2, cwd=tmp_path)["digest"] == digest
+    assert assert_matches_a_plain_loop(tmp_path / "a.h5", TAG, {}) == 0
+    actions = rlrec.open(tmp_path / "a.h5").column("actions")
+    assert [name for name, each in actions.items() if each.any()] == ["agent_0"]
+    assert "agents/agent_0/rewards" in run("inspect", tmp_path / "a.h5", "--stats").stdout
+    run("inspect", tmp_path / "a.h5", "--episode", 1)
+    run("inspect", tmp_path / "a.h5", "--html", tmp_path / "a.html")
+
+
+@pytest.fixture(scope="module")
+def deadly(tmp_path_factory):
+    return rlrec.collect(ZOMBIES, tmp_path_factory.mktemp("agents") / "a.h5", episodes=4, **DEADLY)
+
+
+def test_agents_that_die_are_masked(deadly):
+    assert assert_matches_a_plain_loop(deadly.path, ZOMBIES, DEADLY["env_args"]) > 0
+
+
+def test_replay_and_concat(deadly, tmp_path):
+    assert rlrec.verify(deadly, replay=True, trust_code=True)["problems"] == []
+    again = rlrec.replay(deadly[2:], tmp_path / "b.zarr", trust_code=True, workers=2)
+    joined = rlrec.concat([deadly[:2], again], tmp_path / "c.h5")
+    plain.assert_same_arrays(joined.path, deadly.path)
+    assert joined.digest == deadly.digest
+
+
+@pytest.mark.parametrize("serve", ["memory", "mmap", "stream"])
+def test_the_samplers(deadly, serve, tmp_path):
+    arrays, options = plain.read(deadly.path), {"serve": serve, "cache": tmp_path}
+    names = list(deadly.action_space)
+    acted = {a: arrays.get(f"masks/actions/{a}", np.ones(deadly.steps, bool)) for a in names}
+    stored = {
+        tuple(
+            (arrays[f"observations/{a}"][t].tobytes(), acted[a][t], arrays[f"actions/{a}"][t],
+             arrays[f"agents/{a}/rewards"][t], arrays[f"agents/{a}/terminateds"][t])
+            for a in names
+        )
+        for t in range(deadly.steps)
+    }  # fmt: skip
+    batch = next(iter(deadly.transitions(500, **options)))
+    for row in range(500):
+        own = batch["agents"]
+        assert stored >= {
+            tuple(
+                (batch["observations"][a][row].tobytes(), own[a]["acted"][row],
+                 batch["actions"][a][row], own[a]["rewards"][row], own[a]["terminateds"][row])
+                for a in names
+            )
+        }  # fmt: skip
+    assert not all(each["acted"].all() for each in batch["agents"].values())
+    windows = next(iter(deadly.windows(4, length=6, **options)))
+    assert windows["agents"][names[0]]["acted"].shape == (4, 6)
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["mpe2.simple_tag_v4:env"], "turn-based"),
+        ([TAG, "--policy", "hunter=random"], "Its agents are adversary_0"),
+        ([TAG, "--filter", "clip-rewards"], "Drop --filter"),
+    ],
+)
+def test_what_is_refused(arguments, message, tmp_path):
+    status = 1 if message == "turn-based" else 2
+    job = ["collect", *arguments, "--episodes", 1, "-o", tmp_path / "a.h5"]
+    assert message in run(*job, status=status).stderr
