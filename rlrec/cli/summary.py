@@ -36,7 +36,10 @@ def written(summary: DatasetSummary) -> str:
 def _search(summary: DatasetSummary) -> list[tuple[str, Any]]:
     if summary["attempts"] is None:
         return []
-    return [("attempts", f"{summary['attempts']:,}, a success rate of {summary['kept_rate']:.1%}")]
+    rate = f"a success rate of {summary['kept_rate']:.1%}"
+    if summary["sources"][0]["recipe"].get("success") is False:
+        rate = f"{summary['kept_rate']:.1%} of them kept"
+    return [("attempts", f"{summary['attempts']:,}, {rate}")]
 
 
 def imported(summary: DatasetSummary) -> str:

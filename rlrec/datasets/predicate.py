@@ -38,12 +38,14 @@ class Predicate:
             keep &= asked.success is None or outcomes.succeeded == asked.success
         return keep
 
-    def meet_functions(self, contents: Contents, among: np.ndarray) -> np.ndarray:
+    def meet_functions(
+        self, contents: Contents, among: np.ndarray, wrap: Callable[[Any], Any] = lambda each: each
+    ) -> np.ndarray:
         """The flags `among`, less the episodes that one of the user's functions turns down."""
-        keep = among.copy()
-        for episode in episodes_of(contents) if self._functions else ():
+        keep, functions = among.copy(), [(name, wrap(each)) for name, each in self._functions]
+        for episode in episodes_of(contents) if functions else ():
             if keep[episode.index]:
-                keep[episode.index] = all(_ask(episode, *each) for each in self._functions)
+                keep[episode.index] = all(_ask(episode, *each) for each in functions)
         return keep
 
 

@@ -21,7 +21,6 @@ from rlrec.envs.simulator import Simulator, is_dm_control, owner_of
 from rlrec.filters.resample import resize
 from rlrec.values.spaces import map_space
 
-RENDERED_KEYS = ("pixels", "depth")
 _CANNOT_RENDER = (
     "--pixels needs an environment that takes render_mode='rgb_array' and then renders frames."
 )

@@ -71,6 +71,9 @@ class EnvSettings(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_env_settings()
+
+    def _check_env_settings(self) -> None:
         if self.pixel_size is not None and not self.renders:
             raise UsageError("--pixel-size is the size of frames. Add --pixels or --camera.")
         if (self.depth or self.fast_frames) and not self.cameras:

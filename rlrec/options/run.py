@@ -145,6 +145,9 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
                 "--workers, --ray, --shard, --episode-timeout and --max-failures, and vary --seed."
             )
 
+    def _check_env_settings(self) -> None:
+        """Each planned source checks its own, since it can add what the run's lack."""
+
     @functools.cached_property
     def planned_sources(self) -> list[PlannedSource]:
         return plan_sources(self, self.sources, self.sweep, self.episodes_per_source)

@@ -1,13 +1,11 @@
 """Judging recorded episodes, so that only those that meet the conditions reach the sink."""
 
-import contextlib
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, UnresumableError
+from rlrec.base.errors import UnresumableError
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment, SegmentBuilder
 from rlrec.datasets.journal.segment_table import view_of
@@ -15,7 +13,7 @@ from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.predicate import Predicate
 from rlrec.datasets.view import View
-from rlrec.envs.pixels import RENDERED_KEYS
+from rlrec.recording.drafts import may_qualify
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.schedule import Assignment, Failure, SearchQueue
 from rlrec.values.columns import SOURCES
@@ -45,24 +43,13 @@ class Gate:
             meets = self._predicate.meet_built_in(contents)
             is_draft = np.isin(numbers, list(self.drafts.copy()))
             keep = self._predicate.meet_functions(contents, meets & ~is_draft)
-            if (promising := meets & is_draft).any():
-                meets = self._drafts_meeting_functions(view, promising)
+            # A filter can move the frames anywhere in the observation.
+            if (meets & is_draft).any() and "observations" not in self._plan.chain.changes:
+                meets = self._predicate.meet_functions(contents, meets & is_draft, may_qualify)
             if keep.any():
                 self._emit(self._segment_of(view.select(keep), numbers[keep]))
         verdicts = np.where(is_draft, meets, keep).tolist()
         self.verdicts.extend(zip(numbers.tolist(), view.lengths.tolist(), verdicts))
-
-    def _drafts_meeting_functions(self, view: View, among: np.ndarray) -> np.ndarray:
-        """A function sees a draft without its frames. If it needs them, it is asked again later."""
-        spaces = self._manifest.spaces
-        if "observations" in self._plan.chain.changes:
-            return among
-        members = [each for each in spaces["observation"]["spaces"] if each[0] not in RENDERED_KEYS]
-        spaces = spaces | {"observation": spaces["observation"] | {"spaces": members}}
-        with contextlib.suppress(RlrecError):
-            contents = Contents(view, replace(self._manifest, spaces=spaces))
-            return self._predicate.meet_functions(contents, among)
-        return among
 
     def _segment_of(self, view: View, numbers: np.ndarray) -> Segment:
         builder = SegmentBuilder(self._scratch)
@@ -85,9 +72,10 @@ class Gate:
                 continue
             problem = (
                 f"{self._plan.name_of(source)} does not report success: no info so far has had "
-                "is_success or success. Keep episodes by --min-return, --ended or --where instead."
+                "is_success or success at its top level. Keep episodes by --min-return, --ended or "
+                "--where instead."
             )
-            if options.success and not options.max_attempts:
+            if not options.max_attempts:
                 raise UnresumableError(
                     f"{problem} If only a success has the key, add --max-attempts."
                 )

@@ -11,10 +11,12 @@ from rlrec.datasets.checksums import ColumnChecksum
 from rlrec.datasets.contents import read_index
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import series_of
-from rlrec.datasets.manifest import Manifest, Run, Source
+from rlrec.datasets.manifest import Manifest, Run, Source, Spaces, stored_spaces
 from rlrec.datasets.table import StoredTable
 from rlrec.datasets.view import View
 from rlrec.recording.recipe import identity
+from rlrec.values.space_difference import pair_difference, with_widest_bounds
+from rlrec.values.spaces import space_from_json
 from rlrec.writing.output import Output
 
 
@@ -110,13 +112,26 @@ def _check_same(output: Output, earlier: Manifest, wanted: Manifest) -> None:
         for name in before | now
         if before.get(name) != now.get(name)
     ]
-    if not differences and earlier.spaces != wanted.spaces:
+    if not differences and not _holds(wanted.spaces, earlier.spaces):
         differences = ["the environment's spaces have changed"]
     if differences:
         raise RlrecError(
             f"Cannot resume {output.name} with a different recipe: {'; '.join(differences)}. "
             f"Give the earlier one. {way_out.replace('Choose', 'Else choose')}"
         )
+
+
+def _holds(now: Spaces, before: Spaces) -> bool:
+    """Whether the spaces are the same, or have only got wider bounds."""
+    if now == before:
+        return True
+    new, old = (
+        (space_from_json(each["observation"]), space_from_json(each["action"]))
+        for each in (now, before)
+    )
+    if pair_difference(old, new, bounds=False):
+        return False
+    return stored_spaces(*map(with_widest_bounds, old, new)) == now
 
 
 def _dealing(run: Run) -> dict[str, Any]:

@@ -136,5 +136,5 @@ def finish(
         )
     is_cut = any(setup.recipe.end_on_success is not None for setup in plan.setups)
     if is_cut and plan.options.infos and not Outcomes(contents.view).success_path:
-        warn("--end-on-success cut none of the episodes: no info has is_success or success.")
+        warn("--end-on-success cut nothing: no info has is_success or success at its top level.")
     write_dataset(contents, output, compression, plan.options.processes, progress)

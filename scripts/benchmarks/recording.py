@@ -95,7 +95,7 @@ def search():
             ours = recorder(name, path / "b.h5", episodes=kept, **{kind: condition[kind]})
             race = Race(plain=plain, ours=lambda ours=ours, steps=steps: (steps, ours()[1]))
         flag = kind.replace("_", "-")
-        title = f"time of a step, {name}, a plain run's as 1, half rejected by `--{flag}`"
+        title = f"time of a step of {name}, half rejected by `--{flag}` / none"
         figure = race.speed(title, "plain", "ours", 1.1)
         figure.at_most = True
         yield figure

@@ -10,7 +10,7 @@ from rlrec.base.progress import Progress
 from rlrec.commands.inspect.summary import strict_json
 from rlrec.commands.results import ColumnStatistics
 from rlrec.datasets.view import View
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, Column, paths_under
 
 MAX_GRID_DIMENSIONS = 1024
 """A larger array of several axes is an image, or like one, and is not taken pixel by pixel."""
@@ -75,6 +75,10 @@ class Dimensions:
         return f"[..., {dimension}]" if self.over == "channel" else str(index or "")
 
 
+def present_values(column: Column) -> np.ndarray:
+    return column.values if column.mask is None else column.values[column.mask]
+
+
 def measure(view: View, progress: Progress) -> dict[str, Dimensions]:
     """For each column that holds real numbers."""
     columns = {
@@ -84,6 +88,6 @@ def measure(view: View, progress: Progress) -> dict[str, Dimensions]:
     }
     for first, block in view.step_blocks(list(columns)):
         for path, column in block.items():
-            columns[path].update(column.values)
+            columns[path].update(present_values(column))
         progress("steps measured", first + len(block[REWARDS].values), view.steps)
     return columns

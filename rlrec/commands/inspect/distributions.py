@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.progress import Progress
-from rlrec.commands.inspect.dimensions import Dimensions
+from rlrec.commands.inspect.dimensions import Dimensions, present_values
 from rlrec.datasets.contents import Contents
 from rlrec.values.columns import ACTIONS, REWARDS
 from rlrec.values.spaces import leaves
@@ -59,6 +59,6 @@ def distribute(
     }
     for first, block in view.step_blocks(list(columns)):
         for path, column in block.items():
-            columns[path].update(column.values)
+            columns[path].update(present_values(column))
         progress("steps binned", first + len(block[REWARDS].values), view.steps)
     return columns

@@ -69,8 +69,14 @@ def replay(
     history = history_after(
         "replay", [contents], {name: each or None for name, each in given.items()}
     )
-    if resume and place_of(output).exists() and _is_made_by(load(output), history[-1], contents):
-        return Dataset(load(output))
+    if resume and place_of(output).exists() and (found := load(output)).complete:
+        if _is_made_by(found, history[-1], contents):
+            return Dataset(found)
+        if not overwrite:
+            raise RlrecError(
+                f"{output} is finished, and is no replay of this input with these options. Choose "
+                "another output, or replace it with --overwrite."
+            )
     earlier = {
         spec for each in contents.manifest.sources for spec in each["recipe"].get("filters", ())
     }
@@ -92,8 +98,6 @@ def _check_replayable(contents: Contents) -> None:
 
 def _is_made_by(found: Contents, entry: Any, source: Contents) -> bool:
     """Whether a finished dataset is this very replay's, wherever its input lay."""
-    if not found.complete:
-        return False
     last = found.manifest.history[-1] if found.manifest.history else None
     if last and (last["command"], last["options"]) == (entry["command"], entry["options"]):
         return last["inputs"][0]["digest"] == source.manifest.digest

@@ -26,7 +26,8 @@ def doubled(env):
     ids=["search", "steps", "sweep"],
 )
 @pytest.mark.parametrize("workers", [None, 2])
-def test_it_equals_a_recording(recipe, workers, out, tmp_path):
+def test_it_equals_a_recording(recipe, workers, tmp_path):
+    out = tmp_path / ("out.zarr" if workers else "out.h5")
     changes = {"pixels": True, "pixel_size": "2", "wrappers": [doubled]}
     source = rlrec.collect(GOAL, tmp_path / "in.h5", **recipe, meta={"by": "test"})
     replayed = rlrec.replay(source, out, **changes, trust_code=True, workers=workers)
@@ -79,7 +80,7 @@ def test_it_resumes_after_a_kill(tmp_path):
     recorded = rlrec.collect(Goal, tmp_path / "b.h5", episodes=50, pixels=True)
     for _ in range(2):
         assert run_json(*job, "--resume")["digest"] == recorded.digest
-    run(*job, "--resume", "--pixel-size", 2, status=1)
+    assert "no replay of this input" in run(*job, "--resume", "--pixel-size", 2, status=1).stderr
 
 
 def test_what_is_refused(tmp_path):

@@ -127,7 +127,9 @@ def test_an_environment_that_never_reports_success(tmp_path):
     with pytest.raises(rlrec.RlrecError, match="does not report success") as caught:
         rlrec.collect(env, tmp_path / "a.h5", episodes=5, success=True)
     assert len(set(started)) < 100 and not hasattr(caught.value, "__notes__")
-    with pytest.warns(rlrec.RlrecWarning, match="--end-on-success cut none"):
+    with pytest.raises(rlrec.RlrecError, match="does not report success"):
+        rlrec.collect(Walk, tmp_path / "c.h5", episodes=2, success=False)
+    with pytest.warns(rlrec.RlrecWarning, match="--end-on-success cut nothing"):
         rlrec.collect(Walk, tmp_path / "b.h5", episodes=5, end_on_success=0)
 
 
@@ -203,3 +205,18 @@ def test_what_is_rejected_is_not_rendered(where, tmp_path):
     assert found.digest == rlrec.select(chosen, tmp_path / "t.h5", episodes=slice(6)).digest
     won = rlrec.select(everything, tmp_path / "won.h5", success=True)
     assert rendered <= set((chosen if where is ends_high else won).seeds.tolist())
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        lambda episode: any(each.max() > 127 for each in episode.observations.values()),
+        lambda episode: "pixels" in episode.observations and episode.number % 2,
+        lambda episode: episode.final_observation.get("pixels", np.zeros(1)).max() > 127,
+        lambda episode: episode[0].observation["pixels"].max() > 127,
+    ],
+)
+def test_a_function_never_judges_blank_frames(where, tmp_path):
+    everything = rlrec.collect(Goal, tmp_path / "all.h5", episodes=20, pixels=True)
+    found = rlrec.collect(Goal, tmp_path / "a.h5", episodes=4, pixels=True, where=where)
+    assert found.digest == everything.filter(where)[:4].digest

@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 
 import rlrec
 from tests.support import plain
@@ -101,6 +102,27 @@ def test_counts_of_their_own(conditions, out, tmp_path):
 def test_what_is_refused(options, message, tmp_path):
     with pytest.raises(rlrec.RlrecError, match=message):
         rlrec.collect(Walk, tmp_path / "a.h5", episodes=3, **options)
+
+
+def test_the_run_sizes_the_frames_that_its_sources_ask_for(tmp_path):
+    options = {"episodes": 2, "pixel_size": "2"}
+    dataset = rlrec.collect(Goal, tmp_path / "a.h5", sources=[{"pixels": True}] * 2, **options)
+    assert dataset.observation_space["pixels"].shape == (2, 2, 3)
+    with pytest.raises(rlrec.UsageError, match="Add --pixels"):
+        rlrec.collect(Goal, tmp_path / "b.h5", **options)
+
+
+def test_a_resume_takes_wider_bounds_only(tmp_path):
+    env = type("Bounded", (Walk,), {"observation_space": Box(0, 20, (2,), np.float64)})
+    rlrec.collect(env, tmp_path / "a.h5", episodes=2)
+    env.observation_space = Box(0, 30, (2,), np.float64)
+    assert (
+        rlrec.collect(env, tmp_path / "a.h5", episodes=3, resume=True).observation_space.high[0]
+        == 30
+    )
+    env.observation_space = Box(0, 20, (2,), np.float64)
+    with pytest.raises(rlrec.RlrecError, match="spaces have changed"):
+        rlrec.collect(env, tmp_path / "a.h5", episodes=4, resume=True)
 
 
 def test_a_resume_with_another_source_is_refused(tmp_path):

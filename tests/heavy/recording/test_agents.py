@@ -63,6 +63,12 @@ def test_agents_that_die_are_masked(deadly):
     assert assert_matches_a_plain_loop(deadly.path, ZOMBIES, DEADLY["env_args"]) > 0
 
 
+def test_statistics_leave_out_absent_agents(deadly):
+    stats = rlrec.inspect(deadly, stats=True)["stats"]
+    for agent, actions in deadly.column("actions").items():
+        assert stats[f"actions/{agent}"]["mean"] == pytest.approx(actions.mean())
+
+
 def test_replay_and_concat(deadly, tmp_path):
     assert rlrec.verify(deadly, replay=True, trust_code=True)["problems"] == []
     again = rlrec.replay(deadly[2:], tmp_path / "b.zarr", trust_code=True, workers=2)
