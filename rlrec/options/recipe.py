@@ -84,7 +84,12 @@ class EnvSettings(Options):
     @property
     def renders(self) -> bool:
         """Whether an observation holds frames, and the environment's own under the key `state`."""
-        return self.pixels or bool(self.cameras)
+        return has_frames(vars(self))
+
+
+def has_frames(recipe: Mapping[str, Any]) -> bool:
+    """`EnvSettings.renders`, of a recipe as a manifest keeps it."""
+    return bool(recipe.get("pixels") or recipe.get("cameras"))
 
 
 NOT_RENDERED: dict[str, Any] = {

@@ -83,7 +83,7 @@ def plan_sources(
         raise UsageError(f"A run can have {MAX_SOURCES:,} sources. Split it into several.")
     planned = []
     for source in sources or ({},):
-        weight = _fraction(real_number(source.get("weight", 1), "A source's weight", 0, 1e12))
+        weight = as_written(real_number(source.get("weight", 1), "A source's weight", 0, 1e12))
         if (count := source.get("episodes", each)) is not None:
             count = whole_number(count, "A source's episodes", 1, 2**31)
         for values in itertools.product(*sweep.values()):
@@ -97,9 +97,9 @@ def plan_sources(
     return planned
 
 
-def _fraction(weight: float) -> Fraction:
+def as_written(weight: float | Fraction) -> Fraction:
     """As it was written: 0.3 is three tenths."""
-    return Fraction(str(float(weight)))
+    return weight if isinstance(weight, Fraction) else Fraction(str(float(weight)))
 
 
 def _recipe(settings: dict[str, Any]) -> Recipe:
@@ -134,7 +134,7 @@ def _by_policy(settings: dict[str, Any]) -> Iterator[tuple[Recipe, Fraction]]:
             "Among several sources, give each checkpoint a source with its statistics."
         )
     mixed, of_agents = recipe.policies_by_agent()
-    shares = list(map(_fraction, recipe.weights or [1] * len(mixed)))
+    shares = list(map(as_written, recipe.weights or [1] * len(mixed)))
     for policy, share in zip(mixed, shares):
         own = replace(recipe, policy=(policy, *of_agents), weights=None) if mixed[1:] else recipe
         yield own, share / sum(shares)

@@ -6,6 +6,7 @@ from fractions import Fraction
 from math import lcm
 from typing import Any
 
+from rlrec.options.sources import as_written
 from rlrec.policies.policy import Outputs, Policy, Turn
 
 
@@ -45,9 +46,9 @@ class WeightedMixture(MixturePolicy):
         return [{**entry, "weight": share / total} for entry, share in entries]
 
 
-def whole_shares(weights: Sequence[float]) -> list[int]:
-    """Integers in the proportions of the weights as they were written: 0.3 is three tenths."""
-    fractions = [Fraction(str(float(weight))) for weight in weights]
+def whole_shares(weights: Sequence[float | Fraction]) -> list[int]:
+    """Integers in the proportions of the weights as they were written."""
+    fractions = list(map(as_written, weights))
     scale = lcm(*(fraction.denominator for fraction in fractions))
     return [int(fraction * scale) for fraction in fractions]
 

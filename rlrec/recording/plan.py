@@ -19,7 +19,7 @@ from rlrec.datasets.manifest import Run, Shard, Source, Spaces, stored_spaces
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe
 from rlrec.options.run import CollectOptions
-from rlrec.policies.mixture import MixturePolicy, source_of
+from rlrec.policies.mixture import MixturePolicy, source_of, whole_shares
 from rlrec.policies.policy import Policy
 from rlrec.recording.reset_options import storable_options
 from rlrec.recording.schedule import EpisodeQueue
@@ -70,8 +70,7 @@ class RunPlan:
             with _naming_the_source(number) if planned[1:] else contextlib.nullcontext():
                 self.setups.append(self._build(source.recipe))
         self._takes_turns = bool(self.options.quotas)
-        scale = math.lcm(*(each.weight.denominator for each in planned))
-        self._shares = [int(each.weight * scale) for each in planned]
+        self._shares = whole_shares([each.weight for each in planned])
         policies = [setup.policy for setup in self.setups]
         self.policy = MixturePolicy(policies, self.setup_of) if policies[1:] else policies[0]
 

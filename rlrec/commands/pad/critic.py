@@ -11,6 +11,7 @@ from rlrec.base.errors import warn
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.provenance import all_filters_changing
+from rlrec.options.recipe import has_frames
 from rlrec.policies.make import value_function
 from rlrec.policies.policy import Task
 from rlrec.values.columns import FINAL_OBSERVATIONS, OBSERVATIONS, Block, Column, paths_under
@@ -25,8 +26,7 @@ class Critic:
     ) -> None:
         self._view, self._space = contents.view, contents.observation_space
         recipe, self._key = contents.manifest.sources[0]["recipe"], ""
-        has_frames = recipe.get("pixels") or recipe.get("cameras")
-        if has_frames and "state" in (members(self._space) or ()):
+        if has_frames(recipe) and "state" in (members(self._space) or ()):
             self._space, self._key = self._space["state"], "/state"
         name = recipe.get("env") or str(contents.place)
         registered = gymnasium.registry.get(name)

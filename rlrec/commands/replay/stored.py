@@ -9,9 +9,9 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import flatten, nest
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import filters_changing
 from rlrec.filters.chain import FilterChain
+from rlrec.options.recipe import has_frames
 from rlrec.policies.policy import Outputs, Policy, Turn
 from rlrec.recording.action_forms import ActionForm, action_forms, stored_actions
 from rlrec.values import columns
@@ -46,7 +46,7 @@ class StoredEpisodes(Policy):
         self._episode, self._step, self.is_following = episode, 0, True
         self._source = source = self._contents.manifest.sources[self._sources[episode]]
         self._length, self._first = int(self._view.lengths[episode]), -1
-        self._root = columns.OBSERVATIONS + "/state" * _has_frames(source)
+        self._root = columns.OBSERVATIONS + "/state" * has_frames(source["recipe"])
         # What a filter changed is not compared.
         own = [] if filters_changing(source, "observations") else [self._root]
         is_filtered = bool(filters_changing(source, columns.REWARDS))
@@ -117,10 +117,6 @@ class StoredEpisodes(Policy):
         self.check_observation(observation)
         self.is_following = self._step < self._length
         return bool(cut.values[row])
-
-
-def _has_frames(source: Source) -> bool:
-    return bool(source["recipe"].get("pixels") or source["recipe"].get("cameras"))
 
 
 def _as_tree(value: Any) -> Any:

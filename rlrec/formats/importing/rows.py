@@ -27,7 +27,10 @@ class Rows(Protocol):
 
 def block_rows(arrays: Iterable[Rows]) -> int:
     """How many rows of all these arrays to read at once."""
-    row_bytes = sum(each.dtype.itemsize * math.prod(each.shape[1:]) for each in arrays)
+    return rows_in_block(sum(each.dtype.itemsize * math.prod(each.shape[1:]) for each in arrays))
+
+
+def rows_in_block(row_bytes: int) -> int:
     return min(max(1, BLOCK_BYTES // max(1, row_bytes)), MAX_BLOCK_ROWS)
 
 

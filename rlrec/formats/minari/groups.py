@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.datasets.view import BLOCK_BYTES, MAX_BLOCK_ROWS
-from rlrec.formats.importing.rows import Joined, Rows, Taken
+from rlrec.formats.importing.rows import Joined, Rows, Taken, rows_in_block
 from rlrec.formats.minari.files import StoredEpisode
 from rlrec.values.columns import REWARDS
 
@@ -67,7 +66,7 @@ def grouped(episodes: Iterable[StoredEpisode], leaf_bytes: int) -> Iterator[Epis
             waiting = []
         if not waiting:
             stored = sum(dtype.itemsize * math.prod(shape) for dtype, shape, _ in layout.values())
-            size = min(max(1, BLOCK_BYTES // max(1, stored, leaf_bytes)), MAX_BLOCK_ROWS)
+            size = rows_in_block(max(stored, leaf_bytes))
             waiting_layout, first, steps = layout, index, 0
         if length > size:  # it is read in blocks, while its file is still open
             yield EpisodeGroup(index, [episode], size)

@@ -2,7 +2,6 @@ import pytest
 
 from rlrec.datasets import view
 from rlrec.formats.importing import rows
-from rlrec.formats.minari import groups
 
 
 @pytest.fixture(autouse=True)
@@ -15,5 +14,5 @@ def minari_root(tmp_path, monkeypatch):
 def blocks(request, monkeypatch):
     """Also with blocks so small that episodes are cut across them, as long ones are."""
     if request.param == "in blocks":
-        for module in (view, rows, groups):
+        for module in (view, rows):
             monkeypatch.setattr(module, "MAX_BLOCK_ROWS", 4)
