@@ -10,8 +10,11 @@ from rlrec.base.errors import DamagedError, RlrecError, RlrecWarning, UsageError
 from rlrec.base.version import __version__
 
 if TYPE_CHECKING:
+    from rlrec.commands.cache import clear_cache, list_cache
     from rlrec.commands.collect import collect
-    from rlrec.commands.concat.command import concat
+    from rlrec.commands.concat import concat
+    from rlrec.commands.diff import diff
+    from rlrec.commands.envs import list_envs
     from rlrec.commands.export import export
     from rlrec.commands.import_ import import_dataset
     from rlrec.commands.inspect.command import inspect
@@ -19,11 +22,14 @@ if TYPE_CHECKING:
     from rlrec.commands.recipes import read_recipe, recipe_of
     from rlrec.commands.replay.command import replay
     from rlrec.commands.select import select
+    from rlrec.commands.transform.command import transform
     from rlrec.commands.verify.command import verify
     from rlrec.datasets.dataset import Dataset, open
     from rlrec.datasets.episode import Episode, Step
     from rlrec.datasets.sampling.pytorch import TorchBatches as TorchBatches
     from rlrec.filters.filter import Filter
+    from rlrec.policies.batched import batched
+    from rlrec.policies.loaded import load_policy
     from rlrec.policies.script import Decision
     from rlrec.recording.recorder import Recorder
     from rlrec.values.padding import pad_to_length
@@ -40,18 +46,25 @@ _HOMES = {
     "recipe_of": "commands.recipes",
     "TorchBatches": "datasets.sampling.pytorch",
     "Step": "datasets.episode",
+    "batched": "policies.batched",
+    "load_policy": "policies.loaded",
     "collect": "commands.collect",
     "export": "commands.export",
     "import_dataset": "commands.import_",
     "inspect": "commands.inspect.command",
     "open": "datasets.dataset",
-    "concat": "commands.concat.command",
+    "concat": "commands.concat",
     "discounted_sums": "values.returns",
     "pad": "commands.pad.command",
     "pad_to_length": "values.padding",
     "replay": "commands.replay.command",
     "select": "commands.select",
+    "transform": "commands.transform.command",
+    "diff": "commands.diff",
     "verify": "commands.verify.command",
+    "list_envs": "commands.envs",
+    "list_cache": "commands.cache",
+    "clear_cache": "commands.cache",
 }
 
 # TorchBatches is left out, so that `from rlrec import *` does not need PyTorch.
@@ -67,12 +80,18 @@ __all__ = [
     "Step",
     "UsageError",
     "__version__",
+    "batched",
+    "clear_cache",
     "collect",
     "concat",
+    "diff",
     "discounted_sums",
     "export",
     "import_dataset",
     "inspect",
+    "list_cache",
+    "list_envs",
+    "load_policy",
     "open",
     "pad",
     "pad_to_length",
@@ -80,6 +99,7 @@ __all__ = [
     "recipe_of",
     "replay",
     "select",
+    "transform",
     "verify",
 ]
 

@@ -11,3 +11,9 @@ settings.load_profile("rlrec")
 def out(request, tmp_path):
     """A path for a dataset, in each store."""
     return tmp_path / f"out{request.param}"
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """For a test of memory, since each thread holds a few chunks."""
+    monkeypatch.setattr("rlrec.base.cpus._is_worker", True)

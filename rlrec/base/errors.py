@@ -1,10 +1,12 @@
 """What rlrec raises and warns with. A message names the cause and the way out."""
 
+import contextlib
+import contextvars
 import difflib
 import os
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 
 class RlrecError(Exception):
@@ -23,12 +25,30 @@ class UnresumableError(RlrecError):
     """A run stopped for a reason that going on with it cannot mend."""
 
 
+class BusyError(RlrecError):
+    """Another process holds the output."""
+
+
 class RlrecWarning(UserWarning):
     """The job goes on, but its result may not be what was meant."""
 
 
+_is_muted = contextvars.ContextVar("is_muted", default=False)
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, RlrecWarning, stacklevel=2)
+    if not _is_muted.get():
+        warnings.warn(message, RlrecWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """For work that has warned before. Unlike Python's filters, it leaves other threads alone."""
+    token = _is_muted.set(True)
+    try:
+        yield
+    finally:
+        _is_muted.reset(token)
 
 
 Notify = Callable[[str, str], None]

@@ -10,11 +10,16 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 from urllib.parse import quote, unquote
 
+from rlrec.base.windows import IS_WINDOWS
+
 MAX_NAME_BYTES = 200
 NOT_TEXT = "%="
 _EMPTY = "%"
 # Zarr reserves `zarr.json`, a leading `__`, and names such as `.zattrs`.
 _UNSAFE = re.compile(r"[%/\\\x00-\x1f\x7f\ud800-\udfff]|^\.|^_(?=_)|(?i:^z(?=arr\.json$))")
+_NOT_ON_WINDOWS = re.compile(
+    r'[<>:"|?*]|[. ]$|^(con|prn|aux|nul|com\d|lpt\d) *(\.|$)', re.IGNORECASE
+)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
@@ -53,8 +58,8 @@ def unescape(name: str) -> Any:
 def stored_names(paths: Iterable[str]) -> dict[str, str]:
     """Each path as a file system can hold it.
 
-    A part that is too long, or that a case-blind disk would confuse with a sibling, ends in a
-    hash. Whether it does depends on its siblings, so the manifest keeps the way back.
+    A part that is too long, that this system forbids, or that a case-blind disk would confuse with
+    a sibling, ends in a hash. The manifest keeps the way back.
     """
     split = {path: path.split("/") for path in paths}
     lookalikes: dict[tuple[str, ...], set[str]] = defaultdict(set)
@@ -64,9 +69,12 @@ def stored_names(paths: Iterable[str]) -> dict[str, str]:
 
     def stored(parents: list[str], part: str) -> str:
         encoded = part.encode()
-        if len(encoded) <= MAX_NAME_BYTES and part == max(lookalikes[(*parents, _fold(part))]):
+        start = encoded[:64].decode(errors="ignore")
+        if IS_WINDOWS and _NOT_ON_WINDOWS.search(part):
+            start = re.sub(r"\W", "_", start)
+        elif len(encoded) <= MAX_NAME_BYTES and part == max(lookalikes[(*parents, _fold(part))]):
             return part
-        return f"{encoded[:64].decode(errors='ignore')}%~{hashlib.sha256(encoded).hexdigest()[:16]}"
+        return f"{start}%~{hashlib.sha256(encoded).hexdigest()[:16]}"
 
     return {
         path: "/".join(stored(parts[:depth], part) for depth, part in enumerate(parts))

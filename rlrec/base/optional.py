@@ -2,15 +2,18 @@
 
 import importlib
 import shlex
+import subprocess
 import sys
 from typing import Any
 
 from rlrec.base.errors import RlrecError
+from rlrec.base.windows import IS_WINDOWS
 
 
 def install_command(*packages: str) -> str:
     # This interpreter, because `scripts/run` keeps an environment that is not on the PATH.
-    return shlex.join([sys.executable, "-m", "pip", "install", *packages])
+    join = subprocess.list2cmdline if IS_WINDOWS else shlex.join
+    return join([sys.executable, "-m", "pip", "install", *packages])
 
 
 def require(module: str, purpose: str, package: str | None = None) -> Any:

@@ -8,12 +8,14 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from rlrec.base import windows
+
 _CHANGES = {"os.remove", "os.rename", "os.truncate", "shutil.rmtree", "subprocess.Popen"}
 _read_only_threads: set[int] = set()
 
 
 def open_file_count() -> int:
-    return len(os.listdir("/dev/fd"))
+    return windows.open_file_count() if windows.IS_WINDOWS else len(os.listdir("/dev/fd"))
 
 
 @contextlib.contextmanager

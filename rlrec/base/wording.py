@@ -7,6 +7,11 @@ from typing import Any
 MOST_LISTED = 8
 
 
+def is_printable(text: Any) -> bool:
+    """Whether it is text, of any number of lines, without control characters."""
+    return isinstance(text, str) and text.replace("\n", "").isprintable()
+
+
 def number(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(number, value))}]"

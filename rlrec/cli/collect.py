@@ -9,17 +9,50 @@ import rlrec
 from rlrec.base.errors import UsageError
 from rlrec.base.progress import Progress
 from rlrec.cli.command import command
-from rlrec.cli.flags import Command, flags
+from rlrec.cli.flags import flags
+from rlrec.cli.help import Command
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
 from rlrec.options.declare import PAIRS, options_of
 from rlrec.options.run import CollectOptions
 from rlrec.options.sources import SWEEP
 
+_EXAMPLES = {
+    "Record a random policy": "rlrec collect CartPole-v1 --episodes 100 -o random.h5",
+    "Record a built-in controller with noise, on all cores": (
+        "rlrec collect CartPole-v1 --policy heuristic --epsilon 0.1 --steps 5000 --workers auto "
+        "-o good.h5"
+    ),
+    "Go on until 20 episodes qualify, and from where a killed run stopped": (
+        "rlrec collect CartPole-v1 --episodes 20 --min-return 40 --resume -o long.zarr"
+    ),
+}
+_GROUPS = {
+    "How much to record": "--episodes --steps --seed --config",
+    "Output": "--output --resume --overwrite --compression --filter --no-infos --meta --strict",
+    "Policy": (
+        "--policy --weights --stochastic --epsilon --action-noise --squashed --vecnormalize "
+        "--trust-checkpoint --device"
+    ),
+    "Environment": (
+        "--env-arg --wrapper --max-episode-steps --action-repeat --reset-option "
+        "--reset-options-from --sim-state"
+    ),
+    "Pixels": "--preset --preset-arg --pixels --camera --depth --pixel-size --fast-frames",
+    "Which episodes to keep": (
+        "--success --min-return --max-return --min-length --max-length --ended --where "
+        "--end-on-success --max-attempts"
+    ),
+    "Tasks and sweeps": "--task --task-from --sweep --episodes-per-source",
+    "Speed and clusters": (
+        "--workers --num-envs --vector --autoreset-mode --shards --shard --store --ray"
+    ),
+    "Failing episodes": "--max-failures --episode-timeout",
+}
 _OPTIONS = {each.name: each for each in options_of(CollectOptions)}
 
 
-@click.command(cls=Command)
+@click.command(cls=Command, examples=_EXAMPLES, groups=_GROUPS)
 @click.argument("env", required=False)
 @flags([each for each in _OPTIONS.values() if each.name not in ("env", "sources")])
 @click.option(

@@ -21,6 +21,8 @@ from rlrec.cli.text import printable
 
 Result = TypeVar("Result", bound=Mapping[str, Any])
 _CLEAN_UP_SECONDS = 3
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+"""The last is Ctrl-Break on Windows, which lacks the one before."""
 
 
 class Interrupted(BaseException):
@@ -70,8 +72,8 @@ def _attended() -> Iterator[Progress]:
             raise Interrupted(number)
 
     with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+        for number in (each for each in signal.Signals if each.name in _STOP_SIGNALS):
+            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 stack.callback(signal.signal, number, signal.signal(number, interrupt))
         reporter = stack.enter_context(contextlib.closing(Reporter()))
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))

@@ -6,12 +6,18 @@ import click
 
 import rlrec
 from rlrec.cli.command import command
-from rlrec.cli.flags import Command, output_options
+from rlrec.cli.flags import output_options
+from rlrec.cli.help import Command
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
 
+_EXAMPLES = {
+    "Join two datasets": "rlrec concat random.h5 good.h5 -o mixed.h5",
+    "Convert HDF5 to Zarr": "rlrec concat random.h5 -o random.zarr",
+}
 
-@click.command(cls=Command)
+
+@click.command(cls=Command, examples=_EXAMPLES)
 @click.argument("inputs", metavar="IN...", nargs=-1)
 @output_options
 @click.option(

@@ -8,11 +8,23 @@ import rlrec
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, size
 from rlrec.cli.command import command
-from rlrec.cli.flags import Command
+from rlrec.cli.flags import input_argument
+from rlrec.cli.help import Command
 from rlrec.cli.text import spread, table
 from rlrec.commands.results import ExportResult
 from rlrec.formats.table import FORMATS
 
+_EXAMPLES = {
+    "Write D4RL's flat arrays": "rlrec export good.h5 --format d4rl -o good.hdf5",
+    "Write a Minari dataset": "rlrec export good.h5 --format minari -o minari/good-v0",
+    "Write robomimic's demos, with an instruction": (
+        'rlrec export good.h5 --format robomimic --task "balance the pole" -o demos.hdf5'
+    ),
+}
+_GROUPS = {
+    "Output": "--format --output --filter --overwrite",
+    "Robot-learning formats": "--fps --task --key --lossless --validation --trust-code",
+}
 _MOST_LISTED = 8
 
 
@@ -27,9 +39,14 @@ def _exported(result: ExportResult) -> str:
     return f"{result['path']}: {counts}, {size(result['bytes'])}\n{table(rows)}"
 
 
-@click.command(cls=Command)
-@click.argument("dataset", metavar="IN")
-@click.option("--format", metavar="NAME", required=True, help=f"One of {', '.join(FORMATS)}.")
+@click.command(cls=Command, examples=_EXAMPLES, groups=_GROUPS)
+@input_argument
+@click.option(
+    "--format",
+    metavar="NAME",
+    required=True,
+    help=f"One of {', '.join(FORMATS)}. Or file.py:name, a function of (dataset, path).",
+)
 @click.option(
     "-o", "--output", metavar="OUT", required=True, help="A file or folder. Minari: ROOT/NAME-v0."
 )
@@ -37,9 +54,22 @@ def _exported(result: ExportResult) -> str:
     "--filter", "filters", metavar="SPEC", multiple=True, help="Change what is written. Repeatable."
 )
 @click.option(
-    "--trust-code",
-    is_flag=True,
-    help="Minari: import what the dataset names, to describe its environment.",
+    "--fps", type=float, metavar="N", help="Steps in a second, in place of the dataset's."
+)
+@click.option("--task", metavar="TEXT", help="The instruction, in place of the dataset's.")
+@click.option(
+    "--key",
+    "keys",
+    metavar="NAME=PATH",
+    multiple=True,
+    help="Name a state or a camera, as in observation.images.top=pixels/corner. Repeatable.",
+)
+@click.option("--lossless", is_flag=True, help="LeRobot: images in place of video. RLDS: float64.")
+@click.option(
+    "--validation", type=float, metavar="SHARE", help="robomimic: the mask valid. By default 0.1."
+)
+@click.option(
+    "--trust-code", is_flag=True, help="Import what the dataset names, to ask its environment."
 )
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
 @command(_exported)

@@ -1,32 +1,15 @@
-"""Flags made from declared options, and the warning for a flag that is given twice."""
+"""Flags made from declared options, and those that several commands share."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import click
 
 from rlrec.options.declare import Option, options_of
-from rlrec.options.run import OutputOptions
+from rlrec.options.run import CollectOptions, OutputOptions
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _SHORT_FLAGS = {"output": ["-o"]}
-
-
-class Command(click.Command):
-    """Click keeps the last value of a flag without a word. This says so."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        *_, given = self.make_parser(ctx).parse_args(list(args))
-        for flag, times in Counter(given).items():
-            if times > 1 and isinstance(flag, click.Option) and _takes_one_value(flag):
-                name = "/".join([flag.opts[-1], *flag.secondary_opts])
-                click.echo(f"Warning: {name} is given {times} times. The last counts.", err=True)
-        return super().parse_args(ctx, args)
-
-
-def _takes_one_value(flag: click.Option) -> bool:
-    return bool(flag.secondary_opts) if flag.is_flag else not flag.multiple
 
 
 def flags(options: Iterable[Option], required: Collection[str] = ()) -> Decorator:
@@ -60,3 +43,30 @@ def _flag(option: Option, required: bool) -> Decorator:
 
 
 output_options = flags(options_of(OutputOptions), required=["output"])
+
+
+def collect_flags(*names: str) -> Decorator:
+    """Some flags of `collect`, for a command that means the same by them."""
+    return flags(each for each in options_of(CollectOptions) if each.name in names)
+
+
+def parsed(name: str, words: Any) -> Any:
+    """The argument for what one of those flags was given."""
+    (option,) = (each for each in options_of(CollectOptions) if each.name == name)
+    return option.kind.parse(words, option.flag) if words else None
+
+
+def count_or_fraction(word: str) -> float:
+    try:
+        return float(word) if set(word) & set(".eE") else int(word)
+    except ValueError:
+        raise ValueError(f"Give a count or a fraction, as in 100 or 0.1, not {word!r}.") from None
+
+
+input_argument = click.argument("dataset", metavar="IN...", nargs=-1, required=True)
+tolerance_option = click.option(
+    "--tolerance",
+    type=float,
+    metavar="T",
+    help="Let floats differ by T, or by T times their size if that is above 1.",
+)

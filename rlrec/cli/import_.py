@@ -7,13 +7,27 @@ import click
 import rlrec
 from rlrec.base.progress import Progress
 from rlrec.cli.command import command
-from rlrec.cli.flags import Command, output_options
+from rlrec.cli.flags import output_options
+from rlrec.cli.help import Command
 from rlrec.cli.summary import imported, summary_of
 from rlrec.commands.results import DatasetSummary
 from rlrec.formats.table import UNKNOWN_ENDS
 
+_EXAMPLES = {
+    "Convert a D4RL file, and name its environment": (
+        "rlrec import good.hdf5 --env CartPole-v1 -o from-d4rl.h5"
+    ),
+    "Convert a Minari dataset": "rlrec import minari/good-v0 -o from-minari.zarr",
+}
+_GROUPS = {
+    "Output": "--output --compression --overwrite",
+    "What the file does not say": (
+        "--env --key --episode-length --unknown-ends --split-on-timeouts --time-major --split"
+    ),
+}
 
-@click.command("import", cls=Command)
+
+@click.command("import", cls=Command, examples=_EXAMPLES, groups=_GROUPS)
 @click.argument("source", metavar="IN")
 @output_options
 @click.option("--env", metavar="ENV", help="The environment, for its name and its spaces.")
@@ -41,11 +55,13 @@ from rlrec.formats.table import UNKNOWN_ENDS
     help="Terminals mark a goal, as in D4RL's mazes, and end no episode.",
 )
 @click.option("--time-major", is_flag=True, help="The arrays are (steps, environments, ...).")
+@click.option("--split", metavar="NAME", help="Only this split of RLDS, or this mask of robomimic.")
 @command(imported)
 def import_(progress: Progress, **options: Any) -> DatasetSummary:
     """Convert what another tool wrote.
 
-    IN is a Minari dataset's folder or local id, arrays in HDF5, npz, Zarr or a pickle, or a table
-    in Parquet or CSV. The layout is recognised, and the output says how each array was used.
+    IN is a dataset of Minari (or its local id), LeRobot, robomimic, ManiSkill, Isaac Lab, Diffusion
+    Policy or RLDS; arrays in HDF5, npz, Zarr or a pickle; or a table in Parquet or CSV. The layout
+    is recognised, and the output says how each array was used.
     """
     return summary_of(rlrec.import_dataset(**options, progress=progress))

@@ -9,22 +9,50 @@ import click
 
 from rlrec.base.cpus import ONE_THREAD_EACH
 from rlrec.base.version import __version__
-from rlrec.cli import collect, concat, export, import_, inspect, pad, replay, select, verify
+from rlrec.base.windows import IS_WINDOWS
+from rlrec.cli import (
+    cache,
+    collect,
+    concat,
+    diff,
+    envs,
+    export,
+    import_,
+    inspect,
+    pad,
+    replay,
+    select,
+    transform,
+    verify,
+)
 
-COMMANDS = [
-    collect.collect,
-    export.export,
-    import_.import_,
-    inspect.inspect,
-    concat.concat,
-    select.select,
-    pad.pad,
-    replay.replay,
-    verify.verify,
-]
+_SECTIONS = {
+    "Record": [collect.collect, replay.replay, envs.envs],
+    "Look and check": [inspect.inspect, verify.verify, diff.diff],
+    "Rework": [concat.concat, select.select, transform.transform, pad.pad],
+    "Other tools and training": [export.export, import_.import_, cache.cache],
+}
+_FIRST_STEPS = """\b
+To start:
+  rlrec collect CartPole-v1 --episodes 100 -o random.h5
+  rlrec inspect random.h5
+
+`rlrec COMMAND --help` has a command's options, and examples."""
 
 
-@click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+class _Group(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{c.name:9}", c.get_short_help_str(99)) for c in commands])
+
+
+@click.group(
+    cls=_Group,
+    commands=[each for commands in _SECTIONS.values() for each in commands],
+    epilog=_FIRST_STEPS,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, prog_name="rlrec")
 @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
 def cli(debug: bool) -> None:
@@ -43,6 +71,9 @@ def main() -> None:
     gc.set_threshold(20_000)
     atexit.register(_skip_last_collection)
     # Results get a descriptor of their own, so that even what C code prints goes to stderr.
-    sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    # Redirected on Windows, they would be in a code page, in which a saved recipe cannot be read.
+    encoding = "utf-8" if IS_WINDOWS else sys.stdout.encoding
+    sys.stdout = os.fdopen(os.dup(1), "w", encoding=encoding, errors="backslashreplace")
     os.dup2(2, 1)
-    cli(prog_name="rlrec")
+    # rlrec expands its own globs. On Windows click would also change quoted ones, and `%x%`.
+    cli(prog_name="rlrec", windows_expand_args=False)

@@ -6,13 +6,26 @@ import click
 
 import rlrec
 from rlrec.cli.command import command
-from rlrec.cli.flags import Command
+from rlrec.cli.flags import input_argument
+from rlrec.cli.help import Command
 from rlrec.cli.summary import padded
 from rlrec.commands.results import BatchSummary
 
+_EXAMPLES = {
+    "Pad every episode to the longest": "rlrec pad random.h5 -o batch.npz",
+    "Split them into rows of 20 steps, with discounted returns": (
+        "rlrec pad random.h5 --length 20 --overlong split --discount 0.99 -o rows.h5"
+    ),
+}
+_GROUPS = {
+    "Rows": "--length --overlong",
+    "Returns and advantages": "--discount --gae --value-from --vecnormalize --trust-checkpoint",
+    "Output": "--output --compression --overwrite",
+}
 
-@click.command(cls=Command)
-@click.argument("dataset", metavar="IN")
+
+@click.command(cls=Command, examples=_EXAMPLES, groups=_GROUPS)
+@input_argument
 @click.option("-o", "--output", metavar="OUT", required=True, help="Ends in .h5, .zarr or .npz.")
 @click.option("--length", type=int, metavar="P", help="Steps in a row. By default the longest.")
 @click.option(

@@ -7,24 +7,33 @@ import click
 import rlrec
 from rlrec.base.progress import Progress
 from rlrec.cli.command import command
-from rlrec.cli.flags import Command, flags, output_options
+from rlrec.cli.flags import collect_flags, input_argument, output_options, parsed
+from rlrec.cli.help import Command
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
-from rlrec.options.declare import options_of
 from rlrec.options.recipe import REPLAY_CHANGES
-from rlrec.options.run import CollectOptions
 
-_OF_COLLECT = {
-    each.name: each
-    for each in options_of(CollectOptions)
-    if each.name in (*REPLAY_CHANGES, "filters", "workers", "resume")
+_EXAMPLES = {
+    "Add frames to a dataset of states": (
+        "rlrec replay best.h5 --pixels --pixel-size 64x64 -o frames.zarr"
+    ),
+    "Store what a wrapper makes of the same episodes": (
+        "rlrec replay best.h5 --wrapper gymnasium.wrappers:TimeAwareObservation -o timed.h5"
+    ),
+}
+_GROUPS = {
+    "What to add": (
+        "--pixels --camera --depth --pixel-size --fast-frames --sim-state --wrapper --filter"
+    ),
+    "Output": "--output --compression --overwrite --resume",
+    "Running": "--workers --trust-code",
 }
 
 
-@click.command(cls=Command)
-@click.argument("dataset", metavar="IN")
+@click.command(cls=Command, examples=_EXAMPLES, groups=_GROUPS)
+@input_argument
 @output_options
-@flags(_OF_COLLECT.values())
+@collect_flags(*REPLAY_CHANGES, "filters", "workers", "resume")
 @click.option("--trust-code", is_flag=True, help="Load the code that the dataset's recipe names.")
 @command(written)
 def replay(progress: Progress, workers: str | None, **options: Any) -> DatasetSummary:
@@ -32,5 +41,5 @@ def replay(progress: Progress, workers: str | None, **options: Any) -> DatasetSu
 
     It stops if an episode goes another way than it is stored.
     """
-    count = workers and _OF_COLLECT["workers"].kind.parse(workers, "--workers")
+    count = parsed("workers", workers)
     return summary_of(rlrec.replay(**options, workers=count, progress=progress))

@@ -6,22 +6,39 @@ import click
 
 import rlrec
 from rlrec.cli.command import command
-from rlrec.cli.flags import Command, flags, output_options
+from rlrec.cli.flags import count_or_fraction, flags, input_argument, output_options
+from rlrec.cli.help import Command
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
 from rlrec.options.conditions import Conditions
 from rlrec.options.declare import options_of
 
+_EXAMPLES = {
+    "Keep the best tenth by return": "rlrec select random.h5 --top 0.1 -o best.h5",
+    "Hold out a fifth": "rlrec select random.h5 --sample 0.2 -o valid.h5",
+    "Take the rest": "rlrec select random.h5 --sample 0.2 --invert -o train.h5",
+}
+_GROUPS = {
+    "Which episodes qualify": (
+        "--episodes --success --min-return --max-return --min-length --max-length --ended --where"
+        " --source --task"
+    ),
+    "How many of those": "--top --sample --seed --steps --invert",
+    "Output": "--output --compression --overwrite --filter",
+}
 
-@click.command(cls=Command)
-@click.argument("dataset", metavar="IN")
+
+@click.command(cls=Command, examples=_EXAMPLES, groups=_GROUPS)
+@input_argument
 @output_options
 @click.option("--episodes", metavar="A:B", help="From index A up to but not including B.")
 @flags(options_of(Conditions))
 @click.option("--source", type=int, metavar="I", multiple=True, help="From source I. Repeatable.")
 @click.option("--task", metavar="TEXT", multiple=True, help="With this task. Repeatable.")
 @click.option("--top", type=float, metavar="FRACTION", help="Of those, the best by return.")
-@click.option("--sample", type=int, metavar="N", help="Of those, N at random.")
+@click.option(
+    "--sample", type=count_or_fraction, metavar="N", help="Of those, N at random, or a fraction."
+)
 @click.option("--seed", type=int, metavar="N", help="The sample's seed. By default 0.")
 @click.option("--steps", type=int, metavar="N", help="Of those, the first that fit in N steps.")
 @click.option("--invert", is_flag=True, help="Keep all the other episodes instead.")

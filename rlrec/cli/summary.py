@@ -1,5 +1,8 @@
 """A dataset's summary as text."""
 
+import itertools
+import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,26 +13,32 @@ from rlrec.commands.results import (
     BatchSummary,
     ColumnStatistics,
     ColumnSummary,
+    Comparison,
     DatasetSummary,
     EpisodeSummary,
     SourceSummary,
 )
+from rlrec.commands.side_by_side import side_by_side
 
-_BAR_WIDTH = 40
+_BAR_WIDTH, _SHARE_WIDTH = 40, 12
 _MOST_ROWS = 20
+_STATISTICS = re.compile(r"((?:mean|std)=)\[[][\d.,e+-]*\]")
 _ANOMALIES = {"nan": "with NaN", "out_of_bounds": "out of bounds"}
 
 
 def summary_of(dataset: "rlrec.Dataset") -> DatasetSummary:
-    summary = rlrec.inspect(dataset)
-    assert summary["kind"] == "dataset"
-    return summary
+    """Of an output. The rows of shards stay where the workers wrote them."""
+    from rlrec.commands.inspect.summary import summarise
+    from rlrec.datasets.dataset import contents_of
+
+    with dataset:
+        return summarise(contents := contents_of(dataset), reads_steps=not contents.parts)
 
 
 def written(summary: DatasetSummary) -> str:
     """What a command says of the dataset that it wrote."""
     rows = [("returns", spread(summary["returns"])), *_search(summary)]
-    rows += [("digest", summary["digest"]), *_problems(summary)]
+    rows += [("digest", summary["digest"] or "`rlrec verify` works it out"), *_problems(summary)]
     return f"{_headline(summary)}\n{table(rows)}"
 
 
@@ -81,6 +90,8 @@ def _facts(summary: DatasetSummary) -> list[tuple[str, Any]]:
     settings = {k: v for k, v in sources[0]["recipe"].items() if k not in shown}
     if settings and all(source["recipe"] == sources[0]["recipe"] for source in sources):
         rows.append(("settings", _pairs(settings)))
+    if changed := [path for source in sources for path in source.get("transformed", [])]:
+        rows.append(("transformed", _distinct(changed)))
     if summary["episodes"]:
         rows += [("returns", spread(summary["returns"])), ("lengths", spread(summary["lengths"]))]
     if endings := [f"{count:,} {how}" for how, count in summary["endings"].items() if count]:
@@ -124,7 +135,8 @@ def _environment(recipe: dict[str, Any]) -> str:
 
 
 def _pairs(settings: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={value}" for key, value in settings.items())
+    text = ", ".join(f"{key}={value}" for key, value in settings.items())
+    return _STATISTICS.sub(r"\1[...]", text)
 
 
 def _distinct(texts: Any) -> str:
@@ -170,6 +182,23 @@ def _histogram(edges: list[float], counts: list[int]) -> str:
         bar = "#" * -(-count * _BAR_WIDTH // max(counts))
         rows.append((number(low), number(high), f"{count:,}", bar))
     return table(rows, right=(0, 1, 2))
+
+
+def compared(comparison: Comparison) -> str:
+    summaries, histograms = comparison["datasets"], comparison["histograms"]
+    paths = [each["path"] for each in summaries]
+    sections = [table([["", *paths], *side_by_side(comparison)], range(1, 1 + len(paths)))]
+    if edges := histograms[0]["edges"]:
+        rows: list[Any] = [("return from", "to", *paths)]
+        for at, (low, high) in enumerate(itertools.pairwise(edges)):
+            shares = (each["counts"][at] / max(1, sum(each["counts"])) for each in histograms)
+            bars = (f"{s:4.0%} {'#' * math.ceil(s * _SHARE_WIDTH)}" if s else "" for s in shares)
+            rows.append((number(low), number(high), *bars))
+        sections.append(table(rows, right=(0, 1)))
+    sections += [f"{s['path']}\n{statistics_table(s['stats'])}" for s in summaries if "stats" in s]
+    if html := comparison.get("html"):
+        sections.append(f"Wrote {html['path']}.")
+    return "\n\n".join(sections)
 
 
 def columns_table(columns: dict[str, ColumnSummary]) -> str:

@@ -8,9 +8,21 @@ import rlrec
 from rlrec.base.errors import warn
 from rlrec.base.wording import counted
 from rlrec.cli.command import command
-from rlrec.cli.flags import Command
+from rlrec.cli.flags import count_or_fraction, input_argument, parsed, tolerance_option
+from rlrec.cli.help import Command
 from rlrec.cli.text import table
 from rlrec.commands.results import VerifyResult
+
+_EXAMPLES = {
+    "Check every byte against its checksum": "rlrec verify random.h5",
+    "Prove that the environment gives these transitions, and gate a CI job": (
+        "rlrec verify good.h5 --replay --min-mean-return 100"
+    ),
+}
+_GROUPS = {
+    "Replay": "--replay --sample --seed --tolerance --workers --trust-code",
+    "Gates": "--min-mean-return --min-success-rate --min-episodes --digest --allow-anomalies",
+}
 
 
 def _render(report: VerifyResult) -> str:
@@ -27,11 +39,15 @@ def _render(report: VerifyResult) -> str:
     return f"{report['path']}: {'OK' if report['ok'] else 'FAILED'}\n{table(rows)}"
 
 
-@click.command(cls=Command)
-@click.argument("dataset", metavar="IN")
+@click.command(cls=Command, examples=_EXAMPLES, groups=_GROUPS)
+@input_argument
 @click.option("--replay", is_flag=True, help="Feed the seeds and actions to the environment again.")
-@click.option("--sample", type=int, metavar="N", help="Replay only N episodes, at random.")
+@click.option(
+    "--sample", type=count_or_fraction, metavar="N", help="Replay N at random, or a fraction."
+)
 @click.option("--seed", type=int, metavar="N", help="The sample's seed. By default 0.")
+@tolerance_option
+@click.option("--workers", metavar="N|auto", help="Replay in N processes.")
 @click.option("--trust-code", is_flag=True, help="Let a replay import code that IN names.")
 @click.option("--allow-anomalies", is_flag=True, help="Only warn of NaNs and values out of bounds.")
 @click.option("--min-mean-return", type=float, metavar="R", help="Fail below this mean return.")
@@ -39,9 +55,9 @@ def _render(report: VerifyResult) -> str:
 @click.option("--min-episodes", type=int, metavar="N", help="Fail with fewer episodes.")
 @click.option("--digest", metavar="D", help="Fail with any other digest.")
 @command(_render)
-def verify(**options: Any) -> VerifyResult:
+def verify(workers: str | None, **options: Any) -> VerifyResult:
     """Check a dataset, and exit with 1 if anything is wrong."""
-    report = rlrec.verify(**options)
+    report = rlrec.verify(**options, workers=parsed("workers", workers))
     for message in report["warnings"]:
         warn(message)
     return report

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlrec.base.progress import Progress, silent
-from rlrec.datasets.contents import load
-from rlrec.datasets.dataset import Dataset
+from rlrec.datasets.dataset import Dataset, contents_of
 from rlrec.options.declare import options_of
 from rlrec.options.run import CollectOptions
 from rlrec.recording.run import run_collect
@@ -57,6 +56,7 @@ def collect(
     action_noise: float = 0.0,
     vecnormalize: PathLike | Sequence[PathLike] | None = None,
     trust_checkpoint: bool = False,
+    device: str | None = None,
     filters: Sequence[Any] = (),
     infos: bool = True,
     meta: Mapping[str, Any] | None = None,
@@ -67,6 +67,8 @@ def collect(
     num_envs: int | None = None,
     episode_timeout: float | None = None,
     shard: str | tuple[int, int] | None = None,
+    shards: int | None = None,
+    store: str | None = None,
     ray: str | None = None,
     vector: bool = False,
     autoreset_mode: str | None = None,
@@ -81,5 +83,10 @@ def collect(
     options = CollectOptions(
         **{each.name: arguments[each.name] for each in options_of(CollectOptions)}
     )
-    run_collect(options, progress)
-    return Dataset(load(output))
+    if options.shards:
+        from rlrec.recording.workers.shards import run_shards
+
+        run_shards(options, progress)
+    else:
+        run_collect(options, progress)
+    return Dataset(contents_of(output))

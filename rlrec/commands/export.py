@@ -1,74 +1,124 @@
 """`export`: write a dataset in the layout that a trainer reads."""
 
+import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from rlrec.base.checks import as_tuple, check_flags
-from rlrec.base.errors import RlrecError, UsageError, suggest, warn
+from rlrec.base.checks import as_tuple, check_flags, real_number
+from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.loading import name_of
 from rlrec.base.progress import Progress, silent
+from rlrec.base.wording import listed
+from rlrec.commands.inspect.card import Exported, card
 from rlrec.commands.inspect.summary import summarise
 from rlrec.commands.results import ColumnSummary, ExportResult
+from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Input, input_contents
-from rlrec.formats.exporting.job import Job
-from rlrec.formats.table import FORMATS
+from rlrec.formats.exporting.demonstrations import FPS_RANGE
+from rlrec.formats.exporting.job import ExportOptions, Job
+from rlrec.formats.plugins import find_exporter, write_with
+from rlrec.formats.table import FORMATS, Format
 from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import LocalPlace
 from rlrec.values.columns import REWARDS
-from rlrec.writing.derive import filtered
 from rlrec.writing.output import Output
+from rlrec.writing.refilter import filtered
 
 
 def export(
     dataset: Input,
     output: PathLike,
     *,
-    format: str,
+    format: str | Callable[..., Any],
     filters: Sequence[Any] = (),
+    fps: float | None = None,
+    task: str | None = None,
+    keys: Mapping[str, str] | Sequence[str] = (),
+    lossless: bool = False,
+    validation: float | None = None,
     overwrite: bool = False,
     trust_code: bool = False,
     progress: Progress = silent,
 ) -> ExportResult:
     """Write `dataset` to `output` in `format`, and return what `rlrec export --json` prints.
 
-    `trust_code` lets a Minari export import what the dataset names, to describe its environment.
+    `format` can be a function of `(dataset, path)`. `trust_code` lets an export import what the
+    dataset names, to ask its environment.
     """
-    check_flags(trust_code=trust_code, overwrite=overwrite)
-    _check_names(format, output)
-    writer = importlib.import_module(f"rlrec.formats.{FORMATS[format].exporter}")
+    check_flags(trust_code=trust_code, overwrite=overwrite, lossless=lossless)
+    name = name_of(format)
+    if built_in := FORMATS.get(name):
+        write = importlib.import_module(f"rlrec.formats.{built_in.exporter}").write
+    else:
+        write = functools.partial(write_with, find_exporter(format))
+    _check_output(name, built_in, output)
+    options = ExportOptions(fps, task, _sides_of(keys), lossless, validation)
+    _check_options(name, built_in, options)
     given = input_contents(dataset)
-    if given.agents:
+    if given.agents and built_in:
         raise RlrecError(
-            f"{given.place} has several agents, and the {format} format has a place for one. Read "
+            f"{given.place} has several agents, and the {name} format has a place for one. Read "
             "it with rlrec.open, or with plain h5py or zarr."
         )
-    with Output(output, overwrite, [given.place]) as target:
+    with Output(output, overwrite, given.places) as target:
         try:
             contents = filtered(given, as_tuple(filters), target.scratch, progress)
-            job = Job(format, contents, target, trust_code, progress)
-            if job.view.schema[REWARDS].masked:
+            job = Job(name, contents, target, options, trust_code, progress)
+            write(job)
+            if job.view.schema[REWARDS].masked and REWARDS not in job.left_out:
                 warn(f"Rewards are missing from {given.place}. NaN stands for them in the export.")
-            writer.write(job)
             summary = _summary(job)  # now, since filtered rows go with the scratch folder
+            if built_in and built_in.has_card:
+                _write_card(given, job, as_tuple(filters))
         finally:
             given.view.release()
         target.publish()
     return summary | {"bytes": target.place.size()}
 
 
-def _check_names(format: str, output: PathLike) -> None:
-    if format not in FORMATS:
-        raise UsageError(
-            f"There is no format {format!r}.{suggest(str(format), FORMATS)} "
-            f"The formats are: {', '.join(FORMATS)}."
-        )
+def _check_output(name: str, built_in: Format | None, output: PathLike) -> None:
     if "://" in str(output) or not isinstance(place := place_of(output), LocalPlace):
         raise UsageError(f"An export is written to a local path, not {output}. Upload it after.")
-    own = FORMATS[format].suffixes
     known = {*STORES, *(suffix for each in FORMATS.values() for suffix in each.suffixes)}
-    if place.suffix in known and place.suffix not in own:
+    if built_in and place.suffix in known and place.suffix not in (own := built_in.suffixes):
         advice = f"End the name in {own[0]}." if own else "It is a folder: drop the ending."
-        raise UsageError(f"The {format} format is not a {place.suffix} file. {advice}")
+        raise UsageError(f"The {name} format is not a {place.suffix} file. {advice}")
+
+
+def _sides_of(keys: Any) -> tuple[tuple[str, str], ...]:
+    texts = (
+        map("{0[0]}={0[1]}".format, keys.items()) if isinstance(keys, Mapping) else as_tuple(keys)
+    )
+    sides = [tuple(map(str.strip, str(text).partition("="))) for text in texts]
+    if flawed := ["".join(each) for each in sides if not all(each)]:
+        raise UsageError(f"--key takes NAME=PATH, such as top=pixels/corner, not {flawed[0]!r}.")
+    return tuple((name, path) for name, _, path in sides)
+
+
+def _check_options(name: str, built_in: Format | None, options: ExportOptions) -> None:
+    for option, value in vars(options).items():
+        if value != getattr(ExportOptions, option) and not (
+            built_in and option in built_in.options
+        ):
+            takers = ", ".join(each for each in FORMATS if option in FORMATS[each].options)
+            flag = "key" if option == "keys" else option
+            raise UsageError(f"--{flag} is for {takers}, and not for {name}. Drop it.")
+    if options.fps is not None:
+        real_number(options.fps, "--fps", *FPS_RANGE)
+    if options.validation is not None:
+        real_number(options.validation, "--validation", 0, 1)
+    if options.task is not None and not (isinstance(options.task, str) and options.task.strip()):
+        raise UsageError(f"--task takes the instruction as text, not {options.task!r}.")
+
+
+def _write_card(given: Contents, job: Job, filters: Sequence[Any]) -> None:
+    options = {"format": job.format, "filters": list(map(name_of, filters)), **vars(job.options)}
+    options["keys"] = dict(job.options.keys)
+    notes = job.notes + [f"Left out: {listed(job.left_out)}."] * bool(job.left_out)
+    exported = Exported(str(job.output.name), options, notes, job.front_matter)
+    Path(job.path, "README.md").write_bytes(card(given, summarise(job.contents), exported))
 
 
 def _summary(job: Job) -> ExportResult:
@@ -89,6 +139,6 @@ def _summary(job: Job) -> ExportResult:
         "digest": summary["digest"] or job.contents.digest,
         "columns": columns,
         "left_out": job.left_out,
-        "notes": job.notes,
+        "notes": job.notes + [f"Load it with {job.loader}."] * bool(job.loader),
         "bytes": 0,  # until it is published
     }

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rlrec.base.checks import check_flags, one_of, whole_number
-from rlrec.base.errors import DamagedError, RlrecError, WarnOnce, describe_error
+from rlrec.base.errors import DamagedError, RlrecError, UsageError, WarnOnce, describe_error
 from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress, silent
@@ -18,7 +18,7 @@ from rlrec.filters.chain import FilterChain
 from rlrec.formats.arrays.roles import parse_keys
 from rlrec.formats.exchange import minari_root
 from rlrec.formats.importing.source import Imported, Request
-from rlrec.formats.table import IMPORTERS, UNKNOWN_ENDS
+from rlrec.formats.table import IMPORTERS, UNKNOWN_ENDS, WITH_SPLITS
 from rlrec.options.recipe import EnvSettings
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
 from rlrec.stores.place import LocalPlace, Place
@@ -38,11 +38,12 @@ def import_dataset(
     keys: Mapping[str, str] | Sequence[str] = (),
     unknown_ends: str | None = None,
     time_major: bool = False,
+    split: str | None = None,
     compression: str | None = None,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """Convert a Minari dataset, or a file of arrays or of rows, to a dataset at `output`.
+    """Convert another tool's dataset, or a file of arrays or of rows, to a dataset at `output`.
 
     The arguments are the options of `rlrec import`. The dataset's history says which layout was
     found, and how each array was used.
@@ -56,6 +57,7 @@ def import_dataset(
         "time_major": time_major,
         "unknown_ends": unknown_ends,
         "keys": parse_keys(keys),
+        "split": split,
     }
     if episode_length is not None:
         whole_number(episode_length, "--episode-length", 1)
@@ -70,6 +72,8 @@ def import_dataset(
         request = Request(name, path, target.scratch, WarnOnce(), spaces, **options)
         with _as_damage(name):
             importer = _importer(name, path)
+            if split is not None and importer.FORMAT not in WITH_SPLITS:
+                raise UsageError(f"--split is for {' and '.join(WITH_SPLITS)}. Drop it.")
             found: Imported = stack.enter_context(importer.read(request))
         sources = (
             found.sources if env is None else [_in_env(s, name_of(env)) for s in found.sources]
@@ -149,8 +153,8 @@ def _importer(name: str, path: str) -> Any:
     if os.path.isfile(f"{path}/dataset_dict.json"):
         raise RlrecError(f"{name} holds several splits. Give the folder of one, such as train.")
     raise RlrecError(
-        f"{name} is not a Minari dataset, HDF5, npz, Zarr, Parquet, a pickle or a .csv file. "
-        "For Minari, give the folder that holds data/."
+        f"{name} is not a Minari, LeRobot or RLDS dataset, HDF5, npz, Zarr, Parquet, a pickle or a "
+        ".csv file. For Minari and LeRobot, give the folder that holds data/."
     )
 
 
@@ -160,6 +164,11 @@ def _as_damage(name: str) -> Iterator[None]:
         yield
     except (RlrecError, MemoryError, PermissionError, Warning):
         raise
+    except ImportError as error:
+        raise RlrecError(
+            f"A package that reads {name} does not load ({describe_error(error)}). "
+            "Install another version of it."
+        ) from error
     except Exception as error:  # each library has its own errors for corrupt data
         raise DamagedError(
             f"{name} is damaged, or not laid out as its format says ({describe_error(error)}). "

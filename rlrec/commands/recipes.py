@@ -11,6 +11,7 @@ from typing import Any
 from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.plain import from_plain
+from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.dataset import Input, contents_of
 from rlrec.datasets.journal.series import is_past_default_bound
 from rlrec.datasets.manifest import Run, Source
@@ -101,7 +102,7 @@ def _located(spec: str, folder: Path, option: Option) -> str:
         return spec
     if re.search(r"[\x00-\x1f]", file):
         raise UsageError(f"{spec!r} holds a control character. Write paths in 'single' quotes.")
-    if re.match(r"[A-Za-z]:[\\/]", file):
+    if re.match(r"[A-Za-z]:[\\/]", file) and not IS_WINDOWS:
         raise UsageError(f"{spec} is on a Windows drive. Give a path from the recipe's folder.")
     return os.path.join(folder, os.path.expanduser(file.replace("\\", "/"))) + separator + rest
 
@@ -124,6 +125,7 @@ def recipe_of(dataset: Input) -> str:
         recipe |= {"steps": run["steps"]} if run["steps"] else {"episodes": episodes}
     optional = {
         "shard": shard and f"{shard['index']}/{shard['count']}",
+        "shards": run.get("shards"),
         "max_failures": len(run.get("failures", [])),
         "max_attempts": max(run.get("searched", [0])) if is_past_default_bound(run) else None,
         "meta": manifest.meta,

@@ -35,6 +35,8 @@ class SourceSummary(Totals):
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]
+    transformed: NotRequired[list[str]]
+    later_filters: NotRequired[list[str]]
     minari_specs: NotRequired[dict[str, str]]
     success_rate: float | None
     tasks: list[str]
@@ -100,6 +102,10 @@ class HtmlSummary(TypedDict):
     warnings: list[str]
 
 
+class CardSummary(TypedDict):
+    path: str
+
+
 VideoSummary = TypedDict("VideoSummary", {"path": str, "episode": int, "frames": int, "from": str})
 
 
@@ -132,6 +138,7 @@ class DatasetSummary(Totals):
     stats: NotRequired[dict[str, ColumnStatistics]]
     html: NotRequired[HtmlSummary]
     video: NotRequired[VideoSummary]
+    card: NotRequired[CardSummary]
     recipe: NotRequired[str]
 
 
@@ -195,3 +202,87 @@ class VerifyResult(TypedDict):
     passed: list[str]
     problems: list[str]
     warnings: list[str]
+
+
+class Comparison(TypedDict):
+    """Of `inspect` for several datasets. Each list has an item for each of them."""
+
+    kind: Literal["comparison"]
+    datasets: list[DatasetSummary]
+    histograms: list[Histogram]
+    """Of the returns, with the same edges."""
+    coverage: list[float] | None
+    """The share of the states that any of them visits. None if they share no observations."""
+    html: NotRequired[HtmlSummary]
+
+
+class DiffSide(TypedDict):
+    path: str
+    episodes: int
+    steps: int
+    digest: str | None
+
+
+class ValueDifference(TypedDict):
+    episode: int
+    step: int
+    column: str
+    first: str
+    second: str
+    amount: float | None
+
+
+class ColumnDifference(TypedDict):
+    rows: int
+    largest: float | None
+
+
+class NamedDifference(TypedDict):
+    name: str
+    first: Any
+    second: Any
+
+
+class DiffResult(TypedDict):
+    ok: bool
+    first: DiffSide
+    second: DiffSide
+    tolerance: float | None
+    first_difference: ValueDifference | None
+    differing_episodes: int
+    columns: dict[str, ColumnDifference]
+    layout: list[NamedDifference]
+    """The columns of the transitions whose dtypes or shapes differ, or that only one has."""
+    recipes: list[NamedDifference]
+    versions: list[NamedDifference]
+    other_columns: list[str]
+    """Those outside the digest whose checksums differ, if the digests are equal."""
+
+
+class ListedEnv(TypedDict):
+    id: str
+    heuristic: bool
+
+
+class MissingFamily(TypedDict):
+    family: str
+    example: str
+    install: str
+
+
+class EnvList(TypedDict):
+    envs: list[ListedEnv]
+    missing: list[MissingFamily]
+
+
+class CachedDataset(TypedDict):
+    dataset: str | None
+    """The one that the files were made from, if they say."""
+    files: int
+    bytes: int
+
+
+class CacheSummary(TypedDict):
+    path: str
+    datasets: list[CachedDataset]
+    bytes: int

@@ -11,8 +11,9 @@ from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.provenance import history_after
 from rlrec.options.conditions import Conditions
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
-from rlrec.writing.derive import filtered, without_unused_sources, write_derived
+from rlrec.writing.derive import without_unused_sources, write_derived
 from rlrec.writing.output import Output
+from rlrec.writing.refilter import filtered
 
 
 def select(
@@ -30,7 +31,7 @@ def select(
     where: Any = None,
     task: str | Sequence[str] | None = None,
     top: float | None = None,
-    sample: int | None = None,
+    sample: float | None = None,
     seed: int | None = None,
     steps: int | None = None,
     invert: bool = False,
@@ -59,7 +60,7 @@ def select(
     filters = as_tuple(filters)
     compression = choose_compression(place_of(output), compression)
     contents = input_contents(dataset)
-    with Dataset(contents), Output(output, overwrite, [contents.place]) as target:
+    with Dataset(contents), Output(output, overwrite, contents.places) as target:
         options = criteria.as_options() | {"filters": list(map(name_of, filters)) or None}
         history = history_after("select", [contents], options)
         chosen = without_unused_sources(contents.select(criteria.choose(contents)))

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import numpy as np
 
 from rlrec.datasets.manifest import ColumnEntry, mask_name
 from rlrec.stores.codecs import as_bytes
-from rlrec.values.columns import TRANSITION_ROOTS, Column, ColumnType, paths_under
+from rlrec.values.columns import TRANSITION_ROOTS, Block, Column, ColumnType, Schema, paths_under
 from rlrec.values.schema import presence
 
 
@@ -24,6 +25,11 @@ class ColumnChecksum:
         self._values.update(content_of(column.values))
         if self._type.masked:
             self._mask.update(content_of(presence(column)))
+
+    def copy(self) -> "ColumnChecksum":
+        other = ColumnChecksum(self._type)
+        other._values, other._mask = self._values.copy(), self._mask.copy()
+        return other
 
     def entry(self) -> ColumnEntry:
         """The column as the manifest describes it."""
@@ -47,6 +53,26 @@ def content_of(values: np.ndarray) -> Any:
     if values.dtype == object:
         return "".join(text + "\0" for text in values).encode()
     return as_bytes(values)
+
+
+class Checksums:
+    """Those of some columns. A block is hashed in `pool` while the caller goes on to the next."""
+
+    def __init__(self, schema: Schema, pool: Executor) -> None:
+        self._checksums = {path: ColumnChecksum(kind) for path, kind in schema.items()}
+        self._pool, self._hashing = pool, list[Future]()
+
+    def update(self, block: Block) -> None:
+        checksums = self.so_far()
+        self._hashing = [self._pool.submit(checksums[path].update, block[path]) for path in block]
+
+    def so_far(self) -> dict[str, ColumnChecksum]:
+        for each in self._hashing:
+            each.result()
+        return self._checksums
+
+    def entries(self) -> dict[str, ColumnEntry]:
+        return {path: checksum.entry() for path, checksum in self.so_far().items()}
 
 
 def digest_of(columns: dict[str, ColumnEntry]) -> str:

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError
-from rlrec.datasets.checksums import ColumnChecksum, digest_of
+from rlrec.base.progress import Progress, silent
+from rlrec.base.threads import executor
+from rlrec.datasets.checksums import Checksums, digest_of
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import finished_run, series_of
@@ -18,7 +20,7 @@ from rlrec.datasets.table import PaddedFileError, StoredTable
 from rlrec.datasets.view import View
 from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import Place
-from rlrec.values.columns import TRANSITION_ROOTS, paths_under
+from rlrec.values.columns import REWARDS, TRANSITION_ROOTS, paths_under
 from rlrec.values.spaces import AgentDict, space_from_json
 
 
@@ -30,6 +32,15 @@ class Contents:
     complete: bool = True
     note: str | None = None
     """What is unfinished under this name, and how to go on."""
+    parts: tuple["Contents", ...] = ()
+    """The datasets that it joins, if its episodes are exactly theirs."""
+    members: tuple[Place, ...] = ()
+    """Where those lie, also for a selection."""
+
+    @property
+    def places(self) -> list[Place]:
+        """What an output must not replace."""
+        return list(self.members or filter(None, [self.place]))
 
     @functools.cached_property
     def observation_space(self) -> Any:
@@ -49,13 +60,7 @@ class Contents:
         """From the manifest, or else from the rows. No episodes have none."""
         if self.manifest.digest or not len(self.view):
             return self.manifest.digest
-        view, _ = narrowest_dtypes(self.view, self.observation_space, self.action_space)
-        paths = paths_under(view.schema, *TRANSITION_ROOTS)
-        checksums = {path: ColumnChecksum(view.schema[path]) for path in paths}
-        for _, block in view.blocks(paths):
-            for path, column in block.items():
-                checksums[path].update(column)
-        return digest_of({path: checksum.entry() for path, checksum in checksums.items()})
+        return digest_of_rows(self)
 
     @property
     def stored(self) -> StoredTable | None:
@@ -65,7 +70,20 @@ class Contents:
 
     def select(self, episodes: slice | np.ndarray) -> "Contents":
         view = self.view.select(episodes)
-        return replace(self, view=view, manifest=unwritten(replace(self.manifest, run=None), view))
+        manifest = unwritten(replace(self.manifest, run=None), view)
+        return replace(self, view=view, manifest=manifest, parts=())
+
+
+def digest_of_rows(contents: Contents, progress: Progress = silent) -> str:
+    view, _ = narrowest_dtypes(contents.view, contents.observation_space, contents.action_space)
+    paths = paths_under(view.schema, *TRANSITION_ROOTS)
+    with executor() as pool:
+        checksums = Checksums({path: view.schema[path] for path in paths}, pool)
+        for first, block in view.blocks(paths):
+            checksums.update(block)
+            if REWARDS in block:
+                progress("steps hashed", first, view.steps)
+        return digest_of(checksums.entries())
 
 
 def unwritten(manifest: Manifest, view: View) -> Manifest:
@@ -79,7 +97,7 @@ def load(path: PathLike) -> Contents:
     work = WorkFolder(place.resolved())
     if work.holds_whole_output():
         note = "It is whole, but was not yet moved into place. " + _how_to_go_on(place, True)
-        return replace(_load_store(work.building), place=place, complete=False, note=note)
+        return replace(load_store(work.building), place=place, complete=False, note=note)
     journal = Manifest.from_text(work.run.read(), place) if work.run.exists() else None
     if journal and (not place.exists() or (journal.extends and not work.failed.exists())):
         return _load_journal(place, work, journal)
@@ -94,7 +112,7 @@ def load(path: PathLike) -> Contents:
         raise RlrecError(
             f"{place} is not an rlrec dataset, whose name ends in {', '.join(STORES)}."
         )
-    contents = _load_store(place)
+    contents = load_store(place)
     if journal:
         note = "A run that will replace or extend it is incomplete. " + _how_to_go_on(
             place, bool(journal.run)
@@ -103,7 +121,7 @@ def load(path: PathLike) -> Contents:
     return contents
 
 
-def _load_store(place: Place) -> Contents:
+def load_store(place: Place) -> Contents:
     table = StoredTable(place)
     try:
         return Contents(View.of(table), table.manifest, place)
@@ -145,4 +163,7 @@ def _load_journal(place: Place, work: WorkFolder, journal: Manifest) -> Contents
 def _how_to_go_on(place: Place, can_resume: bool) -> str:
     if can_resume:
         return "To go on, run the same command with --resume."
-    return f"To keep its episodes, run: rlrec concat {shlex.quote(str(place))} -o NEW{place.suffix}"
+    return (
+        "Its Recorder goes on with resume=True. To keep its episodes as they are, run: "
+        f"rlrec concat {shlex.quote(str(place))} -o NEW{place.suffix}"
+    )

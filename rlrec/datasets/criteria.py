@@ -28,7 +28,7 @@ class Criteria:
     sources: list[int] | None
     tasks: list[str] | None
     top: float | None
-    sample: int | None
+    sample: float | None
     seed: int | None
     steps: int | None
     invert: bool | None

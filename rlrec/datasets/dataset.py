@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, overload
 
@@ -13,10 +14,14 @@ from rlrec.base.plain import from_plain
 from rlrec.base.tree import nest
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.episode import Episode, episode_at, episodes_of, unpack
+from rlrec.datasets.members import as_one, load_members, natural_order
+from rlrec.datasets.provenance import warn_of_transforms
 from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches
 from rlrec.datasets.sampling.cutters import Transitions, Windows
+from rlrec.datasets.sampling.optional import OptionalColumns
 from rlrec.envs.rebuild import env_as_stored
-from rlrec.stores.kinds import PathLike
+from rlrec.stores.kinds import PathLike, place_of
+from rlrec.stores.place import LocalPlace
 from rlrec.values import columns
 from rlrec.values.packing import unpack_column
 from rlrec.values.spaces import space_leaves
@@ -104,16 +109,22 @@ class Dataset:
         n_step: int = 1,
         discount: float = 0.99,
         next_actions: bool = False,
+        log_probs: bool = False,
+        values: bool = False,
+        extras: str | Sequence[str] = (),
         infos: str | Sequence[str] = (),
         serve: str = "auto",
         memory: int = MEMORY_BYTES,
         cache: PathLike | None = None,
+        rank: int = 0,
+        world_size: int = 1,
     ) -> Iterable[dict[str, Any]]:
         """Endless minibatches of transitions, drawn uniformly."""
-        cutter = Transitions(
-            n_step, discount, lenient_flag("next_actions", next_actions), as_tuple(infos)
+        optional = OptionalColumns(log_probs, values, as_tuple(extras), as_tuple(infos))
+        cutter = Transitions(n_step, discount, lenient_flag("next_actions", next_actions), optional)
+        return Batches(
+            self._contents, cutter, batch_size, seed, serve, memory, cache, rank, world_size
         )
-        return Batches(self._contents, cutter, batch_size, seed, serve, memory, cache)
 
     def windows(
         self,
@@ -123,19 +134,29 @@ class Dataset:
         seed: int = 0,
         discount: float = 1.0,
         pad: bool = False,
+        log_probs: bool = False,
+        values: bool = False,
+        extras: str | Sequence[str] = (),
+        infos: str | Sequence[str] = (),
         serve: str = "auto",
         memory: int = MEMORY_BYTES,
         cache: PathLike | None = None,
+        rank: int = 0,
+        world_size: int = 1,
     ) -> Iterable[dict[str, Any]]:
         """Endless minibatches of `length` consecutive steps, each from within one episode."""
-        cutter = Windows(length, discount, lenient_flag("pad", pad))
-        return Batches(self._contents, cutter, batch_size, seed, serve, memory, cache)
+        optional = OptionalColumns(log_probs, values, as_tuple(extras), as_tuple(infos))
+        cutter = Windows(length, discount, lenient_flag("pad", pad), optional)
+        return Batches(
+            self._contents, cutter, batch_size, seed, serve, memory, cache, rank, world_size
+        )
 
     def make_env(self, source: int = 0, *, trust_code: bool = False) -> Any:
         """A source's environment, which shows and takes values as they are stored."""
         sources = self._contents.manifest.sources
-        recipe = sources[whole_number(source, "source", 0, len(sources) - 1)]["recipe"]
-        return env_as_stored(recipe, trust_code)
+        own = sources[whole_number(source, "source", 0, len(sources) - 1)]
+        warn_of_transforms([own], "this environment")
+        return env_as_stored(own["recipe"], trust_code)
 
     def __len__(self) -> int:
         return len(self._contents.view)
@@ -173,16 +194,39 @@ class Dataset:
         return f"<Dataset {self.path}: {len(self)} episodes, {self.steps} steps{state}>"
 
 
-def open(path: PathLike) -> Dataset:
-    """Open a dataset, or the committed episodes of an incomplete run."""
-    return Dataset(load(path))
+Input = PathLike | Dataset | Sequence[PathLike | Dataset]
 
 
-Input = PathLike | Dataset
+def open(path: Input) -> Dataset:
+    """Open a dataset, or the committed episodes of an incomplete run.
+
+    A folder, a glob or a list of datasets is opened as one, in natural order.
+    """
+    return Dataset(contents_of(path))
 
 
 def contents_of(dataset: Input) -> Contents:
-    return dataset._contents if isinstance(dataset, Dataset) else load(dataset)
+    if isinstance(dataset, Dataset):
+        return dataset._contents
+    if isinstance(dataset, str | os.PathLike):
+        members = load_members(place := place_of(dataset))
+        return load(dataset) if members is None else as_one(members, place)
+    if not (isinstance(dataset, list | tuple) and dataset):
+        raise UsageError(f"Give a dataset, its path, or a list of these, not {dataset!r:.60}.")
+    if not dataset[1:]:
+        return contents_of(dataset[0])
+    # A shell and glob.glob give paths in orders of their own.
+    are_paths = not any(isinstance(each, Dataset) for each in dataset)
+    given = sorted(dataset, key=natural_order) if are_paths else dataset
+    parts = [part for each in given for part in parts_of(each)]
+    return as_one(parts, LocalPlace(f"{parts[0].place} and {len(parts) - 1:,} more"))
+
+
+def parts_of(dataset: Input) -> list[Contents]:
+    """The single datasets that it names."""
+    if isinstance(dataset, str | os.PathLike) and (members := load_members(place_of(dataset))):
+        return [member for member in members if len(member.view)] or members
+    return [*(contents := contents_of(dataset)).parts] or [contents]
 
 
 def input_contents(dataset: Input) -> Contents:

@@ -230,10 +230,14 @@ def _shifted(rows: np.ndarray, last: np.ndarray) -> np.ndarray:
 
 def episodes_of(contents: Contents) -> Iterator[Episode]:
     """Neighbours that fit in a block share what is read."""
-    view = contents.view
-    for start, stop in view.groups():
-        offsets = view.offsets[start : stop + 1]
-        window = Window(contents, range(start, stop), range(offsets[0], offsets[-1]))
-        bounds = (offsets - offsets[0]).tolist()
-        for index, rows in zip(window.episodes, map(slice, bounds, bounds[1:])):
-            yield Episode(window, index, rows)
+    for start, stop in contents.view.groups():
+        yield from episodes_between(contents, start, stop)
+
+
+def episodes_between(contents: Contents, start: int, stop: int) -> Iterator[Episode]:
+    """They all share what is read."""
+    offsets = contents.view.offsets[start : stop + 1]
+    window = Window(contents, range(start, stop), range(offsets[0], offsets[-1]))
+    bounds = (offsets - offsets[0]).tolist()
+    for index, rows in zip(window.episodes, map(slice, bounds, bounds[1:])):
+        yield Episode(window, index, rows)

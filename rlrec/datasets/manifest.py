@@ -38,10 +38,16 @@ class Source(TypedDict):
     """Of the run. Only `collect` has one."""
     policy: PolicyEntry
     versions: dict[str, str]
+    fps: NotRequired[float]
+    """The steps in a second, if the environment says."""
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]
     """Of the files of --where and --reset-options-from."""
+    transformed: NotRequired[list[str]]
+    """The columns, or groups of them, that no longer hold what the recipe gives."""
+    later_filters: NotRequired[list[str]]
+    """Those that were then applied to such columns."""
     minari_specs: NotRequired[dict[str, str]]
     """The environments of an imported Minari dataset, as its own JSON."""
 
@@ -68,6 +74,8 @@ class Run(TypedDict):
     episodes: int | None
     steps: int | None
     shard: NotRequired[Shard]
+    shards: NotRequired[int]
+    """Their number, when all of them are read as one. It is never stored."""
     weights: NotRequired[list[int]]
     """Of the sources, if they are listed and have no counts of their own."""
     quotas: NotRequired[list[int]]
@@ -104,6 +112,8 @@ class HistoryEntry(TypedDict):
     command: str
     options: dict[str, Any]
     inputs: list[HistoryInput]
+    script_hash: NotRequired[str]
+    """Of the file that holds a transform's function."""
 
 
 class ColumnEntry(TypedDict):
@@ -144,8 +154,11 @@ class Manifest:
 
     @property
     def extends(self) -> str | None:
-        """For a journal: the digest of the finished dataset under its name that it goes on from."""
-        return self.run.get("extends") if self.run else None
+        """For a journal: the digest of the finished dataset under its name that it goes on from.
+
+        A Recorder has no run, so its journal keeps that as its own digest.
+        """
+        return self.run.get("extends") if self.run else self.digest
 
     def to_dict(self) -> dict[str, Any]:
         content = {"format_version": self.format_version, **vars(self)}

@@ -41,9 +41,9 @@ class Outcomes:
         self.terminated[ending] = block[TERMINATEDS].values[last_rows]
         self.truncated[ending] = block[TRUNCATEDS].values[last_rows]
         if self.success_path == SUCCESS_AT_END:
-            self.succeeded[ending] = _is_true(block[SUCCESS_AT_END])[last_rows]
+            self.succeeded[ending] = is_true(block[SUCCESS_AT_END])[last_rows]
         elif self.success_path == SUCCESS_EVER:
-            rows = first + np.flatnonzero(_is_true(block[SUCCESS_EVER]))
+            rows = first + np.flatnonzero(is_true(block[SUCCESS_EVER]))
             self.succeeded[ends.searchsorted(rows, "right")] = True
 
     def counts(self) -> dict[str, int | None]:
@@ -60,7 +60,7 @@ class Outcomes:
         }
 
 
-def _is_true(column: Column) -> np.ndarray:
+def is_true(column: Column) -> np.ndarray:
     if column.is_json:  # as when the key is None until the last step
         return np.isin(column.values, ["true", "1", "1.0"])
     return (column.values.reshape(-1) > 0) & presence(column)

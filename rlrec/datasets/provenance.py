@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rlrec.base.errors import warn
 from rlrec.base.plain import to_plain
+from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import (
     HistoryEntry,
@@ -16,6 +18,7 @@ from rlrec.datasets.manifest import (
 )
 from rlrec.filters.chain import runs_user_code
 from rlrec.filters.specs import parse_filter
+from rlrec.values.columns import TRANSITION_ROOTS, paths_under
 
 
 def history_after(
@@ -25,7 +28,7 @@ def history_after(
     entry = HistoryEntry(
         command=command,
         options=to_plain({name: value for name, value in options.items() if value is not None}),
-        inputs=[_describe(contents) for contents in inputs],
+        inputs=[_describe(part) for each in inputs for part in each.parts or [each]],
     )
     return [*distinct(each for contents in inputs for each in contents.manifest.history), entry]
 
@@ -69,9 +72,26 @@ def filters_changing(source: Source, what: str) -> list[str]:
     ]
 
 
-def all_filters_changing(contents: Contents, what: str) -> list[str]:
-    sources = contents.manifest.sources
-    return sorted({spec for source in sources for spec in filters_changing(source, what)})
+def transformed(source: Source, *roots: str) -> list[str]:
+    """What `transform` has changed under `roots`."""
+    return paths_under(source.get("transformed", []), *roots)
+
+
+def warn_of_transforms(sources: Iterable[Source], environment: str) -> None:
+    paths = {path for each in sources for path in transformed(each, *TRANSITION_ROOTS)}
+    if paths:
+        warn(f"A transform changed {listed(sorted(paths))}, which {environment} gives unchanged.")
+
+
+def changes_to(sources: Iterable[Source], what: str) -> list[str]:
+    """All that has changed `what` since the environments gave it, by name."""
+    found = set()
+    for source in sources:
+        found |= {
+            *filters_changing(source, what),
+            *["a transform"] * any(transformed(source, what)),
+        }
+    return sorted(found)
 
 
 def canonical(value: Any) -> str:

@@ -1,15 +1,16 @@
 """Finding episodes that come more than once."""
 
 import hashlib
-import zlib
 from collections.abc import Iterator
 
 import numpy as np
 from gymnasium.spaces import Box
 
+from rlrec.base.progress import Progress, silent
 from rlrec.datasets.checksums import content_of
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.view import View
+from rlrec.stores.codecs import crc32
 from rlrec.values.columns import FINAL_OBSERVATIONS, RETURNS, SEEDS, TRANSITION_ROOTS, paths_under
 from rlrec.values.schema import episode_paths, step_paths
 from rlrec.values.spaces import leaves
@@ -44,7 +45,7 @@ def all_the_same(view: View) -> bool:
     return all(each == first for each in hashes)
 
 
-def repeated_episodes(view: View) -> list[tuple[int, int]]:
+def repeated_episodes(view: View, progress: Progress = silent) -> list[tuple[int, int]]:
     """Pairs of an episode and the earlier one that it equals, whatever their seeds.
 
     Only those are read that share their length, return and final observation with another.
@@ -54,11 +55,15 @@ def repeated_episodes(view: View) -> list[tuple[int, int]]:
         for values, *_ in block.values():
             keys[first : first + len(values)] *= 0x9E3779B97F4A7C1  # wraps, as a hash should
             keys[first : first + len(values)] += _row_hashes(values)
+        progress("episodes compared", first, len(view))
     ordered = np.sort(keys)
     likely = np.flatnonzero(np.isin(keys, ordered[1:][ordered[1:] == ordered[:-1]]))
     earliest: dict[tuple[int, bytes], int] = {}
     pairs = []
-    for index, content in zip(likely.tolist(), content_hashes(view.select(likely))):
+    for done, (index, content) in enumerate(
+        zip(likely.tolist(), content_hashes(view.select(likely)))
+    ):
+        progress("similar episodes read", done, len(likely))
         if (earlier := earliest.setdefault((int(keys[index]), content), index)) != index:
             pairs.append((index, earlier))
     return pairs
@@ -67,7 +72,7 @@ def repeated_episodes(view: View) -> list[tuple[int, int]]:
 def _row_hashes(values: np.ndarray) -> np.ndarray:
     if values.dtype == object or values[0].nbytes > _SHORT_ROW_BYTES:
         rows = (content_of(values[row : row + 1]) for row in range(len(values)))
-        return np.fromiter(map(zlib.crc32, rows), np.int64)
+        return np.fromiter(map(crc32, rows), np.int64)
     content = content_of(values).reshape(len(values), -1)
     return content @ np.random.PCG64(0).random_raw(content.shape[1]).astype(np.int64)
 

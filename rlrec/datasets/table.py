@@ -2,18 +2,20 @@
 
 import contextlib
 import os
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError, describe_error
+from rlrec.base.threads import in_threads
 from rlrec.datasets.checksums import ColumnChecksum
 from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, Manifest, mask_name
 from rlrec.stores.kinds import open_reader
 from rlrec.stores.place import Place
-from rlrec.stores.store import StoreReader
+from rlrec.stores.store import CHUNK_BYTES, StoredArray, StoreReader
 from rlrec.values.columns import JSON, LENGTHS, Block, Column, ColumnType, Schema, is_episode_path
 
 
@@ -42,6 +44,7 @@ class StoredTable(Table):
         self._version, self._is_folder = place.version(), place.is_folder()
         self._reader: StoreReader | None = open_reader(place)
         self._process = os.getpid()
+        _opened.add(self)
         self._last_chunks: dict[str, tuple[int, np.ndarray]] = {}
         try:
             self.manifest = self._read_manifest(self._reader)
@@ -90,28 +93,57 @@ class StoredTable(Table):
             block[path] = Column(values, mask, column_type.dtype == JSON)
         return block
 
-    def _rows(self, name: str, kind: ColumnType, total: int, start: int, stop: int) -> np.ndarray:
-        reader = self._open()
+    def described(self, name: str) -> StoredArray:
         with self._as_damage(name):
-            shape, dtype, chunk_rows = reader.describe(name)
-            if (shape, dtype) != ((total, *kind.shape), kind.numpy_dtype):
+            return self._open().describe(name)
+
+    def encoded_chunk(self, name: str, index: int) -> bytes:
+        return self._from_chunk(name, index, self._open().encoded_chunk)
+
+    def _from_chunk(self, name: str, index: int, read: Callable[[str, int], Any]) -> Any:
+        with self._as_damage(f"{name}, from row {index * self.described(name).chunk_rows},"):
+            found = read(name, index)
+        if self._is_folder:  # an open file stays what it was, but a folder is read by name
+            self._check_unchanged()
+        return found
+
+    def _rows(self, name: str, kind: ColumnType, total: int, start: int, stop: int) -> np.ndarray:
+        reader, array = self._open(), self.described(name)
+        shape, dtype, size, is_direct = array
+        if (shape, dtype) != ((total, *kind.shape), kind.numpy_dtype):
+            with self._as_damage(name):
                 raise ValueError(
                     f"it is {dtype} {shape}, but the manifest says "
                     f"{kind.dtype} {(total, *kind.shape)}"
                 )
         rows = np.empty((stop - start, *kind.shape), dtype)
-        for index in range(start // chunk_rows, -(-stop // chunk_rows)) if rows.size else ():
-            first = index * chunk_rows
-            cached, chunk = self._last_chunks.get(name, (None, rows))
-            if cached != index:
+
+        def fetch(index: int) -> tuple[int, Any]:
+            if (last := self._last_chunks.get(name)) and last[0] == index:
+                return last
+            read = reader.encoded_chunk if is_direct else reader.read_chunk
+            return index, self._from_chunk(name, index, read)
+
+        def place(fetched: tuple[int, Any]) -> tuple[int, np.ndarray]:
+            (index, chunk), first = fetched, fetched[0] * size
+            if not isinstance(chunk, np.ndarray):
                 with self._as_damage(f"{name}, from row {first},"):
-                    chunk = reader.read_chunk(name, index)
-                if self._is_folder:  # an open file stays what it was, but a folder is read by name
-                    self._check_unchanged()
-                self._last_chunks[name] = index, chunk
-            low, high = max(start, first), min(stop, first + chunk_rows)
+                    content = reader.decode(chunk, array)
+                    chunk = np.frombuffer(content, dtype).reshape(size, *kind.shape)
+            low, high = max(start, first), min(stop, first + size)
             rows[low - start : high - start] = chunk[low - first : high - first]
+            return index, chunk
+
+        indices = range(start // size, -(-stop // size) if rows.size else 0)
+        each = in_threads if is_direct and rows.nbytes > 2 * CHUNK_BYTES else map
+        for last in each(place, map(fetch, indices)):
+            self._last_chunks[name] = last
         return rows
+
+    def copy_to(self, place: Place, manifest: Manifest, scratch: str) -> None:
+        """In the same store, under a manifest that describes the same columns."""
+        self._open().copy_to(place, {ATTRIBUTE: manifest.to_text()}, scratch)
+        self._check_unchanged()
 
     def stored_bytes(self, name: str) -> int:
         with self._as_damage(name):
@@ -146,3 +178,13 @@ class StoredTable(Table):
                 f"{self.name} is damaged: {what} cannot be read ({describe_error(error)}). "
                 "Copy it again, or record it again."
             ) from error
+
+
+_opened: weakref.WeakSet[StoredTable] = weakref.WeakSet()
+
+
+def release_tables_at(place: Place) -> None:
+    """Close what this process has open of the dataset there."""
+    for table in list(_opened):
+        if table.place.resolved() == place:
+            table.release()

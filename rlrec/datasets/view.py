@@ -34,6 +34,10 @@ MAX_BLOCK_ROWS = 1 << 14
 _GAP_BYTES = 1 << 13
 
 
+def rows_in_block(row_bytes: int) -> int:
+    return min(max(1, BLOCK_BYTES // max(1, row_bytes)), MAX_BLOCK_ROWS)
+
+
 @dataclass(frozen=True, eq=False)
 class View:
     tables: Sequence[Table]
@@ -67,7 +71,11 @@ class View:
             np.concatenate([view.row_of for view in views]),
             np.concatenate([view.origins for view in views]),
             np.concatenate([view.lengths for view in views]),
-            [new for view, new in zip(views, source_maps) for _ in view.tables],
+            [
+                new if view.source_maps is None else new[view.source_maps[index]]
+                for view, new in zip(views, source_maps)
+                for index in range(len(view.tables))
+            ],
         )
 
     def __len__(self) -> int:
@@ -163,7 +171,7 @@ class View:
         return episode, row - int(self.offsets[episode])
 
     def block_rows(self, paths: Sequence[str]) -> int:
-        return min(max(1, BLOCK_BYTES // self._row_bytes(paths)), MAX_BLOCK_ROWS)
+        return rows_in_block(self._row_bytes(paths))
 
     def release(self) -> None:
         for table in self.tables:

@@ -1,4 +1,4 @@
-"""The Atari preset: the preprocessing of DQN, built from Gymnasium's wrappers."""
+"""The Atari preset: the preprocessing of DQN, as Gymnasium's wrappers do it."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import RecordConstructorArgs
-from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 from rlrec.base.checks import check_flag, whole_number
 from rlrec.base.errors import UsageError, suggest
@@ -83,11 +82,17 @@ class AtariPreset:
         # The emulator's own limit counts the no-ops, so it would come just before the preset's.
         return {"max_num_frames_per_episode": None, **given, **needed}
 
-    def wrap(self, env: gymnasium.Env) -> gymnasium.Env:
+    def wrap(self, env: gymnasium.Env, is_registered: bool) -> gymnasium.Env:
         self._check_game(env)
         require("cv2", "--preset atari", "opencv-python-headless")
         game: Any = env.unwrapped
-        env = AtariPreprocessing(
+        wrappers: Any = gymnasium.wrappers
+        if is_registered:  # or its constructor may have done anything to the emulator
+            from rlrec.envs import atari_fast
+
+            if atari_fast.is_plain_game(env):
+                wrappers = atari_fast
+        env = wrappers.AtariPreprocessing(
             env,
             noop_max=int(self.noops),
             frame_skip=int(self.frame_skip),
@@ -98,7 +103,7 @@ class AtariPreset:
             env = FireAtReset(env)
         if self.clip_rewards:
             env = RewardSign(env)
-        return FrameStackObservation(env, int(self.stack))
+        return wrappers.FrameStackObservation(env, int(self.stack))
 
     def _check_game(self, env: gymnasium.Env) -> None:
         game: Any = env.unwrapped

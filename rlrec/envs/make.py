@@ -12,13 +12,14 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import AtariPreprocessing, TimeLimit
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error, suggest
-from rlrec.base.loading import load_object, name_of, split_arguments
+from rlrec.base.loading import load_function, name_of
 from rlrec.base.optional import install_command
 from rlrec.envs import old_gym
 from rlrec.envs.action_repeat import ActionRepeat, OuterTimeLimit
 from rlrec.envs.agents import as_one_environment
 from rlrec.envs.atari import AtariPreset
 from rlrec.envs.corrections import corrected
+from rlrec.envs.families import GYMNASIUM_EXTRAS
 from rlrec.envs.headless import explain_opengl_failure
 from rlrec.envs.lookup import find_env
 from rlrec.envs.pixels import AddCameras, AddPixels, rendering_arguments
@@ -27,8 +28,6 @@ from rlrec.envs.success import EndOnSuccess
 from rlrec.options.recipe import EnvSettings
 
 PRESETS = {"atari": AtariPreset}
-# What to install when Gymnasium's own environments lack a dependency.
-_GYMNASIUM_EXTRAS = {"mujoco": "gymnasium[mujoco]", "box2d": "gymnasium[box2d]"}
 
 
 def make_env(settings: EnvSettings) -> gymnasium.Env:
@@ -36,7 +35,7 @@ def make_env(settings: EnvSettings) -> gymnasium.Env:
     found = find_env(settings.env)
     env = _make_base(found, settings)
     try:
-        for wrap in _wrappers(settings):
+        for wrap in _wrappers(found, settings):
             env = wrap(env)
     except BaseException:
         env.close()
@@ -90,13 +89,12 @@ def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
     if any(file.endswith("gl_context.py") for file in files):
         return explain_opengl_failure(error)
     if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
-        for family, package in _GYMNASIUM_EXTRAS.items():
-            if family in f"{getattr(found, 'entry_point', '')} {error}".lower() and (
-                "install" in str(error) or isinstance(error, ModuleNotFoundError)
-            ):
-                return RlrecError(
-                    f"{name} needs {package}. Install it with: {install_command(package)}"
-                )
+        is_missing = "install" in str(error) or isinstance(error, ModuleNotFoundError)
+        mentioned = f"{getattr(found, 'entry_point', '')} {error}".lower()
+        for family in GYMNASIUM_EXTRAS:
+            if is_missing and family.modules[0].lower() in mentioned:
+                command = install_command(family.package)
+                return RlrecError(f"{name} needs {family.package}. Install it with: {command}")
     problem = describe_error(error).rstrip(".")
     advice = old_gym.advice_for(problem)
     if "joint_type in" in problem:  # in gymnasium-robotics 1.4
@@ -116,12 +114,14 @@ def _without_time_limit(env: gymnasium.Env) -> gymnasium.Env:
     return env
 
 
-def _wrappers(settings: EnvSettings) -> Iterator[Callable[[gymnasium.Env], gymnasium.Env]]:
+def _wrappers(
+    found: Any, settings: EnvSettings
+) -> Iterator[Callable[[gymnasium.Env], gymnasium.Env]]:
     """What goes around the environment, innermost first."""
     preset, cap = make_preset(settings), settings.max_episode_steps
     repeat = settings.action_repeat
     if preset:
-        yield preset.wrap
+        yield lambda env: preset.wrap(env, isinstance(found, EnvSpec))
         cap = preset.default_cap if cap is None else cap
     if repeat > 1:
         yield lambda env: ActionRepeat(env, repeat, preset.reward_infos if preset else ())
@@ -143,13 +143,9 @@ def _wrappers(settings: EnvSettings) -> Iterator[Callable[[gymnasium.Env], gymna
 
 
 def _apply_users_wrapper(wrapper: Any, env: gymnasium.Env) -> gymnasium.Env:
-    name = name_of(wrapper)
-    arguments: dict[str, Any] = {}
-    if isinstance(wrapper, str):
-        spec, arguments = split_arguments(wrapper)
-        wrapper = load_object(spec)
+    name, wrap = name_of(wrapper), load_function(wrapper)
     try:
-        wrapped = wrapper(env, **arguments)
+        wrapped = wrap(env)
     except Exception as error:
         raise RlrecError(
             f"Cannot apply the wrapper {name}: {describe_error(error)}. "
@@ -160,8 +156,8 @@ def _apply_users_wrapper(wrapper: Any, env: gymnasium.Env) -> gymnasium.Env:
     return wrapped
 
 
-def episode_cap(env: gymnasium.Env, settings: EnvSettings) -> int | None:
-    """The most recorded steps that an episode of `make_env(settings)` can have, if it has a limit.
+def episode_cap(env: gymnasium.Env) -> int | None:
+    """The most recorded steps that an episode can have, if it has a limit.
 
     It is read from the wrappers, which hold the settings' limit and any that the user's code adds.
     """

@@ -1,16 +1,21 @@
 """What is known of an environment without running it."""
 
+import math
 import sys
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
 
+from rlrec.envs.action_repeat import ActionRepeat
 from rlrec.envs.agents import ParallelAgents
 from rlrec.envs.make import layers
+from rlrec.envs.simulator import is_dm_control
 
 _OWN_GENERATOR = ("gymnasium.envs.", "ale_py.")
+_ATARI_FRAME_RATE = 60
 
 
 def is_self_contained(env: gymnasium.Env) -> bool:
@@ -26,6 +31,22 @@ def sticky_actions(env: gymnasium.Env) -> float | None:
     """In an Atari game, the chance that a frame repeats the action before."""
     game: Any = env.unwrapped
     return round(game.ale.getFloat("repeat_action_probability"), 6) if is_atari(env) else None
+
+
+def frame_rate(env: Any) -> float | None:
+    """The steps in a second, if the environment says."""
+    stack: list[Any] = layers(env)
+    rate = (getattr(env, "metadata", None) or {}).get("render_fps")
+    if isinstance(env, gymnasium.Env) and is_dm_control(env):  # shimmy's is in milliseconds
+        rate = 1 / stack[-1].control_timestep()
+    elif isinstance(env, gymnasium.Env) and is_atari(env):  # ALE's is the speed of its window
+        skipped = stack[-1]._frameskip
+        rate = _ATARI_FRAME_RATE / skipped if isinstance(skipped, int) else None
+    if not isinstance(rate, Real) or not 0 < float(rate) < math.inf:
+        return None
+    repeats = [each.times for each in stack if isinstance(each, ActionRepeat)]
+    repeats += [each.frame_skip for each in stack if isinstance(each, wrappers.AtariPreprocessing)]
+    return round(float(rate) / math.prod(repeats), 9)
 
 
 def carried_state(env: gymnasium.Env) -> Iterator[str]:

@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.checks import whole_number
 from rlrec.base.errors import RlrecError, UsageError
-from rlrec.base.loading import load_object, name_of, split_arguments
+from rlrec.base.loading import load_function, name_of
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import explain_failure
 from rlrec.options.declare import options_of
@@ -64,8 +64,7 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
             seeded = {"seed": seed} if "seed" in inspect.signature(found).parameters else {}
             env = found(num_envs=count, **(seeded | arguments))
         for wrapper in settings.wrappers:
-            spec, keywords = split_arguments(wrapper) if isinstance(wrapper, str) else (None, {})
-            env = (load_object(spec) if spec else wrapper)(env, **keywords)
+            env = load_function(wrapper)(env)
     except RlrecError:
         raise
     except Exception as error:

@@ -34,19 +34,19 @@ class FilterChain:
             raise UsageError(f"There are {len(specs)} filters, and the limit is {MAX_FILTERS}.")
         self.given_spaces = observation_space, action_space
         """Before the filters."""
-        self._links: list[Parsed] = []
+        self.links: list[Parsed] = []
         for spec in specs:
-            with _naming_the_filter(name_of(spec)):
+            with naming_the_filter(name_of(spec)):
                 link = parse_filter(spec)
                 observation_space, action_space = link.filter.bind(observation_space, action_space)
-            self._links.append(link)
-        filters = [link.filter for link in self._links]
+            self.links.append(link)
+        filters = [link.filter for link in self.links]
 
         self.observation_space = observation_space
         self.action_space = action_space
-        self.settings = [link.spec for link in self._links]
+        self.settings = [link.spec for link in self.links]
         """Specs that build this chain again."""
-        self.hashes = [link.source_hash for link in self._links if link.source_hash]
+        self.hashes = [link.source_hash for link in self.links if link.source_hash]
         """Those of the files that hold the user's filters."""
         self.stateful = any(each.stateful for each in filters)
         """If not, rows of many episodes may share a batch."""
@@ -57,11 +57,11 @@ class FilterChain:
         """Added to the log-density of an action, this gives that of the stored action."""
 
     def changing(self, what: str) -> list[Parsed]:
-        return [link for link in self._links if what in link.filter.changes]
+        return [link for link in self.links if what in link.filter.changes]
 
     def keeps_info(self, keys: tuple[Any, ...]) -> bool:
         for link in self.changing("infos"):
-            with _naming_the_filter(link.spec):
+            with naming_the_filter(link.spec):
                 if not link.filter.keeps_info(keys):
                     return False
         return True
@@ -97,7 +97,7 @@ class EpisodeFilters:
             return stored_action
         batch = batch_of(self._chain.action_space, [stored_action])
         for spec, each in reversed(self._filters("actions")):
-            with _naming_the_filter(spec):
+            with naming_the_filter(spec):
                 batch = each.restore_actions(batch)
         return row_of(self._chain.given_spaces[1], batch, 0)
 
@@ -106,19 +106,19 @@ class EpisodeFilters:
         if what not in self._started:
             self._started[what] = []
             for link in self._chain.changing(what):
-                with _naming_the_filter(link.spec):
+                with naming_the_filter(link.spec):
                     self._started[what].append((link.spec, link.filter.start()))
         return self._started[what]
 
     def _map(self, what: str, batch: Any) -> Any:
         for spec, each in self._filters(what):
-            with _naming_the_filter(spec):
+            with naming_the_filter(spec):
                 batch = getattr(each, what)(batch)
         return batch
 
 
 @contextlib.contextmanager
-def _naming_the_filter(spec: str) -> Iterator[None]:
+def naming_the_filter(spec: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

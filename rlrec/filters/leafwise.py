@@ -41,15 +41,18 @@ class LeafFilter(BatchFilter):
         root = find_path(space, self.key)
         return dict(leaves(part_at(space, root), root))
 
-    def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
-        candidates = self.candidates(observation_space)
-        self.chosen = {path: leaf for path, leaf in candidates.items() if self.accepts(leaf)}
-        if not self.chosen:
+    def choose(self, space: Space) -> dict[Path, Any]:
+        """The leaves that it maps, of which there must be some."""
+        chosen = {path: leaf for path, leaf in self.candidates(space).items() if self.accepts(leaf)}
+        if not chosen:
             where = f" at {self.key}" if self.key else ""
             raise UsageError(
-                f"It needs {self.needs}{where}, and the observation is "
-                f"{outline(observation_space)}."
+                f"It needs {self.needs}{where}, and the observation is {outline(space)}."
             )
+        return chosen
+
+    def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+        self.chosen = self.choose(observation_space)
         for path, leaf in self.chosen.items():
             observation_space = replace_space(observation_space, path, self.map_space(leaf))
         return observation_space, action_space

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rlrec.base.errors import RlrecError, UsageError, suggest
-from rlrec.base.literals import Size, parse_size, parse_value
+from rlrec.base.literals import Size, parse_size, parse_value, split_settings
 from rlrec.base.loading import (
     file_of,
     hash_file,
@@ -21,6 +21,7 @@ from rlrec.filters.cast import Cast
 from rlrec.filters.flatten import Flatten
 from rlrec.filters.images import ChannelsFirst, Grey, Resize
 from rlrec.filters.keys import Drop, DropInfos, Keep, KeepInfos, Pick
+from rlrec.filters.normalize import Normalize
 from rlrec.filters.rewards import ClipRewards, ScaleRewards
 from rlrec.filters.stack import Stack
 from rlrec.filters.user import UserFilter
@@ -33,6 +34,7 @@ FILTERS: dict[str, type[BatchFilter]] = {
     "stack": Stack,
     "flatten": Flatten,
     "cast": Cast,
+    "normalize": Normalize,
     "keep": Keep,
     "drop": Drop,
     "pick": Pick,
@@ -75,7 +77,9 @@ def parse_filter(spec: Any) -> Parsed:
 
 def _name(spec: str) -> str:
     match = _SPEC.fullmatch(spec.strip())
-    return match[1].replace("_", "-").replace("gray", "grey") if match else ""
+    return (
+        match[1].replace("_", "-").replace("gray", "grey").replace("lise", "lize") if match else ""
+    )
 
 
 def _load(spec: Any) -> Parsed:
@@ -110,7 +114,7 @@ _READERS: dict[Any, Callable[[str], Any]] = {
 
 def _bind(name: str, text: str) -> inspect.BoundArguments:
     signature = inspect.signature(FILTERS[name])
-    words = [word.strip() for word in text.split(",") if word.strip()]
+    words = split_settings(text)
     pairs = [word.partition("=") for word in words if "=" in word]
     named = {key.strip().replace("-", "_"): value.strip() for key, _, value in pairs}
     try:

@@ -25,6 +25,7 @@ PARQUET_EPISODE_COLUMNS = {
 }
 D3RLPY_FINAL_ROWS = "rlrec_final_rows"
 """An attribute which says that a truncated episode's last row is only its final observation."""
+MINARI_OUTPUTS = "infos/policy_outputs"
 MINARI_MASKS = "rlrec_masks"
 """A group beside a Minari episode's infos, which tells their present rows from the filling."""
 MINARI_ALL_INFOS = "infos/%json"
@@ -32,12 +33,23 @@ MINARI_ALL_INFOS = "infos/%json"
 MINARI_RESET_OPTIONS = "rlrec_reset_options"
 """An attribute of an episode, which holds them as JSON."""
 MINARI_NO_FINAL = "final_observation_missing"
+D4RL_NEXT_INFOS = "next_infos"
+"""The simulator's state after each step, since D4RL's `infos` hold the one before it."""
+FPS = "fps"
+"""The key in `meta` of an imported dataset's frame rate."""
+PIXELS, DEPTH, STATE = "pixels", "depth", "state"
+"""The keys of an observation with frames."""
 
 
 def provenance(contents: Contents, json_columns: list[str]) -> str:
     manifest = contents.manifest
     kept = {"spaces": manifest.spaces, "sources": manifest.sources, "meta": manifest.meta}
     return json.dumps(kept | {"json_columns": json_columns})
+
+
+def provenance_of_meta(meta: dict[str, Any]) -> str:
+    """For a format that has its own names for the observations, and so other spaces."""
+    return json.dumps({"meta": meta})
 
 
 def minari_root() -> str:

@@ -10,10 +10,14 @@ class Format(NamedTuple):
     """Has a function `write(job)`."""
     suffixes: tuple[str, ...] = ()
     """The usual endings of its file. A folder has none."""
+    options: tuple[str, ...] = ()
+    """Those of `ExportOptions` that it takes."""
+    has_card: bool = False
 
 
+_FOR_ROBOTS = ("fps", "task", "keys", "lossless")
 FORMATS = {
-    "minari": Format("minari.export"),
+    "minari": Format("minari.export", has_card=True),
     "d4rl": Format("d4rl.export", (".hdf5", ".h5")),
     "d3rlpy": Format("d3rlpy", (".h5", ".hdf5")),
     "dreamer": Format("dreamer"),
@@ -21,7 +25,21 @@ FORMATS = {
     "parquet": Format("parquet", (".parquet",)),
     "torchrl": Format("torchrl"),
     "npz": Format("npz", (".npz",)),
+    "lerobot": Format("lerobot.export", (), _FOR_ROBOTS, has_card=True),
+    "robomimic": Format("robomimic.export", (".hdf5", ".h5"), (*_FOR_ROBOTS, "validation")),
+    "diffusion-policy": Format("diffusion_policy.export", (".zarr",), _FOR_ROBOTS),
+    "rlds": Format("rlds.export", (), _FOR_ROBOTS),
 }
-IMPORTERS = ("minari.import_", "arrays.import_")
+IMPORTERS = (
+    "lerobot.import_",
+    "rlds.import_",
+    "minari.import_",
+    "robomimic.import_",
+    "diffusion_policy.import_",
+    "arrays.import_",
+)
 """Each has `FORMAT`, `recognises(path)`, and a context manager `read(request)`."""
+WITH_SPLITS = ("rlds", "robomimic")
+ENTRY_POINTS = "rlrec.exporters"
+"""The group in which other packages add formats."""
 UNKNOWN_ENDS = ("terminated", "truncated")

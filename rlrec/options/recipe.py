@@ -1,21 +1,24 @@
 """The options that change a run's episodes. Together they are its recipe."""
 
+import functools
 import math
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from numbers import Real
 from typing import Any
 
 from rlrec.base.checks import as_tuple
 from rlrec.base.errors import UsageError
 from rlrec.base.literals import parse_size, parse_weights
+from rlrec.base.wording import is_printable
+from rlrec.options.checkpoint_series import MAX_POLICIES, series_of
 from rlrec.options.conditions import Conditions
 from rlrec.options.declare import PAIRS, SWITCH, Kind, Options, choice, option, specs, text, whole
 
 MAX_ACTION_REPEAT = 10_000
-MAX_POLICIES = 1000
 AUTORESET_MODES = ("next-step", "same-step", "disabled")
 
 
@@ -24,7 +27,7 @@ def _check_names(names: Any, flag: str) -> tuple[str, ...]:
 
 
 def _check_text(value: Any, flag: str) -> str:
-    if not (isinstance(value, str) and value.strip() and value.replace("\n", "").isprintable()):
+    if not (is_printable(value) and value.strip()):
         raise UsageError(f"{flag} takes printable text, not {value!r}.")
     return value
 
@@ -119,6 +122,11 @@ def _check_weights(weights: Any, flag: str) -> tuple[float, ...]:
     return weights
 
 
+def as_written(weight: float | Fraction) -> Fraction:
+    """As it was written: 0.3 is three tenths."""
+    return weight if isinstance(weight, Fraction) else Fraction(str(float(weight)))
+
+
 def split_agent(spec: Any, folder: Any = "") -> tuple[str, Any]:
     """AGENT=SPEC in its parts. Any other policy has no agent, nor has a path such as lr=1/a.zip."""
     match = re.fullmatch(r"([\w*?\[\]-]+)=(.+)", spec) if isinstance(spec, str) else None
@@ -133,7 +141,8 @@ class Behaviour(Options):
 
     policy: tuple[Any, ...] = option(
         specs("SPEC", paths_except=("random", "heuristic")),
-        "random (default), heuristic, file.py:name or a checkpoint. AGENT=SPEC is one agent's.",
+        "random (default), heuristic, file.py:name, a checkpoint, or a folder or glob of them. "
+        "AGENT=SPEC is one agent's.",
         ("random",),
     )
     weights: tuple[float, ...] | None = option(
@@ -163,6 +172,9 @@ class Behaviour(Options):
     trust_checkpoint: bool = option(
         SWITCH, "Allow a checkpoint to run code when it loads.", False, must_match=False
     )
+    device: str | None = option(
+        choice("cpu", "cuda", "auto"), "Where a checkpoint or a script runs. By default cpu."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -174,6 +186,22 @@ class Behaviour(Options):
                 f"--weights has {len(self.weights)} number(s) for {count} --policy option(s). "
                 "Give one for each."
             )
+
+    @functools.cached_property
+    def series(self) -> list[list[Any]]:
+        """For each `policy`, those that it names. A training run may be adding more meanwhile."""
+        split = map(split_agent, self.policy)
+        return [[spec] if agent else series_of(spec) for agent, spec in split]
+
+    def mixture(self) -> list[tuple[int | None, Any, Fraction]]:
+        """The policies that take turns, each with its place in `policy` and its share."""
+        places = [place for place, spec in enumerate(self.policy) if not split_agent(spec)[0]]
+        weights = list(map(as_written, self.weights or [1] * len(places)))
+        return [
+            (place, spec, weight / sum(weights) / len(self.series[place]))
+            for place, weight in zip(places, weights)
+            for spec in self.series[place]
+        ] or [(None, "random", Fraction(1))]
 
     def policies_by_agent(self) -> tuple[list[Any], list[Any]]:
         """The policies that take turns over the episodes, and those written as AGENT=SPEC."""

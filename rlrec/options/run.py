@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 from rlrec.base.checks import whole_number
 from rlrec.base.cpus import usable_cpus
 from rlrec.base.errors import UsageError
+from rlrec.base.windows import IS_WINDOWS
 from rlrec.options.declare import PAIRS, SWITCH, Kind, Options, choice, option, text, whole
 from rlrec.options.recipe import Recipe
 from rlrec.options.sources import SOURCES, SWEEP, PlannedSource, plan_sources
 
 MAX_EPISODES = 2**31
 MAX_WORKERS = 4096
+MAX_SHARDS = 100_000
 MAX_ENVS = 65_536
 COMPRESSIONS = ("gzip", "zstd", "none")
 
@@ -53,6 +55,10 @@ class Extent(Options):
     steps: int | None = option(whole(1, 2**61), "Record exactly N steps, cutting the last episode.")
     shard: ShardNumber | None = option(
         text("I/N", check=_check_shard), "Record part I of N, counted from 0."
+    )
+    shards: int | None = option(whole(1, MAX_SHARDS), "Write N datasets into the folder OUT.")
+    store: str | None = option(
+        choice("hdf5", "zarr"), "Of the shards. By default hdf5 on a disk, and zarr on S3."
     )
     max_failures: int = option(whole(0), "Skip up to N episodes that raise.", 0)
     max_attempts: int | None = option(
@@ -96,6 +102,8 @@ class Scale(Options):
         super().__post_init__()
         if self.episode_timeout and (self.num_envs or 1) > 1:
             raise UsageError("--episode-timeout times one episode at a time. Drop --num-envs.")
+        if self.ray and IS_WINDOWS:
+            raise UsageError("--ray does not run on Windows. Use --workers, or run rlrec in WSL.")
 
     @property
     def processes(self) -> int:
@@ -132,6 +140,10 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
                 "Conditions judge whole episodes, so they go with --episodes, and none is "
                 "unfinished. For a number of steps, use `rlrec select --steps` afterwards."
             )
+        if self.ray and any(
+            each.recipe.device in ("cuda", "auto") for each in self.planned_sources
+        ):
+            raise UsageError("--ray's workers have no GPU. Drop --device, or use --shard.")
         by_episode = self.planned_sources[1:] or self.quotas or self.reset_options_from
         if self.vector and (searches or by_episode or self.task_from):
             raise UsageError(
@@ -139,10 +151,10 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
                 "conditions, sources, --sweep, --reset-options-from and --task-from, and use "
                 "`rlrec select` and `rlrec concat` afterwards."
             )
-        if self.vector and (self.in_workers or self.shard or self.max_failures):
+        if self.vector and (self.in_workers or self.shard or self.shards or self.max_failures):
             raise UsageError(
                 "--vector runs one simulator, whose episodes cannot be split or skipped. Drop "
-                "--workers, --ray, --shard, --episode-timeout and --max-failures, and vary --seed."
+                "--workers, --ray, shards, --episode-timeout and --max-failures, and vary --seed."
             )
 
     def _check_env_settings(self) -> None:
@@ -163,14 +175,14 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
             raise UsageError("Each source has its own episodes. Drop --episodes and --steps.")
         if (episodes is None) == (self.steps is None):
             raise UsageError("Give either --episodes N or --steps N.")
-        if self.shard is None:
+        if self.shard and self.shards:
+            raise UsageError("--shard records one part, and --shards all of them. Give only one.")
+        if self.store and not self.shards:
+            raise UsageError("--store is for --shards. Otherwise the ending of OUT picks it.")
+        if not (parts := self.shard.parts if self.shard else self.shards):
             return
         if episodes is None:
-            raise UsageError("--shard divides --episodes. For steps, give each job its own --seed.")
+            raise UsageError("Shards divide --episodes. For steps, give each job its own --seed.")
         # A search divides the count of each source.
-        if self.shard.parts > (
-            count := max(self.quotas) if self.quotas and self.has_conditions else episodes
-        ):
-            raise UsageError(
-                f"{count} episodes cannot fill {self.shard.parts} shards. Use fewer shards."
-            )
+        if parts > (count := max(self.quotas) if self.quotas and self.has_conditions else episodes):
+            raise UsageError(f"{count} episodes cannot fill {parts} shards. Use fewer shards.")

@@ -11,7 +11,7 @@ from rlrec.base.checks import as_tuple, real_number, whole_number
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.literals import parse_value, split_settings
 from rlrec.options.declare import PAIRS, Kind, options_of
-from rlrec.options.recipe import Recipe, SourceSettings
+from rlrec.options.recipe import Recipe, SourceSettings, as_written
 
 MAX_SOURCES = 1000
 SHARE_KEYS = ("weight", "episodes")
@@ -97,11 +97,6 @@ def plan_sources(
     return planned
 
 
-def as_written(weight: float | Fraction) -> Fraction:
-    """As it was written: 0.3 is three tenths."""
-    return weight if isinstance(weight, Fraction) else Fraction(str(float(weight)))
-
-
 def _recipe(settings: dict[str, Any]) -> Recipe:
     if settings["env"] is None:
         raise UsageError("Give an environment, as in CartPole-v1, or one for every source.")
@@ -133,8 +128,7 @@ def _by_policy(settings: dict[str, Any]) -> Iterator[tuple[Recipe, Fraction]]:
         raise UsageError(
             "Among several sources, give each checkpoint a source with its statistics."
         )
-    mixed, of_agents = recipe.policies_by_agent()
-    shares = list(map(as_written, recipe.weights or [1] * len(mixed)))
-    for policy, share in zip(mixed, shares):
-        own = replace(recipe, policy=(policy, *of_agents), weights=None) if mixed[1:] else recipe
-        yield own, share / sum(shares)
+    mixture, of_agents = recipe.mixture(), recipe.policies_by_agent()[1]
+    for _, policy, share in mixture:
+        own = replace(recipe, policy=(policy, *of_agents), weights=None) if mixture[1:] else recipe
+        yield own, share

@@ -86,5 +86,7 @@ class AgentsPolicy(Policy):
         name = ", ".join(f"{agent}={each['name']}" for agent, each in entries.items())
         contents = " ".join(each.get("hash") or each["name"] for each in entries.values())
         digest = "sha256:" + hashlib.sha256(contents.encode()).hexdigest()
-        whole = {"name": name, "kind": "agents", "hash": digest, "agents": entries}
+        whole: dict[str, Any] = {"name": name, "kind": "agents", "hash": digest, "agents": entries}
+        for each in entries.values():
+            whole |= {key: each[key] for key in ("device", "gpu") if key in each}
         return [whole | {"packages": sorted(packages)}]

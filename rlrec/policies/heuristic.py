@@ -51,6 +51,10 @@ CONTROLLERS: dict[str, tuple[Callable[..., Any], int]] = {
 }
 
 
+def has_heuristic(env_id: str) -> bool:
+    return env_id.startswith(tuple(EXPERTS)) or env_id.rpartition("-v")[0] in CONTROLLERS
+
+
 def heuristic_for(task: Task) -> Policy:
     return (ExpertPolicy if task.name.startswith(tuple(EXPERTS)) else HeuristicPolicy)(task)
 
@@ -75,7 +79,8 @@ class HeuristicPolicy(Policy):
         self._outputs = {"log_probs": 0.0} if certain else NO_OUTPUTS
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
-        return [(self._control(*turn.observation.tolist()), self._outputs) for turn in turns]
+        control, outputs = self._control, self._outputs
+        return [(control(*np.asarray(turn.observation).tolist()), outputs) for turn in turns]
 
     def describe(self) -> list[dict[str, Any]]:
         return [{"name": "heuristic", "kind": "heuristic"}]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,13 +11,17 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.loading import file_of, name_of
+from rlrec.base.wording import listed
+from rlrec.options.checkpoint_series import OnDemand
 from rlrec.options.recipe import Behaviour, split_agent
 from rlrec.policies.agents import AgentsPolicy
+from rlrec.policies.batched import BatchedPolicy, is_batched
+from rlrec.policies.devices import CUDA, check_device
 from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
 from rlrec.policies.heuristic import heuristic_for
 from rlrec.policies.mixture import WeightedMixture
 from rlrec.policies.policy import Policy, Task
-from rlrec.policies.script import ScriptPolicy
+from rlrec.policies.script import Script, ScriptPolicy
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.values.spaces import AgentDict
 
@@ -31,36 +36,42 @@ HUB = "hf://"
 
 
 def make_policy(behaviour: Behaviour, task: Task) -> Policy:
-    mixed, of_agents = behaviour.policies_by_agent()
-    given = _with_statistics(behaviour)
+    check_device(behaviour.device)
+    statistics, mixture = _statistics(behaviour), behaviour.mixture()
     bare: list[Policy] = []
 
-    def make(place: int | None, task: Task) -> Policy:
-        """From its place among the policies that were given, or None for the default."""
-        spec, statistics = ("random", "") if place is None else given[place]
-        bare.append(_make_one(spec, statistics, behaviour, task))
+    def make(given: tuple[int | None, Any], task: Task) -> Policy:
+        """From a spec and its place among those that were given, which the default lacks."""
+        place, spec = given
+        bare.append(_make_one(spec, "" if place is None else statistics[place], behaviour, task))
         return _explore(bare[-1], behaviour, task)
 
-    agents = [split_agent(spec)[0] for spec in behaviour.policy]
-    own = {agent: place for place, agent in enumerate(agents) if agent}
-    places: list[Any] = [place for place, agent in enumerate(agents) if not agent] or [None]
+    split = enumerate(map(split_agent, behaviour.policy))
+    own = {agent: (place, spec) for place, (agent, spec) in split if agent}
     if isinstance(task.action_space, AgentDict):
-        policies: list[Policy] = [AgentsPolicy(task, place, own, make) for place in places]
-    elif of_agents:
+        policies: list[Policy] = [AgentsPolicy(task, each[:2], own, make) for each in mixture]
+    elif of_agents := behaviour.policies_by_agent()[1]:
         raise UsageError(f"{of_agents[0]} is no file, and {task.name} has no agents. Check it.")
     else:
-        policies = [make(place, task) for place in places]
+        policies = [make(each[:2], task) for each in mixture]
+    entries = [policy.describe()[0] for policy in bare]
+    _check_statistics(behaviour, statistics, entries)
+    if behaviour.device == CUDA and not any("device" in entry for entry in entries):
+        warn(
+            "--device cuda changes nothing here. A script must ask for `device`, and a "
+            "Stable-Baselines3 MLP runs in NumPy unless you add --trust-checkpoint."
+        )
     if behaviour.stochastic:
         _check_sampling(bare)
-    kinds = {policy.describe()[0]["kind"] for policy in bare} if behaviour.squashed else None
-    if kinds and not kinds & {"onnx", "torchscript", "torch.export"}:
+    kinds = {entry["kind"] for entry in entries}
+    if behaviour.squashed and not kinds & {"onnx", "torchscript", "torch.export"}:
         raise UsageError(
             "--squashed is for ONNX, TorchScript and torch.export files. Drop it: the actions of a "
             "Stable-Baselines3 zip are scaled already."
         )
     if len(policies) == 1:
         return policies[0]
-    return WeightedMixture(policies, behaviour.weights or [1] * len(mixed))
+    return WeightedMixture(policies, [share for *_, share in mixture])
 
 
 def value_function(
@@ -72,8 +83,9 @@ def value_function(
 
     if not _is_checkpoint(spec):
         raise UsageError(f"{name_of(spec)} has no values. Name a checkpoint.")
-    ((_, statistics),) = _with_statistics(Behaviour((spec,), vecnormalize=vecnormalize))
-    return values_of(load_checkpoint(_request(spec, statistics, trust_checkpoint), task))
+    behaviour = Behaviour((spec,), vecnormalize=vecnormalize, trust_checkpoint=trust_checkpoint)
+    request = _request(spec, _statistics(behaviour)[0], behaviour)
+    return values_of(load_checkpoint(request, task))
 
 
 def files_of(behaviour: Behaviour) -> list[Path]:
@@ -81,11 +93,12 @@ def files_of(behaviour: Behaviour) -> list[Path]:
     from rlrec.policies.checkpoints.load import local_files
 
     files: list[Path] = []
-    for spec, statistics in _with_statistics(behaviour):
-        if _is_checkpoint(spec):
-            files += local_files(_request(spec, statistics, behaviour.trust_checkpoint))
-        elif isinstance(spec, str | os.PathLike) and (script := file_of(os.fspath(spec))):
-            files.append(script)
+    for series, statistics in zip(behaviour.series, _statistics(behaviour)):
+        for spec in series:
+            if _is_checkpoint(spec):
+                files += local_files(_request(spec, statistics, behaviour))
+            elif isinstance(spec, str | os.PathLike) and (script := file_of(os.fspath(spec))):
+                files.append(script)
     return list(dict.fromkeys(files))
 
 
@@ -93,13 +106,17 @@ def _make_one(spec: Any, statistics: str, behaviour: Behaviour, task: Task) -> P
     if _is_checkpoint(spec):
         # Imported here, so that a run without checkpoints does not wait for their readers.
         from rlrec.policies.checkpoints.load import load_checkpoint
-        from rlrec.policies.checkpoints.policy import CheckpointPolicy
+        from rlrec.policies.checkpoints.policy import CheckpointPolicy, OnDemandPolicy
 
-        request = _request(spec, statistics, behaviour.trust_checkpoint, behaviour.squashed)
-        return CheckpointPolicy(load_checkpoint(request, task), task, behaviour.stochastic)
+        def load() -> CheckpointPolicy:
+            checkpoint = load_checkpoint(_request(spec, statistics, behaviour), task)
+            return CheckpointPolicy(checkpoint, task, behaviour.stochastic)
+
+        return OnDemandPolicy(load) if isinstance(spec, OnDemand) else load()
     if isinstance(spec, str) and spec in BUILT_IN:
         return BUILT_IN[spec](task)
-    return ScriptPolicy(os.fspath(spec) if isinstance(spec, os.PathLike) else spec, task)
+    script = Script(os.fspath(spec) if isinstance(spec, os.PathLike) else spec, behaviour.device)
+    return BatchedPolicy(script, task) if is_batched(script) else ScriptPolicy(script, task)
 
 
 def _is_checkpoint(spec: Any) -> bool:
@@ -124,9 +141,9 @@ def _is_checkpoint(spec: Any) -> bool:
         raise UsageError(
             f"Cannot fetch {text}. Download the file, or name it as {HUB}owner/repo[/file]."
         )
-    if ":" in text:
+    if ":" in os.path.splitdrive(text)[1]:
         return False
-    if os.sep in text or os.path.splitext(text)[1] or not isinstance(spec, str):
+    if os.path.dirname(text) or os.path.splitext(text)[1] or not isinstance(spec, str):
         raise RlrecError(f"There is no checkpoint {text}. Check the path.")
     raise UsageError(
         f"Unknown policy {text!r}. Use {', '.join(BUILT_IN)}, a checkpoint's file, "
@@ -134,16 +151,21 @@ def _is_checkpoint(spec: Any) -> bool:
     )
 
 
-def _request(spec: Any, statistics: str, trusted: bool, squashed: bool = False) -> "Request":
+def _request(spec: Any, statistics: str, behaviour: Behaviour) -> "Request":
     from rlrec.policies.checkpoints.network import Request
 
-    return Request(os.fspath(spec), statistics, trusted, squashed)
+    return Request(
+        os.fspath(spec),
+        statistics,
+        behaviour.trust_checkpoint,
+        behaviour.squashed,
+        behaviour.device,
+    )
 
 
-def _with_statistics(behaviour: Behaviour) -> list[tuple[Any, str]]:
-    """Each spec with its share of --vecnormalize."""
-    specs = [split_agent(spec)[1] for spec in behaviour.policy]
-    flags = list(map(_is_checkpoint, specs))
+def _statistics(behaviour: Behaviour) -> list[str]:
+    """Each --policy's share of --vecnormalize."""
+    flags = [_is_checkpoint(series[0]) for series in behaviour.series]
     given = [os.fspath(path) for path in behaviour.vecnormalize]
     if given and not any(flags):
         raise UsageError("--vecnormalize is for checkpoints, and no --policy names one.")
@@ -155,7 +177,24 @@ def _with_statistics(behaviour: Behaviour) -> list[tuple[Any, str]]:
             "one for all, or one for each in their order, where auto and none are allowed too."
         )
     remaining = iter(given)
-    return [(spec, next(remaining) if flag else "") for spec, flag in zip(specs, flags)]
+    return [next(remaining) if flag else "" for flag in flags]
+
+
+def _check_statistics(
+    behaviour: Behaviour, given: list[str], entries: list[dict[str, Any]]
+) -> None:
+    """Warn of checkpoints that lack the statistics of their own that the rest of their run has."""
+    found = {entry["name"]: entry.get("statistics") for entry in entries}
+    for series in (
+        each for each, how in zip(behaviour.series, given) if each[1:] and how == "auto"
+    ):
+        files = [found[spec] and (os.path.dirname(spec), found[spec]) for spec in series]
+        users = Counter(files)
+        if any(files) and (odd := [s for s, f in zip(series, files) if not f or users[f] > 1]):
+            warn(
+                f"These have no statistics of their own: {listed(odd, 3)}. They run with their "
+                "folder's, or without. CheckpointCallback(save_vecnormalize=True) saves each one's."
+            )
 
 
 def _explore(policy: Policy, behaviour: Behaviour, task: Task) -> Policy:

@@ -6,7 +6,7 @@ from fractions import Fraction
 from math import lcm
 from typing import Any
 
-from rlrec.options.sources import as_written
+from rlrec.options.recipe import as_written
 from rlrec.policies.policy import Outputs, Policy, Turn
 
 
@@ -36,7 +36,7 @@ class MixturePolicy(Policy):
 
 
 class WeightedMixture(MixturePolicy):
-    def __init__(self, policies: Sequence[Policy], weights: Sequence[float]) -> None:
+    def __init__(self, policies: Sequence[Policy], weights: Sequence[Fraction]) -> None:
         self._shares = shares = whole_shares(weights)
         super().__init__(policies, lambda number: source_of(number, shares))
 

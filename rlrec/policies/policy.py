@@ -9,6 +9,9 @@ import gymnasium
 import numpy as np
 
 from rlrec.base.errors import RlrecError
+from rlrec.envs import traits
+from rlrec.envs.make import episode_cap, layers
+from rlrec.envs.pixels import AddFrames
 
 Outputs = Mapping[str, Any]
 """What is stored beside an action: any of `log_probs`, `values` and `extras` (a dict).
@@ -44,7 +47,10 @@ class Turn:
     def own_environment(self, who: str) -> gymnasium.Env:
         """For a policy that cannot do without it."""
         if (env := self.environment()) is None:
-            raise RlrecError(f"{who} reads its episode's own environment. Drop --vector.")
+            raise RlrecError(
+                f"{who} reads its episode's own environment, which a batched simulator or an id "
+                "does not give. Drop --vector, or give load_policy the environment itself."
+            )
         return env
 
 
@@ -63,6 +69,19 @@ class Task:
     """No action is taken, so the bounds of the actions do not matter."""
     sticky_actions: float | None = None
     """In an Atari game, the chance that a frame repeats the action before."""
+
+
+def task_of_env(env: gymnasium.Env, name: str) -> Task:
+    """`name` is for an environment that is not registered."""
+    space: Any = env.observation_space
+    return Task(
+        env.unwrapped.spec.id if env.unwrapped.spec else name,
+        space["state"] if isinstance(env, AddFrames) else space,
+        env.action_space,
+        episode_cap(env),
+        tuple(type(layer).__name__ for layer in layers(env)[:-1]),
+        sticky_actions=traits.sticky_actions(env),
+    )
 
 
 class Policy(ABC):
@@ -91,5 +110,6 @@ class Policy(ABC):
         """A JSON entry for each source: `name`, `kind`, and `hash` if it came from files.
 
         A resume compares the hashes where there are some, and else the names. An entry may list
-        under `packages` the distributions whose versions the manifest should hold.
+        under `packages` the distributions whose versions the manifest should hold. It has
+        `device` if it was given one, and `batched` if its results can depend on its batch.
         """

@@ -7,24 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from rlrec.base.errors import RlrecError, suggest
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.loading import hash_source, load_object, name_of, split_arguments
+from rlrec.policies.devices import device_entry, torch_device
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
-from rlrec.values.snapshot import snapshot, snapshot_info
+from rlrec.values.snapshot import as_numpy, snapshot, snapshot_info
 
 _SPACES = ("observation_space", "action_space")
-_OFFERED = ("info", "rng", "step", "state", "env", *_SPACES)
+_OFFERED = ("info", "rng", "step", "state", "env", "device", *_SPACES)
 
 
 @dataclass(frozen=True)
 class Decision:
-    """What a script returns to have more than its action recorded."""
+    """What a script returns to have more than its action recorded, or batches of these."""
 
     action: Any
-    log_prob: float | None = None
-    value: float | None = None
+    log_prob: Any = None
+    value: Any = None
     extras: Mapping[str, Any] | None = None
 
 
@@ -37,66 +39,91 @@ class _Run:
     agent: Any = None
 
 
+class Script:
+    """The user's function, class or object, and what it asks for."""
+
+    def __init__(self, given: Any, device: str | None) -> None:
+        self.name, self.target = name_of(given), given
+        self.settings: dict[str, Any] = {}
+        if isinstance(given, str):
+            spec, self.settings = split_arguments(given)
+            self.target = load_object(spec)
+        self.is_class = inspect.isclass(self.target)
+        self._asked_device, self._takes_device = device, False
+        self.device = torch_device(device)
+
+    def wanted_by_act(self, offered: Sequence[str]) -> list[str]:
+        target = self.target
+        if not self.is_class:
+            function = getattr(target, "act", target)
+            if not callable(function):
+                raise RlrecError(f"{self.name} is neither a function nor a class.")
+            return self.wanted(function, offered, skip=1, given=self.settings)
+        method_name = "act" if hasattr(target, "act") else "__call__"
+        if not any(method_name in vars(base) for base in target.__mro__):
+            raise RlrecError(f"{self.name} needs a method act(self, observation).")
+        method = inspect.getattr_static(target, method_name)
+        unbound = not isinstance(method, staticmethod | classmethod)
+        return self.wanted(getattr(target, method_name), offered, skip=1 + unbound)
+
+    def wanted_by_init(self, offered: Sequence[str]) -> list[str]:
+        return self.wanted(self.target, offered, 0, self.settings) if self.is_class else []
+
+    def wanted(
+        self, function: Any, offered: Sequence[str], skip: int, given: Mapping[str, Any] = {}
+    ) -> list[str]:
+        """The offered names among a function's parameters, after the first `skip`."""
+        parameters = list(inspect.signature(function).parameters.values())
+        if len(parameters) < skip:
+            raise RlrecError(f"{self.name} must take the observation as its first argument.")
+        names = []
+        for parameter in (each for each in parameters[skip:] if each.name not in given):
+            name = parameter.name
+            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            required = parameter.default is parameter.empty and not variadic
+            if required and name not in offered:
+                raise RlrecError(
+                    f"{self.name} asks for {name!r}. There it can ask for "
+                    f"{', '.join(offered)}.{suggest(name, offered)}"
+                )
+            # Without --device, a script keeps its own default.
+            if name in offered and (name != "device" or required or self._asked_device):
+                names.append(name)
+        self._takes_device |= "device" in names
+        return names
+
+    def describe(self) -> dict[str, Any]:
+        entry = {"name": self.name, "kind": "script", "hash": hash_source(self.target)}
+        return entry | (device_entry(self.device) if self._takes_device else {})
+
+
 class ScriptPolicy(Policy):
     """Calls a script with the observation, and with whatever else it names as a parameter."""
 
     runs_user_code = True
 
-    def __init__(self, script: Any, task: Task) -> None:
-        self._name = name_of(script)
-        self._settings: dict[str, Any] = {}
-        if isinstance(script, str):
-            spec, self._settings = split_arguments(script)
-            script = load_object(spec)
-        self._script = script
-        self._task = task
-        self._is_class = inspect.isclass(script)
-        if self._is_class:
-            method_name = "act" if hasattr(script, "act") else "__call__"
-            if not any(method_name in vars(base) for base in script.__mro__):
-                raise RlrecError(f"{self._name} needs a method act(self, observation).")
-            self._for_init = self._wanted(script, skip=0, given=self._settings)
-            method = inspect.getattr_static(script, method_name)
-            unbound = not isinstance(method, staticmethod | classmethod)
-            self._for_act = self._wanted(getattr(script, method_name), skip=1 + unbound)
-        else:
-            function = getattr(script, "act", script)
-            if not callable(function):
-                raise RlrecError(f"{self._name} is neither a function nor a class.")
-            self._for_init = []
-            self._for_act = self._wanted(function, skip=1, given=self._settings)
+    def __init__(self, script: Script, task: Task) -> None:
+        self._script, self._task = script, task
+        self._for_init = script.wanted_by_init(_OFFERED)
+        self._for_act = script.wanted_by_act(_OFFERED)
         self._for_reset = []
-        self._resets = hasattr(script, "reset")
+        self._resets = hasattr(script.target, "reset")
         if self._resets:
-            self._for_reset = self._wanted(script.reset, skip=int(self._is_class))
+            self._for_reset = script.wanted(script.target.reset, _OFFERED, int(script.is_class))
         self._wants = {*self._for_init, *self._for_act, *self._for_reset}
+        self._is_discrete = isinstance(task.action_space, Discrete)
         # One agent and one pair of spaces for each of the episodes that run at once.
         self._runs: dict[Turn, _Run] = {}
-
-    def _wanted(self, function: Any, skip: int, given: Mapping[str, Any] = {}) -> list[str]:
-        """The offered names among a function's parameters, after the first `skip`."""
-        parameters = list(inspect.signature(function).parameters.values())
-        if len(parameters) < skip:
-            raise RlrecError(f"{self._name} must take the observation as its first argument.")
-        for parameter in parameters[skip:]:
-            name = parameter.name
-            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            required = parameter.default is parameter.empty and not variadic
-            if required and name not in _OFFERED and name not in given:
-                raise RlrecError(
-                    f"{self._name} asks for {name!r}. A script can ask for "
-                    f"{', '.join(_OFFERED)}.{suggest(name, _OFFERED)}"
-                )
-        return [p.name for p in parameters[skip:] if p.name in _OFFERED and p.name not in given]
 
     def start(self, turn: Turn) -> None:
         last = self._runs.get(turn)
         offered: dict[str, Any] = {"info": turn.info, "rng": turn.rng, "step": 0, "state": {}}
+        offered["device"] = self._script.device
         space_names = [name for name in _SPACES if name in self._wants]
         for name in space_names:
             offered[name] = last.offered[name] if last else copy.deepcopy(getattr(self._task, name))
         if "env" in self._wants:
-            offered["env"] = turn.own_environment(self._name)
+            offered["env"] = turn.own_environment(self._script.name)
         if self._resets:
             # Some environments are built anew for each episode.
             is_stale = (
@@ -110,16 +137,16 @@ class ScriptPolicy(Policy):
         if self._resets:
             agent.reset(**_pick(offered, self._for_reset))
         else:
-            agent = self._build(offered) if self._is_class else self._script
+            agent = self._build(offered) if self._script.is_class else self._script.target
         turn.state = self._runs[turn] = _Run(getattr(agent, "act", agent), offered, agent)
 
     def _build(self, offered: dict[str, Any]) -> Any:
-        return self._script(**_pick(offered, self._for_init), **self._settings)
+        return self._script.target(**_pick(offered, self._for_init), **self._script.settings)
 
     def _reusable_agent(self, offered: dict[str, Any], space_names: list[str]) -> Any:
         """One for each of the episodes that run at once. All are alike, whichever comes first."""
-        if not self._is_class:
-            return copy.deepcopy(self._script) if self._runs else self._script
+        if not self._script.is_class:
+            return copy.deepcopy(self._script.target) if self._runs else self._script.target
         generator = offered["rng"].bit_generator
         state, generator.state = generator.state, np.random.PCG64(0).state
         for name in space_names:
@@ -132,18 +159,23 @@ class ScriptPolicy(Policy):
             generator.state = state
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
-        settings = {} if self._is_class else self._settings
+        settings = {} if self._script.is_class else self._script.settings
         decisions = []
         for turn in turns:
             run = turn.state
             run.offered.update(info=turn.info, step=turn.step)
             result = run.act(turn.observation, **_pick(run.offered, self._for_act), **settings)
             action, outputs = _unpack(result) if type(result) is Decision else (result, NO_OUTPUTS)
+            # An environment may want a tensor as it is, so only one that none takes is converted.
+            if hasattr(action, "detach") and (
+                self._is_discrete or action.requires_grad or not action.is_cpu
+            ):
+                action = as_numpy(action)[()]
             decisions.append((snapshot(action), outputs))  # the next call may reuse its buffer
         return decisions
 
     def describe(self) -> list[dict[str, Any]]:
-        return [{"name": self._name, "kind": "script", "hash": hash_source(self._script)}]
+        return [self._script.describe()]
 
 
 def _pick(offered: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -153,9 +185,9 @@ def _pick(offered: dict[str, Any], names: list[str]) -> dict[str, Any]:
 def _unpack(decision: Decision) -> tuple[Any, Outputs]:
     outputs: dict[str, Any] = {}
     if decision.log_prob is not None:
-        outputs["log_probs"] = float(decision.log_prob)
+        outputs["log_probs"] = float(as_numpy(decision.log_prob).item())
     if decision.value is not None:
-        outputs["values"] = float(decision.value)
+        outputs["values"] = float(as_numpy(decision.value).item())
     if decision.extras:
         outputs["extras"] = snapshot_info(decision.extras)
     return decision.action, outputs

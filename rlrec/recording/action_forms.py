@@ -21,6 +21,9 @@ ActionForm = Callable[[Any, Any, int], Any]
 
 
 def _as_stored(space: Any, batch: Any, row: int, floats: Any = None) -> Any:
+    if type(space) is spaces.Discrete and batch.dtype == space.dtype:  # the usual, and quicker
+        return batch[row]
+
     def pick(leaf: np.ndarray, member: Any) -> Any:
         if not isinstance(member, spaces.Box):
             return row_of(member, leaf, row)

@@ -13,16 +13,23 @@ from rlrec.base.errors import WarnOnce, warn
 from rlrec.base.plain import to_plain
 from rlrec.datasets.manifest import Manifest, Source, stored_spaces
 from rlrec.envs.make import layers
+from rlrec.envs.sb3_vec_env import AsVectorEnv
+from rlrec.envs.traits import frame_rate
 from rlrec.filters.chain import FilterChain
+from rlrec.recording.resume import find_earlier_run
 from rlrec.recording.setup import versions_of
 from rlrec.stores.kinds import PathLike, choose_compression
 from rlrec.writing.encoder import Encoder, UnstorableError
+from rlrec.writing.head import Head
 from rlrec.writing.output import Output
 from rlrec.writing.segmenter import Segmenter
 from rlrec.writing.sink import Sink
 from rlrec.writing.writer import write_dataset
 
-_PLAIN_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
+# Those of `gymnasium.make`, and two that only add to the infos.
+_HARMLESS_WRAPPERS = {
+    "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Monitor", "RecordEpisodeStatistics",
+}  # fmt: skip
 
 
 class CallerRun:
@@ -37,11 +44,12 @@ class CallerRun:
         meta: Mapping[str, Any] | None,
         compression: str | None,
         overwrite: bool,
+        resume: bool,
     ) -> None:
-        check_flags(overwrite=overwrite)
+        check_flags(overwrite=overwrite, resume=resume)
         self.notify = WarnOnce()
-        self._output = output = Output(path, overwrite)
-        self._compression = choose_compression(output.name, compression)
+        self._output = output = Output(path, overwrite, resume=resume)
+        default_compression = choose_compression(output.name, compression)
         chain = FilterChain(as_tuple(filters), *spaces)
         source = Source(
             recipe=_recipe_of(env) | ({"filters": chain.settings} if chain.settings else {}),
@@ -49,11 +57,19 @@ class CallerRun:
             policy={"name": "the caller's loop", "kind": "recorder"},
             versions=versions_of(env),
         )
+        if fps := frame_rate(env):
+            source["fps"] = fps
         stored = stored_spaces(chain.observation_space, chain.action_space)
-        manifest = Manifest(stored, [source], to_plain(dict(meta or {})))
+        manifest = Manifest(stored, [source], to_plain(dict(meta or {})), compression=compression)
         with contextlib.ExitStack() as stack:
             stack.enter_context(output)
-            self._sink = stack.enter_context(Sink(output.work, output.scratch, manifest))
+            resumed = find_earlier_run(output, manifest, overwrite) if resume else None
+            manifest, index, head = resumed or (manifest, None, None)
+            self._head: Head | None = head
+            self._compression = manifest.compression or default_compression
+            self.first = int(index.entries["number"].max(initial=-1)) + 1 if index else 0
+            """The number of the next episode."""
+            self._sink = stack.enter_context(Sink(output.work, output.scratch, manifest, index))
             self._stack = stack.pop_all()
         self.encoder = Encoder(spaces, self.notify)
         self.segmenter = Segmenter(chain, self.notify, output.scratch, self._sink.add)
@@ -84,19 +100,27 @@ class CallerRun:
 
     def _publish(self) -> None:
         if self._sink.episodes_taken:
-            write_dataset(self._sink.contents(), self._output, self._compression)
+            write_dataset(self._sink.contents(), self._output, self._compression, head=self._head)
         else:
             warn(f"No episode was recorded, so {self._output.name} was not written.")
 
 
 def _recipe_of(env: Any) -> dict[str, Any]:
     """How to make the environment again, if it is just what `gymnasium.make` gives."""
-    spec = getattr(env.unwrapped, "spec", None)
-    if not isinstance(env, gymnasium.Env) or spec is None or spec.id not in gymnasium.registry:
+    if isinstance(env, AsVectorEnv) and env.single_spec:
+        return _recipe_of_spec(env.single_spec, env.single_spec.max_episode_steps)
+    if not isinstance(env, gymnasium.Env) or env.unwrapped.spec is None:
         return {}
-    wrappers = [type(layer).__name__ for layer in layers(env)[:-1]]
-    # Stable-Baselines3's Monitor adds to the infos, and changes nothing else.
-    if not set(wrappers) <= {*_PLAIN_WRAPPERS, "Monitor", "RecordEpisodeStatistics"}:
+    if not {type(layer).__name__ for layer in layers(env)[:-1]} <= _HARMLESS_WRAPPERS:
+        return {}
+    limits = [
+        each._max_episode_steps for each in layers(env) if hasattr(each, "_max_episode_steps")
+    ]
+    return _recipe_of_spec(env.unwrapped.spec, min(limits, default=None))
+
+
+def _recipe_of_spec(spec: Any, limit: int | None) -> dict[str, Any]:
+    if spec.id not in gymnasium.registry:
         return {}
     registered = gymnasium.registry[spec.id]
     arguments = {
@@ -104,10 +128,7 @@ def _recipe_of(env: Any) -> dict[str, Any]:
         for key, value in spec.kwargs.items()
         if key != "render_mode" and to_plain(registered.kwargs.get(key)) != to_plain(value)
     }
-    limits = [
-        each._max_episode_steps for each in layers(env) if hasattr(each, "_max_episode_steps")
-    ]
     recipe: dict[str, Any] = {"env": spec.id} | ({"env_args": arguments} if arguments else {})
-    if min(limits, default=None) != registered.max_episode_steps:
-        recipe["max_episode_steps"] = min(limits, default=0)
+    if limit != registered.max_episode_steps:
+        recipe["max_episode_steps"] = limit or 0
     return recipe

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -41,6 +42,8 @@ class RunPlan:
 
     def __init__(self, options: CollectOptions, notify: Notify) -> None:
         self.options, self.notify = options, notify
+        self.report_steps: Callable[[int], None] = lambda steps: None
+        """Told now and then how many steps the episodes under way have taken."""
         self._seeds = Seeds(options.seed)
         self.setups: list[RunSetup] = []
         try:
@@ -139,7 +142,20 @@ class RunPlan:
         return stored_spaces(self.chain.observation_space, self.chain.action_space)
 
     def sources(self) -> list[Source]:
-        return [source for setup in self.setups for source in setup.sources()]
+        sources = [source for setup in self.setups for source in setup.sources()]
+        for source in sources if self.depends_on_batch and not self.options.vector else ():
+            source["recipe"]["num_envs"] = self.batch_size
+        return sources
+
+    @functools.cached_property
+    def batch_size(self) -> int:
+        """How many episodes a process runs at once, without --vector."""
+        asked = 1 if self.options.episode_timeout else self.options.num_envs
+        return min(setup.batch_size(asked) for setup in self.setups)
+
+    @functools.cached_property
+    def depends_on_batch(self) -> bool:
+        return any("batched" in entry for each in self.setups for entry in each.policy.describe())
 
     def run(self) -> Run:
         options = self.options

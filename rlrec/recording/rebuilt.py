@@ -6,10 +6,11 @@ from typing import Any
 from rlrec.base.errors import Notify, WarnOnce
 from rlrec.base.plain import from_plain
 from rlrec.datasets.manifest import Source
+from rlrec.datasets.provenance import transformed
 from rlrec.envs.rebuild import check_trusted
 from rlrec.options.recipe import EnvSettings, Recipe
 from rlrec.recording.setup import RunSetup
-from rlrec.values.columns import MINARI_OPTIONS, RESET_OPTIONS, Block
+from rlrec.values.columns import ACTIONS, MINARI_OPTIONS, RESET_OPTIONS, Block
 
 
 def why_not_rebuilt(source: Source) -> str | None:
@@ -17,6 +18,8 @@ def why_not_rebuilt(source: Source) -> str | None:
         return "the dataset does not say how to make the environment"
     if source["recipe"].get("vector"):
         return "a batched simulator (--vector) seeds no episode on its own"
+    if transformed(source, ACTIONS):
+        return "a transform changed the actions"
     return None
 
 

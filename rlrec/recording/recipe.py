@@ -1,11 +1,9 @@
-"""A recipe as the manifest keeps it, and when two recipes count as the same."""
+"""A recipe as the manifest keeps it."""
 
-import os
 from typing import Any
 
 from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
-from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Recipe
 
@@ -23,42 +21,3 @@ def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
                 list(map(convert, value)) if type(value) is tuple else convert(value)
             )
     return settings
-
-
-def identity(sources: list[Source]) -> dict[str, Any]:
-    """What two runs must share to be one. A policy's file counts by its content, not its path."""
-    first, *others = map(_recipe_identity, sources)
-    own = {f"source {number}": each for number, each in enumerate(others, 1) if each != first}
-    return first | own | {"policy": [_policy_identity(source["policy"]) for source in sources]}
-
-
-def _recipe_identity(source: Source) -> dict[str, Any]:
-    recipe = dict(source["recipe"])
-    for option in options_of(Recipe):
-        if not option.must_match:
-            recipe.pop(option.name, None)
-        elif option.kind.is_path and (specs := recipe.get(option.name)):
-            # The same file has other paths from other folders.
-            recipe[option.name] = (
-                _without_folder(specs) if type(specs) is str else list(map(_without_folder, specs))
-            )
-    recipe.pop("policy", None)
-    hashes = {
-        "filter files": source.get("filter_hashes"),
-        "script files": source.get("script_hashes"),
-    }
-    return recipe | {name: each for name, each in hashes.items() if each}
-
-
-def _without_folder(spec: str) -> str:
-    file, separator, name = spec.partition(".py:")
-    return os.path.basename(file) + separator + name if separator else spec
-
-
-def _policy_identity(policy: PolicyEntry) -> str:
-    if not (content := policy.get("hash")):
-        return policy["name"]
-    function = (
-        policy["name"].rpartition(".py:")[2] if policy["kind"] == "script" else "a checkpoint"
-    )
-    return f"{function} with content {content[:23]}"

@@ -1,5 +1,6 @@
 """`Recorder`: recording a loop that someone else runs."""
 
+import abc
 import contextlib
 import operator
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,13 @@ import numpy as np
 from rlrec.base.checks import lenient_flag
 from rlrec.base.errors import UsageError
 from rlrec.envs import old_gym
+from rlrec.envs.sb3_vec_env import is_sb3
 from rlrec.envs.vector import autoreset_mode as find_autoreset_mode
 from rlrec.envs.vector import lanes_and_spaces
 from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.caller_run import CallerRun
 from rlrec.recording.reset_options import storable_options
+from rlrec.recording.sb3_recorder import VecEnvProxy, record_vec_env
 from rlrec.recording.scalar.buffer import FIELDS, EpisodeLog, ScalarBuffer
 from rlrec.recording.vector.buffer import VectorBuffer
 from rlrec.recording.vector.tracker import EpisodeTracker
@@ -28,8 +31,8 @@ def _storable(seed: Any) -> int | None:
     return None if seed is None or not 0 <= seed < 2**63 else operator.index(seed)
 
 
-class Recorder(gymnasium.Wrapper):
-    """Wraps an environment or a vector environment, and records all that passes through.
+class Recorder(gymnasium.Wrapper, metaclass=abc.ABCMeta):
+    """Wraps an environment, a vector environment or a VecEnv, and records all that passes through.
 
     The dataset is finished by `close`, or when the program ends.
     """
@@ -37,6 +40,8 @@ class Recorder(gymnasium.Wrapper):
     def __new__(cls, env: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(env, gymnasium.vector.VectorEnv):
             return VectorRecorder(env, *arguments, **options)
+        if is_sb3(env):
+            return record_vec_env(env, lambda each: VectorRecorder(each, *arguments, **options))
         return super().__new__(cls)
 
     def __init__(
@@ -49,6 +54,7 @@ class Recorder(gymnasium.Wrapper):
         meta: Mapping[str, Any] | None = None,
         compression: str | None = None,
         overwrite: bool = False,
+        resume: bool = False,
         autoreset_mode: str | None = None,
     ) -> None:
         if old_gym.is_from_gym(env):
@@ -57,14 +63,14 @@ class Recorder(gymnasium.Wrapper):
             )
         if not isinstance(env, gymnasium.Env):
             raise UsageError(
-                f"Recorder wraps a Gymnasium environment, not a {type(env).__name__}. With "
-                "Stable-Baselines3's VecEnv, wrap each environment inside it."
+                "Recorder wraps a Gymnasium environment or Stable-Baselines3's VecEnv, not a "
+                f"{type(env).__name__}."
             )
         super().__init__(env)
         spaces = env.observation_space, env.action_space
-        self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite)
+        self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite, resume)
         self._buffer = ScalarBuffer(self._run.encoder, self._run.segmenter)
-        self._keeps_infos, self._episodes = lenient_flag("infos", infos), -1
+        self._keeps_infos, self._episodes = lenient_flag("infos", infos), self._run.first - 1
         self._log: EpisodeLog | None = None
         self._observation: Any = None
         self._run.on_close(self._last_steps)
@@ -131,6 +137,7 @@ class Recorder(gymnasium.Wrapper):
             self._run.close()
 
 
+@Recorder.register
 class VectorRecorder(gymnasium.vector.VectorWrapper):
     """What `Recorder` gives for a vector environment."""
 
@@ -144,14 +151,16 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         meta: Mapping[str, Any] | None = None,
         compression: str | None = None,
         overwrite: bool = False,
+        resume: bool = False,
         autoreset_mode: str | None = None,
     ) -> None:
         super().__init__(env)
         _, observation_space, action_space = lanes_and_spaces(env)
         spaces, mode = (observation_space, action_space), find_autoreset_mode(env, autoreset_mode)
-        self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite)
+        self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite, resume)
         buffer = VectorBuffer(self._run.encoder, self._run.segmenter)
         self._tracker = EpisodeTracker(env, mode, buffer, lenient_flag("infos", infos))
+        self._tracker.started = self._run.first
         self._run.on_close(self._last_steps)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:
@@ -172,7 +181,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         return observations, infos
 
     def step(self, actions: Any) -> Any:
-        if self._run.closed or not self._tracker.started:
+        if self._run.closed or self._tracker.started == self._run.first:
             return self.env.step(actions)
         kept = self._tracker.copy_actions(actions)
         try:
@@ -201,3 +210,6 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+Recorder.register(VecEnvProxy)

@@ -6,17 +6,17 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from rlrec.base.errors import DamagedError, RlrecError, warn
-from rlrec.datasets.checksums import ColumnChecksum
+from rlrec.base.errors import RlrecError, warn
+from rlrec.base.progress import Progress, silent
 from rlrec.datasets.contents import read_index
+from rlrec.datasets.identity import identity
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import series_of
 from rlrec.datasets.manifest import Manifest, Run, Source, Spaces, stored_spaces
 from rlrec.datasets.table import StoredTable
-from rlrec.datasets.view import View
-from rlrec.recording.recipe import identity
 from rlrec.values.space_difference import pair_difference, with_widest_bounds
 from rlrec.values.spaces import space_from_json
+from rlrec.writing.head import Head
 from rlrec.writing.output import Output
 
 
@@ -24,6 +24,7 @@ class Resumed(NamedTuple):
     manifest: Manifest
     """The one that was wanted, with what it inherits from the earlier run."""
     committed: CommitIndex
+    head: Head | None
 
 
 def is_finished(output: Output, wanted: Manifest) -> bool:
@@ -48,9 +49,11 @@ def is_finished(output: Output, wanted: Manifest) -> bool:
     return asked == found
 
 
-def find_earlier_run(output: Output, wanted: Manifest, overwrite: bool) -> Resumed | None:
+def find_earlier_run(
+    output: Output, wanted: Manifest, overwrite: bool, progress: Progress = silent
+) -> Resumed | None:
     """None if there is none. One that cannot go on is an error, or with `overwrite` is none."""
-    run = _run_of(wanted)
+    run, head = wanted.run, None
     try:
         if output.work.has_episodes():
             earlier = Manifest.from_text(output.work.run.read(), output.name)
@@ -61,12 +64,14 @@ def find_earlier_run(output: Output, wanted: Manifest, overwrite: bool) -> Resum
             table = StoredTable(output.place)
             earlier, extends = table.manifest, table.manifest.digest
             _check_same(output, earlier, wanted)
-            _check_undamaged(table)
+            # Before any recording, since finishing would give damage a new checksum.
+            head = Head(table, progress)
             index = CommitIndex(run)
             index.add_dataset(table)
         else:
             return None
-        _check_nothing_is_dropped(output, earlier, index, run)
+        if run:
+            _check_nothing_is_dropped(output, earlier, index, run)
     except RlrecError:
         if not overwrite:
             raise
@@ -75,10 +80,11 @@ def find_earlier_run(output: Output, wanted: Manifest, overwrite: bool) -> Resum
     inherited = replace(
         wanted,
         meta=earlier.meta | wanted.meta,
-        run=run | {"extends": extends},
+        run=run | {"extends": extends} if run else None,
+        digest=None if run else extends,
         compression=wanted.compression or earlier.compression,
     )
-    return Resumed(inherited, index)
+    return Resumed(inherited, index, head)
 
 
 def _run_of(manifest: Manifest) -> Run:
@@ -86,27 +92,12 @@ def _run_of(manifest: Manifest) -> Run:
     return manifest.run
 
 
-def _check_undamaged(table: StoredTable) -> None:
-    """Before any recording. Finishing would fail on damage, or give it a new checksum."""
-    view = View.of(table)
-    checksums = {path: ColumnChecksum(column_type) for path, column_type in view.schema.items()}
-    for _, block in view.blocks(list(checksums)):
-        for path, column in block.items():
-            checksums[path].update(column)
-    view.release()
-    for path, checksum in checksums.items():
-        if checksum.mismatches(table.manifest.columns[path], path):
-            raise DamagedError(
-                f"{table.name} is damaged: {path} fails its checksum. Copy it again, or record it "
-                "again."
-            )
-
-
 def _check_same(output: Output, earlier: Manifest, wanted: Manifest) -> None:
     way_out = "Choose another output, or replace it with --overwrite."
-    if earlier.run is None:
-        raise RlrecError(f"{output.name} was not made by collect, so it cannot go on. {way_out}")
-    before, now = (identity(each.sources) | _dealing(_run_of(each)) for each in (earlier, wanted))
+    if bool(earlier.run) != bool(wanted.run) or (earlier.history and not earlier.run):
+        maker = "collect" if wanted.run else "a Recorder"
+        raise RlrecError(f"{output.name} was not made by {maker}, so it cannot go on. {way_out}")
+    before, now = (identity(each.sources) | _dealing(each.run) for each in (earlier, wanted))
     differences = [
         f"{name} was {_show(before, name)} and is now {_show(now, name)}"
         for name in before | now
@@ -134,8 +125,10 @@ def _holds(now: Spaces, before: Spaces) -> bool:
     return stored_spaces(*map(with_widest_bounds, old, new)) == now
 
 
-def _dealing(run: Run) -> dict[str, Any]:
+def _dealing(run: Run | None) -> dict[str, Any]:
     """What decides which episode has which number, beyond the recipes."""
+    if run is None:
+        return {}
     found = {
         "first episode": run["first"],
         "the weights of the sources": run.get("weights"),

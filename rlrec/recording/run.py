@@ -11,7 +11,7 @@ from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Settled, series_of
-from rlrec.datasets.manifest import Manifest, Run
+from rlrec.datasets.manifest import Manifest, Run, Source
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.repeats import all_the_same
 from rlrec.options.run import CollectOptions
@@ -21,12 +21,19 @@ from rlrec.recording.scalar.recorder import ScalarRecorder
 from rlrec.recording.schedule import Failure, Schedule
 from rlrec.recording.search import Search
 from rlrec.stores.kinds import choose_compression
+from rlrec.writing.head import Head
 from rlrec.writing.output import Output
 from rlrec.writing.sink import Sink
 from rlrec.writing.writer import write_dataset
 
 
-def run_collect(options: CollectOptions, progress: Progress, make_plan: MakePlan = RunPlan) -> None:
+def run_collect(
+    options: CollectOptions,
+    progress: Progress,
+    make_plan: MakePlan = RunPlan,
+    sources: list[Source] | None = None,
+) -> None:
+    """`sources` stand in for the plan's own, whose paths on a cluster are those of copies."""
     output = Output(options.output, options.overwrite, resume=options.resume)
     default_compression = choose_compression(output.name, options.compression)
     # Holding the output writes beside it, and a finished dataset may lie in a read-only folder.
@@ -37,14 +44,19 @@ def run_collect(options: CollectOptions, progress: Progress, make_plan: MakePlan
             stack.enter_context(output)
         plan = stack.enter_context(make_plan(options, WarnOnce()))
         run, meta, compression = plan.run(), to_plain(options.meta), options.compression
-        manifest = Manifest(plan.spaces(), plan.sources(), meta, run, compression=compression)
+        manifest = Manifest(
+            plan.spaces(), sources or plan.sources(), meta, run, compression=compression
+        )
         if options.resume and is_finished(output, manifest):
             return
         if may_be_finished:
             stack.enter_context(output)
 
-        resumed = find_earlier_run(output, manifest, options.overwrite) if options.resume else None
-        manifest, index = resumed or (manifest, None)
+        resumed = options.resume and find_earlier_run(output, manifest, options.overwrite, progress)
+        manifest, index, head = resumed or (manifest, None, None)
+        _warn_of_other_batches(plan, is_resumed=bool(resumed))
+        if (count := len(manifest.sources)) > (options.episodes or count):
+            warn(f"{options.episodes:,} episodes leave some of the {count:,} sources without one.")
         compression = manifest.compression or default_compression
         sink = Sink(output.work, output.scratch, replace(manifest, compression=compression), index)
         with _ready_for_resume(output, sink, manifest):
@@ -56,7 +68,18 @@ def run_collect(options: CollectOptions, progress: Progress, make_plan: MakePlan
             plan.close()
             if isinstance(schedule, Search):
                 schedule.check_found()
-            finish(plan, sink, schedule.outcome(), output, compression, progress)
+            finish(plan, sink, schedule.outcome(), output, compression, progress, head)
+
+
+def _warn_of_other_batches(plan: RunPlan, is_resumed: bool) -> None:
+    options = plan.options
+    is_split = is_resumed or options.in_workers or options.shard or options.has_conditions
+    if is_split and plan.depends_on_batch and not options.vector and plan.batch_size > 1:
+        warn(
+            "Workers, shards, conditions and a resume change which episodes share a batch. If the "
+            "script's results depend on that, as a matrix product's last bits do, the digest will "
+            "not repeat."
+        )
 
 
 def _schedule(
@@ -94,6 +117,7 @@ def record(
     schedule: Schedule | Search, plan: RunPlan, make_plan: MakePlan, sink: Sink, scratch: str
 ) -> None:
     """Give the sink the episodes that the schedule lacks. The rarer ways are imported late."""
+    plan.report_steps = schedule.report_steps
     with contextlib.ExitStack() as stack:
         if isinstance(schedule, Search):
             stack.callback(schedule.note)
@@ -103,7 +127,7 @@ def record(
             assert isinstance(schedule, Schedule)
             record_vector(schedule, plan, sink, scratch)
         elif plan.options.in_workers:
-            from rlrec.recording.workers.pool import record_in_workers
+            from rlrec.recording.workers.episodes import record_in_workers
 
             record_in_workers(schedule, plan, make_plan, sink, scratch)
         else:
@@ -120,6 +144,7 @@ def finish(
     output: Output,
     compression: str,
     progress: Progress,
+    head: Head | None,
 ) -> None:
     """Publish the settled episodes, with those of a dataset that the run extends."""
     if not any(each.steps for each in settled):
@@ -137,4 +162,4 @@ def finish(
     is_cut = any(setup.recipe.end_on_success is not None for setup in plan.setups)
     if is_cut and plan.options.infos and not Outcomes(contents.view).success_path:
         warn("--end-on-success cut nothing: no info has is_success or success at its top level.")
-    write_dataset(contents, output, compression, plan.options.processes, progress)
+    write_dataset(contents, output, compression, progress, head)

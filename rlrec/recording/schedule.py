@@ -3,8 +3,10 @@
 import heapq
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress
@@ -12,6 +14,7 @@ from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Series, Settled
 from rlrec.datasets.manifest import SkippedEpisode
 
+QUIET_SECONDS = 1.0
 NO_LIMIT = 2**62
 
 
@@ -178,12 +181,21 @@ class Schedule:
         self._enter(failure.episode, Result(failure.step, failure=failure))
         self._settle()
 
-    def finished_together(self, episodes: Iterable[tuple[int, int, bool]]) -> None:
-        """For a simulator that starts episodes unasked: the arguments of `finished` for each."""
-        for number, steps, unfinished in episodes:
-            if number >= self.settled:
-                self._enter(number, Result(steps, unfinished))
+    def finished_together(self, lengths: np.ndarray, unfinished: np.ndarray) -> int:
+        """For a simulator that starts episodes unasked: those from the next to settle, in order.
+
+        Returns how many it took.
+        """
+        first = self.settled
+        totals = np.cumsum(lengths[: self.stop - first])
+        is_plain = (totals <= self.steps_left) & ~unfinished[: len(totals)]
+        if count := int(np.argmin(np.append(is_plain, False))):
+            self.settled, self.episodes = first + count, self.episodes + count
+            self.steps += int(totals[count - 1])
+        if count < len(totals):
+            self._enter(self.settled, Result(int(lengths[count]), bool(unfinished[count])))
         self._settle()
+        return min(count + 1, len(totals))
 
     def forget_unsettled(self) -> None:
         """For a simulator, which records every episode after the settled ones again."""
@@ -227,10 +239,17 @@ class Schedule:
             self._on_skip(failure)
         self.failures.append(failure.to_json())
 
-    def _report(self) -> None:
-        self._reported_at = time.monotonic()
+    def report_steps(self, under_way: int) -> None:
+        """For when no episode has ended for a while."""
+        if time.monotonic() > self._reported_at + QUIET_SECONDS:
+            self._report(under_way)
+
+    def _report(self, under_way: int = 0) -> None:
+        self._reported_at, steps = time.monotonic(), self.steps + self._steps_ahead + under_way
         if self._budget == NO_LIMIT:
             total, done = len(self._numbers), self.attempts + len(self._results)
-            self._progress("episodes", min(done, total), total)
+            self._progress(
+                "episodes" + f" ({steps:,} steps)" * bool(under_way), min(done, total), total
+            )
         else:
-            self._progress("steps", min(self.steps + self._steps_ahead, self._budget), self._budget)
+            self._progress("steps", min(steps, self._budget), self._budget)

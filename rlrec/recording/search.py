@@ -9,7 +9,7 @@ from rlrec.base.progress import Progress, silent
 from rlrec.base.wording import counted
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Series, Settled
-from rlrec.recording.schedule import Assignment, Failure, Schedule
+from rlrec.recording.schedule import QUIET_SECONDS, Assignment, Failure, Schedule
 
 _REPORT_SECONDS = 0.25
 
@@ -77,6 +77,11 @@ class Search:
             attempts = sum(each.attempts for each in self._schedules)
             rate = f" ({counted(attempts, 'attempt')}, success rate {kept / max(1, attempts):.1%})"
             self._progress("episodes" + rate * self._searches, kept, self._total)
+
+    def report_steps(self, under_way: int) -> None:
+        if time.monotonic() > self._reported_at + QUIET_SECONDS:
+            self._reported_at, kept = time.monotonic(), sum(s.episodes for s in self._schedules)
+            self._progress(f"episodes ({under_way:,} steps under way)", kept, self._total)
 
     def note(self) -> None:
         if self._searches:

@@ -17,12 +17,13 @@ from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.envs import old_gym, traits
 from rlrec.envs.headless import opengl_backend, prefer_gpu
 from rlrec.envs.lookup import find_env
-from rlrec.envs.make import episode_cap, layers, make_env
+from rlrec.envs.make import make_env
 from rlrec.envs.seeding import constructor_takes_seed, is_seeded_when_built
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import NOT_RENDERED, Recipe
+from rlrec.policies.devices import CPU, CUDA
 from rlrec.policies.make import make_policy
-from rlrec.policies.policy import Task
+from rlrec.policies.policy import Task, task_of_env
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.recipe import recipe_to_json
 from rlrec.values.spaces import AgentDict
@@ -46,6 +47,7 @@ class RunSetup:
             self.env_holds_files = open_file_count() > files_before
             """Such as a log, or a connection to a simulator or a robot."""
             self.observation_space, self.action_space, self.task = self._look_at(self.env)
+            self._fps = traits.frame_rate(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
             if recipe.filters and isinstance(self.action_space, AgentDict):
                 raise UsageError("Filters cannot take several agents. Drop --filter.")
@@ -71,19 +73,9 @@ class RunSetup:
         return make_env(recipe or self.recipe)
 
     def _look_at(self, env: Any) -> tuple[Any, Any, Task]:
-        settings = self.recipe
         for message in traits.carried_state(env):
             self.notify(message, message)
-        observation_space, action_space = spaces_of(env)
-        task = Task(
-            env.unwrapped.spec.id if env.unwrapped.spec else name_of(settings.env),
-            observation_space["state"] if settings.renders else observation_space,
-            action_space,
-            episode_cap(env, settings),
-            tuple(type(layer).__name__ for layer in layers(env)[:-1]),
-            sticky_actions=traits.sticky_actions(env),
-        )
-        return observation_space, action_space, task
+        return *spaces_of(env), task_of_env(env, name_of(self.recipe.env))
 
     @property
     def cap(self) -> int | None:
@@ -106,19 +98,16 @@ class RunSetup:
     @functools.cached_property
     def self_contained(self) -> bool:
         """Whether nothing in the run can draw from the global generators."""
-        settings = self.recipe
-        registered = not callable(find_env(settings.env))
-        own_code = (
-            settings.wrappers
-            or settings.reset_options_from
-            or self.policy.runs_user_code
-            or not registered
-        )
+        return self._env_is_self_contained() and not self.policy.runs_user_code
+
+    def _env_is_self_contained(self) -> bool:
+        recipe = self.recipe
+        own_code = recipe.wrappers or recipe.reset_options_from or callable(find_env(recipe.env))
         return traits.is_self_contained(self.env) and not own_code
 
     def batch_size(self, asked: int | None) -> int:
-        """Episodes run side by side only where that is known to change nothing."""
-        safe = self.self_contained and not self.recipe.renders
+        """Episodes run side by side only where that is known not to change the environment's."""
+        safe = self._env_is_self_contained() and not self.recipe.renders
         return asked or (self.policy.batch_size if safe else 1)
 
     @functools.cached_property
@@ -163,8 +152,14 @@ class RunSetup:
         env_hashes, sources = list(map(hash_file, files)), []
         scripts = [*recipe.get("where", []), recipe.get("reset_options_from", "")]
         script_hashes = [hash_file(file) for spec in scripts if (file := file_of(spec))]
-        for policy in self.policy.describe():
+        policies = self.policy.describe()
+        # The one that was used, which `auto` does not tell.
+        devices = {policy["device"] for policy in policies if "device" in policy}
+        recipe.pop("device", None)
+        recipe |= {"device": CUDA if CUDA in devices else CPU} if devices else {}
+        for policy in policies:
             versions = versions_of(self.env, policy.pop("packages", ()))
+            versions |= {"gpu": policy.pop("gpu")} if "gpu" in policy else {}
             versions |= {"opengl": opengl_backend()} if self.recipe.cameras else {}
             source = Source(
                 recipe=recipe,
@@ -174,7 +169,11 @@ class RunSetup:
                 policy=cast(PolicyEntry, policy),
                 versions=versions,
             )
-            sources.append(source | {"script_hashes": script_hashes} if script_hashes else source)
+            if script_hashes:
+                source["script_hashes"] = script_hashes
+            if self._fps:
+                source["fps"] = self._fps
+            sources.append(source)
         return sources
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import zipfile
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -39,7 +40,7 @@ def write_hdf5(group: Any, name: str, rows: int, pieces: Pieces) -> None:
     spec = ArraySpec((rows, *first.shape[1:]), first.dtype)
     is_text = first.dtype == object
     dtype = h5py.string_dtype() if is_text else first.dtype
-    if not is_text and rows * first[:1].nbytes < _COMPRESS_FROM_BYTES:
+    if not is_text and math.prod(spec.shape) * dtype.itemsize < _COMPRESS_FROM_BYTES:
         group.create_dataset(name, data=np.concatenate([first, *pieces]))
         return
     layout = {"chunks": spec.chunk_shape, "compression": GZIP_LEVEL, "shuffle": dtype.itemsize > 1}

@@ -2,12 +2,14 @@
 
 import math
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 
+from rlrec.base.cpus import thread_count
+from rlrec.base.threads import executor
 from rlrec.stores.store import ArraySpec, ArrayWriter, StoreWriter
 
 
@@ -25,18 +27,18 @@ class _Array:
 class ChunkWriter:
     """Cuts rows into chunks, compresses those in threads, and writes them in order."""
 
-    def __init__(self, store: StoreWriter, threads: int = 1) -> None:
+    def __init__(self, store: StoreWriter) -> None:
         self._store = store
         self._arrays: dict[str, _Array] = {}
-        self._pool = ThreadPoolExecutor(threads)
-        self._most_under_way = 4 * threads
+        self.pool = executor()
+        self._most_under_way = 4 * thread_count()
         self._under_way: deque[tuple[ArrayWriter, int, Future]] = deque()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self.pool.shutdown(cancel_futures=True)
         self._store.close()
 
     def create(self, name: str, spec: ArraySpec) -> None:
@@ -61,10 +63,17 @@ class ChunkWriter:
         """Add an array's next chunk in C order. One at an edge may be smaller."""
         array = self._arrays[name]
         if chunk.size:
-            future = self._pool.submit(array.writer.encode, chunk)
+            future = self.pool.submit(array.writer.encode, chunk)
             self._under_way.append((array.writer, array.chunks, future))
             array.chunks, array.values = array.chunks + 1, array.values + chunk.size
             self._write_down_to(self._most_under_way)
+
+    def append_encoded(self, name: str, encoded: bytes) -> None:
+        """Add a whole chunk as another dataset stores it, before any rows are added."""
+        array = self._arrays[name]
+        array.writer.write(array.chunks, encoded)
+        array.chunks, array.rows = array.chunks + 1, array.rows + array.chunk_rows
+        array.values += math.prod(array.spec.chunk_shape)
 
     def finish(self, attributes: dict[str, str]) -> None:
         for name, array in self._arrays.items():

@@ -1,13 +1,14 @@
 """Compression of chunks. Every codec here carries a checksum, and releases the GIL."""
 
-import zlib
 from typing import Any
 
 import numpy as np
+from isal import isal_zlib
 
 ZLIB_HEADER, GZIP_HEADER = 15, 31
-GZIP_LEVEL = 3  # on Atari frames, 4 saves a third of the size and takes three times as long
+GZIP_LEVEL = 2  # ISA-L's. It is as small as zlib's 3, and ten times as fast
 ZSTD_LEVEL = 3
+crc32 = isal_zlib.crc32
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -19,8 +20,21 @@ def shuffle(array: np.ndarray) -> np.ndarray:
     return as_bytes(as_bytes(array).reshape(-1, array.itemsize).T)
 
 
-def deflate(content: Any, header: int, level: int = GZIP_LEVEL) -> bytes:
-    return zlib.compress(content, level, header)
+def unshuffle(content: bytes, item_bytes: int) -> np.ndarray:
+    return as_bytes(np.frombuffer(content, np.uint8).reshape(item_bytes, -1).T)
+
+
+def deflate(content: Any, header: int) -> bytes:
+    return isal_zlib.compress(content, GZIP_LEVEL, header)
+
+
+def inflate(content: bytes, size: int) -> bytes:
+    """`size` is what it should come to."""
+    return isal_zlib.decompress(content, ZLIB_HEADER, size)
+
+
+def deflate_array(array: np.ndarray) -> bytes:
+    return deflate(as_bytes(array), ZLIB_HEADER)
 
 
 def zstd(content: Any, level: int = ZSTD_LEVEL) -> bytes:
@@ -42,12 +56,14 @@ def with_fletcher32(content: Any) -> bytes:
 
 
 def with_crc32c(content: Any) -> bytes:
-    from numcodecs import CRC32C
+    # numcodecs has a codec for this only if one of several optional packages is there.
+    import google_crc32c
 
-    return bytes(CRC32C().encode(content))
+    content = bytes(content)
+    return content + google_crc32c.value(content).to_bytes(4, "little")
 
 
 def without_crc32c(content: bytes) -> bytes:
-    from numcodecs import CRC32C
-
-    return bytes(CRC32C().decode(content))
+    if with_crc32c(content[:-4]) != content:
+        raise ValueError("its CRC-32C is wrong")
+    return content[:-4]

@@ -5,7 +5,6 @@ import math
 import operator
 import os
 import re
-import zlib
 from typing import Any
 
 import h5py
@@ -29,6 +28,7 @@ ZSTD_FILTER = 32015
 # The oldest file format whose own structures have checksums.
 _FILE_FORMAT = (h5py.h5f.LIBVER_V110, h5py.h5f.LIBVER_V110)
 _ANY_FORMAT = (h5py.h5f.LIBVER_EARLIEST, h5py.h5f.LIBVER_LATEST)
+_WINDOWS_LOCK_VIOLATION = "GetLastError() = 33"
 _TEXT_CHECKSUMS = "chunk_crc32"
 
 
@@ -53,14 +53,15 @@ def open_file(path: str, name: object, **options: Any) -> h5py.File:
     try:
         try:
             return h5py.File(path, "r", **options)
-        except BlockingIOError:
-            raise
-        except OSError:  # the disk has no locks, or this process has the file open without one
+        except OSError as error:
+            if _is_locked(error):
+                raise
+            # The disk has no locks, or this process has the file open without one.
             return h5py.File(path, "r", locking=False, **options)
     except (PermissionError, FileNotFoundError):
         raise
     except OSError as error:
-        if isinstance(error, BlockingIOError) or re.search("already open|flag values", str(error)):
+        if _is_locked(error) or re.search("already open|flag values", str(error)):
             raise RlrecError(
                 f"{name} is open in a program that may be writing to it. Close it there. If that "
                 "program was killed, clear the file's mark with `h5clear -s`."
@@ -74,6 +75,10 @@ def open_file(path: str, name: object, **options: Any) -> h5py.File:
         raise DamagedError(f"{name} is {fault}. Copy it again. ({error})") from error
 
 
+def _is_locked(error: OSError) -> bool:
+    return isinstance(error, BlockingIOError) or _WINDOWS_LOCK_VIOLATION in str(error)
+
+
 def close_file(file: h5py.File) -> None:
     try:
         file.close()
@@ -84,22 +89,22 @@ def close_file(file: h5py.File) -> None:
 class Hdf5Writer(StoreWriter):
     def __init__(self, place: Place, compression: str, scratch: str) -> None:
         self._compression = compression
-        self._file = create_file(local_path(place, "HDF5"), _FILE_FORMAT)
+        self.file = create_file(local_path(place, "HDF5"), _FILE_FORMAT)
 
     def create(self, name: str, spec: ArraySpec) -> ArrayWriter:
         # HDF5 compresses only text of one width. Pad it, unless a rare long row makes that huge.
         padded_text = spec.longest_text * math.prod(spec.shape)
         if not spec.chunks and padded_text > 64 * spec.total_text + (1 << 26):
-            return _RaggedText(self._file, name, spec)
-        return _Chunks(self._file, name, spec, self._compression)
+            return _RaggedText(self.file, name, spec)
+        return _Chunks(self.file, name, spec, self._compression)
 
     def finish(self, attributes: dict[str, str]) -> None:
-        self._file.attrs.update(attributes)
-        close_file(self._file)
+        self.file.attrs.update(attributes)
+        close_file(self.file)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # on a full disk, the first error stands
-            close_file(self._file)
+            close_file(self.file)
 
 
 class _Chunks(ArrayWriter):
@@ -127,8 +132,7 @@ class _Chunks(ArrayWriter):
         chunk = padded(rows, self._spec.chunk_shape)
         content = codecs.shuffle(chunk) if self._shuffled else codecs.as_bytes(chunk)
         if self._compression == "gzip":
-            level = 1 if self._shuffled else codecs.GZIP_LEVEL
-            return codecs.deflate(content, codecs.ZLIB_HEADER, level)
+            return codecs.deflate(content, codecs.ZLIB_HEADER)
         if self._compression == "zstd":
             return codecs.zstd(content)
         return codecs.with_fletcher32(content)
@@ -160,7 +164,7 @@ class _RaggedText(ArrayWriter):
 
 
 def _text_checksum(rows: np.ndarray) -> int:
-    return zlib.crc32("\0".join(rows.flat).encode())
+    return codecs.crc32("\0".join(rows.flat).encode())
 
 
 class Hdf5Reader(StoreReader):
@@ -187,11 +191,11 @@ class Hdf5Reader(StoreReader):
                     raise ValueError("a chunk is missing")
             dtype = TEXT if h5py.check_string_dtype(array.dtype) else array.dtype
             rows = (array.chunks or ArraySpec(array.shape, dtype).chunk_shape)[0]
-            self._arrays[name] = array, StoredArray(array.shape, dtype, rows)
+            self._arrays[name] = array, StoredArray(array.shape, dtype, rows, _is_direct(array))
         return self._arrays[name][1]
 
     def read_chunk(self, name: str, index: int) -> np.ndarray:
-        _, dtype, count = self.describe(name)
+        _, dtype, count, _ = self.describe(name)
         array = self._arrays[name][0]
         span = slice(index * count, (index + 1) * count)
         if dtype != TEXT:
@@ -202,11 +206,41 @@ class Hdf5Reader(StoreReader):
             raise ValueError("its text fails the checksum")
         return rows
 
+    def encoded_chunk(self, name: str, index: int) -> bytes:
+        array, described = self._arrays[name]
+        origin = index * described.chunk_rows, *[0] * len(described.shape[1:])
+        skipped_filters, encoded = array.id.read_direct_chunk(origin)
+        if skipped_filters:
+            raise ValueError("a chunk lacks its compression")
+        return encoded
+
+    @staticmethod
+    def decode(encoded: bytes, array: StoredArray) -> Any:
+        size = array.dtype.itemsize
+        content = codecs.inflate(encoded, size * array.chunk_rows * math.prod(array.shape[1:]))
+        return codecs.unshuffle(content, size) if size > 1 else content
+
     def stored_bytes(self, name: str) -> int:
         return self._file[name].id.get_storage_size()
 
+    def copy_to(self, place: Place, attributes: dict[str, str], scratch: str) -> None:
+        # A file of its own, since one that is edited keeps the old attributes in its free space.
+        with contextlib.closing(Hdf5Writer(place, "none", scratch)) as writer:
+            for name in self._file:
+                self._file.copy(name, writer.file)
+            writer.finish(dict(self._file.attrs) | attributes)
+
     def close(self) -> None:
         self._file.close()
+
+
+def _is_direct(array: h5py.Dataset) -> bool:
+    creation = array.id.get_create_plist()
+    filters = [creation.get_filter(index)[0] for index in range(creation.get_nfilters())]
+    shuffle = [h5py.h5z.FILTER_SHUFFLE] * (array.dtype.itemsize > 1)
+    is_whole_rows = bool(array.chunks) and array.chunks[1:] == array.shape[1:]
+    is_numbers = array.dtype.kind in "biufc"
+    return is_numbers and is_whole_rows and filters == [*shuffle, h5py.h5z.FILTER_DEFLATE]
 
 
 def require_zstd() -> None:

@@ -31,7 +31,7 @@ def place_of(path: PathLike) -> Place:
         return pkgutil.resolve_name("rlrec.stores.s3:S3Place")(text.rstrip("/"))
     if "://" in text or not text:
         raise UsageError(f"Give a local path or s3://bucket/name.zarr, not {text!r}.")
-    return LocalPlace(os.path.expanduser(text).rstrip("/") or "/")
+    return LocalPlace(os.path.expanduser(text).rstrip("/" + os.sep) or "/")
 
 
 def kind_of(place: Place) -> StoreKind:

@@ -1,6 +1,6 @@
 """A file or folder, with the few operations that storing safely needs."""
 
-import fcntl
+import contextlib
 import os
 import shutil
 import tempfile
@@ -8,9 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from rlrec.base.errors import RlrecError
+from rlrec.base.windows import IS_WINDOWS, once_closed
 
 
 @dataclass(frozen=True)
@@ -88,10 +89,6 @@ class Place(ABC):
     def scratch(self) -> str:
         """A local folder for files on their way into this folder."""
 
-    @abstractmethod
-    def zarr_store(self) -> Any:
-        """To read from."""
-
 
 # Syncs that wait together share one write of the file system's own journal.
 _SYNC_THREADS = 16
@@ -104,10 +101,15 @@ def _let_go_of_locks() -> None:
         os.close(_held_locks.pop())
 
 
-os.register_at_fork(after_in_child=_let_go_of_locks)
+if not IS_WINDOWS:
+    os.register_at_fork(after_in_child=_let_go_of_locks)
 
 
+@dataclass(frozen=True)
 class LocalPlace(Place):
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", self.path.replace(os.sep, "/"))
+
     def resolved(self) -> Self:
         target = type(self)(os.path.realpath(self.path))
         if target.suffix == self.suffix:
@@ -147,7 +149,7 @@ class LocalPlace(Place):
             _rename(local_file, self.path)
         else:
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
-            os.replace(local_file, self.path)
+            _change(os.replace, local_file, self.path)
 
     def sync(self) -> None:
         with ThreadPoolExecutor(_SYNC_THREADS) as pool:
@@ -158,7 +160,7 @@ class LocalPlace(Place):
 
     def remove(self) -> None:
         if self.exists():
-            (shutil.rmtree if self.is_folder() else os.unlink)(self.path)
+            _change(shutil.rmtree if self.is_folder() else os.unlink, self.path)
             _sync(os.path.dirname(self.path))
 
     def replace(self, target: Self, trash: Self) -> None:
@@ -169,35 +171,44 @@ class LocalPlace(Place):
         _rename(self.path, target.path)
 
     def lock(self) -> Callable[[], None] | None:
+        from filelock import lock_descriptor  # a job that only reads need not wait for it
+
         _make_folder(os.path.dirname(self.path))
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not (os.environ.get("RLREC_NO_LOCK") or lock_descriptor(descriptor, blocking=False)):
+                raise BlockingIOError
             # The last holder may have deleted the file between our opening and locking it.
             if not os.path.samestat(os.fstat(descriptor), os.stat(self.path)):
                 raise FileNotFoundError
         except (BlockingIOError, FileNotFoundError):
             os.close(descriptor)
             return None
+        except OSError as error:
+            os.close(descriptor)
+            raise RlrecError(
+                f"The disk of {self} cannot lock files ({error.strerror}), so two jobs could write "
+                "one output. Mount it with flock, write elsewhere, or set RLREC_NO_LOCK=1 if only "
+                "one job will."
+            ) from error
         _held_locks.add(descriptor)
 
         def release() -> None:
             try:
-                self.remove()
+                if not IS_WINDOWS:
+                    self.remove()
             finally:
                 _held_locks.discard(descriptor)
                 os.close(descriptor)
+            if IS_WINDOWS:  # it deletes no open file, so one that the next holder has stays
+                with contextlib.suppress(PermissionError, FileNotFoundError):
+                    os.unlink(self.path)
 
         return release
 
     def scratch(self) -> str:
         os.makedirs(f"{self.path}/scratch", exist_ok=True)
         return f"{self.path}/scratch"
-
-    def zarr_store(self) -> Any:
-        from zarr.storage import LocalStore
-
-        return LocalStore(self.path, read_only=True)
 
 
 def _make_folder(path: str) -> None:
@@ -207,12 +218,25 @@ def _make_folder(path: str) -> None:
         _sync(os.path.dirname(path))
 
 
+def _change(change: Callable[..., object], *paths: str) -> None:
+    if IS_WINDOWS:
+        once_closed(change, *paths)
+    else:
+        change(*paths)
+
+
 def _rename(source: str, target: str) -> None:
-    os.replace(source, target)
+    _change(os.replace, source, target)
     _sync(os.path.dirname(target))
 
 
 def _sync(path: str) -> None:
+    # Windows cannot open a folder, and syncs only a file that is open for writing.
+    if IS_WINDOWS:
+        if os.path.isfile(path):
+            with open(path, "r+b") as file:  # `os.open` would cut off a last byte of Ctrl-Z
+                os.fsync(file)
+        return
     descriptor = os.open(path or ".", os.O_RDONLY)
     try:
         os.fsync(descriptor)

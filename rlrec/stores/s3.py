@@ -2,7 +2,9 @@
 
 import functools
 import os
+import re
 import tempfile
+import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
@@ -10,16 +12,20 @@ from typing import Any, Self, TypeVar
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.stores.place import Place
-from rlrec.stores.s3_lease import Lease, confirm_lease
+from rlrec.stores.s3_lease import LEASE_CLIENT, Lease, confirm_lease
 
-_CONNECTIONS = 10
+RETRY_SECONDS = 60.0
+_CONNECTIONS = 32
+_reached: set[str] = set()
 _ROOT = "zarr.json"
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-def _filesystem(**options: Any) -> Any:
+def _filesystem(**config: Any) -> Any:
+    s3fs = require("s3fs", "S3", "s3fs>=2025.1")
     # Another machine may be writing, so listings must not be remembered.
-    return require("s3fs", "S3", "s3fs>=2025.1").S3FileSystem(use_listings_cache=False, **options)
+    config = {"max_pool_connections": _CONNECTIONS} | config
+    return s3fs.S3FileSystem(use_listings_cache=False, config_kwargs=config)
 
 
 def _explained(method: _Method) -> _Method:
@@ -30,19 +36,59 @@ def _explained(method: _Method) -> _Method:
         except (RlrecError, FileNotFoundError):
             raise
         except Exception as error:
-            raise RlrecError(
-                f"Cannot use {place}: {describe_error(error).rstrip('.')}. "
-                "Check the bucket, the AWS credentials and AWS_ENDPOINT_URL."
-            ) from error
+            way_out = "Check the bucket, the AWS credentials and AWS_ENDPOINT_URL."
+            if _is_passing(error, place):
+                cause = "renew the AWS credentials" if _is_expiry(error) else "wait for the store"
+                way_out = f"That is no fault of the data: {cause}, and run this again."
+            reason = describe_error(error).rstrip(".")
+            raise RlrecError(f"Cannot use {place}: {reason}. {way_out}") from error
 
     return explained  # type: ignore[return-value]
 
 
+def _retried(method: _Method) -> _Method:
+    """For longer than s3fs does, and with the credentials read again."""
+
+    @functools.wraps(method)
+    def retried(place: "S3Place", *arguments: Any, **options: Any) -> Any:
+        deadline, pause = time.monotonic() + RETRY_SECONDS, 0.5
+        while True:
+            try:
+                result = method(place, *arguments, **options)
+            except (RlrecError, FileNotFoundError):
+                raise
+            except Exception as error:
+                if not _is_passing(error, place) or time.monotonic() + pause > deadline:
+                    raise
+                time.sleep(pause := min(2 * pause, 10))
+                type(_filesystem()).clear_instance_cache()
+            else:
+                _reached.add(place.bucket)
+                return result
+
+    return _explained(retried)  # type: ignore[return-value]
+
+
+def _is_expiry(error: Exception) -> bool:
+    """The answer to a HEAD has no body, so there it shows only as a bad request."""
+    return bool(re.search("expired|bad request", str(error), re.IGNORECASE))
+
+
+def _is_passing(error: Exception, place: "S3Place") -> bool:
+    """A bucket that has never answered is more likely misnamed, which should be told at once."""
+    is_refusal = isinstance(error, PermissionError) and not _is_expiry(error)
+    return place.bucket in _reached and not is_refusal
+
+
 class S3Place(Place):
+    @property
+    def bucket(self) -> str:
+        return self.path.split("/")[2]
+
     def resolved(self) -> Self:
         return self
 
-    @_explained
+    @_retried
     def _info(self) -> dict[str, Any]:
         try:
             return _filesystem().info(self.path)
@@ -55,13 +101,13 @@ class S3Place(Place):
     def is_folder(self) -> bool:
         return self._info().get("type") == "directory"
 
-    @_explained
+    @_retried
     def names(self) -> list[str]:
         if not self.is_folder():
             return []
         return sorted({key.rpartition("/")[2] for key in _filesystem().ls(self.path)} - {""})
 
-    @_explained
+    @_retried
     def size(self) -> int:
         if (info := self._info()).get("type") == "file":
             return info["size"]
@@ -70,13 +116,13 @@ class S3Place(Place):
     def version(self) -> Hashable:
         return (self / _ROOT)._info().get("ETag")
 
-    @_explained
+    @_retried
     def read(self, offset: int = 0, size: int = -1) -> bytes:
         if size < 0:
             return _filesystem().cat_file(self.path)[offset:]
         return _filesystem().cat_file(self.path, start=offset, end=offset + size)
 
-    @_explained
+    @_retried
     def receive(self, local_file: str, durable: bool = True) -> None:
         confirm_lease(self.path)
         _filesystem().put_file(local_file, self.path)
@@ -124,14 +170,8 @@ class S3Place(Place):
 
     @_explained
     def lock(self) -> Callable[[], None] | None:
-        lease = Lease(_filesystem(), self.path)
+        lease = Lease(_filesystem(**LEASE_CLIENT), self.path)
         return lease.release if lease.take() else None
 
     def scratch(self) -> str:
         return tempfile.mkdtemp(prefix="rlrec-")
-
-    def zarr_store(self) -> Any:
-        from zarr.storage import FsspecStore
-
-        path = self.path.removeprefix("s3://")
-        return FsspecStore(_filesystem(asynchronous=True), read_only=True, path=path)

@@ -10,10 +10,13 @@ import time
 import uuid
 from typing import Any
 
+from rlrec.base import windows
 from rlrec.base.errors import RlrecError, UnresumableError
 from rlrec.base.ticker import Ticker
 
-LEASE_SECONDS = 15.0
+LEASE_SECONDS = 30.0
+# A client of its own, which gives up on a stalled request long before the lease runs out.
+LEASE_CLIENT = {"connect_timeout": 4, "read_timeout": 4}
 _held: dict[str, "Lease"] = {}
 """By the folder that each lies in."""
 
@@ -34,6 +37,13 @@ class Lease:
     def take(self) -> bool:
         """False if someone else holds it."""
         tag = self._current_tag()
+        # s3fs drops an argument that botocore does not know.
+        write = self._files.s3.meta.service_model.operation_model("PutObject")
+        if "IfMatch" not in write.input_shape.members:
+            raise RlrecError(
+                "This botocore has no conditional writes, so two jobs could write one output. "
+                "Upgrade it with: pip install -U s3fs 'aiobotocore>=2.16'"
+            )
         if tag and not self._is_abandoned(tag):
             return False
         try:
@@ -96,13 +106,8 @@ class Lease:
 
     def _is_abandoned(self, tag: str) -> bool:
         holder = self._current_holder()
-        if holder.get("host") == _this_host():
-            try:
-                os.kill(holder["process"], 0)
-            except ProcessLookupError:
-                return True
-            except PermissionError:
-                pass
+        if holder.get("host") == _this_host() and _has_ended(holder["process"]):
+            return True
         deadline = time.monotonic() + LEASE_SECONDS
         while time.monotonic() < deadline:
             if (now := self._current_tag()) != tag:
@@ -119,6 +124,16 @@ def confirm_lease(path: str, in_a_batch: bool = False) -> None:
     for folder, lease in list(_held.items()):
         if path.startswith(f"{folder}/"):
             lease.renew(LEASE_SECONDS / 5 if in_a_batch else 0)
+
+
+def _has_ended(process: int) -> bool:
+    if windows.IS_WINDOWS:
+        return windows.has_ended(process)
+    try:
+        os.kill(process, 0)
+    except (ProcessLookupError, PermissionError) as error:
+        return isinstance(error, ProcessLookupError)
+    return False
 
 
 def _this_host() -> str:

@@ -37,6 +37,8 @@ class ArraySpec:
 
     def chunk_position(self, index: int) -> tuple[int, ...]:
         """Along each axis, the place of a chunk. They are counted in C order."""
+        if not self.chunks:
+            return index, *[0] * len(self.shape[1:])
         grid = [-(-size // chunk) for size, chunk in zip(self.shape, self.chunk_shape)]
         return tuple(map(int, np.unravel_index(index, grid)))
 
@@ -45,6 +47,8 @@ class StoredArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     chunk_rows: int
+    is_direct: bool = False
+    """Whether it holds numbers, encoded just as its store's writer does by default."""
 
 
 class ArrayWriter(ABC):
@@ -85,10 +89,23 @@ class StoreReader(ABC):
 
     @abstractmethod
     def read_chunk(self, name: str, index: int) -> np.ndarray:
-        """The rows of one chunk. It raises if the chunk is corrupt or missing."""
+        """The rows of one chunk of any array. It raises if the chunk is corrupt or missing."""
+
+    @abstractmethod
+    def encoded_chunk(self, name: str, index: int) -> bytes:
+        """Of a direct array, for `decode` or for a writer of this store."""
+
+    @staticmethod
+    @abstractmethod
+    def decode(encoded: bytes, array: StoredArray) -> Any:
+        """A whole chunk's bytes. This is the slow part, and may run in any thread."""
 
     @abstractmethod
     def stored_bytes(self, name: str) -> int: ...
+
+    @abstractmethod
+    def copy_to(self, place: Place, attributes: dict[str, str], scratch: str) -> None:
+        """All that it holds, with nothing decoded, and with these attributes of the root."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of the files."""

@@ -1,5 +1,6 @@
 """Zarr folders, format 3."""
 
+import asyncio
 import json
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 import zarr
 from numcodecs import VLenUTF8
+from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
 from zarr.codecs import Crc32cCodec, GzipCodec, ZstdCodec
-from zarr.storage import MemoryStore, WrapperStore
+from zarr.storage import MemoryStore
 
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.stores import codecs
@@ -97,14 +99,40 @@ class _Chunks(ArrayWriter):
         (self._place / f"c/{key}").receive(self._file, durable=False)
 
 
-class _Strict(WrapperStore):
-    """Zarr reads a missing file as zeros. rlrec writes every chunk, so here that is damage."""
+class _PlaceStore(Store):
+    """Reads from a place, which tells an outage from damage.
 
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        content = await super().get(key, prototype, byte_range)
-        if content is None:
-            raise ValueError(f"{key} is missing")
-        return content
+    Zarr takes a missing file for zeros. rlrec writes every chunk, so here that is damage.
+    The base is `Store`, whose other ways of reading all call `get`. Those of its subclasses do not.
+    """
+
+    supports_writes = supports_deletes = supports_listing = False
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(read_only=True)
+        self._place = place
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def _unused(self, *arguments: Any, **options: Any) -> Any:
+        raise NotImplementedError
+
+    get_partial_values = exists = set = delete = list = list_prefix = list_dir = _unused
+
+    async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
+        return prototype.buffer.from_bytes(await asyncio.to_thread(self._read, key, byte_range))
+
+    def _read(self, key: str, part: Any) -> bytes:
+        file = self._place / key
+        try:
+            if isinstance(part, SuffixByteRequest):
+                return file.read(max(0, file.size() - part.suffix), part.suffix)
+            if isinstance(part, RangeByteRequest):
+                return file.read(part.start, part.end - part.start)
+            return file.read(part.offset if part else 0)
+        except FileNotFoundError:
+            raise ValueError(f"{key} is missing") from None
 
 
 class ZarrReader(StoreReader):
@@ -118,8 +146,9 @@ class ZarrReader(StoreReader):
                 f"{place} has a cut off or damaged zarr.json. Copy it again."
             ) from error
         self._place = place
-        self._store = _Strict(place.zarr_store())
+        self._store = _PlaceStore(place)
         self._arrays: dict[str, tuple[zarr.Array, StoredArray]] = {}
+        self._shard_indices: dict[str, tuple[int, np.ndarray]] = {}
 
     def attribute(self, name: str) -> Any:
         return self._attributes.get(name)
@@ -128,28 +157,57 @@ class ZarrReader(StoreReader):
         if name not in self._arrays:
             array = zarr.open_array(self._store, path=name, zarr_format=3, mode="r")
             dtype = TEXT if array.dtype.kind in "TOU" else array.dtype
-            self._arrays[name] = array, StoredArray(array.shape, dtype, array.chunks[0])
+            is_direct = dtype != TEXT and _is_as_written(array)
+            self._arrays[name] = array, StoredArray(array.shape, dtype, array.chunks[0], is_direct)
         return self._arrays[name][1]
 
     def read_chunk(self, name: str, index: int) -> np.ndarray:
-        _, dtype, count = self.describe(name)
-        array = self._arrays[name][0]
-        if dtype == TEXT or not _is_as_written(array):
-            return np.asarray(array[index * count : (index + 1) * count], dtype)
+        _, dtype, count, _ = self.describe(name)
+        try:
+            return np.asarray(self._arrays[name][0][index * count : (index + 1) * count], dtype)
+        except ExceptionGroup as group:  # from a part of a shard. It would hide an outage
+            raise group.exceptions[0] from None
+
+    def encoded_chunk(self, name: str, index: int) -> bytes:
         # For images, zarr's own pipeline costs several times as much as decompressing does.
+        array = self._arrays[name][0]
         shard, within = divmod(index, CHUNKS_PER_SHARD if array.shards else 1)
-        file, span = self._place / f"{name}/c/{shard}{'/0' * (array.ndim - 1)}", (0, -1)
-        if not file.exists():
-            raise ValueError(f"{file} is missing")
-        if array.shards:
-            size = 16 * CHUNKS_PER_SHARD + 4
-            shard_index = codecs.without_crc32c(file.read(file.size() - size, size))
-            span = np.frombuffer(shard_index, "<u8").reshape(-1, 2)[within].tolist()
-        rows = np.frombuffer(codecs.unzstd(file.read(*span)), dtype).reshape(array.chunks)
-        return rows[: array.shape[0] - index * count]
+        file = self._place / f"{name}/c/{shard}{'/0' * (array.ndim - 1)}"
+        try:
+            if not array.shards:
+                return file.read()
+            if self._shard_indices.get(name, (None,))[0] != shard:
+                size = 16 * CHUNKS_PER_SHARD + 4
+                content = codecs.without_crc32c(file.read(max(0, file.size() - size), size))
+                self._shard_indices[name] = shard, np.frombuffer(content, "<u8").reshape(-1, 2)
+            return file.read(*self._shard_indices[name][1][within].tolist())
+        except FileNotFoundError:
+            raise ValueError(f"{file} is missing") from None
+
+    @staticmethod
+    def decode(encoded: bytes, array: StoredArray) -> Any:
+        return codecs.unzstd(encoded)
 
     def stored_bytes(self, name: str) -> int:
         return (self._place / name).size()
+
+    def copy_to(self, place: Place, attributes: dict[str, str], scratch: str) -> None:
+        def put(content: bytes, target: Place) -> None:
+            Path(scratch, "copy").write_bytes(content)
+            target.receive(f"{scratch}/copy", durable=False)
+
+        def copy(source: Place, target: Place) -> None:
+            if not source.is_folder():
+                put(source.read(), target)
+            for name in source.names():
+                copy(source / name, target / name)
+
+        for name in self._place.names():
+            if (self._place / name).is_folder():
+                copy(self._place / name, place / name)
+        root = json.loads((self._place / "zarr.json").read())
+        root["attributes"] |= attributes
+        put(json.dumps(root).encode(), place / "zarr.json")
 
 
 def _is_as_written(array: zarr.Array) -> bool:

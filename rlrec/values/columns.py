@@ -44,6 +44,8 @@ EPISODE_ROOTS = (
 )  # fmt: skip
 TRANSITION_ROOTS = (*STEP_ROOTS[:6], LENGTHS, FINAL_OBSERVATIONS)
 """What the digest covers."""
+OUTPUT_ROOTS = (LOG_PROBS, VALUES, EXTRAS)
+"""What the policy gave beside its actions."""
 FREE_ROOTS = (INFOS, EXTRAS, RESET_INFOS)
 """Where keys and types may change from row to row."""
 
@@ -114,6 +116,14 @@ def spread(present: Column, mask: np.ndarray) -> Column:
     values = blank(present.rows(slice(0)).type(), len(mask))
     values[mask] = present.values
     return Column(values, mask, present.is_json)
+
+
+def under_mask(column: Column, mask: np.ndarray | None) -> Column:
+    """With the rows absent and blank where `mask` is false."""
+    if mask is None or mask.all():
+        return column
+    present = mask if column.mask is None else mask & column.mask
+    return spread(column.rows(present), present)
 
 
 def rewards_column(values: np.ndarray, mask: np.ndarray | None) -> Column:

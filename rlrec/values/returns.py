@@ -1,5 +1,7 @@
 """Sums of rewards."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -7,10 +9,9 @@ from numpy.typing import ArrayLike
 def episode_sums(rewards: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Each episode's rewards added up step by step, to the same bits as in a plain loop."""
     episodes = np.repeat(np.arange(len(lengths)), lengths)
-    sums = np.zeros((len(lengths), *rewards.shape[1:]))
-    with np.errstate(all="ignore"):
-        np.add.at(sums, episodes, rewards)
-    return sums
+    components = rewards.reshape(len(rewards), math.prod(rewards.shape[1:])).T
+    sums = [np.bincount(episodes, each, len(lengths)) for each in components]
+    return np.array(sums).T.reshape(len(lengths), *rewards.shape[1:])
 
 
 def discounted_sums(rewards: ArrayLike, discount: float = 1.0) -> np.ndarray:

@@ -42,6 +42,11 @@ def snapshot(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
+def as_numpy(value: Any) -> np.ndarray:
+    """Also of a PyTorch tensor, wherever it lies. The two may share their memory."""
+    return value.numpy(force=True) if hasattr(value, "detach") else np.asarray(value)
+
+
 def as_dict(info: Any) -> dict[Any, Any]:
     """An info as the dict that Gymnasium asks for."""
     if isinstance(info, Mapping):

@@ -76,6 +76,13 @@ def space_leaves(observation_space: spaces.Space, action_space: spaces.Space) ->
     )
 
 
+def widest_box(shape: tuple[int, ...], dtype: Any) -> spaces.Box:
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
+    return spaces.Box(low, high, shape, dtype)
+
+
 def space_to_json(space: Any) -> dict[str, Any]:
     fields: dict[str, Any]
     if isinstance(space, spaces.Box):

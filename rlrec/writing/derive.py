@@ -1,27 +1,26 @@
 """Making a dataset from episodes that are stored already, by rlrec or by another tool."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from rlrec.base.errors import UsageError, WarnOnce
+from rlrec.base.errors import WarnOnce
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents, load, unwritten
 from rlrec.datasets.dataset import Dataset
-from rlrec.datasets.manifest import HistoryEntry, Manifest, Source, stored_spaces
+from rlrec.datasets.manifest import HistoryEntry, Manifest
 from rlrec.datasets.view import BLOCK_BYTES, View
 from rlrec.filters.chain import FilterChain
 from rlrec.values.columns import LENGTHS, REWARDS, SOURCES, Block
 from rlrec.values.schema import join_blocks, schema_of
+from rlrec.writing.head import Head
 from rlrec.writing.output import Output
 from rlrec.writing.segmenter import Segmenter
 from rlrec.writing.sink import Sink
 from rlrec.writing.writer import write_dataset
 
-MAX_THREADS = 4
 _MAX_JOINED_PIECES = 256
 
 
@@ -74,35 +73,7 @@ def _small_ones_joined(pieces: Iterable[EpisodeBlocks]) -> Iterator[EpisodeBlock
         yield EpisodeBlocks(*map(join_blocks, zip(*waiting)))
 
 
-def filtered(
-    contents: Contents, filters: Sequence[Any], scratch: str, progress: Progress
-) -> Contents:
-    """`contents` with `filters` applied, and added to the recipe of each source."""
-    if not filters:
-        return contents
-    if contents.agents:
-        raise UsageError("Filters cannot take several agents. Drop --filter.")
-    view, chain = (
-        contents.view,
-        FilterChain(filters, contents.observation_space, contents.action_space),
-    )
-    manifest = replace(
-        unwritten(contents.manifest, view),
-        spaces=stored_spaces(chain.observation_space, chain.action_space),
-        sources=[_with_filters(source, chain) for source in contents.manifest.sources],
-        run=None,
-    )
-    made = through_sink(
-        _pieces_of(view),
-        chain,
-        manifest,
-        scratch,
-        lambda done: progress("steps filtered", done, view.steps),
-    )
-    return replace(contents, view=made.view, manifest=made.manifest)
-
-
-def _pieces_of(view: View) -> Iterator[EpisodeBlocks]:
+def pieces_of(view: View) -> Iterator[EpisodeBlocks]:
     for start, stop in view.groups():
         first, last = int(view.offsets[start]), int(view.offsets[stop])
         episodes = view.read_episodes(start, stop)
@@ -115,24 +86,16 @@ def _pieces_of(view: View) -> Iterator[EpisodeBlocks]:
             yield EpisodeBlocks({}, episodes)
 
 
-def _with_filters(source: Source, chain: FilterChain) -> Source:
-    recipe = source["recipe"]
-    return source | {
-        "recipe": recipe | {"filters": [*recipe.get("filters", []), *chain.settings]},
-        "filter_hashes": [*source.get("filter_hashes", []), *chain.hashes],
-    }
-
-
 def write_derived(
     contents: Contents,
     history: Sequence[HistoryEntry],
     output: Output,
     compression: str,
     progress: Progress,
+    head: Head | None = None,
 ) -> Dataset:
     manifest = replace(unwritten(contents.manifest, contents.view), run=None, history=list(history))
-    threads = min(MAX_THREADS, os.cpu_count() or 1)
-    write_dataset(Contents(contents.view, manifest), output, compression, threads, progress)
+    write_dataset(Contents(contents.view, manifest), output, compression, progress, head)
     return Dataset(load(str(output.name)))
 
 

@@ -18,7 +18,7 @@ from rlrec.values.jsontext import dumps
 from rlrec.values.numbers import BadValue, stack
 from rlrec.values.packing import pack_leaf, pack_rows
 from rlrec.values.snapshot import snapshot_info
-from rlrec.values.spaces import ARRAY_SPACES, AgentDict, space_leaves
+from rlrec.values.spaces import ARRAY_SPACES, AgentDict, leaves, space_leaves
 
 SpaceRows = Sequence[Any] | dict[str, np.ndarray]
 """Values of a space: one to a row, or an array for each leaf by the path of its column."""
@@ -43,7 +43,7 @@ class RawSteps(NamedTuple):
     rewards: Any
     infos: Sequence[Any]
     outputs: Sequence[Any]
-    """What the policy gave beside its actions."""
+    """What the policy gave beside its actions. One item stands for all the steps."""
 
 
 class RawEnds(NamedTuple):
@@ -90,6 +90,9 @@ class Encoder:
         self._leaves, self._finder = space_leaves(*spaces), AnomalyFinder(*spaces)
         self._notify, self._strict = notify, strict
         self._reward_shape: tuple[int, ...] | None = None
+        arrays = (each for each in leaves(spaces[0], "").values() if isinstance(each, ARRAY_SPACES))
+        self.observation_bytes = max(1, sum(a.dtype.itemsize * math.prod(a.shape) for a in arrays))
+        """As far as the space tells."""
 
     def encode(self, raw: RawEpisodes) -> tuple[Block, Block]:
         """The step columns, and the episode columns if the episodes have ended."""
@@ -149,19 +152,21 @@ class Encoder:
             columns.TRUNCATEDS: Column(truncateds),
             **(agent_columns(agents, rewards, truncateds) if isinstance(agents, AgentDict) else {}),
             **pack_dicts(infos, columns.INFOS, self._notify),
-            **self._outputs(outputs),
+            **self._outputs(outputs, len(rewards)),
         }
 
-    def _outputs(self, outputs: Sequence[Any]) -> Block:
-        if len(outputs) > 1 and all(map(operator.is_, outputs, itertools.repeat(outputs[0]))):
-            return columns.rows_of(self._outputs(outputs[:1]), np.zeros(len(outputs), np.intp))
+    def _outputs(self, outputs: Sequence[Any], count: int) -> Block:
+        if count > 1 and all(map(operator.is_, outputs, itertools.repeat(outputs[0]))):
+            return columns.rows_of(self._outputs(outputs[:1], 1), np.zeros(count, np.intp))
         block = {path[1:]: column for path, column in pack_dicts(outputs, "", self._notify).items()}
         for path in block.keys() & {columns.LOG_PROBS, columns.VALUES}:
             block[path] = block[path]._replace(values=block[path].values.astype(np.float32))
         return block
 
     def _episodes(self, raw: RawEpisodes, ends: RawEnds) -> Block:
-        seeds, sources, reset_infos, reset_options, tasks = zip(*raw.starts)
+        seeds, sources, reset_infos, reset_options, tasks = (
+            list(map(operator.attrgetter(name), raw.starts)) for name in Start._fields
+        )
         seeded = np.array([seed is not None for seed in seeds]) if None in seeds else None
         return {
             columns.LENGTHS: Column(np.add(raw.earlier_steps, raw.step_counts, dtype=np.int64)),

@@ -11,11 +11,13 @@ import shutil
 from collections.abc import Iterable
 from typing import Self
 
-from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.errors import BusyError, RlrecError, UsageError
+from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.journal.folder import WorkFolder
+from rlrec.datasets.table import release_tables_at
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.stores.place import Place
-from rlrec.writing.ownership import check_replaceable, list_files
+from rlrec.writing.ownership import check_replaceable, is_own_zarr, list_files
 
 _LOCK = "rlrec.lock"
 
@@ -51,7 +53,7 @@ class Output:
             raise RlrecError(f"{folder} is in the way, and rlrec did not write it. Move it.")
         release = (folder / _LOCK).lock()
         if release is None:
-            raise RlrecError(
+            raise BusyError(
                 f"Another process is writing {self.name}. Wait for it, or choose another output."
             )
         self._release = release
@@ -82,7 +84,7 @@ class Output:
             check_replaceable(self.place, self.name)
 
     def publish(self) -> None:
-        if self.building.is_folder() and self.building.suffix != ".zarr":
+        if self.building.is_folder() and not is_own_zarr(self.building):
             list_files(self.building)
         self.building.sync()
         self._check_folder()  # again, since a long job gives time to add a file
@@ -93,6 +95,8 @@ class Output:
         if self.work.whole.exists():
             self.work.run.remove()
             if self.work.holds_whole_output():
+                if IS_WINDOWS:  # it cannot replace an open file
+                    release_tables_at(self.place)
                 self.building.replace(self.place, trash=self.work.folder / "old")
             self.work.whole.remove()
 
@@ -119,7 +123,7 @@ class Output:
 
     def _naming_the_output(self, error: OSError) -> OSError | None:
         """A failed write names no file, or one of ours that the user has never heard of."""
-        if error.filename and not str(error.filename).startswith(
+        if error.filename and not str(error.filename).replace(os.sep, "/").startswith(
             (self.work.folder.path, self.scratch)
         ):
             return None

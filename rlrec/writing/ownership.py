@@ -21,6 +21,11 @@ def list_files(folder: Place) -> None:
     Path(folder.path, FILE_LIST).write_text(json.dumps(_files_in(folder)))
 
 
+def is_own_zarr(folder: Place) -> bool:
+    """Whether it is a dataset or a padded batch, whose manifest tells its files."""
+    return _zarr_manifest(folder) is not None
+
+
 def check_replaceable(folder: Place, name: Place) -> None:
     """Raise unless rlrec wrote all that lies in `folder`."""
     if (folder / FILE_LIST).exists():
@@ -58,7 +63,7 @@ def _files_in(folder: Place) -> list[str]:
     root = Path(folder.path)
     files = (path for path in root.rglob("*") if path.is_symlink() or not path.is_dir())
     ignored = (FILE_LIST, *_LEFT_BY_FILE_BROWSERS)
-    return sorted(str(file.relative_to(root)) for file in files if file.name not in ignored)
+    return sorted(file.relative_to(root).as_posix() for file in files if file.name not in ignored)
 
 
 def _added_to_zarr(folder: Place, manifest: str) -> list[str]:

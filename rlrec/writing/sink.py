@@ -35,7 +35,8 @@ class Sink:
         self._lock = threading.Lock()
         """Owns the next three: segments come from the thread of each worker."""
         self._reward_shape = earlier.reward_shape if earlier else None
-        self.episodes_taken = self._steps_taken = 0
+        lengths = (earlier or CommitIndex()).entries["length"]
+        self.episodes_taken, self._steps_taken = int(np.count_nonzero(lengths)), int(lengths.sum())
 
         self.has_begun = False
         """Whether the work folder is this run's yet."""

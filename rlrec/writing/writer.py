@@ -1,23 +1,25 @@
 """Writing a view of episodes as a dataset."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from rlrec.base.keys import stored_names
 from rlrec.base.progress import Progress, silent
-from rlrec.datasets.checksums import ColumnChecksum, digest_of
+from rlrec.datasets.checksums import Checksums, digest_of
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import ATTRIBUTE, FORMAT_VERSION, mask_name
+from rlrec.datasets.manifest import ATTRIBUTE, FORMAT_VERSION, ColumnEntry, mask_name
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.stores.chunks import ChunkWriter
 from rlrec.stores.kinds import open_writer
 from rlrec.stores.store import ArraySpec
 from rlrec.values.anomalies import AnomalyFinder
-from rlrec.values.columns import REWARDS, is_episode_path
+from rlrec.values.columns import REWARDS, Block, is_episode_path
 from rlrec.values.schema import presence
+from rlrec.writing.head import ColumnHead, Head
 from rlrec.writing.output import Output
 
 
@@ -25,43 +27,31 @@ def write_dataset(
     contents: Contents,
     output: Output,
     compression: str,
-    threads: int = 1,
     progress: Progress = silent,
+    head: Head | None = None,
 ) -> None:
-    """Write and publish `contents`, in memory that does not depend on its size."""
+    """Write and publish `contents`, in memory that does not depend on its size.
+
+    `head` is of a dataset that it may begin with.
+    """
     view, text_sizes = narrowest_dtypes(
         contents.view, contents.observation_space, contents.action_space
     )
-    schema, names = view.schema, stored_names(view.schema)
-    checksums = {path: ColumnChecksum(column_type) for path, column_type in schema.items()}
-    finder = AnomalyFinder(contents.observation_space, contents.action_space)
-    anomalies: dict[str, Counter[str]] = defaultdict(Counter)
-    outcomes = Outcomes(view)
-
-    with ChunkWriter(open_writer(output.building, compression, output.scratch), threads) as writer:
-        for path, column_type in schema.items():
-            rows = len(view) if is_episode_path(path) else view.steps
-            shape, dtype = (rows, *column_type.shape), column_type.numpy_dtype
-            writer.create(names[path], ArraySpec(shape, dtype, *text_sizes.get(path, ())))
-            if column_type.masked:
-                writer.create(mask_name(names[path]), ArraySpec((rows,), np.dtype(bool)))
-
-        for first, block in view.blocks(list(schema)):
-            for path, column in block.items():
-                writer.append(names[path], column.values)
-                if schema[path].masked:
-                    writer.append(mask_name(names[path]), presence(column))
-                checksums[path].update(column)
-            for anomaly in finder.find(block):
-                anomalies[anomaly.kind][anomaly.path] += len(anomaly.rows)
+    contents, outcomes = replace(contents, view=view), Outcomes(view)
+    heads = head.columns_for(contents, output.name, compression) if head else {}
+    with ChunkWriter(open_writer(output.building, compression, output.scratch)) as chunks:
+        writer = _ColumnWriter(chunks, contents, text_sizes)
+        for path, taken in heads.items():
+            assert head is not None
+            writer.begin_with(path, taken, head.encoded_chunks(path))
+            for _, block in view.step_blocks([path], taken.rows):
+                writer.append(block)
+        for first, block in view.blocks([path for path in view.schema if path not in heads]):
+            writer.append(block)
             if REWARDS in block:
                 outcomes.update(first, block)
                 progress("steps written", first + len(block[REWARDS].values), view.steps)
-
-        columns = {path: checksum.entry() for path, checksum in checksums.items()}
-        for path, entry in columns.items():
-            if names[path] != path:
-                entry["name"] = names[path]
+        columns = writer.entries()
         manifest = replace(
             contents.manifest,
             format_version=FORMAT_VERSION,
@@ -70,9 +60,51 @@ def write_dataset(
             digest=digest_of(columns),
             compression=compression,
             outcomes=outcomes.counts(),
-            anomalies=dict(anomalies),
+            anomalies=dict(writer.anomalies),
             columns=columns,
         )
-        writer.finish({ATTRIBUTE: manifest.to_text()})
+        chunks.finish({ATTRIBUTE: manifest.to_text()})
     view.release()
     output.publish()
+
+
+class _ColumnWriter:
+    """Gives blocks to the chunk writer, and meanwhile hashes them in its threads."""
+
+    def __init__(
+        self, chunks: ChunkWriter, contents: Contents, text_sizes: dict[str, tuple[int, int]]
+    ) -> None:
+        view = contents.view
+        self._chunks, self._schema, self._names = chunks, view.schema, stored_names(view.schema)
+        self._checksums = Checksums(view.schema, chunks.pool)
+        self._finder = AnomalyFinder(contents.observation_space, contents.action_space)
+        self.anomalies: dict[str, Counter[str]] = defaultdict(Counter)
+        for path, kind in view.schema.items():
+            rows, name = len(view) if is_episode_path(path) else view.steps, self._names[path]
+            spec = ArraySpec((rows, *kind.shape), kind.numpy_dtype, *text_sizes.get(path, ()))
+            chunks.create(name, spec)
+            if kind.masked:
+                chunks.create(mask_name(name), ArraySpec((rows,), np.dtype(bool)))
+
+    def begin_with(self, path: str, head: ColumnHead, encoded: Iterable[bytes]) -> None:
+        for chunk in encoded:
+            self._chunks.append_encoded(self._names[path], chunk)
+        self._checksums.so_far()[path] = head.checksum.copy()
+        for kind, count in head.anomalies.items():
+            self.anomalies[kind][path] += count
+
+    def append(self, block: Block) -> None:
+        self._checksums.update(block)
+        for path, column in block.items():
+            self._chunks.append(self._names[path], column.values)
+            if self._schema[path].masked:
+                self._chunks.append(mask_name(self._names[path]), presence(column))
+        for anomaly in self._finder.find(block):
+            self.anomalies[anomaly.kind][anomaly.path] += len(anomaly.rows)
+
+    def entries(self) -> dict[str, ColumnEntry]:
+        entries = self._checksums.entries()
+        for path, name in self._names.items():
+            if name != path:
+                entries[path]["name"] = name
+        return entries

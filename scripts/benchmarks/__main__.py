@@ -3,22 +3,30 @@
 import argparse
 import warnings
 
-from scripts.benchmarks import phases, reading, recording
+from scripts.benchmarks import phases, reading, recording, robots, scale, simulators
 from scripts.benchmarks.measuring import SETTINGS
 
 GROUPS = {
     "random": recording.random_policy,
     "vector": recording.vector,
+    "batched": recording.batched,
     "search": recording.search,
     "checkpoints": recording.checkpoints,
-    "pixels": recording.pixels,
+    "pixels": simulators.pixels,
+    "cnn": simulators.cnn,
+    "envpool": simulators.envpool,
+    "replay": recording.replay,
     "workers": recording.workers,
     "start-up": recording.start_up,
     "memory": recording.memory,
     "reading": reading.episodes,
     "minibatches": reading.minibatches,
     "import": reading.imports,
+    "lerobot": robots.lerobot,
     "commands": reading.commands,
+    "rewriting": scale.rewriting,
+    "shards": scale.shards,
+    "cluster": scale.cluster,
     "phases": phases.phases,
 }
 

@@ -47,12 +47,18 @@ class Race:
                     if round_ >= 0:
                         self.costs[name].append(seconds / count)
 
-    def speed(self, title, ours, theirs, target=None, unit="step"):
+    def speed(self, title, ours, theirs, target=None, unit="step", power=1):
         """How many times as fast `ours` is: the median over rounds of that round's ratio."""
-        ratios = [b / a for a, b in zip(self.costs[ours], self.costs[theirs])]
-        micros = [f"{statistics.median(self.costs[name]) * 1e6:,.1f}" for name in (ours, theirs)]
-        detail = f"{min(ratios):.3g} to {max(ratios):.3g}; {' against '.join(micros)} µs per {unit}"
-        return Figure(title, statistics.median(ratios), target, detail=detail)
+        ratios = [(b / a) ** power for a, b in zip(self.costs[ours], self.costs[theirs])]
+        costs = [statistics.median(self.costs[name]) for name in (ours, theirs)]
+        scale, symbol = (1e3, "ms") if min(costs) > 0.01 else (1e6, "µs")
+        both = " against ".join(f"{each * scale:,.{1 + (each < 1e-5)}f}" for each in costs)
+        detail = f"{min(ratios):.3g} to {max(ratios):.3g}; {both} {symbol} per {unit}"
+        return Figure(title, statistics.median(ratios), target, power < 0, detail)
+
+    def time(self, title, ours, theirs, most=None, unit="step"):
+        """How many times as long `ours` takes."""
+        return self.speed(title, ours, theirs, most, unit, power=-1)
 
 
 @contextlib.contextmanager
@@ -74,16 +80,14 @@ def folder():
         shutil.rmtree(path)
 
 
-def in_a_process(code):
-    """The seconds that `code` takes after its imports, and its process's peak memory in MB."""
+def in_a_process(code, before="", python=sys.executable):
+    """The seconds that `code` takes after `before`, and its process's peak memory in MB."""
     program = (
         "import re, time, rlrec, rlrec.commands.collect, rlrec.stores.hdf5\n"
-        f"start = time.perf_counter()\n{code}\n"
+        f"{before}\nstart = time.perf_counter()\n{code}\n"
         "peak = re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1]\n"
         "print(time.perf_counter() - start, int(peak) * 1024 / 1e6)"
     )
-    done = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, check=True
-    )
+    done = subprocess.run([python, "-c", program], capture_output=True, text=True, check=True)
     seconds, megabytes = map(float, done.stdout.split()[-2:])
     return seconds, megabytes

@@ -1,6 +1,7 @@
 """The speed and memory of reading datasets and working on them."""
 
 import itertools
+import os
 
 import gymnasium
 import numpy as np
@@ -46,7 +47,12 @@ def episodes():
             def read_theirs(theirs=theirs):
                 return sum(1 for _ in minari.load_dataset(theirs.id).iterate_episodes())
 
-            race = Race(h5=lambda: read("a.h5"), zarr=lambda: read("a.zarr"), minari=read_theirs)
+            race = Race(
+                cores=len(os.sched_getaffinity(0)),
+                h5=lambda: read("a.h5"),
+                zarr=lambda: read("a.zarr"),
+                minari=read_theirs,
+            )
         for store, key in (("HDF5", "h5"), ("Zarr", "zarr")):
             yield race.speed(f"reading {name}, {store} / Minari", key, "minari", target, "episode")
 
@@ -101,6 +107,8 @@ def commands():
     jobs = {
         "concat": "rlrec.concat([IN + '.0.h5', IN + '.1.h5'], OUT)",
         "select": "rlrec.select(IN, OUT, top=0.5)",
+        "transform": "rlrec.transform(IN, OUT, map=lambda e: {'rewards': e.observations[:, 2]})",
+        "diff": "assert not rlrec.diff(IN, OUT.replace('diff', 'transform'))['ok']",
         "pad": "rlrec.pad(IN, OUT, length=32, overlong='split')",
     }
     with folder() as path:

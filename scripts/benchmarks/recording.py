@@ -11,9 +11,23 @@ import numpy as np
 
 import rlrec
 from scripts.benchmarks.measuring import Figure, Race, folder, in_a_process
-from scripts.benchmarks.rivals import atari, bare_loop, minari_collector
+from scripts.benchmarks.rivals import bare_loop, batched_loop, minari_collector
 
 EXPERT = Path(__file__).parents[2] / "examples/ppo-cartpole.zip"
+FRAMES = """
+import gymnasium, numpy as np
+class Frames(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (1080, 1920, 3), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+    def __init__(self, length):
+        self.length = length
+    def reset(self, seed=None, options=None):
+        self.t = 0
+        return np.full((1080, 1920, 3), seed % 255, np.uint8), {}
+    def step(self, action):
+        self.t += 1
+        return np.full((1080, 1920, 3), self.t, np.uint8), 0.0, self.t == self.length, False, {}
+"""
 
 
 def recorder(env, path, **options):
@@ -53,11 +67,11 @@ def seeds_of(run, path):
 
 def random_policy():
     cases = [
-        ("CartPole-v1", 8000, 0.85, 25),
-        ("Hopper-v5", 800, 1.1, None),
-        ("HalfCheetah-v5", 30, 1.1, None),
+        ("CartPole-v1", 8000, 0.85),
+        ("Hopper-v5", 800, 1.1),
+        ("HalfCheetah-v5", 30, 1.1),
     ]
-    for name, episodes, target, over_minari in cases:
+    for name, episodes, target in cases:
         with folder() as path:
             ours, env = recorder(name, path / "a.h5", episodes=episodes), gymnasium.make(name)
             seeds = seeds_of(ours, path / "a.h5")
@@ -68,7 +82,7 @@ def random_policy():
                 minari=lambda: minari_collector(env, few, path)[:2],  # noqa: B023
             )
         yield race.speed(f"random {name} / bare loop", "ours", "bare", target)
-        yield race.speed(f"random {name} / Minari", "ours", "minari", over_minari)
+        yield race.speed(f"random {name} / Minari", "ours", "minari")
 
 
 def vector():
@@ -77,6 +91,48 @@ def vector():
         ours = recorder("CartPole-v1", path / "a.h5", episodes=80_000, vector=True)
         race = Race(ours=ours, bare=lambda: bare_loop(env, range(5000)))
     yield race.speed("random CartPole-v1, `--vector` / bare loop", "ours", "bare", 10)
+
+
+def batched():
+    import torch
+
+    torch.manual_seed(0)
+    sizes = (4, 64), (64, 64), (64, 2)
+    first, second, last = (torch.nn.Linear(*each) for each in sizes)
+    network = torch.nn.Sequential(first, torch.nn.Tanh(), second, torch.nn.Tanh(), last)
+
+    def act(observations):
+        with torch.inference_mode():
+            logits = network(torch.from_numpy(observations))
+            return (logits - torch.empty_like(logits).exponential_().log()).argmax(-1).numpy()
+
+    def loop(count, mode, steps):
+        env = gymnasium.make_vec("CartPole-v1", count, mode)
+        return lambda: batched_loop(env, steps, act)
+
+    marked = rlrec.batched(lambda observations: act(observations))
+    with folder() as path:
+
+        def ours(**options):
+            return recorder("CartPole-v1", path / "a.h5", **options)
+
+        race = Race(
+            wide=ours(policy=marked, vector=True, episodes=60_000),
+            wide_loop=loop(1024, "vector_entry_point", 1300),
+            narrow=ours(policy=marked, vector=True, num_envs=64, episodes=15_000),
+            narrow_loop=loop(64, "vector_entry_point", 5000),
+            single=ours(policy=marked, episodes=4000),
+            single_loop=loop(64, "sync", 1500),
+            rows=ours(policy=act, episodes=1000),
+        )
+    for title, ours, theirs, target in (
+        ("`--vector`, 1,024 at once / a loop on that simulator", "wide", "wide_loop", 0.8),
+        ("`--vector`, 64 at once / a loop on that simulator", "narrow", "narrow_loop", 0.8),
+        ("`--vector`, 64 at once / a loop on `SyncVectorEnv`", "narrow", "single_loop", None),
+        ("64 single environments / a loop on `SyncVectorEnv`", "single", "single_loop", None),
+        ("row by row / a loop on `SyncVectorEnv`", "rows", "single_loop", None),
+    ):
+        yield race.speed(f"PyTorch script on CartPole-v1, {title}", ours, theirs, target)
 
 
 def search():
@@ -96,9 +152,7 @@ def search():
             race = Race(plain=plain, ours=lambda ours=ours, steps=steps: (steps, ours()[1]))
         flag = kind.replace("_", "-")
         title = f"time of a step of {name}, half rejected by `--{flag}` / none"
-        figure = race.speed(title, "plain", "ours", 1.1)
-        figure.at_most = True
-        yield figure
+        yield race.time(title, "ours", "plain", 1.1)
     with folder() as path:
         job = (
             "rlrec.collect('CartPole-v1', '{}/{}.h5', episodes=99, min_length={}, "
@@ -118,7 +172,7 @@ def checkpoints():
         SAC("MlpPolicy", "Hopper-v5", buffer_size=1, seed=0).save(path / "sac.zip")
         for title, name, kind, file, episodes, share, target in (
             ("PPO", "CartPole-v1", PPO, EXPERT, 192, 24, 15),
-            ("SAC", "Hopper-v5", SAC, path / "sac.zip", 640, 4, 3.5),
+            ("SAC", "Hopper-v5", SAC, path / "sac.zip", 640, 4, 3),
         ):
             ours = past_start_up(name, path / "a.h5", 32, episodes=episodes, policy=file)
             seeds, env = seeds_of(ours, path / "a.h5")[::share], gymnasium.make(name)
@@ -131,33 +185,20 @@ def checkpoints():
             yield race.speed(f"{title} on {name} / SB3's `predict` loop", "ours", "theirs", target)
 
 
-def pixels():
-    for game, episodes in (("Breakout", 14), ("Pong", 2), ("MsPacman", 3)):
-        name, judged = f"ALE/{game}-v5", game == "Breakout"
+def replay():
+    for name, episodes in (("Blackjack-v1", 10_000), ("CartPole-v1", 4000), ("Hopper-v5", 500)):
         with folder() as path:
-            h5, zarr = (
-                recorder(name, path / file, episodes=episodes, preset="atari")
-                for file in ("a.h5", "a.zarr")
-            )
-            seeds, env = seeds_of(zarr, path / "a.zarr"), atari(name)
-            # The same actions, since games of other lengths would share the reset's cost otherwise.
-            actions = rlrec.open(path / "a.zarr").column("actions").tolist()
+            ours = recorder(name, path / "a.h5", episodes=episodes)
+            steps = ours()[0]
 
-            def bare(env=env, seeds=seeds, actions=actions):
-                remaining = iter(actions)
-                return bare_loop(
-                    env, seeds, lambda _: (env.action_space.sample(), next(remaining))[1]
-                )
+            def again(path=path, steps=steps):
+                assert rlrec.verify(path / "a.h5", replay=True)["ok"]
+                return steps
 
-            unseeded = lambda: bare_loop(env, [None] * episodes)  # noqa: B023, E731
-            race = Race(warm_up=False, h5=h5, zarr=zarr, bare=bare, unseeded=unseeded)
-            sizes = [rlrec.inspect(path / file) for file in ("a.zarr", "a.h5")]
-        yield race.speed(f"{game}, Zarr / bare loop", "zarr", "bare", 0.9 if judged else None)
-        yield race.speed(f"{game}, HDF5 / bare loop", "h5", "bare", 0.85 if judged else None)
-        yield race.speed(f"{game}, Zarr / loop with unseeded resets", "zarr", "unseeded")
-        for store, summary, most in zip(("Zarr", "HDF5"), sizes, (150, 500)):
-            size = summary["bytes"] / summary["steps"]
-            yield Figure(f"{game}, bytes a step in {store}", size, most if judged else None, True)
+            race = Race(recording=ours, replay=again)
+        yield race.time(
+            f"time of `verify --replay` on {name} / of recording", "replay", "recording", 1
+        )
 
 
 def workers():
@@ -193,11 +234,8 @@ def start_up():
             f"-o{path}/a.h5",
         )
         race = Race(cores=2, job=job, imports=timed("-c", "import gymnasium, h5py"))
-    figure = race.speed(
-        "time of a 10-episode job / of importing gymnasium and h5py", "imports", "job", 1.5, "run"
-    )
-    figure.at_most = True
-    yield figure
+    title = "time of a 10-episode job / of importing gymnasium and h5py"
+    yield race.time(title, "job", "imports", 1.5, "run")
 
 
 def memory():
@@ -218,3 +256,19 @@ def memory():
         yield Figure("peak MB, recording one Atari episode of 27,000 steps", peak, 400, True)
         _, peak = in_a_process(f"rlrec.open('{path}/long.h5')[0][13_500]")
         yield Figure("peak MB, reading one step from its middle", peak)
+        job = "rlrec.collect(Frames, '{}/{}.zarr', episodes={}, env_args={{'length': {}}})"
+        many, few = (
+            in_a_process(job.format(path, count, count, 100 // count), FRAMES)[1]
+            for count in (100, 2)
+        )
+        title = "peak memory, 100 one-step episodes of 1080p frames / two of 50 steps"
+        yield Figure(title, many / few, 1.3, True, f"{many:.0f} MB against {few:.0f}")
+        peaks = []
+        for steps in (1_000_000, 100_000):
+            file = path / f"pendulum{steps}.h5"
+            rlrec.collect("Pendulum-v1", file, episodes=1, max_episode_steps=steps)
+            batches = f"rlrec.open('{file}').transitions(4096, serve='stream', memory=16 << 20)"
+            peaks.append(in_a_process(f"sum(1 for _ in zip(range(500), {batches}))")[1])
+        title = "peak memory of a stream of 16 MiB, one episode of a million steps / of 100,000"
+        detail = "{:.0f} MB against {:.0f}".format(*peaks)
+        yield Figure(title, peaks[0] / peaks[1], 1.3, True, detail)

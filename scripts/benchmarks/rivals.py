@@ -5,6 +5,7 @@ import os
 import time
 
 import gymnasium
+import numpy as np
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 _names = itertools.count()
@@ -29,6 +30,16 @@ def bare_loop(env, seeds, act=None):
             steps += 1
             if terminated or truncated:
                 break
+    return steps
+
+
+def batched_loop(env, calls, act, observations=None):
+    """The same for a vector environment. A call in which one only resets is no step of it."""
+    observations = env.reset(seed=0)[0] if observations is None else observations
+    steps = ended = 0
+    for _ in range(calls):
+        observations, _, terminateds, truncateds, _ = env.step(act(observations))
+        steps, ended = steps + len(terminateds) - ended, np.count_nonzero(terminateds | truncateds)
     return steps
 
 

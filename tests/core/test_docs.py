@@ -8,7 +8,7 @@ import rlrec
 from rlrec.cli.main import cli
 from tests.support.shell import ROOT
 
-PAGES = {page: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {page: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 TEXT = "\n".join(PAGES.values())
 
 
@@ -35,4 +35,5 @@ def test_links_lead_to_a_file_and_a_heading():
 
 def test_the_readme_lists_every_page():
     readme = PAGES[ROOT / "README.md"]
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+    pages = [page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if page not in readme] == []

@@ -1,50 +1,77 @@
-"""The examples in the docs run as they stand."""
+"""The examples in the docs run as they stand. Three guides are tested in other suites."""
 
-import os
-import re
-import subprocess
-import sys
+import base64
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 
 import rlrec
-from tests.support.shell import ROOT
-
-
-def run_page(name, folder):
-    """Saves each block that starts with a file's name, and runs the others in order."""
-    text = (ROOT / "docs" / name).read_text()
-    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    program, commands = "", []
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
-        if file := re.match(r"# (\w+\.\w+)\n", block):
-            (folder / file[1]).write_text(block)
-        elif language == "python":
-            program += block
-        elif "#SBATCH" in block:
-            commands += [f"export SLURM_ARRAY_TASK_ID={task}\n{block}" for task in range(4)]
-        elif language in ("sh", "yaml"):
-            commands += re.findall(r"^ *(rlrec .*)", block, re.MULTILINE)
-    assert program or commands
-    for arguments in [
-        *(["bash", "-ec", each] for each in commands),
-        [sys.executable, "-c", program],
-    ]:
-        done = subprocess.run(
-            arguments, cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
-        )
-        assert done.returncode == 0, f"{arguments}\n{done.stdout}\n{done.stderr}"
+from tests.support.pages import run_page
 
 
 @pytest.mark.parametrize(
-    "name", ["collect", "scripts", "durability", "format", "python", "demonstrations", "agents"]
+    "name",
+    ["collect", "scripts", "durability", "format", "python", "demonstrations", "agents", "robots"],
 )
 def test_a_page(name, tmp_path):
-    run_page(f"{name}.md", tmp_path)
+    run_page(name, tmp_path)
 
 
-def test_the_recipe_the_ci_job_and_the_slurm_job(tmp_path):
-    run_page("batch-jobs.md", tmp_path)
-    for first, second in (("mixed.h5", "again.zarr"), ("data/nightly.h5", "whole.h5")):
-        assert rlrec.open(tmp_path / first).digest == rlrec.open(tmp_path / second).digest
-    assert (tmp_path / "report.html").exists()
+def test_a_recipe_can_be_printed_and_used_again(tmp_path):
+    run_page("batch-jobs", tmp_path)
+    assert rlrec.open(tmp_path / "mixed.h5").digest == rlrec.open(tmp_path / "again.zarr").digest
+
+
+def test_the_guide_to_a_world_model(tmp_path):
+    assert "(16, 50, 64, 64, 3) (16, 50)" in run_page("guides/world-model", tmp_path)
+    dataset = rlrec.open(tmp_path / "breakout.zarr")
+    train, held_out = (sorted(tmp_path.glob(f"{name}_eps/*.npz")) for name in ("train", "eval"))
+    assert len(train) + len(held_out) == len(dataset) and 0 < len(held_out) < len(train)
+    first = rlrec.open(tmp_path / "train.zarr")[0]
+    assert np.array_equal(np.load(train[0])["image"][:-1], first.observations[:, 0])
+
+
+class Hub(BaseHTTPRequestHandler):
+    """What `hf upload` asks of the Hub. It keeps the files in its server's `folder`."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        url = f"http://{self.headers['Host']}/datasets/my-lab/cart"
+        answer = {"url": url, "commitUrl": f"{url}/commit/{'a' * 40}", "commitOid": "a" * 40}
+        if "/preupload/" in self.path:
+            how = {"uploadMode": "regular", "shouldIgnore": False}
+            answer = {"files": [{"path": each["path"]} | how for each in json.loads(body)["files"]]}
+        elif self.path.startswith("/api/datasets/my-lab/cart/commit/"):
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    content = base64.b64decode(line["value"]["content"])
+                    (self.server.folder / line["value"]["path"]).write_bytes(content)
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+
+def test_the_guide_to_publishing(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.folder = tmp_path / "hub"
+        hub.folder.mkdir()
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        printed = run_page(
+            "guides/publishing",
+            tmp_path,
+            HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}",
+            HF_HOME=str(tmp_path / "home"),
+            HF_TOKEN="none",
+            HF_HUB_DISABLE_TELEMETRY="1",
+            HF_HUB_DISABLE_UPDATE_CHECK="1",
+            HF_HUB_DISABLE_XET="1",
+        )
+        hub.shutdown()
+    assert "raw.h5 needs cleaning" in printed
+    assert sorted(each.name for each in hub.folder.iterdir()) == ["README.md", "cart.h5"]
+    assert "license: cc-by-4.0" in (hub.folder / "README.md").read_text()
+    checked = rlrec.verify(hub.folder / "cart.h5", digest=rlrec.open(tmp_path / "clean.h5").digest)
+    assert (checked["ok"], checked["episodes"]) == (True, 10)

@@ -3,11 +3,23 @@ import sys
 
 import pytest
 
+from tests.support.pages import blocks_of
 from tests.support.shell import ROOT
 
 
 def call(*arguments, **options):
     return subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
+
+
+def test_the_readme_in_a_fresh_clone(tmp_path):
+    call("git", "clone", ROOT, tmp_path, check=True)
+    examples = dict(blocks_of("README.md"))
+    commands = examples["sh"].replace("scripts/test\n", "")  # `.ci/run` begins with that
+    for arguments in (("bash", "-ec", commands), (".venv/bin/python", "-c", examples["python"])):
+        done = call(*arguments, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+    assert call("git", "status", "--short", cwd=tmp_path).stdout == ""
+    assert "100 episodes" in call("scripts/run", "inspect", "pendulum.h5", cwd=tmp_path).stdout
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])

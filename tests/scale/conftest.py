@@ -1,7 +1,10 @@
 import socket
 import threading
+import uuid
 
 import pytest
+import s3fs
+from moto.server import ThreadedMotoServer
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,3 +36,20 @@ def offline(tmp_path_factory):
             patch.setenv(name, value)
         yield
     assert attempts == []
+
+
+@pytest.fixture(scope="module")
+def files():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield s3fs.S3FileSystem(use_listings_cache=False)
+    server.stop()
+
+
+@pytest.fixture
+def bucket(files):
+    files.mkdir(name := uuid.uuid4().hex)
+    return f"s3://{name}"

@@ -1,34 +1,23 @@
+import contextlib
+import http.client
+import http.server
+import json
+import os
+import threading
 import time
-import uuid
 
+import botocore.loaders
 import numpy as np
 import pytest
 import s3fs
 import zarr
-from moto.server import ThreadedMotoServer
 
 import rlrec
 from rlrec.datasets.journal import journal
-from rlrec.stores import s3_lease
+from rlrec.stores import s3, s3_lease
 from tests.support import plain
 from tests.support.envs import Chatty, Walk
 from tests.support.shell import ENVS, ROOT, committed, run, run_json, start, wait_until
-
-
-@pytest.fixture(scope="module")
-def files():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        yield s3fs.S3FileSystem(use_listings_cache=False)
-    server.stop()
-
-
-@pytest.fixture
-def bucket(files):
-    files.mkdir(name := uuid.uuid4().hex)
-    return f"s3://{name}"
 
 
 def test_every_command(bucket, files, tmp_path):
@@ -154,3 +143,105 @@ def test_merged_parts_are_followed_by_a_reader(bucket, monkeypatch, tmp_path):
     found = rlrec.collect(Walk, f"{bucket}/a.zarr", **options, progress=follow)
     assert seen[0].steps < seen[-1].steps
     assert found.digest == rlrec.collect(Walk, tmp_path / "b.h5", episodes=200).digest
+
+
+def test_a_folder_and_a_glob_of_shards(bucket, tmp_path):
+    single = rlrec.collect(Chatty, tmp_path / "a.h5", episodes=12)
+    made = rlrec.collect(Chatty, f"{bucket}/data", episodes=12, shards=3, compression="gzip")
+    assert made.digest == rlrec.open(f"{bucket}/d*/shard-*.zarr").digest == single.digest
+    assert rlrec.verify(f"{bucket}/data/", digest=single.digest)["ok"]
+    signed = rlrec.transform(
+        f"{bucket}/data/shard-00001-of-00003.zarr", f"{bucket}/b.zarr", meta={"a": 1}
+    )
+    assert rlrec.verify(signed, digest=single[4:8].digest)["ok"] and signed.meta == {"a": 1}
+
+
+@pytest.fixture
+def faulty(files, monkeypatch):
+    """A proxy of the server. `answers` holds what to do with the next requests instead."""
+    server, answers = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://"), []
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def relay(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            answer = answers.pop() if answers else None
+            if isinstance(answer, float):
+                time.sleep(answer)
+                return
+            if answer:
+                status, content, headers = answer[0], answer[1].encode(), []
+                headers.append(("Content-Length", len(content)))
+            else:
+                with contextlib.closing(http.client.HTTPConnection(server)) as connection:
+                    connection.request(self.command, self.path, body, dict(self.headers))
+                    real = connection.getresponse()
+                    status, content, headers = real.status, real.read(), real.getheaders()
+            self.send_response_only(status)
+            for header in [*headers, ("Connection", "close")]:
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(content * (self.command != "HEAD"))
+
+        do_GET = do_HEAD = do_PUT = do_DELETE = relay
+        protocol_version = "HTTP/1.1"
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}")
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield answers
+        proxy.shutdown()
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+OUTAGE = 503, "<Error><Code>ServiceUnavailable</Code><Message>Please try again.</Message></Error>"
+EXPIRED = 400, "<Error><Code>ExpiredToken</Code><Message>The token has expired.</Message></Error>"
+
+
+@pytest.mark.parametrize("compression", ["zstd", "gzip"])
+@pytest.mark.parametrize(("fault", "cause"), [(OUTAGE, "wait for"), (EXPIRED, "renew the AWS")])
+def test_a_failed_read_is_retried_and_then_named(
+    bucket, faulty, monkeypatch, compression, fault, cause
+):
+    made = rlrec.collect(Walk, f"{bucket}/a.zarr", episodes=3, compression=compression)
+    dataset, other = rlrec.open(made.path), rlrec.open(made.path)
+    for each in (dataset, other):
+        each.column("rewards")
+    faulty.append(fault)
+    np.testing.assert_array_equal(dataset.column("actions"), made.column("actions"))
+    assert not faulty
+    monkeypatch.setattr(s3, "RETRY_SECONDS", 0)
+    faulty += [fault] * 100
+    with pytest.raises(rlrec.RlrecError, match=f"no fault of the data: {cause}") as raised:
+        other.column("actions")
+    assert not isinstance(raised.value, rlrec.DamagedError)
+
+
+def test_a_missing_chunk_is_still_damage(bucket, files):
+    made = rlrec.collect(Walk, f"{bucket}/a.zarr", episodes=3)
+    files.rm_file(f"{made.path}/actions/c/0")
+    with pytest.raises(rlrec.DamagedError, match="missing"):
+        rlrec.open(made.path).column("actions")
+
+
+def test_a_stalled_renewal_is_made_again_long_before_the_lease_runs_out(bucket, files, faulty):
+    lock = s3.S3Place(f"{bucket}/a.partial/rlrec.lock")
+    release = lock.lock()
+    faulty.append(s3_lease.LEASE_SECONDS)
+    wait_until(lambda: not faulty)
+    tag = files.info(lock.path)["ETag"]
+    wait_until(lambda: files.info(lock.path)["ETag"] != tag, s3_lease.LEASE_SECONDS / 2)
+    release()
+
+
+def test_a_botocore_without_conditional_writes_is_refused(bucket, tmp_path):
+    """Its description of S3 is the real one, less the member that version 1.35.69 added."""
+    model = botocore.loaders.Loader().load_service_model("s3", "service-2")
+    del model["shapes"]["PutObjectRequest"]["members"]["IfMatch"]
+    (folder := tmp_path / "s3/2006-03-01").mkdir(parents=True)
+    (folder / "service-2.json").write_text(json.dumps(model))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_DATA_PATH", str(tmp_path))
+        done = run("collect", "CartPole-v1", "--episodes", 1, "-o", f"{bucket}/a.zarr", status=1)
+    assert "no conditional writes" in done.stderr

@@ -62,7 +62,7 @@ class Trap(Walk):
             if self.once:
                 os.unlink(self.armed)
             if self.how == "die":
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), getattr(signal, "SIGKILL", 9))  # Windows takes any number
             elif self.how == "hang":
                 time.sleep(600)
             else:

@@ -6,6 +6,9 @@ import resource
 
 from tests.support.shell import run
 
+NEED_PACKAGES = {"parquet", "torchrl", "pl-dreamer", "lerobot", "rlds"}
+"""The formats that tests/core leaves to tests/heavy."""
+
 
 def assert_fails_cleanly(arguments, output, size):
     """One message that names the output, exit status 1, and nothing left behind."""

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,13 +38,41 @@ def by_source(returns: np.ndarray, lengths: np.ndarray, sources: np.ndarray) -> 
             counts = np.histogram(values[drawable & (groups == group)], edges)[0]
             axes.stairs(below + counts, edges, baseline=below, fill=True, fc=SOURCE_COLOURS[group])
             below = below + counts
-        axes.set_xlabel(label, color=_INK)
-        axes.set_ylabel("episodes", color=_INK)
+        _label(axes, label, "episodes")
         axes.locator_params(axis="y", integer=True)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.spines[["left", "bottom"]].set_color(_FAINT)
-        axes.tick_params(color=_FAINT, labelcolor=_INK, labelsize=9)
     return _svg(figure)
+
+
+def overlaid(returns: Sequence[np.ndarray], lengths: Sequence[np.ndarray]) -> str:
+    """Each dataset's histograms as shares, so that a small one shows beside a large one."""
+    figure = require_matplotlib().Figure((_WIDTH_INCHES, 2.9), layout="constrained")
+    for axes, groups, label in zip(figure.subplots(1, 2), (returns, lengths), ("return", "length")):
+        drawable = [values[np.abs(values) < 1e300] for values in groups]
+        edges = _edges(np.concatenate(drawable))
+        for values, colour in zip(drawable, SOURCE_COLOURS):
+            shares = 100 * np.histogram(values, edges)[0] / max(1, len(values))
+            axes.stairs(shares, edges, fill=True, fc=colour + "55", ec=colour, lw=1.2)
+        _label(axes, label, "% of its episodes")
+    return _svg(figure)
+
+
+def scatter(points: Sequence[np.ndarray]) -> str:
+    """In a mixed order, so that no dataset hides another."""
+    figure = require_matplotlib().Figure((_WIDTH_INCHES, 5.2), layout="constrained")
+    colours = np.repeat(SOURCE_COLOURS[: len(points)], len(points[0]))
+    order = np.random.default_rng(0).permutation(len(colours))
+    axes, (xs, ys) = figure.subplots(), np.concatenate(points)[order].T
+    axes.scatter(xs, ys, 7, colours[order], alpha=0.6, linewidths=0, rasterized=True)
+    _label(axes, "first principal component", "second")
+    return _svg(figure)
+
+
+def _label(axes: Any, across: str, up: str) -> None:
+    axes.set_xlabel(across, color=_INK)
+    axes.set_ylabel(up, color=_INK)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(_FAINT)
+    axes.tick_params(color=_FAINT, labelcolor=_INK, labelsize=9)
 
 
 def _edges(values: np.ndarray) -> np.ndarray:
@@ -78,7 +107,7 @@ def small_multiples(distribution: Distribution) -> str:
         edges = np.linspace(*span, len(counts) + 1)
         gap = (edges[1] - edges[0]) / 10 if len(counts) < BINS else 0  # between whole numbers
         xs = np.column_stack([edges[:-1] + gap, edges[1:] - gap]).repeat(2)
-        heights = np.outer(counts / max(1, counts.max()), [0, 1, 1, 0]).ravel()
+        heights = np.outer(counts / counts.max(initial=1), [0, 1, 1, 0]).ravel()
         outlines.append(np.column_stack([xs, floor + 0.56 * heights]))
         outlines.append(
             [(left, floor), (right, floor), (right, floor - 0.01), (left, floor - 0.01)]
@@ -106,7 +135,7 @@ def _svg(figure: Any) -> str:
 
     content = io.BytesIO()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "rlrec"}):
-        figure.savefig(content, format="svg", transparent=True, metadata={"Date": None})
+        figure.savefig(content, format="svg", dpi=160, transparent=True, metadata={"Date": None})
     return _data_uri("image/svg+xml", content)
 
 

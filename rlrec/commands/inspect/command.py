@@ -1,6 +1,7 @@
 """`inspect`: what a dataset holds."""
 
 import json
+import os
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from rlrec.base.progress import Progress, silent
 from rlrec.base.tree import map_leaves
 from rlrec.commands.inspect.summary import strict_json, summarise
 from rlrec.commands.pad.files import describe_batch
-from rlrec.commands.results import BatchSummary, DatasetSummary, EpisodeSummary
+from rlrec.commands.results import BatchSummary, Comparison, DatasetSummary, EpisodeSummary
 from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
 from rlrec.datasets.episode import Episode, Step
 from rlrec.datasets.table import PaddedFileError
@@ -26,30 +27,41 @@ MAX_SHOWN_NUMBERS = 32
 
 def inspect(
     dataset: Input,
-    *,
+    *others: Input,
     episode: int | None = None,
     stats: bool = False,
     html: PathLike | None = None,
     video: PathLike | None = None,
+    card: PathLike | None = None,
     fps: float | None = None,
     trust_code: bool = False,
     overwrite: bool = False,
     progress: Progress = silent,
-) -> DatasetSummary | BatchSummary:
+) -> DatasetSummary | BatchSummary | Comparison:
     """The object that `rlrec inspect --json` prints, for a dataset or a padded batch.
 
-    `html` and `video` name files to write. The video shows `episode`, or else the first.
+    `html`, `video` and `card` name files to write. The video shows `episode`, or else the first.
+    With `others`, it sets the datasets side by side.
     """
     check_flags(stats=stats, trust_code=trust_code, overwrite=overwrite)
     if fps is not None and real_number(fps, "--fps", 0.01, 1000) and video is None:
         raise UsageError("--fps is the speed of a video. Add --video FILE.")
-    reads_steps = stats or html is not None or video is not None
+    if others:
+        if any(each is not None for each in (episode, video, card)):
+            raise UsageError("--episode, --video and --card are for one dataset. Give only one.")
+        from rlrec.commands.inspect.comparison import compare
+
+        return compare(
+            list(map(input_contents, (dataset, *others))), stats, html, overwrite, progress
+        )
+    has_reports = stats or any(path is not None for path in (html, video, card))
     try:
         contents = contents_of(dataset)
     except PaddedFileError:
-        if reads_steps or episode is not None or isinstance(dataset, Dataset):
+        place = place_of(dataset) if isinstance(dataset, str | os.PathLike) else None
+        if has_reports or episode is not None or not (place and place.suffix and place.exists()):
             raise
-        return describe_batch(place_of(dataset))
+        return describe_batch(place)
 
     with Dataset(contents) as opened:
         summary = summarise(contents)
@@ -60,14 +72,14 @@ def inspect(
                     "counted from 0."
                 )
             summary["episode"] = _describe_episode(opened[episode])
-        if not reads_steps:
+        if not has_reports:
             return summary
         from rlrec.commands.inspect.report import add_reports  # it loads all that a replay needs
 
         index = (episode or 0) % max(1, len(opened))
         add_reports(
-            input_contents(opened), summary, stats=stats, html=html, video=video, episode=index,
-            fps=fps, trust_code=trust_code, overwrite=overwrite, progress=progress,
+            input_contents(opened), summary, stats=stats, html=html, video=video, card=card,
+            episode=index, fps=fps, trust_code=trust_code, overwrite=overwrite, progress=progress,
         )  # fmt: skip
         return summary
 

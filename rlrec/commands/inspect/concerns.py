@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, listed
 from rlrec.commands.inspect.distributions import Distribution
 from rlrec.commands.results import DatasetSummary
@@ -16,7 +17,7 @@ SATURATED_SHARE = 0.25
 
 
 def concerns(
-    view: View, summary: DatasetSummary, distributions: dict[str, Distribution]
+    view: View, summary: DatasetSummary, distributions: dict[str, Distribution], progress: Progress
 ) -> Iterator[str]:
     if not summary["complete"]:
         yield f"This dataset is incomplete. {summary['note']}"
@@ -28,7 +29,7 @@ def concerns(
                 yield f"{path} has NaN in {counted(count, 'row')}."
     for path, distribution in distributions.items():
         yield from _of_column(path, distribution)
-    if pairs := repeated_episodes(view):
+    if pairs := repeated_episodes(view, progress):
         later, earlier = pairs[0]
         yield (
             f"Repeated episodes: {len(pairs):,} of {len(view):,} equal an earlier one. "

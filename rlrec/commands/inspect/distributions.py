@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.progress import Progress
-from rlrec.commands.inspect.dimensions import Dimensions, present_values
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.dimensions import Dimensions, present_values
 from rlrec.values.columns import ACTIONS, REWARDS
 from rlrec.values.spaces import leaves
 

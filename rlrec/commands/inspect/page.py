@@ -7,15 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.base.errors import UsageError
+from rlrec.base.progress import Progress
 from rlrec.base.wording import listed, number, size
 from rlrec.commands.inspect import charts
 from rlrec.commands.inspect.distributions import Distribution
 from rlrec.commands.inspect.frames import Camera, cameras
 from rlrec.commands.inspect.markup import Markup, table, tag
+from rlrec.commands.inspect.summary import column_statistics
 from rlrec.commands.results import ColumnSummary, DatasetSummary, SourceSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.outcomes import counted_episodes
 from rlrec.datasets.provenance import distinct
+from rlrec.stores.kinds import PathLike, place_of
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -30,45 +34,58 @@ def page(
     summary: DatasetSummary,
     distributions: dict[str, Distribution],
     warnings: list[str],
+    progress: Progress,
 ) -> bytes:
     sources = summary["sources"]
     title = listed(distinct(source["recipe"].get("env") or "unknown" for source in sources))
-    style = resources.files(__package__).joinpath("page.css").read_text()
+    return document(
+        f"{summary['path']}: {title}",
+        tag("h1", title),
+        note(f"{summary['path']}, with the digest {summary['digest'] or 'unknown'}"),
+        *_headline(summary),
+        *section("Warnings", *([tag("ul", *(tag("li", w) for w in warnings))] if warnings else [])),
+        *section("Returns and lengths", *_by_source(contents, sources)),
+        *section(
+            "Frames", *(part for each in cameras(contents) for part in _frames(contents, each))
+        ),
+        *section("Distributions", *_distributions(list(distributions.values()), progress)),
+        *section("Columns", _columns(summary["columns"])),
+        *section("Recipe", *_recipes(summary)),
+    )
+
+
+def check_page(path: PathLike) -> None:
+    if place_of(path).suffix not in (".html", ".htm"):
+        raise UsageError(f"--html writes a web page. End {path} in .html.")
+    charts.require_matplotlib()
+
+
+def document(title: str, *parts: Markup) -> bytes:
+    style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name_="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{summary['path']}: {title}"),
+        tag("title", title),
         tag("style", Markup(style)),
     )
-    main = tag(
-        "main",
-        tag("h1", title),
-        _note(f"{summary['path']}, with the digest {summary['digest'] or 'unknown'}"),
-        *_headline(summary),
-        *_section(
-            "Warnings", *([tag("ul", *(tag("li", w) for w in warnings))] if warnings else [])
-        ),
-        *_section("Returns and lengths", *_by_source(contents, sources)),
-        *_section(
-            "Frames", *(part for each in cameras(contents) for part in _frames(contents, each))
-        ),
-        *_section("Distributions", *(p for each in distributions.values() for p in _column(each))),
-        *_section("Columns", _columns(summary["columns"])),
-        *_section("Recipe", *_recipes(summary)),
-    )
-    text = "<!DOCTYPE html>\n" + tag("html", head, tag("body", main), lang="en")
+    text = "<!DOCTYPE html>\n" + tag("html", head, tag("body", tag("main", *parts)), lang="en")
     return text.encode(errors="backslashreplace")
 
 
-def _section(title: str, *parts: Markup) -> Iterator[Markup]:
+def section(title: str, *parts: Markup) -> Iterator[Markup]:
     if parts:
         yield tag("section", tag("h2", title), *parts, id=title.split()[0].lower())
 
 
-def _note(text: str) -> Markup:
+def note(text: str) -> Markup:
     return tag("p", text, class_="note")
+
+
+def swatch(index: int) -> Markup:
+    colour = charts.SOURCE_COLOURS[min(index, len(charts.SOURCE_COLOURS) - 1)]
+    return tag("span", class_="swatch", style=f"background: {colour}")
 
 
 def _headline(summary: DatasetSummary) -> Iterator[Markup]:
@@ -87,9 +104,9 @@ def _headline(summary: DatasetSummary) -> Iterator[Markup]:
     yield tag("div", *cards, class_="figures")
     endings = [f"{count:,} {how}" for how, count in summary["endings"].items() if count]
     if endings:
-        yield _note(f"Ended: {', '.join(endings).replace('both', 'terminated at the time limit')}.")
+        yield note(f"Ended: {', '.join(endings).replace('both', 'terminated at the time limit')}.")
     if summary["d4rl"]:
-        yield _note(summary["d4rl"]["note"])
+        yield note(summary["d4rl"]["note"])
 
 
 def _by_source(contents: Contents, sources: list[SourceSummary]) -> Iterator[Markup]:
@@ -100,11 +117,9 @@ def _by_source(contents: Contents, sources: list[SourceSummary]) -> Iterator[Mar
     yield tag("img", src=chart, alt="Histograms of returns and lengths", class_="chart")
     rows = []
     for index, source in enumerate(sources[:_MOST_SOURCES]):
-        colour = charts.SOURCE_COLOURS[min(index, len(charts.SOURCE_COLOURS) - 1)]
-        swatch = tag("span", class_="swatch", style=f"background: {colour}")
         rows.append(
             [
-                tag("span", swatch, index),
+                tag("span", swatch(index), index),
                 source["recipe"].get("env") or "",
                 listed(source["tasks"], 1) if source["tasks"] else "",
                 source["policy"]["name"],
@@ -121,7 +136,7 @@ def _by_source(contents: Contents, sources: list[SourceSummary]) -> Iterator[Mar
     )  # fmt: skip
     yield table(head, rows, texts=2)
     if more := len(sources[_MOST_SOURCES:]):
-        yield _note(f"There are {more:,} more sources, which `rlrec inspect --json` lists.")
+        yield note(f"There are {more:,} more sources, which `rlrec inspect --json` lists.")
 
 
 def _frames(contents: Contents, camera: Camera) -> Iterator[Markup]:
@@ -148,17 +163,23 @@ def _spaced(total: int, count: int) -> list[int]:
     return np.unique(np.linspace(0, total - 1, count).round().astype(int)).tolist()
 
 
+def _distributions(distributions: list[Distribution], progress: Progress) -> Iterator[Markup]:
+    for done, each in enumerate(distributions):
+        progress("columns drawn", done, len(distributions))
+        yield from _column(each)
+
+
 def _column(distribution: Distribution) -> Iterator[Markup]:
     dimensions = distribution.dimensions
     yield tag("h3", dimensions.path)
     if dimensions.over != "dimension":
-        yield _note(f"Over all the values of each {dimensions.over}.")
+        yield note(f"Over all the values of each {dimensions.over}.")
     shown = min(dimensions.size, charts.MAX_DRAWN_DIMENSIONS)
     if shown < dimensions.size:
-        yield _note(f"The first {shown} of {dimensions.size:,}. `rlrec inspect --stats` has all.")
+        yield note(f"The first {shown} of {dimensions.size:,}. `rlrec inspect --stats` has all.")
     chart = charts.small_multiples(distribution)
     yield tag("img", src=chart, alt=f"Histograms of {dimensions.path}", class_="chart")
-    found: Any = dimensions.to_json()
+    found: Any = column_statistics(dimensions)
     flat = [np.array(found[name], object).ravel() for name in _STATISTICS]
     rows = ([dimensions.label(i), *(number(each[i]) for each in flat)] for i in range(shown))
     yield tag("details", tag("summary", "Statistics"), table(("dimension", *_STATISTICS), rows))
@@ -181,7 +202,7 @@ def _recipes(summary: DatasetSummary) -> Iterator[Markup]:
         facts = [f"{name} {version}" for name, version in source.get("versions", {}).items()]
         if source["policy"].get("hash"):
             facts.append(f"policy {source['policy']['hash']}")
-        parts = as_json(source["recipe"]), _note(", ".join(facts))
+        parts = as_json(source["recipe"]), note(", ".join(facts))
         state = {} if index else {"open": ""}
         yield tag("details", tag("summary", f"Source {index}"), *parts, **state)
     for name in ("meta", "history"):

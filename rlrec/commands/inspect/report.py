@@ -1,17 +1,18 @@
-"""The options of `inspect` that read the steps."""
+"""The options of `inspect` that read the steps or write a file."""
 
 import contextlib
 
 from rlrec.base.errors import UsageError
 from rlrec.base.progress import Progress
-from rlrec.commands.inspect.charts import require_matplotlib
+from rlrec.commands.inspect.card import card as card_of
 from rlrec.commands.inspect.concerns import concerns
-from rlrec.commands.inspect.dimensions import measure
 from rlrec.commands.inspect.distributions import distribute
-from rlrec.commands.inspect.page import page
+from rlrec.commands.inspect.page import check_page, page
+from rlrec.commands.inspect.summary import column_statistics
 from rlrec.commands.inspect.video import check_video, write_video
 from rlrec.commands.results import DatasetSummary
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.dimensions import measure
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.writing.output import Output
 
@@ -23,6 +24,7 @@ def add_reports(
     stats: bool,
     html: PathLike | None,
     video: PathLike | None,
+    card: PathLike | None,
     episode: int,
     fps: float | None,
     trust_code: bool,
@@ -31,17 +33,21 @@ def add_reports(
 ) -> None:
     """Write the files that were asked for, and add what they found to the summary."""
     if html is not None:
-        if place_of(html).suffix not in (".html", ".htm"):
-            raise UsageError(f"--html writes a web page. End {html} in .html.")
-        require_matplotlib()
+        check_page(html)
     if video is not None:
         check_video(place_of(video))
+    if card is not None and place_of(card).suffix != ".md":
+        raise UsageError(f"--card writes Markdown. End {card} in .md, as the Hub's README.md does.")
 
     with contextlib.ExitStack() as stack:
-        page_output, video_output = (
-            None if path is None else stack.enter_context(Output(path, overwrite, [contents.place]))
-            for path in (html, video)
+        page_output, video_output, card_output = (
+            None if path is None else stack.enter_context(Output(path, overwrite, contents.places))
+            for path in (html, video, card)
         )
+        if card_output:
+            card_output.building.write(card_of(contents, summary), card_output.scratch)
+            card_output.publish()
+            summary["card"] = {"path": str(card_output.name)}
         if video_output:
             file = f"{video_output.scratch}/video{video_output.name.suffix}"
             frames, origin = write_video(contents, episode, file, fps, trust_code, progress)
@@ -55,11 +61,11 @@ def add_reports(
             }
         measured = measure(contents.view, progress) if stats or page_output else {}
         if stats:
-            summary["stats"] = {path: each.to_json() for path, each in measured.items()}
+            summary["stats"] = {path: column_statistics(each) for path, each in measured.items()}
         if page_output:
             distributions = distribute(contents, measured, progress)
-            warnings = list(concerns(contents.view, summary, distributions))
-            content = page(contents, summary, distributions, warnings)
+            warnings = list(concerns(contents.view, summary, distributions, progress))
+            content = page(contents, summary, distributions, warnings, progress)
             page_output.building.write(content, page_output.scratch)
             page_output.publish()
             summary["html"] = {"path": str(page_output.name), "warnings": warnings}

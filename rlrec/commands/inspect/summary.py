@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from rlrec.commands.results import (
+    ColumnStatistics,
     ColumnSummary,
     D4rlScore,
     DatasetSummary,
@@ -15,6 +16,7 @@ from rlrec.commands.results import (
     Totals,
 )
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.dimensions import Dimensions
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.outcomes import Outcomes, counted_episodes
@@ -28,7 +30,8 @@ MOST_TASKS = 20
 MAX_SCANNED_BYTES = 1 << 30
 
 
-def summarise(contents: Contents) -> DatasetSummary:
+def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
+    """Without `reads_steps`, it lacks what the manifests do not say."""
     view, manifest = contents.view, contents.manifest
     returns, unfinished, sources = (
         view.column(path).values if len(view) else np.zeros(0, dtype)
@@ -47,18 +50,19 @@ def summarise(contents: Contents) -> DatasetSummary:
 
     digest, outcomes = manifest.digest, manifest.outcomes
     step_bytes = sum(each.row_bytes for each in view.schema.values())
-    if not digest and 0 < view.steps * step_bytes < MAX_SCANNED_BYTES:
+    if reads_steps and not digest and 0 < view.steps * step_bytes < MAX_SCANNED_BYTES:
         digest, outcomes = contents.digest, Outcomes.of(view).counts()
     endings = dict(outcomes)
     succeeded, counted = endings.pop("succeeded", None), counted_episodes(unfinished)
     whole, run = describe(slice(None)), manifest.run
     # With one source the manifest's count does. Only several make it worth reading the steps.
-    by_episode = Outcomes.of(view).succeeded if succeeded and manifest.sources[1:] else None
+    is_shared = bool(succeeded and manifest.sources[1:])
+    by_episode = Outcomes.of(view).succeeded if is_shared and reads_steps else None
     tasks = view.column(TASKS).values if TASKS in view.schema else None
 
     def of_source(index: int) -> dict[str, Any]:
         own, rate = (sources == index) & counted, None
-        if succeeded is not None and own.any():
+        if succeeded is not None and own.any() and (reads_steps or not is_shared):
             rate = int(succeeded if by_episode is None else by_episode[own].sum()) / int(own.sum())
         texts = () if tasks is None else filter(None, tasks[sources == index])
         given = manifest.sources[index]["recipe"].get("task")  # it may have no episode yet
@@ -114,6 +118,17 @@ def _is_finite(values: np.ndarray) -> np.ndarray:
     return np.asarray(np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
 
 
+def column_statistics(measured: Dimensions) -> ColumnStatistics:
+    def listed(values: np.ndarray) -> Any:
+        return strict_json(values.reshape(measured.shape).tolist())
+
+    mean, std = measured.moments()
+    return ColumnStatistics(
+        over=measured.over, mean=listed(mean), std=listed(std), min=listed(measured.min),
+        max=listed(measured.max), not_finite=listed(measured.not_finite),
+    )  # fmt: skip
+
+
 def strict_json(value: Any) -> Any:
     """JSON has no NaN and no infinity, so these become null."""
     if isinstance(value, list):
@@ -123,20 +138,22 @@ def strict_json(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def histogram(returns: np.ndarray) -> Histogram:
-    """Of the finite returns, or of their sums if they are vectors."""
+def histogram(returns: np.ndarray, among: np.ndarray | None = None) -> Histogram:
+    """Of the finite returns, or of their sums if they are vectors. It can span those `among`."""
     values = returns.sum(axis=1) if returns.ndim > 1 else returns
-    values = values[np.abs(values) < 1e300]
-    if not len(values):
+    values, span = (
+        each[np.abs(each) < 1e300] for each in (values, values if among is None else among)
+    )
+    if not len(span):
         return {"edges": [], "counts": []}
-    edges = np.array(sorted({*np.linspace(values.min(), values.max(), HISTOGRAM_BINS + 1)}))
+    edges = np.array(sorted({*np.linspace(span.min(), span.max(), HISTOGRAM_BINS + 1)}))
     edges = edges if len(edges) > 1 else edges.repeat(2)
     return {"edges": edges.tolist(), "counts": np.histogram(values, edges)[0].tolist()}
 
 
 def _size(contents: Contents) -> int:
-    if contents.place is None:
-        return 0
+    if contents.parts or contents.place is None:
+        return sum(map(_size, contents.parts))
     work = WorkFolder(contents.place.resolved())
     places = [contents.place] if contents.complete else [contents.place, work.parts]
     if work.holds_whole_output():

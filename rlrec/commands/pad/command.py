@@ -24,7 +24,7 @@ from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.manifest import FORMAT_VERSION
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.outcomes import counted_episodes
-from rlrec.datasets.provenance import all_filters_changing, history_after
+from rlrec.datasets.provenance import changes_to, history_after
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.values.columns import RETURNS, REWARDS, UNFINISHED
 from rlrec.writing.output import Output
@@ -62,7 +62,7 @@ def pad(
     compression = batch_compression(place_of(output), compression)
     contents = input_contents(dataset)
 
-    with Dataset(contents), Output(output, overwrite, [contents.place]) as target:
+    with Dataset(contents), Output(output, overwrite, contents.places) as target:
         rows = Rows.of(contents.view.lengths, length, overlong)
         critic = None
         if value_from is not None:
@@ -71,7 +71,7 @@ def pad(
             contents.view, contents.observation_space, contents.action_space
         )
         derived = targets(view, discount, gae, critic, target.scratch, progress)
-        if BASELINES in derived and (changing := all_filters_changing(contents, REWARDS)):
+        if BASELINES in derived and (changing := changes_to(contents.manifest.sources, REWARDS)):
             warn(
                 f"The rewards are stored after {listed(changing)}, but the baselines are the "
                 "policy's own values. Compare the two only if it learnt from such rewards."

@@ -10,7 +10,7 @@ import numpy as np
 from rlrec.base.errors import warn
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.provenance import all_filters_changing
+from rlrec.datasets.provenance import changes_to
 from rlrec.options.recipe import has_frames
 from rlrec.policies.make import value_function
 from rlrec.policies.policy import Task
@@ -39,7 +39,7 @@ class Critic:
             values_only=True,
         )
         self._values = value_function(spec, task, trust_checkpoint, vecnormalize)
-        if changing := all_filters_changing(contents, OBSERVATIONS):
+        if changing := changes_to(contents.manifest.sources, OBSERVATIONS):
             warn(
                 f"--value-from is given the observations as they are stored, after "
                 f"{listed(changing)}. Its values are right only if it expects those."

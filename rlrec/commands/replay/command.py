@@ -14,16 +14,18 @@ from rlrec.base.wording import counted, listed
 from rlrec.commands.replay.plan import Replayed, ReplayPlan
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.dataset import Dataset, Input, input_contents
-from rlrec.datasets.provenance import history_after
+from rlrec.datasets.provenance import history_after, transformed
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings
 from rlrec.options.run import CollectOptions
 from rlrec.recording.rebuilt import why_not_rebuilt
 from rlrec.recording.run import run_collect
 from rlrec.stores.kinds import PathLike, place_of
-from rlrec.values.columns import SEEDS
+from rlrec.values.columns import INFOS, OBSERVATIONS, REWARDS, SEEDS
 from rlrec.values.schema import presence
 from rlrec.writing.derive import without_unused_sources
 from rlrec.writing.output import Output
+
+_FROM_ENV = (OBSERVATIONS, REWARDS, INFOS)
 
 
 def replay(
@@ -53,7 +55,7 @@ def replay(
     check_flags(trust_code=trust_code)
     contents = without_unused_sources(input_contents(dataset))
     _check_replayable(contents)
-    Output(output, overwrite, [contents.place], resume=resume)  # it refuses the input's own name
+    Output(output, overwrite, contents.places, resume=resume)  # it refuses the input's own name
     first = contents.manifest.sources[0]["recipe"]
     frames = {name: arguments[name] for name in NOT_RENDERED}
     if not (pixels or cameras):  # it keeps its own, maybe in another size
@@ -70,7 +72,7 @@ def replay(
         "replay", [contents], {name: each or None for name, each in given.items()}
     )
     if resume and place_of(output).exists() and (found := load(output)).complete:
-        if _is_made_by(found, history[-1], contents):
+        if _is_made_by(found, history[-1]):
             return Dataset(found)
         if not overwrite:
             raise RlrecError(
@@ -82,6 +84,9 @@ def replay(
     }
     if dropped := earlier - set(given["filters"]):
         warn(f"The replay lacks the filters {listed(sorted(dropped))}. --filter adds them.")
+    sources = contents.manifest.sources
+    if undone := {path for each in sources for path in transformed(each, *_FROM_ENV)}:
+        warn(f"The replay records {listed(sorted(undone))} anew. Transform them again afterwards.")
     with Dataset(contents):
         plan = functools.partial(ReplayPlan, Replayed(contents, changes, trust_code, history))
         run_collect(options, progress, plan)
@@ -96,9 +101,10 @@ def _check_replayable(contents: Contents) -> None:
         raise RlrecError(f"{contents.place} cannot be replayed: {reasons[0]}. Record it again.")
 
 
-def _is_made_by(found: Contents, entry: Any, source: Contents) -> bool:
+def _is_made_by(found: Contents, entry: Any) -> bool:
     """Whether a finished dataset is this very replay's, wherever its input lay."""
     last = found.manifest.history[-1] if found.manifest.history else None
     if last and (last["command"], last["options"]) == (entry["command"], entry["options"]):
-        return last["inputs"][0]["digest"] == source.manifest.digest
+        digests = [each["digest"] for each in last["inputs"]]
+        return digests == [each["digest"] for each in entry["inputs"]]
     return False

@@ -114,6 +114,10 @@ class ReplayPlan(RunPlan):
             new = source | {"recipe": recipe, "versions": source["versions"] | built["versions"]}
             new["env_hashes"], new["filter_hashes"] = built["env_hashes"], self.chain.hashes
             new.pop("minari_specs", None)
+            new.pop("transformed", None)
+            new.pop("later_filters", None)
+            if "fps" in built:
+                new["fps"] = built["fps"]
             sources.append(new)
         return sources
 

@@ -9,18 +9,17 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import flatten, nest
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.provenance import filters_changing
+from rlrec.datasets.provenance import changes_to, filters_changing
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import has_frames
 from rlrec.policies.policy import Outputs, Policy, Turn
 from rlrec.recording.action_forms import ActionForm, action_forms, stored_actions
 from rlrec.values import columns
-from rlrec.values.columns import Block, final_path, paths_under, rows_of
+from rlrec.values.columns import OUTPUT_ROOTS, Block, final_path, paths_under, rows_of
 from rlrec.values.numbers import show
 from rlrec.values.schema import presence, present_rows
 from rlrec.values.spaces import ARRAY_SPACES, leaves
 
-_OUTPUTS = (columns.LOG_PROBS, columns.VALUES, columns.EXTRAS)
 _SIGNALS = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
 
 
@@ -47,14 +46,15 @@ class StoredEpisodes(Policy):
         self._source = source = self._contents.manifest.sources[self._sources[episode]]
         self._length, self._first = int(self._view.lengths[episode]), -1
         self._root = columns.OBSERVATIONS + "/state" * has_frames(source["recipe"])
-        # What a filter changed is not compared.
+        # What a filter or a transform changed is not compared.
         own = [] if filters_changing(source, "observations") else [self._root]
-        is_filtered = bool(filters_changing(source, columns.REWARDS))
         spaces = leaves(self._contents.observation_space, columns.OBSERVATIONS)
-        self._seen = [p for p in paths_under(spaces, *own) if isinstance(spaces[p], ARRAY_SPACES)]
-        self._checks_rewards = not is_filtered
+        changed = paths_under(spaces, *source.get("transformed", []))
+        arrays = [p for p in paths_under(spaces, *own) if isinstance(spaces[p], ARRAY_SPACES)]
+        self._seen = [path for path in arrays if path not in changed]
+        self._checks_rewards = not changes_to([source], columns.REWARDS)
         self._paths = self._seen + paths_under(
-            self._view.schema, columns.ACTIONS, *_SIGNALS, *_OUTPUTS
+            self._view.schema, columns.ACTIONS, *_SIGNALS, *OUTPUT_ROOTS
         )
         self._block_rows = self._view.block_rows(self._paths)
 
@@ -83,9 +83,9 @@ class StoredEpisodes(Policy):
         if agents := self._contents.agents:
             acting = turn.own_environment("A replay").get_wrapper_attr("agents")
             action = {agent: action[agent] if agent in acting else None for agent in agents}
-        own = {path: block[path] for path in paths_under(block, *_OUTPUTS)}
+        own = {path: block[path] for path in paths_under(block, *OUTPUT_ROOTS)}
         (found,) = present_rows(rows_of(own, slice(row, row + 1)), 1)
-        outputs = {root: nest(found, root) for root in _OUTPUTS if paths_under(found, root)}
+        outputs = {root: nest(found, root) for root in OUTPUT_ROOTS if paths_under(found, root)}
         return [(action, outputs)]
 
     def describe(self) -> list[dict[str, Any]]:

@@ -4,29 +4,33 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rlrec.base.checks import check_flags, real_number, whole_number
+from rlrec.base.checks import as_tuple, check_flags, real_number, whole_number
 from rlrec.base.errors import DamagedError, UsageError
 from rlrec.base.progress import Progress, silent
-from rlrec.base.wording import counted
+from rlrec.base.wording import counted, listed
 from rlrec.commands.results import VerifyResult
 from rlrec.commands.verify.integrity import ColumnScan, invariant_problems, layout_problems
 from rlrec.commands.verify.replay import Replay
-from rlrec.datasets.contents import Contents
+from rlrec.datasets.contents import Contents, digest_of_rows
 from rlrec.datasets.dataset import Dataset, Input, contents_of
 from rlrec.datasets.episode_sample import check_sample
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
 from rlrec.datasets.predicate import scalar_returns
 from rlrec.datasets.repeats import likely_cause, repeated_episodes
+from rlrec.options.run import Scale
 from rlrec.values.columns import UNFINISHED
+from rlrec.values.differences import check_tolerance
 
 
 def verify(
     dataset: Input,
     *,
     replay: bool = False,
-    sample: int | None = None,
+    sample: float | None = None,
     seed: int | None = None,
+    tolerance: float | None = None,
     trust_code: bool = False,
+    workers: int | str | None = None,
     allow_anomalies: bool = False,
     min_mean_return: float | None = None,
     min_success_rate: float | None = None,
@@ -40,8 +44,13 @@ def verify(
     """
     check_flags(replay=replay, trust_code=trust_code, allow_anomalies=allow_anomalies)
     _check_arguments(replay, sample, seed, min_mean_return, min_success_rate, min_episodes, digest)
+    if check_tolerance(tolerance) is not None and not replay:
+        raise UsageError("--tolerance is for what a replay gives. Add --replay.")
+    processes = Scale(workers=workers).processes
+    if workers and not replay:
+        raise UsageError("--workers share a replay. Add --replay.")
     report = VerifyResult(
-        ok=False, path=dataset.path if isinstance(dataset, Dataset) else str(dataset),
+        ok=False, path=listed(getattr(each, "path", each) for each in as_tuple(dataset)),
         episodes=None, steps=None, digest=None, replay=None, passed=[], problems=[], warnings=[],
     )  # fmt: skip
     try:
@@ -56,7 +65,7 @@ def verify(
                     wrong = f"The digest is {found}, not the {digest} that --digest asks for."
                     _add(report, "--digest", [] if found == digest.strip().lower() else [wrong])
                 if replay and "invariants" in report["passed"]:
-                    replayer = Replay(contents, trust_code, progress)
+                    replayer = Replay(contents, trust_code, tolerance or 0, processes, progress)
                     report["replay"] = replayer.run(sample, seed or 0)
                     _add(report, "replay", replayer.problems)
                     report["warnings"] += replayer.warnings
@@ -68,7 +77,7 @@ def verify(
 
 def _check_arguments(
     replay: bool,
-    sample: int | None,
+    sample: float | None,
     seed: int | None,
     min_mean_return: float | None,
     min_success_rate: float | None,
@@ -108,37 +117,55 @@ def _check_stored(
     if not len(contents.view):
         report["problems"].append("There are no episodes.")
         return False
-    try:
-        layout = list(layout_problems(contents))
-    except (KeyError, TypeError, ValueError, AssertionError):
-        layout = ["The spaces in the manifest are damaged. Copy the dataset again."]
-    if not _add(report, "layout", layout):
-        return False
-
-    scan = ColumnScan(contents, progress)
-    report["digest"] = scan.digest
-    if contents.stored or scan.damage:
-        _add(report, "checksums", scan.damage)
-    elif contents.complete:
-        report["warnings"].append(
-            "Checksums cover whole datasets, so none was checked for this part."
-        )
-    if allow_anomalies and scan.anomalies:
-        report["warnings"] += scan.anomalies
-    elif scan.readable or scan.anomalies:
-        _add(
-            report, "spaces", [f"{each} --allow-anomalies accepts this." for each in scan.anomalies]
-        )
-    if scan.readable:
-        _add(report, "invariants", list(invariant_problems(contents)))
-        if pairs := repeated_episodes(contents.view):
-            later, earlier = pairs[0]
+    problems: dict[str, list[str]] = {}
+    is_readable = True
+    for part in contents.parts or [contents]:
+        where = f"{part.place}: " if contents.parts else ""
+        found, scan = _check_part(part, allow_anomalies, progress)
+        part.view.release()
+        for check, own in found.items():
+            problems.setdefault(check, []).extend(where + each for each in own)
+        is_readable &= bool(scan and scan.readable)
+        if scan and allow_anomalies:
+            report["warnings"] += [where + each for each in scan.anomalies]
+        if scan and not (part.stored or scan.damage) and part.complete:
             report["warnings"].append(
-                f"{counted(len(pairs), 'episode')} of {len(contents.view):,} only repeat earlier "
-                f"ones: episode {later} has the content of episode {earlier}. "
-                + likely_cause(contents, pairs[0])
+                f"{where}Checksums cover whole datasets, so none was checked for this part."
             )
-    return scan.readable
+        report["digest"] = scan.digest if scan and not contents.parts else None
+    for check, own in problems.items():
+        if own or is_readable or not contents.parts:
+            _add(report, check, own)
+    if is_readable and contents.parts:
+        report["digest"] = digest_of_rows(contents, progress)
+    if is_readable and (pairs := repeated_episodes(contents.view, progress)):
+        later, earlier = pairs[0]
+        report["warnings"].append(
+            f"{counted(len(pairs), 'episode')} of {len(contents.view):,} only repeat earlier "
+            f"ones: episode {later} has the content of episode {earlier}. "
+            + likely_cause(contents, pairs[0])
+        )
+    return is_readable
+
+
+def _check_part(
+    part: Contents, allow_anomalies: bool, progress: Progress
+) -> tuple[dict[str, list[str]], ColumnScan | None]:
+    """The problems of each check that could be made on one stored dataset."""
+    try:
+        problems = {"layout": list(layout_problems(part))}
+    except (KeyError, TypeError, ValueError, AssertionError):
+        problems = {"layout": ["The spaces in the manifest are damaged. Copy the dataset again."]}
+    if problems["layout"]:
+        return problems, None
+    scan = ColumnScan(part, progress)
+    if part.stored or scan.damage:
+        problems["checksums"] = scan.damage
+    if not allow_anomalies if scan.anomalies else scan.readable:
+        problems["spaces"] = [f"{each} --allow-anomalies accepts this." for each in scan.anomalies]
+    if scan.readable:
+        problems["invariants"] = list(invariant_problems(part))
+    return problems, scan
 
 
 def _gates(

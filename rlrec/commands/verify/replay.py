@@ -1,32 +1,74 @@
 """Replaying a dataset's episodes, each in the environment of its source."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.generators import globals_restored
+from rlrec.base.processes import in_processes
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, listed
 from rlrec.commands.results import FirstDifference, ReplayResult
-from rlrec.commands.verify.player import Mismatch, Player
+from rlrec.commands.verify.player import Mismatch, Played, Player
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode_sample import sample_of
 from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import canonical
+from rlrec.datasets.provenance import canonical, transformed
+from rlrec.datasets.view import View
 from rlrec.envs.rebuild import settings_of
 from rlrec.recording.rebuilt import rebuild, why_not_rebuilt
 from rlrec.recording.setup import RunSetup
-from rlrec.values.columns import ACTIONS, RESET_OPTIONS, SEEDS, SOURCES
+from rlrec.values.columns import (
+    ACTIONS,
+    INFOS,
+    OBSERVATIONS,
+    RESET_OPTIONS,
+    REWARDS,
+    SEEDS,
+    SOURCES,
+)
 from rlrec.values.schema import presence
 from rlrec.values.space_difference import pair_difference
 
 _SPACES_DIFFER = "The spaces differ: {} is {} in the dataset, but {} in the environment."
 
 
+@dataclass
+class _Players:
+    """Of one source. A worker calls it on its share of the episodes."""
+
+    view: View
+    source: Source
+    trust_code: bool
+    tolerance: float
+
+    def new_setup(self) -> RunSetup:
+        recipe = self.source["recipe"]
+        settings = settings_of(recipe, self.trust_code)
+        return rebuild(self.source, settings, tuple(recipe.get("filters", ())))
+
+    def player(self, setup: RunSetup) -> Player:
+        return Player(setup, self.view, self.source, self.trust_code, self.tolerance)
+
+    def __call__(self, episodes: np.ndarray) -> Iterator[Played]:
+        with self.new_setup() as setup:
+            yield from self.player(setup).play(episodes)
+
+
 class Replay:
-    def __init__(self, contents: Contents, trust_code: bool, progress: Progress) -> None:
+    def __init__(
+        self,
+        contents: Contents,
+        trust_code: bool,
+        tolerance: float,
+        processes: int,
+        progress: Progress,
+    ) -> None:
+        self._tolerance, self._processes, self._steps = tolerance, processes, 0
         self._contents, self._trust_code, self._progress = contents, trust_code, progress
         self.problems: list[str] = []
         self.warnings: list[str] = []
@@ -36,7 +78,7 @@ class Replay:
         self._infos: dict[str, tuple[int, Mismatch]] = {}
         self._skipped: Counter[str] = Counter()
 
-    def run(self, sample: int | None, seed: int) -> ReplayResult:
+    def run(self, sample: float | None, seed: int) -> ReplayResult:
         episodes = self._replayable()
         if sample is not None:
             episodes = sample_of(episodes, sample, seed)
@@ -89,24 +131,31 @@ class Replay:
         sources = self._contents.manifest.sources
         alike: dict[str, list[int]] = defaultdict(list)
         for number, source in enumerate(sources):
-            alike[canonical([source["recipe"], source.get("seed")])].append(number)
+            alike[canonical(list(map(source.get, ("recipe", "seed", "transformed"))))].append(
+                number
+            )
         source_of = self._contents.view.column(SOURCES).values[episodes]
         for numbers in alike.values():
             if len(own := episodes[np.isin(source_of, numbers)]):
                 yield sources[numbers[0]], own
 
     def _replay(self, source: Source, episodes: np.ndarray) -> None:
-        contents, recipe = self._contents, source["recipe"]
-        settings = settings_of(recipe, self._trust_code)
-        with rebuild(source, settings, tuple(recipe.get("filters", ()))) as setup:
+        contents, players = (
+            self._contents,
+            _Players(self._contents.view, source, self._trust_code, self._tolerance),
+        )
+        with players.new_setup() as setup:
             chain = setup.chain
             stored = contents.observation_space, contents.action_space
             made = chain.observation_space, chain.action_space
+            if transformed(source, OBSERVATIONS):
+                made = stored[0], made[1]
+            if changed := transformed(source, OBSERVATIONS, REWARDS, INFOS):
+                self._warn(f"A transform changed {listed(changed)}, so the replay cannot check it.")
             if found := pair_difference(stored, made, bounds=False):
                 raise RlrecError(_SPACES_DIFFER.format(*found) + _changes_since(source, setup))
             if found := pair_difference(stored, made, bounds=True):
-                warning = f"{_SPACES_DIFFER.format(*found)} Only bounds do, so it is replayed."
-                self.warnings += [warning] * (warning not in self.warnings)
+                self._warn(f"{_SPACES_DIFFER.format(*found)} Only bounds do, so it is replayed.")
             if not chain.actions_restore_exactly:
                 lossy = [link.spec for link in chain.changing(ACTIONS)]
                 self.warnings.append(
@@ -115,21 +164,33 @@ class Replay:
                     "observations are compared."
                 )
                 self._start_only += len(episodes)
-            player = Player(setup, contents.view, source, self._trust_code)
             # Backwards, so that each episode follows other ones than it did when it was recorded.
-            for episode in map(int, episodes[::-1]):
-                mismatch, infos = player.play(episode)
-                self._differing += mismatch is not None
-                if mismatch and (self._first is None or episode < self._first[0]):
-                    self._first = episode, mismatch, ""
-                for each in infos:
-                    found_here = episode, each
-                    path = str(each.column)
-                    self._infos[path] = min(self._infos.get(path, found_here), found_here)
-                self._replayed += 1
-                self._progress("episodes replayed", self._replayed, self._total)
+            backwards, count = episodes[::-1], min(self._processes, len(episodes))
+            results = (
+                in_processes(players, np.array_split(backwards, count), count, in_order=False)
+                if count > 1
+                else players.player(setup).play(backwards)
+            )
+            with contextlib.closing(results):
+                for played in results:
+                    self._note(played)
             if self._first and self._first[0] in episodes:
                 self._first = *self._first[:2], _changes_since(source, setup)
+
+    def _note(self, played: Played) -> None:
+        episode, mismatch = played.episode, played.mismatch
+        self._differing += mismatch is not None
+        if mismatch and (self._first is None or episode < self._first[0]):
+            self._first = episode, mismatch, ""
+        for each in played.infos:
+            found_here, path = (episode, each), str(each.column)
+            self._infos[path] = min(self._infos.get(path, found_here), found_here)
+        self._replayed, self._steps = self._replayed + played.episodes, self._steps + played.steps
+        detail = "" if played.episodes else f" ({self._steps:,} steps)"
+        self._progress(f"episodes replayed{detail}", self._replayed, self._total)
+
+    def _warn(self, warning: str) -> None:
+        self.warnings += [warning] * (warning not in self.warnings)
 
     def _word_findings(self) -> None:
         if self._first:

@@ -1,7 +1,7 @@
 """The folder `OUT.partial`, which holds the journal and the output being built."""
 
 from rlrec.datasets.journal.parts import parts_in
-from rlrec.stores.place import Place
+from rlrec.stores.place import LocalPlace, Place
 
 
 class WorkFolder:
@@ -24,7 +24,8 @@ class WorkFolder:
     def holds_whole_output(self) -> bool:
         if not self.whole.exists():
             return False
-        is_zarr = self.building.suffix == ".zarr"
+        # On S3, a folder is moved a file at a time.
+        is_zarr = self.building.suffix == ".zarr" and not isinstance(self.building, LocalPlace)
         return (self.building / "zarr.json" if is_zarr else self.building).exists()
 
     def forget_run(self) -> None:

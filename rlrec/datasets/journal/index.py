@@ -51,8 +51,7 @@ class CommitIndex:
 
     def add_dataset(self, table: StoredTable) -> None:
         """Enter the finished dataset that the run extends."""
-        view, run = View.of(table), table.manifest.run
-        assert run is not None
+        view, run = View.of(table), table.manifest.run or Run(first=0, episodes=None, steps=None)
         for failure in table.manifest.failures:
             self._add_failure(failure)
         if NUMBERS in view.schema:

@@ -8,11 +8,11 @@ those lines. Small parts are merged into a new one and deleted, so a segment can
 import json
 import re
 import struct
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rlrec.base.errors import DamagedError
+from rlrec.stores.codecs import crc32
 from rlrec.stores.place import Place
 
 Header = dict[str, Any]
@@ -38,7 +38,7 @@ def header_line(header: Header) -> bytes:
 def footer_of(lines: Sequence[bytes]) -> bytes:
     """What follows the payloads in a part."""
     footer = b"\n".join(lines)
-    return footer + _TRAILER.pack(len(footer), zlib.crc32(footer))
+    return footer + _TRAILER.pack(len(footer), crc32(footer))
 
 
 def read_footer(part: Place) -> tuple[int, list[bytes]]:
@@ -47,7 +47,7 @@ def read_footer(part: Place) -> tuple[int, list[bytes]]:
     if end < 0:
         raise _unless_gone(part)
     size, crc = _TRAILER.unpack(part.read(end, _TRAILER.size))
-    if not 0 < size <= end or zlib.crc32(footer := part.read(end - size, size)) != crc:
+    if not 0 < size <= end or crc32(footer := part.read(end - size, size)) != crc:
         raise damaged_part(part)
     return end - size, footer.split(b"\n")
 
@@ -105,7 +105,7 @@ class JournalReader:
     def payload(self, segment: str, offset: int, size: int, crc: int) -> bytes:
         """Some bytes of a segment's payload, which must have the checksum `crc`."""
         content = self._read(segment, (offset, size))
-        if zlib.crc32(content) != crc:
+        if crc32(content) != crc:
             raise damaged_part(self._locations[segment].part)
         return content
 

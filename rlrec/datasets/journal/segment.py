@@ -5,7 +5,6 @@ is a run of frames, each a block of columns, and its JSON header says where they
 """
 
 import tempfile
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any
@@ -95,7 +94,7 @@ class SegmentBuilder:
             ]
             for piece in pieces:
                 self._payload.write(piece)
-                crc = zlib.crc32(piece, crc)
+                crc = codecs.crc32(piece, crc)
         size, rows = self._payload.tell() - start, len(column.values)
         return {"rows": rows, "start": start, "size": size, "crc": crc, "columns": columns}
 

@@ -2,14 +2,16 @@
 
 import hashlib
 import os
-import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from rlrec.base.tree import map_leaves
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.sampling.cache import UNFINISHED, cache_folder, label_of
 from rlrec.datasets.table import StoredTable
 from rlrec.values.columns import JSON, Column, ColumnType, blank, is_episode_path
 from rlrec.values.packing import unpack_column
@@ -17,13 +19,10 @@ from rlrec.values.schema import merge_types, presence
 from rlrec.values.spaces import space_leaves
 
 
-def default_cache() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("RLREC_CACHE") or Path(home, "rlrec"))
-
-
-def free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(next(p for p in [folder, *folder.parents] if p.exists())).free
+def take(tree: Any, rows: np.ndarray) -> Any:
+    if type(tree) is np.ndarray:
+        return tree.take(rows, 0)
+    return map_leaves(lambda values: values.take(rows, 0), tree)
 
 
 class Arrays:
@@ -32,6 +31,10 @@ class Arrays:
     def __init__(self, contents: Contents, cache: Path | None) -> None:
         self.contents, self.view, self._cache = contents, contents.view, cache
         self._spaces = space_leaves(contents.observation_space, contents.action_space)
+        self.earlier_steps = np.broadcast_to(0, len(self.view))
+        """For a piece of an episode, the steps before it."""
+        self.returns_after: Callable[[float], np.ndarray] | None = None
+        """And by the discount, the return of those after it."""
 
     def load(self, *paths: str) -> np.ndarray:
         """The rows of one column, or of a step column and then those of an episode column."""
@@ -45,7 +48,7 @@ class Arrays:
         if not (file := self.file_of(paths)).exists():
             self._cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._cache) as folder:
-                with open(f"{folder}/new", "wb") as new:
+                with open(f"{folder}/{UNFINISHED}", "wb") as new:
                     header = {"descr": kind.numpy_dtype.str, "fortran_order": False}
                     np.lib.format.write_array_header_2_0(
                         new, header | {"shape": (rows, *kind.shape)}
@@ -54,7 +57,11 @@ class Arrays:
                         new.write(np.ascontiguousarray(values).data)
                     new.flush()
                     os.fsync(new.fileno())
-                os.replace(new.name, file)
+                if place := self.contents.place:
+                    label_of(file).write_bytes(os.fsencode(place.resolved().path))
+                # Another process may have been first, and Windows replaces no mapped file.
+                if not file.exists():
+                    os.replace(new.name, file)
         return np.asarray(np.load(file, mmap_mode="r"))
 
     def presence(self, *paths: str) -> np.ndarray | None:
@@ -83,7 +90,7 @@ class Arrays:
             name.update(repr([columns.get(path) for path in paths]).encode())
         for index in (view.table_of, view.row_of, view.origins, view.lengths):
             name.update(np.ascontiguousarray(index).data)
-        return (self._cache or default_cache()) / f"{name.hexdigest()[:32]}.npy"
+        return cache_folder(self._cache) / f"{name.hexdigest()[:32]}.npy"
 
     def _blocks(self, paths: tuple[str, ...], kind: ColumnType) -> Iterator[np.ndarray]:
         for path in paths:

@@ -3,15 +3,16 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.checks import one_of, whole_number
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import RlrecError, UsageError
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.sampling.arrays import Arrays, default_cache, free_bytes
+from rlrec.datasets.sampling.arrays import Arrays
+from rlrec.datasets.sampling.cache import cache_folder, free_bytes
+from rlrec.datasets.sampling.stretches import Stretches
 from rlrec.stores.kinds import PathLike
 
 Batch = dict[str, Any]
@@ -19,10 +20,16 @@ MEMORY_BYTES = 2 << 30
 SERVE = ("auto", "memory", "mmap", "stream")
 # Indices are drawn and worked out for about this many samples at once.
 _DRAWN_AT_ONCE = 1 << 14
+_PIECES_IN_A_BUFFER = 4
 
 
 class Cutter(ABC):
     """One kind of sample."""
+
+    @property
+    @abstractmethod
+    def span(self) -> int:
+        """The steps in a sample."""
 
     @abstractmethod
     def columns(self, contents: Contents) -> list[tuple[str, ...]]:
@@ -49,15 +56,20 @@ class Batches:
         serve: str,
         memory: int,
         cache: PathLike | None,
+        rank: int,
+        world_size: int,
     ) -> None:
         one_of(serve, "serve", SERVE)
-        self._contents, self._cutter = contents, cutter
         self._size = whole_number(batch_size, "batch_size", 1, 1 << 24)
-        self._seed = whole_number(seed, "seed", 0, 2**64 - 1)
+        self._seed = [whole_number(seed, "seed", 0, 2**64 - 1)]
         self._memory = whole_number(memory, "memory", 1)
-        self._cache = Path(cache).expanduser().absolute() if cache else default_cache()
+        self._cache = cache_folder(cache)
         if not len(contents.view):
             raise RlrecError(f"{contents.place} has no episodes to sample from.")
+        whole_number(rank, "rank", 0, whole_number(world_size, "world_size", 1) - 1)
+        if world_size > 1:
+            contents, self._seed = _share_of(contents, rank, world_size), [rank, *self._seed]
+        self._contents, self._cutter = contents, cutter
         self._starts = cutter.starts(contents)
         if not self._starts.any():
             raise RlrecError(
@@ -103,9 +115,11 @@ class Batches:
             recipes = self._drawn(self._prepare(), self._starts, rng)
         return (batch_at(row) for batch_at, row in itertools.islice(recipes, index, None, count))
 
-    def _drawn(self, prepared: Any, starts: np.ndarray, rng: np.random.Generator) -> Iterator[Any]:
+    def _drawn(
+        self, prepared: Any, starts: np.ndarray, rng: np.random.Generator, skipped: Any = 0
+    ) -> Iterator[Any]:
         ends, rows = np.cumsum(starts), max(1, _DRAWN_AT_ONCE // self._size)
-        firsts = ends - starts
+        firsts = ends - starts - skipped
         while True:
             drawn = rng.integers(ends[-1], size=rows * self._size)
             order = drawn.argsort()  # searching in order is several times as fast
@@ -117,17 +131,33 @@ class Batches:
 
     def _streamed(self, rng: np.random.Generator) -> Iterator[Any]:
         """Fill a buffer with random groups of episodes, draw as many samples as it has, repeat."""
-        groups = [np.arange(*group) for group in self._contents.view.groups()]
-        lengths = self._contents.view.lengths
+        longest = self._memory // self._step_bytes // _PIECES_IN_A_BUFFER
+        stretches = Stretches(self._contents, self._starts, self._cutter.span, longest)
+        groups = [np.arange(*group) for group in stretches.groups()]
+        lengths = stretches.view.lengths
         while True:
             order = rng.permutation(len(groups))
             sizes = np.array([lengths[groups[each]].sum() for each in order]) * self._step_bytes
             buffer_of = (np.cumsum(sizes) - sizes) // self._memory
             for members in np.split(order, np.flatnonzero(np.diff(buffer_of)) + 1):
-                episodes = np.concatenate([groups[each] for each in np.sort(members)])
-                starts = self._starts[episodes]
+                chosen = np.concatenate([groups[each] for each in np.sort(members)])
+                starts, skipped = stretches.starts[chosen], stretches.skipped[chosen]
                 # Rounded at random, so that every sample is equally likely in the long run.
                 if batches := int(starts.sum() / self._size + rng.random()):
-                    prepared = self._cutter.prepare(Arrays(self._contents.select(episodes), None))
-                    yield from itertools.islice(self._drawn(prepared, starts, rng), batches)
+                    prepared = self._cutter.prepare(stretches.arrays(chosen))
+                    yield from itertools.islice(
+                        self._drawn(prepared, starts, rng, skipped), batches
+                    )
                     del prepared
+
+
+def _share_of(contents: Contents, rank: int, world_size: int) -> Contents:
+    """Neighbouring episodes, so that a rank opens few shards, with about its share of the steps."""
+    view = contents.view
+    if len(view) < world_size:
+        raise UsageError(f"{len(view):,} episodes cannot be split among {world_size:,} ranks.")
+    ranks = np.arange(world_size + 1)
+    cuts = view.offsets.searchsorted(view.steps * ranks / world_size)
+    # Each gets at least one.
+    cuts = ranks + np.maximum.accumulate(np.clip(cuts - ranks, 0, len(view) - world_size))
+    return contents.select(slice(*cuts[rank : rank + 2]))

@@ -1,19 +1,19 @@
 """The kinds of sample: transitions, and windows of steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.checks import real_number, whole_number
-from rlrec.base.errors import UsageError, suggest
 from rlrec.base.keys import escape
 from rlrec.base.tree import map_leaves
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.outcomes import Outcomes
-from rlrec.datasets.sampling.arrays import Arrays
+from rlrec.datasets.sampling.arrays import Arrays, take
 from rlrec.datasets.sampling.batches import Batch, Cutter
+from rlrec.datasets.sampling.optional import OptionalColumns
 from rlrec.values import columns
 from rlrec.values.columns import final_path, paths_under
 from rlrec.values.returns import sums_to_go
@@ -59,12 +59,6 @@ def _load_tasks(arrays: Arrays) -> dict[str, np.ndarray]:
     return {"task": arrays.load(columns.TASKS)} if columns.TASKS in arrays.view.schema else {}
 
 
-def _take(tree: Any, rows: np.ndarray) -> Any:
-    if type(tree) is np.ndarray:
-        return tree.take(rows, 0)
-    return map_leaves(lambda values: values.take(rows, 0), tree)
-
-
 def _zeroed(tree: Any, keep: np.ndarray) -> Any:
     def zero(values: np.ndarray) -> np.ndarray:
         values[~keep] = None if values.dtype == object else 0
@@ -78,18 +72,18 @@ class Transitions(Cutter):
     n_step: int
     discount: float
     next_actions: bool
-    infos: Sequence[str]
+    optional: OptionalColumns
 
     def __post_init__(self) -> None:
         whole_number(self.n_step, "n_step", 1, 100_000)
         real_number(self.discount, "discount", 0, 1)
 
+    @property
+    def span(self) -> int:
+        return self.n_step
+
     def columns(self, contents: Contents) -> list[tuple[str, ...]]:
-        keys = [path.partition("/")[2] for path in paths_under(contents.view.schema, columns.INFOS)]
-        for key in self.infos:
-            if key not in keys:
-                raise UsageError(f"{contents.place} has no info {key!r}.{suggest(key, keys)}")
-        return _step_columns(contents) + list(map(_info_paths, self.infos))
+        return _step_columns(contents) + self.optional.columns(contents)
 
     def starts(self, contents: Contents) -> np.ndarray:
         """A truncated step whose next observation is unknown, as in some imports, is no sample."""
@@ -104,9 +98,7 @@ class Transitions(Cutter):
         view, usable = arrays.view, self.starts(arrays.contents)
         observations, actions, rewards, terminateds, truncateds = _load_steps(arrays)
         agents, tasks = _load_agents(arrays), _load_tasks(arrays)
-        infos = {key: arrays.load(*_info_paths(key)) for key in self.infos}
-        present = {key: arrays.presence(*_info_paths(key)) for key in self.infos}
-        present = {key: mask for key, mask in present.items() if mask is not None}
+        optional_at = self.optional.prepare(arrays)
 
         def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Batch]:
             rows = view.offsets.take(episodes) + steps
@@ -120,15 +112,15 @@ class Transitions(Cutter):
             def batch_at(index: int) -> Batch:
                 row, last = rows[index], lasts[index]
                 batch = {
-                    "observations": _take(observations, row),
-                    "actions": _take(actions, row),
+                    "observations": take(observations, row),
+                    "actions": take(actions, row),
                     "rewards": rewards.take(row, 0),
-                    "next_observations": _take(observations, nexts[index]),
+                    "next_observations": take(observations, nexts[index]),
                     "terminateds": terminateds.take(last),
                     "truncateds": truncateds.take(last),
                 }
                 if tasks:
-                    batch |= _take(tasks, episodes[index])
+                    batch |= take(tasks, episodes[index])
                 if agents:
                     batch["agents"] = _of_agents(
                         agents, row, spans[index] if self.n_step > 1 else 1, self.discount
@@ -140,14 +132,9 @@ class Transitions(Cutter):
                     batch["discounts"] = float(self.discount) ** spans[index]
                 if self.next_actions:
                     has = batch["has_next_action"] = goes_on[index]
-                    batch["next_actions"] = _zeroed(_take(actions, last + has), has)
-                if infos:
-                    # An observation's info came with the step before, or with the reset.
-                    before = np.where(steps[index] > 0, row - 1, view.steps + episodes[index])
-                    for name, which in (("infos", before), ("next_infos", last)):
-                        batch[name] = _take(infos, which)
-                        if present:
-                            batch[f"has_{name}"] = _take(present, which)
+                    batch["next_actions"] = _zeroed(take(actions, last + has), has)
+                if optional_at:
+                    batch |= optional_at(episodes[index], row, last)
                 return batch
 
             return batch_at
@@ -157,18 +144,14 @@ class Transitions(Cutter):
 
 def _of_agents(agents: dict[Any, Any], rows: np.ndarray, spans: Any, discount: float) -> Batch:
     """Over `spans` steps from `rows`, in any of which an agent can leave."""
-    found = _take(agents, rows)
+    found = take(agents, rows)
     for ahead in range(1, int(np.max(spans))):
         more = spans > ahead
-        for agent, later in _take(agents, rows[more] + ahead).items():
+        for agent, later in take(agents, rows[more] + ahead).items():
             found[agent][columns.REWARDS][more] += discount**ahead * later[columns.REWARDS]
             for flag in (columns.TERMINATEDS, columns.TRUNCATEDS):
                 found[agent][flag][more] |= later[flag]
     return found
-
-
-def _info_paths(key: str) -> tuple[str, ...]:
-    return f"{columns.INFOS}/{key}", f"{columns.RESET_INFOS}/{key}"
 
 
 @dataclass(frozen=True)
@@ -176,13 +159,18 @@ class Windows(Cutter):
     length: int
     discount: float
     pad: bool
+    optional: OptionalColumns
 
     def __post_init__(self) -> None:
         whole_number(self.length, "length", 1, 1 << 24)
         real_number(self.discount, "discount", 0, 1)
 
+    @property
+    def span(self) -> int:
+        return self.length
+
     def columns(self, contents: Contents) -> list[tuple[str, ...]]:
-        return _step_columns(contents)
+        return _step_columns(contents) + self.optional.columns(contents)
 
     def starts(self, contents: Contents) -> np.ndarray:
         lengths = contents.view.lengths
@@ -191,20 +179,26 @@ class Windows(Cutter):
     def prepare(self, arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Batch]]:
         view, names = arrays.view, (columns.OBSERVATIONS, columns.ACTIONS, *_PLAIN)
         stored = dict(zip(names, _load_steps(arrays)))
-        is_last = stored[columns.TERMINATEDS] | stored[columns.TRUNCATEDS]
-        stored["returns_to_go"] = sums_to_go(stored[columns.REWARDS], self.discount, is_last, 0.0)
+        terms, is_last = stored[columns.REWARDS].copy(), np.zeros(view.steps, bool)
+        is_last[view.offsets[1:] - 1] = True
+        if arrays.returns_after:
+            terms[is_last] += self.discount * arrays.returns_after(self.discount)
+        stored["returns_to_go"] = sums_to_go(terms, self.discount, is_last, 0.0)
         if agents := _load_agents(arrays):
             stored["agents"] = agents
-        tasks = _load_tasks(arrays)
+        tasks, optional_at = _load_tasks(arrays), self.optional.prepare(arrays)
 
         def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Batch]:
             def batch_at(index: int) -> Batch:
                 timesteps = steps[index, :, None] + np.arange(self.length)
                 mask = timesteps < view.lengths[episodes[index], None]
-                batch = _take(stored, view.offsets[episodes[index], None] + timesteps * mask)
-                batch["timesteps"] = timesteps
+                rows = view.offsets[episodes[index], None] + timesteps * mask
+                batch = take(stored, rows)
+                if optional_at:
+                    batch |= optional_at(episodes[index, :, None], rows, rows)
+                batch["timesteps"] = timesteps + arrays.earlier_steps[episodes[index], None]
                 batch = _zeroed(batch, mask) if self.pad else batch
-                return batch | {"mask": mask} | _take(tasks, episodes[index])
+                return batch | {"mask": mask} | take(tasks, episodes[index])
 
             return batch_at
 

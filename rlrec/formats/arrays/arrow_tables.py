@@ -13,8 +13,8 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.optional import require
-from rlrec.datasets.view import BLOCK_BYTES, MAX_BLOCK_ROWS
-from rlrec.formats.arrays.file import ArrayFile
+from rlrec.datasets.view import rows_in_block
+from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.roles import role_named
 from rlrec.formats.arrays.tables import check_names, copied, join_numbered
 from rlrec.formats.exchange import PARQUET_EPISODE_COLUMNS, PROVENANCE
@@ -46,6 +46,14 @@ def _with_partitions(batch: Any, folders: Iterable[str]) -> Any:
     return batch
 
 
+def parquet_batches(path: Path, columns: list[str] | None = None) -> Iterator[Any]:
+    with require("pyarrow.parquet", _PURPOSE).ParquetFile(path) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        row_bytes = max([1, *(g.total_byte_size // max(1, g.num_rows) for g in groups)])
+        size = rows_in_block(row_bytes)
+        yield from file.iter_batches(size, columns=columns)
+
+
 @contextlib.contextmanager
 def open_parquet(request: Request) -> Iterator[ArrayFile]:
     parquet = require("pyarrow.parquet", _PURPOSE)
@@ -53,11 +61,8 @@ def open_parquet(request: Request) -> Iterator[ArrayFile]:
 
     def batches() -> Iterator[Any]:
         for path in paths:
-            with parquet.ParquetFile(path) as file:
-                groups = map(file.metadata.row_group, range(file.num_row_groups))
-                row_bytes = max([1, *(g.total_byte_size // max(1, g.num_rows) for g in groups)])
-                for batch in file.iter_batches(min(1 + BLOCK_BYTES // row_bytes, MAX_BLOCK_ROWS)):
-                    yield _with_partitions(batch, path.relative_to(request.path).parts[:-1])
+            for batch in parquet_batches(path):
+                yield _with_partitions(batch, path.relative_to(request.path).parts[:-1])
 
     metadata = parquet.read_schema(paths[0]).metadata or {}
     kept = Provenance.parse(metadata.get(PROVENANCE.encode()) if len(paths) == 1 else None)
@@ -84,12 +89,10 @@ def open_saved_dataset(request: Request) -> Iterator[ArrayFile]:
 def _open_table(
     request: Request, container: str, batches: Callable[[], Iterable[Any]], kept: Provenance
 ) -> Iterator[ArrayFile]:
-    reader = _BatchReader(request, batches)
-    with copied(reader.blocks, request) as arrays:
-        flawed = {
-            name: each._replace(flaw=reader.flaws.get(name, "")) for name, each in arrays.items()
-        }
-        file = ArrayFile(request.name, container, flawed, "a table of steps", kept=kept)
+    reader = BatchReader(request, batches)
+    reader.find_episode_rows()
+    with reader.arrays() as arrays:
+        file = ArrayFile(request.name, container, arrays, "a table of steps", kept=kept)
         if reader.lengths:
             file.layout, file.cuts = (
                 "a table of episodes",
@@ -112,13 +115,21 @@ def _name_own_columns(file: ArrayFile) -> None:
             file.arrays[path] = file.arrays.pop(name).taken(len(file.cuts), (file.cuts - 1).take)
 
 
-class _BatchReader:
+class BatchReader:
     def __init__(self, request: Request, batches: Callable[[], Iterable[Any]]) -> None:
         self._arrow, self._request, self._batches = require("pyarrow", _PURPOSE), request, batches
-        self.flaws: dict[str, str] = {}
+        self._flaws: dict[str, str] = {}
         self.lengths: list[np.ndarray] = []
         """Of the episodes, if each row is one."""
         self._row = 0
+        self._actions: str | None = None
+
+    @contextlib.contextmanager
+    def arrays(self) -> Iterator[dict[str, Array]]:
+        with copied(self._blocks, self._request) as arrays:
+            yield {name: a._replace(flaw=self._flaws.get(name, "")) for name, a in arrays.items()}
+
+    def find_episode_rows(self) -> None:
         self._actions = self._episode_actions()
 
     def _episode_actions(self) -> str | None:
@@ -143,7 +154,7 @@ class _BatchReader:
         ).all()
         return actions if is_imitations or len(set(steps.tolist())) > 1 else None
 
-    def blocks(self) -> Iterator[Block]:
+    def _blocks(self) -> Iterator[Block]:
         self._row, self.lengths, names = 0, [], None
         for batch in self._batches():
             leaves = list(self._leaves(batch))
@@ -212,4 +223,4 @@ class _BatchReader:
 
     def _note(self, name: str, row: int, what: str) -> None:
         where = f"In {self._request.name}, {name} of row {self._row + row:,}"
-        self.flaws.setdefault(name, f"{where} {what}")
+        self._flaws.setdefault(name, f"{where} {what}")

@@ -11,7 +11,7 @@ from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.known_tools import read_as_its_tool_does
 from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes, holds_flags, sort_by_episode
 from rlrec.formats.arrays.roles import Roles
-from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS
 from rlrec.formats.importing.rows import Mapped, as_flags
 from rlrec.formats.importing.source import Request
 from rlrec.values import columns
@@ -70,6 +70,8 @@ class Columns:
         """The stops after which an array of T+1 rows has its further row."""
         self._add_transitions()
         self._add_episode_columns()
+        self._add_layouts_episode_columns()
+        self._restore_sim_states()
         self._add_others(finder.partly_used)
         if request.split_on_timeouts and TERMINATEDS in roles:
             self._add_goals()
@@ -130,9 +132,10 @@ class Columns:
         """The rows of the steps. With a `shift` of 1, the rows after them."""
         if array.length == self.count:
             return array
+        finals = self._finals  # `self` would make a cycle, which keeps a mapped input open
 
         def places(rows: np.ndarray) -> np.ndarray:
-            shifted = rows + shift + self._finals.searchsorted(rows, "right")
+            shifted = rows + shift + finals.searchsorted(rows, "right")
             return np.minimum(shifted, array.length - 1)  # the last episode may lack its final row
 
         return array.taken(self.count, places)
@@ -182,6 +185,31 @@ class Columns:
                 if paths_under([name], *_OWN_EPISODE_ROOTS):
                     self.episodes.setdefault(name, file.arrays[name])
                     file.uses[name] = name
+
+    def _add_layouts_episode_columns(self) -> None:
+        file, stops = self._file, self.ends.stops
+        if file.cuts is None:
+            return
+        finals = NO_STOPS if file.final_rows is None else file.final_rows
+        cuts = file.cuts - finals.searchsorted(file.cuts)
+        stretches = cuts.searchsorted(stops)
+        # Where --episode-length cut one up, only the first piece began with a reset.
+        is_first = np.diff(stretches, prepend=-1) > 0
+        for path, array in file.episodes.items():
+            taken = self._at_episodes(array, stretches)
+            present = np.ones(len(stops), bool) if taken.mask is None else taken.mask[:]
+            mask = present if path == columns.TASKS else present & is_first
+            self.episodes.setdefault(path, taken._replace(mask=mask))
+
+    def _restore_sim_states(self) -> None:
+        """rlrec's d4rl export has the state before a step where the dataset has the one after."""
+        file = self._file
+        for name in paths_under(file.arrays, D4RL_NEXT_INFOS) if file.is_own else ():
+            key = name.removeprefix(D4RL_NEXT_INFOS)
+            firsts = np.append(0, self.ends.stops[:-1])
+            self.episodes[RESET_INFOS + key] = self._at_episodes(file.arrays[INFOS + key], firsts)
+            self.steps[INFOS + key] = file.arrays[name]
+            file.uses |= {name: INFOS + key, INFOS + key: RESET_INFOS + key}
 
     def _add_others(self, partly_used: list[str]) -> None:
         file, roles = self._file, self._roles

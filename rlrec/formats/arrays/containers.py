@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.windows import IS_WINDOWS
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, check_version, mask_name
 from rlrec.formats.arrays.file import Array, ArrayFile
@@ -32,8 +33,12 @@ _MOST_STREAMS = 4
 @contextlib.contextmanager
 def open_hdf5(request: Request) -> Iterator[ArrayFile]:
     with open_file(request.path, request.name) as file:
-        arrays, links = hdf5_arrays(file.id)
-        yield _array_file(request, "HDF5", arrays, file.attrs, links)
+        yield arrays_of_hdf5(request, file)
+
+
+def arrays_of_hdf5(request: Request, file: Any) -> ArrayFile:
+    arrays, links = hdf5_arrays(file.id)
+    return _array_file(request, "HDF5", arrays, file.attrs, links)
 
 
 @contextlib.contextmanager
@@ -154,7 +159,8 @@ def _npy(archive: zipfile.ZipFile, name: str, request: Request) -> Rows | None:
         if not by_columns:
             return _NpyRows(archive, name, member.tell(), shape, dtype)
         # A row of these is spread over the whole member, which a zip file cannot seek in.
-        with tempfile.TemporaryFile(dir=request.scratch) as unpacked:
+        # Windows could not delete the scratch folder while a file in it is mapped.
+        with tempfile.TemporaryFile(dir=None if IS_WINDOWS else request.scratch) as unpacked:
             shutil.copyfileobj(member, unpacked)
             unpacked.flush()
             return np.memmap(unpacked, dtype, "r", shape=shape, order="F")

@@ -72,16 +72,16 @@ class EndFinder:
     def _without_early(self, role: str, stops: np.ndarray) -> np.ndarray:
         """As robomimic's `dones`, which are set from a success to the end of its group."""
         file = self._file
-        if file.cuts is None or not file.is_grouped:
+        if file.cuts is None or not (file.is_grouped or file.has_whole_episodes):
             return stops
         ends = file.cuts[file.cuts.searchsorted(stops)]
         flags_to_end = stops.searchsorted(ends, "right") - np.arange(len(stops)) - 1
-        is_early = (stops < ends) & (flags_to_end == ends - stops)
+        is_early = (stops < ends) & (file.has_whole_episodes | (flags_to_end == ends - stops))
         if is_early.any():
             self.partly_used.append(role)
             warn(
-                f"{self._roles.names[role]} in {file.name} stays set for some steps before an "
-                "episode ends. Only the last of them ends it, and all are kept in extras."
+                f"{self._roles.names[role]} in {file.name} is set on some steps before an episode "
+                "ends. Only the flag of its last step counts, and all are kept in extras."
             )
         return stops[~is_early]
 
@@ -102,7 +102,7 @@ class EndFinder:
 
         # The recording stopped where no flag is set, if the file has one for every kind of end.
         unfinished = (stops == steps) & has_tail & bool(flags or length)
-        if tell_every_end(flags):
+        if tell_every_end(flags) and not self._file.has_whole_episodes:
             unflagged = np.isin(stops, marked) & ~np.isin(stops, flagged) & ~at_limit
             unfinished |= unflagged
             self._warn_of_markers(unflagged)

@@ -70,6 +70,10 @@ class ArrayFile:
     """One past each row after which the layout itself starts a new episode."""
     is_grouped: bool = False
     """Whether each of those stretches had arrays of its own."""
+    has_whole_episodes: bool = False
+    """Whether each is known to be one episode, whatever flags it has before its last row."""
+    episodes: dict[str, Array] = field(default_factory=dict)
+    """Columns of the dataset by their paths, with a row for each stretch."""
     final_rows: np.ndarray | None = None
     """The rows that are no steps, but hold only an episode's final observation."""
     joined: dict[str, str] = field(default_factory=dict)
@@ -81,6 +85,11 @@ class ArrayFile:
     def is_own(self) -> bool:
         """Whether rlrec wrote it."""
         return bool(self.kept.spaces)
+
+    def discard(self, name: str, why: str) -> None:
+        """An array that says nothing that the others do not, if the file has it."""
+        if self.arrays.pop(name, None) is not None:
+            self.uses[name] = f"not needed: {why}"
 
     def as_path(self, name: str) -> str:
         """Names that were made from a space's keys are escaped already."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import h5py
@@ -19,7 +20,7 @@ from rlrec.formats.arrays.file import ArrayFile
 from rlrec.formats.arrays.padded import unpad
 from rlrec.formats.arrays.per_episode import join_episodes
 from rlrec.formats.arrays.pieces import PieceReader
-from rlrec.formats.arrays.roles import Roles
+from rlrec.formats.arrays.roles import Roles, with_layouts_keys
 from rlrec.formats.importing.rows import blocks_of
 from rlrec.formats.importing.source import Imported, Request, unknown_source
 from rlrec.formats.importing.spaces import spaces_of
@@ -66,22 +67,33 @@ def read(request: Request) -> Iterator[Imported]:
     assert opener
     with opener(request) as file:
         join_episodes(file, request.keys)
-        roles = Roles(file, request.keys)
-        unpad(file, roles, request)
-        found = Columns(file, roles, request)
-        spaces = _spaces(file, found, request)
-        if not (request.spaces or file.spaces or file.is_own) and hasattr(spaces[1], "n"):
-            file.uses[roles.names[ACTIONS]] += f", taken for {spaces[1]}"
-        if file.container == csv_table.CONTAINER:
-            csv_table.restore_float32(found, spaces)
-        if REWARDS not in roles:
-            warn(f"{file.name} has no rewards, so they are masked. --key rewards=PATH names them.")
-        meta = file.kept.meta | _single_values(file)
-        _report_left_out(file)
-        pieces = iter(PieceReader(found, spaces, request.notify, file.is_own))
-        layout = f"{file.layout} ({file.container})"
-        uses = {file.joined.get(name, name): use for name, use in file.uses.items()}
-        yield Imported(*spaces, _sources(file, found), meta, found.count, pieces, layout, uses)
+        yield imported(file, request)
+
+
+def imported_as_laid_out(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
+    """For a format that keeps episodes apart. Of `keys`, those count that name an array."""
+    file.has_whole_episodes = True
+    own = {path: name for path, name in keys.items() if paths_under(file.arrays, name)}
+    return imported(file, replace(request, keys=with_layouts_keys(own, request.keys)))
+
+
+def imported(file: ArrayFile, request: Request) -> Imported:
+    roles = Roles(file, request.keys)
+    unpad(file, roles, request)
+    found = Columns(file, roles, request)
+    spaces = _spaces(file, found, request)
+    if not (request.spaces or file.spaces or file.is_own) and hasattr(spaces[1], "n"):
+        file.uses[roles.names[ACTIONS]] += f", taken for {spaces[1]}"
+    if file.container == csv_table.CONTAINER:
+        csv_table.restore_float32(found, spaces)
+    if REWARDS not in roles:
+        warn(f"{file.name} has no rewards, so they are masked. --key rewards=PATH names them.")
+    meta = file.kept.meta | _single_values(file)
+    _report_left_out(file)
+    pieces = iter(PieceReader(found, spaces, request.notify, file.is_own))
+    layout = f"{file.layout} ({file.container})"
+    uses = {file.joined.get(name, name): use for name, use in file.uses.items()}
+    return Imported(*spaces, _sources(file, found), meta, found.count, pieces, layout, uses)
 
 
 def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Any, Any]:
@@ -133,6 +145,6 @@ def _report_left_out(file: ArrayFile) -> None:
     file.uses |= dict.fromkeys(file.unread, f"{_NOT_IMPORTED}: it is pickled objects or a link")
     if left_out := [name for name, use in file.uses.items() if use.startswith(_NOT_IMPORTED)]:
         warn(
-            "These arrays are pickled, linked or have no row for each step, and are not imported: "
-            f"{listed(left_out)}."
+            "These arrays are pickled, linked, of changing shape or have no row for each step, and "
+            f"are not imported: {listed(left_out)}."
         )

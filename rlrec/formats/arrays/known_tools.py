@@ -40,8 +40,7 @@ def read_as_its_tool_does(file: ArrayFile, roles: Roles, rows: int) -> None:
         file.layout = "imitation's trajectories"
     elif STARTS in roles and "episode_returns" in file.arrays:
         file.layout = "Stable Baselines' expert file"
-        del file.arrays["episode_returns"]
-        file.uses["episode_returns"] = "not needed: the returns follow from the rewards"
+        file.discard("episode_returns", "the returns follow from the rewards")
     elif {"is_first", "is_last"} & set(names.values()) and FINAL_ROWS not in roles.given:
         warn(
             f"Each row of {file.name} is taken as a step. If an episode's last row holds only its "

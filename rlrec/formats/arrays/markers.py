@@ -48,7 +48,7 @@ def drop_lookalikes(file: ArrayFile, roles: Roles, rows: int) -> None:
         del roles.names[IDS]
     elif STEP_NUMBERS in roles and STEP_NUMBERS not in roles.given:
         # Flags that end each id's rows show that those are whole and in order.
-        stops = np.append(_changes(ids.rows, ids.rows, differ), rows)
+        stops = np.append(changes(ids.rows, ids.rows, differ), rows)
         flagged = [stops_of(each.rows, role) for role, each in flags.items() if holds_flags(each)]
         if np.array_equal(np.unique(np.concatenate([NO_STOPS, *flagged])), stops):
             del roles.names[STEP_NUMBERS]
@@ -77,7 +77,7 @@ def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray | None:
         if _is_column(numbers, rows) and (counts_steps or STEP_NUMBERS in roles.given):
             # A number that repeats is an episode of one step only where nothing else tells.
             repeats_end = IDS not in roles and numbers.rows.dtype.kind != "f"
-            stops = _changes(numbers.rows, numbers.rows, np.less_equal if repeats_end else np.less)
+            stops = changes(numbers.rows, numbers.rows, np.less_equal if repeats_end else np.less)
         if len(stops):
             found.append(stops)
             file.uses[roles.names[STEP_NUMBERS]] = "the number of each step in its episode"
@@ -120,7 +120,7 @@ def _from_lengths(array: Array, rows: int) -> np.ndarray | None:
 
 
 def _from_ids(array: Array, rows: int) -> np.ndarray | None:
-    return _changes(array.rows, array.rows, differ) if array.length == rows else None
+    return changes(array.rows, array.rows, differ) if array.length == rows else None
 
 
 _READERS: dict[str, tuple[Callable[[Array, int], np.ndarray | None], str]] = {
@@ -136,7 +136,7 @@ def differ(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
     return (later != earlier) & ((later == later) | (earlier == earlier))
 
 
-def _changes(later: Rows, earlier: Rows, compare: Callable[..., np.ndarray]) -> np.ndarray:
+def changes(later: Rows, earlier: Rows, compare: Callable[..., np.ndarray]) -> np.ndarray:
     """Each row of `later` that `compare` sets apart from the row before it in `earlier`."""
     found, size, count = [NO_STOPS], block_rows([later, earlier]), earlier.shape[0]
     for start in range(0, count - 1, size):
@@ -150,7 +150,7 @@ def chain_breaks(pairs: list[tuple[Array, Array]]) -> np.ndarray:
     """The rows whose observation is not the next observation of the row before."""
     found = NO_STOPS
     for observations, following in pairs:
-        breaks = _changes(observations.rows, following.rows, differ)
+        breaks = changes(observations.rows, following.rows, differ)
         if following.mask is not None:
             breaks = np.intersect1d(breaks, stops_of(following.mask, "a mask"))
         found = np.union1d(found, breaks)
@@ -162,14 +162,14 @@ def sort_by_episode(file: ArrayFile, roles: Roles, rows: int) -> None:
     if IDS not in roles or roles.first(IDS).length != rows or file.cuts is not None:
         return
     ids = roles.first(IDS).rows
-    starts = np.append(0, _changes(ids, ids, differ))
+    starts = np.append(0, changes(ids, ids, differ))
     labels = Array(ids).taken(len(starts), starts.__getitem__).rows[:]
     labels = labels.astype(str) if labels.dtype == object else labels
     _, firsts, episodes = np.unique(labels, return_index=True, return_inverse=True, axis=0)
     steps = None
     if STEP_NUMBERS in roles and _is_column(numbers := roles.first(STEP_NUMBERS), rows):
         steps = numbers.rows
-    goes_back = steps is not None and len(np.setdiff1d(_changes(steps, steps, np.less), starts))
+    goes_back = steps is not None and len(np.setdiff1d(changes(steps, steps, np.less), starts))
     if len(firsts) == len(starts) and not goes_back:
         return
     ranks = np.repeat(firsts[episodes.ravel()], np.diff(starts, append=rows))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.tree import is_under
 from rlrec.base.wording import listed
 from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.roles import role_named
@@ -35,15 +36,20 @@ def join_episodes(file: ArrayFile, keys: dict[str, str]) -> None:
     }
     if len({group for group, _ in with_actions}) != 1 or ACTIONS in map(role_named, file.arrays):
         return
-    group, actions = min(with_actions)
+    join_groups(file, *min(with_actions))
+
+
+def join_groups(file: ArrayFile, group: str, actions: str) -> list[int]:
+    """Those that are named `group` and a number. Returns the numbers of those that have steps."""
 
     def split(name: str) -> tuple[int, str] | None:
         match = _IN_GROUP.fullmatch(name)
         return (int(match["number"]), match["name"]) if match and match["group"] == group else None
 
-    _join(file, split, actions)
+    numbers = _join(file, split, actions)
     file.is_grouped = True
     file.layout = f"arrays for each episode, in {group}N/" if group else "a list of episodes"
+    return numbers
 
 
 def _join_d3rlpy(file: ArrayFile) -> None:
@@ -60,22 +66,21 @@ def _join_d3rlpy(file: ArrayFile) -> None:
             "Upgrade rlrec."
         )
     del file.arrays["columns"]
-    cuts = _join(file, split, ACTIONS)
-    if len(cuts) < stated:
-        raise DamagedError(f"{file.name} has {len(cuts)} of its {stated} episodes. Copy it again.")
+    if (count := len(_join(file, split, ACTIONS))) < stated:
+        raise DamagedError(f"{file.name} has {count} of its {stated} episodes. Copy it again.")
     file.layout = "d3rlpy 2's dump"
-    if file.attributes.get(D3RLPY_FINAL_ROWS):
-        file.final_rows = cuts[~file.arrays["terminated"].rows[:]] - 1
+    if file.attributes.get(D3RLPY_FINAL_ROWS) and file.cuts is not None:
+        file.final_rows = file.cuts[~file.arrays["terminated"].rows[:]] - 1
 
 
-def _join(file: ArrayFile, split: _Split, actions: str) -> np.ndarray:
+def _join(file: ArrayFile, split: _Split, actions: str) -> list[int]:
     by_name: dict[str, dict[int, Rows]] = defaultdict(dict)
     for stored in list(file.arrays):
         if found := split(stored):
             rows = file.arrays.pop(stored).rows
             by_name[found[1]][found[0]] = rows if rows.shape else np.array([rows[()]])
     file.unread = list(dict.fromkeys((split(each) or (0, each))[1] for each in file.unread))
-    counted = next((each for name, each in by_name.items() if _is_under(name, actions)), {})
+    counted = next((each for name, each in by_name.items() if is_under(name, actions)), {})
     numbers = sorted(number for number, rows in counted.items() if rows.shape[0])
     if not numbers:
         raise RlrecError(f"{file.name} holds no steps.")
@@ -91,11 +96,7 @@ def _join(file: ArrayFile, split: _Split, actions: str) -> np.ndarray:
         else:
             file.arrays[name] = Array(Joined(parts))
     file.cuts = np.cumsum(lengths)
-    return file.cuts
-
-
-def _is_under(name: str, root: str) -> bool:
-    return f"{name}/".startswith(f"{root}/")
+    return numbers
 
 
 def _misfit(parts: list[Rows], lengths: np.ndarray) -> str | None:

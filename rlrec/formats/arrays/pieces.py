@@ -11,7 +11,15 @@ from rlrec.formats.arrays.file import Array
 from rlrec.formats.importing.rows import block_rows
 from rlrec.formats.importing.source import absent, file_rewards, masked
 from rlrec.values import columns
-from rlrec.values.columns import OBSERVATIONS, REWARDS, Block, Column, final_path, paths_under
+from rlrec.values.columns import (
+    OBSERVATIONS,
+    REWARDS,
+    Block,
+    Column,
+    final_path,
+    paths_under,
+    text_array,
+)
 from rlrec.writing.derive import EpisodeBlocks
 from rlrec.writing.encoder import Encoder
 
@@ -43,6 +51,8 @@ class PieceReader:
         mask = None if array.mask is None else array.mask[rows]
         if path == REWARDS:
             return file_rewards(array.rows[rows], mask, self._is_own)
+        if path == columns.TASKS:  # plain text, where other text becomes JSON
+            return masked(Column(text_array(array.rows[rows].tolist())), mask)
         return masked(self._encode(path, array.rows[rows], array.is_json), mask)
 
     def _steps(self, start: int, stop: int) -> Block:

@@ -106,6 +106,18 @@ def _split(text: Any) -> tuple[str, str]:
     return name, path
 
 
+def with_layouts_keys(own: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
+    """A known layout's keys under the user's. No role is left to be found by a usual name."""
+    roles = {path.partition("/")[0] for path in given}
+    keys = {
+        path: name
+        for path, name in own.items()
+        if path.partition("/")[0] not in roles and name not in given.values()
+    }
+    roles |= {path.partition("/")[0] for path in keys}
+    return keys | dict(given) | {role: "" for role in _USUAL_NAMES if role not in roles}
+
+
 class Roles:
     """The name of the array at each path, such as `rewards` or `observations/image`."""
 

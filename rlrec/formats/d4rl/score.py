@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import filters_changing
+from rlrec.datasets.provenance import changes_to
 from rlrec.values.columns import REWARDS
 
 NOTE = "D4RL's reference returns were made on older versions of the environments."
@@ -40,7 +40,7 @@ def d4rl_score(sources: list[Source], mean_return: Any) -> dict[str, Any] | None
     tasks = {_task(source["recipe"].get("env") or "") for source in sources}
     if len(tasks) != 1 or (task := tasks.pop()) is None or not isinstance(mean_return, float):
         return None
-    if any(filters_changing(each, REWARDS) or _is_changed(each, task) for each in sources):
+    if changes_to(sources, REWARDS) or any(_is_changed(each, task) for each in sources):
         return None
     _, low, high = _REFERENCES[task]
     score = 100 * (mean_return - low) / (high - low)

@@ -82,15 +82,21 @@ def need_agent_actions(job: Job) -> Any:
         job.refuse(
             f"{type(space).__name__} actions", _OWN_FILTER.format("makes them Discrete or a Box")
         )
-    if isinstance(space, spaces.Discrete):
-        if space.start:
-            job.notes.append(f"Actions count from 0: add {space.start} for the environment's.")
-    elif space.is_bounded() and not ((space.low == -1).all() and (space.high == 1).all()):
+    if isinstance(space, spaces.Discrete) and space.start:
+        job.notes.append(f"Actions count from 0: add {space.start} for the environment's.")
+    warn_of_action_bounds(job)
+    return space
+
+
+def warn_of_action_bounds(job: Job) -> None:
+    space = job.contents.action_space
+    if not isinstance(space, spaces.Box) or not space.is_bounded():
+        return
+    if not ((space.low == -1).all() and (space.high == 1).all()):
         warn(
             f"The policies of {job.format} act from -1 to 1, but these actions go from "
             f"{space.low.min():g} to {space.high.max():g}. Add --filter scale-actions."
         )
-    return space
 
 
 def action_indices(job: Job, actions: np.ndarray) -> np.ndarray:
@@ -109,7 +115,12 @@ def action_indices(job: Job, actions: np.ndarray) -> np.ndarray:
 def is_image(kind: ColumnType) -> bool:
     if len(kind.shape) == 2:
         return kind.dtype == "uint8" and min(kind.shape) >= _SMALLEST_GREY_IMAGE
-    return len(kind.shape) == 3
+    return len(kind.shape) == 3 or _is_stack_of_one(kind.shape)
+
+
+def _is_stack_of_one(shape: tuple[int, ...]) -> bool:
+    """As a colour frame is under the Atari preset with `stack=1`."""
+    return len(shape) == 4 and shape[0] == 1
 
 
 def refuse_shape(job: Job, path: str) -> None:
@@ -125,6 +136,8 @@ def channels_first(images: np.ndarray) -> np.ndarray:
     """A batch of images as (N, C, H, W). A stack of grey frames counts as channels."""
     if images.ndim == 3:
         return images[:, None]
+    if _is_stack_of_one(images.shape[1:]):
+        images = images[:, 0]
     return np.moveaxis(images, -1, 1) if images.shape[-1] in _CHANNELS else images
 
 

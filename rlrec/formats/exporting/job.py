@@ -21,17 +21,34 @@ from rlrec.values.spaces import leaves
 from rlrec.writing.output import Output
 
 
+@dataclass(frozen=True)
+class ExportOptions:
+    """Those that only some formats take."""
+
+    fps: float | None = None
+    task: str | None = None
+    keys: tuple[tuple[str, str], ...] = ()
+    """The two sides of each --key."""
+    lossless: bool = False
+    validation: float | None = None
+
+
 @dataclass
 class Job:
     format: str
     contents: Contents
     output: Output
+    options: ExportOptions
     trust_code: bool
     progress: Progress
     left_out: list[str] = field(default_factory=list)
     """The dataset's columns that the export lacks."""
     notes: list[str] = field(default_factory=list)
-    """What the format did to the values, and how to load the result."""
+    """What the format did to the values."""
+    loader: str = ""
+    """The call that loads the result. It names local folders, so no card has it."""
+    front_matter: dict[str, Any] = field(default_factory=dict)
+    """What the format adds to that of its card."""
 
     @property
     def view(self) -> View:
@@ -59,7 +76,10 @@ class Job:
         # Returns follow from the rewards, one source says nothing, and no trainer needs numbers.
         implied = [RETURNS, NUMBERS, *[SOURCES] * (len(self.contents.manifest.sources) == 1)]
         kept = {*self.paths(*TRANSITION_ROOTS), *implied, *paths}
-        self.left_out += [path for path in self.view.schema if path not in kept]
+        self.leave_out(path for path in self.view.schema if path not in kept)
+
+    def leave_out(self, paths: Iterable[str]) -> None:
+        self.left_out = list(dict.fromkeys([*self.left_out, *paths]))
 
     def refuse(self, what: str, advice: str) -> NoReturn:
         raise RlrecError(f"The {self.format} format cannot hold {what}. {advice}")

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlrec.base.errors import RlrecError
-from rlrec.datasets.view import BLOCK_BYTES, MAX_BLOCK_ROWS
+from rlrec.datasets.view import rows_in_block
 
 Places = Callable[[np.ndarray], np.ndarray]
 """From the numbers of some rows to where they lie in another array."""
@@ -28,10 +28,6 @@ class Rows(Protocol):
 def block_rows(arrays: Iterable[Rows]) -> int:
     """How many rows of all these arrays to read at once."""
     return rows_in_block(sum(each.dtype.itemsize * math.prod(each.shape[1:]) for each in arrays))
-
-
-def rows_in_block(row_bytes: int) -> int:
-    return min(max(1, BLOCK_BYTES // max(1, row_bytes)), MAX_BLOCK_ROWS)
 
 
 def blocks_of(array: Rows) -> Iterator[tuple[int, np.ndarray]]:

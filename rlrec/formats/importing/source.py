@@ -30,6 +30,7 @@ class Request:
     unknown_ends: str | None
     keys: dict[str, str]
     """What the user says an array is, and its path in the file."""
+    split: str | None
 
 
 @dataclass

@@ -10,6 +10,7 @@ from rlrec.base.errors import RlrecError
 from rlrec.base.tree import nest
 from rlrec.formats.importing.rows import Rows
 from rlrec.values.columns import ACTIONS, OBSERVATIONS
+from rlrec.values.spaces import widest_box
 
 _AllActions = Callable[[], Iterable[np.ndarray]]
 
@@ -28,16 +29,12 @@ def _leaf_space(path: str, array: Rows, actions: _AllActions) -> Any:
             "unknown. Give --env."
         )
     dtype = dtype.newbyteorder("=")
-    if dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, shape, dtype)
-    if dtype.kind == "b":
-        return spaces.Box(0, 1, shape, dtype)
-    if path == ACTIONS and shape in ((), (1,)):
+    if dtype.kind in "iu" and path == ACTIONS and shape in ((), (1,)):
         lows, highs = zip(*((int(block.min()), int(block.max())) for block in actions()))
         first = min(0, *lows)
         if max(highs) - first < np.iinfo(np.int64).max:
             return spaces.Discrete(max(highs) - first + 1, start=first)
-    return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+    return widest_box(shape, dtype)
 
 
 def _as_space(tree: Any) -> Any:

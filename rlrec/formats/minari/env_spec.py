@@ -9,7 +9,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.loading import split_arguments
-from rlrec.datasets.provenance import distinct
+from rlrec.datasets.provenance import distinct, warn_of_transforms
 from rlrec.envs.make import make_env
 from rlrec.envs.rebuild import code_named_by, settings_of
 from rlrec.formats.exporting.job import Job
@@ -36,6 +36,7 @@ def env_specs(job: Job) -> dict[str, str]:
     """For Minari's metadata. Empty, with a warning, if Minari could not make the environment."""
     sources = job.contents.manifest.sources
     recipes = [source["recipe"] for source in sources]
+    warn_of_transforms(sources, "the environment that Minari recovers")
     imported, *others = distinct(source.get("minari_specs", {}) for source in sources)
     if imported and not others:  # handed on as they came, so nothing need be installed or run
         _warn_of_filters(recipes, "values or spaces")

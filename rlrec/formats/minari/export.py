@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from rlrec.values.columns import (
     MINARI_OPTIONS,
     NUMBERS,
     OBSERVATIONS,
+    OUTPUT_ROOTS,
     RESET_INFOS,
     RESET_OPTIONS,
     REWARDS,
@@ -69,15 +71,14 @@ def write(job: Job) -> None:
     }
     settle_endings(job)
     metadata |= from_descriptions(job) | env_specs(job)
-    job.keep(
-        job.paths(INFOS, RESET_INFOS, RESET_OPTIONS, SEEDS, UNFINISHED, SOURCES, NUMBERS, TASKS)
-    )
+    infos = _Infos(job)
+    kept = job.paths(INFOS, RESET_INFOS, RESET_OPTIONS, SEEDS, UNFINISHED, SOURCES, NUMBERS, TASKS)
+    job.keep([*kept, *infos.outputs])
 
     # One folder named `data` under a name that is no id breaks Minari's listing of the whole
     # root. So it is hidden until it is whole, in case this process is killed.
     folder = f"{job.path}/.data"
     os.makedirs(folder)
-    infos = _Infos(job)
     _write_episodes(job, f"{folder}/main_data.hdf5", infos)
     metadata |= {
         "total_episodes": len(job.view),
@@ -93,23 +94,22 @@ def write(job: Job) -> None:
 def _dataset_id(job: Job) -> str:
     """The output's path under Minari's root, which its listing compares with the id."""
     parent, name = os.path.split(os.path.abspath(job.output.name.path))
-    path = os.path.join(os.path.realpath(parent), name)
-    dataset_id = os.path.relpath(path, os.path.realpath(exchange.minari_root()))
-    setting = ""
-    if dataset_id.startswith("."):
-        dataset_id, setting = name, f", with MINARI_DATASETS_PATH={shlex.quote(parent)}"
+    path, root = Path(parent).resolve() / name, Path(exchange.minari_root()).resolve()
+    dataset_id, setting = name, f", with MINARI_DATASETS_PATH={shlex.quote(parent)}"
+    if root in path.parents:
+        dataset_id, setting = path.relative_to(root).as_posix(), ""
     if not _ID.fullmatch(dataset_id) or "data" in dataset_id.split("/"):
         raise UsageError(
             f"{dataset_id!r} is not a Minari id. Name the output ROOT/NAME-v0, or "
             "ROOT/NAMESPACE/NAME-v0, in letters, digits, - and _. A namespace has two "
             "characters or more, and is not `data`."
         )
-    job.notes.append(f"Load it with minari.load_dataset({dataset_id!r}){setting}.")
+    job.loader = f"minari.load_dataset({dataset_id!r}){setting}"
     return dataset_id
 
 
 class _Infos:
-    """The reset infos and the steps' infos as one set of columns, of T+1 rows."""
+    """The reset infos, the steps' infos and the policy's outputs as columns of T+1 rows."""
 
     def __init__(self, job: Job) -> None:
         schema = job.view.schema
@@ -120,6 +120,15 @@ class _Infos:
         self.names = {
             path: exchange.MINARI_ALL_INFOS if path == INFOS else path for path in self.schema
         }
+        is_taken = paths_under(self.schema, exchange.MINARI_OUTPUTS)
+        self.outputs = [] if is_taken else job.paths(*OUTPUT_ROOTS)
+        for path in self.outputs:
+            self.schema[path], self.names[path] = schema[path], f"{exchange.MINARI_OUTPUTS}/{path}"
+        if self.outputs:
+            job.notes.append(
+                f"The policy's outputs are in {exchange.MINARI_OUTPUTS}, where row t belongs to "
+                "action t. The last of the T+1 rows is blank."
+            )
         if filled := [self.names[path] for path, kind in self.schema.items() if kind.masked]:
             job.notes.append(f"Zeros or empty text fill the rows that lack {listed(filled)}.")
 
@@ -128,6 +137,10 @@ class _Infos:
 
     def columns(self, episode: EpisodeRows, path: str) -> Iterator[Column]:
         wanted = {path: self.schema[path]}
+        if path in self.outputs:
+            yield from (block[path] for block in episode.blocks([path]))
+            yield conform({}, 1, wanted)[path]
+            return
         reset = {_as_info(p): episode.row[p] for p in paths_under(episode.row, RESET_INFOS)}
         yield conform(reset, 1, wanted)[path]
         for block in episode.blocks([*paths_feeding(self._of_steps, [path]), TERMINATEDS]):
@@ -148,7 +161,8 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
         )
     )
     with new_hdf5(path) as file:
-        for episode in each_episode(job, [*observations, *actions, *_SIGNALS, *job.paths(INFOS)]):
+        paths = [*observations, *actions, *_SIGNALS, *job.paths(INFOS), *infos.outputs]
+        for episode in each_episode(job, paths):
             group, steps = file.create_group(f"episode_{episode.index}"), episode.length
             group.attrs.update(_attributes(episode) | _reset_options(job, episode))
             for own, name in observations.items():

@@ -107,7 +107,7 @@ def _attributes(group: Any) -> dict[str, Any]:
 def arrow_episodes(folder: str, format: str) -> Iterator[StoredEpisode]:
     arrow = require("pyarrow", _PURPOSE)
     for number in sorted(int(name) for name in os.listdir(folder) if name.isdecimal()):
-        with open(f"{folder}/{number}/metadata.json") as file:
+        with open(f"{folder}/{number}/metadata.json", "rb") as file:
             attributes = json.load(file)
         parts = glob.glob(f"{glob.escape(folder)}/{number}/part-*")
         table = arrow.concat_tables(

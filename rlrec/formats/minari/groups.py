@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.formats.importing.rows import Joined, Rows, Taken, rows_in_block
+from rlrec.datasets.view import rows_in_block
+from rlrec.formats.importing.rows import Joined, Rows, Taken
 from rlrec.formats.minari.files import StoredEpisode
 from rlrec.values.columns import REWARDS
 

@@ -12,7 +12,7 @@ from rlrec.base.errors import RlrecError, warn
 from rlrec.base.plain import to_plain
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import all_filters_changing
+from rlrec.datasets.provenance import changes_to
 from rlrec.formats import exchange
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.importing.source import unknown_source
@@ -67,7 +67,7 @@ def from_descriptions(job: Job) -> dict[str, Any]:
     for key in found.keys() & {"description", "code_permalink", "algorithm_name"}:
         found[key] = "\n".join(_texts(found[key]))
     scores = {key: found.pop(key) for key in _SCORES if key in found}
-    if scores and (changing := all_filters_changing(job.contents, REWARDS)):
+    if scores and (changing := changes_to(job.contents.manifest.sources, REWARDS)):
         warn(f"The reference scores are left out, since {listed(changing)} changed the rewards.")
     elif not all(isinstance(score, int | float) for score in scores.values()):
         warn(f"The reference scores are left out, since they are not single numbers: {scores}.")

@@ -120,7 +120,7 @@ class Reader:
                 self._notify(name, f"{name} has neither T nor T+1 rows, and is not imported.")
                 self.uses.setdefault(name, "not imported: it has neither T nor T+1 rows")
             else:
-                infos[name] = first
+                infos[name] = first = 0 if self._output_path(name) else first
                 roots = (INFOS, RESET_INFOS)[: first + 1]
                 self.uses[name] = ", and ".join(self._info_path(name, root) for root in roots)
         return infos
@@ -138,7 +138,15 @@ class Reader:
             values = np.stack([np.asarray(pillow.open(file, formats=["JPEG"])) for file in files])
         return self._encode(path, values)
 
+    def _output_path(self, name: str) -> str | None:
+        """Where it came from, if it is an output of the policy that rlrec exported as an info."""
+        path = name.removeprefix(f"{exchange.MINARI_OUTPUTS}/")
+        is_output = path != name and columns.paths_under([path], *columns.OUTPUT_ROOTS)
+        return path if self._is_own and is_output else None
+
     def _info_path(self, name: str, root: str) -> str:
+        if output := self._output_path(name):
+            return output
         keys = name.removeprefix(f"{INFOS}/").split("/")
         if not self._is_own:  # those of rlrec's own exports are escaped already
             keys = [escape(key) for key in keys]

@@ -1,6 +1,5 @@
 """What ONNX, TorchScript and torch.export models share: how they are fed and read."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,13 +11,21 @@ from gymnasium import spaces
 from rlrec.base.errors import RlrecError, UsageError, describe_error, warn
 from rlrec.base.tree import map_leaves
 from rlrec.base.wording import listed
-from rlrec.policies.checkpoints.inputs import Inputs, members, stack
-from rlrec.policies.checkpoints.network import Checkpoint, Memory, Network, Request
+from rlrec.policies.checkpoints.inputs import Inputs, members
+from rlrec.policies.checkpoints.network import (
+    GPU_ROWS,
+    Checkpoint,
+    Memory,
+    Network,
+    Request,
+    filled_up,
+)
 from rlrec.policies.checkpoints.statistics import (
     Statistics,
     unclaimed_statistics,
     warn_of_unused_statistics,
 )
+from rlrec.policies.devices import CUDA
 from rlrec.policies.distributions import (
     Bounds,
     Categorical,
@@ -28,9 +35,10 @@ from rlrec.policies.distributions import (
     SquashedGaussian,
 )
 from rlrec.policies.policy import Task
+from rlrec.values.batches import stack_rows
 
 Run = Callable[[Any], dict[str, np.ndarray]]
-"""From a batch of one observation to the model's outputs, by name and in their order."""
+"""From a batch of observations to the model's outputs, by name and in their order."""
 
 _ROLES = {
     "action": "action",
@@ -73,14 +81,16 @@ def leaf_spaces(task: Task) -> dict[Any, Any]:
     return leaves
 
 
-def as_checkpoint(run: Run, path: Path, request: Request, task: Task, package: str) -> Checkpoint:
+def as_checkpoint(
+    run: Run, path: Path, request: Request, task: Task, package: str, device: str
+) -> Checkpoint:
     leaves = leaf_spaces(task)
     inputs = Inputs(task.observation_space)
     for file in companions(path, request):
         inputs.statistics = Statistics(file, request.trusted)
         inputs.statistics.check_fit({k: leaf.shape for k, leaf in leaves.items()}, request.spec)
     blank = {key: _blank(leaf) for key, leaf in leaves.items()}
-    probe = inputs.of_batch(stack(inputs.space, [blank.get(None, blank)]), ())
+    probe = inputs.of_batch(stack_rows(inputs.space, [blank.get(None, blank)]), ())
     try:
         outputs = run(probe)
     except RlrecError:
@@ -92,6 +102,14 @@ def as_checkpoint(run: Run, path: Path, request: Request, task: Task, package: s
             f"{shapes.get(None, shapes)}: {describe_error(error).strip().splitlines()[-1]}"
         ) from error
     network = ExportedNetwork(run, outputs, request, task)
+    network.device = device
+    if device == CUDA and network.takes_batches(probe):
+        network.batch_size = network.most_rows = GPU_ROWS
+    elif device == CUDA:
+        warn(
+            f"{request.spec} takes one observation at a time, which wastes a GPU. Export it with "
+            "a dynamic first axis."
+        )
     if not (request.squashed or task.values_only) and network.looks_squashed(probe):
         warn(
             f"The actions of {request.spec} seem squashed to ±1, as those of SAC's actor are, but "
@@ -106,6 +124,18 @@ def _blank(space: Any) -> np.ndarray:
     if isinstance(space, spaces.Box):
         return np.clip(np.zeros(space.shape, space.dtype), space.low, space.high)
     return np.zeros(space.shape, space.dtype) + getattr(space, "start", 0)
+
+
+def _shaken(batch: Any, rng: np.random.Generator, scale: float) -> Any:
+    """With random images and real numbers in place of its own."""
+
+    def shake(leaf: np.ndarray) -> np.ndarray:
+        if leaf.dtype == np.uint8:
+            return rng.choice(np.array([0, 255], np.uint8), leaf.shape)
+        is_real = leaf.dtype.kind == "f"
+        return (scale * rng.normal(size=leaf.shape)).astype(leaf.dtype) if is_real else leaf
+
+    return map_leaves(shake, batch)
 
 
 class ExportedNetwork(Network):
@@ -140,6 +170,7 @@ class ExportedNetwork(Network):
                     f"{name} does not fit {task.name}: its output {key!r} has shape "
                     f"{outputs[key].shape} for one observation, but the actions are {space}."
                 )
+        self._widths = {role: outputs[key].size for role, key in self._names.items()}
         self.can_sample = ("logits" if self._options else "log_std") in self._names
         self.has_values = bool(self._names.keys() & {"value", "q_values"})
 
@@ -150,26 +181,39 @@ class ExportedNetwork(Network):
         if (self._bounds.low == -1).all() and (self._bounds.high == 1).all():
             return False
         rng, largest = np.random.default_rng(0), 0.0
-
-        def shaken(leaf: np.ndarray, scale: float) -> np.ndarray:
-            if leaf.dtype == np.uint8:
-                return rng.choice(np.array([0, 255], np.uint8), leaf.shape)
-            is_real = leaf.dtype.kind == "f"
-            return (scale * rng.normal(size=leaf.shape)).astype(leaf.dtype) if is_real else leaf
-
         for scale in _PROBE_SCALES:
             try:
-                outputs = self._run(map_leaves(functools.partial(shaken, scale=scale), probe))
+                outputs = self._run(_shaken(probe, rng, scale))
             except Exception:  # a model may refuse what its environment never shows
                 continue
             largest = np.fmax.reduce(np.abs(outputs[self._names["action"]]), None, initial=largest)
         return bool(_NEARLY_ONE < largest <= 1)
 
+    def takes_batches(self, probe: Any) -> bool:
+        """Whether the last row of a batch gets what it gets alone."""
+        batch = _shaken(filled_up(probe, GPU_ROWS), np.random.default_rng(0), 1)
+        try:
+            together = self._outputs(batch, GPU_ROWS)
+            alone = self._outputs(map_leaves(lambda leaf: leaf[-1:], batch), 1)
+        except Exception:  # each runtime has its own error for a shape
+            return False
+        return all(np.allclose(together[role][-1:], alone[role], 1e-2, 1e-3) for role in alone)
+
+    def _outputs(self, inputs: Any, rows: int) -> dict[str, np.ndarray]:
+        outputs, found = self._run(inputs), {}
+        for role, key in self._names.items():
+            values = outputs[key].reshape(-1, self._widths[role])
+            if role == "log_std" and len(values) == 1:  # it need not depend on the observation
+                values = values.repeat(rows, 0)
+            found[role] = values.reshape(rows, self._widths[role])
+        return found
+
     def evaluate(
         self, inputs: Any, memories: Sequence[Memory]
     ) -> tuple[Distribution, np.ndarray | None]:
-        outputs = self._run(inputs)
-        found = {role: outputs[key].reshape(1, -1) for role, key in self._names.items()}
+        rows = self.batch_size
+        outputs = self._outputs(filled_up(inputs, rows) if rows > 1 else inputs, rows)
+        found = {role: each[: len(memories)] for role, each in outputs.items()}
         critic = found.get("value", found.get("q_values"))
         values = None if critic is None else critic.max(axis=1)
         if self._bounds:

@@ -9,9 +9,9 @@ from urllib.parse import unquote
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.optional import require
+from rlrec.options.checkpoint_series import ZOO_METRICS
 
 PREFIX = "hf://"
-METRICS = "train_eval_metrics.zip"
 """The Zoo's repositories hold this archive beside the checkpoint."""
 # As in the Hub's own paths, any other slash in a revision is written %2F.
 _SPEC = re.compile(
@@ -41,7 +41,9 @@ def download(spec: str, further: Sequence[str] = ()) -> Path:
             repo_type=kind,
             revision=revision and unquote(revision),
             allow_patterns=wanted,
-            ignore_patterns=[] if file else ["*/*.zip", "*/*.onnx", "*/*.pt", "*/*.pt2", METRICS],
+            ignore_patterns=[]
+            if file
+            else ["*/*.zip", "*/*.onnx", "*/*.pt", "*/*.pt2", ZOO_METRICS],
         )
     except Exception as error:
         reason = " ".join(describe_error(error).split())[:300]

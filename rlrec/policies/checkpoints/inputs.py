@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from rlrec.policies.checkpoints.statistics import Statistics
 from rlrec.policies.policy import Turn
+from rlrec.values.batches import stack_rows
 
 Key = str | None
 """A key of a Dict observation, or None for an observation that is one array."""
@@ -31,7 +32,7 @@ class Inputs:
     """If so, the statistics are applied last."""
 
     def of_turns(self, turns: Sequence[Turn]) -> Any:
-        batch = stack(self.space, [turn.observation for turn in turns])
+        batch = stack_rows(self.space, [turn.observation for turn in turns])
         return self.of_batch(batch, [turn.step for turn in turns] if self.horizon else (), turns)
 
     def of_batch(self, batch: Any, steps: Any, turns: Sequence[Turn] = ()) -> Any:
@@ -57,16 +58,6 @@ class Inputs:
         earlier = turn.state.get(("frames", key)) or [np.zeros_like(frame)] * self.stacked_frames
         frames = turn.state["frames", key] = [*earlier[1:], frame]
         return np.concatenate(frames, axis=axis)
-
-
-def stack(space: spaces.Space, observations: Sequence[Any]) -> Any:
-    """Observations as one batch, nested like their space."""
-    if space.shape is not None:
-        return np.array(observations)
-    if isinstance(space, spaces.Dict):
-        return {key: stack(part, [o[key] for o in observations]) for key, part in space.items()}
-    assert isinstance(space, spaces.Tuple)
-    return tuple(stack(part, [o[i] for o in observations]) for i, part in enumerate(space))
 
 
 def members(space: spaces.Space) -> dict[Key, spaces.Space]:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import hash_file
+from rlrec.options.checkpoint_series import SUFFIXES, checkpoints_in
 from rlrec.policies.checkpoints import archive, exported, hub, onnx_model, torch_model
 from rlrec.policies.checkpoints.network import Checkpoint, Request
 from rlrec.policies.checkpoints.sb3 import load as sb3
 from rlrec.policies.checkpoints.trained_on import warn_of_other_env
+from rlrec.policies.devices import CUDA, device_entry
 from rlrec.policies.policy import Task
 
 
@@ -31,7 +33,6 @@ KINDS = {
     "torch.export": Kind("*models/*.json", torch_model.load_export, exported.companions),
     "onnx": Kind("*.onnx", onnx_model.load, onnx_model.companions),
 }
-_SUFFIXES = (".zip", ".onnx", ".pt", ".pt2")
 _EXPORT_IT = "Export the policy to ONNX or with torch.export, as docs/checkpoints.md shows."
 
 
@@ -47,6 +48,8 @@ def load_checkpoint(request: Request, task: Task) -> Checkpoint:
         raise RlrecError(f"Cannot read the checkpoint {request.spec}: {error}") from error
     warn_of_other_env(path, request.spec, task)
     description = {"name": request.spec, "kind": kind, "hash": digest, **checkpoint.description}
+    if checkpoint.network.device == CUDA:
+        description |= device_entry(CUDA)
     return dataclasses.replace(checkpoint, description=description)
 
 
@@ -64,14 +67,10 @@ def _locate(spec: str) -> Path:
         return Path(f"{path}.zip")
     if not path.is_dir():
         return path
-    found = sorted(
-        file
-        for file in path.iterdir()
-        if file.suffix in _SUFFIXES and file.name != hub.METRICS and file.is_file()
-    )
+    found = checkpoints_in(path)
     if len(found) != 1:
         names = ", ".join(file.name for file in found[:10])
-        held = f"several checkpoints: {names}" if found else f"no {', '.join(_SUFFIXES)} file"
+        held = f"several checkpoints: {names}" if found else f"no {', '.join(SUFFIXES)} file"
         raise UsageError(f"{spec} holds {held}. Name the file, as in {spec.rstrip('/')}/FILE.")
     return found[0]
 

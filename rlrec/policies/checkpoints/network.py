@@ -8,11 +8,20 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import RlrecError
+from rlrec.base.tree import map_leaves
 from rlrec.policies.checkpoints.inputs import Inputs
+from rlrec.policies.devices import CPU
 from rlrec.policies.distributions import Distribution
 
 Memory = dict[str, Any]
 """What a checkpoint keeps from one step of an episode to the next."""
+GPU_ROWS = 64
+"""A GPU gets this many rows however few there are, so that no result depends on their number."""
+
+
+def filled_up(inputs: Any, rows: int) -> Any:
+    """A batch with its last row repeated until there are `rows`."""
+    return map_leaves(lambda leaf: leaf.take(np.arange(rows), 0, mode="clip"), inputs)
 
 
 class NeedsTrust(RlrecError):
@@ -29,6 +38,8 @@ class Request:
     trusted: bool = False
     squashed: bool = False
     """Whether an exported model's actions go from -1 to 1, and must be scaled."""
+    device: str | None = None
+    """As --device gives it."""
 
 
 class Network(ABC):
@@ -37,7 +48,10 @@ class Network(ABC):
     recurrent = False
     needs_mask = False
     batch_size = 1
-    """The most rows that `evaluate` should be given by default. At 1, it never gets more."""
+    """How many episodes to run at once by default."""
+    most_rows: int | None = 1
+    """That `evaluate` takes. A runtime's last bits change with the size of a batch."""
+    device = CPU
 
     @abstractmethod
     def evaluate(

@@ -10,6 +10,7 @@ from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.policies.checkpoints import exported
 from rlrec.policies.checkpoints.network import Checkpoint, Request
+from rlrec.policies.devices import CUDA, choose_device
 from rlrec.policies.policy import Task
 
 MAX_BYTES = 2**30
@@ -23,6 +24,11 @@ _RANDOM_OPERATORS = [
     )
 ]
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff]\x01)")
+_CUDA, _GPU_BUILD = (
+    "CUDAExecutionProvider",
+    "onnxruntime-gpu, with the CUDA and cuDNN that it names",
+)
+_EXACT_KERNELS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
@@ -49,13 +55,17 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
     options = runtime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4  # its errors are raised as well as logged
+    device = choose_device(request.device, _CUDA in runtime.get_available_providers(), _GPU_BUILD)
+    providers = [(_CUDA, _EXACT_KERNELS)] * (device == CUDA) + ["CPUExecutionProvider"]
     try:
-        session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = runtime.InferenceSession(path, options, providers=providers)
     except Exception as error:
         raise RlrecError(
             f"onnxruntime cannot load {request.spec} ({describe_error(error).strip()}). "
             "Copy it again, with any .data file beside it."
         ) from error
+    # Without CUDA's libraries, onnxruntime falls back by itself.
+    device = choose_device(request.device, _CUDA in session.get_providers(), _GPU_BUILD)
     feeds = _feeds(session.get_inputs(), request.spec, task)
     names = [output.name for output in session.get_outputs()]
 
@@ -66,7 +76,8 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
         }
         return dict(zip(names, map(np.asarray, session.run(names, given))))
 
-    return exported.as_checkpoint(run, path, request, task, "onnxruntime")
+    package = "onnxruntime-gpu" if _CUDA in runtime.get_available_providers() else "onnxruntime"
+    return exported.as_checkpoint(run, path, request, task, package, device)
 
 
 def _read(path: Path, name: str) -> bytes:
@@ -98,7 +109,8 @@ def _feeds(inputs: list[Any], name: str, task: Task) -> list[tuple[str, Any, str
         if not fitting:
             raise misfit
         dtype = node.type.removeprefix("tensor(").removesuffix(")")
-        feeds.append((node.name, key, _DTYPES.get(dtype, dtype), fitting[0]))
+        shape = own if fitting[0] == own else (-1, *fitting[0][1:])
+        feeds.append((node.name, key, _DTYPES.get(dtype, dtype), shape))
     return feeds
 
 

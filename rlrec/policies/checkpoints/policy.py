@@ -1,12 +1,13 @@
 """A checkpoint as a policy, and as a value function."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.errors import RlrecError, UsageError, muted, warn
 from rlrec.base.tree import map_leaves
 from rlrec.policies.checkpoints.network import Checkpoint
 from rlrec.policies.distributions import Categorical, Distribution, noise_rows
@@ -28,7 +29,7 @@ class CheckpointPolicy(Policy):
             raise UsageError(
                 f"--stochastic cannot sample whole numbers for {task.action_space}. Use --epsilon."
             )
-        # What the last `act` sampled from: one distribution for the batch, or one for each row.
+        # What the last `act` sampled from: a distribution for each batch.
         self._last: list[Distribution] = []
 
     def start(self, turn: Turn) -> None:
@@ -38,10 +39,10 @@ class CheckpointPolicy(Policy):
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
         self._last = []
-        if self.batch_size > 1:
+        if (size := self._network.most_rows) is None:
             return self._act_at_once(turns)
-        # Other runtimes change their last bits with the size of a batch, so each row goes alone.
-        return [decision for turn in turns for decision in self._act_at_once([turn])]
+        batches = (turns[start : start + size] for start in range(0, len(turns), size))
+        return [decision for batch in batches for decision in self._act_at_once(batch)]
 
     def _act_at_once(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
         memories = [turn.state for turn in turns]
@@ -84,11 +85,43 @@ class CheckpointPolicy(Policy):
     def log_prob_of(self, row: int, action: Any) -> float | None:
         if self.deterministic:
             return None
-        batch, row = (0, row) if self.batch_size > 1 else (row, 0)
+        batch, row = divmod(row, self._network.most_rows or row + 1)
         return self._last[batch].log_prob(row, action)
 
     def describe(self) -> list[dict[str, Any]]:
         return [dict(self._checkpoint.description)]
+
+
+class OnDemandPolicy(Policy):
+    """A checkpoint that only its running episodes keep in memory."""
+
+    def __init__(self, load: Callable[[], CheckpointPolicy]) -> None:
+        first = load()  # now, so that a bad one is refused before the first step
+        self._load, self._loaded = load, weakref.ref(first)
+        self._entries, self.deterministic = first.describe(), first.deterministic
+
+    def _policy(self) -> CheckpointPolicy:
+        if (policy := self._loaded()) is None:
+            with muted():
+                policy = self._load()
+            if policy.describe() != self._entries:
+                raise RlrecError(f"{self._entries[0]['name']} has changed since the run began")
+            self._loaded = weakref.ref(policy)
+        return policy
+
+    def start(self, turn: Turn) -> None:
+        turn.state = None  # so that the last episode's checkpoint is gone before this one comes
+        (policy := self._policy()).start(turn)
+        turn.state["policy"] = policy
+
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        return self._policy().act(turns)
+
+    def log_prob_of(self, row: int, action: Any) -> float | None:
+        return self._policy().log_prob_of(row, action)
+
+    def describe(self) -> list[dict[str, Any]]:
+        return list(map(dict, self._entries))
 
 
 def values_of(checkpoint: Checkpoint) -> Callable[[Any, np.ndarray], np.ndarray]:
@@ -108,7 +141,7 @@ def values_of(checkpoint: Checkpoint) -> Callable[[Any, np.ndarray], np.ndarray]
             f"{name} learnt from rewards that VecNormalize had divided by about {scale:.3g}, so "
             "its values are on that scale and not on that of the recorded rewards."
         )
-    size = _VALUE_BATCH if network.batch_size > 1 else 1
+    size = network.most_rows or _VALUE_BATCH
 
     def values(observations: Any, steps: np.ndarray) -> np.ndarray:
         result = np.empty(len(steps), np.float32)

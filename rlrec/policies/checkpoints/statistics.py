@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import RlrecError, describe_error, warn
+from rlrec.options.checkpoint_series import SUFFIXES
 from rlrec.policies.checkpoints.pickles import MALFORMED, ForbiddenName, as_array, read_pickle
 
 MAX_BYTES = 256 * 2**20
@@ -23,7 +24,8 @@ def _statistics_beside(checkpoint: Path) -> list[Path]:
         with file.open("rb") as stream:
             return b"vec_env.vec_normalize" in stream.read(128)
 
-    files = (file for file in checkpoint.parent.iterdir() if file.suffix != ".zip")
+    names = (name for name in os.listdir(checkpoint.parent) if not name.endswith(SUFFIXES))
+    files = map(checkpoint.with_name, names)
     return sorted(f for f in files if f.is_file() and os.access(f, os.R_OK) and is_statistics(f))
 
 
@@ -31,23 +33,31 @@ def _own_words(file: Path) -> list[str]:
     return [word for word in re.split(r"[\W_]+", file.stem.lower()) if not _FILLER.fullmatch(word)]
 
 
-def _owner(statistics: Path, checkpoints: list[Path]) -> Path | None:
+def _owner(statistics: Path, checkpoints: dict[Path, list[str]]) -> Path | None:
     """Of those with the same words of their own, the one whose name starts that of the file."""
     words = _own_words(statistics)
-    alike = [each for each in checkpoints if _own_words(each) == words]
+    alike = [each for each, own in checkpoints.items() if own == words]
     starting = [each for each in alike if statistics.stem.startswith(each.stem)]
     if starting or (words and len(alike) == 1):
         return max(starting or alike, key=lambda each: len(each.stem))
-    return checkpoints[0] if len(checkpoints) == 1 and not words else None
+    return next(iter(checkpoints)) if len(checkpoints) == 1 and not words else None
 
 
 def _owners(checkpoint: Path) -> dict[Path, Path | None]:
-    checkpoints = list({checkpoint, *checkpoint.parent.glob("*.zip")})
-    return {file: _owner(file, checkpoints) for file in _statistics_beside(checkpoint)}
+    if not (files := _statistics_beside(checkpoint)):
+        return {}
+    checkpoints = {
+        each: _own_words(each) for each in [checkpoint, *checkpoint.parent.glob("*.zip")]
+    }
+    return {file: _owner(file, checkpoints) for file in files}
 
 
 def statistics_named_for(checkpoint: Path) -> list[Path]:
     """As sac_vecnormalize.pkl is for sac.zip, or else stats.pkl for a folder's only checkpoint."""
+    # CheckpointCallback's name first, which saves reading a whole training run for each of them.
+    usual = re.sub(r"(?=_\d+_steps$)", "_vecnormalize", checkpoint.stem)
+    if usual != checkpoint.stem and (file := checkpoint.with_name(f"{usual}.pkl")).is_file():
+        return [file]
     own = [file for file, owner in _owners(checkpoint).items() if owner == checkpoint]
     return [file for file in own if _own_words(file)] or own
 

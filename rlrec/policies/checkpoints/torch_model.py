@@ -13,17 +13,21 @@ from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.policies.checkpoints import exported
 from rlrec.policies.checkpoints.network import Checkpoint, Request
+from rlrec.policies.devices import CUDA, torch_device
 from rlrec.policies.policy import Task
 
 
 @contextlib.contextmanager
-def inference(torch: Any) -> Iterator[None]:
+def inference(torch: Any, device: str) -> Iterator[None]:
     """No gradients, and one thread, since the number of threads changes a result's last bits."""
     threads = torch.get_num_threads()
     if threads != 1:
         torch.set_num_threads(1)
+    # cuDNN would pick its kernels by timing them, and round their inputs to ten bits.
+    exact = {"enabled": True, "benchmark": False, "deterministic": True, "allow_tf32": False}
+    kernels = torch.backends.cudnn.flags(**exact) if device == CUDA else contextlib.nullcontext()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), kernels:
             yield
     finally:
         if threads != 1:
@@ -32,7 +36,8 @@ def inference(torch: Any) -> Iterator[None]:
 
 def load_script(path: Path, request: Request, task: Task) -> Checkpoint:
     torch = _trusted_torch(request, "TorchScript")
-    module = _open(lambda file: torch.jit.load(file, map_location="cpu").eval(), path, request)
+    device = torch_device(request.device)
+    module = _open(lambda file: torch.jit.load(file, map_location=device).eval(), path, request)
 
     def call(observation: Any) -> Any:
         # The optimiser rewrites a graph after its first calls, which can change the last bits.
@@ -58,6 +63,8 @@ def load_export(path: Path, request: Request, task: Task) -> Checkpoint:
             f"batch of one observation has {shapes[0]}. Export it with such a batch."
         )
     dtypes = [example.dtype for example in examples]
+    if torch_device(request.device) == CUDA:
+        program = require("torch.export.passes", "--device").move_to_device_pass(program, CUDA)
     return _as_checkpoint(torch, program.module(), dtypes, path, request, task)
 
 
@@ -85,26 +92,27 @@ def _open(load: Callable[[Any], Any], path: Path, request: Request) -> Any:
 def _as_checkpoint(
     torch: Any, module: Any, dtypes: list[Any], path: Path, request: Request, task: Task
 ) -> Checkpoint:
-    leaves = exported.leaf_spaces(task)
+    leaves, device = exported.leaf_spaces(task), torch_device(request.device)
     if len(dtypes) != len(leaves):
         counted = (spaces.Discrete, spaces.MultiDiscrete)
         dtypes = [torch.int64 if isinstance(s, counted) else torch.float32 for s in leaves.values()]
 
     def run(batch: Any) -> dict[str, np.ndarray]:
         given = {
-            key: torch.tensor(batch if key is None else batch[key], dtype=dtype)
+            key: torch.tensor(batch if key is None else batch[key], dtype=dtype, device=device)
             for key, dtype in zip(leaves, dtypes)
         }
-        with inference(torch):
+        with inference(torch, device):
             result = module(tuple(given.values()) if 0 in given else given.get(None, given))
         if hasattr(result, "_asdict"):
             result = result._asdict()
         elif not isinstance(result, Mapping):
             result = {"first": result[0] if isinstance(result, tuple | list) else result}
-        return {name: tensor.detach().numpy() for name, tensor in result.items()}
+        return {name: tensor.detach().cpu().numpy() for name, tensor in result.items()}
 
-    before = torch.get_rng_state()
-    checkpoint = exported.as_checkpoint(run, path, request, task, "torch")
-    if not torch.equal(before, torch.get_rng_state()):
+    state = torch.cuda.get_rng_state if device == CUDA else torch.get_rng_state
+    before = state()
+    checkpoint = exported.as_checkpoint(run, path, request, task, "torch", device)
+    if not torch.equal(before, state()):
         raise exported.draws_randomly(request.spec)
     return checkpoint

@@ -55,7 +55,7 @@ class ScalarBuffer:
 
     def __init__(self, encoder: Encoder, segmenter: Segmenter) -> None:
         self._encoder, self._segmenter = encoder, segmenter
-        self.piece_rows = FIRST_PIECE_ROWS
+        self.piece_rows = max(1, min(FIRST_PIECE_ROWS, PIECE_BYTES // encoder.observation_bytes))
         """How many steps an episode may keep before it hands them over. It follows their size."""
         self._ended: list[EpisodeLog] = []
         self._waiting_rows = 0
@@ -73,7 +73,7 @@ class ScalarBuffer:
             self._thread.run(self._pack_last_piece, log)
             return
         self._ended.append(log)
-        self._waiting_rows += len(log.steps) // FIELDS
+        self._waiting_rows += len(log.steps) // FIELDS + 1  # with its final observation
         if self._waiting_rows >= self.piece_rows * _PIECES_PER_BATCH or self._thread.ticker.error:
             self.flush()
 

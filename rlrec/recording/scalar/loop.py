@@ -73,10 +73,10 @@ class Slot(Turn):
 class ScalarLoop:
     """Records the episodes that a queue hands out, each in a slot, and logs them to a buffer."""
 
-    def __init__(self, plan: RunPlan, buffer: ScalarBuffer, num_envs: int | None) -> None:
+    def __init__(self, plan: RunPlan, buffer: ScalarBuffer) -> None:
         self._plan, self._buffer, self._policy = plan, buffer, plan.policy
         setups = plan.setups
-        self.size = min(setup.batch_size(num_envs) for setup in setups)
+        self.size = plan.batch_size
         self._seeds = Seeds(plan.options.seed)
         self._keeps_infos, self._state_only = plan.options.infos, setups[0].recipe.renders
         self._idle: list[list[Slot]] = [[] for _ in setups]
@@ -151,6 +151,7 @@ class ScalarLoop:
         if not (terminated or truncated or cut):
             self._buffer.add_piece(slot.log())
             slot.steps, slot.earlier_steps = [], slot.step
+            self._plan.report_steps(sum(each.step for each in self._active))
             slot.pause_at = min(slot.step + self._buffer.piece_rows, slot.limit, slot.cap)
             return False
         self._release(slot)
@@ -209,6 +210,7 @@ class ScalarLoop:
 
     def _release(self, slot: Slot) -> None:
         slot.env.end_episode()
+        slot.state = None  # it may hold a checkpoint
         self._active.remove(slot)
         self._idle[slot.setup].append(slot)
 
@@ -221,6 +223,18 @@ class ScalarLoop:
             (slot,) = self._active
             self._fail(queue, slot, f"at step {slot.step} the policy raised", error)
             return
+        if self._plan.depends_on_batch:
+            if not self._plan.options.max_failures:  # it may well act otherwise on one row
+                raise RlrecError(
+                    f"On a batch of {len(self._active):,} episodes the policy failed: "
+                    f"{describe_error(error).rstrip('.')}. A batch shrinks as a run ends. --debug "
+                    "shows where, and --max-failures tries the episodes one at a time."
+                ) from error
+            self._plan.notify(
+                "batch raised",
+                f"The policy raised on a batch, so its episodes run again one at a time: "
+                f"{describe_error(error)}",
+            )
         for slot in sorted(self._active, key=lambda slot: -slot.number):
             self._alone.append(slot.assignment)
             self._drop(slot)
@@ -249,13 +263,16 @@ class ScalarLoop:
         for probe, idle in zip(self._probes, self._idle):
             if idle:
                 probe.check_reset(idle[-1].env)
+        self._globals = None  # a probe seeds them
 
     def check_constructor(self) -> None:
         for probe in self._probes:
             probe.check_constructor()
 
     def _check_globals(self) -> None:
-        if self._globals is not None and self._globals != global_states():
+        before, now = self._globals, global_states()
+        # PyTorch's are there only once it is imported, and building a network draws from them.
+        if before is not None and before != now and len(before[-1]) == len(now[-1]):
             self._watches_globals = False
             self._plan.notify(
                 "shared generators",

@@ -21,9 +21,7 @@ class ScalarRecorder:
         with contextlib.ExitStack() as stack:
             stack.callback(self._deliver_verdicts)
             self._buffer = stack.enter_context(ScalarBuffer(plan.encoder(), segmenter))
-            self.loop = ScalarLoop(
-                plan, self._buffer, 1 if options.episode_timeout else options.num_envs
-            )
+            self.loop = ScalarLoop(plan, self._buffer)
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:

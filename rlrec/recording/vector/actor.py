@@ -5,19 +5,22 @@ from typing import Any
 import numpy as np
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from rlrec.base.tree import map_leaves
 from rlrec.envs.vector import split_infos
+from rlrec.policies.batched import BatchedPolicy
 from rlrec.policies.policy import Turn
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.vector.setup import VectorSetup
 from rlrec.recording.vector.tracker import EpisodeTracker
+from rlrec.values.batches import stack_rows
 from rlrec.values.columns import text_array
 from rlrec.values.snapshot import snapshot
 from rlrec.writing.encoder import Start
 
 
 class VectorActor:
-    """Gives the policy each lane as a turn, or lets a random one draw for all at once."""
+    """Gives the policy each lane as a turn, or lets a random or batched one act for all at once."""
 
     def __init__(self, setup: VectorSetup, tracker: EpisodeTracker) -> None:
         self._setup, self._tracker, self._policy = setup, tracker, setup.policy
@@ -28,14 +31,19 @@ class VectorActor:
         # Lanes between episodes are stepped too, with whatever they last did.
         setup.action_space.seed(setup.simulator_seed)
         self._actions = [setup.action_space.sample()] * tracker.count
+        self._idle_actions = stack_rows(setup.action_space, self._actions)
         policy = self._policy
         self._random = policy if isinstance(policy, RandomPolicy) and policy.draws_arrays else None
-        self._outputs = text_array([self._random.outputs if self._random else {}] * tracker.count)
+        if self._random:
+            tracker.buffer.usual_outputs = self._random.outputs
+        self._outputs = text_array([{}] * tracker.count)
 
-    def act(self, observations: Any, infos: Any) -> tuple[Any, np.ndarray]:
+    def act(self, observations: Any, infos: Any) -> tuple[Any, np.ndarray | None]:
         tracker = self._tracker
         if self._random and "action_mask" not in infos:
-            return self._random.draw(self._rng, tracker.count), self._outputs
+            return self._random.draw(self._rng, tracker.count), None
+        if isinstance(self._policy, BatchedPolicy):
+            return self._act_on_batch(self._policy, infos)
         live = np.flatnonzero(tracker.numbers >= 0).tolist()
         rows = list(iterate(self._batch_space, observations))
         own = split_infos(infos, live, tracker.count)
@@ -46,6 +54,29 @@ class VectorActor:
         space = self._setup.action_space
         empty: Any = create_empty_array(space, tracker.count)
         return concatenate(space, self._actions, empty), outputs
+
+    def _act_on_batch(self, policy: BatchedPolicy, infos: Any) -> Any:
+        """With no work for each lane, unless the script asks for it."""
+        tracker, outputs = self._tracker, None
+        live = (tracker.numbers >= 0).nonzero()[0]
+        batch = map_leaves(np.copy, self._idle_actions)
+        if not len(live):
+            return batch, outputs
+        turns = []
+        if policy.needs_turns:
+            own = split_infos(infos, lanes := live.tolist(), tracker.count)
+            turns = [self._turn(lane, None, info) for lane, info in zip(lanes, own)]
+        seen = map_leaves(lambda rows: rows.take(live, 0), tracker.observations())
+        actions, given = policy.decide(seen, tracker.lengths[live], turns)
+
+        def place(whole: np.ndarray, rows: np.ndarray) -> None:
+            whole[live] = rows.astype(whole.dtype, casting="same_kind", copy=False)
+
+        map_leaves(place, batch, actions)
+        if given:
+            outputs = self._outputs.copy()
+            outputs[live] = given
+        return batch, outputs
 
     def _turn(self, lane: int, observation: Any, info: Any) -> Turn:
         if (turn := self._turns.get(lane)) is None:

@@ -5,16 +5,17 @@ from typing import Self
 
 import numpy as np
 
+from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.packing_thread import PackingThread
 from rlrec.values import columns
-from rlrec.values.columns import paths_under
+from rlrec.values.columns import paths_under, text_array
 from rlrec.writing.encoder import Encoder, RawEnds, RawEpisodes, RawSteps, Start
 from rlrec.writing.segmenter import Segmenter
 
 Rows = dict[str, np.ndarray]
-"""Raw values by path, with infos and the policy's outputs as one dict to a row."""
+"""Raw values by path, with infos and the policy's outputs as one dict to a row, if any."""
 NUMBERS, OUTPUTS = "numbers", "outputs"
-_BATCH_BYTES = 1 << 23
+_BATCH_BYTES = 1 << 22
 _LONG_BYTES = 1 << 20
 _PLAIN_START = Start()
 
@@ -30,6 +31,8 @@ class VectorBuffer:
         self._encoder, self._segmenter = encoder, segmenter
         self.starts: dict[int, Start] = {}
         """By number, for the episodes whose start is not the default."""
+        self.usual_outputs = NO_OUTPUTS
+        """Of the steps that come without."""
         self._steps: list[Rows] = []
         self._ends: list[Rows] = []
         self._carried: list[Rows] = []
@@ -62,9 +65,14 @@ class VectorBuffer:
         ends, steps = _drain(self._ends), _drain(self._steps)
         if not (ends or steps):
             return
-        rows = _joined(self._carried + steps)
+        parts = self._carried + steps
+        for path, usual in ((columns.INFOS, {}), (OUTPUTS, self.usual_outputs)):
+            for part in parts if any(path in part for part in parts) else ():
+                if path not in part:
+                    part[path] = text_array([usual] * len(part[NUMBERS]))
+        rows = _joined(parts)
         numbers = rows[NUMBERS]
-        order = np.argsort(numbers, kind="stable")[np.count_nonzero(numbers < 0) :]
+        order = _stable_order(numbers)[np.count_nonzero(numbers < 0) :]
         numbers = numbers[order]
         firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
         present, counts = numbers[firsts], np.diff(firsts, append=len(numbers))
@@ -109,8 +117,8 @@ class VectorBuffer:
             _under(rows, columns.OBSERVATIONS),
             _under(rows, columns.ACTIONS),
             rows[columns.REWARDS],
-            rows[columns.INFOS].tolist(),
-            rows[OUTPUTS].tolist(),
+            rows[columns.INFOS].tolist() if columns.INFOS in rows else (),
+            rows[OUTPUTS].tolist() if OUTPUTS in rows else [self.usual_outputs],
         )
         ends = None
         if len(end[NUMBERS]):
@@ -122,6 +130,14 @@ class VectorBuffer:
             numbers, starts, np.full(len(numbers), earlier_steps), counts, steps, ends
         )
         self._segmenter.add(numbers, *self._encoder.encode(raw))
+
+
+def _stable_order(numbers: np.ndarray) -> np.ndarray:
+    """NumPy sorts 16 bits several times as fast, and the episodes under way are close together."""
+    lowest, highest = int(numbers.view(np.uint64).min()), int(numbers.max())  # unsigned, to skip -1
+    if 0 <= highest < lowest + 2**15:
+        numbers = np.maximum(numbers - lowest, -1).astype(np.int16)
+    return np.argsort(numbers, kind="stable")
 
 
 def _under(rows: Rows, root: str) -> Rows:

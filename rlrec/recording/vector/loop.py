@@ -1,6 +1,7 @@
 """`--vector`: the loop that drives a batched simulator."""
 
 import inspect
+import time
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.values.snapshot import snapshot
 from rlrec.writing.sink import Sink
 
+_REPORT_SECONDS = 0.1
+_NONE_ENDED = np.zeros((3, 0), np.int64)
+
 
 def record_vector(schedule: Schedule, plan: RunPlan, sink: Sink, scratch: str) -> None:
     """A resume runs the simulator from its start again, and keeps only what is missing."""
@@ -32,15 +36,16 @@ def record_vector(schedule: Schedule, plan: RunPlan, sink: Sink, scratch: str) -
             raise RlrecError(problem) from error
     if schedule.next_is_too_long:  # and a simulator cannot record one episode again
         sink.cut(schedule.settled, schedule.steps_left)
-        schedule.finished_together([(schedule.settled, schedule.steps_left, True)])
+        schedule.finished_together(np.array([schedule.steps_left]), np.array([True]))
 
 
 class VectorLoop:
     def __init__(self, setup: VectorSetup, buffer: VectorBuffer) -> None:
         self._setup, self._cap = setup, setup.cap
-        self._ended: list[tuple[int, int, bool]] = []
+        self._ended = [_NONE_ENDED]
+        """The episodes that the schedule has not taken: number, length and whether unfinished."""
         self._tracker = EpisodeTracker(
-            setup.env, setup.mode, buffer, setup.recipe.infos, self._ended.extend
+            setup.env, setup.mode, buffer, setup.recipe.infos, self._ended.append
         )
         self._all_lanes = np.arange(self._tracker.count)
         if setup.recipe.reset_options and setup.mode != DISABLED:
@@ -61,6 +66,7 @@ class VectorLoop:
         takes_seed = "seed" in inspect.signature(env.reset).parameters
         seeding = {"seed": self._setup.simulator_seed} if takes_seed else {}
         observations, infos = self._reset(self._all_lanes, **seeding)
+        steps_to_go, report_at = schedule.steps + schedule.steps_left, 0.0
         while not (schedule.done or schedule.next_is_too_long):
             actions, outputs = actor.act(observations, infos)
             actions_copy = tracker.copy_actions(actions)
@@ -72,7 +78,14 @@ class VectorLoop:
                 observations, infos = self._reset_ended(np.union1d(ended, capped), infos)
             elif len(capped) and (tracker.numbers < 0).all():  # they might never reset unasked
                 observations, infos = self._reset(self._all_lanes)
-            self._report(schedule)
+            steps_to_go -= tracker.count
+            may_be_done = steps_to_go <= 0 or tracker.started >= schedule.stop
+            if not may_be_done and time.monotonic() < report_at:
+                continue
+            report_at = time.monotonic() + _REPORT_SECONDS
+            if self._ended[1:] or may_be_done:
+                self._report(schedule)
+            schedule.report_steps(int(tracker.lengths[tracker.numbers >= 0].sum()))
             if longest >= schedule.steps_left > 0:  # the budget may end inside the oldest episode
                 oldest = (tracker.numbers == schedule.settled) & (
                     tracker.lengths >= schedule.steps_left
@@ -81,8 +94,12 @@ class VectorLoop:
                 self._report(schedule)
 
     def _report(self, schedule: Schedule) -> None:
-        schedule.finished_together(self._ended)
-        self._ended.clear()
+        ended = np.concatenate(self._ended, axis=1)
+        ended = ended.take(np.argsort(ended[0]), axis=1)
+        numbers, lengths, unfinished = ended
+        in_order = numbers == schedule.settled + np.arange(len(numbers))
+        taken = schedule.finished_together(lengths[in_order], unfinished[in_order] > 0)
+        self._ended[:] = [ended[:, taken:]]
 
     def _cut_at_cap(self) -> np.ndarray:
         tracker = self._tracker

@@ -1,28 +1,27 @@
 """Following the episodes of a vector environment through its automatic resets."""
 
-import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.envs.vector import NEXT_STEP, SAME_STEP, lanes_and_spaces, split_infos
-from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.vector.buffer import NUMBERS, OUTPUTS, Rows, VectorBuffer
 from rlrec.recording.vector.skipped_steps import SkippedStepCheck
 from rlrec.values import columns
+from rlrec.values.batches import stack_rows
 from rlrec.values.columns import final_path, text_array
-from rlrec.values.snapshot import snapshot, snapshot_info
-from rlrec.values.spaces import ARRAY_SPACES, members
+from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot, snapshot_info
+from rlrec.values.spaces import ARRAY_SPACES, map_space, members
 from rlrec.writing.encoder import Start
 
 _ENDINGS = ("final_obs", "final_observation", "final_info")
 _NONE = np.zeros(0, np.intp)
 
 
-Ended = Callable[[Iterable[tuple[int, int, bool]]], None]
-"""Takes the number and length of some episodes, and whether each is unfinished."""
+Ended = Callable[[np.ndarray], None]
+"""Takes three rows: the numbers and lengths of some episodes, and whether each is unfinished."""
 
 
 class EpisodeTracker:
@@ -53,7 +52,6 @@ class EpisodeTracker:
         """Like `numbers`, with -1 also for an episode that is not wanted."""
         self._awaiting_reset = _NONE
         self._observations: Rows = {}
-        self._no_infos, self._no_outputs = (text_array([each] * count) for each in ({}, NO_OUTPUTS))
 
     def reset(
         self, lanes: np.ndarray, observations: Any, infos: Any, starts: Sequence[Start] = ()
@@ -72,6 +70,11 @@ class EpisodeTracker:
         self._awaiting_reset = np.setdiff1d(self._awaiting_reset, lanes)
         self._begin(lanes, infos, starts)
 
+    def observations(self) -> Any:
+        """Every lane's latest, nested like their space. They must not be changed."""
+        found = self._observations
+        return map_space(lambda path, _: found[path], self._observation_space, columns.OBSERVATIONS)
+
     def copy_actions(self, actions: Any) -> Rows:
         """To be called before the step, which may change them."""
         return self._copy(self._action_space, actions, columns.ACTIONS)
@@ -89,8 +92,10 @@ class EpisodeTracker:
             self._skipped_steps.see(self._observations, following, under_way, some_reset)
         rows = self._observations | actions
         rows[NUMBERS], rows[columns.REWARDS] = self._recorded.copy(), np.array(rewards)
-        rows[columns.INFOS] = self._step_infos(infos, ended if resets_now else _NONE)
-        rows[OUTPUTS] = self._no_outputs if outputs is None else outputs
+        if infos and self._keeps_infos:
+            rows[columns.INFOS] = self._step_infos(infos, ended if resets_now else _NONE)
+        if outputs is not None:
+            rows[OUTPUTS] = outputs
         self.buffer.add_steps(rows)
         self.lengths += 1
         self._observations = following
@@ -136,13 +141,15 @@ class EpisodeTracker:
             np.full(len(lanes), unfinished),
         )
         rows[columns.TERMINATEDS], rows[columns.TRUNCATEDS] = terminateds, truncateds
-        if not (recorded := rows[NUMBERS] >= 0).all():
-            rows = {path: values[recorded] for path, values in rows.items()}
-        if recorded.any():
+        rows[columns.LENGTHS] = self.lengths[lanes]
+        if min(rows[NUMBERS].tolist()) < 0:
+            rows = {path: values[rows[NUMBERS] >= 0] for path, values in rows.items()}
+        if len(rows[NUMBERS]):
             self.buffer.add_ends(rows)
             if self._on_end:
-                lengths = self.lengths[lanes[recorded]].tolist()
-                self._on_end(zip(rows[NUMBERS].tolist(), lengths, itertools.repeat(unfinished)))
+                self._on_end(
+                    np.array([rows[p] for p in (NUMBERS, columns.LENGTHS, columns.UNFINISHED)])
+                )
         self.numbers[lanes] = self._recorded[lanes] = -1
 
     def _current(self, lanes: np.ndarray) -> Rows:
@@ -155,12 +162,12 @@ class EpisodeTracker:
         return {key: value for key, value in info.items() if key not in _ENDINGS}
 
     def _step_infos(self, infos: Any, reset_lanes: np.ndarray) -> np.ndarray:
-        if not (infos and self._keeps_infos):
-            return self._no_infos
         own = split_infos(infos, range(self.count), self.count)
         for lane in reset_lanes.tolist():  # there the info is the next episode's
             own[lane] = own[lane].get("final_info") or {}
-        return text_array(snapshot_info(self._own(info)) for info in own)
+        kept = map(self._own, own)
+        # Copying each lane's info would be most of the cost of a fast simulator's step.
+        return text_array(kept if _only_scalars(infos, self.count) else map(snapshot_info, kept))
 
     def _finals(self, infos: Any, lanes: np.ndarray) -> Rows:
         own = split_infos(infos, lanes.tolist(), self.count)
@@ -170,7 +177,7 @@ class EpisodeTracker:
                 "The vector environment resets in the same step, but gives no info['final_obs']. "
                 "Check its autoreset mode."
             )
-        batch = _by_member(self._observation_space, finals)
+        batch = stack_rows(self._observation_space, finals)
         return self._copy(self._observation_space, batch, columns.OBSERVATIONS, len(lanes))
 
     def _copy(self, space: Any, batch: Any, path: str, count: int | None = None) -> Rows:
@@ -192,8 +199,8 @@ class EpisodeTracker:
         return rows
 
 
-def _by_member(space: Any, values: Sequence[Any]) -> Any:
-    """Single values as a batch: nested like the space, with a list at each leaf."""
-    if (inside := members(space)) is None:
-        return values
-    return {key: _by_member(s, [value[key] for value in values]) for key, (_, s) in inside.items()}
+def _only_scalars(infos: Any, count: int, depth: int = 0) -> bool:
+    """Whether each array has one number for each lane, so that a lane's info shares no memory."""
+    if type(infos) is dict and depth < MAX_DEPTH:
+        return all(_only_scalars(each, count, depth + 1) for each in infos.values())
+    return type(infos) is np.ndarray and infos.shape == (count,) and infos.dtype.type in IMMUTABLE

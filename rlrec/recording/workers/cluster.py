@@ -1,16 +1,17 @@
 """Workers on Ray. Each actor starts the same process as a local run does, and relays for it."""
 
 import contextlib
+import functools
 import io
 import logging
 import os
 import queue
-import shutil
 import signal
 import site
 import sys
 import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,14 @@ from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.base.version import __version__
 from rlrec.datasets.journal.segment import Segment
-from rlrec.recording.schedule import Assignment
+from rlrec.recording.workers.node_files import NodeFiles, remove_unused
 from rlrec.recording.workers.process import Event, Worker, WorkerProcess
-from rlrec.recording.workers.shipping import ShippedFiles, pack
+from rlrec.recording.workers.shipping import pack, rooted
 from rlrec.recording.workers.worker import Job
 
-_POLL_SECONDS = 0.2
+_CLEAN_UP_SECONDS = 10
+# Where S3 is. Credentials are each node's own.
+_PASSED_ON = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "AWS_REGION")
 KEEP_TO_THIS_MACHINE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # With its reports off Ray still sends one, to say so. This is no address, so it cannot.
@@ -37,19 +40,19 @@ KEEP_TO_THIS_MACHINE = {
 
 
 class Relay:
-    """Lives on a node of the cluster."""
+    """Lives on a node of the cluster. One of its threads waits for events, one takes orders."""
 
     def __init__(
-        self, version: str, shipped: ShippedFiles, pickled_job: bytes, variables: dict[str, str]
+        self, version: str, files: NodeFiles, pickled_job: bytes, variables: dict[str, str]
     ) -> None:
         os.environ.update(variables)
         if version != __version__:
             raise RlrecError(f"A node has rlrec {__version__}. Install {version} on all of them.")
-        self._root = root = tempfile.mkdtemp(prefix="rlrec-")
+        root = files.hold()
         job: Job = cloudpickle.loads(pickled_job)
-        job = job._replace(options=shipped.unpack(root, job.options), scratch=root)
-        path = [root + folder for folder in shipped.import_folders] + sys.path
-        self._worker = WorkerProcess(job, root + shipped.working_folder, path)
+        job = job._replace(options=rooted(job.options, root), scratch=tempfile.mkdtemp(dir=root))
+        path = [root + folder for folder in files.import_folders] + sys.path
+        self._worker = WorkerProcess(job, root + files.working_folder, path)
         self._events: queue.Queue[Event] = queue.Queue(maxsize=16)
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -59,59 +62,58 @@ class Relay:
                 with event[1].payload as payload:
                     payload.seek(0)
                     event = ("segment", event[1].header, payload.read())
-            elif event[0] == "died":
-                shutil.rmtree(self._root, ignore_errors=True)
             self._events.put(event)
 
-    def exchange(self, order: list[Assignment] | str | None) -> Event | None:
-        """Pass on a unit or "stop", and wait a moment for the worker's next event."""
-        if isinstance(order, list):
-            self._worker.assign(order)
-        elif order:
-            self._worker.stop()
-        with contextlib.suppress(queue.Empty):
-            return self._events.get(timeout=_POLL_SECONDS)
-        return None
+    def next_event(self) -> Event:
+        return self._events.get()
+
+    def assign(self, unit: Any) -> None:
+        self._worker.assign(unit)
+
+    def stop(self) -> None:
+        self._worker.stop()
 
 
 class RayWorker:
     def __init__(self, ray: Any, actor: Any) -> None:
-        self._ray, self._actor = ray, actor
-        self._orders: queue.SimpleQueue[list[Assignment] | str] = queue.SimpleQueue()
-        self._placed = False
+        self._ray, self._actor, self._placed = ray, actor, False
 
     def events(self) -> Iterator[Event]:
-        idle = False
         try:
-            while True:
-                order = self._orders.get() if idle or not self._orders.empty() else None
-                event = self._ray.get(self._actor.exchange.remote(order))
-                self._placed, idle = True, bool(event) and event[0] in ("ready", "idle")
-                if event and event[0] == "segment":
-                    yield "segment", Segment(event[1], io.BytesIO(event[2]))
-                elif event:
-                    yield event
-                    if event[0] == "died":
-                        return
+            while (event := self._ray.get(self._actor.next_event.remote()))[0] != "died":
+                self._placed = True
+                is_segment = event[0] == "segment"
+                yield ("segment", Segment(event[1], io.BytesIO(event[2]))) if is_segment else event
+            yield event
         except self._ray.exceptions.RayError as error:
-            if getattr(error, "actor_init_failed", False):
-                reason = str(error).strip().splitlines()[-1]
-                raise RlrecError(f"A Ray node could not start a worker: {reason}") from error
-            yield "died", None
+            yield "died", how_it_died(error, self._ray.exceptions)
         finally:
             self.kill()
 
-    def assign(self, unit: list[Assignment]) -> None:
-        self._orders.put(unit)
+    def assign(self, unit: Any) -> None:
+        self._actor.assign.remote(unit)
 
     def stop(self) -> None:
-        self._orders.put("stop")
-        if not self._placed:  # it is still waiting for a free core
+        if self._placed:
+            self._actor.stop.remote()
+        else:  # it is still waiting for a free core
             self.kill()
 
     def kill(self) -> None:
         if self._ray.is_initialized():
             self._ray.kill(self._actor)
+
+
+def how_it_died(error: Exception, kinds: Any) -> str | None:
+    """None if the work is not to blame. It raises if another worker would do no better."""
+    if isinstance(error, kinds.OutOfMemoryError | MemoryError):
+        return "its node ran out of memory"
+    reason = str(error).strip().splitlines()[-1]
+    if getattr(error, "actor_init_failed", False):
+        raise RlrecError(f"A Ray node could not start a worker: {reason}") from error
+    if isinstance(error, kinds.RayActorError | kinds.ObjectLostError | kinds.NodeDiedError):
+        return None
+    raise RlrecError(f"Ray failed with {type(error).__name__}: {reason}") from error
 
 
 @contextlib.contextmanager
@@ -122,18 +124,41 @@ def ray_workers(job: Job) -> Iterator[tuple[Callable[[], Worker], int]]:
         os.environ.update(KEEP_TO_THIS_MACHINE | os.environ)
     ray = require("ray", "--ray")
     shipped, recipe = pack(job.options)
-    variables = {"HOME": os.path.expanduser("~")} if address == "local" else {}
+    variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    variables |= {"HOME": os.path.expanduser("~")} if address == "local" else {}
     with contextlib.ExitStack() as stack:
         if not ray.is_initialized():
-            with _home_without_a_cloud(job.scratch) if variables else contextlib.nullcontext():
+            is_own = address == "local"
+            with _home_without_a_cloud(job.scratch) if is_own else contextlib.nullcontext():
                 _connect(ray, address)
             stack.callback(ray.shutdown)
+        stack.callback(_remove_files_from_nodes, ray)
         # Spread out, so that losing one node does not stop every worker.
-        relay = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Relay)
-        pickled_job = cloudpickle.dumps(job._replace(options=recipe))
-        arguments = __version__, ray.put(shipped), pickled_job, variables
+        relay = ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_concurrency=2)(Relay)
+        fetch = functools.partial(_fetch, ray.put(shipped.files))
+        files = NodeFiles(uuid.uuid4().hex, fetch, shipped.working_folder, shipped.import_folders)
+        arguments = __version__, files, cloudpickle.dumps(job._replace(options=recipe)), variables
         cores = max(1, int(ray.cluster_resources().get("CPU", 1)))
         yield lambda: RayWorker(ray, relay.remote(*arguments)), cores
+
+
+def _fetch(reference: Any) -> Any:
+    return require("ray", "--ray").get(reference)
+
+
+def _remove_files_from_nodes(ray: Any) -> None:
+    """From here, since an actor that is killed cannot. What this misses, the next job removes."""
+    strategies = require("ray.util.scheduling_strategies", "--ray")
+    remove = ray.remote(num_cpus=0, max_retries=0)(remove_unused)
+    with contextlib.suppress(ray.exceptions.RayError, ConnectionError):
+        nodes = [n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("CPU")]
+        on_each = (strategies.NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
+        tasks = [
+            remove.options(scheduling_strategy=each).remote(_CLEAN_UP_SECONDS / 5)
+            for each in on_each
+        ]
+        if tasks:
+            ray.wait(tasks, num_returns=len(tasks), timeout=_CLEAN_UP_SECONDS)
 
 
 @contextlib.contextmanager
@@ -157,7 +182,8 @@ def _connect(ray: Any, address: str) -> None:
     except Exception as error:
         raise RlrecError(
             f"Cannot reach Ray at {address}: {describe_error(error)} "
-            "Give the head's HOST:PORT, or use --ray local."
+            "On a node of the cluster give the head's HOST:PORT, and elsewhere ray://HOST:10001. "
+            "--ray local starts one."
         ) from error
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)  # Ray puts in its own, which exits at once

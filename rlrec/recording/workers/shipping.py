@@ -26,18 +26,15 @@ class ShippedFiles(NamedTuple):
     working_folder: str
     import_folders: list[str]
 
-    def unpack(self, root: str, recipe: CollectOptions) -> CollectOptions:
-        """Write the files under `root`. Returns the recipe with its paths pointing there."""
-        os.makedirs(root + self.working_folder, exist_ok=True)
-        for path, content in self.files.items():
-            Path(root + path).parent.mkdir(parents=True, exist_ok=True)
-            Path(root + path).write_bytes(content)
 
-        def moved(spec: Any) -> Any:
-            is_path = isinstance(spec, str | os.PathLike) and os.fspath(spec).startswith("/")
-            return root + os.fspath(spec) if is_path else spec
+def rooted(recipe: CollectOptions, root: str) -> CollectOptions:
+    """With its paths pointing at the copies under `root`."""
 
-        return _map_specs(recipe, moved)
+    def moved(spec: Any) -> Any:
+        is_path = isinstance(spec, str | os.PathLike) and os.fspath(spec).startswith("/")
+        return root + os.fspath(spec) if is_path else spec
+
+    return _map_specs(recipe, moved)
 
 
 def pack(recipe: CollectOptions) -> tuple[ShippedFiles, CollectOptions]:

@@ -1,30 +1,32 @@
 """A worker process: it records the units of episodes that its parent sends, until told to stop."""
 
 import contextlib
-import ctypes
+import faulthandler
+import functools
 import os
-import pickle
 import signal
-import sys
 import threading
-import time
-import traceback
 import warnings
+from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TextIO
 
 import gymnasium
 
-from rlrec.base.errors import RlrecError, WarnOnce, describe_error
+from rlrec.base.errors import Notify, RlrecError, WarnOnce
+from rlrec.base.processes import portable
+from rlrec.datasets.identity import identity
 from rlrec.datasets.journal.segment import Segment
+from rlrec.datasets.manifest import Source
+from rlrec.envs.lookup import find_env
 from rlrec.options.run import CollectOptions
-from rlrec.recording.plan import MakePlan
-from rlrec.recording.recipe import identity
+from rlrec.recording.plan import MakePlan, RunPlan
 from rlrec.recording.scalar.recorder import ScalarRecorder
 from rlrec.recording.schedule import Assignment, EpisodeQueue, Failure
 
 MESSAGE_BYTES = 1 << 22
-_PR_SET_PDEATHSIG = 1
+STOP = "stop"
+"""In place of a unit."""
 
 
 class Job(NamedTuple):
@@ -32,11 +34,29 @@ class Job(NamedTuple):
 
     options: CollectOptions
     make_plan: MakePlan
-    identity: dict[str, Any]
-    """Of the recipe as the parent built it. The worker's own must be the same."""
+    sources: list[Source]
+    """As the parent built them. The worker's own policies must be the same."""
     registered: list[Any]
     """The environments' specs, in case it was the parent's program that registered them."""
     scratch: str
+    serve: Callable[..., NoReturn] | None = None
+    """What a worker does in place of recording units. It gets the job, `receive` and `send`."""
+
+    @classmethod
+    def of(cls, plan: RunPlan, options: CollectOptions, make_plan: MakePlan, scratch: str) -> "Job":
+        envs = [setup.recipe.env for setup in plan.setups]
+        registered = [find_env(env) for env in envs if isinstance(env, str) and ":" not in env]
+        return cls(options, make_plan, plan.sources(), registered, scratch)
+
+    def plan(self, options: CollectOptions, notify: Notify) -> RunPlan:
+        with warnings.catch_warnings(action="ignore"):  # the parent built it too, and has warned
+            plan = self.make_plan(options, notify)
+        specs = [spec for setup in plan.setups for spec in setup.recipe.policy]
+        from_files = all(isinstance(each, str | os.PathLike) for each in specs)
+        if from_files and identity(plan.sources())["policy"] != identity(self.sources)["policy"]:
+            plan.close()
+            raise RlrecError("A worker found other policy files than its parent. Were they edited?")
+        return plan
 
 
 class _Stop(BaseException):
@@ -84,56 +104,60 @@ class _Unit:
             self._rejected = []
 
     def failed(self, failure: Failure) -> None:
-        self._out.send("failure", failure._replace(cause=_portable(failure.cause)))
+        self._out.send("failure", failure._replace(cause=portable(failure.cause)))
 
 
 class _Timed:
-    """Has the kernel end the process, which works even if a simulator hangs holding the GIL."""
+    """Ends the process from a thread of C, which works even if a simulator hangs holding the GIL.
+
+    The traceback that it leaves in `log` tells the parent why.
+    """
 
     done = False
 
-    def __init__(self, seconds: float, inner: EpisodeQueue) -> None:
-        self._seconds, self._inner = seconds, inner
+    def __init__(self, seconds: float, log: TextIO, inner: EpisodeQueue) -> None:
+        self._seconds, self._log, self._inner = seconds, log, inner
 
     def take(self) -> Assignment | None:
         if assignment := self._inner.take():
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.setitimer(signal.ITIMER_REAL, self._seconds)
+            faulthandler.dump_traceback_later(self._seconds, exit=True, file=self._log)
         return assignment
 
     def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
         self._inner.finished(number, steps, unfinished)
 
     def failed(self, failure: Failure) -> None:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
         self._inner.failed(failure)
 
 
-def _portable(error: BaseException | None) -> RlrecError:
-    """The traceback as text, for --debug."""
-    return RlrecError("In a worker:\n" + "".join(traceback.format_exception(error)))
+def _work(connection: Connection, out: _Outbox) -> None:
+    def receive() -> Any:
+        if (message := connection.recv()) == STOP:
+            raise _Stop
+        return message
 
-
-def _serve(connection: Connection, out: _Outbox) -> None:
-    job: Job = pickle.loads(connection.recv_bytes())
+    job, timeout_log = receive()
     for spec in job.registered:
         gymnasium.registry.setdefault(spec.id, spec)
     notify = WarnOnce(lambda topic, message: out.send("notice", topic, message))
-    with warnings.catch_warnings(action="ignore"):  # the parent has built it too, and has warned
-        plan = job.make_plan(job.options, notify)
     warnings.showwarning = lambda message, *_, **__: notify(str(message), str(message))
-    seconds = job.options.episode_timeout
-    with plan, ScalarRecorder(plan, job.scratch, out.send_segment) as recorder:
-        specs = [spec for setup in plan.setups for spec in setup.recipe.policy]
-        from_files = all(isinstance(each, str | os.PathLike) for each in specs)
-        if from_files and identity(plan.sources())["policy"] != job.identity["policy"]:
-            raise RlrecError("A worker found other policy files than its parent. Were they edited?")
+    if job.serve:
+        job.serve(job, receive, out.send)
+    plan, seconds = job.plan(job.options, notify), job.options.episode_timeout
+    plan.report_steps = lambda steps: out.send("under way", steps)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(plan)
+        recorder = stack.enter_context(ScalarRecorder(plan, job.scratch, out.send_segment))
+        timed = seconds and functools.partial(
+            _Timed, seconds, stack.enter_context(open(timeout_log, "w"))
+        )
         out.send("ready", recorder.loop.size)
         while True:
-            if assignments := connection.recv():
+            if assignments := receive():
                 unit = _Unit(assignments, out)
-                recorder.record(unit, lambda queue: _Timed(seconds, queue) if seconds else queue)
+                recorder.record(unit, timed or (lambda queue: queue))
                 unit.report_rejected()
                 recorder.loop.check_reset()
             else:  # the run is done
@@ -141,34 +165,14 @@ def _serve(connection: Connection, out: _Outbox) -> None:
             out.send("idle")
 
 
-def _die_with(parent: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    def watch() -> NoReturn:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def main(descriptor: int, parent: int) -> None:
+def serve(connection: Connection) -> None:
     def stop(number: int, frame: object) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise _Stop
 
-    _die_with(parent)
     signal.signal(signal.SIGTERM, stop)
-    connection = Connection(descriptor)
-    out = _Outbox(connection)
-    with contextlib.suppress(_Stop, EOFError, ConnectionError):
+    with contextlib.suppress(_Stop):
         try:
-            _serve(connection, out)
-        except (RlrecError, OSError) as error:
-            out.send("error", error, _portable(error))
-        except EOFError:
-            pass
-        except Exception as error:
-            problem = RlrecError(f"A worker raised {describe_error(error)}.")
-            out.send("error", problem, _portable(error))
+            _work(connection, _Outbox(connection))
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -113,6 +113,7 @@ def test_without_values_and_with_vector_rewards(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["h5", "zarr", "npz"])
+@pytest.mark.usefixtures("one_thread")
 def test_a_long_row_is_not_held_in_memory(tmp_path, suffix):
     source = rlrec.collect(PLANES, tmp_path / "in.h5", episodes=2, env_args={"length": 300})
     path = tmp_path / f"batch.{suffix}"

@@ -11,8 +11,9 @@ import zarr
 
 import rlrec
 from rlrec.stores import store
+from rlrec.stores.place import LocalPlace
 from tests.support import plain
-from tests.support.envs import Chatty, Walk
+from tests.support.envs import Chatty, Walk, walk
 from tests.support.shell import ROOT
 
 
@@ -99,6 +100,26 @@ def test_a_flipped_bit_is_never_read_as_data(compression, out):
     file.write_bytes(content)
     with pytest.raises(rlrec.DamagedError, match="observations"):
         rlrec.open(out)[0].observations.sum()
+
+
+@pytest.mark.parametrize("compression", ["zstd", "gzip", "none"])
+def test_zarr_shards_are_read_by_the_chunk(compression, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "CHUNK_BYTES", 64)
+    env = walk(500, info=lambda self: {"note": f"step {self.t}"})
+    dataset = rlrec.collect(env, tmp_path / "a.zarr", episodes=1, compression=compression)
+    group = zarr.open_group(dataset.path, mode="r")
+    assert group["observations"].shards and group["infos/note"].shards
+    assert dataset[0].observations[:, 0].tolist() == list(range(500))
+    assert dataset[0].infos["note"].tolist() == [f"step {t + 1}" for t in range(500)]
+
+    def read_only_the_index(file, start=0, *size, read=LocalPlace.read):
+        if "note/c" in str(file) and not start:
+            raise rlrec.RlrecError("an outage")
+        return read(file, start, *size)
+
+    monkeypatch.setattr(LocalPlace, "read", read_only_the_index)
+    with pytest.raises(rlrec.RlrecError, match=r"^an outage$"):
+        rlrec.open(dataset.path).column("infos/note")
 
 
 def test_a_missing_chunk_is_never_read_as_zeros(out):

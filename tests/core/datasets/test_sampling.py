@@ -147,3 +147,37 @@ def test_an_environment_that_is_code_needs_trust(dataset):
     with pytest.raises(rlrec.RlrecError, match="tests.support.envs:Chatty.*trust_code"):
         dataset.make_env()
     assert isinstance(dataset.make_env(trust_code=True), Chatty)
+
+
+def talkative(observation, step):
+    extras = {"plan": {"next": [step, 2 * step]}} | ({"rare": step} if step % 3 == 1 else {})
+    return rlrec.Decision(0, -float(step), None if step == 2 else observation["walk"][1], extras)
+
+
+@pytest.mark.parametrize("serve", ["memory", "mmap", "stream"])
+@pytest.mark.parametrize("kind", ["transitions", "windows"])
+def test_outputs_and_infos_belong_to_their_step(kind, serve, tmp_path):
+    dataset = rlrec.collect(Chatty, tmp_path / "a.h5", episodes=20, policy=talkative)
+    options = {"log_probs": True, "values": True, "extras": ["plan/next", "rare"], "infos": "t"}
+    options |= {"length": 4, "pad": True} if kind == "windows" else {}
+    (batch,) = first(getattr(dataset, kind)(99, serve=serve, cache=tmp_path, **options), 1)
+    steps, draws = np.moveaxis(batch["observations"]["walk"], -1, 0)
+    real = batch.get("mask", True)
+    np.testing.assert_equal(batch["log_probs"], -steps)
+    np.testing.assert_equal(batch["has_values"], (steps != 2) & real)
+    np.testing.assert_equal(batch["values"], np.float32(draws * (steps != 2)))
+    np.testing.assert_equal(batch["extras"]["plan/next"], steps[..., None] * [1, 2])
+    np.testing.assert_equal(batch["has_extras"], {"rare": steps % 3 == 1})
+    np.testing.assert_equal(batch["infos"]["t"], steps)
+    np.testing.assert_equal(batch["next_infos"]["t"], (steps + 1) * real)
+    assert "has_log_probs" not in batch
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"values": True}, "has no values"), ({"extras": "a"}, "no extra 'a'"),
+     ({"infos": "nam"}, "Did you mean name")],
+)  # fmt: skip
+def test_a_column_that_is_not_there_is_named(options, message, dataset):
+    with pytest.raises(rlrec.UsageError, match=message):
+        dataset.windows(4, 2, **options)

@@ -80,14 +80,14 @@ def test_the_cap_counts_recorded_steps_also_when_the_spec_rebuilds_it(settings, 
     settings = EnvSettings("Pendulum-v1", **settings)
     env = make_env(settings)
     played = play(env)
-    assert len(played) - 1 == episode_cap(env, settings) == steps
+    assert len(played) - 1 == episode_cap(env) == steps
     spec = type(env.spec).from_json(env.spec.to_json())
     np.testing.assert_equal(play(gymnasium.make(spec)), played)
 
 
 def test_no_cap():
     for settings in (EnvSettings(Painter), EnvSettings("Pendulum-v1", max_episode_steps=0)):
-        assert episode_cap(make_env(settings), settings) is None
+        assert episode_cap(make_env(settings)) is None
 
 
 def test_pixels_are_the_frames_of_the_same_moment_as_the_state():

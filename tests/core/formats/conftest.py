@@ -1,7 +1,6 @@
 import pytest
 
 from rlrec.datasets import view
-from rlrec.formats.importing import rows
 
 
 @pytest.fixture(autouse=True)
@@ -14,5 +13,4 @@ def minari_root(tmp_path, monkeypatch):
 def blocks(request, monkeypatch):
     """Also with blocks so small that episodes are cut across them, as long ones are."""
     if request.param == "in blocks":
-        for module in (view, rows):
-            monkeypatch.setattr(module, "MAX_BLOCK_ROWS", 4)
+        monkeypatch.setattr(view, "MAX_BLOCK_ROWS", 4)

@@ -37,7 +37,7 @@ def test_a_warning_names_the_filter(run):
 @pytest.mark.parametrize(
     "line, status, message",
     [
-        ("export in.h5 --format rlds -o out", 2, "The formats are"),
+        ("export in.h5 --format tfrecord -o out", 2, "The formats are"),
         ("export in.h5 --format npz -o s3://bucket/out.npz", 2, "local path"),
         ("export in.h5 --format npz -o out.npz --filter flaten", 2, "flatten"),
         ("export nothing.h5 --format npz -o out.npz", 1, "no dataset"),

@@ -112,6 +112,21 @@ def test_dreamer_has_its_image_channels_last(pictures, tmp_path):
                 assert_same(file["image"][1:], episode.next_observations["pixels"])
 
 
+def test_a_stack_of_one_colour_frame_is_an_image(pictures, tmp_path):
+    def stack(episode):
+        frames = [*episode.observations["pixels"], episode.final_observation["pixels"]]
+        return {"observations/pixels": np.array(frames)[:, None]}
+
+    stacked = rlrec.transform(pictures, tmp_path / "stacked.h5", map=stack)
+    assert stacked.observation_space["pixels"].shape == (1, 36, 40, 3)
+    for format in ("dreamer", "pl-dreamer"):
+        for name, dataset in ("plain", pictures), ("stacked", stacked):
+            rlrec.export(dataset, tmp_path / f"{name}-{format}", format=format)
+        files = [episode_files(tmp_path / f"{name}-{format}") for name in ("plain", "stacked")]
+        for (_, expected), (_, got) in zip(*files, strict=True):
+            assert_same(got, expected)
+
+
 def test_pl_dreamer(pictures, tmp_path, blocks):
     result = rlrec.export(pictures, tmp_path / "out", format="pl-dreamer")
     assert "observations/joints" in result["left_out"]
@@ -249,6 +264,7 @@ def one_long_episode(tmp_path_factory):
 
 
 @pytest.mark.parametrize("format", CORE_FORMATS)
+@pytest.mark.usefixtures("one_thread")
 def test_memory_does_not_hold_an_episode(one_long_episode, tmp_path, monkeypatch, format):
     monkeypatch.setattr("rlrec.datasets.view.BLOCK_BYTES", 1 << 18)
     reports = []

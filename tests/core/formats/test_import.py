@@ -88,8 +88,8 @@ def test_every_transition_is_kept_as_it_is(rows):
     arrays["next_observations"] = arrays["observations"] + 1 + np.float32(0.5) * jumps[:, None]
     with tempfile.TemporaryDirectory() as folder:
         source = write_flat(Path(folder, "in.npz"), **arrays)
-        dataset = quietly(rlrec.import_dataset, source, f"{folder}/out.h5")
-        steps = [step for _, _, step in steps_of(dataset)]
+        with quietly(rlrec.import_dataset, source, f"{folder}/out.h5") as dataset:
+            steps = [step for _, _, step in steps_of(dataset)]
     observations, _, _, following, terminated, truncated, _ = map(np.array, zip(*steps))
     assert_same((observations, following), (arrays["observations"], arrays["next_observations"]))
     assert_same((terminated, truncated), (terminals, timeouts | (jumps & ~terminals)))
@@ -207,7 +207,7 @@ def test_the_way_out_and_back_keeps_everything(tmp_path, format, name, case, blo
     own, new = dataset.manifest, back.manifest
     for key in ("spaces", "sources", "meta", "outcomes"):
         assert new[key] == own[key]
-    for path in own["columns"].keys() - ({"log_probs"} if format == "minari" else set()):
+    for path in own["columns"]:
         for key in ("checksum", "mask_checksum", "dtype"):
             assert new["columns"][path].get(key) == own["columns"][path].get(key), path
 

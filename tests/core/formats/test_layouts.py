@@ -442,7 +442,7 @@ def test_a_flag_that_stays_set_ends_its_group_once(load):
     demo = {"obs": np.ones((4, 2)), "actions": np.ones((4, 1)), "rewards": np.ones(4)}
     demo["dones"] = np.array([0, 0, 1, 1])
     arrays = {f"data/demo_{n}/{key}": each for n in range(3) for key, each in demo.items()}
-    dataset = load(arrays, "stays set", name="in.h5", unknown_ends="terminated")
+    dataset = load(arrays, "is set on some steps before", name="in.h5", unknown_ends="terminated")
     assert endings(dataset) == [(4, 1, 0, 0)] * 3
     assert dataset[2].extras["dones"].tolist() == [0, 0, 1, 1]
 

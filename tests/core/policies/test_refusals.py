@@ -180,7 +180,6 @@ def test_a_misfit_names_both_sides(spec, task, message):
         ("agent.py", "agent.py:act"),
         ("s3://bucket/a.zip", "Download the file"),
         ("hf://owner", "hf://owner/repo"),
-        (OLD, "several checkpoints"),
     ],
 )
 def test_specs_that_name_nothing(spec, message):

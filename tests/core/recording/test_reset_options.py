@@ -6,6 +6,7 @@ import pytest
 
 import rlrec
 from rlrec.formats.table import FORMATS
+from tests.support.failed_writes import NEED_PACKAGES
 
 NARROW = {"low": 0.1, "high": 0.15}
 
@@ -40,7 +41,7 @@ def test_options_go_through_the_other_commands(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("format", sorted(FORMATS.keys() - {"parquet", "torchrl", "pl-dreamer"}))
+@pytest.mark.parametrize("format", sorted(FORMATS.keys() - NEED_PACKAGES))
 def test_an_export_keeps_them_or_says_that_it_does_not(tmp_path, format):
     dataset = record(tmp_path / "a.h5", [None, NARROW])
     path = tmp_path / ("x-v0" + "".join(FORMATS[format].suffixes[:1]))

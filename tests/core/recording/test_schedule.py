@@ -89,10 +89,8 @@ def test_the_failure_that_stops_a_run_is_the_first_by_number():
 
 def test_a_simulators_episode_that_passes_the_budget_is_reported_until_it_is_cut():
     schedule = schedule_for(steps=10)
-    schedule.finished_together([(1, 8, False)])
-    assert not schedule.next_is_too_long
-    schedule.finished_together([(0, 4, False), (2, 1, False)])
+    assert schedule.finished_together(np.array([4, 8, 1]), np.zeros(3, bool)) == 2
     assert (schedule.next_is_too_long, schedule.settled, schedule.steps_left) == (True, 1, 6)
-    schedule.finished_together([(0, 4, False), (1, 6, True)])
+    schedule.finished_together(np.array([6]), np.array([True]))
     assert schedule.done
     assert schedule.outcome() == [(range(2), 2, 10, [])]

@@ -60,6 +60,25 @@ def test_an_undeclared_mode_is_asked_for(tmp_path):
     assert_counts_to_three(dataset[39])
 
 
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_infos_that_the_simulator_changes_in_place(shape, tmp_path):
+    class InPlace(gymnasium.vector.VectorWrapper):
+        counts = np.zeros((3, *shape), np.int32)
+
+        def step(self, actions):
+            observations, *rest, _ = self.env.step(actions)
+            self.counts.T[...] = observations
+            return observations, *rest, {"inner": {"count": self.counts}}
+
+    env = InPlace(batch(CountToThree, "NextStep")(3))
+    dataset = rlrec.collect(
+        lambda num_envs: env, tmp_path / "a.h5", episodes=6, vector=True, num_envs=3
+    )
+    stored = plain.read(dataset.path)["infos/inner/count"]
+    assert stored.dtype == np.int32
+    assert stored.tolist() == [np.full(shape, count).tolist() for count in (1, 2, 3)] * 6
+
+
 @pytest.mark.parametrize("policy", ["random", "heuristic"])
 def test_cartpole_obeys_its_physics_within_each_episode(policy, tmp_path):
     options = {"vector": True, "num_envs": 32, "max_episode_steps": 60, "policy": policy}

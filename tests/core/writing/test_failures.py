@@ -12,9 +12,7 @@ from gymnasium import spaces
 import rlrec
 from rlrec.formats.table import FORMATS
 from tests.support.envs import Chatty, Trap, Walk, walk
-from tests.support.failed_writes import assert_fails_cleanly
-
-NEED_PACKAGES = {"parquet", "torchrl"}  # tests/heavy tries these
+from tests.support.failed_writes import NEED_PACKAGES, assert_fails_cleanly
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import rlrec
-from rlrec.commands.inspect.dimensions import measure
 from rlrec.commands.inspect.distributions import BINS, distribute
 from rlrec.datasets.contents import load
+from rlrec.datasets.dimensions import measure
 from tests.core.commands.helpers import COUNTER, ENVS, MOTLEY, PLANES, edit_manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore::rlrec.RlrecWarning")

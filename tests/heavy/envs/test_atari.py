@@ -1,5 +1,7 @@
 """The Atari preset, against Gymnasium's wrappers and the bare emulator."""
 
+from unittest import mock
+
 import ale_py
 import gymnasium
 import h5py
@@ -9,6 +11,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 import rlrec
 from rlrec.base.errors import UsageError
+from rlrec.envs import atari_fast
 from rlrec.envs.make import episode_cap, make_env
 from rlrec.envs.traits import sticky_actions
 from rlrec.options.recipe import EnvSettings
@@ -72,6 +75,70 @@ def test_each_setting_reaches_its_part():
     )
 
 
+GAMES = sorted(name for name in gymnasium.registry if name.startswith("ALE/") and "v5" in name)
+# Each is the preset's setting, and then Gymnasium's wrappers'.
+SETTINGS = [
+    ({}, {}),
+    ({"sticky": 0.9, "noops": 1}, {"sticky": 0.9, "noop_max": 1}),
+    ({"grey": False, "stack": 2}, {"grayscale_obs": False, "stack": 2}),
+    ({"size": 64, "frame_skip": 1}, {"screen_size": 64, "frame_skip": 1}),
+    ({"size": 42, "frame_skip": 2, "stack": 1}, {"screen_size": 42, "frame_skip": 2, "stack": 1}),
+    ({"size": 105, "sticky": 0.0, "noops": 0}, {"screen_size": 105, "sticky": 0.0, "noop_max": 0}),
+    ({"size": 168, "frame_skip": 7}, {"screen_size": 168, "frame_skip": 7}),
+]
+
+
+def assert_same_play(ours, theirs, steps):
+    """After another game, since a reset must leave nothing of that."""
+    assert isinstance(ours.env, atari_fast.FrameStackObservation)
+    for seed in (3, 4):
+        np.testing.assert_equal(play(ours, steps, seed), play(theirs, steps, seed))
+        states = [e.unwrapped.clone_state(include_rng=True).serialize() for e in (ours, theirs)]
+        assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_every_game_equals_gymnasiums_frame_for_frame(part):
+    """The settings take turns over the games."""
+    assert len(GAMES) > 100
+    for index in range(part, len(GAMES), 4):
+        game, (ours, theirs) = GAMES[index], SETTINGS[index % len(SETTINGS)]
+        if game in ("ALE/Backgammon-v5", "ALE/VideoCheckers-v5"):  # they have no no-op
+            ours, theirs = ours | {"noops": 0}, theirs | {"noop_max": 0}
+        assert_same_play(preset(game, ours), gymnasiums(game, **theirs), 25)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), SETTINGS)
+def test_every_setting_equals_gymnasiums_past_the_end_of_a_game(ours, theirs):
+    limit = {"max_num_frames_per_episode": 203}
+    plain = gymnasium.make("ALE/Breakout-v5", frameskip=1, repeat_action_probability=0.5, **limit)
+    theirs = {key: value for key, value in theirs.items() if key != "sticky"}
+    stack = theirs.pop("stack", 4)
+    assert_same_play(
+        preset("ALE/Breakout-v5", ours | {"sticky": 0.5}, env_args=limit),
+        FrameStackObservation(AtariPreprocessing(plain, **theirs), stack),
+        210 // ours.get("frame_skip", 4),
+    )
+
+
+@pytest.mark.parametrize(("game", "loads"), [("Pong", 0), ("Berzerk", 1), ("DoubleDunk", 1)])
+def test_the_rom_is_loaded_again_only_where_the_quick_reset_is_not_exact(game, loads):
+    env = preset(f"ALE/{game}-v5")
+    env.reset(seed=0)
+    with mock.patch.object(env.unwrapped, "load_game", wraps=env.unwrapped.load_game) as load:
+        env.reset(seed=1)
+    assert load.call_count == loads
+    assert_same_play(env, gymnasiums(f"ALE/{game}-v5"), 40)
+
+
+def test_a_setting_that_the_users_code_changes_takes_effect_at_the_next_reset():
+    envs = preset("ALE/Breakout-v5"), gymnasiums("ALE/Breakout-v5")
+    for env in envs:
+        env.reset(seed=0)
+        env.unwrapped.ale.setFloat("repeat_action_probability", 0.95)
+    assert_same_play(*envs, 40)
+
+
 def test_fire_starts_breakout():
     def loses_a_life_standing_still(fire):
         env = preset("BreakoutNoFrameskip-v4", {"fire": fire})
@@ -95,7 +162,7 @@ def test_clipped_rewards_leave_the_raw_ones_in_the_infos_also_when_repeated():
 def test_the_presets_cap_is_the_only_one(asked, cap):
     settings = EnvSettings("ALE/Pong-v5", preset="atari", max_episode_steps=asked)
     env = make_env(settings)
-    assert episode_cap(env, settings) == cap
+    assert episode_cap(env) == cap
     assert env.unwrapped.ale.getInt("max_num_frames_per_episode") == 0
 
 

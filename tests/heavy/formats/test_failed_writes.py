@@ -11,6 +11,8 @@ from tests.support.failed_writes import assert_fails_cleanly
     [
         (["export", "--format", "parquet", "-o"], "x.parquet"),
         (["export", "--format", "torchrl", "-o"], "x"),
+        (["export", "--format", "lerobot", "--task", "balance", "-o"], "x"),
+        (["export", "--format", "rlds", "--task", "balance", "-o"], "x"),
         (["inspect", "--html"], "x.html"),
         (["inspect", "--video"], "x.mp4"),
         (["inspect", "--video"], "x.gif"),

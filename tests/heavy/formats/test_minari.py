@@ -15,7 +15,7 @@ from minari.data_collector import EpisodeBuffer
 from typer.testing import CliRunner
 
 import rlrec
-from rlrec.base.tree import map_leaves
+from rlrec.base.tree import flatten, map_leaves
 from tests.core.formats.support import IMAGE, NESTED, VECTOR, assert_same, quietly, record
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is set to None")
@@ -71,7 +71,7 @@ def test_minari_loads_an_export_and_replays_it(root, tmp_path, env, options):
     assert_same_episodes(theirs, ours)
     assert seeds_of(theirs) == ours.seeds.tolist()
     for episode in theirs.iterate_episodes():
-        assert all(len(rows) == len(episode) + 1 for rows in episode.infos.values())
+        assert all(len(rows) == len(episode) + 1 for rows in flatten(episode.infos, "").values())
     with theirs.recover_environment() as recovered:
         episode = ours[2]
         recovered.reset(seed=episode.seed)
@@ -260,3 +260,19 @@ def test_keys_with_a_slash(root, tmp_path):
         assert_same(theirs[name][:-1], ours[0].observations[key])
     back = rlrec.import_dataset("test-v0", tmp_path / "back.h5")
     assert (back.digest, back.observation_space) == (ours.digest, space)
+
+
+def test_minari_gives_the_policys_outputs_beside_their_actions(root, tmp_path):
+    def policy(observation, step):
+        extras = {"plan": {"left": 9 - step}} if step else None
+        return rlrec.Decision(step % 2, -0.5 * step, observation[0], extras)
+
+    ours = rlrec.collect("CartPole-v1", tmp_path / "in.h5", episodes=3, policy=policy)
+    assert not rlrec.export(ours, root / "test-v0", format="minari")["left_out"]
+    for episode in minari.load_dataset("test-v0"):
+        outputs, steps = episode.infos["policy_outputs"], np.arange(len(episode))
+        np.testing.assert_equal(outputs["log_probs"], [*(-0.5 * steps), 0])
+        np.testing.assert_equal(outputs["values"][:-1], episode.observations[:-1, 0])
+        np.testing.assert_equal(outputs["extras"]["plan"]["left"][1:-1], 9 - steps[1:])
+    back = rlrec.import_dataset(root / "test-v0", tmp_path / "back.h5")
+    assert back.manifest["columns"] == ours.manifest["columns"]

@@ -132,10 +132,12 @@ def test_an_actor_that_is_not_squashed_or_need_not_be_scaled(tmp_path, function,
 
 
 @pytest.mark.parametrize("in_graph", [True, False])
-def test_a_tensor_that_needs_detach(tmp_path, in_graph):
+def test_a_tensor_that_requires_grad(tmp_path, in_graph):
     def act(observation):
-        action = torch.zeros(1, requires_grad=True)
-        return action * 2 if in_graph else action
+        action = torch.full((1,), 0.5, requires_grad=True)
+        return action * 1 if in_graph else action
 
+    dataset = rlrec.collect("Pendulum-v1", tmp_path / "a.h5", policy=act, episodes=1)
+    assert set(dataset[0].actions.ravel()) == {0.5}
     with pytest.raises(RlrecError, match=r"requires grad.*tensor\.detach\(\)"):
-        rlrec.collect("Pendulum-v1", tmp_path / "a.h5", policy=act, episodes=1)
+        rlrec.collect("Pendulum-v1", tmp_path / "b.h5", policy=lambda o: [*act(o)], episodes=1)

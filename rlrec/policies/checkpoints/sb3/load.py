@@ -1,6 +1,7 @@
 """Loading a Stable-Baselines3 zip with its settings and statistics."""
 
 from pathlib import Path
+from typing import Any
 
 from rlrec.base.errors import DamagedError, RlrecError, describe_error, warn
 from rlrec.base.wording import listed
@@ -15,6 +16,7 @@ from rlrec.policies.checkpoints.statistics import (
     unclaimed_statistics,
     warn_of_unused_statistics,
 )
+from rlrec.policies.devices import AUTO, CUDA, gpu_name
 from rlrec.policies.policy import Task
 
 
@@ -49,7 +51,7 @@ def _load(path: Path, request: Request, task: Task) -> Checkpoint:
     task = fit.with_own_bounds(saved, task) if task.values_only else task
     inputs = fit.fit(saved, settings, task)
     task = fit.as_sb3_counts(saved, task)
-    description = {"algorithm": saved.algorithm}
+    description: dict[str, Any] = {"algorithm": saved.algorithm}
     files = [file for file in companions(path, request) if not settings or file != settings.path]
     if files:
         fit.add_statistics(inputs, Statistics(files[0], request.trusted), saved)
@@ -61,15 +63,22 @@ def _load(path: Path, request: Request, task: Task) -> Checkpoint:
             )
     elif request.vecnormalize == "auto":
         _check_none_needed(path, saved, settings)
-    network: Network
+    network = _network(saved, request, task)
+    packages = {"packages": network.packages} if isinstance(network, TrustedNetwork) else {}
+    return Checkpoint(network, inputs, description | packages)
+
+
+def _network(saved: Saved, request: Request, task: Task) -> Network:
+    if request.trusted and request.device in (CUDA, AUTO) and gpu_name():
+        network = TrustedNetwork(saved, task, request.device)
+        if network.device == CUDA:
+            return network
     try:
-        network = build_mlp(saved, task)
+        return build_mlp(saved, task)
     except NeedsTrust:
         if not request.trusted:
             raise
-        network = TrustedNetwork(saved, task)
-        description["packages"] = network.packages  # type: ignore[assignment]
-    return Checkpoint(network, inputs, description)
+        return TrustedNetwork(saved, task, request.device)
 
 
 def _find_statistics(path: Path, request: Request, settings: zoo.Settings | None) -> Path | None:

@@ -4,7 +4,8 @@ import io
 import pickle
 import re
 import warnings
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import install_command, require
 from rlrec.base.tree import map_leaves
 from rlrec.policies.checkpoints.inputs import members
-from rlrec.policies.checkpoints.network import Memory, Network
+from rlrec.policies.checkpoints.network import GPU_ROWS, Memory, Network, filled_up
+from rlrec.policies.checkpoints.sb3 import cnn
 from rlrec.policies.checkpoints.sb3.saved import Saved
 from rlrec.policies.checkpoints.torch_model import inference
+from rlrec.policies.devices import CUDA, torch_device
 from rlrec.policies.distributions import (
     Bounds,
     Categorical,
@@ -28,6 +31,7 @@ from rlrec.policies.distributions import (
 )
 from rlrec.policies.policy import Task
 
+_CNN_ROWS = 16
 _GAUSSIANS = {
     "DiagGaussianDistribution",
     "SquashedDiagGaussianDistribution",
@@ -41,10 +45,11 @@ _CATEGORICALS = {
 
 
 class TrustedNetwork(Network):
-    def __init__(self, saved: Saved, task: Task) -> None:
+    def __init__(self, saved: Saved, task: Task, device: str | None) -> None:
         require("stable_baselines3", f"Running {saved.name}", "stable-baselines3")
         self._torch = require("torch", f"Running {saved.name}")
-        self._policy = policy = _rebuild(self._torch, saved)
+        self.device = torch_device(device)
+        self._policy = policy = _rebuild(self._torch, saved).to(self.device)
         contrib = any(base.__module__.startswith("sb3_contrib") for base in type(policy).__mro__)
         self.packages = ["torch", "stable-baselines3", *(["sb3-contrib"] if contrib else [])]
         space = task.action_space
@@ -62,6 +67,15 @@ class TrustedNetwork(Network):
         self._known_distribution = kind in _GAUSSIANS | _CATEGORICALS
         self._has_critic = hasattr(policy, "predict_values")
         self.recurrent = hasattr(policy, "lstm_actor")
+        if self.device == CUDA and not self.recurrent:
+            self.batch_size = self.most_rows = GPU_ROWS
+        self._logits = logits = deque[Any](maxlen=1)
+        """Of the last batch, for a policy that takes it by rows."""
+        if self.device != CUDA and cnn.is_stock_cnn(policy):
+            cnn.take_batches_by_rows(self._torch, policy)
+            self.most_rows = _CNN_ROWS
+            if self._q_network is None:
+                policy.action_net.register_forward_hook(lambda *call: logits.append(call[2]))
         self.needs_mask = kind.startswith("Maskable")
         self.can_sample = self._known_distribution or self._q_network is not None
         self.has_values = self._has_critic or self._q_network is not None
@@ -71,14 +85,21 @@ class TrustedNetwork(Network):
     ) -> tuple[Distribution, np.ndarray | None]:
         for key, start in self._starts.items():
             inputs = inputs - start if key is None else {**inputs, key: inputs[key] - start}
-        torch, values = self._torch, None
-        observation = map_leaves(lambda leaf: torch.tensor(np.ascontiguousarray(leaf)), inputs)
-        with inference(torch):
+        torch, values, rows = self._torch, None, max(self.batch_size, len(memories))
+        observation = map_leaves(
+            lambda leaf: torch.tensor(np.ascontiguousarray(leaf), device=self.device),
+            filled_up(inputs, rows) if rows > len(memories) else inputs,
+        )
+
+        def array(tensor: Any) -> np.ndarray:
+            return tensor.cpu().numpy()[: len(memories)]
+
+        with inference(torch, self.device):
             if self._q_network is not None:
                 assert self._options
                 # QR-DQN has an axis of quantiles, and DQN is given one of length 1.
-                q_values = self._q_network(observation).reshape(1, -1, self._options.total)
-                q_values = q_values.mean(dim=1).numpy()
+                q_values = self._q_network(observation).reshape(rows, -1, self._options.total)
+                q_values = array(q_values.mean(dim=1))
                 return Greedy(self._options, q_values, self._rate), q_values.max(axis=1)
             if self.recurrent:
                 actions, values = self._step_recurrent(observation, memories[0])
@@ -86,33 +107,38 @@ class TrustedNetwork(Network):
                 actions, values, _ = self._policy(observation, deterministic=True)
             else:
                 actions = self._policy._predict(observation, deterministic=True)
-            return self._distribution(actions), None if values is None else values.numpy()[:, 0]
+            distribution = self._distribution(actions.reshape(rows, -1), array)
+            return distribution, None if values is None else array(values)[:, 0]
 
     def _step_recurrent(self, observation: Any, memory: Memory) -> tuple[Any, Any]:
         if "lstm" not in memory:
             from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
-            zeros = self._torch.zeros(self._policy.lstm_hidden_state_shape)
+            zeros = self._torch.zeros(self._policy.lstm_hidden_state_shape, device=self.device)
             memory["lstm"] = RNNStates((zeros, zeros), (zeros, zeros))
+        is_first = self._torch.zeros(1, device=self.device)
         actions, values, _, memory["lstm"] = self._policy(
-            observation, memory["lstm"], self._torch.zeros(1), deterministic=True
+            observation, memory["lstm"], is_first, deterministic=True
         )
         return actions, values
 
-    def _distribution(self, actions: Any) -> Distribution:
+    def _distribution(self, actions: Any, array: Callable[[Any], np.ndarray]) -> Distribution:
         """The distribution that the last forward pass left in the policy, or else its action."""
         own: Any = self._actor.action_dist if self._known_distribution else None
         if self._options:
             if own is None:
-                return Categorical(self._options, self._options.by_index(actions.numpy()))
+                return Categorical(self._options, self._options.by_index(array(actions)))
+            if self._logits:
+                by_rows = cnn.normalised(self._torch, self._logits[0])
+                return Categorical(self._options, array(by_rows))
             parts = getattr(own, "distributions", None) or own.distribution
             logits = [part.logits for part in (parts if isinstance(parts, list) else [parts])]
-            return Categorical(self._options, self._torch.cat(logits, dim=1).numpy())
+            return Categorical(self._options, array(self._torch.cat(logits, dim=1)))
         assert self._bounds
         if own is None:
-            mean, std = actions.numpy().reshape(1, -1), np.zeros(1)
+            mean, std = array(actions), np.zeros(1)
         else:
-            mean, std = own.distribution.mean.numpy(), own.distribution.stddev.numpy()
+            mean, std = array(own.distribution.mean), array(own.distribution.stddev)
             if getattr(own, "bijector", None) or type(own).__name__.startswith("Squashed"):
                 return SquashedGaussian(self._bounds, mean, lambda: std)
         if self._policy.squash_output:

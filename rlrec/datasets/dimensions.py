@@ -2,13 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.progress import Progress
-from rlrec.commands.inspect.summary import strict_json
-from rlrec.commands.results import ColumnStatistics
 from rlrec.datasets.view import View
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, Column, paths_under
 
@@ -55,19 +52,12 @@ class Dimensions:
             self.count += count
             self.not_finite += values.shape[1] - count
 
-    def to_json(self) -> ColumnStatistics:
+    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the standard deviation, which are exact for a constant."""
         constant = self.min == self.max
         with np.errstate(all="ignore"):
             std = np.where(constant, 0, np.sqrt(self._squares / self.count))
-        mean = np.where(constant | (self.count == 0), self.min, self.mean)
-
-        def listed(values: np.ndarray) -> Any:
-            return strict_json(values.reshape(self.shape).tolist())
-
-        return ColumnStatistics(
-            over=self.over, mean=listed(mean), std=listed(std), min=listed(self.min),
-            max=listed(self.max), not_finite=listed(self.not_finite),
-        )  # fmt: skip
+        return np.where(constant | (self.count == 0), self.min, self.mean), std
 
     def label(self, dimension: int) -> str:
         """Such as `[3]`, and nothing for a column that has one number."""

@@ -1,0 +1,45 @@
+"""`rlrec.list_cache` and `rlrec.clear_cache`."""
+
+import contextlib
+import os
+from collections import defaultdict
+
+from rlrec.base.errors import RlrecError
+from rlrec.commands.results import CacheSummary
+from rlrec.datasets.sampling.cache import UNFINISHED, cache_folder, cached_files, label_of
+from rlrec.stores.kinds import PathLike
+
+
+def list_cache(folder: PathLike | None = None) -> CacheSummary:
+    """What the samplers' cache holds for each dataset, the largest first."""
+    root = cache_folder(folder)
+    if folder and not root.is_dir():
+        raise RlrecError(
+            f"There is no folder {folder}. Give the one that a sampler's cache= names."
+        )
+    sizes: dict[str | None, list[int]] = defaultdict(list)
+    for file in cached_files(root):
+        label = label_of(file)
+        sizes[os.fsdecode(label.read_bytes()) if label.exists() else None].append(
+            file.stat().st_size
+        )
+    return {
+        "path": str(root),
+        "datasets": [
+            {"dataset": name, "files": len(sizes[name]), "bytes": sum(sizes[name])}
+            for name in sorted(sizes, key=lambda name: -sum(sizes[name]))
+        ],
+        "bytes": sum(map(sum, sizes.values())),
+    }
+
+
+def clear_cache(folder: PathLike | None = None) -> CacheSummary:
+    """Delete the samplers' files, and return what they were. A sampler makes them again."""
+    summary = list_cache(folder)
+    for file in cached_files(cache_folder(folder)):
+        file.unlink(missing_ok=True)
+        label_of(file).unlink(missing_ok=True)
+        if file.name == UNFINISHED:
+            with contextlib.suppress(OSError):
+                file.parent.rmdir()
+    return summary

@@ -1,1 +1,0 @@
-"""`concat`: datasets joined end to end."""

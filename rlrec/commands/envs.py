@@ -1,0 +1,45 @@
+"""`rlrec.list_envs`."""
+
+import fnmatch
+
+from rlrec.base.errors import RlrecError, warn
+from rlrec.base.optional import install_command
+from rlrec.commands.results import EnvList
+from rlrec.envs.families import FAMILIES, GYMNASIUM_EXTRAS, recordable_ids
+from rlrec.policies.heuristic import has_heuristic
+
+
+def list_envs(pattern: str = "") -> EnvList:
+    """The environments that can be recorded here, and the well-known families that are missing.
+
+    `pattern` is a part of an id or a glob, in any case.
+    """
+
+    def matches(text: str) -> bool:
+        is_glob = bool(set(pattern) & set("*?["))
+        return fnmatch.fnmatchcase(text.lower(), (pattern if is_glob else f"*{pattern}*").lower())
+
+    ids = set()
+    for family in filter(lambda each: each.is_installed(), FAMILIES):
+        try:
+            family.register()
+        except RlrecError as error:
+            warn(f"{family.name} is installed, but left out. {error}")
+        if matches(family.name):
+            ids |= set(filter(family.claims, recordable_ids()))
+    named = [family for family in GYMNASIUM_EXTRAS if matches(family.name)]
+    ids |= {
+        each for each in recordable_ids() if matches(each) or any(f.claims(each) for f in named)
+    }
+    missing = [each for each in (*GYMNASIUM_EXTRAS, *FAMILIES) if not each.is_installed()]
+    wanted = [f for f in missing if matches(f.name) or matches(f.example) or f.claims(pattern)]
+    return {
+        "envs": [
+            {"id": each, "heuristic": has_heuristic(each)} for each in sorted(ids, key=str.lower)
+        ],
+        "missing": [
+            {"family": each.name, "example": each.example, "install": install_command(each.package)}
+            # What matches nothing here may be in any of them.
+            for each in (wanted if wanted or ids else missing)
+        ],
+    }

@@ -1,0 +1,28 @@
+"""Markdown in which all is text unless it was made here."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+_MARKS = re.compile(r"[\\`*\[\]<>|~$&#]|(?<![^\W_])_|_(?![^\W_])")
+_BLOCK_STARTS = re.compile(r"^[-+=:]|(?<=\d)[.)](?= |$)")
+
+
+def line(value: object) -> str:
+    """On one line, as a heading or a cell must be."""
+    text = _MARKS.sub(r"\\\g<0>", " ".join(str(value).split()))
+    first, space, rest = text.partition(" ")
+    return _BLOCK_STARTS.sub(r"\\\g<0>", first) + space + rest
+
+
+def paragraphs(text: str) -> str:
+    return "\n".join(map(line, text.strip().splitlines()))
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [head, ["---"] * len(head), *(list(map(line, row)) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def code(language: str, text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"

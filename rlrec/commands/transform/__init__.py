@@ -1,0 +1,1 @@
+"""`transform`: a dataset with the columns that a function gives for each episode."""

@@ -1,0 +1,186 @@
+"""What a function returns for one episode, as checked columns."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrec.base.errors import Notify, RlrecError, suggest
+from rlrec.base.keys import escape, unescape
+from rlrec.base.tree import flatten
+from rlrec.base.wording import counted, is_printable
+from rlrec.datasets.contents import Contents
+from rlrec.values import columns
+from rlrec.values.columns import (
+    ACTIONS,
+    EXTRAS,
+    INFOS,
+    OBSERVATIONS,
+    REWARDS,
+    Block,
+    Column,
+    final_path,
+    paths_under,
+    spread,
+    text_array,
+    under_mask,
+)
+from rlrec.values.infos import pack_dicts, pack_values
+from rlrec.values.numbers import BadValue, show
+from rlrec.values.packing import pack_leaf
+from rlrec.values.snapshot import as_numpy, snapshot_info
+from rlrec.values.spaces import ARRAY_SPACES, CustomSpace, space_leaves
+from rlrec.writing.encoder import tasks_column
+
+FINAL, TASK = "final_observation", "task"
+_DTYPES = {REWARDS: np.float64, columns.LOG_PROBS: np.float32, columns.VALUES: np.float32}
+_GROUPS = (OBSERVATIONS, FINAL, ACTIONS, EXTRAS, INFOS)
+_NAMES = (*_DTYPES, *_GROUPS, TASK)
+
+
+class Changes(NamedTuple):
+    """To one episode, or to several that change alike."""
+
+    replaced: tuple[str, ...]
+    """The columns, or groups of them, that go. `steps` and `episodes` hold any new ones."""
+    steps: Block
+    episodes: Block
+
+
+class ChangeReader:
+    """Its errors go on a sentence that begins with the function's name."""
+
+    def __init__(self, contents: Contents, notify: Notify) -> None:
+        self._leaves = space_leaves(contents.observation_space, contents.action_space)
+        self._schema, self._agents, self._notify = contents.view.schema, contents.agents, notify
+
+    def read(self, result: Any, length: int) -> Changes:
+        if not isinstance(result, Mapping):
+            raise RlrecError(
+                f"returned {show(result)}. Return a dict of columns, or None to drop the episode"
+            )
+        replaced, steps, episodes, finals = [], Block(), Block(), dict[str, Any]()
+        for path, value in self._entries(result):
+            root = path.partition("/")[0]
+            if root == FINAL:
+                finals |= flatten(value, OBSERVATIONS + path.removeprefix(FINAL))
+            elif root == TASK:
+                replaced.append(columns.TASKS)
+                episodes |= _task(value)
+            else:
+                replaced.append(path)
+                steps |= {} if value is None else self._columns(path, value, length)
+        for path in paths_under(steps, OBSERVATIONS):
+            steps[path], episodes[final_path(path)] = self._split(path, steps[path], length, finals)
+        if stray := [path for path, value in finals.items() if value is not None]:
+            raise RlrecError(f"gave a {FINAL} without its {stray[0]}. Return both")
+        replaced += map(final_path, paths_under(replaced, OBSERVATIONS))
+        return Changes(tuple(replaced), steps, episodes)
+
+    def _entries(self, result: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+        """By path. A dict of infos or extras changes only the keys that it has."""
+        for key, value in result.items():
+            root, *names = str(key).split("/")
+            if root not in _NAMES or (names and root not in _GROUPS):
+                raise RlrecError(
+                    f"gave the key {key!r}.{suggest(root, _NAMES)} The keys are "
+                    f"{', '.join(_NAMES)}. A column of your own goes under extras/"
+                )
+            if self._agents and root in (OBSERVATIONS, ACTIONS, REWARDS):
+                raise RlrecError(f"gave {root} for several agents. Put them under extras/")
+            path = "/".join([root, *(escape(unescape(name)) for name in names)])
+            if value is None and path in (OBSERVATIONS, ACTIONS, REWARDS):
+                raise RlrecError(f"gave None for {path}, which every dataset needs")
+            yield from flatten(value, path).items() if root in (EXTRAS, INFOS) else [(path, value)]
+
+    def _columns(self, path: str, value: Any, length: int) -> Block:
+        root = path.partition("/")[0]
+        if path in _DTYPES:
+            is_vector = path == REWARDS and bool(self._schema[REWARDS].shape)
+            return {path: _numbers(path, *_rows(path, value, length), is_vector)}
+        if root in (OBSERVATIONS, ACTIONS):
+            leaves = flatten(value, path).items()
+            return {leaf: self._leaf(leaf, *_rows(leaf, each, length)) for leaf, each in leaves}
+        rows, mask = _rows(path, value, length)
+        if rows.dtype.kind in "biufc":
+            block = {path: Column(rows)}
+        else:
+            values = list(map(snapshot_info, rows.tolist()))
+            are_dicts = any(type(each) is dict and each for each in values)
+            block = pack_dicts(values, path, self._notify) if are_dicts else {}
+            block = block or {path: pack_values(values, path, self._notify)}
+        if path == root and path in block:
+            raise RlrecError(f"gave {root} without a name. Write it as {root}/NAME")
+        return {each: under_mask(column, mask) for each, column in block.items()}
+
+    def _leaf(self, path: str, rows: np.ndarray, mask: np.ndarray | None) -> Column:
+        if rows.dtype.kind in "biuf":
+            return under_mask(Column(rows), mask)
+        space = self._leaves.get(path)
+        if space is None or isinstance(space, ARRAY_SPACES):
+            if not all(isinstance(row, str) for row in rows):
+                raise RlrecError(f"gave {path} that is neither text nor real numbers of one shape")
+            space = CustomSpace("text")
+        try:
+            return under_mask(pack_leaf(space, rows.tolist(), path, self._notify), mask)
+        except BadValue as bad:
+            raise RlrecError(f"gave a row {bad.row} in which {bad}") from None
+
+    def _split(
+        self, path: str, column: Column, length: int, finals: dict[str, Any]
+    ) -> tuple[Column, Column]:
+        """A leaf of the observations as the rows of its steps, and its final one."""
+        steps, final = column.rows(slice(length)), column.rows(slice(length, None))
+        if steps.mask is not None and not steps.mask.all():
+            raise RlrecError(f"gave {path} with masked rows. Fill them")
+        if not len(final.values) and (given := finals.pop(path, None)) is not None:
+            is_text = steps.values.dtype == object
+            row = text_array([given]) if is_text else as_numpy(given)[None].copy()
+            final = self._leaf(path, row, None)
+            if final.values.shape[1:] != steps.values.shape[1:]:
+                raise RlrecError(
+                    f"gave a {FINAL} of shape {final.values.shape[1:]} for {path} of shape "
+                    f"{steps.values.shape[1:]}"
+                )
+        elif not len(final.values):
+            final = spread(final, np.zeros(1, bool))
+        return steps._replace(mask=None), final
+
+
+def _rows(path: str, value: Any, length: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """An array of our own, and which of its rows are present."""
+    try:
+        rows = np.array(np.ma.getdata(value) if np.ma.isMA(value) else as_numpy(value), order="C")
+    except (ValueError, TypeError, RuntimeError):
+        rows = np.empty(0, object)
+    if rows.dtype.kind not in "biufc" and isinstance(value, list):  # NumPy makes text of mixtures
+        rows = text_array(value)
+    allowed = (length, length + 1) if paths_under([path], OBSERVATIONS) else (length,)
+    if not rows.ndim or len(rows) not in allowed:
+        found = counted(len(rows), "row") if rows.ndim else f"the single value {show(value)}"
+        raise RlrecError(
+            f"gave {found} for {path}, and the episode has {counted(length, 'step')}. Return a "
+            "row for each step"
+        )
+    if rows.dtype.kind in "biufc":
+        rows = rows.astype(rows.dtype.newbyteorder("="), copy=False)
+    if not np.ma.is_masked(value):
+        return rows, None
+    return rows, ~np.asarray(np.ma.getmaskarray(value).reshape(len(rows), -1).any(axis=1))
+
+
+def _numbers(path: str, rows: np.ndarray, mask: np.ndarray | None, is_vector: bool) -> Column:
+    rows = rows[:, 0] if not is_vector and rows.shape[1:] == (1,) else rows
+    if rows.dtype.kind not in "biuf" or rows.ndim > 1 + (path == REWARDS):
+        raise RlrecError(
+            f"gave {path} of dtype {rows.dtype} and shape {rows.shape}. Return a number for each "
+            "step"
+        )
+    rows = rows.astype(_DTYPES[path])
+    return columns.rewards_column(rows, mask) if path == REWARDS else under_mask(Column(rows), mask)
+
+
+def _task(task: Any) -> Block:
+    if task is not None and not is_printable(task):
+        raise RlrecError(f"gave the task {show(task)}. Return one printable text for the episode")
+    return tasks_column([task and str(task)])

@@ -1,0 +1,76 @@
+"""`transform`: its options, and what the manifest keeps of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rlrec.base.checks import as_tuple, check_flags
+from rlrec.base.errors import UsageError
+from rlrec.base.loading import file_of, hash_file, hash_source, name_of
+from rlrec.base.plain import to_plain
+from rlrec.base.progress import Progress, silent
+from rlrec.commands.transform.rewriting import mapped
+from rlrec.datasets.contents import load
+from rlrec.datasets.dataset import Dataset, Input, input_contents
+from rlrec.datasets.provenance import history_after
+from rlrec.options.run import Scale
+from rlrec.stores.kinds import PathLike, choose_compression, kind_of, place_of
+from rlrec.writing.derive import without_unused_sources, write_derived
+from rlrec.writing.output import Output
+from rlrec.writing.refilter import filtered
+from rlrec.writing.writer import write_dataset
+
+
+def transform(
+    dataset: Input,
+    output: PathLike,
+    *,
+    map: Any = None,
+    filters: Sequence[Any] = (),
+    meta: Mapping[str, Any] | None = None,
+    workers: int | str | None = None,
+    compression: str | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Dataset:
+    """Write each episode with the columns that `map` returns for it, or drop it for None.
+
+    `filters` come after that. `meta` is laid over the notes, and a value of None removes one.
+    """
+    check_flags(overwrite=overwrite)
+    filters, processes = as_tuple(filters), Scale(workers=workers).processes
+    if map is None and not (filters or meta):
+        raise UsageError("Say what to change, with --map, --filter or --meta.")
+    if not isinstance(meta, Mapping | None):
+        raise UsageError(f"meta is a dict, not {meta!r:.60}.")
+    given = input_contents(dataset)
+    stored, place = given.stored, place_of(output)
+    own = (
+        stored.manifest.compression if stored and kind_of(stored.place) is kind_of(place) else None
+    )
+    compression = choose_compression(place, compression or own)
+    with Dataset(given) as opened, Output(output, overwrite, given.places) as target:
+        contents = given
+        if meta:
+            notes = {**opened.meta, **meta}
+            notes = {key: notes[key] for key in notes if meta.get(key, key) is not None}
+            contents = replace(given, manifest=replace(given.manifest, meta=to_plain(notes)))
+        if stored and map is None and not filters:  # it is still the run that it was
+            if compression == own:
+                stored.copy_to(target.building, contents.manifest, target.scratch)
+                target.publish()
+            else:
+                write_dataset(contents, target, compression, progress)
+            return Dataset(load(output))
+
+        names = [name_of(each) for each in filters] or None
+        options = {"map": map and name_of(map), "filters": names, "meta": dict(meta or {}) or None}
+        history = history_after("transform", [given], options)
+        if map is not None:
+            contents = mapped(contents, map, processes, target.scratch, progress)
+            contents = without_unused_sources(contents)
+            file = file_of(map) if isinstance(map, str) else None
+            if script_hash := hash_file(file) if file else hash_source(map):
+                history[-1]["script_hash"] = script_hash
+        contents = filtered(contents, filters, target.scratch, progress)
+        return write_derived(contents, history, target, compression, progress)

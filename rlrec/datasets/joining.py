@@ -1,0 +1,98 @@
+"""Several datasets end to end, as one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, WarnOnce, warn
+from rlrec.datasets.contents import Contents, unwritten
+from rlrec.datasets.manifest import Manifest, Spaces, stored_spaces
+from rlrec.datasets.provenance import canonical, distinct
+from rlrec.datasets.view import View
+from rlrec.values.columns import REWARDS
+from rlrec.values.space_difference import pair_difference, with_widest_bounds
+
+
+def joined(parts: Sequence[Contents]) -> Contents:
+    """Nothing is copied. Identical sources become one."""
+    for part in parts:
+        _check_alike(parts[0], part)
+    view, sources = parts[0].view, parts[0].manifest.sources
+    if parts[1:]:
+        sources = distinct(source for part in parts for source in part.manifest.sources)
+        numbers = {canonical(source): number for number, source in enumerate(sources)}
+        maps = [np.array([numbers[canonical(s)] for s in part.manifest.sources]) for part in parts]
+        view = View.joined([part.view for part in parts], maps)
+    history = distinct(each for part in parts for each in part.manifest.history)
+    manifest = Manifest(_merged_spaces(parts), sources, _merged_meta(parts), history=history)
+    return Contents(view, unwritten(manifest, view))
+
+
+def with_summed_counts(manifest: Manifest, parts: Sequence[Contents]) -> Manifest:
+    """With the outcomes and anomalies that the parts' own manifests give."""
+    anomalies: dict[str, Counter[str]] = defaultdict(Counter)
+    for part in parts:
+        for kind, counts in part.manifest.anomalies.items():
+            anomalies[kind].update(counts)
+    each = [part.manifest.outcomes for part in parts]
+    outcomes = {name: sum(own[name] or 0 for own in each) for name in each[0] if all(each)}
+    has_success = any(own.get("succeeded") is not None for own in each)
+    unknown = {} if has_success or not outcomes else {"succeeded": None}
+    return replace(manifest, outcomes={**outcomes, **unknown}, anomalies=dict(anomalies))
+
+
+def _spaces(contents: Contents) -> tuple[Any, Any]:
+    return contents.observation_space, contents.action_space
+
+
+def _merged_spaces(parts: Sequence[Contents]) -> Spaces:
+    first, merged, notify = parts[0], None, WarnOnce()
+    for other in parts:
+        if other.manifest.spaces == first.manifest.spaces:
+            continue
+        if found := pair_difference(_spaces(first), _spaces(other), bounds=True):
+            what, there, here = found
+            notify(
+                "bounds",
+                f"The spaces differ in their bounds: {what} is {there} in {first.place}, but "
+                f"{here} in {other.place}. Together they take the widest.",
+            )
+            merged = tuple(map(with_widest_bounds, merged or _spaces(first), _spaces(other)))
+    return stored_spaces(*merged) if merged else first.manifest.spaces
+
+
+def _check_alike(first: Contents, other: Contents) -> None:
+    found = None
+    if first.manifest.spaces != other.manifest.spaces:
+        found = pair_difference(_spaces(first), _spaces(other), bounds=False)
+    shapes = first.view.schema[REWARDS].shape, other.view.schema[REWARDS].shape
+    if not found and shapes[0] != shapes[1]:
+        found = "the shape of a reward", str(shapes[0]), str(shapes[1])
+    if found:
+        what, there, here = found
+        raise RlrecError(
+            f"The spaces differ: {what} is {there} in {first.place}, but {here} in {other.place}. "
+            "A dataset has one set of spaces. `rlrec select --filter` can make two alike."
+        )
+
+
+def _merged_meta(parts: Sequence[Contents]) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    values: dict[str, list[Any]] = defaultdict(list)
+    for part in parts:
+        meta = part.manifest.meta
+        # `to_plain` writes a dict with unusual keys as a list of pairs.
+        for key, value in meta.get("%items", meta.items()):
+            keys[canonical(key)] = key
+            values[canonical(key)].append(value)
+    items: list[Any] = []
+    for name, key in keys.items():
+        different = distinct(values[name])
+        if len(different) > 1:
+            warn(f"The inputs differ in the meta key {key!r}, so it becomes a list of all values.")
+        items.append([key, different if len(different) > 1 else different[0]])
+    unusual = any("%items" in part.manifest.meta for part in parts)
+    return {"%items": items} if unusual else dict(items)

@@ -1,0 +1,107 @@
+"""The datasets that a folder, a glob or a list names, and reading them as one."""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from rlrec.base.errors import RlrecError, warn
+from rlrec.base.wording import listed
+from rlrec.datasets.contents import Contents, load, load_store
+from rlrec.datasets.joining import joined, with_summed_counts
+from rlrec.datasets.journal.folder import WorkFolder
+from rlrec.datasets.provenance import distinct
+from rlrec.datasets.shards import Shards
+from rlrec.stores.kinds import STORES
+from rlrec.stores.place import LocalPlace, Place
+
+MAX_MEMBERS = 100_000
+_REQUESTS = 32
+_PARTIAL = ".partial"
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def natural_order(path: object) -> list[Any]:
+    """A key that puts part-2 before part-10."""
+    pieces = re.split(r"([0-9]{1,30})", str(path))
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+
+
+def datasets_in(folder: Place, pattern: str = "*") -> dict[Place, bool]:
+    """Those at its top, each with whether a run is unfinished under its name."""
+    names = {name for name in folder.names() if not name.startswith(".")}
+    stems = fnmatch.filter({name.removesuffix(_PARTIAL) for name in names}, pattern)
+    found = {folder / stem: stem + _PARTIAL in names for stem in sorted(stems, key=natural_order)}
+    return {place: found[place] for place in found if place.suffix in STORES}
+
+
+def _matches(pattern: Place) -> dict[Place, bool]:
+    """If no dataset matches, the folders that do stand for the datasets in them."""
+    folders, name = _split(pattern)
+    found = [datasets_in(folder, name) for folder in folders]
+    found = found if any(found) else list(map(datasets_in, _folders(pattern)))
+    return {place: each[place] for each in found for place in each}
+
+
+def _split(pattern: Place) -> tuple[list[Place], str]:
+    """The folders to look in, and the pattern of the last name."""
+    parent, slash, name = pattern.path.rpartition("/")
+    above = type(pattern)(parent or slash or ".")
+    return _folders(above) if _WILDCARD.search(parent) and not above.exists() else [above], name
+
+
+def _folders(pattern: Place) -> list[Place]:
+    folders, name = _split(pattern)
+    inside = (folder / each for folder in folders for each in fnmatch.filter(folder.names(), name))
+    return sorted((f for f in inside if f.suffix not in (*STORES, _PARTIAL)), key=natural_order)
+
+
+def load_members(place: Place) -> list[Contents] | None:
+    """What a folder or a glob holds. None if `place` names one dataset."""
+    if _WILDCARD.search(place.path) and not (place.exists() or place.beside(_PARTIAL).exists()):
+        found = _matches(place)
+    elif place.suffix not in (*STORES, _PARTIAL) and place.is_folder():
+        found = datasets_in(place)
+    else:
+        return None
+    if not found:
+        raise RlrecError(
+            f"There is no dataset in {place}: no name there ends in {', '.join(STORES)}. If it "
+            "is another tool's, convert it with `rlrec import`."
+        )
+    if len(found) > MAX_MEMBERS:
+        raise RlrecError(f"{place} has {len(found):,} datasets. The limit is {MAX_MEMBERS:,}.")
+
+    def load_member(member: Place) -> Contents | None:
+        if not found[member]:
+            return load_store(member)
+        # A job that was killed as it began leaves a work folder with nothing in it.
+        return load(member.path) if has_begun(member) else None
+
+    with ThreadPoolExecutor(1 if isinstance(place, LocalPlace) else _REQUESTS) as pool:
+        return list(filter(None, pool.map(load_member, found)))
+
+
+def has_begun(member: Place) -> bool:
+    work = WorkFolder(member)
+    return member.exists() or work.run.exists() or work.whole.exists()
+
+
+def as_one(given: Sequence[Contents], name: Place) -> Contents:
+    """It is incomplete if one of them is, or if shards are missing or repeated."""
+    if not (parts := [part for part in given if len(part.view)]):
+        raise RlrecError(f"{name} holds no episodes yet.")
+    whole, shards = joined(parts), Shards(parts)
+    problems = list(shards.missing_or_repeated())
+    for problem in (*problems, *shards.misplaced()):
+        warn(problem)
+    if unfinished := [part.place for part in given if not part.complete]:
+        problems.append(f"These are unfinished: {listed(unfinished)}.")
+    notes = problems + distinct(part.note for part in given if part.note)[:1]
+    manifest = replace(with_summed_counts(whole.manifest, parts), run=shards.whole_run())
+    return Contents(
+        whole.view, manifest, name, not problems, " ".join(notes) or None, tuple(parts),
+        tuple(place for part in given for place in part.places),
+    )  # fmt: skip

@@ -1,0 +1,64 @@
+"""What a stream's buffer is filled with: whole episodes, and pieces of those that are too long."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.sampling.arrays import Arrays
+from rlrec.values.columns import REWARDS
+from rlrec.values.returns import sums_to_go
+
+_SHORTEST_PIECE = 256
+
+
+class Stretches:
+    """A piece overlaps its neighbours, so that a sample never meets its false start or end."""
+
+    def __init__(self, contents: Contents, starts: np.ndarray, span: int, longest: int) -> None:
+        """Samples of `span` steps begin in an episode's first `starts`. A piece has `longest`."""
+        whole, size = contents.view, max(longest, span, _SHORTEST_PIECE)
+        counts = np.maximum(1, -(-starts // size))
+        self._contents, self._episodes = contents, np.repeat(np.arange(len(whole)), counts)
+        first = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * size
+        self.starts = np.minimum(starts[self._episodes] - first, size)
+        """How many samples begin in each."""
+        self.skipped = np.minimum(first, 1)
+        """The step before the first of them, which holds its info."""
+        view, self._begins = whole.select(self._episodes), first - self.skipped
+        self._ends = np.minimum(first + size + span + 1, view.lengths)
+        self._is_piece = counts[self._episodes] > 1
+        lengths = self._ends - self._begins
+        self.view = replace(view, origins=view.origins + self._begins, lengths=lengths)
+        self._returns_after = functools.cache(self._work_out_returns)
+
+    def groups(self) -> Iterator[tuple[int, int]]:
+        """Ranges of those that are read together. A piece is alone in its own."""
+        for start, stop in self.view.groups():
+            pieces = (start + np.flatnonzero(self._is_piece[start:stop])).tolist()
+            cuts = sorted({start, stop, *pieces, *(piece + 1 for piece in pieces)})
+            yield from itertools.pairwise(cuts)
+
+    def arrays(self, chosen: np.ndarray) -> Arrays:
+        arrays = Arrays(replace(self._contents, view=self.view).select(chosen), None)
+        arrays.earlier_steps = self._begins[chosen]
+        arrays.returns_after = lambda discount: self._returns_after(discount)[chosen]
+        return arrays
+
+    def _work_out_returns(self, discount: float) -> np.ndarray:
+        """For each, the discounted sum of the rewards that its episode has after it."""
+        whole = self._contents.view
+        after = np.zeros((len(self.view), *whole.schema[REWARDS].shape))
+        is_cut = self._ends < whole.lengths[self._episodes]
+        for index in np.flatnonzero(is_cut)[::-1].tolist():
+            episode = self._episodes[index]
+            has_next = index + 1 < len(self.view) and self._episodes[index + 1] == episode
+            stop = self._ends[index + 1] if has_next else whole.lengths[episode]
+            low, high = (whole.offsets[episode] + [self._ends[index], stop]).tolist()
+            rewards = whole.read_steps(low, high, [REWARDS])[REWARDS].values
+            following = after[index + 1] if has_next else 0
+            after[index] = sums_to_go(rewards, discount, np.zeros(len(rewards)), following)[0]
+        return after

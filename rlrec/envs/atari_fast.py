@@ -1,0 +1,183 @@
+"""Gymnasium's Atari preprocessing, with the same results at about the emulator's own speed."""
+
+import copy
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import ale_py
+import cv2
+import gymnasium
+import numpy as np
+from ale_py.env import AtariEnv
+from gymnasium import wrappers
+
+_GENERATOR = re.compile(rb"(?<![\d ])(?:\d++ ){624}624")
+"""A Mersenne Twister that has just been seeded, as C++ prints it."""
+_PAYLOAD = 28
+"""Where the nested part of a saved state begins. Its length stands before it."""
+_TRIAL_FRAMES = 24
+_can_reseed: dict[tuple[Any, ...], bool] = {}
+"""By the settings of the game."""
+
+
+def is_plain_game(env: Any) -> bool:
+    """Whether nothing of the user's lies between the preset and the emulator."""
+    return type(env) is AtariEnv and not env.action_space.shape and env.render_mode != "human"
+
+
+def _settings_of(game: Any) -> tuple[Any, ...]:
+    """What the next loading of the ROM would apply."""
+    ale = game.ale
+    return (
+        game._game, game._game_mode, game._game_difficulty, ale.getBool("color_averaging"),
+        ale.getFloat("repeat_action_probability"), ale.getInt("frame_skip"),
+        ale.getInt("max_num_frames_per_episode"),
+    )  # fmt: skip
+
+
+class _LoadedState:
+    """The emulator just after it loaded the ROM, which a seeded reset would have it do again."""
+
+    def __init__(self, game: Any) -> None:
+        saved = game.ale.cloneState(include_rng=True).serialize()
+        self._game, self._around = game, None
+        if found := list(_GENERATOR.finditer(saved, _PAYLOAD + 4))[-1:]:
+            start, end = found[0].span()
+            self._around = saved[: _PAYLOAD - 4], saved[_PAYLOAD : start - 4], saved[end:]
+            self._size = int.from_bytes(saved[_PAYLOAD - 4 : _PAYLOAD], "little") - (end - start)
+
+    def _with_seed(self, seed: int) -> bytes:
+        assert self._around
+        words = np.random.RandomState(seed).get_state(legacy=False)["state"]["key"].tolist()
+        text = " ".join(map(str, [*words, 624])).encode()
+        outer, inner = (n.to_bytes(4, "little") for n in (self._size + len(text), len(text)))
+        return b"".join([self._around[0], outer, self._around[1], inner, text, self._around[2]])
+
+    def reset(self, seed: int, options: Any) -> dict[str, Any]:
+        """Returns the info."""
+        game = self._game
+        gymnasium.Env.reset(game, seed=seed)
+        seeds = game.seed_game(seed)
+        game.ale.restoreState(ale_py.ALEState(self._with_seed(int(seeds[1]))))
+        return game.reset(options=options)[1] | {"seeds": seeds}
+
+    def is_exact(self) -> bool:
+        """ALE does not document its saved states, and some games draw numbers as they load."""
+        game = self._game
+        if not self._around:
+            return False
+        seed = int(game.seed_game(1)[1])
+        game.load_game()
+        # First the bytes, since the emulator may crash on a state that is laid out otherwise.
+        if game.ale.cloneState(include_rng=True).serialize() != self._with_seed(seed):
+            return False
+        real = [game.reset(seed=2)[1], *self._trial()]
+        return real == [self.reset(2, None), *self._trial()]
+
+    def _trial(self) -> Iterator[Any]:
+        game = self._game
+        for frame in range(_TRIAL_FRAMES):
+            screen, *rest = game.step(frame % game.action_space.n)
+            yield screen.tobytes(), rest
+        yield game.ale.cloneState(include_rng=True).serialize()
+
+
+class _Resizer:
+    """Resizes only the bands of rows that have changed since the last screen."""
+
+    def __init__(self, screen: np.ndarray, size: int) -> None:
+        self._size, bands = size, math.gcd(len(screen), size)
+        rows = size // bands
+        # Otherwise OpenCV's weights are rounded, and so depend on a row's place.
+        is_exact = size < min(screen.shape[:2]) and rows.bit_count() == 1
+        self._bands = bands if is_exact and 1 / (size / len(screen)) == len(screen) / size else 1
+        self._last = np.zeros((self._bands, screen.size // self._bands), np.uint8)
+        self._small = np.zeros((size, size, *screen.shape[2:]), np.uint8)
+
+    def __call__(self, screen: np.ndarray) -> np.ndarray:
+        bands = screen.reshape(self._bands, -1)
+        (changed,) = (bands != self._last).any(axis=1).nonzero()
+        if count := len(changed):
+            self._last[changed] = rows = bands[changed]
+            size = self._size, self._size * count // self._bands
+            small = cv2.resize(
+                rows.reshape(-1, *screen.shape[1:]), size, interpolation=cv2.INTER_AREA
+            )
+            self._small.reshape(self._bands, -1)[changed] = small.reshape(count, -1)
+        return self._small.copy()
+
+
+class _NamedAsGymnasiums(gymnasium.Wrapper):
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        """So that an exported environment is made of Gymnasium's own wrappers."""
+        if not (spec := copy.copy(super().spec)):
+            return None
+        *inner, own = spec.additional_wrappers
+        entry_point = f"{getattr(wrappers, own.name).__module__}:{own.name}"
+        spec.additional_wrappers = (*inner, dataclasses.replace(own, entry_point=entry_point))
+        return spec
+
+
+class FrameStackObservation(_NamedAsGymnasiums, wrappers.FrameStackObservation):
+    def step(self, action: Any) -> Any:
+        frame, *rest = self.env.step(action)
+        self.obs_queue.append(frame)
+        return np.array(self.obs_queue), *rest
+
+
+class AtariPreprocessing(_NamedAsGymnasiums, wrappers.AtariPreprocessing):
+    """Drives the emulator itself, where Gymnasium fetches a screen and an info for each frame."""
+
+    def __init__(self, env: gymnasium.Env, **settings: Any) -> None:
+        super().__init__(env, **settings)
+        self._resize = _Resizer(self.obs_buffer[0], settings["screen_size"])
+        self._loaded, self._settings = _LoadedState(env), _settings_of(env)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        game: Any = self.env
+        ale, move, reward = game.ale, game._action_set[action], 0.0
+        for left in range(self.frame_skip - 1, -1, -1):
+            reward += ale.act(move)
+            if ale.game_over():  # or truncated
+                break
+            if left < 2:
+                self._fetch(left)
+        self.game_over = ale.game_over(with_truncation=False)
+        return self._get_obs(), reward, self.game_over, ale.game_truncated(), game._get_info()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        game: Any = self.env
+        info = self._reset_game(seed, options)
+        for _ in range(game.np_random.integers(1, self.noop_max + 1) if self.noop_max else 0):
+            game.ale.act(game._action_set[0])
+            info |= game._get_info()
+            if game.ale.game_over():
+                info = self._reset_game(seed, options)
+        self.lives = game.ale.lives()
+        self._fetch(0)
+        self.obs_buffer[1].fill(0)
+        return self._get_obs(), info
+
+    def _reset_game(self, seed: int | None, options: Any) -> dict[str, Any]:
+        game: Any = self.env
+        if self._settings != _settings_of(game):  # the user's code has changed them
+            self._settings = ()
+        if seed is not None and self._settings:
+            if self._settings not in _can_reseed:
+                _can_reseed[self._settings] = self._loaded.is_exact()
+            if _can_reseed[self._settings]:
+                return self._loaded.reset(seed, options)
+        return game.reset(seed=seed, options=options)[1]
+
+    def _fetch(self, index: int) -> None:
+        ale = self.env.ale  # type: ignore[attr-defined]
+        (ale.getScreenGrayscale if self.grayscale_obs else ale.getScreenRGB)(self.obs_buffer[index])
+
+    def _get_obs(self) -> np.ndarray:
+        if self.frame_skip > 1:
+            np.maximum(self.obs_buffer[0], self.obs_buffer[1], out=self.obs_buffer[0])
+        return self._resize(self.obs_buffer[0])

@@ -1,0 +1,85 @@
+"""The well-known families of environments: their ids, and the packages that they need."""
+
+import importlib.util
+import re
+import warnings
+from typing import NamedTuple
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from rlrec.base.loading import import_location
+
+
+class Family(NamedTuple):
+    name: str
+    modules: tuple[str, ...]
+    """All must be installed. Importing the first registers the ids."""
+    package: str
+    ids: str
+    """A pattern for the family's ids, to tell which package an unknown one needs."""
+    example: str
+    has_namespace: bool = False
+    """If so the pattern matches all its ids, and the package is not imported for any other."""
+
+    def claims(self, name: str) -> bool:
+        return bool(re.match(self.ids, name, re.IGNORECASE))
+
+    def is_installed(self) -> bool:
+        return all(map(importlib.util.find_spec, self.modules))
+
+    def register(self) -> None:
+        with warnings.catch_warnings():
+            # dm_control tries a window first, though rlrec draws with a context of its own.
+            warnings.filterwarnings("ignore", ".*DISPLAY environment variable")
+            import_location(self.modules[0])
+
+
+FAMILIES = (
+    Family("Atari", ("ale_py",), "ale-py",
+           r"ALE/|.*(NoFrameskip|Deterministic)-v|(Pong|Breakout)-v", "ALE/Breakout-v5"),
+    Family("MiniGrid and BabyAI", ("minigrid",), "minigrid",
+           r"MiniGrid-|BabyAI-", "MiniGrid-DoorKey-8x8-v0"),
+    Family("Gymnasium-Robotics", ("gymnasium_robotics",), "gymnasium-robotics",
+           r"Fetch|Hand(Reach|Manipulate)|(Point|Ant)Maze|Adroit|FrankaKitchen", "FetchReach-v4"),
+    Family("Meta-World", ("metaworld",), "metaworld",
+           r"Meta-World/", "Meta-World/MT1", has_namespace=True),
+    Family("PushT", ("gym_pusht",), "gym-pusht",
+           r"gym_pusht/|PushT", "gym_pusht/PushT-v0", has_namespace=True),
+    Family("DeepMind Control", ("shimmy", "dm_control"), "shimmy[dm-control]",
+           r"dm_control/", "dm_control/cheetah-run-v0", has_namespace=True),
+    Family("highway-env", ("highway_env",), "highway-env",
+           r"highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn|exit|lane-keep",
+           "highway-v0"),
+    Family("MO-Gymnasium", ("mo_gymnasium",), "mo-gymnasium",
+           r"mo-|deep-sea-treasure|minecart|four-room|fruit-tree|resource-gathering|fishwood"
+           r"|breakable-bottles|water-reservoir", "deep-sea-treasure-v0"),
+)  # fmt: skip
+
+GYMNASIUM_EXTRAS = (
+    Family("MuJoCo", ("mujoco", "imageio"), "gymnasium[mujoco]",
+           r"(mo-)?(Ant|HalfCheetah|Hopper|Humanoid|Inverted|Pusher|Reacher|Swimmer|Walker2d)",
+           "Hopper-v5"),
+    Family("Box2D", ("Box2D",), "gymnasium[box2d]",
+           r"(mo-)?(Lunar-?Lander|BipedalWalker|CarRacing)", "LunarLander-v3"),
+    Family("Gymnasium's JAX versions", ("jax", "flax"), "gymnasium[jax]",
+           r"phys2d/|tabular/", "phys2d/CartPole-v1"),
+)  # fmt: skip
+"""Their ids are registered even if their packages are missing."""
+
+_RETIRED = re.compile(r"MujocoPy|gymnasium_robotics\.envs\.mujoco|_raise_|compatibility|generic")
+"""Entry points for mujoco-py, and those that only wrap an environment that is handed to them."""
+
+
+def is_recordable(spec: EnvSpec) -> bool:
+    """As far as can be told without building it."""
+    entry_point = getattr(spec.entry_point, "__name__", spec.entry_point)
+    if not entry_point or (isinstance(entry_point, str) and _RETIRED.search(entry_point)):
+        return False
+    is_known = str(entry_point).startswith(("gymnasium.", "mo_gymnasium."))
+    return not is_known or all(f.is_installed() for f in GYMNASIUM_EXTRAS if f.claims(spec.id))
+
+
+def recordable_ids() -> list[str]:
+    """Of those that are registered so far."""
+    return [name for name, spec in gymnasium.registry.items() if is_recordable(spec)]

@@ -1,0 +1,82 @@
+"""Stable-Baselines3's VecEnv as a vector environment of Gymnasium."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from rlrec.base.errors import RlrecError
+
+_FINAL, _TRUNCATED = "terminal_observation", "TimeLimit.truncated"
+
+
+def is_sb3(env: Any, name: str = "VecEnv") -> bool:
+    """Whether it is of that class of Stable-Baselines3, which is not imported to tell."""
+    return any(
+        (base.__module__.partition(".")[0], base.__name__) == ("stable_baselines3", name)
+        for base in env.__class__.__mro__
+    )
+
+
+def sb3_layers(venv: Any) -> list[Any]:
+    """From the outermost to the innermost."""
+    return [venv, *(sb3_layers(venv.venv) if is_sb3(venv, "VecEnvWrapper") else [])]
+
+
+class AsVectorEnv(gymnasium.vector.VectorEnv):
+    """It resets in the same step. `result` is what the VecEnv's own last call returned."""
+
+    def __init__(self, venv: Any) -> None:
+        self._venv, self._innermost, self.num_envs = venv, sb3_layers(venv)[-1], venv.num_envs
+        self.single_observation_space = venv.observation_space
+        self.single_action_space = venv.action_space
+        self.observation_space = batch_space(venv.observation_space, self.num_envs)
+        self.action_space = batch_space(venv.action_space, self.num_envs)
+        self.metadata = {"autoreset_mode": "SameStep"}
+        self.result: Any = None
+        self.single_spec = self._shared_spec()
+        """That of all its environments, if they are Gymnasium's own and no wrapper changes them."""
+        if self.single_spec:
+            self.metadata["render_fps"] = venv.metadata.get("render_fps")
+
+    def _shared_spec(self) -> Any:
+        names = {type(layer).__name__ for layer in sb3_layers(self._venv)}
+        if not names <= {"DummyVecEnv", "SubprocVecEnv", "VecMonitor"}:
+            return None
+        # A subprocess dies if it is asked for what it cannot pickle, so the id comes first.
+        for text in self._venv.env_method("__str__"):
+            registered = gymnasium.registry.get(text.split("<")[-1].rstrip(">"))
+            if not str(registered and registered.entry_point).startswith("gymnasium.envs."):
+                return None
+        first, *others = self._venv.get_attr("spec")
+        is_plain = first and all(each.name == "Monitor" for each in first.additional_wrappers)
+        return first if is_plain and all(repr(each) == repr(first) for each in others) else None
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:
+        self.result = self._venv.reset()
+        return self.result, self._reset_infos()
+
+    def step(self, actions: Any) -> Any:
+        observations, rewards, dones, given = self.result = self._venv.step(actions)
+        dones = np.asarray(dones, bool)
+        truncateds = dones & np.array([info.get(_TRUNCATED, False) for info in given], bool)
+        infos = [{k: v for k, v in info.items() if k not in (_FINAL, _TRUNCATED)} for info in given]
+        for lane in np.flatnonzero(dones):
+            if _FINAL not in given[lane]:
+                raise RlrecError(
+                    f"The VecEnv ended an episode without info[{_FINAL!r}], so its last "
+                    "transition is unknown. Mend it, or record the environments inside it."
+                )
+            ending = {"final_obs": given[lane][_FINAL], "final_info": infos[lane]}
+            infos[lane] = self._reset_infos()[lane] | ending
+        return observations, rewards, dones & ~truncateds, truncateds, infos
+
+    def _reset_infos(self) -> list[dict[str, Any]]:
+        return list(getattr(self._innermost, "reset_infos", [{}] * self.num_envs))
+
+    def close(self, **options: Any) -> None:
+        self._venv.close()
+
+    def __del__(self) -> None:
+        """Gymnasium 1.0 would close it here."""

@@ -1,0 +1,55 @@
+"""The simulator's state beside its own observation. rlrec's row t has the one after step t."""
+
+import numpy as np
+
+from rlrec.datasets.contents import Contents
+from rlrec.values.columns import INFOS, RESET_INFOS, SOURCES, Column, blank
+from rlrec.values.schema import presence
+
+_PATHS = (f"{INFOS}/qpos", f"{INFOS}/qvel")
+
+
+def state_paths(contents: Contents) -> list[str]:
+    schema = contents.view.schema
+    return [path for path in _PATHS if path in schema and not schema[path].is_text]
+
+
+def reset_path(path: str) -> str:
+    return RESET_INFOS + path.removeprefix(INFOS)
+
+
+def states_before(contents: Contents, path: str, start: int, stop: int) -> Column:
+    """For these steps, the info `path` as it was when the policy chose its action."""
+    view, kind = contents.view, contents.view.schema[path]
+    rows = np.arange(start, stop)
+    episodes = view.offsets.searchsorted(rows, "right") - 1
+    span = int(episodes[0]), int(episodes[-1]) + 1
+    episodes -= span[0]
+
+    resets = Column(blank(kind, span[1] - span[0]), np.zeros(span[1] - span[0], bool))
+    of_resets = view.schema.get(reset_path(path))
+    if of_resets and not of_resets.is_text and of_resets.shape == kind.shape:
+        (resets,) = view.read_episodes(*span, [reset_path(path)]).values()
+    # An import leaves an info of T rows as it is, and D4RL's are the states before already.
+    sources = contents.manifest.sources
+    is_imported = np.array([source["policy"]["kind"] == "imported" for source in sources])
+    is_shifted = (
+        presence(resets) | ~is_imported[view.read_episodes(*span, [SOURCES])[SOURCES].values]
+    )
+
+    earlier = max(0, start - 1)
+    stored = view.read_steps(earlier, stop, [path])[path]
+    found = stored.rows(rows - earlier - is_shifted[episodes])
+    present = presence(found)
+    at_reset = (rows == view.offsets[episodes + span[0]]) & is_shifted[episodes]
+    found.values[at_reset] = resets.values[episodes[at_reset]]
+    present[at_reset] = presence(resets)[episodes[at_reset]]
+    return Column(found.values, present)
+
+
+def lacks_some(contents: Contents, path: str) -> bool:
+    """Whether the state before some step is unknown."""
+    view = contents.view
+    size = view.block_rows([path])
+    spans = ((start, min(start + size, view.steps)) for start in range(0, view.steps, size))
+    return not all(presence(states_before(contents, path, *span)).all() for span in spans)

@@ -1,0 +1,122 @@
+"""The Parquet files of a LeRobot dataset."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.optional import require
+from rlrec.base.threads import in_threads
+from rlrec.formats.exporting.demonstrations import image_file
+from rlrec.formats.exporting.features import ARRAY, Feature
+from rlrec.formats.lerobot import layout
+
+PURPOSE = "The lerobot format"
+FILE_BYTES = 100 << 20
+EPISODES_IN_FILE = 1000
+_ROW_GROUP_BYTES = 1 << 24
+
+
+def write_table(folder: str, name: str, table: Any) -> None:
+    require("pyarrow.parquet", PURPOSE).write_table(table, _new_file(folder, name))
+
+
+def _new_file(folder: str, name: str) -> Path:
+    (path := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_tasks(folder: str, tasks: list[str]) -> None:
+    """LeRobot reads it with pandas, and takes each task from the index."""
+    types = {"task_index": ("int64", "int64"), "task": ("unicode", "object")}
+    columns = [
+        {"name": name, "field_name": name, "pandas_type": own, "numpy_type": held, "metadata": None}
+        for name, (own, held) in types.items()
+    ]
+    for_pandas = {"index_columns": ["task"], "column_indexes": [], "columns": columns}
+    table = require("pyarrow", PURPOSE).table(
+        {"task_index": range(len(tasks)), "task": tasks},
+        metadata={"pandas": json.dumps(for_pandas)},
+    )
+    write_table(folder, layout.TASKS, table)
+
+
+class EpisodeTables:
+    """A row for each episode."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._file = folder, 0
+        self._rows: list[dict[str, Any]] = []
+
+    def add(self, row: dict[str, Any]) -> None:
+        self._rows.append(row | layout.file_indices(self._file, "meta/episodes/"))
+        if len(self._rows) == EPISODES_IN_FILE:
+            self.end_file()
+
+    def end_file(self) -> None:
+        if self._rows:
+            table = require("pyarrow", PURPOSE).Table.from_pylist(self._rows)
+            name = layout.EPISODES.format(**layout.file_indices(self._file))
+            write_table(self._folder, name, table)
+            self._rows, self._file = [], self._file + 1
+
+
+class StepTables:
+    """A row for each step. An episode lies in one file, and in row groups of its own."""
+
+    def __init__(self, folder: str, features: list[Feature]) -> None:
+        self._arrow, self._parquet = (
+            require(each, PURPOSE) for each in ("pyarrow", "pyarrow.parquet")
+        )
+        self._folder, self._features = folder, features
+        images = {each.name: {"_type": "Image"} for each in features if each.kind != ARRAY}
+        self._metadata = {"huggingface": json.dumps({"info": {"features": images}})}
+        self._writer: Any = None
+        self._batches: list[Any] = []
+        self._file = self._episodes = self._file_bytes = self._waiting_bytes = 0
+
+    def add(self, rows: dict[str, np.ndarray]) -> None:
+        columns = {each.name: self._column(each, rows[each.name]) for each in self._features}
+        self._batches.append(self._arrow.record_batch(columns, metadata=self._metadata))
+        self._waiting_bytes += self._batches[-1].nbytes
+        if self._waiting_bytes >= _ROW_GROUP_BYTES:
+            self._write_row_group()
+
+    def end_episode(self) -> dict[str, int]:
+        """Returns the episode's columns that say where its rows lie."""
+        self._write_row_group()
+        place = layout.file_indices(self._file, "data/")
+        self._episodes += 1
+        if self._file_bytes >= FILE_BYTES or self._episodes == EPISODES_IN_FILE:
+            self.close()
+            self._file, self._episodes, self._file_bytes = self._file + 1, 0, 0
+        return place
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
+
+    def _column(self, feature: Feature, rows: np.ndarray) -> Any:
+        arrow = self._arrow
+        if feature.kind != ARRAY:
+            files = [{"bytes": each, "path": None} for each in in_threads(image_file, rows)]
+            return arrow.array(
+                files, arrow.struct({"bytes": arrow.binary(), "path": arrow.string()})
+            )
+        column = arrow.array(rows.reshape(-1))
+        for size in reversed(feature.shape) if feature.shape != (1,) else ():
+            column = arrow.FixedSizeListArray.from_arrays(column, size)
+        return column
+
+    def _write_row_group(self) -> None:
+        if not self._batches:
+            return
+        table = self._arrow.Table.from_batches(self._batches)
+        if not self._writer:
+            path = _new_file(self._folder, layout.DATA.format(**layout.file_indices(self._file)))
+            self._writer = self._parquet.ParquetWriter(path, table.schema)
+        self._writer.write_table(table)
+        self._file_bytes += self._waiting_bytes
+        self._batches, self._waiting_bytes = [], 0

@@ -1,0 +1,155 @@
+"""TFRecord files of `tf.train.Example`s, without TensorFlow.
+
+An example maps each name to a list of bytes, of float32 or of int64, in Protocol Buffers' encoding.
+"""
+
+import os
+import struct
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import numpy as np
+from google_crc32c import Checksum
+
+from rlrec.base.errors import DamagedError
+from rlrec.datasets.view import BLOCK_BYTES
+
+BYTES, FLOATS, INTEGERS = 1, 2, 3
+"""The numbers of a `Feature`'s fields."""
+MOST_BYTES = 2**31 - 1
+"""Of any message."""
+_SHIFTS = np.arange(0, 64, 7, dtype=np.uint64)
+
+
+def _masked(crc: Checksum, more: bytes = b"") -> bytes:
+    crc.update(more)
+    value = int.from_bytes(crc.digest(), "big")
+    return struct.pack("<I", ((value >> 15 | value << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _header(field: int, size: int) -> bytes:
+    """What comes before a field of `size` bytes."""
+    encoded = bytearray([field << 3 | 2])
+    while size >= 0x80:
+        encoded.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*encoded, size])
+
+
+def _varints(values: np.ndarray) -> bytes:
+    rests = values.astype(np.int64).reshape(-1, 1).view(np.uint64) >> _SHIFTS
+    goes_on = rests >= 0x80
+    is_written = np.insert(goes_on[:, :-1], 0, True, axis=1)
+    return (rests.astype(np.uint8) & 0x7F | goes_on * np.uint8(0x80))[is_written].tobytes()
+
+
+class ExampleWriter:
+    """One example. Its lists grow side by side, so the long ones wait on disk."""
+
+    def __init__(self, scratch: str) -> None:
+        self._scratch = scratch
+        self._lists: dict[str, tuple[int, IO[bytes]]] = {}
+
+    def add_numbers(self, name: str, values: np.ndarray) -> None:
+        if values.dtype.kind == "f":
+            self._list(name, FLOATS).write(values.astype("<f4").tobytes())
+        else:
+            self._list(name, INTEGERS).write(_varints(values))
+
+    def add_bytes(self, name: str, values: Iterable[bytes]) -> None:
+        file = self._list(name, BYTES)
+        for value in values:
+            file.write(_header(1, len(value)) + value)
+
+    def _list(self, name: str, kind: int) -> IO[bytes]:
+        if name not in self._lists:
+            self._lists[name] = kind, tempfile.SpooledTemporaryFile(BLOCK_BYTES, dir=self._scratch)  # noqa: SIM115
+        return self._lists[name][1]
+
+    def write_to(self, shard: IO[bytes]) -> int:
+        """As a record. Returns the example's size."""
+        entries = [(_entry_head(name, *each), each[1]) for name, each in self._lists.items()]
+        size = sum(len(head) + file.tell() for head, file in entries)
+        start = _header(1, size)
+        length, crc = struct.pack("<Q", len(start) + size), Checksum()
+        shard.write(length + _masked(Checksum(), length))
+        for head, file in entries:
+            piece, start = start + head, b""
+            file.seek(0)
+            while piece:
+                shard.write(piece)
+                crc.update(piece)
+                piece = file.read(BLOCK_BYTES)
+        shard.write(_masked(crc))
+        return struct.unpack("<Q", length)[0]
+
+    def close(self) -> None:
+        for _, file in self._lists.values():
+            file.close()
+
+
+def _entry_head(name: str, kind: int, values: IO[bytes]) -> bytes:
+    """All of a map's entry that comes before the values."""
+    size, key = values.tell(), name.encode()
+    head = b"" if kind == BYTES else _header(1, size)
+    for field in (kind, 2):
+        head = _header(field, len(head) + size) + head
+    head = _header(1, len(key)) + key + head
+    return _header(1, len(head) + size) + head
+
+
+def read_examples(path: str) -> Iterator[dict[str, memoryview]]:
+    """Each one's `Feature`s by name. One is in memory at a time."""
+    with open(path, "rb") as file:
+        while head := file.read(12):
+            size = int.from_bytes(head[:8], "little")
+            if head[8:] != _masked(Checksum(), head[:8]) or size > os.path.getsize(path):
+                raise DamagedError(f"{path} is damaged, or no TFRecord file. Copy it again.")
+            record = file.read(size)
+            if file.read(4) != _masked(Checksum(), record):
+                raise DamagedError(f"{path} is cut off, or fails its checksum. Copy it again.")
+            entries = (
+                dict(_fields(each))
+                for _, features in _fields(memoryview(record))
+                for _, each in _fields(features)
+            )
+            yield {str(entry[1], "utf-8"): entry.get(2, memoryview(b"")) for entry in entries}
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """Each one's number and content."""
+    at = 0
+    while at < len(message):
+        tag, start = _varint(message, at)
+        if tag & 7 == 2:
+            size, start = _varint(message, start)
+            at = start + size
+        else:  # one number of a list that is not packed
+            at = start + 4 if tag & 7 == 5 else _varint(message, start)[1]
+        yield tag >> 3, message[start:at]
+
+
+def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    """Its value, and where it ends."""
+    value = 0
+    for shift, byte in enumerate(message[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * shift
+        if byte < 0x80:
+            return value, at + shift + 1
+    raise ValueError("a number is cut off")
+
+
+def bytes_in(feature: memoryview) -> list[memoryview]:
+    return [value for _, values in _fields(feature) for _, value in _fields(values)]
+
+
+def numbers_in(feature: memoryview) -> np.ndarray:
+    packed = b"".join(bytes_in(feature))
+    if not packed or feature[0] >> 3 == FLOATS:
+        return np.frombuffer(packed, "<f4")
+    content = np.frombuffer(packed, np.uint8)
+    starts = np.flatnonzero(np.append(True, content[:-1] < 0x80))
+    places = np.arange(len(content)) - np.repeat(starts, np.diff(starts, append=len(content)))
+    parts = (content & 0x7F).astype(np.uint64) << _SHIFTS[places]
+    return np.bitwise_or.reduceat(parts, starts).view(np.int64)

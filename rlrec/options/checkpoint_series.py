@@ -1,0 +1,87 @@
+"""The checkpoints of a training run, from a folder or a glob, in the order of their steps."""
+
+import glob
+import os
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+from rlrec.base.errors import UsageError
+from rlrec.base.wording import listed
+
+SUFFIXES = (".zip", ".onnx", ".pt", ".pt2")
+ZOO_METRICS = "train_eval_metrics.zip"
+MAX_POLICIES = 1000
+RESIDENT_BYTES = 32 << 20
+_HEAD_BYTES = 1 << 24
+
+
+class OnDemand(str):
+    """The path of a checkpoint that is in memory only while one of its episodes runs."""
+
+
+def checkpoints_in(path: Path) -> list[Path]:
+    """Those at the top of a folder, or the file itself."""
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return [f for f in files if f.suffix in SUFFIXES and f.name != ZOO_METRICS and f.is_file()]
+
+
+def series_of(spec: Any) -> list[Any]:
+    """The policies that one --policy names. Most name one, which is returned as it is."""
+    files = _files_of(spec) if isinstance(spec, str | os.PathLike) else None
+    if files is None:
+        return [spec]
+    if len(files) > MAX_POLICIES:
+        raise UsageError(
+            f"{spec} has {len(files):,} checkpoints, and the limit is {MAX_POLICIES:,}. "
+            "Choose some with a glob."
+        )
+    # Episodes take turns over them, so a cache of some would never be hit.
+    kind = OnDemand if sum(map(os.path.getsize, files)) > RESIDENT_BYTES and files[1:] else str
+    return list(map(kind, _in_training_order(files, spec)))
+
+
+def _files_of(spec: Any) -> list[Path] | None:
+    path = os.path.expanduser(spec)
+    if spec in ("random", "heuristic") or os.path.isfile(path) or os.path.isfile(f"{path}.zip"):
+        return None
+    if os.path.isdir(path):
+        files = checkpoints_in(Path(path))
+        return files if files[1:] else None
+    if ":" in os.path.splitdrive(path)[1] or not re.search(r"[*?[]", path):
+        return None
+    matches = glob.glob(path, recursive=True)
+    if not (files := sorted({file for each in matches for file in checkpoints_in(Path(each))})):
+        raise UsageError(f"{spec} matches no {', '.join(SUFFIXES)} file. Check the path.")
+    return files
+
+
+def _in_training_order(files: list[Path], spec: Any) -> list[Path]:
+    steps = {file: _training_steps(file) for file in files}
+    shared = os.path.commonpath([file.absolute() for file in files])
+
+    def numbers(file: Path) -> list[int]:
+        own = os.path.relpath(file.with_suffix(""), shared)
+        return list(map(int, re.findall(r"\d+", own)))
+
+    if None not in steps.values():
+        return sorted(files, key=lambda file: (steps[file], numbers(file)))
+    if files[1:] and (unnumbered := [file.name for file in files if not numbers(file)]):
+        raise UsageError(
+            f"The checkpoints of {spec} are ordered by the numbers in their names, which "
+            f"{listed(unnumbered)} lacks. Choose the others with a glob, and give that its own "
+            "--policy."
+        )
+    return sorted(files, key=numbers)
+
+
+def _training_steps(file: Path) -> int | None:
+    """What a Stable-Baselines3 zip says of itself, since best_model.zip has none in its name."""
+    try:
+        with zipfile.ZipFile(file) as archive, archive.open("data") as data:
+            found = re.search(rb'"num_timesteps": *(\d{1,19})', data.read(_HEAD_BYTES))
+    except (KeyError, OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        return None  # it is of another kind, or loading it will report the damage
+    return int(found[1]) if found else None

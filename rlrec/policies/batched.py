@@ -1,0 +1,153 @@
+"""A script that acts for all the running episodes at once."""
+
+import copy
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.generators import globals_restored, seed_globals
+from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
+from rlrec.policies.script import Decision, Script
+from rlrec.values.batches import stack_rows, unstack_rows
+from rlrec.values.columns import EXTRAS, LOG_PROBS, VALUES, text_array
+from rlrec.values.numbers import show
+from rlrec.values.snapshot import as_numpy, snapshot, snapshot_info
+from rlrec.values.spaces import ARRAY_SPACES, members
+
+Target = TypeVar("Target")
+_MARK = "rlrec_batched"
+_OF_TURNS = {"infos": "info", "rngs": "rng", "states": "state"}
+_FIXED = ("device", "observation_space", "action_space")
+_FOR_INIT = ("env", *_FIXED)
+_FOR_ACT = (*_OF_TURNS, "is_first", "steps", "envs", *_FIXED)
+
+
+def batched(script: Target = None) -> Target:  # type: ignore[assignment]
+    """Marks a function or class as a policy that takes and returns a batch."""
+    if not callable(script):
+        raise UsageError("Write @rlrec.batched above a function or a class, with no arguments.")
+    setattr(script, _MARK, True)
+    return script
+
+
+def is_batched(script: Script) -> bool:
+    target = getattr(script.target, "func", script.target)  # of a partial
+    return any(hasattr(each, _MARK) for each in (target, getattr(target, "act", None)))
+
+
+class BatchedPolicy(Policy):
+    """The script is built when it first acts, so that a parent of workers never builds it."""
+
+    batch_size = 64
+    runs_user_code = True
+
+    def __init__(self, script: Script, task: Task) -> None:
+        self._script, self._task = script, task
+        self._for_init = script.wanted_by_init(_FOR_INIT)
+        self._for_act = script.wanted_by_act(_FOR_ACT)
+        self.needs_turns = bool({*_OF_TURNS, "envs", "env"} & {*self._for_init, *self._for_act})
+        self._fixed = dict(
+            zip(
+                _FIXED, (script.device, *copy.deepcopy([task.observation_space, task.action_space]))
+            )
+        )
+        self._settings = {} if script.is_class else script.settings
+        self._act: Any = None
+        if hasattr(script.target, "reset"):
+            warn(
+                f"{script.name} is batched, so its reset is not called. Ask for is_first or states."
+            )
+        self._places: dict[Turn, int] = {}
+
+    def _build(self, turns: Sequence[Turn]) -> Any:
+        script, offered = self._script, dict(self._fixed)
+        if "env" in self._for_init:
+            offered["env"] = turns[0].own_environment(script.name)
+        agent = script.target
+        if script.is_class:
+            with globals_restored():
+                seed_globals(0)
+                agent = agent(**{name: offered[name] for name in self._for_init}, **script.settings)
+        return getattr(agent, "act", agent)
+
+    def start(self, turn: Turn) -> None:
+        turn.state = {}
+        self._places.setdefault(turn, len(self._places))
+
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        # An environment keeps its row for as long as all are running.
+        ordered = sorted(turns, key=self._places.__getitem__)
+        observations = stack_rows(self._task.observation_space, [t.observation for t in ordered])
+        actions, outputs = self.decide(observations, np.array([t.step for t in ordered]), ordered)
+        rows = unstack_rows(self._task.action_space, actions)
+        decisions = dict(zip(ordered, zip(rows, outputs or itertools.repeat(NO_OUTPUTS))))
+        return [decisions[turn] for turn in turns]
+
+    def decide(
+        self, observations: Any, steps: np.ndarray, turns: Sequence[Turn]
+    ) -> tuple[Any, list[Outputs]]:
+        """A batch of actions, and each row's outputs if there are any.
+
+        `turns` can be empty unless `needs_turns`.
+        """
+        if self._act is None:
+            self._act = self._build(turns)
+        asked = {name: self._offer(name, steps, turns) for name in self._for_act}
+        result, count = self._act(observations, **asked, **self._settings), len(steps)
+        decision = result if type(result) is Decision else Decision(result)
+        actions = self._actions(self._task.action_space, decision.action, count)
+        columns: dict[str, Any] = {}
+        for name, given in ((LOG_PROBS, decision.log_prob), (VALUES, decision.value)):
+            if given is not None:
+                values = as_numpy(given)
+                if values.shape not in ((count,), (count, 1)):
+                    raise self._misfit(name, f"shape {values.shape}", count, (count,))
+                columns[name] = values.ravel().astype(float).tolist()
+        if decision.extras:
+            columns[EXTRAS] = self._extras(snapshot_info(decision.extras), EXTRAS, count)
+        return actions, [dict(zip(columns, row)) for row in zip(*columns.values())]
+
+    def _offer(self, name: str, steps: np.ndarray, turns: Sequence[Turn]) -> Any:
+        if name in _OF_TURNS:
+            return [getattr(turn, _OF_TURNS[name]) for turn in turns]
+        if name == "envs":
+            return [turn.own_environment(self._script.name) for turn in turns]
+        return steps == 0 if name == "is_first" else self._fixed.get(name, steps)
+
+    def _actions(self, space: Any, given: Any, count: int) -> Any:
+        """As arrays of our own, nested like the space."""
+        if (inside := members(space)) is not None:
+            if not isinstance(given, Mapping if isinstance(space, spaces.Dict) else tuple | list):
+                raise self._misfit("actions", show(given), count, "a batch for each part")
+            parts = {key: self._actions(s, given[key], count) for key, (_, s) in inside.items()}
+            return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
+        is_array = isinstance(space, ARRAY_SPACES)
+        if is_array and type(given) is tuple and any(each is None for each in given):
+            raise self._misfit(
+                "actions", "a tuple, as SB3's predict gives", count, "its first item"
+            )
+        values = as_numpy(given).copy() if is_array else text_array(map(snapshot, given))
+        if values.shape != (shape := (count, *(space.shape if is_array else ()))):
+            raise self._misfit("actions", f"shape {values.shape}", count, shape)
+        return values.astype(space.dtype) if values.dtype == bool else values
+
+    def _extras(self, given: Any, path: str, count: int) -> Sequence[Any]:
+        if type(given) is dict and given:
+            parts = [self._extras(each, f"{path}/{key}", count) for key, each in given.items()]
+            return [dict(zip(given, row)) for row in zip(*parts)]
+        if not ((type(given) is list or np.ndim(given)) and len(given) == count):
+            raise self._misfit(path, show(given), count, "a row for each")
+        return given
+
+    def _misfit(self, what: str, found: str, count: int, wanted: Any) -> RlrecError:
+        return RlrecError(
+            f"{self._script.name} got a batch of {count:,} and gave {what} of {found}, where "
+            f"{wanted} is expected"
+        )
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [self._script.describe() | {"batched": True}]

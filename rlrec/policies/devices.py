@@ -1,0 +1,48 @@
+"""Where a policy runs."""
+
+import ctypes
+import functools
+import sys
+
+from rlrec.base.errors import RlrecError
+
+CPU, CUDA, AUTO = "cpu", "cuda", "auto"
+
+
+@functools.cache
+def gpu_name() -> str | None:
+    """Of the first that CUDA shows. The driver is asked, since a script can use any framework."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    name = ctypes.create_string_buffer(256)
+    has_failed = driver.cuInit(0) or driver.cuDeviceGetName(name, len(name), 0)
+    return None if has_failed else name.value.decode()
+
+
+def check_device(asked: str | None) -> None:
+    if asked == CUDA and not gpu_name():
+        raise RlrecError(
+            "--device cuda needs an NVIDIA GPU, and CUDA finds none here. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, or give --device auto, which falls back to the CPU."
+        )
+
+
+def choose_device(asked: str | None, has_cuda: bool, package: str) -> str:
+    """For a runtime that may lack CUDA. `package` is its build that has it."""
+    if asked == CUDA and not has_cuda:
+        raise RlrecError(f"--device cuda needs {package}. Install that, or drop --device.")
+    return CUDA if asked in (CUDA, AUTO) and has_cuda and gpu_name() else CPU
+
+
+def torch_device(asked: str | None) -> str:
+    """As far as PyTorch has a say, which is if it has been imported."""
+    torch = sys.modules.get("torch")
+    has_cuda = asked in (CUDA, AUTO) and (not torch or torch.cuda.is_available())
+    return choose_device(asked, has_cuda, "a build of PyTorch for CUDA")
+
+
+def device_entry(device: str) -> dict[str, str]:
+    """What a policy that was given a device says of it in the manifest."""
+    return {"device": device} | ({"gpu": str(gpu_name())} if device == CUDA else {})

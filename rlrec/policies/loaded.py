@@ -1,0 +1,151 @@
+"""`load_policy`: any policy of `collect`, for the user's own code to call."""
+
+import contextlib
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlrec.base.checks import whole_number
+from rlrec.base.errors import UsageError
+from rlrec.base.tree import map_leaves
+from rlrec.envs.make import make_env
+from rlrec.envs.vector import lanes_and_spaces
+from rlrec.options.recipe import Behaviour, EnvSettings
+from rlrec.policies.make import make_policy
+from rlrec.policies.policy import Policy, Task, Turn, task_of_env
+from rlrec.policies.script import Decision
+from rlrec.values.batches import stack_rows, unstack_rows
+from rlrec.values.columns import OUTPUT_ROOTS
+from rlrec.values.numbers import BadValue
+from rlrec.values.packing import pack_rows
+
+
+class _CallersTurn(Turn):
+    __slots__ = ("env",)
+
+    def __init__(self, env: gymnasium.Env | None) -> None:
+        self.env, self.step = env, -1
+
+    def environment(self) -> gymnasium.Env | None:
+        return self.env
+
+
+class LoadedPolicy:
+    """Call it once for each step of an episode, and `reset` it before the next."""
+
+    def __init__(self, policy: Policy, task: Task, env: gymnasium.Env | None, seed: int) -> None:
+        self._policy, self._task, self._env = policy, task, env
+        self._turn, self._episodes = _CallersTurn(env), 0
+        self._turn.rng = np.random.default_rng(seed)
+        self._turns: dict[np.random.Generator, _CallersTurn] = {}
+
+    def __deepcopy__(self, memo: Any) -> "LoadedPolicy":
+        """For another episode at the same time. The network is shared."""
+        other, turn = copy.copy(self), _CallersTurn(self._env)
+        other._turn, turn.rng = turn, copy.deepcopy(self._turn.rng)
+        return other
+
+    def reset(self, rng: np.random.Generator | None = None) -> None:
+        """Begin an episode, which draws from `rng` if that is given."""
+        self._turn.step, self._turn.rng = -1, rng or self._turn.rng
+
+    def __call__(self, observation: Any, info: Mapping[Any, Any] | None = None) -> Any:
+        """The action."""
+        return self.decide(observation, info).action
+
+    def decide(self, observation: Any, info: Mapping[Any, Any] | None = None) -> Decision:
+        """The action, with its log-probability and the value where they are known."""
+        self._check([observation])
+        ((action, outputs),) = self._act([self._turn], [observation], [info])
+        return Decision(action, *map(outputs.get, OUTPUT_ROOTS))
+
+    def decide_batch(
+        self,
+        observations: Any,
+        rngs: Sequence[np.random.Generator],
+        is_first: Sequence[bool],
+        infos: Sequence[Mapping[Any, Any]] | None = None,
+    ) -> Decision:
+        """Likewise for what a batched script gets. A row's generator tells which episode it is."""
+        rows = unstack_rows(self._task.observation_space, observations)
+        self._check(rows)
+        infos = [{}] * len(rows) if infos is None else infos
+        for name, each in {"rngs": rngs, "is_first": is_first, "infos": infos}.items():
+            if len(each) != len(rows):
+                raise UsageError(
+                    f"decide_batch got {len(rows)} observations, but {len(each)} in `{name}`. "
+                    "Give one for each."
+                )
+        for rng, begins in zip(rngs, is_first):
+            if rng not in self._turns:
+                self._turns[rng] = _CallersTurn(None)
+            turn = self._turns[rng]
+            turn.rng, turn.step = rng, -1 if begins else turn.step
+        turns = [self._turns[rng] for rng in rngs]
+        actions, outputs = zip(*self._act(turns, rows, infos))
+        shared = (
+            map_leaves(lambda *leaves: np.array(leaves), *(each[key] for each in outputs))
+            if all(key in each for each in outputs)
+            else None
+            for key in OUTPUT_ROOTS
+        )
+        return Decision(stack_rows(self._task.action_space, actions), *shared)
+
+    def _check(self, observations: Sequence[Any]) -> None:
+        """A network flattens its input, and so would act on any array of the right size."""
+        try:
+            pack_rows(self._task.observation_space, observations, "observation", lambda *_: None)
+        except BadValue as bad:
+            raise UsageError(
+                f"The policy was loaded for {self._task.name}, but its {bad}. Give it what the "
+                "environment in load_policy returns, and a batch only through decide_batch."
+            ) from None
+
+    def _act(self, turns: Sequence[Turn], observations: Any, infos: Any) -> Sequence[Any]:
+        for turn, observation, info in zip(turns, observations, infos):
+            turn.observation, turn.info, turn.step = observation, info or {}, turn.step + 1
+            if not turn.step:
+                turn.number, turn.source, self._episodes = self._episodes, 0, self._episodes + 1
+                self._policy.start(turn)
+        return self._policy.act(turns)
+
+
+def load_policy(
+    spec: Any,
+    env: Any,
+    *,
+    weights: Any = None,
+    stochastic: bool = False,
+    squashed: bool = False,
+    epsilon: float = 0.0,
+    action_noise: float = 0.0,
+    vecnormalize: Any = None,
+    trust_checkpoint: bool = False,
+    device: str | None = None,
+    seed: int = 0,
+) -> LoadedPolicy:
+    """What `--policy spec` gives in `env`, which is an environment or its id.
+
+    The other arguments are those of `collect`. `seed` serves until `reset` is given a generator.
+    """
+    behaviour = Behaviour(
+        spec, weights, stochastic, squashed, epsilon, action_noise, vecnormalize, trust_checkpoint,
+        device,
+    )  # fmt: skip
+    if isinstance(env, str):
+        with contextlib.closing(make_env(EnvSettings(env))) as made:
+            task = task_of_env(made, env)
+    elif isinstance(env, gymnasium.Env):
+        task = task_of_env(env, type(env.unwrapped).__name__)
+    elif isinstance(env, gymnasium.vector.VectorEnv):
+        name = getattr(env.spec, "id", type(env).__name__)
+        task = Task(name, *lanes_and_spaces(env)[1:], getattr(env.spec, "max_episode_steps", None))
+    else:
+        raise UsageError(
+            f"load_policy takes a Gymnasium environment or its id, not a {type(env).__name__}."
+        )
+    own = env if isinstance(env, gymnasium.Env) else None
+    return LoadedPolicy(make_policy(behaviour, task), task, own, whole_number(seed, "seed", 0))

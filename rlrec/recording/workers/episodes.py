@@ -1,0 +1,107 @@
+"""Sharing a schedule among workers, in units of a few episodes."""
+
+import contextlib
+import itertools
+import queue
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rlrec.base.errors import Notify
+from rlrec.options.run import MAX_WORKERS
+from rlrec.recording.plan import MakePlan, RunPlan
+from rlrec.recording.schedule import Failure, Schedule
+from rlrec.recording.search import Search
+from rlrec.recording.workers.pool import STOP_SECONDS, WorkerPool, WorkerState
+from rlrec.recording.workers.process import Event
+from rlrec.recording.workers.worker import Job
+from rlrec.writing.sink import Sink
+
+UNIT_SECONDS = 0.5
+PROBE_SECONDS = 60.0
+
+
+def record_in_workers(
+    schedule: Schedule | Search, plan: RunPlan, make_plan: MakePlan, sink: Sink, scratch: str
+) -> None:
+    job = Job.of(plan, replace(plan.options, output=None, meta={}), make_plan, scratch)
+    plan.close()
+    EpisodePool(schedule, sink, plan.seed_of, plan.notify).run(job)
+
+
+class EpisodePool(WorkerPool):
+    noun = "episode"
+
+    def __init__(
+        self, schedule: Schedule | Search, sink: Sink, seed_of: Callable[[int], int], notify: Notify
+    ) -> None:
+        super().__init__(notify)
+        self._schedule, self._sink, self._seed_of = schedule, sink, seed_of
+        self._under_way: dict[WorkerState, int] = {}
+
+    @property
+    def done(self) -> bool:
+        return self._schedule.done
+
+    @property
+    def unassigned(self) -> int:
+        return MAX_WORKERS if isinstance(self._schedule, Search) else self._schedule.unassigned
+
+    def _received(self, event: Event) -> Event:
+        if event[0] != "segment":
+            return event
+        self._sink.add(event[1])
+        return "recorded", event[1].header
+
+    def _take(self, state: WorkerState, event: Event) -> None:
+        match event:
+            case ("recorded", header):
+                state.has_recorded, unfinished = True, set(header["unfinished"])
+                for row, (number, steps) in enumerate(zip(header["numbers"], header["lengths"])):
+                    if state.unit.pop(number, None):
+                        self._schedule.finished(number, steps, row in unfinished)
+            case ("rejected", numbers):
+                for number in numbers:
+                    del state.unit[number]
+                    self._schedule.rejected(number)
+            case ("failure", failure):
+                del state.unit[failure.episode]
+                self._schedule.failed(failure)
+            case ("under way", steps):
+                self._under_way[state] = steps
+                self._schedule.report_steps(sum(self._under_way.get(w, 0) for w in self._workers))
+            case ("idle",):
+                self._under_way.pop(state, None)
+                seconds = max(time.monotonic() - (state.busy_since or 0), 1e-4)
+                state.unit_size = max(1, int(state.unit_size * min(UNIT_SECONDS / seconds, 8)))
+                state.busy_since = None
+
+    def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
+        if self._again:
+            unit = [self._again.pop()]
+        else:
+            # Units shrink towards the end, so that the workers finish together.
+            share = -(-self._schedule.unassigned // len(self._workers))
+            size = max(min(state.unit_size, share // 2), min(state.batch_size, share), 1)
+            unit = list(itertools.islice(iter(self._schedule.take, None), size))
+        return {each.number: each for each in unit}, unit
+
+    def _give_up(self, number: int, reason: str) -> None:
+        self._schedule.failed(Failure(number, self._seed_of(number), 0, reason))
+
+    def _wind_up(self) -> None:
+        """A worker checks its resets after its first unit, and its constructor on an empty one."""
+        self._await_idle([state for state in self._workers if not state.unit], STOP_SECONDS)
+        for state in self._workers:
+            if state.has_recorded and state.busy_since is None:
+                state.busy_since = time.monotonic()
+                state.worker.assign([])
+                self._await_idle([state], PROBE_SECONDS)
+                return
+
+    def _await_idle(self, states: list[WorkerState], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(queue.Empty):
+            while any(state.busy_since and state in self._workers for state in states):
+                self._handle(*self._events.get(timeout=max(0, deadline - time.monotonic())))

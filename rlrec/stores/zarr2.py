@@ -1,0 +1,51 @@
+"""Writing Zarr folders of format 2, which zarr 2 opens."""
+
+import json
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from numcodecs import Blosc
+
+from rlrec.stores import codecs
+from rlrec.stores.place import Place, local_path
+from rlrec.stores.store import ArraySpec, ArrayWriter, StoreWriter, padded
+
+
+class Zarr2Writer(StoreWriter):
+    """`compression` is one of Blosc's."""
+
+    def __init__(self, place: Place, compression: str, scratch: str) -> None:
+        self._root = Path(local_path(place, "Zarr format 2"))
+        self._codec = Blosc(compression, codecs.ZSTD_LEVEL, Blosc.NOSHUFFLE)
+
+    def create(self, name: str, spec: ArraySpec) -> ArrayWriter:
+        (folder := self._root / name).mkdir(parents=True)
+        for group in PurePosixPath(name).parents:
+            (self._root / group / ".zgroup").write_text(json.dumps({"zarr_format": 2}))
+        metadata = {
+            "zarr_format": 2,
+            "shape": spec.shape,
+            "chunks": spec.chunk_shape,
+            "dtype": spec.dtype.str,
+            "order": "C",
+            "compressor": self._codec.get_config(),
+            "filters": None,
+            "fill_value": None,
+        }
+        (folder / ".zarray").write_text(json.dumps(metadata))
+        return _Chunks(folder, spec, self._codec)
+
+    def finish(self, attributes: dict[str, str]) -> None:
+        (self._root / ".zattrs").write_text(json.dumps(attributes))
+
+
+class _Chunks(ArrayWriter):
+    def __init__(self, folder: Path, spec: ArraySpec, codec: Blosc) -> None:
+        self._folder, self._spec, self._codec = folder, spec, codec
+
+    def encode(self, rows: np.ndarray) -> bytes:
+        return self._codec.encode(codecs.as_bytes(padded(rows, self._spec.chunk_shape)))
+
+    def write(self, index: int, encoded: bytes) -> None:
+        name = ".".join(map(str, self._spec.chunk_position(index)))
+        (self._folder / name).write_bytes(encoded)

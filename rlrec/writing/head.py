@@ -1,0 +1,112 @@
+"""The start of a stored dataset, which one that begins with its episodes takes over as it is."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlrec.base.errors import DamagedError
+from rlrec.base.progress import Progress
+from rlrec.base.threads import executor
+from rlrec.datasets.checksums import Checksums, ColumnChecksum
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.table import StoredTable
+from rlrec.datasets.view import View
+from rlrec.stores.kinds import kind_of
+from rlrec.stores.place import Place
+from rlrec.stores.store import ArraySpec
+from rlrec.values.anomalies import AnomalyFinder
+from rlrec.values.columns import is_episode_path
+
+_WIDE_ROW_BYTES = 1024
+"""Narrower columns take less time to write again than to read one by one."""
+
+
+@dataclass
+class ColumnHead:
+    """Some whole chunks, and what writing their rows would have found."""
+
+    chunks: int
+    rows: int
+    checksum: ColumnChecksum
+    anomalies: Counter[str]
+
+
+class Head:
+    """Making one reads the whole dataset, and raises if a column fails its checksum.
+
+    It ends before the last episode, which a longer run records again if it is unfinished.
+    """
+
+    def __init__(self, table: StoredTable, progress: Progress) -> None:
+        view = View.of(table)
+        self._table, self._episodes, self._columns = table, len(view) - 1, dict[str, ColumnHead]()
+        with executor() as pool:
+            checksums, wide = Checksums(view.schema, pool), dict(_wide_columns(table))
+            for path, size in wide.items():
+                self._columns[path] = _read_head(table, view, path, size, checksums, progress)
+            for _, block in view.blocks([path for path in view.schema if path not in wide]):
+                checksums.update(block)
+        table.release()
+        for path, checksum in checksums.so_far().items():
+            if checksum.mismatches(table.manifest.columns[path], path):
+                raise DamagedError(
+                    f"{table.name} is damaged: {path} fails its checksum. Copy it again, or "
+                    "record it again."
+                )
+
+    def columns_for(
+        self, contents: Contents, place: Place, compression: str
+    ) -> dict[str, ColumnHead]:
+        """Those that `contents` begins with, and that would be stored alike at `place`."""
+        view, table, count = contents.view, self._table, self._episodes
+        if (
+            not is_worth_a_head(table, place, compression)
+            or contents.manifest.spaces != table.manifest.spaces
+            or not np.array_equal(view.row_of[:count], np.arange(count))
+            or view.table_of[:count].any()
+            or getattr(view.tables[0], "manifest", None) != table.manifest
+        ):
+            return {}
+        same = (path for path in self._columns if view.schema.get(path) == table.schema[path])
+        return {path: self._columns[path] for path in same}
+
+    def encoded_chunks(self, path: str) -> Iterator[bytes]:
+        name = self._table.manifest.stored_name(path)
+        yield from (self._table.encoded_chunk(name, i) for i in range(self._columns[path].chunks))
+        self._table.release()
+
+
+def _read_head(
+    table: StoredTable, view: View, path: str, size: int, checksums: Checksums, progress: Progress
+) -> ColumnHead:
+    """And hash the rest of the column, whose chunks have `size` rows."""
+    stored, chunks = Contents(view, table.manifest), int(view.offsets[-2]) // size
+    finder = AnomalyFinder(stored.observation_space, stored.action_space)
+    anomalies: Counter[str] = Counter()
+    for first, block in view.step_blocks([path], 0, chunks * size):
+        checksums.update(block)
+        anomalies.update({each.kind: len(each.rows) for each in finder.find(block)})
+        progress("steps checked", first, view.steps)
+    head = ColumnHead(chunks, chunks * size, checksums.so_far()[path].copy(), anomalies)
+    for _, block in view.step_blocks([path], head.rows):
+        checksums.update(block)
+    return head
+
+
+def is_worth_a_head(table: StoredTable, place: Place, compression: str) -> bool:
+    """Whether it has wide columns that would be stored at `place` just as they are."""
+    kind = kind_of(table.place)
+    is_alike = (kind_of(place), compression) == (kind, kind.compression)
+    return is_alike and any(_wide_columns(table))
+
+
+def _wide_columns(table: StoredTable) -> Iterator[tuple[str, int]]:
+    """Each with the rows of its chunks, if those are as the writer would cut them."""
+    for path, kind in table.schema.items():
+        if kind.row_bytes >= _WIDE_ROW_BYTES and not (kind.masked or is_episode_path(path)):
+            array = table.described(table.manifest.stored_name(path))
+            longer = ArraySpec((2**62, *kind.shape), array.dtype)
+            if array.is_direct and array.chunk_rows == longer.chunk_shape[0]:
+                yield path, array.chunk_rows
