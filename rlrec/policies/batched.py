@@ -13,8 +13,9 @@ from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
 from rlrec.policies.script import Decision, Script
 from rlrec.values.batches import stack_rows, unstack_rows
-from rlrec.values.columns import EXTRAS, LOG_PROBS, VALUES, text_array
-from rlrec.values.numbers import show
+from rlrec.values.columns import ACTIONS, EXTRAS, LOG_PROBS, VALUES, text_array
+from rlrec.values.numbers import BadValue, show
+from rlrec.values.ragged import split_members
 from rlrec.values.snapshot import as_numpy, snapshot, snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, members
 
@@ -83,7 +84,7 @@ class BatchedPolicy(Policy):
         ordered = sorted(turns, key=self._places.__getitem__)
         observations = stack_rows(self._task.observation_space, [t.observation for t in ordered])
         actions, outputs = self.decide(observations, np.array([t.step for t in ordered]), ordered)
-        rows = unstack_rows(self._task.action_space, actions)
+        rows = unstack_rows(self._task.action_space, actions, ACTIONS)
         decisions = dict(zip(ordered, zip(rows, outputs or itertools.repeat(NO_OUTPUTS))))
         return [decisions[turn] for turn in turns]
 
@@ -99,7 +100,7 @@ class BatchedPolicy(Policy):
         asked = {name: self._offer(name, steps, turns) for name in self._for_act}
         result, count = self._act(observations, **asked, **self._settings), len(steps)
         decision = result if type(result) is Decision else Decision(result)
-        actions = self._actions(self._task.action_space, decision.action, count)
+        actions = self._actions(self._task.action_space, decision.action, ACTIONS, count)
         columns: dict[str, Any] = {}
         for name, given in ((LOG_PROBS, decision.log_prob), (VALUES, decision.value)):
             if given is not None:
@@ -118,21 +119,26 @@ class BatchedPolicy(Policy):
             return [turn.own_environment(self._script.name) for turn in turns]
         return steps == 0 if name == "is_first" else self._fixed.get(name, steps)
 
-    def _actions(self, space: Any, given: Any, count: int) -> Any:
+    def _actions(self, space: Any, given: Any, path: str, count: int) -> Any:
         """As arrays of our own, nested like the space."""
         if (inside := members(space)) is not None:
             if not isinstance(given, Mapping if isinstance(space, spaces.Dict) else tuple | list):
-                raise self._misfit("actions", show(given), count, "a batch for each part")
-            parts = {key: self._actions(s, given[key], count) for key, (_, s) in inside.items()}
+                raise self._misfit(path, show(given), count, "a batch for each part")
+            try:
+                split = split_members(space, given, 0, path)
+            except BadValue as bad:
+                raise RlrecError(f"{self._script.name}'s batch of {bad}") from None
+            parts = {
+                key: self._actions(member, part, f"{path}/{name}", count)
+                for (key, (name, member)), part in zip(inside.items(), split)
+            }
             return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
         is_array = isinstance(space, ARRAY_SPACES)
         if is_array and type(given) is tuple and any(each is None for each in given):
-            raise self._misfit(
-                "actions", "a tuple, as SB3's predict gives", count, "its first item"
-            )
+            raise self._misfit(path, "a tuple, as SB3's predict gives", count, "its first item")
         values = as_numpy(given).copy() if is_array else text_array(map(snapshot, given))
         if values.shape != (shape := (count, *(space.shape if is_array else ()))):
-            raise self._misfit("actions", f"shape {values.shape}", count, shape)
+            raise self._misfit(path, f"shape {values.shape}", count, shape)
         return values.astype(space.dtype) if values.dtype == bool else values
 
     def _extras(self, given: Any, path: str, count: int) -> Sequence[Any]:

@@ -58,8 +58,8 @@ class LoadedPolicy:
 
     def decide(self, observation: Any, info: Mapping[Any, Any] | None = None) -> Decision:
         """The action, with its log-probability and the value where they are known."""
-        self._check([observation])
-        ((action, outputs),) = self._act([self._turn], [observation], [info])
+        rows = self._checked_rows(observation, is_batch=False)
+        ((action, outputs),) = self._act([self._turn], rows, [info])
         return Decision(action, *map(outputs.get, OUTPUT_ROOTS))
 
     def decide_batch(
@@ -70,8 +70,7 @@ class LoadedPolicy:
         infos: Sequence[Mapping[Any, Any]] | None = None,
     ) -> Decision:
         """Likewise for what a batched script gets. A row's generator tells which episode it is."""
-        rows = unstack_rows(self._task.observation_space, observations)
-        self._check(rows)
+        rows = self._checked_rows(observations, is_batch=True)
         infos = [{}] * len(rows) if infos is None else infos
         for name, each in {"rngs": rngs, "is_first": is_first, "infos": infos}.items():
             if len(each) != len(rows):
@@ -94,15 +93,18 @@ class LoadedPolicy:
         )
         return Decision(stack_rows(self._task.action_space, actions), *shared)
 
-    def _check(self, observations: Sequence[Any]) -> None:
+    def _checked_rows(self, given: Any, is_batch: bool) -> list[Any]:
         """A network flattens its input, and so would act on any array of the right size."""
+        space = self._task.observation_space
         try:
-            pack_rows(self._task.observation_space, observations, "observation", lambda *_: None)
+            rows = unstack_rows(space, given, "observation") if is_batch else [given]
+            pack_rows(space, rows, "observation", lambda *_: None)
         except BadValue as bad:
             raise UsageError(
                 f"The policy was loaded for {self._task.name}, but its {bad}. Give it what the "
                 "environment in load_policy returns, and a batch only through decide_batch."
             ) from None
+        return rows
 
     def _act(self, turns: Sequence[Turn], observations: Any, infos: Any) -> Sequence[Any]:
         for turn, observation, info in zip(turns, observations, infos):

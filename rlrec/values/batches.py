@@ -1,4 +1,4 @@
-"""Values of a space as one batch, and back, with no check and no change of dtype."""
+"""Values of a space as one batch, and back, with no change of dtype."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.values.columns import text_array
+from rlrec.values.numbers import BadValue, show
+from rlrec.values.ragged import split_members
 from rlrec.values.spaces import ARRAY_SPACES, members
 
 
@@ -18,9 +20,17 @@ def stack_rows(space: Any, values: Sequence[Any]) -> Any:
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
-def unstack_rows(space: Any, batch: Any) -> list[Any]:
-    """The other way round."""
+def unstack_rows(space: Any, batch: Any, path: str) -> list[Any]:
+    """The other way round. Raises BadValue unless each part of the space has as many rows."""
     if (inside := members(space)) is None:
+        if not np.iterable(batch):
+            raise BadValue(0, path, f"is {show(batch)}, not a batch")
         return list(batch)
-    rows = zip(*(unstack_rows(member, batch[key]) for key, (_, member) in inside.items()))
-    return [dict(zip(inside, row)) if isinstance(space, spaces.Dict) else row for row in rows]
+    parts = [
+        unstack_rows(member, part, f"{path}/{name}")
+        for (name, member), part in zip(inside.values(), split_members(space, batch, 0, path))
+    ]
+    if len(counts := sorted(set(map(len, parts)))) > 1:
+        raise BadValue(0, path, f"has parts of {counts[0]:,} and of {counts[-1]:,} rows")
+    rows = list(zip(*parts))
+    return [dict(zip(inside, row)) for row in rows] if isinstance(space, spaces.Dict) else rows

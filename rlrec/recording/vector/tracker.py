@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import RlrecError, WarnOnce
 from rlrec.envs.vector import NEXT_STEP, SAME_STEP, lanes_and_spaces, split_infos
 from rlrec.recording.vector.buffer import NUMBERS, OUTPUTS, Rows, VectorBuffer
 from rlrec.recording.vector.skipped_steps import SkippedStepCheck
@@ -41,7 +41,7 @@ class EpisodeTracker:
         count, self._observation_space, self._action_space = lanes_and_spaces(env)
         self.count, self.mode, self.buffer = count, mode, buffer
         self._keeps_infos, self._on_end = keeps_infos, on_end
-        self._skipped_steps = SkippedStepCheck(env)
+        self._skipped_steps, self._warn_once = SkippedStepCheck(env), WarnOnce()
         self.numbers = np.full(count, -1)
         """Each lane's episode, or -1 between episodes."""
         self.lengths = np.zeros(count, np.int64)
@@ -193,9 +193,22 @@ class EpisodeTracker:
             return {path: values}
         if (inside := members(space)) is None:
             return {path: text_array(map(snapshot, batch))}
+        if isinstance(batch, dict | tuple | list) and len(batch) > len(inside):
+            self._warn_once(
+                path,
+                f"A batch of {path} has more parts than its space, so only {list(inside)} are "
+                "stored. Add the others to the space to keep them.",
+            )
         rows: Rows = {}
         for key, (name, member) in inside.items():
-            rows |= self._copy(member, batch[key], f"{path}/{name}", count)
+            try:
+                part = batch[key]
+            except (LookupError, TypeError):
+                raise RlrecError(
+                    f"A batch of {path} lacks the part {key!r} of its space. "
+                    "Mend the vector environment or the policy."
+                ) from None
+            rows |= self._copy(member, part, f"{path}/{name}", count)
         return rows
 
 

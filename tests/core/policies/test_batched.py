@@ -106,6 +106,36 @@ def test_nested_spaces_are_nested_batches(tmp_path):
         np.testing.assert_array_equal(episode.actions["b"][0], np.arange(len(episode)) % 9)
 
 
+NESTED = spaces.Dict(a=spaces.Discrete(2), b=spaces.Tuple([spaces.Discrete(9)]))
+MISFITS = [
+    (lambda rows: {"a": rows}, "lacks the key 'b'"),
+    (lambda rows: {"a": rows, "b": (rows,), "c": rows}, "has a key 'c' that its space lacks"),
+    (lambda rows: {"a": rows, "b": (rows, rows)}, "/b is .*not a tuple of 1"),
+    (lambda rows: {"a": rows, "b": ()}, "/b is .*not a tuple of 1"),
+    (lambda rows: {"a": rows, "b": ([*rows, 0],)}, "actions/b/0 of shape|parts of 2 and of 3 rows"),
+    (lambda rows: {"a": 0, "b": (rows,)}, "actions/a of shape|observation/a is 0, not a batch"),
+]
+
+
+@pytest.mark.parametrize(("nest", "problem"), MISFITS)
+def test_a_batch_of_actions_must_have_the_parts_of_its_space(nest, problem, tmp_path):
+    policy = rlrec.batched(lambda observations: nest([0] * len(observations)))
+    with pytest.raises(rlrec.RlrecError, match=problem):
+        rlrec.collect(walk(action_space=NESTED), tmp_path / "a.h5", episodes=2, policy=policy)
+
+
+@pytest.mark.parametrize(("nest", "problem"), MISFITS)
+def test_a_batch_for_a_loaded_policy_must_have_the_parts_of_its_space(nest, problem):
+    policy = rlrec.load_policy(
+        lambda observation: observation["a"] + observation["b"][0], walk(observation_space=NESTED)()
+    )
+    rngs = np.random.default_rng(0).spawn(2)
+    fitting = policy.decide_batch({"b": ([0, 1],), "a": [0, 1]}, rngs, [True, True])
+    assert fitting.action.tolist() == [0, 2]
+    with pytest.raises(rlrec.UsageError, match=problem):
+        policy.decide_batch(nest([0, 0]), rngs, [True, True])
+
+
 def test_the_recipe_holds_the_size_of_the_batch(tmp_path):
     options = {"env": "CartPole-v1", "output": tmp_path / "a.h5", "policy": lean_at_once}
     dataset = rlrec.collect(episodes=3, **options)

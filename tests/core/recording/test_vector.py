@@ -322,3 +322,34 @@ def test_a_simulator_that_rests_and_does_not_repeat_is_recorded_and_resumed(out)
     with pytest.warns(rlrec.RlrecWarning, match="cannot tell"):
         assert len(rlrec.collect(Stopping, out, **options, resume=True)) == 200
     assert rlrec.verify(out)["ok"]
+
+
+class Nested(gymnasium.vector.VectorObservationWrapper):
+    """Its space has the keys `a` and `b`, and its batches have `keys`."""
+
+    def __init__(self, keys):
+        super().__init__(gymnasium.vector.SyncVectorEnv([walk(3)] * 2))
+        self.keys = keys
+        leaf = self.env.single_observation_space
+        self.single_observation_space = gymnasium.spaces.Dict(a=leaf, b=leaf)
+
+    def observations(self, observations):
+        return dict.fromkeys(self.keys, observations)
+
+
+@pytest.mark.filterwarnings("ignore:No episode was recorded")
+def test_a_batch_that_lacks_a_key_is_refused(tmp_path):
+    refused = pytest.raises(rlrec.RlrecError, match="observations lacks the part 'b'")
+    with rlrec.Recorder(Nested("a"), tmp_path / "a.h5") as env, refused:
+        env.reset(seed=0)
+
+
+def test_a_key_that_the_space_lacks_is_left_out_with_one_warning(tmp_path):
+    warned = pytest.warns(rlrec.RlrecWarning, match=r"only \['a', 'b'\] are stored")
+    with warned as caught, rlrec.Recorder(Nested("abc"), tmp_path / "a.h5") as env:
+        env.reset(seed=0)
+        for _ in range(3):
+            env.step(np.zeros(2, int))
+    assert len(caught) == 1
+    observations = rlrec.open(tmp_path / "a.h5")[0].observations
+    assert list(observations) == ["a", "b"] and observations["b"][:3, 0].tolist() == [0, 1, 2]
