@@ -93,7 +93,11 @@ def test_a_local_cluster_gives_the_digest_of_one_process(options, tmp_path):
 
 def test_an_episode_that_always_kills_its_actor_is_not_retried_for_ever(tmp_path):
     (tmp_path / "agent.py").write_text(
-        "import os, time\ndef act(observation):\n    os.kill(os.getppid(), 9)\n    time.sleep(60)\n"
+        "import os, time\ndef act(observation):\n"
+        "    actor = os.getppid()\n"
+        # An orphan's parent is somebody else's process, such as the user's session.
+        "    if open(f'/proc/{actor}/cmdline').read().startswith('ray::'): os.kill(actor, 9)\n"
+        "    time.sleep(60)\n"
     )
     arguments = "CartPole-v1", "--policy", "agent.py:act", "--episodes", 1, "--ray", "local"
     done = run("collect", *arguments, "-o", "a.h5", status=1, cwd=tmp_path)
