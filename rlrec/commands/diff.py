@@ -101,7 +101,7 @@ def _compare(one: View, other: View, result: DiffResult, progress: Progress) -> 
         stop = min(start + size, total)
         first, second = (view.read_steps(start, stop, paths) for view in views)
         for found in differences(first, second, stop - start, start, tolerance):
-            episodes = views[0].offsets.searchsorted(found.rows, "right") - 1
+            episodes = views[0].episodes_at(found.rows)
             note(found, episodes, views[0].locate(int(found.rows[0]))[1])
         progress("steps compared", stop, total)
 

@@ -11,7 +11,7 @@ from rlrec.base.errors import RlrecError, warn
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents, load, load_store
 from rlrec.datasets.joining import joined, with_summed_counts
-from rlrec.datasets.journal.folder import WorkFolder
+from rlrec.datasets.journal.folder import PARTIAL, WorkFolder
 from rlrec.datasets.provenance import distinct
 from rlrec.datasets.shards import Shards
 from rlrec.stores.kinds import STORES
@@ -19,7 +19,6 @@ from rlrec.stores.place import LocalPlace, Place
 
 MAX_MEMBERS = 100_000
 _REQUESTS = 32
-_PARTIAL = ".partial"
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -32,8 +31,8 @@ def natural_order(path: object) -> list[Any]:
 def datasets_in(folder: Place, pattern: str = "*") -> dict[Place, bool]:
     """Those at its top, each with whether a run is unfinished under its name."""
     names = {name for name in folder.names() if not name.startswith(".")}
-    stems = fnmatch.filter({name.removesuffix(_PARTIAL) for name in names}, pattern)
-    found = {folder / stem: stem + _PARTIAL in names for stem in sorted(stems, key=natural_order)}
+    stems = fnmatch.filter({name.removesuffix(PARTIAL) for name in names}, pattern)
+    found = {folder / stem: stem + PARTIAL in names for stem in sorted(stems, key=natural_order)}
     return {place: found[place] for place in found if place.suffix in STORES}
 
 
@@ -55,14 +54,14 @@ def _split(pattern: Place) -> tuple[list[Place], str]:
 def _folders(pattern: Place) -> list[Place]:
     folders, name = _split(pattern)
     inside = (folder / each for folder in folders for each in fnmatch.filter(folder.names(), name))
-    return sorted((f for f in inside if f.suffix not in (*STORES, _PARTIAL)), key=natural_order)
+    return sorted((f for f in inside if f.suffix not in (*STORES, PARTIAL)), key=natural_order)
 
 
 def load_members(place: Place) -> list[Contents] | None:
     """What a folder or a glob holds. None if `place` names one dataset."""
-    if _WILDCARD.search(place.path) and not (place.exists() or place.beside(_PARTIAL).exists()):
+    if _WILDCARD.search(place.path) and not (place.exists() or place.beside(PARTIAL).exists()):
         found = _matches(place)
-    elif place.suffix not in (*STORES, _PARTIAL) and place.is_folder():
+    elif place.suffix not in (*STORES, PARTIAL) and place.is_folder():
         found = datasets_in(place)
     else:
         return None

@@ -165,6 +165,10 @@ class View:
             yield start, stop
             start = stop
 
+    def episodes_at(self, rows: np.ndarray) -> np.ndarray:
+        """The episode that each of these rows of the step columns belongs to."""
+        return self.offsets.searchsorted(rows, "right") - 1
+
     def locate(self, row: int) -> tuple[int, int]:
         """The episode and the step that a row of the step columns belongs to."""
         episode = int(self.offsets.searchsorted(row, "right")) - 1

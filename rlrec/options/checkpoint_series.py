@@ -13,6 +13,7 @@ from rlrec.base.wording import listed
 
 SUFFIXES = (".zip", ".onnx", ".pt", ".pt2")
 ZOO_METRICS = "train_eval_metrics.zip"
+"""The Zoo's repositories hold this archive beside the checkpoint."""
 MAX_POLICIES = 1000
 RESIDENT_BYTES = 32 << 20
 _HEAD_BYTES = 1 << 24

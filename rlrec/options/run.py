@@ -169,8 +169,13 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
         """Each source's own count of episodes, if they have them."""
         return [each.episodes for each in self.planned_sources if each.episodes]
 
+    @property
+    def total_episodes(self) -> int | None:
+        """Of all the sources and shards. None for a run of `steps`."""
+        return sum(self.quotas) or self.episodes
+
     def _check_extent(self) -> None:
-        episodes = sum(self.quotas) or self.episodes
+        episodes = self.total_episodes
         if self.quotas and (self.steps or self.episodes not in (None, episodes)):
             raise UsageError("Each source has its own episodes. Drop --episodes and --steps.")
         if (episodes is None) == (self.steps is None):

@@ -60,7 +60,7 @@ def _sampled(view: View, paths: list[str], count: int) -> np.ndarray:
     """Some steps' numbers. Of an image, only some pixels."""
     rng = np.random.default_rng(0)
     rows = np.sort(rng.choice(view.steps, count, replace=False, shuffle=False))
-    episodes = view.offsets.searchsorted(rows, "right") - 1
+    episodes = view.episodes_at(rows)
     picked = view.select(episodes)
     origins = picked.origins + rows - view.offsets[episodes]
     single_steps = replace(picked, origins=origins, lengths=np.ones(count, np.int64))

@@ -50,7 +50,7 @@ class Critic:
         root, offsets = OBSERVATIONS + self._key, self._view.offsets
         for first, block in self._view.step_blocks(paths_under(self._view.schema, root)):
             rows = first + np.arange(len(next(iter(block.values())).values))
-            steps = rows - offsets[offsets.searchsorted(rows, "right") - 1]
+            steps = rows - offsets[self._view.episodes_at(rows)]
             yield first, self._of(block, root, steps)
 
     def final_values(self) -> Column:

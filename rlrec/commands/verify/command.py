@@ -161,7 +161,8 @@ def _check_part(
     scan = ColumnScan(part, progress)
     if part.stored or scan.damage:
         problems["checksums"] = scan.damage
-    if not allow_anomalies if scan.anomalies else scan.readable:
+    are_excused = allow_anomalies and scan.anomalies
+    if not are_excused and (scan.readable or scan.anomalies):
         problems["spaces"] = [f"{each} --allow-anomalies accepts this." for each in scan.anomalies]
     if scan.readable:
         problems["invariants"] = list(invariant_problems(part))

@@ -145,7 +145,7 @@ def invariant_problems(contents: Contents) -> Iterator[str]:
         outcomes.update(first, block)
         rewards = block[columns.REWARDS].values
         rows = first + np.arange(len(rewards))
-        episodes = view.offsets.searchsorted(rows, "right") - 1
+        episodes = view.episodes_at(rows)
         with np.errstate(all="ignore"):
             np.add.at(sums, episodes, rewards)
         for path in flags:

@@ -62,8 +62,9 @@ class Player:
         self._trust_code, self._tolerance = trust_code, tolerance
         finals = map(columns.final_path, transformed(source, columns.OBSERVATIONS))
         self._unchecked = [*source.get("transformed", []), *finals]
-        self._unchecked += [] if source["recipe"].get("infos", True) else columns.FREE_ROOTS
         self._has_infos = source["recipe"].get("infos", True)
+        if not self._has_infos:
+            self._unchecked += columns.FREE_ROOTS
         # Only `collect` has a run's seed. Anyone else's loop may have cut an episode at any step.
         self._cut_anywhere = source.get("seed") is None
         self._cap = None if self._cut_anywhere else setup.cap

@@ -3,13 +3,15 @@
 from rlrec.datasets.journal.parts import parts_in
 from rlrec.stores.place import LocalPlace, Place
 
+PARTIAL = ".partial"
+
 
 class WorkFolder:
     """What lies beside an output while it is being made."""
 
     def __init__(self, output: Place) -> None:
         self.output = output
-        self.folder = output.beside(".partial")
+        self.folder = output.beside(PARTIAL)
         self.run = self.folder / "run.json"
         self.parts = self.folder / "parts"
         self.failed = self.folder / "failed"

@@ -10,7 +10,7 @@ from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS, PROVENANCE, provenance
 from rlrec.formats.exporting import fit, sim_states
-from rlrec.formats.exporting.endings import lacks_final, settle_endings
+from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.transitions import transition_schema, transitions
 from rlrec.stores.chunks import ChunkWriter
@@ -26,10 +26,8 @@ def write(job: Job) -> None:
     fit.need_one_observation(job)
     fit.need_one_action(job)
     fit.need_scalar_rewards(job)
-    has_finals = not lacks_final(job.view).all()
-    if has_finals:
-        settle_endings(job)
-    else:  # as in D4RL's older files, which its readers know
+    has_finals = settle_if_any_final(job)
+    if not has_finals:  # as in D4RL's older files, which its readers know
         job.notes.append("No episode has its final observation, so next_observations is left out.")
     contents = job.contents
     view, text_sizes = narrowest_dtypes(
@@ -73,9 +71,7 @@ def _add_states(
 ) -> dict[str, str]:
     """Give `qpos` and `qvel` their own observation's row. Returns each new array's info."""
     states = {}
-    is_imported = all(
-        source["policy"]["kind"] == "imported" for source in contents.manifest.sources
-    )
+    is_imported = sim_states.imported_sources(contents).all()
     for path in sim_states.state_paths(contents):
         if sim_states.reset_path(path) in schema or not is_imported:
             key = f"before/{path}"

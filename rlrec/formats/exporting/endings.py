@@ -36,6 +36,14 @@ def lacks_final(view: View) -> np.ndarray:
     return lacking
 
 
+def settle_if_any_final(job: Job) -> bool:
+    """For a format that can do without final observations. Returns whether there are any."""
+    has_finals = not lacks_final(job.view).all()
+    if has_finals:
+        settle_endings(job)
+    return has_finals
+
+
 def settle_endings(job: Job, zeros_are_read: bool = True) -> None:
     """Leave `job` with no truncated step whose next observation is unknown.
 

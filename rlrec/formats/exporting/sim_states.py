@@ -18,11 +18,16 @@ def reset_path(path: str) -> str:
     return RESET_INFOS + path.removeprefix(INFOS)
 
 
+def imported_sources(contents: Contents) -> np.ndarray:
+    """For each source, whether another tool recorded it."""
+    return np.array([each["policy"]["kind"] == "imported" for each in contents.manifest.sources])
+
+
 def states_before(contents: Contents, path: str, start: int, stop: int) -> Column:
     """For these steps, the info `path` as it was when the policy chose its action."""
     view, kind = contents.view, contents.view.schema[path]
     rows = np.arange(start, stop)
-    episodes = view.offsets.searchsorted(rows, "right") - 1
+    episodes = view.episodes_at(rows)
     span = int(episodes[0]), int(episodes[-1]) + 1
     episodes -= span[0]
 
@@ -31,8 +36,7 @@ def states_before(contents: Contents, path: str, start: int, stop: int) -> Colum
     if of_resets and not of_resets.is_text and of_resets.shape == kind.shape:
         (resets,) = view.read_episodes(*span, [reset_path(path)]).values()
     # An import leaves an info of T rows as it is, and D4RL's are the states before already.
-    sources = contents.manifest.sources
-    is_imported = np.array([source["policy"]["kind"] == "imported" for source in sources])
+    is_imported = imported_sources(contents)
     is_shifted = (
         presence(resets) | ~is_imported[view.read_episodes(*span, [SOURCES])[SOURCES].values]
     )

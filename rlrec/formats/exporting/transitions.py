@@ -46,7 +46,7 @@ def transitions(view: View, paths: Sequence[str]) -> Iterator[tuple[int, Block]]
     for start in range(0, view.steps, size):
         stop = min(start + size, view.steps)
         rows = np.arange(start, stop)
-        episodes = view.offsets.searchsorted(rows, "right") - 1
+        episodes = view.episodes_at(rows)
         first = int(episodes[0])
         with_one_more = view.read_steps(start, min(stop + 1, view.steps), of_steps)
         block = {path: column.rows(slice(len(rows))) for path, column in with_one_more.items()}

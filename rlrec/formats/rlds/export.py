@@ -13,7 +13,7 @@ from rlrec.base.threads import in_threads
 from rlrec.base.tree import is_under
 from rlrec.base.wording import listed
 from rlrec.formats.exporting import demonstrations
-from rlrec.formats.exporting.endings import lacks_final, settle_endings
+from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import (
     ARRAY,
@@ -48,9 +48,7 @@ _EPISODE_ID, _SEED = "episode_metadata/episode_id", "episode_metadata/seed"
 
 def write(job: Job) -> None:
     features = features_of(job, _CONVENTION)
-    has_finals = not lacks_final(job.view).all()
-    if has_finals:
-        settle_endings(job)
+    has_finals = settle_if_any_final(job)
     job.notes.append(
         "An episode has T+1 steps. The last holds the final observation, and a zero action."
         if has_finals

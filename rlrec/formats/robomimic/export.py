@@ -13,7 +13,7 @@ from rlrec.base.wording import counted
 from rlrec.datasets.provenance import distinct
 from rlrec.formats.exchange import PROVENANCE, provenance_of_meta
 from rlrec.formats.exporting import demonstrations, fit, sim_states
-from rlrec.formats.exporting.endings import lacks_final, settle_endings
+from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import ARRAY, Convention, Feature, features_of, paths_of
 from rlrec.formats.exporting.job import Job
@@ -42,10 +42,8 @@ def write(job: Job) -> None:
     if [each.name for each in features if each.is_action] != [_CONVENTION.action]:
         job.refuse("the actions under another name", "Drop that --key.")
     fit.warn_of_action_bounds(job)
-    has_finals = not lacks_final(job.view).all()
-    if has_finals:
-        settle_endings(job)
-    else:
+    has_finals = settle_if_any_final(job)
+    if not has_finals:
         job.notes.append("No episode has its final observation, so next_obs is left out.")
     tasks, rewards = (
         demonstrations.tasks_of(job, are_needed=False),

@@ -12,7 +12,6 @@ from rlrec.base.optional import require
 from rlrec.options.checkpoint_series import ZOO_METRICS
 
 PREFIX = "hf://"
-"""The Zoo's repositories hold this archive beside the checkpoint."""
 # As in the Hub's own paths, any other slash in a revision is written %2F.
 _SPEC = re.compile(
     r"hf://(?:(?P<kind>dataset|space|model)s/(?=[^/@]+/))?(?P<repository>[\w.-]+/[\w.-]+)"

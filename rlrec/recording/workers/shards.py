@@ -113,7 +113,7 @@ def _check_folder(folder: Place, shards: list[Place], options: CollectOptions) -
             "them."
         )
     earlier = shard_of(load(found[0].path).manifest)
-    episodes = sum(options.quotas) or options.episodes
+    episodes = options.total_episodes
     # A search has numbers to spare in each shard, so it alone can be extended.
     if stale or (earlier and earlier["episodes"] != episodes and not options.has_conditions):
         raise RlrecError(
@@ -129,7 +129,7 @@ class _Totals:
 
     def __init__(self, options: CollectOptions, progress: Progress) -> None:
         self._progress, self._shares, self._sum = progress, dict[int, float](), 0.0
-        self._episodes, self._count = sum(options.quotas) or options.episodes or 0, options.shards
+        self._episodes, self._count = options.total_episodes or 0, options.shards
 
     def update(self, number: int, share: float) -> None:
         self._sum += share - self._shares.get(number, 0)

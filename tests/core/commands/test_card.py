@@ -1,15 +1,14 @@
 """Dataset cards. Their commands are run, in a folder that holds only the inputs."""
 
-import os
 import re
 import shutil
 import subprocess
-import sys
 
 import pytest
 import yaml
 
 import rlrec
+from tests.support.pages import with_our_python
 from tests.support.shell import run
 
 
@@ -31,10 +30,7 @@ def follow(card, folder, *inputs):
     blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```$", card.read_text(), re.M | re.S))
     (folder / "recipe.toml").write_text(blocks.get("toml", ""))
     assert "rlrec verify" in blocks["sh"]
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    subprocess.run(
-        ["bash", "-ec", blocks["sh"]], cwd=folder, env=os.environ | {"PATH": path}, check=True
-    )
+    subprocess.run(["bash", "-ec", blocks["sh"]], cwd=folder, env=with_our_python(), check=True)
 
 
 def test_it_describes_the_dataset_and_makes_it_again(dataset, tmp_path):

@@ -66,8 +66,8 @@ class Mlp(Network):
             self._bounds = Bounds(self._space)
         else:
             self._options = Options(self._space)
-        # A batch spreads the cost of each call to NumPy, which counts for less in a large network.
         self.most_rows = None  # it multiplies row by row, so their number changes nothing
+        # A batch spreads the cost of each call to NumPy, which counts for less in a large network.
         self.batch_size = 32 if max(w.size for w in self._weights.values()) <= 128**2 else 16
         self._build()
         self._try_once()
