@@ -11,11 +11,13 @@ from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.checks import whole_number
 from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.keys import escape
 from rlrec.base.loading import load_function, name_of
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import explain_failure
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import AUTORESET_MODES, EnvSettings
+from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH
 
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES
 _WORK_WITH_VECTOR = ("env", "env_args", "reset_options", "wrappers", "max_episode_steps")
@@ -113,7 +115,7 @@ def split_infos(infos: Any, lanes: Sequence[int], count: int) -> list[dict[Any, 
         return [infos[lane] or {} for lane in lanes]
     rows: list[dict[Any, Any]] = [{} for _ in lanes]
     for key, values in infos.items():
-        if isinstance(key, str) and key.startswith("_") and key[1:] in infos:
+        if _is_mask(key, infos):
             continue
         members: list[Any]
         if isinstance(values, Mapping):
@@ -127,3 +129,26 @@ def split_infos(infos: Any, lanes: Sequence[int], count: int) -> list[dict[Any, 
             if present is None or present[lane]:
                 row[key] = member
     return rows
+
+
+def info_arrays(infos: Any, count: int, path: str) -> dict[str, np.ndarray]:
+    """Copies of the leaves by path, if all are arrays with numbers for every lane. Else none."""
+    if type(infos) is np.ndarray:
+        fits = infos.shape[:1] == (count,) and infos.size and infos.dtype.type in IMMUTABLE
+        return {path: infos.copy()} if fits and infos.dtype.isnative else {}
+    if type(infos) is not dict or path.count("/") >= MAX_DEPTH - 1:
+        return {}
+    arrays: dict[str, np.ndarray] = {}
+    for key, values in infos.items():
+        if _is_mask(key, infos):
+            if not np.array_equal(values, np.ones(count, bool)):
+                return {}
+        elif type(key) is str and (found := info_arrays(values, count, f"{path}/{escape(key)}")):
+            arrays |= found
+        else:
+            return {}
+    return arrays
+
+
+def _is_mask(key: Any, infos: Mapping[Any, Any]) -> bool:
+    return isinstance(key, str) and key.startswith("_") and key[1:] in infos

@@ -41,7 +41,8 @@ class RawSteps(NamedTuple):
     observations: SpaceRows
     actions: SpaceRows
     rewards: Any
-    infos: Sequence[Any]
+    infos: Sequence[Any] | dict[str, np.ndarray]
+    """A dict for each step, or an array of numbers for each column."""
     outputs: Sequence[Any]
     """What the policy gave beside its actions. One item stands for all the steps."""
 
@@ -151,9 +152,14 @@ class Encoder:
             columns.TERMINATEDS: Column(terminateds),
             columns.TRUNCATEDS: Column(truncateds),
             **(agent_columns(agents, rewards, truncateds) if isinstance(agents, AgentDict) else {}),
-            **pack_dicts(infos, columns.INFOS, self._notify),
+            **self._infos(infos),
             **self._outputs(outputs, len(rewards)),
         }
+
+    def _infos(self, infos: Sequence[Any] | dict[str, np.ndarray]) -> Block:
+        if isinstance(infos, dict):
+            return {path: Column(values) for path, values in infos.items()}
+        return pack_dicts(infos, columns.INFOS, self._notify)
 
     def _outputs(self, outputs: Sequence[Any], count: int) -> Block:
         if count > 1 and all(map(operator.is_, outputs, itertools.repeat(outputs[0]))):

@@ -5,6 +5,8 @@ from typing import Self
 
 import numpy as np
 
+from rlrec.base.tree import nest
+from rlrec.envs.vector import split_infos
 from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.packing_thread import PackingThread
 from rlrec.values import columns
@@ -13,7 +15,7 @@ from rlrec.writing.encoder import Encoder, RawEnds, RawEpisodes, RawSteps, Start
 from rlrec.writing.segmenter import Segmenter
 
 Rows = dict[str, np.ndarray]
-"""Raw values by path, with infos and the policy's outputs as one dict to a row, if any."""
+"""Raw values by path. The policy's outputs are one dict to a row, and infos can be too."""
 NUMBERS, OUTPUTS = "numbers", "outputs"
 _BATCH_BYTES = 1 << 22
 _LONG_BYTES = 1 << 20
@@ -66,6 +68,8 @@ class VectorBuffer:
         if not (ends or steps):
             return
         parts = self._carried + steps
+        if not _info_columns(parts[-1]):  # once the tracker gives none, it never does again
+            parts = list(map(_with_info_dicts, parts))
         for path, usual in ((columns.INFOS, {}), (OUTPUTS, self.usual_outputs)):
             for part in parts if any(path in part for part in parts) else ():
                 if path not in part:
@@ -117,7 +121,7 @@ class VectorBuffer:
             _under(rows, columns.OBSERVATIONS),
             _under(rows, columns.ACTIONS),
             rows[columns.REWARDS],
-            rows[columns.INFOS].tolist() if columns.INFOS in rows else (),
+            rows[columns.INFOS].tolist() if columns.INFOS in rows else _info_columns(rows),
             rows[OUTPUTS].tolist() if OUTPUTS in rows else [self.usual_outputs],
         )
         ends = None
@@ -138,6 +142,18 @@ def _stable_order(numbers: np.ndarray) -> np.ndarray:
     if 0 <= highest < lowest + 2**15:
         numbers = np.maximum(numbers - lowest, -1).astype(np.int16)
     return np.argsort(numbers, kind="stable")
+
+
+def _info_columns(rows: Rows) -> Rows:
+    return {} if columns.INFOS in rows else _under(rows, columns.INFOS)
+
+
+def _with_info_dicts(rows: Rows) -> Rows:
+    if not (arrays := _info_columns(rows)):
+        return rows
+    count = len(rows[NUMBERS])
+    dicts = text_array(split_infos(nest(arrays, columns.INFOS), range(count), count))
+    return {path: rows[path] for path in rows if path not in arrays} | {columns.INFOS: dicts}
 
 
 def _under(rows: Rows, root: str) -> Rows:

@@ -1,17 +1,18 @@
 """Following the episodes of a vector environment through its automatic resets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError, WarnOnce
-from rlrec.envs.vector import NEXT_STEP, SAME_STEP, lanes_and_spaces, split_infos
+from rlrec.envs.vector import NEXT_STEP, SAME_STEP, info_arrays, lanes_and_spaces, split_infos
 from rlrec.recording.vector.buffer import NUMBERS, OUTPUTS, Rows, VectorBuffer
 from rlrec.recording.vector.skipped_steps import SkippedStepCheck
 from rlrec.values import columns
 from rlrec.values.batches import stack_rows
 from rlrec.values.columns import final_path, text_array
+from rlrec.values.schema import MAX_COLUMNS
 from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot, snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, map_space, members
 from rlrec.writing.encoder import Start
@@ -52,6 +53,8 @@ class EpisodeTracker:
         """Like `numbers`, with -1 also for an episode that is not wanted."""
         self._awaiting_reset = _NONE
         self._observations: Rows = {}
+        self._info_layout: dict[str, Any] | None = {} if mode == SAME_STEP else None
+        """Of the arrays in which every step's infos have come. Empty once some have not."""
 
     def reset(
         self, lanes: np.ndarray, observations: Any, infos: Any, starts: Sequence[Start] = ()
@@ -92,7 +95,9 @@ class EpisodeTracker:
             self._skipped_steps.see(self._observations, following, under_way, some_reset)
         rows = self._observations | actions
         rows[NUMBERS], rows[columns.REWARDS] = self._recorded.copy(), np.array(rewards)
-        if infos and self._keeps_infos:
+        if self._keeps_infos and (arrays := self._steady_arrays(infos)):
+            rows |= arrays
+        elif self._keeps_infos and infos:
             rows[columns.INFOS] = self._step_infos(infos, ended if resets_now else _NONE)
         if outputs is not None:
             rows[OUTPUTS] = outputs
@@ -125,11 +130,11 @@ class EpisodeTracker:
             numbers[(numbers < self.wanted.start) | (numbers >= self.wanted.stop)] = -1
         self._recorded[lanes] = numbers
         if (infos and self._keeps_infos) or starts:
-            own = split_infos(infos if self._keeps_infos else {}, lanes.tolist(), self.count)
+            infos = infos if self._keeps_infos else {}
+            own = self._copies(split_infos(infos, lanes.tolist(), self.count), infos)
             for number, lane, info in zip(numbers.tolist(), lanes.tolist(), own):
                 if number >= 0:
                     start = starts[lane] if starts else Start()
-                    info = snapshot_info(self._own(info))
                     self.buffer.starts[number] = start._replace(reset_info=info)
 
     def _end(
@@ -161,13 +166,27 @@ class EpisodeTracker:
             return info
         return {key: value for key, value in info.items() if key not in _ENDINGS}
 
+    def _steady_arrays(self, infos: Any) -> Rows:
+        """The infos as columns while their layout stays the same, which saves a dict for a row."""
+        if self._info_layout == {}:
+            return {}
+        arrays = info_arrays(infos, self.count, columns.INFOS)
+        layout = {path: (values.dtype, values.shape) for path, values in arrays.items()}
+        is_steady = self._info_layout in (None, layout) and len(layout) <= MAX_COLUMNS
+        self._info_layout = layout if is_steady else {}
+        return arrays if is_steady else {}
+
     def _step_infos(self, infos: Any, reset_lanes: np.ndarray) -> np.ndarray:
         own = split_infos(infos, range(self.count), self.count)
         for lane in reset_lanes.tolist():  # there the info is the next episode's
             own[lane] = own[lane].get("final_info") or {}
+        return text_array(self._copies(own, infos))
+
+    def _copies(self, own: list[dict[Any, Any]], infos: Any) -> Iterator[Any]:
+        """Lanes' infos, split from `infos`, as they are stored."""
         kept = map(self._own, own)
         # Copying each lane's info would be most of the cost of a fast simulator's step.
-        return text_array(kept if _only_scalars(infos, self.count) else map(snapshot_info, kept))
+        return kept if _only_scalars(infos, self.count) else map(snapshot_info, kept)
 
     def _finals(self, infos: Any, lanes: np.ndarray) -> Rows:
         own = split_infos(infos, lanes.tolist(), self.count)

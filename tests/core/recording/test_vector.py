@@ -79,6 +79,62 @@ def test_infos_that_the_simulator_changes_in_place(shape, tmp_path):
     assert stored.tolist() == [np.full(shape, count).tolist() for count in (1, 2, 3)] * 6
 
 
+def arrays_of(call):
+    """Three lanes' infos. They are large, so that rows are packed while the run goes on."""
+    count = np.arange(3, dtype=np.int16) + call
+    wide = np.broadcast_to(count[:, None], (3, 20_000))
+    return {"count": count, "_count": np.ones(3, bool), "a/b": {"_wide": wide, "": count > 9}}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda infos: infos,
+        lambda infos: {},
+        lambda infos: dict(reversed(infos.items())),
+        lambda infos: infos | {"new": infos["count"]},
+        lambda infos: infos | {"text": np.array(["a", "b", "c"])},
+        lambda infos: infos | {"empty": {}},
+        lambda infos: infos | {"shared": np.arange(2)},
+        lambda infos: infos | {"count": infos["count"] + 0.5},
+        lambda infos: infos | {"count": infos["count"].astype(">i2")},
+        lambda infos: infos | {"_count": np.array([True, False, True])},
+    ],
+)
+@pytest.mark.parametrize("changed_calls", [range(999), range(50, 51), range(50, 999)])
+def test_infos_as_arrays_are_stored_like_a_dict_for_each_lane(change, changed_calls, tmp_path):
+    def of_lane(infos, lane):
+        return {
+            key: of_lane(each, lane) if isinstance(each, dict) else each[lane]
+            for key, each in infos.items()
+            if key not in ("_count", "shared") and (key != "count" or infos["_count"][lane])
+        } | {key: infos[key] for key in infos.keys() & {"shared"}}
+
+    class Batched(gymnasium.vector.VectorWrapper):
+        calls = 0
+
+        def step(self, actions):
+            self.calls += 1
+            infos = arrays_of(self.calls)
+            infos = change(infos) if self.calls in changed_calls else infos
+            return *self.env.step(actions)[:4], infos
+
+    class Listed(Batched):
+        def step(self, actions):
+            *rest, infos = super().step(actions)
+            return *rest, [of_lane(infos, lane) for lane in range(3)]
+
+    def record(kind):
+        env, path = kind(batch(CountToThree, "NextStep")(3)), tmp_path / f"{kind.__name__}.h5"
+        rlrec.collect(lambda num_envs: env, path, episodes=75, vector=True, num_envs=3)
+        return plain.read(path)
+
+    batched, listed = record(Batched), record(Listed)
+    assert batched.keys() == listed.keys()
+    for path, values in listed.items():
+        np.testing.assert_array_equal(batched[path], values, strict=True, err_msg=path)
+
+
 @pytest.mark.parametrize("policy", ["random", "heuristic"])
 def test_cartpole_obeys_its_physics_within_each_episode(policy, tmp_path):
     options = {"vector": True, "num_envs": 32, "max_episode_steps": 60, "policy": policy}
