@@ -10,7 +10,7 @@ from rlrec.base.shapes import check_shape
 from rlrec.values.columns import ColumnType, Schema
 from rlrec.values.spaces import space_to_json
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ATTRIBUTE = "rlrec"
 PADDED_ATTRIBUTE = "rlrec_padded"
 

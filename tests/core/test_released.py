@@ -70,7 +70,7 @@ def test_a_dataset_of_version_1_extends(suffix, tmp_path):
     env = rlrec.open(out).manifest["sources"][0]["recipe"]["env"]
     rlrec.collect(env, out, steps=60, resume=True)
     plain.assert_same_arrays(out, rlrec.collect(Chatty, tmp_path / "b.h5", steps=60).path)
-    assert plain.manifest(out)["format_version"] == 2
+    assert plain.manifest(out)["format_version"] == 3
 
 
 SEARCH = {"env": Goal, "success": True, "sources": [{"episodes": 3, "task": "a"}, {"episodes": 2}]}
@@ -88,10 +88,11 @@ def test_a_dataset_of_version_2_opens_whole_and_extends(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Since the earlier run")
-def test_a_run_that_was_stopped_resumes(tmp_path):
-    """The journal is of `collect FrozenLake-v1 --episodes 20`, which was stopped at the 13th."""
-    shutil.copytree(ROOT / "tests/data/stopped-1.h5.partial", tmp_path / "a.h5.partial")
-    assert (len(stopped := rlrec.open(tmp_path / "a.h5")), stopped.complete) == (12, False)
+@pytest.mark.parametrize(("version", "committed"), [(1, 12), (2, 13)])
+def test_a_run_that_was_stopped_resumes(version, committed, tmp_path):
+    """Each journal is of `collect FrozenLake-v1 --episodes 20`, and is never made again."""
+    shutil.copytree(ROOT / f"tests/data/stopped-{version}.h5.partial", tmp_path / "a.h5.partial")
+    assert (len(stopped := rlrec.open(tmp_path / "a.h5")), stopped.complete) == (committed, False)
     resumed = rlrec.collect(output=tmp_path / "a.h5", resume=True, **RECIPES["random"])
     assert resumed.digest == DIGESTS["random"]
     unbroken = rlrec.collect(output=tmp_path / "b.h5", **RECIPES["random"])
