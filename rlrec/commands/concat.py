@@ -48,7 +48,7 @@ def concat(
         parts[-1].view.release()
         progress("inputs opened", len(parts), max(len(parts), len(given)))
 
-    with Output(output, overwrite, [place for part in parts for place in part.places]) as target:
+    with Output(output, overwrite, parts) as target:
         contents, shards = joined(parts), Shards(parts)
         if parts[1:]:
             if not mask_missing:

@@ -49,6 +49,8 @@ def diff(
             ]
         else:
             _compare(_stored_view(one), _stored_view(other), result, progress)
+        for contents in (one, other):  # a digest in a manifest says nothing of the rows
+            contents.view.check(progress)
         return result
 
 

@@ -62,7 +62,7 @@ def export(
             f"{given.place} has several agents, and the {name} format has a place for one. Read "
             "it with rlrec.open, or with plain h5py or zarr."
         )
-    with Output(output, overwrite, given.places) as target:
+    with Output(output, overwrite, [given]) as target:
         try:
             contents = filtered(given, as_tuple(filters), target.scratch, progress)
             job = Job(name, contents, target, options, trust_code, progress)
@@ -74,7 +74,7 @@ def export(
                 _write_card(given, job, as_tuple(filters))
         finally:
             given.view.release()
-        target.publish()
+        target.publish(progress)
     return summary | {"bytes": target.place.size()}
 
 

@@ -64,5 +64,6 @@ def select(
         options = criteria.as_options() | {"filters": list(map(name_of, filters)) or None}
         history = history_after("select", [contents], options)
         chosen = without_unused_sources(contents.select(criteria.choose(contents)))
+        chosen.view.check(progress)
         chosen = filtered(chosen, filters, target.scratch, progress)
         return write_derived(chosen, history, target, compression, progress)

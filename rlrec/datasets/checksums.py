@@ -20,15 +20,17 @@ class ColumnChecksum:
         self._type = column_type
         self._values = hashlib.sha256()
         self._mask = hashlib.sha256()
+        self.rows = 0
 
     def update(self, column: Column) -> None:
+        self.rows += len(column.values)
         self._values.update(content_of(column.values))
         if self._type.masked:
             self._mask.update(content_of(presence(column)))
 
     def copy(self) -> "ColumnChecksum":
         other = ColumnChecksum(self._type)
-        other._values, other._mask = self._values.copy(), self._mask.copy()
+        other._values, other._mask, other.rows = self._values.copy(), self._mask.copy(), self.rows
         return other
 
     def entry(self) -> ColumnEntry:

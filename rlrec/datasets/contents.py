@@ -77,6 +77,7 @@ class Contents:
 def digest_of_rows(contents: Contents, progress: Progress = silent) -> str:
     view, _ = narrowest_dtypes(contents.view, contents.observation_space, contents.action_space)
     paths = paths_under(view.schema, *TRANSITION_ROOTS)
+    view.check_wide_rows_too()
     with executor() as pool:
         checksums = Checksums({path: view.schema[path] for path in paths}, pool)
         for first, block in view.blocks(paths):

@@ -234,6 +234,7 @@ def input_contents(dataset: Input) -> Contents:
     contents = contents_of(dataset)
     if not len(contents.view):
         raise RlrecError(f"{contents.place} holds no episodes. {contents.note or ''}".strip())
+    contents.view.check_wide_rows_too()
     if not contents.complete:
         warn(
             f"{contents.place} is incomplete. Using its {len(contents.view):,} committed episodes."

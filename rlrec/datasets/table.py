@@ -18,6 +18,9 @@ from rlrec.stores.place import Place
 from rlrec.stores.store import CHUNK_BYTES, StoredArray, StoreReader
 from rlrec.values.columns import JSON, LENGTHS, Block, Column, ColumnType, Schema, is_episode_path
 
+WIDE_ROW_BYTES = 1024
+"""Rows of this size and more, such as frames, take far longer to hash than to find."""
+
 
 class Table(ABC):
     schema: Schema
@@ -37,8 +40,18 @@ class PaddedFileError(RlrecError):
     """The file is a padded batch, which only `inspect` takes."""
 
 
+class ChecksumError(DamagedError):
+    """A column can be read, but is not what was written."""
+
+
 class StoredTable(Table):
+    """A finished dataset. A column that is read in order is checked when its last row is read."""
+
     def __init__(self, place: Place) -> None:
+        self.checks_rows_below: float = WIDE_ROW_BYTES
+        """In bytes. Hashing frames halves the speed of reading them, so a reader asks for that."""
+        self._checksums: dict[str, ColumnChecksum] = {}
+        self._checked: set[str] = set()
         self.name = str(place)
         self.place = place.resolved()
         self._version, self._is_folder = place.version(), place.is_folder()
@@ -68,16 +81,12 @@ class StoredTable(Table):
         return Manifest.from_text(text, self.name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_reader": None, "_last_chunks": {}}
+        return vars(self) | {"_reader": None, "_last_chunks": {}, "_checksums": {}}
 
     def lengths(self) -> np.ndarray:
         """Checked in full, since every other read trusts them."""
         with self._as_damage(LENGTHS):
             column = self.read([LENGTHS], 0, self.manifest.episodes)[LENGTHS]
-            checksum = ColumnChecksum(self.schema[LENGTHS])
-            checksum.update(column)
-            if checksum.entry()["checksum"] != self.manifest.columns[LENGTHS]["checksum"]:
-                raise ValueError("it fails its checksum")
             if column.values.sum() != self.manifest.steps or (column.values < 1).any():
                 raise ValueError(f"they are not positive, or do not sum to {self.manifest.steps}")
         return column.values
@@ -86,12 +95,47 @@ class StoredTable(Table):
         block = {}
         for path in paths:
             column_type, name = self.schema[path], self.manifest.stored_name(path)
-            total = self.manifest.episodes if is_episode_path(path) else self.manifest.steps
+            total = self._row_count(path)
             values, mask = self._rows(name, column_type, total, start, stop), None
             if column_type.masked:
                 mask = self._rows(mask_name(name), ColumnType("bool"), total, start, stop)
             block[path] = Column(values, mask, column_type.dtype == JSON)
+            if column_type.row_bytes < self.checks_rows_below and path not in self._checked:
+                self._hash(path, block[path], start)
         return block
+
+    def _row_count(self, path: str) -> int:
+        return self.manifest.episodes if is_episode_path(path) else self.manifest.steps
+
+    def _hash(self, path: str, column: Column, start: int) -> None:
+        """Add those of the rows from `start` on that follow the rows hashed so far."""
+        if path not in self._checksums:
+            self._checksums[path] = ColumnChecksum(self.schema[path])
+        checksum = self._checksums[path]
+        if start <= checksum.rows:
+            checksum.update(column.rows(slice(checksum.rows - start, None)))
+        if checksum.rows == self._row_count(path):
+            self.accept(path, checksum)
+
+    def accept(self, path: str, checksum: ColumnChecksum) -> None:
+        """Take the checksum of a whole column, and raise unless it is the manifest's."""
+        if checksum.mismatches(self.manifest.columns[path], path):
+            raise ChecksumError(
+                f"{self.name} is damaged: {path} fails its checksum. Copy it again, or record it "
+                "again."
+            )
+        self._checked.add(path)
+        self._checksums.pop(path, None)
+
+    def unchecked_rows(self) -> dict[str, range]:
+        """For each column that has not passed its check, the rows that the check still needs."""
+        hashed = {path: checksum.rows for path, checksum in self._checksums.items()}
+        return {
+            # Reading the last row again makes a column that has failed fail again.
+            path: range(min(hashed.get(path, 0), self._row_count(path) - 1), self._row_count(path))
+            for path in self.schema
+            if path not in self._checked
+        }
 
     def described(self, name: str) -> StoredArray:
         with self._as_damage(name):

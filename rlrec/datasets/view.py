@@ -1,13 +1,17 @@
 """Episodes of any tables, in any order, read as if they lay end to end in one."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from rlrec.base.errors import DamagedError
+from rlrec.base.progress import Progress, silent
 from rlrec.datasets.open_tables import OpenTables
-from rlrec.datasets.table import StoredTable, Table
+from rlrec.datasets.table import ChecksumError, StoredTable, Table
 from rlrec.values.columns import (
     JSON,
     SOURCES,
@@ -150,6 +154,7 @@ class View:
         """All the rows of a column."""
         total = len(self) if is_episode_path(path) else self.steps
         values, mask = blank(self.schema[path], total), np.empty(total, bool)
+        self.check_wide_rows_too()
         for first, block in self.blocks([path]):
             rows = slice(first, first + len(block[path].values))
             values[rows], mask[rows] = block[path].values, presence(block[path])
@@ -173,6 +178,48 @@ class View:
         """The episode and the step that a row of the step columns belongs to."""
         episode = int(self.offsets.searchsorted(row, "right")) - 1
         return episode, row - int(self.offsets[episode])
+
+    def check_wide_rows_too(self) -> None:
+        """Have every column that is read whole checked against its checksum, frames included."""
+        for table in self._stored_tables():
+            if table.checks_rows_below:
+                table.checks_rows_below = math.inf
+
+    @contextlib.contextmanager
+    def unchecked(self) -> Iterator[None]:
+        """Read without checks, for a caller that works out the checksums itself."""
+        limits = {table: table.checks_rows_below for table in self._stored_tables()}
+        try:
+            for table in limits:
+                table.checks_rows_below = 0
+            yield
+        finally:
+            for table, limit in limits.items():
+                table.checks_rows_below = limit
+
+    def _stored_tables(self) -> list[StoredTable]:
+        return [table for table in self.tables if isinstance(table, StoredTable)]
+
+    def check(self, progress: Progress = silent) -> None:
+        """Raise unless the datasets that the episodes lie in pass all their checksums.
+
+        Only what has not been read yet is read. A chunk that is lost does not count against a
+        part of its dataset, so that the other episodes can be saved.
+        """
+        self.check_wide_rows_too()
+        for index, episodes in enumerate(np.bincount(self.table_of).tolist()):
+            if not episodes or not isinstance(table := self.tables[index], StoredTable):
+                continue
+            for path, rows in table.unchecked_rows().items():
+                size = rows_in_block(table.schema[path].row_bytes)
+                try:
+                    for start in rows[::size]:
+                        table.read([path], start, min(start + size, rows.stop))
+                        progress("rows checked", start, rows.stop)
+                except DamagedError as error:
+                    if isinstance(error, ChecksumError) or episodes >= table.manifest.episodes:
+                        raise
+            table.release()
 
     def block_rows(self, paths: Sequence[str]) -> int:
         return rows_in_block(self._row_bytes(paths))

@@ -6,21 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlrec.base.errors import DamagedError
 from rlrec.base.progress import Progress
 from rlrec.base.threads import executor
 from rlrec.datasets.checksums import Checksums, ColumnChecksum
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.table import StoredTable
+from rlrec.datasets.table import WIDE_ROW_BYTES, StoredTable
 from rlrec.datasets.view import View
 from rlrec.stores.kinds import kind_of
 from rlrec.stores.place import Place
 from rlrec.stores.store import ArraySpec
 from rlrec.values.anomalies import AnomalyFinder
 from rlrec.values.columns import is_episode_path
-
-_WIDE_ROW_BYTES = 1024
-"""Narrower columns take less time to write again than to read one by one."""
 
 
 @dataclass
@@ -42,7 +38,7 @@ class Head:
     def __init__(self, table: StoredTable, progress: Progress) -> None:
         view = View.of(table)
         self._table, self._episodes, self._columns = table, len(view) - 1, dict[str, ColumnHead]()
-        with executor() as pool:
+        with executor() as pool, view.unchecked():
             checksums, wide = Checksums(view.schema, pool), dict(_wide_columns(table))
             for path, size in wide.items():
                 self._columns[path] = _read_head(table, view, path, size, checksums, progress)
@@ -50,11 +46,7 @@ class Head:
                 checksums.update(block)
         table.release()
         for path, checksum in checksums.so_far().items():
-            if checksum.mismatches(table.manifest.columns[path], path):
-                raise DamagedError(
-                    f"{table.name} is damaged: {path} fails its checksum. Copy it again, or "
-                    "record it again."
-                )
+            table.accept(path, checksum)
 
     def columns_for(
         self, contents: Contents, place: Place, compression: str
@@ -103,9 +95,12 @@ def is_worth_a_head(table: StoredTable, place: Place, compression: str) -> bool:
 
 
 def _wide_columns(table: StoredTable) -> Iterator[tuple[str, int]]:
-    """Each with the rows of its chunks, if those are as the writer would cut them."""
+    """The wide columns whose chunks are as the writer would cut them, and the rows of a chunk.
+
+    Narrower columns take less time to write again than to read one by one.
+    """
     for path, kind in table.schema.items():
-        if kind.row_bytes >= _WIDE_ROW_BYTES and not (kind.masked or is_episode_path(path)):
+        if kind.row_bytes >= WIDE_ROW_BYTES and not (kind.masked or is_episode_path(path)):
             array = table.described(table.manifest.stored_name(path))
             longer = ArraySpec((2**62, *kind.shape), array.dtype)
             if array.is_direct and array.chunk_rows == longer.chunk_shape[0]:

@@ -12,7 +12,9 @@ from collections.abc import Iterable
 from typing import Self
 
 from rlrec.base.errors import BusyError, RlrecError, UsageError
+from rlrec.base.progress import Progress, silent
 from rlrec.base.windows import IS_WINDOWS
+from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.table import release_tables_at
 from rlrec.stores.kinds import PathLike, place_of
@@ -29,17 +31,24 @@ class Output:
         self,
         path: PathLike,
         overwrite: bool = False,
-        inputs: Iterable[Place | None] = (),
+        inputs: Iterable[Contents | Place] = (),
         *,
         resume: bool | None = None,
     ) -> None:
-        """`resume` is None for the commands that have no such option."""
+        """`resume` is None for the commands that have no such option.
+
+        The output is never one of the `inputs`. Of those that are given as `Contents`, it is
+        published only if they pass their checksums.
+        """
         self.name = place_of(path)
         self.place = self.name.resolved()
         self.work = WorkFolder(self.place)
         self.building = self.work.building
         self._overwrite, self._resume = overwrite, resume
-        for given in filter(None, inputs):
+        inputs = list(inputs)
+        self._made_from = [each for each in inputs if isinstance(each, Contents)]
+        places = [each for each in inputs if isinstance(each, Place)]
+        for given in places + [place for each in self._made_from for place in each.places]:
             inner, outer = sorted((f"{given.resolved()}/", f"{self.place}/"), key=len, reverse=True)
             if inner.startswith(outer):
                 raise UsageError(f"The output {self.name} is also an input. Choose another name.")
@@ -83,7 +92,9 @@ class Output:
         if self.place.is_folder() and self.place.names():
             check_replaceable(self.place, self.name)
 
-    def publish(self) -> None:
+    def publish(self, progress: Progress = silent) -> None:
+        for contents in self._made_from:
+            contents.view.check(progress)
         if self.building.is_folder() and not is_own_zarr(self.building):
             list_files(self.building)
         self.building.sync()

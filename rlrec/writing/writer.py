@@ -65,7 +65,7 @@ def write_dataset(
         )
         chunks.finish({ATTRIBUTE: manifest.to_text()})
     view.release()
-    output.publish()
+    output.publish(progress)
 
 
 class _ColumnWriter:

@@ -45,6 +45,7 @@ def add_reports(
             for path in (html, video, card)
         )
         if card_output:
+            contents.view.check(progress)  # a card gives the digest
             card_output.building.write(card_of(contents, summary), card_output.scratch)
             card_output.publish()
             summary["card"] = {"path": str(card_output.name)}

@@ -88,6 +88,7 @@ def replay(
     if undone := {path for each in sources for path in transformed(each, *_FROM_ENV)}:
         warn(f"The replay records {listed(sorted(undone))} anew. Transform them again afterwards.")
     with Dataset(contents):
+        contents.view.check(progress)
         plan = functools.partial(ReplayPlan, Replayed(contents, changes, trust_code, history))
         run_collect(options, progress, plan)
     return Dataset(load(output))

@@ -49,14 +49,17 @@ def transform(
         stored.manifest.compression if stored and kind_of(stored.place) is kind_of(place) else None
     )
     compression = choose_compression(place, compression or own)
-    with Dataset(given) as opened, Output(output, overwrite, given.places) as target:
+    # A plain copy keeps the checksums that it had, so it hides no damage and need not be read.
+    is_copy = stored and map is None and not filters and compression == own
+    inputs = given.places if is_copy else [given]
+    with Dataset(given) as opened, Output(output, overwrite, inputs) as target:
         contents = given
         if meta:
             notes = {**opened.meta, **meta}
             notes = {key: notes[key] for key in notes if meta.get(key, key) is not None}
             contents = replace(given, manifest=replace(given.manifest, meta=to_plain(notes)))
         if stored and map is None and not filters:  # it is still the run that it was
-            if compression == own:
+            if is_copy:
                 stored.copy_to(target.building, contents.manifest, target.scratch)
                 target.publish()
             else:

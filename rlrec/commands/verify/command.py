@@ -55,7 +55,7 @@ def verify(
     )  # fmt: skip
     try:
         contents = contents_of(dataset)
-        with Dataset(contents):
+        with Dataset(contents), contents.view.unchecked():
             if _check_stored(contents, report, allow_anomalies, progress):
                 gates = _gates(contents, min_mean_return, min_success_rate, min_episodes)
                 for name, problem in gates:

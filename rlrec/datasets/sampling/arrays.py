@@ -93,6 +93,7 @@ class Arrays:
         return cache_folder(self._cache) / f"{name.hexdigest()[:32]}.npy"
 
     def _blocks(self, paths: tuple[str, ...], kind: ColumnType) -> Iterator[np.ndarray]:
+        self.view.check_wide_rows_too()
         for path in paths:
             for _, block in self.view.with_schema({path: kind}).blocks([path]):
                 yield block[path].values
