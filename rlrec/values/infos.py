@@ -1,7 +1,7 @@
 """Values that have no schema, such as infos, as columns."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -23,6 +23,31 @@ from rlrec.values.schema import MAX_COLUMNS, merge_types
 from rlrec.values.snapshot import IMMUTABLE
 
 _NUMBERS = IMMUTABLE - {str, type(None)}
+
+
+def are_of_one_form(values: Sequence[Any]) -> bool:
+    """Whether each key plainly has one type and shape among `values`. A list may hold anything."""
+    kinds = set(map(type, values))
+    if kinds == {dict}:
+        members = (each for each, _ in _by_key(values).values())
+        return all(map(are_of_one_form, members))
+    if kinds == {np.ndarray}:
+        return len({(each.dtype, each.shape) for each in values}) == 1
+    return len(kinds) <= 1 and list not in kinds
+
+
+def value_forms(values: Iterable[Any], path: tuple[Any, ...] = ()) -> frozenset[Any]:
+    """The types and shapes that each key has among `values`, which decide its column's type."""
+    forms: set[Any] = set()
+    for value in values:
+        if type(value) is dict and value:
+            for key, member in value.items():
+                forms |= value_forms([member], (*path, key))
+        elif (array := value if type(value) is np.ndarray else _as_array(value)) is None:
+            forms.add((path, type(value)))
+        else:
+            forms.add((path, array.dtype, array.shape, has_big_integers(array)))
+    return frozenset(forms)
 
 
 def pack_dicts(rows: Sequence[Any], root: str, notify: Notify) -> Block:

@@ -3,12 +3,14 @@
 import functools
 import operator
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from rlrec.base.errors import RlrecError, UnresumableError
 from rlrec.recording.packing_thread import PackingThread
 from rlrec.values import columns
+from rlrec.values.infos import are_of_one_form, value_forms
 from rlrec.values.numbers import BadValue
 from rlrec.writing.encoder import Encoder, RawEnds, RawEpisodes, RawSteps, Start, UnstorableError
 from rlrec.writing.segmenter import Segmenter
@@ -47,14 +49,36 @@ def raw_episodes(logs: Sequence[EpisodeLog], ended: bool) -> RawEpisodes:
     )
 
 
+def _by_forms(logs: list[EpisodeLog]) -> list[list[EpisodeLog]]:
+    """Groups whose infos and outputs are of the same types.
+
+    Episodes that are packed together share their columns' types. Otherwise one that is dropped
+    later, with None in an info, would turn the numbers of the others into JSON.
+    """
+
+    def free_values(log: EpisodeLog) -> list[list[Any]]:
+        steps = RawSteps._make(log.steps[field::FIELDS] for field in range(FIELDS))
+        return [list(steps.infos), list(steps.outputs), [log.start.reset_info]]
+
+    raw = raw_episodes(logs, ended=True)
+    together = raw.steps.infos, raw.steps.outputs, [start.reset_info for start in raw.starts]
+    if all(are_of_one_form(list(values)) for values in together):
+        return [logs]
+    groups = defaultdict(list)
+    for log in logs:
+        groups[tuple(map(value_forms, free_values(log)))].append(log)
+    return list(groups.values())
+
+
 class ScalarBuffer:
     """Takes logs from a step loop, and soon passes them through the encoder to the segmenter.
 
     The loop's thread only appends to `_ended`. All else happens in the packing thread.
     """
 
-    def __init__(self, encoder: Encoder, segmenter: Segmenter) -> None:
-        self._encoder, self._segmenter = encoder, segmenter
+    def __init__(self, encoder: Encoder, segmenter: Segmenter, may_drop: bool = False) -> None:
+        """`may_drop` says that some of the episodes may never be part of the dataset."""
+        self._encoder, self._segmenter, self._may_drop = encoder, segmenter, may_drop
         self.piece_rows = max(1, min(FIRST_PIECE_ROWS, PIECE_BYTES // encoder.observation_bytes))
         """How many steps an episode may keep before it hands them over. It follows their size."""
         self._ended: list[EpisodeLog] = []
@@ -112,10 +136,13 @@ class ScalarBuffer:
         if not logs:
             return
         logs.sort(key=operator.attrgetter("number"))
-        try:
-            self._pack(logs, ended=True)
-        except RlrecError:
-            self._pack_one_by_one(logs)
+        groups = _by_forms(logs) if self._may_drop else [logs]
+        for done, group in enumerate(groups):
+            try:
+                self._pack(group, ended=True)
+            except RlrecError:
+                self._pack_one_by_one([log for each in groups[done:] for log in each])
+                return
 
     def _pack_one_by_one(self, logs: list[EpisodeLog]) -> None:
         """Keep the good episodes, and raise for the first bad one."""

@@ -20,7 +20,8 @@ class ScalarRecorder:
         segmenter = plan.segmenter(scratch, self._gate.add if self._gate else emit)
         with contextlib.ExitStack() as stack:
             stack.callback(self._deliver_verdicts)
-            self._buffer = stack.enter_context(ScalarBuffer(plan.encoder(), segmenter))
+            may_drop = options.has_conditions or bool(options.steps)
+            self._buffer = stack.enter_context(ScalarBuffer(plan.encoder(), segmenter, may_drop))
             self.loop = ScalarLoop(plan, self._buffer)
             self._stack = stack.pop_all()
 
