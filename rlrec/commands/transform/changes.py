@@ -10,6 +10,7 @@ from rlrec.base.keys import escape, unescape
 from rlrec.base.tree import flatten
 from rlrec.base.wording import counted, is_printable
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.episode import Episode
 from rlrec.values import columns
 from rlrec.values.columns import (
     ACTIONS,
@@ -54,7 +55,8 @@ class ChangeReader:
         self._leaves = space_leaves(contents.observation_space, contents.action_space)
         self._schema, self._agents, self._notify = contents.view.schema, contents.agents, notify
 
-    def read(self, result: Any, length: int) -> Changes:
+    def read(self, result: Any, episode: Episode) -> Changes:
+        length = len(episode)
         if not isinstance(result, Mapping):
             raise RlrecError(
                 f"returned {show(result)}. Return a dict of columns, or None to drop the episode"
@@ -71,6 +73,12 @@ class ChangeReader:
                 replaced.append(path)
                 steps |= {} if value is None else self._columns(path, value, length)
         for path in paths_under(steps, OBSERVATIONS):
+            is_settled = len(steps[path].values) > length or paths_under([path], *finals)
+            if not is_settled and episode.final_observation is not None:
+                raise RlrecError(
+                    f"gave no row after the last step for {path}, so the final observation would "
+                    f"be lost. Return T+1 rows, or also {FINAL}, which can be None"
+                )
             steps[path], episodes[final_path(path)] = self._split(path, steps[path], length, finals)
         if stray := [path for path, value in finals.items() if value is not None]:
             raise RlrecError(f"gave a {FINAL} without its {stray[0]}. Return both")

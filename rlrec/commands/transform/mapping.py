@@ -62,7 +62,7 @@ class EpisodeMapper:
                 f"{where} raised {describe_error(error)}. --debug shows where."
             ) from error
         try:
-            return None if result is None else self._reader.read(result, len(episode))
+            return None if result is None else self._reader.read(result, episode)
         except RlrecError as error:
             raise RlrecError(f"{where} {error}.") from None
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, WarnOnce
+from rlrec.base.errors import RlrecError
 from rlrec.base.generators import globals_restored
 from rlrec.base.loading import name_of
 from rlrec.base.processes import in_processes
 from rlrec.base.progress import Progress
-from rlrec.commands.transform.changes import FINAL, Changes
+from rlrec.commands.transform.changes import Changes
 from rlrec.commands.transform.mapping import Changed, EpisodeMapper
 from rlrec.commands.transform.spaces import NewSpaces
 from rlrec.datasets.contents import Contents, unwritten
@@ -74,7 +74,7 @@ def _units(view: View, processes: int) -> list[range]:
 class _Rewriter:
     def __init__(self, contents: Contents, name: str, progress: Progress) -> None:
         self._view, self._name, self._progress = contents.view, name, progress
-        self._is_of_agents, self._notify = bool(contents.agents), WarnOnce()
+        self._is_of_agents = bool(contents.agents)
         self.spaces = NewSpaces(contents)
         self.changed: set[str] = set()
         self._first: tuple[int, dict[str, str]] | None = None
@@ -127,14 +127,6 @@ class _Rewriter:
                     f"{where} left {path} {layout.get(path, 'out')}, and in episode {first} "
                     f"{expected.get(path, 'out')}. All episodes must have the same spaces."
                 )
-        finals = paths_under(changes.episodes, FINAL_OBSERVATIONS)
-        if unknown := [path for path in finals if not presence(changes.episodes[path]).all()]:
-            self._notify(
-                "finals",
-                f"{self._name} gave no row after the last step for "
-                f"{unknown[0].replace(FINAL_OBSERVATIONS, OBSERVATIONS)}, so the final "
-                f"observations are stored as absent. Return T+1 rows, or also {FINAL}.",
-            )
 
     def _whole_finals(self, rows: Block) -> Block:
         """A final observation is present in all its parts or in none."""
