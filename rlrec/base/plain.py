@@ -12,6 +12,8 @@ from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import name_of
 
 MAX_DEPTH = 32
+ITEMS = "%items"
+"""The one key of a dict that stands for another, which it holds as a list of pairs."""
 
 
 def to_plain(value: Any, depth: int = 0) -> Any:
@@ -33,8 +35,9 @@ def to_plain(value: Any, depth: int = 0) -> Any:
         return {"%array": [to_plain(value.tolist()), value.dtype.name]}
     if isinstance(value, Mapping):
         items = [[to_plain(key), to_plain(member, depth + 1)] for key, member in value.items()]
-        ordinary = all(isinstance(key, str) and not key.startswith("%") for key in value)
-        return dict(items) if ordinary else {"%items": items}
+        are_text = all(isinstance(key, str) for key in value)
+        looks_wrapped = are_text and len(value) == 1 and next(iter(value)).startswith("%")
+        return dict(items) if are_text and not looks_wrapped else {ITEMS: items}
     # Without its address, so that the same recipe reads the same in the next process.
     text = name_of(value) if hasattr(value, "__qualname__") else repr(value)
     return {"%object": re.sub(r" at 0x[0-9a-f]+", "", text)}
@@ -44,6 +47,8 @@ def from_plain(plain: Any) -> Any:
     match plain:
         case list():
             return [from_plain(member) for member in plain]
+        case dict() if len(plain) > 1:
+            return {key: from_plain(member) for key, member in plain.items()}
         case {"%float": text}:
             return float(text)
         case {"%none": _}:
@@ -59,3 +64,7 @@ def from_plain(plain: Any) -> Any:
         case dict():
             return {key: from_plain(member) for key, member in plain.items()}
     return plain
+
+
+def is_list_of_pairs(plain: Any) -> bool:
+    return type(plain) is list and all(type(pair) is list and len(pair) == 2 for pair in plain)

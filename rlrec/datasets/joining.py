@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import RlrecError, WarnOnce, warn
+from rlrec.base.plain import ITEMS, is_list_of_pairs
 from rlrec.datasets.contents import Contents, unwritten
 from rlrec.datasets.manifest import Manifest, Spaces, stored_spaces
 from rlrec.datasets.provenance import canonical, distinct
@@ -80,19 +81,18 @@ def _check_alike(first: Contents, other: Contents) -> None:
 
 
 def _merged_meta(parts: Sequence[Contents]) -> dict[str, Any]:
-    keys: dict[str, Any] = {}
     values: dict[str, list[Any]] = defaultdict(list)
     for part in parts:
-        meta = part.manifest.meta
-        # `to_plain` writes a dict with unusual keys as a list of pairs.
-        for key, value in meta.get("%items", meta.items()):
-            keys[canonical(key)] = key
-            values[canonical(key)].append(value)
-    items: list[Any] = []
-    for name, key in keys.items():
-        different = distinct(values[name])
-        if len(different) > 1:
+        for key, value in part.manifest.meta.items():
+            values[key].append(value)
+    merged = {}
+    for key, found in values.items():
+        first, *others = distinct(found)
+        if key == ITEMS and all(map(is_list_of_pairs, found)):  # the pairs whose keys are not text
+            merged[key] = distinct(pair for pairs in found for pair in pairs)
+        elif others:
             warn(f"The inputs differ in the meta key {key!r}, so it becomes a list of all values.")
-        items.append([key, different if len(different) > 1 else different[0]])
-    unusual = any("%items" in part.manifest.meta for part in parts)
-    return {"%items": items} if unusual else dict(items)
+            merged[key] = [first, *others]
+        else:
+            merged[key] = first
+    return merged

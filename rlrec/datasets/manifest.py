@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NotRequired, TypedDict
 
 from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.plain import ITEMS, from_plain, is_list_of_pairs
 from rlrec.base.shapes import check_shape
 from rlrec.values.columns import ColumnType, Schema
 from rlrec.values.spaces import space_to_json
@@ -84,6 +85,8 @@ class Run(TypedDict):
     """If so, the counts are of episodes that meet the conditions."""
     replays: NotRequired[str | None]
     """The digest of the dataset whose episodes it runs again. Only in a journal."""
+    input: NotRequired[str]
+    """In the journal of a replay, the `fingerprint` that its history will have."""
     failures: NotRequired[list[SkippedEpisode]]
     """Once the run is finished, like the next three."""
     searched: NotRequired[list[int]]
@@ -114,6 +117,8 @@ class HistoryEntry(TypedDict):
     inputs: list[HistoryInput]
     script_hash: NotRequired[str]
     """Of the file that holds a transform's function."""
+    fingerprint: NotRequired[str]
+    """A hash of all that a replay was made from, by which a resume knows that it is current."""
 
 
 class ColumnEntry(TypedDict):
@@ -146,6 +151,24 @@ class Manifest:
     outcomes: dict[str, int | None] = field(default_factory=dict)
     anomalies: dict[str, dict[str, int]] = field(default_factory=dict)
     columns: dict[str, ColumnEntry] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # `to_plain` writes a dict as a list of pairs if one key is not text, and before version 3
+        # also if one began with %. The others must still be found by their keys.
+        if is_list_of_pairs(pairs := self.meta.get(ITEMS)):
+            meta = self.meta | {key: value for key, value in pairs if isinstance(key, str)}
+            meta[ITEMS] = [pair for pair in pairs if not isinstance(pair[0], str)]
+            if not meta[ITEMS]:
+                del meta[ITEMS]
+            object.__setattr__(self, "meta", meta)
+
+    @property
+    def notes(self) -> dict[Any, Any]:
+        """`meta`, with its keys and values in the types that they were given in."""
+        notes = {key: from_plain(value) for key, value in self.meta.items()}
+        if is_list_of_pairs(self.meta.get(ITEMS)):
+            notes |= dict(notes.pop(ITEMS))
+        return notes
 
     @property
     def failures(self) -> list[SkippedEpisode]:
