@@ -6,7 +6,7 @@ import click
 
 import rlrec
 from rlrec.cli.command import command
-from rlrec.cli.flags import output_options
+from rlrec.cli.flags import incomplete_option, output_options
 from rlrec.cli.help import Command
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
@@ -21,10 +21,14 @@ _EXAMPLES = {
 @click.argument("inputs", metavar="IN...", nargs=-1)
 @output_options
 @click.option(
-    "--mask-missing",
-    is_flag=True,
-    help="Keep log_probs and values under a mask when only some inputs have them.",
+    "--mask-missing/--no-mask-missing",
+    default=True,
+    help="Keep log_probs and values that only some inputs have, under a mask. By default on.",
 )
+@click.option(
+    "--allow-mixed", is_flag=True, help="Join inputs whose values may mean different things."
+)
+@incomplete_option
 @command(written)
 def concat(**options: Any) -> DatasetSummary:
     """Join datasets in the order given.

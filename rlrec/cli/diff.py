@@ -8,7 +8,7 @@ import click
 import rlrec
 from rlrec.base.wording import counted, number
 from rlrec.cli.command import command
-from rlrec.cli.flags import tolerance_option
+from rlrec.cli.flags import incomplete_option, tolerance_option
 from rlrec.cli.help import Command
 from rlrec.cli.text import table
 from rlrec.commands.results import DiffResult, NamedDifference, ValueDifference
@@ -91,6 +91,7 @@ def _cut(rows: list[Any], right: tuple[int, ...] = ()) -> str:
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
 @tolerance_option
+@incomplete_option
 @command(_render)
 def diff(**options: Any) -> DiffResult:
     """Say where two datasets' transitions differ, and exit with 1 if they do."""

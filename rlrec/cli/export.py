@@ -8,7 +8,7 @@ import rlrec
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, size
 from rlrec.cli.command import command
-from rlrec.cli.flags import input_argument
+from rlrec.cli.flags import incomplete_option, input_argument
 from rlrec.cli.help import Command
 from rlrec.cli.text import spread, table
 from rlrec.commands.results import ExportResult
@@ -22,7 +22,7 @@ _EXAMPLES = {
     ),
 }
 _GROUPS = {
-    "Output": "--format --output --filter --overwrite",
+    "Output": "--format --output --filter --overwrite --allow-incomplete",
     "Robot-learning formats": "--fps --task --key --lossless --validation --trust-code",
 }
 _MOST_LISTED = 8
@@ -72,6 +72,7 @@ def _exported(result: ExportResult) -> str:
     "--trust-code", is_flag=True, help="Import what the dataset names, to ask its environment."
 )
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
+@incomplete_option
 @command(_exported)
 def export(progress: Progress, **options: Any) -> ExportResult:
     """Write a dataset in the layout that a trainer reads."""

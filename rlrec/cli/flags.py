@@ -64,6 +64,11 @@ def count_or_fraction(word: str) -> float:
 
 
 input_argument = click.argument("dataset", metavar="IN...", nargs=-1, required=True)
+incomplete_option = click.option(
+    "--allow-incomplete",
+    is_flag=True,
+    help="Take what there is of a stopped run, or of a run that lacks shards.",
+)
 tolerance_option = click.option(
     "--tolerance",
     type=float,

@@ -6,7 +6,13 @@ import click
 
 import rlrec
 from rlrec.cli.command import command
-from rlrec.cli.flags import count_or_fraction, flags, input_argument, output_options
+from rlrec.cli.flags import (
+    count_or_fraction,
+    flags,
+    incomplete_option,
+    input_argument,
+    output_options,
+)
 from rlrec.cli.help import Command
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
@@ -24,7 +30,7 @@ _GROUPS = {
         " --source --task"
     ),
     "How many of those": "--top --sample --seed --steps --invert",
-    "Output": "--output --compression --overwrite --filter",
+    "Output": "--output --compression --overwrite --filter --allow-incomplete",
 }
 
 
@@ -45,6 +51,7 @@ _GROUPS = {
 @click.option(
     "--filter", "filters", metavar="SPEC", multiple=True, help="Change what is stored. Repeatable."
 )
+@incomplete_option
 @command(written)
 def select(**options: Any) -> DatasetSummary:
     """Keep some episodes, or rewrite them with filters.

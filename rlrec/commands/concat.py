@@ -9,13 +9,11 @@ import numpy as np
 from rlrec.base.checks import check_flags
 from rlrec.base.errors import UsageError, warn
 from rlrec.base.progress import Progress, silent
-from rlrec.base.wording import counted, listed
+from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.dataset import Dataset, Input, input_contents, parts_of
-from rlrec.datasets.joining import joined
+from rlrec.datasets.dataset import Dataset, Input, contents_in_order, input_contents
 from rlrec.datasets.provenance import history_after
 from rlrec.datasets.repeats import likely_cause, repeated_episodes
-from rlrec.datasets.shards import Shards
 from rlrec.datasets.view import View
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
 from rlrec.values.columns import LOG_PROBS, VALUES
@@ -28,35 +26,33 @@ def concat(
     inputs: Input | Iterable[Input],
     output: PathLike,
     *,
-    mask_missing: bool = False,
+    mask_missing: bool = True,
+    allow_mixed: bool = False,
     compression: str | None = None,
     overwrite: bool = False,
+    allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
     """Join `inputs` in their order. One input is converted to the store and compression asked for.
 
-    `log_probs` and `values` are kept only if every input has them, unless `mask_missing` is set.
+    A column that only some inputs have is kept under a mask. With `mask_missing=False`,
+    `log_probs` and `values` are left out unless every input has them. `allow_mixed` joins inputs
+    whose filters differ, and shards whose environments or policies do.
     """
-    check_flags(mask_missing=mask_missing, overwrite=overwrite)
+    check_flags(mask_missing=mask_missing, allow_mixed=allow_mixed, overwrite=overwrite)
     given = [inputs] if isinstance(inputs, str | os.PathLike | Dataset) else list(inputs)
     if not given:
         raise UsageError("There is nothing to join. Give at least one input.")
     compression = choose_compression(place_of(output), compression)
-    parts: list[Contents] = []
-    for each in given:
-        parts += [input_contents(Dataset(part)) for part in parts_of(each)]
-        parts[-1].view.release()
-        progress("inputs opened", len(parts), max(len(parts), len(given)))
-
-    with Output(output, overwrite, parts) as target:
-        contents, shards = joined(parts), Shards(parts)
+    whole = contents_in_order(given, allow_mixed, progress)
+    contents, parts = input_contents(Dataset(whole), allow_incomplete), whole.parts or [whole]
+    with Output(output, overwrite, [whole]) as target:
         if parts[1:]:
             if not mask_missing:
                 contents = replace(contents, view=_without_partial_outputs(contents.view, parts))
             _warn_of_repeats(contents.view, parts, progress)
-        for problem in (*shards.missing_or_repeated(), *shards.misplaced()):
-            warn(problem)
-        history = history_after("concat", parts, {"mask_missing": mask_missing or None})
+        options = {"no_mask_missing": not mask_missing or None, "allow_mixed": allow_mixed or None}
+        history = history_after("concat", [whole], options)
         first = parts[0].stored
         head = (
             Head(first, progress)
@@ -69,13 +65,8 @@ def concat(
 def _without_partial_outputs(view: View, parts: Sequence[Contents]) -> View:
     schema = dict(view.schema)
     for path in (LOG_PROBS, VALUES):
-        lacking = [part.place for part in parts if path not in part.view.schema]
-        if lacking and path in schema:
-            del schema[path]
-            warn(
-                f"{path} is left out, since it is missing from {listed(lacking)}. "
-                "--mask-missing keeps it under a mask."
-            )
+        if not all(path in part.view.schema for part in parts):
+            schema.pop(path, None)
     return view.with_schema(schema)
 
 

@@ -27,14 +27,19 @@ from rlrec.values.schema import step_paths
 
 
 def diff(
-    first: Input, second: Input, *, tolerance: float | None = None, progress: Progress = silent
+    first: Input,
+    second: Input,
+    *,
+    tolerance: float | None = None,
+    allow_incomplete: bool = False,
+    progress: Progress = silent,
 ) -> DiffResult:
     """The object that `rlrec diff --json` prints. Episodes are compared by their index.
 
     `ok` is true for equal digests or, with a `tolerance`, for transitions that are that near.
     """
     tolerance = check_tolerance(tolerance)
-    one, other = input_contents(first), input_contents(second)
+    one, other = input_contents(first, allow_incomplete), input_contents(second, allow_incomplete)
     with Dataset(one), Dataset(other):
         recipes, versions = _settings_that_differ(one.manifest, other.manifest)
         result = DiffResult(

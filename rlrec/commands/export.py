@@ -39,6 +39,7 @@ def export(
     lossless: bool = False,
     validation: float | None = None,
     overwrite: bool = False,
+    allow_incomplete: bool = False,
     trust_code: bool = False,
     progress: Progress = silent,
 ) -> ExportResult:
@@ -56,7 +57,7 @@ def export(
     _check_output(name, built_in, output)
     options = ExportOptions(fps, task, _sides_of(keys), lossless, validation)
     _check_options(name, built_in, options)
-    given = input_contents(dataset)
+    given = input_contents(dataset, allow_incomplete)
     if given.agents and built_in:
         raise RlrecError(
             f"{given.place} has several agents, and the {name} format has a place for one. Read "

@@ -38,6 +38,7 @@ def select(
     filters: Sequence[Any] = (),
     compression: str | None = None,
     overwrite: bool = False,
+    allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
     """Write the episodes that meet every condition, in their order.
@@ -59,11 +60,11 @@ def select(
     )
     filters = as_tuple(filters)
     compression = choose_compression(place_of(output), compression)
-    contents = input_contents(dataset)
-    with Dataset(contents), Output(output, overwrite, contents.places) as target:
+    contents = input_contents(dataset, allow_incomplete)
+    with Dataset(contents), Output(output, overwrite, [contents], checks_inputs=False) as target:
         options = criteria.as_options() | {"filters": list(map(name_of, filters)) or None}
         history = history_after("select", [contents], options)
         chosen = without_unused_sources(contents.select(criteria.choose(contents)))
-        chosen.view.check(progress)
+        chosen.view.check(progress)  # a lost chunk counts only if one of these episodes is in it
         chosen = filtered(chosen, filters, target.scratch, progress)
         return write_derived(chosen, history, target, compression, progress)

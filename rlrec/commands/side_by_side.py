@@ -19,7 +19,7 @@ def _facts(summary: DatasetSummary) -> Iterator[tuple[str, str]]:
     sources, returns, rate = summary["sources"], summary["returns"], summary["success_rate"]
     yield "environment", listed(dict.fromkeys(s["recipe"].get("env") or "-" for s in sources), 1)
     yield "policy", listed(dict.fromkeys(str(source["policy"]["name"]) for source in sources), 1)
-    yield "episodes", f"{summary['episodes']:,}"
+    yield "episodes", f"{summary['episodes']:,}{'' if summary['complete'] else ', incomplete'}"
     yield "steps", f"{summary['steps']:,}"
     yield "size", size(summary["bytes"])
     yield "digest", (summary["digest"] or "-")[:12]

@@ -36,6 +36,8 @@ class Contents:
     """The datasets that it joins, if its episodes are exactly theirs."""
     members: tuple[Place, ...] = ()
     """Where those lie, also for a selection."""
+    folders: tuple[Place, ...] = ()
+    """The folders that were named, each of which stands for all the datasets in it."""
 
     @property
     def places(self) -> list[Place]:
@@ -166,5 +168,5 @@ def _how_to_go_on(place: Place, can_resume: bool) -> str:
         return "To go on, run the same command with --resume."
     return (
         "Its Recorder goes on with resume=True. To keep its episodes as they are, run: "
-        f"rlrec concat {shlex.quote(str(place))} -o NEW{place.suffix}"
+        f"rlrec concat {shlex.quote(str(place))} --allow-incomplete -o NEW{place.suffix}"
     )

@@ -4,14 +4,16 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self, overload
 
 import numpy as np
 
-from rlrec.base.checks import as_tuple, lenient_flag, whole_number
+from rlrec.base.checks import as_tuple, check_flags, lenient_flag, whole_number
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
-from rlrec.base.plain import from_plain
+from rlrec.base.progress import Progress, silent
 from rlrec.base.tree import nest
+from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.episode import Episode, episode_at, episodes_of, unpack
 from rlrec.datasets.members import as_one, load_members, natural_order
@@ -21,7 +23,7 @@ from rlrec.datasets.sampling.cutters import Transitions, Windows
 from rlrec.datasets.sampling.optional import OptionalColumns
 from rlrec.envs.rebuild import env_as_stored
 from rlrec.stores.kinds import PathLike, place_of
-from rlrec.stores.place import LocalPlace
+from rlrec.stores.place import LocalPlace, Place
 from rlrec.values import columns
 from rlrec.values.packing import unpack_column
 from rlrec.values.spaces import space_leaves
@@ -65,7 +67,7 @@ class Dataset:
 
     @property
     def meta(self) -> dict[str, Any]:
-        return from_plain(self._contents.manifest.meta)
+        return self._contents.manifest.notes
 
     @property
     def columns(self) -> list[str]:
@@ -202,41 +204,60 @@ def open(path: Input) -> Dataset:
 
     A folder, a glob or a list of datasets is opened as one, in natural order.
     """
-    return Dataset(contents_of(path))
+    contents = contents_of(path)
+    if contents.parts and not contents.complete:
+        warn(f"{contents.place} is incomplete. {contents.note}")
+    return Dataset(contents)
 
 
 def contents_of(dataset: Input) -> Contents:
     if isinstance(dataset, Dataset):
         return dataset._contents
     if isinstance(dataset, str | os.PathLike):
-        members = load_members(place := place_of(dataset))
-        return load(dataset) if members is None else as_one(members, place)
+        return contents_in_order([dataset])
     if not (isinstance(dataset, list | tuple) and dataset):
         raise UsageError(f"Give a dataset, its path, or a list of these, not {dataset!r:.60}.")
-    if not dataset[1:]:
-        return contents_of(dataset[0])
     # A shell and glob.glob give paths in orders of their own.
     are_paths = not any(isinstance(each, Dataset) for each in dataset)
-    given = sorted(dataset, key=natural_order) if are_paths else dataset
-    parts = [part for each in given for part in parts_of(each)]
-    return as_one(parts, LocalPlace(f"{parts[0].place} and {len(parts) - 1:,} more"))
+    return contents_in_order(sorted(dataset, key=natural_order) if are_paths else dataset)
 
 
-def parts_of(dataset: Input) -> list[Contents]:
-    """The single datasets that it names."""
-    if isinstance(dataset, str | os.PathLike) and (members := load_members(place_of(dataset))):
-        return [member for member in members if len(member.view)] or members
-    return [*(contents := contents_of(dataset)).parts] or [contents]
+def contents_in_order(
+    inputs: Sequence[Input], allow_mixed: bool = False, progress: Progress = silent
+) -> Contents:
+    """The inputs end to end. A single dataset stays what it is, even if it is a shard."""
+    parts: list[Contents] = []
+    folders: list[Place] = []
+    for each in inputs:
+        if not isinstance(each, str | os.PathLike):
+            contents = contents_of(each)
+            if not inputs[1:]:
+                return contents
+            parts += contents.parts or [contents]
+            folders += contents.folders
+        elif (members := load_members(place := place_of(each))) is not None:
+            parts += members
+            folders.append(place)
+        else:
+            parts.append(load(each))
+        progress("inputs opened", len(parts), max(len(parts), len(inputs)))
+    if not inputs[1:] and not folders:
+        return parts[0]
+    is_several = inputs[1:] and parts
+    name = LocalPlace(f"{parts[0].place} and {len(parts) - 1:,} more") if is_several else folders[0]
+    return replace(as_one(parts, name, allow_mixed), folders=tuple(folders))
 
 
-def input_contents(dataset: Input) -> Contents:
+def input_contents(dataset: Input, allow_incomplete: bool = False) -> Contents:
     """The episodes that a command works on, of which there must be some."""
+    check_flags(allow_incomplete=allow_incomplete)
     contents = contents_of(dataset)
     if not len(contents.view):
         raise RlrecError(f"{contents.place} holds no episodes. {contents.note or ''}".strip())
-    contents.view.check_wide_rows_too()
-    if not contents.complete:
-        warn(
-            f"{contents.place} is incomplete. Using its {len(contents.view):,} committed episodes."
+    if not (contents.complete or allow_incomplete):
+        raise RlrecError(
+            f"{contents.place} is incomplete. {contents.note} To take the "
+            f"{counted(len(contents.view), 'episode')} that it has, add --allow-incomplete."
         )
+    contents.view.check_wide_rows_too()
     return contents

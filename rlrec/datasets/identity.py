@@ -23,7 +23,7 @@ def _recipe_identity(source: Source) -> dict[str, Any]:
         elif option.kind.is_path and (specs := recipe.get(option.name)):
             # The same file has other paths from other folders.
             recipe[option.name] = (
-                _without_folder(specs) if type(specs) is str else list(map(_without_folder, specs))
+                without_folder(specs) if type(specs) is str else list(map(without_folder, specs))
             )
     recipe.pop("policy", None)
     hashes = {
@@ -33,7 +33,7 @@ def _recipe_identity(source: Source) -> dict[str, Any]:
     return recipe | {name: each for name, each in hashes.items() if each}
 
 
-def _without_folder(spec: str) -> str:
+def without_folder(spec: str) -> str:
     file, separator, name = spec.partition(".py:")
     return os.path.basename(file) + separator + name if separator else spec
 

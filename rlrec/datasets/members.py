@@ -1,5 +1,6 @@
 """The datasets that a folder, a glob or a list names, and reading them as one."""
 
+import contextlib
 import fnmatch
 import re
 from collections.abc import Sequence
@@ -14,10 +15,13 @@ from rlrec.datasets.joining import joined, with_summed_counts
 from rlrec.datasets.journal.folder import PARTIAL, WorkFolder
 from rlrec.datasets.provenance import distinct
 from rlrec.datasets.shards import Shards
+from rlrec.datasets.units import unlike_units
 from rlrec.stores.kinds import STORES
 from rlrec.stores.place import LocalPlace, Place
 
 MAX_MEMBERS = 100_000
+SHARD_NAME = re.compile(r"shard-\d+-of-\d+\.(h5|zarr)")
+"""What --shards calls the datasets that it writes."""
 _REQUESTS = 32
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -34,6 +38,13 @@ def datasets_in(folder: Place, pattern: str = "*") -> dict[Place, bool]:
     stems = fnmatch.filter({name.removesuffix(PARTIAL) for name in names}, pattern)
     found = {folder / stem: stem + PARTIAL in names for stem in sorted(stems, key=natural_order)}
     return {place: found[place] for place in found if place.suffix in STORES}
+
+
+def holds_shards(folder: Place) -> bool:
+    """Whether --shards has written to it."""
+    with contextlib.suppress(PermissionError):  # a folder can be writable and not readable
+        return any(map(SHARD_NAME.fullmatch, folder.names()))
+    return False
 
 
 def _matches(pattern: Place) -> dict[Place, bool]:
@@ -88,13 +99,18 @@ def has_begun(member: Place) -> bool:
     return member.exists() or work.run.exists() or work.whole.exists()
 
 
-def as_one(given: Sequence[Contents], name: Place) -> Contents:
+def as_one(given: Sequence[Contents], name: Place, allow_mixed: bool = False) -> Contents:
     """It is incomplete if one of them is, or if shards are missing or repeated."""
     if not (parts := [part for part in given if len(part.view)]):
         raise RlrecError(f"{name} holds no episodes yet.")
     whole, shards = joined(parts), Shards(parts)
+    if not allow_mixed and (unlike := unlike_units(parts)):
+        raise RlrecError(
+            f"{unlike} In one column they would mean different things. Make them alike with "
+            "`rlrec transform --filter`, or join them with `rlrec concat --allow-mixed`."
+        )
     problems = list(shards.missing_or_repeated())
-    for problem in (*problems, *shards.misplaced()):
+    for problem in shards.misplaced():
         warn(problem)
     if unfinished := [part.place for part in given if not part.complete]:
         problems.append(f"These are unfinished: {listed(unfinished)}.")

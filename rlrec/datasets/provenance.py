@@ -25,6 +25,8 @@ def history_after(
     command: str, inputs: Sequence[Contents], options: dict[str, Any]
 ) -> list[HistoryEntry]:
     """The inputs' histories, and then this command with the options that were given."""
+    if not all(each.complete for each in inputs):
+        options = options | {"allow_incomplete": True}
     entry = HistoryEntry(
         command=command,
         options=to_plain({name: value for name, value in options.items() if value is not None}),

@@ -9,15 +9,16 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
-from typing import Self
+from typing import NoReturn, Self
 
 from rlrec.base.errors import BusyError, RlrecError, UsageError
 from rlrec.base.progress import Progress, silent
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.folder import WorkFolder
+from rlrec.datasets.members import SHARD_NAME, holds_shards
 from rlrec.datasets.table import release_tables_at
-from rlrec.stores.kinds import PathLike, place_of
+from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import Place
 from rlrec.writing.ownership import check_replaceable, is_own_zarr, list_files
 
@@ -34,11 +35,12 @@ class Output:
         inputs: Iterable[Contents | Place] = (),
         *,
         resume: bool | None = None,
+        checks_inputs: bool = True,
     ) -> None:
         """`resume` is None for the commands that have no such option.
 
-        The output is never one of the `inputs`. Of those that are given as `Contents`, it is
-        published only if they pass their checksums.
+        The output is never one of the `inputs`. With `checks_inputs`, it is published only if
+        those that are datasets pass their checksums.
         """
         self.name = place_of(path)
         self.place = self.name.resolved()
@@ -46,14 +48,18 @@ class Output:
         self.building = self.work.building
         self._overwrite, self._resume = overwrite, resume
         inputs = list(inputs)
-        self._made_from = [each for each in inputs if isinstance(each, Contents)]
+        datasets = [each for each in inputs if isinstance(each, Contents)]
+        self._to_check = datasets if checks_inputs else []
         places = [each for each in inputs if isinstance(each, Place)]
-        for given in places + [place for each in self._made_from for place in each.places]:
+        for given in places + [place for each in datasets for place in each.places]:
             inner, outer = sorted((f"{given.resolved()}/", f"{self.place}/"), key=len, reverse=True)
             if inner.startswith(outer):
                 raise UsageError(f"The output {self.name} is also an input. Choose another name.")
+        if any(self._folder_of_output() == f.resolved() for each in datasets for f in each.folders):
+            self._refuse_to_join_folder()
 
     def __enter__(self) -> Self:
+        self._check_place()
         folder = self.work.folder
         names = folder.names()
         if (names and not {_LOCK, "run.json", "whole"} & set(names)) or (
@@ -76,6 +82,31 @@ class Output:
             raise
         return self
 
+    def _check_place(self) -> None:
+        """Refuse what could not be replaced at the end, or must not be."""
+        path, given = self.place.path, self.name.path
+        is_special = os.path.exists(given) and not (os.path.isfile(given) or os.path.isdir(given))
+        if is_special or os.path.ismount(path):
+            what = "a device or a pipe" if is_special else "a mount point"
+            raise UsageError(
+                f"{self.name} is {what}, and an output is moved into place once it is whole. "
+                "Name a new file or folder in an ordinary folder."
+            )
+        is_shard = SHARD_NAME.fullmatch(path.rpartition("/")[2])
+        if not is_shard and (folder := self._folder_of_output()) and holds_shards(folder):
+            self._refuse_to_join_folder()
+
+    def _folder_of_output(self) -> Place | None:
+        """The folder that would hold one more dataset. None if the output is no dataset."""
+        parent = type(self.place)(self.place.path.rpartition("/")[0] or "/")
+        return parent if self.place.suffix in STORES else None
+
+    def _refuse_to_join_folder(self) -> NoReturn:
+        raise UsageError(
+            f"The folder of {self.name} is read as one dataset, of which the output would become "
+            "a part. Write it outside that folder."
+        )
+
     def _check_what_is_there(self) -> None:
         self._check_folder()
         if self._overwrite or self._resume:
@@ -93,7 +124,7 @@ class Output:
             check_replaceable(self.place, self.name)
 
     def publish(self, progress: Progress = silent) -> None:
-        for contents in self._made_from:
+        for contents in self._to_check:
             contents.view.check(progress)
         if self.building.is_folder() and not is_own_zarr(self.building):
             list_files(self.building)

@@ -110,6 +110,8 @@ def _figures(summary: DatasetSummary) -> Iterator[tuple[str, str]]:
         mean, std, low, high = (number(of.get(name)) for name in ("mean", "std", "min", "max"))
         return "" if of["mean"] is None else f"{mean} ± {std}, from {low} to {high}"
 
+    if not summary["complete"]:
+        yield "incomplete", "These are only some of the episodes of their run."
     yield "return", spread(summary["returns"])
     yield "length", spread(summary["lengths"])
     if summary["success_rate"] is not None:
@@ -173,7 +175,8 @@ def _commands(contents: Contents, exported: Exported | None) -> Iterator[str]:
         yield "It comes from a program, and from no command. The digest is a hash of its rows."
     lines.append(_verify(name, str(contents.digest)))
     if exported:
-        words = ["rlrec", "export", name, *_flags(exported.options), "-o"]
+        options = exported.options | {"allow_incomplete": not contents.complete}
+        words = ["rlrec", "export", name, *_flags(options), "-o"]
         lines.append(shlex.join([*words, _as_argument(exported.path)]))
     yield markdown.code("sh", "\n".join(lines))
 

@@ -51,9 +51,8 @@ def inspect(
             raise UsageError("--episode, --video and --card are for one dataset. Give only one.")
         from rlrec.commands.inspect.comparison import compare
 
-        return compare(
-            list(map(input_contents, (dataset, *others))), stats, html, overwrite, progress
-        )
+        datasets = [input_contents(each, allow_incomplete=True) for each in (dataset, *others)]
+        return compare(datasets, stats, html, overwrite, progress)
     has_reports = stats or any(path is not None for path in (html, video, card))
     try:
         contents = contents_of(dataset)
@@ -78,7 +77,8 @@ def inspect(
 
         index = (episode or 0) % max(1, len(opened))
         add_reports(
-            input_contents(opened), summary, stats=stats, html=html, video=video, card=card,
+            input_contents(opened, allow_incomplete=True), summary,
+            stats=stats, html=html, video=video, card=card,
             episode=index, fps=fps, trust_code=trust_code, overwrite=overwrite, progress=progress,
         )  # fmt: skip
         return summary

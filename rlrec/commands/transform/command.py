@@ -31,6 +31,7 @@ def transform(
     workers: int | str | None = None,
     compression: str | None = None,
     overwrite: bool = False,
+    allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
     """Write each episode with the columns that `map` returns for it, or drop it for None.
@@ -43,7 +44,7 @@ def transform(
         raise UsageError("Say what to change, with --map, --filter or --meta.")
     if not isinstance(meta, Mapping | None):
         raise UsageError(f"meta is a dict, not {meta!r:.60}.")
-    given = input_contents(dataset)
+    given = input_contents(dataset, allow_incomplete)
     stored, place = given.stored, place_of(output)
     own = (
         stored.manifest.compression if stored and kind_of(stored.place) is kind_of(place) else None
@@ -51,8 +52,8 @@ def transform(
     compression = choose_compression(place, compression or own)
     # A plain copy keeps the checksums that it had, so it hides no damage and need not be read.
     is_copy = stored and map is None and not filters and compression == own
-    inputs = given.places if is_copy else [given]
-    with Dataset(given) as opened, Output(output, overwrite, inputs) as target:
+    target = Output(output, overwrite, [given], checks_inputs=not is_copy)
+    with Dataset(given) as opened, target:
         contents = given
         if meta:
             notes = {**opened.meta, **meta}

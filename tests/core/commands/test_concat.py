@@ -83,8 +83,7 @@ def test_spaces_that_differ_only_in_their_bounds(tmp_path):
 
 def test_columns_that_only_some_inputs_have(motley, tmp_path):
     other = rlrec.collect(MOTLEY, tmp_path / "o.h5", episodes=9, seed=1, env_args={"key": "new"})
-    with pytest.warns(rlrec.RlrecWarning, match=r"values is left out.*o\.h5"):
-        dropped = rlrec.concat([motley, other], tmp_path / "dropped.h5")
+    dropped = rlrec.concat([motley, other], tmp_path / "dropped.h5", mask_missing=False)
     assert {"log_probs", "values"} & arrays(dropped.path).keys() == {"log_probs"}
 
     kept = arrays(rlrec.concat([motley, other], tmp_path / "kept.h5", mask_missing=True).path)
@@ -134,9 +133,9 @@ def test_shards(tmp_path):
         return joined.digest, " ".join(str(each.message) for each in seen)
 
     assert join(0, 1, 2) == (whole.digest, "")
-    assert "missing: 1." in join(0, 2)[1]
-    assert "repeated: 1." in join(0, 1, 1, 2)[1]
+    for order, problem in (((0, 2), "missing: 1."), ((0, 1, 1, 2), "repeated: 1.")):
+        with pytest.raises(rlrec.RlrecError, match=problem):
+            join(*order)
     assert "1.h5 is misplaced" in join(0, 2, 1)[1]
-    with pytest.warns(rlrec.RlrecWarning, match="missing: 0, 2"):
-        shards[1] = rlrec.concat(shards[1], tmp_path / "converted.h5")
+    shards[1] = rlrec.concat(shards[1], tmp_path / "converted.h5")
     assert join(0, 1, 2) == (whole.digest, "")

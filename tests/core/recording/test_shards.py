@@ -84,7 +84,7 @@ def test_a_folder_never_comes_to_hold_two_runs(tmp_path):
     assert rlrec.open(out).digest == digest
     assert rlrec.collect(Walk, out, episodes=6, shards=2, overwrite=True).digest == digest
     assert len(os.listdir(out)) == 2
-    rlrec.collect(Walk, out / "mine.h5", episodes=1)
+    os.rename(rlrec.collect(Walk, tmp_path / "mine.h5", episodes=1).path, out / "mine.h5")
     with pytest.raises(rlrec.RlrecError, match="holds others.*mine.h5"):
         rlrec.collect(Walk, out, episodes=6, shards=2, overwrite=True)
 

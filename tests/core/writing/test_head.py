@@ -52,7 +52,7 @@ def test_a_concat_copies_only_between_like_stores(tmp_path, suffix, copied):
     ]
     fresh = rlrec.collect(Wide, tmp_path / "fresh.h5", episodes=12)
     rlrec.concat(parts, tmp_path / f"plain{suffix}", compression="none")
-    rlrec.concat([parts[0][1:], parts[1]], tmp_path / f"part{suffix}")
+    rlrec.concat([parts[0][1:], parts[1]], tmp_path / f"part{suffix}", allow_incomplete=True)
     assert not copied
     rlrec.concat(parts, tmp_path / f"both{suffix}")
     assert copied
