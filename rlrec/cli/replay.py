@@ -7,7 +7,7 @@ import click
 import rlrec
 from rlrec.base.progress import Progress
 from rlrec.cli.command import command
-from rlrec.cli.flags import collect_flags, input_argument, output_options, parsed
+from rlrec.cli.flags import collect_flags, incomplete_option, input_argument, output_options, parsed
 from rlrec.cli.help import Command
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
@@ -26,7 +26,7 @@ _GROUPS = {
         "--pixels --camera --depth --pixel-size --fast-frames --sim-state --wrapper --filter"
     ),
     "Output": "--output --compression --overwrite --resume",
-    "Running": "--workers --trust-code",
+    "Running": "--workers --trust-code --allow-incomplete --drop-transforms",
 }
 
 
@@ -35,6 +35,10 @@ _GROUPS = {
 @output_options
 @collect_flags(*REPLAY_CHANGES, "filters", "workers", "resume")
 @click.option("--trust-code", is_flag=True, help="Load the code that the dataset's recipe names.")
+@click.option(
+    "--drop-transforms", is_flag=True, help="Record anew the columns that a transform changed."
+)
+@incomplete_option
 @command(written)
 def replay(progress: Progress, workers: str | None, **options: Any) -> DatasetSummary:
     """Run a dataset's seeds and actions again, with other cameras or wrappers.

@@ -105,6 +105,9 @@ def _check_same(output: Output, earlier: Manifest, wanted: Manifest) -> None:
     ]
     if not differences and not _holds(wanted.spaces, earlier.spaces):
         differences = ["the environment's spaces have changed"]
+    inputs = [(each.run or {}).get("input") for each in (earlier, wanted)]
+    if not differences and inputs[0] not in (None, inputs[1]):
+        differences = ["the input or a script has changed"]
     if differences:
         raise RlrecError(
             f"Cannot resume {output.name} with a different recipe: {'; '.join(differences)}. "

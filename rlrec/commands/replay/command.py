@@ -1,12 +1,14 @@
 """`replay`: its options, and the run that it makes of them."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.checks import as_tuple, check_flags
+from rlrec.base.code_files import code_hashes
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.loading import name_of
 from rlrec.base.progress import Progress, silent
@@ -14,7 +16,8 @@ from rlrec.base.wording import counted, listed
 from rlrec.commands.replay.plan import Replayed, ReplayPlan
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.dataset import Dataset, Input, input_contents
-from rlrec.datasets.provenance import history_after, transformed
+from rlrec.datasets.provenance import canonical, history_after, transformed
+from rlrec.datasets.table import StoredTable
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings
 from rlrec.options.run import CollectOptions
 from rlrec.recording.rebuilt import why_not_rebuilt
@@ -40,11 +43,13 @@ def replay(
     wrappers: Sequence[Any] = (),
     sim_state: bool = False,
     filters: Sequence[Any] = (),
+    drop_transforms: bool = False,
     trust_code: bool = False,
     workers: int | str | None = None,
     resume: bool = False,
     compression: str | None = None,
     overwrite: bool = False,
+    allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
     """Run each episode's seed and actions again, and record it with these settings.
@@ -52,10 +57,10 @@ def replay(
     It stops at an episode whose observations, rewards or end differ from the stored ones.
     """
     arguments = locals()
-    check_flags(trust_code=trust_code)
-    contents = without_unused_sources(input_contents(dataset))
-    _check_replayable(contents)
-    Output(output, overwrite, contents.places, resume=resume)  # it refuses the input's own name
+    check_flags(trust_code=trust_code, drop_transforms=drop_transforms)
+    contents = without_unused_sources(input_contents(dataset, allow_incomplete))
+    _check_replayable(contents, drop_transforms)
+    Output(output, overwrite, [contents], resume=resume)  # it refuses the input's own name
     first = contents.manifest.sources[0]["recipe"]
     frames = {name: arguments[name] for name in NOT_RENDERED}
     if not (pixels or cameras):  # it keeps its own, maybe in another size
@@ -68,25 +73,24 @@ def replay(
     )  # fmt: skip
     given = {name: getattr(changes, name) for name in REPLAY_CHANGES} | {"filters": options.filters}
     given |= {name: list(map(name_of, each)) for name, each in given.items() if type(each) is tuple}
+    given["drop_transforms"] = drop_transforms
     history = history_after(
         "replay", [contents], {name: each or None for name, each in given.items()}
     )
+    history[-1]["fingerprint"] = _fingerprint(contents, [*changes.wrappers, *options.filters])
     if resume and place_of(output).exists() and (found := load(output)).complete:
         if _is_made_by(found, history[-1]):
             return Dataset(found)
         if not overwrite:
             raise RlrecError(
-                f"{output} is finished, and is no replay of this input with these options. Choose "
-                "another output, or replace it with --overwrite."
+                f"{output} is finished, and is no replay of this input as it is now, with these "
+                "options and scripts. Choose another output, or replace it with --overwrite."
             )
     earlier = {
         spec for each in contents.manifest.sources for spec in each["recipe"].get("filters", ())
     }
     if dropped := earlier - set(given["filters"]):
         warn(f"The replay lacks the filters {listed(sorted(dropped))}. --filter adds them.")
-    sources = contents.manifest.sources
-    if undone := {path for each in sources for path in transformed(each, *_FROM_ENV)}:
-        warn(f"The replay records {listed(sorted(undone))} anew. Transform them again afterwards.")
     with Dataset(contents):
         contents.view.check(progress)
         plan = functools.partial(ReplayPlan, Replayed(contents, changes, trust_code, history))
@@ -94,18 +98,33 @@ def replay(
     return Dataset(load(output))
 
 
-def _check_replayable(contents: Contents) -> None:
+def _check_replayable(contents: Contents, drop_transforms: bool) -> None:
     reasons = list(filter(None, map(why_not_rebuilt, contents.manifest.sources)))
     if unseeded := int(np.count_nonzero(~presence(contents.view.column(SEEDS)))):
         reasons.append(f"no seed is stored for {counted(unseeded, 'episode')}")
     if reasons:
         raise RlrecError(f"{contents.place} cannot be replayed: {reasons[0]}. Record it again.")
+    changed = {path for each in contents.manifest.sources for path in transformed(each, *_FROM_ENV)}
+    if changed and not drop_transforms:
+        raise RlrecError(
+            f"A transform changed {listed(sorted(changed))} in {contents.place}, and a replay "
+            "would store the environment's own. Add --drop-transforms, and transform the result."
+        )
+
+
+def _fingerprint(contents: Contents, scripts: Sequence[Any]) -> str:
+    """A hash of all that a replay takes over from its input, and of the scripts that it adds."""
+    view, manifest = contents.view, contents.manifest
+    stored = [each.manifest.columns for each in view.tables if isinstance(each, StoredTable)]
+    checksums = [
+        {path: [entry["checksum"], entry.get("mask_checksum")] for path, entry in columns.items()}
+        for columns in stored
+    ]
+    parts = [contents.digest, checksums, manifest.meta, manifest.sources, code_hashes(scripts)]
+    return hashlib.sha256(canonical(parts).encode()).hexdigest()
 
 
 def _is_made_by(found: Contents, entry: Any) -> bool:
     """Whether a finished dataset is this very replay's, wherever its input lay."""
-    last = found.manifest.history[-1] if found.manifest.history else None
-    if last and (last["command"], last["options"]) == (entry["command"], entry["options"]):
-        digests = [each["digest"] for each in last["inputs"]]
-        return digests == [each["digest"] for each in entry["inputs"]]
-    return False
+    last: Any = found.manifest.history[-1] if found.manifest.history else {}
+    return all(last.get(key) == entry[key] for key in ("command", "options", "fingerprint"))

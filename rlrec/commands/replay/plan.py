@@ -122,7 +122,8 @@ class ReplayPlan(RunPlan):
         return sources
 
     def run(self) -> Run:
-        return super().run() | {"replays": self._replayed.contents.digest}
+        contents, _, _, history = self._replayed
+        return super().run() | {"replays": contents.digest, "input": history[-1]["fingerprint"]}
 
     def finished(self, contents: Contents) -> Contents:
         manifest = replace(contents.manifest, run=None, history=self._replayed.history)

@@ -9,7 +9,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import flatten, nest
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.provenance import changes_to, filters_changing
+from rlrec.datasets.provenance import changes_to, filters_changing, transformed
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import has_frames
 from rlrec.policies.policy import Outputs, Policy, Turn
@@ -76,6 +76,8 @@ class StoredEpisodes(Policy):
         if not chain.actions_restore_exactly:
             raise RlrecError(f"the filters {', '.join(specs)} cannot give back the actions")
         turn.state = chain.start().restore_action
+        is_as_given = not transformed(self._source, columns.LOG_PROBS)
+        self._log_prob_shift = np.float32(chain.log_prob_shift if is_as_given else 0)
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
         (turn,), (block, row) = turns, self._row()
@@ -86,6 +88,8 @@ class StoredEpisodes(Policy):
         own = {path: block[path] for path in paths_under(block, *OUTPUT_ROOTS)}
         (found,) = present_rows(rows_of(own, slice(row, row + 1)), 1)
         outputs = {root: nest(found, root) for root in OUTPUT_ROOTS if paths_under(found, root)}
+        if columns.LOG_PROBS in outputs:  # the density of the action that the environment takes
+            outputs[columns.LOG_PROBS] -= self._log_prob_shift
         return [(action, outputs)]
 
     def describe(self) -> list[dict[str, Any]]:

@@ -114,10 +114,10 @@ def test_an_embedding_takes_the_place_of_an_image(function, blocks, tmp_path):
 
 
 def test_without_a_final_observation_none_is_made_up(pole, tmp_path):
-    with pytest.warns(rlrec.RlrecWarning, match="final observations are stored as absent"):
-        made = rlrec.transform(
-            pole, tmp_path / "b.h5", map=lambda e: {"observations": e.observations[:, :2]}
-        )
+    def narrowed(episode):
+        return {"observations": episode.observations[:, :2], "final_observation": None}
+
+    made = rlrec.transform(pole, tmp_path / "b.h5", map=narrowed)
     assert made.observation_space.shape == (2,) and made[0].final_observation is None
     assert rlrec.verify(made, replay=True)["ok"]
     with pytest.warns(rlrec.RlrecWarning, match="A transform changed observations"):
@@ -136,8 +136,7 @@ def test_a_space_stays_while_the_values_fit_it(factor, high, tmp_path):
 
 def test_a_replay_still_checks_the_other_columns(pole, tmp_path):
     made = rlrec.transform(pole, tmp_path / "b.h5", map=lambda e: {"rewards": -e.rewards})
-    with pytest.warns(rlrec.RlrecWarning, match="records rewards anew"):
-        again = rlrec.replay(made, tmp_path / "c.h5")
+    again = rlrec.replay(made, tmp_path / "c.h5", drop_transforms=True)
     assert again.digest == pole.digest and "transformed" not in again.manifest["sources"][0]
     spec = gymnasium.registry["CartPole-v1"]
     with pytest.MonkeyPatch.context() as patch:
@@ -190,7 +189,7 @@ def test_a_function_that_draws_and_reuses_a_buffer_gives_one_digest(pole, tmp_pa
         (lambda e: {"rewards": ["a"] * len(e)}, "a number for each step"),
         (lambda e: {"task": ["a"] * len(e)}, "one printable text"),
         (lambda e: {"infos": e.rewards}, "infos/NAME"),
-        (lambda e: {"observations/a": e.observations}, "observations is one column"),
+        (lambda e: {"observations/a": np.ones(len(e) + 1)}, "observations is one column"),
         (lambda e: {"final_observation": e.final_observation}, "Return both"),
         (lambda e: {"observations": e.observations, "final_observation": 1}, "of shape"),
         (lambda e: {"actions": e.actions[:, None]} if e.index == 5 else {},

@@ -1,0 +1,76 @@
+"""The files of the user's own code, and those that they import, as a manifest names them."""
+
+import ast
+import contextlib
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rlrec.base.loading import file_of, hash_file
+
+MAX_FILES = 100
+_NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(ast.__file__).resolve().parent)
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def code_hashes(specs: Iterable[Any]) -> dict[str, str]:
+    """The hash of each file that the specs name or import, by its path from its import folder.
+
+    A spec is `file.py:name`, `module:name` or an object. Installed packages are left out, since
+    their versions stand for them. Imports are read from the text, so that every process finds the
+    same files, whatever it has run so far.
+    """
+    waiting = [found for spec in specs if (found := _file_and_folder(spec))]
+    names: dict[Path, str] = {}
+    while waiting and len(names) < MAX_FILES:
+        file, folder = waiting.pop(0)
+        if file not in names and _is_the_users(file):
+            names[file] = file.relative_to(folder).as_posix()
+            waiting += _imported_by(file, folder)
+    return {name: hash_file(file) for file, name in names.items()}
+
+
+def _file_and_folder(spec: Any) -> tuple[Path, Path] | None:
+    """A spec's file, and the folder from which its absolute imports start."""
+    if isinstance(spec, str) and (script := file_of(spec)):
+        return script.resolve(), script.resolve().parent
+    if isinstance(spec, str):
+        module = sys.modules.get(spec.partition(":")[0]) if ":" in spec else None
+    else:
+        module = inspect.getmodule(getattr(spec, "func", spec))
+    if module is None or not (path := getattr(module, "__file__", None)):
+        return None
+    file, package = Path(path).resolve(), module.__package__
+    depth = package.count(".") + 1 if package else 0
+    return file, file.parents[min(depth, len(file.parents) - 1)]
+
+
+def _is_the_users(file: Path) -> bool:
+    is_others = _INSTALLED & set(file.parts) or any(map(file.is_relative_to, _NOT_THE_USERS))
+    return file.suffix == ".py" and file.is_file() and not is_others
+
+
+def _imported_by(file: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
+    package = file.parent.relative_to(folder).parts
+    for parts in _imported_names(file, package):
+        for start in (folder, Path.cwd().resolve()):
+            module = start.joinpath(*parts)
+            for found in (module.with_name(f"{module.name}.py"), module / "__init__.py"):
+                if found.is_file():
+                    yield found, start
+
+
+def _imported_names(file: Path, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """The parts of each dotted name that may be a module."""
+    with contextlib.suppress(SyntaxError, ValueError):  # importing it reports that
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (tuple(alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                above = package[: len(package) + 1 - node.level] if node.level else ()
+                module = (*above, *(node.module.split(".") if node.module else ()))
+                if module:
+                    yield module
+                yield from ((*module, alias.name) for alias in node.names if alias.name != "*")
