@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.checks import one_of, whole_number
-from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.errors import RlrecError
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.sampling.arrays import Arrays
 from rlrec.datasets.sampling.cache import cache_folder, free_bytes
+from rlrec.datasets.sampling.ranks import share_of
 from rlrec.datasets.sampling.stretches import Stretches
 from rlrec.stores.kinds import PathLike
 
@@ -45,7 +46,7 @@ class Cutter(ABC):
 
 
 class Batches:
-    """Iterating gives the same endless sequence of dicts of arrays each time."""
+    """Endless dicts of arrays. Each pass gives new ones, and the seed fixes all the passes."""
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class Batches:
             raise RlrecError(f"{contents.place} has no episodes to sample from.")
         whole_number(rank, "rank", 0, whole_number(world_size, "world_size", 1) - 1)
         if world_size > 1:
-            contents, self._seed = _share_of(contents, rank, world_size), [rank, *self._seed]
+            contents, self._seed = share_of(contents, rank, world_size), [rank, *self._seed]
         self._contents, self._cutter = contents, cutter
         self._starts = cutter.starts(contents)
         if not self._starts.any():
@@ -90,6 +91,7 @@ class Batches:
         self.served_from = serve
         """One of "memory", "mmap" and "stream"."""
         self._prepared: Any = None
+        self._passes = 0
         if serve != "stream":  # now, so that a DataLoader's workers share it
             self._prepare()
 
@@ -104,11 +106,12 @@ class Batches:
         return vars(self) | {"_prepared": None}
 
     def __iter__(self) -> Iterator[Batch]:
-        return self.share(0, 1)
+        self._passes += 1
+        return self.share(self._passes - 1, 0, 1)
 
-    def share(self, index: int, count: int) -> Iterator[Batch]:
-        """Every `count`-th batch from the `index`-th on: one worker's part of the sequence."""
-        rng = np.random.default_rng(self._seed)
+    def share(self, pass_number: int, index: int, count: int) -> Iterator[Batch]:
+        """Every `count`-th batch of a pass from the `index`-th on: one worker's part of it."""
+        rng = np.random.Generator(np.random.PCG64(self._seed).jumped(pass_number))
         if self.served_from == "stream":
             recipes = self._streamed(rng)
         else:
@@ -149,15 +152,3 @@ class Batches:
                         self._drawn(prepared, starts, rng, skipped), batches
                     )
                     del prepared
-
-
-def _share_of(contents: Contents, rank: int, world_size: int) -> Contents:
-    """Neighbouring episodes, so that a rank opens few shards, with about its share of the steps."""
-    view = contents.view
-    if len(view) < world_size:
-        raise UsageError(f"{len(view):,} episodes cannot be split among {world_size:,} ranks.")
-    ranks = np.arange(world_size + 1)
-    cuts = view.offsets.searchsorted(view.steps * ranks / world_size)
-    # Each gets at least one.
-    cuts = ranks + np.maximum.accumulate(np.clip(cuts - ranks, 0, len(view) - world_size))
-    return contents.select(slice(*cuts[rank : rank + 2]))

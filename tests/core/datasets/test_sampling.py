@@ -75,7 +75,7 @@ def test_the_seed_alone_decides_the_batches(dataset, tmp_path):
     expected = first(batches, 3)
     mapped = dataset.transitions(8, seed=1, memory=1000, cache=tmp_path)
     assert (batches.served_from, mapped.served_from) == ("memory", "mmap")
-    for same in (batches, mapped, pickle.loads(pickle.dumps(mapped))):
+    for same in (dataset.transitions(8, seed=1), mapped, pickle.loads(pickle.dumps(mapped))):
         np.testing.assert_equal(first(same, 3), expected)
     assert (first(dataset.transitions(8), 1)[0]["rewards"] != expected[0]["rewards"]).any()
 
