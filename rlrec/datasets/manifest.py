@@ -156,10 +156,10 @@ class Manifest:
         # `to_plain` writes a dict as a list of pairs if one key is not text, and before version 3
         # also if one began with %. The others must still be found by their keys.
         if is_list_of_pairs(pairs := self.meta.get(ITEMS)):
-            meta = self.meta | {key: value for key, value in pairs if isinstance(key, str)}
-            meta[ITEMS] = [pair for pair in pairs if not isinstance(pair[0], str)]
-            if not meta[ITEMS]:
-                del meta[ITEMS]
+            meta = {key: value for key, value in self.meta.items() if key != ITEMS}
+            meta |= {key: value for key, value in pairs if isinstance(key, str)}
+            if others := [pair for pair in pairs if not isinstance(pair[0], str)]:
+                meta[ITEMS] = others
             object.__setattr__(self, "meta", meta)
 
     @property
