@@ -6,7 +6,7 @@ from collections.abc import Collection
 from numbers import Real
 from typing import Any
 
-from rlrec.base.errors import UsageError, warn
+from rlrec.base.errors import UsageError
 
 
 def whole_number(value: Any, name: str, least: int, most: int = 2**62) -> int:
@@ -34,9 +34,9 @@ def check_flag(name: str, value: Any) -> None:
 
 
 def lenient_flag(name: str, value: Any) -> bool:
-    """For a flag that has always taken any value by its truth. Text such as "false" warns."""
+    """Any value by its truth, but for text: "false" is true to Python."""
     if isinstance(value, str):
-        warn(f"{name}={value!r} is text, and counts as {bool(value)}. Pass True or False.")
+        check_flag(name, value)
     return bool(value)
 
 

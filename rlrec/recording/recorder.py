@@ -89,9 +89,12 @@ class Recorder(gymnasium.Wrapper, metaclass=abc.ABCMeta):
 
     def step(self, action: Any) -> Any:
         if (log := self._log) is None:
-            message = "Steps outside an episode are not recorded. Call reset after each one ends."
-            self._run.notify("no episode", message)
-            return self.env.step(action)
+            if self._run.closed:
+                return self.env.step(action)
+            raise UsageError(
+                "No episode is under way, so this step could not be recorded. Call reset after "
+                "each episode ends. A wrapper that resets by itself goes around the Recorder."
+            )
         kept_action = snapshot(action)
         try:
             observation, reward, terminated, truncated, info = result = self.env.step(action)

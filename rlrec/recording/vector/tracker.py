@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, WarnOnce
+from rlrec.base.errors import RlrecError
 from rlrec.envs.vector import NEXT_STEP, SAME_STEP, info_arrays, lanes_and_spaces, split_infos
 from rlrec.recording.vector.buffer import NUMBERS, OUTPUTS, Rows, VectorBuffer
 from rlrec.recording.vector.skipped_steps import SkippedStepCheck
@@ -42,7 +42,7 @@ class EpisodeTracker:
         count, self._observation_space, self._action_space = lanes_and_spaces(env)
         self.count, self.mode, self.buffer = count, mode, buffer
         self._keeps_infos, self._on_end = keeps_infos, on_end
-        self._skipped_steps, self._warn_once = SkippedStepCheck(env), WarnOnce()
+        self._skipped_steps = SkippedStepCheck(env)
         self.numbers = np.full(count, -1)
         """Each lane's episode, or -1 between episodes."""
         self.lengths = np.zeros(count, np.int64)
@@ -213,10 +213,9 @@ class EpisodeTracker:
         if (inside := members(space)) is None:
             return {path: text_array(map(snapshot, batch))}
         if isinstance(batch, dict | tuple | list) and len(batch) > len(inside):
-            self._warn_once(
-                path,
-                f"A batch of {path} has more parts than its space, so only {list(inside)} are "
-                "stored. Add the others to the space to keep them.",
+            raise RlrecError(
+                f"A batch of {path} has more parts than its space, which has only {list(inside)}. "
+                "Add the others to the space, or leave them out."
             )
         rows: Rows = {}
         for key, (name, member) in inside.items():

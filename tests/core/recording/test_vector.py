@@ -258,18 +258,18 @@ def test_recorder_ends_an_episode_at_an_exception_and_outlives_a_bad_value(out):
         return np.full(2 + (self.seed == 2), self.t)
 
     env, refusals = rlrec.Recorder(walk(4, observe=observe)(), out), []
-    with pytest.warns(rlrec.RlrecWarning, match="outside an episode"):
-        calls = [
-            call
-            for seed in range(4)
-            for call in [partial(env.reset, seed=seed), *[partial(env.step, 0)] * 4]
-        ]
-        for call in [*calls, env.close]:
-            try:
-                call()
-            except (TimeoutError, rlrec.RlrecError) as error:
-                refusals.append(type(error))
-    assert len(refusals) == 2
+    calls = [
+        call
+        for seed in range(4)
+        for call in [partial(env.reset, seed=seed), *[partial(env.step, 0)] * 4]
+    ]
+    for call in [*calls, env.close]:
+        try:
+            call()
+        except (TimeoutError, rlrec.RlrecError) as error:
+            refusals.append(type(error))
+    assert refusals[:3] == [TimeoutError, rlrec.UsageError, rlrec.UsageError]  # steps after it
+    assert len(refusals) == 4
     assert [(each.seed, len(each), each.unfinished) for each in rlrec.open(out)] == [
         (0, 4, False),
         (1, 1, True),
@@ -337,9 +337,15 @@ def test_lanes_that_stand_still_by_themselves_are_not_refused(tmp_path):
         assert len(rlrec.open(tmp_path / f"{seed}.h5")) > 2
 
 
-def test_reset_options_that_automatic_resets_may_ignore_warn(out):
-    with pytest.warns(rlrec.RlrecWarning, match="automatic resets"):
-        rlrec.collect("CartPole-v1", out, episodes=2, vector=True, reset_options={"low": 0.0})
+def test_reset_options_reach_every_episode_or_are_refused(out):
+    def pendulums(num_envs):
+        return gymnasium.make_vec("Pendulum-v1", num_envs, "sync")
+
+    with pytest.raises(rlrec.UsageError, match="only the simulator's first reset"):
+        rlrec.collect(pendulums, out, episodes=2, vector=True, reset_options={"x_init": 0.01})
+    options = {"vector": True, "num_envs": 2, "reset_options": {"low": 0.0}}
+    dataset = rlrec.collect("CartPole-v1", out, episodes=10, **options)
+    assert min(episode.observations[0].min() for episode in dataset) >= 0
 
 
 class Unseeded(gymnasium.vector.VectorEnv):
@@ -400,12 +406,8 @@ def test_a_batch_that_lacks_a_key_is_refused(tmp_path):
         env.reset(seed=0)
 
 
-def test_a_key_that_the_space_lacks_is_left_out_with_one_warning(tmp_path):
-    warned = pytest.warns(rlrec.RlrecWarning, match=r"only \['a', 'b'\] are stored")
-    with warned as caught, rlrec.Recorder(Nested("abc"), tmp_path / "a.h5") as env:
+@pytest.mark.filterwarnings("ignore:No episode was recorded")
+def test_a_key_that_the_space_lacks_is_refused(tmp_path):
+    refused = pytest.raises(rlrec.RlrecError, match=r"has only \['a', 'b'\]")
+    with rlrec.Recorder(Nested("abc"), tmp_path / "a.h5") as env, refused:
         env.reset(seed=0)
-        for _ in range(3):
-            env.step(np.zeros(2, int))
-    assert len(caught) == 1
-    observations = rlrec.open(tmp_path / "a.h5")[0].observations
-    assert list(observations) == ["a", "b"] and observations["b"][:3, 0].tolist() == [0, 1, 2]
