@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import difflib
 import os
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -68,20 +69,42 @@ class WarnOnce:
             self._deliver(topic, message)
 
 
+USERS_ERRORS = (Exception, SystemExit)
+"""What a call of the user's code is guarded against. Its `sys.exit()` is a failure too."""
+
+
+@contextlib.contextmanager
+def exits_as_errors() -> Iterator[None]:
+    """Keep a `sys.exit()` in the user's code from ending a job with the status of success."""
+    try:
+        yield
+    except SystemExit as error:
+        failure = RlrecError(f"The job is not done, since its code raised {describe_error(error)}.")
+        failure.__notes__ = getattr(error, "__notes__", [])
+        raise failure from error
+
+
 def describe_error(error: BaseException) -> str:
     """One line for an exception that came from someone else's code."""
     if isinstance(error, RlrecError):
         return str(error)
-    if str(error):
+    if str(error) and not isinstance(error, SystemExit):
         return f"{type(error).__name__}: {error}"
-    # Such as a bare `assert`, of which only its line tells the cause.
+    # Such as `sys.exit(0)` or a bare `assert`, of which only its line tells the cause.
     frames = traceback.extract_tb(error.__traceback__)[-1:]
     places = (
         f" from `{f.line}` ({os.path.basename(f.filename)}, line {f.lineno})"
         for f in frames
         if f.line
     )
-    return type(error).__name__ + "".join(places)
+    said = f": {error}" if str(error) else ""
+    return type(error).__name__ + said + "".join(places)
+
+
+def error_number(error: BaseException) -> int:
+    """The system's number for an error, or 0. HDF5 gives it only inside a long text."""
+    quoted = re.search(r"errno = (\d+)", str(error))
+    return getattr(error, "errno", None) or (int(quoted[1]) if quoted else 0)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -23,7 +23,7 @@ import cloudpickle
 
 from rlrec.base import windows
 from rlrec.base.cpus import ONE_THREAD_EACH, become_worker
-from rlrec.base.errors import RlrecError, WarnOnce, describe_error
+from rlrec.base.errors import USERS_ERRORS, RlrecError, WarnOnce, describe_error
 
 _PR_SET_PDEATHSIG = 1
 # A fresh interpreter, as with spawn, but one that does not run the caller's main module again.
@@ -95,7 +95,7 @@ def _start(serve: str, descriptor: str, parent: str) -> None:
             pass
         except (RlrecError, OSError) as error:
             connection.send(("error", error, portable(error)))
-        except Exception as error:
+        except USERS_ERRORS as error:
             problem = RlrecError(f"A worker raised {describe_error(error)}.")
             connection.send(("error", problem, portable(error)))
 

@@ -28,11 +28,8 @@ _GROUPS = {
 def _render(report: VerifyResult) -> str:
     rows = [("passed", ", ".join(report["passed"]))] if report["passed"] else []
     if replay := report["replay"]:
-        whole = replay["episodes"] - replay["start_only"]
-        starts = f", and the start of {replay['start_only']:,}" if replay["start_only"] else ""
-        rows.append(
-            ("replayed", f"{whole:,} of {counted(report['episodes'] or 0, 'episode')}{starts}")
-        )
+        total = counted(report["episodes"] or 0, "episode")
+        rows.append(("replayed", f"{replay['episodes']:,} of {total}"))
     if report["digest"]:
         rows.append(("digest", report["digest"]))
     rows += [("problem", problem) for problem in report["problems"]]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rlrec.base.errors import exits_as_errors
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.dataset import Dataset, contents_of
 from rlrec.options.declare import options_of
@@ -11,6 +12,7 @@ from rlrec.recording.run import run_collect
 from rlrec.stores.kinds import PathLike
 
 
+@exits_as_errors()
 def collect(
     env: Any,
     output: PathLike,

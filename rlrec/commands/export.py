@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrec.base.checks import as_tuple, check_flags, real_number
-from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.errors import RlrecError, UsageError, exits_as_errors, warn
 from rlrec.base.loading import name_of
 from rlrec.base.progress import Progress, silent
 from rlrec.base.wording import listed
@@ -27,6 +27,7 @@ from rlrec.writing.output import Output
 from rlrec.writing.refilter import filtered
 
 
+@exits_as_errors()
 def export(
     dataset: Input,
     output: PathLike,

@@ -1,13 +1,22 @@
 """`import_dataset`: convert what another tool wrote."""
 
 import contextlib
+import errno
 import importlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rlrec.base.checks import check_flags, one_of, whole_number
-from rlrec.base.errors import DamagedError, RlrecError, UsageError, WarnOnce, describe_error
+from rlrec.base.errors import (
+    DamagedError,
+    RlrecError,
+    UsageError,
+    WarnOnce,
+    describe_error,
+    error_number,
+    exits_as_errors,
+)
 from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress, silent
@@ -26,8 +35,10 @@ from rlrec.writing.derive import EpisodeBlocks, through_sink, write_derived
 from rlrec.writing.output import Output
 
 _COPY_BYTES = 1 << 23
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+@exits_as_errors()
 def import_dataset(
     source: PathLike,
     output: PathLike,
@@ -170,6 +181,9 @@ def _as_damage(name: str) -> Iterator[None]:
             "Install another version of it."
         ) from error
     except Exception as error:  # each library has its own errors for corrupt data
+        # Some importers copy or unpack what they read, beside the output.
+        if (number := error_number(error)) in _NO_ROOM:
+            raise OSError(number, os.strerror(number)) from error
         raise DamagedError(
             f"{name} is damaged, or not laid out as its format says ({describe_error(error)}). "
             "Copy it again."
@@ -177,6 +191,5 @@ def _as_damage(name: str) -> Iterator[None]:
 
 
 def _read_errors_as_damage(pieces: Iterator[EpisodeBlocks], name: str) -> Iterator[EpisodeBlocks]:
-    """Only errors of reading come through here. Those of writing, such as a full disk, do not."""
     with _as_damage(name):
         yield from pieces

@@ -186,7 +186,6 @@ class FirstDifference(TypedDict):
 
 class ReplayResult(TypedDict):
     episodes: int
-    start_only: int
     skipped: int
     differing: int
     first_difference: FirstDifference | None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlrec.base.checks import as_tuple, check_flags
+from rlrec.base.errors import exits_as_errors
 from rlrec.base.loading import name_of
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.criteria import Criteria, span_text
@@ -16,6 +17,7 @@ from rlrec.writing.output import Output
 from rlrec.writing.refilter import filtered
 
 
+@exits_as_errors()
 def select(
     dataset: Input,
     output: PathLike,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, UsageError, describe_error
+from rlrec.base.errors import USERS_ERRORS, RlrecError, UsageError, describe_error
 from rlrec.base.loading import load_function, name_of
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode import Episode, episodes_of
@@ -52,7 +52,7 @@ class Predicate:
 def _ask(episode: Episode, name: str, function: Callable[..., Any]) -> bool:
     try:
         answer = function(episode)
-    except Exception as error:
+    except USERS_ERRORS as error:
         raise _error_on(episode, f"--where {name} raised {describe_error(error)}.") from error
     if answer is None or np.ndim(answer):
         raise _error_on(episode, f"--where {name} gave {answer!r:.60}. Return True or False.")

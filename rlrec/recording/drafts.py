@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
+from rlrec.base.errors import USERS_ERRORS
 from rlrec.datasets.episode import Episode
 
 _WITH_FRAMES = ("observations", "next_observations", "final_observation")
@@ -18,7 +19,7 @@ def may_qualify(function: Callable[[Any], Any]) -> Callable[[Episode], Any]:
     def ask(episode: Episode) -> Any:
         try:
             return function(_Draft(episode))
-        except (Exception, _NeedsFrames):
+        except (*USERS_ERRORS, _NeedsFrames):
             return True
 
     return ask

@@ -1,45 +1,77 @@
 """The thread in which buffered steps are encoded, filtered and passed on."""
 
+import functools
+import queue
+import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
-from rlrec.base.ticker import Ticker
-
 FLUSH_SECONDS = 1.0
+_WAIT_AFTER_SIGNAL_SECONDS = 3.0
 
 
 class PackingThread:
     """Does a buffer's work while the step loop waits, and flushes if the loop is slow to ask.
 
-    Python raises signals in the main thread, so none leaves work here half done.
+    Python raises signals in the main thread, so none leaves work here half done. The thread is a
+    daemon, so that a filter or a condition that hangs cannot keep a stopped job alive.
     """
 
     def __init__(self, flush: Callable[[], None]) -> None:
         self._flush = flush
         self._flushed_at = time.monotonic()
-        self._thread = ThreadPoolExecutor(1)
-        self.ticker = Ticker(FLUSH_SECONDS / 2, self._flush_if_late)
+        self._work: queue.SimpleQueue[tuple[Future, Callable[[], Any]] | None] = queue.SimpleQueue()
+        self.error: BaseException | None = None
+        """What a flush that nobody asked for has raised. The next `run` raises it."""
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                work = self._work.get(timeout=FLUSH_SECONDS / 2)
+            except queue.Empty:
+                pass
+            else:
+                if work is None:
+                    return
+                _settle(*work)
+            if time.monotonic() - self._flushed_at > FLUSH_SECONDS:
+                _settle(late := Future[None](), self._flush_now)
+                self.error = self.error or late.exception()
+
+    def _flush_now(self) -> None:
+        self._flushed_at = time.monotonic()
+        self._flush()
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._thread.submit(function, *arguments).result()
-        self.ticker.check()
+        self._wait_for(functools.partial(function, *arguments), None)
 
     def flush(self) -> None:
-        self._flushed_at = time.monotonic()
-        self.run(self._flush)
+        self.run(self._flush_now)
 
-    def _flush_if_late(self) -> None:
-        if time.monotonic() - self._flushed_at > FLUSH_SECONDS:
-            self.flush()
+    def _wait_for(self, function: Callable[[], Any], seconds: float | None) -> None:
+        self._work.put((done := Future[None](), function))
+        done.result(seconds)
+        error, self.error = self.error, None
+        if error:
+            raise error
 
     def close(self, error: BaseException | None) -> None:
         """Flush once more. A failure of that does not hide the `error` that is ending the run."""
-        self.ticker.stop()
-        with self._thread:
-            try:
-                self.flush()
-            except Exception:
-                if error is None:
-                    raise
+        is_signal = not isinstance(error, Exception | None)
+        try:
+            self._wait_for(self._flush_now, _WAIT_AFTER_SIGNAL_SECONDS if is_signal else None)
+        except Exception:
+            if error is None:
+                raise
+        finally:
+            self._work.put(None)
+
+
+def _settle(future: Future, function: Callable[[], Any]) -> None:
+    try:
+        future.set_result(function())
+    except BaseException as error:  # a user's sys.exit too, which would end only this thread
+        future.set_exception(error)

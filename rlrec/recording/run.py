@@ -86,6 +86,8 @@ def _schedule(
     index: CommitIndex, run: Run, options: CollectOptions, sink: Sink, progress: Progress
 ) -> Schedule | Search:
     series, on_skip, failures = series_of(run), functools.partial(_skip, sink), options.max_failures
+    if "replays" in run:
+        return Schedule(index, series[0], None, None, on_skip, progress)
     if "searches" in run or "quotas" in run:
         attempts = options.max_attempts
         return Search(index, series, attempts, failures, on_skip, sink.note_search, progress)

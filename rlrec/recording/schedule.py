@@ -90,10 +90,11 @@ class Schedule:
         index: CommitIndex,
         series: Series,
         steps: int | None,
-        max_failures: int,
+        max_failures: int | None,
         on_skip: Callable[[Failure], None],
         progress: Progress,
     ) -> None:
+        """`max_failures` is None for a command that cannot skip an episode."""
         numbers, self.wanted = series
         self._numbers, self._stride = numbers, numbers.step
         self.stop = numbers.start + len(numbers) * numbers.step
@@ -231,13 +232,22 @@ class Schedule:
 
     def _skip(self, failure: Failure) -> None:
         if failure.episode not in self._skipped_before:
-            if len(self.failures) >= self._max_failures:
-                raise RlrecError(
-                    f"Episode {failure.episode} (seed {failure.seed}) failed: {failure.error}. "
-                    f"To skip it, add --max-failures {len(self.failures) + 1}."
-                ) from failure.cause
+            if len(self.failures) >= (self._max_failures or 0):
+                problem = (
+                    f"Episode {failure.episode} (seed {failure.seed}) failed: {failure.error}."
+                )
+                if self._max_failures is not None and self._skipping_may_help(failure):
+                    problem += f" To skip it, add --max-failures {len(self.failures) + 1}."
+                raise RlrecError(problem) from failure.cause
             self._on_skip(failure)
         self.failures.append(failure.to_json())
+
+    def _skipping_may_help(self, failure: Failure) -> bool:
+        """False if there is reason to think that every episode would fail."""
+        if self.attempts > len(self.failures) or self._episodes_ahead:  # some have ended well
+            return True
+        has_killed_its_worker = failure.cause is None
+        return not self.failures and (failure.step > 0 or has_killed_its_worker)
 
     def report_steps(self, under_way: int) -> None:
         """For when no episode has ended for a while."""

@@ -102,8 +102,17 @@ class Encoder:
             episodes = {} if raw.ends is None else self._episodes(raw, raw.ends)
             self._check_bounds(steps | episodes, raw)
         except BadValue as bad:
-            raise UnstorableError.at(*_locate(raw, bad.path, bad.row), bad) from None
+            cause = self._earlier_bad_action(raw, bad) or bad
+            raise UnstorableError.at(*_locate(raw, cause.path, cause.row), cause) from None
         return steps, episodes
+
+    def _earlier_bad_action(self, raw: RawEpisodes, bad: BadValue) -> BadValue | None:
+        """An action of the wrong shape often spoils the observation that follows it."""
+        try:
+            self.space_columns(columns.ACTIONS, raw.steps.actions)
+        except BadValue as action:
+            return action if action.row < bad.row else None
+        return None
 
     def space_columns(self, root: str, rows: SpaceRows) -> Block:
         """The observations, the final observations or the actions, whichever `root` names."""

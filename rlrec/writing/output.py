@@ -6,12 +6,11 @@ built there, marked whole, and only then moved into place.
 
 import contextlib
 import os
-import re
 import shutil
 from collections.abc import Iterable
 from typing import NoReturn, Self
 
-from rlrec.base.errors import BusyError, RlrecError, UsageError
+from rlrec.base.errors import BusyError, RlrecError, UsageError, error_number
 from rlrec.base.progress import Progress, silent
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.contents import Contents
@@ -169,9 +168,7 @@ class Output:
             (self.work.folder.path, self.scratch)
         ):
             return None
-        # HDF5 gives the system's error only in a long text.
-        quoted = re.search(r"errno = (\d+)", str(error))
-        number = error.errno or (int(quoted[1]) if quoted else None)
+        number = error_number(error)
         reason = os.strerror(number) if number else str(error)
         named = OSError(number, reason, str(self.name))
         for note in getattr(error, "__notes__", []):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.checks import check_flags, real_number
-from rlrec.base.errors import UsageError
+from rlrec.base.errors import UsageError, exits_as_errors
 from rlrec.base.progress import Progress, silent
 from rlrec.base.tree import map_leaves
 from rlrec.commands.inspect.summary import strict_json, summarise
@@ -25,6 +25,7 @@ SHOWN_STEPS = 5
 MAX_SHOWN_NUMBERS = 32
 
 
+@exits_as_errors()
 def inspect(
     dataset: Input,
     *others: Input,

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.generators import globals_restored
 from rlrec.base.optional import require
 from rlrec.base.progress import Progress
 from rlrec.commands.inspect.frames import cameras
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.provenance import transformed
 from rlrec.envs.rebuild import settings_of
 from rlrec.filters.chain import FilterChain
 from rlrec.filters.rows import row_of
@@ -90,8 +91,9 @@ def _replayed(
 ) -> Iterator[np.ndarray]:
     view, env, filters = contents.view, setup.new_env(), chain.start()
     start, stop = view.offsets[episode : episode + 2].tolist()
+    source = view.read_episodes(episode, episode + 1, [SOURCES])[SOURCES].values[0]
+    is_relabelled = bool(transformed(contents.manifest.sources[source], REWARDS))
     yield _rgb(env.reset(*reset)[0]["pixels"])
-    strayed = False
     for first, block in view.step_blocks(paths_under(view.schema, ACTIONS, REWARDS), start, stop):
         actions = stored_actions(contents.action_space, block)
         for row, stored in enumerate(block[REWARDS].values):
@@ -100,15 +102,14 @@ def _replayed(
             yield _rgb(observation["pixels"])
             early = (terminated or truncated) and first + row + 1 < stop
             reward = filters.rewards(np.array([reward]))[0]
-            is_same = np.isnan(stored).all() or np.allclose(reward, stored, 1e-3, 1e-6, True)
-            if not strayed and (early or not is_same):
-                strayed = True
-                warn(
-                    f"From step {first + row - start} on, the video is not the stored episode: the "
-                    "replay went another way. `rlrec verify --replay` says more."
+            is_unknown = is_relabelled or np.isnan(stored).all()
+            is_same = is_unknown or np.allclose(reward, stored, 1e-3, 1e-6, True)
+            if early or not is_same:
+                raise RlrecError(
+                    f"From step {first + row - start} on, the replay is not the stored episode, so "
+                    "there is no video of it. `rlrec verify --replay` says more. --pixels stores "
+                    "the frames as it records."
                 )
-            if early:
-                return
 
 
 def _rgb(frame: np.ndarray) -> np.ndarray:

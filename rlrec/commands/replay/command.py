@@ -9,7 +9,7 @@ import numpy as np
 
 from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.code_files import code_hashes
-from rlrec.base.errors import RlrecError, warn
+from rlrec.base.errors import RlrecError, exits_as_errors, warn
 from rlrec.base.loading import name_of
 from rlrec.base.progress import Progress, silent
 from rlrec.base.wording import counted, listed
@@ -31,6 +31,7 @@ from rlrec.writing.output import Output
 _FROM_ENV = (OBSERVATIONS, REWARDS, INFOS)
 
 
+@exits_as_errors()
 def replay(
     dataset: Input,
     output: PathLike,

@@ -165,5 +165,7 @@ class _TryingEachForm:
             ) from cause
         raise UnresumableError(
             f"Episode {episode} (seed {seed}) diverges at step {step}: {cause}. Leave out a "
-            "wrapper that changes what happens, or use the package versions of the recording."
+            "wrapper that changes what happens, or use the package versions of the recording. If "
+            "the policy changed the environment other than by its actions, as with "
+            "env.set_goal(...), no replay can follow it."
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlrec.base.checks import as_tuple, check_flags
-from rlrec.base.errors import UsageError
+from rlrec.base.errors import UsageError, exits_as_errors
 from rlrec.base.loading import file_of, hash_file, hash_source, name_of
 from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress, silent
@@ -21,6 +21,7 @@ from rlrec.writing.refilter import filtered
 from rlrec.writing.writer import write_dataset
 
 
+@exits_as_errors()
 def transform(
     dataset: Input,
     output: PathLike,

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from rlrec.base.errors import RlrecError, WarnOnce, describe_error
+from rlrec.base.errors import USERS_ERRORS, RlrecError, WarnOnce, describe_error
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import load_function, name_of
 from rlrec.commands.transform.changes import ChangeReader, Changes
@@ -57,7 +57,7 @@ class EpisodeMapper:
         seed_globals(episode.index)
         try:
             result = function(episode)
-        except (Exception, SystemExit) as error:
+        except USERS_ERRORS as error:
             raise RlrecError(
                 f"{where} raised {describe_error(error)}. --debug shows where."
             ) from error

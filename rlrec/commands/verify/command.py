@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlrec.base.checks import as_tuple, check_flags, real_number, whole_number
-from rlrec.base.errors import DamagedError, UsageError
+from rlrec.base.errors import DamagedError, UsageError, exits_as_errors
 from rlrec.base.progress import Progress, silent
 from rlrec.base.wording import counted, listed
 from rlrec.commands.results import VerifyResult
@@ -17,11 +17,14 @@ from rlrec.datasets.episode_sample import check_sample
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
 from rlrec.datasets.predicate import scalar_returns
 from rlrec.datasets.repeats import likely_cause, repeated_episodes
+from rlrec.options.conditions import Conditions
+from rlrec.options.declare import options_of
 from rlrec.options.run import Scale
 from rlrec.values.columns import UNFINISHED
 from rlrec.values.differences import check_tolerance
 
 
+@exits_as_errors()
 def verify(
     dataset: Input,
     *,
@@ -60,6 +63,8 @@ def verify(
                 gates = _gates(contents, min_mean_return, min_success_rate, min_episodes)
                 for name, problem in gates:
                     _add(report, name, [problem] if problem else [])
+                if min_mean_return is not None or min_success_rate is not None:
+                    report["warnings"] += _what_gates_judge(contents)
                 if digest is not None:
                     found = report["digest"]
                     wrong = f"The digest is {found}, not the {digest} that --digest asks for."
@@ -194,3 +199,24 @@ def _gates(
             problem = f"There is no success rate, for want of {SUCCESS_AT_END} or {SUCCESS_EVER}."
         met = outcomes.success_path and rate >= min_success_rate
         yield "--min-success-rate", None if met else problem
+
+
+def _what_gates_judge(contents: Contents) -> list[str]:
+    """A sentence for a dataset whose episodes were chosen, and so say little of their policy."""
+    manifest, conditions = contents.manifest, {each.name for each in options_of(Conditions)}
+    judged = "The gates judge the episodes that were kept, and not their policy"
+    if manifest.run and (attempts := manifest.run.get("attempts")):
+        share = manifest.run["success_rate"]
+        return [f"{judged}: the conditions kept {share:.1%} of {counted(attempts, 'attempt')}."]
+    selections = [each for each in manifest.history if each["command"] == "select"]
+    for entry in reversed(selections):
+        if entry["options"].keys() & {*conditions, "top"}:
+            given = sum(each["episodes"] for each in entry["inputs"])
+            share = (
+                f"{len(contents.view) / given:.1%} of"
+                if entry is manifest.history[-1]
+                else "some of"
+            )
+            return [f"{judged}: select kept {share} {counted(given, 'episode')}."]
+    is_searched = any(conditions & source["recipe"].keys() for source in manifest.sources)
+    return [f"{judged}: they were recorded under conditions."] if is_searched else []

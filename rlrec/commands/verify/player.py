@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrec.base.errors import DamagedError, describe_error
+from rlrec.base.errors import USERS_ERRORS, DamagedError, describe_error
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import transformed
 from rlrec.datasets.view import View
@@ -118,7 +118,7 @@ class Player:
                 and not self._step_differences(stored, steps, 0)
                 and not self._end_differences(rows, ends, 0)
             )
-        except Exception:
+        except USERS_ERRORS:
             self._plays_together = False
         finally:
             self._env.end_episode()
@@ -153,7 +153,7 @@ class Player:
                 reported = self._step
         except DamagedError:
             raise
-        except Exception as error:
+        except USERS_ERRORS as error:
             return Mismatch(self._step, None, f"the replay raised {describe_error(error)}"), []
         finally:
             self._env.end_episode()
@@ -173,14 +173,6 @@ class Player:
         # Two, since a filter's state must not see each action twice.
         filters, self._restoring = self._setup.chain.start(), self._setup.chain.start()
         self._reset(int(row[columns.SEEDS].values[0]), options)
-
-        if not self._setup.chain.actions_restore_exactly:
-            first = self._encoder.space_columns(columns.FINAL_OBSERVATIONS, [self._observation])
-            seen = self._filter.ends(first, filters)
-            paths = paths_under(view.schema, columns.OBSERVATIONS)
-            stored = self._comparable(view.read_steps(start, start + 1, paths))
-            yield self._differences(stored, {p: seen[columns.final_path(p)] for p in stored}, 1, 0)
-            return
 
         cut_at = length if row[columns.UNFINISHED].values[0] else self._cap
         while (first_step := self._step) < length:

@@ -20,6 +20,7 @@ from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import canonical, transformed
 from rlrec.datasets.view import View
 from rlrec.envs.rebuild import settings_of
+from rlrec.filters.chain import FilterChain, runs_user_code
 from rlrec.recording.rebuilt import rebuild, why_not_rebuilt
 from rlrec.recording.setup import RunSetup
 from rlrec.values.columns import (
@@ -72,7 +73,7 @@ class Replay:
         self._contents, self._trust_code, self._progress = contents, trust_code, progress
         self.problems: list[str] = []
         self.warnings: list[str] = []
-        self._replayed = self._start_only = self._differing = self._total = 0
+        self._replayed = self._differing = self._total = 0
         self._first: tuple[int, Mismatch, str] | None = None
         """The earliest episode that differs, and what may have caused it."""
         self._infos: dict[str, tuple[int, Mismatch]] = {}
@@ -92,14 +93,13 @@ class Replay:
                 except RlrecError as error:
                     self.problems.append(f"Episode {own[0]} cannot be replayed. {error}")
                     break  # the next thousand sources would most likely say the same
-        self._word_findings()
+        self._word_findings(is_sample=sample is not None)
         first = None
         if self._first:
             episode, mismatch, _ = self._first
             first = FirstDifference(episode=episode, step=mismatch.step, column=mismatch.column)
         return {
             "episodes": self._replayed,
-            "start_only": self._start_only,
             "skipped": self._skipped.total(),
             "differing": self._differing,
             "first_difference": first,
@@ -156,14 +156,7 @@ class Replay:
                 raise RlrecError(_SPACES_DIFFER.format(*found) + _changes_since(source, setup))
             if found := pair_difference(stored, made, bounds=True):
                 self._warn(f"{_SPACES_DIFFER.format(*found)} Only bounds do, so it is replayed.")
-            if not chain.actions_restore_exactly:
-                lossy = [link.spec for link in chain.changing(ACTIONS)]
-                self.warnings.append(
-                    f"The filter {listed(lossy)} cannot give back the exact actions, so the steps "
-                    f"of {counted(len(episodes), 'episode')} cannot be replayed. Only their first "
-                    "observations are compared."
-                )
-                self._start_only += len(episodes)
+            self._check_actions_come_back(chain)
             # Backwards, so that each episode follows other ones than it did when it was recorded.
             backwards, count = episodes[::-1], min(self._processes, len(episodes))
             results = (
@@ -176,6 +169,19 @@ class Replay:
                     self._note(played)
             if self._first and self._first[0] in episodes:
                 self._first = *self._first[:2], _changes_since(source, setup)
+
+    def _check_actions_come_back(self, chain: FilterChain) -> None:
+        if chain.actions_restore_exactly or self._tolerance:
+            return
+        specs = [link.spec for link in chain.changing(ACTIONS)]
+        way_out = (
+            "Give the filter a restore_action that is exact."
+            if runs_user_code(specs)
+            else "To replay the nearest ones, add --tolerance 1e-4."
+        )
+        raise RlrecError(
+            f"The filter {listed(specs)} cannot give back the exact actions. {way_out}"
+        )
 
     def _note(self, played: Played) -> None:
         episode, mismatch = played.episode, played.mismatch
@@ -192,14 +198,15 @@ class Replay:
     def _warn(self, warning: str) -> None:
         self.warnings += [warning] * (warning not in self.warnings)
 
-    def _word_findings(self) -> None:
+    def _word_findings(self, is_sample: bool) -> None:
         if self._first:
             episode, mismatch, changes = self._first
             self.problems.append(
                 f"The replay differs in {self._differing:,} of {counted(self._replayed, 'episode')}"
                 f", first at episode {episode}, step {mismatch.step}: {mismatch.text}. Either the "
-                "data was changed, or a seeded reset does not determine this environment, as when "
-                f"state leaks from one episode to the next.{changes}"
+                "data was changed; or a seeded reset does not determine this environment, as when "
+                "state leaks from one episode to the next; or the policy or a wrapper changed the "
+                f"environment other than by its actions, as with env.set_goal(...).{changes}"
             )
         if self._infos:
             episode, mismatch = min(self._infos.values())
@@ -208,9 +215,13 @@ class Replay:
                 f"{episode}, step {mismatch.step}: {mismatch.text}."
             )
         for reason, count in self._skipped.items():
-            # A gate that checked nothing must not pass.
-            findings = self.warnings if self._total else self.problems
-            findings.append(f"{counted(count, 'episode')} cannot be replayed: {reason}.")
+            finding = f"{counted(count, 'episode')} cannot be replayed: {reason}."
+            if not self._total:
+                self.problems.append(finding)
+            elif is_sample:
+                self.warnings.append(finding)
+            else:
+                self.problems.append(f"{finding} To replay only the others, add --sample 1.0.")
 
 
 def _changes_since(source: Source, setup: RunSetup) -> str:

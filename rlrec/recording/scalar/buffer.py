@@ -98,7 +98,7 @@ class ScalarBuffer:
             return
         self._ended.append(log)
         self._waiting_rows += len(log.steps) // FIELDS + 1  # with its final observation
-        if self._waiting_rows >= self.piece_rows * _PIECES_PER_BATCH or self._thread.ticker.error:
+        if self._waiting_rows >= self.piece_rows * _PIECES_PER_BATCH or self._thread.error:
             self.flush()
 
     def add_piece(self, log: EpisodeLog) -> None:

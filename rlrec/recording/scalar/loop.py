@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
 from rlrec.base.generators import global_states
 from rlrec.envs import old_gym
 from rlrec.policies.policy import Turn
@@ -22,7 +22,6 @@ from rlrec.values.snapshot import IMMUTABLE, as_dict, snapshot, snapshot_info
 from rlrec.writing.encoder import Start
 
 NO_INFO: dict[Any, Any] = {}
-_USERS_ERRORS = (Exception, SystemExit)
 
 
 class Slot(Turn):
@@ -103,7 +102,7 @@ class ScalarLoop:
         while not ended:
             try:
                 decisions = act(slots)
-            except _USERS_ERRORS as error:
+            except USERS_ERRORS as error:
                 self._policy_raised(queue, error)
                 return
             for slot, (action, outputs) in zip(slots, decisions):
@@ -130,7 +129,7 @@ class ScalarLoop:
                     if not (terminated or truncated or slot.step == slot.pause_at):
                         continue
                     terminated, truncated = bool(terminated), bool(truncated)
-                except _USERS_ERRORS as error:
+                except USERS_ERRORS as error:
                     self._fail(queue, slot, f"step {slot.step} raised", error, [action])
                     ended = True
                 else:
@@ -202,7 +201,7 @@ class ScalarLoop:
             doing = "the policy's start raised"
             self._policy.start(slot)
             slot.start = Start(seed, slot.source, reset_info, stored_options, task)
-        except _USERS_ERRORS as error:
+        except USERS_ERRORS as error:
             slot.start = Start(seed)
             self._fail(queue, slot, doing, error)
         if self._watches_globals:
@@ -225,10 +224,12 @@ class ScalarLoop:
             return
         if self._plan.depends_on_batch:
             if not self._plan.options.max_failures:  # it may well act otherwise on one row
+                has_acted = any(slot.step for slot in self._active)
+                advice = " --max-failures tries the episodes one at a time." if has_acted else ""
                 raise RlrecError(
                     f"On a batch of {len(self._active):,} episodes the policy failed: "
                     f"{describe_error(error).rstrip('.')}. A batch shrinks as a run ends. --debug "
-                    "shows where, and --max-failures tries the episodes one at a time."
+                    f"shows where.{advice}"
                 ) from error
             self._plan.notify(
                 "batch raised",

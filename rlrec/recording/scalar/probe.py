@@ -6,6 +6,7 @@ import time
 import warnings
 from typing import Any, NamedTuple
 
+from rlrec.base.errors import USERS_ERRORS
 from rlrec.base.generators import global_states
 from rlrec.base.side_effects import files_read_only
 from rlrec.envs.traits import is_atari
@@ -87,7 +88,7 @@ class RepeatProbe:
         for _ in range(_MAX_BUILDS):
             try:
                 env = self._setup.new_env()
-            except (Exception, SystemExit):  # the run is done, and must not be lost to this check
+            except USERS_ERRORS:  # the run is done, and must not be lost to this check
                 return True
             with contextlib.closing(env):  # some simulators allow only one instance at a time
                 for sample in self._samples:
@@ -111,7 +112,7 @@ class RepeatProbe:
                     break
                 if not same(result, (observations[index + 1], sample.steps[index * FIELDS + 2])):
                     return False
-        except (Exception, SystemExit):  # the run's own episodes report what the environment raises
+        except USERS_ERRORS:  # the run's own episodes report what the environment raises
             pass
         finally:
             env.end_episode()

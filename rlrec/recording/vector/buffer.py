@@ -54,7 +54,7 @@ class VectorBuffer:
         """Rows with a negative number are left out."""
         self._steps.append(rows)
         self._waiting_bytes += sum(values.nbytes for values in rows.values())
-        if self._waiting_bytes > _BATCH_BYTES or self._thread.ticker.error:
+        if self._waiting_bytes > _BATCH_BYTES or self._thread.error:
             self._waiting_bytes = 0
             self._thread.flush()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.errors import USERS_ERRORS, RlrecError, UsageError, describe_error
 from rlrec.envs.vector import DISABLED, split_infos
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.schedule import NO_LIMIT, Schedule
@@ -19,6 +19,8 @@ from rlrec.values.snapshot import snapshot
 from rlrec.writing.sink import Sink
 
 _REPORT_SECONDS = 0.1
+_KEEPS_OPTIONS = "CartPoleVectorEnv"
+"""The one simulator that is known to use the options of a reset in its automatic resets too."""
 _NONE_ENDED = np.zeros((3, 0), np.int64)
 
 
@@ -31,7 +33,7 @@ def record_vector(schedule: Schedule, plan: RunPlan, sink: Sink, scratch: str) -
             VectorLoop(setup, buffer).run(schedule)
         except (RlrecError, OSError):
             raise
-        except Exception as error:
+        except USERS_ERRORS as error:
             problem = f"The simulator or the policy raised {describe_error(error)}."
             raise RlrecError(problem) from error
     if schedule.next_is_too_long:  # and a simulator cannot record one episode again
@@ -48,11 +50,11 @@ class VectorLoop:
             setup.env, setup.mode, buffer, setup.recipe.infos, self._ended.append
         )
         self._all_lanes = np.arange(self._tracker.count)
-        if setup.recipe.reset_options and setup.mode != DISABLED:
-            setup.notify(
-                "vector reset options",
-                "--reset-option goes to the simulator's first reset. Its own automatic resets, "
-                "which start most episodes, may not use it.",
+        keeps_options = type(getattr(setup.env, "unwrapped", None)).__name__ == _KEEPS_OPTIONS
+        if setup.recipe.reset_options and setup.mode != DISABLED and not keeps_options:
+            raise UsageError(
+                "--reset-option would reach only the simulator's first reset, and not the "
+                "automatic ones that start most episodes. Drop --vector, or use --env-arg."
             )
 
     def run(self, schedule: Schedule) -> None:

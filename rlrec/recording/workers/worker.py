@@ -110,6 +110,7 @@ class _Unit:
 class _Timed:
     """Ends the process from a thread of C, which works even if a simulator hangs holding the GIL.
 
+    The time runs from one `take` to the next, so that it covers the filters and conditions too.
     The traceback that it leaves in `log` tells the parent why.
     """
 
@@ -119,16 +120,18 @@ class _Timed:
         self._seconds, self._log, self._inner = seconds, log, inner
 
     def take(self) -> Assignment | None:
-        if assignment := self._inner.take():
-            faulthandler.dump_traceback_later(self._seconds, exit=True, file=self._log)
+        self._restart()
+        assignment = self._inner.take()  # it may wait for earlier episodes to be judged
+        self._restart()
         return assignment
 
+    def _restart(self) -> None:
+        faulthandler.dump_traceback_later(self._seconds, exit=True, file=self._log)
+
     def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        faulthandler.cancel_dump_traceback_later()
         self._inner.finished(number, steps, unfinished)
 
     def failed(self, failure: Failure) -> None:
-        faulthandler.cancel_dump_traceback_later()
         self._inner.failed(failure)
 
 
@@ -158,6 +161,7 @@ def _work(connection: Connection, out: _Outbox) -> None:
             if assignments := receive():
                 unit = _Unit(assignments, out)
                 recorder.record(unit, timed or (lambda queue: queue))
+                faulthandler.cancel_dump_traceback_later()
                 unit.report_rejected()
                 recorder.loop.check_reset()
             else:  # the run is done

@@ -185,11 +185,8 @@ def test_a_filter_that_loses_the_actions_is_named(tmp_path):
     path = tmp_path / "out.h5"
     rlrec.collect("Pendulum-v1", path, episodes=2, filters=[f"{script}:Round"])
     report = replay(path)
-    assert report["ok"]
-    assert report["replay"]["start_only"] == 2
-    assert "Round cannot give back the exact actions" in report["warnings"][0]
-    forge(path, "observations", (200, 0), 0.5)
-    assert replay(path)["replay"]["first_difference"]["episode"] == 1
+    assert (report["ok"], report["replay"]["episodes"]) == (False, 0)
+    assert "Round cannot give back the exact actions" in report["problems"][0]
 
 
 def test_named_code_runs_only_when_trusted(copy, tmp_path):
@@ -213,7 +210,7 @@ def test_a_loop_that_resets_early_and_not_always_with_a_seed(tmp_path):
             env.reset(seed=seed)
             for action in (0, 1, 0):
                 env.step(action)
-    report = replay(tmp_path / "out.h5")
+    report = rlrec.verify(tmp_path / "out.h5", replay=True, sample=1.0)
     assert (report["ok"], report["replay"]["episodes"]) == (True, 2)
     assert report["warnings"] == ["1 episode cannot be replayed: no seed is stored."]
 
