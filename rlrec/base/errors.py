@@ -56,6 +56,10 @@ Notify = Callable[[str, str], None]
 """Takes a topic and a warning."""
 
 
+def ignore(topic: str, message: str) -> None:
+    """The `Notify` for work whose warnings the recording itself gives."""
+
+
 class WarnOnce:
     """A `Notify` that passes on the first warning of each topic."""
 

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -66,5 +66,5 @@ def from_plain(plain: Any) -> Any:
     return plain
 
 
-def is_list_of_pairs(plain: Any) -> bool:
+def is_list_of_pairs(plain: Any) -> TypeGuard[list[list[Any]]]:
     return type(plain) is list and all(type(pair) is list and len(pair) == 2 for pair in plain)

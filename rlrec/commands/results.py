@@ -35,6 +35,8 @@ class SourceSummary(Totals):
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]
+    files: NotRequired[dict[str, str]]
+    variant: NotRequired[str]
     transformed: NotRequired[list[str]]
     later_filters: NotRequired[list[str]]
     minari_specs: NotRequired[dict[str, str]]

@@ -1,9 +1,12 @@
 """When two recipes count as the same."""
 
+import hashlib
+import json
 import os
 from typing import Any
 
 from rlrec.datasets.manifest import PolicyEntry, Source
+from rlrec.datasets.provenance import canonical
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Recipe
 
@@ -13,6 +16,23 @@ def identity(sources: list[Source]) -> dict[str, Any]:
     first, *others = map(_recipe_identity, sources)
     own = {f"source {number}": each for number, each in enumerate(others, 1) if each != first}
     return first | own | {"policy": [_policy_identity(source["policy"]) for source in sources]}
+
+
+def recipe_hash(sources: list[Source]) -> str:
+    return hashlib.sha256(canonical(identity(sources)).encode()).hexdigest()
+
+
+def recipe_changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """A clause for each part in which two identities differ, by the part's name."""
+
+    def shown(parts: dict[str, Any], name: str) -> str:
+        return json.dumps(parts[name], ensure_ascii=False) if name in parts else "not set"
+
+    return {
+        name: f"{name} was {shown(before, name)} and is now {shown(now, name)}"
+        for name in before | now
+        if before.get(name) != now.get(name)
+    }
 
 
 def _recipe_identity(source: Source) -> dict[str, Any]:

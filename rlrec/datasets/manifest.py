@@ -45,6 +45,10 @@ class Source(TypedDict):
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]
     """Of the files of --where and --reset-options-from."""
+    files: NotRequired[dict[str, str]]
+    """The hash of each of the user's Python files that the recipe names or imports."""
+    variant: NotRequired[str]
+    """A mark that sets apart the sources with which --allow-changes went on."""
     transformed: NotRequired[list[str]]
     """The columns, or groups of them, that no longer hold what the recipe gives."""
     later_filters: NotRequired[list[str]]
@@ -59,6 +63,8 @@ class Shard(TypedDict):
     episodes: int
     """Of all the shards together, like the next."""
     quotas: NotRequired[list[int]]
+    recipe: NotRequired[str]
+    """The `recipe_hash` of its run, if --allow-changes let it record with other sources."""
 
 
 class SkippedEpisode(TypedDict):
@@ -75,6 +81,8 @@ class Run(TypedDict):
     episodes: int | None
     steps: int | None
     shard: NotRequired[Shard]
+    traces: NotRequired[dict[str, list[list[float]]]]
+    """In a shard, the `Traces` of trial episodes, which tell whether another is of the same run."""
     shards: NotRequired[int]
     """Their number, when all of them are read as one. It is never stored."""
     weights: NotRequired[list[int]]

@@ -212,11 +212,8 @@ def _what_gates_judge(contents: Contents) -> list[str]:
     for entry in reversed(selections):
         if entry["options"].keys() & {*conditions, "top"}:
             given = sum(each["episodes"] for each in entry["inputs"])
-            share = (
-                f"{len(contents.view) / given:.1%} of"
-                if entry is manifest.history[-1]
-                else "some of"
-            )
-            return [f"{judged}: select kept {share} {counted(given, 'episode')}."]
+            is_last = entry is manifest.history[-1]
+            part = f"{len(contents.view) / given:.1%}" if is_last else "some"
+            return [f"{judged}: select kept {part} of {counted(given, 'episode')}."]
     is_searched = any(conditions & source["recipe"].keys() for source in manifest.sources)
     return [f"{judged}: they were recorded under conditions."] if is_searched else []

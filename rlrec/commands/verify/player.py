@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrec.base.errors import USERS_ERRORS, DamagedError, describe_error
+from rlrec.base.errors import USERS_ERRORS, DamagedError, describe_error, ignore
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import transformed
 from rlrec.datasets.view import View
@@ -68,8 +68,8 @@ class Player:
         # Only `collect` has a run's seed. Anyone else's loop may have cut an episode at any step.
         self._cut_anywhere = source.get("seed") is None
         self._cap = None if self._cut_anywhere else setup.cap
-        self._encoder = Encoder(setup.chain.given_spaces, _ignore)
-        self._filter = BlockFilter(setup.chain, _ignore)
+        self._encoder = Encoder(setup.chain.given_spaces, ignore)
+        self._filter = BlockFilter(setup.chain, ignore)
         roots = (columns.OBSERVATIONS, columns.ACTIONS, *_FROM_STEP, columns.INFOS)
         self._paths = paths_under(view.schema, *roots)
         self._step = 0
@@ -238,7 +238,3 @@ class Player:
     def _comparable(self, block: Block, *left_out: str) -> Block:
         dropped = paths_under(block, *left_out, *self._unchecked)
         return {path: column for path, column in block.items() if path not in dropped}
-
-
-def _ignore(topic: str, message: str) -> None:
-    """The recording gave these warnings already."""

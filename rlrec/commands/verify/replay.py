@@ -16,6 +16,7 @@ from rlrec.commands.results import FirstDifference, ReplayResult
 from rlrec.commands.verify.player import Mismatch, Played, Player
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode_sample import sample_of
+from rlrec.datasets.fingerprints import edits, upgrades
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import canonical, transformed
 from rlrec.datasets.view import View
@@ -225,13 +226,6 @@ class Replay:
 
 
 def _changes_since(source: Source, setup: RunSetup) -> str:
-    (now,) = setup.sources()
-    changes = [
-        f"{package} went from {version} to {now['versions'][package]}"
-        for package, version in source.get("versions", {}).items()
-        if now["versions"].get(package, version) != version
-    ]
-    for key, owner in (("env_hashes", "environment"), ("filter_hashes", "filters")):
-        if source.get(key, now.get(key)) != now.get(key):
-            changes.append(f"a file of the {owner} has changed")
+    now = setup.sources()
+    changes = upgrades([source], now) + edits([source], now)
     return f" Since the recording, {listed(changes)}." if changes else ""
