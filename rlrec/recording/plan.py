@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -13,20 +14,21 @@ import numpy as np
 from rlrec.base.errors import Notify, RlrecError, suggest
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import load_function, name_of
+from rlrec.base.plain import to_plain
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.series import first_of_search
-from rlrec.datasets.manifest import Run, Shard, Source, Spaces, stored_spaces
+from rlrec.datasets.manifest import Manifest, Run, Shard, Source, Spaces, stored_spaces
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe
-from rlrec.options.run import CollectOptions
+from rlrec.options.run import CollectOptions, ShardNumber
 from rlrec.policies.mixture import MixturePolicy, source_of, whole_shares
 from rlrec.policies.policy import Policy
 from rlrec.recording.reset_options import storable_options
 from rlrec.recording.schedule import EpisodeQueue
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import RunSetup
-from rlrec.values.columns import NUMBERS, Block, Column
+from rlrec.values.columns import NUMBERS, SOURCES, Block, Column
 from rlrec.values.numbers import show
 from rlrec.values.space_difference import pair_difference, with_widest_bounds
 from rlrec.writing.encoder import Encoder, tasks_column
@@ -39,13 +41,31 @@ class RunPlan:
     """It closes the environments at the end. A subclass can deal the episodes another way."""
 
     policy: Policy
+    can_be_tried = True
+    """Whether it can run episodes of any number, for a trial."""
 
     def __init__(self, options: CollectOptions, notify: Notify) -> None:
         self.options, self.notify = options, notify
         self.report_steps: Callable[[int], None] = lambda steps: None
         """Told now and then how many steps the episodes under way have taken."""
         self._seeds = Seeds(options.seed)
+        self.first_source = 0
+        """The place of its first source in the manifest, after any that a change has ended."""
+        self._open()
+
+    def start_over(self) -> None:
+        """Build the environments and the policies anew."""
+        self.close()
+        self._open()
+
+    def _open(self) -> None:
+        options = self.options
         self.setups: list[RunSetup] = []
+        self.idle: dict[int, list[Any]] = defaultdict(list)
+        """For each setup, the slots of the step loop that are between episodes.
+
+        They outlast a loop, so that a run records in the very environments that it has tried.
+        """
         try:
             self._set_up()
             spaces = self._shared_spaces()
@@ -64,6 +84,7 @@ class RunPlan:
         self.close()
 
     def close(self) -> None:
+        self.idle.clear()
         for setup in self.setups:
             setup.close()
 
@@ -107,7 +128,7 @@ class RunPlan:
 
     def name_of(self, source: int) -> str:
         if self.setups[1:]:
-            return f"Source {source}, {self.setups[source].task.name},"
+            return f"Source {source}, {self.setups[source - self.first_source].task.name},"
         return self.setups[0].task.name
 
     def seed_of(self, number: int) -> int:
@@ -134,8 +155,17 @@ class RunPlan:
 
     def _labels(self, numbers: Sequence[int], episodes: Block) -> Block:
         labels = {NUMBERS: Column(np.array(numbers, np.int64))}
+        if self.first_source:
+            labels[SOURCES] = Column(episodes[SOURCES].values + np.int32(self.first_source))
         # The vector loop has no other place for its task.
         return labels | tasks_column([self.options.task] * len(numbers) * self.options.vector)
+
+    def manifest(self, shard: ShardNumber | None = None) -> Manifest:
+        """What the run is to write, for the shard of its options unless another is given."""
+        meta, compression = to_plain(self.options.meta), self.options.compression
+        return Manifest(
+            self.spaces(), self.sources(), meta, self.run(shard), compression=compression
+        )
 
     def spaces(self) -> Spaces:
         """The manifest's `spaces`, like the next two."""
@@ -157,12 +187,18 @@ class RunPlan:
     def depends_on_batch(self) -> bool:
         return any("batched" in entry for each in self.setups for entry in each.policy.describe())
 
-    def run(self) -> Run:
-        options = self.options
+    @property
+    def carried_statistics(self) -> str | None:
+        """The name of a wrapper whose running statistics would start afresh in another process."""
+        return next(filter(None, (setup.carried_statistics for setup in self.setups)), None)
+
+    def run(self, shard: ShardNumber | None = None) -> Run:
+        """The manifest's `run`, for the shard that the options name unless another is given."""
+        options, shard = self.options, shard or self.options.shard
         counts = options.quotas or [options.episodes or 0]
         run = Run(first=0, episodes=sum(counts) or None, steps=options.steps)
-        if options.shard:
-            index, count = options.shard
+        if shard:
+            index, count = shard
             run["shard"] = Shard(index=index, count=count, episodes=sum(counts))
             if options.quotas:
                 run["shard"]["quotas"] = counts

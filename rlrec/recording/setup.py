@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 
 import gymnasium
 
+from rlrec.base.code_files import code_hashes
 from rlrec.base.errors import Notify, RlrecError, UsageError
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import file_of, hash_file, name_of
@@ -17,10 +18,11 @@ from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.envs import old_gym, traits
 from rlrec.envs.headless import opengl_backend, prefer_gpu
 from rlrec.envs.lookup import find_env
-from rlrec.envs.make import make_env
+from rlrec.envs.make import layers, make_env
 from rlrec.envs.seeding import constructor_takes_seed, is_seeded_when_built
+from rlrec.envs.simulator import is_dm_control, owner_of
 from rlrec.filters.chain import FilterChain
-from rlrec.options.recipe import NOT_RENDERED, Recipe
+from rlrec.options.recipe import NOT_RENDERED, Recipe, split_agent
 from rlrec.policies.devices import CPU, CUDA
 from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Task, task_of_env
@@ -142,6 +144,33 @@ class RunSetup:
     def _recipe_json(self) -> dict[str, Any]:
         return recipe_to_json(self.recipe)
 
+    def _code(self) -> list[Any]:
+        """All that can name a file of the user's, such as the class that an id stands for."""
+        recipe, innermost = self.recipe, type(getattr(self.env, "unwrapped", self.env))
+        policies = [split_agent(spec)[1] for spec in recipe.policy]
+        scripts = [*recipe.wrappers, *recipe.filters, *recipe.where, recipe.reset_options_from]
+        return [recipe.env, *policies, *filter(None, scripts), innermost]
+
+    def _draws_with_opengl(self) -> bool:
+        if self.recipe.pixels and not self.recipe.cameras:
+            return is_dm_control(self.env) or owner_of(self.env, "mujoco_renderer") is not None
+        return bool(self.recipe.cameras)
+
+    @functools.cached_property
+    def carried_statistics(self) -> str | None:
+        """The name of a wrapper whose running statistics would start afresh in another process."""
+        normalizers = gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward
+        for layer in layers(self.env):
+            if isinstance(layer, normalizers) and getattr(layer, "update_running_mean", True):
+                return type(layer).__name__
+        return None
+
+    @property
+    def may_vary_when_built(self) -> bool:
+        """False if its constructor is known to draw nothing, or a second call could do harm."""
+        is_known = self._env_is_self_contained() and not self.recipe.env_args
+        return not (is_known or traits.is_atari(self.env) or self.env_holds_files)
+
     def sources(self) -> list[Source]:
         """The manifest's `sources`."""
         recipe = self._recipe_json()
@@ -152,7 +181,7 @@ class RunSetup:
         env_hashes, sources = list(map(hash_file, files)), []
         scripts = [*recipe.get("where", []), recipe.get("reset_options_from", "")]
         script_hashes = [hash_file(file) for spec in scripts if (file := file_of(spec))]
-        policies = self.policy.describe()
+        policies, own_files = self.policy.describe(), code_hashes(self._code())
         # The one that was used, which `auto` does not tell.
         devices = {policy["device"] for policy in policies if "device" in policy}
         recipe.pop("device", None)
@@ -160,7 +189,7 @@ class RunSetup:
         for policy in policies:
             versions = versions_of(self.env, policy.pop("packages", ()))
             versions |= {"gpu": policy.pop("gpu")} if "gpu" in policy else {}
-            versions |= {"opengl": opengl_backend()} if self.recipe.cameras else {}
+            versions |= {"opengl": opengl_backend()} if self._draws_with_opengl() else {}
             source = Source(
                 recipe=recipe,
                 seed=self.recipe.seed,
@@ -171,6 +200,8 @@ class RunSetup:
             )
             if script_hashes:
                 source["script_hashes"] = script_hashes
+            if own_files:
+                source["files"] = own_files
             if self._fps:
                 source["fps"] = self._fps
             sources.append(source)

@@ -15,7 +15,7 @@ from rlrec.datasets.manifest import HistoryEntry, Run, Source
 from rlrec.datasets.provenance import canonical
 from rlrec.envs.rebuild import settings_of
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings, Recipe
-from rlrec.options.run import CollectOptions
+from rlrec.options.run import CollectOptions, ShardNumber
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.rebuilt import own_reset_options, rebuild
 from rlrec.recording.recipe import recipe_to_json
@@ -46,6 +46,7 @@ class ReplayPlan(RunPlan):
     """An episode's number in the run is its index in the dataset."""
 
     policy: StoredEpisodes
+    can_be_tried = False  # each of its steps is checked against the dataset
 
     def __init__(self, replayed: Replayed, options: CollectOptions, notify: Notify) -> None:
         self._replayed, self._view = replayed, replayed.contents.view
@@ -113,6 +114,8 @@ class ReplayPlan(RunPlan):
             recipe |= {"filters": self.chain.settings} if self.chain.settings else {}
             new = source | {"recipe": recipe, "versions": source["versions"] | built["versions"]}
             new["env_hashes"], new["filter_hashes"] = built["env_hashes"], self.chain.hashes
+            if files := source.get("files", {}) | built.get("files", {}):
+                new["files"] = files
             new.pop("minari_specs", None)
             new.pop("transformed", None)
             new.pop("later_filters", None)
@@ -121,7 +124,7 @@ class ReplayPlan(RunPlan):
             sources.append(new)
         return sources
 
-    def run(self) -> Run:
+    def run(self, shard: ShardNumber | None = None) -> Run:
         contents, _, _, history = self._replayed
         return super().run() | {"replays": contents.digest, "input": history[-1]["fingerprint"]}
 

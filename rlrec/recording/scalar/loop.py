@@ -78,7 +78,7 @@ class ScalarLoop:
         self.size = plan.batch_size
         self._seeds = Seeds(plan.options.seed)
         self._keeps_infos, self._state_only = plan.options.infos, setups[0].recipe.renders
-        self._idle: list[list[Slot]] = [[] for _ in setups]
+        self._idle: list[list[Slot]] = [plan.idle[which] for which in range(len(setups))]
         self._active: list[Slot] = []
         self._alone: list[Assignment] = []
         """Episodes to do again one at a time, to find the one on which the policy raised."""
@@ -247,6 +247,7 @@ class ScalarLoop:
         self._buffer.check_shapes(slot.log(), actions)
         slot.env.close()  # it may be in any state now
         self._idle[slot.setup].remove(slot)
+        self._probes[slot.setup].has_lost_an_instance = True
         if isinstance(error, RlrecError):  # its message stands alone
             doing = doing.replace(" raised", " failed:")
         problem = f"{doing} {describe_error(error).rstrip('.')}"

@@ -1,12 +1,13 @@
 """Finding out whether a seed really determines an episode."""
 
 import contextlib
+import copy
 import math
 import time
 import warnings
 from typing import Any, NamedTuple
 
-from rlrec.base.errors import USERS_ERRORS
+from rlrec.base.errors import USERS_ERRORS, UnresumableError
 from rlrec.base.generators import global_states
 from rlrec.base.side_effects import files_read_only
 from rlrec.envs.traits import is_atari
@@ -22,6 +23,11 @@ PROBE_AFTER_SECONDS = 10
 MAX_SAMPLES, _MAX_BUILDS = 64, 3
 _LARGE_OBSERVATION = 1000
 _REPLAY_SECONDS = 0.1
+_RANDOM_EPISODES, _RANDOM_STEPS, _RANDOM_SECONDS = 16, 32, 0.2
+FIX_DRAWS = (
+    "Its constructor draws unseeded numbers. Fix them with --env-arg, or draw them in reset from "
+    "self.np_random."
+)
 
 
 class _Sample(NamedTuple):
@@ -45,6 +51,8 @@ class RepeatProbe:
         if is_atari(setup.env) or not setup.is_probed:
             self.samples_wanted = 0
         self._has_checked_reset = False
+        self.has_lost_an_instance = False
+        """Whether the environment was built again after an episode failed."""
 
     def add_sample(self, seed: Any, options: Any, steps: list[Any], last_observation: Any) -> None:
         size = PROBE_STEPS * FIELDS
@@ -69,18 +77,22 @@ class RepeatProbe:
     def check_constructor(self) -> None:
         """Once the run is done. A second instance must not undo what the run's own has written."""
         setup = self._setup
-        known_to_repeat = setup.self_contained and not setup.recipe.env_args
-        if not self._samples or known_to_repeat or setup.env_holds_files:
+        if not (self._samples or self.has_lost_an_instance) or not setup.may_vary_when_built:
             return
         setup.close()
         with warnings.catch_warnings(action="ignore"), files_read_only():
+            is_mixed = self.has_lost_an_instance and varies_when_built(setup)
             repeats = self._repeats_when_built_again()
+        if is_mixed:
+            raise UnresumableError(
+                f"{setup.task.name} was built again after an episode failed, and is another "
+                f"environment each time that it is built, so nothing was published. {FIX_DRAWS}"
+            )
         if not repeats:
             setup.notify(
                 "not repeatable",
                 "This run cannot be repeated: built a second time, the environment gave a "
-                "different episode for the same seed and actions. Its constructor draws unseeded "
-                "numbers. Fix them with --env-arg, or draw them in reset from self.np_random.",
+                f"different episode for the same seed and actions. {FIX_DRAWS}",
             )
 
     def _repeats_when_built_again(self) -> bool:
@@ -117,3 +129,33 @@ class RepeatProbe:
         finally:
             env.end_episode()
         return True
+
+
+def varies_when_built(setup: RunSetup) -> bool:
+    """Whether each instance repeats its own episodes, but not those of another instance."""
+    if not setup.may_vary_when_built or setup.seeded_builder:
+        return False
+    try:
+        with contextlib.closing(setup.new_env()) as env:
+            deadline, first = time.monotonic() + _RANDOM_SECONDS, list[Any]()
+            while len(first) < _RANDOM_EPISODES and (not first or time.monotonic() < deadline):
+                first.append(_random_episode(setup, env, len(first)))
+            if not all(same(_random_episode(setup, env, s), e) for s, e in enumerate(first)):
+                return False
+        with contextlib.closing(setup.new_env()) as env:
+            return not all(same(_random_episode(setup, env, s), e) for s, e in enumerate(first))
+    except USERS_ERRORS:  # the run's own episodes report what the environment raises
+        return False
+
+
+def _random_episode(setup: RunSetup, env: GuardedEnv, seed: int) -> list[Any]:
+    """The first observations and rewards, under random actions that the seed decides."""
+    actions = copy.deepcopy(setup.action_space)
+    actions.seed(seed)
+    seen = [snapshot(env.reset(seed, is_draft=True)[0])]
+    for _ in range(_RANDOM_STEPS):
+        observation, reward, terminated, truncated, _ = env.step(actions.sample())
+        seen.append(snapshot((observation, reward)))
+        if terminated or truncated:
+            break
+    return seen

@@ -16,6 +16,8 @@ from rlrec.recording.vector.buffer import VectorBuffer
 from rlrec.recording.vector.setup import VectorSetup
 from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.values.snapshot import snapshot
+from rlrec.writing.encoder import Encoder
+from rlrec.writing.segmenter import Segmenter
 from rlrec.writing.sink import Sink
 
 _REPORT_SECONDS = 0.1
@@ -26,9 +28,19 @@ _NONE_ENDED = np.zeros((3, 0), np.int64)
 
 def record_vector(schedule: Schedule, plan: RunPlan, sink: Sink, scratch: str) -> None:
     """A resume runs the simulator from its start again, and keeps only what is missing."""
+    run_simulator(schedule, plan, plan.encoder(), plan.segmenter(scratch, sink.add))
+    if schedule.next_is_too_long:  # and a simulator cannot record one episode again
+        sink.cut(schedule.settled, schedule.steps_left)
+        schedule.finished_together(np.array([schedule.steps_left]), np.array([True]))
+
+
+def run_simulator(
+    schedule: Schedule, plan: RunPlan, encoder: Encoder, segmenter: Segmenter
+) -> None:
+    """Run the simulator from its start, and give the segmenter the episodes of the schedule."""
     (setup,) = plan.setups
     assert isinstance(setup, VectorSetup)
-    with VectorBuffer(plan.encoder(), plan.segmenter(scratch, sink.add)) as buffer:
+    with VectorBuffer(encoder, segmenter) as buffer:
         try:
             VectorLoop(setup, buffer).run(schedule)
         except (RlrecError, OSError):
@@ -36,9 +48,6 @@ def record_vector(schedule: Schedule, plan: RunPlan, sink: Sink, scratch: str) -
         except USERS_ERRORS as error:
             problem = f"The simulator or the policy raised {describe_error(error)}."
             raise RlrecError(problem) from error
-    if schedule.next_is_too_long:  # and a simulator cannot record one episode again
-        sink.cut(schedule.settled, schedule.steps_left)
-        schedule.finished_together(np.array([schedule.steps_left]), np.array([True]))
 
 
 class VectorLoop:

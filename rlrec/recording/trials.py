@@ -1,0 +1,201 @@
+"""Running episodes without recording them, to compare their traces with those of others."""
+
+import itertools
+import tempfile
+import time
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, ignore
+from rlrec.base.progress import silent
+from rlrec.datasets.fingerprints import Traces, divergences, trace_of
+from rlrec.datasets.journal.index import CommitIndex
+from rlrec.datasets.journal.segment import Segment
+from rlrec.datasets.journal.segment_table import view_of
+from rlrec.datasets.journal.series import Series
+from rlrec.datasets.view import View
+from rlrec.options.run import MAX_EPISODES
+from rlrec.recording.plan import RunPlan
+from rlrec.recording.scalar.buffer import ScalarBuffer
+from rlrec.recording.scalar.loop import ScalarLoop
+from rlrec.recording.schedule import NO_LIMIT, Assignment, Failure, Schedule
+from rlrec.values.columns import NUMBERS, OBSERVATIONS, SOURCES
+from rlrec.writing.encoder import Encoder
+from rlrec.writing.segmenter import Segmenter
+
+TRIAL_EPISODES, TRIAL_STEPS = 8, 16
+_MOST_TRIAL_SOURCES = 32
+_TRIAL_SECONDS = 1.0
+# The episodes of each source and the steps of each, for as long as the time lasts.
+_ROUNDS = ((1, 16), (4, 64), (8, 512), (16, 4096))
+_ROUNDS_AFTER_AN_EDIT = (*_ROUNDS, *((4**power, NO_LIMIT) for power in range(2, 10)))
+CHECK_SECONDS, SECONDS_AFTER_AN_EDIT = 2.0, 30.0
+_VECTOR_STEPS = 1024
+
+
+class Trial:
+    """The episodes of one run of a plan, as traces. It is the queue of the step loop."""
+
+    done = False
+
+    def __init__(self, plan: RunPlan, limits: Mapping[int, int], draws: bool = False) -> None:
+        """Runs each episode for as many steps as `limits` gives it. `draws` renders frames."""
+        self.traces: Traces = {}
+        self.sources: dict[str, int] = {}
+        self.failures: dict[str, Failure] = {}
+        self._limits, self.ignored = limits, ignored_columns(plan, draws)
+        self._waiting = iter(Assignment(*each, bool(self.ignored)) for each in limits.items())
+        encoder = Encoder(plan.chain.given_spaces, ignore)
+        segmenter = Segmenter(plan.chain, ignore, tempfile.gettempdir(), self._trace)
+        try:
+            if plan.options.vector:
+                self._run_simulator(plan, encoder, segmenter)
+            else:
+                with ScalarBuffer(encoder, segmenter) as buffer:
+                    ScalarLoop(plan, buffer).run(self)
+        except RlrecError as error:  # of a whole batch
+            for number in limits.keys() - set(map(int, self.traces)):
+                self.failed(Failure(number, plan.seed_of(number), 0, str(error).rstrip(".")))
+
+    def _run_simulator(self, plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> None:
+        from rlrec.recording.vector.loop import run_simulator
+
+        numbers = range(min(self._limits), max(self._limits) + 1)
+        steps = sum(self._limits.values())
+        schedule = Schedule(CommitIndex(), Series(numbers), steps, None, self.failed, silent)
+        try:
+            run_simulator(schedule, plan, encoder, segmenter)
+        finally:
+            plan.start_over()  # some simulators take a seed only when they are built
+
+    def _trace(self, segment: Segment) -> None:
+        with segment.payload:
+            view = view_of(segment)
+            sources = view.column(SOURCES).values.tolist()
+            for index, number in enumerate(segment.header["numbers"]):
+                steps = self._limits.get(number, 0)
+                if steps:
+                    self.traces[str(number)] = trace_of(view, index, steps, self.ignored)
+                    self.sources[str(number)] = sources[index]
+
+    def take(self) -> Assignment | None:
+        return next(self._waiting, None)
+
+    def finished(self, number: int, steps: int, unfinished: bool) -> None:
+        pass
+
+    def failed(self, failure: Failure) -> None:
+        self.failures[str(failure.episode)] = failure
+
+    def disagreements(self, other: "Trial") -> set[str]:
+        """The numbers of the episodes that went another way in the other trial."""
+        diverged = {each.number for each in divergences(self.traces, other.traces)}
+        once = (self.failures.keys() & other.traces) | (other.failures.keys() & self.traces)
+        return diverged | once
+
+
+def ignored_columns(plan: RunPlan, draws: bool) -> list[str]:
+    """The frames, unless they are asked for or a filter may have moved them. They are slow."""
+    renders = all(setup.recipe.renders for setup in plan.setups)
+    if draws or not renders or "observations" in plan.chain.changes:
+        return []
+    return [f"{OBSERVATIONS}/pixels", f"{OBSERVATIONS}/depth"]
+
+
+def take_traces(plan: RunPlan) -> Traces:
+    """The beginnings of some episodes that every process of a run can try, and none records.
+
+    A source that does not give the same ones twice is left out, since it can prove nothing.
+    """
+    if not plan.can_be_tried or plan.options.vector or plan.carried_statistics:
+        return {}
+    count = min(len(plan.policy.describe()), _MOST_TRIAL_SOURCES)
+    numbers = range(MAX_EPISODES - max(TRIAL_EPISODES, 2 * count), MAX_EPISODES)
+    started = time.monotonic()
+    trials = [Trial(plan, dict.fromkeys(numbers[:count], TRIAL_STEPS))]
+    if (time.monotonic() - started) * len(numbers) / count < _TRIAL_SECONDS:
+        trials.append(Trial(plan, dict.fromkeys(numbers, TRIAL_STEPS)))
+    last = trials[-1]
+    again = Trial(plan, dict.fromkeys(sorted(map(int, last.traces), reverse=True), TRIAL_STEPS))
+    erratic = {last.sources.get(number) for each in trials for number in each.disagreements(again)}
+    kept = (number for number in last.traces if last.sources[number] not in erratic)
+    return {number: last.traces[number] for number in sorted(kept)}
+
+
+def change_since(plan: RunPlan, view: View, first_source: int, is_edited: bool) -> str | None:
+    """A clause on the first stored episode that the plan does not give again, if there is one.
+
+    Only the episodes of the sources from `first_source` on count. After an edit to the user's
+    code, more of them are run, and no difference is put down to rounding or to chance.
+    """
+    if not plan.can_be_tried or not len(view):
+        return None
+    sources, numbers = view.column(SOURCES).values, view.column(NUMBERS).values
+    waiting = [
+        np.flatnonzero(sources == each) for each in np.unique(sources) if each >= first_source
+    ]
+    rounds = _ROUNDS_AFTER_AN_EDIT if is_edited else _ROUNDS
+    if plan.options.vector and waiting:  # a simulator gives its episodes only in their order
+        waiting = [np.flatnonzero(sources >= first_source)[:TRIAL_EPISODES]]
+        rounds = ((TRIAL_EPISODES, _VECTOR_STEPS // TRIAL_EPISODES),)
+    deadline = time.monotonic() + (SECONDS_AFTER_AN_EDIT if is_edited else CHECK_SECONDS)
+    trials: list[Trial] = []
+    last_limits: dict[int, int] = {}
+    seconds_per_step = 0.0
+
+    def limits_of(episodes: Iterable[int], steps: int) -> dict[int, int]:
+        return {int(numbers[each]): min(steps, int(view.lengths[each])) for each in episodes}
+
+    for count, steps in rounds:
+        chosen = [_spread(own, count) for own in waiting]
+        limits = limits_of(itertools.chain(*chosen), steps)
+        started, total = time.monotonic(), sum(limits.values())
+        if not limits or (trials and started + seconds_per_step * total > deadline):
+            break
+        if limits == last_limits:
+            continue
+        trials.append(trial := Trial(plan, limits, draws=is_edited))
+        last_limits, seconds_per_step = limits, (time.monotonic() - started) / total
+        consistent = []
+        for own, tried in zip(waiting, chosen):
+            stored = {str(numbers[e]): trace_of(view, e, steps, trial.ignored) for e in tried}
+            if not (change := _first_change(stored, trial, is_edited)):
+                consistent.append(own)
+                continue
+            number, clause = change
+            others = limits_of(_spread(own, TRIAL_EPISODES), steps)
+            if is_edited or _repeats(plan, trials, {number: limits[number]}, others):
+                return clause
+        waiting = consistent  # the other sources never repeated
+    return None
+
+
+def _spread(episodes: np.ndarray, count: int) -> list[int]:
+    """So many of them, evenly from the first to the last."""
+    places = np.linspace(0, len(episodes) - 1, min(count, len(episodes)))
+    return episodes[places.round().astype(int)].tolist()
+
+
+def _first_change(stored: Traces, trial: Trial, is_exact: bool) -> tuple[int, str] | None:
+    for number, step, what in divergences(stored, trial.traces, is_exact):
+        return int(number), f"at step {step} of episode {number}, {what}"
+    for number in filter(trial.failures.__contains__, stored):
+        return int(number), f"episode {number} now fails: {trial.failures[number].error}"
+    return None
+
+
+def _repeats(
+    plan: RunPlan, earlier: list[Trial], changed: dict[int, int], others: dict[int, int]
+) -> bool:
+    """Whether a source gives the same episodes alone, among others, and in another order."""
+    together = others | changed
+    if plan.depends_on_batch and len(together) == 1 and not plan.options.vector:
+        return False
+    orders = together, dict(reversed(together.items())), changed, changed
+    trials = [Trial(plan, limits) for limits in orders]
+    return not any(
+        one.disagreements(other)
+        for index, one in enumerate(trials)
+        for other in earlier + trials[:index]
+    )
