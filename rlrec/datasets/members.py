@@ -12,7 +12,7 @@ from rlrec.base.errors import RlrecError, warn
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents, load, load_store
 from rlrec.datasets.joining import joined, with_summed_counts
-from rlrec.datasets.journal.folder import PARTIAL, WorkFolder
+from rlrec.datasets.journal.folder import PARTIAL, ShardsWork, WorkFolder
 from rlrec.datasets.provenance import distinct
 from rlrec.datasets.shards import Shards
 from rlrec.datasets.units import unlike_units
@@ -34,10 +34,18 @@ def natural_order(path: object) -> list[Any]:
 
 def datasets_in(folder: Place, pattern: str = "*") -> dict[Place, bool]:
     """Those at its top, each with whether a run is unfinished under its name."""
-    names = {name for name in folder.names() if not name.startswith(".")}
+    listing = folder.names()
+    if PARTIAL in listing and (new := ShardsWork(folder).replacements()):
+        return {new[name]: False for name in fnmatch.filter(new, pattern)}
+    names = {name for name in listing if not name.startswith(".")}
     stems = fnmatch.filter({name.removesuffix(PARTIAL) for name in names}, pattern)
     found = {folder / stem: stem + PARTIAL in names for stem in sorted(stems, key=natural_order)}
     return {place: found[place] for place in found if place.suffix in STORES}
+
+
+def parent_of(place: Place) -> Place:
+    parent, slash, _ = place.path.rpartition("/")
+    return type(place)(parent or slash or ".")
 
 
 def holds_shards(folder: Place) -> bool:
@@ -57,9 +65,9 @@ def _matches(pattern: Place) -> dict[Place, bool]:
 
 def _split(pattern: Place) -> tuple[list[Place], str]:
     """The folders to look in, and the pattern of the last name."""
-    parent, slash, name = pattern.path.rpartition("/")
-    above = type(pattern)(parent or slash or ".")
-    return _folders(above) if _WILDCARD.search(parent) and not above.exists() else [above], name
+    above, name = parent_of(pattern), pattern.path.rpartition("/")[2]
+    is_pattern = _WILDCARD.search(above.path) and not above.exists()
+    return _folders(above) if is_pattern else [above], name
 
 
 def _folders(pattern: Place) -> list[Place]:
@@ -103,11 +111,16 @@ def as_one(given: Sequence[Contents], name: Place, allow_mixed: bool = False) ->
     """It is incomplete if one of them is, or if shards are missing or repeated."""
     if not (parts := [part for part in given if len(part.view)]):
         raise RlrecError(f"{name} holds no episodes yet.")
-    whole, shards = joined(parts), Shards(parts)
+    shards = Shards(parts)
+    whole = joined(shards.kept_apart() if allow_mixed else parts)
     if not allow_mixed and (unlike := unlike_units(parts)):
         raise RlrecError(
             f"{unlike} In one column they would mean different things. Make them alike with "
             "`rlrec transform --filter`, or join them with `rlrec concat --allow-mixed`."
+        )
+    if not allow_mixed and (unlike := next(shards.unlike(), None)):
+        raise RlrecError(
+            f"{unlike} Record it again, or join the shards with `rlrec concat --allow-mixed`."
         )
     problems = list(shards.missing_or_repeated())
     for problem in shards.misplaced():

@@ -3,12 +3,14 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.identity import identity
+from rlrec.datasets.fingerprints import Fingerprint, as_variant, first_sources
+from rlrec.datasets.identity import identity, recipe_changes, recipe_hash
 from rlrec.datasets.manifest import Run
-from rlrec.datasets.provenance import canonical, shard_of
+from rlrec.datasets.provenance import shard_of
 
 
 class Shards:
@@ -18,7 +20,7 @@ class Shards:
         """For each run, the position and the index of its shards."""
         for position, part in enumerate(parts):
             if shard := shard_of(part.manifest):
-                recipe = canonical(identity(part.manifest.sources))
+                recipe = shard.get("recipe") or recipe_hash(first_sources(part.manifest.sources))
                 run = recipe, shard["count"], shard["episodes"]
                 self._runs[run].append((position, shard["index"]))
 
@@ -30,8 +32,44 @@ class Shards:
             if len(times) < count:
                 missing = (index for index in range(count) if index not in times)
                 yield f"Of {run}, these are missing: {listed(missing)}."
+                yield from self._with_other_recipe(self._parts[found[0][0]], count)
             if repeated := [index for index in sorted(times) if times[index] > 1]:
                 yield f"Of {run}, these are repeated: {listed(repeated)}."
+
+    def _with_other_recipe(self, part: Contents, count: int) -> Iterator[str]:
+        """A sentence on a later shard that may have been meant for the run of `part`."""
+        for (_, other_count, _), found in self._runs.items():
+            other = self._parts[found[0][0]]
+            if other_count == count > len(found) and found[0][0] > self._parts.index(part):
+                before, now = (identity(each.manifest.sources) for each in (part, other))
+                if clauses := recipe_changes(before, now).values():
+                    yield f"{other.place} is of another run: {'; '.join(clauses)}."
+                    return
+
+    def unlike(self) -> Iterator[str]:
+        """Sentences on shards that claim the same sources, and were not recorded with them."""
+        for part, first, difference in self._unlike_the_first():
+            yield f"{part.place} was not recorded as {first.place} was: {difference}."
+
+    def kept_apart(self) -> list[Contents]:
+        """All the parts, with sources of their own for the shards that are unlike the first."""
+        unlike = {part for part, _, _ in self._unlike_the_first()}
+
+        def marked(part: Contents) -> Contents:
+            sources = as_variant(Fingerprint.of(part.manifest))
+            return replace(part, manifest=replace(part.manifest, sources=sources))
+
+        return [marked(part) if part in unlike else part for part in self._parts]
+
+    def _unlike_the_first(self) -> Iterator[tuple[Contents, Contents, str]]:
+        """Each such shard, the first of its run, and a clause on how they differ."""
+        for found in self._runs.values():
+            parts = [self._parts[position] for position, _ in found]
+            plain = [part for part in parts if "variant" not in part.manifest.sources[-1]]
+            for part in plain[1:]:
+                first, own = Fingerprint.of(plain[0].manifest), Fingerprint.of(part.manifest)
+                if first != own and (difference := first.difference(own)):
+                    yield part, plain[0], difference
 
     def misplaced(self) -> Iterator[str]:
         parts = self._parts
@@ -56,6 +94,7 @@ class Shards:
         failures = [failure for each in runs for failure in each.get("failures", [])]
         run = runs[0] | {"episodes": shard["episodes"], "failures": failures, "shards": len(runs)}
         del run["shard"]
+        run.pop("traces", None)
         if "quotas" in shard:
             run["quotas"] = shard["quotas"]
         if run.get("searches"):

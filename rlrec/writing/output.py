@@ -7,7 +7,7 @@ built there, marked whole, and only then moved into place.
 import contextlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NoReturn, Self
 
 from rlrec.base.errors import BusyError, RlrecError, UsageError, error_number
@@ -15,13 +15,22 @@ from rlrec.base.progress import Progress, silent
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.folder import WorkFolder
-from rlrec.datasets.members import SHARD_NAME, holds_shards
+from rlrec.datasets.members import SHARD_NAME, holds_shards, parent_of
 from rlrec.datasets.table import release_tables_at
 from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import Place
 from rlrec.writing.ownership import check_replaceable, is_own_zarr, list_files
 
 _LOCK = "rlrec.lock"
+
+
+def hold(work_folder: Place, output: Place) -> Callable[[], None]:
+    """Lock the folder in which an output is made. Returns the function that lets go of it."""
+    if (release := (work_folder / _LOCK).lock()) is None:
+        raise BusyError(
+            f"Another process is writing {output}. Wait for it, or choose another output."
+        )
+    return release
 
 
 class Output:
@@ -65,12 +74,7 @@ class Output:
             folder.exists() and not folder.is_folder()
         ):
             raise RlrecError(f"{folder} is in the way, and rlrec did not write it. Move it.")
-        release = (folder / _LOCK).lock()
-        if release is None:
-            raise BusyError(
-                f"Another process is writing {self.name}. Wait for it, or choose another output."
-            )
-        self._release = release
+        self._release = hold(folder, self.name)
         try:
             self._move_into_place()
             self._sweep()
@@ -97,8 +101,7 @@ class Output:
 
     def _folder_of_output(self) -> Place | None:
         """The folder that would hold one more dataset. None if the output is no dataset."""
-        parent = type(self.place)(self.place.path.rpartition("/")[0] or "/")
-        return parent if self.place.suffix in STORES else None
+        return parent_of(self.place) if self.place.suffix in STORES else None
 
     def _refuse_to_join_folder(self) -> NoReturn:
         raise UsageError(

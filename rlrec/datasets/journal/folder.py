@@ -24,12 +24,35 @@ class WorkFolder:
         return self.run.exists() and bool(parts_in(self.parts))
 
     def holds_whole_output(self) -> bool:
-        if not self.whole.exists():
-            return False
-        # On S3, a folder is moved a file at a time.
-        is_zarr = self.building.suffix == ".zarr" and not isinstance(self.building, LocalPlace)
-        return (self.building / "zarr.json" if is_zarr else self.building).exists()
+        return self.whole.exists() and is_whole(self.building)
 
     def forget_run(self) -> None:
         self.run.remove()  # first, since parts count for nothing without it
         self.parts.remove()
+
+
+class ShardsWork:
+    """What lies hidden in a folder of shards while --shards writes to it.
+
+    Shards that replace others are written to `new`. Once all are there, `whole` lists them, and
+    from then on they are the folder's shards, wherever each lies.
+    """
+
+    def __init__(self, output: Place) -> None:
+        self.output = output
+        self.folder = output / PARTIAL
+        self.new = self.folder / "new"
+        self.whole = self.folder / "whole"
+
+    def replacements(self) -> dict[str, Place] | None:
+        """Where each of the new shards lies, by its name, while they are being moved in."""
+        if not self.whole.exists():
+            return None
+        names = self.whole.read().decode().split()
+        return {n: (self.new if is_whole(self.new / n) else self.output) / n for n in names}
+
+
+def is_whole(dataset: Place) -> bool:
+    """Whether a dataset that is being moved is still there. On S3, that goes a file at a time."""
+    is_zarr = dataset.suffix == ".zarr" and not isinstance(dataset, LocalPlace)
+    return (dataset / "zarr.json" if is_zarr else dataset).exists()
