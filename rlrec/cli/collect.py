@@ -29,7 +29,10 @@ _EXAMPLES = {
 }
 _GROUPS = {
     "How much to record": "--episodes --steps --seed --config",
-    "Output": "--output --resume --overwrite --compression --filter --no-infos --meta --strict",
+    "Output": (
+        "--output --resume --allow-changes --overwrite --compression --filter --no-infos --meta "
+        "--strict"
+    ),
     "Policy": (
         "--policy --weights --stochastic --epsilon --action-noise --squashed --vecnormalize "
         "--trust-checkpoint --device"

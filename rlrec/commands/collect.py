@@ -64,6 +64,7 @@ def collect(
     meta: Mapping[str, Any] | None = None,
     compression: str | None = None,
     resume: bool = False,
+    allow_changes: bool = False,
     overwrite: bool = False,
     workers: int | str | None = None,
     num_envs: int | None = None,

@@ -14,7 +14,7 @@ from rlrec.base.plain import from_plain
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.dataset import Input, contents_of
 from rlrec.datasets.journal.series import is_past_default_bound
-from rlrec.datasets.manifest import Run, Source
+from rlrec.datasets.manifest import Manifest, Run, Source
 from rlrec.datasets.provenance import canonical
 from rlrec.options.declare import PAIRS, Option, options_of
 from rlrec.options.recipe import split_agent
@@ -111,9 +111,9 @@ def recipe_of(dataset: Input) -> str:
     """The TOML recipe that makes a dataset again."""
     contents = contents_of(dataset)
     manifest = contents.manifest
-    if (run := manifest.run) is None:
+    if (run := one_recipes_run(manifest)) is None:
         raise RlrecError(
-            f"{contents.place} was not made by one run of collect, so no recipe makes it again. "
+            f"{contents.place} was not made by one run of collect with one recipe. "
             "`rlrec inspect --json` gives the recipe of each of its sources."
         )
     recipe, sources = _split_sources(manifest.sources, run)
@@ -135,6 +135,11 @@ def recipe_of(dataset: Input) -> str:
         "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
         for table in (recipe, *sources)
     )
+
+
+def one_recipes_run(manifest: Manifest) -> Run | None:
+    """The run that made a dataset, unless there was none or --allow-changes changed its sources."""
+    return None if any("variant" in source for source in manifest.sources) else manifest.run
 
 
 def _split_sources(sources: list[Source], run: Run) -> tuple[dict[str, Any], list[dict[str, Any]]]:

@@ -128,6 +128,9 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
     strict: bool = option(SWITCH, "Make a NaN or a value out of bounds an error.", False)
     meta: Mapping[str, Any] = option(PAIRS, "A note for the manifest.")
     resume: bool = option(SWITCH, "Go on from what OUT holds.", False)
+    allow_changes: bool = option(
+        SWITCH, "Go on with a policy or an environment that has changed, as a new source.", False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -67,10 +67,11 @@ class Recorder(gymnasium.Wrapper, metaclass=abc.ABCMeta):
                 f"{type(env).__name__}."
             )
         super().__init__(env)
+        self._keeps_infos = lenient_flag("infos", infos)
         spaces = env.observation_space, env.action_space
         self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite, resume)
         self._buffer = ScalarBuffer(self._run.encoder, self._run.segmenter)
-        self._keeps_infos, self._episodes = lenient_flag("infos", infos), self._run.first - 1
+        self._episodes = self._run.first - 1
         self._log: EpisodeLog | None = None
         self._observation: Any = None
         self._run.on_close(self._last_steps)
@@ -158,11 +159,12 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         autoreset_mode: str | None = None,
     ) -> None:
         super().__init__(env)
+        infos = lenient_flag("infos", infos)
         _, observation_space, action_space = lanes_and_spaces(env)
         spaces, mode = (observation_space, action_space), find_autoreset_mode(env, autoreset_mode)
         self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite, resume)
         buffer = VectorBuffer(self._run.encoder, self._run.segmenter)
-        self._tracker = EpisodeTracker(env, mode, buffer, lenient_flag("infos", infos))
+        self._tracker = EpisodeTracker(env, mode, buffer, infos)
         self._tracker.started = self._run.first
         self._run.on_close(self._last_steps)
 

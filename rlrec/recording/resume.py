@@ -9,11 +9,25 @@ from typing import Any, NamedTuple
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.contents import read_index
-from rlrec.datasets.identity import identity
+from rlrec.datasets.fingerprints import (
+    Fingerprint,
+    as_variant,
+    causes,
+    edits,
+    latest_sources,
+    other_contents,
+    upgrades,
+)
+from rlrec.datasets.identity import identity, recipe_changes
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import series_of
 from rlrec.datasets.manifest import Manifest, Run, Source, Spaces, stored_spaces
 from rlrec.datasets.table import StoredTable
+from rlrec.options.declare import options_of
+from rlrec.options.recipe import SourceSettings
+from rlrec.recording.changes import ALLOW_CHANGES
+from rlrec.recording.plan import RunPlan
+from rlrec.recording.trials import change_since, take_traces
 from rlrec.values.space_difference import pair_difference, with_widest_bounds
 from rlrec.values.spaces import space_from_json
 from rlrec.writing.head import Head
@@ -27,64 +41,139 @@ class Resumed(NamedTuple):
     head: Head | None
 
 
-def is_finished(output: Output, wanted: Manifest) -> bool:
-    """Whether the dataset under the output's name is already all that was asked for."""
+class Earlier(NamedTuple):
+    """A stopped run, or else a finished dataset."""
+
+    manifest: Manifest
+    committed: CommitIndex
+    finished: StoredTable | None
+
+
+# What --allow-changes lets differ, beside each further source.
+_CHANGEABLE = {each.name for each in options_of(SourceSettings)} | {"num_envs", "script files"}
+_WAY_OUT = "Else choose another output, or replace it with --overwrite."
+
+
+def is_finished(output: Output, wanted: Manifest, plan: RunPlan, reruns: bool = True) -> bool:
+    """Whether the dataset under the output's name is already all that was asked for.
+
+    With `reruns`, some of its episodes must also come out of `plan` as they are stored.
+    """
     under_way = output.work.has_episodes() and not output.work.failed.exists()
     if under_way or not output.place.exists():
         return False
     try:
-        table = StoredTable(output.place)
-        table.release()
-        _check_same(output, found := table.manifest, wanted)
+        earlier = _finished_dataset(output, wanted, plan.options.allow_changes)
+        found = earlier.manifest
+        asked = replace(
+            found,
+            run=_run_of(found) | _run_of(wanted),
+            meta=found.meta | wanted.meta,
+            compression=wanted.compression or found.compression,
+        )
+        if asked != found:
+            return False
+        if reruns and not plan.options.allow_changes:
+            check_unchanged(output, earlier, wanted, plan)
     except RlrecError:  # `find_earlier_run` says what is wrong
         return False
-    asked = replace(
-        found,
-        run=_run_of(found) | _run_of(wanted),
-        meta=found.meta | wanted.meta,
-        compression=wanted.compression or found.compression,
-    )
-    if asked == found:
-        _warn_of_changes(found.sources[0], wanted.sources[0])
-    return asked == found
+    return True
+
+
+def read_earlier(output: Output, wanted: Manifest, allow_changes: bool) -> Earlier | None:
+    """What lies under the output's name. It raises if that is of another recipe, or larger."""
+    if output.work.has_episodes():
+        manifest = Manifest.from_text(output.work.run.read(), output.name)
+        _check_recipe(output, manifest, wanted, allow_changes)
+        earlier = Earlier(manifest, read_index(output.work, manifest), None)
+    elif output.place.exists():
+        earlier = _finished_dataset(output, wanted, allow_changes)
+    else:
+        return None
+    if wanted.run:
+        _check_nothing_is_dropped(output, earlier.manifest, earlier.committed, wanted.run)
+    return earlier
+
+
+def _finished_dataset(output: Output, wanted: Manifest, allow_changes: bool) -> Earlier:
+    table, index = StoredTable(output.place), CommitIndex(wanted.run)
+    try:
+        _check_recipe(output, table.manifest, wanted, allow_changes)
+        index.add_dataset(table)
+    finally:
+        table.release()
+    return Earlier(table.manifest, index, table)
 
 
 def find_earlier_run(
-    output: Output, wanted: Manifest, overwrite: bool, progress: Progress = silent
+    output: Output,
+    wanted: Manifest,
+    overwrite: bool,
+    progress: Progress = silent,
+    plan: RunPlan | None = None,
 ) -> Resumed | None:
-    """None if there is none. One that cannot go on is an error, or with `overwrite` is none."""
-    run, head = wanted.run, None
+    """None if there is none. One that cannot go on is an error, or with `overwrite` is none.
+
+    A `Recorder` has no `plan`, since only its caller can run an episode.
+    """
     try:
-        if output.work.has_episodes():
-            earlier = Manifest.from_text(output.work.run.read(), output.name)
-            _check_same(output, earlier, wanted)
-            extends = earlier.extends
-            index = read_index(output.work, earlier)
-        elif output.place.exists():
-            table = StoredTable(output.place)
-            earlier, extends = table.manifest, table.manifest.digest
-            _check_same(output, earlier, wanted)
-            # Before any recording, since finishing would give damage a new checksum.
-            head = Head(table, progress)
-            index = CommitIndex(run)
-            index.add_dataset(table)
-        else:
+        earlier = read_earlier(output, wanted, bool(plan and plan.options.allow_changes))
+        if earlier is None:
             return None
-        if run:
-            _check_nothing_is_dropped(output, earlier, index, run)
+        # Before any recording, since finishing would give damage a new checksum.
+        head = Head(earlier.finished, progress) if earlier.finished else None
+        is_changed = plan is not None and check_unchanged(output, earlier, wanted, plan, True)
     except RlrecError:
         if not overwrite:
             raise
         return None
-    _warn_of_changes(earlier.sources[0], wanted.sources[0])
+    before, run = earlier.manifest, wanted.run
+    latest = latest_sources(before.sources)
+    if plan and is_changed:
+        new = as_variant(Fingerprint(wanted.sources, take_traces(plan)), after=latest[0])
+        sources = before.sources + new
+    else:
+        mark: Any = {"variant": latest[0]["variant"]} if "variant" in latest[0] else {}
+        sources = before.sources[: -len(latest)] + [each | mark for each in wanted.sources]
+    if run and "recipe" in (shard := _run_of(before).get("shard", {})):
+        run = run | {"shard": run["shard"] | {"recipe": shard["recipe"]}}
+    extends = before.digest if earlier.finished else before.extends
     inherited = replace(
         wanted,
-        meta=earlier.meta | wanted.meta,
+        sources=sources,
+        meta=before.meta | wanted.meta,
         run=run | {"extends": extends} if run else None,
         digest=None if run else extends,
-        compression=wanted.compression or earlier.compression,
+        compression=wanted.compression or before.compression,
     )
-    return Resumed(inherited, index, head)
+    return Resumed(inherited, earlier.committed, head)
+
+
+def check_unchanged(
+    output: Output, earlier: Earlier, wanted: Manifest, plan: RunPlan, goes_on: bool = False
+) -> bool:
+    """Raise if the plan is not the earlier run's sources. Under --allow-changes, return that.
+
+    `goes_on` says that more episodes are to be recorded.
+    """
+    before, now = latest_sources(earlier.manifest.sources), wanted.sources
+    change = next(other_contents(before, now), None)
+    change = change or "; ".join(recipe_changes(identity(before), identity(now)).values())
+    if not change and (wrapper := plan.carried_statistics):
+        change = f"the statistics of the wrapper {wrapper} are gone" if goes_on else None
+    elif not change and earlier.committed.entries["length"].any():
+        view, first = earlier.committed.view(), len(earlier.manifest.sources) - len(before)
+        change = change_since(plan, view, first, is_edited=bool(edits(before, now)))
+        view.release()
+        change = change and change + causes(before, now)
+    if change and not plan.options.allow_changes:
+        raise RlrecError(
+            f"Cannot resume {output.name}, since it was recorded with another policy or "
+            f"environment: {change}. {ALLOW_CHANGES} {_WAY_OUT}"
+        )
+    if not change:
+        _warn_of_changes(before, now)
+    return bool(change)
 
 
 def _run_of(manifest: Manifest) -> Run:
@@ -92,26 +181,30 @@ def _run_of(manifest: Manifest) -> Run:
     return manifest.run
 
 
-def _check_same(output: Output, earlier: Manifest, wanted: Manifest) -> None:
-    way_out = "Choose another output, or replace it with --overwrite."
+def _check_recipe(output: Output, earlier: Manifest, wanted: Manifest, allow_changes: bool) -> None:
     if bool(earlier.run) != bool(wanted.run) or (earlier.history and not earlier.run):
         maker = "collect" if wanted.run else "a Recorder"
-        raise RlrecError(f"{output.name} was not made by {maker}, so it cannot go on. {way_out}")
-    before, now = (identity(each.sources) | _dealing(each.run) for each in (earlier, wanted))
-    differences = [
-        f"{name} was {_show(before, name)} and is now {_show(now, name)}"
-        for name in before | now
-        if before.get(name) != now.get(name)
-    ]
-    if not differences and not _holds(wanted.spaces, earlier.spaces):
-        differences = ["the environment's spaces have changed"]
-    inputs = [(each.run or {}).get("input") for each in (earlier, wanted)]
-    if not differences and inputs[0] not in (None, inputs[1]):
-        differences = ["the input or a script has changed"]
-    if differences:
         raise RlrecError(
-            f"Cannot resume {output.name} with a different recipe: {'; '.join(differences)}. "
-            f"Give the earlier one. {way_out.replace('Choose', 'Else choose')}"
+            f"{output.name} was not made by {maker}, so it cannot go on. Choose another output, "
+            "or replace it with --overwrite."
+        )
+    before, now = (
+        identity(latest_sources(each.sources)) | _dealing(each.run) for each in (earlier, wanted)
+    )
+    found = recipe_changes(before, now)
+    if not _holds(wanted.spaces, earlier.spaces):
+        found["spaces"] = "the environment's spaces have changed"
+    inputs = [each.run and each.run.get("input") for each in (earlier, wanted)]
+    if inputs[0] not in (None, inputs[1]):
+        found["input"] = "the input or a script has changed"
+    is_collect = wanted.run is not None and "replays" not in wanted.run
+    can_change = is_collect and all(
+        name in _CHANGEABLE or name.startswith("source ") for name in found
+    )
+    if found and not (allow_changes and can_change):
+        raise RlrecError(
+            f"Cannot resume {output.name} with a different recipe: {'; '.join(found.values())}. "
+            f"Give the earlier one. {f'{ALLOW_CHANGES} ' if can_change else ''}{_WAY_OUT}"
         )
 
 
@@ -141,10 +234,6 @@ def _dealing(run: Run | None) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _show(recipe: dict[str, Any], name: str) -> str:
-    return json.dumps(recipe[name], ensure_ascii=False) if name in recipe else "not set"
-
-
 def _check_nothing_is_dropped(
     output: Output, earlier: Manifest, index: CommitIndex, run: Run
 ) -> None:
@@ -161,15 +250,10 @@ def _check_nothing_is_dropped(
             )
 
 
-def _warn_of_changes(before: Source, now: Source) -> None:
-    changes = [
-        f"{name} was {version} and is now {now['versions'].get(name)}"
-        for name, version in before["versions"].items()
-        if now["versions"].get(name, version) != version
-    ]
-    if before.get("env_hashes") != now.get("env_hashes"):
-        changes.append("the environment's code was edited")
-    if unnamed := re.search(r"[\w.:]*<(lambda|locals)>[\w.<>]*", json.dumps(now["recipe"])):
+def _warn_of_changes(before: list[Source], now: list[Source]) -> None:
+    """Of those that changed no episode that was run again."""
+    conditions = json.dumps(now[0]["recipe"].get("where"))
+    if unnamed := re.search(r"[\w.:]*<(lambda|locals)>[\w.<>]*", conditions):
         warn(f"A resume cannot tell whether {unnamed.group()} is the same as before. Make sure.")
-    if changes:
-        warn(f"Since the earlier run, {'; '.join(changes)}. An unbroken run may differ.")
+    if changes := upgrades(before, now) + edits(before, now):
+        warn(f"Since the earlier run, {'; '.join(changes)}. The stored episodes show no change.")

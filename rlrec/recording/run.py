@@ -7,20 +7,24 @@ from dataclasses import replace
 
 from rlrec.base.errors import DamagedError, RlrecError, UnresumableError, WarnOnce, warn
 from rlrec.base.generators import globals_restored
-from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.fingerprints import Fingerprint, Traces, latest_sources
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Settled, series_of
 from rlrec.datasets.manifest import Manifest, Run, Source
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.repeats import all_the_same
 from rlrec.options.run import CollectOptions
+from rlrec.recording.changes import Reference, as_shard, check_instances, sibling_of
 from rlrec.recording.plan import MakePlan, RunPlan
 from rlrec.recording.resume import find_earlier_run, is_finished
 from rlrec.recording.scalar.recorder import ScalarRecorder
 from rlrec.recording.schedule import Failure, Schedule
 from rlrec.recording.search import Search
+from rlrec.recording.trials import take_traces
 from rlrec.stores.kinds import choose_compression
+from rlrec.values.columns import SOURCES
 from rlrec.writing.head import Head
 from rlrec.writing.output import Output
 from rlrec.writing.sink import Sink
@@ -32,8 +36,12 @@ def run_collect(
     progress: Progress,
     make_plan: MakePlan = RunPlan,
     sources: list[Source] | None = None,
+    reference: Reference | None = None,
 ) -> None:
-    """`sources` stand in for the plan's own, whose paths on a cluster are those of copies."""
+    """`sources` stand in for the plan's own, whose paths on a cluster are those of copies.
+
+    `reference` comes from --shards. A shard without one looks for others in its folder.
+    """
     output = Output(options.output, options.overwrite, resume=options.resume)
     default_compression = choose_compression(output.name, options.compression)
     # Holding the output writes beside it, and a finished dataset may lie in a read-only folder.
@@ -43,32 +51,53 @@ def run_collect(
         if not may_be_finished:
             stack.enter_context(output)
         plan = stack.enter_context(make_plan(options, WarnOnce()))
-        run, meta, compression = plan.run(), to_plain(options.meta), options.compression
-        manifest = Manifest(
-            plan.spaces(), sources or plan.sources(), meta, run, compression=compression
-        )
-        if options.resume and is_finished(output, manifest):
+        check_instances(plan, is_sharded=bool(options.shard and not reference))
+        manifest = plan.manifest()
+        manifest = replace(manifest, sources=sources or manifest.sources)
+        if options.resume and is_finished(output, manifest, plan):
             return
         if may_be_finished:
             stack.enter_context(output)
-
-        resumed = options.resume and find_earlier_run(output, manifest, options.overwrite, progress)
+        resumed = options.resume and find_earlier_run(
+            output, manifest, options.overwrite, progress, plan
+        )
         manifest, index, head = resumed or (manifest, None, None)
+        plan.first_source = len(manifest.sources) - len(latest_sources(manifest.sources))
+        if options.shard:
+            # Shards that are being replaced one by one are no measure of each other.
+            sibling = functools.partial(sibling_of, output.place, manifest)
+            reference = reference or (_own if options.overwrite else sibling)
+            manifest = as_shard(plan, manifest, reference)
+        run = plan.run()
         _warn_of_other_batches(plan, is_resumed=bool(resumed))
-        if (count := len(manifest.sources)) > (options.episodes or count):
+        if (count := len(manifest.sources) - plan.first_source) > (options.episodes or count):
             warn(f"{options.episodes:,} episodes leave some of the {count:,} sources without one.")
         compression = manifest.compression or default_compression
         sink = Sink(output.work, output.scratch, replace(manifest, compression=compression), index)
         with _ready_for_resume(output, sink, manifest):
             with sink:
                 schedule = _schedule(index or CommitIndex(run), run, options, sink, progress)
+                traces = _traces_for_workers(plan, manifest, bool(resumed and not schedule.done))
                 del resumed, index  # it grows with the episodes, and finishing reads it again
                 if not schedule.done:
-                    record(schedule, plan, make_plan, sink, output.scratch)
+                    record(schedule, plan, make_plan, sink, output.scratch, traces)
             plan.close()
             if isinstance(schedule, Search):
                 schedule.check_found()
             finish(plan, sink, schedule.outcome(), output, compression, progress, head)
+
+
+def _own(fingerprint: Fingerprint) -> Fingerprint:
+    return fingerprint
+
+
+def _traces_for_workers(plan: RunPlan, manifest: Manifest, is_resumed: bool) -> Traces:
+    """The parent's, if it was checked against earlier episodes or other shards. Else none."""
+    if not plan.options.in_workers:
+        return {}
+    if manifest.run and "traces" in manifest.run:
+        return manifest.run["traces"]
+    return take_traces(plan) if is_resumed and not plan.options.episode_timeout else {}
 
 
 def _warn_of_other_batches(plan: RunPlan, is_resumed: bool) -> None:
@@ -116,7 +145,12 @@ def _skip(sink: Sink, failure: Failure) -> None:
 
 
 def record(
-    schedule: Schedule | Search, plan: RunPlan, make_plan: MakePlan, sink: Sink, scratch: str
+    schedule: Schedule | Search,
+    plan: RunPlan,
+    make_plan: MakePlan,
+    sink: Sink,
+    scratch: str,
+    traces: Traces,
 ) -> None:
     """Give the sink the episodes that the schedule lacks. The rarer ways are imported late."""
     plan.report_steps = schedule.report_steps
@@ -131,7 +165,7 @@ def record(
         elif plan.options.in_workers:
             from rlrec.recording.workers.episodes import record_in_workers
 
-            record_in_workers(schedule, plan, make_plan, sink, scratch)
+            record_in_workers(schedule, plan, make_plan, sink, scratch, traces)
         else:
             with ScalarRecorder(plan, scratch, sink.add) as recorder:
                 recorder.record(schedule)
@@ -155,7 +189,7 @@ def finish(
         if not failures:
             raise RlrecError("This shard has no episode to record. Use fewer shards.")
         raise RlrecError(f"Every episode failed, the last with: {failures[-1]['error']}.")
-    contents = plan.finished(sink.settled_contents(settled))
+    contents = _without_idle_change(plan.finished(sink.settled_contents(settled)))
     if all_the_same(contents.view):
         warn(
             f"All {len(contents.view):,} episodes are the same: neither the environment nor the "
@@ -165,3 +199,17 @@ def finish(
     if is_cut and plan.options.infos and not Outcomes(contents.view).success_path:
         warn("--end-on-success cut nothing: no info has is_success or success at its top level.")
     write_dataset(contents, output, compression, progress, head)
+
+
+def _without_idle_change(contents: Contents) -> Contents:
+    """Without the sources that --allow-changes added, if they got no episode.
+
+    The next resume would otherwise take them for the run's own, and find nothing to check.
+    """
+    sources = contents.manifest.sources
+    if "variant" not in sources[-1]:
+        return contents
+    last_used = contents.view.column(SOURCES).values.max()
+    while last_used < len(earlier := sources[: -len(latest_sources(sources))]):
+        sources = earlier
+    return replace(contents, manifest=replace(contents.manifest, sources=sources))

@@ -16,7 +16,7 @@ from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.journal import Journal
 from rlrec.datasets.journal.segment import Segment, reward_shape
 from rlrec.datasets.journal.series import Settled, finished_run
-from rlrec.datasets.manifest import Manifest, SkippedEpisode
+from rlrec.datasets.manifest import Manifest, SkippedEpisode, Source
 from rlrec.filters.chain import FilterChain
 from rlrec.stores.place import LocalPlace
 from rlrec.values import columns
@@ -32,6 +32,8 @@ class Sink:
     ) -> None:
         """`earlier` holds the episodes of the run that this one goes on with, if there is one."""
         self._work, self._scratch, self._manifest = work, scratch, manifest
+        self._describing = threading.Lock()
+        """Owns the manifest and its file, which the journal's thread may be the first to write."""
         self._lock = threading.Lock()
         """Owns the next three: segments come from the thread of each worker."""
         self._reward_shape = earlier.reward_shape if earlier else None
@@ -59,9 +61,23 @@ class Sink:
         self._begin()
 
     def _begin(self) -> None:
-        self._work.run.write(self._manifest.to_text().encode(), self._scratch)
-        self._work.failed.remove()
-        self.has_begun = True
+        with self._describing:
+            self._work.run.write(self._manifest.to_text().encode(), self._scratch)
+            self._work.failed.remove()
+            self.has_begun = True
+
+    @property
+    def sources(self) -> list[Source]:
+        return self._manifest.sources
+
+    def add_sources(self, sources: list[Source]) -> int:
+        """List further sources, before any of their episodes. Returns the place of the first."""
+        with self._describing:
+            earlier = self._manifest.sources
+            self._manifest = replace(self._manifest, sources=[*earlier, *sources])
+            if self.has_begun:
+                self._work.run.write(self._manifest.to_text().encode(), self._scratch)
+            return len(earlier)
 
     def __enter__(self) -> Self:
         return self

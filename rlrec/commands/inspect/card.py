@@ -11,7 +11,7 @@ import yaml
 
 from rlrec.base.wording import counted, listed, number
 from rlrec.commands.inspect import markdown
-from rlrec.commands.recipes import recipe_of
+from rlrec.commands.recipes import one_recipes_run, recipe_of
 from rlrec.commands.results import DatasetSummary, Statistics
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset
@@ -161,7 +161,7 @@ def _origins(summary: DatasetSummary) -> Iterator[str]:
 def _commands(contents: Contents, exported: Exported | None) -> Iterator[str]:
     manifest, name = contents.manifest, _as_argument(str(contents.place))
     lines = []
-    if manifest.run is not None:
+    if one_recipes_run(manifest):
         yield "Save this as `recipe.toml`. The digest is a hash of every transition."
         yield markdown.code("toml", recipe_of(Dataset(contents)))
         lines.append(shlex.join(["rlrec", "collect", "--config", "recipe.toml", "-o", name]))
@@ -172,7 +172,7 @@ def _commands(contents: Contents, exported: Exported | None) -> Iterator[str]:
         lines += [_verify(path, digest) for path, digest in known if digest]
         lines.append(f"{_command_of(last)} -o {shlex.quote(name)}")
     else:
-        yield "It comes from a program, and from no command. The digest is a hash of its rows."
+        yield "No single command makes it. The digest is a hash of its rows."
     lines.append(_verify(name, str(contents.digest)))
     if exported:
         options = exported.options | {"allow_incomplete": not contents.complete}

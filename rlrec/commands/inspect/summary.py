@@ -72,7 +72,7 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
             "success_rate": rate,
             "tasks": distinct[:MOST_TASKS],
             "task_count": len(distinct),
-            "attempts": search[index] if search else None,
+            "attempts": search[index] if len(search) == len(manifest.sources) else None,
         }
 
     return {

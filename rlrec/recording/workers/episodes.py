@@ -9,7 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from rlrec.base.errors import Notify
+from rlrec.datasets.fingerprints import Fingerprint, Traces
 from rlrec.options.run import MAX_WORKERS
+from rlrec.recording.changes import Variants
 from rlrec.recording.plan import MakePlan, RunPlan
 from rlrec.recording.schedule import Failure, Schedule
 from rlrec.recording.search import Search
@@ -23,20 +25,37 @@ PROBE_SECONDS = 60.0
 
 
 def record_in_workers(
-    schedule: Schedule | Search, plan: RunPlan, make_plan: MakePlan, sink: Sink, scratch: str
+    schedule: Schedule | Search,
+    plan: RunPlan,
+    make_plan: MakePlan,
+    sink: Sink,
+    scratch: str,
+    traces: Traces,
 ) -> None:
+    """The workers must give these `traces`, or if there are none, those of the first of them."""
     job = Job.of(plan, replace(plan.options, output=None, meta={}), make_plan, scratch)
     plan.close()
-    EpisodePool(schedule, sink, plan.seed_of, plan.notify).run(job)
+    own = Fingerprint(job.sources, traces)
+    variants = Variants(own, plan.first_source, sink, plan.options.allow_changes)
+    EpisodePool(schedule, sink, plan.seed_of, plan.notify, variants).run(job)
 
 
 class EpisodePool(WorkerPool):
     noun = "episode"
 
     def __init__(
-        self, schedule: Schedule | Search, sink: Sink, seed_of: Callable[[int], int], notify: Notify
+        self,
+        schedule: Schedule | Search,
+        sink: Sink,
+        seed_of: Callable[[int], int],
+        notify: Notify,
+        variants: Variants,
     ) -> None:
         super().__init__(notify)
+        self._variants = variants
+        self._on_trial: set[WorkerState] = set()
+        self._trials_kill = False
+        """Whether a worker has died in its trial episodes, after which no other runs them."""
         self._schedule, self._sink, self._seed_of = schedule, sink, seed_of
         self._under_way: dict[WorkerState, int] = {}
 
@@ -56,6 +75,12 @@ class EpisodePool(WorkerPool):
 
     def _take(self, state: WorkerState, event: Event) -> None:
         match event:
+            case ("built",):
+                self._on_trial.add(state)
+                state.worker.assign(not self._trials_kill)
+            case ("fingerprint", fingerprint):
+                self._on_trial.remove(state)
+                state.worker.assign(self._variants.first_source_of(fingerprint))
             case ("recorded", header):
                 state.has_recorded, unfinished = True, set(header["unfinished"])
                 for row, (number, steps) in enumerate(zip(header["numbers"], header["lengths"])):
@@ -76,6 +101,10 @@ class EpisodePool(WorkerPool):
                 seconds = max(time.monotonic() - (state.busy_since or 0), 1e-4)
                 state.unit_size = max(1, int(state.unit_size * min(UNIT_SECONDS / seconds, 8)))
                 state.busy_since = None
+
+    def _replace(self, state: WorkerState, how: str | None) -> None:
+        self._trials_kill |= bool(how) and state in self._on_trial
+        super()._replace(state, how)
 
     def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
         if self._again:

@@ -1,10 +1,11 @@
 """`--shards`: each worker runs `collect` for a shard at a time, so no row reaches the parent."""
 
+import contextlib
 import functools
 import os
-import re
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
@@ -14,10 +15,14 @@ from rlrec.base.generators import globals_restored
 from rlrec.base.progress import Progress
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import load
-from rlrec.datasets.members import datasets_in, has_begun
+from rlrec.datasets.fingerprints import Fingerprint, edits
+from rlrec.datasets.manifest import Source
+from rlrec.datasets.members import SHARD_NAME
 from rlrec.datasets.provenance import shard_of
-from rlrec.options.run import CollectOptions
+from rlrec.options.run import CollectOptions, ShardNumber
+from rlrec.recording.changes import Reference, check_instances
 from rlrec.recording.plan import RunPlan
+from rlrec.recording.resume import check_unchanged, is_finished, read_earlier
 from rlrec.recording.run import run_collect
 from rlrec.recording.workers.pool import WorkerPool, WorkerState
 from rlrec.recording.workers.process import Event
@@ -25,8 +30,8 @@ from rlrec.recording.workers.worker import Job
 from rlrec.stores.kinds import STORES, choose_compression, place_of
 from rlrec.stores.place import LocalPlace, Place
 from rlrec.writing.output import Output
+from rlrec.writing.shard_folder import ShardFolder, shards_in
 
-_NAME = re.compile(r"shard-\d+-of-\d+\.(h5|zarr)")
 _REPORTS = 20
 """The most that a worker sends of one shard, however large."""
 _REPORT_SECONDS = 1.0
@@ -39,6 +44,16 @@ class ShardOrder(NamedTuple):
     is_retry: bool = False
 
 
+class _Remaining(NamedTuple):
+    """The shards that are still to be recorded."""
+
+    folder: Place
+    """Where they go: the output, or while they replace its shards, a folder hidden in it."""
+    numbers: list[int]
+    reference: Fingerprint | None = None
+    is_afresh: bool = False
+
+
 def run_shards(options: CollectOptions, progress: Progress) -> None:
     folder = place_of(options.output)
     if folder.suffix in STORES or (folder.exists() and not folder.is_folder()):
@@ -46,43 +61,132 @@ def run_shards(options: CollectOptions, progress: Progress) -> None:
             f"--shards writes a folder of datasets, which {folder} is not. Name one, as in "
             "-o data, and pick the store with --store."
         )
-    count = options.shards or 0
-    shards = [_place_of_shard(options, number) for number in range(count)]
-    choose_compression(shards[0], options.compression)
-    stale = _check_folder(folder, shards, options)
-    if options.has_conditions and count > 1:
-        warn("Each shard makes attempts of its own, so the digest depends on --shards.")
-    notify, reporter = WarnOnce(), _Totals(options, progress)
-    try:
-        if options.in_workers:
-            with globals_restored(), RunPlan(options, notify) as plan:
-                own = replace(options, output=folder.resolved().path)
-                job = Job.of(plan, own, RunPlan, "")
-            if isinstance(folder, LocalPlace):
-                os.makedirs(folder.path, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix="rlrec-") as scratch:
-                _ShardPool(count, reporter, notify).run(job._replace(scratch=scratch, serve=_serve))
-        else:
-            for number in range(count):
-                report = _as_share(functools.partial(reporter.update, number))
-                run_collect(
-                    _options_of_shard(options, number), report, lambda own, _: RunPlan(own, notify)
-                )
-                reporter.update(number, 1)
-    except BaseException as error:
-        if any(map(has_begun, datasets_in(folder))):
-            error.__notes__ = [f"The shards so far are kept: {folder} can go on with --resume."]
-        raise
-    for place in stale:
-        with Output(place.path, overwrite=True) as output:  # which refuses what is not rlrec's
-            output.work.forget_run()
-            output.place.remove()
+    choose_compression(_place_of_shard(options, 0), options.compression)
+    notify, output = WarnOnce(), ShardFolder(folder)
+    # Holding the folder writes to it, and a finished one may be read-only.
+    may_be_finished = options.resume and folder.exists() and not output.work.folder.exists()
+    with globals_restored(), contextlib.ExitStack() as stack:
+        if not may_be_finished:
+            stack.enter_context(output)
+        with RunPlan(options, notify) as plan:
+            check_instances(plan, is_sharded=True)
+            remaining = _remaining(output, plan)
+            if may_be_finished:
+                if not remaining.numbers:
+                    return
+                stack.enter_context(output)
+            own = replace(plan.options, output=remaining.folder.path, resume=True, overwrite=False)
+            job = Job.of(plan, own, RunPlan, "")
+        if remaining.is_afresh:
+            output.work.new.remove()
+        if options.has_conditions and options.shards != 1:
+            warn("Each shard makes attempts of its own, so the digest depends on --shards.")
+        try:
+            _record(job, remaining, _Totals(options, remaining.numbers, progress), notify)
+        except BaseException as error:
+            if shards_in(remaining.folder):
+                error.__notes__ = [f"The shards so far are kept: {folder} can go on with --resume."]
+            raise
+        if remaining.folder != folder:
+            output.publish([_name_of_shard(options, each) for each in range(options.shards or 0)])
+
+
+def _remaining(output: ShardFolder, plan: RunPlan) -> _Remaining:
+    """What the run has to do, given what its folder holds. Nothing is written."""
+    options, folder, new = plan.options, output.place, output.work.new
+    found, numbers = shards_in(folder), list(range(options.shards or 0))
+    if others := [p for p in found if not SHARD_NAME.fullmatch(p.path.rpartition("/")[2])]:
+        raise RlrecError(
+            f"{folder} will be read as one dataset, but it holds others: {listed(others)}. Move "
+            "them, or choose another folder."
+        )
+    if not (latest := new if shards_in(new) else found and folder):
+        return _Remaining(folder, numbers)
+    if not (options.resume or options.overwrite):
+        raise RlrecError(
+            f"{folder} holds shards. Add --resume to go on with them, or --overwrite to replace "
+            "them."
+        )
+    if options.resume:
+        try:
+            return _resumed(latest, plan)
+        except RlrecError:
+            if not options.overwrite:
+                raise
+    output.check_replaceable()
+    return _Remaining(new, numbers, is_afresh=True)
+
+
+def _resumed(folder: Place, plan: RunPlan) -> _Remaining:
+    """The shards that an earlier run left to do. It raises unless this run can go on from it."""
+    options, found = replace(plan.options, output=folder.path), shards_in(folder)
+    count, wanted = options.shards or 0, plan.manifest()
+    places = {_place_of_shard(options, number): number for number in range(count)}
+    stale, shard = [p for p in found if p not in places], shard_of(load(found[0].path).manifest)
+    # A search has numbers to spare in each shard, so it alone can be extended.
+    is_resized = shard and shard["episodes"] != options.total_episodes
+    if stale or (is_resized and not options.has_conditions):
+        raise RlrecError(
+            f"Cannot resume {folder} with other --episodes, --shards or --store than at first. "
+            f"`rlrec inspect {(stale or found)[0]} --recipe` shows them. To add episodes, record "
+            "another folder with another --seed."
+        )
+    reference = None
+    for place in found:
+        output = Output(place.path, resume=True)
+        own = replace(wanted, run=plan.run(ShardNumber(places[place], count)))
+        is_whole = is_finished(output, own, plan, reruns=False)
+        # The shards were all checked against each other, so running one again tells for them all.
+        if not (is_whole and reference):
+            earlier = read_earlier(output, own, options.allow_changes)
+            if earlier and not reference and "variant" not in earlier.manifest.sources[0]:
+                is_changed = check_unchanged(output, earlier, own, plan)
+                reference = Fingerprint.of(earlier.manifest)._replace(is_outdated=is_changed)
+        if is_whole:
+            del places[place]
+    return _Remaining(folder, list(places.values()), reference=reference)
+
+
+def _record(job: Job, remaining: _Remaining, totals: "_Totals", notify: Notify) -> None:
+    reference = _FirstShard(job.sources, remaining.reference)
+    if not job.options.in_workers:
+        for number in remaining.numbers:
+            run_collect(
+                _options_of_shard(job.options, number),
+                _as_share(functools.partial(totals.update, number)),
+                lambda own, _: RunPlan(own, notify),
+                reference=reference,
+            )
+            totals.update(number, 1)
+    elif remaining.numbers:
+        if isinstance(folder := remaining.folder.resolved(), LocalPlace):
+            os.makedirs(folder.path, exist_ok=True)
+        options = replace(job.options, output=folder.path)
+        with tempfile.TemporaryDirectory(prefix="rlrec-") as scratch:
+            pool = _ShardPool(remaining.numbers, reference, totals, notify)
+            pool.run(job._replace(options=options, scratch=scratch, serve=_serve))
+
+
+class _FirstShard:
+    """The `Reference` of a run: what its earlier shards hold, or else what the first one tried."""
+
+    def __init__(self, sources: list[Source], earlier: Fingerprint | None) -> None:
+        self._reference = earlier or Fingerprint(sources, {})
+
+    def __call__(self, own: Fingerprint) -> Fingerprint:
+        if not (self._reference.traces or self._reference.difference(own)):
+            self._reference = self._reference._replace(traces=own.traces)
+        return self._reference
+
+
+def _name_of_shard(options: CollectOptions, number: int) -> str:
+    is_local = isinstance(place_of(options.output), LocalPlace)
+    store = options.store or ("hdf5" if is_local else "zarr")
+    return f"shard-{number:05}-of-{options.shards:05}.{'h5' if store == 'hdf5' else store}"
 
 
 def _place_of_shard(options: CollectOptions, number: int) -> Place:
-    folder = place_of(options.output)
-    store = options.store or ("hdf5" if isinstance(folder, LocalPlace) else "zarr")
-    return folder / f"shard-{number:05}-of-{options.shards:05}.{'h5' if store == 'hdf5' else store}"
+    return place_of(options.output) / _name_of_shard(options, number)
 
 
 def _options_of_shard(options: CollectOptions, number: int) -> CollectOptions:
@@ -92,43 +196,12 @@ def _options_of_shard(options: CollectOptions, number: int) -> CollectOptions:
     )  # fmt: skip
 
 
-def _check_folder(folder: Place, shards: list[Place], options: CollectOptions) -> list[Place]:
-    """Returns the shards of another run, which `overwrite` removes once this one is whole."""
-    found = [
-        place
-        for place, is_partial in datasets_in(folder).items()
-        if not is_partial or has_begun(place)
-    ]
-    if others := [p for p in found if not _NAME.fullmatch(p.path.rpartition("/")[2])]:
-        raise RlrecError(
-            f"{folder} will be read as one dataset, but it holds others: {listed(others)}. Move "
-            "them, or choose another folder."
-        )
-    stale = sorted(set(found) - set(shards), key=str)
-    if not found or options.overwrite:
-        return stale
-    if not options.resume:
-        raise RlrecError(
-            f"{folder} holds shards. Add --resume to go on with them, or --overwrite to replace "
-            "them."
-        )
-    earlier = shard_of(load(found[0].path).manifest)
-    episodes = options.total_episodes
-    # A search has numbers to spare in each shard, so it alone can be extended.
-    if stale or (earlier and earlier["episodes"] != episodes and not options.has_conditions):
-        raise RlrecError(
-            f"Cannot resume {folder} with other --episodes, --shards or --store than at first. "
-            f"`rlrec inspect {(stale or found)[0]} --recipe` shows them. To add episodes, record "
-            "another folder with another --seed."
-        )
-    return []
-
-
 class _Totals:
     """The run's progress, from the share of each shard that is done."""
 
-    def __init__(self, options: CollectOptions, progress: Progress) -> None:
-        self._progress, self._shares, self._sum = progress, dict[int, float](), 0.0
+    def __init__(self, options: CollectOptions, remaining: list[int], progress: Progress) -> None:
+        self._progress, self._shares = progress, dict[int, float]()
+        self._sum = float((options.shards or 0) - len(remaining))
         self._episodes, self._count = options.total_episodes or 0, options.shards
 
     def update(self, number: int, share: float) -> None:
@@ -153,31 +226,37 @@ def _as_share(report: Callable[[float], None]) -> Progress:
 class _ShardPool(WorkerPool):
     noun = "shard"
 
-    def __init__(self, count: int, totals: _Totals, notify: Notify) -> None:
+    def __init__(
+        self, numbers: list[int], reference: Reference, totals: _Totals, notify: Notify
+    ) -> None:
         super().__init__(notify)
-        self._count, self._next, self._finished, self._totals = count, 0, 0, totals
+        self._waiting, self._unfinished = deque(numbers), len(numbers)
+        self._reference, self._totals = reference, totals
 
     @property
     def done(self) -> bool:
-        return self._finished == self._count
+        return not self._unfinished
 
     @property
     def unassigned(self) -> int:
-        return self._count - self._next
+        return len(self._waiting)
 
     def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
         if self._again:
             order = self._again.pop()._replace(is_retry=True)
         elif self.unassigned:
-            order, self._next = ShardOrder(self._next), self._next + 1
+            order = ShardOrder(self._waiting.popleft())
         else:
             return {}, None
         return {order.number: order}, order
 
     def _take(self, state: WorkerState, event: Event) -> None:
         (number,) = state.unit
+        if event[0] == "fingerprint":
+            state.worker.assign(self._reference(event[1]))
+            return
         if event[0] == "idle":
-            state.unit, state.busy_since, self._finished = {}, None, self._finished + 1
+            state.unit, state.busy_since, self._unfinished = {}, None, self._unfinished - 1
         self._totals.update(number, event[1] if event[0] == "progress" else 1)
 
     def _give_up(self, number: int, reason: str) -> None:
@@ -187,20 +266,31 @@ class _ShardPool(WorkerPool):
         )
 
 
-def _serve(job: Job, receive: Callable[[], ShardOrder], send: Callable[..., None]) -> NoReturn:
+def _serve(job: Job, receive: Callable[[], Any], send: Callable[..., None]) -> NoReturn:
     folder = place_of(job.options.output)
     if isinstance(folder, LocalPlace) and not folder.is_folder():
         raise RlrecError(f"A node does not see {folder}. Write to a shared disk, or to S3.")
+    known: list[Fingerprint] = []
+
+    def reference(own: Fingerprint) -> Fingerprint:
+        """Asks the parent once. The shard is to carry the parent's sources, with their hashes."""
+        if edited := edits(job.sources, own.sources):
+            raise RlrecError(f"Since the run began, {listed(edited)}.")
+        if not known:
+            send("fingerprint", own)
+            known.append(receive())
+        return known[0]
+
     send("ready", 1)
     while True:
-        _record_shard(job, receive(), send)
+        _record_shard(job, receive(), reference, send)
         send("idle")
 
 
-def _record_shard(job: Job, order: ShardOrder, send: Callable[..., None]) -> None:
+def _record_shard(
+    job: Job, order: ShardOrder, reference: Reference, send: Callable[..., None]
+) -> None:
     options = _options_of_shard(job.options, order.number)
-    if order.is_retry and not options.overwrite:  # or it might go on from what it should replace
-        options = replace(options, resume=True)
     started = reported_at = time.monotonic()
     reported = 0.0
 
@@ -212,7 +302,7 @@ def _record_shard(job: Job, order: ShardOrder, send: Callable[..., None]) -> Non
 
     while True:
         try:
-            return run_collect(options, _as_share(report), job.plan, job.sources)
+            return run_collect(options, _as_share(report), job.plan, job.sources, reference)
         except BusyError:
             if not order.is_retry or time.monotonic() > started + _LOCK_SECONDS:
                 raise

@@ -3,7 +3,6 @@
 import contextlib
 import faulthandler
 import functools
-import os
 import signal
 import threading
 import warnings
@@ -13,9 +12,9 @@ from typing import Any, NamedTuple, NoReturn, TextIO
 
 import gymnasium
 
-from rlrec.base.errors import Notify, RlrecError, WarnOnce
+from rlrec.base.errors import Notify, WarnOnce
 from rlrec.base.processes import portable
-from rlrec.datasets.identity import identity
+from rlrec.datasets.fingerprints import Fingerprint
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.manifest import Source
 from rlrec.envs.lookup import find_env
@@ -23,8 +22,11 @@ from rlrec.options.run import CollectOptions
 from rlrec.recording.plan import MakePlan, RunPlan
 from rlrec.recording.scalar.recorder import ScalarRecorder
 from rlrec.recording.schedule import Assignment, EpisodeQueue, Failure
+from rlrec.recording.trials import take_traces
 
 MESSAGE_BYTES = 1 << 22
+_TRIAL_TIMEOUTS = 4
+"""How many times --episode-timeout the trial episodes may take, of which slow ones are few."""
 STOP = "stop"
 """In place of a unit."""
 
@@ -35,7 +37,7 @@ class Job(NamedTuple):
     options: CollectOptions
     make_plan: MakePlan
     sources: list[Source]
-    """As the parent built them. The worker's own policies must be the same."""
+    """As the parent built them."""
     registered: list[Any]
     """The environments' specs, in case it was the parent's program that registered them."""
     scratch: str
@@ -50,13 +52,7 @@ class Job(NamedTuple):
 
     def plan(self, options: CollectOptions, notify: Notify) -> RunPlan:
         with warnings.catch_warnings(action="ignore"):  # the parent built it too, and has warned
-            plan = self.make_plan(options, notify)
-        specs = [spec for setup in plan.setups for spec in setup.recipe.policy]
-        from_files = all(isinstance(each, str | os.PathLike) for each in specs)
-        if from_files and identity(plan.sources())["policy"] != identity(self.sources)["policy"]:
-            plan.close()
-            raise RlrecError("A worker found other policy files than its parent. Were they edited?")
-        return plan
+            return self.make_plan(options, notify)
 
 
 class _Stop(BaseException):
@@ -149,13 +145,19 @@ def _work(connection: Connection, out: _Outbox) -> None:
     if job.serve:
         job.serve(job, receive, out.send)
     plan, seconds = job.plan(job.options, notify), job.options.episode_timeout
-    plan.report_steps = lambda steps: out.send("under way", steps)
     with contextlib.ExitStack() as stack:
         stack.enter_context(plan)
+        log = stack.enter_context(open(timeout_log, "w"))
+        timed = seconds and functools.partial(_Timed, seconds, log)
+        sources = plan.sources()
+        out.send("built")
+        if (runs_trial := receive()) and seconds:
+            faulthandler.dump_traceback_later(_TRIAL_TIMEOUTS * seconds, exit=True, file=log)
+        out.send("fingerprint", Fingerprint(sources, take_traces(plan) if runs_trial else {}))
+        faulthandler.cancel_dump_traceback_later()
+        plan.first_source = receive()
+        plan.report_steps = lambda steps: out.send("under way", steps)
         recorder = stack.enter_context(ScalarRecorder(plan, job.scratch, out.send_segment))
-        timed = seconds and functools.partial(
-            _Timed, seconds, stack.enter_context(open(timeout_log, "w"))
-        )
         out.send("ready", recorder.loop.size)
         while True:
             if assignments := receive():

@@ -54,7 +54,7 @@ def test_an_export_keeps_them_or_says_that_it_does_not(tmp_path, format):
 def test_options_that_could_name_code_need_trust_and_objects_are_skipped(out):
     record(out, [{"file": "../a.py"}, {"thing": object()}])
     assert "--trust-code" in rlrec.verify(out, replay=True)["problems"][0]
-    report = rlrec.verify(out, replay=True, trust_code=True)
+    report = rlrec.verify(out, replay=True, trust_code=True, sample=1.0)
     assert report["ok"]
     assert report["warnings"] == [
         "1 episode cannot be replayed: the reset options could not be stored."
@@ -69,14 +69,13 @@ def test_a_vector_recorder_keeps_the_options_of_a_reset_by_call(out):
     assert [episode.reset_options for episode in rlrec.open(out)][:3] == [NARROW, NARROW, None]
 
 
-def test_a_flag_given_as_text_warns(out):
-    with pytest.warns(rlrec.RlrecWarning, match="infos='false' is text, and counts as True"):
-        env = rlrec.Recorder(gymnasium.make("CartPole-v1"), out, infos="false")
-    with env:
-        env.reset()
-        env.step(0)
-    with pytest.warns(rlrec.RlrecWarning, match="pad='no' is text"):
-        rlrec.open(out).windows(1, 1, pad="no")
+def test_a_flag_given_as_text_is_refused(out):
+    dataset = rlrec.collect("CartPole-v1", out, episodes=1)
+    with pytest.raises(rlrec.UsageError, match="infos takes true or false, not 'false'"):
+        rlrec.Recorder(gymnasium.make("CartPole-v1"), out, infos="false", overwrite=True)
+    with pytest.raises(rlrec.UsageError, match="pad takes true or false"):
+        dataset.windows(1, 1, pad="no")
+    assert len(rlrec.collect("CartPole-v1", out, episodes=2, resume=True)) == 2  # it is not held
 
 
 def test_options_past_the_limits_are_not_stored_and_say_so(out):
@@ -86,4 +85,4 @@ def test_options_past_the_limits_are_not_stored_and_say_so(out):
         dataset = record(out, [{"goal": np.zeros((256, 256, 3))}, endless, NARROW])
     assert "too large" in dataset[0].reset_options["%object"]
     report = rlrec.verify(out, replay=True)
-    assert (report["ok"], report["replay"]["skipped"]) == (True, 2)
+    assert (report["ok"], report["replay"]["skipped"]) == (False, 2)

@@ -161,11 +161,11 @@ def test_rewards_of_another_shape_are_not_committed(seeds, out):
 def test_the_same_file_from_another_folder_and_a_closure_that_cannot_be_compared(
     tmp_path, monkeypatch
 ):
-    rlrec.collect(f"{ENVS}:Walk", tmp_path / "a.h5", episodes=1, policy=lambda observation: 0)
+    rlrec.collect(f"{ENVS}:Walk", tmp_path / "a.h5", episodes=1, where=lambda episode: True)
     monkeypatch.chdir(ENVS.parent)
     with pytest.warns(rlrec.RlrecWarning, match="cannot tell whether .*<lambda>"):
         rlrec.collect(
-            "envs.py:Walk", tmp_path / "a.h5", episodes=2, policy=lambda observation: 0, resume=True
+            "envs.py:Walk", tmp_path / "a.h5", episodes=2, where=lambda episode: True, resume=True
         )
 
 

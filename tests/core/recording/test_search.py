@@ -73,7 +73,8 @@ def test_a_kill_costs_no_attempts_that_were_settled(workers, tmp_path):
     everything = rlrec.collect(Goal, tmp_path / "all.h5", episodes=settled["attempts"])
     log.unlink()
     resumed = run_json(*job, "--resume")
-    assert not set(map(int, log.read_text().split())) & set(everything.seeds.tolist())
+    rejected = {each.seed for each in everything if not each.infos["is_success"][-1]}
+    assert rejected and not rejected & set(map(int, log.read_text().split()))
     unbroken = rlrec.collect(Goal, tmp_path / "b.h5", episodes=60, success=True)
     assert resumed["digest"] == unbroken.digest
     assert resumed["attempts"] == unbroken.manifest["run"]["attempts"]
@@ -90,11 +91,11 @@ def test_the_bound_keeps_what_was_found_and_can_be_raised(out, tmp_path):
         in message
     )
     assert len(rlrec.open(out)) == found
-    tried = set(log.read_text().split())
+    rejected = set(log.read_text().split()) - set(map(str, unbroken.seeds))
     log.unlink()
     assert "success rate of" in run(*job, "-o", out, "--max-attempts", 500, "--resume").stdout
     assert rlrec.open(out).digest == unbroken.digest
-    assert not tried & set(log.read_text().split())
+    assert rejected and not rejected & set(log.read_text().split())
 
 
 def test_a_search_that_finds_nothing_goes_on_from_its_bound(tmp_path):

@@ -381,8 +381,7 @@ def test_a_simulator_that_rests_and_does_not_repeat_is_recorded_and_resumed(out)
     with pytest.raises(KeyboardInterrupt):
         rlrec.collect(Stopping, out, **options)
     assert "later episodes are kept" in rlrec.inspect(out)["note"]
-    with pytest.warns(rlrec.RlrecWarning, match="cannot tell"):
-        assert len(rlrec.collect(Stopping, out, **options, resume=True)) == 200
+    assert len(rlrec.collect(Stopping, out, **options, resume=True)) == 200
     assert rlrec.verify(out)["ok"]
 
 

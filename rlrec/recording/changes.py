@@ -1,0 +1,128 @@
+"""Keeping a source one thing, across the instances, workers and shards of a run."""
+
+import contextlib
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+
+from rlrec.base.errors import RlrecError
+from rlrec.base.wording import listed
+from rlrec.datasets.contents import load_store
+from rlrec.datasets.fingerprints import Fingerprint, as_variant, edits, first_sources
+from rlrec.datasets.identity import recipe_hash
+from rlrec.datasets.manifest import Manifest
+from rlrec.datasets.members import datasets_in, parent_of
+from rlrec.datasets.provenance import shard_of
+from rlrec.recording.plan import RunPlan
+from rlrec.recording.scalar.probe import FIX_DRAWS, varies_when_built
+from rlrec.recording.trials import take_traces
+from rlrec.stores.place import Place
+from rlrec.writing.sink import Sink
+
+ALLOW_CHANGES = "To go on as a new source, add --allow-changes."
+_MOST_SIBLINGS = 8
+
+Reference = Callable[[Fingerprint], Fingerprint]
+"""Takes a shard's own fingerprint, and gives the one that all the shards of its run must have."""
+
+
+def check_instances(plan: RunPlan, is_sharded: bool) -> None:
+    """Before a run uses several instances of an environment, make sure that they are alike.
+
+    If they are not, episodes do not run side by side unless the user has asked for that.
+    """
+    options = plan.options
+    if not plan.can_be_tried or options.vector:
+        return
+    is_split = is_sharded or bool(options.ray) or options.processes > 1
+    if is_split and (wrapper := plan.carried_statistics):
+        raise RlrecError(
+            f"The wrapper {wrapper} would have other statistics in each worker or shard. Record "
+            "in one process, or store raw values and add `--filter normalize` afterwards."
+        )
+    if options.episode_timeout or not (is_sharded or plan.batch_size > 1):
+        return
+    if (varying := next(filter(varies_when_built, plan.setups), None)) is None:
+        return
+    problem = f"{varying.task.name} is another environment each time that it is built."
+    if (options.num_envs or 1) > 1:
+        raise RlrecError(f"{problem} {FIX_DRAWS} Or drop --num-envs.")
+    if is_split and not options.allow_changes:
+        raise RlrecError(f"{problem} {FIX_DRAWS} To make each a source, add --allow-changes.")
+    plan.options, plan.batch_size = replace(options, num_envs=1), 1
+
+
+class Variants:
+    """The sources that each worker's episodes belong to, told by its fingerprint."""
+
+    def __init__(self, own: Fingerprint, first_source: int, sink: Sink, may_add: bool) -> None:
+        """`own` is the parent's. If it has no traces, those of the first worker stand for them."""
+        self._known, self._sink, self._may_add = [(own, first_source)], sink, may_add
+
+    def first_source_of(self, worker: Fingerprint) -> int:
+        """The place in the manifest of the first of the worker's sources."""
+        own, first_source = self._known[0]
+        if not own.traces and not difference_in_one_run(own, worker):
+            self._known[0] = own._replace(traces=worker.traces), first_source
+            return first_source
+        for known, first_source in self._known:
+            if not difference_in_one_run(known, worker):
+                return first_source
+        if not self._may_add:
+            raise RlrecError(
+                "A worker would not record what the rest of the run does: "
+                f"{difference_in_one_run(own, worker)}. {ALLOW_CHANGES}"
+            )
+        # Its paths may be those of copies on a node.
+        sources = [
+            mine | {"versions": its["versions"], "files": its.get("files", {})}
+            for mine, its in zip(own.sources, worker.sources)
+        ]
+        added = as_variant(worker._replace(sources=sources), after=self._sink.sources[-1])
+        self._known.append((worker, self._sink.add_sources(added)))
+        return self._known[-1][1]
+
+
+def difference_in_one_run(first: Fingerprint, later: Fingerprint) -> str | None:
+    """Processes that share one entry in the manifest must also have the files that it lists."""
+    return first.difference(later) or listed(edits(first.sources, later.sources)) or None
+
+
+def as_shard(plan: RunPlan, manifest: Manifest, reference: Reference) -> Manifest:
+    """A shard's manifest with its traces, once it is known to fit the others of its run."""
+    assert manifest.run is not None
+    # An episode that may hang runs only in a worker.
+    traces = {} if plan.options.episode_timeout else take_traces(plan)
+    own, run = Fingerprint(plan.sources(), traces), manifest.run | {"traces": traces}
+    wanted = reference(own)
+    if "variant" in manifest.sources[-1] or not (difference := wanted.difference(own)):
+        return replace(manifest, run=run)
+    if not plan.options.allow_changes:
+        raise RlrecError(
+            f"Shard {run['shard']['index']} would not record what the other shards do: "
+            f"{difference}. {ALLOW_CHANGES}"
+        )
+    run["shard"] = run["shard"] | {"recipe": recipe_hash(wanted.sources)}
+    return replace(manifest, run=run, sources=as_variant(own._replace(sources=manifest.sources)))
+
+
+def sibling_of(output: Place, manifest: Manifest, own: Fingerprint) -> Fingerprint:
+    """The fingerprint of another finished shard of the same run beside `output`, or else `own`."""
+    with contextlib.suppress(OSError):  # a folder can be writable and not readable
+        found = datasets_in(parent_of(output))
+        finished = (place for place in found if place != output and not found[place])
+        for place in itertools.islice(finished, _MOST_SIBLINGS):
+            with contextlib.suppress(RlrecError):  # it need not be rlrec's
+                if _are_siblings(other := load_store(place).manifest, manifest):
+                    return Fingerprint.of(other)
+    return own
+
+
+def _are_siblings(other: Manifest, own: Manifest) -> bool:
+    """Whether they are different shards of one command, whatever its files held at the time."""
+    theirs, ours = shard_of(other), shard_of(own)
+    if not (theirs and ours) or "variant" in other.sources[0] or theirs["index"] == ours["index"]:
+        return False
+    recipes = [[s["recipe"] for s in first_sources(each.sources)] for each in (other, own)]
+    is_same_size = (theirs["count"], theirs["episodes"]) == (ours["count"], ours["episodes"])
+    return is_same_size and recipes[0] == recipes[1]
