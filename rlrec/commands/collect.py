@@ -53,7 +53,7 @@ def collect(
     policy: Any = "random",
     weights: Sequence[float] | None = None,
     stochastic: bool = False,
-    squashed: bool = False,
+    squashed: bool | None = None,
     epsilon: float = 0.0,
     action_noise: float = 0.0,
     vecnormalize: PathLike | Sequence[PathLike] | None = None,

@@ -150,8 +150,10 @@ class Behaviour(Options):
         "The share of episodes for each policy.",
     )
     stochastic: bool = option(SWITCH, "Sample from a checkpoint's own distribution.", False)
-    squashed: bool = option(
-        SWITCH, "Scale an ONNX or PyTorch actor's output from ±1 to the action bounds.", False
+    squashed: bool | None = option(
+        SWITCH,
+        "Whether a script or an exported model acts from -1 to 1, and is scaled to the bounds.",
+        off_flag="--no-squashed",
     )
     epsilon: float = option(
         _number("P", "a probability from 0 to 1", 1),

@@ -12,6 +12,7 @@ from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
 from rlrec.policies.script import Decision, Script
+from rlrec.policies.squashed import SquashedActions
 from rlrec.values.batches import stack_rows, unstack_rows
 from rlrec.values.columns import ACTIONS, EXTRAS, LOG_PROBS, VALUES, text_array
 from rlrec.values.numbers import BadValue, show
@@ -46,8 +47,8 @@ class BatchedPolicy(Policy):
     batch_size = 64
     runs_user_code = True
 
-    def __init__(self, script: Script, task: Task) -> None:
-        self._script, self._task = script, task
+    def __init__(self, script: Script, task: Task, squashed: SquashedActions | None) -> None:
+        self._script, self._task, self._squashed = script, task, squashed
         self._for_init = script.wanted_by_init(_FOR_INIT)
         self._for_act = script.wanted_by_act(_FOR_ACT)
         self.needs_turns = bool({*_OF_TURNS, "envs", "env"} & {*self._for_init, *self._for_act})
@@ -108,6 +109,11 @@ class BatchedPolicy(Policy):
                 if values.shape not in ((count,), (count, 1)):
                     raise self._misfit(name, f"shape {values.shape}", count, (count,))
                 columns[name] = values.ravel().astype(float).tolist()
+        if self._squashed:
+            actions = self._squashed.scale_batch(actions)
+            if LOG_PROBS in columns:
+                shift = self._squashed.log_prob_shift
+                columns[LOG_PROBS] = [each + shift for each in columns[LOG_PROBS]]
         if decision.extras:
             columns[EXTRAS] = self._extras(snapshot_info(decision.extras), EXTRAS, count)
         return actions, [dict(zip(columns, row)) for row in zip(*columns.values())]

@@ -121,7 +121,7 @@ def load_policy(
     *,
     weights: Any = None,
     stochastic: bool = False,
-    squashed: bool = False,
+    squashed: bool | None = None,
     epsilon: float = 0.0,
     action_noise: float = 0.0,
     vecnormalize: Any = None,

@@ -22,6 +22,7 @@ from rlrec.policies.heuristic import heuristic_for
 from rlrec.policies.mixture import WeightedMixture
 from rlrec.policies.policy import Policy, Task
 from rlrec.policies.script import Script, ScriptPolicy
+from rlrec.policies.squashed import SquashedActions
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.values.spaces import AgentDict
 
@@ -64,10 +65,10 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
     if behaviour.stochastic:
         _check_sampling(bare)
     kinds = {entry["kind"] for entry in entries}
-    if behaviour.squashed and not kinds & {"onnx", "torchscript", "torch.export"}:
+    if behaviour.squashed and not kinds & {"script", "onnx", "torchscript", "torch.export"}:
         raise UsageError(
-            "--squashed is for ONNX, TorchScript and torch.export files. Drop it: the actions of a "
-            "Stable-Baselines3 zip are scaled already."
+            "--squashed is for scripts, and for ONNX, TorchScript and torch.export files. Drop it: "
+            "the actions of a built-in policy or a Stable-Baselines3 zip are scaled already."
         )
     if len(policies) == 1:
         return policies[0]
@@ -116,7 +117,9 @@ def _make_one(spec: Any, statistics: str, behaviour: Behaviour, task: Task) -> P
     if isinstance(spec, str) and spec in BUILT_IN:
         return BUILT_IN[spec](task)
     script = Script(os.fspath(spec) if isinstance(spec, os.PathLike) else spec, behaviour.device)
-    return BatchedPolicy(script, task) if is_batched(script) else ScriptPolicy(script, task)
+    squashed = SquashedActions(script.name, task) if behaviour.squashed else None
+    kind = BatchedPolicy if is_batched(script) else ScriptPolicy
+    return kind(script, squashed.task if squashed else task, squashed)
 
 
 def _is_checkpoint(spec: Any) -> bool:

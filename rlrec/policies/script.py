@@ -14,6 +14,7 @@ from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.loading import hash_source, load_object, name_of, split_arguments
 from rlrec.policies.devices import device_entry, torch_device
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
+from rlrec.policies.squashed import SquashedActions
 from rlrec.values.snapshot import as_numpy, snapshot, snapshot_info
 
 _SPACES = ("observation_space", "action_space")
@@ -102,8 +103,9 @@ class ScriptPolicy(Policy):
 
     runs_user_code = True
 
-    def __init__(self, script: Script, task: Task) -> None:
-        self._script, self._task = script, task
+    def __init__(self, script: Script, task: Task, squashed: SquashedActions | None) -> None:
+        self._script, self._task, self._squashed = script, task, squashed
+        self._log_prob_shift = squashed.log_prob_shift if squashed else 0.0
         self._for_init = script.wanted_by_init(_OFFERED)
         self._for_act = script.wanted_by_act(_OFFERED)
         self._for_reset = []
@@ -165,12 +167,16 @@ class ScriptPolicy(Policy):
             run = turn.state
             run.offered.update(info=turn.info, step=turn.step)
             result = run.act(turn.observation, **_pick(run.offered, self._for_act), **settings)
-            action, outputs = _unpack(result) if type(result) is Decision else (result, NO_OUTPUTS)
+            action, outputs = result, NO_OUTPUTS
+            if type(result) is Decision:
+                action, outputs = result.action, _outputs_of(result, self._log_prob_shift)
             # An environment may want a tensor as it is, so only one that none takes is converted.
             if hasattr(action, "detach") and (
                 self._is_discrete or action.requires_grad or not action.is_cpu
             ):
                 action = as_numpy(action)[()]
+            if self._squashed:
+                action = self._squashed.scale(action)
             decisions.append((snapshot(action), outputs))  # the next call may reuse its buffer
         return decisions
 
@@ -182,12 +188,12 @@ def _pick(offered: dict[str, Any], names: list[str]) -> dict[str, Any]:
     return {name: offered[name] for name in names}
 
 
-def _unpack(decision: Decision) -> tuple[Any, Outputs]:
+def _outputs_of(decision: Decision, log_prob_shift: float) -> Outputs:
     outputs: dict[str, Any] = {}
     if decision.log_prob is not None:
-        outputs["log_probs"] = float(as_numpy(decision.log_prob).item())
+        outputs["log_probs"] = float(as_numpy(decision.log_prob).item()) + log_prob_shift
     if decision.value is not None:
         outputs["values"] = float(as_numpy(decision.value).item())
     if decision.extras:
         outputs["extras"] = snapshot_info(decision.extras)
-    return decision.action, outputs
+    return outputs

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.errors import RlrecError, UsageError, describe_error, warn
+from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.tree import map_leaves
 from rlrec.base.wording import listed
 from rlrec.policies.checkpoints.inputs import Inputs, members
@@ -35,6 +35,7 @@ from rlrec.policies.distributions import (
     SquashedGaussian,
 )
 from rlrec.policies.policy import Task
+from rlrec.policies.squashed import needs_bounds
 from rlrec.values.batches import stack_rows
 
 Run = Callable[[Any], dict[str, np.ndarray]]
@@ -51,7 +52,7 @@ _ROLES = {
     "values": "value",
 }
 _PROBE_SCALES = (1, 10, 100, 1e3, 1e4) * 2
-_NEARLY_ONE = 0.95
+_NEARLY_ONE, _ROUNDING = 0.95, 1e-6
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -110,11 +111,8 @@ def as_checkpoint(
             f"{request.spec} takes one observation at a time, which wastes a GPU. Export it with "
             "a dynamic first axis."
         )
-    if not (request.squashed or task.values_only) and network.looks_squashed(probe):
-        warn(
-            f"The actions of {request.spec} seem squashed to ±1, as those of SAC's actor are, but "
-            f"{task.name} takes {task.action_space}. If so, add --squashed to scale them."
-        )
+    if request.squashed is None and not task.values_only:
+        network.check_not_squashed(probe)
     if request.vecnormalize == "auto" and (candidates := unclaimed_statistics(path)):
         warn_of_unused_statistics(request.spec, listed(candidates))
     return Checkpoint(network, inputs, {"packages": [package]})
@@ -138,15 +136,25 @@ def _shaken(batch: Any, rng: np.random.Generator, scale: float) -> Any:
     return map_leaves(shake, batch)
 
 
+def _looks_squashed(actions: np.ndarray, bounds: Bounds) -> bool:
+    """Whether the answers to extreme observations reach ±1 and no further, unlike the bounds."""
+    if not _NEARLY_ONE < np.abs(actions).max() <= 1 + _ROUNDING:
+        return False
+    # Such as a sigmoid's, for actions from 0 to 1. tanh would leave any bounds narrower than ±1.
+    keeps_to_bounds = (actions >= bounds.low - _ROUNDING) & (actions <= bounds.high + _ROUNDING)
+    return not (keeps_to_bounds.all() and bounds.low.min() >= -1 and bounds.high.max() <= 1)
+
+
 class ExportedNetwork(Network):
     def __init__(
         self, run: Run, outputs: dict[str, np.ndarray], request: Request, task: Task
     ) -> None:
         self._run, self._squashed = run, request.squashed
+        self._name, self._task = request.spec, task
         space, name = task.action_space, request.spec
         self._is_bounded = isinstance(space, spaces.Box) and space.is_bounded()
         if self._squashed and not self._is_bounded:
-            raise UsageError(f"--squashed needs a bounded Box of actions, not {space}. Drop it.")
+            raise needs_bounds(task)
         self._bounds = Bounds(space) if isinstance(space, spaces.Box) else None
         self._options = None if self._bounds else Options(space)
         self._names = {_ROLES[key.lower()]: key for key in outputs if key.lower() in _ROLES}
@@ -174,20 +182,36 @@ class ExportedNetwork(Network):
         self.can_sample = ("logits" if self._options else "log_std") in self._names
         self.has_values = bool(self._names.keys() & {"value", "q_values"})
 
-    def looks_squashed(self, probe: Any) -> bool:
-        """Whether the action stays within ±1, which are not its bounds, whatever is observed."""
+    def check_not_squashed(self, probe: Any) -> None:
+        """Refuse a model that looks like the actor of SAC or TD3, of which the user must tell."""
         if not (self._bounds and self._is_bounded):
-            return False
-        if (self._bounds.low == -1).all() and (self._bounds.high == 1).all():
-            return False
-        rng, largest = np.random.default_rng(0), 0.0
+            return
+        if not (answers := self._answers_to_extremes(probe)):
+            return
+        if "log_std" in self._names and np.ptp([a["log_std"] for a in answers], axis=0).any():
+            raise RlrecError(
+                f"The log_std of {self._name} depends on the observation, as SAC's does, so its "
+                "mean may be the value before tanh. Add --squashed to apply tanh and scale the "
+                "result to the bounds, or --no-squashed if the mean is the action."
+            )
+        if _looks_squashed(np.concatenate([a["action"] for a in answers]), self._bounds):
+            raise RlrecError(
+                f"The actions of {self._name} seem squashed to ±1, as those of SAC's actor are, "
+                f"but {self._task.name} takes {self._task.action_space}. Add --squashed to scale "
+                "them to these bounds, or --no-squashed to take them as they are."
+            )
+
+    def _answers_to_extremes(self, probe: Any) -> list[dict[str, np.ndarray]]:
+        """The outputs for random observations of many sizes, as far as they are finite."""
+        rng, answers = np.random.default_rng(0), []
         for scale in _PROBE_SCALES:
             try:
-                outputs = self._run(_shaken(probe, rng, scale))
+                outputs = self._outputs(_shaken(probe, rng, scale), 1)
             except Exception:  # a model may refuse what its environment never shows
                 continue
-            largest = np.fmax.reduce(np.abs(outputs[self._names["action"]]), None, initial=largest)
-        return bool(_NEARLY_ONE < largest <= 1)
+            if all(np.isfinite(outputs.get(role, 0)).all() for role in ("action", "log_std")):
+                answers.append(outputs)
+        return answers
 
     def takes_batches(self, probe: Any) -> bool:
         """Whether the last row of a batch gets what it gets alone."""

@@ -36,8 +36,8 @@ class Request:
     vecnormalize: str = "auto"
     """A file of statistics, `auto` to look for one, or `none`."""
     trusted: bool = False
-    squashed: bool = False
-    """Whether an exported model's actions go from -1 to 1, and must be scaled."""
+    squashed: bool | None = None
+    """Whether an exported model's actions go from -1 to 1, or None if the user has not said."""
     device: str | None = None
     """As --device gives it."""
 

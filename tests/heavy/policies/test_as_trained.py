@@ -111,22 +111,52 @@ def test_a_squashed_actor(tmp_path, kind):
     actor = Function(lambda observation: model.actor(observation, deterministic=True))
     actor.actor = model.actor
     path = export(actor, kind, tmp_path, torch.zeros(1, 3))
-    with pytest.warns(RlrecWarning, match="seem squashed.*--squashed"):
+    with pytest.raises(RlrecError, match="seem squashed.*--squashed.*--no-squashed"):
         policy_for(path, task, **trust)
     got = decide(policy_for(path, task, squashed=True, **trust), observations)
     expected, _ = model.predict(batched(observations), deterministic=True)
     np.testing.assert_allclose(got["actions"], expected, atol=1e-5)
+    got = decide(policy_for(path, task, squashed=False, **trust), observations)
+    np.testing.assert_allclose(got["actions"], expected / 2, atol=1e-5)
     with pytest.raises(UsageError, match="scaled already"):
         policy_for(saved(model, tmp_path), task, squashed=True)
 
 
+@pytest.mark.parametrize("high", [1, 2])
+def test_the_mean_of_a_squashed_actor_is_not_taken_for_its_action(tmp_path, high):
+    env = Spaces(VECTOR, spaces.Box(-high, high, (2,)))
+    model, observations = make_model("SAC", env, spread=0.05), samples(VECTOR)
+    names = ("mean", "log_std")
+    actor = Function(lambda seen: dict(zip(names, model.actor.get_action_dist_params(seen))))
+    actor.actor = model.actor
+    path = export(actor, "onnx", tmp_path)
+    with pytest.raises(RlrecError, match="before tanh.*--squashed.*--no-squashed"):
+        policy_for(path, task_of(env))
+    got = decide(policy_for(path, task_of(env), squashed=True), observations)
+    expected, _ = model.predict(batched(observations), deterministic=True)
+    np.testing.assert_allclose(got["actions"], expected, atol=1e-5)
+
+
+def test_a_deviation_that_is_constant_as_ppos_needs_no_flag(tmp_path):
+    actor = Function(lambda seen: {"mean": seen / 2, "log_std": seen * 0 - 1})
+    policy = policy_for(export(actor, "onnx", tmp_path), Task("E", VECTOR, VECTOR))
+    got = decide(policy, samples(VECTOR))
+    np.testing.assert_array_equal(got["actions"], batched(samples(VECTOR)) / 2)
+
+
 @pytest.mark.filterwarnings("error::rlrec.RlrecWarning")
 @pytest.mark.parametrize(
-    "function, high", [(lambda x: 2 * x.tanh(), 2), (lambda x: x / 9, 2), (torch.tanh, 1)]
+    "function, low, high",
+    [
+        (lambda x: 2 * x.tanh(), -2, 2),
+        (lambda x: x / 9, -2, 2),
+        (torch.tanh, -1, 1),
+        (torch.sigmoid, 0, 1),
+    ],
 )
-def test_an_actor_that_is_not_squashed_or_need_not_be_scaled(tmp_path, function, high):
+def test_an_actor_that_is_not_squashed_or_need_not_be_scaled(tmp_path, function, low, high):
     path = export(Function(function), "onnx", tmp_path)
-    policy = policy_for(path, Task("E", VECTOR, spaces.Box(-high, high, (4,))))
+    policy = policy_for(path, Task("E", VECTOR, spaces.Box(low, high, (4,))))
     expected = function(torch.tensor(batched(samples(VECTOR))))
     np.testing.assert_allclose(decide(policy, samples(VECTOR))["actions"], expected, atol=1e-6)
 

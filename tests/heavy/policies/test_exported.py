@@ -90,12 +90,12 @@ def test_logits_and_value(tmp_path, kind):
 def test_mean_and_log_std(tmp_path, kind):
     module, task = Heads(mean=2, log_std=2), Task("E", VECTOR, TORQUES)
     path, expected = export(module, kind, tmp_path), module(BATCH)
-    got = decide(policy_for(path, task, **TRUST), OBSERVATIONS)
+    got = decide(policy_for(path, task, squashed=False, **TRUST), OBSERVATIONS)
     clipped = np.clip(expected["mean"].numpy(), TORQUES.low, TORQUES.high)
     np.testing.assert_allclose(got["actions"], clipped, atol=1e-6)
     others = batched(samples(TORQUES))
     law = torch.distributions.Normal(expected["mean"], expected["log_std"].exp())
-    sampler = policy_for(path, task, stochastic=True, **TRUST)
+    sampler = policy_for(path, task, stochastic=True, squashed=False, **TRUST)
     log_probs = own_log_probs(sampler, OBSERVATIONS, others)
     np.testing.assert_allclose(log_probs, law.log_prob(torch.tensor(others)).sum(dim=1), 1e-4)
 
