@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,6 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.loading import file_of, name_of
-from rlrec.base.wording import listed
 from rlrec.options.checkpoint_series import OnDemand
 from rlrec.options.recipe import Behaviour, split_agent
 from rlrec.policies.agents import AgentsPolicy
@@ -56,7 +54,6 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
     else:
         policies = [make(each[:2], task) for each in mixture]
     entries = [policy.describe()[0] for policy in bare]
-    _check_statistics(behaviour, statistics, entries)
     if behaviour.device == CUDA and not any("device" in entry for entry in entries):
         warn(
             "--device cuda changes nothing here. A script must ask for `device`, and a "
@@ -76,9 +73,16 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
 
 
 def value_function(
-    spec: Any, task: Task, trust_checkpoint: bool = False, vecnormalize: Any = None
+    spec: Any,
+    task: Task,
+    trust_checkpoint: bool = False,
+    vecnormalize: Any = None,
+    values_fit: bool = False,
 ) -> Callable[[Any, np.ndarray], np.ndarray]:
-    """A checkpoint's float32 values for a batch of raw observations and their step numbers."""
+    """A checkpoint's float32 values for a batch of raw observations and their step numbers.
+
+    They are in the units of the environment's rewards.
+    """
     from rlrec.policies.checkpoints.load import load_checkpoint
     from rlrec.policies.checkpoints.policy import values_of
 
@@ -86,7 +90,7 @@ def value_function(
         raise UsageError(f"{name_of(spec)} has no values. Name a checkpoint.")
     behaviour = Behaviour((spec,), vecnormalize=vecnormalize, trust_checkpoint=trust_checkpoint)
     request = _request(spec, _statistics(behaviour)[0], behaviour)
-    return values_of(load_checkpoint(request, task))
+    return values_of(load_checkpoint(request, task), values_fit)
 
 
 def files_of(behaviour: Behaviour) -> list[Path]:
@@ -181,23 +185,6 @@ def _statistics(behaviour: Behaviour) -> list[str]:
         )
     remaining = iter(given)
     return [next(remaining) if flag else "" for flag in flags]
-
-
-def _check_statistics(
-    behaviour: Behaviour, given: list[str], entries: list[dict[str, Any]]
-) -> None:
-    """Warn of checkpoints that lack the statistics of their own that the rest of their run has."""
-    found = {entry["name"]: entry.get("statistics") for entry in entries}
-    for series in (
-        each for each, how in zip(behaviour.series, given) if each[1:] and how == "auto"
-    ):
-        files = [found[spec] and (os.path.dirname(spec), found[spec]) for spec in series]
-        users = Counter(files)
-        if any(files) and (odd := [s for s, f in zip(series, files) if not f or users[f] > 1]):
-            warn(
-                f"These have no statistics of their own: {listed(odd, 3)}. They run with their "
-                "folder's, or without. CheckpointCallback(save_vecnormalize=True) saves each one's."
-            )
 
 
 def _explore(policy: Policy, behaviour: Behaviour, task: Task) -> Policy:

@@ -41,7 +41,7 @@ class SquashedActions:
             raise RlrecError(f"{self._name} gave an action that does not fit. {error}") from None
         return row_of(self._space, self.scale_batch(batch), 0)
 
-    def _checked(self, dtype: np.dtype, unit: np.ndarray) -> np.ndarray:
+    def _checked(self, dtype: Any, unit: np.ndarray) -> np.ndarray:
         if (outside := np.abs(unit) > 1 + _ROUNDING).any():
             raise RlrecError(
                 f"--squashed takes actions from -1 to 1, but {self._name} gave "

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.tree import map_leaves
-from rlrec.base.wording import listed
+from rlrec.policies.checkpoints import statistics_files
 from rlrec.policies.checkpoints.inputs import Inputs, members
 from rlrec.policies.checkpoints.network import (
     GPU_ROWS,
@@ -20,11 +20,7 @@ from rlrec.policies.checkpoints.network import (
     Request,
     filled_up,
 )
-from rlrec.policies.checkpoints.statistics import (
-    Statistics,
-    unclaimed_statistics,
-    warn_of_unused_statistics,
-)
+from rlrec.policies.checkpoints.statistics import Statistics, ValueUnit, readable_statistics
 from rlrec.policies.devices import CUDA
 from rlrec.policies.distributions import (
     Bounds,
@@ -86,10 +82,10 @@ def as_checkpoint(
     run: Run, path: Path, request: Request, task: Task, package: str, device: str
 ) -> Checkpoint:
     leaves = leaf_spaces(task)
-    inputs = Inputs(task.observation_space)
+    inputs, shapes = Inputs(task.observation_space), {k: leaf.shape for k, leaf in leaves.items()}
     for file in companions(path, request):
         inputs.statistics = Statistics(file, request.trusted)
-        inputs.statistics.check_fit({k: leaf.shape for k, leaf in leaves.items()}, request.spec)
+        inputs.statistics.check_fit(shapes, request.spec)
     blank = {key: _blank(leaf) for key, leaf in leaves.items()}
     probe = inputs.of_batch(stack_rows(inputs.space, [blank.get(None, blank)]), ())
     try:
@@ -97,7 +93,6 @@ def as_checkpoint(
     except RlrecError:
         raise
     except Exception as error:
-        shapes = {key: leaf.shape for key, leaf in leaves.items()}
         raise RlrecError(
             f"{request.spec} cannot act on the observations of {task.name}, of shape "
             f"{shapes.get(None, shapes)}: {describe_error(error).strip().splitlines()[-1]}"
@@ -113,9 +108,26 @@ def as_checkpoint(
         )
     if request.squashed is None and not task.values_only:
         network.check_not_squashed(probe)
-    if request.vecnormalize == "auto" and (candidates := unclaimed_statistics(path)):
-        warn_of_unused_statistics(request.spec, listed(candidates))
-    return Checkpoint(network, inputs, {"packages": [package]})
+    if request.vecnormalize == "auto":
+        _check_no_statistics_near(path, request.spec, shapes, network.has_values)
+    unit = inputs.statistics.value_unit() if inputs.statistics else ValueUnit()
+    return Checkpoint(network, inputs, {"packages": [package]}, unit)
+
+
+def _check_no_statistics_near(path: Path, name: str, shapes: Any, has_values: bool) -> None:
+    """Refuse if statistics near an export could be its own, since it may have them built in."""
+    # Under a name of its own, it can be the export of any zip in the folder.
+    beside = statistics_files.statistics_beside
+    if path.with_suffix(".zip").is_file():
+        beside = statistics_files.unclaimed_statistics
+    for statistics in readable_statistics([*statistics_files.usual_places(path), *beside(path)]):
+        scales_values = has_values and statistics.value_unit().scale != 1
+        if statistics.fits(shapes) and (statistics.means or scales_values):
+            raise RlrecError(
+                f"{statistics.path} may hold the statistics of {name}, which does not show "
+                f"whether it needs any. Add --vecnormalize {statistics.path} to apply them, or "
+                "--vecnormalize none if it has them built in or needs none."
+            )
 
 
 def _blank(space: Any) -> np.ndarray:

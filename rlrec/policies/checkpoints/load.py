@@ -48,6 +48,10 @@ def load_checkpoint(request: Request, task: Task) -> Checkpoint:
         raise RlrecError(f"Cannot read the checkpoint {request.spec}: {error}") from error
     warn_of_other_env(path, request.spec, task)
     description = {"name": request.spec, "kind": kind, "hash": digest, **checkpoint.description}
+    if statistics := checkpoint.inputs.statistics:
+        description["statistics"] = statistics.path.name
+    if statistics or (checkpoint.network.has_values and checkpoint.unit.scale is None):
+        description["reward_scale"] = checkpoint.unit.scale
     if checkpoint.network.device == CUDA:
         description |= device_entry(CUDA)
     return dataclasses.replace(checkpoint, description=description)

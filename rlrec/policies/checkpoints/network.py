@@ -10,6 +10,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import map_leaves
 from rlrec.policies.checkpoints.inputs import Inputs
+from rlrec.policies.checkpoints.statistics import ValueUnit
 from rlrec.policies.devices import CPU
 from rlrec.policies.distributions import Distribution
 
@@ -66,3 +67,4 @@ class Checkpoint:
     inputs: Inputs
     description: dict[str, Any] = field(default_factory=dict)
     """Its entry in the manifest."""
+    unit: ValueUnit = field(default_factory=ValueUnit)

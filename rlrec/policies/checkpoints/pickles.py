@@ -220,6 +220,13 @@ def as_array(value: Any) -> np.ndarray:
     return np.frombuffer(data, as_dtype(dtype)).reshape(shape, order=order)  # type: ignore[call-overload]
 
 
+def as_arrays(value: Any) -> dict[Any, np.ndarray]:
+    """A pickled batch of observations: the arrays of a dict, or one array under the key None."""
+    parts = value if isinstance(value, dict) else {} if value is None else {None: value}
+    arrays = {key: as_array(part) for key, part in parts.items()}
+    return {key: array for key, array in arrays.items() if array.ndim and array.size}
+
+
 def as_dtype(value: Any) -> np.dtype:
     code = value.arguments[0]
     if not re.fullmatch(r"[biuf][1248]", code):

@@ -13,6 +13,8 @@ from rlrec.policies.checkpoints.network import Checkpoint
 from rlrec.policies.distributions import Categorical, Distribution, noise_rows
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
 
+UNSCALED_VALUES = "unscaled_values"
+"""The key in `extras` of values that cannot be brought to the units of the rewards."""
 _VALUE_BATCH = 256
 
 
@@ -28,6 +30,12 @@ class CheckpointPolicy(Policy):
         if not (self.deterministic or self._discrete or task.action_space.dtype.kind == "f"):  # type: ignore[union-attr]
             raise UsageError(
                 f"--stochastic cannot sample whole numbers for {task.action_space}. Use --epsilon."
+            )
+        self._scale = checkpoint.unit.scale
+        if self._network.has_values and self._scale is None:
+            warn(
+                f"The values of {checkpoint.description['name']} go to extras/{UNSCALED_VALUES}, "
+                f"since they are not in the units of the rewards: {checkpoint.unit.cause}."
             )
         # What the last `act` sampled from: a distribution for each batch.
         self._last: list[Distribution] = []
@@ -53,20 +61,18 @@ class CheckpointPolicy(Policy):
             distribution = distribution.masked([self._mask(turn) for turn in turns])
         self._last.append(distribution)
         outputs: list[Any]
-        if not self.deterministic:
+        if self.deterministic:
+            actions, outputs = distribution.mode(), [self._outputs] * len(turns)
+        else:
             actions, log_probs = distribution.sample(np.array([next(m["noise"]) for m in memories]))
             outputs = [{"log_probs": log_prob} for log_prob in log_probs.tolist()]
-            if values is not None:
-                for output, value in zip(outputs, values.tolist()):
-                    output["values"] = value
-            return list(zip(actions, outputs))
-        if values is None:
-            outputs = [self._outputs] * len(turns)
-        elif self._discrete:
-            outputs = [{"log_probs": 0.0, "values": value} for value in values.tolist()]
-        else:
-            outputs = [{"values": value} for value in values.tolist()]
-        return list(zip(distribution.mode(), outputs))
+        if values is not None and self._scale is not None:
+            scaled = zip(outputs, values.tolist())
+            outputs = [{**output, "values": value * self._scale} for output, value in scaled]
+        elif values is not None:
+            unscaled = zip(outputs, values.astype(np.float32))
+            outputs = [{**output, "extras": {UNSCALED_VALUES: value}} for output, value in unscaled]
+        return list(zip(actions, outputs))
 
     def _mask(self, turn: Turn) -> Any:
         """From the environment's `action_masks()`, as in training, or else from the info."""
@@ -124,7 +130,8 @@ class OnDemandPolicy(Policy):
         return list(map(dict, self._entries))
 
 
-def values_of(checkpoint: Checkpoint) -> Callable[[Any, np.ndarray], np.ndarray]:
+def values_of(checkpoint: Checkpoint, values_fit: bool) -> Callable[[Any, np.ndarray], np.ndarray]:
+    """With `values_fit`, values of an unknown unit are given as they are, and not refused."""
     network, inputs, name = checkpoint.network, checkpoint.inputs, checkpoint.description["name"]
     if not network.has_values:
         raise RlrecError(
@@ -136,20 +143,21 @@ def values_of(checkpoint: Checkpoint) -> Callable[[Any, np.ndarray], np.ndarray]
             f"The values of {name} depend on earlier observations, so one observation has none. "
             "Use a checkpoint that has no memory."
         )
-    if inputs.statistics and (scale := inputs.statistics.reward_scale):
-        warn(
-            f"{name} learnt from rewards that VecNormalize had divided by about {scale:.3g}, so "
-            "its values are on that scale and not on that of the recorded rewards."
+    if checkpoint.unit.scale is None and not values_fit:
+        raise RlrecError(
+            f"The values of {name} are not in the units of the environment's rewards: "
+            f"{checkpoint.unit.cause}. If they are in those of the stored ones, add --values-fit."
         )
+    scale = checkpoint.unit.scale or 1.0
     size = network.most_rows or _VALUE_BATCH
 
     def values(observations: Any, steps: np.ndarray) -> np.ndarray:
-        result = np.empty(len(steps), np.float32)
+        result = np.empty(len(steps))
         for start in range(0, len(steps), size):
             rows = slice(start, start + size)
             batch = map_leaves(lambda leaf, rows=rows: np.asarray(leaf[rows]), observations)
             prepared = inputs.of_batch(batch, steps[rows])
             result[rows] = network.evaluate(prepared, [{} for _ in steps[rows]])[1]
-        return result
+        return (result * scale).astype(np.float32)
 
     return values

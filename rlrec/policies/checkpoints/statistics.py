@@ -1,79 +1,31 @@
-"""The observation statistics of a saved VecNormalize, and whose they are."""
+"""The statistics of observations and of returns that a saved VecNormalize holds."""
 
-import os
-import re
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, describe_error, warn
-from rlrec.options.checkpoint_series import SUFFIXES
-from rlrec.policies.checkpoints.pickles import MALFORMED, ForbiddenName, as_array, read_pickle
+from rlrec.base.errors import RlrecError, describe_error
+from rlrec.policies.checkpoints.pickles import (
+    MALFORMED,
+    ForbiddenName,
+    as_array,
+    as_arrays,
+    read_pickle,
+)
 
 MAX_BYTES = 256 * 2**20
-# Words that say what a file is, and not whose.
-_FILLER = re.compile(r"(vec|env|obs)?(norm(ali[sz](e|er|ed|ation))?)?(stats|statistics|env)?|model")
 
 
-def _statistics_beside(checkpoint: Path) -> list[Path]:
-    """The files in its folder that are a saved VecNormalize, whatever their names."""
+class ValueUnit(NamedTuple):
+    """How a checkpoint's values relate to the rewards that the environment gives."""
 
-    def is_statistics(file: Path) -> bool:
-        with file.open("rb") as stream:
-            return b"vec_env.vec_normalize" in stream.read(128)
-
-    names = (name for name in os.listdir(checkpoint.parent) if not name.endswith(SUFFIXES))
-    files = map(checkpoint.with_name, names)
-    return sorted(f for f in files if f.is_file() and os.access(f, os.R_OK) and is_statistics(f))
-
-
-def _own_words(file: Path) -> list[str]:
-    return [word for word in re.split(r"[\W_]+", file.stem.lower()) if not _FILLER.fullmatch(word)]
-
-
-def _owner(statistics: Path, checkpoints: dict[Path, list[str]]) -> Path | None:
-    """Of those with the same words of their own, the one whose name starts that of the file."""
-    words = _own_words(statistics)
-    alike = [each for each, own in checkpoints.items() if own == words]
-    starting = [each for each in alike if statistics.stem.startswith(each.stem)]
-    if starting or (words and len(alike) == 1):
-        return max(starting or alike, key=lambda each: len(each.stem))
-    return next(iter(checkpoints)) if len(checkpoints) == 1 and not words else None
-
-
-def _owners(checkpoint: Path) -> dict[Path, Path | None]:
-    if not (files := _statistics_beside(checkpoint)):
-        return {}
-    checkpoints = {
-        each: _own_words(each) for each in [checkpoint, *checkpoint.parent.glob("*.zip")]
-    }
-    return {file: _owner(file, checkpoints) for file in files}
-
-
-def statistics_named_for(checkpoint: Path) -> list[Path]:
-    """As sac_vecnormalize.pkl is for sac.zip, or else stats.pkl for a folder's only checkpoint."""
-    # CheckpointCallback's name first, which saves reading a whole training run for each of them.
-    usual = re.sub(r"(?=_\d+_steps$)", "_vecnormalize", checkpoint.stem)
-    if usual != checkpoint.stem and (file := checkpoint.with_name(f"{usual}.pkl")).is_file():
-        return [file]
-    own = [file for file, owner in _owners(checkpoint).items() if owner == checkpoint]
-    return [file for file in own if _own_words(file)] or own
-
-
-def unclaimed_statistics(checkpoint: Path) -> list[str]:
-    """The names of those beside it that are not another's. A best model shares its run's."""
-    is_best = _own_words(checkpoint) == ["best"]
-    owners = _owners(checkpoint).items()
-    return [file.name for file, owner in owners if is_best or owner in (None, checkpoint)]
-
-
-def warn_of_unused_statistics(checkpoint: str, candidates: str) -> None:
-    warn(
-        f"{checkpoint} runs without statistics, though {candidates} beside it may be its own. "
-        "Name them with --vecnormalize FILE, or give --vecnormalize none."
-    )
+    scale: float | None = 1.0
+    """What to multiply them by, or None if no known factor converts them."""
+    cause: str = ""
+    """Why there is no factor, and any way out."""
 
 
 class Statistics:
@@ -111,9 +63,29 @@ class Statistics:
             key: np.sqrt(as_array(part.state["var"]) + epsilon).reshape(self.means[key].shape)
             for key, part in running.items()
         }
-        self.reward_scale = None
-        if state["norm_reward"]:
-            self.reward_scale = float(np.sqrt(as_array(state["ret_rms"].state["var"]) + epsilon))
+        self._normalises_rewards = bool(state["norm_reward"])
+        returns = state["ret_rms"].state
+        self._return_deviation = math.sqrt(float(as_array(returns["var"])) + epsilon)
+        counter = next((part.state for part in running.values()), returns)
+        self.count = round(float(as_array(counter.get("count", 0))))
+        """How many observations they were worked out from, or 0 if the file does not say."""
+        self.is_training = bool(state.get("training", True))
+        self.last_observation = as_arrays(state.get("old_obs"))
+        """The raw batch that VecNormalize was last given, by key. It is empty if there was none."""
+
+    def value_unit(self, normalised_rewards: bool | None = None) -> ValueUnit:
+        """`normalised_rewards` is what the run's settings say, which counts before the file."""
+        if normalised_rewards is None:
+            if not (self._normalises_rewards or self.is_training):
+                return ValueUnit(
+                    None,
+                    f"{self.path} was saved for evaluation, which hides whether the rewards were "
+                    "normalised in training. Save it with norm_reward as it was then",
+                )
+            normalised_rewards = self._normalises_rewards
+        if normalised_rewards and not 0 < self._return_deviation < math.inf:
+            return ValueUnit(None, f"{self.path} has no usable variance of the returns")
+        return ValueUnit(self._return_deviation if normalised_rewards else 1.0)
 
     def fits(self, shapes: Mapping[Any, Any]) -> bool:
         return all(shapes.get(key) == mean.shape for key, mean in self.means.items())
@@ -130,3 +102,12 @@ class Statistics:
     def normalise(self, key: Any, batch: np.ndarray) -> np.ndarray:
         scores = (batch - self.means[key]) / self._deviations[key]
         return np.minimum(np.maximum(scores, -self._limit), self._limit).astype(np.float32)
+
+
+def readable_statistics(files: Iterable[Path]) -> Iterator[Statistics]:
+    """For a look at files that nobody named, so one that is damaged is passed over."""
+    for file in files:
+        try:
+            yield Statistics(file, trusted=True)  # which allows any name, and still runs none
+        except RlrecError:
+            continue

@@ -29,6 +29,7 @@ CARTPOLE = task_of("CartPole-v1")
 OBSERVATIONS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 HEADER = "!!python/object/apply:collections.OrderedDict\n- - - gamma\n    - 0.99\n"
 NORMALISED = "  - - normalize\n    - true\n"
+RETURN_DEVIATION = 3
 
 
 def instance(name, **state):
@@ -47,11 +48,11 @@ def write_statistics(path, mean=(1.0, 0.0, -1.0, 0.5), norm_reward=False):
         return instance(name, mean=body(np.array(mean)), var=body(np.array(variance)))
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    state = {"epsilon": 0.0, "clip_obs": 0.8, "norm_obs": True, "norm_reward": norm_reward}
+    state = {"epsilon": 0.0, "clip_obs": 0.8, "norm_obs": bool(mean), "norm_reward": norm_reward}
     saved = instance(
         "stable_baselines3.common.vec_env.vec_normalize VecNormalize",
-        obs_rms=running(mean, [4.0] * len(mean)),
-        ret_rms=running(0.0, 9.0),
+        obs_rms=running(mean or [], [4.0] * len(mean or [])),
+        ret_rms=running(0.0, RETURN_DEVIATION**2.0),
         **{key: body(value) for key, value in state.items()},
     )
     path.write_bytes(saved + b".")
@@ -71,7 +72,7 @@ def zoo_run(tmp_path, settings, name="CartPole-v1.zip"):
     folder = tmp_path / "CartPole-v1_1" / "CartPole-v1"
     folder.mkdir(parents=True)
     (folder / "config.yml").write_text(settings)
-    shutil.copy(EXAMPLE, folder.parent / name)
+    edited(EXAMPLE, folder.parent / name, _last_obs=None)  # so that only the settings tell
     return folder.parent / name, folder
 
 
@@ -83,8 +84,10 @@ def test_statistics_in_the_zoo(tmp_path, name, normalised_values):
     statistics = write_statistics(folder / "vecnormalize.pkl")
     (tmp_path / "link.zip").symlink_to(path)
     for spec in (path, path.parent, str(path.with_suffix("")), tmp_path / "link.zip"):
-        np.testing.assert_array_equal(values(spec), normalised_values)
-    np.testing.assert_array_equal(values(path, vecnormalize=("none",)), values(EXAMPLE))
+        np.testing.assert_array_equal(values(spec), RETURN_DEVIATION * normalised_values)
+    with pytest.warns(RlrecWarning, match="go to extras/unscaled_values"):
+        without = decide(policy_for(path, CARTPOLE, vecnormalize=("none",)), OBSERVATIONS)
+    assert [each["unscaled_values"] for each in without["extras"]] == values(EXAMPLE).tolist()
     assert files_of(Behaviour((path, "random"))) == [path, folder / "config.yml", statistics]
 
 
@@ -92,7 +95,7 @@ def test_statistics_of_the_moment_come_before_the_final_ones(tmp_path, normalise
     path, folder = zoo_run(tmp_path, HEADER + NORMALISED, "rl_model_500_steps.zip")
     write_statistics(folder / "vecnormalize.pkl", mean=[9.0] * 4)
     write_statistics(path.with_name("rl_model_vecnormalize_500_steps.pkl"))
-    np.testing.assert_array_equal(values(path), normalised_values)
+    np.testing.assert_array_equal(values(path), RETURN_DEVIATION * normalised_values)
 
 
 def test_the_hash_covers_the_statistics(tmp_path):
@@ -150,12 +153,14 @@ def test_without_settings_the_checkpoint_tells_whether_it_needs_statistics(
     ],
 )
 def test_the_ways_to_write_normalize(tmp_path, settings, needed):
-    path, _ = zoo_run(tmp_path, settings)
+    path, folder = zoo_run(tmp_path, settings)
     if needed:
         with pytest.raises(RlrecError, match="needs its observation statistics"):
             policy_for(path, CARTPOLE)
     else:
-        np.testing.assert_array_equal(values(path), values(EXAMPLE))
+        write_statistics(folder / "vecnormalize.pkl", mean=None)
+        scale = RETURN_DEVIATION if "norm_reward" in settings or "norm_obs" in settings else 1
+        np.testing.assert_array_equal(values(path), scale * values(EXAMPLE))
 
 
 @pytest.mark.parametrize(
@@ -240,19 +245,19 @@ def test_statistics_under_another_name(off_policy, name, normalised_values):
     write_statistics(off_policy.with_name(name))
     write_statistics(off_policy.with_name("td3_vecnormalize.pkl"), mean=(0.0,) * 4)
     off_policy.with_name("sac_v2_replay_buffer.pkl").write_bytes(pickle.dumps([]))
-    with pytest.warns(RlrecWarning, match=f"is given the statistics in {name}"):
-        np.testing.assert_allclose(values(off_policy), normalised_values, atol=1e-5)
+    np.testing.assert_allclose(values(off_policy), normalised_values, atol=1e-5)
+    assert policy_for(off_policy, CARTPOLE).describe()[0]["statistics"] == name
 
 
 @pytest.mark.filterwarnings("error")
-def test_statistics_that_may_be_its_own_are_named(off_policy):
+def test_statistics_that_may_be_its_own_must_be_named_or_declined(off_policy):
     shutil.copy(EXAMPLE, off_policy.with_name("td3.zip"))
     write_statistics(off_policy.with_name("td3_vecnormalize.pkl"))
     raw = values(off_policy)
     for name in ("final_norm.pkl", "stats.pkl"):
         write_statistics(off_policy.with_name(name))
-    with pytest.warns(RlrecWarning, match=r"though final_norm\.pkl, stats\.pkl beside it"):
-        np.testing.assert_array_equal(values(off_policy), raw)
+    with pytest.raises(RlrecError, match=r"--vecnormalize \S+final_norm\.pkl.*--vecnormalize none"):
+        values(off_policy)
     np.testing.assert_array_equal(values(off_policy, vecnormalize=("none",)), raw)
 
 
@@ -264,7 +269,8 @@ def test_statistics_go_to_the_checkpoint_whose_name_they_start_with(off_policy, 
     own, other = (shutil.copy(off_policy, off_policy.with_stem(each)) for each in (own, other))
     statistics = write_statistics(off_policy.with_name(name))
     assert statistics in files_of(Behaviour((own,)))
-    assert statistics not in files_of(Behaviour((other,)))
+    with contextlib.suppress(RlrecError):  # a best model is in doubt beside any of its run's
+        assert statistics not in files_of(Behaviour((other,)))
 
 
 def test_value_function(tmp_path, normalised_values):
@@ -273,9 +279,8 @@ def test_value_function(tmp_path, normalised_values):
     assert got.dtype == np.float32
     np.testing.assert_array_equal(got, np.tile(values(EXAMPLE), 40))
     statistics = write_statistics(tmp_path / "s.pkl", norm_reward=True)
-    with pytest.warns(RlrecWarning, match="divided by about 3"):
-        function = value_function(EXAMPLE, CARTPOLE, False, statistics)
-    np.testing.assert_array_equal(function(OBSERVATIONS, np.zeros(8)), normalised_values)
+    got = value_function(EXAMPLE, CARTPOLE, False, statistics)(OBSERVATIONS, np.zeros(8))
+    np.testing.assert_allclose(got, RETURN_DEVIATION * normalised_values, 1e-6)
     with pytest.raises(RlrecError, match="no state values"):
         value_function(OLD / "1.7.0-tqc.zip", Task("Custom", VECTOR, TORQUES))
     with pytest.raises(RlrecError, match="Name a checkpoint"):

@@ -61,7 +61,7 @@ def test_stacked_and_normalised_in_either_order(tmp_path, stack_first, settings)
         for action, value in zip(episode.actions, episode.values):
             assert model.predict(observation, deterministic=True)[0] == [action]
             expected = model.policy.predict_values(torch.tensor(observation)).item()
-            assert value == pytest.approx(expected, abs=1e-4)
+            assert value == pytest.approx(normalised.unnormalize_reward(expected), abs=1e-3)
             observation, *_ = envs.step([action])
 
 

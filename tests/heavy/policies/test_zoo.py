@@ -29,7 +29,8 @@ def test_actions_and_values(name):
     assert policy.describe()[0]["algorithm"].replace("-", "").lower() == name.split("/")[0]
     np.testing.assert_allclose(got["actions"], reference["actions"], atol=1e-5)
     if "values" in reference:
-        np.testing.assert_allclose(got["values"], np.ravel(reference["values"]), atol=1e-4)
+        unscaled = got["values"] / policy.describe()[0].get("reward_scale", 1)
+        np.testing.assert_allclose(unscaled, np.ravel(reference["values"]), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", [name for name in REFERENCE if "log_probs" in REFERENCE[name]])

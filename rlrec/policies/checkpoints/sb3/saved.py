@@ -68,15 +68,3 @@ class Saved:
         if found == "TD3" and self.fields.get("target_noise_clip") == 0:
             return "DDPG"
         return found
-
-    @property
-    def was_normalised(self) -> bool | None:
-        """Whether it trained inside a VecNormalize, where the file shows that.
-
-        On-policy algorithms keep a raw observation beside the last one only in that case.
-        """
-        if "gae_lambda" not in self.fields and "n_delta" not in self.fields:
-            return None
-        if self.fields.get("_last_obs") is None:
-            return None
-        return self.fields.get("_last_original_obs") is not None

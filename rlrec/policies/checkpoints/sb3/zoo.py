@@ -9,12 +9,10 @@ from typing import Any
 from rlrec.base.errors import RlrecError
 from rlrec.base.literals import parse_value
 from rlrec.base.loading import split_arguments
-from rlrec.policies.checkpoints.statistics import statistics_named_for
 
 MAX_SETTINGS_BYTES = 2**20
 # Any of these tells the Zoo's config.yml from that of some other program.
 _ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper", "vec_env_wrapper")
-_STATISTICS = ("vecnormalize.pkl", "vec_normalize.pkl")
 
 
 @dataclass(frozen=True)
@@ -22,43 +20,35 @@ class Settings:
     """What a config.yml says that matters for acting."""
 
     path: Path
-    normalises: bool
+    normalises_observations: bool | None
+    normalises_rewards: bool | None
+    """Both are None in a file that was written by hand and does not mention VecNormalize."""
     wrappers: dict[str, str]
     """The full name of each, by its class name."""
     frame_stack: int
     time_limit: int | None
     """What the time feature counts down from in an environment without a limit."""
 
+    @property
+    def may_normalise(self) -> bool:
+        return not (self.normalises_observations is False and self.normalises_rewards is False)
+
 
 def find_settings(checkpoint: Path) -> Settings | None:
-    for folder in _folders(checkpoint):
+    for folder in companion_folders(checkpoint):
         path = folder / "config.yml"
         if path.is_file() and (settings := _read_settings(path)):
             return settings
     return None
 
 
-def statistics_places(checkpoint: Path) -> list[Path]:
-    """Where the statistics may be, the most specific place first."""
-    places = [folder / name for folder in _folders(checkpoint) for name in _STATISTICS]
-    named = statistics_named_for(checkpoint)
-    own, *_ = _folders(checkpoint)
-    in_own_folder = [place for place in places if place.parent == own]
-    return [*in_own_folder, *(named if len(named) == 1 else []), *places]
-
-
-def is_usual_name(statistics: Path) -> bool:
-    """The Zoo's, or a CheckpointCallback's."""
-    return bool(re.fullmatch(r"vec_?normalize|.+_vecnormalize_\d+_steps", statistics.stem))
-
-
-def _folders(checkpoint: Path) -> list[Path]:
+def companion_folders(checkpoint: Path) -> list[Path]:
     """ENV_1/ENV beside ENV_1/ENV.zip or ENV_1/best_model.zip, and then the checkpoint's own."""
     folder = checkpoint.parent
     run = re.fullmatch(r"(.+?)_\d+(_[0-9a-f-]{36})?", folder.absolute().name)
     folders = [folder / checkpoint.stem, *([folder / run[1]] if run else []), folder]
     if checkpoint.is_symlink() and (target := checkpoint.resolve()).suffix == ".zip":
-        folders += _folders(target)
+        folders += companion_folders(target)
     return folders
 
 
@@ -93,7 +83,8 @@ def _settings(path: Path, found: dict[Any, Any]) -> Settings:
     limit = argument("TimeFeatureWrapper", "max_steps")
     return Settings(
         path,
-        normalises=_normalises_observations(found.get("normalize")),
+        normalises_observations=_normalises(found, "norm_obs"),
+        normalises_rewards=_normalises(found, "norm_reward"),
         wrappers=names,
         frame_stack=max(
             1, int(found.get("frame_stack") or argument("VecFrameStack", "n_stack") or 1)
@@ -110,9 +101,12 @@ def _wrappers(given: Any) -> dict[str, dict[str, Any]]:
     return {name: arguments or {} for name, arguments in wrappers.items()}
 
 
-def _normalises_observations(normalize: Any) -> bool:
+def _normalises(found: dict[Any, Any], argument: str) -> bool | None:
     """The Zoo takes a flag, VecNormalize's arguments, or those as Python text, which it runs."""
+    if "normalize" not in found:
+        return False if "n_timesteps" in found or isinstance(found, OrderedDict) else None
+    normalize = found["normalize"]
     if isinstance(normalize, str):
         is_call = normalize.lstrip().startswith("dict(")
         normalize = split_arguments(normalize)[1] if is_call else parse_value(normalize)
-    return bool(normalize.get("norm_obs", True) if isinstance(normalize, dict) else normalize)
+    return bool(normalize.get(argument, True) if isinstance(normalize, dict) else normalize)

@@ -1,0 +1,207 @@
+"""What a Stable-Baselines3 zip shows of a VecNormalize that it was trained inside.
+
+The zip holds `_last_obs`, the last observation as the policy saw it, and `_last_original_obs`:
+
+| algorithm  | inside VecNormalize            | otherwise                      |
+|------------|--------------------------------|--------------------------------|
+| on-policy  | the raw first observation      | None                           |
+| off-policy | the raw form of `_last_obs`    | the observation before it      |
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.policies.checkpoints.inputs import Key, members
+from rlrec.policies.checkpoints.pickles import MALFORMED, as_arrays
+from rlrec.policies.checkpoints.sb3.saved import Saved
+from rlrec.policies.checkpoints.statistics import Statistics
+
+Batch = dict[Key, np.ndarray]
+"""An observation for each of the environments that trained together. It is empty if unknown."""
+
+
+class Traces:
+    def __init__(self, saved: Saved) -> None:
+        self._fields, self._leaves = saved.fields, members(saved.observation_space)
+        self._seen = _read_batch(saved, "_last_obs")
+        self._raw = _read_batch(saved, "_last_original_obs")
+        self._is_on_policy = "gae_lambda" in saved.fields or "n_delta" in saved.fields
+        self.is_pair = not self._is_on_policy and _are_alike(self._seen, self._raw)
+        """Whether its own statistics, if it has any, map the raw batch onto the seen one."""
+        self.steps = _count(saved.fields.get("num_timesteps"))
+        self.lanes = _count(saved.fields.get("n_envs"))
+
+    @property
+    def normalised_observations(self) -> bool | None:
+        """Whether VecNormalize changed its observations, where the zip proves it."""
+        if not self._seen:
+            return None
+        if self._is_on_policy and self._fields.get("_last_original_obs") is None:
+            return False
+        # VecNormalize gives float32, whatever it is given.
+        candidates = [key for key, leaf in self._seen.items() if leaf.dtype == np.float32]
+        if any(key in self._raw and self._raw[key].dtype != np.float32 for key in candidates):
+            return True
+        if self.is_pair:
+            candidates = [key for key in candidates if self._differs(key)]
+        return None if candidates else False
+
+    @property
+    def was_wrapped(self) -> bool | None:
+        """Whether it trained inside VecNormalize, if only for rewards, where the zip proves it."""
+        if self._is_on_policy:
+            if self._fields.get("_last_original_obs") is not None:
+                return True
+            return False if self._seen else None
+        if self.is_pair and not any(map(self._differs, self._seen)):
+            return None
+        return self.normalised_observations
+
+    @property
+    def looks_normalised(self) -> bool | None:
+        """For float32 observations, whose dtype proves nothing: what their values suggest."""
+        if not self.is_pair:
+            return None
+        verdict = None
+        for key, leaf in self._leaves.items():
+            if isinstance(leaf, spaces.Box) and key in self._seen and self._differs(key):
+                raw, seen = (each[key].astype(np.float64) for each in (self._raw, self._seen))
+                if raw.shape[1:] != leaf.shape:
+                    continue
+                keeps_angles = _keeps_angles(raw, seen)
+                if keeps_angles:
+                    verdict = False
+                elif (
+                    keeps_angles is False
+                    or _leaves_bounds(raw, seen, leaf)
+                    or _is_affine(raw, seen)
+                ):
+                    return True
+        return verdict
+
+    @property
+    def looks_wrapped_for_rewards(self) -> bool:
+        """Whether the two batches are one, which two steps of real numbers hardly ever are."""
+        if not self.is_pair or any(map(self._differs, self._seen)):
+            return False
+        return any(
+            leaf.dtype.kind == "f" and (leaf != np.round(leaf, 3)).any()
+            for leaf in self._seen.values()
+        )
+
+    def has_shapes_of(self, statistics: Statistics) -> bool:
+        return not self._raw or statistics.fits({k: v.shape[1:] for k, v in self._raw.items()})
+
+    def was_saved_with(self, statistics: Statistics) -> bool:
+        """Whether both were saved between the same two steps, if they are of one run."""
+        if "n_delta" in self._fields:  # ARS does not keep its last observation up to date
+            return False
+        # A callback saves in the middle of a step, before the progress has caught up.
+        total, left = map(self._fields.get, ("_total_timesteps", "_current_progress_remaining"))
+        is_between_steps = _count(total) > 0 and left == 1 - self.steps / _count(total)
+        return is_between_steps and statistics.is_training and self.has_steps_of(statistics)
+
+    def has_steps_of(self, statistics: Statistics) -> bool:
+        """Whether the statistics have seen its steps, and the first reset, and no more."""
+        return bool(statistics.means) and statistics.count == self.steps + self.lanes
+
+    def error_of(self, statistics: Statistics) -> float | None:
+        """How far the statistics put its last observation from where it saw that, if it is known.
+
+        An on-policy zip lacks the raw form of it, but statistics saved at that step hold it.
+        """
+        raw = self._raw if self.is_pair else statistics.last_observation
+        errors = []
+        for key in statistics.means:
+            if (
+                key not in raw
+                or key not in self._seen
+                or raw[key].shape[1:] != statistics.means[key].shape
+            ):
+                return None
+            # Of a stack that was made after normalising, the latest frame is the last.
+            seen = self._seen[key][..., -raw[key].shape[-1] :]
+            if seen.shape != raw[key].shape:
+                return None
+            errors.append(_relative_error(statistics.normalise(key, raw[key]), seen))
+        return max(errors, default=None)
+
+    def error_without(self, statistics: Statistics) -> float:
+        """How far the two batches of a pair are apart, in the parts that have statistics."""
+        return max(_relative_error(self._raw[key], self._seen[key]) for key in statistics.means)
+
+    def _differs(self, key: Key) -> bool:
+        return not np.array_equal(self._seen[key], self._raw[key])
+
+
+def _read_batch(saved: Saved, field: str) -> Batch:
+    try:
+        batch = as_arrays(saved.read(field, any_name=True))
+    except MALFORMED:  # acting does not need the field
+        return {}
+    # The replay buffer adds an axis to the Discrete parts of a dict, in place.
+    flat = [
+        k for k, s in members(saved.observation_space).items() if isinstance(s, spaces.Discrete)
+    ]
+    return {key: leaf.ravel() if key in flat else leaf for key, leaf in batch.items()}
+
+
+def _count(value: Any) -> int:
+    return value if isinstance(value, int) else 0
+
+
+def _are_alike(first: Batch, second: Batch) -> bool:
+    shapes = [{key: leaf.shape for key, leaf in batch.items()} for batch in (first, second)]
+    return bool(first) and shapes[0] == shapes[1]
+
+
+def _relative_error(found: np.ndarray, seen: np.ndarray) -> float:
+    """The root mean square of the differences, in deviations, or as a share of a larger value."""
+    errors = (found.astype(np.float64) - seen) / np.maximum(1, np.abs(seen))
+    error = float(np.sqrt(np.mean(errors**2)))
+    return math.inf if math.isnan(error) else error
+
+
+def _keeps_angles(raw: np.ndarray, seen: np.ndarray) -> bool | None:
+    """Whether each cosine beside its sine is still on the unit circle. None if there are none."""
+    if raw.ndim != 2:
+        return None
+    raw_radii, seen_radii = (np.hypot(each[:, :-1], each[:, 1:]) for each in (raw, seen))
+    # A flag of 1 beside a tiny number is no angle, and a stack of frames begins with zeros.
+    is_inner = (np.abs(raw) > 1e-3) & (np.abs(raw) < 1) & (seen != 0)
+    is_angle = is_inner[:, :-1] & is_inner[:, 1:] & (np.abs(raw_radii - 1) < 3e-7)
+    if not is_angle.any():
+        return None
+    return bool((np.abs(seen_radii[is_angle] - 1) < 1e-4).all())
+
+
+def _leaves_bounds(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool:
+    """Whether the raw batch is within the space's bounds, and the seen one is clearly not."""
+    low, high = space.low, space.high
+    # VecFrameStack repeats each bound in place, though it lays whole frames side by side.
+    width = low.shape[-1] if low.ndim else 0
+    for depth in (each for each in range(2, width + 1) if width % each == 0):
+        frame = [bound[..., ::depth] for bound in (space.low, space.high)]
+        if np.array_equal(np.repeat(frame, depth, -1), [space.low, space.high]):
+            low = np.minimum(low, np.tile(frame[0], depth))
+            high = np.maximum(high, np.tile(frame[1], depth))
+
+    def is_within(batch: np.ndarray, margin: float) -> bool:
+        return bool((((batch >= low - margin) & (batch <= high + margin)) | (batch == 0)).all())
+
+    return is_within(raw, 1e-6) and not is_within(seen, 0.01)
+
+
+def _is_affine(raw: np.ndarray, seen: np.ndarray) -> bool:
+    """Whether one shift and stretch for each dimension maps the rows of three or more lanes."""
+    raw, seen = (each.reshape(len(each), -1) for each in (raw, seen))
+    varies = (np.diff(np.sort(raw, axis=0), axis=0) > 0).sum(axis=0) >= 2
+    if not varies.any():
+        return False
+    raw, seen = (each[:, varies] - each[:, varies].mean(axis=0) for each in (raw, seen))
+    slopes = (raw * seen).sum(axis=0) / (raw * raw).sum(axis=0)
+    # A clock that goes on by one step is affine too, with a slope of 1.
+    return bool(np.abs(seen - slopes * raw).max() < 1e-5 and np.abs(slopes - 1).max() > 1e-2)
