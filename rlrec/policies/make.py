@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.loading import file_of, name_of
 from rlrec.options.checkpoint_series import OnDemand
-from rlrec.options.recipe import Behaviour, split_agent
+from rlrec.options.recipe import Behaviour, EnvSettings, split_agent
 from rlrec.policies.agents import AgentsPolicy
 from rlrec.policies.batched import BatchedPolicy, is_batched
 from rlrec.policies.devices import CUDA, check_device
@@ -36,6 +37,8 @@ HUB = "hf://"
 
 def make_policy(behaviour: Behaviour, task: Task) -> Policy:
     check_device(behaviour.device)
+    if isinstance(behaviour, EnvSettings):  # a recipe is both
+        task = replace(task, settings=behaviour)
     statistics, mixture = _statistics(behaviour), behaviour.mixture()
     bare: list[Policy] = []
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
@@ -12,6 +12,7 @@ from rlrec.base.errors import RlrecError
 from rlrec.envs import traits
 from rlrec.envs.make import episode_cap, layers
 from rlrec.envs.pixels import AddFrames
+from rlrec.options.recipe import EnvSettings
 
 Outputs = Mapping[str, Any]
 """What is stored beside an action: any of `log_probs`, `values` and `extras` (a dict).
@@ -69,6 +70,10 @@ class Task:
     """No action is taken, so the bounds of the actions do not matter."""
     sticky_actions: float | None = None
     """In an Atari game, the chance that a frame repeats the action before."""
+    env: gymnasium.Env | None = field(default=None, compare=False, repr=False)
+    """One of the single environments, only to see how it was built. It may be closed."""
+    settings: EnvSettings | None = field(default=None, compare=False, repr=False)
+    """The options that rlrec built it from, if the caller did not build it."""
 
 
 def task_of_env(env: gymnasium.Env, name: str) -> Task:
@@ -81,6 +86,7 @@ def task_of_env(env: gymnasium.Env, name: str) -> Task:
         episode_cap(env),
         tuple(type(layer).__name__ for layer in layers(env)[:-1]),
         sticky_actions=traits.sticky_actions(env),
+        env=env,
     )
 
 

@@ -17,7 +17,15 @@ _SPEC = re.compile(
     r"hf://(?:(?P<kind>dataset|space|model)s/(?=[^/@]+/))?(?P<repository>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
-_BESIDE = ("config.yml", "*/config.yml", "vec*.pkl", "*[Nn]orm*.pkl", "*stat*.pkl")
+_BESIDE = (
+    "config.yml",
+    "*/config.yml",
+    "args.yml",
+    "*/args.yml",
+    "vec*.pkl",
+    "*[Nn]orm*.pkl",
+    "*stat*.pkl",
+)
 
 
 def download(spec: str, further: Sequence[str] = ()) -> Path:

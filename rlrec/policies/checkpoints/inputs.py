@@ -21,7 +21,7 @@ class Inputs:
 
     space: spaces.Space
     """The environment's own."""
-    horizon: int | None = None
+    horizon: float | None = None
     """If set, the fraction that is left of this many steps is appended."""
     layouts: dict[Key, Callable[[np.ndarray], np.ndarray]] = field(default_factory=dict)
     """How the axes of a batch of images are rearranged."""

@@ -169,7 +169,7 @@ def test_the_ways_to_write_normalize(tmp_path, settings, needed):
 )
 def test_a_missing_wrapper_is_named(tmp_path, entry):
     path, _ = zoo_run(tmp_path, HEADER + "  - - env_wrapper\n" + entry)
-    with pytest.raises(RlrecError, match=r"--wrapper my\.wrappers:Shift"):
+    with pytest.raises(RlrecError, match=r"--wrapper '?my\.wrappers:Shift"):
         policy_for(path, CARTPOLE)
     wrapped = task_of("CartPole-v1", wrappers=("Shift",))
     np.testing.assert_array_equal(values(path, task=wrapped), values(EXAMPLE))

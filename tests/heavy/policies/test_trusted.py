@@ -1,5 +1,8 @@
 """What runs through Stable-Baselines3 itself."""
 
+import shutil
+import warnings
+
 import ale_py
 import gymnasium
 import numpy as np
@@ -156,7 +159,9 @@ def pong(tmp_path_factory):
 def test_atari_frames_arrive_as_in_training(pong, layout):
     path, stacks, expected = pong
     seen = spaces.Box(0, 255, layout(stacks[0]).shape, np.uint8)
-    task = Task("ALE/Pong-v5", seen, spaces.Discrete(6), wrappers=("AtariPreprocessing",))
+    task = Task(
+        "ALE/Pong-v5", seen, spaces.Discrete(6), wrappers=("RewardSign", "AtariPreprocessing")
+    )
     policy = policy_for(path, task, **TRUST)
     turn = started(policy, None)
     got = columns([policy.act([turn])[0] for turn.observation in map(layout, stacks)])
@@ -169,9 +174,36 @@ def test_an_atari_checkpoint_asks_for_the_preset(pong):
         policy_for(pong[0], task_of("ALE/Pong-v5"), **TRUST)
 
 
+def test_values_of_clipped_rewards_are_not_stored_beside_the_games_own(tmp_path, pong):
+    options = {"policy": pong[0], "preset": "atari", "steps": 2, **TRUST}
+    with pytest.warns(rlrec.RlrecWarning, match="--preset-arg clip_rewards=true"):
+        dataset = rlrec.collect("ALE/Pong-v5", tmp_path / "a.h5", **options)
+    assert "values" not in dataset.columns and "extras/unscaled_values" in dataset.columns
+
+
+def test_the_arguments_of_the_atari_wrapper_become_those_of_the_preset(tmp_path, pong):
+    path = shutil.copy(pong[0], tmp_path)
+    (tmp_path / "config.yml").write_text(
+        "frame_stack: 4\nenv_wrapper:\n- stable_baselines3.common.atari_wrappers.AtariWrapper:\n"
+        "    {frame_skip: 2, action_repeat_probability: 0.1, terminal_on_life_loss: false}"
+    )
+    options = {"policy": path, "preset": "atari", "steps": 2, **TRUST}
+    flags = "--preset-arg frame_skip=2 --preset-arg sticky=0.1`"
+    with pytest.raises(RlrecError, match=f"frame_skip, .*action_repeat_probability.*{flags}"):
+        rlrec.collect("ALE/Pong-v5", tmp_path / "a.h5", **options)
+    settings = {"frame_skip": 2, "sticky": 0.1, "clip_rewards": True}
+    with warnings.catch_warnings(action="error", category=rlrec.RlrecWarning):
+        rlrec.collect("ALE/Pong-v5", tmp_path / "a.h5", preset_args=settings, **options)
+
+
 @pytest.mark.parametrize("stack", [1, 4])
 def test_an_atari_checkpoint_records_with_the_preset(tmp_path, pong, stack):
-    options = {"preset": "atari", "preset_args": {"stack": stack}, "steps": 8, **TRUST}
+    options = {
+        "preset": "atari",
+        "preset_args": {"stack": stack, "clip_rewards": True},
+        "steps": 8,
+        **TRUST,
+    }
     with rlrec.collect("ALE/Pong-v5", tmp_path / "a.h5", policy=pong[0], **options) as dataset:
         episode = dataset[0]
         frames, values = episode.observations, episode.values

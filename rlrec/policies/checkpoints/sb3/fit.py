@@ -11,26 +11,13 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, warn
 from rlrec.policies.checkpoints.inputs import Inputs, members, time_key
+from rlrec.policies.checkpoints.sb3.environment import TIME_FEATURE, check_environment
 from rlrec.policies.checkpoints.sb3.saved import Saved
 from rlrec.policies.checkpoints.sb3.zoo import Settings
 from rlrec.policies.checkpoints.statistics import Statistics
 from rlrec.policies.policy import Task
 
-_TIME_FEATURE = "TimeFeatureWrapper"
 _DEFAULT_HORIZON = 1000
-# Wrappers that rlrec stands in for, and ones that change neither observations nor actions.
-_NOT_NEEDED = {
-    *(_TIME_FEATURE, "VecFrameStack", "VecTransposeImage", "VecCheckNan"),
-    *("Monitor", "VecMonitor", "RecordEpisodeStatistics", "TimeLimit"),
-    *("DoneOnSuccessWrapper", "TruncatedOnSuccessWrapper", "DelayedRewardWrapper"),
-}
-# What does the work of a wrapper under another name.
-_SUBSTITUTES = {
-    "AtariWrapper": "AtariPreprocessing",
-    "FrameStack": "FrameStackObservation",
-    "GrayScaleObservation": "GrayscaleObservation",
-    "YAMLCompatResizeObservation": "ResizeObservation",
-}
 Rearrange = Callable[[np.ndarray], np.ndarray]
 
 
@@ -46,13 +33,14 @@ def is_image(space: spaces.Space) -> bool:
 
 def fit(saved: Saved, settings: Settings | None, task: Task) -> Inputs:
     if settings:
-        _check_wrappers(saved.name, settings, task)
+        check_environment(saved.name, settings, task)
     inputs = Inputs(task.observation_space)
     given, trained = members(task.observation_space), members(saved.observation_space)
-    if settings and _TIME_FEATURE in settings.wrappers and _TIME_FEATURE not in task.wrappers:
+    timers = [each for each in settings.wrappers if each.name == TIME_FEATURE] if settings else []
+    if timers and TIME_FEATURE not in task.wrappers:
         key = time_key(task.observation_space)
         if isinstance(leaf := given.get(key), spaces.Box) and len(leaf.shape) == 1:
-            inputs.horizon = task.max_episode_steps or settings.time_limit or _DEFAULT_HORIZON
+            inputs.horizon = _horizon(timers[0].arguments, task)
             given[key] = spaces.Box(-np.inf, np.inf, (leaf.shape[0] + 1,))
     # The environment may stack frames itself, as the Atari preset does.
     depths = {1, settings.frame_stack if settings else _depth_by_bounds(given, trained)}
@@ -132,16 +120,11 @@ def _depth_by_bounds(given: dict[Any, Any], trained: dict[Any, Any]) -> int:
     return 1
 
 
-def _check_wrappers(name: str, settings: Settings, task: Task) -> None:
-    for wrapper, full_name in settings.wrappers.items():
-        if wrapper in _NOT_NEEDED or {wrapper, _SUBSTITUTES.get(wrapper)} & set(task.wrappers):
-            continue
-        option = "--wrapper " + ":".join(full_name.rsplit(".", 1))
-        raise RlrecError(
-            f"{name} was trained inside {full_name}, says {settings.path}, and {task.name} is "
-            f"not wrapped in it. Add {'--preset atari' if wrapper == 'AtariWrapper' else option}; "
-            "or, if the environment does that work itself, remove the wrapper from that file."
-        )
+def _horizon(arguments: dict[str, Any], task: Task) -> float:
+    """The number of steps that TimeFeatureWrapper counts down from."""
+    if arguments.get("test_mode"):  # the feature then stays at 1
+        return math.inf
+    return task.max_episode_steps or int(arguments.get("max_steps") or _DEFAULT_HORIZON)
 
 
 def _fit_leaves(inputs: Inputs, given: dict[Any, Any], trained: dict[Any, Any], depth: int) -> bool:

@@ -9,6 +9,7 @@ from rlrec.base.errors import DamagedError, RlrecError, describe_error
 from rlrec.policies.checkpoints.network import Checkpoint, NeedsTrust, Network, Request
 from rlrec.policies.checkpoints.pickles import MALFORMED
 from rlrec.policies.checkpoints.sb3 import fit, zoo
+from rlrec.policies.checkpoints.sb3.environment import changed_rewards
 from rlrec.policies.checkpoints.sb3.mlp import build_mlp
 from rlrec.policies.checkpoints.sb3.own_statistics import own_statistics, value_unit
 from rlrec.policies.checkpoints.sb3.saved import Saved
@@ -31,7 +32,7 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
         description: dict[str, Any] = {"algorithm": saved.algorithm}
         if isinstance(network, TrustedNetwork):
             description["packages"] = network.packages
-        unit = value_unit(statistics, request, traces, settings)
+        unit = changed_rewards(settings, task) or value_unit(statistics, request, traces, settings)
         return Checkpoint(network, inputs, description, unit)
 
 
@@ -40,7 +41,7 @@ def companions(path: Path, request: Request) -> list[Path]:
         settings = zoo.find_settings(path)
         traces = Traces(Saved(path, request.spec, trusted=True))
         statistics = own_statistics(path, request, traces, settings)
-    return [each.path for each in (settings, statistics) if each]
+    return [*(settings.paths if settings else ()), *([statistics.path] if statistics else ())]
 
 
 @contextlib.contextmanager

@@ -6,17 +6,24 @@ from typing import Any
 import yaml
 
 
+class PythonName(str):
+    """The name of the Python class or function that a value is, or was made by."""
+
+
 class _Loader(yaml.SafeLoader):
     """Reads a value that has one of Python's tags as plain data. Nothing is imported or called."""
 
     def construct_tagged(self, tag: str, node: Any) -> Any:
+        name = tag.rpartition(":")[2]
         if isinstance(node, yaml.ScalarNode):
-            return node.value or tag.rpartition(":")[2]  # python/name:module.Class has no value
+            return node.value or PythonName(name)  # python/name:module.Class has no value
         if isinstance(node, yaml.MappingNode):
-            return self.construct_mapping(node, deep=True)
+            is_object = "python/object" in tag
+            return PythonName(name) if is_object else self.construct_mapping(node, deep=True)
         items = self.construct_sequence(node, deep=True)
-        # The Zoo dumps its settings as a call of OrderedDict on a list of pairs.
-        return OrderedDict(*items) if tag.endswith("collections.OrderedDict") else items
+        if name == "collections.OrderedDict":  # the Zoo dumps its settings as a call of it
+            return OrderedDict(*items)
+        return tuple(items) if name == "python/tuple" else PythonName(name)
 
 
 _Loader.add_multi_constructor("", _Loader.construct_tagged)

@@ -2,32 +2,56 @@
 
 import re
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.literals import parse_value
 from rlrec.base.loading import split_arguments
 
+Result = TypeVar("Result")
 MAX_SETTINGS_BYTES = 2**20
+MAX_ARGUMENT_PARTS = 10_000
+NOT_LITERAL = object()
+"""Stands for an argument that is a Python object, or too large to be typed."""
 # Any of these tells the Zoo's config.yml from that of some other program.
-_ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper", "vec_env_wrapper")
+_ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper", "vec_env_wrapper", "env_kwargs")
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    full_name: str
+    arguments: dict[str, Any]
+    wraps_vectors: bool
+
+    @property
+    def module(self) -> str:
+        return self.full_name.replace(":", ".").rpartition(".")[0]
+
+    @property
+    def name(self) -> str:
+        return self.full_name.replace(":", ".").rpartition(".")[2]
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What a config.yml says that matters for acting."""
+    """What a config.yml, and the args.yml beside it, say that matters for acting."""
 
-    path: Path
+    paths: list[Path]
+    """The files that these came from."""
     normalises_observations: bool | None
     normalises_rewards: bool | None
     """Both are None in a file that was written by hand and does not mention VecNormalize."""
-    wrappers: dict[str, str]
-    """The full name of each, by its class name."""
+    env_args: dict[str, Any]
+    wrappers: list[Wrapper]
+    """Innermost first."""
     frame_stack: int
-    time_limit: int | None
-    """What the time feature counts down from in an environment without a limit."""
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
 
     @property
     def may_normalise(self) -> bool:
@@ -36,8 +60,13 @@ class Settings:
 
 def find_settings(checkpoint: Path) -> Settings | None:
     for folder in companion_folders(checkpoint):
-        path = folder / "config.yml"
-        if path.is_file() and (settings := _read_settings(path)):
+        config, command = folder / "config.yml", folder / "args.yml"
+        settings = _read(config, ("OrderedDict", *_ZOO_KEYS), _of_config)
+        # As in the Zoo's own enjoy.py, --env-kwargs takes the place of those in the config.
+        if env_args := _read(command, ("env_kwargs",), _env_args):
+            settings = settings or Settings([], None, None, {}, [], 1)
+            settings = replace(settings, paths=[*settings.paths, command], env_args=env_args)
+        if settings:
             return settings
     return None
 
@@ -52,7 +81,12 @@ def companion_folders(checkpoint: Path) -> list[Path]:
     return folders
 
 
-def _read_settings(path: Path) -> Settings | None:
+def _read(
+    path: Path, telltales: Sequence[str], interpret: Callable[[Path, dict[Any, Any]], Result]
+) -> Result | None:
+    """A file that cannot be read is refused if it holds a telltale word, and else another's."""
+    if not path.is_file():
+        return None
     from rlrec.policies.checkpoints.sb3.tagged_yaml import load_yaml  # PyYAML is slow to import
 
     if path.stat().st_size > MAX_SETTINGS_BYTES:
@@ -60,12 +94,9 @@ def _read_settings(path: Path) -> Settings | None:
     content = path.read_bytes()
     try:
         found = load_yaml(content)
-        is_zoos = isinstance(found, dict) and (
-            found.keys() & _ZOO_KEYS or [*found] == ["frame_stack"]
-        )
-        return _settings(path, found) if is_zoos or isinstance(found, OrderedDict) else None
+        return interpret(path, found) if isinstance(found, dict) else None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        if not any(word.encode() in content for word in ("OrderedDict", *_ZOO_KEYS)):
+        if not any(word.encode() in content for word in telltales):
             return None
         raise RlrecError(
             f"Cannot read the Zoo's settings in {path}: {' '.join(str(error).split())}. "
@@ -73,32 +104,64 @@ def _read_settings(path: Path) -> Settings | None:
         ) from error
 
 
-def _settings(path: Path, found: dict[Any, Any]) -> Settings:
-    wrappers = _wrappers(found.get("env_wrapper")) | _wrappers(found.get("vec_env_wrapper"))
-    names = {re.split("[.:]", name)[-1]: name for name in wrappers}
-
-    def argument(wrapper: str, key: str) -> Any:
-        return wrappers[names[wrapper]].get(key) if wrapper in names else None
-
-    limit = argument("TimeFeatureWrapper", "max_steps")
+def _of_config(path: Path, found: dict[Any, Any]) -> Settings | None:
+    if not (
+        isinstance(found, OrderedDict) or found.keys() & _ZOO_KEYS or [*found] == ["frame_stack"]
+    ):
+        return None
+    wrappers = _wrappers(found.get("env_wrapper"), wraps_vectors=False)
+    wrappers += _wrappers(found.get("vec_env_wrapper"), wraps_vectors=True)
+    stacks = (each.arguments.get("n_stack") for each in wrappers if each.name == "VecFrameStack")
     return Settings(
-        path,
+        [path],
         normalises_observations=_normalises(found, "norm_obs"),
         normalises_rewards=_normalises(found, "norm_reward"),
-        wrappers=names,
-        frame_stack=max(
-            1, int(found.get("frame_stack") or argument("VecFrameStack", "n_stack") or 1)
-        ),
-        time_limit=None if limit is None else int(limit),
+        env_args=_env_args(path, found),
+        wrappers=wrappers,
+        frame_stack=max(1, int(found.get("frame_stack") or next(stacks, None) or 1)),
     )
 
 
-def _wrappers(given: Any) -> dict[str, dict[str, Any]]:
-    """Each one's arguments by its name, from a name, a `{name: arguments}`, or a list of those."""
-    wrappers: dict[str, Any] = {}
-    for each in given if isinstance(given, list) else [given] if given else []:
-        wrappers |= {each: None} if isinstance(each, str) else each
-    return {name: arguments or {} for name, arguments in wrappers.items()}
+def _env_args(path: Path, found: dict[Any, Any]) -> dict[str, Any]:
+    arguments = _arguments(found.get("env_kwargs"))
+    arguments.pop("render_mode", None)  # it changes no step, and rlrec sets its own
+    return arguments
+
+
+def _wrappers(given: Any, wraps_vectors: bool) -> list[Wrapper]:
+    """From a name, a `{name: arguments}`, or a list of those."""
+    wrappers = []
+    for each in given if isinstance(given, list | tuple) else [given] if given else []:
+        for name, arguments in ({each: None} if isinstance(each, str) else each).items():
+            if not isinstance(name, str):
+                raise TypeError("a wrapper's name is not text")
+            wrappers.append(Wrapper(str(name), _arguments(arguments), wraps_vectors))
+    return wrappers
+
+
+def _arguments(given: Any) -> dict[str, Any]:
+    if isinstance(given, str):
+        given = _evaluated(given)
+    return {str(k): v if _is_literal(v) else NOT_LITERAL for k, v in (given or {}).items()}
+
+
+def _is_literal(value: Any) -> bool:
+    """Whether it can be typed after a flag. YAML's aliases can make a small file hold billions."""
+    waiting = [value]
+    for _ in range(MAX_ARGUMENT_PARTS):
+        part = waiting.pop()
+        if type(part) in (dict, list, tuple):
+            waiting += [*part, *part.values()] if type(part) is dict else part
+        elif type(part) not in (bool, int, float, str, type(None)):
+            return False
+        if not waiting or len(waiting) > MAX_ARGUMENT_PARTS:
+            break
+    return not waiting
+
+
+def _evaluated(text: str) -> Any:
+    """Arguments that are written as Python, which the Zoo would run."""
+    return split_arguments(text)[1] if text.lstrip().startswith("dict(") else parse_value(text)
 
 
 def _normalises(found: dict[Any, Any], argument: str) -> bool | None:
@@ -107,6 +170,5 @@ def _normalises(found: dict[Any, Any], argument: str) -> bool | None:
         return False if "n_timesteps" in found or isinstance(found, OrderedDict) else None
     normalize = found["normalize"]
     if isinstance(normalize, str):
-        is_call = normalize.lstrip().startswith("dict(")
-        normalize = split_arguments(normalize)[1] if is_call else parse_value(normalize)
+        normalize = _evaluated(normalize)
     return bool(normalize.get(argument, True) if isinstance(normalize, dict) else normalize)
