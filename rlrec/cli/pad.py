@@ -19,7 +19,9 @@ _EXAMPLES = {
 }
 _GROUPS = {
     "Rows": "--length --overlong",
-    "Returns and advantages": "--discount --gae --value-from --vecnormalize --trust-checkpoint",
+    "Returns and advantages": (
+        "--discount --gae --value-from --values-fit --vecnormalize --trust-checkpoint"
+    ),
     "Output": "--output --compression --overwrite",
 }
 
@@ -34,13 +36,24 @@ _GROUPS = {
     default="error",
     help="What to do with a longer episode. By default error.",
 )
-@click.option("--discount", type=float, default=1.0, metavar="G", help="By default 1.")
+@click.option(
+    "--discount",
+    type=float,
+    default=1.0,
+    metavar="G",
+    help="By default 1. With --gae, give the policy's own.",
+)
 @click.option("--value-from", metavar="SPEC", help="Take the baselines from this checkpoint.")
 @click.option(
     "--gae",
     type=float,
     metavar="LAMBDA",
     help="Add GAE advantages, as in --gae 0.95. After a truncation, only --value-from is exact.",
+)
+@click.option(
+    "--values-fit",
+    is_flag=True,
+    help="The values fit the stored observations and rewards, whatever has changed those.",
 )
 @click.option("--vecnormalize", metavar="FILE", help="The checkpoint's observation statistics.")
 @click.option("--trust-checkpoint", is_flag=True, help="Allow the checkpoint to run code.")

@@ -9,24 +9,24 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.checks import check_flags, one_of, real_number, whole_number
-from rlrec.base.errors import UsageError, warn
+from rlrec.base.errors import UsageError
 from rlrec.base.progress import Progress, silent
-from rlrec.base.wording import listed
 from rlrec.commands.inspect.summary import statistics
 from rlrec.commands.pad.arrays import Array, arrays_of
 from rlrec.commands.pad.critic import Critic
 from rlrec.commands.pad.files import batch_compression, describe_batch, write_batch
 from rlrec.commands.pad.rows import OVERLONG, Rows
-from rlrec.commands.pad.targets import BASELINES, targets
+from rlrec.commands.pad.targets import targets
+from rlrec.commands.pad.units import Conversion, from_recorded
 from rlrec.commands.results import BatchSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.manifest import FORMAT_VERSION
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.outcomes import counted_episodes
-from rlrec.datasets.provenance import changes_to, history_after
+from rlrec.datasets.provenance import history_after
 from rlrec.stores.kinds import PathLike, place_of
-from rlrec.values.columns import RETURNS, REWARDS, UNFINISHED
+from rlrec.values.columns import RETURNS, UNFINISHED
 from rlrec.writing.output import Output
 
 MAX_LENGTH = 100_000_000
@@ -41,6 +41,7 @@ def pad(
     overlong: str = "error",
     value_from: PathLike | None = None,
     gae: float | None = None,
+    values_fit: bool = False,
     vecnormalize: PathLike | None = None,
     trust_checkpoint: bool = False,
     compression: str | None = None,
@@ -49,9 +50,12 @@ def pad(
 ) -> BatchSummary:
     """Write the episodes as arrays of shape (rows, length, ...), to .h5, .zarr or .npz.
 
+    Baselines are brought to the units of the stored rewards. `values_fit` says that the values are
+    in those already, and that the checkpoint of `value_from` expects the stored observations.
+
     A batch is no dataset, so the result is what `inspect` says of it.
     """
-    check_flags(trust_checkpoint=trust_checkpoint, overwrite=overwrite)
+    check_flags(values_fit=values_fit, trust_checkpoint=trust_checkpoint, overwrite=overwrite)
     if length is not None:
         length = whole_number(length, "--length", 1, MAX_LENGTH)
     discount = real_number(discount, "--discount", 0, 1)
@@ -66,16 +70,14 @@ def pad(
         rows = Rows.of(contents.view.lengths, length, overlong)
         critic = None
         if value_from is not None:
-            critic = Critic(contents, value_from, trust_checkpoint, vecnormalize)
+            critic = Critic(contents, value_from, trust_checkpoint, vecnormalize, values_fit)
         view, text_sizes = narrowest_dtypes(
             contents.view, contents.observation_space, contents.action_space
         )
-        derived = targets(view, discount, gae, critic, target.scratch, progress)
-        if BASELINES in derived and (changing := changes_to(contents.manifest.sources, REWARDS)):
-            warn(
-                f"The rewards are stored after {listed(changing)}, but the baselines are the "
-                "policy's own values. Compare the two only if it learnt from such rewards."
-            )
+        recorded = [
+            Conversion() if values_fit else from_recorded(s) for s in contents.manifest.sources
+        ]
+        derived = targets(view, discount, gae, critic, recorded, target.scratch, progress)
         longest_texts = {path: longest for path, (longest, _) in text_sizes.items()}
         arrays = arrays_of(view, rows, longest_texts, derived)
         options = {
@@ -84,6 +86,7 @@ def pad(
             "overlong": overlong,
             "value_from": value_from,
             "gae": gae,
+            "values_fit": values_fit,
         }
         manifest = json.dumps(_manifest(contents, rows, arrays, options), allow_nan=False)
         write_batch(target, _reporting(arrays, progress), compression, manifest)

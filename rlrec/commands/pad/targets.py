@@ -13,11 +13,12 @@ from rlrec.base.errors import RlrecError, warn
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted
 from rlrec.commands.pad.critic import Critic
+from rlrec.commands.pad.units import Conversion
 from rlrec.datasets.open_tables import OpenTables
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.table import Table
 from rlrec.datasets.view import MAX_BLOCK_ROWS, View
-from rlrec.values.columns import REWARDS, VALUES, Block, Column, ColumnType, Schema
+from rlrec.values.columns import REWARDS, SOURCES, VALUES, Block, Column, ColumnType, Schema
 from rlrec.values.returns import sums_to_go
 from rlrec.values.schema import presence
 
@@ -38,11 +39,22 @@ class _FileTable(Table):
             file.seek(start * self.schema[path].row_bytes)
             file.write(rows.tobytes())
 
-    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
-        return {path: Column(self._read(path, start, stop)) for path in paths}
+    def write_mask(self, path: str, start: int, mask: np.ndarray) -> None:
+        """Call it after each `write` of a column that has a mask."""
+        self.schema[path] = self.schema[path]._replace(masked=True)
+        with open(f"{self._folder}/{path}.mask", "r+b" if start else "wb") as file:
+            file.seek(start)
+            file.write(mask.tobytes())
 
-    def _read(self, path: str, start: int, stop: int) -> np.ndarray:
+    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
+        return {path: self._read_column(path, start, stop) for path in paths}
+
+    def _read_column(self, path: str, start: int, stop: int) -> Column:
         kind = self.schema[path]
+        mask = self._read(f"{path}.mask", ColumnType("bool"), start, stop) if kind.masked else None
+        return Column(self._read(path, kind, start, stop), mask)
+
+    def _read(self, path: str, kind: ColumnType, start: int, stop: int) -> np.ndarray:
         count, offset = (stop - start) * math.prod(kind.shape), start * kind.row_bytes
         values = np.fromfile(f"{self._folder}/{path}", kind.dtype, count, offset=offset)
         return values.reshape(stop - start, *kind.shape)
@@ -56,10 +68,14 @@ def targets(
     discount: float,
     gae: float | None,
     critic: Critic | None,
+    recorded: Sequence[Conversion],
     scratch: str,
     progress: Progress,
 ) -> dict[str, tuple[View, str]]:
-    """By its name in the batch, the view and the path at which each of these columns lies."""
+    """By its name in the batch, the view and the path at which each of these columns lies.
+
+    `recorded` converts each source's recorded values, which serve if there is no critic.
+    """
     if gae is not None:
         _check_advantages(view, critic)
     table = _FileTable(scratch)
@@ -83,6 +99,17 @@ def targets(
             table.write(BASELINES, start, values)
             progress("steps valued", start + len(values), view.steps)
         found[BASELINES] = derived, BASELINES
+    elif VALUES in view.schema and (failed := _first_failure(view, recorded)):
+        problem = (
+            "the recorded values cannot be brought to the units of the stored rewards: "
+            f"{failed.obstacle}. {failed.remedy}If they are in those already, add --values-fit."
+        )
+        if gae is not None:
+            raise RlrecError(f"--gae needs baselines, and {problem}")
+        warn(f"The batch has `values` but no `baselines`, since {problem}")
+    elif VALUES in view.schema and any(each.factor != 1 for each in recorded):
+        _write_converted(view, recorded, table)
+        found[BASELINES] = derived, BASELINES
     elif VALUES in view.schema:
         found[BASELINES] = view, VALUES
 
@@ -91,6 +118,32 @@ def targets(
             table.write(ADVANTAGES, start, advantages)
         found[ADVANTAGES] = derived, ADVANTAGES
     return found
+
+
+def _values_by_source(view: View) -> Iterator[tuple[int, Column, np.ndarray]]:
+    """The recorded values in blocks, each with the number of its first row and its sources."""
+    sources = view.column(SOURCES).values
+    for first, block in view.step_blocks([VALUES]):
+        rows = first + np.arange(len(block[VALUES].values))
+        yield first, block[VALUES], sources[view.episodes_at(rows)]
+
+
+def _first_failure(view: View, recorded: Sequence[Conversion]) -> Conversion | None:
+    """The first conversion that has an obstacle. A source without values does not count."""
+    if any(each.obstacle for each in recorded):
+        for _, column, sources in _values_by_source(view):
+            for number in np.unique(sources[presence(column)]):
+                if recorded[number].obstacle:
+                    return recorded[number]
+    return None
+
+
+def _write_converted(view: View, recorded: Sequence[Conversion], table: _FileTable) -> None:
+    factors = np.array([each.factor for each in recorded])
+    for first, column, sources in _values_by_source(view):
+        table.write(BASELINES, first, (column.values * factors[sources]).astype(np.float32))
+        if view.schema[VALUES].masked:
+            table.write_mask(BASELINES, first, presence(column))
 
 
 def _check_advantages(view: View, critic: Critic | None) -> None:

@@ -1,3 +1,4 @@
+import shutil
 import tracemalloc
 
 import gymnasium
@@ -8,8 +9,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 import rlrec
+from rlrec.policies.checkpoints.policy import CheckpointPolicy
 from tests.core.commands.helpers import CHECKPOINT, COUNTER, PLANES, arrays, by_episode, quick
 from tests.core.policies.helpers import OLD, TORQUES, VECTOR, old_case
+from tests.core.policies.test_zoo_layout import RETURN_DEVIATION, write_statistics
 
 
 def naive_sums(rewards, discount):
@@ -200,9 +203,103 @@ def test_values_do_not_need_the_bounds_of_the_actions(tmp_path, bound):
     np.testing.assert_allclose(baselines[0], expected["value"], atol=1e-4)
 
 
-def test_baselines_beside_filtered_rewards_get_a_warning(tmp_path):
-    options = {"episodes": 1, "policy": CHECKPOINT, "max_episode_steps": 4}
-    dataset = rlrec.collect("CartPole-v1", tmp_path / "in.h5", filters="scale-rewards:2", **options)
-    with pytest.warns(rlrec.RlrecWarning, match="after scale-rewards.*policy's own values"):
-        rlrec.pad(dataset, tmp_path / "batch.npz")
-    assert arrays(tmp_path / "batch.npz")["returns"].tolist() == [[8, 6, 4, 2]]
+def recorded(path, **options):
+    options = {"episodes": 3, "policy": CHECKPOINT, "epsilon": 1, **options}
+    return rlrec.collect("CartPole-v1", path, **options)
+
+
+def padded(dataset, folder, **options):
+    rlrec.pad(dataset, folder / "batch.npz", overwrite=True, **options)
+    return arrays(folder / "batch.npz")
+
+
+@pytest.mark.parametrize("options", [{}, {"value_from": CHECKPOINT}])
+def test_baselines_follow_scaled_rewards(tmp_path, options):
+    plain = recorded(tmp_path / "plain.h5")
+    halved = recorded(tmp_path / "halved.h5", filters=["scale-rewards:0.5", "cast:float64"])
+    scaled = rlrec.transform(halved, tmp_path / "scaled.h5", filters="scale-rewards:20")
+    batch = padded(scaled, tmp_path, discount=0.9, gae=0.8, **options)
+    expected = [naive_advantages(10 * e.rewards, 10 * e.values, 0, 0.9, 0.8) for e in plain]
+    np.testing.assert_allclose(unpadded(batch, "advantages"), np.concatenate(expected), atol=1e-2)
+    np.testing.assert_allclose(batch["baselines"], 10 * batch["values"], 1e-5)
+
+
+def test_scaled_baselines_keep_the_mask_of_the_values(tmp_path):
+    options = {"policy": [CHECKPOINT, "random"], "filters": "scale-rewards:2"}
+    batch = padded(recorded(tmp_path / "in.h5", **options), tmp_path)
+    assert batch["masks/baselines"][:, 0].tolist() == [True, False, True]
+    np.testing.assert_array_equal(batch["masks/baselines"], batch["masks/values"])
+    np.testing.assert_array_equal(batch["baselines"], 2 * batch["values"])
+
+
+def squared_rewards(episode):
+    return {"rewards": (2 * episode.rewards) ** 2}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"filters": "clip-rewards:0,0.5"},
+        {"filters": "scale-rewards:1,shift=1"},
+        {"map": squared_rewards},
+    ],
+)
+def test_rewards_that_no_factor_gives_are_not_mixed_with_values(tmp_path, change):
+    dataset = rlrec.transform(recorded(tmp_path / "in.h5"), tmp_path / "out.h5", **change)
+    for options in ({"gae": 0.9}, {"value_from": CHECKPOINT}):
+        with pytest.raises(rlrec.RlrecError, match="more than a factor.*--values-fit"):
+            padded(dataset, tmp_path, **options)
+        batch = padded(dataset, tmp_path, values_fit=True, **options)
+        np.testing.assert_allclose(batch["baselines"], batch["values"], 1e-5)
+    with pytest.warns(rlrec.RlrecWarning, match="has `values` but no `baselines`"):
+        assert {"values", "baselines"} & padded(dataset, tmp_path).keys() == {"values"}
+
+
+def test_values_that_a_transform_changed_with_the_rewards_are_taken_to_fit(tmp_path):
+    def both(episode):
+        return {"rewards": 3 * episode.rewards, "values": 3 * episode.values}
+
+    dataset = rlrec.transform(recorded(tmp_path / "in.h5"), tmp_path / "out.h5", map=both)
+    batch = padded(dataset, tmp_path, gae=0.9)
+    np.testing.assert_array_equal(batch["baselines"], batch["values"])
+
+
+def test_values_are_in_the_units_of_the_rewards_or_an_older_releases_are_refused(
+    tmp_path, monkeypatch
+):
+    statistics = write_statistics(tmp_path / "s.pkl", mean=None, norm_reward=True)
+    plain = recorded(tmp_path / "plain.h5").column("values")
+    with recorded(tmp_path / "in.h5", vecnormalize=statistics) as dataset:
+        assert dataset.manifest["sources"][0]["policy"]["reward_scale"] == RETURN_DEVIATION
+        batch = padded(dataset, tmp_path, gae=0.9)
+    np.testing.assert_allclose(unpadded(batch, "baselines"), RETURN_DEVIATION * plain, 1e-6)
+
+    older_entry = {"name": "a.zip", "kind": "stable-baselines3", "statistics": "s.pkl"}
+    monkeypatch.setattr(CheckpointPolicy, "describe", lambda _: [dict(older_entry)])
+    older = recorded(tmp_path / "older.h5")
+    with pytest.raises(rlrec.RlrecError, match="an older rlrec.*--value-from"):
+        padded(older, tmp_path, gae=0.9)
+    options = {"gae": 0.9, "value_from": CHECKPOINT, "vecnormalize": statistics}
+    again = padded(older, tmp_path, **options)
+    np.testing.assert_allclose(again["advantages"], batch["advantages"], atol=1e-3)
+
+
+@pytest.mark.parametrize("spec", ["normalize", "cast:float16"])
+def test_a_checkpoint_is_not_given_changed_observations_unasked(tmp_path, spec):
+    dataset = rlrec.transform(recorded(tmp_path / "in.h5"), tmp_path / "out.h5", filters=spec)
+    with pytest.raises(rlrec.RlrecError, match="as they are after (normalize|cast).*--values-fit"):
+        padded(dataset, tmp_path, value_from=CHECKPOINT)
+    assert "baselines" in padded(dataset, tmp_path, value_from=CHECKPOINT, values_fit=True)
+
+
+def test_the_time_feature_of_each_source_counts_from_its_own_limit(tmp_path):
+    def without_last(env):
+        space = gymnasium.spaces.Box(-9, 9, (3,))
+        return gymnasium.wrappers.TransformObservation(env, lambda seen: seen[:3], space)
+
+    path = shutil.copy(CHECKPOINT, tmp_path)
+    (tmp_path / "config.yml").write_text("env_wrapper: wrappers.TimeFeatureWrapper")
+    sources = [{"max_episode_steps": 4}, {"max_episode_steps": 8}]
+    dataset = recorded(tmp_path / "in.h5", policy=path, wrappers=[without_last], sources=sources)
+    batch = padded(dataset, tmp_path, value_from=path)
+    np.testing.assert_allclose(batch["baselines"], batch["values"], 1e-5)
