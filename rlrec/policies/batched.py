@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
 from rlrec.policies.script import Decision, Script
@@ -59,9 +59,12 @@ class BatchedPolicy(Policy):
         )
         self._settings = {} if script.is_class else script.settings
         self._act: Any = None
-        if hasattr(script.target, "reset"):
-            warn(
-                f"{script.name} is batched, so its reset is not called. Ask for is_first or states."
+        knows_starts = {"is_first", "steps", "states"} & {*self._for_act}
+        if getattr(script.target, "reset", None) and not knows_starts:
+            raise RlrecError(
+                f"{script.name} is batched, so its reset is not called, and what it remembers "
+                "would pass from one episode into another. Give act a parameter `is_first` or "
+                "`states`. If it needs no reset, write `reset = None` in the class."
             )
         self._places: dict[Turn, int] = {}
 

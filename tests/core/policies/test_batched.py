@@ -190,7 +190,7 @@ def test_a_script_that_fails_only_on_batches_is_not_passed_over_in_silence(tmp_p
         rlrec.collect("CartPole-v1", tmp_path / "b.h5", episodes=4, policy=policy)
 
 
-def test_a_reset_that_will_not_be_called_gets_a_warning(tmp_path):
+def test_a_reset_that_will_not_be_called_is_refused(tmp_path):
     @rlrec.batched
     class Ported:
         def reset(self):
@@ -199,8 +199,17 @@ def test_a_reset_that_will_not_be_called_gets_a_warning(tmp_path):
         def act(self, observations):
             return [0] * len(observations)
 
-    with pytest.warns(rlrec.RlrecWarning, match="reset is not called"):
+    class WithoutMemory(Ported):
+        reset = None
+
+    class Aware(Ported):
+        def act(self, observations, is_first):
+            return [0] * len(observations)
+
+    with pytest.raises(rlrec.RlrecError, match="reset is not called.*is_first.*reset = None"):
         rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=2, policy=Ported)
+    for policy in (WithoutMemory, Aware):
+        rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=2, policy=policy, overwrite=True)
 
 
 def test_workers_do_not_take_their_own_probe_for_a_draw(tmp_path, recwarn):
