@@ -1,5 +1,6 @@
 """What ONNX, TorchScript and torch.export models share: how they are fed and read."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -58,10 +59,11 @@ def companions(path: Path, request: Request) -> list[Path]:
     return [Path(request.vecnormalize).expanduser()] if named else []
 
 
-def draws_randomly(name: str) -> RlrecError:
+def unrepeatable(name: str) -> RlrecError:
     return RlrecError(
-        f"{name} draws random numbers of its own, so no episode could be repeated. Export it "
-        "with the outputs logits, or mean and log_std, and record with --stochastic."
+        f"{name} draws random numbers of its own, or keeps state between calls, so no episode "
+        "could be repeated. If it samples, export it with the outputs logits, or mean and log_std, "
+        "and record with --stochastic. If it has a memory, call it from a script that resets it."
     )
 
 
@@ -79,7 +81,7 @@ def leaf_spaces(task: Task) -> dict[Any, Any]:
 
 
 def as_checkpoint(
-    run: Run, path: Path, request: Request, task: Task, package: str, device: str
+    run: Run, path: Path, request: Request, task: Task, packages: list[str], device: str
 ) -> Checkpoint:
     leaves = leaf_spaces(task)
     inputs, shapes = Inputs(task.observation_space), {k: leaf.shape for k, leaf in leaves.items()}
@@ -98,6 +100,8 @@ def as_checkpoint(
             f"{shapes.get(None, shapes)}: {describe_error(error).strip().splitlines()[-1]}"
         ) from error
     network = ExportedNetwork(run, outputs, request, task)
+    if not network.repeats_itself(probe):
+        raise unrepeatable(request.spec)
     network.device = device
     if device == CUDA and network.takes_batches(probe):
         network.batch_size = network.most_rows = GPU_ROWS
@@ -111,7 +115,7 @@ def as_checkpoint(
     if request.vecnormalize == "auto":
         _check_no_statistics_near(path, request.spec, shapes, network.has_values)
     unit = inputs.statistics.value_unit() if inputs.statistics else ValueUnit()
-    return Checkpoint(network, inputs, {"packages": [package]}, unit)
+    return Checkpoint(network, inputs, {"packages": packages}, unit)
 
 
 def _check_no_statistics_near(path: Path, name: str, shapes: Any, has_values: bool) -> None:
@@ -224,6 +228,14 @@ class ExportedNetwork(Network):
             if all(np.isfinite(outputs.get(role, 0)).all() for role in ("action", "log_std")):
                 answers.append(outputs)
         return answers
+
+    def repeats_itself(self, probe: Any) -> bool:
+        """Whether an observation gets the same outputs again after others, but for rounding."""
+        first = {role: values.copy() for role, values in self._outputs(probe, 1).items()}
+        with contextlib.suppress(Exception):  # a model may refuse what its environment never shows
+            self._run(_shaken(probe, np.random.default_rng(0), 1))
+        again = self._outputs(probe, 1)
+        return all(np.allclose(first[role], again[role], 1e-4, 1e-5, True) for role in first)
 
     def takes_batches(self, probe: Any) -> bool:
         """Whether the last row of a batch gets what it gets alone."""

@@ -1,6 +1,8 @@
 """ONNX models, run by onnxruntime."""
 
+import contextlib
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.policies.checkpoints import exported
 from rlrec.policies.checkpoints.network import Checkpoint, Request
-from rlrec.policies.devices import CUDA, choose_device
+from rlrec.policies.devices import AUTO, CPU, CUDA, choose_device, gpu_name
 from rlrec.policies.policy import Task
 
 MAX_BYTES = 2**30
@@ -51,21 +53,8 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
     runtime = require("onnxruntime", f"Running {request.spec}")
     model = _read(path, request.spec)
     if any(operator in model for operator in _RANDOM_OPERATORS):
-        raise exported.draws_randomly(request.spec)
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.log_severity_level = 4  # its errors are raised as well as logged
-    device = choose_device(request.device, _CUDA in runtime.get_available_providers(), _GPU_BUILD)
-    providers = [(_CUDA, _EXACT_KERNELS)] * (device == CUDA) + ["CPUExecutionProvider"]
-    try:
-        session = runtime.InferenceSession(path, options, providers=providers)
-    except Exception as error:
-        raise RlrecError(
-            f"onnxruntime cannot load {request.spec} ({describe_error(error).strip()}). "
-            "Copy it again, with any .data file beside it."
-        ) from error
-    # Without CUDA's libraries, onnxruntime falls back by itself.
-    device = choose_device(request.device, _CUDA in session.get_providers(), _GPU_BUILD)
+        raise exported.unrepeatable(request.spec)
+    session, device = _open_session(runtime, path, request)
     feeds = _feeds(session.get_inputs(), request.spec, task)
     names = [output.name for output in session.get_outputs()]
 
@@ -74,10 +63,74 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
             name: np.asarray(batch if key is None else batch[key], dtype).reshape(shape)
             for name, key, dtype, shape in feeds
         }
-        return dict(zip(names, map(np.asarray, session.run(names, given))))
+        try:
+            return dict(zip(names, map(np.asarray, session.run(names, given))))
+        except runtime.capi.onnxruntime_pybind11_state.EPFail as error:
+            raise _cuda_failure(request.spec, error) from error
 
-    package = "onnxruntime-gpu" if _CUDA in runtime.get_available_providers() else "onnxruntime"
-    return exported.as_checkpoint(run, path, request, task, package, device)
+    return exported.as_checkpoint(run, path, request, task, _packages(runtime), device)
+
+
+def _open_session(runtime: Any, path: Path, request: Request) -> tuple[Any, str]:
+    """A session that stays on its device, and that device."""
+    if request.device in (CUDA, AUTO) and gpu_name() and hasattr(runtime, "preload_dlls"):
+        # Without this, it misses the CUDA and cuDNN that pip installs. It prints what it lacks.
+        with contextlib.redirect_stdout(sys.stderr):
+            runtime.preload_dlls()
+    cuda_error = None
+    if (
+        choose_device(request.device, _CUDA in runtime.get_available_providers(), _GPU_BUILD)
+        == CUDA
+    ):
+        try:
+            session = _new_session(runtime, path, CUDA)
+        except Exception as error:
+            cuda_error = error
+        else:
+            # Without CUDA's libraries, onnxruntime leaves that provider out and goes on.
+            if choose_device(request.device, _CUDA in session.get_providers(), _GPU_BUILD) == CUDA:
+                return session, CUDA
+    try:
+        session = _new_session(runtime, path, CPU)
+    except Exception as error:
+        raise RlrecError(
+            f"onnxruntime cannot load {request.spec} ({describe_error(error).strip()}). "
+            "Copy it again, with any .data file beside it."
+        ) from error
+    if cuda_error and request.device == CUDA:  # the CPU has just shown that the file is sound
+        raise _cuda_failure(request.spec, cuda_error) from cuda_error
+    return session, CPU
+
+
+def _new_session(runtime: Any, path: Path, device: str) -> Any:
+    options, providers = runtime.SessionOptions(), list[Any](["CPUExecutionProvider"])
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.log_severity_level = 4  # its errors are raised as well as logged
+    if device == CUDA:
+        options.use_deterministic_compute = True
+        providers.insert(0, (_CUDA, _EXACT_KERNELS))
+    # After a failure it would move to the CPU by itself, while the manifest names the GPU.
+    session = runtime.InferenceSession(path, options, providers=providers, enable_fallback=0)
+    session.disable_fallback()  # older releases ignore that argument
+    return session
+
+
+def _cuda_failure(name: str, error: Exception) -> RlrecError:
+    reason = " ".join(describe_error(error).split())[:400]
+    return RlrecError(
+        f"onnxruntime failed to run {name} on the GPU ({reason}). Check that CUDA and cuDNN are "
+        "those that its build names, or give --device cpu."
+    )
+
+
+def _packages(runtime: Any) -> list[str]:
+    """The distribution that is imported as onnxruntime, such as onnxruntime-openvino."""
+    from importlib import metadata  # slow to import
+
+    try:
+        return [metadata.distribution(getattr(runtime, "package_name", "") or "onnxruntime").name]
+    except metadata.PackageNotFoundError:  # a build that was renamed after it was made
+        return metadata.packages_distributions().get("onnxruntime", [])[:1]
 
 
 def _read(path: Path, name: str) -> bytes:

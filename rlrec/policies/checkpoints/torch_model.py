@@ -112,7 +112,7 @@ def _as_checkpoint(
 
     state = torch.cuda.get_rng_state if device == CUDA else torch.get_rng_state
     before = state()
-    checkpoint = exported.as_checkpoint(run, path, request, task, "torch", device)
+    checkpoint = exported.as_checkpoint(run, path, request, task, ["torch"], device)
     if not torch.equal(before, state()):
-        raise exported.draws_randomly(request.spec)
+        raise exported.unrepeatable(request.spec)
     return checkpoint

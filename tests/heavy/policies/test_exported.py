@@ -159,6 +159,22 @@ def test_refusals(tmp_path, kind):
         policy_for(noisy, Task("E", VECTOR, CHOICE), **TRUST)
 
 
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("memory", torch.zeros(1, 4))
+
+    def forward(self, observation: torch.Tensor) -> torch.Tensor:
+        self.memory.add_(observation)
+        return self.memory
+
+
+def test_a_module_that_keeps_state_is_refused(tmp_path):
+    torch.jit.script(Remembers()).save(tmp_path / "m.pt")
+    with pytest.raises(RlrecError, match="keeps state between calls"):
+        policy_for(tmp_path / "m.pt", Task("E", VECTOR, VECTOR), **TRUST)
+
+
 def test_named_statistics_apply_to_an_export(tmp_path):
     normalised = VecNormalize(DummyVecEnv([lambda: Spaces(VECTOR, CHOICE)]))
     normalised.obs_rms.update(BATCH.numpy())
