@@ -111,6 +111,7 @@ SHOWN_BY_THE_ZIP = [
     ("TD3", "Pendulum-v1", 1),
     ("SAC", "Pendulum-v1", 2),
     ("DQN", "MountainCar-v0", 1),
+    ("DQN", "CartPole-v1", 1),
     ("DQN", "float64", 1),
     ("DQN", "dict64", 1),
     ("DQN", "float32", 4),

@@ -21,6 +21,10 @@ from rlrec.policies.checkpoints.statistics import Statistics
 
 Batch = dict[Key, np.ndarray]
 """An observation for each of the environments that trained together. It is empty if unknown."""
+_CART_POLE_BOUNDS = (4.8, math.radians(24))
+"""The bounds of CartPole's position and angle, by which its space is known."""
+_CART_POLE_STEPS = (0.2, 0.5, 0.1, 0.9)
+"""About twice the most that one step changes each of CartPole's observations."""
 
 
 class Traces:
@@ -67,19 +71,21 @@ class Traces:
             return None
         verdict = None
         for key, leaf in self._leaves.items():
-            if isinstance(leaf, spaces.Box) and key in self._seen and self._differs(key):
-                raw, seen = (each[key].astype(np.float64) for each in (self._raw, self._seen))
-                if raw.shape[1:] != leaf.shape:
-                    continue
-                keeps_angles = _keeps_angles(raw, seen)
-                if keeps_angles:
-                    verdict = False
-                elif (
-                    keeps_angles is False
-                    or _leaves_bounds(raw, seen, leaf)
-                    or _is_affine(raw, seen)
-                ):
+            if not (isinstance(leaf, spaces.Box) and key in self._seen and self._differs(key)):
+                continue
+            raw, seen = (each[key].astype(np.float64) for each in (self._raw, self._seen))
+            if raw.shape[1:] != leaf.shape:
+                continue
+            if (keeps_angles := _keeps_angles(raw, seen)) is not None:
+                if not keeps_angles:
                     return True
+                verdict = False
+            elif (
+                _leaves_bounds(raw, seen, leaf)
+                or _is_affine(raw, seen)
+                or _cart_jumps(raw, seen, leaf)
+            ):
+                return True
         return verdict
 
     @property
@@ -193,6 +199,15 @@ def _leaves_bounds(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool
         return bool((((batch >= low - margin) & (batch <= high + margin)) | (batch == 0)).all())
 
     return is_within(raw, 1e-6) and not is_within(seen, 0.01)
+
+
+def _cart_jumps(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool:
+    """For CartPole, whose bounds tell little: whether no step or reset leads from raw to seen."""
+    if space.shape != (4,) or not np.allclose(space.high[::2], _CART_POLE_BOUNDS):
+        return False
+    is_reset = (np.abs(seen) <= 0.05).all(axis=1)
+    is_step = (np.abs(seen - raw) <= _CART_POLE_STEPS).all(axis=1)
+    return not (is_reset | is_step).all()
 
 
 def _is_affine(raw: np.ndarray, seen: np.ndarray) -> bool:
