@@ -80,7 +80,8 @@ class Statistics:
                 return ValueUnit(
                     None,
                     f"{self.path} was saved for evaluation, which hides whether the rewards were "
-                    "normalised in training. Save it with norm_reward as it was then",
+                    "normalised in training. Save it with norm_reward as it was then, or say so "
+                    "with `normalize` in a config.yml beside a Stable-Baselines3 zip",
                 )
             normalised_rewards = self._normalises_rewards
         if normalised_rewards and not 0 < self._return_deviation < math.inf:
