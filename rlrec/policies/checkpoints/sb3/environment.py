@@ -74,7 +74,9 @@ class _Built:
 
 def check_environment(name: str, settings: Settings, task: Task) -> None:
     """Refuse what the user has left out. A value that they have set otherwise is their choice."""
-    wrappers, missing, departures = _needed_wrappers(settings), [], []
+    wrappers = _needed_wrappers(settings)
+    missing: list[str] = []
+    departures: list[str] = []
     if not task.values_only:  # the dataset is recorded already, and may have been imported
         built = _env_arguments(task)
         missing += [key for key, value in settings.env_args.items() if built.lacks(key, value)]
@@ -171,7 +173,7 @@ def _env_arguments(task: Task) -> _Built:
 def _wrapper_arguments(layer: gymnasium.Env, task: Task) -> _Built:
     name, defaults, settings = type(layer).__name__, _defaults_of(layer), task.settings
     for given in settings.wrappers if settings else ():
-        function, arguments = given, {}
+        function, arguments = given, dict[str, Any]()
         if isinstance(given, str):
             function, arguments = split_arguments(given)
         elif isinstance(given, functools.partial):
