@@ -6,7 +6,7 @@ import click
 
 import rlrec
 from rlrec.cli.command import command
-from rlrec.cli.flags import input_argument
+from rlrec.cli.flags import incomplete_option, input_argument
 from rlrec.cli.help import Command
 from rlrec.cli.summary import padded
 from rlrec.commands.results import BatchSummary
@@ -22,7 +22,7 @@ _GROUPS = {
     "Returns and advantages": (
         "--discount --gae --value-from --values-fit --vecnormalize --trust-checkpoint"
     ),
-    "Output": "--output --compression --overwrite",
+    "Output": "--output --compression --overwrite --allow-incomplete",
 }
 
 
@@ -48,7 +48,7 @@ _GROUPS = {
     "--gae",
     type=float,
     metavar="LAMBDA",
-    help="Add GAE advantages, as in --gae 0.95. After a truncation, only --value-from is exact.",
+    help="Add GAE advantages, as in --gae 0.95. Give the policy's own --discount.",
 )
 @click.option(
     "--values-fit",
@@ -63,6 +63,7 @@ _GROUPS = {
     help="By default zstd in Zarr, and otherwise gzip.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
+@incomplete_option
 @command(padded)
 def pad(**options: Any) -> BatchSummary:
     """Write a padded batch, with a row for each episode."""

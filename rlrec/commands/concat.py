@@ -16,7 +16,7 @@ from rlrec.datasets.provenance import history_after
 from rlrec.datasets.repeats import likely_cause, repeated_episodes
 from rlrec.datasets.view import View
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
-from rlrec.values.columns import LOG_PROBS, VALUES
+from rlrec.values.columns import FINAL_VALUES, LOG_PROBS, VALUES
 from rlrec.writing.derive import write_derived
 from rlrec.writing.head import Head, is_worth_a_head
 from rlrec.writing.output import Output
@@ -67,6 +67,8 @@ def _without_partial_outputs(view: View, parts: Sequence[Contents]) -> View:
     for path in (LOG_PROBS, VALUES):
         if not all(path in part.view.schema for part in parts):
             schema.pop(path, None)
+    if VALUES not in schema:
+        schema.pop(FINAL_VALUES, None)
     return view.with_schema(schema)
 
 

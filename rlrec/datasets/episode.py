@@ -118,6 +118,12 @@ class Episode:
         return self._own(columns.FINAL_OBSERVATIONS)
 
     @property
+    def final_value(self) -> float | None:
+        """The policy's value of the final observation, if the episode was truncated."""
+        value = self._own(columns.FINAL_VALUES)
+        return None if value is None else float(value)
+
+    @property
     def reset_info(self) -> Any:
         return self._dict_at(columns.RESET_INFOS, self.index)
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from rlrec.base.keys import escape
 from rlrec.datasets.contents import Contents
-from rlrec.values.columns import NUMBERS, SEEDS, SOURCES, TASKS, UNFINISHED
+from rlrec.values.columns import FINAL_VALUES, NUMBERS, SEEDS, SOURCES, TASKS, UNFINISHED
 from rlrec.values.spaces import members
 
 NEXT_OBSERVATIONS = "next_observations"
@@ -22,6 +22,7 @@ PARQUET_EPISODE_COLUMNS = {
     SOURCES: "source",
     NUMBERS: "number",
     TASKS: "task",
+    FINAL_VALUES: "final_value",
 }
 D3RLPY_FINAL_ROWS = "rlrec_final_rows"
 """An attribute which says that a truncated episode's last row is only its final observation."""

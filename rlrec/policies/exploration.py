@@ -21,6 +21,9 @@ class _Around(Policy):
         self.batch_size = inner.batch_size
         self.runs_user_code = inner.runs_user_code
 
+    def final_value(self, turn: Turn) -> float | None:
+        return self._inner.final_value(turn)
+
     def describe(self) -> list[dict[str, Any]]:
         return self._inner.describe()
 

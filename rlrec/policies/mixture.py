@@ -31,6 +31,9 @@ class MixturePolicy(Policy):
         }
         return [next(answers[turn.source]) for turn in turns]
 
+    def final_value(self, turn: Turn) -> float | None:
+        return self._policies[turn.source].final_value(turn)
+
     def describe(self) -> list[dict[str, Any]]:
         return [entry for policy in self._policies for entry in policy.describe()]
 

@@ -107,6 +107,10 @@ class Policy(ABC):
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
         """An action for each turn, as `step` takes it, and what to store beside it."""
 
+    def final_value(self, turn: Turn) -> float | None:
+        """The value of a truncated episode's last observation, in `turn`, if it can tell."""
+        return None
+
     def log_prob_of(self, row: int, action: Any) -> float | None:
         """How likely the last `act` was to give `action` to its turn at `row`, if it can tell."""
         return None

@@ -1,5 +1,6 @@
 """The user's own function or class as a policy."""
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from rlrec.base.loading import hash_source, load_object, name_of, split_argument
 from rlrec.policies.devices import device_entry, torch_device
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
 from rlrec.policies.squashed import SquashedActions
+from rlrec.values.columns import VALUES
 from rlrec.values.snapshot import as_numpy, snapshot, snapshot_info
 
 _SPACES = ("observation_space", "action_space")
@@ -179,6 +181,13 @@ class ScriptPolicy(Policy):
                 action = self._squashed.scale(action)
             decisions.append((snapshot(action), outputs))  # the next call may reuse its buffer
         return decisions
+
+    def final_value(self, turn: Turn) -> float | None:
+        """The script is called once more, and its action is dropped."""
+        # Other episodes must draw what they would have, and a script may expect no further step.
+        with globals_restored(), contextlib.suppress(Exception):
+            return self.act([turn])[0][1].get(VALUES)
+        return None
 
     def describe(self) -> list[dict[str, Any]]:
         return [self._script.describe()]

@@ -25,6 +25,7 @@ LENGTHS = "episodes/lengths"
 SEEDS = "episodes/seeds"
 RETURNS = "episodes/returns"
 FINAL_OBSERVATIONS = "episodes/final_observations"
+FINAL_VALUES = "episodes/final_values"
 RESET_INFOS = "episodes/reset_infos"
 RESET_OPTIONS = "episodes/reset_options"
 UNFINISHED = "episodes/unfinished"
@@ -40,7 +41,7 @@ STEP_ROOTS = (
 )  # fmt: skip
 EPISODE_ROOTS = (
     LENGTHS, SEEDS, RETURNS, FINAL_OBSERVATIONS, RESET_INFOS, RESET_OPTIONS, UNFINISHED, SOURCES,
-    NUMBERS, TASKS,
+    NUMBERS, TASKS, FINAL_VALUES,
 )  # fmt: skip
 TRANSITION_ROOTS = (*STEP_ROOTS[:6], LENGTHS, FINAL_OBSERVATIONS)
 """What the digest covers."""

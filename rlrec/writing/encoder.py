@@ -54,6 +54,8 @@ class RawEnds(NamedTuple):
     terminated: Any
     truncated: Any
     unfinished: Any
+    final_values: Sequence[float | None] = ()
+    """The policy's values of the final observations, where it was asked for them."""
 
 
 class RawEpisodes(NamedTuple):
@@ -190,6 +192,7 @@ class Encoder:
             **pack_dicts(reset_infos, columns.RESET_INFOS, self._notify),
             **reset_options_column(reset_options),
             **tasks_column(tasks),
+            **final_values_column(ends.final_values),
             columns.UNFINISHED: Column(np.array(ends.unfinished, bool)),
             columns.SOURCES: Column(np.array(sources, np.int32)),
         }
@@ -216,6 +219,14 @@ def reset_options_column(options: Sequence[Any]) -> Block:
     texts = text_array(dumps(each) for each in options if each)
     present = np.array(list(map(bool, options)))
     return {columns.RESET_OPTIONS: spread(Column(texts, is_json=True), present)}
+
+
+def final_values_column(values: Sequence[float | None]) -> Block:
+    """No column if no episode has one."""
+    if not (known := [each for each in values if each is not None]):
+        return {}
+    present = np.array([each is not None for each in values])
+    return {columns.FINAL_VALUES: spread(Column(np.array(known, np.float32)), present)}
 
 
 def tasks_column(tasks: Sequence[str | None]) -> Block:

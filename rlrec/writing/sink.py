@@ -130,6 +130,11 @@ class Sink:
             columns.UNFINISHED: Column(np.array([True])),
             **{final_path(path): column for path, column in following.items()},
         }
+        row.pop(columns.FINAL_VALUES, None)
+        if columns.VALUES in view.schema:
+            (row[columns.FINAL_VALUES],) = view.read_steps(
+                steps, steps + 1, [columns.VALUES]
+            ).values()
         segmenter.add([number], {}, row)
         view.release()
 

@@ -12,7 +12,7 @@ from rlrec.commands.pad.rows import Rows
 from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.view import View
 from rlrec.stores.store import CHUNK_BYTES
-from rlrec.values.columns import LENGTHS, RETURNS, Column, ColumnType
+from rlrec.values.columns import FINAL_VALUES, LENGTHS, RETURNS, Column, ColumnType
 from rlrec.values.padding import as_rows
 from rlrec.values.schema import episode_paths, presence, step_paths
 
@@ -73,7 +73,7 @@ def arrays_of(
     by_row = {
         path.removeprefix("episodes/"): (view, path)
         for path in episode_paths(view.schema)
-        if path not in (LENGTHS, RETURNS)
+        if path not in (LENGTHS, RETURNS, FINAL_VALUES)
     }
     arrays, names = [], stored_names([*by_step, *by_row])
     for key, (holder, path) in (by_step | by_row).items():

@@ -46,6 +46,7 @@ def pad(
     trust_checkpoint: bool = False,
     compression: str | None = None,
     overwrite: bool = False,
+    allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> BatchSummary:
     """Write the episodes as arrays of shape (rows, length, ...), to .h5, .zarr or .npz.
@@ -64,9 +65,9 @@ def pad(
     if value_from is None and (vecnormalize is not None or trust_checkpoint):
         raise UsageError("--vecnormalize and --trust-checkpoint are for --value-from. Add it.")
     compression = batch_compression(place_of(output), compression)
-    contents = input_contents(dataset)
+    contents = input_contents(dataset, allow_incomplete)
 
-    with Dataset(contents), Output(output, overwrite, contents.places) as target:
+    with Dataset(contents), Output(output, overwrite, [contents]) as target:
         rows = Rows.of(contents.view.lengths, length, overlong)
         critic = None
         if value_from is not None:
@@ -90,7 +91,7 @@ def pad(
         }
         manifest = json.dumps(_manifest(contents, rows, arrays, options), allow_nan=False)
         write_batch(target, _reporting(arrays, progress), compression, manifest)
-        target.publish()
+        target.publish(progress)
     return describe_batch(target.name)
 
 

@@ -18,7 +18,16 @@ from rlrec.datasets.open_tables import OpenTables
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.table import Table
 from rlrec.datasets.view import MAX_BLOCK_ROWS, View
-from rlrec.values.columns import REWARDS, SOURCES, VALUES, Block, Column, ColumnType, Schema
+from rlrec.values.columns import (
+    FINAL_VALUES,
+    REWARDS,
+    SOURCES,
+    VALUES,
+    Block,
+    Column,
+    ColumnType,
+    Schema,
+)
 from rlrec.values.returns import sums_to_go
 from rlrec.values.schema import presence
 
@@ -114,7 +123,8 @@ def targets(
         found[BASELINES] = view, VALUES
 
     if gae is not None:
-        for start, advantages in _advantages(view, found[BASELINES], critic, discount, gae):
+        bootstraps = _bootstraps(view, critic, recorded)
+        for start, advantages in _advantages(view, found[BASELINES], bootstraps, discount, gae):
             table.write(ADVANTAGES, start, advantages)
         found[ADVANTAGES] = derived, ADVANTAGES
     return found
@@ -165,30 +175,37 @@ def _backwards(view: View) -> Iterator[tuple[int, int, np.ndarray, slice]]:
         yield start, stop, is_last, ending
 
 
-def _advantages(
-    view: View, baselines: tuple[View, str], critic: Critic | None, discount: float, gae: float
-) -> Iterator[tuple[int, np.ndarray]]:
+def _bootstraps(view: View, critic: Critic | None, recorded: Sequence[Conversion]) -> np.ndarray:
+    """For each episode, the baseline of what follows its last step, which is 0 if it terminated."""
     terminated = Outcomes.of(view).terminated
-    finals = critic.final_values() if critic else Column(np.zeros(len(view)), terminated)
-    known = presence(finals)
-    if guessed := int(np.count_nonzero(~known & ~terminated)):
-        cause = (
-            "their final observation is absent"
-            if critic
-            else "the final observation's value is not recorded. --value-from works it out"
+    if critic:
+        finals, lacking = critic.final_values(), "their final observation is absent"
+        way_out = "Leave them out with `rlrec select --ended terminated`."
+    else:
+        kind = ColumnType("float32", masked=True)
+        finals = view.with_schema({FINAL_VALUES: kind}).column(FINAL_VALUES)
+        factors = np.array([each.factor for each in recorded])[view.column(SOURCES).values]
+        finals = finals._replace(values=(finals.values * factors).astype(np.float32))
+        lacking = "the value of their final observation is not recorded"
+        way_out = "Add --value-from CHECKPOINT, or give T+1 `values` with `rlrec transform`."
+    if unknown := int(np.count_nonzero(~presence(finals) & ~terminated)):
+        raise RlrecError(
+            f"--gae cannot bootstrap {counted(unknown, 'truncated episode')}, since {lacking}. "
+            + way_out
         )
-        warn(
-            f"After {counted(guessed, 'truncation')} the advantages are bootstrapped from the "
-            f"value of the last step, since {cause}."
-        )
+    return np.where(terminated, 0.0, finals.values)
+
+
+def _advantages(
+    view: View, baselines: tuple[View, str], bootstraps: np.ndarray, discount: float, gae: float
+) -> Iterator[tuple[int, np.ndarray]]:
     holder, path = baselines
     next_value = following = 0.0
     for start, stop, is_last, ending in _backwards(view):
         rewards = view.read_steps(start, stop, [REWARDS])[REWARDS].values
         values = holder.read_steps(start, stop, [path])[path].values.astype(np.float64)
         next_values = np.append(values[1:], next_value)
-        bootstrap = np.where(known[ending], finals.values[ending], values[is_last])
-        next_values[is_last] = np.where(terminated[ending], 0.0, bootstrap)
+        next_values[is_last] = bootstraps[ending]
         with np.errstate(all="ignore"):
             errors = rewards + discount * next_values - values
         advantages = sums_to_go(errors, discount * gae, is_last, following)

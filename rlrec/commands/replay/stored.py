@@ -92,6 +92,13 @@ class StoredEpisodes(Policy):
             outputs[columns.LOG_PROBS] -= self._log_prob_shift
         return [(action, outputs)]
 
+    def final_value(self, turn: Turn) -> float | None:
+        paths = paths_under(self._view.schema, columns.FINAL_VALUES)
+        (found,) = present_rows(
+            self._view.read_episodes(self._episode, self._episode + 1, paths), 1
+        )
+        return found.get(columns.FINAL_VALUES)
+
     def describe(self) -> list[dict[str, Any]]:
         return [dict(source["policy"]) for source in self._contents.manifest.sources]
 

@@ -80,6 +80,11 @@ class ChangeReader:
                     f"be lost. Return T+1 rows, or also {FINAL}, which can be None"
                 )
             steps[path], episodes[final_path(path)] = self._split(path, steps[path], length, finals)
+        if columns.VALUES in replaced:
+            replaced.append(columns.FINAL_VALUES)
+        if len((values := steps.get(columns.VALUES, Column(np.zeros(0)))).values) > length:
+            steps[columns.VALUES] = values.rows(slice(length))
+            episodes[columns.FINAL_VALUES] = values.rows(slice(length, None))
         if stray := [path for path, value in finals.items() if value is not None]:
             raise RlrecError(f"gave a {FINAL} without its {stray[0]}. Return both")
         replaced += map(final_path, paths_under(replaced, OBSERVATIONS))
@@ -163,7 +168,9 @@ def _rows(path: str, value: Any, length: int) -> tuple[np.ndarray, np.ndarray | 
         rows = np.empty(0, object)
     if rows.dtype.kind not in "biufc" and isinstance(value, list):  # NumPy makes text of mixtures
         rows = text_array(value)
-    allowed = (length, length + 1) if paths_under([path], OBSERVATIONS) else (length,)
+    allowed = (
+        (length, length + 1) if paths_under([path], OBSERVATIONS, columns.VALUES) else (length,)
+    )
     if not rows.ndim or len(rows) not in allowed:
         found = counted(len(rows), "row") if rows.ndim else f"the single value {show(value)}"
         raise RlrecError(

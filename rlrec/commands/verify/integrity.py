@@ -27,6 +27,7 @@ _SCALARS = {
     columns.SOURCES: "int",
     columns.LOG_PROBS: "float32",
     columns.VALUES: "float32",
+    columns.FINAL_VALUES: "float32",
     columns.RESET_OPTIONS: columns.JSON,
     columns.NUMBERS: "int64",
     columns.TASKS: columns.TEXT,
@@ -34,6 +35,7 @@ _SCALARS = {
 _OPTIONAL = (
     columns.LOG_PROBS,
     columns.VALUES,
+    columns.FINAL_VALUES,
     columns.RESET_OPTIONS,
     columns.NUMBERS,
     columns.TASKS,

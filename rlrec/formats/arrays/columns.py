@@ -31,7 +31,7 @@ from rlrec.values.columns import (
 _POLICY_COLUMNS = (columns.LOG_PROBS, columns.VALUES)
 _OWN_EPISODE_ROOTS = (
     columns.SEEDS, columns.UNFINISHED, columns.SOURCES, RESET_INFOS, columns.RESET_OPTIONS,
-    columns.NUMBERS, columns.TASKS,
+    columns.NUMBERS, columns.TASKS, columns.FINAL_VALUES,
 )  # fmt: skip
 _LIKE_A_FLAG = re.compile(
     r"done|termina|time.?(out|limit)|trunc|(^|[^a-z])(end|last|first|start|reset|mask|valid)s?$",

@@ -74,6 +74,12 @@ class CheckpointPolicy(Policy):
             outputs = [{**output, "extras": {UNSCALED_VALUES: value}} for output, value in unscaled]
         return list(zip(actions, outputs))
 
+    def final_value(self, turn: Turn) -> float | None:
+        if not self._network.has_values or self._scale is None:
+            return None
+        _, values = self._network.evaluate(self._checkpoint.inputs.of_turns([turn]), [turn.state])
+        return None if values is None else values.item() * self._scale
+
     def _mask(self, turn: Turn) -> Any:
         """From the environment's `action_masks()`, as in training, or else from the info."""
         env = turn.environment()
@@ -122,6 +128,9 @@ class OnDemandPolicy(Policy):
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
         return self._policy().act(turns)
+
+    def final_value(self, turn: Turn) -> float | None:
+        return self._policy().final_value(turn)
 
     def log_prob_of(self, row: int, action: Any) -> float | None:
         return self._policy().log_prob_of(row, action)

@@ -34,6 +34,7 @@ class EpisodeLog(NamedTuple):
     terminated: bool = False
     truncated: bool = False
     unfinished: bool = False
+    final_value: float | None = None
 
 
 def raw_episodes(logs: Sequence[EpisodeLog], ended: bool) -> RawEpisodes:

@@ -18,6 +18,7 @@ from rlrec.recording.schedule import NO_LIMIT, Assignment, EpisodeQueue, Failure
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import SAFETY_CAP
 from rlrec.recording.tasks import task_of
+from rlrec.values.columns import VALUES
 from rlrec.values.snapshot import IMMUTABLE, as_dict, snapshot, snapshot_info
 from rlrec.writing.encoder import Start
 
@@ -153,8 +154,11 @@ class ScalarLoop:
             self._plan.report_steps(sum(each.step for each in self._active))
             slot.pause_at = min(slot.step + self._buffer.piece_rows, slot.limit, slot.cap)
             return False
+        log = slot.log(terminated, truncated or cut, cut)
+        if not terminated and VALUES in slot.steps[-1]:  # the policy's outputs at the last step
+            log = log._replace(final_value=self._policy.final_value(slot))
         self._release(slot)
-        self._buffer.add_episode(slot.log(terminated, truncated or cut, cut))
+        self._buffer.add_episode(log)
         queue.finished(slot.number, slot.step, cut)
         return True
 

@@ -14,7 +14,7 @@ from rlrec.recording.seeds import Seeds
 from rlrec.recording.vector.setup import VectorSetup
 from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.values.batches import stack_rows
-from rlrec.values.columns import text_array
+from rlrec.values.columns import VALUES, text_array
 from rlrec.values.snapshot import snapshot
 from rlrec.writing.encoder import Start
 
@@ -51,9 +51,14 @@ class VectorActor:
         outputs = self._outputs.copy()
         for lane, (action, output) in zip(live, self._policy.act(turns) if turns else ()):
             self._actions[lane], outputs[lane] = snapshot(action), output
+            if VALUES in output:
+                tracker.final_value = self._final_value
         space = self._setup.action_space
         empty: Any = create_empty_array(space, tracker.count)
         return concatenate(space, self._actions, empty), outputs
+
+    def _final_value(self, lane: int, observation: Any) -> float | None:
+        return self._policy.final_value(self._turn(lane, observation, self._turns[lane].info))
 
     def _act_on_batch(self, policy: BatchedPolicy, infos: Any) -> Any:
         """With no work for each lane, unless the script asks for it."""

@@ -33,6 +33,8 @@ class VectorBuffer:
         self._encoder, self._segmenter = encoder, segmenter
         self.starts: dict[int, Start] = {}
         """By number, for the episodes whose start is not the default."""
+        self.final_values: dict[int, float | None] = {}
+        """By number, for truncated episodes. Each is set before its episode's end is added."""
         self.usual_outputs = NO_OUTPUTS
         """Of the steps that come without."""
         self._steps: list[Rows] = []
@@ -127,7 +129,13 @@ class VectorBuffer:
         ends = None
         if len(end[NUMBERS]):
             flags = columns.TERMINATEDS, columns.TRUNCATEDS, columns.UNFINISHED
-            ends = RawEnds(_under(end, columns.FINAL_OBSERVATIONS), *(end[each] for each in flags))
+            ends = RawEnds._make(
+                [
+                    _under(end, columns.FINAL_OBSERVATIONS),
+                    *(end[each] for each in flags),
+                    [self.final_values.pop(n, None) for n in numbers] if self.final_values else (),
+                ]
+            )
         find_start = self.starts.pop if ends else self.starts.get
         starts = [find_start(number, _PLAIN_START) for number in numbers]
         raw = RawEpisodes(

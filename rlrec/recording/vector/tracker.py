@@ -1,11 +1,13 @@
 """Following the episodes of a vector environment through its automatic resets."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError
+from rlrec.base.tree import map_leaves
 from rlrec.envs.vector import NEXT_STEP, SAME_STEP, info_arrays, lanes_and_spaces, split_infos
 from rlrec.recording.vector.buffer import NUMBERS, OUTPUTS, Rows, VectorBuffer
 from rlrec.recording.vector.skipped_steps import SkippedStepCheck
@@ -47,6 +49,8 @@ class EpisodeTracker:
         """Each lane's episode, or -1 between episodes."""
         self.lengths = np.zeros(count, np.int64)
         self.started = 0
+        self.final_value: Callable[[int, Any], float | None] | None = None
+        """Gives the value of the last observation of a truncated lane, if there are values."""
         self.wanted = range(2**62)
         """The episodes to record."""
         self._recorded = self.numbers.copy()
@@ -75,7 +79,9 @@ class EpisodeTracker:
 
     def observations(self) -> Any:
         """Every lane's latest, nested like their space. They must not be changed."""
-        found = self._observations
+        return self._nested(self._observations)
+
+    def _nested(self, found: Rows) -> Any:
         return map_space(lambda path, _: found[path], self._observation_space, columns.OBSERVATIONS)
 
     def copy_actions(self, actions: Any) -> Rows:
@@ -140,6 +146,12 @@ class EpisodeTracker:
     def _end(
         self, lanes: np.ndarray, finals: Rows, terminateds: Any, truncateds: Any, unfinished: bool
     ) -> None:
+        if self.final_value:
+            batch = self._nested(finals)
+            for row in np.flatnonzero(~terminateds & (self._recorded[lanes] >= 0)).tolist():
+                lane, observation = int(lanes[row]), map_leaves(operator.itemgetter(row), batch)
+                number = int(self._recorded[lane])
+                self.buffer.final_values[number] = self.final_value(lane, observation)
         rows = {final_path(path): values for path, values in finals.items()}
         rows[NUMBERS], rows[columns.UNFINISHED] = (
             self._recorded[lanes],

@@ -23,6 +23,7 @@ COMMANDS = {
     ),
     "replay": lambda given, out, **more: rlrec.replay(given, out / "a.h5", **more),
     "export": lambda given, out, **more: rlrec.export(given, out / "a.npz", format="npz", **more),
+    "pad": lambda given, out, **more: rlrec.pad(given, out / "a.npz", **more),
     "diff": lambda given, out, **more: rlrec.diff(given, given, **more),
 }
 

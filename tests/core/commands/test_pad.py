@@ -78,11 +78,12 @@ def naive_advantages(rewards, values, after, discount, decay):
 @pytest.mark.parametrize("block_rows", [7, 1 << 14])
 def test_advantages_from_recorded_values(motley, tmp_path, monkeypatch, block_rows):
     monkeypatch.setattr("rlrec.commands.pad.targets.MAX_BLOCK_ROWS", block_rows)
-    with pytest.warns(rlrec.RlrecWarning, match="value of the last step"):
-        rlrec.pad(motley, tmp_path / "batch.h5", discount=0.9, gae=0.8)
+    rlrec.pad(motley, tmp_path / "batch.h5", discount=0.9, gae=0.8)
     batch, original = arrays(tmp_path / "batch.h5"), arrays(motley)
     episodes = list(zip(*(by_episode(original, n) for n in ("rewards", "values", "terminateds"))))
-    expected = [naive_advantages(r, v, 0 if d[-1] else v[-1], 0.9, 0.8) for r, v, d in episodes]
+    finals = original["episodes/final_values"]  # with 0 for an episode that terminated
+    assert [bool(d[-1]) for _, _, d in episodes] == list(~original["masks/episodes/final_values"])
+    expected = [naive_advantages(r, v, end, 0.9, 0.8) for (r, v, _), end in zip(episodes, finals)]
     np.testing.assert_allclose(unpadded(batch, "advantages"), np.concatenate(expected), atol=1e-9)
     sums = [naive_sums(rewards, 0.9) for rewards, _, _ in episodes]
     np.testing.assert_allclose(unpadded(batch, "returns"), np.concatenate(sums), atol=1e-9)

@@ -31,8 +31,10 @@ def lean_at_once(observations, rngs, steps, states, is_first):
 
 
 def assert_same_columns(first, second):
-    assert first.digest == second.digest and first.columns == second.columns
-    for path in first.columns:
+    """A batched script is never asked for a final value."""
+    paths, others = (set(each.columns) - {"episodes/final_values"} for each in (first, second))
+    assert first.digest == second.digest and paths == others
+    for path in paths:
         np.testing.assert_equal(first.column(path), second.column(path))
 
 

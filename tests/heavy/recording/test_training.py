@@ -135,13 +135,13 @@ def test_the_checkpoints_of_a_recorded_training_are_sources_in_its_order(tmp_pat
     assert [file.name for file in files] == [f"rl_model_{each}_steps.zip" for each in steps]
     for episode in dataset:
         file = tmp_path / f"run/rl_model_vecnormalize_{steps[episode.source]}_steps.pkl"
-        seen = VecNormalize.load(file, make_vec_env("CartPole-v1")).normalize_obs(
-            episode.observations
-        )
+        normalizer = VecNormalize.load(file, make_vec_env("CartPole-v1"))
+        seen = normalizer.normalize_obs(episode.observations)
         model = PPO.load(files[episode.source])
         np.testing.assert_equal(episode.actions, model.predict(seen, deterministic=True)[0])
         values = model.policy.predict_values(torch.tensor(seen)).detach()[:, 0]
-        np.testing.assert_allclose(episode.values, values, atol=1e-5)
+        expected = normalizer.unnormalize_reward(values.numpy())
+        np.testing.assert_allclose(episode.values, expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("vector", [False, True])
