@@ -1,6 +1,8 @@
 """A file or folder, with the few operations that storing safely needs."""
 
 import contextlib
+import errno
+import functools
 import os
 import shutil
 import tempfile
@@ -92,6 +94,7 @@ class Place(ABC):
 
 # Syncs that wait together share one write of the file system's own journal.
 _SYNC_THREADS = 16
+_NO_SUCH_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.ENOSYS)
 _held_locks: set[int] = set()
 
 
@@ -152,9 +155,10 @@ class LocalPlace(Place):
             _change(os.replace, local_file, self.path)
 
     def sync(self) -> None:
+        to_drive = functools.partial(_sync, empties_cache=False)
         with ThreadPoolExecutor(_SYNC_THREADS) as pool:
             for folder, folders, files in os.walk(self.path):
-                list(pool.map(_sync, (f"{folder}/{name}" for name in folders + files)))
+                list(pool.map(to_drive, (f"{folder}/{name}" for name in folders + files)))
         _sync(self.path)
         _sync(os.path.dirname(self.path))
 
@@ -230,7 +234,12 @@ def _rename(source: str, target: str) -> None:
     _sync(os.path.dirname(target))
 
 
-def _sync(path: str) -> None:
+def _sync(path: str, empties_cache: bool = True) -> None:
+    """Write a file or a folder to the disk.
+
+    On macOS that takes emptying the drive's whole cache, which is slow. Of several syncs in a row,
+    only the last need do it.
+    """
     # Windows cannot open a folder, and syncs only a file that is open for writing.
     if IS_WINDOWS:
         if os.path.isfile(path):
@@ -239,9 +248,29 @@ def _sync(path: str) -> None:
         return
     descriptor = os.open(path or ".", os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        if not (empties_cache and _synced_fully(descriptor)):
+            os.fsync(descriptor)
+    except OSError as error:
+        # Some network mounts have no sync for folders. Nothing more can be done for those.
+        if error.errno not in _NO_SUCH_SYNC or not os.path.isdir(path or "."):
+            raise
     finally:
         os.close(descriptor)
+
+
+def _synced_fully(descriptor: int) -> bool:
+    """Sync with F_FULLFSYNC. False if this is not macOS, or if the file system lacks it."""
+    import fcntl  # Windows has none
+
+    if not hasattr(fcntl, "F_FULLFSYNC"):
+        return False
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+    except OSError as error:
+        if error.errno not in _NO_SUCH_SYNC:
+            raise
+        return False
+    return True
 
 
 def local_path(place: Place, purpose: str) -> str:

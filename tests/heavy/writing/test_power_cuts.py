@@ -1,5 +1,10 @@
 """Cut the power at each point of a job, drop what was not synced, and open what is left."""
 
+import errno
+import fcntl
+import os
+import stat
+
 import numpy as np
 import pytest
 
@@ -83,3 +88,53 @@ def test_an_export_is_whole_or_not_there(tmp_path):
     written = {file.name: file.read_bytes() for file in (work / "out").iterdir()}
     assert all(tree.get("out") in (None, written) for trees in disk.images for tree in trees)
     assert disk.images[-1][0]["out"] == written
+
+
+def failing(code):
+    def call(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    return call
+
+
+def test_a_mount_that_cannot_sync_folders(out, monkeypatch):
+    synced, code = [], errno.EINVAL
+
+    def fsync(descriptor):
+        if stat.S_ISDIR((status := os.fstat(descriptor)).st_mode):
+            failing(code)()
+        synced.append(status.st_ino)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert rlrec.collect(Walk, out, steps=20).steps == 20
+    assert all(each.stat().st_ino in synced for each in [out, *out.rglob("*")] if each.is_file())
+    code = errno.EIO
+    with pytest.raises((rlrec.RlrecError, OSError), match="Input/output error"):
+        rlrec.collect(Walk, out, steps=20, overwrite=True)
+
+
+@pytest.mark.parametrize("has_full_sync", [True, False])
+def test_a_drive_with_a_cache_as_on_macos(out, monkeypatch, has_full_sync):
+    """There fsync reaches only the drive's cache, and F_FULLFSYNC empties that."""
+    cached, disk, real = [], Disk(out.parent), fcntl.fcntl
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", -51, raising=False)
+    with disk.followed(), monkeypatch.context() as patch:
+        to_disk = os.fsync
+
+        def control(descriptor, command, *arguments):
+            if command != fcntl.F_FULLFSYNC:
+                return real(descriptor, command, *arguments)
+            if not has_full_sync:
+                failing(errno.ENOTSUP)()
+            cached.append(os.dup(descriptor))
+            while cached:
+                to_disk(each := cached.pop(0))
+                os.close(each)
+            return 0
+
+        patch.setattr(fcntl, "fcntl", control)
+        if has_full_sync:
+            patch.setattr(os, "fsync", lambda descriptor: cached.append(os.dup(descriptor)))
+        expected = rlrec.collect(Walk, out, steps=20).column("observations")
+    write_tree(left := out.parent / "left", disk.images[-1][0])
+    np.testing.assert_array_equal(plain.read(left / out.name)["observations"], expected)
