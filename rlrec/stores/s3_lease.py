@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 import uuid
+from http import HTTPStatus
 from typing import Any
 
 from rlrec.base import windows
@@ -30,16 +31,18 @@ class Lease:
     def __init__(self, files: Any, path: str) -> None:
         self._files, self._path, self._folder = files, path, path.rpartition("/")[0]
         self._holder = {"host": _this_host(), "process": os.getpid(), "lease": uuid.uuid4().hex}
+        self._sets_conditions = not os.environ.get("RLREC_NO_LOCK")
         self._lock = threading.Lock()
-        """Owns the next three."""
+        """Owns the next four."""
         self._tag, self._renewed_at, self._is_lost = "", -math.inf, False
+        self._strips_quotes = False
 
     def take(self) -> bool:
         """False if someone else holds it."""
         tag = self._current_tag()
         # s3fs drops an argument that botocore does not know.
         write = self._files.s3.meta.service_model.operation_model("PutObject")
-        if "IfMatch" not in write.input_shape.members:
+        if self._sets_conditions and "IfMatch" not in write.input_shape.members:
             raise RlrecError(
                 "This botocore has no conditional writes, so two jobs could write one output. "
                 "Upgrade it with: pip install -U s3fs 'aiobotocore>=2.16'"
@@ -47,9 +50,10 @@ class Lease:
         if tag and not self._is_abandoned(tag):
             return False
         try:
-            self._write(
-                **({"IfMatch": tag} if tag and self._current_tag() else {"IfNoneMatch": "*"})
-            )
+            if tag and self._current_tag():
+                self._write_over(tag)
+            else:
+                self._write(IfNoneMatch="*")
         except FileNotFoundError as error:
             raise RlrecError(
                 f"The bucket of {self._path} does not exist. Create it first."
@@ -58,22 +62,51 @@ class Lease:
             if self._current_tag() != tag:  # someone else was quicker
                 return False
             raise
+        try:
+            self._check_conditions()
+        except RlrecError:
+            if self._is_ours():
+                self._files.rm_file(self._path)
+            raise
         _held[self._folder] = self
         self._ticker = Ticker(LEASE_SECONDS / 10, self.renew)  # a failure shows at the next write
         return True
+
+    def _check_conditions(self) -> None:
+        """Refuse a store that accepts a write whose condition is false."""
+        if not self._sets_conditions:
+            return
+        stale = self._tag
+        self.renew()  # this also finds out how the store wants a tag spelled
+        for condition in ({"IfMatch": self._spelled(stale)}, {"IfNoneMatch": "*"}):
+            try:
+                self._write(**condition)
+            except OSError as error:
+                if _status(error) != HTTPStatus.PRECONDITION_FAILED:
+                    raise
+            else:
+                raise self._lacks_conditions()
+
+    def _lacks_conditions(self) -> RlrecError:
+        return RlrecError(
+            f"The store of {self._folder.removesuffix('.partial')} has no conditional writes, so "
+            "two jobs could write one output. Write elsewhere, or set RLREC_NO_LOCK=1 if only one "
+            "job will."
+        )
 
     def renew(self, unless_within: float = 0.0) -> None:
         """Raise if it is lost. A renewal less than `unless_within` seconds ago is good enough."""
         with self._lock:
             if not self._is_lost and time.monotonic() >= self._renewed_at + unless_within:
                 try:
-                    self._write(IfMatch=self._tag)
+                    self._write_over(self._tag)
                 except OSError:
                     # It is still ours if the last write got through and only its answer did not.
                     tag = self._current_tag()
-                    self._is_lost = self._current_holder().get("lease") != self._holder["lease"]
-                    if not self._is_lost:
-                        self._write(IfMatch=tag)
+                    if tag and self._is_ours():
+                        self._write_over(tag)
+                    else:
+                        self._is_lost = True
             if self._is_lost:
                 raise UnresumableError(
                     f"This job lost its hold on {self._folder.removesuffix('.partial')}, and has "
@@ -87,11 +120,34 @@ class Lease:
             self.renew()
             self._files.rm_file(self._path)
 
+    def _write_over(self, tag: str) -> None:
+        """Write the lease, on the condition that the stored one still has this ETag."""
+        try:
+            self._write(IfMatch=self._spelled(tag))
+        except OSError as error:
+            # Ceph and DigitalOcean Spaces give a tag in quotes, but match it only without them.
+            is_refused = _status(error) == HTTPStatus.PRECONDITION_FAILED
+            if self._strips_quotes or not is_refused or self._current_tag() != tag:
+                raise
+            self._write(IfMatch=tag.strip('"'))
+            self._strips_quotes = True
+
+    def _spelled(self, tag: str) -> str:
+        return tag.strip('"') if self._strips_quotes else tag
+
     def _write(self, **condition: Any) -> None:
         bucket, key, _ = self._files.split_path(self._path)
         body = json.dumps(self._holder | {"nonce": uuid.uuid4().hex}).encode()
         started = time.monotonic()
-        answer = self._files.call_s3("put_object", Bucket=bucket, Key=key, Body=body, **condition)
+        request = {"Bucket": bucket, "Key": key, "Body": body}
+        if self._sets_conditions:
+            request |= condition
+        try:
+            answer = self._files.call_s3("put_object", **request)
+        except OSError as error:
+            if self._sets_conditions and _status(error) == HTTPStatus.NOT_IMPLEMENTED:
+                raise self._lacks_conditions() from error
+            raise
         self._tag, self._renewed_at = answer["ETag"], started
 
     def _current_tag(self) -> str | None:
@@ -103,6 +159,9 @@ class Lease:
         with contextlib.suppress(FileNotFoundError):
             return json.loads(self._files.cat_file(self._path))
         return {}
+
+    def _is_ours(self) -> bool:
+        return self._current_holder().get("lease") == self._holder["lease"]
 
     def _is_abandoned(self, tag: str) -> bool:
         holder = self._current_holder()
@@ -124,6 +183,12 @@ def confirm_lease(path: str, in_a_batch: bool = False) -> None:
     for folder, lease in list(_held.items()):
         if path.startswith(f"{folder}/"):
             lease.renew(LEASE_SECONDS / 5 if in_a_batch else 0)
+
+
+def _status(error: OSError) -> int | None:
+    """The HTTP status of the store's answer, which s3fs keeps in the cause of its error."""
+    response = getattr(error.__cause__, "response", None) or {}
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
 
 
 def _has_ended(process: int) -> bool:

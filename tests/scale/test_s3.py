@@ -157,14 +157,14 @@ def test_a_folder_and_a_glob_of_shards(bucket, tmp_path):
 
 
 @pytest.fixture
-def faulty(files, monkeypatch):
-    """A proxy of the server. `answers` holds what to do with the next requests instead."""
-    server, answers = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://"), []
+def proxy(files, monkeypatch):
+    """A proxy of the server. Each function in the list can change headers, or give the answer."""
+    server, rules = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://"), []
 
     class Proxy(http.server.BaseHTTPRequestHandler):
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            answer = answers.pop() if answers else None
+            answer = next(filter(None, (rule(self) for rule in rules)), None)
             if isinstance(answer, float):
                 time.sleep(answer)
                 return
@@ -185,14 +185,22 @@ def faulty(files, monkeypatch):
         do_GET = do_HEAD = do_PUT = do_DELETE = relay
         protocol_version = "HTTP/1.1"
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
-        threading.Thread(target=proxy.serve_forever, daemon=True).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.server_port}")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as listener:
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{listener.server_port}")
         monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
         s3fs.S3FileSystem.clear_instance_cache()
-        yield answers
-        proxy.shutdown()
+        yield rules
+        listener.shutdown()
     s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def faulty(proxy):
+    """What the next requests get in place of the server's answer."""
+    answers = []
+    proxy.append(lambda request: answers.pop() if answers else None)
+    return answers
 
 
 OUTAGE = 503, "<Error><Code>ServiceUnavailable</Code><Message>Please try again.</Message></Error>"
@@ -245,3 +253,47 @@ def test_a_botocore_without_conditional_writes_is_refused(bucket, tmp_path):
         patch.setenv("AWS_DATA_PATH", str(tmp_path))
         done = run("collect", "CartPole-v1", "--episodes", 1, "-o", f"{bucket}/a.zarr", status=1)
     assert "no conditional writes" in done.stderr
+
+
+def like_ceph(request):
+    """It compares If-Match with the bare tag, so one in quotes never matches."""
+    if request.command == "PUT" and (tag := request.headers["If-Match"]):
+        if tag.startswith('"'):
+            return 412, "<Error><Code>PreconditionFailed</Code></Error>"
+        request.headers.replace_header("If-Match", f'"{tag}"')
+    return None
+
+
+def test_a_store_that_matches_tags_without_quotes(bucket, files, proxy, monkeypatch, tmp_path):
+    proxy.append(like_ceph)
+    out, theirs = f"{bucket}/a.zarr", b'{"host": "gone", "process": 1}'
+    expected = rlrec.collect(Walk, tmp_path / "a.h5", episodes=3).digest
+    assert rlrec.collect(Walk, out, episodes=3).digest == expected
+
+    monkeypatch.setattr(s3_lease, "LEASE_SECONDS", 1.0)
+    files.pipe(lock := f"{out}.partial/rlrec.lock", theirs)
+    release = s3.S3Place(lock).lock()
+    assert files.cat(lock) != theirs
+    files.pipe(lock, theirs)
+    with pytest.raises(rlrec.RlrecError, match="lost its hold"):
+        s3_lease.confirm_lease(f"{out}.partial/part")
+    release()
+    assert files.cat(lock) == theirs
+
+
+@pytest.mark.parametrize("header", ["If-Match", "If-None-Match"])
+@pytest.mark.parametrize("how", ["ignores", "rejects"])
+def test_a_store_without_conditions_is_refused(bucket, files, proxy, monkeypatch, header, how):
+    def without_the_condition(request):
+        if how == "rejects" and header in request.headers:
+            return 501, "<Error><Code>NotImplemented</Code></Error>"
+        del request.headers[header]
+        return None
+
+    proxy.append(without_the_condition)
+    with pytest.raises(rlrec.RlrecError, match="no conditional writes.*RLREC_NO_LOCK=1"):
+        rlrec.collect(Walk, f"{bucket}/a.zarr", episodes=2)
+    assert files.find(bucket) == []
+    if header == "If-Match":
+        monkeypatch.setenv("RLREC_NO_LOCK", "1")
+        assert len(rlrec.collect(Walk, f"{bucket}/a.zarr", episodes=2)) == 2
