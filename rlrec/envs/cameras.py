@@ -31,7 +31,7 @@ class Cameras:
         import mujoco
 
         self._mujoco, self._simulator, self._size = mujoco, simulator, size
-        self._is_fast = is_fast
+        self._names, self._is_fast = names, is_fast
         known = [*camera_names(simulator), FREE]
         for name in names:
             if name not in known:
@@ -48,8 +48,19 @@ class Cameras:
         if self._model is not None and self._model.nhfield:
             self._model = None
 
-    def draw(self, name: str, with_depth: bool) -> tuple[np.ndarray, np.ndarray | None]:
-        """The image, and if it is asked for, each pixel's distance along the view in metres."""
+    def frames(self, with_depth: bool = False) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
+        """Each camera's image, and if it is asked for, each pixel's distance in metres."""
+        frames = {}
+
+        def draw_all() -> np.ndarray:
+            frames.update({name: self._draw(name, with_depth) for name in self._names})
+            self._simulator.resume_own_context()
+            return frames[self._names[0]][0]
+
+        self._simulator.show_scene(draw_all)
+        return frames
+
+    def _draw(self, name: str, with_depth: bool) -> tuple[np.ndarray, np.ndarray | None]:
         mujoco, (width, height) = self._mujoco, self._size
         model = self._activate()
         camera, names = mujoco.MjvCamera(), camera_names(self._simulator)
@@ -57,8 +68,8 @@ class Cameras:
         if name in names:
             camera.type, camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, names.index(name)
         everything, viewport = mujoco.mjtCatBit.mjCAT_ALL, mujoco.MjrRect(0, 0, width, height)
-        data, scene = self._simulator.data, self._scene
-        mujoco.mjv_updateScene(model, data, self._options, None, camera, everything, scene)
+        data, options, scene = self._simulator.data, self._simulator.scene_options(), self._scene
+        mujoco.mjv_updateScene(model, data, options, None, camera, everything, scene)
         mujoco.mjr_render(viewport, scene, self._context)
         image = np.empty((height, width, 3), np.uint8)
         mujoco.mjr_readPixels(image, None, viewport, self._context)
@@ -81,7 +92,7 @@ class Cameras:
         return (1 / (1 / far + nearness * (1 / near - 1 / far))).astype(np.float32)
 
     def _activate(self) -> Any:
-        """dm_control's composer compiles a new model at each reset."""
+        """robosuite and dm_control's composer compile a new model at each reset."""
         mujoco, model = self._mujoco, self._simulator.model
         self._opengl = self._opengl or new_opengl_context(*self._size)
         self._opengl.make_current()
@@ -90,7 +101,7 @@ class Cameras:
                 self._context.free()
             self._context = self._new_context(model)
             mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
-            self._scene, self._options = mujoco.MjvScene(model, _MAX_GEOMS), mujoco.MjvOption()
+            self._scene = mujoco.MjvScene(model, _MAX_GEOMS)
             if self._is_fast:
                 for effect in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
                     self._scene.flags[effect] = False
@@ -115,3 +126,4 @@ class Cameras:
                 self._context.free()
             self._opengl.free()
             self._opengl = self._context = self._model = None
+            self._simulator.resume_own_context()

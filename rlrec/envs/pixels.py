@@ -17,7 +17,7 @@ from rlrec.base.optional import require
 from rlrec.envs.cameras import DEFAULT_SIZE, FREE, Cameras, camera_names
 from rlrec.envs.headless import prepare_opengl, prepare_pygame
 from rlrec.envs.mujoco_view import MujocoView
-from rlrec.envs.simulator import Simulator, is_dm_control, owner_of
+from rlrec.envs.simulator import is_dm_control, owner_of, simulator_of
 from rlrec.filters.resample import resize
 from rlrec.values.spaces import map_space
 
@@ -77,7 +77,7 @@ class AddCameras(AddFrames, RecordConstructorArgs):
         AddFrames.__init__(self, env)
         self._names, self._depth = names, depth
         width, height = own_size = DEFAULT_SIZE if size is None else parse_size(size)
-        self._cameras = Cameras(Simulator(env, "--camera"), names, own_size, fast)
+        self._cameras = Cameras(simulator_of(env, "--camera"), names, own_size, fast)
         leaves: dict[str, Any] = {"pixels": spaces.Box(0, 255, (height, width, 3), np.uint8)}
         if depth:
             leaves["depth"] = spaces.Box(0, np.inf, (height, width), np.float32)
@@ -92,7 +92,7 @@ class AddCameras(AddFrames, RecordConstructorArgs):
         return super().reset(seed=seed, options=options)
 
     def _frames(self) -> dict[str, Any]:
-        images, depths = zip(*(self._cameras.draw(name, self._depth) for name in self._names))
+        images, depths = zip(*self._cameras.frames(self._depth).values())
         frames = {"pixels": dict(zip(self._names, images))}
         return frames | {"depth": dict(zip(self._names, depths))} if self._depth else frames
 
@@ -125,7 +125,7 @@ class AddPixels(AddFrames, RecordConstructorArgs):
     def _use_own_camera(self) -> None:
         """The one in shimmy's `render_kwargs`, or else the first, as pixel benchmarks take it."""
         simulator, given = (
-            Simulator(self.env, "--pixels"),
+            simulator_of(self.env, "--pixels"),
             vars(self.env.unwrapped)["render_kwargs"],
         )
         camera = given.get("camera_id", 0)
@@ -172,7 +172,7 @@ class AddPixels(AddFrames, RecordConstructorArgs):
 
     def render(self) -> Any:
         if self._cameras:
-            return self._cameras.draw(self._camera, with_depth=False)[0]
+            return self._cameras.frames()[self._camera][0]
         if self._view:
             self._view.activate()
         return self.env.render()

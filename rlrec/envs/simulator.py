@@ -1,6 +1,9 @@
 """The MuJoCo simulator inside an environment: finding it, and recording its state."""
 
+import contextlib
+import copy
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium
@@ -9,30 +12,169 @@ from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.errors import RlrecError, UsageError
 
+MUJOCO_INFO = "mujoco"
+"""The key of the info that holds all that restoring a step takes."""
+_BODY_POSES = ("xpos", "xquat", "xipos")
+_MAX_ROBOSUITE_WRAPPERS = 8
+
+
+def parts_of(env: Any) -> list[Any]:
+    """The innermost environment, and any that it holds, as a maze holds a robot."""
+    outer = getattr(env, "unwrapped", env)
+    members = getattr(outer, "__dict__", {}).values()
+    return [outer, *(each.unwrapped for each in members if isinstance(each, gymnasium.Env))]
+
 
 def owner_of(env: gymnasium.Env, attribute: str) -> Any:
-    """The environment that has `attribute`: this one, or one inside it, as a maze holds a robot."""
-    outer = env.unwrapped
-    inner = [each.unwrapped for each in vars(outer).values() if isinstance(each, gymnasium.Env)]
-    return next((each for each in (outer, *inner) if hasattr(each, attribute)), None)
+    """The first of an environment's parts that has `attribute`, or None."""
+    return next((each for each in parts_of(env) if hasattr(each, attribute)), None)
 
 
 class Simulator:
-    """The MuJoCo model and data of a Gymnasium or dm_control environment, as they are now."""
+    """The MuJoCo model and data of an environment as they are now, and how it shows them.
 
-    def __init__(self, env: gymnasium.Env, flag: str) -> None:
-        self._is_dm_control = is_dm_control(env)
-        self._owner: Any = env.unwrapped if self._is_dm_control else owner_of(env, "data")
-        if self._owner is None or not hasattr(self.data, "qpos"):
-            raise UsageError(f"{flag} is for MuJoCo environments, and this is none. Drop it.")
+    This class is for one that has `model` and `data`, as Gymnasium's do.
+    """
+
+    def __init__(self, env: gymnasium.Env, owner: Any) -> None:
+        self._parts, self._owner = parts_of(env), owner
+        self._renderer = getattr(owner_of(env, "mujoco_renderer"), "mujoco_renderer", None)
+        # Gymnasium's own `render` only calls the renderer.
+        has_own_render = not type(self._parts[0]).render.__module__.startswith("gymnasium.")
+        self._sets_scene_up = self._renderer is not None and has_own_render
 
     @property
     def model(self) -> Any:
-        return self._owner.physics.model.ptr if self._is_dm_control else self._owner.model
+        return self._owner.model
 
     @property
     def data(self) -> Any:
-        return self._owner.physics.data.ptr if self._is_dm_control else self._owner.data
+        return self._owner.data
+
+    def scene_options(self) -> Any:
+        """The MjvOption with which the environment draws: which groups and aids are visible."""
+        import mujoco
+
+        if viewer := getattr(self._renderer, "viewer", None):
+            if getattr(viewer, "_markers", None):
+                raise RlrecError(
+                    "The environment adds markers to its own viewer, and --camera cannot draw "
+                    "them. Use --pixels, with --env-arg camera_name=NAME."
+                )
+            return viewer.vopt
+        options = mujoco.MjvOption()
+        for flag, value in getattr(self._renderer, "_vopt", {}).items():
+            options.flags[flag] = value
+        return options
+
+    def show_scene(self, draw: Callable[[], np.ndarray]) -> None:
+        """Call `draw` on the scene as the environment's `render` sets it up.
+
+        Fetch, for one, moves its goal's marker there. That happens to a copy of the data, since
+        it would change the next step.
+        """
+        images = []
+        if self._sets_scene_up:
+
+            def render(*arguments: Any, **options: Any) -> np.ndarray:
+                images.append(draw())
+                return images[-1].copy()
+
+            data, spare = self.data, copy.copy(self.data)
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(_replaced(self._renderer, "render", render))
+                for part in self._parts:
+                    stack.enter_context(_replaced(part, "render_mode", "rgb_array"))
+                    if vars(part).get("data") is data:
+                        stack.enter_context(_replaced(part, "data", spare))
+                self._parts[0].render()
+        if not images:
+            self._sets_scene_up = False  # its `render` draws in some other way
+            draw()
+
+    def resume_own_context(self) -> None:
+        """An environment that renders observations uses whichever OpenGL context is current."""
+        if viewer := getattr(self._renderer, "viewer", None):
+            viewer.make_context_current()
+
+
+class _DmControl(Simulator):
+    @property
+    def model(self) -> Any:
+        return self._owner.physics.model.ptr
+
+    @property
+    def data(self) -> Any:
+        return self._owner.physics.data.ptr
+
+    def scene_options(self) -> Any:
+        import mujoco
+
+        options = mujoco.MjvOption()
+        options.flags[mujoco.mjtVisFlag.mjVIS_RANGEFINDER] = False
+        return self._owner.render_kwargs.get("scene_option") or options
+
+
+class _Robosuite(Simulator):
+    @property
+    def model(self) -> Any:
+        return self._owner.sim.model._model
+
+    @property
+    def data(self) -> Any:
+        return self._owner.sim.data._data
+
+    def scene_options(self) -> Any:
+        import mujoco
+
+        if context := self._owner.sim._render_context_offscreen:
+            return context.vopt
+        options = mujoco.MjvOption()
+        options.geomgroup[:2] = self._owner.render_collision_mesh, self._owner.render_visual_mesh
+        return options
+
+    def resume_own_context(self) -> None:
+        if context := self._owner.sim._render_context_offscreen:
+            context.gl_ctx.make_current()
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an object's attribute another value for a while."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def simulator_of(env: gymnasium.Env, flag: str) -> Simulator:
+    """`flag` is the option that needs it, which is refused for any other kind of environment."""
+    if is_dm_control(env):
+        return _DmControl(env, env.unwrapped)
+    if task := robosuite_task(env):
+        return _Robosuite(env, task)
+    owner = owner_of(env, "data")
+    if owner is None or not hasattr(owner.data, "qpos"):
+        raise UsageError(f"{flag} is for MuJoCo environments, and this is none. Drop it.")
+    return Simulator(env, owner)
+
+
+def robosuite_task(env: Any) -> Any:
+    """robosuite's own environment, inside its GymWrapper or an adapter of the user's. Or None."""
+    if not (base := sys.modules.get("robosuite.environments.base")):
+        return None
+    outer = parts_of(env)[0]
+    candidates = [outer, *getattr(outer, "__dict__", {}).values()]
+    for _ in range(_MAX_ROBOSUITE_WRAPPERS):
+        if tasks := [each for each in candidates if isinstance(each, base.MujocoEnv)]:
+            return tasks[0]
+        # Its wrappers keep what they wrap as `env`.
+        candidates = [getattr(each, "__dict__", {}).get("env") for each in candidates]
+    return None
 
 
 def is_dm_control(env: gymnasium.Env) -> bool:
@@ -48,12 +190,16 @@ def keep_log_out_of_working_folder() -> None:
 
 
 class SimState(gymnasium.Wrapper, RecordConstructorArgs):
-    """Adds `qpos` and `qvel` to each info: the state that goes with the observation beside it."""
+    """Adds `qpos`, `qvel` and `mujoco` to each info, as they go with the observation beside it.
+
+    `mujoco` holds the integration state, and the poses of the bodies. Those lag the joints by one
+    physics step, so they do not follow from the state. Fetch and Ant read them.
+    """
 
     def __init__(self, env: gymnasium.Env) -> None:
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
-        self._simulator = Simulator(env, "--sim-state")
+        self._simulator = simulator_of(env, "--sim-state")
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -66,9 +212,15 @@ class SimState(gymnasium.Wrapper, RecordConstructorArgs):
         return observation, reward, terminated, truncated, self._with_state(info)
 
     def _with_state(self, info: dict[str, Any]) -> dict[str, Any]:
-        data = self._simulator.data
-        state = {"qpos": data.qpos.copy(), "qvel": data.qvel.copy()}
-        for key, value in state.items():
-            if key in info and not np.array_equal(info[key], value, equal_nan=True):
+        import mujoco
+
+        model, data = self._simulator.model, self._simulator.data
+        joints = {"qpos": data.qpos.copy(), "qvel": data.qvel.copy()}
+        for key in info.keys() & {*joints, MUJOCO_INFO}:
+            if key == MUJOCO_INFO or not np.array_equal(info[key], joints[key], equal_nan=True):
                 raise RlrecError(f"The info has a different {key} of its own. Drop --sim-state.")
-        return {**info, **state}
+        everything = mujoco.mjtState.mjSTATE_INTEGRATION
+        state = np.empty(mujoco.mj_stateSize(model, everything))
+        mujoco.mj_getState(model, data, state, everything)
+        poses = {name: getattr(data, name).copy() for name in _BODY_POSES}
+        return {**info, **joints, MUJOCO_INFO: {"state": state, **poses}}

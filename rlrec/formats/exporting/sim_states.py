@@ -3,15 +3,19 @@
 import numpy as np
 
 from rlrec.datasets.contents import Contents
-from rlrec.values.columns import INFOS, RESET_INFOS, SOURCES, Column, blank
+from rlrec.envs.simulator import MUJOCO_INFO
+from rlrec.values.columns import INFOS, RESET_INFOS, SOURCES, Column, blank, paths_under
 from rlrec.values.schema import presence
 
-_PATHS = (f"{INFOS}/qpos", f"{INFOS}/qvel")
+JOINTS = (f"{INFOS}/qpos", f"{INFOS}/qvel")
 
 
 def state_paths(contents: Contents) -> list[str]:
+    """The columns of numbers among the infos that --sim-state adds."""
     schema = contents.view.schema
-    return [path for path in _PATHS if path in schema and not schema[path].is_text]
+    paths = [path for path in JOINTS if path in schema]
+    paths += paths_under(schema, f"{INFOS}/{MUJOCO_INFO}")
+    return [path for path in paths if not schema[path].is_text]
 
 
 def reset_path(path: str) -> str:
