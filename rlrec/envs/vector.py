@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rlrec.base.checks import whole_number
 from rlrec.base.errors import RlrecError, UsageError
@@ -21,15 +21,18 @@ from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH
 
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES
 _WORK_WITH_VECTOR = ("env", "env_args", "reset_options", "wrappers", "max_episode_steps")
+# ALE's batched games clip rewards and press FIRE at a reset unless told not to. Single ones do not.
+_AS_A_SINGLE_GAME = {"reward_clipping": False, "use_fire_reset": False}
 
 
-def _is_gymnasiums(found: Any) -> bool:
+def is_gymnasiums(found: Any) -> bool:
+    """Whether the batched simulator is Gymnasium's own, which steps as its single one does."""
     return str(getattr(found, "vector_entry_point", "")).startswith("gymnasium.")
 
 
 def default_num_envs(env: Any) -> int:
     """Gymnasium's own simulators are a few NumPy calls, whatever their width."""
-    return 1024 if _is_gymnasiums(find_env(env)) else 16
+    return 1024 if is_gymnasiums(find_env(env)) else 16
 
 
 def vector_cap(settings: EnvSettings, registered: int | None) -> int | None:
@@ -57,9 +60,10 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
     if isinstance(found, EnvSpec) and not found.vector_entry_point:
         raise RlrecError(f"{name} has no batched simulator. Drop --vector, and use --workers.")
     asked = settings.max_episode_steps is not None or "max_episode_steps" in arguments
-    if asked and isinstance(found, EnvSpec) and _is_gymnasiums(found):
+    if asked and isinstance(found, EnvSpec) and is_gymnasiums(found):
         arguments["max_episode_steps"] = vector_cap(settings, found.max_episode_steps) or 2**31 - 1
     try:
+        arguments = _defaults_for(found) | arguments
         if isinstance(found, EnvSpec):
             env = gymnasium.make_vec(found, count, "vector_entry_point", **arguments)
         else:
@@ -72,6 +76,16 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
     except Exception as error:
         raise explain_failure(name, found, error) from error
     return env
+
+
+def _defaults_for(found: Any) -> dict[str, Any]:
+    """The arguments with which a simulator stores what the single environment would."""
+    maker = found.vector_entry_point if isinstance(found, EnvSpec) else found
+    maker = load_env_creator(maker) if isinstance(maker, str) else maker
+    if not getattr(maker, "__module__", "").startswith("ale_py."):
+        return {}
+    registered = found.kwargs if isinstance(found, EnvSpec) else {}
+    return {key: value for key, value in _AS_A_SINGLE_GAME.items() if key not in registered}
 
 
 def lanes_and_spaces(env: Any) -> tuple[int, Any, Any]:
