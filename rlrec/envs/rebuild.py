@@ -1,8 +1,10 @@
 """Making an environment again from a manifest, which is not trusted to name code."""
 
+import contextlib
 import copy
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -10,14 +12,24 @@ import gymnasium
 from rlrec.base.checks import check_flags
 from rlrec.base.errors import RlrecError
 from rlrec.base.plain import from_plain
+from rlrec.envs import traits
+from rlrec.envs.families import FAMILIES
 from rlrec.envs.filtered import FilteredEnv
 from rlrec.envs.make import make_env
+from rlrec.envs.seeding import seeded_as_recorded
 from rlrec.filters.chain import runs_user_code
 from rlrec.options.declare import options_of
-from rlrec.options.recipe import EnvSettings
+from rlrec.options.recipe import NOT_RENDERED, EnvSettings
 
 # Some environments import, load or evaluate what an argument names. These words cannot do that.
 _HARMLESS_TEXT = re.compile(r"[\w -]*")
+_RELEASES_THAT_STORED_RENDER_FPS = ("0.1.0", "0.2.0")
+_REGISTERED_ID = re.compile(r"-v\d+$|^Meta-World/")
+_RENDER_FPS_IS_OFF = re.compile(
+    r"\bPendulum|Acrobot|Humanoid|Maze_|FrankaKitchen|frame_skip|MaxAndSkip|RepeatAction"
+    r"|highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn|exit-|lane-keep"
+)
+"""Matches the registered ids, arguments and wrappers with which `render_fps` is not the rate."""
 
 
 def code_named_by(recipe: Mapping[str, Any]) -> list[str]:
@@ -64,10 +76,51 @@ def env_as_stored(recipe: Mapping[str, Any], trust_code: bool) -> gymnasium.Env:
             "A batched simulator recorded this dataset, and it may differ from the single "
             f"environment of that name. Make {settings.env} yourself."
         )
-    env = make_env(settings)
+    return make_as_stored(settings, recipe.get("seed"), recipe.get("filters", []))
+
+
+def make_as_stored(
+    settings: EnvSettings, run_seed: int | None, filters: Sequence[str]
+) -> gymnasium.Env:
+    """`run_seed` is None if `collect` did not record the episodes. The arguments are trusted."""
+    env = make_env(settings) if run_seed is None else seeded_as_recorded(settings, run_seed)
     if settings.reset_options:
         env = DefaultResetOptions(env, dict(settings.reset_options))
-    return FilteredEnv(env, recipe["filters"]) if recipe.get("filters") else env
+    return FilteredEnv(env, filters) if filters else env
+
+
+def stored_frame_rate(source: Mapping[str, Any], trust_code: bool) -> float | None:
+    """The steps in a second of a dataset's source, if they can be known.
+
+    Older releases stored the speed of the environment's window. Where that may be another number,
+    the environment is built and asked.
+    """
+    if "fps" not in source or not has_doubtful_frame_rate(source):
+        return source.get("fps")
+    try:
+        return asked_frame_rate(source["recipe"], trust_code)
+    except Exception:  # the environment's own code may raise anything
+        return None
+
+
+def has_doubtful_frame_rate(source: Mapping[str, Any]) -> bool:
+    """Whether the source's `fps` is the speed of a window, which may not be that of its steps."""
+    if source["versions"].get("rlrec") not in _RELEASES_THAT_STORED_RENDER_FPS:
+        return False
+    recipe = source["recipe"]
+    named = json.dumps([recipe.get(key) for key in ("env", "env_args", "wrappers")])
+    module, _, name = recipe.get("env", "").rpartition(":")
+    is_familiar = not module or any(module in family.modules for family in FAMILIES)
+    return not (is_familiar and _REGISTERED_ID.search(name)) or bool(
+        _RENDER_FPS_IS_OFF.search(named)
+    )
+
+
+def asked_frame_rate(recipe: Mapping[str, Any], trust_code: bool) -> float | None:
+    """The steps in a second that the recipe's environment has when it is built now."""
+    needed = {key: value for key, value in recipe.items() if key not in (*NOT_RENDERED, "filters")}
+    with contextlib.closing(make_env(settings_of(needed, trust_code))) as env:
+        return traits.frame_rate(env)
 
 
 class DefaultResetOptions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):

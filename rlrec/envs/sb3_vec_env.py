@@ -37,8 +37,6 @@ class AsVectorEnv(gymnasium.vector.VectorEnv):
         self.result: Any = None
         self.single_spec = self._shared_spec()
         """That of all its environments, if they are Gymnasium's own and no wrapper changes them."""
-        if self.single_spec:
-            self.metadata["render_fps"] = venv.metadata.get("render_fps")
 
     def _shared_spec(self) -> Any:
         names = {type(layer).__name__ for layer in sb3_layers(self._venv)}

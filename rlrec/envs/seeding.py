@@ -1,22 +1,118 @@
-"""Environments that take their seed when they are built, and ignore the one given to `reset`."""
+"""Environments whose episode is not chosen by the seed of `reset` alone."""
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.utils import RecordConstructorArgs
 
-from rlrec.base.generators import seed_globals
+from rlrec.base.generators import globals_restored, seed_globals
+from rlrec.envs import traits
 from rlrec.envs.lookup import find_env
-from rlrec.options.recipe import EnvSettings
+from rlrec.envs.make import make_env
+from rlrec.options.recipe import NOT_RENDERED, EnvSettings
 from rlrec.values.snapshot import same, snapshot
 
 _TRIAL_STEPS = 8
 # Several, since two episodes of a small environment can be alike by chance.
 _TRIAL_EPISODES = 4
+
+
+def seeded_as_recorded(settings: EnvSettings, run_seed: int) -> gymnasium.Env:
+    """An environment in which `reset(seed=...)` starts the episode that `collect` gave that seed.
+
+    The caller's global generators are left as they were.
+    """
+    given = settings.env_args.get("seed") or 0
+
+    def build(seed: int | None, **changes: Any) -> gymnasium.Env:
+        arguments = {**settings.env_args, **({} if seed is None else {"seed": seed})}
+        with globals_restored():
+            seed_globals(run_seed)
+            find_env(settings.env)  # importing it may draw from them
+            seed_globals(run_seed)
+            return make_env(replace(settings, env_args=arguments, **changes))
+
+    with globals_restored():
+        seed_globals(run_seed)
+        if constructor_takes_seed(settings.env) and is_seeded_when_built(
+            settings, functools.partial(build, **NOT_RENDERED)
+        ):
+            return SeedsGlobals(BuiltAtReset(build(None), given, build))
+        env = build(None)
+        return SeedsGlobals(env) if _start_depends_on_globals(env, settings) else env
+
+
+class BuiltAtReset(gymnasium.Wrapper, RecordConstructorArgs):
+    """Builds the environment anew at each reset, with the seed of that reset xor `given_seed`.
+
+    A reset without a seed draws one. Without `build`, the environment is built from its spec.
+    """
+
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        given_seed: int = 0,
+        build: Callable[[int], gymnasium.Env] | None = None,
+    ) -> None:
+        RecordConstructorArgs.__init__(self, given_seed=given_seed)
+        gymnasium.Wrapper.__init__(self, env)
+        self._given_seed, self._build = given_seed, build or self._build_from_spec
+        self._seeds = np.random.default_rng()
+
+    def _build_from_spec(self, seed: int) -> gymnasium.Env:
+        assert self.env.spec is not None
+        return gymnasium.make(self.env.spec, seed=seed)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        if seed is None:
+            seed = int(self._seeds.integers(2**31))
+        else:
+            self._seeds = np.random.default_rng(seed)
+        self.env.close()  # some simulators allow only one instance at a time
+        self.env = self._build(seed ^ self._given_seed)
+        return self.env.reset(seed=seed, options=options)
+
+
+class SeedsGlobals(gymnasium.Wrapper, RecordConstructorArgs):
+    """Gives the global generators a reset's seed for the time of that reset."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        if seed is None:
+            return self.env.reset(options=options)
+        with globals_restored():
+            seed_globals(seed)
+            return self.env.reset(seed=seed, options=options)
+
+
+def _start_depends_on_globals(env: gymnasium.Env, settings: EnvSettings) -> bool:
+    if traits.is_self_contained(env) and not settings.wrappers:
+        return False
+
+    def start(seed_of_globals: int) -> Any:
+        seed_globals(seed_of_globals)
+        return snapshot(env.reset(seed=0, options=snapshot(settings.reset_options) or None)[0])
+
+    try:
+        first = start(0)
+        return not all(same(start(seed), first) for seed in range(1, _TRIAL_EPISODES))
+    except Exception:  # the caller's own reset reports what the environment raises
+        return False
 
 
 def is_seeded_when_built(settings: EnvSettings, build: Callable[[int], gymnasium.Env]) -> bool:

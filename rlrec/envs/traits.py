@@ -1,5 +1,6 @@
 """What is known of an environment without running it."""
 
+import dataclasses
 import math
 import sys
 from collections.abc import Iterator
@@ -8,14 +9,23 @@ from typing import Any
 
 import gymnasium
 from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from rlrec.envs.action_repeat import ActionRepeat
 from rlrec.envs.agents import ParallelAgents
 from rlrec.envs.make import layers
-from rlrec.envs.simulator import is_dm_control
+from rlrec.envs.sb3_vec_env import AsVectorEnv
+from rlrec.envs.simulator import is_dm_control, parts_of, robosuite_task
 
 _OWN_GENERATOR = ("gymnasium.envs.", "ale_py.")
 _ATARI_FRAME_RATE = 60
+_REPEATS = {
+    "ActionRepeat": "times",
+    "AtariPreprocessing": "frame_skip",
+    "MaxAndSkipEnv": "_skip",
+    "MaxAndSkipObservation": "_skip",
+    "RepeatAction": "num_repeats",
+}
+"""Wrappers that take several steps for one, and the attribute of each that says how many."""
 
 
 def is_self_contained(env: gymnasium.Env) -> bool:
@@ -34,19 +44,66 @@ def sticky_actions(env: gymnasium.Env) -> float | None:
 
 
 def frame_rate(env: Any) -> float | None:
-    """The steps in a second, if the environment says."""
-    stack: list[Any] = layers(env)
-    rate = (getattr(env, "metadata", None) or {}).get("render_fps")
-    if isinstance(env, gymnasium.Env) and is_dm_control(env):  # shimmy's is in milliseconds
-        rate = 1 / stack[-1].control_timestep()
-    elif isinstance(env, gymnasium.Env) and is_atari(env):  # ALE's is the speed of its window
-        skipped = stack[-1]._frameskip
-        rate = _ATARI_FRAME_RATE / skipped if isinstance(skipped, int) else None
-    if not isinstance(rate, Real) or not 0 < float(rate) < math.inf:
+    """The steps in a second of simulated time, for a single or a vector environment, if known.
+
+    `render_fps` is the speed of a window, and counts only where the environment tells no other.
+    """
+    inner = parts_of(env)[0]
+    if isinstance(inner, AsVectorEnv) and inner.single_spec:
+        bare = dataclasses.replace(inner.single_spec, additional_wrappers=())
+        with gymnasium.make(bare) as single:
+            return frame_rate(single)
+    if isinstance(inner, SyncVectorEnv):
+        rate, *others = set(map(frame_rate, inner.envs))
+        return None if others else rate
+    if isinstance(inner, AsVectorEnv | AsyncVectorEnv):  # other processes hold the environments
         return None
-    repeats = [each.times for each in stack if isinstance(each, ActionRepeat)]
-    repeats += [each.frame_skip for each in stack if isinstance(each, wrappers.AtariPreprocessing)]
-    return round(float(rate) / math.prod(repeats), 9)
+    if not _is_positive(rate := _unwrapped_rate(env)):
+        return None
+    for layer in layers(env):
+        for name in {base.__name__ for base in type(layer).__mro__} & _REPEATS.keys():
+            rate /= getattr(layer, _REPEATS[name], 1)
+    return round(float(rate), 9)
+
+
+def _unwrapped_rate(env: Any) -> Any:
+    parts = parts_of(env)
+    inner = parts[0]
+    modules = [base.__module__ for base in type(inner).__mro__]
+
+    def comes_from(*packages: str) -> bool:
+        return any(module.startswith(packages) for module in modules)
+
+    if comes_from("ale_py."):
+        arguments = inner.spec.kwargs if inner.spec else {}  # the vector one keeps no attribute
+        skipped = getattr(inner, "_frameskip", arguments.get("frameskip"))
+        return _ATARI_FRAME_RATE / skipped if isinstance(skipped, int) else None
+    if isinstance(env, gymnasium.Env) and is_dm_control(env):
+        return 1 / inner.control_timestep()
+    if task := robosuite_task(env):
+        return task.control_freq
+    if comes_from("highway_env."):
+        return inner.config["policy_frequency"]
+    if comes_from("gym_pusht."):
+        return inner.control_hz
+
+    shown: Any = (getattr(env, "metadata", None) or {}).get("render_fps")
+    if comes_from("gymnasium.envs.functional_jax_env"):
+        parts.append(inner.func_env.get_default_params())
+    intervals = [getattr(part, "dt", None) for part in parts]
+    if comes_from("gymnasium.envs.classic_control.cartpole"):
+        intervals = [inner.tau]
+    seconds: Any = next(filter(_is_positive, intervals), None)
+    if seconds is None:
+        return shown
+    if comes_from("gymnasium.envs.", "gymnasium_robotics."):
+        return 1 / seconds
+    # Elsewhere `dt` may be a step of the physics, of which the environment takes several.
+    return 1 / seconds if _is_positive(shown) and round(1 / seconds) == round(shown) else None
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, Real) and 0 < float(value) < math.inf
 
 
 def carried_state(env: gymnasium.Env) -> Iterator[str]:

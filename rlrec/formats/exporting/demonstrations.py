@@ -1,6 +1,5 @@
 """What the robot-learning formats share: the frame rate, the tasks, and images as files."""
 
-import contextlib
 import io
 from typing import Any
 
@@ -11,13 +10,10 @@ from rlrec.base.optional import require
 from rlrec.base.wording import counted, listed
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import distinct
-from rlrec.envs import traits
-from rlrec.envs.make import make_env
-from rlrec.envs.rebuild import settings_of
+from rlrec.envs.rebuild import asked_frame_rate, has_doubtful_frame_rate, stored_frame_rate
 from rlrec.formats.exchange import FPS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.job import Job
-from rlrec.options.recipe import NOT_RENDERED
 from rlrec.values.columns import REWARDS, TASKS
 from rlrec.values.schema import presence
 
@@ -25,49 +21,54 @@ FPS_RANGE = (0.01, 10_000)
 _FAST_PNG = 1
 
 
-def known_frame_rate(job: Job) -> float | None:
-    """From --fps, the dataset's `meta`, or what its environments said when it was recorded."""
-    manifest = job.contents.manifest
-    noted = manifest.meta.get(FPS)
-    is_rate = type(noted) in (int, float) and FPS_RANGE[0] <= noted <= FPS_RANGE[1]  # type: ignore[operator]
-    rate, *others = {source.get("fps") for source in manifest.sources}
-    return job.options.fps or (noted if is_rate else None) or (None if others else rate)
-
-
 def frame_rate(job: Job) -> float:
-    """It asks the environment now, if the dataset does not tell."""
-    if rate := known_frame_rate(job):
+    """The steps in a second. If the dataset does not tell, its environments are asked now."""
+    if rate := _given_frame_rate(job):
         return rate
     manifest = job.contents.manifest
-    cause = f"The dataset's meta has {manifest.meta.get(FPS)!r} for it"
-    if FPS not in manifest.meta:
-        try:
-            rates = {_rate_of(source, job.trust_code) for source in distinct(manifest.sources)}
-            cause = f"Its environments differ in it: {listed(sorted(filter(None, rates)))}"
-            if None in rates:
-                cause = "The environment has no render_fps"
-            elif len(rates) == 1:
-                return rates.pop() or 0
-        except Exception as error:  # the environment's own code may raise anything
-            cause = describe_error(error).rstrip(".")
+    try:
+        rates = {_rate_of(source, job.trust_code) for source in _timed_sources(job)}
+        cause = f"Its environments differ in it: {listed(sorted(filter(None, rates)))}"
+        if None in rates:
+            cause = "The environment has no render_fps, or one that is not 1 / its dt"
+        elif len(rates) == 1:
+            return rates.pop() or 0
+    except Exception as error:  # the environment's own code may raise anything
+        cause = describe_error(error).rstrip(".")
+        if any("fps" in each and has_doubtful_frame_rate(each) for each in manifest.sources):
+            cause = f"An older rlrec stored the speed of the window in its place. {cause}"
+    if FPS in manifest.meta:
+        cause = f"The dataset's meta has {manifest.meta[FPS]!r} for it"
     raise RlrecError(
         f"The {job.format} format needs the frame rate. {cause}. "
         "Give the steps in a second with --fps N."
     )
 
 
-def _rate_of(source: Source, trust_code: bool) -> float | None:
-    if "fps" in source:
-        return source["fps"]
-    recipe = {key: value for key, value in source["recipe"].items() if key not in NOT_RENDERED}
-    with contextlib.closing(make_env(settings_of(recipe, trust_code))) as env:
-        return traits.frame_rate(env)
-
-
 def kept_meta(job: Job) -> dict[str, Any]:
-    """The dataset's `meta` and its frame rate, for an import to give back."""
-    rate = known_frame_rate(job)
+    """The dataset's `meta`, and its frame rate if that is known, for an import to give back."""
+    if not (rate := _given_frame_rate(job)):
+        rate, *others = {stored_frame_rate(each, job.trust_code) for each in _timed_sources(job)}
+        rate = None if others else rate
     return job.contents.manifest.meta | ({FPS: rate} if rate else {})
+
+
+def _given_frame_rate(job: Job) -> float | None:
+    """The one in --fps, or else in the dataset's `meta`."""
+    noted = job.contents.manifest.meta.get(FPS)
+    is_rate = type(noted) in (int, float) and FPS_RANGE[0] <= noted <= FPS_RANGE[1]  # type: ignore[operator]
+    return job.options.fps or (noted if is_rate else None)
+
+
+def _timed_sources(job: Job) -> list[Source]:
+    """The sources, of which those that differ only in their policy count once."""
+    return distinct({**source, "policy": None} for source in job.contents.manifest.sources)
+
+
+def _rate_of(source: Source, trust_code: bool) -> float | None:
+    if "fps" in source and not has_doubtful_frame_rate(source):
+        return source["fps"]
+    return asked_frame_rate(source["recipe"], trust_code)
 
 
 def tasks_of(job: Job, are_needed: bool) -> list[str]:
