@@ -1,5 +1,6 @@
 """A PettingZoo parallel environment as one Gymnasium environment, whose spaces are of agents."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
@@ -7,6 +8,9 @@ import gymnasium
 from rlrec.base.errors import RlrecError
 from rlrec.values.agents import AgentResult, TeamReward
 from rlrec.values.spaces import AgentDict
+
+SHARED_OBSERVATIONS = "observations"
+"""The key of the info that holds the observations that are no agent's, such as `common`."""
 
 
 def as_one_environment(made: Any, name: str) -> Any:
@@ -25,14 +29,20 @@ def as_one_environment(made: Any, name: str) -> Any:
 
 
 class ParallelAgents(gymnasium.Env):
-    """An agent that is absent observes None. The episode ends when no agent is left."""
+    """An agent that is absent observes None. The episode ends when every agent has ended or left.
+
+    What is observed under a key that is no agent has no space, and so goes into the info.
+    """
 
     def __init__(self, inner: Any) -> None:
         self.inner, self._names = inner, list(inner.possible_agents)
+        self._known = set(self._names)
         self.observation_space = AgentDict([(a, inner.observation_space(a)) for a in self._names])
         self.action_space = AgentDict([(a, inner.action_space(a)) for a in self._names])
         self.render_mode = getattr(inner, "render_mode", None)
         self.metadata = getattr(inner, "metadata", self.metadata)
+        self._ended: set[Any] = set()
+        """The agents that the game has left in `agents`, though their latest result was an end."""
 
     @property
     def agents(self) -> list[Any]:
@@ -43,12 +53,13 @@ class ParallelAgents(gymnasium.Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         observations, infos = self.inner.reset(seed=seed, options=options)
-        return self._for_all(observations), _without_empty(infos)
+        self._ended.clear()
+        return self._observation_and_info(observations, infos)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         actions = {agent: action[agent] for agent in self.agents}
         observations, rewards, terminations, truncations, infos = self.inner.step(actions)
-        self._for_all(rewards)
+        self._check_agents(rewards)
         results = {
             agent: AgentResult(
                 float(rewards.get(agent, 0)),
@@ -56,19 +67,36 @@ class ParallelAgents(gymnasium.Env):
                 bool(truncations.get(agent)),
             )
             for agent in self._names
-            if agent in rewards or agent in terminations
+            if agent in rewards or agent in terminations or agent in truncations
         }
-        is_over = not self.agents
+        self._ended -= results.keys()
+        self._ended |= {a for a, each in results.items() if each.terminated or each.truncated}
+        self._ended.intersection_update(self.agents)
+        is_over = self._ended.issuperset(self.agents)
         terminated = is_over and all(each.terminated for each in results.values())
         truncated = is_over and (not terminated or any(each.truncated for each in results.values()))
-        reward = TeamReward.of(results)
-        return self._for_all(observations), reward, terminated, truncated, _without_empty(infos)
+        observation, info = self._observation_and_info(observations, infos)
+        return observation, TeamReward.of(results), terminated, truncated, info
 
-    def _for_all(self, values: dict[Any, Any]) -> dict[Any, Any]:
-        """With None for each absent agent. A key that is no agent is refused."""
-        if unknown := values.keys() - self._names:
+    def _observation_and_info(
+        self, observations: dict[Any, Any], infos: dict[Any, Any]
+    ) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        info = _without_empty(infos)
+        if not observations.keys() <= self._known:
+            self._check_agents(self.agents)
+            if SHARED_OBSERVATIONS in info:
+                raise RlrecError(
+                    f"The info has a key {SHARED_OBSERVATIONS!r}, which rlrec needs for the "
+                    "observations that are no agent's. Rename it."
+                )
+            info[SHARED_OBSERVATIONS] = {
+                key: value for key, value in observations.items() if key not in self._known
+            }
+        return {agent: observations.get(agent) for agent in self._names}, info
+
+    def _check_agents(self, agents: Iterable[Any]) -> None:
+        if unknown := set(agents) - self._known:
             raise RlrecError(f"{min(map(str, unknown))!r} is not among the possible_agents")
-        return {agent: values.get(agent) for agent in self._names}
 
     def render(self) -> Any:
         return self.inner.render()

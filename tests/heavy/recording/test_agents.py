@@ -4,6 +4,8 @@ import importlib
 
 import numpy as np
 import pytest
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
 
 import rlrec
 from tests.support import plain
@@ -117,3 +119,61 @@ def test_what_is_refused(arguments, message, tmp_path):
     status = 1 if message == "turn-based" else 2
     job = ["collect", *arguments, "--episodes", 1, "-o", tmp_path / "a.h5"]
     assert message in run(*job, status=status).stderr
+
+
+class Relay(ParallelEnv):
+    """Each agent ends at its own step, and none leaves `agents`. All can see `common`."""
+
+    possible_agents = ("first", "second")
+
+    def __init__(self, ends=(3, 3), how="terminated", common=False):
+        self.ends, self.how, self.common = dict(zip(self.possible_agents, ends)), how, common
+
+    def observation_space(self, agent):
+        return spaces.Discrete(100)
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.t, self.rng = list(self.possible_agents), 0, np.random.default_rng(seed)
+        return self.observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        self.t += 1
+        rewards = {agent: float(actions[agent]) for agent in self.agents}
+        flags = [
+            {agent: self.t >= self.ends[agent] and self.how == how for agent in self.agents}
+            for how in ("terminated", "truncated")
+        ]
+        return self.observe(), rewards, *flags, {agent: {} for agent in self.agents}
+
+    def observe(self):
+        shared = {"common": self.rng.random(3)} if self.common else {}
+        return dict.fromkeys(self.agents, self.t) | shared
+
+
+@pytest.mark.parametrize("how", ["terminated", "truncated"])
+@pytest.mark.parametrize("ends", [(3, 3), (1, 3)])
+def test_agents_that_end_but_stay(ends, how, tmp_path):
+    options = {"env_args": {"ends": ends, "how": how}, "max_episode_steps": 9}
+    for episode in rlrec.collect(Relay, tmp_path / "a.h5", episodes=2, **options):
+        assert getattr(episode, f"{how}s").tolist() == [False, False, True]
+        assert episode.terminateds[-1] != episode.truncateds[-1]
+
+
+def test_an_observation_that_is_no_agents(out, tmp_path):
+    dataset = rlrec.collect(f"{__file__}:Relay", out, episodes=3, env_args={"common": True})
+    shown = set()
+    for episode in dataset:
+        env = Relay(common=True)
+        seen = [env.reset(episode.seed)[0]["common"]]
+        seen += [env.step(episode[t].action)[0]["common"] for t in range(3)]
+        stored = [episode.reset_info["observations"]["common"]]
+        np.testing.assert_equal([*stored, *episode.infos["observations"]["common"]], seen)
+        shown |= {each.tobytes() for each in seen[:-1]}
+    report = rlrec.verify(dataset, replay=True, trust_code=True)
+    assert report["problems"] + report["warnings"] == []
+    plain.assert_same_arrays(rlrec.replay(dataset, tmp_path / "b.h5", trust_code=True).path, out)
+    batch = next(iter(dataset.transitions(200, infos="observations/common")))
+    assert {row.tobytes() for row in batch["infos"]["observations/common"]} == shown
