@@ -1,5 +1,6 @@
 """The spec from which Minari's `recover_environment` makes a dataset's environment."""
 
+import json
 import sys
 from dataclasses import fields, replace
 from typing import Any
@@ -8,13 +9,19 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.errors import RlrecError, describe_error, warn
-from rlrec.base.loading import split_arguments
-from rlrec.datasets.provenance import distinct, warn_of_transforms
-from rlrec.envs.make import make_env
-from rlrec.envs.rebuild import code_named_by, settings_of
+from rlrec.base.loading import file_of, split_arguments
+from rlrec.base.wording import listed
+from rlrec.datasets.manifest import Source
+from rlrec.datasets.provenance import distinct, filters_changing, transformed
+from rlrec.envs.filtered import FilteredEnv
+from rlrec.envs.lookup import find_env
+from rlrec.envs.rebuild import check_trusted, code_named_by, make_as_stored, settings_of
+from rlrec.envs.vector import is_gymnasiums
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.minari.metadata import SPECS
 from rlrec.options.recipe import EnvSettings
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, TRANSITION_ROOTS
+from rlrec.values.space_difference import pair_difference
 
 # Gymnasium's wrappers that only compute. Others write files, open windows or import frameworks.
 _HARMLESS_MODULES = {
@@ -33,52 +40,74 @@ _HARMLESS_MODULES = {
 
 
 def env_specs(job: Job) -> dict[str, str]:
-    """For Minari's metadata. Empty, with a warning, if Minari could not make the environment."""
-    sources = job.contents.manifest.sources
-    recipes = [source["recipe"] for source in sources]
-    warn_of_transforms(sources, "the environment that Minari recovers")
-    imported, *others = distinct(source.get("minari_specs", {}) for source in sources)
-    if imported and not others:  # handed on as they came, so nothing need be installed or run
-        _warn_of_filters(recipes, "values or spaces")
-        return {key: imported[key] for key in SPECS if key in imported}
+    """Minari's specs of an environment that shows and takes values as they are stored.
+
+    If that cannot be made there are none, and Minari's `recover_environment` raises an error.
+    """
     try:
-        settings = _settings(recipes, job.trust_code)
-        with make_env(settings) as env:
-            text = _portable(env.spec)
-        with gymnasium.make(EnvSpec.from_json(text)) as recovered:
-            spaces = recovered.observation_space, recovered.action_space
+        return _specs(job)
     except Exception as error:  # the environment's own code may raise anything
         reason = describe_error(error).rstrip(".")
         warn(f"Minari will load the data, but cannot recover its environment. {reason}.")
         return {}
-    same = spaces == (job.contents.observation_space, job.contents.action_space)
-    _warn_of_filters(recipes, "values" if same else "spaces")
-    if any(recipe.get("vector") for recipe in recipes):
-        warn(
-            "A batched simulator (--vector) recorded episodes, and may differ from the single "
-            "environment that Minari recovers."
-        )
-    if settings.reset_options:
-        job.notes.append(f"Reset the recovered environment with options={settings.reset_options}.")
+
+
+def _specs(job: Job) -> dict[str, str]:
+    sources = job.contents.manifest.sources
+    if changed := {path for each in sources for path in transformed(each, *TRANSITION_ROOTS)}:
+        raise RlrecError(f"A transform changed {listed(sorted(changed))}.")
+    filters, *others = distinct(map(_filters, sources))
+    if others:
+        raise RlrecError("The episodes went through different filters.")
+    imported, *others = distinct(source.get("minari_specs", {}) for source in sources)
+    if imported and not others:  # handed on as they came, so nothing need be installed or run
+        check_trusted({"filters": filters}, job.trust_code)
+        return {key: _with_filters(imported[key], filters) for key in SPECS if key in imported}
+
+    recipes = [source["recipe"] for source in sources]
+    settings = _settings(recipes, filters, job.trust_code)
+    is_batched = any(recipe.get("vector") for recipe in recipes)
+    if is_batched and (settings.wrappers or not is_gymnasiums(find_env(settings.env))):
+        raise RlrecError("A batched simulator recorded it, which may differ from the single one.")
+    with make_as_stored(settings, recipes[0].get("seed"), filters) as env:
+        text = _portable(env.spec)
+    with gymnasium.make(EnvSpec.from_json(text)) as recovered:
+        made = recovered.observation_space, recovered.action_space
+    stored = job.contents.observation_space, job.contents.action_space
+    if found := pair_difference(stored, made, bounds=False):
+        raise RlrecError("{} is {} in the dataset, but {} in the environment.".format(*found))
     return {"env_spec": text}
 
 
-def _warn_of_filters(recipes: list[dict[str, Any]], what: str) -> None:
-    if filters := dict.fromkeys(each for recipe in recipes for each in recipe.get("filters", [])):
-        warn(
-            f"The environment that Minari recovers lacks the filters {', '.join(filters)}, so its "
-            f"{what} may differ from the dataset's."
-        )
+def _filters(source: Source) -> list[str]:
+    """Those that a policy would notice. The rest would only make the environment need rlrec."""
+    changing = {
+        spec for root in (OBSERVATIONS, ACTIONS, REWARDS) for spec in filters_changing(source, root)
+    }
+    filters = [spec for spec in source["recipe"].get("filters", []) if spec in changing]
+    if scripts := list(filter(file_of, filters)):
+        raise RlrecError(f"{scripts[0]} comes from a script. Move it to an importable module.")
+    return filters
 
 
-def _settings(recipes: list[dict[str, Any]], trust_code: bool) -> EnvSettings:
+def _with_filters(spec: str, filters: list[str]) -> str:
+    if not filters:
+        return spec
+    described, name = json.loads(spec), FilteredEnv.__name__
+    entry_point = f"{FilteredEnv.__module__}:{name}"
+    wrapper = {"name": name, "entry_point": entry_point, "kwargs": {"chain": filters}}
+    described["additional_wrappers"] = [*(described.get("additional_wrappers") or ()), wrapper]
+    return json.dumps(described)
+
+
+def _settings(recipes: list[dict[str, Any]], filters: list[str], trust_code: bool) -> EnvSettings:
     names = [each.name for each in fields(EnvSettings)]
     recipe, *others = ({name: each[name] for name in names if name in each} for each in recipes)
     if any(other != recipe for other in others):
         raise RlrecError("The episodes come from several environments.")
     wrappers = recipe.get("wrappers", [])
     doubtful = [wrapper for wrapper in wrappers if not _is_harmless(wrapper)]
-    settings = settings_of(recipe | {"wrappers": doubtful}, trust_code)
+    settings = settings_of(recipe | {"wrappers": doubtful, "filters": filters}, trust_code)
     return replace(settings, wrappers=tuple(wrappers))
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import warn
 from rlrec.base.threads import in_threads
-from rlrec.base.wording import counted
-from rlrec.datasets.provenance import distinct
+from rlrec.base.wording import counted, listed
+from rlrec.datasets.manifest import Source
+from rlrec.datasets.provenance import changes_to, distinct
 from rlrec.formats.exchange import PROVENANCE, provenance_of_meta
 from rlrec.formats.exporting import demonstrations, fit, sim_states
 from rlrec.formats.exporting.endings import settle_if_any_final
@@ -30,6 +30,13 @@ FLAT = "flat"
 _GYM_TYPE = 2
 _CONVENTION = Convention(FLAT, "actions", "image", "{}_image", "{}_depth")
 _FLAGS = {"terminated": TERMINATEDS, "truncated": TRUNCATEDS}
+_CHANGING_STEPS = {
+    "wrappers": "--wrapper",
+    "action_repeat": "--action-repeat",
+    "preset": "--preset",
+    "reset_options": "--reset-option",
+    "reset_options_from": "--reset-options-from",
+}
 # Where an import has put what it found.
 _IMPORTED_STATES = f"{columns.EXTRAS}/{STATES}"
 _IMPORTED_ATTRIBUTES = {
@@ -100,7 +107,7 @@ def _write_observations(demo: Any, feature: Feature, episode: EpisodeRows, has_f
 
 
 def _state_paths(job: Job) -> list[str]:
-    paths = sim_states.state_paths(job.contents)
+    paths = [path for path in sim_states.state_paths(job.contents) if path in sim_states.JOINTS]
     if paths and not any(sim_states.lacks_some(job.contents, path) for path in paths):
         job.notes.append(f"`states` is {' + '.join(paths)}, as they were before each action.")
         return paths
@@ -151,20 +158,34 @@ def json_object(text: Any) -> dict[str, Any]:
 
 
 def _env_args(job: Job) -> str:
+    """What robomimic makes the environment of its rollouts from.
+
+    If that would not be the dataset's, the name is empty, so that a rollout fails.
+    """
     manifest = job.contents.manifest
     if json_object(imported := manifest.meta.get(ENV_ARGS)):
         return str(imported)
-    first, *others = distinct(
-        {
-            "env_name": recipe.get("env", ""),
-            "type": _GYM_TYPE,
-            "env_kwargs": recipe.get("env_args", {}),
-        }
-        for recipe in (source["recipe"] for source in manifest.sources)
+    recipes = [source["recipe"] for source in manifest.sources]
+    (name, arguments), *others = distinct(
+        (recipe.get("env", ""), recipe.get("env_args", {})) for recipe in recipes
     )
-    if others:
-        warn(f"`env_args` names only the first of the {1 + len(others):,} environments.")
-    return json.dumps(first)
+    additions = {each for source in manifest.sources for each in _additions(source)}
+    if others or (name and additions):
+        cause = f"has {1 + len(others):,}" if others else f"adds {listed(sorted(additions))} to it"
+        job.notes.append(
+            f"`env_args` names no environment, since the dataset {cause}. Train with rollouts "
+            "off, and evaluate in the dataset's `make_env()`."
+        )
+        name, arguments = "", {}
+    return json.dumps({"env_name": name, "type": _GYM_TYPE, "env_kwargs": arguments})
+
+
+def _additions(source: Source) -> list[str]:
+    """What makes a source's steps differ from those of its bare environment."""
+    recipe = source["recipe"]
+    found = [flag for name, flag in _CHANGING_STEPS.items() if recipe.get(name)]
+    roots = (columns.OBSERVATIONS, columns.ACTIONS, REWARDS)
+    return found + [change for root in roots for change in changes_to([source], root)]
 
 
 def _masks(job: Job) -> dict[str, np.ndarray]:

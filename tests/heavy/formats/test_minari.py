@@ -61,6 +61,9 @@ def seeds_of(theirs):
         ("MiniGrid-Empty-5x5-v0", {}),
         ("Pendulum-v1", {"wrappers": ["gymnasium.wrappers:FrameStackObservation(stack_size=2)"]}),
         ("Pendulum-v1", {"pixels": True, "pixel_size": "32", "max_episode_steps": 3}),
+        ("Pendulum-v1", {"filters": ["stack:2", "clip-rewards"], "max_episode_steps": 5}),
+        ("Pendulum-v1", {"filters": ["scale-actions"], "max_episode_steps": 5}),
+        ("CartPole-v1", {"reset_options": {"low": 0.1, "high": 0.15}}),
         ("ALE/Breakout-v5", {"preset": "atari", "max_episode_steps": 6}),
     ],
 )
@@ -116,6 +119,37 @@ def test_a_wrapper_that_does_not_record_its_arguments(root, tmp_path):
     theirs = minari.load_dataset("test-v0")
     assert_same_episodes(theirs, ours)
     assert theirs.env_spec is None
+
+
+def test_an_environment_that_is_seeded_when_built_is_recovered(root, tmp_path):
+    gymnasium.register("Built-v0", "tests.core.envs.test_rebuilding:SeededWhenBuilt")
+    ours = quietly(rlrec.collect, "Built-v0", tmp_path / "in.h5", episodes=3, env_args={"seed": 3})
+    rlrec.export(ours, root / "test-v0", format="minari")
+    del gymnasium.registry["Built-v0"]
+    recovered = minari.load_dataset("test-v0").recover_environment()
+    for episode in reversed(ours):
+        assert_same(recovered.reset(seed=episode.seed)[0], episode.observations[0])
+
+
+def doubled_rewards(episode):
+    return {"rewards": 2 * episode.rewards}
+
+
+@pytest.mark.parametrize("case", ["transform", "batched", "batched by Gymnasium"])
+def test_no_other_environment_is_recovered(root, tmp_path, case, recwarn):
+    name = "ALE/Pong-v5" if case == "batched" else "CartPole-v1"
+    options = {} if case == "transform" else {"vector": True, "num_envs": 2}
+    ours = rlrec.collect(name, tmp_path / "in.h5", episodes=2, max_episode_steps=4, **options)
+    if case == "transform":
+        ours = rlrec.transform(ours, tmp_path / "changed.h5", map=doubled_rewards)
+    rlrec.export(ours, root / "test-v0", format="minari")
+    theirs = minari.load_dataset("test-v0")
+    if case == "batched by Gymnasium":
+        assert theirs.recover_environment().spec.id == name
+    else:
+        assert case in str(recwarn.pop(rlrec.RlrecWarning).message)
+        with pytest.raises(ValueError, match="cannot be recovered"):
+            theirs.recover_environment()
 
 
 def collect_with_minari(env, storage, seeds, **options):
@@ -232,9 +266,13 @@ def test_minari_in_and_out_keeps_what_describes_it(root, tmp_path):
         assert again.storage.metadata[key] == theirs.storage.metadata[key], key
     assert minari.get_normalized_score(again, np.array([255.0])) == [0.5]
     assert isinstance(again.recover_environment(), Doubled)
-    with pytest.warns(rlrec.RlrecWarning, match="reference scores are left out|lacks the filters"):
+    with pytest.warns(rlrec.RlrecWarning, match="reference scores are left out"):
         rlrec.export(ours, root / "signs-v0", format="minari", filters=["clip-rewards"])
-    assert "ref_max_score" not in minari.load_dataset("signs-v0").storage.metadata
+    signs = minari.load_dataset("signs-v0")
+    assert "ref_max_score" not in signs.storage.metadata
+    recovered = signs.recover_environment()
+    recovered.reset(seed=0)
+    assert [recovered.step(0)[1] for _ in signs[0].rewards] == signs[0].rewards.tolist()
 
 
 def test_meta_fills_minaris_own_fields(root, tmp_path):
