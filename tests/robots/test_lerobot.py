@@ -95,6 +95,22 @@ def test_lossless_images_depth_and_names(tmp_path):
         assert_same(depth, step.observation["depth"]["top"])
 
 
+def test_the_highest_rate_of_video(demos, tmp_path):
+    assert exported(demos, tmp_path / "video", fps=240)[3]["frame_index"] >= 0
+    with pytest.raises(rlrec.RlrecError, match="at most 240.*--lossless"):
+        rlrec.export(demos, tmp_path / "out", format="lerobot", fps=240.5, progress=pytest.fail)
+    assert exported(demos, tmp_path / "out", fps=250, lossless=True).fps == 250
+
+
+def test_the_call_that_is_printed_loads_a_very_long_episode(tmp_path):
+    dataset = rlrec.collect(
+        "CartPole-v1", tmp_path / "a.h5", steps=90, policy="heuristic", pixels=True, pixel_size="32"
+    )
+    notes = rlrec.export(dataset, tmp_path / "out", format="lerobot", fps=0.013, task="go")["notes"]
+    loaded = eval(notes[-1].removeprefix("Load it with ").removesuffix("."))
+    assert [int(loaded[t]["frame_index"]) for t in range(80, 90)] == list(range(80, 90))
+
+
 def test_the_statistics_are_those_of_the_rows(demos, tmp_path):
     statistics = exported(demos, tmp_path / "out").meta.stats
     actions = np.concatenate([episode.actions for episode in demos]).astype(float)

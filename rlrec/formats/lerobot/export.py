@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import warn
 from rlrec.base.wording import listed
 from rlrec.datasets.outcomes import Outcomes, is_true
 from rlrec.formats.exchange import DEPTH, FPS, provenance_of_meta
@@ -67,7 +66,8 @@ def write(job: Job) -> None:
         "tags": ["LeRobot"],
         "configs": [{"config_name": "default", "data_files": "data/*/*.parquet"}],
     }
-    job.loader = f"LeRobotDataset('local/dataset', root={str(job.output.name)!r})"
+    tolerance = f", tolerance_s={writer.tolerance:.2g}" if writer.tolerance else ""
+    job.loader = f"LeRobotDataset('local/dataset', root={str(job.output.name)!r}{tolerance})"
 
 
 class _Writer:
@@ -93,6 +93,7 @@ class _Writer:
             if not absent.get(name)
         ]
         filmed = _filmed(job, self._features, self._fps)
+        self.tolerance = _tolerance(job, self._fps) if filmed else None
         self.videos = {each.name: video.VideoWriter(job.path, each, self._fps) for each in filmed}
         self.steps = tables.StepTables(job.path, [each for each in self._all if each not in filmed])
         self._episodes = tables.EpisodeTables(job.path)
@@ -221,15 +222,28 @@ def _filmed(job: Job, features: list[Feature], fps: float) -> list[Feature]:
     filmed = [each for each in cameras if all(side in video.SIDES for side in each.shape[:2])]
     if unfit := [each.name for each in cameras if each not in filmed]:
         job.notes.append(f"Stored as PNG, since video cannot have their size: {listed(unfit)}.")
+    if filmed and fps > video.MAX_FPS:
+        job.refuse(
+            f"video of {fps:g} frames a second, since its AV1 encoder takes at most "
+            f"{video.MAX_FPS}",
+            "Add --lossless, which stores images.",
+        )
     if filmed:
         job.notes.append(
             f"Lossy: {listed(each.name for each in filmed)}, as AV1 video. --lossless keeps "
             "every pixel."
         )
-        if job.view.lengths.max() / fps > _EXACT_SECONDS:
-            warn(
-                f"LeRobot's timestamps are too coarse for episodes of over {_EXACT_SECONDS:,} "
-                f"seconds. Load this dataset with tolerance_s={0.25 / fps:.2g}."
-            )
     job.notes.append(f"{fps:g} frames a second.")
     return filmed
+
+
+def _tolerance(job: Job, fps: float) -> float | None:
+    """The `tolerance_s` that LeRobot needs to find the frames. None if its default will do."""
+    if job.view.lengths.max() / fps <= _EXACT_SECONDS:
+        return None
+    tolerance = 0.25 / fps
+    job.notes.append(
+        f"LeRobot's timestamps are too coarse for episodes of over {_EXACT_SECONDS:,} seconds, "
+        f"so it needs tolerance_s={tolerance:.2g}."
+    )
+    return tolerance

@@ -19,6 +19,8 @@ ENCODER, PIXEL_FORMAT = "libsvtav1", "yuv420p"
 SETTINGS = {"g": 2, "crf": 30, "preset": 12}
 SIDES = range(32, 8193)
 """SVT-AV1 3 crashes on smaller frames."""
+MAX_FPS = 240
+"""SVT-AV1 opens no stream with a higher rate."""
 # A file ends with the episode that passes either. Its own size would depend on the threads' timing.
 FILE_PIXEL_BYTES, FILE_FRAMES = 1 << 33, 1 << 16
 _BLOCKS_UNDER_WAY = 4
