@@ -134,7 +134,7 @@ def _by_source(contents: Contents, sources: list[SourceSummary]) -> Iterator[Mar
         "source", "environment", "task", "policy", "seed", "episodes", "mean return",
         *_STATISTICS[1:], "mean length", "success",
     )  # fmt: skip
-    yield table(head, rows, texts=2)
+    yield table(head, rows, texts=4)
     if more := len(sources[_MOST_SOURCES:]):
         yield note(f"There are {more:,} more sources, which `rlrec inspect --json` lists.")
 

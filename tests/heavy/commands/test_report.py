@@ -25,6 +25,12 @@ onload = () => {
     text: page.body.textContent,
     tags: [...new Set([...page.querySelectorAll("*")].map(each => each.localName))],
     images: [...page.images].map(each => [each.src.slice(0, 5), each.naturalWidth, each.alt]),
+    sources: [...page.querySelector("#returns tr").cells].map(cell => {
+      const range = page.createRange();
+      range.selectNodeContents(cell);
+      return [cell.textContent, range.getClientRects().length];
+    }),
+    scrolls: [...page.querySelectorAll(".scroll")].some(e => e.scrollWidth > e.clientWidth),
     overflows: root.scrollWidth > root.clientWidth,
   });
 };
@@ -64,6 +70,21 @@ def test_markup_stays_text(tmp_path):
     assert seen["title"].endswith(name)
     for text in (f"infos/{key}", name, '"><marquee>', "</pre><marquee>"):
         assert text in seen["text"]
+
+
+def test_the_table_of_sources_can_be_read(tmp_path):
+    path = tmp_path / "a.h5"
+    rlrec.collect("CartPole-v1", path, episodes=4, policy=["random", "heuristic"]).close()
+
+    def rename(manifest):
+        manifest["sources"][1]["policy"]["name"] = "runs/" + "long_name_" * 12 + "model.zip"
+
+    edit_manifest(path, rename)
+    seen = in_browser(path, tmp_path)
+    lines = dict(seen["sources"])
+    assert all(count <= len(heading.split()) for heading, count in lines.items())
+    assert "policy" in lines and not {"task", "success"} & lines.keys()
+    assert not seen["scrolls"]
 
 
 def test_frames_of_two_planes(tmp_path):
