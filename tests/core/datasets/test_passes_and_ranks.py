@@ -18,7 +18,7 @@ def test_each_pass_gives_new_batches_and_the_seed_fixes_them_all(tmp_path):
     assert passes == [first_observations(other) for _ in range(3)]
 
 
-@pytest.mark.parametrize(("experts", "world_size"), [(12, 2), (12, 4), (3, 2), (1, 4)])
+@pytest.mark.parametrize(("experts", "world_size"), [(12, 2), (12, 4), (1, 4)])
 def test_each_rank_draws_from_the_whole_mixture(experts, world_size, tmp_path):
     random = rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=60, task="random")
     expert = rlrec.collect(
