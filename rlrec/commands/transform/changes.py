@@ -31,7 +31,7 @@ from rlrec.values.numbers import BadValue, show
 from rlrec.values.packing import pack_leaf
 from rlrec.values.snapshot import as_numpy, snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, CustomSpace, space_leaves
-from rlrec.writing.encoder import tasks_column
+from rlrec.writing.encoder import final_values_column, tasks_column
 
 FINAL, TASK = "final_observation", "task"
 _DTYPES = {REWARDS: np.float64, columns.LOG_PROBS: np.float32, columns.VALUES: np.float32}
@@ -82,9 +82,9 @@ class ChangeReader:
             steps[path], episodes[final_path(path)] = self._split(path, steps[path], length, finals)
         if columns.VALUES in replaced:
             replaced.append(columns.FINAL_VALUES)
-        if len((values := steps.get(columns.VALUES, Column(np.zeros(0)))).values) > length:
-            steps[columns.VALUES] = values.rows(slice(length))
-            episodes[columns.FINAL_VALUES] = values.rows(slice(length, None))
+        if columns.VALUES in steps:
+            episodes |= _final_value(steps[columns.VALUES], episode)
+            steps[columns.VALUES] = steps[columns.VALUES].rows(slice(length))
         if stray := [path for path, value in finals.items() if value is not None]:
             raise RlrecError(f"gave a {FINAL} without its {stray[0]}. Return both")
         replaced += map(final_path, paths_under(replaced, OBSERVATIONS))
@@ -193,6 +193,14 @@ def _numbers(path: str, rows: np.ndarray, mask: np.ndarray | None, is_vector: bo
         )
     rows = rows.astype(_DTYPES[path])
     return columns.rewards_column(rows, mask) if path == REWARDS else under_mask(Column(rows), mask)
+
+
+def _final_value(values: Column, episode: Episode) -> Block:
+    """The row after the last step, or the stored one if the values are those that it goes with."""
+    if len(values.values) > len(episode):
+        return {columns.FINAL_VALUES: values.rows(slice(-1, None))}
+    is_unchanged = np.array_equal(values.values, episode.values)
+    return final_values_column([episode.final_value if is_unchanged else None])
 
 
 def _task(task: Any) -> Block:
