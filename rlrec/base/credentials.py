@@ -1,0 +1,125 @@
+"""Finding the passwords, keys and tokens among settings, so that none is ever stored."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+HIDDEN = "<hidden>"
+"""What stands in a stored setting for a credential, or for a folder that is not to be named."""
+
+_PASSWORD = r"pass(word|wd|phrase|code)|pwd"
+_SECRET_NAME = re.compile(
+    rf"""(.*_)?({_PASSWORD} | secrets? | credentials? | creds | auth | authori[sz]ation | cookies?
+        | token | bearer | jwt | (api|auth|access|refresh)(key|token|secret)
+        | (api|access|secret|private|licen[cs]e|auth|account|subscription|client|ssh)_keys?(_id)?
+    )""",
+    re.VERBOSE,
+)
+# A language model's own tokens are settings like any other.
+_VOCABULARY = re.compile(r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|start|end|stop|special)_token")
+_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=_-]{24,}")
+_PLAIN_WORD = re.compile(r"true|false|none|null|[\d.+-]*", re.IGNORECASE)
+# In each of these the group `secret` is hidden.
+_IN_TEXT = [
+    re.compile(r"://(?P<secret>[^\s/@:]{0,256}:(?!\d+/)[^\s'\"]{1,256}|[\w.~-]{16,256})@"),
+    re.compile(r"[?&](sig|signature|key|x-(amz|goog)-signature)=(?P<secret>[^\s&'\")]+)", re.I),
+    re.compile(r"\bBearer (?P<secret>[\w.~+/=-]{8,})"),
+    re.compile(
+        r"\b(?P<secret>hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|github_pat_\w{30,}"
+        r"|glpat-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|xox[abprs]-[\w-]{10,})"
+    ),
+]
+_ASSIGNMENT = re.compile(
+    r"""((?<![\w-])(?P<name>[\w-]{1,64})\ ?=\ ? | [{,]\ ?['"]?(?P<key>[\w-]{1,64})['"]?:\ ?)
+        (?=(?P<quote>['"])(?P<quoted>.{0,4096}?)(?P=quote) | (?P<bare>[^\s,&;)}'"]{1,4096}))""",
+    re.VERBOSE,
+)
+_SHORTEST_TO_SEARCH = 6
+
+
+def map_settings(value: Any, change: Callable[[Any, tuple[str, ...]], Any]) -> Any:
+    """JSON with `change` applied to each leaf, which also gets the keys that lead to that leaf.
+
+    Text that is itself JSON, as other tools keep their settings, is entered too.
+    """
+
+    def changed(value: Any, keys: tuple[str, ...]) -> Any:
+        if isinstance(value, dict):
+            return {key: changed(each, (*keys, str(key))) for key, each in value.items()}
+        if isinstance(value, list):
+            is_pair = keys[-1:] == ("%items",) and len(value) == 2
+            named = zip(["", *value], value)  # a command line has a value after its flag
+            return [
+                changed(each, (*keys, name) if _names_the_next(name, is_pair) else keys)
+                for name, each in named
+            ]
+        if isinstance(value, str) and value.startswith("{"):
+            with contextlib.suppress(ValueError, RecursionError):
+                new = changed(inner := json.loads(value), keys)
+                return value if new == inner else json.dumps(new)
+        return change(value, keys)
+
+    return changed(value, ())
+
+
+def _names_the_next(item: Any, is_pair: bool) -> bool:
+    return isinstance(item, str) and (is_pair or item.startswith("--"))
+
+
+def without_credentials(settings: Any, known: Any = None) -> Any:
+    """JSON with `HIDDEN` in place of each credential.
+
+    Credentials are told by their names, by their place in a URL, and by well-known prefixes.
+    Those in `settings` and in the `known` settings are also hidden wherever else they are quoted.
+    """
+    found: set[str] = set()
+    map_settings(known, lambda value, keys: _hidden(value, keys, found))
+    hidden = map_settings(settings, lambda value, keys: _hidden(value, keys, found))
+    # A plain word that serves as a password may as well be a part of a name.
+    quotable = [each for each in found if len(each) >= _SHORTEST_TO_SEARCH and each != HIDDEN]
+
+    def unquoted(value: Any, keys: tuple[str, ...]) -> Any:
+        if not isinstance(value, str):
+            return value
+        for secret in sorted(quotable, key=len, reverse=True):
+            if not secret.isalpha() or keys[-1:] == ("error",):
+                value = value.replace(secret, HIDDEN)
+        return value
+
+    return map_settings(hidden, unquoted) if quotable else hidden
+
+
+def _hidden(value: Any, keys: tuple[str, ...], found: set[str]) -> Any:
+    """A leaf without its credentials, which are added to `found`."""
+    if value is None or isinstance(value, bool) or value == "":
+        return value
+    if any(_is_secret(key, value) for key in keys):
+        found.add(str(value))
+        return HIDDEN
+    if not isinstance(value, str):
+        return value
+    spans = [match.span("secret") for pattern in _IN_TEXT for match in pattern.finditer(value)]
+    for match in _ASSIGNMENT.finditer(value):
+        group = "bare" if match["quoted"] is None else "quoted"
+        given = int(match[group]) if match[group].isdecimal() else match[group]
+        is_word = isinstance(given, str) and _PLAIN_WORD.fullmatch(given)
+        if not is_word and _is_secret(match["name"] or match["key"], given):
+            spans.append(match.span(group))
+    pieces, done = list[str](), 0
+    for start, stop in sorted(spans):
+        if start >= done:
+            pieces += value[done:start], HIDDEN
+            found.update({value[start:stop], value[start:stop].partition(":")[2]})
+        done = max(done, stop)
+    return "".join([*pieces, value[done:]])
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_")
+    if not isinstance(value, str):  # a number called `secret` or `token` is part of a game
+        return bool(re.fullmatch(rf"(.*_)?({_PASSWORD}|api_?key)", words))
+    if _SECRET_NAME.fullmatch(words):
+        return not _VOCABULARY.fullmatch(words)
+    return words.endswith("key") and bool(_LOOKS_RANDOM.fullmatch(value))

@@ -1,0 +1,114 @@
+"""Paths as a dataset stores them, and as a card, a report or an export shows them."""
+
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from rlrec.base.credentials import HIDDEN, map_settings, without_credentials
+
+# The keys under which rlrec itself notes a path, and those whose contents are the user's own.
+_PATH_KEYS = {"policy", "vecnormalize", "name", "path", "value_from"}
+_FREE_KEYS = {"env_args", "reset_options", "preset_args", "meta", "minari_specs"}
+_START = r"(?:[A-Za-z]:|\.\.)?[\\/]"
+_SCRIPT = re.compile(rf"^{_START}.*?\.py(?=:)")
+_PATH = re.compile(rf"(?:^|(?<=\w=)){_START}.*?(?:\.py(?=:)|(?=, [\w*?\[\]-]+=)|$)")
+_OUTSIDE = r"(?:~|\.\.|[A-Za-z]:|s3:/|file://~?)?[\\/]"
+_FOLDER = r"[^\\/\s,()]{1,255}(?: [^\\/\s,()~.][^\\/\s,()]{0,255}){0,3}"
+_OUTSIDE_FOLDERS = [
+    re.compile(rf"^{_OUTSIDE}(?:[^(\n]*[\\/])?(?P<name>[^\\/\s:(]*)"),
+    re.compile(rf"(?<=['\"]){_OUTSIDE}(?:[^'\"\n]{{0,4096}}[\\/])?(?P<name>[^\\/'\"]*)(?=['\"])"),
+    re.compile(rf"(?<=[\s=(\[,]){_OUTSIDE}(?:{_FOLDER}[\\/]){{0,64}}(?P<name>[^\\/\s,():]*)"),
+]
+_HOME = re.compile(r"(?:[A-Za-z]:)?[\\/](?:home|Users)[\\/][^\\/]+")
+
+
+def as_stored(settings: Any, known: Any = None) -> Any:
+    """JSON without credentials, and with each path from the working folder or from `~`.
+
+    The credentials in the `known` settings are hidden too.
+    """
+    return map_settings(without_credentials(settings, known), _with_stored_paths)
+
+
+def as_published(settings: Any) -> Any:
+    """JSON as it is stored, with only the last name of each path outside the working folder."""
+    return map_settings(as_stored(settings), _without_outside_folders)
+
+
+def _with_stored_paths(value: Any, keys: tuple[str, ...]) -> Any:
+    if not isinstance(value, str) or not ("/" in value or "\\" in value):
+        return value
+    if not _FREE_KEYS.intersection(keys):
+        pattern = _PATH if keys and keys[-1] in _PATH_KEYS else _SCRIPT
+        value = pattern.sub(lambda match: _stored_path(match[0]), value)
+    # Other text that starts with a slash need not be a path, so only these two are replaced.
+    for pattern, short in _own_folders(os.getcwd(), os.path.expanduser("~")):
+        value = pattern.sub(short, value)
+    return value
+
+
+@functools.cache
+def _own_folders(working: str, home: str) -> list[tuple[re.Pattern[str], str]]:
+    """A pattern for each spelling of the two folders, the longest first, and its short form."""
+    shorts = {
+        spelling: short
+        for folder, short in ((home, "~"), (working, "."))
+        for path in (Path(folder), Path(folder).resolve())
+        for spelling in (str(path), path.as_posix())
+        if path.parent != path
+    }
+    return [
+        (re.compile(rf"(?<![\w.~>-]){re.escape(spelling)}(?![\w.-])"), shorts[spelling])
+        for spelling in sorted(shorts, key=len, reverse=True)
+    ]
+
+
+def _stored_path(given: str) -> str:
+    working, home = Path.cwd(), Path(os.path.expanduser("~")).resolve()
+    path = Path(os.path.abspath(given))
+    if not path.is_relative_to(working):  # its folder may be a link, as a home often is
+        path = path.parent.resolve() / path.name
+    stays_in_home = working.is_relative_to(home) and (
+        path.is_relative_to(working) or not os.path.isabs(given)
+    )
+    if path.is_relative_to(home) and home.parent != home and not stays_in_home:
+        return f"~/{path.relative_to(home).as_posix()}"
+    # Climbing to the root and down again would hide nothing, and hold only in this folder.
+    if path.parts[:2] != working.parts[:2]:
+        return given
+    return Path(os.path.relpath(path, working)).as_posix()
+
+
+def _without_outside_folders(value: Any, keys: tuple[str, ...]) -> Any:
+    def shortened(match: re.Match[str]) -> str:
+        path, name = match[0], match["name"]
+        if _HOME.fullmatch(path):
+            return HIDDEN
+        return f"{HIDDEN}/{name}" if _is_path(path, name) else path
+
+    for pattern in _OUTSIDE_FOLDERS if isinstance(value, str) else ():
+        value = pattern.sub(shortened, value)
+    return value
+
+
+def _is_path(text: str, name: str) -> bool:
+    """False for such names as a ROS topic's, which start with a slash too."""
+    if not text.startswith(("/", "\\")):
+        return True
+    top = text[1:].partition("/")[0]
+    is_on_disk = bool(top) and os.path.isdir(f"/{top}")
+    return "/" in text[1:] and bool(is_on_disk or _HOME.match(text) or os.path.splitext(name)[1])
+
+
+def with_home(settings: Any) -> Any:
+    """JSON with the home folder in place of each `~` that `as_stored` may have put there."""
+
+    def expanded(value: Any, keys: tuple[str, ...]) -> Any:
+        if not isinstance(value, str):
+            return value
+        home = Path(os.path.expanduser("~")).as_posix()
+        return re.sub(r"(?:^|(?<=[='\"]))~(?=[\\/])", lambda _: home, value)
+
+    return map_settings(settings, expanded)
