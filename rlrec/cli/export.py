@@ -8,7 +8,7 @@ import rlrec
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, size
 from rlrec.cli.command import command
-from rlrec.cli.flags import incomplete_option, input_argument
+from rlrec.cli.flags import credentials_option, incomplete_option, input_argument, parsed
 from rlrec.cli.help import Command
 from rlrec.cli.text import spread, table
 from rlrec.commands.results import ExportResult
@@ -23,7 +23,7 @@ _EXAMPLES = {
 }
 _GROUPS = {
     "Output": "--format --output --filter --overwrite --allow-incomplete",
-    "Robot-learning formats": "--fps --task --key --lossless --validation --trust-code",
+    "Robot-learning formats": "--fps --task --key --lossless --validation --trust-code --env-arg",
 }
 _MOST_LISTED = 8
 
@@ -73,7 +73,9 @@ def _exported(result: ExportResult) -> str:
 )
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
 @incomplete_option
+@credentials_option
 @command(_exported)
 def export(progress: Progress, **options: Any) -> ExportResult:
     """Write a dataset in the layout that a trainer reads."""
+    options["env_args"] = parsed("env_args", options["env_args"])
     return rlrec.export(**options, progress=progress)

@@ -64,6 +64,13 @@ def count_or_fraction(word: str) -> float:
 
 
 input_argument = click.argument("dataset", metavar="IN...", nargs=-1, required=True)
+credentials_option = click.option(
+    "--env-arg",
+    "env_args",
+    metavar="K=V",
+    multiple=True,
+    help="Give again a credential that the dataset does not store. Repeatable.",
+)
 incomplete_option = click.option(
     "--allow-incomplete",
     is_flag=True,

@@ -8,6 +8,7 @@ import rlrec
 from rlrec.base.errors import UsageError
 from rlrec.base.wording import counted
 from rlrec.cli.command import command
+from rlrec.cli.flags import credentials_option, parsed
 from rlrec.cli.help import Command
 from rlrec.cli.summary import compared, in_full, one_episode, padded, statistics_table
 from rlrec.commands.results import BatchSummary, Comparison, DatasetSummary
@@ -19,7 +20,7 @@ _EXAMPLES = {
 }
 _GROUPS = {
     "What to show": "--episode --stats --recipe",
-    "Files to write": "--html --video --card --fps --trust-code --overwrite",
+    "Files to write": "--html --video --card --fps --trust-code --env-arg --overwrite",
 }
 
 
@@ -56,6 +57,7 @@ def _render(summary: DatasetSummary | BatchSummary | Comparison) -> str:
 @click.option("--trust-code", is_flag=True, help="Let a video's replay import code that IN names.")
 @click.option("--overwrite", is_flag=True, help="Replace the page, the video or the card.")
 @click.option("--recipe", is_flag=True, help="Print only the recipe that makes IN again.")
+@credentials_option
 @command(_render)
 def inspect(
     datasets: tuple[str, ...], recipe: bool, **options: Any
@@ -63,6 +65,7 @@ def inspect(
     """Show what a dataset or a padded batch holds, or set several datasets side by side."""
     if recipe and datasets[1:]:
         raise UsageError("--recipe is for one dataset. `rlrec diff` compares two recipes.")
+    options["env_args"] = parsed("env_args", options["env_args"])
     summary = rlrec.inspect(*datasets, **options)
     if recipe:
         text = rlrec.recipe_of(datasets[0])  # it refuses a padded batch

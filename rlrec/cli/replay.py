@@ -7,7 +7,14 @@ import click
 import rlrec
 from rlrec.base.progress import Progress
 from rlrec.cli.command import command
-from rlrec.cli.flags import collect_flags, incomplete_option, input_argument, output_options, parsed
+from rlrec.cli.flags import (
+    collect_flags,
+    credentials_option,
+    incomplete_option,
+    input_argument,
+    output_options,
+    parsed,
+)
 from rlrec.cli.help import Command
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
@@ -26,7 +33,7 @@ _GROUPS = {
         "--pixels --camera --depth --pixel-size --fast-frames --sim-state --wrapper --filter"
     ),
     "Output": "--output --compression --overwrite --resume",
-    "Running": "--workers --trust-code --allow-incomplete --drop-transforms",
+    "Running": "--workers --trust-code --env-arg --allow-incomplete --drop-transforms",
 }
 
 
@@ -39,11 +46,12 @@ _GROUPS = {
     "--drop-transforms", is_flag=True, help="Record anew the columns that a transform changed."
 )
 @incomplete_option
+@credentials_option
 @command(written)
 def replay(progress: Progress, workers: str | None, **options: Any) -> DatasetSummary:
     """Run a dataset's seeds and actions again, with other cameras or wrappers.
 
     It stops if an episode goes another way than it is stored.
     """
-    count = parsed("workers", workers)
+    count, options["env_args"] = parsed("workers", workers), parsed("env_args", options["env_args"])
     return summary_of(rlrec.replay(**options, workers=count, progress=progress))

@@ -8,7 +8,13 @@ import rlrec
 from rlrec.base.errors import warn
 from rlrec.base.wording import counted
 from rlrec.cli.command import command
-from rlrec.cli.flags import count_or_fraction, input_argument, parsed, tolerance_option
+from rlrec.cli.flags import (
+    count_or_fraction,
+    credentials_option,
+    input_argument,
+    parsed,
+    tolerance_option,
+)
 from rlrec.cli.help import Command
 from rlrec.cli.text import table
 from rlrec.commands.results import VerifyResult
@@ -20,7 +26,7 @@ _EXAMPLES = {
     ),
 }
 _GROUPS = {
-    "Replay": "--replay --sample --seed --tolerance --workers --trust-code",
+    "Replay": "--replay --sample --seed --tolerance --workers --trust-code --env-arg",
     "Gates": "--min-mean-return --min-success-rate --min-episodes --digest --allow-anomalies",
 }
 
@@ -51,9 +57,11 @@ def _render(report: VerifyResult) -> str:
 @click.option("--min-success-rate", type=float, metavar="P", help="Fail below this, from 0 to 1.")
 @click.option("--min-episodes", type=int, metavar="N", help="Fail with fewer episodes.")
 @click.option("--digest", metavar="D", help="Fail with any other digest.")
+@credentials_option
 @command(_render)
 def verify(workers: str | None, **options: Any) -> VerifyResult:
     """Check a dataset, and exit with 1 if anything is wrong."""
+    options["env_args"] = parsed("env_args", options["env_args"])
     report = rlrec.verify(**options, workers=parsed("workers", workers))
     for message in report["warnings"]:
         warn(message)

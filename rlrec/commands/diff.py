@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.base.private_paths import as_stored
 from rlrec.base.progress import Progress, silent
 from rlrec.base.wording import listed
 from rlrec.commands.results import DiffResult, DiffSide, NamedDifference, ValueDifference
@@ -41,7 +42,9 @@ def diff(
     tolerance = check_tolerance(tolerance)
     one, other = input_contents(first, allow_incomplete), input_contents(second, allow_incomplete)
     with Dataset(one), Dataset(other):
-        recipes, versions = _settings_that_differ(one.manifest, other.manifest)
+        recipes, versions = _settings_that_differ(
+            *(each.manifest.with_settings(as_stored) for each in (one, other))
+        )
         result = DiffResult(
             ok=one.digest == other.digest, first=_side(one), second=_side(other),
             tolerance=tolerance, first_difference=None, differing_episodes=0, columns={},

@@ -16,6 +16,7 @@ from rlrec.commands.inspect.summary import summarise
 from rlrec.commands.results import ColumnSummary, ExportResult
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Input, input_contents
+from rlrec.datasets.privacy import published, trust_for
 from rlrec.formats.exporting.demonstrations import FPS_RANGE
 from rlrec.formats.exporting.job import ExportOptions, Job
 from rlrec.formats.plugins import find_exporter, write_with
@@ -42,6 +43,7 @@ def export(
     overwrite: bool = False,
     allow_incomplete: bool = False,
     trust_code: bool = False,
+    env_args: Mapping[str, Any] | None = None,
     progress: Progress = silent,
 ) -> ExportResult:
     """Write `dataset` to `output` in `format`, and return what `rlrec export --json` prints.
@@ -59,6 +61,7 @@ def export(
     options = ExportOptions(fps, task, _sides_of(keys), lossless, validation)
     _check_options(name, built_in, options)
     given = input_contents(dataset, allow_incomplete)
+    trust = trust_for(given, trust_code, env_args)
     if given.agents and built_in:
         raise RlrecError(
             f"{given.place} has several agents, and the {name} format has a place for one. Read "
@@ -67,7 +70,8 @@ def export(
     with Output(output, overwrite, [given]) as target:
         try:
             contents = filtered(given, as_tuple(filters), target.scratch, progress)
-            job = Job(name, contents, target, options, trust_code, progress)
+            sources = contents.manifest.sources
+            job = Job(name, published(contents), sources, target, options, trust, progress)
             write(job)
             if job.view.schema[REWARDS].masked and REWARDS not in job.left_out:
                 warn(f"Rewards are missing from {given.place}. NaN stands for them in the export.")

@@ -1,5 +1,6 @@
 """Recipes as TOML files: the options of `collect`, by the names of its flags."""
 
+import glob
 import json
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlrec.base.checks import as_tuple
+from rlrec.base.credentials import without_credentials
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.plain import from_plain
 from rlrec.base.windows import IS_WINDOWS
@@ -104,13 +106,20 @@ def _located(spec: str, folder: Path, option: Option) -> str:
         raise UsageError(f"{spec!r} holds a control character. Write paths in 'single' quotes.")
     if re.match(r"[A-Za-z]:[\\/]", file) and not IS_WINDOWS:
         raise UsageError(f"{spec} is on a Windows drive. Give a path from the recipe's folder.")
-    return os.path.join(folder, os.path.expanduser(file.replace("\\", "/"))) + separator + rest
+    file = os.path.expanduser(file.replace("\\", "/"))
+    # A dataset's own recipe has its paths from the working folder, wherever it is saved.
+    patterns = [f"{file}.py"] if separator else [file, f"{file}.zip"]
+    here, beside = (
+        any(glob.glob(each, root_dir=root) for each in patterns) for root in (".", folder)
+    )
+    is_only_here = here and not beside and option.name != "output"
+    return (file if is_only_here else os.path.join(folder, file)) + separator + rest
 
 
 def recipe_of(dataset: Input) -> str:
     """The TOML recipe that makes a dataset again."""
     contents = contents_of(dataset)
-    manifest = contents.manifest
+    manifest = contents.manifest.with_settings(without_credentials)
     if (run := one_recipes_run(manifest)) is None:
         raise RlrecError(
             f"{contents.place} was not made by one run of collect with one recipe. "

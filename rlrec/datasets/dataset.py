@@ -3,7 +3,7 @@
 import copy
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, overload
 
@@ -17,6 +17,7 @@ from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.episode import Episode, episode_at, episodes_of, unpack
 from rlrec.datasets.members import as_one, load_members, natural_order
+from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.provenance import warn_of_transforms
 from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches
 from rlrec.datasets.sampling.cutters import Transitions, Windows
@@ -153,12 +154,21 @@ class Dataset:
             self._contents, cutter, batch_size, seed, serve, memory, cache, rank, world_size
         )
 
-    def make_env(self, source: int = 0, *, trust_code: bool = False) -> Any:
-        """A source's environment, which shows and takes values as they are stored."""
+    def make_env(
+        self,
+        source: int = 0,
+        *,
+        trust_code: bool = False,
+        env_args: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """A source's environment, which shows and takes values as they are stored.
+
+        `env_args` gives the credentials among its arguments, which a dataset does not store.
+        """
         sources = self._contents.manifest.sources
         own = sources[whole_number(source, "source", 0, len(sources) - 1)]
         warn_of_transforms([own], "this environment")
-        return env_as_stored(own["recipe"], trust_code)
+        return env_as_stored(own["recipe"], trust_for(self._contents, trust_code, env_args))
 
     def __len__(self) -> int:
         return len(self._contents.view)

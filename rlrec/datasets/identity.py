@@ -3,8 +3,11 @@
 import hashlib
 import json
 import os
+from pathlib import PureWindowsPath
 from typing import Any
 
+from rlrec.base.credentials import map_settings
+from rlrec.base.private_paths import as_stored
 from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.datasets.provenance import canonical
 from rlrec.options.declare import options_of
@@ -13,6 +16,7 @@ from rlrec.options.recipe import Recipe
 
 def identity(sources: list[Source]) -> dict[str, Any]:
     """What two runs must share to be one. A policy's file counts by its content, not its path."""
+    sources = as_stored(sources)  # a credential can be renewed, and an older release stored it
     first, *others = map(_recipe_identity, sources)
     own = {f"source {number}": each for number, each in enumerate(others, 1) if each != first}
     return first | own | {"policy": [_policy_identity(source["policy"]) for source in sources]}
@@ -46,11 +50,18 @@ def _recipe_identity(source: Source) -> dict[str, Any]:
                 without_folder(specs) if type(specs) is str else list(map(without_folder, specs))
             )
     recipe.pop("policy", None)
+    # A file that an argument names has other paths too. Running episodes again tells its content.
+    recipe = map_settings(recipe, _as_name)
     hashes = {
         "filter files": source.get("filter_hashes"),
         "script files": source.get("script_hashes"),
     }
     return recipe | {name: each for name, each in hashes.items() if each}
+
+
+def _as_name(value: Any, keys: tuple[str, ...]) -> Any:
+    is_path = isinstance(value, str) and value.startswith(("./", "~/", ".\\", "~\\"))
+    return PureWindowsPath(value).name if is_path else value  # it takes either kind of slash
 
 
 def without_folder(spec: str) -> str:

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NotRequired, TypedDict
 
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.plain import ITEMS, from_plain, is_list_of_pairs
+from rlrec.base.private_paths import as_stored
 from rlrec.base.shapes import check_shape
 from rlrec.values.columns import ColumnType, Schema
 from rlrec.values.spaces import space_to_json
@@ -196,7 +198,16 @@ class Manifest:
         return content | {"checksum": _checksum(content)}
 
     def to_text(self) -> str:
-        return json.dumps(self.to_dict(), allow_nan=False)
+        """As it is written, which is never with a credential or the name of the home folder."""
+        return json.dumps(self.with_settings(as_stored).to_dict(), allow_nan=False)
+
+    def with_settings(self, change: Callable[[Any], Any]) -> "Manifest":
+        """With `change` applied to all that can hold the user's text, as one JSON object."""
+        settings = {name: getattr(self, name) for name in ("sources", "meta", "history")}
+        changed = change(settings | {"failures": self.failures})
+        failures = changed.pop("failures")
+        run = self.run | {"failures": failures} if self.run and failures else self.run
+        return replace(self, run=run, **changed)
 
     @classmethod
     def from_text(cls, text: str | bytes, name: object) -> "Manifest":

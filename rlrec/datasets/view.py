@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,6 +14,8 @@ from rlrec.datasets.open_tables import OpenTables
 from rlrec.datasets.table import ChecksumError, StoredTable, Table
 from rlrec.values.columns import (
     JSON,
+    MINARI_OPTIONS,
+    RESET_OPTIONS,
     SOURCES,
     Block,
     Column,
@@ -21,6 +23,7 @@ from rlrec.values.columns import (
     blank,
     is_episode_path,
     rows_of,
+    text_array,
 )
 from rlrec.values.schema import (
     concatenate,
@@ -55,6 +58,8 @@ class View:
     lengths: np.ndarray
     source_maps: Sequence[np.ndarray] | None = None
     """For each table, this view's number for each of its sources."""
+    change_options: Callable[[str], str] | None = None
+    """What is applied to the JSON of each episode's reset options as it is read."""
     _open: OpenTables = field(default_factory=OpenTables)
 
     @classmethod
@@ -265,4 +270,9 @@ class View:
         block = table.read(paths_feeding(table.schema, paths), start, stop)
         if self.source_maps is not None and SOURCES in block:
             block[SOURCES] = Column(self.source_maps[index][block[SOURCES].values])
+        if self.change_options:
+            for path in block.keys() & {RESET_OPTIONS, MINARI_OPTIONS}:
+                if block[path].is_json:
+                    texts = text_array(map(self.change_options, block[path].values))
+                    block[path] = block[path]._replace(values=texts)
         return conform(block, stop - start, {path: self.schema[path] for path in paths})

@@ -4,14 +4,17 @@ import contextlib
 import copy
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import gymnasium
 
-from rlrec.base.checks import check_flags
+from rlrec.base.credentials import HIDDEN, without_credentials
 from rlrec.base.errors import RlrecError
-from rlrec.base.plain import from_plain
+from rlrec.base.literals import split_settings
+from rlrec.base.plain import from_plain, to_plain
+from rlrec.base.private_paths import with_home
+from rlrec.base.wording import listed
 from rlrec.envs import traits
 from rlrec.envs.families import FAMILIES
 from rlrec.envs.filtered import FilteredEnv
@@ -23,6 +26,7 @@ from rlrec.options.recipe import NOT_RENDERED, EnvSettings
 
 # Some environments import, load or evaluate what an argument names. These words cannot do that.
 _HARMLESS_TEXT = re.compile(r"[\w -]*")
+_NEEDED = {each.name for each in options_of(EnvSettings)} | {"filters"}
 _RELEASES_THAT_STORED_RENDER_FPS = ("0.1.0", "0.2.0")
 _REGISTERED_ID = re.compile(r"-v\d+$|^Meta-World/")
 _RENDER_FPS_IS_OFF = re.compile(
@@ -30,6 +34,15 @@ _RENDER_FPS_IS_OFF = re.compile(
     r"|highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn|exit-|lane-keep"
 )
 """Matches the registered ids, arguments and wrappers with which `render_fps` is not the rate."""
+
+
+class Trust(NamedTuple):
+    """What the user gives, beyond the dataset, to have its environment made."""
+
+    code: bool = False
+    """Whether the code that the dataset names may be loaded."""
+    arguments: Mapping[str, Any] = {}
+    """By their names, values for the arguments that the dataset does not store."""
 
 
 def code_named_by(recipe: Mapping[str, Any]) -> list[str]:
@@ -50,33 +63,90 @@ def _texts(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def check_trusted(recipe: Mapping[str, Any], trust_code: bool) -> None:
-    if not trust_code and (named := code_named_by(recipe)):
+def usable(recipe: Mapping[str, Any], trust: Trust) -> dict[str, Any]:
+    """The parts of a recipe that make an environment, with the arguments that it left out.
+
+    It raises if they name code that is not trusted, or if such an argument is not given.
+    """
+    needed = {key: recipe[key] for key in recipe if key in _NEEDED}
+    given = {name: to_plain(value) for name, value in trust.arguments.items()}
+    whole = _with_arguments(needed, given.get)
+    refuse_hidden(whole)
+    # What the user gives needs no trust.
+    stored = _with_arguments(needed, lambda name, value: "" if name in trust.arguments else value)
+    if not trust.code and code_named_by(stored):
         raise RlrecError(
-            f"Making this environment would load what the dataset names: {', '.join(named)}. "
+            "Making this environment would load what the dataset names: "
+            f"{', '.join(code_named_by(without_credentials(stored)))}. "
             "If you trust it, add --trust-code (in Python, trust_code=True)."
+        )
+    return with_home(whole)
+
+
+def private_arguments(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments in a recipe that hold a credential or `HIDDEN`, by their names."""
+    found: dict[str, Any] = {}
+    _with_arguments(recipe, lambda name, value: found.setdefault(name, value))
+    return found
+
+
+def refuse_hidden(recipe: Mapping[str, Any]) -> None:
+    lacking = [name for name, value in private_arguments(recipe).items() if HIDDEN in str(value)]
+    if lacking:
+        flags = " ".join(f"--env-arg {name}=..." for name in lacking)
+        raise RlrecError(
+            f"The recipe lacks {listed(lacking)}, since rlrec stores nothing private. Give the "
+            f"whole value again, as with {flags} (in Python, env_args=)."
         )
 
 
-def settings_of(recipe: Mapping[str, Any], trust_code: bool) -> EnvSettings:
+def _with_arguments(recipe: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """The recipe with `change` applied to the name and the value of each private argument."""
+
+    def is_private(name: str, value: Any) -> bool:
+        return HIDDEN in json.dumps(without_credentials({name: value}))
+
+    def in_spec(spec: str) -> str:
+        start, bracket, inside = spec.partition("(")
+        if not (bracket and is_private("", spec)):
+            return spec
+        settings = []
+        for setting in split_settings(inside.rstrip().removesuffix(")")):
+            name, _, text = (part.strip() for part in setting.partition("="))
+            new = change(name, text) if is_private("", setting) else text
+            settings.append(setting if new is text else f"{name}={new!r}")
+        return f"{start}({', '.join(settings)})"
+
+    changed = dict(recipe)
+    for key in changed.keys() & {"env_args", "reset_options"}:
+        if isinstance(changed[key], dict):
+            changed[key] = {
+                name: change(name, value) if is_private(name, value) else value
+                for name, value in changed[key].items()
+            }
+    for key in changed.keys() & {"wrappers", "filters"}:
+        changed[key] = list(map(in_spec, changed[key]))
+    return changed
+
+
+def settings_of(recipe: Mapping[str, Any], trust: Trust) -> EnvSettings:
     """The environment of a source's recipe. The recipe's `filters` are safe to build after this."""
-    check_flags(trust_code=trust_code)
     if not recipe.get("env"):
         raise RlrecError("The dataset does not say how to make its environment.")
-    check_trusted(recipe, trust_code)
+    recipe = usable(recipe, trust)
     names = [each.name for each in options_of(EnvSettings) if each.name in recipe]
     return EnvSettings(**{name: from_plain(recipe[name]) for name in names})
 
 
-def env_as_stored(recipe: Mapping[str, Any], trust_code: bool) -> gymnasium.Env:
+def env_as_stored(recipe: Mapping[str, Any], trust: Trust) -> gymnasium.Env:
     """The environment with the recipe's reset options and filters, to evaluate a policy in."""
-    settings = settings_of(recipe, trust_code)
+    settings = settings_of(recipe, trust)
     if recipe.get("vector"):
         raise RlrecError(
             "A batched simulator recorded this dataset, and it may differ from the single "
             f"environment of that name. Make {settings.env} yourself."
         )
-    return make_as_stored(settings, recipe.get("seed"), recipe.get("filters", []))
+    return make_as_stored(settings, recipe.get("seed"), usable(recipe, trust).get("filters", []))
 
 
 def make_as_stored(
@@ -89,7 +159,7 @@ def make_as_stored(
     return FilteredEnv(env, filters) if filters else env
 
 
-def stored_frame_rate(source: Mapping[str, Any], trust_code: bool) -> float | None:
+def stored_frame_rate(source: Mapping[str, Any], trust: Trust) -> float | None:
     """The steps in a second of a dataset's source, if they can be known.
 
     Older releases stored the speed of the environment's window. Where that may be another number,
@@ -98,7 +168,7 @@ def stored_frame_rate(source: Mapping[str, Any], trust_code: bool) -> float | No
     if "fps" not in source or not has_doubtful_frame_rate(source):
         return source.get("fps")
     try:
-        return asked_frame_rate(source["recipe"], trust_code)
+        return asked_frame_rate(source["recipe"], trust)
     except Exception:  # the environment's own code may raise anything
         return None
 
@@ -116,10 +186,10 @@ def has_doubtful_frame_rate(source: Mapping[str, Any]) -> bool:
     )
 
 
-def asked_frame_rate(recipe: Mapping[str, Any], trust_code: bool) -> float | None:
+def asked_frame_rate(recipe: Mapping[str, Any], trust: Trust) -> float | None:
     """The steps in a second that the recipe's environment has when it is built now."""
     needed = {key: value for key, value in recipe.items() if key not in (*NOT_RENDERED, "filters")}
-    with contextlib.closing(make_env(settings_of(needed, trust_code))) as env:
+    with contextlib.closing(make_env(settings_of(needed, trust))) as env:
         return traits.frame_rate(env)
 
 

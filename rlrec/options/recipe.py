@@ -67,7 +67,7 @@ class EnvSettings(Options):
     pixel_size: str | None = option(
         Kind("WxH", lambda size, flag: str(parse_size(size))), "The size of those frames."
     )
-    sim_state: bool = option(SWITCH, "Add MuJoCo's qpos and qvel to the infos.", False)
+    sim_state: bool = option(SWITCH, "Add MuJoCo's state to the infos.", False)
     end_on_success: int | None = option(
         whole(0)._replace(metavar="K"), "Cut an episode K steps after its first success."
     )

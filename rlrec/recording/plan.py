@@ -15,15 +15,18 @@ from rlrec.base.errors import Notify, RlrecError, suggest
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import load_function, name_of
 from rlrec.base.plain import to_plain
+from rlrec.base.private_paths import as_stored
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.series import first_of_search
 from rlrec.datasets.manifest import Manifest, Run, Shard, Source, Spaces, stored_spaces
+from rlrec.envs.rebuild import refuse_hidden
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe
 from rlrec.options.run import CollectOptions, ShardNumber
 from rlrec.policies.mixture import MixturePolicy, source_of, whole_shares
 from rlrec.policies.policy import Policy
+from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.reset_options import storable_options
 from rlrec.recording.schedule import EpisodeQueue
 from rlrec.recording.seeds import Seeds
@@ -99,6 +102,7 @@ class RunPlan:
         self.policy = MixturePolicy(policies, self.setup_of) if policies[1:] else policies[0]
 
     def _build(self, recipe: Recipe) -> RunSetup:
+        refuse_hidden(recipe_to_json(recipe))  # as in the recipe that a dataset gives
         if not recipe.vector:
             return RunSetup(recipe, self.notify)
         from rlrec.recording.vector.setup import VectorSetup
@@ -163,12 +167,11 @@ class RunPlan:
     def manifest(self, shard: ShardNumber | None = None) -> Manifest:
         """What the run is to write, for the shard of its options unless another is given."""
         meta, compression = to_plain(self.options.meta), self.options.compression
-        return Manifest(
-            self.spaces(), self.sources(), meta, self.run(shard), compression=compression
-        )
+        run = self.run(shard)
+        manifest = Manifest(self.spaces(), self.sources(), meta, run, compression=compression)
+        return manifest.with_settings(as_stored)
 
     def spaces(self) -> Spaces:
-        """The manifest's `spaces`, like the next two."""
         return stored_spaces(self.chain.observation_space, self.chain.action_space)
 
     def sources(self) -> list[Source]:

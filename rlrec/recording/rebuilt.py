@@ -7,7 +7,7 @@ from rlrec.base.errors import Notify, WarnOnce
 from rlrec.base.plain import from_plain
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import transformed
-from rlrec.envs.rebuild import check_trusted
+from rlrec.envs.rebuild import Trust, usable
 from rlrec.options.recipe import EnvSettings, Recipe
 from rlrec.recording.setup import RunSetup
 from rlrec.values.columns import ACTIONS, MINARI_OPTIONS, RESET_OPTIONS, Block
@@ -36,13 +36,11 @@ def rebuild(
     return RunSetup(recipe, notify or WarnOnce())
 
 
-def own_reset_options(episode: Block, trust_code: bool) -> Any:
+def own_reset_options(episode: Block, trust: Trust) -> Any:
     """Those stored in an episode's row of the episode columns, or None."""
     for path in (RESET_OPTIONS, MINARI_OPTIONS):
         if path in episode and episode[path].is_json and (text := episode[path].values[0]):
-            options = json.loads(text)
-            check_trusted({"reset_options": options}, trust_code)
-            return from_plain(options)
+            return from_plain(usable({"reset_options": json.loads(text)}, trust)["reset_options"])
     return None
 
 

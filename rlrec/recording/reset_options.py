@@ -8,6 +8,7 @@ import numpy as np
 
 from rlrec.base.errors import Notify, UsageError
 from rlrec.base.plain import MAX_DEPTH, to_plain
+from rlrec.base.private_paths import as_stored
 
 MAX_OPTION_VALUES = 10_000
 
@@ -16,7 +17,8 @@ def storable_options(options: Any, notify: Notify) -> Any:
     """Reset options as JSON, or a mark that makes a replay skip their episode."""
     if _is_small(options):
         with contextlib.suppress(UsageError):  # nested too deep
-            return to_plain(options)
+            plain = to_plain(options)
+            return plain and as_stored({"reset_options": plain})["reset_options"]
     notify(
         "large options",
         f"Reset options of more than {MAX_OPTION_VALUES:,} values or {MAX_DEPTH} levels are "

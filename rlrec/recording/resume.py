@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from rlrec.base.credentials import HIDDEN
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.contents import read_index
@@ -197,6 +198,8 @@ def _check_recipe(output: Output, earlier: Manifest, wanted: Manifest, allow_cha
     inputs = [each.run and each.run.get("input") for each in (earlier, wanted)]
     if inputs[0] not in (None, inputs[1]):
         found["input"] = "the input or a script has changed"
+    if HIDDEN in json.dumps(before.get("env_args")) and "env_args" in found:
+        found["env_args"] += f", where {HIDDEN} stands for a credential that --env-arg must give"
     is_collect = wanted.run is not None and "replays" not in wanted.run
     can_change = is_collect and all(
         name in _CHANGEABLE or name.startswith("source ") for name in found

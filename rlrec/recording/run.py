@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from rlrec.base.errors import DamagedError, RlrecError, UnresumableError, WarnOnce, warn
 from rlrec.base.generators import globals_restored
+from rlrec.base.private_paths import as_stored
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.fingerprints import Fingerprint, Traces, latest_sources
@@ -18,6 +19,7 @@ from rlrec.datasets.repeats import all_the_same
 from rlrec.options.run import CollectOptions
 from rlrec.recording.changes import Reference, as_shard, check_instances, sibling_of
 from rlrec.recording.plan import MakePlan, RunPlan
+from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.resume import find_earlier_run, is_finished
 from rlrec.recording.scalar.recorder import ScalarRecorder
 from rlrec.recording.schedule import Failure, Schedule
@@ -76,7 +78,7 @@ def run_collect(
         sink = Sink(output.work, output.scratch, replace(manifest, compression=compression), index)
         with _ready_for_resume(output, sink, manifest):
             with sink:
-                schedule = _schedule(index or CommitIndex(run), run, options, sink, progress)
+                schedule = _schedule(index or CommitIndex(run), run, plan, sink, progress)
                 traces = _traces_for_workers(plan, manifest, bool(resumed and not schedule.done))
                 del resumed, index  # it grows with the episodes, and finishing reads it again
                 if not schedule.done:
@@ -112,9 +114,10 @@ def _warn_of_other_batches(plan: RunPlan, is_resumed: bool) -> None:
 
 
 def _schedule(
-    index: CommitIndex, run: Run, options: CollectOptions, sink: Sink, progress: Progress
+    index: CommitIndex, run: Run, plan: RunPlan, sink: Sink, progress: Progress
 ) -> Schedule | Search:
-    series, on_skip, failures = series_of(run), functools.partial(_skip, sink), options.max_failures
+    options, on_skip = plan.options, functools.partial(_skip, plan, sink)
+    series, failures = series_of(run), options.max_failures
     if "replays" in run:
         return Schedule(index, series[0], None, None, on_skip, progress)
     if "searches" in run or "quotas" in run:
@@ -139,7 +142,10 @@ def _ready_for_resume(output: Output, sink: Sink, manifest: Manifest) -> Iterato
         raise
 
 
-def _skip(sink: Sink, failure: Failure) -> None:
+def _skip(plan: RunPlan, sink: Sink, failure: Failure) -> None:
+    # An error can quote a credential in a way that only its value gives away.
+    recipes = [recipe_to_json(setup.recipe) for setup in plan.setups]
+    failure = failure._replace(**as_stored({"error": failure.error}, known=recipes))
     sink.skip(failure.to_json())
     warn(f"Skipped episode {failure.episode} (seed {failure.seed}): {failure.error}.")
 

@@ -159,7 +159,11 @@ class Sink:
             # Of an episode that was recorded twice, the last version may be lost.
             if found.steps != each.steps or own["unfinished"][:-1].any():
                 raise self._lost("the last recording of an episode")
-        view, run = index.view(settled), finished_run(run, settled)
+        # The journal's failures, unlike the schedule's, have had their credentials taken out.
+        view, run = (
+            index.view(settled),
+            finished_run(run, [index.summed(s.numbers) for s in settled]),
+        )
         run.pop("extends", None)
         return Contents(view, replace(unwritten(self._manifest, view), run=run))
 

@@ -13,6 +13,7 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import ATTRIBUTE, FORMAT_VERSION, ColumnEntry, mask_name
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.outcomes import Outcomes
+from rlrec.datasets.privacy import with_stored_options
 from rlrec.stores.chunks import ChunkWriter
 from rlrec.stores.kinds import open_writer
 from rlrec.stores.store import ArraySpec
@@ -35,7 +36,7 @@ def write_dataset(
     `head` is of a dataset that it may begin with.
     """
     view, text_sizes = narrowest_dtypes(
-        contents.view, contents.observation_space, contents.action_space
+        with_stored_options(contents.view), contents.observation_space, contents.action_space
     )
     contents, outcomes = replace(contents, view=view), Outcomes(view)
     heads = head.columns_for(contents, output.name, compression) if head else {}

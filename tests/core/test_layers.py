@@ -71,7 +71,7 @@ def test_every_package_that_is_imported_is_declared():
     [
         "action_repeat:ActionRepeat", "action_repeat:OuterTimeLimit", "atari:FireAtReset",
         "atari:RewardSign", "pixels:AddPixels", "simulator:SimState", "filtered:FilteredEnv",
-        "rebuild:DefaultResetOptions",
+        "rebuild:DefaultResetOptions", "seeding:BuiltAtReset", "seeding:SeedsGlobals",
     ],
 )  # fmt: skip
 def test_the_wrappers_that_minari_exports_name_stay_where_they_are(entry_point):

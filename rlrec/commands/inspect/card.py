@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from rlrec.base.private_paths import as_published
 from rlrec.base.wording import counted, listed, number
 from rlrec.commands.inspect import markdown
 from rlrec.commands.recipes import one_recipes_run, recipe_of
@@ -16,6 +17,7 @@ from rlrec.commands.results import DatasetSummary, Statistics
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset
 from rlrec.datasets.manifest import HistoryEntry
+from rlrec.datasets.privacy import published, published_summary
 from rlrec.datasets.provenance import distinct
 from rlrec.options.declare import options_of
 from rlrec.options.run import CollectOptions
@@ -47,6 +49,11 @@ class Exported(NamedTuple):
 
 def card(contents: Contents, summary: DatasetSummary, exported: Exported | None = None) -> bytes:
     """For an export, `contents` is its input, and `summary` describes what it wrote."""
+    contents, summary = published(contents), published_summary(summary)
+    if exported:
+        exported = exported._replace(
+            options=as_published(exported.options), notes=as_published(exported.notes)
+        )
     meta = dict(summary["meta"])
     description = _popped(meta, "description")
     author, licence = _popped(meta, "author", "authors"), _popped(meta, "license", "licence")

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from rlrec.commands.pad.files import describe_batch
 from rlrec.commands.results import BatchSummary, Comparison, DatasetSummary, EpisodeSummary
 from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
 from rlrec.datasets.episode import Episode, Step
+from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.table import PaddedFileError
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.values.jsontext import to_json
@@ -36,6 +38,7 @@ def inspect(
     card: PathLike | None = None,
     fps: float | None = None,
     trust_code: bool = False,
+    env_args: Mapping[str, Any] | None = None,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> DatasetSummary | BatchSummary | Comparison:
@@ -80,7 +83,8 @@ def inspect(
         add_reports(
             input_contents(opened, allow_incomplete=True), summary,
             stats=stats, html=html, video=video, card=card,
-            episode=index, fps=fps, trust_code=trust_code, overwrite=overwrite, progress=progress,
+            episode=index, fps=fps, trust=trust_for(contents, trust_code, env_args),
+            overwrite=overwrite, progress=progress,
         )  # fmt: skip
         return summary
 

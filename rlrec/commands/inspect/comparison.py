@@ -19,6 +19,7 @@ from rlrec.commands.side_by_side import side_by_side
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import measure
 from rlrec.datasets.outcomes import counted_episodes
+from rlrec.datasets.privacy import published_summary
 from rlrec.stores.kinds import PathLike
 from rlrec.values.columns import RETURNS, UNFINISHED
 from rlrec.writing.output import Output
@@ -69,6 +70,7 @@ def _returns_and_lengths(contents: Contents) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _page(comparison: Comparison, chart: str, coverage: Coverage | None) -> bytes:
+    comparison = comparison | {"datasets": list(map(published_summary, comparison["datasets"]))}
     paths = [each["path"] for each in comparison["datasets"]]
     head: list[Any] = ["", *(tag("span", swatch(index), path) for index, path in enumerate(paths))]
     legend = tag("p", *(tag("span", each, class_="key") for each in head[1:]), class_="note")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import UsageError
+from rlrec.base.private_paths import as_published
 from rlrec.base.progress import Progress
 from rlrec.base.wording import listed, number, size
 from rlrec.commands.inspect import charts
@@ -18,6 +19,7 @@ from rlrec.commands.inspect.summary import column_statistics
 from rlrec.commands.results import ColumnSummary, DatasetSummary, SourceSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.outcomes import counted_episodes
+from rlrec.datasets.privacy import published_summary
 from rlrec.datasets.provenance import distinct
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED
@@ -36,6 +38,7 @@ def page(
     warnings: list[str],
     progress: Progress,
 ) -> bytes:
+    summary, warnings = published_summary(summary), as_published(warnings)
     sources = summary["sources"]
     title = listed(distinct(source["recipe"].get("env") or "unknown" for source in sources))
     return document(

@@ -13,6 +13,7 @@ from rlrec.commands.inspect.video import check_video, write_video
 from rlrec.commands.results import DatasetSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import measure
+from rlrec.envs.rebuild import Trust
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.writing.output import Output
 
@@ -27,7 +28,7 @@ def add_reports(
     card: PathLike | None,
     episode: int,
     fps: float | None,
-    trust_code: bool,
+    trust: Trust,
     overwrite: bool,
     progress: Progress,
 ) -> None:
@@ -51,7 +52,7 @@ def add_reports(
             summary["card"] = {"path": str(card_output.name)}
         if video_output:
             file = f"{video_output.scratch}/video{video_output.name.suffix}"
-            frames, origin = write_video(contents, episode, file, fps, trust_code, progress)
+            frames, origin = write_video(contents, episode, file, fps, trust, progress)
             video_output.building.receive(file)
             video_output.publish()
             summary["video"] = {

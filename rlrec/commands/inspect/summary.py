@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from rlrec.base.credentials import without_credentials
 from rlrec.commands.results import (
     ColumnStatistics,
     ColumnSummary,
@@ -32,7 +33,7 @@ MAX_SCANNED_BYTES = 1 << 30
 
 def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
     """Without `reads_steps`, it lacks what the manifests do not say."""
-    view, manifest = contents.view, contents.manifest
+    view, manifest = contents.view, contents.manifest.with_settings(without_credentials)
     returns, unfinished, sources = (
         view.column(path).values if len(view) else np.zeros(0, dtype)
         for path, dtype in ((RETURNS, float), (UNFINISHED, bool), (SOURCES, int))

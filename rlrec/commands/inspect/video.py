@@ -15,7 +15,8 @@ from rlrec.base.progress import Progress
 from rlrec.commands.inspect.frames import cameras
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.provenance import transformed
-from rlrec.envs.rebuild import settings_of
+from rlrec.envs import traits
+from rlrec.envs.rebuild import Trust, settings_of, stored_frame_rate, usable
 from rlrec.filters.chain import FilterChain
 from rlrec.filters.rows import row_of
 from rlrec.options.recipe import NOT_RENDERED
@@ -46,25 +47,24 @@ def write_video(
     episode: int,
     file: str,
     fps: float | None,
-    trust_code: bool,
+    trust: Trust,
     progress: Progress,
 ) -> tuple[int, str]:
     """Returns how many frames it has, and the column that they came from or else "replay"."""
     total = int(contents.view.lengths[episode]) + 1
-    if found := cameras(contents):
-        pictures = found[0].pictures(contents, episode)
-        frames = _encode(pictures, file, fps or DEFAULT_FPS, total, progress)
-        return frames, found[0].path
-
     row = contents.view.read_episodes(episode, episode + 1)
     source = contents.manifest.sources[row[SOURCES].values[0]]
+    if found := cameras(contents):
+        pictures = found[0].pictures(contents, episode)
+        fps = fps or stored_frame_rate(source, trust) or DEFAULT_FPS
+        return _encode(pictures, file, fps, total, progress), found[0].path
     reason = why_not_rebuilt(source) or (None if presence(row[SEEDS])[0] else "no seed is stored")
     if reason:
         raise RlrecError(
             f"{contents.place} holds no frames, and its episodes cannot be replayed: {reason}. "
             "Record with --pixels."
         )
-    settings = settings_of(source["recipe"], trust_code)
+    settings = settings_of(source["recipe"], trust)
     own_view: dict[str, Any] = {"pixels": True, "pixel_size": settings.pixel_size}
     with globals_restored():
         try:
@@ -75,13 +75,12 @@ def write_video(
             ) from error
         with setup:
             space = setup.observation_space if settings.pixels else setup.observation_space["state"]
-            chain = FilterChain(source["recipe"].get("filters", []), space, setup.action_space)
-            reset = int(row[SEEDS].values[0]), own_reset_options(row, trust_code)
-            pictures = _replayed(contents, episode, reset, setup, chain)
-            fps = (
-                fps
-                or (setup.env.metadata.get("render_fps") or DEFAULT_FPS) / settings.action_repeat
+            chain = FilterChain(
+                usable(source["recipe"], trust).get("filters", []), space, setup.action_space
             )
+            reset = int(row[SEEDS].values[0]), own_reset_options(row, trust)
+            pictures = _replayed(contents, episode, reset, setup, chain)
+            fps = fps or traits.frame_rate(setup.env) or DEFAULT_FPS / settings.action_repeat
             frames = _encode(pictures, file, fps, total, progress)
     return frames, "replay"
 

@@ -24,6 +24,7 @@ from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.manifest import FORMAT_VERSION
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.outcomes import counted_episodes
+from rlrec.datasets.privacy import published, published_summary
 from rlrec.datasets.provenance import history_after
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.values.columns import RETURNS, UNFINISHED
@@ -73,7 +74,7 @@ def pad(
         if value_from is not None:
             critic = Critic(contents, value_from, trust_checkpoint, vecnormalize, values_fit)
         view, text_sizes = narrowest_dtypes(
-            contents.view, contents.observation_space, contents.action_space
+            published(contents).view, contents.observation_space, contents.action_space
         )
         recorded = [
             Conversion() if values_fit else from_recorded(s) for s in contents.manifest.sources
@@ -89,7 +90,9 @@ def pad(
             "gae": gae,
             "values_fit": values_fit,
         }
-        manifest = json.dumps(_manifest(contents, rows, arrays, options), allow_nan=False)
+        manifest = json.dumps(
+            published_summary(_manifest(contents, rows, arrays, options)), allow_nan=False
+        )
         write_batch(target, _reporting(arrays, progress), compression, manifest)
         target.publish(progress)
     return describe_batch(target.name)

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,13 @@ from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.code_files import code_hashes
 from rlrec.base.errors import RlrecError, exits_as_errors, warn
 from rlrec.base.loading import name_of
+from rlrec.base.private_paths import as_stored
 from rlrec.base.progress import Progress, silent
 from rlrec.base.wording import counted, listed
 from rlrec.commands.replay.plan import Replayed, ReplayPlan
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.dataset import Dataset, Input, input_contents
+from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.provenance import canonical, history_after, transformed
 from rlrec.datasets.table import StoredTable
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings
@@ -46,6 +48,7 @@ def replay(
     filters: Sequence[Any] = (),
     drop_transforms: bool = False,
     trust_code: bool = False,
+    env_args: Mapping[str, Any] | None = None,
     workers: int | str | None = None,
     resume: bool = False,
     compression: str | None = None,
@@ -61,6 +64,7 @@ def replay(
     check_flags(trust_code=trust_code, drop_transforms=drop_transforms)
     contents = without_unused_sources(input_contents(dataset, allow_incomplete))
     _check_replayable(contents, drop_transforms)
+    trust = trust_for(contents, trust_code, env_args)
     Output(output, overwrite, [contents], resume=resume)  # it refuses the input's own name
     first = contents.manifest.sources[0]["recipe"]
     frames = {name: arguments[name] for name in NOT_RENDERED}
@@ -94,7 +98,7 @@ def replay(
         warn(f"The replay lacks the filters {listed(sorted(dropped))}. --filter adds them.")
     with Dataset(contents):
         contents.view.check(progress)
-        plan = functools.partial(ReplayPlan, Replayed(contents, changes, trust_code, history))
+        plan = functools.partial(ReplayPlan, Replayed(contents, changes, trust, history))
         run_collect(options, progress, plan)
     return Dataset(load(output))
 
@@ -128,4 +132,6 @@ def _fingerprint(contents: Contents, scripts: Sequence[Any]) -> str:
 def _is_made_by(found: Contents, entry: Any) -> bool:
     """Whether a finished dataset is this very replay's, wherever its input lay."""
     last: Any = found.manifest.history[-1] if found.manifest.history else {}
-    return all(last.get(key) == entry[key] for key in ("command", "options", "fingerprint"))
+    return all(
+        last.get(key) == as_stored(entry)[key] for key in ("command", "options", "fingerprint")
+    )

@@ -13,7 +13,7 @@ from rlrec.commands.replay.stored import Checked, Diverged, StoredEpisodes
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import HistoryEntry, Run, Source
 from rlrec.datasets.provenance import canonical
-from rlrec.envs.rebuild import settings_of
+from rlrec.envs.rebuild import Trust, settings_of
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings, Recipe
 from rlrec.options.run import CollectOptions, ShardNumber
 from rlrec.recording.plan import RunPlan
@@ -38,7 +38,7 @@ class Replayed(NamedTuple):
     contents: Contents
     changes: EnvSettings
     """Its wrappers go around the recorded ones, and its frames take the place of theirs."""
-    trust_code: bool
+    trust: Trust
     history: list[HistoryEntry]
 
 
@@ -54,11 +54,11 @@ class ReplayPlan(RunPlan):
         super().__init__(options, notify)
 
     def _set_up(self) -> None:
-        contents, changes, trust_code, _ = self._replayed
+        contents, changes, trust, _ = self._replayed
         self.policy, built = StoredEpisodes(contents), dict[str, int]()
         self._setup_of_source, self._recipes = [], []
         for source in contents.manifest.sources:
-            own = settings_of(source["recipe"], trust_code)
+            own = settings_of(source["recipe"], trust)
             frames = {name: getattr(changes, name) for name in NOT_RENDERED}
             settings = replace(own, **frames, sim_state=own.sim_state or changes.sim_state)
             self._recipes.append(replace(settings, wrappers=(*own.wrappers, *changes.wrappers)))
@@ -88,7 +88,7 @@ class ReplayPlan(RunPlan):
         row = self._view.read_episodes(
             number, number + 1, paths_under(self._view.schema, RESET_OPTIONS, MINARI_OPTIONS)
         )
-        options = own_reset_options(row, self._replayed.trust_code)
+        options = own_reset_options(row, self._replayed.trust)
         return options, options and to_plain(options)
 
     def around(self, queue: EpisodeQueue) -> EpisodeQueue:
@@ -119,6 +119,7 @@ class ReplayPlan(RunPlan):
             new.pop("minari_specs", None)
             new.pop("transformed", None)
             new.pop("later_filters", None)
+            new.pop("fps", None)
             if "fps" in built:
                 new["fps"] = built["fps"]
             sources.append(new)

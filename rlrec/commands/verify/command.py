@@ -1,6 +1,7 @@
 """`verify`: the checks in order, and the gates."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from rlrec.datasets.dataset import Dataset, Input, contents_of
 from rlrec.datasets.episode_sample import check_sample
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
 from rlrec.datasets.predicate import scalar_returns
+from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.repeats import likely_cause, repeated_episodes
 from rlrec.options.conditions import Conditions
 from rlrec.options.declare import options_of
@@ -33,6 +35,7 @@ def verify(
     seed: int | None = None,
     tolerance: float | None = None,
     trust_code: bool = False,
+    env_args: Mapping[str, Any] | None = None,
     workers: int | str | None = None,
     allow_anomalies: bool = False,
     min_mean_return: float | None = None,
@@ -50,6 +53,8 @@ def verify(
     if check_tolerance(tolerance) is not None and not replay:
         raise UsageError("--tolerance is for what a replay gives. Add --replay.")
     processes = Scale(workers=workers).processes
+    if env_args and not replay:
+        raise UsageError("--env-arg is for the environment of a replay. Add --replay.")
     if workers and not replay:
         raise UsageError("--workers share a replay. Add --replay.")
     report = VerifyResult(
@@ -70,7 +75,8 @@ def verify(
                     wrong = f"The digest is {found}, not the {digest} that --digest asks for."
                     _add(report, "--digest", [] if found == digest.strip().lower() else [wrong])
                 if replay and "invariants" in report["passed"]:
-                    replayer = Replay(contents, trust_code, tolerance or 0, processes, progress)
+                    trust = trust_for(contents, trust_code, env_args)
+                    replayer = Replay(contents, trust, tolerance or 0, processes, progress)
                     report["replay"] = replayer.run(sample, seed or 0)
                     _add(report, "replay", replayer.problems)
                     report["warnings"] += replayer.warnings

@@ -10,6 +10,7 @@ from rlrec.base.errors import USERS_ERRORS, DamagedError, describe_error, ignore
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import transformed
 from rlrec.datasets.view import View
+from rlrec.envs.rebuild import Trust
 from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.action_forms import ActionForm, action_forms, stored_actions
 from rlrec.recording.rebuilt import own_reset_options
@@ -56,10 +57,10 @@ class Player:
     """Takes an episode's stored actions, and encodes what comes back as the recording did."""
 
     def __init__(
-        self, setup: RunSetup, view: View, source: Source, trust_code: bool, tolerance: float
+        self, setup: RunSetup, view: View, source: Source, trust: Trust, tolerance: float
     ) -> None:
         self._setup, self._view, self._env = setup, view, setup.new_env()
-        self._trust_code, self._tolerance = trust_code, tolerance
+        self._trust, self._tolerance = trust, tolerance
         finals = map(columns.final_path, transformed(source, columns.OBSERVATIONS))
         self._unchecked = [*source.get("transformed", []), *finals]
         self._has_infos = source["recipe"].get("infos", True)
@@ -108,7 +109,7 @@ class Player:
         try:
             for index, (first, stop) in enumerate(itertools.pairwise(view.offsets.tolist())):
                 own = rows_of(with_options, slice(index, index + 1))
-                options = own_reset_options(own, self._trust_code) if own else None
+                options = own_reset_options(own, self._trust) if own else None
                 self._reset(int(rows[columns.SEEDS].values[index]), options)
                 cut_at = stop - first if rows[columns.UNFINISHED].values[index] else self._cap
                 logs.append(self._take(stored, actions, range(first, stop), self._forms[0], cut_at))
@@ -126,7 +127,7 @@ class Player:
 
     def _play_alone(self, episode: int) -> Iterator[Played]:
         furthest, row = None, self._view.read_episodes(episode, episode + 1)
-        options = own_reset_options(row, self._trust_code)
+        options = own_reset_options(row, self._trust)
         for form in self._forms:
             mismatch, infos = yield from self._attempt(self._compare(episode, row, options, form))
             if mismatch is None:

@@ -20,7 +20,7 @@ from rlrec.datasets.fingerprints import edits, upgrades
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import canonical, transformed
 from rlrec.datasets.view import View
-from rlrec.envs.rebuild import settings_of
+from rlrec.envs.rebuild import Trust, settings_of, usable
 from rlrec.filters.chain import FilterChain, runs_user_code
 from rlrec.recording.rebuilt import rebuild, why_not_rebuilt
 from rlrec.recording.setup import RunSetup
@@ -45,16 +45,16 @@ class _Players:
 
     view: View
     source: Source
-    trust_code: bool
+    trust: Trust
     tolerance: float
 
     def new_setup(self) -> RunSetup:
         recipe = self.source["recipe"]
-        settings = settings_of(recipe, self.trust_code)
-        return rebuild(self.source, settings, tuple(recipe.get("filters", ())))
+        settings = settings_of(recipe, self.trust)
+        return rebuild(self.source, settings, tuple(usable(recipe, self.trust).get("filters", ())))
 
     def player(self, setup: RunSetup) -> Player:
-        return Player(setup, self.view, self.source, self.trust_code, self.tolerance)
+        return Player(setup, self.view, self.source, self.trust, self.tolerance)
 
     def __call__(self, episodes: np.ndarray) -> Iterator[Played]:
         with self.new_setup() as setup:
@@ -65,13 +65,13 @@ class Replay:
     def __init__(
         self,
         contents: Contents,
-        trust_code: bool,
+        trust: Trust,
         tolerance: float,
         processes: int,
         progress: Progress,
     ) -> None:
         self._tolerance, self._processes, self._steps = tolerance, processes, 0
-        self._contents, self._trust_code, self._progress = contents, trust_code, progress
+        self._contents, self._trust, self._progress = contents, trust, progress
         self.problems: list[str] = []
         self.warnings: list[str] = []
         self._replayed = self._differing = self._total = 0
@@ -143,7 +143,7 @@ class Replay:
     def _replay(self, source: Source, episodes: np.ndarray) -> None:
         contents, players = (
             self._contents,
-            _Players(self._contents.view, source, self._trust_code, self._tolerance),
+            _Players(self._contents.view, source, self._trust, self._tolerance),
         )
         with players.new_setup() as setup:
             chain = setup.chain

@@ -10,7 +10,7 @@ from rlrec.base.optional import require
 from rlrec.base.wording import counted, listed
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import distinct
-from rlrec.envs.rebuild import asked_frame_rate, has_doubtful_frame_rate, stored_frame_rate
+from rlrec.envs.rebuild import Trust, asked_frame_rate, has_doubtful_frame_rate, stored_frame_rate
 from rlrec.formats.exchange import FPS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.job import Job
@@ -27,7 +27,7 @@ def frame_rate(job: Job) -> float:
         return rate
     manifest = job.contents.manifest
     try:
-        rates = {_rate_of(source, job.trust_code) for source in _timed_sources(job)}
+        rates = {_rate_of(source, job.trust) for source in _timed_sources(job)}
         cause = f"Its environments differ in it: {listed(sorted(filter(None, rates)))}"
         if None in rates:
             cause = "The environment has no render_fps, or one that is not 1 / its dt"
@@ -48,7 +48,7 @@ def frame_rate(job: Job) -> float:
 def kept_meta(job: Job) -> dict[str, Any]:
     """The dataset's `meta`, and its frame rate if that is known, for an import to give back."""
     if not (rate := _given_frame_rate(job)):
-        rate, *others = {stored_frame_rate(each, job.trust_code) for each in _timed_sources(job)}
+        rate, *others = {stored_frame_rate(each, job.trust) for each in _timed_sources(job)}
         rate = None if others else rate
     return job.contents.manifest.meta | ({FPS: rate} if rate else {})
 
@@ -62,13 +62,13 @@ def _given_frame_rate(job: Job) -> float | None:
 
 def _timed_sources(job: Job) -> list[Source]:
     """The sources, of which those that differ only in their policy count once."""
-    return distinct({**source, "policy": None} for source in job.contents.manifest.sources)
+    return distinct({**source, "policy": None} for source in job.sources)
 
 
-def _rate_of(source: Source, trust_code: bool) -> float | None:
+def _rate_of(source: Source, trust: Trust) -> float | None:
     if "fps" in source and not has_doubtful_frame_rate(source):
         return source["fps"]
-    return asked_frame_rate(source["recipe"], trust_code)
+    return asked_frame_rate(source["recipe"], trust)
 
 
 def tasks_of(job: Job, are_needed: bool) -> list[str]:

@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.manifest import Source
 from rlrec.datasets.view import View
+from rlrec.envs.rebuild import Trust
 from rlrec.values.columns import (
     ACTIONS,
     NUMBERS,
@@ -37,9 +39,12 @@ class ExportOptions:
 class Job:
     format: str
     contents: Contents
+    """With nothing private in its manifest, so that all of it can be written."""
+    sources: list[Source]
+    """As the dataset has them, to make their environments from."""
     output: Output
     options: ExportOptions
-    trust_code: bool
+    trust: Trust
     progress: Progress
     left_out: list[str] = field(default_factory=list)
     """The dataset's columns that the export lacks."""

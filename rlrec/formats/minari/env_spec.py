@@ -10,12 +10,19 @@ from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.loading import file_of, split_arguments
+from rlrec.base.private_paths import as_published
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import distinct, filters_changing, transformed
 from rlrec.envs.filtered import FilteredEnv
 from rlrec.envs.lookup import find_env
-from rlrec.envs.rebuild import check_trusted, code_named_by, make_as_stored, settings_of
+from rlrec.envs.rebuild import (
+    Trust,
+    code_named_by,
+    make_as_stored,
+    settings_of,
+    usable,
+)
 from rlrec.envs.vector import is_gymnasiums
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.minari.metadata import SPECS
@@ -45,7 +52,7 @@ def env_specs(job: Job) -> dict[str, str]:
     If that cannot be made there are none, and Minari's `recover_environment` raises an error.
     """
     try:
-        return _specs(job)
+        return as_published(_specs(job))
     except Exception as error:  # the environment's own code may raise anything
         reason = describe_error(error).rstrip(".")
         warn(f"Minari will load the data, but cannot recover its environment. {reason}.")
@@ -53,7 +60,7 @@ def env_specs(job: Job) -> dict[str, str]:
 
 
 def _specs(job: Job) -> dict[str, str]:
-    sources = job.contents.manifest.sources
+    sources = job.sources
     if changed := {path for each in sources for path in transformed(each, *TRANSITION_ROOTS)}:
         raise RlrecError(f"A transform changed {listed(sorted(changed))}.")
     filters, *others = distinct(map(_filters, sources))
@@ -61,11 +68,11 @@ def _specs(job: Job) -> dict[str, str]:
         raise RlrecError("The episodes went through different filters.")
     imported, *others = distinct(source.get("minari_specs", {}) for source in sources)
     if imported and not others:  # handed on as they came, so nothing need be installed or run
-        check_trusted({"filters": filters}, job.trust_code)
+        usable({"filters": filters}, job.trust)
         return {key: _with_filters(imported[key], filters) for key in SPECS if key in imported}
 
     recipes = [source["recipe"] for source in sources]
-    settings = _settings(recipes, filters, job.trust_code)
+    settings = _settings(recipes, filters, job.trust)
     is_batched = any(recipe.get("vector") for recipe in recipes)
     if is_batched and (settings.wrappers or not is_gymnasiums(find_env(settings.env))):
         raise RlrecError("A batched simulator recorded it, which may differ from the single one.")
@@ -100,14 +107,14 @@ def _with_filters(spec: str, filters: list[str]) -> str:
     return json.dumps(described)
 
 
-def _settings(recipes: list[dict[str, Any]], filters: list[str], trust_code: bool) -> EnvSettings:
+def _settings(recipes: list[dict[str, Any]], filters: list[str], trust: Trust) -> EnvSettings:
     names = [each.name for each in fields(EnvSettings)]
     recipe, *others = ({name: each[name] for name in names if name in each} for each in recipes)
     if any(other != recipe for other in others):
         raise RlrecError("The episodes come from several environments.")
     wrappers = recipe.get("wrappers", [])
     doubtful = [wrapper for wrapper in wrappers if not _is_harmless(wrapper)]
-    settings = settings_of(recipe | {"wrappers": doubtful, "filters": filters}, trust_code)
+    settings = settings_of(recipe | {"wrappers": doubtful, "filters": filters}, trust)
     return replace(settings, wrappers=tuple(wrappers))
 
 

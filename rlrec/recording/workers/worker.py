@@ -48,7 +48,7 @@ class Job(NamedTuple):
     def of(cls, plan: RunPlan, options: CollectOptions, make_plan: MakePlan, scratch: str) -> "Job":
         envs = [setup.recipe.env for setup in plan.setups]
         registered = [find_env(env) for env in envs if isinstance(env, str) and ":" not in env]
-        return cls(options, make_plan, plan.sources(), registered, scratch)
+        return cls(options, make_plan, plan.manifest().sources, registered, scratch)
 
     def plan(self, options: CollectOptions, notify: Notify) -> RunPlan:
         with warnings.catch_warnings(action="ignore"):  # the parent built it too, and has warned

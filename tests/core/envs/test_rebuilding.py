@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rlrec
-from rlrec.envs.rebuild import stored_frame_rate
+from rlrec.envs.rebuild import Trust, stored_frame_rate
 from tests.core.commands.helpers import edit_manifest
 from tests.support import plain
 from tests.support.envs import Walk
@@ -90,7 +90,7 @@ def test_an_older_rate_is_kept_where_it_was_right_and_else_never_guessed(tmp_pat
     assert exported_rate(absent) == 30
     own = as_of_release_2(f"{__file__}:Timed", tmp_path / "b.h5")
     assert exported_rate(own) is None
-    assert stored_frame_rate(plain.manifest(own)["sources"][0], trust_code=True) == 30
+    assert stored_frame_rate(plain.manifest(own)["sources"][0], Trust(code=True)) == 30
     with pytest.raises(rlrec.RlrecError, match="older rlrec.*--trust-code.*--fps N"):
         rlrec.export(own, tmp_path / "out", format="lerobot")
 

@@ -294,9 +294,3 @@ def test_pl_dreamer_looks_at_floats_that_a_uint8_space_gave(tmp_path, brightest)
     quietly(rlrec.export, dataset, tmp_path / "out", format="pl-dreamer")
     (file,) = (tmp_path / "out").glob("*.npz")
     assert np.load(file)["obs"][:2, 0, 0, 0].tolist() == [0.5, 200.5]
-
-
-def test_minari_says_that_it_recovers_no_batched_simulator(tmp_path):
-    dataset = rlrec.collect("CartPole-v1", tmp_path / "in.h5", episodes=2, vector=True, num_envs=2)
-    with pytest.warns(rlrec.RlrecWarning, match="batched simulator"):
-        rlrec.export(dataset, tmp_path / "pole-v0", format="minari")
