@@ -50,6 +50,8 @@ def _recipe_identity(source: Source) -> dict[str, Any]:
                 without_folder(specs) if type(specs) is str else list(map(without_folder, specs))
             )
     recipe.pop("policy", None)
+    if recipe.get("squashed") is False:  # it only answers a refusal, and changes no episode
+        del recipe["squashed"]
     # A file that an argument names has other paths too. Running episodes again tells its content.
     recipe = map_settings(recipe, _as_name)
     hashes = {

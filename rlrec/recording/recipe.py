@@ -20,7 +20,4 @@ def recipe_to_json(recipe: Recipe) -> dict[str, Any]:
             settings[option.name] = (
                 list(map(convert, value)) if type(value) is tuple else convert(value)
             )
-    # --no-squashed only answers a refusal: the episodes are those of a recipe without it.
-    if recipe.squashed is False:
-        del settings["squashed"]
     return settings
