@@ -100,3 +100,18 @@ def test_a_run_that_was_stopped_resumes(version, committed, tmp_path):
     assert found.keys() == expected.keys()
     for path in found:  # Gymnasium's versions differ in the last bit of infos/prob
         np.testing.assert_allclose(found[path], expected[path], rtol=1e-15, err_msg=path)
+
+
+VALUED = CARTPOLE | {"episodes": 3, "policy": "examples/ppo-cartpole.zip", "max_episode_steps": 9}
+
+
+def test_a_dataset_of_version_3_opens_whole(tmp_path, monkeypatch):
+    """The file is never made again. It is shard 0 of 1 of `VALUED`."""
+    monkeypatch.chdir(ROOT)
+    released = rlrec.open("tests/data/version-3.h5")
+    assert rlrec.verify(released, replay=True)["problems"] == []
+    again = rlrec.collect(output=tmp_path / "a.h5", shard=(0, 1), **VALUED)
+    assert (released.digest, released.columns) == (again.digest, again.columns)
+    assert released[0].final_value == pytest.approx(again[0].final_value)
+    both = rlrec.concat([released, again], tmp_path / "b.h5", allow_incomplete=True)
+    assert len(both) == 6  # its traces are still those of the recipe

@@ -1,0 +1,38 @@
+"""Privacy and the checks of a source, where they need heavy packages."""
+
+import os
+
+import pyarrow.parquet
+import pytest
+
+import rlrec
+from tests.core.commands.helpers import edit_manifest
+from tests.core.commands.test_privacy import assert_names_none, older, recipe  # noqa: F401
+from tests.support.shell import run
+
+
+@pytest.mark.filterwarnings("ignore::rlrec.RlrecWarning")
+def test_reports_and_the_other_exports_name_nothing_private(older):  # noqa: F811
+    rlrec.inspect(older, html="public/one.html")
+    rlrec.inspect(older, older, html="public/two.html")
+    for name in ("lerobot", "rlds"):
+        rlrec.export(older, f"public/{name}", format=name, task="balance", trust_code=True)
+    rlrec.export(older, "a.parquet", format="parquet")
+    with open("public/parquet.txt", "w") as file:  # the file itself has it in Base64
+        print(pyarrow.parquet.read_schema("a.parquet").metadata, file=file)
+    assert_names_none("public", "private lab", os.path.dirname(os.getcwd()))
+
+
+@pytest.mark.parametrize("frames", [("--pixels",), ("--camera", "track")], ids=str)
+def test_a_shard_notes_its_renderer_and_refuses_another(frames, tmp_path):
+    job = "collect", "Hopper-v5", *frames, "--pixel-size", 32, "--max-episode-steps", 1
+    variables = os.environ | {"MUJOCO_GL": "osmesa"}
+    run(*job, "--episodes", 2, "--shard", "0/2", "-o", tmp_path / "0.h5", env=variables)
+
+    def drawn_with_egl(manifest):  # EGL itself needs a driver that the tests do without
+        assert manifest["sources"][0]["versions"]["opengl"] == "osmesa"
+        manifest["sources"][0]["versions"]["opengl"] = "egl"
+
+    edit_manifest(tmp_path / "0.h5", drawn_with_egl)
+    second = *job, "--episodes", 2, "--shard", "1/2", "-o", tmp_path / "1.h5"
+    assert "osmesa in place of egl" in run(*second, env=variables, status=1).stderr
