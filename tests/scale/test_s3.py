@@ -156,6 +156,26 @@ def test_a_folder_and_a_glob_of_shards(bucket, tmp_path):
     assert rlrec.verify(signed, digest=single[4:8].digest)["ok"] and signed.meta == {"a": 1}
 
 
+def test_a_folder_of_shards_is_replaced_as_a_whole(bucket, files, tmp_path):
+    out, options = f"{bucket}/data", {"episodes": 9, "shards": 3, "seed": 1}
+    old = rlrec.collect(Walk, out, episodes=4, shards=2).digest
+
+    def stop_in_the_last_shard(what, done, total):
+        if done > 6:
+            with pytest.raises(rlrec.RlrecError, match="Another process"):
+                rlrec.collect(Walk, out, resume=True, **options)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        rlrec.collect(Walk, out, overwrite=True, progress=stop_in_the_last_shard, **options)
+    assert rlrec.verify(out, digest=old)["ok"]
+    expected = rlrec.collect(Walk, tmp_path / "a.h5", episodes=9, seed=1).digest
+    assert rlrec.collect(Walk, out, resume=True, **options).digest == expected
+    assert [key.rpartition("/")[2] for key in files.ls(out, refresh=True)] == [
+        f"shard-0000{number}-of-00003.zarr" for number in range(3)
+    ]
+
+
 @pytest.fixture
 def proxy(files, monkeypatch):
     """A proxy of the server. Each function in the list can change headers, or give the answer."""
