@@ -146,12 +146,19 @@ def constructor_takes_seed(env: Any) -> bool:
 
 def _beginning(env: gymnasium.Env, seed: int, settings: EnvSettings) -> list[Any]:
     """The first observations and rewards of an episode, always under the same actions."""
-    actions = copy.deepcopy(env.action_space)
-    actions.seed(0)
     seed_globals(seed)
-    seen = [snapshot(env.reset(seed=seed, options=snapshot(settings.reset_options) or None)[0])]
-    for _ in range(_TRIAL_STEPS):
-        observation, reward, terminated, truncated, _ = env.step(actions.sample())
+    first = env.reset(seed=seed, options=snapshot(settings.reset_options) or None)[0]
+    return random_steps(first, env.step, env.action_space, seed=0, steps=_TRIAL_STEPS)
+
+
+def random_steps(
+    first: Any, step: Callable[[Any], Any], space: gymnasium.Space[Any], seed: int, steps: int
+) -> list[Any]:
+    """The first observation, then observations and rewards under actions that the seed decides."""
+    actions, seen = copy.deepcopy(space), [snapshot(first)]
+    actions.seed(seed)
+    for _ in range(steps):
+        observation, reward, terminated, truncated, _ = step(actions.sample())
         seen.append(snapshot((observation, reward)))
         if terminated or truncated:
             break

@@ -1,7 +1,6 @@
 """Finding out whether a seed really determines an episode."""
 
 import contextlib
-import copy
 import math
 import time
 import warnings
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from rlrec.base.errors import USERS_ERRORS, UnresumableError
 from rlrec.base.generators import global_states
 from rlrec.base.side_effects import files_read_only
+from rlrec.envs.seeding import random_steps
 from rlrec.envs.traits import is_atari
 from rlrec.recording.guarded_env import GuardedEnv
 from rlrec.recording.scalar.buffer import FIELDS
@@ -149,13 +149,5 @@ def varies_when_built(setup: RunSetup) -> bool:
 
 
 def _random_episode(setup: RunSetup, env: GuardedEnv, seed: int) -> list[Any]:
-    """The first observations and rewards, under random actions that the seed decides."""
-    actions = copy.deepcopy(setup.action_space)
-    actions.seed(seed)
-    seen = [snapshot(env.reset(seed, is_draft=True)[0])]
-    for _ in range(_RANDOM_STEPS):
-        observation, reward, terminated, truncated, _ = env.step(actions.sample())
-        seen.append(snapshot((observation, reward)))
-        if terminated or truncated:
-            break
-    return seen
+    first = env.reset(seed, is_draft=True)[0]
+    return random_steps(first, env.step, setup.action_space, seed, _RANDOM_STEPS)
