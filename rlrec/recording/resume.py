@@ -1,15 +1,16 @@
 """What an earlier run left under an output's name, and whether this run can go on from it."""
 
 import json
-import re
 from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rlrec.base.credentials import HIDDEN
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.progress import Progress, silent
-from rlrec.datasets.contents import read_index
+from rlrec.datasets.contents import Contents, read_index
 from rlrec.datasets.fingerprints import (
     Fingerprint,
     as_variant,
@@ -22,13 +23,14 @@ from rlrec.datasets.fingerprints import (
 from rlrec.datasets.identity import identity, recipe_changes
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import series_of
-from rlrec.datasets.manifest import Manifest, Run, Source, Spaces, stored_spaces
+from rlrec.datasets.manifest import Manifest, Run, Spaces, stored_spaces
+from rlrec.datasets.predicate import Predicate
 from rlrec.datasets.table import StoredTable
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import SourceSettings
 from rlrec.recording.changes import ALLOW_CHANGES
 from rlrec.recording.plan import RunPlan
-from rlrec.recording.trials import change_since, take_traces
+from rlrec.recording.trials import change_since, spread, take_traces
 from rlrec.values.space_difference import pair_difference, with_widest_bounds
 from rlrec.values.spaces import space_from_json
 from rlrec.writing.head import Head
@@ -53,6 +55,7 @@ class Earlier(NamedTuple):
 # What --allow-changes lets differ, beside each further source.
 _CHANGEABLE = {each.name for each in options_of(SourceSettings)} | {"num_envs", "script files"}
 _WAY_OUT = "Else choose another output, or replace it with --overwrite."
+_JUDGED_EPISODES, _JUDGEMENTS = 16, 4
 
 
 def is_finished(output: Output, wanted: Manifest, plan: RunPlan, reruns: bool = True) -> bool:
@@ -74,7 +77,7 @@ def is_finished(output: Output, wanted: Manifest, plan: RunPlan, reruns: bool = 
         )
         if asked != found:
             return False
-        if reruns and not plan.options.allow_changes:
+        if reruns and (plan.options.where or not plan.options.allow_changes):
             check_unchanged(output, earlier, wanted, plan)
     except RlrecError:  # `find_earlier_run` says what is wrong
         return False
@@ -158,13 +161,16 @@ def check_unchanged(
     `goes_on` says that more episodes are to be recorded.
     """
     before, now = latest_sources(earlier.manifest.sources), wanted.sources
+    edited = edits(before, now)
+    if edited or any(map(callable, plan.options.where)):
+        _check_conditions(output, earlier, plan)
     change = next(other_contents(before, now), None)
     change = change or "; ".join(recipe_changes(identity(before), identity(now)).values())
     if not change and (wrapper := plan.carried_statistics):
         change = f"the statistics of the wrapper {wrapper} are gone" if goes_on else None
     elif not change and earlier.committed.entries["length"].any():
         view, first = earlier.committed.view(), len(earlier.manifest.sources) - len(before)
-        change = change_since(plan, view, first, is_edited=bool(edits(before, now)))
+        change = change_since(plan, view, first, is_edited=bool(edited))
         view.release()
         change = change and change + causes(before, now)
     if change and not plan.options.allow_changes:
@@ -172,9 +178,28 @@ def check_unchanged(
             f"Cannot resume {output.name}, since it was recorded with another policy or "
             f"environment: {change}. {ALLOW_CHANGES} {_WAY_OUT}"
         )
-    if not change:
-        _warn_of_changes(before, now)
+    if not change and (known := "; ".join(upgrades(before, now) + edited)):
+        warn(f"Since the earlier run, {known}. The stored episodes show no change.")
     return bool(change)
+
+
+def _check_conditions(output: Output, earlier: Earlier, plan: RunPlan) -> None:
+    """A `where` function can change and keep its name, so it judges some stored episodes again."""
+    if not (plan.options.where and earlier.committed.entries["length"].any()):
+        return
+    predicate, view = Predicate(plan.options), earlier.committed.view()
+    sample = view.select(np.array(spread(np.arange(len(view)), _JUDGED_EPISODES)))
+    contents, everyone = Contents(sample, earlier.manifest), np.ones(len(sample), bool)
+    verdicts = (predicate.meet_functions(contents, everyone) for _ in range(_JUDGEMENTS))
+    first = next(verdicts)
+    # A function that answers at random proves nothing.
+    is_changed = not first.all() and all(np.array_equal(first, later) for later in verdicts)
+    view.release()
+    if is_changed:
+        raise RlrecError(
+            f"Cannot resume {output.name}, since --where now turns down episodes that it holds. "
+            f"Give the earlier condition. {_WAY_OUT}"
+        )
 
 
 def _run_of(manifest: Manifest) -> Run:
@@ -251,12 +276,3 @@ def _check_nothing_is_dropped(
                 f"{output.name} already has {held:,} {unit}, more than the {asked:,} asked "
                 "for. Ask for at least as many, or take a part with `rlrec select`."
             )
-
-
-def _warn_of_changes(before: list[Source], now: list[Source]) -> None:
-    """Of those that changed no episode that was run again."""
-    conditions = json.dumps(now[0]["recipe"].get("where"))
-    if unnamed := re.search(r"[\w.:]*<(lambda|locals)>[\w.<>]*", conditions):
-        warn(f"A resume cannot tell whether {unnamed.group()} is the same as before. Make sure.")
-    if changes := upgrades(before, now) + edits(before, now):
-        warn(f"Since the earlier run, {'; '.join(changes)}. The stored episodes show no change.")

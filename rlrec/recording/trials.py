@@ -148,7 +148,7 @@ def change_since(plan: RunPlan, view: View, first_source: int, is_edited: bool) 
         return {int(numbers[each]): min(steps, int(view.lengths[each])) for each in episodes}
 
     for count, steps in rounds:
-        chosen = [_spread(own, count) for own in waiting]
+        chosen = [spread(own, count) for own in waiting]
         limits = limits_of(itertools.chain(*chosen), steps)
         started, total = time.monotonic(), sum(limits.values())
         if not limits or (trials and started + seconds_per_step * total > deadline):
@@ -164,15 +164,15 @@ def change_since(plan: RunPlan, view: View, first_source: int, is_edited: bool) 
                 consistent.append(own)
                 continue
             number, clause = change
-            others = limits_of(_spread(own, TRIAL_EPISODES), steps)
+            others = limits_of(spread(own, TRIAL_EPISODES), steps)
             if is_edited or _repeats(plan, trials, {number: limits[number]}, others):
                 return clause
         waiting = consistent  # the other sources never repeated
     return None
 
 
-def _spread(episodes: np.ndarray, count: int) -> list[int]:
-    """So many of them, evenly from the first to the last."""
+def spread(episodes: np.ndarray, count: int) -> list[int]:
+    """Up to `count` of the episodes, evenly from the first to the last."""
     places = np.linspace(0, len(episodes) - 1, min(count, len(episodes)))
     return episodes[places.round().astype(int)].tolist()
 

@@ -149,7 +149,6 @@ def test_an_overwrite_that_records_nothing_leaves_an_incomplete_run(seeds, out):
     assert [fail_at(5), fail_at(0, overwrite=True), fail_at(2, overwrite=True)] == [5, 5, 2]
 
 
-@pytest.mark.filterwarnings("ignore:A resume cannot tell")
 def test_rewards_of_another_shape_are_not_committed(seeds, out):
     env = walk(reward=lambda self: 1.0 if self.seed == seeds[0] else np.ones(2))
     rlrec.collect(env, out, episodes=1)
@@ -158,15 +157,33 @@ def test_rewards_of_another_shape_are_not_committed(seeds, out):
     assert rlrec.open(out).complete
 
 
-def test_the_same_file_from_another_folder_and_a_closure_that_cannot_be_compared(
-    tmp_path, monkeypatch
-):
-    rlrec.collect(f"{ENVS}:Walk", tmp_path / "a.h5", episodes=1, where=lambda episode: True)
+def test_the_same_file_from_another_folder(tmp_path, monkeypatch):
+    rlrec.collect(f"{ENVS}:Walk", tmp_path / "a.h5", episodes=1)
     monkeypatch.chdir(ENVS.parent)
-    with pytest.warns(rlrec.RlrecWarning, match="cannot tell whether .*<lambda>"):
-        rlrec.collect(
-            "envs.py:Walk", tmp_path / "a.h5", episodes=2, where=lambda episode: True, resume=True
-        )
+    assert len(rlrec.collect("envs.py:Walk", tmp_path / "a.h5", episodes=2, resume=True)) == 2
+
+
+@pytest.mark.parametrize("allow_changes", [False, True])
+@pytest.mark.parametrize("episodes", [10, 20])
+def test_a_condition_that_has_changed_under_its_name_is_refused(out, episodes, allow_changes):
+    def longer_than(steps, **options):
+        return rlrec.collect("CartPole-v1", out, where=lambda e: len(e) > steps, **options)
+
+    first = longer_than(12, episodes=10).digest
+    again = {"episodes": episodes, "resume": True, "allow_changes": allow_changes}
+    with pytest.raises(rlrec.RlrecError, match="--where now turns down"):
+        longer_than(30, **again)
+    assert rlrec.open(out).digest == first
+    assert (
+        longer_than(12, **again).digest == longer_than(12, episodes=episodes, overwrite=True).digest
+    )
+
+
+def test_a_condition_that_answers_at_random_does_not_block_a_resume(out):
+    draws = np.random.default_rng(0)
+    options = {"where": lambda episode: draws.random() < 0.3, "resume": True}
+    rlrec.collect("CartPole-v1", out, episodes=10, **options)
+    assert len(rlrec.collect("CartPole-v1", out, episodes=20, **options)) == 20
 
 
 def test_a_damaged_dataset_is_not_extended_and_a_good_copy_then_passes(tmp_path):
