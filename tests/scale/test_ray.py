@@ -1,3 +1,4 @@
+import fnmatch
 import json
 import os
 import shutil
@@ -92,8 +93,10 @@ def test_a_local_cluster_gives_the_digest_of_one_process(options, tmp_path):
 
 
 def test_an_episode_that_always_kills_its_actor_is_not_retried_for_ever(tmp_path):
+    start = rlrec.collect("CartPole-v1", tmp_path / "b.h5", episodes=1)[0].observations[0].tolist()
     (tmp_path / "agent.py").write_text(
         "import os, time\ndef act(observation):\n"
+        f"    if observation.tolist() != {start}: return 0\n"  # a worker's trial episodes pass
         "    actor = os.getppid()\n"
         # An orphan's parent is somebody else's process, such as the user's session.
         "    if open(f'/proc/{actor}/cmdline').read().startswith('ray::'): os.kill(actor, 9)\n"
@@ -142,4 +145,4 @@ def test_the_drivers_traffic_does_not_grow_with_the_steps(bucket, cluster, tmp_p
 
 
 def being_written(folder):
-    return [name for name in place_of(folder).names() if name.endswith(".partial")]
+    return fnmatch.filter(place_of(folder).names(), "shard-*.partial")

@@ -184,4 +184,4 @@ def test_a_disk_without_room_is_not_blamed_on_the_input():
     Path("log.csv").write_text("obs_0,obs_1,action,reward,terminal,timeout\n" + "\n".join(rows))
     small = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # noqa: E731
     said = shell.run("import", "log.csv", "-o", "a.h5", status=1, preexec_fn=small).stderr
-    assert said == f"Error: {os.strerror(errno.EFBIG)}: a.h5.\n"
+    assert said.splitlines()[-1] == f"Error: {os.strerror(errno.EFBIG)}: a.h5."

@@ -369,9 +369,9 @@ def test_unknown_versions_are_not_damage(load, tmp_path):
 
 def test_the_command_says_what_it_found(tmp_path):
     source = write_flat(tmp_path / "in.npz", **counting(2, over=[0, 1], note=[5, 6]))
-    said = run("import", source, "-o", tmp_path / "out.h5", "--key", "timeouts=over").stdout
+    said = run("import", source, "-o", "out.h5", "--key", "timeouts=over", cwd=tmp_path).stdout
     lines = [" ".join(line.split()) for line in said.splitlines()]
-    assert lines[0] == f"{source}: a row for each step (npz)"
+    assert lines[0] == "in.npz: a row for each step (npz)"
     assert {"over truncateds", "note extras/note", "rewards rewards"} <= set(lines)
 
 

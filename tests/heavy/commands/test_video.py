@@ -67,8 +67,9 @@ def test_a_replay_shows_what_gymnasium_renders(tmp_path):
 
     dataset.close()
     forge(dataset.path, "actions", (8, 0), 0.999)
-    with pytest.warns(rlrec.RlrecWarning, match="not the stored episode"):
+    with pytest.raises(rlrec.RlrecError, match="not the stored episode"):
         rlrec.inspect(dataset.path, video=tmp_path / "forged.mp4", episode=1)
+    assert not (tmp_path / "forged.mp4").exists()
 
 
 @pytest.mark.parametrize("env", ["Hopper-v5", "MiniGrid-DoorKey-5x5-v0"])
