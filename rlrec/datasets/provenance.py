@@ -65,6 +65,11 @@ def skipped_episodes(manifest: Manifest) -> list[SkippedEpisode]:
     return distinct([*earlier, *manifest.failures])
 
 
+def is_before_0_3(source: Source) -> bool:
+    """Whether a release recorded it that had the faults which the changelog lists under 0.3.0."""
+    return source["versions"].get("rlrec") in ("0.1.0", "0.2.0")
+
+
 def filters_changing(source: Source, what: str) -> list[str]:
     """A source's filters that change `what`. The user's own are not loaded, so they all count."""
     return [

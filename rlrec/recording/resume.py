@@ -170,7 +170,7 @@ def check_unchanged(
         change = f"the statistics of the wrapper {wrapper} are gone" if goes_on else None
     elif not change and earlier.committed.entries["length"].any():
         view, first = earlier.committed.view(), len(earlier.manifest.sources) - len(before)
-        change = change_since(plan, view, first, is_edited=bool(edited))
+        change = change_since(plan, view, dict(enumerate(before, first)), bool(edited))
         view.release()
         change = change and change + causes(before, now)
     if change and not plan.options.allow_changes:

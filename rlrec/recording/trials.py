@@ -1,5 +1,6 @@
 """Running episodes without recording them, to compare their traces with those of others."""
 
+import functools
 import itertools
 import tempfile
 import time
@@ -14,6 +15,8 @@ from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.segment_table import view_of
 from rlrec.datasets.journal.series import Series
+from rlrec.datasets.manifest import Source
+from rlrec.datasets.provenance import is_before_0_3
 from rlrec.datasets.view import View
 from rlrec.options.run import MAX_EPISODES
 from rlrec.recording.plan import RunPlan
@@ -32,6 +35,8 @@ _ROUNDS = ((1, 16), (4, 64), (8, 512), (16, 4096))
 _ROUNDS_AFTER_AN_EDIT = (*_ROUNDS, *((4**power, NO_LIMIT) for power in range(2, 10)))
 CHECK_SECONDS, SECONDS_AFTER_AN_EDIT = 2.0, 30.0
 _VECTOR_STEPS = 1024
+_DRAWN_STEPS = 2
+"""Rendering is slow, so frames are compared in one short episode of each source."""
 
 
 class Trial:
@@ -44,7 +49,7 @@ class Trial:
         self.traces: Traces = {}
         self.sources: dict[str, int] = {}
         self.failures: dict[str, Failure] = {}
-        self._limits, self.ignored = limits, ignored_columns(plan, draws)
+        self._limits, self.ignored = limits, [] if draws else _optional_frames(plan)
         self._waiting = iter(Assignment(*each, bool(self.ignored)) for each in limits.items())
         encoder = Encoder(plan.chain.given_spaces, ignore)
         segmenter = Segmenter(plan.chain, ignore, tempfile.gettempdir(), self._trace)
@@ -95,10 +100,10 @@ class Trial:
         return diverged | once
 
 
-def ignored_columns(plan: RunPlan, draws: bool) -> list[str]:
-    """The frames, unless they are asked for or a filter may have moved them. They are slow."""
+def _optional_frames(plan: RunPlan) -> list[str]:
+    """The columns that a trial can leave blank. There are none if a filter may have moved them."""
     renders = all(setup.recipe.renders for setup in plan.setups)
-    if draws or not renders or "observations" in plan.chain.changes:
+    if not renders or "observations" in plan.chain.changes:
         return []
     return [f"{OBSERVATIONS}/pixels", f"{OBSERVATIONS}/depth"]
 
@@ -119,19 +124,26 @@ def take_traces(plan: RunPlan) -> Traces:
     last = trials[-1]
     again = Trial(plan, dict.fromkeys(sorted(map(int, last.traces), reverse=True), TRIAL_STEPS))
     erratic = {last.sources.get(number) for each in trials for number in each.disagreements(again)}
-    kept = (number for number in last.traces if last.sources[number] not in erratic)
-    return {number: last.traces[number] for number in sorted(kept)}
+    traces = {n: trace for n, trace in last.traces.items() if last.sources[n] not in erratic}
+    if _optional_frames(plan):
+        limits = dict.fromkeys(range(numbers.start - count, numbers.start), _DRAWN_STEPS)
+        drawn, again = (Trial(plan, limits, draws=True) for _ in range(2))
+        erratic |= {drawn.sources.get(number) for number in drawn.disagreements(again)}
+        traces |= {n: trace for n, trace in drawn.traces.items() if drawn.sources[n] not in erratic}
+    return dict(sorted(traces.items()))
 
 
-def change_since(plan: RunPlan, view: View, first_source: int, is_edited: bool) -> str | None:
+def change_since(
+    plan: RunPlan, view: View, of: Mapping[int, Source], is_edited: bool
+) -> str | None:
     """A clause on the first stored episode that the plan does not give again, if there is one.
 
-    Only the episodes of the sources from `first_source` on count. After an edit to the user's
-    code, more of them are run, and no difference is put down to rounding or to chance.
+    Only the episodes `of` these sources count. After an edit to the user's code, more of them are
+    run, and no difference is put down to rounding or to chance.
     """
     if not plan.can_be_tried or not len(view):
         return None
-    sources, numbers = view.column(SOURCES).values, view.column(NUMBERS).values
+    sources, first_source = view.column(SOURCES).values, min(of)
     waiting = [
         np.flatnonzero(sources == each) for each in np.unique(sources) if each >= first_source
     ]
@@ -139,6 +151,27 @@ def change_since(plan: RunPlan, view: View, first_source: int, is_edited: bool) 
     if plan.options.vector and waiting:  # a simulator gives its episodes only in their order
         waiting = [np.flatnonzero(sources >= first_source)[:TRIAL_EPISODES]]
         rounds = ((TRIAL_EPISODES, _VECTOR_STEPS // TRIAL_EPISODES),)
+    rerun = functools.partial(_change_in_rounds, plan, view, waiting, is_edited=is_edited)
+    change = rerun(rounds, draws=is_edited, is_exact=is_edited)
+    if change or is_edited or not _optional_frames(plan):
+        return change
+    # Cameras then showed some details otherwise, and those are as small as a renderer's rounding.
+    is_exact = any(is_before_0_3(each) and "cameras" in each["recipe"] for each in of.values())
+    return rerun([(1, _DRAWN_STEPS)], draws=True, is_exact=is_exact)
+
+
+def _change_in_rounds(
+    plan: RunPlan,
+    view: View,
+    waiting: list[np.ndarray],
+    rounds: Iterable[tuple[int, int]],
+    *,
+    is_edited: bool,
+    draws: bool,
+    is_exact: bool,
+) -> str | None:
+    """`waiting` has each source's stored episodes. Each round runs more of them, for longer."""
+    numbers = view.column(NUMBERS).values
     deadline = time.monotonic() + (SECONDS_AFTER_AN_EDIT if is_edited else CHECK_SECONDS)
     trials: list[Trial] = []
     last_limits: dict[int, int] = {}
@@ -155,17 +188,17 @@ def change_since(plan: RunPlan, view: View, first_source: int, is_edited: bool) 
             break
         if limits == last_limits:
             continue
-        trials.append(trial := Trial(plan, limits, draws=is_edited))
+        trials.append(trial := Trial(plan, limits, draws))
         last_limits, seconds_per_step = limits, (time.monotonic() - started) / total
         consistent = []
         for own, tried in zip(waiting, chosen):
             stored = {str(numbers[e]): trace_of(view, e, steps, trial.ignored) for e in tried}
-            if not (change := _first_change(stored, trial, is_edited)):
+            if not (change := _first_change(stored, trial, is_exact)):
                 consistent.append(own)
                 continue
             number, clause = change
             others = limits_of(spread(own, TRIAL_EPISODES), steps)
-            if is_edited or _repeats(plan, trials, {number: limits[number]}, others):
+            if is_edited or _repeats(plan, trials, {number: limits[number]}, others, draws):
                 return clause
         waiting = consistent  # the other sources never repeated
     return None
@@ -186,14 +219,18 @@ def _first_change(stored: Traces, trial: Trial, is_exact: bool) -> tuple[int, st
 
 
 def _repeats(
-    plan: RunPlan, earlier: list[Trial], changed: dict[int, int], others: dict[int, int]
+    plan: RunPlan,
+    earlier: list[Trial],
+    changed: dict[int, int],
+    others: dict[int, int],
+    draws: bool,
 ) -> bool:
     """Whether a source gives the same episodes alone, among others, and in another order."""
     together = others | changed
     if plan.depends_on_batch and len(together) == 1 and not plan.options.vector:
         return False
     orders = together, dict(reversed(together.items())), changed, changed
-    trials = [Trial(plan, limits) for limits in orders]
+    trials = [Trial(plan, limits, draws) for limits in orders]
     return not any(
         one.disagreements(other)
         for index, one in enumerate(trials)

@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 import rlrec
-from tests.core.commands.helpers import edit_manifest
+from tests.core.commands.helpers import edit_manifest, forge
 from tests.core.commands.test_privacy import assert_names_none, older, recipe  # noqa: F401
 from tests.support.shell import run
 
@@ -36,3 +36,14 @@ def test_a_shard_notes_its_renderer_and_refuses_another(frames, tmp_path):
     edit_manifest(tmp_path / "0.h5", drawn_with_egl)
     second = *job, "--episodes", 2, "--shard", "1/2", "-o", tmp_path / "1.h5"
     assert "osmesa in place of egl" in run(*second, env=variables, status=1).stderr
+
+
+def test_frames_of_the_last_release_must_come_out_exactly(tmp_path):
+    job = "collect", "Hopper-v5", "--camera", "track", "--max-episode-steps", 1, "--resume"
+    variables, out = os.environ | {"MUJOCO_GL": "osmesa"}, tmp_path / "a.h5"
+    run(*job, "--episodes", 1, "-o", out, env=variables)
+    forge(out, "observations/pixels/track", (0, 0, 0, 0), 1)
+    run(*job, "--episodes", 1, "-o", out, env=variables)  # as another processor might draw it
+    edit_manifest(out, lambda manifest: manifest["sources"][0]["versions"].update(rlrec="0.2.0"))
+    refused = run(*job, "--episodes", 2, "-o", out, env=variables, status=1)
+    assert "another observation" in refused.stderr

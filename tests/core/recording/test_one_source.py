@@ -262,3 +262,33 @@ def test_shards_that_were_drawn_by_different_renderers_are_not_joined():
     for shard, renderer in zip(sorted(Path("sh").iterdir()), ("osmesa", "egl")):
         edit_manifest(shard, lambda m, r=renderer: m["sources"][0]["versions"].update(opengl=r))
     assert "egl in place of osmesa" in run("verify", "sh", status=1).stderr
+
+
+PAINTED = """
+import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Painted(CartPoleEnv):
+    def render(self):
+        return np.full((48, 48, 3), np.load("shade.npy"), np.uint8)
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ({"output": "a.h5", "episodes": 2}, {"output": "a.h5", "episodes": 4, "resume": True}),
+        ({"output": "0.h5", "episodes": 4, "shard": (0, 2)},
+         {"output": "1.h5", "episodes": 4, "shard": (1, 2)}),
+    ],
+    ids=["resume", "shard"],
+)  # fmt: skip
+def test_a_change_to_the_frames_alone_is_refused(first, then):
+    Path("painted.py").write_text(PAINTED)
+    np.save("shade.npy", 100)
+    rlrec.collect("painted.py:Painted", pixels=True, **first)
+    np.save("shade.npy", 120)
+    with pytest.raises(rlrec.RlrecError, match="another observation"):
+        rlrec.collect("painted.py:Painted", pixels=True, **then)
+    np.save("shade.npy", 100)
+    assert rlrec.collect("painted.py:Painted", pixels=True, **then).complete
