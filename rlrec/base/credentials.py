@@ -1,9 +1,11 @@
 """Finding the passwords, keys and tokens among settings, so that none is ever stored."""
 
 import contextlib
+import itertools
 import json
 import re
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Container
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -12,29 +14,36 @@ HIDDEN = "<hidden>"
 _PASSWORD = r"pass(word|wd|phrase|code)|pwd"
 _SECRET_NAME = re.compile(
     rf"""(.*_)?({_PASSWORD} | secrets? | credentials? | creds | auth | authori[sz]ation | cookies?
-        | token | bearer | jwt | (api|auth|access|refresh)(key|token|secret)
+        | token | bearer | jwt | (api|auth|access|refresh|hf|gh)(key|token|secret)
+        | (db|sql|ftp|smtp|user|admin|proxy)_pass | (openai|anthropic|gemini|wandb|aws|hf)_key
         | (api|access|secret|private|licen[cs]e|auth|account|subscription|client|ssh)_keys?(_id)?
     )""",
     re.VERBOSE,
 )
 # A language model's own tokens are settings like any other.
 _VOCABULARY = re.compile(r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|start|end|stop|special)_token")
-_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=_-]{24,}")
+# Words that are joined by dashes or underscores have no such long run with a digit in it.
+_RANDOM_RUN = r"(?=[\w+=-]{0,256}?(?=[A-Za-z]{0,11}\d)[A-Za-z0-9]{12})"
+_LOOKS_RANDOM = re.compile(rf"{_RANDOM_RUN}(?=.*[A-Za-z])[A-Za-z0-9+=_-]{{24,}}")
 _PLAIN_WORD = re.compile(r"true|false|none|null|[\d.+-]*", re.IGNORECASE)
 # In each of these the group `secret` is hidden.
 _IN_TEXT = [
+    # As in https://name:password@host and https://token@host, but not http://host:8080/a@b.
     re.compile(r"://(?P<secret>[^\s/@:]{0,256}:(?!\d+/)[^\s'\"]{1,256}|[\w.~-]{16,256})@"),
     re.compile(r"[?&](sig|signature|key|x-(amz|goog)-signature)=(?P<secret>[^\s&'\")]+)", re.I),
-    re.compile(r"\bBearer (?P<secret>[\w.~+/=-]{8,})"),
+    re.compile(r"\b(Bearer|Authorization: (Basic|Token)) (?P<secret>[\w.~+/=-]{8,})"),
     re.compile(
-        r"\b(?P<secret>hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|github_pat_\w{30,}"
+        rf"\b(?P<secret>sk-{_RANDOM_RUN}[\w-]{{20,}}"
+        r"|hf_[A-Za-z0-9]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}"
         r"|glpat-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|xox[abprs]-[\w-]{10,})"
     ),
 ]
+# As in `name=value`, `--name value`, `{"name": "value"}`, and `name: value` at the start of a line.
 _ASSIGNMENT = re.compile(
-    r"""((?<![\w-])(?P<name>[\w-]{1,64})\ ?=\ ? | [{,]\ ?['"]?(?P<key>[\w-]{1,64})['"]?:\ ?)
+    r"""(  (?<![\w-])(?P<name>[\w-]{1,64})\ ?=\ ? | (?<![\w-])--(?P<flag>[\w-]{1,64})\ (?!-)
+         | ([{,]\ ?|^\ {0,32})['"]?(?P<key>[\w-]{1,64})['"]?:\ ?)
         (?=(?P<quote>['"])(?P<quoted>.{0,4096}?)(?P=quote) | (?P<bare>[^\s,&;)}'"]{1,4096}))""",
-    re.VERBOSE,
+    re.VERBOSE | re.MULTILINE,
 )
 _SHORTEST_TO_SEARCH = 6
 
@@ -42,12 +51,23 @@ _SHORTEST_TO_SEARCH = 6
 def map_settings(value: Any, change: Callable[[Any, tuple[str, ...]], Any]) -> Any:
     """JSON with `change` applied to each leaf, which also gets the keys that lead to that leaf.
 
-    Text that is itself JSON, as other tools keep their settings, is entered too.
+    Text that is itself JSON, as other tools keep their settings, is entered too. A key that may be
+    a path or a URL is changed as a leaf is.
     """
+
+    def renamed(key: Any, keys: tuple[str, ...], taken: Container[Any]) -> Any:
+        if not isinstance(key, str) or not ("/" in key or "\\" in key):
+            return key
+        new = change(key, keys)
+        numbered = itertools.chain([new], (f"{new} ({count})" for count in itertools.count(2)))
+        return key if new == key else next(each for each in numbered if each not in taken)
 
     def changed(value: Any, keys: tuple[str, ...]) -> Any:
         if isinstance(value, dict):
-            return {key: changed(each, (*keys, str(key))) for key, each in value.items()}
+            made: dict[Any, Any] = {}
+            for key, each in value.items():
+                made[renamed(key, keys, ChainMap(made, value))] = changed(each, (*keys, str(key)))
+            return made
         if isinstance(value, list):
             is_pair = keys[-1:] == ("%items",) and len(value) == 2
             named = zip(["", *value], value)  # a command line has a value after its flag
@@ -105,7 +125,7 @@ def _hidden(value: Any, keys: tuple[str, ...], found: set[str]) -> Any:
         group = "bare" if match["quoted"] is None else "quoted"
         given = int(match[group]) if match[group].isdecimal() else match[group]
         is_word = isinstance(given, str) and _PLAIN_WORD.fullmatch(given)
-        if not is_word and _is_secret(match["name"] or match["key"], given):
+        if not is_word and _is_secret(match["name"] or match["flag"] or match["key"], given):
             spans.append(match.span(group))
     pieces, done = list[str](), 0
     for start, stop in sorted(spans):

@@ -13,6 +13,7 @@ from rlrec.base.checks import as_tuple
 from rlrec.base.credentials import without_credentials
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.plain import from_plain
+from rlrec.base.private_paths import with_home
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.dataset import Input, contents_of
 from rlrec.datasets.journal.series import is_past_default_bound
@@ -47,7 +48,7 @@ def read_recipe(path: PathLike) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, "
             "and a path with backslashes in 'single' ones."
         ) from None
-    arguments = _arguments(table, path, file.parent)
+    arguments = _arguments(with_home(table), path, file.parent)
     return {"env": None} | arguments if arguments.get("sources") else arguments
 
 

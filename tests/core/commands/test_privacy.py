@@ -168,6 +168,10 @@ def test_reset_options_lose_their_credentials_too(tmp_path):
         ("headers", {"Authorization": "Basic abc"}), ("auth", ["me", "abc"]),
         ("url", "wss://h/x?a=1&access_token=abc"), ("dsn", "Server=h;Password=abc;"),
         ("blob", "https://h/c?sv=1&sig=abc"), ("argv", ["--api-key", "abc"]),
+        ("cmd", "train.py --api-key abc --lr 3"), ("header", "Authorization: Basic abcabc1234"),
+        ("yaml", "lr: 3\n  password: abc"), ("db_pass", "abc"), ("hftoken", "abc"),
+        ("openai_key", "abc"), ("note", "sk-proj-" + "abc1" * 9), ("by_url", {"ws://me:abc@h": 1}),
+        ("service_key", "abc45678-abc1-abc1-abc1-abc456789abc"),
         ("model", "hf_" + "abc" * 11), ("wandb_key", "abc1" * 10), ("spec", '{"token": "abc"}'),
     ],
 )  # fmt: skip
@@ -180,6 +184,24 @@ def test_ordinary_arguments_stay_as_they_are():
     arguments = {
         "max_tokens": 9, "eos_token": "</s>", "key": "red", "obs_key": "state", "secret": 7,
         "has_password": False, "author": "Ada", "topic": "/camera/rgb", "prim": "/World/Robot",
+        "sort_key": "episode_return_top_10_percent_v2", "name": "sk-learn-baseline-for-cartpole",
+        "cmd": "train.py --auth --lr 3", "render_pass": "depth",
         "url": "http://host:8080/a@b", "task": "take the token: a red one / or two",
     }  # fmt: skip
     assert as_published({"env_args": arguments}) == {"env_args": arguments}
+
+
+def test_a_path_that_is_a_key_is_changed_too_and_no_note_is_lost(recipe):
+    sizes = {str(Path.home() / folder / "k.csv"): size for size, folder in enumerate("ab")}
+    dataset = rlrec.collect("CartPole-v1", "a.h5", episodes=1, meta={"sizes": sizes})
+    assert_names_none("a.h5")
+    assert as_published(dataset.meta) == {"sizes": {"<hidden>/k.csv": 0, "<hidden>/k.csv (2)": 1}}
+
+
+def test_the_printed_recipe_finds_a_file_in_the_home_folder(recipe):
+    dataset = rlrec.collect(output="a.h5", episodes=4, **recipe)
+    Path("again.toml").write_text(rlrec.recipe_of(dataset))
+    again = rlrec.read_recipe("again.toml")
+    again["env_args"] |= {"api_key": KEY, "url": URL}
+    again["wrappers"] = recipe["wrappers"]
+    assert rlrec.collect(output="b.h5", **again).digest == dataset.digest
