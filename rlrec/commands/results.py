@@ -32,6 +32,7 @@ class SourceSummary(Totals):
     seed: int | None
     policy: "PolicyEntry"
     versions: dict[str, str]
+    first_versions: NotRequired[dict[str, str]]
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]

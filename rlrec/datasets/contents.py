@@ -165,7 +165,7 @@ def _load_journal(place: Place, work: WorkFolder, journal: Manifest) -> Contents
 
 def _how_to_go_on(place: Place, can_resume: bool) -> str:
     if can_resume:
-        return "To go on, run the same command with --resume."
+        return "To go on, run the command that began it again, with --resume."
     return (
         "Its Recorder goes on with resume=True. To keep its episodes as they are, run: "
         f"rlrec concat {shlex.quote(str(place))} --allow-incomplete -o NEW{place.suffix}"

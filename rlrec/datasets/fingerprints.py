@@ -150,9 +150,11 @@ def upgrades(before: Sequence[Source], now: Sequence[Source]) -> list[str]:
 
 def causes(before: Sequence[Source], now: Sequence[Source]) -> str:
     """In brackets, what is known to have changed, or else what may have."""
-    known = listed([*edits(before, now), *upgrades(before, now)])
-    unknown = "a file that it loads may have changed, or it draws random numbers when it is built"
-    return f" ({known or unknown})"
+    edited, upgraded = edits(before, now), upgrades(before, now)
+    if edited:
+        return f" ({listed([*edited, *upgraded])})"
+    otherwise = listed(upgraded) or "it draws random numbers when it is built"
+    return f" (a file that it loads may have changed, or {otherwise})"
 
 
 def _differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]:

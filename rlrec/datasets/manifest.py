@@ -41,6 +41,8 @@ class Source(TypedDict):
     """Of the run. Only `collect` has one."""
     policy: PolicyEntry
     versions: dict[str, str]
+    first_versions: NotRequired[dict[str, str]]
+    """The versions that its first episodes were recorded with, where a resume had others."""
     fps: NotRequired[float]
     """The steps in a second, if the environment says."""
     env_hashes: NotRequired[list[str]]

@@ -15,7 +15,7 @@ from rlrec.datasets.joining import joined, with_summed_counts
 from rlrec.datasets.journal.folder import PARTIAL, ShardsWork, WorkFolder
 from rlrec.datasets.provenance import distinct
 from rlrec.datasets.shards import Shards
-from rlrec.datasets.units import unlike_units
+from rlrec.datasets.units import Joinable, unlike_units
 from rlrec.stores.kinds import STORES
 from rlrec.stores.place import LocalPlace, Place
 
@@ -113,10 +113,11 @@ def as_one(given: Sequence[Contents], name: Place, allow_mixed: bool = False) ->
         raise RlrecError(f"{name} holds no episodes yet.")
     shards = Shards(parts)
     whole = joined(shards.kept_apart() if allow_mixed else parts)
-    if not allow_mixed and (unlike := unlike_units(parts)):
+    joinable = [Joinable(part.place, part.manifest, part.view.schema) for part in parts]
+    if not allow_mixed and (unlike := unlike_units(joinable)):
         raise RlrecError(
-            f"{unlike} In one column they would mean different things. Make them alike with "
-            "`rlrec transform --filter`, or join them with `rlrec concat --allow-mixed`."
+            f"{unlike} In one column they would mean different things. Take them one at a time, "
+            "make them again alike, or join them with `rlrec concat --allow-mixed`."
         )
     if not allow_mixed and (unlike := next(shards.unlike(), None)):
         raise RlrecError(

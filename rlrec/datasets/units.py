@@ -1,16 +1,16 @@
 """Whether the columns of several datasets are in the same units, as far as their recipes tell."""
 
-import itertools
+import hashlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rlrec.base.loading import split_arguments
 from rlrec.base.wording import listed
-from rlrec.datasets.contents import Contents
 from rlrec.datasets.identity import without_folder
-from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import transformed
+from rlrec.datasets.manifest import Manifest, Source
+from rlrec.datasets.provenance import canonical, is_before_0_3, transformed
 from rlrec.filters.chain import runs_user_code
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, VALUES, paths_under
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, VALUES, Schema, paths_under
 
 # The built-in filters and Gymnasium's wrappers that leave a shape alone and change its numbers.
 _RESCALING = {
@@ -18,13 +18,36 @@ _RESCALING = {
     ACTIONS: ("scale-actions", "RescaleAction"),
     REWARDS: ("clip-rewards", "scale-rewards", "ClipReward", "NormalizeReward"),
 }
+_LONGEST_NAME = 80
 
 
-def unlike_units(parts: Sequence[Contents]) -> str | None:
-    """A sentence on the first column whose values would mean different things if joined."""
+class Joinable(NamedTuple):
+    """Episodes that are to share columns with others."""
+
+    name: object
+    manifest: Manifest
+    schema: Schema
+
+
+class _Change(NamedTuple):
+    """Something that has changed the numbers of a column."""
+
+    name: str
+    content: str = ""
+    """A hash that tells two of one name apart."""
+
+
+def unlike_units(parts: Sequence[Joinable], is_one_run: bool = False) -> str | None:
+    """A sentence on the first column whose values would mean different things if joined.
+
+    In one run, a wrapper's running statistics count as one unit, since they drift there anyway.
+    """
     for root in (*_RESCALING, VALUES):
-        having = [part for part in parts if paths_under(part.view.schema, root)]
-        units = [{_changes(source, root) for source in part.manifest.sources} for part in having]
+        having = [part for part in parts if paths_under(part.schema, root)]
+        units = [
+            {_changes(source, part.manifest, root, is_one_run) for source in part.manifest.sources}
+            for part in having
+        ]
         for other, own in zip(having, units):
             first = having[0]
             is_same_range = first.manifest.spaces["action"] == other.manifest.spaces["action"]
@@ -33,43 +56,71 @@ def unlike_units(parts: Sequence[Contents]) -> str | None:
             else:
                 is_alike = own == units[0]
             if not is_alike:
+                there, here = _described(units[0]), _described(own)
+                here += ", but from another version of its file or other statistics" * (
+                    here == there
+                )
                 return (
-                    f"The {root} of {first.place} are {_described(units[0])}, and those of "
-                    f"{other.place} are {_described(own)}."
+                    f"The {root} of {first.name} are {there}, and those of {other.name} are {here}."
                 )
     return None
 
 
-def _changes(source: Source, root: str) -> tuple[str, ...]:
+def _changes(
+    source: Source, manifest: Manifest, root: str, is_one_run: bool
+) -> tuple[_Change, ...]:
     """What has changed the numbers of a column since the environment or the policy gave them."""
     recipe, policy = source["recipe"], source["policy"]
-    found = ["a transform"] if transformed(source, root) else []
+    found = _transforms(manifest) if transformed(source, root) else []
     if root == VALUES:
         if "statistics" in policy and "reward_scale" not in policy:  # before version 0.3
-            found.append(f"the VecNormalize of {policy['name']}")
+            found.append(_Change("VecNormalize's scaling of the rewards", policy.get("hash") or ""))
         return tuple(found)
-    if root == REWARDS and recipe.get("preset_args", {}).get("clip_rewards"):
-        found.append("clip-rewards")
-    for wrapper in recipe.get("wrappers", []):
-        if split_arguments(wrapper)[0].rpartition(":")[2] in _RESCALING[root]:
-            found.append(wrapper)
+    if root == REWARDS and _clips_atari_rewards(source):
+        found.append(_Change("clip-rewards"))
+    for spec in recipe.get("wrappers", []):
+        path, arguments = split_arguments(spec)
+        if (name := path.rpartition(":")[2]) in _RESCALING[root]:
+            given = ", ".join(f"{key}={arguments[key]!r}" for key in sorted(arguments))
+            has_statistics = name.startswith("Normalize") and not is_one_run
+            run = hashlib.sha256(canonical(source).encode()).hexdigest() if has_statistics else ""
+            found.append(_Change(f"{name}({given})", run))
     for spec in [*recipe.get("filters", []), *source.get("later_filters", [])]:
         if runs_user_code([spec]):
-            found.append(without_folder(spec))
+            name = f"{without_folder(spec)}, if that filter touches them"
+            found.append(_Change(name, canonical(sorted(set(source.get("filter_hashes", []))))))
         elif spec.partition(":")[0] in _RESCALING[root]:
-            found.append(spec)
+            found.append(_Change(spec))
     return tuple(found)
 
 
-def _without_rescaling(units: set[tuple[str, ...]]) -> set[tuple[str, ...]]:
-    def is_rescaling(change: str) -> bool:
-        return any(name in change for name in _RESCALING[ACTIONS])
+def _transforms(manifest: Manifest) -> list[_Change]:
+    """The history does not say which columns each one changed, so they all count."""
+    found = {
+        _Change(f"the transform {without_folder(name)}", entry.get("script_hash", ""))
+        for entry in manifest.history
+        if entry["command"] == "transform" and (name := entry["options"].get("map"))
+    }
+    return sorted(found) or [_Change("a transform")]
 
-    return {tuple(itertools.filterfalse(is_rescaling, changes)) for changes in units}
+
+def _clips_atari_rewards(source: Source) -> bool:
+    recipe = source["recipe"]
+    if recipe.get("vector") and "ale_py" in source["versions"]:
+        return bool(recipe.get("env_args", {}).get("reward_clipping", is_before_0_3(source)))
+    return bool(recipe.get("preset_args", {}).get("clip_rewards"))
 
 
-def _described(units: set[tuple[str, ...]]) -> str:
-    def described(changes: tuple[str, ...]) -> str:
-        return f"changed by {listed(each[:60] for each in changes)}" if changes else "raw"
+def _without_rescaling(units: set[tuple[_Change, ...]]) -> set[tuple[_Change, ...]]:
+    return {
+        tuple(each for each in changes if not each.name.startswith(_RESCALING[ACTIONS]))
+        for changes in units
+    }
 
-    return " or ".join(sorted(map(described, units)))
+
+def _described(units: set[tuple[_Change, ...]]) -> str:
+    def described(changes: tuple[_Change, ...]) -> str:
+        names = listed(each.name[:_LONGEST_NAME] for each in changes)
+        return f"changed by {names}" if changes else "raw"
+
+    return " or ".join(sorted(set(map(described, units))))

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import RlrecError, UnresumableError
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import load_store
 from rlrec.datasets.fingerprints import Fingerprint, as_variant, edits, first_sources
@@ -38,7 +38,8 @@ def check_instances(plan: RunPlan, is_sharded: bool) -> None:
     if is_split and (wrapper := plan.carried_statistics):
         raise RlrecError(
             f"The wrapper {wrapper} would have other statistics in each worker or shard. Record "
-            "in one process, or store raw values and add `--filter normalize` afterwards."
+            "in one process. Or store raw values, and then use `rlrec transform --filter` with "
+            "normalize or scale-rewards."
         )
     if options.episode_timeout or not (is_sharded or plan.batch_size > 1):
         return
@@ -69,11 +70,12 @@ class Variants:
             if not difference_in_one_run(known, worker):
                 return first_source
         if not self._may_add:
-            raise RlrecError(
+            raise UnresumableError(
                 "A worker would not record what the rest of the run does: "
-                f"{difference_in_one_run(own, worker)}. {ALLOW_CHANGES}"
+                f"{difference_in_one_run(own, worker)}. To keep the episodes so far and go on as a "
+                "new source, add --resume --allow-changes."
             )
-        # Its paths may be those of copies on a node.
+        # The parent's recipe stands, since a worker on a node knows only the paths of copies.
         sources = [
             mine | {"versions": its["versions"], "files": its.get("files", {})}
             for mine, its in zip(own.sources, worker.sources)

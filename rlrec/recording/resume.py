@@ -23,14 +23,17 @@ from rlrec.datasets.fingerprints import (
 from rlrec.datasets.identity import identity, recipe_changes
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import series_of
-from rlrec.datasets.manifest import Manifest, Run, Spaces, stored_spaces
+from rlrec.datasets.manifest import Manifest, Run, Source, Spaces, stored_spaces
 from rlrec.datasets.predicate import Predicate
 from rlrec.datasets.table import StoredTable
+from rlrec.datasets.units import Joinable, unlike_units
+from rlrec.datasets.view import View
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import SourceSettings
 from rlrec.recording.changes import ALLOW_CHANGES
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.trials import change_since, spread, take_traces
+from rlrec.values.columns import SOURCES, Schema
 from rlrec.values.space_difference import pair_difference, with_widest_bounds
 from rlrec.values.spaces import space_from_json
 from rlrec.writing.head import Head
@@ -77,8 +80,8 @@ def is_finished(output: Output, wanted: Manifest, plan: RunPlan, reruns: bool = 
         )
         if asked != found:
             return False
-        if reruns and (plan.options.where or not plan.options.allow_changes):
-            check_unchanged(output, earlier, wanted, plan)
+        if reruns and not plan.options.allow_changes:
+            needs_new_source(output, earlier, wanted, plan)
     except RlrecError:  # `find_earlier_run` says what is wrong
         return False
     return True
@@ -126,7 +129,9 @@ def find_earlier_run(
             return None
         # Before any recording, since finishing would give damage a new checksum.
         head = Head(earlier.finished, progress) if earlier.finished else None
-        is_changed = plan is not None and check_unchanged(output, earlier, wanted, plan, True)
+        is_changed = plan is not None and needs_new_source(
+            output, earlier, wanted, plan, goes_on=True
+        )
     except RlrecError:
         if not overwrite:
             raise
@@ -138,7 +143,10 @@ def find_earlier_run(
         sources = before.sources + new
     else:
         mark: Any = {"variant": latest[0]["variant"]} if "variant" in latest[0] else {}
-        sources = before.sources[: -len(latest)] + [each | mark for each in wanted.sources]
+        continued = [
+            new | mark | _first_versions(old, new) for old, new in zip(latest, wanted.sources)
+        ]
+        sources = before.sources[: -len(latest)] + continued
     if run and "recipe" in (shard := _run_of(before).get("shard", {})):
         run = run | {"shard": run["shard"] | {"recipe": shard["recipe"]}}
     extends = before.digest if earlier.finished else before.extends
@@ -153,52 +161,75 @@ def find_earlier_run(
     return Resumed(inherited, earlier.committed, head)
 
 
-def check_unchanged(
-    output: Output, earlier: Earlier, wanted: Manifest, plan: RunPlan, goes_on: bool = False
+def _first_versions(earlier: Source, later: Source) -> Any:
+    """The key that keeps the versions with which a source began, if any has changed since."""
+    first = earlier["versions"] | earlier.get("first_versions", {})
+    changed = {
+        name: each for name, each in first.items() if later["versions"].get(name, each) != each
+    }
+    return {"first_versions": changed} if changed else {}
+
+
+def needs_new_source(
+    output: Output, earlier: Earlier, wanted: Manifest, plan: RunPlan, *, goes_on: bool = False
 ) -> bool:
-    """Raise if the plan is not the earlier run's sources. Under --allow-changes, return that.
+    """Whether the plan records otherwise than the earlier run. If so, it needs --allow-changes.
 
     `goes_on` says that more episodes are to be recorded.
     """
     before, now = latest_sources(earlier.manifest.sources), wanted.sources
-    edited = edits(before, now)
-    if edited or any(map(callable, plan.options.where)):
-        _check_conditions(output, earlier, plan)
     change = next(other_contents(before, now), None)
     change = change or "; ".join(recipe_changes(identity(before), identity(now)).values())
     if not change and (wrapper := plan.carried_statistics):
         change = f"the statistics of the wrapper {wrapper} are gone" if goes_on else None
     elif not change and earlier.committed.entries["length"].any():
-        view, first = earlier.committed.view(), len(earlier.manifest.sources) - len(before)
-        change = change_since(plan, view, dict(enumerate(before, first)), bool(edited))
-        view.release()
-        change = change and change + causes(before, now)
-    if change and not plan.options.allow_changes:
+        change = _change_in_episodes(earlier, now, plan)
+    if not change:
+        if known := "; ".join(upgrades(before, now) + edits(before, now)):
+            warn(f"Since the earlier run, {known}. The stored episodes show no change.")
+        return False
+    if earlier.committed.entries["length"].any():
+        _check_units(output, earlier.manifest, wanted, earlier.committed.view().schema)
+    if not plan.options.allow_changes:
         raise RlrecError(
             f"Cannot resume {output.name}, since it was recorded with another policy or "
             f"environment: {change}. {ALLOW_CHANGES} {_WAY_OUT}"
         )
-    if not change and (known := "; ".join(upgrades(before, now) + edited)):
-        warn(f"Since the earlier run, {known}. The stored episodes show no change.")
-    return bool(change)
+    return True
 
 
-def _check_conditions(output: Output, earlier: Earlier, plan: RunPlan) -> None:
-    """A `where` function can change and keep its name, so it judges some stored episodes again."""
-    if not (plan.options.where and earlier.committed.entries["length"].any()):
-        return
-    predicate, view = Predicate(plan.options), earlier.committed.view()
-    sample = view.select(np.array(spread(np.arange(len(view)), _JUDGED_EPISODES)))
-    contents, everyone = Contents(sample, earlier.manifest), np.ones(len(sample), bool)
+def _change_in_episodes(earlier: Earlier, now: list[Source], plan: RunPlan) -> str | None:
+    """A clause on a stored episode that this run would not record as it is, if one is found."""
+    before, view = latest_sources(earlier.manifest.sources), earlier.committed.view()
+    first, is_edited = len(earlier.manifest.sources) - len(before), bool(edits(before, now))
+    try:
+        if change := change_since(plan, view, dict(enumerate(before, first)), is_edited):
+            return change + causes(before, now)
+        # Any other function is named by its file, whose content the recipe holds.
+        if plan.options.where and (is_edited or any(map(callable, plan.options.where))):
+            own = np.flatnonzero(view.column(SOURCES).values >= first)
+            if _turns_down(plan, earlier.manifest, view.select(spread(own, _JUDGED_EPISODES))):
+                return "--where now turns down episodes that it holds"
+        return None
+    finally:
+        view.release()
+
+
+def _turns_down(plan: RunPlan, manifest: Manifest, sample: View) -> bool:
+    predicate, everyone = Predicate(plan.options), np.ones(len(sample), bool)
+    contents = Contents(sample, manifest)
     verdicts = (predicate.meet_functions(contents, everyone) for _ in range(_JUDGEMENTS))
     first = next(verdicts)
     # A function that answers at random proves nothing.
-    is_changed = not first.all() and all(np.array_equal(first, later) for later in verdicts)
-    view.release()
-    if is_changed:
+    return not first.all() and all(np.array_equal(first, later) for later in verdicts)
+
+
+def _check_units(output: Output, earlier: Manifest, wanted: Manifest, schema: Schema) -> None:
+    """A new source shares the columns of the earlier ones, so --allow-changes cannot cover this."""
+    parts = Joinable(output.name, earlier, schema), Joinable("this run", wanted, schema)
+    if unlike := unlike_units(parts, is_one_run=True):
         raise RlrecError(
-            f"Cannot resume {output.name}, since --where now turns down episodes that it holds. "
-            f"Give the earlier condition. {_WAY_OUT}"
+            f"Cannot resume. {unlike} Choose another output, or replace it with --overwrite."
         )
 
 
@@ -218,7 +249,7 @@ def _check_recipe(output: Output, earlier: Manifest, wanted: Manifest, allow_cha
         identity(latest_sources(each.sources)) | _dealing(each.run) for each in (earlier, wanted)
     )
     found = recipe_changes(before, now)
-    if not _holds(wanted.spaces, earlier.spaces):
+    if not _are_same_or_wider(wanted.spaces, earlier.spaces):
         found["spaces"] = "the environment's spaces have changed"
     inputs = [each.run and each.run.get("input") for each in (earlier, wanted)]
     if inputs[0] not in (None, inputs[1]):
@@ -230,13 +261,15 @@ def _check_recipe(output: Output, earlier: Manifest, wanted: Manifest, allow_cha
         name in _CHANGEABLE or name.startswith("source ") for name in found
     )
     if found and not (allow_changes and can_change):
+        edited = edits(latest_sources(earlier.sources), wanted.sources)
+        differences = "; ".join([*edited, *found.values()])
         raise RlrecError(
-            f"Cannot resume {output.name} with a different recipe: {'; '.join(found.values())}. "
+            f"Cannot resume {output.name} with a different recipe: {differences}. "
             f"Give the earlier one. {f'{ALLOW_CHANGES} ' if can_change else ''}{_WAY_OUT}"
         )
 
 
-def _holds(now: Spaces, before: Spaces) -> bool:
+def _are_same_or_wider(now: Spaces, before: Spaces) -> bool:
     """Whether the spaces are the same, or have only got wider bounds."""
     if now == before:
         return True

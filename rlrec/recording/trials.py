@@ -204,10 +204,10 @@ def _change_in_rounds(
     return None
 
 
-def spread(episodes: np.ndarray, count: int) -> list[int]:
+def spread(episodes: np.ndarray, count: int) -> np.ndarray:
     """Up to `count` of the episodes, evenly from the first to the last."""
     places = np.linspace(0, len(episodes) - 1, min(count, len(episodes)))
-    return episodes[places.round().astype(int)].tolist()
+    return episodes[places.round().astype(int)]
 
 
 def _first_change(stored: Traces, trial: Trial, is_exact: bool) -> tuple[int, str] | None:

@@ -47,3 +47,21 @@ def test_frames_of_the_last_release_must_come_out_exactly(tmp_path):
     edit_manifest(out, lambda manifest: manifest["sources"][0]["versions"].update(rlrec="0.2.0"))
     refused = run(*job, "--episodes", 2, "-o", out, env=variables, status=1)
     assert "another observation" in refused.stderr
+
+
+def test_clipped_atari_rewards_are_not_joined_with_the_games(tmp_path):
+    def recorded(name, **options):
+        options |= {"vector": True, "num_envs": 1, "steps": 5, "seed": ord(name)}
+        rlrec.collect("ALE/SpaceInvaders-v5", path := tmp_path / f"{name}.h5", **options).close()
+        return path
+
+    raw, clipped, old = (
+        recorded("a"),
+        recorded("b", env_args={"reward_clipping": True}),
+        recorded("c"),
+    )
+    edit_manifest(old, lambda manifest: manifest["sources"][0]["versions"].update(rlrec="0.2.0"))
+    assert rlrec.open([clipped, old]).steps == 10
+    for other in (clipped, old):
+        with pytest.raises(rlrec.RlrecError, match="are raw, and .* by clip-rewards"):
+            rlrec.open([raw, other])

@@ -22,7 +22,7 @@ from rlrec.datasets.provenance import shard_of
 from rlrec.options.run import CollectOptions, ShardNumber
 from rlrec.recording.changes import Reference, check_instances
 from rlrec.recording.plan import RunPlan
-from rlrec.recording.resume import check_unchanged, is_finished, read_earlier
+from rlrec.recording.resume import is_finished, needs_new_source, read_earlier
 from rlrec.recording.run import run_collect
 from rlrec.recording.workers.pool import WorkerPool, WorkerState
 from rlrec.recording.workers.process import Event
@@ -140,7 +140,7 @@ def _resumed(folder: Place, plan: RunPlan) -> _Remaining:
         if not (is_whole and reference):
             earlier = read_earlier(output, own, options.allow_changes)
             if earlier and not reference and "variant" not in earlier.manifest.sources[0]:
-                is_changed = check_unchanged(output, earlier, own, plan)
+                is_changed = needs_new_source(output, earlier, own, plan)
                 reference = Fingerprint.of(earlier.manifest)._replace(is_outdated=is_changed)
         if is_whole:
             del places[place]

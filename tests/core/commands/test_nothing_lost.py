@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -99,6 +100,43 @@ def test_values_in_other_units_are_not_joined(column, filters):
             join(["changed.h5", "raw.h5"])
     run("concat", "raw.h5", "changed.h5", "-o", "all.h5", "--allow-mixed")
     assert len(rlrec.open("all.h5")) == 2
+
+
+@pytest.mark.parametrize("how", ["map", "filters"])
+def test_a_function_that_was_edited_gives_other_units(how, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # an edit can come within the same second
+    bodies = {"map": "{'rewards': given.rewards * %d}", "filters": "given * %d"}
+    for seed, factor in enumerate((2, 2, 100)):
+        Path("change.py").write_text(f"def scaled(given):\n    return {bodies[how] % factor}\n")
+        rlrec.collect("CartPole-v1", "raw.h5", episodes=1, seed=seed, overwrite=True).close()
+        flag = f"--{how.rstrip('s')}"
+        run("transform", "raw.h5", flag, "change.py:scaled", "-o", f"{seed}.h5")
+    assert len(rlrec.open(["0.h5", "1.h5"])) == 2
+    with pytest.raises(rlrec.RlrecError, match="change.py:scaled.*another version of its file"):
+        rlrec.open(["0.h5", "2.h5"])
+
+
+def test_wrappers_count_by_their_arguments_and_their_statistics():
+    def joined(*wrappers):
+        for seed, each in enumerate(wrappers):
+            options = {"wrappers": [f"gymnasium.wrappers:{each}"], "seed": seed, "overwrite": True}
+            rlrec.collect("Pendulum-v1", f"{seed}.h5", steps=5, **options).close()
+        return rlrec.concat(["0.h5", "1.h5"], "all.h5", overwrite=True).close()
+
+    joined("ClipReward(min_reward=-1,max_reward=1)", "ClipReward(max_reward=1, min_reward=-1)")
+    for unlike in (
+        ["ClipReward(min_reward=-1)", "ClipReward(min_reward=-2)"],
+        ["NormalizeReward"] * 2,
+    ):
+        with pytest.raises(rlrec.RlrecError, match="The rewards of"):
+            joined(*unlike)
+
+
+def test_allow_changes_does_not_put_two_units_into_a_column():
+    rlrec.collect("Pendulum-v1", "a.h5", episodes=1)
+    options = {"wrappers": ["gymnasium.wrappers:ClipReward(min_reward=-1)"], "resume": True}
+    with pytest.raises(rlrec.RlrecError, match="The rewards of a.h5 are raw"):
+        rlrec.collect("Pendulum-v1", "a.h5", episodes=2, allow_changes=True, **options)
 
 
 def test_a_filter_that_changes_no_unit_does_not_keep_datasets_apart():

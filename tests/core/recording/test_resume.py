@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import rlrec
+from tests.core.commands.helpers import edit_manifest
 from tests.support import plain
 from tests.support.envs import Chatty, Trap, Walk, walk
 from tests.support.shell import ENVS, run
@@ -163,20 +164,41 @@ def test_the_same_file_from_another_folder(tmp_path, monkeypatch):
     assert len(rlrec.collect("envs.py:Walk", tmp_path / "a.h5", episodes=2, resume=True)) == 2
 
 
-@pytest.mark.parametrize("allow_changes", [False, True])
 @pytest.mark.parametrize("episodes", [10, 20])
-def test_a_condition_that_has_changed_under_its_name_is_refused(out, episodes, allow_changes):
+def test_a_condition_that_has_changed_under_its_name_is_refused(out, episodes):
     def longer_than(steps, **options):
         return rlrec.collect("CartPole-v1", out, where=lambda e: len(e) > steps, **options)
 
     first = longer_than(12, episodes=10).digest
-    again = {"episodes": episodes, "resume": True, "allow_changes": allow_changes}
+    again = {"episodes": episodes, "resume": True}
     with pytest.raises(rlrec.RlrecError, match="--where now turns down"):
         longer_than(30, **again)
     assert rlrec.open(out).digest == first
     assert (
         longer_than(12, **again).digest == longer_than(12, episodes=episodes, overwrite=True).digest
     )
+
+
+def test_allow_changes_makes_another_condition_another_source(out):
+    def longer_than(steps, **options):
+        return rlrec.collect(
+            "CartPole-v1", out, where=lambda e: len(e) > steps, resume=True, **options
+        )
+
+    longer_than(12, episodes=10)
+    longer_than(30, episodes=12, allow_changes=True)
+    dataset = longer_than(30, episodes=14)
+    assert dataset.column("episodes/sources").tolist() == [0] * 10 + [1] * 4
+
+
+def test_a_source_keeps_the_versions_that_it_began_with(tmp_path):
+    out = tmp_path / "a.h5"
+    rlrec.collect("CartPole-v1", out, episodes=1).close()
+    edit_manifest(out, lambda manifest: manifest["sources"][0]["versions"].update(rlrec="0.2.0"))
+    with pytest.warns(rlrec.RlrecWarning, match="rlrec went from 0.2.0"):
+        rlrec.collect("CartPole-v1", out, episodes=2, resume=True).close()
+    (source,) = rlrec.inspect(rlrec.collect("CartPole-v1", out, episodes=3, resume=True))["sources"]
+    assert source["first_versions"] == {"rlrec": "0.2.0"}
 
 
 def test_a_condition_that_answers_at_random_does_not_block_a_resume(out):
