@@ -21,6 +21,9 @@ _MAX_ROBOSUITE_WRAPPERS = 8
 def parts_of(env: Any) -> list[Any]:
     """The innermost environment, and any that it holds, as a maze holds a robot."""
     outer = getattr(env, "unwrapped", env)
+    # Gymnasium's own hold none. Asking for `__dict__` slows every later access to an attribute.
+    if type(outer).__module__.startswith("gymnasium."):
+        return [outer]
     members = getattr(outer, "__dict__", {}).values()
     return [outer, *(each.unwrapped for each in members if isinstance(each, gymnasium.Env))]
 
