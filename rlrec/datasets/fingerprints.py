@@ -4,6 +4,7 @@ An episode depends on its number alone. So if it comes out differently when it i
 something has changed, whether that is a file of weights, a module or a map drawn at random.
 """
 
+import base64
 import hashlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,10 +20,11 @@ from rlrec.stores.codecs import crc32
 from rlrec.values import columns
 from rlrec.values.columns import paths_under
 
-Traces = dict[str, list[list[float]]]
+Traces = dict[str, str]
 """By an episode's number: for each of its first steps, one float for each of `PARTS`.
 
-Each float sums up some columns of the step, and moves only a little if they do.
+Each float sums up some columns of the step, and moves only a little if they do. They are kept as
+Base64, since a thousand shards' worth of them is slow to read as JSON numbers.
 """
 PARTS = {
     "the environment gives another observation": (columns.OBSERVATIONS,),
@@ -43,7 +45,7 @@ class Divergence(NamedTuple):
     what: str
 
 
-def trace_of(view: View, episode: int, steps: int, ignored: Sequence[str]) -> list[list[float]]:
+def trace_of(view: View, episode: int, steps: int, ignored: Sequence[str]) -> str:
     """The trace of an episode's first `steps` steps, without the columns under `ignored`."""
     start, length = int(view.offsets[episode]), int(view.lengths[episode])
     trace = np.zeros((min(steps, length), len(PARTS)))
@@ -58,7 +60,7 @@ def trace_of(view: View, episode: int, steps: int, ignored: Sequence[str]) -> li
         ending |= view.read_episodes(episode, episode + 1, [columns.UNFINISHED])
         is_truncated, is_cut = (bool(column.values[0]) for column in ending.values())
         trace[-1, -1] += is_truncated and not is_cut
-    return trace.tolist()
+    return base64.b64encode(trace.astype("<f8").tobytes()).decode()
 
 
 def _summed(path: str, values: np.ndarray) -> np.ndarray:
@@ -81,8 +83,10 @@ def _summed(path: str, values: np.ndarray) -> np.ndarray:
 def divergences(earlier: Traces, later: Traces, is_exact: bool = False) -> Iterator[Divergence]:
     """One for each episode that both have, and that differs within the steps that both have."""
     for number in filter(later.__contains__, earlier):
-        steps = min(len(earlier[number]), len(later[number]))
-        gaps = np.abs(np.subtract(earlier[number][:steps], later[number][:steps])).ravel()
+        one, other = (
+            np.frombuffer(base64.b64decode(each[number]), "<f8") for each in (earlier, later)
+        )
+        gaps = np.abs(one[: len(other)] - other[: len(one)])
         if not len(differing := np.flatnonzero(gaps > _NO_GAP)):
             continue
         limits = np.repeat([_ROUNDING] + [_GROWN_ROUNDING] * _STEPS_OF_GROWTH, len(PARTS))

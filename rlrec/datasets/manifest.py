@@ -85,7 +85,7 @@ class Run(TypedDict):
     episodes: int | None
     steps: int | None
     shard: NotRequired[Shard]
-    traces: NotRequired[dict[str, list[list[float]]]]
+    traces: NotRequired[dict[str, str]]
     """In a shard, the `Traces` of trial episodes, which tell whether another is of the same run."""
     shards: NotRequired[int]
     """Their number, when all of them are read as one. It is never stored."""

@@ -18,9 +18,12 @@ class Shards:
         self._parts = parts
         self._runs: dict[tuple[str, int, int], list[tuple[int, int]]] = defaultdict(list)
         """For each run, the position and the index of its shards."""
+        hashed, last_hash = None, ""
         for position, part in enumerate(parts):
             if shard := shard_of(part.manifest):
-                recipe = shard.get("recipe") or recipe_hash(first_sources(part.manifest.sources))
+                if (sources := first_sources(part.manifest.sources)) != hashed:  # hashing is slow
+                    hashed, last_hash = sources, recipe_hash(sources)
+                recipe = shard.get("recipe") or last_hash
                 run = recipe, shard["count"], shard["episodes"]
                 self._runs[run].append((position, shard["index"]))
 

@@ -1,6 +1,7 @@
 """Whether the columns of several datasets are in the same units, as far as their recipes tell."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ def unlike_units(parts: Sequence[Joinable], is_one_run: bool = False) -> str | N
 
     In one run, a wrapper's running statistics count as one unit, since they drift there anyway.
     """
+    parts = [next(twins) for _, twins in itertools.groupby(parts, _what_tells_units)]
     for root in (*_RESCALING, VALUES):
         having = [part for part in parts if paths_under(part.schema, root)]
         units = [
@@ -64,6 +66,12 @@ def unlike_units(parts: Sequence[Joinable], is_one_run: bool = False) -> str | N
                     f"The {root} of {first.name} are {there}, and those of {other.name} are {here}."
                 )
     return None
+
+
+def _what_tells_units(part: Joinable) -> tuple[object, ...]:
+    """Most of a run's many shards agree in it, so that one can stand for its neighbours."""
+    manifest = part.manifest
+    return part.schema.keys(), manifest.sources, manifest.history, manifest.spaces
 
 
 def _changes(
