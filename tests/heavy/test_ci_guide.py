@@ -148,9 +148,13 @@ def test_each_night_records_anew_and_is_compared_with_the_last_good_one(tmp_path
     assert repository.attempt(6, patch="self.force_mag = 0") == "Check"
 
 
-def test_a_key_without_the_run_would_refuse_a_change_before_it_is_compared(tmp_path):
+def test_a_key_without_the_run_would_keep_the_dataset_of_the_night_before(tmp_path):
     workflow = FILES["yaml"].replace("attempt-${{ github.run_id }}-\n", "attempt-\n")
     repository = Repository(tmp_path, workflow.replace("failure() || cancelled()", "always()"))
     assert repository.attempt(1) is None, repository.log
-    assert repository.attempt(2, patch="self.gravity = 9.81") == "Record"
+    first = rlrec.open(repository.dataset).digest
+    assert repository.attempt(2, patch="self.gravity = 11.0") == "Record"
     assert "recorded with another policy or environment" in repository.log
+    # A change as small as rounding passes the resume, which records nothing. The replay is exact.
+    assert repository.attempt(3, patch="self.gravity = 9.81") == "Check"
+    assert rlrec.open(repository.dataset).digest == first
