@@ -21,7 +21,14 @@ from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
 from rlrec.base.progress import Progress, silent
 from rlrec.datasets.dataset import Dataset
-from rlrec.datasets.manifest import HistoryEntry, HistoryInput, Manifest, Source, stored_spaces
+from rlrec.datasets.manifest import (
+    HistoryEntry,
+    HistoryInput,
+    Manifest,
+    Origin,
+    Source,
+    stored_spaces,
+)
 from rlrec.envs.make import make_env
 from rlrec.filters.chain import FilterChain
 from rlrec.formats.arrays.roles import parse_keys
@@ -89,6 +96,10 @@ def import_dataset(
         sources = (
             found.sources if env is None else [_in_env(s, name_of(env)) for s in found.sources]
         )
+        origin = Origin(
+            format=importer.FORMAT, layout=found.layout, names=found.names, details=found.details
+        )
+        sources = [_with_origin(each, origin) for each in sources]
         spaces = found.observation_space, found.action_space
         contents = through_sink(
             _read_errors_as_damage(found.pieces, name),
@@ -147,6 +158,12 @@ def _in_env(source: Source, env: str) -> Source:
     other = source | {"recipe": {"env": env}, "seed": None}
     other.pop("minari_specs", None)
     return other
+
+
+def _with_origin(source: Source, origin: Origin) -> Source:
+    """A source that rlrec recorded, or that an earlier import described, stays as it is."""
+    is_new = source["policy"]["kind"] == "imported" and "origin" not in source
+    return source | {"origin": origin} if is_new else source
 
 
 def _importer(name: str, path: str) -> Any:

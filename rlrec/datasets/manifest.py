@@ -32,6 +32,17 @@ class PolicyEntry(TypedDict):
     hash: NotRequired[str | None]
 
 
+class Origin(TypedDict):
+    """What an export needs to give an imported dataset back in the format that it came in."""
+
+    format: str
+    layout: str
+    names: dict[str, str]
+    """By a column's path, the name that its array had in the file."""
+    details: dict[str, Any]
+    """Facts that only this format's export reads."""
+
+
 class Source(TypedDict):
     """An environment and a policy that some of the episodes came from."""
 
@@ -59,6 +70,7 @@ class Source(TypedDict):
     """Those that were then applied to such columns."""
     minari_specs: NotRequired[dict[str, str]]
     """The environments of an imported Minari dataset, as its own JSON."""
+    origin: NotRequired[Origin]
 
 
 class Shard(TypedDict):

@@ -80,6 +80,8 @@ class ArrayFile:
     """For an array that was made of a table's numbered columns, which they are."""
     uses: dict[str, str] = field(default_factory=dict)
     """What became of each array, by its name."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """Facts that an export to the same format needs."""
 
     @property
     def is_own(self) -> bool:

@@ -93,7 +93,14 @@ def imported(file: ArrayFile, request: Request) -> Imported:
     pieces = iter(PieceReader(found, spaces, request.notify, file.is_own))
     layout = f"{file.layout} ({file.container})"
     uses = {file.joined.get(name, name): use for name, use in file.uses.items()}
-    return Imported(*spaces, _sources(file, found), meta, found.count, pieces, layout, uses)
+    names = {
+        path: name
+        for name, use in file.uses.items()
+        for path in use.split(", and ")
+        if path in found.steps or path in found.episodes
+    }
+    sources = _sources(file, found)
+    return Imported(*spaces, sources, meta, found.count, pieces, layout, uses, names, file.details)
 
 
 def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Any, Any]:

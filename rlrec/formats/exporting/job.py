@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import Source
+from rlrec.datasets.manifest import Origin, Source
 from rlrec.datasets.view import View
 from rlrec.envs.rebuild import Trust
 from rlrec.values.columns import (
@@ -72,6 +72,13 @@ class Job:
     @property
     def actions(self) -> dict[str, Any]:
         return leaves(self.contents.action_space, ACTIONS)
+
+    @property
+    def origin(self) -> Origin | None:
+        """How the dataset was laid out, if all of it was imported from the format of this job."""
+        origins = [source.get("origin") for source in self.contents.manifest.sources]
+        is_shared = all(each and each["format"] == self.format for each in origins)
+        return origins[0] if is_shared else None
 
     def paths(self, *roots: str) -> list[str]:
         return paths_under(self.view.schema, *roots)

@@ -46,6 +46,10 @@ class Imported:
     layout: str
     uses: dict[str, str]
     """What became of each array. It is complete once `pieces` has been gone through."""
+    names: dict[str, str] = field(default_factory=dict)
+    """By a column's path, the name of its array in the file."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """Facts that an export to the same format needs."""
 
 
 @dataclass(frozen=True)
