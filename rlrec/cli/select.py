@@ -40,7 +40,9 @@ _GROUPS = {
 @click.option("--episodes", metavar="A:B", help="From index A up to but not including B.")
 @flags(options_of(Conditions))
 @click.option("--source", type=int, metavar="I", multiple=True, help="From source I. Repeatable.")
-@click.option("--task", metavar="TEXT", multiple=True, help="With this task. Repeatable.")
+@click.option(
+    "--task", metavar="TEXT", multiple=True, help="With this task at some step. Repeatable."
+)
 @click.option("--top", type=float, metavar="FRACTION", help="Of those, the best by return.")
 @click.option(
     "--sample", type=count_or_fraction, metavar="N", help="Of those, N at random, or a fraction."

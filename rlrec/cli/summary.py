@@ -212,6 +212,8 @@ def one_episode(episode: EpisodeSummary) -> str:
     endings = [how for how in ("terminated", "truncated", "unfinished") if episode[how]]
     facts = [(name, number(episode[name])) for name in ("seed", "source", "length", "return")]
     facts += [("task", episode["task"])] if episode["task"] else []
+    changes = episode["later_tasks"][:_MOST_ROWS]
+    facts += [(f"task from step {each['step']}", each["task"] or "none") for each in changes]
     facts += [("ended", " and ".join(endings)), ("reset info", number(episode["reset_info"]))]
     names = ("step", "observation", "action", "reward", "info")
     rows: list[Any] = [names]

@@ -76,6 +76,13 @@ class StepSummary(TypedDict):
     info: Any
 
 
+class TaskChange(TypedDict):
+    """The task that an episode has from a step on."""
+
+    step: int
+    task: str
+
+
 EpisodeSummary = TypedDict(
     "EpisodeSummary",
     {
@@ -83,6 +90,7 @@ EpisodeSummary = TypedDict(
         "seed": int | None,
         "source": int,
         "task": str | None,
+        "later_tasks": list[TaskChange],
         "length": int,
         "return": Number,
         "terminated": bool,

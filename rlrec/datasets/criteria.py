@@ -15,8 +15,9 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode_sample import check_sample, sample_of
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
 from rlrec.datasets.predicate import Predicate, endings, scalar_returns
+from rlrec.datasets.tasks import tasks_by_episode
 from rlrec.options.conditions import Conditions
-from rlrec.values.columns import RETURNS, SOURCES, TASKS, UNFINISHED
+from rlrec.values.columns import RETURNS, SOURCES, STEP_TASKS, TASKS, UNFINISHED
 
 
 @dataclass(frozen=True)
@@ -87,11 +88,12 @@ class Criteria:
                 )
             keep &= np.isin(view.column(SOURCES).values, self.sources)
         if self.tasks:
-            if TASKS not in view.schema:
+            if not view.schema.keys() & {TASKS, STEP_TASKS}:
                 raise RlrecError(
                     f"{contents.place} has no tasks. Record with --task or --task-from."
                 )
-            keep &= np.isin(view.column(TASKS).values, np.array(self.tasks, object))
+            having = {index for index, task in tasks_by_episode(view) if task in self.tasks}
+            keep &= np.isin(np.arange(len(view)), list(having))
         if self.conditions.success is not None and Outcomes(view).success_path is None:
             raise RlrecError(
                 f"{contents.place} does not tell success: it has neither {SUCCESS_AT_END} nor "
@@ -110,7 +112,7 @@ class Criteria:
             )
         ranges.append(f"lengths from {view.lengths.min()} to {view.lengths.max()}")
         if self.tasks:
-            tasks = dict.fromkeys(filter(None, view.column(TASKS).values))
+            tasks = dict.fromkeys(task for _, task in tasks_by_episode(view))
             ranges.append(f"the tasks {listed(map(repr, tasks))}")
         if self.conditions.ended or self.conditions.success is not None:
             outcomes = Outcomes.of(view)

@@ -11,6 +11,7 @@ from rlrec.base.errors import RlrecError
 from rlrec.base.plain import from_plain
 from rlrec.base.tree import flatten, map_leaves, nest
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.tasks import step_tasks
 from rlrec.values import columns
 from rlrec.values.columns import Block, is_episode_path, paths_under
 from rlrec.values.packing import unpack_batch, unpack_column
@@ -38,6 +39,10 @@ class Window:
     @functools.cached_property
     def twin(self) -> "Window":
         return Window(self.contents, self.episodes, self.steps)
+
+    @functools.cached_property
+    def tasks(self) -> np.ndarray:
+        return step_tasks(self.contents.view, self.steps.start, self.steps.stop)
 
     def read(self, root: str, rows: range) -> Block:
         view = self.contents.view
@@ -152,8 +157,13 @@ class Episode:
 
     @property
     def task(self) -> str | None:
-        """Its instruction, if it has one."""
+        """The instruction of the episode's first step, if that has one."""
         return self._own(columns.TASKS)
+
+    @property
+    def tasks(self) -> np.ndarray:
+        """The instruction of each step, which is empty text for a step without one."""
+        return self._window.tasks[self._rows]
 
     @property
     def total_reward(self) -> Any:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from rlrec.base.keys import escape
 from rlrec.datasets.contents import Contents
-from rlrec.values.columns import FINAL_VALUES, NUMBERS, SEEDS, SOURCES, TASKS, UNFINISHED
+from rlrec.values.columns import FINAL_VALUES, NUMBERS, SEEDS, SOURCES, STEP_TASKS, UNFINISHED
 from rlrec.values.spaces import members
 
 NEXT_OBSERVATIONS = "next_observations"
@@ -21,9 +21,12 @@ PARQUET_EPISODE_COLUMNS = {
     UNFINISHED: "unfinished",
     SOURCES: "source",
     NUMBERS: "number",
-    TASKS: "task",
     FINAL_VALUES: "final_value",
 }
+STEP_TASK_NAMES = {"npz": STEP_TASKS, "parquet": "task", "padded": "step_tasks"}
+"""What each kind of file calls its array that has the task of every step."""
+MINARI_STEP_TASKS = "rlrec_tasks"
+"""An array of a Minari episode whose task changes, with the task of every step."""
 D3RLPY_FINAL_ROWS = "rlrec_final_rows"
 """An attribute which says that a truncated episode's last row is only its final observation."""
 MINARI_OUTPUTS = "infos/policy_outputs"

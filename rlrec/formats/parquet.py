@@ -10,6 +10,7 @@ from rlrec.formats.exchange import (
     NEXT_OBSERVATIONS,
     PARQUET_EPISODE_COLUMNS,
     PROVENANCE,
+    STEP_TASK_NAMES,
     provenance,
 )
 from rlrec.formats.exporting.job import Job
@@ -34,6 +35,7 @@ _NAMES = {
     columns.VALUES: "value",
     columns.EXTRAS: "extras",
     **PARQUET_EPISODE_COLUMNS,
+    **dict.fromkeys((columns.TASKS, columns.STEP_TASKS), STEP_TASK_NAMES["parquet"]),
 }
 
 
@@ -47,6 +49,8 @@ def write(job: Job) -> None:
         if schema[path].numpy_dtype.kind != "c"  # Arrow has no complex numbers
     }
     job.keep(names)
+    if columns.STEP_TASKS in names:
+        names.pop(columns.TASKS, None)
     fields = [
         arrow.field(
             name,

@@ -21,6 +21,8 @@ LOG_PROBS = "log_probs"
 VALUES = "values"
 EXTRAS = "extras"
 AGENTS = "agents"
+STEP_TASKS = "tasks"
+"""Present in the steps whose task is another than their episode's."""
 LENGTHS = "episodes/lengths"
 SEEDS = "episodes/seeds"
 RETURNS = "episodes/returns"
@@ -37,7 +39,7 @@ MINARI_OPTIONS = f"{RESET_INFOS}/minari_options"
 
 STEP_ROOTS = (
     OBSERVATIONS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, AGENTS, INFOS, LOG_PROBS, VALUES,
-    EXTRAS,
+    EXTRAS, STEP_TASKS,
 )  # fmt: skip
 EPISODE_ROOTS = (
     LENGTHS, SEEDS, RETURNS, FINAL_OBSERVATIONS, RESET_INFOS, RESET_OPTIONS, UNFINISHED, SOURCES,

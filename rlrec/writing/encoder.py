@@ -132,6 +132,8 @@ class Encoder:
         values = _native(values)
         if is_json:
             return Column(values, None, True)
+        if path in (columns.TASKS, columns.STEP_TASKS):  # plain text, where other text becomes JSON
+            return Column(values)
         if (space := self._leaves.get(path)) is None:
             if values.dtype != object:
                 return Column(values)

@@ -13,7 +13,13 @@ from rlrec.base.progress import Progress, silent
 from rlrec.base.tree import map_leaves
 from rlrec.commands.inspect.summary import strict_json, summarise
 from rlrec.commands.pad.files import describe_batch
-from rlrec.commands.results import BatchSummary, Comparison, DatasetSummary, EpisodeSummary
+from rlrec.commands.results import (
+    BatchSummary,
+    Comparison,
+    DatasetSummary,
+    EpisodeSummary,
+    TaskChange,
+)
 from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
 from rlrec.datasets.episode import Episode, Step
 from rlrec.datasets.privacy import trust_for
@@ -98,6 +104,7 @@ def _describe_episode(episode: Episode) -> EpisodeSummary:
         "seed": episode.seed,
         "source": episode.source,
         "task": episode.task,
+        "later_tasks": _later_tasks(episode),
         "length": len(episode),
         "return": _brief(episode.total_reward),
         "terminated": last.terminated,
@@ -116,6 +123,12 @@ def _describe_episode(episode: Episode) -> EpisodeSummary:
         ],
         "final_observation": _brief(episode.final_observation),
     }
+
+
+def _later_tasks(episode: Episode) -> list[TaskChange]:
+    tasks = episode.tasks
+    changes = np.flatnonzero(tasks[1:] != tasks[:-1]) + 1
+    return [{"step": step, "task": tasks[step]} for step in changes.tolist()]
 
 
 def _brief(value: Any) -> Any:

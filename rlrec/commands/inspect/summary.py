@@ -1,6 +1,7 @@
 """The facts of a dataset that come from its manifest and its episode columns."""
 
 import math
+from collections import defaultdict
 from typing import Any, cast
 
 import numpy as np
@@ -22,8 +23,9 @@ from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.outcomes import Outcomes, counted_episodes
 from rlrec.datasets.provenance import skipped_episodes
+from rlrec.datasets.tasks import tasks_by_episode
 from rlrec.formats.d4rl.score import d4rl_score
-from rlrec.values.columns import RETURNS, SOURCES, TASKS, UNFINISHED, is_episode_path
+from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED, is_episode_path
 
 HISTOGRAM_BINS = 10
 MOST_TASKS = 20
@@ -59,15 +61,16 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
     # With one source the manifest's count does. Only several make it worth reading the steps.
     is_shared = bool(succeeded and manifest.sources[1:])
     by_episode = Outcomes.of(view).succeeded if is_shared and reads_steps else None
-    tasks = view.column(TASKS).values if TASKS in view.schema else None
+    tasks: dict[int, dict[str, None]] = defaultdict(dict)
+    for episode, task in tasks_by_episode(view):
+        tasks[int(sources[episode])][task] = None
 
     def of_source(index: int) -> dict[str, Any]:
         own, rate = (sources == index) & counted, None
         if succeeded is not None and own.any() and (reads_steps or not is_shared):
             rate = int(succeeded if by_episode is None else by_episode[own].sum()) / int(own.sum())
-        texts = () if tasks is None else filter(None, tasks[sources == index])
-        given = manifest.sources[index]["recipe"].get("task")  # it may have no episode yet
-        distinct = list(dict.fromkeys(texts)) or [given] * bool(given)
+        given = manifest.sources[index]["recipe"].get("task", "")  # it may have no episode yet
+        distinct = list(tasks[index]) or [given] * bool(given)
         search = run.get("searched", []) if run and "quotas" in run else []
         return {
             "success_rate": rate,

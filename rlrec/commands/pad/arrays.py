@@ -10,9 +10,19 @@ import numpy as np
 from rlrec.base.keys import stored_names
 from rlrec.commands.pad.rows import Rows
 from rlrec.datasets.manifest import mask_name
+from rlrec.datasets.tasks import with_every_task
 from rlrec.datasets.view import View
+from rlrec.formats.exchange import STEP_TASK_NAMES
 from rlrec.stores.store import CHUNK_BYTES
-from rlrec.values.columns import FINAL_VALUES, LENGTHS, RETURNS, Column, ColumnType
+from rlrec.values.columns import (
+    FINAL_VALUES,
+    LENGTHS,
+    RETURNS,
+    STEP_TASKS,
+    TASKS,
+    Column,
+    ColumnType,
+)
 from rlrec.values.padding import as_rows
 from rlrec.values.schema import episode_paths, presence, step_paths
 
@@ -70,6 +80,10 @@ def arrays_of(
         return np.arange(steps.start, steps.stop) < rows.valids[which, None]
 
     by_step = {path: (view, path) for path in step_paths(view.schema)} | targets
+    if by_step.pop(STEP_TASKS, None):  # `tasks` is the name of the episodes' own
+        by_step[STEP_TASK_NAMES["padded"]] = with_every_task(view), STEP_TASKS
+        longest = max(longest_texts[STEP_TASKS], longest_texts.get(TASKS, 0))
+        longest_texts = longest_texts | {STEP_TASKS: longest}
     by_row = {
         path.removeprefix("episodes/"): (view, path)
         for path in episode_paths(view.schema)

@@ -12,6 +12,7 @@ from rlrec.base.plain import to_plain
 from rlrec.commands.replay.stored import Checked, Diverged, StoredEpisodes
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import HistoryEntry, Run, Source
+from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.provenance import canonical
 from rlrec.envs.rebuild import Trust, settings_of
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings, Recipe
@@ -26,6 +27,7 @@ from rlrec.values.columns import (
     RESET_OPTIONS,
     SEEDS,
     SOURCES,
+    STEP_TASKS,
     TASKS,
     UNFINISHED,
     Block,
@@ -131,7 +133,15 @@ class ReplayPlan(RunPlan):
 
     def finished(self, contents: Contents) -> Contents:
         manifest = replace(contents.manifest, run=None, history=self._replayed.history)
-        return replace(contents, manifest=manifest)
+        if STEP_TASKS not in self._view.schema:
+            return replace(contents, manifest=manifest)
+        stored = replace(self._view, lengths=contents.view.lengths)  # a wrapper may end one early
+        tasks = Added(
+            stored.schema[STEP_TASKS],
+            lambda start, stop: stored.read_steps(start, stop, [STEP_TASKS])[STEP_TASKS],
+        )
+        view = with_columns(contents.view, {STEP_TASKS: tasks})
+        return replace(contents, view=view, manifest=manifest)
 
 
 class _TryingEachForm:

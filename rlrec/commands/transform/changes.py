@@ -18,6 +18,7 @@ from rlrec.values.columns import (
     INFOS,
     OBSERVATIONS,
     REWARDS,
+    STEP_TASKS,
     Block,
     Column,
     final_path,
@@ -36,7 +37,7 @@ from rlrec.writing.encoder import final_values_column, tasks_column
 FINAL, TASK = "final_observation", "task"
 _DTYPES = {REWARDS: np.float64, columns.LOG_PROBS: np.float32, columns.VALUES: np.float32}
 _GROUPS = (OBSERVATIONS, FINAL, ACTIONS, EXTRAS, INFOS)
-_NAMES = (*_DTYPES, *_GROUPS, TASK)
+_NAMES = (*_DTYPES, *_GROUPS, TASK, STEP_TASKS)
 
 
 class Changes(NamedTuple):
@@ -66,9 +67,13 @@ class ChangeReader:
             root = path.partition("/")[0]
             if root == FINAL:
                 finals |= flatten(value, OBSERVATIONS + path.removeprefix(FINAL))
-            elif root == TASK:
-                replaced.append(columns.TASKS)
-                episodes |= _task(value)
+            elif root in (TASK, STEP_TASKS):
+                if columns.TASKS in replaced:
+                    raise RlrecError(f"gave both {TASK} and {STEP_TASKS}. Return one of them")
+                replaced += [columns.TASKS, STEP_TASKS]
+                first, others = (value, {}) if root == TASK else _step_tasks(value, length)
+                steps |= others
+                episodes |= _task(first)
             else:
                 replaced.append(path)
                 steps |= {} if value is None else self._columns(path, value, length)
@@ -201,6 +206,21 @@ def _final_value(values: Column, episode: Episode) -> Block:
         return {columns.FINAL_VALUES: values.rows(slice(-1, None))}
     is_unchanged = np.array_equal(values.values, episode.values)
     return final_values_column([episode.final_value if is_unchanged else None])
+
+
+def _step_tasks(value: Any, length: int) -> tuple[str | None, Block]:
+    """Returns the first step's task, and a column of the steps that have another, if any has."""
+    if value is None:
+        return None, {}
+    rows, mask = _rows(STEP_TASKS, value, length)
+    given = (rows if mask is None else np.where(mask, rows.astype(object), "")).tolist()
+    for task in given:
+        if task is not None and task != "" and not is_printable(task):
+            raise RlrecError(f"gave the task {show(task)}. Return a printable text for each step")
+    tasks = text_array(str(task or "") for task in given)
+    differs = tasks != tasks[0]
+    others = {STEP_TASKS: under_mask(Column(tasks), differs)} if differs.any() else {}
+    return tasks[0] or None, others
 
 
 def _task(task: Any) -> Block:

@@ -25,6 +25,7 @@ from rlrec.values.columns import (
     LENGTHS,
     OBSERVATIONS,
     REWARDS,
+    STEP_TASKS,
     TERMINATEDS,
     Block,
     Schema,
@@ -87,6 +88,7 @@ class _Rewriter:
             self._check(episodes[0], kept, changes)
             self.spaces.see(changes.steps | changes.episodes)
             self.changed |= {path for path in changes.replaced if not is_episode_path(path)}
+            self.changed.discard(STEP_TASKS)  # a replay takes the tasks over as they are
             step = row = 0
             for steps, rows in pieces_of(self._view.select(np.array(episodes)).with_schema(kept)):
                 if steps:

@@ -31,6 +31,7 @@ _SCALARS = {
     columns.RESET_OPTIONS: columns.JSON,
     columns.NUMBERS: "int64",
     columns.TASKS: columns.TEXT,
+    columns.STEP_TASKS: columns.TEXT,
 }
 _OPTIONAL = (
     columns.LOG_PROBS,
@@ -39,6 +40,7 @@ _OPTIONAL = (
     columns.RESET_OPTIONS,
     columns.NUMBERS,
     columns.TASKS,
+    columns.STEP_TASKS,
 )
 _MAY_BE_ABSENT = (
     *columns.FREE_ROOTS, *_OPTIONAL, columns.REWARDS, columns.SEEDS, columns.FINAL_OBSERVATIONS,

@@ -14,6 +14,7 @@ from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.sampling.arrays import Arrays, take
 from rlrec.datasets.sampling.batches import Batch, Cutter
 from rlrec.datasets.sampling.optional import OptionalColumns
+from rlrec.datasets.tasks import step_tasks
 from rlrec.values import columns
 from rlrec.values.columns import final_path, paths_under
 from rlrec.values.returns import sums_to_go
@@ -54,9 +55,14 @@ def _load_agents(arrays: Arrays) -> dict[Any, dict[str, np.ndarray]]:
     return agents
 
 
-def _load_tasks(arrays: Arrays) -> dict[str, np.ndarray]:
-    """With a row for each episode, if the dataset has tasks. One without has empty text."""
-    return {"task": arrays.load(columns.TASKS)} if columns.TASKS in arrays.view.schema else {}
+def _load_tasks(arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Batch]:
+    """Returns what gives a batch its `task`, from the episodes and the rows that were drawn."""
+    view = arrays.view
+    if columns.STEP_TASKS in view.schema:
+        of_steps = step_tasks(view, 0, view.steps)
+        return lambda episodes, rows: {"task": of_steps.take(rows)}
+    own = {"task": arrays.load(columns.TASKS)} if columns.TASKS in view.schema else {}
+    return lambda episodes, rows: {name: tasks.take(episodes) for name, tasks in own.items()}
 
 
 def _zeroed(tree: Any, keep: np.ndarray) -> Any:
@@ -97,7 +103,7 @@ class Transitions(Cutter):
     def prepare(self, arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Batch]]:
         view, usable = arrays.view, self.starts(arrays.contents)
         observations, actions, rewards, terminateds, truncateds = _load_steps(arrays)
-        agents, tasks = _load_agents(arrays), _load_tasks(arrays)
+        agents, tasks_at = _load_agents(arrays), _load_tasks(arrays)
         optional_at = self.optional.prepare(arrays)
 
         def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Batch]:
@@ -119,8 +125,7 @@ class Transitions(Cutter):
                     "terminateds": terminateds.take(last),
                     "truncateds": truncateds.take(last),
                 }
-                if tasks:
-                    batch |= take(tasks, episodes[index])
+                batch |= tasks_at(episodes[index], row)
                 if agents:
                     batch["agents"] = _of_agents(
                         agents, row, spans[index] if self.n_step > 1 else 1, self.discount
@@ -186,7 +191,7 @@ class Windows(Cutter):
         stored["returns_to_go"] = sums_to_go(terms, self.discount, is_last, 0.0)
         if agents := _load_agents(arrays):
             stored["agents"] = agents
-        tasks, optional_at = _load_tasks(arrays), self.optional.prepare(arrays)
+        tasks_at, optional_at = _load_tasks(arrays), self.optional.prepare(arrays)
 
         def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Batch]:
             def batch_at(index: int) -> Batch:
@@ -198,7 +203,7 @@ class Windows(Cutter):
                     batch |= optional_at(episodes[index, :, None], rows, rows)
                 batch["timesteps"] = timesteps + arrays.earlier_steps[episodes[index], None]
                 batch = _zeroed(batch, mask) if self.pad else batch
-                return batch | {"mask": mask} | take(tasks, episodes[index])
+                return batch | {"mask": mask} | tasks_at(episodes[index], rows[:, 0])
 
             return batch_at
 

@@ -11,6 +11,7 @@ from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.known_tools import read_as_its_tool_does
 from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes, holds_flags, sort_by_episode
 from rlrec.formats.arrays.roles import Roles
+from rlrec.formats.arrays.tasks import settle_tasks
 from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS
 from rlrec.formats.importing.rows import Mapped, as_flags
 from rlrec.formats.importing.source import Request
@@ -71,6 +72,8 @@ class Columns:
         self._add_transitions()
         self._add_episode_columns()
         self._add_layouts_episode_columns()
+        self.steps |= {path: self._without_finals(each) for path, each in file.steps.items()}
+        settle_tasks(self.steps, self.episodes, self.ends.stops)
         self._restore_sim_states()
         self._add_others(finder.partly_used)
         if request.split_on_timeouts and TERMINATEDS in roles:

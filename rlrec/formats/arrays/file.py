@@ -74,6 +74,8 @@ class ArrayFile:
     """Whether each is known to be one episode, whatever flags it has before its last row."""
     episodes: dict[str, Array] = field(default_factory=dict)
     """Columns of the dataset by their paths, with a row for each stretch."""
+    steps: dict[str, Array] = field(default_factory=dict)
+    """Step columns of the dataset by their paths, with a row for each row of the file."""
     final_rows: np.ndarray | None = None
     """The rows that are no steps, but hold only an episode's final observation."""
     joined: dict[str, str] = field(default_factory=dict)

@@ -21,6 +21,7 @@ from rlrec.formats.arrays.padded import unpad
 from rlrec.formats.arrays.per_episode import join_episodes
 from rlrec.formats.arrays.pieces import PieceReader
 from rlrec.formats.arrays.roles import Roles, with_layouts_keys
+from rlrec.formats.arrays.tasks import add_own_tasks
 from rlrec.formats.importing.rows import blocks_of
 from rlrec.formats.importing.source import Imported, Request, unknown_source
 from rlrec.formats.importing.spaces import spaces_of
@@ -80,6 +81,7 @@ def imported_as_laid_out(file: ArrayFile, keys: dict[str, str], request: Request
 def imported(file: ArrayFile, request: Request) -> Imported:
     roles = Roles(file, request.keys)
     unpad(file, roles, request)
+    add_own_tasks(file)
     found = Columns(file, roles, request)
     spaces = _spaces(file, found, request)
     if not (request.spaces or file.spaces or file.is_own) and hasattr(spaces[1], "n"):

@@ -18,7 +18,6 @@ from rlrec.values.columns import (
     Column,
     final_path,
     paths_under,
-    text_array,
 )
 from rlrec.writing.derive import EpisodeBlocks
 from rlrec.writing.encoder import Encoder
@@ -51,8 +50,6 @@ class PieceReader:
         mask = None if array.mask is None else array.mask[rows]
         if path == REWARDS:
             return file_rewards(array.rows[rows], mask, self._is_own)
-        if path == columns.TASKS:  # plain text, where other text becomes JSON
-            return masked(Column(text_array(array.rows[rows].tolist())), mask)
         return masked(self._encode(path, array.rows[rows], array.is_json), mask)
 
     def _steps(self, start: int, stop: int) -> Block:

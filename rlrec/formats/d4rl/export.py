@@ -16,7 +16,7 @@ from rlrec.formats.exporting.transitions import transition_schema, transitions
 from rlrec.stores.chunks import ChunkWriter
 from rlrec.stores.hdf5 import Hdf5Writer
 from rlrec.stores.store import ArraySpec
-from rlrec.values.columns import INFOS, JSON, TERMINATEDS, TRUNCATEDS, Column, Schema
+from rlrec.values.columns import INFOS, JSON, STEP_TASKS, TERMINATEDS, TRUNCATEDS, Column, Schema
 from rlrec.values.schema import presence, step_paths
 
 _FLAGS = {TERMINATEDS: "terminals", TRUNCATEDS: "timeouts"}
@@ -33,7 +33,8 @@ def write(job: Job) -> None:
     view, text_sizes = narrowest_dtypes(
         contents.view, contents.observation_space, contents.action_space
     )
-    paths = step_paths(view.schema) + [NEXT_OBSERVATIONS] * has_finals
+    paths = [path for path in step_paths(view.schema) if path != STEP_TASKS]
+    paths += [NEXT_OBSERVATIONS] * has_finals
     schema, names = transition_schema(view), {path: _FLAGS.get(path, path) for path in paths}
     contents = replace(contents, view=view)
     states = _add_states(job, contents, schema, names)

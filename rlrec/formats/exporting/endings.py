@@ -50,7 +50,7 @@ def settle_endings(job: Job, zeros_are_read: bool = True) -> None:
     Such an episode ends a step earlier, and its last observation becomes its final one. A
     terminated episode keeps its last step, since no value is bootstrapped from what follows it.
     """
-    view = job.view
+    view = job.contents.view
     lacking = lacks_final(view)
     if not lacking.any():
         return

@@ -1,6 +1,6 @@
 """One export under way: what a format's `write` is given, and what it reports back."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -8,6 +8,7 @@ from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import Origin, Source
+from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.view import View
 from rlrec.envs.rebuild import Trust
 from rlrec.values.columns import (
@@ -54,10 +55,19 @@ class Job:
     """The call that loads the result. It names local folders, so no card has it."""
     front_matter: dict[str, Any] = field(default_factory=dict)
     """What the format adds to that of its card."""
+    added: dict[str, Callable[[Contents], Added]] = field(default_factory=dict)
+    """By its path, what makes each column that the export works out from the dataset's own."""
+    used: set[str] = field(default_factory=set)
+    """The dataset's columns that are exported, though `keep` may not be told of them."""
+    _overlaid: tuple[Contents, int, View] | None = None
 
     @property
     def view(self) -> View:
-        return self.contents.view
+        """The episodes to export, with the `added` columns."""
+        if self._overlaid is None or self._overlaid[:2] != (self.contents, len(self.added)):
+            added = {path: make(self.contents) for path, make in self.added.items()}
+            self._overlaid = self.contents, len(added), with_columns(self.contents.view, added)
+        return self._overlaid[2]
 
     @property
     def path(self) -> str:
@@ -87,8 +97,8 @@ class Job:
         """Report every column as left out, but for the transitions and `paths`."""
         # Returns follow from the rewards, one source says nothing, and no trainer needs numbers.
         implied = [RETURNS, NUMBERS, *[SOURCES] * (len(self.contents.manifest.sources) == 1)]
-        kept = {*self.paths(*TRANSITION_ROOTS), *implied, *paths}
-        self.leave_out(path for path in self.view.schema if path not in kept)
+        kept = {*self.paths(*TRANSITION_ROOTS), *implied, *self.used, *paths}
+        self.leave_out(path for path in self.contents.view.schema if path not in kept)
 
     def leave_out(self, paths: Iterable[str]) -> None:
         self.left_out = list(dict.fromkeys([*self.left_out, *paths]))

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from rlrec.datasets.tasks import every_task_type, step_tasks
 from rlrec.datasets.view import View
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.values.columns import (
     OBSERVATIONS,
+    STEP_TASKS,
     Block,
     Column,
     ColumnType,
@@ -22,12 +24,16 @@ EPISODE, STEP = "episode", "step"
 
 
 def transition_schema(view: View) -> Schema:
-    """The view's columns, the next observations, and the numbers of the episode and the step."""
+    """The view's columns, the next observations, and the numbers of the episode and the step.
+
+    Where tasks change within episodes, every row of `tasks` is present.
+    """
+    tasks = {STEP_TASKS: every_task_type(view)} if STEP_TASKS in view.schema else {}
     following = {
         NEXT_OBSERVATIONS + path.removeprefix(OBSERVATIONS): view.schema[final_path(path)]
         for path in paths_under(view.schema, OBSERVATIONS)
     }
-    return view.schema | following | dict.fromkeys((EPISODE, STEP), ColumnType("int64"))
+    return view.schema | tasks | following | dict.fromkeys((EPISODE, STEP), ColumnType("int64"))
 
 
 def transitions(view: View, paths: Sequence[str]) -> Iterator[tuple[int, Block]]:
@@ -53,6 +59,8 @@ def transitions(view: View, paths: Sequence[str]) -> Iterator[tuple[int, Block]]
         block |= {EPISODE: Column(episodes), STEP: Column(rows - view.offsets[episodes])}
         for path, column in view.read_episodes(first, int(episodes[-1]) + 1, of_episodes).items():
             block[path] = column.rows(episodes - first)
+        if STEP_TASKS in paths:
+            block[STEP_TASKS] = Column(step_tasks(view, start, stop))
         ends = np.flatnonzero(rows + 1 == view.offsets[episodes + 1])
         finals = view.read_episodes(first, first + len(ends), [*map(final_path, observed.values())])
         for path, own in observed.items():

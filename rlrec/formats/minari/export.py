@@ -13,6 +13,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.plain import from_plain
 from rlrec.base.wording import listed
+from rlrec.datasets.tasks import step_tasks
 from rlrec.formats import exchange
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
@@ -36,6 +37,7 @@ from rlrec.values.columns import (
     REWARDS,
     SEEDS,
     SOURCES,
+    STEP_TASKS,
     TASKS,
     TERMINATEDS,
     TRUNCATEDS,
@@ -73,7 +75,7 @@ def write(job: Job) -> None:
     metadata |= from_descriptions(job) | env_specs(job)
     infos = _Infos(job)
     kept = job.paths(INFOS, RESET_INFOS, RESET_OPTIONS, SEEDS, UNFINISHED, SOURCES, NUMBERS, TASKS)
-    job.keep([*kept, *infos.outputs])
+    job.keep([*kept, STEP_TASKS, *infos.outputs])
 
     # One folder named `data` under a name that is no id breaks Minari's listing of the whole
     # root. So it is hidden until it is whole, in case this process is killed.
@@ -169,6 +171,10 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
                 write_hdf5(group, name, steps + 1, episode.with_final(own))
             for own, name in (actions | _SIGNALS).items():
                 write_hdf5(group, name, steps, episode.values(own))
+            if STEP_TASKS in job.view.schema:
+                tasks = step_tasks(job.view, *job.view.offsets[episode.index :][:2].tolist())
+                if (tasks != tasks[0]).any():
+                    write_hdf5(group, exchange.MINARI_STEP_TASKS, steps, [tasks])
             group.create_group(INFOS)
             for own, name in infos.names.items():
                 values = (column.values for column in infos.columns(episode, own))

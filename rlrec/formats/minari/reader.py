@@ -116,7 +116,9 @@ class Reader:
         for name in group.first:
             if name in self._needed or name.startswith(f"{exchange.MINARI_MASKS}/"):
                 continue
-            if (first := group.surplus(name)) is None:
+            if name == exchange.MINARI_STEP_TASKS and self._is_own:
+                self.uses[name] = columns.STEP_TASKS
+            elif (first := group.surplus(name)) is None:
                 self._notify(name, f"{name} has neither T nor T+1 rows, and is not imported.")
                 self.uses.setdefault(name, "not imported: it has neither T nor T+1 rows")
             else:
@@ -168,6 +170,8 @@ class Reader:
             block |= self._info(
                 group, name, INFOS, lambda each, first=first: group.steps(each, start, stop, first)
             )
+        if exchange.MINARI_STEP_TASKS in group.first and self._is_own:
+            block[columns.STEP_TASKS] = self._step_tasks(group, start, stop)
         is_last = np.isin(np.arange(start, stop) + 1, group.stops)
         for path, name in _FLAGS.items():
             flags = as_flags(group.steps(name, start, stop), name)
@@ -180,6 +184,13 @@ class Reader:
                     f"that flag, so the others are moved to infos/early_{name}.",
                 )
         return block
+
+    def _step_tasks(self, group: EpisodeGroup, start: int, stop: int) -> Column:
+        tasks = group.steps(exchange.MINARI_STEP_TASKS, start, stop)
+        column = self._encode(columns.STEP_TASKS, tasks)
+        firsts = text_array(each.get("task") or "" for each in group.attributes)
+        episodes = group.stops.searchsorted(np.arange(start, stop), "right")
+        return masked(column, column.values != firsts[episodes])
 
     def _episodes(
         self, group: EpisodeGroup, infos: dict[str, int], steps: Block, unfinished: np.ndarray

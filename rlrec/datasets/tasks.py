@@ -1,0 +1,45 @@
+"""The task of each step. It is the episode's, unless the step column `tasks` has another."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rlrec.datasets.overlay import Added, with_columns
+from rlrec.datasets.view import View
+from rlrec.values.columns import STEP_TASKS, TASKS, TEXT, Column, ColumnType
+from rlrec.values.schema import presence
+
+
+def step_tasks(view: View, start: int, stop: int) -> np.ndarray:
+    """Returns the task of each of these rows, which is empty text for a step without one."""
+    tasks = np.full(stop - start, "", object)
+    if TASKS in view.schema and start < stop:
+        episodes = view.episodes_at(np.arange(start, stop))
+        own = view.read_episodes(int(episodes[0]), int(episodes[-1]) + 1, [TASKS])[TASKS]
+        tasks = own.values[episodes - episodes[0]]
+    if STEP_TASKS not in view.schema:
+        return tasks
+    others = view.read_steps(start, stop, [STEP_TASKS])[STEP_TASKS]
+    return np.where(presence(others), others.values, tasks)
+
+
+def every_task_type(view: View) -> ColumnType:
+    """Returns the type of a column that has the task of every step, and no absent row."""
+    sizes = [view.schema[path].text_bytes for path in (TASKS, STEP_TASKS) if path in view.schema]
+    return ColumnType(TEXT, text_bytes=max(sizes, default=128))
+
+
+def with_every_task(view: View) -> View:
+    """Returns the view with the task of every step in its column `tasks`."""
+    every = Added(every_task_type(view), lambda start, stop: Column(step_tasks(view, start, stop)))
+    return with_columns(view, {STEP_TASKS: every})
+
+
+def tasks_by_episode(view: View) -> Iterator[tuple[int, str]]:
+    """Yields an episode's index with each task that it has. A pair can come more than once."""
+    for first, block in view.episode_blocks([TASKS] if TASKS in view.schema else []):
+        yield from ((at, task) for at, task in enumerate(block[TASKS].values, first) if task)
+    for first, block in view.step_blocks([STEP_TASKS] if STEP_TASKS in view.schema else []):
+        rows = np.flatnonzero(block[STEP_TASKS].values != "")
+        episodes = view.episodes_at(first + rows).tolist()
+        yield from dict.fromkeys(zip(episodes, block[STEP_TASKS].values[rows]))

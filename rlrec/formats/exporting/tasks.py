@@ -1,0 +1,80 @@
+"""The task of every step, for the formats that can hold one that changes within an episode."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError
+from rlrec.base.wording import counted
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.overlay import Added
+from rlrec.datasets.tasks import every_task_type, step_tasks, tasks_by_episode
+from rlrec.datasets.view import View
+from rlrec.formats.exporting.job import Job
+from rlrec.values.columns import EXTRAS, JSON, STEP_TASKS, TASKS, Column, paths_under
+from rlrec.values.schema import presence
+
+EVERY_TASK = "exported/every_task"
+"""The column of `job.view` that `add_task_column` adds."""
+_KEPT_BY_OLD_IMPORTS = ("task", "language_instruction", "natural_language_instruction")
+
+
+def add_task_column(job: Job, are_needed: bool) -> None:
+    """Add `EVERY_TASK` to the job's view: each step's task, or empty text for one without."""
+    view, given = job.contents.view, job.options.task
+    older = None if given else _column_of_old_import(job.contents)
+    job.used |= {TASKS, STEP_TASKS, older or TASKS}
+
+    def column(contents: Contents) -> Added:
+        def read(start: int, stop: int) -> Column:
+            if given:
+                return Column(np.full(stop - start, given, object))
+            tasks = step_tasks(contents.view, start, stop)
+            if older:
+                kept = contents.view.read_steps(start, stop, [older])[older]
+                is_kept = presence(kept)
+                tasks[is_kept] = [json.loads(text) or "" for text in kept.values[is_kept]]
+            return Column(tasks)
+
+        return Added(every_task_type(contents.view), read)
+
+    job.added[EVERY_TASK] = column
+    if given:
+        if replaced := {index for index, task in tasks_by_episode(view) if task != given}:
+            job.notes.append(f"--task replaces the task of {counted(len(replaced), 'episode')}.")
+    elif are_needed and not job.origin:  # what came without a task can go back without one
+        _check_that_all_have_one(job)
+
+
+def _check_that_all_have_one(job: Job) -> None:
+    has_task = np.zeros(len(job.view), bool)
+    for index, _ in tasks_by_episode(job.contents.view):
+        has_task[index] = True
+    if not has_task.all():
+        raise RlrecError(
+            f"The {job.format} format needs each episode's task, and {(~has_task).sum():,} of "
+            f"{len(has_task):,} have none. Give the instruction with --task TEXT."
+        )
+
+
+def _column_of_old_import(contents: Contents) -> str | None:
+    """Returns the column of the extras in which an import by rlrec 0.2 kept changing tasks."""
+    view, sources = contents.view, contents.manifest.sources
+    if not any(each["policy"]["kind"] == "imported" and "origin" not in each for each in sources):
+        return None
+    for path in paths_under(view.schema, EXTRAS):
+        is_named = path.rpartition("/")[2] in _KEPT_BY_OLD_IMPORTS
+        if is_named and view.schema[path].dtype == JSON and _holds_the_tasks(view, path):
+            return path
+    return None
+
+
+def _holds_the_tasks(view: View, path: str) -> bool:
+    """Tells whether the column holds only text, and begins each episode with its task."""
+    blocks = view.step_blocks([path])
+    if not all(text[:1] in ("", '"') for _, block in blocks for text in block[path].values):
+        return False
+    firsts = replace(view, lengths=np.ones_like(view.lengths))
+    pairs = zip(firsts.column(path).values, step_tasks(firsts, 0, len(view)))
+    return all(json.loads(text) == task for text, task in pairs if text)
