@@ -66,7 +66,7 @@ def _exported(result: ExportResult) -> str:
 )
 @click.option("--lossless", is_flag=True, help="LeRobot: images in place of video. RLDS: float64.")
 @click.option(
-    "--validation", type=float, metavar="SHARE", help="robomimic: the mask valid. By default 0.1."
+    "--validation", type=float, metavar="SHARE", help="Draw a validation split of this share."
 )
 @click.option(
     "--trust-code", is_flag=True, help="Import what the dataset names, to ask its environment."

@@ -25,9 +25,9 @@ _EXAMPLES = {
     "Take the rest": "rlrec select random.h5 --sample 0.2 --invert -o train.h5",
 }
 _GROUPS = {
-    "Which episodes qualify": (
-        "--episodes --success --min-return --max-return --min-length --max-length --ended --where"
-        " --source --task"
+    "Which episodes to look at": "--episodes --source --task --split",
+    "Which of those qualify": (
+        "--success --min-return --max-return --min-length --max-length --ended --where"
     ),
     "How many of those": "--top --sample --seed --steps --invert",
     "Output": "--output --compression --overwrite --filter --allow-incomplete",
@@ -43,6 +43,7 @@ _GROUPS = {
 @click.option(
     "--task", metavar="TEXT", multiple=True, help="With this task at some step. Repeatable."
 )
+@click.option("--split", metavar="NAME", multiple=True, help="In this split. Repeatable.")
 @click.option("--top", type=float, metavar="FRACTION", help="Of those, the best by return.")
 @click.option(
     "--sample", type=count_or_fraction, metavar="N", help="Of those, N at random, or a fraction."

@@ -101,6 +101,8 @@ def _facts(summary: DatasetSummary) -> list[tuple[str, Any]]:
     rows += _search(summary)
     if tasks := [task for source in sources for task in source["tasks"]]:
         rows.append(("task", _tasks(sources[0]) if len(sources) == 1 else _distinct(tasks)))
+    if splits := summary["splits"]:
+        rows.append(("splits", ", ".join(f"{name} {count:,}" for name, count in splits.items())))
     if d4rl := summary["d4rl"]:
         rows.append(("D4RL score", f"{d4rl['score']:.1f} on {d4rl['task']}. {d4rl['note']}"))
     if summary["meta"]:
@@ -214,6 +216,7 @@ def one_episode(episode: EpisodeSummary) -> str:
     facts += [("task", episode["task"])] if episode["task"] else []
     changes = episode["later_tasks"][:_MOST_ROWS]
     facts += [(f"task from step {each['step']}", each["task"] or "none") for each in changes]
+    facts += [("splits", ", ".join(episode["splits"]))] if episode["splits"] else []
     facts += [("ended", " and ".join(endings)), ("reset info", number(episode["reset_info"]))]
     names = ("step", "observation", "action", "reward", "info")
     rows: list[Any] = [names]

@@ -91,6 +91,7 @@ EpisodeSummary = TypedDict(
         "source": int,
         "task": str | None,
         "later_tasks": list[TaskChange],
+        "splits": list[str],
         "length": int,
         "return": Number,
         "terminated": bool,
@@ -137,6 +138,8 @@ class DatasetSummary(Totals):
     """Of a run with conditions, and the share of them that it kept."""
     kept_rate: float | None
     d4rl: D4rlScore | None
+    splits: dict[str, int]
+    """How many episodes each split has, by its name."""
     columns: dict[str, ColumnSummary]
     spaces: "Spaces"
     sources: list[SourceSummary]

@@ -15,6 +15,7 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode_sample import check_sample, sample_of
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
 from rlrec.datasets.predicate import Predicate, endings, scalar_returns
+from rlrec.datasets.splits import splits_of
 from rlrec.datasets.tasks import tasks_by_episode
 from rlrec.options.conditions import Conditions
 from rlrec.values.columns import RETURNS, SOURCES, STEP_TASKS, TASKS, UNFINISHED
@@ -28,6 +29,7 @@ class Criteria:
     episodes: str | None
     sources: list[int] | None
     tasks: list[str] | None
+    splits: list[str] | None
     top: float | None
     sample: float | None
     seed: int | None
@@ -94,6 +96,14 @@ class Criteria:
                 )
             having = {index for index, task in tasks_by_episode(view) if task in self.tasks}
             keep &= np.isin(np.arange(len(view)), list(having))
+        if self.splits:
+            splits = splits_of(contents)
+            if unknown := [name for name in self.splits if name not in splits]:
+                raise UsageError(
+                    f"{contents.place} has no split {unknown[0]!r}. It has "
+                    f"{listed(splits) or 'none'}. Check --split."
+                )
+            keep &= np.any([splits[name] for name in self.splits], axis=0)
         if self.conditions.success is not None and Outcomes(view).success_path is None:
             raise RlrecError(
                 f"{contents.place} does not tell success: it has neither {SUCCESS_AT_END} nor "

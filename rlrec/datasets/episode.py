@@ -11,6 +11,7 @@ from rlrec.base.errors import RlrecError
 from rlrec.base.plain import from_plain
 from rlrec.base.tree import flatten, map_leaves, nest
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.splits import splits_of
 from rlrec.datasets.tasks import step_tasks
 from rlrec.values import columns
 from rlrec.values.columns import Block, is_episode_path, paths_under
@@ -43,6 +44,10 @@ class Window:
     @functools.cached_property
     def tasks(self) -> np.ndarray:
         return step_tasks(self.contents.view, self.steps.start, self.steps.stop)
+
+    @functools.cached_property
+    def splits(self) -> dict[str, np.ndarray]:
+        return splits_of(self.contents, self.episodes)
 
     def read(self, root: str, rows: range) -> Block:
         view = self.contents.view
@@ -164,6 +169,12 @@ class Episode:
     def tasks(self) -> np.ndarray:
         """The instruction of each step, which is empty text for a step without one."""
         return self._window.tasks[self._rows]
+
+    @property
+    def splits(self) -> tuple[str, ...]:
+        """The names of the splits that the episode is in, such as `train`."""
+        at = self.index - self._window.episodes.start
+        return tuple(name for name, flags in self._window.splits.items() if flags[at])
 
     @property
     def total_reward(self) -> Any:

@@ -10,7 +10,15 @@ from gymnasium import spaces
 
 from rlrec.base.keys import escape
 from rlrec.datasets.contents import Contents
-from rlrec.values.columns import FINAL_VALUES, NUMBERS, SEEDS, SOURCES, STEP_TASKS, UNFINISHED
+from rlrec.values.columns import (
+    FINAL_VALUES,
+    NUMBERS,
+    SEEDS,
+    SOURCES,
+    SPLITS,
+    STEP_TASKS,
+    UNFINISHED,
+)
 from rlrec.values.spaces import members
 
 NEXT_OBSERVATIONS = "next_observations"
@@ -22,6 +30,7 @@ PARQUET_EPISODE_COLUMNS = {
     SOURCES: "source",
     NUMBERS: "number",
     FINAL_VALUES: "final_value",
+    SPLITS: "split",
 }
 STEP_TASK_NAMES = {"npz": STEP_TASKS, "parquet": "task", "padded": "step_tasks"}
 """What each kind of file calls its array that has the task of every step."""
@@ -36,6 +45,8 @@ MINARI_ALL_INFOS = "infos/%json"
 """For infos that are one JSON column, where Minari wants a group. No escaped key reads so."""
 MINARI_RESET_OPTIONS = "rlrec_reset_options"
 """An attribute of an episode, which holds them as JSON."""
+MINARI_SPLITS = "rlrec_splits"
+"""An attribute of an episode, which says as JSON for each split whether the episode is in it."""
 MINARI_NO_FINAL = "final_observation_missing"
 D4RL_NEXT_INFOS = "next_infos"
 """The simulator's state after each step, since D4RL's `infos` hold the one before it."""

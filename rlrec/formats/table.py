@@ -16,6 +16,7 @@ class Format(NamedTuple):
 
 
 _FOR_ROBOTS = ("fps", "task", "keys", "lossless")
+_WITH_VALIDATION = (*_FOR_ROBOTS, "validation")
 FORMATS = {
     "minari": Format("minari.export", has_card=True),
     "d4rl": Format("d4rl.export", (".hdf5", ".h5")),
@@ -25,10 +26,10 @@ FORMATS = {
     "parquet": Format("parquet", (".parquet",)),
     "torchrl": Format("torchrl"),
     "npz": Format("npz", (".npz",)),
-    "lerobot": Format("lerobot.export", (), _FOR_ROBOTS, has_card=True),
-    "robomimic": Format("robomimic.export", (".hdf5", ".h5"), (*_FOR_ROBOTS, "validation")),
+    "lerobot": Format("lerobot.export", (), _WITH_VALIDATION, has_card=True),
+    "robomimic": Format("robomimic.export", (".hdf5", ".h5"), _WITH_VALIDATION),
     "diffusion-policy": Format("diffusion_policy.export", (".zarr",), _FOR_ROBOTS),
-    "rlds": Format("rlds.export", (), _FOR_ROBOTS),
+    "rlds": Format("rlds.export", (), _WITH_VALIDATION),
 }
 IMPORTERS = (
     "lerobot.import_",

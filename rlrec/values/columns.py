@@ -34,6 +34,8 @@ UNFINISHED = "episodes/unfinished"
 SOURCES = "episodes/sources"
 NUMBERS = "episodes/numbers"
 TASKS = "episodes/tasks"
+SPLITS = "episodes/splits"
+"""A group with a flag for each split. An absent row is that of an episode outside the split."""
 MINARI_OPTIONS = f"{RESET_INFOS}/minari_options"
 """Where an import also keeps reset options. The first release had no other place for them."""
 
@@ -43,7 +45,7 @@ STEP_ROOTS = (
 )  # fmt: skip
 EPISODE_ROOTS = (
     LENGTHS, SEEDS, RETURNS, FINAL_OBSERVATIONS, RESET_INFOS, RESET_OPTIONS, UNFINISHED, SOURCES,
-    NUMBERS, TASKS, FINAL_VALUES,
+    NUMBERS, TASKS, FINAL_VALUES, SPLITS,
 )  # fmt: skip
 TRANSITION_ROOTS = (*STEP_ROOTS[:6], LENGTHS, FINAL_OBSERVATIONS)
 """What the digest covers."""

@@ -33,7 +33,7 @@ _HUB_LICENCES = """
 """.split()  # noqa: SIM905
 _SIZES = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
 _FLAGS = {each.name: each.flag for each in options_of(CollectOptions)}
-_FLAGS |= {"keys": "--key", "sources": "--source", "tasks": "--task"}
+_FLAGS |= {"keys": "--key", "sources": "--source", "tasks": "--task", "splits": "--split"}
 _MOST_ROWS, _LONGEST_NOTE = 100, 200
 
 

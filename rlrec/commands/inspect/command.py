@@ -105,6 +105,7 @@ def _describe_episode(episode: Episode) -> EpisodeSummary:
         "source": episode.source,
         "task": episode.task,
         "later_tasks": _later_tasks(episode),
+        "splits": list(episode.splits),
         "length": len(episode),
         "return": _brief(episode.total_reward),
         "terminated": last.terminated,

@@ -23,6 +23,7 @@ from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.outcomes import Outcomes, counted_episodes
 from rlrec.datasets.provenance import skipped_episodes
+from rlrec.datasets.splits import splits_of
 from rlrec.datasets.tasks import tasks_by_episode
 from rlrec.formats.d4rl.score import d4rl_score
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED, is_episode_path
@@ -94,6 +95,7 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         "attempts": run.get("attempts") if run else None,
         "kept_rate": run.get("success_rate") if run else None,
         "d4rl": cast(D4rlScore | None, d4rl_score(manifest.sources, whole["returns"]["mean"])),
+        "splits": {name: int(flags.sum()) for name, flags in splits_of(contents).items()},
         "columns": _columns(contents),
         "spaces": manifest.spaces,
         "sources": [

@@ -27,6 +27,7 @@ from rlrec.values.columns import (
     RESET_OPTIONS,
     SEEDS,
     SOURCES,
+    SPLITS,
     STEP_TASKS,
     TASKS,
     UNFINISHED,
@@ -97,7 +98,7 @@ class ReplayPlan(RunPlan):
         return _TryingEachForm(queue, self.policy)
 
     def _labels(self, numbers: Sequence[int], episodes: Block) -> Block:
-        kept = [path for path in (NUMBERS, TASKS, UNFINISHED) if path in self._view.schema]
+        kept = paths_under(self._view.schema, NUMBERS, TASKS, UNFINISHED, SPLITS)
         unknown = Column(np.zeros(len(numbers), np.int64), np.zeros(len(numbers), bool))
         own = self._view.select(np.array(numbers)).read_episodes(0, len(numbers), kept)
         return {NUMBERS: unknown} | own

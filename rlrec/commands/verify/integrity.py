@@ -44,6 +44,7 @@ _OPTIONAL = (
 )
 _MAY_BE_ABSENT = (
     *columns.FREE_ROOTS, *_OPTIONAL, columns.REWARDS, columns.SEEDS, columns.FINAL_OBSERVATIONS,
+    columns.SPLITS,
 )  # fmt: skip
 
 
@@ -61,6 +62,7 @@ def layout_problems(contents: Contents) -> Iterator[str]:
     expected: dict[str, tuple[str, tuple[int, ...]]]
     expected = {path: (dtype, ()) for path, dtype in _SCALARS.items()}
     expected[columns.REWARDS] = expected[columns.RETURNS] = "float64", reward_shape
+    expected |= dict.fromkeys(paths_under(schema, columns.SPLITS), ("bool", ()))
     for path in [*leaves, *expected]:
         if path not in schema and path not in _OPTIONAL:
             yield f"The column {path} is missing."

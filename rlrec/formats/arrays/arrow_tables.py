@@ -19,7 +19,7 @@ from rlrec.formats.arrays.roles import role_named
 from rlrec.formats.arrays.tables import check_names, copied, join_numbered
 from rlrec.formats.exchange import PARQUET_EPISODE_COLUMNS, PROVENANCE
 from rlrec.formats.importing.source import Provenance, Request
-from rlrec.values.columns import ACTIONS, Block, Column, spread, text_array
+from rlrec.values.columns import ACTIONS, Block, Column, paths_under, spread, text_array
 from rlrec.values.jsontext import to_json
 from rlrec.values.snapshot import snapshot_info
 
@@ -110,8 +110,9 @@ def _name_own_columns(file: ArrayFile) -> None:
     ids = file.arrays.pop("episode").rows[:]
     file.cuts = np.flatnonzero(np.diff(ids, append=-1)) + 1
     del file.arrays["step"]
-    for path, name in PARQUET_EPISODE_COLUMNS.items():
-        if name in file.arrays:
+    for root, group in PARQUET_EPISODE_COLUMNS.items():
+        for name in paths_under(file.arrays, group):
+            path = root + name.removeprefix(group)
             file.arrays[path] = file.arrays.pop(name).taken(len(file.cuts), (file.cuts - 1).take)
 
 

@@ -32,7 +32,7 @@ from rlrec.values.columns import (
 _POLICY_COLUMNS = (columns.LOG_PROBS, columns.VALUES)
 _OWN_EPISODE_ROOTS = (
     columns.SEEDS, columns.UNFINISHED, columns.SOURCES, RESET_INFOS, columns.RESET_OPTIONS,
-    columns.NUMBERS, columns.TASKS, columns.FINAL_VALUES,
+    columns.NUMBERS, columns.TASKS, columns.FINAL_VALUES, columns.SPLITS,
 )  # fmt: skip
 _LIKE_A_FLAG = re.compile(
     r"done|termina|time.?(out|limit)|trunc|(^|[^a-z])(end|last|first|start|reset|mask|valid)s?$",
@@ -201,7 +201,11 @@ class Columns:
         for path, array in file.episodes.items():
             taken = self._at_episodes(array, stretches)
             present = np.ones(len(stops), bool) if taken.mask is None else taken.mask[:]
-            mask = present if path == columns.TASKS else present & is_first
+            mask = (
+                present
+                if paths_under([path], columns.TASKS, columns.SPLITS)
+                else present & is_first
+            )
             self.episodes.setdefault(path, taken._replace(mask=mask))
 
     def _restore_sim_states(self) -> None:

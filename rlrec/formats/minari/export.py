@@ -37,6 +37,7 @@ from rlrec.values.columns import (
     REWARDS,
     SEEDS,
     SOURCES,
+    SPLITS,
     STEP_TASKS,
     TASKS,
     TERMINATEDS,
@@ -75,7 +76,7 @@ def write(job: Job) -> None:
     metadata |= from_descriptions(job) | env_specs(job)
     infos = _Infos(job)
     kept = job.paths(INFOS, RESET_INFOS, RESET_OPTIONS, SEEDS, UNFINISHED, SOURCES, NUMBERS, TASKS)
-    job.keep([*kept, STEP_TASKS, *infos.outputs])
+    job.keep([*kept, *job.paths(STEP_TASKS, SPLITS), *infos.outputs])
 
     # One folder named `data` under a name that is no id breaks Minari's listing of the whole
     # root. So it is hidden until it is whole, in case this process is killed.
@@ -191,7 +192,13 @@ def _attributes(episode: EpisodeRows) -> dict[str, Any]:
         attributes["seed"] = row[SEEDS].values[0]
     if NUMBERS in row and presence(row[NUMBERS])[0]:
         attributes["number"] = row[NUMBERS].values[0]
+    splits = {
+        path.removeprefix(f"{SPLITS}/"): bool(row[path].values[0])
+        for path in paths_under(row, SPLITS)
+        if presence(row[path])[0]
+    }
     optional = {
+        exchange.MINARI_SPLITS: splits and json.dumps(splits),
         "task": TASKS in row and row[TASKS].values[0],
         "unfinished": row[UNFINISHED].values[0],
         "source": row[SOURCES].values[0],

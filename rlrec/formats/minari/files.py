@@ -28,7 +28,7 @@ _PADDED = ("actions", "rewards", "terminations", "truncations")
 # Reading an attribute costs as much as reading an array, so the others are passed over.
 _ATTRIBUTES = (
     "seed", "source", "number", "task", "unfinished", f"{OPTIONS}/", exchange.MINARI_NO_FINAL,
-    exchange.MINARI_RESET_OPTIONS,
+    exchange.MINARI_RESET_OPTIONS, exchange.MINARI_SPLITS,
 )  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import DamagedError
-from rlrec.base.keys import escape
+from rlrec.base.keys import escape, unescape
 from rlrec.base.optional import require
 from rlrec.base.plain import to_plain
 from rlrec.formats import exchange
@@ -227,6 +227,11 @@ class Reader:
             block |= {columns.NUMBERS: masked(Column(numbers), numbers >= 0)} | tasks_column(
                 attribute("task")
             )
+            splits = [json.loads(each or "{}") for each in attribute(exchange.MINARI_SPLITS)]
+            for name in dict.fromkeys(name for each in splits for name in each):
+                flags = Column(np.array([bool(each.get(name)) for each in splits]))
+                path = f"{columns.SPLITS}/{escape(unescape(name))}"
+                block[path] = masked(flags, [name in each for each in splits])
             exported = attribute(exchange.MINARI_RESET_OPTIONS)
             return block | reset_options_column([each and json.loads(each) for each in exported])
         options = attribute(OPTIONS)

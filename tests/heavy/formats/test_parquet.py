@@ -9,7 +9,10 @@ from gymnasium import spaces
 
 import rlrec
 from rlrec.base.tree import flatten
+from tests.core.commands.test_splits import SPLITS, members, with_splits
+from tests.core.commands.test_step_tasks import labels, tasks_of
 from tests.core.formats.support import NESTED, assert_same, record, steps_of, without_finals
+from tests.support import robot
 
 READERS = {
     "pyarrow": lambda path: pyarrow.parquet.read_table(path).to_pylist(),
@@ -47,3 +50,15 @@ def test_what_is_unknown_is_null(tmp_path, reader):
     following = [as_lists(row["next_observation"]) for row in rows]
     assert following == [[2], [3], None, [5], None, None, [8], None]
     assert all(pandas.isna(row["seed"]) for row in rows)
+
+
+def test_splits_and_changing_tasks_come_back(tmp_path):
+    split = with_splits(robot.record(tmp_path / "in.h5", False), tmp_path / "split.h5", SPLITS)
+    dataset = rlrec.transform(split, tmp_path / "both.h5", map=lambda e: {"tasks": labels(e)})
+    assert (
+        "tasks" not in rlrec.export(dataset, tmp_path / "o.parquet", format="parquet")["left_out"]
+    )
+    stored = pandas.read_parquet(tmp_path / "o.parquet")
+    assert stored["task"].tolist() == np.concatenate(tasks_of(dataset)).tolist()
+    back = rlrec.import_dataset(tmp_path / "o.parquet", tmp_path / "back.h5")
+    assert (tasks_of(back), members(back)) == (tasks_of(dataset), SPLITS)
