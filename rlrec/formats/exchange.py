@@ -52,6 +52,8 @@ D4RL_NEXT_INFOS = "next_infos"
 """The simulator's state after each step, since D4RL's `infos` hold the one before it."""
 FPS = "fps"
 """The key in `meta` of an imported dataset's frame rate."""
+TYPES = "types"
+"""The key in an origin's details of each array's dtype and the shape of its rows, by its name."""
 PIXELS, DEPTH, STATE = "pixels", "depth", "state"
 """The keys of an observation with frames."""
 

@@ -20,11 +20,13 @@ _SIGNALS = {
 _CONVENTION = Convention(
     "state", "action", "img", "{}_img", "{}_depth",
     names_a_sole_camera=False, joins_state=True, reserved=tuple(_SIGNALS.values()),
+    has_text=True, group="data/",
 )  # fmt: skip
 
 
 def write(job: Job) -> None:
-    view, features = job.view, features_of(job, _CONVENTION)
+    features = [_of_one_width(job, each) for each in features_of(job, _CONVENTION)]
+    view = job.view
     for path in (*demonstrations.reward_paths(job), columns.TERMINATEDS, columns.TRUNCATEDS):
         features.append(Feature(_SIGNALS[path], [path], ARRAY, (), view.schema[path].numpy_dtype))
     job.keep([columns.TASKS])
@@ -44,3 +46,11 @@ def write(job: Job) -> None:
                 writer.append(f"data/{each.name}", each.rows(block))
             job.report(first + len(block[columns.TERMINATEDS].values))
         writer.finish({PROVENANCE: provenance_of_meta(demonstrations.kept_meta(job))})
+
+
+def _of_one_width(job: Job, feature: Feature) -> Feature:
+    """Returns text as NumPy's own strings, which Zarr 2 reads without an object codec."""
+    if feature.kind != columns.TEXT:
+        return feature
+    blocks = (feature.rows(block) for _, block in job.view.step_blocks(feature.paths))
+    return feature._replace(dtype=np.dtype(f"U{max(1, *(max(map(len, b)) for b in blocks))}"))

@@ -1,4 +1,4 @@
-"""The state, the cameras and the action, under the names that a robot-learning format has."""
+"""The state, the cameras, the action and other columns, under a robot-learning format's names."""
 
 import math
 import re
@@ -11,14 +11,32 @@ import numpy as np
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.keys import unescape
 from rlrec.base.wording import listed
-from rlrec.formats.exchange import DEPTH, PIXELS, STATE
+from rlrec.formats.exchange import DEPTH, PIXELS, STATE, TYPES
 from rlrec.formats.exporting import fit
+from rlrec.formats.exporting.aligned import NEXT_INFOS, Aligned, final_of_added, own_path
 from rlrec.formats.exporting.job import Job
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, Block, ColumnType, final_path, paths_under
+from rlrec.values.columns import (
+    ACTIONS,
+    INFOS,
+    OBSERVATIONS,
+    OUTPUT_ROOTS,
+    RESET_INFOS,
+    REWARDS,
+    TEXT,
+    Block,
+    ColumnType,
+    blank,
+    final_path,
+    paths_under,
+)
+from rlrec.values.numbers import narrowed
 
 CAMERA, ARRAY = "camera", "array"
-"""With `DEPTH`, the kinds of feature."""
-_NAME = re.compile(r"\w[\w.-]{0,99}")
+"""With `DEPTH` and `TEXT`, the kinds of feature."""
+OBSERVATION, OTHER, ACTION = _ROLES = "observation", "other", "action"
+_NAME = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,9}")
+_UNFIT_NAME = re.compile(r"(^|/)(\.[^/]*)?(/|$)|[\\,*\x00-\x1f]")
+"""An import's name for arrays that it set side by side, or one that is no safe path."""
 _SMALLEST_PICTURE = 16
 _ROBOT_STATES = ("", "agent_pos")
 
@@ -29,82 +47,134 @@ class Convention(NamedTuple):
     state: str
     action: str
     camera: str
-    """For one that has no name."""
+    """The name of a camera that has none of its own."""
     cameras: str
     depths: str
     others: str = "{}"
     other_cameras: str = "{}"
-    """For images that are not under `pixels`."""
+    """The pattern for images that are not under `pixels`."""
     names_a_sole_camera: bool = True
     joins_state: bool = False
     """Whether the state must be one vector."""
     has_scalars: bool = False
     reserved: tuple[str, ...] = ()
+    """Names that the export itself writes. Only a feature that `is_original` can take one."""
+    has_text: bool = False
+    """Whether the export can write a feature of the kind `TEXT`."""
+    keeps_origin: bool = False
+    """Whether the export can write a feature that `is_original`."""
+    group: str = ""
+    """The start of the names in the file that a feature's name leaves out, such as `data/`."""
 
 
 class Feature(NamedTuple):
-    """An array of the export. A camera is (height, width, 3), and depth (height, width, 1)."""
+    """An array of the export. Cameras and depth are (height, width, channels), and text is ()."""
 
     name: str
     paths: list[str]
-    """Several are set side by side."""
+    """Columns of the job's view. Several are set side by side."""
     kind: str
     shape: tuple[int, ...]
     dtype: np.dtype
+    role: str = OBSERVATION
+    """`OTHER` is for infos, extras, and the actions that were taken if others are exported."""
+    is_original: bool = False
+    """Whether `name` is the whole name that it had in the file, from which it was imported."""
 
     @property
     def is_action(self) -> bool:
-        return self.paths[0].startswith(ACTIONS)
+        return self.role == ACTION
 
     def rows(self, block: Block, path_of: Callable[[str], str] = str) -> np.ndarray:
         parts = [block[path_of(path)].values for path in self.paths]
         if self.kind == CAMERA:
-            return np.broadcast_to(fit.channels_last(parts[0]), (len(parts[0]), *self.shape))
+            frames = parts[0] if self.is_original else fit.channels_last(parts[0])
+            return np.broadcast_to(frames, (len(frames), *self.shape))
         if parts[1:]:
             return np.hstack([part.reshape(len(part), -1) for part in parts], dtype=self.dtype)
-        return parts[0].reshape(len(parts[0]), *self.shape)
+        return parts[0].reshape(len(parts[0]), *self.shape).astype(self.dtype, copy=False)
 
     def final_row(self, episode: Block) -> np.ndarray:
-        return self.rows(episode, final_path)
+        """Returns the row of the final observation, which is blank for what only steps have."""
+        if all(_final_of(path) in episode for path in self.paths):
+            return self.rows(episode, _final_of)
+        return blank(ColumnType(TEXT if self.kind == TEXT else self.dtype.name, self.shape), 1)
+
+
+class _Named(NamedTuple):
+    name: str
+    columns: list[str]
+    """Paths in the dataset, or under `NEXT_INFOS`."""
+    role: str
+    is_original: bool = False
 
 
 def features_of(job: Job, convention: Convention) -> list[Feature]:
-    """The observations' and last the action's. Text is left out. The job's notes list them."""
-    schema = job.view.schema
-    fit.need_numbers(job, job.actions)
-    paths = [p for p in job.observations if not schema[p].is_text and all(schema[p].shape)]
-    if not paths:
-        job.refuse("observations without numbers", "Add a --filter of your own that makes some.")
-    unfit = [path for path in job.observations if path not in paths]
-    job.left_out += [*unfit, *map(final_path, unfit)]
+    """Returns those of the observations, the others, and last the action's. A note lists them.
 
-    usual = _usual_names(job, convention, paths, [])
-    given = [_given_name(usual, *sides) for sides in job.options.keys]
-    taken = [path for _, own in given for path in own]
-    named = [*given, *_usual_names(job, convention, paths, taken)]
-    for name, count in Counter([*convention.reserved, *(name for name, _ in named)]).items():
-        if count > 1:
-            own = [each[0] for other, each in named if other == name]
-            job.refuse(
-                f"{listed(own)} as {name}, since that name is taken",
-                f"Choose another, with --key NAME={own[-1]}.",
-            )
-    features = [_feature(job, convention, name, own) for name, own in named]
-    features.sort(key=lambda feature: feature.is_action)
+    Text among the observations is left out, unless --key or the dataset's origin names it.
+    """
+    original = _original_names(job, convention)
+    defaults = _default_names(job, convention, original, [])
+    given = [_given_name(job, convention, defaults, *sides) for sides in job.options.keys]
+    taken = [path for each in given for path in each.columns if _role_of([path]) == each.role]
+    if any(each.role == ACTION and _role_of(each.columns) != ACTION for each in given):
+        given = [each._replace(role=OTHER) if _are_actions(each) else each for each in given]
+        taken += job.actions
+    named = [*given, *_default_names(job, convention, original, taken)]
+    _check_names(job, convention, named)
+    features = list(filter(None, (_feature(job, convention, each) for each in named)))
+    features.sort(key=lambda feature: _ROLES.index(feature.role))
+    unused = [path for path in job.observations | job.actions if path not in paths_of(features)]
+    job.leave_out([*unused, *map(final_path, paths_under(unused, OBSERVATIONS))])
     job.notes.append(
-        "; ".join(f"`{each.name}` is {' + '.join(each.paths)}" for each in features) + "."
+        "; ".join(f"`{f.name}` is {' + '.join(map(own_path, f.paths))}" for f in features) + "."
     )
     return features
 
 
 def label_of(path: str) -> str:
-    """A leaf's keys as one name, less those that only group the state or the frames."""
-    keys = [str(unescape(part)) for part in path.split("/")[1:]]
+    """Returns a leaf's keys as one name, less those that only group the state or the frames."""
+    keys = [str(unescape(part)) for part in own_path(path).split("/")[1:]]
     keys = keys[keys[:1] in ([STATE], [PIXELS], [DEPTH]) :]
     return re.sub(r"[^\w.-]|^[.-]", "_", "_".join(keys))
 
 
+def paths_of(features: list[Feature]) -> list[str]:
+    return [path for feature in features for path in feature.paths]
+
+
+def in_original_type(job: Job, feature: Feature, name: str) -> Feature:
+    """Returns the feature in the dtype and shape of the imported array `name`, if those hold it."""
+    types = job.origin["details"].get(TYPES, {}) if job.origin else {}
+    if name not in types or feature.kind != ARRAY or feature.paths[1:]:
+        return feature
+    (path,), dtype, shape = feature.paths, np.dtype(types[name][0]), tuple(types[name][1])
+    if shape in ((), (1,)) and feature.shape in ((), (1,)):
+        feature = feature._replace(shape=shape)
+    blocks = (block[path].values for _, block in job.view.step_blocks([path]))
+    if dtype == feature.dtype or all(narrowed(each, dtype) is not None for each in blocks):
+        return feature._replace(dtype=dtype)
+    return feature
+
+
+def _final_of(path: str) -> str:
+    return final_path(path) if paths_under([path], OBSERVATIONS) else final_of_added(path)
+
+
+def _role_of(columns: list[str]) -> str:
+    if paths_under(columns, OBSERVATIONS):
+        return OBSERVATION
+    return ACTION if columns == paths_under(columns, ACTIONS) else OTHER
+
+
+def _are_actions(named: _Named) -> bool:
+    return _role_of(named.columns) == ACTION
+
+
 def _kind_of(path: str, kind: ColumnType) -> str:
+    if kind.is_text:
+        return TEXT
     if (len(kind.shape) == 2 or fit.is_image(kind)) and not path.startswith(ACTIONS):
         *sides, channels = fit.channels_last(np.empty((0, *kind.shape))).shape[1:]
         is_large = min(sides) >= _SMALLEST_PICTURE or PIXELS in path.split("/")
@@ -115,19 +185,45 @@ def _kind_of(path: str, kind: ColumnType) -> str:
     return ARRAY
 
 
-def _usual_names(
-    job: Job, convention: Convention, paths: list[str], taken: list[str]
-) -> list[tuple[str, list[str]]]:
+def _original_names(job: Job, convention: Convention) -> list[_Named]:
+    """Returns the columns that were imported from this format, each with its name there."""
+    if not (convention.keeps_origin and job.origin):
+        return []
+    names, schema, found = job.origin["names"], job.contents.view.schema, dict[str, _Named]()
+    for path in paths_under(names, OBSERVATIONS, ACTIONS, INFOS, *OUTPUT_ROOTS):
+        if path not in schema or _UNFIT_NAME.search(names[path]):
+            continue
+        column, key = path, path.removeprefix(INFOS)
+        # An import shifted the info only if it took the reset's from the same array.
+        if key != path and names.get(RESET_INFOS + key) != names[path]:
+            column = NEXT_INFOS + key
+        name = names[path].removeprefix(convention.group)
+        found.setdefault(name, _Named(name, [column], _role_of([path]), True))
+    return list(found.values())
+
+
+def _default_names(
+    job: Job, convention: Convention, original: list[_Named], taken: list[str]
+) -> list[_Named]:
+    """Returns the features of the columns that --key has not `taken`."""
     schema = job.view.schema
+    paths = [p for p in job.observations if not schema[p].is_text and all(schema[p].shape)]
+    if not paths:
+        job.refuse("observations without numbers", "Add a --filter of your own that makes some.")
     kinds = {path: _kind_of(path, schema[path]) for path in paths}
     is_sole = list(kinds.values()).count(CAMERA) == 1 and not convention.names_a_sole_camera
+    taken = list(map(own_path, taken))
+    named = [each for each in original if own_path(each.columns[0]) not in taken]
+    taken += [each.columns[0] for each in original]
     paths = [path for path in paths if path not in taken]
     vectors = [path for path in paths if len(schema[path].shape) < 2]
     state = [path for path in vectors if not label_of(path)]
-    if convention.joins_state:
+    if convention.joins_state and not any(each.role == OBSERVATION for each in original):
         state = [path for path in vectors if label_of(path) in _ROBOT_STATES][:1]
         state = state or [path for path in vectors if label_of(path) != "environment_state"]
-    named = [(convention.state, state)] if state else []
+        rounded = _rounded(state, [schema[path] for path in state])
+        state = [path for path in state if path not in rounded]
+    named += [_Named(convention.state, state, OBSERVATION)] if state else []
     for path in (path for path in paths if path not in state):
         label, group = label_of(path), [*path.split("/"), ""][1]
         if kinds[path] == CAMERA:
@@ -137,56 +233,142 @@ def _usual_names(
             name = convention.depths.format(label or "camera")
         else:
             name = convention.others.format(label) if label else convention.state
-        named.append((name, [path]))
-    actions = [path for path in job.actions if path not in taken]
-    return named + [(convention.action, actions)] * bool(actions)
+        named.append(_Named(name, [path], OBSERVATION))
+    if actions := [path for path in job.actions if path not in taken]:
+        fit.need_numbers(job, actions)
+        named.append(_Named(convention.action, actions, ACTION))
+    return named
 
 
-def _given_name(usual: list[tuple[str, list[str]]], name: str, text: str) -> tuple[str, list[str]]:
-    """From NAME=PATH, or from the old name and the new where only that makes sense."""
-    leaves = [path for _, paths in usual for path in paths]
+def _rounded(paths: list[str], types: list[ColumnType]) -> list[str]:
+    """Returns those columns whose whole numbers would change if all were set side by side."""
+    is_float = bool(types) and np.result_type(*(each.numpy_dtype for each in types)).kind == "f"
+    return [path for path, each in zip(paths, types) if each.big and is_float]
+
+
+def _given_name(
+    job: Job, convention: Convention, defaults: list[_Named], name: str, text: str
+) -> _Named:
+    """Reads NAME=PATH, or the old name and the new where only that makes sense."""
+    schema, leaves = job.contents.view.schema, [*job.observations, *job.actions]
+    others = paths_under(schema, INFOS, *OUTPUT_ROOTS, RESET_INFOS, REWARDS)
+    as_returned = [NEXT_INFOS + path.removeprefix(INFOS) for path in paths_under(schema, INFOS)]
 
     def found(part: str) -> list[str]:
-        by_name = [path for each, paths in usual if each == part for path in paths]
+        by_path = paths_under(leaves, part, f"{OBSERVATIONS}/{part}")
+        by_name = [path for each in defaults if each.name == part for path in each.columns]
         by_label = [path for path in leaves if part and label_of(path) == part]
-        return paths_under(leaves, part, f"{OBSERVATIONS}/{part}") or by_name or by_label
+        return by_path or by_name or by_label or paths_under([*others, *as_returned], part)
 
     def parts(side: str) -> list[list[str]]:
         return [found(part.strip()) for part in side.split(",")]
 
-    if not all(parts(text)) and all(parts(name)):
+    if not all(parts(text)) and all(parts(name)) and "/" not in text:
         name, text = text, name
     if not all(parts(text)):
         raise UsageError(
-            f"--key takes NAME=PATH, and there is no column {text!r}.{suggest(text, leaves)} "
-            f"The columns are: {listed(leaves, 40)}."
+            f"--key takes NAME=PATH, and there is no column {text!r}."
+            f"{suggest(text, leaves + others)} The columns are: {listed(leaves + others, 40)}."
         )
     if not _NAME.fullmatch(name):
         raise UsageError(
             f"--key cannot name an array {name!r}. Use letters, digits, _, - and dots."
         )
-    return name, [path for paths in parts(text) for path in paths]
+    columns = [path for paths in parts(text) for path in paths]
+    role, actions = _role_of(columns), [each for each in defaults if each.role == ACTION]
+    if role != ACTION and name in (ACTION, ACTIONS, *(each.name for each in actions)):
+        name, role = convention.action if actions[1:] else actions[0].name, ACTION
+    return _Named(name, columns, role)
 
 
-def _feature(job: Job, convention: Convention, name: str, paths: list[str]) -> Feature:
-    types = [job.view.schema[path] for path in paths]
-    kinds = [_kind_of(path, each) for path, each in zip(paths, types)]
-    dtype, shape = np.result_type(*(each.numpy_dtype for each in types)), types[0].shape
-    if paths[1:]:
-        if set(kinds) != {ARRAY} or len({path.partition("/")[0] for path in paths}) > 1:
-            raise UsageError(
-                f"--key cannot set {listed(paths)} side by side as {name}. Name each alone."
+def _check_names(job: Job, convention: Convention, named: list[_Named]) -> None:
+    """No name may come twice, nor be that of a group of other arrays."""
+    free = {each.name for each in named if each.is_original}
+    names = [*(set(convention.reserved) - free), *(each.name for each in named)]
+    groups = {name[:at] for name in names for at, letter in enumerate(name) if letter == "/"}
+    counts = Counter(names)
+    for name in (each.name for each in named):
+        if counts[name] > 1 or name in groups:
+            own = [own_path(each.columns[0]) for each in named if each.name == name]
+            job.refuse(
+                f"{listed(own)} as {name}, since that name is taken",
+                f"Choose another, with --key NAME={own[-1]}.",
             )
+
+
+def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
+    """Returns None for a column that only the origin names, and that the format cannot hold."""
+    name, columns, role, is_original = named
+    aligned = [Aligned(job, each) for each in columns]
+    for each in aligned:
+        if flaw := _flaw(convention, each, role):
+            if is_original and role == OTHER:
+                job.notes.append(f"`{name}` is left out, since it {flaw}.")
+                return None
+            job.refuse(f"{each.column} as {name}, since it {flaw}", _advice(each))
+    types = [each.type for each in aligned]
+    kinds = [ARRAY if role == ACTION else _kind_of(*pair) for pair in zip(columns, types)]
+    kind, shape = kinds[0], types[0].shape
+    if columns[1:]:
+        _check_joinable(named, kinds, types)
         shape = (sum(math.prod(each.shape) for each in types),)
-    elif kinds == [CAMERA]:
+    elif is_original:
+        kind = kind if kind == TEXT or shape[2:] in ((1,), (3,)) else ARRAY
+    elif kind == CAMERA:
         *sides, channels = fit.channels_last(np.empty((0, *shape))).shape[1:]
         shape = (*sides, 3)
         if channels == 1:
-            job.notes.append(f"{paths[0]} is grey, so its three channels are equal.")
-    elif kinds == [DEPTH]:
+            job.notes.append(f"{columns[0]} is grey, so its three channels are equal.")
+    elif kind == DEPTH:
         shape = (*shape[:2], 1)
-    return Feature(name, paths, kinds[0], shape or (1,) * (not convention.has_scalars), dtype)
+    if not (shape or convention.has_scalars or is_original or kind == TEXT):
+        shape = (1,)
+    paths = [_path_in_view(job, each, is_original) for each in aligned]
+    dtype = np.result_type(*(each.numpy_dtype for each in types))
+    feature = Feature(name, paths, kind, shape, dtype, role, is_original)
+    return in_original_type(job, feature, convention.group + name) if is_original else feature
 
 
-def paths_of(features: list[Feature]) -> list[str]:
-    return [path for feature in features for path in feature.paths]
+def _flaw(convention: Convention, column: Aligned, role: str) -> str | None:
+    """Returns why the format cannot hold the column in this role, to go on the word `it`."""
+    if column.type.is_text and (role == ACTION or not convention.has_text):
+        return "is text, or has no fixed shape"
+    if column.type.numpy_dtype.kind == "c" or not all(column.type.shape):
+        return "holds no real numbers"
+    if column.has_gaps and (role == ACTION or not column.filling):
+        return "lacks some rows"
+    return None
+
+
+def _advice(column: Aligned) -> str:
+    if column.has_gaps and not column.type.is_text:
+        return "Fill them with `rlrec transform`, as numpy.ma.filled does, or drop that --key."
+    return "Make an array of numbers of it with `rlrec transform`, or drop that --key."
+
+
+def _check_joinable(named: _Named, kinds: list[str], types: list[ColumnType]) -> None:
+    name, columns, role, _ = named
+    has_actions = role != ACTION and paths_under(columns, ACTIONS) not in ([], columns)
+    if set(kinds) != {ARRAY} or has_actions:
+        raise UsageError(
+            f"--key cannot set {listed(columns)} side by side as {name}. Name each alone."
+        )
+    if rounded := _rounded(columns, types):
+        raise UsageError(
+            f"{rounded[0]} has whole numbers past 2**53, which would be rounded beside the other "
+            f"parts of {name}. Name it alone, with --key NAME={rounded[0]}."
+        )
+
+
+def _path_in_view(job: Job, column: Aligned, is_original: bool) -> str:
+    if paths_under([column.name], OBSERVATIONS, ACTIONS):
+        return column.name
+    if column.has_gaps:
+        job.notes.append(f"Rows that lack {column.column} hold {column.filling}.")
+    if paths_under([column.column], INFOS) and not is_original:
+        job.notes.append(
+            f"Row t has {column.column} as it came with observation t."
+            if column.is_shifted
+            else f"Row t has {column.column} as step t returned it, like the reward."
+        )
+    return column.add()

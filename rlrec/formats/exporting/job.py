@@ -1,5 +1,7 @@
 """One export under way: what a format's `write` is given, and what it reports back."""
 
+import functools
+from collections import ChainMap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -83,12 +85,18 @@ class Job:
     def actions(self) -> dict[str, Any]:
         return leaves(self.contents.action_space, ACTIONS)
 
-    @property
+    @functools.cached_property
     def origin(self) -> Origin | None:
-        """How the dataset was laid out, if all of it was imported from the format of this job."""
-        origins = [source.get("origin") for source in self.contents.manifest.sources]
-        is_shared = all(each and each["format"] == self.format for each in origins)
-        return origins[0] if is_shared else None
+        """How the dataset was laid out, if all of it was imported from the format of this job.
+
+        Of several imports it has the first name of each column, and the details that they agree on.
+        """
+        given = [source.get("origin") for source in self.contents.manifest.sources]
+        origins = [each for each in given if each and each["format"] == self.format]
+        if len(origins) < len(given):
+            return None
+        names = dict(ChainMap(*(each["names"] for each in origins)))
+        return origins[0] | {"names": names, "details": _agreed([o["details"] for o in origins])}
 
     def paths(self, *roots: str) -> list[str]:
         return paths_under(self.view.schema, *roots)
@@ -108,3 +116,15 @@ class Job:
 
     def report(self, steps: int) -> None:
         self.progress("steps exported", steps, self.view.steps)
+
+
+def _agreed(details: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the keys of all these dicts, at any depth, but for those whose values differ."""
+    agreed = {}
+    for key in dict.fromkeys(key for each in details for key in each):
+        values = [each[key] for each in details if key in each]
+        if all(isinstance(value, dict) for value in values):
+            agreed[key] = _agreed(values)
+        elif all(value == values[0] for value in values):
+            agreed[key] = values[0]
+    return agreed
