@@ -1,22 +1,28 @@
-"""Filters for images: resize, grey and channels first."""
+"""Filters for images: resize, grey, flip and channels first."""
 
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Space
 
+from rlrec.base.errors import UsageError
 from rlrec.base.literals import Size
 from rlrec.filters.leafwise import LeafFilter
-from rlrec.filters.parts import Path, check_size
+from rlrec.filters.parts import Path, check_size, leaves
 from rlrec.filters.resample import resize
 from rlrec.filters.rows import map_by_dtype
 
 # Those of Gymnasium's GrayscaleObservation, so that the filter and the wrapper agree.
 _RED, _GREEN, _BLUE = np.array([0.2125, 0.7154, 0.0721])
+_FLIPPED_AXES = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
 
 
 def _has_channels_last(shape: tuple[int, ...]) -> bool:
     return len(shape) >= 3 and shape[-1] in (1, 3, 4)
+
+
+def _height_axis(space: Box) -> int:
+    return len(space.shape) - (3 if _has_channels_last(space.shape) else 2)
 
 
 def _box_like(space: Box, shape: tuple[int, ...]) -> Box:
@@ -53,18 +59,47 @@ class Resize(_ImageFilter):
         return True
 
     def map_space(self, space: Box) -> Space:
-        axis = self._height_axis(space)
+        axis = _height_axis(space)
         before, after = space.shape[:axis], space.shape[axis + 2 :]
         return _box_like(space, (*before, self.size.height, self.size.width, *after))
 
     def map_leaf(self, path: Path, leaf: np.ndarray) -> np.ndarray:
         space = self.chosen[path]
-        axis = 1 + self._height_axis(space)
+        axis = 1 + _height_axis(space)
         return map_by_dtype(lambda images: resize(images, self.size, axis), leaf, space.dtype)
 
-    @staticmethod
-    def _height_axis(space: Box) -> int:
-        return len(space.shape) - (3 if _has_channels_last(space.shape) else 2)
+
+class Flip(_ImageFilter):
+    needs = "an image"
+
+    def __init__(self, direction: str = "vertical", *, key: str | None = None) -> None:
+        super().__init__(key)
+        if direction not in _FLIPPED_AXES:
+            raise UsageError("Write it as flip, flip:horizontal or flip:both.")
+        self.direction = direction
+
+    def candidates(self, space: Space) -> dict[Path, Space]:
+        """Depth is turned over with the frames, so that their pixels still match."""
+        depths = {
+            path: leaf
+            for path, leaf in leaves(space)
+            if any("depth" in str(key) for key in path) and len(leaf.shape or ()) >= 2
+        }
+        return super().candidates(space) | (depths if self.key is None else {})
+
+    def accepts(self, space: Space) -> bool:
+        return isinstance(space, Box)
+
+    def map_space(self, space: Box) -> Space:
+        low, high = self._turned(space, np.stack([space.low, space.high]))
+        return Box(low, high, dtype=space.dtype.type)
+
+    def map_leaf(self, path: Path, leaf: np.ndarray) -> np.ndarray:
+        return self._turned(self.chosen[path], leaf)
+
+    def _turned(self, space: Box, images: np.ndarray) -> np.ndarray:
+        axes = [1 + _height_axis(space) + axis for axis in _FLIPPED_AXES[self.direction]]
+        return np.flip(images, axes).copy()
 
 
 class Grey(_ImageFilter):

@@ -19,7 +19,7 @@ from rlrec.filters.actions import ScaleActions
 from rlrec.filters.batch_filter import BatchFilter
 from rlrec.filters.cast import Cast
 from rlrec.filters.flatten import Flatten
-from rlrec.filters.images import ChannelsFirst, Grey, Resize
+from rlrec.filters.images import ChannelsFirst, Flip, Grey, Resize
 from rlrec.filters.keys import Drop, DropInfos, Keep, KeepInfos, Pick
 from rlrec.filters.normalize import Normalize
 from rlrec.filters.rewards import ClipRewards, ScaleRewards
@@ -30,6 +30,7 @@ from rlrec.filters.user import UserFilter
 FILTERS: dict[str, type[BatchFilter]] = {
     "resize": Resize,
     "grey": Grey,
+    "flip": Flip,
     "channels-first": ChannelsFirst,
     "stack": Stack,
     "flatten": Flatten,

@@ -44,6 +44,7 @@ CHAINS = [
     ["stack:2", "channels-first", "grey:keep_axis=true", "resize:5"],
     ["stack:3", "stack:2,key=state", "cast:float16"],
     ["flatten"],
+    ["flip", "stack:2", "flip:horizontal,key=pixels"],
     ["flatten:key=state", "keep:state,pair/1"],
     ["drop:say,state/mode", "cast:int16", "stack:1"],
     ["pick:pixels", "grey", "channels-first", "cast:float32", "resize:3x7"],
@@ -264,3 +265,19 @@ def test_specs_that_name_code_are_told_apart_without_importing():
     assert not runs_user_code(["resize:64x64", "keep:pixels", "keep:a.py:b", "cast:float32"])
     for spec in ("absent:name", "resize.py:name", "a/b.py:Name(x=1)", "a.b:c.d"):
         assert runs_user_code(["flatten", spec])
+
+
+@pytest.mark.parametrize(
+    ("spec", "rows", "columns"), [("flip", -1, 1), ("flip:horizontal", 1, -1), ("flip:both", -1, -1)]
+)
+def test_flip_turns_over_frames_and_their_depth(spec, rows, columns):
+    space = Dict(pixels=image(6, 8, 3), depth=Box(0, 9, (6, 8)), state=Box(0, 1, (3, 3)))
+    batch = batch_of(space, samples(space, 2))
+    turned = {key: batch[key][:, ::rows, ::columns] for key in ("pixels", "depth")}
+    np.testing.assert_equal(apply([spec], space, batch), batch | turned)
+    after = apply(["channels-first", "stack:2", spec], space, batch)
+    np.testing.assert_equal(after["pixels"][:, -1], np.moveaxis(turned["pixels"], -1, 1))
+    alone = apply(["flip:key=depth"], space, batch)
+    np.testing.assert_equal(alone, batch | {"depth": batch["depth"][:, ::-1]})
+    with pytest.raises(UsageError, match="flip:horizontal"):
+        apply(["flip:up"], space, batch)
