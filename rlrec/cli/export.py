@@ -22,7 +22,7 @@ _EXAMPLES = {
     ),
 }
 _GROUPS = {
-    "Output": "--format --output --filter --overwrite --allow-incomplete",
+    "Output": "--format --output --filter --raw-actions --overwrite --allow-incomplete",
     "Robot-learning formats": "--fps --task --key --lossless --validation --trust-code --env-arg",
 }
 _MOST_LISTED = 8
@@ -52,6 +52,9 @@ def _exported(result: ExportResult) -> str:
 )
 @click.option(
     "--filter", "filters", metavar="SPEC", multiple=True, help="Change what is written. Repeatable."
+)
+@click.option(
+    "--raw-actions", is_flag=True, help="Do not scale actions for a trainer that assumes -1 to 1."
 )
 @click.option(
     "--fps", type=float, metavar="N", help="Steps in a second, in place of the dataset's."

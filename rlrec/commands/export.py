@@ -40,6 +40,7 @@ def export(
     keys: Mapping[str, str] | Sequence[str] = (),
     lossless: bool = False,
     validation: float | None = None,
+    raw_actions: bool = False,
     overwrite: bool = False,
     allow_incomplete: bool = False,
     trust_code: bool = False,
@@ -49,16 +50,18 @@ def export(
     """Write `dataset` to `output` in `format`, and return what `rlrec export --json` prints.
 
     `format` can be a function of `(dataset, path)`. `trust_code` lets an export import what the
-    dataset names, to ask its environment.
+    dataset names, to ask its environment. `raw_actions` exports actions of any range to a trainer
+    that assumes -1 to 1.
     """
     check_flags(trust_code=trust_code, overwrite=overwrite, lossless=lossless)
+    check_flags(raw_actions=raw_actions)
     name = name_of(format)
     if built_in := FORMATS.get(name):
         write = importlib.import_module(f"rlrec.formats.{built_in.exporter}").write
     else:
         write = functools.partial(write_with, find_exporter(format))
     _check_output(name, built_in, output)
-    options = ExportOptions(fps, task, _sides_of(keys), lossless, validation)
+    options = ExportOptions(fps, task, _sides_of(keys), lossless, validation, raw_actions)
     _check_options(name, built_in, options)
     given = input_contents(dataset, allow_incomplete)
     trust = trust_for(given, trust_code, env_args)
@@ -109,7 +112,7 @@ def _check_options(name: str, built_in: Format | None, options: ExportOptions) -
             built_in and option in built_in.options
         ):
             takers = ", ".join(each for each in FORMATS if option in FORMATS[each].options)
-            flag = "key" if option == "keys" else option
+            flag = "key" if option == "keys" else option.replace("_", "-")
             raise UsageError(f"--{flag} is for {takers}, and not for {name}. Drop it.")
     if options.fps is not None:
         real_number(options.fps, "--fps", *FPS_RANGE)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlrec.datasets.manifest import mask_name
+from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.view import BLOCK_BYTES, View
 from rlrec.formats.exchange import PROVENANCE, provenance
-from rlrec.formats.exporting.endings import settle_endings
+from rlrec.formats.exporting.endings import lacks_final, warn_of_zeros
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.transitions import EPISODE, STEP, transition_schema, transitions
 from rlrec.stores.array_files import new_npz, write_npy, write_scalar
@@ -16,9 +17,16 @@ from rlrec.values.schema import presence
 
 
 def write(job: Job) -> None:
-    settle_endings(job)
     view = job.view
     schema = {p: kind for p, kind in transition_schema(view).items() if p not in (EPISODE, STEP)}
+    if not job.contents.agents and (lacking := lacks_final(view)).any():
+        if (lacking & ~Outcomes.of(view).terminated).any():
+            schema = view.schema
+            job.notes.append(
+                "A truncated episode lacks its final observation, so next_observations is left out."
+            )
+        else:
+            warn_of_zeros(np.count_nonzero(lacking), len(view))
     # A zip file takes one member at a time, so progress counts each column by its size.
     total = sum(kind.row_bytes for path, kind in schema.items() if not is_episode_path(path))
     done = 0

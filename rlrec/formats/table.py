@@ -17,17 +17,19 @@ class Format(NamedTuple):
 
 _FOR_ROBOTS = ("fps", "task", "keys", "lossless")
 _WITH_VALIDATION = (*_FOR_ROBOTS, "validation")
+_UNIT = ("raw_actions",)
+"""The option of the formats whose trainers assume actions from -1 to 1."""
 FORMATS = {
     "minari": Format("minari.export", has_card=True),
     "d4rl": Format("d4rl.export", (".hdf5", ".h5")),
-    "d3rlpy": Format("d3rlpy", (".h5", ".hdf5")),
-    "dreamer": Format("dreamer"),
-    "pl-dreamer": Format("pl_dreamer"),
+    "d3rlpy": Format("d3rlpy", (".h5", ".hdf5"), _UNIT),
+    "dreamer": Format("dreamer", (), _UNIT),
+    "pl-dreamer": Format("pl_dreamer", (), _UNIT),
     "parquet": Format("parquet", (".parquet",)),
     "torchrl": Format("torchrl"),
     "npz": Format("npz", (".npz",)),
     "lerobot": Format("lerobot.export", (), _WITH_VALIDATION, has_card=True),
-    "robomimic": Format("robomimic.export", (".hdf5", ".h5"), _WITH_VALIDATION),
+    "robomimic": Format("robomimic.export", (".hdf5", ".h5"), (*_WITH_VALIDATION, *_UNIT)),
     "diffusion-policy": Format("diffusion_policy.export", (".zarr",), _FOR_ROBOTS),
     "rlds": Format("rlds.export", (), _WITH_VALIDATION),
 }

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import warn
 from rlrec.base.wording import listed
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.exporting import fit
@@ -47,7 +46,7 @@ def write(job: Job) -> None:
     fit.need_numbers(job, [*job.observations, *job.actions])
     settle_endings(job)
     view, schema = job.view, transition_schema(job.view)
-    keys = _keys([p for p, kind in schema.items() if not kind.is_text and all(kind.shape)])
+    keys = _keys(job, [p for p, kind in schema.items() if not kind.is_text and all(kind.shape)])
     job.keep(keys)
     reward_dtype = _reward_dtype(job)
     masked = [path for path in keys if schema[path].masked]
@@ -70,7 +69,7 @@ def write(job: Job) -> None:
         job.report(done)
 
 
-def _keys(paths: list[str]) -> dict[str, Key]:
+def _keys(job: Job, paths: list[str]) -> dict[str, Key]:
     """Each column's key, made of names that TensorDict uses for files as they are."""
     keys = {}
     names: dict[Key, dict[str, str]] = defaultdict(dict)
@@ -84,7 +83,7 @@ def _keys(paths: list[str]) -> dict[str, Key]:
                         name += "_"
                     siblings[part] = name
                     if name != part and root != NEXT_OBSERVATIONS:
-                        warn(
+                        job.notes.append(
                             f"A TensorDict cannot have the key {part!r} of {path}. It is {name!r}."
                         )
                 key = (*key, siblings[part])

@@ -61,10 +61,7 @@ def settle_endings(job: Job, zeros_are_read: bool = True) -> None:
             "No step of this dataset has a next observation. Export as parquet, which can say so."
         )
     if zeros_are_read and (terminated := np.count_nonzero(lacking & ~cut)):
-        warn(
-            f"{terminated:,} of {len(view):,} episodes terminated without a final observation. "
-            "Zeros stand in for it: do not train a model of the dynamics on those steps."
-        )
+        warn_of_zeros(terminated, len(view))
     if not cut.any():
         return
     gone = len(view) - len(kept)
@@ -72,11 +69,18 @@ def settle_endings(job: Job, zeros_are_read: bool = True) -> None:
         f"{np.count_nonzero(cut):,} of {len(view):,} episodes were truncated without a final "
         "observation, so each is exported without its last step"
         + (f", and {gone:,} had no other" if gone else "")
-        + ". The parquet format keeps those steps."
+        + ". The npz and parquet formats keep those steps."
     )
     shortened = _Shortened(view.select(kept), cut[kept]).as_view()
     manifest = unwritten(job.contents.manifest, shortened)
     job.contents = replace(job.contents, view=shortened, manifest=manifest)
+
+
+def warn_of_zeros(terminated: int | np.integer, episodes: int) -> None:
+    warn(
+        f"{terminated:,} of {episodes:,} episodes terminated without a final observation. "
+        "Zeros stand in for it: do not train a model of the dynamics on those steps."
+    )
 
 
 class _Shortened(Table):

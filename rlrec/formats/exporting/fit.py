@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.errors import warn
+from rlrec.base.errors import RlrecError
 from rlrec.base.wording import listed
 from rlrec.formats.exporting.job import Job
 from rlrec.values.columns import ACTIONS, JSON, OBSERVATIONS, REWARDS, ColumnType
+from rlrec.values.spaces import widest_box
 
 _OWN_FILTER = "Add a --filter of your own that {}, or export as parquet or npz."
 _CHANNELS = (1, 3, 4)
@@ -84,19 +85,51 @@ def need_agent_actions(job: Job) -> Any:
         )
     if isinstance(space, spaces.Discrete) and space.start:
         job.notes.append(f"Actions count from 0: add {space.start} for the environment's.")
-    warn_of_action_bounds(job)
+    need_unit_actions(job, [ACTIONS])
     return space
 
 
-def warn_of_action_bounds(job: Job) -> None:
-    space = job.contents.action_space
-    if not isinstance(space, spaces.Box) or not space.is_bounded():
+def need_unit_actions(job: Job, paths: Iterable[str]) -> None:
+    """Refuse to give these columns as actions to a trainer that assumes a range of -1 to 1."""
+    if job.options.raw_actions or job.came_from_format:
         return
-    if not ((space.low == -1).all() and (space.high == 1).all()):
-        warn(
-            f"The policies of {job.format} act from -1 to 1, but these actions go from "
-            f"{space.low.min():g} to {space.high.max():g}. Add --filter scale-actions."
-        )
+    known = job.actions
+    boxes = [each for each in known.values() if isinstance(each, spaces.Box)]
+    can_scale = all(box.is_bounded() for box in boxes if box.dtype.kind == "f")
+    for path in paths:
+        space = known.get(path)
+        if space is not None and not isinstance(space, spaces.Box):
+            continue
+        if space is not None and _has_bounds(space):
+            if (space.low == -1).all() and (space.high == 1).all():
+                continue
+            found = f"the bounds of {path} are {space.low.min():g} and {space.high.max():g}"
+            is_scalable = can_scale and space.dtype.kind == "f"
+        elif (largest := _largest_size(job, path)) > 1:
+            found, is_scalable = (
+                f"the values of {path}, whose bounds are unknown, reach a size of {largest:g}",
+                False,
+            )
+        else:
+            continue
+        advice = "Add --raw-actions to export them as they are"
+        if is_scalable:
+            advice = (
+                "Add --filter scale-actions, and scale the trained policy's actions back. "
+                "Or add --raw-actions to export them as they are"
+            )
+        elif space is not None:
+            advice += ", or a --filter of your own that scales them"
+        raise RlrecError(f"The policies of {job.format} act from -1 to 1, but {found}. {advice}.")
+
+
+def _has_bounds(box: spaces.Box) -> bool:
+    return box.is_bounded() and box != widest_box(box.shape, box.dtype)
+
+
+def _largest_size(job: Job, path: str) -> float:
+    blocks = (block[path].values for _, block in job.view.step_blocks([path]))
+    return max(np.nanmax(np.abs(values, dtype=np.float64), initial=0) for values in blocks)
 
 
 def action_indices(job: Job, actions: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import Origin, Source
+from rlrec.datasets.manifest import HistoryInput, Origin, Source
 from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.view import View
 from rlrec.envs.rebuild import Trust
@@ -36,6 +36,7 @@ class ExportOptions:
     """The two sides of each --key."""
     lossless: bool = False
     validation: float | None = None
+    raw_actions: bool = False
 
 
 @dataclass
@@ -98,6 +99,15 @@ class Job:
         names = dict(ChainMap(*(each["names"] for each in origins)))
         return origins[0] | {"names": names, "details": _agreed([o["details"] for o in origins])}
 
+    @property
+    def came_from_format(self) -> bool:
+        """Whether every episode was imported from this job's format, by this release or by 0.2."""
+        manifest = self.contents.manifest
+        inputs = [each for entry in manifest.history for each in entry["inputs"]]
+        formats = {_format_of(each) for each in inputs if "format" in each}
+        are_imported = all(each["policy"]["kind"] == "imported" for each in manifest.sources)
+        return bool(self.origin) or (are_imported and formats == {self.format})
+
     def paths(self, *roots: str) -> list[str]:
         return paths_under(self.view.schema, *roots)
 
@@ -128,3 +138,10 @@ def _agreed(details: list[dict[str, Any]]) -> dict[str, Any]:
         elif all(value == values[0] for value in values):
             agreed[key] = values[0]
     return agreed
+
+
+def _format_of(imported: HistoryInput) -> str:
+    """The format of an import's input. Release 0.2 told those of arrays only in the layout."""
+    layout = imported.get("layout", "").lower()
+    named = (name for name in ("d3rlpy", "ogbench") if name in layout)
+    return next(named, imported["format"])

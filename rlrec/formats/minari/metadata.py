@@ -30,7 +30,7 @@ _OF_THE_STORAGE = {
     "total_episodes", "total_steps", "dataset_size", "flatten_observation", "flatten_action",
     exchange.PROVENANCE, *SPECS,
 }  # fmt: skip
-_KNOWN_VERSIONS = re.compile(r"\D*0\.[0-5]\b")
+_KNOWN_VERSIONS = re.compile(r"\D*0\.[0-6]\b")
 
 
 def read_metadata(folder: str, name: str) -> dict[str, Any]:
@@ -42,8 +42,8 @@ def read_metadata(folder: str, name: str) -> dict[str, Any]:
             metadata = {key: _plain(np.asarray(value).tolist()) for key, value in old.attrs.items()}
     if not _KNOWN_VERSIONS.match(version := str(metadata.get("minari_version") or "0.3")):
         warn(
-            f"{name} is from Minari {version}, and rlrec knows 0.3 to 0.5. If it is refused or "
-            "misread, upgrade rlrec."
+            f"{name} is from Minari {version}, and rlrec knows 0.3 to 0.6. If it is refused, "
+            "upgrade rlrec."
         )
     return metadata
 

@@ -48,7 +48,7 @@ def write(job: Job) -> None:
     features = features_of(job, _CONVENTION)
     if [each.name for each in features if each.is_action] != [_CONVENTION.action]:
         job.refuse("the actions under another name", "Drop that --key.")
-    fit.warn_of_action_bounds(job)
+    fit.need_unit_actions(job, features[-1].paths)
     has_finals = settle_if_any_final(job)
     if not has_finals:
         job.notes.append("No episode has its final observation, so next_obs is left out.")

@@ -63,7 +63,7 @@ def offered(line):
         ("collect Pendulum-v1 --policy runs/", ["file,runs/"]),
         ("import old.npz --env Acro", ["plain,Acrobot-v1"]),
         ("export a.h5 --format ", [f"plain,{name}" for name in FORMATS]),
-        ("select a.h5 --filter fl", ["plain,flatten"]),
+        ("select a.h5 --filter fla", ["plain,flatten"]),
         ("diff a.h5 b", ["file,b"]),
         ("concat a.h5 -o ", ["file,"]),
     ],

@@ -77,7 +77,9 @@ def as_of_release_2(name, path, **recipe):
 
 
 def exported_rate(path, **options):
-    rlrec.export(path, out := path.with_suffix(".hdf5"), format="robomimic", **options)
+    rlrec.export(
+        path, out := path.with_suffix(".hdf5"), format="robomimic", raw_actions=True, **options
+    )
     return rlrec.import_dataset(out, path.with_suffix(".zarr")).meta.get("fps")
 
 
@@ -137,7 +139,9 @@ def test_an_episodes_seed_gives_its_start(name, arguments, tmp_path):
 def test_robomimic_is_not_sent_to_another_environment(options, name, cause, tmp_path):
     options = {"episodes": 2, "max_episode_steps": 3} | options
     dataset = rlrec.collect("Pendulum-v1", tmp_path / "a.h5", **options)
-    notes = rlrec.export(dataset, tmp_path / "b.hdf5", format="robomimic")["notes"]
+    notes = rlrec.export(dataset, tmp_path / "b.hdf5", format="robomimic", raw_actions=True)[
+        "notes"
+    ]
     with h5py.File(tmp_path / "b.hdf5") as file:
         described = json.loads(file["data"].attrs["env_args"])
     assert (described["env_name"], described["env_kwargs"]) == (name, {"g": 5} if name else {})

@@ -268,7 +268,8 @@ def test_specs_that_name_code_are_told_apart_without_importing():
 
 
 @pytest.mark.parametrize(
-    ("spec", "rows", "columns"), [("flip", -1, 1), ("flip:horizontal", 1, -1), ("flip:both", -1, -1)]
+    ("spec", "rows", "columns"),
+    [("flip", -1, 1), ("flip:horizontal", 1, -1), ("flip:both", -1, -1)],
 )
 def test_flip_turns_over_frames_and_their_depth(spec, rows, columns):
     space = Dict(pixels=image(6, 8, 3), depth=Box(0, 9, (6, 8)), state=Box(0, 1, (3, 3)))

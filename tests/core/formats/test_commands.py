@@ -26,9 +26,10 @@ def test_json_of_both_commands(run):
         assert result["columns"]["observations"]["shape"] == [10, 3]
 
 
-def test_a_warning_names_the_filter(run):
+def test_a_refusal_names_the_filter(run):
     result = run("export in.h5 --format d3rlpy -o out.h5")
-    assert "--filter scale-actions" in result.stderr
+    assert result.exit_code == 1 and "--filter scale-actions" in result.stderr
+    result = run("export in.h5 --format d3rlpy -o out.h5 --raw-actions")
     assert "2 episodes, 10 steps" in result.stdout and "left out" in result.stdout
     result = run("export in.h5 --format d3rlpy -o out.h5 --filter scale-actions --overwrite")
     assert (result.exit_code, result.stderr) == (0, "")

@@ -159,25 +159,30 @@ def test_minari(vectors, minari_root, blocks):
 def test_a_truncated_step_without_a_next_observation_is_never_exported_with_one(tmp_path, blocks):
     dataset = without_finals(tmp_path)
     with pytest.warns(rlrec.RlrecWarning) as caught:
-        result = rlrec.export(dataset, tmp_path / "out.npz", format="npz")
+        result = rlrec.export(dataset, tmp_path / "dreamer", format="dreamer")
     assert "Zeros stand in" in str(caught[0].message)
     assert "3 of 4 episodes were truncated" in str(caught[1].message)
     assert (result["episodes"], result["steps"]) == (3, 5)
-    file = np.load(tmp_path / "out.npz")
-    assert file["observations"][:, 0].tolist() == [1, 2, 4, 5, 7]
-    assert file["next_observations"][:, 0].tolist() == [2, 3, 5, 0, 8]
-    assert file["masks/next_observations"].tolist() == [1, 1, 1, 0, 1]
-    assert file["truncateds"].tolist() == [0, 1, 0, 0, 1]
-    assert file["episodes/lengths"].tolist() == [2, 2, 1]
-    assert file["episodes/returns"].tolist() == [3, 9, 7]
-
-    quietly(rlrec.export, dataset, tmp_path / "dreamer", format="dreamer")
     states = [file["state"][:, 0].tolist() for _, file in episode_files(tmp_path / "dreamer")]
     assert states == [[1, 2, 3], [4, 5, 0], [7, 8]]
 
     quietly(rlrec.export, dataset, tmp_path / "bare-v0", format="minari")
     back = rlrec.import_dataset(tmp_path / "bare-v0", tmp_path / "back.h5")
     assert [episode.final_observation for episode in back] == [[3], None, [8]]
+    assert [episode.total_reward for episode in back] == [3, 9, 7]
+
+    with pytest.warns(rlrec.RlrecWarning, match="Zeros stand in"):
+        rlrec.export(back, tmp_path / "masked.npz", format="npz")
+    file = np.load(tmp_path / "masked.npz")
+    assert file["next_observations"][:, 0].tolist() == [2, 3, 5, 0, 8]
+    assert file["masks/next_observations"].tolist() == [1, 1, 1, 0, 1]
+    assert file["truncateds"].tolist() == [0, 1, 0, 0, 1]
+
+    rlrec.export(dataset, tmp_path / "out.npz", format="npz")
+    assert "next_observations" not in np.load(tmp_path / "out.npz")
+    assert (
+        rlrec.import_dataset(tmp_path / "out.npz", tmp_path / "whole.h5").digest == dataset.digest
+    )
 
     rlrec.export(dataset, tmp_path / "out.hdf5", format="d4rl")
     file = read_hdf5(tmp_path / "out.hdf5")
@@ -258,7 +263,8 @@ def test_nothing_is_overwritten_unasked(vectors, tmp_path):
 def one_long_episode(tmp_path_factory):
     folder, steps = tmp_path_factory.mktemp("long"), 1_000
     images = np.zeros((steps, 64, 64, 3), np.uint8)
-    columns = counting(steps, observations=images, next_observations=images)
+    actions = np.full((steps, 1), 0.5)
+    columns = counting(steps, observations=images, next_observations=images, actions=actions)
     source = write_flat(folder / "long.npz", **columns)
     return rlrec.import_dataset(source, folder / "long.h5", episode_length=steps)
 

@@ -59,7 +59,8 @@ def test_states_of_d4rls_own_files_stay_in_their_rows(tmp_path):
         support.write_flat(tmp_path / "in.h5", **arrays), tmp_path / "d.h5"
     )
     for name, array in (("d4rl", "infos/qpos"), ("robomimic", "data/demo_0/states")):
-        quietly(rlrec.export, dataset, tmp_path / f"{name}.h5", format=name)
+        options = {"format": name, "raw_actions": name == "robomimic"}
+        quietly(rlrec.export, dataset, tmp_path / f"{name}.h5", **options)
         with h5py.File(tmp_path / f"{name}.h5") as file:
             assert_same(file[array][:3], arrays["observations"][:3])
 

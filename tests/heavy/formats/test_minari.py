@@ -164,6 +164,7 @@ def collect_with_minari(env, storage, seeds, **options):
 
 @pytest.mark.parametrize("storage", STORAGES)
 @pytest.mark.parametrize("env", ["CartPole-v1", "Blackjack-v1"])
+@pytest.mark.filterwarnings("error::rlrec.RlrecWarning")
 def test_import_of_what_minari_collected(root, tmp_path, storage, env):
     theirs = collect_with_minari(gymnasium.make(env, max_episode_steps=15), storage, range(12))
     ours = rlrec.import_dataset(root / "theirs-v0", tmp_path / "out.h5")

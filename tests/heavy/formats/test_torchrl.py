@@ -20,8 +20,8 @@ from tests.core.formats.support import (
 def test_every_row(tmp_path, monkeypatch):
     dataset = record(tmp_path / "in.h5", spaces.Dict({"shape": IMAGE, "my arm": VECTOR}))
     monkeypatch.setattr("rlrec.datasets.view.MAX_BLOCK_ROWS", 7)
-    with pytest.warns(rlrec.RlrecWarning, match="cannot have the key"):
-        result = rlrec.export(dataset, tmp_path / "out", format="torchrl")
+    result = rlrec.export(dataset, tmp_path / "out", format="torchrl")
+    assert "cannot have the key 'shape'" in result["notes"][0]
     assert "infos/word" in result["left_out"]
     rows = TensorDict.load_memmap(tmp_path / "out")
     for row, (episode, t, step) in zip(rows, steps_of(dataset), strict=True):
