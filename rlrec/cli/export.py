@@ -8,7 +8,13 @@ import rlrec
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, size
 from rlrec.cli.command import command
-from rlrec.cli.flags import credentials_option, incomplete_option, input_argument, parsed
+from rlrec.cli.flags import (
+    agent_option,
+    credentials_option,
+    incomplete_option,
+    input_argument,
+    parsed,
+)
 from rlrec.cli.help import Command
 from rlrec.cli.text import spread, table
 from rlrec.commands.results import ExportResult
@@ -22,7 +28,7 @@ _EXAMPLES = {
     ),
 }
 _GROUPS = {
-    "Output": "--format --output --filter --raw-actions --overwrite --allow-incomplete",
+    "Output": "--format --output --agent --filter --raw-actions --overwrite --allow-incomplete",
     "Robot-learning formats": "--fps --task --key --lossless --validation --trust-code --env-arg",
 }
 _MOST_LISTED = 8
@@ -50,6 +56,7 @@ def _exported(result: ExportResult) -> str:
 @click.option(
     "-o", "--output", metavar="OUT", required=True, help="A file or folder. Minari: ROOT/NAME-v0."
 )
+@agent_option
 @click.option(
     "--filter", "filters", metavar="SPEC", multiple=True, help="Change what is written. Repeatable."
 )

@@ -71,6 +71,9 @@ credentials_option = click.option(
     multiple=True,
     help="Give again a credential that the dataset does not store. Repeatable.",
 )
+agent_option = click.option(
+    "--agent", metavar="NAME", help="Of several agents, take only what this one saw and did."
+)
 incomplete_option = click.option(
     "--allow-incomplete",
     is_flag=True,

@@ -7,6 +7,7 @@ import click
 import rlrec
 from rlrec.cli.command import command
 from rlrec.cli.flags import (
+    agent_option,
     count_or_fraction,
     flags,
     incomplete_option,
@@ -25,7 +26,7 @@ _EXAMPLES = {
     "Take the rest": "rlrec select random.h5 --sample 0.2 --invert -o train.h5",
 }
 _GROUPS = {
-    "Which episodes to look at": "--episodes --source --task --split",
+    "Which episodes to look at": "--agent --episodes --source --task --split",
     "Which of those qualify": (
         "--success --min-return --max-return --min-length --max-length --ended --where"
     ),
@@ -54,6 +55,7 @@ _GROUPS = {
 @click.option(
     "--filter", "filters", metavar="SPEC", multiple=True, help="Change what is stored. Repeatable."
 )
+@agent_option
 @incomplete_option
 @command(written)
 def select(**options: Any) -> DatasetSummary:

@@ -6,7 +6,14 @@ import click
 
 import rlrec
 from rlrec.cli.command import command
-from rlrec.cli.flags import collect_flags, incomplete_option, input_argument, output_options, parsed
+from rlrec.cli.flags import (
+    agent_option,
+    collect_flags,
+    incomplete_option,
+    input_argument,
+    output_options,
+    parsed,
+)
 from rlrec.cli.help import Command
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
@@ -20,7 +27,7 @@ _EXAMPLES = {
     ),
 }
 _GROUPS = {
-    "What to change": "--map --filter --meta --workers --allow-incomplete",
+    "What to change": "--agent --map --filter --meta --workers --allow-incomplete",
     "Output": "--output --compression --overwrite",
 }
 
@@ -31,6 +38,7 @@ _GROUPS = {
 @click.option("--map", metavar="SPEC", help="file.py:name, which is called on each episode.")
 @collect_flags("filters", "meta")
 @click.option("--workers", metavar="N|auto", help="Call the function in N processes.")
+@agent_option
 @incomplete_option
 @command(written)
 def transform(meta: tuple[str, ...], workers: str | None, **options: Any) -> DatasetSummary:

@@ -24,6 +24,7 @@ from rlrec.formats.table import FORMATS, Format
 from rlrec.stores.kinds import STORES, PathLike, place_of
 from rlrec.stores.place import LocalPlace
 from rlrec.values.columns import REWARDS
+from rlrec.writing.one_agent import agent_advice, as_one_agent
 from rlrec.writing.output import Output
 from rlrec.writing.refilter import filtered
 
@@ -34,6 +35,7 @@ def export(
     output: PathLike,
     *,
     format: str | Callable[..., Any],
+    agent: str | int | None = None,
     filters: Sequence[Any] = (),
     fps: float | None = None,
     task: str | None = None,
@@ -51,7 +53,7 @@ def export(
 
     `format` can be a function of `(dataset, path)`. `trust_code` lets an export import what the
     dataset names, to ask its environment. `raw_actions` exports actions of any range to a trainer
-    that assumes -1 to 1.
+    that assumes -1 to 1. `agent` names the one of several agents whose view is exported.
     """
     check_flags(trust_code=trust_code, overwrite=overwrite, lossless=lossless)
     check_flags(raw_actions=raw_actions)
@@ -65,14 +67,15 @@ def export(
     _check_options(name, built_in, options)
     given = input_contents(dataset, allow_incomplete)
     trust = trust_for(given, trust_code, env_args)
-    if given.agents and built_in:
+    if given.agents and agent is None and built_in and not built_in.takes_several_agents:
         raise RlrecError(
-            f"{given.place} has several agents, and the {name} format has a place for one. Read "
-            "it with rlrec.open, or with plain h5py or zarr."
+            f"{given.place} has several agents, and the {name} format has a place for one. "
+            f"{agent_advice(given)} The formats npz and parquet take them all."
         )
     with Output(output, overwrite, [given]) as target:
         try:
-            contents = filtered(given, as_tuple(filters), target.scratch, progress)
+            contents = as_one_agent(given, agent, target.scratch, progress)
+            contents = filtered(contents, as_tuple(filters), target.scratch, progress)
             sources = contents.manifest.sources
             job = Job(name, published(contents), sources, target, options, trust, progress)
             write(job)
@@ -80,7 +83,7 @@ def export(
                 warn(f"Rewards are missing from {given.place}. NaN stands for them in the export.")
             summary = _summary(job)  # now, since filtered rows go with the scratch folder
             if built_in and built_in.has_card:
-                _write_card(given, job, as_tuple(filters))
+                _write_card(given, job, as_tuple(filters), agent)
         finally:
             given.view.release()
         target.publish(progress)
@@ -122,9 +125,9 @@ def _check_options(name: str, built_in: Format | None, options: ExportOptions) -
         raise UsageError(f"--task takes the instruction as text, not {options.task!r}.")
 
 
-def _write_card(given: Contents, job: Job, filters: Sequence[Any]) -> None:
+def _write_card(given: Contents, job: Job, filters: Sequence[Any], agent: str | int | None) -> None:
     options = {"format": job.format, "filters": list(map(name_of, filters)), **vars(job.options)}
-    options["keys"] = dict(job.options.keys)
+    options |= {"keys": dict(job.options.keys), "agent": agent}
     notes = job.notes + [f"Left out: {listed(job.left_out)}."] * bool(job.left_out)
     exported = Exported(str(job.output.name), options, notes, job.front_matter)
     Path(job.path, "README.md").write_bytes(card(given, summarise(job.contents), exported))

@@ -13,6 +13,7 @@ from rlrec.datasets.provenance import history_after
 from rlrec.options.conditions import Conditions
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
 from rlrec.writing.derive import without_unused_sources, write_derived
+from rlrec.writing.one_agent import as_one_agent
 from rlrec.writing.output import Output
 from rlrec.writing.refilter import filtered
 
@@ -22,6 +23,7 @@ def select(
     dataset: Input,
     output: PathLike,
     *,
+    agent: str | int | None = None,
     episodes: str | slice | range | None = None,
     min_return: float | None = None,
     max_return: float | None = None,
@@ -48,6 +50,7 @@ def select(
 
     `top`, `sample` and `steps` then narrow those down, in this order, and `invert` gives all the
     others instead. `filters` come last, so the conditions see the values as they are stored.
+    `agent` comes first: the episodes are then those of that one of several agents.
     """
     check_flags(invert=invert, overwrite=overwrite)
     criteria = Criteria(
@@ -67,7 +70,10 @@ def select(
     contents = input_contents(dataset, allow_incomplete)
     with Dataset(contents), Output(output, overwrite, [contents], checks_inputs=False) as target:
         options = criteria.as_options() | {"filters": list(map(name_of, filters)) or None}
-        history = history_after("select", [contents], options)
+        history = history_after("select", [contents], options | {"agent": agent})
+        if agent is not None:
+            whole, contents = contents, as_one_agent(contents, agent, target.scratch, progress)
+            whole.view.check(progress)
         chosen = without_unused_sources(contents.select(criteria.choose(contents)))
         chosen.view.check(progress)  # a lost chunk counts only if one of these episodes is in it
         chosen = filtered(chosen, filters, target.scratch, progress)

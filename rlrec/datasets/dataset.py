@@ -167,6 +167,11 @@ class Dataset:
         """
         sources = self._contents.manifest.sources
         own = sources[whole_number(source, "source", 0, len(sources) - 1)]
+        if "agent" in own:
+            raise RlrecError(
+                f"This is the view of {own['agent']} alone, and its environment needs every "
+                "agent's action. Call make_env on the dataset of all the agents."
+            )
         warn_of_transforms([own], "this environment")
         return env_as_stored(own["recipe"], trust_for(self._contents, trust_code, env_args))
 

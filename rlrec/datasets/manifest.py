@@ -71,6 +71,8 @@ class Source(TypedDict):
     minari_specs: NotRequired[dict[str, str]]
     """The environments of an imported Minari dataset, as its own JSON."""
     origin: NotRequired[Origin]
+    agent: NotRequired[str]
+    """The one of the environment's agents whose view the episodes are."""
 
 
 class Shard(TypedDict):

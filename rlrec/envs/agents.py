@@ -5,8 +5,8 @@ from typing import Any
 
 import gymnasium
 
-from rlrec.base.errors import RlrecError
-from rlrec.values.agents import AgentResult, TeamReward
+from rlrec.base.errors import RlrecError, describe_error, warn
+from rlrec.values.agents import STATE_INFO, AgentResult, TeamReward
 from rlrec.values.spaces import AgentDict
 
 SHARED_OBSERVATIONS = "observations"
@@ -31,7 +31,8 @@ def as_one_environment(made: Any, name: str) -> Any:
 class ParallelAgents(gymnasium.Env):
     """An agent that is absent observes None. The episode ends when every agent has ended or left.
 
-    What is observed under a key that is no agent has no space, and so goes into the info.
+    What is observed under a key that is no agent has no space, and so goes into the info, as does
+    the game's `state()`.
     """
 
     def __init__(self, inner: Any) -> None:
@@ -43,6 +44,8 @@ class ParallelAgents(gymnasium.Env):
         self.metadata = getattr(inner, "metadata", self.metadata)
         self._ended: set[Any] = set()
         """The agents that the game has left in `agents`, though their latest result was an end."""
+        self._has_state = callable(getattr(inner, "state", None))
+        self._has_warned = False
 
     @property
     def agents(self) -> list[Any]:
@@ -92,7 +95,24 @@ class ParallelAgents(gymnasium.Env):
             info[SHARED_OBSERVATIONS] = {
                 key: value for key, value in observations.items() if key not in self._known
             }
+        if self._has_state and STATE_INFO not in info and (state := self._state()) is not None:
+            info[STATE_INFO] = state
         return {agent: observations.get(agent) for agent in self._names}, info
+
+    def _state(self) -> object:
+        """What the game's `state()` gives now, or None if it has none."""
+        try:
+            return self.inner.state()
+        except NotImplementedError:
+            self._has_state = False
+        except Exception as error:  # some games have no state once their agents have left
+            if not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f"infos/{STATE_INFO} is masked where the environment's state() raises "
+                    f"{describe_error(error)}"
+                )
+        return None
 
     def _check_agents(self, agents: Iterable[Any]) -> None:
         if unknown := set(agents) - self._known:

@@ -99,7 +99,7 @@ class Flip(_ImageFilter):
 
     def _turned(self, space: Box, images: np.ndarray) -> np.ndarray:
         axes = [1 + _height_axis(space) + axis for axis in _FLIPPED_AXES[self.direction]]
-        return np.flip(images, axes).copy()
+        return np.flip(images, tuple(axes)).copy()
 
 
 class Grey(_ImageFilter):

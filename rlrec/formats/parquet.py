@@ -30,6 +30,7 @@ _NAMES = {
     NEXT_OBSERVATIONS: "next_observation",
     columns.TERMINATEDS: "terminated",
     columns.TRUNCATEDS: "truncated",
+    columns.AGENTS: "agents",
     columns.INFOS: "info",
     columns.LOG_PROBS: "log_prob",
     columns.VALUES: "value",

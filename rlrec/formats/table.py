@@ -13,6 +13,7 @@ class Format(NamedTuple):
     options: tuple[str, ...] = ()
     """Those of `ExportOptions` that it takes."""
     has_card: bool = False
+    takes_several_agents: bool = False
 
 
 _FOR_ROBOTS = ("fps", "task", "keys", "lossless")
@@ -25,9 +26,9 @@ FORMATS = {
     "d3rlpy": Format("d3rlpy", (".h5", ".hdf5"), _UNIT),
     "dreamer": Format("dreamer", (), _UNIT),
     "pl-dreamer": Format("pl_dreamer", (), _UNIT),
-    "parquet": Format("parquet", (".parquet",)),
+    "parquet": Format("parquet", (".parquet",), takes_several_agents=True),
     "torchrl": Format("torchrl"),
-    "npz": Format("npz", (".npz",)),
+    "npz": Format("npz", (".npz",), takes_several_agents=True),
     "lerobot": Format("lerobot.export", (), _WITH_VALIDATION, has_card=True),
     "robomimic": Format("robomimic.export", (".hdf5", ".h5"), (*_WITH_VALIDATION, *_UNIT)),
     "diffusion-policy": Format("diffusion_policy.export", (".zarr",), _FOR_ROBOTS),

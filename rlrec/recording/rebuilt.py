@@ -18,6 +18,8 @@ def why_not_rebuilt(source: Source) -> str | None:
         return "the dataset does not say how to make the environment"
     if source["recipe"].get("vector"):
         return "a batched simulator (--vector) seeds no episode on its own"
+    if "agent" in source:
+        return "it holds the actions of only one of the agents"
     if transformed(source, ACTIONS):
         return "a transform changed the actions"
     return None

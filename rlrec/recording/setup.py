@@ -52,7 +52,10 @@ class RunSetup:
             self._fps = traits.frame_rate(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
             if recipe.filters and isinstance(self.action_space, AgentDict):
-                raise UsageError("Filters cannot take several agents. Drop --filter.")
+                raise UsageError(
+                    "Filters cannot take several agents. Drop --filter, and filter one agent's "
+                    "view afterwards, with `rlrec select --agent NAME`."
+                )
             seed_globals(recipe.seed)
             self.policy = make_policy(recipe, self.task)
         except BaseException:

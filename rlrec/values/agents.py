@@ -9,6 +9,9 @@ from rlrec.values.columns import AGENTS, REWARDS, TERMINATEDS, TRUNCATEDS, Block
 from rlrec.values.numbers import BadValue
 from rlrec.values.spaces import AgentDict, members
 
+STATE_INFO = "state"
+"""The key of the info that holds what a game's `state()` gave."""
+
 
 class AgentResult(NamedTuple):
     reward: float

@@ -17,6 +17,7 @@ from rlrec.filters.specs import is_users, parse_filter
 from rlrec.values.columns import INFOS, OBSERVATIONS, REWARDS
 from rlrec.values.spaces import map_space
 from rlrec.writing.derive import pieces_of, through_sink
+from rlrec.writing.one_agent import agent_advice
 
 
 def filtered(
@@ -24,7 +25,7 @@ def filtered(
 ) -> Contents:
     """`contents` with `filters` applied, and added to the recipe of each source."""
     if filters and contents.agents:
-        raise UsageError("Filters cannot take several agents. Drop --filter.")
+        raise UsageError(f"Filters cannot take several agents. {agent_advice(contents)}")
     waiting: list[Any] = []
     for spec in filters:
         with naming_the_filter(spec):

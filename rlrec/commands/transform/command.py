@@ -16,6 +16,7 @@ from rlrec.datasets.provenance import history_after
 from rlrec.options.run import Scale
 from rlrec.stores.kinds import PathLike, choose_compression, kind_of, place_of
 from rlrec.writing.derive import without_unused_sources, write_derived
+from rlrec.writing.one_agent import as_one_agent
 from rlrec.writing.output import Output
 from rlrec.writing.refilter import filtered
 from rlrec.writing.writer import write_dataset
@@ -26,6 +27,7 @@ def transform(
     dataset: Input,
     output: PathLike,
     *,
+    agent: str | int | None = None,
     map: Any = None,
     filters: Sequence[Any] = (),
     meta: Mapping[str, Any] | None = None,
@@ -38,10 +40,12 @@ def transform(
     """Write each episode with the columns that `map` returns for it, or drop it for None.
 
     `filters` come after that. `meta` is laid over the notes, and a value of None removes one.
+    `agent` comes first: the episodes are then those of that one of several agents.
     """
     check_flags(overwrite=overwrite)
     filters, processes = as_tuple(filters), Scale(workers=workers).processes
-    if map is None and not (filters or meta):
+    keeps_rows = map is None and not filters and agent is None
+    if keeps_rows and not meta:
         raise UsageError("Say what to change, with --map, --filter or --meta.")
     if not isinstance(meta, Mapping | None):
         raise UsageError(f"meta is a dict, not {meta!r:.60}.")
@@ -52,7 +56,7 @@ def transform(
     )
     compression = choose_compression(place, compression or own)
     # A plain copy keeps the checksums that it had, so it hides no damage and need not be read.
-    is_copy = stored and map is None and not filters and compression == own
+    is_copy = stored and keeps_rows and compression == own
     target = Output(output, overwrite, [given], checks_inputs=not is_copy)
     with Dataset(given) as opened, target:
         contents = given
@@ -60,7 +64,7 @@ def transform(
             notes = {**opened.meta, **meta}
             notes = {key: notes[key] for key in notes if meta.get(key, key) is not None}
             contents = replace(given, manifest=replace(given.manifest, meta=to_plain(notes)))
-        if stored and map is None and not filters:  # it is still the run that it was
+        if stored and keeps_rows:  # it is still the run that it was
             if is_copy:
                 stored.copy_to(target.building, contents.manifest, target.scratch)
                 target.publish()
@@ -70,7 +74,8 @@ def transform(
 
         names = [name_of(each) for each in filters] or None
         options = {"map": map and name_of(map), "filters": names, "meta": dict(meta or {}) or None}
-        history = history_after("transform", [given], options)
+        history = history_after("transform", [given], options | {"agent": agent})
+        contents = as_one_agent(contents, agent, target.scratch, progress)
         if map is not None:
             contents = mapped(contents, map, processes, target.scratch, progress)
             contents = without_unused_sources(contents)

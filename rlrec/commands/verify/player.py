@@ -17,6 +17,7 @@ from rlrec.recording.rebuilt import own_reset_options
 from rlrec.recording.scalar.buffer import EpisodeLog, raw_episodes
 from rlrec.recording.setup import RunSetup
 from rlrec.values import columns
+from rlrec.values.agents import STATE_INFO
 from rlrec.values.columns import Block, paths_under, rewards_column, rows_of
 from rlrec.values.differences import Difference, differences
 from rlrec.values.schema import presence
@@ -27,6 +28,7 @@ from rlrec.writing.filtering import BlockFilter
 _MAX_BLOCK_STEPS = 1024
 _FROM_STEP = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS, columns.AGENTS)
 _FROM_EPISODE = (columns.FINAL_OBSERVATIONS, columns.RESET_INFOS)
+_GAME_STATES = [f"{root}/{STATE_INFO}" for root in (columns.INFOS, columns.RESET_INFOS)]
 
 
 class Mismatch(NamedTuple):
@@ -63,6 +65,7 @@ class Player:
         self._trust, self._tolerance = trust, tolerance
         finals = map(columns.final_path, transformed(source, columns.OBSERVATIONS))
         self._unchecked = [*source.get("transformed", []), *finals]
+        self._has_agents = bool(paths_under(view.schema, columns.AGENTS))
         self._has_infos = source["recipe"].get("infos", True)
         if not self._has_infos:
             self._unchecked += columns.FREE_ROOTS
@@ -214,6 +217,10 @@ class Player:
     def _differences(
         self, stored: Block, replayed: Block, count: int, step: int
     ) -> list[Difference]:
+        if self._has_agents:  # rlrec 0.2 did not record a game's state
+            own = paths_under(stored, *_GAME_STATES)
+            if not any(presence(stored[path]).any() for path in own):
+                stored, replayed = (self._comparable(b, *_GAME_STATES) for b in (stored, replayed))
         return list(differences(stored, replayed, count, step, self._tolerance))
 
     def _take(

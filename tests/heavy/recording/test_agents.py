@@ -2,12 +2,14 @@
 
 import importlib
 
+import h5py
 import numpy as np
 import pytest
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 import rlrec
+from tests.core.formats.support import assert_same
 from tests.support import plain
 from tests.support.shell import run, run_json
 
@@ -177,3 +179,104 @@ def test_an_observation_that_is_no_agents(out, tmp_path):
     plain.assert_same_arrays(rlrec.replay(dataset, tmp_path / "b.h5", trust_code=True).path, out)
     batch = next(iter(dataset.transitions(200, infos="observations/common")))
     assert {row.tobytes() for row in batch["infos"]["observations/common"]} == shown
+
+
+class Shifts(Relay):
+    """`first` acts in steps 0 to 5. `second` acts in 1 and 2, where it ends, and again from 4."""
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.t, self.start = ["first"], 0, 10 * (seed % 9)
+        return {"first": self.start}, {"first": {"t": 0}}
+
+    def step(self, actions):
+        self.t += 1
+        self.agents = ["first", "second"][: {3: 1, 6: 0}.get(self.t, 2)]
+        seen = dict.fromkeys([*actions, *self.agents], self.start + self.t)
+        rewards = {agent: self.t + action / 2 for agent, action in actions.items()}
+        terminated = {agent: (agent, self.t) == ("second", 3) for agent in actions}
+        truncated = dict.fromkeys(actions, self.t == 6)
+        return seen, rewards, terminated, truncated, {agent: {"t": self.t} for agent in seen}
+
+    def state(self):
+        return np.float32([self.start, self.t])
+
+
+def certain(observation):
+    extras = {"note": 2 * observation}
+    return rlrec.Decision(observation % 2, log_prob=-1.0 * observation, extras=extras)
+
+
+@pytest.fixture(scope="module")
+def shifts(tmp_path_factory):
+    path = tmp_path_factory.mktemp("agents") / "shifts.h5"
+    return rlrec.collect(f"{__file__}:Shifts", path, episodes=3, policy=certain)
+
+
+def test_the_state_is_an_info(shifts):
+    for episode in shifts:
+        states = [episode.reset_info["state"], *episode.infos["state"]]
+        assert_same(np.array(states), [[episode[0].observation["first"], t] for t in range(7)])
+
+
+def test_a_dataset_without_the_state_still_verifies(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("rlrec.envs.agents.ParallelAgents._state", lambda self: None)
+        rlrec.collect(TAG, tmp_path / "a.h5", episodes=2)
+    resumed = rlrec.collect(TAG, tmp_path / "a.h5", episodes=4, resume=True)
+    assert resumed.digest == rlrec.collect(TAG, tmp_path / "b.h5", episodes=4).digest
+    assert ["state" in episode.reset_info for episode in resumed] == [False, False, True, True]
+    report = rlrec.verify(resumed, replay=True, trust_code=True)
+    assert report["problems"] + report["warnings"] == []
+
+
+@pytest.mark.parametrize("block_rows", [2, 1000])
+def test_an_agents_view_has_an_episode_for_each_life(shifts, tmp_path, monkeypatch, block_rows):
+    monkeypatch.setattr("rlrec.datasets.view.MAX_BLOCK_ROWS", block_rows)
+    view = rlrec.select(shifts, tmp_path / "second.h5", agent="second")
+    assert rlrec.verify(view)["problems"] == []
+    lives = [(episode, np.array(t)) for episode in shifts for t in ([1, 2], [4, 5])]
+    for found, (whole, t) in zip(view, lives, strict=True):
+        seen = whole[0].observation["first"] + t
+        assert_same((found.observations, found.next_observations), (seen, seen + 1))
+        assert_same((found.actions, found.rewards), (seen % 2, t + 1 + seen % 2 / 2))
+        assert_same((found.terminateds, found.truncateds), (t == 2, t == 5))
+        assert_same((found.log_probs, found.extras), (-seen, {"note": 2 * seen}))
+        assert_same(found.infos, {"t": t + 1, "state": whole.infos["state"][t]})
+        assert_same(found.reset_info, {"t": t[0], "state": whole.infos["state"][t[0] - 1]})
+    with pytest.raises(rlrec.RlrecError, match="all the agents"):
+        view.make_env(trust_code=True)
+
+
+def test_an_agents_view_stops_where_it_ended_but_stayed(tmp_path):
+    dataset = rlrec.collect(Relay, tmp_path / "a.h5", episodes=2, env_args={"ends": (2, 4)})
+    view = rlrec.transform(dataset, tmp_path / "b.h5", agent="first", filters=["flatten"])
+    assert view.lengths.tolist() == [2, 2]
+    assert view[1].final_observation.argmax() == 2 and view[1].terminateds[-1]
+
+
+def test_the_view_of_an_agent_that_dies_is_exported(deadly, tmp_path):
+    arrays = plain.read(deadly.path)
+    agent = next(name for name in deadly.action_space if f"masks/actions/{name}" in arrays)
+    job = ["export", deadly.path, "--format", "d4rl", "-o", tmp_path / "one.hdf5"]
+    assert f"--agent NAME: {', '.join(deadly.action_space)}"[:30] in run(*job, status=1).stderr
+    run(*job, "--agent", agent)
+    steps = [e[t] for e in deadly for t in range(len(e)) if e[t].action[agent] is not None]
+    with h5py.File(tmp_path / "one.hdf5") as file:
+        for name, field in ("observations", 0), ("actions", 1), ("next_observations", 3):
+            assert_same(file[name][:], np.array([step[field][agent] for step in steps]))
+        acted = arrays[f"masks/actions/{agent}"]
+        assert_same(file["rewards"][:], arrays[f"agents/{agent}/rewards"][acted])
+        assert_same(file["terminals"][:], arrays[f"agents/{agent}/terminateds"][acted])
+
+
+@pytest.mark.parametrize("format", ["minari", "robomimic"])
+def test_an_agents_export_names_no_environment(shifts, tmp_path, format, recwarn):
+    options = {"format": format, "agent": "first", "trust_code": True}
+    result = rlrec.export(shifts, tmp_path / "one-v0", **options)
+    said = " ".join([*result["notes"], *(str(each.message) for each in recwarn)])
+    assert "names no environment" in said or "cannot recover its environment" in said
+
+
+@pytest.mark.parametrize("format", ["npz", "parquet"])
+def test_all_agents_go_out_and_come_back(shifts, tmp_path, format):
+    assert rlrec.export(shifts, tmp_path / f"all.{format}", format=format)["steps"] == 18

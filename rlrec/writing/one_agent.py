@@ -1,0 +1,202 @@
+"""A dataset of several agents as one of them lived it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError, UsageError, suggest
+from rlrec.base.progress import Progress
+from rlrec.base.tree import is_under
+from rlrec.base.wording import listed
+from rlrec.datasets.contents import Contents, unwritten
+from rlrec.datasets.manifest import Source, stored_spaces
+from rlrec.datasets.view import View
+from rlrec.filters.chain import FilterChain
+from rlrec.values import columns
+from rlrec.values.columns import (
+    ACTIONS,
+    AGENTS,
+    EXTRAS,
+    FINAL_OBSERVATIONS,
+    INFOS,
+    LENGTHS,
+    OBSERVATIONS,
+    RESET_INFOS,
+    REWARDS,
+    TERMINATEDS,
+    TRUNCATEDS,
+    Block,
+    Column,
+    paths_under,
+    rows_of,
+)
+from rlrec.values.schema import join_blocks, presence
+from rlrec.values.spaces import members
+from rlrec.writing.derive import EpisodeBlocks, pieces_of, through_sink
+
+_RESULTS = (REWARDS, TERMINATEDS, TRUNCATEDS)
+_BY_AGENT = (OBSERVATIONS, ACTIONS, EXTRAS, INFOS, FINAL_OBSERVATIONS, RESET_INFOS)
+_OF_THE_TEAM = (
+    *_RESULTS, AGENTS, columns.LOG_PROBS, columns.VALUES, columns.RETURNS, columns.FINAL_VALUES,
+)  # fmt: skip
+_OUTPUTS = {f"{EXTRAS}/{name}": name for name in (columns.LOG_PROBS, columns.VALUES)}
+
+
+def agent_advice(contents: Contents) -> str:
+    """A sentence for a refusal that `--agent` settles."""
+    return f"Choose one with --agent NAME: {listed(map(str, contents.agents))}."
+
+
+def as_one_agent(
+    contents: Contents, agent: str | int | None, scratch: str, progress: Progress
+) -> Contents:
+    """The steps in which `agent` acted, as a dataset of one agent. None leaves `contents` whole."""
+    if agent is None:
+        return contents
+    if not contents.agents:
+        raise UsageError(f"{contents.place} has only one agent. Drop --agent.")
+    known = {str(each): each for each in contents.agents}
+    if str(agent) not in known:
+        raise UsageError(
+            f"There is no agent {agent!r}.{suggest(str(agent), known)} {agent_advice(contents)}"
+        )
+    key = known[str(agent)]
+    names = {each: name for each, (name, _) in (members(contents.action_space) or {}).items()}
+    lives = _Lives(contents.view, names[key], list(names.values()))
+    if not len(lives.view):
+        raise RlrecError(f"{agent} never acts in {contents.place}. {agent_advice(contents)}")
+    spaces = contents.observation_space[key], contents.action_space[key]
+    manifest = replace(
+        unwritten(contents.manifest, lives.view),
+        spaces=stored_spaces(*spaces),
+        sources=[_of_agent(source, str(agent)) for source in contents.manifest.sources],
+        run=None,
+    )
+    made = through_sink(
+        lives.pieces(),
+        FilterChain((), *spaces),
+        manifest,
+        scratch,
+        lambda done: progress("steps of the agent read", done, lives.view.steps),
+    )
+    return replace(contents, view=made.view, manifest=made.manifest)
+
+
+def _of_agent(source: Source, agent: str) -> Source:
+    """The source, marked so that nothing takes its environment for one that gives these steps."""
+    changed = {*source.get("transformed", []), OBSERVATIONS, ACTIONS, INFOS, *_RESULTS}
+    return source | {"agent": agent, "transformed": sorted(changed)}
+
+
+class _Lives:
+    """The stretches of steps in which one agent acted, each of which becomes an episode."""
+
+    def __init__(self, whole: View, name: str, names: list[str]) -> None:
+        self._paths = _own_paths(list(whole.schema), name, names)
+        starts, stops, self._terminated, self._truncated = _stretches(whole, name)
+        episodes = whole.episodes_at(starts)
+        self._is_first = starts == whole.offsets[episodes]
+        self._is_last = stops == whole.offsets[episodes + 1]
+        view = whole.select(episodes).with_schema({p: whole.schema[p] for p in self._paths})
+        origins, lengths = view.origins + starts - whole.offsets[episodes], stops - starts
+        self.view = replace(view, origins=origins, lengths=lengths)
+        ones = np.ones_like(lengths)
+        self._rows_before = replace(view, origins=origins - 1, lengths=ones)
+        self._rows_after = replace(view, origins=origins + lengths, lengths=ones)
+
+    def pieces(self) -> Iterator[EpisodeBlocks]:
+        step = episode = 0
+        for steps, episodes in pieces_of(self.view):
+            if steps:
+                steps = self._steps(self._renamed(steps), step)
+                step += len(steps[REWARDS].values)
+            if episodes:
+                episodes = self._episodes(self._renamed(episodes), episode)
+                episode += len(episodes[LENGTHS].values)
+            yield EpisodeBlocks(steps, episodes)
+
+    def _renamed(self, block: Block) -> Block:
+        return {self._paths[path]: column for path, column in block.items()}
+
+    def _steps(self, block: Block, first: int) -> Block:
+        block[REWARDS] = Column(block[REWARDS].values)  # a reward that was not given is zero
+        count, stops = len(block[REWARDS].values), self.view.offsets[1:]
+        ending = slice(*stops.searchsorted((first, first + count), "right"))
+        for path, flags in (TERMINATEDS, self._terminated), (TRUNCATEDS, self._truncated):
+            block[path] = Column(np.zeros(count, bool))
+            block[path].values[stops[ending] - 1 - first] = flags[ending]
+        for path in block.keys() & _OUTPUTS.values():
+            block[path] = block[path]._replace(values=block[path].values.astype(np.float32))
+        return _tidied(block)
+
+    def _episodes(self, block: Block, first: int) -> Block:
+        own = slice(first, first + len(block[LENGTHS].values))
+        block[LENGTHS] = Column(self.view.lengths[own])
+        unfinished = block[columns.UNFINISHED].values & self._is_last[own] & ~self._terminated[own]
+        block[columns.UNFINISHED] = Column(unfinished)
+        # An agent that came late or left early has these among the steps of the whole episode.
+        for root, of_steps, rows, is_stored in (
+            (RESET_INFOS, INFOS, self._rows_before, self._is_first),
+            (FINAL_OBSERVATIONS, OBSERVATIONS, self._rows_after, self._is_last),
+        ):
+            stored, others = np.flatnonzero(is_stored[own]), np.flatnonzero(~is_stored[own])
+            if len(others):
+                paths = [path for path, new in self._paths.items() if is_under(new, of_steps)]
+                found = self._renamed(rows.select(first + others).read_steps(0, len(others), paths))
+                moved = {p: c.rows(others) for p, c in block.items() if not is_under(p, root)}
+                moved |= {root + p.removeprefix(of_steps): column for p, column in found.items()}
+                joined = join_blocks([rows_of(block, stored), moved])
+                block = rows_of(joined, np.argsort(np.append(stored, others)))
+        return _tidied(block)
+
+
+def _tidied(block: Block) -> Block:
+    """The block without masks that hide nothing, and without infos that no row has."""
+    return {
+        path: column._replace(mask=None) if presence(column).all() else column
+        for path, column in block.items()
+        if presence(column).any() or not paths_under([path], *columns.FREE_ROOTS)
+    }
+
+
+def _own_paths(paths: list[str], name: str, names: list[str]) -> dict[str, str]:
+    """The columns that concern the agent `name`, each with its path in a dataset of one agent."""
+    own = {f"{AGENTS}/{name}/{REWARDS}": REWARDS}
+    for root in _BY_AGENT:
+        for path in paths_under(paths, f"{root}/{name}"):
+            new = root + path.removeprefix(f"{root}/{name}")
+            # Values of no fixed form are one JSON column, which keeps the agent's name.
+            own[path] = path if new in columns.FREE_ROOTS else _OUTPUTS.get(new, new)
+    of_agents = [f"{root}/{each}" for root in _BY_AGENT for each in names]
+    taken = {_info_key(path) for path in own.values()} - {None}
+    shared = {}
+    for path in paths:
+        if not paths_under([path], *of_agents, *_OF_THE_TEAM):
+            shared[path] = path
+            if _info_key(path) in taken:
+                root = INFOS if is_under(path, INFOS) else RESET_INFOS
+                shared[path] = f"{root}/shared{path.removeprefix(root)}"
+    return own | shared
+
+
+def _info_key(path: str) -> str | None:
+    """The first key of an info or a reset info, and None for any other column."""
+    roots = [root for root in (INFOS, RESET_INFOS) if is_under(path, root)]
+    return f"{path}/".removeprefix(f"{roots[0]}/").partition("/")[0] if roots else None
+
+
+def _stretches(view: View, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Each life's first row, the row after its last, and whether it terminated or was truncated."""
+    action = paths_under(view.schema, f"{ACTIONS}/{name}")[0]
+    flags = [f"{AGENTS}/{name}/{each}" for each in (TERMINATEDS, TRUNCATEDS)]
+    acted = np.concatenate([presence(block[action]) for _, block in view.step_blocks([action])])
+    terminated, truncated = (view.column(path).values for path in flags)
+    ended = terminated | truncated
+    is_first = np.zeros(view.steps, bool)
+    is_first[view.offsets[:-1]] = True
+    # A game may go on asking for the actions of an agent that has ended.
+    lives = acted & ~(ended & np.roll(ended, 1) & ~is_first)
+    goes_on = lives & ~ended & np.roll(lives & ~is_first, -1)
+    starts, lasts = np.flatnonzero(lives & ~np.roll(goes_on, 1)), np.flatnonzero(lives & ~goes_on)
+    return starts, lasts + 1, terminated[lasts], truncated[lasts] | ~terminated[lasts]
