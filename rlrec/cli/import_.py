@@ -11,7 +11,7 @@ from rlrec.cli.flags import output_options
 from rlrec.cli.help import Command
 from rlrec.cli.summary import imported, summary_of
 from rlrec.commands.results import DatasetSummary
-from rlrec.formats.table import UNKNOWN_ENDS
+from rlrec.formats.table import ALIGNMENTS, UNKNOWN_ENDS
 
 _EXAMPLES = {
     "Convert a D4RL file, and name its environment": (
@@ -20,17 +20,23 @@ _EXAMPLES = {
     "Convert a Minari dataset": "rlrec import minari/good-v0 -o from-minari.zarr",
 }
 _GROUPS = {
+    "Input": "--split --allow-incomplete",
     "Output": "--output --compression --overwrite",
     "What the file does not say": (
-        "--env --key --episode-length --unknown-ends --split-on-timeouts --time-major --split"
+        "--env --key --alignment --episode-length --unknown-ends --split-on-timeouts --time-major"
     ),
 }
 
 
 @click.command("import", cls=Command, examples=_EXAMPLES, groups=_GROUPS)
-@click.argument("source", metavar="IN")
+@click.argument("source", metavar="IN...", nargs=-1, required=True)
 @output_options
-@click.option("--env", metavar="ENV", help="The environment, for its name and its spaces.")
+@click.option("--env", metavar="ENV", help="The environment, for its name, spaces and time limit.")
+@click.option(
+    "--alignment",
+    type=click.Choice(ALIGNMENTS),
+    help="Whether a row's observation came before or after its action.",
+)
 @click.option(
     "--key",
     "keys",
@@ -54,14 +60,24 @@ _GROUPS = {
     is_flag=True,
     help="Terminals mark a goal, as in D4RL's mazes, and end no episode.",
 )
-@click.option("--time-major", is_flag=True, help="The arrays are (steps, environments, ...).")
+@click.option(
+    "--time-major/--no-time-major",
+    default=None,
+    help="The arrays are (steps, environments, ...), or else (episodes, steps, ...).",
+)
+@click.option(
+    "--allow-incomplete",
+    is_flag=True,
+    help="Take a robomimic file with fewer steps than its total.",
+)
 @click.option("--split", metavar="NAME", help="Only this split of RLDS, or this mask of robomimic.")
 @command(imported)
 def import_(progress: Progress, **options: Any) -> DatasetSummary:
     """Convert what another tool wrote.
 
     IN is a dataset of Minari (or its local id), LeRobot, robomimic, ManiSkill, Isaac Lab, Diffusion
-    Policy or RLDS; arrays in HDF5, npz, Zarr or a pickle; or a table in Parquet or CSV. The layout
-    is recognised, and the output says how each array was used.
+    Policy or RLDS; arrays in HDF5, npz, Zarr or a pickle; a table in Parquet or CSV; or a folder or
+    pattern of episode files. The layout is recognised, and the output says how each array was used.
+    A file that can be read in several ways is refused, with the flags for each.
     """
     return summary_of(rlrec.import_dataset(**options, progress=progress))

@@ -1,20 +1,18 @@
 """`import_dataset`: convert what another tool wrote."""
 
 import contextlib
-import errno
+import glob
 import importlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from rlrec.base.checks import check_flags, one_of, whole_number
+from rlrec.base.checks import as_tuple, check_flags, one_of, whole_number
 from rlrec.base.errors import (
     DamagedError,
     RlrecError,
     UsageError,
     WarnOnce,
-    describe_error,
-    error_number,
     exits_as_errors,
 )
 from rlrec.base.loading import name_of
@@ -29,12 +27,12 @@ from rlrec.datasets.manifest import (
     Source,
     stored_spaces,
 )
-from rlrec.envs.make import make_env
+from rlrec.envs.make import episode_cap, make_env
 from rlrec.filters.chain import FilterChain
 from rlrec.formats.arrays.roles import parse_keys
 from rlrec.formats.exchange import minari_root
-from rlrec.formats.importing.source import Imported, Request
-from rlrec.formats.table import IMPORTERS, UNKNOWN_ENDS, WITH_SPLITS
+from rlrec.formats.importing.source import Imported, Request, as_damage
+from rlrec.formats.table import ALIGNMENTS, IMPORTERS, UNKNOWN_ENDS, WITH_SPLITS
 from rlrec.options.recipe import EnvSettings
 from rlrec.stores.kinds import PathLike, choose_compression, place_of
 from rlrec.stores.place import LocalPlace, Place
@@ -42,12 +40,11 @@ from rlrec.writing.derive import EpisodeBlocks, through_sink, write_derived
 from rlrec.writing.output import Output
 
 _COPY_BYTES = 1 << 23
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @exits_as_errors()
 def import_dataset(
-    source: PathLike,
+    source: PathLike | Sequence[PathLike],
     output: PathLike,
     *,
     env: Any = None,
@@ -55,21 +52,32 @@ def import_dataset(
     split_on_timeouts: bool = False,
     keys: Mapping[str, str] | Sequence[str] = (),
     unknown_ends: str | None = None,
-    time_major: bool = False,
+    time_major: bool | None = None,
+    alignment: str | None = None,
     split: str | None = None,
+    allow_incomplete: bool = False,
     compression: str | None = None,
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
     """Convert another tool's dataset, or a file of arrays or of rows, to a dataset at `output`.
 
-    The arguments are the options of `rlrec import`. The dataset's history says which layout was
-    found, and how each array was used.
+    `source` can also be a folder, a pattern or a list of episode files. The other arguments are
+    the options of `rlrec import`. The dataset's history says which layout was found, and how each
+    array was used.
     """
-    check_flags(split_on_timeouts=split_on_timeouts, time_major=time_major, overwrite=overwrite)
+    check_flags(
+        split_on_timeouts=split_on_timeouts, allow_incomplete=allow_incomplete, overwrite=overwrite
+    )
+    if time_major is not None:
+        check_flags(time_major=time_major)
     if unknown_ends is not None:
         one_of(unknown_ends, "--unknown-ends", UNKNOWN_ENDS)
+    if alignment is not None:
+        one_of(alignment, "--alignment", ALIGNMENTS)
     options: dict[str, Any] = {
+        "alignment": alignment,
+        "allow_incomplete": allow_incomplete,
         "episode_length": episode_length,
         "split_on_timeouts": split_on_timeouts,
         "time_major": time_major,
@@ -79,25 +87,32 @@ def import_dataset(
     }
     if episode_length is not None:
         whole_number(episode_length, "--episode-length", 1)
-    place, name = _find(source), os.fspath(source)
-    target = Output(output, overwrite, [place])
+    name, places = _find_all(source)
+    target = Output(output, overwrite, places)
     compression = choose_compression(target.name, compression)
     with target, contextlib.ExitStack() as stack:
-        path = place.path
-        if not isinstance(place, LocalPlace):
-            _download(place, path := f"{target.scratch}/download")
-        spaces = None if env is None else _spaces_of(env)
-        request = Request(name, path, target.scratch, WarnOnce(), spaces, **options)
-        with _as_damage(name):
-            importer = _importer(name, path)
+        paths = [_local_path(each, f"{target.scratch}/{at}") for at, each in enumerate(places)]
+        spaces, limit = (None, None) if env is None else _spaces_and_limit(env)
+        files = tuple(paths) if paths[1:] else ()
+        request = Request(
+            name, paths[0], files, target.scratch, WarnOnce(), spaces, limit, **options
+        )
+        with as_damage(name):
+            importer = _importer(name, paths[0])
+            if files and importer.__name__ != f"rlrec.formats.{IMPORTERS[-1]}":
+                raise UsageError(
+                    f"{paths[0]} is a whole dataset. Import each alone, and join them with "
+                    "`rlrec concat`."
+                )
             if split is not None and importer.FORMAT not in WITH_SPLITS:
                 raise UsageError(f"--split is for {' and '.join(WITH_SPLITS)}. Drop it.")
             found: Imported = stack.enter_context(importer.read(request))
         sources = (
             found.sources if env is None else [_in_env(s, name_of(env)) for s in found.sources]
         )
+        format = found.format or importer.FORMAT
         origin = Origin(
-            format=importer.FORMAT, layout=found.layout, names=found.names, details=found.details
+            format=format, layout=found.layout, names=found.names, details=found.details
         )
         sources = [_with_origin(each, origin) for each in sources]
         spaces = found.observation_space, found.action_space
@@ -113,10 +128,39 @@ def import_dataset(
         read = HistoryInput(path=name, format=importer.FORMAT, digest=None, episodes=count)
         entry = HistoryEntry(
             command="import",
-            options=to_plain({key: value for key, value in options.items() if value}),
+            options=to_plain(
+                {
+                    key: value
+                    for key, value in options.items()
+                    if value or (key == "time_major" and value is False)
+                }
+            ),
             inputs=[read | {"layout": found.layout, "arrays": found.uses}],
         )
         return write_derived(contents, [entry], target, compression, progress)
+
+
+def _find_all(source: PathLike | Sequence[PathLike]) -> tuple[str, list[Place]]:
+    """What to call the source, and its files or folders. A pattern stands for those that match."""
+    names = [str(each) for each in as_tuple(source)]
+    if not names:
+        raise UsageError("There is nothing to import. Give a file, a folder or a pattern.")
+    places: list[Place] = []
+    for name in names:
+        is_pattern = glob.has_magic(name) and not place_of(name).exists()
+        matches = glob.glob(os.path.expanduser(name), recursive=True) if is_pattern else []
+        places += map(_find, sorted(matches) or [name])
+    name = f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]
+    return name, list({str(place): place for place in places}.values())
+
+
+def _local_path(place: Place, folder: str) -> str:
+    """A source on S3 is copied into `folder`."""
+    if isinstance(place, LocalPlace):
+        return place.path
+    os.mkdir(folder)
+    _download(place, path := f"{folder}/{os.path.basename(place.path) or 'download'}")
+    return path
 
 
 def _find(source: PathLike) -> Place:
@@ -145,9 +189,9 @@ def _download(place: Place, path: str) -> None:
             file.write(place.read(offset, min(_COPY_BYTES, size - offset)))
 
 
-def _spaces_of(env: Any) -> tuple[Any, Any]:
+def _spaces_and_limit(env: Any) -> tuple[tuple[Any, Any], int | None]:
     with contextlib.closing(make_env(EnvSettings(env))) as made:
-        return made.observation_space, made.action_space
+        return (made.observation_space, made.action_space), episode_cap(made)
 
 
 def _in_env(source: Source, env: str) -> Source:
@@ -182,31 +226,11 @@ def _importer(name: str, path: str) -> Any:
         raise RlrecError(f"{name} holds several splits. Give the folder of one, such as train.")
     raise RlrecError(
         f"{name} is not a Minari, LeRobot or RLDS dataset, HDF5, npz, Zarr, Parquet, a pickle or a "
-        ".csv file. For Minari and LeRobot, give the folder that holds data/."
+        ".csv file, nor a folder of such files. For Minari and LeRobot, give the folder that holds "
+        "data/. For files in folders below, give a pattern such as 'runs/**/*.npz'."
     )
 
 
-@contextlib.contextmanager
-def _as_damage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (RlrecError, MemoryError, PermissionError, Warning):
-        raise
-    except ImportError as error:
-        raise RlrecError(
-            f"A package that reads {name} does not load ({describe_error(error)}). "
-            "Install another version of it."
-        ) from error
-    except Exception as error:  # each library has its own errors for corrupt data
-        # Some importers copy or unpack what they read, beside the output.
-        if (number := error_number(error)) in _NO_ROOM:
-            raise OSError(number, os.strerror(number)) from error
-        raise DamagedError(
-            f"{name} is damaged, or not laid out as its format says ({describe_error(error)}). "
-            "Copy it again."
-        ) from error
-
-
 def _read_errors_as_damage(pieces: Iterator[EpisodeBlocks], name: str) -> Iterator[EpisodeBlocks]:
-    with _as_damage(name):
+    with as_damage(name):
         yield from pieces

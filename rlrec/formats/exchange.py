@@ -13,6 +13,7 @@ from rlrec.datasets.contents import Contents
 from rlrec.values.columns import (
     FINAL_VALUES,
     NUMBERS,
+    RESET_INFOS,
     SEEDS,
     SOURCES,
     SPLITS,
@@ -50,6 +51,8 @@ MINARI_SPLITS = "rlrec_splits"
 MINARI_NO_FINAL = "final_observation_missing"
 D4RL_NEXT_INFOS = "next_infos"
 """The simulator's state after each step, since D4RL's `infos` hold the one before it."""
+SPARE_ROW = f"{RESET_INFOS}/spare_row"
+"""Where an import keeps the values of a row that begins no step, such as LIBERO's first action."""
 FPS = "fps"
 """The key in `meta` of an imported dataset's frame rate."""
 TYPES = "types"

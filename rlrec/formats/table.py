@@ -46,4 +46,5 @@ IMPORTERS = (
 WITH_SPLITS = ("rlds", "robomimic")
 ENTRY_POINTS = "rlrec.exporters"
 """The group in which other packages add formats."""
-UNKNOWN_ENDS = ("terminated", "truncated")
+TERMINATED, TRUNCATED = UNKNOWN_ENDS = ("terminated", "truncated")
+BEFORE, AFTER = ALIGNMENTS = ("before", "after")

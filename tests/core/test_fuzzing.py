@@ -21,6 +21,7 @@ from rlrec.filters.chain import FilterChain
 from rlrec.formats.arrays.roles import parse_keys
 from rlrec.policies.policy import Task
 from tests.core.formats.support import EPISODES, flat, write_flat
+from tests.core.formats.test_conventions import drq_rows
 from tests.core.formats.test_csv import SAVED
 from tests.core.formats.test_layouts import IS_LAST, LENGTHS, MASK, STOPS, padded
 from tests.core.policies.helpers import (
@@ -153,6 +154,9 @@ def test_layouts_of_changed_arrays(tmp_path):
     }
     layouts = [
         flat() | markers,
+        flat() | {"env_id": np.arange(len(IS_LAST)) % 2, "infos/qpos": flat()["observations"]},
+        {name: np.stack([each, each], axis=1) for name, each in flat().items()},
+        drq_rows(EPISODES[1]) | {"is_first": np.arange(6) == 0},
         {name: padded(name) for name in EPISODES[0]} | {"mask": MASK, "lengths": LENGTHS},
         {f"ep{i}/{name}": each for i, e in enumerate(EPISODES) for name, each in e.items()},
     ]
@@ -161,6 +165,7 @@ def test_layouts_of_changed_arrays(tmp_path):
     changes += [lambda a: a * np.nan, lambda a: a * -3, lambda a: a.astype("U")]
     options = [{}, {}, {"episode_length": 2}, {"split_on_timeouts": True}, {"time_major": True}]
     options += [{"unknown_ends": "terminated"}, {"keys": ["final_rows=timeouts"]}]
+    options += [{"alignment": "after"}, {"time_major": False}, {"keys": ["final_rows=after-ends"]}]
 
     def attempt(rng):
         arrays = {name: each for name, each in rng.choice(layouts).items() if rng.random() < 0.85}

@@ -15,9 +15,13 @@ from rlrec.base.errors import RlrecError
 from rlrec.base.optional import require
 from rlrec.datasets.view import rows_in_block
 from rlrec.formats.arrays.file import Array, ArrayFile
+from rlrec.formats.arrays.images import is_image_file
+from rlrec.formats.arrays.per_episode import numeric_order
 from rlrec.formats.arrays.roles import role_named
 from rlrec.formats.arrays.tables import check_names, copied, join_numbered
 from rlrec.formats.exchange import PARQUET_EPISODE_COLUMNS, PROVENANCE
+from rlrec.formats.importing.encoded import EncodedRows, decode_image
+from rlrec.formats.importing.layouts import TABLE, Layout
 from rlrec.formats.importing.source import Provenance, Request
 from rlrec.values.columns import ACTIONS, Block, Column, paths_under, spread, text_array
 from rlrec.values.jsontext import to_json
@@ -33,7 +37,7 @@ def parquet_files(path: str) -> list[Path]:
         return [Path(path)]
     return sorted(
         [*Path(path).glob("*.parquet"), *Path(path).glob("*=*/**/*.parquet")],
-        key=lambda file: re.sub(r"\d+", lambda number: number[0].zfill(20), str(file)),
+        key=lambda file: numeric_order(str(file)),
     )
 
 
@@ -92,12 +96,10 @@ def _open_table(
     reader = BatchReader(request, batches)
     reader.find_episode_rows()
     with reader.arrays() as arrays:
-        file = ArrayFile(request.name, container, arrays, "a table of steps", kept=kept)
+        file = ArrayFile(request.name, container, arrays, TABLE, kept=kept)
         if reader.lengths:
-            file.layout, file.cuts = (
-                "a table of episodes",
-                np.cumsum(np.concatenate(reader.lengths)),
-            )
+            file.layout = Layout("a table of episodes")
+            file.cuts = np.cumsum(np.concatenate(reader.lengths))
         if file.is_own:
             _name_own_columns(file)
         else:
@@ -124,11 +126,24 @@ class BatchReader:
         """Of the episodes, if each row is one."""
         self._row = 0
         self._actions: str | None = None
+        self._images: set[str] = set()
 
     @contextlib.contextmanager
     def arrays(self) -> Iterator[dict[str, Array]]:
-        with copied(self._blocks, self._request) as arrays:
-            yield {name: a._replace(flaw=self._flaws.get(name, "")) for name, a in arrays.items()}
+        with contextlib.ExitStack() as stack:
+            arrays = stack.enter_context(copied(self._blocks, self._request))
+            found = {name: a._replace(flaw=self._flaws.get(name, "")) for name, a in arrays.items()}
+            for name in sorted(self._images):
+                files = EncodedRows(self._request.scratch, stack, decode_image)
+                for batch in self._batches():
+                    column = dict(self._leaves(batch))[name][1]
+                    files.add(
+                        (column.flatten() if self._is_list(column.type) else column).to_pylist()
+                    )
+                # Hugging Face keeps an image as its bytes and the path that it once had.
+                found.pop(f"{name.removesuffix('/bytes')}/path", None)
+                found[name.removesuffix("/bytes")] = Array(files)
+            yield found
 
     def find_episode_rows(self) -> None:
         self._actions = self._episode_actions()
@@ -166,7 +181,10 @@ class BatchReader:
                     if name == self._actions:
                         self.lengths.append(self._lengths(array))
                     array = array.flatten()
-                block[name] = self._column(name, field, array)
+                if not self._row and len(array) and is_image_file(array[0].as_py()):
+                    self._images.add(name)
+                if name not in self._images:
+                    block[name] = self._column(name, field, array)
             if (names := names or block.keys()) != block.keys():
                 raise RlrecError(
                     f"The files of {self._request.name} have different columns. Import each alone."

@@ -1,20 +1,21 @@
 """Flat arrays as the columns of a dataset, which are read when they are asked for."""
 
-import re
+from dataclasses import replace
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, warn
+from rlrec.base.errors import RlrecError
 from rlrec.formats.arrays import roles as role
+from rlrec.formats.arrays.doubts import Doubts
 from rlrec.formats.arrays.ends import EndFinder, rows_misfit
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.known_tools import read_as_its_tool_does
-from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes, holds_flags, sort_by_episode
+from rlrec.formats.arrays.file import Array, ArrayFile, key_flag
+from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes, sort_by_episode
 from rlrec.formats.arrays.roles import Roles
 from rlrec.formats.arrays.tasks import settle_tasks
-from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS
-from rlrec.formats.importing.rows import Mapped, as_flags
+from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS, SPARE_ROW
+from rlrec.formats.importing.rows import Mapped, Taken, as_flags, blocks_of
 from rlrec.formats.importing.source import Request
+from rlrec.formats.table import AFTER, BEFORE
 from rlrec.values import columns
 from rlrec.values.columns import (
     ACTIONS,
@@ -34,19 +35,6 @@ _OWN_EPISODE_ROOTS = (
     columns.SEEDS, columns.UNFINISHED, columns.SOURCES, RESET_INFOS, columns.RESET_OPTIONS,
     columns.NUMBERS, columns.TASKS, columns.FINAL_VALUES, columns.SPLITS,
 )  # fmt: skip
-_LIKE_A_FLAG = re.compile(
-    r"done|termina|time.?(out|limit)|trunc|(^|[^a-z])(end|last|first|start|reset|mask|valid)s?$",
-    re.IGNORECASE,
-)
-_LIKELY_KEYS = {
-    r"\bnot|mask|valid": f"dones={role.INVERTED}",
-    "time|trunc": "timeouts=",
-    "termina": "terminals=",
-    "first|start|reset": "episode_starts=",
-    "": "dones=",
-}
-_LIKE_A_LANE = re.compile(r"(env|worker|lane)_?(id|idx|index)?", re.IGNORECASE)
-_ROWS_TO_TELL_LANES = 1000
 
 
 class Columns:
@@ -56,17 +44,26 @@ class Columns:
         self._file, self._roles = file, roles
         self.steps: dict[str, Array] = {}
         self.episodes: dict[str, Array] = {}
+        self.names: dict[str, str] = {}
+        """By a column's path, the name of the array that it comes from."""
         self._rows = rows = roles.first(ACTIONS).length
         if rows < 1:
             raise RlrecError(f"{file.name} holds no steps.")
         self._check_roles()
         drop_lookalikes(file, roles, rows)
         sort_by_episode(file, roles, rows)
-        read_as_its_tool_does(file, roles, rows)
+        self._align(request)
         finder = EndFinder(file, roles, request, rows)
-        self.count, self.ends = finder.steps, finder.settle()
-        if not self.count:
+        if not finder.steps:
             raise RlrecError(f"{file.name} holds no steps.")
+        # rlrec's own files and the formats of demonstrations leave nothing open.
+        is_open = not (file.is_own or file.layout.has_whole_episodes or file.layout.unflagged_means)
+        doubts = Doubts(file, roles, request, finder)
+        if is_open:
+            doubts.check_rows()
+        self.count, self.ends = finder.steps, finder.settle()
+        if is_open:
+            doubts.check_ends(self.ends)
         self._finals = self._stops_with_finals(finder)
         """The stops after which an array of T+1 rows has its further row."""
         self._add_transitions()
@@ -74,19 +71,38 @@ class Columns:
         self._add_layouts_episode_columns()
         self.steps |= {path: self._without_finals(each) for path, each in file.steps.items()}
         settle_tasks(self.steps, self.episodes, self.ends.stops)
-        self._restore_sim_states()
+        self._shift_early_infos()
         self._add_others(finder.partly_used)
         if request.split_on_timeouts and TERMINATEDS in roles:
             self._add_goals()
 
+    def _align(self, request: Request) -> None:
+        """The user's word on which observation an action belongs to overrules the layout's."""
+        file, roles = self._file, self._roles
+        if request.alignment:
+            file.layout = replace(file.layout, alignment=request.alignment, has_late_rewards=False)
+        if file.layout.alignment == AFTER and NEXT_OBSERVATIONS in roles:
+            file.ask(
+                f"{file.name} has next observations, so a row's action came after its observation.",
+                {"that is so": "--alignment before", "not": key_flag(NEXT_OBSERVATIONS, "")},
+            )
+        # One more observation than actions is the reset's, so both alignments come to the same.
+        if roles.first(OBSERVATIONS).length > self._rows:
+            file.layout = replace(file.layout, alignment=BEFORE, has_late_rewards=False)
+
     def _check_roles(self) -> None:
         file, roles = self._file, self._roles
         for each in (OBSERVATIONS, ACTIONS, *role.FLAGS, role.IDS):
-            for name in roles.under(each).values():
+            for path, name in roles.under(each).items():
                 array = file.arrays[name]
                 has_gaps = array.mask is not None and not file.is_own
                 if array.flaw and (has_gaps or (each in role.FLAGS and not array.is_numbers)):
-                    raise RlrecError(f"{array.flaw}, and {each} need a value in each row. Mend it.")
+                    way_out = (
+                        f", or leave it out with {key_flag(path, '')}" if path != each else "."
+                    )
+                    raise RlrecError(
+                        f"{array.flaw}, and {each} need a value in each row. Mend it{way_out}"
+                    )
         for name in [*roles.under(ACTIONS).values(), *roles.under(REWARDS).values()]:
             if file.arrays[name].length != self._rows:
                 raise rows_misfit(file, name, self._rows)
@@ -122,7 +138,8 @@ class Columns:
         if len(finder.after_finals):
             return finder.after_finals
         surplus = self._roles.first(OBSERVATIONS).length - self.count
-        candidates = (self._file.cuts, finder.marked, self.ends.stops, self.ends.stops[-1:])
+        marked = finder.marked if len(finder.marked) else None
+        candidates = (self._file.cuts, marked, self.ends.stops, self.ends.stops[-1:])
         fitting = [each for each in candidates if each is not None and len(each) == surplus]
         if fitting or surplus:
             return fitting[0] if fitting else NO_STOPS
@@ -143,13 +160,28 @@ class Columns:
 
         return array.taken(self.count, places)
 
-    def _at_episodes(self, array: Array, rows: np.ndarray) -> Array:
-        return array.taken(len(rows), rows.__getitem__)
+    def _add(self, path: str, array: Array, name: str) -> None:
+        """Fills a column from the file's array `name`."""
+        (self.episodes if is_episode_path(path) else self.steps)[path] = array
+        self.names[path], uses = name, self._file.uses
+        uses[name] = f"{uses[name]}, and {path}" if name in uses else path
+
+    def _add_with_action(self, path: str, name: str) -> None:
+        """Adds an array that belongs to the action of its row, and keeps a row that is no step."""
+        file, stops = self._file, self.ends.stops
+        array, layout = file.arrays[name], file.layout
+        is_late = layout.alignment == AFTER or (path == REWARDS and layout.has_late_rewards)
+        self._add(path, self._without_finals(array, int(is_late)), name)
+        if self._is_long(array) and np.array_equal(self._finals, stops) and array.is_numbers:
+            lasts = stops + np.arange(len(stops))
+            spare = array.at(np.append(0, lasts[:-1] + 1) if is_late else lasts)
+            if any(block.any() for _, block in blocks_of(spare.rows)):
+                self._add(f"{SPARE_ROW}/{path.removeprefix(f'{EXTRAS}/')}", spare, name)
 
     def _add_transitions(self) -> None:
         file, roles, stops = self._file, self._roles, self.ends.stops
         for path, name in (roles.under(ACTIONS) | roles.under(REWARDS)).items():
-            self.steps[path], file.uses[name] = self._without_finals(file.arrays[name]), path
+            self._add_with_action(path, name)
         finals = roles.under(role.FINAL_OBSERVATIONS)
         if finals and roles.first(role.FINAL_OBSERVATIONS).length != len(stops):
             roles.drop(role.FINAL_OBSERVATIONS, f"has no row for each of {len(stops):,} episodes")
@@ -157,28 +189,25 @@ class Columns:
             array, key, final = file.arrays[name], path.removeprefix(OBSERVATIONS), final_path(path)
             if array.length != self.count and not self._is_long(array):
                 raise rows_misfit(file, name, self._rows)
-            self.steps[path], file.uses[name] = self._without_finals(array), path
+            self._add(path, self._without_finals(array), name)
             if source := roles.names.get(role.FINAL_OBSERVATIONS + key):
-                self.episodes[final], file.uses[source] = file.arrays[source], final
+                self._add(final, file.arrays[source], source)
             elif source := roles.names.get(NEXT_OBSERVATIONS + key):
-                following = self._without_finals(file.arrays[source])
-                self.episodes[final] = self._at_episodes(following, stops - 1)
-                file.uses[source] = f"{final}, and a check that the steps follow on"
+                self._add(final, self._without_finals(file.arrays[source]).at(stops - 1), source)
+                file.uses[source] += ", and a check that the steps follow on"
             elif self._is_long(array):
-                last = self._at_episodes(self._without_finals(array, 1), stops - 1)
-                self.episodes[final] = last._replace(mask=np.isin(stops, self._finals))
-                file.uses[name] = f"{path}, and {final}"
+                last = self._without_finals(array, 1).at(stops - 1)
+                self._add(final, last._replace(mask=np.isin(stops, self._finals)), name)
 
     def _add_episode_columns(self) -> None:
         file, stops = self._file, self.ends.stops
         if name := self._roles.names.get(role.SEEDS):
             seeds = file.arrays[name]
             if seeds.length == self._rows:
-                seeds = self._at_episodes(self._without_finals(seeds), stops - 1)
+                seeds = self._without_finals(seeds).at(stops - 1)
             if seeds.shape != stops.shape or not np.can_cast(seeds.rows.dtype, np.int64):
                 self._roles.drop(role.SEEDS, "has no whole number for each episode or step")
-            self.episodes[columns.SEEDS] = seeds._replace(rows=seeds.rows[:].astype(np.int64))
-            file.uses[name] = columns.SEEDS
+            self._add(columns.SEEDS, seeds._replace(rows=seeds.rows[:].astype(np.int64)), name)
         # Those of rlrec's own files hold as long as the episodes are still the same.
         lengths = file.arrays.get(columns.LENGTHS)
         own_stops = file.cuts if lengths is None else np.cumsum(lengths.rows[:])
@@ -199,31 +228,39 @@ class Columns:
         # Where --episode-length cut one up, only the first piece began with a reset.
         is_first = np.diff(stretches, prepend=-1) > 0
         for path, array in file.episodes.items():
-            taken = self._at_episodes(array, stretches)
+            taken = array.at(stretches)
             present = np.ones(len(stops), bool) if taken.mask is None else taken.mask[:]
-            mask = (
-                present
-                if paths_under([path], columns.TASKS, columns.SPLITS)
-                else present & is_first
-            )
+            is_of_every_piece = paths_under([path], columns.TASKS, columns.SPLITS)
+            mask = present if is_of_every_piece else present & is_first
             self.episodes.setdefault(path, taken._replace(mask=mask))
+        self.names |= {use: name for name, use in file.uses.items() if use in file.episodes}
 
-    def _restore_sim_states(self) -> None:
-        """rlrec's d4rl export has the state before a step where the dataset has the one after."""
-        file = self._file
+    def _shift_early_infos(self) -> None:
+        """An info of its own row's observation becomes the reset's, or that of the step before."""
+        file, stops = self._file, self.ends.stops
+        firsts, count = np.append(0, stops[:-1]), self.count
+        # rlrec's d4rl export also has each state after its step.
         for name in paths_under(file.arrays, D4RL_NEXT_INFOS) if file.is_own else ():
             key = name.removeprefix(D4RL_NEXT_INFOS)
-            firsts = np.append(0, self.ends.stops[:-1])
-            self.episodes[RESET_INFOS + key] = self._at_episodes(file.arrays[INFOS + key], firsts)
-            self.steps[INFOS + key] = file.arrays[name]
-            file.uses |= {name: INFOS + key, INFOS + key: RESET_INFOS + key}
+            self._add(RESET_INFOS + key, file.arrays[INFOS + key].at(firsts), INFOS + key)
+            self._add(INFOS + key, file.arrays[name], name)
+        goes_on = Taken(np.array([True, False]), count, lambda rows: np.isin(rows + 1, stops) * 1)
+        for name in paths_under(file.arrays, *file.layout.early_infos):
+            array, path = file.arrays[name], file.as_path(name)
+            if array.length == self._rows == count and name not in file.uses:
+                following = array.taken(count, lambda rows: np.minimum(rows + 1, count - 1))
+                self._add(RESET_INFOS + path.removeprefix(INFOS), array.at(firsts), name)
+                self._add(path, following._replace(mask=goes_on), name)
 
     def _add_others(self, partly_used: list[str]) -> None:
         file, roles = self._file, self._roles
         # These say more than where episodes end, or did not go into the end flags.
-        also_kept = [role.IDS, role.STEP_NUMBERS] * (not file.is_own) + partly_used
-        also_kept += [role.DONES] * all(each in roles for each in role.FLAGS)
-        also_kept = [roles.names[each] for each in also_kept if each in roles]
+        kept_roles = list(partly_used)
+        if not file.is_own:
+            kept_roles += [role.IDS, role.STEP_NUMBERS]
+        if all(each in roles for each in role.FLAGS):
+            kept_roles.append(role.DONES)
+        also_kept = [roles.names[each] for each in kept_roles if each in roles]
         paths = {name: path for path, name in roles.names.items()}
         for name, array in file.arrays.items():
             if name in roles.parts:
@@ -233,15 +270,12 @@ class Columns:
             if is_episode_path(name) or name.startswith("metadata/"):
                 continue
             path = self._free_path(name, paths.get(name, ""), array)
-            if self._is_long(array) and not paths.get(name, "").startswith(_POLICY_COLUMNS):
-                use = self._add_long(path, array, name in also_kept)
-            elif array.length in (self.count, self._rows):
-                self.steps[path], use = self._without_finals(array), path
-            else:
-                continue
-            if name not in file.uses and not file.is_own:
-                self._warn_if_like_a_marker(name, array, path)
-            file.uses[name] = ", and ".join(filter(None, [file.uses.get(name), use]))
+            is_output = paths.get(name, "").startswith(_POLICY_COLUMNS)
+            is_with_action = is_output or name in (*file.layout.with_actions, *also_kept)
+            if self._is_long(array) and not is_with_action:
+                self._add_long(path, name)
+            elif array.length in (self.count, self._rows) or self._is_long(array):
+                self._add_with_action(path, name)
 
     def _free_path(self, name: str, role_path: str, array: Array) -> str:
         path = self._file.as_path(name)
@@ -255,33 +289,15 @@ class Columns:
         is_whole = path == EXTRAS and array.is_json
         return path if is_whole or path.startswith(f"{EXTRAS}/") else f"{EXTRAS}/{path}"
 
-    def _add_long(self, path: str, array: Array, is_marker: bool) -> str:
-        """Like the observations, it has a row for the reset and one after each step."""
-        stops = self.ends.stops
-        if is_marker or not np.array_equal(self._finals, stops):
-            self.steps[path] = self._without_finals(array)
-            return f"{path}, without the rows of the final observations"
-        key = path.partition("/")[2]
-        self.steps[f"{INFOS}/{key}"] = self._without_finals(array, 1)
+    def _add_long(self, path: str, name: str) -> None:
+        """Adds an array that, like the observations, has a row for the reset and for each step."""
+        array, stops, key = self._file.arrays[name], self.ends.stops, path.partition("/")[2]
+        if not np.array_equal(self._finals, stops):
+            self._add(path, self._without_finals(array), name)
+            return
+        self._add(f"{INFOS}/{key}", self._without_finals(array, 1), name)
         firsts = np.append(0, stops[:-1])
-        self.episodes[f"{RESET_INFOS}/{key}"] = self._at_episodes(
-            self._without_finals(array), firsts
-        )
-        return f"{INFOS}/{key}, and {RESET_INFOS}/{key}"
-
-    def _warn_if_like_a_marker(self, name: str, array: Array, path: str) -> None:
-        if _LIKE_A_FLAG.search(name) and holds_flags(array):
-            key = next(key for sign, key in _LIKELY_KEYS.items() if re.search(sign, name, re.I))
-            warn(
-                f"{name} looks like an end flag, but is only kept as {path}. If it is one, name it "
-                f"as with --key {key}{name}."
-            )
-        is_lane = _LIKE_A_LANE.fullmatch(name) and role.IDS not in self._roles
-        if is_lane and len(np.unique(array.rows[:_ROWS_TO_TELL_LANES])) > 1:
-            warn(
-                f"The rows of {self._file.name} keep their order, though {name} changes. If "
-                f"environments take turns, add --key episode_ids={name}."
-            )
+        self._add(f"{RESET_INFOS}/{key}", self._without_finals(array).at(firsts), name)
 
     def _add_goals(self) -> None:
         name, path = self._roles.names[TERMINATEDS], f"{INFOS}/terminals"
@@ -289,4 +305,5 @@ class Columns:
         goals = self._file.arrays[name]
         if goals.length == self._rows:
             flags = Mapped(self._without_finals(goals).rows, lambda rows: as_flags(rows, name))
-            self.steps[path], self._file.uses[name] = Array(flags), path
+            del self._file.uses[name]
+            self._add(path, Array(flags), name)

@@ -1,6 +1,7 @@
 """The arrays of an HDF5 file, an npz file or a Zarr store. Nothing is unpickled."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -19,8 +20,8 @@ from rlrec.base.wording import listed
 from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, check_version, mask_name
 from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.exchange import PROVENANCE
-from rlrec.formats.importing.hdf5 import hdf5_arrays
-from rlrec.formats.importing.rows import Rows
+from rlrec.formats.importing.hdf5 import hdf5_arrays, limit_metadata_cache
+from rlrec.formats.importing.rows import Rows, check_written
 from rlrec.formats.importing.source import Provenance, Request
 from rlrec.stores.hdf5 import open_file
 from rlrec.values.columns import JSON
@@ -28,6 +29,8 @@ from rlrec.values.columns import JSON
 ZARR_MARKS = ("zarr.json", ".zgroup")
 _NPY_HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 _MOST_STREAMS = 4
+LINK = "is a link, which is not followed"
+PICKLED = "is pickled objects, which are not loaded"
 
 
 @contextlib.contextmanager
@@ -36,9 +39,11 @@ def open_hdf5(request: Request) -> Iterator[ArrayFile]:
         yield arrays_of_hdf5(request, file)
 
 
-def arrays_of_hdf5(request: Request, file: Any) -> ArrayFile:
-    arrays, links = hdf5_arrays(file.id)
-    return _array_file(request, "HDF5", arrays, file.attrs, links)
+def arrays_of_hdf5(request: Request, file: Any, but_for: str = "") -> ArrayFile:
+    """The arrays of the file, except for those whose names begin with `but_for`."""
+    limit_metadata_cache(file)
+    arrays, links = hdf5_arrays(file.id, but_for)
+    return _array_file(request, "HDF5", arrays, file.attrs, dict.fromkeys(links, LINK))
 
 
 @contextlib.contextmanager
@@ -56,13 +61,16 @@ def open_zarr(request: Request) -> Iterator[ArrayFile]:
             ) from None
         _refuse_dataset(request.name, root.attrs)
         arrays: dict[str, Any] = {}
-        unread = []
+        unread = {}
         for name, described in sorted(_zarr_nodes(request.path)):
             codecs = {each["id"] for each in described.get("filters") or ()}
             if described.get("dtype") == "|O" and not codecs & {"vlen-utf8", "vlen-bytes"}:
-                unread.append(name)
+                unread[name] = PICKLED
             else:
-                arrays[name] = root[name]
+                array: Any = root[name]
+                arrays[name] = array
+                count_chunks = functools.partial(getattr, array, "nchunks_initialized")
+                check_written(name, array, array.chunks, count_chunks)
         yield _array_file(request, "Zarr", arrays, root.attrs, unread)
 
 
@@ -101,7 +109,7 @@ def open_zip(request: Request) -> Iterator[ArrayFile]:
         arrays = {name: rows for name, rows in found.items() if rows is not None}
         marks = arrays.keys() & {PROVENANCE, PADDED_ATTRIBUTE}
         attributes = {name: str(arrays.pop(name)[()]) for name in marks}
-        unread = [name for name, rows in found.items() if rows is None]
+        unread = {name: PICKLED for name, rows in found.items() if rows is None}
         yield _array_file(request, "npz", arrays, attributes, unread)
 
 
@@ -110,7 +118,7 @@ def _array_file(
     container: str,
     arrays: Mapping[str, Rows],
     attributes: Mapping[str, Any],
-    unread: list[str],
+    unread: dict[str, str],
 ) -> ArrayFile:
     _refuse_dataset(request.name, attributes)
     kept = Provenance.parse(attributes.get(PROVENANCE))

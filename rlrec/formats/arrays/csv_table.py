@@ -15,6 +15,7 @@ from rlrec.formats.arrays.columns import Columns
 from rlrec.formats.arrays.csv_cells import CellError, NumberStyle, choose_style, parse_column
 from rlrec.formats.arrays.file import ArrayFile
 from rlrec.formats.arrays.tables import check_names, copied, join_numbered
+from rlrec.formats.importing.layouts import TABLE
 from rlrec.formats.importing.rows import Mapped
 from rlrec.formats.importing.source import Request
 from rlrec.values.columns import Block
@@ -36,15 +37,17 @@ _Batch = tuple[list[int], list[tuple[str, ...]]]
 def open_csv(request: Request) -> Iterator[ArrayFile]:
     limit = csv.field_size_limit(MAX_LINE)
     with contextlib.ExitStack() as stack:
-        stack.callback(csv.field_size_limit, limit)
-        table = _Table(request)
-        arrays = stack.enter_context(copied(table.blocks, request))
+        try:
+            table = _Table(request)
+            arrays = stack.enter_context(copied(table.blocks, request))
+        finally:
+            csv.field_size_limit(limit)
         flawed = {
             name: array._replace(flaw=table.flaw_of(name, array.is_numbers))
             for name, array in arrays.items()
             if name in table.filled
         }
-        file = ArrayFile(request.name, CONTAINER, flawed, "a table of steps")
+        file = ArrayFile(request.name, CONTAINER, flawed, TABLE)
         file.uses = dict.fromkeys(table.named - table.filled, "not needed: it is empty")
         join_numbered(file, request.keys)
         yield file

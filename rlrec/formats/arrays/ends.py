@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, warn
+from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted
-from rlrec.formats.arrays.file import ArrayFile
+from rlrec.formats.arrays.file import ArrayFile, key_flag
 from rlrec.formats.arrays.markers import (
     NO_STOPS,
     chain_breaks,
@@ -15,13 +15,17 @@ from rlrec.formats.arrays.markers import (
     stops_of,
     tell_every_end,
 )
-from rlrec.formats.arrays.roles import DONES, FLAGS, MARKERS, Roles
+from rlrec.formats.arrays.roles import AFTER_ENDS, DONES, FINAL_ROWS, FLAGS, Roles
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing.rows import as_flags
 from rlrec.formats.importing.source import Request
-from rlrec.values.columns import OBSERVATIONS, TERMINATEDS, TRUNCATEDS
+from rlrec.formats.table import AFTER, TERMINATED
+from rlrec.values.columns import OBSERVATIONS, REWARDS, TERMINATEDS, TRUNCATEDS
 
 _USES = {TERMINATEDS: TERMINATEDS, TRUNCATEDS: TRUNCATEDS, DONES: "where episodes end"}
+_ROUND = 50
+"""Most time limits are a multiple of this."""
+_SHORTEST_LIMIT = 10
 
 
 class Ends(NamedTuple):
@@ -39,83 +43,77 @@ class EndFinder:
 
     def __init__(self, file: ArrayFile, roles: Roles, request: Request, rows: int) -> None:
         self._file, self._roles, self._request, self._rows = file, roles, request, rows
-        self._final_rows = NO_STOPS if file.final_rows is None else file.final_rows
-        self.steps = rows - len(self._final_rows)
-        marked = marked_stops(file, roles, rows)
+        cuts = NO_STOPS if file.cuts is None else file.cuts
+        by_markers = marked_stops(file, roles, rows)
+        marked = np.union1d(cuts, by_markers)
         self.partly_used: list[str] = []
         """The flags that stay set for some steps before an episode ends."""
-        self._flags = {role: self._flag_stops(role, marked) for role in FLAGS if role in roles}
-        self.after_finals = self._final_rows - np.arange(len(self._final_rows))
-        """For each row that holds a final observation, how many steps come before it."""
-        stops = self._in_steps(
-            np.append(self._final_rows + 1, NO_STOPS if marked is None else marked)
-        )
-        self.marked = stops if len(stops) else None
-        self._goals = self._flags.get(TERMINATEDS, NO_STOPS)
+        flags = {role: self._flag_stops(role, marked) for role in FLAGS if role in roles}
         if request.split_on_timeouts:
-            self._flags.pop(TERMINATEDS, None)
+            flags.pop(TERMINATEDS, None)
+        flagged = np.unique(np.concatenate([NO_STOPS, *flags.values()]))
+        has_lanes = bool(flags) and (file.layout.has_lanes or not np.isin(flagged, cuts).all())
+        self.are_marked = bool(len(by_markers) or (len(cuts) and not has_lanes))
+        """Whether something other than the flags tells where every episode ends."""
+        self.final_rows = file.final_rows = self._final_rows(marked, flagged)
+        self.steps = rows - len(self.final_rows)
+        self.after_finals = self.final_rows - np.arange(len(self.final_rows))
+        """For each row that holds a final observation, how many steps come before it."""
+        self.flags = {role: self._in_steps(stops) for role, stops in flags.items()}
+        self.flagged, self.breaks = self._in_steps(flagged), self._breaks()
+        self.marked = self._in_steps(np.append(self.final_rows + 1, marked))
+        self.are_marked |= FINAL_ROWS in roles
+        if file.layout.has_lanes:
+            has_tails = bool(flags) or bool(len(by_markers))
+        else:
+            has_tails = not self.are_marked and bool(flags or request.episode_length)
+        self._tails = self._in_steps(np.append(cuts, rows) if has_tails else NO_STOPS)
+        """Where a recording stopped, whether or not an episode had ended there."""
 
     def _in_steps(self, stops: np.ndarray) -> np.ndarray:
-        stops = np.unique(stops - self._final_rows.searchsorted(stops))
+        stops = np.unique(stops - self.final_rows.searchsorted(stops))
         return stops[stops > 0]
 
-    def _flag_stops(self, role: str, marked: np.ndarray | None) -> np.ndarray:
+    def _flag_stops(self, role: str, marked: np.ndarray) -> np.ndarray:
         name, flags = self._roles.names[role], self._roles.first(role)
         self._file.uses[name] = _USES[role]
         if flags.length == self._rows:
-            return self._in_steps(self._without_early(role, stops_of(flags.rows, name)))
-        if marked is None or flags.length != len(marked):
+            return self._without_early(role, stops_of(flags.rows, name))
+        if not len(marked) or flags.length != len(marked):
             raise rows_misfit(self._file, name, self._rows)
         self._file.uses[name] += ", for each episode"
-        return self._in_steps(marked[as_flags(flags.rows[:], name)])
+        return marked[as_flags(flags.rows[:], name)]
 
     def _without_early(self, role: str, stops: np.ndarray) -> np.ndarray:
-        """As robomimic's `dones`, which are set from a success to the end of its group."""
-        file = self._file
-        if file.cuts is None or not (file.is_grouped or file.has_whole_episodes):
+        """Drops flags such as robomimic's `dones`, which are set from a success to the end."""
+        file, is_whole = self._file, self._file.layout.has_whole_episodes
+        if file.cuts is None or not (file.stretch_names or is_whole):
             return stops
         ends = file.cuts[file.cuts.searchsorted(stops)]
         flags_to_end = stops.searchsorted(ends, "right") - np.arange(len(stops)) - 1
-        is_early = (stops < ends) & (file.has_whole_episodes | (flags_to_end == ends - stops))
+        is_early = (stops < ends) & (is_whole | (flags_to_end == ends - stops))
         if is_early.any():
             self.partly_used.append(role)
-            warn(
-                f"{self._roles.names[role]} in {file.name} is set on some steps before an episode "
-                "ends. Only the flag of its last step counts, and all are kept in extras."
-            )
         return stops[~is_early]
 
-    def settle(self) -> Ends:
-        flags, length, steps = self._flags, self._request.episode_length, self.steps
-        flagged = np.unique(np.concatenate([NO_STOPS, *flags.values()]))
-        marked = NO_STOPS if self.marked is None else self.marked
-        stops, breaks = np.union1d(flagged, marked), self._breaks()
-        if not (len(stops) or length or NEXT_OBSERVATIONS in self._roles):
-            self._refuse_endless()
-        if length:
-            stops = np.union1d(stops, _at_limit(np.union1d(stops, breaks), steps, length))
-        self._warn_of_breaks(np.setdiff1d(breaks, stops))
-        has_tail = steps not in stops
-        stops = np.union1d(np.union1d(stops, breaks), [steps])
-        at_limit = np.diff(stops, prepend=0) == (length or -1)
-        terminated, timed_out, done = (np.isin(stops, flags.get(role, ())) for role in FLAGS)
-
-        # The recording stopped where no flag is set, if the file has one for every kind of end.
-        unfinished = (stops == steps) & has_tail & bool(flags or length)
-        if tell_every_end(flags) and not self._file.has_whole_episodes:
-            unflagged = np.isin(stops, marked) & ~np.isin(stops, flagged) & ~at_limit
-            unfinished |= unflagged
-            self._warn_of_markers(unflagged)
-        if TERMINATEDS not in flags and {DONES, TRUNCATEDS} <= flags.keys():
-            terminated = done & ~timed_out
-        elif TERMINATEDS not in flags and not self._request.split_on_timeouts:
-            told = done if DONES in flags else np.isin(stops, marked) | (not flags)
-            terminated = self._assumed_terminations(
-                told & ~(timed_out | at_limit | unfinished), stops
+    def _final_rows(self, marked: np.ndarray, flagged: np.ndarray) -> np.ndarray:
+        """The rows that hold an episode's final observation, and begin no step."""
+        file, roles, rows = self._file, self._roles, self._rows
+        if file.layout.alignment == AFTER or file.layout.has_late_rewards:
+            stops = np.union1d(marked, flagged)
+            if limit := self._missing_limit():
+                stops = np.union1d(stops, _at_limit(stops, rows, limit + 1))
+            return np.union1d(stops, [rows]) - 1
+        if self._request.keys.get(FINAL_ROWS) == AFTER_ENDS:
+            return np.setdiff1d(flagged, [rows] if file.cuts is None else file.cuts)
+        if FINAL_ROWS in roles:
+            if roles.first(FINAL_ROWS).length != rows:
+                roles.drop(FINAL_ROWS, f"has no flag for each of the {rows:,} rows")
+            file.uses[roles.names[FINAL_ROWS]] = (
+                "the rows that hold a final observation, and no step"
             )
-        ends = Ends(stops, terminated, ~terminated | timed_out, unfinished)
-        self._warn_of_likely_misreadings(ends)
-        return ends
+            return stops_of(roles.first(FINAL_ROWS).rows, roles.names[FINAL_ROWS]) - 1
+        return NO_STOPS if file.final_rows is None else file.final_rows
 
     def _breaks(self) -> np.ndarray:
         arrays, names = self._file.arrays, self._roles.names
@@ -125,67 +123,127 @@ class EndFinder:
         ]
         return self._in_steps(chain_breaks(pairs))
 
-    def _refuse_endless(self) -> None:
-        flags = "timeouts" if self._request.split_on_timeouts else "terminals or timeouts"
-        raise RlrecError(
-            f"No row of {self._file.name} has {flags} set, so its episodes cannot be told apart. "
-            f"Give their length with --episode-length N, which is {self.steps} if it is one "
-            "episode. Or name an array that tells, as with --key dones=PATH or "
-            "--key episode_ids=PATH."
+    @property
+    def shows_time_limits(self) -> bool:
+        """Whether the file would show the end of an episode that met a time limit."""
+        signs = (TRUNCATEDS, DONES, NEXT_OBSERVATIONS, FINAL_ROWS)
+        return self.are_marked or any(role in self._roles for role in signs)
+
+    def _missing_limit(self) -> int | None:
+        """The time limit at which to end episodes, where the file does not show those ends."""
+        request = self._request
+        if self.shows_time_limits:
+            return None
+        return request.episode_length or (request.env_limit if TERMINATEDS in self._roles else None)
+
+    def settle(self) -> Ends:
+        request, flags, steps = self._request, self.flags, self.steps
+        stops = np.union1d(np.union1d(self.flagged, self.marked), self.breaks)
+        limit = request.episode_length or self._missing_limit()
+        if limit:
+            stops = np.union1d(stops, _at_limit(stops, steps, limit))
+        else:
+            self._need_every_end()
+        stops = np.union1d(stops, [steps])
+        lengths = np.diff(stops, prepend=0)
+        # An environment's limit is not the file's if an episode is longer.
+        if not limit and request.env_limit and lengths.max() <= request.env_limit:
+            limit = request.env_limit
+        at_limit = lengths == limit
+        terminated, timed_out, done = (np.isin(stops, flags.get(role, ())) for role in FLAGS)
+
+        # The recording stopped where no flag is set, if the file has one for every kind of end.
+        stopped = self._tails
+        if tell_every_end(flags) and not self._file.layout.has_whole_episodes:
+            stopped = np.union1d(stopped, self.marked)
+        unfinished = np.isin(stops, stopped) & ~np.isin(stops, self.flagged) & ~at_limit
+        if TERMINATEDS not in flags and {DONES, TRUNCATEDS} <= flags.keys():
+            terminated = done & ~timed_out
+        elif TERMINATEDS not in flags and not request.split_on_timeouts:
+            unknown = (done | (DONES not in flags)) & ~(timed_out | at_limit | unfinished)
+            if unknown.any() and self._meaning(lengths[~unfinished], limit) == TERMINATED:
+                terminated = unknown
+        return Ends(stops, terminated, ~terminated | timed_out, unfinished)
+
+    def _need_every_end(self) -> None:
+        """Refuses a file in which, without a time limit, episodes could run into each other."""
+        file, roles, request = self._file, self._roles, self._request
+        if not (len(self.flagged) or self.are_marked or NEXT_OBSERVATIONS in roles):
+            if file.cuts is not None and self.shows_time_limits:  # no lane saw an episode end
+                return
+            flags = "timeouts" if request.split_on_timeouts else "terminals or timeouts"
+            raise RlrecError(
+                f"No row of {file.name} has {flags} set, so its episodes cannot be told apart. "
+                f"Give their length with --episode-length N, which is {self.steps} if it is one "
+                "episode. Or name an array that tells, as with --key dones=PATH or "
+                "--key episode_ids=PATH."
+            )
+        # Naming an array by its usual name says that it means just what the name says.
+        is_settled = TRUNCATEDS in roles.given or request.keys.get(TERMINATEDS) == "terminals"
+        if not (self.shows_time_limits or is_settled or request.spaces):
+            name = roles.names[TERMINATEDS]
+            readings = {
+                "there was a limit of N steps": "--episode-length N, or --env ENV for its limit",
+                "every episode terminated": key_flag("timeouts", ""),
+            }
+            if REWARDS not in roles:
+                readings[f"{name} marks the rows of final observations, as OGBench's does"] = (
+                    f"{key_flag(FINAL_ROWS, name)} --unknown-ends truncated"
+                )
+            file.ask(
+                f"{file.name} has only {name}, so an episode that met a time limit would run on "
+                "into the next.",
+                readings,
+            )
+
+    def _meaning(self, lengths: np.ndarray, limit: int | None) -> str:
+        """How the episodes ended whose flags do not tell a termination from a time limit."""
+        file, request, has_dones = self._file, self._request, DONES in self.flags
+        stated = file.layout.done_means if has_dones else file.layout.unflagged_means
+        if meaning := request.unknown_ends or stated:
+            return meaning
+        longest = int(lengths.max())
+        if has_dones and (request.episode_length or longest == limit):
+            return TERMINATED
+        contradicts_env = request.env_limit and not limit
+        if (
+            has_dones
+            and not contradicts_env
+            and not may_show_a_limit(lengths, bool(request.spaces))
+        ):
+            return TERMINATED
+        readings = {
+            "they terminated": "--unknown-ends terminated",
+            "they were all cut off": "--unknown-ends truncated",
+        }
+        if longest != limit:
+            readings[f"those of {longest:,} steps met a time limit, and the others terminated"] = (
+                f"--episode-length {longest} --unknown-ends terminated"
+            )
+        if contradicts_env:
+            readings["the limit of --env also ended episodes, where no flag is set"] = (
+                f"--episode-length {request.env_limit} --unknown-ends terminated"
+            )
+        cause = f"{file.name} does not say how its episodes end"
+        if has_dones:
+            name = self._roles.names[DONES]
+            cause = f"{name} in {file.name} does not tell a time limit from a termination"
+        sharing = counted(int((lengths == longest).sum()), "episode")
+        return file.ask(
+            f"{cause}. The longest length, {longest:,}, is that of {sharing}.", readings
         )
 
-    def _warn_of_markers(self, unflagged: np.ndarray) -> None:
-        used = [role for role in MARKERS if role in self._roles and role not in self._roles.given]
-        if used and unflagged[:-1].sum() * 2 >= len(unflagged):
-            warn(
-                f"{self._roles.names[used[0]]} in {self._file.name} ends {unflagged.sum():,} of "
-                f"{len(unflagged):,} episodes where no flag is set. If it means something else, "
-                f"add --key {used[0]}=."
-            )
 
-    def _warn_of_breaks(self, unflagged: np.ndarray) -> None:
-        if len(unflagged) and (self._flags or self.marked is not None):
-            warn(
-                f"In {len(unflagged):,} of {self.steps:,} rows, the first being row "
-                f"{unflagged[0] - 1}, no flag is set but next_observations is not the following "
-                "observation. An episode is truncated at each, so that every transition is kept "
-                "as it is."
-            )
+def may_show_a_limit(lengths: np.ndarray, knows_env: bool) -> bool:
+    """Whether the longest episodes may have met a time limit, since no others are that long.
 
-    def _assumed_terminations(self, unknown: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """Of the ends for which the file does not say whether a time limit caused them."""
-        request, has_dones = self._request, DONES in self._flags
-        assumed = request.unknown_ends or ("terminated" if has_dones else "truncated")
-        if unknown.any() and not request.unknown_ends:
-            longest = np.diff(stops, prepend=0).max()
-            limit = f"If {longest:,} steps is the time limit, add --episode-length {longest}. "
-            cause = f"{self._file.name} does not say how its episodes end"
-            advice = "If they terminated, add --unknown-ends terminated, and --episode-length N "
-            advice += "for those that met a time limit."
-            if has_dones:
-                cause = f"{self._roles.names[DONES]} cannot tell a time limit from a termination"
-                advice = "If all are time limits, add --unknown-ends truncated."
-                advice = advice if request.episode_length else limit + advice
-            count = counted(int(unknown.sum()), "episode")
-            warn(f"{cause}. Taken as {assumed}: {count}. {advice}")
-        return unknown & (assumed == "terminated")
-
-    def _warn_of_likely_misreadings(self, ends: Ends) -> None:
-        request, file = self._request, self._file
-        repeated = np.count_nonzero(np.diff(self._goals) == 1)
-        if repeated and not (request.split_on_timeouts or file.is_own or self.marked is not None):
-            warn(
-                f"Terminals in consecutive rows make one-step episodes: {repeated:,} of "
-                f"{len(ends.stops):,}. If terminals mark a goal, as in D4RL's mazes, add "
-                "--split-on-timeouts."
-            )
-        knows_limits = self._flags.keys() & {TRUNCATEDS, DONES} or request.episode_length
-        if not (knows_limits or self.marked is not None or NEXT_OBSERVATIONS in self._roles):
-            warn(
-                f"{file.name} has no timeouts, so an episode that met a time limit runs on into "
-                f"the next. The longest has {np.diff(ends.stops, prepend=0).max():,} steps. "
-                "If there was a limit, give it with --episode-length N."
-            )
+    If the environment's own limit is known and was not met, a tie by chance is no reason for doubt.
+    """
+    longest = int(lengths.max())
+    sharing, is_round = int((lengths == longest).sum()), longest % _ROUND == 0
+    if knows_env:
+        return sharing > 2 or (sharing == 2 and (is_round or len(lengths) == 2))
+    return sharing > 1 or is_round or (len(lengths) == 1 and longest >= _SHORTEST_LIMIT)
 
 
 def rows_misfit(file: ArrayFile, name: str, rows: int) -> RlrecError:

@@ -1,12 +1,15 @@
 """A file's arrays by name. Each layout is turned into this, with a row for each step."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from rlrec.base.errors import RlrecError
 from rlrec.base.keys import escape
+from rlrec.formats.importing.layouts import STEPS, Layout
 from rlrec.formats.importing.rows import Mapped, Merged, Places, Rows, SideBySide, Taken
 from rlrec.formats.importing.source import Provenance
 
@@ -36,6 +39,9 @@ class Array(NamedTuple):
         mask = None if self.mask is None else Taken(self.mask, count, places)
         return self._replace(rows=Taken(self.rows, count, places), mask=mask)
 
+    def at(self, rows: np.ndarray) -> "Array":
+        return self.taken(len(rows), rows.__getitem__)
+
     def merged(self) -> "Array":
         """With its first two axes as one."""
         has_steps = self.mask is not None and len(self.mask.shape) > 1
@@ -53,6 +59,11 @@ def side_by_side(arrays: list[Array]) -> Array:
     )
 
 
+def key_flag(name: str, path: str) -> str:
+    """The option --key as it is typed at a shell."""
+    return f"--key {shlex.quote(f'{name}={path}')}"
+
+
 @dataclass
 class ArrayFile:
     name: str
@@ -60,18 +71,16 @@ class ArrayFile:
     container: str
     """Such as HDF5."""
     arrays: dict[str, Array]
-    layout: str = "a row for each step"
-    unread: list[str] = field(default_factory=list)
-    """Pickled objects and links."""
+    layout: Layout = STEPS
+    unread: dict[str, str] = field(default_factory=dict)
+    """For each array that cannot be read, why, as a clause such as "is a link"."""
     kept: Provenance = field(default_factory=Provenance)
     attributes: Mapping[str, Any] = field(default_factory=dict)
     spaces: tuple[Any, Any] | None = None
     cuts: np.ndarray | None = None
-    """One past each row after which the layout itself starts a new episode."""
-    is_grouped: bool = False
-    """Whether each of those stretches had arrays of its own."""
-    has_whole_episodes: bool = False
-    """Whether each is known to be one episode, whatever flags it has before its last row."""
+    """One past the last row of each stretch that the layout keeps apart, such as a group."""
+    stretch_names: list[str] = field(default_factory=list)
+    """The name of each stretch, if each had arrays of its own."""
     episodes: dict[str, Array] = field(default_factory=dict)
     """Columns of the dataset by their paths, with a row for each stretch."""
     steps: dict[str, Array] = field(default_factory=dict)
@@ -94,6 +103,11 @@ class ArrayFile:
         """An array that says nothing that the others do not, if the file has it."""
         if self.arrays.pop(name, None) is not None:
             self.uses[name] = f"not needed: {why}"
+
+    def ask(self, doubt: str, readings: Mapping[str, str]) -> NoReturn:
+        """Refuses the file. `readings` has the flags to add for each thing that may be the case."""
+        lines = (f"If {case}, add {flags}" for case, flags in readings.items())
+        raise RlrecError("\n  ".join([doubt, *lines]))
 
     def as_path(self, name: str) -> str:
         """Names that were made from a space's keys are escaped already."""

@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
@@ -16,11 +15,14 @@ from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import distinct
 from rlrec.formats.arrays import arrow_tables, containers, csv_table, pickled
 from rlrec.formats.arrays.columns import Columns
+from rlrec.formats.arrays.episode_files import Opener, files_in, open_files
 from rlrec.formats.arrays.file import ArrayFile
+from rlrec.formats.arrays.images import decode_images
 from rlrec.formats.arrays.padded import unpad
 from rlrec.formats.arrays.per_episode import join_episodes
 from rlrec.formats.arrays.pieces import PieceReader
 from rlrec.formats.arrays.roles import Roles, with_layouts_keys
+from rlrec.formats.arrays.signatures import recognise
 from rlrec.formats.arrays.tasks import add_own_tasks
 from rlrec.formats.importing.rows import blocks_of
 from rlrec.formats.importing.source import Imported, Request, unknown_source
@@ -30,8 +32,7 @@ from rlrec.values.spaces import leaves, space_from_json
 
 FORMAT = "d4rl"
 """In a dataset's history, where the layout is named beside it."""
-_Opener = Callable[[Request], contextlib.AbstractContextManager[ArrayFile]]
-_BY_FIRST_BYTES: dict[bytes, _Opener] = {
+_BY_FIRST_BYTES: dict[bytes, Opener] = {
     b"PK\x03\x04": containers.open_zip,
     b"PK\x05\x06": containers.open_zip,
     b"PAR1": arrow_tables.open_parquet,
@@ -40,13 +41,15 @@ _BY_FIRST_BYTES: dict[bytes, _Opener] = {
 _NOT_IMPORTED = "not imported"
 
 
-def _opener(path: str) -> _Opener | None:
+def _opener(path: str) -> Opener | None:
     if os.path.isdir(path):
         if set(containers.ZARR_MARKS) & set(os.listdir(path)):
             return containers.open_zarr
         if os.path.isfile(f"{path}/{arrow_tables.SAVED_STATE}"):
             return arrow_tables.open_saved_dataset
-        return arrow_tables.open_parquet if arrow_tables.parquet_files(path) else None
+        if arrow_tables.parquet_files(path):
+            return arrow_tables.open_parquet
+        return _open_files if files_in(path) else None
     if h5py.is_hdf5(path):
         return containers.open_hdf5
     if path.lower().endswith(csv_table.SUFFIXES):
@@ -58,28 +61,42 @@ def _opener(path: str) -> _Opener | None:
     return next((each for start, each in _BY_FIRST_BYTES.items() if head.startswith(start)), None)
 
 
+def _open_one(request: Request) -> contextlib.AbstractContextManager[ArrayFile]:
+    if (opener := _opener(request.path)) is None:
+        raise RlrecError(
+            f"{request.name} is not HDF5, npz, Zarr, Parquet, a pickle or CSV. Move it away, or "
+            "give a pattern that leaves it out."
+        )
+    return opener(request)
+
+
+def _open_files(request: Request) -> contextlib.AbstractContextManager[ArrayFile]:
+    return open_files(request, _open_one)
+
+
 def recognises(path: str) -> bool:
     return _opener(path) is not None
 
 
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
-    opener = _opener(request.path)
-    assert opener
-    with opener(request) as file:
-        join_episodes(file, request.keys)
-        yield imported(file, request)
+    with _open_files(request) if request.files else _open_one(request) as file:
+        if not file.stretch_names:
+            join_episodes(file, request.keys)
+        yield _imported(file, recognise(file, request), request)
 
 
 def imported_as_laid_out(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
-    """For a format that keeps episodes apart. Of `keys`, those count that name an array."""
-    file.has_whole_episodes = True
-    own = {path: name for path, name in keys.items() if paths_under(file.arrays, name)}
-    return imported(file, replace(request, keys=with_layouts_keys(own, request.keys)))
+    """For a format that knows its arrays' roles. Of `keys`, those count that name an array."""
+    names = [*file.arrays, *file.unread]
+    own = {path: name for path, name in keys.items() if paths_under(names, name)}
+    return _imported(file, with_layouts_keys(own, request.keys), request)
 
 
-def imported(file: ArrayFile, request: Request) -> Imported:
-    roles = Roles(file, request.keys)
+def _imported(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
+    if not file.is_own:
+        decode_images(file)
+    roles = Roles(file, keys)
     unpad(file, roles, request)
     add_own_tasks(file)
     found = Columns(file, roles, request)
@@ -93,16 +110,12 @@ def imported(file: ArrayFile, request: Request) -> Imported:
     meta = file.kept.meta | _single_values(file)
     _report_left_out(file)
     pieces = iter(PieceReader(found, spaces, request.notify, file.is_own))
-    layout = f"{file.layout} ({file.container})"
+    layout = f"{file.layout.name} ({file.container})"
     uses = {file.joined.get(name, name): use for name, use in file.uses.items()}
-    names = {
-        path: name
-        for name, use in file.uses.items()
-        for path in use.split(", and ")
-        if path in found.steps or path in found.episodes
-    }
-    sources = _sources(file, found)
-    return Imported(*spaces, sources, meta, found.count, pieces, layout, uses, names, file.details)
+    return Imported(
+        *spaces, _sources(file, found), meta, found.count, pieces, layout, uses, found.names,
+        file.details, file.layout.format,
+    )  # fmt: skip
 
 
 def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Any, Any]:
@@ -151,9 +164,9 @@ def _single_values(file: ArrayFile) -> dict[str, Any]:
 def _report_left_out(file: ArrayFile) -> None:
     for name in file.arrays:
         file.uses.setdefault(name, f"{_NOT_IMPORTED}: it has no row for each step")
-    file.uses |= dict.fromkeys(file.unread, f"{_NOT_IMPORTED}: it is pickled objects or a link")
+    file.uses |= {name: f"{_NOT_IMPORTED}: it {why}" for name, why in file.unread.items()}
     if left_out := [name for name, use in file.uses.items() if use.startswith(_NOT_IMPORTED)]:
         warn(
-            "These arrays are pickled, linked, of changing shape or have no row for each step, and "
-            f"are not imported: {listed(left_out)}."
+            "These arrays cannot be read or fit no step, and are not imported: "
+            f"{listed(left_out)}. The dataset's history says why."
         )

@@ -1,14 +1,25 @@
 """Where episodes end, by the arrays that mark it: flags, starts, ends, lengths and ids."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import numpy as np
 
-from rlrec.base.errors import warn
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.roles import DONES, ENDS, FLAGS, IDS, LENGTHS, STARTS, STEP_NUMBERS, Roles
+from rlrec.formats.arrays.file import Array, ArrayFile, key_flag
+from rlrec.formats.arrays.roles import (
+    DONES,
+    ENDS,
+    FLAGS,
+    IDS,
+    LANES,
+    LENGTHS,
+    STARTS,
+    STEP_NUMBERS,
+    Roles,
+)
+from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing.rows import Rows, are_flags, as_flags, block_rows, blocks_of
-from rlrec.values.columns import TERMINATEDS, TRUNCATEDS
+from rlrec.values.columns import OBSERVATIONS, TERMINATEDS, TRUNCATEDS
 
 _VAGUE_NAMES = ("starts", "ends", "indices")
 NO_STOPS = np.zeros(0, np.int64)
@@ -41,14 +52,11 @@ def drop_lookalikes(file: ArrayFile, roles: Roles, rows: int) -> None:
                 del roles.names[role]
     if IDS not in roles or (ids := roles.first(IDS)).length != rows:
         return
-    is_fractional = ids.rows.dtype.kind == "f" and any(
-        (block % 1 > 0).any() for _, block in blocks_of(ids.rows)
-    )
-    if is_fractional and IDS not in roles.given:
+    if _is_fractional(ids) and IDS not in roles.given:
         del roles.names[IDS]
     elif STEP_NUMBERS in roles and STEP_NUMBERS not in roles.given:
         # Flags that end each id's rows show that those are whole and in order.
-        stops = np.append(changes(ids.rows, ids.rows, differ), rows)
+        stops = np.append(_changes_of(ids), rows)
         flagged = [stops_of(each.rows, role) for role, each in flags.items() if holds_flags(each)]
         if np.array_equal(np.unique(np.concatenate([NO_STOPS, *flagged])), stops):
             del roles.names[STEP_NUMBERS]
@@ -58,9 +66,11 @@ def tell_every_end(flags: Collection[str]) -> bool:
     return DONES in flags or (TERMINATEDS in flags and TRUNCATEDS in flags)
 
 
-def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray | None:
-    """Those that the layout and the markers give, the last row's included. None if none do."""
-    found = [] if file.cuts is None else [file.cuts]
+def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray:
+    """The stops that starts, ends, lengths, ids and step numbers give, the last row's included."""
+    found = []
+    if ENDS in roles and roles.names[ENDS] != "indices":
+        _make_exclusive(file, roles.names[ENDS], rows)
     for role, (read, use) in _READERS.items():
         if role not in roles:
             continue
@@ -70,7 +80,8 @@ def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray | None:
             found.append(stops)
             file.uses[roles.names[role]] = use
     # Alone beside other signs, an array of that name may count something else.
-    counts_steps = IDS in roles or not (found or any(role in roles for role in FLAGS))
+    has_others = found or file.cuts is not None or any(role in roles for role in FLAGS)
+    counts_steps = IDS in roles or not has_others
     if STEP_NUMBERS in roles:
         numbers = roles.first(STEP_NUMBERS)
         stops = NO_STOPS
@@ -82,9 +93,17 @@ def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray | None:
             found.append(stops)
             file.uses[roles.names[STEP_NUMBERS]] = "the number of each step in its episode"
     if not found:
-        return None
+        return NO_STOPS
     stops = np.unique(np.concatenate([*found, [rows]]))
     return stops[stops > 0]
+
+
+def _make_exclusive(file: ArrayFile, name: str, rows: int) -> None:
+    """Some tools give the index of each episode's last row, and others the one after it."""
+    ends = file.arrays[name]
+    is_list = ends.is_numbers and len(ends.shape) == 1 and 0 < ends.length < rows
+    if is_list and (values := ends.rows[:])[-1] == rows - 1:
+        file.arrays[name] = Array(values.astype(np.int64) + 1)
 
 
 def _is_column(array: Array, rows: int) -> bool:
@@ -120,7 +139,7 @@ def _from_lengths(array: Array, rows: int) -> np.ndarray | None:
 
 
 def _from_ids(array: Array, rows: int) -> np.ndarray | None:
-    return changes(array.rows, array.rows, differ) if array.length == rows else None
+    return _changes_of(array) if array.length == rows else None
 
 
 _READERS: dict[str, tuple[Callable[[Array, int], np.ndarray | None], str]] = {
@@ -159,34 +178,69 @@ def chain_breaks(pairs: list[tuple[Array, Array]]) -> np.ndarray:
 
 def sort_by_episode(file: ArrayFile, roles: Roles, rows: int) -> None:
     """Bring each episode's rows together, as a log of several environments at once needs."""
-    if IDS not in roles or roles.first(IDS).length != rows or file.cuts is not None:
+    if file.cuts is not None:
         return
-    ids = roles.first(IDS).rows
-    starts = np.append(0, changes(ids, ids, differ))
-    labels = Array(ids).taken(len(starts), starts.__getitem__).rows[:]
-    labels = labels.astype(str) if labels.dtype == object else labels
-    _, firsts, episodes = np.unique(labels, return_index=True, return_inverse=True, axis=0)
-    steps = None
-    if STEP_NUMBERS in roles and _is_column(numbers := roles.first(STEP_NUMBERS), rows):
-        steps = numbers.rows
-    goes_back = steps is not None and len(np.setdiff1d(changes(steps, steps, np.less), starts))
-    if len(firsts) == len(starts) and not goes_back:
+    by = [LANES] if _take_turns(file, roles, rows) else []
+    by += [IDS] if IDS in roles and roles.first(IDS).length == rows else []
+    if not by:
         return
-    ranks = np.repeat(firsts[episodes.ravel()], np.diff(starts, append=rows))
-    times = np.arange(rows) if steps is None else steps[:].ravel()
-    order, name = np.lexsort((times, ranks)), roles.names[IDS]
-    if ((np.diff(ranks[order]) == 0) & (np.diff(times[order]) == 0)).any():
-        warn(
-            f"In {file.name}, the same {name} and {roles.names[STEP_NUMBERS]} come more than once, "
-            "so the rows keep their order. If several environments take turns, name the column "
-            f"that tells them apart too, as with --key episode_ids=env,{name}."
+    starts = np.append(0, np.unique(np.concatenate([_changes_of(roles.first(r)) for r in by])))
+    ranks = np.stack([_ranks(roles.first(role).at(starts).rows[:]) for role in by], axis=1)
+    groups = np.repeat(_ranks(ranks), np.diff(starts, append=rows))
+    times = np.arange(rows)
+    if IDS in by and STEP_NUMBERS in roles and _is_column(roles.first(STEP_NUMBERS), rows):
+        times = roles.first(STEP_NUMBERS).rows[:].ravel()
+        by.append(STEP_NUMBERS)
+    order, names = np.lexsort((times, groups)), [roles.names[role] for role in by]
+    if (np.diff(order) > 0).all():
+        return
+    if ((np.diff(groups[order]) == 0) & (np.diff(times[order]) == 0)).any():
+        if (times[starts] == times.min()).all():  # whole episodes, of runs that each count from 0
+            return
+        file.ask(
+            f"In {file.name}, the same {' and '.join(names)} come more than once.",
+            {
+                "several environments take turns": "--key env_ids=PATH",
+                "the rows are in order": f"{key_flag(IDS, '')} {key_flag(STEP_NUMBERS, '')}",
+            },
         )
-        return
-    by = name if steps is None else f"{name} and {roles.names[STEP_NUMBERS]}"
-    warn(
-        f"The rows of {file.name} are not in order, so they are sorted by {by}. To keep their "
-        "order, add --key episode_ids= --key step_numbers=."
-    )
-    for each, array in file.arrays.items():
+    for name, array in file.arrays.items():
         if array.length == rows:
-            file.arrays[each] = array.taken(rows, order.__getitem__)
+            file.arrays[name] = array.at(order)
+    file.cuts = np.append(np.flatnonzero(np.diff(groups[order])) + 1, rows)
+    name = f"{file.layout.name}, sorted by {' and '.join(names)}"
+    file.layout = replace(file.layout, name=name, has_lanes=by == [LANES])
+
+
+def _changes_of(array: Array) -> np.ndarray:
+    return changes(array.rows, array.rows, differ)
+
+
+def _ranks(labels: np.ndarray) -> np.ndarray:
+    """For each label, the place at which it first comes."""
+    labels = labels.astype(str) if labels.dtype == object else labels
+    _, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True, axis=0)
+    return firsts[inverse.ravel()]
+
+
+def _take_turns(file: ArrayFile, roles: Roles, rows: int) -> bool:
+    """Whether the id of the environment changes where no flag, and no next observation, fits."""
+    if LANES not in roles or (lanes := roles.first(LANES)).length != rows:
+        return False
+    if LANES in roles.given:
+        return True
+    if lanes.shape[1:] not in ((), (1,)) or _is_fractional(lanes):
+        return False
+    turns = _changes_of(lanes)
+    for role in FLAGS:
+        if role in roles and roles.first(role).length == rows and holds_flags(roles.first(role)):
+            turns = np.setdiff1d(turns, stops_of(roles.first(role).rows, role))
+    if NEXT_OBSERVATIONS in roles:
+        pair = roles.first(OBSERVATIONS), roles.first(NEXT_OBSERVATIONS)
+        turns = np.intersect1d(turns, chain_breaks([pair]))
+    return bool(len(turns))
+
+
+def _is_fractional(array: Array) -> bool:
+    is_float = array.rows.dtype.kind == "f"
+    return is_float and any((block % 1 > 0).any() for _, block in blocks_of(array.rows))

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.wording import counted
 from rlrec.datasets.manifest import PADDED_ATTRIBUTE
-from rlrec.formats.arrays.file import Array, ArrayFile
+from rlrec.formats.arrays.file import Array, ArrayFile, key_flag
 from rlrec.formats.arrays.markers import marks_long_episodes
 from rlrec.formats.arrays.roles import (
     FINAL_OBSERVATIONS,
@@ -16,38 +16,42 @@ from rlrec.formats.arrays.roles import (
     SEEDS,
     Roles,
 )
+from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing import layouts
+from rlrec.formats.importing.layouts import Layout
 from rlrec.formats.importing.rows import Merged, Places, Rows, as_flags, blocks_of
 from rlrec.formats.importing.source import Request
 from rlrec.values import columns
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, is_episode_path, paths_under
 
+_SAMPLED_ROWS = 8
 _BY_ROW = [root.removeprefix("episodes/") for root in columns.EPISODE_ROOTS]
 _BY_ROW.remove("returns")  # in a batch, these are the returns to go of each step
 
 
 def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
     """Put the episodes end to end, if the arrays have an axis for them."""
-    is_own = PADDED_ATTRIBUTE in file.attributes
+    is_own, time_major = PADDED_ATTRIBUTE in file.attributes, request.time_major
     if not (is_own or _has_two_axes(file, roles, request)):
-        if request.time_major:
+        if time_major:
             raise UsageError(
                 f"--time-major is for arrays of shape (steps, environments, ...), and {file.name} "
                 "has none. Drop it."
             )
         return
-    grid = _Grid(file, roles, request.time_major)
+    if time_major is None:
+        time_major = not is_own and _is_time_major(file, roles, request)
+    grid = _Grid(file, roles, time_major)
     grid.check_shapes()
+    file.layout = layouts.TIME_MAJOR if time_major and not grid.evidence() else layouts.PADDED
     starts, lengths = grid.spans(request.episode_length)
     rows = np.flatnonzero(lengths)
     if not len(rows):
         raise RlrecError(f"{file.name} holds no steps.")
     starts, lengths = starts[rows], lengths[rows]
-    file.layout = "arrays of shape (episodes, steps, ...)"
-    if request.time_major:
-        file.layout = "arrays of shape (steps, environments, ...)"
     last_rows = np.arange(len(rows))
     if is_own:
-        file.layout, last_rows = "rlrec's padded batch", _take_over_own(file, roles)
+        file.layout, last_rows = Layout("rlrec's padded batch"), _take_over_own(file, roles)
     by_row = {name for role in (FINAL_OBSERVATIONS, SEEDS) for name in roles.under(role).values()}
     for name, array in file.arrays.items():
         surplus = None if name in by_row or is_episode_path(name) else grid.surplus(array)
@@ -55,7 +59,7 @@ def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
             places = grid.places(rows, starts, lengths + surplus, surplus)
             file.arrays[name] = array.merged().taken(int((lengths + surplus).sum()), places)
         elif array.length == grid.count:
-            file.arrays[name] = array.taken(len(last_rows), rows[last_rows].__getitem__)
+            file.arrays[name] = array.at(rows[last_rows])
     file.cuts = np.cumsum(lengths)[last_rows]
 
 
@@ -64,8 +68,8 @@ def _has_two_axes(file: ArrayFile, roles: Roles, request: Request) -> bool:
     observations, actions = roles.first(OBSERVATIONS), roles.first(ACTIONS)
     if file.cuts is not None or file.is_own or min(len(observations.shape), len(actions.shape)) < 2:
         return False
-    surplus = _Grid(file, roles, request.time_major).surplus(observations)
-    if surplus is None or roles.names.get(ACTIONS) in file.joined:
+    surpluses = {_Grid(file, roles, each).surplus(observations) for each in (False, True)}
+    if surpluses == {None} or roles.names.get(ACTIONS) in file.joined:
         return False
     count, width = grid = actions.shape[:2]
     shapes = {role: roles.first(role).shape for role in (MASK, REWARDS, *FLAGS) if role in roles}
@@ -80,11 +84,35 @@ def _has_two_axes(file: ArrayFile, roles: Roles, request: Request) -> bool:
     if any(shape[:2] != grid for role, shape in shapes.items() if role != MASK):
         return False
     if width == 1:  # as a vector environment of one logs its steps
-        return bool(surplus) and len(observations.shape) > 2 and len(actions.shape) > 2
+        return observations.shape[1] == 2 and len(observations.shape) > 2 and len(actions.shape) > 2
     if shapes.keys() & set(FLAGS):
         return True
     may_be_steps = len(observations.shape) > 2 or observations.rows.dtype.kind in "iu"
     return may_be_steps and (request.episode_length or 0) <= width
+
+
+def _is_time_major(file: ArrayFile, roles: Roles, request: Request) -> bool:
+    """Whether the first axis is time. A file whose values do not show it is refused."""
+    by_rows, by_columns = (_Grid(file, roles, each) for each in (False, True))
+    count, width = by_rows.count, by_rows.width
+    if not count * width:
+        return False
+    if NEXT_OBSERVATIONS in roles and min(count, width) > 1:
+        shares = by_rows.share_that_follows(), by_columns.share_that_follows()
+        if max(shares) >= 0.5 and not min(shares):
+            return shares[1] > shares[0]
+    if (lead := by_columns.evidence() - by_rows.evidence()) != 0:
+        return lead > 0
+    if width == (request.episode_length or request.env_limit) != count:
+        return False
+    return file.ask(
+        f"The arrays of {file.name} begin with the axes ({count:,}, {width:,}), and nothing shows "
+        "which is time.",
+        {
+            f"they hold {count:,} steps of {width:,} environments or agents": "--time-major",
+            f"they hold {count:,} episodes or environments, of {width:,} steps": "--no-time-major",
+        },
+    )
 
 
 def _take_over_own(file: ArrayFile, roles: Roles) -> np.ndarray:
@@ -138,11 +166,63 @@ class _Grid:
 
         return places
 
+    def evidence(self) -> int:
+        """How strongly the values show that each row is one episode, from 0 for not at all."""
+        roles, flagged = self._roles, self._flagged()
+        observations = roles.first(OBSERVATIONS)
+        if (surplus := self.surplus(observations)) is None:
+            return 0
+        of_episodes = [roles.first(role).shape for role in (LENGTHS, *FLAGS) if role in roles]
+        if surplus or (self.count,) in of_episodes:
+            return 3
+        stops = np.full(self.count, self.width)
+        if (mask := self._padding_mask()) is not None:
+            stops = _filled_lengths(mask)
+            is_padded = not mask.all()
+        else:
+            filled = self._acted()
+            if not flagged.any(axis=1).all():  # a zero action alone is too common to be padding
+                filled |= observations.rows.dtype.kind != "f" or self._filled(observations)
+            stops = _filled_lengths(filled)
+            is_padded = bool(stops.all() and not filled.all() and filled.sum() == stops.sum())
+        if not self._end_once(flagged, stops):
+            return 0
+        return 2 if flagged.any(axis=1).all() else int(is_padded)
+
+    def share_that_follows(self) -> float:
+        """Of the first steps of the first rows, the share whose next observation comes next."""
+        seen, following = (self._roles.first(each) for each in (OBSERVATIONS, NEXT_OBSERVATIONS))
+        if seen.shape != following.shape or self.surplus(seen) != 0:
+            return 0
+        rows, zeros = np.arange(min(self.count, _SAMPLED_ROWS)), np.zeros(self.count, np.int64)
+        firsts = self.places(rows, zeros, np.ones_like(rows), 0)(rows)
+        seconds = firsts + (self.count if self._time_major else 1)
+        same = following.merged().at(firsts).rows[:] == seen.merged().at(seconds).rows[:]
+        return same.reshape(len(rows), -1).all(axis=1).mean()
+
+    def _end_once(self, flagged: np.ndarray, stops: np.ndarray) -> bool:
+        """Whether no row goes on after its first flag, unless that flag stays set."""
+        firsts = _first_stops(flagged)
+        stays = (flagged.sum(axis=1) == self.width - firsts + 1) & flagged[:, -1]
+        return bool(((stops <= firsts) | stays).all())
+
     def spans(self, episode_length: int | None) -> tuple[np.ndarray, np.ndarray]:
         """Where the steps of each row start, and how many there are."""
         file, roles, zeros = self._file, self._roles, np.zeros(self.count, np.int64)
-        if MASK in roles and (found := self._masked_spans()):
-            return found
+        if (mask := self._padding_mask()) is not None:
+            name, acted = roles.names.pop(MASK), self._acted()
+            is_suspect = (acted.any(axis=1) & ~(acted & mask).any(axis=1)).mean() >= 0.5
+            if is_suspect and MASK not in roles.given:
+                file.ask(
+                    f"In many rows of {file.name}, {name} leaves out every step with a value.",
+                    {
+                        "it marks the padding": key_flag(MASK, INVERTED + name),
+                        "it does mark the steps": key_flag(MASK, name),
+                    },
+                )
+            file.discard(name, "it tells the steps from the padding")
+            return mask.argmax(axis=1), mask.sum(axis=1)
+        roles.drop(MASK, "does not mark one run of steps in each episode")
         if LENGTHS in roles and roles.first(LENGTHS).shape:
             name = roles.names.pop(LENGTHS)
             lengths = file.arrays.pop(name).rows[:]
@@ -155,63 +235,33 @@ class _Grid:
             file.uses[name] = "the length of each episode"
             return zeros, lengths.reshape(-1).astype(np.int64)
         lengths = self._unpadded_lengths(episode_length)
-        if short := int(np.count_nonzero(lengths < self.width)):
-            warn(
-                f"{file.name} has no mask. The ends of {counted(short, 'row')} look like padding, "
-                "and are left out. If they are not, give a mask with --key mask=PATH, or the "
-                "lengths with --key lengths=PATH."
-            )
+        if padding := int((self.width - lengths).sum()):
+            file.uses["padding"] = f"left out: {counted(padding, 'row')} after the ends of episodes"
         return zeros, lengths
 
-    def _masked_spans(self) -> tuple[np.ndarray, np.ndarray] | None:
-        name = self._roles.names[MASK]
-        if self.surplus(self._file.arrays[name]) != 0:
-            self._roles.drop(MASK, "has no value for each step of each episode")
+    def _padding_mask(self) -> np.ndarray | None:
+        """The file's mask, unless it has gaps within a row or is only 1 - dones."""
+        roles = self._roles
+        if MASK not in roles or self.surplus(roles.first(MASK)) != 0:
             return None
-        mask = self._flags(name)
-        if (np.count_nonzero(np.diff(mask, axis=1, prepend=False) & mask, axis=1) > 1).any():
-            self._roles.drop(MASK, "has gaps within an episode")
-            return None
-        flagged, filled = self._flagged(), self._acted()
-        if MASK not in self._roles.given and (mask != flagged).all() and (filled & flagged).any():
-            self._roles.drop(MASK, "is 1 - dones")
-            return None
-        is_suspect = (filled.any(axis=1) & ~(filled & mask).any(axis=1)).mean() >= 0.5
-        if is_suspect and MASK not in self._roles.given:
-            warn(
-                f"In many rows of {self._file.name}, {name} leaves out every step that holds "
-                f"anything. If it marks the padding, add --key mask={INVERTED}{name}."
-            )
-        del self._file.arrays[name], self._roles.names[MASK]
-        self._file.uses[name] = "the steps that are not padding"
-        return mask.argmax(axis=1), mask.sum(axis=1)
+        mask, flagged = self._flags(roles.names[MASK]), self._flagged()
+        has_gaps = (np.count_nonzero(np.diff(mask, axis=1, prepend=False) & mask, axis=1) > 1).any()
+        is_not_done = (mask != flagged).all() and (self._acted() & flagged).any()
+        return None if has_gaps or (is_not_done and MASK not in roles.given) else mask
 
     def _unpadded_lengths(self, episode_length: int | None) -> np.ndarray:
         """Padding is zeros or NaN after a row's last step, or what follows a flag that stays."""
-        roles, flagged, filled = self._roles, self._flagged(), self._acted()
-        firsts = np.where(flagged.any(axis=1), flagged.argmax(axis=1) + 1, self.width)
-        stays = flagged.sum(axis=1) == self.width - firsts + 1
-        is_padding = (_filled_lengths(filled) <= firsts) | (stays & flagged[:, -1])
-        doubt, has_flags = None, any(role in roles for role in FLAGS)
-        if flagged.any() and not is_padding.all():
-            doubt = "go on after an end flag, so each is read as several episodes"
-        elif has_flags and self.count > self.width and flagged.any(axis=1).mean() < 0.5:
-            doubt = "mostly have no end flag, and each is an episode"
-        if doubt and not self._time_major:
-            warn(
-                f"The rows of {self._file.name} {doubt}. If the first axis is time, add "
-                "--time-major."
-            )
+        flagged, stops = self._flagged(), _filled_lengths(self._acted())
+        observations, whole = self._roles.first(OBSERVATIONS), np.full(self.count, self.width)
+        if self._file.layout.has_lanes:
+            return whole
         if flagged.any():
-            return firsts if is_padding.all() else np.full(self.count, self.width)
-        observations = roles.first(OBSERVATIONS)
+            return _first_stops(flagged) if self._end_once(flagged, stops) else whole
         if episode_length or observations.rows.dtype.kind != "f":
-            return np.full(self.count, self.width)
+            return whole
         surplus = self.surplus(observations) or 0
-        lengths = np.maximum(
-            _filled_lengths(filled), _filled_lengths(self._filled(observations)) - surplus
-        )
-        return np.where(lengths > 0, lengths, self.width)
+        stops = np.maximum(stops, _filled_lengths(self._filled(observations)) - surplus)
+        return np.where(stops > 0, stops, whole)
 
     def _flagged(self) -> np.ndarray:
         roles, flagged = self._roles, np.zeros((self.count, self.width), bool)
@@ -223,7 +273,8 @@ class _Grid:
     def _acted(self) -> np.ndarray:
         """For each step, whether its action or reward holds anything."""
         names = [*self._roles.under(ACTIONS).values(), *self._roles.under(REWARDS).values()]
-        return np.any([self._filled(self._file.arrays[name]) for name in names], axis=0)
+        arrays = [self._file.arrays[name] for name in names]
+        return np.any([self._filled(each) for each in arrays if self.surplus(each) == 0], axis=0)
 
     def _flags(self, name: str) -> np.ndarray:
         merged = Merged(self._file.arrays[name].rows)
@@ -243,3 +294,8 @@ class _Grid:
 def _filled_lengths(filled: np.ndarray) -> np.ndarray:
     """One past the last step of each row that holds anything."""
     return np.where(filled.any(axis=1), filled.shape[1] - filled[:, ::-1].argmax(axis=1), 0)
+
+
+def _first_stops(flagged: np.ndarray) -> np.ndarray:
+    """One past each row's first flag, or the width if it has none."""
+    return np.where(flagged.any(axis=1), flagged.argmax(axis=1) + 1, flagged.shape[1])

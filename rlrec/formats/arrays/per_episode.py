@@ -1,62 +1,62 @@
-"""Files with arrays of their own for each episode: d3rlpy 2's, and numbered groups."""
+"""Joining episodes that have arrays of their own: numbered groups, files, and d3rlpy 2's."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.errors import DamagedError, RlrecError, warn
 from rlrec.base.tree import is_under
 from rlrec.base.wording import listed
 from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.roles import role_named
-from rlrec.formats.exchange import D3RLPY_FINAL_ROWS
-from rlrec.formats.importing.rows import Joined, Rows
-from rlrec.values.columns import ACTIONS
+from rlrec.formats.exchange import D3RLPY_FINAL_ROWS, SPARE_ROW
+from rlrec.formats.importing import layouts
+from rlrec.formats.importing.rows import Joined, Mapped, Rows
+from rlrec.values.columns import ACTIONS, text_array
 
+ArraysOf = Callable[[int, str | None], Mapping[str, Array]]
+"""Opens the arrays of the episode at a place in the order, or at least the one that is named."""
 _IN_GROUP = re.compile(r"(?P<group>(?:[^/]*/)*?[^/\d]*)(?P<number>\d{1,18})/(?P<name>.+)")
 _OF_D3RLPY = re.compile(r"(?P<name>.*?\D)_(?P<number>\d{1,18})(?:_(?P<member>\d+))?")
-_Split = Callable[[str], tuple[int, str] | None]
-"""From an array's name to its episode's number and its name there, if it belongs to one."""
+
+
+def numeric_order(name: str) -> str:
+    """A sort key that puts episode_2 before episode_10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def join_episodes(file: ArrayFile, keys: dict[str, str]) -> None:
-    """Put each array's episodes end to end, if the file has them apart."""
+    """Put each array's episodes end to end, if the names of the file's arrays number them."""
     if {"columns", "num_episodes"} <= file.arrays.keys():
         _join_d3rlpy(file)
         return
     actions = keys.get(ACTIONS)
-    matches = [match for name in file.arrays if (match := _IN_GROUP.fullmatch(name))]
     with_actions = {
         (match["group"], root)
-        for match in matches
+        for match in filter(None, map(_IN_GROUP.fullmatch, file.arrays))
         for root in [match["name"].partition("/")[0] if actions is None else match["name"]]
         if (role_named(root) == ACTIONS if actions is None else root == actions)
     }
     if len({group for group, _ in with_actions}) != 1 or ACTIONS in map(role_named, file.arrays):
         return
-    join_groups(file, *min(with_actions))
+    group, actions = min(with_actions)
 
-
-def join_groups(file: ArrayFile, group: str, actions: str) -> list[int]:
-    """Those that are named `group` and a number. Returns the numbers of those that have steps."""
-
-    def split(name: str) -> tuple[int, str] | None:
+    def split(name: str) -> tuple[str, str] | None:
         match = _IN_GROUP.fullmatch(name)
-        return (int(match["number"]), match["name"]) if match and match["group"] == group else None
+        is_member = match and match["group"] == group
+        return (group + match["number"], match["name"]) if match and is_member else None
 
-    numbers = _join(file, split, actions)
-    file.is_grouped = True
-    file.layout = f"arrays for each episode, in {group}N/" if group else "a list of episodes"
-    return numbers
+    _join_by_name(file, split, actions)
+    name = f"arrays for each episode, in {group}N/" if group else "a list of episodes"
+    file.layout = layouts.Layout(name)
 
 
 def _join_d3rlpy(file: ArrayFile) -> None:
-    def split(name: str) -> tuple[int, str] | None:
-        if not (match := _OF_D3RLPY.fullmatch(name)):
-            return None
-        return int(match["number"]), "/".join(filter(None, match.group("name", "member")))
+    def split(name: str) -> tuple[str, str] | None:
+        match = _OF_D3RLPY.fullmatch(name)
+        return match and (match["number"], "/".join(filter(None, match.group("name", "member"))))
 
     stated = int(file.arrays.pop("num_episodes").rows[()])
     version = file.arrays.pop("version").rows[()].decode() if "version" in file.arrays else "2"
@@ -66,45 +66,139 @@ def _join_d3rlpy(file: ArrayFile) -> None:
             "Upgrade rlrec."
         )
     del file.arrays["columns"]
-    if (count := len(_join(file, split, ACTIONS))) < stated:
+    _join_by_name(file, split, ACTIONS)
+    if (count := len(file.stretch_names)) < stated:
         raise DamagedError(f"{file.name} has {count} of its {stated} episodes. Copy it again.")
-    file.layout = "d3rlpy 2's dump"
+    file.layout = layouts.D3RLPY_2
     if file.attributes.get(D3RLPY_FINAL_ROWS) and file.cuts is not None:
         file.final_rows = file.cuts[~file.arrays["terminated"].rows[:]] - 1
 
 
-def _join(file: ArrayFile, split: _Split, actions: str) -> list[int]:
-    by_name: dict[str, dict[int, Rows]] = defaultdict(dict)
+def _join_by_name(
+    file: ArrayFile, split: Callable[[str], tuple[str, str] | None], actions: str
+) -> None:
+    """`split` gives the episode that an array belongs to, and the array's name in it."""
+    episodes: dict[str, dict[str, Array]] = defaultdict(dict)
     for stored in list(file.arrays):
         if found := split(stored):
-            rows = file.arrays.pop(stored).rows
-            by_name[found[1]][found[0]] = rows if rows.shape else np.array([rows[()]])
-    file.unread = list(dict.fromkeys((split(each) or (0, each))[1] for each in file.unread))
-    counted = next((each for name, each in by_name.items() if is_under(name, actions)), {})
-    numbers = sorted(number for number, rows in counted.items() if rows.shape[0])
-    if not numbers:
+            episodes[found[0]][found[1]] = file.arrays.pop(stored)
+    file.unread = {(split(name) or ("", name))[1]: why for name, why in file.unread.items()}
+    names = in_numeric_order(episodes, file.name)
+    join(file, names, lambda index, _: episodes[names[index]], actions)
+
+
+def in_numeric_order(names: Collection[str], file_name: str) -> list[str]:
+    """The names of episodes. Two of one number are refused, since their order is unknown."""
+    if twice := [key for key, count in Counter(map(numeric_order, names)).items() if count > 1]:
+        same = listed(name for name in names if numeric_order(name) == twice[0])
+        raise RlrecError(f"{same} in {file_name} have the same number. Rename one.")
+    return sorted(names, key=numeric_order)
+
+
+def join(
+    file: ArrayFile,
+    names: Sequence[str],
+    arrays_of: ArraysOf,
+    actions: str,
+    may_run_over: Collection[str] = (),
+) -> None:
+    """Give `file` each array of these episodes as one. Only their sizes are held in memory.
+
+    The arrays in `may_run_over` can have more rows than steps, and the rest becomes a reset info.
+    """
+    found: dict[str, _Gathered] = {}
+    for index in range(len(names)):
+        for name, array in arrays_of(index, None).items():
+            if name not in found:
+                found[name] = _Gathered(name, len(names), arrays_of)
+            found[name].note(index, array)
+    counted = next((each for name, each in found.items() if is_under(name, actions)), None)
+    if counted is None or (counted.counts <= 0).all():
         raise RlrecError(f"{file.name} holds no steps.")
-    if lacking := {number for each in by_name.values() for number in each} - counted.keys():
-        raise RlrecError(f"Episode {listed(sorted(lacking))} of {file.name} lacks {actions}.")
-    lengths = np.array([counted[number].shape[0] for number in numbers])
-    for name, episodes in by_name.items():
-        parts = [episodes[number] for number in numbers if number in episodes]
-        if problem := _misfit(parts, lengths):
-            if role_named(name.partition("/")[0]) not in (None, "infos"):
-                raise RlrecError(f"{name} in {file.name} {problem}. Correct it.")
-            file.uses[name] = f"not imported: it {problem}"
+    has_rows = np.any([each.counts > 1 for each in found.values()], axis=0)
+    if len(lacking := np.flatnonzero(has_rows & (counted.counts < 0))):
+        raise RlrecError(
+            f"{listed(names[at] for at in lacking.tolist())} of {file.name} lacks {actions}."
+        )
+    kept = np.flatnonzero(counted.counts > 0)
+    if empty := [name for name, count in zip(names, counted.counts) if count <= 0]:
+        file.uses |= dict.fromkeys(empty, "left out: it has no step")
+        warn(f"These episodes of {file.name} have no step, and are left out: {listed(empty)}.")
+    lengths = counted.counts[kept]
+    file.cuts, file.stretch_names = np.cumsum(lengths), [names[at] for at in kept.tolist()]
+    for name, gathered in found.items():
+        counts = gathered.counts[kept]
+        for wanted in (lengths, lengths + 1, np.ones_like(lengths)):
+            if ((counts == wanted) | (counts < 0)).all():
+                file.arrays[name] = gathered.joined(kept, wanted, names)
+                break
         else:
-            file.arrays[name] = Array(Joined(parts))
-    file.cuts = np.cumsum(lengths)
-    return numbers
+            if name in may_run_over and (counts >= lengths).all():
+                file.arrays[name] = gathered.joined(kept, lengths, names)
+                file.episodes[f"{SPARE_ROW}/{name}"] = gathered.rests(kept, lengths)
+            elif (counts > 0).any():
+                file.unread[name] = (
+                    "has neither T rows in each episode of T actions, nor T+1 in each"
+                )
 
 
-def _misfit(parts: list[Rows], lengths: np.ndarray) -> str | None:
-    if len(parts) < len(lengths):
-        return "is missing from some episodes"
-    if len({(part.shape[1:], part.dtype.kind in "biuf") for part in parts}) > 1:
-        return "has rows of several shapes or kinds"
-    counts = np.array([part.shape[0] for part in parts])
-    if not any((counts == wanted).all() for wanted in (lengths, lengths + 1, 1)):
-        return "has neither T rows in each episode of T actions, nor T+1 in each"
-    return None
+class _Gathered:
+    """The sizes that one array has in each episode."""
+
+    def __init__(self, name: str, episodes: int, arrays_of: ArraysOf) -> None:
+        self._name, self._arrays_of = name, arrays_of
+        self.counts = np.full(episodes, -1)
+        """The rows in each episode, where a single value is one. -1 where it is missing."""
+        self._shapes: set[tuple[int, ...]] = set()
+        self._dtypes: set[np.dtype] = set()
+        self._has_masks, self._flaw = False, ""
+
+    def _array(self, index: int) -> Array:
+        return self._arrays_of(index, self._name)[self._name]
+
+    def note(self, index: int, array: Array) -> None:
+        self.counts[index] = array.length if array.shape else 1
+        if self.counts[index]:
+            self._shapes.add(array.shape[1:])
+            self._dtypes.add(array.rows.dtype)
+            self._has_masks |= array.mask is not None
+            self._flaw = self._flaw or array.flaw
+
+    def joined(self, kept: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> Array:
+        """The first `counts` rows of the episodes `kept`. Rows that are unlike become objects."""
+        is_mixed = len({dtype.kind in "biuf" for dtype in self._dtypes}) > 1
+        is_ragged = is_mixed or len(self._shapes) > 1
+        flaw = self._flaw or (f"{self._name} is not numbers in every episode" if is_mixed else "")
+        shape = () if is_ragged else next(iter(self._shapes))
+        dtype = np.dtype(object) if is_ragged else np.result_type(*self._dtypes)
+
+        def values(at: int) -> Rows:
+            if self.counts[kept[at]] < 0:
+                return np.broadcast_to(np.zeros((), dtype), (counts[at], *shape))
+            rows = self._array(kept[at]).rows
+            rows = rows if rows.shape else np.array([rows[()]])
+            return Mapped(rows, text_array) if is_ragged else rows
+
+        def present(at: int) -> Rows:
+            is_there = self.counts[kept[at]] >= 0
+            mask = self._array(kept[at]).mask if is_there and self._has_masks else None
+            return np.broadcast_to(is_there, counts[at]) if mask is None else mask
+
+        joined = Array(Joined(values, counts, shape, dtype), flaw=flaw)
+        if missing := [names[at] for at in kept if self.counts[at] < 0]:
+            joined = joined._replace(flaw=f"{self._name} is missing from {listed(missing)}")
+        is_masked = missing or self._has_masks
+        return (
+            joined._replace(mask=Joined(present, counts, (), np.dtype(bool)))
+            if is_masked
+            else joined
+        )
+
+    def rests(self, kept: np.ndarray, counts: np.ndarray) -> Array:
+        """For each episode, the rows after its first `counts`."""
+
+        def rest(at: int) -> np.ndarray:
+            return self._array(kept[at]).rows[int(counts[at]) :]
+
+        rows = Mapped(np.arange(len(kept)), lambda places: text_array(map(rest, places)))
+        return Array(rows, self.counts[kept] > counts)

@@ -9,12 +9,14 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.formats.arrays.file import Array, ArrayFile
+from rlrec.formats.arrays.images import is_image_file
 from rlrec.formats.arrays.replay_buffer import is_replay_buffer, replay_buffer
 from rlrec.formats.arrays.roles import DONES, role_named
 from rlrec.formats.importing.hdf5 import MAX_DEPTH
+from rlrec.formats.importing.layouts import Layout
 from rlrec.formats.importing.source import Request
 from rlrec.policies.checkpoints.pickles import MALFORMED, Call, as_array, read_pickle
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, text_array
 
 _NEWEST_PROTOCOL = 5
 
@@ -47,10 +49,10 @@ def open_pickle(request: Request) -> Iterator[ArrayFile]:
     if not isinstance(found, list | tuple):
         found = _by_episode(_members(found) or {}, budget)
     elif found and _is_step(found[0], budget):
-        file.layout, found = "a list of steps", _by_key(found, budget, 0)
+        file.layout, found = Layout("a list of steps"), _by_key(found, budget, 0)
     else:
         found = dict(enumerate(found))
-    _add(file, "", found, budget)
+    _add(file, "", found, budget, list(request.keys.values()))
     yield file
 
 
@@ -62,20 +64,38 @@ def _members(value: Any) -> dict[Any, Any] | None:
     """Of a dict, or of an object such as imitation's Trajectory."""
     value = _contents(value)
     members = value.state if isinstance(value, Call) else value
+    match members:
+        case (None | dict() as attributes, dict(slots)) if isinstance(value, Call):
+            return (attributes or {}) | slots
     return members if isinstance(members, dict) else None
+
+
+def _fields(step: Any) -> dict[Any, Any] | None:
+    """A step's members. A tuple's go by position, and so do a named tuple's."""
+    is_named_tuple = isinstance(step, Call) and step.state is None and step.contents is None
+    if is_named_tuple and not step.name.path.startswith(("numpy.", "torch.", "_codecs.")):
+        step = step.arguments
+    return dict(enumerate(step)) if type(step) is tuple else _members(step)
 
 
 def _array(value: Any, budget: Iterator[int]) -> np.ndarray | None:
     try:
+        if isinstance(rows := _contents(value), list) and rows and _is_image(rows[0]):
+            return text_array(as_array(row) if isinstance(row, Call) else row for row in rows)
         return np.asarray(value if isinstance(value, str) else _numbers(value, budget, 0))
     except MALFORMED:
         return None
 
 
+def _is_image(row: Any) -> bool:
+    is_array = isinstance(row, Call) and row.name.path.startswith("numpy.")
+    return is_image_file(as_array(row) if is_array else row)
+
+
 def _is_step(item: Any, budget: Iterator[int]) -> bool:
     """An episode has several rewards and actions, and no single vector for its observations."""
     if (members := _members(item)) is None:
-        return isinstance(item, tuple)
+        return _fields(item) is not None
     arrays = {role_named(str(key)): _array(value, budget) for key, value in members.items()}
     axes = {role: array.ndim for role, array in arrays.items() if array is not None}
     seen = arrays.get(OBSERVATIONS)
@@ -85,7 +105,7 @@ def _is_step(item: Any, budget: Iterator[int]) -> bool:
 
 def _by_key(steps: Sequence[Any], budget: Iterator[int], depth: int) -> Any:
     """A list of dicts or tuples as a dict of lists."""
-    rows = [dict(enumerate(s)) if type(s) is tuple and not depth else _members(s) for s in steps]
+    rows = list(map(_members if depth else _fields, steps))
     if all(row is None for row in rows):
         return list(steps)
     columns = {}
@@ -108,16 +128,37 @@ def _by_episode(members: dict[Any, Any], budget: Iterator[int]) -> dict[Any, Any
     return found
 
 
-def _add(file: ArrayFile, name: str, value: Any, budget: Iterator[int]) -> None:
+def _add(file: ArrayFile, name: str, value: Any, budget: Iterator[int], named: list[str]) -> None:
+    """Adds the arrays in `value`. `named` has the paths that the user gave with --key."""
     _spend(budget, name.count("/"))
-    if (members := _members(value)) is not None:
-        for key, member in members.items():
-            _add(file, f"{name}/{key}" if name else str(key), member, budget)
-    elif value is not None:
-        if (array := _array(value, budget)) is None:
-            file.unread.append(name)
-        else:
+    members, items = _members(value), _contents(value)
+    if members is None and value is not None:
+        is_split = any(f"{name}/" in path for path in named)
+        if (
+            not (is_split and isinstance(items, list))
+            and (array := _array(value, budget)) is not None
+        ):
             file.arrays[name] = Array(array)
+        elif (members := _of_list(items, budget)) is None:
+            file.unread[name] = "is not an array of numbers, and no object in it is loaded"
+    for key, member in (members or {}).items():
+        _add(file, f"{name}/{key}" if name else str(key), member, budget, named)
+
+
+def _of_list(items: Any, budget: Iterator[int]) -> dict[Any, Any] | None:
+    """A list of steps as its columns, or a list of episodes by their numbers."""
+    if not isinstance(items, list):
+        return None
+    items = [item for item in items if item is not None]  # the free places of a buffer
+    if not items:
+        return None
+    if isinstance(first := _contents(items[0]), list) and first and _is_step(first[0], budget):
+        return dict(enumerate(items))
+    if _is_step(first, budget) or isinstance(first, list):
+        rows = [tuple(item) if isinstance(item, list) else item for item in items]
+        return _by_key(rows, budget, 0)
+    has_actions = ACTIONS in (role_named(str(key)) for key in _members(first) or ())
+    return dict(enumerate(items)) if has_actions else None
 
 
 def _numbers(value: Any, budget: Iterator[int], depth: int) -> Any:

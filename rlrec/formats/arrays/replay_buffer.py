@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.errors import RlrecError, warn
+from rlrec.base.errors import RlrecError
 from rlrec.base.keys import escape
 from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing import layouts
 from rlrec.formats.importing.rows import Mapped, Taken, blocks_of
 from rlrec.formats.importing.source import Request
 from rlrec.policies.checkpoints.pickles import Call, as_array, as_space
@@ -54,16 +55,13 @@ def replay_buffer(state: dict[str, Any], request: Request) -> ArrayFile:
         else:
             following = _leaves(state[NEXT_OBSERVATIONS])[key]
             arrays[NEXT_OBSERVATIONS + key] = Array(in_order(following))
-    file = ArrayFile(request.name, "pickle", arrays, "Stable-Baselines3's replay buffer")
+    file = ArrayFile(request.name, "pickle", arrays, layouts.SB3_BUFFER)
     file.spaces = as_space(state["observation_space"]), as_space(state["action_space"])
     file.cuts = np.arange(1, lanes + 1) * steps
     if ACTIONS not in request.keys:
         _unscale_actions(file, file.spaces[1])
     if is_full:
-        warn(
-            f"{file.name} is full, so the first episode of each environment may have lost its "
-            "first steps."
-        )
+        file.uses["pos"] = "the oldest row, so an environment's first episode may lack its start"
     return file
 
 
@@ -83,7 +81,4 @@ def _unscale_actions(file: ArrayFile, space: Any) -> None:
     file.arrays[ACTIONS] = Array(
         Mapped(stored, lambda rows: low + 0.5 * (rows + 1.0) * (high - low))
     )
-    warn(
-        f"Stable-Baselines3 stores actions scaled to ±1, so they are scaled back to {space}, as "
-        "the environment got them. To keep them as they are, add --key actions=actions."
-    )
+    file.uses[ACTIONS] = f"scaled back from ±1 to {space}"

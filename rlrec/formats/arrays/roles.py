@@ -9,7 +9,7 @@ from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.keys import escape
 from rlrec.base.wording import listed
-from rlrec.formats.arrays.file import Array, ArrayFile, side_by_side
+from rlrec.formats.arrays.file import Array, ArrayFile, key_flag, side_by_side
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing.rows import Mapped, are_flags
 from rlrec.values.columns import (
@@ -26,7 +26,7 @@ from rlrec.values.columns import (
 
 DONES = "dones"
 STARTS, ENDS, LENGTHS, IDS = "episode_starts", "episode_ends", "lengths", "episode_ids"
-STEP_NUMBERS, MASK, SEEDS = "step_numbers", "mask", "seeds"
+STEP_NUMBERS, LANES, MASK, SEEDS = "step_numbers", "env_ids", "mask", "seeds"
 FINAL_OBSERVATIONS, FINAL_ROWS = "final_observations", "final_rows"
 FLAGS = (TERMINATEDS, TRUNCATEDS, DONES)
 MARKERS = (STARTS, ENDS, LENGTHS, IDS)
@@ -50,6 +50,7 @@ _USUAL_NAMES = {
     IDS: "episode_ids episode_id episode_index episode_idx episode_number episode episodes ep_id "
     "eps_id ep trajectory_id traj_id trajectory",
     STEP_NUMBERS: "step_numbers step steps timestep timesteps step_id step_index frame_index t",
+    LANES: "env_ids env_id env_idx env_index env_num env worker_id worker lane agent_id agent",
     MASK: "mask masks valid valids attention_mask",
     FINAL_OBSERVATIONS: "final_observations final_observation final_obs",
     INFOS: "infos info",
@@ -60,6 +61,10 @@ _USUAL_NAMES = {
 }
 INVERTED = "not:"
 """Before the name of an array of flags in --key."""
+AFTER_ENDS = "after-ends"
+"""In place of an array for `final_rows`, it means the row after each end flag."""
+_NOT_DONE = ("notdone", "notdones", "nonterminal", "nonterminals")
+_NEEDED = (OBSERVATIONS, ACTIONS, REWARDS, *FLAGS)
 _NOT_SEARCHED = (INFOS, "extras", "metadata", "episodes")
 _MOST_LISTED = 40
 
@@ -85,7 +90,10 @@ def parse_keys(keys: Any) -> dict[str, str]:
     parsed: dict[str, str] = {}
     for name, path in pairs:
         first, *inside = str(name).strip().split("/")
-        if (role := role_named(first)) is None:
+        if (role := role_named(first)) is None and not str(path).strip():
+            parsed[str(name).strip()] = ""  # an array to leave out
+            continue
+        if role is None:
             raise UsageError(
                 f"--key knows no {first!r}.{suggest(first, _USUAL_NAMES)} "
                 f"NAME is one of {', '.join(_USUAL_NAMES)}."
@@ -93,10 +101,16 @@ def parse_keys(keys: Any) -> dict[str, str]:
         if inside and role not in TREES:
             raise UsageError(f"Only {', '.join(TREES)} have parts, so --key cannot take {name}.")
         target = "/".join([role, *map(escape, inside)])
-        if any(paths_under([target], each) or paths_under([each], target) for each in parsed):
+        others = _settings(parsed) if _settings({target: str(path).strip()}) else ()
+        if any(paths_under([target], each) or paths_under([each], target) for each in others):
             raise UsageError(f"--key sets {role} twice. Keep one.")
         parsed[target] = str(path).strip()
     return parsed
+
+
+def _settings(keys: Mapping[str, str]) -> dict[str, str]:
+    """The keys that fill or empty a role. The others leave out an array, or a part of a role."""
+    return {path: text for path, text in keys.items() if text or path in _USUAL_NAMES}
 
 
 def _split(text: Any) -> tuple[str, str]:
@@ -108,14 +122,14 @@ def _split(text: Any) -> tuple[str, str]:
 
 def with_layouts_keys(own: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
     """A known layout's keys under the user's. No role is left to be found by a usual name."""
-    roles = {path.partition("/")[0] for path in given}
+    roles = {path.partition("/")[0] for path in _settings(given)}
     keys = {
         path: name
         for path, name in own.items()
         if path.partition("/")[0] not in roles and name not in given.values()
     }
     roles |= {path.partition("/")[0] for path in keys}
-    return keys | dict(given) | {role: "" for role in _USUAL_NAMES if role not in roles}
+    return keys | {role: "" for role in _USUAL_NAMES if role not in roles} | dict(given)
 
 
 class Roles:
@@ -124,15 +138,20 @@ class Roles:
     def __init__(self, file: ArrayFile, keys: dict[str, str]) -> None:
         self._file = file
         self.names: dict[str, str] = {}
-        self.given = {path.partition("/")[0] for path in keys}
+        self.given = {path.partition("/")[0] for path in _settings(keys)}
         """The roles that the user named, or left empty."""
         self.parts: set[str] = set()
         """Arrays that --key set side by side, or inverted."""
         for path, text in keys.items():
-            self.names |= self._given(path, text) if text else {}
+            if text and (path, text) != (FINAL_ROWS, AFTER_ENDS):
+                self.names |= self._given(path, text)
         for role in _USUAL_NAMES:
             if role not in self.given:
                 self.names |= self._usual(role)
+        self._find_inverted_flags()
+        for part in keys.keys() - _settings(keys).keys():
+            self._leave_out(part)
+        self._refuse_unread()
         self._check_next_states()
         if missing := [role for role in (OBSERVATIONS, ACTIONS) if not self.under(role)]:
             self._refuse(missing)
@@ -149,10 +168,54 @@ class Roles:
 
     def drop(self, role: str, why: str) -> None:
         """The array does not fit the role. If only its name suggested that, it has none."""
-        if role in self.given:
+        if role in self.given and role in self:
             raise RlrecError(f"{self.names[role]} in {self._file.name} {why}. Check --key {role}.")
         for path in self.under(role):
             del self.names[path]
+
+    def _find_inverted_flags(self) -> None:
+        """TD3's `not_done`, and `masks` beside jaxrl's `dones_float`, are 0 at a termination."""
+        arrays, role = self._file.arrays, DONES if TRUNCATEDS in self else TERMINATEDS
+        if TERMINATEDS in self or role in self or self.given & {role, DONES}:
+            return
+        for name in [name for name in arrays if name not in self.parts]:
+            last = _folded(name.rpartition("/")[2])
+            if last in _NOT_DONE or (name == "masks" and "dones_float" in arrays):
+                self.names = {path: each for path, each in self.names.items() if each != name}
+                self.names |= self._given(role, INVERTED + name)
+
+    def _leave_out(self, part: str) -> None:
+        """`part` is the path of a column, such as observations/top, or the name of an array."""
+        file = self._file
+        key = part.removeprefix(OBSERVATIONS)
+        paths = paths_under(self.names, part, NEXT_OBSERVATIONS + key, FINAL_OBSERVATIONS + key)
+        names = {self.names[path] for path in paths}
+        names.update(paths_under([*file.arrays, *file.unread], part))
+        if not names:
+            known = [*_USUAL_NAMES, *self.names, *file.arrays]
+            raise UsageError(
+                f"--key knows no {part!r} in {file.name}.{suggest(part, known)} "
+                f"It holds {self._contents()}."
+            )
+        self.names = {path: name for path, name in self.names.items() if name not in names}
+        for name in names:
+            file.arrays.pop(name, None)
+            file.unread.pop(name, None)
+            file.uses[name] = "left out by --key"
+
+    def _refuse_unread(self) -> None:
+        """An array that cannot be read loses its role, unless the transitions need it."""
+        file = self._file
+        for path, name in list(self.names.items()):
+            if name in file.unread and paths_under([path], *_NEEDED):
+                is_optional = len(self.under(OBSERVATIONS)) > 1 or not path.startswith(OBSERVATIONS)
+                way_out = f"To import the rest, add {key_flag(path, '')}"
+                raise RlrecError(
+                    f"{name} in {file.name} {file.unread[name]}. "
+                    + (way_out if is_optional and path != ACTIONS else "Mend it.")
+                )
+            if name in file.unread:
+                del self.names[path]
 
     def _check_next_states(self) -> None:
         """Beside `obs`, `next_states` may be the simulator's, and follow `states`."""
@@ -178,7 +241,7 @@ class Roles:
         parts = []
         for pattern in map(str.strip, root.split(",")):
             if pattern in file.unread:
-                self._refuse_unread(pattern)
+                raise RlrecError(f"{pattern} in {file.name} {file.unread[pattern]}. Mend it.")
             names = [pattern] if pattern in file.arrays else fnmatch.filter(file.arrays, pattern)
             if not names:
                 raise UsageError(
@@ -195,10 +258,11 @@ class Roles:
 
     def _tree(self, path: str, root: str, is_tree: bool) -> dict[str, str]:
         """The array `root`, or else those inside it."""
-        if root in self._file.arrays:
+        names = [*self._file.arrays, *self._file.unread]
+        if root in names:
             return {path: root}
         found = {}
-        for name in self._file.arrays if is_tree else ():
+        for name in names if is_tree else ():
             if name.startswith((f"{root}/", f"{root}.")):
                 found[f"{path}/{self._file.as_path(name[len(root) + 1 :])}"] = name
         return found
@@ -218,8 +282,6 @@ class Roles:
                 f"{listed([best, *equals])} in {self._file.name} could each be the {role}. "
                 f"Choose one, as with --key {role}={best}."
             )
-        if best in self._file.unread and role in (OBSERVATIONS, ACTIONS, REWARDS, *FLAGS):
-            self._refuse_unread(best)
         return self._tree(role, best, role in TREES)
 
     def _readings(self, role: str, name: str) -> Iterable[tuple[str, str]]:
@@ -235,12 +297,6 @@ class Roles:
             if part in _NOT_SEARCHED or role_named(part) in TREES:
                 return
             parent += f"{part}/"
-
-    def _refuse_unread(self, name: str) -> NoReturn:
-        raise RlrecError(
-            f"{name} in {self._file.name} is pickled objects or a link, which are not loaded. "
-            "Save it as an array of numbers."
-        )
 
     def _refuse(self, missing: list[str]) -> NoReturn:
         flags = " ".join(f"--key {role}=PATH" for role in missing)

@@ -13,6 +13,7 @@ from rlrec.formats.arrays.file import Array
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.arrays.roles import FLAGS, role_named
 from rlrec.formats.diffusion_policy.export import ENDS, TASKS
+from rlrec.formats.importing.layouts import DIFFUSION_POLICY
 from rlrec.formats.importing.source import Imported, Request
 from rlrec.values import columns
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
@@ -32,7 +33,7 @@ def recognises(path: str) -> bool:
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
     with open_zarr(request) as file:
-        file.layout = "Diffusion Policy's replay buffer"
+        file.layout = DIFFUSION_POLICY
         names = paths_under(file.arrays, "data")
         ends = file.arrays.pop(ENDS).rows[:].astype(np.int64)
         rows = max((file.arrays[name].length for name in names), default=0)

@@ -11,13 +11,17 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.optional import require
+from rlrec.formats.importing.rows import check_written
 
 MAX_DEPTH = 32
 _MOST_KEPT_OPEN = 1000
+_METADATA_BYTES = 1 << 20
 _ALL = h5py.h5s.ALL
 
 
 class Hdf5Rows:
+    __slots__ = ("_id", "_name", "_root", "dtype", "shape")
+
     def __init__(self, root: Any, name: bytes, array: Any, keep_open: bool) -> None:
         self._root, self._name, self._id = root, name, array if keep_open else None
         self.shape: tuple[int, ...] = array.shape or ()
@@ -54,12 +58,28 @@ def _load_filters(array: Any) -> bool:
     return True
 
 
-def hdf5_arrays(root: Any) -> tuple[dict[str, Hdf5Rows], list[str]]:
-    """The arrays under a group's id, and the links, which are not followed to other files."""
+def limit_metadata_cache(file: h5py.File) -> None:
+    """HDF5 lets this cache grow to 32 MB on disk, which for many small arrays is 200 in memory."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = _METADATA_BYTES
+    file.id.set_mdc_config(config)
+
+
+def hdf5_arrays(root: Any, but_for: str = "") -> tuple[dict[str, Hdf5Rows], list[str]]:
+    """The arrays under a group's id, and the links, which are not followed to other files.
+
+    Those whose names begin with `but_for` are skipped.
+    """
     arrays: dict[str, Hdf5Rows] = {}
     links: list[str] = []
     members: list[tuple[bytes, int]] = []
-    root.links.visit(lambda name, link: members.append((name, link.type)), info=True)
+
+    def note(name: bytes, link: Any) -> None:
+        if not (but_for and name.startswith(but_for.encode())):
+            members.append((name, link.type))
+
+    root.links.visit(note, info=True)
     for name, kind in members:
         text = name.decode(errors="surrogateescape")
         if name.count(b"/") > MAX_DEPTH:
@@ -73,5 +93,14 @@ def hdf5_arrays(root: Any) -> tuple[dict[str, Hdf5Rows], list[str]]:
                     f"{text} keeps its values in other files, which are not opened. "
                     "Make the file self-contained, as with h5repack."
                 )
-            arrays[text] = Hdf5Rows(root, name, array, len(members) <= _MOST_KEPT_OPEN)
+            arrays[text] = rows = Hdf5Rows(root, name, array, len(members) <= _MOST_KEPT_OPEN)
+            chunks = settings.get_chunk() if settings.get_layout() == h5py.h5d.CHUNKED else None
+            written = array.get_num_chunks if chunks else lambda: min(1, array.get_storage_size())
+            check_written(text, rows, chunks, written)
     return arrays, links
+
+
+def hdf5_array(root: Any, name: str) -> Hdf5Rows:
+    """One array that `hdf5_arrays` has listed before."""
+    stored = name.encode(errors="surrogateescape")
+    return Hdf5Rows(root, stored, h5py.h5d.open(root, stored), keep_open=True)

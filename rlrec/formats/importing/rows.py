@@ -9,6 +9,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.datasets.view import rows_in_block
 
+MAX_UNWRITTEN_BYTES = 1 << 28
 Places = Callable[[np.ndarray], np.ndarray]
 """From the numbers of some rows to where they lie in another array."""
 
@@ -34,6 +35,22 @@ def blocks_of(array: Rows) -> Iterator[tuple[int, np.ndarray]]:
     size = block_rows([array])
     for start in range(0, array.shape[0], size):
         yield start, array[start : start + size]
+
+
+def check_written(
+    name: str, array: Rows, chunk: Sequence[int] | None, count_chunks: Callable[[], int]
+) -> None:
+    """Refuses a large array that is nearly all unwritten, as a tiny file can declare any size."""
+    sizes = [max(1, size) for size in array.shape]
+    declared = math.prod(sizes) * array.dtype.itemsize
+    if declared <= MAX_UNWRITTEN_BYTES:
+        return
+    written = count_chunks() * math.prod(chunk or sizes) * array.dtype.itemsize
+    if declared - written > max(MAX_UNWRITTEN_BYTES, 100 * written):
+        raise RlrecError(
+            f"{name} is declared with {array.shape[0]:,} rows, of which almost none were written. "
+            "Resize it to the rows that it has."
+        )
 
 
 def as_flags(values: np.ndarray, name: str) -> np.ndarray:
@@ -69,20 +86,23 @@ class Taken:
 
 
 class Joined:
-    """Arrays end to end."""
+    """The first `counts` rows of several arrays, end to end. `part` opens one when it is read."""
 
-    def __init__(self, arrays: Sequence[Rows]) -> None:
-        self._arrays = arrays
-        self._offsets = np.cumsum([0, *(each.shape[0] for each in arrays)])
-        self.shape = (int(self._offsets[-1]), *arrays[0].shape[1:])
-        self.dtype = np.result_type(*{each.dtype for each in arrays})
+    def __init__(
+        self, part: Callable[[int], Rows], counts: np.ndarray, row: tuple[int, ...], dtype: np.dtype
+    ) -> None:
+        self._part, self._offsets = part, np.append(0, np.cumsum(counts))
+        self.shape, self.dtype = (int(self._offsets[-1]), *row), dtype
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         start, stop, _ = rows.indices(self.shape[0])
+        found = np.empty((max(0, stop - start), *self.shape[1:]), self.dtype)
         first, last = self._offsets.searchsorted((start, stop - 1), "right") - 1
-        parts = zip(self._arrays[first : last + 1], self._offsets[first:].tolist())
-        found = [array[max(0, start - offset) : stop - offset] for array, offset in parts]
-        return np.concatenate(found, dtype=self.dtype)
+        for at in range(first, last + 1) if len(found) else ():
+            offset, end = self._offsets[at : at + 2].tolist()
+            low, high = max(start, offset), min(stop, end)
+            found[low - start : high - start] = self._part(at)[low - offset : high - offset]
+        return found
 
 
 class SideBySide:

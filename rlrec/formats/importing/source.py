@@ -1,13 +1,16 @@
 """What an importer is given, and what it gives."""
 
+import contextlib
+import errno
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import Notify
+from rlrec.base.errors import DamagedError, Notify, RlrecError, describe_error, error_number
 from rlrec.base.shapes import check_shape
 from rlrec.datasets.manifest import Source
 from rlrec.values.columns import Column, blank, rewards_column
@@ -19,18 +22,24 @@ class Request:
     name: str
     """As the user gave it."""
     path: str
-    """A local file or folder."""
+    """A local file or folder, or the first of `files`."""
+    files: tuple[str, ...]
+    """Those that together are the source, if the user gave a pattern or several."""
     scratch: str
     notify: Notify
     spaces: tuple[Any, Any] | None
     """Of the observations and the actions, if the user named the environment."""
+    env_limit: int | None
+    """The time limit of that environment, if it has one."""
     episode_length: int | None
     split_on_timeouts: bool
-    time_major: bool
+    time_major: bool | None
+    alignment: str | None
     unknown_ends: str | None
     keys: dict[str, str]
     """What the user says an array is, and its path in the file."""
     split: str | None
+    allow_incomplete: bool
 
 
 @dataclass
@@ -50,6 +59,8 @@ class Imported:
     """By a column's path, the name of its array in the file."""
     details: dict[str, Any] = field(default_factory=dict)
     """Facts that an export to the same format needs."""
+    format: str | None = None
+    """The format of `rlrec export` that the file is in, if it is not the importer's own."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,28 @@ class Provenance:
         parsed = cls(**{name: found[name] for name in vars(cls()) if name in found})
         check_shape(vars(parsed), cls, "rlrec's provenance")
         return parsed
+
+
+@contextlib.contextmanager
+def as_damage(name: str) -> Iterator[None]:
+    """Turns whatever a library raises over a corrupt file into one message that names it."""
+    try:
+        yield
+    except (RlrecError, MemoryError, PermissionError, Warning):
+        raise
+    except ImportError as error:
+        raise RlrecError(
+            f"A package that reads {name} does not load ({describe_error(error)}). "
+            "Install another version of it."
+        ) from error
+    except Exception as error:  # each library has its own errors for corrupt data
+        # Some importers copy or unpack what they read, beside the output.
+        if (number := error_number(error)) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OSError(number, os.strerror(number)) from error
+        raise DamagedError(
+            f"{name} is damaged, or not laid out as its format says ({describe_error(error)}). "
+            "Copy it again."
+        ) from error
 
 
 def unknown_source(recipe: dict[str, Any], policy: str | None = None) -> Source:

@@ -23,6 +23,14 @@ def spaces_of(arrays: Mapping[str, Rows], actions: _AllActions) -> tuple[Any, An
 
 def _leaf_space(path: str, array: Rows, actions: _AllActions) -> Any:
     dtype, shape = array.dtype, array.shape[1:]
+    first = array[:1][0] if dtype.kind == "O" else None
+    if (
+        path != ACTIONS
+        and isinstance(first, np.ndarray)
+        and first.dtype.kind in "biuf"
+        and first.ndim == 1
+    ):
+        return spaces.Sequence(widest_box((), first.dtype), stack=True)
     if dtype.kind not in "biuf":
         raise RlrecError(
             f"{path} holds no numbers, but such as {array[:1].tolist()[0]!r:.60}, so its space is "

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from rlrec.formats.arrays.roles import DONES
 from rlrec.formats.arrays.tasks import add_tasks
 from rlrec.formats.exchange import DEPTH, PIXELS, STATE
 from rlrec.formats.importing.encoded import EncodedRows, decode_image
+from rlrec.formats.importing.layouts import LEROBOT
 from rlrec.formats.importing.rows import Mapped, blocks_of
 from rlrec.formats.importing.source import Imported, Provenance, Request
 from rlrec.formats.lerobot import layout
@@ -56,7 +58,7 @@ def read(request: Request) -> Iterator[Imported]:
         arrays = stack.enter_context(BatchReader(request, lambda: batches(in_tables)).arrays())
         file = ArrayFile(request.name, "Parquet and MP4" if videos else "Parquet", arrays)
         file.layout, file.kept = (
-            f"a LeRobot dataset of version {meta.version}",
+            replace(LEROBOT, name=f"{LEROBOT.name} of version {meta.version}"),
             Provenance(meta=meta.notes()),
         )
         file.cuts = cuts = np.cumsum(meta.lengths)

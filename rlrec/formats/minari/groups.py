@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.datasets.view import rows_in_block
-from rlrec.formats.importing.rows import Joined, Rows, Taken
+from rlrec.formats.importing.rows import Rows, Taken
 from rlrec.formats.minari.files import StoredEpisode
 from rlrec.values.columns import REWARDS
 
@@ -25,7 +25,7 @@ class EpisodeGroup:
         self._arrays = dict(self.first)
         if len(episodes) > 1:
             for name in filter(lambda name: self.surplus(name) is not None, self.first):
-                self._arrays[name] = Joined([episode.arrays[name] for episode in episodes])[:]
+                self._arrays[name] = np.concatenate([each.arrays[name][:] for each in episodes])
 
     def surplus(self, name: str) -> int | None:
         """0 for an array of T rows, 1 for one of T+1, and else None."""

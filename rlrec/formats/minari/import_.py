@@ -16,6 +16,7 @@ from rlrec.formats.importing.spaces import spaces_of
 from rlrec.formats.minari.files import HDF5_FILE, StoredEpisode, arrow_episodes, hdf5_episodes
 from rlrec.formats.minari.metadata import descriptions, read_metadata, source_of, space_of
 from rlrec.formats.minari.reader import Reader
+from rlrec.formats.table import AFTER
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, paths_under
 from rlrec.values.spaces import space_from_json
 
@@ -80,6 +81,7 @@ def _refuse_options(request: Request) -> None:
         "--key": request.keys,
         "--unknown-ends": request.unknown_ends,
         "--time-major": request.time_major,
+        "--alignment after": request.alignment == AFTER,
     }
     if given := [flag for flag, value in options.items() if value]:
         raise UsageError(

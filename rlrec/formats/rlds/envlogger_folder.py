@@ -13,6 +13,7 @@ from rlrec.base.plain import to_plain
 from rlrec.datasets.view import rows_in_block
 from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.tables import copied
+from rlrec.formats.importing.layouts import ENVLOGGER
 from rlrec.formats.importing.source import Provenance, Request
 from rlrec.values.columns import RESET_INFOS, Block, text_array
 from rlrec.values.infos import pack_values
@@ -44,7 +45,7 @@ def open_envlogger(request: Request) -> Iterator[ArrayFile]:
                 }
 
         with copied(blocks, request) as arrays:
-            file = ArrayFile(request.name, "Riegeli", arrays, "envlogger's episodes")
+            file = ArrayFile(request.name, "Riegeli", arrays, ENVLOGGER)
             file.cuts = np.cumsum([len(reader.episodes[index]) for index in kept])
             file.final_rows = file.cuts - 1
             meta = {k: v for k, v in reader.metadata().items() if k != "environment_specs"}

@@ -16,6 +16,7 @@ from rlrec.base.wording import listed
 from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.tables import copied
 from rlrec.formats.importing.encoded import EncodedRows
+from rlrec.formats.importing.layouts import RLDS
 from rlrec.formats.importing.source import Provenance, Request
 from rlrec.formats.rlds.export import FEATURES, INFO, METADATA, SHARD_NAMES
 from rlrec.formats.rlds.features import Leaf, leaves_of
@@ -73,7 +74,7 @@ def open_tfds(request: Request) -> Iterator[ArrayFile]:
         file = ArrayFile(
             request.name, "TFRecord", {n.removeprefix(_STEPS): arrays[n] for n in of_steps}
         )
-        file.layout, file.cuts = "an RLDS dataset", np.cumsum(lengths)
+        file.layout, file.cuts = RLDS, np.cumsum(lengths)
         file.kept = Provenance(meta=_meta(folder, info))
         file.uses |= dict.fromkeys(
             unread, "not imported: its shape changes, or its kind is unknown"

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,16 +12,18 @@ from typing import Any
 import h5py
 import numpy as np
 
-from rlrec.base.errors import UsageError, warn
+from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.plain import to_plain
 from rlrec.base.wording import listed
-from rlrec.formats.arrays.containers import arrays_of_hdf5
+from rlrec.formats.arrays.containers import LINK, arrays_of_hdf5
 from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.import_ import imported_as_laid_out
-from rlrec.formats.arrays.per_episode import join_groups
+from rlrec.formats.arrays.per_episode import in_numeric_order, join
 from rlrec.formats.arrays.roles import DONES
 from rlrec.formats.exchange import FPS, NEXT_OBSERVATIONS
-from rlrec.formats.importing.rows import Mapped
+from rlrec.formats.importing import layouts
+from rlrec.formats.importing.hdf5 import hdf5_array, hdf5_arrays
+from rlrec.formats.importing.rows import Joined, Mapped, Rows
 from rlrec.formats.importing.source import Imported, Request, unknown_source
 from rlrec.formats.robomimic.export import ENV_ARGS, EPISODE_META, FLAT, STATES, json_object
 from rlrec.stores.hdf5 import open_file
@@ -31,6 +34,7 @@ from rlrec.values.columns import (
     RESET_INFOS,
     REWARDS,
     SEEDS,
+    SPLITS,
     TASKS,
     TERMINATEDS,
     TRUNCATEDS,
@@ -39,7 +43,9 @@ from rlrec.values.columns import (
 )
 
 FORMAT = "robomimic"
-_DEMO, _TRAJECTORY = "data/demo_", "traj_"
+
+_DEMOS, _TRAJECTORY = "data/", "traj_"
+_OF_LIBERO = {"problem_info", "bddl_file_name"}
 _SIGNALS = {ACTIONS: "actions", REWARDS: "rewards", DONES: "dones"}
 _SIGNALS |= {TERMINATEDS: "terminated", TRUNCATEDS: "truncated"}
 _SIGNALS |= {f"{INFOS}/{name}": name for name in ("success", "fail")}
@@ -49,97 +55,157 @@ def recognises(path: str) -> bool:
     if not h5py.is_hdf5(path):
         return False
     with open_file(path, path) as file:
-        return _group_name(file) is not None
+        return _prefix(file) is not None
 
 
-def _group_name(file: h5py.File) -> str | None:
-    """What comes before each episode's number."""
+def _is_group(parent: h5py.Group, name: str) -> bool:
+    is_own = isinstance(parent.get(name, getlink=True), h5py.HardLink)
+    return is_own and parent.get(name, getclass=True) is h5py.Group
 
-    def is_group(name: str) -> bool:
-        is_own = isinstance(file.get(name, getlink=True), h5py.HardLink)
-        return is_own and isinstance(file[name], h5py.Group)
 
-    if is_group("data") and {ENV_ARGS, "env_info"} & set(file["data"].attrs):
-        return _DEMO
+def _prefix(file: h5py.File) -> str | None:
+    """What the names of the episodes' groups begin with, if the file has one of these layouts."""
+    if _is_group(file, "data"):
+        data = file["data"]
+        if {ENV_ARGS, "env_info", *_OF_LIBERO} & set(data.attrs):
+            return _DEMOS
+        # robomimic's loader asks for no attribute but each demonstration's length.
+        first = next(iter(data), "")
+        if first.startswith("demo_") and _is_group(data, first):
+            names = set(data[first])
+            has_own_names = {"obs", "actions"} <= names and not names & {"terminals", "timeouts"}
+            return _DEMOS if has_own_names and "num_samples" in data[first].attrs else None
     first = next(iter(file), "")
-    if re.fullmatch(rf"{_TRAJECTORY}\d+", first) and is_group(first):
-        return (
-            _TRAJECTORY
-            if {"obs", "actions", "terminated", "truncated"} <= set(file[first])
-            else None
-        )
+    is_trajectory = re.fullmatch(rf"{_TRAJECTORY}\d+", first) and _is_group(file, first)
+    if is_trajectory and {"obs", "actions", "terminated", "truncated"} <= set(file[first]):
+        return _TRAJECTORY
     return None
 
 
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
     with open_file(request.path, request.name) as hdf5:
-        file, group = arrays_of_hdf5(request, hdf5), str(_group_name(hdf5))
-        masks = _take_masks(file, request.split)
-        numbers = join_groups(file, group, ACTIONS)
-        for name in [name for name, array in file.arrays.items() if 0 in array.shape]:
-            file.discard(name, "it is empty")
+        prefix = str(_prefix(hdf5))
+        file = arrays_of_hdf5(request, hdf5, but_for=prefix)
+        parent = hdf5["data"] if prefix == _DEMOS else hdf5
+        masks = _take_masks(file)
+        _join_groups(file, parent, _episode_names(file, parent, prefix, masks, request.split))
         for name, members in masks.items():
-            path = f"{RESET_INFOS}/{file.as_path(name)}"
-            flags = np.array([f"demo_{number}" in members for number in numbers])
-            file.episodes[path], file.uses[name] = Array(flags), path
-        if group == _TRAJECTORY:
-            _read_maniskill_notes(file, numbers, Path(request.path).with_suffix(".json"))
+            path = f"{SPLITS}/{file.as_path(name)}"
+            flags = np.array([each in members for each in file.stretch_names])
+            file.episodes[path], file.uses[f"mask/{name}"] = Array(flags), path
+        if prefix == _TRAJECTORY:
+            _read_maniskill_notes(file, Path(request.path).with_suffix(".json"))
         else:
-            _read_attributes(file, hdf5["data"], numbers)
+            _check_total(file, parent, request)
+            _read_attributes(file, parent)
         yield imported_as_laid_out(file, _keys(file), request)
 
 
-def _take_masks(file: ArrayFile, split: str | None) -> dict[str, set[str]]:
-    """The names of the demonstrations in each. With a `split`, all others leave the file."""
-    masks = {
-        name: set(map(_text, file.arrays.pop(name).rows[:]))
+def _take_masks(file: ArrayFile) -> dict[str, set[str]]:
+    """The names of the demonstrations in each mask."""
+    return {
+        name.removeprefix("mask/"): set(map(_text, file.arrays.pop(name).rows[:]))
         for name in paths_under(file.arrays, "mask")
     }
-    if split is not None:
-        if (chosen := masks.get(f"mask/{split}")) is None:
-            known = listed(name.removeprefix("mask/") for name in masks) or "none"
-            raise UsageError(f"{file.name} has no mask {split!r}. It has {known}. Check --split.")
-        for name in paths_under(file.arrays, "data"):
-            if name.split("/")[1] not in chosen:
-                del file.arrays[name]
-    return masks
+
+
+def _episode_names(
+    file: ArrayFile, parent: h5py.Group, prefix: str, masks: dict[str, set[str]], split: str | None
+) -> list[str]:
+    """The groups to import, in order. With a `split`, they are those of that mask."""
+    if split is not None and split not in masks:
+        known = listed(masks) or "none"
+        raise UsageError(f"{file.name} has no mask {split!r}. It has {known}. Check --split.")
+    members = [name for name in parent if prefix == _DEMOS or name.startswith(prefix)]
+    groups = {name for name in members if _is_group(parent, name)}
+    file.unread |= {
+        name: "is no group of arrays in this file" for name in members if name not in groups
+    }
+    return in_numeric_order(groups if split is None else groups & masks[split], file.name)
+
+
+def _join_groups(file: ArrayFile, parent: h5py.Group, names: list[str]) -> None:
+    def arrays_of(index: int, wanted: str | None) -> dict[str, Array]:
+        if wanted:
+            return {wanted: Array(hdf5_array(parent.id, f"{names[index]}/{wanted}"))}
+        arrays, links = hdf5_arrays(h5py.h5g.open(parent.id, names[index].encode()))
+        file.unread |= dict.fromkeys(links, LINK)
+        return {name: Array(rows) for name, rows in arrays.items()}
+
+    join(file, names, arrays_of, ACTIONS, may_run_over=[STATES])
+    for name in [name for name, array in file.arrays.items() if 0 in array.shape]:
+        file.discard(name, "it is empty")
+
+
+def _check_total(file: ArrayFile, data: h5py.Group, request: Request) -> None:
+    stated, rows = data.attrs.get("total"), 0 if file.cuts is None else int(file.cuts[-1])
+    is_whole = request.split is None and not request.allow_incomplete
+    if is_whole and isinstance(stated, np.integer) and rows < stated:
+        raise RlrecError(
+            f"{file.name} has {rows:,} of the {stated:,} steps that its attribute `total` states. "
+            "If demonstrations were taken out on purpose, add --allow-incomplete."
+        )
 
 
 def _keys(file: ArrayFile) -> dict[str, str]:
     keys = dict(_SIGNALS)
     if {"terminated", "truncated"} <= file.arrays.keys():
         file.discard("dones", "terminated and truncated tell more")
-    if seen := paths_under(file.arrays, "obs"):
+    seen = paths_under([*file.arrays, *file.unread], "obs")
+    if seen:
         key = f"/{FLAT}" if seen == [f"obs/{FLAT}"] else ""
         keys |= {OBSERVATIONS: f"obs{key}", NEXT_OBSERVATIONS: f"next_obs{key}"}
     else:  # as these tools record, before observations are rendered from the states
-        keys[OBSERVATIONS] = STATES if STATES in file.arrays else "env_states"
+        keys[OBSERVATIONS] = STATES if paths_under(file.arrays, STATES) else "env_states"
     # Isaac Lab notes the scene after the reset, and after each step.
-    if initial := paths_under(file.arrays, "initial_state"):
-        file.layout = "Isaac Lab's demonstrations"
-        keys[f"{INFOS}/{STATES}"] = STATES
-        for name in initial:
-            path = f"{RESET_INFOS}/{STATES}{file.as_path(name).removeprefix('initial_state')}"
-            if file.cuts is not None and file.arrays[name].length == len(file.cuts):
-                file.episodes[path], file.uses[name] = file.arrays.pop(name), path
+    for name in paths_under(file.arrays, "initial_state"):
+        file.layout, key = layouts.ISAAC_LAB, name.removeprefix("initial_state")
+        if file.cuts is None or file.arrays[name].length != len(file.cuts):
+            continue
+        if seen:
+            keys[f"{INFOS}/{STATES}"] = STATES
+            path = f"{RESET_INFOS}/{file.as_path(STATES + key)}"
+            file.episodes[path], file.uses[name] = file.arrays.pop(name), path
+        elif STATES + key in file.arrays:
+            firsts, later = file.arrays[name].rows, file.arrays[STATES + key].rows
+            file.arrays[STATES + key] = _with_first_rows(firsts, later, file.cuts)
+            file.discard(name, f"it is the first row of {STATES}{key}")
     return keys
 
 
-def _read_attributes(file: ArrayFile, data: h5py.Group, numbers: list[int]) -> None:
-    file.layout = "robomimic's demonstrations"
+def _with_first_rows(firsts: Rows, later: Rows, cuts: np.ndarray) -> Array:
+    """For each episode, its row of `firsts` and then its rows of `later`."""
+    starts = np.append(0, cuts[:-1]) + np.arange(len(cuts))
+    counts = np.array([len(cuts), cuts[-1]])
+    both = Joined((firsts, later).__getitem__, counts, later.shape[1:], later.dtype)
+
+    def places(rows: np.ndarray) -> np.ndarray:
+        episodes = starts.searchsorted(rows, "right") - 1
+        return np.where(rows == starts[episodes], episodes, len(cuts) + rows - episodes - 1)
+
+    return Array(both).taken(both.shape[0], places)
+
+
+def _read_attributes(file: ArrayFile, data: h5py.Group) -> None:
+    # LIBERO's converter stores what each step returned. Its raw recordings have only states.
+    is_libero = _OF_LIBERO & set(data.attrs) and paths_under(file.arrays, "obs")
+    is_shifted = is_libero and not paths_under(file.arrays, "next_obs")
+    file.layout = layouts.LIBERO if is_shifted else layouts.ROBOMIMIC
     meta = to_plain({name: _text(each) for name, each in data.attrs.items() if name != "total"})
-    env_args = json_object(meta.get(ENV_ARGS))
+    env_args, demos = json_object(meta.get(ENV_ARGS)), file.stretch_names
     _describe(file, env_args.get("env_name", meta.get("env")), meta | _frame_rate(meta, env_args))
 
     def attribute(index: int, name: str) -> Any:
-        return _text(data[f"demo_{numbers[index]}"].attrs.get(name))
+        return _text(data[demos[index]].attrs.get(name))
 
-    owned = [set(data[f"demo_{number}"].attrs) for number in numbers]
-    for name in sorted(set.union(*owned) - {"num_samples"}):
-        present = np.array([name in each for each in owned])
+    owners: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(demos), bool))
+    for index, demo in enumerate(demos):
+        for name in data[demo].attrs:
+            owners[name][index] = True
+    for name in sorted(owners.keys() - {"num_samples"}):
         # They are read late, since a model's file is large.
-        values = _of_each(len(numbers), lambda index, name=name: attribute(index, name))
+        values = _of_each(len(demos), lambda index, name=name: attribute(index, name))
         if name == "seed":
             file.uses[name] = _add_seeds(file, values[:].tolist())
         elif name == "success" and name not in file.arrays and file.cuts is not None:
@@ -148,11 +214,11 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, numbers: list[int]) -> N
             file.arrays[name] = Array(flags)
         else:
             file.uses[name] = path = f"{RESET_INFOS}/{file.as_path(name)}"
-            file.episodes[path] = Array(values, present)
+            file.episodes[path] = Array(values, owners[name])
 
     shared = json_object(meta.get("problem_info")).get("language_instruction")  # LIBERO's
     tasks = (
-        json_object(attribute(at, EPISODE_META)).get("lang", shared) for at in range(len(numbers))
+        json_object(attribute(at, EPISODE_META)).get("lang", shared) for at in range(len(demos))
     )
     texts = text_array(task if isinstance(task, str) else "" for task in tasks)
     if any(texts):
@@ -177,14 +243,14 @@ def _frame_rate(meta: dict[str, Any], env_args: dict[str, Any]) -> dict[str, flo
     return {}
 
 
-def _read_maniskill_notes(file: ArrayFile, numbers: list[int], path: Path) -> None:
-    file.layout = "ManiSkill's trajectories"
+def _read_maniskill_notes(file: ArrayFile, path: Path) -> None:
+    file.layout = layouts.MANISKILL
     if not path.is_file():
         warn(f"There is no {path.name} beside {file.name}, so its seeds and settings are unknown.")
         return
     notes = json.loads(path.read_bytes())
-    by_number = {each["episode_id"]: each for each in notes.pop("episodes")}
-    episodes = [by_number.get(number, {}) for number in numbers]
+    by_name = {f"{_TRAJECTORY}{each['episode_id']}": each for each in notes.pop("episodes")}
+    episodes = [by_name.get(name, {}) for name in file.stretch_names]
     _describe(file, (notes.get("env_info") or {}).get("env_id"), to_plain(notes))
     file.uses["episode_seed"] = _add_seeds(file, [each.get("episode_seed") for each in episodes])
     for name in ("control_mode", "reset_kwargs"):

@@ -1,15 +1,21 @@
 """A small environment whose every value can be worked out, and datasets to exchange."""
 
+import shlex
+import tempfile
 import warnings
+from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium
 import h5py
 import numpy as np
 import zarr
+from click.testing import CliRunner
 from gymnasium import spaces
 
 import rlrec
 from rlrec.base.tree import flatten
+from rlrec.cli.main import cli
 
 # Each episode's length, and whether it is terminated and truncated.
 PLANS = [(1, True, False), (1, False, True), (3, True, True), (5, False, True), (9, True, False)]
@@ -151,3 +157,24 @@ def without_finals(folder):
     flags = {"terminals": [0, 0, 0, 0, 1, 0, 0, 0], "timeouts": [0, 0, 1, 0, 0, 1, 0, 0]}
     source = write_flat(folder / "bare.hdf5", **counting(8, **flags))
     return rlrec.import_dataset(source, folder / "bare.h5")
+
+
+def imports(source, *flags):
+    """What `rlrec import` makes of `source`, or else the readings that its refusal offers."""
+    output = Path(tempfile.mkdtemp(dir=Path(source).parent.parent), "out.h5")
+    done = CliRunner().invoke(cli, ["import", str(source), "-o", str(output), *flags])
+    if not done.exit_code:
+        return rlrec.open(output)
+    assert isinstance(done.exception, SystemExit) and not output.exists(), done.exception
+    return Refusal(source, flags, done.output)
+
+
+class Refusal(NamedTuple):
+    source: Path
+    flags: tuple
+    message: str
+
+    def follow(self, words):
+        """Imports again, with the flags that the message gives on the line that has `words`."""
+        (line,) = [line for line in self.message.splitlines() if words in line]
+        return imports(self.source, *self.flags, *shlex.split(line.rpartition(" add ")[2]))

@@ -52,15 +52,16 @@ def test_float_flags_in_columns_and_an_unfinished_tail(imported, blocks):
     assert endings(dataset) == [(2, 1, 0, 0), (6, 1, 1, 0), (4, 0, 1, 1)]
     assert [each.final_observation[0] for each in dataset] == [20, 80, 13]
     assert dataset.returns.tolist() == [3, 33, 42]
-    assert_same(dataset.column("infos/qpos"), extra["infos/qpos"])
+    assert_same(dataset[1].infos["qpos"][:-1], extra["infos/qpos"][3:8])
     assert_same(dataset.column("extras/goal"), extra["goal"])
     assert dataset.meta == {"algorithm": "SAC"}
 
 
 def test_a_maze(imported):
     maze = counting(6, terminals=[0, 0, 1, 1, 1, 0], timeouts=[0, 0, 0, 0, 0, 1])
-    with pytest.warns(rlrec.RlrecWarning, match=r"one-step episodes.*--split-on-timeouts"):
-        assert imported(maze).lengths.tolist() == [3, 1, 1, 1]
+    with pytest.raises(rlrec.RlrecError, match="add --split-on-timeouts"):
+        imported(maze)
+    assert imported(maze, keys=["terminals=terminals"]).lengths.tolist() == [3, 1, 1, 1]
     dataset = imported(maze, split_on_timeouts=True)
     assert endings(dataset) == [(6, False, True, False)]
     assert dataset[0].infos["terminals"].tolist() == maze["terminals"]
@@ -75,7 +76,7 @@ def test_without_flags_the_length_is_asked_for(imported):
 
 def test_without_timeouts_the_limit_counts_from_each_start(imported):
     arrays = counting(8, terminals=[0, 1, 0, 0, 0, 0, 0, 1])
-    with pytest.warns(rlrec.RlrecWarning, match=r"no timeouts.*6 steps"):
+    with pytest.raises(rlrec.RlrecError, match="--episode-length N"):
         imported(arrays)
     assert endings(imported(arrays, episode_length=3)) == [(2, 1, 0, 0), (3, 0, 1, 0), (3, 1, 0, 0)]
 
@@ -130,7 +131,7 @@ def test_nothing_is_unpickled(tmp_path):
 
     objects = np.array([Touches()] * 2)
     source = write_flat(tmp_path / "in.npz", **counting(2, timeouts=[0, 1], infos=objects))
-    with pytest.warns(rlrec.RlrecWarning, match=r"pickled.*not imported: infos"):
+    with pytest.warns(rlrec.RlrecWarning, match="not imported: infos"):
         rlrec.import_dataset(source, tmp_path / "out.h5")
     write_flat(source, **counting(2, timeouts=[0, 1], actions=objects))
     with pytest.raises(rlrec.RlrecError, match=r"actions in .* is pickled"):

@@ -102,33 +102,32 @@ def test_dones_beside_timeouts(load):
 
 
 @pytest.mark.parametrize("options", [{}, {"episode_length": 1000}])
-def test_bare_dones_say_what_is_assumed(load, options):
-    arrays = counting(6, dones=[0, 1, 0, 0, 0, 1])
-    dataset = load(arrays, "Taken as terminated: 2 episodes", **options)
+def test_bare_dones_are_terminations_where_the_lengths_show_no_limit(load, options):
+    dataset = load(counting(6, dones=[0, 1, 0, 0, 0, 1]), **options)
     assert endings(dataset) == [(2, 1, 0, 0), (4, 1, 0, 0)]
 
 
-def test_the_ways_to_change_what_is_assumed(load):
+def test_the_ways_to_say_how_episodes_end(load):
     arrays = counting(6, dones=[0, 1, 0, 0, 0, 1])
-    assert endings(load(arrays, "1 episode", episode_length=4)) == [(2, 1, 0, 0), (4, 0, 1, 0)]
+    assert endings(load(arrays, episode_length=4)) == [(2, 1, 0, 0), (4, 0, 1, 0)]
     for options in ({"unknown_ends": "truncated"}, {"keys": {"timeouts": "dones"}}):
         assert endings(load(arrays, **options)) == [(2, 0, 1, 0), (4, 0, 1, 0)]
     arrays = counting(6, lengths=[2, 4])
-    assert endings(load(arrays, "Taken as truncated: 2")) == [(2, 0, 1, 0), (4, 0, 1, 0)]
+    assert endings(load(arrays, unknown_ends="truncated")) == [(2, 0, 1, 0), (4, 0, 1, 0)]
     dataset = load(arrays, unknown_ends="terminated", episode_length=4)
     assert endings(dataset) == [(2, 1, 0, 0), (4, 0, 1, 0)]
 
 
 def test_without_flags_a_break_in_the_chain_ends_an_episode(load):
     arrays = counting(5, next_observations=np.float32([[2], [9], [4], [5], [6]]))
-    dataset = load(arrays, "Taken as truncated: 2 episodes")
+    dataset = load(arrays, unknown_ends="truncated")
     assert endings(dataset) == [(2, 0, 1, 0), (3, 0, 1, 0)]
     assert [each.final_observation[0] for each in dataset] == [9, 6]
 
 
 @pytest.mark.parametrize("name", ["not_done", "masks", "infos/TimeLimit.truncated", "Terminated"])
-def test_an_unused_flag_gets_a_warning(load, name):
-    dataset = load(flat() | {name: IS_LAST}, f"{name} looks like an end flag")
+def test_a_further_flag_beside_both_end_flags_is_kept(load, name):
+    dataset = load(flat() | {name: IS_LAST})
     assert_episodes(dataset)
     assert dataset.column(name if "/" in name else f"extras/{name}").tolist() == IS_LAST.tolist()
 
@@ -176,8 +175,7 @@ def test_two_equal_candidates_are_not_chosen_between(load):
     arrays = {f"{part}/{name}": each for part in ("a", "b") for name, each in flat().items()}
     with pytest.raises(rlrec.RlrecError, match="a/actions, b/actions.*--key actions=a/actions"):
         load(arrays, name="in.h5")
-    warns = "a/terminals looks like", "a/timeouts looks like"
-    assert_episodes(load(arrays, *warns, name="in.h5", keys=["actions=b/actions"]))
+    assert_episodes(load(arrays, name="in.h5", keys=["actions=b/actions"]))
 
 
 def test_missing_rewards_are_masked_everywhere(load, tmp_path):
@@ -218,7 +216,7 @@ def test_padded_episodes(load, told, name, blocks):
     arrays = {key: padded(key, fill=fill) for key in ("actions", "rewards")}
     arrays |= {key: padded(key) for key in ("terminals", "timeouts")}
     arrays["observations"] = padded("observations", 6, fill)
-    assert_episodes(load(arrays | told, *[] if told else ["look like padding"], name=name))
+    assert_episodes(load(arrays | told, name=name))
 
 
 def test_padding_on_the_left_and_a_flag_for_each_episode(load):
@@ -237,8 +235,8 @@ def test_padding_on_the_left_and_a_flag_for_each_episode(load):
 def test_episodes_of_one_length(load, fill):
     shapes = {"observations": (2, 5, 3), "actions": (2, 5, 1), "rewards": (2, 5)}
     arrays = {name: np.full(shape, fill, np.float32) for name, shape in shapes.items()}
-    for warns, length in [([], 5), (["Taken as truncated"], None)]:
-        dataset = load(arrays, *warns, episode_length=length)
+    for told in ({"episode_length": 5}, {"time_major": False, "unknown_ends": "truncated"}):
+        dataset = load(arrays, **told)
         assert endings(dataset) == [(5, 0, 1, 0)] * 2 and dataset[0].rewards.shape == (5,)
 
 
@@ -253,7 +251,7 @@ def test_rollouts_with_time_first(load):
     assert_episodes(dataset[:4])
     assert_episodes(dataset[4:])
     swapped = {name: each.swapaxes(0, 1) for name, each in lanes.items()}
-    assert load(swapped, "add --time-major").digest == dataset.digest
+    assert load(swapped).digest == load(lanes).digest == dataset.digest
 
 
 @pytest.mark.parametrize("name", ["b.npz", "b.h5", "b.zarr"])
@@ -319,7 +317,9 @@ def test_rows_that_hold_only_a_final_observation(load, blocks):
     arrays["is_last"] = np.isin(np.arange(S + 4), STOPS + np.arange(4))
     arrays["is_terminal"] = arrays["is_last"] & np.repeat([True, False, False, True], LENGTHS + 1)
     arrays["action"] = arrays["action"].astype(np.float32)
-    assert load(arrays, "--key final_rows=is_last").steps == S + 4
+    with pytest.raises(rlrec.RlrecError, match="--key final_rows=is_last"):
+        load(arrays)
+    assert load(arrays, alignment="before").steps == S + 4
     assert_episodes(load(arrays, keys=["final_rows=is_last"]))
 
 
@@ -382,7 +382,7 @@ def test_the_command_says_what_it_found(tmp_path):
 )
 def test_the_channels_of_images_are_no_axis_of_steps(load, marker):
     arrays = {"obs": np.ones((S, 3, 4, 4), np.uint8), "action": np.ones((S, 2))}
-    dataset = load(arrays | marker, "Taken as truncated", "has no rewards")
+    dataset = load(arrays | marker, "has no rewards", unknown_ends="truncated")
     assert dataset.lengths.tolist() == LENGTHS.tolist()
     assert load(arrays, "has no rewards", episode_length=S).lengths.tolist() == [S]
 
@@ -394,7 +394,10 @@ def test_the_log_of_a_vector_environment_of_one(load):
 
 def test_rows_without_flags_may_be_time(load):
     arrays = {name: np.ones((8, 2, 3)) for name in ("obs", "action")}
-    load(arrays | {"reward": np.ones((8, 2)), "dones": np.zeros((8, 2))}, "add --time-major")
+    arrays |= {"reward": np.ones((8, 2)), "dones": np.zeros((8, 2))}
+    with pytest.raises(rlrec.RlrecError, match="add --time-major"):
+        load(arrays)
+    assert endings(load(arrays, time_major=True)) == [(8, 0, 1, 1)] * 2
 
 
 @pytest.mark.parametrize(
@@ -415,34 +418,35 @@ def test_side_arrays_do_not_override_the_flags(load, side):
     assert dataset.lengths.tolist() == LENGTHS.tolist() and dataset[0].extras.keys() == side.keys()
 
 
-def test_ids_that_contradict_the_flags_or_are_missing_get_a_warning(load):
-    load(flat() | {"ep": np.arange(S)}, "where no flag is set")
-    load(flat() | {"env_id": np.arange(S) % 2}, "--key episode_ids=env_id")
+def test_ids_that_contradict_the_flags_or_the_next_observations(load):
+    with pytest.raises(rlrec.RlrecError, match="where no flag is set"):
+        load(flat() | {"ep": np.arange(S)})
+    assert_episodes(load(flat() | {"ep": np.arange(S)}, keys=["episode_ids="]))
+    assert_episodes(load(flat() | {"env_id": np.arange(S) % 2}))
 
 
 def test_masks_that_are_one_minus_dones_or_mark_the_padding(load):
     arrays = {key: padded(key) for key in ("observations", "actions", "rewards")}
     dones = np.arange(5) >= LENGTHS[:, None] - 1
-    warns = ("look like padding", "masks looks like an end flag")
-    dataset = load(arrays | {"dones": dones, "masks": ~dones}, *warns, unknown_ends="terminated")
+    dataset = load(arrays | {"dones": dones, "masks": ~dones}, unknown_ends="terminated")
     assert dataset.lengths.tolist() == LENGTHS.tolist()
-    load(arrays | {"mask": ~MASK}, "--key mask=not:mask", unknown_ends="truncated")
+    with pytest.raises(rlrec.RlrecError, match="--key mask=not:mask"):
+        load(arrays | {"mask": ~MASK}, time_major=False)
     dataset = load(arrays | {"mask": ~MASK}, keys=["mask=not:mask"], unknown_ends="truncated")
     assert dataset.lengths.tolist() == LENGTHS.tolist()
 
 
-def test_the_advice_on_an_inverted_flag_gives_the_episodes(load):
+def test_an_inverted_flag(load):
     arrays = flat("observations", "actions", "rewards", "timeouts") | {"not_done": 1.0 - IS_LAST}
-    load(arrays, "--key dones=not:not_done")
-    dataset = load(arrays, keys=["dones=not:not_done"])
-    assert endings(dataset) == endings(load(flat()))
+    for keys in ([], ["dones=not:not_done"]):
+        assert_episodes(load(arrays, keys=keys), has_finals=False)
 
 
 def test_a_flag_that_stays_set_ends_its_group_once(load):
     demo = {"obs": np.ones((4, 2)), "actions": np.ones((4, 1)), "rewards": np.ones(4)}
     demo["dones"] = np.array([0, 0, 1, 1])
     arrays = {f"data/demo_{n}/{key}": each for n in range(3) for key, each in demo.items()}
-    dataset = load(arrays, "is set on some steps before", name="in.h5", unknown_ends="terminated")
+    dataset = load(arrays, name="in.h5", unknown_ends="terminated")
     assert endings(dataset) == [(4, 1, 0, 0)] * 3
     assert dataset[2].extras["dones"].tolist() == [0, 0, 1, 1]
 

@@ -31,7 +31,9 @@ def unpacked(name, folder):
 @pytest.mark.parametrize("name", [each.stem for each in ARCHIVES])
 def test_the_episodes_are_those_that_the_tool_reads(tmp_path, name):
     for number, (source, episodes) in enumerate(unpacked(name, tmp_path).items()):
-        dataset = quietly(rlrec.import_dataset, tmp_path / source, tmp_path / f"{number}.h5")
+        told = {"unknown_ends": "truncated"} if name.startswith("stable_baselines-") else {}
+        output = tmp_path / f"{number}.h5"
+        dataset = quietly(rlrec.import_dataset, tmp_path / source, output, **told)
         assert LAYOUTS[name.split("-")[0]] in dataset.manifest["history"][0]["inputs"][0]["layout"]
         assert rlrec.verify(dataset)["problems"] == []
         for ours, theirs in zip(dataset, episodes, strict=True):

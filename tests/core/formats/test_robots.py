@@ -72,7 +72,7 @@ def test_a_robomimic_export_comes_back(states, tmp_path, blocks):
     assert [(each.seed, each.task) for each in back] == [(each.seed, each.task) for each in states]
     valid = rlrec.import_dataset(tmp_path / "out.hdf5", tmp_path / "valid.h5", split="valid")
     assert len(valid) == 3
-    assert [e.seed for e in valid] == [e.seed for e in back if e.reset_info["mask"]["valid"]]
+    assert [e.seed for e in valid] == [e.seed for e in back if "valid" in e.splits]
     with pytest.raises(rlrec.UsageError, match="no mask 'test'. It has train, valid"):
         rlrec.import_dataset(tmp_path / "out.hdf5", tmp_path / "test.h5", split="test")
 

@@ -1,0 +1,219 @@
+"""Files that can be read by their names, but whose values suggest another reading. All are refused.
+
+Each check gives way once the user has chosen, which the flags in its message do.
+"""
+
+import numpy as np
+
+from rlrec.formats.arrays.ends import EndFinder, Ends, may_show_a_limit
+from rlrec.formats.arrays.file import ArrayFile, key_flag
+from rlrec.formats.arrays.markers import holds_flags, stops_of, tell_every_end
+from rlrec.formats.arrays.roles import (
+    AFTER_ENDS,
+    DONES,
+    FINAL_ROWS,
+    INVERTED,
+    MARKERS,
+    STARTS,
+    Roles,
+)
+from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing.rows import Mapped
+from rlrec.formats.importing.source import Request
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, TERMINATEDS, TRUNCATEDS
+
+_MOSTLY = 0.9
+_LONG_EPISODE = 20
+
+
+class Doubts:
+    def __init__(self, file: ArrayFile, roles: Roles, request: Request, finder: EndFinder) -> None:
+        self._file, self._roles, self._request, self._finder = file, roles, request, finder
+        self._rows = roles.first(ACTIONS).length
+
+    def check_rows(self) -> None:
+        """Before the ends are settled, since these doubts are about what a row is."""
+        self._check_unnamed_flags()
+        is_stated = self._request.alignment or FINAL_ROWS in self._roles.given
+        has_finals = self._roles.first(OBSERVATIONS).length > self._finder.steps
+        if not (is_stated or has_finals):
+            self._check_autoreset_rows()
+            if NEXT_OBSERVATIONS not in self._roles:
+                self._check_rows_without_a_step()
+                self._check_early_dones()
+
+    def check_ends(self, ends: Ends) -> None:
+        self._check_markers(ends)
+        if TERMINATEDS in self._finder.flags and TERMINATEDS not in self._roles.given:
+            self._check_goals(ends)
+            self._check_terminals_at_a_limit(ends)
+
+    def _check_unnamed_flags(self) -> None:
+        """An array of single ones, or of single zeros, may end episodes where nothing else does."""
+        file, roles, finder = self._file, self._roles, self._finder
+        has_every_end = finder.are_marked or NEXT_OBSERVATIONS in roles
+        if has_every_end or tell_every_end([*finder.flags, *roles.names]) or DONES in roles.given:
+            return
+        for name, array in file.arrays.items():
+            is_used = name in roles.parts or name in roles.names.values()
+            if (
+                (is_used and "/" not in name)
+                or array.length != self._rows
+                or not holds_flags(array)
+            ):
+                continue
+            stops, path = stops_of(array.rows, name), name
+            if len(stops) * 2 > self._rows:
+                stops, path = stops_of(Mapped(array.rows, np.logical_not), name), INVERTED + name
+            are_single = np.count_nonzero(np.diff(stops) == 1) * 4 <= len(stops)
+            if are_single and len(np.setdiff1d(stops, finder.flagged)) and not is_used:
+                readings = {"it marks every end": key_flag(DONES, path)}
+                if TERMINATEDS not in roles:
+                    readings["it marks terminations"] = key_flag("terminals", path)
+                if TRUNCATEDS not in roles:
+                    readings["it marks time limits"] = key_flag("timeouts", path)
+                readings["it marks first steps"] = key_flag(STARTS, path)
+                readings["it ends no episode"] = key_flag(DONES, "")
+                file.ask(f"{name} in {file.name} looks like a flag that ends episodes.", readings)
+
+    def _blank_rows(self, role: str) -> np.ndarray:
+        """The rows in which a role's array holds only zeros or NaN."""
+        array = self._roles.first(role)
+        if not array.is_numbers:
+            return np.zeros(0, np.int64)
+
+        def are_blank(rows: np.ndarray) -> np.ndarray:
+            return ((rows == 0) | (rows != rows)).all(axis=tuple(range(1, rows.ndim)))
+
+        return stops_of(Mapped(array.rows, are_blank), role) - 1
+
+    def _are_the_only_blanks(self, rows: np.ndarray, role: str) -> bool:
+        """Whether these rows are all blank, while nearly no other is."""
+        if role not in self._roles or len(rows) < 2:
+            return False
+        blank = self._blank_rows(role)
+        others = len(blank) - len(rows)
+        return np.isin(rows, blank).all().item() and others <= (1 - _MOSTLY) * (
+            self._rows - len(rows)
+        )
+
+    def _check_autoreset_rows(self) -> None:
+        """By default, Gymnasium's vector environments spend the step after an end on the reset."""
+        file, finder = self._file, self._finder
+        following = np.setdiff1d(finder.flagged, np.append(finder.marked, self._rows))
+        if len(np.intersect1d(following, finder.breaks)) or len(following) < 2:
+            return
+        if self._are_the_only_blanks(following, REWARDS) and 0 not in self._blank_rows(REWARDS):
+            file.ask(
+                f"In {file.name}, the row after each end has no reward.",
+                {
+                    "it holds the final observation, as in a log of a Gymnasium vector "
+                    "environment": key_flag(FINAL_ROWS, AFTER_ENDS),
+                    "it is the next episode's first step": key_flag(FINAL_ROWS, ""),
+                },
+            )
+
+    def _check_rows_without_a_step(self) -> None:
+        file, roles, finder = self._file, self._roles, self._finder
+        if {TERMINATEDS, TRUNCATEDS} <= finder.flags.keys() or len(finder.final_rows):
+            return
+        readings = {
+            "each row is a step, with the action taken from its observation": "--alignment before",
+            "the first row is the reset, and each other has the action that led to it": (
+                "--alignment after"
+            ),
+        }
+        if roles.names.get(DONES) == "is_last" and DONES not in roles.given:
+            readings["the last row holds only the final observation, as in RLDS"] = key_flag(
+                FINAL_ROWS, "is_last"
+            )
+            file.ask(
+                f"Tools that write is_last differ in what the rows of {file.name} mean.", readings
+            )
+        firsts = np.setdiff1d(np.union1d(finder.flagged, np.append(finder.marked, 0)), self._rows)
+        if all(self._are_the_only_blanks(firsts, role) for role in (ACTIONS, REWARDS)):
+            file.ask(f"Each episode of {file.name} begins with a zero action and reward.", readings)
+
+    def _check_early_dones(self) -> None:
+        """CleanRL's rollouts keep `dones` beside the first observation of the next episode."""
+        file, roles = self._file, self._roles
+        if (
+            "logprobs" in file.arrays
+            and list(self._finder.flags) == [DONES]
+            and not (roles.given & {DONES, STARTS})
+        ):
+            name = roles.names[DONES]
+            file.ask(
+                f"{file.name} has the names of CleanRL's rollouts, whose {name} come a row late.",
+                {
+                    f"{name} marks each episode's first step, as there": key_flag(STARTS, name),
+                    "it marks the last step": key_flag(DONES, name),
+                },
+            )
+
+    def _check_markers(self, ends: Ends) -> None:
+        """An array with a marker's name may count something else, if the flags disagree with it."""
+        file, roles, finder = self._file, self._roles, self._finder
+        used = [role for role in MARKERS if role in roles and role not in roles.given]
+        if not used or ends.unfinished[:-1].sum() * 2 < len(ends.stops):
+            return
+        unflagged = ends.stops[ends.unfinished]
+        goes_on = NEXT_OBSERVATIONS in roles and not np.isin(unflagged, finder.breaks).any()
+        if goes_on or np.median(np.diff(ends.stops, prepend=0)) == 1:
+            name = roles.names[used[0]]
+            file.ask(
+                f"{name} in {file.name} ends {len(unflagged):,} of {len(ends.stops):,} episodes "
+                "where no flag is set.",
+                {
+                    "it does mark the episodes": key_flag(used[0], name),
+                    "it means something else": key_flag(used[0], ""),
+                },
+            )
+
+    def _check_goals(self, ends: Ends) -> None:
+        """In D4RL's mazes `terminals` is set for as long as the agent is at its goal."""
+        file, finder = self._file, self._finder
+        timeouts, lengths = finder.flags.get(TRUNCATEDS, ()), np.diff(ends.stops, prepend=0)
+        repeated = finder.flags[TERMINATEDS][:-1][np.diff(finder.flags[TERMINATEDS]) == 1]
+        if finder.are_marked or not len(timeouts) or not len(repeated):
+            return
+        if NEXT_OBSERVATIONS in self._roles and (
+            np.isin(repeated, finder.breaks).any() or lengths.max() < _LONG_EPISODE
+        ):
+            return
+        # A limit that counted from each reset would not come at even gaps.
+        are_even = len(timeouts) > 1 and len(set(np.diff(timeouts, prepend=0))) == 1
+        if are_even or len(repeated) * 2 >= len(lengths):
+            name = self._roles.names[TERMINATEDS]
+            file.ask(
+                f"{name} in {file.name} is set in rows that follow each other, which would make "
+                f"{len(repeated):,} of {len(lengths):,} episodes one step long.",
+                {
+                    "it marks a goal, as in D4RL's mazes": "--split-on-timeouts",
+                    "each does end an episode": key_flag("terminals", name),
+                },
+            )
+
+    def _check_terminals_at_a_limit(self, ends: Ends) -> None:
+        """Many loops store `done`, which a time limit sets too, under the name `terminals`."""
+        file, finder = self._file, self._finder
+        if list(finder.flags) != [TERMINATEDS] or not ends.terminated[:-1].all():
+            return
+        lengths = np.diff(ends.stops, prepend=0)[ends.terminated]
+        if (
+            len(lengths)
+            and lengths.max() > 1
+            and (
+                lengths.max() == self._request.env_limit
+                or may_show_a_limit(lengths, knows_env=True)
+            )
+        ):
+            name, longest = self._roles.names[TERMINATEDS], int(lengths.max())
+            file.ask(
+                f"{name} in {file.name} is set at every end, also after {longest:,} steps, which "
+                "looks like a time limit.",
+                {
+                    "it is one": f"{key_flag(DONES, name)} --episode-length {longest}",
+                    "those episodes terminated too": key_flag("terminals", name),
+                },
+            )

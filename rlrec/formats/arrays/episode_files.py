@@ -1,0 +1,91 @@
+"""A folder or a list of files, each with an episode or several, as one file of arrays."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from rlrec.base.errors import RlrecError
+from rlrec.base.wording import listed
+from rlrec.formats.arrays.file import Array, ArrayFile
+from rlrec.formats.arrays.per_episode import join, numeric_order
+from rlrec.formats.arrays.roles import role_named
+from rlrec.formats.importing.layouts import Layout
+from rlrec.formats.importing.source import Request, as_damage
+from rlrec.values.columns import ACTIONS
+
+Opener = Callable[[Request], contextlib.AbstractContextManager[ArrayFile]]
+_SUFFIXES = (".npz", ".h5", ".hdf5", ".zarr", ".pkl", ".pickle", ".csv")
+_MOST_OPEN = 32
+
+
+def files_in(folder: str) -> list[str]:
+    """The files of a folder that can hold arrays. Hidden ones, videos and notes do not count."""
+    names = (name for name in os.listdir(folder) if not name.startswith("."))
+    return [os.path.join(folder, name) for name in names if name.lower().endswith(_SUFFIXES)]
+
+
+@contextlib.contextmanager
+def open_files(request: Request, opener: Opener) -> Iterator[ArrayFile]:
+    """The files in the order of the numbers in their names. `opener` opens one."""
+    paths = sorted(
+        request.files or files_in(request.path),
+        key=lambda path: (numeric_order(os.path.splitext(path)[0]), path),
+    )
+    if len(kinds := {os.path.splitext(path)[1] for path in paths}) > 1 and not request.files:
+        raise RlrecError(
+            f"{request.name} holds files of several kinds: {listed(sorted(kinds))}. Give those of "
+            f"the episodes, as in '{os.path.join(request.name, '*' + min(kinds))}'."
+        )
+    with contextlib.closing(_OpenFiles(request, paths, opener)) as files:
+        first = files[0]
+        roots = [name.partition("/")[0] for name in first.arrays]
+        usual = [root for root in [*roots, *first.arrays] if role_named(root) == ACTIONS]
+        actions = request.keys.get(ACTIONS) or next(iter(usual), "")
+        if (
+            first.is_own
+            or not any(name.startswith(actions) for name in first.arrays)
+            or not actions
+        ):
+            raise RlrecError(
+                f"{paths[0]} is not an episode's file with actions under a usual name. It holds "
+                f"{listed(first.arrays) or 'no arrays'}. Name them with --key actions=PATH. If "
+                "each file is a dataset, import each alone, and join them with `rlrec concat`."
+            )
+        file = ArrayFile(request.name, first.container, {}, Layout("a file for each episode"))
+        file.attributes, file.joined = dict(first.attributes), first.joined
+
+        def arrays_of(index: int, _: str | None) -> dict[str, Array]:
+            file.unread |= files[index].unread
+            return files[index].arrays
+
+        join(file, [os.path.basename(path) for path in paths], arrays_of, actions)
+        yield file
+
+
+class _OpenFiles:
+    """Opens a file when it is asked for, and keeps only the latest ones open."""
+
+    def __init__(self, request: Request, paths: list[str], opener: Opener) -> None:
+        self._request, self._paths, self._opener = request, paths, opener
+        self._open: dict[int, tuple[ArrayFile, contextlib.ExitStack]] = {}
+
+    def __getitem__(self, index: int) -> ArrayFile:
+        if index not in self._open:
+            if len(self._open) == _MOST_OPEN:
+                self._open.pop(next(iter(self._open)))[1].close()
+            path = self._paths[index]
+            in_folder = os.path.join(self._request.name, os.path.basename(path))
+            name = path if self._request.files else in_folder
+            with contextlib.ExitStack() as stack, as_damage(name):
+                scratch = stack.enter_context(
+                    tempfile.TemporaryDirectory(dir=self._request.scratch)
+                )
+                request = replace(self._request, name=name, path=path, files=(), scratch=scratch)
+                self._open[index] = stack.enter_context(self._opener(request)), stack.pop_all()
+        return self._open[index][0]
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1][1].close()

@@ -1,0 +1,163 @@
+"""Telling by its arrays which tool wrote a file, and so what its rows mean."""
+
+import os
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.errors import RlrecError
+from rlrec.formats.arrays.file import Array, ArrayFile
+from rlrec.formats.arrays.markers import holds_flags, stops_of
+from rlrec.formats.arrays.roles import DONES, FINAL_ROWS, FLAGS, role_named, with_layouts_keys
+from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing import layouts
+from rlrec.formats.importing.rows import Mapped
+from rlrec.formats.importing.source import Request
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, SPLITS, TERMINATEDS, paths_under
+
+_Keys = dict[str, str]
+_OF_OGBENCH = {OBSERVATIONS, ACTIONS, "terminals", "qpos", "qvel", "button_states"}
+_VALIDATION_TWIN = "-val.npz"
+_DREAMER_SIGNS = {"discount", "is_first", "step_type", "count"}
+_DREAMER_SIGNALS = {
+    "action",
+    "reward",
+    "is_last",
+    "is_terminal",
+    "done",
+    "logprob",
+    *_DREAMER_SIGNS,
+}
+
+
+def recognise(file: ArrayFile, request: Request) -> _Keys:
+    """Sets the file's layout if it has a signature. Returns the user's keys with the layout's."""
+    names, keys = set(file.arrays), request.keys
+    if file.is_own:
+        return keys
+    if {"stepid", "is_first"} <= names:
+        raise RlrecError(
+            f"{file.name} is from the replay of the JAX DreamerV3, whose chunks rlrec does not "
+            "link. Save each episode as a file of its own, with each action beside its result."
+        )
+    if {"size", "ptr"} <= names:
+        _unroll_ring(file)
+    if _is_ogbench(file, request):
+        return _read_ogbench(file) | keys
+    if (firsts := _reset_rows(file)) is not None:
+        return with_layouts_keys(_read_dreamer(file, request, firsts), keys)
+    if {"action", "observations/qpos"} <= names and not set(map(role_named, names)) & set(FLAGS):
+        file.layout = layouts.COMPRESSED_ALOHA if file.attributes.get("compress") else layouts.ALOHA
+        file.cuts = np.array([file.arrays["action"].length]) if file.cuts is None else file.cuts
+        file.discard("compress_len", "each image tells where it ends")
+    elif {"episode_terminals", "discrete_action"} <= names:
+        file.layout = layouts.D3RLPY_1 if "version" in names else layouts.D3RLPY_0
+    elif {"obs", "acts", "terminal"} <= names and (file.cuts is not None or "indices" in names):
+        file.layout = layouts.IMITATION
+    elif {"episode_starts", "episode_returns"} <= names:
+        file.layout = layouts.STABLE_BASELINES
+        file.discard("episode_returns", "the returns follow from the rewards")
+    elif {OBSERVATIONS, ACTIONS, "terminals"} <= names and file.layout == layouts.STEPS:
+        file.layout = layouts.D4RL
+    return keys
+
+
+def _unroll_ring(file: ArrayFile) -> None:
+    """A buffer such as TD3's has `size` filled rows. Once it is full, the oldest is at `ptr`."""
+    counters = [file.arrays[name] for name in ("size", "ptr")]
+    if any(each.shape or each.rows.dtype.kind not in "iu" for each in counters):
+        return
+    size, position = (int(each.rows[()]) for each in counters)
+    capacity = max(array.length for array in file.arrays.values())
+    if 0 < size <= capacity and position in range(size + 1):
+        for name, array in file.arrays.items():
+            if array.length == capacity:
+                file.arrays[name] = array.taken(size, lambda rows: (position + rows) % size)
+
+
+def _is_ogbench(file: ArrayFile, request: Request) -> bool:
+    """Plain demonstrations can have the same three arrays, so it takes a further sign."""
+    names, terminals = set(file.arrays), file.arrays.get("terminals")
+    if not (terminals and names <= _OF_OGBENCH and holds_flags(terminals)):
+        return False
+    lengths = np.diff(stops_of(terminals.rows, "terminals"), prepend=0)
+    is_overruled = request.keys.keys() & {TERMINATEDS, DONES, FINAL_ROWS}
+    if is_overruled or lengths.sum() != terminals.length or lengths.min(initial=2) < 2:
+        return False
+    twins = [request.path, *file.stretch_names]
+    has_twin = any(name.endswith(_VALIDATION_TWIN) for name in twins) or os.path.isfile(
+        request.path.removesuffix(".npz") + _VALIDATION_TWIN
+    )
+    # Its episodes have a round number of steps, and one more row.
+    has_its_lengths = len(set(lengths)) == 1 and lengths[0] % 100 == 1
+    return has_twin or has_its_lengths or bool(names & {"qpos", "qvel"})
+
+
+def _read_ogbench(file: ArrayFile) -> _Keys:
+    file.layout = layouts.OGBENCH
+    is_held_out = np.array([name.endswith(_VALIDATION_TWIN) for name in file.stretch_names])
+    if is_held_out.any():
+        file.episodes[f"{SPLITS}/train"] = Array(~is_held_out)
+        file.episodes[f"{SPLITS}/val"] = Array(is_held_out)
+    return {FINAL_ROWS: "terminals"}
+
+
+def _reset_rows(file: ArrayFile) -> np.ndarray | None:
+    """Each episode's first row, if those have Dreamer's names, and a zero action and reward."""
+    arrays = file.arrays
+    if not ({"action", "reward"} <= arrays.keys() and _DREAMER_SIGNS & arrays.keys()):
+        return None
+    others = set(map(role_named, arrays.keys() - _DREAMER_SIGNALS))
+    action, reward = arrays["action"], arrays["reward"]
+    is_vector = action.rows.dtype.kind == "f" and len(action.shape) == 2
+    if others & {NEXT_OBSERVATIONS, *FLAGS} or not is_vector or action.length < 1:
+        return None
+    if any(each.length == action.length + 1 for each in arrays.values()):
+        return None  # the reset has a row only among the observations
+    signals = [arrays[name] for name in (arrays.keys() & _DREAMER_SIGNALS) - {"count"}]
+    if not all(each.is_numbers and each.length == action.length for each in signals):
+        return None
+    firsts = np.zeros(1, np.int64) if file.cuts is None else np.append(0, file.cuts[:-1])
+    if "is_first" in arrays:
+        firsts = np.union1d(firsts, stops_of(arrays["is_first"].rows, "is_first") - 1)
+    elif "step_type" in arrays:  # V-D4RL's loader lets an episode go on in the next file
+        is_first = Mapped(arrays["step_type"].rows, np.logical_not)
+        firsts = np.union1d([0], stops_of(is_first, "step_type") - 1)
+    elif "done" in arrays and "count" not in arrays:
+        return None
+
+    def are_blank(rows: np.ndarray) -> bool:
+        return not any(each.at(rows).rows[:].any() for each in (action, reward))
+
+    may_be_rlds = {"observation", "is_last"} <= arrays.keys() and are_blank(
+        np.append(firsts[1:], action.length) - 1
+    )
+    return firsts if are_blank(firsts) and not may_be_rlds else None
+
+
+def _read_dreamer(file: ArrayFile, request: Request, firsts: np.ndarray) -> _Keys:
+    arrays, keys = file.arrays, {ACTIONS: "action", REWARDS: "reward"}
+    file.layout = layouts.PL_DREAMER if "count" in arrays else layouts.DREAMER
+    file.cuts = np.append(firsts[1:], arrays["action"].length)
+    for name in ("is_first", "is_last", "step_type", "count"):
+        file.discard(name, "it follows from the episodes")
+    if "is_terminal" in arrays:
+        keys[TERMINATEDS] = "is_terminal"
+    elif "discount" in arrays:
+        keys[TERMINATEDS] = name = "discount of 0"
+        arrays[name] = Array(Mapped(arrays["discount"].rows, np.logical_not))
+    elif "done" in arrays:
+        keys[DONES] = "done"
+    choices = request.spaces and request.spaces[1]
+    if isinstance(choices, spaces.Discrete) and arrays["action"].shape[1] == choices.n:
+        start = choices.start
+        arrays["action"] = Array(Mapped(arrays["action"].rows, lambda rows: start + rows.argmax(1)))
+    seen = paths_under(arrays, "observation", "obs") or [
+        name
+        for name, array in arrays.items()
+        if name not in {*_DREAMER_SIGNALS, *keys.values()} and not name.startswith("log_")
+        if array.length == file.cuts[-1]
+    ]
+    if len(seen) == 1:
+        return keys | {OBSERVATIONS: seen[0]}
+    return keys | {f"{OBSERVATIONS}/{file.as_path(name)}": name for name in seen}

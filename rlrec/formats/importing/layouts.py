@@ -1,0 +1,79 @@
+"""What the rows of each known layout mean. `arrays/columns.py` and `arrays/ends.py` apply it."""
+
+from dataclasses import dataclass, replace
+
+from rlrec.formats.table import AFTER, BEFORE, TERMINATED, TRUNCATED
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The defaults describe a file that no known tool wrote, of which nothing is assumed."""
+
+    name: str
+    format: str | None = None
+    """The format of `rlrec export` that writes this layout, where the importer reads several."""
+    alignment: str = BEFORE
+    """Whether a row's observation came before or after the action of that row."""
+    has_late_rewards: bool = False
+    """Whether a row has the action after its observation, but the reward before it."""
+    with_actions: tuple[str, ...] = ()
+    """Further arrays that belong to their row's action, where the alignment is `after`."""
+    early_infos: tuple[str, ...] = ()
+    """Infos that describe the observation of their own row, where rlrec's describe the next."""
+    has_whole_episodes: bool = False
+    """Whether each stretch is one episode, whatever flags it has before its last row."""
+    has_lanes: bool = False
+    """Whether each stretch is the log of one environment, which may hold many episodes."""
+    done_means: str | None = None
+    """How an episode ended if only a `done` flag tells. None leaves it to evidence or the user."""
+    unflagged_means: str | None = None
+    """How an episode ended if the file has no flags for it."""
+    has_opencv_images: bool = False
+    """Whether its JPEG images have red and blue swapped, which OpenCV undoes as it decodes them."""
+
+
+def _demonstrations(
+    name: str, alignment: str = BEFORE, with_actions: tuple[str, ...] = ()
+) -> Layout:
+    """These formats' own trainers take `done` for a termination, and know no other ending."""
+    return Layout(
+        name,
+        alignment=alignment,
+        with_actions=with_actions,
+        has_whole_episodes=True,
+        done_means=TERMINATED,
+        unflagged_means=TRUNCATED,
+    )
+
+
+STEPS = Layout("a row for each step")
+TABLE = Layout("a table of steps")
+PADDED = Layout("arrays of shape (episodes, steps, ...)")
+TIME_MAJOR = Layout("arrays of shape (steps, environments, ...)", has_lanes=True)
+D4RL = Layout(STEPS.name, "d4rl", early_infos=("infos/qpos", "infos/qvel", "infos/mujoco"))
+D3RLPY_0 = Layout("d3rlpy 0's dump", "d3rlpy", has_late_rewards=True)
+D3RLPY_1 = Layout("d3rlpy 1's dump", "d3rlpy")
+D3RLPY_2 = Layout("d3rlpy 2's dump", "d3rlpy")
+IMITATION = Layout("imitation's trajectories")
+STABLE_BASELINES = Layout("Stable Baselines' expert file")
+SB3_BUFFER = Layout("Stable-Baselines3's replay buffer", has_lanes=True)
+OGBENCH = Layout("OGBench's dataset", "ogbench", unflagged_means=TRUNCATED)
+DREAMER = Layout(
+    "episodes that begin with the reset, as Dreamer's and DrQ-v2's do",
+    "dreamer",
+    alignment=AFTER,
+    with_actions=("logprob",),
+    has_whole_episodes=True,
+    unflagged_means=TRUNCATED,
+)
+PL_DREAMER = Layout("pl-dreamer's episodes", "pl-dreamer", AFTER, has_whole_episodes=True)
+ALOHA = Layout("ALOHA's episodes", has_whole_episodes=True, unflagged_means=TRUNCATED)
+COMPRESSED_ALOHA = replace(ALOHA, has_opencv_images=True)
+ROBOMIMIC = _demonstrations("robomimic's demonstrations")
+LIBERO = _demonstrations("LIBERO's demonstrations", AFTER, with_actions=("states",))
+ISAAC_LAB = _demonstrations("Isaac Lab's demonstrations")
+MANISKILL = _demonstrations("ManiSkill's trajectories")
+LEROBOT = _demonstrations("a LeRobot dataset")
+DIFFUSION_POLICY = _demonstrations("Diffusion Policy's replay buffer")
+RLDS = _demonstrations("an RLDS dataset")
+ENVLOGGER = _demonstrations("envlogger's episodes")
