@@ -129,7 +129,12 @@ def with_layouts_keys(own: Mapping[str, str], given: Mapping[str, str]) -> dict[
         if path.partition("/")[0] not in roles and name not in given.values()
     }
     roles |= {path.partition("/")[0] for path in keys}
-    return keys | {role: "" for role in _USUAL_NAMES if role not in roles} | dict(given)
+    # A part that the layout names is left out by its array's name, so that both keys can stay.
+    given = {
+        keys.get(path, path) if path not in _settings(given) else path: t
+        for path, t in given.items()
+    }
+    return keys | {role: "" for role in _USUAL_NAMES if role not in roles} | given
 
 
 class Roles:
