@@ -46,6 +46,13 @@ _ASSIGNMENT = re.compile(
     re.VERBOSE | re.MULTILINE,
 )
 _SHORTEST_TO_SEARCH = 6
+# In these dicts of an import the keys name arrays, so one that is called `token` is no secret.
+_OF_ARRAYS = {
+    ("inputs", "arrays"),
+    ("origin", "names"),
+    *(("origin", "details", name) for name in ("types", "arrow_types", "constants")),
+    *(("origin", "details", name) for name in ("features", "numbered")),
+}
 
 
 def map_settings(value: Any, change: Callable[[Any, tuple[str, ...]], Any]) -> Any:
@@ -66,7 +73,8 @@ def map_settings(value: Any, change: Callable[[Any, tuple[str, ...]], Any]) -> A
         if isinstance(value, dict):
             made: dict[Any, Any] = {}
             for key, each in value.items():
-                made[renamed(key, keys, ChainMap(made, value))] = changed(each, (*keys, str(key)))
+                path = (*keys, "" if keys[1:] in _OF_ARRAYS else str(key))
+                made[renamed(key, keys, ChainMap(made, value))] = changed(each, path)
             return made
         if isinstance(value, list):
             is_pair = keys[-1:] == ("%items",) and len(value) == 2
