@@ -23,6 +23,7 @@ from rlrec.formats.exchange import PROVENANCE
 from rlrec.formats.importing.hdf5 import hdf5_arrays, limit_metadata_cache
 from rlrec.formats.importing.rows import Rows, check_written
 from rlrec.formats.importing.source import Provenance, Request
+from rlrec.formats.importing.zarr_codecs import open_zarr_array, why_not_decoded
 from rlrec.stores.hdf5 import open_file
 from rlrec.values.columns import JSON
 
@@ -66,8 +67,10 @@ def open_zarr(request: Request) -> Iterator[ArrayFile]:
             codecs = {each["id"] for each in described.get("filters") or ()}
             if described.get("dtype") == "|O" and not codecs & {"vlen-utf8", "vlen-bytes"}:
                 unread[name] = PICKLED
+            elif flaw := why_not_decoded(described):
+                unread[name] = flaw
             else:
-                array: Any = root[name]
+                array = open_zarr_array(root, name, described)
                 arrays[name] = array
                 count_chunks = functools.partial(getattr, array, "nchunks_initialized")
                 check_written(name, array, array.chunks, count_chunks)
