@@ -19,21 +19,36 @@ class Zarr2Writer(StoreWriter):
         self._codec = Blosc(compression, codecs.ZSTD_LEVEL, Blosc.NOSHUFFLE)
 
     def create(self, name: str, spec: ArraySpec) -> ArrayWriter:
+        folder = self._describe(name, spec.shape, spec.chunk_shape, spec.dtype)
+        return _Chunks(folder, spec, self._codec)
+
+    def write_whole(self, name: str, values: np.ndarray) -> None:
+        """Write a small array as one chunk. It may have no axis, or no element."""
+        chunks = tuple(max(1, size) for size in values.shape)
+        folder = self._describe(name, values.shape, chunks, values.dtype)
+        if values.size:
+            key = ".".join("0" * max(1, values.ndim))
+            (folder / key).write_bytes(self._codec.encode(values.tobytes()))
+
+    def _describe(
+        self, name: str, shape: tuple[int, ...], chunks: tuple[int, ...], dtype: np.dtype
+    ) -> Path:
+        """Make an array's folder with its metadata, and return it."""
         (folder := self._root / name).mkdir(parents=True)
         for group in PurePosixPath(name).parents:
             (self._root / group / ".zgroup").write_text(json.dumps({"zarr_format": 2}))
         metadata = {
             "zarr_format": 2,
-            "shape": spec.shape,
-            "chunks": spec.chunk_shape,
-            "dtype": spec.dtype.str,
+            "shape": shape,
+            "chunks": chunks,
+            "dtype": dtype.str,
             "order": "C",
             "compressor": self._codec.get_config(),
             "filters": None,
             "fill_value": None,
         }
         (folder / ".zarray").write_text(json.dumps(metadata))
-        return _Chunks(folder, spec, self._codec)
+        return folder
 
     def finish(self, attributes: dict[str, str]) -> None:
         (self._root / ".zattrs").write_text(json.dumps(attributes))
