@@ -1,7 +1,13 @@
 """The names that a LeRobot dataset has for its files and columns."""
 
+from typing import Any, TypedDict
+
 INFO = "meta/info.json"
-TASKS = "meta/tasks.parquet"
+MODALITY = "meta/modality.json"
+"""GR00T's description of the parts of the state and of the action."""
+TEXTS = "meta/{}.parquet"
+TASKS, SUBTASKS = "tasks", "subtasks"
+"""The tables of texts, which a column such as `task_index` refers to by their numbers."""
 NOTES = "meta/rlrec.json"
 """The dataset's `meta`. LeRobot ignores this file, but warns of unknown keys in its own."""
 NAMES = "feature_names"
@@ -17,6 +23,45 @@ TIMESTAMP = "timestamp"
 FRAME_INDEX, EPISODE_INDEX, INDEX, TASK_INDEX = INDICES = (
     "frame_index", "episode_index", "index", "task_index",
 )  # fmt: skip
+TOLERANCE_SECONDS = 1e-4
+"""How far a timestamp may be from its frame before LeRobot refuses it."""
+MILLIMETRES_IN_METRE = 1000
+EPISODE_FACTS = "episodes/reset_infos/episode"
+"""Where an import puts the further columns of the table of episodes."""
+
+
+class Details(TypedDict, total=False):
+    """What an import notes in a dataset's origin, for an export to give back."""
+
+    features: dict[str, dict[str, Any]]
+    """The entries of `meta/info.json`."""
+    types: dict[str, tuple[str, list[int]]]
+    """The dtype of each array in the file, and the shape of its rows."""
+    arrow_types: dict[str, str]
+    """For each column that is neither text nor an array, its Arrow schema in hexadecimal."""
+    texts: dict[str, list[str]]
+    """The tables of texts by their names, where an export would not number them so."""
+    numbered: dict[str, str]
+    """For each further column that holds the numbers of texts, the name of their table."""
+    modality: str
+    """The text of `meta/modality.json`."""
+    tools: str
+    """The tools that the language columns can call, as JSON."""
+
+
+def is_depth(feature: dict[str, Any]) -> bool:
+    info = camera_info(feature)
+    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+
+
+def camera_info(feature: dict[str, Any]) -> dict[str, Any]:
+    """Returns a camera's `info`, which older versions call `video_info`."""
+    return (feature.get("video_info") or {}) | (feature.get("info") or {})
+
+
+def groots_camera(name: str, entry: dict[str, Any] | None) -> str:
+    """Returns the feature that an entry under `video` in `meta/modality.json` stands for."""
+    return (entry or {}).get("original_key") or f"observation.images.{name}"
 
 
 def file_indices(number: int, prefix: str = "") -> dict[str, int]:
