@@ -100,7 +100,7 @@ def reward_paths(job: Job) -> list[str]:
 def image_file(image: np.ndarray) -> bytes:
     """Without loss: a camera's frame as PNG, or depth as TIFF."""
     pillow, file = require("PIL.Image", "Writing images", "pillow"), io.BytesIO()
-    if image.shape[-1] == 3:
+    if image.shape[-1] > 1:
         pillow.fromarray(image).save(file, "PNG", compress_level=_FAST_PNG)
     else:
         pillow.fromarray(image[..., 0]).save(file, "TIFF", compression="tiff_adobe_deflate")

@@ -16,21 +16,26 @@ from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import (
     ARRAY,
     CAMERA,
+    OTHER,
     Convention,
     Feature,
     features_of,
+    in_original_type,
     label_of,
     paths_of,
 )
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.splits import TRAIN, disjoint_splits, splits_to_write
+from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
 from rlrec.formats.lerobot import layout, tables, video
+from rlrec.formats.lerobot.original import Original, as_millimetres
 from rlrec.formats.lerobot.statistics import Statistics, samples_of
 from rlrec.values import columns
-from rlrec.values.columns import TERMINATEDS, TRUNCATEDS, Block
+from rlrec.values.columns import REWARDS, TERMINATEDS, TEXT, TRUNCATEDS, Block
 
 VERSION = "v3.0"
+VALIDATION = "val"
 _SIGNALS = {
-    layout.REWARD: "float64",
     layout.DONE: "bool",
     layout.TRUNCATED: "bool",
     layout.SUCCESS: "bool",
@@ -46,13 +51,18 @@ _CONVENTION = Convention(
     others="observation.{}",
     other_cameras="observation.images.{}",
     joins_state=True,
-    reserved=(*_SIGNALS, "task"),
+    reserved=(layout.DONE, layout.TRUNCATED, layout.TIMESTAMP, *layout.INDICES, "task"),
+    has_text=True,
+    keeps_origin=True,
 )
+_OWN_CLOCK = "original_timestamp"
+_MOST_AXES = 5
 _EXACT_SECONDS = 2048
 """Past this, a float32 timestamp can be further from its frame than LeRobot allows."""
 
 
 def write(job: Job) -> None:
+    splits = _ordered_splits(job)
     writer = _Writer(job)
     with contextlib.ExitStack() as stack:
         stack.callback(writer.steps.close)
@@ -60,66 +70,122 @@ def write(job: Job) -> None:
             stack.callback(each.close)
         for episode in each_episode(job, writer.paths):
             writer.add(episode)
-        writer.finish()
+        writer.finish(splits)
     job.front_matter = {
         "task_categories": ["robotics"],
         "tags": ["LeRobot"],
         "configs": [{"config_name": "default", "data_files": "data/*/*.parquet"}],
     }
-    tolerance = f", tolerance_s={writer.tolerance:.2g}" if writer.tolerance else ""
-    job.loader = f"LeRobotDataset('local/dataset', root={str(job.output.name)!r}{tolerance})"
+    options = f", tolerance_s={writer.tolerance:.2g}" if writer.tolerance else ""
+    if 0 < len(train := splits.get(TRAIN, range(0))) < len(job.view):
+        options += f", episodes=list({train})"
+        job.notes.append(
+            "LeRobot ignores the splits. To train on `train` alone, give it `episodes`."
+        )
+    job.loader = f"LeRobotDataset('local/dataset', root={str(job.output.name)!r}{options})"
+
+
+def _ordered_splits(job: Job) -> dict[str, range]:
+    """Returns each split as a range of episodes, and gives the job an order that allows that."""
+
+    def are_ranges() -> bool:
+        return all((np.diff(indices) == 1).all() for indices in splits.values())
+
+    splits = splits_to_write(job, 0, VALIDATION) if job.origin else {}
+    if not (splits and are_ranges()) or job.options.validation is not None:
+        splits = disjoint_splits(job, 0, VALIDATION)
+    if not are_ranges():
+        job.contents = job.contents.select(np.concatenate(list(splits.values())))
+        stops = np.cumsum([len(each) for each in splits.values()]).tolist()
+        job.notes.append(f"The episodes are sorted by their split: {listed(splits)}.")
+        return {name: range(*span) for name, *span in zip(splits, [0, *stops], stops)}
+    return {
+        name: range(int(indices[0]), int(indices[-1]) + 1) if len(indices) else range(0)
+        for name, indices in splits.items()
+    }
 
 
 class _Writer:
     def __init__(self, job: Job) -> None:
-        self._job, self._features = job, features_of(job, _CONVENTION)
-        _check_shapes(job, self._features)
-        self._tasks = demonstrations.tasks_of(job, are_needed=True)
-        self._task_numbers = {
-            task: number for number, task in enumerate(dict.fromkeys(self._tasks))
-        }
+        self._job, self._original = job, Original(job)
+        features = list(map(self._original.with_its_kind, features_of(job, _CONVENTION)))
+        _check_features(job, features)
+        add_task_column(job, are_needed=True)
         rate = demonstrations.frame_rate(job)
         self._fps = int(rate) if rate == int(rate) else rate
-        self._success = Outcomes(job.view).success_path
-        rewards, success = demonstrations.reward_paths(job), [*filter(None, [self._success])]
-        self.paths = [*paths_of(self._features), *rewards, *success, TERMINATEDS, TRUNCATEDS]
-        job.keep([*success, columns.TASKS])
+        filmed = _filmed(job, self._original, features, self._fps)
+        self._features = [_timestamps_that_load(job, f, self._fps, bool(filmed)) for f in features]
+        self._add_rewards()
+        names = [each.name for each in self._features]
+        self._success = None if layout.SUCCESS in names else Outcomes(job.view).success_path
+        success = [*filter(None, [self._success])]
+        self.paths = [*paths_of(self._features), *success, TERMINATEDS, TRUNCATEDS, EVERY_TASK]
+        job.keep(success)
         job.leave_out(job.paths(columns.FINAL_OBSERVATIONS))
 
-        absent = {layout.REWARD: not rewards, layout.SUCCESS: not success}
-        self._all = self._features + [
-            Feature(name, [], ARRAY, (1,), np.dtype(dtype))
-            for name, dtype in _SIGNALS.items()
-            if not absent.get(name)
-        ]
-        filmed = _filmed(job, self._features, self._fps)
+        self._signals = {
+            each.name: each for each in self._needed_signals() if each.name not in names
+        }
+        order = {name: place for place, name in enumerate(self._original.features)}
+        self._all = sorted(
+            [*self._features, *self._signals.values()], key=lambda f: order.get(f.name, len(order))
+        )
+        self._in_millimetres = [f.name for f in features if self._original.has_whole_millimetres(f)]
+        types = {each.name: self._original.arrow_type(each) for each in features}
+        self._types = {name: kind for name, kind in types.items() if kind is not None}
         self.tolerance = _tolerance(job, self._fps) if filmed else None
         self.videos = {each.name: video.VideoWriter(job.path, each, self._fps) for each in filmed}
-        self.steps = tables.StepTables(job.path, [each for each in self._all if each not in filmed])
+        in_tables = [each for each in self._all if each not in filmed]
+        self.steps = tables.StepTables(job.path, in_tables, self._types)
         self._episodes = tables.EpisodeTables(job.path)
         self._rng = np.random.default_rng(0)
+        self._measured = [each for each in self._all if each.kind != TEXT]
         self._statistics = self._new_statistics(job.view.steps)
 
+    def _add_rewards(self) -> None:
+        job, paths = self._job, demonstrations.reward_paths(self._job)
+        name = job.origin["names"].get(REWARDS, layout.REWARD) if job.origin else layout.REWARD
+        if name in (each.name for each in self._features):
+            job.leave_out(paths)
+        elif paths:
+            rewards = Feature(name, paths, ARRAY, (1,), np.dtype(np.float64), OTHER)
+            self._features.append(in_original_type(job, rewards, name)._replace(shape=(1,)))
+
+    def _needed_signals(self) -> list[Feature]:
+        """Returns the flags and indices. A dataset that came without end flags gets none."""
+        job, types = self._job, self._original.details.get("types", {})
+        absent = set() if self._success else {layout.SUCCESS}
+        if job.origin:
+            absent |= {layout.DONE, layout.TRUNCATED} - types.keys()
+            if layout.TRUNCATED in absent and Outcomes.of(job.view).terminated.any():
+                absent.discard(layout.DONE)
+        signals = []
+        for name in (name for name in _SIGNALS if name not in absent):
+            dtype, own = np.dtype(_SIGNALS[name]), np.dtype(types.get(name, ["bool"])[0])
+            fits = dtype.kind == "b" or (own.kind == dtype.kind and own.itemsize >= 4)
+            signals.append(Feature(name, [], ARRAY, (1,), own if fits else dtype, OTHER))
+        return signals
+
     def _new_statistics(self, steps: int) -> dict[str, Statistics]:
-        return {each.name: Statistics(each, steps, self._rng) for each in self._all}
+        return {each.name: Statistics(each, steps, self._rng) for each in self._measured}
 
     def add(self, episode: EpisodeRows) -> None:
         first, done = int(self._job.view.offsets[episode.index]), 0
-        own = self._new_statistics(episode.length)
+        own, tasks = self._new_statistics(episode.length), dict[str, None]()
         for block in episode.blocks(self.paths):
-            rows = {each.name: each.rows(block) for each in self._features}
             frames = np.arange(done, done := done + len(block[TERMINATEDS].values))
-            rows |= self._signals(block, episode.index, first, frames)
+            rows = self._rows(block, episode, first, frames)
+            tasks |= dict.fromkeys(block[EVERY_TASK].values)
             for name, writer in self.videos.items():
                 writer.add(rows[name])
             self.steps.add(rows)
-            for feature in self._all:
+            for feature in self._measured:
                 samples = samples_of(feature, rows[feature.name], self._rng)
                 own[feature.name].update(samples)
                 self._statistics[feature.name].update(samples)
-        row = {
+        row = self._original.episode_facts(episode.row) | {
             layout.EPISODE_INDEX: episode.index,
-            "tasks": [self._tasks[episode.index]],
+            layout.TASKS: list(tasks),
             "length": episode.length,
             **self.steps.end_episode(),
             "dataset_from_index": first,
@@ -131,70 +197,99 @@ class _Writer:
             row |= {f"stats/{name}/{key}": each for key, each in statistics.to_json().items()}
         self._episodes.add(row)
 
-    def _signals(
-        self, block: Block, episode: int, first: int, frames: np.ndarray
+    def _rows(
+        self, block: Block, episode: EpisodeRows, first: int, frames: np.ndarray
     ) -> dict[str, np.ndarray]:
+        """Returns the rows of every feature, for the steps `frames` of an episode."""
+        original, source = self._original, int(episode.row[columns.SOURCES].values[0])
         terminated, truncated = block[TERMINATEDS].values, block[TRUNCATEDS].values
         signals = {
-            layout.DONE: terminated | truncated,
+            # Without a flag for truncations, `done` reads as a termination.
+            layout.DONE: terminated | (truncated & (layout.TRUNCATED in self._signals)),
             layout.TRUNCATED: truncated & ~terminated,
-            layout.TIMESTAMP: (frames / self._fps).astype(np.float32),
+            layout.TIMESTAMP: frames / self._fps,
             layout.FRAME_INDEX: frames,
-            layout.EPISODE_INDEX: np.full_like(frames, episode),
+            layout.EPISODE_INDEX: np.full_like(frames, episode.index),
             layout.INDEX: first + frames,
-            layout.TASK_INDEX: np.full_like(frames, self._task_numbers[self._tasks[episode]]),
+            layout.TASK_INDEX: original.numbers_of(layout.TASKS, block[EVERY_TASK].values),
         }
-        if columns.REWARDS in block:
-            signals[layout.REWARD] = block[columns.REWARDS].values
         if self._success:
             signals[layout.SUCCESS] = is_true(block[self._success])
-        return signals
+        rows = {name: signals[name].astype(each.dtype) for name, each in self._signals.items()}
+        for each in self._features:
+            rows[each.name] = original.renumbered(each.name, each.rows(block), source)
+        if layout.TIMESTAMP not in self._signals:  # joined episodes may have had none of their own
+            own = rows[layout.TIMESTAMP].reshape(-1)
+            regular = signals[layout.TIMESTAMP].astype(own.dtype)
+            rows[layout.TIMESTAMP] = np.where(np.isnan(own), regular, own)
+        return rows | {name: as_millimetres(rows[name]) for name in self._in_millimetres}
 
-    def finish(self) -> None:
-        job, meta = self._job, self._job.contents.manifest.meta
+    def finish(self, splits: dict[str, range]) -> None:
+        job, meta, original = self._job, self._job.contents.manifest.meta, self._original
         for writer in self.videos.values():
             writer.end_file()
         self._episodes.end_file()
-        tables.write_tasks(job.path, list(self._task_numbers))
+        for name, numbers in original.tables.items():
+            tables.write_texts(job.path, name, list(numbers))
         info = {
             "codebase_version": VERSION,
             "robot_type": meta.get("robot_type"),
             "fps": self._fps,
             "total_episodes": len(job.view),
             "total_frames": job.view.steps,
-            "total_tasks": len(self._task_numbers),
+            "total_tasks": len(original.tables[layout.TASKS]),
             "chunks_size": layout.FILES_IN_CHUNK,
             "data_files_size_in_mb": tables.FILE_BYTES >> 20,
             "video_files_size_in_mb": 200,
-            "splits": {"train": f"0:{len(job.view)}"},
+            "splits": {name: f"{each.start}:{each.stop}" for name, each in splits.items()},
             "data_path": layout.DATA,
             "video_path": layout.VIDEO if self.videos else None,
             "features": {each.name: self._described(each) for each in self._all},
         }
+        if tools := original.details.get("tools"):
+            info["tools"] = json.loads(tools)
         statistics = {name: each.to_json() for name, each in self._statistics.items()}
         for name, content in ((layout.INFO, info), ("meta/stats.json", statistics)):
             Path(job.path, name).write_text(json.dumps(content, indent=2))
         Path(job.path, layout.NOTES).write_text(provenance_of_meta(meta | {FPS: self._fps}))
+        if modality := original.modality(self._all):
+            Path(job.path, layout.MODALITY).write_text(modality, "utf-8")
         for writer in self.videos.values():
             writer.wait()
 
     def _described(self, feature: Feature) -> dict[str, Any]:
+        """Returns the feature's entry in `meta/info.json`."""
+        entry = self._original.entry(feature)
+        if feature.kind == TEXT:
+            plain = {"dtype": "string", "shape": [1], "names": None}
+            return plain | entry if feature.name in self._types else plain | entry | plain
         if feature.kind == ARRAY:
-            names = self._element_names(feature)
-            return {"dtype": feature.dtype.name, "shape": feature.shape, "names": names}
+            described = {"dtype": feature.dtype.name, "shape": feature.shape}
+            return described | {"names": self._element_names(feature)} | entry | described
         info: dict[str, Any] = {"is_depth_map": feature.kind == DEPTH}
-        if feature.kind == DEPTH:
-            info["depth_unit"] = "m" if feature.dtype.kind == "f" else "mm"
-        writer = self.videos.get(feature.name)
-        return {
-            "dtype": "video" if writer else "image",
-            "shape": feature.shape,
-            "names": ["height", "width", "channels"],
-            "info": (writer.info() if writer else {}) | info,
-        }
+        was, writer = self._original.features.get(feature.name), self.videos.get(feature.name)
+        if was and feature.is_original:
+            info["is_depth_map"] = layout.is_depth(was) and not writer
+        if info["is_depth_map"] and (unit := self._depth_unit(feature)):
+            info["depth_unit"] = unit
+        described = {"shape": feature.shape, "names": ["height", "width", "channels"]} | entry
+        described.pop("video_info", None)
+        info = (writer.info() if writer else {}) | info
+        return described | {"dtype": "video" if writer else "image", "info": info}
+
+    def _depth_unit(self, feature: Feature) -> str | None:
+        """Returns None for depth that came without a unit, such as the levels of a grey video."""
+        is_float = feature.dtype.kind == "f" and feature.name not in self._in_millimetres
+        if not feature.is_original or feature.name in self._in_millimetres:
+            return "m" if is_float else "mm"
+        was = self._original.features.get(feature.name, {})
+        unit = layout.camera_info(was).get("depth_unit")
+        if is_float and (unit or was.get("dtype") == "video"):
+            return "m"
+        return unit if unit == "m" else None
 
     def _element_names(self, feature: Feature) -> list[str] | None:
-        """Those that an import found, or else which part of a joined vector each element is."""
+        """Returns those that an import found, or else which part of a joined vector each is."""
         kept = self._job.contents.manifest.meta.get(layout.NAMES)
         names = kept.get(feature.name) if isinstance(kept, dict) else None
         if isinstance(names, list) and (len(names),) == feature.shape:
@@ -205,10 +300,14 @@ class _Writer:
         return [f"{label_of(path)}.{at}" for path, size in sizes.items() for at in range(size)]
 
 
-def _check_shapes(job: Job, features: list[Feature]) -> None:
+def _check_features(job: Job, features: list[Feature]) -> None:
     for feature in features:
-        if feature.kind == ARRAY and len(feature.shape) > 2:
-            path, kind = feature.paths[0], job.view.schema[feature.paths[0]]
+        path, is_seen = feature.paths[0], feature.paths[0] in job.observations
+        if "/" in feature.name and not feature.is_original:
+            job.refuse(f"the name {feature.name}", "Use a dot in place of the slash in that --key.")
+        most_axes = 2 if is_seen and not feature.is_original else _MOST_AXES
+        if feature.kind == ARRAY and len(feature.shape) > most_axes:
+            kind = job.view.schema[path]
             job.refuse(
                 f"{path}, which is {kind.dtype} of shape {kind.shape}, since its images are uint8 "
                 "with one channel or three",
@@ -216,9 +315,34 @@ def _check_shapes(job: Job, features: list[Feature]) -> None:
             )
 
 
-def _filmed(job: Job, features: list[Feature], fps: float) -> list[Feature]:
-    """The cameras that become videos. The others become images."""
+def _timestamps_that_load(job: Job, feature: Feature, fps: float, has_video: bool) -> Feature:
+    """Returns the feature, under another name if it is timestamps that would miss their frames."""
+    if feature.name != layout.TIMESTAMP:
+        return feature
+    view, fits = job.view, feature.kind == ARRAY and feature.shape == (1,)
+    for first, block in view.step_blocks(feature.paths) if has_video or job.options.fps else ():
+        rows = first + np.arange(len(block[feature.paths[0]].values))
+        regular = (rows - view.offsets[view.episodes_at(rows)]) / fps
+        allowed = 0.9 * layout.TOLERANCE_SECONDS
+        fits = fits and not (np.abs(feature.rows(block)[:, 0] - regular) > allowed).any()
+    if fits:
+        return feature
+    job.notes.append(
+        f"LeRobot finds a frame by its timestamp, so the dataset's own are in `{_OWN_CLOCK}`, and "
+        "`timestamp` follows the frame rate."
+    )
+    return feature._replace(name=_OWN_CLOCK)
+
+
+def _filmed(job: Job, original: Original, features: list[Feature], fps: float) -> list[Feature]:
+    """Returns the cameras that become videos. The others become images."""
+
+    def was_filmed(camera: Feature) -> bool:
+        was = original.features.get(camera.name, {})
+        return was.get("dtype") == "video" and not layout.is_depth(was) and camera.shape[2] == 3
+
     cameras = [each for each in features if each.kind == CAMERA and not job.options.lossless]
+    cameras = [each for each in cameras if not each.is_original or was_filmed(each)]
     filmed = [each for each in cameras if all(side in video.SIDES for side in each.shape[:2])]
     if unfit := [each.name for each in cameras if each not in filmed]:
         job.notes.append(f"Stored as PNG, since video cannot have their size: {listed(unfit)}.")

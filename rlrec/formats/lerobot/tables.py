@@ -11,6 +11,8 @@ from rlrec.base.threads import in_threads
 from rlrec.formats.exporting.demonstrations import image_file
 from rlrec.formats.exporting.features import ARRAY, Feature
 from rlrec.formats.lerobot import layout
+from rlrec.values.columns import TEXT
+from rlrec.values.jsontext import from_json
 
 PURPOSE = "The lerobot format"
 FILE_BYTES = 100 << 20
@@ -27,19 +29,20 @@ def _new_file(folder: str, name: str) -> Path:
     return path
 
 
-def write_tasks(folder: str, tasks: list[str]) -> None:
-    """LeRobot reads it with pandas, and takes each task from the index."""
-    types = {"task_index": ("int64", "int64"), "task": ("unicode", "object")}
+def write_texts(folder: str, name: str, texts: list[str]) -> None:
+    """Write the tasks or the subtasks. LeRobot takes each text from the index, as pandas has it."""
+    word = name.removesuffix("s")
+    types = {f"{word}_index": ("int64", "int64"), word: ("unicode", "object")}
     columns = [
-        {"name": name, "field_name": name, "pandas_type": own, "numpy_type": held, "metadata": None}
-        for name, (own, held) in types.items()
+        {"name": key, "field_name": key, "pandas_type": own, "numpy_type": held, "metadata": None}
+        for key, (own, held) in types.items()
     ]
-    for_pandas = {"index_columns": ["task"], "column_indexes": [], "columns": columns}
+    for_pandas = {"index_columns": [word], "column_indexes": [], "columns": columns}
     table = require("pyarrow", PURPOSE).table(
-        {"task_index": range(len(tasks)), "task": tasks},
+        {f"{word}_index": range(len(texts)), word: texts},
         metadata={"pandas": json.dumps(for_pandas)},
     )
-    write_table(folder, layout.TASKS, table)
+    write_table(folder, layout.TEXTS.format(name), table)
 
 
 class EpisodeTables:
@@ -65,12 +68,14 @@ class EpisodeTables:
 class StepTables:
     """A row for each step. An episode lies in one file, and in row groups of its own."""
 
-    def __init__(self, folder: str, features: list[Feature]) -> None:
+    def __init__(self, folder: str, features: list[Feature], types: dict[str, Any]) -> None:
+        """`types` has the Arrow type of each feature whose text is JSON for values of that type."""
         self._arrow, self._parquet = (
             require(each, PURPOSE) for each in ("pyarrow", "pyarrow.parquet")
         )
-        self._folder, self._features = folder, features
-        images = {each.name: {"_type": "Image"} for each in features if each.kind != ARRAY}
+        self._folder, self._features, self._types = folder, features, types
+        cameras = (each for each in features if each.kind not in (ARRAY, TEXT))
+        images = {each.name: {"_type": "Image"} for each in cameras}
         self._metadata = {"huggingface": json.dumps({"info": {"features": images}})}
         self._writer: Any = None
         self._batches: list[Any] = []
@@ -100,6 +105,10 @@ class StepTables:
 
     def _column(self, feature: Feature, rows: np.ndarray) -> Any:
         arrow = self._arrow
+        if (kind := self._types.get(feature.name)) is not None:
+            return arrow.array([from_json(text or "null") for text in rows], kind)
+        if feature.kind == TEXT:
+            return arrow.array([text.encode(errors="replace") for text in rows], arrow.string())
         if feature.kind != ARRAY:
             files = [{"bytes": each, "path": None} for each in in_threads(image_file, rows)]
             return arrow.array(

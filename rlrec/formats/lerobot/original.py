@@ -1,0 +1,157 @@
+"""What an export gives back of a dataset that was imported from LeRobot's format."""
+
+import functools
+import json
+from collections.abc import Iterable
+from typing import Any, cast
+
+import numpy as np
+
+from rlrec.base.keys import unescape
+from rlrec.base.optional import require
+from rlrec.formats.exchange import DEPTH
+from rlrec.formats.exporting.features import ARRAY, CAMERA, Feature
+from rlrec.formats.exporting.job import Job
+from rlrec.formats.lerobot import layout
+from rlrec.formats.lerobot.tables import PURPOSE
+from rlrec.values.columns import TEXT, Block, Column
+from rlrec.values.jsontext import from_json
+from rlrec.values.schema import presence
+
+
+class Original:
+    """Its `details` are empty for a dataset that came from elsewhere."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.details = cast(layout.Details, job.origin["details"] if job.origin else {})
+        self.features = self.details.get("features", {})
+        origins = [source.get("origin") if job.origin else None for source in job.sources]
+        self._texts: list[dict[str, list[str]]] = [
+            each["details"].get("texts", {}) if each else {} for each in origins
+        ]
+        self.tables: dict[str, dict[str, int]] = {layout.TASKS: {}}
+        """For the tasks and for any subtasks, the number that each text has in the export."""
+        for tables in self._texts:
+            for table, texts in tables.items():
+                self.numbers_of(table, texts)
+        facts = job.paths(layout.EPISODE_FACTS) if job.origin else []
+        self._facts = {path: self._fact_type(path) for path in facts}
+        job.used.update(facts)
+
+    @functools.cached_property
+    def _arrow(self) -> Any:
+        return require("pyarrow", PURPOSE)
+
+    def numbers_of(self, table: str, texts: Iterable[str]) -> np.ndarray:
+        """Returns the number of each text. One that is new to the table gets the next."""
+        known = self.tables.setdefault(table, {})
+        return np.array([known.setdefault(text, len(known)) for text in texts], np.int64)
+
+    def renumbered(self, name: str, rows: np.ndarray, source: int) -> np.ndarray:
+        """Returns the rows of a feature. Those that stand for texts get the export's numbers."""
+        table = self.details.get("numbered", {}).get(name)
+        if table is None or not (texts := self._texts[source].get(table)):
+            return rows
+        is_known, found = np.isin(rows, range(len(texts))), rows.copy()
+        found[is_known] = self.numbers_of(table, (texts[int(at)] for at in rows[is_known]))
+        return found
+
+    def with_its_kind(self, feature: Feature) -> Feature:
+        """Returns the feature as a camera if it was one, and as an array if it was not."""
+        if not feature.is_original or feature.kind == TEXT:
+            return feature
+        was_camera = self.features.get(feature.name, {}).get("dtype") in ("image", "video")
+        channels = feature.shape[2:]
+        if was_camera and feature.dtype == np.uint8 and channels in ((1,), (3,), (4,)):
+            return feature._replace(kind=CAMERA)
+        if was_camera and feature.dtype in (np.float32, np.uint16, np.int32) and channels == (1,):
+            return feature._replace(kind=DEPTH)
+        return feature._replace(kind=ARRAY, shape=feature.shape or (1,))
+
+    def has_whole_millimetres(self, feature: Feature) -> bool:
+        """Tells whether depth was stored as uint16 millimetres, and still fits them."""
+        stored, _ = self.details.get("types", {}).get(feature.name, ("", []))
+        if not (feature.is_original and feature.kind == DEPTH and stored == "uint16"):
+            return False
+        blocks = (feature.rows(block) for _, block in self._job.view.step_blocks(feature.paths))
+        scale = layout.MILLIMETRES_IN_METRE
+        return all(((as_millimetres(m) / scale).astype(m.dtype) == m).all() for m in blocks)
+
+    def entry(self, feature: Feature) -> dict[str, Any]:
+        """Returns what `meta/info.json` said of the feature, if that still has its shape."""
+        entry = self.features.get(feature.name, {})
+        fits = sorted(entry.get("shape", [0])) == sorted(feature.shape)
+        if feature.kind == ARRAY:
+            fits = tuple(entry.get("shape", [0])) == feature.shape
+        return entry if fits or (feature.kind == TEXT and feature.is_original) else {}
+
+    def arrow_type(self, feature: Feature) -> Any:
+        """Returns the type of a column that the import turned into JSON, if that still fits it."""
+        stored = self.details.get("arrow_types", {}).get(feature.name)
+        if not (stored and feature.is_original and feature.kind == TEXT):
+            return None
+        arrow = self._arrow
+        try:
+            schema = arrow.ipc.read_schema(arrow.py_buffer(bytes.fromhex(stored)))
+            kind = _without_extensions(arrow, schema.types[0])
+            for _, block in self._job.view.step_blocks(feature.paths):
+                arrow.array([from_json(text or "null") for text in feature.rows(block)], kind)
+        except (arrow.ArrowException, ValueError, TypeError):
+            return None
+        return kind
+
+    def episode_facts(self, row: Block) -> dict[str, Any]:
+        """Returns an episode's further columns for the table of episodes, as Arrow's scalars."""
+        facts = {}
+        for path, kind in self._facts.items():
+            (value,) = _values(row[path])
+            if kind is None:
+                value, kind = None if value is None else json.dumps(value), self._arrow.string()
+            facts[str(unescape(path.rpartition("/")[2]))] = self._arrow.scalar(value, kind)
+        return facts
+
+    def _fact_type(self, path: str) -> Any:
+        """Returns the Arrow type that holds the values of all episodes, or None if none does."""
+        try:
+            kind = self._arrow.array(_values(self._job.view.column(path))).type
+        except (self._arrow.ArrowException, OverflowError):
+            return None
+        return None if "struct<>" in str(kind) else kind  # Parquet has no empty struct
+
+    def modality(self, features: list[Feature]) -> str | None:
+        """Returns GR00T's description, unless it would be wrong for these features."""
+        if not (text := self.details.get("modality")):
+            return None
+        described, fitting = json.loads(text), {each.name for each in features if self.entry(each)}
+        for group, usual in (("state", "observation.state"), ("action", "action")):
+            used = {part.get("original_key") or usual for part in described.get(group, {}).values()}
+            if used & self.features.keys() - fitting:
+                self._job.notes.append(f"{layout.MODALITY} is left out, since the {group} changed.")
+                return None
+        names, cameras = {each.name for each in features}, described.get("video", {})
+        for name, camera in list(cameras.items()):
+            if layout.groots_camera(name, camera) not in names:
+                del cameras[name]
+        return text if described == json.loads(text) else json.dumps(described, indent=4)
+
+
+def as_millimetres(metres: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.rint(metres.astype(np.float64) * layout.MILLIMETRES_IN_METRE).astype(np.uint16)
+
+
+def _values(column: Column) -> list[Any]:
+    """Returns a column's rows as Python's values, with None for those that are absent."""
+    pairs = zip(column.values.tolist(), presence(column))
+    return [(from_json(v) if column.is_json else v) if there else None for v, there in pairs]
+
+
+def _without_extensions(arrow: Any, kind: Any) -> Any:
+    """Returns the type with text for JSON and the like, which Arrow cannot fill from lists."""
+    if arrow.types.is_struct(kind):
+        return arrow.struct([(each.name, _without_extensions(arrow, each.type)) for each in kind])
+    if hasattr(kind, "storage_type"):
+        return _without_extensions(arrow, kind.storage_type)
+    is_list = hasattr(kind, "value_field")
+    return arrow.list_(_without_extensions(arrow, kind.value_type)) if is_list else kind
