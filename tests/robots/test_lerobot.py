@@ -232,9 +232,8 @@ def test_import_equals_lerobots_own_reading(tmp_path, kind):
         state = item["observation.state"].numpy()
         assert_same(seen, {"state": state, "effort": state[:1], "pixels": frames})
         assert_same(step.action, item["action"].numpy())
-        assert_same(
-            {k: v[t] for k, v in episode.extras.items()}, {"grade": t, "task": item["task"]}
-        )
+        assert_same({k: v[t] for k, v in episode.extras.items()}, {"grade": t})
+        assert episode.tasks[t] == item["task"]
 
     again = exported(found, tmp_path / "again")
     assert again.meta.robot_type == "arm"

@@ -1,6 +1,7 @@
 """The splits of a dataset, and those that an export is given."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,3 +93,9 @@ def test_a_new_draw_is_spread_over_the_tasks_and_leaves_test_episodes_out(tmp_pa
 def test_one_task_gives_the_draw_that_earlier_releases_gave(tmp_path):
     dataset = rlrec.collect("CartPole-v1", tmp_path / "d.h5", episodes=30)
     assert written(dataset)["val"] == sorted(np.random.RandomState(0).permutation(30)[:3])
+
+
+def test_the_masks_that_release_0_2_kept_as_reset_infos_are_splits():
+    old = rlrec.open(Path(__file__).parents[2] / "data/masks-2.h5")
+    assert members(old) == {"train": [0, 2], "valid": [1]}
+    assert written(old) == {"train": [0, 2], "val": [1]}
