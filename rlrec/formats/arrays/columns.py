@@ -279,6 +279,8 @@ class Columns:
 
     def _free_path(self, name: str, role_path: str, array: Array) -> str:
         path = self._file.as_path(name)
+        if self._file.is_own and paths_under([path], columns.AGENTS):
+            return path
         # Another tool's `value` or `info` may be anything, unless the user says what it is.
         if not (self._file.is_own or role_path.partition("/")[0] in self._roles.given):
             role_path = path

@@ -125,7 +125,12 @@ def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Any, Any
         spaces = space_from_json(kept["observation"]), space_from_json(kept["action"])
     wanted = leaves(spaces[0], OBSERVATIONS) | leaves(spaces[1], ACTIONS) if spaces else {}
     for path, array in arrays.items():
-        if array.flaw and getattr(wanted.get(path), "shape", ()) is not None:
+        is_absent_agent = file.is_own and array.is_numbers
+        if (
+            array.flaw
+            and not is_absent_agent
+            and getattr(wanted.get(path), "shape", ()) is not None
+        ):
             raise RlrecError(f"{array.flaw}, where {path} need numbers. Mend it.")
     if not spaces:
         rows = {path: array.rows for path, array in arrays.items()}

@@ -280,3 +280,7 @@ def test_an_agents_export_names_no_environment(shifts, tmp_path, format, recwarn
 @pytest.mark.parametrize("format", ["npz", "parquet"])
 def test_all_agents_go_out_and_come_back(shifts, tmp_path, format):
     assert rlrec.export(shifts, tmp_path / f"all.{format}", format=format)["steps"] == 18
+    back = rlrec.import_dataset(tmp_path / f"all.{format}", tmp_path / "back.h5")
+    assert back.digest == shifts.digest
+    assert_same(back.column("infos/state"), shifts.column("infos/state"))
+    assert rlrec.verify(back)["problems"] == []
