@@ -1,5 +1,6 @@
 """`export`: write a dataset in the layout that a trainer reads."""
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Mapping, Sequence
@@ -72,12 +73,18 @@ def export(
             f"{given.place} has several agents, and the {name} format has a place for one. "
             f"{agent_advice(given)} The formats npz and parquet take them all."
         )
-    with Output(output, overwrite, [given]) as target:
+    with contextlib.ExitStack() as stack:
+        target, twin = stack.enter_context(Output(output, overwrite, [given])), None
+        if built_in and built_in.twin_suffix:
+            stem = str(output).removesuffix(built_in.suffixes[0])
+            twin = stack.enter_context(Output(stem + built_in.twin_suffix, overwrite, [given]))
         try:
             contents = as_one_agent(given, agent, target.scratch, progress)
             contents = filtered(contents, as_tuple(filters), target.scratch, progress)
             sources = contents.manifest.sources
-            job = Job(name, published(contents), sources, target, options, trust, progress)
+            job = Job(
+                name, published(contents), sources, target, options, trust, progress, twin=twin
+            )
             write(job)
             if job.view.schema[REWARDS].masked and REWARDS not in job.left_out:
                 warn(f"Rewards are missing from {given.place}. NaN stands for them in the export.")
@@ -86,13 +93,32 @@ def export(
                 _write_card(given, job, as_tuple(filters), agent)
         finally:
             given.view.release()
+        published_files = _publish(given, target, twin, progress)
+    return summary | {"bytes": sum(each.place.size() for each in published_files)}
+
+
+def _publish(
+    given: Contents, target: Output, twin: Output | None, progress: Progress
+) -> list[Output]:
+    """Move the files into place, and return them. A file never lies beside another's twin."""
+    if twin is None:
         target.publish(progress)
-    return summary | {"bytes": target.place.size()}
+        return [target]
+    given.view.check(progress)
+    built = [each for each in (target, twin) if each.building.exists()]
+    for each in built:
+        each.building.sync()
+    twin.place.remove()
+    for each in built:
+        each.publish(progress)
+    return built
 
 
 def _check_output(name: str, built_in: Format | None, output: PathLike) -> None:
     if "://" in str(output) or not isinstance(place := place_of(output), LocalPlace):
         raise UsageError(f"An export is written to a local path, not {output}. Upload it after.")
+    if built_in and built_in.twin_suffix and not str(output).endswith(own := built_in.suffixes):
+        raise UsageError(f"The loader of {name} goes by a file's ending. End the name in {own[0]}.")
     known = {*STORES, *(suffix for each in FORMATS.values() for suffix in each.suffixes)}
     if built_in and place.suffix in known and place.suffix not in (own := built_in.suffixes):
         advice = f"End the name in {own[0]}." if own else "It is a folder: drop the ending."

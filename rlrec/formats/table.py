@@ -14,6 +14,8 @@ class Format(NamedTuple):
     """Those of `ExportOptions` that it takes."""
     has_card: bool = False
     takes_several_agents: bool = False
+    twin_suffix: str = ""
+    """What stands in place of the ending in the name of its second file, if it has one."""
 
 
 _FOR_ROBOTS = ("fps", "task", "keys", "lossless")
@@ -26,6 +28,7 @@ FORMATS = {
     "d3rlpy": Format("d3rlpy", (".h5", ".hdf5"), _UNIT),
     "dreamer": Format("dreamer", (), _UNIT),
     "pl-dreamer": Format("pl_dreamer", (), _UNIT),
+    "ogbench": Format("ogbench", (".npz",), (*_UNIT, "validation"), twin_suffix="-val.npz"),
     "parquet": Format("parquet", (".parquet",), takes_several_agents=True),
     "torchrl": Format("torchrl"),
     "npz": Format("npz", (".npz",), takes_several_agents=True),

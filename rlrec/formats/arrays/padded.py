@@ -9,6 +9,7 @@ from rlrec.formats.arrays.file import Array, ArrayFile, key_flag
 from rlrec.formats.arrays.markers import marks_long_episodes
 from rlrec.formats.arrays.roles import (
     FINAL_OBSERVATIONS,
+    FINAL_ROWS,
     FLAGS,
     INVERTED,
     LENGTHS,
@@ -72,7 +73,11 @@ def _has_two_axes(file: ArrayFile, roles: Roles, request: Request) -> bool:
     if surpluses == {None} or roles.names.get(ACTIONS) in file.joined:
         return False
     count, width = grid = actions.shape[:2]
-    shapes = {role: roles.first(role).shape for role in (MASK, REWARDS, *FLAGS) if role in roles}
+    shapes = {
+        role: roles.first(role).shape
+        for role in (MASK, REWARDS, FINAL_ROWS, *FLAGS)
+        if role in roles
+    }
     if request.time_major or (shapes.get(MASK) == grid and width > 1):
         return True
     if marks_long_episodes(roles, count) or shapes.get(REWARDS, grid)[:2] != grid:

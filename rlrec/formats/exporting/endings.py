@@ -44,17 +44,21 @@ def settle_if_any_final(job: Job) -> bool:
     return has_finals
 
 
-def settle_endings(job: Job, zeros_are_read: bool = True) -> None:
+def settle_endings(
+    job: Job, zeros_are_read: bool = True, can_mark_terminations: bool = True
+) -> None:
     """Leave `job` with no truncated step whose next observation is unknown.
 
     Such an episode ends a step earlier, and its last observation becomes its final one. A
-    terminated episode keeps its last step, since no value is bootstrapped from what follows it.
+    terminated episode keeps its last step, since no value is bootstrapped from what follows it,
+    unless the format cannot say that it terminated.
     """
     view = job.contents.view
     lacking = lacks_final(view)
     if not lacking.any():
         return
-    cut = lacking & ~Outcomes.of(view).terminated
+    cut = lacking & ~Outcomes.of(view).terminated if can_mark_terminations else lacking
+    how = "were truncated" if can_mark_terminations else "end"
     kept = np.flatnonzero(view.lengths > cut)
     if not len(kept):
         raise RlrecError(
@@ -66,7 +70,7 @@ def settle_endings(job: Job, zeros_are_read: bool = True) -> None:
         return
     gone = len(view) - len(kept)
     warn(
-        f"{np.count_nonzero(cut):,} of {len(view):,} episodes were truncated without a final "
+        f"{np.count_nonzero(cut):,} of {len(view):,} episodes {how} without a final "
         "observation, so each is exported without its last step"
         + (f", and {gone:,} had no other" if gone else "")
         + ". The npz and parquet formats keep those steps."

@@ -62,6 +62,8 @@ class Job:
     """By its path, what makes each column that the export works out from the dataset's own."""
     used: set[str] = field(default_factory=set)
     """The dataset's columns that are exported, though `keep` may not be told of them."""
+    twin: Output | None = None
+    """The second file of a format that has one. An old one is removed if none is built."""
     _overlaid: tuple[Contents, int, View] | None = None
 
     @property

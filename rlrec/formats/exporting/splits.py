@@ -13,7 +13,7 @@ from rlrec.values.schema import presence
 TRAIN = "train"
 _UNASSIGNED = "unassigned"
 _VALIDATION = ("valid", "val", "validation")
-_TESTS = ("test", "eval")
+TESTS = ("test", "eval")
 Splits = dict[str, np.ndarray]
 """The indices of each split's episodes, in rising order, by the split's name."""
 
@@ -59,9 +59,9 @@ def _words(name: str) -> set[str]:
 
 
 def _precedence(name: str) -> int:
-    if name.lower() in (*_VALIDATION, *_TESTS):
+    if name.lower() in (*_VALIDATION, *TESTS):
         return 0
-    if _words(name) & {*_VALIDATION, *_TESTS}:
+    if _words(name) & {*_VALIDATION, *TESTS}:
         return 1
     return 2 if name == TRAIN else 3
 
@@ -92,7 +92,7 @@ def _drawn_anew(
         job.notes.append(f"--validation replaces the splits {listed(gone)} too.")
     is_free = np.ones(len(job.view), bool)
     for name in kept:
-        if _words(name) & {*_TESTS}:
+        if _words(name) & {*TESTS}:
             is_free &= ~kept[name]
     candidates, is_held_out = np.flatnonzero(is_free), np.zeros_like(is_free)
     is_held_out[candidates[_draw(_task_numbers(job)[candidates], share)]] = True

@@ -1,0 +1,119 @@
+"""OGBench's pair of npz files, in which an episode's last row holds its final observation."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.wording import counted
+from rlrec.datasets.view import View
+from rlrec.formats.exporting import fit
+from rlrec.formats.exporting.aligned import Aligned, final_of_added
+from rlrec.formats.exporting.endings import settle_endings
+from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.spare_rows import spare_column
+from rlrec.formats.exporting.splits import TESTS, disjoint_splits
+from rlrec.stores.array_files import new_npz, write_npy
+from rlrec.values.columns import (
+    ACTIONS,
+    FINAL_OBSERVATIONS,
+    INFOS,
+    OBSERVATIONS,
+    REWARDS,
+    TERMINATEDS,
+    TRUNCATEDS,
+)
+
+_VALIDATION_SHARE, _VALIDATION = 0.1, "val"
+_STATES = ("qpos", "qvel", "button_states")
+_Arrays = dict[str, tuple[str, str | None]]
+"""By an array's name, the columns of its steps and of its final rows. None gives zeros there."""
+
+
+def write(job: Job) -> None:
+    fit.need_one_observation(job)
+    fit.need_agent_actions(job)
+    settle_endings(job, can_mark_terminations=False)
+    arrays: _Arrays = {"observations": (OBSERVATIONS, FINAL_OBSERVATIONS)}
+    arrays |= {"actions": (ACTIONS, spare_column(job, [ACTIONS]))} | _states(job)
+    training, held_out = _episodes(job)
+    job.keep(path for paths in arrays.values() for path in paths if path)
+    job.leave_out([REWARDS, TERMINATEDS, TRUNCATEDS])
+    job.notes.append("`terminals` marks the row of each final observation, and no termination.")
+    _write_file(job, job.path, job.view.select(training), arrays, 0)
+    assert job.twin
+    if len(held_out):
+        valid = job.view.select(held_out)
+        _write_file(job, job.twin.building.path, valid, arrays, job.view.steps - valid.steps)
+        job.notes.append(f"{job.twin.name} has {counted(len(held_out), 'episode')}.")
+    else:
+        job.notes.append(
+            f"No episode is held out, so there is no {job.twin.name}, which OGBench's "
+            "make_env_and_datasets needs. --validation 0.1 holds some out."
+        )
+
+
+def _episodes(job: Job) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the indices of the episodes of the main file, and those of its twin."""
+    splits, everything = (
+        disjoint_splits(job, _VALIDATION_SHARE, _VALIDATION),
+        np.arange(len(job.view)),
+    )
+    held_out = splits.pop(_VALIDATION, everything[:0])
+    if not splits:  # the dataset is one split, as a twin that was imported alone is
+        return everything, everything[:0]
+    for name in splits:
+        if name.lower() in TESTS and len(splits[name]) < len(everything):
+            job.refuse(
+                f"the split `{name}`, since it has only a training and a validation file",
+                f"Export what `rlrec select --split {name} --invert` leaves.",
+            )
+    return np.setdiff1d(everything, held_out), held_out
+
+
+def _with_observation(job: Job, path: str) -> tuple[str, str] | None:
+    """Returns the columns of an info beside its own observation, if every row is known."""
+    if job.view.schema[path].is_text:
+        return None
+    info = Aligned(job, path)
+    if not info.is_shifted or info.has_gaps or info.type.is_text:
+        return None
+    return (added := info.add()), final_of_added(added)
+
+
+def _states(job: Job) -> _Arrays:
+    paths = {name: f"{INFOS}/{name}" for name in _STATES if f"{INFOS}/{name}" in job.view.schema}
+    found = {name: _with_observation(job, path) for name, path in paths.items()}
+    if lacking := [name for name, columns in found.items() if not columns]:
+        job.notes.append(
+            f"{' and '.join(lacking)} did not come with every observation, the reset's included. "
+            "For MuJoCo, `rlrec replay --sim-state` adds the state."
+        )
+    return {name: columns for name, columns in found.items() if columns}
+
+
+def _write_file(job: Job, path: str, view: View, arrays: _Arrays, steps_before: int) -> None:
+    rows = view.steps + len(view)
+    with new_npz(path) as archive:
+        for name, columns in arrays.items():
+            pieces = _with_final_rows(job, view, *columns, steps_before)
+            write_npy(archive, name, rows, pieces)
+        stops, size = view.offsets[1:] + np.arange(len(view)), view.block_rows([])
+        flags = (np.isin(np.arange(at, min(at + size, rows)), stops) for at in range(0, rows, size))
+        write_npy(archive, "terminals", rows, flags)
+
+
+def _with_final_rows(
+    job: Job, view: View, path: str, final: str | None, steps_before: int
+) -> Iterator[np.ndarray]:
+    stops, space = view.offsets[1:], job.contents.action_space
+    is_choice = path == ACTIONS and isinstance(space, spaces.Discrete)
+    for start, block in view.step_blocks([path]):
+        values = block[path].values
+        first, last = stops.searchsorted((start, start + len(values)), "right").tolist()
+        finals = view.read_episodes(first, last, [final])[final].values if final else 0
+        if is_choice and space.start:
+            values, finals = fit.action_indices(job, values), 0
+        yield np.insert(values, stops[first:last] - start, finals, axis=0)
+        if path == OBSERVATIONS:
+            job.report(steps_before + start + len(values))
