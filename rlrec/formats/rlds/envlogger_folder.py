@@ -15,7 +15,7 @@ from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.tables import copied
 from rlrec.formats.importing.layouts import ENVLOGGER
 from rlrec.formats.importing.source import Provenance, Request
-from rlrec.values.columns import RESET_INFOS, Block, text_array
+from rlrec.values.columns import RESET_INFOS, Block, paths_under, text_array
 from rlrec.values.infos import pack_values
 from rlrec.values.snapshot import snapshot_info
 
@@ -63,13 +63,20 @@ def open_envlogger(request: Request) -> Iterator[ArrayFile]:
 
 def _steps(episode: Any) -> Iterator[dict[str, Any]]:
     """envlogger has the action and reward that led to an observation, and RLDS those after it."""
-    # The last step comes twice. On the final observation's row, its outcome only fills the place.
-    for step, following in itertools.pairwise(itertools.chain(episode, [episode[-1]])):
+    # The last step comes twice, so that the final observation's row has zeros of the right types.
+    pairs = itertools.pairwise(itertools.chain(episode, [episode[-1]]))
+    for number, (step, following) in enumerate(pairs, 1):
         row = {"observation": step.timestep.observation, "info": step.custom_data}
         row |= {"action": following.action, "reward": following.timestep.reward}
         row["discount"] = following.timestep.discount
         row["is_terminal"] = bool(step.timestep.last() and not np.any(step.timestep.discount))
-        yield {name: leaf for key, tree in row.items() for name, leaf in _leaves(tree, key).items()}
+        leaves = {
+            name: leaf for key, tree in row.items() for name, leaf in _leaves(tree, key).items()
+        }
+        if number == len(episode):
+            outcome = paths_under(leaves, "action", "reward", "discount")
+            leaves |= {name: np.zeros_like(leaves[name])[()] for name in outcome}
+        yield leaves
 
 
 def _leaves(tree: Any, name: str) -> dict[str, Any]:

@@ -5,81 +5,88 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from rlrec.base.threads import in_threads
-from rlrec.base.tree import is_under
 from rlrec.base.wording import listed
+from rlrec.datasets.tasks import step_tasks
 from rlrec.formats.exporting import demonstrations
+from rlrec.formats.exporting.aligned import final_of_added, own_path
 from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import (
     ARRAY,
     CAMERA,
+    OBSERVATION,
+    OTHER,
     Convention,
     Feature,
     features_of,
+    in_original_type,
     paths_of,
 )
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.rlds.records import MOST_BYTES, ExampleWriter
-from rlrec.stores import codecs
-from rlrec.values import columns
-from rlrec.values.columns import SEEDS, TERMINATEDS
+from rlrec.formats.exporting.spare_rows import spare_column, stored_value
+from rlrec.formats.exporting.splits import disjoint_splits
+from rlrec.formats.rlds import layout
+from rlrec.formats.rlds.features import (
+    PLAIN,
+    STEPS,
+    STRING,
+    Leaf,
+    described_as_a_whole,
+    image_leaf,
+    tensor_leaf,
+    text_leaf,
+)
+from rlrec.formats.rlds.layout import DISCOUNT, FLAGS, INSTRUCTION, REWARD
+from rlrec.formats.rlds.records import MAX_MESSAGE_BYTES, ExampleWriter
+from rlrec.values.columns import SEEDS, STEP_TASKS, TASKS, TEXT, paths_under, text_array
+from rlrec.values.numbers import narrowed
 from rlrec.values.schema import presence
 
-INFO, FEATURES, METADATA = "dataset_info.json", "features.json", "metadata.json"
-INSTRUCTION = "language_instruction"
-SHARD_NAMES = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 SHARD_BYTES = 128 << 20
-_FLAGS = ("is_first", "is_last", "is_terminal")
 _CONVENTION = Convention(
     "state", "action", "image", "{}_image", "{}_depth", names_a_sole_camera=False, has_scalars=True,
-    reserved=(*_FLAGS, "reward", "discount", "observation", INSTRUCTION),
+    reserved=(*FLAGS, REWARD, DISCOUNT, INSTRUCTION), has_text=True, keeps_origin=True,
 )  # fmt: skip
 _MOST_IN_A_LIST = 1024
 """A row of more numbers than this, on several axes, is stored as compressed bytes."""
-_CLASSES = "tensorflow_datasets.core.features"
-_TEXT = {"pythonClassName": f"{_CLASSES}.text_feature.Text", "text": {}}
-_EPISODE_ID, _SEED = "episode_metadata/episode_id", "episode_metadata/seed"
+_OBSERVATION = "observation/"
 
 
 def write(job: Job) -> None:
     features = features_of(job, _CONVENTION)
     has_finals = settle_if_any_final(job)
     job.notes.append(
-        "An episode has T+1 steps. The last holds the final observation, and a zero action."
+        "An episode has T+1 steps. The last holds the final observation, and no action."
         if has_finals
         else "No episode has its final observation, so `is_last` marks a step with its action."
     )
-    writer = _Writer(job, features, has_finals)
     (folder := Path(job.path)).mkdir()
-    shards, total = [0], 0
+    splits, split_of = list[_Split](), np.zeros(len(job.view), int)
+    for number, (name, episodes) in enumerate(disjoint_splits(job, 0, "val").items()):
+        splits.append(_Split(folder, _split_name(job, name, splits)))
+        split_of[episodes] = number
+    writer = _Writer(job, features, has_finals)
     for episode in each_episode(job, writer.paths):
-        if shards[-1] and (folder / str(len(shards) - 1)).stat().st_size >= SHARD_BYTES:
-            shards.append(0)
-        with open(folder / str(len(shards) - 1), "ab") as shard:
-            size = writer.write(episode, shard)
-        if size > MOST_BYTES:
+        if splits[split_of[episode.index]].add(writer, episode) > MAX_MESSAGE_BYTES:
             job.refuse(
                 f"episode {episode.index}, since it takes more than 2 GB",
                 "Make the frames smaller, as with --filter resize:224.",
             )
-        shards[-1], total = shards[-1] + 1, total + size
 
     name, version = _name_and_version(job)
-    for number in range(len(shards)):
-        (folder / str(number)).rename(
-            folder / f"{name}-train.tfrecord-{number:05d}-of-{len(shards):05d}"
-        )
-    split = {"name": "train", "numBytes": str(total), "shardLengths": list(map(str, shards))}
-    split["filepathTemplate"] = SHARD_NAMES
-    info = {"name": name, "version": version, "fileFormat": "tfrecord", "splits": [split]}
     meta = demonstrations.kept_meta(job)
-    info["description"] = str(meta.get("description", ""))
-    for file, content in ((INFO, info), (FEATURES, writer.described()), (METADATA, meta)):
+    info: dict[str, Any] = {"name": name, "version": version, "fileFormat": "tfrecord"}
+    info["splits"] = [split.finish(name) for split in splits]
+    info |= {key: str(meta.get(key, "")) for key in ("description", "citation")}
+    if "license" in meta:
+        info["redistributionInfo"] = {"license": str(meta["license"])}
+    files = {layout.INFO: info, layout.FEATURES: described_as_a_whole(writer.leaves)}
+    files |= {layout.METADATA: meta, layout.OWN_NOTES: writer.own_notes()._asdict()}
+    for file, content in files.items():
         (folder / file).write_text(json.dumps(content, indent=2))
     job.loader = f"tfds.builder_from_directory({str(job.output.name)!r})"
 
@@ -93,109 +100,221 @@ def _name_and_version(job: Job) -> tuple[str, str]:
     return name if name[:1].isalpha() else f"dataset_{name}".rstrip("_"), version
 
 
+def _split_name(job: Job, name: str, earlier: list["_Split"]) -> str:
+    """Returns a name that TensorFlow Datasets takes for a split, and that a file can have."""
+    fit = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:100]
+    while fit.lower() in ("", "all", *(each.name.lower() for each in earlier)):
+        fit += "_"
+    if fit != name:
+        job.notes.append(f"The split `{name}` is `{fit}`.")
+    return fit
+
+
+class _Split:
+    """The shards of one split. They get their names once their number is known."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self.name = folder, name
+        self._counts, self._bytes = [0], 0
+
+    def _shard(self, number: int) -> Path:
+        return self._folder / f"{self.name}.{number}"
+
+    def add(self, writer: "_Writer", episode: EpisodeRows) -> int:
+        """Write an episode, and return the size of its record."""
+        if self._counts[-1] and self._shard(len(self._counts) - 1).stat().st_size >= SHARD_BYTES:
+            self._counts.append(0)
+        with open(self._shard(len(self._counts) - 1), "ab") as shard:
+            size = writer.write(episode, shard)
+        self._counts[-1] += 1
+        self._bytes += size
+        return size
+
+    def finish(self, dataset: str) -> dict[str, Any]:
+        """Name the shards, and return the split's entry in dataset_info.json."""
+        count = len(self._counts)
+        for number in range(count):
+            name = f"{dataset}-{self.name}.tfrecord-{number:05d}-of-{count:05d}"
+            self._shard(number).rename(self._folder / name)
+        return {
+            "name": self.name,
+            "numBytes": str(self._bytes),
+            "shardLengths": list(map(str, self._counts)),
+            "filepathTemplate": layout.SHARD_NAMES,
+        }
+
+
 class _Writer:
+    """Writes each episode as an example. What came from RLDS gets the features that it had."""
+
     def __init__(self, job: Job, features: list[Feature], has_finals: bool) -> None:
         self._job, self._has_finals = job, has_finals
-        self._tasks = demonstrations.tasks_of(job, are_needed=True)
-        self._observations = [each for each in features if not each.is_action]
-        self._features = {
-            each.name if each.is_action else f"observation/{each.name}": each for each in features
+        details = job.origin["details"] if job.origin else {}
+        entries = details.get(layout.LEAVES, [])
+        self._original = {entry["feature"]: layout.leaf_of(entry) for entry in entries}
+        self._discounts = layout.USUAL_DISCOUNTS | details.get(layout.DISCOUNTS, {})
+        self._features = self._by_name(features)
+        self.paths = paths_of(list(self._features.values()))
+        self.leaves = {STEPS + name: self._leaf(name, f) for name, f in self._features.items()}
+        """Every feature, by its name in an example."""
+        self._spares = {
+            name: spare_column(job, each.paths) for name, each in self._features.items()
         }
-        for path in demonstrations.reward_paths(job):
-            self._features["reward"] = Feature("reward", [path], ARRAY, (), np.dtype(np.float64))
-        self.paths = [*paths_of(list(self._features.values())), TERMINATEDS]
-        self._has_seeds = bool(presence(job.view.column(SEEDS)).all())
-        job.keep([columns.TASKS, *[SEEDS] * self._has_seeds])
-        if rounded := [name for name, each in self._features.items() if self._is_rounded(each)]:
+
+        has_tasks = any(demonstrations.tasks_of(job, are_needed=not job.origin))
+        self._instruction = details.get(layout.INSTRUCTED_BY, INSTRUCTION)
+        usual = dict.fromkeys(FLAGS, tensor_leaf("bool")) | {DISCOUNT: tensor_leaf("float32")}
+        self._made = []
+        for name, leaf in (usual | {self._instruction: text_leaf()}).items():
+            is_wanted = STEPS + name in self._original or not entries
+            if name == self._instruction:
+                is_wanted = has_tasks or layout.INSTRUCTED_BY in details
+            if is_wanted and name not in self._features:
+                self._made.append(name)
+                self.leaves[STEPS + name] = self._original.get(STEPS + name, leaf)
+
+        self._of_episodes = self._episode_columns(entries)
+        for name in self._of_episodes:
+            self.leaves[name] = self._original.get(name, tensor_leaf("int64"))
+        kept = [*self._of_episodes.values(), *self._spares.values(), layout.FINAL_INSTRUCTION]
+        job.keep([TASKS, STEP_TASKS, *filter(None, kept)])
+        if rounded := [name for name in self._features if self._is_rounded(name)]:
             job.notes.append(
                 f"Lossy: {listed(rounded)}, as float32. --lossless keeps float64, as bytes."
             )
 
-    def _encoding(self, feature: Feature) -> str:
+    def _by_name(self, features: list[Feature]) -> dict[str, Feature]:
+        job, named = self._job, dict[str, Feature]()
+        for each in features:
+            is_bare = each.role == OBSERVATION and not each.is_original
+            name = _OBSERVATION + each.name.removeprefix(_OBSERVATION) if is_bare else each.name
+            if any(paths_under([name], other) or paths_under([other], name) for other in named):
+                path = own_path(each.paths[0])
+                job.refuse(
+                    f"{path} as {name}, since that name is taken",
+                    f"Choose another, with --key NAME={path}.",
+                )
+            named[name] = each
+        for path in demonstrations.reward_paths(job):
+            reward = Feature(REWARD, [path], ARRAY, (), np.dtype(np.float64), OTHER, True)
+            named[REWARD] = in_original_type(job, reward, REWARD)
+        return named
+
+    def _leaf(self, name: str, feature: Feature) -> Leaf:
+        original = self._original.get(STEPS + name)
+        if original and self._holds(original, feature):
+            return original
+        if feature.kind == TEXT:
+            return text_leaf()
+        if feature.kind == CAMERA:
+            return image_leaf(feature.shape)
         if len(feature.shape) > 1 and math.prod(feature.shape) > _MOST_IN_A_LIST:
-            return "zlib"
-        return "bytes" if feature.dtype == np.float64 and self._job.options.lossless else "none"
+            return tensor_leaf(feature.dtype.name, feature.shape, "zlib")
+        if feature.dtype != np.float64:
+            return tensor_leaf(feature.dtype.name, feature.shape)
+        if self._job.options.lossless:
+            return tensor_leaf("float64", feature.shape, "bytes")
+        return tensor_leaf("float32", feature.shape)
 
-    def _is_rounded(self, feature: Feature) -> bool:
-        return feature.dtype == np.float64 and self._encoding(feature) == "none"
+    def _holds(self, leaf: Leaf, feature: Feature) -> bool:
+        """Whether an imported feature's type still holds its column, which filters may change."""
+        if leaf.is_text or feature.kind == TEXT:
+            return leaf.is_text and feature.kind == TEXT
+        if leaf.dtype == STRING:
+            return feature.kind == CAMERA
+        sizes = zip(leaf.shape, feature.shape)
+        if len(leaf.shape) != len(feature.shape) or any(
+            own not in (-1, size) for own, size in sizes
+        ):
+            return False
+        if (leaf.dtype, leaf.encoding, feature.dtype) == ("float64", PLAIN, np.float64):
+            blocks = self._job.view.step_blocks(feature.paths)  # a record's floats are float32
+            single = np.dtype(np.float32)
+            return all(narrowed(feature.rows(each), single) is not None for _, each in blocks)
+        return leaf.dtype == feature.dtype.name
 
-    def write(self, episode: EpisodeRows, shard: Any) -> int:
-        rows, done = episode.length + self._has_finals, 0
-        with contextlib.closing(ExampleWriter(self._job.output.scratch)) as example:
-            for block in episode.blocks(self.paths):
-                numbers = np.arange(done, done := done + len(block[TERMINATEDS].values))
-                values = {name: each.rows(block) for name, each in self._features.items()}
-                self._add(example, episode, values, numbers, rows, block[TERMINATEDS].values)
-            if self._has_finals:
-                values = {
-                    name: each.final_row(episode.row)
-                    if each in self._observations
-                    else np.zeros((1, *each.shape), each.dtype)
-                    for name, each in self._features.items()
-                }
-                self._add(example, episode, values, np.array([done]), rows, np.array([True]))
-            example.add_numbers(_EPISODE_ID, np.array(episode.index))
-            if self._has_seeds:
-                example.add_numbers(_SEED, episode.row[SEEDS].values)
-            return example.write_to(shard)
-
-    def _add(
-        self,
-        example: ExampleWriter,
-        episode: EpisodeRows,
-        values: dict[str, np.ndarray],
-        numbers: np.ndarray,
-        rows: int,
-        has_no_future: np.ndarray,
-    ) -> None:
-        for name, feature in self._features.items():
-            key, own, encoding = f"steps/{name}", values[name], self._encoding(feature)
-            if feature.kind == CAMERA:
-                example.add_bytes(key, in_threads(demonstrations.image_file, own))
-            elif encoding == "zlib":
-                example.add_bytes(key, in_threads(codecs.deflate_array, own))
-            elif encoding == "bytes":
-                example.add_bytes(key, (row.tobytes() for row in own))
-            else:
-                example.add_numbers(key, own)
-        is_last = numbers == rows - 1
-        for name, flags in zip(_FLAGS, (numbers == 0, is_last, is_last & episode.terminated)):
-            example.add_numbers(f"steps/{name}", flags)
-        example.add_numbers("steps/discount", (~has_no_future).astype(np.float32))
-        example.add_bytes(
-            f"steps/{INSTRUCTION}", [self._tasks[episode.index].encode()] * len(numbers)
+    def _is_rounded(self, name: str) -> bool:
+        return (
+            self._features[name].dtype == np.float64
+            and self.leaves[STEPS + name].dtype != "float64"
         )
 
-    def described(self) -> dict[str, Any]:
-        """The features, as TensorFlow Datasets writes them."""
-        steps = {name: _tensor("bool") for name in _FLAGS}
-        steps |= {"discount": _tensor("float32"), INSTRUCTION: _TEXT}
-        for name, each in self._features.items():
-            dtype = "float32" if self._is_rounded(each) else each.dtype.name
-            steps[name] = _tensor(dtype, each.shape, self._encoding(each))
-            if each.kind == CAMERA:
-                image = {"dtype": dtype, "shape": _shape(each.shape), "encodingFormat": "png"}
-                steps[name] = {"pythonClassName": f"{_CLASSES}.image_feature.Image", "image": image}
-        sequence = {"feature": _dict_of(steps), "length": "-1"}
-        episode = {name: _tensor("int64") for name in [_EPISODE_ID, *[_SEED] * self._has_seeds]}
-        dataset = {"pythonClassName": f"{_CLASSES}.dataset_feature.Dataset", "sequence": sequence}
-        return _dict_of(episode | {"steps": dataset})
+    def _episode_columns(self, entries: list[dict[str, Any]]) -> dict[str, str | None]:
+        """Returns the column of each of an episode's features. None stands for its index."""
+        view = self._job.view
+        if entries:
+            return {
+                each["feature"]: each["column"] for each in entries if each["column"] in view.schema
+            }
+        has_seeds = presence(view.column(SEEDS)).all()
+        return {layout.EPISODE_ID: None, **({layout.SEED: SEEDS} if has_seeds else {})}
 
+    def own_notes(self) -> layout.OwnNotes:
+        with_actions = (
+            name
+            for name, each in self._features.items()
+            if each.role == OTHER
+            and name != REWARD
+            and final_of_added(each.paths[0]) not in self._job.view.schema
+        )
+        return layout.OwnNotes(self._has_finals, tuple(with_actions))
 
-def _shape(shape: tuple[int, ...]) -> dict[str, Any]:
-    return {"dimensions": list(map(str, shape))}
+    def write(self, episode: EpisodeRows, shard: IO[bytes]) -> int:
+        """Write the episode as a record, and return its size."""
+        start = int(self._job.view.offsets[episode.index])
+        with contextlib.closing(ExampleWriter(self._job.output.scratch)) as example:
+            done = 0
+            for block in episode.blocks(self.paths):
+                values = {name: each.rows(block) for name, each in self._features.items()}
+                numbers = np.arange(done, done := done + len(block[self.paths[0]].values))
+                tasks = self._tasks(start + int(numbers[0]), start + done)
+                self._add(example, values | self._made_rows(episode, numbers, tasks))
+            if self._has_finals:
+                values = {name: self._final_row(episode, name) for name in self._features}
+                last = (
+                    None
+                    if self._job.options.task
+                    else stored_value(episode.row, layout.FINAL_INSTRUCTION)
+                )
+                tasks = tasks[-1:] if last is None else text_array([last])
+                self._add(example, values | self._made_rows(episode, np.array([done]), tasks))
+            for name, path in self._of_episodes.items():
+                value = stored_value(episode.row, path) if path else episode.index
+                self._add_of_episode(example, name, value)
+            return example.write_to(shard)
 
+    def _tasks(self, start: int, stop: int) -> np.ndarray:
+        if given := self._job.options.task:
+            return np.full(stop - start, given, object)
+        return step_tasks(self._job.view, start, stop)
 
-def _tensor(dtype: str, shape: tuple[int, ...] = (), encoding: str = "none") -> dict[str, Any]:
-    tensor = {"dtype": dtype, "shape": _shape(shape), "encoding": encoding}
-    return {"pythonClassName": f"{_CLASSES}.tensor_feature.Tensor", "tensor": tensor}
+    def _final_row(self, episode: EpisodeRows, name: str) -> np.ndarray:
+        feature = self._features[name]
+        if spare := self._spares[name]:
+            return episode.row[spare].values.reshape(1, *feature.shape).astype(feature.dtype)
+        return feature.final_row(episode.row)
 
+    def _made_rows(
+        self, episode: EpisodeRows, numbers: np.ndarray, tasks: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Returns these rows of the features that follow from the episode's end and its tasks."""
+        is_last, terminated = numbers == episode.length + self._has_finals - 1, episode.terminated
+        discounts = [1, *self._discounts["terminated" if terminated else "truncated"]]
+        made = dict(zip(FLAGS, (numbers == 0, is_last, is_last & terminated)))
+        made[DISCOUNT] = np.take(discounts, np.maximum(numbers - episode.length + 2, 0))
+        made[self._instruction] = tasks
+        return {name: made[name] for name in self._made}
 
-def _dict_of(leaves: dict[str, Any]) -> dict[str, Any]:
-    """From features by their names, of which some may be GROUP/NAME."""
-    features = {name: each for name, each in leaves.items() if "/" not in name}
-    for group in dict.fromkeys(name.partition("/")[0] for name in leaves if "/" in name):
-        inside = {n.partition("/")[2]: each for n, each in leaves.items() if is_under(n, group)}
-        features[group] = _dict_of(inside)
-    name = f"{_CLASSES}.features_dict.FeaturesDict"
-    return {"pythonClassName": name, "featuresDict": {"features": features}}
+    def _add(self, example: ExampleWriter, values: dict[str, np.ndarray]) -> None:
+        for name, rows in values.items():
+            self.leaves[STEPS + name].write(example, STEPS + name, rows)
+
+    def _add_of_episode(self, example: ExampleWriter, name: str, value: Any) -> None:
+        leaf = self.leaves[name]
+        if value is not None:
+            leaf.write(example, name, text_array([value]) if leaf.is_text else np.array([value]))
+        elif not leaf.described.get("tensor", {}).get("optional"):
+            self._job.refuse(
+                f"{name}, which only some of the episodes have",
+                f"Add --filter drop-infos:{str(self._of_episodes[name]).split('/', 2)[-1]}.",
+            )

@@ -9,21 +9,29 @@ import numpy as np
 
 from rlrec.base.errors import warn
 from rlrec.base.wording import counted
-from rlrec.formats.arrays.file import ArrayFile
+from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.arrays.roles import FINAL_ROWS
 from rlrec.formats.arrays.tasks import add_tasks
 from rlrec.formats.exchange import STATE
 from rlrec.formats.importing.rows import blocks_of
 from rlrec.formats.importing.source import Imported, Request
-from rlrec.formats.rlds import envlogger_folder, tfds_folder
-from rlrec.formats.rlds.export import INSTRUCTION
-from rlrec.values.columns import ACTIONS, INFOS, OBSERVATIONS, REWARDS, TERMINATEDS, paths_under
+from rlrec.formats.rlds import envlogger_folder, layout, tfds_folder
+from rlrec.formats.rlds.last_rows import has_final_rows
+from rlrec.formats.rlds.layout import DISCOUNT, INSTRUCTION, IS_FIRST, IS_LAST, IS_TERMINAL, REWARD
+from rlrec.values.columns import (
+    ACTIONS,
+    EXTRAS,
+    INFOS,
+    OBSERVATIONS,
+    REWARDS,
+    TERMINATEDS,
+    paths_under,
+)
 
 FORMAT = "rlds"
-_KEYS = {ACTIONS: "action", REWARDS: "reward", TERMINATEDS: "is_terminal", INFOS: "info"}
+_KEYS = {ACTIONS: "action", REWARDS: REWARD, TERMINATEDS: IS_TERMINAL, INFOS: "info"}
 _INSTRUCTIONS = (INSTRUCTION, f"observation/natural_{INSTRUCTION}", f"observation/{INSTRUCTION}")
-_DISCOUNT = "discount"
 
 
 def _is_envloggers(path: str) -> bool:
@@ -41,53 +49,68 @@ def read(request: Request) -> Iterator[Imported]:
     )
     with opener(request) as file:
         assert file.cuts is not None
-        given = dict(request.keys)
-        if file.final_rows is None and _has_final_rows(file, file.cuts - 1, given.get(FINAL_ROWS)):
-            file.final_rows = file.cuts - 1
-        given.pop(FINAL_ROWS, None)
+        given, lengths = dict(request.keys), np.diff(file.cuts, prepend=0)
+        lasts, choice = file.cuts[lengths > 0] - 1, given.pop(FINAL_ROWS, None)
+        if file.final_rows is None and (
+            has_final_rows(file, file.cuts) if choice is None else choice
+        ):
+            file.final_rows = lasts
         has_finals = file.final_rows is not None
-        if empty := int((np.diff(file.cuts, prepend=0) <= has_finals).sum()):
+        if empty := int((lengths <= has_finals).sum()):
             warn(f"{file.name} has {counted(empty, 'episode')} without a step. They are left out.")
-        for name in ("is_first", "is_last"):
-            file.discard(name, "it follows from the episodes")
-        _take_discounts(file, file.cuts)
+        keys = _unusual_flags(file, {IS_FIRST: (file.cuts - lengths)[lengths > 0], IS_LAST: lasts})
+        notes = file.attributes.get(layout.OWN_NOTES, layout.OwnNotes(has_finals))
+        file.layout = replace(file.layout, with_actions=(DISCOUNT, *notes.with_actions))
+        _drop_usual_discounts(file, file.cuts[lengths > has_finals] - 1, has_finals)
         texts = [name for name, array in file.arrays.items() if not array.is_numbers]
         if instructions := [name for name in _INSTRUCTIONS if name in texts]:
-            add_tasks(file, instructions[0])
+            _take_instructions(file, instructions[0], file.cuts)
         seen = [name for name in paths_under(file.arrays, "observation") if name not in texts]
-        keys = {
-            OBSERVATIONS + file.as_path(name).removeprefix("observation"): name for name in seen
-        }
-        if seen == [f"observation/{STATE}"]:
-            keys = {OBSERVATIONS: seen[0]}
+        for name in seen:
+            is_whole = seen == [f"observation/{STATE}"]
+            key = "" if is_whole else file.as_path(name).removeprefix("observation")
+            keys[OBSERVATIONS + key] = name
         yield imported_as_laid_out(file, keys | _KEYS, replace(request, keys=given))
 
 
-def _has_final_rows(file: ArrayFile, lasts: np.ndarray, given: str | None) -> bool:
-    """RLDS says that a last row's action and reward mean nothing. Many datasets have real ones."""
-    if given is not None:
-        return bool(given)
-    outcomes = (file.arrays[name] for name in paths_under(file.arrays, "action", "reward"))
-    if not any(np.any(each.taken(len(lasts), lasts.__getitem__).rows[:]) for each in outcomes):
-        return True
-    warn(
-        f"The last rows of episodes in {file.name} have actions or rewards, so each is taken as a "
-        "step. If they hold only the final observation, add --key final_rows=is_last."
-    )
-    return False
+def _unusual_flags(file: ArrayFile, usual_rows: dict[str, np.ndarray]) -> dict[str, str]:
+    """Discards the flags that are set in just their usual rows, and returns keys for the others."""
+    keys = {}
+    for name, usual in usual_rows.items():
+        if flags := file.arrays.get(name):
+            rows = [start + np.flatnonzero(block) for start, block in blocks_of(flags.rows)]
+            if np.array_equal(np.concatenate(rows), usual):
+                file.discard(name, "it follows from the episodes")
+            else:
+                keys[f"{EXTRAS}/{name}"] = name
+    return keys
 
 
-def _take_discounts(file: ArrayFile, cuts: np.ndarray) -> None:
-    """A discount goes with its action, where other arrays of T+1 rows go with the observation."""
-    if (discounts := file.arrays.get(_DISCOUNT)) is None:
+def _drop_usual_discounts(file: ArrayFile, lasts: np.ndarray, has_finals: bool) -> None:
+    """Discounts that follow from how each episode ends need no column, only a note of the rule."""
+    discounts = file.arrays.get(DISCOUNT)
+    if not (discounts and discounts.is_numbers and len(discounts.shape) == 1):
         return
+    ends = np.stack([lasts - has_finals, lasts], axis=1)
+    for start, block in blocks_of(discounts.rows):
+        if not np.isin(start + np.flatnonzero(block != 1), ends).all():
+            return
+    flags = file.arrays.get(IS_TERMINAL, Array(np.zeros(discounts.length, bool)))
+    terminated = flags.at(lasts).rows[:].reshape(len(lasts), -1).any(axis=1)
+    pairs, rule = discounts.at(ends.reshape(-1)).rows[:].reshape(-1, 2), dict[str, list[int]]()
+    for ending, own in ("terminated", pairs[terminated]), ("truncated", pairs[~terminated]):
+        if len(own) and ((own != own[0]).any() or not np.isin(own, (0, 1)).all()):
+            return
+        rule |= {ending: own[0].astype(int).tolist()} if len(own) else {}
+    file.details[layout.DISCOUNTS] = rule
+    file.discard(DISCOUNT, "it is 1 until an episode ends")
+
+
+def _take_instructions(file: ArrayFile, name: str, cuts: np.ndarray) -> None:
+    """A final row has no task, so its instruction is set aside if it is not the last step's."""
+    texts, file.details[layout.INSTRUCTED_BY] = file.arrays[name], name
     if file.final_rows is not None:
-        cuts = cuts - np.arange(len(cuts)) - 1
-        discounts = discounts.taken(cuts[-1], lambda rows: rows + cuts.searchsorted(rows, "right"))
-    file.arrays[_DISCOUNT] = discounts
-    if discounts.is_numbers and len(discounts.shape) == 1:
-        for start, block in blocks_of(discounts.rows):
-            ends = np.isin(start + 1 + np.arange(len(block)), cuts)
-            if not ((block == 1) | (ends & (block == 0))).all():
-                return
-        file.discard(_DISCOUNT, "it is 1 until an episode ends")
+        final, before = (texts.at(np.maximum(cuts - back, 0)).rows[:] for back in (1, 2))
+        if (differs := (final != before) & (np.diff(cuts, prepend=0) > 1)).any():
+            file.episodes[layout.FINAL_INSTRUCTION] = Array(final, differs)
+    add_tasks(file, name)

@@ -17,8 +17,11 @@ from rlrec.datasets.view import BLOCK_BYTES
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
 """The numbers of a `Feature`'s fields."""
-MOST_BYTES = 2**31 - 1
-"""Of any message."""
+MAX_MESSAGE_BYTES = 2**31 - 1
+Example = dict[str, memoryview]
+"""The encoded `Feature`s of an example, by their names."""
+_PIECE_BYTES = 1 << 17
+"""Decoding whole numbers takes some thirty times their size, so it is done in pieces."""
 _SHIFTS = np.arange(0, 64, 7, dtype=np.uint64)
 
 
@@ -99,8 +102,8 @@ def _entry_head(name: str, kind: int, values: IO[bytes]) -> bytes:
     return _header(1, len(head) + size) + head
 
 
-def read_examples(path: str) -> Iterator[dict[str, memoryview]]:
-    """Each one's `Feature`s by name. One is in memory at a time."""
+def read_examples(path: str) -> Iterator[Example]:
+    """Yields the examples of a TFRecord file, reading one at a time."""
     with open(path, "rb") as file:
         while head := file.read(12):
             size = int.from_bytes(head[:8], "little")
@@ -118,7 +121,7 @@ def read_examples(path: str) -> Iterator[dict[str, memoryview]]:
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Each one's number and content."""
+    """Yields the number and the content of each field of a message."""
     at = 0
     while at < len(message):
         tag, start = _varint(message, at)
@@ -131,7 +134,7 @@ def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
 
 
 def _varint(message: memoryview, at: int) -> tuple[int, int]:
-    """Its value, and where it ends."""
+    """Returns the whole number that begins at `at`, and where it ends."""
     value = 0
     for shift, byte in enumerate(message[at : at + 10]):
         value |= (byte & 0x7F) << 7 * shift
@@ -140,16 +143,44 @@ def _varint(message: memoryview, at: int) -> tuple[int, int]:
     raise ValueError("a number is cut off")
 
 
-def bytes_in(feature: memoryview) -> list[memoryview]:
-    return [value for _, values in _fields(feature) for _, value in _fields(values)]
+def bytes_in(feature: memoryview) -> Iterator[memoryview]:
+    """Yields the strings of a `Feature`, or the runs in which its numbers are packed."""
+    return (value for _, values in _fields(feature) for _, value in _fields(values))
 
 
-def numbers_in(feature: memoryview) -> np.ndarray:
-    packed = b"".join(bytes_in(feature))
-    if not packed or feature[0] >> 3 == FLOATS:
-        return np.frombuffer(packed, "<f4")
-    content = np.frombuffer(packed, np.uint8)
-    starts = np.flatnonzero(np.append(True, content[:-1] < 0x80))
-    places = np.arange(len(content)) - np.repeat(starts, np.diff(starts, append=len(content)))
-    parts = (content & 0x7F).astype(np.uint64) << _SHIFTS[places]
-    return np.bitwise_or.reduceat(parts, starts).view(np.int64)
+def count_in(feature: memoryview) -> int:
+    """Returns how many strings or numbers a `Feature` holds."""
+    if not feature or feature[0] >> 3 == BYTES:
+        return sum(1 for _ in bytes_in(feature))
+    if feature[0] >> 3 == FLOATS:
+        return sum(map(len, bytes_in(feature))) // 4
+    return sum(int(np.count_nonzero(piece < 0x80)) for piece in _pieces(feature))
+
+
+def _pieces(feature: memoryview) -> Iterator[np.ndarray]:
+    """Yields the bytes of a `Feature`'s numbers, in pieces of bounded size."""
+    waiting = bytearray()
+    for run in bytes_in(feature):
+        for start in range(0, len(run), _PIECE_BYTES):
+            waiting += run[start : start + _PIECE_BYTES]
+            if len(waiting) >= _PIECE_BYTES:
+                yield np.frombuffer(waiting, np.uint8)
+                waiting = bytearray()
+    yield np.frombuffer(waiting, np.uint8)
+
+
+def numbers_in(feature: memoryview) -> Iterator[np.ndarray]:
+    """Yields the float32 or int64 numbers of a `Feature`, in pieces of bounded size."""
+    rest = np.zeros(0, np.uint8)
+    for piece in filter(len, _pieces(feature)):
+        if feature[0] >> 3 == FLOATS:
+            yield piece.view("<f4")
+            continue
+        content = np.append(rest, piece)
+        stops = np.flatnonzero(content < 0x80) + 1
+        content, rest = np.split(content, [stops[-1] if len(stops) else 0])
+        if len(stops):
+            sizes = np.diff(stops, prepend=0)
+            places = np.arange(len(content)) - np.repeat(stops - sizes, sizes)
+            parts = (content & 0x7F).astype(np.uint64) << _SHIFTS[places]
+            yield np.bitwise_or.reduceat(parts, stops - sizes).view(np.int64)

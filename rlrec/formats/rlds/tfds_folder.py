@@ -3,27 +3,39 @@
 import contextlib
 import json
 import os
-from collections import defaultdict
+import shlex
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError, UsageError
+from rlrec.base.keys import escape
 from rlrec.base.plain import to_plain
 from rlrec.base.wording import listed
 from rlrec.formats.arrays.file import Array, ArrayFile
+from rlrec.formats.arrays.images import is_image_file
 from rlrec.formats.arrays.tables import copied
-from rlrec.formats.importing.encoded import EncodedRows
+from rlrec.formats.exchange import TYPES
+from rlrec.formats.importing.encoded import EncodedRows, image_size
 from rlrec.formats.importing.layouts import RLDS
 from rlrec.formats.importing.source import Provenance, Request
-from rlrec.formats.rlds.export import FEATURES, INFO, METADATA, SHARD_NAMES
-from rlrec.formats.rlds.features import Leaf, leaves_of
-from rlrec.formats.rlds.records import bytes_in, read_examples
-from rlrec.values.columns import RESET_INFOS, SEEDS, Block
+from rlrec.formats.importing.templates import filled_template
+from rlrec.formats.rlds import layout
+from rlrec.formats.rlds.features import ESCAPED, IMAGE, STEPS, Leaf, leaves_of
+from rlrec.formats.rlds.layout import FEATURES, INFO, METADATA
+from rlrec.formats.rlds.records import Example, bytes_in, read_examples
+from rlrec.values.columns import RESET_INFOS, SEEDS, SPLITS, Block, Column, spread
 
-_STEPS = "steps/"
+_NOTHING = memoryview(b"")
+
+
+class _Shard(NamedTuple):
+    path: Path
+    split: str
+    episodes: int
 
 
 def version_folders(path: str) -> list[Path]:
@@ -38,60 +50,131 @@ def open_tfds(request: Request) -> Iterator[ArrayFile]:
     folder, *others = folders = version_folders(request.path)
     if others:
         raise RlrecError(f"{request.name} holds several versions. Give one: {listed(folders)}.")
+    if not (folder / INFO).is_file():
+        raise RlrecError(f"{request.name} has no {INFO}. Put it beside {FEATURES}.")
     info = json.loads((folder / INFO).read_bytes())
     leaves = dict(leaves_of(json.loads((folder / FEATURES).read_bytes())))
-    if not any(name.startswith(_STEPS) for name in leaves):
-        raise RlrecError(
-            f"{request.name} has no feature `steps`, so it is not RLDS, or is from TensorFlow "
-            "Datasets before 4.5. Write it again as RLDS."
-        )
-    unread = [name for name, leaf in leaves.items() if not leaf.is_readable]
-    leaves = {name: leaf for name, leaf in leaves.items() if leaf.is_readable}
-    of_steps = {name: leaf for name, leaf in leaves.items() if name.startswith(_STEPS)}
-    plain = {name: leaf for name, leaf in of_steps.items() if not leaf.is_encoded}
+    if not any(name.startswith(STEPS) for name in leaves):
+        raise RlrecError(f"{request.name} has no feature `steps`, so it is not an RLDS dataset.")
     shards = _shards(folder, info, request)
 
-    def blocks() -> Iterator[Block]:
-        for example in _examples(shards):
-            yield {name: leaf.column(example[name]) for name, leaf in plain.items()}
-
     with contextlib.ExitStack() as stack:
-        arrays = stack.enter_context(copied(blocks, request))
-        encoded = {
-            name: EncodedRows(request.scratch, stack, leaf.decode)
-            for name, leaf in of_steps.items()
-            if leaf.is_encoded
-        }
-        lengths, of_episodes = [], defaultdict(list)
+        survey = _Survey(leaves, request.scratch, stack)
         for example in _examples(shards):
-            counted, leaf = next(iter(plain.items()))
-            lengths.append(len(leaf.column(example[counted]).values))
-            for name, rows in encoded.items():
-                rows.add(bytes_in(example[name]))
-            for name in leaves.keys() - of_steps.keys():
-                of_episodes[name].append(leaves[name].column(example[name]).values)
-        arrays |= {name: Array(rows) for name, rows in encoded.items()}
-        file = ArrayFile(
-            request.name, "TFRecord", {n.removeprefix(_STEPS): arrays[n] for n in of_steps}
-        )
-        file.layout, file.cuts = RLDS, np.cumsum(lengths)
-        file.kept = Provenance(meta=_meta(folder, info))
-        file.uses |= dict.fromkeys(
-            unread, "not imported: its shape changes, or its kind is unknown"
-        )
-        for name in sorted(of_episodes):
-            path = _episode_path(file, name, leaves[name])
-            file.episodes[path], file.uses[name] = Array(np.concatenate(of_episodes[name])), path
+            survey.add(example)
+        if not sum(survey.lengths):
+            raise RlrecError(f"{request.name} holds no steps that can be read.")
+        arrays = stack.enter_context(copied(lambda: survey.blocks(shards), request))
+        arrays |= {name: Array(rows) for name, rows in survey.encoded.items()}
+        leaves = {name: leaf for name, leaf in survey.leaves.items() if name in arrays}
+        steps = {n.removeprefix(STEPS): arrays[n] for n in leaves if n.startswith(STEPS)}
+        file = ArrayFile(request.name, "TFRecord", steps, RLDS)
+        file.cuts, file.kept = np.cumsum(survey.lengths), Provenance(meta=_meta(folder, info))
+        file.unread = {name.removeprefix(STEPS): why for name, why in survey.unread.items()}
+        file.attributes = _own_notes(folder, info)
+        paths = {n: _episode_path(file, n, leaves) for n in leaves if not n.startswith(STEPS)}
+        for name, path in paths.items():
+            file.episodes[path], file.uses[name] = arrays[name], path
+        splits = np.repeat([each.split for each in shards], [each.episodes for each in shards])
+        for name in dict.fromkeys(each.split for each in shards if each.episodes):
+            file.episodes[f"{SPLITS}/{escape(name)}"] = Array(splits == name)
+        entries = [layout.leaf_entry(name, leaf, paths.get(name)) for name, leaf in leaves.items()]
+        types = {  # these two are the only ones whose columns can have another type
+            name: [leaf.dtype, list(leaf.shape)]
+            for name in ("action", layout.REWARD)
+            if (leaf := leaves.get(STEPS + name))
+        }
+        file.details = {layout.LEAVES: entries, TYPES: types}
         yield file
 
 
-def _episode_path(file: ArrayFile, name: str, leaf: Leaf) -> str:
+class _Survey:
+    """A first pass over the examples, which finds what can be read and sets the images aside."""
+
+    def __init__(self, leaves: dict[str, Leaf], scratch: str, stack: contextlib.ExitStack) -> None:
+        self._scratch, self._stack = scratch, stack
+        self.unread = {name: flaw for name, leaf in leaves.items() if (flaw := leaf.flaw)}
+        self.leaves = {name: leaf for name, leaf in leaves.items() if name not in self.unread}
+        self.lengths: list[int] = []
+        self.encoded: dict[str, EncodedRows] = {}
+        self._first_rows: dict[str, Column] = {}
+        self._sizes: dict[str, tuple[int, int] | None] = {}
+
+    def add(self, example: Example) -> None:
+        counts = {
+            name: leaf.row_count(example.get(name, _NOTHING)) for name, leaf in self.leaves.items()
+        }
+        of_steps = Counter(count for name, count in counts.items() if name.startswith(STEPS))
+        self.lengths.append(int(max(of_steps, key=lambda n: (of_steps[n], n), default=0)))
+        for name, count in counts.items():
+            flaw = None
+            if name.startswith(STEPS) and count != self.lengths[-1]:
+                flaw = "has no value for some steps"
+            elif not name.startswith(STEPS) and count not in (0, 1):
+                flaw = "has not the shape that features.json states"
+            elif count:
+                flaw = self._look_at(name, example[name])
+            if flaw:
+                self.unread[name] = f"{flaw}, as in episode {len(self.lengths) - 1:,}"
+                del self.leaves[name]
+                self.encoded.pop(name, None)
+
+    def _look_at(self, name: str, feature: memoryview) -> str | None:
+        """Returns why the feature cannot be read, if it cannot."""
+        leaf = self.leaves[name]
+        if leaf.is_text and name not in self._first_rows and is_image_file(next(bytes_in(feature))):
+            leaf = leaf._replace(encoding=IMAGE)
+        elif leaf.is_text and not all(map(_is_text, bytes_in(feature))):
+            leaf = leaf._replace(encoding=ESCAPED)
+        self.leaves[name] = leaf
+        for size in map(image_size, bytes_in(feature)) if leaf.encoding == IMAGE else ():
+            if size is None:
+                return "has images that are empty, or neither JPEG nor PNG"
+            if size != self._sizes.setdefault(name, size):
+                return "has images of several sizes"
+        if name not in self._first_rows:
+            self._first_rows[name] = Column(next(leaf.rows(feature))[:1].copy())
+        if leaf.is_encoded and name.startswith(STEPS):
+            if name not in self.encoded:
+                self.encoded[name] = EncodedRows(self._scratch, self._stack, leaf.decode)
+            self.encoded[name].add(bytes_in(feature))
+        return None
+
+    def blocks(self, shards: list[_Shard]) -> Iterator[Block]:
+        """Yields the rows of the features that are not set aside, one feature at a time."""
+        names = [name for name in self.leaves if name in self._first_rows.keys() - self.encoded]
+        for example in _examples(shards):
+            block: Block = {}
+            for name in names:
+                leaf, feature = self.leaves[name], example.get(name, _NOTHING)
+                if next(bytes_in(feature), None) is not None:
+                    for rows in leaf.rows(feature):
+                        if name in block:
+                            yield block
+                            block = {}
+                        block[name] = Column(rows)
+                if name not in block and not name.startswith(STEPS):
+                    block[name] = spread(self._first_rows[name].rows(slice(0)), np.zeros(1, bool))
+            yield block
+
+
+def _is_text(content: memoryview) -> bool:
+    try:
+        return "\0" not in str(content, "utf-8")
+    except UnicodeDecodeError:
+        return False
+
+
+def _episode_path(file: ArrayFile, name: str, leaves: dict[str, Leaf]) -> str:
+    """Returns the column of an episode's feature, which keeps its group only if it needs that."""
     key = name.removeprefix("episode_metadata/")
-    return (
-        SEEDS
-        if (key, leaf) == ("seed", Leaf("int64", ()))
-        else f"{RESET_INFOS}/{file.as_path(key)}"
-    )
+    if key != name and leaves.keys() & {key, STEPS + key, f"{STEPS}info/{key}"}:
+        key = name
+    elif (key, *leaves[name][:2]) == ("seed", "int64", ()):
+        return SEEDS
+    elif leaves.keys() & {STEPS + key, f"{STEPS}info/{key}"}:
+        key = f"episode/{name}"
+    return f"{RESET_INFOS}/{file.as_path(key)}"
 
 
 def _meta(folder: Path, info: dict[str, Any]) -> dict[str, Any]:
@@ -102,36 +185,53 @@ def _meta(folder: Path, info: dict[str, Any]) -> dict[str, Any]:
     return meta | to_plain(notes)
 
 
-def _shards(folder: Path, info: dict[str, Any], request: Request) -> dict[Path, int]:
-    """The split's files, and how many episodes each holds."""
+def _own_notes(folder: Path, info: dict[str, Any]) -> dict[str, Any]:
+    """Returns what an export of rlrec says of its rows. One of 0.2 can only be recognised."""
+    if (folder / layout.OWN_NOTES).is_file():
+        return {
+            layout.OWN_NOTES: layout.OwnNotes(
+                **json.loads((folder / layout.OWN_NOTES).read_bytes())
+            )
+        }
+    keys = ["name", "version", "fileFormat", "splits", "description"]
+    return {layout.OLD_EXPORT: list(info) == keys and (folder / METADATA).is_file()}
+
+
+def _shards(folder: Path, info: dict[str, Any], request: Request) -> list[_Shard]:
+    """Returns the files of the split that the user chose, or else those of every split."""
     if (kind := info.get("fileFormat", "tfrecord")) != "tfrecord":
         raise RlrecError(f"{request.name} is stored as {kind}. Write it again as tfrecord.")
     splits = {split["name"]: split for split in info.get("splits", ())}
-    if not splits:
-        raise RlrecError(f"{request.name} holds no steps.")
-    name = next(iter(splits)) if request.split is None and len(splits) == 1 else request.split
-    if name not in splits:
+    if splits and request.split not in (None, *splits):
         raise UsageError(
-            f"{request.name} has the splits {listed(splits)}. Choose one with --split."
+            f"{request.name} has no split {request.split!r}. It has {listed(splits)}. "
+            "Check --split."
         )
-    counts = list(map(int, splits[name].get("shardLengths", ())))
-    shards = {}
-    for index, count in enumerate(counts):
-        fields = {"DATASET": info["name"], "SPLIT": name, "FILEFORMAT": kind}
-        fields |= {"SHARD_INDEX": f"{index:05d}", "NUM_SHARDS": f"{len(counts):05d}"}
-        fields["SHARD_X_OF_Y"] = "{SHARD_INDEX}-of-{NUM_SHARDS}".format_map(fields)
-        template = splits[name].get("filepathTemplate") or SHARD_NAMES
-        file = template.format_map(fields)
-        if os.path.basename(file) != file or not (folder / file).is_file():
-            raise DamagedError(f"{request.name} lacks {file}. Download the whole split.")
-        shards[folder / file] = count
-    if not any(counts):
+    shards = []
+    for name in (each for each in splits if request.split in (None, each)):
+        counts = list(map(int, splits[name].get("shardLengths", ())))
+        template = splits[name].get("filepathTemplate") or layout.SHARD_NAMES
+        digits = max(5, len(str(len(counts))))
+        for index, count in enumerate(counts):
+            fields = {"DATASET": info["name"], "SPLIT": name, "FILEFORMAT": kind}
+            fields |= {
+                "SHARD_INDEX": f"{index:0{digits}}",
+                "NUM_SHARDS": f"{len(counts):0{digits}}",
+            }
+            fields["SHARD_X_OF_Y"] = "{SHARD_INDEX}-of-{NUM_SHARDS}".format_map(fields)
+            file = filled_template(template, f"{request.name}'s {INFO}", **fields)
+            if os.path.basename(file) != file or not (folder / file).is_file():
+                others = [f"--split {shlex.quote(each)}" for each in splits if each != name]
+                way_out = f", or take another alone, as with {others[0]}" if others else ""
+                raise RlrecError(f"{request.name} lacks {file}. Download all of `{name}`{way_out}.")
+            shards.append(_Shard(folder / file, name, count))
+    if not any(each.episodes for each in shards):
         raise RlrecError(f"{request.name} holds no steps.")
     return shards
 
 
-def _examples(shards: dict[Path, int]) -> Iterator[dict[str, memoryview]]:
-    for path, stated in shards.items():
+def _examples(shards: list[_Shard]) -> Iterator[Example]:
+    for path, _, stated in shards:
         count = 0
         for count, example in enumerate(read_examples(str(path)), 1):  # noqa: B007
             yield example

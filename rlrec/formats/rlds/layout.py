@@ -1,0 +1,37 @@
+"""The names that the export and the import of RLDS agree on."""
+
+from typing import Any, NamedTuple
+
+from rlrec.formats.exchange import PROVENANCE, SPARE_ROW
+from rlrec.formats.rlds.features import Leaf
+
+INFO, FEATURES, METADATA = "dataset_info.json", "features.json", "metadata.json"
+OWN_NOTES = f"{PROVENANCE}.json"
+"""The file in which an export says what its last rows are, as the fields of `OwnNotes`."""
+OLD_EXPORT = "is_old_export"
+"""With `OWN_NOTES`, a key of an opened folder's attributes. It is true if rlrec 0.2 wrote it."""
+SHARD_NAMES = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+IS_FIRST, IS_LAST, IS_TERMINAL = FLAGS = "is_first", "is_last", "is_terminal"
+REWARD, DISCOUNT, INSTRUCTION = "reward", "discount", "language_instruction"
+EPISODE_ID, SEED = "episode_metadata/episode_id", "episode_metadata/seed"
+FINAL_INSTRUCTION = f"{SPARE_ROW}/instruction"
+
+LEAVES, DISCOUNTS, INSTRUCTED_BY = "leaves", "discounts", "instruction"
+"""The keys of an origin's details: `leaf_entry`s, `USUAL_DISCOUNTS`, and a feature's name."""
+USUAL_DISCOUNTS = {"terminated": [0, 0], "truncated": [1, 0]}
+"""By how an episode ends, the discount of its last step and that of its final row."""
+
+
+class OwnNotes(NamedTuple):
+    has_final_rows: bool
+    with_actions: tuple[str, ...] = ()
+    """The further features that belong to their row's action, and not to its observation."""
+
+
+def leaf_entry(name: str, leaf: Leaf, column: str | None) -> dict[str, Any]:
+    """Returns an imported feature as JSON. `column` is where an episode's feature went."""
+    return {"feature": name, "column": column, **leaf._asdict(), "shape": list(leaf.shape)}
+
+
+def leaf_of(entry: dict[str, Any]) -> Leaf:
+    return Leaf(entry["dtype"], tuple(entry["shape"]), entry["encoding"], entry["described"])
