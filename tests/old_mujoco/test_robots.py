@@ -2,6 +2,7 @@
 
 import gymnasium
 import gymnasium_robotics  # noqa: F401
+import h5py
 import mujoco
 import numpy as np
 import pytest
@@ -68,6 +69,13 @@ def test_robosuite_as_the_docs_record_it(tmp_path):
         np.testing.assert_array_equal(frame, env.sim.render(48, 48, camera_name="agentview")[::-1])
         env.step(episode.actions[t])
         np.testing.assert_array_equal(episode.infos["qpos"][t], env.sim.data.qpos)
+
+    rlrec.export(dataset, tmp_path / "demos.hdf5", format="robomimic")
+    with h5py.File(tmp_path / "demos.hdf5") as file:
+        env.sim.set_state_from_flattened(file["data/demo_0/states"][1])
+    assert env.sim.data.time == pytest.approx(1 / 20)
+    np.testing.assert_array_equal(env.sim.data.qpos, episode.infos["qpos"][0])
+    np.testing.assert_array_equal(env.sim.data.qvel, episode.infos["qvel"][0])
 
 
 class Adapter(gymnasium.Env):

@@ -63,6 +63,8 @@ class Convention(NamedTuple):
     """Whether the export can write a feature of the kind `TEXT`."""
     keeps_origin: bool = False
     """Whether the export can write a feature that `is_original`."""
+    skips_absent_arrays: bool = False
+    """Whether an episode can do without such a feature, where the imported file's did."""
     group: str = ""
     """The start of the names in the file that a feature's name leaves out, such as `data/`."""
 
@@ -300,6 +302,8 @@ def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
     """Returns None for a column that only the origin names, and that the format cannot hold."""
     name, columns, role, is_original = named
     aligned = [Aligned(job, each) for each in columns]
+    if is_original and role == OTHER and convention.skips_absent_arrays:
+        aligned[0].has_gaps = False
     for each in aligned:
         if flaw := _flaw(convention, each, role):
             if is_original and role == OTHER:

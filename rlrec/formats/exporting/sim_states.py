@@ -8,6 +8,8 @@ from rlrec.values.columns import INFOS, RESET_INFOS, SOURCES, Column, blank, pat
 from rlrec.values.schema import presence
 
 JOINTS = (f"{INFOS}/qpos", f"{INFOS}/qvel")
+WHOLE_STATE = f"{INFOS}/{MUJOCO_INFO}/state"
+"""MuJoCo's integration state, which begins with the time."""
 
 
 def state_paths(contents: Contents) -> list[str]:

@@ -11,7 +11,7 @@ class Layout:
 
     name: str
     format: str | None = None
-    """The format of `rlrec export` that writes this layout, where the importer reads several."""
+    """The format that this layout is of, where the importer reads several."""
     alignment: str = BEFORE
     """Whether a row's observation came before or after the action of that row."""
     has_late_rewards: bool = False
@@ -72,7 +72,7 @@ COMPRESSED_ALOHA = replace(ALOHA, has_opencv_images=True)
 ROBOMIMIC = _demonstrations("robomimic's demonstrations")
 LIBERO = _demonstrations("LIBERO's demonstrations", AFTER, with_actions=("states",))
 ISAAC_LAB = _demonstrations("Isaac Lab's demonstrations")
-MANISKILL = _demonstrations("ManiSkill's trajectories")
+MANISKILL = replace(_demonstrations("ManiSkill's trajectories"), format="maniskill")
 LEROBOT = _demonstrations("a LeRobot dataset")
 DIFFUSION_POLICY = _demonstrations("Diffusion Policy's replay buffer")
 RLDS = _demonstrations("an RLDS dataset")

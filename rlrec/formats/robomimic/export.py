@@ -1,198 +1,315 @@
-"""robomimic's HDF5 file, with a group for each demonstration."""
+"""robomimic's HDF5 file, with a group for each demonstration.
+
+A dataset that was imported from such a file gets that file's arrays back, each with its own rows.
+"""
 
 import itertools
-import json
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import fields
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from rlrec.base.threads import in_threads
-from rlrec.base.wording import counted, listed
-from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import changes_to, distinct
-from rlrec.formats.exchange import PROVENANCE, provenance_of_meta
-from rlrec.formats.exporting import demonstrations, fit, sim_states
-from rlrec.formats.exporting.endings import settle_if_any_final
+from rlrec.formats.exchange import PROVENANCE, SPARE_ROW, provenance_of_meta
+from rlrec.formats.exporting import demonstrations, fit
+from rlrec.formats.exporting.aligned import final_of_added, own_path
+from rlrec.formats.exporting.endings import lacks_final, settle_if_any_final
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
-from rlrec.formats.exporting.features import ARRAY, Convention, Feature, features_of, paths_of
+from rlrec.formats.exporting.features import (
+    ARRAY,
+    OBSERVATION,
+    OTHER,
+    Convention,
+    Feature,
+    features_of,
+    in_original_type,
+    paths_of,
+)
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.spare_rows import spare_column, stored_value
+from rlrec.formats.exporting.splits import splits_to_write
+from rlrec.formats.robomimic.attributes import DemoAttributes, file_attributes
+from rlrec.formats.robomimic.layout import (
+    DEMO_NAMES,
+    FLAT,
+    INITIAL_STATE,
+    STATES,
+    SUCCESS,
+    Original,
+)
+from rlrec.formats.robomimic.states import FlatStates
 from rlrec.stores import codecs
-from rlrec.stores.array_files import new_hdf5, write_hdf5
-from rlrec.values import columns
-from rlrec.values.columns import REWARDS, SEEDS, TERMINATEDS, TRUNCATEDS
+from rlrec.stores.array_files import Pieces, new_hdf5, write_hdf5
+from rlrec.values.columns import (
+    JSON,
+    REWARDS,
+    TASKS,
+    TERMINATEDS,
+    TEXT,
+    TRUNCATEDS,
+    is_episode_path,
+    paths_under,
+)
+from rlrec.values.jsontext import from_json
 from rlrec.values.schema import presence
 
-VALIDATION = 0.1
-ENV_ARGS, MODEL_FILE, EPISODE_META, STATES = "env_args", "model_file", "ep_meta", "states"
-FLAT = "flat"
-"""robomimic's key for an observation that is one vector."""
-_GYM_TYPE = 2
-_CONVENTION = Convention(FLAT, "actions", "image", "{}_image", "{}_depth")
+if TYPE_CHECKING:
+    from h5py import Group
+
+_VALIDATION_SHARE = 0.1
+_SEEN, _SEEN_NEXT, _DONES = "obs/", "next_obs/", "dones"
 _FLAGS = {"terminated": TERMINATEDS, "truncated": TRUNCATEDS}
-_CHANGING_STEPS = {
-    "wrappers": "--wrapper",
-    "action_repeat": "--action-repeat",
-    "preset": "--preset",
-    "reset_options": "--reset-option",
-    "reset_options_from": "--reset-options-from",
-}
-# Where an import has put what it found.
-_IMPORTED_STATES = f"{columns.EXTRAS}/{STATES}"
-_IMPORTED_ATTRIBUTES = {
-    name: f"{columns.RESET_INFOS}/{name}" for name in (MODEL_FILE, EPISODE_META)
-}
+_CONVENTION = Convention(
+    FLAT, "actions", "image", "{}_image", "{}_depth", reserved=(REWARDS, _DONES, *_FLAGS),
+    has_text=True, skips_absent_arrays=True,
+)  # fmt: skip
+
+
+class _Target(NamedTuple):
+    """An array that holds some of the T+1 rows of a feature."""
+
+    name: str
+    first: int = 0
+    beyond_steps: int | None = 0
+    """How many more rows than steps it has. None stands for a single row."""
+
+    def rows(self, steps: int) -> int:
+        return 1 if self.beyond_steps is None else steps + self.beyond_steps
 
 
 def write(job: Job) -> None:
-    features = features_of(job, _CONVENTION)
-    if [each.name for each in features if each.is_action] != [_CONVENTION.action]:
+    original = _original(job)
+    features = features_of(job, _CONVENTION._replace(keeps_origin=bool(original)))
+    actions = [each for each in features if each.is_action]
+    if any(each.name != _CONVENTION.action and not each.is_original for each in actions):
         job.refuse("the actions under another name", "Drop that --key.")
-    fit.need_unit_actions(job, features[-1].paths)
-    has_finals = settle_if_any_final(job)
-    if not has_finals:
-        job.notes.append("No episode has its final observation, so next_obs is left out.")
-    tasks, rewards = (
-        demonstrations.tasks_of(job, are_needed=False),
-        demonstrations.reward_paths(job),
-    )
-    states = _state_paths(job)
-    resets = map(sim_states.reset_path, states)
-    job.keep([*states, *resets, *_IMPORTED_ATTRIBUTES.values(), SEEDS, columns.TASKS])
+    fit.need_unit_actions(job, paths_of(actions))
+    writer = _DemoWriter(job, features, original)
+    names, tasks = _demo_names(job, original), demonstrations.tasks_of(job, are_needed=False)
+    splits = splits_to_write(job, _VALIDATION_SHARE, "valid")
+    job.keep([TASKS, *writer.kept])
     with new_hdf5(job.path) as file:
         file.attrs[PROVENANCE] = provenance_of_meta(demonstrations.kept_meta(job))
-        data = file.create_group("data")
-        data.attrs.update({"total": job.view.steps, ENV_ARGS: _env_args(job)})
-        for episode in each_episode(job, [*paths_of(features), *rewards, *_FLAGS.values()]):
-            demo, steps = data.create_group(f"demo_{episode.index}"), episode.length
-            demo.attrs.update(_attributes(episode, tasks[episode.index]))
-            for feature in features[:-1]:
-                _write_observations(demo, feature, episode, has_finals)
-            write_hdf5(demo, "actions", steps, _rows(features[-1], episode))
-            for name, path in (_FLAGS | dict.fromkeys(rewards, REWARDS)).items():
-                write_hdf5(demo, name, steps, episode.values(path))
-            ends = episode.blocks(list(_FLAGS.values()))
-            dones = (block[TERMINATEDS].values | block[TRUNCATEDS].values for block in ends)
-            write_hdf5(demo, "dones", steps, (each.astype(np.int64) for each in dones))
-            write_hdf5(demo, STATES, steps, _states(job, episode, states))
-        for name, numbers in _masks(job).items():
-            file[f"mask/{name}"] = np.array([f"demo_{number}" for number in numbers], "S")
-    job.notes.append("`dones` marks truncations too. `terminated` and `truncated` tell them apart.")
+        data, rows = file.create_group("data"), job.view.steps + writer.is_after * len(job.view)
+        data.attrs.update(file_attributes(job, original, rows))
+        for episode in each_episode(job, writer.paths):
+            writer.write(data.create_group(names[episode.index]), episode, tasks[episode.index])
+        for name, episodes in splits.items():
+            file[f"mask/{name}"] = np.array([names[index] for index in episodes], "S")
 
 
-def _rows(feature: Feature, episode: EpisodeRows) -> Iterator[np.ndarray]:
-    return map(feature.rows, episode.blocks(feature.paths))
+def _original(job: Job) -> Original | None:
+    """Returns the layout that the imported files shared, if the dataset still fits it."""
+    details = job.origin["details"] if job.origin else {}
+    if "is_after" not in details or (details["is_after"] and lacks_final(job.view).any()):
+        return None
+    return Original(
+        **{each.name: details[each.name] for each in fields(Original) if each.name in details}
+    )
 
 
-def _write_observations(demo: Any, feature: Feature, episode: EpisodeRows, has_final: bool) -> None:
-    names, steps = [f"obs/{feature.name}", f"next_obs/{feature.name}"], episode.length
-    final = [feature.final_row(episode.row)] * has_final
-    if feature.kind == ARRAY:
-        write_hdf5(demo, names[0], steps, _rows(feature, episode))
-        if has_final:
-            pieces = _rows(feature, episode)
-            write_hdf5(demo, names[1], steps, itertools.chain([next(pieces)[1:]], pieces, final))
-        return
-    # The loader draws single frames, so each is a chunk. It is compressed once for both arrays.
+def _demo_names(job: Job, original: Original | None) -> list[str]:
+    if original and DEMO_NAMES in job.view.schema:
+        texts = job.view.column(DEMO_NAMES).values
+        if all(texts) and len(set(texts)) == len(texts):
+            job.used.add(DEMO_NAMES)
+            return list(map(from_json, texts))
+    return [f"demo_{index}" for index in range(len(job.view))]
+
+
+class _DemoWriter:
+    def __init__(self, job: Job, features: list[Feature], original: Original | None) -> None:
+        self._job, self._original = job, original
+        self.is_after = bool(original and original.is_after)
+        self._has_finals = settle_if_any_final(job)
+        self._attributes = DemoAttributes(job, original)
+        for path in demonstrations.reward_paths(job):
+            rewards = Feature(REWARDS, [path], ARRAY, (), np.dtype(np.float64), OTHER, True)
+            features = [*features, in_original_type(job, rewards, REWARDS)]
+        self._features = [(each, self._targets(each)) for each in features]
+        self._spares = {each.name: spare_column(job, each.paths) for each in features}
+        written = {target.name for _, targets in self._features for target in targets}
+        self._flags = [
+            name
+            for name in (_DONES, *_FLAGS)
+            if name not in written and (original is None or name in original.types)
+        ]
+        has_states = original or paths_under(written, STATES)
+        self._states = None if has_states else FlatStates(job)
+        names = job.origin["names"] if original and job.origin else {}
+        self._once = {
+            name: path
+            for path, name in names.items()
+            if original and name in original.once and is_episode_path(path) and name not in written
+        }
+        rests = f"{SPARE_ROW}/{STATES}"
+        self._rests = rests if original and rests not in names else None
+        """The column of the rows that `states` had after those of its steps."""
+        self.paths = [*paths_of(features), *_FLAGS.values()]
+        kept = [*self._attributes.columns.values(), *self._once.values(), *self._spares.values()]
+        self.kept = list(filter(None, [*kept, self._rests]))
+        self._add_notes()
+
+    def _add_notes(self) -> None:
+        notes = self._job.notes
+        if self.is_after:
+            notes.append(
+                "As in the file that was imported, row t has the observation after action t."
+            )
+        if self._original is None:
+            notes.append(
+                "`dones` marks truncations too. `terminated` and `truncated` tell them apart."
+            )
+            if not self._has_finals:
+                notes.append("No episode has its final observation, so next_obs is left out.")
+
+    def _targets(self, feature: Feature) -> list[_Target]:
+        name, original = feature.name, self._original
+        if feature.role == OBSERVATION and not feature.is_original:
+            name = _SEEN + name.removeprefix(_SEEN)
+        has_final = self._has_final_row(feature)
+        initial = INITIAL_STATE + name.removeprefix(STATES)
+        if original and has_final and feature.role == OBSERVATION and initial in original.once:
+            return [_Target(initial, 0, None), _Target(name, 1)]
+        if original and (self.is_after or (name in original.long and has_final)):
+            return [_Target(name, 0, 1)]
+        following = _SEEN_NEXT + name.removeprefix(_SEEN)
+        has_next = has_final and name.startswith(_SEEN)
+        return [_Target(name), *([_Target(following, 1)] if has_next else [])]
+
+    def _has_final_row(self, feature: Feature) -> bool:
+        if feature.role == OBSERVATION and feature.paths == list(map(own_path, feature.paths)):
+            return self._has_finals
+        return all(final_of_added(path) in self._job.view.schema for path in feature.paths)
+
+    def write(self, demo: "Group", episode: EpisodeRows, task: str) -> None:
+        original = self._original
+        demo.attrs.update(self._attributes.of(episode, task))
+        for feature, targets in self._features:
+            if not (feature.is_original and self._is_absent(feature, episode)):
+                self._write_feature(demo, feature, targets, episode)
+        rows = episode.length + self.is_after
+        for name in self._flags:
+            write_hdf5(demo, name, rows, self._flag_rows(name, episode))
+        if self._states:
+            write_hdf5(demo, STATES, rows, self._states.of(episode))
+        for name, (dtype, shape) in original.types.items() if original else ():
+            if original and name in self._once:
+                if (value := stored_value(episode.row, self._once[name])) is not None:
+                    demo[name] = np.array([value] if original.once[name] else value, dtype)
+            elif 0 in shape and name not in demo:
+                demo[name] = np.zeros((rows, *shape), dtype)
+
+    def _is_absent(self, feature: Feature, episode: EpisodeRows) -> bool:
+        """Whether the imported demonstration lacked this array, which others have."""
+        view, path = self._job.contents.view, own_path(feature.paths[0])
+        if not view.schema[path].masked:
+            return False
+        start = int(view.offsets[episode.index])
+        blocks = view.step_blocks([path], start, start + episode.length)
+        return not any(presence(block[path]).any() for _, block in blocks)
+
+    def _rows(self, feature: Feature, episode: EpisodeRows) -> Iterator[np.ndarray]:
+        """Yields the feature's T+1 rows. One that belongs to the action has a spare one."""
+        if spare := self._spares[feature.name]:
+            other = episode.row[spare].values.reshape(1, *feature.shape).astype(feature.dtype)
+        else:
+            other = feature.final_row(episode.row)
+        steps = map(feature.rows, episode.blocks(feature.paths))
+        comes_first = self.is_after and not self._has_final_row(feature)
+        yield from (
+            itertools.chain([other], steps) if comes_first else itertools.chain(steps, [other])
+        )
+
+    def _write_feature(
+        self, demo: "Group", feature: Feature, targets: list[_Target], episode: EpisodeRows
+    ) -> None:
+        if feature.kind not in (ARRAY, TEXT):
+            _write_frames(demo, feature, targets, episode.length, self._rows(feature, episode))
+            return
+        for target in targets:
+            count = target.rows(episode.length)
+            pieces = _span(self._rows(feature, episode), target.first, count)
+            if self._original and feature.is_original:
+                self._write_original(
+                    demo, self._original, feature, episode, target.name, count, pieces
+                )
+            else:
+                write_hdf5(demo, target.name, count, pieces)
+
+    def _write_original(
+        self,
+        demo: "Group",
+        original: Original,
+        feature: Feature,
+        episode: EpisodeRows,
+        name: str,
+        count: int,
+        pieces: Pieces,
+    ) -> None:
+        if name == SUCCESS and name in original.attributes.keys() - original.types:
+            demo.attrs[name] = list(pieces)[-1][-1]
+            return
+        # The import made JSON of an array whose width differs among the demonstrations.
+        if self._job.view.schema[feature.paths[0]].dtype == JSON and name in original.types:
+            spare = stored_value(episode.row, f"{SPARE_ROW}/{name}")
+            pieces = _as_numbers(pieces, original.types[name][0], spare)
+        if name == STATES and self._rests:
+            pieces, count = _with_rest(pieces, count, stored_value(episode.row, self._rests))
+        write_hdf5(demo, name, count, pieces)
+
+    def _flag_rows(self, name: str, episode: EpisodeRows) -> Iterator[np.ndarray]:
+        original = self._original
+        dtype, shape = original.types[name] if original else ("i8" if name == _DONES else bool, ())
+        paths = [_FLAGS.get(name, TERMINATEDS)]
+        if name == _DONES and (
+            original is None or original.are_all_done or _FLAGS.keys() <= original.types.keys()
+        ):
+            paths.append(TRUNCATEDS)
+        if self.is_after:
+            yield np.zeros((1, *shape), dtype)
+        for block in episode.blocks(paths):
+            flags = np.any([block[path].values for path in paths], axis=0)
+            yield flags.astype(dtype).reshape(-1, *shape)
+
+
+def _span(pieces: Pieces, first: int, count: int) -> Iterator[np.ndarray]:
+    """Yields `count` of the rows, from the one numbered `first` on."""
+    done = 0
+    for piece in pieces:
+        if len(own := piece[max(0, first - done) : max(0, first + count - done)]):
+            yield own
+        done += len(piece)
+
+
+def _as_numbers(pieces: Pieces, dtype: str, spare: object) -> Iterator[np.ndarray]:
+    """Yields rows of JSON as arrays. A blank row is the spare one."""
+    rows = [from_json(text) if text else spare for piece in pieces for text in piece]
+    zeros = np.zeros_like(next(row for row in rows if row is not None))
+    yield np.array([zeros if row is None else row for row in rows], dtype)
+
+
+def _with_rest(pieces: Pieces, count: int, rest: object) -> tuple[Iterator[np.ndarray], int]:
+    """Returns the rows and their number, with those that the imported array had after its steps."""
+    first = next(pieces := iter(pieces))
+    more = first[:0] if rest is None else np.array(rest, first.dtype)
+    more = more if more.shape[1:] == first.shape[1:] else first[:0]
+    return itertools.chain([first], pieces, [more]), count + len(more)
+
+
+def _write_frames(
+    demo: "Group", feature: Feature, targets: list[_Target], steps: int, pieces: Pieces
+) -> None:
+    """The loader draws single frames, so each is a chunk. It is compressed once for all arrays."""
     layout = {"chunks": (1, *feature.shape), "compression": codecs.GZIP_LEVEL}
     arrays = [
-        demo.create_dataset(name, (steps, *feature.shape), feature.dtype, **layout)
-        for name in names[: 1 + has_final]
+        demo.create_dataset(each.name, (each.rows(steps), *feature.shape), feature.dtype, **layout)
+        for each in targets
     ]
-    frames = itertools.chain.from_iterable(itertools.chain(_rows(feature, episode), final))
+    count = max(each.first + each.rows(steps) for each in targets)
+    frames = itertools.chain.from_iterable(_span(pieces, 0, count))
     for number, chunk in enumerate(in_threads(codecs.deflate_array, frames)):
-        for array, row in zip(arrays, (number, number - 1)):
-            if 0 <= row < steps:
+        for array, target in zip(arrays, targets):
+            if 0 <= (row := number - target.first) < target.rows(steps):
                 array.id.write_direct_chunk((row, 0, 0, 0), chunk)
-
-
-def _state_paths(job: Job) -> list[str]:
-    paths = [path for path in sim_states.state_paths(job.contents) if path in sim_states.JOINTS]
-    if paths and not any(sim_states.lacks_some(job.contents, path) for path in paths):
-        job.notes.append(f"`states` is {' + '.join(paths)}, as they were before each action.")
-        return paths
-    imported = job.view.schema.get(_IMPORTED_STATES)
-    if imported and not (imported.is_text or imported.masked):
-        return [_IMPORTED_STATES]
-    job.notes.append(
-        "`states` is empty, since some steps lack the simulator's state. For MuJoCo, "
-        "`rlrec replay --sim-state` adds it."
-    )
-    return []
-
-
-def _states(job: Job, episode: EpisodeRows, paths: list[str]) -> Iterator[np.ndarray]:
-    first = int(job.view.offsets[episode.index])
-    if not paths:
-        yield np.zeros((episode.length, 0))
-    for start, block in job.view.step_blocks(paths, first, first + episode.length):
-        count = len(block[paths[0]].values)
-        if paths != [_IMPORTED_STATES]:
-            block = {
-                p: sim_states.states_before(job.contents, p, start, start + count) for p in paths
-            }
-        yield np.hstack([column.values.reshape(count, -1) for column in block.values()])
-
-
-def _attributes(episode: EpisodeRows, task: str) -> dict[str, Any]:
-    attributes = {}
-    for name, path in (_IMPORTED_ATTRIBUTES | {"seed": SEEDS}).items():
-        if (column := episode.row.get(path)) and presence(column)[0]:
-            value = column.values[0]
-            is_quoted = column.is_json and value.startswith('"')
-            attributes[name] = json.loads(value) if is_quoted else value
-    if task:
-        attributes[EPISODE_META] = json.dumps(
-            json_object(attributes.get(EPISODE_META)) | {"lang": task}
-        )
-    return attributes | {"num_samples": episode.length}
-
-
-def json_object(text: Any) -> dict[str, Any]:
-    """An attribute that should hold one. It is empty if that holds anything else."""
-    try:
-        found = json.loads(text)
-    except (TypeError, ValueError):
-        return {}
-    return found if isinstance(found, dict) else {}
-
-
-def _env_args(job: Job) -> str:
-    """What robomimic makes the environment of its rollouts from.
-
-    If that would not be the dataset's, the name is empty, so that a rollout fails.
-    """
-    manifest = job.contents.manifest
-    if json_object(imported := manifest.meta.get(ENV_ARGS)):
-        return str(imported)
-    recipes = [source["recipe"] for source in manifest.sources]
-    (name, arguments), *others = distinct(
-        (recipe.get("env", ""), recipe.get("env_args", {})) for recipe in recipes
-    )
-    additions = {each for source in manifest.sources for each in _additions(source)}
-    if others or (name and additions):
-        cause = f"has {1 + len(others):,}" if others else f"adds {listed(sorted(additions))} to it"
-        job.notes.append(
-            f"`env_args` names no environment, since the dataset {cause}. Train with rollouts "
-            "off, and evaluate in the dataset's `make_env()`."
-        )
-        name, arguments = "", {}
-    return json.dumps({"env_name": name, "type": _GYM_TYPE, "env_kwargs": arguments})
-
-
-def _additions(source: Source) -> list[str]:
-    """What makes a source's steps differ from those of its bare environment."""
-    recipe = source["recipe"]
-    found = [flag for name, flag in _CHANGING_STEPS.items() if recipe.get(name)]
-    roots = (columns.OBSERVATIONS, columns.ACTIONS, REWARDS)
-    return found + [change for root in roots for change in changes_to([source], root)]
-
-
-def _masks(job: Job) -> dict[str, np.ndarray]:
-    """The same number of episodes always gives the same split."""
-    count, share = len(job.view), job.options.validation
-    share = VALIDATION if share is None else share
-    held_out = min(max(round(share * count), share > 0), count - 1)
-    order = np.random.RandomState(0).permutation(count)
-    job.notes.append(f"The mask `valid` has {counted(held_out, 'episode')}, and `train` the rest.")
-    return {"train": np.sort(order[held_out:]), "valid": np.sort(order[:held_out])}

@@ -19,13 +19,27 @@ from rlrec.formats.arrays.containers import LINK, arrays_of_hdf5
 from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.arrays.per_episode import in_numeric_order, join
-from rlrec.formats.arrays.roles import DONES
-from rlrec.formats.exchange import FPS, NEXT_OBSERVATIONS
+from rlrec.formats.arrays.roles import DONES, role_named
+from rlrec.formats.exchange import FPS, NEXT_OBSERVATIONS, SPARE_ROW
 from rlrec.formats.importing import layouts
 from rlrec.formats.importing.hdf5 import hdf5_array, hdf5_arrays
 from rlrec.formats.importing.rows import Joined, Mapped, Rows
 from rlrec.formats.importing.source import Imported, Request, unknown_source
-from rlrec.formats.robomimic.export import ENV_ARGS, EPISODE_META, FLAT, STATES, json_object
+from rlrec.formats.robomimic.layout import (
+    DEMO_NAMES,
+    ENV_ARGS,
+    EPISODE_META,
+    FLAT,
+    INITIAL_STATE,
+    LENGTH,
+    STATES,
+    SUCCESS,
+    TOTAL,
+    Original,
+    json_object,
+    shared_task,
+)
+from rlrec.formats.table import AFTER
 from rlrec.stores.hdf5 import open_file
 from rlrec.values.columns import (
     ACTIONS,
@@ -88,18 +102,46 @@ def read(request: Request) -> Iterator[Imported]:
         prefix = str(_prefix(hdf5))
         file = arrays_of_hdf5(request, hdf5, but_for=prefix)
         parent = hdf5["data"] if prefix == _DEMOS else hdf5
-        masks = _take_masks(file)
-        _join_groups(file, parent, _episode_names(file, parent, prefix, masks, request.split))
+        masks, original = _take_masks(file), Original(is_after=False)
+        names = _episode_names(file, parent, prefix, masks, request.split)
+        _join_groups(file, parent, names, original)
         for name, members in masks.items():
             path = f"{SPLITS}/{file.as_path(name)}"
             flags = np.array([each in members for each in file.stretch_names])
             file.episodes[path], file.uses[f"mask/{name}"] = Array(flags), path
         if prefix == _TRAJECTORY:
             _read_maniskill_notes(file, Path(request.path).with_suffix(".json"))
-        else:
-            _check_total(file, parent, request)
-            _read_attributes(file, parent)
-        yield imported_as_laid_out(file, _keys(file), request)
+            yield imported_as_laid_out(file, _keys(file), request)
+            return
+        _check_total(file, parent, request)
+        _read_attributes(file, parent, original)
+        keys = _keys(file)
+        _keep_for_an_export(file, original, (request.alignment or file.layout.alignment) == AFTER)
+        found = imported_as_laid_out(file, keys, request)
+        original.is_after, rows = (
+            file.layout.alignment == AFTER,
+            found.steps + len(file.stretch_names),
+        )
+        original.long = {name: True for name, array in file.arrays.items() if array.length == rows}
+        yield replace(found, details=vars(original))
+
+
+def _keep_for_an_export(file: ArrayFile, original: Original, is_after: bool) -> None:
+    """Give a column to what the demonstrations have beside their steps and their attributes."""
+    assert file.cuts is not None
+    names, starts = file.stretch_names, np.append(0, file.cuts[:-1])
+    if names != [f"demo_{index}" for index in range(len(names))]:
+        file.episodes[DEMO_NAMES] = Array(text_array(names))
+    for name in original.once:
+        array = file.arrays.get(name)
+        if array and array.length == len(names) < file.cuts[-1] and not role_named(name):
+            path = f"{RESET_INFOS}/{file.as_path(name)}"
+            file.episodes[path], file.uses[name] = file.arrays.pop(name), path
+    states, dones = file.arrays.get(STATES), file.arrays.get("dones")
+    if is_after and states and not states.is_numbers and states.length == file.cuts[-1]:
+        file.episodes.setdefault(f"{SPARE_ROW}/{STATES}", states.at(starts))
+    if dones and dones.is_numbers and dones.length == file.cuts[-1]:
+        original.are_all_done = bool(dones.at(file.cuts - 1).rows[:].all())
 
 
 def _take_masks(file: ArrayFile) -> dict[str, set[str]]:
@@ -125,21 +167,30 @@ def _episode_names(
     return in_numeric_order(groups if split is None else groups & masks[split], file.name)
 
 
-def _join_groups(file: ArrayFile, parent: h5py.Group, names: list[str]) -> None:
+def _join_groups(file: ArrayFile, parent: h5py.Group, names: list[str], original: Original) -> None:
+    several: set[str] = set()
+
     def arrays_of(index: int, wanted: str | None) -> dict[str, Array]:
         if wanted:
             return {wanted: Array(hdf5_array(parent.id, f"{names[index]}/{wanted}"))}
         arrays, links = hdf5_arrays(h5py.h5g.open(parent.id, names[index].encode()))
         file.unread |= dict.fromkeys(links, LINK)
+        for name, rows in arrays.items():
+            if rows.dtype.kind in "biuf" and rows.shape[:1] != (0,):
+                original.types.setdefault(name, [rows.dtype.name, list(rows.shape[1:])])
+                original.once[name] = bool(rows.shape)
+            if rows.shape[:1] not in ((), (1,)):
+                several.add(name)
         return {name: Array(rows) for name, rows in arrays.items()}
 
     join(file, names, arrays_of, ACTIONS, may_run_over=[STATES])
+    original.once = {name: each for name, each in original.once.items() if name not in several}
     for name in [name for name, array in file.arrays.items() if 0 in array.shape]:
         file.discard(name, "it is empty")
 
 
 def _check_total(file: ArrayFile, data: h5py.Group, request: Request) -> None:
-    stated, rows = data.attrs.get("total"), 0 if file.cuts is None else int(file.cuts[-1])
+    stated, rows = data.attrs.get(TOTAL), 0 if file.cuts is None else int(file.cuts[-1])
     is_whole = request.split is None and not request.allow_incomplete
     if is_whole and isinstance(stated, np.integer) and rows < stated:
         raise RlrecError(
@@ -159,8 +210,8 @@ def _keys(file: ArrayFile) -> dict[str, str]:
     else:  # as these tools record, before observations are rendered from the states
         keys[OBSERVATIONS] = STATES if paths_under(file.arrays, STATES) else "env_states"
     # Isaac Lab notes the scene after the reset, and after each step.
-    for name in paths_under(file.arrays, "initial_state"):
-        file.layout, key = layouts.ISAAC_LAB, name.removeprefix("initial_state")
+    for name in paths_under(file.arrays, INITIAL_STATE):
+        file.layout, key = layouts.ISAAC_LAB, name.removeprefix(INITIAL_STATE)
         if file.cuts is None or file.arrays[name].length != len(file.cuts):
             continue
         if seen:
@@ -187,12 +238,13 @@ def _with_first_rows(firsts: Rows, later: Rows, cuts: np.ndarray) -> Array:
     return Array(both).taken(both.shape[0], places)
 
 
-def _read_attributes(file: ArrayFile, data: h5py.Group) -> None:
+def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> None:
     # LIBERO's converter stores what each step returned. Its raw recordings have only states.
     is_libero = _OF_LIBERO & set(data.attrs) and paths_under(file.arrays, "obs")
     is_shifted = is_libero and not paths_under(file.arrays, "next_obs")
     file.layout = layouts.LIBERO if is_shifted else layouts.ROBOMIMIC
-    meta = to_plain({name: _text(each) for name, each in data.attrs.items() if name != "total"})
+    meta = to_plain({name: _text(each) for name, each in data.attrs.items() if name != TOTAL})
+    original.file_attributes = dict.fromkeys(data.attrs, True)
     env_args, demos = json_object(meta.get(ENV_ARGS)), file.stretch_names
     _describe(file, env_args.get("env_name", meta.get("env")), meta | _frame_rate(meta, env_args))
 
@@ -203,12 +255,17 @@ def _read_attributes(file: ArrayFile, data: h5py.Group) -> None:
     for index, demo in enumerate(demos):
         for name in data[demo].attrs:
             owners[name][index] = True
-    for name in sorted(owners.keys() - {"num_samples"}):
+    for name, are_owners in owners.items():
+        dtype = np.asarray(attribute(int(are_owners.argmax()), name)).dtype
+        original.attributes[name] = True
+        if dtype.kind in "biuf":
+            original.types[f"@{name}"] = [dtype.name, []]
+    for name in sorted(owners.keys() - {LENGTH}):
         # They are read late, since a model's file is large.
         values = _of_each(len(demos), lambda index, name=name: attribute(index, name))
         if name == "seed":
             file.uses[name] = _add_seeds(file, values[:].tolist())
-        elif name == "success" and name not in file.arrays and file.cuts is not None:
+        elif name == SUCCESS and name not in file.arrays and file.cuts is not None:
             flags = np.zeros(file.cuts[-1], bool)
             flags[file.cuts - 1] = values[:]
             file.arrays[name] = Array(flags)
@@ -216,7 +273,7 @@ def _read_attributes(file: ArrayFile, data: h5py.Group) -> None:
             file.uses[name] = path = f"{RESET_INFOS}/{file.as_path(name)}"
             file.episodes[path] = Array(values, owners[name])
 
-    shared = json_object(meta.get("problem_info")).get("language_instruction")  # LIBERO's
+    shared = shared_task(meta)
     tasks = (
         json_object(attribute(at, EPISODE_META)).get("lang", shared) for at in range(len(demos))
     )

@@ -120,7 +120,7 @@ def test_the_whole_state_goes_with_its_own_observation_in_d4rl(tmp_path):
     np.testing.assert_equal(back.column("infos/mujoco"), dataset.column("infos/mujoco"))
     rlrec.export(dataset, tmp_path / "mimic.h5", format="robomimic")
     with h5py.File(tmp_path / "mimic.h5") as file:
-        assert file["data/demo_0/states"].shape[1] == 12
+        assert file["data/demo_0/states"].shape[1] == 13  # the time, qpos and qvel
 
 
 @pytest.mark.parametrize(
