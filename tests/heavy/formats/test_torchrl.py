@@ -21,7 +21,7 @@ def test_every_row(tmp_path, monkeypatch):
     dataset = record(tmp_path / "in.h5", spaces.Dict({"shape": IMAGE, "my arm": VECTOR}))
     monkeypatch.setattr("rlrec.datasets.view.MAX_BLOCK_ROWS", 7)
     result = rlrec.export(dataset, tmp_path / "out", format="torchrl")
-    assert "cannot have the key 'shape'" in result["notes"][0]
+    assert "cannot have the key 'shape'" in " ".join(result["notes"])
     assert "infos/word" in result["left_out"]
     rows = TensorDict.load_memmap(tmp_path / "out")
     for row, (episode, t, step) in zip(rows, steps_of(dataset), strict=True):
