@@ -50,7 +50,7 @@ def recognise(file: ArrayFile, request: Request) -> _Keys:
         file.layout = layouts.COMPRESSED_ALOHA if file.attributes.get("compress") else layouts.ALOHA
         file.cuts = np.array([file.arrays["action"].length]) if file.cuts is None else file.cuts
         file.discard("compress_len", "each image tells where it ends")
-    elif {"episode_terminals", "discrete_action"} <= names:
+    elif {"terminals", "discrete_action"} <= names or {"episode_terminals", "version"} <= names:
         file.layout = layouts.D3RLPY_1 if "version" in names else layouts.D3RLPY_0
     elif {"obs", "acts", "terminal"} <= names and (file.cuts is not None or "indices" in names):
         file.layout = layouts.IMITATION
