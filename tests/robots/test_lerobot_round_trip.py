@@ -155,7 +155,9 @@ def test_a_validation_split_is_a_range_that_the_printed_call_leaves_out(demos, t
 def test_a_filtered_import_is_exported_under_its_names(tmp_path):
     wanted = written(tmp_path / "made", 4)
     dataset = quietly(rlrec.import_dataset, tmp_path / "made", tmp_path / "in.h5")
-    chosen = rlrec.select(dataset, tmp_path / "few.h5", episodes="1:", filters=["resize:32"])
+    chosen = rlrec.select(
+        dataset, tmp_path / "few.h5", episodes="1:", filters=["resize:32", "grey"]
+    )
     found = exported(chosen, tmp_path / "out")
     assert list(found.features) == list(wanted.features)
     assert (

@@ -342,7 +342,7 @@ def _filmed(job: Job, original: Original, features: list[Feature], fps: float) -
         return was.get("dtype") == "video" and not layout.is_depth(was) and camera.shape[2] == 3
 
     cameras = [each for each in features if each.kind == CAMERA and not job.options.lossless]
-    cameras = [each for each in cameras if not each.is_original or was_filmed(each)]
+    cameras = [each for each in cameras if each.name not in original.features or was_filmed(each)]
     filmed = [each for each in cameras if all(side in video.SIDES for side in each.shape[:2])]
     if unfit := [each.name for each in cameras if each not in filmed]:
         job.notes.append(f"Stored as PNG, since video cannot have their size: {listed(unfit)}.")

@@ -10,6 +10,7 @@ import numpy as np
 from rlrec.base.keys import unescape
 from rlrec.base.optional import require
 from rlrec.formats.exchange import DEPTH
+from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.features import ARRAY, CAMERA, Feature
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.lerobot import layout
@@ -67,6 +68,11 @@ class Original:
             return feature._replace(kind=CAMERA)
         if was_camera and feature.dtype in (np.float32, np.uint16, np.int32) and channels == (1,):
             return feature._replace(kind=DEPTH)
+        if was_camera and feature.dtype == np.uint8 and len(feature.shape) in (2, 3):
+            # A filter made it grey, or put its channels first.
+            *sides, count = fit.channels_last(np.empty((0, *feature.shape))).shape[1:]
+            if count in (1, 3):
+                return feature._replace(kind=CAMERA, shape=(*sides, 3), is_original=False)
         return feature._replace(kind=ARRAY, shape=feature.shape or (1,))
 
     def has_whole_millimetres(self, feature: Feature) -> bool:

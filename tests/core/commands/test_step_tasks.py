@@ -73,15 +73,16 @@ def test_select_concat_and_replay_keep_them(plain, labelled, tmp_path):
     assert tasks_of(again) == tasks_of(labelled)
 
 
-def test_a_sampler_gives_the_drawn_steps_task(labelled):
+@pytest.mark.parametrize("serve", ["memory", "stream"])
+def test_a_sampler_gives_the_drawn_steps_task(labelled, serve):
     wanted = {
         seen.tobytes(): task
         for each in labelled
         for seen, task in zip(each.observations, each.tasks)
     }
-    batch = next(iter(labelled.transitions(64)))
+    batch = next(iter(labelled.transitions(64, serve=serve)))
     assert batch["task"].tolist() == [wanted[seen.tobytes()] for seen in batch["observations"]]
-    batch = next(iter(labelled.windows(64, length=2)))
+    batch = next(iter(labelled.windows(64, length=2, serve=serve)))
     assert batch["task"].tolist() == [wanted[seen[0].tobytes()] for seen in batch["observations"]]
 
 
