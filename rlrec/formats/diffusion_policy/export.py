@@ -35,7 +35,7 @@ _SIGNALS = {REWARDS: "reward", TERMINATEDS: "terminated", TRUNCATEDS: "truncated
 _CONVENTION = Convention(
     "state", "action", "img", "{}_img", "{}_depth",
     names_a_sole_camera=False, joins_state=True, reserved=tuple(_SIGNALS.values()),
-    has_text=True, keeps_origin=True, group=f"{DATA}/",
+    keeps_origin=True, group=f"{DATA}/",
 )  # fmt: skip
 
 

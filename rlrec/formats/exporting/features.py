@@ -59,8 +59,6 @@ class Convention(NamedTuple):
     has_scalars: bool = False
     reserved: tuple[str, ...] = ()
     """Names that the export itself writes. Only a feature that `is_original` can take one."""
-    has_text: bool = False
-    """Whether the export can write a feature of the kind `TEXT`."""
     keeps_origin: bool = False
     """Whether the export can write a feature that `is_original`."""
     skips_absent_arrays: bool = False
@@ -305,7 +303,7 @@ def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
     if is_original and role == OTHER and convention.skips_absent_arrays:
         aligned[0].has_gaps = False
     for each in aligned:
-        if flaw := _flaw(convention, each, role):
+        if flaw := _flaw(each, role):
             if is_original and role == OTHER:
                 job.notes.append(f"`{name}` is left out, since it {flaw}.")
                 return None
@@ -333,9 +331,9 @@ def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
     return in_original_type(job, feature, convention.group + name) if is_original else feature
 
 
-def _flaw(convention: Convention, column: Aligned, role: str) -> str | None:
+def _flaw(column: Aligned, role: str) -> str | None:
     """Returns why the format cannot hold the column in this role, to go on the word `it`."""
-    if column.type.is_text and (role == ACTION or not convention.has_text):
+    if column.type.is_text and role == ACTION:
         return "is text, or has no fixed shape"
     if column.type.numpy_dtype.kind == "c" or not all(column.type.shape):
         return "holds no real numbers"

@@ -52,7 +52,6 @@ _CONVENTION = Convention(
     other_cameras="observation.images.{}",
     joins_state=True,
     reserved=(layout.DONE, layout.TRUNCATED, layout.TIMESTAMP, *layout.INDICES, "task"),
-    has_text=True,
     keeps_origin=True,
 )
 _OWN_CLOCK = "original_timestamp"

@@ -49,7 +49,7 @@ from rlrec.values.schema import presence
 SHARD_BYTES = 128 << 20
 _CONVENTION = Convention(
     "state", "action", "image", "{}_image", "{}_depth", names_a_sole_camera=False, has_scalars=True,
-    reserved=(*FLAGS, REWARD, DISCOUNT, INSTRUCTION), has_text=True, keeps_origin=True,
+    reserved=(*FLAGS, REWARD, DISCOUNT, INSTRUCTION), keeps_origin=True,
 )  # fmt: skip
 _MOST_IN_A_LIST = 1024
 """A row of more numbers than this, on several axes, is stored as compressed bytes."""

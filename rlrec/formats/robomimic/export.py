@@ -62,7 +62,7 @@ _SEEN, _SEEN_NEXT, _DONES = "obs/", "next_obs/", "dones"
 _FLAGS = {"terminated": TERMINATEDS, "truncated": TRUNCATEDS}
 _CONVENTION = Convention(
     FLAT, "actions", "image", "{}_image", "{}_depth", reserved=(REWARDS, _DONES, *_FLAGS),
-    has_text=True, skips_absent_arrays=True,
+    skips_absent_arrays=True,
 )  # fmt: skip
 
 
