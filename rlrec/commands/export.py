@@ -74,10 +74,11 @@ def export(
             f"{agent_advice(given)} The formats npz and parquet take them all."
         )
     with contextlib.ExitStack() as stack:
-        target, twin = stack.enter_context(Output(output, overwrite, [given])), None
+        twin = None  # it is entered first, so that a failed write names the main file
         if built_in and built_in.twin_suffix:
             stem = str(output).removesuffix(built_in.suffixes[0])
             twin = stack.enter_context(Output(stem + built_in.twin_suffix, overwrite, [given]))
+        target = stack.enter_context(Output(output, overwrite, [given]))
         try:
             contents = as_one_agent(given, agent, target.scratch, progress)
             contents = filtered(contents, as_tuple(filters), target.scratch, progress)
