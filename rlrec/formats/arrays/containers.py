@@ -19,28 +19,39 @@ from rlrec.base.windows import IS_WINDOWS
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, check_version, mask_name
 from rlrec.formats.arrays.file import Array, ArrayFile
+from rlrec.formats.arrays.hdf5_groups import arrays_of_groups, numbered_groups
+from rlrec.formats.arrays.per_episode import in_numeric_order, join
 from rlrec.formats.exchange import PROVENANCE
-from rlrec.formats.importing.hdf5 import hdf5_arrays, limit_metadata_cache
+from rlrec.formats.importing.hdf5 import LINK, hdf5_arrays, limit_metadata_cache
+from rlrec.formats.importing.layouts import in_groups
 from rlrec.formats.importing.rows import Rows, check_written
 from rlrec.formats.importing.source import Provenance, Request
 from rlrec.formats.importing.zarr_codecs import open_zarr_array, why_not_decoded
 from rlrec.stores.hdf5 import open_file
-from rlrec.values.columns import JSON
+from rlrec.values.columns import ACTIONS, JSON
 
 ZARR_MARKS = ("zarr.json", ".zgroup")
 _NPY_HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
 _MOST_STREAMS = 4
-LINK = "is a link, which is not followed"
 PICKLED = "is pickled objects, which are not loaded"
 
 
 @contextlib.contextmanager
 def open_hdf5(request: Request) -> Iterator[ArrayFile]:
-    with open_file(request.path, request.name) as file:
-        yield arrays_of_hdf5(request, file)
+    with open_file(request.path, request.name) as hdf5:
+        limit_metadata_cache(hdf5)
+        groups = numbered_groups(hdf5, request.keys.get(ACTIONS))
+        if groups is None or ATTRIBUTE in hdf5.attrs:
+            yield arrays_of_hdf5(request, hdf5)
+            return
+        file = arrays_of_hdf5(request, hdf5, but_for=groups.prefix)
+        names = in_numeric_order(groups.names, file.name)
+        join(file, names, arrays_of_groups(file, groups.parent, names), groups.actions)
+        file.layout = in_groups(groups.prefix)
+        yield file
 
 
-def arrays_of_hdf5(request: Request, file: Any, but_for: str = "") -> ArrayFile:
+def arrays_of_hdf5(request: Request, file: Any, but_for: str | None = None) -> ArrayFile:
     """The arrays of the file, except for those whose names begin with `but_for`."""
     limit_metadata_cache(file)
     arrays, links = hdf5_arrays(file.id, but_for)

@@ -13,7 +13,7 @@ from rlrec.formats.arrays.per_episode import join, numeric_order
 from rlrec.formats.arrays.roles import role_named
 from rlrec.formats.importing.layouts import Layout
 from rlrec.formats.importing.source import Request, as_damage
-from rlrec.values.columns import ACTIONS
+from rlrec.values.columns import ACTIONS, paths_under
 
 Opener = Callable[[Request], contextlib.AbstractContextManager[ArrayFile]]
 _SUFFIXES = (".npz", ".h5", ".hdf5", ".zarr", ".pkl", ".pickle", ".csv")
@@ -43,11 +43,7 @@ def open_files(request: Request, opener: Opener) -> Iterator[ArrayFile]:
         roots = [name.partition("/")[0] for name in first.arrays]
         usual = [root for root in [*roots, *first.arrays] if role_named(root) == ACTIONS]
         actions = request.keys.get(ACTIONS) or next(iter(usual), "")
-        if (
-            first.is_own
-            or not any(name.startswith(actions) for name in first.arrays)
-            or not actions
-        ):
+        if not (actions and paths_under(first.arrays, actions)):
             raise RlrecError(
                 f"{paths[0]} is not an episode's file with actions under a usual name. It holds "
                 f"{listed(first.arrays) or 'no arrays'}. Name them with --key actions=PATH. If "
@@ -57,6 +53,11 @@ def open_files(request: Request, opener: Opener) -> Iterator[ArrayFile]:
         file.attributes, file.joined = dict(first.attributes), first.joined
 
         def arrays_of(index: int, _: str | None) -> dict[str, Array]:
+            if files[index].is_own or files[index].cuts is not None:
+                raise RlrecError(
+                    f"{paths[index]} is a whole dataset. Import each alone, and join them with "
+                    "`rlrec concat`."
+                )
             file.unread |= files[index].unread
             return files[index].arrays
 

@@ -49,8 +49,7 @@ def join_episodes(file: ArrayFile, keys: dict[str, str]) -> None:
         return (group + match["number"], match["name"]) if match and is_member else None
 
     _join_by_name(file, split, actions)
-    name = f"arrays for each episode, in {group}N/" if group else "a list of episodes"
-    file.layout = layouts.Layout(name)
+    file.layout = layouts.in_groups(group)
 
 
 def _join_d3rlpy(file: ArrayFile) -> None:

@@ -14,6 +14,7 @@ from rlrec.base.optional import require
 from rlrec.formats.importing.rows import check_written
 
 MAX_DEPTH = 32
+LINK = "is a link, which is not followed"
 _MOST_KEPT_OPEN = 1000
 _METADATA_BYTES = 1 << 20
 _ALL = h5py.h5s.ALL
@@ -66,7 +67,7 @@ def limit_metadata_cache(file: h5py.File) -> None:
     file.id.set_mdc_config(config)
 
 
-def hdf5_arrays(root: Any, but_for: str = "") -> tuple[dict[str, Hdf5Rows], list[str]]:
+def hdf5_arrays(root: Any, but_for: str | None = None) -> tuple[dict[str, Hdf5Rows], list[str]]:
     """The arrays under a group's id, and the links, which are not followed to other files.
 
     Those whose names begin with `but_for` are skipped.
@@ -76,7 +77,7 @@ def hdf5_arrays(root: Any, but_for: str = "") -> tuple[dict[str, Hdf5Rows], list
     members: list[tuple[bytes, int]] = []
 
     def note(name: bytes, link: Any) -> None:
-        if not (but_for and name.startswith(but_for.encode())):
+        if but_for is None or not name.startswith(but_for.encode()):
             members.append((name, link.type))
 
     root.links.visit(note, info=True)

@@ -46,6 +46,11 @@ def _demonstrations(
     )
 
 
+def in_groups(prefix: str) -> Layout:
+    """The layout of a file whose episodes are named `prefix` and a number."""
+    return Layout(f"arrays for each episode, in {prefix}N/" if prefix else "a list of episodes")
+
+
 STEPS = Layout("a row for each step")
 TABLE = Layout("a table of steps")
 PADDED = Layout("arrays of shape (episodes, steps, ...)")

@@ -4,7 +4,7 @@ import contextlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,14 @@ import numpy as np
 from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.plain import to_plain
 from rlrec.base.wording import listed
-from rlrec.formats.arrays.containers import LINK, arrays_of_hdf5
+from rlrec.formats.arrays.containers import arrays_of_hdf5
 from rlrec.formats.arrays.file import Array, ArrayFile
+from rlrec.formats.arrays.hdf5_groups import arrays_of_groups, is_group
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.arrays.per_episode import in_numeric_order, join
 from rlrec.formats.arrays.roles import DONES, role_named
 from rlrec.formats.exchange import FPS, NEXT_OBSERVATIONS, SPARE_ROW
 from rlrec.formats.importing import layouts
-from rlrec.formats.importing.hdf5 import hdf5_array, hdf5_arrays
 from rlrec.formats.importing.rows import Joined, Mapped, Rows
 from rlrec.formats.importing.source import Imported, Request, unknown_source
 from rlrec.formats.robomimic.layout import (
@@ -72,25 +72,20 @@ def recognises(path: str) -> bool:
         return _prefix(file) is not None
 
 
-def _is_group(parent: h5py.Group, name: str) -> bool:
-    is_own = isinstance(parent.get(name, getlink=True), h5py.HardLink)
-    return is_own and parent.get(name, getclass=True) is h5py.Group
-
-
 def _prefix(file: h5py.File) -> str | None:
     """What the names of the episodes' groups begin with, if the file has one of these layouts."""
-    if _is_group(file, "data"):
+    if is_group(file, "data"):
         data = file["data"]
         if {ENV_ARGS, "env_info", *_OF_LIBERO} & set(data.attrs):
             return _DEMOS
         # robomimic's loader asks for no attribute but each demonstration's length.
         first = next(iter(data), "")
-        if first.startswith("demo_") and _is_group(data, first):
+        if first.startswith("demo_") and is_group(data, first):
             names = set(data[first])
             has_own_names = {"obs", "actions"} <= names and not names & {"terminals", "timeouts"}
             return _DEMOS if has_own_names and "num_samples" in data[first].attrs else None
     first = next(iter(file), "")
-    is_trajectory = re.fullmatch(rf"{_TRAJECTORY}\d+", first) and _is_group(file, first)
+    is_trajectory = re.fullmatch(rf"{_TRAJECTORY}\d+", first) and is_group(file, first)
     if is_trajectory and {"obs", "actions", "terminated", "truncated"} <= set(file[first]):
         return _TRAJECTORY
     return None
@@ -160,7 +155,7 @@ def _episode_names(
         known = listed(masks) or "none"
         raise UsageError(f"{file.name} has no mask {split!r}. It has {known}. Check --split.")
     members = [name for name in parent if prefix == _DEMOS or name.startswith(prefix)]
-    groups = {name for name in members if _is_group(parent, name)}
+    groups = {name for name in members if is_group(parent, name)}
     file.unread |= {
         name: "is no group of arrays in this file" for name in members if name not in groups
     }
@@ -169,19 +164,17 @@ def _episode_names(
 
 def _join_groups(file: ArrayFile, parent: h5py.Group, names: list[str], original: Original) -> None:
     several: set[str] = set()
+    open_group = arrays_of_groups(file, parent, names)
 
-    def arrays_of(index: int, wanted: str | None) -> dict[str, Array]:
-        if wanted:
-            return {wanted: Array(hdf5_array(parent.id, f"{names[index]}/{wanted}"))}
-        arrays, links = hdf5_arrays(h5py.h5g.open(parent.id, names[index].encode()))
-        file.unread |= dict.fromkeys(links, LINK)
-        for name, rows in arrays.items():
+    def arrays_of(index: int, wanted: str | None) -> Mapping[str, Array]:
+        arrays = open_group(index, wanted)
+        for name, (rows, *_) in () if wanted else arrays.items():
             if rows.dtype.kind in "biuf" and rows.shape[:1] != (0,):
                 original.types.setdefault(name, [rows.dtype.name, list(rows.shape[1:])])
                 original.once[name] = bool(rows.shape)
             if rows.shape[:1] not in ((), (1,)):
                 several.add(name)
-        return {name: Array(rows) for name, rows in arrays.items()}
+        return arrays
 
     join(file, names, arrays_of, ACTIONS, may_run_over=[STATES])
     original.once = {name: each for name, each in original.once.items() if name not in several}

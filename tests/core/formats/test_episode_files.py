@@ -53,6 +53,13 @@ def test_what_does_not_belong_in_a_folder_is_named(tmp_path):
     assert "e2.npz is damaged" in imports(tmp_path).message
 
 
+def test_a_folder_of_whole_datasets_is_not_read_as_episodes(tmp_path):
+    groups = {f"ep{n}/{key}": each for n, e in enumerate(EPISODES) for key, each in e.items()}
+    for name in ("a.h5", "b.h5"):
+        write_flat(tmp_path / name, **groups)
+    assert "`rlrec concat`" in imports(tmp_path).message
+
+
 def test_a_part_that_some_episodes_lack(tmp_path):
     for number, episode in enumerate(EPISODES):
         arrays = {key: each for key, each in episode.items() if key != "observations"}
