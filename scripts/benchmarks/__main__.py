@@ -3,7 +3,7 @@
 import argparse
 import warnings
 
-from scripts.benchmarks import phases, reading, recording, robots, scale, simulators
+from scripts.benchmarks import imports, phases, reading, recording, robots, scale, simulators
 from scripts.benchmarks.measuring import SETTINGS
 
 GROUPS = {
@@ -23,6 +23,7 @@ GROUPS = {
     "minibatches": reading.minibatches,
     "import": reading.imports,
     "lerobot": robots.lerobot,
+    "import-memory": imports.memory,
     "commands": reading.commands,
     "rewriting": scale.rewriting,
     "shards": scale.shards,
