@@ -29,8 +29,8 @@ from rlrec.datasets.manifest import (
 )
 from rlrec.envs.make import episode_cap, make_env
 from rlrec.filters.chain import FilterChain
-from rlrec.formats.arrays.roles import parse_keys
 from rlrec.formats.exchange import minari_root
+from rlrec.formats.importing.roles import parse_keys
 from rlrec.formats.importing.source import Imported, Request, as_damage
 from rlrec.formats.table import ALIGNMENTS, IMPORTERS, UNKNOWN_ENDS, WITH_SPLITS
 from rlrec.options.recipe import EnvSettings

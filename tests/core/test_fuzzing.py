@@ -18,7 +18,7 @@ import rlrec
 from rlrec.base.literals import parse_pairs, parse_size, parse_weights
 from rlrec.base.loading import split_arguments
 from rlrec.filters.chain import FilterChain
-from rlrec.formats.arrays.roles import parse_keys
+from rlrec.formats.importing.roles import parse_keys
 from rlrec.policies.policy import Task
 from tests.core.formats.support import EPISODES, flat, write_flat
 from tests.core.formats.test_conventions import drq_rows

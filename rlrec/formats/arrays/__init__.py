@@ -1,1 +1,1 @@
-"""The import of files of named arrays: HDF5, npz, Zarr, pickles and tables."""
+"""From arrays by name to the columns of a dataset: what each row is, and where episodes end."""

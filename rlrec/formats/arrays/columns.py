@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from rlrec.base.errors import RlrecError
-from rlrec.formats.arrays import roles as role
 from rlrec.formats.arrays.doubts import Doubts
 from rlrec.formats.arrays.ends import EndFinder, rows_misfit
-from rlrec.formats.arrays.file import Array, ArrayFile, key_flag
 from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes, sort_by_episode
-from rlrec.formats.arrays.roles import Roles
 from rlrec.formats.arrays.tasks import settle_tasks
 from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS, SPARE_ROW
+from rlrec.formats.importing import roles as role
+from rlrec.formats.importing.file import Array, ArrayFile, key_flag
+from rlrec.formats.importing.roles import Roles
 from rlrec.formats.importing.rows import Mapped, Taken, as_flags, blocks_of
 from rlrec.formats.importing.source import Request
 from rlrec.formats.table import AFTER, BEFORE

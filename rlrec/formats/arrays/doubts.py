@@ -6,9 +6,10 @@ Each check gives way once the user has chosen, which the flags in its message do
 import numpy as np
 
 from rlrec.formats.arrays.ends import EndFinder, Ends, may_show_a_limit
-from rlrec.formats.arrays.file import ArrayFile, key_flag
 from rlrec.formats.arrays.markers import holds_flags, stops_of, tell_every_end
-from rlrec.formats.arrays.roles import (
+from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing.file import ArrayFile, key_flag
+from rlrec.formats.importing.roles import (
     AFTER_ENDS,
     DONES,
     FINAL_ROWS,
@@ -17,7 +18,6 @@ from rlrec.formats.arrays.roles import (
     STARTS,
     Roles,
 )
-from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing.rows import Mapped
 from rlrec.formats.importing.source import Request
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, TERMINATEDS, TRUNCATEDS

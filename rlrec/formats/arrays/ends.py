@@ -7,7 +7,6 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted
-from rlrec.formats.arrays.file import ArrayFile, key_flag
 from rlrec.formats.arrays.markers import (
     NO_STOPS,
     chain_breaks,
@@ -15,8 +14,9 @@ from rlrec.formats.arrays.markers import (
     stops_of,
     tell_every_end,
 )
-from rlrec.formats.arrays.roles import AFTER_ENDS, DONES, FINAL_ROWS, FLAGS, Roles
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing.file import ArrayFile, key_flag
+from rlrec.formats.importing.roles import AFTER_ENDS, DONES, FINAL_ROWS, FLAGS, Roles
 from rlrec.formats.importing.rows import as_flags
 from rlrec.formats.importing.source import Request
 from rlrec.formats.table import AFTER, TERMINATED

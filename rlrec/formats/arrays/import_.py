@@ -1,11 +1,9 @@
 """A file of named arrays: it is opened, brought to a row for each step, and read as columns."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
-import h5py
 import numpy as np
 
 from rlrec.base.errors import RlrecError, warn
@@ -13,74 +11,35 @@ from rlrec.base.plain import to_plain
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import distinct
-from rlrec.formats.arrays import arrow_tables, containers, csv_table, pickled
 from rlrec.formats.arrays.columns import Columns
-from rlrec.formats.arrays.episode_files import Opener, files_in, open_files
-from rlrec.formats.arrays.file import ArrayFile
-from rlrec.formats.arrays.images import decode_images
 from rlrec.formats.arrays.padded import unpad
-from rlrec.formats.arrays.per_episode import join_episodes
 from rlrec.formats.arrays.pieces import PieceReader
-from rlrec.formats.arrays.roles import Roles, with_layouts_keys
 from rlrec.formats.arrays.signatures import recognise
 from rlrec.formats.arrays.tasks import add_own_tasks
-from rlrec.formats.importing.rows import blocks_of
+from rlrec.formats.containers import csv_table
+from rlrec.formats.containers.images import decode_images
+from rlrec.formats.containers.opening import open_arrays, opener_of
+from rlrec.formats.containers.per_episode import join_episodes
+from rlrec.formats.importing.file import ArrayFile
+from rlrec.formats.importing.roles import Roles, with_layouts_keys
+from rlrec.formats.importing.rows import Mapped, blocks_of
 from rlrec.formats.importing.source import Imported, Request, unknown_source
 from rlrec.formats.importing.spaces import spaces_of
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, SOURCES, paths_under
-from rlrec.values.spaces import leaves, space_from_json
+from rlrec.values.spaces import leaves, space_from_json, space_leaves
 
 FORMAT = "d4rl"
 """In a dataset's history, where the layout is named beside it."""
-_BY_FIRST_BYTES: dict[bytes, Opener] = {
-    b"PK\x03\x04": containers.open_zip,
-    b"PK\x05\x06": containers.open_zip,
-    b"PAR1": arrow_tables.open_parquet,
-    b"\x80": pickled.open_pickle,
-}
 _NOT_IMPORTED = "not imported"
 
 
-def _opener(path: str) -> Opener | None:
-    if os.path.isdir(path):
-        if set(containers.ZARR_MARKS) & set(os.listdir(path)):
-            return containers.open_zarr
-        if os.path.isfile(f"{path}/{arrow_tables.SAVED_STATE}"):
-            return arrow_tables.open_saved_dataset
-        if arrow_tables.parquet_files(path):
-            return arrow_tables.open_parquet
-        return _open_files if files_in(path) else None
-    if h5py.is_hdf5(path):
-        return containers.open_hdf5
-    if path.lower().endswith(csv_table.SUFFIXES):
-        return csv_table.open_csv
-    with open(path, "rb") as file:
-        head = file.read(4)
-    if head.startswith((b"(", b"c")) and path.lower().endswith((".pkl", ".pickle")):  # protocol 0
-        return pickled.open_pickle
-    return next((each for start, each in _BY_FIRST_BYTES.items() if head.startswith(start)), None)
-
-
-def _open_one(request: Request) -> contextlib.AbstractContextManager[ArrayFile]:
-    if (opener := _opener(request.path)) is None:
-        raise RlrecError(
-            f"{request.name} is not HDF5, npz, Zarr, Parquet, a pickle or CSV. Move it away, or "
-            "give a pattern that leaves it out."
-        )
-    return opener(request)
-
-
-def _open_files(request: Request) -> contextlib.AbstractContextManager[ArrayFile]:
-    return open_files(request, _open_one)
-
-
 def recognises(path: str) -> bool:
-    return _opener(path) is not None
+    return opener_of(path) is not None
 
 
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
-    with _open_files(request) if request.files else _open_one(request) as file:
+    with open_arrays(request) as file:
         if not file.stretch_names:
             join_episodes(file, request.keys)
         yield _imported(file, recognise(file, request), request)
@@ -104,7 +63,7 @@ def _imported(file: ArrayFile, keys: dict[str, str], request: Request) -> Import
     if not (request.spaces or file.spaces or file.is_own) and hasattr(spaces[1], "n"):
         file.uses[roles.names[ACTIONS]] += f", taken for {spaces[1]}"
     if file.container == csv_table.CONTAINER:
-        csv_table.restore_float32(found, spaces)
+        _restore_float32(found, spaces)
     if REWARDS not in roles:
         warn(f"{file.name} has no rewards, so they are masked. --key rewards=PATH names them.")
     meta = file.kept.meta | _single_values(file)
@@ -141,6 +100,20 @@ def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Any, Any
             "Check --env."
         )
     return spaces
+
+
+def _restore_float32(found: Columns, spaces: tuple[Any, Any]) -> None:
+    """Text such as 0.1 is no float32, but it is how one is written. Such values become that."""
+
+    def restore(values: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            singles = values.astype(np.float32)
+        return np.where(singles.astype(str).astype(np.float64) == values, singles, values)
+
+    for path, space in space_leaves(*spaces).items():
+        arrays = found.steps if path in found.steps else found.episodes
+        if path in arrays and space.dtype == np.float32 and arrays[path].rows.dtype == np.float64:
+            arrays[path] = arrays[path]._replace(rows=Mapped(arrays[path].rows, restore))
 
 
 def _sources(file: ArrayFile, found: Columns) -> list[Source]:

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlrec.formats.arrays.file import Array, ArrayFile, key_flag
-from rlrec.formats.arrays.roles import (
+from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing.file import Array, ArrayFile, key_flag
+from rlrec.formats.importing.roles import (
     DONES,
     ENDS,
     FLAGS,
@@ -17,7 +18,6 @@ from rlrec.formats.arrays.roles import (
     STEP_NUMBERS,
     Roles,
 )
-from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing.rows import Rows, are_flags, as_flags, block_rows, blocks_of
 from rlrec.values.columns import OBSERVATIONS, TERMINATEDS, TRUNCATEDS
 

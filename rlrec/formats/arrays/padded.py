@@ -5,9 +5,12 @@ import numpy as np
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.wording import counted
 from rlrec.datasets.manifest import PADDED_ATTRIBUTE
-from rlrec.formats.arrays.file import Array, ArrayFile, key_flag
 from rlrec.formats.arrays.markers import marks_long_episodes
-from rlrec.formats.arrays.roles import (
+from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing import layouts
+from rlrec.formats.importing.file import Array, ArrayFile, key_flag
+from rlrec.formats.importing.layouts import Layout
+from rlrec.formats.importing.roles import (
     FINAL_OBSERVATIONS,
     FINAL_ROWS,
     FLAGS,
@@ -17,9 +20,6 @@ from rlrec.formats.arrays.roles import (
     SEEDS,
     Roles,
 )
-from rlrec.formats.exchange import NEXT_OBSERVATIONS
-from rlrec.formats.importing import layouts
-from rlrec.formats.importing.layouts import Layout
 from rlrec.formats.importing.rows import Merged, Places, Rows, as_flags, blocks_of
 from rlrec.formats.importing.source import Request
 from rlrec.values import columns

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlrec.base.errors import Notify
 from rlrec.formats.arrays.columns import Columns
-from rlrec.formats.arrays.file import Array
+from rlrec.formats.importing.file import Array
 from rlrec.formats.importing.rows import block_rows
 from rlrec.formats.importing.source import absent, file_rewards, masked
 from rlrec.values import columns

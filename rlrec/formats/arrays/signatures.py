@@ -6,11 +6,11 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError
-from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.markers import holds_flags, stops_of
-from rlrec.formats.arrays.roles import DONES, FINAL_ROWS, FLAGS, role_named, with_layouts_keys
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing import layouts
+from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.roles import DONES, FINAL_ROWS, FLAGS, role_named, with_layouts_keys
 from rlrec.formats.importing.rows import Mapped
 from rlrec.formats.importing.source import Request
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, SPLITS, TERMINATEDS, paths_under

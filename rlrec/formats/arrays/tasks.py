@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.exchange import STEP_TASK_NAMES
+from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.rows import Rows
 from rlrec.values.columns import STEP_TASKS, TASKS
 

@@ -9,7 +9,6 @@ from rlrec.base.keys import unescape
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.overlay import Added
 from rlrec.datasets.provenance import changes_to
-from rlrec.formats.arrays.roles import DONES
 from rlrec.formats.diffusion_policy.layout import DATA, ENDS, EPISODE_META, META, TASKS, Details
 from rlrec.formats.exchange import PROVENANCE, provenance_of_meta
 from rlrec.formats.exporting import demonstrations
@@ -23,6 +22,7 @@ from rlrec.formats.exporting.features import (
     paths_of,
 )
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.importing.roles import DONES
 from rlrec.stores.chunks import ChunkWriter
 from rlrec.stores.store import ArraySpec
 from rlrec.stores.zarr2 import Zarr2Writer

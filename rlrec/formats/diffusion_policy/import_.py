@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlrec.base.errors import DamagedError
-from rlrec.formats.arrays.containers import open_zarr
-from rlrec.formats.arrays.file import Array, ArrayFile, side_by_side
 from rlrec.formats.arrays.import_ import imported_as_laid_out
-from rlrec.formats.arrays.roles import FLAGS, role_named
+from rlrec.formats.containers.archives import open_zarr
 from rlrec.formats.diffusion_policy.layout import DATA, ENDS, EPISODE_META, META, TASKS, Details
 from rlrec.formats.importing import layouts
+from rlrec.formats.importing.file import Array, ArrayFile, side_by_side
+from rlrec.formats.importing.roles import FLAGS, role_named
 from rlrec.formats.importing.source import Imported, Request
 from rlrec.values import columns
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under

@@ -13,14 +13,14 @@ from rlrec.base.errors import DamagedError, RlrecError, warn
 from rlrec.base.keys import escape
 from rlrec.base.optional import require
 from rlrec.base.wording import listed
-from rlrec.formats.arrays.arrow_tables import BatchReader
-from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.import_ import imported_as_laid_out
-from rlrec.formats.arrays.roles import DONES
 from rlrec.formats.arrays.tasks import add_tasks
+from rlrec.formats.containers.arrow_tables import BatchReader
 from rlrec.formats.exchange import DEPTH, PIXELS, STATE
 from rlrec.formats.importing import layouts
 from rlrec.formats.importing.encoded import EncodedRows, decode_image
+from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.roles import DONES
 from rlrec.formats.importing.rows import Mapped, Rows, Taken, blocks_of
 from rlrec.formats.importing.source import Imported, Provenance, Request
 from rlrec.formats.lerobot import layout

@@ -10,8 +10,8 @@ import numpy as np
 from rlrec.base.errors import DamagedError, RlrecError, warn
 from rlrec.base.optional import require
 from rlrec.base.wording import counted, listed
-from rlrec.formats.arrays.arrow_tables import parquet_batches
-from rlrec.formats.arrays.file import Array
+from rlrec.formats.containers.arrow_tables import parquet_batches
+from rlrec.formats.importing.file import Array
 from rlrec.formats.lerobot import layout
 from rlrec.formats.lerobot.meta import Meta
 from rlrec.formats.lerobot.tables import PURPOSE

@@ -11,8 +11,8 @@ from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.optional import require
 from rlrec.base.plain import to_plain
 from rlrec.datasets.view import rows_in_block
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.tables import copied
+from rlrec.formats.containers.tables import copied
+from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.layouts import ENVLOGGER
 from rlrec.formats.importing.source import Provenance, Request
 from rlrec.values.columns import RESET_INFOS, Block, paths_under, text_array

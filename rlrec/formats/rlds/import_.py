@@ -9,11 +9,11 @@ import numpy as np
 
 from rlrec.base.errors import warn
 from rlrec.base.wording import counted
-from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.arrays.import_ import imported_as_laid_out
-from rlrec.formats.arrays.roles import FINAL_ROWS
 from rlrec.formats.arrays.tasks import add_tasks
 from rlrec.formats.exchange import STATE
+from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.roles import FINAL_ROWS
 from rlrec.formats.importing.rows import blocks_of
 from rlrec.formats.importing.source import Imported, Request
 from rlrec.formats.rlds import envlogger_folder, layout, tfds_folder

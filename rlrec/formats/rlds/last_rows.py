@@ -5,8 +5,8 @@ By RLDS's rule, that row's action and reward mean nothing. Many datasets have re
 
 import numpy as np
 
-from rlrec.formats.arrays.file import Array, ArrayFile, key_flag
-from rlrec.formats.arrays.roles import FINAL_ROWS
+from rlrec.formats.importing.file import Array, ArrayFile, key_flag
+from rlrec.formats.importing.roles import FINAL_ROWS
 from rlrec.formats.importing.rows import block_rows
 from rlrec.formats.rlds import layout
 from rlrec.formats.rlds.layout import DISCOUNT, IS_LAST, IS_TERMINAL, REWARD

@@ -15,11 +15,11 @@ from rlrec.base.errors import DamagedError, RlrecError, UsageError
 from rlrec.base.keys import escape
 from rlrec.base.plain import to_plain
 from rlrec.base.wording import listed
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.images import is_image_file
-from rlrec.formats.arrays.tables import copied
+from rlrec.formats.containers.images import is_image_file
+from rlrec.formats.containers.tables import copied
 from rlrec.formats.exchange import TYPES
 from rlrec.formats.importing.encoded import EncodedRows, image_size
+from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.layouts import RLDS
 from rlrec.formats.importing.source import Provenance, Request
 from rlrec.formats.importing.templates import filled_template

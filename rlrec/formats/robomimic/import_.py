@@ -15,14 +15,14 @@ import numpy as np
 from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.plain import to_plain
 from rlrec.base.wording import listed
-from rlrec.formats.arrays.containers import arrays_of_hdf5
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.hdf5_groups import arrays_of_groups, is_group
 from rlrec.formats.arrays.import_ import imported_as_laid_out
-from rlrec.formats.arrays.per_episode import in_numeric_order, join
-from rlrec.formats.arrays.roles import DONES, role_named
+from rlrec.formats.containers.archives import arrays_of_hdf5
+from rlrec.formats.containers.hdf5_groups import arrays_of_groups, is_group
+from rlrec.formats.containers.per_episode import in_numeric_order, join
 from rlrec.formats.exchange import FPS, NEXT_OBSERVATIONS, SPARE_ROW
 from rlrec.formats.importing import layouts
+from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.roles import DONES, role_named
 from rlrec.formats.importing.rows import Joined, Mapped, Rows
 from rlrec.formats.importing.source import Imported, Request, unknown_source
 from rlrec.formats.robomimic.layout import (

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rlrec
-from rlrec.formats.arrays import csv_table
+from rlrec.formats.containers import csv_table
 from tests.core.formats.support import endings, quietly
 
 CLEAN = """episode,obs_0,obs_1,action,reward,terminated,truncated

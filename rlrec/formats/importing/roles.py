@@ -9,8 +9,8 @@ from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.keys import escape
 from rlrec.base.wording import listed
-from rlrec.formats.arrays.file import Array, ArrayFile, key_flag, side_by_side
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing.file import Array, ArrayFile, key_flag, side_by_side
 from rlrec.formats.importing.rows import Mapped, are_flags
 from rlrec.values.columns import (
     ACTIONS,

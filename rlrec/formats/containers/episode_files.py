@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.wording import listed
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.per_episode import join, numeric_order
-from rlrec.formats.arrays.roles import role_named
+from rlrec.formats.containers.per_episode import join, numeric_order
+from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.layouts import Layout
+from rlrec.formats.importing.roles import role_named
 from rlrec.formats.importing.source import Request, as_damage
 from rlrec.values.columns import ACTIONS, paths_under
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.threads import in_threads
-from rlrec.formats.arrays.file import ArrayFile, key_flag
 from rlrec.formats.importing.encoded import decode_image
+from rlrec.formats.importing.file import ArrayFile, key_flag
 from rlrec.formats.importing.rows import Rows
 
 _FIRST_BYTES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")

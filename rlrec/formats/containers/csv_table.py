@@ -8,18 +8,13 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-import numpy as np
-
 from rlrec.base.errors import RlrecError, warn
-from rlrec.formats.arrays.columns import Columns
-from rlrec.formats.arrays.csv_cells import CellError, NumberStyle, choose_style, parse_column
-from rlrec.formats.arrays.file import ArrayFile
-from rlrec.formats.arrays.tables import check_names, copied, join_numbered
+from rlrec.formats.containers.csv_cells import CellError, NumberStyle, choose_style, parse_column
+from rlrec.formats.containers.tables import check_names, copied, join_numbered
+from rlrec.formats.importing.file import ArrayFile
 from rlrec.formats.importing.layouts import TABLE
-from rlrec.formats.importing.rows import Mapped
 from rlrec.formats.importing.source import Request
 from rlrec.values.columns import Block
-from rlrec.values.spaces import space_leaves
 
 CONTAINER = "CSV"
 SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz")
@@ -51,20 +46,6 @@ def open_csv(request: Request) -> Iterator[ArrayFile]:
         file.uses = dict.fromkeys(table.named - table.filled, "not needed: it is empty")
         join_numbered(file, request.keys)
         yield file
-
-
-def restore_float32(found: Columns, spaces: tuple[Any, Any]) -> None:
-    """Text such as 0.1 is no float32, but it is how one is written. Such values become that."""
-
-    def restore(values: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            singles = values.astype(np.float32)
-        return np.where(singles.astype(str).astype(np.float64) == values, singles, values)
-
-    for path, space in space_leaves(*spaces).items():
-        arrays = found.steps if path in found.steps else found.episodes
-        if path in arrays and space.dtype == np.float32 and arrays[path].rows.dtype == np.float64:
-            arrays[path] = arrays[path]._replace(rows=Mapped(arrays[path].rows, restore))
 
 
 class _Table:

@@ -14,14 +14,14 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.optional import require
 from rlrec.datasets.view import rows_in_block
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.images import is_image_file
-from rlrec.formats.arrays.per_episode import numeric_order
-from rlrec.formats.arrays.roles import role_named
-from rlrec.formats.arrays.tables import check_names, copied, join_numbered
+from rlrec.formats.containers.images import is_image_file
+from rlrec.formats.containers.per_episode import numeric_order
+from rlrec.formats.containers.tables import check_names, copied, join_numbered
 from rlrec.formats.exchange import PARQUET_EPISODE_COLUMNS, PROVENANCE
 from rlrec.formats.importing.encoded import EncodedRows, decode_image
+from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.layouts import TABLE, Layout
+from rlrec.formats.importing.roles import role_named
 from rlrec.formats.importing.source import Provenance, Request
 from rlrec.values.columns import ACTIONS, Block, Column, paths_under, spread, text_array
 from rlrec.values.jsontext import to_json

@@ -9,10 +9,10 @@ import numpy as np
 from rlrec.base.errors import DamagedError, RlrecError, warn
 from rlrec.base.tree import is_under
 from rlrec.base.wording import listed
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.roles import role_named
 from rlrec.formats.exchange import D3RLPY_FINAL_ROWS, SPARE_ROW
 from rlrec.formats.importing import layouts
+from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.roles import role_named
 from rlrec.formats.importing.rows import Joined, Mapped, Rows
 from rlrec.values.columns import ACTIONS, text_array
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import h5py
 
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.per_episode import ArraysOf
-from rlrec.formats.arrays.roles import role_named
+from rlrec.formats.containers.per_episode import ArraysOf
+from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.hdf5 import LINK, hdf5_array, hdf5_arrays
+from rlrec.formats.importing.roles import role_named
 from rlrec.values.columns import ACTIONS
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import RlrecError
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.images import is_image_file
-from rlrec.formats.arrays.replay_buffer import is_replay_buffer, replay_buffer
-from rlrec.formats.arrays.roles import DONES, role_named
+from rlrec.formats.containers.images import is_image_file
+from rlrec.formats.containers.replay_buffer import is_replay_buffer, replay_buffer
+from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.hdf5 import MAX_DEPTH
 from rlrec.formats.importing.layouts import Layout
+from rlrec.formats.importing.roles import DONES, role_named
 from rlrec.formats.importing.source import Request
 from rlrec.policies.checkpoints.pickles import MALFORMED, Call, as_array, read_pickle
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, text_array

@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.keys import escape
-from rlrec.formats.arrays.file import Array, ArrayFile
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing import layouts
+from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.rows import Mapped, Taken, blocks_of
 from rlrec.formats.importing.source import Request
 from rlrec.policies.checkpoints.pickles import Call, as_array, as_space

@@ -10,8 +10,8 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.keys import escape
-from rlrec.formats.arrays.file import Array, ArrayFile, side_by_side
-from rlrec.formats.arrays.roles import role_named
+from rlrec.formats.importing.file import Array, ArrayFile, side_by_side
+from rlrec.formats.importing.roles import role_named
 from rlrec.formats.importing.rows import Mapped
 from rlrec.formats.importing.source import Request
 from rlrec.stores.hdf5 import close_file, create_file

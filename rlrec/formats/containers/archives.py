@@ -18,10 +18,10 @@ from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, check_version, mask_name
-from rlrec.formats.arrays.file import Array, ArrayFile
-from rlrec.formats.arrays.hdf5_groups import arrays_of_groups, numbered_groups
-from rlrec.formats.arrays.per_episode import in_numeric_order, join
+from rlrec.formats.containers.hdf5_groups import arrays_of_groups, numbered_groups
+from rlrec.formats.containers.per_episode import in_numeric_order, join
 from rlrec.formats.exchange import PROVENANCE
+from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.hdf5 import LINK, hdf5_arrays, limit_metadata_cache
 from rlrec.formats.importing.layouts import in_groups
 from rlrec.formats.importing.rows import Rows, check_written
