@@ -11,8 +11,9 @@ from gymnasium import spaces
 from rlrec.base.errors import warn
 from rlrec.formats.exchange import D3RLPY_FINAL_ROWS
 from rlrec.formats.exporting import fit
-from rlrec.formats.exporting.endings import settle_endings
+from rlrec.formats.exporting.endings import lacks_final, settle_endings
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
+from rlrec.formats.exporting.features import as_imported
 from rlrec.formats.exporting.job import Job
 from rlrec.stores.array_files import new_hdf5, write_hdf5
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS
@@ -21,42 +22,58 @@ _VERSION = "2.1"
 
 
 def write(job: Job) -> None:
-    fit.need_one_observation(job)
+    members = [f"{OBSERVATIONS}/{number}" for number in range(len(job.observations))]
+    # d3rlpy's default encoders take no tuple of observations, so only its own come back as one.
+    if not (job.origin and set(members) == job.observations.keys()):
+        fit.need_one_observation(job)
+        members, kind = [OBSERVATIONS], job.view.schema[OBSERVATIONS]
+        if len(kind.shape) != 1 and not fit.is_image(kind):
+            fit.refuse_shape(job, OBSERVATIONS)
     fit.need_scalar_rewards(job)
-    kind = job.view.schema[OBSERVATIONS]
-    if len(kind.shape) != 1 and not fit.is_image(kind):
-        fit.refuse_shape(job, OBSERVATIONS)
     action_space = fit.need_agent_actions(job)
-    settle_endings(job, zeros_are_read=False)
+    # Without final observations, d3rlpy itself takes a truncated episode's last row for one.
+    has_finals = not (job.origin and lacks_final(job.view).all())
+    if has_finals:
+        settle_endings(job, zeros_are_read=False)
     job.keep()
     _warn_of_wrong_guesses(job, action_space)
+    rewards = as_imported(job, REWARDS).dtype
     with new_hdf5(job.path) as file:
         file["columns"] = ["observations", "actions", "rewards", "terminated"]
         file["num_episodes"] = len(job.view)
         file["version"] = _VERSION
-        file.attrs[D3RLPY_FINAL_ROWS] = True
-        for episode in each_episode(job, [OBSERVATIONS, ACTIONS, REWARDS]):
-            _write_episode(job, file, episode)
+        file.attrs[D3RLPY_FINAL_ROWS] = has_finals
+        for episode in each_episode(job, [*members, ACTIONS, REWARDS]):
+            _write_episode(job, file, episode, members, rewards, has_finals)
 
 
-def _write_episode(job: Job, file: Any, episode: EpisodeRows) -> None:
+def _write_episode(
+    job: Job,
+    file: Any,
+    episode: EpisodeRows,
+    members: list[str],
+    rewards: np.dtype,
+    has_finals: bool,
+) -> None:
     actions = episode.values(ACTIONS)
     if isinstance(job.contents.action_space, spaces.Discrete):
         actions = (fit.action_indices(job, piece) for piece in actions)
     # d3rlpy makes no step of a truncated episode's last row, so the final observation goes there.
     # After a terminal step it makes up zeros, and one more row would be a false transition.
-    terminated = episode.terminated
-    observations = (episode.values if terminated else episode.with_final)(OBSERVATIONS)
-    if fit.is_image(job.view.schema[OBSERVATIONS]):
-        observations = map(fit.channels_first, observations)
+    index, is_padded = episode.index, has_finals and not episode.terminated
+    typed = (piece.astype(rewards) for piece in episode.values(REWARDS))
     columns = {
-        "observations": observations,
-        "actions": _as_matrix(actions, padded=not terminated),
-        "rewards": _as_matrix(episode.values(REWARDS), padded=not terminated),
+        f"actions_{index}": _as_matrix(actions, is_padded),
+        f"rewards_{index}": _as_matrix(typed, is_padded),
     }
+    for path in members:
+        rows = (episode.with_final if is_padded else episode.values)(path)
+        if fit.is_image(job.view.schema[path]):
+            rows = map(fit.channels_first, rows)
+        columns[path.replace(OBSERVATIONS, f"{OBSERVATIONS}_{index}").replace("/", "_")] = rows
     for name, pieces in columns.items():
-        write_hdf5(file, f"{name}_{episode.index}", episode.length + (not terminated), pieces)
-    file[f"terminated_{episode.index}"] = terminated
+        write_hdf5(file, name, episode.length + is_padded, pieces)
+    file[f"terminated_{index}"] = episode.terminated
 
 
 def _as_matrix(pieces: Iterator[np.ndarray], padded: bool) -> Iterator[np.ndarray]:

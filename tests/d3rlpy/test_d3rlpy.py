@@ -131,3 +131,23 @@ def test_import_of_d3rlpys_dump(tmp_path, as_tuple):
         assert_same((our.observations, our.actions), (seen, their.actions))
         assert_same(our.rewards, their.rewards[:, 0])
         assert (our.terminateds[-1], our.truncateds[-1]) == (their.terminated, not their.terminated)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_its_own_dump_comes_back_as_it_was(tmp_path, seed):
+    rng, episodes = np.random.default_rng(seed), []
+    for rows in rng.integers(2, 9, 5):
+        seen = [rng.random((rows, 3), np.float32), rng.random((rows, 2), np.float32)]
+        actions = rng.integers(3, size=(rows, 1)) if seed % 2 else rng.normal(size=(rows, 2))
+        rewards, terminated = rng.random((rows, 1), np.float32), rng.random() < 0.5
+        seen = seen if seed > 1 else seen[0]
+        episodes.append(d3rlpy.dataset.Episode(seen, actions, rewards, terminated))
+    with open(tmp_path / "in.h5", "w+b") as file:
+        d3rlpy.dataset.dump(episodes, file)
+    dataset = rlrec.import_dataset(tmp_path / "in.h5", tmp_path / "d.h5")
+    rlrec.export(dataset, tmp_path / "out.h5", format="d3rlpy")
+    with open(tmp_path / "out.h5", "rb") as file:
+        loaded = d3rlpy.dataset.load(d3rlpy.dataset.Episode, file)
+    for found, wanted in zip(loaded, episodes, strict=True):
+        np.testing.assert_equal(found.serialize(), wanted.serialize())
+        assert found.rewards.dtype == np.float32

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import RlrecError, warn
+from rlrec.base.wording import counted
 from rlrec.formats.arrays.doubts import Doubts
 from rlrec.formats.arrays.ends import EndFinder, rows_misfit
 from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes, sort_by_episode
@@ -66,6 +67,10 @@ class Columns:
             doubts.check_ends(self.ends)
         self._finals = self._stops_with_finals(finder)
         """The stops after which an array of T+1 rows has its further row."""
+        self._have_all_finals = np.array_equal(np.setdiff1d(self._finals, 0), self.ends.stops)
+        if empty := int((np.diff(self._finals, prepend=0) == 0).sum()):
+            file.uses[counted(empty, "episode")] = "left out: one row alone is no step"
+            warn(f"Left out of {file.name}: {counted(empty, 'episode')} without a step.")
         self._add_transitions()
         self._add_episode_columns()
         self._add_layouts_episode_columns()
@@ -172,9 +177,9 @@ class Columns:
         array, layout = file.arrays[name], file.layout
         is_late = layout.alignment == AFTER or (path == REWARDS and layout.has_late_rewards)
         self._add(path, self._without_finals(array, int(is_late)), name)
-        if self._is_long(array) and np.array_equal(self._finals, stops) and array.is_numbers:
-            lasts = stops + np.arange(len(stops))
-            spare = array.at(np.append(0, lasts[:-1] + 1) if is_late else lasts)
+        if self._is_long(array) and self._have_all_finals and array.is_numbers:
+            lasts = stops + self._finals.searchsorted(stops)
+            spare = array.at(lasts - np.diff(stops, prepend=0) if is_late else lasts)
             if any(block.any() for _, block in blocks_of(spare.rows)):
                 self._add(f"{SPARE_ROW}/{path.removeprefix(f'{EXTRAS}/')}", spare, name)
 
@@ -294,7 +299,7 @@ class Columns:
     def _add_long(self, path: str, name: str) -> None:
         """Adds an array that, like the observations, has a row for the reset and for each step."""
         array, stops, key = self._file.arrays[name], self.ends.stops, path.partition("/")[2]
-        if not np.array_equal(self._finals, stops):
+        if not self._have_all_finals:
             self._add(path, self._without_finals(array), name)
             return
         self._add(f"{INFOS}/{key}", self._without_finals(array, 1), name)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,9 @@ from rlrec.formats.containers import csv_table
 from rlrec.formats.containers.images import decode_images
 from rlrec.formats.containers.opening import open_arrays, opener_of
 from rlrec.formats.containers.per_episode import join_episodes
+from rlrec.formats.exchange import SINGLE_VALUES, TYPES
 from rlrec.formats.importing.file import ArrayFile
-from rlrec.formats.importing.roles import Roles, with_layouts_keys
+from rlrec.formats.importing.roles import Roles, role_named, with_layouts_keys
 from rlrec.formats.importing.rows import Mapped, blocks_of
 from rlrec.formats.importing.source import Imported, Request, unknown_source
 from rlrec.formats.importing.spaces import spaces_of
@@ -30,6 +32,7 @@ from rlrec.values.spaces import leaves, space_from_json, space_leaves
 
 FORMAT = "d4rl"
 """In a dataset's history, where the layout is named beside it."""
+_NO_FORMAT = "arrays"
 _NOT_IMPORTED = "not imported"
 
 
@@ -42,7 +45,14 @@ def read(request: Request) -> Iterator[Imported]:
     with open_arrays(request) as file:
         if not file.stretch_names:
             join_episodes(file, request.keys)
-        yield _imported(file, recognise(file, request), request)
+        keys = recognise(file, request)
+        file.layout = replace(file.layout, format=file.layout.format or _NO_FORMAT)
+        file.details[TYPES] = {
+            name: [array.rows.dtype.name, list(array.shape[1:])]
+            for name, array in file.arrays.items()
+            if role_named(name) == REWARDS and array.is_numbers
+        }
+        yield _imported(file, keys, request)
 
 
 def imported_as_laid_out(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
@@ -136,6 +146,7 @@ def _single_values(file: ArrayFile) -> dict[str, Any]:
             value = np.asarray(array.rows[()]).item()
             value = value.decode(errors="replace") if isinstance(value, bytes) else value
             meta[name.removeprefix("metadata/")], file.uses[name] = value, "meta"
+            file.details.setdefault(SINGLE_VALUES, []).append(name)
     return to_plain(meta)
 
 

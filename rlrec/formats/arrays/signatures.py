@@ -34,6 +34,9 @@ def recognise(file: ArrayFile, request: Request) -> _Keys:
     """Sets the file's layout if it has a signature. Returns the user's keys with the layout's."""
     names, keys = set(file.arrays), request.keys
     if file.is_own:
+        # An export of imported data has the simulator's state as D4RL has.
+        is_imported = all(each["policy"]["kind"] == "imported" for each in file.kept.sources)
+        file.layout = layouts.D4RL if is_imported and "terminals" in names else file.layout
         return keys
     if {"stepid", "is_first"} <= names:
         raise RlrecError(
@@ -43,7 +46,7 @@ def recognise(file: ArrayFile, request: Request) -> _Keys:
     if {"size", "ptr"} <= names:
         _unroll_ring(file)
     if _is_ogbench(file, request):
-        return _read_ogbench(file) | keys
+        return _read_ogbench(file, request) | keys
     if (firsts := _reset_rows(file)) is not None:
         return with_layouts_keys(_read_dreamer(file, request, firsts), keys)
     if {"action", "observations/qpos"} <= names and not set(map(role_named, names)) & set(FLAGS):
@@ -85,20 +88,26 @@ def _is_ogbench(file: ArrayFile, request: Request) -> bool:
     if is_overruled or lengths.sum() != terminals.length or lengths.min(initial=2) < 2:
         return False
     twins = [request.path, *file.stretch_names]
-    has_twin = any(name.endswith(_VALIDATION_TWIN) for name in twins) or os.path.isfile(
-        request.path.removesuffix(".npz") + _VALIDATION_TWIN
-    )
+    has_twin = any(name.endswith(_VALIDATION_TWIN) for name in twins) or bool(_twin(request))
     # Its episodes have a round number of steps, and one more row.
     has_its_lengths = len(set(lengths)) == 1 and lengths[0] % 100 == 1
     return has_twin or has_its_lengths or bool(names & {"qpos", "qvel"})
 
 
-def _read_ogbench(file: ArrayFile) -> _Keys:
+def _twin(request: Request) -> str | None:
+    """The name of OGBench's file of validation episodes, if it lies beside this one."""
+    path = request.path.removesuffix(".npz") + _VALIDATION_TWIN
+    return os.path.basename(path) if os.path.isfile(path) else None
+
+
+def _read_ogbench(file: ArrayFile, request: Request) -> _Keys:
     file.layout = layouts.OGBENCH
     is_held_out = np.array([name.endswith(_VALIDATION_TWIN) for name in file.stretch_names])
     if is_held_out.any():
         file.episodes[f"{SPLITS}/train"] = Array(~is_held_out)
         file.episodes[f"{SPLITS}/val"] = Array(is_held_out)
+    elif twin := _twin(request):
+        file.uses[twin] = "not read: give both files to get the splits train and val"
     return {FINAL_ROWS: "terminals"}
 
 
@@ -137,7 +146,8 @@ def _reset_rows(file: ArrayFile) -> np.ndarray | None:
 
 def _read_dreamer(file: ArrayFile, request: Request, firsts: np.ndarray) -> _Keys:
     arrays, keys = file.arrays, {ACTIONS: "action", REWARDS: "reward"}
-    file.layout = layouts.PL_DREAMER if "count" in arrays else layouts.DREAMER
+    file.layout = layouts.DRQ if "observation" in arrays else layouts.DREAMER
+    file.layout = layouts.PL_DREAMER if "count" in arrays else file.layout
     file.cuts = np.append(firsts[1:], arrays["action"].length)
     for name in ("is_first", "is_last", "step_type", "count"):
         file.discard(name, "it follows from the episodes")

@@ -2,21 +2,41 @@
 
 from dataclasses import replace
 
+import h5py
 import numpy as np
 
 from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import mask_name
+from rlrec.datasets.manifest import Origin, mask_name
 from rlrec.datasets.narrowing import narrowest_dtypes
-from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS, PROVENANCE, provenance
+from rlrec.formats.exchange import (
+    D4RL_NEXT_INFOS,
+    NEXT_OBSERVATIONS,
+    PROVENANCE,
+    SINGLE_VALUES,
+    provenance,
+)
 from rlrec.formats.exporting import fit, sim_states
 from rlrec.formats.exporting.endings import settle_if_any_final
+from rlrec.formats.exporting.features import as_imported
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.transitions import transition_schema, transitions
 from rlrec.stores.chunks import ChunkWriter
 from rlrec.stores.hdf5 import Hdf5Writer
 from rlrec.stores.store import ArraySpec
-from rlrec.values.columns import INFOS, JSON, STEP_TASKS, TERMINATEDS, TRUNCATEDS, Column, Schema
+from rlrec.values.columns import (
+    EXTRAS,
+    INFOS,
+    JSON,
+    REWARDS,
+    STEP_TASKS,
+    TERMINATEDS,
+    TRUNCATEDS,
+    UNFINISHED,
+    Column,
+    Schema,
+    paths_under,
+)
 from rlrec.values.schema import presence, step_paths
 
 _FLAGS = {TERMINATEDS: "terminals", TRUNCATEDS: "timeouts"}
@@ -39,6 +59,10 @@ def write(job: Job) -> None:
     contents = replace(contents, view=view)
     states = _add_states(job, contents, schema, names)
     job.keep([*paths, *map(sim_states.reset_path, states.values())])
+    if job.origin:
+        _name_as_imported(job, job.origin, schema, names)
+    # In a file of D4RL's, no flag marks where the recording stopped.
+    is_open = job.origin and view.column(UNFINISHED).values[-1]
     both = 0
     with ChunkWriter(Hdf5Writer(job.output.building, "gzip", job.output.scratch)) as writer:
         for path in names:
@@ -49,22 +73,50 @@ def write(job: Job) -> None:
         for done, block in transitions(view, paths):
             # D4RL's readers lose a terminal that is also a timeout, and d3rlpy refuses it.
             terminated, truncated = block[TERMINATEDS].values, block[TRUNCATEDS].values
-            block[TRUNCATEDS] = Column(truncated & ~terminated)
-            both += int(np.count_nonzero(truncated & terminated))
+            if not job.origin:
+                block[TRUNCATEDS] = Column(truncated & ~terminated)
+                both += int(np.count_nonzero(truncated & terminated))
+            elif is_open and done == view.steps:
+                block[TRUNCATEDS] = Column(np.append(truncated[:-1], False))
             start = done - len(terminated)
             for key, path in states.items():
                 block[key] = sim_states.states_before(contents, path, start, done)
-            for path, column in block.items():
-                writer.append(names[path], column.values)
+            for path, name in names.items():
+                writer.append(name, block[path].values.astype(schema[path].numpy_dtype, copy=False))
                 if schema[path].masked:
-                    writer.append(mask_name(names[path]), presence(column))
+                    writer.append(mask_name(name), presence(block[path]))
             job.report(done)
-        as_json = [names[path] for path in paths if schema[path].dtype == JSON]
+        as_json = [name for path, name in names.items() if schema[path].dtype == JSON]
         writer.finish({PROVENANCE: provenance(contents, as_json)})
+    if job.origin:
+        _write_single_values(job, job.origin)
     if both:
         job.notes.append(
             f"Terminated at the time limit, and so not timeouts: {counted(both, 'episode')}."
         )
+
+
+def _name_as_imported(job: Job, origin: Origin, schema: Schema, names: dict[str, str]) -> None:
+    """Gives the arrays of a dataset that came from this format the names that they had."""
+    for path in paths_under(list(names), EXTRAS, INFOS):
+        name = origin["names"].get(path, path)
+        if names[path].startswith(D4RL_NEXT_INFOS):
+            if schema[path].masked:  # the file never had the state after an episode's last step
+                del names[path]
+        elif name == _FLAGS[TERMINATEDS] and not schema[path].masked:  # they marked a goal
+            names[path] = names.pop(TERMINATEDS)
+        elif name not in names.values():
+            names[path] = name
+    schema[REWARDS] = schema[REWARDS]._replace(dtype=as_imported(job, REWARDS).dtype.name)
+
+
+def _write_single_values(job: Job, origin: Origin) -> None:
+    """Writes back those such as metadata/algorithm, which the import put in `meta`."""
+    with h5py.File(job.path, "a", locking=False) as file:
+        for name in origin["details"].get(SINGLE_VALUES, ()):
+            value = job.contents.manifest.meta.get(name.removeprefix("metadata/"))
+            if isinstance(value, str | int | float) and name not in file:
+                file[name] = value
 
 
 def _add_states(

@@ -144,6 +144,12 @@ def paths_of(features: list[Feature]) -> list[str]:
     return [path for feature in features for path in feature.paths]
 
 
+def as_imported(job: Job, path: str) -> Feature:
+    """Returns one column as a feature, with the name and the type that its import found."""
+    kind, name = job.view.schema[path], job.origin["names"].get(path, path) if job.origin else path
+    return in_original_type(job, Feature(name, [path], ARRAY, kind.shape, kind.numpy_dtype), name)
+
+
 def in_original_type(job: Job, feature: Feature, name: str) -> Feature:
     """Returns the feature in the dtype and shape of the imported array `name`, if those hold it."""
     types = job.origin["details"].get(TYPES, {}) if job.origin else {}

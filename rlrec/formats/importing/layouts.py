@@ -64,13 +64,14 @@ STABLE_BASELINES = Layout("Stable Baselines' expert file")
 SB3_BUFFER = Layout("Stable-Baselines3's replay buffer", has_lanes=True)
 OGBENCH = Layout("OGBench's dataset", "ogbench", unflagged_means=TRUNCATED)
 DREAMER = Layout(
-    "episodes that begin with the reset, as Dreamer's and DrQ-v2's do",
+    "Dreamer's episodes",
     "dreamer",
     alignment=AFTER,
     with_actions=("logprob",),
     has_whole_episodes=True,
     unflagged_means=TRUNCATED,
 )
+DRQ = replace(DREAMER, name="episodes of DrQ-v2, ExORL or V-D4RL", format=None)
 PL_DREAMER = Layout("pl-dreamer's episodes", "pl-dreamer", AFTER, has_whole_episodes=True)
 ALOHA = Layout("ALOHA's episodes", has_whole_episodes=True, unflagged_means=TRUNCATED)
 COMPRESSED_ALOHA = replace(ALOHA, has_opencv_images=True)

@@ -56,8 +56,8 @@ def read(request: Request) -> Iterator[Imported]:
         ):
             file.final_rows = lasts
         has_finals = file.final_rows is not None
-        if empty := int((lengths <= has_finals).sum()):
-            warn(f"{file.name} has {counted(empty, 'episode')} without a step. They are left out.")
+        if empty := int((lengths == 0).sum()):
+            warn(f"Left out of {file.name}: {counted(empty, 'episode')} without a step.")
         keys = _unusual_flags(file, {IS_FIRST: (file.cuts - lengths)[lengths > 0], IS_LAST: lasts})
         notes = file.attributes.get(layout.OWN_NOTES, layout.OwnNotes(has_finals))
         file.layout = replace(file.layout, with_actions=(DISCOUNT, *notes.with_actions))

@@ -325,7 +325,7 @@ def test_rows_that_hold_only_a_final_observation(load, blocks):
 
 def test_final_rows_of_an_episode_without_steps_or_of_none(load):
     arrays = counting(7, terminals=np.zeros(7), final=[1, 0, 1, 1, 0, 0, 0])
-    dataset = load(arrays, keys=["final_rows=final"])
+    dataset = load(arrays, "2 episodes", keys=["final_rows=final"])
     found = [(each.rewards.tolist(), each.next_observations[:, 0].tolist()) for each in dataset]
     assert found == [([2], [3]), ([5, 6, 7], [6, 7, None])]
 
