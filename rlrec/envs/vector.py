@@ -17,7 +17,7 @@ from rlrec.envs.lookup import find_env
 from rlrec.envs.make import explain_failure
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import AUTORESET_MODES, EnvSettings
-from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH
+from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot_info
 
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES
 _WORK_WITH_VECTOR = ("env", "env_args", "reset_options", "wrappers", "max_episode_steps")
@@ -67,8 +67,13 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
         if isinstance(found, EnvSpec):
             env = gymnasium.make_vec(found, count, "vector_entry_point", **arguments)
         else:
-            seeded = {"seed": seed} if "seed" in inspect.signature(found).parameters else {}
-            env = found(num_envs=count, **(seeded | arguments))
+            offered = {"seed": seed, "max_episode_steps": settings.max_episode_steps or None}
+            taken = inspect.signature(found).parameters
+            given = {
+                key: each for key, each in offered.items() if key in taken and each is not None
+            }
+            env = found(num_envs=count, **(given | arguments))
+            _check_own_limit(env, settings.max_episode_steps)
         for wrapper in settings.wrappers:
             env = load_function(wrapper)(env)
     except RlrecError:
@@ -76,6 +81,30 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
     except Exception as error:
         raise explain_failure(name, found, error) from error
     return env
+
+
+def _check_own_limit(env: Any, asked: int | None) -> None:
+    """rlrec can cut a simulator's episodes short, but cannot make them longer."""
+    own = own_setting(env, "max_episode_steps")
+    if asked and own and own < asked:
+        env.close()
+        raise UsageError(
+            f"The simulator ends its episodes after {own:,} steps, so --max-episode-steps {asked} "
+            "cannot hold. Give its factory the argument max_episode_steps, and pass that on."
+        )
+
+
+def own_setting(env: Any, name: str) -> int | None:
+    """A number that a simulator was built with. EnvPool keeps those in `config`."""
+    if isinstance(config := getattr(env, "config", None), Mapping) and name in config:
+        return config[name]
+    return getattr(getattr(env, "spec", None), name, None) or getattr(env, name, None)
+
+
+def vector_layers(env: Any) -> list[Any]:
+    """The wrappers from the outermost in, and last the simulator itself."""
+    is_wrapper = isinstance(env, gymnasium.vector.VectorWrapper)
+    return [env, *vector_layers(env.env)] if is_wrapper else [env]
 
 
 def _defaults_for(found: Any) -> dict[str, Any]:
@@ -126,27 +155,44 @@ def autoreset_mode(env: Any, given: str | None) -> str:
 def split_infos(infos: Any, lanes: Sequence[int], count: int) -> list[dict[Any, Any]]:
     """Some lanes' own infos, from a dict of arrays with its `_key` masks or a list of dicts."""
     if not isinstance(infos, Mapping):
+        check_lanes(len(infos), count, "infos")
         return [infos[lane] or {} for lane in lanes]
     rows: list[dict[Any, Any]] = [{} for _ in lanes]
     for key, values in infos.items():
         if _is_mask(key, infos):
             continue
         members: list[Any]
+        values, present = _on_the_host(values), _on_the_host(infos.get(f"_{key}"))
+        if present is not None:
+            check_lanes(np.size(present), count, f"flags in the info _{key}")
         if isinstance(values, Mapping):
             members = split_infos(values, lanes, count)
         elif isinstance(values, np.ndarray | list | tuple) and np.iterable(values):
             members = [values[lane] if len(values) == count else values for lane in lanes]
         else:
             members = [values] * len(lanes)
-        present = infos.get(f"_{key}")
         for row, lane, member in zip(rows, lanes, members):
             if present is None or present[lane]:
                 row[key] = member
     return rows
 
 
+def check_lanes(found: int, count: int, what: str) -> None:
+    if found != count:
+        raise RlrecError(
+            f"The vector environment gave {found:,} {what} for its {count:,} environments. Mend it."
+        )
+
+
+def _on_the_host(values: Any) -> Any:
+    """A JAX array or a tensor as NumPy's, so that it is split into lanes like one."""
+    is_foreign = not isinstance(values, np.ndarray) and hasattr(values, "__array__")
+    return snapshot_info(values) if is_foreign else values
+
+
 def info_arrays(infos: Any, count: int, path: str) -> dict[str, np.ndarray]:
     """Copies of the leaves by path, if all are arrays with numbers for every lane. Else none."""
+    infos = _on_the_host(infos)
     if type(infos) is np.ndarray:
         fits = infos.shape[:1] == (count,) and infos.size and infos.dtype.type in IMMUTABLE
         return {path: infos.copy()} if fits and infos.dtype.isnative else {}
@@ -155,7 +201,7 @@ def info_arrays(infos: Any, count: int, path: str) -> dict[str, np.ndarray]:
     arrays: dict[str, np.ndarray] = {}
     for key, values in infos.items():
         if _is_mask(key, infos):
-            if not np.array_equal(values, np.ones(count, bool)):
+            if not np.array_equal(_on_the_host(values), np.ones(count, bool)):
                 return {}
         elif type(key) is str and (found := info_arrays(values, count, f"{path}/{escape(key)}")):
             arrays |= found

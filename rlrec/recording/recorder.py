@@ -190,11 +190,10 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             return self.env.step(actions)
         kept = self._tracker.copy_actions(actions)
         try:
-            result = self.env.step(actions)
+            self._tracker.step(kept, result := self.env.step(actions))
         except BaseException:
             self._tracker.cut(np.arange(self._tracker.count), unfinished=True)
             raise
-        self._tracker.step(kept, result)
         return result
 
     def _last_steps(self) -> None:

@@ -10,6 +10,7 @@ from rlrec.envs.vector import (
     default_num_envs,
     lanes_and_spaces,
     make_vector_env,
+    own_setting,
     vector_cap,
 )
 from rlrec.options.recipe import Recipe
@@ -36,7 +37,7 @@ class VectorSetup(RunSetup):
 
     def _look_at(self, env: Any) -> tuple[Any, Any, Task]:
         self.lanes, observation_space, action_space = lanes_and_spaces(env)
-        if getattr(env, "batch_size", self.lanes) != self.lanes:
+        if (own_setting(env, "batch_size") or self.lanes) != self.lanes:
             raise UsageError("--vector steps all environments together. Leave batch_size unset.")
         self.mode = autoreset_mode(env, self.recipe.autoreset_mode)
         settings, spec = self.recipe, getattr(env, "spec", None)

@@ -1,25 +1,35 @@
 """Following the episodes of a vector environment through its automatic resets."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import map_leaves
-from rlrec.envs.vector import NEXT_STEP, SAME_STEP, info_arrays, lanes_and_spaces, split_infos
+from rlrec.envs.vector import (
+    NEXT_STEP,
+    SAME_STEP,
+    check_lanes,
+    info_arrays,
+    lanes_and_spaces,
+    split_infos,
+    vector_layers,
+)
+from rlrec.recording.vector.autoreset import AutoresetCheck
 from rlrec.recording.vector.buffer import NUMBERS, OUTPUTS, Rows, VectorBuffer
 from rlrec.recording.vector.skipped_steps import SkippedStepCheck
 from rlrec.values import columns
 from rlrec.values.batches import stack_rows
 from rlrec.values.columns import final_path, text_array
 from rlrec.values.schema import MAX_COLUMNS
-from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot, snapshot_info
+from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, same, snapshot, snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, map_space, members
 from rlrec.writing.encoder import Start
 
-_ENDINGS = ("final_obs", "final_observation", "final_info")
+_FINALS = ("final_obs", "final_observation")
+_ENDINGS = (*_FINALS, "final_info")
 _NONE = np.zeros(0, np.intp)
 
 
@@ -44,7 +54,11 @@ class EpisodeTracker:
         count, self._observation_space, self._action_space = lanes_and_spaces(env)
         self.count, self.mode, self.buffer = count, mode, buffer
         self._keeps_infos, self._on_end = keeps_infos, on_end
-        self._skipped_steps = SkippedStepCheck(env)
+        self._skipped_steps, self._autoreset = SkippedStepCheck(env), AutoresetCheck(env, mode)
+        self._statistics = {getattr(each, "_stats_key", "episode") for each in vector_layers(env)}
+        """The keys under which Gymnasium's RecordEpisodeStatistics sums up an ended episode."""
+        self._reset_keys: set[Any] = set()
+        """The keys of the infos that calls of `reset` have given."""
         self.numbers = np.full(count, -1)
         """Each lane's episode, or -1 between episodes."""
         self.lengths = np.zeros(count, np.int64)
@@ -75,6 +89,8 @@ class EpisodeTracker:
                 values[kept] = self._observations[path][kept]
         self._observations = fresh
         self._awaiting_reset = np.setdiff1d(self._awaiting_reset, lanes)
+        if self.mode == SAME_STEP:
+            self._reset_keys.update(*split_infos(infos, lanes.tolist(), self.count))
         self._begin(lanes, infos, starts)
 
     def observations(self) -> Any:
@@ -91,16 +107,20 @@ class EpisodeTracker:
     def step(self, actions: Rows, result: Any, outputs: Any = None) -> np.ndarray:
         """Note what `step` returned. Gives the lanes whose episodes ended."""
         observations, rewards, terminateds, truncateds, infos = result
-        terminateds, truncateds = np.asarray(terminateds, bool), np.asarray(truncateds, bool)
+        rewards = self._of_each_lane(np.array(rewards), "rewards")
+        terminateds = self._flags(terminateds, "terminations")
+        truncateds = self._flags(truncateds, "truncations")
         ended = (terminateds | truncateds).nonzero()[0]
         resets_now = self.mode == SAME_STEP and len(ended) > 0
         following = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
+        if self._autoreset.is_needed:
+            self._check_mode(following, rewards, terminateds | truncateds, infos)
         if not self._skipped_steps.is_over:
             under_way = (self.numbers >= 0) & ~(terminateds | truncateds)
             some_reset = resets_now or len(self._awaiting_reset) > 0
             self._skipped_steps.see(self._observations, following, under_way, some_reset)
         rows = self._observations | actions
-        rows[NUMBERS], rows[columns.REWARDS] = self._recorded.copy(), np.array(rewards)
+        rows[NUMBERS], rows[columns.REWARDS] = self._recorded.copy(), rewards
         if self._keeps_infos and (arrays := self._steady_arrays(infos)):
             rows |= arrays
         elif self._keeps_infos and infos:
@@ -117,8 +137,28 @@ class EpisodeTracker:
         begun = ended if resets_now else self._awaiting_reset
         self._awaiting_reset = ended if self.mode == NEXT_STEP else _NONE
         if len(begun):
-            self._begin(begun, infos)
+            self._begin(begun, infos, follows_an_end=resets_now)
         return ended
+
+    def _of_each_lane(self, values: np.ndarray, what: str) -> np.ndarray:
+        check_lanes(len(values) if values.ndim else 1, self.count, what)
+        return values.reshape(1) if not values.ndim else values
+
+    def _flags(self, flags: Any, what: str) -> np.ndarray:
+        return self._of_each_lane(np.asarray(flags, bool).reshape(-1), what)
+
+    def _check_mode(
+        self, following: Rows, rewards: np.ndarray, ends: np.ndarray, infos: Any
+    ) -> None:
+        if len(waited := self._awaiting_reset):
+            self._autoreset.see_reset_step(rewards[waited], ends[waited])
+        may_have_finals = not isinstance(infos, Mapping) or not infos.keys().isdisjoint(_FINALS)
+        if may_have_finals and len(ended := ends.nonzero()[0]):
+            own = split_infos(infos, ended.tolist(), self.count)
+            if all(_final_in(info) is not None for info in own):
+                returned = {path: values[ended] for path, values in following.items()}
+                if not same(self._finals(infos, ended), returned):
+                    self._autoreset.see_other_finals()
 
     def cut(self, lanes: np.ndarray, unfinished: bool) -> None:
         """Truncate the episodes of `lanes`. Their steps are ignored until they next reset."""
@@ -128,7 +168,13 @@ class EpisodeTracker:
             self._end(stepped, self._current(stepped), ~true, true, unfinished)
         self.numbers[lanes] = self._recorded[lanes] = -1
 
-    def _begin(self, lanes: np.ndarray, infos: Any, starts: Sequence[Start] = ()) -> None:
+    def _begin(
+        self,
+        lanes: np.ndarray,
+        infos: Any,
+        starts: Sequence[Start] = (),
+        follows_an_end: bool = False,
+    ) -> None:
         numbers = np.arange(self.started, self.started + len(lanes))
         self.numbers[lanes], self.lengths[lanes] = numbers, 0
         first, self.started = self.started, self.started + len(lanes)
@@ -137,8 +183,11 @@ class EpisodeTracker:
         self._recorded[lanes] = numbers
         if (infos and self._keeps_infos) or starts:
             infos = infos if self._keeps_infos else {}
-            own = self._copies(split_infos(infos, lanes.tolist(), self.count), infos)
-            for number, lane, info in zip(numbers.tolist(), lanes.tolist(), own):
+            own = split_infos(infos, lanes.tolist(), self.count)
+            own = [self._parted(info)[1] for info in own] if follows_an_end else own
+            for number, lane, info in zip(
+                numbers.tolist(), lanes.tolist(), self._copies(own, infos)
+            ):
                 if number >= 0:
                     start = starts[lane] if starts else Start()
                     self.buffer.starts[number] = start._replace(reset_info=info)
@@ -178,6 +227,18 @@ class EpisodeTracker:
             return info
         return {key: value for key, value in info.items() if key not in _ENDINGS}
 
+    def _parted(self, info: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """A lane's info from a same-step reset, as the ended episode's and the next one's.
+
+        Without a `final_info`, whatever no call of `reset` has given describes the step.
+        """
+        if (final := info.get("final_info")) is not None:
+            of_the_step = self._statistics - self._reset_keys
+        else:
+            final, of_the_step = {}, info.keys() - self._reset_keys
+        moved = {key: each for key, each in info.items() if key in of_the_step}
+        return moved | dict(final), {key: each for key, each in info.items() if key not in moved}
+
     def _steady_arrays(self, infos: Any) -> Rows:
         """The infos as columns while their layout stays the same, which saves a dict for a row."""
         if self._info_layout == {}:
@@ -190,8 +251,8 @@ class EpisodeTracker:
 
     def _step_infos(self, infos: Any, reset_lanes: np.ndarray) -> np.ndarray:
         own = split_infos(infos, range(self.count), self.count)
-        for lane in reset_lanes.tolist():  # there the info is the next episode's
-            own[lane] = own[lane].get("final_info") or {}
+        for lane in reset_lanes.tolist():
+            own[lane] = self._parted(own[lane])[0]
         return text_array(self._copies(own, infos))
 
     def _copies(self, own: list[dict[Any, Any]], infos: Any) -> Iterator[Any]:
@@ -202,7 +263,7 @@ class EpisodeTracker:
 
     def _finals(self, infos: Any, lanes: np.ndarray) -> Rows:
         own = split_infos(infos, lanes.tolist(), self.count)
-        finals = [info.get("final_obs", info.get("final_observation")) for info in own]
+        finals = list(map(_final_in, own))
         if any(final is None for final in finals):
             raise RlrecError(
                 "The vector environment resets in the same step, but gives no info['final_obs']. "
@@ -223,7 +284,8 @@ class EpisodeTracker:
                 )
             return {path: values}
         if (inside := members(space)) is None:
-            return {path: text_array(map(snapshot, batch))}
+            check_lanes(len(values := text_array(map(snapshot, batch))), count, path)
+            return {path: values}
         if isinstance(batch, dict | tuple | list) and len(batch) > len(inside):
             raise RlrecError(
                 f"A batch of {path} has more parts than its space, which has only {list(inside)}. "
@@ -240,6 +302,10 @@ class EpisodeTracker:
                 ) from None
             rows |= self._copy(member, part, f"{path}/{name}", count)
         return rows
+
+
+def _final_in(info: dict[Any, Any]) -> Any:
+    return next((info[key] for key in _FINALS if key in info), None)
 
 
 def _only_scalars(infos: Any, count: int, depth: int = 0) -> bool:
