@@ -8,7 +8,8 @@ from rlrec.base.errors import RlrecError, warn
 from rlrec.base.wording import counted
 from rlrec.formats.arrays.doubts import Doubts
 from rlrec.formats.arrays.ends import EndFinder, rows_misfit
-from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes, sort_by_episode
+from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes
+from rlrec.formats.arrays.ordering import put_in_order
 from rlrec.formats.arrays.tasks import settle_tasks
 from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS, SPARE_ROW
 from rlrec.formats.importing import roles as role
@@ -47,12 +48,13 @@ class Columns:
         self.episodes: dict[str, Array] = {}
         self.names: dict[str, str] = {}
         """By a column's path, the name of the array that it comes from."""
-        self._rows = rows = roles.first(ACTIONS).length
-        if rows < 1:
+        self._rows = roles.first(ACTIONS).length
+        if self._rows < 1:
             raise RlrecError(f"{file.name} holds no steps.")
         self._check_roles()
-        drop_lookalikes(file, roles, rows)
-        sort_by_episode(file, roles, rows)
+        drop_lookalikes(file, roles, self._rows)
+        put_in_order(file, roles, request)
+        self._rows = rows = roles.first(ACTIONS).length
         self._align(request)
         finder = EndFinder(file, roles, request, rows)
         if not finder.steps:
@@ -73,11 +75,12 @@ class Columns:
             warn(f"Left out of {file.name}: {counted(empty, 'episode')} without a step.")
         self._add_transitions()
         self._add_episode_columns()
-        self._add_layouts_episode_columns()
+        self._keep_other_next_observations(finder.unfollowed)
         self.steps |= {path: self._without_finals(each) for path, each in file.steps.items()}
         settle_tasks(self.steps, self.episodes, self.ends.stops)
         self._shift_early_infos()
         self._add_others(finder.partly_used)
+        self._add_layouts_episode_columns()
         if request.split_on_timeouts and TERMINATEDS in roles:
             self._add_goals()
 
@@ -91,20 +94,32 @@ class Columns:
                 f"{file.name} has next observations, so a row's action came after its observation.",
                 {"that is so": "--alignment before", "not": key_flag(NEXT_OBSERVATIONS, "")},
             )
+        if request.keys.get(role.FINAL_ROWS) == role.AFTER_ENDS:
+            self._split_long_observations()
         # One more observation than actions is the reset's, so both alignments come to the same.
         if roles.first(OBSERVATIONS).length > self._rows:
             file.layout = replace(file.layout, alignment=BEFORE, has_late_rewards=False)
 
+    def _split_long_observations(self) -> None:
+        """Turns observations that have a further row in each lane into two arrays of steps."""
+        file, roles, rows = self._file, self._roles, self._rows
+        cuts = np.array([rows]) if file.cuts is None else file.cuts
+        own = np.arange(rows) + cuts.searchsorted(np.arange(rows), "right")
+        for path, name in roles.under(OBSERVATIONS).items():
+            if (array := file.arrays[name]).length == rows + len(cuts):
+                following = f"{name}, a row later"
+                file.arrays[name], file.arrays[following] = array.at(own), array.at(own + 1)
+                roles.names[NEXT_OBSERVATIONS + path.removeprefix(OBSERVATIONS)] = following
+
     def _check_roles(self) -> None:
         file, roles = self._file, self._roles
-        for each in (OBSERVATIONS, ACTIONS, *role.FLAGS, role.IDS):
+        for each in (OBSERVATIONS, *role.FLAGS, role.IDS):
             for path, name in roles.under(each).items():
                 array = file.arrays[name]
                 has_gaps = array.mask is not None and not file.is_own
                 if array.flaw and (has_gaps or (each in role.FLAGS and not array.is_numbers)):
-                    way_out = (
-                        f", or leave it out with {key_flag(path, '')}" if path != each else "."
-                    )
+                    is_needed = path == OBSERVATIONS
+                    way_out = "." if is_needed else f", or leave it out with {key_flag(path, '')}"
                     raise RlrecError(
                         f"{array.flaw}, and {each} need a value in each row. Mend it{way_out}"
                     )
@@ -187,6 +202,8 @@ class Columns:
         file, roles, stops = self._file, self._roles, self.ends.stops
         for path, name in (roles.under(ACTIONS) | roles.under(REWARDS)).items():
             self._add_with_action(path, name)
+            if path != REWARDS:
+                self._need_every_action(path)
         finals = roles.under(role.FINAL_OBSERVATIONS)
         if finals and roles.first(role.FINAL_OBSERVATIONS).length != len(stops):
             roles.drop(role.FINAL_OBSERVATIONS, f"has no row for each of {len(stops):,} episodes")
@@ -203,6 +220,27 @@ class Columns:
             elif self._is_long(array):
                 last = self._without_finals(array, 1).at(stops - 1)
                 self._add(final, last._replace(mask=np.isin(stops, self._finals)), name)
+
+    def _need_every_action(self, path: str) -> None:
+        """A table may leave the action empty only in a row that is no step."""
+        array = self.steps[path]
+        if not array.flaw or array.mask is None or self._file.is_own:
+            return
+        if not all(block.all() for _, block in blocks_of(array.mask)):
+            raise RlrecError(
+                f"{array.flaw}, and actions need a value in each step. Mend it. If each episode's "
+                "first row is the reset, add --alignment after. If its last row holds only the "
+                "final observation, name the flags on those rows with --key final_rows=PATH."
+            )
+        self.steps[path] = array._replace(mask=None, flaw="" if array.is_numbers else array.flaw)
+
+    def _keep_other_next_observations(self, unfollowed: np.ndarray) -> None:
+        """Within a demonstration, rlrec takes the next observation from the following row."""
+        file = self._file
+        for name in self._roles.under(NEXT_OBSERVATIONS).values() if len(unfollowed) else ():
+            path = f"{EXTRAS}/{file.as_path(name)}"
+            self.steps[path] = self._without_finals(file.arrays[name])
+            file.uses[name] += f", which {len(unfollowed):,} do not. So it is kept as {path}"
 
     def _add_episode_columns(self) -> None:
         file, stops = self._file, self.ends.stops
@@ -271,6 +309,11 @@ class Columns:
             if name in roles.parts:
                 file.uses[name] = "a part of what --key names"
             if name in file.uses and name not in also_kept:
+                continue
+            is_of_stretches = file.cuts is not None and array.length == len(file.cuts) != self._rows
+            if is_of_stretches and not (file.is_own or name in paths or array.length == self.count):
+                file.uses[name] = path = f"{RESET_INFOS}/{file.as_path(name)}"
+                file.episodes.setdefault(path, array)
                 continue
             if is_episode_path(name) or name.startswith("metadata/"):
                 continue

@@ -6,8 +6,9 @@ Each check gives way once the user has chosen, which the flags in its message do
 import numpy as np
 
 from rlrec.formats.arrays.ends import EndFinder, Ends, may_show_a_limit
-from rlrec.formats.arrays.markers import holds_flags, stops_of, tell_every_end
+from rlrec.formats.arrays.markers import blank_rows, holds_flags, stops_of, tell_every_end
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import ArrayFile, key_flag
 from rlrec.formats.importing.roles import (
     AFTER_ENDS,
@@ -35,15 +36,16 @@ class Doubts:
         """Before the ends are settled, since these doubts are about what a row is."""
         self._check_unnamed_flags()
         is_stated = self._request.alignment or FINAL_ROWS in self._roles.given
-        has_finals = self._roles.first(OBSERVATIONS).length > self._finder.steps
-        if not (is_stated or has_finals):
+        surplus = self._roles.first(OBSERVATIONS).length - self._finder.steps
+        if not is_stated and surplus < max(1, len(self._finder.flagged)):
             self._check_autoreset_rows()
-            if NEXT_OBSERVATIONS not in self._roles:
+            if not (surplus or NEXT_OBSERVATIONS in self._roles):
                 self._check_rows_without_a_step()
                 self._check_early_dones()
 
     def check_ends(self, ends: Ends) -> None:
         self._check_markers(ends)
+        self._check_limit_of_env(ends)
         if TERMINATEDS in self._finder.flags and TERMINATEDS not in self._roles.given:
             self._check_goals(ends)
             self._check_terminals_at_a_limit(ends)
@@ -76,46 +78,43 @@ class Doubts:
                 readings["it ends no episode"] = key_flag(DONES, "")
                 file.ask(f"{name} in {file.name} looks like a flag that ends episodes.", readings)
 
-    def _blank_rows(self, role: str) -> np.ndarray:
-        """The rows in which a role's array holds only zeros or NaN."""
-        array = self._roles.first(role)
-        if not array.is_numbers:
-            return np.zeros(0, np.int64)
-
-        def are_blank(rows: np.ndarray) -> np.ndarray:
-            return ((rows == 0) | (rows != rows)).all(axis=tuple(range(1, rows.ndim)))
-
-        return stops_of(Mapped(array.rows, are_blank), role) - 1
-
-    def _are_the_only_blanks(self, rows: np.ndarray, role: str) -> bool:
-        """Whether these rows are all blank, while nearly no other is."""
+    def _blankness(self, rows: np.ndarray, role: str) -> int:
+        """1 if these rows of a role's array are all blank, 2 if nearly no other is too, else 0."""
         if role not in self._roles or len(rows) < 2:
-            return False
-        blank = self._blank_rows(role)
-        others = len(blank) - len(rows)
-        return np.isin(rows, blank).all().item() and others <= (1 - _MOSTLY) * (
-            self._rows - len(rows)
-        )
+            return 0
+        array = self._roles.first(role)
+        if len(blank_rows(array.at(rows))) < len(rows):
+            return 0
+        others = len(blank_rows(array)) - len(rows)
+        return 1 + (others <= (1 - _MOSTLY) * (self._rows - len(rows)))
 
     def _check_autoreset_rows(self) -> None:
         """By default, Gymnasium's vector environments spend the step after an end on the reset."""
-        file, finder = self._file, self._finder
+        file, roles, finder = self._file, self._roles, self._finder
         following = np.setdiff1d(finder.flagged, np.append(finder.marked, self._rows))
-        if len(np.intersect1d(following, finder.breaks)) or len(following) < 2:
+        if np.isin(following, finder.breaks).any() or len(following) < 2:
             return
-        if self._are_the_only_blanks(following, REWARDS) and 0 not in self._blank_rows(REWARDS):
-            file.ask(
-                f"In {file.name}, the row after each end has no reward.",
-                {
-                    "it holds the final observation, as in a log of a Gymnasium vector "
-                    "environment": key_flag(FINAL_ROWS, AFTER_ENDS),
-                    "it is the next episode's first step": key_flag(FINAL_ROWS, ""),
-                },
-            )
+        blankness = self._blankness(following, REWARDS)
+        is_vector_log = file.layout.has_lanes and file.layout != layouts.SB3_BUFFER
+        readings = {
+            "that row holds the final observation, as in a log of a Gymnasium vector environment": (
+                key_flag(FINAL_ROWS, AFTER_ENDS)
+            ),
+            "it is the next episode's first step": key_flag(FINAL_ROWS, ""),
+        }
+        if is_vector_log and NEXT_OBSERVATIONS in roles:
+            readings["it is the next episode's first step"] += f" {key_flag(NEXT_OBSERVATIONS, '')}"
+            doubt = "the next observation at each end is the observation of the following row"
+        elif blankness == 2 and 0 not in blank_rows(roles.first(REWARDS)):
+            doubt = "the row after each end has no reward"
+        else:
+            return
+        file.ask(f"In {file.name}, {doubt}.", readings)
 
     def _check_rows_without_a_step(self) -> None:
         file, roles, finder = self._file, self._roles, self._finder
-        if {TERMINATEDS, TRUNCATEDS} <= finder.flags.keys() or len(finder.final_rows):
+        has_both_flags = {TERMINATEDS, TRUNCATEDS} <= finder.flags.keys()
+        if len(finder.final_rows):
             return
         readings = {
             "each row is a step, with the action taken from its observation": "--alignment before",
@@ -123,7 +122,7 @@ class Doubts:
                 "--alignment after"
             ),
         }
-        if roles.names.get(DONES) == "is_last" and DONES not in roles.given:
+        if roles.names.get(DONES) == "is_last" and not (has_both_flags or DONES in roles.given):
             readings["the last row holds only the final observation, as in RLDS"] = key_flag(
                 FINAL_ROWS, "is_last"
             )
@@ -131,7 +130,9 @@ class Doubts:
                 f"Tools that write is_last differ in what the rows of {file.name} mean.", readings
             )
         firsts = np.setdiff1d(np.union1d(finder.flagged, np.append(finder.marked, 0)), self._rows)
-        if all(self._are_the_only_blanks(firsts, role) for role in (ACTIONS, REWARDS)):
+        blankness = [self._blankness(firsts, role) for role in (ACTIONS, REWARDS)]
+        # Demonstrations often begin at rest, so an ordinary file takes more to be doubted.
+        if min(blankness) and sum(blankness) >= (4 if has_both_flags else 3):
             file.ask(f"Each episode of {file.name} begins with a zero action and reward.", readings)
 
     def _check_early_dones(self) -> None:
@@ -167,6 +168,22 @@ class Doubts:
                 {
                     "it does mark the episodes": key_flag(used[0], name),
                     "it means something else": key_flag(used[0], ""),
+                },
+            )
+
+    def _check_limit_of_env(self, ends: Ends) -> None:
+        """A file or a group can hold several episodes, which `terminals` alone does not part."""
+        limit, longest = self._request.env_limit, int(np.diff(ends.stops, prepend=0).max())
+        is_unflagged = (
+            list(self._finder.flags) == [TERMINATEDS] and not self._request.episode_length
+        )
+        if is_unflagged and limit and longest > limit and NEXT_OBSERVATIONS not in self._roles:
+            self._file.ask(
+                f"{self._file.name} has {longest:,} steps without an end, and --env a limit of "
+                f"{limit:,}.",
+                {
+                    "episodes ended at that limit": f"--episode-length {limit}",
+                    "they were recorded with a longer one": f"--episode-length {longest}",
                 },
             )
 

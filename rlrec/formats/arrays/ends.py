@@ -1,5 +1,6 @@
 """Where the episodes of flat arrays end, and how."""
 
+import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -62,6 +63,10 @@ class EndFinder:
         self.flags = {role: self._in_steps(stops) for role, stops in flags.items()}
         self.flagged, self.breaks = self._in_steps(flagged), self._breaks()
         self.marked = self._in_steps(np.append(self.final_rows + 1, marked))
+        self.unfollowed = NO_STOPS
+        """The breaks that end nothing, since they lie within what is known to be one episode."""
+        if file.layout.has_whole_episodes:
+            self.unfollowed, self.breaks = np.setdiff1d(self.breaks, self.marked), NO_STOPS
         self.are_marked |= FINAL_ROWS in roles
         if file.layout.has_lanes:
             has_tails = bool(flags) or bool(len(by_markers))
@@ -176,7 +181,7 @@ class EndFinder:
                 f"No row of {file.name} has {flags} set, so its episodes cannot be told apart. "
                 f"Give their length with --episode-length N, which is {self.steps} if it is one "
                 "episode. Or name an array that tells, as with --key dones=PATH or "
-                "--key episode_ids=PATH."
+                f"--key episode_ids=PATH.{self._advice_on_files()}"
             )
         # Naming an array by its usual name says that it means just what the name says.
         is_settled = TRUNCATEDS in roles.given or request.keys.get(TERMINATEDS) == "terminals"
@@ -192,9 +197,16 @@ class EndFinder:
                 )
             file.ask(
                 f"{file.name} has only {name}, so an episode that met a time limit would run on "
-                "into the next.",
+                f"into the next.{self._advice_on_files()}",
                 readings,
             )
+
+    def _advice_on_files(self) -> str:
+        """A folder of Parquet files is read as the parts of one table."""
+        if self._file.container != "Parquet" or not os.path.isdir(self._request.path):
+            return ""
+        pattern = os.path.join(self._file.name, "*.parquet")
+        return f" If each file is an episode, import '{pattern}'."
 
     def _meaning(self, lengths: np.ndarray, limit: int | None) -> str:
         """How the episodes ended whose flags do not tell a termination from a time limit."""

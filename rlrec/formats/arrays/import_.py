@@ -20,7 +20,6 @@ from rlrec.formats.arrays.tasks import add_own_tasks
 from rlrec.formats.containers import csv_table
 from rlrec.formats.containers.images import decode_images
 from rlrec.formats.containers.opening import open_arrays, opener_of
-from rlrec.formats.containers.per_episode import join_episodes
 from rlrec.formats.exchange import SINGLE_VALUES, TYPES
 from rlrec.formats.importing.file import ArrayFile
 from rlrec.formats.importing.roles import Roles, role_named, with_layouts_keys
@@ -43,16 +42,14 @@ def recognises(path: str) -> bool:
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
     with open_arrays(request) as file:
-        if not file.stretch_names:
-            join_episodes(file, request.keys)
         keys = recognise(file, request)
-        file.layout = replace(file.layout, format=file.layout.format or _NO_FORMAT)
+        format = file.layout.format or _NO_FORMAT
         file.details[TYPES] = {
             name: [array.rows.dtype.name, list(array.shape[1:])]
             for name, array in file.arrays.items()
             if role_named(name) == REWARDS and array.is_numbers
         }
-        yield _imported(file, keys, request)
+        yield replace(_imported(file, keys, request), format=format)
 
 
 def imported_as_laid_out(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:

@@ -1,25 +1,22 @@
 """Where episodes end, by the arrays that mark it: flags, starts, ends, lengths and ids."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
 
 import numpy as np
 
-from rlrec.formats.exchange import NEXT_OBSERVATIONS
-from rlrec.formats.importing.file import Array, ArrayFile, key_flag
+from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.roles import (
     DONES,
     ENDS,
     FLAGS,
     IDS,
-    LANES,
     LENGTHS,
     STARTS,
     STEP_NUMBERS,
     Roles,
 )
-from rlrec.formats.importing.rows import Rows, are_flags, as_flags, block_rows, blocks_of
-from rlrec.values.columns import OBSERVATIONS, TERMINATEDS, TRUNCATEDS
+from rlrec.formats.importing.rows import Mapped, Rows, are_flags, as_flags, block_rows, blocks_of
+from rlrec.values.columns import TERMINATEDS, TRUNCATEDS
 
 _VAGUE_NAMES = ("starts", "ends", "indices")
 NO_STOPS = np.zeros(0, np.int64)
@@ -32,8 +29,8 @@ def stops_of(flags: Rows, name: str) -> np.ndarray:
 
 
 def holds_flags(array: Array) -> bool:
-    is_column = array.is_numbers and array.shape[1:] in ((), (1,))
-    return is_column and all(are_flags(block) for _, block in blocks_of(array.rows))
+    is_narrow = array.is_numbers and array.shape[1:] in ((), (1,))
+    return is_narrow and all(are_flags(block) for _, block in blocks_of(array.rows))
 
 
 def marks_long_episodes(roles: Roles, rows: int) -> bool:
@@ -52,13 +49,12 @@ def drop_lookalikes(file: ArrayFile, roles: Roles, rows: int) -> None:
                 del roles.names[role]
     if IDS not in roles or (ids := roles.first(IDS)).length != rows:
         return
-    if _is_fractional(ids) and IDS not in roles.given:
+    if is_fractional(ids) and IDS not in roles.given:
         del roles.names[IDS]
     elif STEP_NUMBERS in roles and STEP_NUMBERS not in roles.given:
         # Flags that end each id's rows show that those are whole and in order.
-        stops = np.append(_changes_of(ids), rows)
-        flagged = [stops_of(each.rows, role) for role, each in flags.items() if holds_flags(each)]
-        if np.array_equal(np.unique(np.concatenate([NO_STOPS, *flagged])), stops):
+        stops = np.append(changes_of(ids), rows)
+        if np.array_equal(flagged_stops(roles, rows), stops):
             del roles.names[STEP_NUMBERS]
 
 
@@ -85,7 +81,7 @@ def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray:
     if STEP_NUMBERS in roles:
         numbers = roles.first(STEP_NUMBERS)
         stops = NO_STOPS
-        if _is_column(numbers, rows) and (counts_steps or STEP_NUMBERS in roles.given):
+        if is_column(numbers, rows) and (counts_steps or STEP_NUMBERS in roles.given):
             # A number that repeats is an episode of one step only where nothing else tells.
             repeats_end = IDS not in roles and numbers.rows.dtype.kind != "f"
             stops = changes(numbers.rows, numbers.rows, np.less_equal if repeats_end else np.less)
@@ -106,13 +102,13 @@ def _make_exclusive(file: ArrayFile, name: str, rows: int) -> None:
         file.arrays[name] = Array(values.astype(np.int64) + 1)
 
 
-def _is_column(array: Array, rows: int) -> bool:
+def is_column(array: Array, rows: int) -> bool:
     return array.is_numbers and array.shape in ((rows,), (rows, 1))
 
 
 def _whole_numbers(array: Array, rows: int) -> np.ndarray | None:
     """Of an array that has a number from 0 to `rows` for each episode."""
-    if not 0 <= array.length <= rows + 1 or not _is_column(array, array.length):
+    if not 0 <= array.length <= rows + 1 or not is_column(array, array.length):
         return None
     values = np.concatenate([NO_STOPS, *(block.ravel() for _, block in blocks_of(array.rows))])
     fits = (values == np.round(values)) & (values >= 0) & (values <= rows)
@@ -139,7 +135,7 @@ def _from_lengths(array: Array, rows: int) -> np.ndarray | None:
 
 
 def _from_ids(array: Array, rows: int) -> np.ndarray | None:
-    return _changes_of(array) if array.length == rows else None
+    return changes_of(array) if array.length == rows else None
 
 
 _READERS: dict[str, tuple[Callable[[Array, int], np.ndarray | None], str]] = {
@@ -151,7 +147,11 @@ _READERS: dict[str, tuple[Callable[[Array, int], np.ndarray | None], str]] = {
 
 
 def differ(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """NaN counts as equal to itself."""
+    """NaN counts as equal to itself, and floats of two widths are compared in the narrower."""
+    if later.dtype != earlier.dtype and later.dtype.kind == earlier.dtype.kind == "f":
+        narrower = min(later.dtype, earlier.dtype, key=lambda dtype: dtype.itemsize)
+        with np.errstate(over="ignore"):
+            later, earlier = later.astype(narrower), earlier.astype(narrower)
     return (later != earlier) & ((later == later) | (earlier == earlier))
 
 
@@ -176,71 +176,27 @@ def chain_breaks(pairs: list[tuple[Array, Array]]) -> np.ndarray:
     return found
 
 
-def sort_by_episode(file: ArrayFile, roles: Roles, rows: int) -> None:
-    """Bring each episode's rows together, as a log of several environments at once needs."""
-    if file.cuts is not None:
-        return
-    by = [LANES] if _take_turns(file, roles, rows) else []
-    by += [IDS] if IDS in roles and roles.first(IDS).length == rows else []
-    if not by:
-        return
-    starts = np.append(0, np.unique(np.concatenate([_changes_of(roles.first(r)) for r in by])))
-    ranks = np.stack([_ranks(roles.first(role).at(starts).rows[:]) for role in by], axis=1)
-    groups = np.repeat(_ranks(ranks), np.diff(starts, append=rows))
-    times = np.arange(rows)
-    if IDS in by and STEP_NUMBERS in roles and _is_column(roles.first(STEP_NUMBERS), rows):
-        times = roles.first(STEP_NUMBERS).rows[:].ravel()
-        by.append(STEP_NUMBERS)
-    order, names = np.lexsort((times, groups)), [roles.names[role] for role in by]
-    if (np.diff(order) > 0).all():
-        return
-    if ((np.diff(groups[order]) == 0) & (np.diff(times[order]) == 0)).any():
-        if (times[starts] == times.min()).all():  # whole episodes, of runs that each count from 0
-            return
-        file.ask(
-            f"In {file.name}, the same {' and '.join(names)} come more than once.",
-            {
-                "several environments take turns": "--key env_ids=PATH",
-                "the rows are in order": f"{key_flag(IDS, '')} {key_flag(STEP_NUMBERS, '')}",
-            },
-        )
-    for name, array in file.arrays.items():
-        if array.length == rows:
-            file.arrays[name] = array.at(order)
-    file.cuts = np.append(np.flatnonzero(np.diff(groups[order])) + 1, rows)
-    name = f"{file.layout.name}, sorted by {' and '.join(names)}"
-    file.layout = replace(file.layout, name=name, has_lanes=by == [LANES])
-
-
-def _changes_of(array: Array) -> np.ndarray:
+def changes_of(array: Array) -> np.ndarray:
+    """The rows that differ from the row before."""
     return changes(array.rows, array.rows, differ)
 
 
-def _ranks(labels: np.ndarray) -> np.ndarray:
-    """For each label, the place at which it first comes."""
-    labels = labels.astype(str) if labels.dtype == object else labels
-    _, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True, axis=0)
-    return firsts[inverse.ravel()]
-
-
-def _take_turns(file: ArrayFile, roles: Roles, rows: int) -> bool:
-    """Whether the id of the environment changes where no flag, and no next observation, fits."""
-    if LANES not in roles or (lanes := roles.first(LANES)).length != rows:
-        return False
-    if LANES in roles.given:
-        return True
-    if lanes.shape[1:] not in ((), (1,)) or _is_fractional(lanes):
-        return False
-    turns = _changes_of(lanes)
-    for role in FLAGS:
-        if role in roles and roles.first(role).length == rows and holds_flags(roles.first(role)):
-            turns = np.setdiff1d(turns, stops_of(roles.first(role).rows, role))
-    if NEXT_OBSERVATIONS in roles:
-        pair = roles.first(OBSERVATIONS), roles.first(NEXT_OBSERVATIONS)
-        turns = np.intersect1d(turns, chain_breaks([pair]))
-    return bool(len(turns))
-
-
-def _is_fractional(array: Array) -> bool:
+def is_fractional(array: Array) -> bool:
     is_float = array.rows.dtype.kind == "f"
     return is_float and any((block % 1 > 0).any() for _, block in blocks_of(array.rows))
+
+
+def flagged_stops(roles: Roles, rows: int) -> np.ndarray:
+    """The stops of every kind of end flag that has a row for each of the `rows`."""
+    flags = (roles.first(role) for role in FLAGS if role in roles)
+    found = [stops_of(each.rows, "") for each in flags if each.length == rows and holds_flags(each)]
+    return np.unique(np.concatenate([NO_STOPS, *found]))
+
+
+def blank_rows(array: Array) -> np.ndarray:
+    """The rows that hold only zeros or NaN."""
+
+    def are_blank(rows: np.ndarray) -> np.ndarray:
+        return ((rows == 0) | (rows != rows)).all(axis=tuple(range(1, rows.ndim)))
+
+    return stops_of(Mapped(array.rows, are_blank), "") - 1 if array.is_numbers else NO_STOPS

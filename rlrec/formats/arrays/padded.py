@@ -1,5 +1,7 @@
 """Arrays of shape (episodes, steps, ...), with or without a mask. `rlrec pad` writes such."""
 
+import math
+
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError
@@ -34,7 +36,14 @@ def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
     """Put the episodes end to end, if the arrays have an axis for them."""
     is_own, time_major = PADDED_ATTRIBUTE in file.attributes, request.time_major
     if not (is_own or _has_two_axes(file, roles, request)):
-        if time_major:
+        flags = [roles.first(role) for role in FLAGS if role in roles]
+        is_of_files = file.layout == layouts.EPISODE_FILES
+        if is_of_files and (time_major or any(math.prod(each.shape[1:]) > 1 for each in flags)):
+            raise RlrecError(
+                f"Each file of {file.name} holds several environments or episodes side by side. "
+                "Import each alone, and join them with `rlrec concat`."
+            )
+        if time_major and file.layout != layouts.in_groups(""):
             raise UsageError(
                 f"--time-major is for arrays of shape (steps, environments, ...), and {file.name} "
                 "has none. Drop it."
@@ -185,7 +194,7 @@ class _Grid:
             stops = _filled_lengths(mask)
             is_padded = not mask.all()
         else:
-            filled = self._acted()
+            filled = self._acted() & ~self._after_a_flag_and_constant(flagged)
             if not flagged.any(axis=1).all():  # a zero action alone is too common to be padding
                 filled |= observations.rows.dtype.kind != "f" or self._filled(observations)
             stops = _filled_lengths(filled)
@@ -251,22 +260,51 @@ class _Grid:
             return None
         mask, flagged = self._flags(roles.names[MASK]), self._flagged()
         has_gaps = (np.count_nonzero(np.diff(mask, axis=1, prepend=False) & mask, axis=1) > 1).any()
-        is_not_done = (mask != flagged).all() and (self._acted() & flagged).any()
+        # Such a mask leaves out each episode's last step, which has a flag or is followed by zeros.
+        acted, stops = self._acted(), _filled_lengths(mask)
+        lacks_last = (_filled_lengths(acted) == stops + 1)[stops + 1 < self.width]
+        is_not_done = ((acted & flagged).any() and not (mask & flagged).any()) or (
+            lacks_last.sum() * 2 > len(lacks_last)
+        )
         return None if has_gaps or (is_not_done and MASK not in roles.given) else mask
 
     def _unpadded_lengths(self, episode_length: int | None) -> np.ndarray:
         """Padding is zeros or NaN after a row's last step, or what follows a flag that stays."""
-        flagged, stops = self._flagged(), _filled_lengths(self._acted())
+        file, flagged = self._file, self._flagged()
         observations, whole = self._roles.first(OBSERVATIONS), np.full(self.count, self.width)
-        if self._file.layout.has_lanes:
+        if file.layout.has_lanes:
             return whole
-        if flagged.any():
-            return _first_stops(flagged) if self._end_once(flagged, stops) else whole
-        if episode_length or observations.rows.dtype.kind != "f":
-            return whole
-        surplus = self.surplus(observations) or 0
-        stops = np.maximum(stops, _filled_lengths(self._filled(observations)) - surplus)
-        return np.where(stops > 0, stops, whole)
+        acted = self._acted() & ~self._after_a_flag_and_constant(flagged)
+        stops, has_flag = _filled_lengths(acted), flagged.any(axis=1)
+        lengths = whole
+        if observations.rows.dtype.kind == "f" and (has_flag.any() or not episode_length):
+            seen, surplus = self._filled(observations), self.surplus(observations) or 0
+            lengths = np.maximum.reduce(
+                [stops, _filled_lengths(seen) - surplus, _filled_lengths(flagged)]
+            )
+            lengths = np.where(lengths > 0, lengths, whole)
+            if (acted | seen[:, : self.width]).argmax(
+                axis=1
+            ).any() and MASK not in self._roles.given:
+                file.ask(
+                    f"Some episodes of {file.name} begin with steps that hold only zeros.",
+                    {
+                        "those are padding, and PATH marks the real steps": "--key mask=PATH",
+                        "they are real steps": key_flag(MASK, ""),
+                    },
+                )
+        if self._end_once(flagged, stops):
+            return np.where(has_flag, _first_stops(flagged), lengths)
+        return lengths
+
+    def _after_a_flag_and_constant(self, flagged: np.ndarray) -> np.ndarray:
+        """For each step, whether it is padding with one number, such as -1, after an end."""
+        observations = self._roles.first(OBSERVATIONS)
+        if self.surplus(observations) != 0 or math.prod(observations.shape[2:]) < 2:
+            return np.zeros_like(flagged)
+        blocks = (each.reshape(len(each), -1) for _, each in blocks_of(Merged(observations.rows)))
+        is_constant = self._as_rows([(each == each[:, :1]).all(axis=1) for each in blocks])
+        return is_constant & (np.arange(self.width) >= _first_stops(flagged)[:, None])
 
     def _flagged(self) -> np.ndarray:
         roles, flagged = self._roles, np.zeros((self.count, self.width), bool)

@@ -1,22 +1,30 @@
 """Telling by its arrays which tool wrote a file, and so what its rows mean."""
 
 import os
+from dataclasses import replace
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError
-from rlrec.formats.arrays.markers import holds_flags, stops_of
+from rlrec.formats.arrays.markers import blank_rows, holds_flags, stops_of
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import Array, ArrayFile
-from rlrec.formats.importing.roles import DONES, FINAL_ROWS, FLAGS, role_named, with_layouts_keys
+from rlrec.formats.importing.roles import (
+    DONES,
+    FINAL_ROWS,
+    FLAGS,
+    INVERTED,
+    role_named,
+    with_layouts_keys,
+)
 from rlrec.formats.importing.rows import Mapped
 from rlrec.formats.importing.source import Request
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, SPLITS, TERMINATEDS, paths_under
 
 _Keys = dict[str, str]
-_OF_OGBENCH = {OBSERVATIONS, ACTIONS, "terminals", "qpos", "qvel", "button_states"}
+_OF_OGBENCH = {OBSERVATIONS, ACTIONS, "terminals", "qpos", "qvel", "button_states", "valids"}
 _VALIDATION_TWIN = "-val.npz"
 _DREAMER_SIGNS = {"discount", "is_first", "step_type", "count"}
 _DREAMER_SIGNALS = {
@@ -43,8 +51,6 @@ def recognise(file: ArrayFile, request: Request) -> _Keys:
             f"{file.name} is from the replay of the JAX DreamerV3, whose chunks rlrec does not "
             "link. Save each episode as a file of its own, with each action beside its result."
         )
-    if {"size", "ptr"} <= names:
-        _unroll_ring(file)
     if _is_ogbench(file, request):
         return _read_ogbench(file, request) | keys
     if (firsts := _reset_rows(file)) is not None:
@@ -62,30 +68,26 @@ def recognise(file: ArrayFile, request: Request) -> _Keys:
         file.discard("episode_returns", "the returns follow from the rewards")
     elif {OBSERVATIONS, ACTIONS, "terminals"} <= names and file.layout == layouts.STEPS:
         file.layout = layouts.D4RL
+    elif {OBSERVATIONS, ACTIONS, "terminals", "infos/qpos"} <= names and file.stretch_names:
+        file.layout = replace(file.layout, early_infos=layouts.D4RL.early_infos)
     return keys
-
-
-def _unroll_ring(file: ArrayFile) -> None:
-    """A buffer such as TD3's has `size` filled rows. Once it is full, the oldest is at `ptr`."""
-    counters = [file.arrays[name] for name in ("size", "ptr")]
-    if any(each.shape or each.rows.dtype.kind not in "iu" for each in counters):
-        return
-    size, position = (int(each.rows[()]) for each in counters)
-    capacity = max(array.length for array in file.arrays.values())
-    if 0 < size <= capacity and position in range(size + 1):
-        for name, array in file.arrays.items():
-            if array.length == capacity:
-                file.arrays[name] = array.taken(size, lambda rows: (position + rows) % size)
 
 
 def _is_ogbench(file: ArrayFile, request: Request) -> bool:
     """Plain demonstrations can have the same three arrays, so it takes a further sign."""
     names, terminals = set(file.arrays), file.arrays.get("terminals")
-    if not (terminals and names <= _OF_OGBENCH and holds_flags(terminals)):
+    if not (terminals and ACTIONS in names and names <= _OF_OGBENCH and holds_flags(terminals)):
         return False
-    lengths = np.diff(stops_of(terminals.rows, "terminals"), prepend=0)
-    is_overruled = request.keys.keys() & {TERMINATEDS, DONES, FINAL_ROWS}
-    if is_overruled or lengths.sum() != terminals.length or lengths.min(initial=2) < 2:
+    if request.keys.keys() & {*FLAGS, FINAL_ROWS}:
+        return False
+    if "valids" in names:  # as its loader's compact form has
+        return True
+    stops, actions = stops_of(terminals.rows, "terminals"), file.arrays[ACTIONS]
+    lengths = np.diff(stops, prepend=0)
+    if not lengths.sum() == terminals.length == actions.length or lengths.min(initial=2) < 2:
+        return False
+    # Its own episodes have one length. rlrec's exports have a zero action in each last row.
+    if len(set(lengths)) > 1 and len(blank_rows(actions.at(stops - 1))) < len(stops):
         return False
     twins = [request.path, *file.stretch_names]
     has_twin = any(name.endswith(_VALIDATION_TWIN) for name in twins) or bool(_twin(request))
@@ -108,6 +110,9 @@ def _read_ogbench(file: ArrayFile, request: Request) -> _Keys:
         file.episodes[f"{SPLITS}/val"] = Array(is_held_out)
     elif twin := _twin(request):
         file.uses[twin] = "not read: give both files to get the splits train and val"
+    if "valids" in file.arrays:
+        file.discard("terminals", "valids tells the same")
+        return {FINAL_ROWS: f"{INVERTED}valids"}
     return {FINAL_ROWS: "terminals"}
 
 
@@ -119,7 +124,9 @@ def _reset_rows(file: ArrayFile) -> np.ndarray | None:
     others = set(map(role_named, arrays.keys() - _DREAMER_SIGNALS))
     action, reward = arrays["action"], arrays["reward"]
     is_vector = action.rows.dtype.kind == "f" and len(action.shape) == 2
-    if others & {NEXT_OBSERVATIONS, *FLAGS} or not is_vector or action.length < 1:
+    # A choice of 0 is common, so a whole number needs the names to say more.
+    is_telling = is_vector or ("discount" in arrays and bool({"is_first", "image"} & arrays.keys()))
+    if others & {NEXT_OBSERVATIONS, *FLAGS} or not is_telling or action.length < 1:
         return None
     if any(each.length == action.length + 1 for each in arrays.values()):
         return None  # the reset has a row only among the observations
@@ -131,8 +138,11 @@ def _reset_rows(file: ArrayFile) -> np.ndarray | None:
         firsts = np.union1d(firsts, stops_of(arrays["is_first"].rows, "is_first") - 1)
     elif "step_type" in arrays:  # V-D4RL's loader lets an episode go on in the next file
         is_first = Mapped(arrays["step_type"].rows, np.logical_not)
-        firsts = np.union1d([0], stops_of(is_first, "step_type") - 1)
-    elif "done" in arrays and "count" not in arrays:
+        firsts = stops_of(is_first, "step_type") - 1
+    elif "done" in arrays:
+        firsts = np.union1d(firsts, stops_of(arrays["done"].rows, "done"))
+        firsts = firsts[firsts < action.length]
+    if not len(firsts):
         return None
 
     def are_blank(rows: np.ndarray) -> bool:
@@ -148,7 +158,7 @@ def _read_dreamer(file: ArrayFile, request: Request, firsts: np.ndarray) -> _Key
     arrays, keys = file.arrays, {ACTIONS: "action", REWARDS: "reward"}
     file.layout = layouts.DRQ if "observation" in arrays else layouts.DREAMER
     file.layout = layouts.PL_DREAMER if "count" in arrays else file.layout
-    file.cuts = np.append(firsts[1:], arrays["action"].length)
+    file.cuts = np.append(firsts[firsts > 0], arrays["action"].length)
     for name in ("is_first", "is_last", "step_type", "count"):
         file.discard(name, "it follows from the episodes")
     if "is_terminal" in arrays:
@@ -156,13 +166,16 @@ def _read_dreamer(file: ArrayFile, request: Request, firsts: np.ndarray) -> _Key
     elif "discount" in arrays:
         keys[TERMINATEDS] = name = "discount of 0"
         arrays[name] = Array(Mapped(arrays["discount"].rows, np.logical_not))
+        file.discard("done", "it follows from the episodes")
     elif "done" in arrays:
         keys[DONES] = "done"
     choices = request.spaces and request.spaces[1]
-    if isinstance(choices, spaces.Discrete) and arrays["action"].shape[1] == choices.n:
+    if isinstance(choices, spaces.Discrete) and arrays["action"].shape[1:] == (choices.n,):
         start = choices.start
         arrays["action"] = Array(Mapped(arrays["action"].rows, lambda rows: start + rows.argmax(1)))
-    seen = paths_under(arrays, "observation", "obs") or [
+    # Crafter's recorder puts its infos beside the image.
+    sole = ("observation", "obs", "image") if "semantic" in arrays else ("observation", "obs")
+    seen = paths_under(arrays, *sole) or [
         name
         for name, array in arrays.items()
         if name not in {*_DREAMER_SIGNALS, *keys.values()} and not name.startswith("log_")

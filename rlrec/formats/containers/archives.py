@@ -124,7 +124,12 @@ def open_zip(request: Request) -> Iterator[ArrayFile]:
         marks = arrays.keys() & {PROVENANCE, PADDED_ATTRIBUTE}
         attributes = {name: str(arrays.pop(name)[()]) for name in marks}
         unread = {name: PICKLED for name, rows in found.items() if rows is None}
-        yield _array_file(request, "npz", arrays, attributes, unread)
+        try:
+            yield _array_file(request, "npz", arrays, attributes, unread)
+        finally:
+            for rows in arrays.values():
+                if isinstance(rows, _NpyRows):
+                    rows.close()
 
 
 def _array_file(
@@ -206,6 +211,10 @@ class _NpyRows:
         offset = self._start + (outer * count + start) * row_bytes
         content = self._read(offset, (stop - start) * row_bytes)
         return np.frombuffer(content, self.dtype).reshape(stop - start, *row_shape)
+
+    def close(self) -> None:
+        while self._streams:
+            self._streams.pop().close()
 
     def _read(self, offset: int, size: int) -> bytes:
         behind = [each for each in self._streams if each.tell() <= offset]

@@ -1,6 +1,7 @@
 """A folder or a list of files, each with an episode or several, as one file of arrays."""
 
 import contextlib
+import glob
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -8,15 +9,18 @@ from dataclasses import replace
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.wording import listed
+from rlrec.formats.containers import csv_table
 from rlrec.formats.containers.per_episode import join, numeric_order
 from rlrec.formats.importing.file import Array, ArrayFile
-from rlrec.formats.importing.layouts import Layout
-from rlrec.formats.importing.roles import role_named
+from rlrec.formats.importing.layouts import EPISODE_FILES
+from rlrec.formats.importing.roles import MARKERS, role_named
 from rlrec.formats.importing.source import Request, as_damage
 from rlrec.values.columns import ACTIONS, paths_under
 
 Opener = Callable[[Request], contextlib.AbstractContextManager[ArrayFile]]
-_SUFFIXES = (".npz", ".h5", ".hdf5", ".zarr", ".pkl", ".pickle", ".csv")
+
+_TABLES = [suffix for suffix in csv_table.SUFFIXES if suffix != ".txt"]
+_SUFFIXES = (".npz", ".h5", ".hdf5", ".zarr", ".pkl", ".pickle", ".parquet", *_TABLES)
 _MOST_OPEN = 32
 
 
@@ -38,6 +42,12 @@ def open_files(request: Request, opener: Opener) -> Iterator[ArrayFile]:
             f"{request.name} holds files of several kinds: {listed(sorted(kinds))}. Give those of "
             f"the episodes, as in '{os.path.join(request.name, '*' + min(kinds))}'."
         )
+    if not request.files and (below := _file_below(request.path, min(kinds))):
+        raise RlrecError(
+            f"{request.name} has further files in folders, such as {below}. Give "
+            f"'{os.path.join(request.name, '**', '*' + min(kinds))}' for all, or "
+            f"'{os.path.join(request.name, '*' + min(kinds))}' for those at the top."
+        )
     with contextlib.closing(_OpenFiles(request, paths, opener)) as files:
         first = files[0]
         roots = [name.partition("/")[0] for name in first.arrays]
@@ -49,7 +59,7 @@ def open_files(request: Request, opener: Opener) -> Iterator[ArrayFile]:
                 f"{listed(first.arrays) or 'no arrays'}. Name them with --key actions=PATH. If "
                 "each file is a dataset, import each alone, and join them with `rlrec concat`."
             )
-        file = ArrayFile(request.name, first.container, {}, Layout("a file for each episode"))
+        file = ArrayFile(request.name, first.container, {}, EPISODE_FILES)
         file.attributes, file.joined = dict(first.attributes), first.joined
 
         def arrays_of(index: int, _: str | None) -> dict[str, Array]:
@@ -62,7 +72,18 @@ def open_files(request: Request, opener: Opener) -> Iterator[ArrayFile]:
             return files[index].arrays
 
         join(file, [os.path.basename(path) for path in paths], arrays_of, actions)
+        if markers := [name for name in file.unread if role_named(name) in MARKERS]:
+            raise RlrecError(
+                f"The files of {request.name} have {markers[0]}, so each holds several episodes. "
+                "Import each alone, and join them with `rlrec concat`."
+            )
         yield file
+
+
+def _file_below(folder: str, suffix: str) -> str | None:
+    return next(
+        glob.iglob(os.path.join("*", "**", f"*{suffix}"), root_dir=folder, recursive=True), None
+    )
 
 
 class _OpenFiles:

@@ -6,12 +6,12 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.threads import in_threads
-from rlrec.formats.importing.encoded import decode_image
+from rlrec.formats.importing.encoded import PNG_SIGNATURE, decode_image
 from rlrec.formats.importing.file import ArrayFile, key_flag
 from rlrec.formats.importing.rows import Rows
 
-_FIRST_BYTES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")
-_SMALLEST_FILE = 60
+_JPEG_SIGNATURE = b"\xff\xd8\xff"
+_SMALLEST_FILE, _SAMPLED_ROWS = 60, 8
 
 
 def is_image_file(row: Any) -> bool:
@@ -22,8 +22,8 @@ def is_image_file(row: Any) -> bool:
         is_bytes = isinstance(row, bytes | memoryview | np.void)
     content = bytes(row) if is_bytes else b""
     # Three bytes could also begin a row of pixels, so a JPEG must have its scan too.
-    is_jpeg = content.startswith(_FIRST_BYTES[0]) and b"\xff\xda\x00" in content
-    return is_jpeg or content.startswith(_FIRST_BYTES[1])
+    is_jpeg = content.startswith(_JPEG_SIGNATURE) and b"\xff\xda\x00" in content
+    return is_jpeg or content.startswith(PNG_SIGNATURE)
 
 
 def decode_images(file: ArrayFile) -> None:
@@ -32,7 +32,8 @@ def decode_images(file: ArrayFile) -> None:
         dtype, shape = array.rows.dtype, array.shape
         is_padded = dtype == np.uint8 and len(shape) == 2 and shape[1] >= _SMALLEST_FILE
         may_be_images = is_padded or (dtype.kind in "OSV" and len(shape) == 1)
-        if may_be_images and shape[0] and is_image_file(array.rows[:1][0]):
+        # A camera's first frames can be empty.
+        if may_be_images and any(map(is_image_file, array.rows[:_SAMPLED_ROWS])):
             try:
                 frames = _Frames(array.rows, name, file.layout.has_opencv_images)
                 file.arrays[name] = array._replace(rows=frames)

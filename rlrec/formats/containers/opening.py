@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 
 import h5py
 
 from rlrec.base.errors import RlrecError
 from rlrec.formats.containers import archives, arrow_tables, csv_table, pickled
 from rlrec.formats.containers.episode_files import Opener, files_in, open_files
+from rlrec.formats.containers.per_episode import join_episodes
 from rlrec.formats.importing.file import ArrayFile
 from rlrec.formats.importing.source import Request
 
@@ -25,7 +27,9 @@ def opener_of(path: str) -> Opener | None:
             return archives.open_zarr
         if os.path.isfile(f"{path}/{arrow_tables.SAVED_STATE}"):
             return arrow_tables.open_saved_dataset
-        if arrow_tables.parquet_files(path):
+        # Parquet files are the parts of one table, unless they are strays among episode files.
+        others = [each for each in files_in(path) if not each.endswith(".parquet")]
+        if len(arrow_tables.parquet_files(path)) >= max(1, len(others)):
             return arrow_tables.open_parquet
         return _open_files if files_in(path) else None
     if h5py.is_hdf5(path):
@@ -39,13 +43,17 @@ def opener_of(path: str) -> Opener | None:
     return next((each for start, each in _BY_FIRST_BYTES.items() if head.startswith(start)), None)
 
 
-def _open_one(request: Request) -> contextlib.AbstractContextManager[ArrayFile]:
+@contextlib.contextmanager
+def _open_one(request: Request) -> Iterator[ArrayFile]:
     if (opener := opener_of(request.path)) is None:
         raise RlrecError(
             f"{request.name} is not HDF5, npz, Zarr, Parquet, a pickle or CSV. Move it away, or "
             "give a pattern that leaves it out."
         )
-    return opener(request)
+    with opener(request) as file:
+        if not file.stretch_names:
+            join_episodes(file, request.keys)
+        yield file
 
 
 def _open_files(request: Request) -> contextlib.AbstractContextManager[ArrayFile]:

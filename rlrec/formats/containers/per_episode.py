@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError, warn
+from rlrec.base.keys import escape
 from rlrec.base.tree import is_under
 from rlrec.base.wording import listed
 from rlrec.formats.exchange import D3RLPY_FINAL_ROWS, SPARE_ROW
@@ -14,7 +15,7 @@ from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.roles import role_named
 from rlrec.formats.importing.rows import Joined, Mapped, Rows
-from rlrec.values.columns import ACTIONS, text_array
+from rlrec.values.columns import ACTIONS, SPLITS, text_array
 
 ArraysOf = Callable[[int, str | None], Mapping[str, Array]]
 """Opens the arrays of the episode at a place in the order, or at least the one that is named."""
@@ -39,17 +40,24 @@ def join_episodes(file: ArrayFile, keys: dict[str, str]) -> None:
         for root in [match["name"].partition("/")[0] if actions is None else match["name"]]
         if (role_named(root) == ACTIONS if actions is None else root == actions)
     }
-    if len({group for group, _ in with_actions}) != 1 or ACTIONS in map(role_named, file.arrays):
+    groups = {group for group, _ in with_actions}
+    # Lists under several names, such as train and val, are the splits of one dataset.
+    are_splits = len(groups) > 1 and all(group.endswith("/") for group in groups)
+    if not (len(groups) == 1 or are_splits) or ACTIONS in map(role_named, file.arrays):
         return
     group, actions = min(with_actions)
 
     def split(name: str) -> tuple[str, str] | None:
         match = _IN_GROUP.fullmatch(name)
-        is_member = match and match["group"] == group
-        return (group + match["number"], match["name"]) if match and is_member else None
+        if not match or match["group"] not in groups:
+            return None
+        return match["group"] + match["number"], match["name"]
 
     _join_by_name(file, split, actions)
     file.layout = layouts.in_groups(group)
+    for each in sorted(groups) if are_splits else ():
+        members = np.array([name.startswith(each) for name in file.stretch_names])
+        file.episodes[f"{SPLITS}/{escape(each[:-1])}"] = Array(members)
 
 
 def _join_d3rlpy(file: ArrayFile) -> None:

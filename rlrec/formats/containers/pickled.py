@@ -31,7 +31,7 @@ def open_pickle(request: Request) -> Iterator[ArrayFile]:
             f"{request.name} is no pickle, or one of protocol {protocol}, and rlrec reads up to "
             f"{_NEWEST_PROTOCOL}. Save it with pickle.dump(..., protocol={_NEWEST_PROTOCOL})."
         )
-    found = _contents(read_pickle(content, any_name=True, max_instructions=len(content)))
+    found = _all_dumps(content)
     if is_replay_buffer(found):
         yield replay_buffer(found.state, request)
         return
@@ -51,9 +51,24 @@ def open_pickle(request: Request) -> Iterator[ArrayFile]:
     elif found and _is_step(found[0], budget):
         file.layout, found = Layout("a list of steps"), _by_key(found, budget, 0)
     else:
-        found = dict(enumerate(found))
+        found = _of_list(list(found), budget) or dict(enumerate(found))
     _add(file, "", found, budget, list(request.keys.values()))
     yield file
+
+
+def _all_dumps(content: mmap.mmap) -> Any:
+    """What a file holds. If `pickle.dump` added to it several times, that is a list of all."""
+    dumps: list[Any] = []
+    while not dumps or content[content.tell() : content.tell() + 16].strip(b"\0\r\n "):
+        dumps.append(_contents(read_pickle(content, any_name=True, max_instructions=len(content))))
+    if len(dumps) == 1:
+        return dumps[0]
+    budget = iter(range(2 * len(content)))
+    are_batches = all(
+        isinstance(each, list) and each and not _is_step(each[0], budget) for each in dumps
+    )
+    has_episodes = are_batches and _members(dumps[0][0]) is not None
+    return [episode for each in dumps for episode in each] if has_episodes else dumps
 
 
 def _contents(value: Any) -> Any:
@@ -140,7 +155,9 @@ def _add(file: ArrayFile, name: str, value: Any, budget: Iterator[int], named: l
         ):
             file.arrays[name] = Array(array)
         elif (members := _of_list(items, budget)) is None:
-            file.unread[name] = "is not an array of numbers, and no object in it is loaded"
+            file.unread[name] = (
+                "holds tensors or other objects, where NumPy arrays or numbers are needed"
+            )
     for key, member in (members or {}).items():
         _add(file, f"{name}/{key}" if name else str(key), member, budget, named)
 

@@ -101,7 +101,7 @@ class ArrayFile:
 
     def discard(self, name: str, why: str) -> None:
         """An array that says nothing that the others do not, if the file has it."""
-        if self.arrays.pop(name, None) is not None:
+        if self.arrays.pop(name, None) is not None or self.unread.pop(name, ""):
             self.uses[name] = f"not needed: {why}"
 
     def ask(self, doubt: str, readings: Mapping[str, str]) -> NoReturn:

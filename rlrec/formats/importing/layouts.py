@@ -53,6 +53,7 @@ def in_groups(prefix: str) -> Layout:
 
 STEPS = Layout("a row for each step")
 TABLE = Layout("a table of steps")
+EPISODE_FILES = Layout("a file for each episode")
 PADDED = Layout("arrays of shape (episodes, steps, ...)")
 TIME_MAJOR = Layout("arrays of shape (steps, environments, ...)", has_lanes=True)
 D4RL = Layout(STEPS.name, "d4rl", early_infos=("infos/qpos", "infos/qvel", "infos/mujoco"))

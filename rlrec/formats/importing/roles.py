@@ -41,8 +41,9 @@ _USUAL_NAMES = {
     "observations_next obs_next obs2 next_states next_state new_state",
     REWARDS: "rewards reward rews rew next.reward",
     TERMINATEDS: "terminals terminateds terminations terminal terminated termination is_terminal "
-    "is_terminated",
-    TRUNCATEDS: "timeouts truncateds truncations timeout truncated truncation is_truncated",
+    "is_terminated terms term",
+    TRUNCATEDS: "timeouts truncateds truncations timeout truncated truncation is_truncated "
+    "truncs trunc timed_out",
     DONES: "episode_terminals dones done is_done dones_float is_last next.done",
     STARTS: "episode_starts episode_start is_first starts",
     ENDS: "episode_ends episode_end ends indices",

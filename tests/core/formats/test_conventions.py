@@ -201,8 +201,10 @@ def test_the_log_of_a_vector_environment_that_resets_on_the_next_step(save):
     stacked = dict(zip(NAMES, map(np.array, zip(*rows))))
     log = in_turn(stacked)
     log = {name: each[log["rewards"] != 0] for name, each in log.items()}
-    for names in (NAMES, (*STEP, *NAMES[4:])):
-        found = imports(save(stacked, *names), "--time-major").follow("Gymnasium")
+    longer = {"observations": np.concatenate([stacked["observations"], [observations]])}
+    short = (*STEP, *NAMES[4:])
+    for arrays, names in ((stacked, NAMES), (stacked, short), (stacked | longer, short)):
+        found = imports(save(arrays, *names), "--time-major").follow("Gymnasium")
         assert_log(found, log)
         assert_same(found[0].final_observation, log["next_observations"][len(found[0]) - 1])
 
