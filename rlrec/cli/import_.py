@@ -70,7 +70,7 @@ _GROUPS = {
     is_flag=True,
     help="Take a robomimic file with fewer steps than its total.",
 )
-@click.option("--split", metavar="NAME", help="Only this split of RLDS, or this mask of robomimic.")
+@click.option("--split", metavar="NAME", help="Only this split of LeRobot, RLDS or robomimic.")
 @command(imported)
 def import_(progress: Progress, **options: Any) -> DatasetSummary:
     """Convert what another tool wrote.

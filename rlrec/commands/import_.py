@@ -105,7 +105,7 @@ def import_dataset(
                     "`rlrec concat`."
                 )
             if split is not None and importer.FORMAT not in WITH_SPLITS:
-                raise UsageError(f"--split is for {' and '.join(WITH_SPLITS)}. Drop it.")
+                raise UsageError(f"--split is for {', '.join(WITH_SPLITS)}. Drop it.")
             found: Imported = stack.enter_context(importer.read(request))
         sources = (
             found.sources if env is None else [_in_env(s, name_of(env)) for s in found.sources]

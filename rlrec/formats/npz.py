@@ -10,6 +10,7 @@ from rlrec.datasets.view import BLOCK_BYTES, View
 from rlrec.formats.exchange import PROVENANCE, provenance
 from rlrec.formats.exporting.endings import lacks_final, warn_of_zeros
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.splits import draw_split_columns
 from rlrec.formats.exporting.transitions import EPISODE, STEP, transition_schema, transitions
 from rlrec.stores.array_files import new_npz, write_npy, write_scalar
 from rlrec.values.columns import JSON, Column, is_episode_path
@@ -17,6 +18,7 @@ from rlrec.values.schema import presence
 
 
 def write(job: Job) -> None:
+    draw_split_columns(job)
     view = job.view
     schema = {p: kind for p, kind in transition_schema(view).items() if p not in (EPISODE, STEP)}
     if not job.contents.agents and (lacking := lacks_final(view)).any():

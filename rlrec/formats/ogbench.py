@@ -1,18 +1,26 @@
 """OGBench's pair of npz files, in which an episode's last row holds its final observation."""
 
+import shlex
 from collections.abc import Iterator
 
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.wording import counted
+from rlrec.base.wording import counted, listed
 from rlrec.datasets.view import View
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import Aligned, final_of_added
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.spare_rows import spare_column
-from rlrec.formats.exporting.splits import TESTS, disjoint_splits
+from rlrec.formats.exporting.splits import (
+    TEST,
+    VALIDATION,
+    episodes_for,
+    purpose_of,
+    splits_to_write,
+    training_episodes,
+)
 from rlrec.stores.array_files import new_npz, write_npy
 from rlrec.values.columns import (
     ACTIONS,
@@ -55,20 +63,31 @@ def write(job: Job) -> None:
 
 def _episodes(job: Job) -> tuple[np.ndarray, np.ndarray]:
     """Returns the indices of the episodes of the main file, and those of its twin."""
-    splits, everything = (
-        disjoint_splits(job, _VALIDATION_SHARE, _VALIDATION),
-        np.arange(len(job.view)),
-    )
-    held_out = splits.pop(_VALIDATION, everything[:0])
-    if not splits:  # the dataset is one split, as a twin that was imported alone is
-        return everything, everything[:0]
-    for name in splits:
-        if name.lower() in TESTS and len(splits[name]) < len(everything):
-            job.refuse(
-                f"the split `{name}`, since it has only a training and a validation file",
-                f"Export what `rlrec select --split {name} --invert` leaves.",
-            )
-    return np.setdiff1d(everything, held_out), held_out
+    splits, count = splits_to_write(job, _VALIDATION_SHARE, _VALIDATION), len(job.view)
+    splits = {name: each for name, each in splits.items() if len(each)}
+    purposes = set(map(purpose_of, splits)) - {None}
+    if len(purposes) == 1 and len(episodes_for(str(*purposes), splits)) == count:
+        return np.arange(count), np.arange(0)  # as for a twin that was imported alone
+    if tests := [name for name in splits if purpose_of(name) == TEST]:
+        flags = " ".join(f"--split {shlex.quote(name)}" for name in tests)
+        job.refuse(
+            f"the test episodes of {listed(tests)}, since it has only a training and a validation "
+            "file",
+            f"Export what `rlrec select {flags} --invert` leaves.",
+        )
+    training, held_out = training_episodes(splits, count), episodes_for(VALIDATION, splits)
+    if not len(training):
+        job.refuse(
+            f"the splits {listed(splits)}, since they leave no episode for training",
+            "Export one of them, with `rlrec select --split NAME`, or add --validation 0.1.",
+        )
+    if len(training) + len(held_out) < count:
+        job.refuse(
+            "episodes that are in neither a training nor a validation split",
+            "Add --validation 0.1 to draw both anew from all episodes, or first keep those "
+            "splits with `rlrec select --split NAME --split NAME`.",
+        )
+    return training, held_out
 
 
 def _with_observation(job: Job, path: str) -> tuple[str, str] | None:

@@ -14,6 +14,7 @@ from rlrec.formats.exchange import (
     provenance,
 )
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.splits import draw_split_columns
 from rlrec.formats.exporting.transitions import EPISODE, STEP, transition_schema, transitions
 from rlrec.values import columns
 from rlrec.values.columns import JSON, Column, ColumnType, paths_under
@@ -41,6 +42,7 @@ _NAMES = {
 
 
 def write(job: Job) -> None:
+    draw_split_columns(job)
     arrow, parquet = require("pyarrow", _PURPOSE), require("pyarrow.parquet", _PURPOSE)
     schema = transition_schema(job.view)
     names = {

@@ -23,15 +23,15 @@ _WITH_VALIDATION = (*_FOR_ROBOTS, "validation")
 _UNIT = ("raw_actions",)
 """The option of the formats whose trainers assume actions from -1 to 1."""
 FORMATS = {
-    "minari": Format("minari.export", has_card=True),
+    "minari": Format("minari.export", (), ("validation",), has_card=True),
     "d4rl": Format("d4rl.export", (".hdf5", ".h5")),
     "d3rlpy": Format("d3rlpy", (".h5", ".hdf5"), _UNIT),
     "dreamer": Format("dreamer", (), _UNIT),
     "pl-dreamer": Format("pl_dreamer", (), _UNIT),
     "ogbench": Format("ogbench", (".npz",), (*_UNIT, "validation"), twin_suffix="-val.npz"),
-    "parquet": Format("parquet", (".parquet",), takes_several_agents=True),
+    "parquet": Format("parquet", (".parquet",), ("validation",), takes_several_agents=True),
     "torchrl": Format("torchrl"),
-    "npz": Format("npz", (".npz",), takes_several_agents=True),
+    "npz": Format("npz", (".npz",), ("validation",), takes_several_agents=True),
     "lerobot": Format("lerobot.export", (), _WITH_VALIDATION, has_card=True),
     "robomimic": Format("robomimic.export", (".hdf5", ".h5"), (*_WITH_VALIDATION, *_UNIT)),
     "diffusion-policy": Format("diffusion_policy.export", (".zarr",), _FOR_ROBOTS),
@@ -46,7 +46,7 @@ IMPORTERS = (
     "arrays.import_",
 )
 """Each has `FORMAT`, `recognises(path)`, and a context manager `read(request)`."""
-WITH_SPLITS = ("rlds", "robomimic")
+WITH_SPLITS = ("lerobot", "rlds", "robomimic")
 ENTRY_POINTS = "rlrec.exporters"
 """The group in which other packages add formats."""
 TERMINATED, TRUNCATED = UNKNOWN_ENDS = ("terminated", "truncated")

@@ -1,21 +1,67 @@
 """The splits that an export writes: the dataset's own, or a training and a validation set."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 
+from rlrec.base.keys import escape
 from rlrec.base.wording import counted, listed
+from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.splits import split_paths, splits_of
 from rlrec.datasets.tasks import tasks_by_episode
 from rlrec.formats.exporting.job import Job
+from rlrec.values.columns import NUMBERS, SOURCES, SPLITS, Column, ColumnType
 from rlrec.values.schema import presence
 
-TRAIN = "train"
+TRAIN, VALIDATION, TEST = "train", "valid", "test"
+_PURPOSES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), TEST),
+}
 _UNASSIGNED = "unassigned"
-_VALIDATION = ("valid", "val", "validation")
-TESTS = ("test", "eval")
 Splits = dict[str, np.ndarray]
 """The indices of each split's episodes, in rising order, by the split's name."""
+
+
+def purpose_of(name: str) -> str | None:
+    """Returns `TRAIN`, `VALIDATION` or `TEST`, if the words of a split's name tell which it is."""
+    purposes = _purposes_in(name)
+    if TRAIN in purposes:  # one such as train_val is a union of others
+        return TRAIN if len(purposes) == 1 else None
+    return min(purposes, default=None)
+
+
+def episodes_for(purpose: str, splits: Splits) -> np.ndarray:
+    """Returns the indices of the episodes in all the splits that have this purpose."""
+    chosen = [each for name, each in splits.items() if purpose_of(name) == purpose]
+    return np.unique(np.concatenate([np.zeros(0, int), *chosen]))
+
+
+def training_episodes(splits: Splits, count: int) -> np.ndarray:
+    """Returns those that are not held out, of the training splits or else of all `count`."""
+    has_own = TRAIN in map(purpose_of, splits)
+    held_out = np.union1d(episodes_for(VALIDATION, splits), episodes_for(TEST, splits))
+    return np.setdiff1d(episodes_for(TRAIN, splits) if has_own else np.arange(count), held_out)
+
+
+def draw_split_columns(job: Job) -> None:
+    """Apply --validation to the dataset's own columns, for a format that stores those."""
+    if (share := job.options.validation) is None:
+        return
+    contents = job.contents
+    old = {path for paths in split_paths(contents).values() for path in paths}
+    view = contents.view.with_schema(
+        {p: t for p, t in contents.view.schema.items() if p not in old}
+    )
+
+    def column(flags: np.ndarray) -> Added:
+        return Added(ColumnType("bool"), lambda start, stop: Column(flags[start:stop]))
+
+    drawn = _drawn_anew(job, splits_of(contents), share, VALIDATION)
+    added = {f"{SPLITS}/{escape(name)}": column(flags) for name, flags in drawn.items()}
+    job.contents = replace(contents, view=with_columns(view, added))
 
 
 def splits_to_write(job: Job, default_share: float, validation: str) -> Splits:
@@ -34,7 +80,7 @@ def splits_to_write(job: Job, default_share: float, validation: str) -> Splits:
 def disjoint_splits(job: Job, default_share: float, validation: str) -> Splits:
     """Returns splits that are not empty, and that together hold each episode once.
 
-    An episode of several goes to one that is held out, or else to `train`, or else to the first.
+    An episode of several goes to one that is held out, or else to one for training.
     """
     splits = splits_to_write(job, default_share, validation)
     is_free, disjoint = np.ones(len(job.view), bool), {}
@@ -47,23 +93,26 @@ def disjoint_splits(job: Job, default_share: float, validation: str) -> Splits:
         )
     found = {name: disjoint[name] for name in splits}
     if is_free.any():
-        name = _UNASSIGNED if TRAIN in splits else TRAIN
+        name = _UNASSIGNED if TRAIN in map(purpose_of, splits) else TRAIN
         found[name] = np.union1d(found.get(name, np.zeros(0, int)), np.flatnonzero(is_free))
         if splits:
             job.notes.append(f"The split `{name}` has the episodes that were in none.")
     return {name: indices for name, indices in found.items() if len(indices)}
 
 
-def _words(name: str) -> set[str]:
-    return set(re.split(r"[\W_]+", name.lower()))
+def _purposes_in(name: str) -> set[str]:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    return {_PURPOSES[word] for word in map(str.lower, words) if word in _PURPOSES}
 
 
-def _precedence(name: str) -> int:
-    if name.lower() in (*_VALIDATION, *TESTS):
-        return 0
-    if _words(name) & {*_VALIDATION, *TESTS}:
-        return 1
-    return 2 if name == TRAIN else 3
+def _main_splits(splits: Splits, purpose: str) -> list[str]:
+    """Returns the names that are just one word for this purpose, such as `val` but not `val_2`."""
+    return [name for name in splits if _PURPOSES.get(name.lower()) == purpose]
+
+
+def _precedence(name: str) -> tuple[int, bool]:
+    rank = {VALIDATION: 0, TEST: 0, TRAIN: 1, None: 2}[purpose_of(name)]
+    return rank, name.lower() not in _PURPOSES
 
 
 def _own_splits(job: Job, validation: str) -> dict[str, np.ndarray]:
@@ -74,32 +123,52 @@ def _own_splits(job: Job, validation: str) -> dict[str, np.ndarray]:
     if paths:
         is_known = np.any([presence(job.view.column(path)) for path in paths], axis=0)
         if not is_known.all():
-            flags[TRAIN] = flags.get(TRAIN, False) | ~is_known
-    if job.origin or not (held_out := [name for name in flags if name in _VALIDATION]):
-        return flags
-    merged = np.any([flags.pop(name) for name in held_out], axis=0)
-    if held_out != [validation]:
-        job.notes.append(f"The split `{validation}` is the dataset's {listed(held_out)}.")
-    return flags | {validation: merged}
+            name = [*_main_splits(flags, TRAIN), TRAIN][0]
+            flags[name] = flags.get(name, False) | ~is_known
+    for purpose, usual in () if job.origin else ((TRAIN, TRAIN), (VALIDATION, validation)):
+        if (own := _main_splits(flags, purpose)) not in ([], [usual]):
+            flags[usual] = np.any([flags.pop(name) for name in own], axis=0)
+            job.notes.append(f"The split `{usual}` is the dataset's {listed(own)}.")
+    return flags
 
 
 def _drawn_anew(
     job: Job, own: dict[str, np.ndarray], share: float, validation: str
 ) -> dict[str, np.ndarray]:
     """Test episodes stay out of both. Splits that were cut from the old two would mix the new."""
-    kept = {name: each for name, each in own.items() if not _words(name) & {TRAIN, *_VALIDATION}}
-    if gone := [name for name in own if name not in (*kept, TRAIN, *_VALIDATION)]:
+    train = [*_main_splits(own, TRAIN), TRAIN][0]
+    validation = [*_main_splits(own, VALIDATION), validation][0]
+    kept = {
+        name: each
+        for name, each in own.items()
+        if purpose_of(name) == TEST or not _purposes_in(name)
+    }
+    if gone := [name for name in own if name not in (*kept, train, validation)]:
         job.notes.append(f"--validation replaces the splits {listed(gone)} too.")
     is_free = np.ones(len(job.view), bool)
     for name in kept:
-        if _words(name) & {*TESTS}:
+        if purpose_of(name) == TEST:
             is_free &= ~kept[name]
-    candidates, is_held_out = np.flatnonzero(is_free), np.zeros_like(is_free)
-    is_held_out[candidates[_draw(_task_numbers(job)[candidates], share)]] = True
+    games = _games(job)
+    candidates = np.unique(games[is_free])
+    is_held_out = is_free & np.isin(games, candidates[_draw(_task_numbers(job)[candidates], share)])
     if share:
         held_out = counted(int(is_held_out.sum()), "episode")
-        job.notes.append(f"The split `{validation}` has {held_out}, and `{TRAIN}` the rest.")
-    return {TRAIN: is_free & ~is_held_out, validation: is_held_out} | kept
+        job.notes.append(f"The split `{validation}` has {held_out}, and `{train}` the rest.")
+    return {train: is_free & ~is_held_out, validation: is_held_out} | kept
+
+
+def _games(job: Job) -> np.ndarray:
+    """Returns each episode's own index, but for an agent's lives in one game, which share one."""
+    view, games = job.view, np.arange(len(job.view))
+    is_of_agent = np.array(["agent" in source for source in job.sources])
+    if is_of_agent.any() and NUMBERS in view.schema:
+        sources, numbers = view.column(SOURCES).values, view.column(NUMBERS)
+        lives = np.flatnonzero(is_of_agent[sources] & presence(numbers))
+        keys = np.stack([sources, numbers.values], axis=1)[lives]
+        _, firsts, own = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        games[lives] = lives[firsts[own.reshape(-1)]]
+    return games
 
 
 def _task_numbers(job: Job) -> np.ndarray:

@@ -25,7 +25,7 @@ from rlrec.formats.exporting.features import (
     paths_of,
 )
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.splits import TRAIN, disjoint_splits, splits_to_write
+from rlrec.formats.exporting.splits import disjoint_splits, splits_to_write, training_episodes
 from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
 from rlrec.formats.lerobot import layout, tables, video
 from rlrec.formats.lerobot.original import Original, as_millimetres
@@ -76,10 +76,12 @@ def write(job: Job) -> None:
         "configs": [{"config_name": "default", "data_files": "data/*/*.parquet"}],
     }
     options = f", tolerance_s={writer.tolerance:.2g}" if writer.tolerance else ""
-    if 0 < len(train := splits.get(TRAIN, range(0))) < len(job.view):
-        options += f", episodes=list({train})"
+    train = training_episodes({n: np.array(each, int) for n, each in splits.items()}, len(job.view))
+    if 0 < len(train) < len(job.view):
+        runs = np.split(train, np.flatnonzero(np.diff(train) > 1) + 1)
+        options += ", episodes=" + " + ".join(f"list({range(r[0], r[-1] + 1)})" for r in runs)
         job.notes.append(
-            "LeRobot ignores the splits. To train on `train` alone, give it `episodes`."
+            "LeRobot ignores the splits. To train on the training split alone, give it `episodes`."
         )
     job.loader = f"LeRobotDataset('local/dataset', root={str(job.output.name)!r}{options})"
 

@@ -58,7 +58,7 @@ def recognises(path: str) -> bool:
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
     meta = Meta(request)
-    steps = Steps(meta)
+    steps = Steps(meta, request.split)
     cameras = [name for name, each in meta.features.items() if each.get("dtype") in _CAMERAS]
     videos = [name for name in cameras if meta.features[name]["dtype"] == "video"]
     in_tables = [name for name in [*meta.features, *steps.fields] if name in steps.fields]

@@ -1,5 +1,6 @@
 """What the folder `meta` of a LeRobot dataset says, in version 2 or 3, or as GR00T has it."""
 
+import itertools
 import json
 import os
 import re
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import DamagedError, RlrecError, warn
+from rlrec.base.errors import DamagedError, RlrecError, UsageError, warn
 from rlrec.base.optional import require
 from rlrec.base.plain import to_plain
 from rlrec.formats.exchange import FPS
@@ -100,6 +101,15 @@ class Meta:
             else:
                 warn(f"The split {name} is {given!r:.60}, which is no range. It is not imported.")
         return {} if list(found) == ["train"] and found["train"].all() else found
+
+    def keep_split(self, name: str) -> None:
+        """Take the episodes that are not in this split out of `episodes`."""
+        splits = self.splits() or {"train": np.ones(len(self.episodes), bool)}
+        if name not in splits:
+            raise UsageError(
+                f"{self.name} has no split {name!r}. It has {', '.join(splits)}. Check --split."
+            )
+        self.episodes = list(itertools.compress(self.episodes, splits[name]))
 
     def episode_facts(self) -> list[str]:
         """Returns the names of those columns of the table of episodes that LeRobot does not use."""

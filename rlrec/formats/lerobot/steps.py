@@ -21,9 +21,9 @@ _Spans = dict[int, list[range]]
 
 
 class Steps:
-    """It takes the episodes that turn out to have no row out of `meta`."""
+    """It takes the episodes that turn out to have no row, or are not in `split`, out of `meta`."""
 
-    def __init__(self, meta: Meta) -> None:
+    def __init__(self, meta: Meta, split: str | None) -> None:
         self._meta, self._parquet = meta, require("pyarrow.parquet", PURPOSE)
         self._files = stated = list(dict.fromkeys(map(meta.data_file, meta.episodes)))
         if meta.has_shared_files or len(stated) < len(meta.episodes):
@@ -31,6 +31,8 @@ class Steps:
         else:
             spans = self._spans_in_own_files()
         meta.episodes = [row for row in meta.episodes if len(spans[row[layout.EPISODE_INDEX]][0])]
+        if meta.episodes and split is not None:
+            meta.keep_split(split)
         if not meta.episodes:
             raise RlrecError(f"{meta.name} holds no steps.")
         own = [spans[row[layout.EPISODE_INDEX]][0] for row in meta.episodes]

@@ -18,6 +18,7 @@ from rlrec.formats import exchange
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.splits import draw_split_columns
 from rlrec.formats.minari.env_spec import env_specs
 from rlrec.formats.minari.files import OPTIONS
 from rlrec.formats.minari.metadata import from_descriptions
@@ -59,6 +60,7 @@ _VERSION, _VERSION_WITH_IMAGES = "0.5.0", "0.5.4"
 
 
 def write(job: Job) -> None:
+    draw_split_columns(job)
     contents = job.contents
     has_images = any(map(exchange.is_minari_image, (job.observations | job.actions).values()))
     metadata: dict[str, Any] = {

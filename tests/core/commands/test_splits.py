@@ -99,3 +99,49 @@ def test_the_masks_that_release_0_2_kept_as_reset_infos_are_splits():
     old = rlrec.open(Path(__file__).parents[2] / "data/masks-2.h5")
     assert members(old) == {"train": [0, 2], "valid": [1]}
     assert written(old) == {"train": [0, 2], "val": [1]}
+
+
+def in_ogbenchs_files(dataset, path, **options):
+    """Returns the indices of the episodes in the training file and in its twin."""
+    rlrec.export(dataset, path, format="ogbench", raw_actions=True, **options)
+    firsts = [episode.observations[0].tolist() for episode in dataset]
+    files = (np.load(each)["observations"].tolist() for each in (path, f"{path}"[:-4] + "-val.npz"))
+    return [[index for index, first in enumerate(firsts) if first in rows] for rows in files]
+
+
+@pytest.fixture(scope="module")
+def poles(tmp_path_factory):
+    return rlrec.collect("CartPole-v1", tmp_path_factory.mktemp("poles") / "d.h5", episodes=6)
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [
+        {"train": [0, 1, 2, 3], "val_seen": [4], "valUnseen": [5]},
+        {"Training": range(6), "Valid": [4, 5]},
+        {"fold1_train": [0, 1, 2, 3], "fold1_valid": [4, 5], "train_val": range(6)},
+        {"validation": [4, 5], "better": [0, 4]},
+    ],
+)
+def test_no_held_out_episode_is_trained_on(poles, tmp_path, splits):
+    dataset = with_splits(poles, tmp_path / "in.h5", splits)
+    assert in_ogbenchs_files(dataset, tmp_path / "out.npz") == [[0, 1, 2, 3], [4, 5]]
+    assert written(dataset, share=0.5).keys() - {"better"} == {"train", "val"}
+
+
+@pytest.mark.parametrize(
+    ("more", "advice"), [({"test_unseen": [4, 5]}, "--split test_unseen"), ({}, "--validation")]
+)
+def test_ogbench_has_no_place_for_other_episodes(poles, tmp_path, more, advice):
+    dataset = with_splits(poles, tmp_path / "in.h5", {"train": [0, 1, 2], "valid": [3]} | more)
+    with pytest.raises(rlrec.RlrecError, match=advice):
+        in_ogbenchs_files(dataset, tmp_path / "out.npz")
+
+
+@pytest.mark.parametrize(("format", "name"), [("npz", "out.npz"), ("minari", "out-v0")])
+def test_a_new_draw_keeps_the_names_where_a_format_has_none(poles, tmp_path, format, name):
+    own = {"training": [0, 1, 2], "validation": [3], "test": [4, 5]}
+    dataset = with_splits(poles, tmp_path / "in.h5", own)
+    rlrec.export(dataset, tmp_path / name, format=format, validation=0.5)
+    found = members(rlrec.import_dataset(tmp_path / name, tmp_path / "back.h5"))
+    assert {name: len(each) for name, each in found.items()} == dict.fromkeys(own, 2)
