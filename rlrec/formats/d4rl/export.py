@@ -17,6 +17,7 @@ from rlrec.formats.exchange import (
     provenance,
 )
 from rlrec.formats.exporting import fit, sim_states
+from rlrec.formats.exporting.aligned import reset_path
 from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.features import as_imported
 from rlrec.formats.exporting.job import Job
@@ -58,7 +59,7 @@ def write(job: Job) -> None:
     schema, names = transition_schema(view), {path: _FLAGS.get(path, path) for path in paths}
     contents = replace(contents, view=view)
     states = _add_states(job, contents, schema, names)
-    job.keep([*paths, *map(sim_states.reset_path, states.values())])
+    job.keep([*paths, *map(reset_path, states.values())])
     if job.origin:
         _name_as_imported(job, job.origin, schema, names)
     # In a file of D4RL's, no flag marks where the recording stopped.
@@ -126,7 +127,7 @@ def _add_states(
     states = {}
     is_imported = sim_states.imported_sources(contents).all()
     for path in sim_states.state_paths(contents):
-        if sim_states.reset_path(path) in schema or not is_imported:
+        if reset_path(path) in schema or not is_imported:
             key = f"before/{path}"
             states[key] = path
             names[key], names[path] = path, D4RL_NEXT_INFOS + path.removeprefix(INFOS)

@@ -22,6 +22,7 @@ from rlrec.formats.exporting.features import (
     paths_of,
 )
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.tasks import episode_tasks
 from rlrec.formats.importing.roles import DONES
 from rlrec.stores.chunks import ChunkWriter
 from rlrec.stores.store import ArraySpec
@@ -124,7 +125,7 @@ def _episode_arrays(job: Job, details: Details) -> dict[str, np.ndarray]:
         if mask is None and values.dtype != object and ".." not in name:
             arrays[name] = values
             job.used.add(path)
-    if any(tasks := demonstrations.tasks_of(job, are_needed=False)):
+    if any(tasks := episode_tasks(job)):
         arrays[TASKS] = np.array(tasks)
     for name, (dtype, _) in details.get("types", {}).items():
         if name in arrays and (kinds := arrays[name].dtype.kind + np.dtype(dtype).kind) == "US":

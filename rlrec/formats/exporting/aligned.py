@@ -2,22 +2,26 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.overlay import Added
-from rlrec.datasets.view import View
+from rlrec.datasets.tasks import every_task_type
+from rlrec.datasets.view import View, rows_in_block
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.tasks import tasks_to_write
 from rlrec.values.columns import (
     INFOS,
     JSON,
     RESET_INFOS,
+    STEP_TASKS,
     TEXT,
     Column,
     ColumnType,
+    blank,
     is_episode_path,
     paths_under,
     text_array,
@@ -26,7 +30,7 @@ from rlrec.values.schema import conform, merge_types, presence
 
 NEXT_INFOS = "next_infos"
 """What --key calls the infos in the rows of the steps that returned them."""
-_ADDED = "exported/"
+_ADDED, _CONVERTED = "exported/", "converted/"
 
 
 class Aligned:
@@ -35,10 +39,10 @@ class Aligned:
     def __init__(self, job: Job, name: str) -> None:
         self._job, self.name, self.column = job, name, own_path(name)
         view = job.contents.view
-        self._reset = RESET_INFOS + name.removeprefix(INFOS)
+        self._reset = reset_path(name)
         self.is_shifted = bool(paths_under([name], INFOS)) and self._reset in view.schema
         """Whether each row has the info that came with its observation."""
-        self._stored = view.schema[self.column]
+        self._stored = every_task_type(view) if name == STEP_TASKS else view.schema[self.column]
         if self.is_shifted:
             self._stored = merge_types(self._stored, view.schema[self._reset])
         self.has_gaps = self._stored.masked and not all(
@@ -57,14 +61,19 @@ class Aligned:
             return "empty text"
         return "NaN" if self.type.numpy_dtype.kind == "f" else None
 
-    def add(self) -> str:
-        """Add the column to the job's view, and return its path there."""
-        job, path = self._job, _ADDED + self.name
+    def add(self, convert: Callable[[np.ndarray], np.ndarray] | None = None) -> str:
+        """Add the column to the job's view, and return its path there. `convert` maps its rows."""
+        job, path = self._job, _ADDED + (_CONVERTED if convert else "") + self.name
         job.used |= {self.column, self._reset} if self.is_shifted else {self.column}
 
         def column(is_final: bool, contents: Contents) -> Added:
             read = self._after_last_steps if is_final else self._rows
-            return Added(self.type, lambda *span: self._filled(read(contents.view, *span)))
+
+            def rows(start: int, stop: int) -> Column:
+                found = self._filled(read(contents.view, start, stop))
+                return Column(convert(found.values)) if convert else found
+
+            return Added(self.type, rows)
 
         job.added[path] = functools.partial(column, False)
         if self.is_shifted:
@@ -72,38 +81,25 @@ class Aligned:
         return path
 
     def _blocks(self, view: View) -> Iterator[Column]:
-        size = view.block_rows([self.column])
+        size = rows_in_block(self._stored.row_bytes)
         for start in range(0, view.steps, size):
             yield self._rows(view, start, min(start + size, view.steps))
 
     def _rows(self, view: View, start: int, stop: int) -> Column:
-        rows = np.arange(start, stop)
-        episodes = view.episodes_at(rows)
-
-        def of_episodes(path: str) -> Column:
-            first, last = int(episodes[0]), int(episodes[-1])
-            own = view.read_episodes(first, last + 1, [path])[path]
-            return self._conformed(own).rows(episodes - first)
-
+        if self.name == STEP_TASKS:
+            return Column(tasks_to_write(self._job, view, start, stop))
         if is_episode_path(self.column):
-            return of_episodes(self.column)
-        if not self.is_shifted:
-            return view.read_steps(start, stop, [self.column])[self.column]
-        earlier = max(0, start - 1)
-        stored = self._conformed(view.read_steps(earlier, stop, [self.column])[self.column])
-        found, resets = stored.rows(rows - earlier - 1), of_episodes(self._reset)
-        is_first = rows == view.offsets[episodes]
-        found.values[is_first] = resets.values[is_first]
-        return found._replace(mask=np.where(is_first, presence(resets), presence(found)))
+            return _of_episodes(view, self.column, start, stop)
+        if self.is_shifted:
+            return with_observations(view, self.column, self._stored, start, stop)
+        return view.read_steps(start, stop, [self.column])[self.column]
 
     def _after_last_steps(self, view: View, start: int, stop: int) -> Column:
         view = view.select(slice(start, stop))
         ones = np.ones_like(view.lengths)
         lasts = replace(view, origins=view.origins + view.lengths - 1, lengths=ones)
-        return self._conformed(lasts.read_steps(0, len(view), [self.column])[self.column])
-
-    def _conformed(self, column: Column) -> Column:
-        return conform({INFOS: column}, len(column.values), {INFOS: self._stored})[INFOS]
+        column = lasts.read_steps(0, len(view), [self.column])[self.column]
+        return _conformed(column, self._stored)
 
     def _filled(self, column: Column) -> Column:
         values = column.values
@@ -116,9 +112,41 @@ class Aligned:
         return Column(values, None, column.is_json)
 
 
+def reset_path(path: str) -> str:
+    """Returns the path at which resets give the info `path`."""
+    return RESET_INFOS + path.removeprefix(INFOS)
+
+
+def with_observations(view: View, path: str, kind: ColumnType, start: int, stop: int) -> Column:
+    """Returns the info `path` as it came with each of these steps' observations, in the type `kind`.
+
+    An episode's first row is absent if its reset gave no such info, or one that `kind` cannot hold.
+    """
+    rows, earlier = np.arange(start, stop), max(0, start - 1)
+    stored = _conformed(view.read_steps(earlier, stop, [path])[path], kind)
+    found, is_first = stored.rows(rows - earlier - 1), rows == view.offsets[view.episodes_at(rows)]
+    resets = Column(blank(kind, len(rows)), np.zeros(len(rows), bool))
+    given = view.schema.get(reset_path(path))
+    if given and (kind.dtype == JSON or merge_types(given, kind).dtype != JSON):
+        resets = _conformed(_of_episodes(view, reset_path(path), start, stop), kind)
+    found.values[is_first] = resets.values[is_first]
+    return found._replace(mask=np.where(is_first, presence(resets), presence(found)))
+
+
+def _of_episodes(view: View, path: str, start: int, stop: int) -> Column:
+    """Returns an episode column with a row for each of these steps."""
+    episodes = view.episodes_at(np.arange(start, stop))
+    first, last = int(episodes[0]), int(episodes[-1])
+    return view.read_episodes(first, last + 1, [path])[path].rows(episodes - first)
+
+
+def _conformed(column: Column, kind: ColumnType) -> Column:
+    return conform({INFOS: column}, len(column.values), {INFOS: kind})[INFOS]
+
+
 def own_path(name: str) -> str:
     """Returns the path of the dataset's column, for a name that --key or `Aligned.add` gives it."""
-    name = name.removeprefix(_ADDED)
+    name = name.removeprefix(_ADDED).removeprefix(_CONVERTED)
     return INFOS + name.removeprefix(NEXT_INFOS) if paths_under([name], NEXT_INFOS) else name
 
 

@@ -1,4 +1,4 @@
-"""What the robot-learning formats share: the frame rate, the tasks, and images as files."""
+"""What the robot-learning formats share: the frame rate, the rewards, and images as files."""
 
 import io
 from typing import Any
@@ -7,14 +7,14 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
-from rlrec.base.wording import counted, listed
+from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import distinct
 from rlrec.envs.rebuild import Trust, asked_frame_rate, has_doubtful_frame_rate, stored_frame_rate
 from rlrec.formats.exchange import FPS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.job import Job
-from rlrec.values.columns import REWARDS, TASKS
+from rlrec.values.columns import REWARDS
 from rlrec.values.schema import presence
 
 FPS_RANGE = (0.01, 10_000)
@@ -69,22 +69,6 @@ def _rate_of(source: Source, trust: Trust) -> float | None:
     if "fps" in source and not has_doubtful_frame_rate(source):
         return source["fps"]
     return asked_frame_rate(source["recipe"], trust)
-
-
-def tasks_of(job: Job, are_needed: bool) -> list[str]:
-    """Each episode's, which is empty if it has none."""
-    view, given = job.view, job.options.task
-    own = view.column(TASKS).values.tolist() if TASKS in view.schema else [""] * len(view)
-    if given:
-        if replaced := sum(task not in ("", given) for task in own):
-            job.notes.append(f"--task replaces the task of {counted(replaced, 'episode')}.")
-        return [given] * len(view)
-    if are_needed and not all(own):
-        raise RlrecError(
-            f"The {job.format} format needs each episode's task, and {own.count(''):,} of "
-            f"{len(own):,} have none. Give the instruction with --task TEXT."
-        )
-    return own
 
 
 def reward_paths(job: Job) -> list[str]:

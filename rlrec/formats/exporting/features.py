@@ -22,6 +22,8 @@ from rlrec.values.columns import (
     OUTPUT_ROOTS,
     RESET_INFOS,
     REWARDS,
+    STEP_TASKS,
+    TASKS,
     TEXT,
     Block,
     ColumnType,
@@ -258,6 +260,8 @@ def _given_name(
     """Reads NAME=PATH, or the old name and the new where only that makes sense."""
     schema, leaves = job.contents.view.schema, [*job.observations, *job.actions]
     others = paths_under(schema, INFOS, *OUTPUT_ROOTS, RESET_INFOS, REWARDS)
+    if job.options.task or schema.keys() & {TASKS, STEP_TASKS}:
+        others.append(STEP_TASKS)
     as_returned = [NEXT_INFOS + path.removeprefix(INFOS) for path in paths_under(schema, INFOS)]
 
     def found(part: str) -> list[str]:

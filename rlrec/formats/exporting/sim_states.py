@@ -4,7 +4,8 @@ import numpy as np
 
 from rlrec.datasets.contents import Contents
 from rlrec.envs.simulator import MUJOCO_INFO
-from rlrec.values.columns import INFOS, RESET_INFOS, SOURCES, Column, blank, paths_under
+from rlrec.formats.exporting.aligned import reset_path, with_observations
+from rlrec.values.columns import INFOS, SOURCES, Column, paths_under
 from rlrec.values.schema import presence
 
 JOINTS = (f"{INFOS}/qpos", f"{INFOS}/qvel")
@@ -20,10 +21,6 @@ def state_paths(contents: Contents) -> list[str]:
     return [path for path in paths if not schema[path].is_text]
 
 
-def reset_path(path: str) -> str:
-    return RESET_INFOS + path.removeprefix(INFOS)
-
-
 def imported_sources(contents: Contents) -> np.ndarray:
     """For each source, whether another tool recorded it."""
     return np.array([each["policy"]["kind"] == "imported" for each in contents.manifest.sources])
@@ -31,30 +28,20 @@ def imported_sources(contents: Contents) -> np.ndarray:
 
 def states_before(contents: Contents, path: str, start: int, stop: int) -> Column:
     """For these steps, the info `path` as it was when the policy chose its action."""
-    view, kind = contents.view, contents.view.schema[path]
-    rows = np.arange(start, stop)
-    episodes = view.episodes_at(rows)
-    span = int(episodes[0]), int(episodes[-1]) + 1
-    episodes -= span[0]
-
-    resets = Column(blank(kind, span[1] - span[0]), np.zeros(span[1] - span[0], bool))
-    of_resets = view.schema.get(reset_path(path))
-    if of_resets and not of_resets.is_text and of_resets.shape == kind.shape:
-        (resets,) = view.read_episodes(*span, [reset_path(path)]).values()
-    # An import leaves an info of T rows as it is, and D4RL's are the states before already.
-    is_imported = imported_sources(contents)
-    is_shifted = (
-        presence(resets) | ~is_imported[view.read_episodes(*span, [SOURCES])[SOURCES].values]
-    )
-
-    earlier = max(0, start - 1)
-    stored = view.read_steps(earlier, stop, [path])[path]
-    found = stored.rows(rows - earlier - is_shifted[episodes])
-    present = presence(found)
-    at_reset = (rows == view.offsets[episodes + span[0]]) & is_shifted[episodes]
-    found.values[at_reset] = resets.values[episodes[at_reset]]
-    present[at_reset] = presence(resets)[episodes[at_reset]]
-    return Column(found.values, present)
+    view = contents.view
+    found = with_observations(view, path, view.schema[path], start, stop)
+    if not (is_imported := imported_sources(contents)).any():
+        return found
+    # An import leaves an info of T rows as it is, and those of D4RL's are the states before.
+    episodes = view.episodes_at(np.arange(start, stop))
+    paths = [each for each in (SOURCES, reset_path(path)) if each in view.schema]
+    rows = view.read_episodes(int(episodes[0]), int(episodes[-1]) + 1, paths)
+    stays = is_imported[rows[SOURCES].values]
+    if paths[1:]:
+        stays &= ~presence(rows[paths[1]])
+    stays, stored = stays[episodes - episodes[0]], view.read_steps(start, stop, [path])[path]
+    found.values[stays] = stored.values[stays]
+    return Column(found.values, np.where(stays, presence(stored), presence(found)))
 
 
 def lacks_some(contents: Contents, path: str) -> bool:

@@ -1,4 +1,4 @@
-"""The task of every step, for the formats that can hold one that changes within an episode."""
+"""The tasks that an export writes: those of the dataset, or the one that --task gives."""
 
 import json
 from dataclasses import replace
@@ -28,9 +28,7 @@ def add_task_column(job: Job, are_needed: bool) -> None:
 
     def column(contents: Contents) -> Added:
         def read(start: int, stop: int) -> Column:
-            if given:
-                return Column(np.full(stop - start, given, object))
-            tasks = step_tasks(contents.view, start, stop)
+            tasks = tasks_to_write(job, contents.view, start, stop)
             if older:
                 kept = contents.view.read_steps(start, stop, [older])[older]
                 is_kept = presence(kept)
@@ -40,11 +38,30 @@ def add_task_column(job: Job, are_needed: bool) -> None:
         return Added(every_task_type(contents.view), read)
 
     job.added[EVERY_TASK] = column
-    if given:
-        if replaced := {index for index, task in tasks_by_episode(view) if task != given}:
-            job.notes.append(f"--task replaces the task of {counted(len(replaced), 'episode')}.")
-    elif are_needed and not job.origin:  # what came without a task can go back without one
+    _note_replaced(job)
+    if are_needed and not (given or job.origin):  # what came without one can go back without
         _check_that_all_have_one(job)
+
+
+def tasks_to_write(job: Job, view: View, start: int, stop: int) -> np.ndarray:
+    """Returns the task of each of these steps of `view`."""
+    given = job.options.task
+    return np.full(stop - start, given, object) if given else step_tasks(view, start, stop)
+
+
+def episode_tasks(job: Job) -> list[str]:
+    """Returns each episode's task or empty text, for a format that holds one for each episode."""
+    _note_replaced(job)
+    if job.options.task or TASKS not in job.view.schema:
+        return [job.options.task or ""] * len(job.view)
+    return job.view.column(TASKS).values.tolist()
+
+
+def _note_replaced(job: Job) -> None:
+    given = job.options.task
+    pairs = tasks_by_episode(job.contents.view) if given else ()
+    if replaced := {index for index, task in pairs if task != given}:
+        job.notes.append(f"--task replaces the task of {counted(len(replaced), 'episode')}.")
 
 
 def _check_that_all_have_one(job: Job) -> None:

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from rlrec.base.wording import listed
-from rlrec.datasets.tasks import step_tasks
+from rlrec.datasets.tasks import tasks_by_episode
 from rlrec.formats.exporting import demonstrations
 from rlrec.formats.exporting.aligned import final_of_added, own_path
 from rlrec.formats.exporting.endings import settle_if_any_final
@@ -29,6 +29,7 @@ from rlrec.formats.exporting.features import (
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.spare_rows import spare_column, stored_value
 from rlrec.formats.exporting.splits import disjoint_splits
+from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
 from rlrec.formats.rlds import layout
 from rlrec.formats.rlds.features import (
     PLAIN,
@@ -42,7 +43,7 @@ from rlrec.formats.rlds.features import (
 )
 from rlrec.formats.rlds.layout import DISCOUNT, FLAGS, INSTRUCTION, REWARD
 from rlrec.formats.rlds.records import MAX_MESSAGE_BYTES, ExampleWriter
-from rlrec.values.columns import SEEDS, STEP_TASKS, TASKS, TEXT, paths_under, text_array
+from rlrec.values.columns import SEEDS, TEXT, paths_under, text_array
 from rlrec.values.numbers import narrowed
 from rlrec.values.schema import presence
 
@@ -154,14 +155,15 @@ class _Writer:
         self._original = {entry["feature"]: layout.leaf_of(entry) for entry in entries}
         self._discounts = layout.USUAL_DISCOUNTS | details.get(layout.DISCOUNTS, {})
         self._features = self._by_name(features)
-        self.paths = paths_of(list(self._features.values()))
+        self.paths = [*paths_of(list(self._features.values())), EVERY_TASK]
         self.leaves = {STEPS + name: self._leaf(name, f) for name, f in self._features.items()}
         """Every feature, by its name in an example."""
         self._spares = {
             name: spare_column(job, each.paths) for name, each in self._features.items()
         }
 
-        has_tasks = any(demonstrations.tasks_of(job, are_needed=not job.origin))
+        add_task_column(job, are_needed=True)
+        has_tasks = bool(job.options.task or any(tasks_by_episode(job.contents.view)))
         self._instruction = details.get(layout.INSTRUCTED_BY, INSTRUCTION)
         usual = dict.fromkeys(FLAGS, tensor_leaf("bool")) | {DISCOUNT: tensor_leaf("float32")}
         self._made = []
@@ -177,7 +179,7 @@ class _Writer:
         for name in self._of_episodes:
             self.leaves[name] = self._original.get(name, tensor_leaf("int64"))
         kept = [*self._of_episodes.values(), *self._spares.values(), layout.FINAL_INSTRUCTION]
-        job.keep([TASKS, STEP_TASKS, *filter(None, kept)])
+        job.keep(filter(None, kept))
         if rounded := [name for name in self._features if self._is_rounded(name)]:
             job.notes.append(
                 f"Lossy: {listed(rounded)}, as float32. --lossless keeps float64, as bytes."
@@ -261,13 +263,12 @@ class _Writer:
 
     def write(self, episode: EpisodeRows, shard: IO[bytes]) -> int:
         """Write the episode as a record, and return its size."""
-        start = int(self._job.view.offsets[episode.index])
         with contextlib.closing(ExampleWriter(self._job.output.scratch)) as example:
             done = 0
             for block in episode.blocks(self.paths):
                 values = {name: each.rows(block) for name, each in self._features.items()}
                 numbers = np.arange(done, done := done + len(block[self.paths[0]].values))
-                tasks = self._tasks(start + int(numbers[0]), start + done)
+                tasks = block[EVERY_TASK].values
                 self._add(example, values | self._made_rows(episode, numbers, tasks))
             if self._has_finals:
                 values = {name: self._final_row(episode, name) for name in self._features}
@@ -282,11 +283,6 @@ class _Writer:
                 value = stored_value(episode.row, path) if path else episode.index
                 self._add_of_episode(example, name, value)
             return example.write_to(shard)
-
-    def _tasks(self, start: int, stop: int) -> np.ndarray:
-        if given := self._job.options.task:
-            return np.full(stop - start, given, object)
-        return step_tasks(self._job.view, start, stop)
 
     def _final_row(self, episode: EpisodeRows, name: str) -> np.ndarray:
         feature = self._features[name]

@@ -29,6 +29,7 @@ from rlrec.formats.exporting.features import (
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.spare_rows import spare_column, stored_value
 from rlrec.formats.exporting.splits import splits_to_write
+from rlrec.formats.exporting.tasks import episode_tasks
 from rlrec.formats.robomimic.attributes import DemoAttributes, file_attributes
 from rlrec.formats.robomimic.layout import (
     DEMO_NAMES,
@@ -86,7 +87,7 @@ def write(job: Job) -> None:
         job.refuse("the actions under another name", "Drop that --key.")
     fit.need_unit_actions(job, paths_of(actions))
     writer = _DemoWriter(job, features, original)
-    names, tasks = _demo_names(job, original), demonstrations.tasks_of(job, are_needed=False)
+    names, tasks = _demo_names(job, original), episode_tasks(job)
     splits = splits_to_write(job, _VALIDATION_SHARE, "valid")
     job.keep([TASKS, *writer.kept])
     with new_hdf5(job.path) as file:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlrec.formats.exporting import sim_states
+from rlrec.formats.exporting.aligned import reset_path
 from rlrec.formats.exporting.episodes import EpisodeRows
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.sim_states import JOINTS, WHOLE_STATE, states_before
@@ -37,7 +38,7 @@ class FlatStates:
             elif all(source["recipe"].get("sim_state") for source in contents.manifest.sources):
                 self._lacks_time, parts = True, ["0 for the time", *joints]
             job.notes.append(f"`states` is {' + '.join(parts)}, as they were before each action.")
-            job.used |= {*joints, *map(sim_states.reset_path, joints)}
+            job.used |= {*joints, *map(reset_path, joints)}
         elif imported and not (imported.is_text or imported.masked):
             self._paths = [_IMPORTED]
             job.used.add(_IMPORTED)
