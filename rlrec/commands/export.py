@@ -81,11 +81,14 @@ def export(
         target = stack.enter_context(Output(output, overwrite, [given]))
         try:
             contents = as_one_agent(given, agent, target.scratch, progress)
+            taken = contents.action_space
             contents = filtered(contents, as_tuple(filters), target.scratch, progress)
             sources = contents.manifest.sources
             job = Job(
                 name, published(contents), sources, target, options, trust, progress, twin=twin
             )
+            if "scale-actions" in as_tuple(filters):
+                job.bounds_scaled = taken
             write(job)
             if job.view.schema[REWARDS].masked and REWARDS not in job.left_out:
                 warn(f"Rewards are missing from {given.place}. NaN stands for them in the export.")

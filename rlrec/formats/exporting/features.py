@@ -11,6 +11,7 @@ import numpy as np
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.keys import unescape
 from rlrec.base.wording import listed
+from rlrec.filters.actions import ScaleActions
 from rlrec.formats.exchange import DEPTH, PIXELS, STATE, TYPES
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import NEXT_INFOS, Aligned, final_of_added, own_path
@@ -335,10 +336,27 @@ def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
         shape = (*shape[:2], 1)
     if not (shape or convention.has_scalars or is_original or kind == TEXT):
         shape = (1,)
+    if job.bounds_scaled is not None and role == ACTION and not _are_actions(named):
+        return _scaled(job, named, aligned)
     paths = [_path_in_view(job, each, is_original) for each in aligned]
     dtype = np.result_type(*(each.numpy_dtype for each in types))
     feature = Feature(name, paths, kind, shape, dtype, role, is_original)
     return in_original_type(job, feature, convention.group + name) if is_original else feature
+
+
+def _scaled(job: Job, named: _Named, aligned: list[Aligned]) -> Feature:
+    """Returns other actions, scaled as `--filter scale-actions` scaled those that were taken."""
+    (column, *others), box, scale = aligned, job.bounds_scaled, ScaleActions()
+    if others or not fit.is_like_action(column.type, box):
+        job.refuse(
+            f"{listed(named.columns)} as scaled actions, since the bounds are those of {box}",
+            "Drop --filter scale-actions.",
+        )
+    scale.bind(job.contents.observation_space, box)
+    column.type = ColumnType(box.dtype.name, box.shape)
+    path = column.add(lambda rows: scale.actions(rows.reshape(-1, *box.shape).astype(box.dtype)))
+    job.notes.append(f"{column.column} is scaled like the actions that were taken.")
+    return Feature(named.name, [path], ARRAY, box.shape or (1,), box.dtype, ACTION)
 
 
 def _flaw(column: Aligned, role: str) -> str | None:

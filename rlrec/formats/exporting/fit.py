@@ -1,5 +1,6 @@
 """What a trainer can take, and the filter that would make a dataset fit."""
 
+import math
 import shlex
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,8 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.wording import listed
+from rlrec.datasets.provenance import transformed
+from rlrec.formats.exporting.aligned import own_path
 from rlrec.formats.exporting.job import Job
 from rlrec.values.columns import ACTIONS, JSON, OBSERVATIONS, REWARDS, ColumnType
 from rlrec.values.spaces import widest_box
@@ -91,25 +94,25 @@ def need_agent_actions(job: Job) -> Any:
 
 def need_unit_actions(job: Job, paths: Iterable[str]) -> None:
     """Refuse to give these columns as actions to a trainer that assumes a range of -1 to 1."""
-    if job.options.raw_actions or job.came_from_format:
+    if job.options.raw_actions:
         return
     known = job.actions
+    is_as_it_came = job.came_from_format and not any(transformed(s, ACTIONS) for s in job.sources)
     boxes = [each for each in known.values() if isinstance(each, spaces.Box)]
     can_scale = all(box.is_bounded() for box in boxes if box.dtype.kind == "f")
     for path in paths:
-        space = known.get(path)
-        if space is not None and not isinstance(space, spaces.Box):
+        space, name = known.get(path), own_path(path)
+        if path in known and (is_as_it_came or not isinstance(space, spaces.Box)):
             continue
-        if space is not None and _has_bounds(space):
-            if (space.low == -1).all() and (space.high == 1).all():
-                continue
-            found = f"the bounds of {path} are {space.low.min():g} and {space.high.max():g}"
+        if path not in known and is_like_action(job.view.schema[path], job.contents.action_space):
+            space = job.contents.action_space
+        is_bounded = space is not None and _has_bounds(space)
+        if space is not None and is_bounded and ((space.low != -1) | (space.high != 1)).any():
+            found = f"the bounds of {name} are {space.low.min():g} and {space.high.max():g}"
             is_scalable = can_scale and space.dtype.kind == "f"
-        elif (largest := _largest_size(job, path)) > 1:
-            found, is_scalable = (
-                f"the values of {path}, whose bounds are unknown, reach a size of {largest:g}",
-                False,
-            )
+        elif not (is_bounded and path in known) and (largest := _largest_size(job, path)) > 1:
+            unknown = "" if is_bounded else ", whose bounds are unknown,"
+            found, is_scalable = f"the values of {name}{unknown} reach a size of {largest:g}", False
         else:
             continue
         advice = "Add --raw-actions to export them as they are"
@@ -118,9 +121,14 @@ def need_unit_actions(job: Job, paths: Iterable[str]) -> None:
                 "Add --filter scale-actions, and scale the trained policy's actions back. "
                 "Or add --raw-actions to export them as they are"
             )
-        elif space is not None:
+        elif path in known:
             advice += ", or a --filter of your own that scales them"
         raise RlrecError(f"The policies of {job.format} act from -1 to 1, but {found}. {advice}.")
+
+
+def is_like_action(kind: ColumnType, space: Any) -> bool:
+    """Tells whether a column has as many numbers in a row as an action of this Box has."""
+    return isinstance(space, spaces.Box) and math.prod(kind.shape) == math.prod(space.shape)
 
 
 def _has_bounds(box: spaces.Box) -> bool:

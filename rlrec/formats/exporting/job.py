@@ -64,6 +64,8 @@ class Job:
     """The dataset's columns that are exported, though `keep` may not be told of them."""
     twin: Output | None = None
     """The second file of a format that has one. An old one is removed if none is built."""
+    bounds_scaled: Any = None
+    """The action space that this export's `--filter scale-actions` was given, if it has that."""
     _overlaid: tuple[Contents, int, View] | None = None
 
     @property

@@ -67,3 +67,32 @@ def test_data_goes_back_to_its_own_format_as_it_is(wide, tmp_path):
     with h5py.File(found.path, "r+") as file:
         file.attrs[ATTRIBUTE] = replace(manifest, sources=as_of_0_2).to_text()
     rlrec.export(found.path, tmp_path / "older.h5", format="robomimic")
+
+
+def test_other_actions_have_the_same_bounds(wide, tmp_path):
+    def label(episode):
+        return {"extras/expert": episode.actions / 4, "extras/one": episode.actions[:, 0]}
+
+    def export(column, **options):
+        keys = [f"action=extras/{column}", "taken=actions"]
+        rlrec.export(dataset, tmp_path / "out.h5", format="robomimic", keys=keys, **options)
+
+    dataset = rlrec.transform(wide, tmp_path / "in.h5", map=label)
+    with pytest.raises(rlrec.RlrecError, match="bounds of extras/expert are -2 and 2"):
+        export("expert")
+    with pytest.raises(rlrec.RlrecError, match="Drop --filter scale-actions"):
+        export("one", filters=["scale-actions"])
+    export("expert", filters=["scale-actions"])
+    np.testing.assert_array_equal(exported_actions(tmp_path / "out.h5"), wide[0].actions / 8)
+
+
+def test_only_the_files_own_actions_go_back_unasked(wide, tmp_path):
+    rlrec.export(wide, tmp_path / "raw.h5", format="robomimic", raw_actions=True)
+    with h5py.File(tmp_path / "raw.h5", "r+") as file:
+        for demo in file["data"].values():
+            demo["copy"] = demo["actions"][:]
+    found = quietly(rlrec.import_dataset, tmp_path / "raw.h5", tmp_path / "in.h5")
+    changed = rlrec.transform(found, tmp_path / "t.h5", map=lambda e: {"actions": e.actions * 9})
+    for dataset, keys in (found, ["action=extras/copy"]), (changed, []):
+        with pytest.raises(rlrec.RlrecError, match="--raw-actions"):
+            rlrec.export(dataset, tmp_path / "out.h5", format="robomimic", keys=keys)
