@@ -15,6 +15,8 @@ from rlrec.filters.rows import map_by_dtype
 # Those of Gymnasium's GrayscaleObservation, so that the filter and the wrapper agree.
 _RED, _GREEN, _BLUE = np.array([0.2125, 0.7154, 0.0721])
 _FLIPPED_AXES = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
+_SMALLEST_SIDE = 5
+"""An array with a shorter side that is not uint8 holds such things as 4 by 4 poses."""
 
 
 def _has_channels_last(shape: tuple[int, ...]) -> bool:
@@ -23,6 +25,11 @@ def _has_channels_last(shape: tuple[int, ...]) -> bool:
 
 def _height_axis(space: Box) -> int:
     return len(space.shape) - (3 if _has_channels_last(space.shape) else 2)
+
+
+def _looks_like_image(box: Box) -> bool:
+    sides = box.shape[_height_axis(box) :][:2]
+    return box.dtype == np.uint8 or (len(box.shape) > 2 and min(sides) >= _SMALLEST_SIDE)
 
 
 def _box_like(space: Box, shape: tuple[int, ...]) -> Box:
@@ -43,9 +50,7 @@ class _ImageFilter(LeafFilter):
         # Beside rendered frames, an array that only looks like an image is the policy's state.
         if ("pixels",) in boxes:
             return {("pixels",): boxes["pixels",]}
-        return {
-            path: box for path, box in boxes.items() if box.dtype == np.uint8 or len(box.shape) > 2
-        }
+        return {path: box for path, box in boxes.items() if _looks_like_image(box)}
 
 
 class Resize(_ImageFilter):

@@ -282,3 +282,11 @@ def test_flip_turns_over_frames_and_their_depth(spec, rows, columns):
     np.testing.assert_equal(alone, batch | {"depth": batch["depth"][:, ::-1]})
     with pytest.raises(UsageError, match="flip:horizontal"):
         apply(["flip:up"], space, batch)
+
+
+@pytest.mark.parametrize("spec", ["flip", "resize:4"])
+def test_poses_beside_a_camera_are_no_image(spec):
+    space = Dict(camera=Box(0, 1, (6, 8, 3)), poses=Box(0, 1, (2, 4, 4)))
+    batch = batch_of(space, samples(space, 2))
+    found = apply([spec], space, batch)
+    assert [key for key in batch if not np.array_equal(found[key], batch[key])] == ["camera"]
