@@ -84,20 +84,31 @@ def transformed(source: Source, *roots: str) -> list[str]:
     return paths_under(source.get("transformed", []), *roots)
 
 
+def transformer_of(source: Source) -> str:
+    """Returns in words what made the changes that `transformed` lists."""
+    return "the choice of one agent" if "agent" in source else "a transform"
+
+
+def what_was_transformed(sources: Iterable[Source], *roots: str) -> str:
+    """Returns the start of a sentence on what was changed under `roots`, or else empty text."""
+    changed = [(each, path) for each in sources for path in transformed(each, *roots)]
+    causes = " and ".join(sorted({transformer_of(source) for source, _ in changed}))
+    paths = listed(sorted({path for _, path in changed}))
+    return f"{causes.capitalize()} changed {paths}" if changed else ""
+
+
 def warn_of_transforms(sources: Iterable[Source], environment: str) -> None:
-    paths = {path for each in sources for path in transformed(each, *TRANSITION_ROOTS)}
-    if paths:
-        warn(f"A transform changed {listed(sorted(paths))}, which {environment} gives unchanged.")
+    if changes := what_was_transformed(sources, *TRANSITION_ROOTS):
+        warn(f"{changes}, which {environment} gives unchanged.")
 
 
 def changes_to(sources: Iterable[Source], what: str) -> list[str]:
     """All that has changed `what` since the environments gave it, by name."""
     found = set()
     for source in sources:
-        found |= {
-            *filters_changing(source, what),
-            *["a transform"] * any(transformed(source, what)),
-        }
+        found.update(filters_changing(source, what))
+        if transformed(source, what):
+            found.add(transformer_of(source))
     return sorted(found)
 
 

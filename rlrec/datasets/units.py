@@ -9,7 +9,7 @@ from rlrec.base.loading import split_arguments
 from rlrec.base.wording import listed
 from rlrec.datasets.identity import without_folder
 from rlrec.datasets.manifest import Manifest, Source
-from rlrec.datasets.provenance import canonical, is_before_0_3, transformed
+from rlrec.datasets.provenance import canonical, is_before_0_3, transformed, transformer_of
 from rlrec.filters.chain import runs_user_code
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, VALUES, Schema, paths_under
 
@@ -79,7 +79,7 @@ def _changes(
 ) -> tuple[_Change, ...]:
     """What has changed the numbers of a column since the environment or the policy gave them."""
     recipe, policy = source["recipe"], source["policy"]
-    found = _transforms(manifest) if transformed(source, root) else []
+    found = _transforms(source, manifest) if transformed(source, root) else []
     if root == VALUES:
         if "statistics" in policy and "reward_scale" not in policy:  # before version 0.3
             found.append(_Change("VecNormalize's scaling of the rewards", policy.get("hash") or ""))
@@ -102,14 +102,14 @@ def _changes(
     return tuple(found)
 
 
-def _transforms(manifest: Manifest) -> list[_Change]:
+def _transforms(source: Source, manifest: Manifest) -> list[_Change]:
     """The history does not say which columns each one changed, so they all count."""
     found = {
         _Change(f"the transform {without_folder(name)}", entry.get("script_hash", ""))
         for entry in manifest.history
         if entry["command"] == "transform" and (name := entry["options"].get("map"))
     }
-    return sorted(found) or [_Change("a transform")]
+    return sorted(found) or [_Change(transformer_of(source))]
 
 
 def _clips_atari_rewards(source: Source) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import transformed
+from rlrec.datasets.provenance import transformed, transformer_of
 from rlrec.filters.batch_filter import BatchFilter
 from rlrec.filters.cast import Cast
 from rlrec.filters.normalize import Normalize
@@ -28,7 +28,7 @@ class Conversion:
 def from_environment(source: Source) -> Conversion:
     """For values that are in the units of the rewards as the environment gave them."""
     if transformed(source, REWARDS):
-        return _after("a transform")
+        return _after(transformer_of(source))
     factor = 1.0
     for spec, found in _filters_of(source, REWARDS):
         # A shift adds to a value by how long the episode will last, which only the critic knows.
@@ -60,7 +60,7 @@ def changes_to_numbers(source: Source) -> list[str]:
 
     A checkpoint refuses another shape by itself, but it cannot notice these.
     """
-    changes = ["a transform"] if transformed(source, OBSERVATIONS) else []
+    changes = [transformer_of(source)] if transformed(source, OBSERVATIONS) else []
     for spec, found in _filters_of(source, OBSERVATIONS):
         rounds = isinstance(found, Cast) and found.dtype not in (np.float32, np.float64)
         if found is None or rounds or isinstance(found, Normalize):

@@ -11,9 +11,8 @@ from gymnasium.envs.registration import EnvSpec
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.loading import file_of, split_arguments
 from rlrec.base.private_paths import as_published
-from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import distinct, filters_changing, transformed
+from rlrec.datasets.provenance import distinct, filters_changing, what_was_transformed
 from rlrec.envs.filtered import FilteredEnv
 from rlrec.envs.lookup import find_env
 from rlrec.envs.rebuild import (
@@ -61,8 +60,8 @@ def env_specs(job: Job) -> dict[str, str]:
 
 def _specs(job: Job) -> dict[str, str]:
     sources = job.sources
-    if changed := {path for each in sources for path in transformed(each, *TRANSITION_ROOTS)}:
-        raise RlrecError(f"A transform changed {listed(sorted(changed))}.")
+    if changes := what_was_transformed(sources, *TRANSITION_ROOTS):
+        raise RlrecError(f"{changes}.")
     filters, *others = distinct(map(_filters, sources))
     if others:
         raise RlrecError("The episodes went through different filters.")
