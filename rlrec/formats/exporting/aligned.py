@@ -118,7 +118,7 @@ def reset_path(path: str) -> str:
 
 
 def with_observations(view: View, path: str, kind: ColumnType, start: int, stop: int) -> Column:
-    """Returns the info `path` as it came with each of these steps' observations, in the type `kind`.
+    """Returns the info `path` as it came with these steps' observations, in the type `kind`.
 
     An episode's first row is absent if its reset gave no such info, or one that `kind` cannot hold.
     """

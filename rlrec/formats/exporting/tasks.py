@@ -22,7 +22,7 @@ _KEPT_BY_OLD_IMPORTS = ("task", "language_instruction", "natural_language_instru
 
 def add_task_column(job: Job, are_needed: bool) -> None:
     """Add `EVERY_TASK` to the job's view: each step's task, or empty text for one without."""
-    view, given = job.contents.view, job.options.task
+    given = job.options.task
     older = None if given else _column_of_old_import(job.contents)
     job.used |= {TASKS, STEP_TASKS, older or TASKS}
 
