@@ -158,3 +158,17 @@ def test_pickled_chunks_are_not_loaded(umi, tmp_path):
     described.write_text(described.read_text().replace("imagecodecs_jpegxl", "pickle"))
     with pytest.raises(rlrec.RlrecError, match="has the codec pickle"):
         rlrec.import_dataset(tmp_path / "umi.zarr", tmp_path / "out.h5")
+
+
+def test_a_constant_that_joined_buffers_differ_in_is_named(tmp_path):
+    def imported(number):
+        buffer = zarr.open_group(tmp_path / f"{number}.zarr", mode="w", zarr_format=2)
+        buffer["data/action"] = buffer["data/state"] = np.full((4, 2), number, np.float32)
+        buffer["meta/episode_ends"] = np.array([4])
+        buffer["meta/same"], buffer["meta/calibration"] = np.eye(3), number * np.eye(3)
+        return quietly(rlrec.import_dataset, tmp_path / f"{number}.zarr", tmp_path / f"{number}.h5")
+
+    joined = rlrec.concat([imported(1), imported(2)], tmp_path / "joined.h5")
+    result = rlrec.export(joined, tmp_path / "out.zarr", format="diffusion-policy")
+    assert any("differ in it: meta/calibration" in note for note in result["notes"])
+    assert set(zarr.open_group(tmp_path / "out.zarr")["meta"]) == {"episode_ends", "same"}

@@ -452,3 +452,30 @@ def test_features_in_their_form_before_version_4_5(tmp_path):
     found = rlrec.import_dataset(tmp_path / "in", tmp_path / "found.h5")
     rlrec.export(found, tmp_path / "out", format="rlds")
     assert_same(as_tfds_reads(tmp_path / "out")[0], as_tfds_reads(tmp_path / "in")[0])
+
+
+def test_joined_imports_keep_what_each_had(tmp_path):
+    def imported(name, first, has_finals, discount):
+        vector = tfds.features.Tensor(shape=(1,), dtype=np.float32, doc=f"of {name}")
+        flags = dict.fromkeys(("is_first", "is_last", "is_terminal"), np.bool_)
+        kinds = {"observation": {"state": vector}, "action": vector, "embedding": vector}
+        kinds |= flags | {"reward": np.float32, "discount": np.float32}
+        steps = [
+            {"observation": {"state": [first + t]}, "embedding": [first + t], "reward": 0}
+            | {"action": [0 if has_finals and t == 3 else t + 1], "discount": discount}
+            | dict(zip(flags, (t == 0, t == 3, False)))
+            for t in range(4)
+        ]
+        features = {"steps": tfds.features.Dataset(kinds), "episode_metadata": {"id": np.int32}}
+        episodes = [{"steps": steps, "episode_metadata": {"id": first}}]
+        write_splits(tmp_path / name, features, {"train": episodes})
+        return quietly(rlrec.import_dataset, tmp_path / name, tmp_path / f"{name}.h5")
+
+    both = [imported("a", 10, False, 1), imported("b", 20, True, 0.5)]
+    joined = quietly(rlrec.concat, both, tmp_path / "joined.h5")
+    quietly(rlrec.export, joined, tmp_path / "out", format="rlds")
+    splits, _ = as_tfds_reads(tmp_path / "out")
+    for episode, first, discount in zip(splits["train"], (10, 20), (1, 0.5), strict=True):
+        assert episode["episode_metadata"]["id"] == first
+        assert [step["embedding"][0] for step in episode["steps"]] == list(range(first, first + 4))
+        assert [step["discount"] for step in episode["steps"]] == [discount] * 4

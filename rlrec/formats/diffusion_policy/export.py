@@ -57,7 +57,8 @@ def write(job: Job) -> None:
         for name, values in of_episodes.items():
             writer.create(name, ArraySpec(values.shape, values.dtype))
             writer.append(name, values)
-        for name, (dtype, shape, content) in details.get("constants", {}).items():
+        constants = job.unanimous(lambda each: each.get("constants", {}))
+        for name, (dtype, shape, content) in constants.items():
             if name.startswith(f"{META}/") and ".." not in name and name not in of_episodes:
                 values = np.frombuffer(bytes.fromhex(content), dtype).reshape(shape)
                 store.write_whole(name, values)

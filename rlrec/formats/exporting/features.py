@@ -16,6 +16,7 @@ from rlrec.formats.exchange import DEPTH, PIXELS, STATE, TYPES
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import NEXT_INFOS, Aligned, final_of_added, own_path
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.joined import unite_columns
 from rlrec.values.columns import (
     ACTIONS,
     INFOS,
@@ -61,7 +62,10 @@ class Convention(NamedTuple):
     """Whether the state must be one vector."""
     has_scalars: bool = False
     reserved: tuple[str, ...] = ()
-    """Names that the export itself writes. Only a feature that `is_original` can take one."""
+    """Names that the export itself writes. Only a feature that `is_original` can take one.
+
+    The export makes the rows of the episodes that lack such a feature.
+    """
     keeps_origin: bool = False
     """Whether the export can write a feature that `is_original`."""
     skips_absent_arrays: bool = False
@@ -117,6 +121,7 @@ def features_of(job: Job, convention: Convention) -> list[Feature]:
 
     Text among the observations is left out, unless --key or the dataset's origin names it.
     """
+    unite_columns(job)
     original = _original_names(job, convention)
     defaults = _default_names(job, convention, original, [])
     given = [_given_name(job, convention, defaults, *sides) for sides in job.options.keys]
@@ -311,7 +316,11 @@ def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
     """Returns None for a column that only the origin names, and that the format cannot hold."""
     name, columns, role, is_original = named
     aligned = [Aligned(job, each) for each in columns]
-    if is_original and role == OTHER and convention.skips_absent_arrays:
+    if (
+        is_original
+        and role == OTHER
+        and (convention.skips_absent_arrays or name in convention.reserved)
+    ):
         aligned[0].has_gaps = False
     for each in aligned:
         if flaw := _flaw(each, role):

@@ -110,7 +110,7 @@ def need_unit_actions(job: Job, paths: Iterable[str]) -> None:
         if space is not None and is_bounded and ((space.low != -1) | (space.high != 1)).any():
             found = f"the bounds of {name} are {space.low.min():g} and {space.high.max():g}"
             is_scalable = can_scale and space.dtype.kind == "f"
-        elif not (is_bounded and path in known) and (largest := _largest_size(job, path)) > 1:
+        elif not (is_bounded and path in known) and (largest := largest_size(job, path)) > 1:
             unknown = "" if is_bounded else ", whose bounds are unknown,"
             found, is_scalable = f"the values of {name}{unknown} reach a size of {largest:g}", False
         else:
@@ -135,7 +135,8 @@ def _has_bounds(box: spaces.Box) -> bool:
     return box.is_bounded() and box != widest_box(box.shape, box.dtype)
 
 
-def _largest_size(job: Job, path: str) -> float:
+def largest_size(job: Job, path: str) -> float:
+    """Returns the largest absolute value in a column of numbers."""
     blocks = (block[path].values for _, block in job.view.step_blocks([path]))
     return max(np.nanmax(np.abs(values, dtype=np.float64), initial=0) for values in blocks)
 

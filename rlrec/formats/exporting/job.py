@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress
+from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import HistoryInput, Origin, Source
 from rlrec.datasets.overlay import Added, with_columns
@@ -91,17 +92,33 @@ class Job:
         return leaves(self.contents.action_space, ACTIONS)
 
     @functools.cached_property
+    def origins(self) -> list[Origin]:
+        """The origin of each source, if all were imported from the format of this job."""
+        given = [source.get("origin") for source in self.contents.manifest.sources]
+        origins = [each for each in given if each and each["format"] == self.format]
+        return origins if len(origins) == len(given) else []
+
+    @functools.cached_property
     def origin(self) -> Origin | None:
         """How the dataset was laid out, if all of it was imported from the format of this job.
 
-        Of several imports it has the first name of each column, and the details that they agree on.
+        Of several imports it has the first name of each column, and the details that none disputes.
         """
-        given = [source.get("origin") for source in self.contents.manifest.sources]
-        origins = [each for each in given if each and each["format"] == self.format]
-        if len(origins) < len(given):
+        if not (origins := self.origins):
             return None
         names = dict(ChainMap(*(each["names"] for each in origins)))
         return origins[0] | {"names": names, "details": _agreed([o["details"] for o in origins])}
+
+    def unanimous(self, pick: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+        """Returns the facts that hold for every import, and notes the others as left out.
+
+        `pick` takes the details of one import, and gives those that describe its whole file.
+        """
+        picked = [pick(origin["details"]) for origin in self.origins]
+        facts = dict(ChainMap(*picked))
+        if lost := [key for key in facts if any(each.get(key) != facts[key] for each in picked)]:
+            self.notes.append(f"Left out, since the joined imports differ in it: {listed(lost)}.")
+        return {key: value for key, value in facts.items() if key not in lost}
 
     @property
     def came_from_format(self) -> bool:

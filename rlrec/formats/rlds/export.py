@@ -27,6 +27,7 @@ from rlrec.formats.exporting.features import (
     paths_of,
 )
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.joined import lacks
 from rlrec.formats.exporting.spare_rows import spare_column, stored_value
 from rlrec.formats.exporting.splits import disjoint_splits
 from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
@@ -151,8 +152,8 @@ class _Writer:
     def __init__(self, job: Job, features: list[Feature], has_finals: bool) -> None:
         self._job, self._has_finals = job, has_finals
         details = job.origin["details"] if job.origin else {}
-        entries = details.get(layout.LEAVES, [])
-        self._original = {entry["feature"]: layout.leaf_of(entry) for entry in entries}
+        entries = details.get(layout.LEAVES, {})
+        self._original = {name: layout.leaf_of(e) for name, e in entries.items() if "type" in e}
         self._discounts = layout.USUAL_DISCOUNTS | details.get(layout.DISCOUNTS, {})
         self._features = self._by_name(features)
         self.paths = [*paths_of(list(self._features.values())), EVERY_TASK]
@@ -168,7 +169,7 @@ class _Writer:
         usual = dict.fromkeys(FLAGS, tensor_leaf("bool")) | {DISCOUNT: tensor_leaf("float32")}
         self._made = []
         for name, leaf in (usual | {self._instruction: text_leaf()}).items():
-            is_wanted = STEPS + name in self._original or not entries
+            is_wanted = STEPS + name in entries or not entries
             if name == self._instruction:
                 is_wanted = has_tasks or layout.INSTRUCTED_BY in details
             if is_wanted and name not in self._features:
@@ -176,8 +177,10 @@ class _Writer:
                 self.leaves[STEPS + name] = self._original.get(STEPS + name, leaf)
 
         self._of_episodes = self._episode_columns(entries)
-        for name in self._of_episodes:
-            self.leaves[name] = self._original.get(name, tensor_leaf("int64"))
+        for name, path in self._of_episodes.items():
+            kind = job.view.schema[path or SEEDS]
+            own = text_leaf() if kind.is_text else tensor_leaf(kind.dtype, kind.shape)
+            self.leaves[name] = self._original.get(name, own)
         kept = [*self._of_episodes.values(), *self._spares.values(), layout.FINAL_INSTRUCTION]
         job.keep(filter(None, kept))
         if rounded := [name for name in self._features if self._is_rounded(name)]:
@@ -241,13 +244,12 @@ class _Writer:
             and self.leaves[STEPS + name].dtype != "float64"
         )
 
-    def _episode_columns(self, entries: list[dict[str, Any]]) -> dict[str, str | None]:
+    def _episode_columns(self, entries: dict[str, dict[str, Any]]) -> dict[str, str | None]:
         """Returns the column of each of an episode's features. None stands for its index."""
         view = self._job.view
         if entries:
-            return {
-                each["feature"]: each["column"] for each in entries if each["column"] in view.schema
-            }
+            columns = {name: each.get("column") for name, each in entries.items()}
+            return {name: path for name, path in columns.items() if path in view.schema}
         has_seeds = presence(view.column(SEEDS)).all()
         return {layout.EPISODE_ID: None, **({layout.SEED: SEEDS} if has_seeds else {})}
 
@@ -263,13 +265,19 @@ class _Writer:
 
     def write(self, episode: EpisodeRows, shard: IO[bytes]) -> int:
         """Write the episode as a record, and return its size."""
+        lacking = [
+            name
+            for name, f in self._features.items()
+            if name in (*FLAGS, DISCOUNT) and lacks(self._job, episode, f.paths)
+        ]
+        made = [*self._made, *lacking]
         with contextlib.closing(ExampleWriter(self._job.output.scratch)) as example:
             done = 0
             for block in episode.blocks(self.paths):
                 values = {name: each.rows(block) for name, each in self._features.items()}
                 numbers = np.arange(done, done := done + len(block[self.paths[0]].values))
                 tasks = block[EVERY_TASK].values
-                self._add(example, values | self._made_rows(episode, numbers, tasks))
+                self._add(example, values | self._made_rows(episode, made, numbers, tasks))
             if self._has_finals:
                 values = {name: self._final_row(episode, name) for name in self._features}
                 last = (
@@ -278,7 +286,7 @@ class _Writer:
                     else stored_value(episode.row, layout.FINAL_INSTRUCTION)
                 )
                 tasks = tasks[-1:] if last is None else text_array([last])
-                self._add(example, values | self._made_rows(episode, np.array([done]), tasks))
+                self._add(example, values | self._made_rows(episode, made, np.array([done]), tasks))
             for name, path in self._of_episodes.items():
                 value = stored_value(episode.row, path) if path else episode.index
                 self._add_of_episode(example, name, value)
@@ -291,7 +299,7 @@ class _Writer:
         return feature.final_row(episode.row)
 
     def _made_rows(
-        self, episode: EpisodeRows, numbers: np.ndarray, tasks: np.ndarray
+        self, episode: EpisodeRows, names: list[str], numbers: np.ndarray, tasks: np.ndarray
     ) -> dict[str, np.ndarray]:
         """Returns these rows of the features that follow from the episode's end and its tasks."""
         is_last, terminated = numbers == episode.length + self._has_finals - 1, episode.terminated
@@ -299,7 +307,7 @@ class _Writer:
         made = dict(zip(FLAGS, (numbers == 0, is_last, is_last & terminated)))
         made[DISCOUNT] = np.take(discounts, np.maximum(numbers - episode.length + 2, 0))
         made[self._instruction] = tasks
-        return {name: made[name] for name in self._made}
+        return {name: made[name] for name in names}
 
     def _add(self, example: ExampleWriter, values: dict[str, np.ndarray]) -> None:
         for name, rows in values.items():
@@ -308,7 +316,9 @@ class _Writer:
     def _add_of_episode(self, example: ExampleWriter, name: str, value: Any) -> None:
         leaf = self.leaves[name]
         if value is not None:
-            leaf.write(example, name, text_array([value]) if leaf.is_text else np.array([value]))
+            leaf.write(
+                example, name, text_array([str(value)]) if leaf.is_text else np.array([value])
+            )
         elif not leaf.described.get("tensor", {}).get("optional"):
             self._job.refuse(
                 f"{name}, which only some of the episodes have",

@@ -17,9 +17,10 @@ EPISODE_ID, SEED = "episode_metadata/episode_id", "episode_metadata/seed"
 FINAL_INSTRUCTION = f"{SPARE_ROW}/instruction"
 
 LEAVES, DISCOUNTS, INSTRUCTED_BY = "leaves", "discounts", "instruction"
-"""The keys of an origin's details: `leaf_entry`s, `USUAL_DISCOUNTS`, and a feature's name."""
+"""The keys of an origin's details: `leaf_entry`s by name, `USUAL_DISCOUNTS`, a feature's name."""
 USUAL_DISCOUNTS = {"terminated": [0, 0], "truncated": [1, 0]}
 """By how an episode ends, the discount of its last step and that of its final row."""
+_DOCUMENTATION = ("description", "valueRange")
 
 
 class OwnNotes(NamedTuple):
@@ -28,10 +29,17 @@ class OwnNotes(NamedTuple):
     """The further features that belong to their row's action, and not to its observation."""
 
 
-def leaf_entry(name: str, leaf: Leaf, column: str | None) -> dict[str, Any]:
-    """Returns an imported feature as JSON. `column` is where an episode's feature went."""
-    return {"feature": name, "column": column, **leaf._asdict(), "shape": list(leaf.shape)}
+def leaf_entry(leaf: Leaf, column: str | None) -> dict[str, Any]:
+    """Returns an imported feature as JSON. `column` is where an episode's feature went.
+
+    The type is one value, so that joined imports agree either on all of it or on none.
+    """
+    described = dict(leaf.described)
+    doc = {key: described.pop(key) for key in _DOCUMENTATION if key in described}
+    kind = [leaf.dtype, list(leaf.shape), leaf.encoding, described]
+    return {"column": column, "type": kind, "doc": doc}
 
 
 def leaf_of(entry: dict[str, Any]) -> Leaf:
-    return Leaf(entry["dtype"], tuple(entry["shape"]), entry["encoding"], entry["described"])
+    dtype, shape, encoding, described = entry["type"]
+    return Leaf(dtype, tuple(shape), encoding, described | entry["doc"])

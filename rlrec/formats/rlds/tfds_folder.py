@@ -78,7 +78,7 @@ def open_tfds(request: Request) -> Iterator[ArrayFile]:
         splits = np.repeat([each.split for each in shards], [each.episodes for each in shards])
         for name in dict.fromkeys(each.split for each in shards if each.episodes):
             file.episodes[f"{SPLITS}/{escape(name)}"] = Array(splits == name)
-        entries = [layout.leaf_entry(name, leaf, paths.get(name)) for name, leaf in leaves.items()]
+        entries = {name: layout.leaf_entry(leaf, paths.get(name)) for name, leaf in leaves.items()}
         types = {  # these two are the only ones whose columns can have another type
             name: [leaf.dtype, list(leaf.shape)]
             for name in ("action", layout.REWARD)
