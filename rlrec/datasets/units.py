@@ -20,6 +20,8 @@ _RESCALING = {
     REWARDS: ("clip-rewards", "scale-rewards", "ClipReward", "NormalizeReward"),
 }
 _LONGEST_NAME = 80
+ELEMENT_NAMES = "feature_names"
+"""The key in an imported dataset's `meta` of the names of joints and the like, by feature."""
 
 
 class Joinable(NamedTuple):
@@ -65,13 +67,26 @@ def unlike_units(parts: Sequence[Joinable], is_one_run: bool = False) -> str | N
                 return (
                     f"The {root} of {first.name} are {there}, and those of {other.name} are {here}."
                 )
+    return _unlike_elements(parts)
+
+
+def _unlike_elements(parts: Sequence[Joinable]) -> str | None:
+    """Returns a sentence on the first vector whose joints have other names, or another order."""
+    firsts: dict[str, tuple[object, object]] = {}
+    for part in parts:
+        given = part.manifest.meta.get(ELEMENT_NAMES)
+        for feature, names in given.items() if isinstance(given, dict) else ():
+            owner, known = firsts.setdefault(feature, (part.name, names))
+            if names != known:
+                return f"The parts of {feature} are {known} in {owner}, but {names} in {part.name}."
     return None
 
 
 def _what_tells_units(part: Joinable) -> tuple[object, ...]:
     """Most of a run's many shards agree in it, so that one can stand for its neighbours."""
     manifest = part.manifest
-    return part.schema.keys(), manifest.sources, manifest.history, manifest.spaces
+    names = manifest.meta.get(ELEMENT_NAMES)
+    return part.schema.keys(), manifest.sources, manifest.history, manifest.spaces, names
 
 
 def _changes(

@@ -165,3 +165,67 @@ def test_a_filtered_import_is_exported_under_its_names(tmp_path):
         == found.features["observation.images.top"]["shape"][::-1]
     )
     assert found.meta.info.splits == {"train": "0:1", "val": "1:2", "test": "2:3"}
+
+
+def small(root, first=0, joints="abc", camera="image", dones=None, **more):
+    """Returns the import of two episodes of three steps. `more` has a feature's three rows."""
+    more |= {"next.done": np.array(dones, bool)} if dones else {}
+    vector = {"dtype": "float32", "shape": (3,), "names": list(joints)}
+    features = {"observation.state": vector, "action": vector}
+    features |= {n: {"dtype": v.dtype.name, "shape": (1,), "names": None} for n, v in more.items()}
+    features["observation.images.top"] = {"dtype": camera, "shape": (48, 64, 3), "names": AXES}
+    writer = LeRobotDataset.create("local/made", 15, features, root)
+    for episode in range(first, first + 2):
+        for t in range(3):
+            frame = dict.fromkeys(("observation.state", "action"), np.float32([episode, t, 0]))
+            frame["observation.images.top"] = robot.picture((48, 64), episode, t)
+            writer.add_frame(frame | {n: v[t : t + 1] for n, v in more.items()} | {"task": "go"})
+        writer.save_episode(parallel_encoding=False)
+    writer.finalize()
+    return quietly(rlrec.import_dataset, root, root.with_suffix(".h5"))
+
+
+def test_joined_imports_keep_their_camera_and_flags_and_get_nothing_made_up(tmp_path):
+    success = {"next.success": np.ones(3, bool)}
+    first = small(tmp_path / "a", camera="video", dones=[0, 1, 1], **success)
+    joined = quietly(
+        rlrec.concat, [first, small(tmp_path / "b", 2, dones=[0, 0, 1])], tmp_path / "j.h5"
+    )
+    loaded = exported(joined, tmp_path / "out")
+    assert loaded.meta.camera_keys == ["observation.images.top"]
+    assert "next.success" not in loaded.features
+    assert [int(loaded[row]["next.done"]) for row in range(3, 9)] == [0, 1, 1, 0, 0, 1]
+
+
+def test_the_names_of_joints_guard_a_join_and_outlive_a_key(tmp_path):
+    both = [small(tmp_path / "a", grip=np.ones(3, "f4")), small(tmp_path / "b", 2, "cba")]
+    with pytest.raises(rlrec.RlrecError, match=r"'c', 'b', 'a'.*--allow-mixed"):
+        rlrec.concat(both, tmp_path / "j.h5")
+    quietly(rlrec.concat, both, tmp_path / "j.h5", allow_mixed=True)
+    loaded = exported(both[0], tmp_path / "out", keys=["observation.state=state,extras/grip"])
+    assert loaded.features["observation.state"]["names"] == ["a", "b", "c", "grip.0"]
+
+
+def test_sparse_subtasks_and_splits_of_other_names(tmp_path):
+    small(root := tmp_path / "a", subtask_index=np.array([0, 5, 1]))
+    table = pa.table({"subtask_index": [0, 1, 5], "subtask": ["u", "v", "q"]})
+    pq.write_table(table, root / "meta/subtasks.parquet")
+    change_info(root, splits={"training": "0:1", "validation": "1:2"})
+    (held_out,) = quietly(rlrec.import_dataset, root, tmp_path / "v.h5", split="validation")
+    assert held_out.actions[:, 0].tolist() == [1, 1, 1]
+    dataset, out = quietly(rlrec.import_dataset, root, tmp_path / "all.h5"), tmp_path / "out"
+    result = rlrec.export(dataset, out, format="lerobot", validation=0.5)
+    assert "episodes=list(range(" in result["notes"][-1]
+    assert list(json.loads((out / "meta/info.json").read_text())["splits"]) == [
+        "training",
+        "validation",
+    ]
+    texts = pq.read_table(out / "meta/subtasks.parquet").to_pandas().index
+    numbers = pq.read_table(next(out.glob("data/*/*")))["subtask_index"].to_numpy()
+    assert list(texts[numbers[:3]]) == ["u", "q", "v"]
+
+
+def test_a_picture_of_floats_is_advised_a_cast(demos, tmp_path):
+    floats = rlrec.select(demos, tmp_path / "f.h5", filters=["cast:float32"])
+    with pytest.raises(rlrec.RlrecError, match="--filter cast:uint8,key=pixels/"):
+        rlrec.export(floats, tmp_path / "out", format="lerobot")

@@ -10,8 +10,10 @@ import numpy as np
 
 from rlrec.base.wording import listed
 from rlrec.datasets.outcomes import Outcomes, is_true
-from rlrec.formats.exchange import DEPTH, FPS, provenance_of_meta
+from rlrec.datasets.units import ELEMENT_NAMES
+from rlrec.formats.exchange import DEPTH, FPS, STATE, provenance_of_meta
 from rlrec.formats.exporting import demonstrations, fit
+from rlrec.formats.exporting.aligned import own_path
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import (
     ARRAY,
@@ -25,6 +27,7 @@ from rlrec.formats.exporting.features import (
     paths_of,
 )
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.joined import lacks
 from rlrec.formats.exporting.splits import disjoint_splits, splits_to_write, training_episodes
 from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
 from rlrec.formats.lerobot import layout, tables, video
@@ -118,7 +121,7 @@ class _Writer:
         self._features = [_timestamps_that_load(job, f, self._fps, bool(filmed)) for f in features]
         self._add_rewards()
         names = [each.name for each in self._features]
-        self._success = None if layout.SUCCESS in names else Outcomes(job.view).success_path
+        self._success = None if layout.SUCCESS in names else _success_path(job)
         success = [*filter(None, [self._success])]
         self.paths = [*paths_of(self._features), *success, TERMINATEDS, TRUNCATEDS, EVERY_TASK]
         job.keep(success)
@@ -173,9 +176,14 @@ class _Writer:
     def add(self, episode: EpisodeRows) -> None:
         first, done = int(self._job.view.offsets[episode.index]), 0
         own, tasks = self._new_statistics(episode.length), dict[str, None]()
+        made = [
+            f
+            for f in self._features
+            if f.name in _SIGNALS.keys() - {layout.SUCCESS} and lacks(self._job, episode, f.paths)
+        ]
         for block in episode.blocks(self.paths):
             frames = np.arange(done, done := done + len(block[TERMINATEDS].values))
-            rows = self._rows(block, episode, first, frames)
+            rows = self._rows(block, episode, made, frames)
             tasks |= dict.fromkeys(block[EVERY_TASK].values)
             for name, writer in self.videos.items():
                 writer.add(rows[name])
@@ -199,19 +207,23 @@ class _Writer:
         self._episodes.add(row)
 
     def _rows(
-        self, block: Block, episode: EpisodeRows, first: int, frames: np.ndarray
+        self, block: Block, episode: EpisodeRows, made: list[Feature], frames: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """Returns the rows of every feature, for the steps `frames` of an episode."""
+        """Returns the rows of every feature, for the steps `frames` of an episode.
+
+        `made` are the imported flags and indices that only other episodes have.
+        """
         original, source = self._original, int(episode.row[columns.SOURCES].values[0])
         terminated, truncated = block[TERMINATEDS].values, block[TRUNCATEDS].values
         signals = {
             # Without a flag for truncations, `done` reads as a termination.
-            layout.DONE: terminated | (truncated & (layout.TRUNCATED in self._signals)),
+            layout.DONE: terminated
+            | (truncated & (layout.TRUNCATED in (f.name for f in self._all))),
             layout.TRUNCATED: truncated & ~terminated,
             layout.TIMESTAMP: frames / self._fps,
             layout.FRAME_INDEX: frames,
             layout.EPISODE_INDEX: np.full_like(frames, episode.index),
-            layout.INDEX: first + frames,
+            layout.INDEX: self._job.view.offsets[episode.index] + frames,
             layout.TASK_INDEX: original.numbers_of(layout.TASKS, block[EVERY_TASK].values),
         }
         if self._success:
@@ -219,10 +231,7 @@ class _Writer:
         rows = {name: signals[name].astype(each.dtype) for name, each in self._signals.items()}
         for each in self._features:
             rows[each.name] = original.renumbered(each.name, each.rows(block), source)
-        if layout.TIMESTAMP not in self._signals:  # joined episodes may have had none of their own
-            own = rows[layout.TIMESTAMP].reshape(-1)
-            regular = signals[layout.TIMESTAMP].astype(own.dtype)
-            rows[layout.TIMESTAMP] = np.where(np.isnan(own), regular, own)
+        rows |= {each.name: signals[each.name].astype(each.dtype)[:, None] for each in made}
         return rows | {name: as_millimetres(rows[name]) for name in self._in_millimetres}
 
     def finish(self, splits: dict[str, range]) -> None:
@@ -247,7 +256,7 @@ class _Writer:
             "video_path": layout.VIDEO if self.videos else None,
             "features": {each.name: self._described(each) for each in self._all},
         }
-        if tools := original.details.get("tools"):
+        if tools := original.of_whole.get("tools"):
             info["tools"] = json.loads(tools)
         statistics = {name: each.to_json() for name, each in self._statistics.items()}
         for name, content in ((layout.INFO, info), ("meta/stats.json", statistics)):
@@ -291,14 +300,29 @@ class _Writer:
 
     def _element_names(self, feature: Feature) -> list[str] | None:
         """Returns those that an import found, or else which part of a joined vector each is."""
-        kept = self._job.contents.manifest.meta.get(layout.NAMES)
-        names = kept.get(feature.name) if isinstance(kept, dict) else None
-        if isinstance(names, list) and (len(names),) == feature.shape:
-            return names
+        job = self._job
+        kept = job.contents.manifest.meta.get(ELEMENT_NAMES)
+
+        def imported(name: str | None, shape: tuple[int, ...]) -> list[str] | None:
+            names = kept.get(name) if isinstance(kept, dict) else None
+            return names if isinstance(names, list) and (len(names),) == shape else None
+
         if not feature.paths[1:]:
-            return None
-        sizes = {path: math.prod(self._job.view.schema[path].shape) for path in feature.paths}
-        return [f"{label_of(path)}.{at}" for path, size in sizes.items() for at in range(size)]
+            return imported(feature.name, feature.shape)
+        found = []
+        for path in feature.paths:
+            size = math.prod(job.view.schema[path].shape)
+            name = job.origin["names"].get(own_path(path)) if job.origin else None
+            numbered = [f"{label_of(path) or STATE}.{at}" for at in range(size)]
+            found += imported(name, (size,)) or numbered
+        return imported(feature.name, feature.shape) or found
+
+
+def _success_path(job: Job) -> str | None:
+    """Returns the column that tells of success, unless only some of the joined imports had it."""
+    path = Outcomes(job.view).success_path
+    is_imported = job.origin and path in job.origin["names"]
+    return None if path and is_imported and job.view.schema[path].masked else path
 
 
 def _check_features(job: Job, features: list[Feature]) -> None:
@@ -309,10 +333,13 @@ def _check_features(job: Job, features: list[Feature]) -> None:
         most_axes = 2 if is_seen and not feature.is_original else _MOST_AXES
         if feature.kind == ARRAY and len(feature.shape) > most_axes:
             kind = job.view.schema[path]
+            # A cast would make images of fractions black.
+            is_picture = kind.shape[2:] in ((1,), (3,)) and 1 < fit.largest_size(job, path) < 256
+            advice = fit.filter_option("cast:uint8" if is_picture else "flatten", path)
             job.refuse(
                 f"{path}, which is {kind.dtype} of shape {kind.shape}, since its images are uint8 "
                 "with one channel or three",
-                f"Add {fit.filter_option('flatten', path)}, or a --filter that makes it such.",
+                f"Add {advice}, or a --filter that makes it such.",
             )
 
 

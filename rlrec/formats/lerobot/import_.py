@@ -211,11 +211,7 @@ def _take_tasks(file: ArrayFile, meta: Meta, details: layout.Details) -> None:
     add_tasks(file, own_name)
     if numbered or used != list(range(len(tasks))):
         details["numbered"] = numbered
-        details["texts"] = {
-            table: [own[number] for number in range(len(own))]
-            for table, own in tables.items()
-            if sorted(own) == list(range(len(own)))
-        }
+        details["texts"] = {table: sorted(own.items()) for table, own in tables.items()}
 
 
 def _take_bookkeeping(file: ArrayFile, meta: Meta) -> None:

@@ -10,8 +10,6 @@ TASKS, SUBTASKS = "tasks", "subtasks"
 """The tables of texts, which a column such as `task_index` refers to by their numbers."""
 NOTES = "meta/rlrec.json"
 """The dataset's `meta`. LeRobot ignores this file, but warns of unknown keys in its own."""
-NAMES = "feature_names"
-"""The key in an imported dataset's `meta` of the names of joints and the like."""
 FILES_IN_CHUNK = 1000
 _NUMBERED = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 DATA = f"data/{_NUMBERED}.parquet"
@@ -39,8 +37,8 @@ class Details(TypedDict, total=False):
     """The dtype of each array in the file, and the shape of its rows."""
     arrow_types: dict[str, str]
     """For each column that is neither text nor an array, its Arrow schema in hexadecimal."""
-    texts: dict[str, list[str]]
-    """The tables of texts by their names, where an export would not number them so."""
+    texts: dict[str, list[tuple[int, str]]]
+    """Each table's texts with their numbers, where an export would not number them so."""
     numbered: dict[str, str]
     """For each further column that holds the numbers of texts, the name of their table."""
     modality: str

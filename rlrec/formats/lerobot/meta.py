@@ -13,6 +13,7 @@ import numpy as np
 from rlrec.base.errors import DamagedError, RlrecError, UsageError, warn
 from rlrec.base.optional import require
 from rlrec.base.plain import to_plain
+from rlrec.datasets.units import ELEMENT_NAMES
 from rlrec.formats.exchange import FPS
 from rlrec.formats.importing.source import Provenance, Request
 from rlrec.formats.importing.templates import filled_template
@@ -159,7 +160,7 @@ class Meta:
                 (given,) = given.values()
             if given and len(feature.get("shape", ())) == 1:
                 names[name] = given
-        notes = {FPS: self.fps, "robot_type": self.info.get("robot_type"), layout.NAMES: names}
+        notes = {FPS: self.fps, "robot_type": self.info.get("robot_type"), ELEMENT_NAMES: names}
         kept = Provenance.parse(self._text(layout.NOTES))
         return kept.meta | to_plain({key: value for key, value in notes.items() if value})
 

@@ -26,16 +26,24 @@ class Original:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.details = cast(layout.Details, job.origin["details"] if job.origin else {})
-        self.features = self.details.get("features", {})
-        origins = [source.get("origin") if job.origin else None for source in job.sources]
-        self._texts: list[dict[str, list[str]]] = [
-            each["details"].get("texts", {}) if each else {} for each in origins
+        self.features = dict(self.details.get("features", {}))
+        for origin in job.origins:  # a camera that any import held as images stays lossless
+            own = origin["details"].get("features", {})
+            self.features |= {name: e for name, e in own.items() if e.get("dtype") == "image"}
+        self.of_whole = job.unanimous(
+            lambda each: {key: each[key] for key in ("modality", "tools") if key in each}
+        )
+        """Those details that describe the dataset as a whole."""
+        self._texts: list[dict[str, dict[int, str]]] = [
+            {table: dict(pairs) for table, pairs in each["details"].get("texts", {}).items()}
+            for each in filter(None, (source.get("origin") for source in job.sources))
+            if job.origin
         ]
         self.tables: dict[str, dict[str, int]] = {layout.TASKS: {}}
         """For the tasks and for any subtasks, the number that each text has in the export."""
         for tables in self._texts:
             for table, texts in tables.items():
-                self.numbers_of(table, texts)
+                self.numbers_of(table, texts.values())
         facts = job.paths(layout.EPISODE_FACTS) if job.origin else []
         self._facts = {path: self._fact_type(path) for path in facts}
         job.used.update(facts)
@@ -54,7 +62,7 @@ class Original:
         table = self.details.get("numbered", {}).get(name)
         if table is None or not (texts := self._texts[source].get(table)):
             return rows
-        is_known, found = np.isin(rows, range(len(texts))), rows.copy()
+        is_known, found = np.isin(rows, list(texts)), rows.copy()
         found[is_known] = self.numbers_of(table, (texts[int(at)] for at in rows[is_known]))
         return found
 
@@ -127,7 +135,7 @@ class Original:
 
     def modality(self, features: list[Feature]) -> str | None:
         """Returns GR00T's description, unless it would be wrong for these features."""
-        if not (text := self.details.get("modality")):
+        if not (text := self.of_whole.get("modality")):
             return None
         described, fitting = json.loads(text), {each.name for each in features if self.entry(each)}
         for group, usual in (("state", "observation.state"), ("action", "action")):
