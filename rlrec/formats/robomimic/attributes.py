@@ -1,13 +1,15 @@
 """The attributes of an exported robomimic file, and those of its demonstrations."""
 
 import json
-from typing import Any
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import changes_to, distinct
+from rlrec.formats.exporting.endings import lacks_final
 from rlrec.formats.exporting.episodes import EpisodeRows
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.spare_rows import stored_value
@@ -15,6 +17,7 @@ from rlrec.formats.robomimic.layout import (
     ENV_ARGS,
     EPISODE_META,
     LENGTH,
+    LIBERO_SIGNATURE,
     MODEL_FILE,
     TOTAL,
     Original,
@@ -24,7 +27,11 @@ from rlrec.formats.robomimic.layout import (
 from rlrec.values import columns
 from rlrec.values.columns import RESET_INFOS, REWARDS, SEEDS, is_episode_path
 
+if TYPE_CHECKING:
+    from h5py import Group
+
 _GYM_TYPE = 2
+_COUNT, _VERSION = "num_demos", "env_version"
 _CHANGING_STEPS = {
     "wrappers": "--wrapper",
     "action_repeat": "--action-repeat",
@@ -34,24 +41,64 @@ _CHANGING_STEPS = {
 }
 
 
+def layout_to_write(job: Job) -> Original | None:
+    """Returns the imported files' layout, with the order of rows that a reader will assume."""
+    if not (job.origin and all("is_after" in each["details"] for each in job.origins)):
+        return None
+    details: dict[str, Any] = {"is_after": False} | job.origin["details"]
+    original = Original(**{f.name: details[f.name] for f in fields(Original) if f.name in details})
+    if not any(each["details"]["is_after"] for each in job.origins):
+        return original
+    signature, notes = (
+        LIBERO_SIGNATURE & original.file_attributes.keys(),
+        job.contents.manifest.notes,
+    )
+    is_signed = not signature or any(_is_single(notes.get(name)) for name in signature)
+    if original.is_after and is_signed and not lacks_final(job.view).any():
+        return original
+    job.notes.append(
+        "Row t has the observation before action t, which is another order than an import had."
+    )
+    kept = {name: True for name in original.file_attributes if name not in signature}
+    return replace(original, is_after=False, long={}, file_attributes=kept)
+
+
+def _is_single(value: Any) -> bool:
+    """Tells whether a value of `meta` is no list, which `concat` makes where its inputs differ."""
+    return not isinstance(value, list | dict | None)
+
+
 def file_attributes(job: Job, original: Original | None, rows: int) -> dict[str, Any]:
-    """Returns the attributes of the group `data`, whose demonstrations have `rows` in all."""
+    """Returns the attributes outside the demonstrations, which have `rows` in all."""
     if original is None:
         return {TOTAL: rows, ENV_ARGS: _env_args(job)}
-    notes = job.contents.manifest.notes | {TOTAL: rows}
+    notes = job.contents.manifest.notes | {TOTAL: rows, _COUNT: len(job.view)}
+    if ENV_ARGS in original.file_attributes and not isinstance(notes.get(ENV_ARGS), str):
+        notes[ENV_ARGS] = _env_args(job)
     found = {name: notes.get(name) for name in original.file_attributes}
-    # `concat` makes a list of the values in which its inputs differ.
-    if unfit := [name for name, value in found.items() if isinstance(value, list | dict | None)]:
+    if unfit := [name for name, value in found.items() if not _is_single(value)]:
         job.notes.append(f"The dataset's meta has no single value for {listed(unfit)}.")
-    kept = {name: value for name, value in found.items() if name not in unfit}
-    return kept | ({ENV_ARGS: _env_args(job)} if ENV_ARGS in unfit else {})
+    types = original.types
+    return {n: _in_dtype(v, types.get(f"@@{n}")) for n, v in found.items() if n not in unfit}
+
+
+def write_attributes(
+    group: "Group", root: "Group", attributes: dict[str, Any], original: Original | None
+) -> None:
+    """Give `group` its attributes. One that has an owner goes to that member of `root`, if any."""
+    owners = original.owners if original else {}
+    for name, value in attributes.items():
+        if (owner := owners.get(name)) is None:
+            group.attrs[name] = value
+        elif not owner or owner in root:
+            root[owner or "."].attrs[name.removeprefix(f"{owner}@")] = value
 
 
 class DemoAttributes:
     """Gives a demonstration its length, its task, and the attributes that it was imported with."""
 
-    def __init__(self, job: Job, original: Original | None) -> None:
-        self._original, self._shared_task = original, shared_task(job.contents.manifest.meta)
+    def __init__(self, job: Job, original: Original | None, of_file: dict[str, Any]) -> None:
+        self._original, self._shared_task = original, shared_task(of_file)
         self.columns = {name: f"{RESET_INFOS}/{name}" for name in (MODEL_FILE, EPISODE_META)}
         """The column of each attribute, by its name."""
         self.columns["seed"] = SEEDS
@@ -67,8 +114,7 @@ class DemoAttributes:
         for name, path in self.columns.items():
             if (value := stored_value(episode.row, path)) is None:
                 continue
-            if original and f"@{name}" in original.types:
-                value = _in_dtype(value, original.types[f"@{name}"][0])
+            value = _in_dtype(value, original.types.get(f"@{name}") if original else None)
             attributes[name] = json.dumps(value) if isinstance(value, dict | list) else value
         notes = json_object(attributes.get(EPISODE_META))
         if task and task != notes.get("lang", self._shared_task if original else None):
@@ -78,12 +124,17 @@ class DemoAttributes:
         return attributes
 
 
-def _in_dtype(value: Any, dtype: str) -> Any:
-    """Returns numbers in the dtype that the first demonstration had, unless that changes them."""
-    given = np.asarray(value)
-    if given.dtype.kind not in "biuf":
+def _in_dtype(value: Any, kind: list[Any] | None) -> Any:
+    """Returns an attribute in the dtype that it was imported with, unless that changes it."""
+    if not (kind or isinstance(value, tuple)):
         return value
-    return given.astype(dtype) if np.array_equal(given.astype(dtype), given) else given
+    given, dtype = np.asarray(value), np.dtype(kind[0] if kind else object)
+    if given.dtype.kind == "U" and given.shape:
+        return np.char.encode(given) if dtype.kind == "S" else given.astype(object)
+    if given.dtype.kind not in "biuf" or dtype.kind not in "biuf":
+        return value
+    is_same = np.array_equal(given.astype(dtype), given, equal_nan=True)
+    return given.astype(dtype) if is_same else given
 
 
 def _env_args(job: Job) -> str:
@@ -92,21 +143,30 @@ def _env_args(job: Job) -> str:
     If that would not be the dataset's, the name is empty, so that a rollout fails.
     """
     manifest = job.contents.manifest
-    if json_object(imported := manifest.meta.get(ENV_ARGS)):
-        return str(imported)
     recipes = [source["recipe"] for source in manifest.sources]
     (name, arguments), *others = distinct(
         (recipe.get("env", ""), recipe.get("env_args", {})) for recipe in recipes
     )
+    given = _flattened(manifest.meta.get(ENV_ARGS))
+    if imported := list(filter(None, map(json_object, given))):
+        agreed = {k: v for k, v in imported[0].items() if all(e.get(k) == v for e in imported)}
+        if not others and all(each.keys() - agreed.keys() <= {_VERSION} for each in imported):
+            return json.dumps(agreed) if given[1:] else str(given[0])
     additions = {each for source in manifest.sources for each in _additions(source)}
-    if others or (name and additions):
-        cause = f"has {1 + len(others):,}" if others else f"adds {listed(sorted(additions))} to it"
+    if others or imported or (name and additions):
+        count = max(len(imported), 1 + len(others))
+        cause = f"has {count:,}" if count > 1 else f"adds {listed(sorted(additions))} to it"
         job.notes.append(
             f"`env_args` names no environment, since the dataset {cause}. Train with rollouts "
             "off, and evaluate in the dataset's `make_env()`."
         )
         name, arguments = "", {}
     return json.dumps({"env_name": name, "type": _GYM_TYPE, "env_kwargs": arguments})
+
+
+def _flattened(value: Any) -> list[Any]:
+    """Returns the values that the inputs of one `concat` or of several had for a key of `meta`."""
+    return [one for each in value for one in _flattened(each)] if type(value) is list else [value]
 
 
 def _additions(source: Source) -> list[str]:

@@ -5,7 +5,6 @@ A dataset that was imported from such a file gets that file's arrays back, each 
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from rlrec.base.threads import in_threads
 from rlrec.formats.exchange import PROVENANCE, SPARE_ROW, provenance_of_meta
 from rlrec.formats.exporting import demonstrations, fit
 from rlrec.formats.exporting.aligned import final_of_added, own_path
-from rlrec.formats.exporting.endings import lacks_final, settle_if_any_final
+from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import (
     ARRAY,
@@ -27,10 +26,16 @@ from rlrec.formats.exporting.features import (
     paths_of,
 )
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.joined import lacks
 from rlrec.formats.exporting.spare_rows import spare_column, stored_value
 from rlrec.formats.exporting.splits import splits_to_write
 from rlrec.formats.exporting.tasks import episode_tasks
-from rlrec.formats.robomimic.attributes import DemoAttributes, file_attributes
+from rlrec.formats.robomimic.attributes import (
+    DemoAttributes,
+    file_attributes,
+    layout_to_write,
+    write_attributes,
+)
 from rlrec.formats.robomimic.layout import (
     DEMO_NAMES,
     FLAT,
@@ -53,7 +58,6 @@ from rlrec.values.columns import (
     paths_under,
 )
 from rlrec.values.jsontext import from_json
-from rlrec.values.schema import presence
 
 if TYPE_CHECKING:
     from h5py import Group
@@ -80,7 +84,7 @@ class _Target(NamedTuple):
 
 
 def write(job: Job) -> None:
-    original = _original(job)
+    original = layout_to_write(job)
     features = features_of(job, _CONVENTION._replace(keeps_origin=bool(original)))
     actions = [each for each in features if each.is_action]
     if any(each.name != _CONVENTION.action and not each.is_original for each in actions):
@@ -92,22 +96,12 @@ def write(job: Job) -> None:
     job.keep([TASKS, *writer.kept])
     with new_hdf5(job.path) as file:
         file.attrs[PROVENANCE] = provenance_of_meta(demonstrations.kept_meta(job))
-        data, rows = file.create_group("data"), job.view.steps + writer.is_after * len(job.view)
-        data.attrs.update(file_attributes(job, original, rows))
+        data = file.create_group("data")
         for episode in each_episode(job, writer.paths):
             writer.write(data.create_group(names[episode.index]), episode, tasks[episode.index])
         for name, episodes in splits.items():
             file[f"mask/{name}"] = np.array([names[index] for index in episodes], "S")
-
-
-def _original(job: Job) -> Original | None:
-    """Returns the layout that the imported files shared, if the dataset still fits it."""
-    details = job.origin["details"] if job.origin else {}
-    if "is_after" not in details or (details["is_after"] and lacks_final(job.view).any()):
-        return None
-    return Original(
-        **{each.name: details[each.name] for each in fields(Original) if each.name in details}
-    )
+        write_attributes(data, file, writer.of_file, original)
 
 
 def _demo_names(job: Job, original: Original | None) -> list[str]:
@@ -124,10 +118,18 @@ class _DemoWriter:
         self._job, self._original = job, original
         self.is_after = bool(original and original.is_after)
         self._has_finals = settle_if_any_final(job)
-        self._attributes = DemoAttributes(job, original)
+        rows = job.view.steps + self.is_after * len(job.view)
+        self.of_file = file_attributes(job, original, rows)
+        self._attributes = DemoAttributes(job, original, self.of_file)
         for path in demonstrations.reward_paths(job):
             rewards = Feature(REWARDS, [path], ARRAY, (), np.dtype(np.float64), OTHER, True)
             features = [*features, in_original_type(job, rewards, REWARDS)]
+        made = {t.name for each in features for t in self._targets(each) if t.name != each.name}
+        features = [
+            each
+            for each in features
+            if each.role != OTHER or not each.is_original or each.name not in made
+        ]
         self._features = [(each, self._targets(each)) for each in features]
         self._spares = {each.name: spare_column(job, each.paths) for each in features}
         written = {target.name for _, targets in self._features for target in targets}
@@ -186,9 +188,8 @@ class _DemoWriter:
 
     def write(self, demo: "Group", episode: EpisodeRows, task: str) -> None:
         original = self._original
-        demo.attrs.update(self._attributes.of(episode, task))
         for feature, targets in self._features:
-            if not (feature.is_original and self._is_absent(feature, episode)):
+            if not (feature.is_original and lacks(self._job, episode, feature.paths)):
                 self._write_feature(demo, feature, targets, episode)
         rows = episode.length + self.is_after
         for name in self._flags:
@@ -201,15 +202,7 @@ class _DemoWriter:
                     demo[name] = np.array([value] if original.once[name] else value, dtype)
             elif 0 in shape and name not in demo:
                 demo[name] = np.zeros((rows, *shape), dtype)
-
-    def _is_absent(self, feature: Feature, episode: EpisodeRows) -> bool:
-        """Whether the imported demonstration lacked this array, which others have."""
-        view, path = self._job.contents.view, own_path(feature.paths[0])
-        if not view.schema[path].masked:
-            return False
-        start = int(view.offsets[episode.index])
-        blocks = view.step_blocks([path], start, start + episode.length)
-        return not any(presence(block[path]).any() for _, block in blocks)
+        write_attributes(demo, demo, self._attributes.of(episode, task), original)
 
     def _rows(self, feature: Feature, episode: EpisodeRows) -> Iterator[np.ndarray]:
         """Yields the feature's T+1 rows. One that belongs to the action has a spare one."""

@@ -19,7 +19,7 @@ from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.containers.archives import arrays_of_hdf5
 from rlrec.formats.containers.hdf5_groups import arrays_of_groups, is_group
 from rlrec.formats.containers.per_episode import in_numeric_order, join
-from rlrec.formats.exchange import FPS, NEXT_OBSERVATIONS, SPARE_ROW
+from rlrec.formats.exchange import FPS, NEXT_OBSERVATIONS, PROVENANCE, SPARE_ROW
 from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.roles import DONES, role_named
@@ -32,6 +32,7 @@ from rlrec.formats.robomimic.layout import (
     FLAT,
     INITIAL_STATE,
     LENGTH,
+    LIBERO_SIGNATURE,
     STATES,
     SUCCESS,
     TOTAL,
@@ -43,6 +44,7 @@ from rlrec.formats.table import AFTER
 from rlrec.stores.hdf5 import open_file
 from rlrec.values.columns import (
     ACTIONS,
+    EXTRAS,
     INFOS,
     OBSERVATIONS,
     RESET_INFOS,
@@ -59,7 +61,6 @@ from rlrec.values.columns import (
 FORMAT = "robomimic"
 
 _DEMOS, _TRAJECTORY = "data/", "traj_"
-_OF_LIBERO = {"problem_info", "bddl_file_name"}
 _SIGNALS = {ACTIONS: "actions", REWARDS: "rewards", DONES: "dones"}
 _SIGNALS |= {TERMINATEDS: "terminated", TRUNCATEDS: "truncated"}
 _SIGNALS |= {f"{INFOS}/{name}": name for name in ("success", "fail")}
@@ -76,7 +77,7 @@ def _prefix(file: h5py.File) -> str | None:
     """What the names of the episodes' groups begin with, if the file has one of these layouts."""
     if is_group(file, "data"):
         data = file["data"]
-        if {ENV_ARGS, "env_info", *_OF_LIBERO} & set(data.attrs):
+        if {ENV_ARGS, "env_info", *LIBERO_SIGNATURE} & set(data.attrs):
             return _DEMOS
         # robomimic's loader asks for no attribute but each demonstration's length.
         first = next(iter(data), "")
@@ -106,13 +107,16 @@ def read(request: Request) -> Iterator[Imported]:
             file.episodes[path], file.uses[f"mask/{name}"] = Array(flags), path
         if prefix == _TRAJECTORY:
             _read_maniskill_notes(file, Path(request.path).with_suffix(".json"))
-            yield imported_as_laid_out(file, _keys(file), request)
+            yield imported_as_laid_out(file, _keys(file, request), request)
             return
         _check_total(file, parent, request)
         _read_attributes(file, parent, original)
-        keys = _keys(file)
-        _keep_for_an_export(file, original, (request.alignment or file.layout.alignment) == AFTER)
+        keys = _keys(file, request)
+        is_after = (request.alignment or file.layout.alignment) == AFTER
+        _keep_for_an_export(file, original, is_after)
+        kept_flags = _fill_flags(file, is_after)
         found = imported_as_laid_out(file, keys, request)
+        found.names |= kept_flags
         original.is_after, rows = (
             file.layout.alignment == AFTER,
             found.steps + len(file.stretch_names),
@@ -137,6 +141,19 @@ def _keep_for_an_export(file: ArrayFile, original: Original, is_after: bool) -> 
         file.episodes.setdefault(f"{SPARE_ROW}/{STATES}", states.at(starts))
     if dones and dones.is_numbers and dones.length == file.cuts[-1]:
         original.are_all_done = bool(dones.at(file.cuts - 1).rows[:].all())
+
+
+def _fill_flags(file: ArrayFile, is_after: bool) -> dict[str, str]:
+    """Read flags that some demonstrations lack as unset, and return the columns that keep them."""
+    assert file.cuts is not None
+    kept, cuts = {}, file.cuts
+    for name in map(_SIGNALS.__getitem__, (DONES, TERMINATEDS, TRUNCATEDS)):
+        if (flags := file.arrays.get(name)) and flags.mask is not None and flags.is_numbers:
+            file.arrays[name], kept[f"{EXTRAS}/{name}"] = Array(flags.rows), name
+            if is_after:
+                flags = flags.at(np.delete(np.arange(cuts[-1]), np.append(0, cuts[:-1])))
+            file.steps[f"{EXTRAS}/{name}"] = flags
+    return kept
 
 
 def _take_masks(file: ArrayFile) -> dict[str, set[str]]:
@@ -192,14 +209,37 @@ def _check_total(file: ArrayFile, data: h5py.Group, request: Request) -> None:
         )
 
 
-def _keys(file: ArrayFile) -> dict[str, str]:
+def _observation_keys(file: ArrayFile, seen: list[str], request: Request) -> dict[str, str]:
+    """Returns the keys of what can be an observation. The other arrays there become extras.
+
+    Those are text, arrays that some demonstrations lack, and a `next_obs` that lacks a part.
+    """
+
+    def is_whole(name: str) -> bool:
+        array = file.arrays.get(name)
+        return bool(array and array.mask is None and (array.is_numbers or request.spaces))
+
+    whole = [name for name in seen if is_whole(name) or name in file.unread] or seen
+    following = [f"next_{name}" for name in whole]
+    if whole == [f"obs/{FLAT}"]:
+        parts = {"": whole[0]}
+    elif whole == seen and set(following) >= set(paths_under(file.arrays, "next_obs")):
+        parts = {"": "obs"}
+    else:
+        parts = {file.as_path(name).removeprefix("obs"): name for name in whole}
+    keys = {OBSERVATIONS + key: name for key, name in parts.items()}
+    if all(is_whole(name) or name in file.unread for name in following):
+        keys |= {NEXT_OBSERVATIONS + key: f"next_{name}" for key, name in parts.items()}
+    return keys
+
+
+def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
     keys = dict(_SIGNALS)
     if {"terminated", "truncated"} <= file.arrays.keys():
         file.discard("dones", "terminated and truncated tell more")
     seen = paths_under([*file.arrays, *file.unread], "obs")
     if seen:
-        key = f"/{FLAT}" if seen == [f"obs/{FLAT}"] else ""
-        keys |= {OBSERVATIONS: f"obs{key}", NEXT_OBSERVATIONS: f"next_obs{key}"}
+        keys |= _observation_keys(file, seen, request)
     else:  # as these tools record, before observations are rendered from the states
         keys[OBSERVATIONS] = STATES if paths_under(file.arrays, STATES) else "env_states"
     # Isaac Lab notes the scene after the reset, and after each step.
@@ -233,27 +273,34 @@ def _with_first_rows(firsts: Rows, later: Rows, cuts: np.ndarray) -> Array:
 
 def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> None:
     # LIBERO's converter stores what each step returned. Its raw recordings have only states.
-    is_libero = _OF_LIBERO & set(data.attrs) and paths_under(file.arrays, "obs")
+    is_libero = LIBERO_SIGNATURE & set(data.attrs) and paths_under(file.arrays, "obs")
     is_shifted = is_libero and not paths_under(file.arrays, "next_obs")
     file.layout = layouts.LIBERO if is_shifted else layouts.ROBOMIMIC
-    meta = to_plain({name: _text(each) for name, each in data.attrs.items() if name != TOTAL})
-    original.file_attributes = dict.fromkeys(data.attrs, True)
+    meta = _file_attributes(file, data, original)
     env_args, demos = json_object(meta.get(ENV_ARGS)), file.stretch_names
     _describe(file, env_args.get("env_name", meta.get("env")), meta | _frame_rate(meta, env_args))
 
-    def attribute(index: int, name: str) -> Any:
-        return _text(data[demos[index]].attrs.get(name))
+    def stored(index: int, name: str) -> Any:
+        demo, owner = data[demos[index]], original.owners.get(name)
+        if owner is None:
+            return demo.attrs.get(name)
+        return demo[owner].attrs.get(name.removeprefix(f"{owner}@")) if owner in demo else None
 
-    owners: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(demos), bool))
-    for index, demo in enumerate(demos):
-        for name in data[demo].attrs:
-            owners[name][index] = True
-    for name, are_owners in owners.items():
-        dtype = np.asarray(attribute(int(are_owners.argmax()), name)).dtype
-        original.attributes[name] = True
-        if dtype.kind in "biuf":
-            original.types[f"@{name}"] = [dtype.name, []]
-    for name in sorted(owners.keys() - {LENGTH}):
+    def attribute(index: int, name: str) -> Any:
+        return _text(stored(index, name))
+
+    holders: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(demos), bool))
+    for index, demo in enumerate(map(data.__getitem__, demos)):
+        inner = {
+            f"{each}@{key}": each for each in _with_attributes(demo) for key in demo[each].attrs
+        }
+        original.owners |= inner
+        for name in (*demo.attrs, *inner):
+            holders[name][index] = True
+    for name, are_holders in holders.items():
+        if _note_type(file, original, f"@{name}", stored(int(are_holders.argmax()), name)):
+            original.attributes[name] = True
+    for name in sorted(original.attributes.keys() - {LENGTH}):
         # They are read late, since a model's file is large.
         values = _of_each(len(demos), lambda index, name=name: attribute(index, name))
         if name == "seed":
@@ -264,7 +311,7 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
             file.arrays[name] = Array(flags)
         else:
             file.uses[name] = path = f"{RESET_INFOS}/{file.as_path(name)}"
-            file.episodes[path] = Array(values, owners[name])
+            file.episodes[path] = Array(values, holders[name])
 
     shared = shared_task(meta)
     tasks = (
@@ -275,12 +322,52 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
         file.episodes[TASKS] = Array(texts, texts != "")
 
 
+def _file_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> dict[str, Any]:
+    """Returns the attributes of `data`, of the root and of the masks, for the dataset's `meta`."""
+    root, values = data.file, dict(data.attrs)
+    masks = ["mask", *_with_attributes(root["mask"], "mask/")] if is_group(root, "mask") else []
+    for owner in ("", *masks):
+        for key, value in root[owner or "."].attrs.items():
+            if key != PROVENANCE:
+                values[f"{owner}@{key}"], original.owners[f"{owner}@{key}"] = value, owner
+    kept = {n: each for n, each in values.items() if _note_type(file, original, f"@@{n}", each)}
+    original.file_attributes = dict.fromkeys(kept, True)
+    return to_plain({name: _text(each) for name, each in kept.items() if name != TOTAL})
+
+
+def _with_attributes(group: h5py.Group, prefix: str = "") -> list[str]:
+    """Returns the paths of the members of a group, at any depth, that have attributes."""
+    found: list[str] = []
+
+    def note(name: bytes, info: Any) -> None:
+        if info.num_attrs:
+            found.append(prefix + name.decode())
+
+    h5py.h5o.visit(group.id, note, info=True)
+    return found
+
+
+def _note_type(file: ArrayFile, original: Original, name: str, value: Any) -> bool:
+    """Note the dtype of an attribute for an export, and return whether it can be imported."""
+    array = np.asarray(value)
+    if array.dtype.kind in "biuf":
+        original.types[name] = [array.dtype.name, []]
+    elif not all(isinstance(each, str | bytes) for each in array.flat):
+        file.unread[name.lstrip("@")] = "is an attribute of neither numbers nor text"
+        return False
+    elif array.shape:
+        original.types[name] = [array.dtype.kind, []]
+    return True
+
+
 def _of_each(count: int, value_at: Callable[..., Any]) -> Mapped:
     return Mapped(np.arange(count), lambda indices: text_array(map(value_at, indices)))
 
 
 def _text(value: Any) -> Any:
-    """HDF5 gives text as bytes or as a string, by how it was written."""
+    """HDF5 gives text as bytes or as a string, by how it was written. Several become a tuple."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OS":
+        return tuple(map(_text, value))
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 

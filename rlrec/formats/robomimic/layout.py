@@ -8,6 +8,8 @@ from rlrec.values.columns import RESET_INFOS
 
 ENV_ARGS, MODEL_FILE, EPISODE_META, STATES = "env_args", "model_file", "ep_meta", "states"
 LENGTH, TOTAL, SUCCESS = "num_samples", "total", "success"
+LIBERO_SIGNATURE = {"problem_info", "bddl_file_name"}
+"""The attributes that tell a reader that each observation came after its row's action."""
 INITIAL_STATE = "initial_state"
 """The group in which Isaac Lab notes the scene after the reset."""
 FLAT = "flat"
@@ -28,7 +30,8 @@ class Original:
     types: dict[str, list[Any]] = field(default_factory=dict)
     """By the name of each array of numbers in a demonstration, its dtype and a row's shape.
 
-    An attribute that holds numbers is here too, as `@NAME`.
+    An attribute of numbers, or of several texts, is here too: a demonstration's as `@NAME`, and
+    the file's as `@@NAME`.
     """
     long: dict[str, bool] = field(default_factory=dict)
     """The arrays that have one more row than their demonstration has steps."""
@@ -37,7 +40,9 @@ class Original:
     attributes: dict[str, bool] = field(default_factory=dict)
     """The attributes of the demonstrations."""
     file_attributes: dict[str, bool] = field(default_factory=dict)
-    """The attributes of the group `data`, whose values are in the dataset's `meta`."""
+    """The attributes outside the demonstrations, whose values are in the dataset's `meta`."""
+    owners: dict[str, str] = field(default_factory=dict)
+    """For each attribute called OWNER@NAME, the member of its file or demonstration that has it."""
     are_all_done: bool = False
     """Whether `dones` is set in the last row of every demonstration."""
 
