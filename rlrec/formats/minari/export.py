@@ -11,16 +11,19 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.keys import unescape
 from rlrec.base.plain import from_plain
 from rlrec.base.wording import listed
 from rlrec.datasets.tasks import step_tasks
 from rlrec.formats import exchange
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
+from rlrec.formats.exporting.features import as_imported
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.spare_rows import stored_value
 from rlrec.formats.exporting.splits import draw_split_columns
 from rlrec.formats.minari.env_spec import env_specs
-from rlrec.formats.minari.files import OPTIONS
+from rlrec.formats.minari.files import METADATA, OPTIONS, STATISTICS
 from rlrec.formats.minari.metadata import from_descriptions
 from rlrec.formats.minari.spaces import serialise
 from rlrec.stores.array_files import new_hdf5, write_hdf5
@@ -47,6 +50,7 @@ from rlrec.values.columns import (
     Column,
     paths_under,
 )
+from rlrec.values.jsontext import to_json
 from rlrec.values.schema import conform, merge_schemas, paths_feeding, presence
 
 _ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
@@ -119,7 +123,14 @@ class _Infos:
     def __init__(self, job: Job) -> None:
         schema = job.view.schema
         self._of_steps = {path: schema[path] for path in job.paths(INFOS)}
-        of_resets = {_as_info(path): schema[path] for path in job.paths(RESET_INFOS)}
+        self.metadata = {
+            path: "/".join(str(unescape(key)) for key in path.split("/")[3:])
+            for path in job.paths(METADATA)
+            if path.removeprefix(METADATA) not in ("", "/source", "/number")  # rlrec's own names
+        }
+        """By its path, the name of each reset info that goes back to its episode's attributes."""
+        resets = [path for path in job.paths(RESET_INFOS) if path not in self.metadata]
+        of_resets = {_as_info(path): schema[path] for path in resets}
         of_resets.pop(_as_info(MINARI_OPTIONS), None)  # these go where Minari keeps them
         self.schema = merge_schemas([of_resets, self._of_steps])
         self.names = {
@@ -165,15 +176,27 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
             (contents.action_space, ACTIONS),
         )
     )
+    rewards = as_imported(job, REWARDS)
+    statistics = job.origin["details"].get("statistics", ()) if job.origin else ()
     with new_hdf5(path) as file:
         paths = [*observations, *actions, *_SIGNALS, *job.paths(INFOS), *infos.outputs]
         for episode in each_episode(job, paths):
             group, steps = file.create_group(f"episode_{episode.index}"), episode.length
-            group.attrs.update(_attributes(episode) | _reset_options(job, episode))
+            group.attrs.update(
+                _metadata(episode, infos) | _attributes(episode) | _reset_options(job, episode)
+            )
             for own, name in observations.items():
                 write_hdf5(group, name, steps + 1, episode.with_final(own))
             for own, name in (actions | _SIGNALS).items():
-                write_hdf5(group, name, steps, episode.values(own))
+                pieces = episode.values(own)
+                if own == REWARDS:
+                    pieces = (each.astype(rewards.dtype, copy=False) for each in pieces)
+                write_hdf5(group, name, steps, pieces)
+            if statistics:
+                earned = np.concatenate(list(episode.values(REWARDS)))
+                group.attrs.update(
+                    {n: float(f(earned)) for n, f in STATISTICS.items() if n in statistics}
+                )
             if STEP_TASKS in job.view.schema:
                 tasks = step_tasks(job.view, *job.view.offsets[episode.index :][:2].tolist())
                 if (tasks != tasks[0]).any():
@@ -185,6 +208,19 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
                 if infos.schema[own].masked:
                     masks = map(presence, infos.columns(episode, own))
                     write_hdf5(group, f"{exchange.MINARI_MASKS}/{name}", steps + 1, masks)
+
+
+def _metadata(episode: EpisodeRows, infos: _Infos) -> dict[str, Any]:
+    """Returns the attributes that the episode was imported with. JSON stands in for the unfit."""
+    found: dict[str, Any] = {}
+    for path, name in infos.metadata.items():
+        if (value := stored_value(episode.row, path)) is not None:
+            try:
+                found |= dict(_flattened(name, value))
+            except ValueError:
+                is_texts = type(value) is list and all(type(each) is str for each in value)
+                found[name] = value if is_texts or isinstance(value, str) else to_json(value)
+    return found
 
 
 def _attributes(episode: EpisodeRows) -> dict[str, Any]:

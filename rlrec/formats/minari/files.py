@@ -14,22 +14,21 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.optional import require
-from rlrec.formats import exchange
 from rlrec.formats.importing.hdf5 import hdf5_arrays
 from rlrec.formats.importing.rows import Rows
 from rlrec.stores.hdf5 import open_file
-from rlrec.values.columns import text_array
+from rlrec.values.columns import RESET_INFOS, text_array
 
 HDF5_FILE = "main_data.hdf5"
 OPTIONS = "options"
 _PURPOSE = "A Minari dataset in Arrow or Parquet"
 _MOST_LINKS = 16
 _PADDED = ("actions", "rewards", "terminations", "truncations")
-# Reading an attribute costs as much as reading an array, so the others are passed over.
-_ATTRIBUTES = (
-    "seed", "source", "number", "task", "unfinished", f"{OPTIONS}/", exchange.MINARI_NO_FINAL,
-    exchange.MINARI_RESET_OPTIONS, exchange.MINARI_SPLITS,
-)  # fmt: skip
+STATISTICS = {f"rewards_{each}": getattr(np, each) for each in ("sum", "mean", "std", "min", "max")}
+"""The attributes that Minari's collector works out from the rewards, each with its function."""
+METADATA = f"{RESET_INFOS}/episode_metadata"
+"""Where an import puts the further attributes of an episode."""
+MINARIS_OWN = ("id", "total_steps", *STATISTICS)
 
 
 @dataclass
@@ -95,12 +94,12 @@ def _attributes(group: Any) -> dict[str, Any]:
     h5py.h5a.iterate(group, lambda name: names.append(name.decode()))
     stored, found = h5py.Group(group).attrs, dict[str, Any]()
     for name in names:
-        if name.startswith(_ATTRIBUTES):
-            *parents, key = name.split("/")
-            branch = found
-            for parent in parents:
-                branch = branch.setdefault(parent, {})
-            branch[key] = stored[name]
+        *parents, key = name.split("/")
+        branch = found
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        # Reading an attribute costs as much as reading an array, and these follow from the arrays.
+        branch[key] = None if name in MINARIS_OWN else stored[name]
     return found
 
 

@@ -13,11 +13,17 @@ from rlrec.base.keys import escape
 from rlrec.formats import exchange
 from rlrec.formats.importing.source import Imported, Provenance, Request
 from rlrec.formats.importing.spaces import spaces_of
-from rlrec.formats.minari.files import HDF5_FILE, StoredEpisode, arrow_episodes, hdf5_episodes
+from rlrec.formats.minari.files import (
+    HDF5_FILE,
+    STATISTICS,
+    StoredEpisode,
+    arrow_episodes,
+    hdf5_episodes,
+)
 from rlrec.formats.minari.metadata import descriptions, read_metadata, source_of, space_of
 from rlrec.formats.minari.reader import Reader
 from rlrec.formats.table import AFTER
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, paths_under
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
 from rlrec.values.spaces import space_from_json
 
 FORMAT = "minari"
@@ -71,7 +77,19 @@ def read(request: Request) -> Iterator[Imported]:
             reader.pieces(stored, int(metadata.get("total_episodes", 0))),
             f"a dataset of Minari {version} ({_STORAGES[storage]})",
             reader.uses,
+            details=_details(episodes),
         )
+
+
+def _details(episodes: _Episodes) -> dict[str, Any]:
+    """Returns what an export needs to give rewards their dtype and their statistics back."""
+    with contextlib.closing(episodes()) as stored:
+        if (first := next(stored, None)) is None or REWARDS not in first.arrays:
+            return {}
+        rewards = first.arrays[REWARDS]
+        statistics = {name: True for name in STATISTICS if name in first.attributes}
+        types = {REWARDS: [rewards.dtype.name, list(rewards.shape[1:])]}
+        return {exchange.TYPES: types, "statistics": statistics}
 
 
 def _refuse_options(request: Request) -> None:

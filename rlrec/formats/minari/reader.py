@@ -15,7 +15,7 @@ from rlrec.base.plain import to_plain
 from rlrec.formats import exchange
 from rlrec.formats.importing.rows import as_flags
 from rlrec.formats.importing.source import Provenance, Request, absent, file_rewards, masked
-from rlrec.formats.minari.files import OPTIONS, StoredEpisode
+from rlrec.formats.minari.files import METADATA, MINARIS_OWN, OPTIONS, StoredEpisode
 from rlrec.formats.minari.groups import EpisodeGroup, grouped
 from rlrec.values import columns
 from rlrec.values.columns import (
@@ -35,6 +35,15 @@ from rlrec.writing.derive import EpisodeBlocks
 from rlrec.writing.encoder import Encoder, reset_options_column, tasks_column
 
 _FLAGS = {columns.TERMINATEDS: "terminations", columns.TRUNCATEDS: "truncations"}
+_OF_ANY_EPISODE = ("seed", "unfinished", OPTIONS, *MINARIS_OWN)
+_OF_AN_EXPORT = (
+    "source",
+    "number",
+    "task",
+    exchange.MINARI_NO_FINAL,
+    exchange.MINARI_RESET_OPTIONS,
+    exchange.MINARI_SPLITS,
+)
 _LARGEST_SEED = np.iinfo(np.int64).max
 
 
@@ -209,6 +218,7 @@ class Reader:
             columns.UNFINISHED: Column(unfinished | is_set("unfinished")),
             columns.SOURCES: Column(np.array(sources, np.int32)),
             **self._seeds(attribute("seed")),
+            **self._metadata(group),
         }
         has_finals = all(map(group.surplus, self._observations.values()))
         for path, name in self._observations.items():
@@ -237,6 +247,16 @@ class Reader:
         options = attribute(OPTIONS)
         block |= self._where_given(columns.MINARI_OPTIONS, options)
         return block | reset_options_column(to_plain(options))
+
+    def _metadata(self, group: EpisodeGroup) -> Block:
+        """Returns the attributes that an `EpisodeMetadataCallback` or a user has added."""
+        known, block = (*_OF_ANY_EPISODE, *(_OF_AN_EXPORT if self._is_own else ())), {}
+        for name in dict.fromkeys(n for each in group.attributes for n in each if n not in known):
+            self.uses[name] = path = f"{METADATA}/{escape(name)}"
+            given = text_array(each[name] for each in group.attributes if name in each)
+            is_given = np.array([name in each for each in group.attributes])
+            block[path] = spread(self._encode(path, given), is_given)
+        return block
 
     def _seeds(self, given: list[Any]) -> Block:
         # Older versions write "None".

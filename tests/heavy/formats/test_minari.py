@@ -315,3 +315,19 @@ def test_minari_gives_the_policys_outputs_beside_their_actions(root, tmp_path):
         np.testing.assert_equal(outputs["extras"]["plan"]["left"][1:-1], 9 - steps[1:])
     back = rlrec.import_dataset(root / "test-v0", tmp_path / "back.h5")
     assert back.manifest["columns"] == ours.manifest["columns"]
+
+
+@pytest.mark.parametrize("storage", ["hdf5", "arrow"])
+def test_an_episodes_metadata_and_whole_rewards_come_back(root, tmp_path, storage):
+    class Labels(minari.EpisodeMetadataCallback):
+        def __call__(self, episode):
+            return super().__call__(episode) | {"success": True, "task": "go", "grade": 0.5}
+
+    env = gymnasium.make("CliffWalking-v1", max_episode_steps=4)
+    theirs = collect_with_minari(env, storage, range(2), episode_metadata_callback=Labels)
+    ours = rlrec.import_dataset(root / "theirs-v0", tmp_path / "in.h5")
+    rlrec.export(ours, root / "back-v0", format="minari")
+    back = minari.load_dataset("back-v0")
+    found, wanted = (list(each.storage.get_episode_metadata(range(2))) for each in (back, theirs))
+    assert found == [pytest.approx(each) for each in wanted]
+    assert back[0].rewards.dtype == theirs[0].rewards.dtype == np.int64
