@@ -275,6 +275,15 @@ def test_an_agents_export_names_no_environment(shifts, tmp_path, format, recwarn
     result = rlrec.export(shifts, tmp_path / "one-v0", **options)
     said = " ".join([*result["notes"], *(str(each.message) for each in recwarn)])
     assert "names no environment" in said or "cannot recover its environment" in said
+    assert "transform" not in said
+
+
+def test_the_lives_of_one_game_share_a_split(shifts, tmp_path):
+    rlrec.export(shifts, tmp_path / "one.npz", format="npz", agent="second", validation=0.5)
+    first_lives, second_lives = (
+        np.load(tmp_path / "one.npz")["episodes/splits/valid"].reshape(3, 2).T
+    )
+    assert first_lives.tolist() == second_lives.tolist() and first_lives.sum() == 2
 
 
 @pytest.mark.parametrize("format", ["npz", "parquet"])
