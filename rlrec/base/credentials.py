@@ -51,7 +51,7 @@ _OF_ARRAYS = {
     ("inputs", "arrays"),
     ("origin", "names"),
     *(("origin", "details", name) for name in ("types", "arrow_types", "constants")),
-    *(("origin", "details", name) for name in ("features", "numbered")),
+    *(("origin", "details", name) for name in ("features", "numbered", "leaves", "owners")),
 }
 
 
