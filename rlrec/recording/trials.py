@@ -34,7 +34,7 @@ _TRIAL_SECONDS = 1.0
 _ROUNDS = ((1, 16), (4, 64), (8, 512), (16, 4096))
 _ROUNDS_AFTER_AN_EDIT = (*_ROUNDS, *((4**power, NO_LIMIT) for power in range(2, 10)))
 CHECK_SECONDS, SECONDS_AFTER_AN_EDIT = 2.0, 30.0
-_VECTOR_STEPS = 1024
+_VECTOR_STEPS, _LONGER_FOR_CHANCE = 1024, 16
 _DRAWN_STEPS = 2
 """Rendering is slow, so frames are compared in one short episode of each source."""
 
@@ -197,7 +197,9 @@ def _change_in_rounds(
                 consistent.append(own)
                 continue
             number, clause = change
-            others = limits_of(spread(own, TRIAL_EPISODES), steps)
+            # A simulator has had one short round, in which a rare chance event may not recur.
+            longer = steps * _LONGER_FOR_CHANCE if plan.options.vector else steps
+            others = limits_of(spread(own, TRIAL_EPISODES), longer)
             if is_edited or _repeats(plan, trials, {number: limits[number]}, others, draws):
                 return clause
         waiting = consistent  # the other sources never repeated
