@@ -114,10 +114,10 @@ class DrawsWhenBuilt(Walk):
         return self.layout
 
 
-@pytest.mark.parametrize("workers", [None, 2])
-def test_a_constructor_that_draws_unseeded_numbers_warns(tmp_path, workers):
+@pytest.mark.parametrize("options", [{}, {"episode_timeout": 60}], ids=["here", "in a worker"])
+def test_a_constructor_that_draws_unseeded_numbers_warns(tmp_path, options):
     with pytest.warns(rlrec.RlrecWarning, match="constructor draws unseeded numbers"):
-        rlrec.collect(f"{THIS}:DrawsWhenBuilt", tmp_path / "a.h5", episodes=9, workers=workers)
+        rlrec.collect(f"{THIS}:DrawsWhenBuilt", tmp_path / "a.h5", episodes=9, **options)
 
 
 def test_frozen_lake_warns_of_a_random_map_and_not_of_a_named_one(out, monkeypatch):
