@@ -4,6 +4,8 @@ import contextlib
 import glob
 import os
 import tempfile
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -48,7 +50,10 @@ def open_files(request: Request, opener: Opener) -> Iterator[ArrayFile]:
             f"'{os.path.join(request.name, '**', '*' + min(kinds))}' for all, or "
             f"'{os.path.join(request.name, '*' + min(kinds))}' for those at the top."
         )
-    with contextlib.closing(_OpenFiles(request, paths, opener)) as files:
+    with (
+        contextlib.closing(_OpenFiles(request, paths, opener)) as files,
+        tempfile.TemporaryFile(dir=request.scratch) as spool,
+    ):
         first = files[0]
         roots = [name.partition("/")[0] for name in first.arrays]
         usual = [root for root in [*roots, *first.arrays] if role_named(root) == ACTIONS]
@@ -71,7 +76,11 @@ def open_files(request: Request, opener: Opener) -> Iterator[ArrayFile]:
             file.unread |= files[index].unread
             return files[index].arrays
 
-        join(file, [os.path.basename(path) for path in paths], arrays_of, actions)
+        try:
+            join(file, list(map(os.path.basename, paths)), arrays_of, actions, spool=spool)
+        except (OSError, ValueError, zipfile.BadZipFile, zlib.error):
+            with as_damage(files.latest):
+                raise
         if markers := [name for name in file.unread if role_named(name) in MARKERS]:
             raise RlrecError(
                 f"The files of {request.name} have {markers[0]}, so each holds several episodes. "
@@ -92,6 +101,8 @@ class _OpenFiles:
     def __init__(self, request: Request, paths: list[str], opener: Opener) -> None:
         self._request, self._paths, self._opener = request, paths, opener
         self._open: dict[int, tuple[ArrayFile, contextlib.ExitStack]] = {}
+        self.latest = request.name
+        """The name of the file that was opened last."""
 
     def __getitem__(self, index: int) -> ArrayFile:
         if index not in self._open:
@@ -99,7 +110,7 @@ class _OpenFiles:
                 self._open.pop(next(iter(self._open)))[1].close()
             path = self._paths[index]
             in_folder = os.path.join(self._request.name, os.path.basename(path))
-            name = path if self._request.files else in_folder
+            self.latest = name = path if self._request.files else in_folder
             with contextlib.ExitStack() as stack, as_damage(name):
                 scratch = stack.enter_context(
                     tempfile.TemporaryDirectory(dir=self._request.scratch)

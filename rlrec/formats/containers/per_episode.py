@@ -1,8 +1,10 @@
 """Joining episodes that have arrays of their own: numbered groups, files, and d3rlpy 2's."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import IO
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from rlrec.values.columns import ACTIONS, SPLITS, text_array
 
 ArraysOf = Callable[[int, str | None], Mapping[str, Array]]
 """Opens the arrays of the episode at a place in the order, or at least the one that is named."""
+_MOST_SPOOLED_BYTES = 1 << 18
 _IN_GROUP = re.compile(r"(?P<group>(?:[^/]*/)*?[^/\d]*)(?P<number>\d{1,18})/(?P<name>.+)")
 _OF_D3RLPY = re.compile(r"(?P<name>.*?\D)_(?P<number>\d{1,18})(?:_(?P<member>\d+))?")
 
@@ -108,16 +111,18 @@ def join(
     arrays_of: ArraysOf,
     actions: str,
     may_run_over: Collection[str] = (),
+    spool: IO[bytes] | None = None,
 ) -> None:
     """Give `file` each array of these episodes as one. Only their sizes are held in memory.
 
     The arrays in `may_run_over` can have more rows than steps, and the rest becomes a reset info.
+    Small arrays are copied to `spool` as they are met, for episodes that are slow to open again.
     """
     found: dict[str, _Gathered] = {}
     for index in range(len(names)):
         for name, array in arrays_of(index, None).items():
             if name not in found:
-                found[name] = _Gathered(name, len(names), arrays_of)
+                found[name] = _Gathered(name, len(names), arrays_of, spool)
             found[name].note(index, array)
     counted = next((each for name, each in found.items() if is_under(name, actions)), None)
     if counted is None or (counted.counts <= 0).all():
@@ -152,8 +157,14 @@ def join(
 class _Gathered:
     """The sizes that one array has in each episode."""
 
-    def __init__(self, name: str, episodes: int, arrays_of: ArraysOf) -> None:
-        self._name, self._arrays_of = name, arrays_of
+    def __init__(
+        self, name: str, episodes: int, arrays_of: ArraysOf, spool: IO[bytes] | None
+    ) -> None:
+        self._name, self._arrays_of, self._spool = name, arrays_of, spool
+        self._offsets = np.full(episodes if spool else 0, -1)
+        """Where each episode's rows lie in the spool. -1 where they do not."""
+        self._spooled: np.dtype | None = None
+        """The type of a whole row in the spool, which is that of the first rows put there."""
         self.counts = np.full(episodes, -1)
         """The rows in each episode, where a single value is one. -1 where it is missing."""
         self._shapes: set[tuple[int, ...]] = set()
@@ -161,10 +172,25 @@ class _Gathered:
         self._has_masks, self._flaw = False, ""
 
     def _array(self, index: int) -> Array:
-        return self._arrays_of(index, self._name)[self._name]
+        if not (self._spool and self._spooled is not None and self._offsets[index] >= 0):
+            return self._arrays_of(index, self._name)[self._name]
+        self._spool.seek(self._offsets[index])
+        content = self._spool.read(self.counts[index] * self._spooled.itemsize)
+        return Array(np.frombuffer(content, self._spooled))
+
+    def _copy_to(self, spool: IO[bytes], index: int, array: Array) -> None:
+        size = math.prod(array.shape) * array.rows.dtype.itemsize
+        if array.is_numbers and array.mask is None and 0 < size <= _MOST_SPOOLED_BYTES:
+            row = np.dtype((array.rows.dtype, array.shape[1:]))
+            self._spooled = row if self._spooled is None else self._spooled
+            if row == self._spooled:
+                self._offsets[index] = spool.tell()
+                spool.write(np.asarray(array.rows[slice(None) if array.shape else ()]).tobytes())
 
     def note(self, index: int, array: Array) -> None:
         self.counts[index] = array.length if array.shape else 1
+        if self._spool:
+            self._copy_to(self._spool, index, array)
         if self.counts[index]:
             self._shapes.add(array.shape[1:])
             self._dtypes.add(array.rows.dtype)
