@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rlrec
-from tests.core.formats.support import assert_same, quietly, write_flat
+from tests.core.formats.support import IMAGE, assert_same, quietly, record, write_flat
 
 SEEDS = range(6)
 
@@ -69,3 +69,14 @@ def test_dreamer(tmp_path, seed, blocks):
     for path, arrays in zip(sorted((tmp_path / "out").glob("*.npz")), episodes, strict=True):
         with np.load(path) as found:
             assert_identical(dict(found), arrays)
+
+
+@pytest.mark.parametrize("seed", SEEDS[:3])
+def test_pl_dreamer(tmp_path, seed):
+    own = record(tmp_path / "own.h5", IMAGE, episodes=5, seed=seed)
+    rlrec.export(own, tmp_path / "in", format="pl-dreamer")
+    dataset, _ = round_trip(tmp_path / "in", "pl-dreamer", "out", unknown_ends="truncated")
+    assert dataset.lengths.tolist() == own.lengths.tolist()
+    for path in (tmp_path / "in").glob("*.npz"):
+        with np.load(path) as wanted, np.load(tmp_path / "out" / path.name) as found:
+            assert_identical(dict(found), dict(wanted))
