@@ -3,7 +3,16 @@
 import argparse
 import warnings
 
-from scripts.benchmarks import imports, phases, reading, recording, robots, scale, simulators
+from scripts.benchmarks import (
+    imports,
+    phases,
+    reading,
+    recording,
+    robots,
+    scale,
+    simulators,
+    storing,
+)
 from scripts.benchmarks.measuring import SETTINGS
 
 GROUPS = {
@@ -15,6 +24,9 @@ GROUPS = {
     "pixels": simulators.pixels,
     "cnn": simulators.cnn,
     "envpool": simulators.envpool,
+    "floor": storing.beside_the_floor,
+    "storing-envpool": storing.beside_envpool,
+    "lanes-memory": storing.memory,
     "replay": recording.replay,
     "workers": recording.workers,
     "start-up": recording.start_up,

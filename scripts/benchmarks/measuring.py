@@ -34,14 +34,14 @@ class Figure:
 class Race:
     """Contenders take turns, round after round. Each returns how many things it did."""
 
-    def __init__(self, cores=1, warm_up=True, **contenders):
+    def __init__(self, cores=1, warm_up=True, clock=time.perf_counter, **contenders):
         self.costs = {name: [] for name in contenders}
         with pinned(cores):
             for round_ in range(-warm_up, SETTINGS["rounds"]):
                 for name in list(contenders)[:: 1 if round_ % 2 else -1]:
-                    start = time.perf_counter()
+                    start = clock()
                     result = contenders[name]()
-                    seconds = time.perf_counter() - start
+                    seconds = clock() - start
                     # A contender that leaves out its start-up times itself.
                     count, seconds = result if isinstance(result, tuple) else (result, seconds)
                     if round_ >= 0:

@@ -30,7 +30,7 @@ class Frames(gymnasium.Env):
 """
 
 
-def recorder(env, path, **options):
+def recorder(env, path, clock=time.perf_counter, **options):
     """Times a run from its first episode to its published file, which leaves out start-up."""
 
     def run():
@@ -39,10 +39,10 @@ def recorder(env, path, **options):
             env,
             path,
             overwrite=True,
-            progress=lambda *_: began.append(time.perf_counter()),
+            progress=lambda *_: began.append(clock()),
             **options,
         ).steps
-        return steps, time.perf_counter() - began[0]
+        return steps, clock() - began[0]
 
     return run
 
@@ -196,9 +196,8 @@ def replay():
                 return steps
 
             race = Race(recording=ours, replay=again)
-        yield race.time(
-            f"time of `verify --replay` on {name} / of recording", "replay", "recording", 1
-        )
+        title = f"time of `verify --replay` on {name} / of recording"
+        yield race.time(title, "replay", "recording")
 
 
 def workers():

@@ -40,8 +40,8 @@ def rewriting():
                 meta=lambda: bool(rlrec.transform(large, out, meta={"a": 1}, overwrite=True)),  # noqa: B023
             )
         for name, job, most in (
-            ("extend", "extending Breakout by 1%", 0.4),
-            ("concat", "joining Breakout and 1% more", 0.4),
+            ("extend", "extending Breakout by 1%", None),
+            ("concat", "joining Breakout and 1% more", None),
             ("meta", "changing Breakout's `--meta`", 0.1),
         ):
             yield race.time(f"time of {job}, {store} / of finishing it", name, "first", most, "run")

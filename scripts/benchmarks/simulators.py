@@ -59,7 +59,7 @@ def pixels():
                 bare=bare,
             )
             sizes = [rlrec.inspect(path / file) for file in ("a.zarr", "a.h5")]
-        yield race.speed(f"{game}, Zarr / ALE's `AtariVectorEnv`", "zarr", "ale", 0.85)
+        yield race.speed(f"{game}, Zarr / ALE's `AtariVectorEnv`", "zarr", "ale", 0.9)
         yield race.speed(f"{game}, HDF5 / ALE's `AtariVectorEnv`", "h5", "ale", 0.75)
         yield race.speed(f"{game}, Zarr / EnvPool", "zarr", "envpool")
         yield race.speed(f"{game}, Zarr / bare loop", "zarr", "bare", 0.9 if judged else None)
@@ -112,4 +112,5 @@ def envpool():
             )
         flag, target = (", `--vector`", 2) if "vector" in options else ("", None)
         yield race.speed(f"random {name}{flag} / EnvPool", "ours", "theirs", target)
-        yield race.speed(f"recording from EnvPool's {own} / EnvPool", "through", "theirs")
+        if own != "HalfCheetah-v4":  # the group `storing-envpool` has that
+            yield race.speed(f"recording from EnvPool's {own} / EnvPool", "through", "theirs")
