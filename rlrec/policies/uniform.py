@@ -109,9 +109,12 @@ def _array_sampler(space: spaces.Space) -> Callable[[np.random.Generator, int], 
         return lambda rng, count: (rng.random(count) * choices).astype(np.int64) + start
     if type(space) is spaces.Box and space.dtype.kind == "f" and space.is_bounded() and space.shape:
         low, high = space.low.astype(np.float64), space.high.astype(np.float64)
+        # NumPy repeats a number much faster than a short row.
+        if low.size and np.ptp(low) == np.ptp(high) == 0 and low.flat[0] < high.flat[0]:
+            low, high = np.array(low.flat[0]), np.array(high.flat[0])
 
         def draw_box(rng: np.random.Generator, count: int) -> np.ndarray:
-            share = rng.random((count, *low.shape))
+            share = rng.random((count, *space.shape))
             actions = low * (1 - share) + high * share
             return np.minimum(np.maximum(actions, low), high).astype(space.dtype)
 

@@ -1,5 +1,6 @@
 """A policy's actions for all the lanes of a batched simulator."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from rlrec.values.batches import stack_rows
 from rlrec.values.columns import VALUES, text_array
 from rlrec.values.snapshot import snapshot
 from rlrec.writing.encoder import Start
+
+_NUMBERS_PER_DRAW = 1 << 13
 
 
 class VectorActor:
@@ -36,12 +39,13 @@ class VectorActor:
         self._random = policy if isinstance(policy, RandomPolicy) and policy.draws_arrays else None
         if self._random:
             tracker.buffer.usual_outputs = self._random.outputs
+            self._drawn = self._random_batches(self._random)
         self._outputs = text_array([{}] * tracker.count)
 
     def act(self, observations: Any, infos: Any) -> tuple[Any, np.ndarray | None]:
         tracker = self._tracker
         if self._random and "action_mask" not in infos:
-            return self._random.draw(self._rng, tracker.count), None
+            return next(self._drawn), None
         if isinstance(self._policy, BatchedPolicy):
             return self._act_on_batch(self._policy, infos)
         live = np.flatnonzero(tracker.numbers >= 0).tolist()
@@ -56,6 +60,14 @@ class VectorActor:
         space = self._setup.action_space
         empty: Any = create_empty_array(space, tracker.count)
         return concatenate(space, self._actions, empty), outputs
+
+    def _random_batches(self, policy: RandomPolicy) -> Iterator[np.ndarray]:
+        """Draws for several steps at once, which gives the same actions in fewer calls."""
+        lanes = self._tracker.count
+        steps = max(1, _NUMBERS_PER_DRAW // (lanes * max(1, self._idle_actions[0].size)))
+        while True:
+            drawn = policy.draw(self._rng, steps * lanes)
+            yield from drawn.reshape(steps, lanes, *drawn.shape[1:])
 
     def _final_value(self, lane: int, observation: Any) -> float | None:
         return self._policy.final_value(self._turn(lane, observation, self._turns[lane].info))
