@@ -82,6 +82,8 @@ class AnomalyFinder:
                 values = values.astype(low.dtype, copy=False)
         if values.dtype == np.uint8 and (inner_low, inner_high) == (0, 255):  # images
             return None
+        if (inner_low, inner_high) == (-np.inf, np.inf):
+            return None
         if values.min() >= inner_low and values.max() <= inner_high:
             return None
         outside = (values < low) | (values > high)
