@@ -8,6 +8,7 @@ from isal import isal_zlib
 ZLIB_HEADER, GZIP_HEADER = 15, 31
 GZIP_LEVEL = 2  # ISA-L's. It is as small as zlib's 3, and ten times as fast
 ZSTD_LEVEL = 3
+_SAMPLE_BYTES = 1 << 14
 crc32 = isal_zlib.crc32
 
 
@@ -41,6 +42,12 @@ def zstd(content: Any, level: int = ZSTD_LEVEL) -> bytes:
     from numcodecs import Zstd
 
     return Zstd(level, checksum=True).encode(content)
+
+
+def halves(content: Any) -> bool:
+    """Whether zstd would bring some bytes to half their size, to judge by a sample."""
+    sample = memoryview(content)[len(content) // 2 :][:_SAMPLE_BYTES]
+    return 2 * len(zstd(sample, level=1)) < len(sample)
 
 
 def unzstd(content: bytes) -> bytes:

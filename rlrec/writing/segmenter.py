@@ -36,7 +36,7 @@ class Segmenter:
         label: Labeller = lambda numbers, episodes: {},
     ) -> None:
         self._label = label
-        self._filters, self._scratch, self._emit = BlockFilter(chain, notify), scratch, emit
+        self._filters, self.scratch, self._emit = BlockFilter(chain, notify), scratch, emit
         self._long: dict[int, _LongEpisode] = {}
 
     def add(self, numbers: Sequence[int], steps: Block, episodes: Block) -> None:
@@ -56,6 +56,10 @@ class Segmenter:
             returns = Column(np.array([episode.total_reward]))
             self._finish(episode.builder, numbers, row | {RETURNS: returns})
 
+    def move_to_disk(self, number: int) -> None:
+        """Keep the pieces of an episode out of memory, for a caller that has many under way."""
+        self._long[number].builder.move_to_disk()
+
     def discard(self, number: int) -> None:
         """Drop the pieces of an episode that will not end."""
         if episode := self._long.pop(number, None):
@@ -65,7 +69,7 @@ class Segmenter:
         lengths = episodes[LENGTHS].values
         steps, episodes = self._filters.whole_episodes(steps, episodes, lengths)
         returns = episode_sums(steps[REWARDS].values, lengths)
-        builder = SegmentBuilder(self._scratch)
+        builder = SegmentBuilder(self.scratch)
         builder.add_steps(steps)
         self._finish(builder, numbers, episodes | {RETURNS: Column(returns)})
 
@@ -74,7 +78,7 @@ class Segmenter:
 
     def _add_steps(self, number: int, steps: Block) -> None:
         if number not in self._long:
-            builder = SegmentBuilder(self._scratch)
+            builder = SegmentBuilder(self.scratch)
             self._long[number] = _LongEpisode(builder, self._filters.chain.start())
         episode = self._long[number]
         steps = self._filters.steps(steps, episode.filters)

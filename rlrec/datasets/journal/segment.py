@@ -37,7 +37,7 @@ class Segment:
     payload: IO[bytes]
 
 
-def payload_buffer(scratch: str | None) -> IO[bytes]:
+def payload_buffer(scratch: str | None) -> "tempfile.SpooledTemporaryFile[bytes]":
     """A buffer that moves to disk once it is large."""
     return tempfile.SpooledTemporaryFile(_ON_DISK_FROM_BYTES, dir=scratch)
 
@@ -71,6 +71,9 @@ class SegmentBuilder:
         }
         return Segment(header, self._payload)
 
+    def move_to_disk(self) -> None:
+        self._payload.rollover()
+
     def discard(self) -> None:
         self._payload.close()
 
@@ -82,7 +85,8 @@ class SegmentBuilder:
             values = column.values if column.mask is None else column.values[column.mask]
             content = content_of(values)
             is_large = len(content) * rows_in_all >= _COMPRESS_FROM_BYTES * len(column.values)
-            compressed = is_large and (values.dtype.kind == "O" or values[0].nbytes >= 1024)
+            is_wide = is_large and (values.dtype.kind == "O" or values[0].nbytes >= 1024)
+            compressed = is_wide and codecs.halves(content)
             pieces = [codecs.zstd(content, level=1) if compressed else content]
             if column.mask is not None:
                 pieces.append(content_of(column.mask))
