@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,6 +17,7 @@ from rlrec.envs.lookup import find_env
 from rlrec.envs.make import explain_failure
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import AUTORESET_MODES, EnvSettings
+from rlrec.values.columns import INFOS
 from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot_info
 
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES
@@ -190,24 +191,42 @@ def _on_the_host(values: Any) -> Any:
     return snapshot_info(values) if is_foreign else values
 
 
-def info_arrays(infos: Any, count: int, path: str) -> dict[str, np.ndarray]:
-    """Copies of the leaves by path, if all are arrays with numbers for every lane. Else none."""
-    infos = _on_the_host(infos)
-    if type(infos) is np.ndarray:
-        fits = infos.shape[:1] == (count,) and infos.size and infos.dtype.type in IMMUTABLE
-        return {path: infos.copy()} if fits and infos.dtype.isnative else {}
+def info_arrays(
+    infos: Any, lanes: np.ndarray, ignored: Container[str] = (), path: str = INFOS
+) -> dict[str, np.ndarray] | None:
+    """Copies of the leaves by path, without the keys that are `ignored` or that `lanes` all lack.
+
+    `lanes` has a flag for each lane. None unless every other key has numbers for all those flagged.
+    """
     if type(infos) is not dict or path.count("/") >= MAX_DEPTH - 1:
-        return {}
+        return None
     arrays: dict[str, np.ndarray] = {}
     for key, values in infos.items():
-        if _is_mask(key, infos):
-            if not np.array_equal(_on_the_host(values), np.ones(count, bool)):
-                return {}
-        elif type(key) is str and (found := info_arrays(values, count, f"{path}/{escape(key)}")):
+        if type(key) is not str:
+            return None
+        if key in ignored or _is_mask(key, infos):
+            continue
+        if (present := _on_the_host(infos.get(f"_{key}"))) is not None:
+            if type(present) is not np.ndarray or present.shape != lanes.shape:
+                return None
+            if not (count := np.count_nonzero(present[lanes])):
+                continue
+            if count < np.count_nonzero(lanes):
+                return None
+        values, inner = _on_the_host(values), f"{path}/{escape(key)}"
+        if _has_numbers_for(values, len(lanes)):
+            arrays[inner] = values.copy()
+        elif found := info_arrays(values, lanes, path=inner):
             arrays |= found
         else:
-            return {}
+            return None
     return arrays
+
+
+def _has_numbers_for(values: Any, lanes: int) -> bool:
+    if type(values) is not np.ndarray or values.shape[:1] != (lanes,) or not values.size:
+        return False
+    return values.dtype.type in IMMUTABLE and values.dtype.isnative
 
 
 def _is_mask(key: Any, infos: Mapping[Any, Any]) -> bool:

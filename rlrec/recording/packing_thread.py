@@ -8,12 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from rlrec.base.cpus import thread_count
+
 FLUSH_SECONDS = 1.0
 _WAIT_AFTER_SIGNAL_SECONDS = 3.0
 
 
 class PackingThread:
-    """Does a buffer's work while the step loop waits, and flushes if the loop is slow to ask.
+    """Does a buffer's work for the step loop, and flushes if the loop is slow to ask.
 
     Python raises signals in the main thread, so none leaves work here half done. The thread is a
     daemon, so that a filter or a condition that hangs cannot keep a stopped job alive.
@@ -24,7 +26,8 @@ class PackingThread:
         self._flushed_at = time.monotonic()
         self._work: queue.SimpleQueue[tuple[Future, Callable[[], Any]] | None] = queue.SimpleQueue()
         self.error: BaseException | None = None
-        """What a flush that nobody asked for has raised. The next `run` raises it."""
+        """What a flush that nobody waited for has raised. The next `run` raises it."""
+        self._overlaps = thread_count() > 1
         threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
@@ -38,8 +41,11 @@ class PackingThread:
                     return
                 _settle(*work)
             if time.monotonic() - self._flushed_at > FLUSH_SECONDS:
-                _settle(late := Future[None](), self._flush_now)
-                self.error = self.error or late.exception()
+                self._flush_unwatched()
+
+    def _flush_unwatched(self) -> None:
+        _settle(done := Future[None](), self._flush_now)
+        self.error = self.error or done.exception()
 
     def _flush_now(self) -> None:
         self._flushed_at = time.monotonic()
@@ -50,6 +56,14 @@ class PackingThread:
 
     def flush(self) -> None:
         self.run(self._flush_now)
+
+    def start_flush(self) -> None:
+        """With several cores, wait only for the flush before, so that the loop steps meanwhile."""
+        if not self._overlaps:
+            self.flush()
+            return
+        self.run(lambda: None)
+        self._work.put((Future(), self._flush_unwatched))
 
     def _wait_for(self, function: Callable[[], Any], seconds: float | None) -> None:
         self._work.put((done := Future[None](), function))

@@ -160,10 +160,10 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
     ) -> None:
         super().__init__(env)
         infos = lenient_flag("infos", infos)
-        _, observation_space, action_space = lanes_and_spaces(env)
+        lanes, observation_space, action_space = lanes_and_spaces(env)
         spaces, mode = (observation_space, action_space), find_autoreset_mode(env, autoreset_mode)
         self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite, resume)
-        buffer = VectorBuffer(self._run.encoder, self._run.segmenter)
+        buffer = VectorBuffer(lanes, self._run.encoder, self._run.segmenter)
         self._tracker = EpisodeTracker(env, mode, buffer, infos)
         self._tracker.started = self._run.first
         self._run.on_close(self._last_steps)

@@ -24,6 +24,7 @@ from rlrec.values.columns import (
     final_path,
     is_episode_path,
     paths_under,
+    rows_of,
     spread,
     text_array,
 )
@@ -150,6 +151,17 @@ def join_blocks(blocks: Sequence[Block]) -> Block:
     schema = merge_schemas(map(schema_of, blocks))
     counts = [len(next(iter(block.values())).values) for block in blocks]
     return concatenate([conform(block, count, schema) for block, count in zip(blocks, counts)])
+
+
+def interleaved(first: Block, second: Block, is_second: np.ndarray) -> Block:
+    """The rows of two blocks of any schemas, with those of the second where `is_second` is true."""
+    schema = merge_schemas([schema_of(first), schema_of(second)])
+    count = int(np.count_nonzero(is_second))
+    others = len(is_second) - count
+    joined = concatenate([conform(first, others, schema), conform(second, count, schema)])
+    seconds = np.cumsum(is_second)
+    places = np.where(is_second, others + seconds - 1, np.arange(len(is_second)) - seconds)
+    return rows_of(joined, places)
 
 
 def _concatenate(columns: list[Column]) -> Column:

@@ -17,6 +17,7 @@ from rlrec.values.infos import pack_dicts, pack_values
 from rlrec.values.jsontext import dumps
 from rlrec.values.numbers import BadValue, stack
 from rlrec.values.packing import pack_leaf, pack_rows
+from rlrec.values.schema import interleaved
 from rlrec.values.snapshot import snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, AgentDict, leaves, space_leaves
 
@@ -35,14 +36,23 @@ class Start(NamedTuple):
     task: str | None = None
 
 
+class BatchInfos(NamedTuple):
+    """The infos of some steps of a batched simulator."""
+
+    arrays: dict[str, np.ndarray]
+    """Numbers by the path of their column, with a row for each step."""
+    dicts: np.ndarray | None = None
+    """For each step, a dict that stands in for its row of the arrays, or else None."""
+
+
 class RawSteps(NamedTuple):
     """Each field has a row for each step."""
 
     observations: SpaceRows
     actions: SpaceRows
     rewards: Any
-    infos: Sequence[Any] | dict[str, np.ndarray]
-    """A dict for each step, or an array of numbers for each column."""
+    infos: Sequence[Any] | BatchInfos
+    """A dict for each step, unless they come from a batched simulator."""
     outputs: Sequence[Any]
     """What the policy gave beside its actions. One item stands for all the steps."""
 
@@ -169,10 +179,16 @@ class Encoder:
             **self._outputs(outputs, len(rewards)),
         }
 
-    def _infos(self, infos: Sequence[Any] | dict[str, np.ndarray]) -> Block:
-        if isinstance(infos, dict):
-            return {path: Column(values) for path, values in infos.items()}
-        return pack_dicts(infos, columns.INFOS, self._notify)
+    def _infos(self, infos: Sequence[Any] | BatchInfos) -> Block:
+        if not isinstance(infos, BatchInfos):
+            return pack_dicts(infos, columns.INFOS, self._notify)
+        block = {path: Column(values) for path, values in infos.arrays.items()}
+        if infos.dicts is None or not (is_dict := np.not_equal(infos.dicts, np.array(None))).any():
+            return block
+        packed = pack_dicts(infos.dicts[is_dict].tolist(), columns.INFOS, self._notify)
+        if is_dict.all():
+            return packed
+        return interleaved(columns.rows_of(block, ~is_dict), packed, is_dict)
 
     def _outputs(self, outputs: Sequence[Any], count: int) -> Block:
         if count > 1 and all(map(operator.is_, outputs, itertools.repeat(outputs[0]))):

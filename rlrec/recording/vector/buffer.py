@@ -1,133 +1,222 @@
 """Sorting the batches of a vector environment into episodes, in array operations."""
 
+import itertools
+import math
+from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
-from rlrec.base.tree import nest
-from rlrec.envs.vector import split_infos
 from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.packing_thread import PackingThread
+from rlrec.recording.vector.held_steps import Rows, SpilledSteps, StepRing, step_bytes
 from rlrec.values import columns
-from rlrec.values.columns import paths_under, text_array
-from rlrec.writing.encoder import Encoder, RawEnds, RawEpisodes, RawSteps, Start
+from rlrec.values.columns import paths_under
+from rlrec.writing.encoder import BatchInfos, Encoder, RawEnds, RawEpisodes, RawSteps, Start
 from rlrec.writing.segmenter import Segmenter
 
-Rows = dict[str, np.ndarray]
-"""Raw values by path. The policy's outputs are one dict to a row, and infos can be too."""
-NUMBERS, OUTPUTS = "numbers", "outputs"
-_BATCH_BYTES = 1 << 22
-_LONG_BYTES = 1 << 20
+NUMBERS, LANES, OUTPUTS = "numbers", "lanes", "outputs"
+_STOPS, _HELD = "stops", "held"
+HELD_BYTES, HELD_LANE_BYTES = 1 << 27, 1 << 21
+"""The most memory that the steps of episodes under way take, in all and in one lane."""
+BATCH_BYTES = 3 << 20
+"""About how much is packed at a time. A segment of this size does not yet go through a file."""
+MAX_LANES_IN_PIECES = 128
+"""With more lanes, the pieces of long episodes would be too small, and too many files be open."""
 _PLAIN_START = Start()
 
 
 class VectorBuffer:
-    """Takes rows of many episodes, mixed in any way, and passes on each episode once it ends.
+    """Takes a step of every lane at a time, and passes on each episode once it ends.
 
-    The loop's thread appends to `_steps` and `_ends`, and sets an episode's start before it adds
-    any of its steps. All else happens in the packing thread.
+    Steps wait in a ring. The earlier steps of an episode that outgrows it go to the segmenter as
+    pieces if there are few lanes, and else to disk until the episode ends.
+
+    The loop's thread appends to `_waiting`, and sets an episode's start before it adds any of its
+    steps. All else happens in the packing thread.
     """
 
-    def __init__(self, encoder: Encoder, segmenter: Segmenter) -> None:
+    _ring: StepRing
+
+    def __init__(self, lanes: int, encoder: Encoder, segmenter: Segmenter) -> None:
         self._encoder, self._segmenter = encoder, segmenter
         self.starts: dict[int, Start] = {}
         """By number, for the episodes whose start is not the default."""
         self.final_values: dict[int, float | None] = {}
         """By number, for truncated episodes. Each is set before its episode's end is added."""
         self.usual_outputs = NO_OUTPUTS
-        """Of the steps that come without."""
-        self._steps: list[Rows] = []
-        self._ends: list[Rows] = []
-        self._carried: list[Rows] = []
-        """The rows of episodes that go on."""
-        self._earlier_steps: dict[int, int] = {}
-        """By number, how many steps of each long episode were passed on in pieces."""
+        """The policy's outputs in the steps that come without any."""
+        self._waiting: deque[tuple[np.ndarray | None, Rows, int]] = deque()
+        """Steps with their episodes' numbers and their size, and ends with None and 0."""
         self._waiting_bytes = 0
-        self._thread = PackingThread(self._sort_and_pack)
+
+        self._numbers = np.full(lanes, -1)
+        """Each lane's episode, or -1 if it has none that is recorded."""
+        self._began, self._held_from = np.zeros((2, lanes), np.int64)
+        """For each lane, the ring's time at its episode's first step, and at the first one held."""
+        self._ends: list[Rows] = []
+        self._lost: set[int] = set()
+        """The episodes of which some steps could not be stored."""
+        self._step_bytes = self._most_held = self._full_at = 0
+        self._spilled = SpilledSteps(segmenter.scratch)
+        self._uses_pieces = lanes <= MAX_LANES_IN_PIECES
+        self._thread = PackingThread(self._pack_waiting)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._thread.close(error)
+        try:
+            self._thread.close(error)
+        finally:
+            self._spilled.clear()
 
-    def add_steps(self, rows: Rows) -> None:
-        """Rows with a negative number are left out."""
-        self._steps.append(rows)
-        self._waiting_bytes += sum(values.nbytes for values in rows.values())
-        if self._waiting_bytes > _BATCH_BYTES or self._thread.error:
+    def add_step(self, numbers: np.ndarray, rows: Rows) -> None:
+        """Takes a row for each lane. Those whose episode's number is negative are left out."""
+        self._waiting.append((numbers, rows, size := step_bytes(rows)))
+        self._waiting_bytes += size
+        if self._waiting_bytes > BATCH_BYTES or self._thread.error:
             self._waiting_bytes = 0
-            self._thread.flush()
+            self._thread.start_flush()
 
     def add_ends(self, rows: Rows) -> None:
-        """A row for each episode: its number, flags and final observation."""
-        self._ends.append(rows)
+        """Takes the lane, the flags and the final observation of episodes that have just ended."""
+        self._waiting.append((None, rows, 0))
 
-    def _sort_and_pack(self) -> None:
-        # Ends first: the loop may be adding more, and an end comes after its episode's steps.
-        ends, steps = _drain(self._ends), _drain(self._steps)
-        if not (ends or steps):
-            return
-        parts = self._carried + steps
-        if not _info_columns(parts[-1]):  # once the tracker gives none, it never does again
-            parts = list(map(_with_info_dicts, parts))
-        for path, usual in ((columns.INFOS, {}), (OUTPUTS, self.usual_outputs)):
-            for part in parts if any(path in part for part in parts) else ():
-                if path not in part:
-                    part[path] = text_array([usual] * len(part[NUMBERS]))
-        rows = _joined(parts)
-        numbers = rows[NUMBERS]
-        order = _stable_order(numbers)[np.count_nonzero(numbers < 0) :]
-        numbers = numbers[order]
-        firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
-        present, counts = numbers[firsts], np.diff(firsts, append=len(numbers))
-        ending = _joined(ends) if ends else {NUMBERS: np.zeros(0, np.int64)}
-        ending = _take(ending, np.argsort(ending[NUMBERS]))
-        has_ended = np.isin(present, ending[NUMBERS])
-        row_bytes = sum(values[:1].nbytes for values in rows.values())
-        is_long = np.isin(present, list(self._earlier_steps)) | (
-            ~has_ended & (counts > 1) & (counts * row_bytes > _LONG_BYTES)
+    def _pack_waiting(self) -> None:
+        try:
+            for _ in range(len(self._waiting)):  # the loop may be adding more
+                numbers, rows, size = self._waiting[0]
+                if numbers is None:
+                    self._note_ends(rows)
+                else:
+                    self._hold(numbers, rows, size)
+                # Only now, since a Recorder goes on after a bad value, and must not skip a step.
+                self._waiting.popleft()
+        finally:
+            self._pack_ended()
+
+    def _hold(self, numbers: np.ndarray, rows: Rows, size: int) -> None:
+        if size > self._step_bytes * 1.125:  # as when infos begin to come as dicts
+            most = max(2, min(HELD_BYTES, HELD_LANE_BYTES * len(numbers)) // size)
+            if not self._step_bytes:
+                self._ring = StepRing(len(numbers), most)
+            self._step_bytes, self._most_held, self._full_at = size, most, 0
+        if (time := self._ring.time) >= self._full_at:
+            self._pack_ended()
+            self._make_room()
+        self._ring.append(rows)
+        if len(begun := (numbers != self._numbers).nonzero()[0]):
+            self._began[begun] = self._held_from[begun] = time
+        self._numbers = numbers
+
+    def _note_ends(self, rows: Rows) -> None:
+        lanes, time = rows[LANES], self._ring.time
+        self._ends.append(
+            rows
+            | {
+                NUMBERS: self._numbers[lanes],
+                _STOPS: np.full(len(lanes), time),
+                _HELD: time - self._held_from[lanes],
+                columns.LENGTHS: time - self._began[lanes],
+            }
         )
+        self._numbers[lanes] = -1
 
-        carried = np.repeat(~has_ended & ~is_long, counts)
-        for index in np.flatnonzero(is_long).tolist():
-            number, stop = int(present[index]), firsts[index] + counts[index]
-            if not has_ended[index]:  # it keeps a row, for its end flags to go on
-                stop -= 1
-                carried[stop] = True
-            if stop > firsts[index]:
-                end = _take(ending, np.flatnonzero(ending[NUMBERS] == number))
-                self._pack_piece(number, _take(rows, order[firsts[index] : stop]), end)
-        self._carried = [_take(rows, order[carried])]
-        if (whole := has_ended & ~is_long).any():
-            end = _take(ending, np.flatnonzero(~is_long[has_ended]))
-            self._pack(
-                end[NUMBERS].tolist(),
-                _take(rows, order[np.repeat(whole, counts)]),
-                counts[whole],
-                end,
-            )
+    def _make_room(self) -> None:
+        """Moves out of the ring the steps of each episode that fills more than half of its lane."""
+        time, is_live = self._ring.time, self._numbers >= 0
+        # An episode keeps a row, for its end flags to go on.
+        held = np.where(is_live, time - self._held_from, 0)
+        lanes = np.flatnonzero(held > max(1, self._most_held // 2))
+        for group in self._batches(held[lanes]):
+            self._move_out(lanes[group], held[lanes[group]] - 1)
+        self._full_at = int(self._held_from.min(initial=time, where=is_live)) + self._most_held
 
-    def _pack_piece(self, number: int, rows: Rows, end: Rows) -> None:
-        """Of a long episode. `end` has a row if this is its last piece."""
-        count, earlier = len(rows[NUMBERS]), self._earlier_steps.pop(number, 0)
-        self._pack([number], rows, np.array([count]), end, earlier)
-        if not len(end[NUMBERS]):
-            self._earlier_steps[number] = earlier + count
+    def _move_out(self, lanes: np.ndarray, counts: np.ndarray) -> None:
+        earlier = self._held_from[lanes] - self._began[lanes]
+        rows = self._ring.take(lanes, self._held_from[lanes] + counts, counts)
+        self._held_from[lanes] += counts
+        try:
+            for index, piece in enumerate(_split(rows, counts)):
+                number = int(self._numbers[lanes[index]])
+                if self._uses_pieces:
+                    self._pack_piece(number, piece, int(earlier[index]))
+                else:
+                    self._spilled.append(number, piece)
+        except Exception:
+            self._lost.update(self._numbers[lanes[index:]].tolist())
+            raise
+
+    def _pack_ended(self) -> None:
+        if not self._ends:
+            return
+        ends, self._ends = _joined(self._ends), []
+        order = np.argsort(ends[NUMBERS])
+        if self._lost:
+            order = order[np.isin(ends[NUMBERS][order], list(self._lost), invert=True)]
+        lengths = ends[columns.LENGTHS][order]
+        is_long = lengths > ends[_HELD][order]
+        if not self._uses_pieces:
+            is_long &= lengths > self._batch_rows
+        for index in order[is_long].tolist():
+            self._pack_long(_take(ends, np.array([index])))
+        for group in self._batches(lengths[~is_long]):
+            self._pack_whole(_take(ends, order[~is_long][group]))
+
+    @property
+    def _batch_rows(self) -> int:
+        return max(1, BATCH_BYTES * len(self._numbers) // self._step_bytes)
+
+    def _batches(self, counts: np.ndarray) -> list[slice]:
+        """Divides episodes with these numbers of rows into even groups of about one batch."""
+        total = max(1, int(counts.sum()))
+        wanted = math.ceil(total / self._batch_rows - 0.25)  # a little too much is not divided
+        batches = (np.cumsum(counts) - counts) * wanted // total
+        bounds = [*np.flatnonzero(np.diff(batches, prepend=-1)).tolist(), len(counts)]
+        return list(itertools.starmap(slice, itertools.pairwise(bounds)))
+
+    def _pack_whole(self, ends: Rows) -> None:
+        numbers, lengths = ends[NUMBERS].tolist(), ends[columns.LENGTHS]
+        rows = self._ring.take(ends[LANES], ends[_STOPS], ends[_HELD])
+        if (ends[_HELD] < lengths).any():
+            lasts = zip(numbers, _split(rows, ends[_HELD]))
+            rows = _joined([part for n, last in lasts for part in (*self._spilled.take(n), last)])
+        self._pack(numbers, rows, lengths, ends)
+
+    def _pack_long(self, end: Rows) -> None:
+        number, earlier = int(end[NUMBERS][0]), 0
+        for piece in self._spilled.take(number):
+            self._pack_piece(number, piece, earlier)
+            earlier += len(piece[columns.REWARDS])
+        rows = self._ring.take(end[LANES], end[_STOPS], end[_HELD])
+        self._pack([number], rows, end[_HELD], end, int((end[columns.LENGTHS] - end[_HELD])[0]))
+
+    def _pack_piece(self, number: int, rows: Rows, earlier_steps: int) -> None:
+        self._pack([number], rows, np.array([len(rows[columns.REWARDS])]), None, earlier_steps)
+        self._segmenter.move_to_disk(number)
 
     def _pack(
-        self, numbers: list[int], rows: Rows, counts: np.ndarray, end: Rows, earlier_steps: int = 0
+        self,
+        numbers: list[int],
+        rows: Rows,
+        counts: np.ndarray,
+        end: Rows | None,
+        earlier_steps: int = 0,
     ) -> None:
+        arrays, usual = _under(rows, columns.INFOS), self.usual_outputs
+        dicts = arrays.pop(columns.INFOS, None)
+        outputs = rows[OUTPUTS].tolist() if OUTPUTS in rows else [None]
         steps = RawSteps(
             _under(rows, columns.OBSERVATIONS),
             _under(rows, columns.ACTIONS),
             rows[columns.REWARDS],
-            rows[columns.INFOS].tolist() if columns.INFOS in rows else _info_columns(rows),
-            rows[OUTPUTS].tolist() if OUTPUTS in rows else [self.usual_outputs],
+            BatchInfos(arrays, dicts),
+            [usual if each is None else each for each in outputs],
         )
         ends = None
-        if len(end[NUMBERS]):
+        if end:
             flags = columns.TERMINATEDS, columns.TRUNCATEDS, columns.UNFINISHED
             ends = RawEnds._make(
                 [
@@ -144,38 +233,26 @@ class VectorBuffer:
         self._segmenter.add(numbers, *self._encoder.encode(raw))
 
 
-def _stable_order(numbers: np.ndarray) -> np.ndarray:
-    """NumPy sorts 16 bits several times as fast, and the episodes under way are close together."""
-    lowest, highest = int(numbers.view(np.uint64).min()), int(numbers.max())  # unsigned, to skip -1
-    if 0 <= highest < lowest + 2**15:
-        numbers = np.maximum(numbers - lowest, -1).astype(np.int16)
-    return np.argsort(numbers, kind="stable")
-
-
-def _info_columns(rows: Rows) -> Rows:
-    return {} if columns.INFOS in rows else _under(rows, columns.INFOS)
-
-
-def _with_info_dicts(rows: Rows) -> Rows:
-    if not (arrays := _info_columns(rows)):
-        return rows
-    count = len(rows[NUMBERS])
-    dicts = text_array(split_infos(nest(arrays, columns.INFOS), range(count), count))
-    return {path: rows[path] for path in rows if path not in arrays} | {columns.INFOS: dicts}
-
-
 def _under(rows: Rows, root: str) -> Rows:
     return {path: rows[path] for path in paths_under(rows, root)}
 
 
-def _drain(items: list[Rows]) -> list[Rows]:
-    taken = items[:]
-    del items[: len(taken)]
-    return taken
-
-
 def _joined(parts: Sequence[Rows]) -> Rows:
-    return {path: np.concatenate([part[path] for part in parts]) for path in parts[0]}
+    """The parts end to end. A column of objects that only the later ones have is None before."""
+    return {
+        path: np.concatenate(
+            [
+                part[path] if path in part else np.full(len(part[columns.REWARDS]), None)
+                for part in parts
+            ]
+        )
+        for path in parts[-1]
+    }
+
+
+def _split(rows: Rows, counts: np.ndarray) -> list[Rows]:
+    bounds = itertools.pairwise([0, *np.cumsum(counts).tolist()])
+    return [{path: values[a:b] for path, values in rows.items()} for a, b in bounds]
 
 
 def _take(rows: Rows, which: np.ndarray) -> Rows:

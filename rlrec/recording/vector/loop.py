@@ -40,7 +40,7 @@ def run_simulator(
     """Run the simulator from its start, and give the segmenter the episodes of the schedule."""
     (setup,) = plan.setups
     assert isinstance(setup, VectorSetup)
-    with VectorBuffer(encoder, segmenter) as buffer:
+    with VectorBuffer(setup.lanes, encoder, segmenter) as buffer:
         try:
             VectorLoop(setup, buffer).run(schedule)
         except (RlrecError, OSError):

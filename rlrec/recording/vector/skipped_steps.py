@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rlrec.base.errors import UnresumableError
-from rlrec.recording.vector.buffer import Rows
+from rlrec.recording.vector.held_steps import Rows
 
 # Gymnasium's JAX environments do it, up to version 1.4 at least.
 _KNOWN_CLASS = "FunctionalJaxVectorEnv"

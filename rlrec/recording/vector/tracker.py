@@ -1,7 +1,7 @@
 """Following the episodes of a vector environment through its automatic resets."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ from rlrec.envs.vector import (
     vector_layers,
 )
 from rlrec.recording.vector.autoreset import AutoresetCheck
-from rlrec.recording.vector.buffer import NUMBERS, OUTPUTS, Rows, VectorBuffer
+from rlrec.recording.vector.buffer import LANES, OUTPUTS, VectorBuffer
+from rlrec.recording.vector.held_steps import Rows
 from rlrec.recording.vector.skipped_steps import SkippedStepCheck
 from rlrec.values import columns
 from rlrec.values.batches import stack_rows
@@ -71,8 +72,8 @@ class EpisodeTracker:
         """Like `numbers`, with -1 also for an episode that is not wanted."""
         self._awaiting_reset = _NONE
         self._observations: Rows = {}
-        self._info_layout: dict[str, Any] | None = {} if mode == SAME_STEP else None
-        """Of the arrays in which every step's infos have come. Empty once some have not."""
+        self._info_layout: dict[str, Any] | None = None
+        """The types and shapes of the first step's infos. Those like them are kept as arrays."""
 
     def reset(
         self, lanes: np.ndarray, observations: Any, infos: Any, starts: Sequence[Start] = ()
@@ -91,7 +92,7 @@ class EpisodeTracker:
         self._awaiting_reset = np.setdiff1d(self._awaiting_reset, lanes)
         if self.mode == SAME_STEP:
             self._reset_keys.update(*split_infos(infos, lanes.tolist(), self.count))
-        self._begin(lanes, infos, starts)
+        self._begin(lanes, self._reset_infos(infos, lanes), starts)
 
     def observations(self) -> Any:
         """Every lane's latest, nested like their space. They must not be changed."""
@@ -120,24 +121,25 @@ class EpisodeTracker:
             some_reset = resets_now or len(self._awaiting_reset) > 0
             self._skipped_steps.see(self._observations, following, under_way, some_reset)
         rows = self._observations | actions
-        rows[NUMBERS], rows[columns.REWARDS] = self._recorded.copy(), rewards
-        if self._keeps_infos and (arrays := self._steady_arrays(infos)):
-            rows |= arrays
-        elif self._keeps_infos and infos:
-            rows[columns.INFOS] = self._step_infos(infos, ended if resets_now else _NONE)
+        rows[columns.REWARDS] = rewards
+        at_ends = split_infos(infos, ended.tolist(), self.count) if resets_now else []
+        parted = list(map(self._parted, at_ends)) if self._keeps_infos else []
+        if self._keeps_infos:
+            rows |= self._step_infos(infos, ended, [last for last, _ in parted])
         if outputs is not None:
             rows[OUTPUTS] = outputs
-        self.buffer.add_steps(rows)
+        self.buffer.add_step(self._recorded.copy(), rows)
         self.lengths += 1
         self._observations = following
 
         if len(ended):
-            finals = self._finals(infos, ended) if resets_now else self._current(ended)
+            finals = self._finals(at_ends) if resets_now else self._current(ended)
             self._end(ended, finals, terminateds[ended], truncateds[ended], unfinished=False)
-        begun = ended if resets_now else self._awaiting_reset
+        if resets_now:
+            self._begin(ended, self._copies([first for _, first in parted], infos))
+        elif len(waited := self._awaiting_reset):
+            self._begin(waited, self._reset_infos(infos, waited))
         self._awaiting_reset = ended if self.mode == NEXT_STEP else _NONE
-        if len(begun):
-            self._begin(begun, infos, follows_an_end=resets_now)
         return ended
 
     def _of_each_lane(self, values: np.ndarray, what: str) -> np.ndarray:
@@ -157,7 +159,7 @@ class EpisodeTracker:
             own = split_infos(infos, ended.tolist(), self.count)
             if all(_final_in(info) is not None for info in own):
                 returned = {path: values[ended] for path, values in following.items()}
-                if not same(self._finals(infos, ended), returned):
+                if not same(self._finals(own), returned):
                     self._autoreset.see_other_finals()
 
     def cut(self, lanes: np.ndarray, unfinished: bool) -> None:
@@ -168,26 +170,22 @@ class EpisodeTracker:
             self._end(stepped, self._current(stepped), ~true, true, unfinished)
         self.numbers[lanes] = self._recorded[lanes] = -1
 
-    def _begin(
-        self,
-        lanes: np.ndarray,
-        infos: Any,
-        starts: Sequence[Start] = (),
-        follows_an_end: bool = False,
-    ) -> None:
+    def _reset_infos(self, infos: Any, lanes: np.ndarray) -> list[Any]:
+        if not (infos and self._keeps_infos):
+            return []
+        return self._copies(split_infos(infos, lanes.tolist(), self.count), infos)
+
+    def _begin(self, lanes: np.ndarray, infos: list[Any], starts: Sequence[Start] = ()) -> None:
+        """Starts an episode in each of `lanes`. `infos` has their reset infos, or is empty."""
         numbers = np.arange(self.started, self.started + len(lanes))
         self.numbers[lanes], self.lengths[lanes] = numbers, 0
         first, self.started = self.started, self.started + len(lanes)
         if first < self.wanted.start or self.started > self.wanted.stop:
             numbers[(numbers < self.wanted.start) | (numbers >= self.wanted.stop)] = -1
         self._recorded[lanes] = numbers
-        if (infos and self._keeps_infos) or starts:
-            infos = infos if self._keeps_infos else {}
-            own = split_infos(infos, lanes.tolist(), self.count)
-            own = [self._parted(info)[1] for info in own] if follows_an_end else own
-            for number, lane, info in zip(
-                numbers.tolist(), lanes.tolist(), self._copies(own, infos)
-            ):
+        if any(infos) or starts:
+            infos = infos or [{}] * len(lanes)
+            for number, lane, info in zip(numbers.tolist(), lanes.tolist(), infos):
                 if number >= 0:
                     start = starts[lane] if starts else Start()
                     self.buffer.starts[number] = start._replace(reset_info=info)
@@ -202,20 +200,15 @@ class EpisodeTracker:
                 number = int(self._recorded[lane])
                 self.buffer.final_values[number] = self.final_value(lane, observation)
         rows = {final_path(path): values for path, values in finals.items()}
-        rows[NUMBERS], rows[columns.UNFINISHED] = (
-            self._recorded[lanes],
-            np.full(len(lanes), unfinished),
-        )
+        rows[LANES], rows[columns.UNFINISHED] = lanes, np.full(len(lanes), unfinished)
         rows[columns.TERMINATEDS], rows[columns.TRUNCATEDS] = terminateds, truncateds
-        rows[columns.LENGTHS] = self.lengths[lanes]
-        if min(rows[NUMBERS].tolist()) < 0:
-            rows = {path: values[rows[NUMBERS] >= 0] for path, values in rows.items()}
-        if len(rows[NUMBERS]):
+        if min((numbers := self._recorded[lanes]).tolist()) < 0:
+            rows = {path: values[numbers >= 0] for path, values in rows.items()}
+        if len(kept := rows[LANES]):
             self.buffer.add_ends(rows)
             if self._on_end:
-                self._on_end(
-                    np.array([rows[p] for p in (NUMBERS, columns.LENGTHS, columns.UNFINISHED)])
-                )
+                facts = self._recorded[kept], self.lengths[kept], rows[columns.UNFINISHED]
+                self._on_end(np.array(facts))
         self.numbers[lanes] = self._recorded[lanes] = -1
 
     def _current(self, lanes: np.ndarray) -> Rows:
@@ -239,38 +232,56 @@ class EpisodeTracker:
         moved = {key: each for key, each in info.items() if key in of_the_step}
         return moved | dict(final), {key: each for key, each in info.items() if key not in moved}
 
-    def _steady_arrays(self, infos: Any) -> Rows:
-        """The infos as columns while their layout stays the same, which saves a dict for a row."""
-        if self._info_layout == {}:
-            return {}
-        arrays = info_arrays(infos, self.count, columns.INFOS)
+    def _step_infos(self, infos: Any, ended: np.ndarray, last_infos: list[Any]) -> Rows:
+        """A step's infos as arrays, with a dict for each lane that those cannot describe.
+
+        `last_infos` are those of the `ended` lanes, if these were reset in the same step.
+        """
+        if not last_infos and (arrays := self._steady_arrays(infos, _NONE)) is not None:
+            return arrays
+        # The last step of an episode often has keys of its own.
+        arrays = self._steady_arrays(infos, ended) if len(ended) else None
+        self._info_layout = self._info_layout or {}
+        dicts = np.empty(self.count, object)
+        if arrays is None:
+            own = split_infos(infos, range(self.count), self.count)
+            dicts[:] = text_array(self._copies(own, infos))
+        if arrays is not None or last_infos:
+            own = last_infos or split_infos(infos, ended.tolist(), self.count)
+            dicts[ended] = text_array(self._copies(own, infos))
+        return (arrays or {}) | {columns.INFOS: dicts}
+
+    def _steady_arrays(self, infos: Any, left_out: np.ndarray) -> Rows | None:
+        """The infos as columns, if all running lanes but `left_out` have the usual layout."""
+        if not infos:
+            arrays: Rows | None = {}
+        else:
+            lanes = self.numbers >= 0
+            lanes[left_out] = False
+            arrays = info_arrays(infos, lanes, _ENDINGS if self.mode == SAME_STEP else ())
+        if arrays is None or len(arrays) > MAX_COLUMNS:
+            return None
         layout = {path: (values.dtype, values.shape) for path, values in arrays.items()}
-        is_steady = self._info_layout in (None, layout) and len(layout) <= MAX_COLUMNS
-        self._info_layout = layout if is_steady else {}
-        return arrays if is_steady else {}
+        if self._info_layout is None:
+            self._info_layout = layout
+        return arrays if layout == self._info_layout else None
 
-    def _step_infos(self, infos: Any, reset_lanes: np.ndarray) -> np.ndarray:
-        own = split_infos(infos, range(self.count), self.count)
-        for lane in reset_lanes.tolist():
-            own[lane] = self._parted(own[lane])[0]
-        return text_array(self._copies(own, infos))
-
-    def _copies(self, own: list[dict[Any, Any]], infos: Any) -> Iterator[Any]:
+    def _copies(self, own: list[dict[Any, Any]], infos: Any) -> list[Any]:
         """Lanes' infos, split from `infos`, as they are stored."""
         kept = map(self._own, own)
         # Copying each lane's info would be most of the cost of a fast simulator's step.
-        return kept if _only_scalars(infos, self.count) else map(snapshot_info, kept)
+        return list(kept if _only_scalars(infos, self.count) else map(snapshot_info, kept))
 
-    def _finals(self, infos: Any, lanes: np.ndarray) -> Rows:
-        own = split_infos(infos, lanes.tolist(), self.count)
-        finals = list(map(_final_in, own))
+    def _finals(self, infos: list[dict[Any, Any]]) -> Rows:
+        """The final observations in the infos of some lanes."""
+        finals = list(map(_final_in, infos))
         if any(final is None for final in finals):
             raise RlrecError(
                 "The vector environment resets in the same step, but gives no info['final_obs']. "
                 "Check its autoreset mode."
             )
         batch = stack_rows(self._observation_space, finals)
-        return self._copy(self._observation_space, batch, columns.OBSERVATIONS, len(lanes))
+        return self._copy(self._observation_space, batch, columns.OBSERVATIONS, len(infos))
 
     def _copy(self, space: Any, batch: Any, path: str, count: int | None = None) -> Rows:
         """A batch's leaves by path, each an array of our own with a row for each lane."""

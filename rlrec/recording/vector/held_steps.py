@@ -1,0 +1,121 @@
+"""Where the steps of a vector environment wait for the ends of their episodes."""
+
+import contextlib
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import RlrecError
+from rlrec.stores import codecs
+
+Rows = dict[str, np.ndarray]
+"""Raw values by path. The policy's outputs are one dict to a row, and infos can be too."""
+
+
+class StepRing:
+    """Holds the latest `capacity` steps of every lane. A new step overwrites the oldest.
+
+    Where a step lacks a column, that holds None if it is of objects, and else a stale number.
+    """
+
+    def __init__(self, lanes: int, capacity: int) -> None:
+        self._lanes, self.capacity = lanes, capacity
+        self._columns: Rows = {}
+        self.time = 0
+        """How many steps it has been given."""
+
+    def append(self, step: Rows) -> None:
+        place = self.time % self.capacity
+        for path, values in step.items():
+            column = self._columns.get(path)
+            if column is None or column.dtype != values.dtype or column.shape[1:] != values.shape:
+                column = self._columns[path] = self._fitted(column, values, path)
+            column[place] = values
+        for path in self._columns.keys() - step.keys():
+            if self._columns[path].dtype == object:
+                self._columns[path][place] = None
+        self.time += 1
+
+    def _fitted(self, column: np.ndarray | None, values: np.ndarray, path: str) -> np.ndarray:
+        if column is None:
+            return np.empty((self.capacity, *values.shape), values.dtype)
+        if column.shape[1:] != values.shape:
+            raise RlrecError(
+                f"A batch of {path} has shape {values.shape}, and earlier ones had "
+                f"{column.shape[1:]}. Mend the vector environment."
+            )
+        with np.errstate(invalid="ignore"):  # rows that were never written hold any bits
+            return column.astype(np.result_type(column, values), copy=False)
+
+    def take(self, lanes: np.ndarray, stops: np.ndarray, counts: np.ndarray) -> Rows:
+        """Removes each lane's `counts` steps before the time in `stops`. They come end to end."""
+        ends = np.cumsum(counts)
+        times = np.repeat(stops - ends, counts) + np.arange(ends[-1])
+        places = times % self.capacity * self._lanes + np.repeat(lanes, counts)
+        rows = {}
+        for path, column in self._columns.items():
+            flat = column.reshape(self.capacity * self._lanes, *column.shape[2:])
+            rows[path] = flat.take(places, axis=0)
+            if column.dtype == object:
+                flat[places] = None
+        return rows
+
+
+class SpilledSteps:
+    """Keeps the earlier steps of episodes on disk, in a temporary file for each episode."""
+
+    def __init__(self, scratch: str) -> None:
+        self._scratch = scratch
+        self._files: dict[int, str] = {}
+
+    def append(self, number: int, rows: Rows) -> None:
+        if number not in self._files:
+            descriptor, self._files[number] = tempfile.mkstemp(dir=self._scratch)
+            os.close(descriptor)
+        content = pickle.dumps(rows, pickle.HIGHEST_PROTOCOL)
+        # Narrow rows seldom shrink, and trying would take longer than writing them.
+        is_wide = len(content) >= 1024 * len(next(iter(rows.values())))
+        is_compressed = is_wide and codecs.halves(content)
+        with open(self._files[number], "ab") as file:
+            pickle.dump(
+                (is_compressed, codecs.zstd(content, 1) if is_compressed else content), file
+            )
+
+    def take(self, number: int) -> Iterator[Rows]:
+        """Removes an episode's steps, which come as they were appended."""
+        if number in self._files:
+            with open(self._files[number], "rb") as file:
+                while file.peek(1):
+                    is_compressed, content = pickle.load(file)
+                    yield pickle.loads(codecs.unzstd(content) if is_compressed else content)
+            os.remove(self._files.pop(number))
+
+    def clear(self) -> None:
+        for file in list(self._files.values()):
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(file)
+
+
+def step_bytes(step: Rows) -> int:
+    """About how much memory a step takes. Its objects are judged by those of three lanes."""
+    size = 0
+    for values in step.values():
+        size += values.nbytes
+        if values.dtype == object:
+            sample = values[0], values[len(values) // 2], values[-1]
+            size += sorted(map(_object_bytes, sample))[1] * len(values)
+    return size
+
+
+def _object_bytes(value: Any) -> int:
+    if value is None:
+        return 0
+    if isinstance(value, np.ndarray):
+        return value.nbytes + 128
+    members = value.values() if type(value) is dict else value if type(value) is list else ()
+    return sys.getsizeof(value) + sum(map(_object_bytes, members))
