@@ -115,8 +115,11 @@ def _array_sampler(space: spaces.Space) -> Callable[[np.random.Generator, int], 
 
         def draw_box(rng: np.random.Generator, count: int) -> np.ndarray:
             share = rng.random((count, *space.shape))
-            actions = low * (1 - share) + high * share
-            return np.minimum(np.maximum(actions, low), high).astype(space.dtype)
+            actions = 1 - share
+            actions *= low
+            actions += np.multiply(share, high, out=share)
+            np.maximum(actions, low, out=actions)
+            return np.minimum(actions, high, out=actions).astype(space.dtype)
 
         return draw_box
     return None
