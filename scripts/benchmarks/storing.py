@@ -37,9 +37,9 @@ def beside_envpool():
     with folder() as path, pinned(1):
         ours = recorder(
             lambda num_envs: pool(name, num_envs), path / "a.zarr", CPU, vector=True,
-            num_envs=lanes, autoreset_mode="next-step", episodes=2 * lanes,
+            num_envs=lanes, autoreset_mode="next-step", episodes=6 * lanes,
         )  # fmt: skip
-        race = Race(clock=CPU, ours=ours, theirs=random_loop(pool(name, lanes), lanes, 2000))
+        race = Race(clock=CPU, ours=ours, theirs=random_loop(pool(name, lanes), lanes, 6000))
     yield race.speed(f"recording from EnvPool's {name} / EnvPool", "ours", "theirs", 0.85)
 
 
