@@ -88,6 +88,8 @@ class Column(NamedTuple):
 
     def rows(self, which: slice | np.ndarray) -> "Column":
         mask = None if self.mask is None else self.mask[which]
+        if isinstance(which, np.ndarray) and which.dtype.kind == "i":  # faster for rows of arrays
+            return Column(self.values.take(which, axis=0), mask, self.is_json)
         return Column(self.values[which], mask, self.is_json)
 
     def type(self) -> ColumnType:

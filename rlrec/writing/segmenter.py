@@ -69,7 +69,7 @@ class Segmenter:
         lengths = episodes[LENGTHS].values
         steps, episodes = self._filters.whole_episodes(steps, episodes, lengths)
         returns = episode_sums(steps[REWARDS].values, lengths)
-        builder = SegmentBuilder(self.scratch)
+        builder = SegmentBuilder(self.scratch, is_whole=True)
         builder.add_steps(steps)
         self._finish(builder, numbers, episodes | {RETURNS: Column(returns)})
 

@@ -24,11 +24,12 @@ from rlrec.values.columns import (
 )
 from rlrec.values.schema import merge_schemas, schema_of
 
-FRAME_BYTES = 1 << 19
+FRAME_BYTES = 1 << 20
 """A reader holds a frame of each segment that it is in the middle of, so frames are small."""
 # Only text and wide rows, such as images, are compressed, and only from this size.
 _COMPRESS_FROM_BYTES = 1 << 18
 _ON_DISK_FROM_BYTES = 1 << 22
+_ON_DISK_FROM_BYTES_IF_WHOLE = 1 << 24
 
 
 @dataclass
@@ -37,14 +38,18 @@ class Segment:
     payload: IO[bytes]
 
 
-def payload_buffer(scratch: str | None) -> "tempfile.SpooledTemporaryFile[bytes]":
+def payload_buffer(
+    scratch: str | None, most_bytes: int = _ON_DISK_FROM_BYTES
+) -> "tempfile.SpooledTemporaryFile[bytes]":
     """A buffer that moves to disk once it is large."""
-    return tempfile.SpooledTemporaryFile(_ON_DISK_FROM_BYTES, dir=scratch)
+    return tempfile.SpooledTemporaryFile(most_bytes, dir=scratch)
 
 
 class SegmentBuilder:
-    def __init__(self, scratch: str | None) -> None:
-        self._payload = payload_buffer(scratch)
+    def __init__(self, scratch: str | None, is_whole: bool = False) -> None:
+        """`is_whole` says that all steps come at once, so that it holds its memory only briefly."""
+        most_bytes = _ON_DISK_FROM_BYTES_IF_WHOLE if is_whole else _ON_DISK_FROM_BYTES
+        self._payload = payload_buffer(scratch, most_bytes)
         self._frames: list[dict[str, Any]] = []
 
     def add_steps(self, block: Block) -> None:

@@ -20,8 +20,8 @@ NUMBERS, LANES, OUTPUTS = "numbers", "lanes", "outputs"
 _STOPS, _HELD = "stops", "held"
 HELD_BYTES, HELD_LANE_BYTES = 1 << 27, 1 << 21
 """The most memory that the steps of episodes under way take, in all and in one lane."""
-BATCH_BYTES = 3 << 20
-"""About how much is packed at a time. A segment of this size does not yet go through a file."""
+BATCH_BYTES = 6 << 20
+"""About how much is packed at a time."""
 MAX_LANES_IN_PIECES = 128
 """With more lanes, the pieces of long episodes would be too small, and too many files be open."""
 _PLAIN_START = Start()

@@ -106,7 +106,7 @@ def step_bytes(step: Rows) -> int:
     size = 0
     for values in step.values():
         size += values.nbytes
-        if values.dtype == object:
+        if values.dtype.hasobject:
             sample = values[0], values[len(values) // 2], values[-1]
             size += sorted(map(_object_bytes, sample))[1] * len(values)
     return size
