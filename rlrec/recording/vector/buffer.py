@@ -37,8 +37,6 @@ class VectorBuffer:
     steps. All else happens in the packing thread.
     """
 
-    _ring: StepRing
-
     def __init__(self, lanes: int, encoder: Encoder, segmenter: Segmenter) -> None:
         self._encoder, self._segmenter = encoder, segmenter
         self.starts: dict[int, Start] = {}
@@ -59,6 +57,8 @@ class VectorBuffer:
         self._lost: set[int] = set()
         """The episodes of which some steps could not be stored."""
         self._step_bytes = self._most_held = self._full_at = 0
+        self._ring = StepRing(0, 0)
+        """It is made anew at the first step, whose size decides how many fit."""
         self._spilled = SpilledSteps(segmenter.scratch)
         self._uses_pieces = lanes <= MAX_LANES_IN_PIECES
         self._thread = PackingThread(self._pack_waiting)
@@ -71,6 +71,8 @@ class VectorBuffer:
             self._thread.close(error)
         finally:
             self._spilled.clear()
+            if isinstance(error, Exception | None):  # after a signal the thread may still run
+                self._ring = StepRing(0, 0)
 
     def add_step(self, numbers: np.ndarray, rows: Rows) -> None:
         """Takes a row for each lane. Those whose episode's number is negative are left out."""
@@ -106,7 +108,7 @@ class VectorBuffer:
         if (time := self._ring.time) >= self._full_at:
             self._pack_ended()
             self._make_room()
-        self._ring.append(rows)
+        self._ring.append(rows, numbers)
         if len(begun := (numbers != self._numbers).nonzero()[0]):
             self._began[begun] = self._held_from[begun] = time
         self._numbers = numbers
@@ -146,7 +148,9 @@ class VectorBuffer:
                 else:
                     self._spilled.append(number, piece)
         except Exception:
-            self._lost.update(self._numbers[lanes[index:]].tolist())
+            for number in self._numbers[lanes[index:]].tolist():
+                self._lost.add(number)
+                self._segmenter.discard(number)
             raise
 
     def _pack_ended(self) -> None:

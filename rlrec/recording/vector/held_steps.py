@@ -29,13 +29,16 @@ class StepRing:
         self.time = 0
         """How many steps it has been given."""
 
-    def append(self, step: Rows) -> None:
+    def append(self, step: Rows, numbers: np.ndarray) -> None:
+        """Adds a step. The objects of lanes with a negative number are not kept alive."""
         place = self.time % self.capacity
         for path, values in step.items():
             column = self._columns.get(path)
             if column is None or column.dtype != values.dtype or column.shape[1:] != values.shape:
                 column = self._columns[path] = self._fitted(column, values, path)
             column[place] = values
+            if column.dtype.hasobject:
+                column[place, numbers < 0] = None
         for path in self._columns.keys() - step.keys():
             if self._columns[path].dtype == object:
                 self._columns[path][place] = None
