@@ -17,7 +17,7 @@ from rlrec.writing.encoder import BatchInfos, Encoder, RawEnds, RawEpisodes, Raw
 from rlrec.writing.segmenter import Segmenter
 
 NUMBERS, LANES, OUTPUTS = "numbers", "lanes", "outputs"
-_STOPS, _HELD = "stops", "held"
+_BEGAN, _HELD_FROM, _STOPS, _HELD = "began", "held from", "stops", "held"
 HELD_BYTES, HELD_LANE_BYTES = 1 << 27, 1 << 21
 """The most memory that the steps of episodes under way take, in all and in one lane."""
 BATCH_BYTES = 6 << 20
@@ -53,7 +53,8 @@ class VectorBuffer:
         """Each lane's episode, or -1 if it has none that is recorded."""
         self._began, self._held_from = np.zeros((2, lanes), np.int64)
         """For each lane, the ring's time at its episode's first step, and at the first one held."""
-        self._ends: list[Rows] = []
+        self._ends: list[tuple[int, Rows]] = []
+        """The episodes that have ended and are still in the ring, with the time of their end."""
         self._lost: set[int] = set()
         """The episodes of which some steps could not be stored."""
         self._step_bytes = self._most_held = self._full_at = 0
@@ -114,16 +115,10 @@ class VectorBuffer:
         self._numbers = numbers
 
     def _note_ends(self, rows: Rows) -> None:
-        lanes, time = rows[LANES], self._ring.time
-        self._ends.append(
-            rows
-            | {
-                NUMBERS: self._numbers[lanes],
-                _STOPS: np.full(len(lanes), time),
-                _HELD: time - self._held_from[lanes],
-                columns.LENGTHS: time - self._began[lanes],
-            }
-        )
+        lanes = rows[LANES]
+        rows[NUMBERS], rows[_BEGAN] = self._numbers[lanes], self._began[lanes]
+        rows[_HELD_FROM] = self._held_from[lanes]
+        self._ends.append((self._ring.time, rows))
         self._numbers[lanes] = -1
 
     def _make_room(self) -> None:
@@ -156,7 +151,10 @@ class VectorBuffer:
     def _pack_ended(self) -> None:
         if not self._ends:
             return
-        ends, self._ends = _joined(self._ends), []
+        (times, parts), self._ends = zip(*self._ends), []
+        ends = _joined(parts)
+        stops = ends[_STOPS] = np.repeat(times, [len(part[LANES]) for part in parts])
+        ends[_HELD], ends[columns.LENGTHS] = stops - ends[_HELD_FROM], stops - ends[_BEGAN]
         order = np.argsort(ends[NUMBERS])
         if self._lost:
             order = order[np.isin(ends[NUMBERS][order], list(self._lost), invert=True)]

@@ -39,9 +39,10 @@ class StepRing:
             column[place] = values
             if column.dtype.hasobject:
                 column[place, numbers < 0] = None
-        for path in self._columns.keys() - step.keys():
-            if self._columns[path].dtype == object:
-                self._columns[path][place] = None
+        if len(step) < len(self._columns):
+            for path, column in self._columns.items():
+                if path not in step and column.dtype.hasobject:
+                    column[place] = None
         self.time += 1
 
     def _fitted(self, column: np.ndarray | None, values: np.ndarray, path: str) -> np.ndarray:
