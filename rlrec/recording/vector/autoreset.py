@@ -15,7 +15,9 @@ class AutoresetCheck:
     def __init__(self, env: Any, mode: str) -> None:
         self._mode = mode
         *wrappers, inner = vector_layers(env)
-        self.is_needed = mode != SAME_STEP and not isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        is_gymnasiums = type(inner).__module__.startswith("gymnasium.")
+        is_known = is_gymnasiums or isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
+        self.is_needed = mode != SAME_STEP and not is_known
         self._has_own_rewards = not any(isinstance(w, VectorRewardWrapper) for w in wrappers)
 
     def see_other_finals(self) -> None:
@@ -28,7 +30,7 @@ class AutoresetCheck:
 
     def see_reset_step(self, rewards: np.ndarray, ends: np.ndarray) -> None:
         """Takes what some lanes returned in a step that should have only reset them."""
-        if ends.any() or (self._has_own_rewards and np.nan_to_num(rewards).any()):
+        if ends.any() or (self._has_own_rewards and (np.abs(rewards) > 0).any()):
             raise UnresumableError(
                 f"The vector environment's autoreset mode is not {NEXT_STEP}: the step after an "
                 f"episode's end gave {'another end' if ends.any() else 'a reward'}, where it "
