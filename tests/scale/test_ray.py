@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from subprocess import PIPE
 
@@ -43,6 +44,12 @@ def cluster(tmp_path, monkeypatch):
         cluster.shutdown()
 
 
+def workers_past_their_trials(log):
+    """A worker's first episodes are trials, and one that dies in them has no work to lose."""
+    starts = Counter(log.read_text().splitlines() if log.exists() else [])
+    return sum(count > 40 for count in starts.values())
+
+
 def test_nodes_that_join_one_that_is_killed_and_files_that_travel(cluster, tmp_path):
     project, out, log = tmp_path / "project", tmp_path / "a.h5", tmp_path / "log"
     project.mkdir()
@@ -61,9 +68,7 @@ def test_nodes_that_join_one_that_is_killed_and_files_that_travel(cluster, tmp_p
         try:
             for count in (1, 2):
                 cluster.add_node(**NODE)
-                wait_until(
-                    lambda n=count: log.exists() and len(set(log.read_text().splitlines())) == n
-                )
+                wait_until(lambda n=count: workers_past_their_trials(log) == n)
             assert committed(out) < 400
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
             errors = job.communicate(timeout=120)[1]
