@@ -282,7 +282,9 @@ def test_memory_does_not_hold_an_episode(one_long_episode, tmp_path, monkeypatch
     finally:
         tracemalloc.stop()
     assert peak < 10e6  # the episode has 12 MB
-    assert len(reports) > 10 and reports[-1] == ("steps exported", 1_000, 1_000)
+    # The first export of a dataset also reports checking the columns that it did not read.
+    exported = [report for report in reports if report[0] == "steps exported"]
+    assert len(exported) > 10 and exported[-1] == ("steps exported", 1_000, 1_000)
 
 
 @pytest.mark.parametrize("brightest", [1.0, 200.5])
