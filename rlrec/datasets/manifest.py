@@ -38,7 +38,7 @@ class Origin(TypedDict):
     format: str
     layout: str
     names: dict[str, str]
-    """By a column's path, the name that its array had in the file."""
+    """Maps each column's path to the name that its array had in the imported file."""
     details: dict[str, Any]
     """Facts that only this format's export reads."""
 

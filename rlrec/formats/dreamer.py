@@ -54,7 +54,7 @@ def write(job: Job) -> None:
 
 
 def _imported_names(job: Job) -> dict[str, str]:
-    """For a dataset that came from Dreamer's files, the name that each column of numbers had."""
+    """Returns the name that each numeric column had in the Dreamer files it was imported from."""
     schema, names = job.view.schema, job.origin["names"] if job.origin else {}
     kinds = {path: schema[path] for path in paths_under(schema, OBSERVATIONS, INFOS, EXTRAS)}
     return {

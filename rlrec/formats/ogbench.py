@@ -35,7 +35,10 @@ from rlrec.values.columns import (
 _VALIDATION_SHARE, _VALIDATION = 0.1, "val"
 _STATES = ("qpos", "qvel", "button_states")
 _Arrays = dict[str, tuple[str, str | None]]
-"""By an array's name, the columns of its steps and of its final rows. None gives zeros there."""
+"""Maps an exported array's name to the columns that fill its steps and its final rows.
+
+Where the second is None, the final rows are zeros.
+"""
 
 
 def write(job: Job) -> None:

@@ -47,7 +47,7 @@ class Columns:
         self.steps: dict[str, Array] = {}
         self.episodes: dict[str, Array] = {}
         self.names: dict[str, str] = {}
-        """By a column's path, the name of the array that it comes from."""
+        """Maps each column's path to the name of the file's array that it is read from."""
         self._rows = roles.first(ACTIONS).length
         if self._rows < 1:
             raise RlrecError(f"{file.name} holds no steps.")

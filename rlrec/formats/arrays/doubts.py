@@ -89,7 +89,10 @@ class Doubts:
         return 1 + (others <= (1 - _MOSTLY) * (self._rows - len(rows)))
 
     def _check_autoreset_rows(self) -> None:
-        """By default, Gymnasium's vector environments spend the step after an end on the reset."""
+        """Look for rows that record an automatic reset and are no transition.
+
+        By default, Gymnasium's vector environments spend the step after an end on the reset.
+        """
         file, roles, finder = self._file, self._roles, self._finder
         following = np.setdiff1d(finder.flagged, np.append(finder.marked, self._rows))
         if np.isin(following, finder.breaks).any() or len(following) < 2:

@@ -53,7 +53,10 @@ def read(request: Request) -> Iterator[Imported]:
 
 
 def imported_as_laid_out(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
-    """For a format that knows its arrays' roles. Of `keys`, those count that name an array."""
+    """Import a file whose format says which array is which column.
+
+    `keys` maps column paths to array names. A name that the file lacks is ignored.
+    """
     names = [*file.arrays, *file.unread]
     own = {path: name for path, name in keys.items() if paths_under(names, name)}
     return _imported(file, with_layouts_keys(own, request.keys), request)

@@ -204,7 +204,7 @@ class _Grid:
         return 2 if flagged.any(axis=1).all() else int(is_padded)
 
     def share_that_follows(self) -> float:
-        """Of the first steps of the first rows, the share whose next observation comes next."""
+        """Returns the share of sampled steps whose next observation is the following step's."""
         seen, following = (self._roles.first(each) for each in (OBSERVATIONS, NEXT_OBSERVATIONS))
         if seen.shape != following.shape or self.surplus(seen) != 0:
             return 0

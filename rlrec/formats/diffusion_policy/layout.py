@@ -14,7 +14,7 @@ class Details(TypedDict, total=False):
     types: dict[str, tuple[str, list[int]]]
     """The dtype of each array, and the shape of its rows."""
     flags: dict[str, str]
-    """By its role, the name of each array of end flags."""
+    """Maps the role of each end flag, such as `terminateds`, to its array's name in the buffer."""
     constants: dict[str, tuple[str, list[int], str]]
     """The dtype, the shape and the bytes in hexadecimal of each further array under `meta`."""
     lacks_actions: bool

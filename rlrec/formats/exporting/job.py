@@ -60,7 +60,7 @@ class Job:
     front_matter: dict[str, Any] = field(default_factory=dict)
     """What the format adds to that of its card."""
     added: dict[str, Callable[[Contents], Added]] = field(default_factory=dict)
-    """By its path, what makes each column that the export works out from the dataset's own."""
+    """Maps the path of each column that the export derives to the function that computes it."""
     used: set[str] = field(default_factory=set)
     """The dataset's columns that are exported, though `keep` may not be told of them."""
     twin: Output | None = None

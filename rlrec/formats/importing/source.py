@@ -24,7 +24,7 @@ class Request:
     path: str
     """A local file or folder, or the first of `files`."""
     files: tuple[str, ...]
-    """Those that together are the source, if the user gave a pattern or several."""
+    """The files to import as one dataset, if the user gave a pattern or several paths."""
     scratch: str
     notify: Notify
     spaces: tuple[Any, Any] | None
@@ -56,7 +56,7 @@ class Imported:
     uses: dict[str, str]
     """What became of each array. It is complete once `pieces` has been gone through."""
     names: dict[str, str] = field(default_factory=dict)
-    """By a column's path, the name of its array in the file."""
+    """Maps each column's path to the name of its array in the imported file."""
     details: dict[str, Any] = field(default_factory=dict)
     """Facts that an export to the same format needs."""
     format: str | None = None

@@ -33,7 +33,7 @@ class Original:
         self.of_whole = job.unanimous(
             lambda each: {key: each[key] for key in ("modality", "tools") if key in each}
         )
-        """Those details that describe the dataset as a whole."""
+        """The `modality` and `tools` of the imported LeRobot datasets, if they all agree."""
         self._texts: list[dict[str, dict[int, str]]] = [
             {table: dict(pairs) for table, pairs in each["details"].get("texts", {}).items()}
             for each in filter(None, (source.get("origin") for source in job.sources))

@@ -17,7 +17,7 @@ from rlrec.formats.lerobot.meta import Meta
 from rlrec.formats.lerobot.tables import PURPOSE
 
 _Spans = dict[int, list[range]]
-"""By an episode's number, its stretches of rows in some files that lie end to end."""
+"""Maps an episode's number to its ranges of rows, counted through the data files in order."""
 
 
 class Steps:

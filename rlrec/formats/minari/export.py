@@ -128,7 +128,7 @@ class _Infos:
             for path in job.paths(METADATA)
             if path.removeprefix(METADATA) not in ("", "/source", "/number")  # rlrec's own names
         }
-        """By its path, the name of each reset info that goes back to its episode's attributes."""
+        """Maps the path of each reset info that was a Minari episode's attribute to its name."""
         resets = [path for path in job.paths(RESET_INFOS) if path not in self.metadata]
         of_resets = {_as_info(path): schema[path] for path in resets}
         of_resets.pop(_as_info(MINARI_OPTIONS), None)  # these go where Minari keeps them

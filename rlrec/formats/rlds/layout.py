@@ -19,7 +19,7 @@ FINAL_INSTRUCTION = f"{SPARE_ROW}/instruction"
 LEAVES, DISCOUNTS, INSTRUCTED_BY = "leaves", "discounts", "instruction"
 """The keys of an origin's details: `leaf_entry`s by name, `USUAL_DISCOUNTS`, a feature's name."""
 USUAL_DISCOUNTS = {"terminated": [0, 0], "truncated": [1, 0]}
-"""By how an episode ends, the discount of its last step and that of its final row."""
+"""Maps how an episode ends to the RLDS discounts of its last step and of its final row."""
 _DOCUMENTATION = ("description", "valueRange")
 
 

@@ -28,7 +28,7 @@ class Original:
     is_after: bool
     """Whether a row's observation came after its action, as in LIBERO."""
     types: dict[str, list[Any]] = field(default_factory=dict)
-    """By the name of each array of numbers in a demonstration, its dtype and a row's shape.
+    """Maps the name of each numeric array of a demonstration to its dtype and its row shape.
 
     An attribute of numbers, or of several texts, is here too: a demonstration's as `@NAME`, and
     the file's as `@@NAME`.
