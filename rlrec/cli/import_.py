@@ -68,7 +68,7 @@ _GROUPS = {
 @click.option(
     "--allow-incomplete",
     is_flag=True,
-    help="Take a robomimic file with fewer steps than its total.",
+    help="Take a robomimic or LeRobot dataset of which a part is missing.",
 )
 @click.option("--split", metavar="NAME", help="Only this split of LeRobot, RLDS or robomimic.")
 @command(imported)

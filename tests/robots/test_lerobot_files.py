@@ -231,3 +231,25 @@ def test_changing_tasks_that_release_0_2_kept_as_an_extra_are_exported(tmp_path)
     rlrec.export(old, tmp_path / "out", format="lerobot")
     loaded = LeRobotDataset("local/dataset", root=tmp_path / "out")
     assert [loaded[row]["task"] for row in range(21)] == ["go"] * 5 + ["stop"] * 16
+
+
+def test_an_episode_that_meta_does_not_list_is_left_out_only_if_allowed(tmp_path):
+    write(root := tmp_path / "in")
+    (table,) = root.glob("meta/episodes/*/*.parquet")
+    pq.write_table(pq.read_table(table).slice(0, 1), table)
+    change_info(root, total_episodes=1)
+    with pytest.raises(rlrec.RlrecError, match=r"does not list, such as 1\..*--allow-incomplete"):
+        quietly(rlrec.import_dataset, root, tmp_path / "a.h5")
+    assert not (tmp_path / "a.h5").exists()
+    dataset = quietly(rlrec.import_dataset, root, tmp_path / "a.h5", allow_incomplete=True)
+    assert [len(episode) for episode in dataset] == [LENGTHS[0]]
+
+
+def test_a_split_that_is_no_range_is_left_out_only_if_allowed(tmp_path):
+    write(root := tmp_path / "in")
+    change_info(root, splits={"train": "0:1", "val": "the rest"})
+    with pytest.raises(rlrec.RlrecError, match=r"split val .* no range.*--allow-incomplete"):
+        quietly(rlrec.import_dataset, root, tmp_path / "a.h5")
+    assert not (tmp_path / "a.h5").exists()
+    dataset = quietly(rlrec.import_dataset, root, tmp_path / "a.h5", allow_incomplete=True)
+    assert [episode.splits for episode in dataset] == [("train",), ()]

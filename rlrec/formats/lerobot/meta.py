@@ -33,6 +33,7 @@ _RANGE = re.compile(r"\s*(\d{0,18})\s*:\s*(\d{0,18})\s*")
 class Meta:
     def __init__(self, request: Request) -> None:
         self.root, self.name = Path(request.path), request.name
+        self._allows_incomplete = request.allow_incomplete
         self.info = _parsed(self._text(layout.INFO) or "")
         is_old = (self.root / _OLD_EPISODES).is_file()
         self.version = str(self.info.get("codebase_version", 2 if is_old else 3)).removeprefix("v")
@@ -67,6 +68,14 @@ class Meta:
                 raise DamagedError(f"{lack} Copy it again.")
             warn(f"{lack} Like GR00T, rlrec takes those that {_OLD_EPISODES} lists.")
 
+    def leave_out(self, problem: str) -> None:
+        """Refuse a dataset whose meta folder hides a part of it, unless the user allows that."""
+        if not self._allows_incomplete:
+            raise RlrecError(
+                f"{problem} Correct its meta folder, or add --allow-incomplete to import the rest."
+            )
+        warn(f"{problem} The rest is imported.")
+
     def texts(self, table: str) -> dict[int, str]:
         """Returns the tasks or the subtasks by their numbers. A dataset may have none."""
         word, path = table.removesuffix("s"), self.root / layout.TEXTS.format(table)
@@ -100,7 +109,9 @@ class Meta:
                 bounds = [(int(s[1] or 0), int(s[2] or numbers[-1] + 1)) for s in spans if s]
                 found[name] = np.any([(a <= numbers) & (numbers < b) for a, b in bounds], axis=0)
             else:
-                warn(f"The split {name} is {given!r:.60}, which is no range. It is not imported.")
+                self.leave_out(
+                    f"The split {name} of {self.name} is {given!r:.60}, which is no range."
+                )
         return {} if list(found) == ["train"] and found["train"].all() else found
 
     def keep_split(self, name: str) -> None:

@@ -94,9 +94,9 @@ class Steps:
                     self._meta.check(meta.data_file(row))
             raise DamagedError(f"{misfit} Copy it again.")
         if unlisted := spans.keys() - {row[layout.EPISODE_INDEX] for row in meta.episodes}:
-            warn(
+            meta.leave_out(
                 f"{meta.name} has the rows of {counted(len(unlisted), 'episode')} that its meta "
-                f"folder does not list, such as {min(unlisted)}. They are not imported."
+                f"folder does not list, such as {min(unlisted)}."
             )
         return spans
 
