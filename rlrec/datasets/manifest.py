@@ -90,6 +90,8 @@ class SkippedEpisode(TypedDict):
     seed: int
     step: int
     error: str
+    batch: NotRequired[int]
+    """If one error of a batch ended several episodes, the number of the first of them."""
 
 
 class Run(TypedDict):

@@ -10,7 +10,9 @@ from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.loading import import_location, load_object
 from rlrec.base.optional import install_command
 from rlrec.envs import old_gym
+from rlrec.envs.envpool_ids import envpool_factory
 from rlrec.envs.families import FAMILIES, Family
+from rlrec.options.recipe import ENVPOOL
 
 
 def find_env(env: Any) -> EnvSpec | Callable[..., Any]:
@@ -23,6 +25,8 @@ def find_env(env: Any) -> EnvSpec | Callable[..., Any]:
         return env
     if not isinstance(env, str) or env.endswith(".py"):
         raise UsageError(f"Name the environment as an id, module:id or file.py:name, not {env!r}.")
+    if env.startswith(ENVPOOL):
+        return envpool_factory(env)
     location, _, name = env.rpartition(":")
     if not location:
         return _find_id(name)

@@ -20,6 +20,8 @@ from rlrec.options.declare import PAIRS, SWITCH, Kind, Options, choice, option, 
 
 MAX_ACTION_REPEAT = 10_000
 AUTORESET_MODES = ("next-step", "same-step", "disabled")
+ENVPOOL = "envpool/"
+"""How the ids of EnvPool's tasks begin. They are batched simulators even without --vector."""
 
 
 def _check_names(names: Any, flag: str) -> tuple[str, ...]:
@@ -38,7 +40,7 @@ class EnvSettings(Options):
 
     env: Any = option(
         text("ENV", is_path=lambda spec: False),
-        "A registered id, module:id, or file.py:name for a class or factory.",
+        "A registered id, envpool/ID, module:id, or file.py:name for a class or factory.",
     )
     env_args: Mapping[str, Any] = option(PAIRS, "An argument of the environment.", flag="--env-arg")
     reset_options: Mapping[str, Any] = option(
@@ -244,6 +246,8 @@ class Recipe(Conditions, SourceSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.env, str) and self.env.startswith(ENVPOOL):
+            object.__setattr__(self, "vector", True)
         if self.autoreset_mode and not self.vector:
             raise UsageError("--autoreset-mode describes a batched simulator. Add --vector.")
         if self.success is not None and not self.infos:

@@ -147,17 +147,16 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
             each.recipe.device in ("cuda", "auto") for each in self.planned_sources
         ):
             raise UsageError("--ray's workers have no GPU. Drop --device, or use --shard.")
-        by_episode = self.planned_sources[1:] or self.quotas or self.reset_options_from
-        if self.vector and (searches or by_episode or self.task_from):
+        if len(kinds := {each.recipe.vector for each in self.planned_sources}) > 1:
             raise UsageError(
-                "--vector runs one simulator, which starts its episodes itself. Drop the "
-                "conditions, sources, --sweep, --reset-options-from and --task-from, and use "
-                "`rlrec select` and `rlrec concat` afterwards."
+                "Some sources are EnvPool's, and others single environments. Add --vector, or "
+                "record them apart and join them with `rlrec concat`."
             )
-        if self.vector and (self.in_workers or self.shard or self.shards or self.max_failures):
+        object.__setattr__(self, "vector", kinds.pop())
+        if self.vector and self.episode_timeout:
             raise UsageError(
-                "--vector runs one simulator, whose episodes cannot be split or skipped. Drop "
-                "--workers, --ray, shards, --episode-timeout and --max-failures, and vary --seed."
+                "--episode-timeout times one episode at a time, and a batched simulator steps "
+                "many together. Drop it, or record single environments."
             )
 
     def _check_env_settings(self) -> None:

@@ -1,7 +1,6 @@
 """A script that acts for all the running episodes at once."""
 
 import copy
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -22,7 +21,7 @@ from rlrec.values.spaces import ARRAY_SPACES, members
 
 Target = TypeVar("Target")
 _MARK = "rlrec_batched"
-_OF_TURNS = {"infos": "info", "rngs": "rng", "states": "state"}
+_OF_TURNS = ("infos", "rngs", "states")
 _FIXED = ("device", "observation_space", "action_space")
 _FOR_INIT = ("env", *_FIXED)
 _FOR_ACT = (*_OF_TURNS, "is_first", "steps", "envs", *_FIXED)
@@ -66,12 +65,15 @@ class BatchedPolicy(Policy):
                 "would pass from one episode into another. Give act a parameter `is_first` or "
                 "`states`. If it needs no reset, write `reset = None` in the class."
             )
-        self._places: dict[Turn, int] = {}
+        self._first: tuple[Any, Any] = None, {}
+        """The first observation and info of the latest episode, which a spare row shows."""
+        self._spare_rng = np.random.default_rng(0)
+        self._spare_state = self._spare_rng.bit_generator.state
 
-    def _build(self, turns: Sequence[Turn]) -> Any:
+    def _build(self, turns: Sequence[Turn | None]) -> Any:
         script, offered = self._script, dict(self._fixed)
         if "env" in self._for_init:
-            offered["env"] = turns[0].own_environment(script.name)
+            offered["env"] = next(filter(None, turns)).own_environment(script.name)
         agent = script.target
         if script.is_class:
             with globals_restored():
@@ -81,23 +83,34 @@ class BatchedPolicy(Policy):
 
     def start(self, turn: Turn) -> None:
         turn.state = {}
-        self._places.setdefault(turn, len(self._places))
+        self._first = snapshot(turn.observation), turn.info
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
-        # An environment keeps its row for as long as all are running.
-        ordered = sorted(turns, key=self._places.__getitem__)
-        observations = stack_rows(self._task.observation_space, [t.observation for t in ordered])
-        actions, outputs = self.decide(observations, np.array([t.step for t in ordered]), ordered)
-        rows = unstack_rows(self._task.action_space, actions, ACTIONS)
-        decisions = dict(zip(ordered, zip(rows, outputs or itertools.repeat(NO_OUTPUTS))))
-        return [decisions[turn] for turn in turns]
+        rows, batch = self._placed(turns)
+        seen = [self._first[0] if turn is None else turn.observation for turn in batch]
+        steps = np.array([0 if turn is None else turn.step for turn in batch])
+        actions, outputs = self.decide(stack_rows(self._task.observation_space, seen), steps, batch)
+        own = unstack_rows(self._task.action_space, actions, ACTIONS)
+        return [(own[row], outputs[row] if outputs else NO_OUTPUTS) for row in rows]
+
+    def _placed(self, turns: Sequence[Turn]) -> tuple[Sequence[int], Sequence[Turn | None]]:
+        """Each turn's row, and each row's turn.
+
+        The last bits of a matrix product depend on the size of the batch and on the row, so both
+        stay fixed. Only a script that takes `envs` has no spare rows, which have no environment.
+        """
+        if (first := turns[0].row()) is None or "envs" in self._for_act:
+            return range(len(turns)), turns
+        rows = [turn.row()[0] for turn in turns]  # type: ignore[index]
+        return rows, list(map(dict(zip(rows, turns)).get, range(first[1])))
 
     def decide(
-        self, observations: Any, steps: np.ndarray, turns: Sequence[Turn]
+        self, observations: Any, steps: np.ndarray, turns: Sequence[Turn | None]
     ) -> tuple[Any, list[Outputs]]:
         """A batch of actions, and each row's outputs if there are any.
 
-        `turns` can be empty unless `needs_turns`.
+        `turns` can be empty unless `needs_turns`. It has None for a spare row, which the script
+        sees as the start of an episode.
         """
         if self._act is None:
             self._act = self._build(turns)
@@ -121,11 +134,16 @@ class BatchedPolicy(Policy):
             columns[EXTRAS] = self._extras(snapshot_info(decision.extras), EXTRAS, count)
         return actions, [dict(zip(columns, row)) for row in zip(*columns.values())]
 
-    def _offer(self, name: str, steps: np.ndarray, turns: Sequence[Turn]) -> Any:
-        if name in _OF_TURNS:
-            return [getattr(turn, _OF_TURNS[name]) for turn in turns]
+    def _offer(self, name: str, steps: np.ndarray, turns: Sequence[Turn | None]) -> Any:
+        if name == "infos":
+            return [turn.info if turn else self._first[1] for turn in turns]
+        if name == "states":
+            return [turn.state if turn else {} for turn in turns]
+        if name == "rngs":
+            self._spare_rng.bit_generator.state = self._spare_state
+            return [turn.rng if turn else self._spare_rng for turn in turns]
         if name == "envs":
-            return [turn.own_environment(self._script.name) for turn in turns]
+            return [turn.own_environment(self._script.name) for turn in filter(None, turns)]
         return steps == 0 if name == "is_first" else self._fixed.get(name, steps)
 
     def _actions(self, space: Any, given: Any, path: str, count: int) -> Any:

@@ -11,9 +11,10 @@ import numpy as np
 from rlrec.base.checks import whole_number
 from rlrec.base.errors import UsageError
 from rlrec.base.tree import map_leaves
+from rlrec.envs.batched.batches import lanes_and_spaces
+from rlrec.envs.envpool_ids import envpool_factory
 from rlrec.envs.make import make_env
-from rlrec.envs.vector import lanes_and_spaces
-from rlrec.options.recipe import Behaviour, EnvSettings
+from rlrec.options.recipe import ENVPOOL, Behaviour, EnvSettings
 from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Policy, Task, Turn, task_of_env
 from rlrec.policies.script import Decision
@@ -137,7 +138,11 @@ def load_policy(
         spec, weights, stochastic, squashed, epsilon, action_noise, vecnormalize, trust_checkpoint,
         device,
     )  # fmt: skip
-    if isinstance(env, str):
+    if isinstance(env, str) and env.startswith(ENVPOOL):
+        with contextlib.closing(envpool_factory(env)()) as pool:
+            spaces = lanes_and_spaces(pool)[1:]
+            task = Task(env.removeprefix(ENVPOOL), *spaces, pool.config["max_episode_steps"])
+    elif isinstance(env, str):
         with contextlib.closing(make_env(EnvSettings(env))) as made:
             task = task_of_env(made, env)
     elif isinstance(env, gymnasium.Env):

@@ -41,7 +41,7 @@ class MixturePolicy(Policy):
 class WeightedMixture(MixturePolicy):
     def __init__(self, policies: Sequence[Policy], weights: Sequence[Fraction]) -> None:
         self._shares = shares = whole_shares(weights)
-        super().__init__(policies, lambda number: source_of(number, shares))
+        super().__init__(policies, lambda number: place_of(number, shares)[0])
 
     def describe(self) -> list[dict[str, Any]]:
         total = sum(self._shares)
@@ -56,17 +56,30 @@ def whole_shares(weights: Sequence[float | Fraction]) -> list[int]:
     return [int(fraction * scale) for fraction in fractions]
 
 
-def source_of(number: int, shares: Sequence[int]) -> int:
-    """Which source plays episode `number`.
+def place_of(number: int, shares: Sequence[int]) -> tuple[int, int]:
+    """Which source plays episode `number`, and how many it plays before that.
 
     The episodes are dealt to two halves of the sources, and so on within each half. Of its first
     n episodes a half gets its share of n, rounded, so every prefix of a run is in proportion.
     """
     if len(shares) == 1:
-        return 0
+        return 0, number
     middle = len(shares) // 2
     left, total = sum(shares[:middle]), sum(shares)
     before, after = ((2 * count * left + total) // (2 * total) for count in (number, number + 1))
     if after > before:
-        return source_of(before, shares[:middle])
-    return middle + source_of(number - before, shares[middle:])
+        return place_of(before, shares[:middle])
+    source, place = place_of(number - before, shares[middle:])
+    return middle + source, place
+
+
+def number_of(source: int, place: int, shares: Sequence[int]) -> int:
+    """The number of the episode that a source plays after `place` others."""
+    if len(shares) == 1:
+        return place
+    middle = len(shares) // 2
+    left, total = sum(shares[:middle]), sum(shares)
+    if source < middle:
+        return (total * (2 * number_of(source, place, shares[:middle]) + 1) - 1) // (2 * left)
+    in_half = number_of(source - middle, place, shares[middle:])
+    return total * (2 * in_half + 1) // (2 * (total - left))

@@ -45,6 +45,10 @@ class Turn:
         """The episode's own, with its wrappers. A lane of a batched simulator has none."""
         return None
 
+    def row(self) -> tuple[int, int] | None:
+        """The episode's row in a batch of fixed size, and that size. None if it has no such row."""
+        return None
+
     def own_environment(self, who: str) -> gymnasium.Env:
         """For a policy that cannot do without it."""
         if (env := self.environment()) is None:

@@ -32,7 +32,7 @@ def check_instances(plan: RunPlan, is_sharded: bool) -> None:
     If they are not, episodes do not run side by side unless the user has asked for that.
     """
     options = plan.options
-    if not plan.can_be_tried or options.vector:
+    if not plan.can_be_tried:
         return
     is_split = is_sharded or bool(options.ray) or options.processes > 1
     if is_split and (wrapper := plan.carried_statistics):
@@ -41,7 +41,9 @@ def check_instances(plan: RunPlan, is_sharded: bool) -> None:
             "in one process. Or store raw values, and then use `rlrec transform --filter` with "
             "normalize or scale-rewards."
         )
-    if options.episode_timeout or not (is_sharded or plan.batch_size > 1):
+    if is_split and (problem := plan.why_one_instance):
+        raise RlrecError(f"{problem} Or record in one process.")
+    if options.episode_timeout or options.vector or not (is_sharded or plan.batch_size > 1):
         return
     if (varying := next(filter(varies_when_built, plan.setups), None)) is None:
         return

@@ -94,12 +94,15 @@ class JudgedQueue:
         self._inner, self._gate, self._flush, self._notify = inner, gate, flush, plan.notify
         self._drafts_first = all(each.recipe.renders for each in plan.setups)
         self._unjudged = 0
-        self._to_render: deque[Assignment] = deque()
+        self._to_render: dict[int, Assignment] = {}
+        """The drafts that qualify, by their numbers, each with the assignment that it came in."""
         self._taken: dict[int, Assignment] = {}
         self._draft_steps: dict[int, int] = {}
 
     @property
     def done(self) -> bool:
+        if self._gate.verdicts:
+            self.deliver()
         return self._inner.done
 
     def take(self) -> Assignment | None:
@@ -113,11 +116,13 @@ class JudgedQueue:
 
     def _next(self) -> Assignment | None:
         if self._to_render:
-            return self._to_render.popleft()
+            first = next(iter(self._to_render.values()))
+            numbers = [each for each in first.numbers if self._to_render.pop(each, None)]
+            return first.only(numbers)
         assignment = self._inner.take()
         if assignment and self._drafts_first:
-            self._taken[assignment.number] = assignment
-            self._gate.drafts.add(assignment.number)
+            self._taken |= dict.fromkeys(assignment.numbers, assignment)
+            self._gate.drafts.update(assignment.numbers)
             return assignment._replace(is_draft=True)
         return assignment
 
@@ -136,7 +141,7 @@ class JudgedQueue:
             draft = self._taken.pop(number, None)
             self._gate.drafts.discard(number)
             if draft and meets:
-                self._to_render.append(draft)
+                self._to_render[number] = draft
                 self._draft_steps[number] = steps
                 continue
             if self._draft_steps.pop(number, steps) != steps:

@@ -20,21 +20,23 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.series import first_of_search
 from rlrec.datasets.manifest import Manifest, Run, Shard, Source, Spaces, stored_spaces
+from rlrec.envs.batched.making import default_num_envs
 from rlrec.envs.rebuild import refuse_hidden
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe
 from rlrec.options.run import CollectOptions, ShardNumber
-from rlrec.policies.mixture import MixturePolicy, source_of, whole_shares
+from rlrec.policies.mixture import MixturePolicy, whole_shares
 from rlrec.policies.policy import Policy
 from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.reset_options import storable_options
 from rlrec.recording.schedule import EpisodeQueue
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import RunSetup
+from rlrec.recording.units import Dealing, Units
 from rlrec.values.columns import NUMBERS, SOURCES, Block, Column
 from rlrec.values.numbers import show
 from rlrec.values.space_difference import pair_difference, with_widest_bounds
-from rlrec.writing.encoder import Encoder, tasks_column
+from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
 
 _OFFERED = ("number", "rng")
@@ -54,18 +56,10 @@ class RunPlan:
         self._seeds = Seeds(options.seed)
         self.first_source = 0
         """The place of its first source in the manifest, after any that a change has ended."""
-        self._open()
 
-    def start_over(self) -> None:
-        """Build the environments and the policies anew."""
-        self.close()
-        self._open()
-
-    def _open(self) -> None:
-        options = self.options
         self.setups: list[RunSetup] = []
         self.idle: dict[int, list[Any]] = defaultdict(list)
-        """For each setup, the slots of the step loop that are between episodes.
+        """For each setup, the slots or the lanes of the step loop that are between episodes.
 
         They outlast a loop, so that a run records in the very environments that it has tried.
         """
@@ -96,8 +90,9 @@ class RunPlan:
         for number, source in enumerate(planned):
             with _naming_the_source(number) if planned[1:] else contextlib.nullcontext():
                 self.setups.append(self._build(source.recipe))
-        self._takes_turns = bool(self.options.quotas)
-        self._shares = whole_shares([each.weight for each in planned])
+        takes_turns = bool(self.options.quotas)
+        shares = whole_shares([1 if takes_turns else each.weight for each in planned])
+        self._dealing = Dealing(shares, takes_turns)
         policies = [setup.policy for setup in self.setups]
         self.policy = MixturePolicy(policies, self.setup_of) if policies[1:] else policies[0]
 
@@ -107,7 +102,18 @@ class RunPlan:
             return RunSetup(recipe, self.notify)
         from rlrec.recording.vector.setup import VectorSetup
 
-        return VectorSetup(recipe, self.options.num_envs, self.notify)
+        envs = (each.recipe.env for each in self.options.planned_sources)
+        lanes = self.options.num_envs or min(map(default_num_envs, envs))
+        if self.setups:
+            lanes = self.setups[0].batch_size(None)
+        setup = VectorSetup(recipe, lanes, self.notify)
+        if self.setups and setup.lanes != lanes:
+            setup.close()
+            raise RlrecError(
+                f"{setup.task.name} has {setup.lanes:,} environments, and source 0 has {lanes:,}. "
+                "Let each factory make as many as its argument num_envs says."
+            )
+        return setup
 
     def _shared_spaces(self) -> tuple[Any, Any]:
         first, *others = ((each.observation_space, each.action_space) for each in self.setups)
@@ -128,7 +134,7 @@ class RunPlan:
 
     def setup_of(self, number: int) -> int:
         """Which of `setups` an episode runs in."""
-        return number % len(self._shares) if self._takes_turns else source_of(number, self._shares)
+        return self._dealing.place_of(number)[0]
 
     def name_of(self, source: int) -> str:
         if self.setups[1:]:
@@ -136,7 +142,10 @@ class RunPlan:
         return self.setups[0].task.name
 
     def seed_of(self, number: int) -> int:
-        return self._seeds.for_reset(number)
+        if not self.options.vector:
+            return self._seeds.for_reset(number)
+        place = self._dealing.place_of(number)
+        return self._seeds.for_lane(*place, self._dealing.shares, self.batch_size)
 
     def options_of(self, number: int, setup: int) -> tuple[Any, Any]:
         """An episode's own reset options, as given and as stored. Or None twice."""
@@ -161,8 +170,7 @@ class RunPlan:
         labels = {NUMBERS: Column(np.array(numbers, np.int64))}
         if self.first_source:
             labels[SOURCES] = Column(episodes[SOURCES].values + np.int32(self.first_source))
-        # The vector loop has no other place for its task.
-        return labels | tasks_column([self.options.task] * len(numbers) * self.options.vector)
+        return labels
 
     def manifest(self, shard: ShardNumber | None = None) -> Manifest:
         """What the run is to write, for the shard of its options unless another is given."""
@@ -182,9 +190,16 @@ class RunPlan:
 
     @functools.cached_property
     def batch_size(self) -> int:
-        """How many episodes a process runs at once, without --vector."""
+        """How many episodes a process runs at once."""
         asked = 1 if self.options.episode_timeout else self.options.num_envs
         return min(setup.batch_size(asked) for setup in self.setups)
+
+    @functools.cached_property
+    def units(self) -> Units | None:
+        """Which episodes run together. None if each is a unit of its own."""
+        if not (self.options.vector or (self.depends_on_batch and self.batch_size > 1)):
+            return None
+        return Units(self._dealing, self.batch_size, [each.rounds for each in self.setups])
 
     @functools.cached_property
     def depends_on_batch(self) -> bool:
@@ -194,6 +209,11 @@ class RunPlan:
     def carried_statistics(self) -> str | None:
         """The name of a wrapper whose running statistics would start afresh in another process."""
         return next(filter(None, (setup.carried_statistics for setup in self.setups)), None)
+
+    @property
+    def why_one_instance(self) -> str | None:
+        """A message on why workers, shards or a resume would record the same episodes again."""
+        return next(filter(None, (setup.why_one_instance for setup in self.setups)), None)
 
     def run(self, shard: ShardNumber | None = None) -> Run:
         """The manifest's `run`, for the shard that the options name unless another is given."""
@@ -211,7 +231,8 @@ class RunPlan:
         if options.quotas:
             run["quotas"] = counts
         elif options.planned_sources[1:]:
-            run["weights"] = [share // math.gcd(*self._shares) for share in self._shares]
+            shares = self._dealing.shares
+            run["weights"] = [share // math.gcd(*shares) for share in shares]
         if options.has_conditions:
             run["searches"] = True
         return run

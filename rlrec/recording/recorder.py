@@ -12,16 +12,16 @@ import numpy as np
 from rlrec.base.checks import lenient_flag
 from rlrec.base.errors import UsageError
 from rlrec.envs import old_gym
+from rlrec.envs.batched.batches import autoreset_mode as find_autoreset_mode
+from rlrec.envs.batched.batches import lanes_and_spaces
 from rlrec.envs.sb3_vec_env import is_sb3
-from rlrec.envs.vector import autoreset_mode as find_autoreset_mode
-from rlrec.envs.vector import lanes_and_spaces
 from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.caller_run import CallerRun
 from rlrec.recording.reset_options import storable_options
 from rlrec.recording.sb3_recorder import VecEnvProxy, record_vec_env
 from rlrec.recording.scalar.buffer import FIELDS, EpisodeLog, ScalarBuffer
 from rlrec.recording.vector.buffer import VectorBuffer
-from rlrec.recording.vector.tracker import EpisodeTracker
+from rlrec.recording.vector.tracker import EveryEpisodeTracker
 from rlrec.stores.kinds import PathLike
 from rlrec.values.snapshot import as_dict, snapshot, snapshot_info
 from rlrec.writing.encoder import Start
@@ -164,7 +164,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         spaces, mode = (observation_space, action_space), find_autoreset_mode(env, autoreset_mode)
         self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite, resume)
         buffer = VectorBuffer(lanes, self._run.encoder, self._run.segmenter)
-        self._tracker = EpisodeTracker(env, mode, buffer, infos)
+        self._tracker = EveryEpisodeTracker(env, mode, buffer, infos)
         self._tracker.started = self._run.first
         self._run.on_close(self._last_steps)
 
@@ -181,7 +181,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         if seed is not None and isinstance(self.env.unwrapped, per_lane):
             seeds = list(map(_storable, seed if np.ndim(seed) else range(seed, seed + count)))
         if not self._run.closed:
-            starts = [Start(each, reset_options=plain_options) for each in seeds]
+            starts = [Start(seeds[lane], reset_options=plain_options) for lane in lanes.tolist()]
             self._tracker.reset(lanes, observations, infos, starts)
         return observations, infos
 

@@ -1,6 +1,7 @@
 """What an earlier run left under an output's name, and whether this run can go on from it."""
 
 import json
+import shlex
 from dataclasses import replace
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ from rlrec.options.recipe import SourceSettings
 from rlrec.recording.changes import ALLOW_CHANGES
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.trials import change_since, spread, take_traces
-from rlrec.values.columns import SOURCES, Schema
+from rlrec.values.columns import SEEDS, SOURCES, Schema
 from rlrec.values.space_difference import pair_difference, with_widest_bounds
 from rlrec.values.spaces import space_from_json
 from rlrec.writing.head import Head
@@ -178,6 +179,14 @@ def needs_new_source(
     `goes_on` says that more episodes are to be recorded.
     """
     before, now = latest_sources(earlier.manifest.sources), wanted.sources
+    if problem := plan.options.vector and _why_simulator_cannot_go_on(earlier, plan):
+        if not goes_on:
+            return False
+        raise RlrecError(
+            f"Cannot resume {output.name}. {problem} To keep its episodes, run `rlrec concat "
+            f"{shlex.quote(str(output.name))} --allow-incomplete -o NEW{output.name.suffix}`, and "
+            "record further ones with another --seed and another output."
+        )
     change = next(other_contents(before, now), None)
     change = change or "; ".join(recipe_changes(identity(before), identity(now)).values())
     if not change and (wrapper := plan.carried_statistics):
@@ -196,6 +205,13 @@ def needs_new_source(
             f"environment: {change}. {ALLOW_CHANGES} {_WAY_OUT}"
         )
     return True
+
+
+def _why_simulator_cannot_go_on(earlier: Earlier, plan: RunPlan) -> str | None:
+    schema = earlier.committed.view().schema if earlier.committed.entries["length"].any() else {}
+    if SEEDS in schema and schema[SEEDS].masked:
+        return "An earlier rlrec recorded it, which gave a simulator's episodes no seeds."
+    return plan.why_one_instance
 
 
 def _change_in_episodes(earlier: Earlier, now: list[Source], plan: RunPlan) -> str | None:

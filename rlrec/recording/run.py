@@ -18,10 +18,10 @@ from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.repeats import all_the_same
 from rlrec.options.run import CollectOptions
 from rlrec.recording.changes import Reference, as_shard, check_instances, sibling_of
+from rlrec.recording.driver import Driver
 from rlrec.recording.plan import MakePlan, RunPlan
 from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.resume import find_earlier_run, is_finished
-from rlrec.recording.scalar.recorder import ScalarRecorder
 from rlrec.recording.schedule import Failure, Schedule
 from rlrec.recording.search import Search
 from rlrec.recording.trials import take_traces
@@ -71,7 +71,6 @@ def run_collect(
             reference = reference or (_own if options.overwrite else sibling)
             manifest = as_shard(plan, manifest, reference)
         run = plan.run()
-        _warn_of_other_batches(plan, is_resumed=bool(resumed))
         if (count := len(manifest.sources) - plan.first_source) > (options.episodes or count):
             warn(f"{options.episodes:,} episodes leave some of the {count:,} sources without one.")
         compression = manifest.compression or default_compression
@@ -102,28 +101,18 @@ def _traces_for_workers(plan: RunPlan, manifest: Manifest, is_resumed: bool) -> 
     return take_traces(plan) if is_resumed and not plan.options.episode_timeout else {}
 
 
-def _warn_of_other_batches(plan: RunPlan, is_resumed: bool) -> None:
-    options = plan.options
-    is_split = is_resumed or options.in_workers or options.shard or options.has_conditions
-    if is_split and plan.depends_on_batch and not options.vector and plan.batch_size > 1:
-        warn(
-            "Workers, shards, conditions and a resume change which episodes share a batch. If the "
-            "script's results depend on that, as a matrix product's last bits do, the digest will "
-            "not repeat."
-        )
-
-
 def _schedule(
     index: CommitIndex, run: Run, plan: RunPlan, sink: Sink, progress: Progress
 ) -> Schedule | Search:
     options, on_skip = plan.options, functools.partial(_skip, plan, sink)
     series, failures = series_of(run), options.max_failures
+    later = plan.units.later_in_unit if plan.units else None
     if "replays" in run:
-        return Schedule(index, series[0], None, None, on_skip, progress)
+        return Schedule(index, series[0], None, None, on_skip, progress, later)
     if "searches" in run or "quotas" in run:
-        attempts = options.max_attempts
-        return Search(index, series, attempts, failures, on_skip, sink.note_search, progress)
-    return Schedule(index, series[0], run["steps"], failures, on_skip, progress)
+        attempts, note = options.max_attempts, sink.note_search
+        return Search(index, series, attempts, failures, on_skip, note, progress, later)
+    return Schedule(index, series[0], run["steps"], failures, on_skip, progress, later)
 
 
 @contextlib.contextmanager
@@ -147,7 +136,11 @@ def _skip(plan: RunPlan, sink: Sink, failure: Failure) -> None:
     recipes = [recipe_to_json(setup.recipe) for setup in plan.setups]
     failure = failure._replace(**as_stored({"error": failure.error}, known=recipes))
     sink.skip(failure.to_json())
-    warn(f"Skipped episode {failure.episode} (seed {failure.seed}): {failure.error}.")
+    if failure.batch is None:
+        warn(f"Skipped episode {failure.episode} (seed {failure.seed}): {failure.error}.")
+    else:
+        skipped = f"Skipped the episodes under way beside episode {failure.batch}"
+        plan.notify(skipped, f"{skipped}: {failure.error}.")
 
 
 def record(
@@ -158,25 +151,20 @@ def record(
     scratch: str,
     traces: Traces,
 ) -> None:
-    """Give the sink the episodes that the schedule lacks. The rarer ways are imported late."""
+    """Give the sink the episodes that the schedule lacks."""
     plan.report_steps = schedule.report_steps
     with contextlib.ExitStack() as stack:
         if isinstance(schedule, Search):
             stack.callback(schedule.note)
-        if plan.options.vector:
-            from rlrec.recording.vector.loop import record_vector
-
-            assert isinstance(schedule, Schedule)
-            record_vector(schedule, plan, sink, scratch)
-        elif plan.options.in_workers:
+        if plan.options.in_workers:
             from rlrec.recording.workers.episodes import record_in_workers
 
             record_in_workers(schedule, plan, make_plan, sink, scratch, traces)
         else:
-            with ScalarRecorder(plan, scratch, sink.add) as recorder:
-                recorder.record(schedule)
-            recorder.loop.check_reset()
-            recorder.loop.check_constructor()
+            with Driver(plan, scratch, sink.add) as driver:
+                driver.record(schedule)
+            driver.loop.check_reset()
+            driver.loop.check_constructor()
 
 
 def finish(

@@ -1,12 +1,11 @@
 """Which episodes a run still needs, however out of order they finish."""
 
+import bisect
 import heapq
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
-
-import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress
@@ -16,16 +15,32 @@ from rlrec.datasets.manifest import SkippedEpisode
 
 QUIET_SECONDS = 1.0
 NO_LIMIT = 2**62
+_SURPLUS = 1.25
+"""How many more episodes of a unit are taken than are expected to be needed."""
 
 
 class Assignment(NamedTuple):
-    """An episode to record."""
+    """An episode to record, with any later ones of its unit."""
 
     number: int
     limit: int
     """The step at which the run's budget would cut it, at the latest."""
     is_draft: bool = False
     """If so nothing is rendered: it is run only to learn whether it is worth that."""
+    others: Sequence[int] = ()
+
+    @property
+    def numbers(self) -> list[int]:
+        return [self.number, *self.others]
+
+    def only(self, numbers: Iterable[int]) -> "Assignment":
+        """The same assignment for some of its episodes."""
+        first, *others = sorted(numbers)
+        return self._replace(number=first, others=others)
+
+
+LaterInUnit = Callable[[int, int], list[int]]
+"""Gives the episodes that run together with one and come after it, up to about a second number."""
 
 
 class Failure(NamedTuple):
@@ -36,11 +51,14 @@ class Failure(NamedTuple):
     step: int
     error: str
     cause: BaseException | None = None
+    batch: int | None = None
+    """If one error ended several episodes, the first of them. They count as one failure."""
 
     def to_json(self) -> SkippedEpisode:
-        return SkippedEpisode(
+        skipped = SkippedEpisode(
             episode=self.episode, seed=self.seed, step=self.step, error=self.error
         )
+        return skipped if self.batch is None else skipped | {"batch": self.batch}
 
 
 class Result(NamedTuple):
@@ -93,6 +111,7 @@ class Schedule:
         max_failures: int | None,
         on_skip: Callable[[Failure], None],
         progress: Progress,
+        later_in_unit: LaterInUnit | None = None,
     ) -> None:
         """`max_failures` is None for a command that cannot skip an episode."""
         numbers, self.wanted = series
@@ -100,7 +119,7 @@ class Schedule:
         self.stop = numbers.start + len(numbers) * numbers.step
         self._budget = steps or NO_LIMIT
         self._max_failures, self._on_skip, self._progress = max_failures, on_skip, progress
-        self._reported_at = -math.inf
+        self._later_in_unit, self._reported_at = later_in_unit, -math.inf
 
         settled = index.settled(series, steps)
         if index.within(settled.numbers[-1:])["unfinished"].any():  # it may have more room now
@@ -110,16 +129,17 @@ class Schedule:
         self.episodes, self.steps, self.failures = settled[1:]
         ahead = index.within(numbers[len(settled.numbers) :])[["number", "length", "unfinished"]]
         self._results: dict[int, Result] = {}
+        self._running: set[int] = set()
         self._steps_ahead = self._episodes_ahead = 0
         self._skipped_before = {number for number, length, _ in ahead.tolist() if not length}
         for number, length, unfinished in ahead.tolist():
             failure = None if length else Failure(**index.failure(number))
             self._enter(number, Result(failure.step if failure else length, unfinished, failure))
-        self._next, self._running = self.settled, 0
+        self._errors = {each.get("batch", each["episode"]) for each in self.failures}
+        """An episode for each error that has counted against --max-failures."""
+        self._next = self.settled
         self._again: list[int] = []
         self.done = False
-        self.next_is_too_long = False
-        """Whether the next episode to settle was recorded with more steps than are left."""
         self._settle()
 
     @property
@@ -140,27 +160,41 @@ class Schedule:
         if self.wanted is not None:
             kept, judged = self.episodes + self._episodes_ahead, self.attempts + len(self._results)
             needed = math.ceil((self.wanted - kept) * (judged + 1) / (kept + 1))
-            return min(numbers_left, needed - self._running)
+            return min(numbers_left, needed - len(self._running))
         if self._budget == NO_LIMIT or not self.steps:
             return numbers_left
         left = self.steps_left - self._steps_ahead
-        return math.ceil(left * self.attempts / self.steps) - self._running
+        return math.ceil(left * self.attempts / self.steps) - len(self._running)
 
     def take(self) -> Assignment | None:
         """The next episode to start. None if those under way may be all that is needed."""
         if self.done:
             return None
         if self._again:
-            number = heapq.heappop(self._again)
-        else:
-            number = max(self._next, self.settled)
-            while number in self._results:
-                number += self._stride
-            if number >= self.stop or (self._running and self._may_have_enough()):
-                return None
-            self._next = number + self._stride
-        self._running += 1
-        return Assignment(number, self.steps_left)
+            self._running.add(number := heapq.heappop(self._again))
+            return Assignment(number, self.steps_left)
+        number = max(self._next, self.settled)
+        while number in self._results or number in self._running:
+            number += self._stride
+        self._next = number
+        if number >= self.stop or (self._running and self._may_have_enough()):
+            return None
+        others = self._needed_beside(number)
+        self._running.add(number)
+        self._running.update(others)
+        return Assignment(number, self.steps_left, False, others)
+
+    def _needed_beside(self, number: int) -> Sequence[int]:
+        """The later episodes of a unit that are likely to be needed, since it is slow to redo."""
+        if self._later_in_unit is None:
+            return ()
+        knows_need = self._budget == NO_LIMIT or self.steps
+        until = number + int(_SURPLUS * self.unassigned) * self._stride if knows_need else number
+        later = self._later_in_unit(number, until)
+        del later[bisect.bisect_left(later, self.stop) :]
+        if self._results or self._running:
+            return [n for n in later if n not in self._results and n not in self._running]
+        return later
 
     def _may_have_enough(self) -> bool:
         if self._budget == NO_LIMIT:
@@ -168,41 +202,19 @@ class Schedule:
         return not self.steps or self.unassigned <= 0
 
     def rejected(self, number: int) -> None:
-        self._running -= 1
         self._enter(number, REJECTED)
         self._settle()
 
     def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        self._running -= 1
         self._enter(number, Result(steps, unfinished))
         self._settle()
 
     def failed(self, failure: Failure) -> None:
-        self._running -= 1
         self._enter(failure.episode, Result(failure.step, failure=failure))
         self._settle()
 
-    def finished_together(self, lengths: np.ndarray, unfinished: np.ndarray) -> int:
-        """For a simulator that starts episodes unasked: those from the next to settle, in order.
-
-        Returns how many it took.
-        """
-        first = self.settled
-        totals = np.cumsum(lengths[: self.stop - first])
-        is_plain = (totals <= self.steps_left) & ~unfinished[: len(totals)]
-        if count := int(np.argmin(np.append(is_plain, False))):
-            self.settled, self.episodes = first + count, self.episodes + count
-            self.steps += int(totals[count - 1])
-        if count < len(totals):
-            self._enter(self.settled, Result(int(lengths[count]), bool(unfinished[count])))
-        self._settle()
-        return min(count + 1, len(totals))
-
-    def forget_unsettled(self) -> None:
-        """For a simulator, which records every episode after the settled ones again."""
-        self._results, self._steps_ahead, self._episodes_ahead = {}, 0, 0
-
     def _enter(self, number: int, result: Result) -> None:
+        self._running.discard(number)
         self._results[number] = result
         self._steps_ahead += result.steps
         self._episodes_ahead += not (result is REJECTED or result.failure)
@@ -216,7 +228,6 @@ class Schedule:
             is_episode = not (result is REJECTED or result.failure)
             self._steps_ahead -= result.steps
             self._episodes_ahead -= is_episode
-            self.next_is_too_long = result.steps > left
             if not fits_budget(result, left):
                 heapq.heappush(self._again, self.settled)
                 self._next = max(self._next, self.settled + self._stride)
@@ -231,15 +242,18 @@ class Schedule:
             self._report()
 
     def _skip(self, failure: Failure) -> None:
+        error = failure.episode if failure.batch is None else failure.batch
         if failure.episode not in self._skipped_before:
-            if len(self.failures) >= (self._max_failures or 0):
+            if error not in self._errors and len(self._errors) >= (self._max_failures or 0):
                 problem = (
                     f"Episode {failure.episode} (seed {failure.seed}) failed: {failure.error}."
                 )
                 if self._max_failures is not None and self._skipping_may_help(failure):
-                    problem += f" To skip it, add --max-failures {len(self.failures) + 1}."
+                    what = "it" if failure.batch is None else "the episodes of that batch"
+                    problem += f" To skip {what}, add --max-failures {len(self._errors) + 1}."
                 raise RlrecError(problem) from failure.cause
             self._on_skip(failure)
+        self._errors.add(error)
         self.failures.append(failure.to_json())
 
     def _skipping_may_help(self, failure: Failure) -> bool:

@@ -9,7 +9,7 @@ from rlrec.base.progress import Progress, silent
 from rlrec.base.wording import counted
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Series, Settled
-from rlrec.recording.schedule import QUIET_SECONDS, Assignment, Failure, Schedule
+from rlrec.recording.schedule import QUIET_SECONDS, Assignment, Failure, LaterInUnit, Schedule
 
 _REPORT_SECONDS = 0.25
 
@@ -26,12 +26,15 @@ class Search:
         on_skip: Callable[[Failure], None],
         note: Callable[[list[Settled]], None],
         progress: Progress,
+        later_in_unit: LaterInUnit | None = None,
     ) -> None:
         self._schedules = []
         for each in series:
             if each.wanted is not None:
                 each = each._replace(numbers=each.numbers[: max_attempts or each.default_attempts])
-            self._schedules.append(Schedule(index, each, None, max_failures, on_skip, silent))
+            self._schedules.append(
+                Schedule(index, each, None, max_failures, on_skip, silent, later_in_unit)
+            )
         self._searches = series[0].wanted is not None
         self._total = sum(len(s.numbers) if s.wanted is None else s.wanted for s in series)
         self._note, self._progress = note, progress

@@ -4,10 +4,13 @@ Changing anything here changes every dataset.
 """
 
 import hashlib
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from rlrec.envs.batched.simulator import ROUNDS_IN_A_ROW
 from rlrec.options.run import MAX_EPISODES
 
 _BLOCK = 1024
@@ -35,6 +38,24 @@ class Seeds:
             numbers = (numbers + key) % MAX_EPISODES * 0x2C1B3C6D % MAX_EPISODES
             numbers ^= numbers >> 15
         return numbers
+
+    def for_lane(self, source: int, place: int, shares: Sequence[int], lanes: int) -> int:
+        """The seed of a batched simulator's episode, by its place among those of its source.
+
+        Seeds are consecutive within a row of rounds. Each source has its share of all such rows,
+        and the run's seed shuffles them, so no two episodes of a run share a seed.
+        """
+        row, within = divmod(place, size := ROUNDS_IN_A_ROW * lanes)
+        rows = MAX_EPISODES // size
+        row += source + (rows - len(shares)) * sum(shares[:source]) // sum(shares)
+        stride, start = (int.from_bytes(self._key[at : at + 8]) for at in (0, 8))
+        while math.gcd(stride, rows) > 1:
+            stride += 1
+        return (start + row * stride) % rows * size + within
+
+    def for_unit(self, seed: int) -> np.random.Generator:
+        """A generator for all the random actions of the simulator's unit that has this seed."""
+        return np.random.default_rng([int.from_bytes(self._key), seed, 1])
 
     def for_options(self, number: int) -> np.random.Generator:
         """A generator for the episode's reset options, apart from that of its policy."""

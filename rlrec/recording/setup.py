@@ -28,9 +28,11 @@ from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Task, task_of_env
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.recipe import recipe_to_json
+from rlrec.recording.units import rounds_in_unit
 from rlrec.values.spaces import AgentDict
 
 SAFETY_CAP = 100_000
+_STEPS_IN_UNIT = 2048
 
 
 class RunSetup:
@@ -115,6 +117,11 @@ class RunSetup:
         safe = self._env_is_self_contained() and not self.recipe.renders
         return asked or (self.policy.batch_size if safe else 1)
 
+    @property
+    def rounds(self) -> int:
+        """How many episodes a unit has for each row of a batched script."""
+        return rounds_in_unit(_STEPS_IN_UNIT, self.task.max_episode_steps)
+
     @functools.cached_property
     def seeded_builder(self) -> Callable[[int], gymnasium.Env] | None:
         """What builds an episode's environment, if it takes its seed only when it is built."""
@@ -166,6 +173,11 @@ class RunSetup:
         for layer in layers(self.env):
             if isinstance(layer, normalizers) and getattr(layer, "update_running_mean", True):
                 return type(layer).__name__
+        return None
+
+    @property
+    def why_one_instance(self) -> str | None:
+        """A message on why workers, shards or a resume would record the same episodes again."""
         return None
 
     @property

@@ -4,25 +4,22 @@ import functools
 import itertools
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError, ignore
-from rlrec.base.progress import silent
 from rlrec.datasets.fingerprints import Traces, divergences, trace_of
-from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.segment_table import view_of
-from rlrec.datasets.journal.series import Series
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import is_before_0_3
 from rlrec.datasets.view import View
 from rlrec.options.run import MAX_EPISODES
+from rlrec.recording.driver import loop_for
 from rlrec.recording.plan import RunPlan
-from rlrec.recording.scalar.buffer import ScalarBuffer
-from rlrec.recording.scalar.loop import ScalarLoop
-from rlrec.recording.schedule import NO_LIMIT, Assignment, Failure, Schedule
+from rlrec.recording.schedule import NO_LIMIT, Assignment, Failure
 from rlrec.values.columns import NUMBERS, OBSERVATIONS, SOURCES
 from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
@@ -34,7 +31,7 @@ _TRIAL_SECONDS = 1.0
 _ROUNDS = ((1, 16), (4, 64), (8, 512), (16, 4096))
 _ROUNDS_AFTER_AN_EDIT = (*_ROUNDS, *((4**power, NO_LIMIT) for power in range(2, 10)))
 CHECK_SECONDS, SECONDS_AFTER_AN_EDIT = 2.0, 30.0
-_VECTOR_STEPS, _LONGER_FOR_CHANCE = 1024, 16
+_CANDIDATES = 1024
 _DRAWN_STEPS = 2
 """Rendering is slow, so frames are compared in one short episode of each source."""
 
@@ -50,29 +47,15 @@ class Trial:
         self.sources: dict[str, int] = {}
         self.failures: dict[str, Failure] = {}
         self._limits, self.ignored = limits, [] if draws else _optional_frames(plan)
-        self._waiting = iter(Assignment(*each, bool(self.ignored)) for each in limits.items())
+        self._waiting = _assignments(plan, limits, is_draft=bool(self.ignored))
         encoder = Encoder(plan.chain.given_spaces, ignore)
         segmenter = Segmenter(plan.chain, ignore, tempfile.gettempdir(), self._trace)
         try:
-            if plan.options.vector:
-                self._run_simulator(plan, encoder, segmenter)
-            else:
-                with ScalarBuffer(encoder, segmenter) as buffer:
-                    ScalarLoop(plan, buffer).run(self)
+            with loop_for(plan, encoder, segmenter) as loop:
+                loop.run(self)
         except RlrecError as error:  # of a whole batch
             for number in limits.keys() - set(map(int, self.traces)):
                 self.failed(Failure(number, plan.seed_of(number), 0, str(error).rstrip(".")))
-
-    def _run_simulator(self, plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> None:
-        from rlrec.recording.vector.loop import run_simulator
-
-        numbers = range(min(self._limits), max(self._limits) + 1)
-        steps = sum(self._limits.values())
-        schedule = Schedule(CommitIndex(), Series(numbers), steps, None, self.failed, silent)
-        try:
-            run_simulator(schedule, plan, encoder, segmenter)
-        finally:
-            plan.start_over()  # some simulators take a seed only when they are built
 
     def _trace(self, segment: Segment) -> None:
         with segment.payload:
@@ -100,6 +83,32 @@ class Trial:
         return diverged | once
 
 
+def _assignments(plan: RunPlan, limits: Mapping[int, int], is_draft: bool) -> Iterator[Assignment]:
+    """One for the episodes of each unit, with the largest of their limits."""
+    by_unit = defaultdict(list)
+    for number in limits:
+        by_unit[plan.units.unit_of(number)[:2] if plan.units else number].append(number)
+    for numbers in by_unit.values():
+        yield Assignment(0, max(map(limits.__getitem__, numbers)), is_draft).only(numbers)
+
+
+def _trial_numbers(plan: RunPlan, count: int) -> list[int]:
+    """The highest numbers whose episodes need no other to be run before them."""
+    downwards = itertools.count(MAX_EPISODES - 1, -1)
+    free = filter(plan.units.is_in_first_round, downwards) if plan.units else downwards
+    return sorted(itertools.islice(free, count))
+
+
+def _quick_to_run(plan: RunPlan, view: View, episodes: np.ndarray) -> np.ndarray:
+    """Some of these stored episodes that need no other to be run before them, or else the first."""
+    if plan.units is None:
+        return episodes
+    some = np.union1d(episodes[:_CANDIDATES], spread(episodes, _CANDIDATES))
+    numbers = view.select(some).column(NUMBERS).values.tolist()
+    quick = some[list(map(plan.units.is_in_first_round, numbers))]
+    return quick if len(quick) else episodes[:1]
+
+
 def _optional_frames(plan: RunPlan) -> list[str]:
     """The columns that a trial can leave blank. There are none if a filter may have moved them."""
     renders = all(setup.recipe.renders for setup in plan.setups)
@@ -113,10 +122,11 @@ def take_traces(plan: RunPlan) -> Traces:
 
     A source that does not give the same ones twice is left out, since it can prove nothing.
     """
-    if not plan.can_be_tried or plan.options.vector or plan.carried_statistics:
+    if not plan.can_be_tried or plan.carried_statistics:
         return {}
     count = min(len(plan.policy.describe()), _MOST_TRIAL_SOURCES)
-    numbers = range(MAX_EPISODES - max(TRIAL_EPISODES, 2 * count), MAX_EPISODES)
+    numbers = _trial_numbers(plan, count + max(TRIAL_EPISODES, 2 * count))
+    for_frames, numbers = numbers[:count], numbers[count:]
     started = time.monotonic()
     trials = [Trial(plan, dict.fromkeys(numbers[:count], TRIAL_STEPS))]
     if (time.monotonic() - started) * len(numbers) / count < _TRIAL_SECONDS:
@@ -126,7 +136,7 @@ def take_traces(plan: RunPlan) -> Traces:
     erratic = {last.sources.get(number) for each in trials for number in each.disagreements(again)}
     traces = {n: trace for n, trace in last.traces.items() if last.sources[n] not in erratic}
     if _optional_frames(plan):
-        limits = dict.fromkeys(range(numbers.start - count, numbers.start), _DRAWN_STEPS)
+        limits = dict.fromkeys(for_frames, _DRAWN_STEPS)
         drawn, again = (Trial(plan, limits, draws=True) for _ in range(2))
         erratic |= {drawn.sources.get(number) for number in drawn.disagreements(again)}
         traces |= {n: trace for n, trace in drawn.traces.items() if drawn.sources[n] not in erratic}
@@ -144,13 +154,9 @@ def change_since(
     if not plan.can_be_tried or not len(view):
         return None
     sources, first_source = view.column(SOURCES).values, min(of)
-    waiting = [
-        np.flatnonzero(sources == each) for each in np.unique(sources) if each >= first_source
-    ]
+    later = (each for each in np.unique(sources) if each >= first_source)
+    waiting = [_quick_to_run(plan, view, np.flatnonzero(sources == each)) for each in later]
     rounds = _ROUNDS_AFTER_AN_EDIT if is_edited else _ROUNDS
-    if plan.options.vector and waiting:  # a simulator gives its episodes only in their order
-        waiting = [np.flatnonzero(sources >= first_source)[:TRIAL_EPISODES]]
-        rounds = ((TRIAL_EPISODES, _VECTOR_STEPS // TRIAL_EPISODES),)
     rerun = functools.partial(_change_in_rounds, plan, view, waiting, is_edited=is_edited)
     change = rerun(rounds, draws=is_edited, is_exact=is_edited)
     if change or is_edited or not _optional_frames(plan):
@@ -197,9 +203,7 @@ def _change_in_rounds(
                 consistent.append(own)
                 continue
             number, clause = change
-            # A simulator has had one short round, in which a rare chance event may not recur.
-            longer = steps * _LONGER_FOR_CHANCE if plan.options.vector else steps
-            others = limits_of(spread(own, TRIAL_EPISODES), longer)
+            others = limits_of(spread(own, TRIAL_EPISODES), steps)
             if is_edited or _repeats(plan, trials, {number: limits[number]}, others, draws):
                 return clause
         waiting = consistent  # the other sources never repeated
@@ -229,8 +233,6 @@ def _repeats(
 ) -> bool:
     """Whether a source gives the same episodes alone, among others, and in another order."""
     together = others | changed
-    if plan.depends_on_batch and len(together) == 1 and not plan.options.vector:
-        return False
     orders = together, dict(reversed(together.items())), changed, changed
     trials = [Trial(plan, limits, draws) for limits in orders]
     return not any(

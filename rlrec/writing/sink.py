@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, WarnOnce
+from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted, listed
 from rlrec.datasets.contents import Contents, read_index, unwritten
 from rlrec.datasets.journal.folder import WorkFolder
@@ -17,11 +17,7 @@ from rlrec.datasets.journal.journal import Journal
 from rlrec.datasets.journal.segment import Segment, reward_shape
 from rlrec.datasets.journal.series import Settled, finished_run
 from rlrec.datasets.manifest import Manifest, SkippedEpisode, Source
-from rlrec.filters.chain import FilterChain
 from rlrec.stores.place import LocalPlace
-from rlrec.values import columns
-from rlrec.values.columns import Column, final_path, paths_under
-from rlrec.writing.segmenter import Segmenter
 
 
 class Sink:
@@ -108,35 +104,6 @@ class Sink:
         """Note how far a search has got. It must have been given every episode that it kept."""
         searched = [[len(each.numbers), each.episodes] for each in settled]
         self._journal.append(Segment({"searched": searched}, io.BytesIO()))
-
-    def cut(self, number: int, steps: int) -> None:
-        """Replace an episode that it has taken by its first `steps` steps, as unfinished."""
-        index = self._committed()
-        view = index.view([index.summed(range(number, number + 1))])
-        if view.steps <= steps:
-            raise self._lost(f"episode {number}")
-        stored = Contents(view, self._manifest)
-        unfiltered = FilterChain((), stored.observation_space, stored.action_space)
-        segmenter = Segmenter(unfiltered, WarnOnce(), self._scratch, self.add)
-        for first, block in view.step_blocks(None, 0, steps):
-            truncateds = block[columns.TRUNCATEDS].values
-            truncateds[-1] = first + len(truncateds) == steps
-            segmenter.add([number], block, {})
-        following = view.read_steps(
-            steps, steps + 1, paths_under(view.schema, columns.OBSERVATIONS)
-        )
-        row = view.read_episodes(0, 1) | {
-            columns.LENGTHS: Column(np.array([steps])),
-            columns.UNFINISHED: Column(np.array([True])),
-            **{final_path(path): column for path, column in following.items()},
-        }
-        row.pop(columns.FINAL_VALUES, None)
-        if columns.VALUES in view.schema:
-            (row[columns.FINAL_VALUES],) = view.read_steps(
-                steps, steps + 1, [columns.VALUES]
-            ).values()
-        segmenter.add([number], {}, row)
-        view.release()
 
     def contents(self) -> Contents:
         """All the episodes that it has taken, each of them once."""

@@ -1,4 +1,7 @@
-"""What the first release (commit 31927aa) made, today's code makes too, or goes on from."""
+"""What the first release (commit 31927aa) made, today's code makes too, or goes on from.
+
+The digests of the recipes with `vector` are those of version 0.3.
+"""
 
 import shutil
 import warnings
@@ -51,9 +54,9 @@ DIGESTS = {
     "filters": "b254401fedf6ebdbccb4904228f99820b7d24bbc7c3dc2bc20b1516a6071a126",
     "action repeat": "52dd8a071843bde8e0178f6471f9df9b073629db05d257b3656e261e3da864bc",
     "reset options": "23249c57484ec4153053c924311fc612152e8d2ec1d522b0fe34529a5a3aed53",
-    "vector": "2fe0df31afd6600b39540816c8314281be52dd00b6bcc97f092156710904d790",
-    "vector steps": "84bc6b29b3add9b203053815bc9c13752d7186e97f0e029a1d5d5d3ec940efc8",
-    "vector heuristic": "96a2643c0209605f73fd06a4e5f786e957544e639c29e28235d9feba7301a1e5",
+    "vector": "31f1bcd6a951523c302014b67849488f76556b3a35bb0c1207defee7fdb19a37",
+    "vector steps": "ddda1dea5466b01a95b3a21894f1367b4fcd9a7921d63b86f9211cd9e09abb18",
+    "vector heuristic": "cf5e14529b56adf3f71bbd96b6120a153708d2693a15808677882f99a0a2df92",
 }
 
 

@@ -173,7 +173,7 @@ class _TryingEachForm:
         if isinstance(failure.cause, Diverged) and len(self._failures) < len(forms):
             forms.append(forms.pop(0))
             return
-        episode, seed, step, error, cause = max(self._failures, key=lambda each: each.step)
+        episode, seed, step, error, cause, _ = max(self._failures, key=lambda each: each.step)
         if not isinstance(cause, Diverged):
             raise RlrecError(
                 f"Episode {episode} (seed {seed}) cannot be replayed: {error}."

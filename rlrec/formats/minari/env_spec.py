@@ -13,6 +13,7 @@ from rlrec.base.loading import file_of, split_arguments
 from rlrec.base.private_paths import as_published
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import distinct, filters_changing, what_was_transformed
+from rlrec.envs.batched.making import is_gymnasiums
 from rlrec.envs.filtered import FilteredEnv
 from rlrec.envs.lookup import find_env
 from rlrec.envs.rebuild import (
@@ -22,7 +23,6 @@ from rlrec.envs.rebuild import (
     settings_of,
     usable,
 )
-from rlrec.envs.vector import is_gymnasiums
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.minari.metadata import SPECS
 from rlrec.options.recipe import EnvSettings

@@ -1,7 +1,8 @@
 """The step loop: a batch of environments, driven by a batched policy."""
 
+import heapq
 import time
-from typing import Any
+from typing import Any, Self
 
 import gymnasium
 import numpy as np
@@ -18,9 +19,11 @@ from rlrec.recording.schedule import NO_LIMIT, Assignment, EpisodeQueue, Failure
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import SAFETY_CAP
 from rlrec.recording.tasks import task_of
+from rlrec.recording.units import Unit
 from rlrec.values.columns import VALUES
 from rlrec.values.snapshot import IMMUTABLE, as_dict, snapshot, snapshot_info
-from rlrec.writing.encoder import Start
+from rlrec.writing.encoder import Encoder, Start
+from rlrec.writing.segmenter import Segmenter
 
 NO_INFO: dict[Any, Any] = {}
 
@@ -33,10 +36,12 @@ class Slot(Turn):
         "cap",
         "earlier_steps",
         "env",
+        "is_recorded",
         "limit",
         "observation_copy",
         "options",
         "pause_at",
+        "place",
         "setup",
         "start",
         "steps",
@@ -52,6 +57,10 @@ class Slot(Turn):
     start: Start
     options: Any
     """Its own reset options, if it has any."""
+    is_recorded: bool
+    """If not, the episode runs only so that its unit goes as it always does."""
+    place: tuple[int, int] | None
+    """Its row in a batched script's batches, and their size."""
 
     def __init__(self, env: GuardedEnv, setup: int, cap: int) -> None:
         """`setup` is its place among the plan's."""
@@ -60,6 +69,9 @@ class Slot(Turn):
 
     def environment(self) -> gymnasium.Env:
         return self.env.env
+
+    def row(self) -> tuple[int, int] | None:
+        return self.place
 
     def log(
         self, terminated: bool = False, truncated: bool = False, cut: bool = False
@@ -70,12 +82,42 @@ class Slot(Turn):
         )  # fmt: skip
 
 
+class _WholeUnit:
+    """The queue of all the episodes of a unit, in order, until those of an assignment are done.
+
+    The others get a limit of 0 steps to record.
+    """
+
+    def __init__(self, inner: EpisodeQueue, assignment: Assignment, unit: Unit) -> None:
+        self._inner, self._assignment = inner, assignment._replace(others=())
+        self._wanted, self._numbers = set(assignment.numbers), iter(unit.numbers.ravel().tolist())
+
+    @property
+    def done(self) -> bool:
+        return not self._wanted or self._inner.done
+
+    def take(self) -> Assignment | None:
+        if (number := next(self._numbers, None)) is None:
+            return None
+        if number in self._wanted:
+            return self._assignment._replace(number=number)
+        return Assignment(number, limit=0, is_draft=True)
+
+    def finished(self, number: int, steps: int, unfinished: bool) -> None:
+        self._wanted.remove(number)
+        self._inner.finished(number, steps, unfinished)
+
+    def failed(self, failure: Failure) -> None:
+        if failure.episode in self._wanted:
+            self._wanted.remove(failure.episode)
+            self._inner.failed(failure)
+
+
 class ScalarLoop:
     """Records the episodes that a queue hands out, each in a slot, and logs them to a buffer."""
 
-    def __init__(self, plan: RunPlan, buffer: ScalarBuffer) -> None:
-        self._plan, self._buffer, self._policy = plan, buffer, plan.policy
-        setups = plan.setups
+    def __init__(self, plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> None:
+        self._plan, self._policy, setups = plan, plan.policy, plan.setups
         self.size = plan.batch_size
         self._seeds = Seeds(plan.options.seed)
         self._keeps_infos, self._state_only = plan.options.infos, setups[0].recipe.renders
@@ -87,15 +129,37 @@ class ScalarLoop:
         self._probe_at = time.monotonic() + PROBE_AFTER_SECONDS
         for setup in setups:
             setup.seeded_builder  # noqa: B018 (found out now, outside any episode's timeout)
-        self._watches_globals = self.size > 1 and not all(each.self_contained for each in setups)
+        may_draw = not all(each.self_contained for each in setups)
+        self._watches_globals = may_draw and self.size > 1 and not plan.units
         self._globals: Any = None
+        self._free_rows = list(range(self.size))
+        may_drop = plan.options.has_conditions or bool(plan.options.steps)
+        self._buffer = ScalarBuffer(encoder, segmenter, may_drop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._buffer.__exit__(kind, error, traceback)
+
+    def flush(self) -> None:
+        self._buffer.flush()
 
     def run(self, queue: EpisodeQueue) -> None:
-        """Record episodes until the queue has no more."""
+        if (units := self._plan.units) is None:
+            self._run(queue)
+            return
+        while not queue.done and (assignment := queue.take()):
+            self._run(_WholeUnit(queue, assignment, units.unit_of(assignment.number)))
+            if time.monotonic() > self._probe_at:
+                self.check_reset()
+
+    def _run(self, queue: EpisodeQueue) -> None:
         while self._start_more(queue):
             self._step_until_one_ends(queue)
-        for slot in self._active[:]:  # begun in case the budget of steps needed them
+        for slot in self._active[:]:  # begun in case they were needed
             self._drop(slot)
+        self._alone.clear()
 
     def _step_until_one_ends(self, queue: EpisodeQueue) -> None:
         slots, act, keeps_infos = self._active[:], self._policy.act, self._keeps_infos
@@ -140,6 +204,8 @@ class ScalarLoop:
         self, queue: EpisodeQueue, slot: Slot, terminated: bool, truncated: bool
     ) -> bool:
         """End the episode, or hand over a piece of it. Returns whether it ended."""
+        if not slot.is_recorded:
+            return self._end_or_go_on_unrecorded(slot, terminated or truncated)
         probe = self._probes[slot.setup]
         if probe.samples_wanted and not (slot.earlier_steps or slot.assignment.is_draft):
             probe.add_sample(slot.start.seed, slot.options, slot.steps, slot.observation_copy)
@@ -157,16 +223,26 @@ class ScalarLoop:
         log = slot.log(terminated, truncated or cut, cut)
         if not terminated and VALUES in slot.steps[-1]:  # the policy's outputs at the last step
             log = log._replace(final_value=self._policy.final_value(slot))
-        self._release(slot)
+        if cut and self._plan.units:  # its row must stay taken, as in a run with more steps
+            slot.is_recorded = False
+            self._end_or_go_on_unrecorded(slot, has_ended=False)
+        else:
+            self._release(slot)
         self._buffer.add_episode(log)
         queue.finished(slot.number, slot.step, cut)
         return True
+
+    def _end_or_go_on_unrecorded(self, slot: Slot, has_ended: bool) -> bool:
+        slot.steps, slot.pause_at = [], min(slot.step + self._buffer.piece_rows, slot.cap)
+        if has_ended := has_ended or slot.step == slot.cap:
+            self._release(slot)
+        return has_ended
 
     def _start_more(self, queue: EpisodeQueue) -> bool:
         """Fill the batch. Returns whether there is anything to step."""
         if self._watches_globals:
             self._check_globals()
-        if time.monotonic() > self._probe_at:
+        if time.monotonic() > self._probe_at and not self._plan.units:  # it seeds the generators
             self.check_reset()
         while not queue.done:
             if self._alone:
@@ -186,7 +262,9 @@ class ScalarLoop:
         setup, idle = plan.setups[which], self._idle[which]
         slot = idle.pop() if idle else Slot(setup.new_env(), which, setup.cap or NO_LIMIT)
         self._active.append(slot)
-        slot.assignment, slot.number, slot.limit = assignment, number, assignment.limit
+        slot.assignment, slot.number = assignment, number
+        slot.is_recorded, slot.limit = assignment.limit > 0, assignment.limit or NO_LIMIT
+        slot.place = (heapq.heappop(self._free_rows), self.size) if plan.units else None
         slot.step = slot.earlier_steps = slot.source = 0
         slot.steps, slot.observation_copy, seed = [], None, plan.seed_of(number)
         slot.pause_at = min(self._buffer.piece_rows, slot.limit, slot.cap)
@@ -215,11 +293,14 @@ class ScalarLoop:
         slot.env.end_episode()
         slot.state = None  # it may hold a checkpoint
         self._active.remove(slot)
+        if slot.place:
+            heapq.heappush(self._free_rows, slot.place[0])
         self._idle[slot.setup].append(slot)
 
     def _drop(self, slot: Slot) -> None:
         self._release(slot)
-        self._buffer.discard(slot.number)
+        if slot.is_recorded:
+            self._buffer.discard(slot.number)
 
     def _policy_raised(self, queue: EpisodeQueue, error: BaseException) -> None:
         if len(self._active) == 1:
@@ -232,8 +313,7 @@ class ScalarLoop:
                 advice = " --max-failures tries the episodes one at a time." if has_acted else ""
                 raise RlrecError(
                     f"On a batch of {len(self._active):,} episodes the policy failed: "
-                    f"{describe_error(error).rstrip('.')}. A batch shrinks as a run ends. --debug "
-                    f"shows where.{advice}"
+                    f"{describe_error(error).rstrip('.')}. --debug shows where.{advice}"
                 ) from error
             self._plan.notify(
                 "batch raised",
@@ -241,7 +321,8 @@ class ScalarLoop:
                 f"{describe_error(error)}",
             )
         for slot in sorted(self._active, key=lambda slot: -slot.number):
-            self._alone.append(slot.assignment)
+            if slot.is_recorded:
+                self._alone.append(slot.assignment)
             self._drop(slot)
 
     def _fail(

@@ -1,110 +1,248 @@
 """A policy's actions for all the lanes of a batched simulator."""
 
-from collections.abc import Iterator
-from typing import Any
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import concatenate, create_empty_array
 
+from rlrec.base.errors import USERS_ERRORS
 from rlrec.base.tree import map_leaves
-from rlrec.envs.vector import split_infos
+from rlrec.envs.batched.batches import split_infos
 from rlrec.policies.batched import BatchedPolicy
-from rlrec.policies.policy import Turn
+from rlrec.policies.policy import Outputs, Policy, Turn
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.vector.setup import VectorSetup
 from rlrec.recording.vector.tracker import EpisodeTracker
-from rlrec.values.batches import stack_rows
-from rlrec.values.columns import VALUES, text_array
+from rlrec.values.batches import stack_rows, unstack_rows
+from rlrec.values.columns import OBSERVATIONS, VALUES, text_array
 from rlrec.values.snapshot import snapshot
-from rlrec.writing.encoder import Start
 
 _NUMBERS_PER_DRAW = 1 << 13
+_MASK = "action_mask"
 
 
-class VectorActor:
-    """Gives the policy each lane as a turn, or lets a random or batched one act for all at once."""
+class Lane(Turn):
+    """A lane's episode, as the policy sees it."""
+
+    __slots__ = ("_row", "seed")
+
+    seed: int
+    """The seed of the episode that the policy was last started for."""
+
+    def __init__(self, lane: int, lanes: int) -> None:
+        self._row, self.rng = (lane, lanes), np.random.Generator(np.random.PCG64(0))
+        self.seed = -1
+
+    def row(self) -> tuple[int, int]:
+        return self._row
+
+
+class Acted(NamedTuple):
+    """What an actor gives for one step."""
+
+    actions: Any
+    outputs: np.ndarray | None = None
+    """For each lane, what the policy gave beside its action."""
+    errors: Mapping[int, BaseException] = {}
+    """By lane, what the policy raised for that episode alone."""
+
+
+class Actor:
+    """Acts as a lane does between episodes. A subclass gives the running lanes their actions.
+
+    Those actions are fixed, so that they need not be stored for a replay.
+    """
 
     def __init__(self, setup: VectorSetup, tracker: EpisodeTracker) -> None:
-        self._setup, self._tracker, self._policy = setup, tracker, setup.policy
-        self._seeds = Seeds(setup.recipe.seed)
-        self._rng = np.random.default_rng(setup.recipe.seed)
-        self._turns: dict[int, Turn] = {}
-        self._batch_space = batch_space(setup.observation_space, tracker.count)
-        # Lanes between episodes are stepped too, with whatever they last did.
-        setup.action_space.seed(setup.simulator_seed)
-        self._actions = [setup.action_space.sample()] * tracker.count
-        self._idle_actions = stack_rows(setup.action_space, self._actions)
-        policy = self._policy
-        self._random = policy if isinstance(policy, RandomPolicy) and policy.draws_arrays else None
-        if self._random:
-            tracker.buffer.usual_outputs = self._random.outputs
-            self._drawn = self._random_batches(self._random)
-        self._outputs = text_array([{}] * tracker.count)
+        self._setup, self._tracker = setup, tracker
+        self._space = space = copy.deepcopy(setup.action_space)
+        space.seed(0)
+        self._idle_action = space.sample()
+        self._idle_actions = stack_rows(space, [self._idle_action] * tracker.count)
+        self._masked = RandomPolicy(setup.task)
+        self._step_infos: Any = {}
+        self._reset_infos: list[tuple[np.ndarray, Any]] = []
+        """Some lanes that were reset since the last step, and the infos of that reset."""
 
-    def act(self, observations: Any, infos: Any) -> tuple[Any, np.ndarray | None]:
-        tracker = self._tracker
-        if self._random and "action_mask" not in infos:
-            return next(self._drawn), None
+    def begin_unit(self, seed: int) -> None:
+        self.see_step({})
+
+    def see_step(self, infos: Any) -> None:
+        self._step_infos, self._reset_infos = infos, []
+
+    def see_starts(
+        self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: Any
+    ) -> None:
+        """Takes the episodes that a reset has begun, and its infos."""
+        if infos or self._step_infos:
+            self._reset_infos.append((lanes, infos))
+
+    def act(self) -> Acted:
+        return Acted(self._idle_batch())
+
+    def _infos(self, lanes: Sequence[int]) -> list[dict[Any, Any]]:
+        """The info that came with the latest observation of each lane."""
+        count, of_resets = self._tracker.count, dict[int, Any]()
+        for reset, infos in self._reset_infos:
+            of_resets.update(zip(own := reset.tolist(), split_infos(infos, own, count)))
+        return list(map(of_resets.get, lanes, split_infos(self._step_infos, lanes, count)))
+
+    def _has_masks(self) -> bool:
+        return any(
+            _MASK in infos if isinstance(infos, Mapping) else any(_MASK in (i or ()) for i in infos)
+            for infos in (self._step_infos, *(infos for _, infos in self._reset_infos))
+        )
+
+    def _idle_rows(self) -> list[Any]:
+        """An action for each lane. A simulator may raise on one that its mask forbids."""
+        actions, turn = [self._idle_action] * self._tracker.count, Turn()
+        if self._has_masks():
+            idle = np.flatnonzero(~self._tracker.is_running).tolist()
+            turn.rng = np.random.default_rng(0)
+            for lane, info in zip(idle, self._infos(idle)):
+                if info.get(_MASK) is not None:
+                    turn.info = info
+                    ((actions[lane], _),) = self._masked.act([turn])
+        return actions
+
+    def _idle_batch(self) -> Any:
+        if self._has_masks():
+            return stack_rows(self._space, self._idle_rows())
+        return map_leaves(np.copy, self._idle_actions)
+
+
+class PolicyActor(Actor):
+    """Gives the policy each lane as a turn, or lets a random or batched one act for all at once."""
+
+    def __init__(
+        self,
+        setup: VectorSetup,
+        tracker: EpisodeTracker,
+        policy: Policy,
+        turns: list[Lane],
+        isolates_errors: bool = False,
+    ) -> None:
+        """`turns` is filled when it is first needed. Policies keep their state by these objects."""
+        super().__init__(setup, tracker)
+        self._policy, self._turns, self._seeds = policy, turns, Seeds(setup.recipe.seed)
+        is_batched = any("batched" in entry for entry in policy.describe())
+        self._asks_each_alone = isolates_errors and policy.runs_user_code and not is_batched
+        self._numbers, self._episode_seeds = np.full((2, tracker.count), -1)
+        self.random = policy if isinstance(policy, RandomPolicy) and policy.draws_arrays else None
+        """The policy, if it draws the actions of a whole unit from one generator."""
+        if self.random:
+            tracker.buffer.usual_outputs = self.random.outputs
+        self._no_outputs = text_array([{}] * tracker.count)
+
+    def begin_unit(self, seed: int) -> None:
+        super().begin_unit(seed)
+        self._first_observation: Any = None
+        for turn in self._turns:
+            turn.seed = -1
+        if self.random:
+            self._drawn = self._random_batches(self.random, self._seeds.for_unit(seed))
+
+    def see_starts(
+        self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: Any
+    ) -> None:
+        super().see_starts(lanes, numbers, seeds, infos)
+        self._numbers[lanes], self._episode_seeds[lanes] = numbers, seeds
+
+    def act(self) -> Acted:
+        if self.random:
+            drawn = next(self._drawn)
+            if not self._has_masks():
+                is_seen = not self._setup.simulator.has_independent_lanes
+                return Acted(self._where_running(drawn) if is_seen else drawn)
         if isinstance(self._policy, BatchedPolicy):
-            return self._act_on_batch(self._policy, infos)
-        live = np.flatnonzero(tracker.numbers >= 0).tolist()
-        rows = list(iterate(self._batch_space, observations))
-        own = split_infos(infos, live, tracker.count)
-        turns = [self._turn(lane, rows[lane], info) for lane, info in zip(live, own)]
-        outputs = self._outputs.copy()
-        for lane, (action, output) in zip(live, self._policy.act(turns) if turns else ()):
-            self._actions[lane], outputs[lane] = snapshot(action), output
-            if VALUES in output:
-                tracker.final_value = self._final_value
-        space = self._setup.action_space
-        empty: Any = create_empty_array(space, tracker.count)
-        return concatenate(space, self._actions, empty), outputs
+            return self._act_on_batch(self._policy)
+        return self._act_on_turns()
 
-    def _random_batches(self, policy: RandomPolicy) -> Iterator[np.ndarray]:
+    def _random_batches(self, policy: RandomPolicy, rng: np.random.Generator) -> Iterator[Any]:
         """Draws for several steps at once, which gives the same actions in fewer calls."""
         lanes = self._tracker.count
         steps = max(1, _NUMBERS_PER_DRAW // (lanes * max(1, self._idle_actions[0].size)))
         while True:
-            drawn = policy.draw(self._rng, steps * lanes)
+            drawn = policy.draw(rng, steps * lanes)
             yield from drawn.reshape(steps, lanes, *drawn.shape[1:])
+
+    def _where_running(self, actions: Any) -> Any:
+        """A batch of our own, with the idle action put into the lanes that are not running."""
+        if len(idle := (~self._tracker.is_running).nonzero()[0]):
+            fixed = self._idle_batch() if self._has_masks() else self._idle_actions
+            map_leaves(lambda rows, own: rows.__setitem__(idle, own[idle]), actions, fixed)
+        return actions
+
+    def _observations(self) -> Any:
+        """Every lane's, as copies that the policy may change."""
+        return map_leaves(snapshot, self._tracker.observations())
+
+    def _act_on_batch(self, policy: BatchedPolicy) -> Acted:
+        """With no work for each lane, unless the script asks for it."""
+        tracker, seen = self._tracker, self._observations()
+        if self._first_observation is None:
+            some_lane = int(tracker.is_running.argmax())
+            self._first_observation = map_leaves(lambda rows: rows[[some_lane]], seen)
+        if len(
+            idle_lanes := (~tracker.is_running).nonzero()[0]
+        ):  # they may show anything, even NaN
+            map_leaves(
+                lambda rows, row: rows.__setitem__(idle_lanes, row), seen, self._first_observation
+            )
+        turns: list[Turn | None] = []
+        if policy.needs_turns:
+            running, turns = tracker.is_running.nonzero()[0].tolist(), [None] * tracker.count
+            for lane, info in zip(running, self._infos(running)):
+                turns[lane] = self._turn(lane, None, info)
+        actions, outputs = policy.decide(seen, tracker.lengths * tracker.is_running, turns)
+
+        def cast(rows: np.ndarray, idle: np.ndarray) -> np.ndarray:
+            return rows.astype(idle.dtype, casting="same_kind", copy=False)
+
+        actions = self._where_running(map_leaves(cast, actions, self._idle_actions))
+        return Acted(actions, text_array(outputs) if outputs else self._no_outputs)
+
+    def _act_on_turns(self) -> Acted:
+        tracker = self._tracker
+        running = tracker.is_running.nonzero()[0].tolist()
+        rows = unstack_rows(self._setup.observation_space, self._observations(), OBSERVATIONS)
+        own = zip(running, self._infos(running))
+        errors: dict[int, BaseException] = {}
+        decisions: dict[int, tuple[Any, Outputs]] = {}
+        if self._asks_each_alone:
+            for lane, info in own:
+                try:
+                    (decisions[lane],) = self._policy.act([self._turn(lane, rows[lane], info)])
+                except USERS_ERRORS as error:
+                    errors[lane] = error
+        else:
+            turns = [self._turn(lane, rows[lane], info) for lane, info in own]
+            decisions.update(zip(running, self._policy.act(turns)))
+        actions, outputs = self._idle_rows(), self._no_outputs.copy()
+        for lane, (action, output) in decisions.items():
+            actions[lane], outputs[lane] = action, output
+            if VALUES in output:
+                tracker.final_value = self._final_value
+        empty: Any = create_empty_array(self._space, tracker.count)
+        return Acted(concatenate(self._space, actions, empty), outputs, errors)
 
     def _final_value(self, lane: int, observation: Any) -> float | None:
         return self._policy.final_value(self._turn(lane, observation, self._turns[lane].info))
 
-    def _act_on_batch(self, policy: BatchedPolicy, infos: Any) -> Any:
-        """With no work for each lane, unless the script asks for it."""
-        tracker, outputs = self._tracker, None
-        live = (tracker.numbers >= 0).nonzero()[0]
-        batch = map_leaves(np.copy, self._idle_actions)
-        if not len(live):
-            return batch, outputs
-        turns = []
-        if policy.needs_turns:
-            own = split_infos(infos, lanes := live.tolist(), tracker.count)
-            turns = [self._turn(lane, None, info) for lane, info in zip(lanes, own)]
-        seen = map_leaves(lambda rows: rows.take(live, 0), tracker.observations())
-        actions, given = policy.decide(seen, tracker.lengths[live], turns)
-
-        def place(whole: np.ndarray, rows: np.ndarray) -> None:
-            whole[live] = rows.astype(whole.dtype, casting="same_kind", copy=False)
-
-        map_leaves(place, batch, actions)
-        if given:
-            outputs = self._outputs.copy()
-            outputs[live] = given
-        return batch, outputs
-
     def _turn(self, lane: int, observation: Any, info: Any) -> Turn:
-        if (turn := self._turns.get(lane)) is None:
-            turn = self._turns[lane] = Turn()
-            turn.number, turn.rng = -1, np.random.default_rng(0)
-        turn.observation, turn.info, turn.step = observation, info, int(self._tracker.lengths[lane])
-        if turn.number != (number := int(self._tracker.numbers[lane])):
-            turn.number, turn.source = number, 0
-            self._seeds.rewind(turn.rng, number)
+        tracker = self._tracker
+        if not self._turns:
+            self._turns += [Lane(each, tracker.count) for each in range(tracker.count)]
+        turn = self._turns[lane]
+        turn.observation, turn.info, turn.step = observation, info, tracker.lengths.item(lane)
+        if turn.seed != (seed := self._episode_seeds.item(lane)):
+            turn.seed, turn.number, turn.source = seed, self._numbers.item(lane), 0
+            self._seeds.rewind(turn.rng, seed)
             self._policy.start(turn)
-            if turn.source and number in self._tracker.wanted:
-                starts = self._tracker.buffer.starts
-                starts[number] = starts.get(number, Start())._replace(source=turn.source)
+            if turn.source and (number := tracker.numbers.item(lane)) >= 0:
+                starts = tracker.buffer.starts
+                starts[number] = starts[number]._replace(source=turn.source)
         return turn

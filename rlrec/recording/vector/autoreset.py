@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorRewardWrapper
 
 from rlrec.base.errors import UnresumableError
-from rlrec.envs.vector import NEXT_STEP, SAME_STEP, vector_layers
+from rlrec.envs.batched.batches import NEXT_STEP, SAME_STEP, vector_layers
 
 
 class AutoresetCheck:

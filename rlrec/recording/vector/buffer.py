@@ -87,6 +87,10 @@ class VectorBuffer:
         """Takes the lane, the flags and the final observation of episodes that have just ended."""
         self._waiting.append((None, rows, 0))
 
+    def flush(self) -> None:
+        """Passes on every episode that has ended."""
+        self._thread.flush()
+
     def _pack_waiting(self) -> None:
         try:
             for _ in range(len(self._waiting)):  # the loop may be adding more

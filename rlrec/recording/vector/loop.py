@@ -1,140 +1,116 @@
-"""`--vector`: the loop that drives a batched simulator."""
+"""`--vector`: the loop that drives batched simulators, a unit at a time."""
 
-import inspect
+import contextlib
+import functools
 import time
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from rlrec.base.errors import USERS_ERRORS, RlrecError, UsageError, describe_error
-from rlrec.envs.vector import DISABLED, split_infos
 from rlrec.recording.plan import RunPlan
-from rlrec.recording.schedule import NO_LIMIT, Schedule
-from rlrec.recording.setup import SAFETY_CAP
-from rlrec.recording.vector.actor import VectorActor
+from rlrec.recording.schedule import QUIET_SECONDS, Assignment, EpisodeQueue
+from rlrec.recording.units import Unit
+from rlrec.recording.vector.actor import PolicyActor
 from rlrec.recording.vector.buffer import VectorBuffer
+from rlrec.recording.vector.rollout import Lineup, Rollout
 from rlrec.recording.vector.setup import VectorSetup
 from rlrec.recording.vector.tracker import EpisodeTracker
-from rlrec.values.snapshot import snapshot
 from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
-from rlrec.writing.sink import Sink
-
-_REPORT_SECONDS = 0.1
-_KEEPS_OPTIONS = "CartPoleVectorEnv"
-"""The one simulator that is known to use the options of a reset in its automatic resets too."""
-_NONE_ENDED = np.zeros((3, 0), np.int64)
-
-
-def record_vector(schedule: Schedule, plan: RunPlan, sink: Sink, scratch: str) -> None:
-    """A resume runs the simulator from its start again, and keeps only what is missing."""
-    run_simulator(schedule, plan, plan.encoder(), plan.segmenter(scratch, sink.add))
-    if schedule.next_is_too_long:  # and a simulator cannot record one episode again
-        sink.cut(schedule.settled, schedule.steps_left)
-        schedule.finished_together(np.array([schedule.steps_left]), np.array([True]))
-
-
-def run_simulator(
-    schedule: Schedule, plan: RunPlan, encoder: Encoder, segmenter: Segmenter
-) -> None:
-    """Run the simulator from its start, and give the segmenter the episodes of the schedule."""
-    (setup,) = plan.setups
-    assert isinstance(setup, VectorSetup)
-    with VectorBuffer(setup.lanes, encoder, segmenter) as buffer:
-        try:
-            VectorLoop(setup, buffer).run(schedule)
-        except (RlrecError, OSError):
-            raise
-        except USERS_ERRORS as error:
-            problem = f"The simulator or the policy raised {describe_error(error)}."
-            raise RlrecError(problem) from error
 
 
 class VectorLoop:
-    def __init__(self, setup: VectorSetup, buffer: VectorBuffer) -> None:
-        self._setup, self._cap = setup, setup.cap
-        self._ended = [_NONE_ENDED]
-        """The episodes that the schedule has not taken: number, length and whether unfinished."""
-        self._tracker = EpisodeTracker(
-            setup.env, setup.mode, buffer, setup.recipe.infos, self._ended.append
-        )
-        self._all_lanes = np.arange(self._tracker.count)
-        keeps_options = type(getattr(setup.env, "unwrapped", None)).__name__ == _KEEPS_OPTIONS
-        if setup.recipe.reset_options and setup.mode != DISABLED and not keeps_options:
-            raise UsageError(
-                "--reset-option would reach only the simulator's first reset, and not the "
-                "automatic ones that start most episodes. Drop --vector, or use --env-arg."
+    """Records the episodes that a queue hands out, each with the others of its unit."""
+
+    def __init__(self, plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> None:
+        self._plan, self._encoder, self._segmenter = plan, encoder, segmenter
+        self._stack = contextlib.ExitStack()
+        self._setup: VectorSetup | None = None
+        """The source that the buffer, the tracker and the actor are now for."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._setup = None
+        self._stack.__exit__(*exception)
+
+    def flush(self) -> None:
+        if self._setup:
+            self._tracker.buffer.flush()
+
+    def check_reset(self) -> None:
+        """A simulator was checked when its adapter was chosen."""
+
+    def check_constructor(self) -> None:
+        """A simulator's constructor is checked only by the trials of workers and shards."""
+
+    def run(self, queue: EpisodeQueue) -> None:
+        units = self._plan.units
+        assert units is not None
+        while not queue.done and (assignment := queue.take()):
+            unit = units.unit_of(assignment.number)
+            setup = self._turn_to(unit.setup)
+            lineup = self._lineup(setup, unit, assignment)
+            self._record(Rollout(setup, self._tracker, self._actor, lineup), lineup, queue)
+
+    def _turn_to(self, index: int) -> VectorSetup:
+        """Sources take turns with one buffer's worth of memory."""
+        plan, setup = self._plan, self._plan.setups[index]
+        assert isinstance(setup, VectorSetup)
+        if setup is not self._setup:
+            self._stack.close()
+            buffer = VectorBuffer(setup.lanes, self._encoder, self._segmenter)
+            self._stack.enter_context(buffer)
+            self._tracker = EpisodeTracker(setup.env, setup.mode, buffer, plan.options.infos)
+            isolates = plan.options.max_failures > 0
+            self._actor = PolicyActor(
+                setup, self._tracker, setup.policy, plan.idle[index], isolates
             )
+            self._setup = setup
+        return setup
 
-    def run(self, schedule: Schedule) -> None:
-        """Step until the schedule is done, or has only the end of one episode left to cut off."""
-        env, tracker = self._setup.env, self._tracker
-        schedule.forget_unsettled()
-        tracker.wanted, actor = (
-            range(schedule.settled, schedule.stop),
-            VectorActor(self._setup, tracker),
-        )
-        takes_seed = "seed" in inspect.signature(env.reset).parameters
-        seeding = {"seed": self._setup.simulator_seed} if takes_seed else {}
-        observations, infos = self._reset(self._all_lanes, **seeding)
-        steps_to_go, report_at = schedule.steps + schedule.steps_left, 0.0
-        while not (schedule.done or schedule.next_is_too_long):
-            actions, outputs = actor.act(observations, infos)
-            actions_copy = tracker.copy_actions(actions)
-            observations, *_, infos = result = env.step(actions)
-            ended = tracker.step(actions_copy, result, outputs)
-            longest = tracker.lengths.max()
-            capped = self._cut_at_cap() if longest >= (self._cap or NO_LIMIT) else ended[:0]
-            if tracker.mode == DISABLED and (len(ended) or len(capped)):
-                observations, infos = self._reset_ended(np.union1d(ended, capped), infos)
-            elif len(capped) and (tracker.numbers < 0).all():  # they might never reset unasked
-                observations, infos = self._reset(self._all_lanes)
-            steps_to_go -= tracker.count
-            may_be_done = steps_to_go <= 0 or tracker.started >= schedule.stop
-            if not may_be_done and time.monotonic() < report_at:
-                continue
-            report_at = time.monotonic() + _REPORT_SECONDS
-            if self._ended[1:] or may_be_done:
-                self._report(schedule)
-            schedule.report_steps(int(tracker.lengths[tracker.numbers >= 0].sum()))
-            if longest >= schedule.steps_left > 0:  # the budget may end inside the oldest episode
-                oldest = (tracker.numbers == schedule.settled) & (
-                    tracker.lengths >= schedule.steps_left
-                )
-                tracker.cut(np.flatnonzero(oldest), unfinished=True)
-                self._report(schedule)
+    def _lineup(self, setup: VectorSetup, unit: Unit, assignment: Assignment) -> Lineup:
+        plan = self._plan
+        runs = is_wanted = np.isin(unit.numbers, assignment.numbers)
+        # An error ends all that is under way, so what is under way must not depend on the request.
+        may_skip = setup.simulator.has_independent_lanes and not plan.options.max_failures
+        if not may_skip or setup.policy.runs_user_code:
+            runs = np.ones_like(is_wanted)
+        elif self._actor.random:  # its draws go by the step of the unit
+            runs = np.logical_or.accumulate(is_wanted[::-1])[::-1]
+        own_options = None
+        if setup.recipe.reset_options_from:
+            own_options = functools.partial(plan.options_of, setup=unit.setup)
+        seed, limits = plan.seed_of(unit.numbers.item(0)), is_wanted * assignment.limit
+        return Lineup(seed, unit.numbers, limits, runs, unit.setup, own_options)
 
-    def _report(self, schedule: Schedule) -> None:
-        ended = np.concatenate(self._ended, axis=1)
-        ended = ended.take(np.argsort(ended[0]), axis=1)
-        numbers, lengths, unfinished = ended
-        in_order = numbers == schedule.settled + np.arange(len(numbers))
-        taken = schedule.finished_together(lengths[in_order], unfinished[in_order] > 0)
-        self._ended[:] = [ended[:, taken:]]
+    def _record(self, rollout: Rollout, lineup: Lineup, queue: EpisodeQueue) -> None:
+        is_open = lineup.limits > 0
 
-    def _cut_at_cap(self) -> np.ndarray:
-        tracker = self._tracker
-        capped = np.flatnonzero(
-            (tracker.lengths >= (self._cap or NO_LIMIT)) & (tracker.numbers >= 0)
-        )
-        if len(capped) and self._cap == SAFETY_CAP:
-            self._setup.notify_of_safety_cap(int(tracker.numbers[capped[0]]))
-        tracker.cut(capped, unfinished=False)
-        return capped
+        def report() -> None:
+            ended = is_open & (rollout.steps > 0)
+            is_open[ended] = False
+            results = lineup.numbers[ended], rollout.steps[ended], rollout.is_unfinished[ended]
+            for number, steps, unfinished in zip(*(each.tolist() for each in results)):
+                queue.finished(number, steps, unfinished)
+            while rollout.failures:
+                queue.failed(rollout.failures.pop(0))
 
-    def _reset(self, lanes: np.ndarray, **arguments: Any) -> tuple[Any, Any]:
-        options = snapshot(self._setup.recipe.reset_options)
-        if len(lanes) < len(self._all_lanes):
-            options["reset_mask"] = np.isin(self._all_lanes, lanes)
-        result = self._setup.env.reset(**arguments, **({"options": options} if options else {}))
-        self._tracker.reset(lanes, *result)
-        return result
-
-    def _reset_ended(self, lanes: np.ndarray, step_infos: Any) -> tuple[Any, Any]:
-        """For a simulator that does not reset by itself. Other lanes keep their step's info."""
-        count = len(self._all_lanes)
-        observations, reset_infos = self._reset(lanes)
-        infos = split_infos(step_infos, range(count), count)
-        for lane, info in zip(lanes, split_infos(reset_infos, lanes.tolist(), count)):
-            infos[lane] = info
-        return observations, infos if any(infos) else {}
+        report_at = time.monotonic() + QUIET_SECONDS
+        for _ in rollout.run():
+            if rollout.failures or time.monotonic() > report_at:
+                report_at = time.monotonic() + QUIET_SECONDS / 2
+                report()
+                self._plan.report_steps(rollout.steps_under_way)
+                if queue.done:
+                    break
+        report()
+        # An episode that is recorded again must not meet what is left of this recording.
+        if self._plan.options.steps:
+            self.flush()
+        if is_open.any():
+            self._setup = None
+            self._stack.close()
+            for number in lineup.numbers[is_open].tolist():
+                self._segmenter.discard(number)

@@ -1,55 +1,108 @@
 """A recipe with --vector, built."""
 
+import functools
 from typing import Any
 
 from rlrec.base.errors import Notify, UsageError
-from rlrec.base.generators import seed_globals
+from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.loading import name_of
-from rlrec.envs.vector import (
-    autoreset_mode,
-    default_num_envs,
-    lanes_and_spaces,
-    make_vector_env,
-    own_setting,
-    vector_cap,
-)
-from rlrec.options.recipe import Recipe
+from rlrec.envs.batched.batches import autoreset_mode, lanes_and_spaces
+from rlrec.envs.batched.choosing import Chosen, choose_adapter, running_statistics
+from rlrec.envs.batched.making import factory_takes_seed, make_vector_env, own_setting, vector_cap
+from rlrec.envs.batched.simulator import Simulator
+from rlrec.options.recipe import ENVPOOL, Recipe
 from rlrec.policies.policy import Task
+from rlrec.recording.guarded_env import close_quietly
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import SAFETY_CAP, RunSetup
+from rlrec.recording.units import rounds_in_unit
+
+_TAKE_A_SEED = "Let its reset use the argument seed, or let its factory take seed and pass it on."
 
 
 class VectorSetup(RunSetup):
-    """Its `env` is a batched simulator."""
+    """Its `env` is a vector environment, which is only looked at. `simulator` steps it."""
 
-    def __init__(self, recipe: Recipe, num_envs: int | None, notify: Notify) -> None:
-        self._num_envs = num_envs or default_num_envs(recipe.env)
+    def __init__(self, recipe: Recipe, lanes: int, notify: Notify) -> None:
+        self.lanes = lanes
+        # Simulators seed their lanes with this plus 0, 1, 2 and so on, and want 31 bits.
+        self._run_seed = Seeds(recipe.seed).for_reset(0) // 2
         super().__init__(recipe, notify)
 
     def _recipe_json(self) -> dict[str, Any]:
-        return super()._recipe_json() | {"vector": self._num_envs}
+        return super()._recipe_json() | {"vector": self.lanes}
 
     def _make_env(self, recipe: Recipe | None = None) -> Any:
-        # Simulators seed their lanes with this plus 0, 1, 2 and so on, and want 31 bits.
-        self.simulator_seed = Seeds(self.recipe.seed).for_reset(0) // 2
-        seed_globals(self.recipe.seed)
-        return make_vector_env(self.recipe, self._num_envs, self.simulator_seed)
+        return self._build(None)
+
+    def _build(self, seed: int | None) -> Any:
+        with globals_restored():
+            seed_globals(self.recipe.seed)
+            return make_vector_env(
+                self.recipe, self.lanes, self._run_seed if seed is None else seed
+            )
 
     def _look_at(self, env: Any) -> tuple[Any, Any, Task]:
-        self.lanes, observation_space, action_space = lanes_and_spaces(env)
+        self.lanes, *spaces = lanes_and_spaces(env)
         if (own_setting(env, "batch_size") or self.lanes) != self.lanes:
             raise UsageError("--vector steps all environments together. Leave batch_size unset.")
         self.mode = autoreset_mode(env, self.recipe.autoreset_mode)
-        settings, spec = self.recipe, getattr(env, "spec", None)
-        cap = vector_cap(settings, getattr(spec, "max_episode_steps", None))
-        name = getattr(spec, "id", name_of(settings.env))
-        return (
-            observation_space,
-            action_space,
-            Task(name, observation_space, action_space, cap),
-        )
+        spec = getattr(env, "spec", None)
+        cap = vector_cap(self.recipe, getattr(spec, "max_episode_steps", None))
+        name = getattr(spec, "id", name_of(self.recipe.env).removeprefix(ENVPOOL))
+        return spaces[0], spaces[1], Task(name, spaces[0], spaces[1], cap)
+
+    @functools.cached_property
+    def _chosen(self) -> Chosen:
+        env, self._unguarded = self._unguarded or self._make_env(), None
+        takes_seed = factory_takes_seed(self.recipe.env)
+        options = self.recipe.reset_options
+        chosen = choose_adapter(env, self._build, self.mode, options, takes_seed)
+        if not chosen.repeats:
+            cause = f"the same seed and actions gave other episodes. {_TAKE_A_SEED}"
+            if wrapper := self.carried_statistics:
+                cause = f"the wrapper {wrapper} carries statistics across episodes."
+            self.notify("not repeatable", f"This run cannot be repeated or replayed: {cause}")
+        if self.recipe.reset_options_from and not chosen.simulator.restart_steps:
+            chosen.simulator.close()
+            raise UsageError(
+                f"{self.task.name} resets all its environments with one set of options, so "
+                "--reset-options-from cannot give each episode its own. Make each set a source "
+                "with its own reset options, or drop --vector."
+            )
+        return chosen
+
+    @property
+    def simulator(self) -> Simulator:
+        return self._chosen.simulator
+
+    def batch_size(self, asked: int | None) -> int:
+        return self.lanes
+
+    @property
+    def rounds(self) -> int:
+        """How many rounds make a unit."""
+        return rounds_in_unit(self.simulator.restart_steps, self.task.max_episode_steps)
 
     @property
     def cap(self) -> int | None:
         lifted = self.recipe.max_episode_steps == 0
         return None if lifted else self.task.max_episode_steps or SAFETY_CAP
+
+    @property
+    def carried_statistics(self) -> str | None:
+        return running_statistics(self.env)
+
+    @property
+    def why_one_instance(self) -> str | None:
+        if not self._chosen.has_one_stream:
+            return None
+        return (
+            f"{self.task.name} takes no seed, and would start the same episodes each time that it "
+            f"is built. {_TAKE_A_SEED}"
+        )
+
+    def close(self) -> None:
+        super().close()
+        if "_chosen" in vars(self):
+            close_quietly(self.simulator)

@@ -1,4 +1,4 @@
-"""Following the episodes of a vector environment through its automatic resets."""
+"""Following the episodes of a vector environment, step by step and to their ends."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import map_leaves
-from rlrec.envs.vector import (
+from rlrec.envs.batched.batches import (
     NEXT_STEP,
     SAME_STEP,
     check_lanes,
@@ -34,65 +34,53 @@ _ENDINGS = (*_FINALS, "final_info")
 _NONE = np.zeros(0, np.intp)
 
 
-Ended = Callable[[np.ndarray], None]
-"""Takes three rows: the numbers and lengths of some episodes, and whether each is unfinished."""
-
-
 class EpisodeTracker:
-    """Numbers the episodes as they start, and gives their steps to a buffer.
+    """Follows the episodes that it is told of, each to its end, and gives their steps to a buffer.
 
-    A lane is one of the vector environment's sub-environments.
+    A lane is one of the vector environment's sub-environments. What a lane does between those
+    episodes is checked, and not recorded.
     """
 
-    def __init__(
-        self,
-        env: Any,
-        mode: str,
-        buffer: VectorBuffer,
-        keeps_infos: bool,
-        on_end: Ended | None = None,
-    ) -> None:
+    def __init__(self, env: Any, mode: str, buffer: VectorBuffer, keeps_infos: bool) -> None:
         count, self._observation_space, self._action_space = lanes_and_spaces(env)
-        self.count, self.mode, self.buffer = count, mode, buffer
-        self._keeps_infos, self._on_end = keeps_infos, on_end
+        self.count, self.mode, self.buffer, self.keeps_infos = count, mode, buffer, keeps_infos
         self._skipped_steps, self._autoreset = SkippedStepCheck(env), AutoresetCheck(env, mode)
         self._statistics = {getattr(each, "_stats_key", "episode") for each in vector_layers(env)}
         """The keys under which Gymnasium's RecordEpisodeStatistics sums up an ended episode."""
         self._reset_keys: set[Any] = set()
         """The keys of the infos that calls of `reset` have given."""
+        self.is_running = np.zeros(count, bool)
         self.numbers = np.full(count, -1)
-        """Each lane's episode, or -1 between episodes."""
+        """The episode that is being recorded in each lane, or -1. One can run without that."""
         self.lengths = np.zeros(count, np.int64)
-        self.started = 0
         self.final_value: Callable[[int, Any], float | None] | None = None
         """Gives the value of the last observation of a truncated lane, if there are values."""
-        self.wanted = range(2**62)
-        """The episodes to record."""
-        self._recorded = self.numbers.copy()
-        """Like `numbers`, with -1 also for an episode that is not wanted."""
-        self._awaiting_reset = _NONE
+        self._awaits_reset = np.zeros(count, bool)
         self._observations: Rows = {}
         self._info_layout: dict[str, Any] | None = None
         """The types and shapes of the first step's infos. Those like them are kept as arrays."""
 
-    def reset(
-        self, lanes: np.ndarray, observations: Any, infos: Any, starts: Sequence[Start] = ()
-    ) -> None:
-        """`lanes` were reset by a call. What was under way there is truncated.
-
-        `starts` has an item for every lane, if the call gave seeds or options.
-        """
-        self.cut(lanes, unfinished=False)
+    def see_reset(self, lanes: np.ndarray, observations: Any, infos: Any) -> None:
+        """Notes what a call of `reset` returned for some lanes, in which no episode is running."""
         fresh = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
-        if self._observations:  # a partial reset need not report the other lanes
-            kept = np.isin(np.arange(self.count), lanes, invert=True)
+        if self._observations and len(lanes) < self.count:  # it need not report the other lanes
             for path, values in fresh.items():
-                values[kept] = self._observations[path][kept]
-        self._observations = fresh
-        self._awaiting_reset = np.setdiff1d(self._awaiting_reset, lanes)
-        if self.mode == SAME_STEP:
+                kept = self._observations[path]
+                fresh[path] = kept = kept.astype(np.result_type(kept, values), copy=False)
+                kept[lanes] = values.take(lanes, axis=0)
+        self._observations, self._awaits_reset[lanes] = fresh, False
+        if self.mode == SAME_STEP and infos:
             self._reset_keys.update(*split_infos(infos, lanes.tolist(), self.count))
-        self._begin(lanes, self._reset_infos(infos, lanes), starts)
+
+    def begin(self, lanes: np.ndarray, numbers: np.ndarray) -> None:
+        """Starts an episode in each of `lanes`. One with the number -1 is not recorded."""
+        self.is_running[lanes], self.numbers[lanes], self.lengths[lanes] = True, numbers, 0
+
+    def reset_infos(self, infos: Any, lanes: np.ndarray) -> list[Any]:
+        """The infos of some lanes that have just been reset, as they are stored."""
+        if not (infos and self.keeps_infos):
+            return [{}] * len(lanes)
+        return self._copies(split_infos(infos, lanes.tolist(), self.count), infos)
 
     def observations(self) -> Any:
         """Every lane's latest, nested like their space. They must not be changed."""
@@ -106,41 +94,43 @@ class EpisodeTracker:
         return self._copy(self._action_space, actions, columns.ACTIONS)
 
     def step(self, actions: Rows, result: Any, outputs: Any = None) -> np.ndarray:
-        """Note what `step` returned. Gives the lanes whose episodes ended."""
+        """Note what `step` returned. Gives the running lanes whose episodes ended."""
         observations, rewards, terminateds, truncateds, infos = result
         rewards = self._of_each_lane(np.array(rewards), "rewards")
         terminateds = self._flags(terminateds, "terminations")
         truncateds = self._flags(truncateds, "truncations")
-        ended = (terminateds | truncateds).nonzero()[0]
-        resets_now = self.mode == SAME_STEP and len(ended) > 0
+        ends, waited = terminateds | truncateds, self._awaits_reset
+        ended = (ends & self.is_running).nonzero()[0]
         following = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
         if self._autoreset.is_needed:
-            self._check_mode(following, rewards, terminateds | truncateds, infos)
+            self._check_mode(following, rewards, ends, infos)
         if not self._skipped_steps.is_over:
-            under_way = (self.numbers >= 0) & ~(terminateds | truncateds)
-            some_reset = resets_now or len(self._awaiting_reset) > 0
-            self._skipped_steps.see(self._observations, following, under_way, some_reset)
+            some_reset = (ends if self.mode == SAME_STEP else waited).any()
+            under_way = self.is_running & ~ends
+            self._skipped_steps.see(self._observations, following, under_way, bool(some_reset))
         rows = self._observations | actions
         rows[columns.REWARDS] = rewards
+        resets_now = self.mode == SAME_STEP and len(ended) > 0
         at_ends = split_infos(infos, ended.tolist(), self.count) if resets_now else []
-        parted = list(map(self._parted, at_ends)) if self._keeps_infos else []
-        if self._keeps_infos:
-            rows |= self._step_infos(infos, ended, [last for last, _ in parted])
+        if self.keeps_infos:
+            rows |= self._step_infos(infos, ended, [self._parted(each)[0] for each in at_ends])
         if outputs is not None:
             rows[OUTPUTS] = outputs
-        self.buffer.add_step(self._recorded.copy(), rows)
+        self.buffer.add_step(self.numbers.copy(), rows)
         self.lengths += 1
         self._observations = following
 
         if len(ended):
             finals = self._finals(at_ends) if resets_now else self._current(ended)
             self._end(ended, finals, terminateds[ended], truncateds[ended], unfinished=False)
-        if resets_now:
-            self._begin(ended, self._copies([first for _, first in parted], infos))
-        elif len(waited := self._awaiting_reset):
-            self._begin(waited, self._reset_infos(infos, waited))
-        self._awaiting_reset = ended if self.mode == NEXT_STEP else _NONE
+            self.is_running[ended] = False
+        if self.mode == NEXT_STEP:
+            self._awaits_reset = ends
+        self._see_automatic_resets(ends if self.mode == SAME_STEP else waited, infos)
         return ended
+
+    def _see_automatic_resets(self, was_reset: np.ndarray, infos: Any) -> None:
+        """The episodes that the simulator starts unasked are not followed."""
 
     def _of_each_lane(self, values: np.ndarray, what: str) -> np.ndarray:
         check_lanes(len(values) if values.ndim else 1, self.count, what)
@@ -152,7 +142,7 @@ class EpisodeTracker:
     def _check_mode(
         self, following: Rows, rewards: np.ndarray, ends: np.ndarray, infos: Any
     ) -> None:
-        if len(waited := self._awaiting_reset):
+        if len(waited := self._awaits_reset.nonzero()[0]):
             self._autoreset.see_reset_step(rewards[waited], ends[waited])
         may_have_finals = not isinstance(infos, Mapping) or not infos.keys().isdisjoint(_FINALS)
         if may_have_finals and len(ended := ends.nonzero()[0]):
@@ -163,53 +153,34 @@ class EpisodeTracker:
                     self._autoreset.see_other_finals()
 
     def cut(self, lanes: np.ndarray, unfinished: bool) -> None:
-        """Truncate the episodes of `lanes`. Their steps are ignored until they next reset."""
-        stepped = lanes[(self.lengths[lanes] > 0) & (self.numbers[lanes] >= 0)]
-        if len(stepped):
+        """Truncates the recordings in `lanes`. Their episodes run on until they are stopped."""
+        if len(stepped := lanes[self.lengths[lanes] > 0]):
             true = np.ones(len(stepped), bool)
             self._end(stepped, self._current(stepped), ~true, true, unfinished)
-        self.numbers[lanes] = self._recorded[lanes] = -1
+        self.numbers[lanes] = -1
 
-    def _reset_infos(self, infos: Any, lanes: np.ndarray) -> list[Any]:
-        if not (infos and self._keeps_infos):
-            return []
-        return self._copies(split_infos(infos, lanes.tolist(), self.count), infos)
-
-    def _begin(self, lanes: np.ndarray, infos: list[Any], starts: Sequence[Start] = ()) -> None:
-        """Starts an episode in each of `lanes`. `infos` has their reset infos, or is empty."""
-        numbers = np.arange(self.started, self.started + len(lanes))
-        self.numbers[lanes], self.lengths[lanes] = numbers, 0
-        first, self.started = self.started, self.started + len(lanes)
-        if first < self.wanted.start or self.started > self.wanted.stop:
-            numbers[(numbers < self.wanted.start) | (numbers >= self.wanted.stop)] = -1
-        self._recorded[lanes] = numbers
-        if any(infos) or starts:
-            infos = infos or [{}] * len(lanes)
-            for number, lane, info in zip(numbers.tolist(), lanes.tolist(), infos):
-                if number >= 0:
-                    start = starts[lane] if starts else Start()
-                    self.buffer.starts[number] = start._replace(reset_info=info)
+    def stop(self, lanes: np.ndarray) -> None:
+        """No longer follows the episodes in `lanes`. A recording that has not ended is lost."""
+        self.is_running[lanes], self.numbers[lanes] = False, -1
 
     def _end(
         self, lanes: np.ndarray, finals: Rows, terminateds: Any, truncateds: Any, unfinished: bool
     ) -> None:
+        numbers = self.numbers[lanes]
         if self.final_value:
             batch = self._nested(finals)
-            for row in np.flatnonzero(~terminateds & (self._recorded[lanes] >= 0)).tolist():
-                lane, observation = int(lanes[row]), map_leaves(operator.itemgetter(row), batch)
-                number = int(self._recorded[lane])
-                self.buffer.final_values[number] = self.final_value(lane, observation)
+            for row in np.flatnonzero(~terminateds & (numbers >= 0)).tolist():
+                observation = map_leaves(operator.itemgetter(row), batch)
+                value = self.final_value(int(lanes[row]), observation)
+                self.buffer.final_values[int(numbers[row])] = value
         rows = {final_path(path): values for path, values in finals.items()}
         rows[LANES], rows[columns.UNFINISHED] = lanes, np.full(len(lanes), unfinished)
         rows[columns.TERMINATEDS], rows[columns.TRUNCATEDS] = terminateds, truncateds
-        if min((numbers := self._recorded[lanes]).tolist()) < 0:
+        if min(numbers.tolist()) < 0:
             rows = {path: values[numbers >= 0] for path, values in rows.items()}
-        if len(kept := rows[LANES]):
+        if len(rows[LANES]):
             self.buffer.add_ends(rows)
-            if self._on_end:
-                facts = self._recorded[kept], self.lengths[kept], rows[columns.UNFINISHED]
-                self._on_end(np.array(facts))
-        self.numbers[lanes] = self._recorded[lanes] = -1
+        self.numbers[lanes] = -1
 
     def _current(self, lanes: np.ndarray) -> Rows:
         return {path: values.take(lanes, axis=0) for path, values in self._observations.items()}
@@ -244,8 +215,9 @@ class EpisodeTracker:
         self._info_layout = self._info_layout or {}
         dicts = np.empty(self.count, object)
         if arrays is None:
-            own = split_infos(infos, range(self.count), self.count)
-            dicts[:] = text_array(self._copies(own, infos))
+            recorded = (self.numbers >= 0).nonzero()[0]
+            own = split_infos(infos, recorded.tolist(), self.count)
+            dicts[recorded] = text_array(self._copies(own, infos))
         if arrays is not None or last_infos:
             own = last_infos or split_infos(infos, ended.tolist(), self.count)
             dicts[ended] = text_array(self._copies(own, infos))
@@ -256,7 +228,7 @@ class EpisodeTracker:
         if not infos:
             arrays: Rows | None = {}
         else:
-            lanes = self.numbers >= 0
+            lanes = self.is_running.copy()
             lanes[left_out] = False
             arrays = info_arrays(infos, lanes, _ENDINGS if self.mode == SAME_STEP else ())
         if arrays is None or len(arrays) > MAX_COLUMNS:
@@ -313,6 +285,37 @@ class EpisodeTracker:
                 ) from None
             rows |= self._copy(member, part, f"{path}/{name}", count)
         return rows
+
+
+class EveryEpisodeTracker(EpisodeTracker):
+    """For a loop that someone else runs. It numbers every episode as it starts, and records it."""
+
+    started = 0
+    """The number of the next episode."""
+
+    def reset(
+        self, lanes: np.ndarray, observations: Any, infos: Any, starts: Sequence[Start]
+    ) -> None:
+        """`lanes` were reset by a call, and each has a start. What ran there is truncated."""
+        self.cut(lanes, unfinished=False)
+        self.see_reset(lanes, observations, infos)
+        own = zip(starts, self.reset_infos(infos, lanes))
+        self._begin_next(lanes, [start._replace(reset_info=info) for start, info in own])
+
+    def _see_automatic_resets(self, was_reset: np.ndarray, infos: Any) -> None:
+        if not len(lanes := was_reset.nonzero()[0]):
+            return
+        starts = []
+        if infos and self.keeps_infos:
+            own = split_infos(infos, lanes.tolist(), self.count)
+            own = [self._parted(each)[1] for each in own] if self.mode == SAME_STEP else own
+            starts = [Start(reset_info=info) for info in self._copies(own, infos)]
+        self._begin_next(lanes, starts)
+
+    def _begin_next(self, lanes: np.ndarray, starts: Sequence[Start]) -> None:
+        first, self.started = self.started, self.started + len(lanes)
+        self.buffer.starts.update(enumerate(starts, first))
+        self.begin(lanes, np.arange(first, self.started))
 
 
 def _final_in(info: dict[Any, Any]) -> Any:

@@ -1,19 +1,16 @@
 """Sharing a schedule among workers, in units of a few episodes."""
 
 import contextlib
-import itertools
 import queue
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rlrec.base.errors import Notify
 from rlrec.datasets.fingerprints import Fingerprint, Traces
 from rlrec.options.run import MAX_WORKERS
 from rlrec.recording.changes import Variants
 from rlrec.recording.plan import MakePlan, RunPlan
-from rlrec.recording.schedule import Failure, Schedule
+from rlrec.recording.schedule import Assignment, Failure, Schedule
 from rlrec.recording.search import Search
 from rlrec.recording.workers.pool import STOP_SECONDS, WorkerPool, WorkerState
 from rlrec.recording.workers.process import Event
@@ -37,26 +34,21 @@ def record_in_workers(
     plan.close()
     own = Fingerprint(job.sources, traces)
     variants = Variants(own, plan.first_source, sink, plan.options.allow_changes)
-    EpisodePool(schedule, sink, plan.seed_of, plan.notify, variants).run(job)
+    EpisodePool(schedule, sink, plan, variants).run(job)
 
 
 class EpisodePool(WorkerPool):
     noun = "episode"
 
     def __init__(
-        self,
-        schedule: Schedule | Search,
-        sink: Sink,
-        seed_of: Callable[[int], int],
-        notify: Notify,
-        variants: Variants,
+        self, schedule: Schedule | Search, sink: Sink, plan: RunPlan, variants: Variants
     ) -> None:
-        super().__init__(notify)
+        super().__init__(plan.notify)
         self._variants = variants
         self._on_trial: set[WorkerState] = set()
         self._trials_kill = False
         """Whether a worker has died in its trial episodes, after which no other runs them."""
-        self._schedule, self._sink, self._seed_of = schedule, sink, seed_of
+        self._schedule, self._sink, self._plan = schedule, sink, plan
         self._under_way: dict[WorkerState, int] = {}
 
     @property
@@ -65,7 +57,9 @@ class EpisodePool(WorkerPool):
 
     @property
     def unassigned(self) -> int:
-        return MAX_WORKERS if isinstance(self._schedule, Search) else self._schedule.unassigned
+        if isinstance(self._schedule, Search):
+            return MAX_WORKERS
+        return -(-self._schedule.unassigned // (units.least if (units := self._plan.units) else 1))
 
     def _received(self, event: Event) -> Event:
         if event[0] != "segment":
@@ -107,17 +101,23 @@ class EpisodePool(WorkerPool):
         super()._replace(state, how)
 
     def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
+        unit: dict[int, Assignment] = {}
         if self._again:
-            unit = [self._again.pop()]
-        else:
-            # Units shrink towards the end, so that the workers finish together.
-            share = -(-self._schedule.unassigned // len(self._workers))
-            size = max(min(state.unit_size, share // 2), min(state.batch_size, share), 1)
-            unit = list(itertools.islice(iter(self._schedule.take, None), size))
-        return {each.number: each for each in unit}, unit
+            lost = next(reversed(self._again.values()))
+            assignment = lost.only(each for each in lost.numbers if self._again.pop(each, None))
+            return dict.fromkeys(assignment.numbers, assignment), [assignment]
+        # Units shrink towards the end, so that the workers finish together.
+        share = -(-self._schedule.unassigned // len(self._workers))
+        size = max(min(state.unit_size, share // 2), min(state.batch_size, share), 1)
+        assignments = []
+        while len(unit) < size and (taken := self._schedule.take()):
+            unit |= dict.fromkeys(taken.numbers, taken)
+            assignments.append(taken)
+        return unit, assignments
 
-    def _give_up(self, number: int, reason: str) -> None:
-        self._schedule.failed(Failure(number, self._seed_of(number), 0, reason))
+    def _give_up(self, number: int, assignment: Assignment, reason: str) -> None:
+        batch = assignment.number if assignment.others else None
+        self._schedule.failed(Failure(number, self._plan.seed_of(number), 0, reason, batch=batch))
 
     def _wind_up(self) -> None:
         """A worker checks its resets after its first unit, and its constructor on an empty one."""

@@ -47,7 +47,8 @@ class WorkerPool(ABC):
         self._notify = notify
         self._workers: list[WorkerState] = []
         self._events: queue.SimpleQueue[tuple[WorkerState, Event]] = queue.SimpleQueue()
-        self._again: list[Any] = []
+        self._again: dict[int, Any] = {}
+        """By number, what was with a worker that died. The last is done first."""
         self._suspects: set[int] = set()
         """What was with a worker when it died. Each is done again, alone."""
         self._losses: Counter[int] = Counter()
@@ -71,7 +72,7 @@ class WorkerPool(ABC):
         """An event that tells of the work."""
 
     @abstractmethod
-    def _give_up(self, number: int, reason: str) -> None: ...
+    def _give_up(self, number: int, assignment: Any, reason: str) -> None: ...
 
     def _received(self, event: Event) -> Event:
         """In the worker's thread."""
@@ -166,9 +167,9 @@ class WorkerPool(ABC):
                     f"{LOST}. Look in Ray's logs for the cause, such as a lack of memory."
                 )
             if how and number in self._suspects:
-                self._give_up(number, f"{how}, twice")
+                self._give_up(number, assignment, f"{how}, twice")
             else:
-                self._again.append(assignment)
+                self._again[number] = assignment
         if how:
             self._suspects.update(state.unit)
         if not self.done:

@@ -243,7 +243,7 @@ class _ShardPool(WorkerPool):
 
     def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
         if self._again:
-            order = self._again.pop()._replace(is_retry=True)
+            order = self._again.popitem()[1]._replace(is_retry=True)
         elif self.unassigned:
             order = ShardOrder(self._waiting.popleft())
         else:
@@ -259,7 +259,7 @@ class _ShardPool(WorkerPool):
             state.unit, state.busy_since, self._unfinished = {}, None, self._unfinished - 1
         self._totals.update(number, event[1] if event[0] == "progress" else 1)
 
-    def _give_up(self, number: int, reason: str) -> None:
+    def _give_up(self, number: int, assignment: ShardOrder, reason: str) -> None:
         raise RlrecError(
             f"Shard {number} failed: {reason}. If memory ran out, lower --workers. To skip an "
             "episode that kills its process, add --episode-timeout and --max-failures."

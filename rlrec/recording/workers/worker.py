@@ -19,8 +19,8 @@ from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.manifest import Source
 from rlrec.envs.lookup import find_env
 from rlrec.options.run import CollectOptions
+from rlrec.recording.driver import Driver
 from rlrec.recording.plan import MakePlan, RunPlan
-from rlrec.recording.scalar.recorder import ScalarRecorder
 from rlrec.recording.schedule import Assignment, EpisodeQueue, Failure
 from rlrec.recording.trials import take_traces
 
@@ -47,7 +47,8 @@ class Job(NamedTuple):
     @classmethod
     def of(cls, plan: RunPlan, options: CollectOptions, make_plan: MakePlan, scratch: str) -> "Job":
         envs = [setup.recipe.env for setup in plan.setups]
-        registered = [find_env(env) for env in envs if isinstance(env, str) and ":" not in env]
+        found = [find_env(env) for env in envs if isinstance(env, str) and ":" not in env]
+        registered = [each for each in found if not callable(each)]
         return cls(options, make_plan, plan.manifest().sources, registered, scratch)
 
     def plan(self, options: CollectOptions, notify: Notify) -> RunPlan:
@@ -157,17 +158,17 @@ def _work(connection: Connection, out: _Outbox) -> None:
         faulthandler.cancel_dump_traceback_later()
         plan.first_source = receive()
         plan.report_steps = lambda steps: out.send("under way", steps)
-        recorder = stack.enter_context(ScalarRecorder(plan, job.scratch, out.send_segment))
-        out.send("ready", recorder.loop.size)
+        driver = stack.enter_context(Driver(plan, job.scratch, out.send_segment))
+        out.send("ready", plan.batch_size)
         while True:
             if assignments := receive():
                 unit = _Unit(assignments, out)
-                recorder.record(unit, timed or (lambda queue: queue))
+                driver.record(unit, timed or (lambda queue: queue))
                 faulthandler.cancel_dump_traceback_later()
                 unit.report_rejected()
-                recorder.loop.check_reset()
+                driver.loop.check_reset()
             else:  # the run is done
-                recorder.loop.check_constructor()
+                driver.loop.check_constructor()
             out.send("idle")
 
 

@@ -53,7 +53,7 @@ def test_a_batched_script_records_what_its_twin_for_one_row_does(options, tmp_pa
 
 
 @pytest.mark.parametrize("vector", [False, True])
-def test_a_class_is_built_once_and_sees_only_running_episodes(vector, tmp_path):
+def test_a_class_is_built_once_and_sees_one_shape_and_no_ended_episode(vector, tmp_path):
     built, sizes = [], []
 
     @rlrec.batched
@@ -67,22 +67,30 @@ def test_a_class_is_built_once_and_sees_only_running_episodes(vector, tmp_path):
             return np.zeros(len(observations), int)
 
     options = {"policy": Agent, "num_envs": 8, "vector": vector}
+    rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=43, **options)
+    assert built == [(spaces.Discrete(2), "cpu")] and set(sizes) == {8}
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_an_episode_keeps_its_row(vector, tmp_path):
+    @rlrec.batched
+    def act(observations):
+        return rlrec.Decision(observations[:, 3] > 1, extras={"row": np.arange(5)})
+
+    options = {"policy": act, "num_envs": 5, "vector": vector}
     dataset = rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=40, **options)
-    assert built == [(spaces.Discrete(2), "cpu")] and max(sizes) == 8
-    assert vector or sum(sizes) == dataset.steps
+    rows = [set(episode.extras["row"].tolist()) for episode in dataset]
+    assert rows[:5] == [{0}, {1}, {2}, {3}, {4}] and set(map(len, rows)) == {1}
 
 
-def test_an_environment_keeps_its_row_while_all_are_running(tmp_path):
-    orders = set()
-
+def test_a_script_that_takes_envs_gets_no_spare_row(tmp_path):
     @rlrec.batched
     def act(observations, envs):
-        if len(envs) == 5:
-            orders.add(tuple(map(id, envs)))
+        states = [env.unwrapped.state for env in envs]
+        np.testing.assert_allclose(observations, states, rtol=1e-6)
         return observations[:, 3] > 1
 
-    rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=40, policy=act, num_envs=5)
-    assert len(orders) == 1
+    assert len(rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=99, policy=act)) == 99
 
 
 def test_each_row_gets_its_own_info(tmp_path):
@@ -145,8 +153,6 @@ def test_the_recipe_holds_the_size_of_the_batch(tmp_path):
     assert rlrec.verify(dataset, replay=True)["ok"]
     with pytest.raises(rlrec.RlrecError, match="num_envs was 64 and is now 8"):
         rlrec.collect(episodes=5, num_envs=8, resume=True, **options)
-    with pytest.warns(rlrec.RlrecWarning, match="which episodes share a batch"):
-        rlrec.collect(episodes=5, resume=True, **options)
 
 
 def test_each_worker_builds_it_once_and_the_parent_never(tmp_path):
@@ -159,8 +165,8 @@ def test_each_worker_builds_it_once_and_the_parent_never(tmp_path):
         "        return observations[:, 2] > self.side\n"
     )
     words = ["collect", "CartPole-v1", "--policy", "agent.py:Agent(side=0)", "--episodes", 300]
-    done = run(*words, "--workers", 2, "--num-envs", 4, "-o", "a.h5", cwd=tmp_path)
-    assert len((tmp_path / "built").read_text()) in (1, 2) and "share a batch" in done.stderr
+    run(*words, "--workers", 2, "--num-envs", 4, "-o", "a.h5", cwd=tmp_path)
+    assert len((tmp_path / "built").read_text()) in (1, 2)
     dataset = rlrec.open(tmp_path / "a.h5")
     assert (dataset.column("actions") == (dataset.column("observations")[:, 2] > 0)).all()
 
@@ -185,11 +191,23 @@ def test_a_result_without_a_row_for_each_is_named(result, message, vector, tmp_p
 
 
 def test_a_script_that_fails_only_on_batches_is_not_passed_over_in_silence(tmp_path):
-    policy = rlrec.batched(lambda observations: [0])
-    with pytest.warns(rlrec.RlrecWarning, match="one at a time: .*a batch of 4"):
-        rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=4, policy=policy, max_failures=1)
-    with pytest.raises(rlrec.RlrecError, match="On a batch of 4 episodes"):
+    policy = rlrec.batched(lambda observations, is_first: [0] * (64 - is_first.all()))
+    with pytest.raises(rlrec.RlrecError, match="On a batch of 64 episodes"):
         rlrec.collect("CartPole-v1", tmp_path / "b.h5", episodes=4, policy=policy)
+
+
+def test_the_episode_that_a_script_fails_on_is_found_among_its_batch(tmp_path):
+    @rlrec.batched
+    def act(observations, steps):
+        assert not ((observations[:, 0] == 2) & (observations[:, 1] > 0.8)).any()
+        return steps % 3
+
+    options = {"env": walk(4), "episodes": 30, "num_envs": 4}
+    whole = rlrec.collect(output=tmp_path / "whole.h5", **options)
+    with pytest.warns(rlrec.RlrecWarning, match="one at a time|Skipped"):
+        dataset = rlrec.collect(output=tmp_path / "a.h5", policy=act, max_failures=30, **options)
+    harmless = [episode.seed for episode in whole if episode.observations[2, 1] <= 0.8]
+    assert [episode.seed for episode in dataset] == harmless and len(harmless) < 30
 
 
 def test_a_reset_that_will_not_be_called_is_refused(tmp_path):

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlrec.base.errors import RlrecWarning
-from rlrec.policies.mixture import source_of, whole_shares
+from rlrec.policies.mixture import place_of, whole_shares
 from tests.core.policies.helpers import EXAMPLE, decide, policy_for, started, task_of
 
 CARTPOLE = task_of("CartPole-v1")
@@ -14,12 +14,12 @@ CARTPOLE = task_of("CartPole-v1")
 @given(st.lists(st.integers(0, 12), min_size=1, max_size=8).filter(any))
 def test_every_prefix_is_in_proportion(shares):
     total = sum(shares)
-    sources = [source_of(number, shares) for number in range(2 * total)]
+    sources = [place_of(number, shares)[0] for number in range(2 * total)]
     counts = np.eye(len(shares))[sources].cumsum(axis=0)
     ideal = np.outer(np.arange(1, 2 * total + 1), shares) / total
     assert np.abs(counts - ideal).max() <= np.ceil(np.log2(len(shares))) / 2 + 1e-9
     assert counts[total - 1].tolist() == shares
-    assert source_of(10**15 * total + 1, shares) == sources[1]
+    assert place_of(10**15 * total + 1, shares)[0] == sources[1]
 
 
 def test_weights_mean_what_was_written():

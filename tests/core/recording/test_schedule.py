@@ -10,6 +10,8 @@ from rlrec.base.progress import silent
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Series
 from rlrec.recording.schedule import Failure, Result, Schedule, fits_budget
+from rlrec.recording.seeds import Seeds
+from rlrec.recording.units import Dealing
 
 FAILURE = Failure(0, 0, 0, "it raised")
 
@@ -62,7 +64,7 @@ def test_any_order_of_finishing_gives_the_plain_loops_result(first, unit, amount
     while not schedule.done:
         while len(running) < width and (assignment := schedule.take()):
             running.append(assignment)
-        number, limit, _ = running.pop(random.randrange(len(running)))
+        number, limit, *_ = running.pop(random.randrange(len(running)))
         length, fails = episode(number)
         if fails and length < limit:
             latest[number] = None
@@ -87,10 +89,33 @@ def test_the_failure_that_stops_a_run_is_the_first_by_number():
         schedule.failed(Failure(1, 11, 0, "early"))
 
 
-def test_a_simulators_episode_that_passes_the_budget_is_reported_until_it_is_cut():
-    schedule = schedule_for(steps=10)
-    assert schedule.finished_together(np.array([4, 8, 1]), np.zeros(3, bool)) == 2
-    assert (schedule.next_is_too_long, schedule.settled, schedule.steps_left) == (True, 1, 6)
-    schedule.finished_together(np.array([6]), np.array([True]))
-    assert schedule.done
-    assert schedule.outcome() == [(range(2), 2, 10, [])]
+def test_an_error_that_ends_a_batch_counts_once():
+    schedule = schedule_for(episodes=5, max_failures=1)
+    assert [schedule.take().number for _ in range(5)] == [0, 1, 2, 3, 4]
+    schedule.finished(0, 1, False)
+    for number in (1, 2, 3):
+        schedule.failed(Failure(number, 0, 0, "it raised", batch=1))
+    with pytest.raises(rlrec.RlrecError, match="add --max-failures 2"):
+        schedule.failed(Failure(4, 0, 0, "it raised", batch=4))
+
+
+@given(st.lists(st.integers(0, 7), min_size=1, max_size=6).filter(any), st.booleans())
+def test_an_episodes_number_follows_from_its_place_in_its_source(shares, takes_turns):
+    dealing, dealt = Dealing(shares, takes_turns), [[] for _ in shares]
+    for number in range(100):
+        source, place = dealing.place_of(number)
+        assert place == len(dealt[source])
+        dealt[source].append(number)
+    for source, numbers in enumerate(dealt):
+        assert dealing.numbers_of(source, range(len(numbers))).tolist() == numbers
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 1000, 65_536])
+def test_no_two_lanes_of_a_run_share_a_seed(lanes):
+    shares, seeds = [1, 5, 2], Seeds(3)
+    # The beginnings of the shards of a search, for each source.
+    firsts = [Dealing(shares, False).place_of(2**29 * s + n) for s in range(4) for n in range(8)]
+    places = {(source, first + later) for source, first in firsts for later in range(0, 4000, 7)}
+    found = {seeds.for_lane(source, place, shares, lanes): place for source, place in places}
+    assert len(found) == len(places) and max(found) < 2**31
+    assert all(seed % lanes == place % lanes for seed, place in found.items())

@@ -174,7 +174,6 @@ def test_end_on_success(steps, tmp_path):
         ({"max_attempts": 5}, "Add a condition"),
         ({"success": True, "episodes": None, "steps": 50}, "whole episodes"),
         ({"success": True, "infos": False}, "Drop --no-infos"),
-        ({"min_return": 1, "vector": True}, "Drop the conditions"),
     ],
 )
 def test_what_is_refused(options, message, tmp_path):

@@ -36,10 +36,9 @@ def assert_counts_to_three(episode):
 @pytest.mark.parametrize("mode", MODES)
 def test_each_autoreset_mode(mode, out):
     dataset = rlrec.collect(batch(CountToThree, mode), out, episodes=7, vector=True, num_envs=3)
-    assert len(dataset) == 7 and not plain.read(out)["masks/episodes/seeds"].any()
+    assert len(dataset) == 7 and np.diff(plain.read(out)["episodes/seeds"]).tolist() == [1] * 6
     for episode in dataset:
         assert_counts_to_three(episode)
-        assert episode.seed is None
 
 
 def test_an_undeclared_mode_is_asked_for(tmp_path):
@@ -337,13 +336,14 @@ def test_lanes_that_stand_still_by_themselves_are_not_refused(tmp_path):
         assert len(rlrec.open(tmp_path / f"{seed}.h5")) > 2
 
 
-def test_reset_options_reach_every_episode_or_are_refused(out):
+def test_reset_options_reach_every_episode(out):
     def pendulums(num_envs):
         return gymnasium.make_vec("Pendulum-v1", num_envs, "sync")
 
-    with pytest.raises(rlrec.UsageError, match="only the simulator's first reset"):
-        rlrec.collect(pendulums, out, episodes=2, vector=True, reset_options={"x_init": 0.01})
-    options = {"vector": True, "num_envs": 2, "reset_options": {"low": 0.0}}
+    options = {"vector": True, "num_envs": 2, "reset_options": {"x_init": 0.01}}
+    dataset = rlrec.collect(pendulums, out, episodes=10, **options)
+    assert max(abs(episode.observations[0, 1]) for episode in dataset) <= 0.01
+    options |= {"reset_options": {"low": 0.0}, "overwrite": True}
     dataset = rlrec.collect("CartPole-v1", out, episodes=10, **options)
     assert min(episode.observations[0].min() for episode in dataset) >= 0
 

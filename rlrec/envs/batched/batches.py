@@ -1,121 +1,25 @@
-"""Batched simulators: making one, and reading what it returns."""
+"""Reading what a vector environment says of itself, and what it returns."""
 
-import copy
-import inspect
+import functools
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from rlrec.base.checks import whole_number
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.keys import escape
-from rlrec.base.loading import load_function, name_of
-from rlrec.envs.lookup import find_env
-from rlrec.envs.make import explain_failure
-from rlrec.options.declare import options_of
-from rlrec.options.recipe import AUTORESET_MODES, EnvSettings
+from rlrec.options.recipe import AUTORESET_MODES
 from rlrec.values.columns import INFOS
 from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot_info
 
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES
-_WORK_WITH_VECTOR = ("env", "env_args", "reset_options", "wrappers", "max_episode_steps")
-# ALE's batched games clip rewards and press FIRE at a reset unless told not to. Single ones do not.
-_AS_A_SINGLE_GAME = {"reward_clipping": False, "use_fire_reset": False}
-
-
-def is_gymnasiums(found: Any) -> bool:
-    """Whether the batched simulator is Gymnasium's own, which steps as its single one does."""
-    return str(getattr(found, "vector_entry_point", "")).startswith("gymnasium.")
-
-
-def default_num_envs(env: Any) -> int:
-    """Gymnasium's own simulators are a few NumPy calls, whatever their width."""
-    return 1024 if is_gymnasiums(find_env(env)) else 16
-
-
-def vector_cap(settings: EnvSettings, registered: int | None) -> int | None:
-    """The time limit, as for a single environment: the flag's, the argument's or its own."""
-    if settings.max_episode_steps is not None:
-        return settings.max_episode_steps or None
-    given = settings.env_args.get("max_episode_steps")
-    if given is None:
-        return registered
-    # As in `gymnasium.make`, -1 lifts it.
-    return max(0, whole_number(given, "--env-arg max_episode_steps", -1)) or None
-
-
-def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
-    for option in options_of(EnvSettings):
-        if option.name not in _WORK_WITH_VECTOR and (
-            getattr(settings, option.name) != getattr(EnvSettings(), option.name)
-        ):
-            raise UsageError(
-                f"{option.flag} is among the options that wrap single environments. "
-                "With --vector, use the simulator's own settings through --env-arg."
-            )
-    name, found = name_of(settings.env), find_env(settings.env)
-    arguments = copy.deepcopy(dict(settings.env_args))
-    if isinstance(found, EnvSpec) and not found.vector_entry_point:
-        raise RlrecError(f"{name} has no batched simulator. Drop --vector, and use --workers.")
-    asked = settings.max_episode_steps is not None or "max_episode_steps" in arguments
-    if asked and isinstance(found, EnvSpec) and is_gymnasiums(found):
-        arguments["max_episode_steps"] = vector_cap(settings, found.max_episode_steps) or 2**31 - 1
-    try:
-        arguments = _defaults_for(found) | arguments
-        if isinstance(found, EnvSpec):
-            env = gymnasium.make_vec(found, count, "vector_entry_point", **arguments)
-        else:
-            offered = {"seed": seed, "max_episode_steps": settings.max_episode_steps or None}
-            taken = inspect.signature(found).parameters
-            given = {
-                key: each for key, each in offered.items() if key in taken and each is not None
-            }
-            env = found(num_envs=count, **(given | arguments))
-            _check_own_limit(env, settings.max_episode_steps)
-        for wrapper in settings.wrappers:
-            env = load_function(wrapper)(env)
-    except RlrecError:
-        raise
-    except Exception as error:
-        raise explain_failure(name, found, error) from error
-    return env
-
-
-def _check_own_limit(env: Any, asked: int | None) -> None:
-    """rlrec can cut a simulator's episodes short, but cannot make them longer."""
-    own = own_setting(env, "max_episode_steps")
-    if asked and own and own < asked:
-        env.close()
-        raise UsageError(
-            f"The simulator ends its episodes after {own:,} steps, so --max-episode-steps {asked} "
-            "cannot hold. Give its factory the argument max_episode_steps, and pass that on."
-        )
-
-
-def own_setting(env: Any, name: str) -> int | None:
-    """A number that a simulator was built with. EnvPool keeps those in `config`."""
-    if isinstance(config := getattr(env, "config", None), Mapping) and name in config:
-        return config[name]
-    return getattr(getattr(env, "spec", None), name, None) or getattr(env, name, None)
 
 
 def vector_layers(env: Any) -> list[Any]:
     """The wrappers from the outermost in, and last the simulator itself."""
     is_wrapper = isinstance(env, gymnasium.vector.VectorWrapper)
     return [env, *vector_layers(env.env)] if is_wrapper else [env]
-
-
-def _defaults_for(found: Any) -> dict[str, Any]:
-    """The arguments with which a simulator stores what the single environment would."""
-    maker = found.vector_entry_point if isinstance(found, EnvSpec) else found
-    maker = load_env_creator(maker) if isinstance(maker, str) else maker
-    if not getattr(maker, "__module__", "").startswith("ale_py."):
-        return {}
-    registered = found.kwargs if isinstance(found, EnvSpec) else {}
-    return {key: value for key, value in _AS_A_SINGLE_GAME.items() if key not in registered}
 
 
 def lanes_and_spaces(env: Any) -> tuple[int, Any, Any]:
@@ -231,3 +135,15 @@ def _has_numbers_for(values: Any, lanes: int) -> bool:
 
 def _is_mask(key: Any, infos: Mapping[Any, Any]) -> bool:
     return isinstance(key, str) and key.startswith("_") and key[1:] in infos
+
+
+def lanes_with_any(infos: Any, keys: Sequence[str], count: int) -> np.ndarray:
+    """For each lane, whether its info has a true value under one of the keys."""
+    if isinstance(infos, Mapping):
+        infos = {name: infos[name] for key in keys for name in (key, f"_{key}") if name in infos}
+        if all(type(each) is np.ndarray and each.shape == (count,) for each in infos.values()):
+            flags = {name: each.astype(bool) for name, each in infos.items()}
+            found = (flags[key] & flags.get(f"_{key}", True) for key in keys if key in flags)
+            return functools.reduce(np.logical_or, found, np.zeros(count, bool))
+    own = split_infos(infos, range(count), count)
+    return np.array([any(np.any(info.get(key)) for key in keys) for info in own])

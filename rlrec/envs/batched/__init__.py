@@ -1,0 +1,1 @@
+"""Batched simulators: making one, reading its batches, and an adapter for each kind."""

@@ -1,0 +1,96 @@
+"""What the driver asks of a batched simulator, and the adapter for any vector environment.
+
+A simulator runs in rounds. A round begins with a reset of all its lanes, and each lane's first
+episode after that is the one that counts. An episode's seed is its round's seed plus its lane, and
+a round's seed is a multiple of the number of lanes. So a seed alone finds an episode again.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlrec.envs.batched.batches import DISABLED, lanes_and_spaces, vector_layers
+from rlrec.values.snapshot import snapshot
+
+ROUNDS_IN_A_ROW = 16
+"""How many rounds have consecutive seeds. The first of them is a multiple of this many rounds."""
+
+Build = Callable[[int | None], Any]
+"""Makes the vector environment. If its factory takes a seed, it gets this one or else the run's."""
+ResetOptions = Mapping[str, Any]
+Reset = tuple[Any, Any]
+"""A batch of observations, and the infos."""
+Step = tuple[Any, Any, Any, Any, Any]
+"""Batches of observations, rewards, terminations and truncations, and the infos."""
+
+
+class Simulator:
+    """Drives a vector environment whose `reset` takes the seed of a round."""
+
+    restart_steps = 0
+    """If it has `restart`, about how many of its steps are some seconds of work."""
+    has_independent_lanes = False
+    """Whether an episode is known to come out the same whatever the other lanes do."""
+
+    def __init__(self, env: Any, build: Build, mode: str) -> None:
+        self.env, self._build, self._mode = env, build, mode
+        self.lanes = lanes_and_spaces(env)[0]
+        self._to_reset = np.zeros(self.lanes, bool)
+        """The lanes that have ended, in a simulator that does not reset them by itself."""
+        self._options: ResetOptions = {}
+
+    def begin(self, seed: int, options: ResetOptions) -> Reset:
+        """Resets all lanes for the round that has this seed."""
+        if self.env is None:
+            self.env = self._build(None)
+        self._to_reset[:], self._options = False, options
+        arguments = {"options": snapshot(options)} if options else {}
+        return self.env.reset(**arguments, **({"seed": seed} if reset_takes_seed(self.env) else {}))
+
+    def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> Reset:
+        """Starts in some lanes the very episodes that `begin` would give these seeds.
+
+        It spares a lane the wait for its round's longest episode. The seeds are of later rounds
+        in the same row, or with other options. Only these lanes' parts of the result are read.
+        """
+        raise NotImplementedError
+
+    def step(self, actions: Any, is_running: np.ndarray) -> Step:
+        """What it gives for a lane that is not running is not recorded."""
+        if self._mode != DISABLED:
+            return self.env.step(actions)
+        if self._to_reset.any():
+            self.env.reset(options={**snapshot(self._options), "reset_mask": self._to_reset})
+        _, _, terminateds, truncateds, _ = result = self.env.step(actions)
+        with contextlib.suppress(ValueError):  # the tracker names a batch of the wrong size
+            self._to_reset = np.logical_or(terminateds, truncateds).reshape(self.lanes)
+        return result
+
+    def close(self) -> None:
+        """Closes the vector environment. Another round would build it again."""
+        env, self.env = self.env, None
+        if env is not None:
+            env.close()
+
+
+class BuiltForEachRound(Simulator):
+    """Drives a vector environment that takes its seed only when it is built."""
+
+    def begin(self, seed: int, options: ResetOptions) -> Reset:
+        self.close()  # some simulators allow only one instance at a time
+        self.env = self._build(seed)
+        return super().begin(seed, options)
+
+
+def is_envpool(env: Any) -> bool:
+    """Whether this is one of EnvPool's, with no wrapper around it."""
+    return any(base.__module__.startswith("envpool.") for base in type(env).__mro__)
+
+
+def reset_takes_seed(env: Any) -> bool:
+    parameters = inspect.signature(env.reset).parameters.values()
+    has_it = any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
+    return has_it and not is_envpool(vector_layers(env)[-1])

@@ -1,0 +1,89 @@
+"""Which source an episode belongs to, and which episodes run together.
+
+A unit is the least that can be recorded on its own. For single environments that is one episode.
+For a batched simulator or a batched script it is a fixed block of one source's episodes, which
+always run side by side in the same way. A unit depends on nothing before it, so workers, shards
+and a resume all give the same episodes.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rlrec.envs.batched.simulator import ROUNDS_IN_A_ROW
+from rlrec.policies.mixture import number_of, place_of
+
+_USUAL_CAP = 1000
+"""How long an episode is taken to be, if nothing limits it."""
+
+
+class Dealing(NamedTuple):
+    """How a run's episode numbers are dealt to its sources."""
+
+    shares: list[int]
+    takes_turns: bool
+    """If so the shares are ignored."""
+
+    def place_of(self, number: int) -> tuple[int, int]:
+        """An episode's source, and how many episodes of that source come before it."""
+        if not self.takes_turns:
+            return place_of(number, self.shares)
+        earlier, source = divmod(number, len(self.shares))
+        return source, earlier
+
+    def numbers_of(self, source: int, places: range) -> np.ndarray:
+        """The numbers of a source's episodes, by their places among them."""
+        if self.takes_turns or len(self.shares) == 1:
+            return np.arange(places.start, places.stop) * len(self.shares) + source
+        return np.array([number_of(source, place, self.shares) for place in places])
+
+
+class Unit(NamedTuple):
+    """Some episodes of one source that run together."""
+
+    setup: int
+    first: int
+    """The place of its first episode among those of its source."""
+    numbers: np.ndarray
+    """A row for each round, and a column for each lane."""
+
+
+def rounds_in_unit(steps: int, cap: int | None) -> int:
+    """How many episodes a lane runs one after another, to take at most about `steps` steps.
+
+    More of them waste less time on the wait for the slowest lane, and fewer cost a resume less.
+    """
+    fitting = max(1, min(ROUNDS_IN_A_ROW, steps // (cap or _USUAL_CAP)))
+    return 1 << (fitting.bit_length() - 1)
+
+
+class Units:
+    """The units of a run whose episodes share batches."""
+
+    def __init__(self, dealing: Dealing, lanes: int, rounds: Sequence[int]) -> None:
+        """`rounds` says for each source how many make a unit."""
+        self._dealing, self.lanes, self._rounds = dealing, lanes, rounds
+        self.least = lanes * min(rounds)
+        """How many episodes the smallest unit has."""
+        self._unit = functools.lru_cache(2 * len(rounds))(self._new_unit)
+
+    def unit_of(self, number: int) -> Unit:
+        setup, place = self._dealing.place_of(number)
+        return self._unit(setup, place - place % (self.lanes * self._rounds[setup]))
+
+    def _new_unit(self, setup: int, first: int) -> Unit:
+        places = range(first, first + self.lanes * self._rounds[setup])
+        return Unit(setup, first, self._dealing.numbers_of(setup, places).reshape(-1, self.lanes))
+
+    def later_in_unit(self, number: int, until: int) -> list[int]:
+        """The episodes after `number` in its unit, to the end of the round that reaches `until`."""
+        numbers = self.unit_of(number).numbers
+        rounds = numbers[: numbers[:, -1].searchsorted(max(number, until)) + 1]
+        return rounds[rounds > number].tolist()
+
+    def is_in_first_round(self, number: int) -> bool:
+        """Whether an episode starts with its unit, so that no other has to be run before it."""
+        setup, place = self._dealing.place_of(number)
+        return place // self.lanes % self._rounds[setup] == 0
