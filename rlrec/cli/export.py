@@ -28,7 +28,10 @@ _EXAMPLES = {
     ),
 }
 _GROUPS = {
-    "Output": "--format --output --agent --filter --raw-actions --overwrite --allow-incomplete",
+    "Output": (
+        "--format --output --agent --filter --raw-actions --overwrite --allow-incomplete "
+        "--allow-missing-finals"
+    ),
     "Robot-learning formats": "--fps --task --key --lossless --validation --trust-code --env-arg",
 }
 _MOST_LISTED = 8
@@ -83,6 +86,11 @@ def _exported(result: ExportResult) -> str:
 )
 @click.option("--overwrite", is_flag=True, help="Replace OUT, once the new one is whole.")
 @incomplete_option
+@click.option(
+    "--allow-missing-finals",
+    is_flag=True,
+    help="If a final observation is missing, drop that step, or write zeros for it.",
+)
 @credentials_option
 @command(_exported)
 def export(progress: Progress, **options: Any) -> ExportResult:

@@ -46,6 +46,7 @@ def export(
     raw_actions: bool = False,
     overwrite: bool = False,
     allow_incomplete: bool = False,
+    allow_missing_finals: bool = False,
     trust_code: bool = False,
     env_args: Mapping[str, Any] | None = None,
     progress: Progress = silent,
@@ -55,9 +56,11 @@ def export(
     `format` can be a function of `(dataset, path)`. `trust_code` lets an export import what the
     dataset names, to ask its environment. `raw_actions` exports actions of any range to a trainer
     that assumes -1 to 1. `agent` names the one of several agents whose view is exported.
+    `allow_missing_finals` lets a format drop a step whose next observation is missing, or write
+    zeros for that observation.
     """
     check_flags(trust_code=trust_code, overwrite=overwrite, lossless=lossless)
-    check_flags(raw_actions=raw_actions)
+    check_flags(raw_actions=raw_actions, allow_missing_finals=allow_missing_finals)
     name = name_of(format)
     if built_in := FORMATS.get(name):
         write = importlib.import_module(f"rlrec.formats.{built_in.exporter}").write
@@ -87,6 +90,7 @@ def export(
             job = Job(
                 name, published(contents), sources, target, options, trust, progress, twin=twin
             )
+            job.allows_missing_finals = allow_missing_finals
             if "scale-actions" in as_tuple(filters):
                 job.bounds_scaled = taken
             write(job)
@@ -158,6 +162,7 @@ def _check_options(name: str, built_in: Format | None, options: ExportOptions) -
 def _write_card(given: Contents, job: Job, filters: Sequence[Any], agent: str | int | None) -> None:
     options = {"format": job.format, "filters": list(map(name_of, filters)), **vars(job.options)}
     options |= {"keys": dict(job.options.keys), "agent": agent}
+    options["allow_missing_finals"] = job.allows_missing_finals
     notes = job.notes + [f"Left out: {listed(job.left_out)}."] * bool(job.left_out)
     exported = Exported(str(job.output.name), options, notes, job.front_matter)
     Path(job.path, "README.md").write_bytes(card(given, summarise(job.contents), exported))

@@ -8,7 +8,7 @@ from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.view import BLOCK_BYTES, View
 from rlrec.formats.exchange import PROVENANCE, provenance
-from rlrec.formats.exporting.endings import lacks_final, warn_of_zeros
+from rlrec.formats.exporting.endings import ALLOWING_FLAG, lacks_final, writing_of_zeros
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.splits import draw_split_columns
 from rlrec.formats.exporting.transitions import EPISODE, STEP, transition_schema, transitions
@@ -22,13 +22,19 @@ def write(job: Job) -> None:
     view = job.view
     schema = {p: kind for p, kind in transition_schema(view).items() if p not in (EPISODE, STEP)}
     if not job.contents.agents and (lacking := lacks_final(view)).any():
+        zeros = f"{ALLOWING_FLAG} {writing_of_zeros(np.count_nonzero(lacking))}."
         if (lacking & ~Outcomes.of(view).terminated).any():
             schema = view.schema
             job.notes.append(
                 "A truncated episode lacks its final observation, so next_observations is left out."
             )
+        elif job.allows_missing_finals:
+            job.notes.append(zeros)
         else:
-            warn_of_zeros(np.count_nonzero(lacking), len(view))
+            schema = view.schema
+            job.notes.append(
+                f"A final observation is missing, so next_observations is left out. {zeros}"
+            )
     # A zip file takes one member at a time, so progress counts each column by its size.
     total = sum(kind.row_bytes for path, kind in schema.items() if not is_episode_path(path))
     done = 0

@@ -71,7 +71,13 @@ def test_every_transition_loads_and_trains(tmp_path, observations, actions, conf
 
 
 def test_unknown_next_observations_are_never_sampled(tmp_path):
-    quietly(rlrec.export, without_finals(tmp_path), tmp_path / "out.h5", format="d3rlpy")
+    quietly(
+        rlrec.export,
+        without_finals(tmp_path),
+        tmp_path / "out.h5",
+        format="d3rlpy",
+        allow_missing_finals=True,
+    )
     found = transitions(load(tmp_path / "out.h5"))
     pairs = [(each.observation[0], each.next_observation[0], each.terminal) for each in found]
     assert pairs == [(1, 2, 0), (2, 3, 0), (4, 5, 0), (5, 0, 1), (7, 8, 0)]

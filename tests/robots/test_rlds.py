@@ -473,7 +473,7 @@ def test_joined_imports_keep_what_each_had(tmp_path):
 
     both = [imported("a", 10, False, 1), imported("b", 20, True, 0.5)]
     joined = quietly(rlrec.concat, both, tmp_path / "joined.h5")
-    quietly(rlrec.export, joined, tmp_path / "out", format="rlds")
+    quietly(rlrec.export, joined, tmp_path / "out", format="rlds", allow_missing_finals=True)
     splits, _ = as_tfds_reads(tmp_path / "out")
     for episode, first, discount in zip(splits["train"], (10, 20), (1, 0.5), strict=True):
         assert episode["episode_metadata"]["id"] == first

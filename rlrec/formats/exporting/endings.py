@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, warn
+from rlrec.base.errors import RlrecError
+from rlrec.base.wording import counted
 from rlrec.datasets.contents import unwritten
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.table import Table
@@ -24,6 +25,8 @@ from rlrec.values.columns import (
     paths_under,
 )
 from rlrec.values.schema import presence
+
+ALLOWING_FLAG = "--allow-missing-finals"
 
 
 def lacks_final(view: View) -> np.ndarray:
@@ -47,43 +50,51 @@ def settle_if_any_final(job: Job) -> bool:
 def settle_endings(
     job: Job, zeros_are_read: bool = True, can_mark_terminations: bool = True
 ) -> None:
-    """Leave `job` with no truncated step whose next observation is unknown.
+    """Leave `job` with no truncated step whose next observation is unknown, or refuse.
 
     Such an episode ends a step earlier, and its last observation becomes its final one. A
-    terminated episode keeps its last step, since no value is bootstrapped from what follows it,
-    unless the format cannot say that it terminated.
+    terminated episode keeps its last step, with zeros after it, unless the format cannot say that
+    it terminated. The user must have allowed a lost step, and zeros that a trainer reads.
     """
     view = job.contents.view
     lacking = lacks_final(view)
     if not lacking.any():
         return
     cut = lacking & ~Outcomes.of(view).terminated if can_mark_terminations else lacking
-    how = "were truncated" if can_mark_terminations else "end"
     kept = np.flatnonzero(view.lengths > cut)
     if not len(kept):
         raise RlrecError(
             "No step of this dataset has a next observation. Export as parquet, which can say so."
         )
+    changes = []
+    if shortened_count := int(cut.sum()):
+        gone = len(view) - len(kept)
+        changes.append(
+            "drops the last step of "
+            + counted(shortened_count, "truncated episode" if can_mark_terminations else "episode")
+            + (f" (the only step of {gone:,})" if gone else "")
+        )
     if zeros_are_read and (terminated := np.count_nonzero(lacking & ~cut)):
-        warn_of_zeros(terminated, len(view))
-    if not cut.any():
+        changes.append(writing_of_zeros(terminated))
+    if not changes:
         return
-    gone = len(view) - len(kept)
-    warn(
-        f"{np.count_nonzero(cut):,} of {len(view):,} episodes {how} without a final "
-        "observation, so each is exported without its last step"
-        + (f", and {gone:,} had no other" if gone else "")
-        + ". The npz and parquet formats keep those steps."
-    )
-    shortened = _Shortened(view.select(kept), cut[kept]).as_view()
-    manifest = unwritten(job.contents.manifest, shortened)
-    job.contents = replace(job.contents, view=shortened, manifest=manifest)
+    if not job.allows_missing_finals:
+        raise RlrecError(
+            f"The final observation is missing in {np.count_nonzero(lacking):,} of "
+            f"{counted(len(view), 'episode')}, and the {job.format} format cannot say so. Export "
+            f"as parquet or npz, which can, or add {ALLOWING_FLAG}, which {' and '.join(changes)}."
+        )
+    job.notes.append(f"{ALLOWING_FLAG} {' and '.join(changes)}.")
+    if cut.any():
+        shortened = _Shortened(view.select(kept), cut[kept]).as_view()
+        manifest = unwritten(job.contents.manifest, shortened)
+        job.contents = replace(job.contents, view=shortened, manifest=manifest)
 
 
-def warn_of_zeros(terminated: int | np.integer, episodes: int) -> None:
-    warn(
-        f"{terminated:,} of {episodes:,} episodes terminated without a final observation. "
-        "Zeros stand in for it: do not train a model of the dynamics on those steps."
+def writing_of_zeros(episodes: int | np.integer) -> str:
+    """Says what the allowing flag does to terminated episodes, as the end of a sentence."""
+    return (
+        f"writes zeros as the final observation of {counted(int(episodes), 'terminated episode')}"
     )
 
 

@@ -67,6 +67,8 @@ class Job:
     """The second file of a format that has one. An old one is removed if none is built."""
     bounds_scaled: Any = None
     """The action space that this export's `--filter scale-actions` was given, if it has that."""
+    allows_missing_finals: bool = False
+    """Whether a step without its next observation may be dropped, or given zeros for it."""
     _overlaid: tuple[Contents, int, View] | None = None
 
     @property

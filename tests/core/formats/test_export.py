@@ -23,6 +23,7 @@ from tests.core.formats.support import (
     without_finals,
     write_flat,
 )
+from tests.support.shell import run, run_json
 
 CORE_FORMATS = ["minari", "d4rl", "d3rlpy", "dreamer", "pl-dreamer", "torchrl", "npz"]
 
@@ -158,21 +159,21 @@ def test_minari(vectors, minari_root, blocks):
 
 def test_a_truncated_step_without_a_next_observation_is_never_exported_with_one(tmp_path, blocks):
     dataset = without_finals(tmp_path)
-    with pytest.warns(rlrec.RlrecWarning) as caught:
-        result = rlrec.export(dataset, tmp_path / "dreamer", format="dreamer")
-    assert "Zeros stand in" in str(caught[0].message)
-    assert "3 of 4 episodes were truncated" in str(caught[1].message)
+    allowed = {"allow_missing_finals": True}
+    result = rlrec.export(dataset, tmp_path / "dreamer", format="dreamer", **allowed)
+    assert "of 3 truncated episodes (the only step of 1) and writes zeros" in result["notes"][0]
     assert (result["episodes"], result["steps"]) == (3, 5)
     states = [file["state"][:, 0].tolist() for _, file in episode_files(tmp_path / "dreamer")]
     assert states == [[1, 2, 3], [4, 5, 0], [7, 8]]
 
-    quietly(rlrec.export, dataset, tmp_path / "bare-v0", format="minari")
+    quietly(rlrec.export, dataset, tmp_path / "bare-v0", format="minari", **allowed)
     back = rlrec.import_dataset(tmp_path / "bare-v0", tmp_path / "back.h5")
     assert [episode.final_observation for episode in back] == [[3], None, [8]]
     assert [episode.total_reward for episode in back] == [3, 9, 7]
 
-    with pytest.warns(rlrec.RlrecWarning, match="Zeros stand in"):
-        rlrec.export(back, tmp_path / "masked.npz", format="npz")
+    rlrec.export(back, tmp_path / "plain.npz", format="npz")
+    assert "next_observations" not in np.load(tmp_path / "plain.npz")
+    rlrec.export(back, tmp_path / "masked.npz", format="npz", **allowed)
     file = np.load(tmp_path / "masked.npz")
     assert file["next_observations"][:, 0].tolist() == [2, 3, 5, 0, 8]
     assert file["masks/next_observations"].tolist() == [1, 1, 1, 0, 1]
@@ -187,6 +188,21 @@ def test_a_truncated_step_without_a_next_observation_is_never_exported_with_one(
     rlrec.export(dataset, tmp_path / "out.hdf5", format="d4rl")
     file = read_hdf5(tmp_path / "out.hdf5")
     assert len(file["rewards"]) == 8 and "next_observations" not in file
+
+
+@pytest.mark.parametrize("format", ["d3rlpy", "dreamer", "minari", "ogbench", "torchrl"])
+@pytest.mark.parametrize("episode", [0, 1], ids=["truncated", "terminated"])
+def test_a_lost_step_and_false_zeros_need_the_users_consent(tmp_path, format, episode):
+    dataset = rlrec.select(without_finals(tmp_path), tmp_path / "one.h5", episodes=episode)
+    out = tmp_path / ("out.npz" if format == "ogbench" else "out-v0")
+    job = ["export", dataset.path, "--format", format, "-o", out]
+    is_cut = episode == 0 or format == "ogbench"
+    if (format, episode) != ("d3rlpy", 1):  # nothing follows a terminal step in d3rlpy's file
+        message = run(*job, status=1).stderr
+        assert f"--allow-missing-finals, which {'drops' if is_cut else 'writes zeros'}" in message
+        assert not list(tmp_path.glob("out*"))
+        job.append("--allow-missing-finals")
+    assert run_json(*job)["steps"] == dataset.steps - is_cut
 
 
 WORDS = spaces.Dict({"a,b": spaces.Text(4), "v": VECTOR})
@@ -299,6 +315,6 @@ def test_pl_dreamer_looks_at_floats_that_a_uint8_space_gave(tmp_path, brightest)
         with pytest.raises(rlrec.RlrecError, match="up to 1 and not 255"):
             rlrec.export(dataset, tmp_path / "out", format="pl-dreamer")
         return
-    quietly(rlrec.export, dataset, tmp_path / "out", format="pl-dreamer")
+    quietly(rlrec.export, dataset, tmp_path / "out", format="pl-dreamer", allow_missing_finals=True)
     (file,) = (tmp_path / "out").glob("*.npz")
     assert np.load(file)["obs"][:2, 0, 0, 0].tolist() == [0.5, 200.5]

@@ -42,7 +42,7 @@ def test_the_loader_gives_every_step(
 
 
 def test_no_final_observation_is_made_up(tmp_path):
-    options = {"format": "ogbench", "validation": 0}
+    options = {"format": "ogbench", "validation": 0, "allow_missing_finals": True}
     quietly(rlrec.export, without_finals(tmp_path), tmp_path / "out.npz", **options)
     rows = ogbench.load_dataset(tmp_path / "out.npz")
     assert rows["observations"][:, 0].tolist() == [1, 2, 4, 7]

@@ -54,7 +54,13 @@ def test_a_replay_buffer_samples_slices_within_episodes(tmp_path, env, width):
 
 
 def test_unknown_next_observations(tmp_path):
-    quietly(rlrec.export, without_finals(tmp_path), tmp_path / "out", format="torchrl")
+    quietly(
+        rlrec.export,
+        without_finals(tmp_path),
+        tmp_path / "out",
+        format="torchrl",
+        allow_missing_finals=True,
+    )
     rows = TensorDict.load_memmap(tmp_path / "out")
     assert rows["next", "observation"][:, 0].tolist() == [2, 3, 5, 0, 8]
     assert rows["masks", "next", "observation"].tolist() == [1, 1, 1, 0, 1]
