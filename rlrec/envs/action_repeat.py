@@ -8,7 +8,10 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.wrappers import TimeLimit
 
-from rlrec.values.snapshot import snapshot
+from rlrec.base.errors import RlrecError
+from rlrec.envs.agents import ParallelAgents
+from rlrec.values.agents import AgentResult, TeamReward
+from rlrec.values.snapshot import snapshot, snapshot_info
 
 
 class ActionRepeat(gymnasium.Wrapper, RecordConstructorArgs):
@@ -24,6 +27,8 @@ class ActionRepeat(gymnasium.Wrapper, RecordConstructorArgs):
         self.reward_infos = tuple(reward_infos)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if isinstance(game := self.unwrapped, ParallelAgents):
+            return self._step_agents(game, action)
         total: Any = 0.0
         info_totals = dict.fromkeys(self.reward_infos, 0.0)
         for _ in range(self.times):
@@ -39,6 +44,39 @@ class ActionRepeat(gymnasium.Wrapper, RecordConstructorArgs):
         if info_totals:
             info = {**info, **info_totals}
         return observation, total, terminated, truncated, info
+
+    def _step_agents(
+        self, game: ParallelAgents, action: Any
+    ) -> tuple[Any, TeamReward, bool, bool, dict[str, Any]]:
+        """Sums each agent's rewards. One that leaves keeps what its last step gave it.
+
+        The repeat stops early if an agent joins, since it has no action yet, or if one ends but
+        stays in the game, whose next observation would replace its final one.
+        """
+        results: dict[Any, AgentResult] = {}
+        last_observations: dict[Any, Any] = {}
+        last_infos: dict[Any, Any] = {}
+        for _ in range(self.times):
+            acting, ended = set(game.agents), set(game.ended)
+            reward: Any
+            observation, reward, terminated, truncated, info = self.env.step(snapshot(action))
+            if returned := last_observations.keys() & set(game.agents):
+                raise RlrecError(
+                    f"{min(map(str, returned))} left and came back within one repeated step, which "
+                    "has no place for both its last and its first observation. Lower "
+                    "--action-repeat"
+                )
+            for agent, latest in reward.results.items():
+                earlier = results.get(agent, latest._replace(reward=0.0))
+                flags = earlier if agent in last_observations else latest
+                results[agent] = flags._replace(reward=earlier.reward + latest.reward)
+            for agent in acting.difference(game.agents):
+                last_observations[agent] = snapshot(observation[agent])
+                last_infos |= {agent: snapshot_info(info[agent])} if agent in info else {}
+            if terminated or truncated or not acting.issuperset(game.agents) or game.ended - ended:
+                break
+        total = TeamReward.of({agent: results[agent] for agent in observation if agent in results})
+        return observation | last_observations, total, terminated, truncated, info | last_infos
 
 
 class OuterTimeLimit(TimeLimit):

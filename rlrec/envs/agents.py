@@ -42,7 +42,7 @@ class ParallelAgents(gymnasium.Env):
         self.action_space = AgentDict([(a, inner.action_space(a)) for a in self._names])
         self.render_mode = getattr(inner, "render_mode", None)
         self.metadata = getattr(inner, "metadata", self.metadata)
-        self._ended: set[Any] = set()
+        self.ended: set[Any] = set()
         """The agents that the game has left in `agents`, though their latest result was an end."""
         self._has_state = callable(getattr(inner, "state", None))
         self._has_warned = False
@@ -56,7 +56,7 @@ class ParallelAgents(gymnasium.Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         observations, infos = self.inner.reset(seed=seed, options=options)
-        self._ended.clear()
+        self.ended.clear()
         return self._observation_and_info(observations, infos)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -72,10 +72,10 @@ class ParallelAgents(gymnasium.Env):
             for agent in self._names
             if agent in rewards or agent in terminations or agent in truncations
         }
-        self._ended -= results.keys()
-        self._ended |= {a for a, each in results.items() if each.terminated or each.truncated}
-        self._ended.intersection_update(self.agents)
-        is_over = self._ended.issuperset(self.agents)
+        self.ended -= results.keys()
+        self.ended |= {a for a, each in results.items() if each.terminated or each.truncated}
+        self.ended.intersection_update(self.agents)
+        is_over = self.ended.issuperset(self.agents)
         terminated = is_over and all(each.terminated for each in results.values())
         truncated = is_over and (not terminated or any(each.truncated for each in results.values()))
         observation, info = self._observation_and_info(observations, infos)

@@ -35,7 +35,7 @@ def agent_columns(space: AgentDict, rewards: Sequence[TeamReward], cut: np.ndarr
     """`cut` marks the steps that truncate their episode, and so each agent that is left in it."""
     for row, each in enumerate(rewards):
         if not isinstance(each, TeamReward):
-            problem = "of the agents was lost to --action-repeat or to a --wrapper that changes it"
+            problem = "of the agents was lost to a --wrapper that changes it"
             raise BadValue(row, REWARDS, problem)
     block = {}
     for agent, (name, _) in (members(space) or {}).items():
