@@ -107,7 +107,8 @@ class Criteria:
         if self.conditions.success is not None and Outcomes(view).success_path is None:
             raise RlrecError(
                 f"{contents.place} does not tell success: it has neither {SUCCESS_AT_END} nor "
-                f"{SUCCESS_EVER}. Select by --min-return or --ended instead."
+                f"{SUCCESS_EVER}{', nor has any agent' if contents.agents else ''}. Select by "
+                "--min-return or --ended instead."
             )
         predicate = Predicate(self.conditions)
         return predicate.meet_functions(contents, keep & predicate.meet_built_in(contents))

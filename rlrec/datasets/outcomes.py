@@ -3,7 +3,18 @@
 import numpy as np
 
 from rlrec.datasets.view import View
-from rlrec.values.columns import TERMINATEDS, TRUNCATEDS, UNFINISHED, Block, Column
+from rlrec.values.columns import (
+    AGENTS,
+    INFOS,
+    REWARDS,
+    TERMINATEDS,
+    TRUNCATEDS,
+    UNFINISHED,
+    Block,
+    Column,
+    Schema,
+    paths_under,
+)
 from rlrec.values.schema import presence
 
 # Each key as its own community reads it: at an episode's last step, and at any step.
@@ -11,26 +22,30 @@ SUCCESS_AT_END, SUCCESS_EVER = "infos/is_success", "infos/success"
 
 
 class Outcomes:
-    """A flag of each kind for each episode, gathered from blocks of steps."""
+    """A flag of each kind for each episode, gathered from blocks of steps.
+
+    Where only several agents' own infos tell success, it takes `Outcomes.of` to find it.
+    """
 
     def __init__(self, view: View) -> None:
         self._view = view
         self.terminated, self.truncated, self.succeeded = np.zeros((3, len(view)), bool)
+        self._common_path = _success_path(view.schema, INFOS)
+        self._agents_paths = {} if self._common_path else _agents_success_paths(view.schema)
+        self.is_told_by_agents = any(self._agents_paths.values())
         self.success_path = next(
-            (
-                path
-                for path in (SUCCESS_AT_END, SUCCESS_EVER)
-                if path in view.schema and view.schema[path].shape in ((), (1,))
-            ),
-            None,
+            filter(None, [self._common_path, *self._agents_paths.values()]), None
         )
+        """A column that tells success, or None if there is none."""
 
     @classmethod
     def of(cls, view: View) -> "Outcomes":
         outcomes = cls(view)
-        paths = [TERMINATEDS, TRUNCATEDS, *filter(None, [outcomes.success_path])]
+        paths = [TERMINATEDS, TRUNCATEDS, *filter(None, [outcomes._common_path])]
         for first, block in view.step_blocks(paths):
             outcomes.update(first, block)
+        if outcomes.is_told_by_agents:
+            outcomes.succeeded = _all_agents_succeeded(view, outcomes._agents_paths)
         return outcomes
 
     def update(self, first: int, block: Block) -> None:
@@ -47,7 +62,10 @@ class Outcomes:
             self.succeeded[ends.searchsorted(rows, "right")] = True
 
     def counts(self) -> dict[str, int | None]:
-        """For the manifest. Each episode counts as one of the first four."""
+        """For the manifest. Each episode counts as one of the first four.
+
+        A success that only the agents' own infos tell is not counted there.
+        """
         unfinished = self._view.column(UNFINISHED).values
         terminated, truncated = self.terminated & ~unfinished, self.truncated & ~unfinished
         counted = counted_episodes(unfinished)
@@ -56,8 +74,40 @@ class Outcomes:
             "truncated": int((truncated & ~terminated).sum()),
             "both": int((terminated & truncated).sum()),
             "unfinished": int(unfinished.sum()),
-            "succeeded": int(self.succeeded[counted].sum()) if self.success_path else None,
+            "succeeded": int(self.succeeded[counted].sum()) if self._common_path else None,
         }
+
+
+def _success_path(schema: Schema, root: str) -> str | None:
+    """The column directly under `root` that tells success, if there is one."""
+    paths = (root + each.removeprefix(INFOS) for each in (SUCCESS_AT_END, SUCCESS_EVER))
+    return next((p for p in paths if p in schema and schema[p].shape in ((), (1,))), None)
+
+
+def _agents_success_paths(schema: Schema) -> dict[str, str | None]:
+    """For each of several agents by its name in a path, the column that tells its success."""
+    names = dict.fromkeys(path.split("/")[1] for path in paths_under(schema, AGENTS))
+    return {name: _success_path(schema, f"{INFOS}/{name}") for name in names}
+
+
+def _all_agents_succeeded(view: View, paths: dict[str, str | None]) -> np.ndarray:
+    """For each episode, whether every agent that took part in it succeeded.
+
+    An agent's `is_success` counts as it last gave it, and its `success` at any step.
+    """
+    took_part, succeeded = np.zeros((2, len(paths), len(view)), bool)
+    rewards = [f"{AGENTS}/{name}/{REWARDS}" for name in paths]
+    for first, block in view.step_blocks([*rewards, *filter(None, paths.values())]):
+        episodes = view.episodes_at(first + np.arange(len(block[rewards[0]].values)))
+        for agent, path in enumerate(paths.values()):
+            took_part[agent, episodes[presence(block[rewards[agent]])]] = True
+            if path and path.endswith(SUCCESS_AT_END.removeprefix(INFOS)):
+                given = np.flatnonzero(presence(block[path]))
+                lasts = given[np.diff(episodes[given], append=-1) != 0]
+                succeeded[agent, episodes[lasts]] = is_true(block[path])[lasts]
+            elif path:
+                succeeded[agent, episodes[is_true(block[path])]] = True
+    return (succeeded | ~took_part).all(axis=0) & took_part.any(axis=0)
 
 
 def is_true(column: Column) -> np.ndarray:

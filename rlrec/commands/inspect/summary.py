@@ -58,10 +58,15 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         digest, outcomes = contents.digest, Outcomes.of(view).counts()
     endings = dict(outcomes)
     succeeded, counted = endings.pop("succeeded", None), counted_episodes(unfinished)
+    by_episode = None
+    if reads_steps and len(view) and Outcomes(view).is_told_by_agents:
+        by_episode = Outcomes.of(view).succeeded
+        succeeded = int(by_episode[counted].sum())
     whole, run = describe(slice(None)), manifest.run
     # With one source the manifest's count does. Only several make it worth reading the steps.
     is_shared = bool(succeeded and manifest.sources[1:])
-    by_episode = Outcomes.of(view).succeeded if is_shared and reads_steps else None
+    if is_shared and reads_steps and by_episode is None:
+        by_episode = Outcomes.of(view).succeeded
     tasks: dict[int, dict[str, None]] = defaultdict(dict)
     for episode, task in tasks_by_episode(view):
         tasks[int(sources[episode])][task] = None
