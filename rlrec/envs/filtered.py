@@ -4,11 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.filters.chain import FilterChain
-from rlrec.filters.rows import batch_of, row_of
 
 
 class FilteredEnv(gymnasium.Wrapper, RecordConstructorArgs):
@@ -29,20 +27,14 @@ class FilteredEnv(gymnasium.Wrapper, RecordConstructorArgs):
     ) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
         self._filters = self.chain.start()
-        return self._observation(observation), self._info(info)
+        return self._filters.observation(observation), self._info(info)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         action = self._filters.restore_action(action)
         observation, reward, terminated, truncated, info = self.env.step(action)
-        if "rewards" in self.chain.changes:
-            reward = self._filters.rewards(np.array([reward]))[0]
-        return self._observation(observation), reward, terminated, truncated, self._info(info)
-
-    def _observation(self, observation: Any) -> Any:
-        if "observations" not in self.chain.changes:
-            return observation
-        batch = self._filters.observations(batch_of(self.env.observation_space, [observation]))
-        return row_of(self.observation_space, batch, 0)
+        reward = self._filters.reward(reward)
+        observation = self._filters.observation(observation)
+        return observation, reward, terminated, truncated, self._info(info)
 
     def _info(self, info: dict[str, Any]) -> dict[str, Any]:
         return _kept(info, self.chain.keeps_info, ()) if "infos" in self.chain.changes else info

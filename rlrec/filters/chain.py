@@ -3,20 +3,33 @@
 A batch is nested like its space, with time as the first axis of each array. Leaves that are no
 arrays of one shape, such as text, are one-dimensional arrays of objects. A batch that is passed in
 is never changed, but the one that comes back may share its arrays.
+
+With several agents, each has a chain of its own, and so have the frames that are rendered beside
+them. Batches then go to those chains, since each agent is present in other rows.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from gymnasium.spaces import Space
+from gymnasium.spaces import Dict, Discrete, Space
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.loading import name_of
+from rlrec.filters.agents import (
+    agents_filtered_by,
+    frame_spaces,
+    is_for_frames,
+    path_of_agents,
+    spaces_by_agent,
+)
 from rlrec.filters.batch_filter import BatchFilter
+from rlrec.filters.parts import Path, map_part, replace_space, with_children
 from rlrec.filters.rows import batch_of, row_of
 from rlrec.filters.specs import Parsed, is_users, parse_filter
+from rlrec.values.agents import AgentResult, TeamReward
+from rlrec.values.spaces import AgentDict
 
 MAX_FILTERS = 64
 
@@ -27,23 +40,35 @@ def runs_user_code(specs: Sequence[str]) -> bool:
 
 
 class FilterChain:
-    def __init__(self, specs: Sequence[str], observation_space: Space, action_space: Space) -> None:
+    def __init__(
+        self,
+        specs: Sequence[str],
+        observation_space: Space,
+        action_space: Space,
+        agent: str | None = None,
+    ) -> None:
+        """`agent` names the one of several agents that the spaces belong to."""
         if isinstance(specs, str):
             raise UsageError(f"Give the filters as a list, as in [{specs!r}].")
         if len(specs) > MAX_FILTERS:
             raise UsageError(f"There are {len(specs)} filters, and the limit is {MAX_FILTERS}.")
         self.given_spaces = observation_space, action_space
         """Before the filters."""
+        self.agent = agent
+        self.observation_space, self.action_space = self.given_spaces
         self.links: list[Parsed] = []
-        for spec in specs:
-            with naming_the_filter(name_of(spec)):
-                link = parse_filter(spec)
-                observation_space, action_space = link.filter.bind(observation_space, action_space)
-            self.links.append(link)
+        self.agents: dict[Any, FilterChain] = {}
+        """The chain of each of several agents, if there are any filters."""
+        self.agents_path: Path = ()
+        """Where in the observation the agents lie."""
+        self.frames: FilterChain | None = None
+        """The chain of the frames that are rendered beside the observations of several agents."""
+        if specs and isinstance(action_space, AgentDict) and agent is None:
+            self._bind_to_agents(specs)
+        else:
+            self._bind(specs)
         filters = [link.filter for link in self.links]
 
-        self.observation_space = observation_space
-        self.action_space = action_space
         self.settings = [link.spec for link in self.links]
         """Specs that build this chain again."""
         self.hashes = [link.source_hash for link in self.links if link.source_hash]
@@ -52,9 +77,58 @@ class FilterChain:
         """If not, rows of many episodes may share a batch."""
         self.changes: frozenset[str] = frozenset().union(*(each.changes for each in filters))
         """Which of "observations", "actions", "rewards" and "infos" the chain touches."""
-        self.actions_restore_exactly = all(each.restores_exactly for each in filters)
-        self.log_prob_shift = sum((each.log_prob_shift for each in filters), 0.0)
-        """Added to the log-density of an action, this gives that of the stored action."""
+        bound = [link.filter for each in self.agents.values() or [self] for link in each.links]
+        self.actions_restore_exactly = all(each.restores_exactly for each in bound)
+        if self.agents and any(link.filter.stateful for link in self.changing("actions")):
+            self.actions_restore_exactly = False  # a replay takes an absent agent's zeros for one
+        self._log_prob_shift = sum((each.log_prob_shift for each in bound), 0.0)
+
+    def _bind(self, specs: Sequence[str]) -> None:
+        for spec in specs:
+            with naming_the_filter(name_of(spec), self.agent):
+                link = parse_filter(spec)
+                if link.agent is not None and self.agent is None:
+                    raise UsageError("There is only one agent. Drop agent=.")
+                spaces = link.filter.bind(self.observation_space, self.action_space)
+            self.observation_space, self.action_space = spaces
+            self.links.append(link)
+
+    def _bind_to_agents(self, specs: Sequence[str]) -> None:
+        """Deals the filters out to the agents and the frames. This chain applies those of infos."""
+        given = self.given_spaces
+        spaces, frames = spaces_by_agent(*given), frame_spaces(*given)
+        own: dict[Any, list[str]] = {agent: [] for agent in spaces}
+        for spec in specs:
+            with naming_the_filter(name_of(spec)):
+                link = parse_filter(spec)
+                for agent in agents_filtered_by(link, *given):
+                    own[agent].append(spec)
+                if link.filter.changes == {"infos"}:
+                    link.filter.bind(*given)
+            self.links.append(link)
+        self.agents = {agent: FilterChain(own[agent], *spaces[agent], str(agent)) for agent in own}
+        self.agents_path = path_of_agents(*given)
+        if of_frames := [link.spec for link in self.links if is_for_frames(link, frames)]:
+            self.frames = FilterChain(of_frames, Dict(list(frames.items())), Discrete(1))
+            members = cast(Dict, given[0]).spaces | cast(Dict, self.frames.observation_space).spaces
+            self.observation_space = with_children(given[0], members)
+        chains = self.agents.items()
+        observed = AgentDict([(agent, each.observation_space) for agent, each in chains])
+        self.observation_space = replace_space(self.observation_space, self.agents_path, observed)
+        self.action_space = AgentDict([(agent, each.action_space) for agent, each in chains])
+
+    @property
+    def log_prob_shift(self) -> float:
+        """Added to the log-density of an action, this gives that of the stored action.
+
+        Several agents have no one number, since it depends on which of them act in a step.
+        """
+        if any(each.log_prob_shift for each in self.agents.values()):
+            raise RlrecError(
+                "scale-actions has shifted the log_probs of several agents, which cannot be undone "
+                "here. Use a dataset that was recorded without it"
+            )
+        return self._log_prob_shift
 
     def changing(self, what: str) -> list[Parsed]:
         return [link for link in self.links if what in link.filter.changes]
@@ -81,6 +155,32 @@ class EpisodeFilters:
     def __init__(self, chain: FilterChain) -> None:
         self._chain = chain
         self._started: dict[str, list[tuple[str, BatchFilter]]] = {}
+        self.agents = {agent: AgentFilters(own) for agent, own in chain.agents.items()}
+        self.frames = chain.frames.start() if chain.frames else None
+
+    def observation(self, observation: Any) -> Any:
+        """The episode's next observation as it is stored."""
+        chain = self._chain
+        if not self.agents:
+            if "observations" not in chain.changes:
+                return observation
+            batch = self.observations(batch_of(chain.given_spaces[0], [observation]))
+            return row_of(chain.observation_space, batch, 0)
+        if chain.frames and self.frames:
+            keys = cast(Dict, chain.frames.observation_space).keys()
+            observation = observation | self.frames.observation({k: observation[k] for k in keys})
+        return map_part(
+            observation,
+            chain.agents_path,
+            lambda seen: {a: own.observation(seen[a]) for a, own in self.agents.items()},
+        )
+
+    def reward(self, reward: Any) -> Any:
+        """The episode's next reward as it is stored. It comes before its step's observation."""
+        if self.agents:
+            results = {a: own.result(reward.results.get(a)) for a, own in self.agents.items()}
+            return TeamReward.of({agent: each for agent, each in results.items() if each})
+        return self.rewards(np.array([reward]))[0] if "rewards" in self._chain.changes else reward
 
     def observations(self, batch: Any) -> Any:
         return self._map("observations", batch)
@@ -95,9 +195,11 @@ class EpisodeFilters:
         """The episode's next stored action as the environment takes it."""
         if "actions" not in self._chain.changes:
             return stored_action
+        if self.agents:
+            return {a: own.restore_action(stored_action.get(a)) for a, own in self.agents.items()}
         batch = batch_of(self._chain.action_space, [stored_action])
         for spec, each in reversed(self._filters("actions")):
-            with naming_the_filter(spec):
+            with naming_the_filter(spec, self._chain.agent):
                 batch = each.restore_actions(batch)
         return row_of(self._chain.given_spaces[1], batch, 0)
 
@@ -112,15 +214,77 @@ class EpisodeFilters:
 
     def _map(self, what: str, batch: Any) -> Any:
         for spec, each in self._filters(what):
-            with naming_the_filter(spec):
+            with naming_the_filter(spec, self._chain.agent):
                 batch = getattr(each, what)(batch)
         return batch
 
 
+Stretches = list[tuple[slice, EpisodeFilters]]
+"""Consecutive rows, each with the filters whose state they pass through."""
+
+
+class AgentFilters:
+    """The filters of one of several agents in one episode. They start afresh when it joins."""
+
+    def __init__(self, chain: FilterChain) -> None:
+        self._chain = chain
+        self.of_life = chain.start()
+        """The filters that the agent's next observation and reward pass through."""
+        self._of_actions = chain.start()
+        self._has_ended = self._was_observed = False
+
+    def lives(self, observed: np.ndarray, has_result: np.ndarray, ended: np.ndarray) -> Stretches:
+        """Splits the next steps for their observations and rewards. Each argument flags steps.
+
+        The filters start afresh after a step that the agent was absent from, and after one in
+        which it came back from its end.
+        """
+        came_back = np.append(self._has_ended, ended[:-1]) & ~ended
+        self._has_ended = bool(ended[-1])
+        stretches, self.of_life = self._split(~(observed & has_result) | came_back, self.of_life)
+        return stretches
+
+    def turns(self, acted: np.ndarray) -> Stretches:
+        """Splits the next steps for their actions, whose filters start afresh after a gap."""
+        stretches, self._of_actions = self._split(~acted, self._of_actions)
+        return stretches
+
+    def _split(
+        self, is_last: np.ndarray, first: EpisodeFilters
+    ) -> tuple[Stretches, EpisodeFilters]:
+        """Returns the stretches that end where `is_last` is true, and the filters after them."""
+        stops = (np.flatnonzero(is_last) + 1).tolist() if self._chain.stateful else []
+        filters = [first, *(self._chain.start() for _ in stops)]
+        return list(zip(map(slice, [0, *stops], [*stops, len(is_last)]), filters)), filters[-1]
+
+    def observation(self, observation: Any) -> Any:
+        """The agent's next observation as it is stored, where None stands for its absence."""
+        self._was_observed = observation is not None
+        return self.of_life.observation(observation) if self._was_observed else None
+
+    def result(self, result: AgentResult | None) -> AgentResult | None:
+        """The agent's next reward and end flags as they are stored, or None if it has none."""
+        if result:
+            result = result._replace(reward=float(self.of_life.reward(result.reward)))
+        ended = bool(result and (result.terminated or result.truncated))
+        self.lives(*np.array([[self._was_observed], [bool(result)], [ended]]))
+        return result
+
+    def restore_action(self, stored_action: Any) -> Any:
+        """The agent's next stored action as the environment takes it, or None if it has none."""
+        filters = self.turns(np.array([stored_action is not None]))[0][1]
+        return None if stored_action is None else filters.restore_action(stored_action)
+
+
 @contextlib.contextmanager
-def naming_the_filter(spec: str) -> Iterator[None]:
+def naming_the_filter(spec: str, agent: str | None = None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         kind = UsageError if isinstance(error, UsageError) else RlrecError
-        raise kind(f"Filter {spec:.200}: {describe_error(error)}") from error
+        problem = describe_error(error)
+        if agent is None:
+            raise kind(f"Filter {spec:.200}: {problem}") from error
+        if kind is UsageError and not is_users(spec):
+            problem += " Its setting agent=NAME limits a filter to the agents that it suits."
+        raise kind(f"Filter {spec:.200}, for {agent}: {problem}") from error

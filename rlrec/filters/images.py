@@ -38,7 +38,7 @@ def _box_like(space: Box, shape: tuple[int, ...]) -> Box:
     return Box(low, high, dtype=space.dtype.type)
 
 
-class _ImageFilter(LeafFilter):
+class ImageFilter(LeafFilter):
     def candidates(self, space: Space) -> dict[Path, Space]:
         boxes = {
             path: leaf
@@ -53,7 +53,7 @@ class _ImageFilter(LeafFilter):
         return {path: box for path, box in boxes.items() if _looks_like_image(box)}
 
 
-class Resize(_ImageFilter):
+class Resize(ImageFilter):
     needs = "an image"
 
     def __init__(self, size: Size, *, key: str | None = None) -> None:
@@ -74,7 +74,7 @@ class Resize(_ImageFilter):
         return map_by_dtype(lambda images: resize(images, self.size, axis), leaf, space.dtype)
 
 
-class Flip(_ImageFilter):
+class Flip(ImageFilter):
     needs = "an image"
 
     def __init__(self, direction: str = "vertical", *, key: str | None = None) -> None:
@@ -107,7 +107,7 @@ class Flip(_ImageFilter):
         return np.flip(images, tuple(axes)).copy()
 
 
-class Grey(_ImageFilter):
+class Grey(ImageFilter):
     needs = "an image with three colour channels"
 
     def __init__(self, *, keep_axis: bool = False, key: str | None = None) -> None:
@@ -146,7 +146,7 @@ class Grey(_ImageFilter):
         return -1 if _has_channels_last(space.shape) else -3
 
 
-class ChannelsFirst(_ImageFilter):
+class ChannelsFirst(ImageFilter):
     needs = "an image whose channels are not first already"
 
     def __init__(self, *, key: str | None = None) -> None:

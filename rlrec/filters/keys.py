@@ -15,6 +15,7 @@ from rlrec.filters.parts import (
     split_key,
     with_children,
 )
+from rlrec.values.spaces import AgentDict
 
 
 def _starts_with(path: Path, prefix: Path) -> bool:
@@ -89,21 +90,24 @@ class Pick(BatchFilter):
         return part_at(batch, self.path)
 
 
-class KeepInfos(_KeyFilter):
+class _InfoFilter(_KeyFilter):
     changes = frozenset({"infos"})
 
+    def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
+        self.named = list(map(split_key, self.keys))
+        if isinstance(action_space, AgentDict):  # a key also stands for that of each agent's info
+            self.named += [(str(agent), *path) for agent in action_space for path in self.named]
+        return observation_space, action_space
+
+
+class KeepInfos(_InfoFilter):
     def keeps_info(self, keys: tuple[Any, ...]) -> bool:
         path = tuple(map(str, keys))
         # A parent stays too: where its value is not always a dict, it is one column.
-        return any(
-            _starts_with(path, named) or _starts_with(named, path)
-            for named in map(split_key, self.keys)
-        )
+        return any(_starts_with(path, named) or _starts_with(named, path) for named in self.named)
 
 
-class DropInfos(_KeyFilter):
-    changes = frozenset({"infos"})
-
+class DropInfos(_InfoFilter):
     def keeps_info(self, keys: tuple[Any, ...]) -> bool:
         path = tuple(map(str, keys))
-        return not any(_starts_with(path, named) for named in map(split_key, self.keys))
+        return not any(_starts_with(path, named) for named in self.named)

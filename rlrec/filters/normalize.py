@@ -60,8 +60,8 @@ def _numbers(name: str, text: str) -> np.ndarray:
     raise UsageError(f"Its {name} is a number, or a list such as [0.5,1], not {text:.60}.")
 
 
-def spec_with(path: Path, mean: np.ndarray, std: np.ndarray) -> str:
-    """A dimension that is constant is only shifted."""
+def spec_with(path: Path, mean: np.ndarray, std: np.ndarray, agent: str | None = None) -> str:
+    """The spec that normalises one leaf. A dimension that is constant is only shifted."""
 
     def written(numbers: Any) -> str:
         if isinstance(numbers, list):
@@ -71,4 +71,5 @@ def spec_with(path: Path, mean: np.ndarray, std: np.ndarray) -> str:
     names = (re.sub(r"[^\w%]", lambda c: quote(c[0], ""), escape(str(each))) for each in path)
     key = f"key={'/'.join(names)}," if path else ""
     mean, std = np.nan_to_num(mean), np.where(std > 0, std, 1)
-    return f"normalize:{key}mean={written(mean.tolist())},std={written(std.tolist())}"
+    spec = f"normalize:{key}mean={written(mean.tolist())},std={written(std.tolist())}"
+    return spec if agent is None else f"{spec},agent={quote(agent, '')}"

@@ -46,6 +46,7 @@ FILTERS: dict[str, type[BatchFilter]] = {
     "scale-rewards": ScaleRewards,
 }
 _SPEC = re.compile(r"([\w-]+)(?:[:=](.*)|\((.*)\))?", re.DOTALL)
+_AGENT = re.compile(r"agent\s*=\s*(.*)", re.DOTALL)
 _USERS_SPEC = re.compile(r".*\.py:.*|[\w.]+:[^\W\d][\w.<>]*(\(.*)?|\w+:<lambda>", re.DOTALL)
 
 
@@ -54,6 +55,8 @@ class Parsed(NamedTuple):
     spec: str
     """In the one spelling that all of its spellings share."""
     source_hash: str | None = None
+    agent: str | None = None
+    """The name of the one of several agents that the filter is limited to, or a pattern."""
 
 
 def is_users(spec: Any) -> bool:
@@ -72,8 +75,14 @@ def parse_filter(spec: Any) -> Parsed:
             f"There is no such filter.{suggest(name or spec, FILTERS)} The filters are "
             f"{', '.join(FILTERS)}, and your own as file.py:name or module:name."
         )
-    bound = _bind(name, match[2] or match[3] or "")
-    return Parsed(FILTERS[name](*bound.args, **bound.kwargs), _spell(name, bound))
+    words = split_settings(match[2] or match[3] or "")
+    agents = [found for word in words if (found := _AGENT.fullmatch(word))]
+    if agents[1:]:
+        raise UsageError("Give agent= once. A pattern such as agent=red_* names several.")
+    agent = agents[0][1] if agents else None
+    bound = _bind(name, [word for word in words if not _AGENT.fullmatch(word)])
+    made = FILTERS[name](*bound.args, **bound.kwargs)
+    return Parsed(made, _spell(name, bound, agent), agent=agent)
 
 
 def _name(spec: str) -> str:
@@ -113,9 +122,8 @@ _READERS: dict[Any, Callable[[str], Any]] = {
 }
 
 
-def _bind(name: str, text: str) -> inspect.BoundArguments:
+def _bind(name: str, words: list[str]) -> inspect.BoundArguments:
     signature = inspect.signature(FILTERS[name])
-    words = split_settings(text)
     pairs = [word.partition("=") for word in words if "=" in word]
     named = {key.strip().replace("-", "_"): value.strip() for key, _, value in pairs}
     try:
@@ -134,13 +142,15 @@ def _bind(name: str, text: str) -> inspect.BoundArguments:
     return bound
 
 
-def _spell(name: str, bound: inspect.BoundArguments) -> str:
+def _spell(name: str, bound: inspect.BoundArguments, agent: str | None) -> str:
     defaults = bound.signature.parameters
     named = [
         f"{key}={str(value).lower() if isinstance(value, bool) else value}"
         for key, value in bound.kwargs.items()
         if value != defaults[key].default
     ]
+    if agent is not None:
+        named.append(f"agent={agent}")
     settings = ",".join([*map(str, bound.args), *named])
     return f"{name}:{settings}" if settings else name
 

@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 import gymnasium
 
 from rlrec.base.code_files import code_hashes
-from rlrec.base.errors import Notify, RlrecError, UsageError
+from rlrec.base.errors import Notify, RlrecError
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import file_of, hash_file, name_of
 from rlrec.base.side_effects import open_file_count
@@ -29,7 +29,6 @@ from rlrec.policies.policy import Task, task_of_env
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.units import rounds_in_unit
-from rlrec.values.spaces import AgentDict
 
 SAFETY_CAP = 100_000
 _STEPS_IN_UNIT = 2048
@@ -53,11 +52,6 @@ class RunSetup:
             self.observation_space, self.action_space, self.task = self._look_at(self.env)
             self._fps = traits.frame_rate(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
-            if recipe.filters and isinstance(self.action_space, AgentDict):
-                raise UsageError(
-                    "Filters cannot take several agents. Drop --filter, and filter one agent's "
-                    "view afterwards, with `rlrec select --agent NAME`."
-                )
             seed_globals(recipe.seed)
             self.policy = make_policy(recipe, self.task)
         except BaseException:

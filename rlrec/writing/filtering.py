@@ -2,24 +2,29 @@
 
 import contextlib
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import Notify
+from rlrec.base.errors import Notify, RlrecError
 from rlrec.base.generators import global_states, globals_restored
-from rlrec.base.keys import unescape
+from rlrec.base.keys import escape, unescape
 from rlrec.base.tree import flatten
-from rlrec.filters.chain import EpisodeFilters, FilterChain
+from rlrec.filters.chain import EpisodeFilters, FilterChain, Stretches
 from rlrec.filters.rows import batch_of
 from rlrec.values.columns import (
     ACTIONS,
+    AGENTS,
+    EXTRAS,
     FINAL_OBSERVATIONS,
     INFOS,
     LOG_PROBS,
     OBSERVATIONS,
     RESET_INFOS,
     REWARDS,
+    TERMINATEDS,
+    TRUNCATEDS,
     Block,
     Column,
     paths_under,
@@ -28,7 +33,7 @@ from rlrec.values.columns import (
     spread,
 )
 from rlrec.values.packing import unpack_batch
-from rlrec.values.schema import join_blocks
+from rlrec.values.schema import join_blocks, presence
 from rlrec.values.snapshot import same
 from rlrec.values.spaces import leaves
 from rlrec.writing.encoder import Encoder
@@ -40,7 +45,9 @@ class BlockFilter:
     def __init__(self, chain: FilterChain, notify: Notify) -> None:
         self.chain = chain
         self._encoder = Encoder((chain.observation_space, chain.action_space), notify)
-        if chain.hashes and self._is_random(*chain.given_spaces):
+        self._agents = {agent: BlockFilter(own, notify) for agent, own in chain.agents.items()}
+        self._frames = BlockFilter(chain.frames, notify) if chain.frames else None
+        if chain.hashes and not chain.agents and self._is_random(*chain.given_spaces):
             notify(
                 "random filter",
                 "A filter draws random numbers, so this run cannot be repeated. "
@@ -73,6 +80,8 @@ class BlockFilter:
     def steps(self, block: Block, state: EpisodeFilters) -> Block:
         changes = self.chain.changes
         block = self._without_dropped_infos(block, INFOS)
+        if self._agents:
+            return self._steps_of_agents(block, state)
         if "observations" in changes:
             block = self._mapped(block, OBSERVATIONS, state.observations)
         if "actions" in changes:
@@ -80,20 +89,83 @@ class BlockFilter:
         if "rewards" in changes:
             rewards = np.asarray(state.rewards(block[REWARDS].values), np.float64)
             block[REWARDS] = rewards_column(rewards, block[REWARDS].mask)
-        if self.chain.log_prob_shift and LOG_PROBS in block:
-            values, mask, _ = block[LOG_PROBS]
-            shift = np.float32(self.chain.log_prob_shift) * (True if mask is None else mask)
-            block[LOG_PROBS] = Column(values + shift, mask)
+        _shift(block, LOG_PROBS, self.chain.log_prob_shift)
         return block
 
     def ends(self, block: Block, state: EpisodeFilters) -> Block:
         """Episode columns, once the episodes' steps have passed through `state`."""
         block = self._without_dropped_infos(block, RESET_INFOS)
-        if "observations" in self.chain.changes:
+        if self._agents:
+            block = self._with_frames(block, FINAL_OBSERVATIONS, state)
+            for agent, own in state.agents.items():
+                lives = [(slice(None), own.of_life)]
+                block = self._mapped_for(agent, block, FINAL_OBSERVATIONS, lives)
+        elif "observations" in self.chain.changes:
             block = self._mapped(block, FINAL_OBSERVATIONS, state.observations)
         return block
 
-    def _mapped(self, block: Block, root: str, function: Any) -> Block:
+    def _steps_of_agents(self, block: Block, state: EpisodeFilters) -> Block:
+        """Maps each agent's rows, and makes `rewards` the sum of theirs again."""
+        block, joint_shift = self._with_frames(block, OBSERVATIONS, state), np.zeros(1)
+        rewards = []
+        for agent, filters in state.agents.items():
+            chain, name = self.chain.agents[agent], escape(agent)
+            observed, acted = (self._presence_of(agent, block, r) for r in (OBSERVATIONS, ACTIONS))
+            reward, terminated, truncated = (
+                block[f"{AGENTS}/{name}/{key}"] for key in (REWARDS, TERMINATEDS, TRUNCATEDS)
+            )
+            lives = filters.lives(observed, presence(reward), terminated.values | truncated.values)
+            block = self._mapped_for(agent, block, OBSERVATIONS, lives)
+            block = self._mapped_for(agent, block, ACTIONS, filters.turns(acted))
+            if "rewards" in chain.changes:
+                reward = block[f"{AGENTS}/{name}/{REWARDS}"] = _agents_rewards(reward, lives)
+            rewards.append(reward.values.tolist())
+            _shift(block, f"{EXTRAS}/{name}/{LOG_PROBS}", chain.log_prob_shift)
+            joint_shift = joint_shift + chain.log_prob_shift * acted
+        if "rewards" in self.chain.changes:  # added up as a step adds them, to the same bits
+            block[REWARDS] = Column(np.array(list(map(sum, zip(*rewards))), np.float64))
+        _shift(block, LOG_PROBS, joint_shift)
+        return block
+
+    def _root_of(self, agent: Any, root: str) -> str:
+        """The path under which an agent has its observations, final observations or actions."""
+        parents = () if root == ACTIONS else self.chain.agents_path
+        return "/".join([root, *parents, escape(agent)])
+
+    def _presence_of(self, agent: Any, block: Block, root: str) -> np.ndarray:
+        return presence(block[paths_under(block, self._root_of(agent, root))[0]])
+
+    def _mapped_for(self, agent: Any, block: Block, root: str, stretches: Stretches) -> Block:
+        """Maps an agent's columns under `root`. Its filters see only its present rows."""
+        own, what = self._agents[agent], ACTIONS if root == ACTIONS else OBSERVATIONS
+        if what not in own.chain.changes:
+            return block
+        own_root, present = self._root_of(agent, root), self._presence_of(agent, block, root)
+        paths = paths_under(block, own_root)
+        alone = {root + p.removeprefix(own_root): block[p]._replace(mask=None) for p in paths}
+        rows = np.arange(len(present))
+        # Where the agent is never present, an empty batch gives the columns their types.
+        filled = [each for each in stretches if present[each[0]].any()] or stretches[:1]
+        mapped = join_blocks(
+            [
+                own._mapped(rows_of(alone, rows[span][present[span]]), root, getattr(filters, what))
+                for span, filters in filled
+            ]
+        )
+        return {path: column for path, column in block.items() if path not in paths} | {
+            own_root + path.removeprefix(root): each if present.all() else spread(each, present)
+            for path, each in mapped.items()
+        }
+
+    def _with_frames(self, block: Block, root: str, state: EpisodeFilters) -> Block:
+        """Maps the frames that are rendered beside the observations of several agents."""
+        if not (self._frames and state.frames):
+            return block
+        paths = leaves(self._frames.chain.given_spaces[0], root)
+        frames = self._frames._mapped({p: block[p] for p in paths}, root, state.frames.observations)
+        return {path: column for path, column in block.items() if path not in paths} | frames
+
+    def _mapped(self, block: Block, root: str, function: Callable[[Any], Any]) -> Block:
         which = int(root == ACTIONS)
         before = self.chain.given_spaces[which]
         after = (self.chain.observation_space, self.chain.action_space)[which]
@@ -113,3 +185,22 @@ class BlockFilter:
             if not self.chain.keeps_info(tuple(map(unescape, path[len(root) :].split("/")[1:])))
         ]
         return {path: column for path, column in block.items() if path not in dropped}
+
+
+def _shift(block: Block, path: str, shift: float | np.ndarray) -> None:
+    """Adds to the present rows of a column of log-probabilities, if the block has it."""
+    if path in block and np.any(shift):
+        values, mask, _ = block[path]
+        block[path] = Column(values + np.asarray(shift, values.dtype) * presence(block[path]), mask)
+
+
+def _agents_rewards(given: Column, lives: Stretches) -> Column:
+    """One agent's rewards after its filters. Those of the steps that it is absent from stay 0."""
+    values, present = given.values.astype(np.float64), presence(given)
+    for span, filters in lives:
+        if (own := present[span]).any():
+            mapped = filters.rewards(values[span][own])
+            if mapped.ndim > 1:
+                raise RlrecError("A filter must give each agent one number as its reward.")
+            values[span][own] = mapped
+    return Column(values, given.mask)

@@ -4,52 +4,61 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlrec.base.errors import UsageError
 from rlrec.base.progress import Progress
 from rlrec.datasets.contents import Contents, unwritten
 from rlrec.datasets.dimensions import measure
 from rlrec.datasets.manifest import Source, stored_spaces
 from rlrec.datasets.provenance import transformed
 from rlrec.filters import parts
+from rlrec.filters.agents import agents_filtered_by, path_of_agents
 from rlrec.filters.chain import FilterChain, naming_the_filter
 from rlrec.filters.normalize import Normalize, spec_with
-from rlrec.filters.specs import is_users, parse_filter
+from rlrec.filters.specs import Parsed, is_users, parse_filter
 from rlrec.values.columns import INFOS, OBSERVATIONS, REWARDS
 from rlrec.values.spaces import map_space
 from rlrec.writing.derive import pieces_of, through_sink
-from rlrec.writing.one_agent import agent_advice
 
 
 def filtered(
     contents: Contents, filters: Sequence[Any], scratch: str, progress: Progress
 ) -> Contents:
     """`contents` with `filters` applied, and added to the recipe of each source."""
-    if filters and contents.agents:
-        raise UsageError(f"Filters cannot take several agents. {agent_advice(contents)}")
     waiting: list[Any] = []
     for spec in filters:
         with naming_the_filter(spec):
-            found = None if is_users(spec) else parse_filter(spec).filter
-        if isinstance(found, Normalize) and found.lacks_statistics:
+            link = None if is_users(spec) else parse_filter(spec)
+        if link and isinstance(link.filter, Normalize) and link.filter.lacks_statistics:
             contents = _applied(contents, waiting, scratch, progress)
-            with naming_the_filter(spec):
-                chosen = found.choose(contents.observation_space)
-            waiting = _normalizing(contents, list(chosen), progress)
+            waiting = _normalizing(contents, link, link.filter, progress)
         else:
             waiting.append(spec)
     return _applied(contents, waiting, scratch, progress)
 
 
-def _normalizing(contents: Contents, leaves: list[parts.Path], progress: Progress) -> list[str]:
-    """A filter for each of those leaves, with its statistics."""
-    view, tree = contents.view, map_space(lambda p, _: p, contents.observation_space, OBSERVATIONS)
-    paths = [parts.part_at(tree, leaf) for leaf in leaves]
-    measured = measure(view.with_schema({p: view.schema[p] for p in [*paths, REWARDS]}), progress)
-    return [
-        spec_with(leaf, *(each.reshape(measured[path].shape) for each in measured[path].moments()))
-        for leaf, path in zip(leaves, paths)
-        if path in measured
-    ]
+def _normalizing(
+    contents: Contents, link: Parsed, normalize: Normalize, progress: Progress
+) -> list[str]:
+    """A filter for each leaf that `normalize` chooses, with that leaf's statistics."""
+    view, space = contents.view, contents.observation_space
+    tree = map_space(lambda path, _: path, space, OBSERVATIONS)
+    roots: dict[str | None, parts.Path] = {link.agent: ()}
+    if contents.agents:
+        with naming_the_filter(link.spec):
+            agents = agents_filtered_by(link, space, contents.action_space)
+        parents = path_of_agents(space, contents.action_space)
+        roots = {str(agent): (*parents, agent) for agent in agents} or roots
+    chosen: dict[str, tuple[parts.Path, str | None]] = {}
+    for agent, root in roots.items():
+        with naming_the_filter(link.spec, agent if root else None):
+            leaves = normalize.choose(parts.part_at(space, root))
+        chosen |= {parts.part_at(tree, root + leaf): (leaf, agent) for leaf in leaves}
+    measured = measure(view.with_schema({p: view.schema[p] for p in [*chosen, REWARDS]}), progress)
+    specs = []
+    for path, (leaf, agent) in chosen.items():
+        if path in measured:
+            mean, std = (each.reshape(measured[path].shape) for each in measured[path].moments())
+            specs.append(spec_with(leaf, mean, std, agent))
+    return specs
 
 
 def _applied(contents: Contents, filters: list[Any], scratch: str, progress: Progress) -> Contents:

@@ -10,7 +10,7 @@ from pettingzoo import ParallelEnv
 
 import rlrec
 from tests.core.formats.support import assert_same
-from tests.support import plain
+from tests.support import games, plain
 from tests.support.shell import run, run_json
 
 TAG = "mpe2.simple_tag_v4:parallel_env"
@@ -24,7 +24,7 @@ def assert_matches_a_plain_loop(path, name, arguments):
     """Returns in how many steps some agent was absent."""
     arrays, step, absences = plain.read(path), 0, 0
     for episode, seed in enumerate(arrays["episodes/seeds"]):
-        env = importlib.import_module(name.partition(":")[0]).parallel_env(**arguments)
+        env = game_of(name, arguments)
         observations, _ = env.reset(seed=int(seed))
         while env.agents:
             plain.assert_equal(plain.row(arrays, "observations", step), observations)
@@ -81,6 +81,52 @@ def test_replay_and_concat(deadly, tmp_path):
     assert joined.digest == deadly.digest
 
 
+def game_of(name, arguments):
+    return importlib.import_module(name.partition(":")[0]).parallel_env(**arguments)
+
+
+class Anew:
+    """Builds the game at each reset, since the zombies' timer outlasts one."""
+
+    def __init__(self, name, arguments):
+        self.name, self.arguments = name, arguments
+
+    def reset(self, seed):
+        self.game = game_of(self.name, self.arguments)
+        return self.game.reset(seed=seed)
+
+    def __getattr__(self, name):
+        return getattr(self.game, name)
+
+
+GAMES = pytest.mark.parametrize("name, arguments", [(TAG, {}), (ZOMBIES, DEADLY["env_args"])])
+
+
+@GAMES
+def test_filters(name, arguments, tmp_path):
+    options, filters = (
+        {"episodes": 4, "env_args": arguments},
+        ["stack:3", "scale-rewards:2,shift=1"],
+    )
+    raw = rlrec.collect(name, tmp_path / "raw.h5", **options)
+    dataset = rlrec.collect(name, tmp_path / "a.zarr", filters=filters, workers=2, **options)
+    games.assert_filters_like_a_plain_loop(
+        dataset.path, raw.path, Anew(name, arguments), games.last_three, lambda r: 2 * r + 1
+    )
+    assert rlrec.transform(raw, tmp_path / "b.h5", filters=filters).digest == dataset.digest
+    assert rlrec.verify(dataset, replay=True, trust_code=True)["problems"] == []
+
+
+@GAMES
+def test_an_action_repeat(name, arguments, tmp_path):
+    dataset = rlrec.collect(
+        name, tmp_path / "a.h5", episodes=4, env_args=arguments, action_repeat=4
+    )
+    left_early, _ = games.assert_repeats_like_a_plain_loop(dataset.path, Anew(name, arguments), 4)
+    assert bool(left_early) == (name == ZOMBIES)
+    assert rlrec.verify(dataset, replay=True, trust_code=True)["problems"] == []
+
+
 @pytest.mark.parametrize("serve", ["memory", "mmap", "stream"])
 def test_the_samplers(deadly, serve, tmp_path):
     arrays, options = plain.read(deadly.path), {"serve": serve, "cache": tmp_path}
@@ -114,7 +160,7 @@ def test_the_samplers(deadly, serve, tmp_path):
     [
         (["mpe2.simple_tag_v4:env"], "turn-based"),
         ([TAG, "--policy", "hunter=random"], "Its agents are adversary_0"),
-        ([TAG, "--filter", "clip-rewards"], "Drop --filter"),
+        ([TAG, "--filter", "resize:8"], "for adversary_0: It needs an image"),
     ],
 )
 def test_what_is_refused(arguments, message, tmp_path):

@@ -1,0 +1,71 @@
+"""Which of several agents a filter applies to, and where their observations lie."""
+
+import fnmatch
+from typing import Any
+from urllib.parse import unquote
+
+from gymnasium.spaces import Space
+
+from rlrec.base.errors import UsageError, suggest
+from rlrec.base.wording import listed
+from rlrec.filters.flatten import Flatten
+from rlrec.filters.images import ImageFilter
+from rlrec.filters.leafwise import LeafFilter
+from rlrec.filters.parts import Path, children, outline, part_at, split_key
+from rlrec.filters.specs import Parsed
+
+_BESIDE_FRAMES = "state"
+"""The key under which `--pixels` puts the environment's own observation."""
+
+
+def path_of_agents(observation_space: Space, action_space: Space) -> Path:
+    """Where in the observation the dict lies that has a member for each agent."""
+    agents, members = set(children(action_space) or ()), children(observation_space) or {}
+    if members.keys() == agents:
+        return ()
+    if _BESIDE_FRAMES in members and set(children(members[_BESIDE_FRAMES]) or ()) == agents:
+        return (_BESIDE_FRAMES,)
+    raise UsageError(
+        f"The observation has no part for each agent: it is {outline(observation_space)}. "
+        "Record without the wrapper that joins or renames them."
+    )
+
+
+def spaces_by_agent(observation_space: Space, action_space: Space) -> dict[Any, tuple[Any, Any]]:
+    """Each agent's observation space and action space."""
+    observed = part_at(observation_space, path_of_agents(observation_space, action_space))
+    return {agent: (observed[agent], own) for agent, own in (children(action_space) or {}).items()}
+
+
+def frame_spaces(observation_space: Space, action_space: Space) -> dict[Any, Space]:
+    """The spaces of the frames that `--pixels` puts beside the agents' observations, by key."""
+    if not path_of_agents(observation_space, action_space):
+        return {}
+    members = children(observation_space) or {}
+    return {key: space for key, space in members.items() if key != _BESIDE_FRAMES}
+
+
+def is_for_frames(link: Parsed, frames: dict[Any, Space]) -> bool:
+    """Whether a filter maps the rendered frames, and so none of the agents' observations."""
+    if not frames or link.agent is not None or not isinstance(link.filter, LeafFilter | Flatten):
+        return False
+    if link.filter.key is None:
+        return isinstance(link.filter, ImageFilter)
+    return split_key(link.filter.key)[0] in frames
+
+
+def agents_filtered_by(link: Parsed, observation_space: Space, action_space: Space) -> list[Any]:
+    """The agents whose observations, actions or rewards a filter maps."""
+    agents = list(children(action_space) or ())
+    if link.agent is None:
+        is_shared = is_for_frames(link, frame_spaces(observation_space, action_space))
+        return [] if is_shared or link.filter.changes == {"infos"} else agents
+    if link.filter.changes == {"infos"}:
+        raise UsageError("It takes no agent=. To name one agent's info, write AGENT/KEY.")
+    name, names = unquote(link.agent), list(map(str, agents))
+    chosen = [a for a in agents if str(a) == name or fnmatch.fnmatchcase(str(a), link.agent)]
+    if not chosen:
+        raise UsageError(
+            f"There is no agent {name!r}.{suggest(name, names)} The agents are {listed(names)}."
+        )
+    return chosen
