@@ -19,6 +19,7 @@ from rlrec.values.columns import (
     is_episode_path,
     paths_under,
 )
+from rlrec.values.schema import presence
 
 EPISODE, STEP = "episode", "step"
 
@@ -29,10 +30,13 @@ def transition_schema(view: View) -> Schema:
     Where tasks change within episodes, every row of `tasks` is present.
     """
     tasks = {STEP_TASKS: every_task_type(view)} if STEP_TASKS in view.schema else {}
-    following = {
-        NEXT_OBSERVATIONS + path.removeprefix(OBSERVATIONS): view.schema[final_path(path)]
-        for path in paths_under(view.schema, OBSERVATIONS)
-    }
+    following = {}
+    for path in paths_under(view.schema, OBSERVATIONS):
+        final = view.schema[final_path(path)]
+        masked = final.masked or view.schema[path].masked  # one of several agents can be absent
+        following[NEXT_OBSERVATIONS + path.removeprefix(OBSERVATIONS)] = final._replace(
+            masked=masked
+        )
     return view.schema | tasks | following | dict.fromkeys((EPISODE, STEP), ColumnType("int64"))
 
 
@@ -69,8 +73,9 @@ def transitions(view: View, paths: Sequence[str]) -> Iterator[tuple[int, Block]]
             values[: len(later)] = later
             final = finals[final_path(own)]
             values[ends], mask = final.values, None
-            if final.mask is not None:
+            if final.mask is not None or with_one_more[own].mask is not None:
                 mask = np.ones(len(rows), bool)
-                mask[ends] = final.mask
+                mask[: len(later)] = presence(with_one_more[own])[1:]
+                mask[ends] = presence(final)
             block[path] = Column(values, mask, final.is_json)
         yield stop, {path: block[path] for path in paths}

@@ -205,6 +205,16 @@ def test_a_lost_step_and_false_zeros_need_the_users_consent(tmp_path, format, ep
     assert run_json(*job)["steps"] == dataset.steps - is_cut
 
 
+def test_the_next_observation_of_an_absent_agent_is_masked(tmp_path, blocks):
+    dataset = rlrec.collect("tests.support.games:shifts", tmp_path / "a.h5", episodes=2)
+    rlrec.export(dataset, tmp_path / "a.npz", format="npz")
+    file, steps = np.load(tmp_path / "a.npz"), [e[t] for e in dataset for t in range(len(e))]
+    for agent in ("early", "late"):
+        present = [step.next_observation[agent] is not None for step in steps]
+        assert file[f"masks/next_observations/{agent}/place"].tolist() == present
+    assert rlrec.import_dataset(tmp_path / "a.npz", tmp_path / "b.h5").digest == dataset.digest
+
+
 WORDS = spaces.Dict({"a,b": spaces.Text(4), "v": VECTOR})
 RAGGED = spaces.Dict({"list": spaces.Sequence(spaces.Discrete(2)), "v": VECTOR})
 
