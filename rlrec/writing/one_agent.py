@@ -12,7 +12,9 @@ from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents, unwritten
 from rlrec.datasets.manifest import Source, stored_spaces
 from rlrec.datasets.view import View
+from rlrec.filters.agents import path_of_agents
 from rlrec.filters.chain import FilterChain
+from rlrec.filters.parts import Path, part_at, replace_space
 from rlrec.values import columns
 from rlrec.values.columns import (
     ACTIONS,
@@ -36,7 +38,7 @@ from rlrec.values.spaces import members
 from rlrec.writing.derive import EpisodeBlocks, pieces_of, through_sink
 
 _RESULTS = (REWARDS, TERMINATEDS, TRUNCATEDS)
-_BY_AGENT = (OBSERVATIONS, ACTIONS, EXTRAS, INFOS, FINAL_OBSERVATIONS, RESET_INFOS)
+_BY_AGENT = (ACTIONS, EXTRAS, INFOS, RESET_INFOS)
 _OF_THE_TEAM = (
     *_RESULTS, AGENTS, columns.LOG_PROBS, columns.VALUES, columns.RETURNS, columns.FINAL_VALUES,
 )  # fmt: skip
@@ -63,10 +65,15 @@ def as_one_agent(
         )
     key = known[str(agent)]
     names = {each: name for each, (name, _) in (members(contents.action_space) or {}).items()}
-    lives = _Lives(contents.view, names[key], list(names.values()))
+    parents = path_of_agents(contents.observation_space, contents.action_space)
+    lives = _Lives(contents.view, names[key], list(names.values()), parents)
     if not len(lives.view):
         raise RlrecError(f"{agent} never acts in {contents.place}. {agent_advice(contents)}")
-    spaces = contents.observation_space[key], contents.action_space[key]
+    observed = part_at(contents.observation_space, (*parents, key))
+    spaces = (
+        replace_space(contents.observation_space, parents, observed),
+        contents.action_space[key],
+    )
     manifest = replace(
         unwritten(contents.manifest, lives.view),
         spaces=stored_spaces(*spaces),
@@ -92,8 +99,8 @@ def _of_agent(source: Source, agent: str) -> Source:
 class _Lives:
     """The stretches of steps in which one agent acted, each of which becomes an episode."""
 
-    def __init__(self, whole: View, name: str, names: list[str]) -> None:
-        self._paths = _own_paths(list(whole.schema), name, names)
+    def __init__(self, whole: View, name: str, names: list[str], parents: Path) -> None:
+        self._paths = _own_paths(list(whole.schema), name, names, parents)
         starts, stops, self._terminated, self._truncated = _stretches(whole, name)
         episodes = whole.episodes_at(starts)
         self._is_first = starts == whole.offsets[episodes]
@@ -160,15 +167,22 @@ def _tidied(block: Block) -> Block:
     }
 
 
-def _own_paths(paths: list[str], name: str, names: list[str]) -> dict[str, str]:
-    """The columns that concern the agent `name`, each with its path in a dataset of one agent."""
+def _own_paths(paths: list[str], name: str, names: list[str], parents: Path) -> dict[str, str]:
+    """The columns that concern the agent `name`, each with its path in a dataset of one agent.
+
+    `parents` are the keys that lead to the agents in an observation.
+    """
     own = {f"{AGENTS}/{name}/{REWARDS}": REWARDS}
-    for root in _BY_AGENT:
+    roots = [
+        *_BY_AGENT,
+        *("/".join([root, *parents]) for root in (OBSERVATIONS, FINAL_OBSERVATIONS)),
+    ]
+    for root in roots:
         for path in paths_under(paths, f"{root}/{name}"):
             new = root + path.removeprefix(f"{root}/{name}")
             # Values of no fixed form are one JSON column, which keeps the agent's name.
             own[path] = path if new in columns.FREE_ROOTS else _OUTPUTS.get(new, new)
-    of_agents = [f"{root}/{each}" for root in _BY_AGENT for each in names]
+    of_agents = [f"{root}/{each}" for root in roots for each in names]
     taken = {_info_key(path) for path in own.values()} - {None}
     shared = {}
     for path in paths:

@@ -151,6 +151,16 @@ def test_rendered_frames_beside_the_agents(tmp_path):
     np.testing.assert_equal(env.reset(seed=dataset[0].seed)[0], dataset[0][0].observation)
 
 
+def test_an_agents_view_keeps_the_frames(tmp_path):
+    dataset = record(tmp_path / "a.h5", pixels=True, filters=["pick:place"])
+    for life in rlrec.select(dataset, tmp_path / "b.h5", agent="late"):
+        assert life.observations["pixels"][:, 0, 0, 0].tolist() == list(range(5, 11))
+        assert life.observations["state"][:, 0].astype(int).tolist() == list(range(5, 11))
+        assert (
+            life.final_observation["pixels"].max() == int(life.final_observation["state"][0]) == 11
+        )
+
+
 @pytest.mark.parametrize("spec", ["scale-actions", f"{__file__}:Deltas"], ids=["scaled", "deltas"])
 @pytest.mark.filterwarnings("ignore:The replay lacks the filters")
 def test_replay_refuses_actions_that_it_would_get_wrong(tmp_path, spec):
