@@ -8,12 +8,14 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.envs.agents import ParallelAgents
+from rlrec.envs.maniskill import unbatched
 
 _META_WORLDS_GOAL = slice(36, 39)
 
 
 def corrected(env: gymnasium.Env) -> gymnasium.Env:
     _widen_meta_worlds_goal(env)
+    env = unbatched(env)
     return ClearedAtReset(env) if _clearing(env) else env
 
 

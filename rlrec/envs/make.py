@@ -22,6 +22,7 @@ from rlrec.envs.corrections import corrected
 from rlrec.envs.families import GYMNASIUM_EXTRAS
 from rlrec.envs.headless import explain_opengl_failure
 from rlrec.envs.lookup import find_env
+from rlrec.envs.maniskill import is_from_maniskill
 from rlrec.envs.pixels import AddCameras, AddPixels, rendering_arguments
 from rlrec.envs.simulator import SimState, keep_log_out_of_working_folder
 from rlrec.envs.success import EndOnSuccess
@@ -106,8 +107,14 @@ def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
     return RlrecError(f"Cannot make {name}: {problem}.{advice}")
 
 
+def _time_limit_of(layer: Any) -> int | None:
+    """The steps at which a wrapper truncates episodes, or None if it is no time limit."""
+    is_limit = isinstance(layer, TimeLimit) or is_from_maniskill(layer, "TimeLimitWrapper")
+    return layer._max_episode_steps if is_limit else None
+
+
 def _without_time_limit(env: gymnasium.Env) -> gymnasium.Env:
-    if isinstance(env, TimeLimit):
+    if isinstance(env, gymnasium.Wrapper) and _time_limit_of(env):
         return _without_time_limit(env.env)
     if isinstance(env, gymnasium.Wrapper):
         env.env = _without_time_limit(env.env)
@@ -161,10 +168,10 @@ def episode_cap(env: gymnasium.Env) -> int | None:
 
     It is read from the wrappers, which hold the settings' limit and any that the user's code adds.
     """
-    cap = None
+    cap: int | None = None
     for layer in reversed(layers(env)):
-        if isinstance(layer, TimeLimit):
-            cap = min(cap or layer._max_episode_steps, layer._max_episode_steps)
+        if limit := _time_limit_of(layer):
+            cap = min(cap or limit, limit)
         elif cap and isinstance(layer, ActionRepeat):
             cap = -(-cap // layer.times)
         elif cap and isinstance(layer, AtariPreprocessing):

@@ -84,6 +84,8 @@ def _unwrapped_rate(env: Any) -> Any:
         return task.control_freq
     if comes_from("highway_env."):
         return inner.config["policy_frequency"]
+    if comes_from("mani_skill."):
+        return inner.control_freq
     if comes_from("gym_pusht."):
         return inner.control_hz
 

@@ -1,0 +1,70 @@
+"""ManiSkill's environments, which give tensors with a batch axis even when there is only one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium.utils import RecordConstructorArgs
+
+from rlrec.base.errors import UsageError
+from rlrec.values.snapshot import as_numpy
+
+
+def is_from_maniskill(layer: gymnasium.Env, class_name: str) -> bool:
+    """Whether an environment or a wrapper is of ManiSkill's class of that name."""
+    return any(
+        base.__name__ == class_name and base.__module__.startswith("mani_skill.")
+        for base in type(layer).__mro__
+    )
+
+
+def unbatched(env: gymnasium.Env) -> gymnasium.Env:
+    """Leaves alone any other environment, and one whose own wrappers have changed its space."""
+    inner: Any = env.unwrapped
+    if not is_from_maniskill(inner, "BaseEnv"):
+        return env
+    if inner.num_envs != 1:
+        env.close()
+        raise UsageError(
+            f"With num_envs={inner.num_envs}, ManiSkill gives a batch of environments and not one. "
+            "Drop that argument."
+        )
+    return Unbatched(env) if env.observation_space == inner.observation_space else env
+
+
+class Unbatched(gymnasium.Wrapper, RecordConstructorArgs):
+    """Gives the observations, rewards, infos and frames of a batch of one as plain values.
+
+    Each reset rebuilds the scene, unless its options say otherwise. An ordinary one keeps the
+    contacts of the episode before, so that a gripper seems to hold what it has let go of.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
+        inner: Any = env.unwrapped
+        self.observation_space = inner.single_observation_space
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        options = {"reconfigure": True, **(options or {})}
+        observation, info = self.env.reset(seed=seed, options=options)
+        return _only_row(observation), _only_row(info)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = map(_only_row, self.env.step(action))
+        return observation, float(reward), bool(terminated), bool(truncated), info
+
+    def render(self) -> Any:
+        return _only_row(self.env.render())
+
+
+def _only_row(value: Any) -> Any:
+    """A copy of each tensor's one row, in NumPy. ManiSkill batches nothing but its tensors."""
+    if isinstance(value, Mapping):
+        return {key: _only_row(member) for key, member in value.items()}
+    if not hasattr(value, "detach"):
+        return value
+    array = as_numpy(value).copy()
+    return array[0] if array.shape[:1] == (1,) else array
