@@ -5,7 +5,9 @@ import fnmatch
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.optional import install_command
 from rlrec.commands.results import EnvList
+from rlrec.envs.envpool_ids import envpool_ids
 from rlrec.envs.families import FAMILIES, GYMNASIUM_EXTRAS, recordable_ids
+from rlrec.options.recipe import ENVPOOL
 from rlrec.policies.heuristic import has_heuristic
 
 
@@ -31,11 +33,14 @@ def list_envs(pattern: str = "") -> EnvList:
     ids |= {
         each for each in recordable_ids() if matches(each) or any(f.claims(each) for f in named)
     }
+    if pattern.lower().startswith(ENVPOOL[:-1]):  # only on request, since it has over a thousand
+        ids |= set(filter(matches, envpool_ids()))
     missing = [each for each in (*GYMNASIUM_EXTRAS, *FAMILIES) if not each.is_installed()]
     wanted = [f for f in missing if matches(f.name) or matches(f.example) or f.claims(pattern)]
     return {
         "envs": [
-            {"id": each, "heuristic": has_heuristic(each)} for each in sorted(ids, key=str.lower)
+            {"id": each, "heuristic": has_heuristic(each.removeprefix(ENVPOOL))}
+            for each in sorted(ids, key=str.lower)
         ],
         "missing": [
             {"family": each.name, "example": each.example, "install": install_command(each.package)}

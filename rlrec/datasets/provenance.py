@@ -71,12 +71,13 @@ def is_before_0_3(source: Source) -> bool:
 
 
 def filters_changing(source: Source, what: str) -> list[str]:
-    """A source's filters that change `what`. The user's own are not loaded, so they all count."""
-    return [
-        spec
-        for spec in source["recipe"].get("filters", [])
-        if runs_user_code([spec]) or what in parse_filter(spec).filter.changes
-    ]
+    """A source's filters that change `what`."""
+    return specs_changing(source["recipe"].get("filters", []), what)
+
+
+def specs_changing(specs: Iterable[str], what: str) -> list[str]:
+    """The filters that change `what`. The user's own are not loaded, so they all count."""
+    return [s for s in specs if runs_user_code([s]) or what in parse_filter(s).filter.changes]
 
 
 def transformed(source: Source, *roots: str) -> list[str]:

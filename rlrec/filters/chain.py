@@ -79,9 +79,8 @@ class FilterChain:
         """Which of "observations", "actions", "rewards" and "infos" the chain touches."""
         bound = [link.filter for each in self.agents.values() or [self] for link in each.links]
         self.actions_restore_exactly = all(each.restores_exactly for each in bound)
-        if self.agents and any(link.filter.stateful for link in self.changing("actions")):
-            self.actions_restore_exactly = False  # a replay takes an absent agent's zeros for one
-        self._log_prob_shift = sum((each.log_prob_shift for each in bound), 0.0)
+        self.log_prob_shift = sum((each.log_prob_shift for each in bound), 0.0)
+        """Added to the log-density of one agent's action, this gives that of the stored action."""
 
     def _bind(self, specs: Sequence[str]) -> None:
         for spec in specs:
@@ -116,19 +115,6 @@ class FilterChain:
         observed = AgentDict([(agent, each.observation_space) for agent, each in chains])
         self.observation_space = replace_space(self.observation_space, self.agents_path, observed)
         self.action_space = AgentDict([(agent, each.action_space) for agent, each in chains])
-
-    @property
-    def log_prob_shift(self) -> float:
-        """Added to the log-density of an action, this gives that of the stored action.
-
-        Several agents have no one number, since it depends on which of them act in a step.
-        """
-        if any(each.log_prob_shift for each in self.agents.values()):
-            raise RlrecError(
-                "scale-actions has shifted the log_probs of several agents, which cannot be undone "
-                "here. Use a dataset that was recorded without it"
-            )
-        return self._log_prob_shift
 
     def changing(self, what: str) -> list[Parsed]:
         return [link for link in self.links if what in link.filter.changes]
@@ -197,11 +183,15 @@ class EpisodeFilters:
             return stored_action
         if self.agents:
             return {a: own.restore_action(stored_action.get(a)) for a, own in self.agents.items()}
-        batch = batch_of(self._chain.action_space, [stored_action])
+        batch = self.restore_actions(batch_of(self._chain.action_space, [stored_action]))
+        return row_of(self._chain.given_spaces[1], batch, 0)
+
+    def restore_actions(self, batch: Any) -> Any:
+        """The next stored actions of one agent's episode, as the environment takes them."""
         for spec, each in reversed(self._filters("actions")):
             with naming_the_filter(spec, self._chain.agent):
                 batch = each.restore_actions(batch)
-        return row_of(self._chain.given_spaces[1], batch, 0)
+        return batch
 
     def _filters(self, what: str) -> list[tuple[str, BatchFilter]]:
         # A state for each stream, or results would depend on how their batches interleave.

@@ -36,6 +36,8 @@ class Loop(Protocol):
 
 
 def loop_for(plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> Loop:
+    if plan.loop:
+        return plan.loop(encoder, segmenter)
     if not plan.options.vector:
         return ScalarLoop(plan, encoder, segmenter)
     from rlrec.recording.vector.loop import VectorLoop  # most runs need not wait for it

@@ -72,8 +72,8 @@ class Gate:
                 continue
             problem = (
                 f"{self._plan.name_of(source)} does not report success: no info so far has had "
-                "is_success or success at its top level. Keep episodes by --min-return, --ended or "
-                "--where instead."
+                "is_success or success at its top level, or at that of an agent. Keep episodes by "
+                "--min-return, --ended or --where instead."
             )
             if not options.max_attempts:
                 raise UnresumableError(

@@ -29,7 +29,7 @@ from rlrec.policies.mixture import MixturePolicy, whole_shares
 from rlrec.policies.policy import Policy
 from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.reset_options import storable_options
-from rlrec.recording.schedule import EpisodeQueue
+from rlrec.recording.schedule import EpisodeQueue, LaterInUnit
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import RunSetup
 from rlrec.recording.units import Dealing, Units
@@ -48,6 +48,8 @@ class RunPlan:
     policy: Policy
     can_be_tried = True
     """Whether it can run episodes of any number, for a trial."""
+    loop: Callable[..., Any] | None = None
+    """What makes its step loop, if the driver is not to choose one."""
 
     def __init__(self, options: CollectOptions, notify: Notify) -> None:
         self.options, self.notify = options, notify
@@ -200,6 +202,10 @@ class RunPlan:
         if not (self.options.vector or (self.depends_on_batch and self.batch_size > 1)):
             return None
         return Units(self._dealing, self.batch_size, [each.rounds for each in self.setups])
+
+    @property
+    def later_in_unit(self) -> LaterInUnit | None:
+        return self.units.later_in_unit if self.units else None
 
     @functools.cached_property
     def depends_on_batch(self) -> bool:

@@ -106,7 +106,7 @@ def _schedule(
 ) -> Schedule | Search:
     options, on_skip = plan.options, functools.partial(_skip, plan, sink)
     series, failures = series_of(run), options.max_failures
-    later = plan.units.later_in_unit if plan.units else None
+    later = plan.later_in_unit
     if "replays" in run:
         return Schedule(index, series[0], None, None, on_skip, progress, later)
     if "searches" in run or "quotas" in run:
@@ -191,7 +191,7 @@ def finish(
         )
     is_cut = any(setup.recipe.end_on_success is not None for setup in plan.setups)
     if is_cut and plan.options.infos and not Outcomes(contents.view).success_path:
-        warn("--end-on-success cut nothing: no info has is_success or success at its top level.")
+        warn("--end-on-success cut nothing: no info, nor any agent's, has is_success or success.")
     write_dataset(contents, output, compression, progress, head)
 
 

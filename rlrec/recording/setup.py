@@ -39,6 +39,8 @@ class RunSetup:
 
     is_probed = True
     """Whether a run replays some beginnings, to find out if seeds determine its episodes."""
+    has_cap = True
+    """Whether the step loop cuts an episode that outlasts its time limit or the safety cap."""
 
     def __init__(self, recipe: Recipe, notify: Notify) -> None:
         self.recipe, self.notify = recipe, notify
@@ -82,7 +84,7 @@ class RunSetup:
     def cap(self) -> int | None:
         """The step at which the loop cuts an episode that has no time limit to do it."""
         given = self.recipe.max_episode_steps
-        if given == 0:
+        if given == 0 or not self.has_cap:
             return None
         spec = self.env.unwrapped.spec
         return (

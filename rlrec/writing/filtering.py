@@ -89,7 +89,7 @@ class BlockFilter:
         if "rewards" in changes:
             rewards = np.asarray(state.rewards(block[REWARDS].values), np.float64)
             block[REWARDS] = rewards_column(rewards, block[REWARDS].mask)
-        _shift(block, LOG_PROBS, self.chain.log_prob_shift)
+        shift_log_probs(block, self.chain)
         return block
 
     def ends(self, block: Block, state: EpisodeFilters) -> Block:
@@ -106,7 +106,7 @@ class BlockFilter:
 
     def _steps_of_agents(self, block: Block, state: EpisodeFilters) -> Block:
         """Maps each agent's rows, and makes `rewards` the sum of theirs again."""
-        block, joint_shift = self._with_frames(block, OBSERVATIONS, state), np.zeros(1)
+        block = self._with_frames(block, OBSERVATIONS, state)
         rewards = []
         for agent, filters in state.agents.items():
             chain, name = self.chain.agents[agent], escape(agent)
@@ -120,11 +120,9 @@ class BlockFilter:
             if "rewards" in chain.changes:
                 reward = block[f"{AGENTS}/{name}/{REWARDS}"] = _agents_rewards(reward, lives)
             rewards.append(reward.values.tolist())
-            _shift(block, f"{EXTRAS}/{name}/{LOG_PROBS}", chain.log_prob_shift)
-            joint_shift = joint_shift + chain.log_prob_shift * acted
         if "rewards" in self.chain.changes:  # added up as a step adds them, to the same bits
             block[REWARDS] = Column(np.array(list(map(sum, zip(*rewards))), np.float64))
-        _shift(block, LOG_PROBS, joint_shift)
+        shift_log_probs(block, self.chain)
         return block
 
     def _root_of(self, agent: Any, root: str) -> str:
@@ -185,6 +183,16 @@ class BlockFilter:
             if not self.chain.keeps_info(tuple(map(unescape, path[len(root) :].split("/")[1:])))
         ]
         return {path: column for path, column in block.items() if path not in dropped}
+
+
+def shift_log_probs(block: Block, chain: FilterChain, sign: int = 1) -> None:
+    """Turns a block's log-densities into those of the filtered actions, or with -1 back again."""
+    joint_shift: Any = 0.0 if chain.agents else chain.log_prob_shift
+    for agent, own in chain.agents.items():
+        _shift(block, f"{EXTRAS}/{escape(agent)}/{LOG_PROBS}", sign * own.log_prob_shift)
+        acted = presence(block[paths_under(block, f"{ACTIONS}/{escape(agent)}")[0]])
+        joint_shift = joint_shift + own.log_prob_shift * acted
+    _shift(block, LOG_PROBS, sign * joint_shift)
 
 
 def _shift(block: Block, path: str, shift: float | np.ndarray) -> None:

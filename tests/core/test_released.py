@@ -118,3 +118,14 @@ def test_a_dataset_of_version_3_opens_whole(tmp_path, monkeypatch):
     assert released[0].final_value == pytest.approx(again[0].final_value)
     both = rlrec.concat([released, again], tmp_path / "b.h5", allow_incomplete=True)
     assert len(both) == 6  # its traces are still those of the recipe
+
+
+def test_a_stopped_run_of_a_simulator_without_seeds_opens_and_says_how_to_keep_it(tmp_path):
+    """The journal is of version 2, and is never made again."""
+    shutil.copytree(ROOT / "tests/data/stopped-vector-2.h5.partial", tmp_path / "a.h5.partial")
+    options = CARTPOLE | {"vector": True, "num_envs": 4, "episodes": 20, "resume": True}
+    with pytest.raises(rlrec.RlrecError, match="To keep its episodes, run `rlrec concat"):
+        rlrec.collect(output=tmp_path / "a.h5", **options)
+    kept = rlrec.concat([tmp_path / "a.h5"], tmp_path / "b.h5", allow_incomplete=True)
+    assert kept.digest == "19bf990e20278302150e4749e627b5525862e9e9150ce75c303a791a5ae0e491"
+    assert rlrec.verify(kept)["ok"]

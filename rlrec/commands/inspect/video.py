@@ -1,6 +1,7 @@
 """An episode as an mp4 or a gif, from its stored frames or from a replay."""
 
 import itertools
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
@@ -8,24 +9,34 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.errors import RlrecError, UsageError, WarnOnce, ignore
 from rlrec.base.generators import globals_restored
 from rlrec.base.optional import require
 from rlrec.base.progress import Progress
 from rlrec.commands.inspect.frames import cameras
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.provenance import transformed
+from rlrec.datasets.journal.segment import Segment
+from rlrec.datasets.journal.segment_table import view_of
+from rlrec.datasets.manifest import Source
+from rlrec.datasets.provenance import specs_changing, transformed
+from rlrec.datasets.view import View
 from rlrec.envs import traits
-from rlrec.envs.rebuild import Trust, settings_of, stored_frame_rate, usable
+from rlrec.envs.rebuild import Trust, settings_of, stored_frame_rate
 from rlrec.filters.chain import FilterChain
-from rlrec.filters.rows import row_of
-from rlrec.options.recipe import NOT_RENDERED
-from rlrec.recording.action_forms import stored_actions
-from rlrec.recording.rebuilt import own_reset_options, rebuild, why_not_rebuilt
-from rlrec.recording.setup import RunSetup
+from rlrec.options.recipe import NOT_RENDERED, EnvSettings
+from rlrec.recording.reruns.loop import RerunLoop, Results
+from rlrec.recording.reruns.plan import RerunPlan, why_not_rebuilt
 from rlrec.stores.place import Place
-from rlrec.values.columns import ACTIONS, REWARDS, SEEDS, SOURCES, paths_under
+from rlrec.values.columns import (
+    OBSERVATIONS,
+    REWARDS,
+    SEEDS,
+    SOURCES,
+    final_path,
+)
 from rlrec.values.schema import presence
+from rlrec.writing.encoder import Encoder
+from rlrec.writing.filtering import BlockFilter
 
 SUFFIXES = (".mp4", ".gif")
 DEFAULT_FPS = 30.0
@@ -64,51 +75,72 @@ def write_video(
             f"{contents.place} holds no frames, and its episodes cannot be replayed: {reason}. "
             "Record with --pixels."
         )
-    settings = settings_of(source["recipe"], trust)
-    own_view: dict[str, Any] = {"pixels": True, "pixel_size": settings.pixel_size}
+    settings_of(source["recipe"], trust)  # it asks for the trust that is lacking
     with globals_restored():
         try:
-            setup = rebuild(source, replace(settings, **NOT_RENDERED | own_view))
+            plan = _Rendered(contents.select(np.array([episode])), trust, WarnOnce())
         except RlrecError as error:
             raise RlrecError(
                 f"{contents.place} holds no frames, and its environment gives none. {error}"
             ) from error
-        with setup:
-            space = setup.observation_space if settings.pixels else setup.observation_space["state"]
-            chain = FilterChain(
-                usable(source["recipe"], trust).get("filters", []), space, setup.action_space
+        with plan:
+            plan.report_steps = lambda steps: progress("steps replayed", steps, total)
+            segment, setup = plan.rerun(), plan.setups[0]
+            fps = fps or traits.frame_rate(setup.env) or DEFAULT_FPS / setup.recipe.action_repeat
+    with segment.payload:
+        return _encode(_frames_of(view_of(segment)), file, fps, total, progress), "replay"
+
+
+class _Rendered(RerunPlan):
+    """The plan that draws one stored episode."""
+
+    def settings_for(self, source: Source) -> EnvSettings:
+        settings = super().settings_for(source)
+        own_view: dict[str, Any] = {"pixels": True, "pixel_size": settings.pixel_size}
+        return replace(settings, **NOT_RENDERED | own_view)
+
+    def is_as_recorded(self, setup: int) -> bool:
+        return False
+
+    def rerun(self) -> Segment:
+        """The episode with its frames. It raises if that is not about the stored episode."""
+        segments: list[Segment] = []
+        segmenter = self.segmenter(tempfile.gettempdir(), segments.append)
+        results = Results(self.backwards())
+        with RerunLoop(self, Encoder(self.chain.given_spaces, ignore), segmenter) as loop:
+            loop.run(results)
+        failure = results.failures.get(0)
+        step = failure.step if failure else self._first_stray_step(view_of(segments[0]))
+        if step is not None:
+            raise RlrecError(
+                f"From step {step} on, the replay is not the stored episode, so there is no video "
+                "of it. `rlrec verify --replay` says more. --pixels stores the frames as it "
+                "records."
             )
-            reset = int(row[SEEDS].values[0]), own_reset_options(row, trust)
-            pictures = _replayed(contents, episode, reset, setup, chain)
-            fps = fps or traits.frame_rate(setup.env) or DEFAULT_FPS / settings.action_repeat
-            frames = _encode(pictures, file, fps, total, progress)
-    return frames, "replay"
+        return segments[0]
+
+    def _first_stray_step(self, rerun: View) -> int | None:
+        """Only the rewards and the length count, and loosely, since the frames are only shown."""
+        source, stored = self.recorded[0], self.view.column(REWARDS).values[: rerun.steps]
+        strays = np.zeros(rerun.steps, bool)
+        strays[-1] = rerun.steps < self.view.steps
+        if not transformed(source, REWARDS):
+            specs = specs_changing(self.recorded_filters(0), REWARDS)
+            chain = FilterChain(specs, *self.chain.given_spaces)
+            filters = BlockFilter(chain, ignore)
+            state, parts = chain.start(), []
+            for _, block in rerun.step_blocks():
+                parts.append(filters.steps(block, state)[REWARDS].values)
+            is_close = np.isclose(np.concatenate(parts), stored, 1e-3, 1e-6) | np.isnan(stored)
+            strays |= ~is_close.reshape(rerun.steps, -1).all(axis=1)
+        return int(strays.argmax()) if strays.any() else None
 
 
-def _replayed(
-    contents: Contents, episode: int, reset: tuple[int, Any], setup: RunSetup, chain: FilterChain
-) -> Iterator[np.ndarray]:
-    view, env, filters = contents.view, setup.new_env(), chain.start()
-    start, stop = view.offsets[episode : episode + 2].tolist()
-    source = view.read_episodes(episode, episode + 1, [SOURCES])[SOURCES].values[0]
-    is_relabelled = bool(transformed(contents.manifest.sources[source], REWARDS))
-    yield _rgb(env.reset(*reset)[0]["pixels"])
-    for first, block in view.step_blocks(paths_under(view.schema, ACTIONS, REWARDS), start, stop):
-        actions = stored_actions(contents.action_space, block)
-        for row, stored in enumerate(block[REWARDS].values):
-            action = filters.restore_action(row_of(contents.action_space, actions, row))
-            observation, reward, terminated, truncated, _ = env.step(action)
-            yield _rgb(observation["pixels"])
-            early = (terminated or truncated) and first + row + 1 < stop
-            reward = filters.rewards(np.array([reward]))[0]
-            is_unknown = is_relabelled or np.isnan(stored).all()
-            is_same = is_unknown or np.allclose(reward, stored, 1e-3, 1e-6, True)
-            if early or not is_same:
-                raise RlrecError(
-                    f"From step {first + row - start} on, the replay is not the stored episode, so "
-                    "there is no video of it. `rlrec verify --replay` says more. --pixels stores "
-                    "the frames as it records."
-                )
+def _frames_of(rerun: View) -> Iterator[np.ndarray]:
+    path = f"{OBSERVATIONS}/pixels"
+    for _, block in rerun.blocks([path, final_path(path)]):
+        for column in block.values():
+            yield from map(_rgb, column.values)
 
 
 def _rgb(frame: np.ndarray) -> np.ndarray:

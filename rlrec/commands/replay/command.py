@@ -9,7 +9,7 @@ import numpy as np
 
 from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.code_files import code_hashes
-from rlrec.base.errors import RlrecError, exits_as_errors, warn
+from rlrec.base.errors import RlrecError, UsageError, exits_as_errors, warn
 from rlrec.base.loading import name_of
 from rlrec.base.private_paths import as_stored
 from rlrec.base.progress import Progress, silent
@@ -20,9 +20,11 @@ from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.provenance import canonical, history_after, transformed
 from rlrec.datasets.table import StoredTable
+from rlrec.filters.chain import runs_user_code
+from rlrec.filters.specs import parse_filter
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings
 from rlrec.options.run import CollectOptions
-from rlrec.recording.rebuilt import why_not_rebuilt
+from rlrec.recording.reruns.plan import why_not_rebuilt
 from rlrec.recording.run import run_collect
 from rlrec.stores.kinds import PathLike, place_of
 from rlrec.values.columns import INFOS, OBSERVATIONS, REWARDS, SEEDS
@@ -71,6 +73,13 @@ def replay(
     if not (pixels or cameras):  # it keeps its own, maybe in another size
         frames = {name: given or first.get(name, given) for name, given in frames.items()}
     changes = EnvSettings(**frames, wrappers=as_tuple(wrappers), sim_state=sim_state)
+    if changes != EnvSettings() and any(
+        s["recipe"].get("vector") for s in contents.manifest.sources
+    ):
+        raise UsageError(
+            f"A batched simulator recorded {contents.place}, and frames, wrappers and --sim-state "
+            "go around single environments. Drop them, or record without --vector."
+        )
     options = CollectOptions(
         output, compression, overwrite, episodes=len(contents.view), env=first["env"],
         filters=as_tuple(filters), meta=Dataset(contents).meta, workers=workers, num_envs=1,
@@ -94,7 +103,8 @@ def replay(
     earlier = {
         spec for each in contents.manifest.sources for spec in each["recipe"].get("filters", ())
     }
-    if dropped := earlier - set(given["filters"]):
+    built_in = (spec for spec in given["filters"] if not runs_user_code([spec]))
+    if dropped := earlier - {*given["filters"], *(parse_filter(spec).spec for spec in built_in)}:
         warn(f"The replay lacks the filters {listed(sorted(dropped))}. --filter adds them.")
     with Dataset(contents):
         contents.view.check(progress)

@@ -2,27 +2,29 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.errors import DamagedError, RlrecError, WarnOnce, describe_error, ignore
 from rlrec.base.generators import globals_restored
 from rlrec.base.processes import in_processes
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, listed
 from rlrec.commands.results import FirstDifference, ReplayResult
-from rlrec.commands.verify.player import Mismatch, Played, Player
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode_sample import sample_of
 from rlrec.datasets.fingerprints import edits, upgrades
 from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import canonical, transformed
-from rlrec.datasets.view import View
-from rlrec.envs.rebuild import Trust, settings_of, usable
+from rlrec.datasets.provenance import transformed
+from rlrec.envs.rebuild import Trust
 from rlrec.filters.chain import FilterChain, runs_user_code
-from rlrec.recording.rebuilt import rebuild, why_not_rebuilt
+from rlrec.recording.reruns.comparison import Diverged, Mismatch
+from rlrec.recording.reruns.loop import RerunLoop, Results
+from rlrec.recording.reruns.plan import RerunPlan, environment_of, why_not_rebuilt
+from rlrec.recording.schedule import Failure
 from rlrec.recording.setup import RunSetup
 from rlrec.values.columns import (
     ACTIONS,
@@ -35,30 +37,54 @@ from rlrec.values.columns import (
 )
 from rlrec.values.schema import presence
 from rlrec.values.space_difference import pair_difference
+from rlrec.writing.encoder import Encoder
 
 _SPACES_DIFFER = "The spaces differ: {} is {} in the dataset, but {} in the environment."
 
 
-@dataclass
-class _Players:
-    """Of one source. A worker calls it on its share of the episodes."""
+class Played(NamedTuple):
+    """What came of replaying some more episodes, each named by its index in the dataset."""
 
-    view: View
-    source: Source
+    episodes: int
+    mismatches: dict[int, Mismatch]
+    infos: dict[str, tuple[int, Mismatch]]
+    """By column, the first episode whose infos differ."""
+
+
+@dataclass
+class _Player:
+    """Replays episodes of one environment. A worker calls it on its share of them."""
+
+    contents: Contents
     trust: Trust
     tolerance: float
 
-    def new_setup(self) -> RunSetup:
-        recipe = self.source["recipe"]
-        settings = settings_of(recipe, self.trust)
-        return rebuild(self.source, settings, tuple(usable(recipe, self.trust).get("filters", ())))
-
-    def player(self, setup: RunSetup) -> Player:
-        return Player(setup, self.view, self.source, self.trust, self.tolerance)
+    def plan(self, episodes: np.ndarray) -> RerunPlan:
+        return RerunPlan(self.contents.select(episodes), self.trust, WarnOnce())
 
     def __call__(self, episodes: np.ndarray) -> Iterator[Played]:
-        with self.new_setup() as setup:
-            yield from self.player(setup).play(episodes)
+        with self.plan(episodes) as plan:
+            yield from self.play(plan, episodes)
+
+    def play(self, plan: RerunPlan, episodes: np.ndarray) -> Generator[Played, None, None]:
+        encoder = Encoder(plan.chain.given_spaces, ignore)
+        with RerunLoop(plan, encoder, tolerance=self.tolerance) as loop:
+            for assignment in plan.backwards():
+                loop.run(results := Results([assignment]))
+                failures, infos = results.failures.items(), loop.comparisons[0].infos.items()
+                yield Played(
+                    len(assignment.numbers),
+                    {episodes.item(index): _mismatch_of(failure) for index, failure in failures},
+                    {path: (episodes.item(index), each) for path, (index, each) in infos},
+                )
+
+
+def _mismatch_of(failure: Failure) -> Mismatch:
+    if isinstance(cause := failure.cause, Diverged):
+        return Mismatch(failure.step, cause.column, str(cause))
+    return Mismatch(
+        failure.step, None, f"the replay raised {describe_error(cause or RlrecError())}"
+    )
 
 
 class Replay:
@@ -70,7 +96,7 @@ class Replay:
         processes: int,
         progress: Progress,
     ) -> None:
-        self._tolerance, self._processes, self._steps = tolerance, processes, 0
+        self._tolerance, self._processes = tolerance, processes
         self._contents, self._trust, self._progress = contents, trust, progress
         self.problems: list[str] = []
         self.warnings: list[str] = []
@@ -132,21 +158,17 @@ class Replay:
         sources = self._contents.manifest.sources
         alike: dict[str, list[int]] = defaultdict(list)
         for number, source in enumerate(sources):
-            alike[canonical(list(map(source.get, ("recipe", "seed", "transformed"))))].append(
-                number
-            )
+            alike[environment_of(source)].append(number)
         source_of = self._contents.view.column(SOURCES).values[episodes]
         for numbers in alike.values():
             if len(own := episodes[np.isin(source_of, numbers)]):
                 yield sources[numbers[0]], own
 
     def _replay(self, source: Source, episodes: np.ndarray) -> None:
-        contents, players = (
-            self._contents,
-            _Players(self._contents.view, source, self._trust, self._tolerance),
-        )
-        with players.new_setup() as setup:
-            chain = setup.chain
+        contents, player = self._contents, _Player(self._contents, self._trust, self._tolerance)
+        with player.plan(episodes) as plan:
+            (setup,), chain = plan.setups, plan.recorded_chain(0)
+            plan.report_steps = lambda steps: self._report(f" ({steps:,} steps)")
             stored = contents.observation_space, contents.action_space
             made = chain.observation_space, chain.action_space
             if transformed(source, OBSERVATIONS):
@@ -158,12 +180,11 @@ class Replay:
             if found := pair_difference(stored, made, bounds=True):
                 self._warn(f"{_SPACES_DIFFER.format(*found)} Only bounds do, so it is replayed.")
             self._check_actions_come_back(chain)
-            # Backwards, so that each episode follows other ones than it did when it was recorded.
-            backwards, count = episodes[::-1], min(self._processes, len(episodes))
+            count = min(self._processes, len(episodes))
             results = (
-                in_processes(players, np.array_split(backwards, count), count, in_order=False)
+                in_processes(player, np.array_split(episodes, count), count, in_order=False)
                 if count > 1
-                else players.player(setup).play(backwards)
+                else player.play(plan, episodes)
             )
             with contextlib.closing(results):
                 for played in results:
@@ -185,15 +206,16 @@ class Replay:
         )
 
     def _note(self, played: Played) -> None:
-        episode, mismatch = played.episode, played.mismatch
-        self._differing += mismatch is not None
-        if mismatch and (self._first is None or episode < self._first[0]):
-            self._first = episode, mismatch, ""
-        for each in played.infos:
-            found_here, path = (episode, each), str(each.column)
-            self._infos[path] = min(self._infos.get(path, found_here), found_here)
-        self._replayed, self._steps = self._replayed + played.episodes, self._steps + played.steps
-        detail = "" if played.episodes else f" ({self._steps:,} steps)"
+        self._differing += len(played.mismatches)
+        for episode, mismatch in played.mismatches.items():
+            if self._first is None or episode < self._first[0]:
+                self._first = episode, mismatch, ""
+        for path, found in played.infos.items():
+            self._infos[path] = min(self._infos.get(path, found), found)
+        self._replayed += played.episodes
+        self._report()
+
+    def _report(self, detail: str = "") -> None:
         self._progress(f"episodes replayed{detail}", self._replayed, self._total)
 
     def _warn(self, warning: str) -> None:

@@ -25,10 +25,21 @@ def vector_layers(env: Any) -> list[Any]:
 def lanes_and_spaces(env: Any) -> tuple[int, Any, Any]:
     """How many environments there are, and the spaces of one."""
     if isinstance(env, gymnasium.vector.VectorEnv):
-        return env.num_envs, env.single_observation_space, env.single_action_space
-    if hasattr(env, "__len__"):  # EnvPool
-        return len(env), env.observation_space, env.action_space
+        return env.num_envs, _unbounded(env.single_observation_space), env.single_action_space
+    if hasattr(env, "__len__"):  # an older EnvPool
+        return len(env), _unbounded(env.observation_space), env.action_space
     raise RlrecError(f"--vector needs a vector environment, not a {type(env).__name__}.")
+
+
+def _unbounded(space: Any) -> Any:
+    """Mends a space without bounds, which EnvPool declares as holding all positive floats."""
+    if type(space) is gymnasium.spaces.Dict:
+        return gymnasium.spaces.Dict([(key, _unbounded(each)) for key, each in space.items()])
+    if type(space) is gymnasium.spaces.Box and space.dtype.kind == "f" and space.low.size:
+        limits = np.finfo(space.dtype)
+        if (space.low == limits.tiny).all() and (space.high == limits.max).all():
+            return gymnasium.spaces.Box(-np.inf, np.inf, space.shape, space.dtype.type)
+    return space
 
 
 def autoreset_mode(env: Any, given: str | None) -> str:

@@ -13,7 +13,12 @@ from rlrec.base.errors import USERS_ERRORS
 from rlrec.base.generators import seed_globals
 from rlrec.envs.batched.batches import lanes_and_spaces, vector_layers
 from rlrec.envs.batched.envpool import EnvPool
-from rlrec.envs.batched.gymnasiums import AtariGames, CartPoles, SingleEnvsTogether
+from rlrec.envs.batched.gymnasiums import (
+    AtariGames,
+    CartPoles,
+    SingleEnvsInTurn,
+    SingleEnvsTogether,
+)
 from rlrec.envs.batched.making import own_setting
 from rlrec.envs.batched.simulator import (
     ROUNDS_IN_A_ROW,
@@ -31,6 +36,7 @@ _KNOWN = {
     "ale_py.vector_env.AtariVectorEnv": AtariGames,
 }
 """Adapters by the class that they drive, when it has no wrapper and is no subclass."""
+_OF_SINGLE_ENVS = {SyncVectorEnv: SingleEnvsInTurn, AsyncVectorEnv: SingleEnvsTogether}
 _TRIAL_STEPS = 4
 
 
@@ -53,8 +59,9 @@ def choose_adapter(
         return Chosen(EnvPool(env, build, mode))
     # Gymnasium 1.0 cannot reset single lanes.
     has_masks = hasattr(gymnasium.vector, "AutoresetMode")
-    can_restart = has_masks and type(env) in (SyncVectorEnv, AsyncVectorEnv)
-    by_reset = (SingleEnvsTogether if can_restart else Simulator)(env, build, mode)
+    by_reset = (_OF_SINGLE_ENVS.get(type(env), Simulator) if has_masks else Simulator)(
+        env, build, mode
+    )
     if running_statistics(env):
         return Chosen(by_reset, repeats=False)
     trials = _Trials(env, options)
@@ -99,9 +106,13 @@ class _Trials:
         seed_globals(seed)
         self._space.seed(0)
         seen = [snapshot(simulator.begin(seed, self._options)[0])]
+        is_running = np.ones(self._lanes, bool)
         for _ in range(_TRIAL_STEPS):
             actions = stack_rows(self._space, [self._space.sample()] * self._lanes)
-            seen.append(snapshot(simulator.step(actions, np.ones(self._lanes, bool))[:2]))
+            observations, rewards, *ends, _ = simulator.step(actions, is_running)
+            seen.append(snapshot((observations, rewards)))
+            is_running &= ~np.logical_or(*map(np.asarray, ends)).reshape(-1)
+        simulator.errors.clear()
         return seen
 
     @contextlib.contextmanager

@@ -1,15 +1,27 @@
 """The adapters of the vector environments that come with Gymnasium and with ALE."""
 
+import contextlib
 import copy
+from collections.abc import Callable
+from typing import Any
 
+import gymnasium
 import numpy as np
 
-from rlrec.envs.batched.simulator import ROUNDS_IN_A_ROW, Build, Reset, ResetOptions, Simulator
+from rlrec.base.errors import USERS_ERRORS
+from rlrec.envs.batched.simulator import (
+    ROUNDS_IN_A_ROW,
+    Build,
+    Reset,
+    ResetOptions,
+    Simulator,
+    Step,
+)
 from rlrec.values.snapshot import snapshot
 
 
 class SingleEnvsTogether(Simulator):
-    """Drives a `SyncVectorEnv` or an `AsyncVectorEnv`, which can reset a lane with its own seed."""
+    """Drives an `AsyncVectorEnv`, which can reset a lane with a seed of its own."""
 
     restart_steps = 4096
 
@@ -18,6 +30,58 @@ class SingleEnvsTogether(Simulator):
         mask = np.array([seed is not None for seed in own_seeds])
         self._to_reset[lanes] = False
         return self.env.reset(seed=own_seeds, options={**snapshot(options), "reset_mask": mask})
+
+
+class SingleEnvsInTurn(SingleEnvsTogether):
+    """Drives a `SyncVectorEnv`. Only running lanes are stepped, and an error ends only its own."""
+
+    is_running: list[bool]
+
+    def begin(self, seed: int, options: ResetOptions) -> Reset:
+        if self.env is None:
+            self.env = self._build(None)
+        if not isinstance(self.env.envs[0], _GuardedLane):
+            makers = enumerate(zip(self.env.envs, self.env.env_fns))
+            self.env.envs = [_GuardedLane(env, make, lane, self) for lane, (env, make) in makers]
+        return super().begin(seed, options)
+
+    def step(self, actions: Any, is_running: np.ndarray) -> Step:
+        self.is_running = is_running.tolist()
+        return super().step(actions, is_running)
+
+
+class _GuardedLane(gymnasium.Wrapper):
+    """Stands still between episodes, and tells the adapter of an error in place of raising it."""
+
+    def __init__(
+        self, env: gymnasium.Env, make: Callable[[], Any], lane: int, adapter: SingleEnvsInTurn
+    ) -> None:
+        super().__init__(env)
+        self._make, self._lane, self._adapter = make, lane, adapter
+        self._observation, self._has_failed = copy.deepcopy(env.observation_space).sample(), False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is None:  # an automatic reset, whose episode nobody records
+            return self._observation, {}
+        if self._has_failed:  # it may be in any state
+            with contextlib.suppress(Exception):
+                self.env.close()
+            self.env, self._has_failed = self._make(), False
+        try:
+            self._observation, info = self.env.reset(seed=seed, options=snapshot(options or None))
+        except USERS_ERRORS as error:
+            self._adapter.errors[self._lane], self._has_failed, info = error, True, {}
+        return self._observation, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if self._adapter.is_running[self._lane] and not self._has_failed:
+            try:
+                self._observation, *_ = result = self.env.step(action)
+            except USERS_ERRORS as error:
+                self._adapter.errors[self._lane], self._has_failed = error, True
+            else:
+                return result
+        return self._observation, 0.0, False, False, {}
 
 
 class CartPoles(Simulator):

@@ -41,6 +41,8 @@ class Simulator:
         self._to_reset = np.zeros(self.lanes, bool)
         """The lanes that have ended, in a simulator that does not reset them by itself."""
         self._options: ResetOptions = {}
+        self.errors: dict[int, BaseException] = {}
+        """What single lanes have raised, if the adapter can tell. The caller empties it."""
 
     def begin(self, seed: int, options: ResetOptions) -> Reset:
         """Resets all lanes for the round that has this seed."""

@@ -48,7 +48,7 @@ class RepeatProbe:
         shapes = [leaf.shape or () for leaf in leaves(setup.observation_space, "").values()]
         self.samples_wanted = MAX_SAMPLES if sum(map(math.prod, shapes)) < _LARGE_OBSERVATION else 1
         # Atari is known to repeat, and one more seeded reset takes long.
-        if is_atari(setup.env) or not setup.is_probed:
+        if not setup.is_probed or is_atari(setup.env):
             self.samples_wanted = 0
         self._has_checked_reset = False
         self.has_lost_an_instance = False

@@ -9,8 +9,7 @@ import numpy as np
 
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.schedule import QUIET_SECONDS, Assignment, EpisodeQueue
-from rlrec.recording.units import Unit
-from rlrec.recording.vector.actor import PolicyActor
+from rlrec.recording.vector.actor import Actor, PolicyActor
 from rlrec.recording.vector.buffer import VectorBuffer
 from rlrec.recording.vector.rollout import Lineup, Rollout
 from rlrec.recording.vector.setup import VectorSetup
@@ -26,7 +25,7 @@ class VectorLoop:
         self._plan, self._encoder, self._segmenter = plan, encoder, segmenter
         self._stack = contextlib.ExitStack()
         self._setup: VectorSetup | None = None
-        """The source that the buffer, the tracker and the actor are now for."""
+        """The source that the tracker and its buffer are now for."""
 
     def __enter__(self) -> Self:
         return self
@@ -46,13 +45,9 @@ class VectorLoop:
         """A simulator's constructor is checked only by the trials of workers and shards."""
 
     def run(self, queue: EpisodeQueue) -> None:
-        units = self._plan.units
-        assert units is not None
         while not queue.done and (assignment := queue.take()):
-            unit = units.unit_of(assignment.number)
-            setup = self._turn_to(unit.setup)
-            lineup = self._lineup(setup, unit, assignment)
-            self._record(Rollout(setup, self._tracker, self._actor, lineup), lineup, queue)
+            setup, actor, lineup = self._prepare(assignment)
+            self._record(Rollout(setup, self._tracker, actor, lineup), lineup, queue)
 
     def _turn_to(self, index: int) -> VectorSetup:
         """Sources take turns with one buffer's worth of memory."""
@@ -63,27 +58,28 @@ class VectorLoop:
             buffer = VectorBuffer(setup.lanes, self._encoder, self._segmenter)
             self._stack.enter_context(buffer)
             self._tracker = EpisodeTracker(setup.env, setup.mode, buffer, plan.options.infos)
-            isolates = plan.options.max_failures > 0
-            self._actor = PolicyActor(
-                setup, self._tracker, setup.policy, plan.idle[index], isolates
-            )
             self._setup = setup
         return setup
 
-    def _lineup(self, setup: VectorSetup, unit: Unit, assignment: Assignment) -> Lineup:
+    def _prepare(self, assignment: Assignment) -> tuple[VectorSetup, Actor, Lineup]:
+        """The simulator, what acts in it, and which of the unit's episodes it runs and records."""
         plan = self._plan
+        assert plan.units is not None
+        unit = plan.units.unit_of(assignment.number)
+        setup, may_fail = self._turn_to(unit.setup), plan.options.max_failures > 0
+        actor = PolicyActor(setup, self._tracker, setup.policy, plan.idle[unit.setup], may_fail)
         runs = is_wanted = np.isin(unit.numbers, assignment.numbers)
         # An error ends all that is under way, so what is under way must not depend on the request.
-        may_skip = setup.simulator.has_independent_lanes and not plan.options.max_failures
+        may_skip = setup.simulator.has_independent_lanes and not may_fail
         if not may_skip or setup.policy.runs_user_code:
             runs = np.ones_like(is_wanted)
-        elif self._actor.random:  # its draws go by the step of the unit
+        elif actor.random:  # its draws go by the step of the unit
             runs = np.logical_or.accumulate(is_wanted[::-1])[::-1]
         own_options = None
         if setup.recipe.reset_options_from:
             own_options = functools.partial(plan.options_of, setup=unit.setup)
         seed, limits = plan.seed_of(unit.numbers.item(0)), is_wanted * assignment.limit
-        return Lineup(seed, unit.numbers, limits, runs, unit.setup, own_options)
+        return setup, actor, Lineup(seed, unit.numbers, limits, runs, unit.setup, own_options)
 
     def _record(self, rollout: Rollout, lineup: Lineup, queue: EpisodeQueue) -> None:
         is_open = lineup.limits > 0

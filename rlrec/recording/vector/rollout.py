@@ -100,22 +100,29 @@ class Rollout:
         self._tracker.see_reset(self._all, observations, infos)
         self._actor.see_step(infos)
         is_begun = (self._rounds == first) & (self._lineup.own_options is None)
+        for lane in self._all[~is_begun].tolist():  # that reset was not of their episodes
+            self._simulator.errors.pop(lane, None)
         self._start(self._all[is_begun], infos)
         self._restart(self._all[~is_begun])
 
     def _step(self) -> None:
         tracker = self._tracker
         try:
-            actions, outputs, errors = self._actor.act()
+            actions, outputs, of_policy = self._actor.act()
         except USERS_ERRORS as error:
             raise _BatchFailed("the policy") from error
-        for lane, cause in errors.items():
+        for lane, cause in of_policy.items():
             self._fail(lane, f"at step {tracker.lengths[lane]} the policy", cause)
         kept_actions, was_recorded = tracker.copy_actions(actions), tracker.numbers >= 0
         try:
             *_, infos = result = self._simulator.step(actions, tracker.is_running)
         except USERS_ERRORS as error:
             raise _BatchFailed("the simulator's step") from error
+        failed = list(of_policy)
+        while self._simulator.errors:
+            lane, cause = self._simulator.errors.popitem()
+            self._fail(lane, f"step {tracker.lengths[lane]}", cause)
+            failed.append(lane)
         ended = tracker.step(kept_actions, result, outputs)
         self._actor.see_step(infos)
         if (delay := self._setup.recipe.end_on_success) is not None:
@@ -126,8 +133,8 @@ class Rollout:
             ended = np.union1d(ended, self._truncate(due))
         if len(ended):
             self._note_ends(ended[was_recorded[ended]])
-        if errors:
-            ended = np.union1d(ended, list(errors)).astype(int)
+        if failed:
+            ended = np.union1d(ended, failed)
         if len(ended) and self._wanted:
             self._rounds[ended] = self._next_round_of(ended)
             self._restart(ended)
@@ -209,6 +216,12 @@ class Rollout:
             Start(seed, lineup.source, info, stored_options, task) for seed, info, task in own
         ]
         tracker.buffer.starts.update(zip(numbers[is_wanted].tolist(), starts))
+        if errors := self._simulator.errors:
+            failed = np.array(sorted(errors))
+            for lane in failed.tolist():
+                self._fail(lane, "reset", errors.pop(lane))
+            self._rounds[failed] = self._next_round_of(failed)
+            self._restart(failed)
 
     def _tasks(self, lanes: np.ndarray, infos: Any) -> Iterator[str | None]:
         tracker, turn = self._tracker, Turn()
@@ -216,7 +229,8 @@ class Rollout:
             turn.observation = map_leaves(operator.itemgetter(lane), tracker.observations())
             turn.info = info
             try:
-                yield task_of(turn, self._setup.recipe.task_from or "")
+                is_reset = lane not in self._simulator.errors
+                yield task_of(turn, self._setup.recipe.task_from or "") if is_reset else None
             except RlrecError as error:
                 self._note_failure(lane, f"--task-from found {error}", error)
                 tracker.numbers[lane], self._pauses_at[lane] = -1, self._cap  # it runs on

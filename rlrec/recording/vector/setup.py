@@ -23,6 +23,9 @@ _TAKE_A_SEED = "Let its reset use the argument seed, or let its factory take see
 class VectorSetup(RunSetup):
     """Its `env` is a vector environment, which is only looked at. `simulator` steps it."""
 
+    is_probed = False
+    seeded_builder = None
+
     def __init__(self, recipe: Recipe, lanes: int, notify: Notify) -> None:
         self.lanes = lanes
         # Simulators seed their lanes with this plus 0, 1, 2 and so on, and want 31 bits.

@@ -162,11 +162,16 @@ def test_an_agents_view_keeps_the_frames(tmp_path):
 
 
 @pytest.mark.parametrize("spec", ["scale-actions", f"{__file__}:Deltas"], ids=["scaled", "deltas"])
-@pytest.mark.filterwarnings("ignore:The replay lacks the filters")
-def test_replay_refuses_actions_that_it_would_get_wrong(tmp_path, spec):
+def test_a_replay_undoes_the_filters_of_actions(tmp_path, spec):
     dataset = record(tmp_path / "a.h5", filters=[spec])
-    with pytest.raises(rlrec.RlrecError, match="cannot (be undone|give back)"):
-        rlrec.replay(dataset, tmp_path / "b.h5", trust_code=True)
+    options = {"trust_code": True, "filters": [spec]}
+    again, raw = rlrec.replay(dataset, tmp_path / "b.h5", **options), record(tmp_path / "c.h5")
+    assert dataset.digest != raw.digest
+    with pytest.warns(rlrec.RlrecWarning, match="lacks the filters"):
+        undone = rlrec.replay(dataset, tmp_path / "d.h5", trust_code=True)
+    for path in ("log_probs", "actions/steady"):
+        np.testing.assert_allclose(undone.column(path), raw.column(path), atol=1e-5)
+        np.testing.assert_allclose(again.column(path), dataset.column(path), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,104 @@
+"""Stored actions as an environment takes them again.
+
+Storage keeps an action's value but not its dtype, which an environment's rounding follows. So each
+dtype that the policy may have used gets a try.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrec.base.tree import map_leaves
+from rlrec.datasets.contents import Contents
+from rlrec.filters.chain import FilterChain
+from rlrec.filters.rows import row_of
+from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Turn
+from rlrec.values.columns import ACTIONS, Block, Schema, paths_under
+from rlrec.values.packing import unpack_batch
+from rlrec.values.spaces import leaves
+
+_MOST_BLOCK_ROWS = 4096
+ActionForm = Callable[[Any, Any, int], Any]
+"""Takes a space, a batch of stored actions and a row, and gives that action."""
+
+
+def _as_stored(space: Any, batch: Any, row: int, floats: Any = None) -> Any:
+    if type(space) is spaces.Discrete and batch.dtype == space.dtype:  # the usual, and quicker
+        return batch[row]
+
+    def pick(leaf: np.ndarray, member: Any) -> Any:
+        if not isinstance(member, spaces.Box):
+            return row_of(member, leaf, row)
+        return np.array(leaf[row], floats if leaf.dtype.kind == "f" else None)
+
+    return map_leaves(pick, batch, space)
+
+
+def _as_float64(space: Any, batch: Any, row: int) -> Any:
+    return _as_stored(space, batch, row, np.float64)
+
+
+def action_forms(space: Any, schema: Schema) -> list[ActionForm]:
+    forms: list[ActionForm] = [_as_stored]
+    for path, leaf in leaves(space, ACTIONS).items():
+        if isinstance(leaf, spaces.Box) and leaf.dtype.kind == "f":
+            widened = schema[path].dtype != leaf.dtype.name
+            if widened or leaf.dtype != np.float64:
+                forms.append(row_of if widened else _as_float64)
+    return list(dict.fromkeys(forms))
+
+
+def stored_actions(space: Any, block: Block) -> Any:
+    """As a batch. An absent agent has zeros, which its environment does not read."""
+    bare = {path: block[path]._replace(mask=None) for path in paths_under(block, ACTIONS)}
+    return unpack_batch(space, bare, ACTIONS)
+
+
+class StoredActions(Policy):
+    """Takes the stored actions in a single environment. An episode's number is its index."""
+
+    # So that the global generators are seeded for each episode, as they may have been at first.
+    runs_user_code = True
+
+    def __init__(
+        self,
+        contents: Contents,
+        reading: AbstractContextManager,
+        filters_of: Callable[[int], FilterChain],
+    ) -> None:
+        """`reading` is held while the view is read. `filters_of` takes an episode's number."""
+        self._contents, self._view, self._space = contents, contents.view, contents.action_space
+        self._reading, self._filters_of = reading, filters_of
+        self.forms = action_forms(self._space, self._view.schema)
+        """The first is the one that is taken."""
+        self._paths = paths_under(self._view.schema, ACTIONS)
+        self._block_rows = min(_MOST_BLOCK_ROWS, self._view.block_rows(self._paths))
+        self._block = functools.lru_cache(2)(self._read_block)
+
+    def _read_block(self, index: int) -> Any:
+        start = index * self._block_rows
+        with self._reading:
+            stop = min(start + self._block_rows, self._view.steps)
+            return stored_actions(self._space, self._view.read_steps(start, stop, self._paths))
+
+    def start(self, turn: Turn) -> None:
+        chain = self._filters_of(turn.number)
+        restore = chain.start().restore_action if "actions" in chain.changes else None
+        turn.state = self._view.offsets.item(turn.number), restore
+
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+        (turn,) = turns
+        first_row, restore = turn.state
+        index, row = divmod(first_row + turn.step, self._block_rows)
+        action = self.forms[0](self._space, self._block(index), row)
+        if agents := self._contents.agents:
+            acting = turn.own_environment("A replay").get_wrapper_attr("agents")
+            action = {agent: action[agent] if agent in acting else None for agent in agents}
+        return ((restore(action) if restore else action, NO_OUTPUTS),)
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [dict(source["policy"]) for source in self._contents.manifest.sources]

@@ -1,0 +1,163 @@
+"""Running stored episodes of a batched simulator again, each in its round and its lane."""
+
+import itertools
+import tempfile
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
+from rlrec.base.plain import from_plain
+from rlrec.base.private_paths import with_home
+from rlrec.base.tree import flatten, map_leaves
+from rlrec.datasets.view import View
+from rlrec.filters.chain import FilterChain
+from rlrec.options.declare import options_of
+from rlrec.options.recipe import Behaviour
+from rlrec.policies.make import BUILT_IN, make_policy
+from rlrec.policies.policy import Policy
+from rlrec.recording.reruns.actions import stored_actions
+from rlrec.recording.reruns.plan import RerunPlan
+from rlrec.recording.schedule import Assignment
+from rlrec.recording.vector.actor import Acted, Actor, PolicyActor
+from rlrec.recording.vector.loop import VectorLoop
+from rlrec.recording.vector.rollout import Lineup
+from rlrec.recording.vector.setup import VectorSetup
+from rlrec.recording.vector.tracker import EpisodeTracker
+from rlrec.values.columns import ACTIONS, NUMBERS, paths_under
+from rlrec.writing.encoder import Encoder
+from rlrec.writing.segmenter import Segmenter
+
+
+class StoredLanes(VectorLoop):
+    """Gives each stored episode's lane the stored actions. The other lanes are idle.
+
+    That is enough unless lanes bear on each other, as when they share a generator. Then the
+    episodes that the dataset lacks must run too, under the policy that the recipe names.
+    """
+
+    _plan: RerunPlan
+    runs_policy = False
+    """Whether the recorded policy acts in the other lanes."""
+
+    def __init__(self, plan: RerunPlan, encoder: Encoder, segmenter: Segmenter) -> None:
+        super().__init__(plan, encoder, segmenter)
+        self._policies: dict[int, Policy] = {}
+        self.why_no_policy: dict[int, str] = {}
+        """By setup, a clause on why its policy could not be loaded."""
+
+    def can_use_policy(self, index: int) -> bool:
+        """Whether the recorded policy could make a difference, and can be loaded."""
+        setup = self._turn_to(index)
+        if not (setup.simulator.has_independent_lanes or index in self._policies):
+            try:
+                self._policies[index] = self._recorded_policy(index)
+            except USERS_ERRORS as error:
+                self.why_no_policy[index] = (
+                    f"it was not loaded: {describe_error(error).rstrip('.')}"
+                )
+        return index in self._policies
+
+    def _prepare(self, assignment: Assignment) -> tuple[VectorSetup, Actor, Lineup]:
+        plan, episodes = self._plan, np.array(assignment.numbers)
+        index = plan.setup_of(assignment.number)
+        setup = self._turn_to(index)
+        numbers, limits = np.full((setup.rounds, setup.lanes), -1), plan.view.lengths[episodes]
+        places = plan.seeds[episodes] % numbers.size
+        numbers.flat[places] = episodes
+        all_limits = np.zeros_like(numbers)
+        all_limits.flat[places] = limits
+        others, first_number = Actor(setup, self._tracker), 0
+        with plan.reading:
+            view = plan.view.select(episodes)
+            actions = _actions_of(view, plan.recorded_chain(index))
+            if self.runs_policy:
+                policy = self._policies[index]
+                others = PolicyActor(setup, self._tracker, policy, plan.idle[index])
+                first_number = int(view.column(NUMBERS).values[0] - places[0])
+        first_rows = np.zeros(numbers.size, int)
+        first_rows[places] = view.offsets[:-1]
+        actor = _StoredActor(setup, self._tracker, others, actions, first_rows, first_number)
+
+        def own_options(number: int) -> tuple[Any, Any]:
+            return plan.options_of(number, index) if number >= 0 else (None, None)
+
+        seed = plan.seed_of(assignment.number) - int(places[0])
+        runs = (numbers >= 0) | self.runs_policy
+        has_options = plan.has_own_options(episodes)
+        return (
+            setup,
+            actor,
+            Lineup(seed, numbers, all_limits, runs, 0, own_options if has_options else None),
+        )
+
+    def _recorded_policy(self, index: int) -> Policy:
+        setup, trust = self._plan.setups[index], self._plan.trust
+        recipe = with_home(self._plan.recorded[index]["recipe"])
+        names = (each.name for each in options_of(Behaviour))
+        given = {name: from_plain(recipe[name]) for name in names if name in recipe}
+        if not trust.code and (named := set(given["policy"]) - BUILT_IN.keys()):
+            raise RlrecError(f"{min(named)} needs --trust-code")
+        return make_policy(replace(setup.recipe, **given), setup.task)
+
+
+class _StoredActor(Actor):
+    """Puts the stored actions into the batches of another actor."""
+
+    def __init__(
+        self,
+        setup: VectorSetup,
+        tracker: EpisodeTracker,
+        others: Actor,
+        actions: Any,
+        first_rows: np.ndarray,
+        first_number: int,
+    ) -> None:
+        """`first_rows` has, for each episode of the unit, where its actions begin."""
+        self._tracker, self._others, self._actions = tracker, others, actions
+        self._first_rows, self._first_number = first_rows, first_number
+        self._lane_rows = np.zeros(setup.lanes, int)
+
+    def begin_unit(self, seed: int) -> None:
+        self._others.begin_unit(seed)
+
+    def see_step(self, infos: Any) -> None:
+        self._others.see_step(infos)
+
+    def see_starts(
+        self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: Any
+    ) -> None:
+        places = seeds % len(self._first_rows)
+        self._lane_rows[lanes] = self._first_rows[places]
+        self._others.see_starts(lanes, self._first_number + places, seeds, infos)
+
+    def act(self) -> Acted:
+        lanes = (self._tracker.numbers >= 0).nonzero()[0]
+        rows, actions = (self._lane_rows + self._tracker.lengths)[lanes], self._others.act().actions
+        map_leaves(
+            lambda batch, stored: batch.__setitem__(lanes, stored[rows]), actions, self._actions
+        )
+        return Acted(actions)
+
+
+def _actions_of(view: View, chain: FilterChain) -> Any:
+    """All the actions of some episodes as the simulator took them, in temporary files."""
+
+    def room_for(rows: np.ndarray) -> np.ndarray:
+        shape = view.steps, *rows.shape[1:]
+        if rows.dtype.hasobject or not rows.size:
+            return np.empty(shape, rows.dtype)
+        with tempfile.TemporaryFile() as file:
+            return np.asarray(np.memmap(file, rows.dtype, "w+", shape=shape))
+
+    whole, paths = None, paths_under(view.schema, ACTIONS)
+    bounds = view.offsets.tolist() if "actions" in chain.changes else [0, view.steps]
+    for start, stop in itertools.pairwise(bounds):
+        filters = chain.start()  # each episode has its own
+        for first, block in view.step_blocks(paths, start, stop):
+            actions = filters.restore_actions(stored_actions(chain.action_space, block))
+            whole = map_leaves(room_for, actions) if whole is None else whole
+            for into, rows in zip(flatten(whole, "").values(), flatten(actions, "").values()):
+                into[first : first + len(rows)] = rows
+    return whole

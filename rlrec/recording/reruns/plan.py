@@ -1,0 +1,196 @@
+"""The plan of a run whose episodes are those of a dataset."""
+
+import functools
+import json
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlrec.base.errors import Notify
+from rlrec.base.plain import from_plain, to_plain
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.manifest import Source
+from rlrec.datasets.provenance import canonical, specs_changing, transformed
+from rlrec.envs.rebuild import Trust, settings_of, usable
+from rlrec.filters.chain import FilterChain
+from rlrec.options.recipe import EnvSettings, Recipe
+from rlrec.options.run import CollectOptions
+from rlrec.recording.plan import RunPlan
+from rlrec.recording.reruns.actions import StoredActions
+from rlrec.recording.schedule import NO_LIMIT, Assignment, LaterInUnit
+from rlrec.recording.setup import RunSetup
+from rlrec.values.columns import ACTIONS, MINARI_OPTIONS, RESET_OPTIONS, SEEDS, SOURCES
+
+_STEPS_AT_ONCE = 4096
+
+
+def why_not_rebuilt(source: Source) -> str | None:
+    """A clause on why a source's episodes cannot be run again, if they cannot."""
+    if not source["recipe"].get("env"):
+        return "the dataset does not say how to make the environment"
+    if "agent" in source:
+        return "it holds the actions of only one of the agents"
+    if transformed(source, ACTIONS):
+        return "a transform changed the actions"
+    return None
+
+
+def environment_of(source: Source) -> str:
+    """Equal for sources whose episodes ran in one environment, as those of a mixture do."""
+    return canonical(list(map(source.get, ("recipe", "seed", "transformed"))))
+
+
+class RerunPlan(RunPlan):
+    """Deals the stored episodes with their seeds and options. A number is an index in the dataset.
+
+    The setups are the recorder's own, so the seeding and the cap are those of the recording.
+    """
+
+    policy: StoredActions
+    can_be_tried = False  # each of its steps is checked against the dataset
+    batch_size = 1
+    units = None
+
+    def __init__(
+        self,
+        contents: Contents,
+        trust: Trust,
+        notify: Notify,
+        options: CollectOptions | None = None,
+    ) -> None:
+        self.contents, self.trust, self.view = contents, trust, contents.view
+        self.reading = threading.RLock()
+        """Owns the view, which the step loop and the packing thread both read."""
+        self.seeds, self._sources = (self.view.column(path).values for path in (SEEDS, SOURCES))
+        self._options = self._stored_options()
+        self.starting: int | None = None
+        """The episode that was last about to be reset."""
+        env = contents.manifest.sources[self._sources[0]]["recipe"]["env"]
+        super().__init__(options or CollectOptions(env=env, episodes=len(self.view)), notify)
+
+    def _stored_options(self) -> np.ndarray:
+        """Each episode's reset options as JSON, or empty text. It raises unless all are trusted."""
+        texts = np.full(len(self.view), "", object)
+        for path in (MINARI_OPTIONS, RESET_OPTIONS):
+            if path in self.view.schema and (column := self.view.column(path)).is_json:
+                texts = np.where(column.values != "", column.values, texts)
+        for text in filter(None, set(texts)):
+            self._parsed(text)
+        return texts
+
+    def _parsed(self, text: str) -> Any:
+        return from_plain(usable({"reset_options": json.loads(text)}, self.trust)["reset_options"])
+
+    def _set_up(self) -> None:
+        self._chains: dict[int, FilterChain] = {}
+        self.policy = StoredActions(
+            self.contents, self.reading, lambda number: self.recorded_chain(self.setup_of(number))
+        )
+        built: dict[str, int] = {}
+        self._setup_of_source: dict[int, int] = {}
+        self.recorded: list[Source] = []
+        """For each setup, a source that ran in it."""
+        for number in np.unique(self._sources).tolist():
+            source = self.contents.manifest.sources[number]
+            if (key := environment_of(source)) not in built:
+                built[key] = len(self.setups)
+                self.recorded.append(source)
+                self.setups.append(self._rebuilt(source))
+            self._setup_of_source[number] = built[key]
+
+    def _rebuilt(self, source: Source) -> RunSetup:
+        stored = source["recipe"]
+        recipe = Recipe(
+            **vars(self.settings_for(source)),
+            policy=(_never_acts,),
+            filters=self.options.filters,
+            seed=source.get("seed") or 0,
+            vector=bool(stored.get("vector")),
+            autoreset_mode=stored.get("autoreset_mode"),
+        )
+        if recipe.vector:
+            from rlrec.recording.vector.setup import VectorSetup
+
+            setup: RunSetup = VectorSetup(recipe, stored["vector"], self.notify)
+        else:
+            setup = RunSetup(recipe, self.notify)
+        setup.is_probed = False  # each step is checked against the dataset
+        setup.has_cap = source.get("seed") is not None  # another's loop had none
+        return setup
+
+    def settings_for(self, source: Source) -> EnvSettings:
+        """The environment that a source's episodes run in. A subclass can add to it."""
+        return settings_of(source["recipe"], self.trust)
+
+    def recorded_filters(self, setup: int) -> list[str]:
+        return usable(self.recorded[setup]["recipe"], self.trust).get("filters", [])
+
+    def recorded_chain(self, setup: int) -> FilterChain:
+        """The filters that the stored episodes went through, as far as they fit the setup."""
+        if setup not in self._chains:
+            specs = self.recorded_filters(setup)
+            if not self.is_as_recorded(setup):
+                specs = specs_changing(specs, ACTIONS)
+            self._chains[setup] = FilterChain(specs, *self.setups[setup].chain.given_spaces)
+        return self._chains[setup]
+
+    def is_as_recorded(self, setup: int) -> bool:
+        """Whether nothing has been added to an environment that changes what it gives."""
+        return True
+
+    def setup_of(self, number: int) -> int:
+        return self._setup_of_source[self._sources.item(number)]
+
+    def seed_of(self, number: int) -> int:
+        return self.seeds.item(number)
+
+    def has_own_options(self, episodes: np.ndarray) -> bool:
+        return any(self._options[episodes])
+
+    def options_of(self, number: int, setup: int) -> tuple[Any, Any]:
+        self.starting = number
+        options = self._parsed(text) if (text := self._options[number]) else None
+        return options, options and to_plain(options)
+
+    @functools.cached_property
+    def _units(self) -> dict[int, list[int]]:
+        """For each episode of a batched simulator, the stored ones that run together with it."""
+        units, seen = defaultdict(list), Counter[tuple[int, int]]()
+        batched = [
+            s for s, setup in self._setup_of_source.items() if self.setups[setup].recipe.vector
+        ]
+        sizes = {
+            setup: self.setups[setup].rounds * self.setups[setup].batch_size(None)
+            for setup in map(self._setup_of_source.__getitem__, batched)
+        }
+        for number in np.flatnonzero(np.isin(self._sources, batched)).tolist():
+            setup, seed = self.setup_of(number), self.seed_of(number)
+            seen[setup, seed] += 1  # a dataset can hold an episode twice
+            units[setup, seed // sizes[setup], seen[setup, seed]].append(number)
+        return {number: unit for unit in units.values() for number in unit}
+
+    @property
+    def later_in_unit(self) -> LaterInUnit:
+        return lambda number, until: [n for n in self._units.get(number, ()) if n > number]
+
+    def backwards(self) -> Iterator[Assignment]:
+        """All the episodes in groups, last to first, so that each follows others than it did."""
+        if self._units:
+            units = {unit[0]: unit for unit in self._units.values()}
+            yield from (Assignment(0, NO_LIMIT).only(unit) for unit in reversed(units.values()))
+            return
+        # The first is alone, since it finds the form of the actions.
+        stop, count = len(self.view), 1
+        while stop:
+            first, *others = reversed(range(max(0, stop - count), stop))
+            yield Assignment(first, NO_LIMIT, others=others)
+            stop -= 1 + len(others)
+            earliest = self.view.offsets.searchsorted(self.view.offsets[stop] - _STEPS_AT_ONCE)
+            count = max(1, stop - int(earliest))
+
+
+def _never_acts(observation: Any) -> None:
+    """As a script, it has the setup seed the global generators for each episode."""
