@@ -1,7 +1,7 @@
 """Judging recorded episodes, so that only those that meet the conditions reach the sink."""
 
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -126,8 +126,8 @@ class JudgedQueue:
             return assignment._replace(is_draft=True)
         return assignment
 
-    def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        self._unjudged += 1
+    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
+        self._unjudged += len(numbers)
 
     def failed(self, failure: Failure) -> None:
         self._taken.pop(failure.episode, None)
@@ -152,6 +152,6 @@ class JudgedQueue:
                     "is judged as it is stored, and from now on every attempt is rendered.",
                 )
             if meets:
-                self._inner.finished(number, steps, False)
+                self._inner.finished([number], [steps])
             else:
                 self._inner.rejected(number)

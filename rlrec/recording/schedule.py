@@ -88,7 +88,9 @@ class EpisodeQueue(Protocol):
     def done(self) -> bool: ...
 
     def take(self) -> Assignment | None: ...
-    def finished(self, number: int, steps: int, unfinished: bool) -> None: ...
+    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
+        """Takes some episodes that have ended. `cut` has those that their limit has ended."""
+
     def failed(self, failure: Failure) -> None: ...
 
 
@@ -205,9 +207,22 @@ class Schedule:
         self._enter(number, REJECTED)
         self._settle()
 
-    def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        self._enter(number, Result(steps, unfinished))
+    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
+        if len(numbers) > 1 and not cut and self._are_next(numbers, steps := sum(lengths)):
+            self._running.difference_update(numbers)
+            self.settled, self.steps = numbers[-1] + self._stride, self.steps + steps
+            self.episodes += len(numbers)
+        else:
+            unfinished = set(cut) if cut else ()
+            for number, steps in zip(numbers, lengths):
+                self._enter(number, Result(steps, number in unfinished))
         self._settle()
+
+    def _are_next(self, numbers: list[int], steps: int) -> bool:
+        """Whether all these can be settled at once, which a fast simulator would feel."""
+        if self.done or self.wanted is not None or steps > self.steps_left:
+            return False
+        return numbers == list(range(self.settled, self.stop, self._stride)[: len(numbers)])
 
     def failed(self, failure: Failure) -> None:
         self._enter(failure.episode, Result(failure.step, failure=failure))

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.progress import Progress, silent
@@ -56,9 +56,10 @@ class Search:
                 return assignment
         return None
 
-    def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        (schedule := self._schedule_of(number)).finished(number, steps, unfinished)
-        self._changed(schedule)
+    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
+        for number, steps in zip(numbers, lengths):  # no search has a limit that could cut one
+            (schedule := self._schedule_of(number)).finished([number], [steps])
+            self._changed(schedule)
 
     def rejected(self, number: int) -> None:
         (schedule := self._schedule_of(number)).rejected(number)

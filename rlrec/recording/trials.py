@@ -5,7 +5,7 @@ import itertools
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class Trial:
     def take(self) -> Assignment | None:
         return next(self._waiting, None)
 
-    def finished(self, number: int, steps: int, unfinished: bool) -> None:
+    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
         pass
 
     def failed(self, failure: Failure) -> None:

@@ -88,28 +88,28 @@ class CartPoles(Simulator):
     """Drives `CartPoleVectorEnv`. It cannot reset one lane, so a lane's state is copied in."""
 
     restart_steps = 8192
-    has_independent_lanes = True
+    has_independent_lanes = has_alike_lanes = True
 
     def __init__(self, env: object, build: Build, mode: str) -> None:
         super().__init__(env, build, mode)
         self._spare = copy.copy(self.env)
         """A reset gives it arrays and a generator of its own, so the lanes are left alone."""
-        self._states = np.zeros((ROUNDS_IN_A_ROW, self.lanes, 4))
-        self._seeds = np.full(ROUNDS_IN_A_ROW, -1)
-        """The round of which each row of `_states` holds the first states."""
-        self._options_of_states: ResetOptions = {}
+        self._known: tuple[int, ResetOptions] = -1, {}
+        """The row of rounds and the options for which `_states` holds first states."""
+        self._states = np.zeros((ROUNDS_IN_A_ROW * self.lanes, 4))
+        self._is_known = np.zeros(len(self._states), bool)
 
     def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> Reset:
-        if options is not self._options_of_states:
-            self._seeds[:], self._options_of_states = -1, options
-        rounds = seeds - lanes
-        rows = rounds // self.lanes % ROUNDS_IN_A_ROW
-        for seed in set(rounds[self._seeds[rows] != rounds].tolist()):
-            self._spare.reset(seed=seed, options=snapshot(options) or None)
-            row = seed // self.lanes % ROUNDS_IN_A_ROW
-            self._states[row], self._seeds[row] = self._spare.state.T, seed
-        env = self.env
-        env.state.T[lanes] = self._states[rows, lanes]
+        first_seed = (seed := seeds.item(0)) - seed % len(self._states)
+        if first_seed != self._known[0] or options is not self._known[1]:
+            self._known, self._is_known[:] = (first_seed, options), False
+        places, env = seeds - first_seed, self.env
+        while len(unknown := places[~self._is_known[places]]):
+            first = unknown.item(0) - unknown.item(0) % self.lanes
+            self._spare.reset(seed=first_seed + first, options=snapshot(options) or None)
+            own = slice(first, first + self.lanes)
+            self._states[own], self._is_known[own] = self._spare.state.T, True
+        env.state.T[lanes] = self._states.take(places, axis=0)
         env.steps[lanes], env.prev_done[lanes] = 0, False
         return env.state.T.astype(np.float32), {}
 

@@ -35,6 +35,9 @@ class Simulator:
     has_independent_lanes = False
     """Whether an episode is known to come out the same whatever the other lanes do."""
 
+    has_alike_lanes = False
+    """Whether `restart` can start any episode in any lane, and not only in that of its seed."""
+
     def __init__(self, env: Any, build: Build, mode: str) -> None:
         self.env, self._build, self._mode = env, build, mode
         self.lanes = lanes_and_spaces(env)[0]
@@ -55,8 +58,8 @@ class Simulator:
     def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> Reset:
         """Starts in some lanes the very episodes that `begin` would give these seeds.
 
-        It spares a lane the wait for its round's longest episode. The seeds are of later rounds
-        in the same row, or with other options. Only these lanes' parts of the result are read.
+        It spares a lane the wait for its round's longest episode. The seeds are of the same row of
+        rounds as the last `begin`. Only these lanes' parts of the result are read.
         """
         raise NotImplementedError
 

@@ -63,11 +63,9 @@ class StoredLanes(VectorLoop):
         plan, episodes = self._plan, np.array(assignment.numbers)
         index = plan.setup_of(assignment.number)
         setup = self._turn_to(index)
-        numbers, limits = np.full((setup.rounds, setup.lanes), -1), plan.view.lengths[episodes]
-        places = plan.seeds[episodes] % numbers.size
-        numbers.flat[places] = episodes
-        all_limits = np.zeros_like(numbers)
-        all_limits.flat[places] = limits
+        numbers = np.full(setup.rounds * setup.lanes, -1)
+        places, limits = plan.seeds[episodes] % numbers.size, np.zeros_like(numbers)
+        numbers[places], limits[places] = episodes, plan.view.lengths[episodes]
         others, first_number = Actor(setup, self._tracker), 0
         with plan.reading:
             view = plan.view.select(episodes)
@@ -89,7 +87,7 @@ class StoredLanes(VectorLoop):
         return (
             setup,
             actor,
-            Lineup(seed, numbers, all_limits, runs, 0, own_options if has_options else None),
+            Lineup(seed, numbers, limits, runs, 0, own_options if has_options else None),
         )
 
     def _recorded_policy(self, index: int) -> Policy:

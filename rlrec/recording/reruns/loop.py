@@ -68,8 +68,7 @@ class RerunLoop:
         waiting, furthest = assignment.numbers, dict[int, Failure]()
         for _ in self._ways(setup):
             attempt = self._attempt(waiting, setup)
-            for number, steps in attempt.steps.items():
-                queue.finished(number, steps, False)
+            queue.finished(list(attempt.steps), list(attempt.steps.values()))
             for number, failure in attempt.failures.items():
                 if number not in furthest or failure.step > furthest[number].step:
                     furthest[number] = failure
@@ -145,8 +144,8 @@ class Results:
     def take(self) -> Assignment | None:
         return next(self._assignments, None)
 
-    def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        self.steps[number] = steps
+    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
+        self.steps.update(zip(numbers, lengths))
 
     def failed(self, failure: Failure) -> None:
         if isinstance(failure.cause, DamagedError):

@@ -2,6 +2,7 @@
 
 import heapq
 import time
+from collections.abc import Sequence
 from typing import Any, Self
 
 import gymnasium
@@ -103,9 +104,9 @@ class _WholeUnit:
             return self._assignment._replace(number=number)
         return Assignment(number, limit=0, is_draft=True)
 
-    def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        self._wanted.remove(number)
-        self._inner.finished(number, steps, unfinished)
+    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
+        self._wanted.difference_update(numbers)
+        self._inner.finished(numbers, lengths, cut)
 
     def failed(self, failure: Failure) -> None:
         if failure.episode in self._wanted:
@@ -229,7 +230,7 @@ class ScalarLoop:
         else:
             self._release(slot)
         self._buffer.add_episode(log)
-        queue.finished(slot.number, slot.step, cut)
+        queue.finished([slot.number], [slot.step], [slot.number] if cut else ())
         return True
 
     def _end_or_go_on_unrecorded(self, slot: Slot, has_ended: bool) -> bool:

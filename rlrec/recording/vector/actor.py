@@ -46,7 +46,7 @@ class Acted(NamedTuple):
     actions: Any
     outputs: np.ndarray | None = None
     """For each lane, what the policy gave beside its action."""
-    errors: Mapping[int, BaseException] = {}
+    errors: dict[int, BaseException] | None = None
     """By lane, what the policy raised for that episode alone."""
 
 
@@ -91,6 +91,8 @@ class Actor:
         return list(map(of_resets.get, lanes, split_infos(self._step_infos, lanes, count)))
 
     def _has_masks(self) -> bool:
+        if not (self._step_infos or self._reset_infos):
+            return False
         return any(
             _MASK in infos if isinstance(infos, Mapping) else any(_MASK in (i or ()) for i in infos)
             for infos in (self._step_infos, *(infos for _, infos in self._reset_infos))
@@ -186,12 +188,8 @@ class PolicyActor(Actor):
         if self._first_observation is None:
             some_lane = int(tracker.is_running.argmax())
             self._first_observation = map_leaves(lambda rows: rows[[some_lane]], seen)
-        if len(
-            idle_lanes := (~tracker.is_running).nonzero()[0]
-        ):  # they may show anything, even NaN
-            map_leaves(
-                lambda rows, row: rows.__setitem__(idle_lanes, row), seen, self._first_observation
-            )
+        if len(idle := (~tracker.is_running).nonzero()[0]):  # they may show anything, even NaN
+            map_leaves(lambda rows, row: rows.__setitem__(idle, row), seen, self._first_observation)
         turns: list[Turn | None] = []
         if policy.needs_turns:
             running, turns = tracker.is_running.nonzero()[0].tolist(), [None] * tracker.count
@@ -199,11 +197,9 @@ class PolicyActor(Actor):
                 turns[lane] = self._turn(lane, None, info)
         actions, outputs = policy.decide(seen, tracker.lengths * tracker.is_running, turns)
 
-        def cast(rows: np.ndarray, idle: np.ndarray) -> np.ndarray:
-            return rows.astype(idle.dtype, casting="same_kind", copy=False)
-
-        actions = self._where_running(map_leaves(cast, actions, self._idle_actions))
-        return Acted(actions, text_array(outputs) if outputs else self._no_outputs)
+        actions = map_leaves(_cast, actions, self._idle_actions)
+        actions = self._where_running(actions) if len(idle) else actions
+        return Acted(actions, text_array(outputs) if outputs else None)
 
     def _act_on_turns(self) -> Acted:
         tracker = self._tracker
@@ -246,3 +242,7 @@ class PolicyActor(Actor):
                 starts = tracker.buffer.starts
                 starts[number] = starts[number]._replace(source=turn.source)
         return turn
+
+
+def _cast(rows: np.ndarray, like: np.ndarray) -> np.ndarray:
+    return rows.astype(like.dtype, casting="same_kind", copy=False)

@@ -68,18 +68,20 @@ class VectorLoop:
         unit = plan.units.unit_of(assignment.number)
         setup, may_fail = self._turn_to(unit.setup), plan.options.max_failures > 0
         actor = PolicyActor(setup, self._tracker, setup.policy, plan.idle[unit.setup], may_fail)
-        runs = is_wanted = np.isin(unit.numbers, assignment.numbers)
+        numbers = unit.numbers.ravel()
+        runs = is_wanted = np.isin(numbers, assignment.numbers)
         # An error ends all that is under way, so what is under way must not depend on the request.
         may_skip = setup.simulator.has_independent_lanes and not may_fail
         if not may_skip or setup.policy.runs_user_code:
             runs = np.ones_like(is_wanted)
-        elif actor.random:  # its draws go by the step of the unit
-            runs = np.logical_or.accumulate(is_wanted[::-1])[::-1]
+        elif actor.random:  # its draws go by the step, so the episodes before in a lane count
+            by_lane = is_wanted.reshape(-1, 1 if setup.simulator.has_alike_lanes else setup.lanes)
+            runs = np.logical_or.accumulate(by_lane[::-1])[::-1].ravel()
         own_options = None
         if setup.recipe.reset_options_from:
             own_options = functools.partial(plan.options_of, setup=unit.setup)
         seed, limits = plan.seed_of(unit.numbers.item(0)), is_wanted * assignment.limit
-        return setup, actor, Lineup(seed, unit.numbers, limits, runs, unit.setup, own_options)
+        return setup, actor, Lineup(seed, numbers, limits, runs, unit.setup, own_options)
 
     def _record(self, rollout: Rollout, lineup: Lineup, queue: EpisodeQueue) -> None:
         is_open = lineup.limits > 0
@@ -87,9 +89,8 @@ class VectorLoop:
         def report() -> None:
             ended = is_open & (rollout.steps > 0)
             is_open[ended] = False
-            results = lineup.numbers[ended], rollout.steps[ended], rollout.is_unfinished[ended]
-            for number, steps, unfinished in zip(*(each.tolist() for each in results)):
-                queue.finished(number, steps, unfinished)
+            cut = lineup.numbers[ended & rollout.is_unfinished].tolist()
+            queue.finished(lineup.numbers[ended].tolist(), rollout.steps[ended].tolist(), cut)
             while rollout.failures:
                 queue.failed(rollout.failures.pop(0))
 

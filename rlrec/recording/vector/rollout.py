@@ -11,6 +11,7 @@ from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
 from rlrec.base.generators import seed_globals
 from rlrec.base.tree import map_leaves
 from rlrec.envs.batched.batches import lanes_with_any, split_infos
+from rlrec.envs.batched.simulator import ResetOptions
 from rlrec.envs.success import SUCCESS_KEYS
 from rlrec.policies.policy import Turn
 from rlrec.recording.guarded_env import close_quietly
@@ -27,10 +28,10 @@ OwnOptions = Callable[[int], tuple[Any, Any]]
 
 
 class Lineup(NamedTuple):
-    """The episodes of a unit. Each array has a row for each round, and a column for each lane."""
+    """The episodes of a unit. Each array has an item for each, round after round."""
 
     seed: int
-    """The seed of the first round. Those of the others follow without a gap."""
+    """The seed of the first episode. Those of the others follow without a gap."""
     numbers: np.ndarray
     limits: np.ndarray
     """The most steps to record of each episode, which is 0 for one that is not wanted."""
@@ -40,6 +41,28 @@ class Lineup(NamedTuple):
     own_options: OwnOptions | None = None
 
 
+class _Turns:
+    """Says which episode of a lineup a lane runs next, by its place there. -1 stands for none."""
+
+    def __init__(self, runs: np.ndarray, lanes: int, in_any_lane: bool) -> None:
+        """Unless they can run `in_any_lane`, each episode waits for its own."""
+        if in_any_lane:
+            self._queues = np.append(runs.nonzero()[0], -1)[:, None]
+        else:
+            places = np.where(runs, np.arange(len(runs)), len(runs)).reshape(-1, lanes)
+            self._queues = np.vstack([np.sort(places, axis=0), np.full(lanes, -1)])
+            self._queues[self._queues == len(runs)] = -1
+        self._in_any_lane, self._taken = in_any_lane, np.zeros(lanes, int)
+        self._taken_by_all = 0
+
+    def take(self, lanes: np.ndarray) -> np.ndarray:
+        if self._in_any_lane:
+            first, self._taken_by_all = self._taken_by_all, self._taken_by_all + len(lanes)
+            return self._queues.take(np.arange(first, self._taken_by_all), mode="clip")
+        self._taken[lanes] += 1
+        return self._queues[self._taken[lanes] - 1, lanes]
+
+
 class _BatchFailed(Exception):
     """The simulator, or the policy on a whole batch, raised the cause of this."""
 
@@ -47,7 +70,7 @@ class _BatchFailed(Exception):
 class Rollout:
     """Steps a simulator until the wanted episodes of a lineup have ended or failed.
 
-    A lane whose episode ends starts its next one at once. If a unit is one round, the lane waits.
+    A lane whose episode ends starts another at once. If a unit is one round, the lane waits.
     """
 
     def __init__(
@@ -56,20 +79,22 @@ class Rollout:
         self._setup, self._simulator, self._tracker = setup, setup.simulator, tracker
         self._actor, self._lineup, self._cap = actor, lineup, setup.cap or NO_LIMIT
         self._all = np.arange(tracker.count)
-        self._no_round = rounds = len(lineup.numbers)
-        running = np.where(lineup.runs, np.arange(rounds)[:, None], rounds)
-        following = np.minimum.accumulate(running[::-1])[::-1]
-        self._rounds = following[0].copy()
-        """The round of each lane's episode, or `_no_round` once it has run its last."""
-        self._next_rounds = np.vstack([following[1:], np.full(tracker.count, rounds)])
-        self._ends_at, self._pauses_at = np.full((2, tracker.count), NO_LIMIT)
-        """For each lane, the step that truncates its episode, and that or its recording's limit."""
-        self._is_open = lineup.limits > 0
-        """Which episodes are wanted, and have not failed."""
-        self._wanted = int(np.count_nonzero(self._is_open))
+        self._turns = _Turns(lineup.runs, tracker.count, self._simulator.has_alike_lanes)
+        self._places = self._turns.take(self._all)
+        """The place of each lane's episode in the lineup, or -1 once it has run its last."""
+        is_wanted = lineup.limits > 0
+        self._recorded = np.where(is_wanted, lineup.numbers, -1)
+        """Each episode's number, or -1 if it is not wanted or has failed."""
+        self._wanted = int(np.count_nonzero(is_wanted))
+        """How many of those have yet to end."""
+        self._stops = np.where(is_wanted, np.minimum(lineup.limits, self._cap), self._cap)
+        self._stops_at = np.full(tracker.count, NO_LIMIT)
+        """For each lane, the step at which its recording or its episode is truncated."""
+        self._success_ends = np.full(len(is_wanted), NO_LIMIT)
+        """For each episode, the step at which --end-on-success truncates it."""
         self.steps = np.zeros_like(lineup.limits)
         """For each episode whose recording has ended, its length."""
-        self.is_unfinished = np.zeros(lineup.limits.shape, bool)
+        self.is_unfinished = np.zeros_like(is_wanted)
         self.failures: list[Failure] = []
 
     @property
@@ -90,62 +115,62 @@ class Rollout:
                 self._fail_all(failed)
 
     def _begin(self) -> None:
+        """Resets the whole simulator, for the round of the earliest episode that is due."""
         self._tracker.stop(self._all)
-        first = int(self._rounds.min())
-        seed = self._lineup.seed + first * len(self._all)
+        first = int(self._places[self._places >= 0].min())
+        first -= first % len(self._all)
+        options = self._setup.recipe.reset_options
         try:
-            observations, infos = self._simulator.begin(seed, self._setup.recipe.reset_options)
+            observations, infos = self._simulator.begin(self._lineup.seed + first, options)
         except USERS_ERRORS as error:
             raise _BatchFailed("the simulator's reset") from error
         self._tracker.see_reset(self._all, observations, infos)
         self._actor.see_step(infos)
-        is_begun = (self._rounds == first) & (self._lineup.own_options is None)
+        is_begun = (self._places == first + self._all) & (self._lineup.own_options is None)
         for lane in self._all[~is_begun].tolist():  # that reset was not of their episodes
             self._simulator.errors.pop(lane, None)
         self._start(self._all[is_begun], infos)
         self._restart(self._all[~is_begun])
 
     def _step(self) -> None:
-        tracker = self._tracker
+        tracker, simulator = self._tracker, self._simulator
         try:
-            actions, outputs, of_policy = self._actor.act()
+            actions, outputs, errors = self._actor.act()
         except USERS_ERRORS as error:
             raise _BatchFailed("the policy") from error
-        for lane, cause in of_policy.items():
-            self._fail(lane, f"at step {tracker.lengths[lane]} the policy", cause)
-        kept_actions, was_recorded = tracker.copy_actions(actions), tracker.numbers >= 0
+        failed = self._fail_each(errors, "at step {} the policy") if errors else []
+        kept_actions = tracker.copy_actions(actions)
         try:
-            *_, infos = result = self._simulator.step(actions, tracker.is_running)
+            result = simulator.step(actions, tracker.is_running)
         except USERS_ERRORS as error:
             raise _BatchFailed("the simulator's step") from error
-        failed = list(of_policy)
-        while self._simulator.errors:
-            lane, cause = self._simulator.errors.popitem()
-            self._fail(lane, f"step {tracker.lengths[lane]}", cause)
-            failed.append(lane)
-        ended = tracker.step(kept_actions, result, outputs)
-        self._actor.see_step(infos)
-        if (delay := self._setup.recipe.end_on_success) is not None:
-            has_succeeded = lanes_with_any(infos, SUCCESS_KEYS, tracker.count)
-            np.minimum(self._ends_at, tracker.lengths + delay, self._ends_at, where=has_succeeded)
-            np.minimum(self._pauses_at, self._ends_at, self._pauses_at)
-        if len(due := ((tracker.lengths >= self._pauses_at) & tracker.is_running).nonzero()[0]):
+        if simulator.errors:
+            failed += self._fail_each(simulator.errors, "step {}")
+        numbers, ended = tracker.numbers.copy(), tracker.step(kept_actions, result, outputs)
+        self._actor.see_step(result[-1])
+        if self._setup.recipe.end_on_success is not None:
+            self._see_successes(result[-1], self._setup.recipe.end_on_success)
+        if len(due := ((tracker.lengths >= self._stops_at) & tracker.is_running).nonzero()[0]):
             ended = np.union1d(ended, self._truncate(due))
         if len(ended):
-            self._note_ends(ended[was_recorded[ended]])
-        if failed:
-            ended = np.union1d(ended, failed)
-        if len(ended) and self._wanted:
-            self._rounds[ended] = self._next_round_of(ended)
-            self._restart(ended)
+            self._note_ends(ended[numbers[ended] >= 0])
+        if self._wanted and (failed or len(ended)):
+            self._go_on(np.union1d(ended, failed) if failed else ended)
 
-    def _next_round_of(self, lanes: np.ndarray) -> np.ndarray:
-        return self._next_rounds[self._rounds[lanes], lanes]
+    def _see_successes(self, infos: Any, delay: int) -> None:
+        tracker = self._tracker
+        lanes = np.flatnonzero(
+            lanes_with_any(infos, SUCCESS_KEYS, tracker.count) & tracker.is_running
+        )
+        ends = np.minimum(self._success_ends[self._places[lanes]], tracker.lengths[lanes] + delay)
+        self._success_ends[self._places[lanes]] = ends
+        self._stops_at[lanes] = np.minimum(self._stops_at[lanes], ends)
 
     def _truncate(self, lanes: np.ndarray) -> np.ndarray:
         """Returns the lanes whose episodes end here. The others are only no longer recorded."""
         tracker = self._tracker
-        is_over = tracker.lengths[lanes] >= self._ends_at[lanes]
+        self._stops_at[lanes] = np.minimum(self._success_ends[self._places[lanes]], self._cap)
+        is_over = tracker.lengths[lanes] >= self._stops_at[lanes]
         over, limited = lanes[is_over], lanes[~is_over]
         capped = tracker.numbers[over[tracker.lengths[over] == SAFETY_CAP]]
         if self._cap == SAFETY_CAP and (capped >= 0).any():
@@ -154,46 +179,41 @@ class Rollout:
         tracker.stop(over)
         tracker.cut(limited, unfinished=True)
         self._note_ends(limited)
-        self.is_unfinished[self._rounds[limited], limited] = True
-        self._pauses_at[limited] = self._ends_at[limited]
+        self.is_unfinished[self._places[limited]] = True
         return over
 
     def _note_ends(self, lanes: np.ndarray) -> None:
-        self.steps[self._rounds[lanes], lanes] = self._tracker.lengths[lanes]
+        self.steps[self._places[lanes]] = self._tracker.lengths[lanes]
         self._wanted -= len(lanes)
 
+    def _go_on(self, lanes: np.ndarray) -> None:
+        self._places[lanes] = self._turns.take(lanes)
+        self._restart(lanes)
+
     def _restart(self, lanes: np.ndarray) -> None:
-        """Starts the episode that `_rounds` gives each of these lanes, if there is one."""
-        if not len(lanes := lanes[self._rounds[lanes] < self._no_round]):
+        """Starts the episode that `_places` gives each of these lanes, if there is one."""
+        if not len(lanes := lanes[self._places[lanes] >= 0]):
             return
-        if self._lineup.own_options is None:
-            self._start(lanes, self._reset(lanes, self._setup.recipe.reset_options))
+        options, own_options = self._setup.recipe.reset_options, self._lineup.own_options
+        if own_options is None:
+            self._start(lanes, self._reset(lanes, options))
             return
-        for lane in lanes.tolist():
-            while (own := self._own_options(lane)) is None and self._rounds[lane] < self._no_round:
-                self._rounds[lane] = self._next_rounds[self._rounds[lane], lane]
-            if own is not None:
-                alone, options = np.array([lane]), own[0] or self._setup.recipe.reset_options
-                self._start(alone, self._reset(alone, options), own[1])
+        for alone in lanes[:, None]:
+            while (place := self._places[alone].item()) >= 0:
+                try:
+                    own, stored = own_options(self._lineup.numbers.item(place))
+                except USERS_ERRORS as error:
+                    self._fail_each({alone.item(): error}, "making its reset options")
+                    self._places[alone] = self._turns.take(alone)
+                else:
+                    self._start(alone, self._reset(alone, own or options), stored)
+                    break
 
-    def _own_options(self, lane: int) -> tuple[Any, Any] | None:
-        """None if the lane has no episode left, or if making its options fails."""
-        assert self._lineup.own_options is not None
-        if self._rounds[lane] == self._no_round:
-            return None
-        try:
-            return self._lineup.own_options(self._lineup.numbers.item(self._rounds[lane], lane))
-        except USERS_ERRORS as error:
-            self._fail(lane, "making its reset options", error)
-            return None
-
-    def _seeds(self, lanes: np.ndarray) -> np.ndarray:
-        return self._rounds[lanes] * len(self._all) + lanes + self._lineup.seed
-
-    def _reset(self, lanes: np.ndarray, options: Any) -> Any:
+    def _reset(self, lanes: np.ndarray, options: ResetOptions) -> Any:
         """Resets some lanes for their episodes, and returns the infos."""
+        seeds = self._places[lanes] + self._lineup.seed
         try:
-            observations, infos = self._simulator.restart(lanes, self._seeds(lanes), options)
+            observations, infos = self._simulator.restart(lanes, seeds, options)
         except USERS_ERRORS as error:
             raise _BatchFailed("the simulator's reset") from error
         self._tracker.see_reset(lanes, observations, infos)
@@ -202,26 +222,21 @@ class Rollout:
     def _start(self, lanes: np.ndarray, infos: Any, stored_options: Any = None) -> None:
         """Begins the episodes of lanes that have just been reset, with these infos."""
         tracker, lineup, recipe = self._tracker, self._lineup, self._setup.recipe
-        places, seeds = (self._rounds[lanes], lanes), self._seeds(lanes)
-        numbers, limits = lineup.numbers[places], lineup.limits[places]
-        is_wanted = limits > 0
-        tracker.begin(lanes, np.where(is_wanted, numbers, -1))
-        self._actor.see_starts(lanes, numbers, seeds, infos)
-        self._ends_at[lanes] = self._cap
-        self._pauses_at[lanes] = np.where(is_wanted, np.minimum(limits, self._cap), self._cap)
-        recorded = lanes[is_wanted]
-        tasks = self._tasks(recorded, infos) if recipe.task_from else itertools.repeat(recipe.task)
-        own = zip(seeds[is_wanted].tolist(), tracker.reset_infos(infos, recorded), tasks)
-        starts = [
-            Start(seed, lineup.source, info, stored_options, task) for seed, info, task in own
-        ]
-        tracker.buffer.starts.update(zip(numbers[is_wanted].tolist(), starts))
-        if errors := self._simulator.errors:
-            failed = np.array(sorted(errors))
-            for lane in failed.tolist():
-                self._fail(lane, "reset", errors.pop(lane))
-            self._rounds[failed] = self._next_round_of(failed)
-            self._restart(failed)
+        places = self._places[lanes]
+        numbers, seeds = self._recorded[places], places + lineup.seed
+        tracker.begin(lanes, numbers)
+        self._actor.see_starts(lanes, lineup.numbers[places], seeds, infos)
+        self._stops_at[lanes] = self._stops[places]
+        failed = self._fail_each(self._simulator.errors, "reset") if self._simulator.errors else []
+        tasks = self._tasks(lanes, infos) if recipe.task_from else itertools.repeat(recipe.task)
+        own = zip(numbers.tolist(), seeds.tolist(), tracker.reset_infos(infos, lanes), tasks)
+        for number, seed, info, task in own:
+            if number >= 0:
+                tracker.buffer.starts[number] = Start(
+                    seed, lineup.source, info, stored_options, task
+                )
+        if failed:
+            self._go_on(np.array(failed))
 
     def _tasks(self, lanes: np.ndarray, infos: Any) -> Iterator[str | None]:
         tracker, turn = self._tracker, Turn()
@@ -229,42 +244,47 @@ class Rollout:
             turn.observation = map_leaves(operator.itemgetter(lane), tracker.observations())
             turn.info = info
             try:
-                is_reset = lane not in self._simulator.errors
-                yield task_of(turn, self._setup.recipe.task_from or "") if is_reset else None
+                yield task_of(turn, self._setup.recipe.task_from or "")
             except RlrecError as error:
                 self._note_failure(lane, f"--task-from found {error}", error)
-                tracker.numbers[lane], self._pauses_at[lane] = -1, self._cap  # it runs on
+                tracker.numbers[lane], self._stops_at[lane] = -1, self._cap  # it runs on
                 yield None
 
-    def _fail(self, lane: int, culprit: str, error: BaseException) -> None:
-        self._note_failure(lane, _blamed(culprit, error), error)
-        self._tracker.stop(np.array([lane]))
+    def _fail_each(self, errors: dict[int, BaseException], culprit: str) -> list[int]:
+        """Takes the errors of single lanes, and returns those. {} in `culprit` is the step."""
+        lanes = sorted(errors)
+        for lane in lanes:
+            error = errors.pop(lane)
+            self._note_failure(
+                lane, _blamed(culprit.format(self._tracker.lengths[lane]), error), error
+            )
+        self._tracker.stop(np.array(lanes))
+        return lanes
+
+    def _fail_all(self, failed: _BatchFailed) -> None:
+        """No one can tell which lane is to blame, so every episode under way is lost."""
+        error, lanes = failed.__cause__ or failed, self._all[self._places >= 0]
+        batch = int(self._lineup.numbers[self._places[lanes]].min())
+        problem = _blamed(f"on a batch of {len(self._all):,}, {failed}", error)
+        for lane in lanes.tolist():
+            self._note_failure(lane, problem, error, batch)
+        self._tracker.stop(self._all)
+        self._places[lanes] = self._turns.take(lanes)
+        self._simulator.errors.clear()
+        close_quietly(self._simulator)  # it may be in any state now
 
     def _note_failure(
         self, lane: int, problem: str, error: BaseException, batch: int | None = None
     ) -> None:
         """Does nothing unless the lane's episode is wanted, and has not ended or failed yet."""
-        place, tracker = (self._rounds.item(lane), lane), self._tracker
-        if not self._is_open[place] or self.steps[place]:
+        place, tracker = self._places.item(lane), self._tracker
+        if (number := self._recorded.item(place)) < 0 or self.steps[place]:
             return
-        self._is_open[place], self._wanted = False, self._wanted - 1
+        self._recorded[place], self._wanted = -1, self._wanted - 1
         step = tracker.lengths.item(lane) if tracker.is_running[lane] else 0
-        seed = self._seeds(np.array([lane])).item()
         self.failures.append(
-            Failure(self._lineup.numbers.item(place), seed, step, problem, error, batch)
+            Failure(number, self._lineup.seed + place, step, problem, error, batch)
         )
-
-    def _fail_all(self, failed: _BatchFailed) -> None:
-        """No one can tell which lane is to blame, so every episode under way is lost."""
-        error = failed.__cause__ or failed
-        lanes = self._all[self._rounds < self._no_round]
-        batch = int(self._lineup.numbers[self._rounds[lanes], lanes].min())
-        problem = _blamed(f"on a batch of {len(self._all):,}, {failed}", error)
-        for lane in lanes.tolist():
-            self._note_failure(lane, problem, error, batch)
-        self._tracker.stop(self._all)
-        self._rounds[lanes] = self._next_round_of(lanes)
-        close_quietly(self._simulator)  # it may be in any state now
 
 
 def _blamed(culprit: str, error: BaseException) -> str:

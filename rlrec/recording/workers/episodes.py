@@ -1,6 +1,7 @@
 """Sharing a schedule among workers, in units of a few episodes."""
 
 import contextlib
+import itertools
 import queue
 import time
 from dataclasses import replace
@@ -76,10 +77,14 @@ class EpisodePool(WorkerPool):
                 self._on_trial.remove(state)
                 state.worker.assign(self._variants.first_source_of(fingerprint))
             case ("recorded", header):
-                state.has_recorded, unfinished = True, set(header["unfinished"])
-                for row, (number, steps) in enumerate(zip(header["numbers"], header["lengths"])):
-                    if state.unit.pop(number, None):
-                        self._schedule.finished(number, steps, row in unfinished)
+                state.has_recorded, numbers = True, header["numbers"]
+                is_due = [state.unit.pop(number, None) is not None for number in numbers]
+                ended, lengths = (
+                    list(itertools.compress(each, is_due)) for each in (numbers, header["lengths"])
+                )
+                self._schedule.finished(
+                    ended, lengths, [numbers[row] for row in header["unfinished"]]
+                )
             case ("rejected", numbers):
                 for number in numbers:
                     del state.unit[number]

@@ -6,7 +6,7 @@ import functools
 import signal
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn, TextIO
 
@@ -89,7 +89,7 @@ class _Unit:
         self.report_rejected()
         return next(self._assignments, None)
 
-    def finished(self, number: int, steps: int, unfinished: bool) -> None:
+    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
         pass
 
     def rejected(self, number: int) -> None:
@@ -125,8 +125,8 @@ class _Timed:
     def _restart(self) -> None:
         faulthandler.dump_traceback_later(self._seconds, exit=True, file=self._log)
 
-    def finished(self, number: int, steps: int, unfinished: bool) -> None:
-        self._inner.finished(number, steps, unfinished)
+    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
+        self._inner.finished(numbers, lengths, cut)
 
     def failed(self, failure: Failure) -> None:
         self._inner.failed(failure)

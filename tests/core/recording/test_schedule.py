@@ -71,7 +71,9 @@ def test_any_order_of_finishing_gives_the_plain_loops_result(first, unit, amount
             schedule.failed(Failure(number, 0, length, "it raised"))
         else:
             latest[number] = min(length, limit)
-            schedule.finished(number, latest[number], length > limit or fails)
+            schedule.finished(
+                [number], [latest[number]], [number] if length > limit or fails else []
+            )
     expected, (outcome,) = plain_loop(episode, **extent), schedule.outcome()
     assert [latest[number] for number in outcome.numbers] == expected
     assert outcome.steps == sum(filter(None, expected))
@@ -84,7 +86,7 @@ def test_the_failure_that_stops_a_run_is_the_first_by_number():
     schedule = schedule_for(episodes=3, max_failures=0)
     assert [schedule.take().number for _ in range(3)] == [0, 1, 2]
     schedule.failed(Failure(2, 22, 0, "late"))
-    schedule.finished(0, 1, False)
+    schedule.finished([0], [1])
     with pytest.raises(rlrec.RlrecError, match=r"Episode 1 \(seed 11\) failed: early"):
         schedule.failed(Failure(1, 11, 0, "early"))
 
@@ -92,7 +94,7 @@ def test_the_failure_that_stops_a_run_is_the_first_by_number():
 def test_an_error_that_ends_a_batch_counts_once():
     schedule = schedule_for(episodes=5, max_failures=1)
     assert [schedule.take().number for _ in range(5)] == [0, 1, 2, 3, 4]
-    schedule.finished(0, 1, False)
+    schedule.finished([0], [1])
     for number in (1, 2, 3):
         schedule.failed(Failure(number, 0, 0, "it raised", batch=1))
     with pytest.raises(rlrec.RlrecError, match="add --max-failures 2"):
