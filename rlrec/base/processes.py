@@ -1,4 +1,4 @@
-"""Child processes that end with their parent, and an ordered `map` over them."""
+"""Child processes that end with their parent."""
 
 import contextlib
 import ctypes
@@ -13,17 +13,13 @@ import sys
 import threading
 import time
 import traceback
-import warnings
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from multiprocessing.connection import Connection, wait
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
-
-import cloudpickle
 
 from rlrec.base import windows
 from rlrec.base.cpus import ONE_THREAD_EACH, become_worker
-from rlrec.base.errors import USERS_ERRORS, RlrecError, WarnOnce, describe_error
+from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
 
 _PR_SET_PDEATHSIG = 1
 # A fresh interpreter, as with spawn, but one that does not run the caller's main module again.
@@ -53,6 +49,23 @@ class Child:
                 env=ONE_THREAD_EACH | os.environ,
                 **_passing_on(theirs.fileno()),
             )
+
+    def messages(self, first: bytes) -> Iterator[Any]:
+        """Sends it `first`, and gives all that it sends. By the end it has ended."""
+        with self.connection, contextlib.suppress(EOFError, ConnectionError):
+            self.connection.send_bytes(first)
+            while True:
+                yield self._completed(pickle.loads(self.receive()))
+        self.kill()
+        self.process.wait()
+
+    def _completed(self, message: Any) -> Any:
+        """A subclass can receive what follows a message."""
+        return message
+
+    def assign(self, unit: Any) -> None:
+        with contextlib.suppress(OSError):  # its death is on its way as an event
+            self.connection.send(unit)
 
     def receive(self) -> bytes:
         """Raises EOFError once it has ended."""
@@ -118,56 +131,3 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-def in_processes(
-    function: Callable[[Any], Iterable[Any]],
-    items: Sequence[Any],
-    count: int,
-    in_order: bool = True,
-) -> Generator[Any, None, None]:
-    """All that `function` yields for each item. The processes take the items in turn.
-
-    Each waits until its last result is taken, so memory does not grow with the items.
-    """
-    count, notify = min(count, len(items)), WarnOnce()
-    if count == 1:
-        yield from (result for item in items for result in function(item))
-        return
-    with contextlib.ExitStack() as stack:
-        children = []
-        for _ in range(count):
-            children.append(child := Child(f"{__name__}:_serve_items"))
-            for clean_up in (child.connection.close, child.process.wait, child.kill):
-                stack.callback(clean_up)
-        try:
-            for index, child in enumerate(children):
-                child.connection.send_bytes(cloudpickle.dumps((function, items[index::count])))
-            turns = deque(children[index % count] for index in range(len(items)))
-            while turns:
-                if not in_order:
-                    connections: list[Any] = [each.connection for each in turns]
-                    turns.rotate(-max(map(connections.index, wait(connections, 1)), default=1))
-                message = pickle.loads((child := turns[0]).receive())
-                if message[0] == "error":
-                    raise message[1] from message[2]
-                if message[0] == "done":
-                    turns.popleft()
-                elif message[0] == "warning":
-                    notify(message[1], message[1])
-                else:
-                    yield message[1]
-        except (EOFError, ConnectionError):
-            child.kill()
-            raise RlrecError(
-                f"A worker was ended {child.how_it_ended()}. If memory ran out, lower --workers."
-            ) from None
-
-
-def _serve_items(connection: Connection) -> None:
-    warnings.showwarning = lambda message, *_, **__: connection.send(("warning", str(message)))
-    function, items = pickle.loads(connection.recv_bytes())
-    for item in items:
-        for result in function(item):
-            connection.send(("result", result))
-        connection.send(("done",))

@@ -10,7 +10,6 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.generators import globals_restored
 from rlrec.base.loading import name_of
-from rlrec.base.processes import in_processes
 from rlrec.base.progress import Progress
 from rlrec.commands.transform.changes import Changes
 from rlrec.commands.transform.mapping import Changed, EpisodeMapper
@@ -19,6 +18,7 @@ from rlrec.datasets.contents import Contents, unwritten
 from rlrec.datasets.manifest import stored_spaces
 from rlrec.datasets.view import View
 from rlrec.filters.chain import FilterChain
+from rlrec.recording.workers.mapping import in_processes
 from rlrec.values.columns import (
     ACTIONS,
     FINAL_OBSERVATIONS,

@@ -10,7 +10,6 @@ import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError, WarnOnce, describe_error, ignore
 from rlrec.base.generators import globals_restored
-from rlrec.base.processes import in_processes
 from rlrec.base.progress import Progress
 from rlrec.base.wording import counted, listed
 from rlrec.commands.results import FirstDifference, ReplayResult
@@ -26,6 +25,7 @@ from rlrec.recording.reruns.loop import RerunLoop, Results
 from rlrec.recording.reruns.plan import RerunPlan, environment_of, why_not_rebuilt
 from rlrec.recording.schedule import Failure
 from rlrec.recording.setup import RunSetup
+from rlrec.recording.workers.mapping import in_processes
 from rlrec.values.columns import (
     ACTIONS,
     INFOS,

@@ -24,7 +24,8 @@ from rlrec.base.optional import require
 from rlrec.base.version import __version__
 from rlrec.datasets.journal.segment import Segment
 from rlrec.recording.workers.node_files import NodeFiles, remove_unused
-from rlrec.recording.workers.process import Event, Worker, WorkerProcess
+from rlrec.recording.workers.pool import Event, Worker
+from rlrec.recording.workers.process import WorkerProcess
 from rlrec.recording.workers.shipping import pack, rooted
 from rlrec.recording.workers.worker import Job
 

@@ -13,8 +13,8 @@ from rlrec.recording.changes import Variants
 from rlrec.recording.plan import MakePlan, RunPlan
 from rlrec.recording.schedule import Assignment, Failure, Schedule
 from rlrec.recording.search import Search
-from rlrec.recording.workers.pool import STOP_SECONDS, WorkerPool, WorkerState
-from rlrec.recording.workers.process import Event
+from rlrec.recording.workers.pool import STOP_SECONDS, Event, WorkerPool, WorkerState
+from rlrec.recording.workers.starting import run_job
 from rlrec.recording.workers.worker import Job
 from rlrec.writing.sink import Sink
 
@@ -35,7 +35,7 @@ def record_in_workers(
     plan.close()
     own = Fingerprint(job.sources, traces)
     variants = Variants(own, plan.first_source, sink, plan.options.allow_changes)
-    EpisodePool(schedule, sink, plan, variants).run(job)
+    run_job(EpisodePool(schedule, sink, plan, variants), job)
 
 
 class EpisodePool(WorkerPool):

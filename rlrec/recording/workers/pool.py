@@ -1,20 +1,17 @@
 """Keeping workers running and busy, and replacing those that die."""
 
 import contextlib
-import functools
 import queue
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from rlrec.base.errors import Notify, RlrecError
 from rlrec.options.run import MAX_WORKERS
-from rlrec.recording.workers.process import Event, Worker, WorkerProcess
-from rlrec.recording.workers.worker import Job
 
 STOP_SECONDS = 2.0
 MAX_FALSE_STARTS = 3
@@ -22,6 +19,19 @@ MAX_LOSSES = 5
 """Of the workers that held one piece of work, with nothing to blame it for."""
 _MOST_WAITING = 32
 LOST = "its node was lost, or its Ray actor was killed"
+
+
+Event = tuple[Any, ...]
+"""A kind, and what goes with it. The last is always ("died", how), where None blames no episode."""
+
+
+class Worker(Protocol):
+    def events(self) -> Iterator[Event]: ...
+    def assign(self, unit: Any) -> None: ...
+    def stop(self) -> None:
+        """Ask it to send what it has finished, and to end."""
+
+    def kill(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -71,8 +81,9 @@ class WorkerPool(ABC):
     def _take(self, state: WorkerState, event: Event) -> None:
         """An event that tells of the work."""
 
-    @abstractmethod
-    def _give_up(self, number: int, assignment: Any, reason: str) -> None: ...
+    def _give_up(self, number: int, assignment: Any, reason: str) -> None:
+        """Takes a piece of work that has killed its worker twice."""
+        raise RlrecError(f"{self.noun.capitalize()} {number} failed: {reason}.")
 
     def _received(self, event: Event) -> Event:
         """In the worker's thread."""
@@ -81,19 +92,14 @@ class WorkerPool(ABC):
     def _wind_up(self) -> None:  # noqa: B027
         """Once the work is done, while the workers still run."""
 
-    def run(self, job: Job) -> None:
-        options = job.options
-        if not options.ray:
-            self.run_on(functools.partial(WorkerProcess, job), options.processes)
-            return
-        from rlrec.recording.workers.cluster import ray_workers  # it needs POSIX
+    def run(self, start: Callable[[], Worker], count: int, grows: bool = False) -> None:
+        for _ in self.serve(start, count, grows):
+            pass
 
-        with ray_workers(job) as (start, cores):
-            is_set = isinstance(options.workers, int)
-            grows = options.ray != "local" and not is_set
-            self.run_on(start, int(options.workers or 0) if is_set else cores, grows)
-
-    def run_on(self, start: Callable[[], Worker], count: int, grows: bool = False) -> None:
+    def serve(
+        self, start: Callable[[], Worker], count: int, grows: bool = False
+    ) -> Generator[None, None, None]:
+        """Yields after each event, until the work is done. `grows` lets it add workers."""
         self._start = start
         try:
             for _ in range(max(1, min(count, self.unassigned))):
@@ -105,6 +111,7 @@ class WorkerPool(ABC):
                         self._assign(state)
                 if grows:
                     self._ask_for_more()
+                yield
             self._wind_up()
         finally:
             self._stop()

@@ -1,29 +1,16 @@
 """The parent's end of a worker process."""
 
-import contextlib
 import os
 import uuid
 from collections.abc import Iterator
-from typing import Any, Protocol
 
 import cloudpickle
 
 from rlrec.base.processes import Child
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.journal.segment import Segment, payload_buffer
+from rlrec.recording.workers.pool import Event
 from rlrec.recording.workers.worker import STOP, Job
-
-Event = tuple[Any, ...]
-"""A kind, and what goes with it. The last is always ("died", how), where None blames no episode."""
-
-
-class Worker(Protocol):
-    def events(self) -> Iterator[Event]: ...
-    def assign(self, unit: Any) -> None: ...
-    def stop(self) -> None:
-        """Ask it to send what it has finished, and to end."""
-
-    def kill(self) -> None: ...
 
 
 class WorkerProcess(Child):
@@ -33,27 +20,19 @@ class WorkerProcess(Child):
         super().__init__("rlrec.recording.workers.worker:serve", folder, path)
 
     def events(self) -> Iterator[Event]:
-        with self.connection, contextlib.suppress(EOFError, ConnectionError):
-            self.connection.send_bytes(self._pickled_job)
-            while True:
-                event = cloudpickle.loads(self.receive())
-                yield ("segment", self._segment(*event[1:])) if event[0] == "segment" else event
-        self.kill()
-        self.process.wait()
+        yield from self.messages(self._pickled_job)
         if os.path.exists(self._timeout_log) and os.path.getsize(self._timeout_log):
             yield "died", f"it ran past the timeout of {self._job.options.episode_timeout:g} s"
         else:
             yield "died", f"its worker was ended {self.how_it_ended()}"
 
-    def _segment(self, header: dict[str, Any], size: int) -> Segment:
-        payload = payload_buffer(self._job.scratch)
+    def _completed(self, message: Event) -> Event:
+        if message[0] != "segment":
+            return message
+        (_, header, size), payload = message, payload_buffer(self._job.scratch)
         while payload.tell() < size:
             payload.write(self.receive())
-        return Segment(header, payload)
-
-    def assign(self, unit: Any) -> None:
-        with contextlib.suppress(OSError):  # its death is on its way as an event
-            self.connection.send(unit)
+        return "segment", Segment(header, payload)
 
     def stop(self) -> None:
         if IS_WINDOWS:  # which has no signal that a process can catch

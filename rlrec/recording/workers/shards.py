@@ -24,8 +24,8 @@ from rlrec.recording.changes import Reference, check_instances
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.resume import is_finished, needs_new_source, read_earlier
 from rlrec.recording.run import run_collect
-from rlrec.recording.workers.pool import WorkerPool, WorkerState
-from rlrec.recording.workers.process import Event
+from rlrec.recording.workers.pool import Event, WorkerPool, WorkerState
+from rlrec.recording.workers.starting import run_job
 from rlrec.recording.workers.worker import Job
 from rlrec.stores.kinds import STORES, choose_compression, place_of
 from rlrec.stores.place import LocalPlace, Place
@@ -164,7 +164,7 @@ def _record(job: Job, remaining: _Remaining, totals: "_Totals", notify: Notify) 
         options = replace(job.options, output=folder.path)
         with tempfile.TemporaryDirectory(prefix="rlrec-") as scratch:
             pool = _ShardPool(remaining.numbers, reference, totals, notify)
-            pool.run(job._replace(options=options, scratch=scratch, serve=_serve))
+            run_job(pool, job._replace(options=options, scratch=scratch, serve=_serve))
 
 
 class _FirstShard:

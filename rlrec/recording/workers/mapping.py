@@ -1,0 +1,128 @@
+"""A function's results for some items, worked out by a pool of workers."""
+
+import contextlib
+import functools
+import pickle
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import cloudpickle
+
+from rlrec.base.errors import RlrecError, WarnOnce
+from rlrec.base.processes import Child
+from rlrec.recording.workers.pool import Event, WorkerPool, WorkerState
+
+_RESULTS_AHEAD = 2
+"""How many results a worker sends before the first of them is taken. It bounds the memory."""
+
+
+def in_processes(
+    function: Callable[[Any], Iterable[Any]],
+    items: Sequence[Any],
+    count: int,
+    in_order: bool = True,
+) -> Generator[Any, None, None]:
+    """All that `function` yields for each item, in `count` processes."""
+    if min(count, len(items)) == 1:
+        yield from (result for item in items for result in function(item))
+        return
+    pool = _ItemPool(items, in_order)
+    start = functools.partial(_Mapper, cloudpickle.dumps(function))
+    with contextlib.closing(pool.serve(start, count)) as events:
+        for _ in events:
+            yield from pool.results()
+
+
+class _ItemPool(WorkerPool):
+    noun = "item"
+
+    def __init__(self, items: Sequence[Any], in_order: bool) -> None:
+        super().__init__(WarnOnce())
+        self._items, self._in_order = items, in_order
+        self._assigned = self._first_open = 0
+        self._ended: set[int] = set()
+        self._errors: dict[int, Event] = {}
+        self._results: dict[int, deque[tuple[WorkerState, Any]]] = defaultdict(deque)
+
+    @property
+    def done(self) -> bool:
+        return self._first_open == len(self._items)
+
+    @property
+    def unassigned(self) -> int:
+        return len(self._items) - self._assigned
+
+    def results(self) -> Iterator[Any]:
+        """Takes the results that are due, and lets their workers send further ones."""
+        for number in range(self._first_open, self._assigned):
+            if self._in_order and number > self._first_open:
+                return
+            while self._results.get(number):
+                state, result = self._results[number].popleft()
+                state.worker.assign(None)
+                yield result
+            if number in self._errors:
+                raise self._errors[number][1] from self._errors[number][2]
+            if number == self._first_open and number in self._ended:
+                self._ended.remove(number)
+                self._results.pop(number, None)
+                self._first_open += 1
+
+    def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
+        if not self.unassigned:
+            return {}, None
+        number, self._assigned = self._assigned, self._assigned + 1
+        return {number: None}, [self._items[number]]
+
+    def _handle(self, state: WorkerState, event: Event) -> None:
+        """An error waits for its turn, so that it is the one which a plain loop would raise."""
+        if event[0] == "error" and state.unit:
+            self._errors[min(state.unit)] = event
+        elif not state.unit.keys() & self._errors.keys():
+            super()._handle(state, event)
+
+    def _take(self, state: WorkerState, event: Event) -> None:
+        (number,) = state.unit
+        if event[0] == "result":
+            self._results[number].append((state, event[1]))
+        else:
+            self._ended.add(number)
+            state.unit, state.busy_since = {}, None
+
+    def _replace(self, state: WorkerState, how: str | None) -> NoReturn:
+        """Some of its item's results may have been taken, so that cannot be done again."""
+        raise RlrecError(f"A worker was ended {how}. If memory ran out, lower --workers.")
+
+
+class _Mapper(Child):
+    def __init__(self, pickled_function: bytes) -> None:
+        self._pickled_function = pickled_function
+        super().__init__(f"{__name__}:_serve")
+
+    def events(self) -> Iterator[Event]:
+        yield from self.messages(self._pickled_function)
+        yield "died", self.how_it_ended()
+
+    def stop(self) -> None:
+        self.process.kill()  # it has nothing to save
+
+
+def _serve(connection: Connection) -> None:
+    """A message is a list with the next item, or None once the parent has taken a result."""
+    warnings.showwarning = lambda text, *_, **__: connection.send(("notice", str(text), str(text)))
+    function, untaken = pickle.loads(connection.recv_bytes()), 0
+    connection.send(("ready", 1))
+    while True:
+        if (message := connection.recv()) is None:
+            untaken -= 1
+            continue
+        for result in function(message[0]):
+            while untaken >= _RESULTS_AHEAD or (untaken and connection.poll()):
+                connection.recv()
+                untaken -= 1
+            connection.send(("result", result))
+            untaken += 1
+        connection.send(("idle",))
