@@ -183,7 +183,7 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
         for episode in each_episode(job, paths):
             group, steps = file.create_group(f"episode_{episode.index}"), episode.length
             group.attrs.update(
-                _metadata(episode, infos) | _attributes(episode) | _reset_options(job, episode)
+                _metadata(episode, infos) | _attributes(job, episode) | _reset_options(job, episode)
             )
             for own, name in observations.items():
                 write_hdf5(group, name, steps + 1, episode.with_final(own))
@@ -223,10 +223,12 @@ def _metadata(episode: EpisodeRows, infos: _Infos) -> dict[str, Any]:
     return found
 
 
-def _attributes(episode: EpisodeRows) -> dict[str, Any]:
+def _attributes(job: Job, episode: EpisodeRows) -> dict[str, Any]:
     row = episode.row
     attributes = {"id": episode.index, "total_steps": episode.length}
-    if presence(row[SEEDS])[0]:
+    # Minari's readers reset a single environment with it, which is not the lane of a simulator.
+    source = job.contents.manifest.sources[row[SOURCES].values[0]]
+    if presence(row[SEEDS])[0] and not source["recipe"].get("vector"):
         attributes["seed"] = row[SEEDS].values[0]
     if NUMBERS in row and presence(row[NUMBERS])[0]:
         attributes["number"] = row[NUMBERS].values[0]
