@@ -90,7 +90,7 @@ class Scale(Options):
     )
     # With --vector it does change the episodes, and the manifest keeps it as the value of `vector`.
     num_envs: int | None = option(
-        whole(1, MAX_ENVS), "Run N episodes side by side, for a batched policy."
+        whole(1, MAX_ENVS), "Run N episodes side by side, for a batched policy or simulator."
     )
     episode_timeout: float | None = option(
         Kind("SECONDS", _check_seconds, word_type=float),

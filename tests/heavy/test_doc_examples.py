@@ -14,7 +14,17 @@ from tests.support.pages import run_page
 
 @pytest.mark.parametrize(
     "name",
-    ["collect", "scripts", "durability", "format", "python", "demonstrations", "agents", "robots"],
+    [
+        "collect",
+        "scripts",
+        "durability",
+        "format",
+        "python",
+        "demonstrations",
+        "agents",
+        "robots",
+        "simulators",
+    ],
 )
 def test_a_page(name, tmp_path):
     run_page(name, tmp_path)
