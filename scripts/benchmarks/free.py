@@ -15,13 +15,13 @@ STACKED_STEPS = 200
 class FreeSimulator(gymnasium.vector.VectorEnv):
     """Shows `batches` of noise in turn, gives one info, and resets in the step that ends.
 
-    With `staggered`, the first episodes are cut short, so that lanes end at different steps.
+    With `uneven`, the episodes after a reset have any length up to `length`.
     """
 
     single_action_space = gymnasium.spaces.Box(-1, 1, (12,), np.float32)
     metadata = {"autoreset_mode": "SameStep"}  # noqa: RUF012
 
-    def __init__(self, num_envs, space=STATES, length=200, batches=256, staggered=True):
+    def __init__(self, num_envs, space=STATES, length=200, batches=256, uneven=False):
         self.num_envs, self.single_observation_space, self._length = num_envs, space, length
         rng, shape = np.random.default_rng(0), (batches, num_envs)
         if space.dtype == np.uint8:
@@ -29,7 +29,7 @@ class FreeSimulator(gymnasium.vector.VectorEnv):
         else:
             self._shown = rng.standard_normal(shape + space.shape, np.float32)
         self._rewards, self._speeds = rng.standard_normal((2, *shape), np.float32)
-        self._phases = rng.integers(length if staggered else 1, size=num_envs)
+        self._phases = rng.integers(length if uneven else 1, size=num_envs)
         self._never = np.zeros(num_envs, bool)
 
     def reset(self, *, seed=None, options=None):

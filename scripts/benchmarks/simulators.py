@@ -101,10 +101,7 @@ def envpool():
         ("HalfCheetah-v5", "HalfCheetah-v4", 16, 1500, {"episodes": 24}),
     ):
         with folder() as path, pinned(1):
-            through = recorder(
-                lambda num_envs, own=own: pool(own, num_envs), path / "b.h5", vector=True,
-                num_envs=count, autoreset_mode="next-step", steps=count * calls,
-            )  # fmt: skip
+            through = recorder(f"envpool/{own}", path / "b.h5", num_envs=count, steps=count * calls)
             race = Race(
                 ours=recorder(name, path / "a.h5", **options),
                 theirs=random_loop(pool(own, count), count, calls),

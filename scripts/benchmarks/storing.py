@@ -18,11 +18,12 @@ def free_recorder(env, path, episodes, clock):
 
 def beside_the_floor():
     # Enough batches that no chunk of a dataset holds an observation twice.
-    for title, lanes, space, batches, rounds, target in (
-        ("1,024 lanes of states", 1024, STATES, 256, 8, 0.5),
-        ("64 lanes of 96×96 frames", 64, FRAMES, 64, 2, 0.6),
+    for title, lanes, space, batches, rounds, uneven, target in (
+        ("1,024 lanes of states", 1024, STATES, 256, 8, False, 0.5),
+        ("64 lanes of 96×96 frames", 64, FRAMES, 64, 2, False, 0.6),
+        ("1,024 lanes of states, episodes of 1 to 200 steps", 1024, STATES, 256, 8, True, None),
     ):
-        env = FreeSimulator(lanes, space, batches=batches)
+        env = FreeSimulator(lanes, space, batches=batches, uneven=uneven)
         with folder() as path:
             race = Race(
                 clock=CPU,
@@ -35,10 +36,7 @@ def beside_the_floor():
 def beside_envpool():
     name, lanes = "HalfCheetah-v4", 16
     with folder() as path, pinned(1):
-        ours = recorder(
-            lambda num_envs: pool(name, num_envs), path / "a.zarr", CPU, vector=True,
-            num_envs=lanes, autoreset_mode="next-step", episodes=6 * lanes,
-        )  # fmt: skip
+        ours = recorder(f"envpool/{name}", path / "a.zarr", CPU, num_envs=lanes, episodes=6 * lanes)
         race = Race(clock=CPU, ours=ours, theirs=random_loop(pool(name, lanes), lanes, 6000))
     yield race.speed(f"recording from EnvPool's {name} / EnvPool", "ours", "theirs", 0.85)
 
@@ -48,7 +46,7 @@ def memory():
     with folder() as path:
         job = (
             f"rlrec.collect(FreeSimulator, '{path}/a.zarr', vector=True, num_envs=4096, "
-            "episodes=4096, env_args=dict(length={}, batches=8, staggered=False), overwrite=True)"
+            "episodes=4096, env_args=dict(length={}, batches=8), overwrite=True)"
         )
         (_, short), (seconds, long) = (in_a_process(job.format(n), before) for n in (1, 1000))
     detail = f"{long:.0f} MB against {short:.0f}; {seconds / 4.096:.1f} µs per step"
