@@ -57,7 +57,7 @@ class VectorBuffer:
         """The episodes that have ended and are still in the ring, with the time of their end."""
         self._lost: set[int] = set()
         """The episodes of which some steps could not be stored."""
-        self._step_bytes = self._most_held = self._full_at = 0
+        self._recent_bytes = self._step_bytes = self._most_held = self._full_at = 0
         self._ring = StepRing(0, 0)
         """It is made anew at the first step, whose size decides how many fit."""
         self._spilled = SpilledSteps(segmenter.scratch)
@@ -105,11 +105,13 @@ class VectorBuffer:
             self._pack_ended()
 
     def _hold(self, numbers: np.ndarray, rows: Rows, size: int) -> None:
-        if size > self._step_bytes * 1.125:  # as when infos begin to come as dicts
-            most = max(2, min(HELD_BYTES, HELD_LANE_BYTES * len(numbers)) // size)
+        # An average, or the dicts of one step in which many episodes end would count for all steps.
+        self._recent_bytes += (size - self._recent_bytes) // max(1, self._most_held // 4)
+        if self._recent_bytes > self._step_bytes * 1.125:  # as when infos begin to come as dicts
+            most = max(2, min(HELD_BYTES, HELD_LANE_BYTES * len(numbers)) // self._recent_bytes)
             if not self._step_bytes:
                 self._ring = StepRing(len(numbers), most)
-            self._step_bytes, self._most_held, self._full_at = size, most, 0
+            self._step_bytes, self._most_held, self._full_at = self._recent_bytes, most, 0
         if (time := self._ring.time) >= self._full_at:
             self._pack_ended()
             self._make_room()
