@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -43,6 +44,17 @@ _GAP_BYTES = 1 << 13
 
 def rows_in_block(row_bytes: int) -> int:
     return min(max(1, BLOCK_BYTES // max(1, row_bytes)), MAX_BLOCK_ROWS)
+
+
+class PiecewiseTable(Table):
+    """A table that can lend its rows as they lie, so that a view copies them only once."""
+
+    @abstractmethod
+    def pieces(self, paths: Sequence[str], start: int, stop: int) -> list[Block]:
+        """The rows that `read` gives, in consecutive blocks that must not be changed."""
+
+    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
+        return concatenate(self.pieces(paths, start, stop), copy=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,7 +258,9 @@ class View:
         """Runs of rows, each from its table, end to end."""
         ends = begins + counts
         if (tables == tables[0]).all() and (begins[1:] == ends[:-1]).all():
-            return self._read(int(tables[0]), int(begins[0]), int(ends[-1]), paths)
+            table = self._open.use(self.tables, index := int(tables[0]))
+            block = table.read(paths_feeding(table.schema, paths), int(begins[0]), int(ends[-1]))
+            return self._adapted(index, block, int(counts.sum()), paths)
         order = np.lexsort((begins, tables))
         tables, begins, ends = tables[order], begins[order], ends[order]
         gaps = begins[1:] - ends[:-1]
@@ -254,20 +268,30 @@ class View:
         firsts = np.flatnonzero(np.append(True, apart))
         lasts = np.append(firsts[1:], len(order)) - 1
         spans = zip(tables[firsts].tolist(), begins[firsts].tolist(), ends[lasts].tolist())
-        block = concatenate([self._read(*span, paths) for span in spans])
+        read = [self._pieces(*span, paths) for span in spans]
+        if (apart | ((gaps == 0) & (np.diff(order) == 1))).all():  # no span needs sorting inside
+            pieces = [piece for span in np.argsort(order[firsts]).tolist() for piece in read[span]]
+            return concatenate(pieces, copy=True)
+        block = concatenate([piece for pieces in read for piece in pieces])
+        del read
 
         sizes = ends[lasts] - begins[firsts]
         shifts = np.repeat(np.cumsum(sizes) - sizes - begins[firsts], lasts - firsts + 1)
         positions = np.empty_like(begins)
         positions[order] = begins + shifts
         wanted = np.cumsum(counts) - counts
-        if (positions == wanted).all():
-            return block
         return rows_of(block, np.repeat(positions - wanted, counts) + np.arange(counts.sum()))
 
-    def _read(self, index: int, start: int, stop: int, paths: Sequence[str]) -> Block:
+    def _pieces(self, index: int, start: int, stop: int, paths: Sequence[str]) -> list[Block]:
         table = self._open.use(self.tables, index)
-        block = table.read(paths_feeding(table.schema, paths), start, stop)
+        own = paths_feeding(table.schema, paths)
+        if not (own and isinstance(table, PiecewiseTable)):
+            return [self._adapted(index, table.read(own, start, stop), stop - start, paths)]
+        pieces = table.pieces(own, start, stop)
+        return [self._adapted(index, each, len(each[own[0]].values), paths) for each in pieces]
+
+    def _adapted(self, index: int, block: Block, rows: int, paths: Sequence[str]) -> Block:
+        """Rows of the table at `index`, with this view's sources, options and types."""
         if self.source_maps is not None and SOURCES in block:
             block[SOURCES] = Column(self.source_maps[index][block[SOURCES].values])
         if self.change_options:
@@ -275,4 +299,4 @@ class View:
                 if block[path].is_json:
                     texts = text_array(map(self.change_options, block[path].values))
                     block[path] = block[path]._replace(values=texts)
-        return conform(block, stop - start, {path: self.schema[path] for path in paths})
+        return conform(block, rows, {path: self.schema[path] for path in paths})

@@ -139,9 +139,9 @@ def present_rows(block: Block, count: int) -> Iterator[dict[str, Any]]:
         }
 
 
-def concatenate(blocks: Sequence[Block]) -> Block:
-    """Blocks of one schema, end to end."""
-    if len(blocks) == 1:
+def concatenate(blocks: Sequence[Block], copy: bool = False) -> Block:
+    """Blocks of one schema, end to end. A single block is copied only with `copy`."""
+    if len(blocks) == 1 and not copy:
         return blocks[0]
     return {path: _concatenate([block[path] for block in blocks]) for path in blocks[0]}
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from rlrec.datasets.journal.parts import JournalReader
 from rlrec.datasets.journal.segment import Segment, schema_of_header
-from rlrec.datasets.table import Table
-from rlrec.datasets.view import View
+from rlrec.datasets.view import PiecewiseTable, View
 from rlrec.stores import codecs
 from rlrec.values.columns import (
     JSON,
@@ -23,7 +22,7 @@ from rlrec.values.columns import (
     spread,
     text_array,
 )
-from rlrec.values.schema import concatenate, conform, paths_feeding
+from rlrec.values.schema import conform, paths_feeding
 
 
 class _Uncommitted:
@@ -47,7 +46,7 @@ def view_of(segment: Segment) -> View:
     return View([table], schema, np.zeros_like(rows), rows, np.cumsum(lengths) - lengths, lengths)
 
 
-class SegmentTable(Table):
+class SegmentTable(PiecewiseTable):
     """A segment inside a committed part. It holds next to nothing until it is read."""
 
     def __init__(self, journal: JournalReader | _Uncommitted, segment: str, schema: Schema) -> None:
@@ -64,12 +63,12 @@ class SegmentTable(Table):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_frames": [], "_held": (-1, b"", {})}
 
-    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
+    def pieces(self, paths: Sequence[str], start: int, stop: int) -> list[Block]:
         if not self._frames:
             self._frames = self._journal.header(self._segment)["frames"]
             self._first_rows = np.cumsum([0] + [frame["rows"] for frame in self._frames]).tolist()
         if not paths:
-            return {}
+            return [{}]
         firsts = self._first_rows
         if is_episode_path(paths[0]):  # the last frame
             start, stop = start + firsts[-2], stop + firsts[-2]
@@ -83,15 +82,17 @@ class SegmentTable(Table):
                 )
                 for path in own
             }
+            if 4 * _bytes_in(block) < self._held_bytes():  # or a few rows would keep a frame alive
+                block = {p: each._replace(values=each.values.copy()) for p, each in block.items()}
             if REWARDS in block:
                 block[REWARDS] = rewards_column(block[REWARDS].values, block[REWARDS].mask)
             blocks.append(conform(block, high - low, schema))
+        self.partly_read_bytes = 0 if stop in firsts[-2:] else self._held_bytes()
+        return blocks
+
+    def _held_bytes(self) -> int:
         _, content, decoded = self._held
-        held_bytes = len(content) + sum(column.values.nbytes for column in decoded.values())
-        self.partly_read_bytes = 0 if stop in firsts[-2:] else held_bytes
-        if len(blocks) > 1:
-            return concatenate(blocks)
-        return {path: each._replace(values=each.values.copy()) for path, each in blocks[0].items()}
+        return len(content) + _bytes_in(decoded)
 
     def _column(self, index: int, path: str) -> Column:
         """A frame's column, in which only the present rows have values."""
@@ -114,6 +115,10 @@ class SegmentTable(Table):
                 values = np.frombuffer(stored, dtype).reshape(count, *shape)
             decoded[path] = Column(values, mask, dtype == JSON)
         return decoded[path]
+
+
+def _bytes_in(block: Block) -> int:
+    return sum(column.values.nbytes for column in block.values())
 
 
 def _rows_of_compact(compact: Column, start: int, stop: int) -> Column:
