@@ -49,6 +49,9 @@ def rows_in_block(row_bytes: int) -> int:
 class PiecewiseTable(Table):
     """A table that can lend its rows as they lie, so that a view copies them only once."""
 
+    is_on_last_pass = False
+    """Whether its rows are being read in order, and will not be needed again."""
+
     @abstractmethod
     def pieces(self, paths: Sequence[str], start: int, stop: int) -> list[Block]:
         """The rows that `read` gives, in consecutive blocks that must not be changed."""
@@ -213,6 +216,15 @@ class View:
         finally:
             for table, limit in limits.items():
                 table.checks_rows_below = limit
+
+    def begin_last_pass(self) -> None:
+        """Say that the rows will be read once more, so that the system need not keep them cached.
+
+        The memory that this frees can then take what is written, which is cheaper than fresh.
+        """
+        for table in self.tables:
+            if isinstance(table, PiecewiseTable):
+                table.is_on_last_pass = True
 
     def _stored_tables(self) -> list[StoredTable]:
         return [table for table in self.tables if isinstance(table, StoredTable)]

@@ -67,6 +67,9 @@ class Place(ABC):
     @abstractmethod
     def read(self, offset: int = 0, size: int = -1) -> bytes: ...
 
+    def uncache(self, offset: int, size: int) -> None:  # noqa: B027
+        """Tell the system that these bytes of the file need not stay in its memory."""
+
     @abstractmethod
     def receive(self, local_file: str, durable: bool = True) -> None:
         """Move a finished file here in one step. If it need not be `durable` yet, `sync` later."""
@@ -144,6 +147,11 @@ class LocalPlace(Place):
         with open(self.path, "rb") as file:
             file.seek(offset)
             return file.read(size)
+
+    def uncache(self, offset: int, size: int) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError), open(self.path, "rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
 
     def receive(self, local_file: str, durable: bool = True) -> None:
         if durable:

@@ -47,6 +47,7 @@ def write_dataset(
             writer.begin_with(path, taken, head.encoded_chunks(path))
             for _, block in view.step_blocks([path], taken.rows):
                 writer.append(block)
+        view.begin_last_pass()
         for first, block in view.blocks([path for path in view.schema if path not in heads]):
             writer.append(block)
             if REWARDS in block:

@@ -109,6 +109,11 @@ class JournalReader:
             raise damaged_part(self._locations[segment].part)
         return content
 
+    def uncache(self, segment: str, size: int) -> None:
+        """Let the system take back the memory that holds the first `size` bytes of a payload."""
+        location = self._locations[segment]
+        location.part.uncache(location.payload_start, size)
+
     def _read(self, segment: str, in_payload: tuple[int, int] | None) -> bytes:
         part, payload_start, *header_span = self._locations[segment]
         span = (payload_start + in_payload[0], in_payload[1]) if in_payload else header_span

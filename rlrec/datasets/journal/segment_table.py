@@ -24,6 +24,8 @@ from rlrec.values.columns import (
 )
 from rlrec.values.schema import conform, paths_feeding
 
+_UNCACHE_FROM_BYTES = 1 << 18
+
 
 class _Uncommitted:
     """Reads one segment as a `JournalReader` would."""
@@ -37,6 +39,9 @@ class _Uncommitted:
     def payload(self, segment: str, offset: int, size: int, crc: int) -> bytes:
         self._segment.payload.seek(offset)
         return self._segment.payload.read(size)
+
+    def uncache(self, segment: str, size: int) -> None:
+        pass
 
 
 def view_of(segment: Segment) -> View:
@@ -102,6 +107,9 @@ class SegmentTable(PiecewiseTable):
                 self._segment, frame["start"], frame["size"], frame["crc"]
             )
             self._held = index, memoryview(content), {}
+            if self.is_on_last_pass and len(content) >= _UNCACHE_FROM_BYTES:
+                # From the payload's start, since a cached block can span two frames.
+                self._journal.uncache(self._segment, frame["start"] + frame["size"])
         _, held, decoded = self._held
         if path not in decoded:
             (dtype, shape, masked, *_), offset, size, compressed = frame["columns"][path]
