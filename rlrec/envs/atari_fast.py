@@ -2,9 +2,12 @@
 
 import copy
 import dataclasses
+import itertools
 import math
+import operator
 import re
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ale_py
@@ -21,6 +24,9 @@ _PAYLOAD = 28
 _TRIAL_FRAMES = 24
 _can_reseed: dict[tuple[Any, ...], bool] = {}
 """By the settings of the game."""
+_MOST_REMEMBERED_BYTES = 1 << 23
+_resized_bands: dict[tuple[int, ...], dict[bytes, bytes]] = {}
+"""By the screen's shape and the frame's size, what recent bands of rows were resized to."""
 
 
 def is_plain_game(env: Any) -> bool:
@@ -85,29 +91,53 @@ class _LoadedState:
         yield game.ale.cloneState(include_rng=True).serialize()
 
 
+def _changed(new: Sequence[bytes], old: Sequence[bytes]) -> list[int]:
+    return list(itertools.compress(itertools.count(), map(operator.ne, new, old)))
+
+
 class _Resizer:
-    """Resizes only the bands of rows that have changed since the last screen."""
+    """Cuts a screen into bands of rows, and resizes only those that it has not seen lately.
+
+    It works on bytes, since a call of NumPy is slow once the emulator has emptied the caches.
+    """
 
     def __init__(self, screen: np.ndarray, size: int) -> None:
+        self._row_shape, self._frame_shape = screen.shape[1:], (size, size, *screen.shape[2:])
         self._size, bands = size, math.gcd(len(screen), size)
         rows = size // bands
         # Otherwise OpenCV's weights are rounded, and so depend on a row's place.
         is_exact = size < min(screen.shape[:2]) and rows.bit_count() == 1
-        self._bands = bands if is_exact and 1 / (size / len(screen)) == len(screen) / size else 1
-        self._last = np.zeros((self._bands, screen.size // self._bands), np.uint8)
-        self._small = np.zeros((size, size, *screen.shape[2:]), np.uint8)
+        bands = bands if is_exact and 1 / (size / len(screen)) == len(screen) / size else 1
+        self._split = struct.Struct(f"{screen.size // bands}s" * bands).unpack
+        self._bands: Sequence[bytes] = [b""] * bands
+        self._small = [b""] * bands
+        self._seen = _resized_bands.setdefault((*screen.shape, size), {})
+        self._most_seen = _MOST_REMEMBERED_BYTES * bands // screen.size if bands > 1 else 0
 
     def __call__(self, screen: np.ndarray) -> np.ndarray:
-        bands = screen.reshape(self._bands, -1)
-        (changed,) = (bands != self._last).any(axis=1).nonzero()
-        if count := len(changed):
-            self._last[changed] = rows = bands[changed]
-            size = self._size, self._size * count // self._bands
-            small = cv2.resize(
-                rows.reshape(-1, *screen.shape[1:]), size, interpolation=cv2.INTER_AREA
-            )
-            self._small.reshape(self._bands, -1)[changed] = small.reshape(count, -1)
-        return self._small.copy()
+        last, self._bands, unseen = self._bands, self._split(screen.data), []
+        for band in _changed(self._bands, last):
+            if self._most_seen and (small := self._seen.get(self._bands[band])):
+                self._small[band] = small
+            else:
+                unseen.append(band)
+        if unseen:
+            self._resize(unseen)
+        return np.ndarray(self._frame_shape, np.uint8, bytearray().join(self._small))
+
+    def _resize(self, bands: list[int]) -> None:
+        rows = np.frombuffer(b"".join([self._bands[band] for band in bands]), np.uint8)
+        size = self._size, self._size * len(bands) // len(self._bands)
+        small = cv2.resize(
+            rows.reshape(-1, *self._row_shape), size, interpolation=cv2.INTER_AREA
+        ).tobytes()
+        if len(self._seen) > self._most_seen:
+            self._seen.clear()
+        each = len(small) // len(bands)
+        for band, start in zip(bands, range(0, len(small), each)):
+            self._small[band] = small[start : start + each]
+            if self._most_seen:  # a whole screen seldom comes again, and is slow to look up
+                self._seen[self._bands[band]] = self._small[band]
 
 
 class _NamedAsGymnasiums(gymnasium.Wrapper):
