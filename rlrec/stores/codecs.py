@@ -1,4 +1,4 @@
-"""Compression of chunks. Every codec here carries a checksum, and releases the GIL."""
+"""Compression of chunks. By default every codec carries a checksum. Each releases the GIL."""
 
 from typing import Any
 
@@ -38,10 +38,10 @@ def deflate_array(array: np.ndarray) -> bytes:
     return deflate(as_bytes(array), ZLIB_HEADER)
 
 
-def zstd(content: Any, level: int = ZSTD_LEVEL) -> bytes:
+def zstd(content: Any, level: int = ZSTD_LEVEL, checksum: bool = True) -> bytes:
     from numcodecs import Zstd
 
-    return Zstd(level, checksum=True).encode(content)
+    return Zstd(level, checksum=checksum).encode(content)
 
 
 def halves(content: Any) -> bool:

@@ -92,7 +92,8 @@ class SegmentBuilder:
             is_large = len(content) * rows_in_all >= _COMPRESS_FROM_BYTES * len(column.values)
             is_wide = is_large and (values.dtype.kind == "O" or values[0].nbytes >= 1024)
             compressed = is_wide and codecs.halves(content)
-            pieces = [codecs.zstd(content, level=1) if compressed else content]
+            # The frame's CRC covers the compressed bytes, at a fraction of the cost of zstd's own.
+            pieces = [codecs.zstd(content, level=1, checksum=False) if compressed else content]
             if column.mask is not None:
                 pieces.append(content_of(column.mask))
             columns[path] = [
