@@ -1,5 +1,6 @@
 """Columns, their types, and the names that the format gives them."""
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -95,7 +96,8 @@ class Column(NamedTuple):
     def type(self) -> ColumnType:
         values, masked = self.values, self.mask is not None
         if values.dtype != object:
-            return ColumnType(values.dtype.name, values.shape[1:], masked, has_big_integers(values))
+            name = _name_of(values.dtype)
+            return ColumnType(name, values.shape[1:], masked, has_big_integers(values))
         # A power of two, so that most blocks of a run have equal types.
         size = 1 << (128 + sum(map(len, values)) // max(1, len(values))).bit_length()
         return ColumnType(JSON if self.is_json else TEXT, masked=masked, text_bytes=size)
@@ -104,6 +106,12 @@ class Column(NamedTuple):
 Block = dict[str, Column]
 """Columns by path, all with the same number of rows."""
 Schema = dict[str, ColumnType]
+
+
+@functools.cache
+def _name_of(dtype: np.dtype) -> str:
+    """NumPy works a name out in Python each time, which takes longer than copying a frame."""
+    return dtype.name
 
 
 def has_big_integers(values: np.ndarray) -> bool:
