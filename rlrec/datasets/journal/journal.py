@@ -3,20 +3,18 @@
 import contextlib
 import json
 import os
-import shutil
 import threading
 from collections.abc import Callable
 from typing import IO
 
 from rlrec.base.ticker import Ticker
 from rlrec.datasets.journal import parts
-from rlrec.datasets.journal.segment import Segment
+from rlrec.datasets.journal.segment import COPY_BYTES, Segment
 from rlrec.stores.place import Place
 
 COMMIT_SECONDS = 1.5
 # Parts below the first size are merged, once they reach this number or the second size together.
 SMALL_PART_BYTES, MERGE_PARTS, MERGE_BYTES = 1 << 24, 32, 1 << 26
-_COPY_BYTES = 1 << 19
 
 
 class Journal:
@@ -50,8 +48,7 @@ class Journal:
                 self._files_opened += 1
                 self._file = open(f"{self._scratch}/part-{self._files_opened}", "wb")  # noqa: SIM115
             start = self._file.tell()
-            segment.payload.seek(0)
-            shutil.copyfileobj(segment.payload, self._file, _COPY_BYTES)
+            segment.write_payload(self._file)
             self._file.flush()
             # Last, so that a segment cut short by a signal or a full disk is never listed.
             self._listed_bytes = self._file.tell()
@@ -99,8 +96,8 @@ class Journal:
                         "start": file.tell() + header["start"],
                     }
                     headers.append(parts.header_line(header | moved))
-                for start in range(0, size, _COPY_BYTES):
-                    file.write(part.read(start, min(_COPY_BYTES, size - start)))
+                for start in range(0, size, COPY_BYTES):
+                    file.write(part.read(start, min(COPY_BYTES, size - start)))
         if headers:
             self._land(file.name, headers)
         for part in small:

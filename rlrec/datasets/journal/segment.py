@@ -4,6 +4,8 @@ A segment needs no knowledge of the episodes before it, so any process can make 
 is a run of frames, each a block of columns, and its JSON header says where they lie.
 """
 
+import io
+import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +31,33 @@ FRAME_BYTES = 1 << 20
 # Only text and wide rows, such as images, are compressed, and only from this size.
 _COMPRESS_FROM_BYTES = 1 << 18
 _ON_DISK_FROM_BYTES = 1 << 22
-_ON_DISK_FROM_BYTES_IF_WHOLE = 1 << 24
+COPY_BYTES = 1 << 19
+
+
+class _LentPayload(io.BytesIO):
+    """Keeps the very buffers that it is given. Only a `seek`, which precedes a read, joins them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pieces: list[Any] = []
+        self._size = 0
+
+    def write(self, piece: Any) -> int:
+        self.pieces.append(piece)
+        self._size += len(piece)
+        return len(piece)
+
+    def tell(self) -> int:
+        return self._size if self.pieces else super().tell()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        pieces, self.pieces = self.pieces, []
+        super().writelines(pieces)
+        return super().seek(offset, whence)
+
+    def close(self) -> None:
+        self.pieces = []
+        super().close()
 
 
 @dataclass
@@ -37,19 +65,23 @@ class Segment:
     header: dict[str, Any]
     payload: IO[bytes]
 
+    def write_payload(self, file: IO[bytes]) -> None:
+        if isinstance(self.payload, _LentPayload) and self.payload.pieces:
+            file.writelines(self.payload.pieces)
+        else:
+            self.payload.seek(0)
+            shutil.copyfileobj(self.payload, file, COPY_BYTES)
 
-def payload_buffer(
-    scratch: str | None, most_bytes: int = _ON_DISK_FROM_BYTES
-) -> "tempfile.SpooledTemporaryFile[bytes]":
+
+def payload_buffer(scratch: str | None) -> "tempfile.SpooledTemporaryFile[bytes]":
     """A buffer that moves to disk once it is large."""
-    return tempfile.SpooledTemporaryFile(most_bytes, dir=scratch)
+    return tempfile.SpooledTemporaryFile(_ON_DISK_FROM_BYTES, dir=scratch)
 
 
 class SegmentBuilder:
     def __init__(self, scratch: str | None, is_whole: bool = False) -> None:
-        """`is_whole` says that all steps come at once, so that it holds its memory only briefly."""
-        most_bytes = _ON_DISK_FROM_BYTES_IF_WHOLE if is_whole else _ON_DISK_FROM_BYTES
-        self._payload = payload_buffer(scratch, most_bytes)
+        """`is_whole` says that all steps come at once, and stay unchanged until it is stored."""
+        self._payload: IO[bytes] = _LentPayload() if is_whole else payload_buffer(scratch)
         self._frames: list[dict[str, Any]] = []
 
     def add_steps(self, block: Block) -> None:
@@ -77,7 +109,8 @@ class SegmentBuilder:
         return Segment(header, self._payload)
 
     def move_to_disk(self) -> None:
-        self._payload.rollover()
+        if isinstance(self._payload, tempfile.SpooledTemporaryFile):
+            self._payload.rollover()
 
     def discard(self) -> None:
         self._payload.close()
