@@ -16,7 +16,7 @@ from rlrec.values.columns import (
     paths_under,
 )
 from rlrec.values.numbers import narrowed
-from rlrec.values.schema import presence
+from rlrec.values.schema import episode_paths, presence, step_paths
 from rlrec.values.spaces import ARRAY_SPACES, space_leaves
 
 
@@ -27,7 +27,7 @@ def narrowest_dtypes(
 
     Masks without an absent row go, as do columns without a present one, and a widened column
     whose rows all fit its space is narrowed. So equal episodes are stored alike, whatever they
-    were taken from. Only the columns in doubt are read.
+    were taken from. Only the columns in doubt are read, and only until the doubt is settled.
     """
     leaves = space_leaves(observation_space, action_space)
     narrowable = {
@@ -35,23 +35,28 @@ def narrowest_dtypes(
         for path, leaf in leaves.items()
         if isinstance(leaf, ARRAY_SPACES) and view.schema[path].dtype != leaf.dtype.name
     }
-    in_doubt = [
-        path
+    in_doubt = {
+        path: each
         for path, each in view.schema.items()
         if each.masked or each.is_text or path in narrowable
-    ]
+    }
     present: Counter[str] = Counter()
     text_sizes: dict[str, tuple[int, int]] = {}
-    for _, block in view.blocks(in_doubt):
-        for path, column in block.items():
-            present[path] += int(np.count_nonzero(presence(column)))
-            if view.schema[path].is_text:
-                sizes = [len(text.encode()) for text in column.values]
-                longest, total = text_sizes.get(path, (0, 0))
-                text_sizes[path] = max(longest, *sizes), total + sum(sizes)
-            if path in narrowable and narrowed(column.values, narrowable[path]) is None:
-                del narrowable[path]
-                narrowable.pop(_twin(path), None)
+    for paths in (step_paths(in_doubt), episode_paths(in_doubt)):
+        for first, block in view.blocks(paths):
+            for path, column in block.items():
+                present[path] += int(np.count_nonzero(presence(column)))
+                if in_doubt[path].is_text:
+                    sizes = [len(text.encode()) for text in column.values]
+                    longest, total = text_sizes.get(path, (0, 0))
+                    text_sizes[path] = max(longest, *sizes), total + sum(sizes)
+                if path in narrowable and narrowed(column.values, narrowable[path]) is None:
+                    del narrowable[path]
+                    narrowable.pop(_twin(path), None)
+            seen = first + len(column.values)
+            only_masks = not any(path in narrowable or path in text_sizes for path in paths)
+            if only_masks and all(0 < present[path] < seen for path in paths):
+                break  # no later row can change that each is present in some rows only
 
     schema = dict(view.schema)
     for path in in_doubt:

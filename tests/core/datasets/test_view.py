@@ -3,10 +3,13 @@
 from unittest import mock
 
 import numpy as np
+import pytest
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlrec.datasets import open_tables, view
+from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.table import Table
 from rlrec.datasets.view import View
 from rlrec.values.columns import Column, ColumnType
@@ -70,3 +73,16 @@ def test_partly_read_tables_stay_open_within_a_budget(monkeypatch):
     assert [table.number for table in tables if table.is_open] == list(range(13, 20))
     whole.release()
     assert not any(table.is_open for table in tables)
+
+
+@pytest.mark.parametrize(
+    ("order", "masked", "tables_read"),
+    [([1, 0, 3], True, 2), ([0, 2, 3], True, 3), ([1, 3, 0], True, 3), ([1, 3, 5], False, 3)],
+)
+def test_narrowing_reads_until_a_mask_is_sure_to_stay(order, masked, tables_read):
+    tables = [Numbered(number) for number in range(7)]
+    whole = view_of([(number, 0, 0, 2) for number in order], tables)
+    with mock.patch.object(view, "MAX_BLOCK_ROWS", 2):
+        narrowed, _ = narrowest_dtypes(whole, spaces.Dict(), spaces.Dict())
+    assert narrowed.schema["infos/odd"].masked == masked
+    assert sum(table.is_open for table in tables) == tables_read
