@@ -107,7 +107,8 @@ class SegmentTable(PiecewiseTable):
                 self._segment, frame["start"], frame["size"], frame["crc"]
             )
             self._held = index, memoryview(content), {}
-            if self.is_on_last_pass and len(content) >= _UNCACHE_FROM_BYTES:
+            has_steps = index < len(self._frames) - 1  # the episode columns are read once more
+            if self.is_on_last_pass and has_steps and len(content) >= _UNCACHE_FROM_BYTES:
                 # From the payload's start, since a cached block can span two frames.
                 self._journal.uncache(self._segment, frame["start"] + frame["size"])
         _, held, decoded = self._held
