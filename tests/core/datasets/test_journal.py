@@ -2,6 +2,7 @@
 
 import os
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -14,9 +15,9 @@ from rlrec.stores.place import LocalPlace
 from rlrec.values.columns import Column
 
 
-def segment_of(numbers, length, scratch, value=None):
+def segment_of(numbers, length, scratch, value=None, is_whole=False):
     """Each step's reward is its episode's number, unless `value` is given."""
-    builder = segment.SegmentBuilder(scratch)
+    builder = segment.SegmentBuilder(scratch, is_whole)
     rewards = np.repeat(numbers if value is None else [value] * len(numbers), length)
     builder.add_steps({"rewards": Column(rewards.astype(float))})
     episodes = {
@@ -163,3 +164,54 @@ def test_episodes_that_ran_side_by_side_are_read_once(opened, parts, monkeypatch
     monkeypatch.setattr(LocalPlace, "read", counted)
     assert rewards_in(view_of(parts)) == np.repeat(range(8000), 100).tolist()
     assert sum(sizes) < 1.1 * sum(os.path.getsize(f"{parts}/{name}") for name in parts.names())
+
+
+@pytest.mark.parametrize("is_read_first", [False, True])
+def test_whole_episodes_have_the_same_payload_as_pieces(is_read_first, opened, parts):
+    whole, pieces = (segment_of([0, 1], 9, None, is_whole=each) for each in (True, False))
+    assert whole.header == pieces.header and whole.payload.tell() == pieces.payload.tell()
+    if is_read_first:
+        whole.payload.seek(0), pieces.payload.seek(0)
+        assert whole.payload.read() == pieces.payload.read()
+    opened.append(whole)
+    opened.commit()
+    assert rewards_in(view_of(parts)) == [0] * 9 + [1] * 9
+
+
+@pytest.mark.parametrize("episodes", [[0], [0, 1], [1, 0], [2, 0, 1], [0, 0]])
+def test_rows_that_are_read_belong_to_the_caller(episodes, opened, parts):
+    for numbers in ([0, 1], [2]):
+        opened.append(segment_of(numbers, 3, None))
+    opened.commit()
+    view = view_of(parts).select(np.array(episodes))
+    view.read_steps(0, view.steps)["rewards"].values[:] = -1
+    assert rewards_in(view) == np.repeat(episodes, 3).tolist()
+
+
+def test_a_narrow_column_is_read_without_holding_the_wide_ones(opened, parts):
+    noise = np.random.default_rng(0).integers(256, size=(32, 1 << 19), dtype=np.uint8)
+    builder = segment.SegmentBuilder(None, is_whole=True)
+    builder.add_steps({"rewards": Column(np.zeros(32)), "observations": Column(noise)})
+    ends = {"episodes/lengths": np.array([32]), "episodes/unfinished": np.array([False])}
+    opened.append(builder.finish([0], {path: Column(each) for path, each in ends.items()}))
+    opened.commit()
+    view = view_of(parts)
+    tracemalloc.start()
+    try:
+        assert rewards_in(view) == [0] * 32
+        assert tracemalloc.get_traced_memory()[1] < noise.nbytes / 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_last_pass_uncaches_only_what_it_has_read(opened, parts, monkeypatch):
+    opened.append(segment_of([0], 3 * segment.FRAME_BYTES // 8, None))
+    opened.commit()
+    view, spans, uncache = view_of(parts), [], LocalPlace.uncache
+    monkeypatch.setattr(LocalPlace, "uncache", lambda *a: (spans.append(a[1:]), uncache(*a)))
+    expected = rewards_in(view)
+    assert not spans
+    view.begin_last_pass()
+    assert rewards_in(view) == expected
+    view.column("episodes/lengths")
+    assert spans == [(0, frames * segment.FRAME_BYTES) for frames in (1, 2, 3)]

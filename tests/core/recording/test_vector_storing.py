@@ -120,6 +120,15 @@ def test_episodes_that_outgrow_the_memory(lanes_in_pieces, change, width, monkey
     assert sorted(each.name for each in tmp_path.iterdir()) == ["roomy.h5", "tight.h5"]
 
 
+def test_one_step_with_large_infos_sends_no_episode_to_disk(monkeypatch, tmp_path):
+    def change(infos, call):
+        return infos | ({"note": np.array(["x" * 100] * LANES)} if call == 20 else {})
+
+    monkeypatch.setattr(buffer, "HELD_LANE_BYTES", 10_000)
+    monkeypatch.setattr(buffer.VectorBuffer, "_move_out", lambda *_: pytest.fail("no room"))
+    record(Counting(change=change), tmp_path / "a.h5")
+
+
 def test_a_recorder_keeps_no_episode_with_a_refused_piece(monkeypatch, tmp_path):
     class Spoiled(Counting):
         def shown(self):

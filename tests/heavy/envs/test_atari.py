@@ -121,6 +121,13 @@ def test_every_setting_equals_gymnasiums_past_the_end_of_a_game(ours, theirs):
     )
 
 
+def test_the_resized_bands_that_are_remembered_stay_few(monkeypatch):
+    monkeypatch.setattr(atari_fast, "_MOST_REMEMBERED_BYTES", 8000)
+    monkeypatch.setattr(atari_fast, "_resized_bands", remembered := {})
+    assert_same_play(preset("ALE/Enduro-v5"), gymnasiums("ALE/Enduro-v5"), 60)
+    assert 0 < sum(map(len, remembered.values())) <= 10 + 42
+
+
 @pytest.mark.parametrize(("game", "loads"), [("Pong", 0), ("Berzerk", 1), ("DoubleDunk", 1)])
 def test_the_rom_is_loaded_again_only_where_the_quick_reset_is_not_exact(game, loads):
     env = preset(f"ALE/{game}-v5")
