@@ -9,6 +9,7 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.keys import escape
+from rlrec.base.tree import nest
 from rlrec.options.recipe import AUTORESET_MODES
 from rlrec.values.columns import INFOS
 from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot_info
@@ -136,6 +137,30 @@ def info_arrays(
         else:
             return None
     return arrays
+
+
+def arrays_like(infos: Any, usual: dict[str, Any], into: dict[str, np.ndarray]) -> bool:
+    """A quick `info_arrays` for infos with just the keys, types and shapes that are `usual`.
+
+    `usual` is from `form_of`. Returns whether they have those, and then `into` has the copies.
+    """
+    if type(infos) is not dict or len(infos) != len(usual):
+        return False
+    for key, form in usual.items():
+        values = infos.get(key)
+        if type(form) is dict:
+            if not arrays_like(values, form, into):
+                return False
+        elif type(values) is np.ndarray and values.dtype == form[1] and values.shape == form[2]:
+            into[form[0]] = values.copy()
+        else:
+            return False
+    return True
+
+
+def form_of(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    """The path, type and shape of each array from `info_arrays`, nested as the infos are."""
+    return nest({path: (path, each.dtype, each.shape) for path, each in arrays.items()}, INFOS)
 
 
 def _has_numbers_for(values: Any, lanes: int) -> bool:

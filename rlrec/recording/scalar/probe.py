@@ -137,8 +137,9 @@ def varies_when_built(setup: RunSetup) -> bool:
         return False
     try:
         with contextlib.closing(setup.new_env()) as env:
-            deadline, first = time.monotonic() + _RANDOM_SECONDS, list[Any]()
-            while len(first) < _RANDOM_EPISODES and (not first or time.monotonic() < deadline):
+            first = [_random_episode(setup, env, 0)]  # not timed, since it may import and compile
+            deadline = time.monotonic() + _RANDOM_SECONDS
+            while len(first) < _RANDOM_EPISODES and time.monotonic() < deadline:
                 first.append(_random_episode(setup, env, len(first)))
             if not all(same(_random_episode(setup, env, s), e) for s, e in enumerate(first)):
                 return False

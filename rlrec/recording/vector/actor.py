@@ -239,8 +239,8 @@ class PolicyActor(Actor):
             self._seeds.rewind(turn.rng, seed)
             self._policy.start(turn)
             if turn.source and (number := tracker.numbers.item(lane)) >= 0:
-                starts = tracker.buffer.starts
-                starts[number] = starts[number]._replace(source=turn.source)
+                starts, usual = tracker.buffer.starts, tracker.buffer.usual_start
+                starts[number] = starts.get(number, usual)._replace(source=turn.source)
         return turn
 
 

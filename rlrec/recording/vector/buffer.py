@@ -12,7 +12,7 @@ from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.packing_thread import PackingThread
 from rlrec.recording.vector.held_steps import Rows, SpilledSteps, StepRing, step_bytes
 from rlrec.values import columns
-from rlrec.values.columns import paths_under
+from rlrec.values.columns import Column, paths_under
 from rlrec.writing.encoder import BatchInfos, Encoder, RawEnds, RawEpisodes, RawSteps, Start
 from rlrec.writing.segmenter import Segmenter
 
@@ -24,7 +24,6 @@ BATCH_BYTES = 6 << 20
 """About how much is packed at a time."""
 MAX_LANES_IN_PIECES = 128
 """With more lanes, the pieces of long episodes would be too small, and too many files be open."""
-_PLAIN_START = Start()
 
 
 class VectorBuffer:
@@ -40,7 +39,8 @@ class VectorBuffer:
     def __init__(self, lanes: int, encoder: Encoder, segmenter: Segmenter) -> None:
         self._encoder, self._segmenter = encoder, segmenter
         self.starts: dict[int, Start] = {}
-        """By number, for the episodes whose start is not the default."""
+        """By number, for the episodes whose start is not the usual one."""
+        self.usual_start = Start()
         self.final_values: dict[int, float | None] = {}
         """By number, for truncated episodes. Each is set before its episode's end is added."""
         self.usual_outputs = NO_OUTPUTS
@@ -234,11 +234,14 @@ class VectorBuffer:
                 ]
             )
         find_start = self.starts.pop if ends else self.starts.get
-        starts = [find_start(number, _PLAIN_START) for number in numbers]
+        starts = list(map(find_start, numbers, itertools.repeat(self.usual_start)))
         raw = RawEpisodes(
             numbers, starts, np.full(len(numbers), earlier_steps), counts, steps, ends
         )
-        self._segmenter.add(numbers, *self._encoder.encode(raw))
+        encoded, episodes = self._encoder.encode(raw)
+        if end and columns.SEEDS in end:
+            episodes[columns.SEEDS] = Column(end[columns.SEEDS])
+        self._segmenter.add(numbers, encoded, episodes)
 
 
 def _under(rows: Rows, root: str) -> Rows:

@@ -57,7 +57,8 @@ class VectorLoop:
             self._stack.close()
             buffer = VectorBuffer(setup.lanes, self._encoder, self._segmenter)
             self._stack.enter_context(buffer)
-            self._tracker = EpisodeTracker(setup.env, setup.mode, buffer, plan.options.infos)
+            infos, is_known = plan.options.infos, setup.simulator.has_independent_lanes
+            self._tracker = EpisodeTracker(setup.env, setup.mode, buffer, infos, is_known)
             self._setup = setup
         return setup
 

@@ -79,6 +79,8 @@ class Rollout:
         self._setup, self._simulator, self._tracker = setup, setup.simulator, tracker
         self._actor, self._lineup, self._cap = actor, lineup, setup.cap or NO_LIMIT
         self._all = np.arange(tracker.count)
+        self._seeds = tracker.seeds = np.zeros(tracker.count, np.int64)
+        tracker.buffer.usual_start = Start(None, lineup.source, task=setup.recipe.task)
         self._turns = _Turns(lineup.runs, tracker.count, self._simulator.has_alike_lanes)
         self._places = self._turns.take(self._all)
         """The place of each lane's episode in the lineup, or -1 once it has run its last."""
@@ -226,15 +228,16 @@ class Rollout:
         numbers, seeds = self._recorded[places], places + lineup.seed
         tracker.begin(lanes, numbers)
         self._actor.see_starts(lanes, lineup.numbers[places], seeds, infos)
-        self._stops_at[lanes] = self._stops[places]
+        self._stops_at[lanes], self._seeds[lanes] = self._stops[places], seeds
         failed = self._fail_each(self._simulator.errors, "reset") if self._simulator.errors else []
-        tasks = self._tasks(lanes, infos) if recipe.task_from else itertools.repeat(recipe.task)
-        own = zip(numbers.tolist(), seeds.tolist(), tracker.reset_infos(infos, lanes), tasks)
-        for number, seed, info, task in own:
-            if number >= 0:
-                tracker.buffer.starts[number] = Start(
-                    seed, lineup.source, info, stored_options, task
-                )
+        if (infos and tracker.keeps_infos) or stored_options or recipe.task_from:
+            usual = tracker.buffer.usual_start
+            tasks = self._tasks(lanes, infos) if recipe.task_from else itertools.repeat(usual.task)
+            own = zip(numbers.tolist(), seeds.tolist(), tracker.reset_infos(infos, lanes), tasks)
+            for number, seed, info, task in own:
+                if number >= 0:
+                    start = Start(seed, usual.source, info, stored_options, task)
+                    tracker.buffer.starts[number] = start
         if failed:
             self._go_on(np.array(failed))
 

@@ -11,6 +11,8 @@ from rlrec.recording.vector.held_steps import Rows
 # Gymnasium's JAX environments do it, up to version 1.4 at least.
 _KNOWN_CLASS = "FunctionalJaxVectorEnv"
 _MIN_RESETS, _MAX_CHANCE = 3, 1e-9
+_ALWAYS_COMPARED, _THEN_EVERY = 16, 32
+"""Steps without a reset only show how often lanes halt anyway, so a sample of them is enough."""
 
 
 class SkippedStepCheck:
@@ -23,24 +25,27 @@ class SkippedStepCheck:
         inner = getattr(env, "unwrapped", env)
         self._is_suspect = any(each.__name__ == _KNOWN_CLASS for each in type(inner).__mro__)
         self.is_over = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        self._were_moving: Any = False
+        self._last_step: tuple[Rows, Rows, np.ndarray] | None = None
+        self._steps = 0
         self._ordinary_steps = self._ordinary_halts = 0
         self._resets = self._halts_at_resets = 0
 
     def see(self, before: Rows, after: Rows, under_way: np.ndarray, some_reset: bool) -> None:
         """Take the observations around a step, and which lanes were in an episode that went on."""
+        last_step, self._last_step = self._last_step, (before, after, under_way)
+        self._steps += 1
+        if not some_reset and self._steps > _ALWAYS_COMPARED and self._steps % _THEN_EVERY:
+            return
         if any(values.dtype == object for values in after.values()):
             self.is_over = True
             return
-        moved = np.zeros(len(under_way), bool)
-        for path, values in after.items():
-            moved |= (values != before[path]).reshape(len(moved), -1).any(axis=1)
-        watched, self._were_moving = under_way & self._were_moving, under_way & moved
+        moved = _moving(before, after, under_way)
+        watched = under_way & (_moving(*last_step) if last_step else False)
         halts = int(np.count_nonzero(watched & ~moved))
         if not some_reset:
             self._ordinary_steps += int(np.count_nonzero(watched))
             self._ordinary_halts += halts
-        elif (under_way & moved).any():
+        elif moved.any():
             self.is_over = True
         elif halts:
             self._resets += 1
@@ -54,3 +59,11 @@ class SkippedStepCheck:
                     "of them resets, so its transitions are false. Record the single environment: "
                     "drop --vector, and use --workers."
                 )
+
+
+def _moving(before: Rows, after: Rows, under_way: np.ndarray) -> np.ndarray:
+    """For each lane, whether it was under way and its observation changed."""
+    moved = np.zeros(len(under_way), bool)
+    for path, values in after.items():
+        moved |= (values != before[path]).reshape(len(moved), -1).any(axis=1)
+    return moved & under_way

@@ -11,7 +11,9 @@ from rlrec.base.tree import map_leaves
 from rlrec.envs.batched.batches import (
     NEXT_STEP,
     SAME_STEP,
+    arrays_like,
     check_lanes,
+    form_of,
     info_arrays,
     lanes_and_spaces,
     split_infos,
@@ -41,10 +43,15 @@ class EpisodeTracker:
     episodes is checked, and not recorded.
     """
 
-    def __init__(self, env: Any, mode: str, buffer: VectorBuffer, keeps_infos: bool) -> None:
+    def __init__(
+        self, env: Any, mode: str, buffer: VectorBuffer, keeps_infos: bool, is_known: bool = False
+    ) -> None:
+        """`is_known` says that the simulator is known to step and to reset as it declares."""
         count, self._observation_space, self._action_space = lanes_and_spaces(env)
         self.count, self.mode, self.buffer, self.keeps_infos = count, mode, buffer, keeps_infos
         self._skipped_steps, self._autoreset = SkippedStepCheck(env), AutoresetCheck(env, mode)
+        self._skipped_steps.is_over |= is_known
+        self._autoreset.is_needed &= not is_known
         self._statistics = {getattr(each, "_stats_key", "episode") for each in vector_layers(env)}
         """The keys under which Gymnasium's RecordEpisodeStatistics sums up an ended episode."""
         self._reset_keys: set[Any] = set()
@@ -53,11 +60,13 @@ class EpisodeTracker:
         self.numbers = np.full(count, -1)
         """The episode that is being recorded in each lane, or -1. One can run without that."""
         self.lengths = np.zeros(count, np.int64)
+        self.seeds: np.ndarray | None = None
+        """Each lane's, from a caller that would feel the cost of a `Start` for each episode."""
         self.final_value: Callable[[int, Any], float | None] | None = None
         """Gives the value of the last observation of a truncated lane, if there are values."""
         self._awaits_reset = np.zeros(count, bool)
         self._observations: Rows = {}
-        self._info_layout: dict[str, Any] | None = None
+        self._info_form: dict[str, Any] | None = None
         """The types and shapes of the first step's infos. Those like them are kept as arrays."""
 
     def see_reset(self, lanes: np.ndarray, observations: Any, infos: Any) -> None:
@@ -176,6 +185,8 @@ class EpisodeTracker:
         rows = {final_path(path): values for path, values in finals.items()}
         rows[LANES], rows[columns.UNFINISHED] = lanes, np.full(len(lanes), unfinished)
         rows[columns.TERMINATEDS], rows[columns.TRUNCATEDS] = terminateds, truncateds
+        if self.seeds is not None:
+            rows[columns.SEEDS] = self.seeds[lanes]
         if min(numbers.tolist()) < 0:
             rows = {path: values[numbers >= 0] for path, values in rows.items()}
         if len(rows[LANES]):
@@ -212,7 +223,7 @@ class EpisodeTracker:
             return arrays
         # The last step of an episode often has keys of its own.
         arrays = self._steady_arrays(infos, ended) if len(ended) else None
-        self._info_layout = self._info_layout or {}
+        self._info_form = self._info_form or {}
         dicts = np.empty(self.count, object)
         if arrays is None:
             recorded = (self.numbers >= 0).nonzero()[0]
@@ -225,6 +236,9 @@ class EpisodeTracker:
 
     def _steady_arrays(self, infos: Any, left_out: np.ndarray) -> Rows | None:
         """The infos as columns, if all running lanes but `left_out` have the usual layout."""
+        quick: Rows = {}
+        if self._info_form is not None and arrays_like(infos, self._info_form, quick):
+            return quick
         if not infos:
             arrays: Rows | None = {}
         else:
@@ -233,10 +247,10 @@ class EpisodeTracker:
             arrays = info_arrays(infos, lanes, _ENDINGS if self.mode == SAME_STEP else ())
         if arrays is None or len(arrays) > MAX_COLUMNS:
             return None
-        layout = {path: (values.dtype, values.shape) for path, values in arrays.items()}
-        if self._info_layout is None:
-            self._info_layout = layout
-        return arrays if layout == self._info_layout else None
+        form = form_of(arrays)
+        if self._info_form is None:
+            self._info_form = form
+        return arrays if form == self._info_form else None
 
     def _copies(self, own: list[dict[Any, Any]], infos: Any) -> list[Any]:
         """Lanes' infos, split from `infos`, as they are stored."""
