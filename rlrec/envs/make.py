@@ -100,6 +100,8 @@ def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
     advice = old_gym.advice_for(problem)
     if "joint_type in" in problem:  # in gymnasium-robotics 1.4
         advice = f" It needs an older MuJoCo: {install_command('mujoco<3.12')}"
+    elif isinstance(error, TypeError) and "required" in problem and "'num_envs'" in problem:
+        advice = " If it makes a vector environment, add --vector."
     elif isinstance(error, AssertionError):
         advice = (
             " The environment refuses its arguments: check --env-arg, or see where with --debug."

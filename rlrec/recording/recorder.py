@@ -13,7 +13,7 @@ from rlrec.base.checks import lenient_flag
 from rlrec.base.errors import UsageError
 from rlrec.envs import old_gym
 from rlrec.envs.batched.batches import autoreset_mode as find_autoreset_mode
-from rlrec.envs.batched.batches import lanes_and_spaces
+from rlrec.envs.batched.batches import lanes_and_spaces, resets_twice, take_automatic_resets
 from rlrec.envs.sb3_vec_env import is_sb3
 from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.caller_run import CallerRun
@@ -174,6 +174,8 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         own_options = dict(options or {})
         lanes = np.flatnonzero(own_options.pop("reset_mask", np.ones(count, bool)))
         plain_options = storable_options(own_options, self._run.notify)
+        if resets_twice(self.env, self._tracker.mode):  # its first step would be false
+            take_automatic_resets(self.env, lanes[self._tracker.awaits_reset[lanes]])
         observations, infos = self.env.reset(seed=seed, options=options)
         # Only these two are known to give each environment a seed of its own.
         per_lane = gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv

@@ -23,6 +23,24 @@ def vector_layers(env: Any) -> list[Any]:
     return [env, *vector_layers(env.env)] if is_wrapper else [env]
 
 
+def resets_twice(env: Any, mode: str) -> bool:
+    """Whether a lane that has ended resets at its next step even if it was reset meanwhile.
+
+    The workers of Gymnasium's `AsyncVectorEnv` do that without shared memory, up to 1.4 at least.
+    """
+    inner = vector_layers(env)[-1]
+    is_async = isinstance(inner, gymnasium.vector.AsyncVectorEnv)
+    return is_async and mode == NEXT_STEP and not inner.shared_memory
+
+
+def take_automatic_resets(env: Any, lanes: np.ndarray) -> None:
+    """Has some lanes that have ended reset by themselves now, in one that `resets_twice`."""
+    for lane in lanes.tolist():
+        pipe = vector_layers(env)[-1].parent_pipes[lane]
+        pipe.send(("step", None))
+        pipe.recv()
+
+
 def lanes_and_spaces(env: Any) -> tuple[int, Any, Any]:
     """How many environments there are, and the spaces of one."""
     if isinstance(env, gymnasium.vector.VectorEnv):

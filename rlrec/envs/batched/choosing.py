@@ -2,16 +2,17 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from rlrec.base.errors import USERS_ERRORS
+from rlrec.base.errors import USERS_ERRORS, UsageError
 from rlrec.base.generators import seed_globals
-from rlrec.envs.batched.batches import lanes_and_spaces, vector_layers
+from rlrec.envs.batched.batches import lanes_and_spaces, split_infos, vector_layers
 from rlrec.envs.batched.envpool import EnvPool
 from rlrec.envs.batched.gymnasiums import (
     AtariGames,
@@ -37,7 +38,7 @@ _KNOWN = {
 }
 """Adapters by the class that they drive, when it has no wrapper and is no subclass."""
 _OF_SINGLE_ENVS = {SyncVectorEnv: SingleEnvsInTurn, AsyncVectorEnv: SingleEnvsTogether}
-_TRIAL_STEPS = 4
+_TRIAL_STEPS = 32
 
 
 class Chosen(NamedTuple):
@@ -50,37 +51,50 @@ class Chosen(NamedTuple):
 
 
 def choose_adapter(
-    env: Any, build: Build, mode: str, options: ResetOptions, build_takes_seed: bool
+    env: Any, build: Build, mode: str, options: ResetOptions, built_with: int | None
 ) -> Chosen:
-    """A simulator that is not known takes a few steps, to show how it is seeded."""
+    """A simulator that is not known takes some steps, to show how it is seeded.
+
+    `built_with` is the seed that its factory got, if that takes one.
+    """
     if known := _KNOWN.get(f"{type(env).__module__}.{type(env).__name__}"):
         return Chosen(known(env, build, mode))
-    if is_envpool(env) and build_takes_seed and own_setting(env, "max_num_players") == 1:
+    if options and is_envpool(vector_layers(env)[-1]):
+        env.close()
+        raise UsageError("EnvPool takes no reset options. Give its settings with --env-arg.")
+    if is_envpool(env) and built_with is not None and _is_seeded_pool(env, build, built_with):
         return Chosen(EnvPool(env, build, mode))
-    # Gymnasium 1.0 cannot reset single lanes.
-    has_masks = hasattr(gymnasium.vector, "AutoresetMode")
-    by_reset = (_OF_SINGLE_ENVS.get(type(env), Simulator) if has_masks else Simulator)(
-        env, build, mode
-    )
+    has_masks = hasattr(gymnasium.vector, "AutoresetMode")  # Gymnasium 1.0 cannot reset one lane
+    kind = _OF_SINGLE_ENVS.get(type(env), Simulator) if has_masks else Simulator
+    by_reset = kind(env, build, mode)
     if running_statistics(env):
         return Chosen(by_reset, repeats=False)
-    trials = _Trials(env, options)
-    with trials.tolerated(by_reset):
-        first = trials.beginning(by_reset, 0)
-        repeats = same(trials.beginning(by_reset, 0), first)
-        if repeats and not (build_takes_seed and same(trials.beginning(by_reset, 1), first)):
-            return Chosen(by_reset)
-        by_reset.close()
-        by_building = BuiltForEachRound(env, build, mode)
-        by_building.env = None
-        with contextlib.closing(by_building):
-            first, again = (trials.beginning(by_building, 0) for _ in range(2))
-        if not same(first, again):
+    beginning = functools.partial(_beginning, copy.deepcopy(lanes_and_spaces(env)[2]), options)
+    first = beginning(by_reset, 0)
+    repeats = same(beginning(by_reset, 0), first)
+    if repeats and (built_with is None or not same(beginning(by_reset, 1), first)):
+        return Chosen(by_reset)
+    by_building = BuiltForEachRound(env, build, mode)
+    by_building.env = None
+    by_reset.close()
+    with contextlib.closing(by_building):
+        first = beginning(by_building, 0)
+        if not same(beginning(by_building, 0), first):
             return Chosen(by_reset, repeats=False)
-        if build_takes_seed:
+        if repeats or (built_with is not None and not same(beginning(by_building, 1), first)):
             return Chosen(by_building)
-        return Chosen(by_reset, repeats=False, has_one_stream=True)
-    return Chosen(by_reset)
+    return Chosen(by_reset, repeats=False, has_one_stream=True)
+
+
+def _is_seeded_pool(pool: Any, build: Build, built_with: int) -> bool:
+    """Whether a factory passes its seed on to a pool, in which each lane has one player."""
+    if own_setting(pool, "max_num_players") != 1:
+        return False
+    if pool.config["seed"] == built_with and not pool.config.get("env_seed"):
+        return True
+    with contextlib.closing(build(built_with + 1)) as other:
+        name = "env_seed" if pool.config.get("env_seed") else "seed"
+        return other.config[name] != pool.config[name]
 
 
 def running_statistics(env: Any) -> str | None:
@@ -93,33 +107,32 @@ def running_statistics(env: Any) -> str | None:
     return None
 
 
-class _Trials:
-    """Runs the first steps of rounds, always under the same actions."""
-
-    def __init__(self, env: Any, options: ResetOptions) -> None:
-        self._lanes, _, space = lanes_and_spaces(env)
-        self._space, self._options = copy.deepcopy(space), options
-
-    def beginning(self, simulator: Simulator, row: int) -> list[Any]:
-        """The observations and rewards of the first round in a row of rounds."""
-        seed = row * ROUNDS_IN_A_ROW * self._lanes
-        seed_globals(seed)
-        self._space.seed(0)
-        seen = [snapshot(simulator.begin(seed, self._options)[0])]
-        is_running = np.ones(self._lanes, bool)
-        for _ in range(_TRIAL_STEPS):
-            actions = stack_rows(self._space, [self._space.sample()] * self._lanes)
-            observations, rewards, *ends, _ = simulator.step(actions, is_running)
+def _beginning(space: Any, options: ResetOptions, simulator: Simulator, row: int) -> list[Any]:
+    """The first observations and rewards in a row of rounds, always under the same actions."""
+    seed, seen = row * ROUNDS_IN_A_ROW * simulator.lanes, []
+    is_running = np.ones(simulator.lanes, bool)
+    seed_globals(seed)
+    space.seed(0)
+    try:
+        observations, infos = simulator.begin(seed, options)
+        seen.append(snapshot(observations))
+        while len(seen) <= _TRIAL_STEPS and is_running.any():
+            actions = _allowed_actions(space, infos, simulator.lanes)
+            observations, rewards, *ends, infos = simulator.step(actions, is_running)
             seen.append(snapshot((observations, rewards)))
             is_running &= ~np.logical_or(*map(np.asarray, ends)).reshape(-1)
-        simulator.errors.clear()
-        return seen
+    except USERS_ERRORS:  # the run's own episodes report it, in a new instance
+        with contextlib.suppress(Exception):
+            simulator.close()
+    simulator.errors.clear()
+    return seen
 
-    @contextlib.contextmanager
-    def tolerated(self, simulator: Simulator) -> Iterator[None]:
-        """The run's own episodes report what the simulator raises, in a new instance."""
-        try:
-            yield
-        except USERS_ERRORS:
-            with contextlib.suppress(Exception):
-                simulator.close()
+
+def _allowed_actions(space: Any, infos: Any, lanes: int) -> Any:
+    actions = [space.sample()] * lanes
+    may_have_masks = not isinstance(infos, Mapping) or "action_mask" in infos
+    if may_have_masks and isinstance(space, gymnasium.spaces.Discrete):
+        for lane, info in enumerate(split_infos(infos, range(lanes), lanes)):
+            if (mask := info.get("action_mask")) is not None:
+                actions[lane] = space.start + np.argmax(mask)
+    return stack_rows(space, actions)

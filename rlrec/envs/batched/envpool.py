@@ -49,8 +49,8 @@ class EnvPool(Simulator):
         return self.restart(lanes, seed + lanes, options)
 
     def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> Reset:
-        if options:
-            raise RlrecError("EnvPool takes no reset options. Use --env-arg")
+        if options:  # an episode's own, since those of the recipe are refused at the start
+            raise RlrecError("EnvPool takes no reset options")
         earlier_rounds = seeds // self.lanes % self._rounds
         while len(behind := lanes[self._resets[lanes] < earlier_rounds]):
             self.env.reset(behind.astype(np.int32))

@@ -28,7 +28,7 @@ class SingleEnvsTogether(Simulator):
     def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> Reset:
         own_seeds = list(map(dict(zip(lanes.tolist(), seeds.tolist())).get, range(self.lanes)))
         mask = np.array([seed is not None for seed in own_seeds])
-        self._to_reset[lanes] = False
+        self._before_reset(lanes)
         return self.env.reset(seed=own_seeds, options={**snapshot(options), "reset_mask": mask})
 
 

@@ -14,16 +14,15 @@ from rlrec.base.loading import load_function, name_of
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import explain_failure
 from rlrec.options.declare import options_of
-from rlrec.options.recipe import ENVPOOL, EnvSettings
+from rlrec.options.recipe import EnvSettings
 
 _WORK_WITH_VECTOR = (
     "env", "env_args", "reset_options", "wrappers", "max_episode_steps", "end_on_success",
 )  # fmt: skip
 # ALE's batched games clip rewards and press FIRE at a reset unless told not to. Single ones do not.
 _AS_A_SINGLE_GAME = {"reward_clipping": False, "use_fire_reset": False}
-
-
 _NO_TIME_LIMIT = 2**31 - 1
+_SEED_SPREAD = 0x9E3779B1
 
 
 def factory_takes_seed(env: Any) -> bool:
@@ -63,6 +62,8 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
             )
     name, found = name_of(settings.env), find_env(settings.env)
     arguments = copy.deepcopy(dict(settings.env_args))
+    if "num_envs" in arguments:
+        raise UsageError("Give the number of environments as --num-envs, and not by --env-arg.")
     if isinstance(found, EnvSpec) and not found.vector_entry_point:
         raise RlrecError(f"{name} has no batched simulator. Drop --vector, and use --workers.")
     asked = settings.max_episode_steps is not None or "max_episode_steps" in arguments
@@ -75,14 +76,16 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
         if isinstance(found, EnvSpec):
             env = gymnasium.make_vec(found, count, "vector_entry_point", **arguments)
         else:
-            offered = {"max_episode_steps": settings.max_episode_steps or None}
-            if settings.max_episode_steps == 0 and name.startswith(ENVPOOL):
-                offered["max_episode_steps"] = _NO_TIME_LIMIT
+            limit = (
+                _NO_TIME_LIMIT if settings.max_episode_steps == 0 else settings.max_episode_steps
+            )
             taken = inspect.signature(found).parameters
-            given = {key: each for key, each in offered.items() if key in taken and each}
-            if "seed" in taken:  # one that the user gives must not make all rounds alike
-                arguments["seed"] = seed ^ whole_number(arguments.get("seed") or 0, "seed", 0)
-            env = found(num_envs=count, **(given | arguments))
+            if limit and "max_episode_steps" in taken:
+                arguments.setdefault("max_episode_steps", limit)
+            if "seed" in taken:  # the user's own shifts all rounds alike, so no two share a seed
+                given = whole_number(arguments.get("seed") or 0, "--env-arg seed", 0)
+                arguments["seed"] = (seed + given * _SEED_SPREAD) % 2**31
+            env = found(num_envs=count, **arguments)
             _check_own_limit(env, settings.max_episode_steps)
         for wrapper in settings.wrappers:
             env = load_function(wrapper)(env)
@@ -96,7 +99,7 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
 def _check_own_limit(env: Any, asked: int | None) -> None:
     """rlrec can cut a simulator's episodes short, but cannot make them longer."""
     own = own_setting(env, "max_episode_steps")
-    if asked and own and own < asked:
+    if asked is not None and own and own < (asked or _NO_TIME_LIMIT):
         env.close()
         raise UsageError(
             f"The simulator ends its episodes after {own:,} steps, so --max-episode-steps {asked} "

@@ -12,7 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.envs.batched.batches import DISABLED, lanes_and_spaces, vector_layers
+from rlrec.envs.batched.batches import (
+    DISABLED,
+    lanes_and_spaces,
+    resets_twice,
+    take_automatic_resets,
+    vector_layers,
+)
 from rlrec.values.snapshot import snapshot
 
 ROUNDS_IN_A_ROW = 16
@@ -41,8 +47,9 @@ class Simulator:
     def __init__(self, env: Any, build: Build, mode: str) -> None:
         self.env, self._build, self._mode = env, build, mode
         self.lanes = lanes_and_spaces(env)[0]
+        self._resets_twice = resets_twice(env, mode)
         self._to_reset = np.zeros(self.lanes, bool)
-        """The lanes that have ended, in a simulator that does not reset them by itself."""
+        """The lanes that have just ended, in a simulator that needs help with their reset."""
         self._options: ResetOptions = {}
         self.errors: dict[int, BaseException] = {}
         """What single lanes have raised, if the adapter can tell. The caller empties it."""
@@ -51,9 +58,15 @@ class Simulator:
         """Resets all lanes for the round that has this seed."""
         if self.env is None:
             self.env = self._build(None)
-        self._to_reset[:], self._options = False, options
+        self._before_reset(np.arange(self.lanes))
+        self._options = options
         arguments = {"options": snapshot(options)} if options else {}
         return self.env.reset(**arguments, **({"seed": seed} if reset_takes_seed(self.env) else {}))
+
+    def _before_reset(self, lanes: np.ndarray) -> None:
+        if self._resets_twice:
+            take_automatic_resets(self.env, lanes[self._to_reset[lanes]])
+        self._to_reset[lanes] = False
 
     def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> Reset:
         """Starts in some lanes the very episodes that `begin` would give these seeds.
@@ -65,9 +78,9 @@ class Simulator:
 
     def step(self, actions: Any, is_running: np.ndarray) -> Step:
         """What it gives for a lane that is not running is not recorded."""
-        if self._mode != DISABLED:
+        if self._mode != DISABLED and not self._resets_twice:
             return self.env.step(actions)
-        if self._to_reset.any():
+        if self._mode == DISABLED and self._to_reset.any():
             self.env.reset(options={**snapshot(self._options), "reset_mask": self._to_reset})
         _, _, terminateds, truncateds, _ = result = self.env.step(actions)
         with contextlib.suppress(ValueError):  # the tracker names a batch of the wrong size
@@ -76,7 +89,7 @@ class Simulator:
 
     def close(self) -> None:
         """Closes the vector environment. Another round would build it again."""
-        env, self.env = self.env, None
+        env, self.env, self._to_reset = self.env, None, np.zeros(self.lanes, bool)
         if env is not None:
             env.close()
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from rlrec.base.errors import USERS_ERRORS
+from rlrec.base.errors import USERS_ERRORS, RlrecError
 from rlrec.base.tree import map_leaves
 from rlrec.envs.batched.batches import split_infos
 from rlrec.policies.batched import BatchedPolicy
@@ -223,7 +223,11 @@ class PolicyActor(Actor):
             if VALUES in output:
                 tracker.final_value = self._final_value
         empty: Any = create_empty_array(self._space, tracker.count)
-        return Acted(concatenate(self._space, actions, empty), outputs, errors)
+        try:
+            batch = concatenate(self._space, actions, empty)
+        except (TypeError, ValueError, LookupError) as error:
+            raise RlrecError(f"its actions do not fit {self._space}: {error}") from error
+        return Acted(batch, outputs, errors)
 
     def _final_value(self, lane: int, observation: Any) -> float | None:
         return self._policy.final_value(self._turn(lane, observation, self._turns[lane].info))
@@ -245,4 +249,6 @@ class PolicyActor(Actor):
 
 
 def _cast(rows: np.ndarray, like: np.ndarray) -> np.ndarray:
-    return rows.astype(like.dtype, casting="same_kind", copy=False)
+    if not np.can_cast(rows.dtype, like.dtype, "same_kind"):
+        raise RlrecError(f"it gave actions of {rows.dtype}, and the simulator takes {like.dtype}")
+    return rows.astype(like.dtype, copy=False)

@@ -82,7 +82,11 @@ class VectorLoop:
         if setup.recipe.reset_options_from:
             own_options = functools.partial(plan.options_of, setup=unit.setup)
         seed, limits = plan.seed_of(unit.numbers.item(0)), is_wanted * assignment.limit
-        return setup, actor, Lineup(seed, numbers, limits, runs, unit.setup, own_options)
+        budget = assignment.limit if plan.options.steps else None
+        lineup = Lineup(
+            seed, numbers, limits, runs, unit.setup, own_options, budget, runs is is_wanted
+        )
+        return setup, actor, lineup
 
     def _record(self, rollout: Rollout, lineup: Lineup, queue: EpisodeQueue) -> None:
         is_open = lineup.limits > 0
@@ -90,8 +94,9 @@ class VectorLoop:
         def report() -> None:
             ended = is_open & (rollout.steps > 0)
             is_open[ended] = False
-            cut = lineup.numbers[ended & rollout.is_unfinished].tolist()
-            queue.finished(lineup.numbers[ended].tolist(), rollout.steps[ended].tolist(), cut)
+            if ended.any():
+                cut = lineup.numbers[ended & rollout.is_unfinished].tolist()
+                queue.finished(lineup.numbers[ended].tolist(), rollout.steps[ended].tolist(), cut)
             while rollout.failures:
                 queue.failed(rollout.failures.pop(0))
 

@@ -23,6 +23,7 @@ from rlrec.recording.vector.setup import VectorSetup
 from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.writing.encoder import Start
 
+_STEPS_BETWEEN_BUDGET_CHECKS = 16
 OwnOptions = Callable[[int], tuple[Any, Any]]
 """Gives the reset options of an episode by its number, and the same as they are stored."""
 
@@ -39,6 +40,10 @@ class Lineup(NamedTuple):
     """Which episodes are run. One that is not wanted may still bear on those that are."""
     source: int = 0
     own_options: OwnOptions | None = None
+    budget: int | None = None
+    """The most steps that the wanted episodes can have together, in their order."""
+    stands_alone: bool = False
+    """Whether no episode bears on another, so that one which is not recorded can be stopped."""
 
 
 class _Turns:
@@ -86,7 +91,7 @@ class Rollout:
         """The place of each lane's episode in the lineup, or -1 once it has run its last."""
         is_wanted = lineup.limits > 0
         self._recorded = np.where(is_wanted, lineup.numbers, -1)
-        """Each episode's number, or -1 if it is not wanted or has failed."""
+        """Each episode's number, or -1 if it is not wanted, has ended or has failed."""
         self._wanted = int(np.count_nonzero(is_wanted))
         """How many of those have yet to end."""
         self._stops = np.where(is_wanted, np.minimum(lineup.limits, self._cap), self._cap)
@@ -110,8 +115,10 @@ class Rollout:
         while self._wanted:
             try:
                 self._begin()
-                while self._wanted:
+                for step in itertools.takewhile(lambda _: self._wanted, itertools.count(1)):
                     self._step()
+                    if self._lineup.budget and not step % _STEPS_BETWEEN_BUDGET_CHECKS:
+                        self._cut_past_budget(self._lineup.budget)
                     yield
             except _BatchFailed as failed:
                 self._fail_all(failed)
@@ -148,16 +155,23 @@ class Rollout:
             raise _BatchFailed("the simulator's step") from error
         if simulator.errors:
             failed += self._fail_each(simulator.errors, "step {}")
-        numbers, ended = tracker.numbers.copy(), tracker.step(kept_actions, result, outputs)
+        ended = tracker.step(kept_actions, result, outputs)
         self._actor.see_step(result[-1])
         if self._setup.recipe.end_on_success is not None:
             self._see_successes(result[-1], self._setup.recipe.end_on_success)
         if len(due := ((tracker.lengths >= self._stops_at) & tracker.is_running).nonzero()[0]):
             ended = np.union1d(ended, self._truncate(due))
         if len(ended):
-            self._note_ends(ended[numbers[ended] >= 0])
+            self._note_ends(ended)
         if self._wanted and (failed or len(ended)):
             self._go_on(np.union1d(ended, failed) if failed else ended)
+
+    def _cut_past_budget(self, budget: int) -> None:
+        """Has the next step cut each recording before which there are already steps enough."""
+        lanes, lengths = (self._tracker.numbers >= 0).nonzero()[0], self.steps.copy()
+        lengths[self._places[lanes]] = self._tracker.lengths[lanes]
+        is_surplus = np.cumsum(lengths) - lengths >= budget
+        self._stops_at[lanes[is_surplus[self._places[lanes]]]] = 0
 
     def _see_successes(self, infos: Any, delay: int) -> None:
         tracker = self._tracker
@@ -179,13 +193,22 @@ class Rollout:
             self._setup.notify_of_safety_cap(int(capped[capped >= 0][0]))
         tracker.cut(over, unfinished=False)
         tracker.stop(over)
-        tracker.cut(limited, unfinished=True)
+        # Asking for a final value can disturb a script, and a surplus episode needs none.
+        is_surplus = tracker.lengths[limited] < self._lineup.limits[self._places[limited]]
+        tracker.cut(limited[is_surplus], unfinished=True, has_value=False)
+        tracker.cut(limited[~is_surplus], unfinished=True)
         self._note_ends(limited)
         self.is_unfinished[self._places[limited]] = True
-        return over
+        if not self._lineup.stands_alone:
+            return over
+        tracker.stop(limited)
+        return lanes
 
     def _note_ends(self, lanes: np.ndarray) -> None:
-        self.steps[self._places[lanes]] = self._tracker.lengths[lanes]
+        """Takes lanes in which an episode or its recording has just ended."""
+        lanes = lanes[self._recorded[self._places[lanes]] >= 0]
+        self.steps[places := self._places[lanes]] = self._tracker.lengths[lanes]
+        self._recorded[places] = -1
         self._wanted -= len(lanes)
 
     def _go_on(self, lanes: np.ndarray) -> None:
@@ -281,7 +304,7 @@ class Rollout:
     ) -> None:
         """Does nothing unless the lane's episode is wanted, and has not ended or failed yet."""
         place, tracker = self._places.item(lane), self._tracker
-        if (number := self._recorded.item(place)) < 0 or self.steps[place]:
+        if (number := self._recorded.item(place)) < 0:
             return
         self._recorded[place], self._wanted = -1, self._wanted - 1
         step = tracker.lengths.item(lane) if tracker.is_running[lane] else 0

@@ -58,9 +58,9 @@ class VectorSetup(RunSetup):
     @functools.cached_property
     def _chosen(self) -> Chosen:
         env, self._unguarded = self._unguarded or self._make_env(), None
-        takes_seed = factory_takes_seed(self.recipe.env)
+        seed = self._run_seed if factory_takes_seed(self.recipe.env) else None
         options = self.recipe.reset_options
-        chosen = choose_adapter(env, self._build, self.mode, options, takes_seed)
+        chosen = choose_adapter(env, self._build, self.mode, options, seed)
         if not chosen.repeats:
             cause = f"the same seed and actions gave other episodes. {_TAKE_A_SEED}"
             if wrapper := self.carried_statistics:

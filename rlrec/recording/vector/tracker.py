@@ -64,7 +64,8 @@ class EpisodeTracker:
         """Each lane's, from a caller that would feel the cost of a `Start` for each episode."""
         self.final_value: Callable[[int, Any], float | None] | None = None
         """Gives the value of the last observation of a truncated lane, if there are values."""
-        self._awaits_reset = np.zeros(count, bool)
+        self.awaits_reset = np.zeros(count, bool)
+        """In next-step mode, the lanes that the next step will only reset."""
         self._observations: Rows = {}
         self._info_form: dict[str, Any] | None = None
         """The types and shapes of the first step's infos. Those like them are kept as arrays."""
@@ -77,7 +78,7 @@ class EpisodeTracker:
                 kept = self._observations[path]
                 fresh[path] = kept = kept.astype(np.result_type(kept, values), copy=False)
                 kept[lanes] = values.take(lanes, axis=0)
-        self._observations, self._awaits_reset[lanes] = fresh, False
+        self._observations, self.awaits_reset[lanes] = fresh, False
         if self.mode == SAME_STEP and infos:
             self._reset_keys.update(*split_infos(infos, lanes.tolist(), self.count))
 
@@ -108,7 +109,7 @@ class EpisodeTracker:
         rewards = self._of_each_lane(np.array(rewards), "rewards")
         terminateds = self._flags(terminateds, "terminations")
         truncateds = self._flags(truncateds, "truncations")
-        ends, waited = terminateds | truncateds, self._awaits_reset
+        ends, waited = terminateds | truncateds, self.awaits_reset
         ended = (ends & self.is_running).nonzero()[0]
         following = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
         if self._autoreset.is_needed:
@@ -131,10 +132,12 @@ class EpisodeTracker:
 
         if len(ended):
             finals = self._finals(at_ends) if resets_now else self._current(ended)
+            if self.final_value:
+                self._note_final_values(ended, finals, ~terminateds[ended])
             self._end(ended, finals, terminateds[ended], truncateds[ended], unfinished=False)
             self.is_running[ended] = False
         if self.mode == NEXT_STEP:
-            self._awaits_reset = ends
+            self.awaits_reset = ends
         self._see_automatic_resets(ends if self.mode == SAME_STEP else waited, infos)
         return ended
 
@@ -151,7 +154,7 @@ class EpisodeTracker:
     def _check_mode(
         self, following: Rows, rewards: np.ndarray, ends: np.ndarray, infos: Any
     ) -> None:
-        if len(waited := self._awaits_reset.nonzero()[0]):
+        if len(waited := self.awaits_reset.nonzero()[0]):
             self._autoreset.see_reset_step(rewards[waited], ends[waited])
         may_have_finals = not isinstance(infos, Mapping) or not infos.keys().isdisjoint(_FINALS)
         if may_have_finals and len(ended := ends.nonzero()[0]):
@@ -161,27 +164,31 @@ class EpisodeTracker:
                 if not same(self._finals(own), returned):
                     self._autoreset.see_other_finals()
 
-    def cut(self, lanes: np.ndarray, unfinished: bool) -> None:
+    def cut(self, lanes: np.ndarray, unfinished: bool, has_value: bool = True) -> None:
         """Truncates the recordings in `lanes`. Their episodes run on until they are stopped."""
         if len(stepped := lanes[self.lengths[lanes] > 0]):
             true = np.ones(len(stepped), bool)
-            self._end(stepped, self._current(stepped), ~true, true, unfinished)
+            finals = self._current(stepped)
+            self._note_final_values(stepped, finals, true & has_value)
+            self._end(stepped, finals, ~true, true, unfinished)
         self.numbers[lanes] = -1
 
     def stop(self, lanes: np.ndarray) -> None:
         """No longer follows the episodes in `lanes`. A recording that has not ended is lost."""
         self.is_running[lanes], self.numbers[lanes] = False, -1
 
+    def _note_final_values(self, lanes: np.ndarray, finals: Rows, is_asked: np.ndarray) -> None:
+        if self.final_value:
+            batch, numbers = self._nested(finals), self.numbers[lanes]
+            for row in np.flatnonzero(is_asked & (numbers >= 0)).tolist():
+                observation = map_leaves(operator.itemgetter(row), batch)
+                value = self.final_value(int(lanes[row]), observation)
+                self.buffer.final_values[int(numbers[row])] = value
+
     def _end(
         self, lanes: np.ndarray, finals: Rows, terminateds: Any, truncateds: Any, unfinished: bool
     ) -> None:
         numbers = self.numbers[lanes]
-        if self.final_value:
-            batch = self._nested(finals)
-            for row in np.flatnonzero(~terminateds & (numbers >= 0)).tolist():
-                observation = map_leaves(operator.itemgetter(row), batch)
-                value = self.final_value(int(lanes[row]), observation)
-                self.buffer.final_values[int(numbers[row])] = value
         rows = {final_path(path): values for path, values in finals.items()}
         rows[LANES], rows[columns.UNFINISHED] = lanes, np.full(len(lanes), unfinished)
         rows[columns.TERMINATEDS], rows[columns.TRUNCATEDS] = terminateds, truncateds

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import rlrec
+from rlrec.policies.heuristic import HeuristicPolicy
 from tests.support import plain
 from tests.support.envs import Trap, Walk
 from tests.support.simulators import MODES, Point, Points, SeededWhenBuilt, sampling, together
@@ -164,13 +165,69 @@ def test_a_lane_between_episodes_keeps_to_its_mask(tmp_path):
 
 
 def test_a_seed_that_the_user_gives_a_factory_does_not_make_rounds_alike(tmp_path):
-    dataset = collect(SeededWhenBuilt, tmp_path / "a.h5", env_args={"seed": 7})
-    assert len({episode.observations[0, 0] for episode in dataset}) == 50
+    given = []
+
+    def make(num_envs, seed):
+        given.append(seed)
+        return SeededWhenBuilt(num_envs, seed)
+
+    collect(make, tmp_path / "a.h5", env_args={"seed": 42}, num_envs=10, episodes=200)
+    assert len({seed + lane for seed in given[-20:] for lane in range(10)}) == 200
 
 
-def test_a_simulator_that_takes_no_seed_is_neither_split_nor_resumed(tmp_path):
-    def fixed(num_envs):
-        return SeededWhenBuilt(num_envs, seed=1)
+def test_a_simulator_that_raises_on_a_forbidden_action_is_still_seeded(tmp_path):
+    class Picky(SeededWhenBuilt):
+        def step(self, actions):
+            assert actions[self.is_new].all()  # no mask says so, and the script knows it
+            result = super().step(actions)
+            self.is_new = self.is_new & False
+            return result
+
+        def reset(self, **arguments):
+            self.is_new = np.ones(self.num_envs, bool)
+            return super().reset(**arguments)
+
+    class Contrary(Picky):
+        def step(self, actions):
+            return super().step(1 - actions)
+
+    for action, env in enumerate([Contrary, Picky]):
+        policy = rlrec.batched(lambda seen, action=action: np.full(len(seen), action))
+        whole = collect(env, tmp_path / f"{action}.h5", policy=policy)
+        assert collect(env, tmp_path / f"{action}", policy=policy, shards=2).digest == whole.digest
+
+
+def test_processes_without_shared_memory_do_not_reset_twice(tmp_path):
+    def make(num_envs):
+        return gymnasium.vector.AsyncVectorEnv([Point] * num_envs, shared_memory=False)
+
+    plain.assert_matches_a_plain_loop(collect(make, tmp_path / "a.h5", num_envs=2).path, Point())
+    with rlrec.Recorder(make(1), tmp_path / "b.h5") as env:
+        for seed in range(3):
+            env.reset(seed=seed)
+            while not env.step(np.ones(1, int))[2].any():
+                pass
+    plain.assert_matches_a_plain_loop(tmp_path / "b.h5", Point())
+
+
+def test_a_budget_does_not_keep_every_lane_running(tmp_path, monkeypatch):
+    rows, act = [], HeuristicPolicy.act
+    monkeypatch.setattr(HeuristicPolicy, "act", lambda self, t: rows.append(len(t)) or act(self, t))
+    options = {"policy": "heuristic", "max_episode_steps": 0, "episodes": None, "num_envs": 256}
+    assert collect("CartPole-v1", tmp_path / "a.h5", steps=2000, **options).lengths.tolist() == [
+        2000
+    ]
+    assert sum(rows) < 256 * 2000 / 20
+
+
+@pytest.mark.parametrize(
+    "fixed",
+    [
+        lambda num_envs: SeededWhenBuilt(num_envs, 1),
+        lambda num_envs, seed: SeededWhenBuilt(num_envs, 1),
+    ],
+)
+def test_a_simulator_that_takes_no_seed_is_neither_split_nor_resumed(fixed, tmp_path):
 
     with pytest.warns(rlrec.RlrecWarning, match="cannot be repeated"):
         dataset = collect(fixed, tmp_path / "a.h5")

@@ -87,9 +87,12 @@ def test_envpools_ids_take_policies_and_limits(tmp_path):
     assert "Did you mean envpool/Hopper-v4" in failed.stderr
 
 
-def test_a_pool_whose_factory_takes_no_seed_is_not_split(tmp_path):
-    def pool(num_envs):
-        return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs)
+def unseeded(num_envs):
+    return envpool.make_gymnasium("CartPole-v1", num_envs=num_envs)
+
+
+@pytest.mark.parametrize("pool", [unseeded, lambda num_envs, seed: unseeded(num_envs)])
+def test_a_pool_that_gets_no_seed_is_not_split(pool, tmp_path):
 
     with pytest.warns(rlrec.RlrecWarning, match="cannot be repeated"):
         dataset = rlrec.collect(pool, tmp_path / "a.h5", vector=True, episodes=40, num_envs=4)
