@@ -87,6 +87,7 @@ def test_nodes_that_join_one_that_is_killed_and_files_that_travel(cluster, tmp_p
     [
         ["--episodes", 300],
         ["--steps", 4321, "--policy", ROOT / "examples/ppo-cartpole.zip", "--stochastic"],
+        ["--episodes", 600, "--vector", "--num-envs", 8, "--min-return", 15],
     ],
 )
 def test_a_local_cluster_gives_the_digest_of_one_process(options, tmp_path):

@@ -231,6 +231,7 @@ class Rollout:
                     self._fail_each({alone.item(): error}, "making its reset options")
                     self._places[alone] = self._turns.take(alone)
                 else:
+                    seed_globals(self._lineup.seed + place)  # a replay does not make the options
                     self._start(alone, self._reset(alone, own or options), stored)
                     break
 

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import functools
+import os
 import signal
 import threading
 import warnings
@@ -178,6 +179,8 @@ def serve(connection: Connection) -> None:
         raise _Stop
 
     signal.signal(signal.SIGTERM, stop)
+    if hasattr(os, "register_at_fork"):  # for an environment's own processes, which it may end
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     with contextlib.suppress(_Stop):
         try:
             _work(connection, _Outbox(connection))
