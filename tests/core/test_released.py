@@ -54,9 +54,9 @@ DIGESTS = {
     "filters": "b254401fedf6ebdbccb4904228f99820b7d24bbc7c3dc2bc20b1516a6071a126",
     "action repeat": "52dd8a071843bde8e0178f6471f9df9b073629db05d257b3656e261e3da864bc",
     "reset options": "23249c57484ec4153053c924311fc612152e8d2ec1d522b0fe34529a5a3aed53",
-    "vector": "31f1bcd6a951523c302014b67849488f76556b3a35bb0c1207defee7fdb19a37",
-    "vector steps": "ddda1dea5466b01a95b3a21894f1367b4fcd9a7921d63b86f9211cd9e09abb18",
-    "vector heuristic": "cf5e14529b56adf3f71bbd96b6120a153708d2693a15808677882f99a0a2df92",
+    "vector": "29fc74dfd01e284e128adf1b8a6a7cc8d31759c85f33cd9fdf49a0fd553e402d",
+    "vector steps": "f60fee8a17a31fc4b854a3dadab957ce32427478747e389ccd59da09720640ca",
+    "vector heuristic": "b0c9ca95ddc930e441b4a9f6a1336b311d78891f41422bf16dad79d8d29ab1b2",
 }
 
 

@@ -87,7 +87,7 @@ class _GuardedLane(gymnasium.Wrapper):
 class CartPoles(Simulator):
     """Drives `CartPoleVectorEnv`. It cannot reset one lane, so a lane's state is copied in."""
 
-    restart_steps = 8192
+    restart_steps = 16_384
     has_independent_lanes = has_alike_lanes = True
 
     def __init__(self, env: object, build: Build, mode: str) -> None:

@@ -21,7 +21,7 @@ from rlrec.envs.batched.batches import (
 )
 from rlrec.values.snapshot import snapshot
 
-ROUNDS_IN_A_ROW = 16
+ROUNDS_IN_A_ROW = 32
 """How many rounds have consecutive seeds. The first of them is a multiple of this many rounds."""
 
 Build = Callable[[int | None], Any]

@@ -14,7 +14,7 @@ from rlrec.policies.batched import BatchedPolicy
 from rlrec.policies.policy import Outputs, Policy, Turn
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.seeds import Seeds
-from rlrec.recording.vector.setup import VectorSetup
+from rlrec.recording.vector.setup import VectorSetup, draws_batches
 from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.values.batches import stack_rows, unstack_rows
 from rlrec.values.columns import OBSERVATIONS, VALUES, text_array
@@ -133,10 +133,9 @@ class PolicyActor(Actor):
         is_batched = any("batched" in entry for entry in policy.describe())
         self._asks_each_alone = isolates_errors and policy.runs_user_code and not is_batched
         self._numbers, self._episode_seeds = np.full((2, tracker.count), -1)
-        self.random = policy if isinstance(policy, RandomPolicy) and policy.draws_arrays else None
-        """The policy, if it draws the actions of a whole unit from one generator."""
-        if self.random:
-            tracker.buffer.usual_outputs = self.random.outputs
+        self._random = policy if draws_batches(policy) else None
+        if self._random:
+            tracker.buffer.usual_outputs = self._random.outputs
         self._no_outputs = text_array([{}] * tracker.count)
 
     def begin_unit(self, seed: int) -> None:
@@ -144,8 +143,8 @@ class PolicyActor(Actor):
         self._first_observation: Any = None
         for turn in self._turns:
             turn.seed = -1
-        if self.random:
-            self._drawn = self._random_batches(self.random, self._seeds.for_unit(seed))
+        if self._random:
+            self._drawn = self._random_batches(self._random, self._seeds.for_unit(seed))
 
     def see_starts(
         self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: Any
@@ -154,7 +153,7 @@ class PolicyActor(Actor):
         self._numbers[lanes], self._episode_seeds[lanes] = numbers, seeds
 
     def act(self) -> Acted:
-        if self.random:
+        if self._random:
             drawn = next(self._drawn)
             if not self._has_masks():
                 is_seen = not self._setup.simulator.has_independent_lanes

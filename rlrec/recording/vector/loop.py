@@ -12,7 +12,7 @@ from rlrec.recording.schedule import QUIET_SECONDS, Assignment, EpisodeQueue
 from rlrec.recording.vector.actor import Actor, PolicyActor
 from rlrec.recording.vector.buffer import VectorBuffer
 from rlrec.recording.vector.rollout import Lineup, Rollout
-from rlrec.recording.vector.setup import VectorSetup
+from rlrec.recording.vector.setup import VectorSetup, draws_batches
 from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
@@ -75,7 +75,9 @@ class VectorLoop:
         may_skip = setup.simulator.has_independent_lanes and not may_fail
         if not may_skip or setup.policy.runs_user_code:
             runs = np.ones_like(is_wanted)
-        elif actor.random:  # its draws go by the step, so the episodes before in a lane count
+        elif draws_batches(
+            setup.policy
+        ):  # its draws go by the step, so the episodes before in a lane count
             by_lane = is_wanted.reshape(-1, 1 if setup.simulator.has_alike_lanes else setup.lanes)
             runs = np.logical_or.accumulate(by_lane[::-1])[::-1].ravel()
         own_options = None

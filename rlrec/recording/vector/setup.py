@@ -1,7 +1,7 @@
 """A recipe with --vector, built."""
 
 import functools
-from typing import Any
+from typing import Any, TypeGuard
 
 from rlrec.base.errors import Notify, UsageError
 from rlrec.base.generators import globals_restored, seed_globals
@@ -11,13 +11,20 @@ from rlrec.envs.batched.choosing import Chosen, choose_adapter, running_statisti
 from rlrec.envs.batched.making import factory_takes_seed, make_vector_env, own_setting, vector_cap
 from rlrec.envs.batched.simulator import Simulator
 from rlrec.options.recipe import ENVPOOL, Recipe
-from rlrec.policies.policy import Task
+from rlrec.policies.policy import Policy, Task
+from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.guarded_env import close_quietly
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import SAFETY_CAP, RunSetup
 from rlrec.recording.units import rounds_in_unit
 
 _TAKE_A_SEED = "Let its reset use the argument seed, or let its factory take seed and pass it on."
+_ROUNDS_IF_ALONE = 2
+
+
+def draws_batches(policy: Policy) -> TypeGuard[RandomPolicy]:
+    """Whether a policy draws the actions of a whole unit from one generator."""
+    return isinstance(policy, RandomPolicy) and policy.draws_arrays
 
 
 class VectorSetup(RunSetup):
@@ -85,7 +92,15 @@ class VectorSetup(RunSetup):
     @property
     def rounds(self) -> int:
         """How many rounds make a unit."""
-        return rounds_in_unit(self.simulator.restart_steps, self.task.max_episode_steps)
+        rounds = rounds_in_unit(self.simulator.restart_steps, self.task.max_episode_steps)
+        # A lane that waits then costs the policy nothing, and small units suit workers better.
+        return min(rounds, _ROUNDS_IF_ALONE) if self.has_lone_episodes else rounds
+
+    @property
+    def has_lone_episodes(self) -> bool:
+        """Whether an episode comes out the same whichever others run beside it or before it."""
+        acts_on_batches = self.policy.runs_user_code or draws_batches(self.policy)
+        return self.simulator.has_independent_lanes and not acts_on_batches
 
     @property
     def cap(self) -> int | None:

@@ -44,7 +44,7 @@ def assert_follows(episode, observations, env, lane, lanes):
     np.testing.assert_array_equal(observations[lane], episode.final_observation)
 
 
-@pytest.mark.parametrize(("task", "rounds"), [("Hopper-v4", 16), ("Taxi-v3", 1)])
+@pytest.mark.parametrize(("task", "rounds"), [("Hopper-v4", 32), ("Taxi-v3", 1)])
 def test_a_seed_finds_an_episode_in_a_plain_pool(tmp_path, task, rounds):
     run(
         "collect",
