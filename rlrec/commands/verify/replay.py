@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,8 +62,9 @@ class _Player:
     def plan(self, episodes: np.ndarray) -> RerunPlan:
         return RerunPlan(self.contents.select(episodes), self.trust, WarnOnce())
 
-    def __call__(self, episodes: np.ndarray) -> Iterator[Played]:
+    def __call__(self, episodes: np.ndarray, report: Callable[[int], None]) -> Iterator[Played]:
         with self.plan(episodes) as plan:
+            plan.report_steps = report
             yield from self.play(plan, episodes)
 
     def play(self, plan: RerunPlan, episodes: np.ndarray) -> Generator[Played, None, None]:
@@ -182,7 +183,9 @@ class Replay:
             self._check_actions_come_back(chain)
             count = min(self._processes, len(episodes))
             results = (
-                in_processes(player, np.array_split(episodes, count), count, in_order=False)
+                in_processes(
+                    player, np.array_split(episodes, count), count, False, plan.report_steps
+                )
                 if count > 1
                 else player.play(plan, episodes)
             )

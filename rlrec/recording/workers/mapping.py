@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import pickle
+import threading
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -20,17 +21,22 @@ _RESULTS_AHEAD = 2
 
 
 def in_processes(
-    function: Callable[[Any], Iterable[Any]],
+    function: Callable[..., Iterable[Any]],
     items: Sequence[Any],
     count: int,
     in_order: bool = True,
+    report: Callable[[Any], None] | None = None,
 ) -> Generator[Any, None, None]:
-    """All that `function` yields for each item, in `count` processes."""
+    """All that `function` yields for each item, in `count` processes.
+
+    With `report`, the function gets a second argument, whose calls reach `report` at once.
+    """
     if min(count, len(items)) == 1:
-        yield from (result for item in items for result in function(item))
+        for item in items:
+            yield from function(item, report) if report else function(item)
         return
-    pool = _ItemPool(items, in_order)
-    start = functools.partial(_Mapper, cloudpickle.dumps(function))
+    pool = _ItemPool(items, in_order, report)
+    start = functools.partial(_Mapper, cloudpickle.dumps((function, report is not None)))
     with contextlib.closing(pool.serve(start, count)) as events:
         for _ in events:
             yield from pool.results()
@@ -39,9 +45,11 @@ def in_processes(
 class _ItemPool(WorkerPool):
     noun = "item"
 
-    def __init__(self, items: Sequence[Any], in_order: bool) -> None:
+    def __init__(
+        self, items: Sequence[Any], in_order: bool, report: Callable[[Any], None] | None
+    ) -> None:
         super().__init__(WarnOnce())
-        self._items, self._in_order = items, in_order
+        self._items, self._in_order, self._report = items, in_order, report
         self._assigned = self._first_open = 0
         self._ended: set[int] = set()
         self._errors: dict[int, Event] = {}
@@ -88,6 +96,8 @@ class _ItemPool(WorkerPool):
         (number,) = state.unit
         if event[0] == "result":
             self._results[number].append((state, event[1]))
+        elif event[0] == "report" and self._report:
+            self._report(event[1])
         else:
             self._ended.add(number)
             state.unit, state.busy_since = {}, None
@@ -112,17 +122,24 @@ class _Mapper(Child):
 
 def _serve(connection: Connection) -> None:
     """A message is a list with the next item, or None once the parent has taken a result."""
-    warnings.showwarning = lambda text, *_, **__: connection.send(("notice", str(text), str(text)))
-    function, untaken = pickle.loads(connection.recv_bytes()), 0
-    connection.send(("ready", 1))
+    lock = threading.Lock()  # the function's own threads can warn
+
+    def send(*event: Any) -> None:
+        with lock:
+            connection.send(event)
+
+    warnings.showwarning = lambda text, *_, **__: send("notice", str(text), str(text))
+    (function, reports), untaken = pickle.loads(connection.recv_bytes()), 0
+    further = [functools.partial(send, "report")] if reports else []
+    send("ready", 1)
     while True:
         if (message := connection.recv()) is None:
             untaken -= 1
             continue
-        for result in function(message[0]):
+        for result in function(message[0], *further):
             while untaken >= _RESULTS_AHEAD or (untaken and connection.poll()):
                 connection.recv()
                 untaken -= 1
-            connection.send(("result", result))
+            send("result", result)
             untaken += 1
-        connection.send(("idle",))
+        send("idle")

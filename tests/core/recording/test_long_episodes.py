@@ -38,7 +38,7 @@ def test_so_does_a_replay(workers, tmp_path):
     report = rlrec.verify(
         tmp_path / "a.h5", replay=True, workers=workers, progress=lambda *each: seen.append(each)
     )
-    assert report["ok"] and ("episodes replayed (1,024 steps)", 0, 2) in seen
+    assert report["ok"] and ("episodes replayed (16 steps)", 0, 2) in seen
 
 
 @pytest.fixture(scope="module")
