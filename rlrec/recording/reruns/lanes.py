@@ -54,9 +54,8 @@ class StoredLanes(VectorLoop):
             try:
                 self._policies[index] = self._recorded_policy(index)
             except USERS_ERRORS as error:
-                self.why_no_policy[index] = (
-                    f"it was not loaded: {describe_error(error).rstrip('.')}"
-                )
+                problem = describe_error(error).rstrip(".")
+                self.why_no_policy[index] = f"it was not loaded: {problem}"
         return index in self._policies
 
     def _prepare(self, assignment: Assignment) -> tuple[VectorSetup, Actor, Lineup]:
@@ -83,12 +82,8 @@ class StoredLanes(VectorLoop):
 
         seed = plan.seed_of(assignment.number) - int(places[0])
         runs = (numbers >= 0) | self.runs_policy
-        has_options = plan.has_own_options(episodes)
-        return (
-            setup,
-            actor,
-            Lineup(seed, numbers, limits, runs, 0, own_options if has_options else None),
-        )
+        options = own_options if plan.has_own_options(episodes) else None
+        return setup, actor, Lineup(seed, numbers, limits, runs, own_options=options)
 
     def _recorded_policy(self, index: int) -> Policy:
         setup, trust = self._plan.setups[index], self._plan.trust
@@ -129,6 +124,9 @@ class _StoredActor(Actor):
         places = seeds % len(self._first_rows)
         self._lane_rows[lanes] = self._first_rows[places]
         self._others.see_starts(lanes, self._first_number + places, seeds, infos)
+
+    def idle_batch(self) -> Any:
+        return self._others.idle_batch()
 
     def act(self) -> Acted:
         lanes = (self._tracker.numbers >= 0).nonzero()[0]

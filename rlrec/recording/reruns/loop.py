@@ -43,6 +43,7 @@ class RerunLoop:
         self._stack = contextlib.ExitStack()
         self._loop: Any = None
         self._lane_ways: dict[int, list[bool]] = {}
+        """For each batched setup, whether its policy runs the other lanes, in the order to try."""
 
     def __enter__(self) -> Self:
         return self
@@ -181,10 +182,8 @@ class _Compared(Segmenter):
                 return
             if not is_same.all():
                 steps = rows_of(steps, is_same.repeat(episodes[LENGTHS].values))
-                numbers, episodes = (
-                    np.compress(is_same, numbers).tolist(),
-                    rows_of(episodes, is_same),
-                )
+                numbers = np.compress(is_same, numbers).tolist()
+                episodes = rows_of(episodes, is_same)
         self._onward.add(numbers, steps, episodes)
 
     def move_to_disk(self, number: int) -> None:

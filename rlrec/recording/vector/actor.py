@@ -81,7 +81,7 @@ class Actor:
             self._reset_infos.append((lanes, infos))
 
     def act(self) -> Acted:
-        return Acted(self._idle_batch())
+        return Acted(self.idle_batch())
 
     def _infos(self, lanes: Sequence[int]) -> list[dict[Any, Any]]:
         """The info that came with the latest observation of each lane."""
@@ -110,7 +110,8 @@ class Actor:
                     ((actions[lane], _),) = self._masked.act([turn])
         return actions
 
-    def _idle_batch(self) -> Any:
+    def idle_batch(self) -> Any:
+        """A batch in which every lane acts as it does between episodes."""
         if self._has_masks():
             return stack_rows(self._space, self._idle_rows())
         return map_leaves(np.copy, self._idle_actions)
@@ -173,7 +174,7 @@ class PolicyActor(Actor):
     def _where_running(self, actions: Any) -> Any:
         """A batch of our own, with the idle action put into the lanes that are not running."""
         if len(idle := (~self._tracker.is_running).nonzero()[0]):
-            fixed = self._idle_batch() if self._has_masks() else self._idle_actions
+            fixed = self.idle_batch() if self._has_masks() else self._idle_actions
             map_leaves(lambda rows, own: rows.__setitem__(idle, own[idle]), actions, fixed)
         return actions
 

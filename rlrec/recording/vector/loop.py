@@ -70,24 +70,16 @@ class VectorLoop:
         setup, may_fail = self._turn_to(unit.setup), plan.options.max_failures > 0
         actor = PolicyActor(setup, self._tracker, setup.policy, plan.idle[unit.setup], may_fail)
         numbers = unit.numbers.ravel()
-        runs = is_wanted = np.isin(numbers, assignment.numbers)
-        # An error ends all that is under way, so what is under way must not depend on the request.
-        may_skip = setup.simulator.has_independent_lanes and not may_fail
-        if not may_skip or setup.policy.runs_user_code:
-            runs = np.ones_like(is_wanted)
-        elif draws_batches(
-            setup.policy
-        ):  # its draws go by the step, so the episodes before in a lane count
-            by_lane = is_wanted.reshape(-1, 1 if setup.simulator.has_alike_lanes else setup.lanes)
-            runs = np.logical_or.accumulate(by_lane[::-1])[::-1].ravel()
+        is_wanted = np.isin(numbers, assignment.numbers)
+        # An error ends all that is under way, so then that must not depend on what is wanted.
+        runs = np.ones_like(is_wanted) if may_fail else _episodes_to_run(setup, is_wanted)
         own_options = None
         if setup.recipe.reset_options_from:
             own_options = functools.partial(plan.options_of, setup=unit.setup)
         seed, limits = plan.seed_of(unit.numbers.item(0)), is_wanted * assignment.limit
         budget = assignment.limit if plan.options.steps else None
-        lineup = Lineup(
-            seed, numbers, limits, runs, unit.setup, own_options, budget, runs is is_wanted
-        )
+        stands_alone = setup.has_lone_episodes and not may_fail
+        lineup = Lineup(seed, numbers, limits, runs, unit.setup, own_options, budget, stands_alone)
         return setup, actor, lineup
 
     def _record(self, rollout: Rollout, lineup: Lineup, queue: EpisodeQueue) -> None:
@@ -119,3 +111,14 @@ class VectorLoop:
             self._stack.close()
             for number in lineup.numbers[is_open].tolist():
                 self._segmenter.discard(number)
+
+
+def _episodes_to_run(setup: VectorSetup, is_wanted: np.ndarray) -> np.ndarray:
+    """The wanted episodes of a unit, and those that can bear on them."""
+    if setup.has_lone_episodes:
+        return is_wanted
+    if not (setup.simulator.has_independent_lanes and draws_batches(setup.policy)):
+        return np.ones_like(is_wanted)
+    # Random actions go by the step of the unit, so the episodes before one in its lane count.
+    by_lane = is_wanted.reshape(-1, 1 if setup.simulator.has_alike_lanes else setup.lanes)
+    return np.logical_or.accumulate(by_lane[::-1])[::-1].ravel()

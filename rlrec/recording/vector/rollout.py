@@ -122,6 +122,22 @@ class Rollout:
                     yield
             except _BatchFailed as failed:
                 self._fail_all(failed)
+                continue
+            if self._tracker.needs_one_more_step:
+                self._step_idly()
+
+    def _step_idly(self) -> None:
+        """Only the step after an episode's end shows whether the autoreset mode is the true one."""
+        tracker = self._tracker
+        tracker.stop(self._all)
+        try:
+            actions = self._actor.idle_batch()
+            kept_actions = tracker.copy_actions(actions)
+            result = self._simulator.step(actions, tracker.is_running)
+        except USERS_ERRORS:  # no episode is lost by it
+            close_quietly(self._simulator)
+        else:
+            tracker.step(kept_actions, result)
 
     def _begin(self) -> None:
         """Resets the whole simulator, for the round of the earliest episode that is due."""

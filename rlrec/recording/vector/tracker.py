@@ -92,6 +92,11 @@ class EpisodeTracker:
             return [{}] * len(lanes)
         return self._copies(split_infos(infos, lanes.tolist(), self.count), infos)
 
+    @property
+    def needs_one_more_step(self) -> bool:
+        """Whether some episode's end has yet to be followed by the step that checks it."""
+        return self._autoreset.is_needed and bool(self.awaits_reset.any())
+
     def observations(self) -> Any:
         """Every lane's latest, nested like their space. They must not be changed."""
         return self._nested(self._observations)

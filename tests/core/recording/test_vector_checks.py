@@ -71,6 +71,15 @@ def test_a_same_step_simulator_is_refused_under_another_mode(out, mode, has_fina
     assert not out.exists()
 
 
+def test_a_wrong_mode_is_found_also_if_all_lanes_end_together(out):
+    with pytest.raises(rlrec.RlrecError, match="--autoreset-mode same-step"):
+        rlrec.collect(
+            lambda num_envs: Counters(1, has_finals=False), out, vector=True, num_envs=1,
+            episodes=1, autoreset_mode="next-step",
+        )  # fmt: skip
+    assert not out.exists()
+
+
 def test_an_info_that_no_reset_gives_stays_with_the_step_that_ended_the_episode(out):
     for episode in collect(out):
         assert episode.infos["count"].tolist() == list(range(1, len(episode) + 1))
