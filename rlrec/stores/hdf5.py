@@ -1,6 +1,7 @@
 """HDF5 files."""
 
 import contextlib
+import itertools
 import math
 import operator
 import os
@@ -107,6 +108,17 @@ class Hdf5Writer(StoreWriter):
             close_file(self.file)
 
 
+def _create_groups(file: h5py.File, name: str) -> None:
+    """Makes the groups above an array, which h5py 3.12 would stamp with the time."""
+    creation = h5py.h5p.create(h5py.h5p.GROUP_CREATE)
+    creation.set_obj_track_times(False)
+    links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+    links.set_char_encoding(h5py.h5t.CSET_ASCII if name.isascii() else h5py.h5t.CSET_UTF8)
+    for group in itertools.accumulate(name.split("/")[:-1], "{}/{}".format):
+        if group not in file:
+            h5py.h5g.create(file.id, group.encode(), lcpl=links, gcpl=creation)
+
+
 class _Chunks(ArrayWriter):
     """Compresses outside HDF5, whose own filters hold the GIL."""
 
@@ -121,6 +133,7 @@ class _Chunks(ArrayWriter):
             "none": {"fletcher32": True},
         }
         layout = {"chunks": spec.chunk_shape, "shuffle": self._shuffled, **filters[compression]}
+        _create_groups(file, name)
         self._array = file.create_dataset(
             name, spec.shape, dtype, track_times=False, **(layout if all(spec.shape) else {})
         )
@@ -148,6 +161,7 @@ class _RaggedText(ArrayWriter):
     def __init__(self, file: h5py.File, name: str, spec: ArraySpec) -> None:
         self._rows = spec.chunk_shape[0]
         self._checksums: list[int] = []
+        _create_groups(file, name)
         self._array = file.create_dataset(
             name, spec.shape, h5py.string_dtype(), chunks=spec.chunk_shape, track_times=False
         )

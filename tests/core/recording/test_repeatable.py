@@ -1,4 +1,5 @@
 import random
+import time
 import warnings
 
 import gymnasium
@@ -27,6 +28,7 @@ def test_one_result_whatever_the_batch_store_and_compression(extent, tmp_path):
 
 def test_the_same_command_gives_the_same_bytes(tmp_path):
     for name in ("a.h5", "b.h5"):
+        time.sleep(name == "b.h5")  # so that a time stamp would show
         rlrec.collect("CartPole-v1", tmp_path / name, episodes=20)
     assert (tmp_path / "a.h5").read_bytes() == (tmp_path / "b.h5").read_bytes()
 
