@@ -17,7 +17,6 @@ from rlrec.values import columns
 from rlrec.values.agents import STATE_INFO
 from rlrec.values.columns import Block, paths_under, rewards_column
 from rlrec.values.differences import Difference, differences
-from rlrec.values.schema import presence
 
 _OF_STEPS = (
     columns.OBSERVATIONS, columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS, columns.AGENTS,
@@ -126,10 +125,13 @@ class Comparison:
         return [path for path in paths_under(view.schema, *roots) if path not in unchecked]
 
     def _sorted(self, old: Block, new: Block, count: int, start: int) -> list[Difference]:
+        # rlrec 0.2 did not record a game's state, also in the first episodes of a resumed run.
+        for path in paths_under(new, *_GAME_STATES) if self._has_agents else ():
+            if path in old:
+                new[path] = columns.under_mask(new[path], old[path].mask)
+            else:
+                del new[path]
         found = differences(old, new, count, start, self._tolerance)
-        states = (presence(old[path]).any() for path in paths_under(old, *_GAME_STATES))
-        if self._has_agents and not any(states):  # rlrec 0.2 did not record a game's state
-            found = (each for each in found if not paths_under([each.path], *_GAME_STATES))
         return sorted(found, key=lambda each: each.rows[0])
 
 
