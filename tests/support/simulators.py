@@ -40,7 +40,9 @@ class Point(gymnasium.Env):
 def together(num_envs, mode="NextStep", processes=False, **arguments):
     kind = gymnasium.vector.AsyncVectorEnv if processes else gymnasium.vector.SyncVectorEnv
     modes = {"autoreset_mode": mode} if MODES[1:] else {}
-    return kind([lambda: Point(**arguments)] * num_envs, **modes)
+    # Importing torchrl changes the default, and a spawned process cannot import a script's module.
+    context = {"context": "fork"} if processes else {}
+    return kind([lambda: Point(**arguments)] * num_envs, **modes, **context)
 
 
 class Points(gymnasium.vector.VectorEnv):

@@ -68,9 +68,10 @@ def autoreset_mode(env: Any, given: str | None) -> str:
         )
     inner = getattr(env, "unwrapped", env)
     # The attribute first: Gymnasium's metadata dict can be shared between vector environments.
-    mode = getattr(inner, "autoreset_mode", None) or getattr(env, "metadata", {}).get(
-        "autoreset_mode"
-    )
+    metadata = getattr(env, "metadata", {})
+    if given and metadata is gymnasium.vector.VectorEnv.metadata:  # ALE's writes into that one
+        metadata = {}
+    mode = getattr(inner, "autoreset_mode", None) or metadata.get("autoreset_mode")
     by_name = {each.replace("-", ""): each for each in AUTORESET_MODES}
     declared = by_name.get(str(getattr(mode, "value", mode)).lower())
     if not hasattr(gymnasium.vector, "AutoresetMode") and type(inner).__module__.startswith(
