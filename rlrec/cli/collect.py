@@ -7,7 +7,7 @@ from click.core import ParameterSource
 
 import rlrec
 from rlrec.base.errors import UsageError
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.cli.command import command
 from rlrec.cli.flags import flags
 from rlrec.cli.help import Command

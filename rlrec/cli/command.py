@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from rlrec.base.errors import RlrecError, RlrecWarning, UsageError, describe_error
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.cli.progress import Reporter
 from rlrec.cli.text import printable
 

@@ -3,7 +3,7 @@
 import click
 
 import rlrec
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.cli.command import command
 from rlrec.cli.help import Command
 from rlrec.cli.text import table

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import rlrec
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.cli.command import command
 from rlrec.cli.flags import output_options
 from rlrec.cli.help import Command

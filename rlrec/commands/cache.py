@@ -5,9 +5,9 @@ import os
 from collections import defaultdict
 
 from rlrec.base.errors import RlrecError
+from rlrec.base.types import PathLike
 from rlrec.commands.results import CacheSummary
 from rlrec.datasets.sampling.cache import UNFINISHED, cache_folder, cached_files, label_of
-from rlrec.stores.kinds import PathLike
 
 
 def list_cache(folder: PathLike | None = None) -> CacheSummary:

@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlrec.base.errors import exits_as_errors
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.datasets.dataset import Dataset, contents_of
 from rlrec.options.declare import options_of
 from rlrec.options.run import CollectOptions
 from rlrec.recording.run import run_collect
-from rlrec.stores.kinds import PathLike
 
 
 @exits_as_errors()

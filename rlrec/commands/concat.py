@@ -8,14 +8,14 @@ import numpy as np
 
 from rlrec.base.checks import check_flags
 from rlrec.base.errors import UsageError, warn
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, contents_in_order, input_contents
 from rlrec.datasets.provenance import history_after
 from rlrec.datasets.repeats import likely_cause, repeated_episodes
 from rlrec.datasets.view import View
-from rlrec.stores.kinds import PathLike, choose_compression, place_of
+from rlrec.stores.kinds import choose_compression, place_of
 from rlrec.values.columns import FINAL_VALUES, LOG_PROBS, VALUES
 from rlrec.writing.derive import write_derived
 from rlrec.writing.head import Head, is_worth_a_head

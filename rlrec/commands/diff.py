@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.private_paths import as_stored
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import Progress, silent
 from rlrec.base.wording import listed
 from rlrec.commands.results import DiffResult, DiffSide, NamedDifference, ValueDifference
 from rlrec.datasets.contents import Contents

@@ -10,7 +10,7 @@ from typing import Any
 from rlrec.base.checks import as_tuple, check_flags, real_number
 from rlrec.base.errors import RlrecError, UsageError, exits_as_errors, warn
 from rlrec.base.loading import name_of
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.base.wording import listed
 from rlrec.commands.inspect.card import Exported, card
 from rlrec.commands.inspect.summary import summarise
@@ -22,7 +22,7 @@ from rlrec.formats.exporting.demonstrations import FPS_RANGE
 from rlrec.formats.exporting.job import ExportOptions, Job
 from rlrec.formats.plugins import find_exporter, write_with
 from rlrec.formats.table import FORMATS, Format
-from rlrec.stores.kinds import STORES, PathLike, place_of
+from rlrec.stores.kinds import STORES, place_of
 from rlrec.stores.place import LocalPlace
 from rlrec.values.columns import REWARDS
 from rlrec.writing.one_agent import agent_advice, as_one_agent

@@ -17,7 +17,7 @@ from rlrec.base.errors import (
 )
 from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.datasets.dataset import Dataset
 from rlrec.datasets.manifest import (
     HistoryEntry,
@@ -34,7 +34,7 @@ from rlrec.formats.importing.roles import parse_keys
 from rlrec.formats.importing.source import Imported, Request, as_damage
 from rlrec.formats.table import ALIGNMENTS, IMPORTERS, UNKNOWN_ENDS, WITH_SPLITS
 from rlrec.options.recipe import EnvSettings
-from rlrec.stores.kinds import PathLike, choose_compression, place_of
+from rlrec.stores.kinds import choose_compression, place_of
 from rlrec.stores.place import LocalPlace, Place
 from rlrec.writing.derive import EpisodeBlocks, through_sink, write_derived
 from rlrec.writing.output import Output

@@ -14,6 +14,7 @@ from rlrec.base.credentials import without_credentials
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.plain import from_plain
 from rlrec.base.private_paths import with_home
+from rlrec.base.types import PathLike
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.dataset import Input, contents_of
 from rlrec.datasets.journal.series import is_past_default_bound
@@ -23,7 +24,6 @@ from rlrec.options.declare import PAIRS, Option, options_of
 from rlrec.options.recipe import split_agent
 from rlrec.options.run import CollectOptions
 from rlrec.options.sources import SHARE_KEYS, SOURCES, SWEEP
-from rlrec.stores.kinds import PathLike
 
 MAX_BYTES = 1 << 20
 _BY_NAME = {each.name: each for each in options_of(CollectOptions)}

@@ -6,12 +6,12 @@ from typing import Any
 from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.errors import exits_as_errors
 from rlrec.base.loading import name_of
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.datasets.criteria import Criteria, span_text
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.provenance import history_after
 from rlrec.options.conditions import Conditions
-from rlrec.stores.kinds import PathLike, choose_compression, place_of
+from rlrec.stores.kinds import choose_compression, place_of
 from rlrec.writing.derive import without_unused_sources, write_derived
 from rlrec.writing.one_agent import as_one_agent
 from rlrec.writing.output import Output

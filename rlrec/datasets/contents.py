@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError
-from rlrec.base.progress import Progress, silent
 from rlrec.base.threads import executor
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.datasets.checksums import Checksums, digest_of
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.journal.index import CommitIndex
@@ -18,7 +18,7 @@ from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.table import PaddedFileError, StoredTable
 from rlrec.datasets.view import View
-from rlrec.stores.kinds import STORES, PathLike, place_of
+from rlrec.stores.kinds import STORES, place_of
 from rlrec.stores.place import Place
 from rlrec.values.columns import REWARDS, TRANSITION_ROOTS, paths_under
 from rlrec.values.spaces import AgentDict, space_from_json

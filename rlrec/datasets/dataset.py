@@ -11,8 +11,8 @@ import numpy as np
 
 from rlrec.base.checks import as_tuple, check_flags, lenient_flag, whole_number
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
-from rlrec.base.progress import Progress, silent
 from rlrec.base.tree import nest
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.episode import Episode, episode_at, episodes_of, unpack
@@ -23,7 +23,7 @@ from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches
 from rlrec.datasets.sampling.cutters import Transitions, Windows
 from rlrec.datasets.sampling.optional import OptionalColumns
 from rlrec.envs.rebuild import env_as_stored
-from rlrec.stores.kinds import PathLike, place_of
+from rlrec.stores.kinds import place_of
 from rlrec.stores.place import LocalPlace, Place
 from rlrec.values import columns
 from rlrec.values.packing import unpack_column

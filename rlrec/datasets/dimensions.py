@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.datasets.view import View
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, Column, paths_under
 

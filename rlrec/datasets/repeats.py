@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from gymnasium.spaces import Box
 
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import Progress, silent
 from rlrec.datasets.checksums import content_of
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.view import View

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rlrec.base.errors import DamagedError
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import Progress, silent
 from rlrec.datasets.open_tables import OpenTables
 from rlrec.datasets.table import ChecksumError, StoredTable, Table
 from rlrec.values.columns import (

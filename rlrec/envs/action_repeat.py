@@ -12,15 +12,16 @@ from rlrec.base.errors import RlrecError
 from rlrec.envs.agents import ParallelAgents
 from rlrec.values.agents import AgentResult, TeamReward
 from rlrec.values.snapshot import snapshot, snapshot_info
+from rlrec.values.types import Env, Wrapper
 
 
-class ActionRepeat(gymnasium.Wrapper, RecordConstructorArgs):
+class ActionRepeat(Wrapper, RecordConstructorArgs):
     """Sums the rewards, stops at an episode's end, and gives the last step's info.
 
     The keys in `reward_infos` hold rewards too, and are summed likewise.
     """
 
-    def __init__(self, env: gymnasium.Env, times: int, reward_infos: Sequence[str] = ()) -> None:
+    def __init__(self, env: Env, times: int, reward_infos: Sequence[str] = ()) -> None:
         RecordConstructorArgs.__init__(self, times=times, reward_infos=list(reward_infos))
         gymnasium.Wrapper.__init__(self, env)
         self.times = times

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-import gymnasium
-
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.values.agents import STATE_INFO, AgentResult, TeamReward
 from rlrec.values.spaces import AgentDict
+from rlrec.values.types import Env
 
 SHARED_OBSERVATIONS = "observations"
 """The key of the info that holds the observations that are no agent's, such as `common`."""
@@ -28,7 +27,7 @@ def as_one_environment(made: Any, name: str) -> Any:
     return ParallelAgents(made) if "ParallelEnv" in bases else made
 
 
-class ParallelAgents(gymnasium.Env):
+class ParallelAgents(Env):
     """An agent that is absent observes None. The episode ends when every agent has ended or left.
 
     What is observed under a key that is no agent has no space, and so goes into the info, as does

@@ -12,6 +12,7 @@ from gymnasium.utils import RecordConstructorArgs
 from rlrec.base.checks import check_flag, whole_number
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.optional import require
+from rlrec.values.types import Env, Wrapper
 
 RAW_REWARD = "raw_reward"
 _USUAL_STICKY = 0.25
@@ -82,7 +83,7 @@ class AtariPreset:
         # The emulator's own limit counts the no-ops, so it would come just before the preset's.
         return {"max_num_frames_per_episode": None, **given, **needed}
 
-    def wrap(self, env: gymnasium.Env, is_registered: bool) -> gymnasium.Env:
+    def wrap(self, env: Env, is_registered: bool) -> Env:
         self._check_game(env)
         require("cv2", "--preset atari", "opencv-python-headless")
         game: Any = env.unwrapped
@@ -105,7 +106,7 @@ class AtariPreset:
             env = RewardSign(env)
         return wrappers.FrameStackObservation(env, int(self.stack))
 
-    def _check_game(self, env: gymnasium.Env) -> None:
+    def _check_game(self, env: Env) -> None:
         game: Any = env.unwrapped
         if not hasattr(game, "ale"):
             raise UsageError(_NOT_ATARI)
@@ -124,10 +125,10 @@ class AtariPreset:
             raise UsageError("This game has no no-op action. Add --preset-arg noops=0.")
 
 
-class FireAtReset(gymnasium.Wrapper, RecordConstructorArgs):
+class FireAtReset(Wrapper, RecordConstructorArgs):
     """Starts a game that waits for FIRE, with the two steps that Stable-Baselines3 takes."""
 
-    def __init__(self, env: gymnasium.Env) -> None:
+    def __init__(self, env: Env) -> None:
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
 
@@ -143,10 +144,10 @@ class FireAtReset(gymnasium.Wrapper, RecordConstructorArgs):
         return observation, info
 
 
-class RewardSign(gymnasium.Wrapper, RecordConstructorArgs):
+class RewardSign(Wrapper, RecordConstructorArgs):
     """Rewards become -1, 0 or 1, and the info keeps the game's own as `raw_reward`."""
 
-    def __init__(self, env: gymnasium.Env) -> None:
+    def __init__(self, env: Env) -> None:
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
 

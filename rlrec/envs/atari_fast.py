@@ -17,6 +17,8 @@ import numpy as np
 from ale_py.env import AtariEnv
 from gymnasium import wrappers
 
+from rlrec.values.types import Env, Wrapper
+
 _GENERATOR = re.compile(rb"(?<![\d ])(?:\d++ ){624}624")
 """A Mersenne Twister that has just been seeded, as C++ prints it."""
 _PAYLOAD = 28
@@ -140,7 +142,7 @@ class _Resizer:
                 self._seen[self._bands[band]] = self._small[band]
 
 
-class _NamedAsGymnasiums(gymnasium.Wrapper):
+class _NamedAsGymnasiums(Wrapper):
     @property
     def spec(self) -> Any:  # type: ignore[override]
         """So that an exported environment is made of Gymnasium's own wrappers."""
@@ -162,7 +164,7 @@ class FrameStackObservation(_NamedAsGymnasiums, wrappers.FrameStackObservation):
 class AtariPreprocessing(_NamedAsGymnasiums, wrappers.AtariPreprocessing):
     """Drives the emulator itself, where Gymnasium fetches a screen and an info for each frame."""
 
-    def __init__(self, env: gymnasium.Env, **settings: Any) -> None:
+    def __init__(self, env: Env, **settings: Any) -> None:
         super().__init__(env, **settings)
         self._resize = _Resizer(self.obs_buffer[0], settings["screen_size"])
         self._loaded, self._settings = _LoadedState(env), _settings_of(env)

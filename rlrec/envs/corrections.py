@@ -9,17 +9,18 @@ from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.envs.agents import ParallelAgents
 from rlrec.envs.maniskill import unbatched
+from rlrec.values.types import Env, Wrapper
 
 _META_WORLDS_GOAL = slice(36, 39)
 
 
-def corrected(env: gymnasium.Env) -> gymnasium.Env:
+def corrected(env: Env) -> Env:
     _widen_meta_worlds_goal(env)
     env = unbatched(env)
     return ClearedAtReset(env) if _clearing(env) else env
 
 
-def _widen_meta_worlds_goal(env: gymnasium.Env) -> None:
+def _widen_meta_worlds_goal(env: Env) -> None:
     """It bounds the goal by 0, as for a task that hides it, even where the task shows it."""
     if not any(base.__name__ == "SawyerXYZEnv" for base in type(env.unwrapped).__mro__):
         return
@@ -29,7 +30,7 @@ def _widen_meta_worlds_goal(env: gymnasium.Env) -> None:
         env.observation_space = gymnasium.spaces.Box(low, high, dtype=space.dtype.type)
 
 
-def _clearing(env: gymnasium.Env) -> Callable[[], None] | None:
+def _clearing(env: Env) -> Callable[[], None] | None:
     """What clears the state that its own reset leaves from the episode before."""
     inner: Any = env.unwrapped
     inner = inner.inner.unwrapped if isinstance(inner, ParallelAgents) else inner
@@ -41,8 +42,8 @@ def _clearing(env: gymnasium.Env) -> Callable[[], None] | None:
     return None
 
 
-class ClearedAtReset(gymnasium.Wrapper, RecordConstructorArgs):
-    def __init__(self, env: gymnasium.Env) -> None:
+class ClearedAtReset(Wrapper, RecordConstructorArgs):
+    def __init__(self, env: Env) -> None:
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
 

@@ -7,12 +7,13 @@ import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.filters.chain import FilterChain
+from rlrec.values.types import Env, Wrapper
 
 
-class FilteredEnv(gymnasium.Wrapper, RecordConstructorArgs):
+class FilteredEnv(Wrapper, RecordConstructorArgs):
     """Shows observations, rewards and infos as they were stored, and takes actions as stored."""
 
-    def __init__(self, env: gymnasium.Env, chain: FilterChain | Sequence[str]) -> None:
+    def __init__(self, env: Env, chain: FilterChain | Sequence[str]) -> None:
         if not isinstance(chain, FilterChain):  # as when `env.spec` rebuilds this wrapper
             chain = FilterChain(chain, env.observation_space, env.action_space)
         RecordConstructorArgs.__init__(self, chain=chain.settings)

@@ -27,11 +27,12 @@ from rlrec.envs.pixels import AddCameras, AddPixels, rendering_arguments
 from rlrec.envs.simulator import SimState, keep_log_out_of_working_folder
 from rlrec.envs.success import EndOnSuccess
 from rlrec.options.recipe import EnvSettings
+from rlrec.values.types import Env
 
 PRESETS = {"atari": AtariPreset}
 
 
-def make_env(settings: EnvSettings) -> gymnasium.Env:
+def make_env(settings: EnvSettings) -> Env:
     """The environment as the policy meets it, with its time limit."""
     found = find_env(settings.env)
     env = _make_base(found, settings)
@@ -55,7 +56,7 @@ def make_preset(settings: EnvSettings) -> AtariPreset | None:
     return PRESETS[settings.preset].from_arguments(settings.preset_args)
 
 
-def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> gymnasium.Env:
+def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> Env:
     name = name_of(settings.env)
     arguments = copy.deepcopy(dict(settings.env_args))
     if preset := make_preset(settings):
@@ -115,7 +116,7 @@ def _time_limit_of(layer: Any) -> int | None:
     return layer._max_episode_steps if is_limit else None
 
 
-def _without_time_limit(env: gymnasium.Env) -> gymnasium.Env:
+def _without_time_limit(env: Env) -> Env:
     if isinstance(env, gymnasium.Wrapper) and _time_limit_of(env):
         return _without_time_limit(env.env)
     if isinstance(env, gymnasium.Wrapper):
@@ -123,9 +124,7 @@ def _without_time_limit(env: gymnasium.Env) -> gymnasium.Env:
     return env
 
 
-def _wrappers(
-    found: Any, settings: EnvSettings
-) -> Iterator[Callable[[gymnasium.Env], gymnasium.Env]]:
+def _wrappers(found: Any, settings: EnvSettings) -> Iterator[Callable[[Env], Env]]:
     """What goes around the environment, innermost first."""
     preset, cap = make_preset(settings), settings.max_episode_steps
     repeat = settings.action_repeat
@@ -151,7 +150,7 @@ def _wrappers(
         yield lambda env: AddPixels(env, settings.pixel_size)
 
 
-def _apply_users_wrapper(wrapper: Any, env: gymnasium.Env) -> gymnasium.Env:
+def _apply_users_wrapper(wrapper: Any, env: Env) -> Env:
     name, wrap = name_of(wrapper), load_function(wrapper)
     try:
         wrapped = wrap(env)
@@ -165,7 +164,7 @@ def _apply_users_wrapper(wrapper: Any, env: gymnasium.Env) -> gymnasium.Env:
     return wrapped
 
 
-def episode_cap(env: gymnasium.Env) -> int | None:
+def episode_cap(env: Env) -> int | None:
     """The most recorded steps that an episode can have, if it has a limit.
 
     It is read from the wrappers, which hold the settings' limit and any that the user's code adds.
@@ -181,6 +180,6 @@ def episode_cap(env: gymnasium.Env) -> int | None:
     return cap
 
 
-def layers(env: gymnasium.Env) -> list[gymnasium.Env]:
+def layers(env: Env) -> list[Env]:
     """The wrappers from the outermost in, and last the environment itself."""
     return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]

@@ -8,9 +8,10 @@ from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.errors import UsageError
 from rlrec.values.snapshot import as_numpy
+from rlrec.values.types import Env, Wrapper
 
 
-def is_from_maniskill(layer: gymnasium.Env, class_name: str) -> bool:
+def is_from_maniskill(layer: Env, class_name: str) -> bool:
     """Whether an environment or a wrapper is of ManiSkill's class of that name."""
     return any(
         base.__name__ == class_name and base.__module__.startswith("mani_skill.")
@@ -18,7 +19,7 @@ def is_from_maniskill(layer: gymnasium.Env, class_name: str) -> bool:
     )
 
 
-def unbatched(env: gymnasium.Env) -> gymnasium.Env:
+def unbatched(env: Env) -> Env:
     """Leaves alone any other environment, and one whose own wrappers have changed its space."""
     inner: Any = env.unwrapped
     if not is_from_maniskill(inner, "BaseEnv"):
@@ -32,14 +33,14 @@ def unbatched(env: gymnasium.Env) -> gymnasium.Env:
     return Unbatched(env) if env.observation_space == inner.observation_space else env
 
 
-class Unbatched(gymnasium.Wrapper, RecordConstructorArgs):
+class Unbatched(Wrapper, RecordConstructorArgs):
     """Gives the observations, rewards, infos and frames of a batch of one as plain values.
 
     Each reset rebuilds the scene, unless its options say otherwise. An ordinary one keeps the
     contacts of the episode before, so that a gripper seems to hold what it has let go of.
     """
 
-    def __init__(self, env: gymnasium.Env) -> None:
+    def __init__(self, env: Env) -> None:
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
         inner: Any = env.unwrapped

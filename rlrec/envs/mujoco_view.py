@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import gymnasium
-
 from rlrec.base.literals import Size
+from rlrec.values.types import Env
 
 
 class MujocoView:
@@ -18,7 +17,7 @@ class MujocoView:
         self._owner = owner
         self._renderer = owner.mujoco_renderer
 
-    def set_up(self, env: gymnasium.Env, size: Size | None) -> None:
+    def set_up(self, env: Env, size: Size | None) -> None:
         if self._renderer.viewer is not None:
             return  # the environment or a wrapper draws its own observations, and set it up
         if env.unwrapped is self._owner:

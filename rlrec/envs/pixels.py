@@ -20,6 +20,7 @@ from rlrec.envs.mujoco_view import MujocoView
 from rlrec.envs.simulator import is_dm_control, owner_of, simulator_of
 from rlrec.filters.resample import resize
 from rlrec.values.spaces import map_space
+from rlrec.values.types import Env, Space
 
 _CANNOT_RENDER = (
     "--pixels needs an environment that takes render_mode='rgb_array' and then renders frames."
@@ -46,7 +47,7 @@ class AddFrames(gymnasium.ObservationWrapper):
     is_blank = False
     """While it is set, nothing is rendered and the frames hold zeros."""
 
-    def _add_spaces(self, **frames: spaces.Space) -> None:
+    def _add_spaces(self, **frames: Space) -> None:
         self.observation_space = spaces.Dict(
             [("state", self.env.observation_space), *frames.items()]
         )
@@ -67,7 +68,7 @@ class AddCameras(AddFrames, RecordConstructorArgs):
 
     def __init__(
         self,
-        env: gymnasium.Env,
+        env: Env,
         names: Sequence[str],
         size: str | None = None,
         depth: bool = False,
@@ -104,7 +105,7 @@ class AddCameras(AddFrames, RecordConstructorArgs):
 class AddPixels(AddFrames, RecordConstructorArgs):
     """`pixels` holds what the environment's `render` gives."""
 
-    def __init__(self, env: gymnasium.Env, size: str | None = None) -> None:
+    def __init__(self, env: Env, size: str | None = None) -> None:
         RecordConstructorArgs.__init__(self, size=size)
         AddFrames.__init__(self, env)
         if env.render_mode != "rgb_array":

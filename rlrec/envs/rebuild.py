@@ -23,6 +23,7 @@ from rlrec.envs.seeding import seeded_as_recorded
 from rlrec.filters.chain import runs_user_code
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
+from rlrec.values.types import Env, Wrapper
 
 # Some environments import, load or evaluate what an argument names. These words cannot do that.
 _HARMLESS_TEXT = re.compile(r"[\w -]*")
@@ -138,7 +139,7 @@ def settings_of(recipe: Mapping[str, Any], trust: Trust) -> EnvSettings:
     return EnvSettings(**{name: from_plain(recipe[name]) for name in names})
 
 
-def env_as_stored(recipe: Mapping[str, Any], trust: Trust) -> gymnasium.Env:
+def env_as_stored(recipe: Mapping[str, Any], trust: Trust) -> Env:
     """The environment with the recipe's reset options and filters, to evaluate a policy in."""
     settings = settings_of(recipe, trust)
     if recipe.get("vector"):
@@ -149,9 +150,7 @@ def env_as_stored(recipe: Mapping[str, Any], trust: Trust) -> gymnasium.Env:
     return make_as_stored(settings, recipe.get("seed"), usable(recipe, trust).get("filters", []))
 
 
-def make_as_stored(
-    settings: EnvSettings, run_seed: int | None, filters: Sequence[str]
-) -> gymnasium.Env:
+def make_as_stored(settings: EnvSettings, run_seed: int | None, filters: Sequence[str]) -> Env:
     """`run_seed` is None if `collect` did not record the episodes. The arguments are trusted."""
     env = make_env(settings) if run_seed is None else seeded_as_recorded(settings, run_seed)
     if settings.reset_options:
@@ -193,8 +192,8 @@ def asked_frame_rate(recipe: Mapping[str, Any], trust: Trust) -> float | None:
         return traits.frame_rate(env)
 
 
-class DefaultResetOptions(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
-    def __init__(self, env: gymnasium.Env, options: dict[str, Any]) -> None:
+class DefaultResetOptions(Wrapper, gymnasium.utils.RecordConstructorArgs):
+    def __init__(self, env: Env, options: dict[str, Any]) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, options=options)
         gymnasium.Wrapper.__init__(self, env)
         self._options = options

@@ -19,20 +19,21 @@ from rlrec.envs.lookup import find_env
 from rlrec.envs.make import make_env
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
 from rlrec.values.snapshot import same, snapshot
+from rlrec.values.types import Env, Wrapper
 
 _TRIAL_STEPS = 8
 # Several, since two episodes of a small environment can be alike by chance.
 _TRIAL_EPISODES = 4
 
 
-def seeded_as_recorded(settings: EnvSettings, run_seed: int) -> gymnasium.Env:
+def seeded_as_recorded(settings: EnvSettings, run_seed: int) -> Env:
     """An environment in which `reset(seed=...)` starts the episode that `collect` gave that seed.
 
     The caller's global generators are left as they were.
     """
     given = settings.env_args.get("seed") or 0
 
-    def build(seed: int | None, **changes: Any) -> gymnasium.Env:
+    def build(seed: int | None, **changes: Any) -> Env:
         arguments = {**settings.env_args, **({} if seed is None else {"seed": seed})}
         with globals_restored():
             seed_globals(run_seed)
@@ -50,7 +51,7 @@ def seeded_as_recorded(settings: EnvSettings, run_seed: int) -> gymnasium.Env:
         return SeedsGlobals(env) if _start_depends_on_globals(env, settings) else env
 
 
-class BuiltAtReset(gymnasium.Wrapper, RecordConstructorArgs):
+class BuiltAtReset(Wrapper, RecordConstructorArgs):
     """Builds the environment anew at each reset, with the seed of that reset xor `given_seed`.
 
     A reset without a seed draws one. Without `build`, the environment is built from its spec.
@@ -58,16 +59,16 @@ class BuiltAtReset(gymnasium.Wrapper, RecordConstructorArgs):
 
     def __init__(
         self,
-        env: gymnasium.Env,
+        env: Env,
         given_seed: int = 0,
-        build: Callable[[int], gymnasium.Env] | None = None,
+        build: Callable[[int], Env] | None = None,
     ) -> None:
         RecordConstructorArgs.__init__(self, given_seed=given_seed)
         gymnasium.Wrapper.__init__(self, env)
         self._given_seed, self._build = given_seed, build or self._build_from_spec
         self._seeds = np.random.default_rng()
 
-    def _build_from_spec(self, seed: int) -> gymnasium.Env:
+    def _build_from_spec(self, seed: int) -> Env:
         assert self.env.spec is not None
         return gymnasium.make(self.env.spec, seed=seed)
 
@@ -83,10 +84,10 @@ class BuiltAtReset(gymnasium.Wrapper, RecordConstructorArgs):
         return self.env.reset(seed=seed, options=options)
 
 
-class SeedsGlobals(gymnasium.Wrapper, RecordConstructorArgs):
+class SeedsGlobals(Wrapper, RecordConstructorArgs):
     """Gives the global generators a reset's seed for the time of that reset."""
 
-    def __init__(self, env: gymnasium.Env) -> None:
+    def __init__(self, env: Env) -> None:
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
 
@@ -100,7 +101,7 @@ class SeedsGlobals(gymnasium.Wrapper, RecordConstructorArgs):
             return self.env.reset(seed=seed, options=options)
 
 
-def _start_depends_on_globals(env: gymnasium.Env, settings: EnvSettings) -> bool:
+def _start_depends_on_globals(env: Env, settings: EnvSettings) -> bool:
     if traits.is_self_contained(env) and not settings.wrappers:
         return False
 
@@ -115,7 +116,7 @@ def _start_depends_on_globals(env: gymnasium.Env, settings: EnvSettings) -> bool
         return False
 
 
-def is_seeded_when_built(settings: EnvSettings, build: Callable[[int], gymnasium.Env]) -> bool:
+def is_seeded_when_built(settings: EnvSettings, build: Callable[[int], Env]) -> bool:
     """Whether the constructor's `seed` determines the episodes, while that of `reset` does not.
 
     `build` makes the environment with a seed. Each instance is closed before the next is built.
@@ -144,7 +145,7 @@ def constructor_takes_seed(env: Any) -> bool:
     return False
 
 
-def _beginning(env: gymnasium.Env, seed: int, settings: EnvSettings) -> list[Any]:
+def _beginning(env: Env, seed: int, settings: EnvSettings) -> list[Any]:
     """The first observations and rewards of an episode, always under the same actions."""
     seed_globals(seed)
     first = env.reset(seed=seed, options=snapshot(settings.reset_options) or None)[0]

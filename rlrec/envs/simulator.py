@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.errors import RlrecError, UsageError
+from rlrec.values.types import Env, Wrapper
 
 MUJOCO_INFO = "mujoco"
 """The key of the info that holds all that restoring a step takes."""
@@ -28,7 +29,7 @@ def parts_of(env: Any) -> list[Any]:
     return [outer, *(each.unwrapped for each in members if isinstance(each, gymnasium.Env))]
 
 
-def owner_of(env: gymnasium.Env, attribute: str) -> Any:
+def owner_of(env: Env, attribute: str) -> Any:
     """The first of an environment's parts that has `attribute`, or None."""
     return next((each for each in parts_of(env) if hasattr(each, attribute)), None)
 
@@ -39,7 +40,7 @@ class Simulator:
     This class is for one that has `model` and `data`, as Gymnasium's do.
     """
 
-    def __init__(self, env: gymnasium.Env, owner: Any) -> None:
+    def __init__(self, env: Env, owner: Any) -> None:
         self._parts, self._owner = parts_of(env), owner
         self._renderer = getattr(owner_of(env, "mujoco_renderer"), "mujoco_renderer", None)
         # Gymnasium's own `render` only calls the renderer.
@@ -154,7 +155,7 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         attributes.update(before)
 
 
-def simulator_of(env: gymnasium.Env, flag: str) -> Simulator:
+def simulator_of(env: Env, flag: str) -> Simulator:
     """`flag` is the option that needs it, which is refused for any other kind of environment."""
     if is_dm_control(env):
         return _DmControl(env, env.unwrapped)
@@ -180,7 +181,7 @@ def robosuite_task(env: Any) -> Any:
     return None
 
 
-def is_dm_control(env: gymnasium.Env) -> bool:
+def is_dm_control(env: Env) -> bool:
     return type(env.unwrapped).__module__.startswith("shimmy.dm_control")
 
 
@@ -192,14 +193,14 @@ def keep_log_out_of_working_folder() -> None:
         mujoco.set_mju_user_warning(lambda message: print(f"MuJoCo: {message}", file=sys.stderr))
 
 
-class SimState(gymnasium.Wrapper, RecordConstructorArgs):
+class SimState(Wrapper, RecordConstructorArgs):
     """Adds `qpos`, `qvel` and `mujoco` to each info, as they go with the observation beside it.
 
     `mujoco` holds the integration state, and the poses of the bodies. Those lag the joints by one
     physics step, so they do not follow from the state. Fetch and Ant read them.
     """
 
-    def __init__(self, env: gymnasium.Env) -> None:
+    def __init__(self, env: Env) -> None:
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
         self._simulator = simulator_of(env, "--sim-state")

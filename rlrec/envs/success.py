@@ -8,17 +8,18 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.values.agents import TeamReward
+from rlrec.values.types import Env, Wrapper
 
 SUCCESS_KEYS = ("is_success", "success")
 
 
-class EndOnSuccess(gymnasium.Wrapper, RecordConstructorArgs):
+class EndOnSuccess(Wrapper, RecordConstructorArgs):
     """Truncates `steps` steps after the first whose info has a true `is_success` or `success`.
 
     Several agents whose common info has neither key succeed once each that has taken part has.
     """
 
-    def __init__(self, env: gymnasium.Env, steps: int) -> None:
+    def __init__(self, env: Env, steps: int) -> None:
         RecordConstructorArgs.__init__(self, steps=steps)
         gymnasium.Wrapper.__init__(self, env)
         self._steps = steps

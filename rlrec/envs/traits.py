@@ -15,6 +15,7 @@ from rlrec.envs.agents import ParallelAgents
 from rlrec.envs.make import layers
 from rlrec.envs.sb3_vec_env import AsVectorEnv
 from rlrec.envs.simulator import is_dm_control, parts_of, robosuite_task
+from rlrec.values.types import Env
 
 _OWN_GENERATOR = ("gymnasium.envs.", "ale_py.")
 _ATARI_FRAME_RATE = 60
@@ -28,16 +29,16 @@ _REPEATS = {
 """Wrappers that take several steps for one, and the attribute of each that says how many."""
 
 
-def is_self_contained(env: gymnasium.Env) -> bool:
+def is_self_contained(env: Env) -> bool:
     """Whether the innermost environment is known to leave the global generators alone."""
     return type(env.unwrapped).__module__.startswith(_OWN_GENERATOR)
 
 
-def is_atari(env: gymnasium.Env) -> bool:
+def is_atari(env: Env) -> bool:
     return type(env.unwrapped).__module__.startswith("ale_py.")
 
 
-def sticky_actions(env: gymnasium.Env) -> float | None:
+def sticky_actions(env: Env) -> float | None:
     """In an Atari game, the chance that a frame repeats the action before."""
     game: Any = env.unwrapped
     return round(game.ale.getFloat("repeat_action_probability"), 6) if is_atari(env) else None
@@ -108,7 +109,7 @@ def _is_positive(value: Any) -> bool:
     return isinstance(value, Real) and 0 < float(value) < math.inf
 
 
-def carried_state(env: gymnasium.Env) -> Iterator[str]:
+def carried_state(env: Env) -> Iterator[str]:
     """A warning for each wrapper that makes an episode depend on more than its seed."""
     for layer in layers(env):
         name = type(layer).__name__

@@ -4,8 +4,6 @@ import fnmatch
 from typing import Any
 from urllib.parse import unquote
 
-from gymnasium.spaces import Space
-
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.wording import listed
 from rlrec.filters.flatten import Flatten
@@ -13,6 +11,7 @@ from rlrec.filters.images import ImageFilter
 from rlrec.filters.leafwise import LeafFilter
 from rlrec.filters.parts import Path, children, outline, part_at, split_key
 from rlrec.filters.specs import Parsed
+from rlrec.values.types import Space
 
 _BESIDE_FRAMES = "state"
 """The key under which `--pixels` puts the environment's own observation."""

@@ -3,7 +3,8 @@
 from typing import Any, Self
 
 import numpy as np
-from gymnasium.spaces import Space
+
+from rlrec.values.types import Space
 
 
 class BatchFilter:

@@ -3,7 +3,7 @@
 import copy
 from typing import Any, Self
 
-from gymnasium.spaces import Space
+from rlrec.values.types import Space
 
 
 class Filter:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.spaces import Space
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.filters.batch_filter import BatchFilter
@@ -20,6 +19,7 @@ from rlrec.filters.parts import (
     replace_space,
 )
 from rlrec.filters.rows import narrowed
+from rlrec.values.types import Space
 
 
 class Flatten(BatchFilter):

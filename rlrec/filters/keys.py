@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from gymnasium.spaces import Space
-
 from rlrec.base.errors import UsageError
 from rlrec.filters.batch_filter import BatchFilter
 from rlrec.filters.parts import (
@@ -16,6 +14,7 @@ from rlrec.filters.parts import (
     with_children,
 )
 from rlrec.values.spaces import AgentDict
+from rlrec.values.types import Space
 
 
 def _starts_with(path: Path, prefix: Path) -> bool:

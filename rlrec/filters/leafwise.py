@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Space
 
 from rlrec.base.errors import UsageError
 from rlrec.filters.batch_filter import BatchFilter
@@ -17,6 +16,7 @@ from rlrec.filters.parts import (
     part_at,
     replace_space,
 )
+from rlrec.values.types import Space
 
 
 class LeafFilter(BatchFilter):

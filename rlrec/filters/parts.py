@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gymnasium import spaces
-from gymnasium.spaces import Space
 
 from rlrec.base.errors import UsageError
 from rlrec.base.keys import unescape
+from rlrec.values.types import Space
 
 Path = tuple[Any, ...]
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.spaces import Space
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import map_leaves
 from rlrec.filters.parts import ARRAY_SPACES, Path, leaves, name_path, part_at
 from rlrec.values.snapshot import snapshot
+from rlrec.values.types import Space
 
 
 def batch_of(space: Space, values: Sequence[Any], path: Path = ()) -> Any:

@@ -4,12 +4,12 @@ import copy
 from typing import Any, Self
 
 import numpy as np
-from gymnasium.spaces import Space
 from gymnasium.vector.utils import batch_space
 
 from rlrec.base.errors import UsageError
 from rlrec.filters.leafwise import LeafFilter
 from rlrec.filters.parts import ARRAY_SPACES, Path, check_size
+from rlrec.values.types import Space
 
 MAX_STACK = 256
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.wording import listed
 from rlrec.policies.policy import Outputs, Policy, Task, Turn
+from rlrec.values.types import Env
 
 
 class _AgentTurn(Turn):
@@ -22,7 +22,7 @@ class _AgentTurn(Turn):
     def __init__(self, whole: Turn) -> None:
         self._whole, self.source = whole, 0
 
-    def environment(self) -> gymnasium.Env | None:
+    def environment(self) -> Env | None:
         return self._whole.environment()
 
 

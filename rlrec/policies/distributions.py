@@ -15,6 +15,7 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError
 from rlrec.policies.uniform import BLOCK, allowed_actions
+from rlrec.values.types import Space
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
@@ -33,7 +34,7 @@ class Distribution(ABC):
         """The log-probability of sampling `action` in one row."""
 
 
-def noise_rows(space: spaces.Space, rng: np.random.Generator) -> Iterator[np.ndarray]:
+def noise_rows(space: Space, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """Endless noise for one episode: normal for a Box, and else uniform."""
     draw = rng.standard_normal if isinstance(space, spaces.Box) else rng.random
     shape = (BLOCK, math.prod(space.shape or ()))

@@ -11,6 +11,7 @@ from rlrec.base.errors import RlrecError, UsageError
 from rlrec.policies.distributions import Bounds, ClippedGaussian, Options, noise_rows
 from rlrec.policies.policy import Outputs, Policy, Task, Turn
 from rlrec.policies.uniform import BLOCK, RandomPolicy, uniform_log_prob
+from rlrec.values.types import Space
 
 
 class _Around(Policy):
@@ -151,14 +152,14 @@ class EpsilonPolicy(_Around):
         return larger if smaller == -math.inf else larger + math.log1p(math.exp(smaller - larger))
 
 
-def is_countable(space: spaces.Space) -> bool:
+def is_countable(space: Space) -> bool:
     """Whether an action has a probability, as opposed to a density."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return all(map(is_countable, space.values() if isinstance(space, spaces.Dict) else space))
     return space.dtype is not None and space.dtype.kind in "biu"
 
 
-def _same(space: spaces.Space, first: Any, second: Any) -> bool:
+def _same(space: Space, first: Any, second: Any) -> bool:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         return all(_same(member, first[key], second[key]) for key, member in members)

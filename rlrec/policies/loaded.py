@@ -22,22 +22,23 @@ from rlrec.values.batches import stack_rows, unstack_rows
 from rlrec.values.columns import OUTPUT_ROOTS
 from rlrec.values.numbers import BadValue
 from rlrec.values.packing import pack_rows
+from rlrec.values.types import Env
 
 
 class _CallersTurn(Turn):
     __slots__ = ("env",)
 
-    def __init__(self, env: gymnasium.Env | None) -> None:
+    def __init__(self, env: Env | None) -> None:
         self.env, self.step = env, -1
 
-    def environment(self) -> gymnasium.Env | None:
+    def environment(self) -> Env | None:
         return self.env
 
 
 class LoadedPolicy:
     """Call it once for each step of an episode, and `reset` it before the next."""
 
-    def __init__(self, policy: Policy, task: Task, env: gymnasium.Env | None, seed: int) -> None:
+    def __init__(self, policy: Policy, task: Task, env: Env | None, seed: int) -> None:
         self._policy, self._task, self._env = policy, task, env
         self._turn, self._episodes = _CallersTurn(env), 0
         self._turn.rng = np.random.default_rng(seed)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from rlrec.base.errors import RlrecError
@@ -13,6 +12,7 @@ from rlrec.envs import traits
 from rlrec.envs.make import episode_cap, layers
 from rlrec.envs.pixels import AddFrames
 from rlrec.options.recipe import EnvSettings
+from rlrec.values.types import Env, Space
 
 Outputs = Mapping[str, Any]
 """What is stored beside an action: any of `log_probs`, `values` and `extras` (a dict).
@@ -41,7 +41,7 @@ class Turn:
     source: int
     """Which policy of a mixture acts. It is 0 unless `start` sets it."""
 
-    def environment(self) -> gymnasium.Env | None:
+    def environment(self) -> Env | None:
         """The episode's own, with its wrappers. A lane of a batched simulator has none."""
         return None
 
@@ -49,7 +49,7 @@ class Turn:
         """The episode's row in a batch of fixed size, and that size. None if it has no such row."""
         return None
 
-    def own_environment(self, who: str) -> gymnasium.Env:
+    def own_environment(self, who: str) -> Env:
         """For a policy that cannot do without it."""
         if (env := self.environment()) is None:
             raise RlrecError(
@@ -64,8 +64,8 @@ class Task:
     """What a policy may know of its environment before the first step."""
 
     name: str
-    observation_space: gymnasium.Space
-    action_space: gymnasium.Space
+    observation_space: Space
+    action_space: Space
     max_episode_steps: int | None = None
     """The cap on an episode, if the environment or the user set one."""
     wrappers: tuple[str, ...] = ()
@@ -74,13 +74,13 @@ class Task:
     """No action is taken, so the bounds of the actions do not matter."""
     sticky_actions: float | None = None
     """In an Atari game, the chance that a frame repeats the action before."""
-    env: gymnasium.Env | None = field(default=None, compare=False, repr=False)
+    env: Env | None = field(default=None, compare=False, repr=False)
     """One of the single environments, only to see how it was built. It may be closed."""
     settings: EnvSettings | None = field(default=None, compare=False, repr=False)
     """The options that rlrec built it from, if the caller did not build it."""
 
 
-def task_of_env(env: gymnasium.Env, name: str) -> Task:
+def task_of_env(env: Env, name: str) -> Task:
     """`name` is for an environment that is not registered."""
     space: Any = env.observation_space
     return Task(

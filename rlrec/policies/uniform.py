@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
+from rlrec.values.types import Space
 
 # Actions are drawn in blocks, since one draw costs as much as fifty. Changing this changes data.
 BLOCK = 64
@@ -100,7 +101,7 @@ def _choose(mask: Any, count: int, rng: np.random.Generator) -> tuple[int, float
     return int(allowed[int(rng.random() * len(allowed))]), -math.log(len(allowed))
 
 
-def _array_sampler(space: spaces.Space) -> Callable[[np.random.Generator, int], np.ndarray] | None:
+def _array_sampler(space: Space) -> Callable[[np.random.Generator, int], np.ndarray] | None:
     """A fast way to draw many actions, for the two common kinds of space."""
     if type(space) is spaces.Discrete and space.n < 2**32:
         choices, start = float(space.n), int(space.start)
@@ -125,7 +126,7 @@ def _array_sampler(space: spaces.Space) -> Callable[[np.random.Generator, int], 
     return None
 
 
-def uniform_log_prob(space: spaces.Space) -> float | None:
+def uniform_log_prob(space: Space) -> float | None:
     """The log of the probability or density of a uniform draw, if the space has such a thing."""
     if isinstance(space, spaces.Discrete):
         return -math.log(space.n)

@@ -11,6 +11,7 @@ import gymnasium
 from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.errors import WarnOnce, warn
 from rlrec.base.plain import to_plain
+from rlrec.base.types import PathLike
 from rlrec.datasets.manifest import Manifest, Source, stored_spaces
 from rlrec.envs.make import layers
 from rlrec.envs.sb3_vec_env import AsVectorEnv
@@ -18,7 +19,7 @@ from rlrec.envs.traits import frame_rate
 from rlrec.filters.chain import FilterChain
 from rlrec.recording.resume import find_earlier_run
 from rlrec.recording.setup import versions_of
-from rlrec.stores.kinds import PathLike, choose_compression
+from rlrec.stores.kinds import choose_compression
 from rlrec.writing.encoder import Encoder, UnstorableError
 from rlrec.writing.head import Head
 from rlrec.writing.output import Output

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import gymnasium
-
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.generators import seed_globals
 from rlrec.envs.pixels import AddFrames
 from rlrec.values.numbers import show
 from rlrec.values.snapshot import snapshot
+from rlrec.values.types import Env
 
 
 class GuardedEnv:
@@ -20,10 +19,10 @@ class GuardedEnv:
 
     def __init__(
         self,
-        env: gymnasium.Env,
+        env: Env,
         options: dict[str, Any],
         seeds_globals: bool,
-        build_seeded: Callable[[int], gymnasium.Env] | None = None,
+        build_seeded: Callable[[int], Env] | None = None,
     ) -> None:
         """With `build_seeded`, each episode gets a new environment, built with its seed."""
         self.env, self._options, self._seeds_globals = env, options, seeds_globals

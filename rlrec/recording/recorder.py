@@ -11,6 +11,7 @@ import numpy as np
 
 from rlrec.base.checks import lenient_flag
 from rlrec.base.errors import UsageError
+from rlrec.base.types import PathLike
 from rlrec.envs import old_gym
 from rlrec.envs.batched.batches import autoreset_mode as find_autoreset_mode
 from rlrec.envs.batched.batches import lanes_and_spaces, resets_twice, take_automatic_resets
@@ -22,8 +23,8 @@ from rlrec.recording.sb3_recorder import VecEnvProxy, record_vec_env
 from rlrec.recording.scalar.buffer import FIELDS, EpisodeLog, ScalarBuffer
 from rlrec.recording.vector.buffer import VectorBuffer
 from rlrec.recording.vector.tracker import EveryEpisodeTracker
-from rlrec.stores.kinds import PathLike
 from rlrec.values.snapshot import as_dict, snapshot, snapshot_info
+from rlrec.values.types import Wrapper
 from rlrec.writing.encoder import Start
 
 
@@ -31,7 +32,7 @@ def _storable(seed: Any) -> int | None:
     return None if seed is None or not 0 <= seed < 2**63 else operator.index(seed)
 
 
-class Recorder(gymnasium.Wrapper, metaclass=abc.ABCMeta):
+class Recorder(Wrapper, metaclass=abc.ABCMeta):
     """Wraps an environment, a vector environment or a VecEnv, and records all that passes through.
 
     The dataset is finished by `close`, or when the program ends.

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlrec.base.credentials import HIDDEN
 from rlrec.base.errors import RlrecError, warn
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import Progress, silent
 from rlrec.datasets.contents import Contents, read_index
 from rlrec.datasets.fingerprints import (
     Fingerprint,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from rlrec.base.errors import DamagedError, RlrecError, UnresumableError, WarnOnce, warn
 from rlrec.base.generators import globals_restored
 from rlrec.base.private_paths import as_stored
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.fingerprints import Fingerprint, Traces, latest_sources
 from rlrec.datasets.journal.index import CommitIndex

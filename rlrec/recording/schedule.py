@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from rlrec.base.errors import RlrecError
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Series, Settled
 from rlrec.datasets.manifest import SkippedEpisode

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from rlrec.base.errors import RlrecError
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import Progress, silent
 from rlrec.base.wording import counted
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Series, Settled

@@ -29,6 +29,7 @@ from rlrec.policies.policy import Task, task_of_env
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.units import rounds_in_unit
+from rlrec.values.types import Env
 
 SAFETY_CAP = 100_000
 _STEPS_IN_UNIT = 2048
@@ -119,11 +120,11 @@ class RunSetup:
         return rounds_in_unit(_STEPS_IN_UNIT, self.task.max_episode_steps)
 
     @functools.cached_property
-    def seeded_builder(self) -> Callable[[int], gymnasium.Env] | None:
+    def seeded_builder(self) -> Callable[[int], Env] | None:
         """What builds an episode's environment, if it takes its seed only when it is built."""
         given = self.recipe.env_args.get("seed") or 0
 
-        def build(seed: int, **changes: Any) -> gymnasium.Env:
+        def build(seed: int, **changes: Any) -> Env:
             arguments = {**self.recipe.env_args, "seed": seed ^ given}
             return self._make_env(replace(self.recipe, env_args=arguments, **changes))
 
@@ -226,7 +227,7 @@ class RunSetup:
             env.close()
 
 
-def spaces_of(env: gymnasium.Env) -> tuple[Any, Any]:
+def spaces_of(env: Env) -> tuple[Any, Any]:
     spaces = getattr(env, "observation_space", None), getattr(env, "action_space", None)
     if not all(isinstance(space, gymnasium.Space) for space in spaces):
         is_old = any(map(old_gym.is_from_gym, spaces))

@@ -5,11 +5,10 @@ import pkgutil
 from typing import NamedTuple
 
 from rlrec.base.errors import UsageError
+from rlrec.base.types import PathLike
 from rlrec.options.run import COMPRESSIONS
 from rlrec.stores.place import LocalPlace, Place, local_path
 from rlrec.stores.store import StoreReader, StoreWriter
-
-PathLike = str | os.PathLike[str]
 
 
 class StoreKind(NamedTuple):

@@ -10,6 +10,7 @@ from rlrec.values.columns import REWARDS, Block, Column
 from rlrec.values.numbers import show
 from rlrec.values.packing import unpack_column
 from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, space_leaves
+from rlrec.values.types import Space
 
 OUT_OF_BOUNDS, NAN = "out_of_bounds", "nan"
 
@@ -25,7 +26,7 @@ class Anomaly(NamedTuple):
 
 
 class AnomalyFinder:
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    def __init__(self, observation_space: Space, action_space: Space) -> None:
         self._leaves = space_leaves(observation_space, action_space)
         self._bounds = {
             path: _bounds(leaf)

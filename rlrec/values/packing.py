@@ -17,11 +17,12 @@ from rlrec.values.numbers import BadValue, show, stack
 from rlrec.values.ragged import decode_ragged, encode_ragged, split_members
 from rlrec.values.snapshot import snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, AgentDict, map_space, members
+from rlrec.values.types import Space
 
 _UNSTORABLE_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-def pack_rows(space: spaces.Space, rows: Sequence[Any], root: str, notify: Notify) -> Block:
+def pack_rows(space: Space, rows: Sequence[Any], root: str, notify: Notify) -> Block:
     """A column for each leaf of `space`, from one value to a row."""
     inside = members(space)
     if inside is None:
@@ -34,7 +35,7 @@ def pack_rows(space: spaces.Space, rows: Sequence[Any], root: str, notify: Notif
     return block
 
 
-def _pack_present_rows(space: spaces.Space, rows: list[Any], root: str, notify: Notify) -> Block:
+def _pack_present_rows(space: Space, rows: list[Any], root: str, notify: Notify) -> Block:
     present = np.array([row is not None for row in rows])
     # A sample gives the columns their types where no row is present.
     values = [row for row in rows if row is not None] or [copy.deepcopy(space).sample()]
@@ -72,12 +73,12 @@ def pack_leaf(space: Any, rows: Any, path: str, notify: Notify) -> Column:
     return pack_values([snapshot_info(value) for value in rows], path, notify)
 
 
-def unpack_batch(space: spaces.Space, block: Mapping[str, Column], root: str) -> Any:
+def unpack_batch(space: Space, block: Mapping[str, Column], root: str) -> Any:
     """Dicts and tuples of arrays, shaped like `space`."""
     return map_space(lambda path, leaf: unpack_column(block[path], leaf), space, root)
 
 
-def unpack_column(column: Column, space: spaces.Space | None = None) -> np.ndarray:
+def unpack_column(column: Column, space: Space | None = None) -> np.ndarray:
     """A column as users get it: JSON decoded into objects, and absent rows masked."""
     values = column.values
     if column.is_json and isinstance(space, RAGGED_SPACES):

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from rlrec.base.keys import escape
 from rlrec.base.plain import from_plain, to_plain
 from rlrec.values.columns import ACTIONS, FINAL_OBSERVATIONS, OBSERVATIONS
+from rlrec.values.types import Space
 
 ARRAY_SPACES: tuple[type[Any], ...] = (
     spaces.Box,
@@ -19,7 +20,7 @@ ARRAY_SPACES: tuple[type[Any], ...] = (
 RAGGED_SPACES = (spaces.Sequence, spaces.Graph, spaces.OneOf)
 
 
-class CustomSpace(spaces.Space):
+class CustomSpace(Space):
     """Stands in for a space that is not Gymnasium's own, of which only the name is stored."""
 
     def __init__(self, name: str) -> None:
@@ -40,7 +41,7 @@ class AgentDict(spaces.Dict):
     """A space for each agent. In a value, an agent that is absent has None."""
 
 
-def members(space: spaces.Space) -> dict[Any, tuple[str, spaces.Space]] | None:
+def members(space: Space) -> dict[Any, tuple[str, Space]] | None:
     """By key or index, each member's name in a path and its space. None for a leaf."""
     if isinstance(space, spaces.Dict):
         return {key: (escape(key), member) for key, member in space.spaces.items()}
@@ -49,7 +50,7 @@ def members(space: spaces.Space) -> dict[Any, tuple[str, spaces.Space]] | None:
     return None
 
 
-def map_space(function: Callable[[str, Any], Any], space: spaces.Space, root: str) -> Any:
+def map_space(function: Callable[[str, Any], Any], space: Space, root: str) -> Any:
     """Dicts and tuples shaped like `space`, with `function(path, leaf space)` for each leaf."""
     inside = members(space)
     if inside is None:
@@ -60,14 +61,14 @@ def map_space(function: Callable[[str, Any], Any], space: spaces.Space, root: st
     return tree if isinstance(space, spaces.Dict) else tuple(tree.values())
 
 
-def leaves(space: spaces.Space, root: str) -> dict[str, Any]:
+def leaves(space: Space, root: str) -> dict[str, Any]:
     """The space of each column, by path."""
     found: dict[str, Any] = {}
     map_space(found.__setitem__, space, root)
     return found
 
 
-def space_leaves(observation_space: spaces.Space, action_space: spaces.Space) -> dict[str, Any]:
+def space_leaves(observation_space: Space, action_space: Space) -> dict[str, Any]:
     """The space of every column that has one."""
     return (
         leaves(observation_space, OBSERVATIONS)
@@ -125,7 +126,7 @@ def _bound(bound: np.ndarray) -> Any:
     return numbers[0] if uniform else numbers
 
 
-def space_from_json(json: dict[str, Any]) -> spaces.Space:
+def space_from_json(json: dict[str, Any]) -> Space:
     match json["type"]:
         case "Box":
             shape, dtype = tuple(json["shape"]), json["dtype"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlrec.base.errors import WarnOnce
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.datasets.contents import Contents, load, unwritten
 from rlrec.datasets.dataset import Dataset
 from rlrec.datasets.manifest import HistoryEntry, Manifest

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlrec.base.progress import Progress
 from rlrec.base.threads import executor
+from rlrec.base.types import Progress
 from rlrec.datasets.checksums import Checksums, ColumnChecksum
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.table import WIDE_ROW_BYTES, StoredTable

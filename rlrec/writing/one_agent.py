@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, suggest
-from rlrec.base.progress import Progress
 from rlrec.base.tree import is_under
+from rlrec.base.types import Progress
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents, unwritten
 from rlrec.datasets.manifest import Source, stored_spaces

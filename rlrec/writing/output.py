@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn, Self
 
 from rlrec.base.errors import BusyError, RlrecError, UsageError, error_number
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.members import SHARD_NAME, holds_shards, parent_of
 from rlrec.datasets.table import release_tables_at
-from rlrec.stores.kinds import STORES, PathLike, place_of
+from rlrec.stores.kinds import STORES, place_of
 from rlrec.stores.place import Place
 from rlrec.writing.ownership import check_replaceable, is_own_zarr, list_files
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.datasets.contents import Contents, unwritten
 from rlrec.datasets.dimensions import measure
 from rlrec.datasets.manifest import Source, stored_spaces

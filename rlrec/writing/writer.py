@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlrec.base.keys import stored_names
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import Progress, silent
 from rlrec.datasets.checksums import Checksums, digest_of
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import ATTRIBUTE, FORMAT_VERSION, ColumnEntry, mask_name

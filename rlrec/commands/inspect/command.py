@@ -9,8 +9,8 @@ import numpy as np
 
 from rlrec.base.checks import check_flags, real_number
 from rlrec.base.errors import UsageError, exits_as_errors
-from rlrec.base.progress import Progress, silent
 from rlrec.base.tree import map_leaves
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.commands.inspect.summary import strict_json, summarise
 from rlrec.commands.pad.files import describe_batch
 from rlrec.commands.results import (
@@ -24,7 +24,7 @@ from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
 from rlrec.datasets.episode import Episode, Step
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.table import PaddedFileError
-from rlrec.stores.kinds import PathLike, place_of
+from rlrec.stores.kinds import place_of
 from rlrec.values.jsontext import to_json
 from rlrec.values.snapshot import snapshot_info
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import UsageError
-from rlrec.base.progress import Progress
+from rlrec.base.types import PathLike, Progress
 from rlrec.base.wording import listed
 from rlrec.commands.inspect import charts
 from rlrec.commands.inspect.coverage import CELLS, Coverage, coverage_of
@@ -20,7 +20,6 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import measure
 from rlrec.datasets.outcomes import counted_episodes
 from rlrec.datasets.privacy import published_summary
-from rlrec.stores.kinds import PathLike
 from rlrec.values.columns import RETURNS, UNFINISHED
 from rlrec.writing.output import Output
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.base.wording import counted, listed
 from rlrec.commands.inspect.distributions import Distribution
 from rlrec.commands.results import DatasetSummary

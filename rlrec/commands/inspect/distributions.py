@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import Dimensions, present_values
 from rlrec.values.columns import ACTIONS, REWARDS

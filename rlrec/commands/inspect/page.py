@@ -9,7 +9,7 @@ import numpy as np
 
 from rlrec.base.errors import UsageError
 from rlrec.base.private_paths import as_published
-from rlrec.base.progress import Progress
+from rlrec.base.types import PathLike, Progress
 from rlrec.base.wording import listed, number, size
 from rlrec.commands.inspect import charts
 from rlrec.commands.inspect.distributions import Distribution
@@ -21,7 +21,7 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.outcomes import counted_episodes
 from rlrec.datasets.privacy import published_summary
 from rlrec.datasets.provenance import distinct
-from rlrec.stores.kinds import PathLike, place_of
+from rlrec.stores.kinds import place_of
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

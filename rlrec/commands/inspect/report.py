@@ -3,7 +3,7 @@
 import contextlib
 
 from rlrec.base.errors import UsageError
-from rlrec.base.progress import Progress
+from rlrec.base.types import PathLike, Progress
 from rlrec.commands.inspect.card import card as card_of
 from rlrec.commands.inspect.concerns import concerns
 from rlrec.commands.inspect.distributions import distribute
@@ -14,7 +14,7 @@ from rlrec.commands.results import DatasetSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import measure
 from rlrec.envs.rebuild import Trust
-from rlrec.stores.kinds import PathLike, place_of
+from rlrec.stores.kinds import place_of
 from rlrec.writing.output import Output
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError, UsageError, WarnOnce, ignore
 from rlrec.base.generators import globals_restored
 from rlrec.base.optional import require
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.commands.inspect.frames import cameras
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment

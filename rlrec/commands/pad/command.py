@@ -10,7 +10,7 @@ import numpy as np
 
 from rlrec.base.checks import check_flags, one_of, real_number, whole_number
 from rlrec.base.errors import UsageError
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.commands.inspect.summary import statistics
 from rlrec.commands.pad.arrays import Array, arrays_of
 from rlrec.commands.pad.critic import Critic
@@ -26,7 +26,7 @@ from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.outcomes import counted_episodes
 from rlrec.datasets.privacy import published, published_summary
 from rlrec.datasets.provenance import history_after
-from rlrec.stores.kinds import PathLike, place_of
+from rlrec.stores.kinds import place_of
 from rlrec.values.columns import RETURNS, UNFINISHED
 from rlrec.writing.output import Output
 

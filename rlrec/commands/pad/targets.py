@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlrec.base.errors import RlrecError, warn
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.base.wording import counted
 from rlrec.commands.pad.critic import Critic
 from rlrec.commands.pad.units import Conversion

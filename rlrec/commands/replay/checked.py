@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from rlrec.base.tree import flatten
@@ -16,17 +15,18 @@ from rlrec.values.columns import Block, final_path, paths_under
 from rlrec.values.numbers import show
 from rlrec.values.schema import presence
 from rlrec.values.spaces import ARRAY_SPACES, leaves
+from rlrec.values.types import Env, Wrapper
 
 _SIGNALS = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
 
 
-class Checked(gymnasium.Wrapper):
+class Checked(Wrapper):
     """Lies just around the recorded environment, and raises where it leaves the stored episode.
 
     What a filter or a transform changed is not compared.
     """
 
-    def __init__(self, plan: RerunPlan, env: gymnasium.Env) -> None:
+    def __init__(self, plan: RerunPlan, env: Env) -> None:
         super().__init__(env)
         self._plan, self._view = plan, plan.view
         self._step = self._length = 0

@@ -12,7 +12,7 @@ from rlrec.base.code_files import code_hashes
 from rlrec.base.errors import RlrecError, UsageError, exits_as_errors, warn
 from rlrec.base.loading import name_of
 from rlrec.base.private_paths import as_stored
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.base.wording import counted, listed
 from rlrec.commands.replay.plan import Replayed, ReplayPlan
 from rlrec.datasets.contents import Contents, load
@@ -26,7 +26,7 @@ from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings
 from rlrec.options.run import CollectOptions
 from rlrec.recording.reruns.plan import why_not_rebuilt
 from rlrec.recording.run import run_collect
-from rlrec.stores.kinds import PathLike, place_of
+from rlrec.stores.kinds import place_of
 from rlrec.values.columns import INFOS, OBSERVATIONS, REWARDS, SEEDS
 from rlrec.values.schema import presence
 from rlrec.writing.derive import without_unused_sources

@@ -8,13 +8,13 @@ from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.errors import UsageError, exits_as_errors
 from rlrec.base.loading import file_of, hash_file, hash_source, name_of
 from rlrec.base.plain import to_plain
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import PathLike, Progress, silent
 from rlrec.commands.transform.rewriting import mapped
 from rlrec.datasets.contents import load
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.provenance import history_after
 from rlrec.options.run import Scale
-from rlrec.stores.kinds import PathLike, choose_compression, kind_of, place_of
+from rlrec.stores.kinds import choose_compression, kind_of, place_of
 from rlrec.writing.derive import without_unused_sources, write_derived
 from rlrec.writing.one_agent import as_one_agent
 from rlrec.writing.output import Output

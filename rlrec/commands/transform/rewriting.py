@@ -10,7 +10,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.generators import globals_restored
 from rlrec.base.loading import name_of
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.commands.transform.changes import Changes
 from rlrec.commands.transform.mapping import Changed, EpisodeMapper
 from rlrec.commands.transform.spaces import NewSpaces

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlrec.base.checks import as_tuple, check_flags, real_number, whole_number
 from rlrec.base.errors import DamagedError, UsageError, exits_as_errors
-from rlrec.base.progress import Progress, silent
+from rlrec.base.types import Progress, silent
 from rlrec.base.wording import counted, listed
 from rlrec.commands.results import VerifyResult
 from rlrec.commands.verify.integrity import ColumnScan, invariant_problems, layout_problems

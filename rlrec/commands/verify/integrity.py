@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rlrec.base.errors import DamagedError
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.base.wording import counted
 from rlrec.datasets.checksums import ColumnChecksum, digest_of
 from rlrec.datasets.contents import Contents

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError, WarnOnce, describe_error, ignore
 from rlrec.base.generators import globals_restored
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.base.wording import counted, listed
 from rlrec.commands.results import FirstDifference, ReplayResult
 from rlrec.datasets.contents import Contents

@@ -9,12 +9,12 @@ import numpy as np
 
 from rlrec.base.checks import one_of, whole_number
 from rlrec.base.errors import RlrecError
+from rlrec.base.types import PathLike
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.sampling.arrays import Arrays
 from rlrec.datasets.sampling.cache import cache_folder, free_bytes
 from rlrec.datasets.sampling.ranks import share_of
 from rlrec.datasets.sampling.stretches import Stretches
-from rlrec.stores.kinds import PathLike
 
 Batch = dict[str, Any]
 MEMORY_BYTES = 2 << 30

@@ -6,7 +6,7 @@ import shutil
 import time
 from pathlib import Path
 
-from rlrec.stores.kinds import PathLike
+from rlrec.base.types import PathLike
 
 UNFINISHED = "new"
 """The name of a file that is being written, in a temporary folder of its own."""

@@ -5,7 +5,6 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from rlrec.base.errors import USERS_ERRORS
@@ -18,6 +17,7 @@ from rlrec.envs.batched.simulator import (
     Step,
 )
 from rlrec.values.snapshot import snapshot
+from rlrec.values.types import Env, Wrapper
 
 
 class SingleEnvsTogether(Simulator):
@@ -50,11 +50,11 @@ class SingleEnvsInTurn(SingleEnvsTogether):
         return super().step(actions, is_running)
 
 
-class _GuardedLane(gymnasium.Wrapper):
+class _GuardedLane(Wrapper):
     """Stands still between episodes, and tells the adapter of an error in place of raising it."""
 
     def __init__(
-        self, env: gymnasium.Env, make: Callable[[], Any], lane: int, adapter: SingleEnvsInTurn
+        self, env: Env, make: Callable[[], Any], lane: int, adapter: SingleEnvsInTurn
     ) -> None:
         super().__init__(env)
         self._make, self._lane, self._adapter = make, lane, adapter

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from rlrec.base.errors import RlrecError
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import HistoryInput, Origin, Source

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from rlrec.policies.checkpoints.statistics import Statistics
 from rlrec.policies.policy import Turn
 from rlrec.values.batches import stack_rows
+from rlrec.values.types import Space
 
 Key = str | None
 """A key of a Dict observation, or None for an observation that is one array."""
@@ -19,7 +20,7 @@ Key = str | None
 class Inputs:
     """The changes, in the order in which they are applied. The observations stay as they are."""
 
-    space: spaces.Space
+    space: Space
     """The environment's own."""
     horizon: float | None = None
     """If set, the fraction that is left of this many steps is appended."""
@@ -60,11 +61,11 @@ class Inputs:
         return np.concatenate(frames, axis=axis)
 
 
-def members(space: spaces.Space) -> dict[Key, spaces.Space]:
+def members(space: Space) -> dict[Key, Space]:
     return dict(space.items()) if isinstance(space, spaces.Dict) else {None: space}
 
 
-def time_key(space: spaces.Space) -> Key:
+def time_key(space: Space) -> Key:
     return "observation" if isinstance(space, spaces.Dict) else None
 
 

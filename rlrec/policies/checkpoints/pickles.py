@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlrec.values.types import Space
+
 MAX_INSTRUCTIONS = 1_000_000
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 """What reading data of an unexpected structure raises."""
@@ -238,7 +240,7 @@ def as_shape(sizes: Iterable[Any]) -> tuple[int, ...]:
     return tuple(int(as_array(size)) for size in sizes)
 
 
-def as_space(saved: Any, nested: bool = False) -> spaces.Space:
+def as_space(saved: Any, nested: bool = False) -> Space:
     """A pickled space of gym or Gymnasium, as one of the installed Gymnasium."""
     state = saved.state
     if "spaces" in state and not nested:

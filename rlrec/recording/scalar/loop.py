@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from typing import Any, Self
 
-import gymnasium
 import numpy as np
 
 from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
@@ -23,6 +22,7 @@ from rlrec.recording.tasks import task_of
 from rlrec.recording.units import Unit
 from rlrec.values.columns import VALUES
 from rlrec.values.snapshot import IMMUTABLE, as_dict, snapshot, snapshot_info
+from rlrec.values.types import Env
 from rlrec.writing.encoder import Encoder, Start
 from rlrec.writing.segmenter import Segmenter
 
@@ -68,7 +68,7 @@ class Slot(Turn):
         self.env, self.setup, self.cap = env, setup, cap
         self.rng = np.random.Generator(np.random.PCG64(0))
 
-    def environment(self) -> gymnasium.Env:
+    def environment(self) -> Env:
         return self.env.env
 
     def row(self) -> tuple[int, int] | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from rlrec.base.errors import BusyError, Notify, RlrecError, UsageError, WarnOnce, warn
 from rlrec.base.generators import globals_restored
-from rlrec.base.progress import Progress
+from rlrec.base.types import Progress
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import load
 from rlrec.datasets.fingerprints import Fingerprint, edits

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlrec
-from rlrec.base.progress import silent
+from rlrec.base.types import silent
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Series
 from rlrec.recording.schedule import Failure, Result, Schedule, fits_budget

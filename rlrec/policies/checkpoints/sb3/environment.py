@@ -23,6 +23,7 @@ from rlrec.envs.make import layers
 from rlrec.policies.checkpoints.sb3.zoo import NOT_LITERAL, Settings, Wrapper
 from rlrec.policies.checkpoints.statistics import ValueUnit
 from rlrec.policies.policy import Task
+from rlrec.values.types import Env
 
 TIME_FEATURE = "TimeFeatureWrapper"
 _ATARI, _TIME_LIMIT, _STEP_LIMIT = "AtariWrapper", "TimeLimit", "max_episode_steps"
@@ -170,7 +171,7 @@ def _env_arguments(task: Task) -> _Built:
     return _Built(chosen, defaults)
 
 
-def _wrapper_arguments(layer: gymnasium.Env, task: Task) -> _Built:
+def _wrapper_arguments(layer: Env, task: Task) -> _Built:
     name, defaults, settings = type(layer).__name__, _defaults_of(layer), task.settings
     for given in settings.wrappers if settings else ():
         function, arguments = given, dict[str, Any]()

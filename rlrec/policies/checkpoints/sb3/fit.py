@@ -16,12 +16,13 @@ from rlrec.policies.checkpoints.sb3.saved import Saved
 from rlrec.policies.checkpoints.sb3.zoo import Settings
 from rlrec.policies.checkpoints.statistics import Statistics
 from rlrec.policies.policy import Task
+from rlrec.values.types import Space
 
 _DEFAULT_HORIZON = 1000
 Rearrange = Callable[[np.ndarray], np.ndarray]
 
 
-def is_image(space: spaces.Space) -> bool:
+def is_image(space: Space) -> bool:
     """Stable-Baselines3's own rule."""
     return (
         isinstance(space, spaces.Box)
@@ -216,13 +217,13 @@ def _observations_misfit(
     )
 
 
-def _multiple(trained: spaces.Space, given: spaces.Space) -> int | None:
+def _multiple(trained: Space, given: Space) -> int | None:
     """How many of the given observations would fill the trained one, if several do."""
     depth, rest = divmod(math.prod(trained.shape or ()), max(1, math.prod(given.shape or ())))
     return depth if isinstance(given, spaces.Box) and depth > 1 and not rest else None
 
 
-def _ends_in_time_feature(trained: spaces.Space, given: spaces.Space) -> bool:
+def _ends_in_time_feature(trained: Space, given: Space) -> bool:
     return (
         isinstance(trained, spaces.Box)
         and len(given.shape or ()) == 1
@@ -231,7 +232,7 @@ def _ends_in_time_feature(trained: spaces.Space, given: spaces.Space) -> bool:
     )
 
 
-def _shapes(space: spaces.Space) -> str:
+def _shapes(space: Space) -> str:
     if isinstance(space, spaces.Dict):
         return "{" + ", ".join(f"{key}: {_shapes(part)}" for key, part in space.items()) + "}"
     if isinstance(space, spaces.Box):

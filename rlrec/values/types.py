@@ -1,0 +1,27 @@
+"""The type names for what environments, policies and filters exchange."""
+
+from typing import Any, SupportsFloat, TypeAlias
+
+import gymnasium
+import numpy as np
+
+Space: TypeAlias = gymnasium.Space[Any]
+Env: TypeAlias = gymnasium.Env[Any, Any]
+Wrapper: TypeAlias = gymnasium.Wrapper[Any, Any, Any, Any]
+
+Value: TypeAlias = Any
+"""One observation or action. Its space decides whether it is an array, a dict, a tuple or text."""
+Batch: TypeAlias = Any
+"""Many values of one space, as dicts and tuples shaped like the space with an array at each leaf.
+
+The arrays have a row for each value. A space that is neither a Dict nor a Tuple has a bare array.
+"""
+Info: TypeAlias = dict[Any, Any]
+"""The info of a reset or a step. Environments use keys that are not text, too."""
+Arrays: TypeAlias = dict[str, np.ndarray]
+"""Arrays by their names or their columns' paths."""
+
+ResetOptions: TypeAlias = dict[str, Any]
+ResetResult: TypeAlias = tuple[Value, Info]
+StepResult: TypeAlias = tuple[Value, SupportsFloat, bool, bool, Info]
+"""What `Env.step` returns: the observation, the reward, terminated, truncated and the info."""
