@@ -16,4 +16,4 @@ def out(request, tmp_path):
 @pytest.fixture
 def one_thread(monkeypatch):
     """For a test of memory, since each thread holds a few chunks."""
-    monkeypatch.setattr("rlrec.base.cpus._is_worker", True)
+    monkeypatch.setattr("rlrec.base.threads._is_worker", True)

@@ -1,23 +1,38 @@
-"""Settings as strict JSON, and back with the types that they had."""
+"""Settings as strict JSON, back to the types that they had, and checks of JSON's structure."""
 
+import functools
 import math
 import os
 import re
+import types
+import typing
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import name_of
+from rlrec.base.types import Json
 
 MAX_DEPTH = 32
 ITEMS = "%items"
-"""The one key of a dict that stands for another, which it holds as a list of pairs."""
+"""The only key of a dict that holds another dict as a list of pairs, because of its keys."""
 
 
-def to_plain(value: Any, depth: int = 0) -> Any:
-    """`value` as JSON. What JSON lacks is wrapped in a dict whose one key starts with `%`."""
+@dataclass(frozen=True)
+class Unrebuildable:
+    """Stands in for a Python object in a setting, of which only the `repr` was stored."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def to_plain(value: object, depth: int = 0) -> Json:
+    """Returns `value` as JSON. A type that JSON lacks becomes a dict with one key, such as %tuple."""
     if depth > MAX_DEPTH:
         raise UsageError(f"A setting is nested more than {MAX_DEPTH} deep. Flatten it.")
     if isinstance(value, np.generic):
@@ -38,33 +53,69 @@ def to_plain(value: Any, depth: int = 0) -> Any:
         are_text = all(isinstance(key, str) for key in value)
         looks_wrapped = are_text and len(value) == 1 and next(iter(value)).startswith("%")
         return dict(items) if are_text and not looks_wrapped else {ITEMS: items}
-    # Without its address, so that the same recipe reads the same in the next process.
+    # The memory address is dropped, so that a recipe reads the same in the next process.
     text = name_of(value) if hasattr(value, "__qualname__") else repr(value)
     return {"%object": re.sub(r" at 0x[0-9a-f]+", "", text)}
 
 
-def from_plain(plain: Any) -> Any:
+def from_plain(plain: Json, allow_objects: bool = False) -> Any:
+    """Returns the value that `to_plain` was given.
+
+    A Python object in it raises an error or, with `allow_objects`, becomes an `Unrebuildable`.
+    """
+    inner = functools.partial(from_plain, allow_objects=allow_objects)
     match plain:
         case list():
-            return [from_plain(member) for member in plain]
+            return [inner(member) for member in plain]
         case dict() if len(plain) > 1:
-            return {key: from_plain(member) for key, member in plain.items()}
+            return {key: inner(member) for key, member in plain.items()}
         case {"%float": text}:
             return float(text)
         case {"%none": _}:
             return None
         case {"%tuple": members}:
-            return tuple(from_plain(members))
+            return tuple(inner(members))
         case {"%array": [members, dtype]}:
-            return np.array(from_plain(members), dtype)
+            return np.array(inner(members), dtype)
         case {"%items": items}:
-            return dict(from_plain(items))
+            return dict(inner(items))
+        case {"%object": text} if allow_objects:
+            return Unrebuildable(text)
         case {"%object": text}:
             raise RlrecError(f"The recipe holds the Python object {text}, which cannot be rebuilt.")
         case dict():
-            return {key: from_plain(member) for key, member in plain.items()}
+            return {key: inner(member) for key, member in plain.items()}
     return plain
 
 
-def is_list_of_pairs(plain: Any) -> TypeGuard[list[list[Any]]]:
+def is_list_of_pairs(plain: Json) -> TypeGuard[list[list[Json]]]:
     return type(plain) is list and all(type(pair) is list and len(pair) == 2 for pair in plain)
+
+
+def check_shape(value: Json, wanted: Any, where: str) -> None:
+    """Raises a `ValueError` unless JSON fits the annotations of a TypedDict or a dataclass.
+
+    The error names the first part that is missing or of another type. Unknown keys are allowed.
+    """
+    origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
+    if wanted is Any:
+        return
+    if origin in (types.UnionType, typing.Union):  # the only unions here are `X | None`
+        if value is not None:
+            check_shape(value, arguments[0], where)
+        return
+    members = {} if origin else _members(wanted)
+    kind = dict if members else origin or wanted
+    if type(value) is not kind:
+        raise ValueError(f"{where} is {type(value).__name__}, not {kind.__name__}")
+    if origin:
+        for key, member in value.items() if kind is dict else enumerate(value):
+            check_shape(member, arguments[-1], f"{where}[{key!r}]")
+    for key, member in members.items():
+        if key in value:
+            check_shape(value[key], member, f"{where}[{key!r}]")
+        elif key not in getattr(wanted, "__optional_keys__", ()):
+            raise ValueError(f"{where} lacks {key!r}")
+
+
+_members = functools.cache(typing.get_type_hints)

@@ -18,8 +18,8 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from rlrec.base import windows
-from rlrec.base.cpus import ONE_THREAD_EACH, become_worker
 from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
+from rlrec.base.threads import ONE_THREAD_EACH, become_worker
 
 _PR_SET_PDEATHSIG = 1
 # A fresh interpreter, as with spawn, but one that does not run the caller's main module again.

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from rlrec.base.cpus import ONE_THREAD_EACH
+from rlrec.base.threads import ONE_THREAD_EACH
 from rlrec.base.version import __version__
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.cli import (

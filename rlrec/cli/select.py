@@ -17,8 +17,8 @@ from rlrec.cli.flags import (
 from rlrec.cli.help import Command
 from rlrec.cli.summary import summary_of, written
 from rlrec.commands.results import DatasetSummary
-from rlrec.options.conditions import Conditions
 from rlrec.options.declare import options_of
+from rlrec.options.recipe import Conditions
 
 _EXAMPLES = {
     "Keep the best tenth by return": "rlrec select random.h5 --top 0.1 -o best.h5",

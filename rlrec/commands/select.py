@@ -10,7 +10,7 @@ from rlrec.base.types import PathLike, Progress, silent
 from rlrec.datasets.criteria import Criteria, span_text
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.provenance import history_after
-from rlrec.options.conditions import Conditions
+from rlrec.options.recipe import Conditions
 from rlrec.stores.kinds import choose_compression, place_of
 from rlrec.writing.derive import without_unused_sources, write_derived
 from rlrec.writing.one_agent import as_one_agent

@@ -17,7 +17,7 @@ from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, coun
 from rlrec.datasets.predicate import Predicate, endings, scalar_returns
 from rlrec.datasets.splits import splits_of
 from rlrec.datasets.tasks import tasks_by_episode
-from rlrec.options.conditions import Conditions
+from rlrec.options.recipe import Conditions
 from rlrec.values.columns import RETURNS, SOURCES, STEP_TASKS, TASKS, UNFINISHED
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NotRequired, TypedDict
 
 from rlrec.base.errors import DamagedError, RlrecError
-from rlrec.base.plain import ITEMS, from_plain, is_list_of_pairs
+from rlrec.base.plain import ITEMS, check_shape, from_plain, is_list_of_pairs
 from rlrec.base.private_paths import as_stored
-from rlrec.base.shapes import check_shape
+from rlrec.options.stored import StoredRecipe, recipe_from_json
 from rlrec.values.columns import ColumnType, Schema
 from rlrec.values.spaces import space_to_json
 
@@ -284,6 +284,10 @@ def _check_without_checksum(found: dict[str, Any], names: list[str]) -> None:
 def _checksum(content: dict[str, Any]) -> str:
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def recipe_of_source(source: Source) -> StoredRecipe:
+    return recipe_from_json(source["recipe"])
 
 
 def stored_spaces(observation_space: Any, action_space: Any) -> Spaces:

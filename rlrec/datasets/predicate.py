@@ -10,7 +10,7 @@ from rlrec.base.loading import load_function, name_of
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode import Episode, episodes_of
 from rlrec.datasets.outcomes import Outcomes
-from rlrec.options.conditions import ENDINGS, Conditions
+from rlrec.options.recipe import ENDINGS, Conditions
 from rlrec.values.columns import RETURNS, REWARDS, UNFINISHED
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from rlrec.base.cpus import thread_count
 from rlrec.base.errors import RlrecError, suggest
 from rlrec.base.optional import require
+from rlrec.base.threads import thread_count
 from rlrec.options.recipe import ENVPOOL
 
 

@@ -10,18 +10,59 @@ from fractions import Fraction
 from numbers import Real
 from typing import Any
 
-from rlrec.base.checks import as_tuple
+from rlrec.base.checks import as_tuple, one_of, real_number
 from rlrec.base.errors import UsageError
 from rlrec.base.literals import parse_size, parse_weights
 from rlrec.base.wording import is_printable
 from rlrec.options.checkpoint_series import MAX_POLICIES, series_of
-from rlrec.options.conditions import Conditions
-from rlrec.options.declare import PAIRS, SWITCH, Kind, Options, choice, option, specs, text, whole
+from rlrec.options.declare import (
+    PAIRS,
+    SWITCH,
+    Kind,
+    Options,
+    choice,
+    option,
+    options_of,
+    specs,
+    text,
+    whole,
+)
+
+ENDINGS = ("terminated", "truncated", "unfinished")
+_RETURN = Kind("R", real_number, word_type=float)
+_ENDINGS = Kind(
+    "",
+    lambda endings, flag: tuple(one_of(each, flag, ENDINGS) for each in as_tuple(endings)),
+    toml_types=(str, list),
+    choices=ENDINGS,
+    repeatable=True,
+)
 
 MAX_ACTION_REPEAT = 10_000
 AUTORESET_MODES = ("next-step", "same-step", "disabled")
 ENVPOOL = "envpool/"
 """How the ids of EnvPool's tasks begin. They are batched simulators even without --vector."""
+
+
+@dataclass(frozen=True)
+class Conditions(Options):
+    """An episode is kept if it meets all that are set."""
+
+    success: bool | None = option(
+        SWITCH, "Keep episodes by is_success or success in their infos.", off_flag="--failure"
+    )
+    min_return: float | None = option(_RETURN, "Keep those with a return of at least R.")
+    max_return: float | None = option(_RETURN, "Keep those with a return of at most R.")
+    min_length: int | None = option(whole(1), "Keep those of at least N steps.")
+    max_length: int | None = option(whole(1), "Keep those of at most N steps.")
+    ended: tuple[str, ...] = option(_ENDINGS, "Keep those that ended this way.")
+    where: tuple[Any, ...] = option(
+        specs("FILE.py:NAME"), "Keep those for which this function of the episode is true."
+    )
+
+    @property
+    def has_conditions(self) -> bool:
+        return any(getattr(self, each.name) not in (None, ()) for each in options_of(Conditions))
 
 
 def _check_names(names: Any, flag: str) -> tuple[str, ...]:

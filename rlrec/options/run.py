@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rlrec.base.checks import whole_number
-from rlrec.base.cpus import usable_cpus
 from rlrec.base.errors import UsageError
+from rlrec.base.threads import usable_cpus
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.options.declare import PAIRS, SWITCH, Kind, Options, choice, option, text, whole
 from rlrec.options.recipe import Recipe

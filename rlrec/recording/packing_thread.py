@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from rlrec.base.cpus import thread_count
+from rlrec.base.threads import thread_count
 
 FLUSH_SECONDS = 1.0
 _WAIT_AFTER_SIGNAL_SECONDS = 3.0

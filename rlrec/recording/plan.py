@@ -25,9 +25,9 @@ from rlrec.envs.rebuild import refuse_hidden
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe
 from rlrec.options.run import CollectOptions, ShardNumber
+from rlrec.options.stored import recipe_to_json
 from rlrec.policies.mixture import MixturePolicy, whole_shares
 from rlrec.policies.policy import Policy
-from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.reset_options import storable_options
 from rlrec.recording.schedule import EpisodeQueue, LaterInUnit
 from rlrec.recording.seeds import Seeds

@@ -17,10 +17,10 @@ from rlrec.datasets.manifest import Manifest, Run, Source
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.repeats import all_the_same
 from rlrec.options.run import CollectOptions
+from rlrec.options.stored import recipe_to_json
 from rlrec.recording.changes import Reference, as_shard, check_instances, sibling_of
 from rlrec.recording.driver import Driver
 from rlrec.recording.plan import MakePlan, RunPlan
-from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.resume import find_earlier_run, is_finished
 from rlrec.recording.schedule import Failure, Schedule
 from rlrec.recording.search import Search

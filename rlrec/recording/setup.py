@@ -23,11 +23,11 @@ from rlrec.envs.seeding import constructor_takes_seed, is_seeded_when_built
 from rlrec.envs.simulator import is_dm_control, owner_of
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import NOT_RENDERED, Recipe, split_agent
+from rlrec.options.stored import recipe_to_json
 from rlrec.policies.devices import CPU, CUDA
 from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Task, task_of_env
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
-from rlrec.recording.recipe import recipe_to_json
 from rlrec.recording.units import rounds_in_unit
 from rlrec.values.types import Env
 

@@ -8,8 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from rlrec.base.cpus import thread_count
-from rlrec.base.threads import executor
+from rlrec.base.threads import executor, thread_count
 from rlrec.stores.store import ArraySpec, ArrayWriter, StoreWriter
 
 

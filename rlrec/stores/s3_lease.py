@@ -13,7 +13,7 @@ from typing import Any
 
 from rlrec.base import windows
 from rlrec.base.errors import RlrecError, UnresumableError
-from rlrec.base.ticker import Ticker
+from rlrec.base.threads import Ticker
 
 LEASE_SECONDS = 30.0
 # A client of its own, which gives up on a stalled request long before the lease runs out.

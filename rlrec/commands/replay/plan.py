@@ -20,7 +20,7 @@ from rlrec.datasets.view import View
 from rlrec.envs.rebuild import Trust, settings_of
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings, Recipe
 from rlrec.options.run import CollectOptions, ShardNumber
-from rlrec.recording.recipe import recipe_to_json
+from rlrec.options.stored import recipe_to_json
 from rlrec.recording.reruns.comparison import Diverged
 from rlrec.recording.reruns.loop import RerunLoop
 from rlrec.recording.reruns.plan import RerunPlan

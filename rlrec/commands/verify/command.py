@@ -19,8 +19,8 @@ from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, coun
 from rlrec.datasets.predicate import scalar_returns
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.repeats import likely_cause, repeated_episodes
-from rlrec.options.conditions import Conditions
 from rlrec.options.declare import options_of
+from rlrec.options.recipe import Conditions
 from rlrec.options.run import Scale
 from rlrec.values.columns import UNFINISHED
 from rlrec.values.differences import check_tolerance

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import IO
 
-from rlrec.base.ticker import Ticker
+from rlrec.base.threads import Ticker
 from rlrec.datasets.journal import parts
 from rlrec.datasets.journal.segment import COPY_BYTES, Segment
 from rlrec.stores.place import Place

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import DamagedError, Notify, RlrecError, describe_error, error_number
-from rlrec.base.shapes import check_shape
+from rlrec.base.plain import check_shape
 from rlrec.datasets.manifest import Source
 from rlrec.values.columns import Column, blank, rewards_column
 from rlrec.writing.derive import EpisodeBlocks

@@ -18,9 +18,9 @@ from typing import Any
 
 import cloudpickle
 
-from rlrec.base.cpus import usable_cpus
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
+from rlrec.base.threads import usable_cpus
 from rlrec.base.version import __version__
 from rlrec.datasets.journal.segment import Segment
 from rlrec.recording.workers.node_files import NodeFiles, remove_unused

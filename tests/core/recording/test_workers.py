@@ -6,7 +6,7 @@ import gymnasium
 import pytest
 
 import rlrec
-from rlrec.base.cpus import usable_cpus
+from rlrec.base.threads import usable_cpus
 from tests.support import plain
 from tests.support.envs import GlobalDraws, Trap, Walk, noisy_script
 from tests.support.shell import ENVS, ROOT, committed, run, start, wait_until

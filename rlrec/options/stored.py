@@ -1,0 +1,55 @@
+"""A recipe as JSON in a manifest, and back. Unlike the other options, this imports NumPy."""
+
+from dataclasses import dataclass
+
+from rlrec.base.loading import name_of
+from rlrec.base.plain import from_plain, to_plain
+from rlrec.base.types import JsonObject
+from rlrec.options.declare import options_of
+from rlrec.options.recipe import Recipe
+
+_KEPT_AT_THEIR_DEFAULT = ("env", "policy", "seed")
+_DEFAULTS = {each.name: getattr(Recipe(), each.name) for each in options_of(Recipe)}
+
+
+@dataclass(frozen=True)
+class StoredRecipe(Recipe):
+    """A recipe that was read from a manifest. The options that it lacks are at their defaults.
+
+    It is not checked, since an import knows only a part of one. Nor is it trusted to name code:
+    only `trusted_recipe` in `envs/rebuild.py` gives one that an environment may be made from.
+    """
+
+    env: str = ""
+    """The id or spec of the environment, or empty text if that is not known."""
+    run_seed: int | None = None
+    """The value of --seed, or None if `collect` did not record the episodes."""
+    lanes: int = 0
+    """How many environments the batched simulator stepped at once, or 0 without `vector`."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+def recipe_to_json(recipe: Recipe) -> JsonObject:
+    """Returns the options by name, without defaults, so that a new option changes no manifest."""
+    settings = {}
+    for option in options_of(Recipe):
+        value = getattr(recipe, option.name)
+        if option.name in _KEPT_AT_THEIR_DEFAULT or value != _DEFAULTS[option.name]:
+            convert = name_of if option.kind.is_path else to_plain
+            settings[option.name] = (
+                list(map(convert, value)) if type(value) is tuple else convert(value)
+            )
+    return settings
+
+
+def recipe_from_json(stored: JsonObject) -> StoredRecipe:
+    """Returns the recipe of a manifest. A Python object in it is an `Unrebuildable`."""
+    settings = dict(_DEFAULTS)
+    for name in stored.keys() & settings.keys():
+        value = from_plain(stored[name], allow_objects=True)
+        settings[name] = tuple(value) if type(value) is list else value
+    lanes = settings["vector"]  # a manifest has the number of lanes in place of true
+    settings.update(env=settings["env"] or "", vector=bool(lanes))
+    return StoredRecipe(**settings, run_seed=stored.get("seed"), lanes=lanes or 0)
