@@ -1,4 +1,4 @@
-"""The files of the user's own code, and those that they import, as a manifest names them."""
+"""Finding and hashing the user's Python files that a recipe names or imports."""
 
 import ast
 import contextlib
@@ -6,17 +6,17 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from rlrec.base.loading import file_of, hash_file
+from rlrec.base.types import Spec
 
 MAX_FILES = 100
 _NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(ast.__file__).resolve().parent)
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
-def code_hashes(specs: Iterable[Any]) -> dict[str, str]:
-    """The hash of each file that the specs name or import, by its path from its import folder.
+def code_hashes(specs: Iterable[Spec]) -> dict[str, str]:
+    """Returns the hash of each file that the specs name or import, by its path as a module.
 
     A spec is `file.py:name`, `module:name` or an object. Installed packages are left out, since
     their versions stand for them. Imports are read from the text, so that every process finds the
@@ -32,8 +32,8 @@ def code_hashes(specs: Iterable[Any]) -> dict[str, str]:
     return {name: hash_file(file) for file, name in names.items()}
 
 
-def _file_and_folder(spec: Any) -> tuple[Path, Path] | None:
-    """A spec's file, and the folder from which its absolute imports start."""
+def _file_and_folder(spec: Spec) -> tuple[Path, Path] | None:
+    """Returns a spec's file and the folder where its imports start, or None if it has no file."""
     if isinstance(spec, str) and (script := file_of(spec)):
         return script.resolve(), script.resolve().parent
     if isinstance(spec, str):
@@ -48,11 +48,13 @@ def _file_and_folder(spec: Any) -> tuple[Path, Path] | None:
 
 
 def _is_the_users(file: Path) -> bool:
+    """Returns whether a file is Python code outside rlrec, the standard library and packages."""
     is_others = _INSTALLED & set(file.parts) or any(map(file.is_relative_to, _NOT_THE_USERS))
     return file.suffix == ".py" and file.is_file() and not is_others
 
 
 def _imported_by(file: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
+    """Yields each local file that `file` imports, with the folder that it was found in."""
     package = file.parent.relative_to(folder).parts
     for parts in _imported_names(file, package):
         for start in (folder, Path.cwd().resolve()):
@@ -63,8 +65,8 @@ def _imported_by(file: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def _imported_names(file: Path, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """The parts of each dotted name that may be a module."""
-    with contextlib.suppress(SyntaxError, ValueError):  # importing it reports that
+    """Yields each dotted name in a file's imports that may be a module, split at the dots."""
+    with contextlib.suppress(SyntaxError, ValueError):  # the real import will report the error
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
                 yield from (tuple(alias.name.split(".")) for alias in node.names)

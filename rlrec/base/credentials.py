@@ -6,10 +6,11 @@ import json
 import re
 from collections import ChainMap
 from collections.abc import Callable, Container
-from typing import Any
+
+from rlrec.base.types import Json, JsonObject
 
 HIDDEN = "<hidden>"
-"""What stands in a stored setting for a credential, or for a folder that is not to be named."""
+"""The text that a stored setting has in place of a credential or of a private folder."""
 
 _PASSWORD = r"pass(word|wd|phrase|code)|pwd"
 _SECRET_NAME = re.compile(
@@ -20,13 +21,13 @@ _SECRET_NAME = re.compile(
     )""",
     re.VERBOSE,
 )
-# A language model's own tokens are settings like any other.
+# The special tokens of a language model are not secrets.
 _VOCABULARY = re.compile(r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|start|end|stop|special)_token")
-# Words that are joined by dashes or underscores have no such long run with a digit in it.
+# A run of 12 letters and digits tells a random key from words joined by dashes or underscores.
 _RANDOM_RUN = r"(?=[\w+=-]{0,256}?(?=[A-Za-z]{0,11}\d)[A-Za-z0-9]{12})"
 _LOOKS_RANDOM = re.compile(rf"{_RANDOM_RUN}(?=.*[A-Za-z])[A-Za-z0-9+=_-]{{24,}}")
 _PLAIN_WORD = re.compile(r"true|false|none|null|[\d.+-]*", re.IGNORECASE)
-# In each of these the group `secret` is hidden.
+# Credentials inside a longer text. The group `secret` is the part to hide.
 _IN_TEXT = [
     # As in https://name:password@host and https://token@host, but not http://host:8080/a@b.
     re.compile(r"://(?P<secret>[^\s/@:]{0,256}:(?!\d+/)[^\s'\"]{1,256}|[\w.~-]{16,256})@"),
@@ -46,8 +47,8 @@ _ASSIGNMENT = re.compile(
     re.VERBOSE | re.MULTILINE,
 )
 _SHORTEST_TO_SEARCH = 6
-# In these dicts of an import the keys name arrays, so one that is called `token` is no secret.
-_OF_ARRAYS = {
+# Where an import keeps dicts by the names of arrays. An array called `token` is no secret.
+_DICTS_OF_ARRAY_NAMES = {
     ("inputs", "arrays"),
     ("origin", "names"),
     *(("origin", "details", name) for name in ("types", "arrow_types", "constants")),
@@ -55,25 +56,25 @@ _OF_ARRAYS = {
 }
 
 
-def map_settings(value: Any, change: Callable[[Any, tuple[str, ...]], Any]) -> Any:
-    """JSON with `change` applied to each leaf, which also gets the keys that lead to that leaf.
+def map_settings(value: Json, change: Callable[[Json, tuple[str, ...]], Json]) -> Json:
+    """Returns JSON with each leaf replaced by `change(leaf, the keys that lead to it)`.
 
-    Text that is itself JSON, as other tools keep their settings, is entered too. A key that may be
-    a path or a URL is changed as a leaf is.
+    Text that is itself JSON, as other tools keep their settings, is searched for leaves too. A key
+    that may be a path or a URL is changed like a leaf.
     """
 
-    def renamed(key: Any, keys: tuple[str, ...], taken: Container[Any]) -> Any:
+    def renamed(key: Json, keys: tuple[str, ...], taken: Container[Json]) -> Json:
         if not isinstance(key, str) or not ("/" in key or "\\" in key):
             return key
         new = change(key, keys)
         numbered = itertools.chain([new], (f"{new} ({count})" for count in itertools.count(2)))
         return key if new == key else next(each for each in numbered if each not in taken)
 
-    def changed(value: Any, keys: tuple[str, ...]) -> Any:
+    def changed(value: Json, keys: tuple[str, ...]) -> Json:
         if isinstance(value, dict):
-            made: dict[Any, Any] = {}
+            made: JsonObject = {}
             for key, each in value.items():
-                path = (*keys, "" if keys[1:] in _OF_ARRAYS else str(key))
+                path = (*keys, "" if keys[1:] in _DICTS_OF_ARRAY_NAMES else str(key))
                 made[renamed(key, keys, ChainMap(made, value))] = changed(each, path)
             return made
         if isinstance(value, list):
@@ -92,12 +93,13 @@ def map_settings(value: Any, change: Callable[[Any, tuple[str, ...]], Any]) -> A
     return changed(value, ())
 
 
-def _names_the_next(item: Any, is_pair: bool) -> bool:
+def _names_the_next(item: Json, is_pair: bool) -> bool:
+    """Returns whether a list's item is the name of the item after it, as a flag or a key is."""
     return isinstance(item, str) and (is_pair or item.startswith("--"))
 
 
-def without_credentials(settings: Any, known: Any = None) -> Any:
-    """JSON with `HIDDEN` in place of each credential.
+def without_credentials(settings: Json, known: Json = None) -> Json:
+    """Returns JSON with `HIDDEN` in place of each credential.
 
     Credentials are told by their names, by their place in a URL, and by well-known prefixes.
     Those in `settings` and in the `known` settings are also hidden wherever else they are quoted.
@@ -105,10 +107,10 @@ def without_credentials(settings: Any, known: Any = None) -> Any:
     found: set[str] = set()
     map_settings(known, lambda value, keys: _hidden(value, keys, found))
     hidden = map_settings(settings, lambda value, keys: _hidden(value, keys, found))
-    # A plain word that serves as a password may as well be a part of a name.
+    # A password of letters alone may also be part of a name, so it is replaced only in errors.
     quotable = [each for each in found if len(each) >= _SHORTEST_TO_SEARCH and each != HIDDEN]
 
-    def unquoted(value: Any, keys: tuple[str, ...]) -> Any:
+    def unquoted(value: Json, keys: tuple[str, ...]) -> Json:
         if not isinstance(value, str):
             return value
         for secret in sorted(quotable, key=len, reverse=True):
@@ -119,8 +121,8 @@ def without_credentials(settings: Any, known: Any = None) -> Any:
     return map_settings(hidden, unquoted) if quotable else hidden
 
 
-def _hidden(value: Any, keys: tuple[str, ...], found: set[str]) -> Any:
-    """A leaf without its credentials, which are added to `found`."""
+def _hidden(value: Json, keys: tuple[str, ...], found: set[str]) -> Json:
+    """Returns a leaf with `HIDDEN` in place of its credentials, and adds those to `found`."""
     if value is None or isinstance(value, bool) or value == "":
         return value
     if any(_is_secret(key, value) for key in keys):
@@ -144,7 +146,8 @@ def _hidden(value: Any, keys: tuple[str, ...], found: set[str]) -> Any:
     return "".join([*pieces, value[done:]])
 
 
-def _is_secret(name: str, value: Any) -> bool:
+def _is_secret(name: str, value: Json) -> bool:
+    """Returns whether a setting with this name and value is a credential."""
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_")
     if not isinstance(value, str):  # a number called `secret` or `token` is part of a game
         return bool(re.fullmatch(rf"(.*_)?({_PASSWORD}|api_?key)", words))

@@ -23,7 +23,7 @@ class DamagedError(RlrecError):
 
 
 class UnresumableError(RlrecError):
-    """A run stopped for a reason that going on with it cannot mend."""
+    """A run stopped for a reason that would stop it again if it were resumed."""
 
 
 class BusyError(RlrecError):
@@ -44,7 +44,7 @@ def warn(message: str) -> None:
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
-    """For work that has warned before. Unlike Python's filters, it leaves other threads alone."""
+    """Drops rlrec's warnings in this thread, for work that repeats what has already warned."""
     token = _is_muted.set(True)
     try:
         yield
@@ -53,11 +53,11 @@ def muted() -> Iterator[None]:
 
 
 Notify = Callable[[str, str], None]
-"""Takes a topic and a warning."""
+"""A callback for warnings, which takes a topic and a message."""
 
 
 def ignore(topic: str, message: str) -> None:
-    """The `Notify` for work whose warnings the recording itself gives."""
+    """The `Notify` that drops all warnings."""
 
 
 class WarnOnce:
@@ -74,12 +74,12 @@ class WarnOnce:
 
 
 USERS_ERRORS = (Exception, SystemExit)
-"""What a call of the user's code is guarded against. Its `sys.exit()` is a failure too."""
+"""The exceptions to catch around the user's code, whose `sys.exit()` is a failure too."""
 
 
 @contextlib.contextmanager
 def exits_as_errors() -> Iterator[None]:
-    """Keep a `sys.exit()` in the user's code from ending a job with the status of success."""
+    """Turns a `sys.exit()` in the user's code into an error, so that the job does not seem done."""
     try:
         yield
     except SystemExit as error:
@@ -89,12 +89,12 @@ def exits_as_errors() -> Iterator[None]:
 
 
 def describe_error(error: BaseException) -> str:
-    """One line for an exception that came from someone else's code."""
+    """Returns one line that describes an exception from someone else's code."""
     if isinstance(error, RlrecError):
         return str(error)
     if str(error) and not isinstance(error, SystemExit):
         return f"{type(error).__name__}: {error}"
-    # Such as `sys.exit(0)` or a bare `assert`, of which only its line tells the cause.
+    # Only the line of code tells the cause of `sys.exit(0)` or of a bare `assert`.
     frames = traceback.extract_tb(error.__traceback__)[-1:]
     places = (
         f" from `{f.line}` ({os.path.basename(f.filename)}, line {f.lineno})"
@@ -106,13 +106,13 @@ def describe_error(error: BaseException) -> str:
 
 
 def error_number(error: BaseException) -> int:
-    """The system's number for an error, or 0. HDF5 gives it only inside a long text."""
+    """Returns the errno of an error, or 0. HDF5 gives it only inside a long text."""
     quoted = re.search(r"errno = (\d+)", str(error))
     return getattr(error, "errno", None) or (int(quoted[1]) if quoted else 0)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """' Did you mean ...?' for the nearest choices, or nothing if none is near."""
+    """Returns ' Did you mean ...?' with the choices nearest to `word`, or '' if none is near."""
     by_folded = {choice.casefold(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.casefold(), by_folded, n=3)
     return f" Did you mean {' or '.join(by_folded[name] for name in nearest)}?" if nearest else ""

@@ -3,8 +3,9 @@
 import contextlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ def seed_globals(seed: int) -> None:
         sys.meta_path.insert(0, _late_torch)
 
 
-def global_states() -> Any:
-    """Something that changes when a global generator is drawn from."""
+def global_states() -> object:
+    """Returns a comparable value that changes whenever a global generator is drawn from."""
     _, key, *rest = np.random.get_state()
     torch_states = [each.get_state().numpy().tobytes() for each in _torch_generators()]
     return random.getstate(), np.asarray(key).tobytes(), rest, torch_states
@@ -29,7 +30,7 @@ def global_states() -> Any:
 
 @contextlib.contextmanager
 def globals_restored() -> Iterator[None]:
-    """Leave the caller's global generators as they were."""
+    """Restores the states of the global random generators on exit."""
     python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
     torch_states = [(each, each.get_state()) for each in _torch_generators()]
     was_watching = _late_torch in sys.meta_path
@@ -45,7 +46,7 @@ def globals_restored() -> Iterator[None]:
 
 
 def _torch_generators() -> list[Any]:
-    """None unless the user's code has imported PyTorch, which takes seconds."""
+    """Returns PyTorch's global generators, if it is imported. Importing it would take seconds."""
     torch: Any = sys.modules.get("torch")
     if not hasattr(torch, "default_generator"):
         return []
@@ -53,20 +54,22 @@ def _torch_generators() -> list[Any]:
 
 
 class _SeedTorchOnImport:
-    """A script may import PyTorch and draw at once, as when it builds a network."""
+    """An import hook that seeds PyTorch, since a script may import it and draw numbers at once."""
 
     seed = 0
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == "torch" else None
-        if spec and spec.origin:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == "torch" else None
+        if spec and spec.origin and spec.loader:
             load = spec.loader.exec_module
 
-            def load_and_seed(torch: Any) -> None:
-                load(torch)
-                torch.manual_seed(self.seed)
+            def load_and_seed(module: ModuleType) -> None:
+                load(module)
+                module.manual_seed(self.seed)
 
-            spec.loader.exec_module = load_and_seed
+            spec.loader.exec_module = load_and_seed  # type: ignore[method-assign]
         return spec
 
 

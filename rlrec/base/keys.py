@@ -24,6 +24,7 @@ _NOT_ON_WINDOWS = re.compile(
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def escape(key: Hashable) -> str:
+    """Returns a dict key as text that is safe as one part of a column's path."""
     if not isinstance(key, str):
         return NOT_TEXT + escape(repr(_plain(key)))
     return _UNSAFE.sub(_percent_encode, key) or _EMPTY
@@ -36,8 +37,8 @@ def _percent_encode(match: re.Match[str]) -> str:
     return quote(character, errors="surrogatepass")
 
 
-def _plain(key: Any) -> Any:
-    """NumPy scalars as Python's, whose `repr` can be read back."""
+def _plain(key: Hashable) -> Hashable:
+    """Returns a key with Python scalars in place of NumPy's, whose `repr` cannot be read back."""
     if isinstance(key, tuple):
         return tuple(map(_plain, key))
     return key.item() if hasattr(key, "item") else key
@@ -45,7 +46,7 @@ def _plain(key: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def unescape(name: str) -> Any:
-    """The key again. One that is no Python literal comes back as its `repr`."""
+    """Returns the key that `escape` was given, or its `repr` if it was no Python literal."""
     if not name.startswith(NOT_TEXT):
         return "" if name == _EMPTY else unquote(name, errors="surrogatepass")
     text = unescape(name.removeprefix(NOT_TEXT))
@@ -56,10 +57,10 @@ def unescape(name: str) -> Any:
 
 
 def stored_names(paths: Iterable[str]) -> dict[str, str]:
-    """Each path as a file system can hold it.
+    """Maps each column's path to a name that the file system can hold.
 
-    A part that is too long, that this system forbids, or that a case-blind disk would confuse with
-    a sibling, ends in a hash. The manifest keeps the way back.
+    A part gets a hash as its ending if it is too long, if this system forbids it, or if it differs
+    from a sibling only in case. The manifest keeps both the path and the name.
     """
     split = {path: path.split("/") for path in paths}
     lookalikes: dict[tuple[str, ...], set[str]] = defaultdict(set)

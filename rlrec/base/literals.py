@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from rlrec.base.errors import UsageError
+from rlrec.base.types import Keywords
 
 MAX_LENGTH = 100_000
 MAX_SIDE = 4096
@@ -14,7 +15,10 @@ _NUMBER = re.compile(r"[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf", 
 
 
 def parse_value(text: str) -> Any:
-    """`false`, `9.81`, `[3,4]` and `"7"` are typed; anything else, such as `8x8`, is text."""
+    """Returns the value of text such as `false`, `9.81`, `[3,4]` or `"7"`.
+
+    Other text stays text.
+    """
     if len(text) > MAX_LENGTH:
         raise UsageError(f"A value is longer than {MAX_LENGTH:,} characters. Shorten it.")
     word = text.strip()
@@ -33,15 +37,15 @@ def parse_value(text: str) -> Any:
 
 
 class _BareWords(ast.NodeTransformer):
-    """A shell strips quotes, so `[SFF,FHG]` and `{a: true}` are read as they were meant."""
+    """Reads bare words as text, as in `[SFF,FHG]` and `{a: true}`, since a shell strips quotes."""
 
     def visit_Name(self, node: ast.Name) -> ast.Constant:
         return ast.Constant(parse_value(node.id))
 
 
-def parse_pairs(pairs: Iterable[str], option: str) -> dict[str, Any]:
-    """A dict from the `KEY=VALUE` texts given to `option`."""
-    parsed: dict[str, Any] = {}
+def parse_pairs(pairs: Iterable[str], option: str) -> Keywords:
+    """Returns a dict of the `KEY=VALUE` texts that were given to `option`."""
+    parsed: Keywords = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         key = key.strip()
@@ -54,12 +58,15 @@ def parse_pairs(pairs: Iterable[str], option: str) -> dict[str, Any]:
 
 
 def split_settings(text: str) -> list[str]:
-    """Split `a=1,b=[2,3]` at the commas that are outside brackets and quotes."""
+    """Splits `a=1,b=[2,3]` at the commas that are outside brackets and quotes."""
     parts, depth, start = [], 0, 0
     for match in re.finditer(r"""'[^']*'|"[^"]*"|[\[({]|[\])}]|,""", text):
         token = match.group()
-        depth += (token in ("[", "(", "{")) - (token in ("]", ")", "}"))
-        if token == "," and depth == 0:
+        if token in ("[", "(", "{"):
+            depth += 1
+        elif token in ("]", ")", "}"):
+            depth -= 1
+        elif token == "," and depth == 0:
             parts.append(text[start : match.start()])
             start = match.end()
     return [part.strip() for part in [*parts, text[start:]] if part.strip()]
@@ -73,7 +80,7 @@ class Size(NamedTuple):
         return f"{self.width}x{self.height}"
 
 
-def parse_size(text: Any) -> Size:
+def parse_size(text: object) -> Size:
     match = re.fullmatch(r"(\d{1,9})(?:[xX×](\d{1,9}))?", str(text).strip())
     if not match:
         raise UsageError(f"Write a size as WIDTHxHEIGHT, such as 64x64, not {text!r}.")

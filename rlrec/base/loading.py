@@ -1,4 +1,4 @@
-"""The user's own code, named as `file.py:name` or `module:name`."""
+"""Loading the user's own code, which is named as `file.py:name` or `module:name`."""
 
 import functools
 import hashlib
@@ -13,16 +13,17 @@ from typing import Any
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error, suggest
 from rlrec.base.literals import parse_pairs, split_settings
+from rlrec.base.types import Keywords, Spec
 
 
 def file_of(spec: str) -> Path | None:
-    """The file in `file.py:name`, or None if `spec` names no Python file."""
+    """Returns the file in `file.py:name`, or None if `spec` names no Python file."""
     file, separator, _ = spec.partition(".py:")
     return Path(file + ".py").expanduser() if separator else None
 
 
-def split_arguments(spec: str) -> tuple[str, dict[str, Any]]:
-    """`module:name(a=1, b=2)` as `module:name` and its keyword arguments."""
+def split_arguments(spec: str) -> tuple[str, Keywords]:
+    """Splits `module:name(a=1, b=2)` into `module:name` and its keyword arguments."""
     file, separator, rest = spec.rpartition(".py:")
     name, bracket, arguments = rest.partition("(")
     if not bracket:
@@ -44,9 +45,9 @@ def load_object(spec: str) -> Any:
         raise RlrecError(f"{location} defines no {name!r}.{suggest(name, dir(module))}") from None
 
 
-def load_function(given: Any) -> Callable[..., Any]:
-    """From `file.py:name`, with any arguments in brackets, or given as itself."""
-    function = given
+def load_function(given: Spec) -> Callable[..., Any]:
+    """Returns the function that a spec names, with any arguments in its brackets bound."""
+    function: Callable[..., Any] = given
     if isinstance(given, str):
         spec, arguments = split_arguments(given)
         function = load_object(spec)
@@ -58,11 +59,13 @@ def load_function(given: Any) -> Callable[..., Any]:
 
 
 def import_location(location: str) -> ModuleType:
-    """Import a module by its name, or a Python file by its path."""
+    """Imports a module by its name, or a Python file by its path."""
     try:
         if location.endswith(".py"):
             return _import_file(Path(location).expanduser().resolve(), location)
-        _search_also(os.getcwd())  # as `python -m rlrec` does, so that both find the same modules
+        _add_to_import_path(
+            os.getcwd()
+        )  # as `python -m rlrec` does, so that both find the same modules
         return importlib.import_module(location)
     except RlrecError:
         raise
@@ -81,7 +84,7 @@ def _import_file(path: Path, location: str) -> ModuleType:
     # Named by path and content: one module per file, and a new one once the file is edited.
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}".replace(".", "_")
     if name not in sys.modules:
-        _search_also(str(path.parent))
+        _add_to_import_path(str(path.parent))
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
         try:
@@ -92,13 +95,13 @@ def _import_file(path: Path, location: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _search_also(folder: str) -> None:
+def _add_to_import_path(folder: str) -> None:
     if folder not in sys.path:
         sys.path.append(folder)
 
 
-def name_of(target: Any) -> str:
-    """How a manifest names a spec, a path, or an object passed in Python."""
+def name_of(target: Spec) -> str:
+    """Returns the text by which a manifest names a spec, a path, or an object passed in Python."""
     if isinstance(target, str | os.PathLike):
         return os.fspath(target)
     if isinstance(target, functools.partial):
@@ -113,7 +116,7 @@ def hash_file(path: str | Path) -> str:
         return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def hash_source(target: Any) -> str | None:
-    """The hash of the file that defines a function, class or object, if it has one."""
+def hash_source(target: Spec) -> str | None:
+    """Returns the hash of the file that defines a function, class or object, if it has one."""
     file = getattr(inspect.getmodule(getattr(target, "func", target)), "__file__", None)
     return hash_file(file) if file and os.path.isfile(file) else None

@@ -11,13 +11,13 @@ from rlrec.base.windows import IS_WINDOWS
 
 
 def install_command(*packages: str) -> str:
-    # This interpreter, because `scripts/run` keeps an environment that is not on the PATH.
+    # It names this interpreter, because the environment of `scripts/run` is not on the PATH.
     join = subprocess.list2cmdline if IS_WINDOWS else shlex.join
     return join([sys.executable, "-m", "pip", "install", *packages])
 
 
 def require(module: str, purpose: str, package: str | None = None) -> Any:
-    """Import `module`, or say that `purpose` needs it and how to install it."""
+    """Imports `module`, or raises an error that says how to install it for `purpose`."""
     top_level = module.partition(".")[0]
     try:
         return importlib.import_module(module)

@@ -4,11 +4,11 @@ import functools
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from rlrec.base.credentials import HIDDEN, map_settings, without_credentials
+from rlrec.base.types import Json
 
-# The keys under which rlrec itself notes a path, and those whose contents are the user's own.
+# rlrec notes a path under the first keys. Under the second, the contents are the user's own.
 _PATH_KEYS = {"policy", "vecnormalize", "name", "path", "value_from"}
 _FREE_KEYS = {"env_args", "reset_options", "preset_args", "meta", "minari_specs"}
 _START = r"(?:[A-Za-z]:|\.\.)?[\\/]"
@@ -24,26 +24,27 @@ _OUTSIDE_FOLDERS = [
 _HOME = re.compile(r"(?:[A-Za-z]:)?[\\/](?:home|Users)[\\/][^\\/]+")
 
 
-def as_stored(settings: Any, known: Any = None) -> Any:
-    """JSON without credentials, and with each path from the working folder or from `~`.
+def as_stored(settings: Json, known: Json = None) -> Json:
+    """Returns JSON without credentials, and with paths from the working folder or `~`.
 
     The credentials in the `known` settings are hidden too.
     """
     return map_settings(without_credentials(settings, known), _with_stored_paths)
 
 
-def as_published(settings: Any) -> Any:
-    """JSON as it is stored, with only the last name of each path outside the working folder."""
+def as_published(settings: Json) -> Json:
+    """Returns `as_stored` JSON with each path outside the working folder cut to its last name."""
     return map_settings(as_stored(settings), _without_outside_folders)
 
 
-def _with_stored_paths(value: Any, keys: tuple[str, ...]) -> Any:
+def _with_stored_paths(value: Json, keys: tuple[str, ...]) -> Json:
     if not isinstance(value, str) or not ("/" in value or "\\" in value):
         return value
     if not _FREE_KEYS.intersection(keys):
         pattern = _PATH if keys and keys[-1] in _PATH_KEYS else _SCRIPT
         value = pattern.sub(lambda match: _stored_path(match[0]), value)
-    # Other text that starts with a slash need not be a path, so only these two are replaced.
+    # Text that starts with a slash need not be a path, so only the working and home folders are
+    # replaced in it.
     for pattern, short in _own_folders(os.getcwd(), os.path.expanduser("~")):
         value = pattern.sub(short, value)
     return value
@@ -51,7 +52,7 @@ def _with_stored_paths(value: Any, keys: tuple[str, ...]) -> Any:
 
 @functools.cache
 def _own_folders(working: str, home: str) -> list[tuple[re.Pattern[str], str]]:
-    """A pattern for each spelling of the two folders, the longest first, and its short form."""
+    """Returns a pattern for each spelling of the two folders, longest first, with `.` or `~`."""
     shorts = {
         spelling: short
         for folder, short in ((home, "~"), (working, "."))
@@ -66,6 +67,7 @@ def _own_folders(working: str, home: str) -> list[tuple[re.Pattern[str], str]]:
 
 
 def _stored_path(given: str) -> str:
+    """Returns a path relative to the working folder or to `~`, unless that would hide nothing."""
     working, home = Path.cwd(), Path(os.path.expanduser("~")).resolve()
     path = Path(os.path.abspath(given))
     if not path.is_relative_to(working):  # its folder may be a link, as a home often is
@@ -81,7 +83,7 @@ def _stored_path(given: str) -> str:
     return Path(os.path.relpath(path, working)).as_posix()
 
 
-def _without_outside_folders(value: Any, keys: tuple[str, ...]) -> Any:
+def _without_outside_folders(value: Json, keys: tuple[str, ...]) -> Json:
     def shortened(match: re.Match[str]) -> str:
         path, name = match[0], match["name"]
         if _HOME.fullmatch(path):
@@ -94,7 +96,7 @@ def _without_outside_folders(value: Any, keys: tuple[str, ...]) -> Any:
 
 
 def _is_path(text: str, name: str) -> bool:
-    """False for such names as a ROS topic's, which start with a slash too."""
+    """Returns whether text is a file's path, and not just a name with a slash, as ROS has."""
     if not text.startswith(("/", "\\")):
         return True
     top = text[1:].partition("/")[0]
@@ -102,10 +104,10 @@ def _is_path(text: str, name: str) -> bool:
     return "/" in text[1:] and bool(is_on_disk or _HOME.match(text) or os.path.splitext(name)[1])
 
 
-def with_home(settings: Any) -> Any:
-    """JSON with the home folder in place of each `~` that `as_stored` may have put there."""
+def with_home(settings: Json) -> Json:
+    """Returns JSON with the home folder in place of each `~` that `as_stored` may have put there."""
 
-    def expanded(value: Any, keys: tuple[str, ...]) -> Any:
+    def expanded(value: Json, keys: tuple[str, ...]) -> Json:
         if not isinstance(value, str):
             return value
         home = Path(os.path.expanduser("~")).as_posix()

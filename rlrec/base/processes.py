@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 from rlrec.base import windows
 from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
 from rlrec.base.threads import ONE_THREAD_EACH, become_worker
+from rlrec.base.types import Keywords
 
 _PR_SET_PDEATHSIG = 1
 # A fresh interpreter, as with spawn, but one that does not run the caller's main module again.
@@ -31,9 +32,9 @@ _START = (
 
 
 class Child:
-    """Runs `serve`, named as module:name, on its end of `connection`.
+    """A child process that runs the function `serve`, named as module:name, on a connection.
 
-    An error there comes as the message ("error", the error, its traceback).
+    If the function raises, the child sends the message ("error", the error, its traceback).
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Child:
             )
 
     def messages(self, first: bytes) -> Iterator[Any]:
-        """Sends it `first`, and gives all that it sends. By the end it has ended."""
+        """Sends `first` to the child, and yields each message from it until it has ended."""
         with self.connection, contextlib.suppress(EOFError, ConnectionError):
             self.connection.send_bytes(first)
             while True:
@@ -60,17 +61,18 @@ class Child:
         self.process.wait()
 
     def _completed(self, message: Any) -> Any:
-        """A subclass can receive what follows a message."""
+        """Returns the message. A subclass overrides this to receive data that follows a message."""
         return message
 
-    def assign(self, unit: Any) -> None:
-        with contextlib.suppress(OSError):  # its death is on its way as an event
+    def assign(self, unit: object) -> None:
+        """Sends a piece of work to the child."""
+        with contextlib.suppress(OSError):  # `messages` will report that the child died
             self.connection.send(unit)
 
     def receive(self) -> bytes:
-        """Raises EOFError once it has ended."""
+        """Returns the child's next message, or raises EOFError once the child has ended."""
         try:
-            # A child of its own may hold the socket open after it has died.
+            # A process that the child started may hold the socket open after the child has died.
             while not self.connection.poll(0.5):
                 if self.process.poll() is not None and not self.connection.poll():
                     raise EOFError
@@ -88,8 +90,8 @@ class Child:
         return f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
 
 
-def _passing_on(handle: int) -> dict[str, Any]:
-    """The arguments of `Popen` that let a child have this handle, and no other."""
+def _passing_on(handle: int) -> Keywords:
+    """Returns the arguments of `Popen` that let a child have this handle, and no other."""
     if sys.platform == "win32":
         os.set_handle_inheritable(handle, True)
         return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})}
@@ -97,9 +99,11 @@ def _passing_on(handle: int) -> dict[str, Any]:
 
 
 def _start(serve: str, descriptor: str, parent: str) -> None:
+    """Runs `serve` in the child process, and sends any error to the parent."""
     _die_with(int(parent))
     become_worker()
-    kind = getattr(multiprocessing.connection, "PipeConnection", Connection)  # that of Windows
+    # Windows has a class of its own
+    kind = getattr(multiprocessing.connection, "PipeConnection", Connection)
     connection = kind(int(descriptor))
     with contextlib.suppress(EOFError, ConnectionError):
         try:
@@ -114,7 +118,7 @@ def _start(serve: str, descriptor: str, parent: str) -> None:
 
 
 def portable(error: BaseException | None) -> RlrecError:
-    """The traceback as text, for --debug."""
+    """Returns an error that holds the traceback of `error` as text, so that it can be pickled."""
     return RlrecError("In a worker:\n" + "".join(traceback.format_exception(error)))
 
 

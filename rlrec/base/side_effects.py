@@ -20,7 +20,7 @@ def open_file_count() -> int:
 
 @contextlib.contextmanager
 def files_read_only() -> Iterator[None]:
-    """Python code in this thread that would change a file gets a `PermissionError` instead."""
+    """Makes Python code in this thread raise a `PermissionError` if it tries to change a file."""
     _install_hook()
     _read_only_threads.add(threading.get_ident())
     try:

@@ -1,4 +1,4 @@
-"""Work on all the job's cores, for functions that release the GIL."""
+"""How many cores a job may use, and work in other threads."""
 
 import functools
 import math
@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 # Each of these libraries would start a thread for every core, in every worker.
 ONE_THREAD_EACH = dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"
 )
 MAX_THREADS = 16
-"""One thread reads and hashes for them all, and keeps no more than this busy."""
+"""The most threads for compression. One thread feeds them all, and can keep no more busy."""
 _is_worker = False
 
 Item = TypeVar("Item")
@@ -23,23 +23,23 @@ Result = TypeVar("Result")
 
 
 def usable_cpus(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, or its container's quota if that is less."""
+    """Returns how many cores this process may run on, or its container's quota if that is less."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, _quota(cgroups) or cores or 1))
+    return max(1, min(cores or 1, _container_cpu_quota(cgroups) or cores or 1))
 
 
 @functools.cache
-def _quota(cgroups: Path) -> int | None:
+def _container_cpu_quota(cgroups: Path) -> int | None:
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         if all((cgroups / name).is_file() for name in names):
             quota, period = " ".join((cgroups / name).read_text() for name in names).split()
-            if quota.isdigit():  # else "max" or -1
+            if quota.isdigit():  # "max" and -1 mean that there is no quota
                 return math.ceil(int(quota) / int(period))
     return None
 
 
 def thread_count() -> int:
-    """The one rule for threads: one for each core of the job, and one in each of its workers."""
+    """Returns how many threads to use: one for each core, or only one in a worker process."""
     return 1 if _is_worker else min(usable_cpus(), MAX_THREADS)
 
 
@@ -48,20 +48,22 @@ def become_worker() -> None:
     _is_worker = True
 
 
-class _AtOnce(Executor):
-    def submit(self, function: Any, /, *arguments: Any, **options: Any) -> Future:
-        future: Future = Future()
+class _InlineExecutor(Executor):
+    def submit(
+        self, function: Callable[..., Result], /, *arguments: object, **options: object
+    ) -> Future[Result]:
+        future: Future[Result] = Future()
         future.set_result(function(*arguments, **options))
         return future
 
 
 def executor() -> Executor:
-    """With one core, it does the work in the caller's thread."""
-    return ThreadPoolExecutor(count) if (count := thread_count()) > 1 else _AtOnce()
+    """Returns a pool of threads or, with one core, an executor that works in the caller's thread."""
+    return ThreadPoolExecutor(count) if (count := thread_count()) > 1 else _InlineExecutor()
 
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `map`. The caller's thread draws the items, only a few ahead of the results."""
+    """Yields `function(item)` in order, computed in threads. It draws only a few items ahead."""
     under_way: deque[Future[Result]] = deque()
     most = 4 * thread_count()
     with executor() as pool:
@@ -74,7 +76,7 @@ def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Ite
 
 
 class Ticker:
-    """Calls a function every so many seconds, until it is stopped."""
+    """Calls a function at intervals in a thread of its own, even while an environment blocks."""
 
     def __init__(self, seconds: float, function: Callable[[], object]) -> None:
         self._stopped = threading.Event()
@@ -90,7 +92,7 @@ class Ticker:
                 self.error = self.error or error
 
     def check(self) -> None:
-        """Raise here, once, what the function raised there."""
+        """Raises here the error that the function raised in its thread, if any, and clears it."""
         error, self.error = self.error, None
         if error:
             raise error

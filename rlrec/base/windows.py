@@ -11,8 +11,11 @@ BUSY_SECONDS = 5
 _SYNCHRONIZE, _INFINITE, _INVALID_PARAMETER = 0x100000, 0xFFFFFFFF, 87
 
 
-def once_closed(change: Callable[..., Any], *paths: str) -> None:
-    """Rename or delete. That fails while a file is open, as by a reader or a virus scanner."""
+def once_closed(change: Callable[..., object], *paths: str) -> None:
+    """Calls `change`, a rename or a deletion, again for some seconds while a file is held open.
+
+    On Windows these fail while a reader or a virus scanner has the file open.
+    """
     deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:
@@ -26,19 +29,22 @@ def once_closed(change: Callable[..., Any], *paths: str) -> None:
 
 
 def has_ended(process: int, waits: bool = False) -> bool:
-    """`os.kill(process, 0)` would send it Ctrl-C, and `os.getppid` never changes."""
+    """Returns whether a process has ended, or waits until it has.
+
+    The POSIX ways fail here: `os.kill(process, 0)` sends Ctrl-C, and `os.getppid` never changes.
+    """
     api: Any = __import__("_winapi")
     try:
         handle = api.OpenProcess(_SYNCHRONIZE, False, process)
     except OSError as error:
         return getattr(error, "winerror", 0) == _INVALID_PARAMETER
     try:
-        return api.WaitForSingleObject(handle, _INFINITE if waits else 0) == api.WAIT_OBJECT_0
+        return bool(api.WaitForSingleObject(handle, _INFINITE if waits else 0) == api.WAIT_OBJECT_0)
     finally:
         api.CloseHandle(handle)
 
 
 def open_file_count() -> int:
-    """Files, pipes and sockets. Handles count up in fours, and others have no file type."""
+    """Returns how many files, pipes and sockets are open. Handles are multiples of four."""
     file_type = vars(ctypes)["windll"].kernel32.GetFileType
     return sum(file_type(handle) > 0 for handle in range(4, 1 << 13, 4))

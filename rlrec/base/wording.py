@@ -2,17 +2,20 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeGuard
+
+from rlrec.base.types import Json
 
 MOST_LISTED = 8
 
 
-def is_printable(text: Any) -> bool:
-    """Whether it is text, of any number of lines, without control characters."""
+def is_printable(text: object) -> TypeGuard[str]:
+    """Returns whether `text` is a string without control characters, apart from newlines."""
     return isinstance(text, str) and text.replace("\n", "").isprintable()
 
 
-def number(value: Any) -> str:
+def number(value: Json) -> str:
+    """Formats a number, or a list or dict of them, to about four digits. None is a dash."""
     if isinstance(value, list):
         return f"[{', '.join(map(number, value))}]"
     if isinstance(value, dict):
@@ -23,6 +26,7 @@ def number(value: Any) -> str:
 
 
 def size(count: float | None) -> str:
+    """Formats a count of bytes, as in 1.5 MB. None is a dash."""
     if count is None:
         return "-"
     for unit in ("B", "kB", "MB", "GB", "TB"):
@@ -37,7 +41,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(things: Iterable[object], most: int = MOST_LISTED) -> str:
-    """The first few, with commas between."""
+    """Returns the first `most` things with commas between, and how many more there are."""
     remaining = iter(things)
     first = ", ".join(map(str, itertools.islice(remaining, most)))
     more = sum(1 for _ in remaining)

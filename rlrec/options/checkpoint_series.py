@@ -6,9 +6,9 @@ import re
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 from rlrec.base.errors import UsageError
+from rlrec.base.types import Spec
 from rlrec.base.wording import listed
 
 SUFFIXES = (".zip", ".onnx", ".pt", ".pt2")
@@ -24,13 +24,13 @@ class OnDemand(str):
 
 
 def checkpoints_in(path: Path) -> list[Path]:
-    """Those at the top of a folder, or the file itself."""
+    """Returns the checkpoint files directly in a folder, or the file itself if `path` is one."""
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     return [f for f in files if f.suffix in SUFFIXES and f.name != ZOO_METRICS and f.is_file()]
 
 
-def series_of(spec: Any) -> list[Any]:
-    """The policies that one --policy names. Most name one, which is returned as it is."""
+def series_of(spec: Spec) -> list[Spec]:
+    """Returns the checkpoints in a folder or glob in training order, or else just `[spec]`."""
     files = _files_of(spec) if isinstance(spec, str | os.PathLike) else None
     if files is None:
         return [spec]
@@ -39,18 +39,20 @@ def series_of(spec: Any) -> list[Any]:
             f"{spec} has {len(files):,} checkpoints, and the limit is {MAX_POLICIES:,}. "
             "Choose some with a glob."
         )
-    # Episodes take turns over them, so a cache of some would never be hit.
-    kind = OnDemand if sum(map(os.path.getsize, files)) > RESIDENT_BYTES and files[1:] else str
+    # Episodes take turns over the checkpoints, so a cache of only some would never be hit.
+    are_too_big = len(files) > 1 and sum(map(os.path.getsize, files)) > RESIDENT_BYTES
+    kind = OnDemand if are_too_big else str
     return list(map(kind, _in_training_order(files, spec)))
 
 
-def _files_of(spec: Any) -> list[Path] | None:
+def _files_of(spec: Spec) -> list[Path] | None:
+    """Returns the checkpoints of a folder or glob, or None if `spec` names a single policy."""
     path = os.path.expanduser(spec)
     if spec in ("random", "heuristic") or os.path.isfile(path) or os.path.isfile(f"{path}.zip"):
         return None
     if os.path.isdir(path):
         files = checkpoints_in(Path(path))
-        return files if files[1:] else None
+        return files if len(files) > 1 else None
     if ":" in os.path.splitdrive(path)[1] or not re.search(r"[*?[]", path):
         return None
     matches = glob.glob(path, recursive=True)
@@ -59,7 +61,7 @@ def _files_of(spec: Any) -> list[Path] | None:
     return files
 
 
-def _in_training_order(files: list[Path], spec: Any) -> list[Path]:
+def _in_training_order(files: list[Path], spec: Spec) -> list[Path]:
     steps = {file: _training_steps(file) for file in files}
     shared = os.path.commonpath([file.absolute() for file in files])
 
@@ -69,7 +71,7 @@ def _in_training_order(files: list[Path], spec: Any) -> list[Path]:
 
     if None not in steps.values():
         return sorted(files, key=lambda file: (steps[file], numbers(file)))
-    if files[1:] and (unnumbered := [file.name for file in files if not numbers(file)]):
+    if len(files) > 1 and (unnumbered := [file.name for file in files if not numbers(file)]):
         raise UsageError(
             f"The checkpoints of {spec} are ordered by the numbers in their names, which "
             f"{listed(unnumbered)} lacks. Choose the others with a glob, and give that its own "
@@ -79,7 +81,7 @@ def _in_training_order(files: list[Path], spec: Any) -> list[Path]:
 
 
 def _training_steps(file: Path) -> int | None:
-    """What a Stable-Baselines3 zip says of itself, since best_model.zip has none in its name."""
+    """Returns the training steps noted inside a Stable-Baselines3 zip, or None for other files."""
     try:
         with zipfile.ZipFile(file) as archive, archive.open("data") as data:
             found = re.search(rb'"num_timesteps": *(\d{1,19})', data.read(_HEAD_BYTES))

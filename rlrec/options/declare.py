@@ -11,7 +11,7 @@ from rlrec.base.checks import as_tuple, check_flag, one_of, whole_number
 from rlrec.base.literals import parse_pairs
 
 Conversion = Callable[[Any, str], Any]
-"""Takes a value and its flag. Returns the value in its one form, or raises a `UsageError`."""
+"""A function of a value and its flag, which normalises the value or raises a `UsageError`."""
 
 
 def _unchanged(value: Any, flag: str) -> Any:
@@ -23,19 +23,19 @@ class Kind(NamedTuple):
 
     metavar: str
     check: Conversion = _unchanged
-    """Applied to every value, wherever it came from, except a default of None."""
+    """Checks and normalises a value from any source. A default of None is not checked."""
     parse: Conversion = _unchanged
-    """From the text of the flag to what `rlrec.collect` takes."""
+    """Turns the text of the flag into the value that `rlrec.collect` takes."""
     word_type: type = str
-    """What one word of the command line is read as."""
+    """The type that click reads one word of the command line as."""
     toml_types: tuple[type, ...] = (object,)
     choices: Sequence[str] = ()
     repeatable: bool = False
     is_path: Callable[[str], bool] | None = None
-    """Set if values can name files: whether one is a path. `file.py:name` always holds one."""
+    """Tells whether a value is a file's path. It is None for options that never name a file."""
 
 
-def _switch(value: Any, flag: str) -> bool:
+def _switch(value: object, flag: str) -> bool:
     check_flag(flag, value)
     return bool(value)
 
@@ -63,7 +63,7 @@ def whole(least: int, most: int = 2**62) -> Kind:
 
 
 def specs(metavar: str, paths_except: Sequence[str] | None = None) -> Kind:
-    """A list of things given as `file.py:name`, as `module:name` or, in Python, as themselves.
+    """Returns the kind of a repeatable option that takes `file.py:name`, `module:name` or objects.
 
     With `paths_except`, any value without a colon is a path, except those words.
     """
@@ -80,15 +80,15 @@ def specs(metavar: str, paths_except: Sequence[str] | None = None) -> Kind:
 
 class Option(NamedTuple):
     name: str
-    """In Python, in a recipe file and in the manifest."""
+    """The name of the option in Python, in a recipe file and in the manifest."""
     flag: str
     kind: Kind
     help: str
     default: Any
     must_match: bool
-    """For an option of the recipe: whether a resume or another shard must give the same value."""
+    """Whether a resume or another shard must give this option of the recipe the same value."""
     off_flag: str
-    """For a switch that can also be left unset: the flag that makes it false."""
+    """The flag that makes a switch false, if the switch can also be left unset."""
 
 
 def option(
@@ -100,16 +100,16 @@ def option(
     must_match: bool = True,
     off_flag: str = "",
 ) -> Any:
-    """A field that declares an option. Its flag is its name, unless `flag` says otherwise.
+    """Returns a dataclass field that declares an option.
 
-    A switch that is on by default gets the flag --no-NAME, which turns it off.
+    The flag is --NAME unless `flag` is given, or --no-NAME for a switch that is on by default.
     """
     declared = Option("", flag, kind, help, default, must_match, off_flag)
     return dataclasses.field(default=default, metadata={"option": declared})
 
 
-def options_of(group: Any) -> list[Option]:
-    """The options that a class of `Options` declares or inherits, in order."""
+def options_of(group: "Options | type[Options]") -> list[Option]:
+    """Returns the options that a class of `Options` declares or inherits, in order."""
     options = []
     for field in dataclasses.fields(group):
         declared: Option = field.metadata["option"]

@@ -13,6 +13,7 @@ from typing import Any
 from rlrec.base.checks import as_tuple, one_of, real_number
 from rlrec.base.errors import UsageError
 from rlrec.base.literals import parse_size, parse_weights
+from rlrec.base.types import Keywords, PathLike, Spec
 from rlrec.base.wording import is_printable
 from rlrec.options.checkpoint_series import MAX_POLICIES, series_of
 from rlrec.options.declare import (
@@ -46,7 +47,7 @@ ENVPOOL = "envpool/"
 
 @dataclass(frozen=True)
 class Conditions(Options):
-    """An episode is kept if it meets all that are set."""
+    """The conditions of `collect` and `select`. An episode is kept if it meets all that are set."""
 
     success: bool | None = option(
         SWITCH, "Keep episodes by is_success or success in their infos.", off_flag="--failure"
@@ -56,7 +57,7 @@ class Conditions(Options):
     min_length: int | None = option(whole(1), "Keep those of at least N steps.")
     max_length: int | None = option(whole(1), "Keep those of at most N steps.")
     ended: tuple[str, ...] = option(_ENDINGS, "Keep those that ended this way.")
-    where: tuple[Any, ...] = option(
+    where: tuple[Spec, ...] = option(
         specs("FILE.py:NAME"), "Keep those for which this function of the episode is true."
     )
 
@@ -65,12 +66,12 @@ class Conditions(Options):
         return any(getattr(self, each.name) not in (None, ()) for each in options_of(Conditions))
 
 
-def _check_names(names: Any, flag: str) -> tuple[str, ...]:
+def _check_names(names: object, flag: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(str, as_tuple(names))))
 
 
-def _check_text(value: Any, flag: str) -> str:
-    if not (is_printable(value) and value.strip()):
+def _check_text(value: object, flag: str) -> str:
+    if not is_printable(value) or not value.strip():
         raise UsageError(f"{flag} takes printable text, not {value!r}.")
     return value
 
@@ -79,7 +80,7 @@ def _check_text(value: Any, flag: str) -> str:
 class EnvSettings(Options):
     """The options that make the environment. A replay builds it again from these alone."""
 
-    env: Any = option(
+    env: Spec = option(
         text("ENV", is_path=lambda spec: False),
         "A registered id, envpool/ID, module:id, or file.py:name for a class or factory.",
     )
@@ -87,7 +88,7 @@ class EnvSettings(Options):
     reset_options: Mapping[str, Any] = option(
         PAIRS, "An option of each reset.", flag="--reset-option"
     )
-    wrappers: tuple[Any, ...] = option(
+    wrappers: tuple[Spec, ...] = option(
         specs("MODULE:NAME"), "Wrap the environment.", flag="--wrapper"
     )
     max_episode_steps: int | None = option(whole(0, 10**15), "The cap on an episode. 0 lifts it.")
@@ -129,28 +130,24 @@ class EnvSettings(Options):
 
     @property
     def renders(self) -> bool:
-        """Whether an observation holds frames, and the environment's own under the key `state`."""
-        return has_frames(vars(self))
+        """Whether observations hold frames, and the environment's own under the key `state`."""
+        return bool(self.pixels or self.cameras)
 
 
-def has_frames(recipe: Mapping[str, Any]) -> bool:
-    """`EnvSettings.renders`, of a recipe as a manifest keeps it."""
-    return bool(recipe.get("pixels") or recipe.get("cameras"))
-
-
-NOT_RENDERED: dict[str, Any] = {
+NOT_RENDERED: Keywords = {
     "pixels": False, "cameras": (), "depth": False, "fast_frames": False, "pixel_size": None,
 }  # fmt: skip
+"""The values of the options with which no frames are drawn."""
 REPLAY_CHANGES = (*NOT_RENDERED, "wrappers", "sim_state")
 """The options that `rlrec replay` can change."""
 
 
-def _is_within(value: Any, limit: float) -> bool:
+def _is_within(value: object, limit: float) -> bool:
     return isinstance(value, Real) and math.isfinite(value) and 0 <= float(value) <= limit
 
 
 def _number(metavar: str, wanted: str, limit: float) -> Kind:
-    def check(value: Any, flag: str) -> Any:
+    def check(value: object, flag: str) -> object:
         if not _is_within(value, limit):
             raise UsageError(f"{flag} is {wanted}, not {value!r}.")
         return value
@@ -159,30 +156,36 @@ def _number(metavar: str, wanted: str, limit: float) -> Kind:
 
 
 def _check_weights(weights: Any, flag: str) -> tuple[float, ...]:
-    weights = tuple(weights)
-    if not all(_is_within(weight, math.inf) for weight in weights) or not any(weights):
-        raise UsageError(f"{flag} are numbers from 0 up, not all of them 0. Got {weights}.")
-    return weights
+    given = tuple(weights)
+    if not all(_is_within(weight, math.inf) for weight in given) or not any(given):
+        raise UsageError(f"{flag} are numbers from 0 up, not all of them 0. Got {given}.")
+    return given
 
 
 def as_written(weight: float | Fraction) -> Fraction:
-    """As it was written: 0.3 is three tenths."""
+    """Returns a weight as the exact fraction that was typed, so that 0.3 is three tenths."""
     return weight if isinstance(weight, Fraction) else Fraction(str(float(weight)))
 
 
-def split_agent(spec: Any, folder: Any = "") -> tuple[str, Any]:
-    """AGENT=SPEC in its parts. Any other policy has no agent, nor has a path such as lr=1/a.zip."""
+def split_agent(spec: Spec, folder: PathLike = "") -> tuple[str, Spec]:
+    """Splits AGENT=SPEC into its two parts, and returns ("", spec) for any other policy.
+
+    A path that exists in `folder`, such as lr=1/a.zip, is not split.
+    """
     match = re.fullmatch(r"([\w*?\[\]-]+)=(.+)", spec) if isinstance(spec, str) else None
-    is_path = match and os.path.exists(os.path.join(folder, re.split(r"(?<=\.py):|/", spec)[0]))
-    is_path = is_path or (match and os.path.exists(os.path.join(folder, f"{spec}.zip")))
-    return (match[1], match[2]) if match and not is_path else ("", spec)
+    if not match:
+        return "", spec
+    as_paths = re.split(r"(?<=\.py):|/", spec)[0], f"{spec}.zip"
+    if any(os.path.exists(os.path.join(folder, path)) for path in as_paths):
+        return "", spec
+    return match[1], match[2]
 
 
 @dataclass(frozen=True)
 class Behaviour(Options):
     """The options that choose the actions."""
 
-    policy: tuple[Any, ...] = option(
+    policy: tuple[Spec, ...] = option(
         specs("SPEC", paths_except=("random", "heuristic")),
         "random (default), heuristic, file.py:name, a checkpoint, or a folder or glob of them. "
         "AGENT=SPEC is one agent's.",
@@ -208,7 +211,7 @@ class Behaviour(Options):
         "Gaussian noise, as a share of half the action range.",
         0.0,
     )
-    # The statistics count by their content, which is part of the policy's hash.
+    # A resume compares the statistics by their content, which is part of the policy's hash.
     vecnormalize: tuple[str, ...] = option(
         specs("FILE", paths_except=("auto", "none")),
         "A checkpoint's observation statistics.",
@@ -233,13 +236,13 @@ class Behaviour(Options):
             )
 
     @functools.cached_property
-    def series(self) -> list[list[Any]]:
-        """For each `policy`, those that it names. A training run may be adding more meanwhile."""
+    def series(self) -> list[list[Spec]]:
+        """The policies that each --policy names. It is cached, as training may be adding files."""
         split = map(split_agent, self.policy)
         return [[spec] if agent else series_of(spec) for agent, spec in split]
 
-    def mixture(self) -> list[tuple[int | None, Any, Fraction]]:
-        """The policies that take turns, each with its place in `policy` and its share."""
+    def mixture(self) -> list[tuple[int | None, Spec, Fraction]]:
+        """Returns each policy that takes turns: its index in `policy`, its spec and its share."""
         places = [place for place, spec in enumerate(self.policy) if not split_agent(spec)[0]]
         weights = list(map(as_written, self.weights or [1] * len(places)))
         return [
@@ -248,8 +251,8 @@ class Behaviour(Options):
             for spec in self.series[place]
         ] or [(None, "random", Fraction(1))]
 
-    def policies_by_agent(self) -> tuple[list[Any], list[Any]]:
-        """The policies that take turns over the episodes, and those written as AGENT=SPEC."""
+    def policies_by_agent(self) -> tuple[list[Spec], list[Spec]]:
+        """Returns the policies that take turns over episodes, and those given as AGENT=SPEC."""
         of_agents = [spec for spec in self.policy if split_agent(spec)[0]]
         return [spec for spec in self.policy if not split_agent(spec)[0]] or ["random"], of_agents
 
@@ -258,7 +261,7 @@ class Behaviour(Options):
 class SourceSettings(Behaviour, EnvSettings):
     """The options in which the sources of one run can differ."""
 
-    reset_options_from: Any = option(
+    reset_options_from: Spec = option(
         text("FILE.py:NAME", is_path=lambda spec: False),
         "A function of `number` or `rng` that gives each episode's reset options.",
     )
@@ -277,7 +280,7 @@ class SourceSettings(Behaviour, EnvSettings):
 class Recipe(Conditions, SourceSettings):
     """Everything that decides what a source's episodes hold. The manifest keeps it."""
 
-    filters: tuple[Any, ...] = option(specs("SPEC"), "Change what is stored.", flag="--filter")
+    filters: tuple[Spec, ...] = option(specs("SPEC"), "Change what is stored.", flag="--filter")
     infos: bool = option(SWITCH, "Store no infos.", True)
     seed: int = option(whole(0, 2**64 - 1), "The run's seed. By default 0.", 0)
     vector: bool = option(SWITCH, "Use the environment's own batched simulator.", False)

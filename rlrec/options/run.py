@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rlrec.base.checks import whole_number
 from rlrec.base.errors import UsageError
 from rlrec.base.threads import usable_cpus
+from rlrec.base.types import Keywords
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.options.declare import PAIRS, SWITCH, Kind, Options, choice, option, text, whole
 from rlrec.options.recipe import Recipe
@@ -37,7 +38,7 @@ class ShardNumber(NamedTuple):
     parts: int
 
 
-def _check_shard(shard: Any, flag: str) -> ShardNumber:
+def _check_shard(shard: object, flag: str) -> ShardNumber:
     written = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
     match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", written)
     if not match or int(match[1]) >= int(match[2]):
@@ -68,13 +69,13 @@ class Extent(Options):
     episodes_per_source: int | None = option(whole(1, MAX_EPISODES), "Record N of each source.")
 
 
-def _check_workers(workers: Any, flag: str) -> int | str:
+def _check_workers(workers: object, flag: str) -> int | str:
     if workers == "auto":
-        return workers
+        return "auto"
     return whole_number(workers, f"{flag}, unless it is auto,", 1, MAX_WORKERS)
 
 
-def _check_seconds(seconds: Any, flag: str) -> float:
+def _check_seconds(seconds: object, flag: str) -> float:
     if not isinstance(seconds, int | float) or not 0 < seconds < 1e8:
         raise UsageError(f"{flag} is a number of seconds, not {seconds!r}.")
     return seconds
@@ -107,13 +108,14 @@ class Scale(Options):
 
     @property
     def processes(self) -> int:
-        """How many to use on this machine."""
+        """The number of processes to use on this machine."""
         if self.ray or self.workers == "auto":
             return usable_cpus()
         return int(self.workers or 1)
 
     @property
     def in_workers(self) -> bool:
+        """Whether the episodes run in other processes than this one."""
         return bool(self.ray or self.episode_timeout or self.processes > 1)
 
 
@@ -121,7 +123,7 @@ class Scale(Options):
 class CollectOptions(Scale, Recipe, Extent, OutputOptions):
     """All the options of `collect`."""
 
-    sources: tuple[dict[str, Any], ...] = option(SOURCES, "Only in a recipe file, and in Python.")
+    sources: tuple[Keywords, ...] = option(SOURCES, "Only in a recipe file, and in Python.")
     sweep: Mapping[str, Any] = option(
         SWEEP, "A source for each value of an environment's argument, epsilon or action-noise."
     )
@@ -160,7 +162,7 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
             )
 
     def _check_env_settings(self) -> None:
-        """Each planned source checks its own, since it can add what the run's lack."""
+        """Checks nothing: a source may add what these settings lack, so each checks its own."""
 
     @functools.cached_property
     def planned_sources(self) -> list[PlannedSource]:
@@ -168,12 +170,12 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
 
     @property
     def quotas(self) -> list[int]:
-        """Each source's own count of episodes, if they have them."""
+        """The number of episodes for each source, or an empty list if the sources have weights."""
         return [each.episodes for each in self.planned_sources if each.episodes]
 
     @property
     def total_episodes(self) -> int | None:
-        """Of all the sources and shards. None for a run of `steps`."""
+        """The number of episodes of all sources and shards together, or None with --steps."""
         return sum(self.quotas) or self.episodes
 
     def _check_extent(self) -> None:

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from rlrec.base.checks import as_tuple, real_number, whole_number
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.literals import parse_value, split_settings
+from rlrec.base.types import Keywords
 from rlrec.options.declare import PAIRS, Kind, options_of
 from rlrec.options.recipe import Recipe, SourceSettings, as_written
 
 MAX_SOURCES = 1000
 SHARE_KEYS = ("weight", "episodes")
-_OVERRIDES = {each.name: each for each in options_of(SourceSettings)}
+_OVERRIDES = {option.name: option for option in options_of(SourceSettings)}
 _SWEPT_OPTIONS = ("epsilon", "action_noise")
-# A source that sets the first replaces the others too, which belong to it.
+# A source that sets one of these keys also drops the run's values of the options beside it.
 _GO_TOGETHER = {
     "policy": ("weights", "vecnormalize"),
     "task": ("task_from",),
@@ -26,14 +27,16 @@ _GO_TOGETHER = {
 
 
 class PlannedSource(NamedTuple):
+    """One environment and policy of a run, with its share of the episodes."""
+
     recipe: Recipe
     weight: Fraction = Fraction(1)
     episodes: int | None = None
-    """Its own count, in place of a weight."""
+    """The source's own number of episodes, which it has in place of a weight."""
 
 
-def _check_sources(sources: Any, flag: str) -> tuple[dict[str, Any], ...]:
-    for source in (sources := as_tuple(sources)):
+def _check_sources(sources: object, flag: str) -> tuple[Keywords, ...]:
+    for source in as_tuple(sources):
         if not isinstance(source, Mapping):
             raise UsageError(f"Each source is a table of options, not {source!r}.")
         if unknown := [key for key in source if key not in {*_OVERRIDES, *SHARE_KEYS}]:
@@ -43,17 +46,17 @@ def _check_sources(sources: Any, flag: str) -> tuple[dict[str, Any], ...]:
             )
         if source.keys() >= set(SHARE_KEYS):
             raise UsageError("A source has both a weight and its own episodes. Keep one.")
-    return tuple(map(dict, sources))
+    return tuple(map(dict, as_tuple(sources)))
 
 
 def _parse_sweep(texts: Iterable[str], flag: str) -> dict[str, list[Any]]:
     sweep = {}
     for key, equals, values in (text.partition("=") for text in texts):
-        if not equals or (key := key.strip()) in sweep:
+        if not equals or key.strip() in sweep:
             raise UsageError(
                 f"{flag} takes KEY=V1,V2, once for each KEY, not {key + equals + values!r}."
             )
-        sweep[key] = list(map(parse_value, split_settings(values)))
+        sweep[key.strip()] = list(map(parse_value, split_settings(values)))
     return sweep
 
 
@@ -70,21 +73,25 @@ SWEEP = Kind("K=V1,V2", _check_sweep, _parse_sweep, toml_types=(dict, list), rep
 
 
 def plan_sources(
-    base: Recipe, sources: tuple[dict[str, Any], ...], sweep: Mapping[str, Any], each: int | None
+    base: Recipe,
+    sources: tuple[Keywords, ...],
+    sweep: Mapping[str, Any],
+    episodes_per_source: int | None,
 ) -> list[PlannedSource]:
-    """`each` is the count of a source that gives none.
+    """Returns a run's sources: one for each listed source, swept value and policy.
 
-    Without sources or a sweep, a mixture stays one recipe, whose policies share an environment.
+    Without sources, a sweep or `episodes_per_source`, the run is one source even if it has several
+    policies, so that they share an environment.
     """
     settings = {option.name: getattr(base, option.name) for option in options_of(Recipe)}
-    if not (sources or sweep or each):
+    if not (sources or sweep or episodes_per_source):
         return [PlannedSource(_recipe(settings))]
     if max(1, len(sources)) * math.prod(map(len, sweep.values())) > MAX_SOURCES:
         raise UsageError(f"A run can have {MAX_SOURCES:,} sources. Split it into several.")
     planned = []
     for source in sources or ({},):
         weight = as_written(real_number(source.get("weight", 1), "A source's weight", 0, 1e12))
-        if (count := source.get("episodes", each)) is not None:
+        if (count := source.get("episodes", episodes_per_source)) is not None:
             count = whole_number(count, "A source's episodes", 1, 2**31)
         for values in itertools.product(*sweep.values()):
             own = _swept(_overridden(settings, source), dict(zip(sweep, values)))
@@ -97,14 +104,14 @@ def plan_sources(
     return planned
 
 
-def _recipe(settings: dict[str, Any]) -> Recipe:
+def _recipe(settings: Keywords) -> Recipe:
     if settings["env"] is None:
         raise UsageError("Give an environment, as in CartPole-v1, or one for every source.")
     return Recipe(**settings)
 
 
-def _overridden(settings: dict[str, Any], source: dict[str, Any]) -> dict[str, Any]:
-    """A source's option replaces the run's, and one of K=V pairs its own keys."""
+def _overridden(settings: Keywords, source: Keywords) -> Keywords:
+    """Returns the run's settings with a source's own in their place. K=V options merge by key."""
     own = {name: None for key in source for name in _GO_TOGETHER.get(key, ())}
     for name in source.keys() & _OVERRIDES.keys():
         is_pairs = _OVERRIDES[name].kind is PAIRS
@@ -112,7 +119,8 @@ def _overridden(settings: dict[str, Any], source: dict[str, Any]) -> dict[str, A
     return settings | own
 
 
-def _swept(settings: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+def _swept(settings: Keywords, values: Keywords) -> Keywords:
+    """Returns the settings with one value of each sweep, as noise or as an environment argument."""
     for key, value in values.items():
         if (name := key.replace("-", "_")) in _SWEPT_OPTIONS:
             settings = settings | {name: value}
@@ -121,14 +129,16 @@ def _swept(settings: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _by_policy(settings: dict[str, Any]) -> Iterator[tuple[Recipe, Fraction]]:
-    """A recipe for each policy of a mixture, with its share."""
+def _by_policy(settings: Keywords) -> Iterator[tuple[Recipe, Fraction]]:
+    """Yields a recipe for each policy of a mixture, with its share of the episodes."""
     recipe = _recipe(settings)
     if len(recipe.policy) > 1 and len(recipe.vecnormalize) > 1:
         raise UsageError(
             "Among several sources, give each checkpoint a source with its statistics."
         )
     mixture, of_agents = recipe.mixture(), recipe.policies_by_agent()[1]
+    if len(mixture) == 1:
+        yield recipe, Fraction(1)
+        return
     for _, policy, share in mixture:
-        own = replace(recipe, policy=(policy, *of_agents), weights=None) if mixture[1:] else recipe
-        yield own, share
+        yield replace(recipe, policy=(policy, *of_agents), weights=None), share

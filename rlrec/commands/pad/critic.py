@@ -13,8 +13,7 @@ from rlrec.base.tree import map_leaves
 from rlrec.base.wording import listed
 from rlrec.commands.pad.units import changes_to_numbers, from_environment
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import Source
-from rlrec.options.recipe import has_frames
+from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.policies.make import value_function
 from rlrec.policies.policy import Task
 from rlrec.values.columns import (
@@ -43,7 +42,7 @@ class Critic:
     ) -> None:
         self._view, self._space = contents.view, contents.observation_space
         sources, self._key = contents.manifest.sources, ""
-        if has_frames(sources[0]["recipe"]) and "state" in (members(self._space) or ()):
+        if recipe_of_source(sources[0]).renders and "state" in (members(self._space) or ()):
             self._space, self._key = self._space["state"], "/state"
         self._sources = self._view.column(SOURCES).values
         self._factors = np.ones(len(sources))

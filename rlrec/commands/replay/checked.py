@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.tree import flatten
+from rlrec.datasets.manifest import recipe_of_source
 from rlrec.datasets.provenance import changes_to, filters_changing
-from rlrec.options.recipe import has_frames
 from rlrec.recording.reruns.comparison import Diverged
 from rlrec.recording.reruns.plan import RerunPlan
 from rlrec.values import columns
@@ -60,7 +60,8 @@ class Checked(Wrapper):
     def _follow(self, episode: int) -> None:
         source = self._plan.recorded[self._plan.setup_of(episode)]
         self._episode, self._length, self._first = episode, self._view.lengths.item(episode), -1
-        self._root = columns.OBSERVATIONS + "/state" * has_frames(source["recipe"])
+        renders = recipe_of_source(source).renders
+        self._root = f"{columns.OBSERVATIONS}/state" if renders else columns.OBSERVATIONS
         own = [] if filters_changing(source, "observations") else [self._root]
         spaces = leaves(self._plan.contents.observation_space, columns.OBSERVATIONS)
         changed = paths_under(spaces, *source.get("transformed", []))
