@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from rlrec.datasets.dataset import Dataset, open
     from rlrec.datasets.episode import Episode, Step
     from rlrec.datasets.sampling.pytorch import TorchBatches as TorchBatches
-    from rlrec.filters.filter import Filter
+    from rlrec.filters.user import Filter
     from rlrec.policies.batched import batched
     from rlrec.policies.loaded import load_policy
     from rlrec.policies.script import Decision
@@ -40,7 +40,7 @@ _HOMES = {
     "Dataset": "datasets.dataset",
     "Decision": "policies.script",
     "Episode": "datasets.episode",
-    "Filter": "filters.filter",
+    "Filter": "filters.user",
     "Recorder": "recording.recorder",
     "read_recipe": "commands.recipes",
     "recipe_of": "commands.recipes",

@@ -32,7 +32,7 @@ class Unrebuildable:
 
 
 def to_plain(value: object, depth: int = 0) -> Json:
-    """Returns `value` as JSON. A type that JSON lacks becomes a dict with one key, such as %tuple."""
+    """Returns `value` as JSON. Types that JSON lacks become dicts of one key, such as %tuple."""
     if depth > MAX_DEPTH:
         raise UsageError(f"A setting is nested more than {MAX_DEPTH} deep. Flatten it.")
     if isinstance(value, np.generic):

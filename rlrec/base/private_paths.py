@@ -105,7 +105,7 @@ def _is_path(text: str, name: str) -> bool:
 
 
 def with_home(settings: Json) -> Json:
-    """Returns JSON with the home folder in place of each `~` that `as_stored` may have put there."""
+    """Returns JSON with the home folder in place of each `~` that starts a path."""
 
     def expanded(value: Json, keys: tuple[str, ...]) -> Json:
         if not isinstance(value, str):

@@ -58,7 +58,7 @@ class _InlineExecutor(Executor):
 
 
 def executor() -> Executor:
-    """Returns a pool of threads or, with one core, an executor that works in the caller's thread."""
+    """Returns a pool of threads or, with one core, an executor that uses the caller's thread."""
     return ThreadPoolExecutor(count) if (count := thread_count()) > 1 else _InlineExecutor()
 
 

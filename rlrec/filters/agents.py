@@ -5,24 +5,25 @@ from typing import Any
 from urllib.parse import unquote
 
 from rlrec.base.errors import UsageError, suggest
+from rlrec.base.tree import KeyPath, part_at, split_key
 from rlrec.base.wording import listed
-from rlrec.filters.flatten import Flatten
+from rlrec.filters.batch_filter import LeafFilter, outline
 from rlrec.filters.images import ImageFilter
-from rlrec.filters.leafwise import LeafFilter
-from rlrec.filters.parts import Path, children, outline, part_at, split_key
+from rlrec.filters.shapes import Flatten
 from rlrec.filters.specs import Parsed
+from rlrec.values.spaces import members
 from rlrec.values.types import Space
 
 _BESIDE_FRAMES = "state"
 """The key under which `--pixels` puts the environment's own observation."""
 
 
-def path_of_agents(observation_space: Space, action_space: Space) -> Path:
+def path_of_agents(observation_space: Space, action_space: Space) -> KeyPath:
     """Where in the observation the dict lies that has a member for each agent."""
-    agents, members = set(children(action_space) or ()), children(observation_space) or {}
-    if members.keys() == agents:
+    agents, inside = set(members(action_space) or ()), members(observation_space) or {}
+    if inside.keys() == agents:
         return ()
-    if _BESIDE_FRAMES in members and set(children(members[_BESIDE_FRAMES]) or ()) == agents:
+    if _BESIDE_FRAMES in inside and set(members(inside[_BESIDE_FRAMES][1]) or ()) == agents:
         return (_BESIDE_FRAMES,)
     raise UsageError(
         f"The observation has no part for each agent: it is {outline(observation_space)}. "
@@ -33,15 +34,17 @@ def path_of_agents(observation_space: Space, action_space: Space) -> Path:
 def spaces_by_agent(observation_space: Space, action_space: Space) -> dict[Any, tuple[Any, Any]]:
     """Each agent's observation space and action space."""
     observed = part_at(observation_space, path_of_agents(observation_space, action_space))
-    return {agent: (observed[agent], own) for agent, own in (children(action_space) or {}).items()}
+    return {
+        agent: (observed[agent], own) for agent, (_, own) in (members(action_space) or {}).items()
+    }
 
 
 def frame_spaces(observation_space: Space, action_space: Space) -> dict[Any, Space]:
     """The spaces of the frames that `--pixels` puts beside the agents' observations, by key."""
     if not path_of_agents(observation_space, action_space):
         return {}
-    members = children(observation_space) or {}
-    return {key: space for key, space in members.items() if key != _BESIDE_FRAMES}
+    inside = members(observation_space) or {}
+    return {key: space for key, (_, space) in inside.items() if key != _BESIDE_FRAMES}
 
 
 def is_for_frames(link: Parsed, frames: dict[Any, Space]) -> bool:
@@ -55,7 +58,7 @@ def is_for_frames(link: Parsed, frames: dict[Any, Space]) -> bool:
 
 def agents_filtered_by(link: Parsed, observation_space: Space, action_space: Space) -> list[Any]:
     """The agents whose observations, actions or rewards a filter maps."""
-    agents = list(children(action_space) or ())
+    agents = list(members(action_space) or ())
     if link.agent is None:
         is_shared = is_for_frames(link, frame_spaces(observation_space, action_space))
         return [] if is_shared or link.filter.changes == {"infos"} else agents

@@ -17,6 +17,7 @@ from gymnasium.spaces import Dict, Discrete, Space
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.loading import name_of
+from rlrec.base.tree import KeyPath, map_part
 from rlrec.filters.agents import (
     agents_filtered_by,
     frame_spaces,
@@ -25,11 +26,10 @@ from rlrec.filters.agents import (
     spaces_by_agent,
 )
 from rlrec.filters.batch_filter import BatchFilter
-from rlrec.filters.parts import Path, map_part, replace_space, with_children
-from rlrec.filters.rows import batch_of, row_of
 from rlrec.filters.specs import Parsed, is_users, parse_filter
 from rlrec.values.agents import AgentResult, TeamReward
-from rlrec.values.spaces import AgentDict
+from rlrec.values.batches import batch_of, row_of
+from rlrec.values.spaces import AgentDict, replace_space, with_members
 
 MAX_FILTERS = 64
 
@@ -59,7 +59,7 @@ class FilterChain:
         self.links: list[Parsed] = []
         self.agents: dict[Any, FilterChain] = {}
         """The chain of each of several agents, if there are any filters."""
-        self.agents_path: Path = ()
+        self.agents_path: KeyPath = ()
         """Where in the observation the agents lie."""
         self.frames: FilterChain | None = None
         """The chain of the frames that are rendered beside the observations of several agents."""
@@ -110,7 +110,7 @@ class FilterChain:
         if of_frames := [link.spec for link in self.links if is_for_frames(link, frames)]:
             self.frames = FilterChain(of_frames, Dict(list(frames.items())), Discrete(1))
             members = cast(Dict, given[0]).spaces | cast(Dict, self.frames.observation_space).spaces
-            self.observation_space = with_children(given[0], members)
+            self.observation_space = with_members(given[0], members)
         chains = self.agents.items()
         observed = AgentDict([(agent, each.observation_space) for agent, each in chains])
         self.observation_space = replace_space(self.observation_space, self.agents_path, observed)

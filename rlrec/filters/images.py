@@ -7,10 +7,11 @@ from gymnasium.spaces import Box, Space
 
 from rlrec.base.errors import UsageError
 from rlrec.base.literals import Size
-from rlrec.filters.leafwise import LeafFilter
-from rlrec.filters.parts import Path, check_size, leaves
+from rlrec.base.tree import KeyPath
+from rlrec.filters.batch_filter import LeafFilter, check_size
 from rlrec.filters.resample import resize
-from rlrec.filters.rows import map_by_dtype
+from rlrec.values.numbers import map_by_dtype
+from rlrec.values.spaces import leaves_by_keys
 
 # Those of Gymnasium's GrayscaleObservation, so that the filter and the wrapper agree.
 _RED, _GREEN, _BLUE = np.array([0.2125, 0.7154, 0.0721])
@@ -39,7 +40,7 @@ def _box_like(space: Box, shape: tuple[int, ...]) -> Box:
 
 
 class ImageFilter(LeafFilter):
-    def candidates(self, space: Space) -> dict[Path, Space]:
+    def candidates(self, space: Space) -> dict[KeyPath, Space]:
         boxes = {
             path: leaf
             for path, leaf in super().candidates(space).items()
@@ -68,7 +69,7 @@ class Resize(ImageFilter):
         before, after = space.shape[:axis], space.shape[axis + 2 :]
         return _box_like(space, (*before, self.size.height, self.size.width, *after))
 
-    def map_leaf(self, path: Path, leaf: np.ndarray) -> np.ndarray:
+    def map_leaf(self, path: KeyPath, leaf: np.ndarray) -> np.ndarray:
         space = self.chosen[path]
         axis = 1 + _height_axis(space)
         return map_by_dtype(lambda images: resize(images, self.size, axis), leaf, space.dtype)
@@ -83,11 +84,11 @@ class Flip(ImageFilter):
             raise UsageError("Write it as flip, flip:horizontal or flip:both.")
         self.direction = direction
 
-    def candidates(self, space: Space) -> dict[Path, Space]:
+    def candidates(self, space: Space) -> dict[KeyPath, Space]:
         """Depth is turned over with the frames, so that their pixels still match."""
         depths = {
             path: leaf
-            for path, leaf in leaves(space)
+            for path, leaf in leaves_by_keys(space)
             if any("depth" in str(key) for key in path) and len(leaf.shape or ()) >= 2
         }
         return super().candidates(space) | (depths if self.key is None else {})
@@ -99,7 +100,7 @@ class Flip(ImageFilter):
         low, high = self._turned(space, np.stack([space.low, space.high]))
         return Box(low, high, dtype=space.dtype.type)
 
-    def map_leaf(self, path: Path, leaf: np.ndarray) -> np.ndarray:
+    def map_leaf(self, path: KeyPath, leaf: np.ndarray) -> np.ndarray:
         return self._turned(self.chosen[path], leaf)
 
     def _turned(self, space: Box, images: np.ndarray) -> np.ndarray:
@@ -123,7 +124,7 @@ class Grey(ImageFilter):
         shape[axis : axis + 1] = [1] if self.keep_axis else []
         return _box_like(space, tuple(shape))
 
-    def map_leaf(self, path: Path, leaf: np.ndarray) -> np.ndarray:
+    def map_leaf(self, path: KeyPath, leaf: np.ndarray) -> np.ndarray:
         space = self.chosen[path]
         axis = self._channel_axis(space)
         grey = map_by_dtype(lambda images: self._mix(images, axis), leaf, space.dtype)
@@ -159,7 +160,7 @@ class ChannelsFirst(ImageFilter):
         low, high = self._move(np.stack([space.low, space.high]))
         return Box(low, high, dtype=space.dtype.type)
 
-    def map_leaf(self, path: Path, leaf: np.ndarray) -> np.ndarray:
+    def map_leaf(self, path: KeyPath, leaf: np.ndarray) -> np.ndarray:
         return self._move(leaf)
 
     @staticmethod

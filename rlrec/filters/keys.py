@@ -3,21 +3,13 @@
 from typing import Any
 
 from rlrec.base.errors import UsageError
-from rlrec.filters.batch_filter import BatchFilter
-from rlrec.filters.parts import (
-    Path,
-    children,
-    find_path,
-    leaves,
-    part_at,
-    split_key,
-    with_children,
-)
-from rlrec.values.spaces import AgentDict
+from rlrec.base.tree import KeyPath, part_at, split_key
+from rlrec.filters.batch_filter import BatchFilter, find_path
+from rlrec.values.spaces import AgentDict, leaves_by_keys, members, with_members
 from rlrec.values.types import Space
 
 
-def _starts_with(path: Path, prefix: Path) -> bool:
+def _starts_with(path: KeyPath, prefix: KeyPath) -> bool:
     return path[: len(prefix)] == prefix
 
 
@@ -37,7 +29,7 @@ class Keep(_KeyFilter):
         # Every path that leads to a leaf that stays.
         self.kept = {
             path[:depth]
-            for path, _ in leaves(observation_space)
+            for path, _ in leaves_by_keys(observation_space)
             if any(_starts_with(path, each) for each in named) == self.keeps_named
             for depth in range(len(path) + 1)
         }
@@ -48,22 +40,23 @@ class Keep(_KeyFilter):
     def observations(self, batch: Any) -> Any:
         return self._prune(batch, ())
 
-    def _prune_space(self, space: Space, path: Path) -> Space:
-        members = children(space)
-        if members is None:
+    def _prune_space(self, space: Space, path: KeyPath) -> Space:
+        if (inside := members(space)) is None:
             return space
-        kept = [key for key in members if (*path, key) in self.kept]
-        return with_children(
-            space, {key: self._prune_space(members[key], (*path, key)) for key in kept}
-        )
+        kept = {
+            key: self._prune_space(member, (*path, key))
+            for key, (_, member) in inside.items()
+            if (*path, key) in self.kept
+        }
+        return with_members(space, kept)
 
-    def _prune(self, batch: Any, path: Path) -> Any:
+    def _prune(self, batch: Any, path: KeyPath) -> Any:
         if type(batch) not in (dict, tuple):
             return batch
-        members = batch.items() if type(batch) is dict else enumerate(batch)
+        parts = batch.items() if type(batch) is dict else enumerate(batch)
         kept = {
             key: self._prune(member, (*path, key))
-            for key, member in members
+            for key, member in parts
             if (*path, key) in self.kept
         }
         return kept if type(batch) is dict else tuple(kept.values())

@@ -15,15 +15,11 @@ from rlrec.base.loading import (
     name_of,
     split_arguments,
 )
-from rlrec.filters.actions import ScaleActions
 from rlrec.filters.batch_filter import BatchFilter
-from rlrec.filters.cast import Cast
-from rlrec.filters.flatten import Flatten
 from rlrec.filters.images import ChannelsFirst, Flip, Grey, Resize
 from rlrec.filters.keys import Drop, DropInfos, Keep, KeepInfos, Pick
-from rlrec.filters.normalize import Normalize
-from rlrec.filters.rewards import ClipRewards, ScaleRewards
-from rlrec.filters.stack import Stack
+from rlrec.filters.numeric import Cast, ClipRewards, Normalize, ScaleActions, ScaleRewards
+from rlrec.filters.shapes import Flatten, Stack
 from rlrec.filters.user import UserFilter
 
 # A filter's settings are the parameters of its class, read by their annotations.

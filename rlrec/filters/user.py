@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.spaces import Space
 
 from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.tree import part_at
 from rlrec.filters.batch_filter import BatchFilter
-from rlrec.filters.filter import Filter
-from rlrec.filters.parts import leaves, part_at
-from rlrec.filters.rows import batch_of, count_rows, row_of
+from rlrec.values.batches import batch_of, count_rows, row_of
 from rlrec.values.snapshot import snapshot
+from rlrec.values.spaces import leaves_by_keys, widest_box
+from rlrec.values.types import Space
 
 _METHODS = {
     "observations": "observation",
@@ -22,6 +22,49 @@ _METHODS = {
     "rewards": "reward",
     "infos": "keeps_info",
 }
+
+
+class Filter:
+    """Override `observation`, `action`, `reward` or `keeps_info`; the rest passes through.
+
+    Each episode works on fresh copies of the filter, one for its observations, one for its actions
+    and one for its rewards. So state kept on `self` needs no resetting.
+    """
+
+    stateful = True
+    """Set to False if each value is mapped on its own. The filter is then never copied."""
+
+    restores_exactly = False
+    """Whether `restore_action` undoes `action` bit for bit."""
+
+    def observation_space(self, space: Space) -> Space | None:
+        """The space of the stored observations. None has it worked out from an example."""
+        return None
+
+    def action_space(self, space: Space) -> Space | None:
+        """The space of the stored actions. None has it worked out from an example."""
+        return None
+
+    def observation(self, observation: Any) -> Any:
+        return observation
+
+    def action(self, action: Any) -> Any:
+        return action
+
+    def reward(self, reward: Any) -> Any:
+        return reward
+
+    def restore_action(self, action: Any) -> Any:
+        """A stored action as the environment takes it."""
+        raise NotImplementedError
+
+    def keeps_info(self, keys: tuple[Any, ...]) -> bool:
+        """Whether to store `info[keys[0]][keys[1]]...`."""
+        return True
+
+    def start(self) -> Self:
+        """The filter as an episode first meets it. Override this if a deep copy costs too much."""
+        return copy.deepcopy(self) if self.stateful else self
 
 
 class _FunctionFilter(Filter):
@@ -55,7 +98,7 @@ class UserFilter(BatchFilter):
 
     def _map_space(self, kind: str, space: Space) -> Space:
         declared = getattr(self.filter, f"{kind}_space")(copy.deepcopy(space))
-        if isinstance(declared, Space):
+        if isinstance(declared, spaces.Space):
             return declared
         if declared is not None:
             raise UsageError(f"Its {kind}_space gave a {type(declared).__name__}, not a space.")
@@ -64,7 +107,7 @@ class UserFilter(BatchFilter):
         sampler = copy.deepcopy(space)
         sampler.seed(0)
         example = sampler.sample()
-        passed_on = [(part_at(example, path), leaf) for path, leaf in leaves(space)]
+        passed_on = [(part_at(example, path), leaf) for path, leaf in leaves_by_keys(space)]
         with np.errstate(all="ignore"):
             return _space_of(getattr(self.filter.start(), kind)(example), passed_on, kind)
 
@@ -122,13 +165,8 @@ def _space_of(value: Any, passed_on: list[tuple[Any, Space]], kind: str) -> Spac
         if value is original and not isinstance(value, np.ndarray | np.generic):
             return space
     array = np.asarray(value)
-    dtype = array.dtype
-    if dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, array.shape, dtype.type)
-    if dtype.kind in "iu":
-        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, array.shape, dtype.type)
-    if dtype.kind == "b":
-        return spaces.Box(0, 1, array.shape, dtype.type)
+    if array.dtype.kind in "biuf":
+        return widest_box(array.shape, array.dtype)
     raise UsageError(
         f"It gave {value!r:.60}, whose space cannot be worked out. "
         f"Return numbers, or subclass rlrec.Filter and define {kind}_space."

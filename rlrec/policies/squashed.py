@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError
-from rlrec.filters.actions import ScaleActions
-from rlrec.filters.parts import map_part
-from rlrec.filters.rows import batch_of, row_of
+from rlrec.base.tree import map_part
+from rlrec.filters.numeric import ScaleActions
 from rlrec.policies.policy import Task
+from rlrec.values.batches import batch_of, row_of
 
 _ROUNDING = 1e-3
 

@@ -1,46 +1,82 @@
-"""Numbers in the dtype of their space, wherever that changes none of them."""
+"""Arrays of numbers in the dtype of their space, wherever that changes no value."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from rlrec.values.columns import has_big_integers
+from rlrec.values.types import Value
 
 
 class BadValue(Exception):
-    """A row that cannot be stored. Whoever knows the episode and step makes it a message."""
+    """A row cannot be stored. The caller, who knows the episode and step, words the message."""
 
     def __init__(self, row: int, path: str, problem: str) -> None:
         super().__init__(f"{path} {problem}")
         self.row, self.path = row, path
 
 
-def narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
-    """`values` in `dtype`, or None if that would change one of them."""
-    if values.dtype == dtype:
-        return values
-    if values.dtype.kind == "c":
-        return None
+def _try_cast(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Returns `values` cast to `dtype`, and a flag for each element that kept its value."""
     with np.errstate(all="ignore"):
         cast = values.astype(dtype)
         # Compared both ways, since a comparison of mixed dtypes rounds and a round trip wraps.
         same = (cast == values) & (cast.astype(values.dtype) == values)
     if values.dtype.kind == dtype.kind == "f":
         same |= np.isnan(values)
+    return cast, same
+
+
+def narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """Returns `values` in `dtype`, or None if that would change one of them."""
+    if values.dtype == dtype:
+        return values
+    if values.dtype.kind == "c":
+        return None
+    cast, same = _try_cast(values, dtype)
     return cast if same.all() else None
 
 
+def narrowed_if_exact(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    cast = narrowed(values, dtype)
+    return values if cast is None else cast
+
+
+def map_by_dtype(
+    function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, dtype: np.dtype
+) -> np.ndarray:
+    """Applies a function whose rounding follows its input's dtype, with `dtype` where it fits.
+
+    One row that `dtype` cannot hold widens its whole batch. The other rows must come out as they
+    would without it, so they go through the function as `dtype`.
+    """
+    if rows.dtype == dtype:
+        return function(rows)
+    cast, same = _try_cast(rows, dtype)
+    fits = same.all(axis=tuple(range(1, rows.ndim)))
+    if fits.all():
+        return function(cast)
+    wide = function(narrowed_if_exact(rows[~fits], np.dtype(np.float64)))
+    if not fits.any():
+        return wide
+    narrow = function(cast[fits])
+    result = np.empty((len(rows), *wide.shape[1:]), np.result_type(narrow, wide))
+    result[fits], result[~fits] = narrow, wide
+    return result
+
+
 def fit(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """`values` in `dtype`, or else in one that holds both."""
+    """Returns `values` in `dtype` if that is exact, and otherwise in a wider dtype that is."""
     if (cast := narrowed(values, dtype)) is not None:
         return cast
     wider = np.promote_types(values.dtype, dtype)
     return values if wider.kind == "f" and has_big_integers(values) else values.astype(wider)
 
 
-def stack(rows: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype, path: str) -> np.ndarray:
-    """Rows of one `shape` as an array, in `dtype` if it holds them."""
+def stack(
+    rows: Sequence[Value] | np.ndarray, shape: tuple[int, ...], dtype: np.dtype, path: str
+) -> np.ndarray:
+    """Stacks rows of one `shape`, in `dtype` if that is exact. Any other row raises BadValue."""
     try:
         values = np.asarray(rows)
     except (ValueError, TypeError, RuntimeError):
@@ -57,7 +93,8 @@ def stack(rows: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype, path: st
     return np.array([fit(array, dtype) for array in arrays]).reshape(len(rows), *shape)
 
 
-def as_array(value: Any, shape: tuple[int, ...], row: int, path: str) -> np.ndarray:
+def as_array(value: object, shape: tuple[int, ...], row: int, path: str) -> np.ndarray:
+    """Returns one value as an array of real numbers with this shape, or raises BadValue."""
     try:
         array = np.asarray(value)
         if array.dtype == object:
@@ -71,6 +108,7 @@ def as_array(value: Any, shape: tuple[int, ...], row: int, path: str) -> np.ndar
     return array
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
+    """Returns a value's `repr` on one line, cut short for a message."""
     text = " ".join(repr(value).split())
     return text if len(text) <= 60 else f"a {type(value).__name__}, {text[:57]}..."

@@ -1,6 +1,5 @@
 """Values of changing shape (Sequence, Graph and OneOf) as JSON that their space explains."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,25 +8,9 @@ from gymnasium import spaces
 from rlrec.values.jsontext import from_json, to_json
 from rlrec.values.numbers import BadValue, as_array, fit, show
 from rlrec.values.snapshot import snapshot_info
-from rlrec.values.spaces import ARRAY_SPACES, members
+from rlrec.values.spaces import ARRAY_SPACES, members, split_members
 
 _LINKS = spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)
-
-
-def split_members(space: Any, value: Any, row: int, path: str) -> Any:
-    """The members of a Dict's or Tuple's value, in the order of the space."""
-    if isinstance(space, spaces.Tuple):
-        is_list = isinstance(value, tuple | list) or np.ndim(value) > 0
-        if not is_list or len(value) != len(space.spaces):
-            raise BadValue(row, path, f"is {show(value)}, not a tuple of {len(space.spaces)}")
-        return value
-    if not isinstance(value, Mapping):
-        raise BadValue(row, path, f"is {show(value)}, not a dict with keys {list(space.spaces)}")
-    if value.keys() != space.spaces.keys():
-        missing = [f"lacks the key {key!r}" for key in space.spaces if key not in value]
-        extra = [f"has a key {key!r} that its space lacks" for key in value.keys() - space.spaces]
-        raise BadValue(row, path, " and ".join(missing[:1] + extra[:1]))
-    return [value[key] for key in space.spaces]
 
 
 def encode_ragged(space: Any, value: Any, row: int, path: str) -> Any:

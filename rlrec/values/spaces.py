@@ -1,6 +1,6 @@
-"""Gymnasium's spaces as JSON, and as trees of leaves."""
+"""Gymnasium's spaces as trees, and as JSON."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,11 @@ from gymnasium import spaces
 
 from rlrec.base.keys import escape
 from rlrec.base.plain import from_plain, to_plain
+from rlrec.base.tree import KeyPath, Tree
+from rlrec.base.types import Json, JsonObject
 from rlrec.values.columns import ACTIONS, FINAL_OBSERVATIONS, OBSERVATIONS
-from rlrec.values.types import Space
+from rlrec.values.numbers import BadValue, show
+from rlrec.values.types import Space, Value
 
 ARRAY_SPACES: tuple[type[Any], ...] = (
     spaces.Box,
@@ -27,7 +30,7 @@ class CustomSpace(Space):
         super().__init__()
         self.name = name
 
-    def contains(self, x: Any) -> bool:
+    def contains(self, x: object) -> bool:
         return True
 
     def __eq__(self, other: object) -> bool:
@@ -38,11 +41,14 @@ class CustomSpace(Space):
 
 
 class AgentDict(spaces.Dict):
-    """A space for each agent. In a value, an agent that is absent has None."""
+    """A Dict with a space for each agent. In its values, an absent agent has None."""
 
 
 def members(space: Space) -> dict[Any, tuple[str, Space]] | None:
-    """By key or index, each member's name in a path and its space. None for a leaf."""
+    """Returns the name in a column path and the space of each member of a Dict or Tuple.
+
+    The result is keyed by the members' keys or indices. It is None for any other space.
+    """
     if isinstance(space, spaces.Dict):
         return {key: (escape(key), member) for key, member in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
@@ -50,8 +56,49 @@ def members(space: Space) -> dict[Any, tuple[str, Space]] | None:
     return None
 
 
-def map_space(function: Callable[[str, Any], Any], space: Space, root: str) -> Any:
-    """Dicts and tuples shaped like `space`, with `function(path, leaf space)` for each leaf."""
+def with_members(space: Space, new: Mapping[Any, Space]) -> Space:
+    """Returns a Dict or a Tuple, whichever `space` is, of the `new` members."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(list(new.items()))  # given a dict, Gymnasium would sort the keys
+    return spaces.Tuple(new.values())
+
+
+def replace_space(space: Space, path: KeyPath, new: Space) -> Space:
+    """Returns a copy of `space` with `new` in place of its part at `path`."""
+    if not path:
+        return new
+    inside = {key: member for key, (_, member) in (members(space) or {}).items()}
+    inside[path[0]] = replace_space(inside[path[0]], path[1:], new)
+    return with_members(space, inside)
+
+
+def split_members(space: Any, value: Value, row: int, path: str) -> Sequence[Value]:
+    """Returns the members of a Dict's or Tuple's value in the space's order, or raises BadValue."""
+    if isinstance(space, spaces.Tuple):
+        is_list = isinstance(value, tuple | list) or np.ndim(value) > 0
+        if not is_list or len(value) != len(space.spaces):
+            raise BadValue(row, path, f"is {show(value)}, not a tuple of {len(space.spaces)}")
+        return list(value)
+    if not isinstance(value, Mapping):
+        raise BadValue(row, path, f"is {show(value)}, not a dict with keys {list(space.spaces)}")
+    if value.keys() != space.spaces.keys():
+        missing = [f"lacks the key {key!r}" for key in space.spaces if key not in value]
+        extra = [f"has a key {key!r} that its space lacks" for key in value.keys() - space.spaces]
+        raise BadValue(row, path, " and ".join(missing[:1] + extra[:1]))
+    return [value[key] for key in space.spaces]
+
+
+def leaves_by_keys(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space]]:
+    """Yields each leaf of a nested space with its key path, which starts with `path`."""
+    if (inside := members(space)) is None:
+        yield path, space
+    else:
+        for key, (_, member) in inside.items():
+            yield from leaves_by_keys(member, (*path, key))
+
+
+def map_space(function: Callable[[str, Any], Any], space: Space, root: str) -> Tree:
+    """Returns a tree shaped like `space`, with `function(column path, leaf space)` as leaves."""
     inside = members(space)
     if inside is None:
         return function(root, space)
@@ -62,14 +109,14 @@ def map_space(function: Callable[[str, Any], Any], space: Space, root: str) -> A
 
 
 def leaves(space: Space, root: str) -> dict[str, Any]:
-    """The space of each column, by path."""
+    """Returns each leaf of a nested space by its column path, which starts with `root`."""
     found: dict[str, Any] = {}
     map_space(found.__setitem__, space, root)
     return found
 
 
 def space_leaves(observation_space: Space, action_space: Space) -> dict[str, Any]:
-    """The space of every column that has one."""
+    """Returns the space of each column of observations, final observations and actions."""
     return (
         leaves(observation_space, OBSERVATIONS)
         | leaves(observation_space, FINAL_OBSERVATIONS)
@@ -77,15 +124,16 @@ def space_leaves(observation_space: Space, action_space: Space) -> dict[str, Any
     )
 
 
-def widest_box(shape: tuple[int, ...], dtype: Any) -> spaces.Box:
+def widest_box(shape: tuple[int, ...], dtype: np.dtype) -> spaces.Box:
+    """Returns the Box that holds every value of this shape and dtype."""
     if dtype.kind in "iu":
         return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
     low, high = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
     return spaces.Box(low, high, shape, dtype)
 
 
-def space_to_json(space: Any) -> dict[str, Any]:
-    fields: dict[str, Any]
+def space_to_json(space: Any) -> JsonObject:
+    fields: JsonObject
     if isinstance(space, spaces.Box):
         fields = {"shape": list(space.shape), "dtype": space.dtype.name}
         return {"type": "Box", **fields, "low": _bound(space.low), "high": _bound(space.high)}
@@ -117,8 +165,8 @@ def space_to_json(space: Any) -> dict[str, Any]:
     return {"type": "Custom", "name": name}
 
 
-def _bound(bound: np.ndarray) -> Any:
-    """One number if all are equal, as for images. Infinities are text, since JSON has none."""
+def _bound(bound: np.ndarray) -> Json:
+    """Returns a Box's bound as JSON: one number if all are equal, and infinities as text."""
     flat = bound.ravel()
     uniform = flat.size and (flat == flat[0]).all()
     numbers = (flat[:1] if uniform else flat).tolist()
@@ -126,7 +174,7 @@ def _bound(bound: np.ndarray) -> Any:
     return numbers[0] if uniform else numbers
 
 
-def space_from_json(json: dict[str, Any]) -> Space:
+def space_from_json(json: JsonObject) -> Space:
     match json["type"]:
         case "Box":
             shape, dtype = tuple(json["shape"]), json["dtype"]

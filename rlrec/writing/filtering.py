@@ -12,7 +12,7 @@ from rlrec.base.generators import global_states, globals_restored
 from rlrec.base.keys import escape, unescape
 from rlrec.base.tree import flatten
 from rlrec.filters.chain import EpisodeFilters, FilterChain, Stretches
-from rlrec.filters.rows import batch_of
+from rlrec.values.batches import batch_of
 from rlrec.values.columns import (
     ACTIONS,
     AGENTS,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, suggest
-from rlrec.base.tree import is_under
+from rlrec.base.tree import KeyPath, is_under, part_at
 from rlrec.base.types import Progress
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents, unwritten
@@ -14,7 +14,6 @@ from rlrec.datasets.manifest import Source, stored_spaces
 from rlrec.datasets.view import View
 from rlrec.filters.agents import path_of_agents
 from rlrec.filters.chain import FilterChain
-from rlrec.filters.parts import Path, part_at, replace_space
 from rlrec.values import columns
 from rlrec.values.columns import (
     ACTIONS,
@@ -34,7 +33,7 @@ from rlrec.values.columns import (
     rows_of,
 )
 from rlrec.values.schema import join_blocks, presence
-from rlrec.values.spaces import members
+from rlrec.values.spaces import members, replace_space
 from rlrec.writing.derive import EpisodeBlocks, pieces_of, through_sink
 
 _RESULTS = (REWARDS, TERMINATEDS, TRUNCATEDS)
@@ -99,7 +98,7 @@ def _of_agent(source: Source, agent: str) -> Source:
 class _Lives:
     """The stretches of steps in which one agent acted, each of which becomes an episode."""
 
-    def __init__(self, whole: View, name: str, names: list[str], parents: Path) -> None:
+    def __init__(self, whole: View, name: str, names: list[str], parents: KeyPath) -> None:
         self._paths = _own_paths(list(whole.schema), name, names, parents)
         starts, stops, self._terminated, self._truncated = _stretches(whole, name)
         episodes = whole.episodes_at(starts)
@@ -167,7 +166,7 @@ def _tidied(block: Block) -> Block:
     }
 
 
-def _own_paths(paths: list[str], name: str, names: list[str], parents: Path) -> dict[str, str]:
+def _own_paths(paths: list[str], name: str, names: list[str], parents: KeyPath) -> dict[str, str]:
     """The columns that concern the agent `name`, each with its path in a dataset of one agent.
 
     `parents` are the keys that lead to the agents in an observation.

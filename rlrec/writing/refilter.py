@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from rlrec.base.tree import KeyPath, part_at
 from rlrec.base.types import Progress
 from rlrec.datasets.contents import Contents, unwritten
 from rlrec.datasets.dimensions import measure
 from rlrec.datasets.manifest import Source, stored_spaces
 from rlrec.datasets.provenance import transformed
-from rlrec.filters import parts
 from rlrec.filters.agents import agents_filtered_by, path_of_agents
 from rlrec.filters.chain import FilterChain, naming_the_filter
-from rlrec.filters.normalize import Normalize, spec_with
+from rlrec.filters.numeric import Normalize, spec_with
 from rlrec.filters.specs import Parsed, is_users, parse_filter
 from rlrec.values.columns import INFOS, OBSERVATIONS, REWARDS
 from rlrec.values.spaces import map_space
@@ -41,17 +41,17 @@ def _normalizing(
     """A filter for each leaf that `normalize` chooses, with that leaf's statistics."""
     view, space = contents.view, contents.observation_space
     tree = map_space(lambda path, _: path, space, OBSERVATIONS)
-    roots: dict[str | None, parts.Path] = {link.agent: ()}
+    roots: dict[str | None, KeyPath] = {link.agent: ()}
     if contents.agents:
         with naming_the_filter(link.spec):
             agents = agents_filtered_by(link, space, contents.action_space)
         parents = path_of_agents(space, contents.action_space)
         roots = {str(agent): (*parents, agent) for agent in agents} or roots
-    chosen: dict[str, tuple[parts.Path, str | None]] = {}
+    chosen: dict[str, tuple[KeyPath, str | None]] = {}
     for agent, root in roots.items():
         with naming_the_filter(link.spec, agent if root else None):
-            leaves = normalize.choose(parts.part_at(space, root))
-        chosen |= {parts.part_at(tree, root + leaf): (leaf, agent) for leaf in leaves}
+            leaves = normalize.choose(part_at(space, root))
+        chosen |= {part_at(tree, root + leaf): (leaf, agent) for leaf in leaves}
     measured = measure(view.with_schema({p: view.schema[p] for p in [*chosen, REWARDS]}), progress)
     specs = []
     for path, (leaf, agent) in chosen.items():

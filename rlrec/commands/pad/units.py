@@ -7,9 +7,7 @@ import numpy as np
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import transformed, transformer_of
 from rlrec.filters.batch_filter import BatchFilter
-from rlrec.filters.cast import Cast
-from rlrec.filters.normalize import Normalize
-from rlrec.filters.rewards import ScaleRewards
+from rlrec.filters.numeric import Cast, Normalize, ScaleRewards
 from rlrec.filters.specs import is_users, parse_filter
 from rlrec.values.columns import OBSERVATIONS, REWARDS, VALUES
 

@@ -11,7 +11,7 @@ import numpy as np
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.keys import unescape
 from rlrec.base.wording import listed
-from rlrec.filters.actions import ScaleActions
+from rlrec.filters.numeric import ScaleActions
 from rlrec.formats.exchange import DEPTH, PIXELS, STATE, TYPES
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import NEXT_INFOS, Aligned, final_of_added, own_path

@@ -15,8 +15,8 @@ from gymnasium import spaces
 from rlrec.base.tree import map_leaves
 from rlrec.datasets.contents import Contents
 from rlrec.filters.chain import FilterChain
-from rlrec.filters.rows import row_of
 from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Turn
+from rlrec.values.batches import row_of
 from rlrec.values.columns import ACTIONS, Block, Schema, paths_under
 from rlrec.values.packing import unpack_batch
 from rlrec.values.spaces import leaves

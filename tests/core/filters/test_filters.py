@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.tree import flatten, map_leaves
 from rlrec.filters.chain import FilterChain, runs_user_code
-from rlrec.filters.rows import batch_of, row_of
+from rlrec.values.batches import batch_of, row_of
 
 ACTIONS = Box(np.float32([-2, 0.1]), np.float32([3, 0.7]))
 VECTOR = Box(-5, 5, (3,), np.float32)

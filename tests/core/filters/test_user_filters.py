@@ -4,14 +4,14 @@ from gymnasium.spaces import Box, Dict, Discrete, Text
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.filters.chain import FilterChain
-from rlrec.filters.rows import batch_of
+from rlrec.values.batches import batch_of
 
 SPACE = Box(-9, 9, (2,), np.float32)
 ROWS = np.float32([[1, 2], [2, 4], [4, 8]])
 SOURCE = """
 import numpy as np
 from gymnasium.spaces import Discrete
-from rlrec.filters.filter import Filter
+from rlrec.filters.user import Filter
 
 def double_in_place(observation, factor=2):
     observation *= factor

@@ -1,25 +1,21 @@
 """The filter that stores an observation as one vector, as `gymnasium.spaces.flatten` would."""
 
+import copy
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 
 from rlrec.base.errors import RlrecError, UsageError
-from rlrec.filters.batch_filter import BatchFilter
-from rlrec.filters.parts import (
-    ARRAY_SPACES,
-    check_size,
-    find_path,
-    leaves,
-    map_part,
-    name_path,
-    part_at,
-    replace_space,
-)
-from rlrec.filters.rows import narrowed
+from rlrec.base.tree import KeyPath, map_part, name_path, part_at
+from rlrec.filters.batch_filter import BatchFilter, LeafFilter, check_size, find_path
+from rlrec.values.numbers import narrowed_if_exact
+from rlrec.values.spaces import ARRAY_SPACES, leaves_by_keys, replace_space
 from rlrec.values.types import Space
+
+MAX_STACK = 256
 
 
 class Flatten(BatchFilter):
@@ -31,7 +27,7 @@ class Flatten(BatchFilter):
     def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
         self.root = find_path(observation_space, self.key)
         part = part_at(observation_space, self.root)
-        self.leaves = dict(leaves(part))
+        self.leaves = dict(leaves_by_keys(part))
         for path, leaf in self.leaves.items():
             if not isinstance(leaf, (*ARRAY_SPACES, spaces.Text)):
                 name = name_path(self.root + path)
@@ -50,7 +46,7 @@ class Flatten(BatchFilter):
         dtype = np.result_type(self.dtype, *columns)
         for each in columns:
             is_large = each.dtype.kind in "iu" and each.dtype.itemsize == 8
-            if is_large and narrowed(each, dtype).dtype != dtype:
+            if is_large and narrowed_if_exact(each, dtype).dtype != dtype:
                 raise RlrecError(
                     f"{dtype} cannot hold the observation's large integers exactly. "
                     "Drop them, or allow the loss with cast:float64 before it."
@@ -85,3 +81,36 @@ def _one_hot(space: Space, rows: np.ndarray, starts: np.ndarray, counts: np.ndar
     places = rows.astype(np.int64) - starts + (np.cumsum(counts) - counts)
     np.put_along_axis(hot, places, 1, axis=1)
     return hot
+
+
+class Stack(LeafFilter):
+    needs = "an array"
+    stateful = True
+
+    def __init__(self, count: int, *, key: str | None = None) -> None:
+        super().__init__(key)
+        if not 1 <= count <= MAX_STACK:
+            raise UsageError(f"The count must be from 1 to {MAX_STACK}.")
+        self.count = count
+        self.earlier: dict[KeyPath, np.ndarray] = {}
+
+    def start(self) -> Self:
+        fresh = copy.copy(self)
+        fresh.earlier = {}
+        return fresh
+
+    def accepts(self, space: Space) -> bool:
+        return isinstance(space, ARRAY_SPACES)
+
+    def map_space(self, space: Any) -> Space:
+        check_size((self.count, *space.shape))
+        return batch_space(space, self.count)
+
+    def map_leaf(self, path: KeyPath, leaf: np.ndarray) -> np.ndarray:
+        if not len(leaf):
+            return np.empty((0, self.count, *leaf.shape[1:]), leaf.dtype)
+        if path not in self.earlier:
+            self.earlier[path] = np.repeat(leaf[:1], self.count - 1, axis=0)
+        rows = np.concatenate([self.earlier[path], leaf])
+        self.earlier[path] = rows[len(leaf) :].copy()
+        return rows[np.arange(len(leaf))[:, None] + np.arange(self.count)]
