@@ -1,9 +1,9 @@
 """Telling the files that rlrec wrote in a folder from those that it must not delete."""
 
 import json
-import os
 import re
 from pathlib import Path, PurePosixPath
+from typing import cast
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.wording import listed
@@ -11,23 +11,23 @@ from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, mask_name
 from rlrec.stores.place import LocalPlace, Place
 
 FILE_LIST = ".rlrec"
-"""In an exported folder: the paths of the files that the export wrote, as JSON."""
+"""The file in an exported folder that lists, as JSON, the files that the export wrote."""
 _ZARR_FILE = re.compile(r"(?:(.*)/)?(?:zarr\.json|c(?:/\d+)+)", re.DOTALL)
-_EXPORTED_SUFFIXES = (".npz", ".json", ".hdf5", ".memmap")
 _LEFT_BY_FILE_BROWSERS = (".DS_Store", "Thumbs.db")
 
 
 def list_files(folder: Place) -> None:
+    """Writes `FILE_LIST`, which marks all files now in the folder as rlrec's."""
     Path(folder.path, FILE_LIST).write_text(json.dumps(_files_in(folder)))
 
 
 def is_own_zarr(folder: Place) -> bool:
-    """Whether it is a dataset or a padded batch, whose manifest tells its files."""
+    """Returns whether a folder is rlrec's own Zarr, whose manifest tells which files it has."""
     return _zarr_manifest(folder) is not None
 
 
 def check_replaceable(folder: Place, name: Place) -> None:
-    """Raise unless rlrec wrote all that lies in `folder`."""
+    """Raises unless rlrec wrote every file in `folder`. The message calls it `name`."""
     if (folder / FILE_LIST).exists():
         added = _added_to_export(folder)
     elif (manifest := _zarr_manifest(folder)) is not None:
@@ -45,17 +45,13 @@ def check_replaceable(folder: Place, name: Place) -> None:
 
 
 def _added_to_export(folder: Place) -> list[str]:
-    file_list = Path(folder.path, FILE_LIST)
     try:
-        written = set(json.loads(file_list.read_bytes()))
-    except (ValueError, TypeError):  # the first release left it empty, and wrote it last
-        changed_at = file_list.stat().st_ctime_ns
-        return [
-            file
-            for file in _files_in(folder)
-            if not file.endswith(_EXPORTED_SUFFIXES)
-            or os.lstat(f"{folder}/{file}").st_ctime_ns > changed_at
-        ]
+        written = set(json.loads(Path(folder.path, FILE_LIST).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise RlrecError(
+            f"{folder} has no readable list of the files that rlrec wrote there, so it is left "
+            "alone. Delete it yourself, or choose another output."
+        ) from error
     return [file for file in _files_in(folder) if file not in written]
 
 
@@ -67,6 +63,7 @@ def _files_in(folder: Place) -> list[str]:
 
 
 def _added_to_zarr(folder: Place, manifest: str) -> list[str]:
+    """Returns the files in a Zarr folder that belong to no array of its manifest."""
     try:
         names = [entry.get("name", path) for path, entry in json.loads(manifest)["columns"].items()]
     except (ValueError, KeyError, TypeError, AttributeError):  # a damaged dataset can be replaced
@@ -80,6 +77,6 @@ def _added_to_zarr(folder: Place, manifest: str) -> list[str]:
 def _zarr_manifest(folder: Place) -> str | None:
     try:
         attributes = json.loads((folder / "zarr.json").read())["attributes"]
-        return attributes.get(ATTRIBUTE, attributes.get(PADDED_ATTRIBUTE))
+        return cast(str | None, attributes.get(ATTRIBUTE, attributes.get(PADDED_ATTRIBUTE)))
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None

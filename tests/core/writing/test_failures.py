@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import time
 
 import numpy as np
 import pytest
@@ -60,14 +59,10 @@ def test_each_other_writer_fails_with_one_message(inputs, tmp_path, command, giv
     assert_fails_cleanly([command, inputs / given, "-o"], tmp_path / "out" / f"x{suffix}", 50_000)
 
 
-@pytest.mark.parametrize("first_release", [False, True])
 @pytest.mark.parametrize("added", ["notes.txt", "episode_0000000099-5.npz", "runs/log"])
-def test_overwrite_leaves_an_export_that_the_user_added_to(inputs, tmp_path, added, first_release):
+def test_overwrite_leaves_an_export_that_the_user_added_to(inputs, tmp_path, added):
     few, out = rlrec.open(inputs / "short.h5")[:3], tmp_path / "replay"
     rlrec.export(few, out, format="dreamer")
-    if first_release:
-        (out / ".rlrec").write_bytes(b"")
-    time.sleep(0.02)  # a tick of the file system's clock
     (out / added).parent.mkdir(exist_ok=True)
     (out / added).write_text("mine")
     with pytest.raises(rlrec.RlrecError, match=f"did not write, so it is left alone: {added}"):
@@ -75,6 +70,15 @@ def test_overwrite_leaves_an_export_that_the_user_added_to(inputs, tmp_path, add
     assert (out / added).read_text() == "mine"
     (out / added).rename(out / ".DS_Store")
     assert rlrec.export(few[:1], out, format="dreamer", overwrite=True)["episodes"] == 1
+
+
+def test_overwrite_leaves_an_export_that_does_not_list_its_files(inputs, tmp_path):
+    few, out = rlrec.open(inputs / "short.h5")[:3], tmp_path / "replay"
+    rlrec.export(few, out, format="dreamer")
+    (out / ".rlrec").write_bytes(b"")
+    with pytest.raises(rlrec.RlrecError, match="no readable list .* Delete it yourself"):
+        rlrec.export(few[:1], out, format="dreamer", overwrite=True)
+    assert len(list(out.glob("*.npz"))) == 3
 
 
 def test_a_file_added_to_a_zarr_dataset_during_its_replacement_is_kept(tmp_path):
