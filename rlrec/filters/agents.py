@@ -19,7 +19,7 @@ _BESIDE_FRAMES = "state"
 
 
 def path_of_agents(observation_space: Space, action_space: Space) -> KeyPath:
-    """Where in the observation the dict lies that has a member for each agent."""
+    """Returns the key path of the dict in the observation that has a member for each agent."""
     agents, inside = set(members(action_space) or ()), members(observation_space) or {}
     if inside.keys() == agents:
         return ()
@@ -31,8 +31,10 @@ def path_of_agents(observation_space: Space, action_space: Space) -> KeyPath:
     )
 
 
-def spaces_by_agent(observation_space: Space, action_space: Space) -> dict[Any, tuple[Any, Any]]:
-    """Each agent's observation space and action space."""
+def spaces_by_agent(
+    observation_space: Space, action_space: Space
+) -> dict[Any, tuple[Space, Space]]:
+    """Returns each agent's observation space and action space."""
     observed = part_at(observation_space, path_of_agents(observation_space, action_space))
     return {
         agent: (observed[agent], own) for agent, (_, own) in (members(action_space) or {}).items()
@@ -40,7 +42,7 @@ def spaces_by_agent(observation_space: Space, action_space: Space) -> dict[Any, 
 
 
 def frame_spaces(observation_space: Space, action_space: Space) -> dict[Any, Space]:
-    """The spaces of the frames that `--pixels` puts beside the agents' observations, by key."""
+    """Returns by key the spaces of the frames that `--pixels` puts beside the agents."""
     if not path_of_agents(observation_space, action_space):
         return {}
     inside = members(observation_space) or {}
@@ -48,7 +50,7 @@ def frame_spaces(observation_space: Space, action_space: Space) -> dict[Any, Spa
 
 
 def is_for_frames(link: Parsed, frames: dict[Any, Space]) -> bool:
-    """Whether a filter maps the rendered frames, and so none of the agents' observations."""
+    """Returns whether a filter applies to the rendered frames, and so to none of the agents."""
     if not frames or link.agent is not None or not isinstance(link.filter, LeafFilter | Flatten):
         return False
     if link.filter.key is None:
@@ -57,7 +59,7 @@ def is_for_frames(link: Parsed, frames: dict[Any, Space]) -> bool:
 
 
 def agents_filtered_by(link: Parsed, observation_space: Space, action_space: Space) -> list[Any]:
-    """The agents whose observations, actions or rewards a filter maps."""
+    """Returns the agents whose observations, actions or rewards a filter maps."""
     agents = list(members(action_space) or ())
     if link.agent is None:
         is_shared = is_for_frames(link, frame_spaces(observation_space, action_space))

@@ -80,29 +80,35 @@ def check_size(shape: tuple[int, ...]) -> None:
 
 
 class LeafFilter(BatchFilter):
+    """A filter that maps some of the arrays in an observation, each on its own."""
+
     changes = frozenset({"observations"})
     needs: str
-    """What the filter works on, for the message when an observation has none."""
+    """A description of what the filter works on, for the error when an observation has none."""
 
     def __init__(self, key: str | None = None) -> None:
         self.key = key
         self.chosen: dict[KeyPath, Any] = {}
 
     def accepts(self, space: Any) -> bool:
+        """Returns whether the filter can map a leaf of this space."""
         raise NotImplementedError
 
     def map_space(self, space: Any) -> Space:
+        """Returns the space that a leaf has after the filter."""
         raise NotImplementedError
 
     def map_leaf(self, path: KeyPath, leaf: np.ndarray) -> np.ndarray:
+        """Returns the filtered rows of the leaf at `path`."""
         raise NotImplementedError
 
     def candidates(self, space: Space) -> dict[KeyPath, Space]:
+        """Returns the leaves that the filter's `key` covers, by key path."""
         root = find_path(space, self.key)
         return dict(leaves_by_keys(part_at(space, root), root))
 
     def choose(self, space: Space) -> dict[KeyPath, Any]:
-        """The leaves that it maps, of which there must be some."""
+        """Returns the leaves that the filter will map, by key path. It raises if there are none."""
         chosen = {path: leaf for path, leaf in self.candidates(space).items() if self.accepts(leaf)}
         if not chosen:
             where = f" at {self.key}" if self.key else ""
@@ -117,7 +123,7 @@ class LeafFilter(BatchFilter):
             observation_space = replace_space(observation_space, path, self.map_space(leaf))
         return observation_space, action_space
 
-    def observations(self, batch: Any) -> Any:
+    def observations(self, batch: Batch) -> Any:
         for path in self.chosen:
             batch = map_part(batch, path, functools.partial(self.map_leaf, path))
         return batch

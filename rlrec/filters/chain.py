@@ -1,8 +1,6 @@
 """Filters applied in order, to spaces and to batches of values.
 
-A batch is nested like its space, with time as the first axis of each array. Leaves that are no
-arrays of one shape, such as text, are one-dimensional arrays of objects. A batch that is passed in
-is never changed, but the one that comes back may share its arrays.
+A batch that is passed in is never changed, but the one that comes back may share its arrays.
 
 With several agents, each has a chain of its own, and so have the frames that are rendered beside
 them. Batches then go to those chains, since each agent is present in other rows.
@@ -13,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
-from gymnasium.spaces import Dict, Discrete, Space
+from gymnasium.spaces import Dict, Discrete
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.loading import name_of
@@ -30,16 +28,19 @@ from rlrec.filters.specs import Parsed, is_users, parse_filter
 from rlrec.values.agents import AgentResult, TeamReward
 from rlrec.values.batches import batch_of, row_of
 from rlrec.values.spaces import AgentDict, replace_space, with_members
+from rlrec.values.types import Batch, Space, Value
 
 MAX_FILTERS = 64
 
 
 def runs_user_code(specs: Sequence[str]) -> bool:
-    """Whether building a chain of `specs` would import code that they name."""
+    """Returns whether building a chain of `specs` would import code that they name."""
     return any(map(is_users, specs))
 
 
 class FilterChain:
+    """Filters that are bound to an observation space and an action space."""
+
     def __init__(
         self,
         specs: Sequence[str],
@@ -47,20 +48,20 @@ class FilterChain:
         action_space: Space,
         agent: str | None = None,
     ) -> None:
-        """`agent` names the one of several agents that the spaces belong to."""
+        """Parses and binds the filters. `agent` is set for the chain of one of several agents."""
         if isinstance(specs, str):
             raise UsageError(f"Give the filters as a list, as in [{specs!r}].")
         if len(specs) > MAX_FILTERS:
             raise UsageError(f"There are {len(specs)} filters, and the limit is {MAX_FILTERS}.")
         self.given_spaces = observation_space, action_space
-        """Before the filters."""
+        """The observation space and the action space before the filters."""
         self.agent = agent
         self.observation_space, self.action_space = self.given_spaces
         self.links: list[Parsed] = []
         self.agents: dict[Any, FilterChain] = {}
         """The chain of each of several agents, if there are any filters."""
         self.agents_path: KeyPath = ()
-        """Where in the observation the agents lie."""
+        """The key path in the observation of the dict that has a member for each agent."""
         self.frames: FilterChain | None = None
         """The chain of the frames that are rendered beside the observations of several agents."""
         if specs and isinstance(action_space, AgentDict) and agent is None:
@@ -70,17 +71,17 @@ class FilterChain:
         filters = [link.filter for link in self.links]
 
         self.settings = [link.spec for link in self.links]
-        """Specs that build this chain again."""
+        """The specs from which this chain can be built again."""
         self.hashes = [link.source_hash for link in self.links if link.source_hash]
-        """Those of the files that hold the user's filters."""
+        """The hashes of the files that hold the user's own filters."""
         self.stateful = any(each.stateful for each in filters)
-        """If not, rows of many episodes may share a batch."""
+        """Whether a filter keeps state, so that rows of several episodes cannot share a batch."""
         self.changes: frozenset[str] = frozenset().union(*(each.changes for each in filters))
         """Which of "observations", "actions", "rewards" and "infos" the chain touches."""
         bound = [link.filter for each in self.agents.values() or [self] for link in each.links]
         self.actions_restore_exactly = all(each.restores_exactly for each in bound)
         self.log_prob_shift = sum((each.log_prob_shift for each in bound), 0.0)
-        """Added to the log-density of one agent's action, this gives that of the stored action."""
+        """The log-density of one agent's stored action, less that of the action as it was taken."""
 
     def _bind(self, specs: Sequence[str]) -> None:
         for spec in specs:
@@ -93,7 +94,7 @@ class FilterChain:
             self.links.append(link)
 
     def _bind_to_agents(self, specs: Sequence[str]) -> None:
-        """Deals the filters out to the agents and the frames. This chain applies those of infos."""
+        """Builds a chain for each agent and for the frames. Filters of infos stay in this one."""
         given = self.given_spaces
         spaces, frames = spaces_by_agent(*given), frame_spaces(*given)
         own: dict[Any, list[str]] = {agent: [] for agent in spaces}
@@ -119,24 +120,24 @@ class FilterChain:
     def changing(self, what: str) -> list[Parsed]:
         return [link for link in self.links if what in link.filter.changes]
 
-    def keeps_info(self, keys: tuple[Any, ...]) -> bool:
+    def keeps_info(self, keys: KeyPath) -> bool:
         for link in self.changing("infos"):
             with naming_the_filter(link.spec):
                 if not link.filter.keeps_info(keys):
                     return False
         return True
 
-    def restore_action(self, stored_action: Any) -> Any:
-        """One stored action as the environment takes it, without the state of an episode."""
+    def restore_action(self, stored_action: Value) -> Value:
+        """Returns a stored action as the environment takes it, as if it began an episode."""
         return self.start().restore_action(stored_action)
 
     def start(self) -> "EpisodeFilters":
-        """The filters with the state of a new episode."""
+        """Returns the filters with the state of a new episode."""
         return EpisodeFilters(self)
 
 
 class EpisodeFilters:
-    """Maps an episode's rows in order. Where the batches are cut makes no difference."""
+    """A chain with the state of one episode. It maps the rows in order, in batches of any size."""
 
     def __init__(self, chain: FilterChain) -> None:
         self._chain = chain
@@ -144,8 +145,8 @@ class EpisodeFilters:
         self.agents = {agent: AgentFilters(own) for agent, own in chain.agents.items()}
         self.frames = chain.frames.start() if chain.frames else None
 
-    def observation(self, observation: Any) -> Any:
-        """The episode's next observation as it is stored."""
+    def observation(self, observation: Value) -> Value:
+        """Returns the episode's next observation as it is stored."""
         chain = self._chain
         if not self.agents:
             if "observations" not in chain.changes:
@@ -162,23 +163,23 @@ class EpisodeFilters:
         )
 
     def reward(self, reward: Any) -> Any:
-        """The episode's next reward as it is stored. It comes before its step's observation."""
+        """Returns the episode's next reward, filtered. Call it before `observation` in a step."""
         if self.agents:
             results = {a: own.result(reward.results.get(a)) for a, own in self.agents.items()}
             return TeamReward.of({agent: each for agent, each in results.items() if each})
         return self.rewards(np.array([reward]))[0] if "rewards" in self._chain.changes else reward
 
-    def observations(self, batch: Any) -> Any:
+    def observations(self, batch: Batch) -> Batch:
         return self._map("observations", batch)
 
-    def actions(self, batch: Any) -> Any:
+    def actions(self, batch: Batch) -> Batch:
         return self._map("actions", batch)
 
     def rewards(self, rewards: np.ndarray) -> np.ndarray:
-        return self._map("rewards", np.asarray(rewards, np.float64))
+        return np.asarray(self._map("rewards", np.asarray(rewards, np.float64)))
 
-    def restore_action(self, stored_action: Any) -> Any:
-        """The episode's next stored action as the environment takes it."""
+    def restore_action(self, stored_action: Value) -> Value:
+        """Returns the episode's next stored action as the environment takes it."""
         if "actions" not in self._chain.changes:
             return stored_action
         if self.agents:
@@ -186,15 +187,16 @@ class EpisodeFilters:
         batch = self.restore_actions(batch_of(self._chain.action_space, [stored_action]))
         return row_of(self._chain.given_spaces[1], batch, 0)
 
-    def restore_actions(self, batch: Any) -> Any:
-        """The next stored actions of one agent's episode, as the environment takes them."""
+    def restore_actions(self, batch: Batch) -> Batch:
+        """Returns the next stored actions of one agent's episode as the environment takes them."""
         for spec, each in reversed(self._filters("actions")):
             with naming_the_filter(spec, self._chain.agent):
                 batch = each.restore_actions(batch)
         return batch
 
     def _filters(self, what: str) -> list[tuple[str, BatchFilter]]:
-        # A state for each stream, or results would depend on how their batches interleave.
+        # Observations, actions and rewards each get their own state, or the results would depend on
+        # the order in which their batches come.
         if what not in self._started:
             self._started[what] = []
             for link in self._chain.changing(what):
@@ -202,7 +204,7 @@ class EpisodeFilters:
                     self._started[what].append((link.spec, link.filter.start()))
         return self._started[what]
 
-    def _map(self, what: str, batch: Any) -> Any:
+    def _map(self, what: str, batch: Batch) -> Batch:
         for spec, each in self._filters(what):
             with naming_the_filter(spec, self._chain.agent):
                 batch = getattr(each, what)(batch)
@@ -210,7 +212,7 @@ class EpisodeFilters:
 
 
 Stretches = list[tuple[slice, EpisodeFilters]]
-"""Consecutive rows, each with the filters whose state they pass through."""
+"""Slices of consecutive rows, each with the filters that its rows pass through."""
 
 
 class AgentFilters:
@@ -224,10 +226,10 @@ class AgentFilters:
         self._has_ended = self._was_observed = False
 
     def lives(self, observed: np.ndarray, has_result: np.ndarray, ended: np.ndarray) -> Stretches:
-        """Splits the next steps for their observations and rewards. Each argument flags steps.
+        """Splits the next steps where the filters of observations and rewards start afresh.
 
-        The filters start afresh after a step that the agent was absent from, and after one in
-        which it came back from its end.
+        That is after a step from which the agent was absent, and after one in which it came back
+        from its end. Each argument has a flag for each step.
         """
         came_back = np.append(self._has_ended, ended[:-1]) & ~ended
         self._has_ended = bool(ended[-1])
@@ -235,7 +237,7 @@ class AgentFilters:
         return stretches
 
     def turns(self, acted: np.ndarray) -> Stretches:
-        """Splits the next steps for their actions, whose filters start afresh after a gap."""
+        """Splits the next steps where the filters of actions start afresh, which is after a gap."""
         stretches, self._of_actions = self._split(~acted, self._of_actions)
         return stretches
 
@@ -247,27 +249,28 @@ class AgentFilters:
         filters = [first, *(self._chain.start() for _ in stops)]
         return list(zip(map(slice, [0, *stops], [*stops, len(is_last)]), filters)), filters[-1]
 
-    def observation(self, observation: Any) -> Any:
-        """The agent's next observation as it is stored, where None stands for its absence."""
+    def observation(self, observation: Value) -> Value:
+        """Returns the agent's next observation, filtered. None stands for its absence."""
         self._was_observed = observation is not None
         return self.of_life.observation(observation) if self._was_observed else None
 
     def result(self, result: AgentResult | None) -> AgentResult | None:
-        """The agent's next reward and end flags as they are stored, or None if it has none."""
+        """Returns the agent's next reward and end flags, filtered, or None if it has none."""
         if result:
             result = result._replace(reward=float(self.of_life.reward(result.reward)))
         ended = bool(result and (result.terminated or result.truncated))
-        self.lives(*np.array([[self._was_observed], [bool(result)], [ended]]))
+        self.lives(np.array([self._was_observed]), np.array([bool(result)]), np.array([ended]))
         return result
 
-    def restore_action(self, stored_action: Any) -> Any:
-        """The agent's next stored action as the environment takes it, or None if it has none."""
+    def restore_action(self, stored_action: Value) -> Value:
+        """Returns the agent's next stored action as the environment takes it, or None."""
         filters = self.turns(np.array([stored_action is not None]))[0][1]
         return None if stored_action is None else filters.restore_action(stored_action)
 
 
 @contextlib.contextmanager
 def naming_the_filter(spec: str, agent: str | None = None) -> Iterator[None]:
+    """Raises any error inside it again with the filter's spec, and the agent, in front."""
     try:
         yield
     except Exception as error:

@@ -1,9 +1,7 @@
 """Filters for images: resize, grey, flip and channels first."""
 
-from typing import Any
-
 import numpy as np
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Box
 
 from rlrec.base.errors import UsageError
 from rlrec.base.literals import Size
@@ -12,12 +10,13 @@ from rlrec.filters.batch_filter import LeafFilter, check_size
 from rlrec.filters.resample import resize
 from rlrec.values.numbers import map_by_dtype
 from rlrec.values.spaces import leaves_by_keys
+from rlrec.values.types import Space
 
-# Those of Gymnasium's GrayscaleObservation, so that the filter and the wrapper agree.
+# The weights of Gymnasium's GrayscaleObservation, so that the filter and the wrapper agree.
 _RED, _GREEN, _BLUE = np.array([0.2125, 0.7154, 0.0721])
 _FLIPPED_AXES = {"vertical": (0,), "horizontal": (1,), "both": (0, 1)}
 _SMALLEST_SIDE = 5
-"""An array with a shorter side that is not uint8 holds such things as 4 by 4 poses."""
+"""The shortest side of an image that is not uint8. Smaller arrays are such things as poses."""
 
 
 def _has_channels_last(shape: tuple[int, ...]) -> bool:
@@ -34,12 +33,15 @@ def _looks_like_image(box: Box) -> bool:
 
 
 def _box_like(space: Box, shape: tuple[int, ...]) -> Box:
+    """Returns a Box of this shape, with the dtype and the outermost bounds of `space`."""
     check_size(shape)
     low, high = np.full(shape, space.low.min()), np.full(shape, space.high.max())
     return Box(low, high, dtype=space.dtype.type)
 
 
 class ImageFilter(LeafFilter):
+    """A filter for images. Without a `key`, it maps the arrays that look like images."""
+
     def candidates(self, space: Space) -> dict[KeyPath, Space]:
         boxes = {
             path: leaf
@@ -85,7 +87,7 @@ class Flip(ImageFilter):
         self.direction = direction
 
     def candidates(self, space: Space) -> dict[KeyPath, Space]:
-        """Depth is turned over with the frames, so that their pixels still match."""
+        """Adds the depth maps to the images, so that their pixels still match after the flip."""
         depths = {
             path: leaf
             for path, leaf in leaves_by_keys(space)
@@ -136,7 +138,7 @@ class Grey(ImageFilter):
         grey = np.empty(reds.shape, images.dtype)
         # Row by row, since a whole batch in float64 is eight times as large.
         for row, (red, green, blue) in enumerate(zip(reds, greens, blues)):
-            wide: Any = np.multiply(red, _RED, dtype=np.float64)
+            wide: np.ndarray = np.multiply(red, _RED, dtype=np.float64)
             wide += np.multiply(green, _GREEN, dtype=np.float64)
             wide += np.multiply(blue, _BLUE, dtype=np.float64)
             grey[row] = wide

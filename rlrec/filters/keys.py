@@ -1,12 +1,10 @@
 """Filters that keep or drop keys of the observation or of the infos."""
 
-from typing import Any
-
 from rlrec.base.errors import UsageError
 from rlrec.base.tree import KeyPath, part_at, split_key
 from rlrec.filters.batch_filter import BatchFilter, find_path
 from rlrec.values.spaces import AgentDict, leaves_by_keys, members, with_members
-from rlrec.values.types import Space
+from rlrec.values.types import Batch, Space
 
 
 def _starts_with(path: KeyPath, prefix: KeyPath) -> bool:
@@ -37,7 +35,7 @@ class Keep(_KeyFilter):
             raise UsageError("Nothing of the observation would be left.")
         return self._prune_space(observation_space, ()), action_space
 
-    def observations(self, batch: Any) -> Any:
+    def observations(self, batch: Batch) -> Batch:
         return self._prune(batch, ())
 
     def _prune_space(self, space: Space, path: KeyPath) -> Space:
@@ -50,7 +48,7 @@ class Keep(_KeyFilter):
         }
         return with_members(space, kept)
 
-    def _prune(self, batch: Any, path: KeyPath) -> Any:
+    def _prune(self, batch: Batch, path: KeyPath) -> Batch:
         if type(batch) not in (dict, tuple):
             return batch
         parts = batch.items() if type(batch) is dict else enumerate(batch)
@@ -67,7 +65,7 @@ class Drop(Keep):
 
 
 class Pick(BatchFilter):
-    """One part becomes the whole observation."""
+    """Makes one part of the observation the whole observation."""
 
     changes = frozenset({"observations"})
 
@@ -78,7 +76,7 @@ class Pick(BatchFilter):
         self.path = find_path(observation_space, self.key)
         return part_at(observation_space, self.path), action_space
 
-    def observations(self, batch: Any) -> Any:
+    def observations(self, batch: Batch) -> Batch:
         return part_at(batch, self.path)
 
 
@@ -87,19 +85,19 @@ class _InfoFilter(_KeyFilter):
 
     def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
         self.named = list(map(split_key, self.keys))
-        if isinstance(action_space, AgentDict):  # a key also stands for that of each agent's info
+        if isinstance(action_space, AgentDict):  # a key also names that key in each agent's info
             self.named += [(str(agent), *path) for agent in action_space for path in self.named]
         return observation_space, action_space
 
 
 class KeepInfos(_InfoFilter):
-    def keeps_info(self, keys: tuple[Any, ...]) -> bool:
+    def keeps_info(self, keys: KeyPath) -> bool:
         path = tuple(map(str, keys))
         # A parent stays too: where its value is not always a dict, it is one column.
         return any(_starts_with(path, named) or _starts_with(named, path) for named in self.named)
 
 
 class DropInfos(_InfoFilter):
-    def keeps_info(self, keys: tuple[Any, ...]) -> bool:
+    def keeps_info(self, keys: KeyPath) -> bool:
         path = tuple(map(str, keys))
         return not any(_starts_with(path, named) for named in self.named)

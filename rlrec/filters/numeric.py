@@ -1,21 +1,22 @@
-"""The filter that stores observations in another dtype."""
+"""The filters that change numbers and keep their shape: cast, normalize, and those that scale."""
 
 import functools
 import json
 import math
 import re
-from typing import Any
 from urllib.parse import quote
 
 import numpy as np
-from gymnasium.spaces import Box, Space
+from gymnasium.spaces import Box
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.keys import escape
 from rlrec.base.tree import KeyPath, map_part
+from rlrec.base.types import Json
 from rlrec.filters.batch_filter import BatchFilter, LeafFilter, outline
 from rlrec.values.numbers import map_by_dtype
 from rlrec.values.spaces import leaves_by_keys, replace_space
+from rlrec.values.types import Batch, Space
 
 DTYPES = (
     *("float16", "float32", "float64"),
@@ -24,7 +25,7 @@ DTYPES = (
 
 
 class Cast(LeafFilter):
-    """Precision may go, since that was asked for. A value out of the dtype's range is an error."""
+    """Stores observations in another dtype. Precision may be lost, but overflow is an error."""
 
     needs = "a Box (flatten makes one of a discrete space)"
 
@@ -49,6 +50,7 @@ class Cast(LeafFilter):
         return cast
 
     def _bound(self, bound: np.ndarray) -> np.ndarray:
+        """Returns a Box's bound in the new dtype, clipped to its range."""
         cast, lost = self._cast(bound)
         if self.dtype.kind != "f":
             limits = np.iinfo(self.dtype)
@@ -56,7 +58,7 @@ class Cast(LeafFilter):
         return cast
 
     def _cast(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The values in the new dtype, and which of them are out of its range."""
+        """Returns the values in the new dtype, and a flag for each that is out of its range."""
         with np.errstate(all="ignore"):
             cast = values.astype(self.dtype)
         if self.dtype.kind == "f":
@@ -68,7 +70,7 @@ class Cast(LeafFilter):
 
 
 class Normalize(LeafFilter):
-    """Its statistics are among its settings, so the manifest's recipe holds them."""
+    """Subtracts a mean from observations and divides them by a deviation. Both are settings."""
 
     needs = "a Box of floats (cast:float32 makes one of whole numbers)"
 
@@ -99,7 +101,7 @@ class Normalize(LeafFilter):
     def map_leaf(self, path: KeyPath, leaf: np.ndarray) -> np.ndarray:
         return self._scaled(leaf, self.chosen[path].dtype)
 
-    def _scaled(self, values: np.ndarray, dtype: Any) -> np.ndarray:
+    def _scaled(self, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         with np.errstate(over="ignore"):
             return np.asarray((values.astype(np.float64) - self._mean) / self._std).astype(dtype)
 
@@ -114,9 +116,9 @@ def _numbers(name: str, text: str) -> np.ndarray:
 
 
 def spec_with(path: KeyPath, mean: np.ndarray, std: np.ndarray, agent: str | None = None) -> str:
-    """The spec that normalises one leaf. A dimension that is constant is only shifted."""
+    """Returns the `normalize` spec for one leaf. A constant dimension is only shifted."""
 
-    def written(numbers: Any) -> str:
+    def written(numbers: Json) -> str:
         if isinstance(numbers, list):
             return f"[{','.join(map(written, numbers))}]"
         return f"{numbers:.12g}"  # the last bits of a sum differ between machines
@@ -129,7 +131,7 @@ def spec_with(path: KeyPath, mean: np.ndarray, std: np.ndarray, agent: str | Non
 
 
 class _Scale:
-    """Between one Box and [-1, 1]. What is out of bounds on one side is so on the other."""
+    """Maps actions between one Box and [-1, 1]. An action out of bounds stays out of bounds."""
 
     def __init__(self, box: Box) -> None:
         self.dtype = box.dtype
@@ -142,15 +144,19 @@ class _Scale:
     def to_unit(self, actions: np.ndarray) -> np.ndarray:
         unit = (actions - self.centre) / self.reach
         inside = (actions >= self.low) & (actions <= self.high)
-        return np.where(inside, np.clip(unit, -1, 1), unit).astype(actions.dtype)
+        return np.asarray(np.where(inside, np.clip(unit, -1, 1), unit).astype(actions.dtype))
 
     def from_unit(self, unit: np.ndarray) -> np.ndarray:
         actions = unit * self.reach + self.centre
         inside = np.abs(unit) <= 1
-        return np.where(inside, np.clip(actions, self.low, self.high), actions).astype(unit.dtype)
+        return np.asarray(
+            np.where(inside, np.clip(actions, self.low, self.high), actions).astype(unit.dtype)
+        )
 
 
 class ScaleActions(BatchFilter):
+    """Stores continuous actions on the scale of -1 to 1."""
+
     changes = frozenset({"actions"})
 
     def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
@@ -171,13 +177,13 @@ class ScaleActions(BatchFilter):
         self.log_prob_shift = sum(float(np.log(each.reach).sum()) for each in self.scales.values())
         return observation_space, action_space
 
-    def actions(self, batch: Any) -> Any:
+    def actions(self, batch: Batch) -> Batch:
         for path, scale in self.scales.items():
             convert = functools.partial(map_by_dtype, scale.to_unit, dtype=scale.dtype)
             batch = map_part(batch, path, convert)
         return batch
 
-    def restore_actions(self, batch: Any) -> Any:
+    def restore_actions(self, batch: Batch) -> Batch:
         for path, scale in self.scales.items():
             convert = functools.partial(map_by_dtype, scale.from_unit, dtype=scale.dtype)
             batch = map_part(batch, path, convert)
@@ -193,7 +199,7 @@ class ClipRewards(BatchFilter):
         self.low, self.high = low, high
 
     def rewards(self, rewards: np.ndarray) -> np.ndarray:
-        return np.clip(rewards, self.low, self.high)
+        return np.asarray(np.clip(rewards, self.low, self.high))
 
 
 class ScaleRewards(BatchFilter):
@@ -205,4 +211,4 @@ class ScaleRewards(BatchFilter):
         self.factor, self.shift = factor, shift
 
     def rewards(self, rewards: np.ndarray) -> np.ndarray:
-        return rewards * self.factor + self.shift
+        return np.asarray(rewards * self.factor + self.shift)

@@ -11,7 +11,7 @@ _BLOCK_VALUES = 2**18  # rows are resized a few at a time, to stay in the proces
 
 
 def resize(images: np.ndarray, size: Size, height_axis: int) -> np.ndarray:
-    """Each new pixel is the mean of the area that it covers. The first axis counts the images."""
+    """Resizes a batch of images, so that each new pixel is the mean of the area that it covers."""
     shape = list(images.shape)
     shape[height_axis : height_axis + 2] = size.height, size.width
     resized = np.empty(shape, images.dtype)
@@ -36,13 +36,14 @@ def _resize_block(images: np.ndarray, size: Size, height_axis: int) -> np.ndarra
         dtype = np.min_scalar_type(256 * total) if exact else np.dtype(np.float64)
         sums = _weighted_sums(sums, axis, sources, weights.astype(dtype))
     if exact:
-        return (sums + total // 2) // total
-    return sums / total if images.dtype.kind == "f" else np.floor(sums / total + 0.5)
+        return np.asarray((sums + total // 2) // total)
+    return np.asarray(sums / total if images.dtype.kind == "f" else np.floor(sums / total + 0.5))
 
 
 def _weighted_sums(
     images: np.ndarray, axis: int, sources: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
+    """Resizes along one axis: each new line is the sum of its `sources` times their `weights`."""
     lines = np.ascontiguousarray(np.moveaxis(images, axis, 0))
     flat = lines.reshape(len(lines), -1)
     sums = np.zeros((sources.shape[1], flat.shape[1]), weights.dtype)
@@ -56,7 +57,7 @@ def _weighted_sums(
 
 @functools.lru_cache(maxsize=64)
 def _overlaps(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
-    """The old pixels under each new one (a column each), and how much of each is covered."""
+    """Returns the old pixels under each new pixel, and how much of each it covers, as columns."""
     common = math.gcd(old, new)
     new_span, old_span = old // common, new // common
     starts = np.arange(new) * new_span

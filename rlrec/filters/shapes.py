@@ -1,8 +1,8 @@
-"""The filter that stores an observation as one vector, as `gymnasium.spaces.flatten` would."""
+"""The filters that reshape observations: flatten and stack."""
 
 import copy
 import math
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from gymnasium import spaces
@@ -13,12 +13,14 @@ from rlrec.base.tree import KeyPath, map_part, name_path, part_at
 from rlrec.filters.batch_filter import BatchFilter, LeafFilter, check_size, find_path
 from rlrec.values.numbers import narrowed_if_exact
 from rlrec.values.spaces import ARRAY_SPACES, leaves_by_keys, replace_space
-from rlrec.values.types import Space
+from rlrec.values.types import Batch, Space
 
 MAX_STACK = 256
 
 
 class Flatten(BatchFilter):
+    """Stores an observation as one vector, as `gymnasium.spaces.flatten` would."""
+
     changes = frozenset({"observations"})
 
     def __init__(self, *, key: str | None = None) -> None:
@@ -38,10 +40,10 @@ class Flatten(BatchFilter):
         self.dtype = flat.dtype
         return replace_space(observation_space, self.root, flat), action_space
 
-    def observations(self, batch: Any) -> Any:
+    def observations(self, batch: Batch) -> Batch:
         return map_part(batch, self.root, self._join)
 
-    def _join(self, batch: Any) -> np.ndarray:
+    def _join(self, batch: Batch) -> np.ndarray:
         columns = [_columns(leaf, part_at(batch, path)) for path, leaf in self.leaves.items()]
         dtype = np.result_type(self.dtype, *columns)
         for each in columns:
@@ -55,6 +57,7 @@ class Flatten(BatchFilter):
 
 
 def _columns(space: Space, leaf: np.ndarray) -> np.ndarray:
+    """Returns a leaf's rows as flat vectors, with discrete values one-hot."""
     if isinstance(space, spaces.Text):
         try:
             codes = [spaces.flatten(space, text) for text in leaf]
@@ -84,6 +87,8 @@ def _one_hot(space: Space, rows: np.ndarray, starts: np.ndarray, counts: np.ndar
 
 
 class Stack(LeafFilter):
+    """Stores each observation with those just before it. The first one fills the start."""
+
     needs = "an array"
     stateful = True
 
@@ -102,8 +107,8 @@ class Stack(LeafFilter):
     def accepts(self, space: Space) -> bool:
         return isinstance(space, ARRAY_SPACES)
 
-    def map_space(self, space: Any) -> Space:
-        check_size((self.count, *space.shape))
+    def map_space(self, space: Space) -> Space:
+        check_size((self.count, *(space.shape or ())))
         return batch_space(space, self.count)
 
     def map_leaf(self, path: KeyPath, leaf: np.ndarray) -> np.ndarray:
@@ -113,4 +118,4 @@ class Stack(LeafFilter):
             self.earlier[path] = np.repeat(leaf[:1], self.count - 1, axis=0)
         rows = np.concatenate([self.earlier[path], leaf])
         self.earlier[path] = rows[len(leaf) :].copy()
-        return rows[np.arange(len(leaf))[:, None] + np.arange(self.count)]
+        return np.asarray(rows[np.arange(len(leaf))[:, None] + np.arange(self.count)])

@@ -15,6 +15,7 @@ from rlrec.base.loading import (
     name_of,
     split_arguments,
 )
+from rlrec.base.types import Spec
 from rlrec.filters.batch_filter import BatchFilter
 from rlrec.filters.images import ChannelsFirst, Flip, Grey, Resize
 from rlrec.filters.keys import Drop, DropInfos, Keep, KeepInfos, Pick
@@ -49,20 +50,20 @@ _USERS_SPEC = re.compile(r".*\.py:.*|[\w.]+:[^\W\d][\w.<>]*(\(.*)?|\w+:<lambda>"
 class Parsed(NamedTuple):
     filter: BatchFilter
     spec: str
-    """In the one spelling that all of its spellings share."""
+    """The filter's spec in its canonical spelling."""
     source_hash: str | None = None
     agent: str | None = None
     """The name of the one of several agents that the filter is limited to, or a pattern."""
 
 
-def is_users(spec: Any) -> bool:
-    """Whether `spec` is code, or names code to import. Nothing is imported to tell."""
+def is_users(spec: Spec) -> bool:
+    """Returns whether `spec` is the user's code, or names some. It imports nothing."""
     if not isinstance(spec, str):
         return True
     return _name(spec) not in FILTERS and bool(_USERS_SPEC.fullmatch(spec.strip()))
 
 
-def parse_filter(spec: Any) -> Parsed:
+def parse_filter(spec: Spec) -> Parsed:
     if is_users(spec):
         return _load(spec)
     name, match = _name(spec), _SPEC.fullmatch(spec.strip())
@@ -73,7 +74,7 @@ def parse_filter(spec: Any) -> Parsed:
         )
     words = split_settings(match[2] or match[3] or "")
     agents = [found for word in words if (found := _AGENT.fullmatch(word))]
-    if agents[1:]:
+    if len(agents) > 1:
         raise UsageError("Give agent= once. A pattern such as agent=red_* names several.")
     agent = agents[0][1] if agents else None
     bound = _bind(name, [word for word in words if not _AGENT.fullmatch(word)])
@@ -82,13 +83,14 @@ def parse_filter(spec: Any) -> Parsed:
 
 
 def _name(spec: str) -> str:
+    """Returns the name of the filter in a spec, in the spelling that `FILTERS` has."""
     match = _SPEC.fullmatch(spec.strip())
     return (
         match[1].replace("_", "-").replace("gray", "grey").replace("lise", "lize") if match else ""
     )
 
 
-def _load(spec: Any) -> Parsed:
+def _load(spec: Spec) -> Parsed:
     if not isinstance(spec, str):
         if not callable(spec):
             # An instance's arguments are unknown, so the manifest could not hold them.
@@ -119,6 +121,7 @@ _READERS: dict[Any, Callable[[str], Any]] = {
 
 
 def _bind(name: str, words: list[str]) -> inspect.BoundArguments:
+    """Binds a filter's settings to the parameters of its class, converted by their annotations."""
     signature = inspect.signature(FILTERS[name])
     pairs = [word.partition("=") for word in words if "=" in word]
     named = {key.strip().replace("-", "_"): value.strip() for key, _, value in pairs}
@@ -139,6 +142,7 @@ def _bind(name: str, words: list[str]) -> inspect.BoundArguments:
 
 
 def _spell(name: str, bound: inspect.BoundArguments, agent: str | None) -> str:
+    """Returns the canonical spec of a filter, which leaves out named settings at their default."""
     defaults = bound.signature.parameters
     named = [
         f"{key}={str(value).lower() if isinstance(value, bool) else value}"
@@ -152,7 +156,7 @@ def _spell(name: str, bound: inspect.BoundArguments, agent: str | None) -> str:
 
 
 def usage(name: str) -> str:
-    """Such as `stack:COUNT[,key=KEY]`."""
+    """Returns how a built-in filter is written, such as `stack:COUNT[,key=KEY]`."""
     text = name
     for index, parameter in enumerate(inspect.signature(FILTERS[name]).parameters.values()):
         word = parameter.name.upper()

@@ -10,7 +10,7 @@ from rlrec.values.numbers import BadValue
 from rlrec.values.spaces import AgentDict, members
 
 STATE_INFO = "state"
-"""The key of the info that holds what a game's `state()` gave."""
+"""The key in an info that holds the result of a multi-agent game's `state()`."""
 
 
 class AgentResult(NamedTuple):
@@ -20,7 +20,7 @@ class AgentResult(NamedTuple):
 
 
 class TeamReward(float):
-    """The sum of the agents' rewards. It carries each one's result past the step loop."""
+    """The sum of the agents' rewards, which also carries each agent's own reward and end flags."""
 
     results: dict[Any, AgentResult]
 
@@ -32,7 +32,10 @@ class TeamReward(float):
 
 
 def agent_columns(space: AgentDict, rewards: Sequence[TeamReward], cut: np.ndarray) -> Block:
-    """`cut` marks the steps that truncate their episode, and so each agent that is left in it."""
+    """Returns each agent's columns of rewards and end flags, masked where the agent is absent.
+
+    `cut` flags the steps that truncate their episode. They truncate each agent that is still in it.
+    """
     for row, each in enumerate(rewards):
         if not isinstance(each, TeamReward):
             problem = "of the agents was lost to a --wrapper that changes it"

@@ -16,6 +16,8 @@ OUT_OF_BOUNDS, NAN = "out_of_bounds", "nan"
 
 
 class Anomaly(NamedTuple):
+    """The rows of one column that have one kind of anomaly."""
+
     path: str
     kind: str
     rows: np.ndarray
@@ -26,6 +28,8 @@ class Anomaly(NamedTuple):
 
 
 class AnomalyFinder:
+    """Finds NaN in rewards, and NaN or values outside their space in observations and actions."""
+
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self._leaves = space_leaves(observation_space, action_space)
         self._bounds = {
@@ -41,7 +45,7 @@ class AnomalyFinder:
             values = column.values
             found = {OUT_OF_BOUNDS: self._outside(path, column)}
             if values.dtype.kind == "f" and values.size and np.isnan(values.min()):
-                found[NAN] = _by_row(np.isnan(values))
+                found[NAN] = _any_in_row(np.isnan(values))
             for kind, flags in found.items():
                 if flags is not None:
                     rows = np.flatnonzero(flags if column.mask is None else flags & column.mask)
@@ -49,7 +53,7 @@ class AnomalyFinder:
                         yield Anomaly(path, kind, rows)
 
     def describe(self, anomaly: Anomaly, column: Column) -> str:
-        """What is wrong with its first row: the element, its value and the bound that it passes."""
+        """Describes an anomaly's first row: the element, its value and the bound that it passes."""
         row = column.values[anomaly.rows[0]]
         if column.values.dtype == object:
             return show(row)
@@ -71,6 +75,7 @@ class AnomalyFinder:
         return f"{f'element {list(index)} is ' if index else ''}{row[index]!s}{bound}"
 
     def _outside(self, path: str, column: Column) -> np.ndarray | None:
+        """Flags each row of a column that is outside its space. It may return None if none is."""
         space, values = self._leaves.get(path), column.values
         if isinstance(space, (spaces.Text, *RAGGED_SPACES)):
             decoded = unpack_column(column._replace(mask=None), space)
@@ -88,11 +93,11 @@ class AnomalyFinder:
         if values.min() >= inner_low and values.max() <= inner_high:
             return None
         outside = (values < low) | (values > high)
-        return _by_row(outside) if outside.any() else None
+        return _any_in_row(outside) if outside.any() else None
 
 
-def _bounds(space: Any) -> tuple[np.ndarray, np.ndarray, Any, Any]:
-    """Each dimension's bounds, and the range that is inside all of them."""
+def _bounds(space: Any) -> tuple[np.ndarray, np.ndarray, float, float]:
+    """Returns a space's low and high bounds, then the highest low and the lowest high."""
     if isinstance(space, spaces.Box):
         low, high = space.low, space.high
     elif isinstance(space, spaces.MultiBinary):
@@ -103,5 +108,5 @@ def _bounds(space: Any) -> tuple[np.ndarray, np.ndarray, Any, Any]:
     return (low, high, low.max(), high.min()) if low.size else (low, high, 0, 0)
 
 
-def _by_row(flags: np.ndarray) -> np.ndarray:
+def _any_in_row(flags: np.ndarray) -> np.ndarray:
     return np.asarray(flags.reshape(len(flags), -1).any(axis=1))

@@ -23,7 +23,7 @@ VALUES = "values"
 EXTRAS = "extras"
 AGENTS = "agents"
 STEP_TASKS = "tasks"
-"""Present in the steps whose task is another than their episode's."""
+"""The column of a step's task, present only where that differs from its episode's."""
 LENGTHS = "episodes/lengths"
 SEEDS = "episodes/seeds"
 RETURNS = "episodes/returns"
@@ -38,7 +38,7 @@ TASKS = "episodes/tasks"
 SPLITS = "episodes/splits"
 """A group with a flag for each split. An absent row is that of an episode outside the split."""
 MINARI_OPTIONS = f"{RESET_INFOS}/minari_options"
-"""Where an import also keeps reset options. The first release had no other place for them."""
+"""The column in which imports by releases before 0.3.0 kept Minari's reset options."""
 
 STEP_ROOTS = (
     OBSERVATIONS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, AGENTS, INFOS, LOG_PROBS, VALUES,
@@ -48,24 +48,26 @@ EPISODE_ROOTS = (
     LENGTHS, SEEDS, RETURNS, FINAL_OBSERVATIONS, RESET_INFOS, RESET_OPTIONS, UNFINISHED, SOURCES,
     NUMBERS, TASKS, FINAL_VALUES, SPLITS,
 )  # fmt: skip
-TRANSITION_ROOTS = (*STEP_ROOTS[:6], LENGTHS, FINAL_OBSERVATIONS)
-"""What the digest covers."""
+TRANSITION_ROOTS = (
+    OBSERVATIONS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, AGENTS, LENGTHS, FINAL_OBSERVATIONS,
+)  # fmt: skip
+"""The columns that the digest covers."""
 OUTPUT_ROOTS = (LOG_PROBS, VALUES, EXTRAS)
-"""What the policy gave beside its actions."""
+"""The columns of what the policy returned beside its actions."""
 FREE_ROOTS = (INFOS, EXTRAS, RESET_INFOS)
-"""Where keys and types may change from row to row."""
+"""The groups of columns whose keys and types may change from row to row."""
 
 
 class ColumnType(NamedTuple):
     dtype: str
     """A NumPy dtype's name, or `TEXT` or `JSON`."""
     shape: tuple[int, ...] = ()
-    """Of one row."""
+    """The shape of one row."""
     masked: bool = False
     big: bool = False
-    """Whether it holds integers that a float would round."""
+    """Whether the column holds integers that a float would round."""
     text_bytes: int = 0
-    """Roughly, and on the high side, for a row of text."""
+    """A generous estimate of the bytes in a row of text, or 0 for numbers."""
 
     @property
     def is_text(self) -> bool:
@@ -82,9 +84,9 @@ class ColumnType(NamedTuple):
 
 class Column(NamedTuple):
     values: np.ndarray
-    """Absent rows hold zeros or empty text, and absent rewards NaN."""
+    """The rows. Absent ones hold zeros or empty text, or NaN if they are rewards."""
     mask: np.ndarray | None = None
-    """True where a row is present. None if all are."""
+    """A flag for each row that is present, or None if all are."""
     is_json: bool = False
 
     def rows(self, which: slice | np.ndarray) -> "Column":
@@ -110,31 +112,32 @@ Schema = dict[str, ColumnType]
 
 @functools.cache
 def _name_of(dtype: np.dtype) -> str:
-    """NumPy works a name out in Python each time, which takes longer than copying a frame."""
+    """Returns `dtype.name`. It is cached, since NumPy takes longer for it than to copy a frame."""
     return dtype.name
 
 
 def has_big_integers(values: np.ndarray) -> bool:
+    """Returns whether an array holds an integer that a float64 would round."""
     if values.dtype.kind not in "iu" or values.itemsize < 8 or not values.size:
         return False
     return int(values.max()) > EXACT_IN_FLOAT or int(values.min()) < -EXACT_IN_FLOAT
 
 
 def blank(column_type: ColumnType, count: int) -> np.ndarray:
-    """`count` absent rows."""
+    """Returns `count` rows of zeros or of empty text, as absent rows hold."""
     shape = (count, *column_type.shape)
     return np.full(shape, "", object) if column_type.is_text else np.zeros(shape, column_type.dtype)
 
 
 def spread(present: Column, mask: np.ndarray) -> Column:
-    """The rows of `present` laid where `mask` is true, with absent rows between."""
+    """Returns a column with the rows of `present` where `mask` is true, and absent rows between."""
     values = blank(present.rows(slice(0)).type(), len(mask))
     values[mask] = present.values
     return Column(values, mask, present.is_json)
 
 
 def under_mask(column: Column, mask: np.ndarray | None) -> Column:
-    """With the rows absent and blank where `mask` is false."""
+    """Returns the column with its rows absent and blank where `mask` is false."""
     if mask is None or mask.all():
         return column
     present = mask if column.mask is None else mask & column.mask
@@ -142,14 +145,14 @@ def under_mask(column: Column, mask: np.ndarray | None) -> Column:
 
 
 def rewards_column(values: np.ndarray, mask: np.ndarray | None) -> Column:
-    """Absent rewards hold NaN, so that no reader that ignores the mask takes them for zero."""
+    """Returns a column with NaN for absent rewards, so that nobody mistakes them for zero."""
     if mask is None or mask.all():
         return Column(values)
     return Column(np.where(mask.reshape(-1, *[1] * (values.ndim - 1)), values, np.nan), mask)
 
 
 def text_array(texts: Iterable[object]) -> np.ndarray:
-    """One object to a row, whatever each holds."""
+    """Returns a one-dimensional array of objects, even if the objects are lists or arrays."""
     return np.fromiter(texts, object)
 
 
@@ -166,5 +169,5 @@ def paths_under(paths: Iterable[str], *roots: str) -> list[str]:
 
 
 def final_path(observation_path: str) -> str:
-    """Where the final observations of a leaf of the observations lie."""
+    """Returns the path of the final observations that belong to a column of observations."""
     return FINAL_OBSERVATIONS + observation_path.removeprefix(OBSERVATIONS)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,25 +15,30 @@ from rlrec.values.snapshot import same
 
 
 class Difference(NamedTuple):
-    """In one column. `first` and `second` show the first value that differs."""
+    """The rows in which one column differs between two blocks."""
 
     rows: np.ndarray
     path: str
     first: str
+    """The first block's value where the two first differ, as text. `second` is the other's."""
     second: str
     amount: float | None
-    """How far apart those two are, if they are finite numbers."""
+    """The distance between those two values, if they are finite numbers."""
     largest: float | None
+    """The largest distance between two values of the column that differ, if it is finite."""
 
 
-def check_tolerance(tolerance: Any) -> float | None:
+def check_tolerance(tolerance: object) -> float | None:
     return None if tolerance is None else real_number(tolerance, "--tolerance", 0, 1)
 
 
 def differences(
     one: Block, other: Block, count: int, start: int, tolerance: float | None
 ) -> Iterator[Difference]:
-    """For `count` rows, which are numbered from `start`. With no tolerance, even 0 is not -0."""
+    """Yields a `Difference` for each column in which two blocks of `count` rows differ.
+
+    The rows are numbered from `start`. With a tolerance of None, even 0 differs from -0.
+    """
     if _forms(one) != _forms(other):  # a dataset's types come from all of its episodes
         schema = merge_schemas([schema_of(one), schema_of(other)])
         one, other = conform(one, count, schema), conform(other, count, schema)
@@ -56,8 +61,9 @@ def differences(
 
 
 def _unequal(first: Column, second: Column, tolerance: float | None) -> np.ndarray:
+    """Flags each element that differs by more than the tolerance. NaN equals NaN."""
     a, b = first.values, second.values
-    unequal = a != b
+    unequal: np.ndarray = a != b
     if first.is_json:
         for row in np.flatnonzero(unequal & presence(first) & presence(second)):
             unequal[row] = not same(from_json(a[row]), from_json(b[row]))  # such as 1 and 1.0
@@ -75,10 +81,10 @@ def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.dtype == object:
         return np.full(a.shape, np.nan)
     with np.errstate(all="ignore"):
-        return np.abs(np.subtract(a, b, dtype=np.result_type(a, np.float64)))
+        return np.asarray(np.abs(np.subtract(a, b, dtype=np.result_type(a, np.float64))))
 
 
-def _finite(gap: Any) -> float | None:
+def _finite(gap: float) -> float | None:
     return float(gap) if math.isfinite(gap) else None
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlrec.base.errors import Notify
 from rlrec.base.keys import escape
+from rlrec.base.tree import KeyPath
 from rlrec.values.columns import (
     EXACT_IN_FLOAT,
     Block,
@@ -21,12 +22,13 @@ from rlrec.values.columns import (
 from rlrec.values.jsontext import to_json
 from rlrec.values.schema import MAX_COLUMNS, merge_types
 from rlrec.values.snapshot import IMMUTABLE
+from rlrec.values.types import Info
 
 _NUMBERS = IMMUTABLE - {str, type(None)}
 
 
 def are_of_one_form(values: Sequence[Any]) -> bool:
-    """Whether each key plainly has one type and shape among `values`. A list may hold anything."""
+    """Returns whether each key surely has one type and shape in `values`. Lists give False."""
     kinds = set(map(type, values))
     if kinds == {dict}:
         members = (each for each, _ in _by_key(values).values())
@@ -36,9 +38,9 @@ def are_of_one_form(values: Sequence[Any]) -> bool:
     return len(kinds) <= 1 and list not in kinds
 
 
-def value_forms(values: Iterable[Any], path: tuple[Any, ...] = ()) -> frozenset[Any]:
-    """The types and shapes that each key has among `values`, which decide its column's type."""
-    forms: set[Any] = set()
+def value_forms(values: Iterable[Any], path: KeyPath = ()) -> frozenset[object]:
+    """Returns the types and shapes that each key has in `values`. They decide its column's type."""
+    forms: set[object] = set()
     for value in values:
         if type(value) is dict and value:
             for key, member in value.items():
@@ -50,8 +52,8 @@ def value_forms(values: Iterable[Any], path: tuple[Any, ...] = ()) -> frozenset[
     return frozenset(forms)
 
 
-def pack_dicts(rows: Sequence[Any], root: str, notify: Notify) -> Block:
-    """A column for each leaf of dicts that came from `snapshot_info`."""
+def pack_dicts(rows: Sequence[Info], root: str, notify: Notify) -> Block:
+    """Returns a column under `root` for each leaf of the dicts, which `snapshot_info` made."""
     if not any(rows):
         return {}
     return _pack(rows, None, len(rows), root, notify, may_be_empty=True)
@@ -65,7 +67,7 @@ def _pack(
     notify: Notify,
     may_be_empty: bool = False,
 ) -> Block:
-    """Pack `values`, which lie at `positions` among `count` rows."""
+    """Returns columns of `count` rows, with `values` at `positions`, or in every row if None."""
     kinds = set(map(type, values))
     # An empty dict has no leaf to show that it was there, so it needs JSON.
     if kinds == {dict} and (may_be_empty or all(values)):
@@ -88,8 +90,8 @@ def _pack(
     return {path: spread(column, mask)}
 
 
-def _by_key(rows: Sequence[dict]) -> dict[Any, tuple[list[Any], np.ndarray | None]]:
-    """Each key's values, and the rows that have it unless all do."""
+def _by_key(rows: Sequence[Info]) -> dict[Any, tuple[list[Any], np.ndarray | None]]:
+    """Returns for each key its values and the rows that have it, with None for all rows."""
     if len(set(map(len, rows))) == 1:
         try:
             return {key: (list(map(itemgetter(key), rows)), None) for key in rows[0]}
@@ -108,7 +110,7 @@ def _by_key(rows: Sequence[dict]) -> dict[Any, tuple[list[Any], np.ndarray | Non
 def pack_values(
     values: Sequence[Any], path: str, notify: Notify, kinds: set[type] | None = None
 ) -> Column:
-    """Numbers and arrays of one shape as a typed column, and anything else as JSON."""
+    """Returns a typed column for numbers or arrays of one shape, and otherwise one of JSON."""
     typed = _typed(values, kinds or set(map(type, values)))
     if typed is not None:
         return Column(typed)
@@ -120,6 +122,7 @@ def pack_values(
 
 
 def _typed(values: Sequence[Any], kinds: set[type]) -> np.ndarray | None:
+    """Returns the values as one numeric array, or None if no dtype and shape holds them all."""
     if not kinds <= _NUMBERS | {np.ndarray, list}:
         return None
     if len(kinds) == 1 and kinds <= _NUMBERS:
@@ -139,8 +142,8 @@ def _typed(values: Sequence[Any], kinds: set[type]) -> np.ndarray | None:
     return None if merged.is_text else np.array(arrays, merged.dtype)
 
 
-def _as_array(value: Any) -> np.ndarray | None:
-    """A number, or a regular list of numbers, as an array with the very same values."""
+def _as_array(value: object) -> np.ndarray | None:
+    """Returns a number or a regular list of them as an array, or None if that is not exact."""
     try:
         array = np.array(value)
     except ValueError:
@@ -154,7 +157,7 @@ def _as_array(value: Any) -> np.ndarray | None:
     return array
 
 
-def _has_integers(value: Any) -> bool:
+def _has_integers(value: object) -> bool:
     if type(value) is list:
         return any(map(_has_integers, value))
     return np.asarray(value).dtype.kind in "iu"

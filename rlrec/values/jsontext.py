@@ -1,22 +1,23 @@
 """Values as the rows of a JSON column."""
 
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from rlrec.base.keys import NOT_TEXT, escape, unescape
+from rlrec.base.types import Json
 from rlrec.values.snapshot import Repr
+from rlrec.values.types import Info
 
 # ASCII, since HDF5 refuses NUL and both stores refuse lone surrogates.
 dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def to_json(value: Any, on_repr: Callable[[str], None] = lambda text: None) -> str:
-    """JSON for a value from `snapshot_info`. `on_repr` hears of each object kept as its `repr`."""
+def to_json(value: object, on_repr: Callable[[str], None] = lambda text: None) -> str:
+    """Returns a value from `snapshot_info` as JSON, and calls `on_repr` with each `repr` in it."""
 
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> Json:
         if isinstance(value, np.ndarray) and value.dtype.kind != "c":
             return value.tolist()
         if isinstance(value, np.ndarray | np.generic):
@@ -28,19 +29,20 @@ def to_json(value: Any, on_repr: Callable[[str], None] = lambda text: None) -> s
         if isinstance(value, int) and value.bit_length() > 10_000:  # Python will not print it
             value = Repr(hex(value))
         if isinstance(value, complex | Repr):
-            on_repr(value := str(value))
+            value = str(value)
+            on_repr(value)
         return value
 
     return dumps(convert(value))
 
 
-def _json_key(key: Any) -> str:
+def _json_key(key: Hashable) -> str:
     if not isinstance(key, str):
         return escape(key)
     return NOT_TEXT + escape(repr(key)) if key.startswith(NOT_TEXT) else key
 
 
-def _restore_keys(pairs: list[tuple[str, Any]]) -> dict[Any, Any]:
+def _restore_keys(pairs: list[tuple[str, Json]]) -> Info:
     return {unescape(key) if key.startswith(NOT_TEXT) else key: value for key, value in pairs}
 
 

@@ -4,7 +4,6 @@ import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -14,16 +13,23 @@ from rlrec.values.columns import Block, Column, spread, text_array
 from rlrec.values.infos import pack_values
 from rlrec.values.jsontext import dumps, from_json
 from rlrec.values.numbers import BadValue, show, stack
-from rlrec.values.ragged import decode_ragged, encode_ragged, split_members
+from rlrec.values.ragged import decode_ragged, encode_ragged
 from rlrec.values.snapshot import snapshot_info
-from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, AgentDict, map_space, members
-from rlrec.values.types import Space
+from rlrec.values.spaces import (
+    ARRAY_SPACES,
+    RAGGED_SPACES,
+    AgentDict,
+    map_space,
+    members,
+    split_members,
+)
+from rlrec.values.types import Batch, Space, Value
 
 _UNSTORABLE_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-def pack_rows(space: Space, rows: Sequence[Any], root: str, notify: Notify) -> Block:
-    """A column for each leaf of `space`, from one value to a row."""
+def pack_rows(space: Space, rows: Sequence[Value], root: str, notify: Notify) -> Block:
+    """Returns a column under `root` for each leaf of `space`, with a row for each value."""
     inside = members(space)
     if inside is None:
         return {root: pack_leaf(space, rows, root, notify)}
@@ -35,7 +41,8 @@ def pack_rows(space: Space, rows: Sequence[Any], root: str, notify: Notify) -> B
     return block
 
 
-def _pack_present_rows(space: Space, rows: list[Any], root: str, notify: Notify) -> Block:
+def _pack_present_rows(space: Space, rows: list[Value], root: str, notify: Notify) -> Block:
+    """Packs one agent's values like `pack_rows`, with an absent row for each None."""
     present = np.array([row is not None for row in rows])
     # A sample gives the columns their types where no row is present.
     values = [row for row in rows if row is not None] or [copy.deepcopy(space).sample()]
@@ -49,8 +56,10 @@ def _pack_present_rows(space: Space, rows: list[Any], root: str, notify: Notify)
     return {path: spread(each.rows(slice(present.sum())), present) for path, each in block.items()}
 
 
-def pack_leaf(space: Any, rows: Any, path: str, notify: Notify) -> Column:
-    """The column of a space that has no members."""
+def pack_leaf(
+    space: Space, rows: Sequence[Value] | np.ndarray, path: str, notify: Notify
+) -> Column:
+    """Returns the values of a space that is neither a Dict nor a Tuple as one column."""
     if isinstance(space, ARRAY_SPACES):
         values = stack(rows, space.shape, np.dtype(space.dtype), path)
         if values.dtype != space.dtype:
@@ -73,13 +82,13 @@ def pack_leaf(space: Any, rows: Any, path: str, notify: Notify) -> Column:
     return pack_values([snapshot_info(value) for value in rows], path, notify)
 
 
-def unpack_batch(space: Space, block: Mapping[str, Column], root: str) -> Any:
-    """Dicts and tuples of arrays, shaped like `space`."""
+def unpack_batch(space: Space, block: Mapping[str, Column], root: str) -> Batch:
+    """Returns the columns under `root` as dicts and tuples of arrays, shaped like `space`."""
     return map_space(lambda path, leaf: unpack_column(block[path], leaf), space, root)
 
 
 def unpack_column(column: Column, space: Space | None = None) -> np.ndarray:
-    """A column as users get it: JSON decoded into objects, and absent rows masked."""
+    """Returns a column as users get it, with JSON decoded into objects and absent rows masked."""
     values = column.values
     if column.is_json and isinstance(space, RAGGED_SPACES):
         values = text_array(text and decode_ragged(space, json.loads(text)) for text in values)

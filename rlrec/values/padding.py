@@ -7,9 +7,12 @@ from rlrec.base.checks import whole_number
 
 
 def pad_to_length(array: ArrayLike, length: int, axis: int = 0) -> np.ndarray:
-    """A copy of `array` with zeros at the end of `axis`, up to `length`.
+    """Returns a copy of an array with zeros added at the end of one axis.
 
-    A longer array comes back whole. An axis that it lacks is an `IndexError`.
+    Args:
+        array: The array to pad. Text is padded with empty text.
+        length: The length to pad to. An array that is longer comes back whole.
+        axis: The axis to pad. One that the array lacks is an `IndexError`.
     """
     array = np.asanyarray(array)
     if not -array.ndim <= axis < array.ndim:
@@ -21,7 +24,7 @@ def pad_to_length(array: ArrayLike, length: int, axis: int = 0) -> np.ndarray:
 
 
 def as_rows(packed: np.ndarray, valids: np.ndarray, length: int) -> np.ndarray:
-    """Runs of `valids` rows that lie end to end, as an array of shape (runs, length, ...)."""
+    """Splits `packed` into runs of `valids` rows each, and pads them to (runs, length, ...)."""
     rows = _zeros((len(valids), length, *packed.shape[1:]), packed.dtype)
     rows[np.arange(length) < valids[:, None]] = packed
     return rows

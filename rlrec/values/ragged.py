@@ -5,23 +5,26 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlrec.base.types import Json
 from rlrec.values.jsontext import from_json, to_json
 from rlrec.values.numbers import BadValue, as_array, fit, show
 from rlrec.values.snapshot import snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, members, split_members
+from rlrec.values.types import Space, Value
 
 _LINKS = spaces.Box(0, np.iinfo(np.int32).max, (2,), np.int32)
 
 
-def encode_ragged(space: Any, value: Any, row: int, path: str) -> Any:
+def encode_ragged(space: Space, value: Value, row: int, path: str) -> Json:
+    """Returns a value of a Sequence, Graph or OneOf space as JSON, or raises BadValue."""
     try:
         return _encode(space, value, row, path, stacked=0)
     except (TypeError, ValueError, IndexError, AttributeError) as error:
         raise BadValue(row, path, f"is {show(value)}, which does not fit {space}") from error
 
 
-def _encode(space: Any, value: Any, row: int, path: str, stacked: int) -> Any:
-    """`stacked` counts the axes that a stacked Sequence or a Graph has put before each leaf's."""
+def _encode(space: Space, value: Value, row: int, path: str, stacked: int) -> Json:
+    """Returns a value as JSON. A Graph or a stacked Sequence adds `stacked` axes to each leaf."""
     if (inside := members(space)) is not None:
         parts = split_members(space, value, row, path)
         return [
@@ -48,7 +51,8 @@ def _encode(space: Any, value: Any, row: int, path: str, stacked: int) -> Any:
     return str(value) if isinstance(space, spaces.Text) else to_json(snapshot_info(value))
 
 
-def decode_ragged(space: Any, plain: Any, stacked: int = 0) -> Any:
+def decode_ragged(space: Space, plain: Json, stacked: int = 0) -> Value:
+    """Returns the value that `encode_ragged` turned into `plain`."""
     if (inside := members(space)) is not None:
         parts = [decode_ragged(s, part, stacked) for (_, s), part in zip(inside.values(), plain)]
         return dict(zip(inside, parts)) if isinstance(space, spaces.Dict) else tuple(parts)
@@ -73,7 +77,7 @@ def decode_ragged(space: Any, plain: Any, stacked: int = 0) -> Any:
     return plain if isinstance(space, spaces.Text) else from_json(plain)
 
 
-def _array(plain: Any, dtype: np.dtype) -> np.ndarray:
+def _array(plain: Json, dtype: np.dtype) -> np.ndarray:
     # NumPy would make floats of a list that has integers on both sides of 2**63.
     if dtype == np.uint64 and (exact := np.array(plain, object)).size and exact.max() >= 2**63:
         return exact.astype(dtype)

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 
 def episode_sums(rewards: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Each episode's rewards added up step by step, to the same bits as in a plain loop."""
+    """Returns the sum of each episode's rewards, to the same bits as a plain loop gives."""
     episodes = np.repeat(np.arange(len(lengths)), lengths)
     components = rewards.reshape(len(rewards), math.prod(rewards.shape[1:])).T
     sums = [np.bincount(episodes, each, len(lengths)) for each in components]
@@ -15,7 +15,12 @@ def episode_sums(rewards: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def discounted_sums(rewards: ArrayLike, discount: float = 1.0) -> np.ndarray:
-    """For each step along the first axis, the discounted sum of the rewards from there on."""
+    """Returns for each step the discounted sum of the rewards from that step on.
+
+    Args:
+        rewards: The rewards of one episode, with its steps along the first axis.
+        discount: The factor by which each later step counts less.
+    """
     values = np.asarray(rewards, np.float64)
     if not values.ndim:
         raise IndexError("A single number has no axis of steps to sum along.")
@@ -25,7 +30,7 @@ def discounted_sums(rewards: ArrayLike, discount: float = 1.0) -> np.ndarray:
 def sums_to_go(
     terms: np.ndarray, discount: float, is_last: np.ndarray, following: ArrayLike
 ) -> np.ndarray:
-    """Discounted sums that stop at each row where `is_last` is true.
+    """Returns each row's discounted sum of `terms`, up to the next row where `is_last` is true.
 
     `following` is the sum at the row after these, so that a long column can be done in blocks,
     from its end, to the same bits as in one go.

@@ -1,4 +1,4 @@
-"""One set of column types for rows that were packed apart, without changing a value."""
+"""Finding common column types for blocks that were packed apart, and joining those blocks."""
 
 import functools
 from collections import Counter
@@ -39,11 +39,11 @@ def schema_of(block: Block) -> Schema:
 
 
 def merge_types(first: ColumnType, second: ColumnType) -> ColumnType:
-    """The narrowest type that holds the rows of both."""
+    """Returns the narrowest column type that holds the rows of both. It may be JSON."""
     if first == second:
         return first
     masked, big = first.masked or second.masked, first.big or second.big
-    if first[:2] == second[:2]:
+    if (first.dtype, first.shape) == (second.dtype, second.shape):
         text_bytes = max(first.text_bytes, second.text_bytes)
         return first._replace(masked=masked, big=big, text_bytes=text_bytes)
     if first.shape == second.shape and not first.is_text and not second.is_text:
@@ -58,6 +58,7 @@ def _json_bytes(column_type: ColumnType) -> int:
 
 
 def merge_schemas(schemas: Iterable[Schema]) -> Schema:
+    """Returns a schema that holds the rows of all of them, with its columns in stored order."""
     merged: Schema | None = None
     for schema in schemas:
         if schema != merged:
@@ -89,7 +90,7 @@ def _merge_two(first: Schema, second: Schema) -> Schema:
             merged[path] = merge_types(first[path], second[path])
         else:
             merged[path] = column_type._replace(masked=True)
-    # A key that is a dict in some rows and something else in others, or that has too many leaves.
+    # A key becomes one JSON column if it is a dict in only some rows, or has too many leaves.
     for depth in range(max((path.count("/") for path in merged), default=0), 0, -1):
         groups = Counter(
             "/".join(path.split("/")[:depth]) for path in merged if path.count("/") >= depth
@@ -102,7 +103,7 @@ def _merge_two(first: Schema, second: Schema) -> Schema:
 
 
 def paths_feeding(own: Schema, wanted: Iterable[str]) -> list[str]:
-    """Which of its `own` columns a table must read to give the `wanted` ones."""
+    """Returns the columns of `own` that are needed for the `wanted` ones of a merged schema."""
     paths = []
     for path in wanted:
         paths += [path] if path in own else paths_under(own, path)
@@ -110,7 +111,7 @@ def paths_feeding(own: Schema, wanted: Iterable[str]) -> list[str]:
 
 
 def conform(block: Block, count: int, schema: Schema) -> Block:
-    """The `count` rows of `block` in the types of `schema`, which was merged from its own."""
+    """Converts the `count` rows of `block` to a schema that was merged from its own."""
     return {path: _conform(block, count, path, target) for path, target in schema.items()}
 
 
@@ -130,7 +131,7 @@ def _conform(block: Block, count: int, path: str, target: ColumnType) -> Column:
 
 
 def present_rows(block: Block, count: int) -> Iterator[dict[str, Any]]:
-    """Each row as its present values by path, with JSON decoded."""
+    """Yields each row as its present values by path, with JSON decoded."""
     for row in range(count):
         yield {
             path: from_json(column.values[row]) if column.is_json else column.values[row]
@@ -140,21 +141,21 @@ def present_rows(block: Block, count: int) -> Iterator[dict[str, Any]]:
 
 
 def concatenate(blocks: Sequence[Block], copy: bool = False) -> Block:
-    """Blocks of one schema, end to end. A single block is copied only with `copy`."""
+    """Joins blocks of one schema end to end. A single block is copied only with `copy`."""
     if len(blocks) == 1 and not copy:
         return blocks[0]
     return {path: _concatenate([block[path] for block in blocks]) for path in blocks[0]}
 
 
 def join_blocks(blocks: Sequence[Block]) -> Block:
-    """Blocks of any schemas, end to end."""
+    """Joins blocks end to end, in a schema that holds them all."""
     schema = merge_schemas(map(schema_of, blocks))
     counts = [len(next(iter(block.values())).values) for block in blocks]
     return concatenate([conform(block, count, schema) for block, count in zip(blocks, counts)])
 
 
 def interleaved(first: Block, second: Block, is_second: np.ndarray) -> Block:
-    """The rows of two blocks of any schemas, with those of the second where `is_second` is true."""
+    """Merges the rows of two blocks in order, taking one of `second` where `is_second` is true."""
     schema = merge_schemas([schema_of(first), schema_of(second)])
     count = int(np.count_nonzero(is_second))
     others = len(is_second) - count
@@ -172,6 +173,7 @@ def _concatenate(columns: list[Column]) -> Column:
 
 
 def presence(column: Column) -> np.ndarray:
+    """Returns a flag for each row that is present."""
     return np.ones(len(column.values), bool) if column.mask is None else column.mask
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import RlrecError
+from rlrec.values.types import Info, Value
 
 MAX_DEPTH = 32
 IMMUTABLE = frozenset(
@@ -21,8 +22,8 @@ class Repr(str):
     """The `repr` of an object that has no JSON form."""
 
 
-def snapshot(value: Any) -> Any:
-    """A copy of an observation, an action or a reward."""
+def snapshot(value: Value) -> Value:
+    """Returns a copy of an observation, an action or a reward."""
     kind = type(value)
     if kind is np.ndarray:
         return value.copy()
@@ -43,25 +44,26 @@ def snapshot(value: Any) -> Any:
 
 
 def as_numpy(value: Any) -> np.ndarray:
-    """Also of a PyTorch tensor, wherever it lies. The two may share their memory."""
+    """Returns an array or a PyTorch tensor on any device as an array, which may share memory."""
     return value.numpy(force=True) if hasattr(value, "detach") else np.asarray(value)
 
 
-def as_dict(info: Any) -> dict[Any, Any]:
-    """An info as the dict that Gymnasium asks for."""
+def as_dict(info: object) -> Info:
+    """Returns an info as a dict: None is empty, and any other value goes under the key "info"."""
     if isinstance(info, Mapping):
         return dict(info)
     return {} if info is None else {"info": info}
 
 
 def snapshot_info(info: Any) -> Any:
-    """A copy of an info, made only of dicts, lists, numeric arrays, scalars and text."""
+    """Returns a copy of an info, made only of dicts, lists, numeric arrays, scalars and text."""
     if type(info) is dict and IMMUTABLE.issuperset(map(type, info.values())):
         return info.copy()
     return _plain(info, ())
 
 
 def _plain(value: Any, parents: tuple[int, ...]) -> Any:
+    """Copies a part of an info for `snapshot_info`. `parents` has the ids of what holds it."""
     if type(value) in IMMUTABLE:
         return value
     if type(value) is np.ndarray and value.dtype.type in IMMUTABLE:
@@ -90,20 +92,20 @@ def _plain(value: Any, parents: tuple[int, ...]) -> Any:
                 return _plain(array, parents)
             if array.dtype.kind in "OUT":
                 return _plain(array.tolist(), parents)
-    except Exception:  # no info stops a run
+    except Exception:  # an odd info must not stop a run
         pass
     return _repr(value)
 
 
-def _repr(value: Any) -> Repr:
+def _repr(value: object) -> Repr:
     try:
         return Repr(repr(value))
     except Exception:
         return Repr(object.__repr__(value))
 
 
-def same(first: Any, second: Any) -> bool:
-    """Whether two values hold the same numbers and text."""
+def same(first: object, second: object) -> bool:
+    """Returns whether two values hold the same numbers and text."""
     return _same(snapshot_info(first), snapshot_info(second))
 
 
@@ -112,6 +114,6 @@ def _same(first: Any, second: Any) -> bool:
         return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
     if type(first) is list and type(second) is list:
         return len(first) == len(second) and all(map(_same, first, second))
-    if type(first) is Repr:  # it may hold an address
+    if type(first) is Repr:  # a repr may hold a memory address
         return True
     return np.array_equal(first, second, equal_nan=np.asarray(first).dtype.kind == "f")

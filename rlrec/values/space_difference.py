@@ -7,24 +7,30 @@ from gymnasium import spaces
 
 from rlrec.values.columns import ACTIONS, OBSERVATIONS
 from rlrec.values.spaces import members, space_to_json
+from rlrec.values.types import Space
 
 Difference = tuple[str, str, str]
-"""What differs, and what it is in each."""
+"""The thing in which two spaces differ, its value in the first, and its value in the second."""
 _BOUNDS = ("low", "high")
 
 
 def pair_difference(
-    first: tuple[Any, Any], second: tuple[Any, Any], bounds: bool
+    first: tuple[Space, Space], second: tuple[Space, Space], bounds: bool
 ) -> Difference | None:
-    """Of two pairs of an observation space and an action space."""
+    """Returns the first difference between two pairs of observation and action spaces, or None."""
     found = map(first_difference, first, second, (OBSERVATIONS, ACTIONS), (bounds, bounds))
     return next(filter(None, found), None)
 
 
-def first_difference(first: Any, second: Any, path: str, bounds: bool = True) -> Difference | None:
-    """The order of a Dict's keys makes no difference, nor without `bounds` those of a Box."""
+def first_difference(
+    first: Space, second: Space, path: str, bounds: bool = True
+) -> Difference | None:
+    """Returns the first difference between two spaces, or None.
+
+    The order of a Dict's keys does not count. The bounds of a Box count only with `bounds`.
+    """
     one, other = space_to_json(first), space_to_json(second)
-    kinds = [each["type"] + " of agents" * ("agents" in each) for each in (one, other)]
+    kinds = [each["type"] + (" of agents" if "agents" in each else "") for each in (one, other)]
     if kinds[0] != kinds[1]:
         return f"the space of {path}", kinds[0], kinds[1]
     inside, other_inside = members(first), members(second)
@@ -48,8 +54,8 @@ def first_difference(first: Any, second: Any, path: str, bounds: bool = True) ->
     return f"the {field} of {path}", f"{one[field]!s:.200}", f"{other[field]!s:.200}"
 
 
-def with_widest_bounds(first: Any, second: Any) -> Any:
-    """Of two spaces that differ in nothing else."""
+def with_widest_bounds(first: Space, second: Any) -> Space:
+    """Returns the space that holds two spaces which differ only in their bounds."""
     if isinstance(first, spaces.Box):
         low, high = np.minimum(first.low, second.low), np.maximum(first.high, second.high)
         return spaces.Box(np.asarray(low), np.asarray(high), first.shape, first.dtype.type)

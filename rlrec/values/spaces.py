@@ -184,7 +184,7 @@ def space_from_json(json: JsonObject) -> Space:
             )
             return spaces.Box(low, high, shape, dtype)
         case "Discrete":
-            discrete = spaces.Discrete(json["n"], start=json["start"])
+            discrete: Space = spaces.Discrete(json["n"], start=json["start"])
             discrete.dtype = np.dtype(json["dtype"])  # Gymnasium 1.0 has no argument for it
             return discrete
         case "MultiDiscrete":
