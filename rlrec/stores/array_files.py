@@ -13,7 +13,7 @@ from rlrec.stores.codecs import GZIP_LEVEL, as_bytes
 from rlrec.stores.store import ArraySpec
 
 Pieces = Iterable[np.ndarray]
-"""Some rows at a time, all of one dtype."""
+"""The rows of one array, some at a time, all of one dtype."""
 FAST_DEFLATE = 1
 # Below this, the index of a chunked array costs about what compression saves.
 _COMPRESS_FROM_BYTES = 1 << 15
@@ -21,6 +21,7 @@ _COMPRESS_FROM_BYTES = 1 << 15
 
 @contextlib.contextmanager
 def new_hdf5(path: str) -> Iterator[Any]:
+    """Creates an HDF5 file, and closes it on exit without hiding an earlier error."""
     from rlrec.stores.hdf5 import close_file, create_file
 
     file = create_file(path)
@@ -34,9 +35,11 @@ def new_hdf5(path: str) -> Iterator[Any]:
 
 
 def write_hdf5(group: Any, name: str, rows: int, pieces: Pieces) -> None:
+    """Writes an array of `rows` rows into an HDF5 group, compressed unless it is small or text."""
     import h5py
 
-    first = next(pieces := iter(pieces))
+    pieces = iter(pieces)
+    first = next(pieces)
     spec = ArraySpec((rows, *first.shape[1:]), first.dtype)
     is_text = first.dtype == object
     dtype = h5py.string_dtype() if is_text else first.dtype
@@ -45,12 +48,13 @@ def write_hdf5(group: Any, name: str, rows: int, pieces: Pieces) -> None:
         return
     layout = {"chunks": spec.chunk_shape, "compression": GZIP_LEVEL, "shuffle": dtype.itemsize > 1}
     array = group.create_dataset(name, spec.shape, dtype, **({} if is_text else layout))
-    # In whole chunks, since the file has no cache in which to gather one.
+    # Only whole chunks are written, since the file has no cache in which to gather one.
     start, waiting = 0, []
     for piece in itertools.chain([first], pieces):
         waiting.append(piece)
         stop = start + sum(map(len, waiting))
-        stop -= 0 if is_text or stop == rows else stop % spec.chunk_shape[0]
+        if not is_text and stop < rows:
+            stop -= stop % spec.chunk_shape[0]
         if stop > start:
             joined = np.concatenate(waiting)
             array[start:stop] = joined[: stop - start]
@@ -65,8 +69,9 @@ def new_npz(path: str, compressed: bool = True) -> zipfile.ZipFile:
 def write_npy(
     archive: zipfile.ZipFile, name: str, rows: int | tuple[int, ...], pieces: Pieces
 ) -> None:
-    """`rows` is their number, or else the whole shape, which the pieces fill in C order."""
-    first = next(pieces := iter(pieces))
+    """Adds an array to an npz file. `rows` is its length or, as a tuple, its whole shape."""
+    pieces = iter(pieces)
+    first = next(pieces)
     header = {
         "descr": np.lib.format.dtype_to_descr(first.dtype),
         "fortran_order": False,

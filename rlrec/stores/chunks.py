@@ -4,7 +4,7 @@ import math
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class ChunkWriter:
         self._arrays: dict[str, _Array] = {}
         self.pool = executor()
         self._most_under_way = 4 * thread_count()
-        self._under_way: deque[tuple[ArrayWriter, int, Future]] = deque()
+        self._under_way: deque[tuple[ArrayWriter, int, Future[Any]]] = deque()
 
     def __enter__(self) -> Self:
         return self
@@ -44,7 +44,7 @@ class ChunkWriter:
         self._arrays[name] = _Array(self._store.create(name, spec), spec, spec.chunk_shape[0])
 
     def append(self, name: str, rows: np.ndarray) -> None:
-        """Add rows to an array. They are not copied, so the caller leaves them alone."""
+        """Adds rows to an array. They are not copied, so the caller must not change them."""
         array = self._arrays[name]
         if (rows.dtype, rows.shape[1:]) != (array.spec.dtype, array.spec.shape[1:]):
             raise TypeError(f"{name} is {array.spec}, but got {rows.dtype} {rows.shape}")
@@ -59,7 +59,7 @@ class ChunkWriter:
                 self.append_chunk(name, chunk)
 
     def append_chunk(self, name: str, chunk: np.ndarray) -> None:
-        """Add an array's next chunk in C order. One at an edge may be smaller."""
+        """Adds an array's next chunk in C order. A chunk at an edge may be smaller."""
         array = self._arrays[name]
         if chunk.size:
             future = self.pool.submit(array.writer.encode, chunk)
@@ -68,7 +68,7 @@ class ChunkWriter:
             self._write_down_to(self._most_under_way)
 
     def append_encoded(self, name: str, encoded: bytes) -> None:
-        """Add a whole chunk as another dataset stores it, before any rows are added."""
+        """Adds a whole chunk that is already compressed. This must come before any `append`."""
         array = self._arrays[name]
         array.writer.write(array.chunks, encoded)
         array.chunks, array.rows = array.chunks + 1, array.rows + array.chunk_rows
@@ -84,6 +84,7 @@ class ChunkWriter:
         self._store.finish(attributes)
 
     def _write_down_to(self, count: int) -> None:
+        """Writes the oldest compressed chunks until only `count` are under way."""
         while len(self._under_way) > count:
             writer, index, future = self._under_way.popleft()
             writer.write(index, future.result())

@@ -1,15 +1,17 @@
 """Compression of chunks. By default every codec carries a checksum. Each releases the GIL."""
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from isal import isal_zlib
 
 ZLIB_HEADER, GZIP_HEADER = 15, 31
-GZIP_LEVEL = 2  # ISA-L's. It is as small as zlib's 3, and ten times as fast
+GZIP_LEVEL = 2  # ISA-L's level 2 compresses as well as zlib's 3, ten times as fast.
 ZSTD_LEVEL = 3
 _SAMPLE_BYTES = 1 << 14
 crc32 = isal_zlib.crc32
+Bytes: TypeAlias = bytes | memoryview | np.ndarray
+"""Raw bytes. An array of them is flat and of uint8, as `as_bytes` returns it."""
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -17,7 +19,7 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
 
 
 def shuffle(array: np.ndarray) -> np.ndarray:
-    """The first bytes of all items, then the second bytes, and so on."""
+    """Returns the first bytes of all items, then the second bytes, and so on, as HDF5 does."""
     return as_bytes(as_bytes(array).reshape(-1, array.itemsize).T)
 
 
@@ -25,12 +27,12 @@ def unshuffle(content: bytes, item_bytes: int) -> np.ndarray:
     return as_bytes(np.frombuffer(content, np.uint8).reshape(item_bytes, -1).T)
 
 
-def deflate(content: Any, header: int) -> bytes:
+def deflate(content: Bytes, header: int) -> bytes:
     return isal_zlib.compress(content, GZIP_LEVEL, header)
 
 
 def inflate(content: bytes, size: int) -> bytes:
-    """`size` is what it should come to."""
+    """Decompresses zlib data whose expected length is `size`."""
     return isal_zlib.decompress(content, ZLIB_HEADER, size)
 
 
@@ -38,14 +40,14 @@ def deflate_array(array: np.ndarray) -> bytes:
     return deflate(as_bytes(array), ZLIB_HEADER)
 
 
-def zstd(content: Any, level: int = ZSTD_LEVEL, checksum: bool = True) -> bytes:
+def zstd(content: Bytes, level: int = ZSTD_LEVEL, checksum: bool = True) -> bytes:
     from numcodecs import Zstd
 
-    return Zstd(level, checksum=checksum).encode(content)
+    return bytes(Zstd(level, checksum=checksum).encode(content))
 
 
-def halves(content: Any) -> bool:
-    """Whether zstd would bring some bytes to half their size, to judge by a sample."""
+def halves(content: Bytes) -> bool:
+    """Returns whether zstd would halve the size of the bytes, to judge by a sample."""
     sample = memoryview(content)[len(content) // 2 :][:_SAMPLE_BYTES]
     return 2 * len(zstd(sample, level=1)) < len(sample)
 
@@ -53,21 +55,22 @@ def halves(content: Any) -> bool:
 def unzstd(content: bytes) -> bytes:
     from numcodecs import Zstd
 
-    return Zstd().decode(content)
+    return bytes(Zstd().decode(content))
 
 
-def with_fletcher32(content: Any) -> bytes:
+def with_fletcher32(content: Bytes) -> bytes:
     from numcodecs import Fletcher32
 
     return bytes(Fletcher32().encode(content))
 
 
-def with_crc32c(content: Any) -> bytes:
+def with_crc32c(content: Bytes) -> bytes:
     # numcodecs has a codec for this only if one of several optional packages is there.
     import google_crc32c
 
     content = bytes(content)
-    return content + google_crc32c.value(content).to_bytes(4, "little")
+    checksum: int = google_crc32c.value(content)
+    return content + checksum.to_bytes(4, "little")
 
 
 def without_crc32c(content: bytes) -> bytes:

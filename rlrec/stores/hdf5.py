@@ -13,6 +13,7 @@ import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.optional import require
+from rlrec.base.types import Json
 from rlrec.stores import codecs
 from rlrec.stores.place import Place, local_path
 from rlrec.stores.store import (
@@ -34,7 +35,7 @@ _TEXT_CHECKSUMS = "chunk_crc32"
 
 
 def create_file(path: str, formats: tuple[int, int] = _ANY_FORMAT) -> h5py.File:
-    """A file that holds no values back, so that a write that fails does so in its own call.
+    """Creates an HDF5 file without caches, so that a write that fails does so in its own call.
 
     HDF5 would otherwise write as it closes an array. A failure there is only printed, and leaves
     the library in a state in which it crashes.
@@ -50,7 +51,7 @@ def create_file(path: str, formats: tuple[int, int] = _ANY_FORMAT) -> h5py.File:
 
 
 def open_file(path: str, name: object, **options: Any) -> h5py.File:
-    """For reading. A file that cannot be opened is called damaged only if it is."""
+    """Opens an HDF5 file to read, or raises an error that tells a lock from damage."""
     try:
         try:
             return h5py.File(path, "r", **options)
@@ -83,7 +84,7 @@ def _is_locked(error: OSError) -> bool:
 def close_file(file: h5py.File) -> None:
     try:
         file.close()
-    except RuntimeError as error:  # h5py's word for a failed flush
+    except RuntimeError as error:  # h5py raises this for a failed flush
         raise OSError(str(error)) from error
 
 
@@ -120,7 +121,7 @@ def _create_groups(file: h5py.File, name: str) -> None:
 
 
 class _Chunks(ArrayWriter):
-    """Compresses outside HDF5, whose own filters hold the GIL."""
+    """Writes an array's chunks, compressed outside HDF5, whose own filters hold the GIL."""
 
     def __init__(self, file: h5py.File, name: str, spec: ArraySpec, compression: str) -> None:
         self._is_text = spec.dtype == TEXT
@@ -156,7 +157,7 @@ class _Chunks(ArrayWriter):
 
 
 class _RaggedText(ArrayWriter):
-    """Variable-length strings. They lie outside the chunks, so they get checksums of their own."""
+    """Writes variable-length strings. They lie outside the chunks, so they get checksums too."""
 
     def __init__(self, file: h5py.File, name: str, spec: ArraySpec) -> None:
         self._rows = spec.chunk_shape[0]
@@ -191,7 +192,7 @@ class Hdf5Reader(StoreReader):
         self._file = open_file(path, place, rdcc_nbytes=0)
         self._arrays: dict[str, tuple[h5py.Dataset, StoredArray]] = {}
 
-    def attribute(self, name: str) -> Any:
+    def attribute(self, name: str) -> Json:
         return self._file.attrs.get(name)
 
     def describe(self, name: str) -> StoredArray:
@@ -213,12 +214,12 @@ class Hdf5Reader(StoreReader):
         array = self._arrays[name][0]
         span = slice(index * count, (index + 1) * count)
         if dtype != TEXT:
-            return array[span]
+            return np.asarray(array[span])
         rows = array.asstr()[span]
         checksums = array.attrs.get(_TEXT_CHECKSUMS)
         if checksums is not None and checksums[index] != _text_checksum(rows):
             raise ValueError("its text fails the checksum")
-        return rows
+        return np.asarray(rows)
 
     def encoded_chunk(self, name: str, index: int) -> bytes:
         array, described = self._arrays[name]
@@ -226,19 +227,20 @@ class Hdf5Reader(StoreReader):
         skipped_filters, encoded = array.id.read_direct_chunk(origin)
         if skipped_filters:
             raise ValueError("a chunk lacks its compression")
-        return encoded
+        return bytes(encoded)
 
     @staticmethod
-    def decode(encoded: bytes, array: StoredArray) -> Any:
+    def decode(encoded: bytes, array: StoredArray) -> codecs.Bytes:
         size = array.dtype.itemsize
         content = codecs.inflate(encoded, size * array.chunk_rows * math.prod(array.shape[1:]))
         return codecs.unshuffle(content, size) if size > 1 else content
 
     def stored_bytes(self, name: str) -> int:
-        return self._file[name].id.get_storage_size()
+        return int(self._file[name].id.get_storage_size())
 
     def copy_to(self, place: Place, attributes: dict[str, str], scratch: str) -> None:
-        # A file of its own, since one that is edited keeps the old attributes in its free space.
+        # It is copied to a new file, since an edited one keeps the old attributes in its free
+        # space.
         with contextlib.closing(Hdf5Writer(place, "none", scratch)) as writer:
             for name in self._file:
                 self._file.copy(name, writer.file)
@@ -249,9 +251,10 @@ class Hdf5Reader(StoreReader):
 
 
 def _is_direct(array: h5py.Dataset) -> bool:
+    """Returns whether an array's chunks are whole rows of numbers that `decode` can read."""
     creation = array.id.get_create_plist()
     filters = [creation.get_filter(index)[0] for index in range(creation.get_nfilters())]
-    shuffle = [h5py.h5z.FILTER_SHUFFLE] * (array.dtype.itemsize > 1)
+    shuffle = [h5py.h5z.FILTER_SHUFFLE] if array.dtype.itemsize > 1 else []
     is_whole_rows = bool(array.chunks) and array.chunks[1:] == array.shape[1:]
     is_numbers = array.dtype.kind in "biufc"
     return is_numbers and is_whole_rows and filters == [*shuffle, h5py.h5z.FILTER_DEFLATE]

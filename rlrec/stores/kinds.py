@@ -12,7 +12,7 @@ from rlrec.stores.store import StoreReader, StoreWriter
 
 
 class StoreKind(NamedTuple):
-    """Its classes are named, not imported, since each store's library is slow to load."""
+    """A store's classes, by name since their libraries load slowly, and its default compression."""
 
     writer: str
     reader: str
@@ -27,7 +27,9 @@ STORES = {".h5": _HDF5, ".hdf5": _HDF5, ".zarr": _ZARR}
 def place_of(path: PathLike) -> Place:
     text = os.fspath(path)
     if text.startswith("s3://"):
-        return pkgutil.resolve_name("rlrec.stores.s3:S3Place")(text.rstrip("/"))
+        from rlrec.stores.s3 import S3Place
+
+        return S3Place(text.rstrip("/"))
     if "://" in text or not text:
         raise UsageError(f"Give a local path or s3://bucket/name.zarr, not {text!r}.")
     return LocalPlace(os.path.expanduser(text).rstrip("/" + os.sep) or "/")
@@ -44,18 +46,22 @@ def kind_of(place: Place) -> StoreKind:
 
 
 def choose_compression(place: Place, compression: str | None) -> str:
-    """What was asked for, or else the store's default. It raises if the store cannot do it."""
+    """Returns the given compression or the store's default. It raises if the store lacks it."""
     kind = kind_of(place)
     if compression not in (None, *COMPRESSIONS):
         raise UsageError(f"Compression is one of {', '.join(COMPRESSIONS)}, not {compression!r}.")
     if kind is _HDF5 and compression == "zstd":
-        pkgutil.resolve_name("rlrec.stores.hdf5:require_zstd")()
+        from rlrec.stores.hdf5 import require_zstd
+
+        require_zstd()
     return compression or kind.compression
 
 
 def open_reader(place: Place) -> StoreReader:
-    return pkgutil.resolve_name(kind_of(place).reader)(place)
+    reader: type[StoreReader] = pkgutil.resolve_name(kind_of(place).reader)
+    return reader(place)
 
 
 def open_writer(place: Place, compression: str, scratch: str) -> StoreWriter:
-    return pkgutil.resolve_name(kind_of(place).writer)(place, compression, scratch)
+    writer: type[StoreWriter] = pkgutil.resolve_name(kind_of(place).writer)
+    return writer(place, compression, scratch)

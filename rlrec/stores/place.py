@@ -18,7 +18,10 @@ from rlrec.base.windows import IS_WINDOWS, once_closed
 
 @dataclass(frozen=True)
 class Place(ABC):
-    """A change is on the disk when its method returns, so a power cut keeps their order."""
+    """A file or folder, on a disk or on S3.
+
+    A change is durable when its method returns, so a power cut keeps the order of changes.
+    """
 
     path: str
 
@@ -29,6 +32,7 @@ class Place(ABC):
         return type(self)(f"{self.path}/{name}")
 
     def beside(self, ending: str) -> Self:
+        """Returns the place whose name is this one's with `ending` added."""
         return type(self)(self.path + ending)
 
     @property
@@ -36,7 +40,7 @@ class Place(ABC):
         return os.path.splitext(self.path)[1].lower()
 
     def write(self, content: bytes, scratch: str) -> None:
-        """Make this file appear whole or not at all."""
+        """Writes this file so that it appears whole or not at all. `scratch` is a local folder."""
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             with open(f"{folder}/file", "wb") as file:
                 file.write(content)
@@ -44,7 +48,7 @@ class Place(ABC):
 
     @abstractmethod
     def resolved(self) -> Self:
-        """The same place, under a name that has no links and needs no working folder."""
+        """Returns this place under a name that has no links and needs no working folder."""
 
     @abstractmethod
     def exists(self) -> bool: ...
@@ -54,45 +58,48 @@ class Place(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """What this folder holds, sorted. Nothing if it is missing."""
+        """Returns the sorted names in this folder, or an empty list if it is missing."""
 
     @abstractmethod
     def size(self) -> int:
-        """In bytes, with all that lies inside."""
+        """Returns the bytes in this file, or in all the files under this folder."""
 
     @abstractmethod
     def version(self) -> Hashable:
-        """Something that changes when the dataset here is replaced."""
+        """Returns a value that changes when the dataset here is replaced."""
 
     @abstractmethod
     def read(self, offset: int = 0, size: int = -1) -> bytes: ...
 
     def uncache(self, offset: int, size: int) -> None:  # noqa: B027
-        """Tell the system that these bytes of the file need not stay in its memory."""
+        """Tells the system that these bytes of the file need not stay in its memory."""
 
     @abstractmethod
     def receive(self, local_file: str, durable: bool = True) -> None:
-        """Move a finished file here in one step. If it need not be `durable` yet, `sync` later."""
+        """Moves a local file here in one step. Without `durable`, the caller must `sync` later."""
 
     @abstractmethod
     def sync(self) -> None:
-        """Make this file or folder durable, with all that lies inside, whoever wrote it."""
+        """Makes this file or folder durable, with all that lies inside, whoever wrote it."""
 
     @abstractmethod
     def remove(self) -> None:
-        """Delete this file or folder, if it is there."""
+        """Deletes this file or folder, if it is there."""
 
     @abstractmethod
     def replace(self, target: Self, trash: Self) -> None:
-        """Take the place of `target`. If this is cut short, it can be done again."""
+        """Moves this over `target`, which may pass through `trash`.
+
+        It can be redone if cut short.
+        """
 
     @abstractmethod
     def lock(self) -> Callable[[], None] | None:
-        """Hold this file, and get the function that deletes it. None if someone else holds it."""
+        """Locks this file and returns the function that releases it, or None if it is held."""
 
     @abstractmethod
     def scratch(self) -> str:
-        """A local folder for files on their way into this folder."""
+        """Returns a local folder for files on their way into this folder."""
 
 
 # Syncs that wait together share one write of the file system's own journal.
@@ -102,7 +109,7 @@ _held_locks: set[int] = set()
 
 
 def _let_go_of_locks() -> None:
-    """A child that an environment forks would hold them after its parent is killed."""
+    """Closes the locks in a forked child, which would hold them after its parent is killed."""
     while _held_locks:
         os.close(_held_locks.pop())
 
@@ -212,7 +219,8 @@ class LocalPlace(Place):
             finally:
                 _held_locks.discard(descriptor)
                 os.close(descriptor)
-            if IS_WINDOWS:  # it deletes no open file, so one that the next holder has stays
+            # Windows deletes no open file, so the file stays if the next holder has it
+            if IS_WINDOWS:
                 with contextlib.suppress(PermissionError, FileNotFoundError):
                     os.unlink(self.path)
 
@@ -243,7 +251,7 @@ def _rename(source: str, target: str) -> None:
 
 
 def _sync(path: str, empties_cache: bool = True) -> None:
-    """Write a file or a folder to the disk.
+    """Writes a file or a folder to the disk.
 
     On macOS that takes emptying the drive's whole cache, which is slow. Of several syncs in a row,
     only the last need do it.
@@ -267,7 +275,7 @@ def _sync(path: str, empties_cache: bool = True) -> None:
 
 
 def _synced_fully(descriptor: int) -> bool:
-    """Sync with F_FULLFSYNC. False if this is not macOS, or if the file system lacks it."""
+    """Syncs with F_FULLFSYNC. Returns False if this is not macOS, or the file system lacks it."""
     import fcntl  # Windows has none
 
     if not hasattr(fcntl, "F_FULLFSYNC"):
@@ -282,6 +290,7 @@ def _synced_fully(descriptor: int) -> bool:
 
 
 def local_path(place: Place, purpose: str) -> str:
+    """Returns the path of a place on a disk, or raises an error that says `purpose` needs one."""
     if not isinstance(place, LocalPlace):
         raise RlrecError(f"{purpose} needs a local path, not {place}. Only .zarr works on S3.")
     return place.path

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
+from rlrec.base.types import JsonObject
 from rlrec.stores.place import Place
 from rlrec.stores.s3_lease import LEASE_CLIENT, Lease, confirm_lease
 
@@ -29,6 +30,8 @@ def _filesystem(**config: Any) -> Any:
 
 
 def _explained(method: _Method) -> _Method:
+    """Decorates a method so that any error of S3 becomes a message with advice."""
+
     @functools.wraps(method)
     def explained(place: "S3Place", *arguments: Any, **options: Any) -> Any:
         try:
@@ -37,7 +40,7 @@ def _explained(method: _Method) -> _Method:
             raise
         except Exception as error:
             way_out = "Check the bucket, the AWS credentials and AWS_ENDPOINT_URL."
-            if _is_passing(error, place):
+            if _is_temporary(error, place):
                 cause = "renew the AWS credentials" if _is_expiry(error) else "wait for the store"
                 way_out = f"That is no fault of the data: {cause}, and run this again."
             reason = describe_error(error).rstrip(".")
@@ -47,7 +50,7 @@ def _explained(method: _Method) -> _Method:
 
 
 def _retried(method: _Method) -> _Method:
-    """For longer than s3fs does, and with the credentials read again."""
+    """Decorates a method so that it retries passing faults, with the credentials read again."""
 
     @functools.wraps(method)
     def retried(place: "S3Place", *arguments: Any, **options: Any) -> Any:
@@ -58,7 +61,7 @@ def _retried(method: _Method) -> _Method:
             except (RlrecError, FileNotFoundError):
                 raise
             except Exception as error:
-                if not _is_passing(error, place) or time.monotonic() + pause > deadline:
+                if not _is_temporary(error, place) or time.monotonic() + pause > deadline:
                     raise
                 time.sleep(pause := min(2 * pause, 10))
                 type(_filesystem()).clear_instance_cache()
@@ -70,12 +73,12 @@ def _retried(method: _Method) -> _Method:
 
 
 def _is_expiry(error: Exception) -> bool:
-    """The answer to a HEAD has no body, so there it shows only as a bad request."""
+    """Returns whether credentials may have expired, which a HEAD reports only as a bad request."""
     return bool(re.search("expired|bad request", str(error), re.IGNORECASE))
 
 
-def _is_passing(error: Exception, place: "S3Place") -> bool:
-    """A bucket that has never answered is more likely misnamed, which should be told at once."""
+def _is_temporary(error: Exception, place: "S3Place") -> bool:
+    """Returns whether to retry. A bucket that has never answered is more likely misnamed."""
     is_refusal = isinstance(error, PermissionError) and not _is_expiry(error)
     return place.bucket in _reached and not is_refusal
 
@@ -89,9 +92,9 @@ class S3Place(Place):
         return self
 
     @_retried
-    def _info(self) -> dict[str, Any]:
+    def _info(self) -> JsonObject:
         try:
-            return _filesystem().info(self.path)
+            return dict(_filesystem().info(self.path))
         except FileNotFoundError:
             return {}
 
@@ -110,7 +113,7 @@ class S3Place(Place):
     @_retried
     def size(self) -> int:
         if (info := self._info()).get("type") == "file":
-            return info["size"]
+            return int(info["size"])
         return sum(each["size"] for each in _filesystem().find(self.path, detail=True).values())
 
     def version(self) -> Hashable:
@@ -119,8 +122,8 @@ class S3Place(Place):
     @_retried
     def read(self, offset: int = 0, size: int = -1) -> bytes:
         if size < 0:
-            return _filesystem().cat_file(self.path)[offset:]
-        return _filesystem().cat_file(self.path, start=offset, end=offset + size)
+            return bytes(_filesystem().cat_file(self.path)[offset:])
+        return bytes(_filesystem().cat_file(self.path, start=offset, end=offset + size))
 
     @_retried
     def receive(self, local_file: str, durable: bool = True) -> None:
@@ -129,7 +132,7 @@ class S3Place(Place):
         os.unlink(local_file)
 
     def sync(self) -> None:
-        """An object is durable once it is there."""
+        """Does nothing, since an object on S3 is durable once it is there."""
 
     @_explained
     def remove(self) -> None:
@@ -145,7 +148,7 @@ class S3Place(Place):
 
     @_explained
     def replace(self, target: Self, trash: Self) -> None:
-        """Copy, with the root last: until it is there, no reader sees a dataset."""
+        """Copies this over `target`, with the root last, so that no reader sees half a dataset."""
         files = _filesystem()
         target._remove_under_lease_of(self)
         start = len(self.path.removeprefix("s3://")) + 1
@@ -157,7 +160,7 @@ class S3Place(Place):
         self.remove()
 
     def _change_each(self, change: Callable[[str], object], keys: list[str]) -> None:
-        """Side by side, and only while the lease on this place holds."""
+        """Calls `change` on the keys in parallel, and only while the lease on this place holds."""
 
         def confirmed(key: str) -> None:
             confirm_lease(self.path, in_a_batch=True)

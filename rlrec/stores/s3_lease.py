@@ -9,23 +9,24 @@ import threading
 import time
 import uuid
 from http import HTTPStatus
-from typing import Any
+from typing import Any, cast
 
 from rlrec.base import windows
 from rlrec.base.errors import RlrecError, UnresumableError
 from rlrec.base.threads import Ticker
+from rlrec.base.types import JsonObject
 
 LEASE_SECONDS = 30.0
 # A client of its own, which gives up on a stalled request long before the lease runs out.
 LEASE_CLIENT = {"connect_timeout": 4, "read_timeout": 4}
 _held: dict[str, "Lease"] = {}
-"""By the folder that each lies in."""
+"""The leases that this process holds, by the folder that each lies in."""
 
 
 class Lease:
-    """An object that its holder rewrites, on the condition that it is still the one it wrote.
+    """A lock on S3: an object that its holder keeps rewriting, if nobody else has changed it.
 
-    One that stays the same for `LEASE_SECONDS` was a killed job's, and may be taken.
+    A lease that stays the same for `LEASE_SECONDS` was a killed job's, and may be taken.
     """
 
     def __init__(self, files: Any, path: str) -> None:
@@ -33,12 +34,12 @@ class Lease:
         self._holder = {"host": _this_host(), "process": os.getpid(), "lease": uuid.uuid4().hex}
         self._sets_conditions = not os.environ.get("RLREC_NO_LOCK")
         self._lock = threading.Lock()
-        """Owns the next four."""
+        """Guards `_tag`, `_renewed_at`, `_is_lost` and `_strips_quotes`."""
         self._tag, self._renewed_at, self._is_lost = "", -math.inf, False
         self._strips_quotes = False
 
     def take(self) -> bool:
-        """False if someone else holds it."""
+        """Takes the lease and keeps renewing it. Returns False if someone else holds it."""
         tag = self._current_tag()
         # s3fs drops an argument that botocore does not know.
         write = self._files.s3.meta.service_model.operation_model("PutObject")
@@ -73,7 +74,7 @@ class Lease:
         return True
 
     def _check_conditions(self) -> None:
-        """Refuse a store that accepts a write whose condition is false."""
+        """Refuses a store that accepts a write whose condition is false."""
         if not self._sets_conditions:
             return
         stale = self._tag
@@ -95,7 +96,10 @@ class Lease:
         )
 
     def renew(self, unless_within: float = 0.0) -> None:
-        """Raise if it is lost. A renewal less than `unless_within` seconds ago is good enough."""
+        """Renews the lease, unless it is newer than `unless_within` seconds.
+
+        Raises if it is lost.
+        """
         with self._lock:
             if not self._is_lost and time.monotonic() >= self._renewed_at + unless_within:
                 try:
@@ -121,7 +125,7 @@ class Lease:
             self._files.rm_file(self._path)
 
     def _write_over(self, tag: str) -> None:
-        """Write the lease, on the condition that the stored one still has this ETag."""
+        """Writes the lease, on the condition that the stored one still has this ETag."""
         try:
             self._write(IfMatch=self._spelled(tag))
         except OSError as error:
@@ -135,7 +139,7 @@ class Lease:
     def _spelled(self, tag: str) -> str:
         return tag.strip('"') if self._strips_quotes else tag
 
-    def _write(self, **condition: Any) -> None:
+    def _write(self, **condition: str) -> None:
         bucket, key, _ = self._files.split_path(self._path)
         body = json.dumps(self._holder | {"nonce": uuid.uuid4().hex}).encode()
         started = time.monotonic()
@@ -152,18 +156,19 @@ class Lease:
 
     def _current_tag(self) -> str | None:
         with contextlib.suppress(FileNotFoundError):
-            return self._files.info(self._path).get("ETag")
+            return cast(str | None, self._files.info(self._path).get("ETag"))
         return None
 
-    def _current_holder(self) -> dict[str, Any]:
+    def _current_holder(self) -> JsonObject:
         with contextlib.suppress(FileNotFoundError):
-            return json.loads(self._files.cat_file(self._path))
+            return dict(json.loads(self._files.cat_file(self._path)))
         return {}
 
     def _is_ours(self) -> bool:
         return self._current_holder().get("lease") == self._holder["lease"]
 
     def _is_abandoned(self, tag: str) -> bool:
+        """Returns whether the holder has ended, or leaves the lease unrenewed until it runs out."""
         holder = self._current_holder()
         if holder.get("host") == _this_host() and _has_ended(holder["process"]):
             return True
@@ -176,7 +181,7 @@ class Lease:
 
 
 def confirm_lease(path: str, in_a_batch: bool = False) -> None:
-    """Before a change at `path`: raise if this process held a lease on it, and has lost it.
+    """Raises if this process has lost its lease on `path`. Call it before each change there.
 
     The changes of a batch follow each other closely, so a recent renewal will do for them.
     """
@@ -186,9 +191,10 @@ def confirm_lease(path: str, in_a_batch: bool = False) -> None:
 
 
 def _status(error: OSError) -> int | None:
-    """The HTTP status of the store's answer, which s3fs keeps in the cause of its error."""
+    """Returns the HTTP status of the store's answer, which s3fs keeps in the cause of its error."""
     response = getattr(error.__cause__, "response", None) or {}
-    return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    status: int | None = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status
 
 
 def _has_ended(process: int) -> bool:
@@ -202,6 +208,6 @@ def _has_ended(process: int) -> bool:
 
 
 def _this_host() -> str:
-    """Containers can share a host's name, but then not the namespace of their process ids."""
+    """Returns the host's name and its namespace of process ids, in which containers differ."""
     namespace = "/proc/self/ns/pid"
     return f"{socket.gethostname()} {os.readlink(namespace) if os.path.islink(namespace) else ''}"

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlrec.base.types import Json
+from rlrec.stores.codecs import Bytes
 from rlrec.stores.place import Place
 
 TEXT = np.dtype(object)
@@ -21,10 +23,11 @@ class ArraySpec:
     shape: tuple[int, ...]
     dtype: np.dtype
     longest_text: int = 0
+    """The UTF-8 bytes in the longest string."""
     total_text: int = 0
-    """With `longest_text`, in UTF-8 bytes."""
+    """The UTF-8 bytes in all the strings together."""
     chunks: tuple[int, ...] | None = None
-    """For an array that is cut along more axes than the first."""
+    """The shape of a chunk, if the array is cut along more axes than the first."""
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
@@ -36,7 +39,7 @@ class ArraySpec:
         return tuple(max(1, size) for size in (rows, *self.shape[1:]))
 
     def chunk_position(self, index: int) -> tuple[int, ...]:
-        """Along each axis, the place of a chunk. They are counted in C order."""
+        """Returns the position along each axis of the chunk with this index in C order."""
         if not self.chunks:
             return index, *[0] * len(self.shape[1:])
         grid = [-(-size // chunk) for size, chunk in zip(self.shape, self.chunk_shape)]
@@ -48,17 +51,18 @@ class StoredArray(NamedTuple):
     dtype: np.dtype
     chunk_rows: int
     is_direct: bool = False
-    """Whether it holds numbers, encoded just as its store's writer does by default."""
+    """Whether its chunks can be read with `encoded_chunk` and `decode`, past the store's library.
+    """
 
 
 class ArrayWriter(ABC):
     @abstractmethod
     def encode(self, rows: np.ndarray) -> Any:
-        """One chunk's rows, ready to store. This is the slow part, and may run in any thread."""
+        """Returns one chunk's rows, ready for `write`. This is slow, and may run in any thread."""
 
     @abstractmethod
     def write(self, index: int, encoded: Any) -> None:
-        """Store a chunk. They come in order."""
+        """Stores an encoded chunk. Chunks come in order."""
 
 
 class StoreWriter(ABC):
@@ -70,10 +74,10 @@ class StoreWriter(ABC):
 
     @abstractmethod
     def finish(self, attributes: dict[str, str]) -> None:
-        """Write the root's attributes, last of all."""
+        """Writes the root's attributes, last of all."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of the files, finished or not."""
+        """Closes the files, whether or not they are finished."""
 
 
 class StoreReader(ABC):
@@ -81,38 +85,41 @@ class StoreReader(ABC):
     def __init__(self, place: Place) -> None: ...
 
     @abstractmethod
-    def attribute(self, name: str) -> Any:
-        """An attribute of the root, or None."""
+    def attribute(self, name: str) -> Json:
+        """Returns an attribute of the root, or None if it is missing."""
 
     @abstractmethod
     def describe(self, name: str) -> StoredArray: ...
 
     @abstractmethod
     def read_chunk(self, name: str, index: int) -> np.ndarray:
-        """The rows of one chunk of any array. It raises if the chunk is corrupt or missing."""
+        """Returns the rows of one chunk of an array. Raises if the chunk is corrupt or missing."""
 
     @abstractmethod
     def encoded_chunk(self, name: str, index: int) -> bytes:
-        """Of a direct array, for `decode` or for a writer of this store."""
+        """Returns a chunk's stored bytes, for `decode` or a writer.
+
+        The array must be `is_direct`.
+        """
 
     @staticmethod
     @abstractmethod
-    def decode(encoded: bytes, array: StoredArray) -> Any:
-        """A whole chunk's bytes. This is the slow part, and may run in any thread."""
+    def decode(encoded: bytes, array: StoredArray) -> Bytes:
+        """Decompresses a chunk from `encoded_chunk`. This is slow, and may run in any thread."""
 
     @abstractmethod
     def stored_bytes(self, name: str) -> int: ...
 
     @abstractmethod
     def copy_to(self, place: Place, attributes: dict[str, str], scratch: str) -> None:
-        """All that it holds, with nothing decoded, and with these attributes of the root."""
+        """Copies every array to `place` without decoding, and sets these attributes of the root."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of the files."""
+        """Closes the files."""
 
 
 def padded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """`values` as a whole chunk, which is how both stores keep one at the edge of an array."""
+    """Pads `values` to the shape of a whole chunk, as both stores keep one at an array's edge."""
     if values.shape == shape:
         return np.ascontiguousarray(values)
     chunk = np.full(shape, "", TEXT) if values.dtype == TEXT else np.zeros(shape, values.dtype)

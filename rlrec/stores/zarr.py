@@ -2,17 +2,19 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import zarr
 from numcodecs import VLenUTF8
-from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
+from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteRequest
 from zarr.codecs import Crc32cCodec, GzipCodec, ZstdCodec
 from zarr.storage import MemoryStore
 
 from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.types import Json
 from rlrec.stores import codecs
 from rlrec.stores.place import Place
 from rlrec.stores.store import (
@@ -39,7 +41,7 @@ _CODECS = {
 
 
 class ZarrWriter(StoreWriter):
-    """zarr makes the metadata in memory. Every file then goes through `Place`, the root last."""
+    """Writes a Zarr folder. Its metadata is made in memory, and the root's is stored last."""
 
     def __init__(self, place: Place, compression: str, scratch: str) -> None:
         self._place, self._scratch = place, scratch
@@ -72,7 +74,12 @@ class _Chunks(ArrayWriter):
     """Writes chunk files itself: zarr would hold a whole shard in memory, uncompressed."""
 
     def __init__(
-        self, place: Place, spec: ArraySpec, sharded: bool, compress: Any, scratch: str
+        self,
+        place: Place,
+        spec: ArraySpec,
+        sharded: bool,
+        compress: Callable[[codecs.Bytes], bytes],
+        scratch: str,
     ) -> None:
         self._place, self._sharded, self._compress = place, sharded, compress
         self._spec, self._last = spec, (spec.shape[0] - 1) // spec.chunk_shape[0]
@@ -115,7 +122,7 @@ class _PlaceStore(Store):
     def __eq__(self, other: object) -> bool:
         return self is other
 
-    def _unused(self, *arguments: Any, **options: Any) -> Any:
+    def _unused(self, *arguments: object, **options: object) -> Any:
         raise NotImplementedError
 
     get_partial_values = exists = set = delete = list = list_prefix = list_dir = _unused
@@ -123,7 +130,7 @@ class _PlaceStore(Store):
     async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
         return prototype.buffer.from_bytes(await asyncio.to_thread(self._read, key, byte_range))
 
-    def _read(self, key: str, part: Any) -> bytes:
+    def _read(self, key: str, part: ByteRequest | None) -> bytes:
         file = self._place / key
         try:
             if isinstance(part, SuffixByteRequest):
@@ -147,10 +154,10 @@ class ZarrReader(StoreReader):
             ) from error
         self._place = place
         self._store = _PlaceStore(place)
-        self._arrays: dict[str, tuple[zarr.Array, StoredArray]] = {}
+        self._arrays: dict[str, tuple[zarr.Array[Any], StoredArray]] = {}
         self._shard_indices: dict[str, tuple[int, np.ndarray]] = {}
 
-    def attribute(self, name: str) -> Any:
+    def attribute(self, name: str) -> Json:
         return self._attributes.get(name)
 
     def describe(self, name: str) -> StoredArray:
@@ -165,7 +172,7 @@ class ZarrReader(StoreReader):
         _, dtype, count, _ = self.describe(name)
         try:
             return np.asarray(self._arrays[name][0][index * count : (index + 1) * count], dtype)
-        except ExceptionGroup as group:  # from a part of a shard. It would hide an outage
+        except ExceptionGroup as group:  # raised from a part of a shard, and would hide an outage
             raise group.exceptions[0] from None
 
     def encoded_chunk(self, name: str, index: int) -> bytes:
@@ -185,7 +192,7 @@ class ZarrReader(StoreReader):
             raise ValueError(f"{file} is missing") from None
 
     @staticmethod
-    def decode(encoded: bytes, array: StoredArray) -> Any:
+    def decode(encoded: bytes, array: StoredArray) -> codecs.Bytes:
         return codecs.unzstd(encoded)
 
     def stored_bytes(self, name: str) -> int:
@@ -210,8 +217,8 @@ class ZarrReader(StoreReader):
         put(json.dumps(root).encode(), place / "zarr.json")
 
 
-def _is_as_written(array: zarr.Array) -> bool:
-    """Whether its files are laid out as `_Chunks` does it by default."""
+def _is_as_written(array: "zarr.Array[Any]") -> bool:
+    """Returns whether an array's files are laid out as `_Chunks` writes them by default."""
     return (
         array.compressors == (_CODECS["zstd"][0],)
         and not array.filters

@@ -12,7 +12,7 @@ from rlrec.stores.store import ArraySpec, ArrayWriter, StoreWriter, padded
 
 
 class Zarr2Writer(StoreWriter):
-    """`compression` is one of Blosc's."""
+    """Writes a Zarr 2 folder. `compression` names one of Blosc's compressors."""
 
     def __init__(self, place: Place, compression: str, scratch: str) -> None:
         self._root = Path(local_path(place, "Zarr format 2"))
@@ -23,7 +23,7 @@ class Zarr2Writer(StoreWriter):
         return _Chunks(folder, spec, self._codec)
 
     def write_whole(self, name: str, values: np.ndarray) -> None:
-        """Write a small array as one chunk. It may have no axis, or no element."""
+        """Writes a small array as one chunk. It may have no axis, or no element."""
         chunks = tuple(max(1, size) for size in values.shape)
         folder = self._describe(name, values.shape, chunks, values.dtype)
         if values.size:
@@ -33,7 +33,7 @@ class Zarr2Writer(StoreWriter):
     def _describe(
         self, name: str, shape: tuple[int, ...], chunks: tuple[int, ...], dtype: np.dtype
     ) -> Path:
-        """Make an array's folder with its metadata, and return it."""
+        """Makes an array's folder with its metadata, and returns it."""
         (folder := self._root / name).mkdir(parents=True)
         for group in PurePosixPath(name).parents:
             (self._root / group / ".zgroup").write_text(json.dumps({"zarr_format": 2}))
@@ -59,7 +59,7 @@ class _Chunks(ArrayWriter):
         self._folder, self._spec, self._codec = folder, spec, codec
 
     def encode(self, rows: np.ndarray) -> bytes:
-        return self._codec.encode(codecs.as_bytes(padded(rows, self._spec.chunk_shape)))
+        return bytes(self._codec.encode(codecs.as_bytes(padded(rows, self._spec.chunk_shape))))
 
     def write(self, index: int, encoded: bytes) -> None:
         name = ".".join(map(str, self._spec.chunk_position(index)))

@@ -25,7 +25,11 @@ _MAX_JOINED_PIECES = 256
 
 
 class EpisodeBlocks(NamedTuple):
-    """Whole episodes. Or, of one that is too long to hold, some steps and at last its row."""
+    """The step columns and episode columns of some whole episodes.
+
+    An episode that is too long to hold comes as pieces with only steps, and then one with only its
+    episode row.
+    """
 
     steps: Block
     episodes: Block
@@ -38,9 +42,10 @@ def through_sink(
     scratch: str,
     on_steps: Callable[[int], None],
 ) -> Contents:
-    """`pieces`, filtered by `chain`, as contents that last as long as `scratch` does.
+    """Filters the pieces into a temporary journal in `scratch`, and returns its contents.
 
-    The types of their columns need not be known beforehand. `on_steps` hears how many are done.
+    The types of the columns need not be known beforehand. `on_steps` is called with the number of
+    steps done.
     """
     with Sink.temporary(scratch, manifest) as sink:
         segmenter = Segmenter(chain, WarnOnce(), scratch, sink.add)
@@ -55,7 +60,7 @@ def through_sink(
 
 
 def _small_ones_joined(pieces: Iterable[EpisodeBlocks]) -> Iterator[EpisodeBlocks]:
-    """Each piece becomes a segment, and many small segments are slow to read."""
+    """Joins small pieces, since each becomes a segment and many small ones are slow to read."""
     waiting: list[EpisodeBlocks] = []
     waiting_bytes = 0
     for piece in pieces:
@@ -74,6 +79,7 @@ def _small_ones_joined(pieces: Iterable[EpisodeBlocks]) -> Iterator[EpisodeBlock
 
 
 def pieces_of(view: View) -> Iterator[EpisodeBlocks]:
+    """Yields all the episodes of a view, in pieces that fit in memory."""
     for start, stop in view.groups():
         first, last = int(view.offsets[start]), int(view.offsets[stop])
         episodes = view.read_episodes(start, stop)
@@ -94,12 +100,14 @@ def write_derived(
     progress: Progress,
     head: Head | None = None,
 ) -> Dataset:
+    """Writes and publishes a dataset that a command made from others, and opens it."""
     manifest = replace(unwritten(contents.manifest, contents.view), run=None, history=list(history))
     write_dataset(Contents(contents.view, manifest), output, compression, progress, head)
     return Dataset(load(str(output.name)))
 
 
 def without_unused_sources(contents: Contents) -> Contents:
+    """Returns the contents without the sources that have no episode, renumbering the rest."""
     sources = contents.manifest.sources
     used = np.bincount(contents.view.column(SOURCES).values, minlength=len(sources)) > 0
     if used.all():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlrec.base.errors import Notify, RlrecError
+from rlrec.base.types import Json
 from rlrec.values import columns
 from rlrec.values.agents import agent_columns
 from rlrec.values.anomalies import AnomalyFinder
@@ -20,9 +21,12 @@ from rlrec.values.packing import pack_leaf, pack_rows
 from rlrec.values.schema import interleaved
 from rlrec.values.snapshot import snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, AgentDict, leaves, space_leaves
+from rlrec.values.types import Arrays, Info, Space, Value
 
-SpaceRows = Sequence[Any] | dict[str, np.ndarray]
-"""Values of a space: one to a row, or an array for each leaf by the path of its column."""
+Flags = Sequence[bool] | np.ndarray
+Counts = Sequence[int] | np.ndarray
+SpaceRows = Sequence[Value] | Arrays
+"""Many values of a space: a list of them, or an array for each leaf by its column's path."""
 
 
 class Start(NamedTuple):
@@ -30,40 +34,40 @@ class Start(NamedTuple):
 
     seed: int | None = None
     source: int = 0
-    reset_info: Any = {}  # noqa: RUF012
-    reset_options: Any = None
-    """Those that the recipe does not give, as JSON from `to_plain`."""
+    reset_info: Info = {}  # noqa: RUF012
+    reset_options: Json = None
+    """The options of the reset that the recipe does not give, as JSON from `to_plain`."""
     task: str | None = None
 
 
 class BatchInfos(NamedTuple):
     """The infos of some steps of a batched simulator."""
 
-    arrays: dict[str, np.ndarray]
-    """Numbers by the path of their column, with a row for each step."""
+    arrays: Arrays
+    """The infos that are numbers, by their columns' paths, with a row for each step."""
     dicts: np.ndarray | None = None
-    """For each step, a dict that stands in for its row of the arrays, or else None."""
+    """For each step, a dict that replaces its row of `arrays`, or None to use that row."""
 
 
 class RawSteps(NamedTuple):
-    """Each field has a row for each step."""
+    """Steps as the environment and the policy gave them. Each field has a row for each step."""
 
     observations: SpaceRows
     actions: SpaceRows
     rewards: Any
-    infos: Sequence[Any] | BatchInfos
+    infos: Sequence[Info] | BatchInfos
     """A dict for each step, unless they come from a batched simulator."""
-    outputs: Sequence[Any]
-    """What the policy gave beside its actions. One item stands for all the steps."""
+    outputs: Sequence[Info]
+    """A dict for each step of what the policy gave beside its action, such as `log_probs`."""
 
 
 class RawEnds(NamedTuple):
-    """Each field has a row for each episode."""
+    """How some episodes ended. Each field has a row for each episode."""
 
     final_observations: SpaceRows
-    terminated: Any
-    truncated: Any
-    unfinished: Any
+    terminated: Flags
+    truncated: Flags
+    unfinished: Flags
     final_values: Sequence[float | None] = ()
     """The policy's values of the final observations, where it was asked for them."""
 
@@ -73,12 +77,12 @@ class RawEpisodes(NamedTuple):
 
     numbers: Sequence[int]
     starts: Sequence[Start]
-    earlier_steps: Any
+    earlier_steps: Counts
     """For each episode, how many of its steps were encoded before these."""
-    step_counts: Any
+    step_counts: Counts
     steps: RawSteps
     ends: RawEnds | None
-    """None if this is one episode, which goes on."""
+    """How the episodes ended, or None if these are steps of one episode that goes on."""
 
 
 class UnstorableError(RlrecError):
@@ -94,7 +98,7 @@ class UnstorableError(RlrecError):
 class Encoder:
     """Makes columns of the values of two spaces, and of all that comes with them."""
 
-    def __init__(self, spaces: tuple[Any, Any], notify: Notify, strict: bool = False) -> None:
+    def __init__(self, spaces: tuple[Space, Space], notify: Notify, strict: bool = False) -> None:
         self._spaces = {
             columns.OBSERVATIONS: spaces[0],
             columns.FINAL_OBSERVATIONS: spaces[0],
@@ -105,10 +109,10 @@ class Encoder:
         self._reward_shape: tuple[int, ...] | None = None
         arrays = (each for each in leaves(spaces[0], "").values() if isinstance(each, ARRAY_SPACES))
         self.observation_bytes = max(1, sum(a.dtype.itemsize * math.prod(a.shape) for a in arrays))
-        """As far as the space tells."""
+        """The bytes in the arrays of one observation, according to its space."""
 
     def encode(self, raw: RawEpisodes) -> tuple[Block, Block]:
-        """The step columns, and the episode columns if the episodes have ended."""
+        """Returns the step columns, and the episode columns if the episodes have ended."""
         try:
             steps = self._steps(raw)
             episodes = {} if raw.ends is None else self._episodes(raw, raw.ends)
@@ -119,7 +123,7 @@ class Encoder:
         return steps, episodes
 
     def _earlier_bad_action(self, raw: RawEpisodes, bad: BadValue) -> BadValue | None:
-        """An action of the wrong shape often spoils the observation that follows it."""
+        """Returns the fault of an action before the bad row, as the likelier cause, or None."""
         try:
             self.space_columns(columns.ACTIONS, raw.steps.actions)
         except BadValue as action:
@@ -127,18 +131,18 @@ class Encoder:
         return None
 
     def space_columns(self, root: str, rows: SpaceRows) -> Block:
-        """The observations, the final observations or the actions, whichever `root` names."""
+        """Returns the columns of observations, final observations or actions, as `root` says."""
         if not isinstance(rows, dict):
             return pack_rows(self._spaces[root], rows, root, self._notify)
         return {path: self._leaf_column(path, values) for path, values in rows.items()}
 
-    def _leaf_column(self, path: str, values: Any) -> Column:
-        is_objects = isinstance(values, np.ndarray) and values.dtype == object
-        rows = values.tolist() if is_objects else values
-        return pack_leaf(self._leaves[path], rows, path, self._notify)
+    def _leaf_column(self, path: str, values: Sequence[Value] | np.ndarray) -> Column:
+        if isinstance(values, np.ndarray) and values.dtype == object:
+            values = values.tolist()
+        return pack_leaf(self._leaves[path], values, path, self._notify)
 
     def file_column(self, path: str, values: np.ndarray, is_json: bool = False) -> Column:
-        """An array from another tool's file, of a space's leaf or of something like an info."""
+        """Returns an array from another tool's file as a column, checked against its space."""
         values = _native(values)
         if is_json:
             return Column(values, None, True)
@@ -179,7 +183,7 @@ class Encoder:
             **self._outputs(outputs, len(rewards)),
         }
 
-    def _infos(self, infos: Sequence[Any] | BatchInfos) -> Block:
+    def _infos(self, infos: Sequence[Info] | BatchInfos) -> Block:
         if not isinstance(infos, BatchInfos):
             return pack_dicts(infos, columns.INFOS, self._notify)
         block = {path: Column(values) for path, values in infos.arrays.items()}
@@ -190,7 +194,7 @@ class Encoder:
             return packed
         return interleaved(columns.rows_of(block, ~is_dict), packed, is_dict)
 
-    def _outputs(self, outputs: Sequence[Any], count: int) -> Block:
+    def _outputs(self, outputs: Sequence[Info], count: int) -> Block:
         if count > 1 and all(map(operator.is_, outputs, itertools.repeat(outputs[0]))):
             return columns.rows_of(self._outputs(outputs[:1], 1), np.zeros(count, np.intp))
         block = {path[1:]: column for path, column in pack_dicts(outputs, "", self._notify).items()}
@@ -216,7 +220,7 @@ class Encoder:
         }
 
     def _check_bounds(self, block: Block, raw: RawEpisodes) -> None:
-        """Warn of values that are out of bounds or NaN, or refuse them under --strict."""
+        """Warns of values that are out of bounds or NaN, or refuses them under --strict."""
         for anomaly in self._finder.find(block):
             row, path = int(anomaly.rows[0]), anomaly.path
             problem = f"{anomaly.problem}: {self._finder.describe(anomaly, block[path])}"
@@ -230,8 +234,8 @@ class Encoder:
             )
 
 
-def reset_options_column(options: Sequence[Any]) -> Block:
-    """From each episode's options as `to_plain` gives them. No column if none has any."""
+def reset_options_column(options: Sequence[Json]) -> Block:
+    """Returns the column of each episode's reset options, or no column if none has any."""
     if not any(options):
         return {}
     texts = text_array(dumps(each) for each in options if each)
@@ -240,7 +244,7 @@ def reset_options_column(options: Sequence[Any]) -> Block:
 
 
 def final_values_column(values: Sequence[float | None]) -> Block:
-    """No column if no episode has one."""
+    """Returns the column of each episode's final value, or no column if all are None."""
     if not (known := [each for each in values if each is not None]):
         return {}
     present = np.array([each is not None for each in values])
@@ -248,7 +252,7 @@ def final_values_column(values: Sequence[float | None]) -> Block:
 
 
 def tasks_column(tasks: Sequence[str | None]) -> Block:
-    """No column if no episode has one."""
+    """Returns the column of each episode's task, or no column if none has one."""
     if not any(tasks):
         return {}
     present = np.array(list(map(bool, tasks)))
@@ -256,7 +260,7 @@ def tasks_column(tasks: Sequence[str | None]) -> Block:
 
 
 def _locate(raw: RawEpisodes, path: str, row: int) -> tuple[int, int | None, int]:
-    """The number and seed of the episode that a row of a column belongs to, and its step there."""
+    """Returns the episode number, the seed and the step that a row of a column belongs to."""
     stops = np.cumsum(raw.step_counts)
     index = row if is_episode_path(path) else int(stops.searchsorted(row, "right"))
     rows_after = 0 if is_episode_path(path) else stops[index] - row
@@ -269,13 +273,13 @@ def _name_step(number: int, seed: int | None, step: int) -> str:
 
 
 def _native(values: np.ndarray) -> np.ndarray:
-    """Numbers in this machine's byte order, and text as Python's strings."""
+    """Returns an array with numbers in this machine's byte order, and text as Python's strings."""
     if values.dtype.kind in "biufc":
         return values.astype(values.dtype.newbyteorder("="), copy=False)
     return text_array(map(_decoded, values.tolist()))
 
 
-def _decoded(value: Any) -> Any:
+def _decoded(value: object) -> object:
     if isinstance(value, list):
         return [_decoded(member) for member in value]
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value

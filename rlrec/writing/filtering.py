@@ -2,8 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -36,6 +35,7 @@ from rlrec.values.packing import unpack_batch
 from rlrec.values.schema import join_blocks, presence
 from rlrec.values.snapshot import same
 from rlrec.values.spaces import leaves
+from rlrec.values.types import Batch, Space
 from rlrec.writing.encoder import Encoder
 
 
@@ -54,8 +54,8 @@ class BlockFilter:
                 "Add noise in a --wrapper that draws from self.np_random, or when training.",
             )
 
-    def _is_random(self, *spaces: Any) -> bool:
-        """Filters run in blocks and apart from any episode, so they have no seed to draw from."""
+    def _is_random(self, *spaces: Space) -> bool:
+        """Returns whether the filters give other results twice, or draw from a global generator."""
         with contextlib.suppress(Exception), globals_restored():  # a sample need not suit them
             batches = [batch_of(space, [copy.deepcopy(space).sample()]) for space in spaces]
             before = global_states()
@@ -66,7 +66,10 @@ class BlockFilter:
             return global_states() != before or not same(first, second)
         return False
 
-    def whole_episodes(self, steps: Block, episodes: Block, lengths: Any) -> tuple[Block, Block]:
+    def whole_episodes(
+        self, steps: Block, episodes: Block, lengths: np.ndarray
+    ) -> tuple[Block, Block]:
+        """Filters the step columns and the episode columns of episodes with these lengths."""
         if not self.chain.stateful:
             state = self.chain.start()
             return self.steps(steps, state), self.ends(episodes, state)
@@ -78,6 +81,7 @@ class BlockFilter:
         return join_blocks(step_parts), join_blocks(episode_parts)
 
     def steps(self, block: Block, state: EpisodeFilters) -> Block:
+        """Filters the step columns of an episode's next steps, with the episode's `state`."""
         changes = self.chain.changes
         block = self._without_dropped_infos(block, INFOS)
         if self._agents:
@@ -93,7 +97,7 @@ class BlockFilter:
         return block
 
     def ends(self, block: Block, state: EpisodeFilters) -> Block:
-        """Episode columns, once the episodes' steps have passed through `state`."""
+        """Filters episode columns, once the episodes' steps have passed through `state`."""
         block = self._without_dropped_infos(block, RESET_INFOS)
         if self._agents:
             block = self._with_frames(block, FINAL_OBSERVATIONS, state)
@@ -125,15 +129,15 @@ class BlockFilter:
         shift_log_probs(block, self.chain)
         return block
 
-    def _root_of(self, agent: Any, root: str) -> str:
-        """The path under which an agent has its observations, final observations or actions."""
+    def _root_of(self, agent: Hashable, root: str) -> str:
+        """Returns the path of an agent's observations, final observations or actions."""
         parents = () if root == ACTIONS else self.chain.agents_path
         return "/".join([root, *parents, escape(agent)])
 
-    def _presence_of(self, agent: Any, block: Block, root: str) -> np.ndarray:
+    def _presence_of(self, agent: Hashable, block: Block, root: str) -> np.ndarray:
         return presence(block[paths_under(block, self._root_of(agent, root))[0]])
 
-    def _mapped_for(self, agent: Any, block: Block, root: str, stretches: Stretches) -> Block:
+    def _mapped_for(self, agent: Hashable, block: Block, root: str, stretches: Stretches) -> Block:
         """Maps an agent's columns under `root`. Its filters see only its present rows."""
         own, what = self._agents[agent], ACTIONS if root == ACTIONS else OBSERVATIONS
         if what not in own.chain.changes:
@@ -163,10 +167,12 @@ class BlockFilter:
         frames = self._frames._mapped({p: block[p] for p in paths}, root, state.frames.observations)
         return {path: column for path, column in block.items() if path not in paths} | frames
 
-    def _mapped(self, block: Block, root: str, function: Callable[[Any], Any]) -> Block:
-        which = int(root == ACTIONS)
-        before = self.chain.given_spaces[which]
-        after = (self.chain.observation_space, self.chain.action_space)[which]
+    def _mapped(self, block: Block, root: str, function: Callable[[Batch], Batch]) -> Block:
+        """Returns the block with `function` applied to the batch of values under `root`."""
+        if root == ACTIONS:
+            before, after = self.chain.given_spaces[1], self.chain.action_space
+        else:
+            before, after = self.chain.given_spaces[0], self.chain.observation_space
         paths = paths_under(block, root)
         mask = block[paths[0]].mask if paths else None
         bare = {path: block[path]._replace(mask=None) for path in paths}
@@ -187,7 +193,7 @@ class BlockFilter:
 
 def shift_log_probs(block: Block, chain: FilterChain, sign: int = 1) -> None:
     """Turns a block's log-densities into those of the filtered actions, or with -1 back again."""
-    joint_shift: Any = 0.0 if chain.agents else chain.log_prob_shift
+    joint_shift: float | np.ndarray = 0.0 if chain.agents else chain.log_prob_shift
     for agent, own in chain.agents.items():
         _shift(block, f"{EXTRAS}/{escape(agent)}/{LOG_PROBS}", sign * own.log_prob_shift)
         acted = presence(block[paths_under(block, f"{ACTIONS}/{escape(agent)}")[0]])
@@ -203,7 +209,7 @@ def _shift(block: Block, path: str, shift: float | np.ndarray) -> None:
 
 
 def _agents_rewards(given: Column, lives: Stretches) -> Column:
-    """One agent's rewards after its filters. Those of the steps that it is absent from stay 0."""
+    """Returns one agent's filtered rewards. They stay 0 in the steps where it is absent."""
     values, present = given.values.astype(np.float64), presence(given)
     for span, filters in lives:
         if (own := present[span]).any():

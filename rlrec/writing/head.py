@@ -1,4 +1,4 @@
-"""The start of a stored dataset, which one that begins with its episodes takes over as it is."""
+"""Reusing a dataset's compressed chunks in a new one that begins with the same episodes."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from rlrec.values.columns import is_episode_path
 
 @dataclass
 class ColumnHead:
-    """Some whole chunks, and what writing their rows would have found."""
+    """The reusable first chunks of a column, with the checksum and anomalies of their rows."""
 
     chunks: int
     rows: int
@@ -30,9 +30,10 @@ class ColumnHead:
 
 
 class Head:
-    """Making one reads the whole dataset, and raises if a column fails its checksum.
+    """The reusable start of a stored dataset: the chunks of its wide columns, such as images.
 
-    It ends before the last episode, which a longer run records again if it is unfinished.
+    It ends before the last episode, which a longer run records again if it is unfinished. Making a
+    Head reads the whole dataset, and raises if a column fails its checksum.
     """
 
     def __init__(self, table: StoredTable, progress: Progress) -> None:
@@ -51,7 +52,7 @@ class Head:
     def columns_for(
         self, contents: Contents, place: Place, compression: str
     ) -> dict[str, ColumnHead]:
-        """Those that `contents` begins with, and that would be stored alike at `place`."""
+        """Returns the reusable columns, if `contents` begins with them and stores them alike."""
         view, table, count = contents.view, self._table, self._episodes
         if (
             not is_worth_a_head(table, place, compression)
@@ -73,7 +74,7 @@ class Head:
 def _read_head(
     table: StoredTable, view: View, path: str, size: int, checksums: Checksums, progress: Progress
 ) -> ColumnHead:
-    """And hash the rest of the column, whose chunks have `size` rows."""
+    """Hashes a whole column, and returns its reusable start. Its chunks have `size` rows."""
     stored, chunks = Contents(view, table.manifest), int(view.offsets[-2]) // size
     finder = AnomalyFinder(stored.observation_space, stored.action_space)
     anomalies: Counter[str] = Counter()
@@ -88,14 +89,14 @@ def _read_head(
 
 
 def is_worth_a_head(table: StoredTable, place: Place, compression: str) -> bool:
-    """Whether it has wide columns that would be stored at `place` just as they are."""
+    """Returns whether a dataset has wide columns whose chunks could be reused at `place`."""
     kind = kind_of(table.place)
     is_alike = (kind_of(place), compression) == (kind, kind.compression)
     return is_alike and any(_wide_columns(table))
 
 
 def _wide_columns(table: StoredTable) -> Iterator[tuple[str, int]]:
-    """The wide columns whose chunks are as the writer would cut them, and the rows of a chunk.
+    """Yields each wide column whose chunks are cut as the writer would, with a chunk's rows.
 
     Narrower columns take less time to write again than to read one by one.
     """

@@ -1,4 +1,4 @@
-"""A dataset of several agents as one of them lived it."""
+"""Turning a dataset of several agents into a dataset of one of them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -45,14 +45,14 @@ _OUTPUTS = {f"{EXTRAS}/{name}": name for name in (columns.LOG_PROBS, columns.VAL
 
 
 def agent_advice(contents: Contents) -> str:
-    """A sentence for a refusal that `--agent` settles."""
+    """Returns the sentence that tells the user to choose an agent with --agent."""
     return f"Choose one with --agent NAME: {listed(map(str, contents.agents))}."
 
 
 def as_one_agent(
     contents: Contents, agent: str | int | None, scratch: str, progress: Progress
 ) -> Contents:
-    """The steps in which `agent` acted, as a dataset of one agent. None leaves `contents` whole."""
+    """Returns the steps in which `agent` acted as a dataset. With None, returns `contents`."""
     if agent is None:
         return contents
     if not contents.agents:
@@ -90,7 +90,7 @@ def as_one_agent(
 
 
 def _of_agent(source: Source, agent: str) -> Source:
-    """The source, marked so that nothing takes its environment for one that gives these steps."""
+    """Returns the source marked as transformed, since its environment gives other steps."""
     changed = {*source.get("transformed", []), OBSERVATIONS, ACTIONS, INFOS, *_RESULTS}
     return source | {"agent": agent, "transformed": sorted(changed)}
 
@@ -141,7 +141,8 @@ class _Lives:
         block[LENGTHS] = Column(self.view.lengths[own])
         unfinished = block[columns.UNFINISHED].values & self._is_last[own] & ~self._terminated[own]
         block[columns.UNFINISHED] = Column(unfinished)
-        # An agent that came late or left early has these among the steps of the whole episode.
+        # For an agent that came late or left early, the reset info and the final observation lie
+        # among the steps of the whole episode.
         for root, of_steps, rows, is_stored in (
             (RESET_INFOS, INFOS, self._rows_before, self._is_first),
             (FINAL_OBSERVATIONS, OBSERVATIONS, self._rows_after, self._is_last),
@@ -158,7 +159,7 @@ class _Lives:
 
 
 def _tidied(block: Block) -> Block:
-    """The block without masks that hide nothing, and without infos that no row has."""
+    """Returns the block without masks that hide nothing, and without infos that no row has."""
     return {
         path: column._replace(mask=None) if presence(column).all() else column
         for path, column in block.items()
@@ -167,7 +168,7 @@ def _tidied(block: Block) -> Block:
 
 
 def _own_paths(paths: list[str], name: str, names: list[str], parents: KeyPath) -> dict[str, str]:
-    """The columns that concern the agent `name`, each with its path in a dataset of one agent.
+    """Maps each column that concerns the agent `name` to its path in a dataset of one agent.
 
     `parents` are the keys that lead to the agents in an observation.
     """
@@ -194,13 +195,13 @@ def _own_paths(paths: list[str], name: str, names: list[str], parents: KeyPath) 
 
 
 def _info_key(path: str) -> str | None:
-    """The first key of an info or a reset info, and None for any other column."""
+    """Returns the first key in the path of an info or a reset info, or None for other columns."""
     roots = [root for root in (INFOS, RESET_INFOS) if is_under(path, root)]
     return f"{path}/".removeprefix(f"{roots[0]}/").partition("/")[0] if roots else None
 
 
 def _stretches(view: View, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Each life's first row, the row after its last, and whether it terminated or was truncated."""
+    """Returns the stretches in which an agent acted: starts, stops, terminated and truncated."""
     action = paths_under(view.schema, f"{ACTIONS}/{name}")[0]
     flags = [f"{AGENTS}/{name}/{each}" for each in (TERMINATEDS, TRUNCATEDS)]
     acted = np.concatenate([presence(block[action]) for _, block in view.step_blocks([action])])

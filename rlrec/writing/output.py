@@ -25,7 +25,7 @@ _LOCK = "rlrec.lock"
 
 
 def hold(work_folder: Place, output: Place) -> Callable[[], None]:
-    """Lock the folder in which an output is made. Returns the function that lets go of it."""
+    """Locks the folder in which an output is made, and returns the function that unlocks it."""
     if (release := (work_folder / _LOCK).lock()) is None:
         raise BusyError(
             f"Another process is writing {output}. Wait for it, or choose another output."
@@ -34,7 +34,10 @@ def hold(work_folder: Place, output: Place) -> Callable[[], None]:
 
 
 class Output:
-    """Holds an output's name. Build at `building`, then `publish`. Until then it is untouched."""
+    """The exclusive hold on an output. Build it at `building`, and then `publish` it.
+
+    Whatever lies under the output's name is untouched until then.
+    """
 
     def __init__(
         self,
@@ -45,10 +48,10 @@ class Output:
         resume: bool | None = None,
         checks_inputs: bool = True,
     ) -> None:
-        """`resume` is None for the commands that have no such option.
+        """Checks that the output is not one of the `inputs`, nor inside one.
 
-        The output is never one of the `inputs`. With `checks_inputs`, it is published only if
-        those that are datasets pass their checksums.
+        `resume` is None for commands that have no such option. With `checks_inputs`, the output is
+        published only if the input datasets pass their checksums.
         """
         self.name = place_of(path)
         self.place = self.name.resolved()
@@ -86,7 +89,7 @@ class Output:
         return self
 
     def _check_place(self) -> None:
-        """Refuse what could not be replaced at the end, or must not be."""
+        """Refuses a device, a mount point, or a place inside a folder of shards."""
         path, given = self.place.path, self.name.path
         is_special = os.path.exists(given) and not (os.path.isfile(given) or os.path.isdir(given))
         if is_special or os.path.ismount(path):
@@ -100,7 +103,7 @@ class Output:
             self._refuse_to_join_folder()
 
     def _folder_of_output(self) -> Place | None:
-        """The folder that would hold one more dataset. None if the output is no dataset."""
+        """Returns the folder that the output lies in, or None if the output is not a dataset."""
         return parent_of(self.place) if self.place.suffix in STORES else None
 
     def _refuse_to_join_folder(self) -> NoReturn:
@@ -126,6 +129,7 @@ class Output:
             check_replaceable(self.place, self.name)
 
     def publish(self, progress: Progress = silent) -> None:
+        """Checks the inputs, syncs what was built, and moves it to the output's name."""
         for contents in self._to_check:
             contents.view.check(progress)
         if self.building.is_folder() and not is_own_zarr(self.building):
@@ -136,6 +140,7 @@ class Output:
         self._move_into_place()
 
     def _move_into_place(self) -> None:
+        """Moves the built output to its name, if it is marked whole. A kill may have left it so."""
         if self.work.whole.exists():
             self.work.run.remove()
             if self.work.holds_whole_output():
@@ -145,7 +150,7 @@ class Output:
             self.work.whole.remove()
 
     def _sweep(self) -> None:
-        """Delete all but the lock and the committed episodes."""
+        """Deletes everything in the work folder but the lock and the committed episodes."""
         keep = {_LOCK}
         if self.work.has_episodes():
             keep |= {"run.json", "parts", "failed"}
@@ -166,7 +171,7 @@ class Output:
             raise named from error
 
     def _naming_the_output(self, error: OSError) -> OSError | None:
-        """A failed write names no file, or one of ours that the user has never heard of."""
+        """Returns the error with the output's name for a work file's, or None for other files."""
         if error.filename and not str(error.filename).replace(os.sep, "/").startswith(
             (self.work.folder.path, self.scratch)
         ):

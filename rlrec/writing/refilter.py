@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from rlrec.base.tree import KeyPath, part_at
-from rlrec.base.types import Progress
+from rlrec.base.types import Progress, Spec
 from rlrec.datasets.contents import Contents, unwritten
 from rlrec.datasets.dimensions import measure
-from rlrec.datasets.manifest import Source, stored_spaces
+from rlrec.datasets.manifest import Source, recipe_of_source, stored_spaces
 from rlrec.datasets.provenance import transformed
 from rlrec.filters.agents import agents_filtered_by, path_of_agents
 from rlrec.filters.chain import FilterChain, naming_the_filter
@@ -20,10 +19,10 @@ from rlrec.writing.derive import pieces_of, through_sink
 
 
 def filtered(
-    contents: Contents, filters: Sequence[Any], scratch: str, progress: Progress
+    contents: Contents, filters: Sequence[Spec], scratch: str, progress: Progress
 ) -> Contents:
-    """`contents` with `filters` applied, and added to the recipe of each source."""
-    waiting: list[Any] = []
+    """Returns `contents` with `filters` applied, and added to the recipe of each source."""
+    waiting: list[Spec] = []
     for spec in filters:
         with naming_the_filter(spec):
             link = None if is_users(spec) else parse_filter(spec)
@@ -38,7 +37,7 @@ def filtered(
 def _normalizing(
     contents: Contents, link: Parsed, normalize: Normalize, progress: Progress
 ) -> list[str]:
-    """A filter for each leaf that `normalize` chooses, with that leaf's statistics."""
+    """Returns a `normalize` spec for each leaf that the filter chooses, with its statistics."""
     view, space = contents.view, contents.observation_space
     tree = map_space(lambda path, _: path, space, OBSERVATIONS)
     roots: dict[str | None, KeyPath] = {link.agent: ()}
@@ -61,7 +60,7 @@ def _normalizing(
     return specs
 
 
-def _applied(contents: Contents, filters: list[Any], scratch: str, progress: Progress) -> Contents:
+def _applied(contents: Contents, filters: list[Spec], scratch: str, progress: Progress) -> Contents:
     if not filters:
         return contents
     view = contents.view
@@ -83,13 +82,15 @@ def _applied(contents: Contents, filters: list[Any], scratch: str, progress: Pro
 
 
 def _with_filters(source: Source, chain: FilterChain) -> Source:
+    """Returns the source with the chain's filters noted, so that a replay can apply them too."""
     source = source | {"filter_hashes": [*source.get("filter_hashes", []), *chain.hashes]}
     for link in chain.links:
-        recipe, changes = source["recipe"], link.filter.changes
-        # In the recipe, it would be given the environment's values and not those that it was.
+        changes = link.filter.changes
+        # The recipe's filters get the environment's own values, and this one got transformed ones.
         if transformed(source, *changes - {INFOS}):
             source["transformed"] = sorted({*source["transformed"], *changes})
             source["later_filters"] = [*source.get("later_filters", []), link.spec]
         else:
-            source["recipe"] = recipe | {"filters": [*recipe.get("filters", []), link.spec]}
+            filters = [*recipe_of_source(source).filters, link.spec]
+            source["recipe"] = source["recipe"] | {"filters": filters}
     return source

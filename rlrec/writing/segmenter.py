@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,14 +13,14 @@ from rlrec.values.returns import episode_sums
 from rlrec.writing.filtering import BlockFilter
 
 Labeller = Callable[[Sequence[int], Block], Block]
-"""From some episodes' numbers and columns to further columns that their run gives them."""
+"""A function of some episodes' numbers and columns that returns more columns for them."""
 
 
 @dataclass
 class _LongEpisode:
     builder: SegmentBuilder
     filters: EpisodeFilters
-    total_reward: Any = 0.0
+    total_reward: float | np.ndarray = 0.0
 
 
 class Segmenter:
@@ -40,7 +39,7 @@ class Segmenter:
         self._long: dict[int, _LongEpisode] = {}
 
     def add(self, numbers: Sequence[int], steps: Block, episodes: Block) -> None:
-        """Take whole episodes, or a piece of one that is too long to hold.
+        """Takes whole episodes, or a piece of one that is too long to hold.
 
         Of those pieces only the last has episode columns, and it may lack steps.
         """
@@ -57,11 +56,11 @@ class Segmenter:
             self._finish(episode.builder, numbers, row | {RETURNS: returns})
 
     def move_to_disk(self, number: int) -> None:
-        """Keep the pieces of an episode out of memory, for a caller that has many under way."""
+        """Keeps the pieces of an episode out of memory, for a caller that has many under way."""
         self._long[number].builder.move_to_disk()
 
     def discard(self, number: int) -> None:
-        """Drop the pieces of an episode that will not end."""
+        """Drops the pieces of an episode that will not end."""
         if episode := self._long.pop(number, None):
             episode.builder.discard()
 

@@ -14,7 +14,7 @@ from rlrec.writing.ownership import check_replaceable
 
 
 class ShardFolder:
-    """While it is entered, no other run of --shards can write to the folder."""
+    """The exclusive hold on a folder of shards. While it is entered, no other run writes there."""
 
     def __init__(self, place: Place) -> None:
         self.place, self.work = place, ShardsWork(place)
@@ -46,13 +46,13 @@ class ShardFolder:
                 check_replaceable(shard, shard)
 
     def publish(self, names: list[str]) -> None:
-        """Make the shards of these names in `work.new` the folder's only ones."""
+        """Makes the shards of these names in `work.new` the folder's only ones."""
         self.check_replaceable()  # again, since a long job gives time to add a file
         self.work.whole.write("\n".join(names).encode(), self._scratch)
         self._move_into_place()
 
     def _move_into_place(self) -> None:
-        """All the old shards go first, so that even a plain reader never finds old beside new."""
+        """Moves the new shards in, after deleting all old ones, so that no reader finds a mix."""
         if (new := self.work.replacements()) is None:
             return
         for name in self.place.names():
@@ -68,6 +68,6 @@ class ShardFolder:
 
 
 def shards_in(folder: Place) -> list[Place]:
-    """The datasets at a folder's top, finished or begun."""
+    """Returns the datasets directly in a folder, whether finished or only begun."""
     found = datasets_in(folder).items()
     return [place for place, is_partial in found if not is_partial or has_begun(place)]

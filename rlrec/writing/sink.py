@@ -26,18 +26,22 @@ class Sink:
     def __init__(
         self, work: WorkFolder, scratch: str, manifest: Manifest, earlier: CommitIndex | None = None
     ) -> None:
-        """`earlier` holds the episodes of the run that this one goes on with, if there is one."""
+        """Opens the journal.
+
+        `earlier` holds the episodes of the run that this one resumes, if any.
+        """
         self._work, self._scratch, self._manifest = work, scratch, manifest
         self._describing = threading.Lock()
-        """Owns the manifest and its file, which the journal's thread may be the first to write."""
+        """Guards the manifest and its file, which the journal's thread may be the first to write.
+        """
         self._lock = threading.Lock()
-        """Owns the next three: segments come from the thread of each worker."""
+        """Guards the rewards' shape and the counts, since each worker's thread adds segments."""
         self._reward_shape = earlier.reward_shape if earlier else None
         lengths = (earlier or CommitIndex()).entries["length"]
         self.episodes_taken, self._steps_taken = int(np.count_nonzero(lengths)), int(lengths.sum())
 
         self.has_begun = False
-        """Whether the work folder is this run's yet."""
+        """Whether this run has written its manifest to the work folder yet."""
         if earlier:
             self._begin()
         elif not work.has_episodes():
@@ -48,7 +52,7 @@ class Sink:
 
     @classmethod
     def temporary(cls, scratch: str, manifest: Manifest) -> Self:
-        """For a job that cannot be resumed. Its journal lasts as long as `scratch` does."""
+        """Returns a sink whose journal lies in `scratch`, for a job that cannot be resumed."""
         folder = tempfile.mkdtemp(dir=scratch)
         return cls(WorkFolder(LocalPlace(f"{folder}/episodes")), folder, manifest)
 
@@ -67,7 +71,7 @@ class Sink:
         return self._manifest.sources
 
     def add_sources(self, sources: list[Source]) -> int:
-        """List further sources, before any of their episodes. Returns the place of the first."""
+        """Adds sources to the manifest ahead of their episodes. Returns the first one's index."""
         with self._describing:
             earlier = self._manifest.sources
             self._manifest = replace(self._manifest, sources=[*earlier, *sources])
@@ -97,23 +101,23 @@ class Sink:
             self._steps_taken += sum(header["lengths"])
 
     def skip(self, failure: SkippedEpisode) -> None:
-        """Note that an episode raised, and is left out for good."""
+        """Notes that an episode raised, and is left out for good."""
         self._journal.append(Segment({"failure": failure}, io.BytesIO()))
 
     def note_search(self, settled: list[Settled]) -> None:
-        """Note how far a search has got. It must have been given every episode that it kept."""
+        """Notes how far a search has got. Every episode that it kept must have been added."""
         searched = [[len(each.numbers), each.episodes] for each in settled]
         self._journal.append(Segment({"searched": searched}, io.BytesIO()))
 
     def contents(self) -> Contents:
-        """All the episodes that it has taken, each of them once."""
+        """Returns every episode that was added, and raises if the journal has lost one."""
         view = self._committed().view()
         if (len(view), view.steps) != (self.episodes_taken, self._steps_taken):
             raise self._lost(f"{self.episodes_taken - len(view):,} of the episodes")
         return Contents(view, unwritten(self._manifest, view))
 
     def settled_contents(self, settled: list[Settled]) -> Contents:
-        """The episodes that a run has settled, which may be fewer than it has recorded."""
+        """Returns the episodes that the schedule accepted. Raises if the journal has lost one."""
         index, run = self._committed(), self._manifest.run
         assert run is not None
         for each in settled:

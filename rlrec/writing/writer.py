@@ -31,9 +31,9 @@ def write_dataset(
     progress: Progress = silent,
     head: Head | None = None,
 ) -> None:
-    """Write and publish `contents`, in memory that does not depend on its size.
+    """Writes and publishes `contents`, in memory that does not depend on its size.
 
-    `head` is of a dataset that it may begin with.
+    If it begins with the episodes of the dataset that `head` is of, those chunks are reused.
     """
     view, text_sizes = narrowest_dtypes(
         with_stored_options(contents.view), contents.observation_space, contents.action_space
@@ -89,6 +89,7 @@ class _ColumnWriter:
                 chunks.create(mask_name(name), ArraySpec((rows,), np.dtype(bool)))
 
     def begin_with(self, path: str, head: ColumnHead, encoded: Iterable[bytes]) -> None:
+        """Starts a column with the compressed chunks of another dataset."""
         for chunk in encoded:
             self._chunks.append_encoded(self._names[path], chunk)
         self._checksums.so_far()[path] = head.checksum.copy()
