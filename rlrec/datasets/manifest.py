@@ -9,6 +9,7 @@ from typing import Any, NotRequired, TypedDict
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.plain import ITEMS, check_shape, from_plain, is_list_of_pairs
 from rlrec.base.private_paths import as_stored
+from rlrec.datasets.old_versions import check_version_1, with_text_keys_unpacked
 from rlrec.options.stored import StoredRecipe, recipe_from_json
 from rlrec.values.columns import ColumnType, Schema
 from rlrec.values.spaces import space_to_json
@@ -181,14 +182,7 @@ class Manifest:
     columns: dict[str, ColumnEntry] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # `to_plain` writes a dict as a list of pairs if one key is not text, and before version 3
-        # also if one began with %. The others must still be found by their keys.
-        if is_list_of_pairs(pairs := self.meta.get(ITEMS)):
-            meta = {key: value for key, value in self.meta.items() if key != ITEMS}
-            meta |= {key: value for key, value in pairs if isinstance(key, str)}
-            if others := [pair for pair in pairs if not isinstance(pair[0], str)]:
-                meta[ITEMS] = others
-            object.__setattr__(self, "meta", meta)
+        object.__setattr__(self, "meta", with_text_keys_unpacked(self.meta))
 
     @property
     def notes(self) -> dict[Any, Any]:
@@ -240,7 +234,7 @@ class Manifest:
             manifest = cls(**{each: found[each] for each in names})
             manifest._check_values()
             if checksum is None:
-                _check_without_checksum(found, names)
+                check_version_1(found, names)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             reason = f" ({error})" if type(error) is ValueError else ""
             raise DamagedError(
@@ -269,16 +263,6 @@ class Manifest:
 
     def stored_name(self, path: str) -> str:
         return self.columns[path].get("name", path)
-
-
-def _check_without_checksum(found: dict[str, Any], names: list[str]) -> None:
-    """The first release wrote none, and wrote nothing but this."""
-    if unknown := found.keys() - set(names):
-        raise ValueError(f"it has the unknown key {min(unknown)!r}")
-    for source in found["sources"]:
-        recipe, seed = source["recipe"], source["seed"]
-        if seed is not None and (recipe.get("seed") != seed or "env" not in recipe):
-            raise ValueError("a source's recipe is not that of its run")
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from rlrec.datasets.table import Table
 from rlrec.datasets.view import View
 from rlrec.values.columns import Block, Column, ColumnType, is_episode_path
@@ -20,11 +18,7 @@ class Added(NamedTuple):
 
 def with_columns(view: View, added: Mapping[str, Added]) -> View:
     """Returns the episodes of `view` with the `added` columns beside their own."""
-    if not added:
-        return view
-    table, count = _Overlay(view, dict(added)), len(view)
-    tables = np.zeros(count, np.int32)
-    return View([table], table.schema, tables, np.arange(count), view.offsets[:-1], view.lengths)
+    return View.over(_Overlay(view, dict(added)), view.lengths) if added else view
 
 
 class _Overlay(Table):

@@ -16,6 +16,8 @@ from rlrec.datasets.manifest import (
     SkippedEpisode,
     Source,
 )
+from rlrec.datasets.old_versions import has_doubtful_frame_rate
+from rlrec.envs.rebuild import Trust, asked_frame_rate
 from rlrec.filters.chain import runs_user_code
 from rlrec.filters.specs import parse_filter
 from rlrec.values.columns import TRANSITION_ROOTS, paths_under
@@ -63,11 +65,6 @@ def skipped_episodes(manifest: Manifest) -> list[SkippedEpisode]:
     inputs = [each for entry in manifest.history for each in entry["inputs"]]
     earlier = [failure for each in inputs for failure in each.get("failures", [])]
     return distinct([*earlier, *manifest.failures])
-
-
-def is_before_0_3(source: Source) -> bool:
-    """Whether a release recorded it that had the faults which the changelog lists under 0.3.0."""
-    return source["versions"].get("rlrec") in ("0.1.0", "0.2.0")
 
 
 def filters_changing(source: Source, what: str) -> list[str]:
@@ -120,3 +117,16 @@ def canonical(value: Any) -> str:
 
 def distinct(values: Iterable[Any]) -> list[Any]:
     return list({canonical(value): value for value in values}.values())
+
+
+def stored_frame_rate(source: Source, trust: Trust) -> float | None:
+    """Returns a source's steps in a second, or None if that cannot be known.
+
+    If an earlier release may have stored another number, the environment is built and asked.
+    """
+    if "fps" not in source or not has_doubtful_frame_rate(source):
+        return source.get("fps")
+    try:
+        return asked_frame_rate(source["recipe"], trust)
+    except Exception:  # the environment's own code may raise anything
+        return None

@@ -6,18 +6,15 @@ import numpy as np
 
 from rlrec.base.keys import unescape
 from rlrec.datasets.contents import Contents
-from rlrec.values.columns import RESET_INFOS, SPLITS, paths_under
-
-_OLD_MASKS = f"{RESET_INFOS}/mask"
-"""Where rlrec 0.2 put the masks of a robomimic file."""
+from rlrec.datasets.old_versions import ROBOMIMIC_MASKS, has_robomimic_masks
+from rlrec.values.columns import SPLITS, paths_under
 
 
 def split_paths(contents: Contents) -> dict[str, list[str]]:
     """Returns the columns of each split by its name. One that joins old and new imports has two."""
-    schema, sources = contents.view.schema, contents.manifest.sources
-    is_old = any(each["policy"]["kind"] == "imported" and "origin" not in each for each in sources)
-    paths = defaultdict(list)
-    for root in (SPLITS, _OLD_MASKS) if is_old else (SPLITS,):
+    schema, paths = contents.view.schema, defaultdict(list)
+    is_old = any(map(has_robomimic_masks, contents.manifest.sources))
+    for root in (SPLITS, ROBOMIMIC_MASKS) if is_old else (SPLITS,):
         for path in paths_under(schema, root):
             if path != root and (schema[path].dtype, schema[path].shape) == ("bool", ()):
                 parts = path.removeprefix(f"{root}/").split("/")

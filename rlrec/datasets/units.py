@@ -8,8 +8,9 @@ from typing import NamedTuple
 from rlrec.base.loading import split_arguments
 from rlrec.base.wording import listed
 from rlrec.datasets.identity import without_folder
-from rlrec.datasets.manifest import Manifest, Source
-from rlrec.datasets.provenance import canonical, is_before_0_3, transformed, transformer_of
+from rlrec.datasets.manifest import Manifest, Source, recipe_of_source
+from rlrec.datasets.old_versions import has_scaled_values, is_before_0_3
+from rlrec.datasets.provenance import canonical, transformed, transformer_of
 from rlrec.filters.chain import runs_user_code
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, VALUES, Schema, paths_under
 
@@ -93,22 +94,23 @@ def _changes(
     source: Source, manifest: Manifest, root: str, is_one_run: bool
 ) -> tuple[_Change, ...]:
     """What has changed the numbers of a column since the environment or the policy gave them."""
-    recipe, policy = source["recipe"], source["policy"]
+    recipe = recipe_of_source(source)
     found = _transforms(source, manifest) if transformed(source, root) else []
     if root == VALUES:
-        if "statistics" in policy and "reward_scale" not in policy:  # before version 0.3
-            found.append(_Change("VecNormalize's scaling of the rewards", policy.get("hash") or ""))
+        if has_scaled_values(source):
+            content = source["policy"].get("hash") or ""
+            found.append(_Change("VecNormalize's scaling of the rewards", content))
         return tuple(found)
     if root == REWARDS and _clips_atari_rewards(source):
         found.append(_Change("clip-rewards"))
-    for spec in recipe.get("wrappers", []):
+    for spec in recipe.wrappers:
         path, arguments = split_arguments(spec)
         if (name := path.rpartition(":")[2]) in _RESCALING[root]:
             given = ", ".join(f"{key}={arguments[key]!r}" for key in sorted(arguments))
             has_statistics = name.startswith("Normalize") and not is_one_run
             run = hashlib.sha256(canonical(source).encode()).hexdigest() if has_statistics else ""
             found.append(_Change(f"{name}({given})", run))
-    for spec in [*recipe.get("filters", []), *source.get("later_filters", [])]:
+    for spec in [*recipe.filters, *source.get("later_filters", [])]:
         if runs_user_code([spec]):
             name = f"{without_folder(spec)}, if that filter touches them"
             found.append(_Change(name, canonical(sorted(set(source.get("filter_hashes", []))))))
@@ -128,10 +130,10 @@ def _transforms(source: Source, manifest: Manifest) -> list[_Change]:
 
 
 def _clips_atari_rewards(source: Source) -> bool:
-    recipe = source["recipe"]
-    if recipe.get("vector") and "ale_py" in source["versions"]:
-        return bool(recipe.get("env_args", {}).get("reward_clipping", is_before_0_3(source)))
-    return bool(recipe.get("preset_args", {}).get("clip_rewards"))
+    recipe = recipe_of_source(source)
+    if recipe.vector and "ale_py" in source["versions"]:
+        return bool(recipe.env_args.get("reward_clipping", is_before_0_3(source)))
+    return bool(recipe.preset_args.get("clip_rewards"))
 
 
 def _without_rescaling(units: set[tuple[_Change, ...]]) -> set[tuple[_Change, ...]]:

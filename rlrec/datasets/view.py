@@ -79,7 +79,11 @@ class View:
 
     @classmethod
     def of(cls, table: StoredTable) -> "View":
-        lengths = table.lengths()
+        return cls.over(table, table.lengths())
+
+    @classmethod
+    def over(cls, table: Table, lengths: np.ndarray) -> "View":
+        """Returns a view of all the episodes of one table, which have these lengths."""
         table_of = np.broadcast_to(np.int32(0), len(lengths))
         rows = np.arange(len(lengths), dtype=np.int32)
         return cls([table], table.schema, table_of, rows, np.cumsum(lengths) - lengths, lengths)

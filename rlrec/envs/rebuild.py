@@ -16,7 +16,6 @@ from rlrec.base.plain import from_plain, to_plain
 from rlrec.base.private_paths import with_home
 from rlrec.base.wording import listed
 from rlrec.envs import traits
-from rlrec.envs.families import FAMILIES
 from rlrec.envs.filtered import FilteredEnv
 from rlrec.envs.make import make_env
 from rlrec.envs.seeding import seeded_as_recorded
@@ -28,13 +27,6 @@ from rlrec.values.types import Env, Wrapper
 # Some environments import, load or evaluate what an argument names. These words cannot do that.
 _HARMLESS_TEXT = re.compile(r"[\w -]*")
 _NEEDED = {each.name for each in options_of(EnvSettings)} | {"filters"}
-_RELEASES_THAT_STORED_RENDER_FPS = ("0.1.0", "0.2.0")
-_REGISTERED_ID = re.compile(r"-v\d+$|^Meta-World/")
-_RENDER_FPS_IS_OFF = re.compile(
-    r"\bPendulum|Acrobot|Humanoid|Maze_|FrankaKitchen|frame_skip|MaxAndSkip|RepeatAction"
-    r"|highway|merge|roundabout|parking|intersection|racetrack|two-way|u-turn|exit-|lane-keep"
-)
-"""Matches the registered ids, arguments and wrappers with which `render_fps` is not the rate."""
 
 
 class Trust(NamedTuple):
@@ -156,33 +148,6 @@ def make_as_stored(settings: EnvSettings, run_seed: int | None, filters: Sequenc
     if settings.reset_options:
         env = DefaultResetOptions(env, dict(settings.reset_options))
     return FilteredEnv(env, filters) if filters else env
-
-
-def stored_frame_rate(source: Mapping[str, Any], trust: Trust) -> float | None:
-    """The steps in a second of a dataset's source, if they can be known.
-
-    Older releases stored the speed of the environment's window. Where that may be another number,
-    the environment is built and asked.
-    """
-    if "fps" not in source or not has_doubtful_frame_rate(source):
-        return source.get("fps")
-    try:
-        return asked_frame_rate(source["recipe"], trust)
-    except Exception:  # the environment's own code may raise anything
-        return None
-
-
-def has_doubtful_frame_rate(source: Mapping[str, Any]) -> bool:
-    """Whether the source's `fps` is the speed of a window, which may not be that of its steps."""
-    if source["versions"].get("rlrec") not in _RELEASES_THAT_STORED_RENDER_FPS:
-        return False
-    recipe = source["recipe"]
-    named = json.dumps([recipe.get(key) for key in ("env", "env_args", "wrappers")])
-    module, _, name = recipe.get("env", "").rpartition(":")
-    is_familiar = not module or any(module in family.modules for family in FAMILIES)
-    return not (is_familiar and _REGISTERED_ID.search(name)) or bool(
-        _RENDER_FPS_IS_OFF.search(named)
-    )
 
 
 def asked_frame_rate(recipe: Mapping[str, Any], trust: Trust) -> float | None:

@@ -14,7 +14,7 @@ from rlrec.datasets.fingerprints import Traces, divergences, trace_of
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.segment_table import view_of
 from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import is_before_0_3
+from rlrec.datasets.old_versions import is_before_0_3
 from rlrec.datasets.view import View
 from rlrec.options.run import MAX_EPISODES
 from rlrec.recording.driver import loop_for

@@ -18,10 +18,10 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.segment_table import view_of
 from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import specs_changing, transformed
+from rlrec.datasets.provenance import specs_changing, stored_frame_rate, transformed
 from rlrec.datasets.view import View
 from rlrec.envs import traits
-from rlrec.envs.rebuild import Trust, settings_of, stored_frame_rate
+from rlrec.envs.rebuild import Trust, settings_of
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
 from rlrec.recording.reruns.loop import RerunLoop, Results

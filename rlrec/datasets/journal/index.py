@@ -10,10 +10,11 @@ from rlrec.datasets.journal.segment import schema_of_header
 from rlrec.datasets.journal.segment_table import SegmentTable
 from rlrec.datasets.journal.series import Series, Settled, series_of
 from rlrec.datasets.manifest import Run, SkippedEpisode
+from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.table import StoredTable, Table
 from rlrec.datasets.view import View
 from rlrec.stores.place import Place
-from rlrec.values.columns import NUMBERS, REWARDS, UNFINISHED, Block, Column, ColumnType, Schema
+from rlrec.values.columns import NUMBERS, REWARDS, UNFINISHED, Column, Schema
 from rlrec.values.schema import merge_schemas
 
 _PLACE = [("table", "i4"), ("row", "i4"), ("origin", "i8"), ("length", "i8")]
@@ -87,7 +88,7 @@ class CommitIndex:
         new["origin"], new["length"] = np.cumsum(lengths) - lengths, lengths
         new["unfinished"][cut] = True
         lacks_numbers = self._run is not None and NUMBERS not in table.schema
-        self._tables.append(_Numbered(table, numbers) if lacks_numbers else table)
+        self._tables.append(_with_numbers(table, numbers, lengths) if lacks_numbers else table)
 
     def _add_failure(self, failure: SkippedEpisode) -> None:
         self._append(np.array([failure["episode"]]))
@@ -121,7 +122,7 @@ class CommitIndex:
         if steps is not None:
             limits.append(places[np.cumsum(own["length"]) > steps])
         if series.wanted is not None:
-            limits.append(np.append(0, places[own["length"] > 0] + 1)[series.wanted :])
+            limits.append(np.insert(places[own["length"] > 0] + 1, 0, 0)[series.wanted :])
         return self.summed(numbers[: min([count, *(int(each[0]) for each in limits if len(each))])])
 
     def summed(self, numbers: range) -> Settled:
@@ -151,17 +152,8 @@ class CommitIndex:
         )
 
 
-class _Numbered(Table):
-    """A table of format version 1, with the numbers that it did not store."""
-
-    def __init__(self, table: Table, numbers: np.ndarray) -> None:
-        self._table, self._numbers = table, numbers
-        self.schema = table.schema | {NUMBERS: ColumnType("int64")}
-
-    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
-        block = self._table.read([path for path in paths if path != NUMBERS], start, stop)
-        numbers = {NUMBERS: Column(self._numbers[start:stop].astype(np.int64))}
-        return block | numbers if NUMBERS in paths else block
-
-    def release(self) -> None:
-        self._table.release()
+def _with_numbers(table: Table, numbers: np.ndarray, lengths: np.ndarray) -> Table:
+    """Adds the column of episode numbers to a table of format version 1, which lacks it."""
+    column = Column(numbers.astype(np.int64))
+    added = Added(column.type(), lambda start, stop: column.rows(np.arange(start, stop)))
+    return with_columns(View.over(table, lengths), {NUMBERS: added}).tables[0]

@@ -46,9 +46,8 @@ class _Uncommitted:
 
 def view_of(segment: Segment) -> View:
     """The episodes of a segment that is on its way to a journal."""
-    schema, lengths = schema_of_header(segment.header), np.array(segment.header["lengths"])
-    table, rows = SegmentTable(_Uncommitted(segment), "", schema), np.arange(len(lengths))
-    return View([table], schema, np.zeros_like(rows), rows, np.cumsum(lengths) - lengths, lengths)
+    table = SegmentTable(_Uncommitted(segment), "", schema_of_header(segment.header))
+    return View.over(table, np.array(segment.header["lengths"]))
 
 
 class SegmentTable(PiecewiseTable):

@@ -9,8 +9,9 @@ from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import distinct
-from rlrec.envs.rebuild import Trust, asked_frame_rate, has_doubtful_frame_rate, stored_frame_rate
+from rlrec.datasets.old_versions import has_doubtful_frame_rate
+from rlrec.datasets.provenance import distinct, stored_frame_rate
+from rlrec.envs.rebuild import Trust, asked_frame_rate
 from rlrec.formats.exchange import FPS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.job import Job

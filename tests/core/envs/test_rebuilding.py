@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import rlrec
-from rlrec.envs.rebuild import Trust, stored_frame_rate
+from rlrec.datasets.provenance import stored_frame_rate
+from rlrec.envs.rebuild import Trust
 from tests.core.commands.helpers import edit_manifest
 from tests.support import plain
 from tests.support.envs import Walk
