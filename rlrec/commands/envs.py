@@ -5,8 +5,8 @@ import fnmatch
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.optional import install_command
 from rlrec.commands.results import EnvList
-from rlrec.envs.envpool_ids import envpool_ids
 from rlrec.envs.families import FAMILIES, GYMNASIUM_EXTRAS, recordable_ids
+from rlrec.envs.lookup import envpool_ids
 from rlrec.options.recipe import ENVPOOL
 from rlrec.policies.heuristic import has_heuristic
 

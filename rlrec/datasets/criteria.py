@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,9 @@ from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import name_of
 from rlrec.base.wording import counted, listed
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.episode_sample import check_sample, sample_of
+from rlrec.datasets.labels import splits_of, tasks_by_episode
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
 from rlrec.datasets.predicate import Predicate, endings, scalar_returns
-from rlrec.datasets.splits import splits_of
-from rlrec.datasets.tasks import tasks_by_episode
 from rlrec.options.recipe import Conditions
 from rlrec.values.columns import RETURNS, SOURCES, STEP_TASKS, TASKS, UNFINISHED
 
@@ -151,3 +150,28 @@ def _span(text: str | None) -> slice:
     raise UsageError(
         f"--episodes is a range as in Python, such as 0:100, 100: or ::2, not {text!r}."
     )
+
+
+def check_sample(sample: float | None, seed: int | None) -> None:
+    if isinstance(sample, Real) and not isinstance(sample, Integral):
+        if not 0 < sample <= 1:
+            raise UsageError(
+                f"--sample takes a whole number from 1 up, or a fraction such as 0.1, not {sample}."
+            )
+    elif sample is not None:
+        whole_number(sample, "--sample", 1)
+    if seed is not None:
+        whole_number(seed, "--seed", 0, 2**64 - 1)
+        if sample is None:
+            raise UsageError("--seed is the seed of a sample. Add --sample N.")
+
+
+def sample_of(episodes: np.ndarray, size: float, seed: int) -> np.ndarray:
+    """A number or a fraction of `episodes`, in their order.
+
+    With one seed, a larger sample holds a smaller one.
+    """
+    count = size if isinstance(size, Integral) else max(1, round(size * len(episodes)))
+    # NumPy keeps a bit generator's stream from release to release, but not that of `choice`.
+    keys = np.random.PCG64(seed).random_raw(len(episodes))
+    return episodes[np.sort(np.argsort(keys, kind="stable")[:count])]

@@ -20,8 +20,7 @@ from rlrec.datasets.members import as_one, load_members, natural_order
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.provenance import warn_of_transforms
 from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches
-from rlrec.datasets.sampling.cutters import Transitions, Windows
-from rlrec.datasets.sampling.optional import OptionalColumns
+from rlrec.datasets.sampling.cutters import OptionalColumns, Transitions, Windows
 from rlrec.envs.rebuild import env_as_stored
 from rlrec.stores.kinds import place_of
 from rlrec.stores.place import LocalPlace, Place

@@ -11,8 +11,7 @@ from rlrec.base.errors import RlrecError
 from rlrec.base.plain import from_plain
 from rlrec.base.tree import flatten, map_leaves, nest
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.splits import splits_of
-from rlrec.datasets.tasks import step_tasks
+from rlrec.datasets.labels import splits_of, step_tasks
 from rlrec.values import columns
 from rlrec.values.columns import Block, is_episode_path, paths_under
 from rlrec.values.packing import unpack_batch, unpack_column

@@ -8,9 +8,9 @@ from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.loading import import_location, load_object
-from rlrec.base.optional import install_command
+from rlrec.base.optional import install_command, require
+from rlrec.base.threads import thread_count
 from rlrec.envs import old_gym
-from rlrec.envs.envpool_ids import envpool_factory
 from rlrec.envs.families import FAMILIES, Family
 from rlrec.options.recipe import ENVPOOL
 
@@ -67,3 +67,26 @@ def _registered(name: str) -> EnvSpec | None:
         return gymnasium.registry[name]
     versions = [spec for id_, spec in gymnasium.registry.items() if id_.rpartition("-v")[0] == name]
     return max(versions, key=lambda spec: spec.version or 0, default=None)
+
+
+def envpool_ids() -> list[str]:
+    return [ENVPOOL + each for each in require("envpool", f"{ENVPOOL}ID").list_all_envs()]
+
+
+def envpool_factory(name: str) -> Callable[..., Any]:
+    """Finds the factory for an id of the form envpool/ID."""
+    envpool = require("envpool", name)
+    if name not in (ids := envpool_ids()):
+        advice = suggest(name, ids) or " `rlrec envs envpool` lists them."
+        raise RlrecError(f"EnvPool has no task {name.removeprefix(ENVPOOL)!r}.{advice}")
+
+    def make(
+        num_envs: int = 1, seed: int = 0, max_episode_steps: int | None = None, **arguments: Any
+    ) -> Any:
+        arguments.setdefault("num_threads", min(num_envs, thread_count()))
+        if max_episode_steps is not None:
+            arguments["max_episode_steps"] = max_episode_steps
+        task = name.removeprefix(ENVPOOL)
+        return envpool.make_gymnasium(task, num_envs=num_envs, seed=seed, **arguments)
+
+    return make

@@ -14,9 +14,8 @@ from gymnasium.utils import RecordConstructorArgs
 from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.literals import Size, parse_size
 from rlrec.base.optional import require
-from rlrec.envs.cameras import DEFAULT_SIZE, FREE, Cameras, camera_names
+from rlrec.envs.cameras import DEFAULT_SIZE, FREE, Cameras, MujocoView, camera_names
 from rlrec.envs.headless import prepare_opengl, prepare_pygame
-from rlrec.envs.mujoco_view import MujocoView
 from rlrec.envs.simulator import is_dm_control, owner_of, simulator_of
 from rlrec.filters.resample import resize
 from rlrec.values.spaces import map_space

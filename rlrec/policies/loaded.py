@@ -12,7 +12,7 @@ from rlrec.base.checks import whole_number
 from rlrec.base.errors import UsageError
 from rlrec.base.tree import map_leaves
 from rlrec.envs.batched.batches import lanes_and_spaces
-from rlrec.envs.envpool_ids import envpool_factory
+from rlrec.envs.lookup import envpool_factory
 from rlrec.envs.make import make_env
 from rlrec.options.recipe import ENVPOOL, Behaviour, EnvSettings
 from rlrec.policies.make import make_policy

@@ -20,11 +20,10 @@ from rlrec.commands.results import (
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import Dimensions
 from rlrec.datasets.journal.folder import WorkFolder
+from rlrec.datasets.labels import splits_of, tasks_by_episode
 from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.outcomes import Outcomes, counted_episodes
 from rlrec.datasets.provenance import skipped_episodes
-from rlrec.datasets.splits import splits_of
-from rlrec.datasets.tasks import tasks_by_episode
 from rlrec.formats.d4rl.score import d4rl_score
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED, is_episode_path
 

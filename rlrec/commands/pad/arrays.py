@@ -9,8 +9,8 @@ import numpy as np
 
 from rlrec.base.keys import stored_names
 from rlrec.commands.pad.rows import Rows
+from rlrec.datasets.labels import with_every_task
 from rlrec.datasets.manifest import mask_name
-from rlrec.datasets.tasks import with_every_task
 from rlrec.datasets.view import View
 from rlrec.formats.exchange import STEP_TASK_NAMES
 from rlrec.stores.store import CHUNK_BYTES

@@ -14,10 +14,9 @@ from rlrec.base.types import Progress
 from rlrec.base.wording import counted
 from rlrec.commands.pad.critic import Critic
 from rlrec.commands.pad.units import Conversion
-from rlrec.datasets.open_tables import OpenTables
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.table import Table
-from rlrec.datasets.view import MAX_BLOCK_ROWS, View
+from rlrec.datasets.view import MAX_BLOCK_ROWS, OpenTables, View
 from rlrec.values.columns import (
     FINAL_VALUES,
     REWARDS,

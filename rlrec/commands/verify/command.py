@@ -13,8 +13,8 @@ from rlrec.commands.results import VerifyResult
 from rlrec.commands.verify.integrity import ColumnScan, invariant_problems, layout_problems
 from rlrec.commands.verify.replay import Replay
 from rlrec.datasets.contents import Contents, digest_of_rows
+from rlrec.datasets.criteria import check_sample
 from rlrec.datasets.dataset import Dataset, Input, contents_of
-from rlrec.datasets.episode_sample import check_sample
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
 from rlrec.datasets.predicate import scalar_returns
 from rlrec.datasets.privacy import trust_for

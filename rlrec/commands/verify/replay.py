@@ -14,7 +14,7 @@ from rlrec.base.types import Progress
 from rlrec.base.wording import counted, listed
 from rlrec.commands.results import FirstDifference, ReplayResult
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.episode_sample import sample_of
+from rlrec.datasets.criteria import sample_of
 from rlrec.datasets.fingerprints import edits, upgrades
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import transformed

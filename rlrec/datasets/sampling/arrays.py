@@ -1,8 +1,11 @@
-"""Whole columns as arrays that can be indexed at random: in memory, or in a mapped cache."""
+"""Whole columns as arrays for random access: in memory, or mapped from files in a cache."""
 
 import hashlib
 import os
+import re
+import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,13 +13,17 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.tree import map_leaves
+from rlrec.base.types import PathLike
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.sampling.cache import UNFINISHED, cache_folder, label_of
 from rlrec.datasets.table import StoredTable
 from rlrec.values.columns import JSON, Column, ColumnType, blank, is_episode_path
 from rlrec.values.packing import unpack_column
 from rlrec.values.schema import merge_types, presence
 from rlrec.values.spaces import space_leaves
+
+UNFINISHED = "new"
+"""The name of a file that is being written, in a temporary folder of its own."""
+_ABANDONED_SECONDS = 3600
 
 
 def take(tree: Any, rows: np.ndarray) -> Any:
@@ -25,7 +32,7 @@ def take(tree: Any, rows: np.ndarray) -> Any:
     return map_leaves(lambda values: values.take(rows, 0), tree)
 
 
-class Arrays:
+class ColumnArrays:
     """With a `cache` folder, numbers are written there once and then mapped by every process."""
 
     def __init__(self, contents: Contents, cache: Path | None) -> None:
@@ -103,3 +110,29 @@ class Arrays:
         for values in self._blocks(paths, kind):
             whole[start : (start := start + len(values))] = values
         return whole
+
+
+def cache_folder(given: PathLike | None = None) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = given or os.environ.get("RLREC_CACHE") or Path(home, "rlrec")
+    return Path(folder).expanduser().absolute()
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(p for p in [folder, *folder.parents] if p.exists())).free
+
+
+def label_of(file: Path) -> Path:
+    """It holds the path of the dataset that `file` was made from."""
+    return file.with_suffix(".dataset")
+
+
+def cached_files(folder: Path) -> list[Path]:
+    """What the samplers wrote there, and nothing else, since a user can name any folder."""
+    whole = [file for file in folder.glob("*.npy") if re.fullmatch(r"[0-9a-f]{32}", file.stem)]
+    abandoned = [
+        file
+        for file in folder.glob(f"tmp????????/{UNFINISHED}")
+        if file.stat().st_mtime < time.time() - _ABANDONED_SECONDS
+    ]
+    return sorted(whole + abandoned)

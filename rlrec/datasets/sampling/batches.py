@@ -8,20 +8,23 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.checks import one_of, whole_number
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.types import PathLike
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.sampling.arrays import Arrays
-from rlrec.datasets.sampling.cache import cache_folder, free_bytes
-from rlrec.datasets.sampling.ranks import share_of
+from rlrec.datasets.sampling.arrays import ColumnArrays, cache_folder, free_bytes
 from rlrec.datasets.sampling.stretches import Stretches
+from rlrec.values.columns import SOURCES
 
-Batch = dict[str, Any]
+Minibatch = dict[str, Any]
 MEMORY_BYTES = 2 << 30
 SERVE = ("auto", "memory", "mmap", "stream")
 # Indices are drawn and worked out for about this many samples at once.
 _DRAWN_AT_ONCE = 1 << 14
 _PIECES_IN_A_BUFFER = 4
+
+# Stretches keep neighbours together, so that a rank reads few chunks that are not its own. Several
+# for each rank spread its share over a dataset whose episodes improve along the way.
+_STRETCHES_FOR_EACH = 8
 
 
 class Cutter(ABC):
@@ -34,14 +37,16 @@ class Cutter(ABC):
 
     @abstractmethod
     def columns(self, contents: Contents) -> list[tuple[str, ...]]:
-        """The arguments of each `Arrays.load` that `prepare` makes."""
+        """The arguments of each `ColumnArrays.load` that `prepare` makes."""
 
     @abstractmethod
     def starts(self, contents: Contents) -> np.ndarray:
         """For each episode, how many of its first steps can begin a sample."""
 
     @abstractmethod
-    def prepare(self, arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Batch]]:
+    def prepare(
+        self, arrays: ColumnArrays
+    ) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Minibatch]]:
         """Gives a function of episodes and steps, a row for each batch, that gives the batches."""
 
 
@@ -77,7 +82,7 @@ class Batches:
                 f"No episode is long enough for one sample: the longest has "
                 f"{contents.view.lengths.max():,} steps."
             )
-        arrays = Arrays(contents, self._cache)
+        arrays = ColumnArrays(contents, self._cache)
         sizes = {paths: arrays.type_of(paths).row_bytes for paths in cutter.columns(contents)}
         self._step_bytes = sum(sizes.values())
         if serve == "auto" and self._step_bytes * contents.view.steps <= memory:
@@ -98,18 +103,18 @@ class Batches:
     def _prepare(self) -> Any:
         if self._prepared is None:
             cache = self._cache if self.served_from == "mmap" else None
-            self._prepared = self._cutter.prepare(Arrays(self._contents, cache))
+            self._prepared = self._cutter.prepare(ColumnArrays(self._contents, cache))
             self._contents.view.release()
         return self._prepared
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_prepared": None}
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Minibatch]:
         self._passes += 1
         return self.share(self._passes - 1, 0, 1)
 
-    def share(self, pass_number: int, index: int, count: int) -> Iterator[Batch]:
+    def share(self, pass_number: int, index: int, count: int) -> Iterator[Minibatch]:
         """Every `count`-th batch of a pass from the `index`-th on: one worker's part of it."""
         rng = np.random.Generator(np.random.PCG64(self._seed).jumped(pass_number))
         if self.served_from == "stream":
@@ -152,3 +157,24 @@ class Batches:
                         self._drawn(prepared, starts, rng, skipped), batches
                     )
                     del prepared
+
+
+def share_of(contents: Contents, rank: int, world_size: int) -> Contents:
+    """A rank's episodes, which hold every source in about the proportions of the whole.
+
+    If a source has fewer episodes than there are ranks, every rank draws from all the episodes.
+    """
+    view = contents.view
+    if len(view) < world_size:
+        raise UsageError(f"{len(view):,} episodes cannot be split among {world_size:,} ranks.")
+    sources = view.column(SOURCES).values
+    ranks = np.empty(len(view), np.int64)
+    for source in np.unique(sources).tolist():
+        if len(own := np.flatnonzero(sources == source)) < world_size:
+            return contents
+        steps = np.zeros(world_size, np.int64)
+        stretches = np.array_split(own, min(len(own), world_size * _STRETCHES_FOR_EACH))
+        for stretch in stretches:
+            ranks[stretch] = neediest = steps.argmin()
+            steps[neediest] += view.lengths[stretch].sum()
+    return contents.select(ranks == rank)

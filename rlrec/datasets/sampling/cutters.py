@@ -1,26 +1,87 @@
 """The kinds of sample: transitions, and windows of steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rlrec.base.checks import real_number, whole_number
+from rlrec.base.checks import check_flag, real_number, whole_number
+from rlrec.base.errors import UsageError, suggest
 from rlrec.base.keys import escape
 from rlrec.base.tree import map_leaves
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.labels import step_tasks
 from rlrec.datasets.outcomes import Outcomes
-from rlrec.datasets.sampling.arrays import Arrays, take
-from rlrec.datasets.sampling.batches import Batch, Cutter
-from rlrec.datasets.sampling.optional import OptionalColumns
-from rlrec.datasets.tasks import step_tasks
+from rlrec.datasets.sampling.arrays import ColumnArrays, take
+from rlrec.datasets.sampling.batches import Cutter, Minibatch
 from rlrec.values import columns
-from rlrec.values.columns import final_path, paths_under
+from rlrec.values.columns import (
+    EXTRAS,
+    INFOS,
+    LOG_PROBS,
+    RESET_INFOS,
+    VALUES,
+    final_path,
+    paths_under,
+)
 from rlrec.values.returns import sums_to_go
 from rlrec.values.spaces import map_space
 
+Paths = tuple[str, ...]
+
 _PLAIN = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
+
+
+@dataclass(frozen=True)
+class OptionalColumns:
+    log_probs: bool
+    values: bool
+    extras: Sequence[str]
+    infos: Sequence[str]
+
+    def __post_init__(self) -> None:
+        check_flag(LOG_PROBS, self.log_probs)
+        check_flag(VALUES, self.values)
+
+    def _wanted(self) -> dict[tuple[str, str | None], Paths]:
+        """The arguments of `ColumnArrays.load`, by a name in the batch and a key under that."""
+        roots = [root for root in (LOG_PROBS, VALUES) if getattr(self, root)]
+        return {
+            **{(root, None): (root,) for root in roots},
+            **{(EXTRAS, key): (f"{EXTRAS}/{key}",) for key in self.extras},
+            **{(INFOS, key): (f"{INFOS}/{key}", f"{RESET_INFOS}/{key}") for key in self.infos},
+        }
+
+    def columns(self, contents: Contents) -> list[Paths]:
+        schema = contents.view.schema
+        for (root, key), (path, *_) in self._wanted().items():
+            if path not in schema:
+                keys = [each.partition("/")[2] for each in paths_under(schema, root)]
+                what = root if key is None else f"{root[:-1]} {key!r}"
+                hint = f" It has {', '.join(keys[:20])}." if keys else ""
+                raise UsageError(
+                    f"{contents.place} has no {what}.{suggest(str(key), keys) or hint}"
+                )
+        return list(self._wanted().values())
+
+    def prepare(self, arrays: ColumnArrays) -> Callable[[Any, Any, Any], Minibatch] | None:
+        """Gives a function of the samples' episodes and their first and last rows."""
+        view, outputs, infos = arrays.view, dict[str, Any](), dict[str, Any]()
+        for (root, key), paths in self._wanted().items():
+            loaded = {root: arrays.load(*paths), f"has_{root}": arrays.presence(*paths)}
+            for name, rows in loaded.items():
+                if rows is not None:
+                    group = infos if root == INFOS else outputs
+                    group[name] = rows if key is None else group.get(name, {}) | {key: rows}
+
+        def optional_at(episodes: np.ndarray, rows: np.ndarray, lasts: np.ndarray) -> Minibatch:
+            # An observation's info came with the step before, or with the reset.
+            before = np.where(rows > view.offsets[episodes], rows - 1, view.steps + episodes)
+            following = {name.replace(INFOS, "next_infos"): each for name, each in infos.items()}
+            return take(outputs, rows) | take(infos, before) | take(following, lasts)
+
+        return optional_at if outputs or infos else None
 
 
 def _step_columns(contents: Contents) -> list[tuple[str, ...]]:
@@ -32,7 +93,7 @@ def _step_columns(contents: Contents) -> list[tuple[str, ...]]:
     ]
 
 
-def _load_steps(arrays: Arrays) -> tuple[Any, ...]:
+def _load_steps(arrays: ColumnArrays) -> tuple[Any, ...]:
     """Observations, with episode e's final one in row S + e; actions; rewards; and both flags."""
     contents, load = arrays.contents, arrays.load
     return (
@@ -44,7 +105,7 @@ def _load_steps(arrays: Arrays) -> tuple[Any, ...]:
     )
 
 
-def _load_agents(arrays: Arrays) -> dict[Any, dict[str, np.ndarray]]:
+def _load_agents(arrays: ColumnArrays) -> dict[Any, dict[str, np.ndarray]]:
     """Each agent's rewards and end flags, and as `acted` the steps in which it took an action."""
     schema, agents = arrays.view.schema, {}
     for agent in arrays.contents.agents:
@@ -55,7 +116,7 @@ def _load_agents(arrays: Arrays) -> dict[Any, dict[str, np.ndarray]]:
     return agents
 
 
-def _load_tasks(arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Batch]:
+def _load_tasks(arrays: ColumnArrays) -> Callable[[np.ndarray, np.ndarray], Minibatch]:
     """Returns what gives a batch its `task`, from the episodes and the rows that were drawn."""
     view = arrays.view
     if columns.STEP_TASKS in view.schema:
@@ -95,18 +156,20 @@ class Transitions(Cutter):
         """A truncated step whose next observation is unknown, as in some imports, is no sample."""
         view = contents.view
         finals = paths_under(view.schema, columns.FINAL_OBSERVATIONS)[:1]
-        known = None if contents.agents else Arrays(contents, None).presence(*finals)
+        known = None if contents.agents else ColumnArrays(contents, None).presence(*finals)
         if known is None:
             return view.lengths
         return view.lengths - (~known & ~Outcomes.of(view).terminated)
 
-    def prepare(self, arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Batch]]:
+    def prepare(
+        self, arrays: ColumnArrays
+    ) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Minibatch]]:
         view, usable = arrays.view, self.starts(arrays.contents)
         observations, actions, rewards, terminateds, truncateds = _load_steps(arrays)
         agents, tasks_at = _load_agents(arrays), _load_tasks(arrays)
         optional_at = self.optional.prepare(arrays)
 
-        def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Batch]:
+        def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Minibatch]:
             rows = view.offsets.take(episodes) + steps
             spans: Any = 1
             if self.n_step > 1:
@@ -115,7 +178,7 @@ class Transitions(Cutter):
             goes_on = lasts + 1 < view.offsets.take(episodes + 1)
             nexts = np.where(goes_on, lasts + 1, view.steps + episodes)
 
-            def batch_at(index: int) -> Batch:
+            def batch_at(index: int) -> Minibatch:
                 row, last = rows[index], lasts[index]
                 batch = {
                     "observations": take(observations, row),
@@ -147,7 +210,7 @@ class Transitions(Cutter):
         return locate
 
 
-def _of_agents(agents: dict[Any, Any], rows: np.ndarray, spans: Any, discount: float) -> Batch:
+def _of_agents(agents: dict[Any, Any], rows: np.ndarray, spans: Any, discount: float) -> Minibatch:
     """Over `spans` steps from `rows`, in any of which an agent can leave."""
     found = take(agents, rows)
     for ahead in range(1, int(np.max(spans))):
@@ -181,7 +244,9 @@ class Windows(Cutter):
         lengths = contents.view.lengths
         return lengths if self.pad else np.maximum(lengths - self.length + 1, 0)
 
-    def prepare(self, arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Batch]]:
+    def prepare(
+        self, arrays: ColumnArrays
+    ) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Minibatch]]:
         view, names = arrays.view, (columns.OBSERVATIONS, columns.ACTIONS, *_PLAIN)
         stored = dict(zip(names, _load_steps(arrays)))
         terms, is_last = stored[columns.REWARDS].copy(), np.zeros(view.steps, bool)
@@ -193,8 +258,8 @@ class Windows(Cutter):
             stored["agents"] = agents
         tasks_at, optional_at = _load_tasks(arrays), self.optional.prepare(arrays)
 
-        def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Batch]:
-            def batch_at(index: int) -> Batch:
+        def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Minibatch]:
+            def batch_at(index: int) -> Minibatch:
                 timesteps = steps[index, :, None] + np.arange(self.length)
                 mask = timesteps < view.lengths[episodes[index], None]
                 rows = view.offsets[episodes[index], None] + timesteps * mask

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlrec.base.optional import require
 from rlrec.base.tree import map_leaves
-from rlrec.datasets.sampling.batches import Batch, Batches
+from rlrec.datasets.sampling.batches import Batches, Minibatch
 
 torch = require("torch", "TorchBatches")
 
@@ -24,7 +24,7 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[name-defin
         # Shared, since a DataLoader gives its workers new copies of this object for each pass.
         self._last_passes = torch.zeros(_MAX_WORKERS, dtype=torch.int64).share_memory_()
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Minibatch]:
         worker = torch.utils.data.get_worker_info()
         index, count = (worker.id, worker.num_workers) if worker else (0, 1)
         # The workers that a DataLoader starts together have seeds that count up from one number.

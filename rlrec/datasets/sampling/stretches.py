@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.sampling.arrays import Arrays
+from rlrec.datasets.sampling.arrays import ColumnArrays
 from rlrec.values.columns import REWARDS
 from rlrec.values.returns import sums_to_go
 
@@ -42,8 +42,8 @@ class Stretches:
             cuts = sorted({start, stop, *pieces, *(piece + 1 for piece in pieces)})
             yield from itertools.pairwise(cuts)
 
-    def arrays(self, chosen: np.ndarray) -> Arrays:
-        arrays = Arrays(replace(self._contents, view=self.view).select(chosen), None)
+    def arrays(self, chosen: np.ndarray) -> ColumnArrays:
+        arrays = ColumnArrays(replace(self._contents, view=self.view).select(chosen), None)
         arrays.earlier_steps = self._begins[chosen]
         arrays.returns_after = lambda discount: self._returns_after(discount)[chosen]
         return arrays

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.labels import every_task_type
 from rlrec.datasets.overlay import Added
-from rlrec.datasets.tasks import every_task_type
 from rlrec.datasets.view import View, rows_in_block
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.tasks import tasks_to_write

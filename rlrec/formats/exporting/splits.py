@@ -7,9 +7,8 @@ import numpy as np
 
 from rlrec.base.keys import escape
 from rlrec.base.wording import counted, listed
+from rlrec.datasets.labels import split_paths, splits_of, tasks_by_episode
 from rlrec.datasets.overlay import Added, with_columns
-from rlrec.datasets.splits import split_paths, splits_of
-from rlrec.datasets.tasks import tasks_by_episode
 from rlrec.formats.exporting.job import Job
 from rlrec.values.columns import NUMBERS, SOURCES, SPLITS, Column, ColumnType
 from rlrec.values.schema import presence

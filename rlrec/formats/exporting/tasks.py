@@ -8,8 +8,8 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.labels import every_task_type, step_tasks, tasks_by_episode
 from rlrec.datasets.overlay import Added
-from rlrec.datasets.tasks import every_task_type, step_tasks, tasks_by_episode
 from rlrec.datasets.view import View
 from rlrec.formats.exporting.job import Job
 from rlrec.values.columns import EXTRAS, JSON, STEP_TASKS, TASKS, Column, paths_under

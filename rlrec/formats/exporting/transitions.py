@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rlrec.datasets.tasks import every_task_type, step_tasks
+from rlrec.datasets.labels import every_task_type, step_tasks
 from rlrec.datasets.view import View
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.values.columns import (

@@ -14,7 +14,7 @@ from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.keys import unescape
 from rlrec.base.plain import from_plain
 from rlrec.base.wording import listed
-from rlrec.datasets.tasks import step_tasks
+from rlrec.datasets.labels import step_tasks
 from rlrec.formats import exchange
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode

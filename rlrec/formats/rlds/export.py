@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from rlrec.base.wording import listed
-from rlrec.datasets.tasks import tasks_by_episode
+from rlrec.datasets.labels import tasks_by_episode
 from rlrec.formats.exporting import demonstrations
 from rlrec.formats.exporting.aligned import final_of_added, own_path
 from rlrec.formats.exporting.endings import settle_if_any_final

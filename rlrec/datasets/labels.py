@@ -1,12 +1,19 @@
-"""The task of each step. It is the episode's, unless the step column `tasks` has another."""
+"""The tasks of a dataset's steps, and the named splits of its episodes, such as `train`.
 
+A step has its episode's task, unless the step column `tasks` has another. Splits may overlap.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
+from rlrec.base.keys import unescape
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.old_versions import ROBOMIMIC_MASKS, has_robomimic_masks
 from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.view import View
-from rlrec.values.columns import STEP_TASKS, TASKS, TEXT, Column, ColumnType
+from rlrec.values.columns import SPLITS, STEP_TASKS, TASKS, TEXT, Column, ColumnType, paths_under
 from rlrec.values.schema import presence
 
 
@@ -43,3 +50,25 @@ def tasks_by_episode(view: View) -> Iterator[tuple[int, str]]:
         rows = np.flatnonzero(block[STEP_TASKS].values != "")
         episodes = view.episodes_at(first + rows).tolist()
         yield from dict.fromkeys(zip(episodes, block[STEP_TASKS].values[rows]))
+
+
+def split_paths(contents: Contents) -> dict[str, list[str]]:
+    """Returns the columns of each split by its name. One that joins old and new imports has two."""
+    schema, paths = contents.view.schema, defaultdict(list)
+    is_old = any(map(has_robomimic_masks, contents.manifest.sources))
+    for root in (SPLITS, ROBOMIMIC_MASKS) if is_old else (SPLITS,):
+        for path in paths_under(schema, root):
+            if path != root and (schema[path].dtype, schema[path].shape) == ("bool", ()):
+                parts = path.removeprefix(f"{root}/").split("/")
+                paths["/".join(str(unescape(part)) for part in parts)].append(path)
+    return dict(paths)
+
+
+def splits_of(contents: Contents, episodes: range | None = None) -> dict[str, np.ndarray]:
+    """Returns a flag for each episode by each split's name. An absent row counts as false."""
+    view = contents.view
+    span = (0, len(view)) if episodes is None else (episodes.start, episodes.stop)
+    return {
+        name: np.any([each.values for each in view.read_episodes(*span, paths).values()], axis=0)
+        for name, paths in split_paths(contents).items()
+    }
