@@ -9,7 +9,7 @@ import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.threads import executor
-from rlrec.base.types import PathLike, Progress, silent
+from rlrec.base.types import Keywords, PathLike, Progress, silent
 from rlrec.datasets.checksums import Checksums, digest_of
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.journal.index import CommitIndex
@@ -22,51 +22,54 @@ from rlrec.stores.kinds import STORES, place_of
 from rlrec.stores.place import Place
 from rlrec.values.columns import REWARDS, TRANSITION_ROOTS, paths_under
 from rlrec.values.spaces import AgentDict, space_from_json
+from rlrec.values.types import Space
 
 
 @dataclass(frozen=True, eq=False)
 class Contents:
+    """The episodes and the manifest of an opened dataset, a selection from one, or several."""
+
     view: View
     manifest: Manifest
     place: Place | None = None
     complete: bool = True
     note: str | None = None
-    """What is unfinished under this name, and how to go on."""
+    """A sentence on what is unfinished under this name and how to go on, if anything is."""
     parts: tuple["Contents", ...] = ()
-    """The datasets that it joins, if its episodes are exactly theirs."""
+    """The datasets that were joined to make this, if it has exactly their episodes."""
     members: tuple[Place, ...] = ()
-    """Where those lie, also for a selection."""
+    """The places of the datasets that were joined. Unlike `parts`, a selection keeps them."""
     folders: tuple[Place, ...] = ()
-    """The folders that were named, each of which stands for all the datasets in it."""
+    """The folders that the user named, each of which stands for all the datasets in it."""
 
     @property
     def places(self) -> list[Place]:
-        """What an output must not replace."""
+        """The places that the episodes are read from, which an output must not replace."""
         return list(self.members or filter(None, [self.place]))
 
     @functools.cached_property
-    def observation_space(self) -> Any:
+    def observation_space(self) -> Space:
         return space_from_json(self.manifest.spaces["observation"])
 
     @functools.cached_property
-    def action_space(self) -> Any:
+    def action_space(self) -> Space:
         return space_from_json(self.manifest.spaces["action"])
 
     @functools.cached_property
     def agents(self) -> list[Any]:
-        """Their names, if there are several."""
-        return list(self.action_space) if isinstance(self.action_space, AgentDict) else []
+        """The names of the agents, or an empty list if there is only one."""
+        return list(self.action_space.spaces) if isinstance(self.action_space, AgentDict) else []
 
     @functools.cached_property
     def digest(self) -> str | None:
-        """From the manifest, or else from the rows. No episodes have none."""
+        """The manifest's digest, or else one worked out from the rows. None without episodes."""
         if self.manifest.digest or not len(self.view):
             return self.manifest.digest
         return digest_of_rows(self)
 
     @property
     def stored(self) -> StoredTable | None:
-        """The finished store, if the episodes are exactly its own."""
+        """The finished dataset's table, or None unless the episodes are exactly its own."""
         table = self.view.tables[0] if self.manifest.digest else None
         return table if isinstance(table, StoredTable) else None
 
@@ -77,6 +80,7 @@ class Contents:
 
 
 def digest_of_rows(contents: Contents, progress: Progress = silent) -> str:
+    """Reads all the transitions, and returns the digest that they would be stored with."""
     view, _ = narrowest_dtypes(contents.view, contents.observation_space, contents.action_space)
     paths = paths_under(view.schema, *TRANSITION_ROOTS)
     view.check_wide_rows_too()
@@ -90,12 +94,13 @@ def digest_of_rows(contents: Contents, progress: Progress = silent) -> str:
 
 
 def unwritten(manifest: Manifest, view: View) -> Manifest:
-    """`manifest` for episodes that are not those of a finished store."""
-    unknown: dict[str, Any] = {"digest": None, "outcomes": {}, "anomalies": {}, "columns": {}}
+    """Returns `manifest` with the counts of `view`, and without what only writing works out."""
+    unknown: Keywords = {"digest": None, "outcomes": {}, "anomalies": {}, "columns": {}}
     return replace(manifest, episodes=len(view), steps=view.steps, **unknown)
 
 
 def load(path: PathLike) -> Contents:
+    """Opens one dataset by its path: the finished store, or else the journal of its run."""
     place = place_of(path)
     work = WorkFolder(place.resolved())
     if work.holds_whole_output():
@@ -133,7 +138,7 @@ def load_store(place: Place) -> Contents:
 
 
 def read_index(work: WorkFolder, manifest: Manifest) -> CommitIndex:
-    """The episodes of a journal that has this manifest, after those of the dataset it extends."""
+    """Returns the index of a journal's episodes, and of the dataset that its run extends."""
     index = CommitIndex(manifest.run)
     if manifest.extends and work.output.exists():
         table = StoredTable(work.output)

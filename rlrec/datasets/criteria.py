@@ -1,16 +1,16 @@
-"""Which episodes `select` keeps."""
+"""Which episodes `select` keeps, and seeded samples of episodes."""
 
 import math
 import re
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.checks import real_number, whole_number
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import name_of
+from rlrec.base.types import Keywords
 from rlrec.base.wording import counted, listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.labels import splits_of, tasks_by_episode
@@ -22,7 +22,7 @@ from rlrec.values.columns import RETURNS, SOURCES, STEP_TASKS, TASKS, UNFINISHED
 
 @dataclass(frozen=True)
 class Criteria:
-    """Named as the options. None leaves one out."""
+    """The options of `select` that choose episodes. One that is None does not apply."""
 
     conditions: Conditions
     episodes: str | None
@@ -45,15 +45,15 @@ class Criteria:
             whole_number(source, "--source", 0)
         _span(self.episodes)
 
-    def as_options(self) -> dict[str, Any]:
-        """For a history."""
+    def as_options(self) -> Keywords:
+        """Returns the criteria by their options' names, for a dataset's history."""
         asked = self.conditions
         lists = {"ended": list(asked.ended) or None, "where": [*map(name_of, asked.where)] or None}
         own = {name: value for name, value in vars(self).items() if name != "conditions"}
         return own | vars(asked) | lists
 
     def choose(self, contents: Contents) -> np.ndarray:
-        """The indices of the episodes to keep, in their order. There is at least one."""
+        """Returns the indices of the episodes to keep, in order. Raises if there is none."""
         view = contents.view
         chosen = np.flatnonzero(self._meet_conditions(contents))
         if self.top is not None and len(chosen):
@@ -74,7 +74,7 @@ class Criteria:
             chosen = np.delete(np.arange(len(view)), chosen)
         if not len(chosen):
             why = ", since --invert leaves out all that match" if self.invert else ""
-            raise RlrecError(f"No episode is selected{why}. {self._present(contents)}")
+            raise RlrecError(f"No episode is selected{why}. {self._what_there_is(contents)}")
         return chosen
 
     def _meet_conditions(self, contents: Contents) -> np.ndarray:
@@ -112,7 +112,8 @@ class Criteria:
         predicate = Predicate(self.conditions)
         return predicate.meet_functions(contents, keep & predicate.meet_built_in(contents))
 
-    def _present(self, contents: Contents) -> str:
+    def _what_there_is(self, contents: Contents) -> str:
+        """Returns a sentence on the ranges of returns, lengths and so on that the dataset has."""
         view = contents.view
         ranges = [f"episodes 0 to {len(view) - 1}"]
         if not view.schema[RETURNS].shape:
@@ -132,8 +133,8 @@ class Criteria:
         return f"{contents.place} has {', '.join(ranges)}."
 
 
-def span_text(episodes: Any) -> str | None:
-    """A slice, a range or an index as it is written on the command line."""
+def span_text(episodes: object) -> str | None:
+    """Returns a slice, a range or an index as --episodes takes it, such as "0:100"."""
     if isinstance(episodes, slice | range):
         parts = episodes.start, episodes.stop, episodes.step
         return ":".join("" if part is None else str(part) for part in parts)
@@ -141,6 +142,7 @@ def span_text(episodes: Any) -> str | None:
 
 
 def _span(text: str | None) -> slice:
+    """Parses the text of --episodes. None means all episodes."""
     if text is None:
         return slice(None)
     if re.fullmatch(r"-?\d+", text):
@@ -167,9 +169,9 @@ def check_sample(sample: float | None, seed: int | None) -> None:
 
 
 def sample_of(episodes: np.ndarray, size: float, seed: int) -> np.ndarray:
-    """A number or a fraction of `episodes`, in their order.
+    """Returns a random number or fraction of `episodes`, in their order.
 
-    With one seed, a larger sample holds a smaller one.
+    With the same seed, a larger sample contains a smaller one.
     """
     count = size if isinstance(size, Integral) else max(1, round(size * len(episodes)))
     # NumPy keeps a bit generator's stream from release to release, but not that of `choice`.

@@ -11,15 +11,15 @@ import numpy as np
 
 from rlrec.base.checks import as_tuple, check_flags, lenient_flag, whole_number
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
-from rlrec.base.tree import nest
-from rlrec.base.types import PathLike, Progress, silent
+from rlrec.base.tree import Tree, nest
+from rlrec.base.types import JsonObject, PathLike, Progress, silent
 from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.episode import Episode, episode_at, episodes_of, unpack
 from rlrec.datasets.members import as_one, load_members, natural_order
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.provenance import warn_of_transforms
-from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches
+from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches, Minibatch
 from rlrec.datasets.sampling.cutters import OptionalColumns, Transitions, Windows
 from rlrec.envs.rebuild import env_as_stored
 from rlrec.stores.kinds import place_of
@@ -27,6 +27,7 @@ from rlrec.stores.place import LocalPlace, Place
 from rlrec.values import columns
 from rlrec.values.packing import unpack_column
 from rlrec.values.spaces import space_leaves
+from rlrec.values.types import Env, Space
 
 
 class Dataset:
@@ -37,56 +38,70 @@ class Dataset:
 
     @property
     def path(self) -> str:
+        """The path that the dataset was opened from."""
         return str(self._contents.place)
 
     @property
     def steps(self) -> int:
+        """The number of steps in all the episodes."""
         return self._contents.view.steps
 
     @property
     def digest(self) -> str | None:
-        """Names the transitions. For a part of a dataset, it is worked out by reading them."""
+        """A hash of all the transitions. For a part of a dataset, they are read to work it out."""
         return self._contents.digest
 
     @property
     def complete(self) -> bool:
-        """False for a run that was stopped, or is still going."""
+        """Whether the run has finished. It is False for one that was stopped or is still going."""
         return self._contents.complete
 
     @property
-    def observation_space(self) -> Any:
+    def observation_space(self) -> Space:
+        """The Gymnasium space of the stored observations."""
         return self._contents.observation_space
 
     @property
-    def action_space(self) -> Any:
+    def action_space(self) -> Space:
+        """The Gymnasium space of the stored actions."""
         return self._contents.action_space
 
     @property
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> JsonObject:
+        """A copy of the manifest, with the recipe, the history and the columns, as JSON."""
         return copy.deepcopy(self._contents.manifest.to_dict())
 
     @property
     def meta(self) -> dict[str, Any]:
+        """The notes that were given with `--meta`."""
         return self._contents.manifest.notes
 
     @property
     def columns(self) -> list[str]:
+        """The paths of all the columns."""
         return list(self._contents.view.schema)
 
     @property
     def lengths(self) -> np.ndarray:
+        """The number of steps in each episode."""
         return self._contents.view.lengths.copy()
 
     @property
     def returns(self) -> np.ndarray:
+        """The undiscounted return of each episode."""
         return self.column(columns.RETURNS) if len(self) else np.zeros(0)
 
     @property
     def seeds(self) -> np.ndarray:
+        """The seed that each episode's `reset` was given, masked where it had none."""
         return self.column(columns.SEEDS) if len(self) else np.zeros(0, np.int64)
 
-    def column(self, path: str) -> Any:
-        """All the rows of a column, such as `rewards`, or of a group, such as `observations`."""
+    def column(self, path: str) -> Tree:
+        """Returns all the rows of a column as an array, or those of a group as nested arrays.
+
+        Args:
+            path: A column, such as `rewards`, or a group of them, such as `observations`.
+        """
         view = self._contents.view
         block = {each: view.column(each) for each in columns.paths_under(view.schema, path)}
         if path in columns.STEP_ROOTS + columns.EPISODE_ROOTS:
@@ -100,7 +115,11 @@ class Dataset:
         return found
 
     def filter(self, keep: Callable[[Episode], object]) -> "Dataset":
-        """The episodes for which `keep` is true. Nothing is copied."""
+        """Returns a dataset of the episodes that pass a test. Nothing is copied.
+
+        Args:
+            keep: A function of an `Episode` that is true for those to keep.
+        """
         return self[[episode.index for episode in self if keep(episode)]]
 
     def transitions(
@@ -120,8 +139,29 @@ class Dataset:
         cache: PathLike | None = None,
         rank: int = 0,
         world_size: int = 1,
-    ) -> Iterable[dict[str, Any]]:
-        """Endless minibatches of transitions, drawn uniformly."""
+    ) -> Iterable[Minibatch]:
+        """Returns an endless stream of minibatches of transitions, drawn uniformly.
+
+        Each is a dict of `observations`, `actions`, `rewards`, `next_observations`, `terminateds`
+        and `truncateds`.
+
+        Args:
+            batch_size: The number of transitions in a minibatch.
+            seed: The seed that decides every minibatch of every pass.
+            n_step: How many steps a transition spans at most. Above 1, it also has `discounts`.
+            discount: The discount of the rewards within a transition of several steps.
+            next_actions: Whether to add `next_actions` and `has_next_action`.
+            log_probs: Whether to add the stored log-probabilities of the actions.
+            values: Whether to add the policy's stored values.
+            extras: The keys of the policy's further outputs to add.
+            infos: The keys of the infos to add, under `infos` and `next_infos`.
+            serve: Where rows come from: "memory", "mmap" (a cache on disk), "stream" (a buffer that
+                is refilled), or "auto" for the first of these that fits.
+            memory: The bytes of memory that "auto" and "stream" may use.
+            cache: The folder for "mmap". By default $RLREC_CACHE, or else ~/.cache/rlrec.
+            rank: The index of this process in a distributed run. It draws from its own episodes.
+            world_size: The number of processes in that run.
+        """
         optional = OptionalColumns(log_probs, values, as_tuple(extras), as_tuple(infos))
         cutter = Transitions(n_step, discount, lenient_flag("next_actions", next_actions), optional)
         return Batches(
@@ -145,8 +185,28 @@ class Dataset:
         cache: PathLike | None = None,
         rank: int = 0,
         world_size: int = 1,
-    ) -> Iterable[dict[str, Any]]:
-        """Endless minibatches of `length` consecutive steps, each from within one episode."""
+    ) -> Iterable[Minibatch]:
+        """Returns an endless stream of minibatches of consecutive steps from within one episode.
+
+        Each is a dict of arrays shaped (batch_size, length, ...): `observations`, `actions`,
+        `rewards`, `terminateds`, `truncateds`, `returns_to_go`, `timesteps` and `mask`.
+
+        Args:
+            batch_size: The number of windows in a minibatch.
+            length: The number of steps in a window.
+            seed: The seed that decides every minibatch of every pass.
+            discount: The discount of `returns_to_go`.
+            pad: Whether a window may run past its episode's end, where `mask` is then false.
+            log_probs: Whether to add the stored log-probabilities of the actions.
+            values: Whether to add the policy's stored values.
+            extras: The keys of the policy's further outputs to add.
+            infos: The keys of the infos to add, under `infos` and `next_infos`.
+            serve: Where rows come from, as for `transitions`.
+            memory: The bytes of memory that "auto" and "stream" may use.
+            cache: The folder for "mmap". By default $RLREC_CACHE, or else ~/.cache/rlrec.
+            rank: The index of this process in a distributed run. It draws from its own episodes.
+            world_size: The number of processes in that run.
+        """
         optional = OptionalColumns(log_probs, values, as_tuple(extras), as_tuple(infos))
         cutter = Windows(length, discount, lenient_flag("pad", pad), optional)
         return Batches(
@@ -159,10 +219,13 @@ class Dataset:
         *,
         trust_code: bool = False,
         env_args: Mapping[str, Any] | None = None,
-    ) -> Any:
-        """A source's environment, which shows and takes values as they are stored.
+    ) -> Env:
+        """Returns the environment that was recorded, showing and taking values as they are stored.
 
-        `env_args` gives the credentials among its arguments, which a dataset does not store.
+        Args:
+            source: Which of the dataset's sources to make, if it has several.
+            trust_code: Whether to load Python code that the dataset names.
+            env_args: The environment's arguments that hold credentials, which are never stored.
         """
         sources = self._contents.manifest.sources
         own = sources[whole_number(source, "source", 0, len(sources) - 1)]
@@ -182,7 +245,7 @@ class Dataset:
     @overload
     def __getitem__(self, which: slice | Sequence[int] | np.ndarray) -> "Dataset": ...
     def __getitem__(self, which: Any) -> "Episode | Dataset":
-        """An episode by its index, or a dataset of those that a slice, indices or flags choose."""
+        """Returns the episode at an index, or a dataset for a slice, indices or flags."""
         if isinstance(which, slice):
             return Dataset(self._contents.select(which))
         if np.ndim(which) and not isinstance(which, tuple):
@@ -196,7 +259,7 @@ class Dataset:
         return episodes_of(self._contents)
 
     def close(self) -> None:
-        """Let go of open files. Reading opens them again."""
+        """Closes the open files. Reading from the dataset opens them again."""
         self._contents.view.release()
 
     def __enter__(self) -> Self:
@@ -214,9 +277,11 @@ Input = PathLike | Dataset | Sequence[PathLike | Dataset]
 
 
 def open(path: Input) -> Dataset:
-    """Open a dataset, or the committed episodes of an incomplete run.
+    """Opens a dataset, or the committed episodes of an incomplete run.
 
-    A folder, a glob or a list of datasets is opened as one, in natural order.
+    Args:
+        path: A dataset's path. A folder, a glob or a list of datasets is opened as one, with its
+            paths in natural order, so that part-2 comes before part-10.
     """
     contents = contents_of(path)
     if contents.parts and not contents.complete:
@@ -225,6 +290,7 @@ def open(path: Input) -> Dataset:
 
 
 def contents_of(dataset: Input) -> Contents:
+    """Opens whatever a command takes as a dataset: a path, a `Dataset`, or a list of these."""
     if isinstance(dataset, Dataset):
         return dataset._contents
     if isinstance(dataset, str | os.PathLike):
@@ -239,13 +305,13 @@ def contents_of(dataset: Input) -> Contents:
 def contents_in_order(
     inputs: Sequence[Input], allow_mixed: bool = False, progress: Progress = silent
 ) -> Contents:
-    """The inputs end to end. A single dataset stays what it is, even if it is a shard."""
+    """Opens the inputs and joins them in this order. A single dataset is returned as it is."""
     parts: list[Contents] = []
     folders: list[Place] = []
     for each in inputs:
         if not isinstance(each, str | os.PathLike):
             contents = contents_of(each)
-            if not inputs[1:]:
+            if len(inputs) == 1:
                 return contents
             parts += contents.parts or [contents]
             folders += contents.folders
@@ -255,15 +321,15 @@ def contents_in_order(
         else:
             parts.append(load(each))
         progress("inputs opened", len(parts), max(len(parts), len(inputs)))
-    if not inputs[1:] and not folders:
+    if len(inputs) == 1 and not folders:
         return parts[0]
-    is_several = inputs[1:] and parts
+    is_several = len(inputs) > 1 and parts
     name = LocalPlace(f"{parts[0].place} and {len(parts) - 1:,} more") if is_several else folders[0]
     return replace(as_one(parts, name, allow_mixed), folders=tuple(folders))
 
 
 def input_contents(dataset: Input, allow_incomplete: bool = False) -> Contents:
-    """The episodes that a command works on, of which there must be some."""
+    """Opens a command's input, and refuses one that is empty or, unless allowed, incomplete."""
     check_flags(allow_incomplete=allow_incomplete)
     contents = contents_of(dataset)
     if not len(contents.view):

@@ -10,7 +10,7 @@ from rlrec.datasets.view import View
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, Column, paths_under
 
 MAX_GRID_DIMENSIONS = 1024
-"""A larger array of several axes is an image, or like one, and is not taken pixel by pixel."""
+"""A larger array of several axes counts as an image, and is measured by channel or whole."""
 MAX_CHANNELS = 4
 _VALUES_AT_ONCE = 1 << 18
 
@@ -29,7 +29,7 @@ class Dimensions:
         self.min, self.max = np.full((2, self.size), np.nan)
 
     def pieces(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Rows as float64 of shape (dimensions, samples), a bounded amount at a time."""
+        """Yields the rows as float64 of shape (dimensions, samples), a bounded amount at a time."""
         samples = rows.reshape(-1, self.size)
         step = max(1, _VALUES_AT_ONCE // self.size)
         for start in range(0, len(samples), step):
@@ -53,14 +53,14 @@ class Dimensions:
             self.not_finite += values.shape[1] - count
 
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and the standard deviation, which are exact for a constant."""
+        """Returns the mean and the standard deviation of each dimension, exact for a constant."""
         constant = self.min == self.max
         with np.errstate(all="ignore"):
             std = np.where(constant, 0, np.sqrt(self._squares / self.count))
         return np.where(constant | (self.count == 0), self.min, self.mean), std
 
     def label(self, dimension: int) -> str:
-        """Such as `[3]`, and nothing for a column that has one number."""
+        """Returns a dimension's index as text, such as `[3]`, or '' for a column of one number."""
         index = list(map(int, np.unravel_index(dimension, self.shape))) if self.shape else []
         return f"[..., {dimension}]" if self.over == "channel" else str(index or "")
 
@@ -70,7 +70,7 @@ def present_values(column: Column) -> np.ndarray:
 
 
 def measure(view: View, progress: Progress) -> dict[str, Dimensions]:
-    """For each column that holds real numbers."""
+    """Returns the statistics of each numeric column of observations, actions and rewards."""
     columns = {
         path: Dimensions(path, kind.shape)
         for path in paths_under(view.schema, OBSERVATIONS, ACTIONS, REWARDS)

@@ -3,23 +3,24 @@
 import functools
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, cast, overload
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.plain import from_plain
-from rlrec.base.tree import flatten, map_leaves, nest
+from rlrec.base.tree import Tree, flatten, map_leaves, nest
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.labels import splits_of, step_tasks
 from rlrec.values import columns
 from rlrec.values.columns import Block, is_episode_path, paths_under
 from rlrec.values.packing import unpack_batch, unpack_column
 from rlrec.values.schema import present_rows
+from rlrec.values.types import Batch, Info, Value
 
 
-def unpack(contents: Contents, block: Block, root: str) -> Any:
-    """The columns under `root`, nested as the environment nested them. None if there are none."""
+def unpack(contents: Contents, block: Block, root: str) -> Tree:
+    """Returns the columns under `root` nested as the environment gave them, or None if none is."""
     if root in (columns.OBSERVATIONS, columns.FINAL_OBSERVATIONS):
         return unpack_batch(contents.observation_space, block, root)
     if root == columns.ACTIONS:
@@ -38,6 +39,7 @@ class Window:
 
     @functools.cached_property
     def twin(self) -> "Window":
+        """A second window on the same rows, whose arrays the user cannot have changed."""
         return Window(self.contents, self.episodes, self.steps)
 
     @functools.cached_property
@@ -53,7 +55,7 @@ class Window:
         read = view.read_episodes if is_episode_path(root) else view.read_steps
         return read(rows.start, rows.stop, paths_under(view.schema, root))
 
-    def __getitem__(self, root: str) -> Any:
+    def __getitem__(self, root: str) -> Tree:
         if root not in self._unpacked:
             rows = self.episodes if is_episode_path(root) else self.steps
             self._unpacked[root] = unpack(self.contents, self.read(root, rows), root)
@@ -61,17 +63,21 @@ class Window:
 
 
 class Step(NamedTuple):
-    observation: Any
-    action: Any
+    """One transition of an episode, as `episode[t]` gives it."""
+
+    observation: Value
+    action: Value
     reward: Any
-    next_observation: Any
+    next_observation: Value
     terminated: bool
     truncated: bool
-    info: Any
+    info: Info
 
 
 def _step_column(root: str, doc: str) -> Any:
-    def get(self: "Episode") -> Any:
+    """Returns a property of `Episode` that gives its rows of the columns under `root`."""
+
+    def get(self: "Episode") -> Tree:
         tree = self._window[root]
         if type(tree) is np.ndarray:
             return tree[self._rows]
@@ -81,7 +87,7 @@ def _step_column(root: str, doc: str) -> Any:
 
 
 class Episode:
-    """Every step column has a row for each step. Absent rows are masked, as in `numpy.ma`.
+    """One episode, whose step columns have a row for each step. Absent rows are masked.
 
     `episode[t]` is one step and `episode[a:b]` a stretch of them; neither reads the rest.
     """
@@ -91,23 +97,24 @@ class Episode:
     def __init__(self, window: Window, index: int, rows: slice) -> None:
         self._window, self._rows = window, rows
         self.index = index
-        """Its place in its dataset."""
+        """The episode's index in its dataset."""
 
-    observations = _step_column(columns.OBSERVATIONS, "What the policy acted on.")
-    actions = _step_column(columns.ACTIONS, "What was passed to `step`.")
-    rewards = _step_column(columns.REWARDS, "What `step` returned.")
-    terminateds = _step_column(columns.TERMINATEDS, "True on the last row, if it terminated.")
-    truncateds = _step_column(columns.TRUNCATEDS, "True on the last row, if it was truncated.")
-    infos = _step_column(columns.INFOS, "A column for each key. Row t describes observation t+1.")
-    log_probs = _step_column(columns.LOG_PROBS, "Of the actions, or None.")
-    values = _step_column(columns.VALUES, "Of the observations, or None.")
+    observations = _step_column(columns.OBSERVATIONS, "The observations that were acted on.")
+    actions = _step_column(columns.ACTIONS, "The actions that were passed to `step`.")
+    rewards = _step_column(columns.REWARDS, "The reward of each step.")
+    terminateds = _step_column(columns.TERMINATEDS, "Whether each step terminated the episode.")
+    truncateds = _step_column(columns.TRUNCATEDS, "Whether each step truncated the episode.")
+    infos = _step_column(columns.INFOS, "The infos by key. Row t describes observation t+1.")
+    log_probs = _step_column(columns.LOG_PROBS, "The log-probability of each action, or None.")
+    values = _step_column(columns.VALUES, "The policy's value of each observation, or None.")
     agents = _step_column(
-        columns.AGENTS, "By its name, each agent's rewards, terminateds and truncateds, or None."
+        columns.AGENTS, "Each agent's rewards, terminateds and truncateds by its name, or None."
     )
-    extras = _step_column(columns.EXTRAS, "Whatever else the policy gave.")
+    extras = _step_column(columns.EXTRAS, "The policy's further outputs, by name.")
 
     @property
-    def next_observations(self) -> Any:
+    def next_observations(self) -> Batch:
+        """The observation after each step, the last of which is the final observation."""
         window, stop = self._window, self._steps.stop
         if stop == window.contents.view.offsets[self.index + 1]:
             at = self.index - window.episodes.start
@@ -122,7 +129,7 @@ class Episode:
         return map_leaves(_shifted, own, last) if len(self) else own
 
     @property
-    def final_observation(self) -> Any:
+    def final_observation(self) -> Value:
         """The observation after the last step. None if an import did not have it."""
         return self._own(columns.FINAL_OBSERVATIONS)
 
@@ -133,12 +140,16 @@ class Episode:
         return None if value is None else float(value)
 
     @property
-    def reset_info(self) -> Any:
+    def reset_info(self) -> Info:
+        """The info that `reset` returned."""
         return self._dict_at(columns.RESET_INFOS, self.index)
 
     @property
     def reset_options(self) -> Any:
-        """What a `Recorder` or an import saw `reset` given, or None. A recipe holds its own."""
+        """The options that `reset` got for this episode alone, or None.
+
+        The recipe has the others.
+        """
         block = self._window.read(columns.RESET_OPTIONS, range(self.index, self.index + 1))
         (present,) = present_rows(block, 1)
         stored = present.get(columns.RESET_OPTIONS)
@@ -149,20 +160,20 @@ class Episode:
 
     @property
     def seed(self) -> int | None:
-        """What `reset` was given, if anything."""
+        """The seed that `reset` was given, or None."""
         seed = self._own(columns.SEEDS)
         return None if seed is None else int(seed)
 
     @property
     def number(self) -> int | None:
-        """Among all the episodes that its run of `collect` attempted."""
+        """The episode's number among all that its run of `collect` attempted, or None."""
         number = self._own(columns.NUMBERS)
         return None if number is None else int(number)
 
     @property
     def task(self) -> str | None:
         """The instruction of the episode's first step, if that has one."""
-        return self._own(columns.TASKS)
+        return cast(str | None, self._own(columns.TASKS))
 
     @property
     def tasks(self) -> np.ndarray:
@@ -182,14 +193,16 @@ class Episode:
 
     @property
     def unfinished(self) -> bool:
+        """Whether the recording stopped before the episode had ended, as --steps can make it."""
         return bool(self._own(columns.UNFINISHED))
 
     @property
     def source(self) -> int:
+        """The index of the episode's environment and policy in the manifest's `sources`."""
         return int(self._own(columns.SOURCES))
 
     def __len__(self) -> int:
-        return self._rows.stop - self._rows.start
+        return int(self._rows.stop - self._rows.start)
 
     @overload
     def __getitem__(self, steps: int) -> Step: ...
@@ -217,21 +230,23 @@ class Episode:
         return self._window.steps[self._rows]
 
     def _own(self, root: str) -> Any:
+        """Returns this episode's row of the episode columns under `root`, or None."""
         tree = self._window[root]
         return None if tree is None else self._row(tree, self.index - self._window.episodes.start)
 
-    def _row(self, tree: Any, index: int) -> Any:
-        """Of several agents, each one that is absent is None."""
+    def _row(self, tree: Tree, index: int) -> Tree:
+        """Returns one row of a tree of arrays, with None for each agent that is absent from it."""
         agents = self._window.contents.agents
         if agents and type(tree) is dict and list(tree) == agents:
             return {agent: _row(part, index) for agent, part in tree.items()}
-        if agents and type(tree) is dict:  # they are beside the pixels
+        if agents and type(tree) is dict:  # the agents lie one level down, beside the frames
             return {key: self._row(part, index) for key, part in tree.items()}
         return _row(tree, index)
 
-    def _dict_at(self, root: str, row: int) -> Any:
+    def _dict_at(self, root: str, row: int) -> Info:
+        """Returns the info in one row of the columns under `root`."""
         (present,) = present_rows(self._window.read(root, range(row, row + 1)), 1)
-        return nest(present, root)
+        return cast(Info, nest(present, root))
 
 
 def episode_at(contents: Contents, index: int, steps: range | None = None) -> Episode:
@@ -240,8 +255,8 @@ def episode_at(contents: Contents, index: int, steps: range | None = None) -> Ep
     return Episode(Window(contents, range(index, index + 1), steps), index, slice(0, len(steps)))
 
 
-def _row(tree: Any, index: int) -> Any:
-    """One row of each leaf, or None if the row is absent."""
+def _row(tree: Tree, index: int) -> Tree:
+    """Returns one row of each array in a tree, or None if that row is absent."""
     arrays = flatten(tree, "").values()
     if any(np.ma.is_masked(each[index : index + 1]) for each in arrays):
         return None
@@ -249,19 +264,20 @@ def _row(tree: Any, index: int) -> Any:
 
 
 def _shifted(rows: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """Returns the rows without the first, and with `last` appended."""
     if np.ma.is_masked(last) or np.ma.is_masked(rows):
         return np.ma.concatenate([rows[1:], last])
     return np.concatenate([rows[1:], np.asarray(last)])
 
 
 def episodes_of(contents: Contents) -> Iterator[Episode]:
-    """Neighbours that fit in a block share what is read."""
+    """Yields all the episodes. Neighbours that fit in one block are read together."""
     for start, stop in contents.view.groups():
         yield from episodes_between(contents, start, stop)
 
 
 def episodes_between(contents: Contents, start: int, stop: int) -> Iterator[Episode]:
-    """They all share what is read."""
+    """Yields the episodes from `start` up to `stop`, which are all read together."""
     offsets = contents.view.offsets[start : stop + 1]
     window = Window(contents, range(start, stop), range(offsets[0], offsets[-1]))
     bounds = (offsets - offsets[0]).tolist()

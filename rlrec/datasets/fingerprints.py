@@ -21,10 +21,11 @@ from rlrec.values import columns
 from rlrec.values.columns import paths_under
 
 Traces = dict[str, str]
-"""By an episode's number: for each of its first steps, one float for each of `PARTS`.
+"""A short numeric summary of each trial episode, by the episode's number as text.
 
-Each float sums up some columns of the step, and moves only a little if they do. They are kept as
-Base64, since a thousand shards' worth of them is slow to read as JSON numbers.
+A trace has, for each of the episode's first steps, one float for each of `PARTS`. The float sums up
+some columns, and moves only a little if they do. It is kept as Base64, since the traces of a
+thousand shards are slow to read as JSON numbers.
 """
 PARTS = {
     "the environment gives another observation": (columns.OBSERVATIONS,),
@@ -33,7 +34,7 @@ PARTS = {
 }
 _NO_GAP, _ROUNDING, _GROWN_ROUNDING = 1e-12, 1e-4, 1e-2
 _STEPS_OF_GROWTH = 4
-"""How long after a difference of rounding two episodes must stay close. Chaos then parts them."""
+"""For how many steps two episodes must stay close after a rounding difference between them."""
 _LEAST_IMAGE_SIDE, _IMAGE_VALUES, _IMAGE_WEIGHT = 32, 4096, 0.01
 
 
@@ -46,7 +47,7 @@ class Divergence(NamedTuple):
 
 
 def trace_of(view: View, episode: int, steps: int, ignored: Sequence[str]) -> str:
-    """The trace of an episode's first `steps` steps, without the columns under `ignored`."""
+    """Returns the trace of an episode's first `steps`, without the columns under `ignored`."""
     start, length = int(view.offsets[episode]), int(view.lengths[episode])
     trace = np.zeros((min(steps, length), len(PARTS)))
     for part, roots in enumerate(PARTS.values()):
@@ -64,7 +65,7 @@ def trace_of(view: View, episode: int, steps: int, ignored: Sequence[str]) -> st
 
 
 def _summed(path: str, values: np.ndarray) -> np.ndarray:
-    """A weighted sum of each row, on a scale on which a gap is relative above 1."""
+    """Returns a weighted sum of each row, scaled so that differences above 1 count relatively."""
     if values.dtype == object:
         return np.array([crc32(text.encode()) % 1000 for text in values], float)
     rows = values.reshape(len(values), -1)
@@ -77,11 +78,14 @@ def _summed(path: str, values: np.ndarray) -> np.ndarray:
         weight *= _ROUNDING / np.finfo(np.float16).eps.item() / 2
     spread = 0.5 + np.random.PCG64(crc32(path.encode())).random_raw(rows.shape[1]) / 2.0**64
     scaled = np.nan_to_num(np.arcsinh(rows.real.astype(np.float64)), nan=7, posinf=800, neginf=-800)
-    return (scaled * (weight * spread)).sum(axis=1)
+    return np.asarray((scaled * (weight * spread)).sum(axis=1))
 
 
 def divergences(earlier: Traces, later: Traces, is_exact: bool = False) -> Iterator[Divergence]:
-    """One for each episode that both have, and that differs within the steps that both have."""
+    """Yields where each episode that both traces have differs, by more than rounding.
+
+    With `is_exact`, rounding counts as a difference too.
+    """
     for number in filter(later.__contains__, earlier):
         one, other = (
             np.frombuffer(base64.b64decode(each[number]), "<f8") for each in (earlier, later)
@@ -98,21 +102,21 @@ def divergences(earlier: Traces, later: Traces, is_exact: bool = False) -> Itera
 
 
 class Fingerprint(NamedTuple):
-    """What one process records with: its sources, and the traces of some trial episodes."""
+    """The sources that one process records with, and the traces of some trial episodes."""
 
     sources: list[Source]
     traces: Traces
     is_outdated: bool = False
-    """Whether it is already known that no process records this any more."""
+    """Whether it is already known that new episodes would not match these traces."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Fingerprint":
-        """The fingerprint of a shard, which has no traces if an earlier release wrote it."""
+        """Returns the fingerprint of a shard. It has no traces if an earlier release wrote it."""
         traces = manifest.run.get("traces", {}) if manifest.run else {}
         return cls(first_sources(manifest.sources), traces)
 
     def difference(self, later: "Fingerprint") -> str | None:
-        """A clause on why the two are not the same sources, if they are not."""
+        """Returns a clause that says how `later` differs from this, or None if it does not."""
         if found := next(other_contents(self.sources, later.sources), None):
             return found
         if divergence := next(divergences(self.traces, later.traces), None):
@@ -121,7 +125,7 @@ class Fingerprint(NamedTuple):
 
 
 def other_contents(before: Sequence[Source], now: Sequence[Source]) -> Iterator[str]:
-    """Clauses on the differences that make sources unlike, whatever their episodes show."""
+    """Yields a clause for each policy file or OpenGL library that differs between the sources."""
     for earlier, later in zip(before, now):
         hashes = earlier["policy"].get("hash"), later["policy"].get("hash")
         if all(hashes) and hashes[0] != hashes[1]:
@@ -132,7 +136,7 @@ def other_contents(before: Sequence[Source], now: Sequence[Source]) -> Iterator[
 
 
 def edits(before: Sequence[Source], now: Sequence[Source]) -> list[str]:
-    """Clauses on the user's files whose contents differ."""
+    """Returns a clause for each of the user's files that was edited between the sources."""
     found = []
     for earlier, later in zip(before, now):
         names = _differing(earlier.get("files", {}), later.get("files", {}))
@@ -144,7 +148,7 @@ def edits(before: Sequence[Source], now: Sequence[Source]) -> list[str]:
 
 
 def upgrades(before: Sequence[Source], now: Sequence[Source]) -> list[str]:
-    """Clauses on the packages whose versions differ."""
+    """Returns a clause for each package whose version differs between the sources."""
     return distinct(
         f"{name} went from {earlier['versions'][name]} to {later['versions'][name]}"
         for earlier, later in zip(before, now)
@@ -153,7 +157,7 @@ def upgrades(before: Sequence[Source], now: Sequence[Source]) -> list[str]:
 
 
 def causes(before: Sequence[Source], now: Sequence[Source]) -> str:
-    """In brackets, what is known to have changed, or else what may have."""
+    """Returns in brackets what is known to have changed between the sources, or what may have."""
     edited, upgraded = edits(before, now), upgrades(before, now)
     if edited:
         return f" ({listed([*edited, *upgraded])})"
@@ -166,18 +170,18 @@ def _differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]
 
 
 def as_variant(fingerprint: Fingerprint, after: Source | None = None) -> list[Source]:
-    """Its sources, marked so that they are never merged with those that they differ from."""
+    """Returns a fingerprint's sources, marked so that they never merge with unlike ones."""
     mark = canonical([fingerprint.traces, after and after.get("variant")])
     variant = hashlib.sha256(mark.encode()).hexdigest()[:16]
     return [source | {"variant": variant} for source in fingerprint.sources]
 
 
 def first_sources(sources: Sequence[Source]) -> list[Source]:
-    """The sources that a run began with, before --allow-changes added any."""
+    """Returns the sources that a run began with, before --allow-changes added any."""
     variant = sources[0].get("variant")
     return list(itertools.takewhile(lambda source: source.get("variant") == variant, sources))
 
 
 def latest_sources(sources: Sequence[Source]) -> list[Source]:
-    """The sources that a run's next episodes belong to."""
+    """Returns the sources that a run's next episodes belong to."""
     return first_sources(sources[::-1])[::-1]

@@ -4,18 +4,22 @@ import hashlib
 import json
 import os
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import cast
 
 from rlrec.base.credentials import map_settings
 from rlrec.base.private_paths import as_stored
+from rlrec.base.types import Json, JsonObject
 from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.datasets.provenance import canonical
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Recipe
 
 
-def identity(sources: list[Source]) -> dict[str, Any]:
-    """What two runs must share to be one. A policy's file counts by its content, not its path."""
+def identity(sources: list[Source]) -> JsonObject:
+    """Returns the settings that two runs must share to count as one run.
+
+    A policy's file counts by its content, and not by its path.
+    """
     sources = as_stored(sources)  # a credential can be renewed, and an older release stored it
     first, *others = map(_recipe_identity, sources)
     own = {f"source {number}": each for number, each in enumerate(others, 1) if each != first}
@@ -26,10 +30,10 @@ def recipe_hash(sources: list[Source]) -> str:
     return hashlib.sha256(canonical(identity(sources)).encode()).hexdigest()
 
 
-def recipe_changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
-    """A clause for each part in which two identities differ, by the part's name."""
+def recipe_changes(before: JsonObject, now: JsonObject) -> dict[str, str]:
+    """Returns a clause for each setting in which two identities differ, by the setting's name."""
 
-    def shown(parts: dict[str, Any], name: str) -> str:
+    def shown(parts: JsonObject, name: str) -> str:
         return json.dumps(parts[name], ensure_ascii=False) if name in parts else "not set"
 
     return {
@@ -39,8 +43,8 @@ def recipe_changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str
     }
 
 
-def _recipe_identity(source: Source) -> dict[str, Any]:
-    recipe = dict(source["recipe"])
+def _recipe_identity(source: Source) -> JsonObject:
+    recipe: JsonObject = dict(source["recipe"])
     for option in options_of(Recipe):
         if not option.must_match:
             recipe.pop(option.name, None)
@@ -53,7 +57,7 @@ def _recipe_identity(source: Source) -> dict[str, Any]:
     if recipe.get("squashed") is False:  # it only answers a refusal, and changes no episode
         del recipe["squashed"]
     # A file that an argument names has other paths too. Running episodes again tells its content.
-    recipe = map_settings(recipe, _as_name)
+    recipe = dict(map_settings(recipe, _as_name))
     hashes = {
         "filter files": source.get("filter_hashes"),
         "script files": source.get("script_hashes"),
@@ -61,7 +65,8 @@ def _recipe_identity(source: Source) -> dict[str, Any]:
     return recipe | {name: each for name, each in hashes.items() if each}
 
 
-def _as_name(value: Any, keys: tuple[str, ...]) -> Any:
+def _as_name(value: Json, keys: tuple[str, ...]) -> Json:
+    """Returns the last name of a path that starts with `./` or `~/`. Other values stay."""
     is_path = isinstance(value, str) and value.startswith(("./", "~/", ".\\", "~\\"))
     return PureWindowsPath(value).name if is_path else value  # it takes either kind of slash
 
@@ -73,7 +78,7 @@ def without_folder(spec: str) -> str:
 
 def _policy_identity(policy: PolicyEntry) -> str:
     if not (content := policy.get("hash")):
-        return policy["name"]
+        return cast(str, policy["name"])
     function = (
         policy["name"].rpartition(".py:")[2] if policy["kind"] == "script" else "a checkpoint"
     )

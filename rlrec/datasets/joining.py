@@ -3,26 +3,27 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError, WarnOnce, warn
 from rlrec.base.plain import ITEMS, is_list_of_pairs
+from rlrec.base.types import Json, JsonObject
 from rlrec.datasets.contents import Contents, unwritten
 from rlrec.datasets.manifest import Manifest, Spaces, stored_spaces
 from rlrec.datasets.provenance import canonical, distinct
 from rlrec.datasets.view import View
 from rlrec.values.columns import REWARDS
 from rlrec.values.space_difference import pair_difference, with_widest_bounds
+from rlrec.values.types import Space
 
 
 def joined(parts: Sequence[Contents]) -> Contents:
-    """Nothing is copied. Identical sources become one."""
+    """Joins datasets end to end without copying. Identical sources become one."""
     for part in parts:
         _check_alike(parts[0], part)
     view, sources = parts[0].view, parts[0].manifest.sources
-    if parts[1:]:
+    if len(parts) > 1:
         sources = distinct(source for part in parts for source in part.manifest.sources)
         numbers = {canonical(source): number for number, source in enumerate(sources)}
         maps = [np.array([numbers[canonical(s)] for s in part.manifest.sources]) for part in parts]
@@ -33,7 +34,7 @@ def joined(parts: Sequence[Contents]) -> Contents:
 
 
 def with_summed_counts(manifest: Manifest, parts: Sequence[Contents]) -> Manifest:
-    """With the outcomes and anomalies that the parts' own manifests give."""
+    """Returns `manifest` with the sums of the outcomes and anomalies in the parts' manifests."""
     anomalies: dict[str, Counter[str]] = defaultdict(Counter)
     for part in parts:
         for kind, counts in part.manifest.anomalies.items():
@@ -45,11 +46,12 @@ def with_summed_counts(manifest: Manifest, parts: Sequence[Contents]) -> Manifes
     return replace(manifest, outcomes={**outcomes, **unknown}, anomalies=dict(anomalies))
 
 
-def _spaces(contents: Contents) -> tuple[Any, Any]:
+def _spaces(contents: Contents) -> tuple[Space, Space]:
     return contents.observation_space, contents.action_space
 
 
 def _merged_spaces(parts: Sequence[Contents]) -> Spaces:
+    """Returns the parts' spaces with the widest of their bounds, and warns if those differ."""
     first, merged, notify = parts[0], None, WarnOnce()
     for other in parts:
         if other.manifest.spaces == first.manifest.spaces:
@@ -80,8 +82,9 @@ def _check_alike(first: Contents, other: Contents) -> None:
         )
 
 
-def _merged_meta(parts: Sequence[Contents]) -> dict[str, Any]:
-    values: dict[str, list[Any]] = defaultdict(list)
+def _merged_meta(parts: Sequence[Contents]) -> JsonObject:
+    """Returns the parts' notes as one dict. A key with several values gets a list of them."""
+    values: dict[str, list[Json]] = defaultdict(list)
     for part in parts:
         for key, value in part.manifest.meta.items():
             values[key].append(value)

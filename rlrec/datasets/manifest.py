@@ -9,10 +9,12 @@ from typing import Any, NotRequired, TypedDict
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.plain import ITEMS, check_shape, from_plain, is_list_of_pairs
 from rlrec.base.private_paths import as_stored
+from rlrec.base.types import Json, JsonObject
 from rlrec.datasets.old_versions import check_version_1, with_text_keys_unpacked
 from rlrec.options.stored import StoredRecipe, recipe_from_json
 from rlrec.values.columns import ColumnType, Schema
 from rlrec.values.spaces import space_to_json
+from rlrec.values.types import Space
 
 FORMAT_VERSION = 3
 ATTRIBUTE = "rlrec"
@@ -20,15 +22,15 @@ PADDED_ATTRIBUTE = "rlrec_padded"
 
 
 class Spaces(TypedDict):
-    observation: dict[str, Any]
-    action: dict[str, Any]
+    observation: JsonObject
+    action: JsonObject
 
 
 class PolicyEntry(TypedDict):
-    """A kind of policy may add keys of its own."""
+    """A source's policy. Each kind of policy may add keys of its own."""
 
-    name: Any
-    """Text, unless an imported file named its algorithm otherwise."""
+    name: Json
+    """The policy's name. It is text, unless an imported file gave its algorithm another type."""
     kind: str
     hash: NotRequired[str | None]
 
@@ -40,50 +42,51 @@ class Origin(TypedDict):
     layout: str
     names: dict[str, str]
     """Maps each column's path to the name that its array had in the imported file."""
-    details: dict[str, Any]
+    details: JsonObject
     """Facts that only this format's export reads."""
 
 
 class Source(TypedDict):
     """An environment and a policy that some of the episodes came from."""
 
-    recipe: dict[str, Any]
-    """The options of `Recipe` that are not at their default, as far as they are known."""
+    recipe: JsonObject
+    """The recipe as JSON, as far as it is known. `recipe_of_source` reads it."""
     seed: int | None
-    """Of the run. Only `collect` has one."""
+    """The run's seed, or None if `collect` did not record the source."""
     policy: PolicyEntry
     versions: dict[str, str]
     first_versions: NotRequired[dict[str, str]]
-    """The versions that its first episodes were recorded with, where a resume had others."""
+    """The versions that the first episodes were recorded with, where a resume had others."""
     fps: NotRequired[float]
-    """The steps in a second, if the environment says."""
+    """The environment's steps in a second of simulated time, if it says."""
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]
-    """Of the files of --where and --reset-options-from."""
+    """The hashes of the files that --where and --reset-options-from name."""
     files: NotRequired[dict[str, str]]
     """The hash of each of the user's Python files that the recipe names or imports."""
     variant: NotRequired[str]
-    """A mark that sets apart the sources with which --allow-changes went on."""
+    """A mark on the sources that --allow-changes added, which sets them apart from the first."""
     transformed: NotRequired[list[str]]
     """The columns, or groups of them, that no longer hold what the recipe gives."""
     later_filters: NotRequired[list[str]]
-    """Those that were then applied to such columns."""
+    """The filters that were applied to transformed columns, and so are not in the recipe."""
     minari_specs: NotRequired[dict[str, str]]
     """The environments of an imported Minari dataset, as its own JSON."""
     origin: NotRequired[Origin]
     agent: NotRequired[str]
-    """The one of the environment's agents whose view the episodes are."""
+    """The name of the agent whose steps these are, if they were taken from a game of several."""
 
 
 class Shard(TypedDict):
     index: int
     count: int
     episodes: int
-    """Of all the shards together, like the next."""
+    """The number of episodes in all the shards together."""
     quotas: NotRequired[list[int]]
+    """How many episodes each source must give, in all the shards together."""
     recipe: NotRequired[str]
-    """The `recipe_hash` of its run, if --allow-changes let it record with other sources."""
+    """The `recipe_hash` of the shard's run, if --allow-changes let it record with other sources."""
 
 
 class SkippedEpisode(TypedDict):
@@ -103,28 +106,28 @@ class Run(TypedDict):
     steps: int | None
     shard: NotRequired[Shard]
     traces: NotRequired[dict[str, str]]
-    """In a shard, the `Traces` of trial episodes, which tell whether another is of the same run."""
+    """The `Traces` of a shard's trial episodes, which tell whether another is of the same run."""
     shards: NotRequired[int]
-    """Their number, when all of them are read as one. It is never stored."""
+    """The number of shards, when all of them are read as one dataset. It is never stored."""
     weights: NotRequired[list[int]]
-    """Of the sources, if they are listed and have no counts of their own."""
+    """Each source's share of the episodes, if sources are listed without counts of their own."""
     quotas: NotRequired[list[int]]
-    """Those counts."""
+    """How many episodes each source must give."""
     searches: NotRequired[bool]
-    """If so, the counts are of episodes that meet the conditions."""
+    """Whether the run has conditions, so that its counts are of the episodes that meet them."""
     replays: NotRequired[str | None]
-    """The digest of the dataset whose episodes it runs again. Only in a journal."""
+    """In the journal of a replay, the digest of the dataset whose episodes it runs again."""
     input: NotRequired[str]
     """In the journal of a replay, the `fingerprint` that its history will have."""
     failures: NotRequired[list[SkippedEpisode]]
-    """Once the run is finished, like the next three."""
+    """The episodes that raised and were skipped. It is set once the run is finished."""
     searched: NotRequired[list[int]]
-    """The attempts in each series of numbers."""
+    """For a finished search, how many episodes it attempted in each series of numbers."""
     attempts: NotRequired[int]
     success_rate: NotRequired[float]
     """The share of the attempts that was kept."""
     extends: NotRequired[str | None]
-    """Only in a journal."""
+    """In a journal, the digest of the finished dataset that the run adds episodes to."""
 
 
 class HistoryInput(TypedDict):
@@ -134,18 +137,18 @@ class HistoryInput(TypedDict):
     format: NotRequired[str]
     layout: NotRequired[str]
     arrays: NotRequired[dict[str, str]]
-    """For an import, how each was used."""
+    """For an import, what each of the file's arrays was used as."""
     shard: NotRequired[Shard]
     failures: NotRequired[list[SkippedEpisode]]
-    meta: NotRequired[dict[str, Any]]
+    meta: NotRequired[JsonObject]
 
 
 class HistoryEntry(TypedDict):
     command: str
-    options: dict[str, Any]
+    options: JsonObject
     inputs: list[HistoryInput]
     script_hash: NotRequired[str]
-    """Of the file that holds a transform's function."""
+    """The hash of the file that holds a transform's function."""
     fingerprint: NotRequired[str]
     """A hash of all that a replay was made from, by which a resume knows that it is current."""
 
@@ -158,16 +161,16 @@ class ColumnEntry(TypedDict):
     big: NotRequired[bool]
     text_bytes: NotRequired[int]
     name: NotRequired[str]
-    """In the store, where that is not the column's path."""
+    """The array's name in the store, if that is not the column's path."""
 
 
 @dataclass(frozen=True)
 class Manifest:
     spaces: Spaces
     sources: list[Source]
-    meta: dict[str, Any] = field(default_factory=dict)
+    meta: JsonObject = field(default_factory=dict)
     run: Run | None = None
-    """Where `collect` stood, so that it can go on. Other commands' outputs have none."""
+    """What `collect` was asked for, so that it can resume. None for other commands' outputs."""
     history: list[HistoryEntry] = field(default_factory=list)
     """The commands that made this dataset out of others."""
 
@@ -186,7 +189,7 @@ class Manifest:
 
     @property
     def notes(self) -> dict[Any, Any]:
-        """`meta`, with its keys and values in the types that they were given in."""
+        """The user's `meta`, with its keys and values in the types that they were given in."""
         notes = {key: from_plain(value) for key, value in self.meta.items()}
         if is_list_of_pairs(self.meta.get(ITEMS)):
             notes |= dict(notes.pop(ITEMS))
@@ -194,27 +197,27 @@ class Manifest:
 
     @property
     def failures(self) -> list[SkippedEpisode]:
-        """The episodes that its run skipped."""
+        """The episodes that the run skipped because they raised."""
         return self.run.get("failures", []) if self.run else []
 
     @property
     def extends(self) -> str | None:
-        """For a journal: the digest of the finished dataset under its name that it goes on from.
+        """The digest of the finished dataset that this journal adds episodes to, or None.
 
         A Recorder has no run, so its journal keeps that as its own digest.
         """
         return self.run.get("extends") if self.run else self.digest
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonObject:
         content = {"format_version": self.format_version, **vars(self)}
         return content | {"checksum": _checksum(content)}
 
     def to_text(self) -> str:
-        """As it is written, which is never with a credential or the name of the home folder."""
+        """Returns the JSON to store, which has no credentials and does not name the home folder."""
         return json.dumps(self.with_settings(as_stored).to_dict(), allow_nan=False)
 
-    def with_settings(self, change: Callable[[Any], Any]) -> "Manifest":
-        """With `change` applied to all that can hold the user's text, as one JSON object."""
+    def with_settings(self, change: Callable[[JsonObject], JsonObject]) -> "Manifest":
+        """Returns the manifest with `change` applied to the parts that can hold the user's text."""
         settings = {name: getattr(self, name) for name in ("sources", "meta", "history")}
         changed = change(settings | {"failures": self.failures})
         failures = changed.pop("failures")
@@ -223,6 +226,7 @@ class Manifest:
 
     @classmethod
     def from_text(cls, text: str | bytes, name: object) -> "Manifest":
+        """Parses and checks a stored manifest. `name` is the dataset's, for messages."""
         names = [each.name for each in fields(cls)]
         try:
             found = json.loads(text)
@@ -265,7 +269,7 @@ class Manifest:
         return self.columns[path].get("name", path)
 
 
-def _checksum(content: dict[str, Any]) -> str:
+def _checksum(content: JsonObject) -> str:
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -274,11 +278,11 @@ def recipe_of_source(source: Source) -> StoredRecipe:
     return recipe_from_json(source["recipe"])
 
 
-def stored_spaces(observation_space: Any, action_space: Any) -> Spaces:
+def stored_spaces(observation_space: Space, action_space: Space) -> Spaces:
     return {"observation": space_to_json(observation_space), "action": space_to_json(action_space)}
 
 
-def check_version(manifest: dict[str, Any], name: object) -> None:
+def check_version(manifest: JsonObject, name: object) -> None:
     if manifest["format_version"] > FORMAT_VERSION:
         raise RlrecError(
             f"{name} has format version {manifest['format_version']}, which is newer than the "

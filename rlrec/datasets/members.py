@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.wording import listed
@@ -21,19 +20,19 @@ from rlrec.stores.place import LocalPlace, Place
 
 MAX_MEMBERS = 100_000
 SHARD_NAME = re.compile(r"shard-\d+-of-\d+\.(h5|zarr)")
-"""What --shards calls the datasets that it writes."""
+"""The pattern of the names that --shards gives its datasets."""
 _REQUESTS = 32
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def natural_order(path: object) -> list[Any]:
-    """A key that puts part-2 before part-10."""
+def natural_order(path: object) -> list[str | int]:
+    """Returns a sort key that puts part-2 before part-10."""
     pieces = re.split(r"([0-9]{1,30})", str(path))
     return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
 
 
 def datasets_in(folder: Place, pattern: str = "*") -> dict[Place, bool]:
-    """Those at its top, each with whether a run is unfinished under its name."""
+    """Maps each dataset directly in a folder to whether it has an unfinished run."""
     listing = folder.names()
     if PARTIAL in listing and (new := ShardsWork(folder).replacements()):
         return {new[name]: False for name in fnmatch.filter(new, pattern)}
@@ -49,14 +48,14 @@ def parent_of(place: Place) -> Place:
 
 
 def holds_shards(folder: Place) -> bool:
-    """Whether --shards has written to it."""
+    """Returns whether --shards has written to a folder."""
     with contextlib.suppress(PermissionError):  # a folder can be writable and not readable
         return any(map(SHARD_NAME.fullmatch, folder.names()))
     return False
 
 
 def _matches(pattern: Place) -> dict[Place, bool]:
-    """If no dataset matches, the folders that do stand for the datasets in them."""
+    """Returns the datasets that a glob matches or, if none, those in the folders that it does."""
     folders, name = _split(pattern)
     found = [datasets_in(folder, name) for folder in folders]
     found = found if any(found) else list(map(datasets_in, _folders(pattern)))
@@ -64,20 +63,21 @@ def _matches(pattern: Place) -> dict[Place, bool]:
 
 
 def _split(pattern: Place) -> tuple[list[Place], str]:
-    """The folders to look in, and the pattern of the last name."""
+    """Returns the folders that a glob looks in, and the pattern of its last name."""
     above, name = parent_of(pattern), pattern.path.rpartition("/")[2]
     is_pattern = _WILDCARD.search(above.path) and not above.exists()
     return _folders(above) if is_pattern else [above], name
 
 
 def _folders(pattern: Place) -> list[Place]:
+    """Returns the folders that a glob matches, apart from datasets and work folders."""
     folders, name = _split(pattern)
     inside = (folder / each for folder in folders for each in fnmatch.filter(folder.names(), name))
     return sorted((f for f in inside if f.suffix not in (*STORES, PARTIAL)), key=natural_order)
 
 
 def load_members(place: Place) -> list[Contents] | None:
-    """What a folder or a glob holds. None if `place` names one dataset."""
+    """Opens each dataset in a folder or a glob. Returns None if `place` is one dataset."""
     if _WILDCARD.search(place.path) and not (place.exists() or place.beside(PARTIAL).exists()):
         found = _matches(place)
     elif place.suffix not in (*STORES, PARTIAL) and place.is_folder():
@@ -103,12 +103,16 @@ def load_members(place: Place) -> list[Contents] | None:
 
 
 def has_begun(member: Place) -> bool:
+    """Returns whether a dataset exists, or its run has got as far as writing a manifest."""
     work = WorkFolder(member)
     return member.exists() or work.run.exists() or work.whole.exists()
 
 
 def as_one(given: Sequence[Contents], name: Place, allow_mixed: bool = False) -> Contents:
-    """It is incomplete if one of them is, or if shards are missing or repeated."""
+    """Joins datasets into one, and refuses those whose values would mean different things.
+
+    The result is incomplete if one of them is, or if shards are missing or repeated.
+    """
     if not (parts := [part for part in given if len(part.view)]):
         raise RlrecError(f"{name} holds no episodes yet.")
     shards = Shards(parts)

@@ -1,7 +1,6 @@
 """The types that a view's rows need, which can be less than those of the tables around them."""
 
 from collections import Counter
-from typing import Any
 
 import numpy as np
 
@@ -18,12 +17,13 @@ from rlrec.values.columns import (
 from rlrec.values.numbers import narrowed
 from rlrec.values.schema import episode_paths, presence, step_paths
 from rlrec.values.spaces import ARRAY_SPACES, space_leaves
+from rlrec.values.types import Space
 
 
 def narrowest_dtypes(
-    view: View, observation_space: Any, action_space: Any
+    view: View, observation_space: Space, action_space: Space
 ) -> tuple[View, dict[str, tuple[int, int]]]:
-    """The view as it is stored, and the bytes of each text column's longest row and of all.
+    """Returns the view in the types to store, and each text column's longest and total bytes.
 
     Masks without an absent row go, as do columns without a present one, and a widened column
     whose rows all fit its space is narrowed. So equal episodes are stored alike, whatever they
@@ -74,7 +74,7 @@ def narrowest_dtypes(
 
 
 def _twin(path: str) -> str:
-    """The final observations of a leaf of the observations, and the other way round."""
+    """Returns the path of an observation column's final observations, or the other way round."""
     if path.startswith(FINAL_OBSERVATIONS):
         return OBSERVATIONS + path.removeprefix(FINAL_OBSERVATIONS)
     return FINAL_OBSERVATIONS + path.removeprefix(OBSERVATIONS)

@@ -2,16 +2,16 @@
 
 import json
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 from rlrec.base.plain import ITEMS, is_list_of_pairs, to_plain
-from rlrec.base.types import JsonObject
+from rlrec.base.types import Json, JsonObject
 from rlrec.envs.families import FAMILIES
 from rlrec.options.stored import recipe_from_json
 from rlrec.values.columns import RESET_INFOS
 
-if TYPE_CHECKING:
-    from rlrec.datasets.manifest import Source
+OldSource = Mapping[str, Json]
+"""A manifest's `Source`, which may have keys that today's lack, or lack some."""
 
 # Version 1, of release 0.1.0. It also lacks episodes/numbers, which `CommitIndex` works out.
 
@@ -38,22 +38,22 @@ _RENDER_FPS_IS_OFF = re.compile(
 """Matches the ids, arguments and wrappers with which `render_fps` is not the rate of steps."""
 
 
-def is_before_0_3(source: "Source") -> bool:
+def is_before_0_3(source: OldSource) -> bool:
     """Returns whether release 0.1.0 or 0.2.0 recorded a source."""
     return source["versions"].get("rlrec") in ("0.1.0", "0.2.0")
 
 
-def has_robomimic_masks(source: "Source") -> bool:
+def has_robomimic_masks(source: OldSource) -> bool:
     """Returns whether a source is an import that may have `ROBOMIMIC_MASKS`."""
     return source["policy"]["kind"] == "imported" and "origin" not in source
 
 
-def has_scaled_values(source: "Source") -> bool:
+def has_scaled_values(source: OldSource) -> bool:
     """Returns whether a source's `values` are still in VecNormalize's scale of the rewards."""
     return "statistics" in source["policy"] and "reward_scale" not in source["policy"]
 
 
-def has_doubtful_frame_rate(source: "Source") -> bool:
+def has_doubtful_frame_rate(source: OldSource) -> bool:
     """Returns whether a source's `fps` is the speed of a window, and maybe not of its steps."""
     if not is_before_0_3(source):
         return False

@@ -17,14 +17,14 @@ from rlrec.values.columns import (
 )
 from rlrec.values.schema import presence
 
-# Each key as its own community reads it: at an episode's last step, and at any step.
+# As their communities do, `is_success` is read at an episode's last step and `success` at any.
 SUCCESS_AT_END, SUCCESS_EVER = "infos/is_success", "infos/success"
 
 
 class Outcomes:
-    """A flag of each kind for each episode, gathered from blocks of steps.
+    """Whether each episode terminated, was truncated and succeeded, gathered from its steps.
 
-    Where only several agents' own infos tell success, it takes `Outcomes.of` to find it.
+    If only the agents' own infos tell success, `update` does not find it, and `of` does.
     """
 
     def __init__(self, view: View) -> None:
@@ -40,6 +40,7 @@ class Outcomes:
 
     @classmethod
     def of(cls, view: View) -> "Outcomes":
+        """Reads a view's steps, and returns the outcomes of all its episodes."""
         outcomes = cls(view)
         paths = [TERMINATEDS, TRUNCATEDS, *filter(None, [outcomes._common_path])]
         for first, block in view.step_blocks(paths):
@@ -49,6 +50,7 @@ class Outcomes:
         return outcomes
 
     def update(self, first: int, block: Block) -> None:
+        """Takes the outcomes from a block of steps whose first row is `first`."""
         ends = self._view.offsets[1:]
         stop = first + len(block[TERMINATEDS].values)
         ending = slice(*ends.searchsorted((first, stop), "right"))
@@ -62,9 +64,9 @@ class Outcomes:
             self.succeeded[ends.searchsorted(rows, "right")] = True
 
     def counts(self) -> dict[str, int | None]:
-        """For the manifest. Each episode counts as one of the first four.
+        """Returns how many episodes ended in each way, and how many succeeded, for the manifest.
 
-        A success that only the agents' own infos tell is not counted there.
+        Success is None unless the common info tells it.
         """
         unfinished = self._view.column(UNFINISHED).values
         terminated, truncated = self.terminated & ~unfinished, self.truncated & ~unfinished
@@ -79,19 +81,19 @@ class Outcomes:
 
 
 def _success_path(schema: Schema, root: str) -> str | None:
-    """The column directly under `root` that tells success, if there is one."""
+    """Returns the column directly under `root` that tells success, or None."""
     paths = (root + each.removeprefix(INFOS) for each in (SUCCESS_AT_END, SUCCESS_EVER))
     return next((p for p in paths if p in schema and schema[p].shape in ((), (1,))), None)
 
 
 def _agents_success_paths(schema: Schema) -> dict[str, str | None]:
-    """For each of several agents by its name in a path, the column that tells its success."""
+    """Maps each agent's name to the column that tells its success, or to None."""
     names = dict.fromkeys(path.split("/")[1] for path in paths_under(schema, AGENTS))
     return {name: _success_path(schema, f"{INFOS}/{name}") for name in names}
 
 
 def _all_agents_succeeded(view: View, paths: dict[str, str | None]) -> np.ndarray:
-    """For each episode, whether every agent that took part in it succeeded.
+    """Returns for each episode whether every agent that took part in it succeeded.
 
     An agent's `is_success` counts as it last gave it, and its `success` at any step.
     """
@@ -111,11 +113,12 @@ def _all_agents_succeeded(view: View, paths: dict[str, str | None]) -> np.ndarra
 
 
 def is_true(column: Column) -> np.ndarray:
+    """Flags each row of a column of flags or numbers that is present and true."""
     if column.is_json:  # as when the key is None until the last step
         return np.isin(column.values, ["true", "1", "1.0"])
-    return (column.values.reshape(-1) > 0) & presence(column)
+    return np.asarray((column.values.reshape(-1) > 0) & presence(column))
 
 
 def counted_episodes(unfinished: np.ndarray) -> np.ndarray:
-    """Those that statistics cover: the finished ones, unless there are none."""
+    """Flags the episodes that statistics cover: the finished ones, or all if none is finished."""
     return unfinished if unfinished.all() else ~unfinished

@@ -13,7 +13,7 @@ class Added(NamedTuple):
 
     type: ColumnType
     read: Callable[[int, int], Column]
-    """Gives the rows from a start up to a stop."""
+    """A function that returns the column's rows from a start up to a stop."""
 
 
 def with_columns(view: View, added: Mapping[str, Added]) -> View:

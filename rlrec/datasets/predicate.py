@@ -20,7 +20,7 @@ class Predicate:
         self._functions = [(name_of(each), load_function(each)) for each in conditions.where]
 
     def meet_built_in(self, contents: Contents) -> np.ndarray:
-        """A flag for each episode, by all the conditions but the user's functions."""
+        """Flags each episode that meets all the conditions apart from the user's --where."""
         asked, view = self._conditions, contents.view
         keep = np.ones(len(view), bool)
         if asked.min_return is not None:
@@ -39,9 +39,12 @@ class Predicate:
         return keep
 
     def meet_functions(
-        self, contents: Contents, among: np.ndarray, wrap: Callable[[Any], Any] = lambda each: each
+        self,
+        contents: Contents,
+        among: np.ndarray,
+        wrap: Callable[[Callable[..., object]], Callable[..., object]] = lambda each: each,
     ) -> np.ndarray:
-        """The flags `among`, less the episodes that one of the user's functions turns down."""
+        """Flags the episodes of `among` that all --where functions accept. `wrap` wraps each."""
         keep, functions = among.copy(), [(name, wrap(each)) for name, each in self._functions]
         for episode in episodes_of(contents) if functions else ():
             if keep[episode.index]:
@@ -50,6 +53,7 @@ class Predicate:
 
 
 def _ask(episode: Episode, name: str, function: Callable[..., Any]) -> bool:
+    """Returns a --where function's answer for an episode, which must be one truth value."""
     try:
         answer = function(episode)
     except USERS_ERRORS as error:
@@ -66,13 +70,17 @@ def _error_on(episode: Episode, message: str) -> RlrecError:
 
 
 def endings(contents: Contents, outcomes: Outcomes) -> dict[str, np.ndarray]:
-    """Each episode has one. An episode that ends by itself at its time limit terminated."""
+    """Returns flags of the episodes for each of `ENDINGS`.
+
+    Terminating at the limit is terminated.
+    """
     unfinished = contents.view.column(UNFINISHED).values
     terminated = outcomes.terminated & ~unfinished
     return dict(zip(ENDINGS, (terminated, ~terminated & ~unfinished, unfinished)))
 
 
 def scalar_returns(contents: Contents, option: str) -> np.ndarray:
+    """Returns each episode's return, or refuses `option` if returns are vectors or absent."""
     returns, name = contents.view.column(RETURNS).values, contents.place or "the run"
     if contents.view.schema[REWARDS].masked and np.isnan(returns).all():
         raise UsageError(f"{option} compares returns, and {name} has no rewards. Drop it.")

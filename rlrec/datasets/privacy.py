@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from rlrec.base.checks import check_flags
 from rlrec.base.errors import UsageError
 from rlrec.base.private_paths import as_published, as_stored
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.view import View
@@ -21,31 +22,31 @@ _SETTINGS = ("path", "note", "sources", "meta", "history", "failures", "value_fr
 
 
 def with_stored_options(view: View) -> View:
-    """The view with nothing in its reset options that `as_stored` would take out."""
+    """Returns the view with credentials and the home folder taken out of its reset options."""
     return replace(view, change_options=functools.partial(_changed_options, as_stored))
 
 
 def published(contents: Contents) -> Contents:
-    """The contents with no credential, and no folder outside the working one, in any setting."""
+    """Returns the contents without credentials, or folders outside the working one, in settings."""
     view = replace(contents.view, change_options=functools.partial(_changed_options, as_published))
     return replace(contents, view=view, manifest=contents.manifest.with_settings(as_published))
 
 
 def published_summary(summary: Summary) -> Summary:
-    """What `inspect` says of a dataset or a batch, with nothing private in its settings."""
+    """Returns a summary from `inspect` with nothing private in its settings."""
     settings = {key: summary[key] for key in _SETTINGS if key in summary}
     return cast(Summary, {**summary, **as_published(settings)})
 
 
-def _changed_options(change: Callable[[Any], Any], text: str) -> str:
-    """An absent row is empty text."""
+def _changed_options(change: Callable[[JsonObject], JsonObject], text: str) -> str:
+    """Returns an episode's reset options, which are JSON or empty text, after `change`."""
     options = {"reset_options": json.loads(text or "null")}
     changed = change(options)
     return text if dumps(changed) == dumps(options) else dumps(changed["reset_options"])
 
 
 def trust_for(contents: Contents, trust_code: bool, env_args: Mapping[str, Any] | None) -> Trust:
-    """The checked options of a command that makes a dataset's environment again."""
+    """Checks --trust-code and --env-arg of a command that makes a dataset's environment again."""
     check_flags(trust_code=trust_code)
     given = dict(env_args or {})
     if given and RESET_OPTIONS not in contents.view.schema:  # an episode's own can hold some too

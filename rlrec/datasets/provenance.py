@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeVar
 
 from rlrec.base.errors import warn
 from rlrec.base.plain import to_plain
+from rlrec.base.types import Json, Keywords
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import (
@@ -15,6 +16,7 @@ from rlrec.datasets.manifest import (
     Shard,
     SkippedEpisode,
     Source,
+    recipe_of_source,
 )
 from rlrec.datasets.old_versions import has_doubtful_frame_rate
 from rlrec.envs.rebuild import Trust, asked_frame_rate
@@ -22,11 +24,13 @@ from rlrec.filters.chain import runs_user_code
 from rlrec.filters.specs import parse_filter
 from rlrec.values.columns import TRANSITION_ROOTS, paths_under
 
+Item = TypeVar("Item")
+
 
 def history_after(
-    command: str, inputs: Sequence[Contents], options: dict[str, Any]
+    command: str, inputs: Sequence[Contents], options: Keywords
 ) -> list[HistoryEntry]:
-    """The inputs' histories, and then this command with the options that were given."""
+    """Returns the inputs' histories, followed by an entry for this command and its options."""
     if not all(each.complete for each in inputs):
         options = options | {"allow_incomplete": True}
     entry = HistoryEntry(
@@ -50,7 +54,7 @@ def _describe(contents: Contents) -> HistoryInput:
 
 
 def shard_of(manifest: Manifest) -> Shard | None:
-    """Which part of a run this is, also after it was converted to another store."""
+    """Returns which shard of a run a dataset is, also after a conversion, or None."""
     if manifest.run is not None:
         return manifest.run.get("shard")
     last = manifest.history[-1] if manifest.history else None
@@ -61,24 +65,24 @@ def shard_of(manifest: Manifest) -> Shard | None:
 
 
 def skipped_episodes(manifest: Manifest) -> list[SkippedEpisode]:
-    """Those that failed in any run that the episodes came from, numbered as in that run."""
+    """Returns the episodes that failed in any run behind a dataset, numbered as in that run."""
     inputs = [each for entry in manifest.history for each in entry["inputs"]]
     earlier = [failure for each in inputs for failure in each.get("failures", [])]
     return distinct([*earlier, *manifest.failures])
 
 
 def filters_changing(source: Source, what: str) -> list[str]:
-    """A source's filters that change `what`."""
-    return specs_changing(source["recipe"].get("filters", []), what)
+    """Returns the specs of a source's filters that change `what`, such as "rewards"."""
+    return specs_changing(recipe_of_source(source).filters, what)
 
 
 def specs_changing(specs: Iterable[str], what: str) -> list[str]:
-    """The filters that change `what`. The user's own are not loaded, so they all count."""
+    """Returns the filters that change `what`. The user's are not loaded, so they all count."""
     return [s for s in specs if runs_user_code([s]) or what in parse_filter(s).filter.changes]
 
 
 def transformed(source: Source, *roots: str) -> list[str]:
-    """What `transform` has changed under `roots`."""
+    """Returns the columns under `roots` that no longer hold what a source's recipe gives."""
     return paths_under(source.get("transformed", []), *roots)
 
 
@@ -101,7 +105,7 @@ def warn_of_transforms(sources: Iterable[Source], environment: str) -> None:
 
 
 def changes_to(sources: Iterable[Source], what: str) -> list[str]:
-    """All that has changed `what` since the environments gave it, by name."""
+    """Returns the names of the filters and transforms that have changed `what` in any source."""
     found = set()
     for source in sources:
         found.update(filters_changing(source, what))
@@ -110,12 +114,13 @@ def changes_to(sources: Iterable[Source], what: str) -> list[str]:
     return sorted(found)
 
 
-def canonical(value: Any) -> str:
-    """Equal for equal JSON values."""
+def canonical(value: Json) -> str:
+    """Returns JSON text that is equal for equal values, whatever the order of their keys."""
     return json.dumps(value, sort_keys=True)
 
 
-def distinct(values: Iterable[Any]) -> list[Any]:
+def distinct(values: Iterable[Item]) -> list[Item]:
+    """Returns JSON values without repeats, in their order."""
     return list({canonical(value): value for value in values}.values())
 
 

@@ -10,7 +10,7 @@ from rlrec.base.types import Progress, silent
 from rlrec.datasets.checksums import content_of
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.view import View
-from rlrec.stores.codecs import crc32
+from rlrec.stores.codecs import as_bytes, crc32
 from rlrec.values.columns import FINAL_OBSERVATIONS, RETURNS, SEEDS, TRANSITION_ROOTS, paths_under
 from rlrec.values.schema import episode_paths, step_paths
 from rlrec.values.spaces import leaves
@@ -19,7 +19,7 @@ _SHORT_ROW_BYTES = 512
 
 
 def content_hashes(view: View) -> Iterator[bytes]:
-    """For each episode, a hash of its transitions."""
+    """Yields a hash of each episode's transitions."""
     schema = {path: view.schema[path] for path in paths_under(view.schema, *TRANSITION_ROOTS)}
     steps = step_paths(schema)
     for start, stop in view.groups():
@@ -38,6 +38,7 @@ def content_hashes(view: View) -> Iterator[bytes]:
 
 
 def all_the_same(view: View) -> bool:
+    """Returns whether there are several episodes, all with the same transitions."""
     if len(view) < 2 or (view.lengths != view.lengths[0]).any():
         return False
     hashes = content_hashes(view)
@@ -46,9 +47,10 @@ def all_the_same(view: View) -> bool:
 
 
 def repeated_episodes(view: View, progress: Progress = silent) -> list[tuple[int, int]]:
-    """Pairs of an episode and the earlier one that it equals, whatever their seeds.
+    """Returns the index of each episode that equals an earlier one, with that one's index.
 
-    Only those are read that share their length, return and final observation with another.
+    Seeds do not count. An episode is read only if it shares its length, return and final
+    observation with another.
     """
     keys = view.lengths.copy()
     for first, block in view.episode_blocks(paths_under(view.schema, RETURNS, FINAL_OBSERVATIONS)):
@@ -70,15 +72,16 @@ def repeated_episodes(view: View, progress: Progress = silent) -> list[tuple[int
 
 
 def _row_hashes(values: np.ndarray) -> np.ndarray:
+    """Returns a quick 64-bit hash of each row."""
     if values.dtype == object or values[0].nbytes > _SHORT_ROW_BYTES:
         rows = (content_of(values[row : row + 1]) for row in range(len(values)))
         return np.fromiter(map(crc32, rows), np.int64)
-    content = content_of(values).reshape(len(values), -1)
-    return content @ np.random.PCG64(0).random_raw(content.shape[1]).astype(np.int64)
+    content = as_bytes(values).reshape(len(values), -1)
+    return np.asarray(content @ np.random.PCG64(0).random_raw(content.shape[1]).astype(np.int64))
 
 
 def likely_cause(contents: Contents, pair: tuple[int, int]) -> str:
-    """Why two episodes are the same, and what to do about it."""
+    """Returns a sentence on why two episodes may be the same, and what to do about it."""
     seeds = contents.view.select(np.array(pair)).column(SEEDS)
     if seeds.mask is None and seeds.values[0] == seeds.values[1]:
         return (

@@ -14,10 +14,12 @@ from rlrec.datasets.provenance import shard_of
 
 
 class Shards:
+    """The shards among some datasets, grouped by the run that each belongs to."""
+
     def __init__(self, parts: Sequence[Contents]) -> None:
         self._parts = parts
         self._runs: dict[tuple[str, int, int], list[tuple[int, int]]] = defaultdict(list)
-        """For each run, the position and the index of its shards."""
+        """For each run, each of its shards' position in `parts` and index in the run."""
         hashed, last_hash = None, ""
         for position, part in enumerate(parts):
             if shard := shard_of(part.manifest):
@@ -28,6 +30,7 @@ class Shards:
                 self._runs[run].append((position, shard["index"]))
 
     def missing_or_repeated(self) -> Iterator[str]:
+        """Yields sentences on the shards that a run lacks or has twice."""
         for (_, count, _), found in self._runs.items():
             first = self._parts[found[0][0]].place
             run = f"the {count:,} shards of the run that {first} belongs to"
@@ -40,7 +43,7 @@ class Shards:
                 yield f"Of {run}, these are repeated: {listed(repeated)}."
 
     def _with_other_recipe(self, part: Contents, count: int) -> Iterator[str]:
-        """A sentence on a later shard that may have been meant for the run of `part`."""
+        """Yields a sentence on a later shard that may have been meant for the run of `part`."""
         for (_, other_count, _), found in self._runs.items():
             other = self._parts[found[0][0]]
             if other_count == count > len(found) and found[0][0] > self._parts.index(part):
@@ -50,12 +53,12 @@ class Shards:
                     return
 
     def unlike(self) -> Iterator[str]:
-        """Sentences on shards that claim the same sources, and were not recorded with them."""
+        """Yields a sentence on each shard that was not recorded as the first of its run was."""
         for part, first, difference in self._unlike_the_first():
             yield f"{part.place} was not recorded as {first.place} was: {difference}."
 
     def kept_apart(self) -> list[Contents]:
-        """All the parts, with sources of their own for the shards that are unlike the first."""
+        """Returns the parts, with separate sources for shards that are unlike their run's first."""
         unlike = {part for part, _, _ in self._unlike_the_first()}
 
         def marked(part: Contents) -> Contents:
@@ -65,7 +68,7 @@ class Shards:
         return [marked(part) if part in unlike else part for part in self._parts]
 
     def _unlike_the_first(self) -> Iterator[tuple[Contents, Contents, str]]:
-        """Each such shard, the first of its run, and a clause on how they differ."""
+        """Yields each shard that is unlike its run's first, with that one and the difference."""
         for found in self._runs.values():
             parts = [self._parts[position] for position, _ in found]
             plain = [part for part in parts if "variant" not in part.manifest.sources[-1]]
@@ -75,6 +78,7 @@ class Shards:
                     yield part, plain[0], difference
 
     def misplaced(self) -> Iterator[str]:
+        """Yields a sentence for each run whose shards are not together and in order."""
         parts = self._parts
         for (_, count, _), found in self._runs.items():
             for (before, earlier), (position, index) in itertools.pairwise(found):
@@ -87,7 +91,7 @@ class Shards:
                     break
 
     def whole_run(self) -> Run | None:
-        """The run that they are together, if they are all of its shards and nothing else."""
+        """Returns the run that the parts make up, or None unless they are its shards in order."""
         runs = [part.manifest.run for part in self._parts if part.manifest.run and part.complete]
         in_order = [(index, index) for index in range(len(self._parts))]
         if len(runs) < len(in_order) or list(self._runs.values()) != [in_order]:

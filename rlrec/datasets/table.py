@@ -1,11 +1,11 @@
-"""Episodes that lie end to end in one place, and those of a finished dataset in particular."""
+"""Tables, in which episodes lie end to end, and the table of a finished dataset."""
 
 import contextlib
 import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,21 +19,27 @@ from rlrec.stores.store import CHUNK_BYTES, StoredArray, StoreReader
 from rlrec.values.columns import JSON, LENGTHS, Block, Column, ColumnType, Schema, is_episode_path
 
 WIDE_ROW_BYTES = 1024
-"""Rows of this size and more, such as frames, take far longer to hash than to find."""
+"""Rows of this size and more, such as frames, take far longer to hash than to read."""
+
+
+Chunk = TypeVar("Chunk")
 
 
 class Table(ABC):
     schema: Schema
     partly_read_bytes = 0
-    """What it holds that the next read in order would need again."""
+    """How many bytes the table holds that the next read in order would need again."""
 
     @abstractmethod
     def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
-        """New arrays of some rows, of step columns or else of episode columns."""
+        """Returns new arrays of some rows.
+
+        The `paths` are all step columns or all episode columns.
+        """
 
     @abstractmethod
     def release(self) -> None:
-        """Close files and forget cached rows. A later `read` opens them again."""
+        """Closes files and forgets cached rows. A later `read` opens them again."""
 
 
 class PaddedFileError(RlrecError):
@@ -49,7 +55,7 @@ class StoredTable(Table):
 
     def __init__(self, place: Place) -> None:
         self.checks_rows_below: float = WIDE_ROW_BYTES
-        """In bytes. Hashing frames halves the speed of reading them, so a reader asks for that."""
+        """Only columns whose rows have fewer bytes than this are checked, since hashing is slow."""
         self._checksums: dict[str, ColumnChecksum] = {}
         self._checked: set[str] = set()
         self.name = str(place)
@@ -84,7 +90,7 @@ class StoredTable(Table):
         return vars(self) | {"_reader": None, "_last_chunks": {}, "_checksums": {}}
 
     def lengths(self) -> np.ndarray:
-        """Checked in full, since every other read trusts them."""
+        """Returns the episodes' lengths, checked in full since every other read trusts them."""
         with self._as_damage(LENGTHS):
             column = self.read([LENGTHS], 0, self.manifest.episodes)[LENGTHS]
             if column.values.sum() != self.manifest.steps or (column.values < 1).any():
@@ -108,7 +114,7 @@ class StoredTable(Table):
         return self.manifest.episodes if is_episode_path(path) else self.manifest.steps
 
     def _hash(self, path: str, column: Column, start: int) -> None:
-        """Add those of the rows from `start` on that follow the rows hashed so far."""
+        """Adds rows that begin at `start` to a column's checksum, if they leave no gap in it."""
         if path not in self._checksums:
             self._checksums[path] = ColumnChecksum(self.schema[path])
         checksum = self._checksums[path]
@@ -118,7 +124,7 @@ class StoredTable(Table):
             self.accept(path, checksum)
 
     def accept(self, path: str, checksum: ColumnChecksum) -> None:
-        """Take the checksum of a whole column, and raise unless it is the manifest's."""
+        """Marks a column as checked, or raises if its whole `checksum` is not the manifest's."""
         if checksum.mismatches(self.manifest.columns[path], path):
             raise ChecksumError(
                 f"{self.name} is damaged: {path} fails its checksum. Copy it again, or record it "
@@ -128,7 +134,7 @@ class StoredTable(Table):
         self._checksums.pop(path, None)
 
     def unchecked_rows(self) -> dict[str, range]:
-        """For each column that has not passed its check, the rows that the check still needs."""
+        """Returns for each column that is not checked yet the rows that its check still needs."""
         hashed = {path: checksum.rows for path, checksum in self._checksums.items()}
         return {
             # Reading the last row again makes a column that has failed fail again.
@@ -144,7 +150,8 @@ class StoredTable(Table):
     def encoded_chunk(self, name: str, index: int) -> bytes:
         return self._from_chunk(name, index, self._open().encoded_chunk)
 
-    def _from_chunk(self, name: str, index: int, read: Callable[[str, int], Any]) -> Any:
+    def _from_chunk(self, name: str, index: int, read: Callable[[str, int], Chunk]) -> Chunk:
+        """Returns `read(name, index)`, and reports any failure as damage to that chunk."""
         with self._as_damage(f"{name}, from row {index * self.described(name).chunk_rows},"):
             found = read(name, index)
         if self._is_folder:  # an open file stays what it was, but a folder is read by name
@@ -152,6 +159,7 @@ class StoredTable(Table):
         return found
 
     def _rows(self, name: str, kind: ColumnType, total: int, start: int, stop: int) -> np.ndarray:
+        """Returns rows `start` to `stop` of the array `name`, which must have `total` rows."""
         reader, array = self._open(), self.described(name)
         shape, dtype, size, is_direct = array
         if (shape, dtype) != ((total, *kind.shape), kind.numpy_dtype):
@@ -185,7 +193,7 @@ class StoredTable(Table):
         return rows
 
     def copy_to(self, place: Place, manifest: Manifest, scratch: str) -> None:
-        """In the same store, under a manifest that describes the same columns."""
+        """Copies the dataset to a store of its kind, with a new manifest of the same columns."""
         self._open().copy_to(place, {ATTRIBUTE: manifest.to_text()}, scratch)
         self._check_unchanged()
 
@@ -213,6 +221,7 @@ class StoredTable(Table):
 
     @contextlib.contextmanager
     def _as_damage(self, what: str) -> Iterator[None]:
+        """Turns an error of the store's library into a `DamagedError` that names `what`."""
         try:
             yield
         except (RlrecError, MemoryError):
@@ -228,7 +237,7 @@ _opened: weakref.WeakSet[StoredTable] = weakref.WeakSet()
 
 
 def release_tables_at(place: Place) -> None:
-    """Close what this process has open of the dataset there."""
+    """Closes every file that this process has open of the dataset at `place`."""
     for table in list(_opened):
         if table.place.resolved() == place:
             table.release()

@@ -26,7 +26,7 @@ ELEMENT_NAMES = "feature_names"
 
 
 class Joinable(NamedTuple):
-    """Episodes that are to share columns with others."""
+    """A dataset or a run that is about to be joined with others, with a name for messages."""
 
     name: object
     manifest: Manifest
@@ -34,15 +34,15 @@ class Joinable(NamedTuple):
 
 
 class _Change(NamedTuple):
-    """Something that has changed the numbers of a column."""
+    """A filter, wrapper or transform that has changed the numbers of a column."""
 
     name: str
     content: str = ""
-    """A hash that tells two of one name apart."""
+    """A hash that tells apart two changes of the same name."""
 
 
 def unlike_units(parts: Sequence[Joinable], is_one_run: bool = False) -> str | None:
-    """A sentence on the first column whose values would mean different things if joined.
+    """Returns a sentence on the first column that the parts have in different units, or None.
 
     In one run, a wrapper's running statistics count as one unit, since they drift there anyway.
     """
@@ -62,9 +62,8 @@ def unlike_units(parts: Sequence[Joinable], is_one_run: bool = False) -> str | N
                 is_alike = own == units[0]
             if not is_alike:
                 there, here = _described(units[0]), _described(own)
-                here += ", but from another version of its file or other statistics" * (
-                    here == there
-                )
+                if here == there:
+                    here += ", but from another version of its file or other statistics"
                 return (
                     f"The {root} of {first.name} are {there}, and those of {other.name} are {here}."
                 )
@@ -84,7 +83,7 @@ def _unlike_elements(parts: Sequence[Joinable]) -> str | None:
 
 
 def _what_tells_units(part: Joinable) -> tuple[object, ...]:
-    """Most of a run's many shards agree in it, so that one can stand for its neighbours."""
+    """Returns all that decides a part's units, so that equal neighbours are compared only once."""
     manifest = part.manifest
     names = manifest.meta.get(ELEMENT_NAMES)
     return part.schema.keys(), manifest.sources, manifest.history, manifest.spaces, names
@@ -93,7 +92,7 @@ def _what_tells_units(part: Joinable) -> tuple[object, ...]:
 def _changes(
     source: Source, manifest: Manifest, root: str, is_one_run: bool
 ) -> tuple[_Change, ...]:
-    """What has changed the numbers of a column since the environment or the policy gave them."""
+    """Returns what has changed a column's numbers since the environment or policy gave them."""
     recipe = recipe_of_source(source)
     found = _transforms(source, manifest) if transformed(source, root) else []
     if root == VALUES:
@@ -120,7 +119,7 @@ def _changes(
 
 
 def _transforms(source: Source, manifest: Manifest) -> list[_Change]:
-    """The history does not say which columns each one changed, so they all count."""
+    """Returns all transforms in the history, which does not say what columns each changed."""
     found = {
         _Change(f"the transform {without_folder(name)}", entry.get("script_hash", ""))
         for entry in manifest.history

@@ -57,20 +57,20 @@ class OpenTables:
         self._partly_read_bytes = 0
 
     def use(self, tables: Sequence[Table], index: int) -> Table:
-        """The table at `index`. Others are released to make room for it."""
+        """Returns the table at `index`, and releases others to make room for it."""
         self._partly_read_bytes -= self._partly_read.pop(index, 0)
         self._recent[index] = self._recent.pop(index, None)
         if len(self._recent) > MAX_RECENT:
-            del self._recent[oldest := next(iter(self._recent))]
+            oldest = next(iter(self._recent))
+            del self._recent[oldest]
             if size := tables[oldest].partly_read_bytes:
                 self._partly_read[oldest] = size
                 self._partly_read_bytes += size
             else:
                 tables[oldest].release()
         while self._partly_read_bytes > MAX_PARTLY_READ_BYTES:
-            self._partly_read_bytes -= self._partly_read.pop(
-                oldest := next(iter(self._partly_read))
-            )
+            oldest = next(iter(self._partly_read))
+            self._partly_read_bytes -= self._partly_read.pop(oldest)
             tables[oldest].release()
         return tables[index]
 
@@ -80,14 +80,14 @@ def rows_in_block(row_bytes: int) -> int:
 
 
 class PiecewiseTable(Table):
-    """A table that can lend its rows as they lie, so that a view copies them only once."""
+    """A table that can lend its own arrays, so that a view copies the rows only once."""
 
     is_on_last_pass = False
-    """Whether its rows are being read in order, and will not be needed again."""
+    """Whether the table's rows are being read in order, and will not be needed again."""
 
     @abstractmethod
     def pieces(self, paths: Sequence[str], start: int, stop: int) -> list[Block]:
-        """The rows that `read` gives, in consecutive blocks that must not be changed."""
+        """Returns the rows that `read` would, in consecutive blocks that must not be changed."""
 
     def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
         return concatenate(self.pieces(paths, start, stop), copy=True)
@@ -95,19 +95,21 @@ class PiecewiseTable(Table):
 
 @dataclass(frozen=True, eq=False)
 class View:
+    """A list of episodes in some tables, whose steps are read as if they lay end to end."""
+
     tables: Sequence[Table]
     schema: Schema
     table_of: np.ndarray
-    """For each episode, like the next three."""
+    """For each episode, the index of its table."""
     row_of: np.ndarray
-    """Its row in its table's episode columns."""
+    """For each episode, its row in its table's episode columns."""
     origins: np.ndarray
-    """Its first row in its table's step columns."""
+    """For each episode, its first row in its table's step columns."""
     lengths: np.ndarray
     source_maps: Sequence[np.ndarray] | None = None
-    """For each table, this view's number for each of its sources."""
+    """For each table, an array that maps its sources' numbers to this view's."""
     change_options: Callable[[str], str] | None = None
-    """What is applied to the JSON of each episode's reset options as it is read."""
+    """A function that is applied to the JSON of each episode's reset options as it is read."""
     _open: OpenTables = field(default_factory=OpenTables)
 
     @classmethod
@@ -123,7 +125,10 @@ class View:
 
     @classmethod
     def joined(cls, views: Sequence["View"], source_maps: Sequence[np.ndarray]) -> "View":
-        """The views one after another, each with new numbers for its sources."""
+        """Returns the views end to end.
+
+        `source_maps` gives each one's sources their new numbers.
+        """
         firsts = np.cumsum([0] + [len(view.tables) for view in views]).tolist()
         return cls(
             [table for view in views for table in view.tables],
@@ -144,7 +149,7 @@ class View:
 
     @functools.cached_property
     def offsets(self) -> np.ndarray:
-        """Each episode's first step, and last the number of steps."""
+        """The row of each episode's first step, followed by the total number of steps."""
         offsets = np.zeros(len(self) + 1, np.int64)
         np.cumsum(self.lengths, out=offsets[1:])
         return offsets
@@ -163,10 +168,11 @@ class View:
         )
 
     def with_schema(self, schema: Schema) -> "View":
-        """The same rows, of fewer columns or in other types that hold their values."""
+        """Returns the same rows with fewer columns, or in other types that hold their values."""
         return replace(self, schema=schema)
 
     def read_steps(self, start: int, stop: int, paths: Sequence[str] | None = None) -> Block:
+        """Returns rows `start` to `stop` of some step columns, or of all of them."""
         paths = step_paths(self.schema) if paths is None else paths
         if start >= stop or not paths:
             return self._empty(paths)
@@ -180,6 +186,7 @@ class View:
         return self._gather(self.table_of[which], begins, counts, paths)
 
     def read_episodes(self, start: int, stop: int, paths: Sequence[str] | None = None) -> Block:
+        """Returns rows `start` to `stop` of some episode columns, or of all of them."""
         paths = episode_paths(self.schema) if paths is None else paths
         if start >= stop or not paths:
             return self._empty(paths)
@@ -189,7 +196,7 @@ class View:
     def step_blocks(
         self, paths: Sequence[str] | None = None, start: int = 0, stop: int | None = None
     ) -> Iterator[tuple[int, Block]]:
-        """Step columns in blocks of bounded size, each with the number of its first row."""
+        """Yields step columns in blocks of bounded size, each after the index of its first row."""
         paths = step_paths(self.schema) if paths is None else paths
         size, stop = self.block_rows(paths), self.steps if stop is None else stop
         for first in range(start, stop if paths else 0, size):
@@ -202,13 +209,13 @@ class View:
             yield first, self.read_episodes(first, min(first + size, len(self)), paths)
 
     def blocks(self, paths: Sequence[str]) -> Iterator[tuple[int, Block]]:
-        """The step columns among `paths`, and then the episode columns."""
+        """Yields blocks of the step columns among `paths`, and then of the episode columns."""
         schema = {path: self.schema[path] for path in paths}
         yield from self.step_blocks(step_paths(schema))
         yield from self.episode_blocks(episode_paths(schema))
 
     def column(self, path: str) -> Column:
-        """All the rows of a column."""
+        """Returns all the rows of a column."""
         total = len(self) if is_episode_path(path) else self.steps
         values, mask = blank(self.schema[path], total), np.empty(total, bool)
         self.check_wide_rows_too()
@@ -218,7 +225,7 @@ class View:
         return Column(values, None if mask.all() else mask, self.schema[path].dtype == JSON)
 
     def groups(self) -> Iterator[tuple[int, int]]:
-        """Ranges of episodes that fit in a block together. A longer episode is alone in its own."""
+        """Yields ranges of episodes that fit in one block. A longer episode has its own range."""
         steps = self.block_rows(step_paths(self.schema))
         episodes, start = self.block_rows(episode_paths(self.schema)), 0
         while start < len(self):
@@ -228,23 +235,23 @@ class View:
             start = stop
 
     def episodes_at(self, rows: np.ndarray) -> np.ndarray:
-        """The episode that each of these rows of the step columns belongs to."""
+        """Returns the episode that each of these rows of the step columns belongs to."""
         return self.offsets.searchsorted(rows, "right") - 1
 
     def locate(self, row: int) -> tuple[int, int]:
-        """The episode and the step that a row of the step columns belongs to."""
+        """Returns the episode and the step that a row of the step columns belongs to."""
         episode = int(self.offsets.searchsorted(row, "right")) - 1
         return episode, row - int(self.offsets[episode])
 
     def check_wide_rows_too(self) -> None:
-        """Have every column that is read whole checked against its checksum, frames included."""
+        """From now on, checks the checksums of columns with wide rows too, such as frames."""
         for table in self._stored_tables():
             if table.checks_rows_below:
                 table.checks_rows_below = math.inf
 
     @contextlib.contextmanager
     def unchecked(self) -> Iterator[None]:
-        """Read without checks, for a caller that works out the checksums itself."""
+        """Turns off the checksums for a while, for a caller that works them out itself."""
         limits = {table: table.checks_rows_below for table in self._stored_tables()}
         try:
             for table in limits:
@@ -255,7 +262,7 @@ class View:
                 table.checks_rows_below = limit
 
     def begin_last_pass(self) -> None:
-        """Say that the rows will be read once more, so that the system need not keep them cached.
+        """Notes that the rows will be read only once more, so the system need not cache them.
 
         The memory that this frees can then take what is written, which is cheaper than fresh.
         """
@@ -267,7 +274,7 @@ class View:
         return [table for table in self.tables if isinstance(table, StoredTable)]
 
     def check(self, progress: Progress = silent) -> None:
-        """Raise unless the datasets that the episodes lie in pass all their checksums.
+        """Raises unless the datasets that the episodes lie in pass all their checksums.
 
         Only what has not been read yet is read. A chunk that is lost does not count against a
         part of its dataset, so that the other episodes can be saved.
@@ -304,10 +311,14 @@ class View:
     def _gather(
         self, tables: np.ndarray, begins: np.ndarray, counts: np.ndarray, paths: Sequence[str]
     ) -> Block:
-        """Runs of rows, each from its table, end to end."""
+        """Returns runs of rows end to end.
+
+        Run i has `counts[i]` rows from `begins[i]` of a table.
+        """
         ends = begins + counts
         if (tables == tables[0]).all() and (begins[1:] == ends[:-1]).all():
-            table = self._open.use(self.tables, index := int(tables[0]))
+            index = int(tables[0])
+            table = self._open.use(self.tables, index)
             block = table.read(paths_feeding(table.schema, paths), int(begins[0]), int(ends[-1]))
             return self._adapted(index, block, int(counts.sum()), paths)
         order = np.lexsort((begins, tables))
@@ -340,7 +351,7 @@ class View:
         return [self._adapted(index, each, len(each[own[0]].values), paths) for each in pieces]
 
     def _adapted(self, index: int, block: Block, rows: int, paths: Sequence[str]) -> Block:
-        """Rows of the table at `index`, with this view's sources, options and types."""
+        """Returns rows of the table at `index` with this view's sources, options and types."""
         if self.source_maps is not None and SOURCES in block:
             block[SOURCES] = Column(self.source_maps[index][block[SOURCES].values])
         if self.change_options:

@@ -17,7 +17,7 @@ class StoredRecipe(Recipe):
     """A recipe that was read from a manifest. The options that it lacks are at their defaults.
 
     It is not checked, since an import knows only a part of one. Nor is it trusted to name code:
-    only `trusted_recipe` in `envs/rebuild.py` gives one that an environment may be made from.
+    only `settings_of` in `envs/rebuild.py` gives settings that an environment may be made from.
     """
 
     env: str = ""

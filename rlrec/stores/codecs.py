@@ -52,7 +52,7 @@ def halves(content: Bytes) -> bool:
     return 2 * len(zstd(sample, level=1)) < len(sample)
 
 
-def unzstd(content: bytes) -> bytes:
+def unzstd(content: Bytes) -> bytes:
     from numcodecs import Zstd
 
     return bytes(Zstd().decode(content))

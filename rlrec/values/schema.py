@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,7 +102,7 @@ def _merge_two(first: Schema, second: Schema) -> Schema:
     return merged
 
 
-def paths_feeding(own: Schema, wanted: Iterable[str]) -> list[str]:
+def paths_feeding(own: Collection[str], wanted: Iterable[str]) -> list[str]:
     """Returns the columns of `own` that are needed for the `wanted` ones of a merged schema."""
     paths = []
     for path in wanted:

@@ -7,7 +7,7 @@ PARTIAL = ".partial"
 
 
 class WorkFolder:
-    """What lies beside an output while it is being made."""
+    """The places in `OUT.partial`, the folder beside an output in which it is made."""
 
     def __init__(self, output: Place) -> None:
         self.output = output
@@ -15,10 +15,10 @@ class WorkFolder:
         self.run = self.folder / "run.json"
         self.parts = self.folder / "parts"
         self.failed = self.folder / "failed"
-        """Exists while an extension has failed. Readers then see the dataset that it extends."""
+        """This file exists if an extension has failed. Readers then see the dataset before it."""
         self.building = self.folder / f"new{output.suffix}"
         self.whole = self.folder / "whole"
-        """Exists once `building` is finished."""
+        """This file exists once `building` is finished."""
 
     def has_episodes(self) -> bool:
         return self.run.exists() and bool(parts_in(self.parts))
@@ -27,12 +27,12 @@ class WorkFolder:
         return self.whole.exists() and is_whole(self.building)
 
     def forget_run(self) -> None:
-        self.run.remove()  # first, since parts count for nothing without it
+        self.run.remove()  # deleted first, since the parts count for nothing without it
         self.parts.remove()
 
 
 class ShardsWork:
-    """What lies hidden in a folder of shards while --shards writes to it.
+    """The places in the hidden folder that a folder of shards has while --shards writes to it.
 
     Shards that replace others are written to `new`. Once all are there, `whole` lists them, and
     from then on they are the folder's shards, wherever each lies.
@@ -45,7 +45,7 @@ class ShardsWork:
         self.whole = self.folder / "whole"
 
     def replacements(self) -> dict[str, Place] | None:
-        """Where each of the new shards lies, by its name, while they are being moved in."""
+        """Returns where each new shard lies now, or None unless they are being moved in."""
         if not self.whole.exists():
             return None
         names = self.whole.read().decode().split()
@@ -53,6 +53,6 @@ class ShardsWork:
 
 
 def is_whole(dataset: Place) -> bool:
-    """Whether a dataset that is being moved is still there. On S3, that goes a file at a time."""
+    """Returns whether a dataset that is being moved is still all there, as its root tells on S3."""
     is_zarr = dataset.suffix == ".zarr" and not isinstance(dataset, LocalPlace)
     return (dataset / "zarr.json" if is_zarr else dataset).exists()

@@ -1,7 +1,6 @@
 """Which episodes of a run are committed, and where each lies."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.table import StoredTable, Table
 from rlrec.datasets.view import View
 from rlrec.stores.place import Place
-from rlrec.values.columns import NUMBERS, REWARDS, UNFINISHED, Column, Schema
+from rlrec.values.columns import NUMBERS, REWARDS, UNFINISHED, Column, ColumnType, Schema
 from rlrec.values.schema import merge_schemas
 
 _PLACE = [("table", "i4"), ("row", "i4"), ("origin", "i8"), ("length", "i8")]
@@ -33,11 +32,13 @@ class CommitIndex:
         self._entries, self._is_sorted = np.zeros(0, _ENTRY), True
         self._failures: dict[int, SkippedEpisode] = {}
         self._searched: list[list[list[int]]] = []
-        """Each series' attempts and episodes, by the extended dataset and by the journal."""
+        """Each series' counts of attempts and of kept episodes, as the dataset and journal give
+        them.
+        """
 
     @property
     def entries(self) -> np.ndarray:
-        """In the order of their numbers. That of an episode that failed has the length 0."""
+        """An entry for each episode, sorted by number. An episode that failed has the length 0."""
         if not self._is_sorted:
             _, lasts = np.unique(self._entries["number"][::-1], return_index=True)
             self._entries, self._is_sorted = self._entries[::-1][lasts], True
@@ -51,7 +52,7 @@ class CommitIndex:
         return self._failures[number]
 
     def add_dataset(self, table: StoredTable) -> None:
-        """Enter the finished dataset that the run extends."""
+        """Adds the episodes of the finished dataset that the run extends."""
         view, run = View.of(table), table.manifest.run or Run(first=0, episodes=None, steps=None)
         for failure in table.manifest.failures:
             self._add_failure(failure)
@@ -66,7 +67,7 @@ class CommitIndex:
             self._searched.append([[a, int(np.count_nonzero(b))] for a, b in zip(searched, kept)])
 
     def add_journal(self, folder: Place) -> None:
-        schemas: dict[tuple[Any, ...], Schema] = {}
+        schemas: dict[tuple[tuple[str, ColumnType], ...], Schema] = {}
         journal, searched = JournalReader(folder), None
         for segment, header in journal.headers():
             if "failure" in header:
@@ -80,9 +81,17 @@ class CommitIndex:
                 self._add(
                     SegmentTable(journal, segment, schema), numbers, lengths, header["unfinished"]
                 )
-        self._searched += [searched] if searched else []
+        if searched:
+            self._searched.append(searched)
 
-    def _add(self, table: Table, numbers: np.ndarray, lengths: np.ndarray, cut: Any) -> None:
+    def _add(
+        self,
+        table: Table,
+        numbers: np.ndarray,
+        lengths: np.ndarray,
+        cut: Sequence[int] | np.ndarray,
+    ) -> None:
+        """Adds the episodes of one table. `cut` has the indices of those that are unfinished."""
         new = self._append(numbers)
         new["table"], new["row"] = len(self._tables), np.arange(len(numbers))
         new["origin"], new["length"] = np.cumsum(lengths) - lengths, lengths
@@ -95,6 +104,7 @@ class CommitIndex:
         self._failures[failure["episode"]] = failure
 
     def _append(self, numbers: np.ndarray) -> np.ndarray:
+        """Adds blank entries with these numbers, and returns them to be filled in."""
         start = len(self._entries)
         last = self._entries["number"][-1] if start else -1
         self._is_sorted &= bool((np.diff(numbers, prepend=last) > 0).all())
@@ -103,16 +113,16 @@ class CommitIndex:
         return self._entries[start:]
 
     def within(self, numbers: range) -> np.ndarray:
-        """The entries that have one of `numbers`."""
+        """Returns the entries whose numbers are among `numbers`."""
         stop = numbers[-1] + 1 if numbers else numbers.start
         bounds = np.minimum([numbers.start, stop], np.iinfo(np.int32).max).astype(np.int32)
         own = self.entries[slice(*self.entries["number"].searchsorted(bounds))]
         if numbers.step == 1:
             return own
-        return own[(own["number"] - numbers.start) % numbers.step == 0]
+        return np.asarray(own[(own["number"] - numbers.start) % numbers.step == 0])
 
     def settled(self, series: Series, steps: int | None = None) -> Settled:
-        """As much of the start of a series as has no gap, within a budget of `steps`."""
+        """Returns the longest start of a series that has no gap, and at most `steps` steps."""
         numbers, own = series.numbers, self.within(series.numbers)
         places = (own["number"] - numbers.start) // numbers.step
         known = self._attempts_known(series, places[own["length"] > 0])
@@ -126,12 +136,13 @@ class CommitIndex:
         return self.summed(numbers[: min([count, *(int(each[0]) for each in limits if len(each))])])
 
     def summed(self, numbers: range) -> Settled:
+        """Returns the counts of episodes and steps, and the failures, among `numbers`."""
         own = self.within(numbers)
         failures = [self._failures[each] for each in own["number"][own["length"] == 0].tolist()]
         return Settled(numbers, len(own) - len(failures), int(own["length"].sum()), failures)
 
     def _attempts_known(self, series: Series, kept: np.ndarray) -> int:
-        """How far a search got. If an episode that it kept is lost, what it rejected is unknown."""
+        """Returns how many attempts a search has judged, or 0 if an episode it kept is lost."""
         if self._run is None or series.wanted is None:
             return 0
         at = series.numbers.start % series.numbers.step
@@ -139,7 +150,9 @@ class CommitIndex:
         return max((a for a, count in claims if kept.searchsorted(a) == count), default=0)
 
     def view(self, settled: Sequence[Settled] | None = None) -> View:
-        """All the episodes, or those that are settled, in the order of their numbers."""
+        """Returns all the episodes, or only those that are `settled`, in the order of their
+        numbers.
+        """
         parts = [self.entries] if settled is None else [self.within(s.numbers) for s in settled]
         entries = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts), order="number")
         if not entries["length"].all():

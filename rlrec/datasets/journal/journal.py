@@ -13,7 +13,7 @@ from rlrec.datasets.journal.segment import COPY_BYTES, Segment
 from rlrec.stores.place import Place
 
 COMMIT_SECONDS = 1.5
-# Parts below the first size are merged, once they reach this number or the second size together.
+# Small parts are merged once there are MERGE_PARTS of them, or MERGE_BYTES in all.
 SMALL_PART_BYTES, MERGE_PARTS, MERGE_BYTES = 1 << 24, 32, 1 << 26
 
 
@@ -38,7 +38,7 @@ class Journal:
         self._before_first_commit = before_first_commit
         self._last_number = max(map(parts.part_number, parts.parts_in(folder)), default=0)
         self._small_parts: dict[Place, int] = {}
-        """The size of each of the latest parts, back to the last large one."""
+        """The size of each small part since the last large one."""
         self._ticker = Ticker(COMMIT_SECONDS, self.commit)
 
     def append(self, segment: Segment) -> None:
@@ -50,7 +50,8 @@ class Journal:
             start = self._file.tell()
             segment.write_payload(self._file)
             self._file.flush()
-            # Last, so that a segment cut short by a signal or a full disk is never listed.
+            # The header is listed last, so that a segment cut short by a signal or a full disk
+            # never is.
             self._listed_bytes = self._file.tell()
             self._headers.append(parts.header_line(segment.header | {"start": start}))
 
@@ -62,7 +63,8 @@ class Journal:
                 if file is None or not headers:
                     return
                 self._file, self._headers = None, []
-            with contextlib.suppress(OSError):  # what it still holds is of an unlisted segment
+            # whatever is still unwritten belongs to an unlisted segment
+            with contextlib.suppress(OSError):
                 file.close()
             os.truncate(file.name, size)
             if self._before_first_commit:
@@ -74,7 +76,7 @@ class Journal:
                 self._merge_small_parts()
 
     def _land(self, payloads: str, headers: list[bytes]) -> None:
-        """Make the next part of a file of payloads."""
+        """Adds the headers to a file of payloads, and moves it into the folder as the next part."""
         with open(payloads, "ab") as file:
             file.write(parts.footer_of(headers))
             size = file.tell()
@@ -84,7 +86,10 @@ class Journal:
         self._small_parts = self._small_parts | {part: size} if size < SMALL_PART_BYTES else {}
 
     def _merge_small_parts(self) -> None:
-        """They are the latest parts, so the order of the segments stays what it was."""
+        """Merges the small parts into one.
+
+        They are the latest, so the segments keep their order.
+        """
         small = [part for part in self._small_parts if part.exists()]
         self._small_parts, headers = {}, []
         with open(f"{self._scratch}/merged-part", "wb") as file:

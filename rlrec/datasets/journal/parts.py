@@ -9,13 +9,41 @@ import json
 import re
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, cast
 
 from rlrec.base.errors import DamagedError
+from rlrec.base.types import Json
+from rlrec.datasets.manifest import SkippedEpisode
 from rlrec.stores.codecs import crc32
 from rlrec.stores.place import Place
 
-Header = dict[str, Any]
+
+class Frame(TypedDict):
+    """The place of one block of columns in a segment's payload."""
+
+    rows: int
+    start: int
+    size: int
+    crc: int
+    columns: dict[str, list[Json]]
+    """For each column: its `ColumnType`, offset and size, and whether it is compressed."""
+
+
+class Header(TypedDict, total=False):
+    """The description of a segment of episodes, or else only a `failure` or `searched`."""
+
+    numbers: list[int]
+    lengths: list[int]
+    unfinished: list[int]
+    frames: list[Frame]
+    """The frames of step columns, and last one frame of episode columns."""
+    failure: SkippedEpisode
+    searched: list[list[int]]
+    """For each series of a search, its counts of attempts and of kept episodes."""
+    start: int
+    id: str
+
+
 _TRAILER = struct.Struct("<QI")
 
 
@@ -36,13 +64,13 @@ def header_line(header: Header) -> bytes:
 
 
 def footer_of(lines: Sequence[bytes]) -> bytes:
-    """What follows the payloads in a part."""
+    """Returns the end of a part: the lines of its headers, then their size and checksum."""
     footer = b"\n".join(lines)
     return footer + _TRAILER.pack(len(footer), crc32(footer))
 
 
 def read_footer(part: Place) -> tuple[int, list[bytes]]:
-    """The size of a part's payloads, and the line of each header."""
+    """Returns the size of a part's payloads, and the line of each header."""
     end = part.size() - _TRAILER.size
     if end < 0:
         raise _unless_gone(part)
@@ -53,12 +81,12 @@ def read_footer(part: Place) -> tuple[int, list[bytes]]:
 
 
 def _unless_gone(part: Place) -> Exception:
-    """On S3 a missing object has the size 0."""
+    """Returns the error for a part that is too short. On S3, a missing object has the size 0."""
     return damaged_part(part) if part.exists() else FileNotFoundError(str(part))
 
 
 def segment_id(part: Place, header: Header) -> str:
-    """Where a segment was first committed. A merge writes that into its header."""
+    """Returns a segment's id, which is where it was first committed. It survives merges."""
     return header.get("id") or f"{part_number(part)}:{header['start']}"
 
 
@@ -83,7 +111,7 @@ class JournalReader:
         self._locations: dict[str, _Location] = {}
 
     def headers(self, after: int = 0) -> Iterator[tuple[str, Header]]:
-        """The id and header of each segment, in the parts numbered above `after`, oldest first."""
+        """Yields the id and header of each segment in the parts above `after`, oldest first."""
         for part in parts_in(self._folder):
             if (number := part_number(part)) <= after:
                 continue
@@ -100,21 +128,22 @@ class JournalReader:
                 yield segment, header
 
     def header(self, segment: str) -> Header:
-        return json.loads(self._read(segment, None))
+        return cast(Header, json.loads(self._read(segment, None)))
 
     def payload(self, segment: str, offset: int, size: int, crc: int) -> bytes:
-        """Some bytes of a segment's payload, which must have the checksum `crc`."""
+        """Returns some bytes of a segment's payload, which must have the checksum `crc`."""
         content = self._read(segment, (offset, size))
         if crc32(content) != crc:
             raise damaged_part(self._locations[segment].part)
         return content
 
     def uncache(self, segment: str, size: int) -> None:
-        """Let the system take back the memory that holds the first `size` bytes of a payload."""
+        """Lets the system drop the first `size` bytes of a payload from its cache."""
         location = self._locations[segment]
         location.part.uncache(location.payload_start, size)
 
     def _read(self, segment: str, in_payload: tuple[int, int] | None) -> bytes:
+        """Returns the (offset, size) of a segment's payload, or its header if that is None."""
         part, payload_start, *header_span = self._locations[segment]
         span = (payload_start + in_payload[0], in_payload[1]) if in_payload else header_span
         try:

@@ -14,7 +14,9 @@ from typing import IO, Any
 import numpy as np
 
 from rlrec.datasets.checksums import content_of
+from rlrec.datasets.journal.parts import Frame, Header
 from rlrec.stores import codecs
+from rlrec.stores.codecs import Bytes
 from rlrec.values.columns import (
     LENGTHS,
     REWARDS,
@@ -27,7 +29,7 @@ from rlrec.values.columns import (
 from rlrec.values.schema import merge_schemas, schema_of
 
 FRAME_BYTES = 1 << 20
-"""A reader holds a frame of each segment that it is in the middle of, so frames are small."""
+"""The size of a frame. It is small, since a reader holds one for each segment it has begun."""
 # Only text and wide rows, such as images, are compressed, and only from this size.
 _COMPRESS_FROM_BYTES = 1 << 18
 _ON_DISK_FROM_BYTES = 1 << 22
@@ -35,11 +37,11 @@ COPY_BYTES = 1 << 19
 
 
 class _LentPayload(io.BytesIO):
-    """Keeps the very buffers that it is given. Only a `seek`, which precedes a read, joins them."""
+    """A payload that keeps the buffers it is given without copying, until it is read."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.pieces: list[Any] = []
+        self.pieces: list[Bytes] = []
         self._size = 0
 
     def write(self, piece: Any) -> int:
@@ -62,7 +64,7 @@ class _LentPayload(io.BytesIO):
 
 @dataclass
 class Segment:
-    header: dict[str, Any]
+    header: Header
     payload: IO[bytes]
 
     def write_payload(self, file: IO[bytes]) -> None:
@@ -74,15 +76,17 @@ class Segment:
 
 
 def payload_buffer(scratch: str | None) -> "tempfile.SpooledTemporaryFile[bytes]":
-    """A buffer that moves to disk once it is large."""
+    """Returns a buffer for a payload, which moves to disk once it is large."""
     return tempfile.SpooledTemporaryFile(_ON_DISK_FROM_BYTES, dir=scratch)
 
 
 class SegmentBuilder:
+    """Builds a segment from blocks of steps, and then from the columns of their episodes."""
+
     def __init__(self, scratch: str | None, is_whole: bool = False) -> None:
-        """`is_whole` says that all steps come at once, and stay unchanged until it is stored."""
+        """With `is_whole`, steps are not copied, and must stay unchanged until they are stored."""
         self._payload: IO[bytes] = _LentPayload() if is_whole else payload_buffer(scratch)
-        self._frames: list[dict[str, Any]] = []
+        self._frames: list[Frame] = []
 
     def add_steps(self, block: Block) -> None:
         schema, rows = schema_of(block), len(block[REWARDS].values)
@@ -95,12 +99,14 @@ class SegmentBuilder:
     def finish(
         self, numbers: Sequence[int], episodes: Block, labels: Block | None = None
     ) -> Segment:
-        """`numbers` are the places of these episodes in their run.
+        """Adds the episode columns and returns the segment. `numbers` are the episodes' in their
+        run.
 
-        `labels` are stored in place of those columns, but the header says how the run cut them.
+        `labels` are further episode columns. They replace those of `episodes`, but not in the
+        header.
         """
         stored = episodes | (labels or {})
-        header = {
+        header: Header = {
             "numbers": list(numbers),
             "lengths": episodes[LENGTHS].values.tolist(),
             "unfinished": np.flatnonzero(episodes[UNFINISHED].values).tolist(),
@@ -115,8 +121,8 @@ class SegmentBuilder:
     def discard(self) -> None:
         self._payload.close()
 
-    def _write_frame(self, block: Block, schema: Schema, rows_in_all: int) -> dict[str, Any]:
-        """`block` is some or all of `rows_in_all` rows, whose size decides on compression."""
+    def _write_frame(self, block: Block, schema: Schema, rows_in_all: int) -> Frame:
+        """Appends a block to the payload. Whether to compress depends on all `rows_in_all` rows."""
         start, crc, columns = self._payload.tell(), 0, {}
         for path, column in block.items():
             # Only present rows are kept, so a rare large info costs little.
@@ -142,17 +148,17 @@ class SegmentBuilder:
         return {"rows": rows, "start": start, "size": size, "crc": crc, "columns": columns}
 
 
-def _frame_schema(frame: dict[str, Any]) -> Schema:
+def _frame_schema(frame: Frame) -> Schema:
     return {
         path: ColumnType(dtype, tuple(shape), *flags)
         for path, ((dtype, shape, *flags), *_) in frame["columns"].items()
     }
 
 
-def reward_shape(header: dict[str, Any]) -> tuple[int, ...]:
+def reward_shape(header: Header) -> tuple[int, ...]:
     return _frame_schema(header["frames"][0])[REWARDS].shape
 
 
-def schema_of_header(header: dict[str, Any]) -> Schema:
+def schema_of_header(header: Header) -> Schema:
     *steps, episodes = map(_frame_schema, header["frames"])
     return merge_schemas(frame | episodes for frame in steps)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.datasets.journal.parts import JournalReader
+from rlrec.datasets.journal.parts import Frame, Header, JournalReader
 from rlrec.datasets.journal.segment import Segment, schema_of_header
 from rlrec.datasets.view import PiecewiseTable, View
 from rlrec.stores import codecs
@@ -33,7 +33,7 @@ class _Uncommitted:
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
 
-    def header(self, segment: str) -> dict[str, Any]:
+    def header(self, segment: str) -> Header:
         return self._segment.header
 
     def payload(self, segment: str, offset: int, size: int, crc: int) -> bytes:
@@ -45,20 +45,20 @@ class _Uncommitted:
 
 
 def view_of(segment: Segment) -> View:
-    """The episodes of a segment that is on its way to a journal."""
+    """Returns the episodes of a segment that is not in a journal yet."""
     table = SegmentTable(_Uncommitted(segment), "", schema_of_header(segment.header))
     return View.over(table, np.array(segment.header["lengths"]))
 
 
 class SegmentTable(PiecewiseTable):
-    """A segment inside a committed part. It holds next to nothing until it is read."""
+    """The table of one segment. It holds next to nothing in memory until it is read."""
 
     def __init__(self, journal: JournalReader | _Uncommitted, segment: str, schema: Schema) -> None:
         self._journal, self._segment, self.schema = journal, segment, schema
         self.release()
 
     def release(self) -> None:
-        self._frames: list[dict[str, Any]] = []
+        self._frames: list[Frame] = []
         self._first_rows: list[int] = []
         self._held: tuple[int, memoryview, Block] = (-1, memoryview(b""), {})
         """The frame last read: its index, its bytes, and the columns decoded from them."""
@@ -99,7 +99,7 @@ class SegmentTable(PiecewiseTable):
         return len(content) + _bytes_in(decoded)
 
     def _column(self, index: int, path: str) -> Column:
-        """A frame's column, in which only the present rows have values."""
+        """Returns a frame's column in compact form, in which only the present rows have values."""
         frame = self._frames[index]
         if self._held[0] != index:
             content = self._journal.payload(
@@ -113,7 +113,7 @@ class SegmentTable(PiecewiseTable):
         _, held, decoded = self._held
         if path not in decoded:
             (dtype, shape, masked, *_), offset, size, compressed = frame["columns"][path]
-            stored: Any = held[offset : offset + size]
+            stored: codecs.Bytes = held[offset : offset + size]
             stored = codecs.unzstd(stored) if compressed else stored
             mask = np.frombuffer(held, bool, frame["rows"], offset + size) if masked else None
             if ColumnType(dtype).is_text:
@@ -130,6 +130,7 @@ def _bytes_in(block: Block) -> int:
 
 
 def _rows_of_compact(compact: Column, start: int, stop: int) -> Column:
+    """Returns some rows of a compact column as an ordinary column, with blank absent rows."""
     values, mask, is_json = compact
     if mask is None:
         return Column(values[start:stop], None, is_json)

@@ -14,9 +14,9 @@ _ATTEMPTS_FOR_EACH, _LEAST_ATTEMPTS = 100, 1000
 
 class Series(NamedTuple):
     numbers: range
-    """Those that it may attempt."""
+    """The episode numbers that the series may attempt."""
     wanted: int | None = None
-    """In a search, how many it must keep. Otherwise it takes every number, as far as steps last."""
+    """How many episodes a search must keep, or None if the run keeps every episode."""
 
     @property
     def default_attempts(self) -> int:
@@ -24,7 +24,7 @@ class Series(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """The start of a series, and what a dataset must hold of it."""
+    """The first numbers of a series, whose outcome is final, and what a dataset holds of them."""
 
     numbers: range
     episodes: int
@@ -46,12 +46,12 @@ def series_of(run: Run) -> list[Series]:
 
 
 def first_of_search(shard: int, shards: int) -> int:
-    """No shard knows how many attempts another needs, so each has its own part of all numbers."""
+    """Returns the first episode number of a shard's search. Each has its own range of numbers."""
     return MAX_EPISODES * shard // shards
 
 
 def finished_run(run: Run, settled: list[Settled]) -> Run:
-    """`run` with what came of it."""
+    """Returns `run` with its failures and, for a search, its attempts and success rate."""
     failures = [failure for each in settled for failure in each.failures]
     run = run | {"failures": sorted(failures, key=lambda failure: failure["episode"])}
     if run.get("searches"):
@@ -62,5 +62,6 @@ def finished_run(run: Run, settled: list[Settled]) -> Run:
 
 
 def is_past_default_bound(run: Run) -> bool:
+    """Returns whether a search made more attempts than it would without --max-attempts."""
     searched = zip(run.get("searched", ()), series_of(run))
     return any(attempts > series.default_attempts for attempts, series in searched)

@@ -8,11 +8,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from rlrec.base.tree import map_leaves
+from rlrec.base.tree import Tree, map_leaves
 from rlrec.base.types import PathLike
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.table import StoredTable
@@ -26,25 +25,28 @@ UNFINISHED = "new"
 _ABANDONED_SECONDS = 3600
 
 
-def take(tree: Any, rows: np.ndarray) -> Any:
+def take(tree: Tree, rows: np.ndarray) -> Tree:
+    """Returns the given rows of each array in a tree."""
     if type(tree) is np.ndarray:
         return tree.take(rows, 0)
     return map_leaves(lambda values: values.take(rows, 0), tree)
 
 
 class ColumnArrays:
-    """With a `cache` folder, numbers are written there once and then mapped by every process."""
+    """Loads whole columns. With a `cache` folder, it writes them there once and maps the files."""
 
     def __init__(self, contents: Contents, cache: Path | None) -> None:
         self.contents, self.view, self._cache = contents, contents.view, cache
         self._spaces = space_leaves(contents.observation_space, contents.action_space)
         self.earlier_steps = np.broadcast_to(0, len(self.view))
-        """For a piece of an episode, the steps before it."""
+        """For each episode that is a piece of a longer one, the number of steps before it."""
         self.returns_after: Callable[[float], np.ndarray] | None = None
-        """And by the discount, the return of those after it."""
+        """For such pieces, a function of the discount that gives the return of the steps after
+        each.
+        """
 
     def load(self, *paths: str) -> np.ndarray:
-        """The rows of one column, or of a step column and then those of an episode column."""
+        """Returns all the rows of one column, or of a step column and then an episode column."""
         kind = self.type_of(paths)
         rows = sum(len(self.view) if is_episode_path(path) else self.view.steps for path in paths)
         if self._cache is None or kind.is_text or not kind.row_bytes:
@@ -72,7 +74,7 @@ class ColumnArrays:
         return np.asarray(np.load(file, mmap_mode="r"))
 
     def presence(self, *paths: str) -> np.ndarray | None:
-        """Which of those rows are present, unless all are."""
+        """Flags each row of `load` that is present, or returns None if all are."""
         schema = self.view.schema
         if all(path in schema and not schema[path].masked for path in paths):
             return None
@@ -87,7 +89,10 @@ class ColumnArrays:
         return merge_types(first, others[0]) if others else first
 
     def file_of(self, paths: tuple[str, ...]) -> Path:
-        """Named by content, so that a dataset which has changed never meets a stale cache."""
+        """Returns the cache file of some columns.
+
+        It is named by their content, so is never stale.
+        """
         view, name = self.view, hashlib.sha256(repr((paths, self.type_of(paths))).encode())
         for table in view.tables:
             if not isinstance(table, StoredTable):
@@ -108,7 +113,8 @@ class ColumnArrays:
     def _fill(self, whole: np.ndarray, paths: tuple[str, ...], kind: ColumnType) -> np.ndarray:
         start = 0
         for values in self._blocks(paths, kind):
-            whole[start : (start := start + len(values))] = values
+            whole[start : start + len(values)] = values
+            start += len(values)
         return whole
 
 
@@ -123,12 +129,12 @@ def free_bytes(folder: Path) -> int:
 
 
 def label_of(file: Path) -> Path:
-    """It holds the path of the dataset that `file` was made from."""
+    """Returns the file beside a cache file that holds the path of its dataset."""
     return file.with_suffix(".dataset")
 
 
 def cached_files(folder: Path) -> list[Path]:
-    """What the samplers wrote there, and nothing else, since a user can name any folder."""
+    """Returns the files in a folder that the samplers wrote. The user's own are left out."""
     whole = [file for file in folder.glob("*.npy") if re.fullmatch(r"[0-9a-f]{32}", file.stem)]
     abandoned = [
         file

@@ -9,49 +9,53 @@ import numpy as np
 
 from rlrec.base.checks import one_of, whole_number
 from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.tree import Tree
 from rlrec.base.types import PathLike
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.sampling.arrays import ColumnArrays, cache_folder, free_bytes
 from rlrec.datasets.sampling.stretches import Stretches
 from rlrec.values.columns import SOURCES
 
-Minibatch = dict[str, Any]
+Minibatch = dict[str, Tree]
+BatchAt = Callable[[int], Minibatch]
+"""A function that builds one of several minibatches whose samples are drawn already."""
+Locate = Callable[[np.ndarray, np.ndarray], BatchAt]
+"""A function of the drawn episodes and steps, with a row for each minibatch."""
+
 MEMORY_BYTES = 2 << 30
 SERVE = ("auto", "memory", "mmap", "stream")
 # Indices are drawn and worked out for about this many samples at once.
 _DRAWN_AT_ONCE = 1 << 14
 _PIECES_IN_A_BUFFER = 4
 
-# Stretches keep neighbours together, so that a rank reads few chunks that are not its own. Several
-# for each rank spread its share over a dataset whose episodes improve along the way.
+# A rank gets stretches of neighbouring episodes, so that it reads few chunks that are not its own.
+# It gets several, since a dataset's episodes may improve along the way.
 _STRETCHES_FOR_EACH = 8
 
 
 class Cutter(ABC):
-    """One kind of sample."""
+    """A kind of sample, such as a transition or a window, and how to cut it from the columns."""
 
     @property
     @abstractmethod
     def span(self) -> int:
-        """The steps in a sample."""
+        """The number of steps in a sample."""
 
     @abstractmethod
     def columns(self, contents: Contents) -> list[tuple[str, ...]]:
-        """The arguments of each `ColumnArrays.load` that `prepare` makes."""
+        """Returns the arguments of each `ColumnArrays.load` that `prepare` will make."""
 
     @abstractmethod
     def starts(self, contents: Contents) -> np.ndarray:
-        """For each episode, how many of its first steps can begin a sample."""
+        """Returns for each episode how many of its first steps can begin a sample."""
 
     @abstractmethod
-    def prepare(
-        self, arrays: ColumnArrays
-    ) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Minibatch]]:
-        """Gives a function of episodes and steps, a row for each batch, that gives the batches."""
+    def prepare(self, arrays: ColumnArrays) -> Locate:
+        """Loads the columns, and returns the function that cuts minibatches from them."""
 
 
 class Batches:
-    """Endless dicts of arrays. Each pass gives new ones, and the seed fixes all the passes."""
+    """An endless stream of minibatches. Each `iter` starts a new pass, decided by the seed."""
 
     def __init__(
         self,
@@ -94,13 +98,13 @@ class Batches:
             fits = 1.25 * uncached * contents.view.steps < free_bytes(self._cache)
             serve = "mmap" if fits else "stream"
         self.served_from = serve
-        """One of "memory", "mmap" and "stream"."""
-        self._prepared: Any = None
+        """Where the rows are served from: "memory", "mmap" or "stream"."""
+        self._prepared: Locate | None = None
         self._passes = 0
         if serve != "stream":  # now, so that a DataLoader's workers share it
             self._prepare()
 
-    def _prepare(self) -> Any:
+    def _prepare(self) -> Locate:
         if self._prepared is None:
             cache = self._cache if self.served_from == "mmap" else None
             self._prepared = self._cutter.prepare(ColumnArrays(self._contents, cache))
@@ -115,17 +119,22 @@ class Batches:
         return self.share(self._passes - 1, 0, 1)
 
     def share(self, pass_number: int, index: int, count: int) -> Iterator[Minibatch]:
-        """Every `count`-th batch of a pass from the `index`-th on: one worker's part of it."""
+        """Yields one worker's part of a pass: every `count`-th minibatch from the `index`-th on."""
         rng = np.random.Generator(np.random.PCG64(self._seed).jumped(pass_number))
         if self.served_from == "stream":
-            recipes = self._streamed(rng)
+            drawn = self._streamed(rng)
         else:
-            recipes = self._drawn(self._prepare(), self._starts, rng)
-        return (batch_at(row) for batch_at, row in itertools.islice(recipes, index, None, count))
+            drawn = self._drawn(self._prepare(), self._starts, rng)
+        return (batch_at(row) for batch_at, row in itertools.islice(drawn, index, None, count))
 
     def _drawn(
-        self, prepared: Any, starts: np.ndarray, rng: np.random.Generator, skipped: Any = 0
-    ) -> Iterator[Any]:
+        self,
+        prepared: Locate,
+        starts: np.ndarray,
+        rng: np.random.Generator,
+        skipped: int | np.ndarray = 0,
+    ) -> Iterator[tuple[BatchAt, int]]:
+        """Draws samples without end, and yields for each minibatch a function and its argument."""
         ends, rows = np.cumsum(starts), max(1, _DRAWN_AT_ONCE // self._size)
         firsts = ends - starts - skipped
         while True:
@@ -137,8 +146,8 @@ class Batches:
             batch_at = prepared(episodes.reshape(rows, -1), steps.reshape(rows, -1))
             yield from zip(itertools.repeat(batch_at), range(rows))
 
-    def _streamed(self, rng: np.random.Generator) -> Iterator[Any]:
-        """Fill a buffer with random groups of episodes, draw as many samples as it has, repeat."""
+    def _streamed(self, rng: np.random.Generator) -> Iterator[tuple[BatchAt, int]]:
+        """Draws like `_drawn`, from a buffer of random episodes that is refilled as it is used."""
         longest = self._memory // self._step_bytes // _PIECES_IN_A_BUFFER
         stretches = Stretches(self._contents, self._starts, self._cutter.span, longest)
         groups = [np.arange(*group) for group in stretches.groups()]
@@ -160,7 +169,7 @@ class Batches:
 
 
 def share_of(contents: Contents, rank: int, world_size: int) -> Contents:
-    """A rank's episodes, which hold every source in about the proportions of the whole.
+    """Returns one rank's episodes, with the sources in about the proportions of the whole.
 
     If a source has fewer episodes than there are ranks, every rank draws from all the episodes.
     """

@@ -9,12 +9,12 @@ import numpy as np
 from rlrec.base.checks import check_flag, real_number, whole_number
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.keys import escape
-from rlrec.base.tree import map_leaves
+from rlrec.base.tree import Tree, map_leaves
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.labels import step_tasks
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.sampling.arrays import ColumnArrays, take
-from rlrec.datasets.sampling.batches import Cutter, Minibatch
+from rlrec.datasets.sampling.batches import BatchAt, Cutter, Locate, Minibatch
 from rlrec.values import columns
 from rlrec.values.columns import (
     EXTRAS,
@@ -35,6 +35,8 @@ _PLAIN = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
 
 @dataclass(frozen=True)
 class OptionalColumns:
+    """The columns that a sample has only if they are asked for: infos and the policy's outputs."""
+
     log_probs: bool
     values: bool
     extras: Sequence[str]
@@ -45,7 +47,7 @@ class OptionalColumns:
         check_flag(VALUES, self.values)
 
     def _wanted(self) -> dict[tuple[str, str | None], Paths]:
-        """The arguments of `ColumnArrays.load`, by a name in the batch and a key under that."""
+        """Returns the columns to load, by their name in the minibatch and their key under it."""
         roots = [root for root in (LOG_PROBS, VALUES) if getattr(self, root)]
         return {
             **{(root, None): (root,) for root in roots},
@@ -65,8 +67,13 @@ class OptionalColumns:
                 )
         return list(self._wanted().values())
 
-    def prepare(self, arrays: ColumnArrays) -> Callable[[Any, Any, Any], Minibatch] | None:
-        """Gives a function of the samples' episodes and their first and last rows."""
+    def prepare(
+        self, arrays: ColumnArrays
+    ) -> Callable[[np.ndarray, np.ndarray, np.ndarray], Minibatch] | None:
+        """Loads the columns, or returns None if none is wanted.
+
+        The result is a function of the samples' episodes, first rows and last rows.
+        """
         view, outputs, infos = arrays.view, dict[str, Any](), dict[str, Any]()
         for (root, key), paths in self._wanted().items():
             loaded = {root: arrays.load(*paths), f"has_{root}": arrays.presence(*paths)}
@@ -79,7 +86,7 @@ class OptionalColumns:
             # An observation's info came with the step before, or with the reset.
             before = np.where(rows > view.offsets[episodes], rows - 1, view.steps + episodes)
             following = {name.replace(INFOS, "next_infos"): each for name, each in infos.items()}
-            return take(outputs, rows) | take(infos, before) | take(following, lasts)
+            return {**take(outputs, rows), **take(infos, before), **take(following, lasts)}
 
         return optional_at if outputs or infos else None
 
@@ -93,8 +100,11 @@ def _step_columns(contents: Contents) -> list[tuple[str, ...]]:
     ]
 
 
-def _load_steps(arrays: ColumnArrays) -> tuple[Any, ...]:
-    """Observations, with episode e's final one in row S + e; actions; rewards; and both flags."""
+def _load_steps(arrays: ColumnArrays) -> tuple[Tree, ...]:
+    """Returns the observations, actions, rewards, terminateds and truncateds.
+
+    The final observation of each episode follows the observations of all the steps.
+    """
     contents, load = arrays.contents, arrays.load
     return (
         map_space(
@@ -106,7 +116,7 @@ def _load_steps(arrays: ColumnArrays) -> tuple[Any, ...]:
 
 
 def _load_agents(arrays: ColumnArrays) -> dict[Any, dict[str, np.ndarray]]:
-    """Each agent's rewards and end flags, and as `acted` the steps in which it took an action."""
+    """Returns each agent's rewards and end flags, and as `acted` the steps in which it acted."""
     schema, agents = arrays.view.schema, {}
     for agent in arrays.contents.agents:
         name = escape(agent)
@@ -117,7 +127,7 @@ def _load_agents(arrays: ColumnArrays) -> dict[Any, dict[str, np.ndarray]]:
 
 
 def _load_tasks(arrays: ColumnArrays) -> Callable[[np.ndarray, np.ndarray], Minibatch]:
-    """Returns what gives a batch its `task`, from the episodes and the rows that were drawn."""
+    """Returns a function of the drawn episodes and rows that gives a minibatch's `task`, if any."""
     view = arrays.view
     if columns.STEP_TASKS in view.schema:
         of_steps = step_tasks(view, 0, view.steps)
@@ -126,7 +136,9 @@ def _load_tasks(arrays: ColumnArrays) -> Callable[[np.ndarray, np.ndarray], Mini
     return lambda episodes, rows: {name: tasks.take(episodes) for name, tasks in own.items()}
 
 
-def _zeroed(tree: Any, keep: np.ndarray) -> Any:
+def _zeroed(tree: Tree, keep: np.ndarray) -> Tree:
+    """Blanks in place the rows of a tree's arrays where `keep` is false, and returns the tree."""
+
     def zero(values: np.ndarray) -> np.ndarray:
         values[~keep] = None if values.dtype == object else 0
         return values
@@ -153,23 +165,21 @@ class Transitions(Cutter):
         return _step_columns(contents) + self.optional.columns(contents)
 
     def starts(self, contents: Contents) -> np.ndarray:
-        """A truncated step whose next observation is unknown, as in some imports, is no sample."""
+        """Leaves out a truncated last step without a final observation, as some imports have."""
         view = contents.view
         finals = paths_under(view.schema, columns.FINAL_OBSERVATIONS)[:1]
         known = None if contents.agents else ColumnArrays(contents, None).presence(*finals)
         if known is None:
             return view.lengths
-        return view.lengths - (~known & ~Outcomes.of(view).terminated)
+        return np.asarray(view.lengths - (~known & ~Outcomes.of(view).terminated))
 
-    def prepare(
-        self, arrays: ColumnArrays
-    ) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Minibatch]]:
+    def prepare(self, arrays: ColumnArrays) -> Locate:
         view, usable = arrays.view, self.starts(arrays.contents)
         observations, actions, rewards, terminateds, truncateds = _load_steps(arrays)
         agents, tasks_at = _load_agents(arrays), _load_tasks(arrays)
         optional_at = self.optional.prepare(arrays)
 
-        def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Minibatch]:
+        def locate(episodes: np.ndarray, steps: np.ndarray) -> BatchAt:
             rows = view.offsets.take(episodes) + steps
             spans: Any = 1
             if self.n_step > 1:
@@ -211,8 +221,8 @@ class Transitions(Cutter):
 
 
 def _of_agents(agents: dict[Any, Any], rows: np.ndarray, spans: Any, discount: float) -> Minibatch:
-    """Over `spans` steps from `rows`, in any of which an agent can leave."""
-    found = take(agents, rows)
+    """Returns each agent's discounted reward and end flags over `spans` steps from `rows`."""
+    found: Minibatch = take(agents, rows)
     for ahead in range(1, int(np.max(spans))):
         more = spans > ahead
         for agent, later in take(agents, rows[more] + ahead).items():
@@ -244,9 +254,7 @@ class Windows(Cutter):
         lengths = contents.view.lengths
         return lengths if self.pad else np.maximum(lengths - self.length + 1, 0)
 
-    def prepare(
-        self, arrays: ColumnArrays
-    ) -> Callable[[np.ndarray, np.ndarray], Callable[[int], Minibatch]]:
+    def prepare(self, arrays: ColumnArrays) -> Locate:
         view, names = arrays.view, (columns.OBSERVATIONS, columns.ACTIONS, *_PLAIN)
         stored = dict(zip(names, _load_steps(arrays)))
         terms, is_last = stored[columns.REWARDS].copy(), np.zeros(view.steps, bool)
@@ -258,12 +266,12 @@ class Windows(Cutter):
             stored["agents"] = agents
         tasks_at, optional_at = _load_tasks(arrays), self.optional.prepare(arrays)
 
-        def locate(episodes: np.ndarray, steps: np.ndarray) -> Callable[[int], Minibatch]:
+        def locate(episodes: np.ndarray, steps: np.ndarray) -> BatchAt:
             def batch_at(index: int) -> Minibatch:
                 timesteps = steps[index, :, None] + np.arange(self.length)
                 mask = timesteps < view.lengths[episodes[index], None]
                 rows = view.offsets[episodes[index], None] + timesteps * mask
-                batch = take(stored, rows)
+                batch: Minibatch = take(stored, rows)
                 if optional_at:
                     batch |= optional_at(episodes[index, :, None], rows, rows)
                 batch["timesteps"] = timesteps + arrays.earlier_steps[episodes[index], None]

@@ -1,7 +1,6 @@
 """Minibatches for PyTorch's DataLoader."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -16,8 +15,14 @@ _MAX_WORKERS = 1024
 _PASS_BITS = 32
 
 
-class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[name-defined]
-    """For `DataLoader(..., batch_size=None)`. Any number of workers gives the same batches."""
+class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[name-defined,misc]
+    """Minibatches as tensors, for `DataLoader(..., batch_size=None)`.
+
+    Any number of workers gives the same minibatches.
+
+    Args:
+        batches: What `Dataset.transitions` or `Dataset.windows` returned.
+    """
 
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
@@ -33,7 +38,7 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[name-defin
         return (map_leaves(_to_tensor, batch) for batch in batches)
 
     def _next_pass(self, worker: int, team: int) -> int:
-        """The pass that others of the team have begun without this worker, or else a new one.
+        """Returns the pass that others of a DataLoader's workers have begun, or else a new one.
 
         A worker notes its team and its count of passes in one number, so that no lock is needed.
         """
@@ -45,5 +50,5 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[name-defin
         return count - 1
 
 
-def _to_tensor(values: Any) -> Any:
+def _to_tensor(values: np.ndarray) -> object:
     return values.tolist() if values.dtype == object else torch.from_numpy(values)

@@ -16,18 +16,24 @@ _SHORTEST_PIECE = 256
 
 
 class Stretches:
-    """A piece overlaps its neighbours, so that a sample never meets its false start or end."""
+    """A dataset's episodes, with long ones cut into pieces that fit a stream's buffer.
+
+    A piece overlaps its neighbours, so that a sample never meets its false start or end.
+    """
 
     def __init__(self, contents: Contents, starts: np.ndarray, span: int, longest: int) -> None:
-        """Samples of `span` steps begin in an episode's first `starts`. A piece has `longest`."""
+        """Cuts pieces of about `longest` steps, for samples of `span` steps.
+
+        `starts` says for each episode how many of its first steps can begin a sample.
+        """
         whole, size = contents.view, max(longest, span, _SHORTEST_PIECE)
         counts = np.maximum(1, -(-starts // size))
         self._contents, self._episodes = contents, np.repeat(np.arange(len(whole)), counts)
         first = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * size
         self.starts = np.minimum(starts[self._episodes] - first, size)
-        """How many samples begin in each."""
+        """For each piece, how many samples begin in it."""
         self.skipped = np.minimum(first, 1)
-        """The step before the first of them, which holds its info."""
+        """For each piece, 1 if it has an extra first step that only holds an info, and else 0."""
         view, self._begins = whole.select(self._episodes), first - self.skipped
         self._ends = np.minimum(first + size + span + 1, view.lengths)
         self._is_piece = counts[self._episodes] > 1
@@ -36,7 +42,7 @@ class Stretches:
         self._returns_after = functools.cache(self._work_out_returns)
 
     def groups(self) -> Iterator[tuple[int, int]]:
-        """Ranges of those that are read together. A piece is alone in its own."""
+        """Yields ranges of episodes to read together. A piece of an episode has its own range."""
         for start, stop in self.view.groups():
             pieces = (start + np.flatnonzero(self._is_piece[start:stop])).tolist()
             cuts = sorted({start, stop, *pieces, *(piece + 1 for piece in pieces)})
@@ -49,7 +55,7 @@ class Stretches:
         return arrays
 
     def _work_out_returns(self, discount: float) -> np.ndarray:
-        """For each, the discounted sum of the rewards that its episode has after it."""
+        """Returns for each piece the discounted sum of its episode's rewards after it."""
         whole = self._contents.view
         after = np.zeros((len(self.view), *whole.schema[REWARDS].shape))
         is_cut = self._ends < whole.lengths[self._episodes]
