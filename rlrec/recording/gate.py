@@ -1,24 +1,27 @@
 """Judging recorded episodes, so that only those that meet the conditions reach the sink."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
-from rlrec.base.errors import UnresumableError
+from rlrec.base.errors import USERS_ERRORS, UnresumableError
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.episode import Episode
 from rlrec.datasets.journal.segment import Segment, SegmentBuilder
 from rlrec.datasets.journal.segment_table import view_of
 from rlrec.datasets.manifest import Manifest
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.predicate import Predicate
 from rlrec.datasets.view import View
-from rlrec.recording.drafts import may_qualify
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.schedule import Assignment, Failure, SearchQueue
 from rlrec.values.columns import SOURCES
 
 ATTEMPTS_TO_TELL_SUCCESS = 10
+
+_WITH_FRAMES = ("observations", "next_observations", "final_observation")
 
 
 class Gate:
@@ -155,3 +158,50 @@ class JudgedQueue:
                 self._inner.finished([number], [steps])
             else:
                 self._inner.rejected(number)
+
+
+class _NeedsFrames(BaseException):
+    """Not an `Exception`, which the function might catch."""
+
+
+def may_qualify(function: Callable[[Any], Any]) -> Callable[[Episode], Any]:
+    """A function that could have seen the frames is asked again once they are there."""
+
+    def ask(episode: Episode) -> Any:
+        try:
+            return function(_Draft(episode))
+        except (*USERS_ERRORS, _NeedsFrames):
+            return True
+
+    return ask
+
+
+class _Draft:
+    def __init__(self, episode: Episode) -> None:
+        self._episode = episode
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._episode, name)
+        return _StateOnly(value) if name in _WITH_FRAMES else value
+
+    def __len__(self) -> int:
+        return len(self._episode)
+
+    def __getitem__(self, steps: Any) -> NoReturn:
+        raise _NeedsFrames
+
+
+class _StateOnly(Mapping[str, Any]):
+    def __init__(self, observations: Any) -> None:
+        self._observations = observations
+
+    def __getitem__(self, key: str) -> Any:
+        if key != "state":
+            raise _NeedsFrames
+        return self._observations[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._observations)
+
+    def __len__(self) -> int:
+        return len(self._observations)

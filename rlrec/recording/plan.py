@@ -28,10 +28,10 @@ from rlrec.options.run import CollectOptions, ShardNumber
 from rlrec.options.stored import recipe_to_json
 from rlrec.policies.mixture import MixturePolicy, whole_shares
 from rlrec.policies.policy import Policy
-from rlrec.recording.reset_options import storable_options
 from rlrec.recording.schedule import EpisodeQueue, LaterInUnit
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import RunSetup
+from rlrec.recording.starts import storable_options
 from rlrec.recording.units import Dealing, Units
 from rlrec.values.columns import NUMBERS, SOURCES, Block, Column
 from rlrec.values.numbers import show

@@ -18,7 +18,7 @@ from rlrec.recording.scalar.probe import PROBE_AFTER_SECONDS, RepeatProbe
 from rlrec.recording.schedule import NO_LIMIT, Assignment, EpisodeQueue, Failure
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import SAFETY_CAP
-from rlrec.recording.tasks import task_of
+from rlrec.recording.starts import task_of
 from rlrec.recording.units import Unit
 from rlrec.values.columns import VALUES
 from rlrec.values.snapshot import IMMUTABLE, as_dict, snapshot, snapshot_info

@@ -17,7 +17,7 @@ from rlrec.policies.policy import Turn
 from rlrec.recording.guarded_env import close_quietly
 from rlrec.recording.schedule import NO_LIMIT, Failure
 from rlrec.recording.setup import SAFETY_CAP
-from rlrec.recording.tasks import task_of
+from rlrec.recording.starts import task_of
 from rlrec.recording.vector.actor import Actor
 from rlrec.recording.vector.setup import VectorSetup
 from rlrec.recording.vector.tracker import EpisodeTracker

@@ -19,10 +19,9 @@ from rlrec.envs.batched.batches import (
     split_infos,
     vector_layers,
 )
-from rlrec.recording.vector.autoreset import AutoresetCheck
 from rlrec.recording.vector.buffer import LANES, OUTPUTS, VectorBuffer
+from rlrec.recording.vector.checks import AutoresetCheck, SkippedStepCheck
 from rlrec.recording.vector.held_steps import Rows
-from rlrec.recording.vector.skipped_steps import SkippedStepCheck
 from rlrec.values import columns
 from rlrec.values.batches import stack_rows
 from rlrec.values.columns import final_path, text_array

@@ -23,11 +23,9 @@ from rlrec.base.optional import require
 from rlrec.base.threads import usable_cpus
 from rlrec.base.version import __version__
 from rlrec.datasets.journal.segment import Segment
-from rlrec.recording.workers.node_files import NodeFiles, remove_unused
 from rlrec.recording.workers.pool import Event, Worker
-from rlrec.recording.workers.process import WorkerProcess
-from rlrec.recording.workers.shipping import pack, rooted
-from rlrec.recording.workers.worker import Job
+from rlrec.recording.workers.shipping import NodeFiles, pack, remove_unused, rooted
+from rlrec.recording.workers.worker import Job, WorkerProcess
 
 _CLEAN_UP_SECONDS = 10
 # Where S3 is. Credentials are each node's own.

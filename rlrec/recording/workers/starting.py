@@ -3,8 +3,7 @@
 import functools
 
 from rlrec.recording.workers.pool import WorkerPool
-from rlrec.recording.workers.process import WorkerProcess
-from rlrec.recording.workers.worker import Job
+from rlrec.recording.workers.worker import Job, WorkerProcess
 
 
 def run_job(pool: WorkerPool, job: Job) -> None:

@@ -1,4 +1,4 @@
-"""A worker process: it records the units of episodes that its parent sends, until told to stop."""
+"""Both ends of a worker process, which records the episodes that its parent sends it."""
 
 import contextlib
 import faulthandler
@@ -6,17 +6,20 @@ import functools
 import os
 import signal
 import threading
+import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn, TextIO
 
+import cloudpickle
 import gymnasium
 
 from rlrec.base.errors import Notify, WarnOnce
-from rlrec.base.processes import portable
+from rlrec.base.processes import Child, portable
+from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.fingerprints import Fingerprint
-from rlrec.datasets.journal.segment import Segment
+from rlrec.datasets.journal.segment import Segment, payload_buffer
 from rlrec.datasets.manifest import Source
 from rlrec.envs.lookup import find_env
 from rlrec.options.run import CollectOptions
@@ -24,6 +27,7 @@ from rlrec.recording.driver import Driver
 from rlrec.recording.plan import MakePlan, RunPlan
 from rlrec.recording.schedule import Assignment, EpisodeQueue, Failure
 from rlrec.recording.trials import take_traces
+from rlrec.recording.workers.pool import Event
 
 MESSAGE_BYTES = 1 << 22
 _TRIAL_TIMEOUTS = 4
@@ -186,3 +190,31 @@ def serve(connection: Connection) -> None:
             _work(connection, _Outbox(connection))
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+class WorkerProcess(Child):
+    def __init__(self, job: Job, folder: str | None = None, path: list[str] | None = None) -> None:
+        self._job, self._timeout_log = job, f"{job.scratch}/timeout-{uuid.uuid4().hex}"
+        self._pickled_job = cloudpickle.dumps((job, self._timeout_log))
+        super().__init__(f"{__name__}:serve", folder, path)
+
+    def events(self) -> Iterator[Event]:
+        yield from self.messages(self._pickled_job)
+        if os.path.exists(self._timeout_log) and os.path.getsize(self._timeout_log):
+            yield "died", f"it ran past the timeout of {self._job.options.episode_timeout:g} s"
+        else:
+            yield "died", f"its worker was ended {self.how_it_ended()}"
+
+    def _completed(self, message: Event) -> Event:
+        if message[0] != "segment":
+            return message
+        (_, header, size), payload = message, payload_buffer(self._job.scratch)
+        while payload.tell() < size:
+            payload.write(self.receive())
+        return "segment", Segment(header, payload)
+
+    def stop(self) -> None:
+        if IS_WINDOWS:  # which has no signal that a process can catch
+            self.assign(STOP)
+        else:
+            self.process.terminate()

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlrec.datasets import view as view_module, view
+from rlrec.datasets import view
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.table import Table
 from rlrec.datasets.view import View
@@ -61,11 +61,11 @@ def test_episodes_in_any_order_read_as_if_they_lay_end_to_end(episodes, block_ro
         assert seeds.tolist() == [1000 * table + row for table, row, *_ in episodes[::-1]]
         groups = list(whole.groups())
     assert [each for first, last in groups for each in range(first, last)] == [*range(len(whole))]
-    assert sum(table.is_open for table in tables) <= view_module.MAX_RECENT
+    assert sum(table.is_open for table in tables) <= view.MAX_RECENT
 
 
 def test_partly_read_tables_stay_open_within_a_budget(monkeypatch):
-    monkeypatch.setattr(view_module, "MAX_PARTLY_READ_BYTES", 30)
+    monkeypatch.setattr(view, "MAX_PARTLY_READ_BYTES", 30)
     monkeypatch.setattr(Numbered, "partly_read_bytes", 10)
     tables = [Numbered(number) for number in range(20)]
     whole = view_of([(number, 0, 0, 1) for number in range(20)], tables)

@@ -1,4 +1,4 @@
-"""An episode's own reset options, as they are stored."""
+"""The reset options and the task that are stored about an episode's start."""
 
 import contextlib
 from collections.abc import Mapping
@@ -6,9 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import Notify, UsageError
+from rlrec.base.errors import Notify, RlrecError, UsageError
 from rlrec.base.plain import MAX_DEPTH, to_plain
 from rlrec.base.private_paths import as_stored
+from rlrec.base.tree import flatten
+from rlrec.base.wording import is_printable, listed
+from rlrec.policies.policy import Turn
+from rlrec.values.snapshot import snapshot_info
 
 MAX_OPTION_VALUES = 10_000
 
@@ -35,3 +39,15 @@ def _is_small(options: Any) -> bool:
         if isinstance(value, Mapping | list | tuple):
             waiting += value.values() if isinstance(value, Mapping) else value
     return count <= MAX_OPTION_VALUES
+
+
+def task_of(turn: Turn, key: str) -> str:
+    """`key` can be a path, such as goal/text. The error's message goes on a sentence."""
+    trees = (flatten(snapshot_info(each), "") for each in (turn.info, turn.observation))
+    texts = {path[1:]: leaf for tree in trees for path, leaf in tree.items() if type(leaf) is str}
+    if not texts.get(key) or not is_printable(texts[key]):
+        others = f"There is text under {listed(texts)}" if texts else "Give it with --task instead"
+        raise RlrecError(
+            f"no printable text under {key!r} in the observation or the info. {others}"
+        )
+    return texts[key]
