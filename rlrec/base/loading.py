@@ -111,6 +111,14 @@ def name_of(target: Spec) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
+def inherits_from(value: object, package: str, class_name: str | None = None) -> bool:
+    """Returns whether a value is an instance of a class of `package`, without importing that."""
+    return any(
+        base.__module__.partition(".")[0] == package and class_name in (None, base.__name__)
+        for base in value.__class__.__mro__
+    )
+
+
 def hash_file(path: str | Path) -> str:
     with open(path, "rb") as file:
         return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rlrec.base.errors import RlrecError, describe_error, warn
+from rlrec.base.loading import inherits_from
 from rlrec.values.agents import STATE_INFO, AgentResult, TeamReward
 from rlrec.values.spaces import AgentDict
 from rlrec.values.types import Env
@@ -14,17 +15,16 @@ SHARED_OBSERVATIONS = "observations"
 
 def as_one_environment(made: Any, name: str) -> Any:
     """Anything that is not PettingZoo's stays as it is."""
-    bases = {
-        base.__name__ for base in type(made).__mro__ if base.__module__.startswith("pettingzoo")
-    }
-    if "AECEnv" in bases:
+    if inherits_from(made, "pettingzoo", "AECEnv"):
         raise RlrecError(
             f"{name} is turn-based, and rlrec records agents that act at the same time. Give the "
             "module's parallel_env, if it has one."
         )
-    if "ParallelEnv" in bases and not hasattr(made, "possible_agents"):
+    if not inherits_from(made, "pettingzoo", "ParallelEnv"):
+        return made
+    if not hasattr(made, "possible_agents"):
         raise RlrecError(f"{name} makes up its agents as it goes. List them in possible_agents.")
-    return ParallelAgents(made) if "ParallelEnv" in bases else made
+    return ParallelAgents(made)
 
 
 class ParallelAgents(Env):

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import AtariPreprocessing, TimeLimit
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error, suggest
-from rlrec.base.loading import load_function, name_of
+from rlrec.base.loading import inherits_from, load_function, name_of
 from rlrec.base.optional import install_command
 from rlrec.envs import old_gym
 from rlrec.envs.action_repeat import ActionRepeat, OuterTimeLimit
@@ -22,7 +22,6 @@ from rlrec.envs.corrections import corrected
 from rlrec.envs.families import GYMNASIUM_EXTRAS
 from rlrec.envs.headless import explain_opengl_failure
 from rlrec.envs.lookup import find_env
-from rlrec.envs.maniskill import is_from_maniskill
 from rlrec.envs.pixels import AddCameras, AddPixels, rendering_arguments
 from rlrec.envs.simulator import SimState, keep_log_out_of_working_folder
 from rlrec.envs.success import EndOnSuccess
@@ -112,7 +111,9 @@ def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
 
 def _time_limit_of(layer: Any) -> int | None:
     """The steps at which a wrapper truncates episodes, or None if it is no time limit."""
-    is_limit = isinstance(layer, TimeLimit) or is_from_maniskill(layer, "TimeLimitWrapper")
+    is_limit = isinstance(layer, TimeLimit) or inherits_from(
+        layer, "mani_skill", "TimeLimitWrapper"
+    )
     return layer._max_episode_steps if is_limit else None
 
 
@@ -180,6 +181,7 @@ def episode_cap(env: Env) -> int | None:
     return cap
 
 
-def layers(env: Env) -> list[Env]:
-    """The wrappers from the outermost in, and last the environment itself."""
-    return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+def layers(env: Any) -> list[Any]:
+    """Returns the wrappers of a single or vector environment, outermost first, and then itself."""
+    is_wrapper = isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
+    return [env, *layers(env.env)] if is_wrapper else [env]

@@ -7,22 +7,15 @@ import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.errors import UsageError
+from rlrec.base.loading import inherits_from
 from rlrec.values.snapshot import as_numpy
 from rlrec.values.types import Env, Wrapper
-
-
-def is_from_maniskill(layer: Env, class_name: str) -> bool:
-    """Whether an environment or a wrapper is of ManiSkill's class of that name."""
-    return any(
-        base.__name__ == class_name and base.__module__.startswith("mani_skill.")
-        for base in type(layer).__mro__
-    )
 
 
 def unbatched(env: Env) -> Env:
     """Leaves alone any other environment, and one whose own wrappers have changed its space."""
     inner: Any = env.unwrapped
-    if not is_from_maniskill(inner, "BaseEnv"):
+    if not inherits_from(inner, "mani_skill", "BaseEnv"):
         return env
     if inner.num_envs != 1:
         env.close()

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from rlrec.base.loading import inherits_from
+
 PORT = (
     "Port it to Gymnasium, or put it inside shimmy's GymV21CompatibilityV0(env=...), or "
     "GymV26CompatibilityV0 from gym 0.26 on."
@@ -18,7 +20,7 @@ _SIGNS = (
 
 
 def is_from_gym(value: Any) -> bool:
-    return any(base.__module__.startswith("gym.") for base in type(value).__mro__)
+    return inherits_from(value, "gym")
 
 
 def is_registered_in_gym(name: str) -> bool:

@@ -7,16 +7,14 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from rlrec.base.errors import RlrecError
+from rlrec.base.loading import inherits_from
 
 _FINAL, _TRUNCATED = "terminal_observation", "TimeLimit.truncated"
 
 
 def is_sb3(env: Any, name: str = "VecEnv") -> bool:
     """Whether it is of that class of Stable-Baselines3, which is not imported to tell."""
-    return any(
-        (base.__module__.partition(".")[0], base.__name__) == ("stable_baselines3", name)
-        for base in env.__class__.__mro__
-    )
+    return inherits_from(env, "stable_baselines3", name)
 
 
 def sb3_layers(venv: Any) -> list[Any]:

@@ -109,12 +109,22 @@ def _is_positive(value: Any) -> bool:
     return isinstance(value, Real) and 0 < float(value) < math.inf
 
 
+def _updates_statistics(layer: object) -> bool:
+    kinds = (wrappers.NormalizeObservation, wrappers.NormalizeReward)
+    of_vectors = (wrappers.vector.NormalizeObservation, wrappers.vector.NormalizeReward)
+    return isinstance(layer, kinds + of_vectors) and getattr(layer, "update_running_mean", True)
+
+
+def running_statistics(env: Any) -> str | None:
+    """Returns the name of a wrapper that normalises by all that it has seen so far, or None."""
+    return next((type(each).__name__ for each in layers(env) if _updates_statistics(each)), None)
+
+
 def carried_state(env: Env) -> Iterator[str]:
-    """A warning for each wrapper that makes an episode depend on more than its seed."""
+    """Yields a warning for each wrapper that makes an episode depend on more than its seed."""
     for layer in layers(env):
         name = type(layer).__name__
-        normalises = isinstance(layer, wrappers.NormalizeObservation | wrappers.NormalizeReward)
-        if normalises and getattr(layer, "update_running_mean", True):
+        if _updates_statistics(layer):
             yield (
                 f"The wrapper {name} carries statistics across episodes, so this run cannot be "
                 "repeated once it is resumed or split. Record raw values and normalise them later."

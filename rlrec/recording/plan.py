@@ -22,6 +22,7 @@ from rlrec.datasets.journal.series import first_of_search
 from rlrec.datasets.manifest import Manifest, Run, Shard, Source, Spaces, stored_spaces
 from rlrec.envs.batched.making import default_num_envs
 from rlrec.envs.rebuild import refuse_hidden
+from rlrec.envs.traits import running_statistics
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe
 from rlrec.options.run import CollectOptions, ShardNumber
@@ -214,7 +215,7 @@ class RunPlan:
     @property
     def carried_statistics(self) -> str | None:
         """The name of a wrapper whose running statistics would start afresh in another process."""
-        return next(filter(None, (setup.carried_statistics for setup in self.setups)), None)
+        return next(filter(None, (running_statistics(setup.env) for setup in self.setups)), None)
 
     @property
     def why_one_instance(self) -> str | None:

@@ -39,10 +39,13 @@ def run_collect(
     make_plan: MakePlan = RunPlan,
     sources: list[Source] | None = None,
     reference: Reference | None = None,
+    recording_progress: Progress | None = None,
 ) -> None:
-    """`sources` stand in for the plan's own, whose paths on a cluster are those of copies.
+    """Records the episodes that the output still lacks, and publishes it.
 
-    `reference` comes from --shards. A shard without one looks for others in its folder.
+    The last three arguments are for --shards. `sources` replace the plan's own, whose paths on a
+    cluster are those of copies. Without a `reference`, a shard looks for others in its folder.
+    `recording_progress` replaces `progress` for the recording, but not for checking or writing.
     """
     output = Output(options.output, options.overwrite, resume=options.resume)
     default_compression = choose_compression(output.name, options.compression)
@@ -77,7 +80,8 @@ def run_collect(
         sink = Sink(output.work, output.scratch, replace(manifest, compression=compression), index)
         with _ready_for_resume(output, sink, manifest):
             with sink:
-                schedule = _schedule(index or CommitIndex(run), run, plan, sink, progress)
+                index = index or CommitIndex(run)
+                schedule = _schedule(index, run, plan, sink, recording_progress or progress)
                 traces = _traces_for_workers(plan, manifest, bool(resumed and not schedule.done))
                 del resumed, index  # it grows with the episodes, and finishing reads it again
                 if not schedule.done:

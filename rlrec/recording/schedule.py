@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.types import Progress
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Series, Settled
@@ -61,6 +61,12 @@ class Failure(NamedTuple):
         return skipped if self.batch is None else skipped | {"batch": self.batch}
 
 
+def blamed(culprit: str, error: BaseException) -> str:
+    """Returns a clause for a `Failure`, such as "step 3 raised KeyError: 'x'"."""
+    verb = "failed:" if isinstance(error, RlrecError) else "raised"
+    return f"{culprit} {verb} {describe_error(error).rstrip('.')}"
+
+
 class Result(NamedTuple):
     """How the recording of an episode went."""
 
@@ -92,6 +98,26 @@ class EpisodeQueue(Protocol):
         """Takes some episodes that have ended. `cut` has those that their limit has ended."""
 
     def failed(self, failure: Failure) -> None: ...
+
+
+class FixedQueue:
+    """A queue of given assignments, which keeps how each of their episodes went."""
+
+    done = False
+
+    def __init__(self, assignments: Iterable[Assignment]) -> None:
+        self._assignments = iter(assignments)
+        self.steps: dict[int, int] = {}
+        self.failures: dict[int, Failure] = {}
+
+    def take(self) -> Assignment | None:
+        return next(self._assignments, None)
+
+    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
+        self.steps.update(zip(numbers, lengths))
+
+    def failed(self, failure: Failure) -> None:
+        self.failures[failure.episode] = failure
 
 
 class SearchQueue(EpisodeQueue, Protocol):

@@ -18,7 +18,7 @@ from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.envs import old_gym, traits
 from rlrec.envs.headless import opengl_backend, prefer_gpu
 from rlrec.envs.lookup import find_env
-from rlrec.envs.make import layers, make_env
+from rlrec.envs.make import make_env
 from rlrec.envs.seeding import constructor_takes_seed, is_seeded_when_built
 from rlrec.envs.simulator import is_dm_control, owner_of
 from rlrec.filters.chain import FilterChain
@@ -162,15 +162,6 @@ class RunSetup:
         if self.recipe.pixels and not self.recipe.cameras:
             return is_dm_control(self.env) or owner_of(self.env, "mujoco_renderer") is not None
         return bool(self.recipe.cameras)
-
-    @functools.cached_property
-    def carried_statistics(self) -> str | None:
-        """The name of a wrapper whose running statistics would start afresh in another process."""
-        normalizers = gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward
-        for layer in layers(self.env):
-            if isinstance(layer, normalizers) and getattr(layer, "update_running_mean", True):
-                return type(layer).__name__
-        return None
 
     @property
     def why_one_instance(self) -> str | None:

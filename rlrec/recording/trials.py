@@ -5,7 +5,7 @@ import itertools
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from rlrec.datasets.view import View
 from rlrec.options.run import MAX_EPISODES
 from rlrec.recording.driver import loop_for
 from rlrec.recording.plan import RunPlan
-from rlrec.recording.schedule import NO_LIMIT, Assignment, Failure
+from rlrec.recording.schedule import NO_LIMIT, Assignment, Failure, FixedQueue
 from rlrec.values.columns import NUMBERS, OBSERVATIONS, SOURCES
 from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
@@ -37,25 +37,23 @@ _DRAWN_STEPS = 2
 
 
 class Trial:
-    """The episodes of one run of a plan, as traces. It is the queue of the step loop."""
-
-    done = False
+    """Runs some episodes of a plan without storing them, and keeps their traces and failures."""
 
     def __init__(self, plan: RunPlan, limits: Mapping[int, int], draws: bool = False) -> None:
         """Runs each episode for as many steps as `limits` gives it. `draws` renders frames."""
         self.traces: Traces = {}
         self.sources: dict[str, int] = {}
-        self.failures: dict[str, Failure] = {}
         self._limits, self.ignored = limits, [] if draws else _optional_frames(plan)
-        self._waiting = _assignments(plan, limits, is_draft=bool(self.ignored))
+        queue = FixedQueue(_assignments(plan, limits, is_draft=bool(self.ignored)))
         encoder = Encoder(plan.chain.given_spaces, ignore)
         segmenter = Segmenter(plan.chain, ignore, tempfile.gettempdir(), self._trace)
         try:
             with loop_for(plan, encoder, segmenter) as loop:
-                loop.run(self)
+                loop.run(queue)
         except RlrecError as error:  # of a whole batch
             for number in limits.keys() - set(map(int, self.traces)):
-                self.failed(Failure(number, plan.seed_of(number), 0, str(error).rstrip(".")))
+                queue.failed(Failure(number, plan.seed_of(number), 0, str(error).rstrip(".")))
+        self.failures = {str(number): each for number, each in queue.failures.items()}
 
     def _trace(self, segment: Segment) -> None:
         with segment.payload:
@@ -66,15 +64,6 @@ class Trial:
                 if steps:
                     self.traces[str(number)] = trace_of(view, index, steps, self.ignored)
                     self.sources[str(number)] = sources[index]
-
-    def take(self) -> Assignment | None:
-        return next(self._waiting, None)
-
-    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
-        pass
-
-    def failed(self, failure: Failure) -> None:
-        self.failures[str(failure.episode)] = failure
 
     def disagreements(self, other: "Trial") -> set[str]:
         """The numbers of the episodes that went another way in the other trial."""

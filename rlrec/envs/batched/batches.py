@@ -10,6 +10,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.keys import escape
 from rlrec.base.tree import nest
+from rlrec.envs.make import layers
 from rlrec.options.recipe import AUTORESET_MODES
 from rlrec.values.columns import INFOS
 from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot_info
@@ -17,18 +18,12 @@ from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot_info
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES
 
 
-def vector_layers(env: Any) -> list[Any]:
-    """The wrappers from the outermost in, and last the simulator itself."""
-    is_wrapper = isinstance(env, gymnasium.vector.VectorWrapper)
-    return [env, *vector_layers(env.env)] if is_wrapper else [env]
-
-
 def resets_twice(env: Any, mode: str) -> bool:
     """Whether a lane that has ended resets at its next step even if it was reset meanwhile.
 
     The workers of Gymnasium's `AsyncVectorEnv` do that without shared memory, up to 1.4 at least.
     """
-    inner = vector_layers(env)[-1]
+    inner = layers(env)[-1]
     is_async = isinstance(inner, gymnasium.vector.AsyncVectorEnv)
     return is_async and mode == NEXT_STEP and not inner.shared_memory
 
@@ -36,7 +31,7 @@ def resets_twice(env: Any, mode: str) -> bool:
 def take_automatic_resets(env: Any, lanes: np.ndarray) -> None:
     """Has some lanes that have ended reset by themselves now, in one that `resets_twice`."""
     for lane in lanes.tolist():
-        pipe = vector_layers(env)[-1].parent_pipes[lane]
+        pipe = layers(env)[-1].parent_pipes[lane]
         pipe.send(("step", None))
         pipe.recv()
 

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rlrec.base.errors import USERS_ERRORS, UsageError
 from rlrec.base.generators import seed_globals
-from rlrec.envs.batched.batches import lanes_and_spaces, split_infos, vector_layers
+from rlrec.envs.batched.batches import lanes_and_spaces, split_infos
 from rlrec.envs.batched.envpool import EnvPool
 from rlrec.envs.batched.gymnasiums import (
     AtariGames,
@@ -29,6 +29,8 @@ from rlrec.envs.batched.simulator import (
     Simulator,
     is_envpool,
 )
+from rlrec.envs.make import layers
+from rlrec.envs.traits import running_statistics
 from rlrec.values.batches import stack_rows
 from rlrec.values.snapshot import same, snapshot
 
@@ -59,7 +61,7 @@ def choose_adapter(
     """
     if known := _KNOWN.get(f"{type(env).__module__}.{type(env).__name__}"):
         return Chosen(known(env, build, mode))
-    if options and is_envpool(vector_layers(env)[-1]):
+    if options and is_envpool(layers(env)[-1]):
         env.close()
         raise UsageError("EnvPool takes no reset options. Give its settings with --env-arg.")
     if is_envpool(env) and built_with is not None and _is_seeded_pool(env, build, built_with):
@@ -95,16 +97,6 @@ def _is_seeded_pool(pool: Any, build: Build, built_with: int) -> bool:
     with contextlib.closing(build(built_with + 1)) as other:
         name = "env_seed" if pool.config.get("env_seed") else "seed"
         return other.config[name] != pool.config[name]
-
-
-def running_statistics(env: Any) -> str | None:
-    """The name of a vector wrapper that normalises by all that it has seen so far."""
-    wrappers = gymnasium.wrappers.vector
-    for layer in vector_layers(env):
-        normalises = isinstance(layer, wrappers.NormalizeObservation | wrappers.NormalizeReward)
-        if normalises and getattr(layer, "update_running_mean", True):
-            return type(layer).__name__
-    return None
 
 
 def _beginning(space: Any, options: ResetOptions, simulator: Simulator, row: int) -> list[Any]:

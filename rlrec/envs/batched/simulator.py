@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.base.loading import inherits_from
 from rlrec.envs.batched.batches import (
     DISABLED,
     lanes_and_spaces,
     resets_twice,
     take_automatic_resets,
-    vector_layers,
 )
+from rlrec.envs.make import layers
 from rlrec.values.snapshot import snapshot
 
 ROUNDS_IN_A_ROW = 32
@@ -105,10 +106,10 @@ class BuiltForEachRound(Simulator):
 
 def is_envpool(env: Any) -> bool:
     """Whether this is one of EnvPool's, with no wrapper around it."""
-    return any(base.__module__.startswith("envpool.") for base in type(env).__mro__)
+    return inherits_from(env, "envpool")
 
 
 def reset_takes_seed(env: Any) -> bool:
     parameters = inspect.signature(env.reset).parameters.values()
     has_it = any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
-    return has_it and not is_envpool(vector_layers(env)[-1])
+    return has_it and not is_envpool(layers(env)[-1])

@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from rlrec.base.errors import DamagedError, RlrecError, describe_error, ignore
 from rlrec.recording.reruns.comparison import Comparison, Diverged
 from rlrec.recording.reruns.plan import RerunPlan
 from rlrec.recording.scalar.loop import ScalarLoop
-from rlrec.recording.schedule import NO_LIMIT, Assignment, EpisodeQueue, Failure
+from rlrec.recording.schedule import NO_LIMIT, Assignment, EpisodeQueue, Failure, FixedQueue
 from rlrec.values.columns import LENGTHS, Block, rows_of
 from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
@@ -132,26 +132,13 @@ class RerunLoop:
         return attempt
 
 
-class Results:
-    """A queue of some assignments that keeps how each of their episodes went."""
-
-    done = False
-
-    def __init__(self, assignments: Iterable[Assignment]) -> None:
-        self._assignments = iter(assignments)
-        self.steps: dict[int, int] = {}
-        self.failures: dict[int, Failure] = {}
-
-    def take(self) -> Assignment | None:
-        return next(self._assignments, None)
-
-    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
-        self.steps.update(zip(numbers, lengths))
+class Results(FixedQueue):
+    """A queue of reruns, which stops if the dataset itself turns out to be damaged."""
 
     def failed(self, failure: Failure) -> None:
         if isinstance(failure.cause, DamagedError):
             raise failure.cause
-        self.failures[failure.episode] = failure
+        super().failed(failure)
 
 
 class _Compared(Segmenter):

@@ -15,7 +15,7 @@ from rlrec.recording.guarded_env import GuardedEnv
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.scalar.buffer import EpisodeLog, ScalarBuffer
 from rlrec.recording.scalar.probe import PROBE_AFTER_SECONDS, RepeatProbe
-from rlrec.recording.schedule import NO_LIMIT, Assignment, EpisodeQueue, Failure
+from rlrec.recording.schedule import NO_LIMIT, Assignment, EpisodeQueue, Failure, blamed
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import SAFETY_CAP
 from rlrec.recording.starts import task_of
@@ -196,7 +196,7 @@ class ScalarLoop:
                         continue
                     terminated, truncated = bool(terminated), bool(truncated)
                 except USERS_ERRORS as error:
-                    self._fail(queue, slot, f"step {slot.step} raised", error, [action])
+                    self._fail(queue, slot, f"step {slot.step}", error, [action])
                     ended = True
                 else:
                     ended |= self._end_or_hand_over(queue, slot, terminated, truncated)
@@ -270,23 +270,23 @@ class ScalarLoop:
         slot.steps, slot.observation_copy, seed = [], None, plan.seed_of(number)
         slot.pause_at = min(self._buffer.piece_rows, slot.limit, slot.cap)
         self._seeds.rewind(slot.rng, number)
-        doing = "making its reset options raised"
+        culprit = "making its reset options"
         try:
             slot.options, stored_options = plan.options_of(number, which)
-            doing = "reset raised"
+            culprit = "reset"
             observation, info = slot.env.reset(seed, slot.options, assignment.is_draft)
             slot.info = info if type(info) is dict else as_dict(info)
             slot.observation_copy = snapshot(observation)
             slot.observation = observation["state"] if self._state_only else observation
             reset_info = snapshot_info(slot.info) if slot.info and self._keeps_infos else NO_INFO
-            doing, recipe = "--task-from found", setup.recipe
+            culprit, recipe = "--task-from", setup.recipe
             task = task_of(slot, recipe.task_from) if recipe.task_from else recipe.task
-            doing = "the policy's start raised"
+            culprit = "the policy's start"
             self._policy.start(slot)
             slot.start = Start(seed, slot.source, reset_info, stored_options, task)
         except USERS_ERRORS as error:
             slot.start = Start(seed)
-            self._fail(queue, slot, doing, error)
+            self._fail(queue, slot, culprit, error)
         if self._watches_globals:
             self._globals = global_states()
 
@@ -306,7 +306,7 @@ class ScalarLoop:
     def _policy_raised(self, queue: EpisodeQueue, error: BaseException) -> None:
         if len(self._active) == 1:
             (slot,) = self._active
-            self._fail(queue, slot, f"at step {slot.step} the policy raised", error)
+            self._fail(queue, slot, f"at step {slot.step} the policy", error)
             return
         if self._plan.depends_on_batch:
             if not self._plan.options.max_failures:  # it may well act otherwise on one row
@@ -327,16 +327,14 @@ class ScalarLoop:
             self._drop(slot)
 
     def _fail(
-        self, queue: EpisodeQueue, slot: Slot, doing: str, error: BaseException, actions: Any = ()
+        self, queue: EpisodeQueue, slot: Slot, culprit: str, error: BaseException, actions: Any = ()
     ) -> None:
         self._drop(slot)
         self._buffer.check_shapes(slot.log(), actions)
         slot.env.close()  # it may be in any state now
         self._idle[slot.setup].remove(slot)
         self._probes[slot.setup].has_lost_an_instance = True
-        if isinstance(error, RlrecError):  # its message stands alone
-            doing = doing.replace(" raised", " failed:")
-        problem = f"{doing} {describe_error(error).rstrip('.')}"
+        problem = blamed(culprit, error)
         advice = old_gym.advice_for(problem)
         if "(expected 5, got 4)" in problem:
             problem = "step must return observation, reward, terminated, truncated and info"

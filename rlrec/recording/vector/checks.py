@@ -6,7 +6,8 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorRewardWrapper
 
 from rlrec.base.errors import UnresumableError
-from rlrec.envs.batched.batches import NEXT_STEP, SAME_STEP, vector_layers
+from rlrec.envs.batched.batches import NEXT_STEP, SAME_STEP
+from rlrec.envs.make import layers
 from rlrec.recording.vector.held_steps import Rows
 
 # Gymnasium's JAX environments do it, up to version 1.4 at least.
@@ -21,7 +22,7 @@ class AutoresetCheck:
 
     def __init__(self, env: Any, mode: str) -> None:
         self._mode = mode
-        *wrappers, inner = vector_layers(env)
+        *wrappers, inner = layers(env)
         is_gymnasiums = type(inner).__module__.startswith("gymnasium.")
         is_known = is_gymnasiums or isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
         self.is_needed = mode != SAME_STEP and not is_known

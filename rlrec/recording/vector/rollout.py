@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
+from rlrec.base.errors import USERS_ERRORS, RlrecError
 from rlrec.base.generators import seed_globals
 from rlrec.base.tree import map_leaves
 from rlrec.envs.batched.batches import lanes_with_any, split_infos
@@ -15,7 +15,7 @@ from rlrec.envs.batched.simulator import ResetOptions
 from rlrec.envs.success import SUCCESS_KEYS
 from rlrec.policies.policy import Turn
 from rlrec.recording.guarded_env import close_quietly
-from rlrec.recording.schedule import NO_LIMIT, Failure
+from rlrec.recording.schedule import NO_LIMIT, Failure, blamed
 from rlrec.recording.setup import SAFETY_CAP
 from rlrec.recording.starts import task_of
 from rlrec.recording.vector.actor import Actor
@@ -289,7 +289,7 @@ class Rollout:
             try:
                 yield task_of(turn, self._setup.recipe.task_from or "")
             except RlrecError as error:
-                self._note_failure(lane, f"--task-from found {error}", error)
+                self._note_failure(lane, blamed("--task-from", error), error)
                 tracker.numbers[lane], self._stops_at[lane] = -1, self._cap  # it runs on
                 yield None
 
@@ -299,7 +299,7 @@ class Rollout:
         for lane in lanes:
             error = errors.pop(lane)
             self._note_failure(
-                lane, _blamed(culprit.format(self._tracker.lengths[lane]), error), error
+                lane, blamed(culprit.format(self._tracker.lengths[lane]), error), error
             )
         self._tracker.stop(np.array(lanes))
         return lanes
@@ -308,7 +308,7 @@ class Rollout:
         """No one can tell which lane is to blame, so every episode under way is lost."""
         error, lanes = failed.__cause__ or failed, self._all[self._places >= 0]
         batch = int(self._lineup.numbers[self._places[lanes]].min())
-        problem = _blamed(f"on a batch of {len(self._all):,}, {failed}", error)
+        problem = blamed(f"on a batch of {len(self._all):,}, {failed}", error)
         for lane in lanes.tolist():
             self._note_failure(lane, problem, error, batch)
         self._tracker.stop(self._all)
@@ -328,8 +328,3 @@ class Rollout:
         self.failures.append(
             Failure(number, self._lineup.seed + place, step, problem, error, batch)
         )
-
-
-def _blamed(culprit: str, error: BaseException) -> str:
-    verb = "failed:" if isinstance(error, RlrecError) else "raised"  # its message stands alone
-    return f"{culprit} {verb} {describe_error(error).rstrip('.')}"

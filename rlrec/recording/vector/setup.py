@@ -7,9 +7,10 @@ from rlrec.base.errors import Notify, UsageError
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.loading import name_of
 from rlrec.envs.batched.batches import autoreset_mode, lanes_and_spaces
-from rlrec.envs.batched.choosing import Chosen, choose_adapter, running_statistics
+from rlrec.envs.batched.choosing import Chosen, choose_adapter
 from rlrec.envs.batched.making import factory_takes_seed, make_vector_env, own_setting, vector_cap
 from rlrec.envs.batched.simulator import Simulator
+from rlrec.envs.traits import running_statistics
 from rlrec.options.recipe import ENVPOOL, Recipe
 from rlrec.policies.policy import Policy, Task
 from rlrec.policies.uniform import RandomPolicy
@@ -70,7 +71,7 @@ class VectorSetup(RunSetup):
         chosen = choose_adapter(env, self._build, self.mode, options, seed)
         if not chosen.repeats:
             cause = f"the same seed and actions gave other episodes. {_TAKE_A_SEED}"
-            if wrapper := self.carried_statistics:
+            if wrapper := running_statistics(self.env):
                 cause = f"the wrapper {wrapper} carries statistics across episodes."
             self.notify("not repeatable", f"This run cannot be repeated or replayed: {cause}")
         if self.recipe.reset_options_from and not chosen.simulator.restart_steps:
@@ -106,10 +107,6 @@ class VectorSetup(RunSetup):
     def cap(self) -> int | None:
         lifted = self.recipe.max_episode_steps == 0
         return None if lifted else self.task.max_episode_steps or SAFETY_CAP
-
-    @property
-    def carried_statistics(self) -> str | None:
-        return running_statistics(self.env)
 
     @property
     def why_one_instance(self) -> str | None:

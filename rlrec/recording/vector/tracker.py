@@ -17,8 +17,8 @@ from rlrec.envs.batched.batches import (
     info_arrays,
     lanes_and_spaces,
     split_infos,
-    vector_layers,
 )
+from rlrec.envs.make import layers
 from rlrec.recording.vector.buffer import LANES, OUTPUTS, VectorBuffer
 from rlrec.recording.vector.checks import AutoresetCheck, SkippedStepCheck
 from rlrec.recording.vector.held_steps import Rows
@@ -51,7 +51,7 @@ class EpisodeTracker:
         self._skipped_steps, self._autoreset = SkippedStepCheck(env), AutoresetCheck(env, mode)
         self._skipped_steps.is_over |= is_known
         self._autoreset.is_needed &= not is_known
-        self._statistics = {getattr(each, "_stats_key", "episode") for each in vector_layers(env)}
+        self._statistics = {getattr(each, "_stats_key", "episode") for each in layers(env)}
         """The keys under which Gymnasium's RecordEpisodeStatistics sums up an ended episode."""
         self._reset_keys: set[Any] = set()
         """The keys of the infos that calls of `reset` have given."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from rlrec.base.errors import BusyError, Notify, RlrecError, UsageError, WarnOnce, warn
 from rlrec.base.generators import globals_restored
-from rlrec.base.types import Progress
+from rlrec.base.types import Progress, silent
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import load
 from rlrec.datasets.fingerprints import Fingerprint, edits
@@ -153,9 +153,10 @@ def _record(job: Job, remaining: _Remaining, totals: "_Totals", notify: Notify) 
         for number in remaining.numbers:
             run_collect(
                 _options_of_shard(job.options, number),
-                _as_share(functools.partial(totals.update, number)),
+                silent,
                 lambda own, _: RunPlan(own, notify),
                 reference=reference,
+                recording_progress=functools.partial(totals.report, number),
             )
             totals.update(number, 1)
     elif remaining.numbers:
@@ -204,23 +205,14 @@ class _Totals:
         self._sum = float((options.shards or 0) - len(remaining))
         self._episodes, self._count = options.total_episodes or 0, options.shards
 
+    def report(self, number: int, what: str, done: int, total: int) -> None:
+        self.update(number, done / max(total, 1))
+
     def update(self, number: int, share: float) -> None:
         self._sum += share - self._shares.get(number, 0)
         self._shares[number] = share
         done = round(self._sum * self._episodes / (self._count or 1))
         self._progress("episodes", done, self._episodes)
-
-
-def _as_share(report: Callable[[float], None]) -> Progress:
-    """Finishing a shard counts as the end of its recording."""
-    share = 0.0
-
-    def progress(what: str, done: int, total: int) -> None:
-        nonlocal share
-        share = done / max(total, 1) if what.startswith("episodes") else share
-        report(share)
-
-    return progress
 
 
 class _ShardPool(WorkerPool):
@@ -294,15 +286,16 @@ def _record_shard(
     started = reported_at = time.monotonic()
     reported = 0.0
 
-    def report(share: float) -> None:
+    def report(what: str, done: int, total: int) -> None:
         nonlocal reported, reported_at
+        share = done / max(total, 1)
         if share >= reported + 1 / _REPORTS and time.monotonic() > reported_at + _REPORT_SECONDS:
             reported, reported_at = share, time.monotonic()
             send("progress", share)
 
     while True:
         try:
-            return run_collect(options, _as_share(report), job.plan, job.sources, reference)
+            return run_collect(options, silent, job.plan, job.sources, reference, report)
         except BusyError:
             if not order.is_retry or time.monotonic() > started + _LOCK_SECONDS:
                 raise

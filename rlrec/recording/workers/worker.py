@@ -25,7 +25,7 @@ from rlrec.envs.lookup import find_env
 from rlrec.options.run import CollectOptions
 from rlrec.recording.driver import Driver
 from rlrec.recording.plan import MakePlan, RunPlan
-from rlrec.recording.schedule import Assignment, EpisodeQueue, Failure
+from rlrec.recording.schedule import Assignment, EpisodeQueue, Failure, FixedQueue
 from rlrec.recording.trials import take_traces
 from rlrec.recording.workers.pool import Event
 
@@ -81,21 +81,17 @@ class _Outbox:
                 self._connection.send_bytes(content)
 
 
-class _Unit:
-    """The queue of one unit. The parent learns of finished episodes from their segments."""
-
-    done = False
+class _ReportingQueue(FixedQueue):
+    """A worker's queue. It reports failures and rejections, while segments report the rest."""
 
     def __init__(self, assignments: list[Assignment], out: _Outbox) -> None:
-        self._assignments, self._out = iter(assignments), out
+        super().__init__(assignments)
+        self._out = out
         self._rejected: list[int] = []
 
     def take(self) -> Assignment | None:
         self.report_rejected()
-        return next(self._assignments, None)
-
-    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
-        pass
+        return super().take()
 
     def rejected(self, number: int) -> None:
         self._rejected.append(number)
@@ -167,7 +163,7 @@ def _work(connection: Connection, out: _Outbox) -> None:
         out.send("ready", plan.batch_size)
         while True:
             if assignments := receive():
-                unit = _Unit(assignments, out)
+                unit = _ReportingQueue(assignments, out)
                 driver.record(unit, timed or (lambda queue: queue))
                 faulthandler.cancel_dump_traceback_later()
                 unit.report_rejected()
