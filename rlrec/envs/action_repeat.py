@@ -12,13 +12,13 @@ from rlrec.base.errors import RlrecError
 from rlrec.envs.agents import ParallelAgents
 from rlrec.values.agents import AgentResult, TeamReward
 from rlrec.values.snapshot import snapshot, snapshot_info
-from rlrec.values.types import Env, Wrapper
+from rlrec.values.types import Env, Info, StepResult, Value, Wrapper
 
 
 class ActionRepeat(Wrapper, RecordConstructorArgs):
-    """Sums the rewards, stops at an episode's end, and gives the last step's info.
+    """Takes each action several times, or until the episode ends, and sums the rewards.
 
-    The keys in `reward_infos` hold rewards too, and are summed likewise.
+    The info is the last step's, except that the keys in `reward_infos` are summed too.
     """
 
     def __init__(self, env: Env, times: int, reward_infos: Sequence[str] = ()) -> None:
@@ -27,7 +27,7 @@ class ActionRepeat(Wrapper, RecordConstructorArgs):
         self.times = times
         self.reward_infos = tuple(reward_infos)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> StepResult:
         if isinstance(game := self.unwrapped, ParallelAgents):
             return self._step_agents(game, action)
         total: Any = 0.0
@@ -46,17 +46,15 @@ class ActionRepeat(Wrapper, RecordConstructorArgs):
             info = {**info, **info_totals}
         return observation, total, terminated, truncated, info
 
-    def _step_agents(
-        self, game: ParallelAgents, action: Any
-    ) -> tuple[Any, TeamReward, bool, bool, dict[str, Any]]:
-        """Sums each agent's rewards. One that leaves keeps what its last step gave it.
+    def _step_agents(self, game: ParallelAgents, action: Value) -> StepResult:
+        """Repeats a step of several agents. One that leaves keeps what its last step gave it.
 
         The repeat stops early if an agent joins, since it has no action yet, or if one ends but
         stays in the game, whose next observation would replace its final one.
         """
         results: dict[Any, AgentResult] = {}
-        last_observations: dict[Any, Any] = {}
-        last_infos: dict[Any, Any] = {}
+        last_observations: dict[Any, Value] = {}
+        last_infos: Info = {}
         for _ in range(self.times):
             acting, ended = set(game.agents), set(game.ended)
             reward: Any
@@ -73,7 +71,8 @@ class ActionRepeat(Wrapper, RecordConstructorArgs):
                 results[agent] = flags._replace(reward=earlier.reward + latest.reward)
             for agent in acting.difference(game.agents):
                 last_observations[agent] = snapshot(observation[agent])
-                last_infos |= {agent: snapshot_info(info[agent])} if agent in info else {}
+                if agent in info:
+                    last_infos[agent] = snapshot_info(info[agent])
             if terminated or truncated or not acting.issuperset(game.agents) or game.ended - ended:
                 break
         total = TeamReward.of({agent: results[agent] for agent in observation if agent in results})
@@ -86,4 +85,4 @@ class OuterTimeLimit(TimeLimit):
     A plain TimeLimit would be rebuilt innermost, where it counts frames and not steps.
     """
 
-    spec = gymnasium.Wrapper.spec  # type: ignore[assignment]
+    spec = gymnasium.Wrapper.spec

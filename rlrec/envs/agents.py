@@ -1,20 +1,23 @@
 """A PettingZoo parallel environment as one Gymnasium environment, whose spaces are of agents."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.loading import inherits_from
 from rlrec.values.agents import STATE_INFO, AgentResult, TeamReward
 from rlrec.values.spaces import AgentDict
-from rlrec.values.types import Env
+from rlrec.values.types import Env, Info, ResetOptions, ResetResult, StepResult, Value
 
 SHARED_OBSERVATIONS = "observations"
 """The key of the info that holds the observations that are no agent's, such as `common`."""
 
 
 def as_one_environment(made: Any, name: str) -> Any:
-    """Anything that is not PettingZoo's stays as it is."""
+    """Wraps a PettingZoo parallel environment as a Gymnasium one.
+
+    Anything else is returned as is.
+    """
     if inherits_from(made, "pettingzoo", "AECEnv"):
         raise RlrecError(
             f"{name} is turn-based, and rlrec records agents that act at the same time. Give the "
@@ -28,10 +31,10 @@ def as_one_environment(made: Any, name: str) -> Any:
 
 
 class ParallelAgents(Env):
-    """An agent that is absent observes None. The episode ends when every agent has ended or left.
+    """A game of several agents as one environment, whose episode ends when all have ended or left.
 
-    What is observed under a key that is no agent has no space, and so goes into the info, as does
-    the game's `state()`.
+    An agent that is absent observes None. What is observed under a key that is no agent has no
+    space, and so goes into the info, as does the game's `state()`.
     """
 
     def __init__(self, inner: Any) -> None:
@@ -42,23 +45,21 @@ class ParallelAgents(Env):
         self.render_mode = getattr(inner, "render_mode", None)
         self.metadata = getattr(inner, "metadata", self.metadata)
         self.ended: set[Any] = set()
-        """The agents that the game has left in `agents`, though their latest result was an end."""
+        """The agents whose latest result was an end, but which the game still lists in `agents`."""
         self._has_state = callable(getattr(inner, "state", None))
         self._has_warned = False
 
     @property
     def agents(self) -> list[Any]:
-        """Those that act in the next step."""
-        return self.inner.agents
+        """The agents that act in the next step."""
+        return cast(list[Any], self.inner.agents)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         observations, infos = self.inner.reset(seed=seed, options=options)
         self.ended.clear()
         return self._observation_and_info(observations, infos)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> StepResult:
         actions = {agent: action[agent] for agent in self.agents}
         observations, rewards, terminations, truncations, infos = self.inner.step(actions)
         self._check_agents(rewards)
@@ -80,9 +81,8 @@ class ParallelAgents(Env):
         observation, info = self._observation_and_info(observations, infos)
         return observation, TeamReward.of(results), terminated, truncated, info
 
-    def _observation_and_info(
-        self, observations: dict[Any, Any], infos: dict[Any, Any]
-    ) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    def _observation_and_info(self, observations: dict[Any, Value], infos: Info) -> ResetResult:
+        """Returns an observation for every agent, and the info with what belongs to no agent."""
         info = _without_empty(infos)
         if not observations.keys() <= self._known:
             self._check_agents(self.agents)
@@ -99,7 +99,7 @@ class ParallelAgents(Env):
         return {agent: observations.get(agent) for agent in self._names}, info
 
     def _state(self) -> object:
-        """What the game's `state()` gives now, or None if it has none."""
+        """Returns the game's `state()`, or None if it has none now."""
         try:
             return self.inner.state()
         except NotImplementedError:
@@ -124,5 +124,5 @@ class ParallelAgents(Env):
         self.inner.close()
 
 
-def _without_empty(infos: dict[Any, Any]) -> dict[Any, Any]:
+def _without_empty(infos: Info) -> Info:
     return {agent: info for agent, info in infos.items() if not isinstance(info, dict) or info}

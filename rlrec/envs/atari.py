@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -12,7 +12,9 @@ from gymnasium.utils import RecordConstructorArgs
 from rlrec.base.checks import check_flag, whole_number
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.optional import require
-from rlrec.values.types import Env, Wrapper
+from rlrec.base.types import Keywords
+from rlrec.envs.lookup import FoundEnv
+from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value, Wrapper
 
 RAW_REWARD = "raw_reward"
 _USUAL_STICKY = 0.25
@@ -59,8 +61,8 @@ class AtariPreset:
     def reward_infos(self) -> tuple[str, ...]:
         return (RAW_REWARD,) if self.clip_rewards else ()
 
-    def env_arguments(self, found: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-        """What the game is made with: the user's arguments, and those that the preset needs."""
+    def env_arguments(self, found: FoundEnv, given: Mapping[str, Any]) -> Keywords:
+        """Returns the game's arguments: the user's, and those that the preset needs."""
         if not isinstance(found, EnvSpec):
             if self.sticky is not None:
                 raise UsageError(
@@ -88,7 +90,7 @@ class AtariPreset:
         require("cv2", "--preset atari", "opencv-python-headless")
         game: Any = env.unwrapped
         wrappers: Any = gymnasium.wrappers
-        if is_registered:  # or its constructor may have done anything to the emulator
+        if is_registered:  # a factory may have done anything to the emulator
             from rlrec.envs import atari_fast
 
             if atari_fast.is_plain_game(env):
@@ -104,7 +106,7 @@ class AtariPreset:
             env = FireAtReset(env)
         if self.clip_rewards:
             env = RewardSign(env)
-        return wrappers.FrameStackObservation(env, int(self.stack))
+        return cast(Env, wrappers.FrameStackObservation(env, int(self.stack)))
 
     def _check_game(self, env: Env) -> None:
         game: Any = env.unwrapped
@@ -132,9 +134,7 @@ class FireAtReset(Wrapper, RecordConstructorArgs):
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         observation, info = self.env.reset(seed=seed, options=options)
         for action in (1, 2):
             observation, _, terminated, truncated, step_info = self.env.step(action)
@@ -145,13 +145,13 @@ class FireAtReset(Wrapper, RecordConstructorArgs):
 
 
 class RewardSign(Wrapper, RecordConstructorArgs):
-    """Rewards become -1, 0 or 1, and the info keeps the game's own as `raw_reward`."""
+    """Clips rewards to -1, 0 or 1, and keeps the game's own in the info as `raw_reward`."""
 
     def __init__(self, env: Env) -> None:
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> StepResult:
         observation, reward, terminated, truncated, info = self.env.step(action)
         raw = float(reward)
         return observation, float(np.sign(raw)), terminated, truncated, {**info, RAW_REWARD: raw}

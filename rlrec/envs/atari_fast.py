@@ -17,27 +17,27 @@ import numpy as np
 from ale_py.env import AtariEnv
 from gymnasium import wrappers
 
-from rlrec.values.types import Env, Wrapper
+from rlrec.values.types import Env, Info, ResetOptions, ResetResult, StepResult, Value, Wrapper
 
 _GENERATOR = re.compile(rb"(?<![\d ])(?:\d++ ){624}624")
-"""A Mersenne Twister that has just been seeded, as C++ prints it."""
+"""Matches a Mersenne Twister that has just been seeded, as C++ prints it."""
 _PAYLOAD = 28
-"""Where the nested part of a saved state begins. Its length stands before it."""
+"""The offset of the nested part of a saved state. Its length is in the four bytes before."""
 _TRIAL_FRAMES = 24
-_can_reseed: dict[tuple[Any, ...], bool] = {}
-"""By the settings of the game."""
+_can_reseed: dict[tuple[object, ...], bool] = {}
+"""For each game's settings, whether restoring a saved state equals a seeded reset."""
 _MOST_REMEMBERED_BYTES = 1 << 23
 _resized_bands: dict[tuple[int, ...], dict[bytes, bytes]] = {}
-"""By the screen's shape and the frame's size, what recent bands of rows were resized to."""
+"""For each screen shape and frame size, the resized bytes of recent bands of rows."""
 
 
 def is_plain_game(env: Any) -> bool:
-    """Whether nothing of the user's lies between the preset and the emulator."""
+    """Returns whether nothing of the user's lies between the preset and the emulator."""
     return type(env) is AtariEnv and not env.action_space.shape and env.render_mode != "human"
 
 
-def _settings_of(game: Any) -> tuple[Any, ...]:
-    """What the next loading of the ROM would apply."""
+def _settings_of(game: Any) -> tuple[object, ...]:
+    """Returns the settings that the next loading of the ROM would apply."""
     ale = game.ale
     return (
         game._game, game._game_mode, game._game_difficulty, ale.getBool("color_averaging"),
@@ -47,7 +47,7 @@ def _settings_of(game: Any) -> tuple[Any, ...]:
 
 
 class _LoadedState:
-    """The emulator just after it loaded the ROM, which a seeded reset would have it do again."""
+    """The emulator's state just after loading the ROM, which spares a seeded reset that loading."""
 
     def __init__(self, game: Any) -> None:
         saved = game.ale.cloneState(include_rng=True).serialize()
@@ -58,22 +58,23 @@ class _LoadedState:
             self._size = int.from_bytes(saved[_PAYLOAD - 4 : _PAYLOAD], "little") - (end - start)
 
     def _with_seed(self, seed: int) -> bytes:
+        """Returns the saved state, with its random generator freshly seeded with `seed`."""
         assert self._around
         words = np.random.RandomState(seed).get_state(legacy=False)["state"]["key"].tolist()
         text = " ".join(map(str, [*words, 624])).encode()
         outer, inner = (n.to_bytes(4, "little") for n in (self._size + len(text), len(text)))
         return b"".join([self._around[0], outer, self._around[1], inner, text, self._around[2]])
 
-    def reset(self, seed: int, options: Any) -> dict[str, Any]:
-        """Returns the info."""
+    def reset(self, seed: int, options: ResetOptions | None) -> Info:
+        """Resets the game as `reset(seed=seed)` would, and returns the info."""
         game = self._game
         gymnasium.Env.reset(game, seed=seed)
         seeds = game.seed_game(seed)
         game.ale.restoreState(ale_py.ALEState(self._with_seed(int(seeds[1]))))
-        return game.reset(options=options)[1] | {"seeds": seeds}
+        return {**game.reset(options=options)[1], "seeds": seeds}
 
     def is_exact(self) -> bool:
-        """ALE does not document its saved states, and some games draw numbers as they load."""
+        """Returns whether this `reset` matches the game's own, which ALE does not promise."""
         game = self._game
         if not self._around:
             return False
@@ -85,7 +86,8 @@ class _LoadedState:
         real = [game.reset(seed=2)[1], *self._trial()]
         return real == [self.reset(2, None), *self._trial()]
 
-    def _trial(self) -> Iterator[Any]:
+    def _trial(self) -> Iterator[object]:
+        """Plays some frames with fixed actions, and yields their results and the final state."""
         game = self._game
         for frame in range(_TRIAL_FRAMES):
             screen, *rest = game.step(frame % game.action_space.n)
@@ -93,7 +95,7 @@ class _LoadedState:
         yield game.ale.cloneState(include_rng=True).serialize()
 
 
-def _changed(new: Sequence[bytes], old: Sequence[bytes]) -> list[int]:
+def _indices_that_differ(new: Sequence[bytes], old: Sequence[bytes]) -> list[int]:
     return list(itertools.compress(itertools.count(), map(operator.ne, new, old)))
 
 
@@ -118,7 +120,7 @@ class _Resizer:
 
     def __call__(self, screen: np.ndarray) -> np.ndarray:
         last, self._bands, unseen = self._bands, self._split(screen.data), []
-        for band in _changed(self._bands, last):
+        for band in _indices_that_differ(self._bands, last):
             if self._most_seen and (small := self._seen.get(self._bands[band])):
                 self._small[band] = small
             else:
@@ -145,7 +147,7 @@ class _Resizer:
 class _NamedAsGymnasiums(Wrapper):
     @property
     def spec(self) -> Any:  # type: ignore[override]
-        """So that an exported environment is made of Gymnasium's own wrappers."""
+        """The spec with Gymnasium's own wrapper in place of this one, for exports."""
         if not (spec := copy.copy(super().spec)):
             return None
         *inner, own = spec.additional_wrappers
@@ -154,11 +156,11 @@ class _NamedAsGymnasiums(Wrapper):
         return spec
 
 
-class FrameStackObservation(_NamedAsGymnasiums, wrappers.FrameStackObservation):
-    def step(self, action: Any) -> Any:
-        frame, *rest = self.env.step(action)
+class FrameStackObservation(_NamedAsGymnasiums, wrappers.FrameStackObservation[Any, Any, Any]):
+    def step(self, action: Value) -> StepResult:
+        frame, reward, terminated, truncated, info = self.env.step(action)
         self.obs_queue.append(frame)
-        return np.array(self.obs_queue), *rest
+        return np.array(self.obs_queue), reward, terminated, truncated, info
 
 
 class AtariPreprocessing(_NamedAsGymnasiums, wrappers.AtariPreprocessing):
@@ -169,7 +171,7 @@ class AtariPreprocessing(_NamedAsGymnasiums, wrappers.AtariPreprocessing):
         self._resize = _Resizer(self.obs_buffer[0], settings["screen_size"])
         self._loaded, self._settings = _LoadedState(env), _settings_of(env)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> StepResult:
         game: Any = self.env
         ale, move, reward = game.ale, game._action_set[action], 0.0
         for left in range(self.frame_skip - 1, -1, -1):
@@ -177,11 +179,11 @@ class AtariPreprocessing(_NamedAsGymnasiums, wrappers.AtariPreprocessing):
             if ale.game_over():  # or truncated
                 break
             if left < 2:
-                self._fetch(left)
+                self._fetch_screen(left)
         self.game_over = ale.game_over(with_truncation=False)
         return self._get_obs(), reward, self.game_over, ale.game_truncated(), game._get_info()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         game: Any = self.env
         info = self._reset_game(seed, options)
         for _ in range(game.np_random.integers(1, self.noop_max + 1) if self.noop_max else 0):
@@ -190,11 +192,11 @@ class AtariPreprocessing(_NamedAsGymnasiums, wrappers.AtariPreprocessing):
             if game.ale.game_over():
                 info = self._reset_game(seed, options)
         self.lives = game.ale.lives()
-        self._fetch(0)
+        self._fetch_screen(0)
         self.obs_buffer[1].fill(0)
         return self._get_obs(), info
 
-    def _reset_game(self, seed: int | None, options: Any) -> dict[str, Any]:
+    def _reset_game(self, seed: int | None, options: ResetOptions | None) -> Info:
         game: Any = self.env
         if self._settings != _settings_of(game):  # the user's code has changed them
             self._settings = ()
@@ -203,9 +205,9 @@ class AtariPreprocessing(_NamedAsGymnasiums, wrappers.AtariPreprocessing):
                 _can_reseed[self._settings] = self._loaded.is_exact()
             if _can_reseed[self._settings]:
                 return self._loaded.reset(seed, options)
-        return game.reset(seed=seed, options=options)[1]
+        return self.env.reset(seed=seed, options=options)[1]
 
-    def _fetch(self, index: int) -> None:
+    def _fetch_screen(self, index: int) -> None:
         ale = self.env.ale  # type: ignore[attr-defined]
         (ale.getScreenGrayscale if self.grayscale_obs else ale.getScreenRGB)(self.obs_buffer[index])
 

@@ -8,26 +8,26 @@ import numpy as np
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.literals import Size
 from rlrec.envs.headless import new_opengl_context
-from rlrec.envs.simulator import Simulator
+from rlrec.envs.simulator import MujocoSimulator
 from rlrec.values.types import Env
 
 FREE = "free"
-"""MuJoCo's default view, which is no camera of the model."""
+"""The name of MuJoCo's default view, which is not a camera of the model."""
 DEFAULT_SIZE = Size(256, 256)
 _MAX_GEOMS = 10_000
 
 
-def camera_names(simulator: Simulator) -> list[str]:
-    """By their numbers. One without a name goes by its number."""
+def camera_names(simulator: MujocoSimulator) -> list[str]:
+    """Returns the names of the model's cameras in order. An unnamed one goes by its number."""
     model = simulator.model
     return [model.camera(index).name or str(index) for index in range(model.ncam)]
 
 
 class Cameras:
-    """It has an OpenGL context of its own, from the first frame on."""
+    """Draws a scene from named cameras, in an OpenGL context that it makes for the first frame."""
 
     def __init__(
-        self, simulator: Simulator, names: Sequence[str], size: Size, is_fast: bool = False
+        self, simulator: MujocoSimulator, names: Sequence[str], size: Size, is_fast: bool = False
     ) -> None:
         import mujoco
 
@@ -45,12 +45,12 @@ class Cameras:
         self._context: Any = None
 
     def scene_has_changed(self) -> None:
-        """After a reset, which can draw a new terrain."""
+        """Has the terrain uploaded again for the next frame, since a reset can make a new one."""
         if self._model is not None and self._model.nhfield:
             self._model = None
 
     def frames(self, with_depth: bool = False) -> dict[str, tuple[np.ndarray, np.ndarray | None]]:
-        """Each camera's image, and if it is asked for, each pixel's distance in metres."""
+        """Returns each camera's image and, with `with_depth`, each pixel's distance in metres."""
         frames = {}
 
         def draw_all() -> np.ndarray:
@@ -77,7 +77,7 @@ class Cameras:
         return image[::-1], self._depth(model, viewport)[::-1] if with_depth else None
 
     def _depth(self, model: Any, viewport: Any) -> np.ndarray:
-        """From a pass in flat colours, since haze and anti-aliasing spoil the image's own."""
+        """Returns the depth map, from a pass in flat colours that has no haze or anti-aliasing."""
         mujoco, scene = self._mujoco, self._scene
         flat = [int(mujoco.mjtRndFlag.mjRND_SEGMENT), int(mujoco.mjtRndFlag.mjRND_IDCOLOR)]
         scene.flags[flat] = True
@@ -89,11 +89,13 @@ class Cameras:
         near, far = (model.stat.extent * each for each in (model.vis.map.znear, model.vis.map.zfar))
         nearness = buffer.astype(np.float64)
         if scene.camera[0].orthographic:
-            return (far + nearness * (near - far)).astype(np.float32)
-        return (1 / (1 / far + nearness * (1 / near - 1 / far))).astype(np.float32)
+            return np.asarray((far + nearness * (near - far)).astype(np.float32))
+        return np.asarray((1 / (1 / far + nearness * (1 / near - 1 / far))).astype(np.float32))
 
     def _activate(self) -> Any:
-        """robosuite and dm_control's composer compile a new model at each reset."""
+        """Makes the context current and returns the model, which some simulators replace at a
+        reset.
+        """
         mujoco, model = self._mujoco, self._simulator.model
         self._opengl = self._opengl or new_opengl_context(*self._size)
         self._opengl.make_current()
@@ -110,7 +112,7 @@ class Cameras:
         return model
 
     def _new_context(self, model: Any) -> Any:
-        """It takes the sizes of its buffers from the model, which is left as it was."""
+        """Returns a rendering context of the frames' size, and leaves the model as it was."""
         frame, quality = model.vis.global_, model.vis.quality
         own = frame.offwidth, frame.offheight, quality.shadowsize, quality.offsamples
         frame.offwidth, frame.offheight = self._size
@@ -131,10 +133,10 @@ class Cameras:
 
 
 class MujocoView:
-    """Gymnasium draws with whichever OpenGL context is current, and frees buffers in it too.
+    """Looks after the renderer of one of Gymnasium's MuJoCo environments.
 
-    With several environments in a process that is another one's, so each call must come after
-    `activate`.
+    Gymnasium draws and frees buffers in whichever OpenGL context is current, which may be another
+    environment's. So each call of the environment must come after `activate`.
     """
 
     def __init__(self, owner: Any) -> None:
@@ -142,6 +144,7 @@ class MujocoView:
         self._renderer = owner.mujoco_renderer
 
     def set_up(self, env: Env, size: Size | None) -> None:
+        """Chooses the renderer's camera and size, unless it has drawn already."""
         if self._renderer.viewer is not None:
             return  # the environment or a wrapper draws its own observations, and set it up
         if env.unwrapped is self._owner:
@@ -153,7 +156,7 @@ class MujocoView:
             buffer.offwidth, buffer.offheight = size
 
     def _follow_robot(self) -> None:
-        """Gymnasium 1.4 leaves the camera behind, and a running robot is soon out of view."""
+        """Chooses the `track` camera, since a running robot leaves Gymnasium 1.4's view."""
         model = self._renderer.model
         cameras = [model.camera(index).name for index in range(model.ncam)]
         chosen = (getattr(self._owner, name, None) for name in ("camera_id", "camera_name"))

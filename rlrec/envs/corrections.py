@@ -9,7 +9,7 @@ from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.envs.agents import ParallelAgents
 from rlrec.envs.maniskill import unbatched
-from rlrec.values.types import Env, Wrapper
+from rlrec.values.types import Env, ResetOptions, ResetResult, Wrapper
 
 _META_WORLDS_GOAL = slice(36, 39)
 
@@ -21,7 +21,7 @@ def corrected(env: Env) -> Env:
 
 
 def _widen_meta_worlds_goal(env: Env) -> None:
-    """It bounds the goal by 0, as for a task that hides it, even where the task shows it."""
+    """Lifts the bounds of Meta-World's goal, which are 0 even where the task shows the goal."""
     if not any(base.__name__ == "SawyerXYZEnv" for base in type(env.unwrapped).__mro__):
         return
     if isinstance(space := env.observation_space, gymnasium.spaces.Box):
@@ -31,14 +31,14 @@ def _widen_meta_worlds_goal(env: Env) -> None:
 
 
 def _clearing(env: Env) -> Callable[[], None] | None:
-    """What clears the state that its own reset leaves from the episode before."""
+    """Returns a function that clears what the environment's reset leaves behind, or None."""
     inner: Any = env.unwrapped
     inner = inner.inner.unwrapped if isinstance(inner, ParallelAgents) else inner
     module = type(inner).__module__
     if module.startswith("gym_pusht.") and inner.render_mode:  # a frame marks the last action
         return lambda: setattr(inner, "_last_action", None)
     if "knights_archers_zombies" in module and hasattr(inner, "zombie_spawn_interval"):
-        return inner.zombie_spawn_interval.reset
+        return lambda: inner.zombie_spawn_interval.reset()
     return None
 
 
@@ -47,9 +47,7 @@ class ClearedAtReset(Wrapper, RecordConstructorArgs):
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         if clear := _clearing(self.env):
             clear()
         return self.env.reset(seed=seed, options=options)

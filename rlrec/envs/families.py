@@ -14,13 +14,13 @@ from rlrec.base.loading import import_location
 class Family(NamedTuple):
     name: str
     modules: tuple[str, ...]
-    """All must be installed. Importing the first registers the ids."""
+    """The modules that must be installed. Importing the first registers the ids."""
     package: str
     ids: str
     """A pattern for the family's ids, to tell which package an unknown one needs."""
     example: str
     has_namespace: bool = False
-    """If so the pattern matches all its ids, and the package is not imported for any other."""
+    """Whether `ids` matches all the family's ids, so that no other id needs its package."""
 
     def claims(self, name: str) -> bool:
         return bool(re.match(self.ids, name, re.IGNORECASE))
@@ -65,14 +65,14 @@ GYMNASIUM_EXTRAS = (
     Family("Gymnasium's JAX versions", ("jax", "flax"), "gymnasium[jax]",
            r"phys2d/|tabular/", "phys2d/CartPole-v1"),
 )  # fmt: skip
-"""Their ids are registered even if their packages are missing."""
+"""Gymnasium's own families, whose ids are registered even if their packages are missing."""
 
 _RETIRED = re.compile(r"MujocoPy|gymnasium_robotics\.envs\.mujoco|_raise_|compatibility|generic")
-"""Entry points for mujoco-py, and those that only wrap an environment that is handed to them."""
+"""Matches entry points for mujoco-py, and those that only wrap a given environment."""
 
 
 def is_recordable(spec: EnvSpec) -> bool:
-    """As far as can be told without building it."""
+    """Returns whether an environment can be made here, as far as its spec tells."""
     entry_point = getattr(spec.entry_point, "__name__", spec.entry_point)
     if not entry_point or (isinstance(entry_point, str) and _RETIRED.search(entry_point)):
         return False
@@ -81,5 +81,5 @@ def is_recordable(spec: EnvSpec) -> bool:
 
 
 def recordable_ids() -> list[str]:
-    """Of those that are registered so far."""
+    """Returns the ids registered so far whose environments can be made here."""
     return [name for name, spec in gymnasium.registry.items() if is_recordable(spec)]

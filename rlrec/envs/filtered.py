@@ -6,8 +6,9 @@ from typing import Any
 import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
+from rlrec.base.tree import KeyPath
 from rlrec.filters.chain import FilterChain
-from rlrec.values.types import Env, Wrapper
+from rlrec.values.types import Env, Info, ResetOptions, ResetResult, StepResult, Value, Wrapper
 
 
 class FilteredEnv(Wrapper, RecordConstructorArgs):
@@ -23,27 +24,24 @@ class FilteredEnv(Wrapper, RecordConstructorArgs):
         self.action_space = chain.action_space
         self._filters = chain.start()
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         observation, info = self.env.reset(seed=seed, options=options)
         self._filters = self.chain.start()
         return self._filters.observation(observation), self._info(info)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> StepResult:
         action = self._filters.restore_action(action)
         observation, reward, terminated, truncated, info = self.env.step(action)
         reward = self._filters.reward(reward)
         observation = self._filters.observation(observation)
         return observation, reward, terminated, truncated, self._info(info)
 
-    def _info(self, info: dict[str, Any]) -> dict[str, Any]:
+    def _info(self, info: Info) -> Info:
         return _kept(info, self.chain.keeps_info, ()) if "infos" in self.chain.changes else info
 
 
-def _kept(
-    info: Mapping[Any, Any], keeps: Callable[[tuple[Any, ...]], bool], parents: tuple[Any, ...]
-) -> dict[Any, Any]:
+def _kept(info: Mapping[Any, Any], keeps: Callable[[KeyPath], bool], parents: KeyPath) -> Info:
+    """Returns a nested info with only the values whose key paths `keeps` accepts."""
     kept = {}
     for key, value in info.items():
         if isinstance(value, Mapping) and value:

@@ -11,7 +11,7 @@ from typing import Any
 
 from rlrec.base.errors import RlrecError, describe_error
 
-# By the value of MUJOCO_GL: the library, and its Debian packages. OSMesa is tried first, since it
+# The library and the Debian packages for each value of MUJOCO_GL. OSMesa is tried first, since it
 # needs no driver and its frames do not depend on a graphics card.
 _BACKENDS = {
     "osmesa": ("OSMesa", "libosmesa6"),
@@ -30,7 +30,7 @@ def prepare_pygame() -> None:
 
 
 def prepare_opengl() -> None:
-    """Choose MuJoCo's library and try it. Gymnasium's viewer fails with a traceback of its own."""
+    """Chooses MuJoCo's OpenGL library and tries it, so that a failure gets a clear message."""
     new_opengl_context(1, 1).free()
 
 
@@ -52,7 +52,7 @@ def opengl_backend() -> str:
 
 
 def prefer_gpu() -> None:
-    """Have MuJoCo use EGL if there is a GPU on which it works, and nothing is chosen yet."""
+    """Has MuJoCo use EGL if there is a GPU on which it works, and nothing is chosen yet."""
     is_chosen = os.environ.get("MUJOCO_GL") or os.environ.get("PYOPENGL_PLATFORM")
     if not is_chosen and any(map(glob.glob, GPU_DEVICES)) and _egl_works():
         os.environ["MUJOCO_GL"] = "egl"
@@ -60,14 +60,14 @@ def prefer_gpu() -> None:
 
 @functools.cache
 def _egl_works() -> bool:
-    """In another process, since one that has tried EGL can use nothing else."""
+    """Tries EGL in another process, since a process that has tried it can use nothing else."""
     code = "import mujoco; mujoco.GLContext(1, 1).make_current()"
     command, variables = [sys.executable, "-c", code], os.environ | {"MUJOCO_GL": "egl"}
     return subprocess.run(command, env=variables, capture_output=True).returncode == 0
 
 
 def _choose_opengl() -> None:
-    """Have MuJoCo use a library that needs no display, if there is one."""
+    """Has MuJoCo use a library that needs no display, if there is one."""
     if sys.platform != "linux" or os.environ.get("MUJOCO_GL"):
         return
     # PyOpenGL serves one platform in a process.

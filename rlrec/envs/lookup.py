@@ -1,7 +1,7 @@
 """From what the user calls an environment to a registered spec or a factory."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -10,19 +10,24 @@ from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.loading import import_location, load_object
 from rlrec.base.optional import install_command, require
 from rlrec.base.threads import thread_count
+from rlrec.base.types import Spec
 from rlrec.envs import old_gym
 from rlrec.envs.families import FAMILIES, Family
 from rlrec.options.recipe import ENVPOOL
+from rlrec.values.types import VectorEnvLike
+
+FoundEnv = EnvSpec | Callable[..., Any]
+"""A registered environment's spec, or a class or function that makes an environment."""
 
 
-def find_env(env: Any) -> EnvSpec | Callable[..., Any]:
+def find_env(env: Spec) -> FoundEnv:
     if isinstance(env, gymnasium.Env):
         raise UsageError(
             "Pass the environment's id, or a function that makes it, not an instance. "
             "To record a loop of your own, use rlrec.Recorder."
         )
     if callable(env):
-        return env
+        return cast(FoundEnv, env)
     if not isinstance(env, str) or env.endswith(".py"):
         raise UsageError(f"Name the environment as an id, module:id or file.py:name, not {env!r}.")
     if env.startswith(ENVPOOL):
@@ -33,11 +38,12 @@ def find_env(env: Any) -> EnvSpec | Callable[..., Any]:
     module = import_location(location)
     is_attribute = hasattr(module, name.partition(".")[0])
     if is_attribute or (name.isidentifier() and not _registered(name)):
-        return load_object(env)
+        return cast(FoundEnv, load_object(env))
     return _find_id(name)
 
 
 def _find_id(name: str) -> EnvSpec:
+    """Returns the spec of an id, after importing the packages that may register it."""
     if spec := _registered(name):
         return spec
     likely = [family for family in FAMILIES if family.claims(name)]
@@ -62,7 +68,7 @@ def _needs(name: str, family: Family) -> RlrecError:
 
 
 def _registered(name: str) -> EnvSpec | None:
-    """The spec of an id. One without a version means the newest, as in `gymnasium.make`."""
+    """Returns the spec of a registered id, or None. An id without a version means the newest."""
     if name in gymnasium.registry:
         return gymnasium.registry[name]
     versions = [spec for id_, spec in gymnasium.registry.items() if id_.rpartition("-v")[0] == name]
@@ -82,7 +88,7 @@ def envpool_factory(name: str) -> Callable[..., Any]:
 
     def make(
         num_envs: int = 1, seed: int = 0, max_episode_steps: int | None = None, **arguments: Any
-    ) -> Any:
+    ) -> VectorEnvLike:
         arguments.setdefault("num_threads", min(num_envs, thread_count()))
         if max_episode_steps is not None:
             arguments["max_episode_steps"] = max_episode_steps

@@ -14,6 +14,7 @@ from gymnasium.wrappers import AtariPreprocessing, TimeLimit
 from rlrec.base.errors import RlrecError, UsageError, describe_error, suggest
 from rlrec.base.loading import inherits_from, load_function, name_of
 from rlrec.base.optional import install_command
+from rlrec.base.types import Spec
 from rlrec.envs import old_gym
 from rlrec.envs.action_repeat import ActionRepeat, OuterTimeLimit
 from rlrec.envs.agents import as_one_environment
@@ -21,7 +22,7 @@ from rlrec.envs.atari import AtariPreset
 from rlrec.envs.corrections import corrected
 from rlrec.envs.families import GYMNASIUM_EXTRAS
 from rlrec.envs.headless import explain_opengl_failure
-from rlrec.envs.lookup import find_env
+from rlrec.envs.lookup import FoundEnv, find_env
 from rlrec.envs.pixels import AddCameras, AddPixels, rendering_arguments
 from rlrec.envs.simulator import SimState, keep_log_out_of_working_folder
 from rlrec.envs.success import EndOnSuccess
@@ -32,7 +33,7 @@ PRESETS = {"atari": AtariPreset}
 
 
 def make_env(settings: EnvSettings) -> Env:
-    """The environment as the policy meets it, with its time limit."""
+    """Returns the environment as the policy meets it, with its wrappers and its time limit."""
     found = find_env(settings.env)
     env = _make_base(found, settings)
     try:
@@ -55,7 +56,8 @@ def make_preset(settings: EnvSettings) -> AtariPreset | None:
     return PRESETS[settings.preset].from_arguments(settings.preset_args)
 
 
-def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> Env:
+def _make_base(found: FoundEnv, settings: EnvSettings) -> Env:
+    """Returns the environment without the wrappers that the settings add."""
     name = name_of(settings.env)
     arguments = copy.deepcopy(dict(settings.env_args))
     if preset := make_preset(settings):
@@ -84,7 +86,8 @@ def _make_base(found: EnvSpec | Callable[..., Any], settings: EnvSettings) -> En
     return corrected(env if settings.max_episode_steps is None else _without_time_limit(env))
 
 
-def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
+def explain_failure(name: str, found: FoundEnv, error: Exception) -> RlrecError:
+    """Returns the error to raise when making an environment raised `error`, with advice."""
     # Importing mujoco loads the OpenGL library that MUJOCO_GL names, rendering or not.
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     if any(file.endswith("gl_context.py") for file in files):
@@ -110,7 +113,7 @@ def explain_failure(name: str, found: Any, error: Exception) -> RlrecError:
 
 
 def _time_limit_of(layer: Any) -> int | None:
-    """The steps at which a wrapper truncates episodes, or None if it is no time limit."""
+    """Returns the step at which a wrapper truncates episodes, or None if it is no time limit."""
     is_limit = isinstance(layer, TimeLimit) or inherits_from(
         layer, "mani_skill", "TimeLimitWrapper"
     )
@@ -125,8 +128,8 @@ def _without_time_limit(env: Env) -> Env:
     return env
 
 
-def _wrappers(found: Any, settings: EnvSettings) -> Iterator[Callable[[Env], Env]]:
-    """What goes around the environment, innermost first."""
+def _wrappers(found: FoundEnv, settings: EnvSettings) -> Iterator[Callable[[Env], Env]]:
+    """Yields a function for each wrapper that the settings ask for, innermost first."""
     preset, cap = make_preset(settings), settings.max_episode_steps
     repeat = settings.action_repeat
     if preset:
@@ -151,7 +154,7 @@ def _wrappers(found: Any, settings: EnvSettings) -> Iterator[Callable[[Env], Env
         yield lambda env: AddPixels(env, settings.pixel_size)
 
 
-def _apply_users_wrapper(wrapper: Any, env: Env) -> Env:
+def _apply_users_wrapper(wrapper: Spec, env: Env) -> Env:
     name, wrap = name_of(wrapper), load_function(wrapper)
     try:
         wrapped = wrap(env)
@@ -166,7 +169,7 @@ def _apply_users_wrapper(wrapper: Any, env: Env) -> Env:
 
 
 def episode_cap(env: Env) -> int | None:
-    """The most recorded steps that an episode can have, if it has a limit.
+    """Returns the most recorded steps that an episode can have, or None if it has no limit.
 
     It is read from the wrappers, which hold the settings' limit and any that the user's code adds.
     """

@@ -8,12 +8,13 @@ from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.errors import UsageError
 from rlrec.base.loading import inherits_from
+from rlrec.base.tree import Tree
 from rlrec.values.snapshot import as_numpy
-from rlrec.values.types import Env, Wrapper
+from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value, Wrapper
 
 
 def unbatched(env: Env) -> Env:
-    """Leaves alone any other environment, and one whose own wrappers have changed its space."""
+    """Wraps a ManiSkill environment in `Unbatched`, unless a wrapper has changed its space."""
     inner: Any = env.unwrapped
     if not inherits_from(inner, "mani_skill", "BaseEnv"):
         return env
@@ -27,7 +28,7 @@ def unbatched(env: Env) -> Env:
 
 
 class Unbatched(Wrapper, RecordConstructorArgs):
-    """Gives the observations, rewards, infos and frames of a batch of one as plain values.
+    """Returns the observations, rewards, infos and frames of a batch of one as plain values.
 
     Each reset rebuilds the scene, unless its options say otherwise. An ordinary one keeps the
     contacts of the episode before, so that a gripper seems to hold what it has let go of.
@@ -39,14 +40,12 @@ class Unbatched(Wrapper, RecordConstructorArgs):
         inner: Any = env.unwrapped
         self.observation_space = inner.single_observation_space
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         options = {"reconfigure": True, **(options or {})}
         observation, info = self.env.reset(seed=seed, options=options)
         return _only_row(observation), _only_row(info)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> StepResult:
         observation, reward, terminated, truncated, info = map(_only_row, self.env.step(action))
         return observation, float(reward), bool(terminated), bool(truncated), info
 
@@ -54,8 +53,8 @@ class Unbatched(Wrapper, RecordConstructorArgs):
         return _only_row(self.env.render())
 
 
-def _only_row(value: Any) -> Any:
-    """A copy of each tensor's one row, in NumPy. ManiSkill batches nothing but its tensors."""
+def _only_row(value: Tree) -> Tree:
+    """Returns a value with each tensor replaced by a NumPy copy of its one row."""
     if isinstance(value, Mapping):
         return {key: _only_row(member) for key, member in value.items()}
     if not hasattr(value, "detach"):

@@ -1,7 +1,6 @@
 """Telling an environment of the old `gym` package, so that its refusal names the way out."""
 
 import sys
-from typing import Any
 
 from rlrec.base.loading import inherits_from
 
@@ -19,7 +18,7 @@ _SIGNS = (
 )
 
 
-def is_from_gym(value: Any) -> bool:
+def is_from_gym(value: object) -> bool:
     return inherits_from(value, "gym")
 
 
@@ -29,6 +28,6 @@ def is_registered_in_gym(name: str) -> bool:
 
 
 def advice_for(problem: str) -> str:
-    """A further sentence, if `problem` is what gym's interface causes."""
+    """Returns advice to add to an error that the old gym's interface causes, or else ''."""
     is_old = any(sign in problem for sign in _SIGNS)
     return f" It seems to be written for the old gym package. {ADVICE}" if is_old else ""

@@ -14,20 +14,22 @@ from gymnasium.utils import RecordConstructorArgs
 from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.literals import Size, parse_size
 from rlrec.base.optional import require
+from rlrec.base.types import Keywords
 from rlrec.envs.cameras import DEFAULT_SIZE, FREE, Cameras, MujocoView, camera_names
 from rlrec.envs.headless import prepare_opengl, prepare_pygame
+from rlrec.envs.lookup import FoundEnv
 from rlrec.envs.simulator import is_dm_control, owner_of, simulator_of
 from rlrec.filters.resample import resize
 from rlrec.values.spaces import map_space
-from rlrec.values.types import Env, Space
+from rlrec.values.types import Env, ResetOptions, ResetResult, Space, StepResult, Value
 
 _CANNOT_RENDER = (
     "--pixels needs an environment that takes render_mode='rgb_array' and then renders frames."
 )
 
 
-def rendering_arguments(found: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that make an environment render arrays. A factory may see to that itself."""
+def rendering_arguments(found: FoundEnv, given: Mapping[str, Any]) -> Keywords:
+    """Returns the arguments with `render_mode="rgb_array"`, if the environment takes that."""
     if given.get("render_mode", "rgb_array") != "rgb_array":
         raise UsageError("--pixels sets render_mode itself. Drop that --env-arg.")
     prepare_pygame()
@@ -40,11 +42,11 @@ def rendering_arguments(found: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return {**given, "render_mode": "rgb_array"} if takes_mode else dict(given)
 
 
-class AddFrames(gymnasium.ObservationWrapper):
-    """Observations become a dict of the environment's own, as `state`, and of rendered frames."""
+class AddFrames(gymnasium.ObservationWrapper[Any, Any, Any]):
+    """Makes each observation a dict of the environment's own, as `state`, and rendered frames."""
 
     is_blank = False
-    """While it is set, nothing is rendered and the frames hold zeros."""
+    """While this is set, nothing is rendered and the frames hold zeros."""
 
     def _add_spaces(self, **frames: Space) -> None:
         self.observation_space = spaces.Dict(
@@ -55,15 +57,15 @@ class AddFrames(gymnasium.ObservationWrapper):
             for key, space in frames.items()
         }
 
-    def observation(self, observation: Any) -> dict[str, Any]:
+    def observation(self, observation: Value) -> dict[str, Value]:
         return {"state": observation, **(self._blank if self.is_blank else self._frames())}
 
-    def _frames(self) -> dict[str, Any]:
+    def _frames(self) -> dict[str, Value]:
         raise NotImplementedError
 
 
 class AddCameras(AddFrames, RecordConstructorArgs):
-    """`pixels` holds a frame of each of some MuJoCo cameras by its name, and so does `depth`."""
+    """Adds `pixels`, and optionally `depth`, with a frame for each named MuJoCo camera."""
 
     def __init__(
         self,
@@ -78,20 +80,18 @@ class AddCameras(AddFrames, RecordConstructorArgs):
         self._names, self._depth = names, depth
         width, height = own_size = DEFAULT_SIZE if size is None else parse_size(size)
         self._cameras = Cameras(simulator_of(env, "--camera"), names, own_size, fast)
-        leaves: dict[str, Any] = {"pixels": spaces.Box(0, 255, (height, width, 3), np.uint8)}
+        leaves: dict[str, Space] = {"pixels": spaces.Box(0, 255, (height, width, 3), np.uint8)}
         if depth:
             leaves["depth"] = spaces.Box(0, np.inf, (height, width), np.float32)
         self._add_spaces(
             **{key: spaces.Dict([(name, leaf) for name in names]) for key, leaf in leaves.items()}
         )
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         self._cameras.scene_has_changed()
         return super().reset(seed=seed, options=options)
 
-    def _frames(self) -> dict[str, Any]:
+    def _frames(self) -> dict[str, Value]:
         images, depths = zip(*self._cameras.frames(self._depth).values())
         frames = {"pixels": dict(zip(self._names, images))}
         return frames | {"depth": dict(zip(self._names, depths))} if self._depth else frames
@@ -102,7 +102,7 @@ class AddCameras(AddFrames, RecordConstructorArgs):
 
 
 class AddPixels(AddFrames, RecordConstructorArgs):
-    """`pixels` holds what the environment's `render` gives."""
+    """Adds `pixels`, with the frame that the environment's `render` gives."""
 
     def __init__(self, env: Env, size: str | None = None) -> None:
         RecordConstructorArgs.__init__(self, size=size)
@@ -123,7 +123,7 @@ class AddPixels(AddFrames, RecordConstructorArgs):
         self._add_spaces(pixels=spaces.Box(0, 255, shape, np.uint8))
 
     def _use_own_camera(self) -> None:
-        """The one in shimmy's `render_kwargs`, or else the first, as pixel benchmarks take it."""
+        """Draws dm_control with the camera in its `render_kwargs`, or else with its first one."""
         simulator, given = (
             simulator_of(self.env, "--pixels"),
             vars(self.env.unwrapped)["render_kwargs"],
@@ -156,16 +156,14 @@ class AddPixels(AddFrames, RecordConstructorArgs):
                 require("pygame", "--pixels", "pygame-ce")
             raise RlrecError(f"Cannot render a first frame: {describe_error(error)}") from error
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         if self._view:
             self._view.activate()
         if self._cameras:
             self._cameras.scene_has_changed()
         return super().reset(seed=seed, options=options)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> StepResult:
         if self._view:
             self._view.activate()
         return super().step(action)
@@ -177,7 +175,7 @@ class AddPixels(AddFrames, RecordConstructorArgs):
             self._view.activate()
         return self.env.render()
 
-    def _frames(self) -> dict[str, Any]:
+    def _frames(self) -> dict[str, Value]:
         return {"pixels": self._frame()}
 
     def _frame(self) -> np.ndarray:
@@ -189,7 +187,7 @@ class AddPixels(AddFrames, RecordConstructorArgs):
             )
         if self._size is None or frame.shape[:2] == (self._size.height, self._size.width):
             return frame
-        return resize(frame[None], self._size, height_axis=1)[0]
+        return np.asarray(resize(frame[None], self._size, height_axis=1)[0])
 
     def close(self) -> None:
         self._close_view()

@@ -14,6 +14,7 @@ from rlrec.base.errors import RlrecError
 from rlrec.base.literals import split_settings
 from rlrec.base.plain import from_plain, to_plain
 from rlrec.base.private_paths import with_home
+from rlrec.base.types import Json, JsonObject
 from rlrec.base.wording import listed
 from rlrec.envs import traits
 from rlrec.envs.filtered import FilteredEnv
@@ -22,7 +23,8 @@ from rlrec.envs.seeding import seeded_as_recorded
 from rlrec.filters.chain import runs_user_code
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
-from rlrec.values.types import Env, Wrapper
+from rlrec.options.stored import recipe_from_json
+from rlrec.values.types import Env, ResetOptions, ResetResult, Wrapper
 
 # Some environments import, load or evaluate what an argument names. These words cannot do that.
 _HARMLESS_TEXT = re.compile(r"[\w -]*")
@@ -35,31 +37,32 @@ class Trust(NamedTuple):
     code: bool = False
     """Whether the code that the dataset names may be loaded."""
     arguments: Mapping[str, Any] = {}
-    """By their names, values for the arguments that the dataset does not store."""
+    """The values of the arguments that the dataset does not store, by their names."""
 
 
-def code_named_by(recipe: Mapping[str, Any]) -> list[str]:
-    """What in a recipe would be imported, or might be, if its environment were rebuilt."""
-    arguments = [recipe.get("env_args", {}), recipe.get("reset_options", {})]
+def code_named_by(recipe: JsonObject) -> list[str]:
+    """Returns what in a stored recipe would be imported, or might be, to make its environment."""
+    typed = recipe_from_json(recipe)
+    arguments = _texts([to_plain(typed.env_args), to_plain(typed.reset_options)])
     return [
-        *([recipe["env"]] if ":" in recipe.get("env", "") else []),
-        *recipe.get("wrappers", []),
-        *(spec for spec in recipe.get("filters", []) if runs_user_code([spec])),
-        *(text for text in _texts(arguments) if not _HARMLESS_TEXT.fullmatch(text)),
+        *([typed.env] if ":" in typed.env else []),
+        *typed.wrappers,
+        *(spec for spec in typed.filters if runs_user_code([spec])),
+        *(text for text in arguments if not _HARMLESS_TEXT.fullmatch(text)),
     ]
 
 
-def _texts(value: Any) -> list[str]:
+def _texts(value: Json) -> list[str]:
     if isinstance(value, dict | list):
         members = value.values() if isinstance(value, dict) else value
         return [text for member in members for text in _texts(member)]
     return [value] if isinstance(value, str) else []
 
 
-def usable(recipe: Mapping[str, Any], trust: Trust) -> dict[str, Any]:
-    """The parts of a recipe that make an environment, with the arguments that it left out.
+def usable(recipe: JsonObject, trust: Trust) -> JsonObject:
+    """Returns the parts of a stored recipe that make an environment, with credentials filled in.
 
-    It raises if they name code that is not trusted, or if such an argument is not given.
+    It raises if they name code that is not trusted, or if the user has not given a credential.
     """
     needed = {key: recipe[key] for key in recipe if key in _NEEDED}
     given = {name: to_plain(value) for name, value in trust.arguments.items()}
@@ -73,17 +76,18 @@ def usable(recipe: Mapping[str, Any], trust: Trust) -> dict[str, Any]:
             f"{', '.join(code_named_by(without_credentials(stored)))}. "
             "If you trust it, add --trust-code (in Python, trust_code=True)."
         )
-    return with_home(whole)
+    return dict(with_home(whole))
 
 
-def private_arguments(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments in a recipe that hold a credential or `HIDDEN`, by their names."""
-    found: dict[str, Any] = {}
+def private_arguments(recipe: JsonObject) -> JsonObject:
+    """Returns the arguments in a recipe that hold a credential or `HIDDEN`, by their names."""
+    found: JsonObject = {}
     _with_arguments(recipe, lambda name, value: found.setdefault(name, value))
     return found
 
 
-def refuse_hidden(recipe: Mapping[str, Any]) -> None:
+def refuse_hidden(recipe: JsonObject) -> None:
+    """Raises if a recipe has `HIDDEN` where a credential was taken out."""
     lacking = [name for name, value in private_arguments(recipe).items() if HIDDEN in str(value)]
     if lacking:
         flags = " ".join(f"--env-arg {name}=..." for name in lacking)
@@ -93,10 +97,10 @@ def refuse_hidden(recipe: Mapping[str, Any]) -> None:
         )
 
 
-def _with_arguments(recipe: Mapping[str, Any], change: Callable[[str, Any], Any]) -> dict[str, Any]:
-    """The recipe with `change` applied to the name and the value of each private argument."""
+def _with_arguments(recipe: JsonObject, change: Callable[[str, Json], Json]) -> JsonObject:
+    """Returns the recipe with each private argument replaced by `change(name, value)`."""
 
-    def is_private(name: str, value: Any) -> bool:
+    def is_private(name: str, value: Json) -> bool:
         return HIDDEN in json.dumps(without_credentials({name: value}))
 
     def in_spec(spec: str) -> str:
@@ -122,46 +126,49 @@ def _with_arguments(recipe: Mapping[str, Any], change: Callable[[str, Any], Any]
     return changed
 
 
-def settings_of(recipe: Mapping[str, Any], trust: Trust) -> EnvSettings:
-    """The environment of a source's recipe. The recipe's `filters` are safe to build after this."""
-    if not recipe.get("env"):
+def settings_of(recipe: JsonObject, trust: Trust) -> EnvSettings:
+    """Returns a stored recipe's environment settings, once it and its filters are trusted."""
+    if not recipe_from_json(recipe).env:
         raise RlrecError("The dataset does not say how to make its environment.")
     recipe = usable(recipe, trust)
     names = [each.name for each in options_of(EnvSettings) if each.name in recipe]
     return EnvSettings(**{name: from_plain(recipe[name]) for name in names})
 
 
-def env_as_stored(recipe: Mapping[str, Any], trust: Trust) -> Env:
-    """The environment with the recipe's reset options and filters, to evaluate a policy in."""
-    settings = settings_of(recipe, trust)
-    if recipe.get("vector"):
+def env_as_stored(recipe: JsonObject, trust: Trust) -> Env:
+    """Returns a stored recipe's environment with its reset options and filters applied."""
+    settings, stored = settings_of(recipe, trust), recipe_from_json(recipe)
+    if stored.vector:
         raise RlrecError(
             "A batched simulator recorded this dataset, and it may differ from the single "
             f"environment of that name. Make {settings.env} yourself."
         )
-    return make_as_stored(settings, recipe.get("seed"), usable(recipe, trust).get("filters", []))
+    filters = recipe_from_json(usable(recipe, trust)).filters
+    return make_as_stored(settings, stored.run_seed, filters)
 
 
 def make_as_stored(settings: EnvSettings, run_seed: int | None, filters: Sequence[str]) -> Env:
-    """`run_seed` is None if `collect` did not record the episodes. The arguments are trusted."""
+    """Makes an environment from trusted settings, seeded as `collect` did if there is a seed."""
     env = make_env(settings) if run_seed is None else seeded_as_recorded(settings, run_seed)
     if settings.reset_options:
         env = DefaultResetOptions(env, dict(settings.reset_options))
     return FilteredEnv(env, filters) if filters else env
 
 
-def asked_frame_rate(recipe: Mapping[str, Any], trust: Trust) -> float | None:
-    """The steps in a second that the recipe's environment has when it is built now."""
+def asked_frame_rate(recipe: JsonObject, trust: Trust) -> float | None:
+    """Builds a stored recipe's environment, and returns its steps in a second if it tells them."""
     needed = {key: value for key, value in recipe.items() if key not in (*NOT_RENDERED, "filters")}
     with contextlib.closing(make_env(settings_of(needed, trust))) as env:
         return traits.frame_rate(env)
 
 
 class DefaultResetOptions(Wrapper, gymnasium.utils.RecordConstructorArgs):
-    def __init__(self, env: Env, options: dict[str, Any]) -> None:
+    """Adds `options` to those of every reset."""
+
+    def __init__(self, env: Env, options: ResetOptions) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, options=options)
         gymnasium.Wrapper.__init__(self, env)
         self._options = options
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         return self.env.reset(seed=seed, options=copy.deepcopy(self._options) | (options or {}))

@@ -4,26 +4,28 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import batch_space
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.loading import inherits_from
+from rlrec.values.types import Batch, Info, ResetOptions, VectorReset, VectorStep
 
 _FINAL, _TRUNCATED = "terminal_observation", "TimeLimit.truncated"
 
 
-def is_sb3(env: Any, name: str = "VecEnv") -> bool:
-    """Whether it is of that class of Stable-Baselines3, which is not imported to tell."""
+def is_sb3(env: object, name: str = "VecEnv") -> bool:
+    """Returns whether `env` is of the class of Stable-Baselines3 that has this name."""
     return inherits_from(env, "stable_baselines3", name)
 
 
 def sb3_layers(venv: Any) -> list[Any]:
-    """From the outermost to the innermost."""
+    """Returns a VecEnv's wrappers, outermost first, and then the VecEnv itself."""
     return [venv, *(sb3_layers(venv.venv) if is_sb3(venv, "VecEnvWrapper") else [])]
 
 
-class AsVectorEnv(gymnasium.vector.VectorEnv):
-    """It resets in the same step. `result` is what the VecEnv's own last call returned."""
+class AsVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
+    """A VecEnv as a same-step vector environment. `result` has the VecEnv's own last result."""
 
     def __init__(self, venv: Any) -> None:
         self._venv, self._innermost, self.num_envs = venv, sb3_layers(venv)[-1], venv.num_envs
@@ -34,9 +36,9 @@ class AsVectorEnv(gymnasium.vector.VectorEnv):
         self.metadata = {"autoreset_mode": "SameStep"}
         self.result: Any = None
         self.single_spec = self._shared_spec()
-        """That of all its environments, if they are Gymnasium's own and no wrapper changes them."""
+        """The spec that all its environments share, if they are Gymnasium's own and unwrapped."""
 
-    def _shared_spec(self) -> Any:
+    def _shared_spec(self) -> EnvSpec | None:
         names = {type(layer).__name__ for layer in sb3_layers(self._venv)}
         if not names <= {"DummyVecEnv", "SubprocVecEnv", "VecMonitor"}:
             return None
@@ -49,11 +51,11 @@ class AsVectorEnv(gymnasium.vector.VectorEnv):
         is_plain = first and all(each.name == "Monitor" for each in first.additional_wrappers)
         return first if is_plain and all(repr(each) == repr(first) for each in others) else None
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(self, *, seed: Any = None, options: ResetOptions | None = None) -> VectorReset:
         self.result = self._venv.reset()
         return self.result, self._reset_infos()
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: Batch) -> VectorStep:
         observations, rewards, dones, given = self.result = self._venv.step(actions)
         dones = np.asarray(dones, bool)
         truncateds = dones & np.array([info.get(_TRUNCATED, False) for info in given], bool)
@@ -68,11 +70,11 @@ class AsVectorEnv(gymnasium.vector.VectorEnv):
             infos[lane] = self._reset_infos()[lane] | ending
         return observations, rewards, dones & ~truncateds, truncateds, infos
 
-    def _reset_infos(self) -> list[dict[str, Any]]:
+    def _reset_infos(self) -> list[Info]:
         return list(getattr(self._innermost, "reset_infos", [{}] * self.num_envs))
 
     def close(self, **options: Any) -> None:
         self._venv.close()
 
     def __del__(self) -> None:
-        """Gymnasium 1.0 would close it here."""
+        """Does nothing. Gymnasium 1.0 would close the environment here."""

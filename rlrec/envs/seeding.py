@@ -14,12 +14,13 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.generators import globals_restored, seed_globals
+from rlrec.base.types import Spec
 from rlrec.envs import traits
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import make_env
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
 from rlrec.values.snapshot import same, snapshot
-from rlrec.values.types import Env, Wrapper
+from rlrec.values.types import Env, ResetOptions, ResetResult, Space, StepResult, Value, Wrapper
 
 _TRIAL_STEPS = 8
 # Several, since two episodes of a small environment can be alike by chance.
@@ -27,7 +28,7 @@ _TRIAL_EPISODES = 4
 
 
 def seeded_as_recorded(settings: EnvSettings, run_seed: int) -> Env:
-    """An environment in which `reset(seed=...)` starts the episode that `collect` gave that seed.
+    """Returns an environment in which a reset's seed starts the episode that it did in `collect`.
 
     The caller's global generators are left as they were.
     """
@@ -72,9 +73,7 @@ class BuiltAtReset(Wrapper, RecordConstructorArgs):
         assert self.env.spec is not None
         return gymnasium.make(self.env.spec, seed=seed)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         if seed is None:
             seed = int(self._seeds.integers(2**31))
         else:
@@ -85,15 +84,13 @@ class BuiltAtReset(Wrapper, RecordConstructorArgs):
 
 
 class SeedsGlobals(Wrapper, RecordConstructorArgs):
-    """Gives the global generators a reset's seed for the time of that reset."""
+    """Seeds the global generators with a reset's seed, and restores them after that reset."""
 
     def __init__(self, env: Env) -> None:
         RecordConstructorArgs.__init__(self)
         gymnasium.Wrapper.__init__(self, env)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         if seed is None:
             return self.env.reset(options=options)
         with globals_restored():
@@ -105,7 +102,7 @@ def _start_depends_on_globals(env: Env, settings: EnvSettings) -> bool:
     if traits.is_self_contained(env) and not settings.wrappers:
         return False
 
-    def start(seed_of_globals: int) -> Any:
+    def start(seed_of_globals: int) -> Value:
         seed_globals(seed_of_globals)
         return snapshot(env.reset(seed=0, options=snapshot(settings.reset_options) or None)[0])
 
@@ -117,12 +114,12 @@ def _start_depends_on_globals(env: Env, settings: EnvSettings) -> bool:
 
 
 def is_seeded_when_built(settings: EnvSettings, build: Callable[[int], Env]) -> bool:
-    """Whether the constructor's `seed` determines the episodes, while that of `reset` does not.
+    """Returns whether the constructor's `seed` decides the episodes, and that of `reset` does not.
 
     `build` makes the environment with a seed. Each instance is closed before the next is built.
     """
 
-    def trial(built_with: int, reset_with: int) -> list[Any]:
+    def trial(built_with: int, reset_with: int) -> list[Value]:
         with contextlib.closing(build(built_with)) as env:
             return [_beginning(env, reset_with, settings) for _ in range(_TRIAL_EPISODES)]
 
@@ -135,7 +132,7 @@ def is_seeded_when_built(settings: EnvSettings, build: Callable[[int], Env]) -> 
         return False
 
 
-def constructor_takes_seed(env: Any) -> bool:
+def constructor_takes_seed(env: Spec) -> bool:
     found = find_env(env)
     constructor: Any = found.entry_point if isinstance(found, EnvSpec) else found
     if isinstance(constructor, str):
@@ -145,17 +142,17 @@ def constructor_takes_seed(env: Any) -> bool:
     return False
 
 
-def _beginning(env: Env, seed: int, settings: EnvSettings) -> list[Any]:
-    """The first observations and rewards of an episode, always under the same actions."""
+def _beginning(env: Env, seed: int, settings: EnvSettings) -> list[Value]:
+    """Returns the first observations and rewards of an episode, under fixed actions."""
     seed_globals(seed)
     first = env.reset(seed=seed, options=snapshot(settings.reset_options) or None)[0]
     return random_steps(first, env.step, env.action_space, seed=0, steps=_TRIAL_STEPS)
 
 
 def random_steps(
-    first: Any, step: Callable[[Any], Any], space: gymnasium.Space[Any], seed: int, steps: int
-) -> list[Any]:
-    """The first observation, then observations and rewards under actions that the seed decides."""
+    first: Value, step: Callable[[Value], StepResult], space: Space, seed: int, steps: int
+) -> list[Value]:
+    """Returns `first`, and then each step's observation and reward under seeded random actions."""
     actions, seen = copy.deepcopy(space), [snapshot(first)]
     actions.seed(seed)
     for _ in range(steps):

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.errors import RlrecError, UsageError
-from rlrec.values.types import Env, Wrapper
+from rlrec.values.types import Env, Info, ResetOptions, ResetResult, StepResult, Value, Wrapper
 
 MUJOCO_INFO = "mujoco"
 """The key of the info that holds all that restoring a step takes."""
@@ -20,7 +20,7 @@ _MAX_ROBOSUITE_WRAPPERS = 8
 
 
 def parts_of(env: Any) -> list[Any]:
-    """The innermost environment, and any that it holds, as a maze holds a robot."""
+    """Returns the innermost environment, and any that it holds, as a maze holds a robot."""
     outer = getattr(env, "unwrapped", env)
     # Gymnasium's own hold none. Asking for `__dict__` slows every later access to an attribute.
     if type(outer).__module__.startswith("gymnasium."):
@@ -30,14 +30,14 @@ def parts_of(env: Any) -> list[Any]:
 
 
 def owner_of(env: Env, attribute: str) -> Any:
-    """The first of an environment's parts that has `attribute`, or None."""
+    """Returns the first of an environment's parts that has `attribute`, or None."""
     return next((each for each in parts_of(env) if hasattr(each, attribute)), None)
 
 
-class Simulator:
+class MujocoSimulator:
     """The MuJoCo model and data of an environment as they are now, and how it shows them.
 
-    This class is for one that has `model` and `data`, as Gymnasium's do.
+    This base class is for environments that have `model` and `data`, as Gymnasium's do.
     """
 
     def __init__(self, env: Env, owner: Any) -> None:
@@ -56,7 +56,7 @@ class Simulator:
         return self._owner.data
 
     def scene_options(self) -> Any:
-        """The MjvOption with which the environment draws: which groups and aids are visible."""
+        """Returns the MjvOption that the environment draws with, which says what is visible."""
         import mujoco
 
         if viewer := getattr(self._renderer, "viewer", None):
@@ -72,7 +72,7 @@ class Simulator:
         return options
 
     def show_scene(self, draw: Callable[[], np.ndarray]) -> None:
-        """Call `draw` on the scene as the environment's `render` sets it up.
+        """Calls `draw` on the scene as the environment's `render` sets it up.
 
         Fetch, for one, moves its goal's marker there. That happens to a copy of the data, since
         it would change the next step.
@@ -97,12 +97,14 @@ class Simulator:
             draw()
 
     def resume_own_context(self) -> None:
-        """An environment that renders observations uses whichever OpenGL context is current."""
+        """Makes the environment's own OpenGL context current again, in case it renders
+        observations.
+        """
         if viewer := getattr(self._renderer, "viewer", None):
             viewer.make_context_current()
 
 
-class _DmControl(Simulator):
+class _DmControl(MujocoSimulator):
     @property
     def model(self) -> Any:
         return self._owner.physics.model.ptr
@@ -119,7 +121,7 @@ class _DmControl(Simulator):
         return self._owner.render_kwargs.get("scene_option") or options
 
 
-class _Robosuite(Simulator):
+class _Robosuite(MujocoSimulator):
     @property
     def model(self) -> Any:
         return self._owner.sim.model._model
@@ -143,8 +145,8 @@ class _Robosuite(Simulator):
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Give an object's attribute another value for a while."""
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Gives an object's attribute another value, and restores it on exit."""
     attributes = vars(owner)
     before = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
@@ -155,8 +157,8 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         attributes.update(before)
 
 
-def simulator_of(env: Env, flag: str) -> Simulator:
-    """`flag` is the option that needs it, which is refused for any other kind of environment."""
+def simulator_of(env: Env, flag: str) -> MujocoSimulator:
+    """Returns an environment's MuJoCo simulator, or refuses the option `flag` if it has none."""
     if is_dm_control(env):
         return _DmControl(env, env.unwrapped)
     if task := robosuite_task(env):
@@ -164,11 +166,11 @@ def simulator_of(env: Env, flag: str) -> Simulator:
     owner = owner_of(env, "data")
     if owner is None or not hasattr(owner.data, "qpos"):
         raise UsageError(f"{flag} is for MuJoCo environments, and this is none. Drop it.")
-    return Simulator(env, owner)
+    return MujocoSimulator(env, owner)
 
 
 def robosuite_task(env: Any) -> Any:
-    """robosuite's own environment, inside its GymWrapper or an adapter of the user's. Or None."""
+    """Returns the robosuite environment inside a GymWrapper or a user's adapter, or None."""
     if not (base := sys.modules.get("robosuite.environments.base")):
         return None
     outer = parts_of(env)[0]
@@ -186,7 +188,7 @@ def is_dm_control(env: Env) -> bool:
 
 
 def keep_log_out_of_working_folder() -> None:
-    """Without a handler, MuJoCo also writes its warnings to MUJOCO_LOG.TXT."""
+    """Sends MuJoCo's warnings to standard error only, and not to MUJOCO_LOG.TXT."""
     import mujoco
 
     if mujoco.get_mju_user_warning() is None:
@@ -205,17 +207,15 @@ class SimState(Wrapper, RecordConstructorArgs):
         gymnasium.Wrapper.__init__(self, env)
         self._simulator = simulator_of(env, "--sim-state")
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         observation, info = self.env.reset(seed=seed, options=options)
         return observation, self._with_state(info)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> StepResult:
         observation, reward, terminated, truncated, info = self.env.step(action)
         return observation, reward, terminated, truncated, self._with_state(info)
 
-    def _with_state(self, info: dict[str, Any]) -> dict[str, Any]:
+    def _with_state(self, info: Info) -> Info:
         import mujoco
 
         model, data = self._simulator.model, self._simulator.data

@@ -1,14 +1,14 @@
 """Ending an episode soon after its first success, for environments that never end one."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.values.agents import TeamReward
-from rlrec.values.types import Env, Wrapper
+from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value, Wrapper
 
 SUCCESS_KEYS = ("is_success", "success")
 
@@ -16,7 +16,8 @@ SUCCESS_KEYS = ("is_success", "success")
 class EndOnSuccess(Wrapper, RecordConstructorArgs):
     """Truncates `steps` steps after the first whose info has a true `is_success` or `success`.
 
-    Several agents whose common info has neither key succeed once each that has taken part has.
+    If the common info of several agents has neither key, success means that every agent that has
+    taken part has succeeded by its own info.
     """
 
     def __init__(self, env: Env, steps: int) -> None:
@@ -28,13 +29,11 @@ class EndOnSuccess(Wrapper, RecordConstructorArgs):
         """For each of several agents that has taken part, whether it counts as successful now."""
         self._is_told_in_common = False
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         self._steps_left, self._succeeded, self._is_told_in_common = None, {}, False
         return self.env.reset(seed=seed, options=options)
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> StepResult:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if self._steps_left is not None:
             self._steps_left -= 1
@@ -43,7 +42,7 @@ class EndOnSuccess(Wrapper, RecordConstructorArgs):
         is_cut = self._steps_left == 0 and not terminated
         return observation, reward, terminated, truncated or is_cut, info
 
-    def _is_success(self, reward: Any, info: Mapping[Any, Any]) -> bool:
+    def _is_success(self, reward: SupportsFloat, info: Mapping[Any, Any]) -> bool:
         self._is_told_in_common |= any(key in info for key in SUCCESS_KEYS)
         if self._is_told_in_common or not isinstance(reward, TeamReward):
             return any(np.any(info.get(key)) for key in SUCCESS_KEYS)

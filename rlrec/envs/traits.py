@@ -30,7 +30,7 @@ _REPEATS = {
 
 
 def is_self_contained(env: Env) -> bool:
-    """Whether the innermost environment is known to leave the global generators alone."""
+    """Returns whether the innermost environment is known to leave the global generators alone."""
     return type(env.unwrapped).__module__.startswith(_OWN_GENERATOR)
 
 
@@ -39,13 +39,13 @@ def is_atari(env: Env) -> bool:
 
 
 def sticky_actions(env: Env) -> float | None:
-    """In an Atari game, the chance that a frame repeats the action before."""
+    """Returns the chance that an Atari frame repeats the last action, or None for other games."""
     game: Any = env.unwrapped
     return round(game.ale.getFloat("repeat_action_probability"), 6) if is_atari(env) else None
 
 
 def frame_rate(env: Any) -> float | None:
-    """The steps in a second of simulated time, for a single or a vector environment, if known.
+    """Returns a single or vector environment's steps in a second of simulated time, or None.
 
     `render_fps` is the speed of a window, and counts only where the environment tells no other.
     """
@@ -68,6 +68,7 @@ def frame_rate(env: Any) -> float | None:
 
 
 def _unwrapped_rate(env: Any) -> Any:
+    """Returns the steps in a second before any wrapper skips frames, as each library tells it."""
     parts = parts_of(env)
     inner = parts[0]
     modules = [base.__module__ for base in type(inner).__mro__]
@@ -105,7 +106,7 @@ def _unwrapped_rate(env: Any) -> Any:
     return 1 / seconds if _is_positive(shown) and round(1 / seconds) == round(shown) else None
 
 
-def _is_positive(value: Any) -> bool:
+def _is_positive(value: object) -> bool:
     return isinstance(value, Real) and 0 < float(value) < math.inf
 
 
@@ -137,7 +138,7 @@ def carried_state(env: Env) -> Iterator[str]:
 
 
 def package_versions(env: object) -> dict[str, str]:
-    """Of the packages that the environment's code comes from."""
+    """Returns the versions of the packages that an environment's code comes from."""
     parts: list[Any] = [*layers(env)] if isinstance(env, gymnasium.Env) else [env]
     parts += [each.inner.unwrapped for each in parts if isinstance(each, ParallelAgents)]
     modules = {base.__module__ for part in parts for base in type(part).__mro__}

@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Real
@@ -84,10 +83,8 @@ class EnvSettings(Options):
         text("ENV", is_path=lambda spec: False),
         "A registered id, envpool/ID, module:id, or file.py:name for a class or factory.",
     )
-    env_args: Mapping[str, Any] = option(PAIRS, "An argument of the environment.", flag="--env-arg")
-    reset_options: Mapping[str, Any] = option(
-        PAIRS, "An option of each reset.", flag="--reset-option"
-    )
+    env_args: Keywords = option(PAIRS, "An argument of the environment.", flag="--env-arg")
+    reset_options: Keywords = option(PAIRS, "An option of each reset.", flag="--reset-option")
     wrappers: tuple[Spec, ...] = option(
         specs("MODULE:NAME"), "Wrap the environment.", flag="--wrapper"
     )
@@ -96,7 +93,7 @@ class EnvSettings(Options):
         whole(1, MAX_ACTION_REPEAT), "Take each action N times, and sum the rewards.", 1
     )
     preset: str | None = option(text("NAME"), "atari: the standard DQN pipeline.")
-    preset_args: Mapping[str, Any] = option(PAIRS, "A setting of the preset.", flag="--preset-arg")
+    preset_args: Keywords = option(PAIRS, "A setting of the preset.", flag="--preset-arg")
     pixels: bool = option(SWITCH, "Store rendered frames beside the state.", False)
     cameras: tuple[str, ...] = option(
         Kind("NAME", _check_names, toml_types=(str, list), repeatable=True),

@@ -1,7 +1,7 @@
 """Values that have no schema, such as infos, as columns."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -52,7 +52,7 @@ def value_forms(values: Iterable[Any], path: KeyPath = ()) -> frozenset[object]:
     return frozenset(forms)
 
 
-def pack_dicts(rows: Sequence[Info], root: str, notify: Notify) -> Block:
+def pack_dicts(rows: Sequence[Mapping[Any, Any]], root: str, notify: Notify) -> Block:
     """Returns a column under `root` for each leaf of the dicts, which `snapshot_info` made."""
     if not any(rows):
         return {}

@@ -25,3 +25,11 @@ ResetOptions: TypeAlias = dict[str, Any]
 ResetResult: TypeAlias = tuple[Value, Info]
 StepResult: TypeAlias = tuple[Value, SupportsFloat, bool, bool, Info]
 """What `Env.step` returns: the observation, the reward, terminated, truncated and the info."""
+
+VectorEnvLike: TypeAlias = Any
+"""A Gymnasium `VectorEnv`, or a batched simulator with the same calls, such as EnvPool's."""
+VectorInfos: TypeAlias = Any
+"""A vector environment's infos: a dict of arrays with `_key` masks, or a list of dicts."""
+VectorReset: TypeAlias = tuple[Batch, VectorInfos]
+VectorStep: TypeAlias = tuple[Batch, Any, Any, Any, VectorInfos]
+"""The observations, rewards, terminations, truncations and infos of all a simulator's lanes."""

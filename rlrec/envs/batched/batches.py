@@ -1,7 +1,7 @@
 """Reading what a vector environment says of itself, and what it returns."""
 
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -9,17 +9,18 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.keys import escape
-from rlrec.base.tree import nest
+from rlrec.base.tree import Tree, nest
 from rlrec.envs.make import layers
 from rlrec.options.recipe import AUTORESET_MODES
 from rlrec.values.columns import INFOS
 from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot_info
+from rlrec.values.types import Arrays, Info, Space, VectorEnvLike, VectorInfos
 
 NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES
 
 
-def resets_twice(env: Any, mode: str) -> bool:
-    """Whether a lane that has ended resets at its next step even if it was reset meanwhile.
+def resets_twice(env: VectorEnvLike, mode: str) -> bool:
+    """Returns whether a lane that has ended resets at its next step even if it was reset meanwhile.
 
     The workers of Gymnasium's `AsyncVectorEnv` do that without shared memory, up to 1.4 at least.
     """
@@ -28,16 +29,16 @@ def resets_twice(env: Any, mode: str) -> bool:
     return is_async and mode == NEXT_STEP and not inner.shared_memory
 
 
-def take_automatic_resets(env: Any, lanes: np.ndarray) -> None:
-    """Has some lanes that have ended reset by themselves now, in one that `resets_twice`."""
+def take_automatic_resets(env: VectorEnvLike, lanes: np.ndarray) -> None:
+    """Steps some ended lanes so that they reset now, in an environment that `resets_twice`."""
     for lane in lanes.tolist():
         pipe = layers(env)[-1].parent_pipes[lane]
         pipe.send(("step", None))
         pipe.recv()
 
 
-def lanes_and_spaces(env: Any) -> tuple[int, Any, Any]:
-    """How many environments there are, and the spaces of one."""
+def lanes_and_spaces(env: VectorEnvLike) -> tuple[int, Space, Space]:
+    """Returns the number of lanes, and the observation space and action space of one lane."""
     if isinstance(env, gymnasium.vector.VectorEnv):
         return env.num_envs, _unbounded(env.single_observation_space), env.single_action_space
     if hasattr(env, "__len__"):  # an older EnvPool
@@ -45,8 +46,8 @@ def lanes_and_spaces(env: Any) -> tuple[int, Any, Any]:
     raise RlrecError(f"--vector needs a vector environment, not a {type(env).__name__}.")
 
 
-def _unbounded(space: Any) -> Any:
-    """Mends a space without bounds, which EnvPool declares as holding all positive floats."""
+def _unbounded(space: Space) -> Space:
+    """Returns the space with infinite bounds where EnvPool declares only the positive floats."""
     if type(space) is gymnasium.spaces.Dict:
         return gymnasium.spaces.Dict([(key, _unbounded(each)) for key, each in space.items()])
     if type(space) is gymnasium.spaces.Box and space.dtype.kind == "f" and space.low.size:
@@ -56,7 +57,8 @@ def _unbounded(space: Any) -> Any:
     return space
 
 
-def autoreset_mode(env: Any, given: str | None) -> str:
+def autoreset_mode(env: VectorEnvLike, given: str | None) -> str:
+    """Returns the mode that the environment declares or the user gave. They must agree."""
     if given not in (None, *AUTORESET_MODES):
         raise UsageError(
             f"The autoreset mode is one of {', '.join(AUTORESET_MODES)}, not {given!r}."
@@ -64,7 +66,8 @@ def autoreset_mode(env: Any, given: str | None) -> str:
     inner = getattr(env, "unwrapped", env)
     # The attribute first: Gymnasium's metadata dict can be shared between vector environments.
     metadata = getattr(env, "metadata", {})
-    if given and metadata is gymnasium.vector.VectorEnv.metadata:  # ALE's writes into that one
+    # ALE's simulator writes into this shared dict
+    if given and metadata is gymnasium.vector.VectorEnv.metadata:
         metadata = {}
     mode = getattr(inner, "autoreset_mode", None) or metadata.get("autoreset_mode")
     by_name = {each.replace("-", ""): each for each in AUTORESET_MODES}
@@ -83,12 +86,12 @@ def autoreset_mode(env: Any, given: str | None) -> str:
     )
 
 
-def split_infos(infos: Any, lanes: Sequence[int], count: int) -> list[dict[Any, Any]]:
-    """Some lanes' own infos, from a dict of arrays with its `_key` masks or a list of dicts."""
+def split_infos(infos: VectorInfos, lanes: Sequence[int], count: int) -> list[Info]:
+    """Returns the info of each of `lanes`, from the infos of a batch of `count` lanes."""
     if not isinstance(infos, Mapping):
         check_lanes(len(infos), count, "infos")
         return [infos[lane] or {} for lane in lanes]
-    rows: list[dict[Any, Any]] = [{} for _ in lanes]
+    rows: list[Info] = [{} for _ in lanes]
     for key, values in infos.items():
         if _is_mask(key, infos):
             continue
@@ -116,17 +119,18 @@ def check_lanes(found: int, count: int, what: str) -> None:
 
 
 def _on_the_host(values: Any) -> Any:
-    """A JAX array or a tensor as NumPy's, so that it is split into lanes like one."""
+    """Returns a JAX array or a tensor as a NumPy array, and any other value as it is."""
     is_foreign = not isinstance(values, np.ndarray) and hasattr(values, "__array__")
     return snapshot_info(values) if is_foreign else values
 
 
 def info_arrays(
-    infos: Any, lanes: np.ndarray, ignored: Container[str] = (), path: str = INFOS
-) -> dict[str, np.ndarray] | None:
-    """Copies of the leaves by path, without the keys that are `ignored` or that `lanes` all lack.
+    infos: VectorInfos, lanes: np.ndarray, ignored: Container[str] = (), path: str = INFOS
+) -> Arrays | None:
+    """Returns copies of a batch's infos as arrays by column path, or None if they are irregular.
 
-    `lanes` has a flag for each lane. None unless every other key has numbers for all those flagged.
+    `lanes` flags the lanes that count. Keys that are `ignored`, or that all those lanes lack, are
+    left out. Every other key must have numbers for all of them.
     """
     if type(infos) is not dict or path.count("/") >= MAX_DEPTH - 1:
         return None
@@ -153,10 +157,10 @@ def info_arrays(
     return arrays
 
 
-def arrays_like(infos: Any, usual: dict[str, Any], into: dict[str, np.ndarray]) -> bool:
-    """A quick `info_arrays` for infos with just the keys, types and shapes that are `usual`.
+def arrays_like(infos: VectorInfos, usual: dict[str, Any], into: dict[str, np.ndarray]) -> bool:
+    """Copies the infos `into` arrays if they have the `usual` form, and returns whether they do.
 
-    `usual` is from `form_of`. Returns whether they have those, and then `into` has the copies.
+    It is a quick path for `info_arrays`. `usual` comes from `form_of`.
     """
     if type(infos) is not dict or len(infos) != len(usual):
         return False
@@ -172,23 +176,24 @@ def arrays_like(infos: Any, usual: dict[str, Any], into: dict[str, np.ndarray]) 
     return True
 
 
-def form_of(arrays: dict[str, np.ndarray]) -> dict[str, Any]:
-    """The path, type and shape of each array from `info_arrays`, nested as the infos are."""
-    return nest({path: (path, each.dtype, each.shape) for path, each in arrays.items()}, INFOS)
+def form_of(arrays: dict[str, np.ndarray]) -> dict[str, Tree]:
+    """Returns the path, dtype and shape of each array from `info_arrays`, nested like the infos."""
+    forms = {path: (path, each.dtype, each.shape) for path, each in arrays.items()}
+    return dict(nest(forms, INFOS))
 
 
-def _has_numbers_for(values: Any, lanes: int) -> bool:
+def _has_numbers_for(values: object, lanes: int) -> bool:
     if type(values) is not np.ndarray or values.shape[:1] != (lanes,) or not values.size:
         return False
     return values.dtype.type in IMMUTABLE and values.dtype.isnative
 
 
-def _is_mask(key: Any, infos: Mapping[Any, Any]) -> bool:
+def _is_mask(key: Hashable, infos: Container[str]) -> bool:
     return isinstance(key, str) and key.startswith("_") and key[1:] in infos
 
 
-def lanes_with_any(infos: Any, keys: Sequence[str], count: int) -> np.ndarray:
-    """For each lane, whether its info has a true value under one of the keys."""
+def lanes_with_any(infos: VectorInfos, keys: Sequence[str], count: int) -> np.ndarray:
+    """Flags each lane whose info has a true value under one of the keys."""
     if isinstance(infos, Mapping):
         infos = {name: infos[name] for key in keys for name in (key, f"_{key}") if name in infos}
         if all(type(each) is np.ndarray and each.shape == (count,) for each in infos.values()):

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import gymnasium
 import numpy as np
@@ -25,7 +25,6 @@ from rlrec.envs.batched.simulator import (
     ROUNDS_IN_A_ROW,
     Build,
     BuiltForEachRound,
-    ResetOptions,
     Simulator,
     is_envpool,
 )
@@ -33,31 +32,32 @@ from rlrec.envs.make import layers
 from rlrec.envs.traits import running_statistics
 from rlrec.values.batches import stack_rows
 from rlrec.values.snapshot import same, snapshot
+from rlrec.values.types import Batch, ResetOptions, Space, VectorEnvLike, VectorInfos
 
 _KNOWN = {
     "gymnasium.envs.classic_control.cartpole.CartPoleVectorEnv": CartPoles,
     "ale_py.vector_env.AtariVectorEnv": AtariGames,
 }
-"""Adapters by the class that they drive, when it has no wrapper and is no subclass."""
+"""The adapter for each class of simulator that is known, without wrappers or subclasses."""
 _OF_SINGLE_ENVS = {SyncVectorEnv: SingleEnvsInTurn, AsyncVectorEnv: SingleEnvsTogether}
 _TRIAL_STEPS = 32
 
 
 class Chosen(NamedTuple):
-    """An adapter, and what is known of whether a round's seed decides the round."""
+    """An adapter, and what is known of whether a round's seed decides its episodes."""
 
     simulator: Simulator
     repeats: bool = True
     has_one_stream: bool = False
-    """Whether it takes no seed, and yet every instance begins with the same episodes."""
+    """Whether the simulator takes no seed, and yet every instance begins with the same episodes."""
 
 
 def choose_adapter(
-    env: Any, build: Build, mode: str, options: ResetOptions, built_with: int | None
+    env: VectorEnvLike, build: Build, mode: str, options: ResetOptions, built_with: int | None
 ) -> Chosen:
-    """A simulator that is not known takes some steps, to show how it is seeded.
+    """Returns the adapter for a simulator. An unknown one is stepped, to see how it is seeded.
 
-    `built_with` is the seed that its factory got, if that takes one.
+    `built_with` is the seed that its factory got, or None if that takes none.
     """
     if known := _KNOWN.get(f"{type(env).__module__}.{type(env).__name__}"):
         return Chosen(known(env, build, mode))
@@ -88,19 +88,19 @@ def choose_adapter(
     return Chosen(by_reset, repeats=False, has_one_stream=True)
 
 
-def _is_seeded_pool(pool: Any, build: Build, built_with: int) -> bool:
-    """Whether a factory passes its seed on to a pool, in which each lane has one player."""
+def _is_seeded_pool(pool: VectorEnvLike, build: Build, built_with: int) -> bool:
+    """Returns whether an EnvPool has one player in each lane, and got its factory's seed."""
     if own_setting(pool, "max_num_players") != 1:
         return False
     if pool.config["seed"] == built_with and not pool.config.get("env_seed"):
         return True
     with contextlib.closing(build(built_with + 1)) as other:
         name = "env_seed" if pool.config.get("env_seed") else "seed"
-        return other.config[name] != pool.config[name]
+        return bool(other.config[name] != pool.config[name])
 
 
-def _beginning(space: Any, options: ResetOptions, simulator: Simulator, row: int) -> list[Any]:
-    """The first observations and rewards in a row of rounds, always under the same actions."""
+def _beginning(space: Space, options: ResetOptions, simulator: Simulator, row: int) -> list[Batch]:
+    """Returns the first observations and rewards of a row of rounds, under fixed actions."""
     seed, seen = row * ROUNDS_IN_A_ROW * simulator.lanes, []
     is_running = np.ones(simulator.lanes, bool)
     seed_globals(seed)
@@ -120,7 +120,8 @@ def _beginning(space: Any, options: ResetOptions, simulator: Simulator, row: int
     return seen
 
 
-def _allowed_actions(space: Any, infos: Any, lanes: int) -> Any:
+def _allowed_actions(space: Space, infos: VectorInfos, lanes: int) -> Batch:
+    """Returns a sampled action for all lanes, or the first allowed one where there is a mask."""
     actions = [space.sample()] * lanes
     may_have_masks = not isinstance(infos, Mapping) or "action_mask" in infos
     if may_have_masks and isinstance(space, gymnasium.spaces.Discrete):

@@ -1,19 +1,11 @@
 """The adapter of EnvPool."""
 
-from typing import Any
-
 import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import map_leaves
-from rlrec.envs.batched.simulator import (
-    ROUNDS_IN_A_ROW,
-    Build,
-    Reset,
-    ResetOptions,
-    Simulator,
-    Step,
-)
+from rlrec.envs.batched.simulator import ROUNDS_IN_A_ROW, Build, Simulator
+from rlrec.values.types import Batch, ResetOptions, VectorEnvLike, VectorReset, VectorStep
 
 _DRAW_ONLY_AT_A_RESET = ("envpool.classic_control.", "envpool.mujoco.mujoco_gym_envpool")
 """The modules of the tasks whose steps leave a lane's generator alone."""
@@ -29,7 +21,7 @@ class EnvPool(Simulator):
 
     has_independent_lanes = True
 
-    def __init__(self, env: Any, build: Build, mode: str) -> None:
+    def __init__(self, env: VectorEnvLike, build: Build, mode: str) -> None:
         super().__init__(env, build, mode)
         modules = (base.__module__ for base in type(env).__mro__)
         self._rounds = 1
@@ -38,9 +30,9 @@ class EnvPool(Simulator):
         self._seed = -1
         self._resets = np.zeros(self.lanes, int)
         """How often each lane has been reset since the pool was built."""
-        self._observations: Any = None
+        self._observations: Batch = None
 
-    def begin(self, seed: int, options: ResetOptions) -> Reset:
+    def begin(self, seed: int, options: ResetOptions) -> VectorReset:
         lanes, earlier_rounds = np.arange(self.lanes), seed // self.lanes % self._rounds
         first_seed = seed - earlier_rounds * self.lanes
         if self.env is None or first_seed != self._seed or self._resets.max() > earlier_rounds:
@@ -48,7 +40,7 @@ class EnvPool(Simulator):
             self.env, self._seed, self._resets[:] = self._build(first_seed), first_seed, 0
         return self.restart(lanes, seed + lanes, options)
 
-    def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> Reset:
+    def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> VectorReset:
         if options:  # an episode's own, since those of the recipe are refused at the start
             raise RlrecError("EnvPool takes no reset options")
         earlier_rounds = seeds // self.lanes % self._rounds
@@ -58,14 +50,14 @@ class EnvPool(Simulator):
         self._resets[lanes] += 1
         return self._of_all_lanes(lanes, self.env.reset(lanes.astype(np.int32)))
 
-    def step(self, actions: Any, is_running: np.ndarray) -> Step:
+    def step(self, actions: Batch, is_running: np.ndarray) -> VectorStep:
         if len(lanes := is_running.nonzero()[0]) == self.lanes:
             return self._of_all_lanes(lanes, self.env.step(actions))
         own = map_leaves(lambda rows: rows[lanes], actions)
         return self._of_all_lanes(lanes, self.env.step(own, lanes.astype(np.int32)))
 
-    def _of_all_lanes(self, lanes: np.ndarray, result: Any) -> Any:
-        """Spreads the result of some lanes. The others get zeros, and their last observation."""
+    def _of_all_lanes(self, lanes: np.ndarray, result: tuple[Batch, ...]) -> tuple[Batch, ...]:
+        """Pads some lanes' result to all lanes, with zeros and the others' last observations."""
 
         def spread(rows: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
             shape = self.lanes, *rows.shape[1:]

@@ -3,21 +3,24 @@
 import contextlib
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from rlrec.base.errors import USERS_ERRORS
-from rlrec.envs.batched.simulator import (
-    ROUNDS_IN_A_ROW,
-    Build,
-    Reset,
-    ResetOptions,
-    Simulator,
-    Step,
-)
+from rlrec.envs.batched.simulator import ROUNDS_IN_A_ROW, Build, Simulator
 from rlrec.values.snapshot import snapshot
-from rlrec.values.types import Env, Wrapper
+from rlrec.values.types import (
+    Batch,
+    Env,
+    ResetOptions,
+    ResetResult,
+    StepResult,
+    Value,
+    VectorReset,
+    VectorStep,
+    Wrapper,
+)
 
 
 class SingleEnvsTogether(Simulator):
@@ -25,11 +28,12 @@ class SingleEnvsTogether(Simulator):
 
     restart_steps = 4096
 
-    def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> Reset:
+    def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> VectorReset:
         own_seeds = list(map(dict(zip(lanes.tolist(), seeds.tolist())).get, range(self.lanes)))
         mask = np.array([seed is not None for seed in own_seeds])
         self._before_reset(lanes)
-        return self.env.reset(seed=own_seeds, options={**snapshot(options), "reset_mask": mask})
+        options = {**snapshot(options), "reset_mask": mask}
+        return cast(VectorReset, self.env.reset(seed=own_seeds, options=options))
 
 
 class SingleEnvsInTurn(SingleEnvsTogether):
@@ -37,7 +41,7 @@ class SingleEnvsInTurn(SingleEnvsTogether):
 
     is_running: list[bool]
 
-    def begin(self, seed: int, options: ResetOptions) -> Reset:
+    def begin(self, seed: int, options: ResetOptions) -> VectorReset:
         if self.env is None:
             self.env = self._build(None)
         if not isinstance(self.env.envs[0], _GuardedLane):
@@ -45,25 +49,25 @@ class SingleEnvsInTurn(SingleEnvsTogether):
             self.env.envs = [_GuardedLane(env, make, lane, self) for lane, (env, make) in makers]
         return super().begin(seed, options)
 
-    def step(self, actions: Any, is_running: np.ndarray) -> Step:
+    def step(self, actions: Batch, is_running: np.ndarray) -> VectorStep:
         self.is_running = is_running.tolist()
         return super().step(actions, is_running)
 
 
 class _GuardedLane(Wrapper):
-    """Stands still between episodes, and tells the adapter of an error in place of raising it."""
+    """One lane's environment. It idles between episodes, and hands its errors to the adapter."""
 
     def __init__(
-        self, env: Env, make: Callable[[], Any], lane: int, adapter: SingleEnvsInTurn
+        self, env: Env, make: Callable[[], Env], lane: int, adapter: SingleEnvsInTurn
     ) -> None:
         super().__init__(env)
         self._make, self._lane, self._adapter = make, lane, adapter
         self._observation, self._has_failed = copy.deepcopy(env.observation_space).sample(), False
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         if seed is None:  # an automatic reset, whose episode nobody records
             return self._observation, {}
-        if self._has_failed:  # it may be in any state
+        if self._has_failed:  # an environment that raised may be in any state
             with contextlib.suppress(Exception):
                 self.env.close()
             self.env, self._has_failed = self._make(), False
@@ -73,7 +77,7 @@ class _GuardedLane(Wrapper):
             self._adapter.errors[self._lane], self._has_failed, info = error, True, {}
         return self._observation, info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> StepResult:
         if self._adapter.is_running[self._lane] and not self._has_failed:
             try:
                 self._observation, *_ = result = self.env.step(action)
@@ -93,13 +97,13 @@ class CartPoles(Simulator):
     def __init__(self, env: object, build: Build, mode: str) -> None:
         super().__init__(env, build, mode)
         self._spare = copy.copy(self.env)
-        """A reset gives it arrays and a generator of its own, so the lanes are left alone."""
+        """A copy that works out first states. Its reset gives it new arrays, so no lane changes."""
         self._known: tuple[int, ResetOptions] = -1, {}
         """The row of rounds and the options for which `_states` holds first states."""
         self._states = np.zeros((ROUNDS_IN_A_ROW * self.lanes, 4))
         self._is_known = np.zeros(len(self._states), bool)
 
-    def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> Reset:
+    def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> VectorReset:
         first_seed = (seed := seeds.item(0)) - seed % len(self._states)
         if first_seed != self._known[0] or options is not self._known[1]:
             self._known, self._is_known[:] = (first_seed, options), False

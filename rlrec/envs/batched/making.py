@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -11,10 +11,12 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from rlrec.base.checks import whole_number
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import load_function, name_of
-from rlrec.envs.lookup import find_env
+from rlrec.base.types import Keywords, Spec
+from rlrec.envs.lookup import FoundEnv, find_env
 from rlrec.envs.make import explain_failure
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import EnvSettings
+from rlrec.values.types import VectorEnvLike
 
 _WORK_WITH_VECTOR = (
     "env", "env_args", "reset_options", "wrappers", "max_episode_steps", "end_on_success",
@@ -25,23 +27,23 @@ _NO_TIME_LIMIT = 2**31 - 1
 _SEED_SPREAD = 0x9E3779B1
 
 
-def factory_takes_seed(env: Any) -> bool:
+def factory_takes_seed(env: Spec) -> bool:
     found = find_env(env)
     return callable(found) and "seed" in inspect.signature(found).parameters
 
 
-def is_gymnasiums(found: Any) -> bool:
-    """Whether the batched simulator is Gymnasium's own, which steps as its single one does."""
+def is_gymnasiums(found: FoundEnv) -> bool:
+    """Returns whether the batched simulator is Gymnasium's, and steps like its single one."""
     return str(getattr(found, "vector_entry_point", "")).startswith("gymnasium.")
 
 
-def default_num_envs(env: Any) -> int:
-    """Gymnasium's own simulators are a few NumPy calls, whatever their width."""
+def default_num_envs(env: Spec) -> int:
+    """Returns how many lanes to use: many for Gymnasium's simulators, to which they cost little."""
     return 1024 if is_gymnasiums(find_env(env)) else 16
 
 
 def vector_cap(settings: EnvSettings, registered: int | None) -> int | None:
-    """The time limit, as for a single environment: the flag's, the argument's or its own."""
+    """Returns the time limit of the flag, or else of the argument, or else the registered one."""
     if settings.max_episode_steps is not None:
         return settings.max_episode_steps or None
     given = settings.env_args.get("max_episode_steps")
@@ -51,7 +53,7 @@ def vector_cap(settings: EnvSettings, registered: int | None) -> int | None:
     return max(0, whole_number(given, "--env-arg max_episode_steps", -1)) or None
 
 
-def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
+def make_vector_env(settings: EnvSettings, count: int, seed: int) -> VectorEnvLike:
     for option in options_of(EnvSettings):
         if option.name not in _WORK_WITH_VECTOR and (
             getattr(settings, option.name) != getattr(EnvSettings(), option.name)
@@ -96,8 +98,8 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> Any:
     return env
 
 
-def _check_own_limit(env: Any, asked: int | None) -> None:
-    """rlrec can cut a simulator's episodes short, but cannot make them longer."""
+def _check_own_limit(env: VectorEnvLike, asked: int | None) -> None:
+    """Refuses a time limit above the simulator's own, since rlrec can only cut episodes short."""
     own = own_setting(env, "max_episode_steps")
     if asked is not None and own and own < (asked or _NO_TIME_LIMIT):
         env.close()
@@ -107,15 +109,15 @@ def _check_own_limit(env: Any, asked: int | None) -> None:
         )
 
 
-def own_setting(env: Any, name: str) -> int | None:
-    """A number that a simulator was built with. EnvPool keeps those in `config`."""
+def own_setting(env: VectorEnvLike, name: str) -> int | None:
+    """Returns a number that a simulator was built with, or None. EnvPool keeps them in `config`."""
     if isinstance(config := getattr(env, "config", None), Mapping) and name in config:
-        return config[name]
+        return cast(int | None, config[name])
     return getattr(getattr(env, "spec", None), name, None) or getattr(env, name, None)
 
 
-def _defaults_for(found: Any) -> dict[str, Any]:
-    """The arguments with which a simulator stores what the single environment would."""
+def _defaults_for(found: FoundEnv) -> Keywords:
+    """Returns the arguments with which a simulator stores what the single environment would."""
     maker = found.vector_entry_point if isinstance(found, EnvSpec) else found
     maker = load_env_creator(maker) if isinstance(maker, str) else maker
     if not getattr(maker, "__module__", "").startswith("ale_py."):

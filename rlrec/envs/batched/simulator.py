@@ -1,18 +1,20 @@
-"""What the driver asks of a batched simulator, and the adapter for any vector environment.
+"""The base adapter through which the driver steps a batched simulator.
 
-A simulator runs in rounds. A round begins with a reset of all its lanes, and each lane's first
-episode after that is the one that counts. An episode's seed is its round's seed plus its lane, and
-a round's seed is a multiple of the number of lanes. So a seed alone finds an episode again.
+A lane is one of the simulator's environments. A round begins with a reset of all the lanes, and
+each lane's first episode after that is the one that counts. An episode's seed is its round's seed
+plus its lane, and a round's seed is a multiple of the number of lanes. So a seed alone finds an
+episode again.
 """
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
 from rlrec.base.loading import inherits_from
+from rlrec.base.types import Keywords
 from rlrec.envs.batched.batches import (
     DISABLED,
     lanes_and_spaces,
@@ -21,31 +23,27 @@ from rlrec.envs.batched.batches import (
 )
 from rlrec.envs.make import layers
 from rlrec.values.snapshot import snapshot
+from rlrec.values.types import Batch, ResetOptions, VectorEnvLike, VectorReset, VectorStep
 
 ROUNDS_IN_A_ROW = 32
-"""How many rounds have consecutive seeds. The first of them is a multiple of this many rounds."""
+"""How many rounds have consecutive seeds. Such a row of rounds starts at a multiple of this."""
 
-Build = Callable[[int | None], Any]
-"""Makes the vector environment. If its factory takes a seed, it gets this one or else the run's."""
-ResetOptions = Mapping[str, Any]
-Reset = tuple[Any, Any]
-"""A batch of observations, and the infos."""
-Step = tuple[Any, Any, Any, Any, Any]
-"""Batches of observations, rewards, terminations and truncations, and the infos."""
+Build = Callable[[int | None], VectorEnvLike]
+"""A function that makes the vector environment with a seed, or with the run's for None."""
 
 
 class Simulator:
     """Drives a vector environment whose `reset` takes the seed of a round."""
 
     restart_steps = 0
-    """If it has `restart`, about how many of its steps are some seconds of work."""
+    """About how many steps take a few seconds, if the adapter has `restart`. Otherwise 0."""
     has_independent_lanes = False
     """Whether an episode is known to come out the same whatever the other lanes do."""
 
     has_alike_lanes = False
     """Whether `restart` can start any episode in any lane, and not only in that of its seed."""
 
-    def __init__(self, env: Any, build: Build, mode: str) -> None:
+    def __init__(self, env: VectorEnvLike, build: Build, mode: str) -> None:
         self.env, self._build, self._mode = env, build, mode
         self.lanes = lanes_and_spaces(env)[0]
         self._resets_twice = resets_twice(env, mode)
@@ -53,23 +51,28 @@ class Simulator:
         """The lanes that have just ended, in a simulator that needs help with their reset."""
         self._options: ResetOptions = {}
         self.errors: dict[int, BaseException] = {}
-        """What single lanes have raised, if the adapter can tell. The caller empties it."""
+        """The errors that single lanes have raised, if the adapter can tell.
 
-    def begin(self, seed: int, options: ResetOptions) -> Reset:
+        The caller empties it.
+        """
+
+    def begin(self, seed: int, options: ResetOptions) -> VectorReset:
         """Resets all lanes for the round that has this seed."""
         if self.env is None:
             self.env = self._build(None)
         self._before_reset(np.arange(self.lanes))
         self._options = options
-        arguments = {"options": snapshot(options)} if options else {}
-        return self.env.reset(**arguments, **({"seed": seed} if reset_takes_seed(self.env) else {}))
+        arguments: Keywords = {"options": snapshot(options)} if options else {}
+        if reset_takes_seed(self.env):
+            arguments["seed"] = seed
+        return cast(VectorReset, self.env.reset(**arguments))
 
     def _before_reset(self, lanes: np.ndarray) -> None:
         if self._resets_twice:
             take_automatic_resets(self.env, lanes[self._to_reset[lanes]])
         self._to_reset[lanes] = False
 
-    def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> Reset:
+    def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> VectorReset:
         """Starts in some lanes the very episodes that `begin` would give these seeds.
 
         It spares a lane the wait for its round's longest episode. The seeds are of the same row of
@@ -77,13 +80,14 @@ class Simulator:
         """
         raise NotImplementedError
 
-    def step(self, actions: Any, is_running: np.ndarray) -> Step:
-        """What it gives for a lane that is not running is not recorded."""
+    def step(self, actions: Batch, is_running: np.ndarray) -> VectorStep:
+        """Steps all lanes. The results of those that are not running are ignored."""
         if self._mode != DISABLED and not self._resets_twice:
-            return self.env.step(actions)
+            return cast(VectorStep, self.env.step(actions))
         if self._mode == DISABLED and self._to_reset.any():
             self.env.reset(options={**snapshot(self._options), "reset_mask": self._to_reset})
-        _, _, terminateds, truncateds, _ = result = self.env.step(actions)
+        result: VectorStep = self.env.step(actions)
+        _, _, terminateds, truncateds, _ = result
         with contextlib.suppress(ValueError):  # the tracker names a batch of the wrong size
             self._to_reset = np.logical_or(terminateds, truncateds).reshape(self.lanes)
         return result
@@ -98,18 +102,18 @@ class Simulator:
 class BuiltForEachRound(Simulator):
     """Drives a vector environment that takes its seed only when it is built."""
 
-    def begin(self, seed: int, options: ResetOptions) -> Reset:
+    def begin(self, seed: int, options: ResetOptions) -> VectorReset:
         self.close()  # some simulators allow only one instance at a time
         self.env = self._build(seed)
         return super().begin(seed, options)
 
 
-def is_envpool(env: Any) -> bool:
-    """Whether this is one of EnvPool's, with no wrapper around it."""
+def is_envpool(env: VectorEnvLike) -> bool:
+    """Returns whether this is one of EnvPool's simulators, with no wrapper around it."""
     return inherits_from(env, "envpool")
 
 
-def reset_takes_seed(env: Any) -> bool:
+def reset_takes_seed(env: VectorEnvLike) -> bool:
     parameters = inspect.signature(env.reset).parameters.values()
     has_it = any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
     return has_it and not is_envpool(layers(env)[-1])
