@@ -21,11 +21,11 @@ def seed_globals(seed: int) -> None:
         sys.meta_path.insert(0, _late_torch)
 
 
-def global_states() -> object:
+def global_states() -> tuple[object, ...]:
     """Returns a comparable value that changes whenever a global generator is drawn from."""
     _, key, *rest = np.random.get_state()
     torch_states = [each.get_state().numpy().tobytes() for each in _torch_generators()]
-    return random.getstate(), np.asarray(key).tobytes(), rest, torch_states
+    return random.getstate(), np.asarray(key).tobytes(), rest, *torch_states
 
 
 @contextlib.contextmanager

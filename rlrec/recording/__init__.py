@@ -1,1 +1,1 @@
-"""Getting steps out of environments: the set-up, the schedule and three step loops."""
+"""Getting steps out of environments: the plan, the schedule, and the loops that step."""

@@ -1,4 +1,4 @@
-"""Keeping a source one thing, across the instances, workers and shards of a run."""
+"""Checking that all the instances, workers and shards of a run record the same thing."""
 
 import contextlib
 import itertools
@@ -23,13 +23,13 @@ ALLOW_CHANGES = "To go on as a new source, add --allow-changes."
 _MOST_SIBLINGS = 8
 
 Reference = Callable[[Fingerprint], Fingerprint]
-"""Takes a shard's own fingerprint, and gives the one that all the shards of its run must have."""
+"""A function from a shard's own fingerprint to the one that all shards of its run must have."""
 
 
 def check_instances(plan: RunPlan, is_sharded: bool) -> None:
-    """Before a run uses several instances of an environment, make sure that they are alike.
+    """Refuses to split a run over workers, shards or a batch if its instances would differ.
 
-    If they are not, episodes do not run side by side unless the user has asked for that.
+    If only the default batch size would have split it, the plan runs one episode at a time instead.
     """
     options = plan.options
     if not plan.can_be_tried:
@@ -56,14 +56,14 @@ def check_instances(plan: RunPlan, is_sharded: bool) -> None:
 
 
 class Variants:
-    """The sources that each worker's episodes belong to, told by its fingerprint."""
+    """Tells from a worker's fingerprint which of the manifest's sources its episodes belong to."""
 
     def __init__(self, own: Fingerprint, first_source: int, sink: Sink, may_add: bool) -> None:
-        """`own` is the parent's. If it has no traces, those of the first worker stand for them."""
+        """`own` is the parent's fingerprint. If it has no traces, the first worker's are taken."""
         self._known, self._sink, self._may_add = [(own, first_source)], sink, may_add
 
     def first_source_of(self, worker: Fingerprint) -> int:
-        """The place in the manifest of the first of the worker's sources."""
+        """Returns the index of a worker's first source, after adding new sources if it differs."""
         own, first_source = self._known[0]
         if not own.traces and not difference_in_one_run(own, worker):
             self._known[0] = own._replace(traces=worker.traces), first_source
@@ -88,12 +88,12 @@ class Variants:
 
 
 def difference_in_one_run(first: Fingerprint, later: Fingerprint) -> str | None:
-    """Processes that share one entry in the manifest must also have the files that it lists."""
+    """Returns a clause on how two processes differ in episodes or in files, or None."""
     return first.difference(later) or listed(edits(first.sources, later.sources)) or None
 
 
 def as_shard(plan: RunPlan, manifest: Manifest, reference: Reference) -> Manifest:
-    """A shard's manifest with its traces, once it is known to fit the others of its run."""
+    """Returns a shard's manifest with its traces. Raises if it is unlike its run's other shards."""
     assert manifest.run is not None
     # An episode that may hang runs only in a worker.
     traces = {} if plan.options.episode_timeout else take_traces(plan)
@@ -111,7 +111,7 @@ def as_shard(plan: RunPlan, manifest: Manifest, reference: Reference) -> Manifes
 
 
 def sibling_of(output: Place, manifest: Manifest, own: Fingerprint) -> Fingerprint:
-    """The fingerprint of another finished shard of the same run beside `output`, or else `own`."""
+    """Returns the fingerprint of a finished shard of this run beside `output`, or else `own`."""
     with contextlib.suppress(OSError):  # a folder can be writable and not readable
         found = datasets_in(parent_of(output))
         finished = (place for place in found if place != output and not found[place])
@@ -123,7 +123,7 @@ def sibling_of(output: Place, manifest: Manifest, own: Fingerprint) -> Fingerpri
 
 
 def _are_siblings(other: Manifest, own: Manifest) -> bool:
-    """Whether they are different shards of one command, whatever its files held at the time."""
+    """Returns whether two manifests are of different shards of the same command."""
     theirs, ours = shard_of(other), shard_of(own)
     if not (theirs and ours) or "variant" in other.sources[0] or theirs["index"] == ours["index"]:
         return False

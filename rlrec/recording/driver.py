@@ -6,7 +6,7 @@ shards and a resume all lie above this module, and know of no loop.
 
 import contextlib
 from collections.abc import Callable
-from typing import Protocol, Self
+from typing import Protocol, Self, cast
 
 from rlrec.datasets.journal.segment import Segment
 from rlrec.recording.gate import Gate, JudgedQueue
@@ -18,7 +18,7 @@ from rlrec.writing.segmenter import Segmenter
 
 
 class Loop(Protocol):
-    """Turns assignments into steps for a segmenter. At its exit it passes on what has ended."""
+    """A step loop: it runs a queue's episodes and gives their steps to a segmenter."""
 
     def __enter__(self) -> Self: ...
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
@@ -37,7 +37,7 @@ class Loop(Protocol):
 
 def loop_for(plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> Loop:
     if plan.loop:
-        return plan.loop(encoder, segmenter)
+        return cast(Loop, plan.loop(encoder, segmenter))
     if not plan.options.vector:
         return ScalarLoop(plan, encoder, segmenter)
     from rlrec.recording.vector.loop import VectorLoop  # most runs need not wait for it
@@ -46,7 +46,7 @@ def loop_for(plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> Loop:
 
 
 class Driver:
-    """The stages from the step loop to segments, as one process runs them."""
+    """Runs a plan's step loop in this process, and emits the episodes to keep as segments."""
 
     def __init__(self, plan: RunPlan, scratch: str, emit: Callable[[Segment], None]) -> None:
         self._plan = plan
@@ -67,13 +67,13 @@ class Driver:
     def record(
         self, queue: SearchQueue, around: Callable[[EpisodeQueue], EpisodeQueue] = lambda each: each
     ) -> None:
-        """Record all that `queue` hands out, and pass it on. The loop meets it inside `around`."""
+        """Records all that `queue` hands out. `around` can wrap the queue as the loop sees it."""
         if self._gate:
             self._judged = JudgedQueue(queue, self._gate, self.loop.flush, self._plan)
         self.loop.run(around(self._plan.around(self._judged or queue)))
         self.loop.flush()
 
     def _deliver_verdicts(self) -> None:
-        """So that a run that is stopped need not attempt those episodes again."""
+        """Tells the queue what has been judged, so that a stopped run need not attempt it again."""
         if self._judged:
             self._judged.deliver()

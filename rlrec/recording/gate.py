@@ -18,6 +18,7 @@ from rlrec.datasets.view import View
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.schedule import Assignment, Failure, SearchQueue
 from rlrec.values.columns import SOURCES
+from rlrec.values.types import Batch
 
 ATTEMPTS_TO_TELL_SUCCESS = 10
 
@@ -25,7 +26,10 @@ _WITH_FRAMES = ("observations", "next_observations", "final_observation")
 
 
 class Gate:
-    """Takes segments in the packing thread, and leaves verdicts for the loop's thread."""
+    """Judges segments by the run's conditions, and emits only the episodes that meet them.
+
+    It runs in the packing thread, and leaves its verdicts for the loop's thread.
+    """
 
     def __init__(self, plan: RunPlan, scratch: str, emit: Callable[[Segment], None]) -> None:
         self._plan, self._scratch, self._emit = plan, scratch, emit
@@ -34,7 +38,7 @@ class Gate:
         self.verdicts: deque[tuple[int, int, bool]] = deque()
         """Each episode's number and steps, and whether it meets the conditions."""
         self.drafts: set[int] = set()
-        """Those whose frames are blank. None of them is passed on."""
+        """The numbers of the episodes that run as drafts, with blank frames. None is emitted."""
         self._without_success: Counter[int] = Counter()
         self._tell_success: set[int] = set()
 
@@ -61,6 +65,7 @@ class Gate:
         return builder.finish(numbers.tolist(), view.read_episodes(0, len(view)))
 
     def _check_success_is_told(self, view: View) -> None:
+        """Stops a search by success, or warns, if a source's infos never tell success."""
         options = self._plan.options
         if options.success is None:
             return
@@ -118,6 +123,7 @@ class JudgedQueue:
         return assignment
 
     def _next(self) -> Assignment | None:
+        """Returns the next assignment. Drafts that qualify come first, to be run with frames."""
         if self._to_render:
             first = next(iter(self._to_render.values()))
             numbers = [each for each in first.numbers if self._to_render.pop(each, None)]
@@ -138,6 +144,7 @@ class JudgedQueue:
         self._inner.failed(failure)
 
     def deliver(self) -> None:
+        """Tells the inner queue the verdicts that the gate has reached so far."""
         while self._gate.verdicts:
             number, steps, meets = self._gate.verdicts.popleft()
             self._unjudged -= 1
@@ -161,13 +168,13 @@ class JudgedQueue:
 
 
 class _NeedsFrames(BaseException):
-    """Not an `Exception`, which the function might catch."""
+    """A condition asked for a draft's frames. It is no `Exception`, which the user might catch."""
 
 
-def may_qualify(function: Callable[[Any], Any]) -> Callable[[Episode], Any]:
-    """A function that could have seen the frames is asked again once they are there."""
+def may_qualify(function: Callable[[Any], object]) -> Callable[[Episode], object]:
+    """Wraps a --where function for drafts, so that it accepts any whose frames it asks for."""
 
-    def ask(episode: Episode) -> Any:
+    def ask(episode: Episode) -> object:
         try:
             return function(_Draft(episode))
         except (*USERS_ERRORS, _NeedsFrames):
@@ -177,6 +184,8 @@ def may_qualify(function: Callable[[Any], Any]) -> Callable[[Episode], Any]:
 
 
 class _Draft:
+    """An episode whose frames are not rendered yet. Asking for them raises `_NeedsFrames`."""
+
     def __init__(self, episode: Episode) -> None:
         self._episode = episode
 
@@ -187,12 +196,12 @@ class _Draft:
     def __len__(self) -> int:
         return len(self._episode)
 
-    def __getitem__(self, steps: Any) -> NoReturn:
+    def __getitem__(self, steps: object) -> NoReturn:
         raise _NeedsFrames
 
 
 class _StateOnly(Mapping[str, Any]):
-    def __init__(self, observations: Any) -> None:
+    def __init__(self, observations: Mapping[str, Batch]) -> None:
         self._observations = observations
 
     def __getitem__(self, key: str) -> Any:

@@ -8,19 +8,19 @@ from rlrec.base.generators import seed_globals
 from rlrec.envs.pixels import AddFrames
 from rlrec.values.numbers import show
 from rlrec.values.snapshot import snapshot
-from rlrec.values.types import Env
+from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value
 
 
 class GuardedEnv:
     """An environment that steps only inside an episode, and closes once."""
 
-    step: Callable[[Any], Any]
-    """Swapped, not checked, so that the guard costs nothing on each step."""
+    step: Callable[[Value], StepResult]
+    """The environment's own `step` within an episode, and else one that raises."""
 
     def __init__(
         self,
         env: Env,
-        options: dict[str, Any],
+        options: ResetOptions,
         seeds_globals: bool,
         build_seeded: Callable[[int], Env] | None = None,
     ) -> None:
@@ -30,8 +30,10 @@ class GuardedEnv:
         self._closed = False
         self.end_episode()
 
-    def reset(self, seed: int, options: Any = None, is_draft: bool = False) -> tuple[Any, Any]:
-        """`options` take the place of the recipe's. A draft's frames are blank."""
+    def reset(
+        self, seed: int, options: ResetOptions | None = None, is_draft: bool = False
+    ) -> ResetResult:
+        """Starts an episode. `options` replace the recipe's, and a draft renders no frames."""
         if self._closed:
             self._refuse(None)
         if self._build_seeded:
@@ -53,7 +55,7 @@ class GuardedEnv:
     def end_episode(self) -> None:
         self.step = self._refuse
 
-    def _refuse(self, action: Any) -> NoReturn:
+    def _refuse(self, action: Value) -> NoReturn:
         raise RlrecError(
             "The environment is closed."
             if self._closed
@@ -68,7 +70,7 @@ class GuardedEnv:
 
 
 def close_quietly(env: Any) -> None:
-    """A failure to close must not cost a finished run, nor hide the error that ended one."""
+    """Closes an environment, and only warns if that fails, so as not to lose a finished run."""
     try:
         env.close()
     except Exception as error:

@@ -24,9 +24,11 @@ class PackingThread:
     def __init__(self, flush: Callable[[], None]) -> None:
         self._flush = flush
         self._flushed_at = time.monotonic()
-        self._work: queue.SimpleQueue[tuple[Future, Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._work: queue.SimpleQueue[tuple[Future[None], Callable[[], None]] | None] = (
+            queue.SimpleQueue()
+        )
         self.error: BaseException | None = None
-        """What a flush that nobody waited for has raised. The next `run` raises it."""
+        """The error of a flush that nobody waited for. The next `run` raises it."""
         self._overlaps = thread_count() > 1
         threading.Thread(target=self._serve, daemon=True).start()
 
@@ -52,20 +54,24 @@ class PackingThread:
         self._flush()
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Calls a function in the thread, and waits until it has returned."""
         self._wait_for(functools.partial(function, *arguments), None)
 
     def flush(self) -> None:
         self.run(self._flush_now)
 
     def start_flush(self) -> None:
-        """With several cores, wait only for the flush before, so that the loop steps meanwhile."""
+        """Starts a flush.
+
+        With several cores it waits only for the one before, so stepping goes on.
+        """
         if not self._overlaps:
             self.flush()
             return
         self.run(lambda: None)
         self._work.put((Future(), self._flush_unwatched))
 
-    def _wait_for(self, function: Callable[[], Any], seconds: float | None) -> None:
+    def _wait_for(self, function: Callable[[], None], seconds: float | None) -> None:
         self._work.put((done := Future[None](), function))
         done.result(seconds)
         error, self.error = self.error, None
@@ -73,7 +79,7 @@ class PackingThread:
             raise error
 
     def close(self, error: BaseException | None) -> None:
-        """Flush once more. A failure of that does not hide the `error` that is ending the run."""
+        """Flushes once more and ends the thread, without hiding the `error` that ends the run."""
         is_signal = not isinstance(error, Exception | None)
         try:
             self._wait_for(self._flush_now, _WAIT_AFTER_SIGNAL_SECONDS if is_signal else None)
@@ -84,8 +90,9 @@ class PackingThread:
             self._work.put(None)
 
 
-def _settle(future: Future, function: Callable[[], Any]) -> None:
+def _settle(future: Future[None], function: Callable[[], None]) -> None:
     try:
-        future.set_result(function())
+        function()
+        future.set_result(None)
     except BaseException as error:  # a user's sys.exit too, which would end only this thread
         future.set_exception(error)

@@ -1,4 +1,4 @@
-"""A run's sources, built, and what each episode number gets of them."""
+"""The plan of a run: its built sources, and which source, seed and options each episode gets."""
 
 import bisect
 import contextlib
@@ -16,6 +16,7 @@ from rlrec.base.generators import seed_globals
 from rlrec.base.loading import load_function, name_of
 from rlrec.base.plain import to_plain
 from rlrec.base.private_paths import as_stored
+from rlrec.base.types import Spec
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.series import first_of_search
@@ -32,11 +33,12 @@ from rlrec.policies.policy import Policy
 from rlrec.recording.schedule import EpisodeQueue, LaterInUnit
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import RunSetup
-from rlrec.recording.starts import storable_options
+from rlrec.recording.starts import NO_OPTIONS, EpisodeOptions, storable_options
 from rlrec.recording.units import Dealing, Units
 from rlrec.values.columns import NUMBERS, SOURCES, Block, Column
 from rlrec.values.numbers import show
 from rlrec.values.space_difference import pair_difference, with_widest_bounds
+from rlrec.values.types import ResetOptions, Space
 from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
 
@@ -44,21 +46,24 @@ _OFFERED = ("number", "rng")
 
 
 class RunPlan:
-    """It closes the environments at the end. A subclass can deal the episodes another way."""
+    """A run's environments and policies, and how its episode numbers are dealt to them.
+
+    It closes the environments on exit. A subclass can deal the episodes another way.
+    """
 
     policy: Policy
     can_be_tried = True
-    """Whether it can run episodes of any number, for a trial."""
-    loop: Callable[..., Any] | None = None
-    """What makes its step loop, if the driver is not to choose one."""
+    """Whether episodes of any number can be run, as a `Trial` does."""
+    loop: Callable[[Encoder, Segmenter], Any] | None = None
+    """A function that makes the plan's step loop, or None to let the driver choose one."""
 
     def __init__(self, options: CollectOptions, notify: Notify) -> None:
         self.options, self.notify = options, notify
         self.report_steps: Callable[[int], None] = lambda steps: None
-        """Told now and then how many steps the episodes under way have taken."""
+        """Called now and then with the number of steps that the episodes under way have taken."""
         self._seeds = Seeds(options.seed)
         self.first_source = 0
-        """The place of its first source in the manifest, after any that a change has ended."""
+        """The manifest's index of the plan's first source. It is above 0 after --allow-changes."""
 
         self.setups: list[RunSetup] = []
         self.idle: dict[int, list[Any]] = defaultdict(list)
@@ -70,7 +75,9 @@ class RunPlan:
             self._set_up()
             spaces = self._shared_spaces()
             first = self.setups[0]
-            self.chain = FilterChain(options.filters, *spaces) if self.setups[1:] else first.chain
+            self.chain = (
+                FilterChain(options.filters, *spaces) if len(self.setups) > 1 else first.chain
+            )
             scripts = (each.recipe.reset_options_from for each in self.setups)
             self._option_scripts = [each and _options_script(each) for each in scripts]
         except BaseException:
@@ -91,13 +98,13 @@ class RunPlan:
     def _set_up(self) -> None:
         planned = self.options.planned_sources
         for number, source in enumerate(planned):
-            with _naming_the_source(number) if planned[1:] else contextlib.nullcontext():
+            with _naming_the_source(number) if len(planned) > 1 else contextlib.nullcontext():
                 self.setups.append(self._build(source.recipe))
         takes_turns = bool(self.options.quotas)
         shares = whole_shares([1 if takes_turns else each.weight for each in planned])
         self._dealing = Dealing(shares, takes_turns)
         policies = [setup.policy for setup in self.setups]
-        self.policy = MixturePolicy(policies, self.setup_of) if policies[1:] else policies[0]
+        self.policy = MixturePolicy(policies, self.setup_of) if len(policies) > 1 else policies[0]
 
     def _build(self, recipe: Recipe) -> RunSetup:
         refuse_hidden(recipe_to_json(recipe))  # as in the recipe that a dataset gives
@@ -118,7 +125,8 @@ class RunPlan:
             )
         return setup
 
-    def _shared_spaces(self) -> tuple[Any, Any]:
+    def _shared_spaces(self) -> tuple[Space, Space]:
+        """Returns spaces that hold those of all sources, which may differ only in their bounds."""
         first, *others = ((each.observation_space, each.action_space) for each in self.setups)
         shared = first
         for number, other in enumerate(others, 1):
@@ -136,11 +144,12 @@ class RunPlan:
         return shared
 
     def setup_of(self, number: int) -> int:
-        """Which of `setups` an episode runs in."""
+        """Returns the index in `setups` of the one that an episode runs in."""
         return self._dealing.place_of(number)[0]
 
     def name_of(self, source: int) -> str:
-        if self.setups[1:]:
+        """Returns how a message names a source at the start of a sentence."""
+        if len(self.setups) > 1:
             return f"Source {source}, {self.setups[source - self.first_source].task.name},"
         return self.setups[0].task.name
 
@@ -150,17 +159,17 @@ class RunPlan:
         place = self._dealing.place_of(number)
         return self._seeds.for_lane(*place, self._dealing.shares, self.batch_size)
 
-    def options_of(self, number: int, setup: int) -> tuple[Any, Any]:
-        """An episode's own reset options, as given and as stored. Or None twice."""
+    def options_of(self, number: int, setup: int) -> EpisodeOptions:
+        """Returns the reset options that --reset-options-from gives an episode."""
         if (script := self._option_scripts[setup]) is None:
-            return None, None
+            return NO_OPTIONS
         rng = self._seeds.for_options(number)
         seed_globals(int(rng.integers(2**31)))
         options = dict(self.setups[setup].recipe.reset_options) | script(number=number, rng=rng)
-        return options, storable_options(options, self.notify)
+        return EpisodeOptions(options, storable_options(options, self.notify))
 
     def around(self, queue: EpisodeQueue) -> EpisodeQueue:
-        """The queue as the step loop should meet it."""
+        """Returns the queue that the step loop should use. A subclass can wrap it."""
         return queue
 
     def encoder(self) -> Encoder:
@@ -176,7 +185,7 @@ class RunPlan:
         return labels
 
     def manifest(self, shard: ShardNumber | None = None) -> Manifest:
-        """What the run is to write, for the shard of its options unless another is given."""
+        """Returns the manifest to write, for the options' own shard unless another is given."""
         meta, compression = to_plain(self.options.meta), self.options.compression
         run = self.run(shard)
         manifest = Manifest(self.spaces(), self.sources(), meta, run, compression=compression)
@@ -187,8 +196,9 @@ class RunPlan:
 
     def sources(self) -> list[Source]:
         sources = [source for setup in self.setups for source in setup.sources()]
-        for source in sources if self.depends_on_batch and not self.options.vector else ():
-            source["recipe"]["num_envs"] = self.batch_size
+        if self.depends_on_batch and not self.options.vector:
+            for source in sources:
+                source["recipe"]["num_envs"] = self.batch_size
         return sources
 
     @functools.cached_property
@@ -199,7 +209,7 @@ class RunPlan:
 
     @functools.cached_property
     def units(self) -> Units | None:
-        """Which episodes run together. None if each is a unit of its own."""
+        """The groups of episodes that must run together, or None if each can run alone."""
         if not (self.options.vector or (self.depends_on_batch and self.batch_size > 1)):
             return None
         return Units(self._dealing, self.batch_size, [each.rounds for each in self.setups])
@@ -210,6 +220,7 @@ class RunPlan:
 
     @functools.cached_property
     def depends_on_batch(self) -> bool:
+        """Whether a policy is a batched script, whose actions can depend on its batch."""
         return any("batched" in entry for each in self.setups for entry in each.policy.describe())
 
     @property
@@ -223,7 +234,7 @@ class RunPlan:
         return next(filter(None, (setup.why_one_instance for setup in self.setups)), None)
 
     def run(self, shard: ShardNumber | None = None) -> Run:
-        """The manifest's `run`, for the shard that the options name unless another is given."""
+        """Returns the manifest's `run`, for the options' own shard unless another is given."""
         options, shard = self.options, shard or self.options.shard
         counts = options.quotas or [options.episodes or 0]
         run = Run(first=0, episodes=sum(counts) or None, steps=options.steps)
@@ -237,7 +248,7 @@ class RunPlan:
             run["episodes"] = sum(counts)
         if options.quotas:
             run["quotas"] = counts
-        elif options.planned_sources[1:]:
+        elif len(options.planned_sources) > 1:
             shares = self._dealing.shares
             run["weights"] = [share // math.gcd(*shares) for share in shares]
         if options.has_conditions:
@@ -245,24 +256,25 @@ class RunPlan:
         return run
 
     def finished(self, contents: Contents) -> Contents:
-        """What is published of the settled episodes."""
+        """Returns what to publish, given the recorded episodes. A subclass can change them."""
         return contents
 
 
 MakePlan = Callable[[CollectOptions, Notify], RunPlan]
-"""Each process of a run builds its own plan with this."""
+"""The function with which each process of a run builds its own plan."""
 
 
 def _share_of_search(counts: list[int], shard: int, shards: int) -> tuple[int, list[int]]:
-    """A shard's first number, and its count of each source."""
+    """Returns a shard's first episode number and its count for each source, in a search."""
     own = [count * (shard + 1) // shards - count * shard // shards for count in counts]
     return first_of_search(shard, shards), own
 
 
 def _share_of_numbers(counts: list[int], shard: int, shards: int) -> tuple[int, list[int]]:
-    """Likewise, for a stretch of the episodes of a single run."""
+    """Returns a shard's first episode number and its count for each source, without conditions."""
 
     def below(number: int) -> list[int]:
+        """Returns how many episodes of each source have a number below `number`."""
         turns = (-((source - number) // len(counts)) for source in range(len(counts)))
         return list(map(min, counts, turns))
 
@@ -283,8 +295,8 @@ def _naming_the_source(number: int) -> Iterator[None]:
         raise
 
 
-def _options_script(spec: Any) -> Callable[..., dict[str, Any]]:
-    """The user's function, as one that takes all that is offered."""
+def _options_script(spec: Spec) -> Callable[..., ResetOptions]:
+    """Loads the function of --reset-options-from, and adapts it to take `number` and `rng`."""
     function, name = load_function(spec), name_of(spec)
     parameters = inspect.signature(function).parameters.values()
     for each in parameters:
@@ -295,7 +307,7 @@ def _options_script(spec: Any) -> Callable[..., dict[str, Any]]:
                 f"{suggest(each.name, _OFFERED)}"
             )
 
-    def script(**offered: Any) -> dict[str, Any]:
+    def script(**offered: object) -> ResetOptions:
         options = function(**{p.name: offered[p.name] for p in parameters if p.name in offered})
         if not (options is None or isinstance(options, Mapping)):
             raise RlrecError(f"{name} gave {show(options)}, and not a dict of reset options")

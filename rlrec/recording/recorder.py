@@ -6,15 +6,16 @@ import operator
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.checks import as_tuple, check_flags, lenient_flag
 from rlrec.base.errors import UsageError, WarnOnce, warn
 from rlrec.base.plain import to_plain
-from rlrec.base.types import PathLike
+from rlrec.base.types import JsonObject, PathLike, Spec
 from rlrec.datasets.manifest import Manifest, Source, stored_spaces
 from rlrec.envs import old_gym
 from rlrec.envs.batched.batches import autoreset_mode as find_autoreset_mode
@@ -33,7 +34,19 @@ from rlrec.recording.vector.buffer import VectorBuffer
 from rlrec.recording.vector.tracker import EveryEpisodeTracker
 from rlrec.stores.kinds import choose_compression
 from rlrec.values.snapshot import as_dict, snapshot, snapshot_info
-from rlrec.values.types import Wrapper
+from rlrec.values.types import (
+    Batch,
+    Info,
+    ResetOptions,
+    ResetResult,
+    Space,
+    StepResult,
+    Value,
+    VectorEnvLike,
+    VectorReset,
+    VectorStep,
+    Wrapper,
+)
 from rlrec.writing.encoder import Encoder, Start, UnstorableError
 from rlrec.writing.head import Head
 from rlrec.writing.output import Output
@@ -41,20 +54,34 @@ from rlrec.writing.segmenter import Segmenter
 from rlrec.writing.sink import Sink
 from rlrec.writing.writer import write_dataset
 
-# Those of `gymnasium.make`, and two that only add to the infos.
+# The wrappers that `gymnasium.make` adds, and two that only add to the infos.
 _HARMLESS_WRAPPERS = {
     "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Monitor", "RecordEpisodeStatistics",
 }  # fmt: skip
 
 
-def _storable(seed: Any) -> int | None:
+def _storable(seed: int | None) -> int | None:
+    """Returns a seed as an int, or None if it is missing or does not fit the column."""
     return None if seed is None or not 0 <= seed < 2**63 else operator.index(seed)
 
 
 class Recorder(Wrapper, metaclass=abc.ABCMeta):
-    """Wraps an environment, a vector environment or a VecEnv, and records all that passes through.
+    """A wrapper that records every episode of a loop that you, or a trainer, run.
 
     The dataset is finished by `close`, or when the program ends.
+
+    Args:
+        env: A Gymnasium environment or vector environment, or Stable-Baselines3's VecEnv.
+        path: The dataset to write. It ends in .h5, .hdf5 or .zarr.
+        infos: Whether to store the infos.
+        filters: Filters for what is stored, such as "resize:64x64". The loop's values are
+            unchanged.
+        meta: Notes to keep in the manifest.
+        compression: "gzip", "zstd" or "none". By default gzip in HDF5 and zstd in Zarr.
+        overwrite: Whether to replace an existing dataset, once the new one is whole.
+        resume: Whether to add to what an earlier Recorder left at `path`.
+        autoreset_mode: "next-step", "same-step" or "disabled", for a vector environment that does
+            not declare its own.
     """
 
     def __new__(cls, env: Any, *arguments: Any, **options: Any) -> Any:
@@ -70,7 +97,7 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
         path: PathLike,
         *,
         infos: bool = True,
-        filters: Sequence[Any] = (),
+        filters: Sequence[Spec] = (),
         meta: Mapping[str, Any] | None = None,
         compression: str | None = None,
         overwrite: bool = False,
@@ -96,7 +123,7 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
         self._observation: Any = None
         self._run.on_close(self._last_steps)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         self._end(False, True)
         # Before the environment changes them.
         plain_options = storable_options(options, self._run.notify)
@@ -108,7 +135,7 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
             self._observation = snapshot(observation)
         return observation, info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Value) -> StepResult:
         if (log := self._log) is None:
             if self._run.closed:
                 return self.env.step(action)
@@ -135,10 +162,11 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
             self._end(bool(terminated), bool(truncated))
         return result
 
-    def _kept(self, info: Any) -> Any:
-        return snapshot_info(as_dict(info)) if self._keeps_infos else {}
+    def _kept(self, info: object) -> Info:
+        return cast(Info, snapshot_info(as_dict(info))) if self._keeps_infos else {}
 
     def _end(self, terminated: bool, truncated: bool, unfinished: bool = False) -> None:
+        """Ends the episode under way, if it has a step, and hands it to the buffer."""
         log, self._log = self._log, None
         if log and log.steps:
             ended = log._replace(
@@ -163,15 +191,15 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
 
 @Recorder.register
 class VectorRecorder(gymnasium.vector.VectorWrapper):
-    """What `Recorder` gives for a vector environment."""
+    """The `Recorder` of a vector environment."""
 
     def __init__(
         self,
-        env: Any,
+        env: VectorEnvLike,
         path: PathLike,
         *,
         infos: bool = True,
-        filters: Sequence[Any] = (),
+        filters: Sequence[Spec] = (),
         meta: Mapping[str, Any] | None = None,
         compression: str | None = None,
         overwrite: bool = False,
@@ -188,7 +216,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         self._tracker.started = self._run.first
         self._run.on_close(self._last_steps)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(self, *, seed: Any = None, options: ResetOptions | None = None) -> VectorReset:
         count = self._tracker.count
         # Read first, since Gymnasium takes the mask out of the options.
         own_options = dict(options or {})
@@ -207,7 +235,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             self._tracker.reset(lanes, observations, infos, starts)
         return observations, infos
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: Batch) -> VectorStep:
         if self._run.closed or self._tracker.started == self._run.first:
             return self.env.step(actions)
         kept = self._tracker.copy_actions(actions)
@@ -229,7 +257,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             self.env.close(**options)
 
     def __del__(self) -> None:
-        """Gymnasium 1.0 would close it here, even if its constructor had raised."""
+        """Does nothing. Gymnasium 1.0 would close it here, even if its constructor had raised."""
 
     def __enter__(self) -> Self:
         return self
@@ -242,14 +270,17 @@ Recorder.register(VecEnvProxy)
 
 
 class CallerRun:
-    """A run whose loop is the caller's. Give steps to `encoder` and `segmenter`, then `close`."""
+    """The output of a `Recorder`.
+
+    It gives steps to `encoder` and `segmenter`, and then closes this.
+    """
 
     def __init__(
         self,
         env: Any,
-        spaces: tuple[Any, Any],
+        spaces: tuple[Space, Space],
         path: PathLike,
-        filters: Sequence[Any],
+        filters: Sequence[Spec],
         meta: Mapping[str, Any] | None,
         compression: str | None,
         overwrite: bool,
@@ -286,7 +317,7 @@ class CallerRun:
         self._last_steps: Callable[[], None] = lambda: None
 
     def on_close(self, last_steps: Callable[[], None]) -> None:
-        """`last_steps` ends the episodes that are under way, and passes them on."""
+        """Arranges that `close` runs at exit, and first calls `last_steps` to end episodes."""
         self._last_steps = last_steps
         # Training scripts often end without closing. `atexit` is too late to start threads.
         threading._register_atexit(self.close)  # type: ignore[attr-defined]
@@ -314,8 +345,8 @@ class CallerRun:
             warn(f"No episode was recorded, so {self._output.name} was not written.")
 
 
-def _recipe_of(env: Any) -> dict[str, Any]:
-    """How to make the environment again, if it is just what `gymnasium.make` gives."""
+def _recipe_of(env: Any) -> JsonObject:
+    """Returns the recipe of an environment that `gymnasium.make` gives, and else an empty one."""
     if isinstance(env, AsVectorEnv) and env.single_spec:
         return _recipe_of_spec(env.single_spec, env.single_spec.max_episode_steps)
     if not isinstance(env, gymnasium.Env) or env.unwrapped.spec is None:
@@ -328,7 +359,7 @@ def _recipe_of(env: Any) -> dict[str, Any]:
     return _recipe_of_spec(env.unwrapped.spec, min(limits, default=None))
 
 
-def _recipe_of_spec(spec: Any, limit: int | None) -> dict[str, Any]:
+def _recipe_of_spec(spec: EnvSpec, limit: int | None) -> JsonObject:
     if spec.id not in gymnasium.registry:
         return {}
     registered = gymnasium.registry[spec.id]
@@ -337,7 +368,7 @@ def _recipe_of_spec(spec: Any, limit: int | None) -> dict[str, Any]:
         for key, value in spec.kwargs.items()
         if key != "render_mode" and to_plain(registered.kwargs.get(key)) != to_plain(value)
     }
-    recipe: dict[str, Any] = {"env": spec.id} | ({"env_args": arguments} if arguments else {})
+    recipe: JsonObject = {"env": spec.id} | ({"env_args": arguments} if arguments else {})
     if limit != registered.max_episode_steps:
         recipe["max_episode_steps"] = limit or 0
     return recipe

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlrec.base.credentials import HIDDEN
 from rlrec.base.errors import RlrecError, warn
-from rlrec.base.types import Progress, silent
+from rlrec.base.types import JsonObject, Progress, silent
 from rlrec.datasets.contents import Contents, read_index
 from rlrec.datasets.fingerprints import (
     Fingerprint,
@@ -43,27 +43,27 @@ from rlrec.writing.output import Output
 
 class Resumed(NamedTuple):
     manifest: Manifest
-    """The one that was wanted, with what it inherits from the earlier run."""
+    """This run's manifest, with what it inherits from the earlier run."""
     committed: CommitIndex
     head: Head | None
 
 
 class Earlier(NamedTuple):
-    """A stopped run, or else a finished dataset."""
+    """What lies under the output's name: a stopped run, or a finished dataset."""
 
     manifest: Manifest
     committed: CommitIndex
     finished: StoredTable | None
 
 
-# What --allow-changes lets differ, beside each further source.
+# The settings that --allow-changes lets differ, apart from those of further sources.
 _CHANGEABLE = {each.name for each in options_of(SourceSettings)} | {"num_envs", "script files"}
 _WAY_OUT = "Else choose another output, or replace it with --overwrite."
 _JUDGED_EPISODES, _JUDGEMENTS = 16, 4
 
 
 def is_finished(output: Output, wanted: Manifest, plan: RunPlan, reruns: bool = True) -> bool:
-    """Whether the dataset under the output's name is already all that was asked for.
+    """Returns whether the dataset under the output's name is already all that was asked for.
 
     With `reruns`, some of its episodes must also come out of `plan` as they are stored.
     """
@@ -89,7 +89,7 @@ def is_finished(output: Output, wanted: Manifest, plan: RunPlan, reruns: bool = 
 
 
 def read_earlier(output: Output, wanted: Manifest, allow_changes: bool) -> Earlier | None:
-    """What lies under the output's name. It raises if that is of another recipe, or larger."""
+    """Returns what lies under the output's name, or None. Raises if this run cannot extend it."""
     if output.work.has_episodes():
         manifest = Manifest.from_text(output.work.run.read(), output.name)
         _check_recipe(output, manifest, wanted, allow_changes)
@@ -120,9 +120,10 @@ def find_earlier_run(
     progress: Progress = silent,
     plan: RunPlan | None = None,
 ) -> Resumed | None:
-    """None if there is none. One that cannot go on is an error, or with `overwrite` is none.
+    """Returns the earlier run to go on from, or None if there is none.
 
-    A `Recorder` has no `plan`, since only its caller can run an episode.
+    One that cannot go on raises an error or, with `overwrite`, is ignored. A `Recorder` has no
+    `plan`, since only its caller can run an episode.
     """
     try:
         earlier = read_earlier(output, wanted, bool(plan and plan.options.allow_changes))
@@ -163,7 +164,7 @@ def find_earlier_run(
 
 
 def _first_versions(earlier: Source, later: Source) -> Any:
-    """The key that keeps the versions with which a source began, if any has changed since."""
+    """Returns the `first_versions` to add to a resumed source, or nothing if none has changed."""
     first = earlier["versions"] | earlier.get("first_versions", {})
     changed = {
         name: each for name, each in first.items() if later["versions"].get(name, each) != each
@@ -174,9 +175,10 @@ def _first_versions(earlier: Source, later: Source) -> Any:
 def needs_new_source(
     output: Output, earlier: Earlier, wanted: Manifest, plan: RunPlan, *, goes_on: bool = False
 ) -> bool:
-    """Whether the plan records otherwise than the earlier run. If so, it needs --allow-changes.
+    """Returns whether the plan records other episodes than the earlier run did.
 
-    `goes_on` says that more episodes are to be recorded.
+    That raises an error unless --allow-changes is given. `goes_on` says that more episodes are to
+    be recorded.
     """
     before, now = latest_sources(earlier.manifest.sources), wanted.sources
     if problem := plan.options.vector and _why_simulator_cannot_go_on(earlier, plan):
@@ -215,7 +217,7 @@ def _why_simulator_cannot_go_on(earlier: Earlier, plan: RunPlan) -> str | None:
 
 
 def _change_in_episodes(earlier: Earlier, now: list[Source], plan: RunPlan) -> str | None:
-    """A clause on a stored episode that this run would not record as it is, if one is found."""
+    """Returns a clause on a stored episode that this run would record otherwise, or None."""
     before, view = latest_sources(earlier.manifest.sources), earlier.committed.view()
     first, is_edited = len(earlier.manifest.sources) - len(before), bool(edits(before, now))
     try:
@@ -232,6 +234,7 @@ def _change_in_episodes(earlier: Earlier, now: list[Source], plan: RunPlan) -> s
 
 
 def _turns_down(plan: RunPlan, manifest: Manifest, sample: View) -> bool:
+    """Returns whether the plan's --where steadily rejects one of these stored episodes."""
     predicate, everyone = Predicate(plan.options), np.ones(len(sample), bool)
     contents = Contents(sample, manifest)
     verdicts = (predicate.meet_functions(contents, everyone) for _ in range(_JUDGEMENTS))
@@ -241,7 +244,7 @@ def _turns_down(plan: RunPlan, manifest: Manifest, sample: View) -> bool:
 
 
 def _check_units(output: Output, earlier: Manifest, wanted: Manifest, schema: Schema) -> None:
-    """A new source shares the columns of the earlier ones, so --allow-changes cannot cover this."""
+    """Refuses a new source whose values are in other units, even with --allow-changes."""
     parts = Joinable(output.name, earlier, schema), Joinable("this run", wanted, schema)
     if unlike := unlike_units(parts, is_one_run=True):
         raise RlrecError(
@@ -255,6 +258,7 @@ def _run_of(manifest: Manifest) -> Run:
 
 
 def _check_recipe(output: Output, earlier: Manifest, wanted: Manifest, allow_changes: bool) -> None:
+    """Refuses to resume with other settings, except those that --allow-changes covers."""
     if bool(earlier.run) != bool(wanted.run) or (earlier.history and not earlier.run):
         maker = "collect" if wanted.run else "a Recorder"
         raise RlrecError(
@@ -286,7 +290,7 @@ def _check_recipe(output: Output, earlier: Manifest, wanted: Manifest, allow_cha
 
 
 def _are_same_or_wider(now: Spaces, before: Spaces) -> bool:
-    """Whether the spaces are the same, or have only got wider bounds."""
+    """Returns whether the spaces are the same, or have only got wider bounds."""
     if now == before:
         return True
     new, old = (
@@ -298,8 +302,8 @@ def _are_same_or_wider(now: Spaces, before: Spaces) -> bool:
     return stored_spaces(*map(with_widest_bounds, old, new)) == now
 
 
-def _dealing(run: Run | None) -> dict[str, Any]:
-    """What decides which episode has which number, beyond the recipes."""
+def _dealing(run: Run | None) -> JsonObject:
+    """Returns the settings, beyond the recipes, that decide which episode has which number."""
     if run is None:
         return {}
     found = {
@@ -314,6 +318,7 @@ def _dealing(run: Run | None) -> dict[str, Any]:
 def _check_nothing_is_dropped(
     output: Output, earlier: Manifest, index: CommitIndex, run: Run
 ) -> None:
+    """Refuses to resume with fewer episodes or steps than the output already has."""
     before = _run_of(earlier)
     settled = [index.settled(each, before["steps"]) for each in series_of(before)]
     counts = [each.episodes if run.get("searches") else len(each.numbers) for each in settled]

@@ -97,7 +97,7 @@ def _own(fingerprint: Fingerprint) -> Fingerprint:
 
 
 def _traces_for_workers(plan: RunPlan, manifest: Manifest, is_resumed: bool) -> Traces:
-    """The parent's, if it was checked against earlier episodes or other shards. Else none."""
+    """Returns the traces that workers must match, or none if the first worker is to set them."""
     if not plan.options.in_workers:
         return {}
     if manifest.run and "traces" in manifest.run:
@@ -121,7 +121,7 @@ def _schedule(
 
 @contextlib.contextmanager
 def _ready_for_resume(output: Output, sink: Sink, manifest: Manifest) -> Iterator[None]:
-    """Advise --resume where it can help. A failed extension leaves the dataset as it was."""
+    """Adds to an error that --resume can go on, and marks an extension that failed as such."""
     try:
         yield
     except BaseException as error:
@@ -136,6 +136,7 @@ def _ready_for_resume(output: Output, sink: Sink, manifest: Manifest) -> Iterato
 
 
 def _skip(plan: RunPlan, sink: Sink, failure: Failure) -> None:
+    """Notes in the journal that an episode failed and is left out, and warns of it."""
     # An error can quote a credential in a way that only its value gives away.
     recipes = [recipe_to_json(setup.recipe) for setup in plan.setups]
     failure = failure._replace(**as_stored({"error": failure.error}, known=recipes))
@@ -155,7 +156,7 @@ def record(
     scratch: str,
     traces: Traces,
 ) -> None:
-    """Give the sink the episodes that the schedule lacks."""
+    """Gives the sink the episodes that the schedule lacks."""
     plan.report_steps = schedule.report_steps
     with contextlib.ExitStack() as stack:
         if isinstance(schedule, Search):
@@ -180,7 +181,7 @@ def finish(
     progress: Progress,
     head: Head | None,
 ) -> None:
-    """Publish the settled episodes, with those of a dataset that the run extends."""
+    """Publishes the settled episodes, with those of a dataset that the run extends."""
     if not any(each.steps for each in settled):
         output.work.forget_run()
         failures = [failure for each in settled for failure in each.failures]
@@ -200,7 +201,7 @@ def finish(
 
 
 def _without_idle_change(contents: Contents) -> Contents:
-    """Without the sources that --allow-changes added, if they got no episode.
+    """Returns the contents without the sources that --allow-changes added, if they got no episode.
 
     The next resume would otherwise take them for the run's own, and find nothing to check.
     """

@@ -1,4 +1,4 @@
-"""What `Recorder` gives for Stable-Baselines3's VecEnv.
+"""The `Recorder` of Stable-Baselines3's VecEnv.
 
 It poses as the VecEnv itself, and not as one more wrapper, since EvalCallback refuses a training
 environment whose wrappers are not those of the one that it evaluates in.
@@ -6,20 +6,20 @@ environment whose wrappers are not those of the one that it evaluates in.
 
 import copy
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from rlrec.envs.sb3_vec_env import AsVectorEnv, is_sb3, sb3_layers
 
 
 class VecEnvProxy:
-    """Has the class and the attributes of `venv`."""
+    """An object that has the class and the attributes of `venv`."""
 
     def __init__(self, venv: Any) -> None:
         vars(self)["_venv"] = venv
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self._venv.__class__
+        return cast(type, self._venv.__class__)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_venv"], name)
@@ -28,7 +28,7 @@ class VecEnvProxy:
         setattr(self._venv, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """As a pickled VecNormalize leaves out all that is inside it, this leaves itself out."""
+        """Pickles only the VecEnv, as a VecNormalize pickles only itself."""
         return self._venv.__reduce_ex__(protocol)
 
     def __enter__(self) -> Self:
@@ -63,7 +63,7 @@ class _Recording(VecEnvProxy):
 
 
 def record_vec_env(venv: Any, record: Callable[[AsVectorEnv], Any]) -> VecEnvProxy:
-    """Beneath any VecNormalize, where the values are still raw."""
+    """Returns a VecEnv that records, beneath any VecNormalize so that the values are raw."""
     normalizers = [layer for layer in sb3_layers(venv) if is_sb3(layer, "VecNormalize")]
     if not normalizers:
         return _Recording(venv, record)

@@ -20,13 +20,14 @@ _SURPLUS = 1.25
 
 
 class Assignment(NamedTuple):
-    """An episode to record, with any later ones of its unit."""
+    """An episode to record, with any `others` that must run together with it."""
 
     number: int
     limit: int
-    """The step at which the run's budget would cut it, at the latest."""
+    """The most steps to record, after which the run's --steps would be used up."""
     is_draft: bool = False
-    """If so nothing is rendered: it is run only to learn whether it is worth that."""
+    """Whether to render no frames, since the episode runs only to see if it meets the conditions.
+    """
     others: Sequence[int] = ()
 
     @property
@@ -34,13 +35,13 @@ class Assignment(NamedTuple):
         return [self.number, *self.others]
 
     def only(self, numbers: Iterable[int]) -> "Assignment":
-        """The same assignment for some of its episodes."""
+        """Returns the same assignment for some of its episodes."""
         first, *others = sorted(numbers)
         return self._replace(number=first, others=others)
 
 
 LaterInUnit = Callable[[int, int], list[int]]
-"""Gives the episodes that run together with one and come after it, up to about a second number."""
+"""A function of two numbers: the episodes that run with the first, up to about the second."""
 
 
 class Failure(NamedTuple):
@@ -52,7 +53,7 @@ class Failure(NamedTuple):
     error: str
     cause: BaseException | None = None
     batch: int | None = None
-    """If one error ended several episodes, the first of them. They count as one failure."""
+    """If one error ended several episodes, the first one's number. They count as one failure."""
 
     def to_json(self) -> SkippedEpisode:
         skipped = SkippedEpisode(
@@ -79,7 +80,7 @@ REJECTED = Result(0)
 
 
 def fits_budget(result: Result, steps_left: int) -> bool:
-    """Whether a plain loop with `steps_left` steps to go would have got this same result."""
+    """Returns whether a plain loop with `steps_left` steps to go would have got this result."""
     if result.failure:
         return result.steps < steps_left  # else it would have been cut before it could fail
     if result.unfinished:
@@ -95,7 +96,7 @@ class EpisodeQueue(Protocol):
 
     def take(self) -> Assignment | None: ...
     def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
-        """Takes some episodes that have ended. `cut` has those that their limit has ended."""
+        """Takes episodes that have ended. `cut` has the numbers of those that their limit ended."""
 
     def failed(self, failure: Failure) -> None: ...
 
@@ -125,7 +126,7 @@ class SearchQueue(EpisodeQueue, Protocol):
 
 
 class Schedule:
-    """Settles a series in the order of its numbers, so the result is that of a plain loop.
+    """Hands out episodes, and accepts their results in order of number, as a plain loop would.
 
     Under a budget of steps, an episode may start before its share is known. If it then turns out
     to have been cut at the wrong step, it is done again. Only the step loop's thread uses it.
@@ -164,7 +165,7 @@ class Schedule:
             failure = None if length else Failure(**index.failure(number))
             self._enter(number, Result(failure.step if failure else length, unfinished, failure))
         self._errors = {each.get("batch", each["episode"]) for each in self.failures}
-        """An episode for each error that has counted against --max-failures."""
+        """The first episode of each error that has counted against --max-failures."""
         self._next = self.settled
         self._again: list[int] = []
         self.done = False
@@ -195,7 +196,7 @@ class Schedule:
         return math.ceil(left * self.attempts / self.steps) - len(self._running)
 
     def take(self) -> Assignment | None:
-        """The next episode to start. None if those under way may be all that is needed."""
+        """Returns the next episode to start, or None if those under way may be enough."""
         if self.done:
             return None
         if self._again:
@@ -213,7 +214,7 @@ class Schedule:
         return Assignment(number, self.steps_left, False, others)
 
     def _needed_beside(self, number: int) -> Sequence[int]:
-        """The later episodes of a unit that are likely to be needed, since it is slow to redo."""
+        """Returns the later episodes that run together with `number` and will likely be needed."""
         if self._later_in_unit is None:
             return ()
         knows_need = self._budget == NO_LIMIT or self.steps
@@ -245,7 +246,7 @@ class Schedule:
         self._settle()
 
     def _are_next(self, numbers: list[int], steps: int) -> bool:
-        """Whether all these can be settled at once, which a fast simulator would feel."""
+        """Returns whether these episodes come next in order, and so can all be accepted at once."""
         if self.done or self.wanted is not None or steps > self.steps_left:
             return False
         return numbers == list(range(self.settled, self.stop, self._stride)[: len(numbers)])
@@ -255,12 +256,14 @@ class Schedule:
         self._settle()
 
     def _enter(self, number: int, result: Result) -> None:
+        """Keeps an episode's result until all before it have theirs."""
         self._running.discard(number)
         self._results[number] = result
         self._steps_ahead += result.steps
         self._episodes_ahead += not (result is REJECTED or result.failure)
 
     def _settle(self) -> None:
+        """Accepts the results that are next in order, and queues again one that was cut wrongly."""
         while not self.done:
             left = self._budget - self.steps
             self.done = not left or self.settled >= self.stop or self.episodes == self.wanted
@@ -283,6 +286,7 @@ class Schedule:
             self._report()
 
     def _skip(self, failure: Failure) -> None:
+        """Leaves out a failed episode, or raises if that is one more than --max-failures allows."""
         error = failure.episode if failure.batch is None else failure.batch
         if failure.episode not in self._skipped_before:
             if error not in self._errors and len(self._errors) >= (self._max_failures or 0):
@@ -298,14 +302,14 @@ class Schedule:
         self.failures.append(failure.to_json())
 
     def _skipping_may_help(self, failure: Failure) -> bool:
-        """False if there is reason to think that every episode would fail."""
+        """Returns False if there is reason to think that every episode would fail."""
         if self.attempts > len(self.failures) or self._episodes_ahead:  # some have ended well
             return True
         has_killed_its_worker = failure.cause is None
         return not self.failures and (failure.step > 0 or has_killed_its_worker)
 
     def report_steps(self, under_way: int) -> None:
-        """For when no episode has ended for a while."""
+        """Reports progress with the steps `under_way`, if no episode has ended for a while."""
         if time.monotonic() > self._reported_at + QUIET_SECONDS:
             self._report(under_way)
 
@@ -313,8 +317,7 @@ class Schedule:
         self._reported_at, steps = time.monotonic(), self.steps + self._steps_ahead + under_way
         if self._budget == NO_LIMIT:
             total, done = len(self._numbers), self.attempts + len(self._results)
-            self._progress(
-                "episodes" + f" ({steps:,} steps)" * bool(under_way), min(done, total), total
-            )
+            what = f"episodes ({steps:,} steps)" if under_way else "episodes"
+            self._progress(what, min(done, total), total)
         else:
             self._progress("steps", min(steps, self._budget), self._budget)

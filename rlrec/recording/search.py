@@ -15,7 +15,7 @@ _REPORT_SECONDS = 0.25
 
 
 class Search:
-    """A `Schedule` for each series. `note` is given what they have settled, now and then."""
+    """Schedules each series of episode numbers apart. It calls `note` with their progress."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Search:
             kept = sum(each.episodes for each in self._schedules)
             attempts = sum(each.attempts for each in self._schedules)
             rate = f" ({counted(attempts, 'attempt')}, success rate {kept / max(1, attempts):.1%})"
-            self._progress("episodes" + rate * self._searches, kept, self._total)
+            self._progress(f"episodes{rate}" if self._searches else "episodes", kept, self._total)
 
     def report_steps(self, under_way: int) -> None:
         if time.monotonic() > self._reported_at + QUIET_SECONDS:
@@ -92,10 +92,10 @@ class Search:
             self._note(self.outcome())
 
     def check_found(self) -> None:
-        """Once it is done: raise unless it has all that it was to find."""
+        """Raises unless the finished search has found as many episodes as were asked for."""
         for source, each in enumerate(self._schedules):
             if each.wanted is not None and each.episodes < each.wanted:
-                whose = f"Source {source}" if self._schedules[1:] else "The run"
+                whose = f"Source {source}" if len(self._schedules) > 1 else "The run"
                 raise RlrecError(
                     f"{whose} found {each.episodes:,} of {counted(each.wanted, 'episode')} in "
                     f"{counted(each.attempts, 'attempt')}, a success rate of "

@@ -27,20 +27,21 @@ class Seeds:
         }  # fmt: skip
 
     def for_reset(self, number: int) -> int:
+        """Returns the seed with which a single environment is reset for an episode."""
         block, index = divmod(number, _BLOCK)
         if block != self._block[0]:
             self._block = block, self._permute(np.arange(_BLOCK) + block * _BLOCK).tolist()
         return self._block[1][index]
 
     def _permute(self, numbers: np.ndarray) -> np.ndarray:
-        """Each step is one-to-one below 2**31, so no two episodes of a run share a seed."""
+        """Scrambles episode numbers one-to-one below 2**31, so no two episodes share a seed."""
         for key in np.frombuffer(self._key, "<u4").tolist():
             numbers = (numbers + key) % MAX_EPISODES * 0x2C1B3C6D % MAX_EPISODES
             numbers ^= numbers >> 15
         return numbers
 
     def for_lane(self, source: int, place: int, shares: Sequence[int], lanes: int) -> int:
-        """The seed of a batched simulator's episode, by its place among those of its source.
+        """Returns the seed of a batched simulator's episode, by its place among its source's.
 
         Seeds are consecutive within a row of rounds. Each source has its share of all such rows,
         and the run's seed shuffles them, so no two episodes of a run share a seed.
@@ -54,15 +55,18 @@ class Seeds:
         return (start + row * stride) % rows * size + within
 
     def for_unit(self, seed: int) -> np.random.Generator:
-        """A generator for all the random actions of the simulator's unit that has this seed."""
+        """Returns the generator of all random actions in the simulator's unit with this seed."""
         return np.random.default_rng([int.from_bytes(self._key), seed, 1])
 
     def for_options(self, number: int) -> np.random.Generator:
-        """A generator for the episode's reset options, apart from that of its policy."""
+        """Returns the generator of an episode's reset options, which is not its policy's."""
         return np.random.default_rng([int.from_bytes(self._key), number])
 
     def rewind(self, rng: np.random.Generator, number: int) -> None:
-        """Make `rng` the episode's generator. Building a new one costs ten times as much."""
+        """Sets `rng` to the start of an episode's numbers.
+
+        A new generator costs ten times as much.
+        """
         hashed = self._hash.copy()
         hashed.update(number.to_bytes(8))
         self._words["state"] = int.from_bytes(hashed.digest())

@@ -13,6 +13,7 @@ from rlrec.base.errors import Notify, RlrecError
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import file_of, hash_file, name_of
 from rlrec.base.side_effects import open_file_count
+from rlrec.base.types import JsonObject, Spec
 from rlrec.base.version import __version__
 from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.envs import old_gym, traits
@@ -29,7 +30,7 @@ from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Task, task_of_env
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.units import rounds_in_unit
-from rlrec.values.types import Env
+from rlrec.values.types import Env, Space
 
 SAFETY_CAP = 100_000
 _STEPS_IN_UNIT = 2048
@@ -39,7 +40,7 @@ class RunSetup:
     """The environments, policy and filters of a recipe, ready to step until it is closed."""
 
     is_probed = True
-    """Whether a run replays some beginnings, to find out if seeds determine its episodes."""
+    """Whether the run repeats the starts of some episodes, to check that seeds decide them."""
     has_cap = True
     """Whether the step loop cuts an episode that outlasts its time limit or the safety cap."""
 
@@ -51,7 +52,9 @@ class RunSetup:
             files_before = open_file_count()
             self.env = self._unguarded = self._make_env()
             self.env_holds_files = open_file_count() > files_before
-            """Such as a log, or a connection to a simulator or a robot."""
+            """Whether building it opened a file or socket, such as a log or a connection to a
+            robot.
+            """
             self.observation_space, self.action_space, self.task = self._look_at(self.env)
             self._fps = traits.frame_rate(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
@@ -67,7 +70,7 @@ class RunSetup:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _make_env(self, recipe: Recipe | None = None) -> Any:
+    def _make_env(self, recipe: Recipe | None = None) -> Env:
         if self.recipe.cameras:  # before an import chooses another way to draw
             prefer_gpu()
         # Importing and building can both draw from the global generators.
@@ -76,7 +79,8 @@ class RunSetup:
         seed_globals(self.recipe.seed)
         return make_env(recipe or self.recipe)
 
-    def _look_at(self, env: Any) -> tuple[Any, Any, Task]:
+    def _look_at(self, env: Any) -> tuple[Space, Space, Task]:
+        """Returns an environment's spaces and `Task`, and warns of wrappers that carry state."""
         for message in traits.carried_state(env):
             self.notify(message, message)
         return *spaces_of(env), task_of_env(env, name_of(self.recipe.env))
@@ -110,18 +114,20 @@ class RunSetup:
         return traits.is_self_contained(self.env) and not own_code
 
     def batch_size(self, asked: int | None) -> int:
-        """Episodes run side by side only where that is known not to change the environment's."""
+        """Returns how many episodes to run at once: as asked, or more than one only if that is
+        safe.
+        """
         safe = self._env_is_self_contained() and not self.recipe.renders
         return asked or (self.policy.batch_size if safe else 1)
 
     @property
     def rounds(self) -> int:
-        """How many episodes a unit has for each row of a batched script."""
+        """How many episodes each row of a batched script's batch runs in one unit."""
         return rounds_in_unit(_STEPS_IN_UNIT, self.task.max_episode_steps)
 
     @functools.cached_property
     def seeded_builder(self) -> Callable[[int], Env] | None:
-        """What builds an episode's environment, if it takes its seed only when it is built."""
+        """A function that builds an environment from a seed, or None if `reset` takes the seed."""
         given = self.recipe.env_args.get("seed") or 0
 
         def build(seed: int, **changes: Any) -> Env:
@@ -148,11 +154,11 @@ class RunSetup:
         self._guarded.append(guarded := GuardedEnv(env, options, seeds_globals, builder))
         return guarded
 
-    def _recipe_json(self) -> dict[str, Any]:
+    def _recipe_json(self) -> JsonObject:
         return recipe_to_json(self.recipe)
 
-    def _code(self) -> list[Any]:
-        """All that can name a file of the user's, such as the class that an id stands for."""
+    def _code(self) -> list[Spec]:
+        """Returns everything in the recipe that can name a Python file of the user's."""
         recipe, innermost = self.recipe, type(getattr(self.env, "unwrapped", self.env))
         policies = [split_agent(spec)[1] for spec in recipe.policy]
         scripts = [*recipe.wrappers, *recipe.filters, *recipe.where, recipe.reset_options_from]
@@ -165,34 +171,34 @@ class RunSetup:
 
     @property
     def why_one_instance(self) -> str | None:
-        """A message on why workers, shards or a resume would record the same episodes again."""
+        """A message if workers, shards or a resume would repeat the same episodes, or else None."""
         return None
 
     @property
     def may_vary_when_built(self) -> bool:
-        """False if its constructor is known to draw nothing, or a second call could do harm."""
+        """Whether a second instance may differ from the first, and is safe to build to see."""
         is_known = self._env_is_self_contained() and not self.recipe.env_args
         return not (is_known or traits.is_atari(self.env) or self.env_holds_files)
 
     def sources(self) -> list[Source]:
-        """The manifest's `sources`."""
+        """Returns the manifest's entry for each policy of the recipe."""
         recipe = self._recipe_json()
         if self.chain.settings:
             recipe["filters"] = self.chain.settings
-        specs = [recipe["env"], *recipe.get("wrappers", [])]
-        files = [file for spec in specs if (file := file_of(spec))]
-        env_hashes, sources = list(map(hash_file, files)), []
-        scripts = [*recipe.get("where", []), recipe.get("reset_options_from", "")]
-        script_hashes = [hash_file(file) for spec in scripts if (file := file_of(spec))]
+        env_hashes, sources = _file_hashes(self.recipe.env, *self.recipe.wrappers), []
+        script_hashes = _file_hashes(*self.recipe.where, self.recipe.reset_options_from or "")
         policies, own_files = self.policy.describe(), code_hashes(self._code())
-        # The one that was used, which `auto` does not tell.
+        # The recipe gets the device that was used, which `auto` would not tell.
         devices = {policy["device"] for policy in policies if "device" in policy}
         recipe.pop("device", None)
-        recipe |= {"device": CUDA if CUDA in devices else CPU} if devices else {}
+        if devices:
+            recipe["device"] = CUDA if CUDA in devices else CPU
         for policy in policies:
             versions = versions_of(self.env, policy.pop("packages", ()))
-            versions |= {"gpu": policy.pop("gpu")} if "gpu" in policy else {}
-            versions |= {"opengl": opengl_backend()} if self._draws_with_opengl() else {}
+            if "gpu" in policy:
+                versions["gpu"] = policy.pop("gpu")
+            if self._draws_with_opengl():
+                versions["opengl"] = opengl_backend()
             source = Source(
                 recipe=recipe,
                 seed=self.recipe.seed,
@@ -218,7 +224,11 @@ class RunSetup:
             env.close()
 
 
-def spaces_of(env: Env) -> tuple[Any, Any]:
+def _file_hashes(*specs: Spec) -> list[str]:
+    return [hash_file(file) for spec in specs if (file := file_of(name_of(spec)))]
+
+
+def spaces_of(env: Env) -> tuple[Space, Space]:
     spaces = getattr(env, "observation_space", None), getattr(env, "action_space", None)
     if not all(isinstance(space, gymnasium.Space) for space in spaces):
         is_old = any(map(old_gym.is_from_gym, spaces))
@@ -226,10 +236,10 @@ def spaces_of(env: Env) -> tuple[Any, Any]:
             f"{type(env.unwrapped).__name__} must set observation_space and action_space "
             f"to Gymnasium spaces{', not to those of the old gym package' if is_old else ''}."
         )
-    return spaces
+    return env.observation_space, env.action_space
 
 
-def versions_of(env: Any, packages: Sequence[str] = ()) -> dict[str, str]:
+def versions_of(env: object, packages: Sequence[str] = ()) -> dict[str, str]:
     versions = {"rlrec": __version__, "python": platform.python_version()}
     if packages:
         from importlib.metadata import version  # slow to import

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,15 +10,27 @@ from rlrec.base.errors import Notify, RlrecError, UsageError
 from rlrec.base.plain import MAX_DEPTH, to_plain
 from rlrec.base.private_paths import as_stored
 from rlrec.base.tree import flatten
+from rlrec.base.types import Json
 from rlrec.base.wording import is_printable, listed
 from rlrec.policies.policy import Turn
 from rlrec.values.snapshot import snapshot_info
+from rlrec.values.types import ResetOptions
 
 MAX_OPTION_VALUES = 10_000
 
 
-def storable_options(options: Any, notify: Notify) -> Any:
-    """Reset options as JSON, or a mark that makes a replay skip their episode."""
+class EpisodeOptions(NamedTuple):
+    """One episode's own reset options, as `reset` takes them and as they are stored."""
+
+    given: ResetOptions | None
+    stored: Json
+
+
+NO_OPTIONS = EpisodeOptions(None, None)
+
+
+def storable_options(options: ResetOptions | None, notify: Notify) -> Json:
+    """Returns reset options as JSON or, if they are too large, a mark that replays refuse."""
     if _is_small(options):
         with contextlib.suppress(UsageError):  # nested too deep
             plain = to_plain(options)
@@ -31,7 +43,7 @@ def storable_options(options: Any, notify: Notify) -> Any:
     return {"%object": "reset options that were too large to store"}
 
 
-def _is_small(options: Any) -> bool:
+def _is_small(options: object) -> bool:
     waiting, count = [options], 0
     while waiting and count <= MAX_OPTION_VALUES:
         value = waiting.pop()
@@ -42,7 +54,7 @@ def _is_small(options: Any) -> bool:
 
 
 def task_of(turn: Turn, key: str) -> str:
-    """`key` can be a path, such as goal/text. The error's message goes on a sentence."""
+    """Returns the text under `key`, such as goal/text, in a turn's observation or info."""
     trees = (flatten(snapshot_info(each), "") for each in (turn.info, turn.observation))
     texts = {path[1:]: leaf for tree in trees for path, leaf in tree.items() if type(leaf) is str}
     if not texts.get(key) or not is_printable(texts[key]):

@@ -13,7 +13,7 @@ from rlrec.base.errors import RlrecError, ignore
 from rlrec.datasets.fingerprints import Traces, divergences, trace_of
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.segment_table import view_of
-from rlrec.datasets.manifest import Source
+from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.old_versions import is_before_0_3
 from rlrec.datasets.view import View
 from rlrec.options.run import MAX_EPISODES
@@ -27,13 +27,13 @@ from rlrec.writing.segmenter import Segmenter
 TRIAL_EPISODES, TRIAL_STEPS = 8, 16
 _MOST_TRIAL_SOURCES = 32
 _TRIAL_SECONDS = 1.0
-# The episodes of each source and the steps of each, for as long as the time lasts.
+# For each round of a check, the episodes of each source and the steps of each episode.
 _ROUNDS = ((1, 16), (4, 64), (8, 512), (16, 4096))
 _ROUNDS_AFTER_AN_EDIT = (*_ROUNDS, *((4**power, NO_LIMIT) for power in range(2, 10)))
 CHECK_SECONDS, SECONDS_AFTER_AN_EDIT = 2.0, 30.0
 _CANDIDATES = 1024
 _DRAWN_STEPS = 2
-"""Rendering is slow, so frames are compared in one short episode of each source."""
+"""The steps in which frames are compared, in one episode of each source. Rendering is slow."""
 
 
 class Trial:
@@ -66,14 +66,14 @@ class Trial:
                     self.sources[str(number)] = sources[index]
 
     def disagreements(self, other: "Trial") -> set[str]:
-        """The numbers of the episodes that went another way in the other trial."""
+        """Returns the numbers of the episodes that went another way in the other trial."""
         diverged = {each.number for each in divergences(self.traces, other.traces)}
         once = (self.failures.keys() & other.traces) | (other.failures.keys() & self.traces)
         return diverged | once
 
 
 def _assignments(plan: RunPlan, limits: Mapping[int, int], is_draft: bool) -> Iterator[Assignment]:
-    """One for the episodes of each unit, with the largest of their limits."""
+    """Yields an assignment for the episodes of each unit, with the largest of their limits."""
     by_unit = defaultdict(list)
     for number in limits:
         by_unit[plan.units.unit_of(number)[:2] if plan.units else number].append(number)
@@ -82,14 +82,14 @@ def _assignments(plan: RunPlan, limits: Mapping[int, int], is_draft: bool) -> It
 
 
 def _trial_numbers(plan: RunPlan, count: int) -> list[int]:
-    """The highest numbers whose episodes need no other to be run before them."""
+    """Returns the highest episode numbers that need no other episode to be run before them."""
     downwards = itertools.count(MAX_EPISODES - 1, -1)
     free = filter(plan.units.is_in_first_round, downwards) if plan.units else downwards
     return sorted(itertools.islice(free, count))
 
 
 def _quick_to_run(plan: RunPlan, view: View, episodes: np.ndarray) -> np.ndarray:
-    """Some of these stored episodes that need no other to be run before them, or else the first."""
+    """Returns some of these episodes that need no other to be run first, or else the first one."""
     if plan.units is None:
         return episodes
     some = np.union1d(episodes[:_CANDIDATES], spread(episodes, _CANDIDATES))
@@ -99,7 +99,7 @@ def _quick_to_run(plan: RunPlan, view: View, episodes: np.ndarray) -> np.ndarray
 
 
 def _optional_frames(plan: RunPlan) -> list[str]:
-    """The columns that a trial can leave blank. There are none if a filter may have moved them."""
+    """Returns the frame columns that a trial can leave blank, unless a filter may move them."""
     renders = all(setup.recipe.renders for setup in plan.setups)
     if not renders or "observations" in plan.chain.changes:
         return []
@@ -107,7 +107,7 @@ def _optional_frames(plan: RunPlan) -> list[str]:
 
 
 def take_traces(plan: RunPlan) -> Traces:
-    """The beginnings of some episodes that every process of a run can try, and none records.
+    """Runs the starts of some episodes that no run records, and returns their traces.
 
     A source that does not give the same ones twice is left out, since it can prove nothing.
     """
@@ -135,7 +135,7 @@ def take_traces(plan: RunPlan) -> Traces:
 def change_since(
     plan: RunPlan, view: View, of: Mapping[int, Source], is_edited: bool
 ) -> str | None:
-    """A clause on the first stored episode that the plan does not give again, if there is one.
+    """Returns a clause on the first stored episode that the plan does not give again, or None.
 
     Only the episodes `of` these sources count. After an edit to the user's code, more of them are
     run, and no difference is put down to rounding or to chance.
@@ -150,8 +150,8 @@ def change_since(
     change = rerun(rounds, draws=is_edited, is_exact=is_edited)
     if change or is_edited or not _optional_frames(plan):
         return change
-    # Cameras then showed some details otherwise, and those are as small as a renderer's rounding.
-    is_exact = any(is_before_0_3(each) and "cameras" in each["recipe"] for each in of.values())
+    # Before 0.3, cameras drew some details otherwise, by as little as a renderer's rounding.
+    is_exact = any(is_before_0_3(each) and recipe_of_source(each).cameras for each in of.values())
     return rerun([(1, _DRAWN_STEPS)], draws=True, is_exact=is_exact)
 
 
@@ -165,7 +165,10 @@ def _change_in_rounds(
     draws: bool,
     is_exact: bool,
 ) -> str | None:
-    """`waiting` has each source's stored episodes. Each round runs more of them, for longer."""
+    """Reruns ever more stored episodes until time is up, and returns a clause on a change or None.
+
+    `waiting` has each source's stored episodes.
+    """
     numbers = view.column(NUMBERS).values
     deadline = time.monotonic() + (SECONDS_AFTER_AN_EDIT if is_edited else CHECK_SECONDS)
     trials: list[Trial] = []
@@ -200,12 +203,13 @@ def _change_in_rounds(
 
 
 def spread(episodes: np.ndarray, count: int) -> np.ndarray:
-    """Up to `count` of the episodes, evenly from the first to the last."""
+    """Returns up to `count` of the episodes, evenly from the first to the last."""
     places = np.linspace(0, len(episodes) - 1, min(count, len(episodes)))
-    return episodes[places.round().astype(int)]
+    return np.asarray(episodes[places.round().astype(int)])
 
 
 def _first_change(stored: Traces, trial: Trial, is_exact: bool) -> tuple[int, str] | None:
+    """Returns the number of an episode that differs or now fails, and a clause on it, or None."""
     for number, step, what in divergences(stored, trial.traces, is_exact):
         return int(number), f"at step {step} of episode {number}, {what}"
     for number in filter(trial.failures.__contains__, stored):
@@ -220,7 +224,7 @@ def _repeats(
     others: dict[int, int],
     draws: bool,
 ) -> bool:
-    """Whether a source gives the same episodes alone, among others, and in another order."""
+    """Returns whether episodes come out the same alone, among others, and in another order."""
     together = others | changed
     orders = together, dict(reversed(together.items())), changed, changed
     trials = [Trial(plan, limits, draws) for limits in orders]

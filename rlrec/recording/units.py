@@ -8,7 +8,7 @@ and a resume all give the same episodes.
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from rlrec.envs.batched.simulator import ROUNDS_IN_A_ROW
 from rlrec.policies.mixture import number_of, place_of
 
 _USUAL_CAP = 1000
-"""How long an episode is taken to be, if nothing limits it."""
+"""The assumed length of an episode that has no time limit."""
 
 
 class Dealing(NamedTuple):
@@ -24,17 +24,17 @@ class Dealing(NamedTuple):
 
     shares: list[int]
     takes_turns: bool
-    """If so the shares are ignored."""
+    """Whether the sources simply take turns, in which case the shares are ignored."""
 
     def place_of(self, number: int) -> tuple[int, int]:
-        """An episode's source, and how many episodes of that source come before it."""
+        """Returns an episode's source, and how many episodes of that source come before it."""
         if not self.takes_turns:
             return place_of(number, self.shares)
         earlier, source = divmod(number, len(self.shares))
         return source, earlier
 
     def numbers_of(self, source: int, places: range) -> np.ndarray:
-        """The numbers of a source's episodes, by their places among them."""
+        """Returns the numbers of a source's episodes, given their places among that source's."""
         if self.takes_turns or len(self.shares) == 1:
             return np.arange(places.start, places.stop) * len(self.shares) + source
         return np.array([number_of(source, place, self.shares) for place in places])
@@ -45,13 +45,13 @@ class Unit(NamedTuple):
 
     setup: int
     first: int
-    """The place of its first episode among those of its source."""
+    """The place of the unit's first episode among the episodes of its source."""
     numbers: np.ndarray
-    """A row for each round, and a column for each lane."""
+    """The episodes' numbers, with a row for each round and a column for each lane."""
 
 
 def rounds_in_unit(steps: int, cap: int | None) -> int:
-    """How many episodes a lane runs one after another, to take at most about `steps` steps.
+    """Returns how many episodes a lane runs in a unit, to take at most about `steps` steps.
 
     More of them waste less time on the wait for the slowest lane, and fewer cost a resume less.
     """
@@ -63,7 +63,7 @@ class Units:
     """The units of a run whose episodes share batches."""
 
     def __init__(self, dealing: Dealing, lanes: int, rounds: Sequence[int]) -> None:
-        """`rounds` says for each source how many make a unit."""
+        """`rounds` says for each source how many rounds make a unit."""
         self._dealing, self.lanes, self._rounds = dealing, lanes, rounds
         self.least = lanes * min(rounds)
         """How many episodes the smallest unit has."""
@@ -78,12 +78,12 @@ class Units:
         return Unit(setup, first, self._dealing.numbers_of(setup, places).reshape(-1, self.lanes))
 
     def later_in_unit(self, number: int, until: int) -> list[int]:
-        """The episodes after `number` in its unit, to the end of the round that reaches `until`."""
+        """Returns the later episodes of `number`'s unit, through the round that has `until`."""
         numbers = self.unit_of(number).numbers
         rounds = numbers[: numbers[:, -1].searchsorted(max(number, until)) + 1]
-        return rounds[rounds > number].tolist()
+        return cast(list[int], rounds[rounds > number].tolist())
 
     def is_in_first_round(self, number: int) -> bool:
-        """Whether an episode starts with its unit, so that no other has to be run before it."""
+        """Returns whether an episode starts with its unit, so that none has to run before it."""
         setup, place = self._dealing.place_of(number)
         return place // self.lanes % self._rounds[setup] == 0

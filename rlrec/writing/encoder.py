@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,7 +57,7 @@ class RawSteps(NamedTuple):
     rewards: Any
     infos: Sequence[Info] | BatchInfos
     """A dict for each step, unless they come from a batched simulator."""
-    outputs: Sequence[Info]
+    outputs: Sequence[Mapping[str, Any]]
     """A dict for each step of what the policy gave beside its action, such as `log_probs`."""
 
 
@@ -194,7 +194,7 @@ class Encoder:
             return packed
         return interleaved(columns.rows_of(block, ~is_dict), packed, is_dict)
 
-    def _outputs(self, outputs: Sequence[Info], count: int) -> Block:
+    def _outputs(self, outputs: Sequence[Mapping[str, Any]], count: int) -> Block:
         if count > 1 and all(map(operator.is_, outputs, itertools.repeat(outputs[0]))):
             return columns.rows_of(self._outputs(outputs[:1], 1), np.zeros(count, np.intp))
         block = {path[1:]: column for path, column in pack_dicts(outputs, "", self._notify).items()}

@@ -71,7 +71,7 @@ def as_one_agent(
     observed = part_at(contents.observation_space, (*parents, key))
     spaces = (
         replace_space(contents.observation_space, parents, observed),
-        contents.action_space[key],
+        part_at(contents.action_space, (key,)),
     )
     manifest = replace(
         unwritten(contents.manifest, lives.view),

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import DTypeLike
 
 from rlrec.base.tree import map_leaves
 from rlrec.datasets.contents import Contents
@@ -20,17 +21,18 @@ from rlrec.values.batches import row_of
 from rlrec.values.columns import ACTIONS, Block, Schema, paths_under
 from rlrec.values.packing import unpack_batch
 from rlrec.values.spaces import leaves
+from rlrec.values.types import Batch, Space, Value
 
 _MOST_BLOCK_ROWS = 4096
-ActionForm = Callable[[Any, Any, int], Any]
-"""Takes a space, a batch of stored actions and a row, and gives that action."""
+ActionForm = Callable[[Space, Batch, int], Value]
+"""A function of a space, a batch of stored actions and a row, which returns that action."""
 
 
-def _as_stored(space: Any, batch: Any, row: int, floats: Any = None) -> Any:
+def _as_stored(space: Space, batch: Batch, row: int, floats: DTypeLike | None = None) -> Value:
     if type(space) is spaces.Discrete and batch.dtype == space.dtype:  # the usual, and quicker
         return batch[row]
 
-    def pick(leaf: np.ndarray, member: Any) -> Any:
+    def pick(leaf: np.ndarray, member: Space) -> Value:
         if not isinstance(member, spaces.Box):
             return row_of(member, leaf, row)
         return np.array(leaf[row], floats if leaf.dtype.kind == "f" else None)
@@ -38,11 +40,12 @@ def _as_stored(space: Any, batch: Any, row: int, floats: Any = None) -> Any:
     return map_leaves(pick, batch, space)
 
 
-def _as_float64(space: Any, batch: Any, row: int) -> Any:
+def _as_float64(space: Space, batch: Batch, row: int) -> Value:
     return _as_stored(space, batch, row, np.float64)
 
 
-def action_forms(space: Any, schema: Schema) -> list[ActionForm]:
+def action_forms(space: Space, schema: Schema) -> list[ActionForm]:
+    """Returns a function for each dtype in which the environment may have got these actions."""
     forms: list[ActionForm] = [_as_stored]
     for path, leaf in leaves(space, ACTIONS).items():
         if isinstance(leaf, spaces.Box) and leaf.dtype.kind == "f":
@@ -52,8 +55,8 @@ def action_forms(space: Any, schema: Schema) -> list[ActionForm]:
     return list(dict.fromkeys(forms))
 
 
-def stored_actions(space: Any, block: Block) -> Any:
-    """As a batch. An absent agent has zeros, which its environment does not read."""
+def stored_actions(space: Space, block: Block) -> Batch:
+    """Returns a block's actions as a batch, with zeros for an agent that is absent."""
     bare = {path: block[path]._replace(mask=None) for path in paths_under(block, ACTIONS)}
     return unpack_batch(space, bare, ACTIONS)
 
@@ -67,19 +70,19 @@ class StoredActions(Policy):
     def __init__(
         self,
         contents: Contents,
-        reading: AbstractContextManager,
+        reading: AbstractContextManager[object],
         filters_of: Callable[[int], FilterChain],
     ) -> None:
         """`reading` is held while the view is read. `filters_of` takes an episode's number."""
         self._contents, self._view, self._space = contents, contents.view, contents.action_space
         self._reading, self._filters_of = reading, filters_of
         self.forms = action_forms(self._space, self._view.schema)
-        """The first is the one that is taken."""
+        """The ways to give a stored action to the environment. The first is the one in use."""
         self._paths = paths_under(self._view.schema, ACTIONS)
         self._block_rows = min(_MOST_BLOCK_ROWS, self._view.block_rows(self._paths))
         self._block = functools.lru_cache(2)(self._read_block)
 
-    def _read_block(self, index: int) -> Any:
+    def _read_block(self, index: int) -> Batch:
         start = index * self._block_rows
         with self._reading:
             stop = min(start + self._block_rows, self._view.steps)
@@ -90,7 +93,7 @@ class StoredActions(Policy):
         restore = chain.start().restore_action if "actions" in chain.changes else None
         turn.state = self._view.offsets.item(turn.number), restore
 
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Value, Outputs]]:
         (turn,) = turns
         first_row, restore = turn.state
         index, row = divmod(first_row + turn.step, self._block_rows)

@@ -10,7 +10,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.segment_table import view_of
-from rlrec.datasets.manifest import Source
+from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import transformed
 from rlrec.datasets.view import View
 from rlrec.values import columns
@@ -31,12 +31,12 @@ class Mismatch(NamedTuple):
 
     step: int
     column: str | None
-    """None if the rerun raised."""
+    """The column that differs, or None if the rerun raised."""
     text: str
 
 
 class Diverged(RlrecError):
-    """A step of a rerun differs from the stored one. The message is a clause that says how."""
+    """A replayed step differs from the stored one."""
 
     def __init__(self, text: str, column: str | None = None) -> None:
         super().__init__(text)
@@ -44,12 +44,15 @@ class Diverged(RlrecError):
 
 
 class Comparison:
-    """Takes the segments of a source's reruns. An episode's number is its index in the view."""
+    """Compares the segments of one source's reruns with the stored episodes.
+
+    A rerun's episode number is the stored episode's index in the view.
+    """
 
     def __init__(
         self,
         view: View,
-        reading: contextlib.AbstractContextManager,
+        reading: contextlib.AbstractContextManager[object],
         source: Source,
         tolerance: float,
     ) -> None:
@@ -57,22 +60,22 @@ class Comparison:
         self._view, self._reading, self._tolerance = view, reading, tolerance
         finals = map(columns.final_path, transformed(source, columns.OBSERVATIONS))
         self._unchecked = [*source.get("transformed", []), *finals, columns.MINARI_OPTIONS]
-        if not source["recipe"].get("infos", True):
+        if not recipe_of_source(source).infos:
             self._unchecked += columns.FREE_ROOTS
         self._has_agents = bool(paths_under(view.schema, columns.AGENTS))
         # Only `collect` has a run's seed. Anyone else's loop may have cut an episode at any step.
         self._may_be_cut_anywhere = source.get("seed") is None
         self.mismatches: dict[int, Mismatch] = {}
-        """By episode, for those whose transitions differ."""
+        """The first mismatch of each episode whose transitions differ, by its index."""
         self.infos: dict[str, tuple[int, Mismatch]] = {}
-        """By column, the first episode in which only such infos differ."""
+        """For each column of infos that differs, the first such episode and its mismatch."""
 
     def add(self, segment: Segment) -> None:
         with segment.payload, self._reading:
             self._compare(np.array(segment.header["numbers"]), view_of(segment))
 
     def _compare(self, episodes: np.ndarray, rerun: View) -> None:
-        """Many episodes are compared in one go. If any differs, each is then compared alone."""
+        """Compares many episodes at once and, if any differs, each of them alone."""
         infos: dict[str, tuple[int, Mismatch]] = {}
         for index, found in self._differences(self._view.select(episodes), rerun):
             if paths_under([str(found.column)], *columns.FREE_ROOTS):
@@ -88,7 +91,7 @@ class Comparison:
             self.infos[path] = min(self.infos.get(path, first), first)
 
     def _differences(self, whole: View, rerun: View) -> Iterator[tuple[int, Mismatch]]:
-        """For each block and column, the first difference, with the index of its episode."""
+        """Yields the first mismatch in each block and column, after the index of its episode."""
         stored = replace(whole, lengths=rerun.lengths)  # the environment may end one early
         paths = [self._checked(each, _OF_STEPS) for each in (stored, rerun)]
         size = min(stored.block_rows(paths[0]), rerun.block_rows(paths[1]))
@@ -125,6 +128,7 @@ class Comparison:
         return [path for path in paths_under(view.schema, *roots) if path not in unchecked]
 
     def _sorted(self, old: Block, new: Block, count: int, start: int) -> list[Difference]:
+        """Returns the differences between stored and rerun rows, with the earliest first."""
         # rlrec 0.2 did not record a game's state, also in the first episodes of a resumed run.
         for path in paths_under(new, *_GAME_STATES) if self._has_agents else ():
             if path in old:

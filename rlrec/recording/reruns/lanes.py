@@ -3,38 +3,39 @@
 import itertools
 import tempfile
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
-from rlrec.base.plain import from_plain
 from rlrec.base.private_paths import with_home
 from rlrec.base.tree import flatten, map_leaves
 from rlrec.datasets.view import View
 from rlrec.filters.chain import FilterChain
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Behaviour
+from rlrec.options.stored import recipe_from_json
 from rlrec.policies.make import BUILT_IN, make_policy
 from rlrec.policies.policy import Policy
 from rlrec.recording.reruns.actions import stored_actions
 from rlrec.recording.reruns.plan import RerunPlan
 from rlrec.recording.schedule import Assignment
+from rlrec.recording.starts import NO_OPTIONS, EpisodeOptions
 from rlrec.recording.vector.actor import Acted, Actor, PolicyActor
 from rlrec.recording.vector.loop import VectorLoop
 from rlrec.recording.vector.rollout import Lineup
 from rlrec.recording.vector.setup import VectorSetup
 from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.values.columns import ACTIONS, NUMBERS, paths_under
+from rlrec.values.types import Batch, VectorInfos
 from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
 
 
 class StoredLanes(VectorLoop):
-    """Gives each stored episode's lane the stored actions. The other lanes are idle.
+    """A loop that gives each stored episode's lane its stored actions, while other lanes idle.
 
-    That is enough unless lanes bear on each other, as when they share a generator. Then the
-    episodes that the dataset lacks must run too, under the policy that the recipe names.
+    That is enough unless lanes affect each other, as when they share a generator. Then the episodes
+    that the dataset lacks must run too, under the policy that the recipe names.
     """
 
     _plan: RerunPlan
@@ -45,10 +46,10 @@ class StoredLanes(VectorLoop):
         super().__init__(plan, encoder, segmenter)
         self._policies: dict[int, Policy] = {}
         self.why_no_policy: dict[int, str] = {}
-        """By setup, a clause on why its policy could not be loaded."""
+        """For each setup whose recorded policy could not be loaded, a clause that says why."""
 
     def can_use_policy(self, index: int) -> bool:
-        """Whether the recorded policy could make a difference, and can be loaded."""
+        """Loads a setup's recorded policy if it could matter, and returns whether it is loaded."""
         setup = self._turn_to(index)
         if not (setup.simulator.has_independent_lanes or index in self._policies):
             try:
@@ -77,8 +78,8 @@ class StoredLanes(VectorLoop):
         first_rows[places] = view.offsets[:-1]
         actor = _StoredActor(setup, self._tracker, others, actions, first_rows, first_number)
 
-        def own_options(number: int) -> tuple[Any, Any]:
-            return plan.options_of(number, index) if number >= 0 else (None, None)
+        def own_options(number: int) -> EpisodeOptions:
+            return plan.options_of(number, index) if number >= 0 else NO_OPTIONS
 
         seed = plan.seed_of(assignment.number) - int(places[0])
         runs = (numbers >= 0) | self.runs_policy
@@ -87,10 +88,9 @@ class StoredLanes(VectorLoop):
 
     def _recorded_policy(self, index: int) -> Policy:
         setup, trust = self._plan.setups[index], self._plan.trust
-        recipe = with_home(self._plan.recorded[index]["recipe"])
-        names = (each.name for each in options_of(Behaviour))
-        given = {name: from_plain(recipe[name]) for name in names if name in recipe}
-        if not trust.code and (named := set(given["policy"]) - BUILT_IN.keys()):
+        recipe = recipe_from_json(with_home(self._plan.recorded[index]["recipe"]))
+        given = {each.name: getattr(recipe, each.name) for each in options_of(Behaviour)}
+        if not trust.code and (named := set(recipe.policy) - BUILT_IN.keys()):
             raise RlrecError(f"{min(named)} needs --trust-code")
         return make_policy(replace(setup.recipe, **given), setup.task)
 
@@ -103,7 +103,7 @@ class _StoredActor(Actor):
         setup: VectorSetup,
         tracker: EpisodeTracker,
         others: Actor,
-        actions: Any,
+        actions: Batch,
         first_rows: np.ndarray,
         first_number: int,
     ) -> None:
@@ -115,17 +115,17 @@ class _StoredActor(Actor):
     def begin_unit(self, seed: int) -> None:
         self._others.begin_unit(seed)
 
-    def see_step(self, infos: Any) -> None:
+    def see_step(self, infos: VectorInfos) -> None:
         self._others.see_step(infos)
 
     def see_starts(
-        self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: Any
+        self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: VectorInfos
     ) -> None:
         places = seeds % len(self._first_rows)
         self._lane_rows[lanes] = self._first_rows[places]
         self._others.see_starts(lanes, self._first_number + places, seeds, infos)
 
-    def idle_batch(self) -> Any:
+    def idle_batch(self) -> Batch:
         return self._others.idle_batch()
 
     def act(self) -> Acted:
@@ -137,8 +137,8 @@ class _StoredActor(Actor):
         return Acted(actions)
 
 
-def _actions_of(view: View, chain: FilterChain) -> Any:
-    """All the actions of some episodes as the simulator took them, in temporary files."""
+def _actions_of(view: View, chain: FilterChain) -> Batch:
+    """Returns all the actions of a view as the simulator took them, mapped from temporary files."""
 
     def room_for(rows: np.ndarray) -> np.ndarray:
         shape = view.steps, *rows.shape[1:]

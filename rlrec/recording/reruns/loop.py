@@ -18,10 +18,10 @@ from rlrec.writing.segmenter import Segmenter
 
 
 class RerunLoop:
-    """Tells its queue that an episode has finished only if it came out as it is stored.
+    """A loop that reruns stored episodes, and fails those that do not come out as stored.
 
     A dataset does not say everything about how an episode was run. So one that differs is tried in
-    each other way, and fails with the difference that came last.
+    each other way, and fails with the difference of the try that got furthest.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class RerunLoop:
             self._loop.flush()
 
     def check_reset(self) -> None:
-        """Each step was checked against the dataset, which tells more."""
+        """Does nothing, since each step was checked against the dataset."""
 
     check_constructor = check_reset
 
@@ -79,6 +79,7 @@ class RerunLoop:
             queue.failed(self._explained(furthest[number], setup))
 
     def _explained(self, failure: Failure, setup: int) -> Failure:
+        """Returns a failure, with a hint added if the recorded policy could not be tried."""
         is_batched = self._plan.setups[setup].recipe.vector
         if not (problem := is_batched and self._loop.why_no_policy.get(setup)):
             return failure
@@ -105,7 +106,7 @@ class RerunLoop:
             ways.reverse()
 
     def _turn_to(self, is_batched: bool) -> None:
-        """One loop at a time, since each has a thread that feeds the segmenter."""
+        """Switches to the single or the batched loop. Only one at a time may feed the segmenter."""
         kind: Callable[..., Any] = ScalarLoop
         if is_batched:
             from rlrec.recording.reruns.lanes import StoredLanes
@@ -116,6 +117,7 @@ class RerunLoop:
             self._loop = self._stack.enter_context(kind(self._plan, self._encoder, self._segmenter))
 
     def _attempt(self, numbers: list[int], setup: int) -> "Results":
+        """Reruns some episodes of one setup in the current way, and returns how each went."""
         plan = self._plan
         if plan.setups[setup].recipe.vector:
             attempt = Results([Assignment(numbers[0], NO_LIMIT, others=numbers[1:])])
@@ -142,7 +144,7 @@ class Results(FixedQueue):
 
 
 class _Compared(Segmenter):
-    """Gives steps to their setup's comparison, and passes on the episodes that it lets through."""
+    """A segmenter that compares reruns with the dataset, and passes on only those that match."""
 
     def __init__(
         self, plan: RerunPlan, comparisons: dict[int, Comparison], onward: Segmenter | None

@@ -5,31 +5,34 @@ import json
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from rlrec.base.errors import Notify
 from rlrec.base.plain import from_plain, to_plain
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import Source
+from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import canonical, specs_changing, transformed
 from rlrec.envs.rebuild import Trust, settings_of, usable
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import EnvSettings, Recipe
 from rlrec.options.run import CollectOptions
+from rlrec.options.stored import recipe_from_json
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.reruns.actions import StoredActions
 from rlrec.recording.schedule import NO_LIMIT, Assignment, LaterInUnit
 from rlrec.recording.setup import RunSetup
+from rlrec.recording.starts import EpisodeOptions
 from rlrec.values.columns import ACTIONS, MINARI_OPTIONS, RESET_OPTIONS, SEEDS, SOURCES
+from rlrec.values.types import ResetOptions, Value
 
 _STEPS_AT_ONCE = 4096
 
 
 def why_not_rebuilt(source: Source) -> str | None:
-    """A clause on why a source's episodes cannot be run again, if they cannot."""
-    if not source["recipe"].get("env"):
+    """Returns a clause on why a source's episodes cannot be run again, or None if they can."""
+    if not recipe_of_source(source).env:
         return "the dataset does not say how to make the environment"
     if "agent" in source:
         return "it holds the actions of only one of the agents"
@@ -39,12 +42,12 @@ def why_not_rebuilt(source: Source) -> str | None:
 
 
 def environment_of(source: Source) -> str:
-    """Equal for sources whose episodes ran in one environment, as those of a mixture do."""
+    """Returns a key that is equal for sources whose episodes ran in the same environment."""
     return canonical(list(map(source.get, ("recipe", "seed", "transformed"))))
 
 
 class RerunPlan(RunPlan):
-    """Deals the stored episodes with their seeds and options. A number is an index in the dataset.
+    """A plan whose episode numbers are indices in a dataset, with the stored seeds and options.
 
     The setups are the recorder's own, so the seeding and the cap are those of the recording.
     """
@@ -63,16 +66,16 @@ class RerunPlan(RunPlan):
     ) -> None:
         self.contents, self.trust, self.view = contents, trust, contents.view
         self.reading = threading.RLock()
-        """Owns the view, which the step loop and the packing thread both read."""
+        """A lock on the view, which the step loop and the packing thread both read."""
         self.seeds, self._sources = (self.view.column(path).values for path in (SEEDS, SOURCES))
         self._options = self._stored_options()
         self.starting: int | None = None
-        """The episode that was last about to be reset."""
-        env = contents.manifest.sources[self._sources[0]]["recipe"]["env"]
+        """The number of the episode that was reset last, or is about to be."""
+        env = recipe_of_source(contents.manifest.sources[self._sources[0]]).env
         super().__init__(options or CollectOptions(env=env, episodes=len(self.view)), notify)
 
     def _stored_options(self) -> np.ndarray:
-        """Each episode's reset options as JSON, or empty text. It raises unless all are trusted."""
+        """Returns each episode's reset options as JSON or ''. Raises if one is not trusted."""
         texts = np.full(len(self.view), "", object)
         for path in (MINARI_OPTIONS, RESET_OPTIONS):
             if path in self.view.schema and (column := self.view.column(path)).is_json:
@@ -81,8 +84,9 @@ class RerunPlan(RunPlan):
             self._parsed(text)
         return texts
 
-    def _parsed(self, text: str) -> Any:
-        return from_plain(usable({"reset_options": json.loads(text)}, self.trust)["reset_options"])
+    def _parsed(self, text: str) -> ResetOptions:
+        trusted = usable({"reset_options": json.loads(text)}, self.trust)
+        return cast(ResetOptions, from_plain(trusted["reset_options"]))
 
     def _set_up(self) -> None:
         self._chains: dict[int, FilterChain] = {}
@@ -102,19 +106,19 @@ class RerunPlan(RunPlan):
             self._setup_of_source[number] = built[key]
 
     def _rebuilt(self, source: Source) -> RunSetup:
-        stored = source["recipe"]
+        stored = recipe_of_source(source)
         recipe = Recipe(
             **vars(self.settings_for(source)),
             policy=(_never_acts,),
             filters=self.options.filters,
             seed=source.get("seed") or 0,
-            vector=bool(stored.get("vector")),
-            autoreset_mode=stored.get("autoreset_mode"),
+            vector=stored.vector,
+            autoreset_mode=stored.autoreset_mode,
         )
         if recipe.vector:
             from rlrec.recording.vector.setup import VectorSetup
 
-            setup: RunSetup = VectorSetup(recipe, stored["vector"], self.notify)
+            setup: RunSetup = VectorSetup(recipe, stored.lanes, self.notify)
         else:
             setup = RunSetup(recipe, self.notify)
         setup.is_probed = False  # each step is checked against the dataset
@@ -122,14 +126,17 @@ class RerunPlan(RunPlan):
         return setup
 
     def settings_for(self, source: Source) -> EnvSettings:
-        """The environment that a source's episodes run in. A subclass can add to it."""
+        """Returns the settings of the environment to run a source in.
+
+        A subclass can add to them.
+        """
         return settings_of(source["recipe"], self.trust)
 
     def recorded_filters(self, setup: int) -> list[str]:
-        return usable(self.recorded[setup]["recipe"], self.trust).get("filters", [])
+        return list(recipe_from_json(usable(self.recorded[setup]["recipe"], self.trust)).filters)
 
     def recorded_chain(self, setup: int) -> FilterChain:
-        """The filters that the stored episodes went through, as far as they fit the setup."""
+        """Returns the filters of the stored episodes, as far as they fit the setup."""
         if setup not in self._chains:
             specs = self.recorded_filters(setup)
             if not self.is_as_recorded(setup):
@@ -138,22 +145,22 @@ class RerunPlan(RunPlan):
         return self._chains[setup]
 
     def is_as_recorded(self, setup: int) -> bool:
-        """Whether nothing has been added to an environment that changes what it gives."""
+        """Returns whether a setup's environment gives what it gave when it was recorded."""
         return True
 
     def setup_of(self, number: int) -> int:
         return self._setup_of_source[self._sources.item(number)]
 
     def seed_of(self, number: int) -> int:
-        return self.seeds.item(number)
+        return int(self.seeds.item(number))
 
     def has_own_options(self, episodes: np.ndarray) -> bool:
         return any(self._options[episodes])
 
-    def options_of(self, number: int, setup: int) -> tuple[Any, Any]:
+    def options_of(self, number: int, setup: int) -> EpisodeOptions:
         self.starting = number
         options = self._parsed(text) if (text := self._options[number]) else None
-        return options, options and to_plain(options)
+        return EpisodeOptions(options, options and to_plain(options))
 
     @functools.cached_property
     def _units(self) -> dict[int, list[int]]:
@@ -177,7 +184,7 @@ class RerunPlan(RunPlan):
         return lambda number, until: [n for n in self._units.get(number, ()) if n > number]
 
     def backwards(self) -> Iterator[Assignment]:
-        """All the episodes in groups, last to first, so that each follows others than it did."""
+        """Yields all episodes in groups from last to first, so each follows others than it did."""
         if self._units:
             units = {unit[0]: unit for unit in self._units.values()}
             yield from (Assignment(0, NO_LIMIT).only(unit) for unit in reversed(units.values()))
@@ -192,5 +199,8 @@ class RerunPlan(RunPlan):
             count = max(1, stop - int(earliest))
 
 
-def _never_acts(observation: Any) -> None:
-    """As a script, it has the setup seed the global generators for each episode."""
+def _never_acts(observation: Value) -> None:
+    """Stands in for the policy.
+
+    Being a script, it has the global generators seeded each episode.
+    """

@@ -12,6 +12,7 @@ from rlrec.recording.packing_thread import PackingThread
 from rlrec.values import columns
 from rlrec.values.infos import are_of_one_form, value_forms
 from rlrec.values.numbers import BadValue
+from rlrec.values.types import Value
 from rlrec.writing.encoder import Encoder, RawEnds, RawEpisodes, RawSteps, Start, UnstorableError
 from rlrec.writing.segmenter import Segmenter
 
@@ -28,9 +29,10 @@ class EpisodeLog(NamedTuple):
     number: int
     start: Start
     steps: list[Any]
+    """The steps as one flat list, with `FIELDS` items for each."""
     earlier_steps: int = 0
-    """How many went to `ScalarBuffer.add_piece` before these."""
-    final_observation: Any = None
+    """How many steps of the episode were handed over before these."""
+    final_observation: Value = None
     terminated: bool = False
     truncated: bool = False
     unfinished: bool = False
@@ -38,6 +40,7 @@ class EpisodeLog(NamedTuple):
 
 
 def raw_episodes(logs: Sequence[EpisodeLog], ended: bool) -> RawEpisodes:
+    """Returns the logs as the encoder takes them. `ended` says whether their episodes are over."""
     numbers, starts, steps, earlier_steps, *ends = zip(*logs)
     flat: list[Any] = functools.reduce(operator.iconcat, steps, [])
     return RawEpisodes(
@@ -51,7 +54,7 @@ def raw_episodes(logs: Sequence[EpisodeLog], ended: bool) -> RawEpisodes:
 
 
 def _by_forms(logs: list[EpisodeLog]) -> list[list[EpisodeLog]]:
-    """Groups whose infos and outputs are of the same types.
+    """Splits the logs into groups whose infos and outputs have the same types.
 
     Episodes that are packed together share their columns' types. Otherwise one that is dropped
     later, with None in an info, would turn the numbers of the others into JSON.
@@ -81,7 +84,10 @@ class ScalarBuffer:
         """`may_drop` says that some of the episodes may never be part of the dataset."""
         self._encoder, self._segmenter, self._may_drop = encoder, segmenter, may_drop
         self.piece_rows = max(1, min(FIRST_PIECE_ROWS, PIECE_BYTES // encoder.observation_bytes))
-        """How many steps an episode may keep before it hands them over. It follows their size."""
+        """How many steps an episode may gather before it hands them over.
+
+        It adapts to their size.
+        """
         self._ended: list[EpisodeLog] = []
         self._waiting_rows = 0
         self._thread = PackingThread(self._pack_ended)
@@ -93,7 +99,7 @@ class ScalarBuffer:
         self._thread.close(error)
 
     def add_episode(self, log: EpisodeLog) -> None:
-        """Take an episode that has ended, or the last piece of a long one."""
+        """Takes an episode that has ended, or the last piece of a long one."""
         if log.earlier_steps:
             self._thread.run(self._pack_last_piece, log)
             return
@@ -103,17 +109,17 @@ class ScalarBuffer:
             self.flush()
 
     def add_piece(self, log: EpisodeLog) -> None:
-        """Take some steps of an episode that goes on."""
+        """Takes some steps of an episode that goes on."""
         self._thread.run(self._pack, [log], False)
 
     def discard(self, number: int) -> None:
-        """Drop the pieces of an episode that will not end."""
+        """Drops the pieces of an episode that will not end."""
         self._thread.run(self._segmenter.discard, number)
 
-    def check_shapes(self, log: EpisodeLog, actions: Sequence[Any]) -> None:
-        """For an episode that raised: if a value of the wrong shape led to that, raise for it.
+    def check_shapes(self, log: EpisodeLog, actions: Sequence[Value]) -> None:
+        """Raises if an episode that failed has a value of the wrong shape, as the likelier cause.
 
-        `actions` holds the one that the environment raised on, if it did.
+        `actions` holds the action that the environment raised on, if it did.
         """
         if log.steps:
             self._thread.run(self._encoder.encode, raw_episodes([log], ended=False))
@@ -127,7 +133,7 @@ class ScalarBuffer:
             raise UnstorableError.at(log.number, log.start.seed, step, bad) from None
 
     def flush(self) -> None:
-        """Pass on every episode that has ended."""
+        """Passes on every episode that has ended."""
         self._waiting_rows = 0
         self._thread.flush()
 
@@ -146,7 +152,7 @@ class ScalarBuffer:
                 return
 
     def _pack_one_by_one(self, logs: list[EpisodeLog]) -> None:
-        """Keep the good episodes, and raise for the first bad one."""
+        """Packs the good episodes, and raises for the first bad one."""
         errors: list[RlrecError] = []
         for log in logs:
             try:

@@ -1,4 +1,4 @@
-"""The step loop: a batch of environments, driven by a batched policy."""
+"""The step loop of single environments, one or several side by side."""
 
 import heapq
 import time
@@ -22,11 +22,11 @@ from rlrec.recording.starts import task_of
 from rlrec.recording.units import Unit
 from rlrec.values.columns import VALUES
 from rlrec.values.snapshot import IMMUTABLE, as_dict, snapshot, snapshot_info
-from rlrec.values.types import Env
+from rlrec.values.types import Env, Info, ResetOptions, Value
 from rlrec.writing.encoder import Encoder, Start
 from rlrec.writing.segmenter import Segmenter
 
-NO_INFO: dict[Any, Any] = {}
+NO_INFO: Info = {}
 
 
 class Slot(Turn):
@@ -48,7 +48,7 @@ class Slot(Turn):
         "steps",
     )
 
-    observation_copy: Any
+    observation_copy: Value
     steps: list[Any]
     earlier_steps: int
     limit: int
@@ -56,15 +56,15 @@ class Slot(Turn):
     """The next step at which there is more to do than stepping."""
     assignment: Assignment
     start: Start
-    options: Any
-    """Its own reset options, if it has any."""
+    options: ResetOptions | None
+    """The episode's own reset options, if it has any."""
     is_recorded: bool
-    """If not, the episode runs only so that its unit goes as it always does."""
+    """Whether the episode is kept. One that is not runs only because it bears on its batch."""
     place: tuple[int, int] | None
-    """Its row in a batched script's batches, and their size."""
+    """The episode's row in a batched script's batches, and their size."""
 
     def __init__(self, env: GuardedEnv, setup: int, cap: int) -> None:
-        """`setup` is its place among the plan's."""
+        """`setup` is the index of the environment's setup in the plan."""
         self.env, self.setup, self.cap = env, setup, cap
         self.rng = np.random.Generator(np.random.PCG64(0))
 
@@ -84,9 +84,9 @@ class Slot(Turn):
 
 
 class _WholeUnit:
-    """The queue of all the episodes of a unit, in order, until those of an assignment are done.
+    """A queue of all the episodes of a unit, in order, until those of an assignment are done.
 
-    The others get a limit of 0 steps to record.
+    The episodes outside the assignment get a limit of 0 steps, so they run but are not recorded.
     """
 
     def __init__(self, inner: EpisodeQueue, assignment: Assignment, unit: Unit) -> None:
@@ -132,7 +132,7 @@ class ScalarLoop:
             setup.seeded_builder  # noqa: B018 (found out now, outside any episode's timeout)
         may_draw = not all(each.self_contained for each in setups)
         self._watches_globals = may_draw and self.size > 1 and not plan.units
-        self._globals: Any = None
+        self._globals: tuple[object, ...] | None = None
         self._free_rows = list(range(self.size))
         may_drop = plan.options.has_conditions or bool(plan.options.steps)
         self._buffer = ScalarBuffer(encoder, segmenter, may_drop)
@@ -163,6 +163,7 @@ class ScalarLoop:
         self._alone.clear()
 
     def _step_until_one_ends(self, queue: EpisodeQueue) -> None:
+        """Steps all active slots together until an episode ends. This is the hot loop."""
         slots, act, keeps_infos = self._active[:], self._policy.act, self._keeps_infos
         state_only, ndarray, ended = self._state_only, np.ndarray, False
         while not ended:
@@ -204,12 +205,13 @@ class ScalarLoop:
     def _end_or_hand_over(
         self, queue: EpisodeQueue, slot: Slot, terminated: bool, truncated: bool
     ) -> bool:
-        """End the episode, or hand over a piece of it. Returns whether it ended."""
+        """Ends the episode, or hands over a piece of it. Returns whether it ended."""
         if not slot.is_recorded:
             return self._end_or_go_on_unrecorded(slot, terminated or truncated)
         probe = self._probes[slot.setup]
         if probe.samples_wanted and not (slot.earlier_steps or slot.assignment.is_draft):
-            probe.add_sample(slot.start.seed, slot.options, slot.steps, slot.observation_copy)
+            seed = self._plan.seed_of(slot.number)
+            probe.add_sample(seed, slot.options, slot.steps, slot.observation_copy)
         if slot.step == slot.cap:
             if slot.cap == SAFETY_CAP and not (terminated or truncated):
                 self._plan.setups[slot.setup].notify_of_safety_cap(slot.number)
@@ -234,13 +236,15 @@ class ScalarLoop:
         return True
 
     def _end_or_go_on_unrecorded(self, slot: Slot, has_ended: bool) -> bool:
+        """Drops the steps of an episode that is not recorded, and returns whether it has ended."""
         slot.steps, slot.pause_at = [], min(slot.step + self._buffer.piece_rows, slot.cap)
-        if has_ended := has_ended or slot.step == slot.cap:
+        has_ended = has_ended or slot.step == slot.cap
+        if has_ended:
             self._release(slot)
         return has_ended
 
     def _start_more(self, queue: EpisodeQueue) -> bool:
-        """Fill the batch. Returns whether there is anything to step."""
+        """Starts episodes until the batch is full, and returns whether any is active."""
         if self._watches_globals:
             self._check_globals()
         if time.monotonic() > self._probe_at and not self._plan.units:  # it seeds the generators
@@ -258,6 +262,7 @@ class ScalarLoop:
         return False
 
     def _start(self, queue: EpisodeQueue, assignment: Assignment) -> None:
+        """Resets an idle or new environment for an episode, or reports that this failed."""
         plan, number = self._plan, assignment.number
         which = plan.setup_of(number) if len(self._idle) > 1 else 0
         setup, idle = plan.setups[which], self._idle[which]
@@ -304,6 +309,7 @@ class ScalarLoop:
             self._buffer.discard(slot.number)
 
     def _policy_raised(self, queue: EpisodeQueue, error: BaseException) -> None:
+        """Fails the only active episode, or has several run again alone to find the culprit."""
         if len(self._active) == 1:
             (slot,) = self._active
             self._fail(queue, slot, f"at step {slot.step} the policy", error)
@@ -327,8 +333,14 @@ class ScalarLoop:
             self._drop(slot)
 
     def _fail(
-        self, queue: EpisodeQueue, slot: Slot, culprit: str, error: BaseException, actions: Any = ()
+        self,
+        queue: EpisodeQueue,
+        slot: Slot,
+        culprit: str,
+        error: BaseException,
+        actions: Sequence[Value] = (),
     ) -> None:
+        """Reports a failed episode to the queue, and discards its environment."""
         self._drop(slot)
         self._buffer.check_shapes(slot.log(), actions)
         slot.env.close()  # it may be in any state now
@@ -344,7 +356,7 @@ class ScalarLoop:
         )
 
     def check_reset(self) -> None:
-        """Have each probe use an environment that is between episodes, if there is one."""
+        """Has each probe repeat an episode's start, in an environment that is between episodes."""
         self._probe_at = time.monotonic() + PROBE_AFTER_SECONDS
         for probe, idle in zip(self._probes, self._idle):
             if idle:
@@ -356,9 +368,10 @@ class ScalarLoop:
             probe.check_constructor()
 
     def _check_globals(self) -> None:
+        """Warns if episodes that run side by side have drawn from a global generator."""
         before, now = self._globals, global_states()
         # PyTorch's are there only once it is imported, and building a network draws from them.
-        if before is not None and before != now and len(before[-1]) == len(now[-1]):
+        if before is not None and before != now and len(before) == len(now):
             self._watches_globals = False
             self._plan.notify(
                 "shared generators",

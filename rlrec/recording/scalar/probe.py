@@ -16,6 +16,7 @@ from rlrec.recording.scalar.buffer import FIELDS
 from rlrec.recording.setup import RunSetup
 from rlrec.values.snapshot import same, snapshot
 from rlrec.values.spaces import leaves
+from rlrec.values.types import ResetOptions, Value
 
 PROBE_STEPS = 64
 PROBE_AFTER_SECONDS = 10
@@ -33,10 +34,10 @@ FIX_DRAWS = (
 class _Sample(NamedTuple):
     """The beginning of a recorded episode."""
 
-    seed: Any
-    options: Any
+    seed: int
+    options: ResetOptions | None
     steps: list[Any]
-    next_observation: Any
+    next_observation: Value
 
 
 class RepeatProbe:
@@ -54,14 +55,19 @@ class RepeatProbe:
         self.has_lost_an_instance = False
         """Whether the environment was built again after an episode failed."""
 
-    def add_sample(self, seed: Any, options: Any, steps: list[Any], last_observation: Any) -> None:
+    def add_sample(
+        self, seed: int, options: ResetOptions | None, steps: list[Any], last_observation: Value
+    ) -> None:
+        """Keeps the start of a recorded episode, to repeat it later."""
         size = PROBE_STEPS * FIELDS
         following = steps[size] if len(steps) > size else last_observation
         self._samples.append(_Sample(seed, options, steps[:size], following))
         self.samples_wanted -= 1
 
     def check_reset(self, env: GuardedEnv) -> None:
-        """Once, in an environment that is between episodes."""
+        """Repeats the first sample once in `env`, which is between episodes, and warns if it
+        differs.
+        """
         if self._has_checked_reset or not self._samples:
             return
         self._has_checked_reset = True
@@ -75,7 +81,10 @@ class RepeatProbe:
             )
 
     def check_constructor(self) -> None:
-        """Once the run is done. A second instance must not undo what the run's own has written."""
+        """Repeats the samples in new instances after the run, and warns if they differ.
+
+        Files are read-only meanwhile, so that a new instance cannot undo what the run's own wrote.
+        """
         setup = self._setup
         if not (self._samples or self.has_lost_an_instance) or not setup.may_vary_when_built:
             return
@@ -111,7 +120,7 @@ class RepeatProbe:
         return True
 
     def _repeats(self, env: GuardedEnv, sample: _Sample) -> bool:
-        """Whether the sample's seed and actions give its observations and rewards again."""
+        """Returns whether the sample's seed and actions give its observations and rewards again."""
         observations = [*sample.steps[::FIELDS], sample.next_observation]
         try:
             if not same(env.reset(sample.seed, sample.options)[0], observations[0]):
@@ -132,7 +141,7 @@ class RepeatProbe:
 
 
 def varies_when_built(setup: RunSetup) -> bool:
-    """Whether each instance repeats its own episodes, but not those of another instance."""
+    """Returns whether each instance repeats its own episodes, but not another instance's."""
     if not setup.may_vary_when_built or setup.seeded_builder:
         return False
     try:
@@ -149,6 +158,6 @@ def varies_when_built(setup: RunSetup) -> bool:
         return False
 
 
-def _random_episode(setup: RunSetup, env: GuardedEnv, seed: int) -> list[Any]:
+def _random_episode(setup: RunSetup, env: GuardedEnv, seed: int) -> list[Value]:
     first = env.reset(seed, is_draft=True)[0]
     return random_steps(first, env.step, setup.action_space, seed, _RANDOM_STEPS)

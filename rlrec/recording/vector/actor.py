@@ -19,6 +19,7 @@ from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.values.batches import stack_rows, unstack_rows
 from rlrec.values.columns import OBSERVATIONS, VALUES, text_array
 from rlrec.values.snapshot import snapshot
+from rlrec.values.types import Batch, Info, Value, VectorInfos
 
 _NUMBERS_PER_DRAW = 1 << 13
 _MASK = "action_mask"
@@ -43,17 +44,17 @@ class Lane(Turn):
 class Acted(NamedTuple):
     """What an actor gives for one step."""
 
-    actions: Any
+    actions: Batch
     outputs: np.ndarray | None = None
     """For each lane, what the policy gave beside its action."""
     errors: dict[int, BaseException] | None = None
-    """By lane, what the policy raised for that episode alone."""
+    """The errors that the policy raised for single lanes, by lane."""
 
 
 class Actor:
-    """Acts as a lane does between episodes. A subclass gives the running lanes their actions.
+    """Chooses a batch of actions. This base class gives every lane the fixed action of idle lanes.
 
-    Those actions are fixed, so that they need not be stored for a replay.
+    Idle lanes are those between episodes. Their action is fixed so that a replay can repeat it.
     """
 
     def __init__(self, setup: VectorSetup, tracker: EpisodeTracker) -> None:
@@ -63,18 +64,18 @@ class Actor:
         self._idle_action = space.sample()
         self._idle_actions = stack_rows(space, [self._idle_action] * tracker.count)
         self._masked = RandomPolicy(setup.task)
-        self._step_infos: Any = {}
+        self._step_infos: VectorInfos = {}
         self._reset_infos: list[tuple[np.ndarray, Any]] = []
         """Some lanes that were reset since the last step, and the infos of that reset."""
 
     def begin_unit(self, seed: int) -> None:
         self.see_step({})
 
-    def see_step(self, infos: Any) -> None:
+    def see_step(self, infos: VectorInfos) -> None:
         self._step_infos, self._reset_infos = infos, []
 
     def see_starts(
-        self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: Any
+        self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: VectorInfos
     ) -> None:
         """Takes the episodes that a reset has begun, and its infos."""
         if infos or self._step_infos:
@@ -83,11 +84,12 @@ class Actor:
     def act(self) -> Acted:
         return Acted(self.idle_batch())
 
-    def _infos(self, lanes: Sequence[int]) -> list[dict[Any, Any]]:
-        """The info that came with the latest observation of each lane."""
+    def _infos(self, lanes: Sequence[int]) -> list[Info]:
+        """Returns the info that came with the latest observation of each of `lanes`."""
         count, of_resets = self._tracker.count, dict[int, Any]()
         for reset, infos in self._reset_infos:
-            of_resets.update(zip(own := reset.tolist(), split_infos(infos, own, count)))
+            own = reset.tolist()
+            of_resets.update(zip(own, split_infos(infos, own, count)))
         return list(map(of_resets.get, lanes, split_infos(self._step_infos, lanes, count)))
 
     def _has_masks(self) -> bool:
@@ -98,8 +100,8 @@ class Actor:
             for infos in (self._step_infos, *(infos for _, infos in self._reset_infos))
         )
 
-    def _idle_rows(self) -> list[Any]:
-        """An action for each lane. A simulator may raise on one that its mask forbids."""
+    def _idle_rows(self) -> list[Value]:
+        """Returns each lane's idle action, or an allowed one where an action mask is given."""
         actions, turn = [self._idle_action] * self._tracker.count, Turn()
         if self._has_masks():
             idle = np.flatnonzero(~self._tracker.is_running).tolist()
@@ -110,15 +112,15 @@ class Actor:
                     ((actions[lane], _),) = self._masked.act([turn])
         return actions
 
-    def idle_batch(self) -> Any:
-        """A batch in which every lane acts as it does between episodes."""
+    def idle_batch(self) -> Batch:
+        """Returns a batch in which every lane has its idle action."""
         if self._has_masks():
             return stack_rows(self._space, self._idle_rows())
         return map_leaves(np.copy, self._idle_actions)
 
 
 class PolicyActor(Actor):
-    """Gives the policy each lane as a turn, or lets a random or batched one act for all at once."""
+    """Has a policy act in the running lanes: one by one, or at once if it is random or batched."""
 
     def __init__(
         self,
@@ -128,7 +130,10 @@ class PolicyActor(Actor):
         turns: list[Lane],
         isolates_errors: bool = False,
     ) -> None:
-        """`turns` is filled when it is first needed. Policies keep their state by these objects."""
+        """`turns` is filled on first use.
+
+        It is passed in, since policies keep their state in it.
+        """
         super().__init__(setup, tracker)
         self._policy, self._turns, self._seeds = policy, turns, Seeds(setup.recipe.seed)
         is_batched = any("batched" in entry for entry in policy.describe())
@@ -141,14 +146,14 @@ class PolicyActor(Actor):
 
     def begin_unit(self, seed: int) -> None:
         super().begin_unit(seed)
-        self._first_observation: Any = None
+        self._first_observation: Batch = None
         for turn in self._turns:
             turn.seed = -1
         if self._random:
             self._drawn = self._random_batches(self._random, self._seeds.for_unit(seed))
 
     def see_starts(
-        self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: Any
+        self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: VectorInfos
     ) -> None:
         super().see_starts(lanes, numbers, seeds, infos)
         self._numbers[lanes], self._episode_seeds[lanes] = numbers, seeds
@@ -163,27 +168,32 @@ class PolicyActor(Actor):
             return self._act_on_batch(self._policy)
         return self._act_on_turns()
 
-    def _random_batches(self, policy: RandomPolicy, rng: np.random.Generator) -> Iterator[Any]:
-        """Draws for several steps at once, which gives the same actions in fewer calls."""
+    def _random_batches(
+        self, policy: RandomPolicy, rng: np.random.Generator
+    ) -> Iterator[np.ndarray]:
+        """Yields each step's random actions.
+
+        They are drawn for many steps at once, which is faster.
+        """
         lanes = self._tracker.count
         steps = max(1, _NUMBERS_PER_DRAW // (lanes * max(1, self._idle_actions[0].size)))
         while True:
             drawn = policy.draw(rng, steps * lanes)
             yield from drawn.reshape(steps, lanes, *drawn.shape[1:])
 
-    def _where_running(self, actions: Any) -> Any:
-        """A batch of our own, with the idle action put into the lanes that are not running."""
+    def _where_running(self, actions: Batch) -> Batch:
+        """Puts the idle action into the lanes of `actions` that are not running, and returns it."""
         if len(idle := (~self._tracker.is_running).nonzero()[0]):
             fixed = self.idle_batch() if self._has_masks() else self._idle_actions
             map_leaves(lambda rows, own: rows.__setitem__(idle, own[idle]), actions, fixed)
         return actions
 
-    def _observations(self) -> Any:
-        """Every lane's, as copies that the policy may change."""
+    def _observations(self) -> Batch:
+        """Returns copies of all the lanes' observations, which the policy may change."""
         return map_leaves(snapshot, self._tracker.observations())
 
     def _act_on_batch(self, policy: BatchedPolicy) -> Acted:
-        """With no work for each lane, unless the script asks for it."""
+        """Calls a batched script once for all the lanes."""
         tracker, seen = self._tracker, self._observations()
         if self._first_observation is None:
             some_lane = int(tracker.is_running.argmax())
@@ -229,10 +239,11 @@ class PolicyActor(Actor):
             raise RlrecError(f"its actions do not fit {self._space}: {error}") from error
         return Acted(batch, outputs, errors)
 
-    def _final_value(self, lane: int, observation: Any) -> float | None:
+    def _final_value(self, lane: int, observation: Value) -> float | None:
         return self._policy.final_value(self._turn(lane, observation, self._turns[lane].info))
 
-    def _turn(self, lane: int, observation: Any, info: Any) -> Turn:
+    def _turn(self, lane: int, observation: Value, info: Info) -> Turn:
+        """Returns a lane's turn for this step, after starting the policy if its episode is new."""
         tracker = self._tracker
         if not self._turns:
             self._turns += [Lane(each, tracker.count) for each in range(tracker.count)]

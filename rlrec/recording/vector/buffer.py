@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,9 +21,9 @@ _BEGAN, _HELD_FROM, _STOPS, _HELD = "began", "held from", "stops", "held"
 HELD_BYTES, HELD_LANE_BYTES = 1 << 27, 1 << 21
 """The most memory that the steps of episodes under way take, in all and in one lane."""
 BATCH_BYTES = 6 << 20
-"""About how much is packed at a time."""
+"""About how many bytes of steps are packed at a time."""
 MAX_LANES_IN_PIECES = 128
-"""With more lanes, the pieces of long episodes would be too small, and too many files be open."""
+"""Above this many lanes, long episodes wait on disk, since their pieces would be too small."""
 
 
 class VectorBuffer:
@@ -39,14 +39,14 @@ class VectorBuffer:
     def __init__(self, lanes: int, encoder: Encoder, segmenter: Segmenter) -> None:
         self._encoder, self._segmenter = encoder, segmenter
         self.starts: dict[int, Start] = {}
-        """By number, for the episodes whose start is not the usual one."""
+        """The start of each episode that does not have the `usual_start`, by its number."""
         self.usual_start = Start()
         self.final_values: dict[int, float | None] = {}
-        """By number, for truncated episodes. Each is set before its episode's end is added."""
+        """The final value of each truncated episode by its number, set before its end is added."""
         self.usual_outputs = NO_OUTPUTS
         """The policy's outputs in the steps that come without any."""
         self._waiting: deque[tuple[np.ndarray | None, Rows, int]] = deque()
-        """Steps with their episodes' numbers and their size, and ends with None and 0."""
+        """Each step as (the lanes' episode numbers, rows, bytes), and ends as (None, rows, 0)."""
         self._waiting_bytes = 0
 
         self._numbers = np.full(lanes, -1)
@@ -59,7 +59,10 @@ class VectorBuffer:
         """The episodes of which some steps could not be stored."""
         self._recent_bytes = self._step_bytes = self._most_held = self._full_at = 0
         self._ring = StepRing(0, 0)
-        """It is made anew at the first step, whose size decides how many fit."""
+        """The steps that wait.
+
+        The ring is made anew at the first step, whose size decides its own.
+        """
         self._spilled = SpilledSteps(segmenter.scratch)
         self._uses_pieces = lanes <= MAX_LANES_IN_PIECES
         self._thread = PackingThread(self._pack_waiting)
@@ -76,7 +79,7 @@ class VectorBuffer:
                 self._ring = StepRing(0, 0)
 
     def add_step(self, numbers: np.ndarray, rows: Rows) -> None:
-        """Takes a row for each lane. Those whose episode's number is negative are left out."""
+        """Takes a step of every lane. A lane whose episode number is negative is not recorded."""
         self._waiting.append((numbers, rows, size := step_bytes(rows)))
         self._waiting_bytes += size
         if self._waiting_bytes > BATCH_BYTES or self._thread.error:
@@ -105,6 +108,7 @@ class VectorBuffer:
             self._pack_ended()
 
     def _hold(self, numbers: np.ndarray, rows: Rows, size: int) -> None:
+        """Puts a step into the ring, after making room for it if the ring is full."""
         # An average, or the dicts of one step in which many episodes end would count for all steps.
         self._recent_bytes += (size - self._recent_bytes) // max(1, self._most_held // 4)
         if self._recent_bytes > self._step_bytes * 1.125:  # as when infos begin to come as dicts
@@ -138,6 +142,7 @@ class VectorBuffer:
         self._full_at = int(self._held_from.min(initial=time, where=is_live)) + self._most_held
 
     def _move_out(self, lanes: np.ndarray, counts: np.ndarray) -> None:
+        """Takes the oldest `counts` steps of some lanes out of the ring, as pieces or to disk."""
         earlier = self._held_from[lanes] - self._began[lanes]
         rows = self._ring.take(lanes, self._held_from[lanes] + counts, counts)
         self._held_from[lanes] += counts
@@ -155,6 +160,7 @@ class VectorBuffer:
             raise
 
     def _pack_ended(self) -> None:
+        """Encodes the episodes that have ended, in order of number, and passes them on."""
         if not self._ends:
             return
         (times, parts), self._ends = zip(*self._ends), []
@@ -213,9 +219,13 @@ class VectorBuffer:
         end: Rows | None,
         earlier_steps: int = 0,
     ) -> None:
+        """Encodes steps of some episodes for the segmenter.
+
+        `end` is None for a piece that goes on.
+        """
         arrays, usual = _under(rows, columns.INFOS), self.usual_outputs
         dicts = arrays.pop(columns.INFOS, None)
-        outputs = rows[OUTPUTS].tolist() if OUTPUTS in rows else [None]
+        outputs: list[Any] = rows[OUTPUTS].tolist() if OUTPUTS in rows else [None]
         steps = RawSteps(
             _under(rows, columns.OBSERVATIONS),
             _under(rows, columns.ACTIONS),
@@ -249,7 +259,7 @@ def _under(rows: Rows, root: str) -> Rows:
 
 
 def _joined(parts: Sequence[Rows]) -> Rows:
-    """The parts end to end. A column of objects that only the later ones have is None before."""
+    """Joins rows end to end. A column of objects that only later parts have is None before them."""
     return {
         path: np.concatenate(
             [

@@ -1,7 +1,5 @@
 """Catching a batched simulator that steps or resets in a way that would falsify transitions."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorRewardWrapper
 
@@ -9,18 +7,20 @@ from rlrec.base.errors import UnresumableError
 from rlrec.envs.batched.batches import NEXT_STEP, SAME_STEP
 from rlrec.envs.make import layers
 from rlrec.recording.vector.held_steps import Rows
+from rlrec.values.types import VectorEnvLike
 
-# Gymnasium's JAX environments do it, up to version 1.4 at least.
+# Gymnasium's JAX environments skip steps, up to version 1.4 at least.
 _KNOWN_CLASS = "FunctionalJaxVectorEnv"
 _MIN_RESETS, _MAX_CHANCE = 3, 1e-9
+# Steps without a reset only show how often lanes halt anyway, so a sample of them is enough.
 _ALWAYS_COMPARED, _THEN_EVERY = 16, 32
 """Steps without a reset only show how often lanes halt anyway, so a sample of them is enough."""
 
 
 class AutoresetCheck:
-    """Under a wrong mode, every final observation or every first step would be false."""
+    """Stops a run whose autoreset mode is wrong, which would falsify every episode's end."""
 
-    def __init__(self, env: Any, mode: str) -> None:
+    def __init__(self, env: VectorEnvLike, mode: str) -> None:
         self._mode = mode
         *wrappers, inner = layers(env)
         is_gymnasiums = type(inner).__module__.startswith("gymnasium.")
@@ -29,7 +29,7 @@ class AutoresetCheck:
         self._has_own_rewards = not any(isinstance(w, VectorRewardWrapper) for w in wrappers)
 
     def see_other_finals(self) -> None:
-        """The infos of a step hold final observations, and the step returned different ones."""
+        """Raises, because a step's info had a final observation that the step did not return."""
         raise UnresumableError(
             f"The vector environment resets in the step that ends an episode, since its info has "
             f"the final observation, so its autoreset mode is not {self._mode}. Give "
@@ -37,7 +37,7 @@ class AutoresetCheck:
         )
 
     def see_reset_step(self, rewards: np.ndarray, ends: np.ndarray) -> None:
-        """Takes what some lanes returned in a step that should have only reset them."""
+        """Raises if lanes got a reward or an end in a step that should only have reset them."""
         if ends.any() or (self._has_own_rewards and (np.abs(rewards) > 0).any()):
             raise UnresumableError(
                 f"The vector environment's autoreset mode is not {NEXT_STEP}: the step after an "
@@ -49,12 +49,13 @@ class AutoresetCheck:
 
 
 class SkippedStepCheck:
-    """Compares how often moving lanes halt while others reset with how often they do otherwise.
+    """Stops a run whose simulator skips the other lanes' step whenever one lane resets.
 
-    It is over once a lane is seen to move while another resets, which is usually the first time.
+    It compares how often moving lanes halt at such a step with how often they halt otherwise. It is
+    over once a lane is seen to move while another resets, which is usually the first time.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: VectorEnvLike) -> None:
         inner = getattr(env, "unwrapped", env)
         self._is_suspect = any(each.__name__ == _KNOWN_CLASS for each in type(inner).__mro__)
         self.is_over = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
@@ -64,7 +65,7 @@ class SkippedStepCheck:
         self._resets = self._halts_at_resets = 0
 
     def see(self, before: Rows, after: Rows, under_way: np.ndarray, some_reset: bool) -> None:
-        """Take the observations around a step, and which lanes were in an episode that went on."""
+        """Takes the observations before and after a step, and the lanes whose episodes went on."""
         last_step, self._last_step = self._last_step, (before, after, under_way)
         self._steps += 1
         if not some_reset and self._steps > _ALWAYS_COMPARED and self._steps % _THEN_EVERY:
@@ -95,8 +96,8 @@ class SkippedStepCheck:
 
 
 def _moving(before: Rows, after: Rows, under_way: np.ndarray) -> np.ndarray:
-    """For each lane, whether it was under way and its observation changed."""
+    """Flags each lane that was under way and whose observation changed."""
     moved = np.zeros(len(under_way), bool)
     for path, values in after.items():
         moved |= (values != before[path]).reshape(len(moved), -1).any(axis=1)
-    return moved & under_way
+    return np.asarray(moved & under_way)

@@ -6,7 +6,6 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from rlrec.base.errors import RlrecError
 from rlrec.stores import codecs
 
 Rows = dict[str, np.ndarray]
-"""Raw values by path. The policy's outputs are one dict to a row, and infos can be too."""
+"""Raw arrays by path. The policy's outputs, and irregular infos, have one dict to a row."""
 
 
 class StepRing:
@@ -27,7 +26,7 @@ class StepRing:
         self._lanes, self.capacity = lanes, capacity
         self._columns: Rows = {}
         self.time = 0
-        """How many steps it has been given."""
+        """How many steps have been appended."""
 
     def append(self, step: Rows, numbers: np.ndarray) -> None:
         """Adds a step. The objects of lanes with a negative number are not kept alive."""
@@ -46,6 +45,7 @@ class StepRing:
         self.time += 1
 
     def _fitted(self, column: np.ndarray | None, values: np.ndarray, path: str) -> np.ndarray:
+        """Returns the ring's array for a column, made or widened to hold `values`."""
         if column is None:
             return np.empty((self.capacity, *values.shape), values.dtype)
         if column.shape[1:] != values.shape:
@@ -57,7 +57,7 @@ class StepRing:
             return column.astype(np.result_type(column, values), copy=False)
 
     def take(self, lanes: np.ndarray, stops: np.ndarray, counts: np.ndarray) -> Rows:
-        """Removes each lane's `counts` steps before the time in `stops`. They come end to end."""
+        """Removes and returns, end to end, each lane's `counts` steps before its `stops`."""
         ends = np.cumsum(counts)
         times = np.repeat(stops - ends, counts) + np.arange(ends[-1])
         places = times % self.capacity * self._lanes + np.repeat(lanes, counts)
@@ -91,7 +91,7 @@ class SpilledSteps:
             )
 
     def take(self, number: int) -> Iterator[Rows]:
-        """Removes an episode's steps, which come as they were appended."""
+        """Removes an episode's steps from the disk, and yields them as they were appended."""
         if number in self._files:
             with open(self._files[number], "rb") as file:
                 while file.peek(1):
@@ -106,7 +106,7 @@ class SpilledSteps:
 
 
 def step_bytes(step: Rows) -> int:
-    """About how much memory a step takes. Its objects are judged by those of three lanes."""
+    """Estimates the memory that a step takes. Its objects are judged by those of three lanes."""
     size = 0
     for values in step.values():
         size += values.nbytes
@@ -116,7 +116,7 @@ def step_bytes(step: Rows) -> int:
     return size
 
 
-def _object_bytes(value: Any) -> int:
+def _object_bytes(value: object) -> int:
     if value is None:
         return 0
     if isinstance(value, np.ndarray):

@@ -25,7 +25,7 @@ class VectorLoop:
         self._plan, self._encoder, self._segmenter = plan, encoder, segmenter
         self._stack = contextlib.ExitStack()
         self._setup: VectorSetup | None = None
-        """The source that the tracker and its buffer are now for."""
+        """The setup that the current tracker and buffer belong to."""
 
     def __enter__(self) -> Self:
         return self
@@ -39,10 +39,10 @@ class VectorLoop:
             self._tracker.buffer.flush()
 
     def check_reset(self) -> None:
-        """A simulator was checked when its adapter was chosen."""
+        """Does nothing, since the simulator was checked when its adapter was chosen."""
 
     def check_constructor(self) -> None:
-        """A simulator's constructor is checked only by the trials of workers and shards."""
+        """Does nothing. Only the trials of workers and shards check a simulator's constructor."""
 
     def run(self, queue: EpisodeQueue) -> None:
         while not queue.done and (assignment := queue.take()):
@@ -50,7 +50,7 @@ class VectorLoop:
             self._record(Rollout(setup, self._tracker, actor, lineup), lineup, queue)
 
     def _turn_to(self, index: int) -> VectorSetup:
-        """Sources take turns with one buffer's worth of memory."""
+        """Returns a setup, after replacing the last one's buffer, so that only one is in memory."""
         plan, setup = self._plan, self._plan.setups[index]
         assert isinstance(setup, VectorSetup)
         if setup is not self._setup:
@@ -63,7 +63,7 @@ class VectorLoop:
         return setup
 
     def _prepare(self, assignment: Assignment) -> tuple[VectorSetup, Actor, Lineup]:
-        """The simulator, what acts in it, and which of the unit's episodes it runs and records."""
+        """Returns an assignment's setup, its actor, and which episodes to run and to record."""
         plan = self._plan
         assert plan.units is not None
         unit = plan.units.unit_of(assignment.number)
@@ -76,13 +76,14 @@ class VectorLoop:
         own_options = None
         if setup.recipe.reset_options_from:
             own_options = functools.partial(plan.options_of, setup=unit.setup)
-        seed, limits = plan.seed_of(unit.numbers.item(0)), is_wanted * assignment.limit
+        seed, limits = plan.seed_of(unit.numbers.item(0)), np.where(is_wanted, assignment.limit, 0)
         budget = assignment.limit if plan.options.steps else None
         stands_alone = setup.has_lone_episodes and not may_fail
         lineup = Lineup(seed, numbers, limits, runs, unit.setup, own_options, budget, stands_alone)
         return setup, actor, lineup
 
     def _record(self, rollout: Rollout, lineup: Lineup, queue: EpisodeQueue) -> None:
+        """Runs a rollout to its end, and tells the queue now and then which episodes have ended."""
         is_open = lineup.limits > 0
 
         def report() -> None:
@@ -114,7 +115,7 @@ class VectorLoop:
 
 
 def _episodes_to_run(setup: VectorSetup, is_wanted: np.ndarray) -> np.ndarray:
-    """The wanted episodes of a unit, and those that can bear on them."""
+    """Flags the wanted episodes of a unit, and those that can affect them."""
     if setup.has_lone_episodes:
         return is_wanted
     if not (setup.simulator.has_independent_lanes and draws_batches(setup.policy)):

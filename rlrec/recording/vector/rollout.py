@@ -3,33 +3,34 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rlrec.base.errors import USERS_ERRORS, RlrecError
 from rlrec.base.generators import seed_globals
 from rlrec.base.tree import map_leaves
+from rlrec.base.types import Json
 from rlrec.envs.batched.batches import lanes_with_any, split_infos
-from rlrec.envs.batched.simulator import ResetOptions
 from rlrec.envs.success import SUCCESS_KEYS
 from rlrec.policies.policy import Turn
 from rlrec.recording.guarded_env import close_quietly
 from rlrec.recording.schedule import NO_LIMIT, Failure, blamed
 from rlrec.recording.setup import SAFETY_CAP
-from rlrec.recording.starts import task_of
+from rlrec.recording.starts import EpisodeOptions, task_of
 from rlrec.recording.vector.actor import Actor
 from rlrec.recording.vector.setup import VectorSetup
 from rlrec.recording.vector.tracker import EpisodeTracker
+from rlrec.values.types import ResetOptions, VectorInfos
 from rlrec.writing.encoder import Start
 
 _STEPS_BETWEEN_BUDGET_CHECKS = 16
-OwnOptions = Callable[[int], tuple[Any, Any]]
-"""Gives the reset options of an episode by its number, and the same as they are stored."""
+OwnOptions = Callable[[int], EpisodeOptions]
+"""A function that gives an episode's own reset options by its number."""
 
 
 class Lineup(NamedTuple):
-    """The episodes of a unit. Each array has an item for each, round after round."""
+    """The episodes of a unit. Each array has an item for each episode, round after round."""
 
     seed: int
     """The seed of the first episode. Those of the others follow without a gap."""
@@ -37,20 +38,20 @@ class Lineup(NamedTuple):
     limits: np.ndarray
     """The most steps to record of each episode, which is 0 for one that is not wanted."""
     runs: np.ndarray
-    """Which episodes are run. One that is not wanted may still bear on those that are."""
+    """Which episodes are run. One that is not wanted may still affect those that are."""
     source: int = 0
     own_options: OwnOptions | None = None
     budget: int | None = None
     """The most steps that the wanted episodes can have together, in their order."""
     stands_alone: bool = False
-    """Whether no episode bears on another, so that one which is not recorded can be stopped."""
+    """Whether no episode affects another, so that one which is not recorded can be stopped."""
 
 
 class _Turns:
-    """Says which episode of a lineup a lane runs next, by its place there. -1 stands for none."""
+    """Hands each lane the place in the lineup of its next episode, or -1 when it has no more."""
 
     def __init__(self, runs: np.ndarray, lanes: int, in_any_lane: bool) -> None:
-        """Unless they can run `in_any_lane`, each episode waits for its own."""
+        """Without `in_any_lane`, each episode runs only in the lane that its seed belongs to."""
         if in_any_lane:
             self._queues = np.append(runs.nonzero()[0], -1)[:, None]
         else:
@@ -65,11 +66,11 @@ class _Turns:
             first, self._taken_by_all = self._taken_by_all, self._taken_by_all + len(lanes)
             return self._queues.take(np.arange(first, self._taken_by_all), mode="clip")
         self._taken[lanes] += 1
-        return self._queues[self._taken[lanes] - 1, lanes]
+        return np.asarray(self._queues[self._taken[lanes] - 1, lanes])
 
 
 class _BatchFailed(Exception):
-    """The simulator, or the policy on a whole batch, raised the cause of this."""
+    """The simulator or the policy raised on a whole batch. The message says which."""
 
 
 class Rollout:
@@ -93,7 +94,7 @@ class Rollout:
         self._recorded = np.where(is_wanted, lineup.numbers, -1)
         """Each episode's number, or -1 if it is not wanted, has ended or has failed."""
         self._wanted = int(np.count_nonzero(is_wanted))
-        """How many of those have yet to end."""
+        """How many wanted episodes have yet to end."""
         self._stops = np.where(is_wanted, np.minimum(lineup.limits, self._cap), self._cap)
         self._stops_at = np.full(tracker.count, NO_LIMIT)
         """For each lane, the step at which its recording or its episode is truncated."""
@@ -127,7 +128,7 @@ class Rollout:
                 self._step_idly()
 
     def _step_idly(self) -> None:
-        """Only the step after an episode's end shows whether the autoreset mode is the true one."""
+        """Takes one more step, since only the step after an end shows a wrong autoreset mode."""
         tracker = self._tracker
         tracker.stop(self._all)
         try:
@@ -158,6 +159,7 @@ class Rollout:
         self._restart(self._all[~is_begun])
 
     def _step(self) -> None:
+        """Steps all lanes once, ends the episodes that are due, and starts the next ones."""
         tracker, simulator = self._tracker, self._simulator
         try:
             actions, outputs, errors = self._actor.act()
@@ -183,13 +185,14 @@ class Rollout:
             self._go_on(np.union1d(ended, failed) if failed else ended)
 
     def _cut_past_budget(self, budget: int) -> None:
-        """Has the next step cut each recording before which there are already steps enough."""
+        """Has the next step cut each recording whose earlier episodes fill the budget."""
         lanes, lengths = (self._tracker.numbers >= 0).nonzero()[0], self.steps.copy()
         lengths[self._places[lanes]] = self._tracker.lengths[lanes]
         is_surplus = np.cumsum(lengths) - lengths >= budget
         self._stops_at[lanes[is_surplus[self._places[lanes]]]] = 0
 
-    def _see_successes(self, infos: Any, delay: int) -> None:
+    def _see_successes(self, infos: VectorInfos, delay: int) -> None:
+        """Marks each lane that has just succeeded to be truncated `delay` steps later."""
         tracker = self._tracker
         lanes = np.flatnonzero(
             lanes_with_any(infos, SUCCESS_KEYS, tracker.count) & tracker.is_running
@@ -199,7 +202,7 @@ class Rollout:
         self._stops_at[lanes] = np.minimum(self._stops_at[lanes], ends)
 
     def _truncate(self, lanes: np.ndarray) -> np.ndarray:
-        """Returns the lanes whose episodes end here. The others are only no longer recorded."""
+        """Ends the recordings of lanes that reached a limit, and returns the lanes now free."""
         tracker = self._tracker
         self._stops_at[lanes] = np.minimum(self._success_ends[self._places[lanes]], self._cap)
         is_over = tracker.lengths[lanes] >= self._stops_at[lanes]
@@ -216,24 +219,27 @@ class Rollout:
         self._note_ends(limited)
         self.is_unfinished[self._places[limited]] = True
         if not self._lineup.stands_alone:
-            return over
+            return np.asarray(over)
         tracker.stop(limited)
         return lanes
 
     def _note_ends(self, lanes: np.ndarray) -> None:
-        """Takes lanes in which an episode or its recording has just ended."""
+        """Notes the lengths of the recordings that have just ended in these lanes."""
         lanes = lanes[self._recorded[self._places[lanes]] >= 0]
-        self.steps[places := self._places[lanes]] = self._tracker.lengths[lanes]
+        places = self._places[lanes]
+        self.steps[places] = self._tracker.lengths[lanes]
         self._recorded[places] = -1
         self._wanted -= len(lanes)
 
     def _go_on(self, lanes: np.ndarray) -> None:
+        """Starts the next episode of each of these lanes."""
         self._places[lanes] = self._turns.take(lanes)
         self._restart(lanes)
 
     def _restart(self, lanes: np.ndarray) -> None:
         """Starts the episode that `_places` gives each of these lanes, if there is one."""
-        if not len(lanes := lanes[self._places[lanes] >= 0]):
+        lanes = lanes[self._places[lanes] >= 0]
+        if not len(lanes):
             return
         options, own_options = self._setup.recipe.reset_options, self._lineup.own_options
         if own_options is None:
@@ -251,7 +257,7 @@ class Rollout:
                     self._start(alone, self._reset(alone, own or options), stored)
                     break
 
-    def _reset(self, lanes: np.ndarray, options: ResetOptions) -> Any:
+    def _reset(self, lanes: np.ndarray, options: ResetOptions) -> VectorInfos:
         """Resets some lanes for their episodes, and returns the infos."""
         seeds = self._places[lanes] + self._lineup.seed
         try:
@@ -261,7 +267,7 @@ class Rollout:
         self._tracker.see_reset(lanes, observations, infos)
         return infos
 
-    def _start(self, lanes: np.ndarray, infos: Any, stored_options: Any = None) -> None:
+    def _start(self, lanes: np.ndarray, infos: VectorInfos, stored_options: Json = None) -> None:
         """Begins the episodes of lanes that have just been reset, with these infos."""
         tracker, lineup, recipe = self._tracker, self._lineup, self._setup.recipe
         places = self._places[lanes]
@@ -281,9 +287,10 @@ class Rollout:
         if failed:
             self._go_on(np.array(failed))
 
-    def _tasks(self, lanes: np.ndarray, infos: Any) -> Iterator[str | None]:
+    def _tasks(self, lanes: np.ndarray, infos: VectorInfos) -> Iterator[str | None]:
+        """Yields each lane's task by --task-from, or fails its episode and yields None."""
         tracker, turn = self._tracker, Turn()
-        for lane, info in zip(own := lanes.tolist(), split_infos(infos, own, tracker.count)):
+        for lane, info in zip(lanes.tolist(), split_infos(infos, lanes.tolist(), tracker.count)):
             turn.observation = map_leaves(operator.itemgetter(lane), tracker.observations())
             turn.info = info
             try:
@@ -294,7 +301,10 @@ class Rollout:
                 yield None
 
     def _fail_each(self, errors: dict[int, BaseException], culprit: str) -> list[int]:
-        """Takes the errors of single lanes, and returns those. {} in `culprit` is the step."""
+        """Fails the episodes of the lanes in `errors`, and returns those lanes.
+
+        `culprit` names what raised, with {} for the step.
+        """
         lanes = sorted(errors)
         for lane in lanes:
             error = errors.pop(lane)
@@ -305,7 +315,7 @@ class Rollout:
         return lanes
 
     def _fail_all(self, failed: _BatchFailed) -> None:
-        """No one can tell which lane is to blame, so every episode under way is lost."""
+        """Fails every episode under way, since an error of a whole batch blames no one lane."""
         error, lanes = failed.__cause__ or failed, self._all[self._places >= 0]
         batch = int(self._lineup.numbers[self._places[lanes]].min())
         problem = blamed(f"on a batch of {len(self._all):,}, {failed}", error)
@@ -319,7 +329,7 @@ class Rollout:
     def _note_failure(
         self, lane: int, problem: str, error: BaseException, batch: int | None = None
     ) -> None:
-        """Does nothing unless the lane's episode is wanted, and has not ended or failed yet."""
+        """Adds a failure for a lane's episode, if it is wanted and has not ended or failed."""
         place, tracker = self._places.item(lane), self._tracker
         if (number := self._recorded.item(place)) < 0:
             return

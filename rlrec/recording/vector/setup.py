@@ -1,11 +1,12 @@
 """A recipe with --vector, built."""
 
 import functools
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from rlrec.base.errors import Notify, UsageError
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.loading import name_of
+from rlrec.base.types import JsonObject
 from rlrec.envs.batched.batches import autoreset_mode, lanes_and_spaces
 from rlrec.envs.batched.choosing import Chosen, choose_adapter
 from rlrec.envs.batched.making import factory_takes_seed, make_vector_env, own_setting, vector_cap
@@ -18,18 +19,19 @@ from rlrec.recording.guarded_env import close_quietly
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import SAFETY_CAP, RunSetup
 from rlrec.recording.units import rounds_in_unit
+from rlrec.values.types import Space, VectorEnvLike
 
 _TAKE_A_SEED = "Let its reset use the argument seed, or let its factory take seed and pass it on."
 _ROUNDS_IF_ALONE = 2
 
 
 def draws_batches(policy: Policy) -> TypeGuard[RandomPolicy]:
-    """Whether a policy draws the actions of a whole unit from one generator."""
+    """Returns whether a policy draws the actions of a whole unit from one generator."""
     return isinstance(policy, RandomPolicy) and policy.draws_arrays
 
 
 class VectorSetup(RunSetup):
-    """Its `env` is a vector environment, which is only looked at. `simulator` steps it."""
+    """The setup of a batched simulator. Its `env` is only looked at, and `simulator` steps it."""
 
     is_probed = False
     seeded_builder = None
@@ -40,20 +42,20 @@ class VectorSetup(RunSetup):
         self._run_seed = Seeds(recipe.seed).for_reset(0) // 2
         super().__init__(recipe, notify)
 
-    def _recipe_json(self) -> dict[str, Any]:
+    def _recipe_json(self) -> JsonObject:
         return super()._recipe_json() | {"vector": self.lanes}
 
-    def _make_env(self, recipe: Recipe | None = None) -> Any:
+    def _make_env(self, recipe: Recipe | None = None) -> VectorEnvLike:
         return self._build(None)
 
-    def _build(self, seed: int | None) -> Any:
+    def _build(self, seed: int | None) -> VectorEnvLike:
         with globals_restored():
             seed_globals(self.recipe.seed)
             return make_vector_env(
                 self.recipe, self.lanes, self._run_seed if seed is None else seed
             )
 
-    def _look_at(self, env: Any) -> tuple[Any, Any, Task]:
+    def _look_at(self, env: VectorEnvLike) -> tuple[Space, Space, Task]:
         self.lanes, *spaces = lanes_and_spaces(env)
         if (own_setting(env, "batch_size") or self.lanes) != self.lanes:
             raise UsageError("--vector steps all environments together. Leave batch_size unset.")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import map_leaves
@@ -28,6 +29,7 @@ from rlrec.values.columns import final_path, text_array
 from rlrec.values.schema import MAX_COLUMNS
 from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, same, snapshot, snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, map_space, members
+from rlrec.values.types import Batch, Info, Space, Value, VectorEnvLike, VectorInfos, VectorStep
 from rlrec.writing.encoder import Start
 
 _FINALS = ("final_obs", "final_observation")
@@ -36,14 +38,19 @@ _NONE = np.zeros(0, np.intp)
 
 
 class EpisodeTracker:
-    """Follows the episodes that it is told of, each to its end, and gives their steps to a buffer.
+    """Follows the episodes of a vector environment to their ends, and buffers their steps.
 
-    A lane is one of the vector environment's sub-environments. What a lane does between those
-    episodes is checked, and not recorded.
+    A lane is one of the vector environment's sub-environments. The caller says where an episode
+    begins. What a lane does between episodes is checked, and not recorded.
     """
 
     def __init__(
-        self, env: Any, mode: str, buffer: VectorBuffer, keeps_infos: bool, is_known: bool = False
+        self,
+        env: VectorEnvLike,
+        mode: str,
+        buffer: VectorBuffer,
+        keeps_infos: bool,
+        is_known: bool = False,
     ) -> None:
         """`is_known` says that the simulator is known to step and to reset as it declares."""
         count, self._observation_space, self._action_space = lanes_and_spaces(env)
@@ -57,19 +64,22 @@ class EpisodeTracker:
         """The keys of the infos that calls of `reset` have given."""
         self.is_running = np.zeros(count, bool)
         self.numbers = np.full(count, -1)
-        """The episode that is being recorded in each lane, or -1. One can run without that."""
+        """The number of the episode that is being recorded in each lane, or -1 for none."""
         self.lengths = np.zeros(count, np.int64)
         self.seeds: np.ndarray | None = None
-        """Each lane's, from a caller that would feel the cost of a `Start` for each episode."""
+        """Each lane's seed, if the caller sets it to avoid the cost of a `Start` for each episode.
+        """
         self.final_value: Callable[[int, Any], float | None] | None = None
-        """Gives the value of the last observation of a truncated lane, if there are values."""
+        """A function of a lane and its last observation that gives the policy's value, if it has
+        one.
+        """
         self.awaits_reset = np.zeros(count, bool)
         """In next-step mode, the lanes that the next step will only reset."""
         self._observations: Rows = {}
         self._info_form: dict[str, Any] | None = None
         """The types and shapes of the first step's infos. Those like them are kept as arrays."""
 
-    def see_reset(self, lanes: np.ndarray, observations: Any, infos: Any) -> None:
+    def see_reset(self, lanes: np.ndarray, observations: Batch, infos: VectorInfos) -> None:
         """Notes what a call of `reset` returned for some lanes, in which no episode is running."""
         fresh = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
         if self._observations and len(lanes) < self.count:  # it need not report the other lanes
@@ -85,8 +95,8 @@ class EpisodeTracker:
         """Starts an episode in each of `lanes`. One with the number -1 is not recorded."""
         self.is_running[lanes], self.numbers[lanes], self.lengths[lanes] = True, numbers, 0
 
-    def reset_infos(self, infos: Any, lanes: np.ndarray) -> list[Any]:
-        """The infos of some lanes that have just been reset, as they are stored."""
+    def reset_infos(self, infos: VectorInfos, lanes: np.ndarray) -> list[Info]:
+        """Returns the infos of some lanes that have just been reset, as they are stored."""
         if not (infos and self.keeps_infos):
             return [{}] * len(lanes)
         return self._copies(split_infos(infos, lanes.tolist(), self.count), infos)
@@ -96,25 +106,27 @@ class EpisodeTracker:
         """Whether some episode's end has yet to be followed by the step that checks it."""
         return self._autoreset.is_needed and bool(self.awaits_reset.any())
 
-    def observations(self) -> Any:
-        """Every lane's latest, nested like their space. They must not be changed."""
+    def observations(self) -> Batch:
+        """Returns every lane's latest observation as a batch, which must not be changed."""
         return self._nested(self._observations)
 
-    def _nested(self, found: Rows) -> Any:
+    def _nested(self, found: Rows) -> Batch:
         return map_space(lambda path, _: found[path], self._observation_space, columns.OBSERVATIONS)
 
-    def copy_actions(self, actions: Any) -> Rows:
-        """To be called before the step, which may change them."""
+    def copy_actions(self, actions: Batch) -> Rows:
+        """Returns a copy of a batch of actions. Call it before the step, which may change them."""
         return self._copy(self._action_space, actions, columns.ACTIONS)
 
-    def step(self, actions: Rows, result: Any, outputs: Any = None) -> np.ndarray:
-        """Note what `step` returned. Gives the running lanes whose episodes ended."""
+    def step(
+        self, actions: Rows, result: VectorStep, outputs: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Checks and buffers what a step returned, and returns the lanes whose episodes ended."""
         observations, rewards, terminateds, truncateds, infos = result
         rewards = self._of_each_lane(np.array(rewards), "rewards")
         terminateds = self._flags(terminateds, "terminations")
         truncateds = self._flags(truncateds, "truncations")
         ends, waited = terminateds | truncateds, self.awaits_reset
-        ended = (ends & self.is_running).nonzero()[0]
+        ended: np.ndarray = (ends & self.is_running).nonzero()[0]
         following = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
         if self._autoreset.is_needed:
             self._check_mode(following, rewards, ends, infos)
@@ -145,19 +157,20 @@ class EpisodeTracker:
         self._see_automatic_resets(ends if self.mode == SAME_STEP else waited, infos)
         return ended
 
-    def _see_automatic_resets(self, was_reset: np.ndarray, infos: Any) -> None:
-        """The episodes that the simulator starts unasked are not followed."""
+    def _see_automatic_resets(self, was_reset: np.ndarray, infos: VectorInfos) -> None:
+        """Does nothing. A subclass can begin the episodes that the simulator starts by itself."""
 
     def _of_each_lane(self, values: np.ndarray, what: str) -> np.ndarray:
         check_lanes(len(values) if values.ndim else 1, self.count, what)
         return values.reshape(1) if not values.ndim else values
 
-    def _flags(self, flags: Any, what: str) -> np.ndarray:
+    def _flags(self, flags: ArrayLike, what: str) -> np.ndarray:
         return self._of_each_lane(np.asarray(flags, bool).reshape(-1), what)
 
     def _check_mode(
-        self, following: Rows, rewards: np.ndarray, ends: np.ndarray, infos: Any
+        self, following: Rows, rewards: np.ndarray, ends: np.ndarray, infos: VectorInfos
     ) -> None:
+        """Raises if a step's results contradict the autoreset mode."""
         if len(waited := self.awaits_reset.nonzero()[0]):
             self._autoreset.see_reset_step(rewards[waited], ends[waited])
         may_have_finals = not isinstance(infos, Mapping) or not infos.keys().isdisjoint(_FINALS)
@@ -178,7 +191,7 @@ class EpisodeTracker:
         self.numbers[lanes] = -1
 
     def stop(self, lanes: np.ndarray) -> None:
-        """No longer follows the episodes in `lanes`. A recording that has not ended is lost."""
+        """Stops following the episodes in `lanes`. A recording that has not ended is lost."""
         self.is_running[lanes], self.numbers[lanes] = False, -1
 
     def _note_final_values(self, lanes: np.ndarray, finals: Rows, is_asked: np.ndarray) -> None:
@@ -190,8 +203,14 @@ class EpisodeTracker:
                 self.buffer.final_values[int(numbers[row])] = value
 
     def _end(
-        self, lanes: np.ndarray, finals: Rows, terminateds: Any, truncateds: Any, unfinished: bool
+        self,
+        lanes: np.ndarray,
+        finals: Rows,
+        terminateds: np.ndarray,
+        truncateds: np.ndarray,
+        unfinished: bool,
     ) -> None:
+        """Gives the buffer the final observations and end flags of those lanes that record."""
         numbers = self.numbers[lanes]
         rows = {final_path(path): values for path, values in finals.items()}
         rows[LANES], rows[columns.UNFINISHED] = lanes, np.full(len(lanes), unfinished)
@@ -207,14 +226,14 @@ class EpisodeTracker:
     def _current(self, lanes: np.ndarray) -> Rows:
         return {path: values.take(lanes, axis=0) for path, values in self._observations.items()}
 
-    def _own(self, info: dict[Any, Any]) -> dict[Any, Any]:
-        """Without what a same-step reset adds about the episode before."""
+    def _own(self, info: Info) -> Info:
+        """Returns an info without what a same-step reset adds about the episode before."""
         if self.mode != SAME_STEP:
             return info
         return {key: value for key, value in info.items() if key not in _ENDINGS}
 
-    def _parted(self, info: dict[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
-        """A lane's info from a same-step reset, as the ended episode's and the next one's.
+    def _parted(self, info: Info) -> tuple[Info, Info]:
+        """Splits a lane's info from a same-step reset into the ended episode's and the next one's.
 
         Without a `final_info`, whatever no call of `reset` has given describes the step.
         """
@@ -225,8 +244,8 @@ class EpisodeTracker:
         moved = {key: each for key, each in info.items() if key in of_the_step}
         return moved | dict(final), {key: each for key, each in info.items() if key not in moved}
 
-    def _step_infos(self, infos: Any, ended: np.ndarray, last_infos: list[Any]) -> Rows:
-        """A step's infos as arrays, with a dict for each lane that those cannot describe.
+    def _step_infos(self, infos: VectorInfos, ended: np.ndarray, last_infos: list[Any]) -> Rows:
+        """Returns a step's infos as arrays, with a dict for each lane that those cannot describe.
 
         `last_infos` are those of the `ended` lanes, if these were reset in the same step.
         """
@@ -245,8 +264,8 @@ class EpisodeTracker:
             dicts[ended] = text_array(self._copies(own, infos))
         return (arrays or {}) | {columns.INFOS: dicts}
 
-    def _steady_arrays(self, infos: Any, left_out: np.ndarray) -> Rows | None:
-        """The infos as columns, if all running lanes but `left_out` have the usual layout."""
+    def _steady_arrays(self, infos: VectorInfos, left_out: np.ndarray) -> Rows | None:
+        """Returns the infos as arrays if all running lanes but `left_out` have the usual form."""
         quick: Rows = {}
         if self._info_form is not None and arrays_like(infos, self._info_form, quick):
             return quick
@@ -263,14 +282,14 @@ class EpisodeTracker:
             self._info_form = form
         return arrays if form == self._info_form else None
 
-    def _copies(self, own: list[dict[Any, Any]], infos: Any) -> list[Any]:
-        """Lanes' infos, split from `infos`, as they are stored."""
+    def _copies(self, own: list[Info], infos: VectorInfos) -> list[Info]:
+        """Returns the lanes' infos in `own`, which were split from `infos`, as they are stored."""
         kept = map(self._own, own)
         # Copying each lane's info would be most of the cost of a fast simulator's step.
         return list(kept if _only_scalars(infos, self.count) else map(snapshot_info, kept))
 
-    def _finals(self, infos: list[dict[Any, Any]]) -> Rows:
-        """The final observations in the infos of some lanes."""
+    def _finals(self, infos: list[Info]) -> Rows:
+        """Returns the final observations in the infos of some lanes."""
         finals = list(map(_final_in, infos))
         if any(final is None for final in finals):
             raise RlrecError(
@@ -280,8 +299,8 @@ class EpisodeTracker:
         batch = stack_rows(self._observation_space, finals)
         return self._copy(self._observation_space, batch, columns.OBSERVATIONS, len(infos))
 
-    def _copy(self, space: Any, batch: Any, path: str, count: int | None = None) -> Rows:
-        """A batch's leaves by path, each an array of our own with a row for each lane."""
+    def _copy(self, space: Space, batch: Batch, path: str, count: int | None = None) -> Rows:
+        """Returns a checked copy of each leaf of a batch by its path, with a row for each lane."""
         count = self.count if count is None else count
         if isinstance(space, ARRAY_SPACES):
             values = np.array(batch)
@@ -313,21 +332,23 @@ class EpisodeTracker:
 
 
 class EveryEpisodeTracker(EpisodeTracker):
-    """For a loop that someone else runs. It numbers every episode as it starts, and records it."""
+    """A tracker for a loop that someone else runs. It numbers and records every episode."""
 
     started = 0
     """The number of the next episode."""
 
     def reset(
-        self, lanes: np.ndarray, observations: Any, infos: Any, starts: Sequence[Start]
+        self, lanes: np.ndarray, observations: Batch, infos: VectorInfos, starts: Sequence[Start]
     ) -> None:
-        """`lanes` were reset by a call, and each has a start. What ran there is truncated."""
+        """Truncates what ran in `lanes`, which a call has just reset, and begins their new
+        episodes.
+        """
         self.cut(lanes, unfinished=False)
         self.see_reset(lanes, observations, infos)
         own = zip(starts, self.reset_infos(infos, lanes))
         self._begin_next(lanes, [start._replace(reset_info=info) for start, info in own])
 
-    def _see_automatic_resets(self, was_reset: np.ndarray, infos: Any) -> None:
+    def _see_automatic_resets(self, was_reset: np.ndarray, infos: VectorInfos) -> None:
         if not len(lanes := was_reset.nonzero()[0]):
             return
         starts = []
@@ -343,12 +364,12 @@ class EveryEpisodeTracker(EpisodeTracker):
         self.begin(lanes, np.arange(first, self.started))
 
 
-def _final_in(info: dict[Any, Any]) -> Any:
+def _final_in(info: Info) -> Value:
     return next((info[key] for key in _FINALS if key in info), None)
 
 
-def _only_scalars(infos: Any, count: int, depth: int = 0) -> bool:
-    """Whether each array has one number for each lane, so that a lane's info shares no memory."""
+def _only_scalars(infos: VectorInfos, count: int, depth: int = 0) -> bool:
+    """Returns whether each info has one number for each lane, so that splitting it copies it."""
     if type(infos) is dict and depth < MAX_DEPTH:
         return all(_only_scalars(each, count, depth + 1) for each in infos.values())
     return type(infos) is np.ndarray and infos.shape == (count,) and infos.dtype.type in IMMUTABLE

@@ -1,1 +1,1 @@
-"""Running the scalar loop in other processes, on this machine or on Ray."""
+"""Recording in other processes, on this machine or on Ray."""

@@ -28,7 +28,7 @@ from rlrec.recording.workers.shipping import NodeFiles, pack, remove_unused, roo
 from rlrec.recording.workers.worker import Job, WorkerProcess
 
 _CLEAN_UP_SECONDS = 10
-# Where S3 is. Credentials are each node's own.
+# The variables that say where S3 is. Credentials are each node's own.
 _PASSED_ON = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_DEFAULT_REGION", "AWS_REGION")
 KEEP_TO_THIS_MACHINE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -39,7 +39,7 @@ KEEP_TO_THIS_MACHINE = {
 
 
 class Relay:
-    """Lives on a node of the cluster. One of its threads waits for events, one takes orders."""
+    """A Ray actor that runs a worker process on a node, and relays its events and its orders."""
 
     def __init__(
         self, version: str, files: NodeFiles, pickled_job: bytes, variables: dict[str, str]
@@ -66,7 +66,7 @@ class Relay:
     def next_event(self) -> Event:
         return self._events.get()
 
-    def assign(self, unit: Any) -> None:
+    def assign(self, unit: object) -> None:
         self._worker.assign(unit)
 
     def stop(self) -> None:
@@ -89,7 +89,7 @@ class RayWorker:
         finally:
             self.kill()
 
-    def assign(self, unit: Any) -> None:
+    def assign(self, unit: object) -> None:
         self._actor.assign.remote(unit)
 
     def stop(self) -> None:
@@ -104,7 +104,10 @@ class RayWorker:
 
 
 def how_it_died(error: Exception, kinds: Any) -> str | None:
-    """None if the work is not to blame. It raises if another worker would do no better."""
+    """Returns why a Ray worker died, or None if its work is not to blame.
+
+    It raises if another worker would do no better.
+    """
     if isinstance(error, kinds.OutOfMemoryError | MemoryError):
         return "its node ran out of memory"
     reason = str(error).strip().splitlines()[-1]
@@ -117,7 +120,7 @@ def how_it_died(error: Exception, kinds: Any) -> str | None:
 
 @contextlib.contextmanager
 def ray_workers(job: Job) -> Iterator[tuple[Callable[[], Worker], int]]:
-    """A function that starts a worker on the cluster, and how many cores the cluster has."""
+    """Connects to Ray, and gives a function that starts a worker and the cluster's core count."""
     address = job.options.ray or ""
     if address == "local":
         os.environ.update(KEEP_TO_THIS_MACHINE | os.environ)
@@ -141,12 +144,12 @@ def ray_workers(job: Job) -> Iterator[tuple[Callable[[], Worker], int]]:
         yield lambda: RayWorker(ray, relay.remote(*arguments)), cores
 
 
-def _fetch(reference: Any) -> Any:
-    return require("ray", "--ray").get(reference)
+def _fetch(reference: object) -> dict[str, bytes]:
+    return dict(require("ray", "--ray").get(reference))
 
 
 def _remove_files_from_nodes(ray: Any) -> None:
-    """From here, since an actor that is killed cannot. What this misses, the next job removes."""
+    """Has each node delete the job's files. What this misses, the next job removes."""
     strategies = require("ray.util.scheduling_strategies", "--ray")
     remove = ray.remote(num_cpus=0, max_retries=0)(remove_unused)
     with contextlib.suppress(ray.exceptions.RayError, ConnectionError):
@@ -162,8 +165,10 @@ def _remove_files_from_nodes(ray: Any) -> None:
 
 @contextlib.contextmanager
 def _home_without_a_cloud(folder: str) -> Iterator[None]:
-    """A Ray head asks cloud metadata services where it runs, even with its usage reports off,
-    unless it finds this file in its home."""
+    """Points HOME at a folder with a file that keeps a local Ray head from asking cloud services.
+
+    Without that file it asks metadata services where it runs, even with its usage reports off.
+    """
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     home, os.environ["HOME"] = os.path.expanduser("~"), folder

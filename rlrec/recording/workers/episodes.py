@@ -1,4 +1,4 @@
-"""Sharing a schedule among workers, in units of a few episodes."""
+"""Sharing a schedule's episodes among workers, a few at a time."""
 
 import contextlib
 import itertools
@@ -30,7 +30,7 @@ def record_in_workers(
     scratch: str,
     traces: Traces,
 ) -> None:
-    """The workers must give these `traces`, or if there are none, those of the first of them."""
+    """Records a schedule in workers, which must all match `traces` or else the first of them."""
     job = Job.of(plan, replace(plan.options, output=None, meta={}), make_plan, scratch)
     plan.close()
     own = Fingerprint(job.sources, traces)
@@ -39,6 +39,8 @@ def record_in_workers(
 
 
 class EpisodePool(WorkerPool):
+    """A pool that gives workers episodes from a schedule, and their segments to the sink."""
+
     noun = "episode"
 
     def __init__(
@@ -125,7 +127,7 @@ class EpisodePool(WorkerPool):
         self._schedule.failed(Failure(number, self._plan.seed_of(number), 0, reason, batch=batch))
 
     def _wind_up(self) -> None:
-        """A worker checks its resets after its first unit, and its constructor on an empty one."""
+        """Waits for the workers' checks of their resets, and has one check its constructor."""
         self._await_idle([state for state in self._workers if not state.unit], STOP_SECONDS)
         for state in self._workers:
             if state.has_recorded and state.busy_since is None:

@@ -27,7 +27,7 @@ def in_processes(
     in_order: bool = True,
     report: Callable[[Any], None] | None = None,
 ) -> Generator[Any, None, None]:
-    """All that `function` yields for each item, in `count` processes.
+    """Yields all that `function` yields for each item, working in `count` processes.
 
     With `report`, the function gets a second argument, whose calls reach `report` at once.
     """
@@ -64,7 +64,7 @@ class _ItemPool(WorkerPool):
         return len(self._items) - self._assigned
 
     def results(self) -> Iterator[Any]:
-        """Takes the results that are due, and lets their workers send further ones."""
+        """Yields the results whose turn has come, and lets their workers send further ones."""
         for number in range(self._first_open, self._assigned):
             if self._in_order and number > self._first_open:
                 return
@@ -86,7 +86,9 @@ class _ItemPool(WorkerPool):
         return {number: None}, [self._items[number]]
 
     def _handle(self, state: WorkerState, event: Event) -> None:
-        """An error waits for its turn, so that it is the one which a plain loop would raise."""
+        """Holds an error back until its item's turn, so that it is the one a plain loop would
+        raise.
+        """
         if event[0] == "error" and state.unit:
             self._errors[min(state.unit)] = event
         elif not state.unit.keys() & self._errors.keys():
@@ -103,7 +105,7 @@ class _ItemPool(WorkerPool):
             state.unit, state.busy_since = {}, None
 
     def _replace(self, state: WorkerState, how: str | None) -> NoReturn:
-        """Some of its item's results may have been taken, so that cannot be done again."""
+        """Raises, since an item whose results may be partly taken cannot be done again."""
         raise RlrecError(f"A worker was ended {how}. If memory ran out, lower --workers.")
 
 
@@ -121,10 +123,10 @@ class _Mapper(Child):
 
 
 def _serve(connection: Connection) -> None:
-    """A message is a list with the next item, or None once the parent has taken a result."""
+    """Runs a worker. Each message is a list with the next item, or None for a result taken."""
     lock = threading.Lock()  # the function's own threads can warn
 
-    def send(*event: Any) -> None:
+    def send(*event: object) -> None:
         with lock:
             connection.send(event)
 

@@ -16,20 +16,23 @@ from rlrec.options.run import MAX_WORKERS
 STOP_SECONDS = 2.0
 MAX_FALSE_STARTS = 3
 MAX_LOSSES = 5
-"""Of the workers that held one piece of work, with nothing to blame it for."""
+"""How often a piece of work may lose its worker through no fault of its own."""
 _MOST_WAITING = 32
 LOST = "its node was lost, or its Ray actor was killed"
 
 
 Event = tuple[Any, ...]
-"""A kind, and what goes with it. The last is always ("died", how), where None blames no episode."""
+"""A message from a worker: its kind, such as "segment", and then its values.
+
+The last is always ("died", how), where `how` is None if the worker's work is not to blame.
+"""
 
 
 class Worker(Protocol):
     def events(self) -> Iterator[Event]: ...
-    def assign(self, unit: Any) -> None: ...
+    def assign(self, unit: object) -> None: ...
     def stop(self) -> None:
-        """Ask it to send what it has finished, and to end."""
+        """Asks the worker to send what it has finished, and to end."""
 
     def kill(self) -> None: ...
 
@@ -39,28 +42,31 @@ class WorkerState:
     worker: Worker
     listener: threading.Thread | None = None
     batch_size: int = 0
-    """0 until the worker is ready."""
+    """How many episodes the worker runs at once, or 0 until it is ready."""
     busy_since: float | None = None
     unit: dict[int, Any] = field(default_factory=dict)
-    """What it has yet to report, by number."""
+    """The pieces of work that the worker has yet to report, by their numbers."""
     unit_size: int = 1
     has_recorded: bool = False
 
 
 class WorkerPool(ABC):
-    """A thread for each worker passes on its events. All else is the main thread's."""
+    """Keeps workers busy, and replaces those that die. A subclass says what the work is.
+
+    A thread for each worker passes on its events. All else happens in the main thread.
+    """
 
     noun: str
-    """What the work is counted in."""
+    """What a piece of work is called in messages, such as "episode"."""
 
     def __init__(self, notify: Notify) -> None:
         self._notify = notify
         self._workers: list[WorkerState] = []
         self._events: queue.SimpleQueue[tuple[WorkerState, Event]] = queue.SimpleQueue()
         self._again: dict[int, Any] = {}
-        """By number, what was with a worker that died. The last is done first."""
+        """The work that a dead worker held, by number. The last entry is done first."""
         self._suspects: set[int] = set()
-        """What was with a worker when it died. Each is done again, alone."""
+        """The work that may have killed a worker. Each piece is done again alone."""
         self._losses: Counter[int] = Counter()
         self._false_starts = 0
 
@@ -75,22 +81,22 @@ class WorkerPool(ABC):
 
     @abstractmethod
     def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
-        """By number, and as the worker gets it. What is in `_again` goes first."""
+        """Returns a worker's next work by number, and the message for it. `_again` goes first."""
 
     @abstractmethod
     def _take(self, state: WorkerState, event: Event) -> None:
-        """An event that tells of the work."""
+        """Handles an event that reports on the work itself."""
 
     def _give_up(self, number: int, assignment: Any, reason: str) -> None:
-        """Takes a piece of work that has killed its worker twice."""
+        """Handles a piece of work that has killed its worker twice."""
         raise RlrecError(f"{self.noun.capitalize()} {number} failed: {reason}.")
 
     def _received(self, event: Event) -> Event:
-        """In the worker's thread."""
+        """Returns the event to pass on to the main thread. It runs in the worker's own thread."""
         return event
 
     def _wind_up(self) -> None:  # noqa: B027
-        """Once the work is done, while the workers still run."""
+        """Runs once the work is done, before the workers are stopped."""
 
     def run(self, start: Callable[[], Worker], count: int, grows: bool = False) -> None:
         for _ in self.serve(start, count, grows):
@@ -99,7 +105,7 @@ class WorkerPool(ABC):
     def serve(
         self, start: Callable[[], Worker], count: int, grows: bool = False
     ) -> Generator[None, None, None]:
-        """Yields after each event, until the work is done. `grows` lets it add workers."""
+        """Does the work in `count` workers, and yields after each event. `grows` may add more."""
         self._start = start
         try:
             for _ in range(max(1, min(count, self.unassigned))):
@@ -122,7 +128,7 @@ class WorkerPool(ABC):
                 return self._events.get(timeout=0.5)
 
     def _ask_for_more(self) -> None:
-        """Workers that wait for a core make an autoscaler add nodes, and fill those that join."""
+        """Queues further workers, which makes an autoscaler add nodes and fills those that join."""
         waiting = sum(not state.batch_size for state in self._workers)
         running = len(self._workers) - waiting
         wanted = min(running, _MOST_WAITING, self.unassigned, MAX_WORKERS - running)
@@ -135,7 +141,7 @@ class WorkerPool(ABC):
         state.listener.start()
 
     def _listen(self, state: WorkerState) -> None:
-        """In a thread, so that segments are committed even while the main one handles a signal."""
+        """Passes on a worker's events. As a thread, it commits segments even during a signal."""
         try:
             for event in state.worker.events():
                 self._events.put((state, self._received(event)))
@@ -162,6 +168,7 @@ class WorkerPool(ABC):
             state.worker.assign(message)
 
     def _replace(self, state: WorkerState, how: str | None) -> None:
+        """Queues a dead worker's work again, and starts another worker. `how` says why it died."""
         self._workers.remove(state)
         self._false_starts += not state.batch_size
         if self._false_starts >= MAX_FALSE_STARTS * (len(self._workers) + 1):

@@ -33,7 +33,7 @@ from rlrec.writing.output import Output
 from rlrec.writing.shard_folder import ShardFolder, shards_in
 
 _REPORTS = 20
-"""The most that a worker sends of one shard, however large."""
+"""The most progress reports that a worker sends for one shard."""
 _REPORT_SECONDS = 1.0
 _LOCK_SECONDS = 120
 """How long the lock of a lost node may outlive it, as on NFS."""
@@ -48,13 +48,14 @@ class _Remaining(NamedTuple):
     """The shards that are still to be recorded."""
 
     folder: Place
-    """Where they go: the output, or while they replace its shards, a folder hidden in it."""
+    """The folder to record into: the output, or a hidden one while its shards are replaced."""
     numbers: list[int]
     reference: Fingerprint | None = None
     is_afresh: bool = False
 
 
 def run_shards(options: CollectOptions, progress: Progress) -> None:
+    """Records the shards that the folder still lacks, in this process or in workers."""
     folder = place_of(options.output)
     if folder.suffix in STORES or (folder.exists() and not folder.is_folder()):
         raise UsageError(
@@ -92,7 +93,7 @@ def run_shards(options: CollectOptions, progress: Progress) -> None:
 
 
 def _remaining(output: ShardFolder, plan: RunPlan) -> _Remaining:
-    """What the run has to do, given what its folder holds. Nothing is written."""
+    """Returns the shards left to record, given what the folder holds. It writes nothing."""
     options, folder, new = plan.options, output.place, output.work.new
     found, numbers = shards_in(folder), list(range(options.shards or 0))
     if others := [p for p in found if not SHARD_NAME.fullmatch(p.path.rpartition("/")[2])]:
@@ -100,7 +101,8 @@ def _remaining(output: ShardFolder, plan: RunPlan) -> _Remaining:
             f"{folder} will be read as one dataset, but it holds others: {listed(others)}. Move "
             "them, or choose another folder."
         )
-    if not (latest := new if shards_in(new) else found and folder):
+    latest = new if shards_in(new) else folder
+    if latest == folder and not found:
         return _Remaining(folder, numbers)
     if not (options.resume or options.overwrite):
         raise RlrecError(
@@ -118,7 +120,10 @@ def _remaining(output: ShardFolder, plan: RunPlan) -> _Remaining:
 
 
 def _resumed(folder: Place, plan: RunPlan) -> _Remaining:
-    """The shards that an earlier run left to do. It raises unless this run can go on from it."""
+    """Returns the shards that an earlier run left to do.
+
+    Raises if this one cannot go on from it.
+    """
     options, found = replace(plan.options, output=folder.path), shards_in(folder)
     count, wanted = options.shards or 0, plan.manifest()
     places = {_place_of_shard(options, number): number for number in range(count)}
@@ -169,7 +174,7 @@ def _record(job: Job, remaining: _Remaining, totals: "_Totals", notify: Notify) 
 
 
 class _FirstShard:
-    """The `Reference` of a run: what its earlier shards hold, or else what the first one tried."""
+    """A `Reference` that gives the earlier shards' fingerprint, or else the first new one's."""
 
     def __init__(self, sources: list[Source], earlier: Fingerprint | None) -> None:
         self._reference = earlier or Fingerprint(sources, {})
@@ -198,7 +203,7 @@ def _options_of_shard(options: CollectOptions, number: int) -> CollectOptions:
 
 
 class _Totals:
-    """The run's progress, from the share of each shard that is done."""
+    """Reports the run's progress from the share of each shard that is done."""
 
     def __init__(self, options: CollectOptions, remaining: list[int], progress: Progress) -> None:
         self._progress, self._shares = progress, dict[int, float]()
@@ -259,13 +264,14 @@ class _ShardPool(WorkerPool):
 
 
 def _serve(job: Job, receive: Callable[[], Any], send: Callable[..., None]) -> NoReturn:
+    """Runs a worker, which records each shard that the parent sends it."""
     folder = place_of(job.options.output)
     if isinstance(folder, LocalPlace) and not folder.is_folder():
         raise RlrecError(f"A node does not see {folder}. Write to a shared disk, or to S3.")
     known: list[Fingerprint] = []
 
     def reference(own: Fingerprint) -> Fingerprint:
-        """Asks the parent once. The shard is to carry the parent's sources, with their hashes."""
+        """Returns the run's fingerprint, for which it asks the parent once."""
         if edited := edits(job.sources, own.sources):
             raise RlrecError(f"Since the run began, {listed(edited)}.")
         if not known:
@@ -282,6 +288,7 @@ def _serve(job: Job, receive: Callable[[], Any], send: Callable[..., None]) -> N
 def _record_shard(
     job: Job, order: ShardOrder, reference: Reference, send: Callable[..., None]
 ) -> None:
+    """Records one shard. A retry waits for the lock that the lost worker may still hold."""
     options = _options_of_shard(job.options, order.number)
     started = reported_at = time.monotonic()
     reported = 0.0

@@ -11,11 +11,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError
 from rlrec.base.loading import file_of
+from rlrec.base.types import Keywords, Spec
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Recipe, split_agent
 from rlrec.options.run import CollectOptions
@@ -25,20 +26,20 @@ MAX_BYTES = 2 << 30
 _PATH_OPTIONS = [each.name for each in options_of(Recipe) if each.kind.is_path]
 
 _IN_USE = ".in-use"
-"""In a job's folder, once that is whole. Each of its actors holds a shared lock on it."""
+"""A file in a job's folder once that is whole. Each of its actors holds a shared lock on it."""
 
 
 class ShippedFiles(NamedTuple):
     files: dict[str, bytes]
-    """By absolute path. They are laid out alike under a new root."""
+    """Each file's content by its absolute path. A node lays them out alike under a new root."""
     working_folder: str
     import_folders: list[str]
 
 
 def rooted(recipe: CollectOptions, root: str) -> CollectOptions:
-    """With its paths pointing at the copies under `root`."""
+    """Returns the options with their paths pointing at the copies under `root`."""
 
-    def moved(spec: Any) -> Any:
+    def moved(spec: Spec) -> Spec:
         is_path = isinstance(spec, str | os.PathLike) and os.fspath(spec).startswith("/")
         return root + os.fspath(spec) if is_path else spec
 
@@ -46,7 +47,7 @@ def rooted(recipe: CollectOptions, root: str) -> CollectOptions:
 
 
 def pack(recipe: CollectOptions) -> tuple[ShippedFiles, CollectOptions]:
-    """The recipe's files, and the modules that it imported from beside them."""
+    """Returns the files that a run needs on other machines, and its options with `~` expanded."""
     recipes = [source.recipe for source in recipe.planned_sources]
     values = [getattr(each, name) for each in recipes for name in _PATH_OPTIONS]
     specs = [split_agent(spec)[1] for value in values for spec in as_tuple(value)]
@@ -62,20 +63,20 @@ def pack(recipe: CollectOptions) -> tuple[ShippedFiles, CollectOptions]:
         raise RlrecError("The policy's files pass 2 GiB, too much to send. Name it as hf://...")
     files = {path: Path(path).read_bytes() for path in paths}
 
-    def expanded(spec: Any) -> Any:
+    def expanded(spec: Spec) -> Spec:
         return os.path.expanduser(spec) if isinstance(spec, str | os.PathLike) else spec
 
     return ShippedFiles(files, os.getcwd(), folders), _map_specs(recipe, expanded)
 
 
-def _map_specs(options: CollectOptions, change: Callable[[Any], Any]) -> CollectOptions:
-    def changed(value: Any) -> Any:
+def _map_specs(options: CollectOptions, change: Callable[[Spec], Spec]) -> CollectOptions:
+    def changed(value: Spec) -> Spec:
         if isinstance(value, tuple | list):
             return tuple(map(changed, value))
         agent, spec = split_agent(value)
         return f"{agent}={change(spec)}" if agent else change(value)
 
-    def in_table(table: dict[str, Any]) -> dict[str, Any]:
+    def in_table(table: Keywords) -> Keywords:
         return {name: changed(table[name]) for name in _PATH_OPTIONS if name in table}
 
     sources = tuple(source | in_table(source) for source in options.sources)
@@ -83,14 +84,19 @@ def _map_specs(options: CollectOptions, change: Callable[[Any], Any]) -> Collect
 
 
 class NodeFiles(NamedTuple):
+    """A job's files on a node: one copy for all its actors, which goes when the last has ended."""
+
     job: str
     fetch: Callable[[], dict[str, bytes]]
-    """Gives the files by their absolute paths on the driver's machine."""
+    """A function that returns the files by their absolute paths on the driver's machine."""
     working_folder: str
     import_folders: list[str]
 
     def hold(self) -> str:
-        """The root that they lie under, for as long as this process lives."""
+        """Unpacks the files unless they are there, and returns their root.
+
+        They stay while this runs.
+        """
         with _jobs_folder() as jobs:
             if not ((root := jobs / self.job) / _IN_USE).exists():
                 _remove_unused(jobs)
@@ -103,7 +109,7 @@ class NodeFiles(NamedTuple):
 
 
 def remove_unused(seconds: float) -> None:
-    """It waits that long for actors that are ending."""
+    """Deletes the files of jobs that have ended, waiting up to `seconds` for actors to end."""
     deadline = time.monotonic() + seconds
     while True:
         with _jobs_folder() as jobs:
@@ -122,7 +128,7 @@ def _remove_unused(jobs: Path) -> None:
 
 @contextlib.contextmanager
 def _jobs_folder() -> Iterator[Path]:
-    """One process at a time has it."""
+    """Locks and gives the folder in which this user's jobs keep their files on this node."""
     jobs = Path(tempfile.gettempdir(), f"rlrec-jobs-{os.getuid()}")
     jobs.mkdir(0o700, exist_ok=True)
     if jobs.lstat().st_uid != os.getuid():  # code is run from it

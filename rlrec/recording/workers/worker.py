@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import functools
 import os
 import signal
 import threading
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple, NoReturn, TextIO
 
 import cloudpickle
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.errors import Notify, WarnOnce
 from rlrec.base.processes import Child, portable
@@ -33,7 +33,7 @@ MESSAGE_BYTES = 1 << 22
 _TRIAL_TIMEOUTS = 4
 """How many times --episode-timeout the trial episodes may take, of which slow ones are few."""
 STOP = "stop"
-"""In place of a unit."""
+"""The message that tells a worker to stop, where it cannot be sent a signal."""
 
 
 class Job(NamedTuple):
@@ -42,12 +42,12 @@ class Job(NamedTuple):
     options: CollectOptions
     make_plan: MakePlan
     sources: list[Source]
-    """As the parent built them."""
-    registered: list[Any]
+    """The manifest's sources, as the parent built them."""
+    registered: list[EnvSpec]
     """The environments' specs, in case it was the parent's program that registered them."""
     scratch: str
     serve: Callable[..., NoReturn] | None = None
-    """What a worker does in place of recording units. It gets the job, `receive` and `send`."""
+    """A function to run in place of recording episodes. It gets the job, `receive` and `send`."""
 
     @classmethod
     def of(cls, plan: RunPlan, options: CollectOptions, make_plan: MakePlan, scratch: str) -> "Job":
@@ -69,7 +69,7 @@ class _Outbox:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._lock = connection, threading.RLock()
 
-    def send(self, *message: Any) -> None:
+    def send(self, *message: object) -> None:
         with self._lock:
             self._connection.send(message)
 
@@ -106,10 +106,11 @@ class _ReportingQueue(FixedQueue):
 
 
 class _Timed:
-    """Ends the process from a thread of C, which works even if a simulator hangs holding the GIL.
+    """A queue that kills the process if an episode outlasts --episode-timeout.
 
-    The time runs from one `take` to the next, so that it covers the filters and conditions too.
-    The traceback that it leaves in `log` tells the parent why.
+    The time runs from one `take` to the next, so that it covers the filters and conditions too. A
+    thread of C does the killing, which works even if a simulator hangs holding the GIL. The
+    traceback that it leaves in `log` tells the parent why.
     """
 
     done = False
@@ -134,6 +135,8 @@ class _Timed:
 
 
 def _work(connection: Connection, out: _Outbox) -> None:
+    """Builds the job's plan, shows the parent its fingerprint, and records what it is sent."""
+
     def receive() -> Any:
         if (message := connection.recv()) == STOP:
             raise _Stop
@@ -150,7 +153,6 @@ def _work(connection: Connection, out: _Outbox) -> None:
     with contextlib.ExitStack() as stack:
         stack.enter_context(plan)
         log = stack.enter_context(open(timeout_log, "w"))
-        timed = seconds and functools.partial(_Timed, seconds, log)
         sources = plan.sources()
         out.send("built")
         if (runs_trial := receive()) and seconds:
@@ -164,7 +166,7 @@ def _work(connection: Connection, out: _Outbox) -> None:
         while True:
             if assignments := receive():
                 unit = _ReportingQueue(assignments, out)
-                driver.record(unit, timed or (lambda queue: queue))
+                driver.record(unit, lambda queue: _Timed(seconds, log, queue) if seconds else queue)
                 faulthandler.cancel_dump_traceback_later()
                 unit.report_rejected()
                 driver.loop.check_reset()
@@ -202,6 +204,7 @@ class WorkerProcess(Child):
             yield "died", f"its worker was ended {self.how_it_ended()}"
 
     def _completed(self, message: Event) -> Event:
+        """Receives the payload that follows a segment's header, and returns the whole event."""
         if message[0] != "segment":
             return message
         (_, header, size), payload = message, payload_buffer(self._job.scratch)
