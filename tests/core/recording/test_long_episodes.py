@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rlrec
-from rlrec.datasets.sampling.arrays import Arrays
+from rlrec.datasets.sampling.arrays import ColumnArrays
 from rlrec.recording import schedule, search
 from tests.support.envs import Walk, walk
 
@@ -70,9 +70,11 @@ def by_first_row(batches, count):
 def test_a_stream_in_pieces_gives_the_samples_of_whole_episodes(
     long, sampler, options, monkeypatch
 ):
-    make, sizes, load = getattr(long, sampler), [], Arrays.load
+    make, sizes, load = getattr(long, sampler), [], ColumnArrays.load
     expected = by_first_row(make(256, infos=["t"], **options), 150)
-    monkeypatch.setattr(Arrays, "load", lambda *c: (sizes.append(c[0].view.steps), load(*c))[1])
+    monkeypatch.setattr(
+        ColumnArrays, "load", lambda *c: (sizes.append(c[0].view.steps), load(*c))[1]
+    )
     streamed = by_first_row(make(256, infos=["t"], serve="stream", memory=25_000, **options), 200)
     assert streamed == expected and len(expected) >= 2688
     assert np.max(sizes) < 900
