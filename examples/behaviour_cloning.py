@@ -1,6 +1,6 @@
 """Record an expert, clone it in d3rlpy, and record the clone.
 
-    pip install rlrec d3rlpy
+    pip install . d3rlpy
     python examples/behaviour_cloning.py [FOLDER]
 
 It exits with 1 if the clone's mean return is below 90% of the expert's.
@@ -10,7 +10,6 @@ import contextlib
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import d3rlpy
 import numpy as np
@@ -24,7 +23,7 @@ UPDATES = 2_000
 TARGET = 0.9
 
 
-def train(episode_file: Path) -> Any:
+def train(episode_file: Path) -> d3rlpy.algos.DiscreteBC:
     with open(episode_file, "rb") as file:
         buffer = d3rlpy.dataset.ReplayBuffer.load(file, d3rlpy.dataset.InfiniteBuffer())
     d3rlpy.seed(0)
@@ -39,16 +38,17 @@ def train(episode_file: Path) -> Any:
     return clone
 
 
-def record(policy: Any, path: Path, seed: int) -> float:
-    """The policy's mean return."""
+def record(policy: object, path: Path, seed: int) -> float:
+    """Records episodes of a policy to `path`, and returns their mean return."""
     with rlrec.collect(ENV, path, policy=policy, episodes=EPISODES, seed=seed) as dataset:
         return float(dataset.returns.mean())
 
 
 def main(folder: Path) -> bool:
+    """Runs the example in `folder`, and returns whether the clone is good enough."""
     expert_return = record(EXPERT, folder / "expert.h5", seed=0)
     rlrec.export(folder / "expert.h5", folder / "expert-d3rlpy.h5", format="d3rlpy")
-    with contextlib.redirect_stdout(sys.stderr):  # d3rlpy's log
+    with contextlib.redirect_stdout(sys.stderr):  # keeps d3rlpy's log apart from the results
         clone = train(folder / "expert-d3rlpy.h5")
 
     def act(observation: np.ndarray) -> int:

@@ -1,12 +1,20 @@
-"""The examples in the docs run as they stand. Three guides are tested in other suites."""
+"""The examples in the docs run as they are written.
+
+The guides to CI, clusters, offline RL and robots have test files of their own.
+"""
 
 import base64
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import ale_py
+import gymnasium
 import numpy as np
 import pytest
+from stable_baselines3 import DQN
+from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.vec_env import VecFrameStack
 
 import rlrec
 from tests.support.pages import run_page
@@ -16,6 +24,7 @@ from tests.support.pages import run_page
     "name",
     [
         "collect",
+        "exploration",
         "scripts",
         "durability",
         "format",
@@ -35,9 +44,26 @@ def test_a_recipe_can_be_printed_and_used_again(tmp_path):
     assert rlrec.open(tmp_path / "mixed.h5").digest == rlrec.open(tmp_path / "again.zarr").digest
 
 
+def save_a_dqn_as_the_zoo_does(root, game):
+    """Saves an untrained DQN with the wrappers, settings and folders of the RL Zoo's agents."""
+    folder = root / "dqn" / f"{game}_1"
+    (folder / game).mkdir(parents=True)
+    (folder / game / "config.yml").write_text(
+        "env_wrapper: [stable_baselines3.common.atari_wrappers.AtariWrapper]\nframe_stack: 4\n"
+    )
+    gymnasium.register_envs(ale_py)
+    env = VecFrameStack(make_atari_env(game), 4)
+    DQN("CnnPolicy", env, buffer_size=1, seed=0).save(folder / f"{game}.zip")
+    env.close()
+
+
 def test_the_guide_to_a_world_model(tmp_path):
+    save_a_dqn_as_the_zoo_does(tmp_path, "BreakoutNoFrameskip-v4")
     assert "(16, 50, 64, 64, 3) (16, 50)" in run_page("guides/world-model", tmp_path)
     dataset = rlrec.open(tmp_path / "breakout.zarr")
+    trained = rlrec.open(tmp_path / "trained.zarr")
+    assert trained.observation_space == dataset.observation_space
+    assert trained.manifest["sources"][0]["policy"]["name"] == "dqn/BreakoutNoFrameskip-v4_1"
     train, held_out = (sorted(tmp_path.glob(f"{name}_eps/*.npz")) for name in ("train", "eval"))
     assert len(train) + len(held_out) == len(dataset) and 0 < len(held_out) < len(train)
     first = rlrec.open(tmp_path / "train.zarr")[0]
@@ -45,7 +71,7 @@ def test_the_guide_to_a_world_model(tmp_path):
 
 
 class Hub(BaseHTTPRequestHandler):
-    """What `hf upload` asks of the Hub. It keeps the files in its server's `folder`."""
+    """A stand-in for the Hugging Face Hub, which saves uploads in its server's `folder`."""
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))

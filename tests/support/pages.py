@@ -1,4 +1,4 @@
-"""Following a page of the docs as a reader would."""
+"""Running the code blocks of a page of the docs, as a reader would."""
 
 import os
 import re
@@ -17,21 +17,26 @@ sbatch() {
     done
 }
 """
-# A suite may later cut what it tests off from the network, and so from the package index.
+# A copy from before any suite cuts its tests off from the network, which pip needs.
 ENVIRONMENT_FOR_PIP = dict(os.environ)
 
 
 def blocks_of(page):
+    """Returns the language and the text of each code block of a page."""
     return re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def with_our_python(**variables):
+    """Returns environment variables with which a shell finds this Python and its `rlrec` first."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     return os.environ | {"PATH": path} | variables
 
 
 def run_page(page, folder, **variables):
-    """Saves each block that starts with a file's name, and runs the others. Gives their output."""
+    """Runs a page's code blocks in `folder`, and returns what they printed.
+
+    A block whose first line is a comment with a file's name is saved as that file instead.
+    """
     (folder / "examples").symlink_to(ROOT / "examples")
 
     def call(*arguments):
