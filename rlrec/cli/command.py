@@ -1,4 +1,4 @@
-"""What every command shares: --json, --debug, progress, warnings, signals and exit statuses."""
+"""What all commands share: their help, --json, --debug, progress, signals and exit statuses."""
 
 import contextlib
 import functools
@@ -9,6 +9,7 @@ import sys
 import time
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -16,37 +17,99 @@ import click
 
 from rlrec.base.errors import RlrecError, RlrecWarning, UsageError, describe_error
 from rlrec.base.types import Progress
+from rlrec.cli.completion import add_completion
 from rlrec.cli.progress import Reporter
 from rlrec.cli.text import printable
 
 Result = TypeVar("Result", bound=Mapping[str, Any])
+_GENERAL_FLAGS = ("--json", "--debug", "--help")
 _CLEAN_UP_SECONDS = 3
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
-"""The last is Ctrl-Break on Windows, which lacks the one before."""
+"""SIGBREAK is Ctrl-Break on Windows, which has no SIGHUP."""
+
+
+class Command(click.Command):
+    """A command with grouped flags and examples in its help, and with shell completion.
+
+    `examples` maps a purpose to a command line. `groups` maps a heading to the flags under it,
+    separated by spaces.
+    """
+
+    def __init__(
+        self,
+        *arguments: Any,
+        examples: Mapping[str, str],
+        groups: Mapping[str, str] | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__(*arguments, **settings)
+        self.examples, self.groups = examples, groups or {}
+        for parameter in self.params:
+            add_completion(parameter)
+
+    def grouped_flags(self, ctx: click.Context) -> dict[str, list[click.Option]]:
+        """Returns the flags under each heading of the help, in the order that they are shown."""
+        options = (each for each in self.get_params(ctx) if isinstance(each, click.Option))
+        by_flag = {max(each.opts, key=len): each for each in options}
+        groups = {title: flags.split() for title, flags in self.groups.items()}
+        groups["General"] = list(_GENERAL_FLAGS)
+        grouped = {title: [by_flag.pop(flag) for flag in flags] for title, flags in groups.items()}
+        return {"Options": list(by_flag.values())} | grouped if by_flag else grouped
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, options in self.grouped_flags(ctx).items():
+            with formatter.section(title):
+                formatter.write_dl([row for each in options if (row := each.get_help_record(ctx))])
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write("\nExamples:")
+        for purpose, line in self.examples.items():  # not wrapped, so that it can be copied
+            formatter.write(f"\n  # {purpose}\n  {line}\n")
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Parses the arguments, and warns of a repeated flag of which click keeps only the last
+        value.
+        """
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, times in Counter(() if ctx.resilient_parsing else given).items():
+            if times > 1 and isinstance(flag, click.Option) and _takes_one_value(flag):
+                name = "/".join([flag.opts[-1], *flag.secondary_opts])
+                click.echo(f"Warning: {name} is given {times} times. The last counts.", err=True)
+        return super().parse_args(ctx, args)
+
+
+def _takes_one_value(flag: click.Option) -> bool:
+    return bool(flag.secondary_opts) if flag.is_flag else not flag.multiple
 
 
 class Interrupted(BaseException):
+    """The exception that a stop signal raises. `number` is the signal's."""
+
     def __init__(self, number: int) -> None:
         self.number = number
 
 
-def command(render: Callable[[Result], str]) -> Callable[[Callable[..., Result]], Any]:
-    """Make a command's body of a function that takes `progress` and the options.
+def printed_as(
+    render: Callable[[Result], str],
+) -> Callable[[Callable[..., Result]], Callable[..., None]]:
+    """Returns a decorator that turns a function of `progress` and the options into a command's
+    body.
 
-    Its result is printed as JSON, or as `render` words it. `"ok": false` in it means exit 1.
+    The body prints the function's result with `render`, or as JSON with --json. It exits with 1 if
+    the result has `"ok": False`, and turns an exception into a message and an exit status.
     """
 
-    def decorate(job: Callable[..., Result]) -> Any:
+    def decorate(job: Callable[..., Result]) -> Callable[..., None]:
         @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
         @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
         @functools.wraps(job)
         def run(as_json: bool, debug: bool, **options: Any) -> None:
             debug = debug or click.get_current_context().find_root().params.get("debug", False)
             try:
-                with _attended() as progress:
+                with _running_job() as progress:
                     result = job(progress=progress, **options)
             except (Exception, Interrupted) as error:
-                _fail(error, debug, as_json)
+                _exit_with_error(error, debug, as_json)
             click.echo(
                 json.dumps(result, allow_nan=False) if as_json else printable(render(result))
             )
@@ -59,21 +122,25 @@ def command(render: Callable[[Result], str]) -> Callable[[Callable[..., Result]]
 
 
 @contextlib.contextmanager
-def _attended() -> Iterator[Progress]:
-    """While a job runs, signals raise, and all that is printed goes to standard error."""
+def _running_job() -> Iterator[Progress]:
+    """Yields a job's progress callback, and meanwhile sends all printing to standard error.
+
+    A stop signal raises `Interrupted` inside the job.
+    """
     raised_at, received = -float("inf"), 0
 
     def interrupt(number: int, frame: object) -> None:
         nonlocal raised_at, received
         received = number
-        # `timeout` and impatient people send two. The second must not cut the last commit short.
+        # `timeout` and users often send two signals. The second must not interrupt the last save.
         if time.monotonic() > raised_at + _CLEAN_UP_SECONDS:
             raised_at = time.monotonic()
             raise Interrupted(number)
 
     with contextlib.ExitStack() as stack:
         for number in (each for each in signal.Signals if each.name in _STOP_SIGNALS):
-            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            is_nohup = number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+            if not is_nohup:
                 stack.callback(signal.signal, number, signal.signal(number, interrupt))
         reporter = stack.enter_context(contextlib.closing(Reporter()))
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
@@ -82,14 +149,15 @@ def _attended() -> Iterator[Progress]:
         warnings.showwarning = lambda message, *_, **__: reporter.say(f"Warning: {message}")
 
         def progress(what: str, done: int, total: int) -> None:
-            if received:  # a bare `except:` in the user's code swallowed it
+            if received:  # a bare `except:` in the user's code swallowed the Interrupted
                 raise Interrupted(received)
             reporter(what, done, total)
 
         yield progress
 
 
-def _fail(error: BaseException, debug: bool, as_json: bool) -> NoReturn:
+def _exit_with_error(error: BaseException, debug: bool, as_json: bool) -> NoReturn:
+    """Prints an error, and exits with 2 for wrong usage, 128 + N for signal N, and otherwise 1."""
     status = 2 if isinstance(error, UsageError) else 1
     if isinstance(error, Interrupted):
         status, message = 128 + error.number, f"Stopped by {signal.Signals(error.number).name}."

@@ -1,4 +1,4 @@
-"""What a shell offers for the value of a flag or an argument."""
+"""Shell completion for the values of flags and arguments."""
 
 import contextlib
 import io
@@ -11,13 +11,17 @@ from click.shell_completion import CompletionItem
 from rlrec.base.errors import RlrecError
 from rlrec.formats.table import ENTRY_POINTS, FORMATS
 
-_Names = Callable[[str], Iterable[str]]
-_MAY_BE_PATHS = ("IN", "OUT", "A", "B", "FOLDER", "FILE", "RECIPE", "SPEC", "MODULE")
-"""How the placeholders of such values begin."""
+_NameLister = Callable[[str], Iterable[str]]
+"""A function from what has been typed so far to the names that could be meant."""
+_PATH_METAVARS = ("IN", "OUT", "A", "B", "FOLDER", "FILE", "RECIPE", "SPEC", "MODULE")
+"""A value may be a path if its placeholder in the help begins with one of these."""
 
 
 def _env_ids(typed: str) -> list[str]:
-    """Other packages are slow to import, so that is done only for what Gymnasium's own lack."""
+    """Returns the environment ids to offer.
+
+    Other packages are slow to import, so one is imported only if `typed` could be among its ids.
+    """
     from rlrec.envs.families import FAMILIES, recordable_ids
 
     has_own = any(each.startswith(typed) for each in recordable_ids())
@@ -29,25 +33,25 @@ def _env_ids(typed: str) -> list[str]:
     return recordable_ids()
 
 
-def _formats(typed: str) -> list[str]:
+def _format_names(typed: str) -> list[str]:
     from importlib.metadata import entry_points
 
     return [*FORMATS, *sorted(entry_points(group=ENTRY_POINTS).names)]
 
 
-_NAMES: dict[str, _Names] = {
+_NAMES: dict[str, _NameLister] = {
     "env": _env_ids,
-    "format": _formats,
+    "format": _format_names,
     "policy": lambda typed: ["random", "heuristic"],
     "preset": lambda typed: ["atari"],
     "filters": lambda typed: pkgutil.resolve_name("rlrec.filters.specs:FILTERS"),
 }
 
 
-class _Completed(click.types.StringParamType):
-    """Text that completes to one of some names, or else to a path."""
+class _CompletedText(click.types.StringParamType):
+    """A text parameter that completes to one of the listed names, or else to a path."""
 
-    def __init__(self, names: _Names) -> None:
+    def __init__(self, names: _NameLister) -> None:
         self._names = names
 
     def shell_complete(
@@ -60,7 +64,8 @@ class _Completed(click.types.StringParamType):
 
 
 def add_completion(parameter: click.Parameter) -> None:
+    """Makes a text parameter complete to its known names or to paths, if it takes either."""
     name = parameter.name or ""
-    may_be_path = (parameter.metavar or name.upper()).startswith(_MAY_BE_PATHS)
+    may_be_path = (parameter.metavar or name.upper()).startswith(_PATH_METAVARS)
     if parameter.type is click.STRING and (name in _NAMES or may_be_path):
-        parameter.type = _Completed(_NAMES.get(name, lambda typed: ()))
+        parameter.type = _CompletedText(_NAMES.get(name, lambda typed: ()))

@@ -1,29 +1,31 @@
-"""Flags made from declared options, and those that several commands share."""
+"""Click flags made from declared options, and the flags that several commands share."""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import click
 
+from rlrec.base.types import Keywords
 from rlrec.options.declare import Option, options_of
 from rlrec.options.run import CollectOptions, OutputOptions
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+COLLECT_OPTIONS = {each.name: each for each in options_of(CollectOptions)}
 _SHORT_FLAGS = {"output": ["-o"]}
 
 
-def flags(options: Iterable[Option], required: Collection[str] = ()) -> Decorator:
-    """Give a command a flag for each option."""
+def declared(options: Iterable[Option], required: Collection[str] = ()) -> Decorator:
+    """Returns a decorator that gives a command a flag for each of these options."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(list(options)):
-            function = _flag(option, option.name in required)(function)
+            function = _click_option(option, option.name in required)(function)
         return function
 
     return decorate
 
 
-def _flag(option: Option, required: bool) -> Decorator:
+def _click_option(option: Option, required: bool) -> Decorator:
     kind = option.kind
     names = [*_SHORT_FLAGS.get(option.name, []), option.flag, option.name]
     if option.off_flag:
@@ -42,46 +44,59 @@ def _flag(option: Option, required: bool) -> Decorator:
     )
 
 
-output_options = flags(options_of(OutputOptions), required=["output"])
+def of_collect(*names: str) -> Decorator:
+    """Returns a decorator that gives a command the flags of `collect` that have these names."""
+    return declared(option for name, option in COLLECT_OPTIONS.items() if name in names)
 
 
-def collect_flags(*names: str) -> Decorator:
-    """Some flags of `collect`, for a command that means the same by them."""
-    return flags(each for each in options_of(CollectOptions) if each.name in names)
+def parse(options: Keywords, *names: str) -> Keywords:
+    """Returns `options` with the text under `names` parsed as `collect` parses those flags.
 
-
-def parsed(name: str, words: Any) -> Any:
-    """The argument for what one of those flags was given."""
-    (option,) = (each for each in options_of(CollectOptions) if each.name == name)
-    return option.kind.parse(words, option.flag) if words else None
+    A flag that was not given becomes None.
+    """
+    parsed = dict(options)
+    for name in names:
+        option, words = COLLECT_OPTIONS[name], options[name]
+        parsed[name] = option.kind.parse(words, option.flag) if words else None
+    return parsed
 
 
 def count_or_fraction(word: str) -> float:
+    """Parses the value of --sample. "1" is the count 1, and "1.0" is the fraction 1.0."""
     try:
         return float(word) if set(word) & set(".eE") else int(word)
     except ValueError:
         raise ValueError(f"Give a count or a fraction, as in 100 or 0.1, not {word!r}.") from None
 
 
-input_argument = click.argument("dataset", metavar="IN...", nargs=-1, required=True)
-credentials_option = click.option(
+inputs = click.argument("dataset", metavar="IN...", nargs=-1, required=True)
+output = declared(options_of(OutputOptions), required=["output"])
+credentials = click.option(
     "--env-arg",
     "env_args",
     metavar="K=V",
     multiple=True,
-    help="Give again a credential that the dataset does not store. Repeatable.",
+    help="Supply a credential that the environment needs and the dataset omits. Repeatable.",
 )
-agent_option = click.option(
-    "--agent", metavar="NAME", help="Of several agents, take only what this one saw and did."
+trust_code = click.option(
+    "--trust-code",
+    is_flag=True,
+    help="Allow rlrec to run the Python code that IN names, to rebuild its environment.",
 )
-incomplete_option = click.option(
+agent = click.option(
+    "--agent", metavar="NAME", help="In a multi-agent dataset, take only this agent's steps."
+)
+allow_incomplete = click.option(
     "--allow-incomplete",
     is_flag=True,
-    help="Take what there is of a stopped run, or of a run that lacks shards.",
+    help="Accept an input that is a stopped run or lacks shards, and use the episodes that it has.",
 )
-tolerance_option = click.option(
+sample_seed = click.option(
+    "--seed", type=int, metavar="N", help="The seed of --sample. By default 0."
+)
+tolerance = click.option(
     "--tolerance",
     type=float,
     metavar="T",
-    help="Let floats differ by T, or by T times their size if that is above 1.",
+    help="Treat floats as equal if they differ by at most T, or by T times their size above 1.",
 )

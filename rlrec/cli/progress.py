@@ -2,21 +2,26 @@
 
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, NoReturn
 
 from rlrec.cli.text import printable
 
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
 LOG_EVERY_SECONDS = 10
-_QUIET_SECONDS = 0.5
+_SECONDS_BEFORE_BAR = 0.5
 
 
 class Reporter:
+    """A progress callback that shows a bar in a terminal, and a line now and then in a log."""
+
     def __init__(self) -> None:
         self._is_terminal = sys.stderr.isatty()
         self._next_at = time.monotonic() + (
-            _QUIET_SECONDS if self._is_terminal else LOG_EVERY_SECONDS
+            _SECONDS_BEFORE_BAR if self._is_terminal else LOG_EVERY_SECONDS
         )
-        self._bar: Any = None
+        self._bar: tqdm[NoReturn] | None = None
 
     def __call__(self, what: str, done: int, total: int) -> None:
         if time.monotonic() < self._next_at:
@@ -25,6 +30,7 @@ class Reporter:
             self._next_at = time.monotonic() + LOG_EVERY_SECONDS
             self.say(f"{done:,} of {total:,} {what} ({done / max(total, 1):.0%})")
             return
+        # A label can end in a changing detail in brackets, which the bar shows after its counts.
         what, _, detail = what.removesuffix(")").partition(" (")
         if self._bar is None or (self._bar.desc, self._bar.total) != (what, total):
             from tqdm import tqdm
@@ -35,7 +41,9 @@ class Reporter:
         self._bar.update(done - self._bar.n)
 
     def say(self, line: str) -> None:
-        (print if self._bar is None else self._bar.write)(printable(line), file=sys.stderr)
+        """Prints a line to standard error, without breaking the bar."""
+        write = print if self._bar is None else self._bar.write
+        write(printable(line), file=sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:

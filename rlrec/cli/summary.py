@@ -1,14 +1,15 @@
-"""A dataset's summary as text."""
+"""The summaries of datasets, episodes, comparisons and padded batches, as text for a terminal."""
 
 import itertools
 import math
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import rlrec
-from rlrec.base.wording import counted, number, size
-from rlrec.cli.text import spread, table
+from rlrec.base.types import Json
+from rlrec.base.wording import counted, listed, number, size
+from rlrec.cli.text import MAX_ROWS, Row, more_in_json, spread, table
 from rlrec.commands.results import (
     BatchSummary,
     ColumnStatistics,
@@ -18,60 +19,69 @@ from rlrec.commands.results import (
     EpisodeSummary,
     SourceSummary,
 )
-from rlrec.commands.side_by_side import side_by_side
+
+if TYPE_CHECKING:
+    from rlrec.datasets.manifest import Source
+    from rlrec.options.stored import StoredRecipe
 
 _BAR_WIDTH, _SHARE_WIDTH = 40, 12
-_MOST_ROWS = 20
-_STATISTICS = re.compile(r"((?:mean|std)=)\[[][\d.,e+-]*\]")
+_NORMALIZE_NUMBERS = re.compile(r"((?:mean|std)=)\[[][\d.,e+-]*\]")
 _ANOMALIES = {"nan": "with NaN", "out_of_bounds": "out of bounds"}
 
 
 def summary_of(dataset: "rlrec.Dataset") -> DatasetSummary:
-    """Of an output. The rows of shards stay where the workers wrote them."""
+    """Summarises and closes a dataset that a command has written.
+
+    The steps of a folder of shards are not read, since workers may have written them far away.
+    """
     from rlrec.commands.inspect.summary import summarise
     from rlrec.datasets.dataset import contents_of
 
     with dataset:
-        return summarise(contents := contents_of(dataset), reads_steps=not contents.parts)
+        contents = contents_of(dataset)
+        return summarise(contents, reads_steps=not contents.parts)
 
 
-def written(summary: DatasetSummary) -> str:
-    """What a command says of the dataset that it wrote."""
-    rows = [("returns", spread(summary["returns"])), *_search(summary)]
-    rows += [("digest", summary["digest"] or "`rlrec verify` works it out"), *_problems(summary)]
+def _recipe(source: "Source") -> "StoredRecipe":
+    from rlrec.datasets.manifest import recipe_of_source  # --help must not wait for NumPy
+
+    return recipe_of_source(source)
+
+
+def written_text(summary: DatasetSummary) -> str:
+    """Formats the short summary that a command prints of the dataset that it wrote."""
+    rows = [("returns", spread(summary["returns"])), *_attempt_rows(summary)]
+    rows += [
+        ("digest", summary["digest"] or "`rlrec verify` works it out"),
+        *_problem_rows(summary),
+    ]
     return f"{_headline(summary)}\n{table(rows)}"
 
 
-def _search(summary: DatasetSummary) -> list[tuple[str, Any]]:
+def _attempt_rows(summary: DatasetSummary) -> list[Row]:
+    """Returns a row on how many episodes a run with conditions tried, or none for another run."""
     if summary["attempts"] is None:
         return []
     rate = f"a success rate of {summary['kept_rate']:.1%}"
-    if summary["sources"][0]["recipe"].get("success") is False:
+    if _recipe(summary["sources"][0]).success is False:
         rate = f"{summary['kept_rate']:.1%} of them kept"
     return [("attempts", f"{summary['attempts']:,}, {rate}")]
 
 
-def imported(summary: DatasetSummary) -> str:
-    (source,) = summary["history"][-1]["inputs"]
-    rows = list(source["arrays"].items())
-    if rest := len(rows[2 * _MOST_ROWS :]):
-        rows[2 * _MOST_ROWS :] = [(f"{rest:,} more", "which --json lists")]
-    uses = table([("array", "used as"), *rows])
-    return f"{source['path']}: {source['layout']}\n{uses}\n\n{written(summary)}"
-
-
-def in_full(summary: DatasetSummary) -> str:
-    sections = [f"{_headline(summary)}\n{table(_facts(summary))}"]
+def dataset_text(summary: DatasetSummary) -> str:
+    """Formats the full summary that `rlrec inspect` prints."""
+    sections = [f"{_headline(summary)}\n{table(_fact_rows(summary))}"]
     if len(summary["sources"]) > 1:
-        sections.append(_sources(summary["sources"]))
+        sections.append(_sources_table(summary["sources"]))
     if summary["histogram"]["counts"]:
-        sections.append(_histogram(**summary["histogram"]))
+        sections.append(_histogram_table(**summary["histogram"]))
     if summary["columns"]:
-        sections.append(columns_table(summary["columns"]))
+        sections.append(_columns_table(summary["columns"]))
     return "\n\n".join(sections)
 
 
 def _headline(summary: DatasetSummary) -> str:
+    """Returns a line with a dataset's path, counts and size, followed by any note on its state."""
     counts = f"{counted(summary['episodes'], 'episode')}, {counted(summary['steps'], 'step')}"
     line = f"{summary['path']}: {counts}, {size(summary['bytes'])}"
     if not summary["complete"]:
@@ -79,38 +89,43 @@ def _headline(summary: DatasetSummary) -> str:
     return f"{line}\n{summary['note']}" if summary["note"] else line
 
 
-def _facts(summary: DatasetSummary) -> list[tuple[str, Any]]:
+def _fact_rows(summary: DatasetSummary) -> list[Row]:
     sources = summary["sources"]
-    rows: list[tuple[str, Any]] = [
-        ("environment", _distinct(_environment(source["recipe"]) for source in sources)),
-        ("policy", _distinct(source["policy"]["name"] for source in sources)),
-        ("seed", _distinct(number(source["seed"]) for source in sources)),
+    rows: list[Row] = [
+        ("environment", _first_distinct(_environment_text(source) for source in sources)),
+        ("policy", _first_distinct(source["policy"]["name"] for source in sources)),
+        ("seed", _first_distinct(number(source["seed"]) for source in sources)),
     ]
     shown = ("env", "env_args", "policy", "seed", "task")
     settings = {k: v for k, v in sources[0]["recipe"].items() if k not in shown}
     if settings and all(source["recipe"] == sources[0]["recipe"] for source in sources):
-        rows.append(("settings", _pairs(settings)))
+        rows.append(("settings", _settings_text(settings)))
     if changed := [path for source in sources for path in source.get("transformed", [])]:
-        rows.append(("transformed", _distinct(changed)))
+        rows.append(("transformed", _first_distinct(changed)))
     if summary["episodes"]:
         rows += [("returns", spread(summary["returns"])), ("lengths", spread(summary["lengths"]))]
     if endings := [f"{count:,} {how}" for how, count in summary["endings"].items() if count]:
         rows.append(("ended", ", ".join(endings).replace("both", "terminated at the time limit")))
     if summary["success_rate"] is not None:
         rows.append(("success", f"{summary['success_rate']:.1%}"))
-    rows += _search(summary)
+    rows += _attempt_rows(summary)
     if tasks := [task for source in sources for task in source["tasks"]]:
-        rows.append(("task", _tasks(sources[0]) if len(sources) == 1 else _distinct(tasks)))
+        rows.append(
+            ("task", _tasks_text(sources[0]) if len(sources) == 1 else _first_distinct(tasks))
+        )
     if splits := summary["splits"]:
         rows.append(("splits", ", ".join(f"{name} {count:,}" for name, count in splits.items())))
     if d4rl := summary["d4rl"]:
         rows.append(("D4RL score", f"{d4rl['score']:.1f} on {d4rl['task']}. {d4rl['note']}"))
     if summary["meta"]:
-        rows.append(("meta", _pairs(summary["meta"])))
-    return [*rows, ("digest", number(summary["digest"])), *_problems(summary)]
+        rows.append(("meta", _settings_text(summary["meta"])))
+    return [*rows, ("digest", number(summary["digest"])), *_problem_rows(summary)]
 
 
-def _problems(summary: DatasetSummary) -> list[tuple[str, Any]]:
+def _problem_rows(summary: DatasetSummary) -> list[Row]:
+    """Returns rows that warn of bad values, of returns that are not finite, and of skipped
+    episodes.
+    """
     rows = [
         ("warning", f"{path} has {counted(count, 'row')} {_ANOMALIES[kind]}")
         for kind, counts in summary["anomalies"].items()
@@ -124,44 +139,48 @@ def _problems(summary: DatasetSummary) -> list[tuple[str, Any]]:
     failures = summary["failures"]
     rows += [
         ("skipped", f"episode {each['episode']} (seed {each['seed']}): {each['error']}")
-        for each in failures[:_MOST_ROWS]
+        for each in failures[:MAX_ROWS]
     ]
-    if len(failures) > _MOST_ROWS:
-        rows.append(("skipped", f"{len(failures) - _MOST_ROWS:,} more, which --json lists"))
+    if len(failures) > MAX_ROWS:
+        rows.append(("skipped", f"{len(failures) - MAX_ROWS:,} more, which --json lists"))
     return rows
 
 
-def _environment(recipe: dict[str, Any]) -> str:
-    arguments = f" ({_pairs(recipe['env_args'])})" if "env_args" in recipe else ""
-    return f"{recipe.get('env') or 'unknown'}{arguments}"
+def _environment_text(source: "Source") -> str:
+    recipe = _recipe(source)
+    arguments = f" ({_settings_text(recipe.env_args)})" if recipe.env_args else ""
+    return f"{recipe.env or 'unknown'}{arguments}"
 
 
-def _pairs(settings: dict[str, Any]) -> str:
+def _settings_text(settings: Mapping[str, object]) -> str:
+    """Formats settings as key=value, without the long lists of numbers of a `normalize` filter."""
     text = ", ".join(f"{key}={value}" for key, value in settings.items())
-    return _STATISTICS.sub(r"\1[...]", text)
+    return _NORMALIZE_NUMBERS.sub(r"\1[...]", text)
 
 
-def _distinct(texts: Any) -> str:
-    distinct = list(dict.fromkeys(texts))
-    return ", ".join(distinct[:4]) + (f" and {len(distinct) - 4:,} more" if distinct[4:] else "")
+def _first_distinct(texts: Iterable[str]) -> str:
+    """Lists the first four different texts, and counts the other different ones."""
+    return listed(dict.fromkeys(texts), 4)
 
 
-def _tasks(source: SourceSummary) -> str:
+def _tasks_text(source: SourceSummary) -> str:
+    """Returns a source's first task and the number of its other ones, or "" if it has none."""
     more = source["task_count"] - 1
     return "".join(source["tasks"][:1]) + (f" and {more:,} more" if more > 0 else "")
 
 
-def _sources(sources: list[SourceSummary]) -> str:
-    def noise(recipe: dict[str, Any]) -> str:
-        return _pairs({key: recipe[key] for key in ("epsilon", "action_noise") if key in recipe})
+def _sources_table(sources: list[SourceSummary]) -> str:
+    def noise(recipe: "StoredRecipe") -> str:
+        settings = {"epsilon": recipe.epsilon, "action_noise": recipe.action_noise}
+        return _settings_text({key: value for key, value in settings.items() if value})
 
     described = [
         {
             "source": index,
-            "environment": _environment(source["recipe"]),
-            "task": _tasks(source),
+            "environment": _environment_text(source),
+            "task": _tasks_text(source),
             "policy": source["policy"]["name"],
-            "noise": noise(source["recipe"]),
+            "noise": noise(_recipe(source)),
             "seed": number(source["seed"]),
             "episodes": f"{source['episodes']:,}",
             "attempts": "" if source["attempts"] is None else f"{source['attempts']:,}",
@@ -169,29 +188,30 @@ def _sources(sources: list[SourceSummary]) -> str:
             "mean return": number(source["returns"]["mean"]),
             "success": "" if source["success_rate"] is None else f"{source['success_rate']:.1%}",
         }
-        for index, source in enumerate(sources[:_MOST_ROWS])
+        for index, source in enumerate(sources[:MAX_ROWS])
     ]
     names = [name for name in described[0] if any(row[name] != "" for row in described)]
     rows = [names, *([row[name] for name in names] for row in described)]
-    more = len(sources) - _MOST_ROWS
-    rest = f"\n{more:,} more, which --json lists" if more > 0 else ""
-    return table(rows, right=range(names.index("seed"), len(names))) + rest
+    text = table(rows, right=range(names.index("seed"), len(names)))
+    return text + more_in_json(len(sources) - MAX_ROWS)
 
 
-def _histogram(edges: list[float], counts: list[int]) -> str:
-    rows: list[Any] = [("return from", "to", "episodes", "")]
+def _histogram_table(edges: list[float], counts: list[int]) -> str:
+    rows: list[Row] = [("return from", "to", "episodes", "")]
     for low, high, count in zip(edges, edges[1:], counts):
-        bar = "#" * -(-count * _BAR_WIDTH // max(counts))
+        bar = "#" * math.ceil(count * _BAR_WIDTH / max(counts))
         rows.append((number(low), number(high), f"{count:,}", bar))
     return table(rows, right=(0, 1, 2))
 
 
-def compared(comparison: Comparison) -> str:
+def comparison_text(comparison: Comparison) -> str:
+    from rlrec.commands.inspect.comparison import side_by_side
+
     summaries, histograms = comparison["datasets"], comparison["histograms"]
     paths = [each["path"] for each in summaries]
     sections = [table([["", *paths], *side_by_side(comparison)], range(1, 1 + len(paths)))]
     if edges := histograms[0]["edges"]:
-        rows: list[Any] = [("return from", "to", *paths)]
+        rows: list[Row] = [("return from", "to", *paths)]
         for at, (low, high) in enumerate(itertools.pairwise(edges)):
             shares = (each["counts"][at] / max(1, sum(each["counts"])) for each in histograms)
             bars = (f"{s:4.0%} {'#' * math.ceil(s * _SHARE_WIDTH)}" if s else "" for s in shares)
@@ -203,62 +223,63 @@ def compared(comparison: Comparison) -> str:
     return "\n\n".join(sections)
 
 
-def columns_table(columns: dict[str, ColumnSummary]) -> str:
-    rows: list[Any] = [("column", "shape", "dtype", "size")]
+def _columns_table(columns: dict[str, ColumnSummary]) -> str:
+    rows: list[Row] = [("column", "shape", "dtype", "size")]
     for path, column in columns.items():
         rows.append((path, tuple(column["shape"]), column["dtype"], size(column["bytes"])))
     return table(rows, right=(3,))
 
 
-def one_episode(episode: EpisodeSummary) -> str:
+def episode_text(episode: EpisodeSummary) -> str:
     endings = [how for how in ("terminated", "truncated", "unfinished") if episode[how]]
     facts = [(name, number(episode[name])) for name in ("seed", "source", "length", "return")]
-    facts += [("task", episode["task"])] if episode["task"] else []
-    changes = episode["later_tasks"][:_MOST_ROWS]
+    if episode["task"]:
+        facts.append(("task", episode["task"]))
+    changes = episode["later_tasks"][:MAX_ROWS]
     facts += [(f"task from step {each['step']}", each["task"] or "none") for each in changes]
-    facts += [("splits", ", ".join(episode["splits"]))] if episode["splits"] else []
+    if episode["splits"]:
+        facts.append(("splits", ", ".join(episode["splits"])))
     facts += [("ended", " and ".join(endings)), ("reset info", number(episode["reset_info"]))]
     names = ("step", "observation", "action", "reward", "info")
-    rows: list[Any] = [names]
-    following = 0
+    rows: list[Row] = [names]
+    next_step = 0
     for step in episode["steps"]:
-        if step["step"] > following:
+        if step["step"] > next_step:
             rows.append(("...", "", "", "", ""))
         rows.append([number(step.get(name)) for name in names])
-        following = step["step"] + 1
+        next_step = step["step"] + 1
     rows.append(("final", number(episode["final_observation"]), "", "", ""))
     return f"episode {episode['index']}\n{table(facts)}\n\n{table(rows, right=(0,))}"
 
 
-def padded(batch: BatchSummary) -> str:
+def batch_text(batch: BatchSummary) -> str:
     shape = f"{counted(batch['rows'], 'row')} of {counted(batch['length'], 'step')}"
     filled = batch["steps"] / (batch["rows"] * batch["length"])
     rows = [
-        ("environment", _distinct(_environment(source["recipe"]) for source in batch["sources"])),
+        (
+            "environment",
+            _first_distinct(_environment_text(source) for source in batch["sources"]),
+        ),
         ("episodes", f"{batch['episodes']:,}"),
         ("steps", f"{batch['steps']:,}, which fill {filled:.1%} of it"),
     ]
     if batch["cut_steps"]:
         rows.append(("cut off", counted(batch["cut_steps"], "step")))
-    given = ("discount", "gae", "value_from")
-    rows.append(
-        (
-            "settings",
-            _pairs(
-                {key: value for key, value in batch.items() if key in given and value is not None}
-            ),
-        )
-    )
+    settings = {key: batch.get(key) for key in ("discount", "value_from", "gae")}
+    given = {key: value for key, value in settings.items() if value is not None}
+    rows.append(("settings", _settings_text(given)))
     rows += [("returns", spread(batch["returns"])), ("made from", number(batch["digest"]))]
     headline = f"{batch['path']}: a padded batch, {shape}, {size(batch['bytes'])}"
-    return f"{headline}\n{table(rows)}\n\n{columns_table(batch['columns'])}"
+    return f"{headline}\n{table(rows)}\n\n{_columns_table(batch['columns'])}"
 
 
 def statistics_table(stats: dict[str, ColumnStatistics]) -> str:
+    """Formats a table with a row of statistics for each dimension of each column."""
     names = ("mean", "std", "min", "max")
-    rows: list[Any] = [("dimension", *names)]
+    rows: list[Row] = [("dimension", *names)]
 
-    def add(path: str, over: str, index: list[int], values: Sequence[Any]) -> None:
+    def add(path: str, over: str, index: list[int], values: Sequence[Json]) -> None:
+        """Adds a row for each number in `values`, which are the four statistics as nested lists."""
         if isinstance(values[0], list):
             for position, members in enumerate(zip(*values)):
                 add(path, over, [*index, position], members)

@@ -1,23 +1,25 @@
-"""Pieces of plain text for a terminal."""
+"""Tables and other pieces of plain text for a terminal."""
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from rlrec.base.wording import number
 from rlrec.commands.results import Statistics
 
+Row = Sequence[object]
+MAX_ROWS = 20
+"""How many rows of a long table are printed. --json has them all."""
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Text from a dataset or an environment must not command the terminal."""
+    """Removes colour codes and escapes control characters, which a terminal would obey."""
     return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], _COLOUR.sub("", text))
 
 
-def table(rows: Sequence[Sequence[Any]], right: Sequence[int] = ()) -> str:
-    """Aligned columns. Those numbered in `right` are aligned to the right."""
+def table(rows: Sequence[Row], right: Sequence[int] = ()) -> str:
+    """Formats rows as aligned columns. The columns whose indices are in `right` align right."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells)]
     return "\n".join(
@@ -30,5 +32,11 @@ def table(rows: Sequence[Sequence[Any]], right: Sequence[int] = ()) -> str:
 
 
 def spread(statistics: Statistics) -> str:
+    """Formats statistics as "mean 1, std 2, from 0 to 5"."""
     mean, std, low, high = (number(statistics.get(name)) for name in ("mean", "std", "min", "max"))
     return f"mean {mean}, std {std}, from {low} to {high}"
+
+
+def more_in_json(count: int) -> str:
+    """Returns a line to append to a table that lacks `count` rows, or "" if it lacks none."""
+    return f"\n{count:,} more, which --json lists" if count > 0 else ""

@@ -1,21 +1,20 @@
 """`inspect` for several datasets: their facts side by side."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import UsageError
 from rlrec.base.types import PathLike, Progress
-from rlrec.base.wording import listed
+from rlrec.base.wording import listed, number, size
 from rlrec.commands.inspect import charts
 from rlrec.commands.inspect.coverage import CELLS, Coverage, coverage_of
 from rlrec.commands.inspect.markup import Markup, table, tag
 from rlrec.commands.inspect.page import check_page, document, note, section, swatch
 from rlrec.commands.inspect.summary import column_statistics, histogram, summarise
-from rlrec.commands.results import Comparison
-from rlrec.commands.side_by_side import side_by_side
+from rlrec.commands.results import Comparison, DatasetSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import measure
 from rlrec.datasets.outcomes import counted_episodes
@@ -24,6 +23,30 @@ from rlrec.values.columns import RETURNS, UNFINISHED
 from rlrec.writing.output import Output
 
 MAX_DATASETS = len(charts.SOURCE_COLOURS)
+
+
+def side_by_side(comparison: Comparison) -> list[list[str]]:
+    """A name, and then a cell for each dataset. A row that none has is left out."""
+    columns = [dict(_facts(each)) for each in comparison["datasets"]]
+    for column, share in zip(columns, comparison["coverage"] or ()):
+        column["coverage of states"] = f"{share:.0%}"
+    rows = ([name, *(column[name] for column in columns)] for name in columns[0])
+    return [row for row in rows if set(row[1:]) != {"-"}]
+
+
+def _facts(summary: DatasetSummary) -> Iterator[tuple[str, str]]:
+    sources, returns, rate = summary["sources"], summary["returns"], summary["success_rate"]
+    yield "environment", listed(dict.fromkeys(s["recipe"].get("env") or "-" for s in sources), 1)
+    yield "policy", listed(dict.fromkeys(str(source["policy"]["name"]) for source in sources), 1)
+    yield "episodes", f"{summary['episodes']:,}{'' if summary['complete'] else ', incomplete'}"
+    yield "steps", f"{summary['steps']:,}"
+    yield "size", size(summary["bytes"])
+    yield "digest", (summary["digest"] or "-")[:12]
+    for name in ("mean", "std", "min", "max"):
+        yield f"{name} return", number(returns.get(name))
+    yield "mean length", number(summary["lengths"]["mean"])
+    yield "success", "-" if rate is None else f"{rate:.1%}"
+    yield "D4RL score", f"{summary['d4rl']['score']:.1f}" if summary["d4rl"] else "-"
 
 
 def compare(

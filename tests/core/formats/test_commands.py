@@ -56,7 +56,7 @@ def test_errors_are_one_line(run, tmp_path, line, status, message):
 
 
 def test_the_commands_load_nothing_heavy():
-    code = "import sys, rlrec.cli.export, rlrec.cli.import_; print(*sys.modules)"
+    code = "import sys, rlrec.cli.exchange; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"gymnasium", "h5py", "zarr", "numpy"} & set(loaded)
 

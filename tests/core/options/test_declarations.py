@@ -7,7 +7,7 @@ import pytest
 
 import rlrec
 from rlrec.base.checks import as_tuple
-from rlrec.cli.collect import collect
+from rlrec.cli.record import collect
 from rlrec.options.declare import PAIRS, options_of
 from rlrec.options.recipe import Recipe
 from rlrec.options.run import CollectOptions
