@@ -11,7 +11,14 @@ from rlrec.datasets.sampling.arrays import UNFINISHED, cache_folder, cached_file
 
 
 def list_cache(folder: PathLike | None = None) -> CacheSummary:
-    """What the samplers' cache holds for each dataset, the largest first."""
+    """Lists the uncompressed copies of datasets that the minibatch samplers have cached.
+
+    Args:
+        folder: The cache's folder. By default $RLREC_CACHE, or else ~/.cache/rlrec.
+
+    Returns:
+        A dict with the cache's `path`, its total `bytes`, and its `datasets`, largest first.
+    """
     root = cache_folder(folder)
     if folder and not root.is_dir():
         raise RlrecError(
@@ -34,7 +41,14 @@ def list_cache(folder: PathLike | None = None) -> CacheSummary:
 
 
 def clear_cache(folder: PathLike | None = None) -> CacheSummary:
-    """Delete the samplers' files, and return what they were. A sampler makes them again."""
+    """Deletes the samplers' cached copies of datasets. A sampler makes them again when needed.
+
+    Args:
+        folder: The cache's folder. By default $RLREC_CACHE, or else ~/.cache/rlrec.
+
+    Returns:
+        The dict that `list_cache` gave just before the files were deleted.
+    """
     summary = list_cache(folder)
     for file in cached_files(cache_folder(folder)):
         file.unlink(missing_ok=True)

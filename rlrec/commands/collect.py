@@ -76,10 +76,95 @@ def collect(
     autoreset_mode: str | None = None,
     progress: Progress = silent,
 ) -> Dataset:
-    """Record `episodes` episodes, or exactly `steps` steps, to `output`.
+    """Records a policy in an environment.
 
-    The arguments are the options of `rlrec collect`. Where that takes `file.py:name`, this also
-    takes the class or function itself. `env` can be None if each of `sources` has its own.
+    Give either `episodes` or `steps`. Wherever an argument takes a class or a function, it also
+    takes its name as "file.py:name" or "module:name".
+
+    Args:
+        env: A registered id, "module:id", "envpool/ID", or a class or function that makes the
+            environment. It can be None if each of `sources` has its own.
+        output: The path to write, which ends in .h5, .hdf5 or .zarr. With `shards` it is a folder.
+        episodes: How many episodes to record. With conditions, only the kept ones count.
+        steps: Exactly how many steps to record. The last episode is cut short if needed.
+        seed: The seed from which every episode's own seed is derived.
+        success: True keeps only episodes whose infos report success, and False only the others.
+        min_return: Keep only episodes with at least this return.
+        max_return: Keep only episodes with at most this return.
+        min_length: Keep only episodes of at least this many steps.
+        max_length: Keep only episodes of at most this many steps.
+        ended: Keep only episodes that ended this way: "terminated" or "truncated".
+        where: Keep only episodes for which this function of an `Episode` is true. It can also be
+            "file.py:name", or a list of functions.
+        max_attempts: With conditions, how many episodes to try before giving up. By default 100 for
+            each one wanted, and at least 1,000.
+        end_on_success: Truncate each episode this many steps after it first reports success.
+        sources: To record several environments, policies or tasks, a dict for each, of the
+            arguments in which it differs, and optionally its `weight` or `episodes`.
+        sweep: Lists of values by the name of an environment's argument, `epsilon` or
+            `action_noise`. Each combination is recorded as a source.
+        episodes_per_source: How many episodes to record of each source, in place of `episodes`.
+        task: The instruction to store with each episode.
+        task_from: The key of the first observation or info that holds each episode's instruction.
+        reset_options_from: A function that returns each episode's reset options. It can have the
+            parameters `number` and `rng`.
+        env_args: Keyword arguments for making the environment.
+        reset_options: The `options` to pass to every `reset`.
+        wrappers: Wrappers to put around the environment, innermost first.
+        max_episode_steps: The time limit, or 0 for none. By default the environment's own, or else
+            100,000.
+        action_repeat: How many times to take each action. The rewards are summed.
+        preset: "atari" applies the preprocessing of DQN.
+        preset_args: Settings of the preset, such as {"size": 64}.
+        pixels: Whether to store a rendered frame beside each observation.
+        cameras: The names of MuJoCo cameras whose frames to store beside each observation.
+        depth: Whether to store each camera's depth too.
+        fast_frames: Whether to draw the cameras without shadows, reflections and anti-aliasing.
+        pixel_size: The size of the frames, as "WIDTHxHEIGHT" or one number for a square.
+        sim_state: Whether to add MuJoCo's state to the infos.
+        strict: Whether a NaN or a value out of bounds is an error instead of a warning.
+        max_failures: How many episodes that raise an exception to skip before the run stops.
+        policy: "random", "heuristic", a function or class, or the path of a checkpoint or of a
+            folder or glob of them. The policies in a list take turns over the episodes.
+            "AGENT=SPEC" is the policy of one of several agents.
+        weights: Each policy's share of the episodes. By default the shares are equal.
+        stochastic: Whether to sample from a checkpoint's distribution instead of taking its best
+            action.
+        squashed: Whether a script or an exported model acts from -1 to 1, so that its actions must
+            be scaled to the bounds. With None, a model that looks so is refused.
+        epsilon: The probability of replacing an action by a random one.
+        action_noise: The deviation of Gaussian noise on the actions, as a share of half their
+            range.
+        vecnormalize: The file of a checkpoint's VecNormalize statistics, "none", or a list with one
+            for each checkpoint. By default rlrec looks beside the checkpoint.
+        trust_checkpoint: Whether a checkpoint may run code when it loads.
+        device: Where a checkpoint or a script runs: "cpu" (the default), "cuda" or "auto".
+        filters: Changes to what is stored, in order: names such as "resize:64", or your own
+            functions or `Filter`s.
+        infos: Whether to store the infos. The policy gets them either way.
+        meta: Notes to store with the dataset.
+        compression: "gzip", "zstd" or "none". By default gzip in HDF5 and zstd in Zarr.
+        resume: Whether to continue or extend the run that is at `output`, if there is one.
+        allow_changes: Whether a resume may continue with a changed policy or environment, which is
+            then listed as a new source.
+        overwrite: Whether to replace an existing output, once the new one is complete.
+        workers: How many processes record, or "auto" for one on each core.
+        num_envs: How many episodes run side by side in each process, for a batched policy or
+            simulator.
+        episode_timeout: The seconds after which a running episode counts as failed.
+        shard: Record only part I of N of the episodes, given as "I/N" or (I, N), counted from 0.
+        shards: Write the episodes as this many datasets in the folder `output`.
+        store: The format of the shards: "hdf5" (the default on a disk) or "zarr" (the default on
+            S3).
+        ray: The address of a Ray cluster to record on, or "local" to start one.
+        vector: Whether to record the environment's batched (vector) implementation.
+        autoreset_mode: "next-step", "same-step" or "disabled", for a batched simulator that does
+            not declare its mode.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
+
+    Returns:
+        The recorded dataset.
     """
     arguments = locals()
     options = CollectOptions(

@@ -33,11 +33,23 @@ def concat(
     allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """Join `inputs` in their order. One input is converted to the store and compression asked for.
+    """Joins datasets in the order given, or converts one to another store or compression.
 
-    A column that only some inputs have is kept under a mask. With `mask_missing=False`,
-    `log_probs` and `values` are left out unless every input has them. `allow_mixed` joins inputs
-    whose filters differ, and shards whose environments or policies do.
+    Args:
+        inputs: The datasets, as paths, folders, globs or `Dataset`s.
+        output: The path to write, which ends in .h5, .hdf5 or .zarr.
+        mask_missing: Whether to keep `log_probs` and `values` if only some inputs have them, with
+            the other rows marked as absent. Other columns are always kept that way.
+        allow_mixed: Whether to join inputs whose values are in different units, or shards whose
+            environments or policies differ.
+        compression: "gzip", "zstd" or "none". By default gzip in HDF5 and zstd in Zarr.
+        overwrite: Whether to replace an existing output, once the new one is complete.
+        allow_incomplete: Whether to accept an input that is a stopped run or lacks shards.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
+
+    Returns:
+        The new dataset.
     """
     check_flags(mask_missing=mask_missing, allow_mixed=allow_mixed, overwrite=overwrite)
     given = [inputs] if isinstance(inputs, str | os.PathLike | Dataset) else list(inputs)

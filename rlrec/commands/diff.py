@@ -35,9 +35,20 @@ def diff(
     allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> DiffResult:
-    """The object that `rlrec diff --json` prints. Episodes are compared by their index.
+    """Finds where the transitions of two datasets differ, pairing episodes by their index.
 
-    `ok` is true for equal digests or, with a `tolerance`, for transitions that are that near.
+    Args:
+        first: One dataset, as a path, a folder, a glob or a `Dataset`.
+        second: The dataset to compare it with.
+        tolerance: How far floats may differ and still count as equal, relative to their size if
+            that is above 1. By default they must be identical.
+        allow_incomplete: Whether to accept an input that is a stopped run or lacks shards.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
+
+    Returns:
+        The dict that `rlrec diff --json` prints. Its `ok` says whether the transitions are equal,
+        and `first_difference` where they first are not.
     """
     tolerance = check_tolerance(tolerance)
     one, other = input_contents(first, allow_incomplete), input_contents(second, allow_incomplete)

@@ -12,9 +12,15 @@ from rlrec.policies.heuristic import has_heuristic
 
 
 def list_envs(pattern: str = "") -> EnvList:
-    """The environments that can be recorded here, and the well-known families that are missing.
+    """Lists the environments that can be recorded with the installed packages.
 
-    `pattern` is a part of an id or a glob, in any case.
+    Args:
+        pattern: A glob, or a part of an id or of a family's name. It ignores case, and by default
+            matches everything.
+
+    Returns:
+        A dict of the matching `envs`, and of the well-known families that are `missing`, with the
+        command that installs each.
     """
 
     def matches(text: str) -> bool:

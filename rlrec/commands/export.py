@@ -51,13 +51,36 @@ def export(
     env_args: Mapping[str, Any] | None = None,
     progress: Progress = silent,
 ) -> ExportResult:
-    """Write `dataset` to `output` in `format`, and return what `rlrec export --json` prints.
+    """Writes a dataset in the format that a trainer reads.
 
-    `format` can be a function of `(dataset, path)`. `trust_code` lets an export import what the
-    dataset names, to ask its environment. `raw_actions` exports actions of any range to a trainer
-    that assumes -1 to 1. `agent` names the one of several agents whose view is exported.
-    `allow_missing_finals` lets a format drop a step whose next observation is missing, or write
-    zeros for that observation.
+    Args:
+        dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
+        output: The local file or folder to write.
+        format: The name of a format, such as "minari", or your own function of `(dataset, path)`.
+        agent: In a multi-agent dataset, the one agent whose steps to take.
+        filters: Changes to what is stored, in order: names such as "resize:64", or your own
+            functions or `Filter`s.
+        fps: The frame rate for a robot-learning format, in place of the dataset's.
+        task: The instruction for a robot-learning format, in place of the dataset's.
+        keys: For a robot-learning format, the column to export under each name, as a dict or as
+            texts "NAME=PATH".
+        lossless: Whether LeRobot gets PNG images in place of video, and RLDS keeps float64.
+        validation: The share of the episodes to hold out as a validation split.
+        raw_actions: Whether to export actions unscaled to a trainer that assumes -1 to 1.
+        overwrite: Whether to replace an existing output, once the new one is complete.
+        allow_incomplete: Whether to accept an input that is a stopped run or lacks shards.
+        allow_missing_finals: Whether to drop an episode's last step, or write zeros, if the
+            observation after that step is missing.
+        trust_code: Whether rlrec may run the Python code that the dataset names, to rebuild its
+            environment.
+        env_args: The values, by name, of credentials that the environment needs and the dataset
+            omits.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
+
+    Returns:
+        The dict that `rlrec export --json` prints, with the counts, the columns that were
+        `left_out`, and `notes` on what the format changed.
     """
     check_flags(trust_code=trust_code, overwrite=overwrite, lossless=lossless)
     check_flags(raw_actions=raw_actions, allow_missing_finals=allow_missing_finals)

@@ -60,11 +60,33 @@ def import_dataset(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """Convert another tool's dataset, or a file of arrays or of rows, to a dataset at `output`.
+    """Converts another tool's data into a dataset.
 
-    `source` can also be a folder, a pattern or a list of episode files. The other arguments are
-    the options of `rlrec import`. The dataset's history says which layout was found, and how each
-    array was used.
+    Args:
+        source: A file, a folder, a glob or a list of episode files, or the id of a local Minari
+            dataset.
+        output: The path to write, which ends in .h5, .hdf5 or .zarr.
+        env: The environment to take the name, the spaces and the time limit from.
+        episode_length: The time limit. An episode that has not terminated is truncated there.
+        split_on_timeouts: Whether the file's terminals only mark a goal and end no episode, as in
+            D4RL's mazes.
+        keys: Which of the file's arrays holds what, as in {"observations": "data/state"} or
+            ["observations=data/state"].
+        unknown_ends: "terminated" or "truncated", for the episodes of which the file does not say
+            how they ended.
+        time_major: True if the arrays have the shape (steps, environments, ...), and False if
+            (episodes, steps, ...). By default rlrec tells from the values.
+        alignment: Whether a row's observation came "before" or "after" that row's action.
+        split: The only split to import from a LeRobot, RLDS or robomimic dataset.
+        allow_incomplete: Whether to accept a robomimic or LeRobot dataset of which a part is
+            missing.
+        compression: "gzip", "zstd" or "none". By default gzip in HDF5 and zstd in Zarr.
+        overwrite: Whether to replace an existing output, once the new one is complete.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
+
+    Returns:
+        The new dataset. Its history says which layout was found, and how each array was used.
     """
     check_flags(
         split_on_timeouts=split_on_timeouts, allow_incomplete=allow_incomplete, overwrite=overwrite

@@ -33,7 +33,14 @@ _TYPE_NAMES = {bool: "true or false", str: "text in quotes", list: "a list", dic
 
 
 def read_recipe(path: PathLike) -> dict[str, Any]:
-    """The arguments for `rlrec.collect` that a recipe file holds."""
+    """Reads a TOML file of options for `collect`.
+
+    Args:
+        path: The file. Paths in it are taken relative to its folder.
+
+    Returns:
+        The keyword arguments for `rlrec.collect`.
+    """
     file = Path(path).expanduser()
     if not file.is_file():
         raise UsageError(f"There is no recipe {path}. Check the path.")
@@ -118,7 +125,14 @@ def _located(spec: str, folder: Path, option: Option) -> str:
 
 
 def recipe_of(dataset: Input) -> str:
-    """The TOML recipe that makes a dataset again."""
+    """Writes out the options with which `collect` records a dataset again.
+
+    Args:
+        dataset: A path or a `Dataset`, which one run of `collect` must have made.
+
+    Returns:
+        The text of a TOML recipe file, without credentials.
+    """
     contents = contents_of(dataset)
     manifest = contents.manifest.with_settings(without_credentials)
     if (run := one_recipes_run(manifest)) is None:

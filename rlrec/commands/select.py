@@ -46,11 +46,42 @@ def select(
     allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """Write the episodes that meet every condition, in their order.
+    """Writes the episodes that meet every condition, whole and in their order.
 
-    `top`, `sample` and `steps` then narrow those down, in this order, and `invert` gives all the
-    others instead. `filters` come last, so the conditions see the values as they are stored.
-    `agent` comes first: the episodes are then those of that one of several agents.
+    `agent` applies first. After the conditions come `top`, `sample`, `steps`, `invert` and
+    `filters`, in that order.
+
+    Args:
+        dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
+        output: The path to write, which ends in .h5, .hdf5 or .zarr.
+        agent: In a multi-agent dataset, the one agent whose steps to take.
+        episodes: Keep only the episodes at these indices, given as a slice, a range or "A:B".
+        min_return: Keep only episodes with at least this return.
+        max_return: Keep only episodes with at most this return.
+        min_length: Keep only episodes of at least this many steps.
+        max_length: Keep only episodes of at most this many steps.
+        source: Keep only episodes of these sources, by their index in the dataset's summary.
+        ended: Keep only episodes that ended this way: "terminated", "truncated" or "unfinished".
+        success: True keeps only episodes whose infos report success, and False only the others.
+        where: Keep only episodes for which this function of an `Episode` is true. It can also be
+            "file.py:name", or a list of functions.
+        task: Keep only episodes that have one of these instructions at some step.
+        split: Keep only episodes that are in one of these splits.
+        top: Keep only this share of the episodes, from 0 to 1, with the highest returns.
+        sample: Keep only this many random episodes, or this share of them if it is a float.
+        seed: The seed of `sample`. By default 0.
+        steps: Keep only the first episodes that together have at most this many steps.
+        invert: Whether to write all the episodes that were not chosen instead.
+        filters: Changes to what is stored, in order: names such as "resize:64", or your own
+            functions or `Filter`s.
+        compression: "gzip", "zstd" or "none". By default gzip in HDF5 and zstd in Zarr.
+        overwrite: Whether to replace an existing output, once the new one is complete.
+        allow_incomplete: Whether to accept an input that is a stopped run or lacks shards.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
+
+    Returns:
+        The new dataset.
     """
     check_flags(invert=invert, overwrite=overwrite)
     criteria = Criteria(

@@ -48,10 +48,28 @@ def inspect(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> DatasetSummary | BatchSummary | Comparison:
-    """The object that `rlrec inspect --json` prints, for a dataset or a padded batch.
+    """Summarises a dataset or a padded batch, or compares several datasets.
 
-    `html`, `video` and `card` name files to write. The video shows `episode`, or else the first.
-    With `others`, it sets the datasets side by side.
+    Args:
+        dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
+        *others: Up to seven more datasets to set side by side with the first.
+        episode: The index of an episode whose first and last steps to add, and to show in `video`.
+        stats: Whether to add the mean, deviation and range of each dimension.
+        html: The path of a report to write, as one web page.
+        video: The path of an .mp4 or .gif to write, of `episode` or else the first episode.
+        card: The path of a Markdown dataset card to write, for the Hugging Face Hub.
+        fps: The video's frames a second. By default the simulation's rate, or else 30.
+        trust_code: Whether rlrec may run the Python code that the dataset names, to rebuild its
+            environment.
+        env_args: The values, by name, of credentials that the environment needs and the dataset
+            omits.
+        overwrite: Whether to replace an existing report, video or card.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
+
+    Returns:
+        The dict that `rlrec inspect --json` prints. Its `kind` is "dataset", "padded" or
+        "comparison".
     """
     check_flags(stats=stats, trust_code=trust_code, overwrite=overwrite)
     if fps is not None and real_number(fps, "--fps", 0.01, 1000) and video is None:

@@ -50,12 +50,29 @@ def pad(
     allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> BatchSummary:
-    """Write the episodes as arrays of shape (rows, length, ...), to .h5, .zarr or .npz.
+    """Writes the episodes as zero-padded arrays of shape (rows, length, ...), with their returns.
 
-    Baselines are brought to the units of the stored rewards. `values_fit` says that the values are
-    in those already, and that the checkpoint of `value_from` expects the stored observations.
+    Args:
+        dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
+        output: The path to write, which ends in .h5, .zarr or .npz.
+        length: The number of steps in a row. By default that of the longest episode.
+        discount: The discount of the returns and advantages.
+        overlong: What to do with an episode that is longer than a row: "error", "cut" or "split".
+        value_from: A checkpoint whose state values become the baselines, in place of the recorded
+            `values`.
+        gae: The lambda with which to add GAE advantages. By default there are none.
+        values_fit: Whether to use the values as they are, even if a filter or a transform has
+            changed the observations or rewards.
+        vecnormalize: The file of VecNormalize statistics for `value_from`.
+        trust_checkpoint: Whether a checkpoint may run code when it loads.
+        compression: "gzip", "zstd" or "none". By default zstd in Zarr, and otherwise gzip.
+        overwrite: Whether to replace an existing output, once the new one is complete.
+        allow_incomplete: Whether to accept an input that is a stopped run or lacks shards.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
 
-    A batch is no dataset, so the result is what `inspect` says of it.
+    Returns:
+        The summary that `inspect` gives of the output, which is not a dataset.
     """
     check_flags(values_fit=values_fit, trust_checkpoint=trust_checkpoint, overwrite=overwrite)
     if length is not None:

@@ -58,9 +58,38 @@ def replay(
     allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """Run each episode's seed and actions again, and record it with these settings.
+    """Records a dataset's episodes again from their seeds and actions, with other settings.
 
-    It stops at an episode whose observations, rewards or end differ from the stored ones.
+    It stops at the first observation, reward or end flag that differs from the stored one.
+
+    Args:
+        dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
+        output: The path to write, which ends in .h5, .hdf5 or .zarr.
+        pixels: Whether to store a rendered frame beside each observation.
+        cameras: The names of MuJoCo cameras whose frames to store beside each observation.
+        depth: Whether to store each camera's depth too.
+        fast_frames: Whether to draw the cameras without shadows, reflections and anti-aliasing.
+        pixel_size: The size of the frames, as "WIDTHxHEIGHT" or one number for a square.
+        wrappers: Wrappers to put around the recorded ones. They must pass the actions on unchanged.
+        sim_state: Whether to add MuJoCo's state to the infos.
+        filters: Changes to what is stored, in order. The dataset's own filters are not applied
+            again.
+        drop_transforms: Whether to store the environment's own values in columns that `transform`
+            had changed.
+        trust_code: Whether rlrec may run the Python code that the dataset names, to rebuild its
+            environment.
+        env_args: The values, by name, of credentials that the environment needs and the dataset
+            omits.
+        workers: How many processes replay, or "auto" for one on each core.
+        resume: Whether to continue a stopped replay at `output`.
+        compression: "gzip", "zstd" or "none". By default gzip in HDF5 and zstd in Zarr.
+        overwrite: Whether to replace an existing output, once the new one is complete.
+        allow_incomplete: Whether to accept an input that is a stopped run or lacks shards.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
+
+    Returns:
+        The new dataset.
     """
     arguments = locals()
     check_flags(trust_code=trust_code, drop_transforms=drop_transforms)

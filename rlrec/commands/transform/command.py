@@ -37,10 +37,28 @@ def transform(
     allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """Write each episode with the columns that `map` returns for it, or drop it for None.
+    """Writes a copy of a dataset with columns that your function changes, or with other notes.
 
-    `filters` come after that. `meta` is laid over the notes, and a value of None removes one.
-    `agent` comes first: the episodes are then those of that one of several agents.
+    `agent` applies first, then `map`, and then `filters`.
+
+    Args:
+        dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
+        output: The path to write, which ends in .h5, .hdf5 or .zarr.
+        agent: In a multi-agent dataset, the one agent whose steps to take.
+        map: A function, or its "file.py:name", that takes an `Episode` and returns a dict of the
+            columns to replace or add, or None to drop the episode.
+        filters: Changes to what is stored, in order: names such as "resize:64", or your own
+            functions or `Filter`s.
+        meta: Notes to add or replace. A value of None removes that note.
+        workers: How many processes call `map`, or "auto" for one on each core.
+        compression: "gzip", "zstd" or "none". By default gzip in HDF5 and zstd in Zarr.
+        overwrite: Whether to replace an existing output, once the new one is complete.
+        allow_incomplete: Whether to accept an input that is a stopped run or lacks shards.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
+
+    Returns:
+        The new dataset.
     """
     check_flags(overwrite=overwrite)
     filters, processes = as_tuple(filters), Scale(workers=workers).processes

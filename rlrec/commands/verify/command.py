@@ -44,9 +44,33 @@ def verify(
     digest: str | None = None,
     progress: Progress = silent,
 ) -> VerifyResult:
-    """The object that `rlrec verify --json` prints. `ok` is false if there are any `problems`.
+    """Checks that a dataset is intact, and optionally that it replays and is good enough.
 
-    A dataset that fails raises nothing. A path that holds no dataset does.
+    A dataset that fails raises no exception, but a path that holds no dataset does.
+
+    Args:
+        dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
+        replay: Whether to check that the environment gives the stored transitions for the stored
+            seeds and actions.
+        sample: Replay only this many random episodes, or this share of them if it is a float.
+        seed: The seed of `sample`. By default 0.
+        tolerance: How far floats may differ and still count as equal, relative to their size if
+            that is above 1. By default they must be identical.
+        trust_code: Whether rlrec may run the Python code that the dataset names, to rebuild its
+            environment.
+        env_args: The values, by name, of credentials that the environment needs and the dataset
+            omits.
+        workers: How many processes replay, or "auto" for one on each core.
+        allow_anomalies: Whether NaNs and values out of bounds are only warnings.
+        min_mean_return: Fail if the mean return is lower.
+        min_success_rate: Fail if the share of episodes that succeeded, from 0 to 1, is lower.
+        min_episodes: Fail if there are fewer episodes.
+        digest: Fail unless the hash of the transitions is this one.
+        progress: A function that is called with what is being counted, how many are done, and the
+            total.
+
+    Returns:
+        The dict that `rlrec verify --json` prints. Its `ok` is false if there are any `problems`.
     """
     check_flags(replay=replay, trust_code=trust_code, allow_anomalies=allow_anomalies)
     _check_arguments(replay, sample, seed, min_mean_return, min_success_rate, min_episodes, digest)
