@@ -1,8 +1,10 @@
 """The commands that look at datasets: `inspect`, `verify` and `diff`."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -20,13 +22,15 @@ from rlrec.cli.summary import (
     statistics_table,
 )
 from rlrec.cli.text import MAX_ROWS, Row, more_in_json, table
-from rlrec.commands.results import (
-    BatchSummary,
-    Comparison,
-    DatasetSummary,
-    DiffResult,
-    VerifyResult,
-)
+
+if TYPE_CHECKING:
+    from rlrec.commands.results import (
+        BatchSummary,
+        Comparison,
+        DatasetSummary,
+        DiffResult,
+        VerifyResult,
+    )
 
 _MAX_VALUE_CHARACTERS = 100
 

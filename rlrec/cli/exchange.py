@@ -1,6 +1,8 @@
 """The commands that serve other tools and trainers: `export`, `import` and `cache`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,8 +13,10 @@ from rlrec.cli import flags
 from rlrec.cli.command import Command, printed_as
 from rlrec.cli.summary import summary_of, written_text
 from rlrec.cli.text import MAX_ROWS, spread, table
-from rlrec.commands.results import DatasetSummary, ExportResult
 from rlrec.formats.table import ALIGNMENTS, FORMATS, UNKNOWN_ENDS
+
+if TYPE_CHECKING:
+    from rlrec.commands.results import DatasetSummary, ExportResult
 
 _MAX_LISTED_COLUMNS = 8
 _MAX_LISTED_ARRAYS = 2 * MAX_ROWS

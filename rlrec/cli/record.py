@@ -1,6 +1,8 @@
 """The commands that run environments: `collect`, `replay` and `envs`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
@@ -12,10 +14,12 @@ from rlrec.cli import flags
 from rlrec.cli.command import Command, printed_as
 from rlrec.cli.summary import summary_of, written_text
 from rlrec.cli.text import table
-from rlrec.commands.results import DatasetSummary, EnvList
 from rlrec.options.declare import PAIRS
 from rlrec.options.recipe import REPLAY_CHANGES
 from rlrec.options.sources import SWEEP
+
+if TYPE_CHECKING:
+    from rlrec.commands.results import DatasetSummary, EnvList
 
 
 @click.command(

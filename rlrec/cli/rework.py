@@ -1,6 +1,8 @@
 """The commands that make a dataset from others: `concat`, `select`, `transform` and `pad`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -8,9 +10,11 @@ import rlrec
 from rlrec.cli import flags
 from rlrec.cli.command import Command, printed_as
 from rlrec.cli.summary import batch_text, summary_of, written_text
-from rlrec.commands.results import BatchSummary, DatasetSummary
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Conditions
+
+if TYPE_CHECKING:
+    from rlrec.commands.results import BatchSummary, DatasetSummary
 
 
 @click.command(

@@ -1,5 +1,7 @@
 """The summaries of datasets, episodes, comparisons and padded batches, as text for a terminal."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import re
@@ -10,17 +12,17 @@ import rlrec
 from rlrec.base.types import Json
 from rlrec.base.wording import counted, listed, number, size
 from rlrec.cli.text import MAX_ROWS, Row, more_in_json, spread, table
-from rlrec.commands.results import (
-    BatchSummary,
-    ColumnStatistics,
-    ColumnSummary,
-    Comparison,
-    DatasetSummary,
-    EpisodeSummary,
-    SourceSummary,
-)
 
 if TYPE_CHECKING:
+    from rlrec.commands.results import (
+        BatchSummary,
+        ColumnStatistics,
+        ColumnSummary,
+        Comparison,
+        DatasetSummary,
+        EpisodeSummary,
+        SourceSummary,
+    )
     from rlrec.datasets.manifest import Source
     from rlrec.options.stored import StoredRecipe
 
@@ -29,7 +31,7 @@ _NORMALIZE_NUMBERS = re.compile(r"((?:mean|std)=)\[[][\d.,e+-]*\]")
 _ANOMALIES = {"nan": "with NaN", "out_of_bounds": "out of bounds"}
 
 
-def summary_of(dataset: "rlrec.Dataset") -> DatasetSummary:
+def summary_of(dataset: rlrec.Dataset) -> DatasetSummary:
     """Summarises and closes a dataset that a command has written.
 
     The steps of a folder of shards are not read, since workers may have written them far away.
@@ -42,7 +44,7 @@ def summary_of(dataset: "rlrec.Dataset") -> DatasetSummary:
         return summarise(contents, reads_steps=not contents.parts)
 
 
-def _recipe(source: "Source") -> "StoredRecipe":
+def _recipe(source: Source) -> StoredRecipe:
     from rlrec.datasets.manifest import recipe_of_source  # --help must not wait for NumPy
 
     return recipe_of_source(source)
@@ -126,7 +128,7 @@ def _problem_rows(summary: DatasetSummary) -> list[Row]:
     """Returns rows that warn of bad values, of returns that are not finite, and of skipped
     episodes.
     """
-    rows = [
+    rows: list[Row] = [
         ("warning", f"{path} has {counted(count, 'row')} {_ANOMALIES[kind]}")
         for kind, counts in summary["anomalies"].items()
         for path, count in counts.items()
@@ -146,7 +148,7 @@ def _problem_rows(summary: DatasetSummary) -> list[Row]:
     return rows
 
 
-def _environment_text(source: "Source") -> str:
+def _environment_text(source: Source) -> str:
     recipe = _recipe(source)
     arguments = f" ({_settings_text(recipe.env_args)})" if recipe.env_args else ""
     return f"{recipe.env or 'unknown'}{arguments}"
@@ -170,7 +172,7 @@ def _tasks_text(source: SourceSummary) -> str:
 
 
 def _sources_table(sources: list[SourceSummary]) -> str:
-    def noise(recipe: "StoredRecipe") -> str:
+    def noise(recipe: StoredRecipe) -> str:
         settings = {"epsilon": recipe.epsilon, "action_noise": recipe.action_noise}
         return _settings_text({key: value for key, value in settings.items() if value})
 

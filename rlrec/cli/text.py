@@ -1,10 +1,15 @@
 """Tables and other pieces of plain text for a terminal."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rlrec.base.wording import number
-from rlrec.commands.results import Statistics
+
+if TYPE_CHECKING:
+    from rlrec.commands.results import Statistics
 
 Row = Sequence[object]
 MAX_ROWS = 20

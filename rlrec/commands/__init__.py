@@ -1,1 +1,1 @@
-"""The public function behind each command."""
+"""The public Python function behind each command."""

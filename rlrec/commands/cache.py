@@ -1,4 +1,4 @@
-"""`rlrec.list_cache` and `rlrec.clear_cache`."""
+"""`list_cache` and `clear_cache`, for the copies of datasets that the samplers keep on disk."""
 
 import contextlib
 import os
@@ -27,9 +27,8 @@ def list_cache(folder: PathLike | None = None) -> CacheSummary:
     sizes: dict[str | None, list[int]] = defaultdict(list)
     for file in cached_files(root):
         label = label_of(file)
-        sizes[os.fsdecode(label.read_bytes()) if label.exists() else None].append(
-            file.stat().st_size
-        )
+        dataset = os.fsdecode(label.read_bytes()) if label.exists() else None
+        sizes[dataset].append(file.stat().st_size)
     return {
         "path": str(root),
         "datasets": [

@@ -1,10 +1,10 @@
-"""`collect`: drive a policy through an environment, and record it."""
+"""`collect`, which records a policy in an environment."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlrec.base.errors import exits_as_errors
-from rlrec.base.types import PathLike, Progress, silent
+from rlrec.base.types import PathLike, Progress, Spec, silent
 from rlrec.datasets.dataset import Dataset, contents_of
 from rlrec.options.declare import options_of
 from rlrec.options.run import CollectOptions
@@ -13,7 +13,7 @@ from rlrec.recording.run import run_collect
 
 @exits_as_errors()
 def collect(
-    env: Any,
+    env: Spec,
     output: PathLike,
     *,
     episodes: int | None = None,
@@ -25,7 +25,7 @@ def collect(
     min_length: int | None = None,
     max_length: int | None = None,
     ended: str | Sequence[str] | None = None,
-    where: Any = None,
+    where: Spec | Sequence[Spec] = None,
     max_attempts: int | None = None,
     end_on_success: int | None = None,
     sources: Sequence[Mapping[str, Any]] = (),
@@ -33,10 +33,10 @@ def collect(
     episodes_per_source: int | None = None,
     task: str | None = None,
     task_from: str | None = None,
-    reset_options_from: Any = None,
+    reset_options_from: Spec = None,
     env_args: Mapping[str, Any] | None = None,
     reset_options: Mapping[str, Any] | None = None,
-    wrappers: Sequence[Any] = (),
+    wrappers: Sequence[Spec] = (),
     max_episode_steps: int | None = None,
     action_repeat: int = 1,
     preset: str | None = None,
@@ -49,7 +49,7 @@ def collect(
     sim_state: bool = False,
     strict: bool = False,
     max_failures: int = 0,
-    policy: Any = "random",
+    policy: Spec | Sequence[Spec] = "random",
     weights: Sequence[float] | None = None,
     stochastic: bool = False,
     squashed: bool | None = None,
@@ -58,7 +58,7 @@ def collect(
     vecnormalize: PathLike | Sequence[PathLike] | None = None,
     trust_checkpoint: bool = False,
     device: str | None = None,
-    filters: Sequence[Any] = (),
+    filters: Sequence[Spec] = (),
     infos: bool = True,
     meta: Mapping[str, Any] | None = None,
     compression: str | None = None,

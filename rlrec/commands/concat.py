@@ -1,4 +1,4 @@
-"""`concat`: datasets joined end to end."""
+"""`concat`, which joins datasets end to end."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -59,22 +59,20 @@ def concat(
     whole = contents_in_order(given, allow_mixed, progress)
     contents, parts = input_contents(Dataset(whole), allow_incomplete), whole.parts or [whole]
     with Output(output, overwrite, [whole]) as target:
-        if parts[1:]:
+        if len(parts) > 1:
             if not mask_missing:
                 contents = replace(contents, view=_without_partial_outputs(contents.view, parts))
             _warn_of_repeats(contents.view, parts, progress)
-        options = {"no_mask_missing": not mask_missing or None, "allow_mixed": allow_mixed or None}
-        history = history_after("concat", [whole], options)
-        first = parts[0].stored
-        head = (
-            Head(first, progress)
-            if first and is_worth_a_head(first, target.name, compression)
-            else None
-        )
+        flags = {"no_mask_missing": not mask_missing, "allow_mixed": allow_mixed}
+        history = history_after("concat", [whole], {name: True for name in flags if flags[name]})
+        first, head = parts[0].stored, None
+        if first and is_worth_a_head(first, target.name, compression):
+            head = Head(first, progress)
         return write_derived(contents, history, target, compression, progress, head)
 
 
 def _without_partial_outputs(view: View, parts: Sequence[Contents]) -> View:
+    """Returns the view without `log_probs` and `values`, unless every part has them."""
     schema = dict(view.schema)
     for path in (LOG_PROBS, VALUES):
         if not all(path in part.view.schema for part in parts):
@@ -85,6 +83,7 @@ def _without_partial_outputs(view: View, parts: Sequence[Contents]) -> View:
 
 
 def _warn_of_repeats(view: View, parts: Sequence[Contents], progress: Progress) -> None:
+    """Warns if the joined view holds the same episode twice, and says which inputs it is in."""
     pairs = repeated_episodes(view, progress)
     if not pairs:
         return

@@ -1,18 +1,17 @@
-"""`diff`: where the transitions of two datasets differ, and how they were made differently."""
+"""`diff`, which finds where two datasets differ, in their transitions and in how they were made."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.private_paths import as_stored
-from rlrec.base.types import Progress, silent
+from rlrec.base.types import Json, JsonObject, Progress, silent
 from rlrec.base.wording import listed
 from rlrec.commands.results import DiffResult, DiffSide, NamedDifference, ValueDifference
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, input_contents
-from rlrec.datasets.manifest import Manifest
+from rlrec.datasets.manifest import Manifest, Source
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.datasets.provenance import canonical
 from rlrec.datasets.view import View
@@ -53,22 +52,23 @@ def diff(
     tolerance = check_tolerance(tolerance)
     one, other = input_contents(first, allow_incomplete), input_contents(second, allow_incomplete)
     with Dataset(one), Dataset(other):
-        recipes, versions = _settings_that_differ(
-            *(each.manifest.with_settings(as_stored) for each in (one, other))
-        )
+        manifests = one.manifest.with_settings(as_stored), other.manifest.with_settings(as_stored)
+        are_runs = all(manifest.run for manifest in manifests)
+        recipes = _differing(*(_dataset_settings(each, are_runs) for each in manifests))
+        recipes += _differing_in_sources(*manifests, _source_settings)
+        versions = _differing_in_sources(*manifests, lambda source: source["versions"])
         result = DiffResult(
             ok=one.digest == other.digest, first=_side(one), second=_side(other),
             tolerance=tolerance, first_difference=None, differing_episodes=0, columns={},
             layout=[], recipes=recipes, versions=versions, other_columns=[],
         )  # fmt: skip
         if result["ok"]:
-            columns = one.manifest.columns, other.manifest.columns
-            result["other_columns"] = [
-                each["name"] for each in _differing(*columns) if all(columns)
-            ]
+            if one.manifest.columns and other.manifest.columns:
+                found = _differing(one.manifest.columns, other.manifest.columns)
+                result["other_columns"] = [each["name"] for each in found]
         else:
-            _compare(_stored_view(one), _stored_view(other), result, progress)
-        for contents in (one, other):  # a digest in a manifest says nothing of the rows
+            _compare_rows(_stored_view(one), _stored_view(other), result, progress)
+        for contents in (one, other):  # the rows could be damaged under an intact digest
             contents.view.check(progress)
         return result
 
@@ -79,37 +79,40 @@ def _side(contents: Contents) -> DiffSide:
 
 
 def _stored_view(contents: Contents) -> View:
-    """A part of a dataset has the types that it would be written in, as in its digest."""
+    """Returns the view with the dtypes that it would be stored in, as its digest assumes."""
     if contents.stored:
         return contents.view
     return narrowest_dtypes(contents.view, contents.observation_space, contents.action_space)[0]
 
 
-def _compare(one: View, other: View, result: DiffResult, progress: Progress) -> None:
+def _compare_rows(one: View, other: View, result: DiffResult, progress: Progress) -> None:
+    """Compares two views' transitions row by row, and fills in what `result` says about them."""
     types = [
         {path: view.schema[path] for path in paths_under(view.schema, *TRANSITION_ROOTS)}
         for view in (one, other)
     ]
-    result["layout"] = _differing(*({p: _named(t) for p, t in each.items()} for each in types))
+    result["layout"] = _differing(*({p: _type_text(t) for p, t in each.items()} for each in types))
     shared = {
         path: kind
         for path, kind in types[0].items()
-        if path in types[1] and _form(kind) == _form(types[1][path])
+        if path in types[1] and _are_comparable(kind, types[1][path])
     }
     count, tolerance = min(len(one), len(other)), result["tolerance"]
     differs = one.lengths[:count] != other.lengths[:count]
-    is_as_long = ~differs
+    has_equal_length = ~differs
     views = [one, other]
-    if differs.any() or len(one) != len(other):  # of two episodes, the steps that both have
+    if differs.any() or len(one) != len(other):  # only the steps that both have are compared
         lengths = np.minimum(one.lengths[:count], other.lengths[:count])
         views = [replace(view.select(slice(count)), lengths=lengths) for view in views]
     firsts: dict[str, ValueDifference] = {}
 
     def note(found: Difference, episodes: np.ndarray, step: int) -> None:
+        """Adds a difference to the totals of its column, and remembers the column's first one."""
         differs[episodes] = True
         total = result["columns"].setdefault(found.path, {"rows": 0, "largest": None})
         total["rows"] += len(found.rows)
-        total["largest"] = max({total["largest"], found.largest} - {None}, default=None)  # type: ignore[type-var]
+        if found.largest is not None:
+            total["largest"] = max(found.largest, total["largest"] or 0.0)
         first = ValueDifference(
             episode=int(episodes[0]), step=step, column=found.path, first=found.first,
             second=found.second, amount=found.amount,
@@ -118,7 +121,8 @@ def _compare(one: View, other: View, result: DiffResult, progress: Progress) -> 
 
     paths = step_paths(shared)
     size = min(view.block_rows(paths) for view in views)
-    for start in range(0, total := views[0].steps, size):
+    total = views[0].steps
+    for start in range(0, total, size):
         stop = min(start + size, total)
         first, second = (view.read_steps(start, stop, paths) for view in views)
         for found in differences(first, second, stop - start, start, tolerance):
@@ -129,7 +133,8 @@ def _compare(one: View, other: View, result: DiffResult, progress: Progress) -> 
     paths = paths_under(shared, FINAL_OBSERVATIONS)
     size = min(view.block_rows(paths) for view in views)
     for start in range(0, count if paths else 0, size):
-        if not len(own := start + np.flatnonzero(is_as_long[start : start + size])):
+        own = start + np.flatnonzero(has_equal_length[start : start + size])
+        if not len(own):
             continue
         first, second = (view.select(own).read_episodes(0, len(own), paths) for view in views)
         for found in differences(first, second, len(own), 0, tolerance):
@@ -149,15 +154,16 @@ def _compare(one: View, other: View, result: DiffResult, progress: Progress) -> 
     result["ok"] = tolerance is not None and all_compared and not result["differing_episodes"]
 
 
-def _form(kind: ColumnType) -> tuple[Any, ...]:
-    return kind.is_text, kind.shape
+def _are_comparable(one: ColumnType, other: ColumnType) -> bool:
+    return one.is_text == other.is_text and one.shape == other.shape
 
 
-def _named(kind: ColumnType) -> str:
+def _type_text(kind: ColumnType) -> str:
     return f"{kind.dtype} {kind.shape}" if kind.shape else kind.dtype
 
 
-def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[NamedDifference]:
+def _differing(first: Mapping[str, Json], second: Mapping[str, Json]) -> list[NamedDifference]:
+    """Returns the keys whose values differ between two mappings, each with both values."""
     return [
         NamedDifference(name=name, first=first.get(name), second=second.get(name))
         for name in {**first, **second}
@@ -165,39 +171,43 @@ def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[Name
     ]
 
 
-def _settings_that_differ(*manifests: Manifest) -> tuple[list[NamedDifference], ...]:
-    """In the recipes, and in the versions. What differs alike in several sources comes once."""
-    are_runs = all(manifest.run for manifest in manifests)
-    recipes = _differing(*(dict(_of_the_whole(each, are_runs)) for each in manifests))
-    versions: list[NamedDifference] = []
-    pairs = list(zip(*(manifest.sources for manifest in manifests)))
-    for found, read in ((recipes, _recipe), (versions, lambda source: source["versions"])):
-        sources_of: dict[str, tuple[NamedDifference, list[int]]] = {}
-        for number, pair in enumerate(pairs):
-            for each in _differing(*map(read, pair)):
-                sources_of.setdefault(canonical(each), (each, []))[1].append(number)
-        for each, numbers in sources_of.values():
-            where = "" if len(numbers) == len(pairs) else f" of source {listed(numbers, 3)}"
-            found.append(each | {"name": each["name"] + where})
-    return recipes, versions
+def _differing_in_sources(
+    one: Manifest, other: Manifest, read: Callable[[Source], JsonObject]
+) -> list[NamedDifference]:
+    """Compares what `read` gives for each pair of sources with the same index.
+
+    A difference that several pairs share is listed once, with the indices of those sources.
+    """
+    pairs = list(zip(one.sources, other.sources))
+    sources_of: dict[str, tuple[NamedDifference, list[int]]] = {}
+    for number, (first, second) in enumerate(pairs):
+        for each in _differing(read(first), read(second)):
+            sources_of.setdefault(canonical(each), (each, []))[1].append(number)
+    for each, numbers in sources_of.values():
+        if len(numbers) < len(pairs):
+            each["name"] += f" of source {listed(numbers, 3)}"
+    return [each for each, _ in sources_of.values()]
 
 
-def _of_the_whole(manifest: Manifest, is_run: bool) -> Iterator[tuple[str, Any]]:
-    yield "sources", len(manifest.sources)
-    for name in ("episodes", "steps", "shard", "weights", "quotas") * is_run:
-        yield name, dict(manifest.run or {}).get(name)
-    yield "skipped episodes", [each["episode"] for each in manifest.failures] or None
-    made_by = [
+def _dataset_settings(manifest: Manifest, with_run: bool) -> JsonObject:
+    """Returns the settings that belong to a whole dataset and not to one of its sources."""
+    settings: JsonObject = {"sources": len(manifest.sources)}
+    if with_run and manifest.run:
+        for name in ("episodes", "steps", "shard", "weights", "quotas"):
+            settings[name] = manifest.run.get(name)
+    settings["skipped episodes"] = [each["episode"] for each in manifest.failures] or None
+    commands = [
         {"command": each["command"], **each["options"], "hash": each.get("script_hash")}
         for each in manifest.history
     ]
-    yield "history", [{k: v for k, v in each.items() if v is not None} for each in made_by] or None
+    history = [{k: v for k, v in each.items() if v is not None} for each in commands]
+    return settings | {"history": history or None}
 
 
-def _recipe(source: Any) -> dict[str, Any]:
-    recipe = source["recipe"]
+def _source_settings(source: Source) -> JsonObject:
+    """Returns a source's recipe, the description of its policy and the hashes of its code."""
     policy = {f"policy {key}": value for key, value in source["policy"].items()}
-    if "policy" in recipe:
+    if "policy" in source["recipe"]:
         policy.pop("policy name")
     hashes = {key: value or None for key, value in source.items() if key.endswith("_hashes")}
-    return recipe | policy | hashes
+    return source["recipe"] | policy | hashes

@@ -1,4 +1,4 @@
-"""`rlrec.list_envs`."""
+"""`list_envs`, which finds the environments that can be recorded."""
 
 import fnmatch
 
@@ -39,10 +39,12 @@ def list_envs(pattern: str = "") -> EnvList:
     ids |= {
         each for each in recordable_ids() if matches(each) or any(f.claims(each) for f in named)
     }
-    if pattern.lower().startswith(ENVPOOL[:-1]):  # only on request, since it has over a thousand
+    if pattern.lower().startswith(ENVPOOL[:-1]):  # EnvPool has over a thousand ids
         ids |= set(filter(matches, envpool_ids()))
     missing = [each for each in (*GYMNASIUM_EXTRAS, *FAMILIES) if not each.is_installed()]
     wanted = [f for f in missing if matches(f.name) or matches(f.example) or f.claims(pattern)]
+    if not (wanted or ids):
+        wanted = missing  # a pattern that matches nothing may belong to any missing family
     return {
         "envs": [
             {"id": each, "heuristic": has_heuristic(each.removeprefix(ENVPOOL))}
@@ -50,7 +52,6 @@ def list_envs(pattern: str = "") -> EnvList:
         ],
         "missing": [
             {"family": each.name, "example": each.example, "install": install_command(each.package)}
-            # What matches nothing here may be in any of them.
-            for each in (wanted if wanted or ids else missing)
+            for each in wanted
         ],
     }

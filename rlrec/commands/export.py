@@ -1,4 +1,4 @@
-"""`export`: write a dataset in the layout that a trainer reads."""
+"""`export`, which writes a dataset in the format that a trainer reads."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 from rlrec.base.checks import as_tuple, check_flags, real_number
 from rlrec.base.errors import RlrecError, UsageError, exits_as_errors, warn
 from rlrec.base.loading import name_of
-from rlrec.base.types import PathLike, Progress, silent
+from rlrec.base.types import PathLike, Progress, Spec, silent
 from rlrec.base.wording import listed
 from rlrec.commands.inspect.card import Exported, card
 from rlrec.commands.inspect.summary import summarise
@@ -35,9 +35,9 @@ def export(
     dataset: Input,
     output: PathLike,
     *,
-    format: str | Callable[..., Any],
+    format: str | Callable[..., object],
     agent: str | int | None = None,
-    filters: Sequence[Any] = (),
+    filters: Sequence[Spec] = (),
     fps: float | None = None,
     task: str | None = None,
     keys: Mapping[str, str] | Sequence[str] = (),
@@ -90,7 +90,7 @@ def export(
     else:
         write = functools.partial(write_with, find_exporter(format))
     _check_output(name, built_in, output)
-    options = ExportOptions(fps, task, _sides_of(keys), lossless, validation, raw_actions)
+    options = ExportOptions(fps, task, _parse_keys(keys), lossless, validation, raw_actions)
     _check_options(name, built_in, options)
     given = input_contents(dataset, allow_incomplete)
     trust = trust_for(given, trust_code, env_args)
@@ -100,14 +100,16 @@ def export(
             f"{agent_advice(given)} The formats npz and parquet take them all."
         )
     with contextlib.ExitStack() as stack:
-        twin = None  # it is entered first, so that a failed write names the main file
+        # The twin is a second file, such as OGBench's NAME-val.npz. It is entered first, so that
+        # the error of a failed write names the main file.
+        twin = None
         if built_in and built_in.twin_suffix:
             stem = str(output).removesuffix(built_in.suffixes[0])
             twin = stack.enter_context(Output(stem + built_in.twin_suffix, overwrite, [given]))
         target = stack.enter_context(Output(output, overwrite, [given]))
         try:
             contents = as_one_agent(given, agent, target.scratch, progress)
-            taken = contents.action_space
+            unfiltered_actions = contents.action_space
             contents = filtered(contents, as_tuple(filters), target.scratch, progress)
             sources = contents.manifest.sources
             job = Job(
@@ -115,11 +117,11 @@ def export(
             )
             job.allows_missing_finals = allow_missing_finals
             if "scale-actions" in as_tuple(filters):
-                job.bounds_scaled = taken
+                job.bounds_scaled = unfiltered_actions
             write(job)
             if job.view.schema[REWARDS].masked and REWARDS not in job.left_out:
                 warn(f"Rewards are missing from {given.place}. NaN stands for them in the export.")
-            summary = _summary(job)  # now, since filtered rows go with the scratch folder
+            summary = _summary(job)  # filtered rows are deleted when the output is published
             if built_in and built_in.has_card:
                 _write_card(given, job, as_tuple(filters), agent)
         finally:
@@ -131,7 +133,10 @@ def export(
 def _publish(
     given: Contents, target: Output, twin: Output | None, progress: Progress
 ) -> list[Output]:
-    """Move the files into place, and return them. A file never lies beside another's twin."""
+    """Moves the written files into place, and returns them.
+
+    An older twin is removed first, so that it never lies beside the new main file.
+    """
     if twin is None:
         target.publish(progress)
         return [target]
@@ -146,31 +151,35 @@ def _publish(
 
 
 def _check_output(name: str, built_in: Format | None, output: PathLike) -> None:
+    """Raises unless the output is a local path whose ending suits the format."""
     if "://" in str(output) or not isinstance(place := place_of(output), LocalPlace):
         raise UsageError(f"An export is written to a local path, not {output}. Upload it after.")
-    if built_in and built_in.twin_suffix and not str(output).endswith(own := built_in.suffixes):
+    if not built_in:
+        return
+    own = built_in.suffixes
+    if built_in.twin_suffix and not str(output).endswith(own):
         raise UsageError(f"The loader of {name} goes by a file's ending. End the name in {own[0]}.")
     known = {*STORES, *(suffix for each in FORMATS.values() for suffix in each.suffixes)}
-    if built_in and place.suffix in known and place.suffix not in (own := built_in.suffixes):
+    if place.suffix in known and place.suffix not in own:
         advice = f"End the name in {own[0]}." if own else "It is a folder: drop the ending."
         raise UsageError(f"The {name} format is not a {place.suffix} file. {advice}")
 
 
-def _sides_of(keys: Any) -> tuple[tuple[str, str], ...]:
-    texts = (
-        map("{0[0]}={0[1]}".format, keys.items()) if isinstance(keys, Mapping) else as_tuple(keys)
-    )
-    sides = [tuple(map(str.strip, str(text).partition("="))) for text in texts]
+def _parse_keys(keys: Mapping[str, str] | Sequence[str]) -> tuple[tuple[str, str], ...]:
+    """Returns the name and the path of each --key."""
+    if isinstance(keys, Mapping):
+        keys = [f"{name}={path}" for name, path in keys.items()]
+    sides = [tuple(map(str.strip, str(text).partition("="))) for text in as_tuple(keys)]
     if flawed := ["".join(each) for each in sides if not all(each)]:
         raise UsageError(f"--key takes NAME=PATH, such as top=pixels/corner, not {flawed[0]!r}.")
     return tuple((name, path) for name, _, path in sides)
 
 
 def _check_options(name: str, built_in: Format | None, options: ExportOptions) -> None:
+    """Raises for an option that the format does not take, or whose value is out of range."""
     for option, value in vars(options).items():
-        if value != getattr(ExportOptions, option) and not (
-            built_in and option in built_in.options
-        ):
+        is_given = value != getattr(ExportOptions, option)
+        if is_given and not (built_in and option in built_in.options):
             takers = ", ".join(each for each in FORMATS if option in FORMATS[each].options)
             flag = "key" if option == "keys" else option.replace("_", "-")
             raise UsageError(f"--{flag} is for {takers}, and not for {name}. Drop it.")
@@ -182,11 +191,14 @@ def _check_options(name: str, built_in: Format | None, options: ExportOptions) -
         raise UsageError(f"--task takes the instruction as text, not {options.task!r}.")
 
 
-def _write_card(given: Contents, job: Job, filters: Sequence[Any], agent: str | int | None) -> None:
+def _write_card(
+    given: Contents, job: Job, filters: Sequence[Spec], agent: str | int | None
+) -> None:
+    """Writes a dataset card into the export's folder. `given` is the input before any filters."""
     options = {"format": job.format, "filters": list(map(name_of, filters)), **vars(job.options)}
     options |= {"keys": dict(job.options.keys), "agent": agent}
     options["allow_missing_finals"] = job.allows_missing_finals
-    notes = job.notes + [f"Left out: {listed(job.left_out)}."] * bool(job.left_out)
+    notes = [*job.notes, f"Left out: {listed(job.left_out)}."] if job.left_out else job.notes
     exported = Exported(str(job.output.name), options, notes, job.front_matter)
     Path(job.path, "README.md").write_bytes(card(given, summarise(job.contents), exported))
 
@@ -209,6 +221,6 @@ def _summary(job: Job) -> ExportResult:
         "digest": summary["digest"] or job.contents.digest,
         "columns": columns,
         "left_out": job.left_out,
-        "notes": job.notes + [f"Load it with {job.loader}."] * bool(job.loader),
-        "bytes": 0,  # until it is published
+        "notes": [*job.notes, f"Load it with {job.loader}."] if job.loader else job.notes,
+        "bytes": 0,  # the size is known only once the files are in place
     }

@@ -1,11 +1,11 @@
-"""`import_dataset`: convert what another tool wrote."""
+"""`import_dataset`, which converts another tool's data."""
 
 import contextlib
 import glob
 import importlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from types import ModuleType
 
 from rlrec.base.checks import as_tuple, check_flags, one_of, whole_number
 from rlrec.base.errors import (
@@ -17,7 +17,7 @@ from rlrec.base.errors import (
 )
 from rlrec.base.loading import name_of
 from rlrec.base.plain import to_plain
-from rlrec.base.types import PathLike, Progress, silent
+from rlrec.base.types import Keywords, PathLike, Progress, Spec, silent
 from rlrec.datasets.dataset import Dataset
 from rlrec.datasets.manifest import (
     HistoryEntry,
@@ -25,6 +25,7 @@ from rlrec.datasets.manifest import (
     Manifest,
     Origin,
     Source,
+    recipe_of_source,
     stored_spaces,
 )
 from rlrec.envs.make import episode_cap, make_env
@@ -36,6 +37,7 @@ from rlrec.formats.table import ALIGNMENTS, IMPORTERS, UNKNOWN_ENDS, WITH_SPLITS
 from rlrec.options.recipe import EnvSettings
 from rlrec.stores.kinds import choose_compression, place_of
 from rlrec.stores.place import LocalPlace, Place
+from rlrec.values.types import Space
 from rlrec.writing.derive import EpisodeBlocks, through_sink, write_derived
 from rlrec.writing.output import Output
 
@@ -47,7 +49,7 @@ def import_dataset(
     source: PathLike | Sequence[PathLike],
     output: PathLike,
     *,
-    env: Any = None,
+    env: Spec = None,
     episode_length: int | None = None,
     split_on_timeouts: bool = False,
     keys: Mapping[str, str] | Sequence[str] = (),
@@ -97,7 +99,7 @@ def import_dataset(
         one_of(unknown_ends, "--unknown-ends", UNKNOWN_ENDS)
     if alignment is not None:
         one_of(alignment, "--alignment", ALIGNMENTS)
-    options: dict[str, Any] = {
+    options: Keywords = {
         "alignment": alignment,
         "allow_incomplete": allow_incomplete,
         "episode_length": episode_length,
@@ -115,7 +117,7 @@ def import_dataset(
     with target, contextlib.ExitStack() as stack:
         paths = [_local_path(each, f"{target.scratch}/{at}") for at, each in enumerate(places)]
         spaces, limit = (None, None) if env is None else _spaces_and_limit(env)
-        files = tuple(paths) if paths[1:] else ()
+        files = tuple(paths) if len(paths) > 1 else ()
         request = Request(
             name, paths[0], files, target.scratch, WarnOnce(), spaces, limit, **options
         )
@@ -130,7 +132,7 @@ def import_dataset(
                 raise UsageError(f"--split is for {', '.join(WITH_SPLITS)}. Drop it.")
             found: Imported = stack.enter_context(importer.read(request))
         sources = (
-            found.sources if env is None else [_in_env(s, name_of(env)) for s in found.sources]
+            found.sources if env is None else [_with_env(s, name_of(env)) for s in found.sources]
         )
         format = found.format or importer.FORMAT
         origin = Origin(
@@ -148,22 +150,21 @@ def import_dataset(
         if not (count := len(contents.view)):
             raise RlrecError(f"{name} holds no steps.")
         read = HistoryInput(path=name, format=importer.FORMAT, digest=None, episodes=count)
+        given = {
+            key: value
+            for key, value in options.items()
+            if value or (key == "time_major" and value is False)
+        }
         entry = HistoryEntry(
             command="import",
-            options=to_plain(
-                {
-                    key: value
-                    for key, value in options.items()
-                    if value or (key == "time_major" and value is False)
-                }
-            ),
+            options=to_plain(given),
             inputs=[read | {"layout": found.layout, "arrays": found.uses}],
         )
         return write_derived(contents, [entry], target, compression, progress)
 
 
 def _find_all(source: PathLike | Sequence[PathLike]) -> tuple[str, list[Place]]:
-    """What to call the source, and its files or folders. A pattern stands for those that match."""
+    """Returns a name for the whole input, and its files or folders with any globs expanded."""
     names = [str(each) for each in as_tuple(source)]
     if not names:
         raise UsageError("There is nothing to import. Give a file, a folder or a pattern.")
@@ -171,13 +172,13 @@ def _find_all(source: PathLike | Sequence[PathLike]) -> tuple[str, list[Place]]:
     for name in names:
         is_pattern = glob.has_magic(name) and not place_of(name).exists()
         matches = glob.glob(os.path.expanduser(name), recursive=True) if is_pattern else []
-        places += map(_find, sorted(matches) or [name])
-    name = f"{names[0]} and {len(names) - 1:,} more" if names[1:] else names[0]
+        places += map(_find_one, sorted(matches) or [name])
+    name = f"{names[0]} and {len(names) - 1:,} more" if len(names) > 1 else names[0]
     return name, list({str(place): place for place in places}.values())
 
 
 def _local_path(place: Place, folder: str) -> str:
-    """A source on S3 is copied into `folder`."""
+    """Returns a local path of an input. An input on S3 is first copied into `folder`."""
     if isinstance(place, LocalPlace):
         return place.path
     os.mkdir(folder)
@@ -185,7 +186,8 @@ def _local_path(place: Place, folder: str) -> str:
     return path
 
 
-def _find(source: PathLike) -> Place:
+def _find_one(source: PathLike) -> Place:
+    """Returns the place of a file or folder, or else of the local Minari dataset with that id."""
     place = place_of(source)
     if place.exists():
         return place
@@ -211,15 +213,19 @@ def _download(place: Place, path: str) -> None:
             file.write(place.read(offset, min(_COPY_BYTES, size - offset)))
 
 
-def _spaces_and_limit(env: Any) -> tuple[tuple[Any, Any], int | None]:
+def _spaces_and_limit(env: Spec) -> tuple[tuple[Space, Space], int | None]:
+    """Returns an environment's observation and action spaces, and its time limit or None."""
     with contextlib.closing(make_env(EnvSettings(env))) as made:
         return (made.observation_space, made.action_space), episode_cap(made)
 
 
-def _in_env(source: Source, env: str) -> Source:
-    """A recipe or a spec of this environment is kept, since a replay needs its cap."""
+def _with_env(source: Source, env: str) -> Source:
+    """Returns the source as one of the environment that --env names.
+
+    A full recipe or Minari spec of that environment is kept, since a replay needs its time limit.
+    """
     is_whole = source.get("seed") is not None or "minari_specs" in source
-    if is_whole and source["recipe"].get("env") == env:
+    if is_whole and recipe_of_source(source).env == env:
         return source
     other = source | {"recipe": {"env": env}, "seed": None}
     other.pop("minari_specs", None)
@@ -227,12 +233,13 @@ def _in_env(source: Source, env: str) -> Source:
 
 
 def _with_origin(source: Source, origin: Origin) -> Source:
-    """A source that rlrec recorded, or that an earlier import described, stays as it is."""
+    """Adds the file's origin to a source, unless rlrec recorded it or it already has an origin."""
     is_new = source["policy"]["kind"] == "imported" and "origin" not in source
     return source | {"origin": origin} if is_new else source
 
 
-def _importer(name: str, path: str) -> Any:
+def _importer(name: str, path: str) -> ModuleType:
+    """Returns the module of the first importer that recognises `path`, or raises if none does."""
     for module in IMPORTERS:
         importer = importlib.import_module(f"rlrec.formats.{module}")
         if importer.recognises(path):

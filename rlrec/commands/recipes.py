@@ -1,4 +1,4 @@
-"""Recipes as TOML files: the options of `collect`, by the names of its flags."""
+"""Reading and writing recipe files, which hold the options of `collect` as TOML."""
 
 import glob
 import json
@@ -14,7 +14,7 @@ from rlrec.base.credentials import without_credentials
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.plain import from_plain
 from rlrec.base.private_paths import with_home
-from rlrec.base.types import PathLike
+from rlrec.base.types import Json, JsonObject, Keywords, PathLike
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.dataset import Input, contents_of
 from rlrec.datasets.journal.series import is_past_default_bound
@@ -24,15 +24,16 @@ from rlrec.options.declare import PAIRS, Option, options_of
 from rlrec.options.recipe import split_agent
 from rlrec.options.run import CollectOptions
 from rlrec.options.sources import SHARE_KEYS, SOURCES, SWEEP
+from rlrec.options.stored import recipe_from_json
 
-MAX_BYTES = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 _BY_NAME = {each.name: each for each in options_of(CollectOptions)}
 _BY_FLAG = {each.flag[2:].replace("-", "_"): each for each in _BY_NAME.values()}
 _BY_KEY = _BY_NAME | _BY_FLAG | {"out": _BY_NAME["output"], "failure": _BY_NAME["success"]}
 _TYPE_NAMES = {bool: "true or false", str: "text in quotes", list: "a list", dict: "a table"}
 
 
-def read_recipe(path: PathLike) -> dict[str, Any]:
+def read_recipe(path: PathLike) -> Keywords:
     """Reads a TOML file of options for `collect`.
 
     Args:
@@ -44,7 +45,7 @@ def read_recipe(path: PathLike) -> dict[str, Any]:
     file = Path(path).expanduser()
     if not file.is_file():
         raise UsageError(f"There is no recipe {path}. Check the path.")
-    if file.stat().st_size > MAX_BYTES:
+    if file.stat().st_size > _MAX_FILE_BYTES:
         raise UsageError(f"{path} is larger than 1 MiB, so it is not a recipe.")
     try:
         table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
@@ -55,11 +56,12 @@ def read_recipe(path: PathLike) -> dict[str, Any]:
             f"{path} is not valid TOML: {error}. Text goes in straight quotes, "
             "and a path with backslashes in 'single' ones."
         ) from None
-    arguments = _arguments(with_home(table), path, file.parent)
+    arguments = _table_to_arguments(with_home(table), path, file.parent)
     return {"env": None} | arguments if arguments.get("sources") else arguments
 
 
-def _arguments(table: dict[str, Any], path: PathLike, folder: Path) -> dict[str, Any]:
+def _table_to_arguments(table: JsonObject, path: PathLike, folder: Path) -> Keywords:
+    """Converts a TOML table to arguments of `collect`. Its paths are relative to `folder`."""
     arguments: dict[str, Any] = {}
     for key, value in table.items():
         spelling = key.lstrip("-").replace("-", "_")
@@ -74,20 +76,22 @@ def _arguments(table: dict[str, Any], path: PathLike, folder: Path) -> dict[str,
         if spelling in (f"no_{option.name}", option.off_flag[2:]):
             value = not value
         if option.kind is SOURCES:
-            arguments[option.name] = [_source(each, path, folder) for each in value]
+            arguments[option.name] = [_source_to_arguments(each, path, folder) for each in value]
         else:
-            arguments[option.name] = _argument(option, value, folder)
+            arguments[option.name] = _value_to_argument(option, value, folder)
     return arguments
 
 
-def _source(table: Any, path: PathLike, folder: Path) -> dict[str, Any]:
+def _source_to_arguments(table: object, path: PathLike, folder: Path) -> Keywords:
+    """Converts one [[sources]] table to an entry of the argument `sources` of `collect`."""
     if not isinstance(table, dict) or "sources" in table:
         raise UsageError(f"In {path}, write each source as a table of options under [[sources]].")
     shares = {key: table.pop(key) for key in SHARE_KEYS if key in table}
-    return _arguments(table, path, folder) | shares
+    return _table_to_arguments(table, path, folder) | shares
 
 
-def _argument(option: Option, value: Any, folder: Path) -> Any:
+def _value_to_argument(option: Option, value: Json, folder: Path) -> object:
+    """Converts one option's TOML value to the value that `collect` takes."""
     kind = option.kind
     if kind in (PAIRS, SWEEP):
         if isinstance(value, list):
@@ -96,16 +100,20 @@ def _argument(option: Option, value: Any, folder: Path) -> Any:
     if kind.is_path:
         if not all(isinstance(spec, str) for spec in as_tuple(value)):
             raise UsageError(f"In a recipe, {option.name} takes text in quotes, not {value!r}.")
-        located = [_located(spec, folder, option) for spec in as_tuple(value)]
+        located = [_resolve_path(spec, folder, option) for spec in as_tuple(value)]
         return located if kind.repeatable else located[0]
     return kind.parse(value, option.flag) if isinstance(value, str) else value
 
 
-def _located(spec: str, folder: Path, option: Option) -> str:
-    """`spec` with its path, if it has one, taken from the recipe's folder."""
+def _resolve_path(spec: str, folder: Path, option: Option) -> str:
+    """Returns `spec` with any path in it made relative to the recipe's `folder`.
+
+    An input that exists only in the working folder keeps its path, since a printed recipe has its
+    paths from there, wherever it is saved.
+    """
     agent, of_agent = split_agent(spec, folder)
     if agent and option.name == "policy":
-        return f"{agent}={_located(of_agent, folder, option)}"
+        return f"{agent}={_resolve_path(of_agent, folder, option)}"
     is_path = option.kind.is_path and option.kind.is_path(spec)
     file, separator, rest = spec.partition(".py:")
     if "://" in file or not (separator or is_path):
@@ -115,7 +123,6 @@ def _located(spec: str, folder: Path, option: Option) -> str:
     if re.match(r"[A-Za-z]:[\\/]", file) and not IS_WINDOWS:
         raise UsageError(f"{spec} is on a Windows drive. Give a path from the recipe's folder.")
     file = os.path.expanduser(file.replace("\\", "/"))
-    # A dataset's own recipe has its paths from the working folder, wherever it is saved.
     patterns = [f"{file}.py"] if separator else [file, f"{file}.zip"]
     here, beside = (
         any(glob.glob(each, root_dir=root) for each in patterns) for root in (".", folder)
@@ -135,13 +142,13 @@ def recipe_of(dataset: Input) -> str:
     """
     contents = contents_of(dataset)
     manifest = contents.manifest.with_settings(without_credentials)
-    if (run := one_recipes_run(manifest)) is None:
+    if (run := reproducible_run(manifest)) is None:
         raise RlrecError(
             f"{contents.place} was not made by one run of collect with one recipe. "
             "`rlrec inspect --json` gives the recipe of each of its sources."
         )
     recipe, sources = _split_sources(manifest.sources, run)
-    if lanes := recipe.get("vector"):
+    if lanes := recipe_from_json(recipe).lanes:
         recipe |= {"vector": True, "num_envs": lanes}
     shard = run.get("shard")
     if "quotas" not in run:
@@ -161,14 +168,17 @@ def recipe_of(dataset: Input) -> str:
     )
 
 
-def one_recipes_run(manifest: Manifest) -> Run | None:
-    """The run that made a dataset, unless there was none or --allow-changes changed its sources."""
+def reproducible_run(manifest: Manifest) -> Run | None:
+    """Returns the run of `collect` that made a dataset, if one recipe can make it again.
+
+    Returns None if another command made it, or if --allow-changes added sources.
+    """
     return None if any("variant" in source for source in manifest.sources) else manifest.run
 
 
-def _split_sources(sources: list[Source], run: Run) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """What the sources' recipes share, and what each has of its own."""
-    # Trust is for whoever runs it to give.
+def _split_sources(sources: list[Source], run: Run) -> tuple[JsonObject, list[JsonObject]]:
+    """Returns the options that all sources share, and a table of each source's other options."""
+    # Whoever runs the recipe must decide for themselves to trust a checkpoint.
     recipes = [{k: v for k, v in s["recipe"].items() if k != "trust_checkpoint"} for s in sources]
     if "weights" not in run and "quotas" not in run:
         return recipes[0], []
@@ -185,7 +195,8 @@ def _split_sources(sources: list[Source], run: Run) -> tuple[dict[str, Any], lis
     return shared, [each | share for each, share in zip(own, shares)]
 
 
-def _toml(value: Any) -> str:
+def _toml(value: Json) -> str:
+    """Formats a JSON value as a TOML value on one line."""
     if isinstance(value, Mapping):
         return "{ " + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + " }"
     if isinstance(value, list):

@@ -1,12 +1,12 @@
-"""What the commands return in Python, and print with --json. Each is a plain dict."""
+"""The dicts that the commands return in Python, and print with --json."""
 
-from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
-if TYPE_CHECKING:  # the command line imports this module before it knows that it needs NumPy
-    from rlrec.datasets.manifest import HistoryEntry, PolicyEntry, SkippedEpisode, Source, Spaces
+from rlrec.base.types import Json, JsonObject
+from rlrec.datasets.manifest import HistoryEntry, SkippedEpisode, Source, Spaces
 
-Number = float | list[Any] | None
-"""A list where the values are vectors, and None where JSON has no number for it."""
+Number = float | list[Json] | None
+"""A statistic. It is a list for vector values, and None if it is undefined or not finite."""
 
 
 class Statistics(TypedDict):
@@ -20,33 +20,20 @@ class Totals(TypedDict):
     episodes: int
     steps: int
     returns: Statistics
-    """Of the finished episodes whose return is finite."""
+    """The statistics of the finite returns of the finished episodes."""
     lengths: Statistics
     non_finite_returns: int
 
 
-class SourceSummary(Totals):
-    """A source of the manifest, and the totals of its episodes."""
+class SourceSummary(Source, Totals):
+    """A source's entry in the manifest, with the totals of its episodes."""
 
-    recipe: dict[str, Any]
-    seed: int | None
-    policy: "PolicyEntry"
-    versions: dict[str, str]
-    first_versions: NotRequired[dict[str, str]]
-    env_hashes: NotRequired[list[str]]
-    filter_hashes: NotRequired[list[str]]
-    script_hashes: NotRequired[list[str]]
-    files: NotRequired[dict[str, str]]
-    variant: NotRequired[str]
-    transformed: NotRequired[list[str]]
-    later_filters: NotRequired[list[str]]
-    minari_specs: NotRequired[dict[str, str]]
     success_rate: float | None
     tasks: list[str]
-    """The first few of its `task_count` different ones."""
+    """The first few of the source's different tasks. `task_count` counts them all."""
     task_count: int
     attempts: int | None
-    """If it had a count of its own in a search."""
+    """How many episodes were tried, if the source had its own count in a run with conditions."""
 
 
 class ColumnSummary(TypedDict):
@@ -70,14 +57,14 @@ class D4rlScore(TypedDict):
 
 class StepSummary(TypedDict):
     step: int
-    observation: Any
-    action: Any
-    reward: Any
-    info: Any
+    observation: Json
+    action: Json
+    reward: Json
+    info: Json
 
 
 class TaskChange(TypedDict):
-    """The task that an episode has from a step on."""
+    """The step at which an episode's task changes, and the new task."""
 
     step: int
     task: str
@@ -97,15 +84,16 @@ EpisodeSummary = TypedDict(
         "terminated": bool,
         "truncated": bool,
         "unfinished": bool,
-        "reset_info": Any,
+        "reset_info": Json,
         "steps": list[StepSummary],
-        "final_observation": Any,
+        "final_observation": Json,
     },
 )
 
 
 class ColumnStatistics(Statistics):
     over: str
+    """What each statistic covers: one "dimension", one "channel", or the whole "array"."""
     not_finite: Number
 
 
@@ -122,7 +110,7 @@ VideoSummary = TypedDict("VideoSummary", {"path": str, "episode": int, "frames":
 
 
 class DatasetSummary(Totals):
-    """Of `inspect`, and of each command that writes a dataset."""
+    """What `inspect` says of a dataset. Each command that writes one prints this too."""
 
     path: str
     kind: Literal["dataset"]
@@ -135,19 +123,20 @@ class DatasetSummary(Totals):
     endings: dict[str, int | None]
     success_rate: float | None
     attempts: int | None
-    """Of a run with conditions, and the share of them that it kept."""
+    """How many episodes a run with conditions tried, or None for another dataset."""
     kept_rate: float | None
+    """The share of the `attempts` that met the conditions."""
     d4rl: D4rlScore | None
     splits: dict[str, int]
-    """How many episodes each split has, by its name."""
+    """The number of episodes in each split."""
     columns: dict[str, ColumnSummary]
-    spaces: "Spaces"
+    spaces: Spaces
     sources: list[SourceSummary]
-    failures: list["SkippedEpisode"]
+    failures: list[SkippedEpisode]
     anomalies: dict[str, dict[str, int]]
-    meta: dict[str, Any]
-    history: list["HistoryEntry"]
-    # Each of the rest comes with the option of its name.
+    meta: JsonObject
+    history: list[HistoryEntry]
+    # Each key below is present only if `inspect` got the option of that name.
     episode: NotRequired[EpisodeSummary]
     stats: NotRequired[dict[str, ColumnStatistics]]
     html: NotRequired[HtmlSummary]
@@ -157,7 +146,7 @@ class DatasetSummary(Totals):
 
 
 class BatchSummary(TypedDict):
-    """Of `pad`, and of `inspect` for a padded batch."""
+    """What `pad` and `inspect` say of a padded batch."""
 
     path: str
     kind: Literal["padded"]
@@ -176,10 +165,10 @@ class BatchSummary(TypedDict):
     returns: Statistics
     lengths: Statistics
     columns: dict[str, ColumnSummary]
-    spaces: "Spaces"
-    sources: list["Source"]
-    meta: dict[str, Any]
-    history: list["HistoryEntry"]
+    spaces: Spaces
+    sources: list[Source]
+    meta: JsonObject
+    history: list[HistoryEntry]
 
 
 class ExportResult(Totals):
@@ -218,14 +207,14 @@ class VerifyResult(TypedDict):
 
 
 class Comparison(TypedDict):
-    """Of `inspect` for several datasets. Each list has an item for each of them."""
+    """What `inspect` says of several datasets. Each list has an item for each dataset."""
 
     kind: Literal["comparison"]
     datasets: list[DatasetSummary]
     histograms: list[Histogram]
-    """Of the returns, with the same edges."""
+    """The histograms of the returns, which all have the same edges."""
     coverage: list[float] | None
-    """The share of the states that any of them visits. None if they share no observations."""
+    """Each dataset's share of the states that any visits, or None without common observations."""
     html: NotRequired[HtmlSummary]
 
 
@@ -252,8 +241,8 @@ class ColumnDifference(TypedDict):
 
 class NamedDifference(TypedDict):
     name: str
-    first: Any
-    second: Any
+    first: Json
+    second: Json
 
 
 class DiffResult(TypedDict):
@@ -265,11 +254,11 @@ class DiffResult(TypedDict):
     differing_episodes: int
     columns: dict[str, ColumnDifference]
     layout: list[NamedDifference]
-    """The columns of the transitions whose dtypes or shapes differ, or that only one has."""
+    """The columns of transitions that differ in dtype or shape, or that only one dataset has."""
     recipes: list[NamedDifference]
     versions: list[NamedDifference]
     other_columns: list[str]
-    """Those outside the digest whose checksums differ, if the digests are equal."""
+    """If the transitions are equal, the other columns that differ, such as infos."""
 
 
 class ListedEnv(TypedDict):
@@ -290,7 +279,7 @@ class EnvList(TypedDict):
 
 class CachedDataset(TypedDict):
     dataset: str | None
-    """The one that the files were made from, if they say."""
+    """The path of the dataset that the files were copied from, or None if that is unknown."""
     files: int
     bytes: int
 

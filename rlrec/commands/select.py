@@ -1,12 +1,11 @@
-"""`select`: some of a dataset's episodes, filtered on the way if asked."""
+"""`select`, which keeps some of a dataset's episodes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.errors import exits_as_errors
 from rlrec.base.loading import name_of
-from rlrec.base.types import PathLike, Progress, silent
+from rlrec.base.types import PathLike, Progress, Spec, silent
 from rlrec.datasets.criteria import Criteria, span_text
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.provenance import history_after
@@ -32,7 +31,7 @@ def select(
     source: int | Sequence[int] | None = None,
     ended: str | Sequence[str] | None = None,
     success: bool | None = None,
-    where: Any = None,
+    where: Spec | Sequence[Spec] = None,
     task: str | Sequence[str] | None = None,
     split: str | Sequence[str] | None = None,
     top: float | None = None,
@@ -40,7 +39,7 @@ def select(
     seed: int | None = None,
     steps: int | None = None,
     invert: bool = False,
-    filters: Sequence[Any] = (),
+    filters: Sequence[Spec] = (),
     compression: str | None = None,
     overwrite: bool = False,
     allow_incomplete: bool = False,
@@ -85,7 +84,15 @@ def select(
     """
     check_flags(invert=invert, overwrite=overwrite)
     criteria = Criteria(
-        Conditions(success, min_return, max_return, min_length, max_length, as_tuple(ended), where),
+        Conditions(
+            success,
+            min_return,
+            max_return,
+            min_length,
+            max_length,
+            as_tuple(ended),
+            as_tuple(where),
+        ),
         episodes=span_text(episodes),
         sources=list(as_tuple(source)) or None,
         tasks=list(as_tuple(task)) or None,
@@ -106,6 +113,6 @@ def select(
             whole, contents = contents, as_one_agent(contents, agent, target.scratch, progress)
             whole.view.check(progress)
         chosen = without_unused_sources(contents.select(criteria.choose(contents)))
-        chosen.view.check(progress)  # a lost chunk counts only if one of these episodes is in it
+        chosen.view.check(progress)  # a lost chunk matters only if a chosen episode is in it
         chosen = filtered(chosen, filters, target.scratch, progress)
         return write_derived(chosen, history, target, compression, progress)

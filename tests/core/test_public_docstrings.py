@@ -59,5 +59,4 @@ def test_the_docstring_describes_exactly_the_arguments(name):
 
 @pytest.mark.parametrize("name", [name for name in CALLABLES if "." not in name])
 def test_a_function_says_what_it_returns(name):
-    function, (docstring,) = CALLABLES[name]
-    assert re.search(r"^\s*Returns\b", docstring or "", re.MULTILINE)
+    assert re.search(r"^\s*Returns\b", getattr(rlrec, name).__doc__ or "", re.MULTILINE)

@@ -1,1 +1,1 @@
-"""`inspect`: what a dataset holds, as a summary, a web page or a video."""
+"""`inspect`, which describes a dataset as a summary, a web page, a card or a video."""

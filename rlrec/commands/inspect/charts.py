@@ -1,19 +1,26 @@
-"""A report's pictures, as data URIs. They hold numbers only, never a dataset's own text."""
+"""A report's pictures, as data URIs. They show only numbers, never a dataset's own text."""
+
+from __future__ import annotations
 
 import base64
 import io
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlrec.base.optional import require
 from rlrec.commands.inspect.distributions import BINS, Distribution
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 SOURCE_COLOURS = (
     "#2f6fb3", "#e08a2e", "#3a9a5c", "#c8453f", "#8463b8", "#8a6248", "#d571b0", "#8b939c",
 )  # fmt: skip
-"""The last one also stands for all further sources."""
+"""A colour for each source or dataset. All further sources share the last colour."""
 MAX_DRAWN_DIMENSIONS = 512
 _PER_ROW = 6
 _WIDTH_INCHES = 10.4
@@ -21,12 +28,16 @@ _INK, _FAINT = "#39424c", "#d5dae0"
 _EPISODE_BINS = 40
 
 
-def require_matplotlib() -> Any:
-    return require("matplotlib.figure", "--html", "matplotlib")
+def new_figure(height_inches: float, layout: str | None = "constrained") -> Figure:
+    """Returns an empty figure as wide as the report, or raises if matplotlib is not installed."""
+    figures = require("matplotlib.figure", "--html", "matplotlib")
+    figure: Figure = figures.Figure((_WIDTH_INCHES, height_inches), layout=layout)
+    return figure
 
 
 def by_source(returns: np.ndarray, lengths: np.ndarray, sources: np.ndarray) -> str:
-    figure = require_matplotlib().Figure((_WIDTH_INCHES, 2.9), layout="constrained")
+    """Draws histograms of the episodes' returns and lengths, stacked by source."""
+    figure = new_figure(2.9)
     groups = np.minimum(sources, len(SOURCE_COLOURS) - 1)
     name = "return" if returns.ndim == 1 else "return, summed over its components"
     totals = returns.reshape(len(returns), -1).sum(axis=1)
@@ -44,8 +55,11 @@ def by_source(returns: np.ndarray, lengths: np.ndarray, sources: np.ndarray) -> 
 
 
 def overlaid(returns: Sequence[np.ndarray], lengths: Sequence[np.ndarray]) -> str:
-    """Each dataset's histograms as shares, so that a small one shows beside a large one."""
-    figure = require_matplotlib().Figure((_WIDTH_INCHES, 2.9), layout="constrained")
+    """Draws several datasets' histograms of returns and lengths over each other.
+
+    The bars are shares of each dataset, so that a small dataset shows beside a large one.
+    """
+    figure = new_figure(2.9)
     for axes, groups, label in zip(figure.subplots(1, 2), (returns, lengths), ("return", "length")):
         drawable = [values[np.abs(values) < 1e300] for values in groups]
         edges = _edges(np.concatenate(drawable))
@@ -57,8 +71,8 @@ def overlaid(returns: Sequence[np.ndarray], lengths: Sequence[np.ndarray]) -> st
 
 
 def scatter(points: Sequence[np.ndarray]) -> str:
-    """In a mixed order, so that no dataset hides another."""
-    figure = require_matplotlib().Figure((_WIDTH_INCHES, 5.2), layout="constrained")
+    """Draws each dataset's points in its colour, in a shuffled order so that none hides another."""
+    figure = new_figure(5.2)
     colours = np.repeat(SOURCE_COLOURS[: len(points)], len(points[0]))
     order = np.random.default_rng(0).permutation(len(colours))
     axes, (xs, ys) = figure.subplots(), np.concatenate(points)[order].T
@@ -67,7 +81,7 @@ def scatter(points: Sequence[np.ndarray]) -> str:
     return _svg(figure)
 
 
-def _label(axes: Any, across: str, up: str) -> None:
+def _label(axes: Axes, across: str, up: str) -> None:
     axes.set_xlabel(across, color=_INK)
     axes.set_ylabel(up, color=_INK)
     axes.spines[["top", "right"]].set_visible(False)
@@ -76,8 +90,9 @@ def _label(axes: Any, across: str, up: str) -> None:
 
 
 def _edges(values: np.ndarray) -> np.ndarray:
+    """Returns the edges of a histogram's bins. For whole numbers, each bin holds equally many."""
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
-    if high - low <= 1e-9 * max(abs(low), 1e-9):  # one narrow bar, in the middle
+    if high - low <= 1e-9 * max(abs(low), 1e-9):  # equal values get one narrow bar
         return low + (np.arange(_EPISODE_BINS) - _EPISODE_BINS / 2 + 0.5) * max(1, abs(low) / 100)
     if (values == values.round()).all() and high < 2**40:
         width = np.ceil((high - low + 1) / _EPISODE_BINS)
@@ -86,17 +101,20 @@ def _edges(values: np.ndarray) -> np.ndarray:
 
 
 def small_multiples(distribution: Distribution) -> str:
-    """A small histogram for each dimension. They share one axes, which is far quicker to draw."""
+    """Draws a small histogram for each dimension of a column.
+
+    They all go on one matplotlib Axes, which is far quicker than an Axes for each.
+    """
     from matplotlib.collections import PolyCollection
 
     dimensions = distribution.dimensions
     count = min(dimensions.size, MAX_DRAWN_DIMENSIONS)
-    rows = -(-count // _PER_ROW)
-    figure = require_matplotlib().Figure((_WIDTH_INCHES, 1.05 * rows))
+    rows = math.ceil(count / _PER_ROW)
+    figure = new_figure(1.05 * rows, layout=None)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, _PER_ROW), ylim=(-rows, 0))
     axes.set_axis_off()
     outlines: list[Any] = []
-    style = {"fontsize": 8, "color": _INK, "va": "top"}
+    style: dict[str, Any] = {"fontsize": 8, "color": _INK, "va": "top"}
     for index in range(count):
         row, column = divmod(index, _PER_ROW)
         left, right, floor = column + 0.02, column + 0.88, -row - 0.78
@@ -105,7 +123,7 @@ def small_multiples(distribution: Distribution) -> str:
         middle = (left + right) / 2
         span = (middle - 0.02, middle + 0.02) if low == high else (left, right)
         edges = np.linspace(*span, len(counts) + 1)
-        gap = (edges[1] - edges[0]) / 10 if len(counts) < BINS else 0  # between whole numbers
+        gap = (edges[1] - edges[0]) / 10 if len(counts) < BINS else 0  # parts whole numbers
         xs = np.column_stack([edges[:-1] + gap, edges[1:] - gap]).repeat(2)
         heights = np.outer(counts / counts.max(initial=1), [0, 1, 1, 0]).ravel()
         outlines.append(np.column_stack([xs, floor + 0.56 * heights]))
@@ -123,14 +141,16 @@ def small_multiples(distribution: Distribution) -> str:
 
 
 def png(picture: np.ndarray) -> str:
+    """Encodes an RGB picture as the data URI of a PNG."""
     from matplotlib.image import imsave
 
     content = io.BytesIO()
-    imsave(content, np.ascontiguousarray(picture), format="png", metadata={"Software": None})  # type: ignore[dict-item]
+    imsave(content, np.ascontiguousarray(picture), format="png", metadata={"Software": None})
     return _data_uri("image/png", content)
 
 
-def _svg(figure: Any) -> str:
+def _svg(figure: Figure) -> str:
+    """Encodes a figure as the data URI of an SVG, with the same bytes on every run."""
     import matplotlib
 
     content = io.BytesIO()

@@ -1,4 +1,4 @@
-"""`inspect`: what a dataset holds."""
+"""The function `inspect`, and its description of a single episode."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import numpy as np
 from rlrec.base.checks import check_flags, real_number
 from rlrec.base.errors import UsageError, exits_as_errors
 from rlrec.base.tree import map_leaves
-from rlrec.base.types import PathLike, Progress, silent
+from rlrec.base.types import Json, PathLike, Progress, silent
 from rlrec.commands.inspect.summary import strict_json, summarise
 from rlrec.commands.pad.files import describe_batch
 from rlrec.commands.results import (
@@ -28,9 +28,8 @@ from rlrec.stores.kinds import place_of
 from rlrec.values.jsontext import to_json
 from rlrec.values.snapshot import snapshot_info
 
-SHOWN_STEPS = 5
-"""From each end of an episode."""
-MAX_SHOWN_NUMBERS = 32
+_STEPS_SHOWN_AT_EACH_END = 5
+_MAX_SHOWN_NUMBERS = 32
 
 
 @exits_as_errors()
@@ -72,8 +71,10 @@ def inspect(
         "comparison".
     """
     check_flags(stats=stats, trust_code=trust_code, overwrite=overwrite)
-    if fps is not None and real_number(fps, "--fps", 0.01, 1000) and video is None:
-        raise UsageError("--fps is the speed of a video. Add --video FILE.")
+    if fps is not None:
+        real_number(fps, "--fps", 0.01, 1000)
+        if video is None:
+            raise UsageError("--fps is the speed of a video. Add --video FILE.")
     if others:
         if any(each is not None for each in (episode, video, card)):
             raise UsageError("--episode, --video and --card are for one dataset. Give only one.")
@@ -101,7 +102,7 @@ def inspect(
             summary["episode"] = _describe_episode(opened[episode])
         if not has_reports:
             return summary
-        from rlrec.commands.inspect.report import add_reports  # it loads all that a replay needs
+        from rlrec.commands.inspect.report import add_reports  # slow to import
 
         index = (episode or 0) % max(1, len(opened))
         add_reports(
@@ -115,14 +116,15 @@ def inspect(
 
 def _describe_episode(episode: Episode) -> EpisodeSummary:
     steps = range(len(episode))
-    shown = {t: episode[t] for t in sorted({*steps[:SHOWN_STEPS], *steps[-SHOWN_STEPS:]})}
+    at_ends = {*steps[:_STEPS_SHOWN_AT_EACH_END], *steps[-_STEPS_SHOWN_AT_EACH_END:]}
+    shown = {t: episode[t] for t in sorted(at_ends)}
     last: Step = shown[steps[-1]]
     return {
         "index": episode.index,
         "seed": episode.seed,
         "source": episode.source,
         "task": episode.task,
-        "later_tasks": _later_tasks(episode),
+        "later_tasks": _task_changes(episode),
         "splits": list(episode.splits),
         "length": len(episode),
         "return": _brief(episode.total_reward),
@@ -144,17 +146,18 @@ def _describe_episode(episode: Episode) -> EpisodeSummary:
     }
 
 
-def _later_tasks(episode: Episode) -> list[TaskChange]:
+def _task_changes(episode: Episode) -> list[TaskChange]:
     tasks = episode.tasks
     changes = np.flatnonzero(tasks[1:] != tasks[:-1]) + 1
     return [{"step": step, "task": tasks[step]} for step in changes.tolist()]
 
 
-def _brief(value: Any) -> Any:
-    """A value as JSON, with large arrays named rather than listed."""
+def _brief(value: object) -> Json:
+    """Converts a value to JSON, with each large array replaced by its dtype and shape."""
 
-    def shorten(leaf: Any) -> Any:
-        large = isinstance(leaf, np.ndarray) and leaf.size > MAX_SHOWN_NUMBERS
-        return f"<{leaf.dtype} {leaf.shape}>" if large else leaf
+    def shorten(leaf: object) -> object:
+        if isinstance(leaf, np.ndarray) and leaf.size > _MAX_SHOWN_NUMBERS:
+            return f"<{leaf.dtype} {leaf.shape}>"
+        return leaf
 
     return strict_json(json.loads(to_json(snapshot_info(map_leaves(shorten, value)))))

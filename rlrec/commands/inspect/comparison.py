@@ -1,8 +1,10 @@
-"""`inspect` for several datasets: their facts side by side."""
+"""`inspect` for several datasets: their figures side by side, and the states that each visits."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,23 +12,106 @@ from rlrec.base.errors import UsageError
 from rlrec.base.types import PathLike, Progress
 from rlrec.base.wording import listed, number, size
 from rlrec.commands.inspect import charts
-from rlrec.commands.inspect.coverage import CELLS, Coverage, coverage_of
-from rlrec.commands.inspect.markup import Markup, table, tag
-from rlrec.commands.inspect.page import check_page, document, note, section, swatch
+from rlrec.commands.inspect.page import (
+    Markup,
+    check_page,
+    document,
+    note,
+    section,
+    swatch,
+    table,
+    tag,
+)
 from rlrec.commands.inspect.summary import column_statistics, histogram, summarise
 from rlrec.commands.results import Comparison, DatasetSummary
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.dimensions import measure
+from rlrec.datasets.dimensions import Dimensions, measure
+from rlrec.datasets.manifest import recipe_of_source
 from rlrec.datasets.outcomes import counted_episodes
 from rlrec.datasets.privacy import published_summary
-from rlrec.values.columns import RETURNS, UNFINISHED
+from rlrec.datasets.view import View
+from rlrec.values.columns import OBSERVATIONS, RETURNS, UNFINISHED, paths_under
 from rlrec.writing.output import Output
+
+SAMPLED_STEPS = 2000
+CELLS = 20
+"""The number of grid cells along each of the two principal components."""
+_MAX_FEATURES = 256
 
 MAX_DATASETS = len(charts.SOURCE_COLOURS)
 
 
+class Coverage(NamedTuple):
+    """Where the observations of several datasets lie, on their first two principal components."""
+
+    paths: list[str]
+    """The observation columns that were used."""
+    points: list[np.ndarray]
+    """For each dataset, the coordinates of an equally large sample of its steps."""
+    explained: float
+    """The share of the variance that the two components hold."""
+    shares: list[float]
+    """For each dataset, its share of the grid cells that any of the datasets visits."""
+
+
+def coverage_of(views: Sequence[View]) -> Coverage | None:
+    """Compares the states that datasets visit. Returns None if they share no numeric column."""
+    shapes = [
+        {
+            path: kind.shape
+            for path in paths_under(view.schema, OBSERVATIONS)
+            if (kind := view.schema[path]).numpy_dtype.kind in "biuf" and kind.row_bytes
+        }
+        for view in views
+    ]
+    shared = {p: s for p, s in shapes[0].items() if all(each.get(p) == s for each in shapes)}
+    states = [path for path, shape in shared.items() if Dimensions(path, shape).over == "dimension"]
+    if not (paths := states or list(shared)):
+        return None
+    count = min(SAMPLED_STEPS, *(view.steps for view in views))
+    features = np.concatenate([_sample_features(view, paths, count) for view in views])
+    features = np.where(np.abs(features) < 1e100, features, 0)
+    features -= features.mean(axis=0)
+    deviations = features.std(axis=0)
+    features /= np.where(deviations > 1e-12, deviations, 1)
+    variances, axes = np.linalg.eigh(features.T @ features)
+    points = np.zeros((len(features), 2))
+    points[:, : len(axes)] = features @ axes[:, ::-1][:, :2]  # eigh puts the largest last
+    places = (points - points.min(axis=0)) / np.maximum(np.ptp(points, axis=0), 1e-6)
+    cells = np.minimum(places * CELLS, CELLS - 1).astype(int) @ [CELLS, 1]
+    shares = [len(set(own)) / len(set(cells)) for own in np.split(cells, len(views))]
+    explained = variances[-2:].sum() / variances.sum() if variances.any() else 1
+    return Coverage(paths, np.split(points, len(views)), float(explained), shares)
+
+
+def _sample_features(view: View, paths: list[str], count: int) -> np.ndarray:
+    """Returns a row of numbers for each of `count` random steps.
+
+    A large observation, such as an image, contributes only a fixed sample of its values.
+    """
+    rng = np.random.default_rng(0)
+    rows = np.sort(rng.choice(view.steps, count, replace=False, shuffle=False))
+    episodes = view.episodes_at(rows)
+    picked = view.select(episodes)
+    origins = picked.origins + rows - view.offsets[episodes]
+    single_steps = replace(picked, origins=origins, lengths=np.ones(count, np.int64))
+    columns = {}
+    for path in paths:
+        size = math.prod(view.schema[path].shape)
+        most = min(size, max(1, _MAX_FEATURES // len(paths)))
+        columns[path] = np.random.default_rng(0).choice(size, most, replace=False)
+    blocks = []
+    for _, block in single_steps.step_blocks(paths):
+        flat = {path: each.values.reshape(len(each.values), -1) for path, each in block.items()}
+        blocks.append(np.hstack([flat[path][:, columns[path]] for path in flat], dtype=float))
+    return np.concatenate(blocks)
+
+
 def side_by_side(comparison: Comparison) -> list[list[str]]:
-    """A name, and then a cell for each dataset. A row that none has is left out."""
+    """Returns the rows of a comparison's table: a label, and then a cell for each dataset.
+
+    A row that is empty for every dataset is left out.
+    """
     columns = [dict(_facts(each)) for each in comparison["datasets"]]
     for column, share in zip(columns, comparison["coverage"] or ()):
         column["coverage of states"] = f"{share:.0%}"
@@ -35,8 +120,9 @@ def side_by_side(comparison: Comparison) -> list[list[str]]:
 
 
 def _facts(summary: DatasetSummary) -> Iterator[tuple[str, str]]:
+    """Yields the label and the text of each cell in one dataset's column of a comparison."""
     sources, returns, rate = summary["sources"], summary["returns"], summary["success_rate"]
-    yield "environment", listed(dict.fromkeys(s["recipe"].get("env") or "-" for s in sources), 1)
+    yield "environment", listed(dict.fromkeys(recipe_of_source(s).env or "-" for s in sources), 1)
     yield "policy", listed(dict.fromkeys(str(source["policy"]["name"]) for source in sources), 1)
     yield "episodes", f"{summary['episodes']:,}{'' if summary['complete'] else ', incomplete'}"
     yield "steps", f"{summary['steps']:,}"
@@ -56,6 +142,7 @@ def compare(
     overwrite: bool,
     progress: Progress,
 ) -> Comparison:
+    """Returns the comparison of several datasets, and writes it to `html` if that is given."""
     if len(datasets) > MAX_DATASETS:
         raise UsageError(f"inspect compares up to {MAX_DATASETS} datasets. Give fewer.")
     if html is not None:
@@ -73,28 +160,30 @@ def compare(
             histograms=[histogram(each, np.concatenate(returns)) for each in returns],
             coverage=coverage.shares if coverage else None,
         )
-        for contents, summary in zip(datasets if stats else (), comparison["datasets"]):
-            measured = measure(contents.view, progress)
-            summary["stats"] = {path: column_statistics(each) for path, each in measured.items()}
+        if stats:
+            for contents, summary in zip(datasets, comparison["datasets"]):
+                measured = measure(contents.view, progress).items()
+                summary["stats"] = {path: column_statistics(each) for path, each in measured}
         if output:
             chart = charts.overlaid(returns, lengths)
-            output.building.write(_page(comparison, chart, coverage), output.scratch)
+            output.building.write(_comparison_page(comparison, chart, coverage), output.scratch)
             output.publish()
             comparison["html"] = {"path": str(output.name), "warnings": []}
         return comparison
 
 
 def _returns_and_lengths(contents: Contents) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the returns and the lengths of the finished episodes. Vector returns are summed."""
     view = contents.view
     among = counted_episodes(view.column(UNFINISHED).values)
     returns = view.column(RETURNS).values[among]
     return returns.reshape(len(returns), -1).sum(axis=1), view.lengths[among]
 
 
-def _page(comparison: Comparison, chart: str, coverage: Coverage | None) -> bytes:
+def _comparison_page(comparison: Comparison, chart: str, coverage: Coverage | None) -> bytes:
     comparison = comparison | {"datasets": list(map(published_summary, comparison["datasets"]))}
     paths = [each["path"] for each in comparison["datasets"]]
-    head: list[Any] = ["", *(tag("span", swatch(index), path) for index, path in enumerate(paths))]
+    head: list[str] = ["", *(tag("span", swatch(index), path) for index, path in enumerate(paths))]
     legend = tag("p", *(tag("span", each, class_="key") for each in head[1:]), class_="note")
     parts: list[Markup] = [note("The datasets share no observations that are numbers.")]
     if coverage:

@@ -1,47 +1,51 @@
-"""Stored observations as RGB pictures."""
+"""Finding the images among stored observations, and converting them to RGB pictures."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.manifest import recipe_of_source
 from rlrec.values.columns import OBSERVATIONS, final_path
 from rlrec.values.schema import presence
 from rlrec.values.spaces import leaves
 
-MIN_SIDE = 16
-"""Smaller grids, such as MiniGrid's, hold symbols and not pixels."""
+_MIN_SIDE = 16
+"""An array with a shorter side is taken as a grid of symbols, like MiniGrid's, and no image."""
 _CHANNELS = (1, 3, 4)
-_MOST_PLANES = 16
+_MAX_PLANES = 16
 
 
 class Camera(NamedTuple):
     """A column of images."""
 
     path: str
-    space: Any
+    space: spaces.Box
     stacked: bool
-    """Whether its first axis is time."""
+    """Whether each row is a stack of recent frames, of which only the last is shown."""
 
     def picture(self, row: np.ndarray) -> np.ndarray:
-        """One row as uint8 of shape (height, width, 3). Several planes lie side by side."""
+        """Returns one row as uint8 of shape (height, width, 3). Several planes lie side by side."""
         row = row[-1] if self.stacked and row.ndim > 2 else row
         planes = _planes(self._as_bytes(row))
         return np.concatenate(list(np.broadcast_to(planes, (*planes.shape[:3], 3))), axis=1)
 
     def _as_bytes(self, row: np.ndarray) -> np.ndarray:
+        """Scales a row to uint8, by the space's bounds if they are useful and else by its own
+        range.
+        """
         low, high = float(self.space.low.min()), float(self.space.high.max())
         if row.dtype == np.uint8 and high == 255:
             return row
         values = np.nan_to_num(row.astype(np.float64), posinf=0, neginf=0)
-        if not high - low < 2**16 or row.dtype != self.space.dtype:  # its bounds say little
+        if not high - low < 2**16 or row.dtype != self.space.dtype:
             low, high = values.min(), values.max()
         return np.clip((values - low) * 255 / (high - low or 1), 0, 255).round().astype(np.uint8)
 
     def pictures(self, contents: Contents, episode: int) -> Iterator[np.ndarray]:
-        """An episode's, with its final observation."""
+        """Yields the picture of each step of an episode, and of its final observation."""
         view = contents.view
         start, stop = view.offsets[episode : episode + 2].tolist()
         for _, block in view.step_blocks([self.path], start, stop):
@@ -52,23 +56,23 @@ class Camera(NamedTuple):
 
 
 def _planes(image: np.ndarray) -> np.ndarray:
-    """In the shape (planes, height, width, 1 or 3)."""
+    """Reshapes an image, or a stack of them, to (planes, height, width, 1 or 3)."""
     if image.ndim > 2 and image.shape[-1] in _CHANNELS:
         return image.reshape(-1, *image.shape[-3:])[..., :3]
     if image.ndim > 2 and image.shape[-3] == 3:
         return np.moveaxis(image.reshape(-1, *image.shape[-3:]), 1, -1)
-    if image.ndim > 2 and image.shape[-1] < MIN_SIDE:
+    if image.ndim > 2 and image.shape[-1] < _MIN_SIDE:
         image = np.moveaxis(image, -1, 0)
     return image.reshape(-1, *image.shape[-2:], 1)
 
 
 def cameras(contents: Contents) -> list[Camera]:
-    """The rendered `pixels` come first."""
+    """Returns the observation columns that hold images, with rendered frames first."""
     found = []
     for path, space in leaves(contents.observation_space, OBSERVATIONS).items():
         if isinstance(space, spaces.Box) and 2 <= len(space.shape) <= 4 and all(space.shape):
             count, height, width, _ = _planes(np.broadcast_to(np.uint8(0), space.shape)).shape
-            if _is_rendered(path) or (min(height, width) >= MIN_SIDE and count <= _MOST_PLANES):
+            if _is_rendered(path) or (min(height, width) >= _MIN_SIDE and count <= _MAX_PLANES):
                 found.append(Camera(path, space, _stacks_frames(contents, space.shape[0])))
     return sorted(found, key=lambda camera: not _is_rendered(camera.path))
 
@@ -78,8 +82,7 @@ def _is_rendered(path: str) -> bool:
 
 
 def _stacks_frames(contents: Contents, count: int) -> bool:
-    recipe = contents.manifest.sources[0]["recipe"]
-    by_filter = any(
-        spec.partition(",")[0] == f"stack:{count}" for spec in recipe.get("filters", [])
-    )
-    return by_filter or (recipe.get("preset") == "atari" and count < MIN_SIDE)
+    """Tells whether the Atari preset or a `stack` filter stacked `count` frames in each row."""
+    recipe = recipe_of_source(contents.manifest.sources[0])
+    by_filter = any(spec.partition(",")[0] == f"stack:{count}" for spec in recipe.filters)
+    return by_filter or (recipe.preset == "atari" and count < _MIN_SIDE)

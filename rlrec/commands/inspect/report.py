@@ -1,12 +1,11 @@
-"""The options of `inspect` that read the steps or write a file."""
+"""The options of `inspect` that read every step or write a file."""
 
 import contextlib
 
 from rlrec.base.errors import UsageError
 from rlrec.base.types import PathLike, Progress
 from rlrec.commands.inspect.card import card as card_of
-from rlrec.commands.inspect.concerns import concerns
-from rlrec.commands.inspect.distributions import distribute
+from rlrec.commands.inspect.distributions import concerns, distribute
 from rlrec.commands.inspect.page import check_page, page
 from rlrec.commands.inspect.summary import column_statistics
 from rlrec.commands.inspect.video import check_video, write_video
@@ -32,7 +31,7 @@ def add_reports(
     overwrite: bool,
     progress: Progress,
 ) -> None:
-    """Write the files that were asked for, and add what they found to the summary."""
+    """Writes the files and computes the statistics asked for, and notes them in `summary`."""
     if html is not None:
         check_page(html)
     if video is not None:
@@ -46,7 +45,7 @@ def add_reports(
             for path in (html, video, card)
         )
         if card_output:
-            contents.view.check(progress)  # a card gives the digest
+            contents.view.check(progress)  # the card states the digest, so the rows must match it
             card_output.building.write(card_of(contents, summary), card_output.scratch)
             card_output.publish()
             summary["card"] = {"path": str(card_output.name)}

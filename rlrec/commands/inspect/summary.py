@@ -1,12 +1,14 @@
-"""The facts of a dataset that come from its manifest and its episode columns."""
+"""A dataset's summary, made as far as possible from its manifest and its episode columns."""
 
 import math
 from collections import defaultdict
-from typing import Any, cast
+from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
 from rlrec.base.credentials import without_credentials
+from rlrec.base.types import Json
 from rlrec.commands.results import (
     ColumnStatistics,
     ColumnSummary,
@@ -21,20 +23,24 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import Dimensions
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.labels import splits_of, tasks_by_episode
-from rlrec.datasets.manifest import mask_name
+from rlrec.datasets.manifest import Source, mask_name, recipe_of_source
 from rlrec.datasets.outcomes import Outcomes, counted_episodes
 from rlrec.datasets.provenance import skipped_episodes
 from rlrec.formats.d4rl.score import d4rl_score
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED, is_episode_path
 
 HISTOGRAM_BINS = 10
-MOST_TASKS = 20
-# An incomplete run's digest and endings must be read from its rows. Past this they are left out.
+_MAX_TASKS = 20
+# A digest and endings that the manifest lacks are read from the rows, but only up to this size.
 MAX_SCANNED_BYTES = 1 << 30
 
 
 def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
-    """Without `reads_steps`, it lacks what the manifests do not say."""
+    """Returns the summary that `inspect` prints.
+
+    Without `reads_steps`, the digest and the success rates are left out unless the manifest has
+    them.
+    """
     view, manifest = contents.view, contents.manifest.with_settings(without_credentials)
     returns, unfinished, sources = (
         view.column(path).values if len(view) else np.zeros(0, dtype)
@@ -57,32 +63,34 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         digest, outcomes = contents.digest, Outcomes.of(view).counts()
     endings = dict(outcomes)
     succeeded, counted = endings.pop("succeeded", None), counted_episodes(unfinished)
-    by_episode = None
+    successes = None  # a flag for each episode, if the steps have been read for it
     if reads_steps and len(view) and Outcomes(view).is_told_by_agents:
-        by_episode = Outcomes.of(view).succeeded
-        succeeded = int(by_episode[counted].sum())
+        successes = Outcomes.of(view).succeeded
+        succeeded = int(successes[counted].sum())
     whole, run = describe(slice(None)), manifest.run
-    # With one source the manifest's count does. Only several make it worth reading the steps.
-    is_shared = bool(succeeded and manifest.sources[1:])
-    if is_shared and reads_steps and by_episode is None:
-        by_episode = Outcomes.of(view).succeeded
+    # The manifest counts all successes together, so several sources need the steps to be read.
+    needs_steps = bool(succeeded) and len(manifest.sources) > 1
+    if needs_steps and reads_steps and successes is None:
+        successes = Outcomes.of(view).succeeded
     tasks: dict[int, dict[str, None]] = defaultdict(dict)
     for episode, task in tasks_by_episode(view):
         tasks[int(sources[episode])][task] = None
 
-    def of_source(index: int) -> dict[str, Any]:
+    def describe_source(index: int, source: Source) -> SourceSummary:
         own, rate = (sources == index) & counted, None
-        if succeeded is not None and own.any() and (reads_steps or not is_shared):
-            rate = int(succeeded if by_episode is None else by_episode[own].sum()) / int(own.sum())
-        given = manifest.sources[index]["recipe"].get("task", "")  # it may have no episode yet
-        distinct = list(tasks[index]) or [given] * bool(given)
-        search = run.get("searched", []) if run and "quotas" in run else []
-        return {
+        if succeeded is not None and own.any() and (reads_steps or not needs_steps):
+            rate = int(succeeded if successes is None else successes[own].sum()) / int(own.sum())
+        own_tasks = list(tasks[index])
+        if not own_tasks and (given := recipe_of_source(source).task):
+            own_tasks = [given]  # the source has no episode yet
+        attempts = run.get("searched", []) if run and "quotas" in run else []
+        added = {
             "success_rate": rate,
-            "tasks": distinct[:MOST_TASKS],
-            "task_count": len(distinct),
-            "attempts": search[index] if len(search) == len(manifest.sources) else None,
+            "tasks": own_tasks[:_MAX_TASKS],
+            "task_count": len(own_tasks),
+            "attempts": attempts[index] if len(attempts) == len(manifest.sources) else None,
         }
+        return cast(SourceSummary, {**source, **describe(sources == index), **added})
 
     return {
         "path": str(contents.place),
@@ -91,8 +99,12 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         "complete": contents.complete,
         "note": contents.note,
         "digest": digest,
-        "bytes": _size(contents),
-        **whole,
+        "bytes": _bytes_on_disk(contents),
+        "episodes": whole["episodes"],
+        "steps": whole["steps"],
+        "returns": whole["returns"],
+        "lengths": whole["lengths"],
+        "non_finite_returns": whole["non_finite_returns"],
         "histogram": histogram(returns[counted]),
         "endings": endings,
         "success_rate": None if succeeded is None else succeeded / int(counted.sum()),
@@ -102,10 +114,7 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         "splits": {name: int(flags.sum()) for name, flags in splits_of(contents).items()},
         "columns": _columns(contents),
         "spaces": manifest.spaces,
-        "sources": [
-            cast(SourceSummary, {**source, **describe(sources == index), **of_source(index)})
-            for index, source in enumerate(manifest.sources)
-        ],
+        "sources": [describe_source(*each) for each in enumerate(manifest.sources)],
         "failures": skipped_episodes(manifest),
         "anomalies": manifest.anomalies,
         "meta": manifest.meta,
@@ -114,10 +123,10 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
 
 
 def statistics(values: np.ndarray) -> Statistics:
-    """Of the finite rows, over the first axis, so that a vector return gives lists."""
+    """Returns the statistics of the finite rows, over the first axis. Vectors give lists."""
     values = values[_is_finite(values)]
 
-    def of(reduce: Any) -> Any:
+    def of(reduce: Callable[..., np.ndarray]) -> Json:
         return strict_json(reduce(values, axis=0).tolist()) if len(values) else None
 
     with np.errstate(all="ignore"):
@@ -125,22 +134,23 @@ def statistics(values: np.ndarray) -> Statistics:
 
 
 def _is_finite(values: np.ndarray) -> np.ndarray:
+    """Returns for each row whether all its values are finite."""
     return np.asarray(np.isfinite(values).all(axis=tuple(range(1, values.ndim))))
 
 
 def column_statistics(measured: Dimensions) -> ColumnStatistics:
-    def listed(values: np.ndarray) -> Any:
+    def as_json(values: np.ndarray) -> Json:
         return strict_json(values.reshape(measured.shape).tolist())
 
     mean, std = measured.moments()
     return ColumnStatistics(
-        over=measured.over, mean=listed(mean), std=listed(std), min=listed(measured.min),
-        max=listed(measured.max), not_finite=listed(measured.not_finite),
+        over=measured.over, mean=as_json(mean), std=as_json(std), min=as_json(measured.min),
+        max=as_json(measured.max), not_finite=as_json(measured.not_finite),
     )  # fmt: skip
 
 
-def strict_json(value: Any) -> Any:
-    """JSON has no NaN and no infinity, so these become null."""
+def strict_json(value: Json) -> Json:
+    """Replaces NaN and infinity, which JSON lacks, by None throughout a value."""
     if isinstance(value, list):
         return [strict_json(member) for member in value]
     if isinstance(value, dict):
@@ -149,7 +159,10 @@ def strict_json(value: Any) -> Any:
 
 
 def histogram(returns: np.ndarray, among: np.ndarray | None = None) -> Histogram:
-    """Of the finite returns, or of their sums if they are vectors. It can span those `among`."""
+    """Returns a histogram of the finite returns, each summed if it is a vector.
+
+    If `among` is given, the bins span those values, so that several histograms can share them.
+    """
     values = returns.sum(axis=1) if returns.ndim > 1 else returns
     values, span = (
         each[np.abs(each) < 1e300] for each in (values, values if among is None else among)
@@ -161,9 +174,10 @@ def histogram(returns: np.ndarray, among: np.ndarray | None = None) -> Histogram
     return {"edges": edges.tolist(), "counts": np.histogram(values, edges)[0].tolist()}
 
 
-def _size(contents: Contents) -> int:
+def _bytes_on_disk(contents: Contents) -> int:
+    """Returns the size of a dataset, including the saved episodes of a stopped run."""
     if contents.parts or contents.place is None:
-        return sum(map(_size, contents.parts))
+        return sum(map(_bytes_on_disk, contents.parts))
     work = WorkFolder(contents.place.resolved())
     places = [contents.place] if contents.complete else [contents.place, work.parts]
     if work.holds_whole_output():
@@ -172,6 +186,7 @@ def _size(contents: Contents) -> int:
 
 
 def _columns(contents: Contents) -> dict[str, ColumnSummary]:
+    """Returns the shape, dtype and stored size of each column and each mask."""
     view, stored, described = contents.view, contents.stored, {}
     for path, column_type in view.schema.items():
         rows = len(view) if is_episode_path(path) else view.steps

@@ -1,18 +1,18 @@
 """An episode as an mp4 or a gif, from its stored frames or from a replay."""
 
 import itertools
+import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, WarnOnce, ignore
 from rlrec.base.generators import globals_restored
 from rlrec.base.optional import require
-from rlrec.base.types import Progress
+from rlrec.base.types import Keywords, Progress
 from rlrec.commands.inspect.frames import cameras
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
@@ -38,16 +38,17 @@ from rlrec.values.schema import presence
 from rlrec.writing.encoder import Encoder
 from rlrec.writing.filtering import BlockFilter
 
-SUFFIXES = (".mp4", ".gif")
-DEFAULT_FPS = 30.0
+_SUFFIXES = (".mp4", ".gif")
+_DEFAULT_FPS = 30.0
 _MIN_HEIGHT = 240
 _MAX_GIF_FPS = 50
 """Browsers show a faster gif at 10 frames a second."""
 
 
 def check_video(place: Place) -> None:
-    if place.suffix not in SUFFIXES:
-        raise UsageError(f"--video writes {' or '.join(SUFFIXES)}. End {place} in one of them.")
+    """Raises unless the path ends in .mp4 or .gif, and the packages for that are installed."""
+    if place.suffix not in _SUFFIXES:
+        raise UsageError(f"--video writes {' or '.join(_SUFFIXES)}. End {place} in one of them.")
     require("av", "--video")
     if place.suffix == ".gif":
         require("PIL", "A gif", "pillow")
@@ -61,24 +62,29 @@ def write_video(
     trust: Trust,
     progress: Progress,
 ) -> tuple[int, str]:
-    """Returns how many frames it has, and the column that they came from or else "replay"."""
+    """Writes one episode to `file`, from its stored frames or else by rendering a replay.
+
+    Returns the number of frames, and the path of the column that they came from or "replay".
+    """
     total = int(contents.view.lengths[episode]) + 1
     row = contents.view.read_episodes(episode, episode + 1)
     source = contents.manifest.sources[row[SOURCES].values[0]]
     if found := cameras(contents):
         pictures = found[0].pictures(contents, episode)
-        fps = fps or stored_frame_rate(source, trust) or DEFAULT_FPS
+        fps = fps or stored_frame_rate(source, trust) or _DEFAULT_FPS
         return _encode(pictures, file, fps, total, progress), found[0].path
-    reason = why_not_rebuilt(source) or (None if presence(row[SEEDS])[0] else "no seed is stored")
+    reason = why_not_rebuilt(source)
+    if not reason and not presence(row[SEEDS])[0]:
+        reason = "no seed is stored"
     if reason:
         raise RlrecError(
             f"{contents.place} holds no frames, and its episodes cannot be replayed: {reason}. "
             "Record with --pixels."
         )
-    settings_of(source["recipe"], trust)  # it asks for the trust that is lacking
+    settings_of(source["recipe"], trust)  # raises if --trust-code or a credential is needed
     with globals_restored():
         try:
-            plan = _Rendered(contents.select(np.array([episode])), trust, WarnOnce())
+            plan = _RenderingPlan(contents.select(np.array([episode])), trust, WarnOnce())
         except RlrecError as error:
             raise RlrecError(
                 f"{contents.place} holds no frames, and its environment gives none. {error}"
@@ -86,24 +92,24 @@ def write_video(
         with plan:
             plan.report_steps = lambda steps: progress("steps replayed", steps, total)
             segment, setup = plan.rerun(), plan.setups[0]
-            fps = fps or traits.frame_rate(setup.env) or DEFAULT_FPS / setup.recipe.action_repeat
+            fps = fps or traits.frame_rate(setup.env) or _DEFAULT_FPS / setup.recipe.action_repeat
     with segment.payload:
         return _encode(_frames_of(view_of(segment)), file, fps, total, progress), "replay"
 
 
-class _Rendered(RerunPlan):
-    """The plan that draws one stored episode."""
+class _RenderingPlan(RerunPlan):
+    """The plan that runs one stored episode again, with rendering switched on."""
 
     def settings_for(self, source: Source) -> EnvSettings:
         settings = super().settings_for(source)
-        own_view: dict[str, Any] = {"pixels": True, "pixel_size": settings.pixel_size}
+        own_view: Keywords = {"pixels": True, "pixel_size": settings.pixel_size}
         return replace(settings, **NOT_RENDERED | own_view)
 
     def is_as_recorded(self, setup: int) -> bool:
         return False
 
     def rerun(self) -> Segment:
-        """The episode with its frames. It raises if that is not about the stored episode."""
+        """Returns the replayed episode with its frames, or raises if it is not the stored one."""
         segments: list[Segment] = []
         segmenter = self.segmenter(tempfile.gettempdir(), segments.append)
         results = Results(self.backwards())
@@ -120,7 +126,11 @@ class _Rendered(RerunPlan):
         return segments[0]
 
     def _first_stray_step(self, rerun: View) -> int | None:
-        """Only the rewards and the length count, and loosely, since the frames are only shown."""
+        """Returns the first step at which a replay strays from the stored episode, or None.
+
+        Only the length and the approximate rewards are compared, since the frames are only for
+        show.
+        """
         source, stored = self.recorded[0], self.view.column(REWARDS).values[: rerun.steps]
         strays = np.zeros(rerun.steps, bool)
         strays[-1] = rerun.steps < self.view.steps
@@ -137,6 +147,7 @@ class _Rendered(RerunPlan):
 
 
 def _frames_of(rerun: View) -> Iterator[np.ndarray]:
+    """Yields the rendered frames of a replayed episode, including its final one."""
     path = f"{OBSERVATIONS}/pixels"
     for _, block in rerun.blocks([path, final_path(path)]):
         for column in block.values():
@@ -144,15 +155,17 @@ def _frames_of(rerun: View) -> Iterator[np.ndarray]:
 
 
 def _rgb(frame: np.ndarray) -> np.ndarray:
+    """Converts a grey, RGB or RGBA frame to RGB."""
     return np.broadcast_to(np.atleast_3d(frame)[..., :3], (*frame.shape[:2], 3))
 
 
 def _encode(
     pictures: Iterator[np.ndarray], file: str, fps: float, total: int, progress: Progress
 ) -> int:
+    """Encodes pictures as a video, enlarged if they are small, and returns how many there were."""
     av, is_gif = require("av", "--video"), file.endswith(".gif")
     first = next(pictures)
-    zoom = -(-_MIN_HEIGHT // first.shape[0]) if max(first.shape) < 2 * _MIN_HEIGHT else 1
+    zoom = math.ceil(_MIN_HEIGHT / first.shape[0]) if max(first.shape) < 2 * _MIN_HEIGHT else 1
     height, width = (side * zoom for side in first.shape[:2])
     # H.264 halves the colours' resolution, so it needs even sides.
     extra = (0, 0) if is_gif else (height % 2, width % 2)
@@ -174,7 +187,10 @@ def _encode(
 
 
 def _with_palette(picture: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each frame has its own palette, since one for all would need all of them in memory."""
+    """Returns a picture as indices into its own palette, and that palette as ARGB.
+
+    One palette for a whole gif would need all its frames in memory.
+    """
     image = require("PIL.Image", "A gif", "pillow").fromarray(picture).quantize(255)
     colours = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
     argb = np.full((256, 4), 255, np.uint8)

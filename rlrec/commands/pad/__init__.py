@@ -1,1 +1,1 @@
-"""`pad`: a dataset as one batch of rows of equal length."""
+"""`pad`, which writes a dataset as a batch of rows of equal length."""

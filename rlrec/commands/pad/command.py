@@ -1,23 +1,20 @@
-"""`pad`: a dataset as a batch, with a row for each episode."""
+"""The function `pad`, and the manifest of a padded batch."""
 
 import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.checks import check_flags, one_of, real_number, whole_number
 from rlrec.base.errors import UsageError
-from rlrec.base.types import PathLike, Progress, silent
+from rlrec.base.types import JsonObject, PathLike, Progress, silent
 from rlrec.commands.inspect.summary import statistics
-from rlrec.commands.pad.arrays import Array, arrays_of
-from rlrec.commands.pad.critic import Critic
+from rlrec.commands.pad.arrays import OVERLONG, Array, Rows, arrays_of
+from rlrec.commands.pad.critic import Conversion, Critic, conversion_of_recorded_values
 from rlrec.commands.pad.files import batch_compression, describe_batch, write_batch
-from rlrec.commands.pad.rows import OVERLONG, Rows
 from rlrec.commands.pad.targets import targets
-from rlrec.commands.pad.units import Conversion, from_recorded
 from rlrec.commands.results import BatchSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, input_contents
@@ -94,7 +91,8 @@ def pad(
             published(contents).view, contents.observation_space, contents.action_space
         )
         recorded = [
-            Conversion() if values_fit else from_recorded(s) for s in contents.manifest.sources
+            Conversion() if values_fit else conversion_of_recorded_values(s)
+            for s in contents.manifest.sources
         ]
         derived = targets(view, discount, gae, critic, recorded, target.scratch, progress)
         longest_texts = {path: longest for path, (longest, _) in text_sizes.items()}
@@ -116,8 +114,9 @@ def pad(
 
 
 def _manifest(
-    contents: Contents, rows: Rows, arrays: Sequence[Array], options: dict[str, Any]
-) -> dict[str, Any]:
+    contents: Contents, rows: Rows, arrays: Sequence[Array], options: JsonObject
+) -> JsonObject:
+    """Returns the description that is stored inside a padded batch."""
     view, manifest = contents.view, contents.manifest
     counted = counted_episodes(view.column(UNFINISHED).values)
     history = history_after("pad", [contents], options)
@@ -144,7 +143,7 @@ def _manifest(
 
 
 def _reporting(arrays: Sequence[Array], progress: Progress) -> Iterator[Array]:
-    """The same arrays, which report progress as they are read."""
+    """Yields copies of the arrays that report progress whenever a tile is read."""
     total, done = sum(math.prod(array.shape) for array in arrays), 0
     for array in arrays:
 

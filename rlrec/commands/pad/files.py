@@ -1,13 +1,14 @@
-"""Writing a batch to a store or an npz file, and describing one."""
+"""Writing a padded batch as HDF5, Zarr or npz, and reading its description back."""
 
 import json
 import zipfile
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError, UsageError
+from rlrec.base.types import JsonObject
 from rlrec.commands.pad.arrays import Array
 from rlrec.commands.results import BatchSummary
 from rlrec.datasets.manifest import PADDED_ATTRIBUTE, check_version
@@ -22,6 +23,7 @@ NPZ = ".npz"
 
 
 def batch_compression(place: Place, compression: str | None) -> str:
+    """Returns the compression for a padded batch at `place`, or raises if either is unsuitable."""
     if place.suffix in STORES:
         return choose_compression(place, compression)
     if place.suffix != NPZ:
@@ -59,7 +61,7 @@ def _write_npz(output: Output, arrays: Iterable[Array], compression: str, manife
 
 
 def describe_batch(place: Place) -> BatchSummary:
-    """What `pad` and `inspect` say of a batch: its manifest, and the sizes of its arrays."""
+    """Returns the summary of a padded batch: its manifest, with the stored size of each array."""
     try:
         manifest, sizes = (_read_npz if place.suffix == NPZ else _read_store)(place)
         for name, size in sizes.items():
@@ -71,7 +73,8 @@ def describe_batch(place: Place) -> BatchSummary:
     )
 
 
-def _read_store(place: Place) -> tuple[dict[str, Any], dict[str, int]]:
+def _read_store(place: Place) -> tuple[JsonObject, dict[str, int]]:
+    """Returns the manifest of a batch in HDF5 or Zarr, and each array's stored bytes."""
     reader = open_reader(place)
     try:
         manifest = json.loads(reader.attribute(PADDED_ATTRIBUTE))
@@ -81,7 +84,8 @@ def _read_store(place: Place) -> tuple[dict[str, Any], dict[str, int]]:
         reader.close()
 
 
-def _read_npz(place: Place) -> tuple[dict[str, Any], dict[str, int]]:
+def _read_npz(place: Place) -> tuple[JsonObject, dict[str, int]]:
+    """Returns the manifest of a batch in an npz file, and each array's stored bytes."""
     with zipfile.ZipFile(local_path(place, NPZ)) as file:
         if f"{PADDED_ATTRIBUTE}.npy" not in file.namelist():
             raise RlrecError(f"{place} is not a batch that `rlrec pad` wrote: it has no manifest.")

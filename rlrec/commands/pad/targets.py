@@ -1,6 +1,6 @@
-"""Returns, baselines and advantages: step columns that are worked out over whole episodes.
+"""The returns, baselines and advantages of a padded batch.
 
-They run backwards in time, and an episode may be of any length, so they go through files.
+They are computed backwards in time, and an episode may not fit in memory, so they go through files.
 """
 
 import math
@@ -12,8 +12,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.types import Progress
 from rlrec.base.wording import counted
-from rlrec.commands.pad.critic import Critic
-from rlrec.commands.pad.units import Conversion
+from rlrec.commands.pad.critic import Conversion, Critic
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.table import Table
 from rlrec.datasets.view import MAX_BLOCK_ROWS, OpenTables, View
@@ -34,7 +33,7 @@ RETURNS, BASELINES, ADVANTAGES = "returns", "baselines", "advantages"
 
 
 class _FileTable(Table):
-    """Columns in raw files. Not mapped, since mapped pages would count as memory."""
+    """Columns in raw files. The files are not mapped, since mapped pages would count as memory."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -48,7 +47,10 @@ class _FileTable(Table):
             file.write(rows.tobytes())
 
     def write_mask(self, path: str, start: int, mask: np.ndarray) -> None:
-        """Call it after each `write` of a column that has a mask."""
+        """Writes rows of a column's mask.
+
+        Call it after each `write` of a column that has a mask.
+        """
         self.schema[path] = self.schema[path]._replace(masked=True)
         with open(f"{self._folder}/{path}.mask", "r+b" if start else "wb") as file:
             file.seek(start)
@@ -68,7 +70,7 @@ class _FileTable(Table):
         return values.reshape(stop - start, *kind.shape)
 
     def release(self) -> None:
-        """No file stays open."""
+        """Does nothing, since no file stays open."""
 
 
 def targets(
@@ -80,9 +82,11 @@ def targets(
     scratch: str,
     progress: Progress,
 ) -> dict[str, tuple[View, str]]:
-    """By its name in the batch, the view and the path at which each of these columns lies.
+    """Computes the returns, and any baselines and advantages, into files in `scratch`.
 
-    `recorded` converts each source's recorded values, which serve if there is no critic.
+    Returns the view and the path at which each of them can be read, by its name in the batch.
+    Without a `critic`, the baselines are the recorded values, converted for each source by
+    `recorded`.
     """
     if gae is not None:
         _check_advantages(view, critic)
@@ -94,7 +98,7 @@ def targets(
     )  # fmt: skip
 
     following = np.zeros(view.schema[REWARDS].shape)
-    for start, stop, is_last, _ in _backwards(view):
+    for start, stop, is_last, _ in _blocks_backwards(view):
         rewards = view.read_steps(start, stop, [REWARDS])[REWARDS].values
         returns = sums_to_go(rewards, discount, is_last, following)
         table.write(RETURNS, start, returns)
@@ -107,7 +111,7 @@ def targets(
             table.write(BASELINES, start, values)
             progress("steps valued", start + len(values), view.steps)
         found[BASELINES] = derived, BASELINES
-    elif VALUES in view.schema and (failed := _first_failure(view, recorded)):
+    elif VALUES in view.schema and (failed := _first_obstacle(view, recorded)):
         problem = (
             "the recorded values cannot be brought to the units of the stored rewards: "
             f"{failed.obstacle}. {failed.remedy}If they are in those already, add --values-fit."
@@ -130,15 +134,15 @@ def targets(
 
 
 def _values_by_source(view: View) -> Iterator[tuple[int, Column, np.ndarray]]:
-    """The recorded values in blocks, each with the number of its first row and its sources."""
+    """Yields each block's first row number, its recorded values, and the source of each row."""
     sources = view.column(SOURCES).values
     for first, block in view.step_blocks([VALUES]):
         rows = first + np.arange(len(block[VALUES].values))
         yield first, block[VALUES], sources[view.episodes_at(rows)]
 
 
-def _first_failure(view: View, recorded: Sequence[Conversion]) -> Conversion | None:
-    """The first conversion that has an obstacle. A source without values does not count."""
+def _first_obstacle(view: View, recorded: Sequence[Conversion]) -> Conversion | None:
+    """Returns the first impossible conversion among the sources that have values, or None."""
     if any(each.obstacle for each in recorded):
         for _, column, sources in _values_by_source(view):
             for number in np.unique(sources[presence(column)]):
@@ -148,6 +152,7 @@ def _first_failure(view: View, recorded: Sequence[Conversion]) -> Conversion | N
 
 
 def _write_converted(view: View, recorded: Sequence[Conversion], table: _FileTable) -> None:
+    """Writes the recorded values, times the factor of their source, as the baselines."""
     factors = np.array([each.factor for each in recorded])
     for first, column, sources in _values_by_source(view):
         table.write(BASELINES, first, (column.values * factors[sources]).astype(np.float32))
@@ -156,6 +161,7 @@ def _write_converted(view: View, recorded: Sequence[Conversion], table: _FileTab
 
 
 def _check_advantages(view: View, critic: Critic | None) -> None:
+    """Raises unless every step has a single reward and a value, as --gae needs."""
     if view.schema[REWARDS].shape:
         raise RlrecError("--gae needs one reward a step, and these rewards are vectors. Drop it.")
     if not critic and (VALUES not in view.schema or view.schema[VALUES].masked):
@@ -163,8 +169,12 @@ def _check_advantages(view: View, critic: Critic | None) -> None:
         raise RlrecError(f"--gae needs values, and {lacking} values. Add --value-from CHECKPOINT.")
 
 
-def _backwards(view: View) -> Iterator[tuple[int, int, np.ndarray, slice]]:
-    """Blocks of steps from the last: bounds, the rows that end an episode, and those episodes."""
+def _blocks_backwards(view: View) -> Iterator[tuple[int, int, np.ndarray, slice]]:
+    """Yields blocks of steps, from the last to the first.
+
+    Each is its start and stop row, a flag for each row that ends an episode, and the slice of the
+    episodes that end in it.
+    """
     ends = view.offsets[1:]
     for start in reversed(range(0, view.steps, MAX_BLOCK_ROWS)):
         stop = min(start + MAX_BLOCK_ROWS, view.steps)
@@ -175,7 +185,7 @@ def _backwards(view: View) -> Iterator[tuple[int, int, np.ndarray, slice]]:
 
 
 def _bootstraps(view: View, critic: Critic | None, recorded: Sequence[Conversion]) -> np.ndarray:
-    """For each episode, the baseline of what follows its last step, which is 0 if it terminated."""
+    """Returns the value of what follows each episode's last step, which is 0 if it terminated."""
     terminated = Outcomes.of(view).terminated
     if critic:
         finals, lacking = critic.final_values(), "their final observation is absent"
@@ -198,9 +208,10 @@ def _bootstraps(view: View, critic: Critic | None, recorded: Sequence[Conversion
 def _advantages(
     view: View, baselines: tuple[View, str], bootstraps: np.ndarray, discount: float, gae: float
 ) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields each block's first row number and GAE advantages, from the last block to the first."""
     holder, path = baselines
     next_value = following = 0.0
-    for start, stop, is_last, ending in _backwards(view):
+    for start, stop, is_last, ending in _blocks_backwards(view):
         rewards = view.read_steps(start, stop, [REWARDS])[REWARDS].values
         values = holder.read_steps(start, stop, [path])[path].values.astype(np.float64)
         next_values = np.append(values[1:], next_value)

@@ -1,1 +1,1 @@
-"""`replay`: a dataset's seeds and actions, run again with other cameras or wrappers."""
+"""`replay`, which records a dataset's episodes again with other cameras or wrappers."""

@@ -1,4 +1,4 @@
-"""`replay`: its options, and the run that it makes of them."""
+"""The function `replay`, and its checks of the input and of an earlier output."""
 
 import functools
 import hashlib
@@ -12,11 +12,12 @@ from rlrec.base.code_files import code_hashes
 from rlrec.base.errors import RlrecError, UsageError, exits_as_errors, warn
 from rlrec.base.loading import name_of
 from rlrec.base.private_paths import as_stored
-from rlrec.base.types import PathLike, Progress, silent
+from rlrec.base.types import PathLike, Progress, Spec, silent
 from rlrec.base.wording import counted, listed
 from rlrec.commands.replay.plan import Replayed, ReplayPlan
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.dataset import Dataset, Input, input_contents
+from rlrec.datasets.manifest import HistoryEntry, recipe_of_source
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.provenance import canonical, history_after, transformed
 from rlrec.datasets.table import StoredTable
@@ -32,7 +33,7 @@ from rlrec.values.schema import presence
 from rlrec.writing.derive import without_unused_sources
 from rlrec.writing.output import Output
 
-_FROM_ENV = (OBSERVATIONS, REWARDS, INFOS)
+_ENV_COLUMNS = (OBSERVATIONS, REWARDS, INFOS)
 
 
 @exits_as_errors()
@@ -45,9 +46,9 @@ def replay(
     depth: bool = False,
     fast_frames: bool = False,
     pixel_size: str | None = None,
-    wrappers: Sequence[Any] = (),
+    wrappers: Sequence[Spec] = (),
     sim_state: bool = False,
-    filters: Sequence[Any] = (),
+    filters: Sequence[Spec] = (),
     drop_transforms: bool = False,
     trust_code: bool = False,
     env_args: Mapping[str, Any] | None = None,
@@ -96,21 +97,19 @@ def replay(
     contents = without_unused_sources(input_contents(dataset, allow_incomplete))
     _check_replayable(contents, drop_transforms)
     trust = trust_for(contents, trust_code, env_args)
-    Output(output, overwrite, [contents], resume=resume)  # it refuses the input's own name
-    first = contents.manifest.sources[0]["recipe"]
+    Output(output, overwrite, [contents], resume=resume)  # raises if it is the input
+    recipes = list(map(recipe_of_source, contents.manifest.sources))
     frames = {name: arguments[name] for name in NOT_RENDERED}
-    if not (pixels or cameras):  # it keeps its own, maybe in another size
-        frames = {name: given or first.get(name, given) for name, given in frames.items()}
+    if not (pixels or cameras):  # the dataset's own frames are drawn again, maybe in another size
+        frames = {name: given or getattr(recipes[0], name) for name, given in frames.items()}
     changes = EnvSettings(**frames, wrappers=as_tuple(wrappers), sim_state=sim_state)
-    if changes != EnvSettings() and any(
-        s["recipe"].get("vector") for s in contents.manifest.sources
-    ):
+    if changes != EnvSettings() and any(each.vector for each in recipes):
         raise UsageError(
             f"A batched simulator recorded {contents.place}, and frames, wrappers and --sim-state "
             "go around single environments. Drop them, or record without --vector."
         )
     options = CollectOptions(
-        output, compression, overwrite, episodes=len(contents.view), env=first["env"],
+        output, compression, overwrite, episodes=len(contents.view), env=recipes[0].env,
         filters=as_tuple(filters), meta=Dataset(contents).meta, workers=workers, num_envs=1,
         resume=resume,
     )  # fmt: skip
@@ -129,9 +128,7 @@ def replay(
                 f"{output} is finished, and is no replay of this input as it is now, with these "
                 "options and scripts. Choose another output, or replace it with --overwrite."
             )
-    earlier = {
-        spec for each in contents.manifest.sources for spec in each["recipe"].get("filters", ())
-    }
+    earlier = {spec for each in recipes for spec in each.filters}
     built_in = (spec for spec in given["filters"] if not runs_user_code([spec]))
     if dropped := earlier - {*given["filters"], *(parse_filter(spec).spec for spec in built_in)}:
         warn(f"The replay lacks the filters {listed(sorted(dropped))}. --filter adds them.")
@@ -143,12 +140,15 @@ def replay(
 
 
 def _check_replayable(contents: Contents, drop_transforms: bool) -> None:
+    """Raises if an episode cannot be run again, or if a replay would silently undo a transform."""
     reasons = list(filter(None, map(why_not_rebuilt, contents.manifest.sources)))
     if unseeded := int(np.count_nonzero(~presence(contents.view.column(SEEDS)))):
         reasons.append(f"no seed is stored for {counted(unseeded, 'episode')}")
     if reasons:
         raise RlrecError(f"{contents.place} cannot be replayed: {reasons[0]}. Record it again.")
-    changed = {path for each in contents.manifest.sources for path in transformed(each, *_FROM_ENV)}
+    changed = {
+        path for each in contents.manifest.sources for path in transformed(each, *_ENV_COLUMNS)
+    }
     if changed and not drop_transforms:
         raise RlrecError(
             f"A transform changed {listed(sorted(changed))} in {contents.place}, and a replay "
@@ -156,8 +156,8 @@ def _check_replayable(contents: Contents, drop_transforms: bool) -> None:
         )
 
 
-def _fingerprint(contents: Contents, scripts: Sequence[Any]) -> str:
-    """A hash of all that a replay takes over from its input, and of the scripts that it adds."""
+def _fingerprint(contents: Contents, scripts: Sequence[Spec]) -> str:
+    """Hashes the input of a replay and the code that it adds, so that a resume notices a change."""
     view, manifest = contents.view, contents.manifest
     stored = [each.manifest.columns for each in view.tables if isinstance(each, StoredTable)]
     checksums = [
@@ -168,9 +168,9 @@ def _fingerprint(contents: Contents, scripts: Sequence[Any]) -> str:
     return hashlib.sha256(canonical(parts).encode()).hexdigest()
 
 
-def _is_made_by(found: Contents, entry: Any) -> bool:
-    """Whether a finished dataset is this very replay's, wherever its input lay."""
-    last: Any = found.manifest.history[-1] if found.manifest.history else {}
-    return all(
-        last.get(key) == as_stored(entry)[key] for key in ("command", "options", "fingerprint")
-    )
+def _is_made_by(found: Contents, entry: HistoryEntry) -> bool:
+    """Tells whether a dataset was made by the replay in `entry`, even if the input has moved."""
+    if not found.manifest.history:
+        return False
+    last, wanted = found.manifest.history[-1], as_stored(entry)
+    return all(last.get(key) == wanted[key] for key in ("command", "options", "fingerprint"))

@@ -1,21 +1,21 @@
-"""The plan of `replay`: stored episodes, recorded again with other settings."""
+"""How `replay` runs the stored episodes, checks each step, and stores the result."""
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rlrec.base.errors import Notify, RlrecError, UnresumableError
+from rlrec.base.tree import flatten
 from rlrec.base.wording import listed
-from rlrec.commands.replay.checked import Checked
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
-from rlrec.datasets.manifest import HistoryEntry, Run, Source
+from rlrec.datasets.manifest import HistoryEntry, Run, Source, recipe_of_source
 from rlrec.datasets.overlay import Added, with_columns
-from rlrec.datasets.provenance import transformed
+from rlrec.datasets.provenance import changes_to, filters_changing, transformed
 from rlrec.datasets.view import View
 from rlrec.envs.rebuild import Trust, settings_of
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings, Recipe
@@ -25,6 +25,7 @@ from rlrec.recording.reruns.comparison import Diverged
 from rlrec.recording.reruns.loop import RerunLoop
 from rlrec.recording.reruns.plan import RerunPlan
 from rlrec.recording.schedule import EpisodeQueue, Failure
+from rlrec.values import columns
 from rlrec.values.columns import (
     ACTIONS,
     FINAL_VALUES,
@@ -40,24 +41,135 @@ from rlrec.values.columns import (
     UNFINISHED,
     Block,
     Column,
+    final_path,
     paths_under,
     rows_of,
     under_mask,
 )
+from rlrec.values.numbers import show
+from rlrec.values.schema import presence
+from rlrec.values.spaces import ARRAY_SPACES, leaves
+from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value, Wrapper
 from rlrec.writing.filtering import shift_log_probs
 from rlrec.writing.segmenter import Labeller, Segmenter
 
+_REWARDS_AND_FLAGS = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
+
+
+class _CheckAgainstStored(Wrapper):
+    """A wrapper that raises `Diverged` when the environment departs from the stored episode.
+
+    It goes inside the wrappers that a replay adds. Columns that a filter or a transform changed are
+    not compared.
+    """
+
+    def __init__(self, plan: RerunPlan, env: Env) -> None:
+        super().__init__(env)
+        self._plan, self._view = plan, plan.view
+        self._step = self._length = 0
+
+    def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._step = self._length = 0
+        # Other resets come from rlrec's own trials, or from a wrapper that renders a first frame.
+        if (episode := self._plan.starting) is not None and seed == self._plan.seed_of(episode):
+            self._start_episode(episode)
+            self._check_observation(observation)
+        return observation, info
+
+    def step(self, action: Value) -> StepResult:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if self._step >= self._length:
+            return observation, reward, terminated, truncated, info
+        block, row = self._current_row()
+        rewards, ended, cut = (block[path] for path in _REWARDS_AND_FLAGS)
+        if self._checks_rewards and presence(rewards)[row]:
+            _check_equal(columns.REWARDS, rewards.values[row], reward)
+        _check_equal(columns.TERMINATEDS, ended.values[row], bool(terminated))
+        if truncated:
+            _check_equal(columns.TRUNCATEDS, cut.values[row], True)
+        self._step += 1
+        self._check_observation(observation)
+        # The stored flag is returned, since the recording may have cut the episode itself.
+        return observation, reward, terminated, bool(cut.values[row]), info
+
+    def _start_episode(self, episode: int) -> None:
+        """Begins to follow a stored episode, and chooses the columns that can be compared."""
+        source = self._plan.recorded[self._plan.setup_of(episode)]
+        self._episode, self._length, self._first = episode, self._view.lengths.item(episode), -1
+        renders = recipe_of_source(source).renders
+        self._root = f"{columns.OBSERVATIONS}/state" if renders else columns.OBSERVATIONS
+        own = [] if filters_changing(source, "observations") else [self._root]
+        spaces = leaves(self._plan.contents.observation_space, columns.OBSERVATIONS)
+        changed = paths_under(spaces, *source.get("transformed", []))
+        arrays = [p for p in paths_under(spaces, *own) if isinstance(spaces[p], ARRAY_SPACES)]
+        self._observation_paths = [path for path in arrays if path not in changed]
+        self._checks_rewards = not changes_to([source], columns.REWARDS)
+        self._paths = [*self._observation_paths, *_REWARDS_AND_FLAGS]
+        self._block_rows = self._view.block_rows(self._paths)
+
+    def _current_row(self) -> tuple[Block, int]:
+        """Returns the stored block that holds the current step, and the step's row in it."""
+        first = self._step - self._step % self._block_rows
+        if first != self._first:
+            start, stop = self._view.offsets[self._episode : self._episode + 2].tolist()
+            rows = start + first, min(start + first + self._block_rows, stop)
+            with self._plan.reading:
+                self._first, self._block = first, self._view.read_steps(*rows, self._paths)
+        return self._block, self._step - first
+
+    def _check_observation(self, observation: Value) -> None:
+        if self._step < self._length:
+            (block, row), stored_paths = self._current_row(), self._observation_paths
+        else:
+            row, stored_paths = 0, list(map(final_path, self._observation_paths))
+            with self._plan.reading:
+                block = self._view.read_episodes(self._episode, self._episode + 1, stored_paths)
+        given = flatten(_with_plain_dicts(observation), self._root)
+        for path, stored_path in zip(self._observation_paths, stored_paths):
+            if presence(column := block[stored_path])[row]:
+                _check_equal(path, column.values[row], given.get(path))
+
+
+def _with_plain_dicts(value: Value) -> Value:
+    """Returns a value with every mapping in it converted to a dict."""
+    if isinstance(value, Mapping):
+        return {key: _with_plain_dicts(each) for key, each in value.items()}
+    return value
+
+
+def _check_equal(path: str, stored: np.ndarray, given: Value) -> None:
+    """Raises `Diverged` unless the environment gave exactly the stored value. NaN equals NaN."""
+    if given is None or np.shape(given) != np.shape(stored):
+        raise Diverged(
+            f"{path} holds {show(stored.tolist())}, but the environment gave {show(given)}", path
+        )
+    given = np.asarray(given)
+    both_nan = (stored != stored) & (given != given)
+    differs = (stored != given) & ~both_nan
+    if differs.any():
+        index = tuple(np.argwhere(differs)[0].tolist())
+        at = str(list(index)) if index else ""
+        raise Diverged(
+            f"{path}{at} holds {stored[index]}, but the environment gave {given[index]}", path
+        )
+
 
 class Replayed(NamedTuple):
+    """The dataset to replay, and all that the replay changes about it."""
+
     contents: Contents
     changes: EnvSettings
-    """Its wrappers go around the recorded ones, and its frames take the place of theirs."""
+    """The settings to add.
+
+    These wrappers go around the recorded ones, and frames replace theirs.
+    """
     trust: Trust
     history: list[HistoryEntry]
 
 
 class ReplayPlan(RerunPlan):
-    """Runs the stored episodes in environments with the changes, and keeps them."""
+    """The plan of a run that records stored episodes again, in changed environments."""
 
     def __init__(self, replayed: Replayed, options: CollectOptions, notify: Notify) -> None:
         self._replayed, self.loop = replayed, functools.partial(RerunLoop, self)
@@ -65,25 +177,33 @@ class ReplayPlan(RerunPlan):
 
     def _set_up(self) -> None:
         super()._set_up()
-        self._check_actions_come_back()
+        self._check_actions_restorable()
 
     def _changed_settings(self, source: Source) -> EnvSettings:
+        """Returns a source's recorded settings with the replay's changes applied."""
         own, changes = settings_of(source["recipe"], self.trust), self._replayed.changes
         frames = {name: getattr(changes, name) for name in NOT_RENDERED}
         sim_state, wrappers = own.sim_state or changes.sim_state, own.wrappers + changes.wrappers
         return replace(own, **frames, sim_state=sim_state, wrappers=wrappers)
 
     def settings_for(self, source: Source) -> EnvSettings:
-        settings, own = self._changed_settings(source), len(source["recipe"].get("wrappers", ()))
-        if source["recipe"].get("vector"):
+        """Returns the changed settings, with a check against the stored steps inside the new
+        wrappers.
+        """
+        settings, recorded = self._changed_settings(source), recipe_of_source(source)
+        if recorded.vector:
             return settings
+        own = len(recorded.wrappers)
         inner, outer = settings.wrappers[:own], settings.wrappers[own:]
-        return replace(settings, wrappers=(*inner, functools.partial(Checked, self), *outer))
+        return replace(
+            settings, wrappers=(*inner, functools.partial(_CheckAgainstStored, self), *outer)
+        )
 
     def is_as_recorded(self, setup: int) -> bool:
         return self.setups[setup].recipe.vector
 
-    def _check_actions_come_back(self) -> None:
+    def _check_actions_restorable(self) -> None:
+        """Raises if a filter changed the stored actions in a way that cannot be undone exactly."""
         for chain in map(self.recorded_chain, range(len(self.setups))):
             if not chain.actions_restore_exactly:
                 specs = listed([link.spec for link in chain.changing(ACTIONS)])
@@ -96,6 +216,7 @@ class ReplayPlan(RerunPlan):
         return _WithStoredOutputs(self, scratch, emit, self._labels)
 
     def _labels(self, numbers: Sequence[int], episodes: Block) -> Block:
+        """Returns the stored numbers, tasks, `unfinished` flags and splits of these episodes."""
         kept = paths_under(self.view.schema, NUMBERS, TASKS, UNFINISHED, SPLITS)
         unknown = Column(np.zeros(len(numbers), np.int64), np.zeros(len(numbers), bool))
         with self.reading:
@@ -103,6 +224,7 @@ class ReplayPlan(RerunPlan):
         return {NUMBERS: unknown} | own
 
     def sources(self) -> list[Source]:
+        """Returns the input's sources, updated for the replay's settings, filters and versions."""
         sources = []
         for number, source in enumerate(self._replayed.contents.manifest.sources):
             (built,) = self.setups[self._setup_of_source[number]].sources()
@@ -113,7 +235,8 @@ class ReplayPlan(RerunPlan):
                 if k not in (*REPLAY_CHANGES, "filters", "infos")
             }
             recipe |= {name: changed[name] for name in REPLAY_CHANGES if name in changed}
-            recipe |= {"filters": self.chain.settings} if self.chain.settings else {}
+            if self.chain.settings:
+                recipe["filters"] = self.chain.settings
             new = source | {"recipe": recipe, "versions": source["versions"] | built["versions"]}
             new["env_hashes"], new["filter_hashes"] = built["env_hashes"], self.chain.hashes
             if files := source.get("files", {}) | built.get("files", {}):
@@ -128,10 +251,14 @@ class ReplayPlan(RerunPlan):
         return sources
 
     def run(self, shard: ShardNumber | None = None) -> Run:
+        """Describes the run with its input's digest and fingerprint, which a resume compares."""
         contents, _, _, history = self._replayed
         return super().run() | {"replays": contents.digest, "input": history[-1]["fingerprint"]}
 
     def finished(self, contents: Contents) -> Contents:
+        """Returns the recorded episodes with the replay's history, and the input's task of each
+        step.
+        """
         manifest = replace(contents.manifest, run=None, history=self._replayed.history)
         if STEP_TASKS not in self.view.schema:
             return replace(contents, manifest=manifest)
@@ -145,7 +272,7 @@ class ReplayPlan(RerunPlan):
 
 
 class _WithStoredOutputs(Segmenter):
-    """Gives the steps of a replay the source and the policy's outputs that were stored for them."""
+    """A segmenter that adds the stored source and policy outputs to the replayed steps."""
 
     def __init__(
         self, plan: ReplayPlan, scratch: str, emit: Callable[[Segment], None], label: Labeller
@@ -155,8 +282,9 @@ class _WithStoredOutputs(Segmenter):
 
     def add(self, numbers: Sequence[int], steps: Block, episodes: Block) -> None:
         setups = np.array(list(map(self._plan.setup_of, numbers)))
-        if len(alike := np.unique(setups)) > 1:  # each has its own filters to undo
-            for own in (setups == each for each in alike):
+        if len(set(setups)) > 1:  # each environment has its own filters to undo
+            for setup in np.unique(setups):
+                own = setups == setup
                 own_steps = rows_of(steps, own.repeat(episodes[LENGTHS].values))
                 self.add(np.compress(own, numbers).tolist(), own_steps, rows_of(episodes, own))
             return
@@ -173,18 +301,19 @@ class _WithStoredOutputs(Segmenter):
         own_outputs = paths_under(steps, *OUTPUT_ROOTS)
         steps = {path: each for path, each in steps.items() if path not in own_outputs} | outputs
         if not transformed(self._plan.recorded[setups[0]], LOG_PROBS):
-            # The density is to be that of the action that the environment takes.
+            # Undo `scale-actions`, so that the density is that of the environment's action.
             shift_log_probs(steps, self._plan.recorded_chain(setups[0]), sign=-1)
         super().add(numbers, steps, episodes)
 
     def _with_stored_ends(self, episodes: Block, stored: View) -> Block:
+        """Adds the stored source and final value to the columns of replayed episodes."""
         own = stored.read_episodes(
             0, len(stored), paths_under(stored.schema, SOURCES, FINAL_VALUES)
         )
-        if FINAL_VALUES in own:  # unless a wrapper has ended the episode early
+        if FINAL_VALUES in own:  # it does not apply if a new wrapper ended the episode early
             is_whole = episodes[LENGTHS].values == stored.lengths
             own[FINAL_VALUES] = under_mask(own[FINAL_VALUES], is_whole)
-        # The run must not take the stored length for a budget. A label brings the stored flag back.
+        # A run treats an unfinished episode as cut by --steps. `_labels` restores the stored flag.
         return episodes | own | {UNFINISHED: Column(np.zeros(len(stored), bool))}
 
     def discard(self, number: int) -> None:
@@ -193,7 +322,7 @@ class _WithStoredOutputs(Segmenter):
 
 
 class _StoppingAtAFailure:
-    """A queue for a replay, which cannot skip an episode."""
+    """An episode queue that raises at the first failure, since a replay must not skip any."""
 
     def __init__(self, inner: EpisodeQueue) -> None:
         self._inner, self.take, self.finished = inner, inner.take, inner.finished

@@ -1,1 +1,1 @@
-"""`transform`: a dataset with the columns that a function gives for each episode."""
+"""`transform`, which changes a dataset's columns with a function of each episode."""

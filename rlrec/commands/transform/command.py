@@ -1,4 +1,4 @@
-"""`transform`: its options, and what the manifest keeps of them."""
+"""The function `transform`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.errors import UsageError, exits_as_errors
 from rlrec.base.loading import file_of, hash_file, hash_source, name_of
 from rlrec.base.plain import to_plain
-from rlrec.base.types import PathLike, Progress, silent
+from rlrec.base.types import PathLike, Progress, Spec, silent
 from rlrec.commands.transform.rewriting import mapped
 from rlrec.datasets.contents import load
 from rlrec.datasets.dataset import Dataset, Input, input_contents
@@ -28,8 +28,8 @@ def transform(
     output: PathLike,
     *,
     agent: str | int | None = None,
-    map: Any = None,
-    filters: Sequence[Any] = (),
+    map: Spec = None,
+    filters: Sequence[Spec] = (),
     meta: Mapping[str, Any] | None = None,
     workers: int | str | None = None,
     compression: str | None = None,
@@ -69,20 +69,20 @@ def transform(
         raise UsageError(f"meta is a dict, not {meta!r:.60}.")
     given = input_contents(dataset, allow_incomplete)
     stored, place = given.stored, place_of(output)
-    own = (
-        stored.manifest.compression if stored and kind_of(stored.place) is kind_of(place) else None
-    )
+    own = None
+    if stored and kind_of(stored.place) is kind_of(place):
+        own = stored.manifest.compression
     compression = choose_compression(place, compression or own)
-    # A plain copy keeps the checksums that it had, so it hides no damage and need not be read.
+    # A plain copy keeps the input's checksums, so it hides no damage and need not be checked.
     is_copy = stored and keeps_rows and compression == own
     target = Output(output, overwrite, [given], checks_inputs=not is_copy)
     with Dataset(given) as opened, target:
         contents = given
         if meta:
-            notes = {**opened.meta, **meta}
-            notes = {key: notes[key] for key in notes if meta.get(key, key) is not None}
+            removed = {key for key, value in meta.items() if value is None}
+            notes = {k: v for k, v in {**opened.meta, **meta}.items() if k not in removed}
             contents = replace(given, manifest=replace(given.manifest, meta=to_plain(notes)))
-        if stored and keeps_rows:  # it is still the run that it was
+        if stored and keeps_rows:  # the manifest keeps its run, so a resume still works
             if is_copy:
                 stored.copy_to(target.building, contents.manifest, target.scratch)
                 target.publish()
@@ -91,7 +91,8 @@ def transform(
             return Dataset(load(output))
 
         names = [name_of(each) for each in filters] or None
-        options = {"map": map and name_of(map), "filters": names, "meta": dict(meta or {}) or None}
+        map_name = None if map is None else name_of(map)
+        options = {"map": map_name, "filters": names, "meta": dict(meta) if meta else None}
         history = history_after("transform", [given], options | {"agent": agent})
         contents = as_one_agent(contents, agent, target.scratch, progress)
         if map is not None:

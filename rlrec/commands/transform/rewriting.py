@@ -1,24 +1,24 @@
-"""The stored episodes with a function's changes laid over them."""
+"""Laying a transform's changes over the stored episodes, and working out the new spaces."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.generators import globals_restored
+from rlrec.base.keys import unescape
 from rlrec.base.loading import name_of
-from rlrec.base.types import Progress
-from rlrec.commands.transform.changes import Changes
-from rlrec.commands.transform.mapping import Changed, EpisodeMapper
-from rlrec.commands.transform.spaces import NewSpaces
+from rlrec.base.types import Progress, Spec
+from rlrec.commands.transform.mapping import Changed, Changes, EpisodeMapper
 from rlrec.datasets.contents import Contents, unwritten
 from rlrec.datasets.manifest import stored_spaces
 from rlrec.datasets.view import View
 from rlrec.filters.chain import FilterChain
 from rlrec.recording.workers.mapping import in_processes
+from rlrec.values.anomalies import OUT_OF_BOUNDS, AnomalyFinder
 from rlrec.values.columns import (
     ACTIONS,
     FINAL_OBSERVATIONS,
@@ -28,6 +28,7 @@ from rlrec.values.columns import (
     STEP_TASKS,
     TERMINATEDS,
     Block,
+    Column,
     Schema,
     is_episode_path,
     paths_under,
@@ -35,17 +36,79 @@ from rlrec.values.columns import (
     under_mask,
 )
 from rlrec.values.schema import presence, schema_of
+from rlrec.values.spaces import ARRAY_SPACES, CustomSpace, members, space_leaves, widest_box
+from rlrec.values.types import Space
 from rlrec.writing.derive import EpisodeBlocks, pieces_of, through_sink
 
-_WORKER_STEPS = 1024
-"""About how many a worker takes at a time."""
+_STEPS_PER_TASK = 1024
+"""About how many steps a worker is given at a time."""
+
+
+class _NewSpaces:
+    """The spaces of a dataset after a transform has replaced observations or actions.
+
+    Each part keeps its space if all its new values fit, and else gets the widest for its dtype.
+    """
+
+    def __init__(self, contents: Contents) -> None:
+        self._spaces = contents.observation_space, contents.action_space
+        self._kept, self._finder = space_leaves(*self._spaces), AnomalyFinder(*self._spaces)
+
+    def see(self, block: Block) -> None:
+        """Checks new values, and gives up the old space of each part that they do not fit."""
+        for path in block.keys() & self._kept.keys():
+            if not self._fits(path, block[path]):
+                self._kept.pop(path.replace(FINAL_OBSERVATIONS, OBSERVATIONS, 1), None)
+
+    def _fits(self, path: str, column: Column) -> bool:
+        leaf, values = self._kept.get(path), column.values
+        if not isinstance(leaf, ARRAY_SPACES):
+            alike = values.dtype == object
+        elif isinstance(leaf, spaces.Box):
+            alike = (values.dtype, values.shape[1:]) == (leaf.dtype, leaf.shape)
+        else:
+            alike = values.dtype.kind in "biu" and values.shape[1:] == leaf.shape
+        return alike and all(a.kind != OUT_OF_BOUNDS for a in self._finder.find({path: column}))
+
+    def of(self, schema: Schema) -> tuple[Space, Space]:
+        """Returns the new observation space and action space, given the new columns' types."""
+        observations = self._space(self._spaces[0], OBSERVATIONS, schema)
+        return observations, self._space(self._spaces[1], ACTIONS, schema)
+
+    def _space(self, old: Space | None, path: str, schema: Schema) -> Space:
+        """Returns the new space of the columns under `path`. `old` is None if that path is new."""
+        if old is not None and path in self._kept and path in schema:
+            return old
+        if (kind := schema.get(path)) is not None:
+            return CustomSpace("text") if kind.is_text else widest_box(kind.shape, kind.numpy_dtype)
+        before = {} if old is None else dict((members(old) or {}).values())
+        below = (each[len(path) + 1 :].partition("/")[0] for each in paths_under(schema, path))
+        inside = {
+            name: self._space(before.get(name), f"{path}/{name}", schema)
+            for name in _in_order(below, before)
+        }
+        if old is not None and not inside:
+            return old
+        if list(inside) == list(map(str, range(len(inside)))) and not isinstance(old, spaces.Dict):
+            return spaces.Tuple(inside.values())
+        kind_of_dict = type(old) if isinstance(old, spaces.Dict) else spaces.Dict
+        return kind_of_dict([(unescape(name), member) for name, member in inside.items()])
+
+
+def _in_order(names: Iterable[str], earlier: Iterable[str]) -> list[str]:
+    """Returns `names` without repeats, with those in `earlier` first and in that order."""
+    present = dict.fromkeys(names)
+    return [name for name in dict.fromkeys([*earlier, *present]) if name in present]
 
 
 def mapped(
-    contents: Contents, function: Any, processes: int, scratch: str, progress: Progress
+    contents: Contents, function: Spec, processes: int, scratch: str, progress: Progress
 ) -> Contents:
+    """Applies `function` to each episode, and returns the new dataset, which lies in `scratch`."""
     view, rewriter = contents.view, _Rewriter(contents, name_of(function), progress)
-    results = in_processes(EpisodeMapper(contents, function), _units(view, processes), processes)
+    results = in_processes(
+        EpisodeMapper(contents, function), _episode_ranges(view, processes), processes
+    )
     chain = FilterChain((), contents.observation_space, contents.action_space)
     manifest = unwritten(replace(contents.manifest, run=None), view)
     with globals_restored(), contextlib.closing(results):
@@ -61,34 +124,40 @@ def mapped(
     return Contents(made.view, replace(made.manifest, spaces=spaces, sources=sources))
 
 
-def _units(view: View, processes: int) -> list[range]:
-    """The episodes that are read together, in pieces small enough to keep all workers busy."""
-    units = []
+def _episode_ranges(view: View, processes: int) -> list[range]:
+    """Divides the episodes into ranges that are read together, small enough for every worker."""
+    ranges = []
     for start, stop in view.groups():
         steps = int(view.offsets[stop] - view.offsets[start])
-        share = steps if processes == 1 else min(_WORKER_STEPS, view.steps // (4 * processes))
+        share = steps if processes == 1 else min(_STEPS_PER_TASK, view.steps // (4 * processes))
         size = max(1, (stop - start) * share // steps)
-        units += [range(first, min(first + size, stop)) for first in range(start, stop, size)]
-    return units
+        ranges += [range(first, min(first + size, stop)) for first in range(start, stop, size)]
+    return ranges
 
 
 class _Rewriter:
+    """The merger of a function's changes with the stored columns that it left alone.
+
+    It collects the paths that were changed in `changed`, and the new spaces in `spaces`.
+    """
+
     def __init__(self, contents: Contents, name: str, progress: Progress) -> None:
         self._view, self._name, self._progress = contents.view, name, progress
         self._is_of_agents = bool(contents.agents)
-        self.spaces = NewSpaces(contents)
+        self.spaces = _NewSpaces(contents)
         self.changed: set[str] = set()
         self._first: tuple[int, dict[str, str]] | None = None
-        """The first episode that is kept, and the layout that all must share with it."""
+        """The index of the first kept episode, and its columns' shapes, which all must share."""
 
     def pieces(self, results: Iterable[Changed]) -> Iterator[EpisodeBlocks]:
+        """Yields the blocks of the new dataset, with changed columns in place of the old ones."""
         for episodes, changes in results:
             gone = set(paths_under(self._view.schema, *changes.replaced))
             kept = {path: kind for path, kind in self._view.schema.items() if path not in gone}
             self._check(episodes[0], kept, changes)
             self.spaces.see(changes.steps | changes.episodes)
             self.changed |= {path for path in changes.replaced if not is_episode_path(path)}
-            self.changed.discard(STEP_TASKS)  # a replay takes the tasks over as they are
+            self.changed.discard(STEP_TASKS)  # changed tasks do not stop a replay
             step = row = 0
             for steps, rows in pieces_of(self._view.select(np.array(episodes)).with_schema(kept)):
                 if steps:
@@ -106,6 +175,9 @@ class _Rewriter:
             )
 
     def _check(self, episode: int, kept: Schema, changes: Changes) -> None:
+        """Raises if the changes do not fit the kept columns, or give other spaces than earlier
+        ones.
+        """
         where, schema = f"Episode {episode}: {self._name}", kept | schema_of(changes.steps)
         for path in changes.steps:
             parent = path
@@ -122,7 +194,8 @@ class _Rewriter:
         for root in (OBSERVATIONS, ACTIONS):
             if paths_under(changes.replaced, root) and not paths_under(layout, root):
                 raise RlrecError(f"{where} left no {root}, which every dataset needs.")
-        self._first = first, expected = self._first or (episode, layout)
+        self._first = self._first or (episode, layout)
+        first, expected = self._first
         for path in expected | layout:
             if expected.get(path) != layout.get(path):
                 raise RlrecError(
@@ -131,7 +204,7 @@ class _Rewriter:
                 )
 
     def _whole_finals(self, rows: Block) -> Block:
-        """A final observation is present in all its parts or in none."""
+        """Marks all parts of a final observation as absent if any part of it is."""
         finals = paths_under(rows, FINAL_OBSERVATIONS)
         known = np.all([presence(rows[path]) for path in finals], axis=0)
         if self._is_of_agents or known.all():

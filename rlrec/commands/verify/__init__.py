@@ -1,1 +1,1 @@
-"""`verify`: whether a dataset is whole, true to its environment, and good enough."""
+"""`verify`, which checks that a dataset is intact, replays, and meets the user's thresholds."""

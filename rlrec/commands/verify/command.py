@@ -1,4 +1,4 @@
-"""`verify`: the checks in order, and the gates."""
+"""The function `verify`, which runs the checks in order and applies the user's thresholds."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +15,7 @@ from rlrec.commands.verify.replay import Replay
 from rlrec.datasets.contents import Contents, digest_of_rows
 from rlrec.datasets.criteria import check_sample
 from rlrec.datasets.dataset import Dataset, Input, contents_of
+from rlrec.datasets.manifest import recipe_of_source
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
 from rlrec.datasets.predicate import scalar_returns
 from rlrec.datasets.privacy import trust_for
@@ -73,7 +74,17 @@ def verify(
         The dict that `rlrec verify --json` prints. Its `ok` is false if there are any `problems`.
     """
     check_flags(replay=replay, trust_code=trust_code, allow_anomalies=allow_anomalies)
-    _check_arguments(replay, sample, seed, min_mean_return, min_success_rate, min_episodes, digest)
+    check_sample(sample, seed)
+    if sample is not None and not replay:
+        raise UsageError("--sample says how many episodes to replay. Add --replay.")
+    if min_mean_return is not None:
+        real_number(min_mean_return, "--min-mean-return")
+    if min_success_rate is not None:
+        real_number(min_success_rate, "--min-success-rate", 0, 1)
+    if min_episodes is not None:
+        whole_number(min_episodes, "--min-episodes", 0)
+    if digest == "":  # which an unset shell variable gives
+        raise UsageError("--digest is empty. Give the digest that `rlrec inspect` shows.")
     if check_tolerance(tolerance) is not None and not replay:
         raise UsageError("--tolerance is for what a replay gives. Add --replay.")
     processes = Scale(workers=workers).processes
@@ -89,20 +100,24 @@ def verify(
         contents = contents_of(dataset)
         with Dataset(contents), contents.view.unchecked():
             if _check_stored(contents, report, allow_anomalies, progress):
-                gates = _gates(contents, min_mean_return, min_success_rate, min_episodes)
-                for name, problem in gates:
-                    _add(report, name, [problem] if problem else [])
+                thresholds = _check_thresholds(
+                    contents, min_mean_return, min_success_rate, min_episodes
+                )
+                for name, problem in thresholds:
+                    _record_check(report, name, [problem] if problem else [])
                 if min_mean_return is not None or min_success_rate is not None:
-                    report["warnings"] += _what_gates_judge(contents)
+                    report["warnings"] += _selection_warnings(contents)
                 if digest is not None:
                     found = report["digest"]
                     wrong = f"The digest is {found}, not the {digest} that --digest asks for."
-                    _add(report, "--digest", [] if found == digest.strip().lower() else [wrong])
+                    _record_check(
+                        report, "--digest", [] if found == digest.strip().lower() else [wrong]
+                    )
                 if replay and "invariants" in report["passed"]:
                     trust = trust_for(contents, trust_code, env_args)
                     replayer = Replay(contents, trust, tolerance or 0, processes, progress)
                     report["replay"] = replayer.run(sample, seed or 0)
-                    _add(report, "replay", replayer.problems)
+                    _record_check(report, "replay", replayer.problems)
                     report["warnings"] += replayer.warnings
     except DamagedError as error:
         report["problems"].append(str(error))
@@ -110,40 +125,20 @@ def verify(
     return report
 
 
-def _check_arguments(
-    replay: bool,
-    sample: float | None,
-    seed: int | None,
-    min_mean_return: float | None,
-    min_success_rate: float | None,
-    min_episodes: int | None,
-    digest: str | None,
-) -> None:
-    check_sample(sample, seed)
-    if sample is not None and not replay:
-        raise UsageError("--sample says how many episodes to replay. Add --replay.")
-    if min_mean_return is not None:
-        real_number(min_mean_return, "--min-mean-return")
-    if min_success_rate is not None:
-        real_number(min_success_rate, "--min-success-rate", 0, 1)
-    if min_episodes is not None:
-        whole_number(min_episodes, "--min-episodes", 0)
-    if digest == "":  # as from a variable that is not set
-        raise UsageError("--digest is empty. Give the digest that `rlrec inspect` shows.")
-
-
-def _add(report: VerifyResult, check: str, problems: list[str]) -> bool:
-    """Note a check's outcome, and return whether it passed."""
+def _record_check(report: VerifyResult, check: str, problems: list[str]) -> None:
+    """Adds a check's problems to the report, or lists the check as passed if it has none."""
     report["problems"] += problems
     if not problems:
         report["passed"].append(check)
-    return not problems
 
 
 def _check_stored(
     contents: Contents, report: VerifyResult, allow_anomalies: bool, progress: Progress
 ) -> bool:
-    """Returns whether the dataset is sound enough for further checks to mean something."""
+    """Runs the checks that need only the dataset, and records them in `report`.
+
+    Returns whether all columns could be read, without which further checks would mean nothing.
+    """
     report.update({"episodes": len(contents.view), "steps": contents.view.steps})
     if not contents.complete:
         report["problems"].append(f"The run is incomplete. {contents.note}")
@@ -170,7 +165,7 @@ def _check_stored(
         report["digest"] = scan.digest if scan and not contents.parts else None
     for check, own in problems.items():
         if own or is_readable or not contents.parts:
-            _add(report, check, own)
+            _record_check(report, check, own)
     if is_readable and contents.parts:
         report["digest"] = digest_of_rows(contents, progress)
     if is_readable and (pairs := repeated_episodes(contents.view, progress)):
@@ -186,7 +181,11 @@ def _check_stored(
 def _check_part(
     part: Contents, allow_anomalies: bool, progress: Progress
 ) -> tuple[dict[str, list[str]], ColumnScan | None]:
-    """The problems of each check that could be made on one stored dataset."""
+    """Checks one stored dataset, which may be a file of a folder.
+
+    Returns the problems of each check that could be made, and the scan of the columns, which is
+    None if the layout is wrong.
+    """
     try:
         problems = {"layout": list(layout_problems(part))}
     except (KeyError, TypeError, ValueError, AssertionError):
@@ -204,13 +203,13 @@ def _check_part(
     return problems, scan
 
 
-def _gates(
+def _check_thresholds(
     contents: Contents,
     min_mean_return: float | None,
     min_success_rate: float | None,
     min_episodes: int | None,
 ) -> Iterator[tuple[str, str | None]]:
-    """Each gate that was asked for, with its problem if it has one."""
+    """Yields the flag of each threshold that was given, with its problem or None if it is met."""
     view = contents.view
     among = counted_episodes(view.column(UNFINISHED).values)
     if min_episodes is not None:
@@ -231,8 +230,8 @@ def _gates(
         yield "--min-success-rate", None if met else problem
 
 
-def _what_gates_judge(contents: Contents) -> list[str]:
-    """A sentence for a dataset whose episodes were chosen, and so say little of their policy."""
+def _selection_warnings(contents: Contents) -> list[str]:
+    """Returns a warning if conditions chose the episodes, since they then flatter their policy."""
     manifest, conditions = contents.manifest, {each.name for each in options_of(Conditions)}
     judged = "The gates judge the episodes that were kept, and not their policy"
     if manifest.run and (attempts := manifest.run.get("attempts")):
@@ -245,5 +244,5 @@ def _what_gates_judge(contents: Contents) -> list[str]:
             is_last = entry is manifest.history[-1]
             part = f"{len(contents.view) / given:.1%}" if is_last else "some"
             return [f"{judged}: select kept {part} of {counted(given, 'episode')}."]
-    is_searched = any(conditions & source["recipe"].keys() for source in manifest.sources)
+    is_searched = any(recipe_of_source(source).has_conditions for source in manifest.sources)
     return [f"{judged}: they were recorded under conditions."] if is_searched else []

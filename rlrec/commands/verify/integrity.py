@@ -1,4 +1,4 @@
-"""The checks that need nothing but the dataset. Each yields what is wrong, and where."""
+"""The checks of `verify` that need nothing but the dataset itself."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from rlrec.values.columns import is_episode_path, paths_under
 from rlrec.values.schema import presence
 from rlrec.values.spaces import ARRAY_SPACES, space_leaves
 
-_SCALARS = {
+_SCALAR_DTYPES = {
     columns.TERMINATEDS: "bool",
     columns.TRUNCATEDS: "bool",
     columns.LENGTHS: "int64",
@@ -33,7 +33,7 @@ _SCALARS = {
     columns.TASKS: columns.TEXT,
     columns.STEP_TASKS: columns.TEXT,
 }
-_OPTIONAL = (
+_OPTIONAL_COLUMNS = (
     columns.LOG_PROBS,
     columns.VALUES,
     columns.FINAL_VALUES,
@@ -42,33 +42,37 @@ _OPTIONAL = (
     columns.TASKS,
     columns.STEP_TASKS,
 )
-_MAY_BE_ABSENT = (
-    *columns.FREE_ROOTS, *_OPTIONAL, columns.REWARDS, columns.SEEDS, columns.FINAL_OBSERVATIONS,
-    columns.SPLITS,
+_MAY_HAVE_ABSENT_ROWS = (
+    *columns.FREE_ROOTS, *_OPTIONAL_COLUMNS, columns.REWARDS, columns.SEEDS,
+    columns.FINAL_OBSERVATIONS, columns.SPLITS,
 )  # fmt: skip
 
 
-def place_of_row(view: View, path: str, row: int) -> str:
+def _describe_row(view: View, path: str, row: int) -> str:
+    """Names the episode that a row of a column is in, and for a step column also the step."""
     if is_episode_path(path):
         return f"episode {row}"
     return "episode {}, step {}".format(*view.locate(row))
 
 
 def layout_problems(contents: Contents) -> Iterator[str]:
-    """Columns that are missing, or not of the type that the format and the spaces give them."""
+    """Yields a sentence for each column that is missing, unexpected or of the wrong type."""
     schema = contents.view.schema
     leaves = space_leaves(contents.observation_space, contents.action_space)
     reward_shape = schema[columns.REWARDS].shape[:1] if columns.REWARDS in schema else ()
     expected: dict[str, tuple[str, tuple[int, ...]]]
-    expected = {path: (dtype, ()) for path, dtype in _SCALARS.items()}
+    expected = {path: (dtype, ()) for path, dtype in _SCALAR_DTYPES.items()}
     expected[columns.REWARDS] = expected[columns.RETURNS] = "float64", reward_shape
     expected |= dict.fromkeys(paths_under(schema, columns.SPLITS), ("bool", ()))
     for path in [*leaves, *expected]:
-        if path not in schema and path not in _OPTIONAL:
+        if path not in schema and path not in _OPTIONAL_COLUMNS:
             yield f"The column {path} is missing."
-    of_agents = (columns.OBSERVATIONS, columns.ACTIONS, columns.AGENTS) if contents.agents else ()
+    maskable, spaceless = list(_MAY_HAVE_ABSENT_ROWS), list(columns.FREE_ROOTS)
+    if contents.agents:
+        maskable += [columns.OBSERVATIONS, columns.ACTIONS, columns.AGENTS]
+        spaceless.append(columns.AGENTS)
     for path, found in schema.items():
-        if found.masked and not paths_under([path], *_MAY_BE_ABSENT, *of_agents):
+        if found.masked and not paths_under([path], *maskable):
             yield f"{path} has absent rows, which the format does not allow there."
         if path in expected:
             dtype, shape = expected[path]
@@ -77,19 +81,22 @@ def layout_problems(contents: Contents) -> Iterator[str]:
         elif isinstance(leaf := leaves.get(path), ARRAY_SPACES):
             if found.is_text or found.shape != leaf.shape:
                 yield f"A row of {path} is {found.dtype} {found.shape}, but its space is {leaf}."
-        elif leaf is None and not paths_under([path], *columns.FREE_ROOTS, *of_agents[2:]):
+        elif leaf is None and not paths_under([path], *spaceless):
             yield f"The column {path} belongs neither to the format nor to a space."
 
 
 class ColumnScan:
-    """Reads every column once: for its checksum, and for values that are outside its space."""
+    """The result of reading every column once, which happens when the scan is made.
+
+    `damage` has a sentence for each corrupt column, and `anomalies` one for each kind of bad value.
+    """
 
     def __init__(self, contents: Contents, progress: Progress) -> None:
         self.damage: list[str] = []
         self.anomalies: list[str] = []
         self.readable = True
         self.digest: str | None = None
-        """Of the rows as they are now."""
+        """The digest of the rows as they were read, or None if some could not be read."""
         self._view, self._progress = contents.view, progress
         self._finder = AnomalyFinder(contents.observation_space, contents.action_space)
         schema = self._view.schema
@@ -119,6 +126,7 @@ class ColumnScan:
         return len(self._view) if is_episode_path(path) else self._view.steps
 
     def _scan(self, path: str) -> ColumnChecksum:
+        """Reads one column, notes its NaNs and values out of bounds, and returns its checksum."""
         checksum = ColumnChecksum(self._view.schema[path])
         counts: Counter[str] = Counter()
         firsts: dict[str, str] = {}
@@ -128,7 +136,7 @@ class ColumnScan:
             for anomaly in self._finder.find(block):
                 counts[anomaly.problem] += len(anomaly.rows)
                 row = int(anomaly.rows[0])
-                where = place_of_row(self._view, path, first + row)
+                where = _describe_row(self._view, path, first + row)
                 value = self._finder.describe(anomaly, block[path])
                 firsts.setdefault(anomaly.problem, f"{where}: {value}")
             self._done += len(values)
@@ -141,7 +149,7 @@ class ColumnScan:
 
 
 def invariant_problems(contents: Contents) -> Iterator[str]:
-    """Where the columns contradict each other or the manifest."""
+    """Yields a sentence for each way in which the columns contradict each other or the manifest."""
     view, manifest = contents.view, contents.manifest
     outcomes, early = Outcomes(view), None
     sums = np.zeros((len(view), *view.schema[columns.REWARDS].shape))
@@ -157,18 +165,17 @@ def invariant_problems(contents: Contents) -> Iterator[str]:
         for path in flags:
             misplaced = rows[block[path].values & (rows + 1 != view.offsets[episodes + 1])]
             if len(misplaced) and early is None:
-                early = f"{path} is set at {place_of_row(view, path, int(misplaced[0]))}"
+                early = f"{path} is set at {_describe_row(view, path, int(misplaced[0]))}"
     if early:
         yield f"{early}, before the episode's last step."
 
     returns, sources = view.column(columns.RETURNS).values, view.column(columns.SOURCES).values
-    right_sums = np.isclose(returns, sums, rtol=1e-12, atol=0, equal_nan=True)
+    is_close = np.isclose(returns, sums, rtol=1e-12, atol=0, equal_nan=True)
+    right_sums = is_close.reshape(len(view), -1).all(axis=1)
     ended = outcomes.terminated | outcomes.truncated
     wrong = {
         "The last step has neither terminateds nor truncateds set": ~ended,
-        f"{columns.RETURNS} is not the sum of the rewards": ~right_sums.reshape(len(view), -1).all(
-            1
-        ),
+        f"{columns.RETURNS} is not the sum of the rewards": ~right_sums,
         f"{columns.SOURCES} names no source": (sources < 0) | (sources >= len(manifest.sources)),
         f"{columns.UNFINISHED} is set without a truncation": (
             view.column(columns.UNFINISHED).values & ~outcomes.truncated
@@ -185,6 +192,7 @@ def invariant_problems(contents: Contents) -> Iterator[str]:
 
 
 def _repeated_seeds(view: View) -> np.ndarray:
+    """Returns for each episode whether an earlier episode has the same seed."""
     seeds = view.column(columns.SEEDS)
     repeated = presence(seeds).copy()
     seeded = np.flatnonzero(repeated)

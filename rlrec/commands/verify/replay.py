@@ -1,4 +1,4 @@
-"""Replaying a dataset's episodes, each in the environment of its source."""
+"""`verify --replay`, which compares stored episodes with what their environments give now."""
 
 import contextlib
 from collections import Counter, defaultdict
@@ -43,17 +43,17 @@ _SPACES_DIFFER = "The spaces differ: {} is {} in the dataset, but {} in the envi
 
 
 class Played(NamedTuple):
-    """What came of replaying some more episodes, each named by its index in the dataset."""
+    """The result of replaying a batch of episodes. It names each by its index in the dataset."""
 
     episodes: int
     mismatches: dict[int, Mismatch]
     infos: dict[str, tuple[int, Mismatch]]
-    """By column, the first episode whose infos differ."""
+    """For each info column that differs, the first such episode and its difference."""
 
 
 @dataclass
 class _Player:
-    """Replays episodes of one environment. A worker calls it on its share of them."""
+    """A callable that replays episodes of one environment, here or in a worker."""
 
     contents: Contents
     trust: Trust
@@ -68,6 +68,7 @@ class _Player:
             yield from self.play(plan, episodes)
 
     def play(self, plan: RerunPlan, episodes: np.ndarray) -> Generator[Played, None, None]:
+        """Replays episodes from the last to the first, and yields the result of each batch."""
         encoder = Encoder(plan.chain.given_spaces, ignore)
         with RerunLoop(plan, encoder, tolerance=self.tolerance) as loop:
             for assignment in plan.backwards():
@@ -89,6 +90,8 @@ def _mismatch_of(failure: Failure) -> Mismatch:
 
 
 class Replay:
+    """A replay of a dataset. After `run`, its `problems` and `warnings` say what it found."""
+
     def __init__(
         self,
         contents: Contents,
@@ -103,11 +106,12 @@ class Replay:
         self.warnings: list[str] = []
         self._replayed = self._differing = self._total = 0
         self._first: tuple[int, Mismatch, str] | None = None
-        """The earliest episode that differs, and what may have caused it."""
+        """The earliest episode that differs, its difference, and a sentence on what has changed."""
         self._infos: dict[str, tuple[int, Mismatch]] = {}
         self._skipped: Counter[str] = Counter()
 
     def run(self, sample: float | None, seed: int) -> ReplayResult:
+        """Replays every episode that can be replayed, or a `sample` of them, and returns counts."""
         episodes = self._replayable()
         if sample is not None:
             episodes = sample_of(episodes, sample, seed)
@@ -115,13 +119,13 @@ class Replay:
         with globals_restored():
             for source, own in self._by_environment(episodes):
                 try:
-                    self._replay(source, own)
+                    self._replay_environment(source, own)
                 except DamagedError:
                     raise
                 except RlrecError as error:
                     self.problems.append(f"Episode {own[0]} cannot be replayed. {error}")
-                    break  # the next thousand sources would most likely say the same
-        self._word_findings(is_sample=sample is not None)
+                    break  # the other environments would most likely fail in the same way
+        self._write_findings(is_sample=sample is not None)
         first = None
         if self._first:
             episode, mismatch, _ = self._first
@@ -134,6 +138,9 @@ class Replay:
         }
 
     def _replayable(self) -> np.ndarray:
+        """Returns the indices of the episodes that can be replayed, and counts the others by
+        reason.
+        """
         view = self._contents.view
         reasons = [why_not_rebuilt(source) for source in self._contents.manifest.sources]
         sources = view.column(SOURCES).values
@@ -155,7 +162,10 @@ class Replay:
         return np.flatnonzero(replayable)
 
     def _by_environment(self, episodes: np.ndarray) -> Iterator[tuple[Source, np.ndarray]]:
-        """The policies of a mixture shared an environment, so their episodes do here too."""
+        """Yields a source and the episodes of each different environment.
+
+        The policies of a mixture shared one environment, so their episodes are replayed together.
+        """
         sources = self._contents.manifest.sources
         alike: dict[str, list[int]] = defaultdict(list)
         for number, source in enumerate(sources):
@@ -165,7 +175,8 @@ class Replay:
             if len(own := episodes[np.isin(source_of, numbers)]):
                 yield sources[numbers[0]], own
 
-    def _replay(self, source: Source, episodes: np.ndarray) -> None:
+    def _replay_environment(self, source: Source, episodes: np.ndarray) -> None:
+        """Replays episodes that ran in the environment of `source`, after comparing its spaces."""
         contents, player = self._contents, _Player(self._contents, self._trust, self._tolerance)
         with player.plan(episodes) as plan:
             (setup,), chain = plan.setups, plan.recorded_chain(0)
@@ -180,22 +191,23 @@ class Replay:
                 raise RlrecError(_SPACES_DIFFER.format(*found) + _changes_since(source, setup))
             if found := pair_difference(stored, made, bounds=True):
                 self._warn(f"{_SPACES_DIFFER.format(*found)} Only bounds do, so it is replayed.")
-            self._check_actions_come_back(chain)
+            self._check_actions_restorable(chain)
             count = min(self._processes, len(episodes))
-            results = (
-                in_processes(
-                    player, np.array_split(episodes, count), count, False, plan.report_steps
-                )
-                if count > 1
-                else player.play(plan, episodes)
-            )
+            if count > 1:
+                shares = np.array_split(episodes, count)
+                results = in_processes(player, shares, count, False, plan.report_steps)
+            else:
+                results = player.play(plan, episodes)
             with contextlib.closing(results):
                 for played in results:
-                    self._note(played)
+                    self._add_result(played)
             if self._first and self._first[0] in episodes:
                 self._first = *self._first[:2], _changes_since(source, setup)
 
-    def _check_actions_come_back(self, chain: FilterChain) -> None:
+    def _check_actions_restorable(self, chain: FilterChain) -> None:
+        """Raises if a filter's change to the actions cannot be undone exactly, unless with a
+        tolerance.
+        """
         if chain.actions_restore_exactly or self._tolerance:
             return
         specs = [link.spec for link in chain.changing(ACTIONS)]
@@ -208,7 +220,7 @@ class Replay:
             f"The filter {listed(specs)} cannot give back the exact actions. {way_out}"
         )
 
-    def _note(self, played: Played) -> None:
+    def _add_result(self, played: Played) -> None:
         self._differing += len(played.mismatches)
         for episode, mismatch in played.mismatches.items():
             if self._first is None or episode < self._first[0]:
@@ -222,9 +234,11 @@ class Replay:
         self._progress(f"episodes replayed{detail}", self._replayed, self._total)
 
     def _warn(self, warning: str) -> None:
-        self.warnings += [warning] * (warning not in self.warnings)
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
-    def _word_findings(self, is_sample: bool) -> None:
+    def _write_findings(self, is_sample: bool) -> None:
+        """Turns the differences and the skipped episodes into `problems` and `warnings`."""
         if self._first:
             episode, mismatch, changes = self._first
             self.problems.append(
@@ -251,6 +265,7 @@ class Replay:
 
 
 def _changes_since(source: Source, setup: RunSetup) -> str:
+    """Returns a sentence on the packages and files that changed since the recording, or ""."""
     now = setup.sources()
     changes = upgrades([source], now) + edits([source], now)
     return f" Since the recording, {listed(changes)}." if changes else ""
