@@ -13,9 +13,9 @@ STACKED_STEPS = 200
 
 
 class FreeSimulator(gymnasium.vector.VectorEnv):
-    """Shows `batches` of noise in turn, gives one info, and resets in the step that ends.
+    """A simulator that cycles through `batches` of noise, with one info and same-step resets.
 
-    With `uneven`, the episodes after a reset have any length up to `length`.
+    With `uneven`, each environment's first episode has a random length up to `length`.
     """
 
     single_action_space = gymnasium.spaces.Box(-1, 1, (12,), np.float32)
@@ -47,7 +47,10 @@ class FreeSimulator(gymnasium.vector.VectorEnv):
 
 
 def floor(env, calls, file):
-    """Stacks random steps, and compresses, hashes and writes them once. Returns their number."""
+    """Stores random steps at the least possible cost, and returns their number.
+
+    It stacks the steps, and then compresses, hashes and writes them once.
+    """
     rng, digest, codec = np.random.default_rng(0), hashlib.sha256(), Zstd(1)
     observations, _ = env.reset()
     with open(file, "wb") as out:

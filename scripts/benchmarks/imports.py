@@ -34,7 +34,7 @@ def _write_files(path, count, rng):
 
 
 def _write_rlds(path, steps, rng):
-    """One episode, whose states are 64 kB a step."""
+    """Writes an RLDS dataset of one episode with 64 kB a step, and returns its size in MB."""
     arrays = {"observations": rng.random((steps, 16_000), np.float32), "actions": np.ones(steps)}
     np.savez(flat := path.with_suffix(".npz"), **arrays, rewards=np.ones(steps))
     dataset = rlrec.import_dataset(flat, path.with_suffix(".h5"), episode_length=steps)

@@ -1,4 +1,4 @@
-"""How every figure is taken."""
+"""The tools with which the benchmark times and measures."""
 
 import contextlib
 import os
@@ -16,6 +16,8 @@ SETTINGS = {"rounds": 5}
 
 @dataclass
 class Figure:
+    """One measured value. It should reach `target`, or stay below it if `at_most` is set."""
+
     name: str
     value: float
     target: float | None = None
@@ -23,6 +25,7 @@ class Figure:
     detail: str = ""
 
     def row(self):
+        """Formats the figure as a row of a Markdown table, and marks a missed target."""
         value = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
         if self.target is None:
             return f"| {self.name} | {value} | | {self.detail} |"
@@ -32,23 +35,26 @@ class Figure:
 
 
 class Race:
-    """Contenders take turns, round after round. Each returns how many things it did."""
+    """A timing of several functions, which take turns for several rounds when the race is made.
+
+    Each function returns how many things it did, or that count and the seconds that it timed
+    itself.
+    """
 
     def __init__(self, cores=1, warm_up=True, clock=time.perf_counter, **contenders):
         self.costs = {name: [] for name in contenders}
         with pinned(cores):
-            for round_ in range(-warm_up, SETTINGS["rounds"]):
+            for round_ in range(-1 if warm_up else 0, SETTINGS["rounds"]):
                 for name in list(contenders)[:: 1 if round_ % 2 else -1]:
                     start = clock()
                     result = contenders[name]()
                     seconds = clock() - start
-                    # A contender that leaves out its start-up times itself.
                     count, seconds = result if isinstance(result, tuple) else (result, seconds)
                     if round_ >= 0:
                         self.costs[name].append(seconds / count)
 
     def speed(self, title, ours, theirs, target=None, unit="step", power=1):
-        """How many times as fast `ours` is: the median over rounds of that round's ratio."""
+        """Returns how many times as fast `ours` is as `theirs`, as the median over the rounds."""
         ratios = [(b / a) ** power for a, b in zip(self.costs[ours], self.costs[theirs])]
         costs = [statistics.median(self.costs[name]) for name in (ours, theirs)]
         scale, symbol = (1e3, "ms") if min(costs) > 0.01 else (1e6, "µs")
@@ -57,12 +63,13 @@ class Race:
         return Figure(title, statistics.median(ratios), target, power < 0, detail)
 
     def time(self, title, ours, theirs, most=None, unit="step"):
-        """How many times as long `ours` takes."""
+        """Returns how many times as long `ours` takes as `theirs`, as the rounds' median."""
         return self.speed(title, ours, theirs, most, unit, power=-1)
 
 
 @contextlib.contextmanager
 def pinned(cores):
+    """Restricts this process to that many cores."""
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(before)[-cores:])
     try:
@@ -81,7 +88,7 @@ def folder():
 
 
 def in_a_process(code, before="", python=sys.executable):
-    """The seconds that `code` takes after `before`, and its process's peak memory in MB."""
+    """Runs `before` and `code` in a new process. Returns the seconds of `code`, and the peak MB."""
     program = (
         "import re, time, rlrec, rlrec.commands.collect, rlrec.stores.hdf5\n"
         f"{before}\nstart = time.perf_counter()\n{code}\n"

@@ -16,7 +16,7 @@ CASES = {
 
 
 def clocked(owner, name, seconds):
-    """Adds the time spent in a function to `seconds[name]`."""
+    """Returns a patch that adds the time spent in `owner.name` to `seconds[name]`."""
     function = getattr(owner, name)
 
     def timed(*arguments, **options):

@@ -1,6 +1,7 @@
 """The speed and memory of reading datasets and working on them."""
 
 import itertools
+import operator
 import os
 
 import gymnasium
@@ -9,6 +10,10 @@ import numpy as np
 import rlrec
 from scripts.benchmarks.measuring import Figure, Race, folder, in_a_process
 from scripts.benchmarks.rivals import atari, minari_collector
+
+_read_columns = operator.attrgetter(
+    "observations", "final_observation", "actions", "rewards", "terminateds", "truncateds"
+)
 
 
 def episodes():
@@ -29,20 +34,9 @@ def episodes():
 
             def read(file, path=path):
                 with rlrec.open(path / file) as opened:
-                    return len(
-                        [
-                            (
-                                e.observations,
-                                e.final_observation,
-                                e.actions,
-                                e.rewards,
-                                e.terminateds,
-                                e.truncateds,
-                            )
-                            and 1
-                            for e in opened
-                        ]
-                    )
+                    for episode in opened:
+                        _read_columns(episode)
+                    return len(opened)
 
             def read_theirs(theirs=theirs):
                 return sum(1 for _ in minari.load_dataset(theirs.id).iterate_episodes())

@@ -31,7 +31,7 @@ class Frames(gymnasium.Env):
 
 
 def recorder(env, path, clock=time.perf_counter, **options):
-    """Times a run from its first episode to its published file, which leaves out start-up."""
+    """Returns a function that records, and returns its steps and its seconds without start-up."""
 
     def run():
         began = []
@@ -48,8 +48,10 @@ def recorder(env, path, clock=time.perf_counter, **options):
 
 
 def past_start_up(env, path, at_once, **options):
-    """Likewise for a run that builds workers or environments late. The steps and time of a run
-    with one step in each of its first `at_once` episodes are taken off."""
+    """Returns a `recorder` for a run that builds its workers or environments after it has begun.
+
+    It subtracts the steps and the time of a run that has `at_once` episodes of one step.
+    """
     short = recorder(env, path, **options | {"episodes": at_once, "max_episode_steps": 1})
     whole = recorder(env, path, **options)
 
@@ -61,6 +63,7 @@ def past_start_up(env, path, at_once, **options):
 
 
 def seeds_of(run, path):
+    """Calls `run`, and returns the seeds of the dataset that it wrote to `path`."""
     run()
     return rlrec.open(path).seeds.tolist()
 
@@ -136,7 +139,7 @@ def batched():
 
 
 def search():
-    """Against a plain run of all its attempts, which takes the very same steps."""
+    """Times runs with a condition against plain runs that take exactly the same steps."""
     for name, attempts, kind in (
         ("CartPole-v1", 8000, "min_return"),
         ("CartPole-v1", 8000, "where"),
@@ -219,9 +222,11 @@ def start_up():
     with folder() as path:
 
         def timed(*arguments):
-            return lambda: (
-                subprocess.run([sys.executable, *arguments], capture_output=True, check=True) and 1
-            )
+            def run():
+                subprocess.run([sys.executable, *arguments], capture_output=True, check=True)
+                return 1
+
+            return run
 
         job = timed(
             "-m",

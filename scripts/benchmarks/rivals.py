@@ -1,4 +1,4 @@
-"""What rlrec is measured against."""
+"""The loops and recorders that rlrec is measured against."""
 
 import itertools
 import os
@@ -19,7 +19,7 @@ def atari(game):
 
 
 def bare_loop(env, seeds, act=None):
-    """The loop that stores nothing. Returns its steps."""
+    """Plays an episode for each seed without storing anything, and returns the number of steps."""
     steps, sample = 0, env.action_space.sample
     for seed in seeds:
         observation, _ = env.reset(seed=seed)
@@ -34,7 +34,7 @@ def bare_loop(env, seeds, act=None):
 
 
 def batched_loop(env, calls, act, observations=None):
-    """The same for a vector environment. A call in which one only resets is no step of it."""
+    """Steps a vector environment `calls` times, and returns its steps without the autoresets."""
     observations = env.reset(seed=0)[0] if observations is None else observations
     steps = ended = 0
     for _ in range(calls):

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 EPISODES, LENGTH = 6, 150
 OURS = "rlrec.export(IN, OUT, format='lerobot', overwrite=True)"
 BEFORE_OURS = "import av, pandas, pyarrow.parquet, rlrec.commands.export, rlrec.stores.zarr"
-# The frames of the other two are in memory beforehand.
+# The encoder and LeRobot's writer have their frames in memory before the timing starts.
 BEFORE_ENCODER = """
 import av, io
 from concurrent.futures import ThreadPoolExecutor

@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def rewriting():
-    """Against the finishing of the first recording."""
+    """Times extending, joining and annotating a dataset against the last phase of recording it."""
     breakout = {"env": "ALE/Breakout-v5", "preset": "atari", "overwrite": True}
     for store, suffix in (("HDF5", "h5"), ("Zarr", "zarr")):
         with folder() as path:
@@ -58,7 +58,7 @@ def shards():
 
 
 def cluster():
-    """The test of a lost node, which prints what the driver spent."""
+    """Measures the traffic and CPU time of a Ray job's main process, as a test logs them."""
     packages = "-e", ".[test,ray,s3]", "aiobotocore", "s3fs", "moto[server]"
     subprocess.run([ROOT / "scripts/venv", ".venv-scale", *packages], check=True)
     with folder() as path:

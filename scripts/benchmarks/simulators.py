@@ -13,7 +13,10 @@ LANES = 8
 
 
 def random_loop(env, count, calls):
-    """With its actions drawn beforehand. Its reset is left out, since that loads the games."""
+    """Returns a function that steps a vector environment with actions that were drawn beforehand.
+
+    The reset is not timed, since it loads the games.
+    """
     space = getattr(env, "single_action_space", env.action_space)
     actions = np.array([space.sample() for _ in range(count * 64)])
     rng, observations = np.random.default_rng(0), env.reset()[0]
@@ -37,13 +40,14 @@ def pixels():
     for game, episodes in (("Breakout", 24), ("Pong", 5)):
         name, judged = f"ALE/{game}-v5", game == "Breakout"
         sticky = {"repeat_action_probability": 0.25}
-        with folder() as path, pinned(1):  # their threads keep the cores that they start with
+        with folder() as path, pinned(1):  # simulators' threads inherit this one core
             h5, zarr = (
                 recorder(name, path / file, episodes=episodes, preset="atari")
                 for file in ("a.h5", "a.zarr")
             )
             seeds, env = seeds_of(zarr, path / "a.zarr"), atari(name)
-            # The same actions, since games of other lengths would share the reset's cost otherwise.
+            # The same actions give games of the same length, and so the same share of time in
+            # resets.
             actions = rlrec.open(path / "a.zarr").column("actions").tolist()
 
             def bare(env=env, seeds=seeds[: episodes // 2], actions=actions):
@@ -109,5 +113,5 @@ def envpool():
             )
         flag, target = (", `--vector`", 2) if "vector" in options else ("", None)
         yield race.speed(f"random {name}{flag} / EnvPool", "ours", "theirs", target)
-        if own != "HalfCheetah-v4":  # the group `storing-envpool` has that
+        if own != "HalfCheetah-v4":  # the group `storing-envpool` measures it
             yield race.speed(f"recording from EnvPool's {own} / EnvPool", "through", "theirs")

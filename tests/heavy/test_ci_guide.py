@@ -30,14 +30,17 @@ CartPoleEnv.step = step
 
 
 class Repository:
-    """Its caches last from run to run. Each attempt gets an empty runner."""
+    """A simulated GitHub repository, with lasting caches and an empty runner for each attempt."""
 
     def __init__(self, folder, workflow=FILES["yaml"]):
         self.folder, self.workflow, self.recipe = folder, workflow, FILES["toml"]
         self.caches = {}
 
     def attempt(self, run, attempt=1, patch=None, times_out=False):
-        """The name of the step that failed, if any. `patch` runs in each step of CartPole."""
+        """Runs the workflow, and returns the name of the step that failed, or None.
+
+        `patch` is a line of code to run in each step of CartPole.
+        """
         self.runner = Path(tempfile.mkdtemp(dir=self.folder))
         (self.runner / "recipe.toml").write_text(self.recipe)
         self.env = with_our_python()
@@ -62,7 +65,8 @@ class Repository:
                 self.save(step["with"])
             elif action.startswith("actions/cache"):
                 self.restore(step["with"])
-                at_the_end += [step["with"]] * (action == "actions/cache")
+                if action == "actions/cache":
+                    at_the_end.append(step["with"])
         for cache in [] if failed else at_the_end:
             self.save(cache)
         return failed

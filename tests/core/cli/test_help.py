@@ -45,7 +45,7 @@ def test_every_example_runs_as_it_is_shown(tmp_path, monkeypatch):
 
 
 def offered(line):
-    """As bash asks for them."""
+    """Returns the completions that bash would be offered for a command line."""
     words = f"rlrec {line}"
     asked = {"COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
     done = run(env=os.environ | asked | {"_RLREC_COMPLETE": "bash_complete"})

@@ -8,7 +8,7 @@ from tests.core.commands.helpers import MOTLEY, VALUED
 
 @pytest.fixture(scope="session")
 def motley(tmp_path_factory):
-    """Every kind of column, and a last episode that is unfinished. Tests leave it unchanged."""
+    """A read-only dataset with every kind of column, whose last episode is unfinished."""
     path = tmp_path_factory.mktemp("motley") / "motley.h5"
     with rlrec.collect(MOTLEY, path, steps=100, policy=VALUED) as dataset:
         assert dataset[-1].unfinished

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 
 class Motley(gymnasium.Env):
-    """Nested spaces, text, and infos that come and go. It truncates, terminates, or does both."""
+    """An environment with nested spaces, text, changing infos and every kind of ending."""
 
     observation_space = spaces.Dict(
         position=spaces.Box(-1, 1, (2,), np.float32),
@@ -96,5 +96,5 @@ def valued(observation):
 
 
 def full_throttle(observation):
-    """float64, of values that float32 holds."""
+    """Returns an action as float64, with values that float32 can hold exactly."""
     return np.array([1.75 if observation[2] > 0 else -1.75])

@@ -26,7 +26,7 @@ def quick(examples):
 
 
 def arrays(path):
-    """Every array by its path, with text as Python strings."""
+    """Returns every array of a file by its path, with text as Python strings."""
     path = Path(path)
     if path.suffix == ".npz":
         with np.load(path) as file:
@@ -67,7 +67,7 @@ def change(path, column, index, value):
 
 
 def edit_manifest(path, edit):
-    """Change the manifest, and give it the checksum that docs/format.md describes."""
+    """Changes the manifest, and gives it the checksum that docs/format.md describes."""
     found = manifest(path)
     edit(found)
     del found["checksum"]
@@ -78,7 +78,7 @@ def edit_manifest(path, edit):
 
 
 def forge(path, column, index, value):
-    """Change a number, and make its checksum and the digest agree with it."""
+    """Changes a number, and makes its checksum and the digest agree with it."""
     change(path, column, index, value)
 
     def recompute(found):

@@ -1,4 +1,4 @@
-"""No command gives damaged rows a clean bill, or a new checksum."""
+"""No command accepts damaged rows, or gives them a new checksum."""
 
 import shutil
 

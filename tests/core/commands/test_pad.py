@@ -185,7 +185,7 @@ def test_discounted_sums(rewards, discount):
 
 @pytest.mark.parametrize("bound", [1, np.inf])
 def test_values_do_not_need_the_bounds_of_the_actions(tmp_path, bound):
-    """`scale-actions` changes them, and a D4RL file has none."""
+    """`scale-actions` changes the bounds of the actions, and a D4RL file has no bounds."""
     observations, expected, _ = old_case("1.7.0-shared", VECTOR)
     count = len(observations)
     np.savez(

@@ -63,7 +63,7 @@ def recipe(tmp_path, monkeypatch):
 
 
 def all_text(path):
-    """All that a file or a folder holds, with archives unpacked and wide text made narrow."""
+    """Returns the content of a file or folder, with archives unpacked and NumPy's text decoded."""
     found = b""
     for file in filter(Path.is_file, [Path(path), *Path(path).rglob("*")]):
         found += file.read_bytes()
@@ -122,7 +122,7 @@ def test_a_resume_takes_a_renewed_key_and_says_when_it_has_none(tmp_path):
 
 @pytest.fixture
 def older(recipe):
-    """A dataset with all that the last release stored."""
+    """A dataset that holds credentials and private paths, as rlrec 0.2 stored them."""
     rlrec.collect(output="old.h5", episodes=4, **recipe)
 
     def as_it_was(manifest):

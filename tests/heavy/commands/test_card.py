@@ -15,7 +15,7 @@ HOSTILE = (
 
 
 def texts_of(page):
-    """Of each heading, paragraph and cell, which must hold nothing but text."""
+    """Yields the text of each heading, paragraph and cell, and asserts that it has no markup."""
     for token in PARSER.parse(page):
         assert token.type != "html_block"
         if token.type == "inline":
