@@ -36,6 +36,7 @@ _MAX_VALUE_CHARACTERS = 100
 
 
 def _inspect_text(summary: DatasetSummary | BatchSummary | Comparison) -> str:
+    """Formats the result of `inspect` for a terminal."""
     if summary["kind"] == "comparison":
         return comparison_text(summary)
     if summary["kind"] == "padded":
@@ -101,6 +102,7 @@ def inspect(
 
 
 def _verify_text(report: VerifyResult) -> str:
+    """Formats the result of `verify` for a terminal."""
     rows = [("passed", ", ".join(report["passed"]))] if report["passed"] else []
     if replay := report["replay"]:
         total = counted(report["episodes"] or 0, "episode")
@@ -167,6 +169,7 @@ def verify(**options: Any) -> VerifyResult:
 
 
 def _diff_text(result: DiffResult) -> str:
+    """Formats the result of `diff` for a terminal."""
     sides = [
         (
             name,

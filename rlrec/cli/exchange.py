@@ -23,6 +23,7 @@ _MAX_LISTED_ARRAYS = 2 * MAX_ROWS
 
 
 def _export_text(result: ExportResult) -> str:
+    """Formats the result of `export` for a terminal."""
     counts = f"{counted(result['episodes'], 'episode')}, {counted(result['steps'], 'step')}"
     rows = [("format", result["format"]), ("returns", spread(result["returns"]))]
     if left_out := result["left_out"]:
@@ -110,6 +111,7 @@ def export(**options: Any) -> ExportResult:
 
 
 def _import_text(summary: DatasetSummary) -> str:
+    """Formats the result of `import` for a terminal, with how each array was used."""
     (source,) = summary["history"][-1]["inputs"]
     rows = list(source["arrays"].items())
     if (more := len(rows) - _MAX_LISTED_ARRAYS) > 0:
@@ -199,6 +201,7 @@ def import_(**options: Any) -> DatasetSummary:
 
 
 def _cache_text(cache: JsonObject) -> str:
+    """Formats the result of `cache` for a terminal."""
     if not cache["datasets"]:
         return f"{cache['path']} is empty."
     rows = [

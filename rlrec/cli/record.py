@@ -141,6 +141,7 @@ def replay(**options: Any) -> DatasetSummary:
 
 
 def _envs_text(found: EnvList) -> str:
+    """Formats the result of `envs` for a terminal."""
     envs = [
         (each["id"], "--policy heuristic" if each["heuristic"] else "") for each in found["envs"]
     ]

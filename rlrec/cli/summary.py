@@ -92,6 +92,7 @@ def _headline(summary: DatasetSummary) -> str:
 
 
 def _fact_rows(summary: DatasetSummary) -> list[Row]:
+    """Returns the label and the value of each fact at the top of a dataset's summary."""
     sources = summary["sources"]
     rows: list[Row] = [
         ("environment", _first_distinct(_environment_text(source) for source in sources)),

@@ -204,6 +204,7 @@ def _write_card(
 
 
 def _summary(job: Job) -> ExportResult:
+    """Describes the exported episodes, with the columns that the format kept and left out."""
     summary = summarise(job.contents)
     columns = {
         path: ColumnSummary(shape=column["shape"], dtype=column["dtype"])

@@ -7,7 +7,6 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from rlrec.base.checks import as_tuple
 from rlrec.base.credentials import without_credentials
@@ -62,7 +61,7 @@ def read_recipe(path: PathLike) -> Keywords:
 
 def _table_to_arguments(table: JsonObject, path: PathLike, folder: Path) -> Keywords:
     """Converts a TOML table to arguments of `collect`. Its paths are relative to `folder`."""
-    arguments: dict[str, Any] = {}
+    arguments: Keywords = {}
     for key, value in table.items():
         spelling = key.lstrip("-").replace("-", "_")
         if (option := _BY_KEY.get(spelling)) is None:

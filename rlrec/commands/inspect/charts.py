@@ -49,7 +49,7 @@ def by_source(returns: np.ndarray, lengths: np.ndarray, sources: np.ndarray) -> 
             counts = np.histogram(values[drawable & (groups == group)], edges)[0]
             axes.stairs(below + counts, edges, baseline=below, fill=True, fc=SOURCE_COLOURS[group])
             below = below + counts
-        _label(axes, label, "episodes")
+        _label_axes(axes, label, "episodes")
         axes.locator_params(axis="y", integer=True)
     return _svg(figure)
 
@@ -66,7 +66,7 @@ def overlaid(returns: Sequence[np.ndarray], lengths: Sequence[np.ndarray]) -> st
         for values, colour in zip(drawable, SOURCE_COLOURS):
             shares = 100 * np.histogram(values, edges)[0] / max(1, len(values))
             axes.stairs(shares, edges, fill=True, fc=colour + "55", ec=colour, lw=1.2)
-        _label(axes, label, "% of its episodes")
+        _label_axes(axes, label, "% of its episodes")
     return _svg(figure)
 
 
@@ -77,11 +77,11 @@ def scatter(points: Sequence[np.ndarray]) -> str:
     order = np.random.default_rng(0).permutation(len(colours))
     axes, (xs, ys) = figure.subplots(), np.concatenate(points)[order].T
     axes.scatter(xs, ys, 7, colours[order], alpha=0.6, linewidths=0, rasterized=True)
-    _label(axes, "first principal component", "second")
+    _label_axes(axes, "first principal component", "second")
     return _svg(figure)
 
 
-def _label(axes: Axes, across: str, up: str) -> None:
+def _label_axes(axes: Axes, across: str, up: str) -> None:
     axes.set_xlabel(across, color=_INK)
     axes.set_ylabel(up, color=_INK)
     axes.spines[["top", "right"]].set_visible(False)
@@ -123,7 +123,7 @@ def small_multiples(distribution: Distribution) -> str:
         middle = (left + right) / 2
         span = (middle - 0.02, middle + 0.02) if low == high else (left, right)
         edges = np.linspace(*span, len(counts) + 1)
-        gap = (edges[1] - edges[0]) / 10 if len(counts) < BINS else 0  # parts whole numbers
+        gap = (edges[1] - edges[0]) / 10 if len(counts) < BINS else 0  # sets whole numbers apart
         xs = np.column_stack([edges[:-1] + gap, edges[1:] - gap]).repeat(2)
         heights = np.outer(counts / counts.max(initial=1), [0, 1, 1, 0]).ravel()
         outlines.append(np.column_stack([xs, floor + 0.56 * heights]))

@@ -59,6 +59,7 @@ class Distribution:
             self._near_bounds = low + margin, high - margin
 
     def update(self, rows: np.ndarray) -> None:
+        """Adds a block of the column's rows to the counts."""
         firsts = np.arange(len(self.counts))[:, None] * BINS
         for values in self.dimensions.pieces(rows):
             finite = np.isfinite(values)

@@ -106,7 +106,7 @@ def page(
         *section("Returns and lengths", *_by_source(contents, sources)),
         *section("Frames", *frames),
         *section("Distributions", *_distributions(list(distributions.values()), progress)),
-        *section("Columns", _columns(summary["columns"])),
+        *section("Columns", _columns_table(summary["columns"])),
         *section("Recipe", *_recipes(summary)),
     )
 
@@ -250,7 +250,7 @@ def _column_charts(distribution: Distribution) -> Iterator[Markup]:
     yield tag("details", tag("summary", "Statistics"), table(("dimension", *_STATISTICS), rows))
 
 
-def _columns(columns: dict[str, ColumnSummary]) -> Markup:
+def _columns_table(columns: dict[str, ColumnSummary]) -> Markup:
     rows = (
         (path, tuple(column["shape"]), column["dtype"], size(column["bytes"]))
         for path, column in columns.items()

@@ -48,6 +48,7 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
     )
 
     def describe(among: slice | np.ndarray) -> Totals:
+        """Returns the totals of the episodes that `among` selects."""
         lengths, counted = view.lengths[among], counted_episodes(unfinished[among])
         return {
             "episodes": len(lengths),

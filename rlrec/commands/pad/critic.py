@@ -7,6 +7,7 @@ from operator import itemgetter
 
 import gymnasium
 import numpy as np
+from gymnasium.spaces import Dict
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import map_leaves
@@ -33,7 +34,6 @@ from rlrec.values.columns import (
 )
 from rlrec.values.packing import unpack_batch
 from rlrec.values.schema import presence
-from rlrec.values.spaces import members
 from rlrec.values.types import Batch, Space
 
 
@@ -126,8 +126,9 @@ class Critic:
     ) -> None:
         self._view, self._space = contents.view, contents.observation_space
         sources, self._key = contents.manifest.sources, ""
-        if recipe_of_source(sources[0]).renders and "state" in (members(self._space) or ()):
-            self._space, self._key = self._space["state"], "/state"
+        renders = recipe_of_source(sources[0]).renders
+        if renders and isinstance(self._space, Dict) and "state" in self._space.spaces:
+            self._space, self._key = self._space["state"], "/state"  # the policy saw no frames
         self._sources = self._view.column(SOURCES).values
         self._factors = np.ones(len(sources))
         # Sources may need different value functions, since their wrappers and time limits can

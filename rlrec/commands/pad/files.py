@@ -37,6 +37,7 @@ def batch_compression(place: Place, compression: str | None) -> str:
 
 
 def write_batch(output: Output, arrays: Iterable[Array], compression: str, manifest: str) -> None:
+    """Writes the arrays and the manifest, in the format that the output's ending names."""
     if output.name.suffix == NPZ:
         _write_npz(output, arrays, compression, manifest)
         return

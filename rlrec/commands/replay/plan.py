@@ -119,6 +119,7 @@ class _CheckAgainstStored(Wrapper):
         return self._block, self._step - first
 
     def _check_observation(self, observation: Value) -> None:
+        """Raises `Diverged` unless an observation equals the one stored for the current step."""
         if self._step < self._length:
             (block, row), stored_paths = self._current_row(), self._observation_paths
         else:
@@ -281,6 +282,7 @@ class _WithStoredOutputs(Segmenter):
         self._plan, self._earlier_steps = plan, Counter[int]()
 
     def add(self, numbers: Sequence[int], steps: Block, episodes: Block) -> None:
+        """Passes replayed steps on, with the stored policy outputs in place of the replay's own."""
         setups = np.array(list(map(self._plan.setup_of, numbers)))
         if len(set(setups)) > 1:  # each environment has its own filters to undo
             for setup in np.unique(setups):

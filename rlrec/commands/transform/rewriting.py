@@ -61,6 +61,7 @@ class _NewSpaces:
                 self._kept.pop(path.replace(FINAL_OBSERVATIONS, OBSERVATIONS, 1), None)
 
     def _fits(self, path: str, column: Column) -> bool:
+        """Tells whether a column's values have the type, shape and bounds of the old space."""
         leaf, values = self._kept.get(path), column.values
         if not isinstance(leaf, ARRAY_SPACES):
             alike = values.dtype == object

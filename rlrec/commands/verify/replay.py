@@ -82,6 +82,7 @@ class _Player:
 
 
 def _mismatch_of(failure: Failure) -> Mismatch:
+    """Describes a failed episode as the step and column that differ, or the error raised."""
     if isinstance(cause := failure.cause, Diverged):
         return Mismatch(failure.step, cause.column, str(cause))
     return Mismatch(
@@ -221,6 +222,7 @@ class Replay:
         )
 
     def _add_result(self, played: Played) -> None:
+        """Adds a batch's differences to the totals, keeping the earliest episode of each kind."""
         self._differing += len(played.mismatches)
         for episode, mismatch in played.mismatches.items():
             if self._first is None or episode < self._first[0]:
