@@ -1,14 +1,14 @@
-"""What exports and imports agree on, so that a dataset survives the way out and back."""
+"""The names that exports and imports agree on, so that an exported dataset imports unchanged."""
 
 import json
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.keys import escape
+from rlrec.base.types import JsonObject
 from rlrec.datasets.contents import Contents
 from rlrec.values.columns import (
     FINAL_VALUES,
@@ -21,10 +21,11 @@ from rlrec.values.columns import (
     UNFINISHED,
 )
 from rlrec.values.spaces import members
+from rlrec.values.types import Space
 
 NEXT_OBSERVATIONS = "next_observations"
 PROVENANCE = "rlrec_export"
-"""Under this name an export keeps what its format has no place for. Consumers ignore it."""
+"""The name under which an export keeps what its format has no place for. Other tools ignore it."""
 PARQUET_EPISODE_COLUMNS = {
     SEEDS: "seed",
     UNFINISHED: "unfinished",
@@ -34,25 +35,28 @@ PARQUET_EPISODE_COLUMNS = {
     SPLITS: "split",
 }
 STEP_TASK_NAMES = {"npz": STEP_TASKS, "parquet": "task", "padded": "step_tasks"}
-"""What each kind of file calls its array that has the task of every step."""
+"""The name of the array with every step's task, for each kind of file that rlrec writes."""
 MINARI_STEP_TASKS = "rlrec_tasks"
 """An array of a Minari episode whose task changes, with the task of every step."""
 D3RLPY_FINAL_ROWS = "rlrec_final_rows"
-"""An attribute which says that a truncated episode's last row is only its final observation."""
+"""An attribute, true if a truncated episode's last row holds only its final observation."""
 MINARI_OUTPUTS = "infos/policy_outputs"
 MINARI_MASKS = "rlrec_masks"
-"""A group beside a Minari episode's infos, which tells their present rows from the filling."""
+"""A group in a Minari episode whose flags mark the rows in which each info is present."""
 MINARI_ALL_INFOS = "infos/%json"
-"""For infos that are one JSON column, where Minari wants a group. No escaped key reads so."""
+"""The array for infos that are one JSON column, where Minari wants a group.
+
+No key escapes to it.
+"""
 MINARI_RESET_OPTIONS = "rlrec_reset_options"
-"""An attribute of an episode, which holds them as JSON."""
+"""An attribute of a Minari episode that holds its reset options as JSON."""
 MINARI_SPLITS = "rlrec_splits"
-"""An attribute of an episode, which says as JSON for each split whether the episode is in it."""
+"""An attribute of a Minari episode that maps each split to whether it is a member, as JSON."""
 MINARI_NO_FINAL = "final_observation_missing"
 D4RL_NEXT_INFOS = "next_infos"
-"""The simulator's state after each step, since D4RL's `infos` hold the one before it."""
+"""The group with the simulator's state after each step. D4RL's `infos` hold the one before it."""
 SPARE_ROW = f"{RESET_INFOS}/spare_row"
-"""Where an import keeps the values of a row that begins no step, such as LIBERO's first action."""
+"""The columns in which an import keeps a row that begins no step, as LIBERO's first action is."""
 FPS = "fps"
 """The key in `meta` of an imported dataset's frame rate."""
 SINGLE_VALUES = "single_values"
@@ -60,17 +64,18 @@ SINGLE_VALUES = "single_values"
 TYPES = "types"
 """The key in an origin's details of each array's dtype and the shape of its rows, by its name."""
 PIXELS, DEPTH, STATE = "pixels", "depth", "state"
-"""The keys of an observation with frames."""
+"""The keys of an observation that has camera frames."""
 
 
 def provenance(contents: Contents, json_columns: list[str]) -> str:
+    """Returns the JSON from which an import restores an export's spaces, sources and `meta`."""
     manifest = contents.manifest
     kept = {"spaces": manifest.spaces, "sources": manifest.sources, "meta": manifest.meta}
     return json.dumps(kept | {"json_columns": json_columns})
 
 
-def provenance_of_meta(meta: dict[str, Any]) -> str:
-    """For a format that has its own names for the observations, and so other spaces."""
+def provenance_of_meta(meta: JsonObject) -> str:
+    """Returns the JSON that keeps only `meta`, for a format that rearranges the observations."""
     return json.dumps({"meta": meta})
 
 
@@ -78,8 +83,8 @@ def minari_root() -> str:
     return os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets")
 
 
-def is_minari_image(space: Any) -> bool:
-    """Whether Minari takes the values for JPEG, unless its metadata says otherwise."""
+def is_minari_image(space: Space) -> bool:
+    """Returns whether Minari reads this space's values as JPEG, unless its metadata says not to."""
     return (
         isinstance(space, spaces.Box)
         and space.dtype == np.uint8
@@ -89,8 +94,8 @@ def is_minari_image(space: Any) -> bool:
     )
 
 
-def minari_keys(space: Any) -> dict[Any, str]:
-    """The name under which each key of a Dict is exported. Only a Dict that needs it is escaped."""
+def minari_keys(space: spaces.Dict) -> dict[Hashable, str]:
+    """Returns the exported name of each key of a Dict. All are escaped if HDF5 cannot hold one."""
     fit_hdf5 = all(
         isinstance(key, str) and key not in ("", ".") and "/" not in key and key.isprintable()
         for key in space.spaces
@@ -99,9 +104,13 @@ def minari_keys(space: Any) -> dict[Any, str]:
 
 
 def minari_names(
-    space: Any, path: str, name: str, index: str, escaped: bool
+    space: Space, path: str, name: str, index: str, escaped: bool
 ) -> Iterator[tuple[str, str]]:
-    """Each leaf's path, and Minari's name for it. `index` comes before a Tuple member's number."""
+    """Yields the column path of each leaf of a space, with the name of its array in Minari.
+
+    `path` and `name` are those of the space itself. `index` is put before the number of a Tuple's
+    member, and `escaped` says whether a Dict's keys are named by `minari_keys`.
+    """
     inside = members(space)
     if inside is None:
         yield path, name

@@ -1,21 +1,29 @@
-"""Formats that others wrote: a function of `(dataset, path)`."""
+"""Export formats that users write, as a function of `(dataset, path)`."""
 
 import os
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error, suggest
 from rlrec.base.loading import load_function
+from rlrec.base.types import Spec
 from rlrec.base.wording import listed
 from rlrec.datasets.dataset import Dataset
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.table import ENTRY_POINTS, FORMATS
 
+Exporter = Callable[[Dataset, Path], object]
+"""A format of the user's. What it returns is ignored.
 
-def find_exporter(format: Any) -> Callable[..., Any]:
-    """From `file.py:name`, `module:name`, the name of an entry point, or given as itself."""
+Args:
+    dataset: The dataset to export, after any filters.
+    path: Where to write one file or folder, which rlrec then moves into place.
+"""
+
+
+def find_exporter(format: Spec) -> Exporter:
+    """Returns the function that `format` is, or names as `file.py:name` or an entry point."""
     if callable(format) or ":" in str(format):
         return load_function(format)
     installed = entry_points(group=ENTRY_POINTS)
@@ -25,14 +33,15 @@ def find_exporter(format: Any) -> Callable[..., Any]:
             f"There is no format {format!r}.{suggest(str(format), known)} "
             f"The formats are: {', '.join(known)}, and file.py:name for a function of your own."
         )
-    if values[1:]:
+    if len(values) > 1:
         raise UsageError(f"Several packages add {format}. Give one of these: {listed(values)}.")
     entry_point = installed[format]
     return load_function(f"{entry_point.module}:{entry_point.attr}")
 
 
-def write_with(exporter: Callable[..., Any], job: Job) -> None:
-    # Under the output's own name, which a function may read or put in what it writes.
+def write_with(exporter: Exporter, job: Job) -> None:
+    """Runs a user's exporter in the scratch folder, and moves its result to the job's path."""
+    # The path ends in the output's own name, since the function may read that or store it.
     folder = Path(job.output.scratch, "export")
     folder.mkdir()
     path = folder / os.path.basename(job.output.place.path)
@@ -40,8 +49,8 @@ def write_with(exporter: Callable[..., Any], job: Job) -> None:
         with Dataset(job.contents) as dataset:
             exporter(dataset, path)
     except (Exception, SystemExit) as error:
-        is_of_the_disk = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
-        if is_of_the_disk or isinstance(error, RlrecError):
+        is_disk_error = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+        if is_disk_error or isinstance(error, RlrecError):
             raise
         raise RlrecError(
             f"The format {job.format} failed: {describe_error(error)}. --debug shows where."

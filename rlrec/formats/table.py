@@ -4,36 +4,36 @@ from typing import NamedTuple
 
 
 class Format(NamedTuple):
-    """Its modules are named from this package."""
+    """How to export to one format, and which options apply."""
 
     exporter: str
-    """Has a function `write(job)`."""
+    """The module with the function `write(job)`, named from `rlrec.formats`."""
     suffixes: tuple[str, ...] = ()
-    """The usual endings of its file. A folder has none."""
+    """The usual endings of the file's name. A format that is a folder has none."""
     options: tuple[str, ...] = ()
-    """Those of `ExportOptions` that it takes."""
+    """The names of the `ExportOptions` that the format takes."""
     has_card: bool = False
     takes_several_agents: bool = False
     twin_suffix: str = ""
-    """What stands in place of the ending in the name of its second file, if it has one."""
+    """The ending that gives the name of the format's second file, or "" if it has only one."""
 
 
 _FOR_ROBOTS = ("fps", "task", "keys", "lossless")
 _WITH_VALIDATION = (*_FOR_ROBOTS, "validation")
-_UNIT = ("raw_actions",)
+_UNIT_ACTIONS = ("raw_actions",)
 """The option of the formats whose trainers assume actions from -1 to 1."""
 FORMATS = {
     "minari": Format("minari.export", (), ("validation",), has_card=True),
     "d4rl": Format("d4rl.export", (".hdf5", ".h5")),
-    "d3rlpy": Format("d3rlpy", (".h5", ".hdf5"), _UNIT),
-    "dreamer": Format("dreamer", (), _UNIT),
-    "pl-dreamer": Format("pl_dreamer", (), _UNIT),
-    "ogbench": Format("ogbench", (".npz",), (*_UNIT, "validation"), twin_suffix="-val.npz"),
+    "d3rlpy": Format("d3rlpy", (".h5", ".hdf5"), _UNIT_ACTIONS),
+    "dreamer": Format("dreamer", (), _UNIT_ACTIONS),
+    "pl-dreamer": Format("pl_dreamer", (), _UNIT_ACTIONS),
+    "ogbench": Format("ogbench", (".npz",), (*_UNIT_ACTIONS, "validation"), twin_suffix="-val.npz"),
     "parquet": Format("parquet", (".parquet",), ("validation",), takes_several_agents=True),
     "torchrl": Format("torchrl"),
     "npz": Format("npz", (".npz",), ("validation",), takes_several_agents=True),
     "lerobot": Format("lerobot.export", (), _WITH_VALIDATION, has_card=True),
-    "robomimic": Format("robomimic.export", (".hdf5", ".h5"), (*_WITH_VALIDATION, *_UNIT)),
+    "robomimic": Format("robomimic.export", (".hdf5", ".h5"), (*_WITH_VALIDATION, *_UNIT_ACTIONS)),
     "diffusion-policy": Format("diffusion_policy.export", (".zarr",), _FOR_ROBOTS),
     "rlds": Format("rlds.export", (), _WITH_VALIDATION),
 }
@@ -45,9 +45,9 @@ IMPORTERS = (
     "diffusion_policy.import_",
     "arrays.import_",
 )
-"""Each has `FORMAT`, `recognises(path)`, and a context manager `read(request)`."""
+"""The modules to try, in order. Each has `FORMAT`, `recognises(path)` and `read(request)`."""
 WITH_SPLITS = ("lerobot", "rlds", "robomimic")
 ENTRY_POINTS = "rlrec.exporters"
-"""The group in which other packages add formats."""
+"""The entry point group in which other packages add formats."""
 TERMINATED, TRUNCATED = UNKNOWN_ENDS = ("terminated", "truncated")
 BEFORE, AFTER = ALIGNMENTS = ("before", "after")

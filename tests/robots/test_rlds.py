@@ -13,7 +13,7 @@ import rlrec
 from rlrec.base.tree import flatten
 from rlrec.datasets import view
 from rlrec.formats.exporting.demonstrations import image_file
-from rlrec.formats.importing.encoded import decode_image
+from rlrec.formats.importing.images import decode_image
 from rlrec.formats.rlds import export
 from tests.core.formats import support
 from tests.core.formats.support import assert_same, quietly

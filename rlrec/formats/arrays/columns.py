@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, warn
+from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted
 from rlrec.formats.arrays.doubts import Doubts
 from rlrec.formats.arrays.ends import EndFinder, rows_misfit
@@ -16,7 +16,7 @@ from rlrec.formats.importing import roles as role
 from rlrec.formats.importing.file import Array, ArrayFile, key_flag
 from rlrec.formats.importing.roles import Roles
 from rlrec.formats.importing.rows import Mapped, Taken, as_flags, blocks_of
-from rlrec.formats.importing.source import Request
+from rlrec.formats.importing.source import Request, warn_of_empty_episodes
 from rlrec.formats.table import AFTER, BEFORE
 from rlrec.values import columns
 from rlrec.values.columns import (
@@ -40,7 +40,7 @@ _OWN_EPISODE_ROOTS = (
 
 
 class Columns:
-    """`steps` and `episodes` hold an array for each path that the file fills."""
+    """A file's arrays as a dataset's columns, by path, in `steps` and `episodes`."""
 
     def __init__(self, file: ArrayFile, roles: Roles, request: Request) -> None:
         self._file, self._roles = file, roles
@@ -68,11 +68,11 @@ class Columns:
         if is_open:
             doubts.check_ends(self.ends)
         self._finals = self._stops_with_finals(finder)
-        """The stops after which an array of T+1 rows has its further row."""
+        """The stops at which an array of T+1 rows for each episode has its additional row."""
         self._have_all_finals = np.array_equal(np.setdiff1d(self._finals, 0), self.ends.stops)
         if empty := int((np.diff(self._finals, prepend=0) == 0).sum()):
             file.uses[counted(empty, "episode")] = "left out: one row alone is no step"
-            warn(f"Left out of {file.name}: {counted(empty, 'episode')} without a step.")
+            warn_of_empty_episodes(file.name, counted(empty, "episode"))
         self._add_transitions()
         self._add_episode_columns()
         self._keep_other_next_observations(finder.unfollowed)
@@ -85,7 +85,10 @@ class Columns:
             self._add_goals()
 
     def _align(self, request: Request) -> None:
-        """The user's word on which observation an action belongs to overrules the layout's."""
+        """Settles whether a row's action came before or after its observation.
+
+        The user's word wins.
+        """
         file, roles = self._file, self._roles
         if request.alignment:
             file.layout = replace(file.layout, alignment=request.alignment, has_late_rewards=False)
@@ -101,7 +104,7 @@ class Columns:
             file.layout = replace(file.layout, alignment=BEFORE, has_late_rewards=False)
 
     def _split_long_observations(self) -> None:
-        """Turns observations that have a further row in each lane into two arrays of steps."""
+        """Splits observations of T+1 rows in each stretch into observations and next ones."""
         file, roles, rows = self._file, self._roles, self._rows
         cuts = np.array([rows]) if file.cuts is None else file.cuts
         own = np.arange(rows) + cuts.searchsorted(np.arange(rows), "right")
@@ -112,6 +115,7 @@ class Columns:
                 roles.names[NEXT_OBSERVATIONS + path.removeprefix(OBSERVATIONS)] = following
 
     def _check_roles(self) -> None:
+        """Raises if an array has gaps, or a length, type or shape, that does not fit its role."""
         file, roles = self._file, self._roles
         for each in (OBSERVATIONS, *role.FLAGS, role.IDS):
             for path, name in roles.under(each).items():
@@ -146,7 +150,10 @@ class Columns:
                 )
 
     def _shapes(self, root: str, like: str = "") -> dict[str, tuple[object, ...]]:
-        """Of a role's arrays, for comparing. Final observations have another number of rows."""
+        """Returns whether each array of a role is numbers, and its shape, for comparing two roles.
+
+        The number of rows is left out if either role is that of the final observations.
+        """
         first = int((like or root) == role.FINAL_OBSERVATIONS)
         arrays = {path: self._file.arrays[name] for path, name in self._roles.under(root).items()}
         return {
@@ -155,6 +162,7 @@ class Columns:
         }
 
     def _stops_with_finals(self, finder: EndFinder) -> np.ndarray:
+        """Returns the stops after which the observations have a row for a final observation."""
         if len(finder.after_finals):
             return finder.after_finals
         surplus = self._roles.first(OBSERVATIONS).length - self.count
@@ -166,10 +174,11 @@ class Columns:
         return self.ends.stops
 
     def _is_long(self, array: Array) -> bool:
+        """Returns whether an array has a row for each step and each final observation."""
         return bool(len(self._finals)) and array.length == self.count + len(self._finals)
 
     def _without_finals(self, array: Array, shift: int = 0) -> Array:
-        """The rows of the steps. With a `shift` of 1, the rows after them."""
+        """Returns an array's row for each step, or with a `shift` of 1 the row after it."""
         if array.length == self.count:
             return array
         finals = self._finals  # `self` would make a cycle, which keeps a mapped input open
@@ -187,7 +196,7 @@ class Columns:
         uses[name] = f"{uses[name]}, and {path}" if name in uses else path
 
     def _add_with_action(self, path: str, name: str) -> None:
-        """Adds an array that belongs to the action of its row, and keeps a row that is no step."""
+        """Adds a column whose rows go with the actions, and sets aside rows of no step."""
         file, stops = self._file, self.ends.stops
         array, layout = file.arrays[name], file.layout
         is_late = layout.alignment == AFTER or (path == REWARDS and layout.has_late_rewards)
@@ -199,6 +208,7 @@ class Columns:
                 self._add(f"{SPARE_ROW}/{path.removeprefix(f'{EXTRAS}/')}", spare, name)
 
     def _add_transitions(self) -> None:
+        """Adds the actions, the rewards, the observations and the final observations."""
         file, roles, stops = self._file, self._roles, self.ends.stops
         for path, name in (roles.under(ACTIONS) | roles.under(REWARDS)).items():
             self._add_with_action(path, name)
@@ -222,7 +232,7 @@ class Columns:
                 self._add(final, last._replace(mask=np.isin(stops, self._finals)), name)
 
     def _need_every_action(self, path: str) -> None:
-        """A table may leave the action empty only in a row that is no step."""
+        """Raises if a table leaves the action empty in a row that is a step."""
         array = self.steps[path]
         if not array.flaw or array.mask is None or self._file.is_own:
             return
@@ -235,7 +245,7 @@ class Columns:
         self.steps[path] = array._replace(mask=None, flaw="" if array.is_numbers else array.flaw)
 
     def _keep_other_next_observations(self, unfollowed: np.ndarray) -> None:
-        """Within a demonstration, rlrec takes the next observation from the following row."""
+        """Keeps the next observations as extras, if some are not the following row's."""
         file = self._file
         for name in self._roles.under(NEXT_OBSERVATIONS).values() if len(unfollowed) else ():
             path = f"{EXTRAS}/{file.as_path(name)}"
@@ -243,6 +253,7 @@ class Columns:
             file.uses[name] += f", which {len(unfollowed):,} do not. So it is kept as {path}"
 
     def _add_episode_columns(self) -> None:
+        """Adds the seeds, and the episode columns that a file exported by rlrec holds."""
         file, stops = self._file, self.ends.stops
         if name := self._roles.names.get(role.SEEDS):
             seeds = file.arrays[name]
@@ -251,7 +262,7 @@ class Columns:
             if seeds.shape != stops.shape or not np.can_cast(seeds.rows.dtype, np.int64):
                 self._roles.drop(role.SEEDS, "has no whole number for each episode or step")
             self._add(columns.SEEDS, seeds._replace(rows=seeds.rows[:].astype(np.int64)), name)
-        # Those of rlrec's own files hold as long as the episodes are still the same.
+        # The exported episode columns are valid only if the episodes still end where they did.
         lengths = file.arrays.get(columns.LENGTHS)
         own_stops = file.cuts if lengths is None else np.cumsum(lengths.rows[:])
         if file.is_own and own_stops is not None and np.array_equal(own_stops, stops):
@@ -262,6 +273,7 @@ class Columns:
                     file.uses[name] = name
 
     def _add_layouts_episode_columns(self) -> None:
+        """Adds the columns that the file has for each stretch of rows to the episodes in it."""
         file, stops = self._file, self.ends.stops
         if file.cuts is None:
             return
@@ -276,10 +288,10 @@ class Columns:
             is_of_every_piece = paths_under([path], columns.TASKS, columns.SPLITS)
             mask = present if is_of_every_piece else present & is_first
             self.episodes.setdefault(path, taken._replace(mask=mask))
-        self.names |= {use: name for name, use in file.uses.items() if use in file.episodes}
+        self.names |= file.episode_names
 
     def _shift_early_infos(self) -> None:
-        """An info of its own row's observation becomes the reset's, or that of the step before."""
+        """Moves each info about its own row's observation to the step or reset before it."""
         file, stops = self._file, self.ends.stops
         firsts, count = np.append(0, stops[:-1]), self.count
         # rlrec's d4rl export also has each state after its step.
@@ -287,7 +299,9 @@ class Columns:
             key = name.removeprefix(D4RL_NEXT_INFOS)
             self._add(RESET_INFOS + key, file.arrays[INFOS + key].at(firsts), INFOS + key)
             self._add(INFOS + key, file.arrays[name], name)
-        goes_on = Taken(np.array([True, False]), count, lambda rows: np.isin(rows + 1, stops) * 1)
+        goes_on = Taken(
+            np.array([True, False]), count, lambda rows: np.isin(rows + 1, stops).astype(int)
+        )
         for name in paths_under(file.arrays, *file.layout.early_infos):
             array, path = file.arrays[name], file.as_path(name)
             if array.length == self._rows == count and name not in file.uses:
@@ -296,8 +310,9 @@ class Columns:
                 self._add(path, following._replace(mask=goes_on), name)
 
     def _add_others(self, partly_used: list[str]) -> None:
+        """Adds the remaining arrays as infos, extras or policy outputs, if their rows fit."""
         file, roles = self._file, self._roles
-        # These say more than where episodes end, or did not go into the end flags.
+        # Arrays of these roles are also kept, since they say more than the episodes' ends do.
         kept_roles = list(partly_used)
         if not file.is_own:
             kept_roles += [role.IDS, role.STEP_NUMBERS]
@@ -312,12 +327,12 @@ class Columns:
                 continue
             is_of_stretches = file.cuts is not None and array.length == len(file.cuts) != self._rows
             if is_of_stretches and not (file.is_own or name in paths or array.length == self.count):
-                file.uses[name] = path = f"{RESET_INFOS}/{file.as_path(name)}"
-                file.episodes.setdefault(path, array)
+                path = f"{RESET_INFOS}/{file.as_path(name)}"
+                file.add_episode_column(path, name, file.episodes.get(path, array))
                 continue
             if is_episode_path(name) or name.startswith("metadata/"):
                 continue
-            path = self._free_path(name, paths.get(name, ""), array)
+            path = self._path_for_other(name, paths.get(name, ""), array)
             is_output = paths.get(name, "").startswith(_POLICY_COLUMNS)
             is_with_action = is_output or name in (*file.layout.with_actions, *also_kept)
             if self._is_long(array) and not is_with_action:
@@ -325,14 +340,15 @@ class Columns:
             elif array.length in (self.count, self._rows) or self._is_long(array):
                 self._add_with_action(path, name)
 
-    def _free_path(self, name: str, role_path: str, array: Array) -> str:
+    def _path_for_other(self, name: str, role_path: str, array: Array) -> str:
+        """Returns the column for an array outside the transitions: its role's, or an extra."""
         path = self._file.as_path(name)
         if self._file.is_own and paths_under([path], columns.AGENTS):
             return path
         # Another tool's `value` or `info` may be anything, unless the user says what it is.
         if not (self._file.is_own or role_path.partition("/")[0] in self._roles.given):
             role_path = path
-        if role_path in _POLICY_COLUMNS and (array.rows.dtype, array.shape[1:]) == ("f4", ()):
+        if role_path in _POLICY_COLUMNS and array.rows.dtype == "f4" and not array.shape[1:]:
             return role_path
         if role_path.startswith(f"{INFOS}/") or (role_path == INFOS and array.is_json):
             return role_path
@@ -350,6 +366,7 @@ class Columns:
         self._add(f"{RESET_INFOS}/{key}", self._without_finals(array).at(firsts), name)
 
     def _add_goals(self) -> None:
+        """Keeps the terminals as an info, since with --split-on-timeouts they only mark a goal."""
         name, path = self._roles.names[TERMINATEDS], f"{INFOS}/terminals"
         path = f"{EXTRAS}/terminals" if path in self.steps else path
         goals = self._file.arrays[name]

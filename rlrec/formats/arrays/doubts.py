@@ -1,6 +1,6 @@
-"""Files that can be read by their names, but whose values suggest another reading. All are refused.
+"""Checks that refuse a file whose values suggest another reading than its names do.
 
-Each check gives way once the user has chosen, which the flags in its message do.
+Each error lists the flags with which the user chooses a reading, and then the check passes.
 """
 
 import numpy as np
@@ -28,12 +28,17 @@ _LONG_EPISODE = 20
 
 
 class Doubts:
+    """The checks of one file. Each raises if the file could be read in two ways."""
+
     def __init__(self, file: ArrayFile, roles: Roles, request: Request, finder: EndFinder) -> None:
         self._file, self._roles, self._request, self._finder = file, roles, request, finder
         self._rows = roles.first(ACTIONS).length
 
     def check_rows(self) -> None:
-        """Before the ends are settled, since these doubts are about what a row is."""
+        """Raises if it is unclear what a row is.
+
+        This runs before the episodes' ends are settled.
+        """
         self._check_unnamed_flags()
         is_stated = self._request.alignment or FINAL_ROWS in self._roles.given
         surplus = self._roles.first(OBSERVATIONS).length - self._finder.steps
@@ -44,6 +49,7 @@ class Doubts:
                 self._check_early_dones()
 
     def check_ends(self, ends: Ends) -> None:
+        """Raises if it is unclear whether the episodes really ended where and how `ends` says."""
         self._check_markers(ends)
         self._check_limit_of_env(ends)
         if TERMINATEDS in self._finder.flags and TERMINATEDS not in self._roles.given:
@@ -51,24 +57,20 @@ class Doubts:
             self._check_terminals_at_a_limit(ends)
 
     def _check_unnamed_flags(self) -> None:
-        """An array of single ones, or of single zeros, may end episodes where nothing else does."""
+        """Raises if an array without a role looks like flags for ends that no others mark."""
         file, roles, finder = self._file, self._roles, self._finder
         has_every_end = finder.are_marked or NEXT_OBSERVATIONS in roles
         if has_every_end or tell_every_end([*finder.flags, *roles.names]) or DONES in roles.given:
             return
         for name, array in file.arrays.items():
             is_used = name in roles.parts or name in roles.names.values()
-            if (
-                (is_used and "/" not in name)
-                or array.length != self._rows
-                or not holds_flags(array)
-            ):
+            if is_used or array.length != self._rows or not holds_flags(array):
                 continue
             stops, path = stops_of(array.rows, name), name
             if len(stops) * 2 > self._rows:
                 stops, path = stops_of(Mapped(array.rows, np.logical_not), name), INVERTED + name
             are_single = np.count_nonzero(np.diff(stops) == 1) * 4 <= len(stops)
-            if are_single and len(np.setdiff1d(stops, finder.flagged)) and not is_used:
+            if are_single and len(np.setdiff1d(stops, finder.flagged)):
                 readings = {"it marks every end": key_flag(DONES, path)}
                 if TERMINATEDS not in roles:
                     readings["it marks terminations"] = key_flag("terminals", path)
@@ -79,17 +81,17 @@ class Doubts:
                 file.ask(f"{name} in {file.name} looks like a flag that ends episodes.", readings)
 
     def _blankness(self, rows: np.ndarray, role: str) -> int:
-        """1 if these rows of a role's array are all blank, 2 if nearly no other is too, else 0."""
+        """Returns 0 unless a role's `rows` are all blank, 2 if few others are, and else 1."""
         if role not in self._roles or len(rows) < 2:
             return 0
         array = self._roles.first(role)
         if len(blank_rows(array.at(rows))) < len(rows):
             return 0
         others = len(blank_rows(array)) - len(rows)
-        return 1 + (others <= (1 - _MOSTLY) * (self._rows - len(rows)))
+        return 2 if others <= (1 - _MOSTLY) * (self._rows - len(rows)) else 1
 
     def _check_autoreset_rows(self) -> None:
-        """Look for rows that record an automatic reset and are no transition.
+        """Raises if the row after each end looks like an automatic reset, and not like a step.
 
         By default, Gymnasium's vector environments spend the step after an end on the reset.
         """
@@ -115,6 +117,7 @@ class Doubts:
         file.ask(f"In {file.name}, {doubt}.", readings)
 
     def _check_rows_without_a_step(self) -> None:
+        """Raises if each episode's first or last row may hold only an observation, and no step."""
         file, roles, finder = self._file, self._roles, self._finder
         has_both_flags = {TERMINATEDS, TRUNCATEDS} <= finder.flags.keys()
         if len(finder.final_rows):
@@ -139,7 +142,7 @@ class Doubts:
             file.ask(f"Each episode of {file.name} begins with a zero action and reward.", readings)
 
     def _check_early_dones(self) -> None:
-        """CleanRL's rollouts keep `dones` beside the first observation of the next episode."""
+        """Raises if `dones` may mark each episode's first row, as in CleanRL's rollouts."""
         file, roles = self._file, self._roles
         if (
             "logprobs" in file.arrays
@@ -156,7 +159,7 @@ class Doubts:
             )
 
     def _check_markers(self, ends: Ends) -> None:
-        """An array with a marker's name may count something else, if the flags disagree with it."""
+        """Raises if an array named like episode ids or starts mostly disagrees with the flags."""
         file, roles, finder = self._file, self._roles, self._finder
         used = [role for role in MARKERS if role in roles and role not in roles.given]
         if not used or ends.unfinished[:-1].sum() * 2 < len(ends.stops):
@@ -175,7 +178,7 @@ class Doubts:
             )
 
     def _check_limit_of_env(self, ends: Ends) -> None:
-        """A file or a group can hold several episodes, which `terminals` alone does not part."""
+        """Raises if only `terminals` ends episodes, and one is longer than the limit of --env."""
         limit, longest = self._request.env_limit, int(np.diff(ends.stops, prepend=0).max())
         is_unflagged = (
             list(self._finder.flags) == [TERMINATEDS] and not self._request.episode_length
@@ -191,7 +194,7 @@ class Doubts:
             )
 
     def _check_goals(self, ends: Ends) -> None:
-        """In D4RL's mazes `terminals` is set for as long as the agent is at its goal."""
+        """Raises if `terminals` may mark each step spent at a goal, as in D4RL's mazes."""
         file, finder = self._file, self._finder
         timeouts, lengths = finder.flags.get(TRUNCATEDS, ()), np.diff(ends.stops, prepend=0)
         repeated = finder.flags[TERMINATEDS][:-1][np.diff(finder.flags[TERMINATEDS]) == 1]
@@ -215,7 +218,7 @@ class Doubts:
             )
 
     def _check_terminals_at_a_limit(self, ends: Ends) -> None:
-        """Many loops store `done`, which a time limit sets too, under the name `terminals`."""
+        """Raises if `terminals` may really be `done`, which a time limit sets too."""
         file, finder = self._file, self._finder
         if list(finder.flags) != [TERMINATEDS] or not ends.terminated[:-1].all():
             return

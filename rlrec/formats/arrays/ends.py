@@ -24,23 +24,27 @@ from rlrec.formats.table import AFTER, TERMINATED
 from rlrec.values.columns import OBSERVATIONS, REWARDS, TERMINATEDS, TRUNCATEDS
 
 _USES = {TERMINATEDS: TERMINATEDS, TRUNCATEDS: TRUNCATEDS, DONES: "where episodes end"}
-_ROUND = 50
-"""Most time limits are a multiple of this."""
+_ROUND_LENGTH = 50
+"""The number that most time limits are a multiple of."""
 _SHORTEST_LIMIT = 10
 
 
 class Ends(NamedTuple):
-    """With a row for each episode."""
+    """Where and how the episodes end. Each array has a row for each episode."""
 
     stops: np.ndarray
-    """One past its last step."""
+    """One past each episode's last step."""
     terminated: np.ndarray
     truncated: np.ndarray
     unfinished: np.ndarray
 
 
 class EndFinder:
-    """Gathers the stops that each array gives, counted in steps, and settles them."""
+    """Finds the episodes' ends from a file's flags, markers and next observations.
+
+    A stop is one past an episode's last step. `flagged` has those that flags give, `marked` those
+    of groups, ids or lengths, and `breaks` those where an observation does not follow the last.
+    """
 
     def __init__(self, file: ArrayFile, roles: Roles, request: Request, rows: int) -> None:
         self._file, self._roles, self._request, self._rows = file, roles, request, rows
@@ -48,7 +52,7 @@ class EndFinder:
         by_markers = marked_stops(file, roles, rows)
         marked = np.union1d(cuts, by_markers)
         self.partly_used: list[str] = []
-        """The flags that stay set for some steps before an episode ends."""
+        """The roles whose flags stay set for some steps before an episode ends."""
         flags = {role: self._flag_stops(role, marked) for role in FLAGS if role in roles}
         if request.split_on_timeouts:
             flags.pop(TERMINATEDS, None)
@@ -76,10 +80,15 @@ class EndFinder:
         """Where a recording stopped, whether or not an episode had ended there."""
 
     def _in_steps(self, stops: np.ndarray) -> np.ndarray:
+        """Converts stops that count rows to stops that count steps, which final rows are not."""
         stops = np.unique(stops - self.final_rows.searchsorted(stops))
         return stops[stops > 0]
 
     def _flag_stops(self, role: str, marked: np.ndarray) -> np.ndarray:
+        """Returns the stops that a role's flags give.
+
+        They have a row for each step or each episode.
+        """
         name, flags = self._roles.names[role], self._roles.first(role)
         self._file.uses[name] = _USES[role]
         if flags.length == self._rows:
@@ -90,7 +99,7 @@ class EndFinder:
         return marked[as_flags(flags.rows[:], name)]
 
     def _without_early(self, role: str, stops: np.ndarray) -> np.ndarray:
-        """Drops flags such as robomimic's `dones`, which are set from a success to the end."""
+        """Returns the stops, less those of flags that are set from a success to the end."""
         file, is_whole = self._file, self._file.layout.has_whole_episodes
         if file.cuts is None or not (file.stretch_names or is_whole):
             return stops
@@ -102,7 +111,7 @@ class EndFinder:
         return stops[~is_early]
 
     def _final_rows(self, marked: np.ndarray, flagged: np.ndarray) -> np.ndarray:
-        """The rows that hold an episode's final observation, and begin no step."""
+        """Returns the indices of the rows that hold an episode's final observation, and no step."""
         file, roles, rows = self._file, self._roles, self._rows
         if file.layout.alignment == AFTER or file.layout.has_late_rewards:
             stops = np.union1d(marked, flagged)
@@ -121,6 +130,7 @@ class EndFinder:
         return NO_STOPS if file.final_rows is None else file.final_rows
 
     def _breaks(self) -> np.ndarray:
+        """Returns the stops at which a next observation differs from the following observation."""
         arrays, names = self._file.arrays, self._roles.names
         pairs = [
             (arrays[names[OBSERVATIONS + path.removeprefix(NEXT_OBSERVATIONS)]], arrays[name])
@@ -135,13 +145,14 @@ class EndFinder:
         return self.are_marked or any(role in self._roles for role in signs)
 
     def _missing_limit(self) -> int | None:
-        """The time limit at which to end episodes, where the file does not show those ends."""
+        """Returns the time limit at which to end episodes if the file hides such ends, or None."""
         request = self._request
         if self.shows_time_limits:
             return None
         return request.episode_length or (request.env_limit if TERMINATEDS in self._roles else None)
 
     def settle(self) -> Ends:
+        """Returns where each episode ends, and whether it terminated or was cut off."""
         request, flags, steps = self._request, self.flags, self.steps
         stops = np.union1d(np.union1d(self.flagged, self.marked), self.breaks)
         limit = request.episode_length or self._missing_limit()
@@ -166,7 +177,7 @@ class EndFinder:
             terminated = done & ~timed_out
         elif TERMINATEDS not in flags and not request.split_on_timeouts:
             unknown = (done | (DONES not in flags)) & ~(timed_out | at_limit | unfinished)
-            if unknown.any() and self._meaning(lengths[~unfinished], limit) == TERMINATED:
+            if unknown.any() and self._unclear_ending(lengths[~unfinished], limit) == TERMINATED:
                 terminated = unknown
         return Ends(stops, terminated, ~terminated | timed_out, unfinished)
 
@@ -183,7 +194,7 @@ class EndFinder:
                 "episode. Or name an array that tells, as with --key dones=PATH or "
                 f"--key episode_ids=PATH.{self._advice_on_files()}"
             )
-        # Naming an array by its usual name says that it means just what the name says.
+        # With `--key terminals=terminals` the user says that every episode did terminate.
         is_settled = TRUNCATEDS in roles.given or request.keys.get(TERMINATEDS) == "terminals"
         if not (self.shows_time_limits or is_settled or request.spaces):
             name = roles.names[TERMINATEDS]
@@ -202,14 +213,14 @@ class EndFinder:
             )
 
     def _advice_on_files(self) -> str:
-        """A folder of Parquet files is read as the parts of one table."""
+        """Returns advice on a folder of Parquet files, or "" if the source is not one."""
         if self._file.container != "Parquet" or not os.path.isdir(self._request.path):
             return ""
         pattern = os.path.join(self._file.name, "*.parquet")
         return f" If each file is an episode, import '{pattern}'."
 
-    def _meaning(self, lengths: np.ndarray, limit: int | None) -> str:
-        """How the episodes ended whose flags do not tell a termination from a time limit."""
+    def _unclear_ending(self, lengths: np.ndarray, limit: int | None) -> str:
+        """Returns "terminated" or "truncated" for ends whose flags do not say, or asks the user."""
         file, request, has_dones = self._file, self._request, DONES in self.flags
         stated = file.layout.done_means if has_dones else file.layout.unflagged_means
         if meaning := request.unknown_ends or stated:
@@ -247,18 +258,19 @@ class EndFinder:
 
 
 def may_show_a_limit(lengths: np.ndarray, knows_env: bool) -> bool:
-    """Whether the longest episodes may have met a time limit, since no others are that long.
+    """Returns whether the longest of these episode lengths looks like a time limit.
 
     If the environment's own limit is known and was not met, a tie by chance is no reason for doubt.
     """
     longest = int(lengths.max())
-    sharing, is_round = int((lengths == longest).sum()), longest % _ROUND == 0
+    sharing, is_round = int((lengths == longest).sum()), longest % _ROUND_LENGTH == 0
     if knows_env:
         return sharing > 2 or (sharing == 2 and (is_round or len(lengths) == 2))
     return sharing > 1 or is_round or (len(lengths) == 1 and longest >= _SHORTEST_LIMIT)
 
 
 def rows_misfit(file: ArrayFile, name: str, rows: int) -> RlrecError:
+    """Returns the error for an array whose number of rows does not fit that of the actions."""
     return RlrecError(
         f"{file.name} has {rows:,} actions but {max(0, file.arrays[name].length):,} rows of "
         f"{name}. Each array needs a row for each step, and the observations may have one more "
@@ -267,7 +279,7 @@ def rows_misfit(file: ArrayFile, name: str, rows: int) -> RlrecError:
 
 
 def _at_limit(stops: np.ndarray, steps: int, length: int) -> np.ndarray:
-    """The stops that a time limit adds between the known ones."""
+    """Returns the stops that a time limit of `length` steps adds between the known `stops`."""
     starts, ends = np.append(0, stops), np.append(stops, steps + 1)
     long = ends - starts > length
     spans: Iterator[tuple[int, int]] = zip(starts[long].tolist(), ends[long].tolist())

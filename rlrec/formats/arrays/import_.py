@@ -1,38 +1,56 @@
-"""A file of named arrays: it is opened, brought to a row for each step, and read as columns."""
+"""The import of a file of named arrays: it is opened, given a row for each step, and read."""
 
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError, warn
+from rlrec.base.errors import Notify, RlrecError, warn
 from rlrec.base.plain import to_plain
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import distinct
 from rlrec.formats.arrays.columns import Columns
 from rlrec.formats.arrays.padded import unpad
-from rlrec.formats.arrays.pieces import PieceReader
 from rlrec.formats.arrays.signatures import recognise
 from rlrec.formats.arrays.tasks import add_own_tasks
 from rlrec.formats.containers import csv_table
-from rlrec.formats.containers.images import decode_images
 from rlrec.formats.containers.opening import open_arrays, opener_of
 from rlrec.formats.exchange import SINGLE_VALUES, TYPES
-from rlrec.formats.importing.file import ArrayFile
+from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.images import decode_images
 from rlrec.formats.importing.roles import Roles, role_named, with_layouts_keys
-from rlrec.formats.importing.rows import Mapped, blocks_of
-from rlrec.formats.importing.source import Imported, Request, unknown_source
+from rlrec.formats.importing.rows import Mapped, block_rows, blocks_of
+from rlrec.formats.importing.source import (
+    Imported,
+    Request,
+    absent,
+    file_rewards,
+    masked,
+    unknown_source,
+)
 from rlrec.formats.importing.spaces import spaces_of
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, SOURCES, paths_under
+from rlrec.values import columns
+from rlrec.values.columns import (
+    ACTIONS,
+    OBSERVATIONS,
+    REWARDS,
+    SOURCES,
+    Block,
+    Column,
+    final_path,
+    paths_under,
+)
 from rlrec.values.spaces import leaves, space_from_json, space_leaves
+from rlrec.values.types import Space
+from rlrec.writing.derive import EpisodeBlocks
+from rlrec.writing.encoder import Encoder
 
 FORMAT = "d4rl"
-"""In a dataset's history, where the layout is named beside it."""
+"""The format that a dataset's history names for any file of arrays, beside its layout."""
 _NO_FORMAT = "arrays"
-_NOT_IMPORTED = "not imported"
 
 
 def recognises(path: str) -> bool:
@@ -49,20 +67,21 @@ def read(request: Request) -> Iterator[Imported]:
             for name, array in file.arrays.items()
             if role_named(name) == REWARDS and array.is_numbers
         }
-        yield replace(_imported(file, keys, request), format=format)
+        yield replace(_import_arrays(file, keys, request), format=format)
 
 
 def imported_as_laid_out(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
-    """Import a file whose format says which array is which column.
+    """Imports a file whose format says which array is which column.
 
     `keys` maps column paths to array names. A name that the file lacks is ignored.
     """
     names = [*file.arrays, *file.unread]
     own = {path: name for path, name in keys.items() if paths_under(names, name)}
-    return _imported(file, with_layouts_keys(own, request.keys), request)
+    return _import_arrays(file, with_layouts_keys(own, request.keys), request)
 
 
-def _imported(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
+def _import_arrays(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
+    """Finds the role of each array and the ends of the episodes, and returns them ready to read."""
     if not file.is_own:
         decode_images(file)
     roles = Roles(file, keys)
@@ -87,7 +106,8 @@ def _imported(file: ArrayFile, keys: dict[str, str], request: Request) -> Import
     )  # fmt: skip
 
 
-def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Any, Any]:
+def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Space, Space]:
+    """Returns the observation and action spaces: of --env, of the file, or else from its arrays."""
     arrays = {path: found.steps[path] for path in paths_under(found.steps, OBSERVATIONS, ACTIONS)}
     spaces = request.spaces or file.spaces
     if not spaces and (kept := file.kept.spaces):
@@ -112,8 +132,8 @@ def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Any, Any
     return spaces
 
 
-def _restore_float32(found: Columns, spaces: tuple[Any, Any]) -> None:
-    """Text such as 0.1 is no float32, but it is how one is written. Such values become that."""
+def _restore_float32(found: Columns, spaces: tuple[Space, Space]) -> None:
+    """Rounds a CSV's numbers to float32 where the space is float32 and the text was printed so."""
 
     def restore(values: np.ndarray) -> np.ndarray:
         with np.errstate(over="ignore"):
@@ -127,6 +147,7 @@ def _restore_float32(found: Columns, spaces: tuple[Any, Any]) -> None:
 
 
 def _sources(file: ArrayFile, found: Columns) -> list[Source]:
+    """Returns the sources that an export kept, or one unknown source if episodes name none."""
     sources = file.kept.sources
     if SOURCES in found.episodes:
         numbers = found.episodes[SOURCES].rows[:]
@@ -138,8 +159,8 @@ def _sources(file: ArrayFile, found: Columns) -> list[Source]:
     return sources
 
 
-def _single_values(file: ArrayFile) -> dict[str, Any]:
-    """Such as D4RL's metadata/algorithm."""
+def _single_values(file: ArrayFile) -> JsonObject:
+    """Returns the file's single values, such as D4RL's metadata/algorithm, for the `meta`."""
     meta = {}
     for name, array in file.arrays.items():
         if array.shape == () and array.rows.dtype.kind in "biufSUTO" and name not in file.uses:
@@ -147,15 +168,81 @@ def _single_values(file: ArrayFile) -> dict[str, Any]:
             value = value.decode(errors="replace") if isinstance(value, bytes) else value
             meta[name.removeprefix("metadata/")], file.uses[name] = value, "meta"
             file.details.setdefault(SINGLE_VALUES, []).append(name)
-    return to_plain(meta)
+    return dict(to_plain(meta))
 
 
 def _report_left_out(file: ArrayFile) -> None:
-    for name in file.arrays:
-        file.uses.setdefault(name, f"{_NOT_IMPORTED}: it has no row for each step")
-    file.uses |= {name: f"{_NOT_IMPORTED}: it {why}" for name, why in file.unread.items()}
-    if left_out := [name for name, use in file.uses.items() if use.startswith(_NOT_IMPORTED)]:
+    """Warns of the arrays that are not imported, and notes the reason for each in `file.uses`."""
+    unused = {name: "has no row for each step" for name in file.arrays if name not in file.uses}
+    reasons = unused | file.unread
+    file.uses |= {name: f"not imported: it {why}" for name, why in reasons.items()}
+    if left_out := [name for name in file.uses if name in reasons]:
         warn(
             "These arrays cannot be read or fit no step, and are not imported: "
             f"{listed(left_out)}. The dataset's history says why."
         )
+
+
+class PieceReader:
+    """Reads a file's columns in blocks of whole episodes, and a long episode in several blocks."""
+
+    def __init__(
+        self, found: Columns, spaces: tuple[Space, Space], notify: Notify, is_own: bool
+    ) -> None:
+        self._found, self._ends, self._is_own = found, found.ends, is_own
+        self._encode = Encoder(spaces, notify).file_column
+
+    def __iter__(self) -> Iterator[EpisodeBlocks]:
+        stops = self._ends.stops
+        size = block_rows(array.rows for array in self._found.steps.values())
+        episode = start = 0
+        while episode < len(stops):
+            last = max(episode + 1, int(stops.searchsorted(start + size, "right")))
+            stop = int(stops[last - 1])
+            if stop - start <= size:
+                steps = self._steps(start, stop)
+                yield EpisodeBlocks(steps, self._episodes(episode, last, start, steps))
+            else:
+                for first in range(start, stop, size):
+                    steps = self._steps(first, min(first + size, stop))
+                    yield EpisodeBlocks(steps, {})
+                yield EpisodeBlocks({}, self._episodes(episode, last, start, steps))
+            episode, start = last, stop
+
+    def _read(self, path: str, array: Array, rows: slice) -> Column:
+        mask = None if array.mask is None else array.mask[rows]
+        if path == REWARDS:
+            return file_rewards(array.rows[rows], mask, self._is_own)
+        return masked(self._encode(path, array.rows[rows], array.is_json), mask)
+
+    def _steps(self, start: int, stop: int) -> Block:
+        """Returns the step columns from `start` to `stop`, with the end flags and the rewards."""
+        ends, count = self._ends, stop - start
+        block = {
+            path: self._read(path, array, slice(start, stop))
+            for path, array in self._found.steps.items()
+        }
+        if REWARDS not in block:
+            block[REWARDS] = file_rewards(np.zeros(count), np.zeros(count, bool), self._is_own)
+        ending = slice(*ends.stops.searchsorted((start, stop), "right"))
+        for path, flags in (
+            (columns.TERMINATEDS, ends.terminated),
+            (columns.TRUNCATEDS, ends.truncated),
+        ):
+            block[path] = Column(np.zeros(count, bool))
+            block[path].values[ends.stops[ending] - 1 - start] = flags[ending]
+        return block
+
+    def _episodes(self, first: int, last: int, start: int, steps: Block) -> Block:
+        """Returns the episode columns from `first` to `last`, whose steps begin at `start`."""
+        rows, count = slice(first, last), last - first
+        block = {
+            columns.LENGTHS: Column(np.diff(self._ends.stops[rows], prepend=start)),
+            columns.SEEDS: Column(np.zeros(count, np.int64), np.zeros(count, bool)),
+            columns.UNFINISHED: Column(np.zeros(count, bool)),
+            columns.SOURCES: Column(np.zeros(count, np.int32)),
+            **{final_path(p): absent(steps[p], count) for p in paths_under(steps, OBSERVATIONS)},
+            **{path: self._read(path, each, rows) for path, each in self._found.episodes.items()},
+        }
+        unfinished = block[columns.UNFINISHED].values | self._ends.unfinished[rows]
+        return block | {columns.UNFINISHED: Column(unfinished)}

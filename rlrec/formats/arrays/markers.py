@@ -20,10 +20,11 @@ from rlrec.values.columns import TERMINATEDS, TRUNCATEDS
 
 _VAGUE_NAMES = ("starts", "ends", "indices")
 NO_STOPS = np.zeros(0, np.int64)
-"""A stop is one past the last row of an episode."""
+"""An empty array of stops. A stop is the index one past an episode's last row."""
 
 
 def stops_of(flags: Rows, name: str) -> np.ndarray:
+    """Returns the index one past each row whose flag is set. `name` is for the error message."""
     found = [start + 1 + np.flatnonzero(as_flags(each, name)) for start, each in blocks_of(flags)]
     return np.concatenate([NO_STOPS, *found])
 
@@ -34,13 +35,13 @@ def holds_flags(array: Array) -> bool:
 
 
 def marks_long_episodes(roles: Roles, rows: int) -> bool:
-    """Whether a marker groups `rows` rows into fewer episodes, so that a row is a step."""
+    """Returns whether starts, ends, lengths or ids group `rows` rows into fewer episodes."""
     found = (read(roles.first(role), rows) for role, (read, _) in _READERS.items() if role in roles)
     return any(each is not None and len(np.setdiff1d(each, [0, rows])) < rows - 1 for each in found)
 
 
 def drop_lookalikes(file: ArrayFile, roles: Roles, rows: int) -> None:
-    """Arrays that have a marker's name, and by their values or by the flags are none."""
+    """Takes the role from arrays that are named like episode markers, but are not used as such."""
     flags = {role: roles.first(role) for role in FLAGS if role in roles}
     flags = {role: array for role, array in flags.items() if array.length == rows}
     if tell_every_end(flags):
@@ -59,11 +60,12 @@ def drop_lookalikes(file: ArrayFile, roles: Roles, rows: int) -> None:
 
 
 def tell_every_end(flags: Collection[str]) -> bool:
+    """Returns whether flags of these roles mark both terminations and time limits."""
     return DONES in flags or (TERMINATEDS in flags and TRUNCATEDS in flags)
 
 
 def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray:
-    """The stops that starts, ends, lengths, ids and step numbers give, the last row's included."""
+    """Returns the stops that starts, ends, lengths, ids and step numbers give, and then `rows`."""
     found = []
     if ENDS in roles and roles.names[ENDS] != "indices":
         _make_exclusive(file, roles.names[ENDS], rows)
@@ -75,7 +77,8 @@ def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray:
         else:
             found.append(stops)
             file.uses[roles.names[role]] = use
-    # Alone beside other signs, an array of that name may count something else.
+    # An array named like step numbers may count something else, so it ends episodes only beside
+    # ids, or if nothing else does.
     has_others = found or file.cuts is not None or any(role in roles for role in FLAGS)
     counts_steps = IDS in roles or not has_others
     if STEP_NUMBERS in roles:
@@ -95,7 +98,7 @@ def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray:
 
 
 def _make_exclusive(file: ArrayFile, name: str, rows: int) -> None:
-    """Some tools give the index of each episode's last row, and others the one after it."""
+    """Adds 1 to an array of episode ends, if it holds the index of each episode's last row."""
     ends = file.arrays[name]
     is_list = ends.is_numbers and len(ends.shape) == 1 and 0 < ends.length < rows
     if is_list and (values := ends.rows[:])[-1] == rows - 1:
@@ -103,11 +106,12 @@ def _make_exclusive(file: ArrayFile, name: str, rows: int) -> None:
 
 
 def is_column(array: Array, rows: int) -> bool:
+    """Returns whether an array has exactly one number in each of `rows` rows."""
     return array.is_numbers and array.shape in ((rows,), (rows, 1))
 
 
 def _whole_numbers(array: Array, rows: int) -> np.ndarray | None:
-    """Of an array that has a number from 0 to `rows` for each episode."""
+    """Returns an array's values if each row is one whole number from 0 to `rows`, or else None."""
     if not 0 <= array.length <= rows + 1 or not is_column(array, array.length):
         return None
     values = np.concatenate([NO_STOPS, *(block.ravel() for _, block in blocks_of(array.rows))])
@@ -115,39 +119,39 @@ def _whole_numbers(array: Array, rows: int) -> np.ndarray | None:
     return values.astype(np.int64) if fits.all() else None
 
 
-def _from_starts(array: Array, rows: int) -> np.ndarray | None:
+def _stops_from_starts(array: Array, rows: int) -> np.ndarray | None:
     if array.length == rows and holds_flags(array):
         return stops_of(array.rows, STARTS) - 1
     starts = _whole_numbers(array, rows)
     return None if starts is None or (np.diff(starts) <= 0).any() else starts
 
 
-def _from_ends(array: Array, rows: int) -> np.ndarray | None:
+def _stops_from_ends(array: Array, rows: int) -> np.ndarray | None:
     if array.length == rows and holds_flags(array):
         return stops_of(array.rows, ENDS)
     ends = _whole_numbers(array, rows)
     return None if ends is None or (np.diff(ends) <= 0).any() else ends
 
 
-def _from_lengths(array: Array, rows: int) -> np.ndarray | None:
+def _stops_from_lengths(array: Array, rows: int) -> np.ndarray | None:
     lengths = _whole_numbers(array, rows)
     return None if lengths is None or lengths.sum() != rows else np.cumsum(lengths)
 
 
-def _from_ids(array: Array, rows: int) -> np.ndarray | None:
+def _stops_from_ids(array: Array, rows: int) -> np.ndarray | None:
     return changes_of(array) if array.length == rows else None
 
 
 _READERS: dict[str, tuple[Callable[[Array, int], np.ndarray | None], str]] = {
-    STARTS: (_from_starts, "where episodes start"),
-    ENDS: (_from_ends, "where episodes end"),
-    LENGTHS: (_from_lengths, "the length of each episode"),
-    IDS: (_from_ids, "the episode of each step"),
+    STARTS: (_stops_from_starts, "where episodes start"),
+    ENDS: (_stops_from_ends, "where episodes end"),
+    LENGTHS: (_stops_from_lengths, "the length of each episode"),
+    IDS: (_stops_from_ids, "the episode of each step"),
 }
 
 
 def differ(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-    """NaN counts as equal to itself, and floats of two widths are compared in the narrower."""
+    """Returns where two arrays differ. NaN equals NaN, and floats compare in the narrower type."""
     if later.dtype != earlier.dtype and later.dtype.kind == earlier.dtype.kind == "f":
         narrower = min(later.dtype, earlier.dtype, key=lambda dtype: dtype.itemsize)
         with np.errstate(over="ignore"):
@@ -156,7 +160,7 @@ def differ(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
 
 
 def changes(later: Rows, earlier: Rows, compare: Callable[..., np.ndarray]) -> np.ndarray:
-    """Each row of `later` that `compare` sets apart from the row before it in `earlier`."""
+    """Returns each index i at which `compare(later[i], earlier[i - 1])` holds for any element."""
     found, size, count = [NO_STOPS], block_rows([later, earlier]), earlier.shape[0]
     for start in range(0, count - 1, size):
         stop = min(start + size, count - 1)
@@ -166,7 +170,7 @@ def changes(later: Rows, earlier: Rows, compare: Callable[..., np.ndarray]) -> n
 
 
 def chain_breaks(pairs: list[tuple[Array, Array]]) -> np.ndarray:
-    """The rows whose observation is not the next observation of the row before."""
+    """Returns the rows whose observation is not the next observation of the row before."""
     found = NO_STOPS
     for observations, following in pairs:
         breaks = changes(observations.rows, following.rows, differ)
@@ -177,7 +181,7 @@ def chain_breaks(pairs: list[tuple[Array, Array]]) -> np.ndarray:
 
 
 def changes_of(array: Array) -> np.ndarray:
-    """The rows that differ from the row before."""
+    """Returns the indices of the rows that differ from the row before."""
     return changes(array.rows, array.rows, differ)
 
 
@@ -187,14 +191,14 @@ def is_fractional(array: Array) -> bool:
 
 
 def flagged_stops(roles: Roles, rows: int) -> np.ndarray:
-    """The stops of every kind of end flag that has a row for each of the `rows`."""
+    """Returns the stops of every kind of end flag that has a row for each of the `rows`."""
     flags = (roles.first(role) for role in FLAGS if role in roles)
     found = [stops_of(each.rows, "") for each in flags if each.length == rows and holds_flags(each)]
     return np.unique(np.concatenate([NO_STOPS, *found]))
 
 
 def blank_rows(array: Array) -> np.ndarray:
-    """The rows that hold only zeros or NaN."""
+    """Returns the indices of the rows that hold only zeros or NaN."""
 
     def are_blank(rows: np.ndarray) -> np.ndarray:
         return ((rows == 0) | (rows != rows)).all(axis=tuple(range(1, rows.ndim)))

@@ -27,12 +27,13 @@ _SAMPLED_ROWS = 1 << 14
 
 
 def put_in_order(file: ArrayFile, roles: Roles, request: Request) -> None:
+    """Reorders a file's rows so that each episode's steps follow each other, oldest first."""
     if file.is_own or file.layout.has_whole_episodes:
         return
     _unroll_ring(file, roles)
     if file.cuts is None:
         _drop_unfilled_rows(file, roles)
-    elif file.layout == layouts.in_groups(""):
+    elif file.layout == layouts.EPISODE_LIST:
         _transpose_vector_steps(file, roles, request)
     if file.cuts is None or (file.stretch_names and not file.episodes):
         _sort_by_episode(file, roles)
@@ -47,7 +48,7 @@ def _keep_rows(file: ArrayFile, roles: Roles, rows: np.ndarray) -> None:
 
 
 def _unroll_ring(file: ArrayFile, roles: Roles) -> None:
-    """A replay buffer counts its filled rows. Once it is full, the oldest is at its position."""
+    """Keeps only a replay buffer's filled rows, oldest first, if it has a position and a size."""
     capacity, files = roles.first(ACTIONS).length, len(file.stretch_names)
     counters = {
         name: array
@@ -72,7 +73,7 @@ def _unroll_ring(file: ArrayFile, roles: Roles) -> None:
 
 
 def _drop_unfilled_rows(file: ArrayFile, roles: Roles) -> None:
-    """Arrays that were made larger than needed end in rows that hold nothing at all."""
+    """Drops the rows of zeros at the end of arrays that were made larger than needed."""
     rows, observations = roles.first(ACTIONS).length, roles.first(OBSERVATIONS)
     if observations.rows.dtype.kind != "f" or observations.length != rows:
         return
@@ -91,7 +92,7 @@ def _drop_unfilled_rows(file: ArrayFile, roles: Roles) -> None:
 
 
 def _transpose_vector_steps(file: ArrayFile, roles: Roles, request: Request) -> None:
-    """A list of a vector environment's steps looks like a list of episodes of one length."""
+    """Regroups a list of a vector environment's steps by environment, or asks if it is one."""
     assert file.cuts is not None
     steps, lanes = len(file.cuts), int(file.cuts[0])
     if (np.diff(file.cuts) != lanes).any() or request.time_major is False:
@@ -155,14 +156,14 @@ def _sort_by_episode(file: ArrayFile, roles: Roles) -> None:
 
 
 def _ranks(labels: np.ndarray) -> np.ndarray:
-    """For each label, the place at which it first comes."""
+    """Returns for each label the index at which that label first occurs."""
     labels = labels.astype(str) if labels.dtype == object else labels
     _, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True, axis=0)
     return firsts[inverse.ravel()]
 
 
 def _lanes_that_take_turns(file: ArrayFile, roles: Roles, stops: np.ndarray) -> list[str]:
-    """The ids of environments and agents that change where no end and no next observation fits."""
+    """Returns the names of the arrays of environment or agent ids that change within episodes."""
     rows = roles.first(ACTIONS).length
     if LANES in roles.given:
         return [roles.names[LANES]] if LANES in roles and roles.first(LANES).length == rows else []
@@ -189,7 +190,7 @@ def _lanes_that_take_turns(file: ArrayFile, roles: Roles, stops: np.ndarray) -> 
 
 
 def _go_round(ids: Array, stops: np.ndarray) -> bool:
-    """Whether a column repeats a few values in one order, and does not count the steps."""
+    """Returns whether a column cycles through a few values, and does not just count the steps."""
     if ids.rows.dtype.kind not in "iuO" or len(ids.shape) != 1:
         return False
     sample = ids.rows[:_SAMPLED_ROWS]
@@ -199,7 +200,7 @@ def _go_round(ids: Array, stops: np.ndarray) -> bool:
 
 
 def _follow_on(roles: Roles, rows: np.ndarray) -> bool:
-    """Whether the next observations show that each of these rows follows the row before it."""
+    """Returns whether the next observations show that each of these rows follows the row before."""
     if NEXT_OBSERVATIONS not in roles:
         return False
     pair = roles.first(OBSERVATIONS), roles.first(NEXT_OBSERVATIONS)
@@ -209,7 +210,7 @@ def _follow_on(roles: Roles, rows: np.ndarray) -> bool:
 def _ids_count_again(
     file: ArrayFile, roles: Roles, starts: np.ndarray, runs: np.ndarray, flagged: np.ndarray
 ) -> bool:
-    """Whether an id that comes back is that of another episode, as in two logs end to end.
+    """Returns whether an id that comes back belongs to another episode, as in two joined logs.
 
     `starts` has the first row of each run of one id, and `runs` the first run with that id.
     """
@@ -235,11 +236,12 @@ def _ids_count_again(
 def _are_in_order(
     roles: Roles, times: np.ndarray, starts: np.ndarray, flagged: np.ndarray, is_sorted: bool
 ) -> bool:
-    """Whether rows in which a step's number repeats are still one environment's, in order."""
+    """Returns whether rows in which a step's number repeats are one environment's, in order."""
     repeating = np.flatnonzero(np.diff(times) == 0) + 1
     repeating = np.setdiff1d(repeating, starts)
     if not len(repeating):  # whole episodes, of runs that each count from 0
         return bool((times[starts] == times.min()).all())
-    # Agents that share a step also share its flag, so a flag in only some of its rows is a clock's.
+    # Agents that share a step also share its flag. If only some rows have it, they are different
+    # steps.
     is_shared = np.isin(repeating, flagged) == np.isin(repeating + 1, flagged)
     return is_sorted and (_follow_on(roles, repeating) or not is_shared.all())

@@ -28,12 +28,12 @@ from rlrec.values import columns
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, is_episode_path, paths_under
 
 _SAMPLED_ROWS = 8
-_BY_ROW = [root.removeprefix("episodes/") for root in columns.EPISODE_ROOTS]
-_BY_ROW.remove("returns")  # in a batch, these are the returns to go of each step
+_EPISODE_ARRAYS = [root.removeprefix("episodes/") for root in columns.EPISODE_ROOTS]
+_EPISODE_ARRAYS.remove("returns")  # in a batch, these are the returns to go of each step
 
 
 def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
-    """Put the episodes end to end, if the arrays have an axis for them."""
+    """Puts the episodes end to end without padding, if the arrays have an axis for episodes."""
     is_own, time_major = PADDED_ATTRIBUTE in file.attributes, request.time_major
     if not (is_own or _has_two_axes(file, roles, request)):
         flags = [roles.first(role) for role in FLAGS if role in roles]
@@ -43,7 +43,7 @@ def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
                 f"Each file of {file.name} holds several environments or episodes side by side. "
                 "Import each alone, and join them with `rlrec concat`."
             )
-        if time_major and file.layout != layouts.in_groups(""):
+        if time_major and file.layout != layouts.EPISODE_LIST:
             raise UsageError(
                 f"--time-major is for arrays of shape (steps, environments, ...), and {file.name} "
                 "has none. Drop it."
@@ -74,7 +74,10 @@ def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
 
 
 def _has_two_axes(file: ArrayFile, roles: Roles, request: Request) -> bool:
-    """Flat arrays of vectors or images can look the same, so the other arrays decide."""
+    """Returns whether the arrays begin with two axes, for episodes and steps in either order.
+
+    Flat arrays of vectors or images can look the same, so the other arrays decide.
+    """
     observations, actions = roles.first(OBSERVATIONS), roles.first(ACTIONS)
     if file.cuts is not None or file.is_own or min(len(observations.shape), len(actions.shape)) < 2:
         return False
@@ -106,7 +109,7 @@ def _has_two_axes(file: ArrayFile, roles: Roles, request: Request) -> bool:
 
 
 def _is_time_major(file: ArrayFile, roles: Roles, request: Request) -> bool:
-    """Whether the first axis is time. A file whose values do not show it is refused."""
+    """Returns whether the first axis is time, and asks the user if the values do not show it."""
     by_rows, by_columns = (_Grid(file, roles, each) for each in (False, True))
     count, width = by_rows.count, by_rows.width
     if not count * width:
@@ -130,30 +133,32 @@ def _is_time_major(file: ArrayFile, roles: Roles, request: Request) -> bool:
 
 
 def _take_over_own(file: ArrayFile, roles: Roles) -> np.ndarray:
-    """Name the arrays as a dataset does. Returns each episode's last row, as it may be split."""
+    """Renames the arrays of `rlrec pad` as a dataset's columns. Returns each episode's last row."""
     episodes = file.arrays["episode_indices"].rows[:]
     for name in ("episode_indices", "start_steps", "valids"):
         del file.arrays[name]
-    for name in paths_under(file.arrays, *_BY_ROW):
+    for name in paths_under(file.arrays, *_EPISODE_ARRAYS):
         if name not in roles.names.values():
             file.arrays[f"episodes/{name}"] = file.arrays.pop(name)
     return np.flatnonzero(np.diff(episodes, append=-1))
 
 
 class _Grid:
-    """`count` rows of `width` steps, whichever axis comes first."""
+    """Padded arrays read as `count` rows of `width` steps, whichever of the axes comes first."""
 
     def __init__(self, file: ArrayFile, roles: Roles, time_major: bool) -> None:
         self._file, self._roles, self._time_major = file, roles, time_major
         self.count, self.width = self._sizes(roles.first(ACTIONS))
 
     def _sizes(self, array: Array) -> tuple[int, ...]:
-        return array.shape[:2][:: -1 if self._time_major else 1]
+        """Returns an array's number of rows and of steps in a row."""
+        sizes = array.shape[:2]
+        return sizes[::-1] if self._time_major else sizes
 
     def surplus(self, array: Array) -> int | None:
-        """1 if it has T+1 steps in a row, 0 if it has T, and else None."""
-        fitting = {(self.count, self.width + surplus): surplus for surplus in (0, 1)}
-        return fitting.get(self._sizes(array))  # type: ignore[arg-type]
+        """Returns 0 if an array's rows have `width` steps, 1 if one more, and else None."""
+        sizes = self._sizes(array)
+        return next((more for more in (0, 1) if sizes == (self.count, self.width + more)), None)
 
     def check_shapes(self) -> None:
         if not self.count * self.width:
@@ -169,6 +174,7 @@ class _Grid:
     def places(
         self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray, surplus: int
     ) -> Places:
+        """Returns the map from a step's number, without padding, to its index in a merged array."""
         stops = np.cumsum(lengths)
 
         def places(numbers: np.ndarray) -> np.ndarray:
@@ -181,7 +187,7 @@ class _Grid:
         return places
 
     def evidence(self) -> int:
-        """How strongly the values show that each row is one episode, from 0 for not at all."""
+        """Returns how strongly the values show that each row is one episode, from 0 to 3."""
         roles, flagged = self._roles, self._flagged()
         observations = roles.first(OBSERVATIONS)
         if (surplus := self.surplus(observations)) is None:
@@ -212,16 +218,16 @@ class _Grid:
         firsts = self.places(rows, zeros, np.ones_like(rows), 0)(rows)
         seconds = firsts + (self.count if self._time_major else 1)
         same = following.merged().at(firsts).rows[:] == seen.merged().at(seconds).rows[:]
-        return same.reshape(len(rows), -1).all(axis=1).mean()
+        return float(same.reshape(len(rows), -1).all(axis=1).mean())
 
     def _end_once(self, flagged: np.ndarray, stops: np.ndarray) -> bool:
-        """Whether no row goes on after its first flag, unless that flag stays set."""
+        """Returns whether no row goes on after its first end flag, unless that flag stays set."""
         firsts = _first_stops(flagged)
         stays = (flagged.sum(axis=1) == self.width - firsts + 1) & flagged[:, -1]
         return bool(((stops <= firsts) | stays).all())
 
     def spans(self, episode_length: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """Where the steps of each row start, and how many there are."""
+        """Returns where the real steps of each row start, and how many there are."""
         file, roles, zeros = self._file, self._roles, np.zeros(self.count, np.int64)
         if (mask := self._padding_mask()) is not None:
             name, acted = roles.names.pop(MASK), self._acted()
@@ -254,13 +260,14 @@ class _Grid:
         return zeros, lengths
 
     def _padding_mask(self) -> np.ndarray | None:
-        """The file's mask, unless it has gaps within a row or is only 1 - dones."""
+        """Returns the mask of real steps, or None if it is missing, has gaps or is 1 - dones."""
         roles = self._roles
         if MASK not in roles or self.surplus(roles.first(MASK)) != 0:
             return None
         mask, flagged = self._flags(roles.names[MASK]), self._flagged()
         has_gaps = (np.count_nonzero(np.diff(mask, axis=1, prepend=False) & mask, axis=1) > 1).any()
-        # Such a mask leaves out each episode's last step, which has a flag or is followed by zeros.
+        # A mask of 1 - dones leaves out each episode's last step, which has a flag or is followed
+        # by zeros.
         acted, stops = self._acted(), _filled_lengths(mask)
         lacks_last = (_filled_lengths(acted) == stops + 1)[stops + 1 < self.width]
         is_not_done = ((acted & flagged).any() and not (mask & flagged).any()) or (
@@ -269,7 +276,7 @@ class _Grid:
         return None if has_gaps or (is_not_done and MASK not in roles.given) else mask
 
     def _unpadded_lengths(self, episode_length: int | None) -> np.ndarray:
-        """Padding is zeros or NaN after a row's last step, or what follows a flag that stays."""
+        """Returns each row's length without trailing zeros, NaN, or what follows a flag."""
         file, flagged = self._file, self._flagged()
         observations, whole = self._roles.first(OBSERVATIONS), np.full(self.count, self.width)
         if file.layout.has_lanes:
@@ -283,9 +290,8 @@ class _Grid:
                 [stops, _filled_lengths(seen) - surplus, _filled_lengths(flagged)]
             )
             lengths = np.where(lengths > 0, lengths, whole)
-            if (acted | seen[:, : self.width]).argmax(
-                axis=1
-            ).any() and MASK not in self._roles.given:
+            first_filled = (acted | seen[:, : self.width]).argmax(axis=1)
+            if first_filled.any() and MASK not in self._roles.given:
                 file.ask(
                     f"Some episodes of {file.name} begin with steps that hold only zeros.",
                     {
@@ -298,7 +304,7 @@ class _Grid:
         return lengths
 
     def _after_a_flag_and_constant(self, flagged: np.ndarray) -> np.ndarray:
-        """For each step, whether it is padding with one number, such as -1, after an end."""
+        """Returns for each step whether it follows an end and is filled with one number."""
         observations = self._roles.first(OBSERVATIONS)
         if self.surplus(observations) != 0 or math.prod(observations.shape[2:]) < 2:
             return np.zeros_like(flagged)
@@ -307,6 +313,7 @@ class _Grid:
         return is_constant & (np.arange(self.width) >= _first_stops(flagged)[:, None])
 
     def _flagged(self) -> np.ndarray:
+        """Returns for each step whether any end flag is set."""
         roles, flagged = self._roles, np.zeros((self.count, self.width), bool)
         for role in FLAGS:
             if role in roles and self.surplus(roles.first(role)) == 0:
@@ -314,7 +321,7 @@ class _Grid:
         return flagged
 
     def _acted(self) -> np.ndarray:
-        """For each step, whether its action or reward holds anything."""
+        """Returns for each step whether its action or reward holds anything but zeros and NaN."""
         names = [*self._roles.under(ACTIONS).values(), *self._roles.under(REWARDS).values()]
         arrays = [self._file.arrays[name] for name in names]
         return np.any([self._filled(each) for each in arrays if self.surplus(each) == 0], axis=0)
@@ -324,21 +331,22 @@ class _Grid:
         return self._as_rows([as_flags(block, name) for _, block in blocks_of(merged)])
 
     def _filled(self, array: Array) -> np.ndarray:
-        """For each step, whether it holds anything but zeros and NaN."""
+        """Returns for each step whether the array holds anything but zeros and NaN."""
         merged: Rows = Merged(array.rows)
         blocks = (block.reshape(len(block), -1) for _, block in blocks_of(merged))
         return self._as_rows([((each != 0) & (each == each)).any(axis=1) for each in blocks])
 
     def _as_rows(self, blocks: list[np.ndarray]) -> np.ndarray:
+        """Returns blocks of flags, one for each step in the file, in the shape (count, width)."""
         flat = np.concatenate(blocks)
         return flat.reshape(-1, self.count).T if self._time_major else flat.reshape(self.count, -1)
 
 
 def _filled_lengths(filled: np.ndarray) -> np.ndarray:
-    """One past the last step of each row that holds anything."""
+    """Returns the index one past the last true value of each row, or 0 for a row without one."""
     return np.where(filled.any(axis=1), filled.shape[1] - filled[:, ::-1].argmax(axis=1), 0)
 
 
 def _first_stops(flagged: np.ndarray) -> np.ndarray:
-    """One past each row's first flag, or the width if it has none."""
+    """Returns the index one past each row's first flag, or the width for a row without one."""
     return np.where(flagged.any(axis=1), flagged.argmax(axis=1) + 1, flagged.shape[1])

@@ -24,22 +24,15 @@ from rlrec.formats.importing.source import Request
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, SPLITS, TERMINATEDS, paths_under
 
 _Keys = dict[str, str]
-_OF_OGBENCH = {OBSERVATIONS, ACTIONS, "terminals", "qpos", "qvel", "button_states", "valids"}
+_OGBENCH_ARRAYS = {OBSERVATIONS, ACTIONS, "terminals", "qpos", "qvel", "button_states", "valids"}
 _VALIDATION_TWIN = "-val.npz"
 _DREAMER_SIGNS = {"discount", "is_first", "step_type", "count"}
-_DREAMER_SIGNALS = {
-    "action",
-    "reward",
-    "is_last",
-    "is_terminal",
-    "done",
-    "logprob",
-    *_DREAMER_SIGNS,
-}
+_DREAMER_ENDS = {"is_last", "is_terminal", "done"}
+_DREAMER_SIGNALS = {"action", "reward", "logprob", *_DREAMER_ENDS, *_DREAMER_SIGNS}
 
 
 def recognise(file: ArrayFile, request: Request) -> _Keys:
-    """Sets the file's layout if it has a signature. Returns the user's keys with the layout's."""
+    """Sets the file's layout if its arrays show a known tool. Returns the keys to import it by."""
     names, keys = set(file.arrays), request.keys
     if file.is_own:
         # An export of imported data has the simulator's state as D4RL has.
@@ -53,7 +46,7 @@ def recognise(file: ArrayFile, request: Request) -> _Keys:
         )
     if _is_ogbench(file, request):
         return _read_ogbench(file, request) | keys
-    if (firsts := _reset_rows(file)) is not None:
+    if (firsts := _dreamer_reset_rows(file)) is not None:
         return with_layouts_keys(_read_dreamer(file, request, firsts), keys)
     if {"action", "observations/qpos"} <= names and not set(map(role_named, names)) & set(FLAGS):
         file.layout = layouts.COMPRESSED_ALOHA if file.attributes.get("compress") else layouts.ALOHA
@@ -74,9 +67,9 @@ def recognise(file: ArrayFile, request: Request) -> _Keys:
 
 
 def _is_ogbench(file: ArrayFile, request: Request) -> bool:
-    """Plain demonstrations can have the same three arrays, so it takes a further sign."""
+    """Returns whether a file is OGBench's. Its array names alone are too common to tell."""
     names, terminals = set(file.arrays), file.arrays.get("terminals")
-    if not (terminals and ACTIONS in names and names <= _OF_OGBENCH and holds_flags(terminals)):
+    if not (terminals and ACTIONS in names and names <= _OGBENCH_ARRAYS and holds_flags(terminals)):
         return False
     if request.keys.keys() & {*FLAGS, FINAL_ROWS}:
         return False
@@ -86,29 +79,32 @@ def _is_ogbench(file: ArrayFile, request: Request) -> bool:
     lengths = np.diff(stops, prepend=0)
     if not lengths.sum() == terminals.length == actions.length or lengths.min(initial=2) < 2:
         return False
-    # Its own episodes have one length. rlrec's exports have a zero action in each last row.
+    # OGBench's own episodes have one length. rlrec's exports have a zero action in each last row.
     if len(set(lengths)) > 1 and len(blank_rows(actions.at(stops - 1))) < len(stops):
         return False
     twins = [request.path, *file.stretch_names]
-    has_twin = any(name.endswith(_VALIDATION_TWIN) for name in twins) or bool(_twin(request))
-    # Its episodes have a round number of steps, and one more row.
+    has_twin = any(name.endswith(_VALIDATION_TWIN) for name in twins) or bool(
+        _validation_file(request)
+    )
+    # OGBench's episodes have a round number of steps, and one more row.
     has_its_lengths = len(set(lengths)) == 1 and lengths[0] % 100 == 1
     return has_twin or has_its_lengths or bool(names & {"qpos", "qvel"})
 
 
-def _twin(request: Request) -> str | None:
-    """The name of OGBench's file of validation episodes, if it lies beside this one."""
+def _validation_file(request: Request) -> str | None:
+    """Returns the name of OGBench's validation file beside the imported one, or None."""
     path = request.path.removesuffix(".npz") + _VALIDATION_TWIN
     return os.path.basename(path) if os.path.isfile(path) else None
 
 
 def _read_ogbench(file: ArrayFile, request: Request) -> _Keys:
+    """Gives a file OGBench's layout and splits, and returns the key for its final rows."""
     file.layout = layouts.OGBENCH
     is_held_out = np.array([name.endswith(_VALIDATION_TWIN) for name in file.stretch_names])
     if is_held_out.any():
         file.episodes[f"{SPLITS}/train"] = Array(~is_held_out)
         file.episodes[f"{SPLITS}/val"] = Array(is_held_out)
-    elif twin := _twin(request):
+    elif twin := _validation_file(request):
         file.uses[twin] = "not read: give both files to get the splits train and val"
     if "valids" in file.arrays:
         file.discard("terminals", "valids tells the same")
@@ -116,8 +112,11 @@ def _read_ogbench(file: ArrayFile, request: Request) -> _Keys:
     return {FINAL_ROWS: "terminals"}
 
 
-def _reset_rows(file: ArrayFile) -> np.ndarray | None:
-    """Each episode's first row, if those have Dreamer's names, and a zero action and reward."""
+def _dreamer_reset_rows(file: ArrayFile) -> np.ndarray | None:
+    """Returns each episode's first row if the file is laid out as Dreamer's are, or else None.
+
+    Such a file has Dreamer's names, and a zero action and reward in each of those rows.
+    """
     arrays = file.arrays
     if not ({"action", "reward"} <= arrays.keys() and _DREAMER_SIGNS & arrays.keys()):
         return None
@@ -155,6 +154,7 @@ def _reset_rows(file: ArrayFile) -> np.ndarray | None:
 
 
 def _read_dreamer(file: ArrayFile, request: Request, firsts: np.ndarray) -> _Keys:
+    """Gives a file the layout of Dreamer or a relative, and returns the keys of its arrays."""
     arrays, keys = file.arrays, {ACTIONS: "action", REWARDS: "reward"}
     file.layout = layouts.DRQ if "observation" in arrays else layouts.DREAMER
     file.layout = layouts.PL_DREAMER if "count" in arrays else file.layout
@@ -169,7 +169,7 @@ def _read_dreamer(file: ArrayFile, request: Request, firsts: np.ndarray) -> _Key
         file.discard("done", "it follows from the episodes")
     elif "done" in arrays:
         keys[DONES] = "done"
-    choices = request.spaces and request.spaces[1]
+    choices = request.spaces[1] if request.spaces else None
     if isinstance(choices, spaces.Discrete) and arrays["action"].shape[1:] == (choices.n,):
         start = choices.start
         arrays["action"] = Array(Mapped(arrays["action"].rows, lambda rows: start + rows.argmax(1)))

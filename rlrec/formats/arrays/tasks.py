@@ -9,19 +9,19 @@ from rlrec.values.columns import STEP_TASKS, TASKS
 
 
 def add_tasks(file: ArrayFile, name: str) -> None:
-    """Take the array `name` for the task of each row. Empty text stands for none."""
+    """Takes the array `name` for the task of each row. Empty text stands for none."""
     file.steps[STEP_TASKS] = Array(file.arrays[name].rows)
     file.uses[name] = f"{TASKS}, and {STEP_TASKS}"
 
 
 def add_own_tasks(file: ArrayFile) -> None:
-    """Take the steps' tasks from a file that rlrec wrote, once it has a row for each step."""
+    """Takes the steps' tasks from a file that rlrec wrote, once it has a row for each step."""
     for name in file.arrays.keys() & STEP_TASK_NAMES.values() if file.is_own else ():
         add_tasks(file, name)
 
 
 def settle_tasks(steps: dict[str, Array], episodes: dict[str, Array], stops: np.ndarray) -> None:
-    """Give each episode its first step's task, and leave present only the steps with another.
+    """Gives each episode its first step's task, and masks the steps that have that same task.
 
     `steps` and `episodes` are a dataset's columns, and `stops` one past each episode's last step.
     """
@@ -33,7 +33,7 @@ def settle_tasks(steps: dict[str, Array], episodes: dict[str, Array], stops: np.
 
 
 class _Differing:
-    """A flag for each step, which says whether its task is another than its episode's first."""
+    """A flag for each step, which says whether its task differs from its episode's first."""
 
     def __init__(self, texts: Rows, firsts: np.ndarray, stops: np.ndarray) -> None:
         self._texts, self._firsts, self._stops = texts, firsts, stops

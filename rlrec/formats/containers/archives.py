@@ -1,7 +1,8 @@
-"""The arrays of an HDF5 file, an npz file or a Zarr store. Nothing is unpickled."""
+"""The arrays of an npz file or a Zarr store. Nothing is unpickled."""
 
 import contextlib
 import functools
+import importlib.util
 import json
 import math
 import os
@@ -10,52 +11,38 @@ import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
+from numcodecs.abc import Codec
+from numcodecs.registry import codec_registry, entries
 
 from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.optional import install_command
+from rlrec.base.types import JsonObject
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, check_version, mask_name
-from rlrec.formats.containers.hdf5_groups import arrays_of_groups, numbered_groups
-from rlrec.formats.containers.per_episode import in_numeric_order, join
 from rlrec.formats.exchange import PROVENANCE
 from rlrec.formats.importing.file import Array, ArrayFile
-from rlrec.formats.importing.hdf5 import LINK, hdf5_arrays, limit_metadata_cache
-from rlrec.formats.importing.layouts import in_groups
 from rlrec.formats.importing.rows import Rows, check_written
 from rlrec.formats.importing.source import Provenance, Request
-from rlrec.formats.importing.zarr_codecs import open_zarr_array, why_not_decoded
-from rlrec.stores.hdf5 import open_file
-from rlrec.values.columns import ACTIONS, JSON
+from rlrec.values.columns import JSON
+
+if TYPE_CHECKING:
+    import zarr
 
 ZARR_MARKS = ("zarr.json", ".zgroup")
 _NPY_HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
-_MOST_STREAMS = 4
+_MAX_STREAMS = 4
 PICKLED = "is pickled objects, which are not loaded"
 
-
-@contextlib.contextmanager
-def open_hdf5(request: Request) -> Iterator[ArrayFile]:
-    with open_file(request.path, request.name) as hdf5:
-        limit_metadata_cache(hdf5)
-        groups = numbered_groups(hdf5, request.keys.get(ACTIONS))
-        if groups is None or ATTRIBUTE in hdf5.attrs:
-            yield arrays_of_hdf5(request, hdf5)
-            return
-        file = arrays_of_hdf5(request, hdf5, but_for=groups.prefix)
-        names = in_numeric_order(groups.names, file.name)
-        join(file, names, arrays_of_groups(file, groups.parent, names), groups.actions)
-        file.layout = in_groups(groups.prefix)
-        yield file
-
-
-def arrays_of_hdf5(request: Request, file: Any, but_for: str | None = None) -> ArrayFile:
-    """The arrays of the file, except for those whose names begin with `but_for`."""
-    limit_metadata_cache(file)
-    arrays, links = hdf5_arrays(file.id, but_for)
-    return _array_file(request, "HDF5", arrays, file.attrs, dict.fromkeys(links, LINK))
+_IMAGECODECS = "imagecodecs"
+_IMAGE_CODECS = {
+    f"imagecodecs_{kind}": f"{kind}_decode"
+    for kind in ("jpegxl", "jpeg2k", "jpeg", "jpegls", "jpegxr", "png", "webp", "avif", "qoi")
+}
+"""Maps each Zarr codec whose chunks are image files to the function that decodes it."""
 
 
 @contextlib.contextmanager
@@ -71,25 +58,25 @@ def open_zarr(request: Request) -> Iterator[ArrayFile]:
             raise RlrecError(
                 f"{request.name} is one array. Give the group that holds it."
             ) from None
-        _refuse_dataset(request.name, root.attrs)
+        _refuse_rlrec_dataset(request.name, root.attrs)
         arrays: dict[str, Any] = {}
         unread = {}
-        for name, described in sorted(_zarr_nodes(request.path)):
+        for name, described in sorted(_zarr_arrays(request.path)):
             codecs = {each["id"] for each in described.get("filters") or ()}
             if described.get("dtype") == "|O" and not codecs & {"vlen-utf8", "vlen-bytes"}:
                 unread[name] = PICKLED
-            elif flaw := why_not_decoded(described):
+            elif flaw := _why_not_decoded(described):
                 unread[name] = flaw
             else:
-                array = open_zarr_array(root, name, described)
+                array = _open_zarr_array(root, name, described)
                 arrays[name] = array
                 count_chunks = functools.partial(getattr, array, "nchunks_initialized")
                 check_written(name, array, array.chunks, count_chunks)
-        yield _array_file(request, "Zarr", arrays, root.attrs, unread)
+        yield as_array_file(request, "Zarr", arrays, root.attrs, unread)
 
 
-def _zarr_nodes(path: str) -> Iterator[tuple[str, Any]]:
-    """Each array's name and metadata. zarr's own listing stops at an array of pickled objects."""
+def _zarr_arrays(path: str) -> Iterator[tuple[str, JsonObject]]:
+    """Yields each array's name and metadata. zarr's own listing stops at pickled objects."""
     waiting: list[tuple[str, Any]] = [
         ("", Path(path) if os.path.isdir(path) else zipfile.Path(path))
     ]
@@ -104,6 +91,7 @@ def _zarr_nodes(path: str) -> Iterator[tuple[str, Any]]:
 
 @contextlib.contextmanager
 def open_zip(request: Request) -> Iterator[ArrayFile]:
+    """Opens the arrays of a zip file, which is an npz file or a zipped Zarr store."""
     with zipfile.ZipFile(request.path) as archive:
         names = archive.namelist()
         if set(ZARR_MARKS) & set(names):
@@ -111,7 +99,7 @@ def open_zip(request: Request) -> Iterator[ArrayFile]:
                 yield file
             return
         found = {
-            name.removesuffix(".npy"): _npy(archive, name, request)
+            name.removesuffix(".npy"): _open_npy(archive, name, request)
             for name in names
             if name.endswith(".npy")
         }
@@ -125,21 +113,22 @@ def open_zip(request: Request) -> Iterator[ArrayFile]:
         attributes = {name: str(arrays.pop(name)[()]) for name in marks}
         unread = {name: PICKLED for name, rows in found.items() if rows is None}
         try:
-            yield _array_file(request, "npz", arrays, attributes, unread)
+            yield as_array_file(request, "npz", arrays, attributes, unread)
         finally:
             for rows in arrays.values():
                 if isinstance(rows, _NpyRows):
                     rows.close()
 
 
-def _array_file(
+def as_array_file(
     request: Request,
     container: str,
     arrays: Mapping[str, Rows],
     attributes: Mapping[str, Any],
     unread: dict[str, str],
 ) -> ArrayFile:
-    _refuse_dataset(request.name, attributes)
+    """Returns a container's arrays as an `ArrayFile`, with their masks if rlrec exported them."""
+    _refuse_rlrec_dataset(request.name, attributes)
     kept = Provenance.parse(attributes.get(PROVENANCE))
     as_json = kept.json_columns
     if padded := attributes.get(PADDED_ATTRIBUTE):
@@ -157,7 +146,7 @@ def _array_file(
     )
 
 
-def _refuse_dataset(name: str, attributes: Mapping[str, Any]) -> None:
+def _refuse_rlrec_dataset(name: str, attributes: Mapping[str, Any]) -> None:
     if ATTRIBUTE in attributes:
         raise RlrecError(
             f"rlrec wrote {name}, so it needs no import. "
@@ -165,8 +154,8 @@ def _refuse_dataset(name: str, attributes: Mapping[str, Any]) -> None:
         )
 
 
-def _npy(archive: zipfile.ZipFile, name: str, request: Request) -> Rows | None:
-    """None if it is pickled."""
+def _open_npy(archive: zipfile.ZipFile, name: str, request: Request) -> Rows | None:
+    """Opens an array of an npz file. Returns None if it holds pickled objects."""
     with archive.open(name) as member:
         version, _ = np.lib.format.read_magic(member)
         if version > 3:
@@ -174,7 +163,7 @@ def _npy(archive: zipfile.ZipFile, name: str, request: Request) -> Rows | None:
                 f"{name} in {request.name} is in version {version} of NumPy's format, and rlrec "
                 "reads 1 to 3. Upgrade rlrec."
             )
-        shape, by_columns, dtype = _NPY_HEADERS[min(version, 2)](member)
+        shape, is_fortran_order, dtype = _NPY_HEADERS[min(version, 2)](member)
         if dtype.hasobject:
             return None
         if archive.getinfo(name).file_size - member.tell() != math.prod(shape) * dtype.itemsize:
@@ -183,9 +172,9 @@ def _npy(archive: zipfile.ZipFile, name: str, request: Request) -> Rows | None:
             )
         if not shape:
             return np.frombuffer(member.read(), dtype).reshape(())
-        if not by_columns:
+        if not is_fortran_order:
             return _NpyRows(archive, name, member.tell(), shape, dtype)
-        # A row of these is spread over the whole member, which a zip file cannot seek in.
+        # In Fortran order a row is spread over the whole member, and a zip file cannot seek.
         # Windows could not delete the scratch folder while a file in it is mapped.
         with tempfile.TemporaryFile(dir=None if IS_WINDOWS else request.scratch) as unpacked:
             shutil.copyfileobj(member, unpacked)
@@ -194,18 +183,25 @@ def _npy(archive: zipfile.ZipFile, name: str, request: Request) -> Rows | None:
 
 
 class _NpyRows:
-    """A step back in a zip member unpacks it from its start, so each reader gets its own stream."""
+    """An array in an npz file, with several streams, since seeking back unpacks from the start."""
 
     def __init__(
-        self, archive: zipfile.ZipFile, name: str, start: int, shape: tuple[int, ...], dtype: Any
+        self,
+        archive: zipfile.ZipFile,
+        name: str,
+        start: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
     ) -> None:
         self._archive, self._name, self._start = archive, name, start
         self._streams: list[IO[bytes]] = []
         self.shape, self.dtype = shape, dtype
 
     def __getitem__(self, rows: slice | tuple[int, slice]) -> np.ndarray:
-        outer, rows, shape = (0, rows, self.shape) if isinstance(rows, slice) else (*rows, ())
-        count, *row_shape = shape or self.shape[1:]
+        if isinstance(rows, slice):
+            outer, (count, *row_shape) = 0, self.shape
+        else:
+            (outer, rows), (count, *row_shape) = rows, self.shape[1:]
         start, stop, _ = rows.indices(count)
         row_bytes = self.dtype.itemsize * math.prod(row_shape)
         offset = self._start + (outer * count + start) * row_bytes
@@ -217,10 +213,61 @@ class _NpyRows:
             self._streams.pop().close()
 
     def _read(self, offset: int, size: int) -> bytes:
+        """Reads bytes of the member, through the open stream that is closest before `offset`."""
         behind = [each for each in self._streams if each.tell() <= offset]
         stream = max(behind, key=lambda each: each.tell(), default=None)
         stream = stream or self._archive.open(self._name)
         stream.seek(offset)
         others = [each for each in self._streams if each is not stream]
-        self._streams = [stream, *others][:_MOST_STREAMS]
+        self._streams = [stream, *others][:_MAX_STREAMS]
         return stream.read(size)
+
+
+def _why_not_decoded(described: JsonObject) -> str | None:
+    """Returns why a Zarr array with this metadata cannot be decoded, as a clause, or None."""
+    for codec in _codecs_of(described):
+        if codec == "pickle":
+            return "has the codec pickle, which would run its code"
+        if codec in _IMAGE_CODECS and not importlib.util.find_spec(_IMAGECODECS):
+            command = install_command(_IMAGECODECS)
+            return f"has the codec {codec}, which needs {_IMAGECODECS} (install it with: {command})"
+        if codec not in (*_IMAGE_CODECS, *codec_registry, *entries):
+            return f"has the codec {codec}, which no installed package registers with numcodecs"
+    return None
+
+
+def _open_zarr_array(group: "zarr.Group", name: str, described: JsonObject) -> Any:
+    """Opens an array of a Zarr group, with decoders for the image codecs in its metadata."""
+    decoders = {codec: _decoder(codec) for codec in _codecs_of(described) if codec in _IMAGE_CODECS}
+    before = dict(codec_registry)
+    codec_registry.update(decoders)
+    try:
+        return group[name]
+    finally:  # the array has its codecs now, and the caller's program keeps its own
+        for codec in decoders:
+            codec_registry.pop(codec)
+        codec_registry.update(before)
+
+
+def _codecs_of(described: JsonObject) -> list[str]:
+    used = [described.get("compressor"), *(described.get("filters") or ())]
+    return [each["id"] for each in used if each]
+
+
+def _decoder(name: str) -> type[Codec]:
+    """Returns a codec that ignores its settings, which differ between copies of imagecodecs."""
+    decode = getattr(importlib.import_module(_IMAGECODECS), _IMAGE_CODECS[name])
+
+    class Decoder(Codec):  # type: ignore[misc]  # numcodecs has no types
+        codec_id = name
+
+        def __init__(self, **settings: object) -> None:
+            pass
+
+        def encode(self, buf: bytes) -> bytes:
+            raise NotImplementedError
+
+        def decode(self, buf: bytes, out: object = None) -> np.ndarray:
+            return np.ascontiguousarray(decode(bytes(buf)))
+
+    return Decoder

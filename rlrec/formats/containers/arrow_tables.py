@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import numpy as np
@@ -14,12 +14,11 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.optional import require
 from rlrec.datasets.view import rows_in_block
-from rlrec.formats.containers.images import is_image_file
 from rlrec.formats.containers.per_episode import numeric_order
 from rlrec.formats.containers.tables import check_names, copied, join_numbered
 from rlrec.formats.exchange import PARQUET_EPISODE_COLUMNS, PROVENANCE
-from rlrec.formats.importing.encoded import EncodedRows, decode_image
 from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.images import EncodedRows, decode_image, is_image_file
 from rlrec.formats.importing.layouts import TABLE, Layout
 from rlrec.formats.importing.roles import role_named
 from rlrec.formats.importing.source import Provenance, Request
@@ -27,12 +26,16 @@ from rlrec.values.columns import ACTIONS, Block, Column, paths_under, spread, te
 from rlrec.values.jsontext import to_json
 from rlrec.values.snapshot import snapshot_info
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
 SAVED_STATE = "state.json"
 _PURPOSE = "Importing Parquet or Arrow"
 
 
 def parquet_files(path: str) -> list[Path]:
-    """The file, or those in the folder in the order of their numbers."""
+    """Returns the Parquet file at `path`, or those in that folder in the order of their numbers."""
     if not os.path.isdir(path):
         return [Path(path)]
     return sorted(
@@ -41,8 +44,8 @@ def parquet_files(path: str) -> list[Path]:
     )
 
 
-def _with_partitions(batch: Any, folders: Iterable[str]) -> Any:
-    """A column by which a table was partitioned is only in its folders' names, as episode=3."""
+def _with_partitions(batch: "pa.RecordBatch", folders: Iterable[str]) -> "pa.RecordBatch":
+    """Returns the batch with a column for each folder that is named as episode=3 is."""
     for name, equals, text in (unquote(folder).partition("=") for folder in folders):
         if equals and name not in batch.schema.names:
             value = int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
@@ -50,7 +53,7 @@ def _with_partitions(batch: Any, folders: Iterable[str]) -> Any:
     return batch
 
 
-def parquet_batches(path: Path, columns: list[str] | None = None) -> Iterator[Any]:
+def parquet_batches(path: Path, columns: list[str] | None = None) -> Iterator["pa.RecordBatch"]:
     with require("pyarrow.parquet", _PURPOSE).ParquetFile(path) as file:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         row_bytes = max([1, *(g.total_byte_size // max(1, g.num_rows) for g in groups)])
@@ -63,7 +66,7 @@ def open_parquet(request: Request) -> Iterator[ArrayFile]:
     parquet = require("pyarrow.parquet", _PURPOSE)
     paths = parquet_files(request.path)
 
-    def batches() -> Iterator[Any]:
+    def batches() -> Iterator["pa.RecordBatch"]:
         for path in paths:
             for batch in parquet_batches(path):
                 yield _with_partitions(batch, path.relative_to(request.path).parts[:-1])
@@ -76,11 +79,12 @@ def open_parquet(request: Request) -> Iterator[ArrayFile]:
 
 @contextlib.contextmanager
 def open_saved_dataset(request: Request) -> Iterator[ArrayFile]:
+    """Opens the Arrow files in a folder that Hugging Face's `save_to_disk` wrote."""
     arrow = require("pyarrow", _PURPOSE)
     state = json.loads(Path(request.path, SAVED_STATE).read_bytes())
     names = [os.path.basename(each["filename"]) for each in state["_data_files"]]
 
-    def batches() -> Iterator[Any]:
+    def batches() -> Iterator["pa.RecordBatch"]:
         for name in names:
             with arrow.memory_map(f"{request.path}/{name}") as source:
                 yield from arrow.ipc.open_stream(source)
@@ -91,7 +95,10 @@ def open_saved_dataset(request: Request) -> Iterator[ArrayFile]:
 
 @contextlib.contextmanager
 def _open_table(
-    request: Request, container: str, batches: Callable[[], Iterable[Any]], kept: Provenance
+    request: Request,
+    container: str,
+    batches: Callable[[], Iterable["pa.RecordBatch"]],
+    kept: Provenance,
 ) -> Iterator[ArrayFile]:
     reader = BatchReader(request, batches)
     reader.find_episode_rows()
@@ -108,7 +115,7 @@ def _open_table(
 
 
 def _name_own_columns(file: ArrayFile) -> None:
-    """rlrec's export repeats the columns of an episode in each of its rows."""
+    """Makes episode columns of those that rlrec's export repeats in each row of an episode."""
     ids = file.arrays.pop("episode").rows[:]
     file.cuts = np.flatnonzero(np.diff(ids, append=-1)) + 1
     del file.arrays["step"]
@@ -119,17 +126,20 @@ def _name_own_columns(file: ArrayFile) -> None:
 
 
 class BatchReader:
-    def __init__(self, request: Request, batches: Callable[[], Iterable[Any]]) -> None:
+    """Reads an Arrow table as arrays. `batches` reads the table anew each time it is called."""
+
+    def __init__(self, request: Request, batches: Callable[[], Iterable["pa.RecordBatch"]]) -> None:
         self._arrow, self._request, self._batches = require("pyarrow", _PURPOSE), request, batches
         self._flaws: dict[str, str] = {}
         self.lengths: list[np.ndarray] = []
-        """Of the episodes, if each row is one."""
+        """The episodes' lengths in each batch, if each row of the table is an episode."""
         self._row = 0
         self._actions: str | None = None
         self._images: set[str] = set()
 
     @contextlib.contextmanager
     def arrays(self) -> Iterator[dict[str, Array]]:
+        """Yields the table's columns as arrays in a scratch file, with image files decoded."""
         with contextlib.ExitStack() as stack:
             arrays = stack.enter_context(copied(self._blocks, self._request))
             found = {name: a._replace(flaw=self._flaws.get(name, "")) for name, a in arrays.items()}
@@ -146,10 +156,7 @@ class BatchReader:
             yield found
 
     def find_episode_rows(self) -> None:
-        self._actions = self._episode_actions()
-
-    def _episode_actions(self) -> str | None:
-        """The column of actions, if a row holds those of a whole episode."""
+        """Checks whether each row is a whole episode, in which case `arrays` unpacks its steps."""
         batch = next(iter(self._batches()), None)
         if batch is None:
             raise RlrecError(f"{self._request.name} holds no steps.")
@@ -158,19 +165,22 @@ class BatchReader:
         actions = self._request.keys.get(ACTIONS, named.get(ACTIONS))
         observations = self._request.keys.get("observations", named.get("observations"))
         if actions not in columns or observations not in columns:
-            return None
+            return
         if not all(self._is_list(columns[name][1].type) for name in (actions, observations)):
-            return None
+            return
         steps, seen = (self._lengths(columns[name][1]) for name in (actions, observations))
         if not np.isin(seen - steps, (0, 1)).all():
-            return None
-        # A step's action and observation can be as long as each other too, but always so.
+            return
+        # One step's action and observation can also be lists of equal length, but theirs never
+        # varies.
         is_imitations = {"obs", "acts", "infos", "terminal"} <= columns.keys() and (
             seen > steps
         ).all()
-        return actions if is_imitations or len(set(steps.tolist())) > 1 else None
+        if is_imitations or len(set(steps.tolist())) > 1:
+            self._actions = actions
 
     def _blocks(self) -> Iterator[Block]:
+        """Yields the columns of each batch, except those of image files, which it notes."""
         self._row, self.lengths, names = 0, [], None
         for batch in self._batches():
             leaves = list(self._leaves(batch))
@@ -185,7 +195,8 @@ class BatchReader:
                     self._images.add(name)
                 if name not in self._images:
                     block[name] = self._column(name, field, array)
-            if (names := names or block.keys()) != block.keys():
+            names = names or block.keys()
+            if names != block.keys():
                 raise RlrecError(
                     f"The files of {self._request.name} have different columns. Import each alone."
                 )
@@ -193,8 +204,10 @@ class BatchReader:
             if len(batch):
                 yield block
 
-    def _leaves(self, batch: Any) -> Iterator[tuple[str, tuple[Any, Any]]]:
-        """Each column's name, field and values. A struct is a group."""
+    def _leaves(
+        self, batch: "pa.RecordBatch"
+    ) -> Iterator[tuple[str, tuple["pa.Field", "pa.Array"]]]:
+        """Yields `(name, (field, values))` for each column. A struct's members are columns too."""
         waiting = [(field.name, field, each) for field, each in zip(batch.schema, batch.columns)]
         for name, field, array in waiting:
             if isinstance(array, self._arrow.ExtensionArray):
@@ -205,28 +218,32 @@ class BatchReader:
             else:
                 yield name, (field, array)
 
-    def _is_list(self, kind: Any) -> bool:
+    def _is_list(self, kind: "pa.DataType") -> bool:
         types = self._arrow.types
-        return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+        tests = types.is_list, types.is_large_list, types.is_fixed_size_list
+        return any(test(kind) for test in tests)
 
-    def _lengths(self, lists: Any) -> np.ndarray:
-        return lists.value_lengths().fill_null(0).to_numpy().astype(np.int64)
+    def _lengths(self, lists: "pa.Array") -> np.ndarray:
+        return np.array(lists.value_lengths().fill_null(0).to_numpy(), np.int64)
 
-    def _column(self, name: str, field: Any, array: Any) -> Column:
+    def _column(self, name: str, field: "pa.Field", array: "pa.Array") -> Column:
         is_json = (field.metadata or {}).get(b"encoding") == b"json"
-        column = self._present(name, array.drop_null() if array.null_count else array, is_json)
+        column = self._column_without_nulls(
+            name, array.drop_null() if array.null_count else array, is_json
+        )
         if not array.null_count:
             return column
         present = array.is_valid().to_numpy(zero_copy_only=False)
-        self._note(name, int(present.argmin()), "is null")
+        self._note_flaw(name, int(present.argmin()), "is null")
         return spread(column, present)
 
-    def _present(self, name: str, array: Any, is_json: bool) -> Column:
+    def _column_without_nulls(self, name: str, array: "pa.Array", is_json: bool) -> Column:
+        """Returns an Arrow array as a column of numbers or text, or else of JSON."""
         values, shape, types = array, [len(array)], self._arrow.types
         while self._is_list(values.type) and not values.null_count:
             sizes = self._lengths(values)
             if len(set(sizes.tolist())) > 1:
-                self._note(name, 0, "and the rows after it hold lists of several lengths")
+                self._note_flaw(name, 0, "and the rows after it hold lists of several lengths")
                 break
             shape.append(int(sizes[0]) if len(sizes) else 0)
             values = values.flatten()
@@ -235,11 +252,11 @@ class BatchReader:
             return Column(values.to_numpy(zero_copy_only=False).reshape(shape))
         is_printed = types.is_temporal(array.type) or types.is_decimal(array.type)
         rows = (array.cast("string") if is_printed else array).to_pylist()
-        self._note(name, 0, f"is {rows[0] if rows else None!r:.60}")
+        self._note_flaw(name, 0, f"is {rows[0] if rows else None!r:.60}")
         if all(isinstance(row, str) and "\0" not in row for row in rows):
             return Column(text_array(rows), is_json=is_json)
         return Column(text_array(to_json(snapshot_info(row)) for row in rows), is_json=True)
 
-    def _note(self, name: str, row: int, what: str) -> None:
+    def _note_flaw(self, name: str, row: int, what: str) -> None:
         where = f"In {self._request.name}, {name} of row {self._row + row:,}"
         self._flaws.setdefault(name, f"{where} {what}")

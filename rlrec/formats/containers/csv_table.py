@@ -4,33 +4,155 @@ import contextlib
 import csv
 import gzip
 import itertools
+import json
 import re
-from collections.abc import Iterator
-from typing import IO, Any
+from collections.abc import Generator, Iterator, Sequence
+from typing import IO, NamedTuple
+
+import numpy as np
 
 from rlrec.base.errors import RlrecError, warn
-from rlrec.formats.containers.csv_cells import CellError, NumberStyle, choose_style, parse_column
 from rlrec.formats.containers.tables import check_names, copied, join_numbered
 from rlrec.formats.importing.file import ArrayFile
 from rlrec.formats.importing.layouts import TABLE
 from rlrec.formats.importing.source import Request
-from rlrec.values.columns import Block
+from rlrec.values.columns import Block, Column, has_big_integers, spread, text_array
+from rlrec.values.numbers import narrowed
+
+_TRUE = {"true", "yes", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro"}
+_FALSE = {"false", "no", "falsch", "faux", "falso", "onwaar"}
+_SPACES = " '’\u00a0\u202f"
+_MAX_NESTING = 32
+_JSON_WORDS = {"True": "true", "False": "false", "nan": "NaN", "inf": "Infinity"}
 
 CONTAINER = "CSV"
 SUFFIXES = (".csv", ".tsv", ".txt", ".csv.gz", ".tsv.gz")
-MAX_LINE = 1 << 24
-"""In characters."""
+MAX_LINE_CHARACTERS = 1 << 24
 _DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES = 50
+_MAX_TITLE_LINES = 50
 _BATCH_CELLS = 1 << 17
 _LIKE_A_NAME = re.compile(r"\s*[^\W\d]")
 _Batch = tuple[list[int], list[tuple[str, ...]]]
-"""The line of each row, and the cells of each column."""
+"""Some rows of a CSV file: the line number of each row, and the cells of each column."""
+
+
+class _AmbiguousCellError(Exception):
+    """A cell such as 1,234 reads as two different numbers, and no other cell settles which."""
+
+    def __init__(self, column: int, row: int) -> None:
+        self.column, self.row = column, row
+
+
+class _NumberStyle(NamedTuple):
+    """The decimal mark of a CSV file's numbers, and the marks that may separate thousands."""
+
+    decimal: str
+    thousands: str
+
+    def numbers(self, cells: Sequence[str]) -> np.ndarray | None:
+        """Returns the cells as an array of numbers, or None if any cell is not a number."""
+        text = "\n".join(cells).replace("−", "-")
+        if "_" in text or text.count("\n") >= len(cells):  # Python reads 1_0 as ten
+            return None
+        if any(mark in text for mark in self.thousands):
+            grouped = (
+                rf"(?m)^([+-]?[1-9]\d{{0,2}}(?:[{self.thousands}]\d{{3}})+)(?![^{self.decimal}\n])"
+            )
+            text = re.sub(grouped, lambda match: re.sub(r"[^\d+-]", "", match[1]), text)
+            if self.thousands[0] in text:
+                return None
+        plain = text.replace(self.decimal, ".").split("\n")
+        for kind in (np.int64, np.float64):
+            try:
+                return np.array(plain, kind)
+            except OverflowError:  # an id or a seed, which a float would round
+                return None
+            except ValueError:
+                continue
+        return None
+
+
+POINT, COMMA = _NumberStyle(".", "," + _SPACES), _NumberStyle(",", "." + _SPACES)
+
+
+def _choose_style(columns: Sequence[Sequence[str]], delimiter: str) -> _NumberStyle:
+    """Returns the number style that reads the most cells, and raises if the cells leave it open."""
+    counts = dict.fromkeys((POINT, COMMA), 0)
+    doubtful = None
+    for number, cells in enumerate(columns):
+        for row, cell in enumerate(cells[:1000]):
+            if "," in cell or "." in cell:
+                read = [each for each in counts if each.numbers([cell.strip()]) is not None]
+                if len(read) == 1:
+                    counts[read[0]] += 1
+                elif read and ("," in cell or delimiter == ";"):
+                    doubtful = doubtful or _AmbiguousCellError(number, row)
+    if doubtful and not any(counts.values()) and delimiter != ",":
+        raise doubtful
+    return max(counts, key=counts.__getitem__)
+
+
+def _parse_column(cells: Sequence[str], style: _NumberStyle) -> tuple[Column, int | None]:
+    """Returns cells as a column, masked where they are empty, and the row that makes it text.
+
+    The row is None if the column holds numbers or flags.
+    """
+    stripped = list(map(str.strip, cells))
+    filled = list(filter(None, stripped))
+    values = _parse_values(filled, style)
+    column, first = Column(text_array(filled) if values is None else values), None
+    if values is None:
+        # A bisection: the first `low` cells parse as values, and the first `high` do not.
+        low, high = 0, len(filled)
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (
+                (low, middle) if _parse_values(filled[:middle], style) is None else (middle, high)
+            )
+        first = stripped.index(filled[low])
+    if len(filled) < len(cells):
+        column = spread(column, np.array(list(map(bool, stripped))))
+    return column, first
+
+
+def _parse_values(cells: list[str], style: _NumberStyle) -> np.ndarray | None:
+    """Returns cells as an array of lists, numbers or flags, or None if they are other text."""
+    if not cells:
+        return np.zeros(0, bool)
+    if cells[0].startswith(("[", "(")):
+        return _parse_lists(cells)
+    if (numbers := style.numbers(cells)) is not None:
+        # A spreadsheet saves 1.0 as 1, so the values decide the type, and not their spelling.
+        whole = narrowed(numbers, np.dtype(np.int64))
+        if whole is None or has_big_integers(whole):
+            return numbers
+        return whole if (np.signbit(whole) == np.signbit(numbers)).all() else numbers  # -0.0
+    words = [cell.casefold() for cell in cells]
+    if not set(words) <= _TRUE | _FALSE | {"0", "1"}:
+        return None
+    return np.array([word in _TRUE or word == "1" for word in words])
+
+
+def _parse_lists(cells: list[str]) -> np.ndarray | None:
+    """Parses cells that are printed lists, tuples or arrays. Returns None unless of one shape."""
+    text = re.sub(r"np\.\w+\(([^()]*)\)|np\.(True|False)_", r"\1\2", ",".join(cells))
+    text = text.replace("(", "[").replace(")", "]")
+    if "[" * _MAX_NESTING in text.replace(" ", ""):
+        return None
+    text = re.sub(r"(?<=\d)\.(?!\d)", ".0", text)
+    text = re.sub(r"(?<=[\w\]])\s+(?=[\w\[+-])", ",", text)
+    for word, in_json in _JSON_WORDS.items():
+        text = text.replace(word, in_json)
+    try:
+        values = np.array(json.loads(f"[{text.replace(',]', ']')}]"))
+    except (ValueError, RecursionError):
+        return None
+    return values if values.dtype.kind in "biuf" and len(values) == len(cells) else None
 
 
 @contextlib.contextmanager
 def open_csv(request: Request) -> Iterator[ArrayFile]:
-    limit = csv.field_size_limit(MAX_LINE)
+    limit = csv.field_size_limit(MAX_LINE_CHARACTERS)
     with contextlib.ExitStack() as stack:
         try:
             table = _Table(request)
@@ -49,6 +171,8 @@ def open_csv(request: Request) -> Iterator[ArrayFile]:
 
 
 class _Table:
+    """A CSV file, with its delimiter, its column names and its style of numbers."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._delimiter, self._title_lines, header = self._find_header()
@@ -57,20 +181,24 @@ class _Table:
         self.named = {name.strip() for name in header} - {""}
         self.filled: set[str] = set()
         self._flaws: dict[tuple[str, bool], str] = {}
-        """For a column, its first cell that is empty, and its first that is text."""
+        """Maps `(column, is_text)` to a description of the column's first text or empty cell."""
         self._style = self._find_style()
 
     def flaw_of(self, name: str, is_numbers: bool) -> str:
+        """Returns a description of why a column is not all numbers, or "" if it is."""
         shapes = f"In {self._request.name}, {name} holds lists of several lengths"
         return self._flaws.get((name, not is_numbers), "" if is_numbers else shapes)
 
     def _lines(self, file: IO[str]) -> Iterator[str]:
+        """Yields the file's lines, and raises if one is too long or is not UTF-8 text."""
         try:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                if len(line) > MAX_LINE:
+            for number, line in enumerate(
+                iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1
+            ):
+                if len(line) > MAX_LINE_CHARACTERS:
                     raise RlrecError(
                         f"Line {number} of {self._request.name} is past the limit of "
-                        f"{MAX_LINE:,} characters. Save such arrays as HDF5 or Parquet."
+                        f"{MAX_LINE_CHARACTERS:,} characters. Save such arrays as HDF5 or Parquet."
                     )
                 if "\0" in line:
                     raise UnicodeError("it holds NUL")
@@ -81,13 +209,13 @@ class _Table:
             ) from error
 
     def _open(self) -> IO[str]:
-        opener: Any = gzip.open if self._request.path.lower().endswith(".gz") else open
+        opener = gzip.open if self._request.path.lower().endswith(".gz") else open
         return opener(self._request.path, "rt", encoding="utf-8-sig", newline="")
 
     def _find_header(self) -> tuple[str, int, list[str]]:
-        """The delimiter and the line that give the most names, and those names."""
+        """Returns the delimiter, index and cells of the line with the most column names."""
         with self._open() as file:
-            lines = list(itertools.islice(self._lines(file), _MOST_TITLE_LINES))
+            lines = list(itertools.islice(self._lines(file), _MAX_TITLE_LINES))
         splits = [
             (
                 delimiter,
@@ -119,7 +247,7 @@ class _Table:
             )
         return best
 
-    def _batches(self) -> Iterator[_Batch]:
+    def _batches(self) -> Generator[_Batch, None, None]:
         width, first = len(self._names), self._title_lines + 1
         with self._open() as file:
             lines = itertools.islice(self._lines(file), first, None)
@@ -139,6 +267,10 @@ class _Table:
                 yield numbers, list(zip(*rows))
 
     def _fitted(self, row: list[str], line: int) -> list[str]:
+        """Returns a row padded or trimmed to the header's width.
+
+        Raises if that would lose a value.
+        """
         width = len(self._names)
         if "".join(row[width:]).strip():
             raise RlrecError(
@@ -147,33 +279,36 @@ class _Table:
             )
         return (row + [""] * width)[:width]
 
-    def _find_style(self) -> NumberStyle:
-        with contextlib.closing(self._batches()) as batches:  # type: ignore[type-var]
+    def _find_style(self) -> _NumberStyle:
+        with contextlib.closing(self._batches()) as batches:
             lines, columns = next(batches, ([], []))
         if not lines:
             raise RlrecError(f"{self._request.name} holds no steps.")
         try:
-            return choose_style(columns, self._delimiter)
-        except CellError as error:
+            return _choose_style(columns, self._delimiter)
+        except _AmbiguousCellError as error:
+            cell = columns[error.column][error.row]
             raise RlrecError(
-                f"{self._cell(lines[error.row], error.column, columns[error.column][error.row])}, "
+                f"{self._in_words(lines[error.row], error.column, cell)}, "
                 "which may have a decimal mark or a thousands separator. Save the file without "
                 "separators, and with commas between its cells."
             ) from None
 
-    def _cell(self, line: int, column: int, text: str) -> str:
+    def _in_words(self, line: int, column: int, text: str) -> str:
+        """Returns a clause for a message, which says where a cell is and what it holds."""
         found = f"{text.strip()!r:.60}" if text.strip() else "empty"
         return f"In line {line} of {self._request.name}, {self._names[column]} is {found}"
 
     def blocks(self) -> Iterator[Block]:
+        """Yields the parsed columns in blocks, and notes which have values and which have flaws."""
         for lines, columns in self._batches():
             block = {}
             for number, (name, cells) in enumerate(zip(self._names, columns)):
-                column, text_row = parse_column(cells, self._style)
+                column, text_row = _parse_column(cells, self._style)
                 empty_row = None if column.mask is None else int(column.mask.argmin())
                 for is_text, row in ((True, text_row), (False, empty_row)):
                     if row is not None:
-                        flaw = self._cell(lines[row], number, cells[row])
+                        flaw = self._in_words(lines[row], number, cells[row])
                         self._flaws.setdefault((name, is_text), flaw)
                 if column.mask is None or column.mask.any():
                     self.filled.add(name)

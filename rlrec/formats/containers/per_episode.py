@@ -8,7 +8,7 @@ from typing import IO
 
 import numpy as np
 
-from rlrec.base.errors import DamagedError, RlrecError, warn
+from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.keys import escape
 from rlrec.base.tree import is_under
 from rlrec.base.wording import listed
@@ -17,22 +17,23 @@ from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.roles import role_named
 from rlrec.formats.importing.rows import Joined, Mapped, Rows
+from rlrec.formats.importing.source import warn_of_empty_episodes
 from rlrec.values.columns import ACTIONS, SPLITS, text_array
 
 ArraysOf = Callable[[int, str | None], Mapping[str, Array]]
-"""Opens the arrays of the episode at a place in the order, or at least the one that is named."""
-_MOST_SPOOLED_BYTES = 1 << 18
+"""Opens an episode's arrays by its index. Given an array's name too, it may open only that one."""
+_MAX_SPOOLED_BYTES = 1 << 18
 _IN_GROUP = re.compile(r"(?P<group>(?:[^/]*/)*?[^/\d]*)(?P<number>\d{1,18})/(?P<name>.+)")
-_OF_D3RLPY = re.compile(r"(?P<name>.*?\D)_(?P<number>\d{1,18})(?:_(?P<member>\d+))?")
+_D3RLPY_NAME = re.compile(r"(?P<name>.*?\D)_(?P<number>\d{1,18})(?:_(?P<member>\d+))?")
 
 
 def numeric_order(name: str) -> str:
-    """A sort key that puts episode_2 before episode_10."""
+    """Returns a sort key that puts episode_2 before episode_10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
 
 
 def join_episodes(file: ArrayFile, keys: dict[str, str]) -> None:
-    """Put each array's episodes end to end, if the names of the file's arrays number them."""
+    """Puts each array's episodes end to end, if the names of the file's arrays number them."""
     if {"columns", "num_episodes"} <= file.arrays.keys():
         _join_d3rlpy(file)
         return
@@ -64,12 +65,18 @@ def join_episodes(file: ArrayFile, keys: dict[str, str]) -> None:
 
 
 def _join_d3rlpy(file: ArrayFile) -> None:
+    """Puts end to end the episodes of a d3rlpy 2 dump, whose arrays are named as actions_7 is."""
+
     def split(name: str) -> tuple[str, str] | None:
-        match = _OF_D3RLPY.fullmatch(name)
-        return match and (match["number"], "/".join(filter(None, match.group("name", "member"))))
+        match = _D3RLPY_NAME.fullmatch(name)
+        if match is None:
+            return None
+        return match["number"], "/".join(filter(None, match.group("name", "member")))
 
     stated = int(file.arrays.pop("num_episodes").rows[()])
-    version = file.arrays.pop("version").rows[()].decode() if "version" in file.arrays else "2"
+    version = (
+        bytes(file.arrays.pop("version").rows[()]).decode() if "version" in file.arrays else "2"
+    )
     if version.partition(".")[0] != "2":
         raise RlrecError(
             f"{file.name} is in version {version} of d3rlpy's format, and rlrec reads 1 and 2. "
@@ -87,7 +94,7 @@ def _join_d3rlpy(file: ArrayFile) -> None:
 def _join_by_name(
     file: ArrayFile, split: Callable[[str], tuple[str, str] | None], actions: str
 ) -> None:
-    """`split` gives the episode that an array belongs to, and the array's name in it."""
+    """Puts episodes end to end. `split` maps a stored name to `(episode, array's name)` or None."""
     episodes: dict[str, dict[str, Array]] = defaultdict(dict)
     for stored in list(file.arrays):
         if found := split(stored):
@@ -98,7 +105,7 @@ def _join_by_name(
 
 
 def in_numeric_order(names: Collection[str], file_name: str) -> list[str]:
-    """The names of episodes. Two of one number are refused, since their order is unknown."""
+    """Returns the names of episodes sorted by their numbers, and raises if two have one number."""
     if twice := [key for key, count in Counter(map(numeric_order, names)).items() if count > 1]:
         same = listed(name for name in names if numeric_order(name) == twice[0])
         raise RlrecError(f"{same} in {file_name} have the same number. Rename one.")
@@ -113,7 +120,7 @@ def join(
     may_run_over: Collection[str] = (),
     spool: IO[bytes] | None = None,
 ) -> None:
-    """Give `file` each array of these episodes as one. Only their sizes are held in memory.
+    """Adds to `file` each array of the episodes `names`, end to end. Its rows are read late.
 
     The arrays in `may_run_over` can have more rows than steps, and the rest becomes a reset info.
     Small arrays are copied to `spool` as they are met, for episodes that are slow to open again.
@@ -135,7 +142,7 @@ def join(
     kept = np.flatnonzero(counted.counts > 0)
     if empty := [name for name, count in zip(names, counted.counts) if count <= 0]:
         file.uses |= dict.fromkeys(empty, "left out: it has no step")
-        warn(f"These episodes of {file.name} have no step, and are left out: {listed(empty)}.")
+        warn_of_empty_episodes(file.name, listed(empty))
     lengths = counted.counts[kept]
     file.cuts, file.stretch_names = np.cumsum(lengths), [names[at] for at in kept.tolist()]
     for name, gathered in found.items():
@@ -155,23 +162,24 @@ def join(
 
 
 class _Gathered:
-    """The sizes that one array has in each episode."""
+    """One array across all episodes: its size in each, and how to read it again."""
 
     def __init__(
         self, name: str, episodes: int, arrays_of: ArraysOf, spool: IO[bytes] | None
     ) -> None:
         self._name, self._arrays_of, self._spool = name, arrays_of, spool
         self._offsets = np.full(episodes if spool else 0, -1)
-        """Where each episode's rows lie in the spool. -1 where they do not."""
+        """The offset of each episode's rows in the spool, or -1 if they are not there."""
         self._spooled: np.dtype | None = None
         """The type of a whole row in the spool, which is that of the first rows put there."""
         self.counts = np.full(episodes, -1)
-        """The rows in each episode, where a single value is one. -1 where it is missing."""
+        """The array's rows in each episode: 1 for a single value, and -1 if it is missing."""
         self._shapes: set[tuple[int, ...]] = set()
         self._dtypes: set[np.dtype] = set()
         self._has_masks, self._flaw = False, ""
 
     def _array(self, index: int) -> Array:
+        """Returns the array of one episode, from the spool if it was copied there."""
         if not (self._spool and self._spooled is not None and self._offsets[index] >= 0):
             return self._arrays_of(index, self._name)[self._name]
         self._spool.seek(self._offsets[index])
@@ -179,8 +187,9 @@ class _Gathered:
         return Array(np.frombuffer(content, self._spooled))
 
     def _copy_to(self, spool: IO[bytes], index: int, array: Array) -> None:
+        """Copies an episode's array to the spool, if it is small and typed like the rest."""
         size = math.prod(array.shape) * array.rows.dtype.itemsize
-        if array.is_numbers and array.mask is None and 0 < size <= _MOST_SPOOLED_BYTES:
+        if array.is_numbers and array.mask is None and 0 < size <= _MAX_SPOOLED_BYTES:
             row = np.dtype((array.rows.dtype, array.shape[1:]))
             self._spooled = row if self._spooled is None else self._spooled
             if row == self._spooled:
@@ -188,6 +197,7 @@ class _Gathered:
                 spool.write(np.asarray(array.rows[slice(None) if array.shape else ()]).tobytes())
 
     def note(self, index: int, array: Array) -> None:
+        """Records the size and the type that the array has in the episode `index`."""
         self.counts[index] = array.length if array.shape else 1
         if self._spool:
             self._copy_to(self._spool, index, array)
@@ -198,7 +208,10 @@ class _Gathered:
             self._flaw = self._flaw or array.flaw
 
     def joined(self, kept: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> Array:
-        """The first `counts` rows of the episodes `kept`. Rows that are unlike become objects."""
+        """Returns the first `counts` rows of the episodes `kept`.
+
+        Rows of several types are objects.
+        """
         is_mixed = len({dtype.kind in "biuf" for dtype in self._dtypes}) > 1
         is_ragged = is_mixed or len(self._shapes) > 1
         flaw = self._flaw or (f"{self._name} is not numbers in every episode" if is_mixed else "")
@@ -220,15 +233,12 @@ class _Gathered:
         joined = Array(Joined(values, counts, shape, dtype), flaw=flaw)
         if missing := [names[at] for at in kept if self.counts[at] < 0]:
             joined = joined._replace(flaw=f"{self._name} is missing from {listed(missing)}")
-        is_masked = missing or self._has_masks
-        return (
-            joined._replace(mask=Joined(present, counts, (), np.dtype(bool)))
-            if is_masked
-            else joined
-        )
+        if missing or self._has_masks:
+            joined = joined._replace(mask=Joined(present, counts, (), np.dtype(bool)))
+        return joined
 
     def rests(self, kept: np.ndarray, counts: np.ndarray) -> Array:
-        """For each episode, the rows after its first `counts`."""
+        """Returns an array with, for each episode in `kept`, its rows after the first `counts`."""
 
         def rest(at: int) -> np.ndarray:
             return self._array(kept[at]).rows[int(counts[at]) :]

@@ -6,19 +6,34 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError
-from rlrec.formats.containers.images import is_image_file
-from rlrec.formats.containers.replay_buffer import is_replay_buffer, replay_buffer
+from rlrec.base.tree import flatten
+from rlrec.formats.containers.hdf5 import MAX_DEPTH
+from rlrec.formats.exchange import NEXT_OBSERVATIONS
+from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import Array, ArrayFile
-from rlrec.formats.importing.hdf5 import MAX_DEPTH
+from rlrec.formats.importing.images import is_image_file
 from rlrec.formats.importing.layouts import Layout
 from rlrec.formats.importing.roles import DONES, role_named
+from rlrec.formats.importing.rows import Mapped, Taken, blocks_of
 from rlrec.formats.importing.source import Request
-from rlrec.policies.checkpoints.pickles import MALFORMED, Call, as_array, read_pickle
+from rlrec.policies.checkpoints.pickles import (
+    MALFORMED,
+    Call,
+    Pickled,
+    as_array,
+    as_space,
+    read_pickle,
+)
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, text_array
+from rlrec.values.types import Space
 
 _NEWEST_PROTOCOL = 5
+_Members = dict[Any, Pickled]
+
+_BUFFER_ATTRIBUTES = {"pos", "full", "n_envs", "observations", "actions", "dones", "action_space"}
 
 
 @contextlib.contextmanager
@@ -31,7 +46,7 @@ def open_pickle(request: Request) -> Iterator[ArrayFile]:
             f"{request.name} is no pickle, or one of protocol {protocol}, and rlrec reads up to "
             f"{_NEWEST_PROTOCOL}. Save it with pickle.dump(..., protocol={_NEWEST_PROTOCOL})."
         )
-    found = _all_dumps(content)
+    found = _read_dumps(content)
     if is_replay_buffer(found):
         yield replay_buffer(found.state, request)
         return
@@ -47,20 +62,20 @@ def open_pickle(request: Request) -> Iterator[ArrayFile]:
     # Objects can be shared, so a small pickle can describe a huge tree.
     budget = iter(range(2 * len(content)))
     if not isinstance(found, list | tuple):
-        found = _by_episode(_members(found) or {}, budget)
+        found = _split_episode_lists(_members(found) or {}, budget)
     elif found and _is_step(found[0], budget):
-        file.layout, found = Layout("a list of steps"), _by_key(found, budget, 0)
+        file.layout, found = Layout("a list of steps"), _steps_as_columns(found, budget, 0)
     else:
-        found = _of_list(list(found), budget) or dict(enumerate(found))
-    _add(file, "", found, budget, list(request.keys.values()))
+        found = _list_as_members(list(found), budget) or dict(enumerate(found))
+    _add_arrays(file, "", found, budget, list(request.keys.values()))
     yield file
 
 
-def _all_dumps(content: mmap.mmap) -> Any:
-    """What a file holds. If `pickle.dump` added to it several times, that is a list of all."""
-    dumps: list[Any] = []
+def _read_dumps(content: mmap.mmap) -> Pickled:
+    """Returns a pickle's object, or a list of all if `pickle.dump` added to it several times."""
+    dumps: list[Pickled] = []
     while not dumps or content[content.tell() : content.tell() + 16].strip(b"\0\r\n "):
-        dumps.append(_contents(read_pickle(content, any_name=True, max_instructions=len(content))))
+        dumps.append(_unwrapped(read_pickle(content, any_name=True, max_instructions=len(content))))
     if len(dumps) == 1:
         return dumps[0]
     budget = iter(range(2 * len(content)))
@@ -71,126 +86,195 @@ def _all_dumps(content: mmap.mmap) -> Any:
     return [episode for each in dumps for episode in each] if has_episodes else dumps
 
 
-def _contents(value: Any) -> Any:
+def _unwrapped(value: Pickled) -> Pickled:
+    """Returns the items of a pickled list or dict subclass, and any other value as it is."""
     return value.contents if isinstance(value, Call) and value.contents is not None else value
 
 
-def _members(value: Any) -> dict[Any, Any] | None:
-    """Of a dict, or of an object such as imitation's Trajectory."""
-    value = _contents(value)
+def _members(value: Pickled) -> _Members | None:
+    """Returns the items of a dict or the attributes of a pickled object, or None for neither."""
+    value = _unwrapped(value)
     members = value.state if isinstance(value, Call) else value
     match members:
         case (None | dict() as attributes, dict(slots)) if isinstance(value, Call):
-            return (attributes or {}) | slots
+            return {**(attributes or {}), **slots}
     return members if isinstance(members, dict) else None
 
 
-def _fields(step: Any) -> dict[Any, Any] | None:
-    """A step's members. A tuple's go by position, and so do a named tuple's."""
+def _fields(step: Pickled) -> _Members | None:
+    """Returns a step's members: by name, or by position for a tuple. None if it has none."""
     is_named_tuple = isinstance(step, Call) and step.state is None and step.contents is None
     if is_named_tuple and not step.name.path.startswith(("numpy.", "torch.", "_codecs.")):
         step = step.arguments
     return dict(enumerate(step)) if type(step) is tuple else _members(step)
 
 
-def _array(value: Any, budget: Iterator[int]) -> np.ndarray | None:
+def _try_array(value: Pickled, budget: Iterator[int]) -> np.ndarray | None:
+    """Returns a pickled value as an array, or None if it cannot be one."""
     try:
-        if isinstance(rows := _contents(value), list) and rows and _is_image(rows[0]):
+        if isinstance(rows := _unwrapped(value), list) and rows and _is_image(rows[0]):
             return text_array(as_array(row) if isinstance(row, Call) else row for row in rows)
-        return np.asarray(value if isinstance(value, str) else _numbers(value, budget, 0))
+        return np.asarray(value if isinstance(value, str) else _as_nested_arrays(value, budget, 0))
     except MALFORMED:
         return None
 
 
-def _is_image(row: Any) -> bool:
+def _is_image(row: Pickled) -> bool:
     is_array = isinstance(row, Call) and row.name.path.startswith("numpy.")
     return is_image_file(as_array(row) if is_array else row)
 
 
-def _is_step(item: Any, budget: Iterator[int]) -> bool:
-    """An episode has several rewards and actions, and no single vector for its observations."""
+def _is_step(item: Pickled, budget: Iterator[int]) -> bool:
+    """Returns whether an item of a pickled list is one step, and not a whole episode."""
     if (members := _members(item)) is None:
         return _fields(item) is not None
-    arrays = {role_named(str(key)): _array(value, budget) for key, value in members.items()}
+    arrays = {role_named(str(key)): _try_array(value, budget) for key, value in members.items()}
     axes = {role: array.ndim for role, array in arrays.items() if array is not None}
     seen = arrays.get(OBSERVATIONS)
     is_vector = seen is not None and seen.ndim == 1 and seen.dtype.kind == "f"
     return 0 in (axes.get(REWARDS), axes.get(ACTIONS)) or (is_vector and axes.get(DONES) == 0)
 
 
-def _by_key(steps: Sequence[Any], budget: Iterator[int], depth: int) -> Any:
-    """A list of dicts or tuples as a dict of lists."""
+def _steps_as_columns(steps: Sequence[Pickled], budget: Iterator[int], depth: int) -> Pickled:
+    """Returns a list of dicts or tuples as a dict of lists, at every depth."""
     rows = list(map(_members if depth else _fields, steps))
     if all(row is None for row in rows):
         return list(steps)
     columns = {}
     for key in dict.fromkeys(key for row in rows for key in row or ()):
         for _ in rows:
-            _spend(budget, depth)
-        columns[key] = _by_key([(row or {}).get(key) for row in rows], budget, depth + 1)
+            _spend_budget(budget, depth)
+        columns[key] = _steps_as_columns([(row or {}).get(key) for row in rows], budget, depth + 1)
     return columns
 
 
-def _by_episode(members: dict[Any, Any], budget: Iterator[int]) -> dict[Any, Any]:
-    """Lists of an array for each episode, of several lengths, as a dict for each episode."""
-    lists = {key: each for key, each in members.items() if isinstance(_contents(each), list)}
+def _split_episode_lists(members: _Members, budget: Iterator[int]) -> _Members:
+    """Returns the members with each list of per-episode arrays split into NUMBER/KEY entries."""
+    lists = {key: each for key, each in members.items() if isinstance(_unwrapped(each), list)}
     actions = next((each for key, each in lists.items() if role_named(str(key)) == ACTIONS), None)
-    if actions is None or _array(actions, budget) is not None:
+    if actions is None or _try_array(actions, budget) is not None:
         return members
     found = {key: each for key, each in members.items() if key not in lists}
     for key, episodes in lists.items():
-        found |= {f"{number}/{key}": each for number, each in enumerate(_contents(episodes))}
+        found |= {f"{number}/{key}": each for number, each in enumerate(_unwrapped(episodes))}
     return found
 
 
-def _add(file: ArrayFile, name: str, value: Any, budget: Iterator[int], named: list[str]) -> None:
-    """Adds the arrays in `value`. `named` has the paths that the user gave with --key."""
-    _spend(budget, name.count("/"))
-    members, items = _members(value), _contents(value)
+def _add_arrays(
+    file: ArrayFile, name: str, value: Pickled, budget: Iterator[int], named: list[str]
+) -> None:
+    """Adds the arrays in a pickled value to `file`. `named` has the paths given with --key."""
+    _spend_budget(budget, name.count("/"))
+    members, items = _members(value), _unwrapped(value)
     if members is None and value is not None:
         is_split = any(f"{name}/" in path for path in named)
         if (
             not (is_split and isinstance(items, list))
-            and (array := _array(value, budget)) is not None
+            and (array := _try_array(value, budget)) is not None
         ):
             file.arrays[name] = Array(array)
-        elif (members := _of_list(items, budget)) is None:
+        elif (members := _list_as_members(items, budget)) is None:
             file.unread[name] = (
                 "holds tensors or other objects, where NumPy arrays or numbers are needed"
             )
     for key, member in (members or {}).items():
-        _add(file, f"{name}/{key}" if name else str(key), member, budget, named)
+        _add_arrays(file, f"{name}/{key}" if name else str(key), member, budget, named)
 
 
-def _of_list(items: Any, budget: Iterator[int]) -> dict[Any, Any] | None:
-    """A list of steps as its columns, or a list of episodes by their numbers."""
+def _list_as_members(items: Pickled, budget: Iterator[int]) -> _Members | None:
+    """Returns a list of steps as columns, a list of episodes by number, and None for the rest."""
     if not isinstance(items, list):
         return None
     items = [item for item in items if item is not None]  # the free places of a buffer
     if not items:
         return None
-    if isinstance(first := _contents(items[0]), list) and first and _is_step(first[0], budget):
+    if isinstance(first := _unwrapped(items[0]), list) and first and _is_step(first[0], budget):
         return dict(enumerate(items))
     if _is_step(first, budget) or isinstance(first, list):
         rows = [tuple(item) if isinstance(item, list) else item for item in items]
-        return _by_key(rows, budget, 0)
+        return _steps_as_columns(rows, budget, 0)
     has_actions = ACTIONS in (role_named(str(key)) for key in _members(first) or ())
     return dict(enumerate(items)) if has_actions else None
 
 
-def _numbers(value: Any, budget: Iterator[int], depth: int) -> Any:
-    _spend(budget, depth)
-    if isinstance(value := _contents(value), list | tuple):
-        return [_numbers(each, budget, depth + 1) for each in value]
+def _as_nested_arrays(value: Pickled, budget: Iterator[int], depth: int) -> Pickled:
+    """Returns pickled numbers and arrays as NumPy's, with the lists around them kept."""
+    _spend_budget(budget, depth)
+    value = _unwrapped(value)
+    if isinstance(value, list | tuple):
+        return [_as_nested_arrays(each, budget, depth + 1) for each in value]
     array = as_array(value)
     if array.dtype == object:  # an integer of more than 64 bits
         raise ValueError("it is too large")
     return array
 
 
-def _spend(budget: Iterator[int], depth: int) -> None:
+def _spend_budget(budget: Iterator[int], depth: int) -> None:
+    """Counts one visited object, and raises if the pickle is too deep or its budget is used up."""
     if depth > MAX_DEPTH or next(budget, None) is None:
         raise RlrecError(
             f"The pickle nests more than {MAX_DEPTH} deep, or holds the same objects over and "
             "over. Save its arrays with numpy.savez."
         )
+
+
+def is_replay_buffer(found: Pickled) -> bool:
+    """Returns whether a pickled object has the attributes of Stable-Baselines3's ReplayBuffer."""
+    return (
+        isinstance(found, Call)
+        and isinstance(found.state, dict)
+        and set(found.state) >= _BUFFER_ATTRIBUTES
+    )
+
+
+def replay_buffer(state: dict[str, Pickled], request: Request) -> ArrayFile:
+    """Returns the steps of a Stable-Baselines3 buffer: each environment's in turn, oldest first."""
+    size, lanes = as_array(state[REWARDS]).shape
+    position, is_full = int(as_array(state["pos"])), bool(as_array(state["full"]))
+    # To save memory, a step's next observation is the following row, also at the ring's end.
+    shares_rows = bool(state.get("optimize_memory_usage"))
+    oldest, steps = (position + shares_rows, size - shares_rows) if is_full else (0, position)
+    if not 0 < steps <= size:
+        raise RlrecError(f"{request.name} holds no steps.")
+
+    def in_order(saved: Pickled, shift: int = 0) -> Taken:
+        ring = as_array(saved)
+        return Taken(
+            ring.reshape(size * lanes, *ring.shape[2:]),
+            steps * lanes,
+            lambda rows: (oldest + shift + rows % steps) % size * lanes + rows // steps,
+        )
+
+    names = [REWARDS, ACTIONS, "dones"]
+    if state.get("handle_timeout_termination"):
+        names.append("timeouts")
+    arrays = {name: Array(in_order(state[name])) for name in names}
+    goes_on = Mapped(arrays["dones"].rows, np.logical_not)
+    for key, saved in flatten(state[OBSERVATIONS], "").items():
+        arrays[OBSERVATIONS + key] = Array(in_order(saved))
+        if shares_rows:  # the reset has written over each final observation
+            arrays[NEXT_OBSERVATIONS + key] = Array(in_order(saved, 1), goes_on)
+        else:
+            following = flatten(state[NEXT_OBSERVATIONS], "")[key]
+            arrays[NEXT_OBSERVATIONS + key] = Array(in_order(following))
+    file = ArrayFile(request.name, "pickle", arrays, layouts.SB3_BUFFER)
+    file.spaces = as_space(state["observation_space"]), as_space(state["action_space"])
+    file.cuts = np.arange(1, lanes + 1) * steps
+    if ACTIONS not in request.keys:
+        _unscale_actions(file, file.spaces[1])
+    if is_full:
+        file.uses["pos"] = "the oldest row, so an environment's first episode may lack its start"
+    return file
+
+
+def _unscale_actions(file: ArrayFile, space: Space) -> None:
+    """Scales a buffer's Box actions back to their space from the -1 to 1 that SB3 stores."""
+    if not isinstance(space, spaces.Box) or not space.is_bounded():
+        return
+    low, high, stored = space.low.ravel(), space.high.ravel(), file.arrays[ACTIONS].rows
+    if ((low == -1) & (high == 1)).all() or any((abs(b) > 1).any() for _, b in blocks_of(stored)):
+        return
+    file.arrays[ACTIONS] = Array(
+        Mapped(stored, lambda rows: low + 0.5 * (rows + 1.0) * (high - low))
+    )
+    file.uses[ACTIONS] = f"scaled back from ±1 to {space}"

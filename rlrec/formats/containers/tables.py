@@ -1,4 +1,4 @@
-"""Tables with a row for each step. They are read in batches, and copied to where rows are found."""
+"""Tables with a row for each step, which are read in batches and copied to a scratch file."""
 
 import contextlib
 import re
@@ -21,7 +21,7 @@ from rlrec.values.schema import conform, merge_types, presence
 MAX_COLUMNS = 100_000
 _NUMBERED = re.compile(r"(?P<stem>.*[^\W\d_])[ _./-]?(?:\[(?P<index>\d{1,6})]|(?P<number>\d{1,6}))")
 Batches = Callable[[], Iterable[Block]]
-"""Reads the table anew, and gives its columns by name."""
+"""A function that reads a table anew, and yields its columns in blocks."""
 
 
 def check_names(names: list[str], table: str) -> None:
@@ -33,7 +33,7 @@ def check_names(names: list[str], table: str) -> None:
 
 @contextlib.contextmanager
 def copied(batches: Batches, request: Request) -> Iterator[dict[str, Array]]:
-    """Each column as an array. The first pass finds their types, and the second writes them."""
+    """Copies a table to a scratch HDF5 file, in two passes, and yields its columns as arrays."""
     schema: Schema = {}
     counts: Counter[str] = Counter()
     for block in batches():
@@ -70,6 +70,8 @@ def _write(array: Array, rows: slice, column: Column) -> None:
 
 
 def _decoded(array: Array) -> Array:
+    """Returns an HDF5 array with its text read as strings, where h5py gives bytes."""
+
     def decode(rows: np.ndarray) -> np.ndarray:
         return text_array(each.decode() for each in rows)
 
@@ -77,7 +79,7 @@ def _decoded(array: Array) -> Array:
 
 
 def join_numbered(file: ArrayFile, keys: dict[str, str]) -> None:
-    """Make one array of `obs_0, obs_1, ...`, or of `obs[0]`, `obs.0` or `obs0`."""
+    """Makes one array of the columns `obs_0, obs_1, ...`, or of `obs[0]`, `obs.0` or `obs0`."""
     named = {part.strip() for path in keys.values() for part in path.split(",")}
     groups: dict[str, dict[int, str]] = defaultdict(dict)
     for name, array in file.arrays.items():
@@ -95,6 +97,9 @@ def join_numbered(file: ArrayFile, keys: dict[str, str]) -> None:
                 f"{file.name} has {names[-1]}, but no such column numbered {min(gaps)}. Add it, or "
                 f"list the columns, as with --key {role_named(stem) or 'observations'}=A,B,C."
             )
-        if is_needed or (not gaps and names[1:] and all(file.arrays[n].is_numbers for n in names)):
+        are_several = len(names) > 1
+        if is_needed or (
+            are_several and not gaps and all(file.arrays[n].is_numbers for n in names)
+        ):
             file.arrays[stem] = side_by_side([file.arrays.pop(name) for name in names])
-            file.joined[stem] = f"{names[0]} to {names[-1]}" if names[1:] else names[0]
+            file.joined[stem] = f"{names[0]} to {names[-1]}" if are_several else names[0]

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlrec.base.errors import DamagedError
 from rlrec.formats.arrays.import_ import imported_as_laid_out
-from rlrec.formats.containers.archives import open_zarr
+from rlrec.formats.containers.archives import PICKLED, open_zarr
 from rlrec.formats.diffusion_policy.layout import DATA, ENDS, EPISODE_META, META, TASKS, Details
 from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import Array, ArrayFile, side_by_side
@@ -72,7 +72,7 @@ def _take_meta(file: ArrayFile, has_steps: np.ndarray, details: Details) -> None
                 array = Array(tasks, np.array([bool(each) for each in tasks.tolist()]))
             else:
                 path = EPISODE_META + file.as_path(name).removeprefix(META)
-            file.episodes[path], file.uses[name] = array, path
+            file.add_episode_column(path, name, array)
         elif (
             dtype.kind in "biufSU"
             and math.prod(array.shape) * dtype.itemsize <= _MOST_CONSTANT_BYTES
@@ -95,7 +95,7 @@ def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
     if (usual := f"{DATA}/action") in names:
         keys[ACTIONS] = usual
     # A camera whose codec is missing is named too, so that it is not left out unasked.
-    names += [name for name in paths_under(file.unread, DATA) if "codec" in file.unread[name]]
+    names += [name for name in paths_under(file.unread, DATA) if file.unread[name] is not PICKLED]
     seen = [name for name in sorted(names) if name not in (*keys.values(), *request.keys.values())]
     for name in seen:
         keys[OBSERVATIONS + (file.as_path(name).removeprefix(DATA) if seen[1:] else "")] = name

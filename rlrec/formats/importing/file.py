@@ -1,4 +1,4 @@
-"""A file's arrays by name. Each layout is turned into this, with a row for each step."""
+"""A file's arrays by name. Every container and layout is read into this form."""
 
 import shlex
 from collections.abc import Mapping
@@ -9,18 +9,22 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.keys import escape
+from rlrec.base.types import JsonObject
 from rlrec.formats.importing.layouts import STEPS, Layout
 from rlrec.formats.importing.rows import Mapped, Merged, Places, Rows, SideBySide, Taken
 from rlrec.formats.importing.source import Provenance
+from rlrec.values.types import Space
 
 
 class Array(NamedTuple):
+    """An array of an imported file, with a mask if some of its rows are absent."""
+
     rows: Rows
     mask: Rows | None = None
     """True where a row is present."""
     is_json: bool = False
     flaw: str = ""
-    """In a table, the first cell that is not a number, in words."""
+    """A description of a table's first cell that is not a number, for messages. "" if none."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -28,7 +32,7 @@ class Array(NamedTuple):
 
     @property
     def length(self) -> int:
-        """-1 for a single value."""
+        """The number of rows, or -1 if the array is a single value."""
         return (self.shape or (-1,))[0]
 
     @property
@@ -36,21 +40,23 @@ class Array(NamedTuple):
         return self.rows.dtype.kind in "biuf"
 
     def taken(self, count: int, places: Places) -> "Array":
+        """Returns an array of `count` rows, whose row i is row `places(i)` of this one."""
         mask = None if self.mask is None else Taken(self.mask, count, places)
         return self._replace(rows=Taken(self.rows, count, places), mask=mask)
 
     def at(self, rows: np.ndarray) -> "Array":
+        """Returns an array of the rows with these indices. Nothing is read yet."""
         return self.taken(len(rows), rows.__getitem__)
 
     def merged(self) -> "Array":
-        """With its first two axes as one."""
+        """Returns the array with its first two axes merged into one."""
         has_steps = self.mask is not None and len(self.mask.shape) > 1
         mask = Merged(self.mask) if self.mask is not None and has_steps else None
         return self._replace(rows=Merged(self.rows), mask=mask)
 
 
 def side_by_side(arrays: list[Array]) -> Array:
-    """One array of several columns. A row is present where all of them are."""
+    """Returns arrays joined along their last axis. A row is present where it is in all of them."""
     masks = [each.mask for each in arrays if each.mask is not None]
     return Array(
         SideBySide([each.rows for each in arrays]),
@@ -60,55 +66,63 @@ def side_by_side(arrays: list[Array]) -> Array:
 
 
 def key_flag(name: str, path: str) -> str:
-    """The option --key as it is typed at a shell."""
+    """Returns the option `--key NAME=PATH`, quoted for a shell."""
     return f"--key {shlex.quote(f'{name}={path}')}"
 
 
 @dataclass
 class ArrayFile:
+    """The arrays of a file that is being imported, and what has been found out about them."""
+
     name: str
-    """As the user gave it."""
+    """The file's name as the user gave it."""
     container: str
-    """Such as HDF5."""
+    """The kind of file, such as HDF5."""
     arrays: dict[str, Array]
     layout: Layout = STEPS
     unread: dict[str, str] = field(default_factory=dict)
-    """For each array that cannot be read, why, as a clause such as "is a link"."""
+    """Maps each array that cannot be read to the reason, as a clause such as "is a link"."""
     kept: Provenance = field(default_factory=Provenance)
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    spaces: tuple[Any, Any] | None = None
+    spaces: tuple[Space, Space] | None = None
     cuts: np.ndarray | None = None
-    """One past the last row of each stretch that the layout keeps apart, such as a group."""
+    """One past the last row of each stretch: rows that the file keeps apart, as in a group."""
     stretch_names: list[str] = field(default_factory=list)
     """The name of each stretch, if each had arrays of its own."""
     episodes: dict[str, Array] = field(default_factory=dict)
     """Columns of the dataset by their paths, with a row for each stretch."""
+    episode_names: dict[str, str] = field(default_factory=dict)
+    """Maps the path of each of `episodes` to its name in the file, where it has one."""
     steps: dict[str, Array] = field(default_factory=dict)
     """Step columns of the dataset by their paths, with a row for each row of the file."""
     final_rows: np.ndarray | None = None
     """The rows that are no steps, but hold only an episode's final observation."""
     joined: dict[str, str] = field(default_factory=dict)
-    """For an array that was made of a table's numbered columns, which they are."""
+    """Maps each array that was made of a table's numbered columns to their range, in words."""
     uses: dict[str, str] = field(default_factory=dict)
-    """What became of each array, by its name."""
-    details: dict[str, Any] = field(default_factory=dict)
+    """Maps each array's name to what became of it, in words, for the dataset's history."""
+    details: JsonObject = field(default_factory=dict)
     """Facts that an export to the same format needs."""
 
     @property
     def is_own(self) -> bool:
-        """Whether rlrec wrote it."""
+        """Whether an export of rlrec wrote the file."""
         return bool(self.kept.spaces)
 
+    def add_episode_column(self, path: str, name: str, array: Array) -> None:
+        """Makes the file's array or attribute `name` the episode column at `path`."""
+        self.episodes[path], self.episode_names[path], self.uses[name] = array, name, path
+
     def discard(self, name: str, why: str) -> None:
-        """An array that says nothing that the others do not, if the file has it."""
+        """Drops a redundant array, if the file has it, and notes the reason for the history."""
         if self.arrays.pop(name, None) is not None or self.unread.pop(name, ""):
             self.uses[name] = f"not needed: {why}"
 
     def ask(self, doubt: str, readings: Mapping[str, str]) -> NoReturn:
-        """Refuses the file. `readings` has the flags to add for each thing that may be the case."""
+        """Raises an error that states `doubt`, and the flags to add for each possible reading."""
         lines = (f"If {case}, add {flags}" for case, flags in readings.items())
         raise RlrecError("\n  ".join([doubt, *lines]))
 
     def as_path(self, name: str) -> str:
-        """Names that were made from a space's keys are escaped already."""
+        """Returns an array's name as part of a column's path, escaped unless it already is."""
         return name if self.is_own or self.spaces else "/".join(map(escape, name.split("/")))

@@ -7,11 +7,11 @@ from rlrec.formats.table import AFTER, BEFORE, TERMINATED, TRUNCATED
 
 @dataclass(frozen=True)
 class Layout:
-    """The defaults describe a file that no known tool wrote, of which nothing is assumed."""
+    """What the rows and flags of a tool's files mean. The defaults are for an unknown tool."""
 
     name: str
     format: str | None = None
-    """The format that this layout is of, where the importer reads several."""
+    """The export format that has this layout. None stands for the importer's own, if any."""
     alignment: str = BEFORE
     """Whether a row's observation came before or after the action of that row."""
     has_late_rewards: bool = False
@@ -21,13 +21,13 @@ class Layout:
     early_infos: tuple[str, ...] = ()
     """Infos that describe the observation of their own row, where rlrec's describe the next."""
     has_whole_episodes: bool = False
-    """Whether each stretch is one episode, whatever flags it has before its last row."""
+    """Whether each stretch of `ArrayFile.cuts` is one episode, whatever flags are set in it."""
     has_lanes: bool = False
-    """Whether each stretch is the log of one environment, which may hold many episodes."""
+    """Whether each stretch of `ArrayFile.cuts` is one environment's log of many episodes."""
     done_means: str | None = None
     """How an episode ended if only a `done` flag tells. None leaves it to evidence or the user."""
     unflagged_means: str | None = None
-    """How an episode ended if the file has no flags for it."""
+    """How an episode ended if the file has no flags. None leaves it to the user."""
     has_opencv_images: bool = False
     """Whether its JPEG images have red and blue swapped, which OpenCV undoes as it decodes them."""
 
@@ -35,7 +35,7 @@ class Layout:
 def _demonstrations(
     name: str, alignment: str = BEFORE, with_actions: tuple[str, ...] = ()
 ) -> Layout:
-    """These formats' own trainers take `done` for a termination, and know no other ending."""
+    """Returns the layout of a format whose trainers take `done` for a termination."""
     return Layout(
         name,
         alignment=alignment,
@@ -47,12 +47,13 @@ def _demonstrations(
 
 
 def in_groups(prefix: str) -> Layout:
-    """The layout of a file whose episodes are named `prefix` and a number."""
-    return Layout(f"arrays for each episode, in {prefix}N/" if prefix else "a list of episodes")
+    """Returns the layout of a file whose episodes are named `prefix` and a number."""
+    return Layout(f"arrays for each episode, in {prefix}N/") if prefix else EPISODE_LIST
 
 
 STEPS = Layout("a row for each step")
 TABLE = Layout("a table of steps")
+EPISODE_LIST = Layout("a list of episodes")
 EPISODE_FILES = Layout("a file for each episode")
 PADDED = Layout("arrays of shape (episodes, steps, ...)")
 TIME_MAJOR = Layout("arrays of shape (steps, environments, ...)", has_lanes=True)

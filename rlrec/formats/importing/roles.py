@@ -1,9 +1,9 @@
-"""Which array of a file is which, by the usual names or by --key."""
+"""The role of each array of a file, such as the rewards, found by its name or by --key."""
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NoReturn
 
 from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError, UsageError, suggest
@@ -31,9 +31,9 @@ FINAL_OBSERVATIONS, FINAL_ROWS = "final_observations", "final_rows"
 FLAGS = (TERMINATEDS, TRUNCATEDS, DONES)
 MARKERS = (STARTS, ENDS, LENGTHS, IDS)
 TREES = (OBSERVATIONS, NEXT_OBSERVATIONS, FINAL_OBSERVATIONS, ACTIONS, INFOS)
-"""Each of these can be a group of arrays."""
+"""The roles that can be a group of arrays."""
 
-# The names of each role, the surest first.
+# The usual names of each role, the surest first.
 _USUAL_NAMES = {
     ACTIONS: "actions action acts act acs",
     OBSERVATIONS: "observations observation obs ob obses states state",
@@ -61,33 +61,39 @@ _USUAL_NAMES = {
     SEEDS: "",
 }
 INVERTED = "not:"
-"""Before the name of an array of flags in --key."""
+"""The prefix in --key that inverts an array of flags."""
 AFTER_ENDS = "after-ends"
-"""In place of an array for `final_rows`, it means the row after each end flag."""
+"""The value of `--key final_rows` which means the row after each end flag."""
 _NOT_DONE = ("notdone", "notdones", "nonterminal", "nonterminals")
 _NEEDED = (OBSERVATIONS, ACTIONS, REWARDS, *FLAGS)
 _NOT_SEARCHED = (INFOS, "extras", "metadata", "episodes")
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 
 
-def _folded(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[\s_.-]", "", name).casefold()
 
 
 _RANKS = {
-    role: {_folded(name): rank for rank, name in enumerate(names.split())}
+    role: {_normalised(name): rank for rank, name in enumerate(names.split())}
     for role, names in _USUAL_NAMES.items()
 }
 
 
 def role_named(name: str) -> str | None:
-    folded = _folded(name)
-    return next((r for r, ranks in _RANKS.items() if folded in ranks or folded == _folded(r)), None)
+    """Returns the role that an array of this name usually has, or None if there is none."""
+    folded = _normalised(name)
+    return next(
+        (r for r, ranks in _RANKS.items() if folded in ranks or folded == _normalised(r)), None
+    )
 
 
-def parse_keys(keys: Any) -> dict[str, str]:
-    """From a dict, or from texts NAME=PATH: each PATH by its role, or by its place in one."""
-    pairs = keys.items() if isinstance(keys, Mapping) else map(_split, as_tuple(keys))
+def parse_keys(keys: Mapping[str, str] | Sequence[str]) -> dict[str, str]:
+    """Returns --key's texts NAME=PATH, or a dict, as a map from a role's path to an array's name.
+
+    An empty name leaves the role unfilled, or leaves out the array or the part that is the key.
+    """
+    pairs = keys.items() if isinstance(keys, Mapping) else map(_split_key, as_tuple(keys))
     parsed: dict[str, str] = {}
     for name, path in pairs:
         first, *inside = str(name).strip().split("/")
@@ -102,19 +108,19 @@ def parse_keys(keys: Any) -> dict[str, str]:
         if inside and role not in TREES:
             raise UsageError(f"Only {', '.join(TREES)} have parts, so --key cannot take {name}.")
         target = "/".join([role, *map(escape, inside)])
-        others = _settings(parsed) if _settings({target: str(path).strip()}) else ()
+        others = _role_keys(parsed) if _role_keys({target: str(path).strip()}) else ()
         if any(paths_under([target], each) or paths_under([each], target) for each in others):
             raise UsageError(f"--key sets {role} twice. Keep one.")
         parsed[target] = str(path).strip()
     return parsed
 
 
-def _settings(keys: Mapping[str, str]) -> dict[str, str]:
-    """The keys that fill or empty a role. The others leave out an array, or a part of a role."""
+def _role_keys(keys: Mapping[str, str]) -> dict[str, str]:
+    """Returns the keys that fill or empty a role. The others only leave an array out."""
     return {path: text for path, text in keys.items() if text or path in _USUAL_NAMES}
 
 
-def _split(text: Any) -> tuple[str, str]:
+def _split_key(text: object) -> tuple[str, str]:
     name, equals, path = str(text).partition("=")
     if not equals:
         raise UsageError(f"--key takes NAME=PATH, such as observations=data/state, not {text!r}.")
@@ -122,8 +128,11 @@ def _split(text: Any) -> tuple[str, str]:
 
 
 def with_layouts_keys(own: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
-    """A known layout's keys under the user's. No role is left to be found by a usual name."""
-    roles = {path.partition("/")[0] for path in _settings(given)}
+    """Returns a layout's `own` keys, overruled by those that the user has `given`.
+
+    Every other role gets an empty key, so that no array takes it by its name alone.
+    """
+    roles = {path.partition("/")[0] for path in _role_keys(given)}
     keys = {
         path: name
         for path, name in own.items()
@@ -132,66 +141,67 @@ def with_layouts_keys(own: Mapping[str, str], given: Mapping[str, str]) -> dict[
     roles |= {path.partition("/")[0] for path in keys}
     # A part that the layout names is left out by its array's name, so that both keys can stay.
     given = {
-        keys.get(path, path) if path not in _settings(given) else path: t
+        keys.get(path, path) if path not in _role_keys(given) else path: t
         for path, t in given.items()
     }
     return keys | {role: "" for role in _USUAL_NAMES if role not in roles} | given
 
 
 class Roles:
-    """The name of the array at each path, such as `rewards` or `observations/image`."""
+    """Maps each role's path, such as `rewards` or `observations/image`, to an array's name."""
 
     def __init__(self, file: ArrayFile, keys: dict[str, str]) -> None:
         self._file = file
         self.names: dict[str, str] = {}
-        self.given = {path.partition("/")[0] for path in _settings(keys)}
+        self.given = {path.partition("/")[0] for path in _role_keys(keys)}
         """The roles that the user named, or left empty."""
         self.parts: set[str] = set()
-        """Arrays that --key set side by side, or inverted."""
+        """The names of the arrays that --key set side by side, or inverted."""
         for path, text in keys.items():
             if text and (path, text) != (FINAL_ROWS, AFTER_ENDS):
-                self.names |= self._given(path, text)
+                self.names |= self._named_by_key(path, text)
         for role in _USUAL_NAMES:
             if role not in self.given:
-                self.names |= self._usual(role)
+                self.names |= self._find_by_usual_name(role)
         self._find_inverted_flags()
-        for part in keys.keys() - _settings(keys).keys():
+        for part in keys.keys() - _role_keys(keys).keys():
             self._leave_out(part)
         self._refuse_unread()
-        self._check_next_states()
+        self._drop_simulator_next_states()
         if missing := [role for role in (OBSERVATIONS, ACTIONS) if not self.under(role)]:
-            self._refuse(missing)
+            self._refuse_missing(missing)
 
     def under(self, role: str) -> dict[str, str]:
+        """Returns the name of each array that has this role, by its path."""
         return {path: self.names[path] for path in paths_under(self.names, role)}
 
     def first(self, role: str) -> Array:
-        """Of a role that the file has."""
+        """Returns the first array that has this role. The role must be filled."""
         return self._file.arrays[next(iter(self.under(role).values()))]
 
     def __contains__(self, role: str) -> bool:
         return bool(self.under(role))
 
     def drop(self, role: str, why: str) -> None:
-        """The array does not fit the role. If only its name suggested that, it has none."""
+        """Takes a role from an array that does not fit, or raises if --key chose the array."""
         if role in self.given and role in self:
             raise RlrecError(f"{self.names[role]} in {self._file.name} {why}. Check --key {role}.")
         for path in self.under(role):
             del self.names[path]
 
     def _find_inverted_flags(self) -> None:
-        """TD3's `not_done`, and `masks` beside jaxrl's `dones_float`, are 0 at a termination."""
+        """Takes end flags from an array that is 0 at an end, such as TD3's `not_done`."""
         arrays, role = self._file.arrays, DONES if TRUNCATEDS in self else TERMINATEDS
         if TERMINATEDS in self or role in self or self.given & {role, DONES}:
             return
         for name in [name for name in arrays if name not in self.parts]:
-            last = _folded(name.rpartition("/")[2])
+            last = _normalised(name.rpartition("/")[2])
             if last in _NOT_DONE or (name == "masks" and "dones_float" in arrays):
                 self.names = {path: each for path, each in self.names.items() if each != name}
-                self.names |= self._given(role, INVERTED + name)
+                self.names |= self._named_by_key(role, INVERTED + name)
 
     def _leave_out(self, part: str) -> None:
-        """`part` is the path of a column, such as observations/top, or the name of an array."""
+        """Removes the arrays of `part`, which is a column's path or an array's name."""
         file = self._file
         key = part.removeprefix(OBSERVATIONS)
         paths = paths_under(self.names, part, NEXT_OBSERVATIONS + key, FINAL_OBSERVATIONS + key)
@@ -201,7 +211,7 @@ class Roles:
             known = [*_USUAL_NAMES, *self.names, *file.arrays]
             raise UsageError(
                 f"--key knows no {part!r} in {file.name}.{suggest(part, known)} "
-                f"It holds {self._contents()}."
+                f"It holds {self._describe_arrays()}."
             )
         self.names = {path: name for path, name in self.names.items() if name not in names}
         for name in names:
@@ -210,7 +220,7 @@ class Roles:
             file.uses[name] = "left out by --key"
 
     def _refuse_unread(self) -> None:
-        """An array that cannot be read loses its role, unless the transitions need it."""
+        """Raises if an array that the transitions need is unreadable. Any other loses its role."""
         file = self._file
         for path, name in list(self.names.items()):
             if name in file.unread and paths_under([path], *_NEEDED):
@@ -223,8 +233,8 @@ class Roles:
             if name in file.unread:
                 del self.names[path]
 
-    def _check_next_states(self) -> None:
-        """Beside `obs`, `next_states` may be the simulator's, and follow `states`."""
+    def _drop_simulator_next_states(self) -> None:
+        """Takes the role of next observations from a `next_states` that does not follow `obs`."""
         arrays = self._file.arrays
         seen, following = (self.names.get(role, "") for role in (OBSERVATIONS, NEXT_OBSERVATIONS))
         is_of_states = "state" in following.casefold() and "state" not in seen.casefold()
@@ -233,10 +243,14 @@ class Roles:
             if has_states or arrays[seen].shape != arrays[following].shape:
                 del self.names[NEXT_OBSERVATIONS]
 
-    def _given(self, path: str, text: str) -> dict[str, str]:
+    def _named_by_key(self, path: str, text: str) -> dict[str, str]:
+        """Returns the arrays' names by path for `--key path=text`, and makes any that it describes.
+
+        `text` names an array, a group, flags to invert, or several arrays to set side by side.
+        """
         file, root = self._file, text.strip("/")
         is_tree = path.partition("/")[0] in TREES
-        if found := self._tree(path, root, is_tree):
+        if found := self._arrays_at(path, root, is_tree):
             return found
         if (name := root.removeprefix(INVERTED)) in file.arrays:
             # What is no flag stays as it is, and is refused where flags are read.
@@ -252,7 +266,7 @@ class Roles:
             if not names:
                 raise UsageError(
                     f"{file.name} has no array {pattern!r}.{suggest(pattern, file.arrays)} "
-                    f"It holds {self._contents()}."
+                    f"It holds {self._describe_arrays()}."
                 )
             parts += names
         try:
@@ -262,8 +276,8 @@ class Roles:
         self.parts.update(parts)
         return {path: root}
 
-    def _tree(self, path: str, root: str, is_tree: bool) -> dict[str, str]:
-        """The array `root`, or else those inside it."""
+    def _arrays_at(self, path: str, root: str, is_tree: bool) -> dict[str, str]:
+        """Returns `{path: root}` if `root` is an array, or else those inside it by path."""
         names = [*self._file.arrays, *self._file.unread]
         if root in names:
             return {path: root}
@@ -273,12 +287,13 @@ class Roles:
                 found[f"{path}/{self._file.as_path(name[len(root) + 1 :])}"] = name
         return found
 
-    def _usual(self, role: str) -> dict[str, str]:
+    def _find_by_usual_name(self, role: str) -> dict[str, str]:
+        """Returns by path the arrays whose name best fits a role, and raises if several tie."""
         ranks, taken = _RANKS[role], {*self.names.values(), *self.parts}
         found: dict[str, tuple[int, int, bool]] = {}
         for name in [*self._file.arrays, *self._file.unread]:
-            for parent, last in () if name in taken else self._readings(role, name):
-                if (rank := ranks.get(_folded(last))) is not None:
+            for parent, last in () if name in taken else self._candidates(role, name):
+                if (rank := ranks.get(_normalised(last))) is not None:
                     found[parent + last] = parent.count("/"), rank, not last.islower()
         if not found:
             return {}
@@ -288,10 +303,10 @@ class Roles:
                 f"{listed([best, *equals])} in {self._file.name} could each be the {role}. "
                 f"Choose one, as with --key {role}={best}."
             )
-        return self._tree(role, best, role in TREES)
+        return self._arrays_at(role, best, role in TREES)
 
-    def _readings(self, role: str, name: str) -> Iterable[tuple[str, str]]:
-        """The groups that an array lies in and the name that may tell its role, for each way."""
+    def _candidates(self, role: str, name: str) -> Iterable[tuple[str, str]]:
+        """Yields `(enclosing groups, part)` for each part of a name that may tell the role."""
         beside = next(iter(self.under(ACTIONS).values()), "")
         parent = ""
         for part in name.split("/"):
@@ -304,13 +319,13 @@ class Roles:
                 return
             parent += f"{part}/"
 
-    def _refuse(self, missing: list[str]) -> NoReturn:
+    def _refuse_missing(self, missing: list[str]) -> NoReturn:
         flags = " ".join(f"--key {role}=PATH" for role in missing)
         raise RlrecError(
             f"{self._file.name} lacks {' and '.join(missing)} under any usual name. "
-            f"It holds {self._contents()}. Say which is which, as with {flags}."
+            f"It holds {self._describe_arrays()}. Say which is which, as with {flags}."
         )
 
-    def _contents(self) -> str:
+    def _describe_arrays(self) -> str:
         described = [f"{name} {array.shape}" for name, array in self._file.arrays.items()]
-        return listed([*described, *self._file.unread], _MOST_LISTED) or "no arrays"
+        return listed([*described, *self._file.unread], _MAX_LISTED) or "no arrays"

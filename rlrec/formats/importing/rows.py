@@ -11,11 +11,11 @@ from rlrec.datasets.view import rows_in_block
 
 MAX_UNWRITTEN_BYTES = 1 << 28
 Places = Callable[[np.ndarray], np.ndarray]
-"""From the numbers of some rows to where they lie in another array."""
+"""A function from the indices of some rows to their indices in another array."""
 
 
 class Rows(Protocol):
-    """An array in a file."""
+    """An array that is read by slicing, and may lie in a file."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -23,15 +23,16 @@ class Rows(Protocol):
     @property
     def dtype(self) -> np.dtype: ...
 
-    def __getitem__(self, rows: Any, /) -> Any: ...
+    def __getitem__(self, rows: Any, /) -> np.ndarray: ...
 
 
 def block_rows(arrays: Iterable[Rows]) -> int:
-    """How many rows of all these arrays to read at once."""
+    """Returns how many rows of all these arrays to read at once."""
     return rows_in_block(sum(each.dtype.itemsize * math.prod(each.shape[1:]) for each in arrays))
 
 
 def blocks_of(array: Rows) -> Iterator[tuple[int, np.ndarray]]:
+    """Yields an array's rows in blocks of bounded size, each after the index of its first row."""
     size = block_rows([array])
     for start in range(0, array.shape[0], size):
         yield start, array[start : start + size]
@@ -54,7 +55,7 @@ def check_written(
 
 
 def as_flags(values: np.ndarray, name: str) -> np.ndarray:
-    """A bool for each row."""
+    """Returns a boolean for each row, and raises unless each row is a single 0 or 1."""
     if values.size != len(values) or not are_flags(values):
         raise RlrecError(f"{name} must hold a 0 or a 1 for each step, and does not. Correct it.")
     return values.reshape(-1).astype(bool)
@@ -65,7 +66,7 @@ def are_flags(values: np.ndarray) -> bool:
 
 
 class Taken:
-    """`count` rows of an array, in any order."""
+    """An array of `count` rows, whose row i is row `places(i)` of another array."""
 
     def __init__(self, array: Rows, count: int, places: Places) -> None:
         self._array, self._places = array, places
@@ -106,7 +107,7 @@ class Joined:
 
 
 class SideBySide:
-    """Arrays along their last axis. One of single numbers counts as a column."""
+    """Arrays joined along their last axis. An array of single numbers counts as one column."""
 
     def __init__(self, arrays: Sequence[Rows]) -> None:
         axes = max(2, *(len(each.shape) for each in arrays))
@@ -123,7 +124,7 @@ class SideBySide:
 
 
 class Merged:
-    """An array with its first two axes as one."""
+    """An array with its first two axes merged into one."""
 
     def __init__(self, array: Rows) -> None:
         self._array, self._width = array, array.shape[1]
@@ -136,15 +137,15 @@ class Merged:
             merged = ((last + 1 - first) * width, *self.shape[1:])
             whole = self._array[first : last + 1].reshape(merged)
             return whole[start - first * width : stop - first * width]
-        # One of its rows may not fit in memory.
+        # A whole row of the unmerged array may not fit in memory, so only parts of rows are read.
         spans = (slice(max(0, start - row * width), stop - row * width) for row in (first, last))
         return np.concatenate([self._array[at] for at in zip(range(first, last + 1), spans)])
 
 
 class Mapped:
-    """A function of each block of an array, which keeps the number of rows."""
+    """An array whose blocks are passed through a function that keeps the number of rows."""
 
-    def __init__(self, array: Rows, function: Callable[[np.ndarray], Any]) -> None:
+    def __init__(self, array: Rows, function: Callable[[np.ndarray], np.ndarray]) -> None:
         self._array, self._function = array, function
         sample = function(np.zeros((0, *array.shape[1:]), array.dtype))
         self.shape, self.dtype = (array.shape[0], *sample.shape[1:]), sample.dtype

@@ -1,63 +1,71 @@
-"""What an importer is given, and what it gives."""
+"""What an importer is given, what it returns, and the helpers that all importers use."""
 
 import contextlib
 import errno
 import json
 import os
+import re
+import string
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from rlrec.base.errors import DamagedError, Notify, RlrecError, describe_error, error_number
+from rlrec.base.errors import DamagedError, Notify, RlrecError, describe_error, error_number, warn
 from rlrec.base.plain import check_shape
+from rlrec.base.types import JsonObject
 from rlrec.datasets.manifest import Source
 from rlrec.values.columns import Column, blank, rewards_column
+from rlrec.values.types import Space
 from rlrec.writing.derive import EpisodeBlocks
+
+_SMALL_FORMAT = re.compile(r"(.?[<>^=])?[-+ ]?0?\d{0,2}[ds]?")
 
 
 @dataclass(frozen=True)
 class Request:
+    """The file to import, and the options of `rlrec import`."""
+
     name: str
-    """As the user gave it."""
+    """The source's name as the user gave it."""
     path: str
     """A local file or folder, or the first of `files`."""
     files: tuple[str, ...]
     """The files to import as one dataset, if the user gave a pattern or several paths."""
     scratch: str
     notify: Notify
-    spaces: tuple[Any, Any] | None
-    """Of the observations and the actions, if the user named the environment."""
+    spaces: tuple[Space, Space] | None
+    """The observation space and the action space of --env, if that was given."""
     env_limit: int | None
-    """The time limit of that environment, if it has one."""
+    """The time limit of --env, if it has one."""
     episode_length: int | None
     split_on_timeouts: bool
     time_major: bool | None
     alignment: str | None
     unknown_ends: str | None
     keys: dict[str, str]
-    """What the user says an array is, and its path in the file."""
+    """The options --key, as `parse_keys` returns them."""
     split: str | None
     allow_incomplete: bool
 
 
 @dataclass
 class Imported:
-    """What an importer found. Its episodes are read as `pieces` is gone through."""
+    """What an importer found. Iterating over `pieces` reads the episodes."""
 
-    observation_space: Any
-    action_space: Any
+    observation_space: Space
+    action_space: Space
     sources: list[Source]
-    meta: dict[str, Any]
+    meta: JsonObject
     steps: int
     pieces: Iterator[EpisodeBlocks]
     layout: str
     uses: dict[str, str]
-    """What became of each array. It is complete once `pieces` has been gone through."""
+    """What became of each array, in words. It is complete once `pieces` is exhausted."""
     names: dict[str, str] = field(default_factory=dict)
     """Maps each column's path to the name of its array in the imported file."""
-    details: dict[str, Any] = field(default_factory=dict)
+    details: JsonObject = field(default_factory=dict)
     """Facts that an export to the same format needs."""
     format: str | None = None
     """The format of `rlrec export` that the file is in, if it is not the importer's own."""
@@ -65,11 +73,11 @@ class Imported:
 
 @dataclass(frozen=True)
 class Provenance:
-    """What `rlrec export` left in a file. Empty for one that another tool wrote."""
+    """What `rlrec export` left in a file. All fields are empty if another tool wrote the file."""
 
-    spaces: dict[str, Any] = field(default_factory=dict)
+    spaces: JsonObject = field(default_factory=dict)
     sources: list[Source] = field(default_factory=list)
-    meta: dict[str, Any] = field(default_factory=dict)
+    meta: JsonObject = field(default_factory=dict)
     json_columns: list[str] = field(default_factory=list)
 
     @classmethod
@@ -102,7 +110,8 @@ def as_damage(name: str) -> Iterator[None]:
         ) from error
 
 
-def unknown_source(recipe: dict[str, Any], policy: str | None = None) -> Source:
+def unknown_source(recipe: JsonObject, policy: str | None = None) -> Source:
+    """Returns the manifest's entry for episodes that another tool recorded."""
     return Source(
         recipe=recipe,
         seed=None,
@@ -111,20 +120,47 @@ def unknown_source(recipe: dict[str, Any], policy: str | None = None) -> Source:
     )
 
 
-def masked(column: Column, mask: Any) -> Column:
-    """`column` with only the rows of `mask` present."""
-    if mask is None or (mask := np.asarray(mask, bool)).all():
+def masked(column: Column, mask: ArrayLike | None) -> Column:
+    """Returns the column with only the rows of `mask` present. A mask of None keeps them all."""
+    present = np.asarray(True if mask is None else mask, bool)
+    if present.all():
         return column
-    values = blank(column.rows(slice(0)).type(), len(mask))
-    values[mask] = column.values[mask]
-    return Column(values, mask, column.is_json)
+    values = blank(column.rows(slice(0)).type(), len(present))
+    values[present] = column.values[present]
+    return Column(values, present, column.is_json)
 
 
-def file_rewards(values: np.ndarray, mask: Any, is_own: bool) -> Column:
-    """Other tools give single rewards the shape (S, 1)."""
+def file_rewards(values: np.ndarray, mask: np.ndarray | None, is_own: bool) -> Column:
+    """Returns a file's rewards as a column. Another tool's shape (steps, 1) becomes (steps,)."""
     is_column = values.shape[1:] == (1,) and not is_own
     return rewards_column(np.asarray(values[:, 0] if is_column else values, np.float64), mask)
 
 
 def absent(like: Column, count: int) -> Column:
+    """Returns a column of `count` absent rows, with the type of `like`."""
     return Column(blank(like.rows(slice(0)).type(), count), np.zeros(count, bool), like.is_json)
+
+
+def warn_of_empty_episodes(file_name: str, episodes: str) -> None:
+    """Warns that episodes without a step are not imported. `episodes` counts or names them."""
+    warn(f"Left out of {file_name}, for having no step: {episodes}.")
+
+
+def filled_template(template: object, where: str, **fields: str | int) -> str:
+    """Returns `template.format(**fields)`. `where` names the file that holds the template.
+
+    Unlike `str.format`, it reaches no attribute of a field, and pads none past 99 characters.
+    """
+    try:
+        if not isinstance(template, str):
+            raise ValueError("it is not text")
+        for _, name, form, conversion in string.Formatter().parse(template):
+            if name is not None and name not in fields:
+                raise ValueError(f"it has a field other than {', '.join(fields)}")
+            if conversion or not _SMALL_FORMAT.fullmatch(form or ""):
+                raise ValueError(f"it pads {name} to more than 99 characters, or converts it")
+        return template.format(**fields)
+    except ValueError as error:
+        raise RlrecError(
+            f"The template {template!r:.100} in {where} names no file: {error}. Correct it."
+        ) from None

@@ -11,17 +11,22 @@ from rlrec.base.tree import nest
 from rlrec.formats.importing.rows import Rows
 from rlrec.values.columns import ACTIONS, OBSERVATIONS
 from rlrec.values.spaces import widest_box
+from rlrec.values.types import Space
 
 _AllActions = Callable[[], Iterable[np.ndarray]]
 
 
-def spaces_of(arrays: Mapping[str, Rows], actions: _AllActions) -> tuple[Any, Any]:
-    """From an array for each leaf. `actions` is called only if an action is one whole number."""
+def spaces_of(arrays: Mapping[str, Rows], actions: _AllActions) -> tuple[Space, Space]:
+    """Returns the observation space and the action space that fit arrays, given by column path.
+
+    `actions` reads all the actions in blocks. It is called only if an action is one whole number.
+    """
     found = {path: _leaf_space(path, array, actions) for path, array in arrays.items()}
     return _as_space(nest(found, OBSERVATIONS)), _as_space(nest(found, ACTIONS))
 
 
-def _leaf_space(path: str, array: Rows, actions: _AllActions) -> Any:
+def _leaf_space(path: str, array: Rows, actions: _AllActions) -> Space:
+    """Returns a Sequence for ragged rows, a Discrete for whole-number actions, or else a Box."""
     dtype, shape = array.dtype, array.shape[1:]
     first = array[:1][0] if dtype.kind == "O" else None
     if (
@@ -45,7 +50,8 @@ def _leaf_space(path: str, array: Rows, actions: _AllActions) -> Any:
     return widest_box(shape, dtype)
 
 
-def _as_space(tree: Any) -> Any:
+def _as_space(tree: Space | dict[str, Any]) -> Space:
+    """Returns nested dicts of spaces as a Dict space."""
     if not isinstance(tree, dict):
         return tree
     return spaces.Dict([(key, _as_space(member)) for key, member in tree.items()])

@@ -18,8 +18,8 @@ from rlrec.formats.arrays.tasks import add_tasks
 from rlrec.formats.containers.arrow_tables import BatchReader
 from rlrec.formats.exchange import DEPTH, PIXELS, STATE
 from rlrec.formats.importing import layouts
-from rlrec.formats.importing.encoded import EncodedRows, decode_image
 from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.images import EncodedRows, decode_image
 from rlrec.formats.importing.roles import DONES
 from rlrec.formats.importing.rows import Mapped, Rows, Taken, blocks_of
 from rlrec.formats.importing.source import Imported, Provenance, Request

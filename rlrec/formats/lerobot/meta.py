@@ -15,8 +15,7 @@ from rlrec.base.optional import require
 from rlrec.base.plain import to_plain
 from rlrec.datasets.units import ELEMENT_NAMES
 from rlrec.formats.exchange import FPS
-from rlrec.formats.importing.source import Provenance, Request
-from rlrec.formats.importing.templates import filled_template
+from rlrec.formats.importing.source import Provenance, Request, filled_template
 from rlrec.formats.lerobot import layout
 from rlrec.formats.lerobot.frames import Clip
 from rlrec.formats.lerobot.tables import PURPOSE

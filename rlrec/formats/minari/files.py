@@ -14,7 +14,7 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.optional import require
-from rlrec.formats.importing.hdf5 import hdf5_arrays
+from rlrec.formats.containers.hdf5 import hdf5_arrays
 from rlrec.formats.importing.rows import Rows
 from rlrec.stores.hdf5 import open_file
 from rlrec.values.columns import RESET_INFOS, text_array

@@ -12,9 +12,17 @@ from rlrec.base.errors import DamagedError
 from rlrec.base.keys import escape, unescape
 from rlrec.base.optional import require
 from rlrec.base.plain import to_plain
+from rlrec.base.wording import counted
 from rlrec.formats import exchange
 from rlrec.formats.importing.rows import as_flags
-from rlrec.formats.importing.source import Provenance, Request, absent, file_rewards, masked
+from rlrec.formats.importing.source import (
+    Provenance,
+    Request,
+    absent,
+    file_rewards,
+    masked,
+    warn_of_empty_episodes,
+)
 from rlrec.formats.minari.files import METADATA, MINARIS_OWN, OPTIONS, StoredEpisode
 from rlrec.formats.minari.groups import EpisodeGroup, grouped
 from rlrec.values import columns
@@ -67,19 +75,20 @@ class Reader:
 
     def pieces(self, episodes: Iterator[StoredEpisode], expected: int) -> Iterator[EpisodeBlocks]:
         sizes = (math.prod(leaf.shape or ()) for leaf in self._leaves.values())
-        count = 0
+        count = empty = 0
         for group in grouped(map(self._with_step_axes, episodes), sum(sizes)):
             count += len(group.lengths)
             self._check(group)
             if group.stops[-1]:
                 yield from self._pieces_of(group)
             else:
-                empty = f"Episodes without a step, such as {group.index}, are not imported."
-                self._notify("empty", empty)
+                empty += len(group.lengths)
         if count < expected:
             raise DamagedError(
                 f"{self._request.name} has {count:,} of its {expected:,} episodes. Copy it again."
             )
+        if empty:
+            warn_of_empty_episodes(self._request.name, counted(empty, "episode"))
 
     def _with_step_axes(self, episode: StoredEpisode) -> StoredEpisode:
         """Minari 0.5.0 stored the action of a one-step episode bare."""

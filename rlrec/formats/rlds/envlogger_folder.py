@@ -57,7 +57,7 @@ def open_envlogger(request: Request) -> Iterator[ArrayFile]:
                 filler = notes[present.argmax()][name]
                 values = text_array(each.get(name, filler) for each in notes)
                 path = f"{RESET_INFOS}/{file.as_path(name.removeprefix('episode_metadata/'))}"
-                file.episodes[path], file.uses[name] = Array(values, present), path
+                file.add_episode_column(path, name, Array(values, present))
             yield file
 
 

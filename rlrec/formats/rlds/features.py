@@ -15,7 +15,7 @@ from rlrec.base.threads import in_threads
 from rlrec.base.tree import is_under
 from rlrec.datasets.view import rows_in_block
 from rlrec.formats.exporting.demonstrations import image_file
-from rlrec.formats.importing.encoded import PNG_SIGNATURE, decode_image
+from rlrec.formats.importing.images import PNG_SIGNATURE, decode_image
 from rlrec.formats.rlds.records import ExampleWriter, bytes_in, count_in, numbers_in
 from rlrec.stores import codecs
 from rlrec.values.columns import text_array

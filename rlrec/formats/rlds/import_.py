@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlrec.base.errors import warn
 from rlrec.base.wording import counted
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.arrays.tasks import add_tasks
@@ -15,7 +14,7 @@ from rlrec.formats.exchange import STATE
 from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.roles import FINAL_ROWS
 from rlrec.formats.importing.rows import blocks_of
-from rlrec.formats.importing.source import Imported, Request
+from rlrec.formats.importing.source import Imported, Request, warn_of_empty_episodes
 from rlrec.formats.rlds import envlogger_folder, layout, tfds_folder
 from rlrec.formats.rlds.last_rows import has_final_rows
 from rlrec.formats.rlds.layout import DISCOUNT, INSTRUCTION, IS_FIRST, IS_LAST, IS_TERMINAL, REWARD
@@ -57,7 +56,7 @@ def read(request: Request) -> Iterator[Imported]:
             file.final_rows = lasts
         has_finals = file.final_rows is not None
         if empty := int((lengths == 0).sum()):
-            warn(f"Left out of {file.name}: {counted(empty, 'episode')} without a step.")
+            warn_of_empty_episodes(file.name, counted(empty, "episode"))
         keys = _unusual_flags(file, {IS_FIRST: (file.cuts - lengths)[lengths > 0], IS_LAST: lasts})
         notes = file.attributes.get(layout.OWN_NOTES, layout.OwnNotes(has_finals))
         file.layout = replace(file.layout, with_actions=(DISCOUNT, *notes.with_actions))

@@ -15,14 +15,12 @@ from rlrec.base.errors import DamagedError, RlrecError, UsageError
 from rlrec.base.keys import escape
 from rlrec.base.plain import to_plain
 from rlrec.base.wording import listed
-from rlrec.formats.containers.images import is_image_file
 from rlrec.formats.containers.tables import copied
 from rlrec.formats.exchange import TYPES
-from rlrec.formats.importing.encoded import EncodedRows, image_size
 from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.images import EncodedRows, image_size, is_image_file
 from rlrec.formats.importing.layouts import RLDS
-from rlrec.formats.importing.source import Provenance, Request
-from rlrec.formats.importing.templates import filled_template
+from rlrec.formats.importing.source import Provenance, Request, filled_template
 from rlrec.formats.rlds import layout
 from rlrec.formats.rlds.features import ESCAPED, IMAGE, STEPS, Leaf, leaves_of
 from rlrec.formats.rlds.layout import FEATURES, INFO, METADATA
@@ -74,7 +72,7 @@ def open_tfds(request: Request) -> Iterator[ArrayFile]:
         file.attributes = _own_notes(folder, info)
         paths = {n: _episode_path(file, n, leaves) for n in leaves if not n.startswith(STEPS)}
         for name, path in paths.items():
-            file.episodes[path], file.uses[name] = arrays[name], path
+            file.add_episode_column(path, name, arrays[name])
         splits = np.repeat([each.split for each in shards], [each.episodes for each in shards])
         for name in dict.fromkeys(each.split for each in shards if each.episodes):
             file.episodes[f"{SPLITS}/{escape(name)}"] = Array(splits == name)

@@ -16,8 +16,7 @@ from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.plain import to_plain
 from rlrec.base.wording import listed
 from rlrec.formats.arrays.import_ import imported_as_laid_out
-from rlrec.formats.containers.archives import arrays_of_hdf5
-from rlrec.formats.containers.hdf5_groups import arrays_of_groups, is_group
+from rlrec.formats.containers.hdf5 import arrays_of_groups, arrays_of_hdf5, is_group
 from rlrec.formats.containers.per_episode import in_numeric_order, join
 from rlrec.formats.exchange import FPS, NEXT_OBSERVATIONS, PROVENANCE, SPARE_ROW
 from rlrec.formats.importing import layouts
@@ -104,7 +103,7 @@ def read(request: Request) -> Iterator[Imported]:
         for name, members in masks.items():
             path = f"{SPLITS}/{file.as_path(name)}"
             flags = np.array([each in members for each in file.stretch_names])
-            file.episodes[path], file.uses[f"mask/{name}"] = Array(flags), path
+            file.add_episode_column(path, f"mask/{name}", Array(flags))
         if prefix == _TRAJECTORY:
             _read_maniskill_notes(file, Path(request.path).with_suffix(".json"))
             yield imported_as_laid_out(file, _keys(file, request), request)
@@ -135,7 +134,7 @@ def _keep_for_an_export(file: ArrayFile, original: Original, is_after: bool) -> 
         array = file.arrays.get(name)
         if array and array.length == len(names) < file.cuts[-1] and not role_named(name):
             path = f"{RESET_INFOS}/{file.as_path(name)}"
-            file.episodes[path], file.uses[name] = file.arrays.pop(name), path
+            file.add_episode_column(path, name, file.arrays.pop(name))
     states, dones = file.arrays.get(STATES), file.arrays.get("dones")
     if is_after and states and not states.is_numbers and states.length == file.cuts[-1]:
         file.episodes.setdefault(f"{SPARE_ROW}/{STATES}", states.at(starts))
@@ -250,7 +249,7 @@ def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
         if seen:
             keys[f"{INFOS}/{STATES}"] = STATES
             path = f"{RESET_INFOS}/{file.as_path(STATES + key)}"
-            file.episodes[path], file.uses[name] = file.arrays.pop(name), path
+            file.add_episode_column(path, name, file.arrays.pop(name))
         elif STATES + key in file.arrays:
             firsts, later = file.arrays[name].rows, file.arrays[STATES + key].rows
             file.arrays[STATES + key] = _with_first_rows(firsts, later, file.cuts)
@@ -304,14 +303,14 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
         # They are read late, since a model's file is large.
         values = _of_each(len(demos), lambda index, name=name: attribute(index, name))
         if name == "seed":
-            file.uses[name] = _add_seeds(file, values[:].tolist())
+            _add_seeds(file, name, values[:].tolist())
         elif name == SUCCESS and name not in file.arrays and file.cuts is not None:
             flags = np.zeros(file.cuts[-1], bool)
             flags[file.cuts - 1] = values[:]
             file.arrays[name] = Array(flags)
         else:
-            file.uses[name] = path = f"{RESET_INFOS}/{file.as_path(name)}"
-            file.episodes[path] = Array(values, holders[name])
+            path = f"{RESET_INFOS}/{file.as_path(name)}"
+            file.add_episode_column(path, name, Array(values, holders[name]))
 
     shared = shared_task(meta)
     tasks = (
@@ -389,17 +388,17 @@ def _read_maniskill_notes(file: ArrayFile, path: Path) -> None:
     by_name = {f"{_TRAJECTORY}{each['episode_id']}": each for each in notes.pop("episodes")}
     episodes = [by_name.get(name, {}) for name in file.stretch_names]
     _describe(file, (notes.get("env_info") or {}).get("env_id"), to_plain(notes))
-    file.uses["episode_seed"] = _add_seeds(file, [each.get("episode_seed") for each in episodes])
+    _add_seeds(file, "episode_seed", [each.get("episode_seed") for each in episodes])
     for name in ("control_mode", "reset_kwargs"):
-        file.uses[name] = column = f"{RESET_INFOS}/{name}"
         values = text_array(each.get(name) for each in episodes)
-        file.episodes[column] = Array(values, np.array([name in each for each in episodes]))
+        present = np.array([name in each for each in episodes])
+        file.add_episode_column(f"{RESET_INFOS}/{name}", name, Array(values, present))
 
 
-def _add_seeds(file: ArrayFile, seeds: Sequence[Any]) -> str:
+def _add_seeds(file: ArrayFile, name: str, seeds: Sequence[int | None]) -> None:
     present = np.array([seed is not None for seed in seeds])
-    file.episodes[SEEDS] = Array(np.array([seed or 0 for seed in seeds], np.int64), present)
-    return SEEDS
+    values = np.array([seed or 0 for seed in seeds], np.int64)
+    file.add_episode_column(SEEDS, name, Array(values, present))
 
 
 def _describe(file: ArrayFile, env: Any, meta: dict[str, Any]) -> None:

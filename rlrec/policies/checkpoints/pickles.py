@@ -12,7 +12,7 @@ import pickletools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -20,6 +20,8 @@ from gymnasium import spaces
 from rlrec.values.types import Space
 
 MAX_INSTRUCTIONS = 1_000_000
+Pickled: TypeAlias = Any
+"""A value that `read_pickle` returns: plain data, with a `Call` in place of each object."""
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 """What reading data of an unexpected structure raises."""
 

@@ -25,7 +25,7 @@ NUMBERS = (1, 2, 10, 11)
 
 @pytest.mark.parametrize("suffix", [".hdf5", ".npz", ".pkl", ".zarr"])
 def test_a_folder_is_one_dataset_in_numeric_order(tmp_path, suffix, blocks, monkeypatch):
-    monkeypatch.setattr("rlrec.formats.containers.episode_files._MOST_OPEN", 2)
+    monkeypatch.setattr("rlrec.formats.containers.opening._MAX_OPEN_FILES", 2)
     for number, episode in zip(NUMBERS, EPISODES):
         if (path := tmp_path / f"episode_{number}{suffix}").suffix == ".pkl":
             path.write_bytes(pickle.dumps(episode))
