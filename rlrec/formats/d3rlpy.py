@@ -3,8 +3,8 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
+import h5py
 import numpy as np
 from gymnasium import spaces
 
@@ -17,6 +17,7 @@ from rlrec.formats.exporting.features import as_imported
 from rlrec.formats.exporting.job import Job
 from rlrec.stores.array_files import new_hdf5, write_hdf5
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS
+from rlrec.values.types import Space
 
 _VERSION = "2.1"
 
@@ -49,7 +50,7 @@ def write(job: Job) -> None:
 
 def _write_episode(
     job: Job,
-    file: Any,
+    file: h5py.File,
     episode: EpisodeRows,
     members: list[str],
     rewards: np.dtype,
@@ -77,6 +78,7 @@ def _write_episode(
 
 
 def _as_matrix(pieces: Iterator[np.ndarray], padded: bool) -> Iterator[np.ndarray]:
+    """Yields blocks with each row flattened, and then a row of zeros if `padded` is set."""
     first = next(pieces)
     width = math.prod(first.shape[1:])
     for piece in itertools.chain([first], pieces):
@@ -85,8 +87,8 @@ def _as_matrix(pieces: Iterator[np.ndarray], padded: bool) -> Iterator[np.ndarra
         yield np.zeros((1, width), first.dtype)
 
 
-def _warn_of_wrong_guesses(job: Job, space: Any) -> None:
-    """The file has no place for the action space, which d3rlpy guesses from the actions."""
+def _warn_of_wrong_guesses(job: Job, space: Space) -> None:
+    """Warns if d3rlpy will guess the action space wrongly, since its file does not store it."""
     view, advice = job.view, "Pass {} to d3rlpy's ReplayBuffer."
     if isinstance(space, spaces.Discrete):
         blocks = view.step_blocks([ACTIONS])

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.keys import escape
-from rlrec.base.types import JsonObject
+from rlrec.base.types import Json, JsonObject
 from rlrec.datasets.contents import Contents
 from rlrec.values.columns import (
     FINAL_VALUES,
@@ -120,3 +120,8 @@ def minari_names(
         names = minari_keys(space)
     for key, (part, member) in inside.items():
         yield from minari_names(member, f"{path}/{part}", f"{name}/{names[key]}", index, escaped)
+
+
+def input_values(value: Json) -> list[Json]:
+    """Returns a value of `meta` as a flat list. `concat` lists the values of inputs that differ."""
+    return [one for each in value for one in input_values(each)] if type(value) is list else [value]

@@ -41,7 +41,7 @@ def write(job: Job) -> None:
 
     def values(path: str) -> Iterator[np.ndarray]:
         nonlocal done
-        for column in _columns(view, path):
+        for column in _column_blocks(view, path):
             yield column.values
             if not is_episode_path(path):
                 done += len(column.values) * schema[path].row_bytes
@@ -53,19 +53,19 @@ def write(job: Job) -> None:
             pieces = _of_one_width(values(path), view, path) if kind.is_text else values(path)
             write_npy(archive, path, rows, pieces)
             if kind.masked:
-                write_npy(archive, mask_name(path), rows, map(presence, _columns(view, path)))
+                write_npy(archive, mask_name(path), rows, map(presence, _column_blocks(view, path)))
         as_json = [path for path, kind in schema.items() if kind.dtype == JSON]
         write_scalar(archive, PROVENANCE, provenance(job.contents, as_json))
 
 
-def _columns(view: View, path: str) -> Iterator[Column]:
+def _column_blocks(view: View, path: str) -> Iterator[Column]:
     blocks = view.episode_blocks([path]) if is_episode_path(path) else transitions(view, [path])
     return (block[path] for _, block in blocks)
 
 
 def _of_one_width(pieces: Iterator[np.ndarray], view: View, path: str) -> Iterator[np.ndarray]:
-    """Text as NumPy's own strings, since it would pickle objects."""
-    width = max(len(text) or 1 for column in _columns(view, path) for text in column.values)
+    """Yields text as NumPy's fixed-width strings, since NumPy would pickle objects."""
+    width = max(len(text) or 1 for column in _column_blocks(view, path) for text in column.values)
     size = max(1, BLOCK_BYTES // (4 * width))
     for piece in pieces:
         for start in range(0, len(piece), size):

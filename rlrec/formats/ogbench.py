@@ -11,8 +11,8 @@ from rlrec.datasets.view import View
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import Aligned, final_of_added
 from rlrec.formats.exporting.endings import settle_endings
+from rlrec.formats.exporting.imported import spare_column
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.spare_rows import spare_column
 from rlrec.formats.exporting.splits import (
     TEST,
     VALIDATION,
@@ -37,7 +37,7 @@ _STATES = ("qpos", "qvel", "button_states")
 _Arrays = dict[str, tuple[str, str | None]]
 """Maps an exported array's name to the columns that fill its steps and its final rows.
 
-Where the second is None, the final rows are zeros.
+None in place of the second column stands for zeros.
 """
 
 
@@ -65,12 +65,12 @@ def write(job: Job) -> None:
 
 
 def _episodes(job: Job) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the indices of the episodes of the main file, and those of its twin."""
+    """Returns the indices of the episodes of the training file and of the validation file."""
     splits, count = splits_to_write(job, _VALIDATION_SHARE, _VALIDATION), len(job.view)
     splits = {name: each for name, each in splits.items() if len(each)}
     purposes = set(map(purpose_of, splits)) - {None}
     if len(purposes) == 1 and len(episodes_for(str(*purposes), splits)) == count:
-        return np.arange(count), np.arange(0)  # as for a twin that was imported alone
+        return np.arange(count), np.arange(0)  # as when a validation file was imported alone
     if tests := [name for name in splits if purpose_of(name) == TEST]:
         flags = " ".join(f"--split {shlex.quote(name)}" for name in tests)
         job.refuse(
@@ -94,16 +94,21 @@ def _episodes(job: Job) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _with_observation(job: Job, path: str) -> tuple[str, str] | None:
-    """Returns the columns of an info beside its own observation, if every row is known."""
+    """Returns the step and final columns of an info beside its own observation, or None.
+
+    None stands for an info that is text, or that some observation came without.
+    """
     if job.view.schema[path].is_text:
         return None
     info = Aligned(job, path)
     if not info.is_shifted or info.has_gaps or info.type.is_text:
         return None
-    return (added := info.add()), final_of_added(added)
+    added = info.add()
+    return added, final_of_added(added)
 
 
 def _states(job: Job) -> _Arrays:
+    """Returns the arrays of the simulator's state that came with every observation."""
     paths = {name: f"{INFOS}/{name}" for name in _STATES if f"{INFOS}/{name}" in job.view.schema}
     found = {name: _with_observation(job, path) for name, path in paths.items()}
     if lacking := [name for name, columns in found.items() if not columns]:
@@ -128,6 +133,7 @@ def _write_file(job: Job, path: str, view: View, arrays: _Arrays, steps_before: 
 def _with_final_rows(
     job: Job, view: View, path: str, final: str | None, steps_before: int
 ) -> Iterator[np.ndarray]:
+    """Yields a column's blocks, with a row of `final`, or of zeros, after each episode."""
     stops, space = view.offsets[1:], job.contents.action_space
     is_choice = path == ACTIONS and isinstance(space, spaces.Discrete)
     for start, block in view.step_blocks([path]):

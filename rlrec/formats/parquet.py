@@ -1,7 +1,8 @@
 """One Parquet file with a row for each step."""
 
 import math
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,8 +21,12 @@ from rlrec.values import columns
 from rlrec.values.columns import JSON, Column, ColumnType, paths_under
 from rlrec.values.schema import presence
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
 _PURPOSE = "The parquet format"
-# In the singular, like the fields of `rlrec.Step`.
+# The columns' names are in the singular, like the fields of `rlrec.Step`.
 _NAMES = {
     EPISODE: "episode",
     STEP: "step",
@@ -72,7 +77,7 @@ def write(job: Job) -> None:
             job.report(done)
 
 
-def _arrow_type(arrow: Any, kind: ColumnType) -> Any:
+def _arrow_type(arrow: ModuleType, kind: ColumnType) -> "pa.DataType":
     if kind.is_text:
         return arrow.string()
     nested = arrow.from_numpy_dtype(kind.numpy_dtype)
@@ -82,7 +87,8 @@ def _arrow_type(arrow: Any, kind: ColumnType) -> Any:
     return nested
 
 
-def _arrow_array(arrow: Any, column: Column, arrow_type: Any) -> Any:
+def _arrow_array(arrow: ModuleType, column: Column, arrow_type: "pa.DataType") -> "pa.Array":
+    """Returns a column as an Arrow array of nested lists, with null for absent rows."""
     values, present = column.values, presence(column)
     if values.ndim == 1:
         return arrow.array(values, arrow_type, mask=~present)

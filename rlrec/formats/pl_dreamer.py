@@ -2,7 +2,14 @@
 
 import numpy as np
 
-from rlrec.formats.exporting import fit, world_model
+from rlrec.formats.dreamer import (
+    action_rows,
+    episode_file,
+    flag_rows,
+    main_image,
+    reward_rows,
+)
+from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.episodes import each_episode
 from rlrec.formats.exporting.job import Job
@@ -23,19 +30,20 @@ def write(job: Job) -> None:
         rows = episode.length + 1
         columns = {
             "obs": map(fit.channels_first, episode.with_final(image)),
-            "action": world_model.actions(job, episode),
-            "reward": world_model.rewards(episode),
+            "action": action_rows(job, episode),
+            "reward": reward_rows(episode),
         }
-        with world_model.episode_file(job, episode) as archive:
+        with episode_file(job, episode) as archive:
             write_scalar(archive, "count", rows)
             for name, pieces in columns.items():
                 write_npy(archive, name, rows, (piece.astype(np.float32) for piece in pieces))
-            write_npy(archive, "done", rows, world_model.flags(episode, last=True))
+            write_npy(archive, "done", rows, flag_rows(episode, last=True))
 
 
 def _image(job: Job) -> str:
+    """Returns the path of the image to export, and raises if no single one fits."""
     schema = job.view.schema
-    if image := world_model.main_image(job):
+    if image := main_image(job):
         if schema[image].dtype != "uint8" and _looks_scaled(job, image):
             job.refuse(
                 f"{image}, whose values go up to 1 and not 255",
@@ -54,7 +62,7 @@ def _image(job: Job) -> str:
 
 
 def _looks_scaled(job: Job, image: str) -> bool:
-    """Whether the values go up to 1: by their space, or in spite of one that holds integers."""
+    """Returns whether an image's values go up to 1 and not 255, by its space or its values."""
     space = job.observations[image]
     if space.dtype.kind == "f" or not job.view.schema[image].dtype.startswith("float"):
         return bool(np.max(getattr(space, "high", 1)) <= 1)

@@ -34,7 +34,7 @@ FORMATS = {
     "npz": Format("npz", (".npz",), ("validation",), takes_several_agents=True),
     "lerobot": Format("lerobot.export", (), _WITH_VALIDATION, has_card=True),
     "robomimic": Format("robomimic.export", (".hdf5", ".h5"), (*_WITH_VALIDATION, *_UNIT_ACTIONS)),
-    "diffusion-policy": Format("diffusion_policy.export", (".zarr",), _FOR_ROBOTS),
+    "diffusion-policy": Format("diffusion_policy", (".zarr",), _FOR_ROBOTS),
     "rlds": Format("rlds.export", (), _WITH_VALIDATION),
 }
 IMPORTERS = (
@@ -42,7 +42,7 @@ IMPORTERS = (
     "rlds.import_",
     "minari.import_",
     "robomimic.import_",
-    "diffusion_policy.import_",
+    "diffusion_policy",
     "arrays.import_",
 )
 """The modules to try, in order. Each has `FORMAT`, `recognises(path)` and `read(request)`."""

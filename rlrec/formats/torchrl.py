@@ -4,10 +4,10 @@ import json
 import os
 import re
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.exporting import fit
@@ -35,7 +35,7 @@ _KEYS: dict[str, Key] = {
     TRUNCATEDS: ("next", "truncated"),
     columns.INFOS: ("next", "info"),
 }
-# TorchRL gives these a last axis of 1.
+# The columns to which TorchRL gives a last axis of 1.
 _SIGNALS = (STEP, REWARDS, TERMINATEDS, TRUNCATEDS)
 # A level's own metadata lies among its keys, and would hide those of the same name.
 _RESERVED = ("shape", "device", "_type", "_class", "_names", "_format_version")
@@ -70,7 +70,7 @@ def write(job: Job) -> None:
 
 
 def _keys(job: Job, paths: list[str]) -> dict[str, Key]:
-    """Each column's key, made of names that TensorDict uses for files as they are."""
+    """Returns each column's nested key, made of names that TensorDict can use for files."""
     keys = {}
     names: dict[Key, dict[str, str]] = defaultdict(dict)
     for root, start in _KEYS.items():
@@ -92,12 +92,14 @@ def _keys(job: Job, paths: list[str]) -> dict[str, Key]:
 
 
 def _reward_dtype(job: Job) -> np.dtype:
-    """PyTorch's float32, if that changes no reward."""
+    """Returns float32 if that changes no reward, or else float64. Notes what stays float64."""
     single, schema = np.dtype(np.float32), job.view.schema
     blocks = job.view.step_blocks([REWARDS])
     exact = all(narrowed(block[REWARDS].values, single) is not None for _, block in blocks)
     doubles = [p for p in [*job.observations, *job.actions] if schema[p].dtype == "float64"]
-    if doubles := doubles + [REWARDS] * (not exact):
+    if not exact:
+        doubles.append(REWARDS)
+    if doubles:
         job.notes.append(
             f"Kept as float64: {listed(doubles)}. For float32 networks, give the replay "
             "buffer TorchRL's DoubleToFloat transform."
@@ -106,7 +108,8 @@ def _reward_dtype(job: Job) -> np.dtype:
 
 
 def _write_metadata(folder: str, steps: int, tensors: dict[Key, np.ndarray]) -> None:
-    levels: dict[Key, dict[str, Any]] = defaultdict(dict)
+    """Makes a folder with a meta.json for each level of the TensorDict."""
+    levels: dict[Key, JsonObject] = defaultdict(dict)
     for key, array in tensors.items():
         for depth, name in enumerate(key[:-1]):
             levels[key[:depth]][name] = {"type": "TensorDict"}

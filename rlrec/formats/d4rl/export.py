@@ -55,7 +55,8 @@ def write(job: Job) -> None:
         contents.view, contents.observation_space, contents.action_space
     )
     paths = [path for path in step_paths(view.schema) if path != STEP_TASKS]
-    paths += [NEXT_OBSERVATIONS] * has_finals
+    if has_finals:
+        paths.append(NEXT_OBSERVATIONS)
     schema, names = transition_schema(view), {path: _FLAGS.get(path, path) for path in paths}
     contents = replace(contents, view=view)
     states = _add_states(job, contents, schema, names)
@@ -64,7 +65,7 @@ def write(job: Job) -> None:
         _name_as_imported(job, job.origin, schema, names)
     # In a file of D4RL's, no flag marks where the recording stopped.
     is_open = job.origin and view.column(UNFINISHED).values[-1]
-    both = 0
+    at_limit = 0
     with ChunkWriter(Hdf5Writer(job.output.building, "gzip", job.output.scratch)) as writer:
         for path in names:
             shape, dtype = (view.steps, *schema[path].shape), schema[path].numpy_dtype
@@ -76,7 +77,7 @@ def write(job: Job) -> None:
             terminated, truncated = block[TERMINATEDS].values, block[TRUNCATEDS].values
             if not job.origin:
                 block[TRUNCATEDS] = Column(truncated & ~terminated)
-                both += int(np.count_nonzero(truncated & terminated))
+                at_limit += int(np.count_nonzero(truncated & terminated))
             elif is_open and done == view.steps:
                 block[TRUNCATEDS] = Column(np.append(truncated[:-1], False))
             start = done - len(terminated)
@@ -91,9 +92,9 @@ def write(job: Job) -> None:
         writer.finish({PROVENANCE: provenance(contents, as_json)})
     if job.origin:
         _write_single_values(job, job.origin)
-    if both:
+    if at_limit:
         job.notes.append(
-            f"Terminated at the time limit, and so not timeouts: {counted(both, 'episode')}."
+            f"Terminated at the time limit, and so not timeouts: {counted(at_limit, 'episode')}."
         )
 
 
@@ -112,7 +113,7 @@ def _name_as_imported(job: Job, origin: Origin, schema: Schema, names: dict[str,
 
 
 def _write_single_values(job: Job, origin: Origin) -> None:
-    """Writes back those such as metadata/algorithm, which the import put in `meta`."""
+    """Writes back the single values, such as metadata/algorithm, that the import put in `meta`."""
     with h5py.File(job.path, "a", locking=False) as file:
         for name in origin["details"].get(SINGLE_VALUES, ()):
             value = job.contents.manifest.meta.get(name.removeprefix("metadata/"))
@@ -123,7 +124,10 @@ def _write_single_values(job: Job, origin: Origin) -> None:
 def _add_states(
     job: Job, contents: Contents, schema: Schema, names: dict[str, str]
 ) -> dict[str, str]:
-    """Give `qpos` and `qvel` their own observation's row. Returns each new array's info."""
+    """Adds arrays of the simulator's state before each step to `schema` and `names`.
+
+    Returns the path of the info that each new array is made from, by its key in those two.
+    """
     states = {}
     is_imported = sim_states.imported_sources(contents).all()
     for path in sim_states.state_paths(contents):

@@ -1,15 +1,15 @@
 """The D4RL-normalised score: 0 for its random policy's return, and 100 for its expert's."""
 
 import re
-from typing import Any
 
-from rlrec.datasets.manifest import Source
+from rlrec.base.types import JsonObject
+from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import changes_to
 from rlrec.values.columns import REWARDS
 
 NOTE = "D4RL's reference returns were made on older versions of the environments."
 
-# By D4RL's name: Gymnasium's, and REF_MIN_SCORE and REF_MAX_SCORE from D4RL's d4rl/infos.py.
+# For each of D4RL's tasks: Gymnasium's name, and REF_MIN_SCORE and REF_MAX_SCORE of d4rl/infos.py.
 _REFERENCES = {
     "halfcheetah": ("HalfCheetah", -280.178953, 12135.0),
     "hopper": ("Hopper", -20.272305, 3234.3),
@@ -35,9 +35,9 @@ _RENDERING = {"render_mode", "width", "height", "camera_id", "camera_name", "def
 _DATASET_KINDS = r"(-(random|medium|expert|replay|full|human|cloned))*"
 
 
-def d4rl_score(sources: list[Source], mean_return: Any) -> dict[str, Any] | None:
-    """None unless all the sources are one of its tasks, and leave it and its rewards unchanged."""
-    tasks = {_task(source["recipe"].get("env") or "") for source in sources}
+def d4rl_score(sources: list[Source], mean_return: object) -> JsonObject | None:
+    """Returns the normalised score, or None unless all sources are one unchanged D4RL task."""
+    tasks = {_task(recipe_of_source(source).env) for source in sources}
     if len(tasks) != 1 or (task := tasks.pop()) is None or not isinstance(mean_return, float):
         return None
     if changes_to(sources, REWARDS) or any(_is_changed(each, task) for each in sources):
@@ -48,20 +48,22 @@ def d4rl_score(sources: list[Source], mean_return: Any) -> dict[str, Any] | None
 
 
 def _is_changed(source: Source, task: str) -> bool:
-    recipe, limits = source["recipe"], _TIME_LIMITS.get(task, (1000,))
-    arguments = dict(recipe.get("env_args", {}))
+    """Returns whether a source's settings make its environment differ from D4RL's task."""
+    recipe, limits = recipe_of_source(source), _TIME_LIMITS.get(task, (1000,))
+    arguments = dict(recipe.env_args)
     if _REFERENCES[task][0].startswith("Adroit") and arguments.get("reward_type") == "dense":
         del arguments["reward_type"]  # the default, which Minari's specs spell out
     return (
         bool(arguments.keys() - _RENDERING)
-        or any(recipe.get(each) for each in ("wrappers", "reset_options"))
-        or any(each in recipe for each in ("reset_options_from", "end_on_success"))
-        or recipe.get("action_repeat", 1) != 1
-        or recipe.get("max_episode_steps", limits[0]) not in limits
+        or bool(recipe.wrappers or recipe.reset_options or recipe.reset_options_from)
+        or recipe.end_on_success is not None
+        or recipe.action_repeat != 1
+        or recipe.max_episode_steps not in (None, *limits)
     )
 
 
 def _task(env: str) -> str | None:
+    """Returns the name of the D4RL task that an environment's id stands for, or None."""
     for task, (name, _, _) in _REFERENCES.items():
         if re.fullmatch(rf"([\w.]+:)?({name}|{task}{_DATASET_KINDS})(-v\d+)?", env):
             return task

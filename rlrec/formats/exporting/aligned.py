@@ -1,4 +1,4 @@
-"""Infos, extras and other columns, with a value in each row of an export that belongs to it."""
+"""Infos, extras and other columns, rearranged so that each row of an export has its own value."""
 
 import functools
 import json
@@ -29,12 +29,15 @@ from rlrec.values.columns import (
 from rlrec.values.schema import conform, merge_types, presence
 
 NEXT_INFOS = "next_infos"
-"""What --key calls the infos in the rows of the steps that returned them."""
+"""The name in --key of the infos as their steps returned them, not shifted by a row."""
 _ADDED, _CONVERTED = "exported/", "converted/"
 
 
 class Aligned:
-    """One column as an export holds it. `name` is its path, or one under `NEXT_INFOS`."""
+    """One column with a value for every exported step, and absent rows filled in.
+
+    `name` is the column's path, or a path under `NEXT_INFOS`.
+    """
 
     def __init__(self, job: Job, name: str) -> None:
         self._job, self.name, self.column = job, name, own_path(name)
@@ -56,13 +59,13 @@ class Aligned:
 
     @property
     def filling(self) -> str | None:
-        """What stands in an absent row, in words. Whole numbers and flags have nothing for it."""
+        """The value that fills an absent row, in words. None for whole numbers and flags."""
         if self.type.is_text:
             return "empty text"
         return "NaN" if self.type.numpy_dtype.kind == "f" else None
 
     def add(self, convert: Callable[[np.ndarray], np.ndarray] | None = None) -> str:
-        """Add the column to the job's view, and return its path there. `convert` maps its rows."""
+        """Adds the column to the job's view, and returns its path. `convert` maps its rows."""
         job, path = self._job, _ADDED + (_CONVERTED if convert else "") + self.name
         job.used |= {self.column, self._reset} if self.is_shifted else {self.column}
 
@@ -89,12 +92,13 @@ class Aligned:
         if self.name == STEP_TASKS:
             return Column(tasks_to_write(self._job, view, start, stop))
         if is_episode_path(self.column):
-            return _of_episodes(view, self.column, start, stop)
+            return _repeated_for_steps(view, self.column, start, stop)
         if self.is_shifted:
             return with_observations(view, self.column, self._stored, start, stop)
         return view.read_steps(start, stop, [self.column])[self.column]
 
     def _after_last_steps(self, view: View, start: int, stop: int) -> Column:
+        """Returns the info that the last step of each episode from `start` to `stop` returned."""
         view = view.select(slice(start, stop))
         ones = np.ones_like(view.lengths)
         lasts = replace(view, origins=view.origins + view.lengths - 1, lengths=ones)
@@ -102,6 +106,7 @@ class Aligned:
         return _conformed(column, self._stored)
 
     def _filled(self, column: Column) -> Column:
+        """Returns a column without its mask: absent floats are NaN, and JSON strings are text."""
         values = column.values
         if self._is_quoted:
             decoded = (json.loads(text) if text[:1] == '"' else "" for text in values)
@@ -128,12 +133,12 @@ def with_observations(view: View, path: str, kind: ColumnType, start: int, stop:
     resets = Column(blank(kind, len(rows)), np.zeros(len(rows), bool))
     given = view.schema.get(reset_path(path))
     if given and (kind.dtype == JSON or merge_types(given, kind).dtype != JSON):
-        resets = _conformed(_of_episodes(view, reset_path(path), start, stop), kind)
+        resets = _conformed(_repeated_for_steps(view, reset_path(path), start, stop), kind)
     found.values[is_first] = resets.values[is_first]
     return found._replace(mask=np.where(is_first, presence(resets), presence(found)))
 
 
-def _of_episodes(view: View, path: str, start: int, stop: int) -> Column:
+def _repeated_for_steps(view: View, path: str, start: int, stop: int) -> Column:
     """Returns an episode column with a row for each of these steps."""
     episodes = view.episodes_at(np.arange(start, stop))
     first, last = int(episodes[0]), int(episodes[-1])
@@ -141,6 +146,7 @@ def _of_episodes(view: View, path: str, start: int, stop: int) -> Column:
 
 
 def _conformed(column: Column, kind: ColumnType) -> Column:
+    """Returns a column converted to the type `kind`."""
     return conform({INFOS: column}, len(column.values), {INFOS: kind})[INFOS]
 
 
@@ -151,5 +157,5 @@ def own_path(name: str) -> str:
 
 
 def final_of_added(path: str) -> str:
-    """Returns where a shifted info has the value that came with each final observation."""
+    """Returns the episode column that holds a shifted info's value at each final observation."""
     return f"episodes/{path}"

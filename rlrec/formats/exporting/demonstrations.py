@@ -1,12 +1,12 @@
 """What the robot-learning formats share: the frame rate, the rewards, and images as files."""
 
 import io
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.old_versions import has_doubtful_frame_rate
@@ -23,12 +23,12 @@ _FAST_PNG = 1
 
 
 def frame_rate(job: Job) -> float:
-    """The steps in a second. If the dataset does not tell, its environments are asked now."""
+    """Returns the steps in a second, and asks the environments if the dataset does not say."""
     if rate := _given_frame_rate(job):
         return rate
     manifest = job.contents.manifest
     try:
-        rates = {_rate_of(source, job.trust) for source in _timed_sources(job)}
+        rates = {_rate_of(source, job.trust) for source in _sources_without_policies(job)}
         cause = f"Its environments differ in it: {listed(sorted(filter(None, rates)))}"
         if None in rates:
             cause = "The environment has no render_fps, or one that is not 1 / its dt"
@@ -46,34 +46,37 @@ def frame_rate(job: Job) -> float:
     )
 
 
-def kept_meta(job: Job) -> dict[str, Any]:
-    """The dataset's `meta`, and its frame rate if that is known, for an import to give back."""
+def kept_meta(job: Job) -> JsonObject:
+    """Returns the dataset's `meta` with its frame rate, if known, for an import to restore."""
     if not (rate := _given_frame_rate(job)):
-        rate, *others = {stored_frame_rate(each, job.trust) for each in _timed_sources(job)}
+        rate, *others = {
+            stored_frame_rate(each, job.trust) for each in _sources_without_policies(job)
+        }
         rate = None if others else rate
     return job.contents.manifest.meta | ({FPS: rate} if rate else {})
 
 
 def _given_frame_rate(job: Job) -> float | None:
-    """The one in --fps, or else in the dataset's `meta`."""
+    """Returns the frame rate of --fps, or else of the dataset's `meta`, or else None."""
     noted = job.contents.manifest.meta.get(FPS)
-    is_rate = type(noted) in (int, float) and FPS_RANGE[0] <= noted <= FPS_RANGE[1]  # type: ignore[operator]
+    is_rate = noted and type(noted) in (int, float) and FPS_RANGE[0] <= noted <= FPS_RANGE[1]
     return job.options.fps or (noted if is_rate else None)
 
 
-def _timed_sources(job: Job) -> list[Source]:
-    """The sources, of which those that differ only in their policy count once."""
+def _sources_without_policies(job: Job) -> list[Source]:
+    """Returns the job's sources, of which those that differ only in their policy count once."""
     return distinct({**source, "policy": None} for source in job.sources)
 
 
 def _rate_of(source: Source, trust: Trust) -> float | None:
+    """Returns a source's stored frame rate, or asks its environment if that is in doubt."""
     if "fps" in source and not has_doubtful_frame_rate(source):
         return source["fps"]
     return asked_frame_rate(source["recipe"], trust)
 
 
 def reward_paths(job: Job) -> list[str]:
-    """Empty for a dataset that has no rewards at all, as demonstrations often do not."""
+    """Returns `[REWARDS]`, or `[]` if every reward is absent, as in many demonstrations."""
     fit.need_scalar_rewards(job)
     blocks = job.view.step_blocks([REWARDS])
     if any(presence(block[REWARDS]).any() for _, block in blocks):
@@ -83,7 +86,7 @@ def reward_paths(job: Job) -> list[str]:
 
 
 def image_file(image: np.ndarray) -> bytes:
-    """Without loss: a camera's frame as PNG, or depth as TIFF."""
+    """Returns an image as the bytes of a lossless file: PNG for colour, and TIFF for depth."""
     pillow, file = require("PIL.Image", "Writing images", "pillow"), io.BytesIO()
     if image.shape[-1] > 1:
         pillow.fromarray(image).save(file, "PNG", compress_level=_FAST_PNG)

@@ -30,7 +30,7 @@ ALLOWING_FLAG = "--allow-missing-finals"
 
 
 def lacks_final(view: View) -> np.ndarray:
-    """For each episode, whether its final observation is absent."""
+    """Returns for each episode whether its final observation is absent."""
     lacking = np.zeros(len(view), bool)
     masked = [p for p in paths_under(view.schema, FINAL_OBSERVATIONS) if view.schema[p].masked]
     for first, block in view.episode_blocks(masked[:1]):
@@ -40,7 +40,7 @@ def lacks_final(view: View) -> np.ndarray:
 
 
 def settle_if_any_final(job: Job) -> bool:
-    """For a format that can do without final observations. Returns whether there are any."""
+    """Calls `settle_endings` unless no episode has a final observation. Returns whether it did."""
     has_finals = not lacks_final(job.view).all()
     if has_finals:
         settle_endings(job)
@@ -50,7 +50,7 @@ def settle_if_any_final(job: Job) -> bool:
 def settle_endings(
     job: Job, zeros_are_read: bool = True, can_mark_terminations: bool = True
 ) -> None:
-    """Leave `job` with no truncated step whose next observation is unknown, or refuse.
+    """Leaves `job` with no truncated step whose next observation is unknown, or raises.
 
     Such an episode ends a step earlier, and its last observation becomes its final one. A
     terminated episode keeps its last step, with zeros after it, unless the format cannot say that
@@ -92,7 +92,7 @@ def settle_endings(
 
 
 def writing_of_zeros(episodes: int | np.integer) -> str:
-    """Says what the allowing flag does to terminated episodes, as the end of a sentence."""
+    """Returns a clause on what --allow-missing-finals does to so many terminated episodes."""
     return (
         f"writes zeros as the final observation of {counted(int(episodes), 'terminated episode')}"
     )
@@ -124,6 +124,7 @@ class _Shortened(Table):
         return block
 
     def _mended(self, path: str, column: Column, start: int, stop: int) -> Column:
+        """Returns an episode column with the length, return or final observation after the cut."""
         cut = self._cut[start:stop]
         if path == LENGTHS:
             column.values[cut] -= 1
@@ -136,6 +137,7 @@ class _Shortened(Table):
         return column
 
     def _last(self, path: str, start: int, stop: int) -> np.ndarray:
+        """Returns a step column's value at the last step, before the cut, of these episodes."""
         return self._last_steps.read_steps(start, stop, [path])[path].values
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""A dataset an episode at a time, and an episode a column at a time, in bounded memory."""
+"""Reading a dataset an episode at a time, and an episode in blocks, in bounded memory."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,17 +13,19 @@ from rlrec.values.columns import TERMINATEDS, Block, final_path, rows_of
 
 @dataclass
 class EpisodeRows:
+    """One episode that is being exported."""
+
     index: int
     length: int
     row: Block
-    """Its row of the episode columns."""
+    """The episode's row of the episode columns."""
     _view: View
     _steps: Block | None
-    """None for an episode that may be too long to hold."""
+    """All the episode's steps, or None if it may be too long to hold in memory."""
     _on_read: Callable[[Block], None]
 
     def blocks(self, paths: Sequence[str]) -> Iterator[Block]:
-        """Its steps, in blocks that have at least `paths`."""
+        """Yields the episode's steps, in blocks that have at least the columns `paths`."""
         if self._steps is not None:
             yield self._steps
             return
@@ -36,7 +38,7 @@ class EpisodeRows:
         return (block[path].values for block in self.blocks([path]))
 
     def with_final(self, path: str) -> Iterator[np.ndarray]:
-        """All T+1 rows of a leaf of the observations."""
+        """Yields a leaf of the observations in blocks, and last its final observation."""
         yield from self.values(path)
         yield self.row[final_path(path)].values
 
@@ -48,8 +50,8 @@ class EpisodeRows:
         return bool(self._view.read_steps(stop - 1, stop, [TERMINATEDS])[TERMINATEDS].values[0])
 
 
-class _Meter:
-    """Progress within a long episode, which is read once for each column, by the bytes read."""
+class _ProgressMeter:
+    """Reports progress by the bytes read, since a long episode is read once for each column."""
 
     def __init__(self, job: Job, paths: Sequence[str], first: int, last: int) -> None:
         self._job, self._paths, self._first, self._last = job, paths, first, last
@@ -63,14 +65,15 @@ class _Meter:
 
 
 def each_episode(job: Job, paths: Sequence[str]) -> Iterator[EpisodeRows]:
-    """The episodes, whose step columns `paths` can be read. Short ones are read together."""
+    """Yields each episode, whose step columns `paths` can be read, and reports progress."""
     view, paths = job.view, list(dict.fromkeys([*paths, TERMINATEDS]))
     for start, stop in view.groups():
         offsets = view.offsets[start : stop + 1].tolist()
         rows = view.read_episodes(start, stop)
         steps = view.read_steps(offsets[0], offsets[-1], paths) if stop - start > 1 else None
         for at, (first, last) in enumerate(itertools.pairwise(offsets)):
-            own = steps and rows_of(steps, slice(first - offsets[0], last - offsets[0]))
-            row, meter = rows_of(rows, slice(at, at + 1)), _Meter(job, paths, first, last)
+            span = slice(first - offsets[0], last - offsets[0])
+            own = None if steps is None else rows_of(steps, span)
+            row, meter = rows_of(rows, slice(at, at + 1)), _ProgressMeter(job, paths, first, last)
             yield EpisodeRows(start + at, last - first, row, view, own, meter)
             job.report(last)

@@ -15,8 +15,8 @@ from rlrec.filters.numeric import ScaleActions
 from rlrec.formats.exchange import DEPTH, PIXELS, STATE, TYPES
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import NEXT_INFOS, Aligned, final_of_added, own_path
+from rlrec.formats.exporting.imported import unite_columns
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.joined import unite_columns
 from rlrec.values.columns import (
     ACTIONS,
     INFOS,
@@ -36,17 +36,17 @@ from rlrec.values.columns import (
 from rlrec.values.numbers import narrowed
 
 CAMERA, ARRAY = "camera", "array"
-"""With `DEPTH` and `TEXT`, the kinds of feature."""
+"""Two kinds of feature. The others are `DEPTH` and `TEXT`."""
 OBSERVATION, OTHER, ACTION = _ROLES = "observation", "other", "action"
 _NAME = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,9}")
 _UNFIT_NAME = re.compile(r"(^|/)(\.[^/]*)?(/|$)|[\\,*\x00-\x1f]")
-"""An import's name for arrays that it set side by side, or one that is no safe path."""
+"""Matches an import's name for arrays that it set side by side, or one that is no safe path."""
 _SMALLEST_PICTURE = 16
 _ROBOT_STATES = ("", "agent_pos")
 
 
 class Convention(NamedTuple):
-    """A format's usual names. A pattern takes the name of a leaf of the observations."""
+    """A format's usual names for features. In a pattern, `{}` is the label of a leaf."""
 
     state: str
     action: str
@@ -62,14 +62,14 @@ class Convention(NamedTuple):
     """Whether the state must be one vector."""
     has_scalars: bool = False
     reserved: tuple[str, ...] = ()
-    """Names that the export itself writes. Only a feature that `is_original` can take one.
+    """The names that the export itself writes, which only an imported feature can take.
 
     The export makes the rows of the episodes that lack such a feature.
     """
     keeps_origin: bool = False
     """Whether the export can write a feature that `is_original`."""
     skips_absent_arrays: bool = False
-    """Whether an episode can do without such a feature, where the imported file's did."""
+    """Whether an episode can do without an imported feature, as it did in the imported file."""
     group: str = ""
     """The start of the names in the file that a feature's name leaves out, such as `data/`."""
 
@@ -79,25 +79,26 @@ class Feature(NamedTuple):
 
     name: str
     paths: list[str]
-    """Columns of the job's view. Several are set side by side."""
+    """The feature's columns in the job's view. Several are set side by side."""
     kind: str
     shape: tuple[int, ...]
     dtype: np.dtype
     role: str = OBSERVATION
-    """`OTHER` is for infos, extras, and the actions that were taken if others are exported."""
+    """`OBSERVATION`, `ACTION`, or `OTHER` for infos, extras and actions that were replaced."""
     is_original: bool = False
-    """Whether `name` is the whole name that it had in the file, from which it was imported."""
+    """Whether the feature was imported from this format, with `name` as its whole name."""
 
     @property
     def is_action(self) -> bool:
         return self.role == ACTION
 
     def rows(self, block: Block, path_of: Callable[[str], str] = str) -> np.ndarray:
+        """Returns the feature's rows in a block. `path_of` maps its paths to the block's."""
         parts = [block[path_of(path)].values for path in self.paths]
         if self.kind == CAMERA:
             frames = parts[0] if self.is_original else fit.channels_last(parts[0])
             return np.broadcast_to(frames, (len(frames), *self.shape))
-        if parts[1:]:
+        if len(parts) > 1:
             return np.hstack([part.reshape(len(part), -1) for part in parts], dtype=self.dtype)
         return parts[0].reshape(len(parts[0]), *self.shape).astype(self.dtype, copy=False)
 
@@ -109,15 +110,17 @@ class Feature(NamedTuple):
 
 
 class _Named(NamedTuple):
+    """The name of a feature to export, and its columns, whose type is not worked out yet."""
+
     name: str
     columns: list[str]
-    """Paths in the dataset, or under `NEXT_INFOS`."""
+    """The columns' paths in the dataset, or under `NEXT_INFOS`."""
     role: str
     is_original: bool = False
 
 
 def features_of(job: Job, convention: Convention) -> list[Feature]:
-    """Returns those of the observations, the others, and last the action's. A note lists them.
+    """Returns the features to export: the observations, then others, and last the actions.
 
     Text among the observations is left out, unless --key or the dataset's origin names it.
     """
@@ -144,7 +147,8 @@ def features_of(job: Job, convention: Convention) -> list[Feature]:
 def label_of(path: str) -> str:
     """Returns a leaf's keys as one name, less those that only group the state or the frames."""
     keys = [str(unescape(part)) for part in own_path(path).split("/")[1:]]
-    keys = keys[keys[:1] in ([STATE], [PIXELS], [DEPTH]) :]
+    if keys and keys[0] in (STATE, PIXELS, DEPTH):
+        del keys[0]
     return re.sub(r"[^\w.-]|^[.-]", "_", "_".join(keys))
 
 
@@ -161,7 +165,7 @@ def as_imported(job: Job, path: str) -> Feature:
 def in_original_type(job: Job, feature: Feature, name: str) -> Feature:
     """Returns the feature in the dtype and shape of the imported array `name`, if those hold it."""
     types = job.origin["details"].get(TYPES, {}) if job.origin else {}
-    if name not in types or feature.kind != ARRAY or feature.paths[1:]:
+    if name not in types or feature.kind != ARRAY or len(feature.paths) > 1:
         return feature
     (path,), dtype, shape = feature.paths, np.dtype(types[name][0]), tuple(types[name][1])
     if shape in ((), (1,)) and feature.shape in ((), (1,)):
@@ -173,10 +177,12 @@ def in_original_type(job: Job, feature: Feature, name: str) -> Feature:
 
 
 def _final_of(path: str) -> str:
+    """Returns the episode column that has a step column's value at the final observation."""
     return final_path(path) if paths_under([path], OBSERVATIONS) else final_of_added(path)
 
 
 def _role_of(columns: list[str]) -> str:
+    """Returns `OBSERVATION` if any column is one, `ACTION` if all are, and else `OTHER`."""
     if paths_under(columns, OBSERVATIONS):
         return OBSERVATION
     return ACTION if columns == paths_under(columns, ACTIONS) else OTHER
@@ -187,6 +193,7 @@ def _are_actions(named: _Named) -> bool:
 
 
 def _kind_of(path: str, kind: ColumnType) -> str:
+    """Returns whether a column is exported as `TEXT`, a `CAMERA`, `DEPTH` or an `ARRAY`."""
     if kind.is_text:
         return TEXT
     if (len(kind.shape) == 2 or fit.is_image(kind)) and not path.startswith(ACTIONS):
@@ -219,7 +226,7 @@ def _original_names(job: Job, convention: Convention) -> list[_Named]:
 def _default_names(
     job: Job, convention: Convention, original: list[_Named], taken: list[str]
 ) -> list[_Named]:
-    """Returns the features of the columns that --key has not `taken`."""
+    """Returns the usual or imported names of the columns that --key has not `taken`."""
     schema = job.view.schema
     paths = [p for p in job.observations if not schema[p].is_text and all(schema[p].shape)]
     if not paths:
@@ -237,7 +244,8 @@ def _default_names(
         state = state or [path for path in vectors if label_of(path) != "environment_state"]
         rounded = _rounded(state, [schema[path] for path in state])
         state = [path for path in state if path not in rounded]
-    named += [_Named(convention.state, state, OBSERVATION)] if state else []
+    if state:
+        named.append(_Named(convention.state, state, OBSERVATION))
     for path in (path for path in paths if path not in state):
         label, group = label_of(path), [*path.split("/"), ""][1]
         if kinds[path] == CAMERA:
@@ -263,7 +271,7 @@ def _rounded(paths: list[str], types: list[ColumnType]) -> list[str]:
 def _given_name(
     job: Job, convention: Convention, defaults: list[_Named], name: str, text: str
 ) -> _Named:
-    """Reads NAME=PATH, or the old name and the new where only that makes sense."""
+    """Returns the feature that `--key name=text` names. It also reads OLD_NAME=NEW_NAME."""
     schema, leaves = job.contents.view.schema, [*job.observations, *job.actions]
     others = paths_under(schema, INFOS, *OUTPUT_ROOTS, RESET_INFOS, REWARDS)
     if job.options.task or schema.keys() & {TASKS, STEP_TASKS}:
@@ -293,12 +301,12 @@ def _given_name(
     columns = [path for paths in parts(text) for path in paths]
     role, actions = _role_of(columns), [each for each in defaults if each.role == ACTION]
     if role != ACTION and name in (ACTION, ACTIONS, *(each.name for each in actions)):
-        name, role = convention.action if actions[1:] else actions[0].name, ACTION
+        name, role = convention.action if len(actions) > 1 else actions[0].name, ACTION
     return _Named(name, columns, role)
 
 
 def _check_names(job: Job, convention: Convention, named: list[_Named]) -> None:
-    """No name may come twice, nor be that of a group of other arrays."""
+    """Raises if a feature's name is reserved, comes twice, or names a group of others."""
     free = {each.name for each in named if each.is_original}
     names = [*(set(convention.reserved) - free), *(each.name for each in named)]
     groups = {name[:at] for name in names for at, letter in enumerate(name) if letter == "/"}
@@ -313,7 +321,7 @@ def _check_names(job: Job, convention: Convention, named: list[_Named]) -> None:
 
 
 def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
-    """Returns None for a column that only the origin names, and that the format cannot hold."""
+    """Returns named columns as a feature, or None for an imported info that no longer fits."""
     name, columns, role, is_original = named
     aligned = [Aligned(job, each) for each in columns]
     if (
@@ -331,7 +339,7 @@ def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
     types = [each.type for each in aligned]
     kinds = [ARRAY if role == ACTION else _kind_of(*pair) for pair in zip(columns, types)]
     kind, shape = kinds[0], types[0].shape
-    if columns[1:]:
+    if len(columns) > 1:
         _check_joinable(named, kinds, types)
         shape = (sum(math.prod(each.shape) for each in types),)
     elif is_original:
@@ -354,9 +362,9 @@ def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
 
 
 def _scaled(job: Job, named: _Named, aligned: list[Aligned]) -> Feature:
-    """Returns other actions, scaled as `--filter scale-actions` scaled those that were taken."""
+    """Returns a feature of other actions, scaled as `scale-actions` scaled those taken."""
     (column, *others), box, scale = aligned, job.bounds_scaled, ScaleActions()
-    if others or not fit.is_like_action(column.type, box):
+    if others or not fit.is_like_action(box, column.type):
         job.refuse(
             f"{listed(named.columns)} as scaled actions, since the bounds are those of {box}",
             "Drop --filter scale-actions.",
@@ -369,7 +377,7 @@ def _scaled(job: Job, named: _Named, aligned: list[Aligned]) -> Feature:
 
 
 def _flaw(column: Aligned, role: str) -> str | None:
-    """Returns why the format cannot hold the column in this role, to go on the word `it`."""
+    """Returns why a column cannot have this role, as a clause that follows "it", or None."""
     if column.type.is_text and role == ACTION:
         return "is text, or has no fixed shape"
     if column.type.numpy_dtype.kind == "c" or not all(column.type.shape):
@@ -380,12 +388,14 @@ def _flaw(column: Aligned, role: str) -> str | None:
 
 
 def _advice(column: Aligned) -> str:
+    """Returns the advice for a column that --key names and that the format cannot hold."""
     if column.has_gaps and not column.type.is_text:
         return "Fill them with `rlrec transform`, as numpy.ma.filled does, or drop that --key."
     return "Make an array of numbers of it with `rlrec transform`, or drop that --key."
 
 
 def _check_joinable(named: _Named, kinds: list[str], types: list[ColumnType]) -> None:
+    """Raises unless the columns of a feature can be set side by side without loss."""
     name, columns, role, _ = named
     has_actions = role != ACTION and paths_under(columns, ACTIONS) not in ([], columns)
     if set(kinds) != {ARRAY} or has_actions:
@@ -400,6 +410,7 @@ def _check_joinable(named: _Named, kinds: list[str], types: list[ColumnType]) ->
 
 
 def _path_in_view(job: Job, column: Aligned, is_original: bool) -> str:
+    """Returns a column's path in the job's view, adding it there if it is not a transition's."""
     if paths_under([column.name], OBSERVATIONS, ACTIONS):
         return column.name
     if column.has_gaps:

@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterable
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 from gymnasium import spaces
@@ -15,6 +15,7 @@ from rlrec.formats.exporting.aligned import own_path
 from rlrec.formats.exporting.job import Job
 from rlrec.values.columns import ACTIONS, JSON, OBSERVATIONS, REWARDS, ColumnType
 from rlrec.values.spaces import widest_box
+from rlrec.values.types import Space
 
 _OWN_FILTER = "Add a --filter of your own that {}, or export as parquet or npz."
 _CHANNELS = (1, 3, 4)
@@ -23,13 +24,13 @@ _SMALLEST_GREY_IMAGE = 16
 
 
 def key_of(path: str) -> str:
-    """A leaf of the observations as a filter names it. Empty for the whole observation."""
+    """Returns a leaf of the observations as a filter names it, or "" for the whole observation."""
     key = path.partition("/")[2]
     return key.replace(",", "%2C").replace("=", "%3D")
 
 
 def filter_option(name: str, path: str = OBSERVATIONS) -> str:
-    """The option that applies a filter to one leaf of the observations."""
+    """Returns the option --filter that applies a filter to one leaf of the observations."""
     if key := key_of(path):
         named = name in ("drop", "pick")
         name = f"{name}:{key}" if named else f"{name}{',' if ':' in name else ':'}key={key}"
@@ -37,13 +38,14 @@ def filter_option(name: str, path: str = OBSERVATIONS) -> str:
 
 
 def refuse_leaf(job: Job, path: str, what: str) -> None:
-    """For a leaf of the observations or the actions that no built-in filter can convert."""
+    """Raises for a leaf of the observations or actions that no built-in filter can convert."""
     if path.startswith(OBSERVATIONS) and len(job.observations) > 1:
         job.refuse(f"{path}, which {what}", f"Add {filter_option('drop', path)}.")
     job.refuse(f"{path}, which {what}", _OWN_FILTER.format("makes an array of it"))
 
 
 def need_numbers(job: Job, paths: Iterable[str]) -> None:
+    """Raises if any of these columns is text or has no fixed shape."""
     for path in paths:
         kind = job.view.schema[path]
         if kind.is_text:
@@ -51,6 +53,7 @@ def need_numbers(job: Job, paths: Iterable[str]) -> None:
 
 
 def need_one_observation(job: Job) -> None:
+    """Raises unless the observation is one array of numbers, and says which filter makes one."""
     paths = list(job.observations)
     if paths == [OBSERVATIONS]:
         need_numbers(job, paths)
@@ -78,8 +81,8 @@ def need_scalar_rewards(job: Job) -> None:
         job.refuse(f"rewards of shape {shape}", _OWN_FILTER.format("makes one number of each"))
 
 
-def need_agent_actions(job: Job) -> Any:
-    """The action space, which for an actor network is one choice or one continuous vector."""
+def need_agent_actions(job: Job) -> Space:
+    """Returns the action space, and raises unless it is Discrete, or a Box from -1 to 1."""
     need_one_action(job)
     space = job.contents.action_space
     if not isinstance(space, spaces.Discrete | spaces.Box):
@@ -93,7 +96,7 @@ def need_agent_actions(job: Job) -> Any:
 
 
 def need_unit_actions(job: Job, paths: Iterable[str]) -> None:
-    """Refuse to give these columns as actions to a trainer that assumes a range of -1 to 1."""
+    """Raises if these columns of actions exceed -1 to 1, unless --raw-actions allows that."""
     if job.options.raw_actions:
         return
     known = job.actions
@@ -104,7 +107,7 @@ def need_unit_actions(job: Job, paths: Iterable[str]) -> None:
         space, name = known.get(path), own_path(path)
         if path in known and (is_as_it_came or not isinstance(space, spaces.Box)):
             continue
-        if path not in known and is_like_action(job.view.schema[path], job.contents.action_space):
+        if path not in known and is_like_action(job.contents.action_space, job.view.schema[path]):
             space = job.contents.action_space
         is_bounded = space is not None and _has_bounds(space)
         if space is not None and is_bounded and ((space.low != -1) | (space.high != 1)).any():
@@ -126,8 +129,8 @@ def need_unit_actions(job: Job, paths: Iterable[str]) -> None:
         raise RlrecError(f"The policies of {job.format} act from -1 to 1, but {found}. {advice}.")
 
 
-def is_like_action(kind: ColumnType, space: Any) -> bool:
-    """Tells whether a column has as many numbers in a row as an action of this Box has."""
+def is_like_action(space: Space | None, kind: ColumnType) -> TypeGuard[spaces.Box]:
+    """Returns whether `space` is a Box with as many numbers as a row of this column type."""
     return isinstance(space, spaces.Box) and math.prod(kind.shape) == math.prod(space.shape)
 
 
@@ -138,11 +141,11 @@ def _has_bounds(box: spaces.Box) -> bool:
 def largest_size(job: Job, path: str) -> float:
     """Returns the largest absolute value in a column of numbers."""
     blocks = (block[path].values for _, block in job.view.step_blocks([path]))
-    return max(np.nanmax(np.abs(values, dtype=np.float64), initial=0) for values in blocks)
+    return float(max(np.nanmax(np.abs(each, dtype=np.float64), initial=0) for each in blocks))
 
 
 def action_indices(job: Job, actions: np.ndarray) -> np.ndarray:
-    """Discrete actions, counted from 0."""
+    """Returns Discrete actions counted from 0, and raises if one is outside the space."""
     space = job.contents.action_space
     indices = actions.astype(np.int64) - int(space.start)
     outside = (indices < 0) | (indices >= space.n) | (indices + int(space.start) != actions)
@@ -161,12 +164,12 @@ def is_image(kind: ColumnType) -> bool:
 
 
 def _is_stack_of_one(shape: tuple[int, ...]) -> bool:
-    """As a colour frame is under the Atari preset with `stack=1`."""
+    """Returns whether a shape is (1, H, W, C), as under the Atari preset with `stack=1`."""
     return len(shape) == 4 and shape[0] == 1
 
 
 def refuse_shape(job: Job, path: str) -> None:
-    """For a leaf that is neither a vector nor an image."""
+    """Raises for a leaf of the observations that is neither a vector nor an image."""
     shape = job.view.schema[path].shape
     advice = f"Add {filter_option('flatten', path)}."
     if len(shape) > 3:
@@ -175,7 +178,7 @@ def refuse_shape(job: Job, path: str) -> None:
 
 
 def channels_first(images: np.ndarray) -> np.ndarray:
-    """A batch of images as (N, C, H, W). A stack of grey frames counts as channels."""
+    """Returns a batch of images as (N, C, H, W). A stack of grey frames counts as channels."""
     if images.ndim == 3:
         return images[:, None]
     if _is_stack_of_one(images.shape[1:]):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from rlrec.base.errors import RlrecError
-from rlrec.base.types import Progress
+from rlrec.base.types import JsonObject, Progress
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import HistoryInput, Origin, Source
@@ -24,12 +24,13 @@ from rlrec.values.columns import (
     paths_under,
 )
 from rlrec.values.spaces import leaves
+from rlrec.values.types import Space
 from rlrec.writing.output import Output
 
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """Those that only some formats take."""
+    """The options of `rlrec export` that only some formats take."""
 
     fps: float | None = None
     task: str | None = None
@@ -42,11 +43,13 @@ class ExportOptions:
 
 @dataclass
 class Job:
+    """The dataset and the options of one export, and what the format reports about it."""
+
     format: str
     contents: Contents
-    """With nothing private in its manifest, so that all of it can be written."""
+    """The dataset to export, with nothing private in its manifest."""
     sources: list[Source]
-    """As the dataset has them, to make their environments from."""
+    """The sources with their private settings, to make their environments from."""
     output: Output
     options: ExportOptions
     trust: Trust
@@ -54,19 +57,19 @@ class Job:
     left_out: list[str] = field(default_factory=list)
     """The dataset's columns that the export lacks."""
     notes: list[str] = field(default_factory=list)
-    """What the format did to the values."""
+    """Sentences for the user on what the format did to the values."""
     loader: str = ""
     """The call that loads the result. It names local folders, so no card has it."""
-    front_matter: dict[str, Any] = field(default_factory=dict)
-    """What the format adds to that of its card."""
+    front_matter: JsonObject = field(default_factory=dict)
+    """The fields that the format adds to the front matter of its dataset card."""
     added: dict[str, Callable[[Contents], Added]] = field(default_factory=dict)
     """Maps the path of each column that the export derives to the function that computes it."""
     used: set[str] = field(default_factory=set)
     """The dataset's columns that are exported, though `keep` may not be told of them."""
     twin: Output | None = None
     """The second file of a format that has one. An old one is removed if none is built."""
-    bounds_scaled: Any = None
-    """The action space that this export's `--filter scale-actions` was given, if it has that."""
+    bounds_scaled: Space | None = None
+    """The action space before this export's `--filter scale-actions`, or None without that."""
     allows_missing_finals: bool = False
     """Whether a step without its next observation may be dropped, or given zeros for it."""
     _overlaid: tuple[Contents, int, View] | None = None
@@ -81,12 +84,12 @@ class Job:
 
     @property
     def path(self) -> str:
-        """Where to build the file or folder."""
+        """The path at which to build the file or folder."""
         return self.output.building.path
 
     @property
     def observations(self) -> dict[str, Any]:
-        """The space of each leaf by its path, like `actions`."""
+        """The space of each leaf of the observations, by its path."""
         return leaves(self.contents.observation_space, OBSERVATIONS)
 
     @property
@@ -95,23 +98,24 @@ class Job:
 
     @functools.cached_property
     def origins(self) -> list[Origin]:
-        """The origin of each source, if all were imported from the format of this job."""
+        """The origin of each source if all were imported from this job's format, and else none."""
         given = [source.get("origin") for source in self.contents.manifest.sources]
         origins = [each for each in given if each and each["format"] == self.format]
         return origins if len(origins) == len(given) else []
 
     @functools.cached_property
     def origin(self) -> Origin | None:
-        """How the dataset was laid out, if all of it was imported from the format of this job.
+        """How the dataset was laid out if all of it came from this job's format, or else None.
 
-        Of several imports it has the first name of each column, and the details that none disputes.
+        For several imports it has each column's first name, and the details that none disputes.
         """
         if not (origins := self.origins):
             return None
         names = dict(ChainMap(*(each["names"] for each in origins)))
-        return origins[0] | {"names": names, "details": _agreed([o["details"] for o in origins])}
+        details = _agreed([each["details"] for each in origins])
+        return {**origins[0], "names": names, "details": details}
 
-    def unanimous(self, pick: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+    def unanimous(self, pick: Callable[[JsonObject], JsonObject]) -> JsonObject:
         """Returns the facts that hold for every import, and notes the others as left out.
 
         `pick` takes the details of one import, and gives those that describe its whole file.
@@ -132,12 +136,15 @@ class Job:
         return bool(self.origin) or (are_imported and formats == {self.format})
 
     def paths(self, *roots: str) -> list[str]:
+        """Returns the paths of the view's columns that lie under any of these roots."""
         return paths_under(self.view.schema, *roots)
 
     def keep(self, paths: Iterable[str] = ()) -> None:
-        """Report every column as left out, but for the transitions and `paths`."""
+        """Reports every column as left out, except the transitions, `used` and `paths`."""
         # Returns follow from the rewards, one source says nothing, and no trainer needs numbers.
-        implied = [RETURNS, NUMBERS, *[SOURCES] * (len(self.contents.manifest.sources) == 1)]
+        implied = [RETURNS, NUMBERS]
+        if len(self.contents.manifest.sources) == 1:
+            implied.append(SOURCES)
         kept = {*self.paths(*TRANSITION_ROOTS), *implied, *self.used, *paths}
         self.leave_out(path for path in self.contents.view.schema if path not in kept)
 
@@ -151,7 +158,7 @@ class Job:
         self.progress("steps exported", steps, self.view.steps)
 
 
-def _agreed(details: list[dict[str, Any]]) -> dict[str, Any]:
+def _agreed(details: list[JsonObject]) -> JsonObject:
     """Returns the keys of all these dicts, at any depth, but for those whose values differ."""
     agreed = {}
     for key in dict.fromkeys(key for each in details for key in each):
@@ -164,7 +171,7 @@ def _agreed(details: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _format_of(imported: HistoryInput) -> str:
-    """The format of an import's input. Release 0.2 told those of arrays only in the layout."""
+    """Returns the format of an import's input. Release 0.2 named some only in the layout."""
     layout = imported.get("layout", "").lower()
     named = (name for name in ("d3rlpy", "ogbench") if name in layout)
     return next(named, imported["format"])

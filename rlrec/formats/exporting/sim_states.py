@@ -1,4 +1,4 @@
-"""The simulator's state beside its own observation. rlrec's row t has the one after step t."""
+"""The simulator's state before each step. A dataset's row t has the state after step t."""
 
 import numpy as np
 
@@ -10,11 +10,11 @@ from rlrec.values.schema import presence
 
 JOINTS = (f"{INFOS}/qpos", f"{INFOS}/qvel")
 WHOLE_STATE = f"{INFOS}/{MUJOCO_INFO}/state"
-"""MuJoCo's integration state, which begins with the time."""
+"""The column of MuJoCo's integration state, which begins with the time."""
 
 
 def state_paths(contents: Contents) -> list[str]:
-    """The columns of numbers among the infos that --sim-state adds."""
+    """Returns the columns of numbers among the infos that --sim-state adds."""
     schema = contents.view.schema
     paths = [path for path in JOINTS if path in schema]
     paths += paths_under(schema, f"{INFOS}/{MUJOCO_INFO}")
@@ -22,12 +22,12 @@ def state_paths(contents: Contents) -> list[str]:
 
 
 def imported_sources(contents: Contents) -> np.ndarray:
-    """For each source, whether another tool recorded it."""
+    """Returns for each source whether another tool recorded it."""
     return np.array([each["policy"]["kind"] == "imported" for each in contents.manifest.sources])
 
 
 def states_before(contents: Contents, path: str, start: int, stop: int) -> Column:
-    """For these steps, the info `path` as it was when the policy chose its action."""
+    """Returns for these steps the info `path` as it was when the action was chosen."""
     view = contents.view
     found = with_observations(view, path, view.schema[path], start, stop)
     if not (is_imported := imported_sources(contents)).any():
@@ -37,15 +37,15 @@ def states_before(contents: Contents, path: str, start: int, stop: int) -> Colum
     paths = [each for each in (SOURCES, reset_path(path)) if each in view.schema]
     rows = view.read_episodes(int(episodes[0]), int(episodes[-1]) + 1, paths)
     stays = is_imported[rows[SOURCES].values]
-    if paths[1:]:
-        stays &= ~presence(rows[paths[1]])
+    if reset_path(path) in rows:
+        stays &= ~presence(rows[reset_path(path)])
     stays, stored = stays[episodes - episodes[0]], view.read_steps(start, stop, [path])[path]
     found.values[stays] = stored.values[stays]
     return Column(found.values, np.where(stays, presence(stored), presence(found)))
 
 
 def lacks_some(contents: Contents, path: str) -> bool:
-    """Whether the state before some step is unknown."""
+    """Returns whether the state in the info `path` is unknown before some step."""
     view = contents.view
     size = view.block_rows([path])
     spans = ((start, min(start + size, view.steps)) for start in range(0, view.steps, size))

@@ -25,7 +25,7 @@ Splits = dict[str, np.ndarray]
 
 
 def purpose_of(name: str) -> str | None:
-    """Returns `TRAIN`, `VALIDATION` or `TEST`, if the words of a split's name tell which it is."""
+    """Returns `TRAIN`, `VALIDATION` or `TEST` if a split's name tells which it is, or None."""
     purposes = _purposes_in(name)
     if TRAIN in purposes:  # one such as train_val is a union of others
         return TRAIN if len(purposes) == 1 else None
@@ -39,14 +39,14 @@ def episodes_for(purpose: str, splits: Splits) -> np.ndarray:
 
 
 def training_episodes(splits: Splits, count: int) -> np.ndarray:
-    """Returns those that are not held out, of the training splits or else of all `count`."""
+    """Returns the episodes that are not held out, of the training splits or else of all `count`."""
     has_own = TRAIN in map(purpose_of, splits)
     held_out = np.union1d(episodes_for(VALIDATION, splits), episodes_for(TEST, splits))
     return np.setdiff1d(episodes_for(TRAIN, splits) if has_own else np.arange(count), held_out)
 
 
 def draw_split_columns(job: Job) -> None:
-    """Apply --validation to the dataset's own columns, for a format that stores those."""
+    """Applies --validation to the dataset's split columns, for a format that stores those."""
     if (share := job.options.validation) is None:
         return
     contents = job.contents
@@ -110,12 +110,16 @@ def _main_splits(splits: Splits, purpose: str) -> list[str]:
 
 
 def _precedence(name: str) -> tuple[int, bool]:
+    """Returns a sort key that puts held-out splits first, then training splits, then others."""
     rank = {VALIDATION: 0, TEST: 0, TRAIN: 1, None: 2}[purpose_of(name)]
     return rank, name.lower() not in _PURPOSES
 
 
 def _own_splits(job: Job, validation: str) -> dict[str, np.ndarray]:
-    """Episodes that were joined from a dataset without splits count as training episodes."""
+    """Returns a flag for each episode by each of the dataset's splits, under the format's names.
+
+    Episodes that were joined from a dataset without splits count as training episodes.
+    """
     flags = splits_of(job.contents)
     paths = [path for each in split_paths(job.contents).values() for path in each]
     job.used.update(paths)
@@ -134,7 +138,10 @@ def _own_splits(job: Job, validation: str) -> dict[str, np.ndarray]:
 def _drawn_anew(
     job: Job, own: dict[str, np.ndarray], share: float, validation: str
 ) -> dict[str, np.ndarray]:
-    """Test episodes stay out of both. Splits that were cut from the old two would mix the new."""
+    """Returns the splits as flags, with a new draw of training and validation episodes.
+
+    Test episodes stay out of both. Splits that were cut from the old two are dropped.
+    """
     train = [*_main_splits(own, TRAIN), TRAIN][0]
     validation = [*_main_splits(own, VALIDATION), validation][0]
     kept = {
@@ -158,7 +165,7 @@ def _drawn_anew(
 
 
 def _games(job: Job) -> np.ndarray:
-    """Returns each episode's own index, but for an agent's lives in one game, which share one."""
+    """Returns each episode's index, except that one agent's lives in a game share the first's."""
     view, games = job.view, np.arange(len(job.view))
     is_of_agent = np.array(["agent" in source for source in job.sources])
     if is_of_agent.any() and NUMBERS in view.schema:
@@ -179,9 +186,10 @@ def _task_numbers(job: Job) -> np.ndarray:
 
 
 def _draw(tasks: np.ndarray, share: float) -> np.ndarray:
-    """Returns the places of about `share` of each task's episodes. Equal tasks give equal draws."""
+    """Returns the indices of about `share` of each task's episodes, the same on every run."""
     count = len(tasks)
-    held_out = max(0, min(max(round(share * count), share > 0), count - 1))
+    wanted = max(round(share * count), 1) if share else 0
+    held_out = max(0, min(wanted, count - 1))
     order = np.random.RandomState(0).permutation(count)
     shuffled, sizes = tasks[order], np.bincount(tasks)
     ranks = np.empty(count, int)

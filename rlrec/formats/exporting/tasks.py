@@ -21,7 +21,7 @@ _KEPT_BY_OLD_IMPORTS = ("task", "language_instruction", "natural_language_instru
 
 
 def add_task_column(job: Job, are_needed: bool) -> None:
-    """Add `EVERY_TASK` to the job's view: each step's task, or empty text for one without."""
+    """Adds `EVERY_TASK` to the job's view: each step's task, or empty text for none."""
     given = job.options.task
     older = None if given else _column_of_old_import(job.contents)
     job.used |= {TASKS, STEP_TASKS, older or TASKS}
@@ -54,10 +54,11 @@ def episode_tasks(job: Job) -> list[str]:
     _note_replaced(job)
     if job.options.task or TASKS not in job.view.schema:
         return [job.options.task or ""] * len(job.view)
-    return job.view.column(TASKS).values.tolist()
+    return list(job.view.column(TASKS).values)
 
 
 def _note_replaced(job: Job) -> None:
+    """Adds a note on how many episodes have a task of their own that --task replaces."""
     given = job.options.task
     pairs = tasks_by_episode(job.contents.view) if given else ()
     if replaced := {index for index, task in pairs if task != given}:
@@ -88,7 +89,7 @@ def _column_of_old_import(contents: Contents) -> str | None:
 
 
 def _holds_the_tasks(view: View, path: str) -> bool:
-    """Tells whether the column holds only text, and begins each episode with its task."""
+    """Returns whether a column holds only text, and begins each episode with its task."""
     blocks = view.step_blocks([path])
     if not all(text[:1] in ("", '"') for _, block in blocks for text in block[path].values):
         return False

@@ -25,7 +25,7 @@ EPISODE, STEP = "episode", "step"
 
 
 def transition_schema(view: View) -> Schema:
-    """The view's columns, the next observations, and the numbers of the episode and the step.
+    """Returns the view's schema with next observations, and episode and step numbers, added.
 
     Where tasks change within episodes, every row of `tasks` is present.
     """
@@ -41,27 +41,27 @@ def transition_schema(view: View) -> Schema:
 
 
 def transitions(view: View, paths: Sequence[str]) -> Iterator[tuple[int, Block]]:
-    """Blocks of bounded size, each with the number of rows so far.
+    """Yields `(rows so far, block)` for blocks of transitions of bounded size.
 
-    `paths` are of `transition_schema`. An episode column is repeated for each of its steps.
+    `paths` are columns of `transition_schema`. An episode column is repeated for each step.
     """
     size = view.with_schema(transition_schema(view)).block_rows(paths)
     observed = {
         path: OBSERVATIONS + path.removeprefix(NEXT_OBSERVATIONS)
         for path in paths_under(paths, NEXT_OBSERVATIONS)
     }
-    of_episodes = [path for path in paths if is_episode_path(path)]
-    of_steps = [path for path in paths if path in view.schema and not is_episode_path(path)]
-    of_steps = list(dict.fromkeys([*of_steps, *observed.values()]))
+    episode_paths = [path for path in paths if is_episode_path(path)]
+    step_paths = [path for path in paths if path in view.schema and not is_episode_path(path)]
+    step_paths = list(dict.fromkeys([*step_paths, *observed.values()]))
     for start in range(0, view.steps, size):
         stop = min(start + size, view.steps)
         rows = np.arange(start, stop)
         episodes = view.episodes_at(rows)
         first = int(episodes[0])
-        with_one_more = view.read_steps(start, min(stop + 1, view.steps), of_steps)
+        with_one_more = view.read_steps(start, min(stop + 1, view.steps), step_paths)
         block = {path: column.rows(slice(len(rows))) for path, column in with_one_more.items()}
         block |= {EPISODE: Column(episodes), STEP: Column(rows - view.offsets[episodes])}
-        for path, column in view.read_episodes(first, int(episodes[-1]) + 1, of_episodes).items():
+        for path, column in view.read_episodes(first, int(episodes[-1]) + 1, episode_paths).items():
             block[path] = column.rows(episodes - first)
         if STEP_TASKS in paths:
             block[STEP_TASKS] = Column(step_tasks(view, start, stop))

@@ -4,10 +4,10 @@ import contextlib
 import json
 import math
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.outcomes import Outcomes, is_true
 from rlrec.datasets.units import ELEMENT_NAMES
@@ -26,8 +26,8 @@ from rlrec.formats.exporting.features import (
     label_of,
     paths_of,
 )
+from rlrec.formats.exporting.imported import lacks_array
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.joined import lacks
 from rlrec.formats.exporting.splits import disjoint_splits, splits_to_write, training_episodes
 from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
 from rlrec.formats.lerobot import layout, tables, video
@@ -58,9 +58,9 @@ _CONVENTION = Convention(
     keeps_origin=True,
 )
 _OWN_CLOCK = "original_timestamp"
-_MOST_AXES = 5
+_MAX_AXES = 5
 _EXACT_SECONDS = 2048
-"""Past this, a float32 timestamp can be further from its frame than LeRobot allows."""
+"""The time past which a float32 timestamp can be further from its frame than LeRobot allows."""
 
 
 def write(job: Job) -> None:
@@ -110,6 +110,8 @@ def _ordered_splits(job: Job) -> dict[str, range]:
 
 
 class _Writer:
+    """Writes a LeRobot dataset's tables, videos and statistics, an episode at a time."""
+
     def __init__(self, job: Job) -> None:
         self._job, self._original = job, Original(job)
         features = list(map(self._original.with_its_kind, features_of(job, _CONVENTION)))
@@ -122,7 +124,7 @@ class _Writer:
         self._add_rewards()
         names = [each.name for each in self._features]
         self._success = None if layout.SUCCESS in names else _success_path(job)
-        success = [*filter(None, [self._success])]
+        success = [self._success] if self._success else []
         self.paths = [*paths_of(self._features), *success, TERMINATEDS, TRUNCATEDS, EVERY_TASK]
         job.keep(success)
         job.leave_out(job.paths(columns.FINAL_OBSERVATIONS))
@@ -147,6 +149,7 @@ class _Writer:
         self._statistics = self._new_statistics(job.view.steps)
 
     def _add_rewards(self) -> None:
+        """Adds the rewards as a feature, unless another feature has taken their name."""
         job, paths = self._job, demonstrations.reward_paths(self._job)
         name = job.origin["names"].get(REWARDS, layout.REWARD) if job.origin else layout.REWARD
         if name in (each.name for each in self._features):
@@ -156,7 +159,7 @@ class _Writer:
             self._features.append(in_original_type(job, rewards, name)._replace(shape=(1,)))
 
     def _needed_signals(self) -> list[Feature]:
-        """Returns the flags and indices. A dataset that came without end flags gets none."""
+        """Returns the features of the flags and indices. An import without flags gets none."""
         job, types = self._job, self._original.details.get("types", {})
         absent = set() if self._success else {layout.SUCCESS}
         if job.origin:
@@ -179,10 +182,12 @@ class _Writer:
         made = [
             f
             for f in self._features
-            if f.name in _SIGNALS.keys() - {layout.SUCCESS} and lacks(self._job, episode, f.paths)
+            if f.name in _SIGNALS.keys() - {layout.SUCCESS}
+            and lacks_array(self._job, episode, f.paths)
         ]
         for block in episode.blocks(self.paths):
-            frames = np.arange(done, done := done + len(block[TERMINATEDS].values))
+            frames = done + np.arange(len(block[TERMINATEDS].values))
+            done += len(frames)
             rows = self._rows(block, episode, made, frames)
             tasks |= dict.fromkeys(block[EVERY_TASK].values)
             for name, writer in self.videos.items():
@@ -215,10 +220,10 @@ class _Writer:
         """
         original, source = self._original, int(episode.row[columns.SOURCES].values[0])
         terminated, truncated = block[TERMINATEDS].values, block[TRUNCATEDS].values
+        # Without a flag for truncations, `done` reads as a termination.
+        has_truncations = any(each.name == layout.TRUNCATED for each in self._all)
         signals = {
-            # Without a flag for truncations, `done` reads as a termination.
-            layout.DONE: terminated
-            | (truncated & (layout.TRUNCATED in (f.name for f in self._all))),
+            layout.DONE: terminated | truncated if has_truncations else terminated,
             layout.TRUNCATED: truncated & ~terminated,
             layout.TIMESTAMP: frames / self._fps,
             layout.FRAME_INDEX: frames,
@@ -235,6 +240,7 @@ class _Writer:
         return rows | {name: as_millimetres(rows[name]) for name in self._in_millimetres}
 
     def finish(self, splits: dict[str, range]) -> None:
+        """Ends the videos and tables, and writes the files of the `meta` folder."""
         job, meta, original = self._job, self._job.contents.manifest.meta, self._original
         for writer in self.videos.values():
             writer.end_file()
@@ -267,7 +273,7 @@ class _Writer:
         for writer in self.videos.values():
             writer.wait()
 
-    def _described(self, feature: Feature) -> dict[str, Any]:
+    def _described(self, feature: Feature) -> JsonObject:
         """Returns the feature's entry in `meta/info.json`."""
         entry = self._original.entry(feature)
         if feature.kind == TEXT:
@@ -276,7 +282,7 @@ class _Writer:
         if feature.kind == ARRAY:
             described = {"dtype": feature.dtype.name, "shape": feature.shape}
             return described | {"names": self._element_names(feature)} | entry | described
-        info: dict[str, Any] = {"is_depth_map": feature.kind == DEPTH}
+        info: JsonObject = {"is_depth_map": feature.kind == DEPTH}
         was, writer = self._original.features.get(feature.name), self.videos.get(feature.name)
         if was and feature.is_original:
             info["is_depth_map"] = layout.is_depth(was) and not writer
@@ -288,7 +294,7 @@ class _Writer:
         return described | {"dtype": "video" if writer else "image", "info": info}
 
     def _depth_unit(self, feature: Feature) -> str | None:
-        """Returns None for depth that came without a unit, such as the levels of a grey video."""
+        """Returns "m" or "mm" for a depth feature, or None if it was imported without a unit."""
         is_float = feature.dtype.kind == "f" and feature.name not in self._in_millimetres
         if not feature.is_original or feature.name in self._in_millimetres:
             return "m" if is_float else "mm"
@@ -299,7 +305,7 @@ class _Writer:
         return unit if unit == "m" else None
 
     def _element_names(self, feature: Feature) -> list[str] | None:
-        """Returns those that an import found, or else which part of a joined vector each is."""
+        """Returns the names of a vector's elements: as imported, or by the joined columns."""
         job = self._job
         kept = job.contents.manifest.meta.get(ELEMENT_NAMES)
 
@@ -307,7 +313,7 @@ class _Writer:
             names = kept.get(name) if isinstance(kept, dict) else None
             return names if isinstance(names, list) and (len(names),) == shape else None
 
-        if not feature.paths[1:]:
+        if len(feature.paths) < 2:
             return imported(feature.name, feature.shape)
         found = []
         for path in feature.paths:
@@ -319,19 +325,20 @@ class _Writer:
 
 
 def _success_path(job: Job) -> str | None:
-    """Returns the column that tells of success, unless only some of the joined imports had it."""
+    """Returns the column that tells of success, or None if it is missing from some imports."""
     path = Outcomes(job.view).success_path
     is_imported = job.origin and path in job.origin["names"]
     return None if path and is_imported and job.view.schema[path].masked else path
 
 
 def _check_features(job: Job, features: list[Feature]) -> None:
+    """Raises if a feature's name has a slash, or its shape has more axes than LeRobot takes."""
     for feature in features:
         path, is_seen = feature.paths[0], feature.paths[0] in job.observations
         if "/" in feature.name and not feature.is_original:
             job.refuse(f"the name {feature.name}", "Use a dot in place of the slash in that --key.")
-        most_axes = 2 if is_seen and not feature.is_original else _MOST_AXES
-        if feature.kind == ARRAY and len(feature.shape) > most_axes:
+        max_axes = 2 if is_seen and not feature.is_original else _MAX_AXES
+        if feature.kind == ARRAY and len(feature.shape) > max_axes:
             kind = job.view.schema[path]
             # A cast would make images of fractions black.
             is_picture = kind.shape[2:] in ((1,), (3,)) and 1 < fit.largest_size(job, path) < 256
@@ -390,7 +397,7 @@ def _filmed(job: Job, original: Original, features: list[Feature], fps: float) -
 
 
 def _tolerance(job: Job, fps: float) -> float | None:
-    """The `tolerance_s` that LeRobot needs to find the frames. None if its default will do."""
+    """Returns the `tolerance_s` that LeRobot needs to find the frames, or None for its default."""
     if job.view.lengths.max() / fps <= _EXACT_SECONDS:
         return None
     tolerance = 0.25 / fps

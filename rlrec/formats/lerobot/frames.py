@@ -1,29 +1,34 @@
-"""The frames of a camera's videos, as an array with a row for each step."""
+"""Reading the frames of a camera's videos, as an array with a row for each step."""
 
 import array
 import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.optional import require
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import counted
 from rlrec.formats.importing.rows import Rows
 from rlrec.formats.lerobot import layout
 
+if TYPE_CHECKING:
+    import av
+
+
 _DEPTH_BITS, _DEPTH_LEVELS = 12, 4095
 _DEPTH_DEFAULTS = {"depth_min": 0.01, "depth_max": 10.0, "shift": 3.5, "use_log": True}
-_MOST_SKIPPED_SECONDS = 2
-# No others, since some containers can name further files or addresses.
+_MAX_SKIPPED_SECONDS = 2
+# Only these containers and MP4 are opened, since some others can name further files or addresses.
 _CONTAINERS = {".mkv": "matroska", ".webm": "matroska", ".avi": "avi"}
 
 
 class Clip(NamedTuple):
-    """Where an episode's frames lie."""
+    """The file and the span of time, in seconds, in which an episode's frames lie."""
 
     episode: int
     file: Path
@@ -32,9 +37,10 @@ class Clip(NamedTuple):
 
 
 class VideoRows:
-    """Step t has frame t of its episode's clip, or the one at its timestamp if the counts differ.
+    """A camera's videos as an array with a frame for each step.
 
-    It raises at once if some clip lacks a frame. Reading forwards needs no seek.
+    Step t has frame t of its episode's clip, or the one at its timestamp if the counts differ.
+    Making it raises if some clip lacks a frame. Reading forwards needs no seek.
     """
 
     def __init__(
@@ -43,9 +49,8 @@ class VideoRows:
         cuts: np.ndarray,
         timestamps: Rows | None,
         fps: float | None,
-        feature: dict[str, Any],
+        feature: JsonObject,
     ) -> None:
-        self._av = require("av", "Importing a LeRobot dataset's video")
         self._clips, self._offsets, self._timestamps = clips, np.append(0, cuts), timestamps
         self._fps, self._feature = fps, feature
         self._starts: dict[Path, list[float]] = defaultdict(list)
@@ -54,7 +59,7 @@ class VideoRows:
         self._video: _Video | None = None
         self._chosen: tuple[int, np.ndarray] | None = None
         self.has_metres = False
-        """Whether it is depth whose levels were turned into distances."""
+        """Whether the camera gives depth, whose levels were turned into distances."""
         self.shape: tuple[int, ...] = (int(cuts[-1]),)
         try:
             if len({self._checked_size(episode) for episode in range(len(clips))}) > 1:
@@ -80,13 +85,15 @@ class VideoRows:
         self._video = None
 
     def _open(self, episode: int) -> "_Video":
+        """Returns the video that holds an episode, and closes the one that was open before."""
         file = self._clips[episode].file
         if not self._video or self._video.file != file:
             self.close()
-            self._video = _Video(self._av, file)
+            self._video = _Video(file)
         return self._video
 
     def _checked_size(self, episode: int) -> tuple[int, int]:
+        """Returns an episode's frame height and width, and raises if a step has no frame."""
         self._ticks_of(episode)
         return self._open(episode).size
 
@@ -119,7 +126,7 @@ class VideoRows:
         )
 
     def _frames_of(self, clip: Clip, video: "_Video", steps: int) -> slice:
-        """Returns the places in the file of a clip's frames, which end where the next begin."""
+        """Returns the indices in the file of a clip's frames, which end where the next begin."""
 
         def place(time: float) -> int:
             return int(video.times.searchsorted(time - video.period / 2))
@@ -130,10 +137,11 @@ class VideoRows:
         if clip.stop is not None and clip.stop > clip.start:
             stated = place(clip.stop)
             # Some converters state the time of the last frame, which LeRobot does not mind.
-            last = min(last, stated + (stated + 1 - first == steps))
+            last = min(last, stated + 1 if stated + 1 - first == steps else stated)
         return slice(first, max(first, last))
 
-    def _pixels(self, frame: Any) -> np.ndarray:
+    def _pixels(self, frame: "av.VideoFrame") -> np.ndarray:
+        """Returns a frame as an RGB image, as levels of depth, or as depth in metres."""
         if not layout.is_depth(self._feature):
             return frame.to_ndarray(format="rgb24")
         info, bits = layout.camera_info(self._feature), frame.format.components[0].bits
@@ -157,7 +165,8 @@ class VideoRows:
 class _Video:
     """An open file, and when each of its frames is shown."""
 
-    def __init__(self, av: Any, file: Path) -> None:
+    def __init__(self, file: Path) -> None:
+        av = require("av", "Importing a LeRobot dataset's video")
         self.file, self._errors = file, av.FFmpegError
         kind = _CONTAINERS.get(file.suffix.lower(), "mp4")
         try:
@@ -181,14 +190,16 @@ class _Video:
         """The usual seconds from one frame to the next."""
         self.size = stream.height, stream.width
         stream.thread_type = "AUTO"
-        self._frames: Iterator[Any] = iter(())
-        self._frame: Any = None
+        self._frames: Iterator[av.VideoFrame] = iter(())
+        self._frame: av.VideoFrame | None = None
 
-    def frame_at(self, tick: int) -> Any:
+    def frame_at(self, tick: int) -> "av.VideoFrame":
+        """Returns the frame shown at `tick`, and seeks only if that is not shortly ahead."""
         second = int(1 / self._stream.time_base)
         try:
-            if not self._frame or not 0 <= tick - self._frame.pts < _MOST_SKIPPED_SECONDS * second:
-                # Early, since in HEVC the frames before a key frame can depend on the one before.
+            if not self._frame or not 0 <= tick - self._frame.pts < _MAX_SKIPPED_SECONDS * second:
+                # The seek goes back a second, since in HEVC a frame can depend on an earlier key
+                # frame.
                 self._container.seek(max(int(self.ticks[0]), tick - second), stream=self._stream)
                 self._frames = self._container.decode(self._stream)
                 self._frame = next(self._frames, None)

@@ -5,13 +5,13 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError, warn
 from rlrec.base.keys import escape
 from rlrec.base.optional import require
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.arrays.tasks import add_tasks
@@ -25,8 +25,7 @@ from rlrec.formats.importing.rows import Mapped, Rows, Taken, blocks_of
 from rlrec.formats.importing.source import Imported, Provenance, Request
 from rlrec.formats.lerobot import layout
 from rlrec.formats.lerobot.frames import VideoRows
-from rlrec.formats.lerobot.meta import Meta
-from rlrec.formats.lerobot.steps import Steps
+from rlrec.formats.lerobot.meta import Meta, Steps
 from rlrec.formats.lerobot.tables import PURPOSE
 from rlrec.values.columns import (
     ACTIONS,
@@ -78,7 +77,7 @@ def read(request: Request) -> Iterator[Imported]:
         for name in (name for name in cameras if name not in file.unread):
             _add_camera(file, _Cameras(request, meta, steps, stack), name, details)
         _take_tasks(file, meta, details)
-        _take_bookkeeping(file, meta)
+        _drop_bookkeeping(file, meta)
         _take_episode_columns(file, meta)
         # GR00T passes over a camera that it does not use, so a warning is enough for such a one.
         passed = file.unread.keys() & meta.unused_cameras()
@@ -97,6 +96,7 @@ def read(request: Request) -> Iterator[Imported]:
 
 
 def _details(file: ArrayFile, meta: Meta, steps: Steps) -> layout.Details:
+    """Returns what an export needs to give the dataset's features and types back."""
     arrow = require("pyarrow", PURPOSE)
     details = layout.Details(features=meta.features, types={}, arrow_types={})
     for name, array in file.arrays.items():
@@ -138,8 +138,8 @@ class _Cameras:
                 raise RlrecError("its first image is no PNG, JPEG or TIFF file") from None
         return self._steps.in_order(Array(rows)).rows
 
-    def _image_file(self, cell: Any) -> bytes:
-        """Returns an image that is in its cell, or in the file of the dataset that this names."""
+    def _image_file(self, cell: object) -> bytes:
+        """Returns the bytes of the image that a cell holds, or names as a dataset's file."""
         if isinstance(cell, dict):
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, bytes):
@@ -154,6 +154,7 @@ class _Cameras:
 
 
 def _add_camera(file: ArrayFile, cameras: _Cameras, name: str, details: layout.Details) -> None:
+    """Adds a camera's frames to the file's arrays, or notes why they cannot be read."""
     feature = cameras.meta.features[name]
     if is_video := feature["dtype"] == "video":
         cameras.meta.clips(name)  # a template that is wrong concerns more than this camera
@@ -178,7 +179,7 @@ def _numbers(array: Array) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _take_tasks(file: ArrayFile, meta: Meta, details: layout.Details) -> None:
-    """The tasks are in `task_index`, or else in GR00T's annotation or the table of episodes."""
+    """Adds each step's task, from `task_index`, GR00T's annotation or the table of episodes."""
     tasks, cuts = meta.texts(layout.TASKS), file.cuts
     assert cuts is not None
     annotations = [name for name in meta.annotations() if name in details["types"]]
@@ -214,8 +215,8 @@ def _take_tasks(file: ArrayFile, meta: Meta, details: layout.Details) -> None:
         details["texts"] = {table: sorted(own.items()) for table, own in tables.items()}
 
 
-def _take_bookkeeping(file: ArrayFile, meta: Meta) -> None:
-    """Drop the columns that every LeRobot dataset has, as far as an export would write the same."""
+def _drop_bookkeeping(file: ArrayFile, meta: Meta) -> None:
+    """Drops the indices and timestamps, as far as an export would write the same again."""
     assert file.cuts is not None
     offsets = np.append(0, file.cuts)
 
@@ -237,6 +238,7 @@ def _take_bookkeeping(file: ArrayFile, meta: Meta) -> None:
 
 
 def _take_episode_columns(file: ArrayFile, meta: Meta) -> None:
+    """Adds the splits, and the further columns of the table of episodes, as episode columns."""
     for name, flags in meta.splits().items():
         file.episodes[f"{SPLITS}/{escape(name)}"] = Array(flags)
     for name in meta.episode_facts():
@@ -260,13 +262,16 @@ def _flags_to_keep(file: ArrayFile, request: Request) -> dict[str, str]:
 
 
 def _keys(file: ArrayFile, meta: Meta) -> dict[str, str]:
-    """Returns the observations and the actions. Unlisted columns count only for lack of others."""
+    """Returns the names of the observations' and actions' arrays, by their columns' paths.
+
+    A column that `meta/info.json` does not list counts only if no listed one fits.
+    """
     there = {
         name: feature
         for name, feature in meta.features.items()
         if name in file.arrays or feature.get("dtype") in _CAMERAS
     }
-    every: dict[str, Any] = there | {
+    every: dict[str, JsonObject] = there | {
         name: {} for name, a in file.arrays.items() if a.is_numbers and name not in there
     }
     keys = _observation_keys(there) or _observation_keys(every)
@@ -278,8 +283,8 @@ def _keys(file: ArrayFile, meta: Meta) -> dict[str, str]:
     return keys
 
 
-def _observation_keys(features: dict[str, Any]) -> dict[str, str]:
-    """Returns the names that `collect --pixels` gives: state, pixels/CAMERA and depth/CAMERA."""
+def _observation_keys(features: dict[str, JsonObject]) -> dict[str, str]:
+    """Returns features' names by paths as `--pixels` gives: state, pixels/NAME, depth/NAME."""
     paths = {}
     for name, feature in features.items():
         key = name.removeprefix("observation.")
@@ -297,7 +302,8 @@ def _observation_keys(features: dict[str, Any]) -> dict[str, str]:
     return {f"{OBSERVATIONS}/{path}": name for path, name in paths.items()}
 
 
-def _action_keys(features: dict[str, Any]) -> dict[str, str]:
+def _action_keys(features: dict[str, JsonObject]) -> dict[str, str]:
+    """Returns the name of the feature `action`, or of each `action.PART`, by its column's path."""
     if whole := [name for name in ("action", "actions") if name in features]:
         return {ACTIONS: whole[0]}
     parts = (name for name in features if name.startswith(("action.", "actions.")))

@@ -1,6 +1,8 @@
 """The names that a LeRobot dataset has for its files and columns."""
 
-from typing import Any, TypedDict
+from typing import TypedDict
+
+from rlrec.base.types import JsonObject
 
 INFO = "meta/info.json"
 MODALITY = "meta/modality.json"
@@ -9,7 +11,7 @@ TEXTS = "meta/{}.parquet"
 TASKS, SUBTASKS = "tasks", "subtasks"
 """The tables of texts, which a column such as `task_index` refers to by their numbers."""
 NOTES = "meta/rlrec.json"
-"""The dataset's `meta`. LeRobot ignores this file, but warns of unknown keys in its own."""
+"""The file with the dataset's `meta`. LeRobot ignores it, but warns of unknown keys in its own."""
 FILES_IN_CHUNK = 1000
 _NUMBERED = "chunk-{chunk_index:03d}/file-{file_index:03d}"
 DATA = f"data/{_NUMBERED}.parquet"
@@ -25,13 +27,13 @@ TOLERANCE_SECONDS = 1e-4
 """How far a timestamp may be from its frame before LeRobot refuses it."""
 MILLIMETRES_IN_METRE = 1000
 EPISODE_FACTS = "episodes/reset_infos/episode"
-"""Where an import puts the further columns of the table of episodes."""
+"""The columns in which an import puts the further columns of the table of episodes."""
 
 
 class Details(TypedDict, total=False):
     """What an import notes in a dataset's origin, for an export to give back."""
 
-    features: dict[str, dict[str, Any]]
+    features: dict[str, JsonObject]
     """The entries of `meta/info.json`."""
     types: dict[str, tuple[str, list[int]]]
     """The dtype of each array in the file, and the shape of its rows."""
@@ -47,22 +49,22 @@ class Details(TypedDict, total=False):
     """The tools that the language columns can call, as JSON."""
 
 
-def is_depth(feature: dict[str, Any]) -> bool:
+def is_depth(feature: JsonObject) -> bool:
     info = camera_info(feature)
     return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
 
 
-def camera_info(feature: dict[str, Any]) -> dict[str, Any]:
+def camera_info(feature: JsonObject) -> JsonObject:
     """Returns a camera's `info`, which older versions call `video_info`."""
     return (feature.get("video_info") or {}) | (feature.get("info") or {})
 
 
-def groots_camera(name: str, entry: dict[str, Any] | None) -> str:
+def groots_camera(name: str, entry: JsonObject | None) -> str:
     """Returns the feature that an entry under `video` in `meta/modality.json` stands for."""
     return (entry or {}).get("original_key") or f"observation.images.{name}"
 
 
 def file_indices(number: int, prefix: str = "") -> dict[str, int]:
-    """Where the file of this number lies, as a template's fields or as an episode's columns."""
+    """Returns the chunk and file index of the file with this number, under LeRobot's names."""
     chunk, file = divmod(number, FILES_IN_CHUNK)
     return {f"{prefix}chunk_index": chunk, f"{prefix}file_index": file}

@@ -1,4 +1,4 @@
-"""What the folder `meta` of a LeRobot dataset says, in version 2 or 3, or as GR00T has it."""
+"""A LeRobot dataset's `meta` folder, and the rows of its Parquet files that each episode has."""
 
 import itertools
 import json
@@ -6,15 +6,19 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError, UsageError, warn
 from rlrec.base.optional import require
 from rlrec.base.plain import to_plain
+from rlrec.base.types import Json, JsonObject
+from rlrec.base.wording import counted, listed
 from rlrec.datasets.units import ELEMENT_NAMES
+from rlrec.formats.containers.arrow_tables import parquet_batches
 from rlrec.formats.exchange import FPS
+from rlrec.formats.importing.file import Array
 from rlrec.formats.importing.source import Provenance, Request, filled_template
 from rlrec.formats.lerobot import layout
 from rlrec.formats.lerobot.frames import Clip
@@ -28,8 +32,17 @@ _BOOKKEEPING = re.compile(
 _LFS_POINTER = b"version https://git-lfs"
 _RANGE = re.compile(r"\s*(\d{0,18})\s*:\s*(\d{0,18})\s*")
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+_Spans = dict[int, list[range]]
+"""Maps an episode's number to its ranges of rows, counted through the data files in order."""
+
 
 class Meta:
+    """What the `meta` folder of a LeRobot dataset says, in version 2 or 3, or as GR00T has it."""
+
     def __init__(self, request: Request) -> None:
         self.root, self.name = Path(request.path), request.name
         self._allows_incomplete = request.allow_incomplete
@@ -51,24 +64,25 @@ class Meta:
                 "files. Import the dataset that it was converted from."
             )
         self.has_shared_files = major == "3"
-        self.features: dict[str, dict[str, Any]] = self.info.get("features", {})
+        self.features: dict[str, JsonObject] = self.info.get("features", {})
         self.fps: float | None = self.info.get("fps")
-        listed = sorted(self._episode_rows(), key=lambda row: row[layout.EPISODE_INDEX])
-        self._check_count(listed, is_groots)
-        self.episodes = [row for row in listed if row.get("length", True)]
+        listed_rows = sorted(self._episode_rows(), key=lambda row: row[layout.EPISODE_INDEX])
+        self._check_count(listed_rows, is_groots)
+        self.episodes = [row for row in listed_rows if row.get("length", True)]
         """The row of each episode that has steps, from the table of episodes."""
 
-    def _check_count(self, listed: list[dict[str, Any]], is_groots: bool) -> None:
-        if len({row[layout.EPISODE_INDEX] for row in listed}) < len(listed):
+    def _check_count(self, listed_rows: list[JsonObject], is_groots: bool) -> None:
+        """Raises if an episode is listed twice, or fewer are listed than the total says."""
+        if len({row[layout.EPISODE_INDEX] for row in listed_rows}) < len(listed_rows):
             raise DamagedError(f"{self.name} lists an episode twice. Correct its meta folder.")
-        if len(listed) < (stated := self.info.get("total_episodes", 0)):
-            lack = f"{self.name} has {len(listed):,} of its {stated:,} episodes."
+        if len(listed_rows) < (stated := self.info.get("total_episodes", 0)):
+            lack = f"{self.name} has {len(listed_rows):,} of its {stated:,} episodes."
             if not is_groots:
                 raise DamagedError(f"{lack} Copy it again.")
             warn(f"{lack} Like GR00T, rlrec takes those that {_OLD_EPISODES} lists.")
 
     def leave_out(self, problem: str) -> None:
-        """Refuse a dataset whose meta folder hides a part of it, unless the user allows that."""
+        """Raises for a part that the meta folder hides, or only warns with --allow-incomplete."""
         if not self._allows_incomplete:
             raise RlrecError(
                 f"{problem} Correct its meta folder, or add --allow-incomplete to import the rest."
@@ -78,7 +92,7 @@ class Meta:
     def texts(self, table: str) -> dict[int, str]:
         """Returns the tasks or the subtasks by their numbers. A dataset may have none."""
         word, path = table.removesuffix("s"), self.root / layout.TEXTS.format(table)
-        lines = self._lines(f"meta/{table}.jsonl")
+        lines = self._json_lines(f"meta/{table}.jsonl")
         if not path.is_file() or (lines and not self.has_shared_files):
             return {row[f"{word}_index"]: row[word] for row in lines if word in row}
         found = require("pyarrow.parquet", PURPOSE).read_table(self.check(path)).to_pydict()
@@ -114,7 +128,7 @@ class Meta:
         return {} if list(found) == ["train"] and found["train"].all() else found
 
     def keep_split(self, name: str) -> None:
-        """Take the episodes that are not in this split out of `episodes`."""
+        """Takes the episodes that are not in this split out of `episodes`."""
         splits = self.splits() or {"train": np.ones(len(self.episodes), bool)}
         if name not in splits:
             raise UsageError(
@@ -145,7 +159,7 @@ class Meta:
                 )
         return path
 
-    def data_file(self, row: dict[str, Any]) -> Path:
+    def data_file(self, row: JsonObject) -> Path:
         return self._file("data_path", row, "data/")
 
     def clips(self, camera: str) -> list[Clip]:
@@ -161,7 +175,7 @@ class Meta:
             for row in self.episodes
         ]
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> JsonObject:
         """Returns what goes in the imported dataset's `meta`."""
         names = {}
         for name, feature in self.features.items():
@@ -172,12 +186,12 @@ class Meta:
                 names[name] = given
         notes = {FPS: self.fps, "robot_type": self.info.get("robot_type"), ELEMENT_NAMES: names}
         kept = Provenance.parse(self._text(layout.NOTES))
-        return kept.meta | to_plain({key: value for key, value in notes.items() if value})
+        return {**kept.meta, **to_plain({key: value for key, value in notes.items() if value})}
 
-    def _episode_rows(self) -> Iterator[dict[str, Any]]:
+    def _episode_rows(self) -> Iterator[JsonObject]:
         if not self.has_shared_files:
             self.check(self.root / _OLD_EPISODES)
-            yield from self._lines(_OLD_EPISODES)
+            yield from self._json_lines(_OLD_EPISODES)
             return
         parquet = require("pyarrow.parquet", PURPOSE)
         for path in self.root.glob("meta/episodes/*/*.parquet"):
@@ -186,13 +200,14 @@ class Meta:
             yield from parquet.read_table(path, columns=wanted).to_pylist()
 
     def _text(self, name: str) -> str | None:
+        """Returns the text of a file of the dataset, or None if there is no such file."""
         path = self.root / name
         return self.check(path).read_text("utf-8-sig") if path.is_file() else None
 
-    def _lines(self, name: str) -> list[dict[str, Any]]:
+    def _json_lines(self, name: str) -> list[JsonObject]:
         return [_parsed(line) for line in (self._text(name) or "").split("\n") if line.strip()]
 
-    def _file(self, key: str, row: dict[str, Any], prefix: str, camera: str = "") -> Path:
+    def _file(self, key: str, row: JsonObject, prefix: str, camera: str = "") -> Path:
         """Returns the path that a template gives for an episode. The file need not be there."""
         number = row[layout.EPISODE_INDEX]
         chunk = number // (self.info.get("chunks_size") or layout.FILES_IN_CHUNK)
@@ -205,6 +220,123 @@ class Meta:
         return self.root / name
 
 
-def _parsed(text: str | bytes) -> Any:
+def _parsed(text: str | bytes) -> Json:
     """Reads JSON, with None for NaN and the infinities, which a manifest cannot hold."""
     return json.loads(text, parse_constant=lambda _: None)
+
+
+class Steps:
+    """The rows of a LeRobot dataset's Parquet files that are the steps of each episode.
+
+    It takes the episodes that have no row, or are not in `split`, out of `meta`.
+    """
+
+    def __init__(self, meta: Meta, split: str | None) -> None:
+        self._meta, self._parquet = meta, require("pyarrow.parquet", PURPOSE)
+        self._files = stated = list(dict.fromkeys(map(meta.data_file, meta.episodes)))
+        if meta.has_shared_files or len(stated) < len(meta.episodes):
+            spans = self._spans_in_shared_files()
+        else:
+            spans = self._spans_in_own_files()
+        meta.episodes = [row for row in meta.episodes if len(spans[row[layout.EPISODE_INDEX]][0])]
+        if meta.episodes and split is not None:
+            meta.keep_split(split)
+        if not meta.episodes:
+            raise RlrecError(f"{meta.name} holds no steps.")
+        own = [spans[row[layout.EPISODE_INDEX]][0] for row in meta.episodes]
+        self.cuts = np.cumsum([len(each) for each in own])
+        """One past each episode's last step."""
+        self._shifts = np.array([each.stop for each in own]) - self.cuts
+        self.fields: dict[str, pa.Field] = {}
+        """The Arrow field of each column that all the files have."""
+        self.partial: set[str] = set()
+        """The columns that only some of the files have."""
+        self._find_columns()
+
+    def batches(self, names: list[str]) -> Iterator["pa.RecordBatch"]:
+        return (batch for path in self._files for batch in parquet_batches(path, names))
+
+    def in_order(self, array: Array) -> Array:
+        """Returns the rows of the steps, from an array that has every row of the files."""
+        cuts, shifts = self.cuts, self._shifts
+        if array.length == cuts[-1] and not shifts.any():
+            return array
+        return array.taken(int(cuts[-1]), lambda at: at + shifts[cuts.searchsorted(at, "right")])
+
+    def _find_columns(self) -> None:
+        """Fills `fields` and `partial` from the schemas of the data files."""
+        for number, path in enumerate(self._files):
+            fields = {each.name: each for each in self._parquet.read_schema(path)}
+            self.fields = self.fields if number else fields
+            self.partial |= self.fields.keys() ^ fields.keys()
+        self.fields = {name: f for name, f in self.fields.items() if name not in self.partial}
+
+    def _spans_in_own_files(self) -> _Spans:
+        """Returns each episode's rows in version 2, where a file is always one episode."""
+        spans, total, differing = {}, 0, []
+        for row, path in zip(self._meta.episodes, self._files):
+            self._meta.check(path)
+            count, number = self._parquet.read_metadata(path).num_rows, row[layout.EPISODE_INDEX]
+            spans[number] = [range(total, total + count)]
+            total += count
+            if count != row.get("length", count):
+                differing.append(str(number))
+        if differing:
+            warn(
+                f"The meta folder of {self._meta.name} states another length for these episodes "
+                f"than their files have: {listed(differing)}. The rows of the files are imported."
+            )
+        return spans
+
+    def _spans_in_shared_files(self) -> _Spans:
+        """Returns each episode's rows, from the files that `meta` names or else from all.
+
+        LeRobot reads every file, so it does not notice if an episode names the wrong one.
+        """
+        meta, stated = self._meta, self._files
+        if not stated:
+            return {}
+        every = sorted(meta.root.glob("data/*/*.parquet"))
+        spans, misfit = _Spans(), None
+        for files in filter(None, (stated if all(map(Path.is_file, stated)) else [], every)):
+            self._files = files
+            spans = self._spans()
+            if not (misfit := self._misfit(spans)):
+                break
+        else:
+            for row in meta.episodes:
+                if row[layout.EPISODE_INDEX] not in spans:
+                    self._meta.check(meta.data_file(row))
+            raise DamagedError(f"{misfit} Copy it again.")
+        if unlisted := spans.keys() - {row[layout.EPISODE_INDEX] for row in meta.episodes}:
+            meta.leave_out(
+                f"{meta.name} has the rows of {counted(len(unlisted), 'episode')} that its meta "
+                f"folder does not list, such as {min(unlisted)}."
+            )
+        return spans
+
+    def _spans(self) -> _Spans:
+        """Returns each episode's ranges of rows, by the files' column `episode_index`."""
+        for path in self._files:
+            self._meta.check(path)
+        spans, total = _Spans(), 0
+        for batch in self.batches([layout.EPISODE_INDEX]):
+            numbers = np.array(batch.column(layout.EPISODE_INDEX).to_pylist()).reshape(len(batch))
+            bounds = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(batch)]
+            for start, stop in itertools.pairwise(bounds if len(batch) else ()):
+                own = spans.setdefault(int(numbers[start]), [])
+                first = own.pop().start if own and own[-1].stop == total + start else total + start
+                own.append(range(first, total + stop))
+            total += len(batch)
+        return spans
+
+    def _misfit(self, spans: _Spans) -> str | None:
+        """Returns a sentence on the first episode whose rows contradict `meta`, or None."""
+        for row in self._meta.episodes:
+            own = spans.get(number := row[layout.EPISODE_INDEX], [])
+            count, where = sum(map(len, own)), f"Episode {number} of {self._meta.name}"
+            if not own or count != row.get("length", count):
+                return f"{where} has {count:,} rows, but its meta folder says {row.get('length')}."
+            if len(own) > 1:
+                return f"{where} has rows of other episodes among its own."
+        return None

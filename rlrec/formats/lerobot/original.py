@@ -3,12 +3,14 @@
 import functools
 import json
 from collections.abc import Iterable
-from typing import Any, cast
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from rlrec.base.keys import unescape
 from rlrec.base.optional import require
+from rlrec.base.types import JsonObject
 from rlrec.formats.exchange import DEPTH
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.features import ARRAY, CAMERA, Feature
@@ -19,9 +21,12 @@ from rlrec.values.columns import TEXT, Block, Column
 from rlrec.values.jsontext import from_json
 from rlrec.values.schema import presence
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 
 class Original:
-    """Its `details` are empty for a dataset that came from elsewhere."""
+    """How a dataset imported from LeRobot was laid out. For any other, `details` is empty."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -49,11 +54,11 @@ class Original:
         job.used.update(facts)
 
     @functools.cached_property
-    def _arrow(self) -> Any:
+    def _arrow(self) -> ModuleType:
         return require("pyarrow", PURPOSE)
 
     def numbers_of(self, table: str, texts: Iterable[str]) -> np.ndarray:
-        """Returns the number of each text. One that is new to the table gets the next."""
+        """Returns the number of each text in a table, and numbers those that are new to it."""
         known = self.tables.setdefault(table, {})
         return np.array([known.setdefault(text, len(known)) for text in texts], np.int64)
 
@@ -84,7 +89,7 @@ class Original:
         return feature._replace(kind=ARRAY, shape=feature.shape or (1,))
 
     def has_whole_millimetres(self, feature: Feature) -> bool:
-        """Tells whether depth was stored as uint16 millimetres, and still fits them."""
+        """Returns whether depth was imported as uint16 millimetres, and still fits them."""
         stored, _ = self.details.get("types", {}).get(feature.name, ("", []))
         if not (feature.is_original and feature.kind == DEPTH and stored == "uint16"):
             return False
@@ -92,16 +97,16 @@ class Original:
         scale = layout.MILLIMETRES_IN_METRE
         return all(((as_millimetres(m) / scale).astype(m.dtype) == m).all() for m in blocks)
 
-    def entry(self, feature: Feature) -> dict[str, Any]:
-        """Returns what `meta/info.json` said of the feature, if that still has its shape."""
+    def entry(self, feature: Feature) -> JsonObject:
+        """Returns a feature's imported entry in `meta/info.json`, or {} if its shape changed."""
         entry = self.features.get(feature.name, {})
         fits = sorted(entry.get("shape", [0])) == sorted(feature.shape)
         if feature.kind == ARRAY:
             fits = tuple(entry.get("shape", [0])) == feature.shape
         return entry if fits or (feature.kind == TEXT and feature.is_original) else {}
 
-    def arrow_type(self, feature: Feature) -> Any:
-        """Returns the type of a column that the import turned into JSON, if that still fits it."""
+    def arrow_type(self, feature: Feature) -> "pa.DataType | None":
+        """Returns the Arrow type of a column imported as JSON, or None if it no longer fits."""
         stored = self.details.get("arrow_types", {}).get(feature.name)
         if not (stored and feature.is_original and feature.kind == TEXT):
             return None
@@ -115,7 +120,7 @@ class Original:
             return None
         return kind
 
-    def episode_facts(self, row: Block) -> dict[str, Any]:
+    def episode_facts(self, row: Block) -> "dict[str, pa.Scalar]":
         """Returns an episode's further columns for the table of episodes, as Arrow's scalars."""
         facts = {}
         for path, kind in self._facts.items():
@@ -125,7 +130,7 @@ class Original:
             facts[str(unescape(path.rpartition("/")[2]))] = self._arrow.scalar(value, kind)
         return facts
 
-    def _fact_type(self, path: str) -> Any:
+    def _fact_type(self, path: str) -> "pa.DataType | None":
         """Returns the Arrow type that holds the values of all episodes, or None if none does."""
         try:
             kind = self._arrow.array(_values(self._job.view.column(path))).type
@@ -134,7 +139,7 @@ class Original:
         return None if "struct<>" in str(kind) else kind  # Parquet has no empty struct
 
     def modality(self, features: list[Feature]) -> str | None:
-        """Returns GR00T's description, unless it would be wrong for these features."""
+        """Returns the text of GR00T's `modality.json`, or None if none fits these features."""
         if not (text := self.of_whole.get("modality")):
             return None
         described, fitting = json.loads(text), {each.name for each in features if self.entry(each)}
@@ -155,14 +160,14 @@ def as_millimetres(metres: np.ndarray) -> np.ndarray:
         return np.rint(metres.astype(np.float64) * layout.MILLIMETRES_IN_METRE).astype(np.uint16)
 
 
-def _values(column: Column) -> list[Any]:
+def _values(column: Column) -> list[object]:
     """Returns a column's rows as Python's values, with None for those that are absent."""
     pairs = zip(column.values.tolist(), presence(column))
     return [(from_json(v) if column.is_json else v) if there else None for v, there in pairs]
 
 
-def _without_extensions(arrow: Any, kind: Any) -> Any:
-    """Returns the type with text for JSON and the like, which Arrow cannot fill from lists."""
+def _without_extensions(arrow: ModuleType, kind: "pa.DataType") -> "pa.DataType":
+    """Returns an Arrow type with each extension type replaced by the type that stores it."""
     if arrow.types.is_struct(kind):
         return arrow.struct([(each.name, _without_extensions(arrow, each.type)) for each in kind])
     if hasattr(kind, "storage_type"):

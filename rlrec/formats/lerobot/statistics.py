@@ -2,10 +2,10 @@
 
 import math
 import warnings
-from typing import Any
 
 import numpy as np
 
+from rlrec.base.types import JsonObject
 from rlrec.datasets.dimensions import Dimensions
 from rlrec.formats.exchange import DEPTH
 from rlrec.formats.exporting.features import ARRAY, Feature
@@ -16,7 +16,7 @@ SAMPLED_ROWS, SAMPLED_VALUES = 1 << 16, 1 << 20
 
 
 def samples_of(feature: Feature, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A matrix with a column for each element of the last axis. Of frames, some pixels."""
+    """Returns rows as a matrix with a column for each last-axis element. Frames are sampled."""
     if feature.kind == ARRAY:
         return rows.reshape(-1, feature.shape[-1])
     down, across = (rng.integers(side, size=PIXELS_OF_A_FRAME) for side in feature.shape[:2])
@@ -25,7 +25,7 @@ def samples_of(feature: Feature, rows: np.ndarray, rng: np.random.Generator) -> 
 
 
 class Statistics:
-    """Of a feature's next `steps` rows. If they are many, the quantiles come from a sample."""
+    """The statistics of a feature's next `steps` rows. Quantiles of many come from a sample."""
 
     def __init__(self, feature: Feature, steps: int, rng: np.random.Generator) -> None:
         *others, width = feature.shape
@@ -42,7 +42,7 @@ class Statistics:
         if len(samples):
             self._sample.append(samples.astype(np.float64))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> JsonObject:
         measured, sample = self._measured, np.concatenate(self._sample)
         quantiles_of = np.nanquantile if measured.not_finite.any() else np.quantile
         with warnings.catch_warnings(action="ignore"):  # of a dimension with no finite value

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,13 +14,17 @@ from rlrec.formats.lerobot import layout
 from rlrec.values.columns import TEXT
 from rlrec.values.jsontext import from_json
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
 PURPOSE = "The lerobot format"
 FILE_BYTES = 100 << 20
 EPISODES_IN_FILE = 1000
 _ROW_GROUP_BYTES = 1 << 24
 
 
-def write_table(folder: str, name: str, table: Any) -> None:
+def write_table(folder: str, name: str, table: "pa.Table") -> None:
     require("pyarrow.parquet", PURPOSE).write_table(table, _new_file(folder, name))
 
 
@@ -30,7 +34,7 @@ def _new_file(folder: str, name: str) -> Path:
 
 
 def write_texts(folder: str, name: str, texts: list[str]) -> None:
-    """Write the tasks or the subtasks. LeRobot takes each text from the index, as pandas has it."""
+    """Writes the tasks or the subtasks, as pandas' index, from which LeRobot takes them."""
     word = name.removesuffix("s")
     types = {f"{word}_index": ("int64", "int64"), word: ("unicode", "object")}
     columns = [
@@ -46,13 +50,13 @@ def write_texts(folder: str, name: str, texts: list[str]) -> None:
 
 
 class EpisodeTables:
-    """A row for each episode."""
+    """Writes the Parquet files that have a row for each episode."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._file = folder, 0
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[dict[str, object]] = []
 
-    def add(self, row: dict[str, Any]) -> None:
+    def add(self, row: dict[str, object]) -> None:
         self._rows.append(row | layout.file_indices(self._file, "meta/episodes/"))
         if len(self._rows) == EPISODES_IN_FILE:
             self.end_file()
@@ -66,10 +70,12 @@ class EpisodeTables:
 
 
 class StepTables:
-    """A row for each step. An episode lies in one file, and in row groups of its own."""
+    """Writes the Parquet files of the steps. An episode has its own row groups, in one file."""
 
-    def __init__(self, folder: str, features: list[Feature], types: dict[str, Any]) -> None:
-        """`types` has the Arrow type of each feature whose text is JSON for values of that type."""
+    def __init__(
+        self, folder: str, features: list[Feature], types: "dict[str, pa.DataType]"
+    ) -> None:
+        """Takes in `types` the Arrow type of each feature whose text is JSON of that type."""
         self._arrow, self._parquet = (
             require(each, PURPOSE) for each in ("pyarrow", "pyarrow.parquet")
         )
@@ -77,8 +83,8 @@ class StepTables:
         cameras = (each for each in features if each.kind not in (ARRAY, TEXT))
         images = {each.name: {"_type": "Image"} for each in cameras}
         self._metadata = {"huggingface": json.dumps({"info": {"features": images}})}
-        self._writer: Any = None
-        self._batches: list[Any] = []
+        self._writer: pa.parquet.ParquetWriter | None = None
+        self._batches: list[pa.RecordBatch] = []
         self._file = self._episodes = self._file_bytes = self._waiting_bytes = 0
 
     def add(self, rows: dict[str, np.ndarray]) -> None:
@@ -103,7 +109,7 @@ class StepTables:
         if writer:
             writer.close()
 
-    def _column(self, feature: Feature, rows: np.ndarray) -> Any:
+    def _column(self, feature: Feature, rows: np.ndarray) -> "pa.Array":
         arrow = self._arrow
         if (kind := self._types.get(feature.name)) is not None:
             return arrow.array([from_json(text or "null") for text in rows], kind)

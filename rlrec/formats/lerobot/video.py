@@ -1,8 +1,9 @@
-"""A camera's frames as AV1 videos, at LeRobot's own settings."""
+"""Writing a camera's frames as AV1 videos, at LeRobot's own settings."""
 
 import math
 import os
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
@@ -12,22 +13,24 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.optional import install_command, require
+from rlrec.base.types import JsonObject
 from rlrec.formats.exporting.features import Feature
 from rlrec.formats.lerobot import layout
 
 ENCODER, PIXEL_FORMAT = "libsvtav1", "yuv420p"
 SETTINGS = {"g": 2, "crf": 30, "preset": 12}
 SIDES = range(32, 8193)
-"""SVT-AV1 3 crashes on smaller frames."""
+"""The heights and widths that are encoded as video. SVT-AV1 3 crashes on smaller frames."""
 MAX_FPS = 240
-"""SVT-AV1 opens no stream with a higher rate."""
-# A file ends with the episode that passes either. Its own size would depend on the threads' timing.
+"""The highest frame rate for which SVT-AV1 opens a stream."""
+# A file ends with the episode that passes either limit. Its size on disk is not used, since that
+# depends on the threads' timing.
 FILE_PIXEL_BYTES, FILE_FRAMES = 1 << 33, 1 << 16
 _BLOCKS_UNDER_WAY = 4
 
 
 class VideoWriter:
-    """One stream holds many episodes. It is encoded in a thread, which alone touches the file."""
+    """Writes a camera's episodes to shared video files. Only its own thread touches those."""
 
     def __init__(self, folder: str, camera: Feature, fps: float) -> None:
         self._av = require("av", "A LeRobot dataset's video")
@@ -44,20 +47,26 @@ class VideoWriter:
         self._thread = ThreadPoolExecutor(1)
         self._under_way: deque[Future[None]] = deque()
 
-    def info(self) -> dict[str, Any]:
+    def info(self) -> JsonObject:
+        """Returns the camera's `info` for `meta/info.json`."""
         height, width, channels = self._camera.shape
-        facts = {"height": height, "width": width, "channels": channels, "fps": self._fps}
-        facts |= {"codec": "av1", "pix_fmt": PIXEL_FORMAT, **SETTINGS}  # type: ignore[dict-item]
+        facts: JsonObject = {
+            "height": height,
+            "width": width,
+            "channels": channels,
+            "fps": self._fps,
+        }
+        facts |= {"codec": "av1", "pix_fmt": PIXEL_FORMAT, **SETTINGS}
         return {f"video.{name}": each for name, each in facts.items()} | {"has_audio": False}
 
     def add(self, frames: np.ndarray) -> None:
-        """They are not copied, so the caller leaves them alone."""
+        """Queues frames for encoding. They are not copied, so the caller must not change them."""
         if not self._frames:
             self._submit(self._open, self._file)
         self._submit(self._encode, frames, self._frames, self._episode_start)
         self._frames += len(frames)
 
-    def end_episode(self) -> dict[str, Any]:
+    def end_episode(self) -> JsonObject:
         """Returns the episode's columns that say where its frames lie."""
         prefix = f"videos/{self._camera.name}/"
         place = layout.file_indices(self._file, prefix) | {
@@ -75,14 +84,15 @@ class VideoWriter:
             self._file, self._frames = self._file + 1, 0
 
     def wait(self, but_for: int = 0) -> None:
+        """Waits until at most `but_for` jobs are left in the thread, and raises their errors."""
         while len(self._under_way) > but_for:
             self._under_way.popleft().result()
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _submit(self, *call: Any) -> None:
-        self._under_way.append(self._thread.submit(*call))
+    def _submit(self, function: Callable[..., None], *arguments: object) -> None:
+        self._under_way.append(self._thread.submit(function, *arguments))
         self.wait(but_for=_BLOCKS_UNDER_WAY)
 
     def _open(self, number: int) -> None:

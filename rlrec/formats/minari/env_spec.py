@@ -46,12 +46,12 @@ _HARMLESS_MODULES = {
 
 
 def env_specs(job: Job) -> dict[str, str]:
-    """Minari's specs of an environment that shows and takes values as they are stored.
+    """Returns Minari's specs of an environment that shows and takes values as they are stored.
 
-    If that cannot be made there are none, and Minari's `recover_environment` raises an error.
+    If none can be made, it warns and returns none, so that `recover_environment` raises an error.
     """
     try:
-        return as_published(_specs(job))
+        return dict(as_published(_specs(job)))
     except Exception as error:  # the environment's own code may raise anything
         reason = describe_error(error).rstrip(".")
         warn(f"Minari will load the data, but cannot recover its environment. {reason}.")
@@ -59,6 +59,7 @@ def env_specs(job: Job) -> dict[str, str]:
 
 
 def _specs(job: Job) -> dict[str, str]:
+    """Returns the specs as JSON by Minari's names for them, or raises why there can be none."""
     sources = job.sources
     if changes := what_was_transformed(sources, *TRANSITION_ROOTS):
         raise RlrecError(f"{changes}.")
@@ -86,7 +87,7 @@ def _specs(job: Job) -> dict[str, str]:
 
 
 def _filters(source: Source) -> list[str]:
-    """Those that a policy would notice. The rest would only make the environment need rlrec."""
+    """Returns a source's filters that change its observations, actions or rewards."""
     changing = {
         spec for root in (OBSERVATIONS, ACTIONS, REWARDS) for spec in filters_changing(source, root)
     }
@@ -97,6 +98,7 @@ def _filters(source: Source) -> list[str]:
 
 
 def _with_filters(spec: str, filters: list[str]) -> str:
+    """Returns a spec's JSON with a last wrapper that applies the filters."""
     if not filters:
         return spec
     described, name = json.loads(spec), FilteredEnv.__name__
@@ -107,6 +109,7 @@ def _with_filters(spec: str, filters: list[str]) -> str:
 
 
 def _settings(recipes: list[dict[str, Any]], filters: list[str], trust: Trust) -> EnvSettings:
+    """Returns the environment settings that all recipes share, if their code is trusted."""
     names = [each.name for each in fields(EnvSettings)]
     recipe, *others = ({name: each[name] for name in names if name in each} for each in recipes)
     if any(other != recipe for other in others):
@@ -118,6 +121,7 @@ def _settings(recipes: list[dict[str, Any]], filters: list[str], trust: Trust) -
 
 
 def _is_harmless(wrapper: str) -> bool:
+    """Returns whether a wrapper's spec names one of Gymnasium's that only compute."""
     spec, arguments = split_arguments(wrapper)
     module, _, name = spec.rpartition(":")
     found = vars(gymnasium.wrappers).get(name)
@@ -130,7 +134,7 @@ def _is_harmless(wrapper: str) -> bool:
 
 
 def _portable(spec: EnvSpec | None) -> str:
-    """The spec as JSON, if another process could make the environment from that."""
+    """Returns a spec as JSON, and raises if another process could not make it from that."""
     if spec is None or not isinstance(spec.entry_point, str):
         raise RlrecError("It is not registered with an entry point of the form module:name.")
     for wrapper in spec.additional_wrappers:

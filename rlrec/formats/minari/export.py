@@ -6,26 +6,27 @@ import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.keys import unescape
 from rlrec.base.plain import from_plain
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.labels import step_tasks
+from rlrec.datasets.manifest import recipe_of_source
 from rlrec.formats import exchange
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import as_imported
+from rlrec.formats.exporting.imported import stored_value
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.spare_rows import stored_value
 from rlrec.formats.exporting.splits import draw_split_columns
 from rlrec.formats.minari.env_spec import env_specs
 from rlrec.formats.minari.files import METADATA, OPTIONS, STATISTICS
-from rlrec.formats.minari.metadata import from_descriptions
-from rlrec.formats.minari.spaces import serialise
+from rlrec.formats.minari.metadata import describe_space, from_descriptions
+from rlrec.options.recipe import Recipe
 from rlrec.stores.array_files import new_hdf5, write_hdf5
 from rlrec.values.columns import (
     ACTIONS,
@@ -67,13 +68,15 @@ def write(job: Job) -> None:
     draw_split_columns(job)
     contents = job.contents
     has_images = any(map(exchange.is_minari_image, (job.observations | job.actions).values()))
-    metadata: dict[str, Any] = {
+    metadata: JsonObject = {
         "dataset_id": _dataset_id(job),
         "minari_version": _VERSION_WITH_IMAGES if has_images else _VERSION,
         "data_format": "hdf5",
         "jpeg_encoding": False,
-        "observation_space": json.dumps(serialise(job, contents.observation_space, OBSERVATIONS)),
-        "action_space": json.dumps(serialise(job, contents.action_space, ACTIONS)),
+        "observation_space": json.dumps(
+            describe_space(job, contents.observation_space, OBSERVATIONS)
+        ),
+        "action_space": json.dumps(describe_space(job, contents.action_space, ACTIONS)),
         "algorithm_name": ", ".join(
             dict.fromkeys(source["policy"]["name"] for source in contents.manifest.sources)
         ),
@@ -101,7 +104,7 @@ def write(job: Job) -> None:
 
 
 def _dataset_id(job: Job) -> str:
-    """The output's path under Minari's root, which its listing compares with the id."""
+    """Returns the output's Minari id, which is its path under Minari's root or its name."""
     parent, name = os.path.split(os.path.abspath(job.output.name.path))
     path, root = Path(parent).resolve() / name, Path(exchange.minari_root()).resolve()
     dataset_id, setting = name, f", with MINARI_DATASETS_PATH={shlex.quote(parent)}"
@@ -130,8 +133,9 @@ class _Infos:
         }
         """Maps the path of each reset info that was a Minari episode's attribute to its name."""
         resets = [path for path in job.paths(RESET_INFOS) if path not in self.metadata]
-        of_resets = {_as_info(path): schema[path] for path in resets}
-        of_resets.pop(_as_info(MINARI_OPTIONS), None)  # these go where Minari keeps them
+        of_resets = {_reset_as_info(path): schema[path] for path in resets}
+        # Earlier imports have the reset options here too. They go where Minari keeps them.
+        of_resets.pop(_reset_as_info(MINARI_OPTIONS), None)
         self.schema = merge_schemas([of_resets, self._of_steps])
         self.names = {
             path: exchange.MINARI_ALL_INFOS if path == INFOS else path for path in self.schema
@@ -152,18 +156,19 @@ class _Infos:
         return [self.names[path] for path, kind in self.schema.items() if kind.dtype == JSON]
 
     def columns(self, episode: EpisodeRows, path: str) -> Iterator[Column]:
+        """Yields the T+1 rows of an info or of a policy output, in blocks."""
         wanted = {path: self.schema[path]}
         if path in self.outputs:
             yield from (block[path] for block in episode.blocks([path]))
             yield conform({}, 1, wanted)[path]
             return
-        reset = {_as_info(p): episode.row[p] for p in paths_under(episode.row, RESET_INFOS)}
+        reset = {_reset_as_info(p): episode.row[p] for p in paths_under(episode.row, RESET_INFOS)}
         yield conform(reset, 1, wanted)[path]
         for block in episode.blocks([*paths_feeding(self._of_steps, [path]), TERMINATEDS]):
             yield conform(block, len(block[TERMINATEDS].values), wanted)[path]
 
 
-def _as_info(path: str) -> str:
+def _reset_as_info(path: str) -> str:
     return INFOS + path.removeprefix(RESET_INFOS)
 
 
@@ -177,14 +182,15 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
         )
     )
     rewards = as_imported(job, REWARDS)
+    recipes = [recipe_of_source(source) for source in contents.manifest.sources]
     statistics = job.origin["details"].get("statistics", ()) if job.origin else ()
     with new_hdf5(path) as file:
         paths = [*observations, *actions, *_SIGNALS, *job.paths(INFOS), *infos.outputs]
         for episode in each_episode(job, paths):
             group, steps = file.create_group(f"episode_{episode.index}"), episode.length
-            group.attrs.update(
-                _metadata(episode, infos) | _attributes(job, episode) | _reset_options(job, episode)
-            )
+            recipe = recipes[episode.row[SOURCES].values[0]]
+            attributes = _metadata(episode, infos) | _attributes(episode, recipe)
+            group.attrs.update(attributes | _reset_options(job, episode, recipe))
             for own, name in observations.items():
                 write_hdf5(group, name, steps + 1, episode.with_final(own))
             for own, name in (actions | _SIGNALS).items():
@@ -210,9 +216,9 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
                     write_hdf5(group, f"{exchange.MINARI_MASKS}/{name}", steps + 1, masks)
 
 
-def _metadata(episode: EpisodeRows, infos: _Infos) -> dict[str, Any]:
-    """Returns the attributes that the episode was imported with. JSON stands in for the unfit."""
-    found: dict[str, Any] = {}
+def _metadata(episode: EpisodeRows, infos: _Infos) -> dict[str, object]:
+    """Returns the attributes that an episode was imported with, as JSON if HDF5 needs that."""
+    found: dict[str, object] = {}
     for path, name in infos.metadata.items():
         if (value := stored_value(episode.row, path)) is not None:
             try:
@@ -223,12 +229,12 @@ def _metadata(episode: EpisodeRows, infos: _Infos) -> dict[str, Any]:
     return found
 
 
-def _attributes(job: Job, episode: EpisodeRows) -> dict[str, Any]:
+def _attributes(episode: EpisodeRows, recipe: Recipe) -> dict[str, object]:
+    """Returns the HDF5 attributes of an episode: Minari's own, and those that rlrec adds."""
     row = episode.row
     attributes = {"id": episode.index, "total_steps": episode.length}
     # Minari's readers reset a single environment with it, which is not the lane of a simulator.
-    source = job.contents.manifest.sources[row[SOURCES].values[0]]
-    if presence(row[SEEDS])[0] and not source["recipe"].get("vector"):
+    if presence(row[SEEDS])[0] and not recipe.vector:
         attributes["seed"] = row[SEEDS].values[0]
     if NUMBERS in row and presence(row[NUMBERS])[0]:
         attributes["number"] = row[NUMBERS].values[0]
@@ -238,8 +244,8 @@ def _attributes(job: Job, episode: EpisodeRows) -> dict[str, Any]:
         if presence(row[path])[0]
     }
     optional = {
-        exchange.MINARI_SPLITS: splits and json.dumps(splits),
-        "task": TASKS in row and row[TASKS].values[0],
+        exchange.MINARI_SPLITS: json.dumps(splits) if splits else None,
+        "task": row[TASKS].values[0] if TASKS in row else None,
         "unfinished": row[UNFINISHED].values[0],
         "source": row[SOURCES].values[0],
         exchange.MINARI_NO_FINAL: not all(
@@ -249,15 +255,14 @@ def _attributes(job: Job, episode: EpisodeRows) -> dict[str, Any]:
     return attributes | {name: value for name, value in optional.items() if value}
 
 
-def _reset_options(job: Job, episode: EpisodeRows) -> dict[str, Any]:
-    """As Minari's attributes, as far as HDF5 holds them, and whole as JSON."""
+def _reset_options(job: Job, episode: EpisodeRows, recipe: Recipe) -> dict[str, object]:
+    """Returns an episode's reset options as attributes: Minari's own, and one of JSON."""
     row = episode.row
     stored = (row[path] for path in (RESET_OPTIONS, MINARI_OPTIONS) if path in row)
     text = next((each.values[0] for each in stored if each.is_json and each.values[0]), None)
-    recipe = job.contents.manifest.sources[row[SOURCES].values[0]]["recipe"]
     attributes = {exchange.MINARI_RESET_OPTIONS: text} if text else {}
     try:
-        options = from_plain(json.loads(text) if text else recipe.get("reset_options", {}))
+        options = from_plain(json.loads(text)) if text else recipe.reset_options
         return attributes | dict(_flattened(OPTIONS, options))
     except (RlrecError, ValueError):
         if _OPTIONS_NOTE not in job.notes:
@@ -265,7 +270,8 @@ def _reset_options(job: Job, episode: EpisodeRows) -> dict[str, Any]:
         return attributes
 
 
-def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _flattened(name: str, value: object) -> Iterator[tuple[str, object]]:
+    """Yields the leaves of nested dicts by name. Raises ValueError if HDF5 cannot hold one."""
     if isinstance(value, dict):
         for key, member in value.items():
             yield from _flattened(f"{name}/{key}", member)

@@ -1,34 +1,41 @@
-"""The episodes in Minari's two kinds of storage, as arrays by name."""
+"""The episodes in Minari's HDF5 and Arrow files, as arrays by name, alone or in groups."""
 
 import contextlib
 import glob
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.optional import require
+from rlrec.datasets.view import rows_in_block
 from rlrec.formats.containers.hdf5 import hdf5_arrays
-from rlrec.formats.importing.rows import Rows
+from rlrec.formats.importing.rows import Rows, Taken
 from rlrec.stores.hdf5 import open_file
-from rlrec.values.columns import RESET_INFOS, text_array
+from rlrec.values.columns import RESET_INFOS, REWARDS, text_array
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 
 HDF5_FILE = "main_data.hdf5"
 OPTIONS = "options"
 _PURPOSE = "A Minari dataset in Arrow or Parquet"
-_MOST_LINKS = 16
+_MAX_LINKS = 16
 _PADDED = ("actions", "rewards", "terminations", "truncations")
 STATISTICS = {f"rewards_{each}": getattr(np, each) for each in ("sum", "mean", "std", "min", "max")}
 """The attributes that Minari's collector works out from the rewards, each with its function."""
 METADATA = f"{RESET_INFOS}/episode_metadata"
-"""Where an import puts the further attributes of an episode."""
-MINARIS_OWN = ("id", "total_steps", *STATISTICS)
+"""The columns in which an import puts an episode's further attributes."""
+DERIVED_ATTRIBUTES = ("id", "total_steps", *STATISTICS)
 
 
 @dataclass
@@ -37,11 +44,12 @@ class StoredEpisode:
     arrays: dict[str, Rows]
 
 
-def hdf5_episodes(folder: str) -> Iterator[StoredEpisode]:
+def hdf5_episodes(folder: str) -> Generator[StoredEpisode, None, None]:
+    """Yields the episodes of a Minari HDF5 file in order, also those that it links to."""
     with contextlib.ExitStack() as stack:
         files: dict[str, h5py.File] = {}
 
-        def opened(path: str) -> Any:
+        def opened(path: str) -> h5py.h5f.FileID:
             if path not in files:
                 files[path] = stack.enter_context(open_file(path, path))
             return files[path].id
@@ -53,7 +61,7 @@ def hdf5_episodes(folder: str) -> Iterator[StoredEpisode]:
             file, name = root, b"episode_%d" % number
             holder, kind = folder, links[name]
             # Before 0.5, a combined dataset linked to the episodes of others, combined ones too.
-            for _ in range(_MOST_LINKS):
+            for _ in range(_MAX_LINKS):
                 if kind == h5py.h5l.TYPE_EXTERNAL:
                     target, name = file.links.get_val(name)
                     holder = _linked_folder(os.fsdecode(target), holder)
@@ -72,7 +80,7 @@ def hdf5_episodes(folder: str) -> Iterator[StoredEpisode]:
 
 
 def _linked_folder(target: str, holder: str) -> str:
-    """The link is a path on the machine that made it. That dataset may now lie beside this one."""
+    """Returns the data folder that an HDF5 link means: beside `holder`, or at the link's path."""
     path = PureWindowsPath(target)  # which reads both kinds of slash
     if path.parts[-2:] != ("data", HDF5_FILE) or len(path.parts) < 3:
         raise RlrecError(
@@ -89,7 +97,8 @@ def _linked_folder(target: str, holder: str) -> str:
     )
 
 
-def _attributes(group: Any) -> dict[str, Any]:
+def _attributes(group: h5py.h5g.GroupID) -> dict[str, Any]:
+    """Returns an episode's HDF5 attributes, as nested dicts where their names have slashes."""
     names: list[str] = []
     h5py.h5a.iterate(group, lambda name: names.append(name.decode()))
     stored, found = h5py.Group(group).attrs, dict[str, Any]()
@@ -99,11 +108,11 @@ def _attributes(group: Any) -> dict[str, Any]:
         for parent in parents:
             branch = branch.setdefault(parent, {})
         # Reading an attribute costs as much as reading an array, and these follow from the arrays.
-        branch[key] = None if name in MINARIS_OWN else stored[name]
+        branch[key] = None if name in DERIVED_ATTRIBUTES else stored[name]
     return found
 
 
-def arrow_episodes(folder: str, format: str) -> Iterator[StoredEpisode]:
+def arrow_episodes(folder: str, format: str) -> Generator[StoredEpisode, None, None]:
     arrow = require("pyarrow", _PURPOSE)
     for number in sorted(int(name) for name in os.listdir(folder) if name.isdecimal()):
         with open(f"{folder}/{number}/metadata.json", "rb") as file:
@@ -124,7 +133,10 @@ def arrow_episodes(folder: str, format: str) -> Iterator[StoredEpisode]:
         yield StoredEpisode(attributes, arrays)
 
 
-def _arrow_leaves(arrow: Any, name: str, field: Any, column: Any) -> dict[str, Rows]:
+def _arrow_leaves(
+    arrow: ModuleType, name: str, field: "pa.Field", column: "pa.ChunkedArray"
+) -> dict[str, Rows]:
+    """Returns an Arrow column as arrays by name, with one for each member of a struct."""
     if not arrow.types.is_struct(field.type):
         return {name: _ArrowRows(arrow, field, column)}
     arrays: dict[str, Rows] = {}
@@ -134,9 +146,9 @@ def _arrow_leaves(arrow: Any, name: str, field: Any, column: Any) -> dict[str, R
 
 
 class _ArrowRows:
-    """Arrays come flat, unless the field's metadata has their shape, as those of infos do."""
+    """An Arrow column as an array. Its rows are flat, unless the field's metadata has a shape."""
 
-    def __init__(self, arrow: Any, field: Any, column: Any) -> None:
+    def __init__(self, arrow: ModuleType, field: "pa.Field", column: "pa.ChunkedArray") -> None:
         self._types, self._column = arrow.types, column
         row_shape: tuple[int, ...] = ()
         if arrow.types.is_fixed_size_list(field.type):
@@ -152,4 +164,79 @@ class _ArrowRows:
             column = column.flatten()
         elif self._column.null_count or not self._types.is_primitive(column.type):
             return text_array(column.to_pylist())
-        return column.to_numpy(zero_copy_only=False).reshape(count, *self.shape[1:])
+        return np.reshape(column.to_numpy(zero_copy_only=False), (count, *self.shape[1:]))
+
+
+class EpisodeGroup:
+    """Consecutive Minari episodes with like arrays, joined so that they are read at once.
+
+    Each array has the T rows of every episode, or their T+1.
+    """
+
+    def __init__(self, index: int, episodes: list[StoredEpisode], block_rows: int) -> None:
+        self.index, self.block_rows = index, block_rows
+        """The number of the first episode, and how many steps to read at once."""
+        self.attributes = [episode.attributes for episode in episodes]
+        self.first = episodes[0].arrays
+        self.lengths = np.array([_length(episode) for episode in episodes], np.int64)
+        self.stops = np.cumsum(self.lengths)
+        self._arrays = dict(self.first)
+        if len(episodes) > 1:
+            for name in filter(lambda name: self.surplus(name) is not None, self.first):
+                self._arrays[name] = np.concatenate([each.arrays[name][:] for each in episodes])
+
+    def surplus(self, name: str) -> int | None:
+        """Returns 0 for an array of T rows in each episode, 1 for T+1 rows, and else None."""
+        return _surplus(self.first[name], int(self.lengths[0]))
+
+    def steps(self, name: str, start: int, stop: int, shift: int = 0) -> np.ndarray:
+        """Returns an array's rows for these steps, or with a `shift` of 1 the rows after."""
+        if len(self.stops) == 1 or not self.surplus(name):
+            return self._arrays[name][start + shift : stop + shift]
+        rows = np.arange(start, stop)
+        return self._arrays[name][rows + shift + self.stops.searchsorted(rows, "right")]
+
+    def ends(self, name: str, last: bool) -> np.ndarray:
+        """Returns each episode's first or last row of an array of T+1 rows."""
+        rows = self.stops + np.arange(len(self.stops)) - (0 if last else self.lengths)
+        return Taken(self._arrays[name], len(rows), rows.take)[:]
+
+
+def _length(episode: StoredEpisode) -> int:
+    rewards = episode.arrays.get(REWARDS)
+    return rewards.shape[0] if rewards is not None and rewards.shape else 0
+
+
+def _surplus(array: Rows, length: int) -> int | None:
+    """Returns 0 for an array of `length` rows, 1 for one with a row more, and else None."""
+    surplus = array.shape[0] - length if array.shape else None
+    return surplus if surplus in (0, 1) else None
+
+
+def grouped(episodes: Iterable[StoredEpisode], leaf_bytes: int) -> Iterator[EpisodeGroup]:
+    """Yields the episodes in groups of bounded size, within which the arrays are alike.
+
+    `leaf_bytes` is the size of a step's observation and action, once images are decoded.
+    """
+    waiting: list[StoredEpisode] = []
+    waiting_layout: object = None
+    first = steps = size = 0
+    for index, episode in enumerate(episodes):
+        length, arrays = _length(episode), episode.arrays
+        layout = {n: (a.dtype, a.shape[1:], _surplus(a, length)) for n, a in arrays.items()}
+        if waiting and (layout != waiting_layout or steps + length > size or 0 in (steps, length)):
+            yield EpisodeGroup(first, waiting, size)
+            waiting = []
+        if not waiting:
+            stored = sum(dtype.itemsize * math.prod(shape) for dtype, shape, _ in layout.values())
+            size = rows_in_block(max(stored, leaf_bytes))
+            waiting_layout, first, steps = layout, index, 0
+        if length > size:  # it is read in blocks, while its file is still open
+            yield EpisodeGroup(index, [episode], size)
+            continue
+        for name, array in arrays.items():  # now, so that few arrays are open at once
+            arrays[name] = array[:] if layout[name][2] is not None else array
+        waiting.append(episode)
+        steps += length
+    if waiting:
+        yield EpisodeGroup(first, waiting, size)

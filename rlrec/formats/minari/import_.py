@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 from gymnasium.spaces import flatten_space
 
 from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.keys import escape
+from rlrec.base.types import JsonObject
 from rlrec.formats import exchange
 from rlrec.formats.importing.source import Imported, Provenance, Request
 from rlrec.formats.importing.spaces import spaces_of
@@ -25,15 +25,16 @@ from rlrec.formats.minari.reader import Reader
 from rlrec.formats.table import AFTER
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
 from rlrec.values.spaces import space_from_json
+from rlrec.values.types import Space
 
 FORMAT = "minari"
 _STORAGES = {"hdf5": "HDF5", "arrow": "Arrow", "parquet": "Parquet"}
-_Episodes = Callable[[], Any]
-"""Gives a generator of the stored episodes."""
+_Episodes = Callable[[], Generator[StoredEpisode, None, None]]
+"""A function that reads the stored episodes anew."""
 
 
 def _data_folder(path: str) -> str | None:
-    """From the dataset's folder, its `data` folder, or a file in that."""
+    """Returns the `data` folder of the Minari dataset at or around `path`, or None if none."""
     if os.path.basename(path) in (HDF5_FILE, "metadata.json"):
         path = os.path.dirname(path) or "."
     for folder in (f"{path}/data", path):
@@ -58,7 +59,7 @@ def read(request: Request) -> Iterator[Imported]:
             "Upgrade rlrec."
         )
 
-    def episodes() -> Iterator[StoredEpisode]:
+    def episodes() -> Generator[StoredEpisode, None, None]:
         return hdf5_episodes(folder) if storage == "hdf5" else arrow_episodes(folder, storage)
 
     kept = Provenance.parse(metadata.get(exchange.PROVENANCE))
@@ -68,7 +69,7 @@ def read(request: Request) -> Iterator[Imported]:
     spaces = _spaces(request, metadata, kept, episodes)
     reader = Reader(request, spaces, "_index_" if storage == "hdf5" else "", kept)
     version = metadata.get("minari_version") or "0.3"
-    with contextlib.closing(episodes()) as stored:  # type: ignore[type-var]
+    with contextlib.closing(episodes()) as stored:
         yield Imported(
             *spaces,
             kept.sources or [source_of(metadata)],
@@ -81,7 +82,7 @@ def read(request: Request) -> Iterator[Imported]:
         )
 
 
-def _details(episodes: _Episodes) -> dict[str, Any]:
+def _details(episodes: _Episodes) -> JsonObject:
     """Returns what an export needs to give rewards their dtype and their statistics back."""
     with contextlib.closing(episodes()) as stored:
         if (first := next(stored, None)) is None or REWARDS not in first.arrays:
@@ -93,6 +94,7 @@ def _details(episodes: _Episodes) -> dict[str, Any]:
 
 
 def _refuse_options(request: Request) -> None:
+    """Raises if an option about rows or episode ends is given, since Minari states those."""
     options = {
         "--episode-length": request.episode_length,
         "--split-on-timeouts": request.split_on_timeouts,
@@ -108,8 +110,9 @@ def _refuse_options(request: Request) -> None:
 
 
 def _spaces(
-    request: Request, metadata: dict[str, Any], kept: Provenance, episodes: _Episodes
-) -> tuple[Any, Any]:
+    request: Request, metadata: JsonObject, kept: Provenance, episodes: _Episodes
+) -> tuple[Space, Space]:
+    """Returns the observation and action spaces: of --env, of the metadata, or of the arrays."""
     if request.spaces:
         flattened = (metadata.get(f"flatten_{each}") for each in ("observation", "action"))
         observation, action = (

@@ -1,9 +1,10 @@
 """Minari's episodes as columns."""
 
+import functools
 import io
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,14 @@ from rlrec.formats.importing.source import (
     masked,
     warn_of_empty_episodes,
 )
-from rlrec.formats.minari.files import METADATA, MINARIS_OWN, OPTIONS, StoredEpisode
-from rlrec.formats.minari.groups import EpisodeGroup, grouped
+from rlrec.formats.minari.files import (
+    DERIVED_ATTRIBUTES,
+    METADATA,
+    OPTIONS,
+    EpisodeGroup,
+    StoredEpisode,
+    grouped,
+)
 from rlrec.values import columns
 from rlrec.values.columns import (
     ACTIONS,
@@ -39,12 +46,13 @@ from rlrec.values.columns import (
     text_array,
 )
 from rlrec.values.spaces import leaves
+from rlrec.values.types import Space
 from rlrec.writing.derive import EpisodeBlocks
 from rlrec.writing.encoder import Encoder, reset_options_column, tasks_column
 
 _FLAGS = {columns.TERMINATEDS: "terminations", columns.TRUNCATEDS: "truncations"}
-_OF_ANY_EPISODE = ("seed", "unfinished", OPTIONS, *MINARIS_OWN)
-_OF_AN_EXPORT = (
+_MINARIS_ATTRIBUTES = ("seed", "unfinished", OPTIONS, *DERIVED_ATTRIBUTES)
+_RLRECS_ATTRIBUTES = (
     "source",
     "number",
     "task",
@@ -56,8 +64,10 @@ _LARGEST_SEED = np.iinfo(np.int64).max
 
 
 class Reader:
+    """Converts Minari's episodes to columns. `index` is what a Tuple's array names begin with."""
+
     def __init__(
-        self, request: Request, spaces: tuple[Any, Any], index: str, kept: Provenance
+        self, request: Request, spaces: tuple[Space, Space], index: str, kept: Provenance
     ) -> None:
         self._request, self._notify, self._kept = request, request.notify, kept
         self._is_own = bool(kept.sources)
@@ -74,6 +84,7 @@ class Reader:
         self.uses = dict(self._needed)
 
     def pieces(self, episodes: Iterator[StoredEpisode], expected: int) -> Iterator[EpisodeBlocks]:
+        """Yields the episodes as blocks, and raises if there are fewer than `expected`."""
         sizes = (math.prod(leaf.shape or ()) for leaf in self._leaves.values())
         count = empty = 0
         for group in grouped(map(self._with_step_axes, episodes), sum(sizes)):
@@ -91,7 +102,7 @@ class Reader:
             warn_of_empty_episodes(self._request.name, counted(empty, "episode"))
 
     def _with_step_axes(self, episode: StoredEpisode) -> StoredEpisode:
-        """Minari 0.5.0 stored the action of a one-step episode bare."""
+        """Restores the step axis that Minari 0.5.0 left off the action of a one-step episode."""
         arrays = episode.arrays
         if REWARDS in arrays and arrays[REWARDS].shape == (1,):
             for path, name in self._actions.items():
@@ -100,6 +111,7 @@ class Reader:
         return episode
 
     def _check(self, group: EpisodeGroup) -> None:
+        """Raises if the episodes lack an array of the transitions, or its length is wrong."""
         where = f"Episode {group.index} of {self._request.name}"
         if missing := [name for name in self._needed if name not in group.first]:
             advice = "Check --env." if self._request.spaces else "Copy the dataset again."
@@ -113,6 +125,7 @@ class Reader:
                 )
 
     def _pieces_of(self, group: EpisodeGroup) -> Iterator[EpisodeBlocks]:
+        """Yields the steps of a group of episodes in blocks, and then their episode columns."""
         infos, total, size = self._infos(group), int(group.stops[-1]), group.block_rows
         for start in range(0, total, size):
             steps = self._steps(group, infos, start, min(start + size, total))
@@ -129,7 +142,7 @@ class Reader:
             yield from (EpisodeBlocks(steps, {}), EpisodeBlocks({}, rows))
 
     def _infos(self, group: EpisodeGroup) -> dict[str, int]:
-        """By name, the row of each info at which the steps start: 1 if the reset has one too."""
+        """Returns by name the row at which each info's steps start: 1 if the reset has one."""
         infos = {}
         for name in group.first:
             if name in self._needed or name.startswith(f"{exchange.MINARI_MASKS}/"):
@@ -141,11 +154,12 @@ class Reader:
                 self.uses.setdefault(name, "not imported: it has neither T nor T+1 rows")
             else:
                 infos[name] = first = 0 if self._output_path(name) else first
-                roots = (INFOS, RESET_INFOS)[: first + 1]
+                roots = (INFOS, RESET_INFOS) if first else (INFOS,)
                 self.uses[name] = ", and ".join(self._info_path(name, root) for root in roots)
         return infos
 
     def _leaf(self, path: str, values: np.ndarray) -> Column:
+        """Returns a leaf of the observations or actions as a column, with JPEG rows decoded."""
         is_raw = values.size == len(values) * math.prod(self._leaves[path].shape or ())
         if path in self._images and values.ndim <= 2 and not is_raw:
             self._notify(
@@ -159,12 +173,13 @@ class Reader:
         return self._encode(path, values)
 
     def _output_path(self, name: str) -> str | None:
-        """Where it came from, if it is an output of the policy that rlrec exported as an info."""
+        """Returns the column of a policy output that rlrec exported as an info, or else None."""
         path = name.removeprefix(f"{exchange.MINARI_OUTPUTS}/")
         is_output = path != name and columns.paths_under([path], *columns.OUTPUT_ROOTS)
         return path if self._is_own and is_output else None
 
     def _info_path(self, name: str, root: str) -> str:
+        """Returns the column under `root` for the info that Minari stores as `name`."""
         if output := self._output_path(name):
             return output
         keys = name.removeprefix(f"{INFOS}/").split("/")
@@ -172,22 +187,24 @@ class Reader:
             keys = [escape(key) for key in keys]
         return root if name == exchange.MINARI_ALL_INFOS else "/".join([root, *keys])
 
-    def _info(self, group: EpisodeGroup, name: str, root: str, read: Any) -> Block:
-        """`read` takes the name of an array, and gives the rows that are wanted."""
+    def _info(
+        self, group: EpisodeGroup, name: str, root: str, read: Callable[[str], np.ndarray]
+    ) -> Block:
+        """Returns an info as a block. `read` gives the wanted rows of the array that it names."""
         path, mask = self._info_path(name, root), f"{exchange.MINARI_MASKS}/{name}"
         column = self._encode(path, read(name), name in self._kept.json_columns)
         return {path: masked(column, read(mask) if mask in group.first else None)}
 
     def _steps(self, group: EpisodeGroup, infos: dict[str, int], start: int, stop: int) -> Block:
+        """Returns the step columns of a group of episodes, from step `start` to `stop`."""
         block = {
             path: self._leaf(path, group.steps(name, start, stop))
             for path, name in self._names.items()
         }
         block[REWARDS] = file_rewards(group.steps(REWARDS, start, stop), None, self._is_own)
         for name, first in infos.items():
-            block |= self._info(
-                group, name, INFOS, lambda each, first=first: group.steps(each, start, stop, first)
-            )
+            read = functools.partial(group.steps, start=start, stop=stop, shift=first)
+            block |= self._info(group, name, INFOS, read)
         if exchange.MINARI_STEP_TASKS in group.first and self._is_own:
             block[columns.STEP_TASKS] = self._step_tasks(group, start, stop)
         is_last = np.isin(np.arange(start, stop) + 1, group.stops)
@@ -204,6 +221,7 @@ class Reader:
         return block
 
     def _step_tasks(self, group: EpisodeGroup, start: int, stop: int) -> Column:
+        """Returns the steps' tasks, present only where they differ from the episode's first."""
         tasks = group.steps(exchange.MINARI_STEP_TASKS, start, stop)
         column = self._encode(columns.STEP_TASKS, tasks)
         firsts = text_array(each.get("task") or "" for each in group.attributes)
@@ -213,6 +231,8 @@ class Reader:
     def _episodes(
         self, group: EpisodeGroup, infos: dict[str, int], steps: Block, unfinished: np.ndarray
     ) -> Block:
+        """Returns the episode columns of a group of episodes."""
+
         def attribute(name: str) -> list[Any]:
             return [each.get(name) for each in group.attributes]
 
@@ -239,27 +259,22 @@ class Reader:
                 block[final_path(path)] = absent(steps[path], len(group.lengths))
         for name in (name for name, first in infos.items() if first):
             block |= self._info(group, name, RESET_INFOS, lambda each: group.ends(each, last=False))
-        if self._is_own:
-            numbers = np.array(
-                [-1 if each is None else each for each in attribute("number")], np.int64
-            )
-            block |= {columns.NUMBERS: masked(Column(numbers), numbers >= 0)} | tasks_column(
-                attribute("task")
-            )
-            splits = [json.loads(each or "{}") for each in attribute(exchange.MINARI_SPLITS)]
-            for name in dict.fromkeys(name for each in splits for name in each):
-                flags = Column(np.array([bool(each.get(name)) for each in splits]))
-                path = f"{columns.SPLITS}/{escape(unescape(name))}"
-                block[path] = masked(flags, [name in each for each in splits])
-            exported = attribute(exchange.MINARI_RESET_OPTIONS)
-            return block | reset_options_column([each and json.loads(each) for each in exported])
-        options = attribute(OPTIONS)
-        block |= self._where_given(columns.MINARI_OPTIONS, options)
-        return block | reset_options_column(to_plain(options))
+        if not self._is_own:
+            return block | reset_options_column(to_plain(attribute(OPTIONS)))
+        numbers = np.array([-1 if each is None else each for each in attribute("number")], np.int64)
+        block[columns.NUMBERS] = masked(Column(numbers), numbers >= 0)
+        block |= tasks_column(attribute("task"))
+        splits = [json.loads(each or "{}") for each in attribute(exchange.MINARI_SPLITS)]
+        for name in dict.fromkeys(name for each in splits for name in each):
+            flags = Column(np.array([bool(each.get(name)) for each in splits]))
+            path = f"{columns.SPLITS}/{escape(unescape(name))}"
+            block[path] = masked(flags, [name in each for each in splits])
+        options = [json.loads(each or "{}") for each in attribute(exchange.MINARI_RESET_OPTIONS)]
+        return block | reset_options_column(options)
 
     def _metadata(self, group: EpisodeGroup) -> Block:
         """Returns the attributes that an `EpisodeMetadataCallback` or a user has added."""
-        known, block = (*_OF_ANY_EPISODE, *(_OF_AN_EXPORT if self._is_own else ())), {}
+        known, block = (*_MINARIS_ATTRIBUTES, *(_RLRECS_ATTRIBUTES if self._is_own else ())), {}
         for name in dict.fromkeys(n for each in group.attributes for n in each if n not in known):
             self.uses[name] = path = f"{METADATA}/{escape(name)}"
             given = text_array(each[name] for each in group.attributes if name in each)
@@ -267,17 +282,15 @@ class Reader:
             block[path] = spread(self._encode(path, given), is_given)
         return block
 
-    def _seeds(self, given: list[Any]) -> Block:
-        # Older versions write "None".
+    def _seeds(self, given: list[object]) -> Block:
+        """Returns the column of seeds, and a reset info for those that are too large for it."""
+        # Older versions of Minari write "None" for a missing seed.
         seeds = [int(each) if isinstance(each, int | np.integer) else -1 for each in given]
         fitting = np.array([seed if 0 <= seed <= _LARGEST_SEED else -1 for seed in seeds], np.int64)
-        path = f"{RESET_INFOS}/minari_seed"
-        if huge := self._where_given(path, [seed * (seed > _LARGEST_SEED) for seed in seeds]):
+        block = {}
+        if huge := [seed for seed in seeds if seed > _LARGEST_SEED]:
+            path = f"{RESET_INFOS}/minari_seed"
+            is_huge = np.array([seed > _LARGEST_SEED for seed in seeds])
+            block[path] = spread(self._encode(path, text_array(huge)), is_huge)
             self._notify("seed", f"Seeds of 2**63 and more do not fit episodes/seeds. See {path}.")
-        return huge | {columns.SEEDS: masked(Column(fitting), fitting >= 0)}
-
-    def _where_given(self, path: str, values: list[Any]) -> Block:
-        if not any(values):
-            return {}
-        column = self._encode(path, text_array(filter(None, values)))
-        return {path: spread(column, np.array(list(map(bool, values))))}
+        return block | {columns.SEEDS: masked(Column(fitting), fitting >= 0)}

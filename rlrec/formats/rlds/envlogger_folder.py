@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,8 @@ MARK = "metadata.riegeli"
 def open_envlogger(request: Request) -> Iterator[ArrayFile]:
     if request.split is not None:
         raise UsageError(f"{request.name} has no splits. Drop --split.")
-    with require("envlogger.reader", "Importing envlogger's Riegeli files").Reader(
-        request.path
-    ) as reader:
+    envlogger = require("envlogger.reader", "Importing envlogger's Riegeli files")
+    with envlogger.Reader(request.path) as reader:
         kept = [index for index, episode in enumerate(reader.episodes) if len(episode) > 1]
         if not kept:
             raise RlrecError(f"{request.name} holds no steps.")
@@ -61,8 +60,11 @@ def open_envlogger(request: Request) -> Iterator[ArrayFile]:
             yield file
 
 
-def _steps(episode: Any) -> Iterator[dict[str, Any]]:
-    """envlogger has the action and reward that led to an observation, and RLDS those after it."""
+def _steps(episode: Sequence[Any]) -> Iterator[dict[str, Any]]:
+    """Yields an envlogger episode's steps as RLDS's, by the names of their leaves.
+
+    envlogger has the action and reward that led to an observation, and RLDS those after it.
+    """
     # The last step comes twice, so that the final observation's row has zeros of the right types.
     pairs = itertools.pairwise(itertools.chain(episode, [episode[-1]]))
     for number, (step, following) in enumerate(pairs, 1):
@@ -79,7 +81,8 @@ def _steps(episode: Any) -> Iterator[dict[str, Any]]:
         yield leaves
 
 
-def _leaves(tree: Any, name: str) -> dict[str, Any]:
+def _leaves(tree: object, name: str) -> dict[str, Any]:
+    """Returns copies of the leaves of nested mappings and tuples by name, without any None."""
     if not isinstance(tree, Mapping | tuple):
         return {} if tree is None else {name: snapshot_info(tree)}
     members = tree.items() if isinstance(tree, Mapping) else enumerate(tree)

@@ -5,10 +5,11 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.labels import tasks_by_episode
 from rlrec.formats.exporting import demonstrations
@@ -26,9 +27,8 @@ from rlrec.formats.exporting.features import (
     in_original_type,
     paths_of,
 )
+from rlrec.formats.exporting.imported import lacks_array, spare_column, stored_value
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.joined import lacks
-from rlrec.formats.exporting.spare_rows import spare_column, stored_value
 from rlrec.formats.exporting.splits import disjoint_splits
 from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
 from rlrec.formats.rlds import layout
@@ -53,8 +53,8 @@ _CONVENTION = Convention(
     "state", "action", "image", "{}_image", "{}_depth", names_a_sole_camera=False, has_scalars=True,
     reserved=(*FLAGS, REWARD, DISCOUNT, INSTRUCTION), keeps_origin=True,
 )  # fmt: skip
-_MOST_IN_A_LIST = 1024
-"""A row of more numbers than this, on several axes, is stored as compressed bytes."""
+_MAX_LIST_VALUES = 1024
+"""The size above which a row of several axes is stored as compressed bytes."""
 _OBSERVATION = "observation/"
 
 
@@ -81,7 +81,7 @@ def write(job: Job) -> None:
 
     name, version = _name_and_version(job)
     meta = demonstrations.kept_meta(job)
-    info: dict[str, Any] = {"name": name, "version": version, "fileFormat": "tfrecord"}
+    info: JsonObject = {"name": name, "version": version, "fileFormat": "tfrecord"}
     info["splits"] = [split.finish(name) for split in splits]
     info |= {key: str(meta.get(key, "")) for key in ("description", "citation")}
     if "license" in meta:
@@ -94,7 +94,7 @@ def write(job: Job) -> None:
 
 
 def _name_and_version(job: Job) -> tuple[str, str]:
-    """An output DATA/NAME/1.0.0 is also what `tfds.load(NAME, data_dir=DATA)` finds."""
+    """Returns the dataset's name and version, from an output path such as DATA/NAME/1.0.0."""
     path, version = Path(job.output.name.path).absolute(), "1.0.0"
     if re.fullmatch(r"\d+\.\d+\.\d+", path.name):
         path, version = path.parent, path.name
@@ -123,7 +123,7 @@ class _Split:
         return self._folder / f"{self.name}.{number}"
 
     def add(self, writer: "_Writer", episode: EpisodeRows) -> int:
-        """Write an episode, and return the size of its record."""
+        """Writes an episode, and returns the size of its record."""
         if self._counts[-1] and self._shard(len(self._counts) - 1).stat().st_size >= SHARD_BYTES:
             self._counts.append(0)
         with open(self._shard(len(self._counts) - 1), "ab") as shard:
@@ -132,8 +132,8 @@ class _Split:
         self._bytes += size
         return size
 
-    def finish(self, dataset: str) -> dict[str, Any]:
-        """Name the shards, and return the split's entry in dataset_info.json."""
+    def finish(self, dataset: str) -> JsonObject:
+        """Names the shards, and returns the split's entry in dataset_info.json."""
         count = len(self._counts)
         for number in range(count):
             name = f"{dataset}-{self.name}.tfrecord-{number:05d}-of-{count:05d}"
@@ -147,7 +147,7 @@ class _Split:
 
 
 class _Writer:
-    """Writes each episode as an example. What came from RLDS gets the features that it had."""
+    """Writes each episode as a `tf.train.Example`. An import of RLDS keeps its features."""
 
     def __init__(self, job: Job, features: list[Feature], has_finals: bool) -> None:
         self._job, self._has_finals = job, has_finals
@@ -176,12 +176,12 @@ class _Writer:
                 self._made.append(name)
                 self.leaves[STEPS + name] = self._original.get(STEPS + name, leaf)
 
-        self._of_episodes = self._episode_columns(entries)
-        for name, path in self._of_episodes.items():
+        self._episode_paths = self._episode_columns(entries)
+        for name, path in self._episode_paths.items():
             kind = job.view.schema[path or SEEDS]
             own = text_leaf() if kind.is_text else tensor_leaf(kind.dtype, kind.shape)
             self.leaves[name] = self._original.get(name, own)
-        kept = [*self._of_episodes.values(), *self._spares.values(), layout.FINAL_INSTRUCTION]
+        kept = [*self._episode_paths.values(), *self._spares.values(), layout.FINAL_INSTRUCTION]
         job.keep(filter(None, kept))
         if rounded := [name for name in self._features if self._is_rounded(name)]:
             job.notes.append(
@@ -189,6 +189,7 @@ class _Writer:
             )
 
     def _by_name(self, features: list[Feature]) -> dict[str, Feature]:
+        """Returns the features and the reward by their names in a step. Raises if two clash."""
         job, named = self._job, dict[str, Feature]()
         for each in features:
             is_bare = each.role == OBSERVATION and not each.is_original
@@ -206,6 +207,7 @@ class _Writer:
         return named
 
     def _leaf(self, name: str, feature: Feature) -> Leaf:
+        """Returns how a feature is stored: as it was imported if that fits, or else by kind."""
         original = self._original.get(STEPS + name)
         if original and self._holds(original, feature):
             return original
@@ -213,7 +215,7 @@ class _Writer:
             return text_leaf()
         if feature.kind == CAMERA:
             return image_leaf(feature.shape)
-        if len(feature.shape) > 1 and math.prod(feature.shape) > _MOST_IN_A_LIST:
+        if len(feature.shape) > 1 and math.prod(feature.shape) > _MAX_LIST_VALUES:
             return tensor_leaf(feature.dtype.name, feature.shape, "zlib")
         if feature.dtype != np.float64:
             return tensor_leaf(feature.dtype.name, feature.shape)
@@ -222,17 +224,15 @@ class _Writer:
         return tensor_leaf("float32", feature.shape)
 
     def _holds(self, leaf: Leaf, feature: Feature) -> bool:
-        """Whether an imported feature's type still holds its column, which filters may change."""
+        """Returns whether an imported feature's type still holds its column, after any filters."""
         if leaf.is_text or feature.kind == TEXT:
             return leaf.is_text and feature.kind == TEXT
         if leaf.dtype == STRING:
             return feature.kind == CAMERA
-        sizes = zip(leaf.shape, feature.shape)
-        if len(leaf.shape) != len(feature.shape) or any(
-            own not in (-1, size) for own, size in sizes
-        ):
+        sizes_fit = all(own in (-1, size) for own, size in zip(leaf.shape, feature.shape))
+        if len(leaf.shape) != len(feature.shape) or not sizes_fit:
             return False
-        if (leaf.dtype, leaf.encoding, feature.dtype) == ("float64", PLAIN, np.float64):
+        if leaf.dtype == feature.dtype.name == "float64" and leaf.encoding == PLAIN:
             blocks = self._job.view.step_blocks(feature.paths)  # a record's floats are float32
             single = np.dtype(np.float32)
             return all(narrowed(feature.rows(each), single) is not None for _, each in blocks)
@@ -244,7 +244,7 @@ class _Writer:
             and self.leaves[STEPS + name].dtype != "float64"
         )
 
-    def _episode_columns(self, entries: dict[str, dict[str, Any]]) -> dict[str, str | None]:
+    def _episode_columns(self, entries: dict[str, JsonObject]) -> dict[str, str | None]:
         """Returns the column of each of an episode's features. None stands for its index."""
         view = self._job.view
         if entries:
@@ -254,6 +254,7 @@ class _Writer:
         return {layout.EPISODE_ID: None, **({layout.SEED: SEEDS} if has_seeds else {})}
 
     def own_notes(self) -> layout.OwnNotes:
+        """Returns what an import needs to know about the exported episodes' last rows."""
         with_actions = (
             name
             for name, each in self._features.items()
@@ -264,35 +265,33 @@ class _Writer:
         return layout.OwnNotes(self._has_finals, tuple(with_actions))
 
     def write(self, episode: EpisodeRows, shard: IO[bytes]) -> int:
-        """Write the episode as a record, and return its size."""
+        """Writes the episode as a record, and returns its size."""
         lacking = [
             name
             for name, f in self._features.items()
-            if name in (*FLAGS, DISCOUNT) and lacks(self._job, episode, f.paths)
+            if name in (*FLAGS, DISCOUNT) and lacks_array(self._job, episode, f.paths)
         ]
         made = [*self._made, *lacking]
         with contextlib.closing(ExampleWriter(self._job.output.scratch)) as example:
             done = 0
             for block in episode.blocks(self.paths):
                 values = {name: each.rows(block) for name, each in self._features.items()}
-                numbers = np.arange(done, done := done + len(block[self.paths[0]].values))
+                numbers = done + np.arange(len(block[self.paths[0]].values))
+                done += len(numbers)
                 tasks = block[EVERY_TASK].values
                 self._add(example, values | self._made_rows(episode, made, numbers, tasks))
             if self._has_finals:
                 values = {name: self._final_row(episode, name) for name in self._features}
-                last = (
-                    None
-                    if self._job.options.task
-                    else stored_value(episode.row, layout.FINAL_INSTRUCTION)
-                )
-                tasks = tasks[-1:] if last is None else text_array([last])
+                last = stored_value(episode.row, layout.FINAL_INSTRUCTION)
+                tasks = tasks[-1:] if last is None or self._job.options.task else text_array([last])
                 self._add(example, values | self._made_rows(episode, made, np.array([done]), tasks))
-            for name, path in self._of_episodes.items():
+            for name, path in self._episode_paths.items():
                 value = stored_value(episode.row, path) if path else episode.index
-                self._add_of_episode(example, name, value)
+                self._add_episode_value(example, name, value)
             return example.write_to(shard)
 
     def _final_row(self, episode: EpisodeRows, name: str) -> np.ndarray:
+        """Returns a feature's value in the row that holds the episode's final observation."""
         feature = self._features[name]
         if spare := self._spares[name]:
             return episode.row[spare].values.reshape(1, *feature.shape).astype(feature.dtype)
@@ -301,7 +300,7 @@ class _Writer:
     def _made_rows(
         self, episode: EpisodeRows, names: list[str], numbers: np.ndarray, tasks: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """Returns these rows of the features that follow from the episode's end and its tasks."""
+        """Returns the rows `numbers` of the flags, discount and instruction among `names`."""
         is_last, terminated = numbers == episode.length + self._has_finals - 1, episode.terminated
         discounts = [1, *self._discounts["terminated" if terminated else "truncated"]]
         made = dict(zip(FLAGS, (numbers == 0, is_last, is_last & terminated)))
@@ -313,7 +312,7 @@ class _Writer:
         for name, rows in values.items():
             self.leaves[STEPS + name].write(example, STEPS + name, rows)
 
-    def _add_of_episode(self, example: ExampleWriter, name: str, value: Any) -> None:
+    def _add_episode_value(self, example: ExampleWriter, name: str, value: object) -> None:
         leaf = self.leaves[name]
         if value is not None:
             leaf.write(
@@ -322,5 +321,5 @@ class _Writer:
         elif not leaf.described.get("tensor", {}).get("optional"):
             self._job.refuse(
                 f"{name}, which only some of the episodes have",
-                f"Add --filter drop-infos:{str(self._of_episodes[name]).split('/', 2)[-1]}.",
+                f"Add --filter drop-infos:{str(self._episode_paths[name]).split('/', 2)[-1]}.",
             )

@@ -7,12 +7,13 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rlrec.base.threads import in_threads
 from rlrec.base.tree import is_under
+from rlrec.base.types import JsonObject
 from rlrec.datasets.view import rows_in_block
 from rlrec.formats.exporting.demonstrations import image_file
 from rlrec.formats.importing.images import PNG_SIGNATURE, decode_image
@@ -22,7 +23,7 @@ from rlrec.values.columns import text_array
 
 STEPS = "steps/"
 STRING, IMAGE, PLAIN, ESCAPED = "string", "image", "none", "escaped"
-Described = dict[str, Any]
+Described = JsonObject
 """A feature as features.json has it."""
 _CLASSES = "tensorflow_datasets.core.features"
 _OLD_KINDS = {
@@ -34,13 +35,13 @@ _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 
 
 class Leaf(NamedTuple):
-    """A feature that holds no others."""
+    """A feature of TensorFlow Datasets that holds no other features."""
 
     dtype: str
     shape: tuple[int, ...]
     """The shape of one step's or one episode's value. A length of -1 changes from row to row."""
     encoding: str
-    """One of TensorFlow Datasets' own, `IMAGE`, or `ESCAPED` for strings that are no UTF-8 text."""
+    """An encoding of TensorFlow Datasets, `IMAGE`, or `ESCAPED` for strings that are not UTF-8."""
     described: Described
 
     @property
@@ -54,7 +55,7 @@ class Leaf(NamedTuple):
 
     @property
     def flaw(self) -> str | None:
-        """Why the feature cannot become a column, as a clause."""
+        """Why the feature cannot become a column, as a clause, or None if it can."""
         if self.dtype == STRING:
             return "holds several strings in a row" if self.shape else None
         if self.dtype not in np.sctypeDict or np.dtype(self.dtype).kind not in "biuf":
@@ -97,13 +98,14 @@ class Leaf(NamedTuple):
                 yield np.stack([first, *itertools.islice(rows, rows_in_block(first.nbytes) - 1)])
 
     def _text(self, content: memoryview) -> str:
+        """Returns a stored string as text, with other bytes escaped if the encoding says so."""
         if self.encoding != ESCAPED:
             return str(content, "utf-8")
         plain = bytes(content).replace(b"\\", rb"\x5c").replace(b"\0", rb"\x00")
         return str(plain, "utf-8", "backslashreplace")
 
     def write(self, example: ExampleWriter, name: str, rows: np.ndarray) -> None:
-        """Add `rows` to the feature `name` of an example."""
+        """Adds `rows` to the feature `name` of an example."""
         if self.is_text:
             example.add_bytes(name, map(self._bytes, rows))
         elif self.encoding == IMAGE:
@@ -116,6 +118,7 @@ class Leaf(NamedTuple):
             example.add_bytes(name, (row.tobytes() for row in rows.astype(self.dtype)))
 
     def _bytes(self, text: str) -> bytes:
+        """Returns text as the bytes to store, with any escapes of `_text` undone."""
         if self.encoding != ESCAPED:
             return text.encode()
         return re.sub(rb"\\x([0-9a-f]{2})", lambda code: bytes([int(code[1], 16)]), text.encode())
@@ -123,7 +126,7 @@ class Leaf(NamedTuple):
 
 def _png_file(image: np.ndarray) -> bytes:
     """Returns an image as PNG, also of those kinds that Pillow does not write."""
-    if (image.dtype, image.shape[-1]) == (np.uint8, 3):
+    if image.dtype == np.uint8 and image.shape[-1] == 3:
         return image_file(image)
     if image.dtype == np.float32:
         image = np.ascontiguousarray(image, "<f4").view(np.uint8)
@@ -163,7 +166,7 @@ def leaves_of(described: Described, name: str = "") -> Iterator[tuple[str, Leaf]
 
 
 def _in_todays_form(old: Described) -> Described:
-    """Before version 4.5, TensorFlow Datasets wrote a feature as its `type` and its `content`."""
+    """Converts a feature from the `type` and `content` of TensorFlow Datasets before 4.5."""
     fields = json.loads(old["content"]) if isinstance(old["content"], str) else old["content"]
     kind = _OLD_KINDS.get(old["type"].rpartition(".")[2], "unknown")
     if kind == "featuresDict" and "proto_cls" not in old:
@@ -171,7 +174,7 @@ def _in_todays_form(old: Described) -> Described:
     elif kind in ("tensor", "image") and isinstance(shape := fields.get("shape"), list):
         sizes = tuple(-1 if size is None else size for size in shape)
         fields = {key: fields[key] for key in ("dtype", "encoding") if key in fields}
-        fields["shape"] = _shape(sizes)
+        fields["shape"] = _describe_shape(sizes)
     elif kind == "text":
         fields = {}
     return {"pythonClassName": old["type"], kind: fields}
@@ -181,26 +184,28 @@ def _shape_in(fields: Described) -> tuple[int, ...]:
     return tuple(map(int, fields.get("shape", {}).get("dimensions", ())))
 
 
-def _shape(shape: tuple[int, ...]) -> Described:
+def _describe_shape(shape: tuple[int, ...]) -> Described:
     return {"dimensions": list(map(str, shape))}
 
 
-def _feature(module_and_class: str, kind: str, fields: Described) -> Described:
+def _describe_feature(module_and_class: str, kind: str, fields: Described) -> Described:
     return {"pythonClassName": f"{_CLASSES}.{module_and_class}", kind: fields}
 
 
 def tensor_leaf(dtype: str, shape: tuple[int, ...] = (), encoding: str = PLAIN) -> Leaf:
-    fields = {"dtype": dtype, "shape": _shape(shape), "encoding": encoding}
-    return Leaf(dtype, shape, encoding, _feature("tensor_feature.Tensor", "tensor", fields))
+    fields = {"dtype": dtype, "shape": _describe_shape(shape), "encoding": encoding}
+    return Leaf(
+        dtype, shape, encoding, _describe_feature("tensor_feature.Tensor", "tensor", fields)
+    )
 
 
 def image_leaf(shape: tuple[int, ...]) -> Leaf:
-    fields = {"dtype": "uint8", "shape": _shape(shape), "encodingFormat": "png"}
-    return Leaf("uint8", shape, IMAGE, _feature("image_feature.Image", "image", fields))
+    fields = {"dtype": "uint8", "shape": _describe_shape(shape), "encodingFormat": "png"}
+    return Leaf("uint8", shape, IMAGE, _describe_feature("image_feature.Image", "image", fields))
 
 
 def text_leaf() -> Leaf:
-    return Leaf(STRING, (), PLAIN, _feature("text_feature.Text", "text", {}))
+    return Leaf(STRING, (), PLAIN, _describe_feature("text_feature.Text", "text", {}))
 
 
 def described_as_a_whole(leaves: dict[str, Leaf], group: str = "") -> Described:
@@ -209,7 +214,9 @@ def described_as_a_whole(leaves: dict[str, Leaf], group: str = "") -> Described:
     for key in dict.fromkeys(name.partition("/")[0] for name in leaves if "/" in name):
         inside = {n.partition("/")[2]: leaf for n, leaf in leaves.items() if is_under(n, key)}
         features[key] = described_as_a_whole(inside, f"{group}{key}/")
-    whole = _feature("features_dict.FeaturesDict", "featuresDict", {"features": features})
+    whole = _describe_feature("features_dict.FeaturesDict", "featuresDict", {"features": features})
     if group != STEPS:
         return whole
-    return _feature("dataset_feature.Dataset", "sequence", {"feature": whole, "length": "-1"})
+    return _describe_feature(
+        "dataset_feature.Dataset", "sequence", {"feature": whole, "length": "-1"}
+    )

@@ -11,12 +11,11 @@ from rlrec.base.wording import counted
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.arrays.tasks import add_tasks
 from rlrec.formats.exchange import STATE
-from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.file import Array, ArrayFile, key_flag
 from rlrec.formats.importing.roles import FINAL_ROWS
-from rlrec.formats.importing.rows import blocks_of
+from rlrec.formats.importing.rows import block_rows, blocks_of
 from rlrec.formats.importing.source import Imported, Request, warn_of_empty_episodes
 from rlrec.formats.rlds import envlogger_folder, layout, tfds_folder
-from rlrec.formats.rlds.last_rows import has_final_rows
 from rlrec.formats.rlds.layout import DISCOUNT, INSTRUCTION, IS_FIRST, IS_LAST, IS_TERMINAL, REWARD
 from rlrec.values.columns import (
     ACTIONS,
@@ -50,9 +49,7 @@ def read(request: Request) -> Iterator[Imported]:
         assert file.cuts is not None
         given, lengths = dict(request.keys), np.diff(file.cuts, prepend=0)
         lasts, choice = file.cuts[lengths > 0] - 1, given.pop(FINAL_ROWS, None)
-        if file.final_rows is None and (
-            has_final_rows(file, file.cuts) if choice is None else choice
-        ):
+        if file.final_rows is None and (choice or (choice is None and _has_final_rows(file))):
             file.final_rows = lasts
         has_finals = file.final_rows is not None
         if empty := int((lengths == 0).sum()):
@@ -86,7 +83,7 @@ def _unusual_flags(file: ArrayFile, usual_rows: dict[str, np.ndarray]) -> dict[s
 
 
 def _drop_usual_discounts(file: ArrayFile, lasts: np.ndarray, has_finals: bool) -> None:
-    """Discounts that follow from how each episode ends need no column, only a note of the rule."""
+    """Drops the discounts if they follow from how each episode ends, and notes the rule."""
     discounts = file.arrays.get(DISCOUNT)
     if not (discounts and discounts.is_numbers and len(discounts.shape) == 1):
         return
@@ -100,16 +97,68 @@ def _drop_usual_discounts(file: ArrayFile, lasts: np.ndarray, has_finals: bool) 
     for ending, own in ("terminated", pairs[terminated]), ("truncated", pairs[~terminated]):
         if len(own) and ((own != own[0]).any() or not np.isin(own, (0, 1)).all()):
             return
-        rule |= {ending: own[0].astype(int).tolist()} if len(own) else {}
+        if len(own):
+            rule[ending] = own[0].astype(int).tolist()
     file.details[layout.DISCOUNTS] = rule
     file.discard(DISCOUNT, "it is 1 until an episode ends")
 
 
 def _take_instructions(file: ArrayFile, name: str, cuts: np.ndarray) -> None:
-    """A final row has no task, so its instruction is set aside if it is not the last step's."""
+    """Takes the array `name` for the tasks, and sets aside a final row's if that differs."""
     texts, file.details[layout.INSTRUCTED_BY] = file.arrays[name], name
     if file.final_rows is not None:
         final, before = (texts.at(np.maximum(cuts - back, 0)).rows[:] for back in (1, 2))
         if (differs := (final != before) & (np.diff(cuts, prepend=0) > 1)).any():
             file.episodes[layout.FINAL_INSTRUCTION] = Array(final, differs)
     add_tasks(file, name)
+
+
+def _has_final_rows(file: ArrayFile) -> bool:
+    """Returns whether each episode's last row holds only its final observation, or asks the user.
+
+    By RLDS's rule, that row's action and reward mean nothing. Many datasets have real ones there.
+    """
+    if notes := file.attributes.get(layout.OWN_NOTES):
+        return bool(notes.has_final_rows)
+    assert file.cuts is not None
+    lengths = np.diff(file.cuts, prepend=0)
+    lasts = file.cuts[lengths > 0] - 1
+    earlier = lasts - (lengths[lengths > 0] > 1)
+    if file.attributes.get(layout.OLD_EXPORT) and {DISCOUNT, IS_TERMINAL} <= file.arrays.keys():
+        # Release 0.2 gave a discount of 0 to each final row, and to a step that terminated.
+        discounts, terminated = file.arrays[DISCOUNT], file.arrays[IS_TERMINAL].at(lasts).rows[:]
+        last, before = (discounts.at(rows).rows[:] for rows in (lasts, earlier))
+        return bool(((last == 0) & (earlier < lasts) & ((before == 0) == terminated)).all())
+    names = [n for n in paths_under(file.arrays, "action", REWARD) if file.arrays[n].is_numbers]
+    found = [_LastRows(file.arrays[name], lasts, earlier) for name in names]
+    if all(each.are_blank for each in found):
+        return True
+    if any(each.are_real for each in found):
+        return False
+    return file.ask(
+        f"The last row of each episode of {file.name} has an action or a reward, but only such as "
+        "fill a place: that of the row before, or always the same negative number.",
+        {
+            "it holds only the final observation": key_flag(FINAL_ROWS, IS_LAST),
+            "it is a step": key_flag(FINAL_ROWS, ""),
+        },
+    )
+
+
+class _LastRows:
+    """What an array of actions or rewards holds in each episode's last row."""
+
+    def __init__(self, array: Array, lasts: np.ndarray, earlier: np.ndarray) -> None:
+        self.are_blank = True
+        are_new = differ = False
+        first, size = np.nan_to_num(array.at(lasts[:1]).rows[:]), block_rows([array.rows])
+        for start in range(0, len(lasts), size):
+            own = slice(start, start + size)
+            last, before = (np.nan_to_num(array.at(rows[own]).rows[:]) for rows in (lasts, earlier))
+            is_alone = (lasts[own] == earlier[own]).reshape(-1, *[1] * (last.ndim - 1))
+            self.are_blank &= not last.any()
+            are_new |= bool(((last != 0) & ((last != before) | is_alone)).any())
+            differ |= bool((last != first).any())
+        is_marker = not differ and bool((first == first.min()).all() and first.min() < 0)
+        self.are_real = are_new and not is_marker
+        """Whether the last rows are neither copies of those before, nor one negative number."""

@@ -1,7 +1,8 @@
 """The names that the export and the import of RLDS agree on."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from rlrec.base.types import JsonObject
 from rlrec.formats.exchange import PROVENANCE, SPARE_ROW
 from rlrec.formats.rlds.features import Leaf
 
@@ -9,7 +10,7 @@ INFO, FEATURES, METADATA = "dataset_info.json", "features.json", "metadata.json"
 OWN_NOTES = f"{PROVENANCE}.json"
 """The file in which an export says what its last rows are, as the fields of `OwnNotes`."""
 OLD_EXPORT = "is_old_export"
-"""With `OWN_NOTES`, a key of an opened folder's attributes. It is true if rlrec 0.2 wrote it."""
+"""The attribute of an opened folder that is true if rlrec 0.2 wrote the folder."""
 SHARD_NAMES = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 IS_FIRST, IS_LAST, IS_TERMINAL = FLAGS = "is_first", "is_last", "is_terminal"
 REWARD, DISCOUNT, INSTRUCTION = "reward", "discount", "language_instruction"
@@ -17,19 +18,21 @@ EPISODE_ID, SEED = "episode_metadata/episode_id", "episode_metadata/seed"
 FINAL_INSTRUCTION = f"{SPARE_ROW}/instruction"
 
 LEAVES, DISCOUNTS, INSTRUCTED_BY = "leaves", "discounts", "instruction"
-"""The keys of an origin's details: `leaf_entry`s by name, `USUAL_DISCOUNTS`, a feature's name."""
+"""The keys of an origin's details: its features, its rule of discounts, its task feature's name."""
 USUAL_DISCOUNTS = {"terminated": [0, 0], "truncated": [1, 0]}
 """Maps how an episode ends to the RLDS discounts of its last step and of its final row."""
 _DOCUMENTATION = ("description", "valueRange")
 
 
 class OwnNotes(NamedTuple):
+    """What an export of rlrec says about its episodes' last rows."""
+
     has_final_rows: bool
     with_actions: tuple[str, ...] = ()
     """The further features that belong to their row's action, and not to its observation."""
 
 
-def leaf_entry(leaf: Leaf, column: str | None) -> dict[str, Any]:
+def leaf_entry(leaf: Leaf, column: str | None) -> JsonObject:
     """Returns an imported feature as JSON. `column` is where an episode's feature went.
 
     The type is one value, so that joined imports agree either on all of it or on none.
@@ -40,6 +43,7 @@ def leaf_entry(leaf: Leaf, column: str | None) -> dict[str, Any]:
     return {"column": column, "type": kind, "doc": doc}
 
 
-def leaf_of(entry: dict[str, Any]) -> Leaf:
+def leaf_of(entry: JsonObject) -> Leaf:
+    """Returns the feature that `leaf_entry` wrote as JSON."""
     dtype, shape, encoding, described = entry["type"]
     return Leaf(dtype, tuple(shape), encoding, described | entry["doc"])

@@ -16,23 +16,24 @@ from rlrec.base.errors import DamagedError
 from rlrec.datasets.view import BLOCK_BYTES
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
-"""The numbers of a `Feature`'s fields."""
+"""The field numbers of the three kinds of list in a `tf.train.Feature`."""
 MAX_MESSAGE_BYTES = 2**31 - 1
 Example = dict[str, memoryview]
 """The encoded `Feature`s of an example, by their names."""
 _PIECE_BYTES = 1 << 17
-"""Decoding whole numbers takes some thirty times their size, so it is done in pieces."""
+"""How many bytes of whole numbers are decoded at once, which takes thirty times as many."""
 _SHIFTS = np.arange(0, 64, 7, dtype=np.uint64)
 
 
-def _masked(crc: Checksum, more: bytes = b"") -> bytes:
+def _masked_crc(crc: Checksum, more: bytes = b"") -> bytes:
+    """Returns TFRecord's masked form of a checksum, once `more` has been added to it."""
     crc.update(more)
     value = int.from_bytes(crc.digest(), "big")
     return struct.pack("<I", ((value >> 15 | value << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def _header(field: int, size: int) -> bytes:
-    """What comes before a field of `size` bytes."""
+    """Returns the Protocol Buffers tag and length that come before a field of `size` bytes."""
     encoded = bytearray([field << 3 | 2])
     while size >= 0x80:
         encoded.append(size & 0x7F | 0x80)
@@ -41,6 +42,7 @@ def _header(field: int, size: int) -> bytes:
 
 
 def _varints(values: np.ndarray) -> bytes:
+    """Returns whole numbers as Protocol Buffers' variable-length integers."""
     rests = values.astype(np.int64).reshape(-1, 1).view(np.uint64) >> _SHIFTS
     goes_on = rests >= 0x80
     is_written = np.insert(goes_on[:, :-1], 0, True, axis=1)
@@ -48,7 +50,7 @@ def _varints(values: np.ndarray) -> bytes:
 
 
 class ExampleWriter:
-    """One example. Its lists grow side by side, so the long ones wait on disk."""
+    """Builds one `tf.train.Example`. Its lists grow side by side, so long ones wait on disk."""
 
     def __init__(self, scratch: str) -> None:
         self._scratch = scratch
@@ -66,17 +68,18 @@ class ExampleWriter:
             file.write(_header(1, len(value)) + value)
 
     def _list(self, name: str, kind: int) -> IO[bytes]:
+        """Returns the temporary file that gathers the values of the feature `name`."""
         if name not in self._lists:
             self._lists[name] = kind, tempfile.SpooledTemporaryFile(BLOCK_BYTES, dir=self._scratch)  # noqa: SIM115
         return self._lists[name][1]
 
     def write_to(self, shard: IO[bytes]) -> int:
-        """As a record. Returns the example's size."""
+        """Writes the example as a TFRecord record, and returns the example's size."""
         entries = [(_entry_head(name, *each), each[1]) for name, each in self._lists.items()]
         size = sum(len(head) + file.tell() for head, file in entries)
         start = _header(1, size)
         length, crc = struct.pack("<Q", len(start) + size), Checksum()
-        shard.write(length + _masked(Checksum(), length))
+        shard.write(length + _masked_crc(Checksum(), length))
         for head, file in entries:
             piece, start = start + head, b""
             file.seek(0)
@@ -84,7 +87,7 @@ class ExampleWriter:
                 shard.write(piece)
                 crc.update(piece)
                 piece = file.read(BLOCK_BYTES)
-        shard.write(_masked(crc))
+        shard.write(_masked_crc(crc))
         return struct.unpack("<Q", length)[0]
 
     def close(self) -> None:
@@ -93,7 +96,7 @@ class ExampleWriter:
 
 
 def _entry_head(name: str, kind: int, values: IO[bytes]) -> bytes:
-    """All of a map's entry that comes before the values."""
+    """Returns the bytes of a feature's map entry that come before its values."""
     size, key = values.tell(), name.encode()
     head = b"" if kind == BYTES else _header(1, size)
     for field in (kind, 2):
@@ -107,10 +110,10 @@ def read_examples(path: str) -> Iterator[Example]:
     with open(path, "rb") as file:
         while head := file.read(12):
             size = int.from_bytes(head[:8], "little")
-            if head[8:] != _masked(Checksum(), head[:8]) or size > os.path.getsize(path):
+            if head[8:] != _masked_crc(Checksum(), head[:8]) or size > os.path.getsize(path):
                 raise DamagedError(f"{path} is damaged, or no TFRecord file. Copy it again.")
             record = file.read(size)
-            if file.read(4) != _masked(Checksum(), record):
+            if file.read(4) != _masked_crc(Checksum(), record):
                 raise DamagedError(f"{path} is cut off, or fails its checksum. Copy it again.")
             entries = (
                 dict(_fields(each))

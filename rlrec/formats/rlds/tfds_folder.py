@@ -7,13 +7,14 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError, UsageError
 from rlrec.base.keys import escape
 from rlrec.base.plain import to_plain
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.formats.containers.tables import copied
 from rlrec.formats.exchange import TYPES
@@ -37,7 +38,7 @@ class _Shard(NamedTuple):
 
 
 def version_folders(path: str) -> list[Path]:
-    """The folder itself, or those in it, since TensorFlow Datasets keeps one for each version."""
+    """Returns `[path]` if that is a TensorFlow Datasets folder, or else the versions inside it."""
     if os.path.isfile(f"{path}/{FEATURES}"):
         return [Path(path)]
     return sorted(each.parent for each in Path(path).glob(f"[0-9]*.*.*/{FEATURES}"))
@@ -99,6 +100,7 @@ class _Survey:
         self._sizes: dict[str, tuple[int, int] | None] = {}
 
     def add(self, example: Example) -> None:
+        """Notes an episode's length, and drops any feature that it shows to be unreadable."""
         counts = {
             name: leaf.row_count(example.get(name, _NOTHING)) for name, leaf in self.leaves.items()
         }
@@ -118,7 +120,7 @@ class _Survey:
                 self.encoded.pop(name, None)
 
     def _look_at(self, name: str, feature: memoryview) -> str | None:
-        """Returns why the feature cannot be read, if it cannot."""
+        """Notes what a feature's values show, and returns why it is unreadable, or None."""
         leaf = self.leaves[name]
         if leaf.is_text and name not in self._first_rows and is_image_file(next(bytes_in(feature))):
             leaf = leaf._replace(encoding=IMAGE)
@@ -175,27 +177,25 @@ def _episode_path(file: ArrayFile, name: str, leaves: dict[str, Leaf]) -> str:
     return f"{RESET_INFOS}/{file.as_path(key)}"
 
 
-def _meta(folder: Path, info: dict[str, Any]) -> dict[str, Any]:
+def _meta(folder: Path, info: JsonObject) -> JsonObject:
+    """Returns the dataset's description, citation, licence and metadata, for its `meta`."""
     meta = {name: info[name] for name in ("description", "citation") if info.get(name)}
     if licence := info.get("redistributionInfo", {}).get("license"):
         meta["license"] = licence
     notes = json.loads((folder / METADATA).read_bytes()) if (folder / METADATA).is_file() else {}
-    return meta | to_plain(notes)
+    return {**meta, **to_plain(notes)}
 
 
-def _own_notes(folder: Path, info: dict[str, Any]) -> dict[str, Any]:
-    """Returns what an export of rlrec says of its rows. One of 0.2 can only be recognised."""
+def _own_notes(folder: Path, info: JsonObject) -> JsonObject:
+    """Returns the notes that rlrec's export left, or else whether rlrec 0.2 wrote it."""
     if (folder / layout.OWN_NOTES).is_file():
-        return {
-            layout.OWN_NOTES: layout.OwnNotes(
-                **json.loads((folder / layout.OWN_NOTES).read_bytes())
-            )
-        }
+        notes = json.loads((folder / layout.OWN_NOTES).read_bytes())
+        return {layout.OWN_NOTES: layout.OwnNotes(**notes)}
     keys = ["name", "version", "fileFormat", "splits", "description"]
     return {layout.OLD_EXPORT: list(info) == keys and (folder / METADATA).is_file()}
 
 
-def _shards(folder: Path, info: dict[str, Any], request: Request) -> list[_Shard]:
+def _shards(folder: Path, info: JsonObject, request: Request) -> list[_Shard]:
     """Returns the files of the split that the user chose, or else those of every split."""
     if (kind := info.get("fileFormat", "tfrecord")) != "tfrecord":
         raise RlrecError(f"{request.name} is stored as {kind}. Write it again as tfrecord.")
@@ -229,9 +229,11 @@ def _shards(folder: Path, info: dict[str, Any], request: Request) -> list[_Shard
 
 
 def _examples(shards: list[_Shard]) -> Iterator[Example]:
+    """Yields the examples of each shard, and raises if one has not as many as it states."""
     for path, _, stated in shards:
         count = 0
-        for count, example in enumerate(read_examples(str(path)), 1):  # noqa: B007
+        for example in read_examples(str(path)):
+            count += 1
             yield example
         if count != stated:
             raise DamagedError(f"{path} has {count:,} of its {stated:,} episodes. Copy it again.")

@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlrec.base.plain import to_plain
+from rlrec.base.types import Json
 from rlrec.base.wording import listed
-from rlrec.datasets.manifest import Source
+from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import changes_to, distinct
+from rlrec.formats.exchange import input_values
 from rlrec.formats.exporting.endings import lacks_final
 from rlrec.formats.exporting.episodes import EpisodeRows
+from rlrec.formats.exporting.imported import stored_value
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.spare_rows import stored_value
 from rlrec.formats.robomimic.layout import (
     ENV_ARGS,
     EPISODE_META,
@@ -32,27 +35,21 @@ if TYPE_CHECKING:
 
 _GYM_TYPE = 2
 _COUNT, _VERSION = "num_demos", "env_version"
-_CHANGING_STEPS = {
-    "wrappers": "--wrapper",
-    "action_repeat": "--action-repeat",
-    "preset": "--preset",
-    "reset_options": "--reset-option",
-    "reset_options_from": "--reset-options-from",
-}
 
 
 def layout_to_write(job: Job) -> Original | None:
-    """Returns the imported files' layout, with the order of rows that a reader will assume."""
+    """Returns how the imported robomimic files were laid out, or None if there were none.
+
+    The order of rows in it is the one that a reader of the export will assume.
+    """
     if not (job.origin and all("is_after" in each["details"] for each in job.origins)):
         return None
     details: dict[str, Any] = {"is_after": False} | job.origin["details"]
     original = Original(**{f.name: details[f.name] for f in fields(Original) if f.name in details})
     if not any(each["details"]["is_after"] for each in job.origins):
         return original
-    signature, notes = (
-        LIBERO_SIGNATURE & original.file_attributes.keys(),
-        job.contents.manifest.notes,
-    )
+    signature = LIBERO_SIGNATURE & original.file_attributes.keys()
+    notes = job.contents.manifest.notes
     is_signed = not signature or any(_is_single(notes.get(name)) for name in signature)
     if original.is_after and is_signed and not lacks_final(job.view).any():
         return original
@@ -63,8 +60,8 @@ def layout_to_write(job: Job) -> Original | None:
     return replace(original, is_after=False, long={}, file_attributes=kept)
 
 
-def _is_single(value: Any) -> bool:
-    """Tells whether a value of `meta` is no list, which `concat` makes where its inputs differ."""
+def _is_single(value: Json) -> bool:
+    """Returns whether a value of `meta` is one value, and not a list or dict of several."""
     return not isinstance(value, list | dict | None)
 
 
@@ -85,7 +82,7 @@ def file_attributes(job: Job, original: Original | None, rows: int) -> dict[str,
 def write_attributes(
     group: "Group", root: "Group", attributes: dict[str, Any], original: Original | None
 ) -> None:
-    """Give `group` its attributes. One that has an owner goes to that member of `root`, if any."""
+    """Gives `group` its attributes, or the member of `root` that had one when it was imported."""
     owners = original.owners if original else {}
     for name, value in attributes.items():
         if (owner := owners.get(name)) is None:
@@ -110,6 +107,7 @@ class DemoAttributes:
             }
 
     def of(self, episode: EpisodeRows, task: str) -> dict[str, Any]:
+        """Returns the attributes of the demonstration that holds this episode."""
         original, attributes = self._original, {}
         for name, path in self.columns.items():
             if (value := stored_value(episode.row, path)) is None:
@@ -120,11 +118,11 @@ class DemoAttributes:
         if task and task != notes.get("lang", self._shared_task if original else None):
             attributes[EPISODE_META] = json.dumps(notes | {"lang": task})
         if original is None or LENGTH in original.attributes:
-            attributes[LENGTH] = episode.length + bool(original and original.is_after)
+            attributes[LENGTH] = episode.length + (1 if original and original.is_after else 0)
         return attributes
 
 
-def _in_dtype(value: Any, kind: list[Any] | None) -> Any:
+def _in_dtype(value: object, kind: list[Json] | None) -> object:
     """Returns an attribute in the dtype that it was imported with, unless that changes it."""
     if not (kind or isinstance(value, tuple)):
         return value
@@ -138,20 +136,18 @@ def _in_dtype(value: Any, kind: list[Any] | None) -> Any:
 
 
 def _env_args(job: Job) -> str:
-    """What robomimic makes the environment of its rollouts from.
+    """Returns the JSON from which robomimic makes the environment of its rollouts.
 
     If that would not be the dataset's, the name is empty, so that a rollout fails.
     """
     manifest = job.contents.manifest
-    recipes = [source["recipe"] for source in manifest.sources]
-    (name, arguments), *others = distinct(
-        (recipe.get("env", ""), recipe.get("env_args", {})) for recipe in recipes
-    )
-    given = _flattened(manifest.meta.get(ENV_ARGS))
+    recipes = map(recipe_of_source, manifest.sources)
+    (name, arguments), *others = distinct((each.env, to_plain(each.env_args)) for each in recipes)
+    given = input_values(manifest.meta.get(ENV_ARGS))
     if imported := list(filter(None, map(json_object, given))):
         agreed = {k: v for k, v in imported[0].items() if all(e.get(k) == v for e in imported)}
         if not others and all(each.keys() - agreed.keys() <= {_VERSION} for each in imported):
-            return json.dumps(agreed) if given[1:] else str(given[0])
+            return json.dumps(agreed) if len(given) > 1 else str(given[0])
     additions = {each for source in manifest.sources for each in _additions(source)}
     if others or imported or (name and additions):
         count = max(len(imported), 1 + len(others))
@@ -164,14 +160,16 @@ def _env_args(job: Job) -> str:
     return json.dumps({"env_name": name, "type": _GYM_TYPE, "env_kwargs": arguments})
 
 
-def _flattened(value: Any) -> list[Any]:
-    """Returns the values that the inputs of one `concat` or of several had for a key of `meta`."""
-    return [one for each in value for one in _flattened(each)] if type(value) is list else [value]
-
-
 def _additions(source: Source) -> list[str]:
-    """What makes a source's steps differ from those of its bare environment."""
-    recipe = source["recipe"]
-    found = [flag for name, flag in _CHANGING_STEPS.items() if recipe.get(name)]
+    """Returns the options and filters that make a source's steps differ from its bare env's."""
+    recipe = recipe_of_source(source)
+    options = {
+        "--wrapper": recipe.wrappers,
+        "--action-repeat": recipe.action_repeat != 1,
+        "--preset": recipe.preset,
+        "--reset-option": recipe.reset_options,
+        "--reset-options-from": recipe.reset_options_from,
+    }
+    found = [flag for flag, is_set in options.items() if is_set]
     roots = (columns.OBSERVATIONS, columns.ACTIONS, REWARDS)
     return found + [change for root in roots for change in changes_to([source], root)]

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rlrec.base.threads import in_threads
+from rlrec.datasets.manifest import recipe_of_source
 from rlrec.formats.exchange import PROVENANCE, SPARE_ROW, provenance_of_meta
-from rlrec.formats.exporting import demonstrations, fit
-from rlrec.formats.exporting.aligned import final_of_added, own_path
+from rlrec.formats.exporting import demonstrations, fit, sim_states
+from rlrec.formats.exporting.aligned import final_of_added, own_path, reset_path
 from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import (
@@ -25,9 +26,9 @@ from rlrec.formats.exporting.features import (
     in_original_type,
     paths_of,
 )
+from rlrec.formats.exporting.imported import lacks_array, spare_column, stored_value
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.joined import lacks
-from rlrec.formats.exporting.spare_rows import spare_column, stored_value
+from rlrec.formats.exporting.sim_states import JOINTS, WHOLE_STATE, states_before
 from rlrec.formats.exporting.splits import splits_to_write
 from rlrec.formats.exporting.tasks import episode_tasks
 from rlrec.formats.robomimic.attributes import (
@@ -44,10 +45,10 @@ from rlrec.formats.robomimic.layout import (
     SUCCESS,
     Original,
 )
-from rlrec.formats.robomimic.states import FlatStates
 from rlrec.stores import codecs
 from rlrec.stores.array_files import Pieces, new_hdf5, write_hdf5
 from rlrec.values.columns import (
+    EXTRAS,
     JSON,
     REWARDS,
     TASKS,
@@ -70,6 +71,9 @@ _CONVENTION = Convention(
     skips_absent_arrays=True,
 )  # fmt: skip
 
+_IMPORTED_STATES = f"{EXTRAS}/{STATES}"
+"""The column of an import's `states` whose layout is unknown, as in imports of rlrec 0.2."""
+
 
 class _Target(NamedTuple):
     """An array that holds some of the T+1 rows of a feature."""
@@ -77,7 +81,7 @@ class _Target(NamedTuple):
     name: str
     first: int = 0
     beyond_steps: int | None = 0
-    """How many more rows than steps it has. None stands for a single row."""
+    """How many more rows than steps the array has. None stands for a single row."""
 
     def rows(self, steps: int) -> int:
         return 1 if self.beyond_steps is None else steps + self.beyond_steps
@@ -105,6 +109,7 @@ def write(job: Job) -> None:
 
 
 def _demo_names(job: Job, original: Original | None) -> list[str]:
+    """Returns each episode's group name: as it was imported, or else demo_0, demo_1, ..."""
     if original and DEMO_NAMES in job.view.schema:
         texts = job.view.column(DEMO_NAMES).values
         if all(texts) and len(set(texts)) == len(texts):
@@ -114,11 +119,13 @@ def _demo_names(job: Job, original: Original | None) -> list[str]:
 
 
 class _DemoWriter:
+    """Writes each episode as a robomimic demonstration."""
+
     def __init__(self, job: Job, features: list[Feature], original: Original | None) -> None:
         self._job, self._original = job, original
         self.is_after = bool(original and original.is_after)
         self._has_finals = settle_if_any_final(job)
-        rows = job.view.steps + self.is_after * len(job.view)
+        rows = job.view.steps + (len(job.view) if self.is_after else 0)
         self.of_file = file_attributes(job, original, rows)
         self._attributes = DemoAttributes(job, original, self.of_file)
         for path in demonstrations.reward_paths(job):
@@ -139,7 +146,7 @@ class _DemoWriter:
             if name not in written and (original is None or name in original.types)
         ]
         has_states = original or paths_under(written, STATES)
-        self._states = None if has_states else FlatStates(job)
+        self._states = None if has_states else _FlatStates(job)
         names = job.origin["names"] if original and job.origin else {}
         self._once = {
             name: path
@@ -168,6 +175,7 @@ class _DemoWriter:
                 notes.append("No episode has its final observation, so next_obs is left out.")
 
     def _targets(self, feature: Feature) -> list[_Target]:
+        """Returns the arrays that hold a feature, as under `obs` and under `next_obs`."""
         name, original = feature.name, self._original
         if feature.role == OBSERVATION and not feature.is_original:
             name = _SEEN + name.removeprefix(_SEEN)
@@ -179,9 +187,10 @@ class _DemoWriter:
             return [_Target(name, 0, 1)]
         following = _SEEN_NEXT + name.removeprefix(_SEEN)
         has_next = has_final and name.startswith(_SEEN)
-        return [_Target(name), *([_Target(following, 1)] if has_next else [])]
+        return [_Target(name), _Target(following, 1)] if has_next else [_Target(name)]
 
     def _has_final_row(self, feature: Feature) -> bool:
+        """Returns whether a feature has a value that goes with each final observation."""
         if feature.role == OBSERVATION and feature.paths == list(map(own_path, feature.paths)):
             return self._has_finals
         return all(final_of_added(path) in self._job.view.schema for path in feature.paths)
@@ -189,7 +198,7 @@ class _DemoWriter:
     def write(self, demo: "Group", episode: EpisodeRows, task: str) -> None:
         original = self._original
         for feature, targets in self._features:
-            if not (feature.is_original and lacks(self._job, episode, feature.paths)):
+            if not (feature.is_original and lacks_array(self._job, episode, feature.paths)):
                 self._write_feature(demo, feature, targets, episode)
         rows = episode.length + self.is_after
         for name in self._flags:
@@ -205,16 +214,14 @@ class _DemoWriter:
         write_attributes(demo, demo, self._attributes.of(episode, task), original)
 
     def _rows(self, feature: Feature, episode: EpisodeRows) -> Iterator[np.ndarray]:
-        """Yields the feature's T+1 rows. One that belongs to the action has a spare one."""
+        """Returns a feature's T+1 rows in blocks: its steps, and a final or a spare row."""
         if spare := self._spares[feature.name]:
             other = episode.row[spare].values.reshape(1, *feature.shape).astype(feature.dtype)
         else:
             other = feature.final_row(episode.row)
         steps = map(feature.rows, episode.blocks(feature.paths))
         comes_first = self.is_after and not self._has_final_row(feature)
-        yield from (
-            itertools.chain([other], steps) if comes_first else itertools.chain(steps, [other])
-        )
+        return itertools.chain([other], steps) if comes_first else itertools.chain(steps, [other])
 
     def _write_feature(
         self, demo: "Group", feature: Feature, targets: list[_Target], episode: EpisodeRows
@@ -242,6 +249,7 @@ class _DemoWriter:
         count: int,
         pieces: Pieces,
     ) -> None:
+        """Writes an imported feature as its file had it: as an attribute, or as an array."""
         if name == SUCCESS and name in original.attributes.keys() - original.types:
             demo.attrs[name] = list(pieces)[-1][-1]
             return
@@ -254,6 +262,7 @@ class _DemoWriter:
         write_hdf5(demo, name, count, pieces)
 
     def _flag_rows(self, name: str, episode: EpisodeRows) -> Iterator[np.ndarray]:
+        """Yields the rows of `dones`, `terminated` or `truncated` for an episode."""
         original = self._original
         dtype, shape = original.types[name] if original else ("i8" if name == _DONES else bool, ())
         paths = [_FLAGS.get(name, TERMINATEDS)]
@@ -269,7 +278,7 @@ class _DemoWriter:
 
 
 def _span(pieces: Pieces, first: int, count: int) -> Iterator[np.ndarray]:
-    """Yields `count` of the rows, from the one numbered `first` on."""
+    """Yields `count` rows from blocks, beginning with the row numbered `first`."""
     done = 0
     for piece in pieces:
         if len(own := piece[max(0, first - done) : max(0, first + count - done)]):
@@ -278,15 +287,16 @@ def _span(pieces: Pieces, first: int, count: int) -> Iterator[np.ndarray]:
 
 
 def _as_numbers(pieces: Pieces, dtype: str, spare: object) -> Iterator[np.ndarray]:
-    """Yields rows of JSON as arrays. A blank row is the spare one."""
+    """Yields rows of JSON as one array. An empty row becomes `spare`, or zeros if that is None."""
     rows = [from_json(text) if text else spare for piece in pieces for text in piece]
     zeros = np.zeros_like(next(row for row in rows if row is not None))
     yield np.array([zeros if row is None else row for row in rows], dtype)
 
 
 def _with_rest(pieces: Pieces, count: int, rest: object) -> tuple[Iterator[np.ndarray], int]:
-    """Returns the rows and their number, with those that the imported array had after its steps."""
-    first = next(pieces := iter(pieces))
+    """Returns the blocks and their number of rows, with the rows of `rest` appended."""
+    pieces = iter(pieces)
+    first = next(pieces)
     more = first[:0] if rest is None else np.array(rest, first.dtype)
     more = more if more.shape[1:] == first.shape[1:] else first[:0]
     return itertools.chain([first], pieces, [more]), count + len(more)
@@ -295,7 +305,7 @@ def _with_rest(pieces: Pieces, count: int, rest: object) -> tuple[Iterator[np.nd
 def _write_frames(
     demo: "Group", feature: Feature, targets: list[_Target], steps: int, pieces: Pieces
 ) -> None:
-    """The loader draws single frames, so each is a chunk. It is compressed once for all arrays."""
+    """Writes a camera with a chunk for each frame, which is compressed once for all `targets`."""
     layout = {"chunks": (1, *feature.shape), "compression": codecs.GZIP_LEVEL}
     arrays = [
         demo.create_dataset(each.name, (each.rows(steps), *feature.shape), feature.dtype, **layout)
@@ -307,3 +317,54 @@ def _write_frames(
         for array, target in zip(arrays, targets):
             if 0 <= (row := number - target.first) < target.rows(steps):
                 array.id.write_direct_chunk((row, 0, 0, 0), chunk)
+
+
+class _FlatStates:
+    """The array `states`: the time, `qpos` and `qvel` before each action, as far as known."""
+
+    def __init__(self, job: Job) -> None:
+        self._contents = contents = job.contents
+        known = [
+            path for path in sim_states.state_paths(contents) if path in (WHOLE_STATE, *JOINTS)
+        ]
+        whole = [path for path in known if not sim_states.lacks_some(contents, path)]
+        joints = [path for path in JOINTS if path in known]
+        imported = contents.view.schema.get(_IMPORTED_STATES)
+        self._paths: list[str] = []
+        self._lacks_time = False
+        if joints and set(joints) <= set(whole):
+            self._paths, parts = joints, joints
+            if WHOLE_STATE in whole:
+                self._paths, parts = [WHOLE_STATE, *joints], ["the time", *joints]
+            elif all(recipe_of_source(each).sim_state for each in contents.manifest.sources):
+                self._lacks_time, parts = True, ["0 for the time", *joints]
+            job.notes.append(f"`states` is {' + '.join(parts)}, as they were before each action.")
+            job.used |= {*joints, *map(reset_path, joints)}
+        elif imported and not (imported.is_text or imported.masked):
+            self._paths = [_IMPORTED_STATES]
+            job.used.add(_IMPORTED_STATES)
+        else:
+            job.notes.append(
+                "`states` is empty, since some steps lack the simulator's state. For MuJoCo, "
+                "`rlrec replay --sim-state` adds it."
+            )
+
+    def of(self, episode: EpisodeRows) -> Iterator[np.ndarray]:
+        """Yields the rows of `states` for an episode, in blocks."""
+        view = self._contents.view
+        first, size = int(view.offsets[episode.index]), view.block_rows(self._paths)
+        for start in range(first, first + episode.length, size):
+            stop = min(start + size, first + episode.length)
+            parts = [self._part(path, start, stop) for path in self._paths]
+            if self._lacks_time or not parts:
+                parts.insert(0, np.zeros((stop - start, int(self._lacks_time))))
+            yield np.hstack(parts)
+
+    def _part(self, path: str, start: int, stop: int) -> np.ndarray:
+        """Returns the columns of `states` that the info `path` gives, for these steps."""
+        if path == _IMPORTED_STATES:
+            column = self._contents.view.read_steps(start, stop, [path])[path]
+        else:
+            column = states_before(self._contents, path, start, stop)
+        values = column.values.reshape(stop - start, -1)
+        return values[:, :1] if path == WHOLE_STATE else values

@@ -1,6 +1,7 @@
 """The HDF5 files of robomimic, and of those that follow it: LIBERO, Isaac Lab and ManiSkill."""
 
 import contextlib
+import functools
 import json
 import re
 from collections import defaultdict
@@ -14,6 +15,7 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.plain import to_plain
+from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.containers.hdf5 import arrays_of_groups, arrays_of_hdf5, is_group
@@ -73,7 +75,7 @@ def recognises(path: str) -> bool:
 
 
 def _prefix(file: h5py.File) -> str | None:
-    """What the names of the episodes' groups begin with, if the file has one of these layouts."""
+    """Returns the start of the episodes' group names, or None for another kind of file."""
     if is_group(file, "data"):
         data = file["data"]
         if {ENV_ARGS, "env_info", *LIBERO_SIGNATURE} & set(data.attrs):
@@ -116,16 +118,14 @@ def read(request: Request) -> Iterator[Imported]:
         kept_flags = _fill_flags(file, is_after)
         found = imported_as_laid_out(file, keys, request)
         found.names |= kept_flags
-        original.is_after, rows = (
-            file.layout.alignment == AFTER,
-            found.steps + len(file.stretch_names),
-        )
+        original.is_after = file.layout.alignment == AFTER
+        rows = found.steps + len(file.stretch_names)
         original.long = {name: True for name, array in file.arrays.items() if array.length == rows}
         yield replace(found, details=vars(original))
 
 
 def _keep_for_an_export(file: ArrayFile, original: Original, is_after: bool) -> None:
-    """Give a column to what the demonstrations have beside their steps and their attributes."""
+    """Keeps the demonstrations' names and single values as columns, for an export to restore."""
     assert file.cuts is not None
     names, starts = file.stretch_names, np.append(0, file.cuts[:-1])
     if names != [f"demo_{index}" for index in range(len(names))]:
@@ -143,7 +143,7 @@ def _keep_for_an_export(file: ArrayFile, original: Original, is_after: bool) -> 
 
 
 def _fill_flags(file: ArrayFile, is_after: bool) -> dict[str, str]:
-    """Read flags that some demonstrations lack as unset, and return the columns that keep them."""
+    """Reads flags that some demonstrations lack as unset. Returns their names by kept column."""
     assert file.cuts is not None
     kept, cuts = {}, file.cuts
     for name in map(_SIGNALS.__getitem__, (DONES, TERMINATEDS, TRUNCATEDS)):
@@ -156,7 +156,7 @@ def _fill_flags(file: ArrayFile, is_after: bool) -> dict[str, str]:
 
 
 def _take_masks(file: ArrayFile) -> dict[str, set[str]]:
-    """The names of the demonstrations in each mask."""
+    """Takes the masks out of the file's arrays, and returns the demonstrations in each."""
     return {
         name.removeprefix("mask/"): set(map(_text, file.arrays.pop(name).rows[:]))
         for name in paths_under(file.arrays, "mask")
@@ -166,7 +166,7 @@ def _take_masks(file: ArrayFile) -> dict[str, set[str]]:
 def _episode_names(
     file: ArrayFile, parent: h5py.Group, prefix: str, masks: dict[str, set[str]], split: str | None
 ) -> list[str]:
-    """The groups to import, in order. With a `split`, they are those of that mask."""
+    """Returns the names of the groups to import, in order: all, or those of the mask `split`."""
     if split is not None and split not in masks:
         known = listed(masks) or "none"
         raise UsageError(f"{file.name} has no mask {split!r}. It has {known}. Check --split.")
@@ -179,6 +179,7 @@ def _episode_names(
 
 
 def _join_groups(file: ArrayFile, parent: h5py.Group, names: list[str], original: Original) -> None:
+    """Puts the groups' arrays end to end in `file`, and notes their types in `original`."""
     several: set[str] = set()
     open_group = arrays_of_groups(file, parent, names)
 
@@ -199,6 +200,7 @@ def _join_groups(file: ArrayFile, parent: h5py.Group, names: list[str], original
 
 
 def _check_total(file: ArrayFile, data: h5py.Group, request: Request) -> None:
+    """Raises if the file has fewer steps than its attribute `total` states."""
     stated, rows = data.attrs.get(TOTAL), 0 if file.cuts is None else int(file.cuts[-1])
     is_whole = request.split is None and not request.allow_incomplete
     if is_whole and isinstance(stated, np.integer) and rows < stated:
@@ -209,9 +211,9 @@ def _check_total(file: ArrayFile, data: h5py.Group, request: Request) -> None:
 
 
 def _observation_keys(file: ArrayFile, seen: list[str], request: Request) -> dict[str, str]:
-    """Returns the keys of what can be an observation. The other arrays there become extras.
+    """Returns by path the arrays under `obs` and `next_obs` that can be observations.
 
-    Those are text, arrays that some demonstrations lack, and a `next_obs` that lacks a part.
+    Text, arrays that some demonstrations lack, and a `next_obs` that lacks a part become extras.
     """
 
     def is_whole(name: str) -> bool:
@@ -233,6 +235,7 @@ def _observation_keys(file: ArrayFile, seen: list[str], request: Request) -> dic
 
 
 def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
+    """Returns the names of the file's arrays by role, and takes in Isaac Lab's initial states."""
     keys = dict(_SIGNALS)
     if {"terminated", "truncated"} <= file.arrays.keys():
         file.discard("dones", "terminated and truncated tell more")
@@ -258,7 +261,7 @@ def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
 
 
 def _with_first_rows(firsts: Rows, later: Rows, cuts: np.ndarray) -> Array:
-    """For each episode, its row of `firsts` and then its rows of `later`."""
+    """Returns an array with each episode's row of `firsts`, and then its rows of `later`."""
     starts = np.append(0, cuts[:-1]) + np.arange(len(cuts))
     counts = np.array([len(cuts), cuts[-1]])
     both = Joined((firsts, later).__getitem__, counts, later.shape[1:], later.dtype)
@@ -271,15 +274,16 @@ def _with_first_rows(firsts: Rows, later: Rows, cuts: np.ndarray) -> Array:
 
 
 def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> None:
+    """Reads the file's attributes into its `meta`, and those of demonstrations into columns."""
     # LIBERO's converter stores what each step returned. Its raw recordings have only states.
     is_libero = LIBERO_SIGNATURE & set(data.attrs) and paths_under(file.arrays, "obs")
     is_shifted = is_libero and not paths_under(file.arrays, "next_obs")
     file.layout = layouts.LIBERO if is_shifted else layouts.ROBOMIMIC
     meta = _file_attributes(file, data, original)
     env_args, demos = json_object(meta.get(ENV_ARGS)), file.stretch_names
-    _describe(file, env_args.get("env_name", meta.get("env")), meta | _frame_rate(meta, env_args))
+    _set_source(file, env_args.get("env_name", meta.get("env")), meta | _frame_rate(meta, env_args))
 
-    def stored(index: int, name: str) -> Any:
+    def stored(index: int, name: str) -> object:
         demo, owner = data[demos[index]], original.owners.get(name)
         if owner is None:
             return demo.attrs.get(name)
@@ -300,8 +304,8 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
         if _note_type(file, original, f"@{name}", stored(int(are_holders.argmax()), name)):
             original.attributes[name] = True
     for name in sorted(original.attributes.keys() - {LENGTH}):
-        # They are read late, since a model's file is large.
-        values = _of_each(len(demos), lambda index, name=name: attribute(index, name))
+        # The values are read late, since a model's file is large.
+        values = _late_values(len(demos), functools.partial(attribute, name=name))
         if name == "seed":
             _add_seeds(file, name, values[:].tolist())
         elif name == SUCCESS and name not in file.arrays and file.cuts is not None:
@@ -321,7 +325,7 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
         file.episodes[TASKS] = Array(texts, texts != "")
 
 
-def _file_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> dict[str, Any]:
+def _file_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> JsonObject:
     """Returns the attributes of `data`, of the root and of the masks, for the dataset's `meta`."""
     root, values = data.file, dict(data.attrs)
     masks = ["mask", *_with_attributes(root["mask"], "mask/")] if is_group(root, "mask") else []
@@ -331,14 +335,14 @@ def _file_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> d
                 values[f"{owner}@{key}"], original.owners[f"{owner}@{key}"] = value, owner
     kept = {n: each for n, each in values.items() if _note_type(file, original, f"@@{n}", each)}
     original.file_attributes = dict.fromkeys(kept, True)
-    return to_plain({name: _text(each) for name, each in kept.items() if name != TOTAL})
+    return dict(to_plain({name: _text(each) for name, each in kept.items() if name != TOTAL}))
 
 
 def _with_attributes(group: h5py.Group, prefix: str = "") -> list[str]:
     """Returns the paths of the members of a group, at any depth, that have attributes."""
     found: list[str] = []
 
-    def note(name: bytes, info: Any) -> None:
+    def note(name: bytes, info: h5py.h5o.ObjInfo) -> None:
         if info.num_attrs:
             found.append(prefix + name.decode())
 
@@ -346,8 +350,8 @@ def _with_attributes(group: h5py.Group, prefix: str = "") -> list[str]:
     return found
 
 
-def _note_type(file: ArrayFile, original: Original, name: str, value: Any) -> bool:
-    """Note the dtype of an attribute for an export, and return whether it can be imported."""
+def _note_type(file: ArrayFile, original: Original, name: str, value: object) -> bool:
+    """Notes the dtype of an attribute for an export, and returns whether it can be imported."""
     array = np.asarray(value)
     if array.dtype.kind in "biuf":
         original.types[name] = [array.dtype.name, []]
@@ -359,18 +363,20 @@ def _note_type(file: ArrayFile, original: Original, name: str, value: Any) -> bo
     return True
 
 
-def _of_each(count: int, value_at: Callable[..., Any]) -> Mapped:
+def _late_values(count: int, value_at: Callable[[int], object]) -> Mapped:
+    """Returns an array of `count` objects, each of which `value_at` gives when it is read."""
     return Mapped(np.arange(count), lambda indices: text_array(map(value_at, indices)))
 
 
 def _text(value: Any) -> Any:
-    """HDF5 gives text as bytes or as a string, by how it was written. Several become a tuple."""
+    """Returns HDF5's bytes as text, an array of them as a tuple, and other values as they are."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "OS":
         return tuple(map(_text, value))
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
-def _frame_rate(meta: dict[str, Any], env_args: dict[str, Any]) -> dict[str, float]:
+def _frame_rate(meta: JsonObject, env_args: JsonObject) -> dict[str, float]:
+    """Returns `{FPS: rate}` from robosuite's or Isaac Lab's settings, or {} if they lack it."""
     match env_args or {"env_kwargs": json_object(meta.get("env_info"))}:
         case {"env_kwargs": {"control_freq": int(rate) | float(rate)}}:
             return {FPS: rate}
@@ -380,6 +386,7 @@ def _frame_rate(meta: dict[str, Any], env_args: dict[str, Any]) -> dict[str, flo
 
 
 def _read_maniskill_notes(file: ArrayFile, path: Path) -> None:
+    """Reads the seeds and settings from the JSON file that ManiSkill writes beside its HDF5."""
     file.layout = layouts.MANISKILL
     if not path.is_file():
         warn(f"There is no {path.name} beside {file.name}, so its seeds and settings are unknown.")
@@ -387,7 +394,7 @@ def _read_maniskill_notes(file: ArrayFile, path: Path) -> None:
     notes = json.loads(path.read_bytes())
     by_name = {f"{_TRAJECTORY}{each['episode_id']}": each for each in notes.pop("episodes")}
     episodes = [by_name.get(name, {}) for name in file.stretch_names]
-    _describe(file, (notes.get("env_info") or {}).get("env_id"), to_plain(notes))
+    _set_source(file, (notes.get("env_info") or {}).get("env_id"), to_plain(notes))
     _add_seeds(file, "episode_seed", [each.get("episode_seed") for each in episodes])
     for name in ("control_mode", "reset_kwargs"):
         values = text_array(each.get(name) for each in episodes)
@@ -401,6 +408,7 @@ def _add_seeds(file: ArrayFile, name: str, seeds: Sequence[int | None]) -> None:
     file.add_episode_column(SEEDS, name, Array(values, present))
 
 
-def _describe(file: ArrayFile, env: Any, meta: dict[str, Any]) -> None:
+def _set_source(file: ArrayFile, env: object, meta: JsonObject) -> None:
+    """Gives the file one source, in the environment `env` if that is a name, and adds `meta`."""
     source = unknown_source({"env": env} if env and isinstance(env, str) else {})
     file.kept = replace(file.kept, sources=[source], meta=meta | file.kept.meta)

@@ -2,8 +2,8 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
 
+from rlrec.base.types import Json, JsonObject
 from rlrec.values.columns import RESET_INFOS
 
 ENV_ARGS, MODEL_FILE, EPISODE_META, STATES = "env_args", "model_file", "ep_meta", "states"
@@ -15,7 +15,7 @@ INITIAL_STATE = "initial_state"
 FLAT = "flat"
 """robomimic's key for an observation that is one vector."""
 DEMO_NAMES = f"{RESET_INFOS}/demo_name"
-"""Where an import keeps the names of demonstrations that are not numbered from 0 without a gap."""
+"""The column that keeps the demonstrations' names, unless they count from 0 without a gap."""
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Original:
 
     is_after: bool
     """Whether a row's observation came after its action, as in LIBERO."""
-    types: dict[str, list[Any]] = field(default_factory=dict)
+    types: dict[str, list[Json]] = field(default_factory=dict)
     """Maps the name of each numeric array of a demonstration to its dtype and its row shape.
 
     An attribute of numbers, or of several texts, is here too: a demonstration's as `@NAME`, and
@@ -47,15 +47,15 @@ class Original:
     """Whether `dones` is set in the last row of every demonstration."""
 
 
-def json_object(text: Any) -> dict[str, Any]:
+def json_object(text: object) -> JsonObject:
     """Returns the JSON object in an attribute, which is empty if that holds anything else."""
     try:
-        found = json.loads(text)
-    except (TypeError, ValueError):
+        found = json.loads(text) if isinstance(text, str | bytes) else None
+    except ValueError:
         return {}
     return found if isinstance(found, dict) else {}
 
 
-def shared_task(meta: dict[str, Any]) -> Any:
+def shared_task(meta: JsonObject) -> Json:
     """Returns the instruction that LIBERO gives all the demonstrations of a file, or None."""
     return json_object(meta.get("problem_info")).get("language_instruction")

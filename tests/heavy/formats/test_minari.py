@@ -199,7 +199,8 @@ def test_import_of_infos_and_huge_seeds(root, tmp_path, storage):
     for episode, written in zip(ours, buffers):
         assert_same(episode.infos, map_leaves(lambda rows: rows[1:], written.infos))
         assert_same(episode.reset_info["deep"]["grid"], written.infos["deep"]["grid"][0])
-        assert episode.reset_info["minari_options"] == {"level": 3}
+        assert episode.reset_options == {"level": 3}
+        assert "minari_options" not in episode.reset_info
 
 
 @pytest.mark.parametrize("storage", ["hdf5", "arrow"])

@@ -1,20 +1,56 @@
-"""Arrays that joined imports hold in different columns, or that only some of them have."""
+"""What an export needs to give imported arrays back: spare rows, and those of joined imports."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from rlrec.datasets.overlay import Added, with_columns
+from rlrec.datasets.provenance import changes_to
 from rlrec.datasets.view import View
+from rlrec.formats.exchange import SPARE_ROW
 from rlrec.formats.exporting.aligned import own_path, reset_path
 from rlrec.formats.exporting.episodes import EpisodeRows
 from rlrec.formats.exporting.job import Job
-from rlrec.values.columns import EXTRAS, INFOS, Column, blank, is_episode_path, paths_under
+from rlrec.values.columns import (
+    ACTIONS,
+    EXTRAS,
+    INFOS,
+    REWARDS,
+    Block,
+    Column,
+    blank,
+    is_episode_path,
+    paths_under,
+)
+from rlrec.values.jsontext import from_json
 from rlrec.values.schema import conform, merge_types, presence
 
 
+def spare_column(job: Job, paths: list[str]) -> str | None:
+    """Returns the column in which an import kept an array's row that is no step, or None.
+
+    `paths` are the columns of that array. None also stands for a row that no longer fits them.
+    """
+    path, schema = own_path(paths[0]), job.view.schema
+    spare, root = f"{SPARE_ROW}/{path.removeprefix(f'{EXTRAS}/')}", path.partition("/")[0]
+    if len(paths) > 1 or not job.origin or spare not in schema or schema[spare].is_text:
+        return None
+    is_changed = root in (ACTIONS, REWARDS) and changes_to(job.sources, root)
+    sizes = {math.prod(schema[each].shape) for each in (path, spare)}
+    return None if is_changed or len(sizes) > 1 else spare
+
+
+def stored_value(row: Block, path: str) -> Any:
+    """Returns the value of a column in an episode's row, or None if it has none."""
+    if (column := row.get(path)) is None or not presence(column)[0]:
+        return None
+    return from_json(column.values[0]) if column.is_json else column.values[0]
+
+
 def unite_columns(job: Job) -> None:
-    """Make one info of an array that came as an info with final rows, and as an extra without."""
+    """Merges the info and the extra that joined imports made of the same array into the info."""
     names = job.origin["names"] if job.origin else {}
     view = job.contents.view
     extras = {names[path]: path for path in paths_under(names, EXTRAS) if path in view.schema}
@@ -25,6 +61,7 @@ def unite_columns(job: Job) -> None:
 
 
 def _with_extra_as_info(view: View, extra: str, info: str) -> View:
+    """Returns the view without the column `extra`, whose rows fill the gaps of `info`."""
     reset = reset_path(info)
     kind = merge_types(merge_types(view.schema[info], view.schema[reset]), view.schema[extra])
 
@@ -38,7 +75,7 @@ def _with_extra_as_info(view: View, extra: str, info: str) -> View:
         rows = np.arange(start, stop)
         is_last = rows + 1 == view.offsets[view.episodes_at(rows) + 1]
         block = view.read_steps(start, min(stop + 1, view.steps), [info, extra])
-        following = block[extra].rows(rows - start + ~is_last)
+        following = block[extra].rows(rows - start + np.where(is_last, 0, 1))
         following.values[is_last] = blank(view.schema[extra], int(is_last.sum()))
         return either(block[info].rows(rows - start), following)
 
@@ -51,8 +88,8 @@ def _with_extra_as_info(view: View, extra: str, info: str) -> View:
     return with_columns(rest, {info: Added(kind, of_steps), reset: Added(kind, of_resets)})
 
 
-def lacks(job: Job, episode: EpisodeRows, paths: list[str]) -> bool:
-    """Tells whether an episode has no row of the array made of `paths`, which others have."""
+def lacks_array(job: Job, episode: EpisodeRows, paths: list[str]) -> bool:
+    """Returns whether an episode has no row of the array made of `paths`, which others have."""
     view, path = job.contents.view, own_path(paths[0])
     if path not in view.schema or not view.schema[path].masked or is_episode_path(path):
         return False

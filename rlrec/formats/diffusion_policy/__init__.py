@@ -1,1 +1,0 @@
-"""Diffusion Policy's replay buffers."""
