@@ -185,7 +185,9 @@ class Columns:
 
         def places(rows: np.ndarray) -> np.ndarray:
             shifted = rows + shift + finals.searchsorted(rows, "right")
-            return np.minimum(shifted, array.length - 1)  # the last episode may lack its final row
+            return np.asarray(
+                np.minimum(shifted, array.length - 1)
+            )  # the last episode may lack its final row
 
         return array.taken(self.count, places)
 

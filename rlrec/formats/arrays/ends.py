@@ -60,9 +60,10 @@ class EndFinder:
         has_lanes = bool(flags) and (file.layout.has_lanes or not np.isin(flagged, cuts).all())
         self.are_marked = bool(len(by_markers) or (len(cuts) and not has_lanes))
         """Whether something other than the flags tells where every episode ends."""
-        self.final_rows = file.final_rows = self._final_rows(marked, flagged)
+        self.final_rows = self._final_rows(marked, flagged)
+        file.final_rows = self.final_rows
         self.steps = rows - len(self.final_rows)
-        self.after_finals = self.final_rows - np.arange(len(self.final_rows))
+        self.after_finals: np.ndarray = self.final_rows - np.arange(len(self.final_rows))
         """For each row that holds a final observation, how many steps come before it."""
         self.flags = {role: self._in_steps(stops) for role, stops in flags.items()}
         self.flagged, self.breaks = self._in_steps(flagged), self._breaks()
@@ -96,7 +97,7 @@ class EndFinder:
         if not len(marked) or flags.length != len(marked):
             raise rows_misfit(self._file, name, self._rows)
         self._file.uses[name] += ", for each episode"
-        return marked[as_flags(flags.rows[:], name)]
+        return np.asarray(marked[as_flags(flags.rows[:], name)])
 
     def _without_early(self, role: str, stops: np.ndarray) -> np.ndarray:
         """Returns the stops, less those of flags that are set from a success to the end."""
@@ -108,7 +109,7 @@ class EndFinder:
         is_early = (stops < ends) & (is_whole | (flags_to_end == ends - stops))
         if is_early.any():
             self.partly_used.append(role)
-        return stops[~is_early]
+        return np.asarray(stops[~is_early])
 
     def _final_rows(self, marked: np.ndarray, flagged: np.ndarray) -> np.ndarray:
         """Returns the indices of the rows that hold an episode's final observation, and no step."""
@@ -117,7 +118,7 @@ class EndFinder:
             stops = np.union1d(marked, flagged)
             if limit := self._missing_limit():
                 stops = np.union1d(stops, _at_limit(stops, rows, limit + 1))
-            return np.union1d(stops, [rows]) - 1
+            return np.asarray(np.union1d(stops, [rows]) - 1)
         if self._request.keys.get(FINAL_ROWS) == AFTER_ENDS:
             return np.setdiff1d(flagged, [rows] if file.cuts is None else file.cuts)
         if FINAL_ROWS in roles:
@@ -126,7 +127,7 @@ class EndFinder:
             file.uses[roles.names[FINAL_ROWS]] = (
                 "the rows that hold a final observation, and no step"
             )
-            return stops_of(roles.first(FINAL_ROWS).rows, roles.names[FINAL_ROWS]) - 1
+            return np.asarray(stops_of(roles.first(FINAL_ROWS).rows, roles.names[FINAL_ROWS]) - 1)
         return NO_STOPS if file.final_rows is None else file.final_rows
 
     def _breaks(self) -> np.ndarray:

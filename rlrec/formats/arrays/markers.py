@@ -121,7 +121,7 @@ def _whole_numbers(array: Array, rows: int) -> np.ndarray | None:
 
 def _stops_from_starts(array: Array, rows: int) -> np.ndarray | None:
     if array.length == rows and holds_flags(array):
-        return stops_of(array.rows, STARTS) - 1
+        return np.asarray(stops_of(array.rows, STARTS) - 1)
     starts = _whole_numbers(array, rows)
     return None if starts is None or (np.diff(starts) <= 0).any() else starts
 
@@ -156,7 +156,7 @@ def differ(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:
         narrower = min(later.dtype, earlier.dtype, key=lambda dtype: dtype.itemsize)
         with np.errstate(over="ignore"):
             later, earlier = later.astype(narrower), earlier.astype(narrower)
-    return (later != earlier) & ((later == later) | (earlier == earlier))
+    return np.asarray((later != earlier) & ((later == later) | (earlier == earlier)))
 
 
 def changes(later: Rows, earlier: Rows, compare: Callable[..., np.ndarray]) -> np.ndarray:
@@ -201,6 +201,6 @@ def blank_rows(array: Array) -> np.ndarray:
     """Returns the indices of the rows that hold only zeros or NaN."""
 
     def are_blank(rows: np.ndarray) -> np.ndarray:
-        return ((rows == 0) | (rows != rows)).all(axis=tuple(range(1, rows.ndim)))
+        return np.asarray(((rows == 0) | (rows != rows)).all(axis=tuple(range(1, rows.ndim))))
 
     return stops_of(Mapped(array.rows, are_blank), "") - 1 if array.is_numbers else NO_STOPS

@@ -181,8 +181,8 @@ class _Grid:
             at = stops.searchsorted(numbers, "right")
             steps = starts[at] + numbers - (stops[at] - lengths[at])
             if self._time_major:
-                return steps * self.count + rows[at]
-            return rows[at] * (self.width + surplus) + steps
+                return np.asarray(steps * self.count + rows[at])
+            return np.asarray(rows[at] * (self.width + surplus) + steps)
 
         return places
 
@@ -310,7 +310,7 @@ class _Grid:
             return np.zeros_like(flagged)
         blocks = (each.reshape(len(each), -1) for _, each in blocks_of(Merged(observations.rows)))
         is_constant = self._as_rows([(each == each[:, :1]).all(axis=1) for each in blocks])
-        return is_constant & (np.arange(self.width) >= _first_stops(flagged)[:, None])
+        return np.asarray(is_constant & (np.arange(self.width) >= _first_stops(flagged)[:, None]))
 
     def _flagged(self) -> np.ndarray:
         """Returns for each step whether any end flag is set."""

@@ -41,4 +41,4 @@ class _Differing:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         episodes = self._stops.searchsorted(np.arange(*rows.indices(self.shape[0])), "right")
-        return self._texts[rows] != self._firsts[episodes]
+        return np.asarray(self._texts[rows] != self._firsts[episodes])

@@ -3,7 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -192,7 +192,7 @@ def _list_as_members(items: Pickled, budget: Iterator[int]) -> _Members | None:
         return dict(enumerate(items))
     if _is_step(first, budget) or isinstance(first, list):
         rows = [tuple(item) if isinstance(item, list) else item for item in items]
-        return _steps_as_columns(rows, budget, 0)
+        return cast(_Members, _steps_as_columns(rows, budget, 0))
     has_actions = ACTIONS in (role_named(str(key)) for key in _members(first) or ())
     return dict(enumerate(items)) if has_actions else None
 

@@ -84,7 +84,7 @@ def need_scalar_rewards(job: Job) -> None:
 def need_agent_actions(job: Job) -> Space:
     """Returns the action space, and raises unless it is Discrete, or a Box from -1 to 1."""
     need_one_action(job)
-    space = job.contents.action_space
+    space: Space = job.contents.action_space
     if not isinstance(space, spaces.Discrete | spaces.Box):
         job.refuse(
             f"{type(space).__name__} actions", _OWN_FILTER.format("makes them Discrete or a Box")

@@ -10,10 +10,11 @@ from rlrec.base.errors import RlrecError
 from rlrec.base.types import JsonObject, Progress
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import HistoryInput, Origin, Source
+from rlrec.datasets.manifest import Origin, Source
 from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.view import View
 from rlrec.envs.rebuild import Trust
+from rlrec.formats.old_versions import old_import_format
 from rlrec.values.columns import (
     ACTIONS,
     NUMBERS,
@@ -131,7 +132,7 @@ class Job:
         """Whether every episode was imported from this job's format, by this release or by 0.2."""
         manifest = self.contents.manifest
         inputs = [each for entry in manifest.history for each in entry["inputs"]]
-        formats = {_format_of(each) for each in inputs if "format" in each}
+        formats = {old_import_format(each) for each in inputs if "format" in each}
         are_imported = all(each["policy"]["kind"] == "imported" for each in manifest.sources)
         return bool(self.origin) or (are_imported and formats == {self.format})
 
@@ -168,10 +169,3 @@ def _agreed(details: list[JsonObject]) -> JsonObject:
         elif all(value == values[0] for value in values):
             agreed[key] = values[0]
     return agreed
-
-
-def _format_of(imported: HistoryInput) -> str:
-    """Returns the format of an import's input. Release 0.2 named some only in the layout."""
-    layout = imported.get("layout", "").lower()
-    named = (name for name in ("d3rlpy", "ogbench") if name in layout)
-    return next(named, imported["format"])

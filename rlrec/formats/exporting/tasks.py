@@ -1,7 +1,6 @@
 """The tasks that an export writes: those of the dataset, or the one that --task gives."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 
@@ -12,18 +11,18 @@ from rlrec.datasets.labels import every_task_type, step_tasks, tasks_by_episode
 from rlrec.datasets.overlay import Added
 from rlrec.datasets.view import View
 from rlrec.formats.exporting.job import Job
-from rlrec.values.columns import EXTRAS, JSON, STEP_TASKS, TASKS, Column, paths_under
+from rlrec.formats.old_versions import old_task_column
+from rlrec.values.columns import STEP_TASKS, TASKS, Column
 from rlrec.values.schema import presence
 
 EVERY_TASK = "exported/every_task"
 """The column of `job.view` that `add_task_column` adds."""
-_KEPT_BY_OLD_IMPORTS = ("task", "language_instruction", "natural_language_instruction")
 
 
 def add_task_column(job: Job, are_needed: bool) -> None:
     """Adds `EVERY_TASK` to the job's view: each step's task, or empty text for none."""
     given = job.options.task
-    older = None if given else _column_of_old_import(job.contents)
+    older = None if given else old_task_column(job.contents)
     job.used |= {TASKS, STEP_TASKS, older or TASKS}
 
     def column(contents: Contents) -> Added:
@@ -74,25 +73,3 @@ def _check_that_all_have_one(job: Job) -> None:
             f"The {job.format} format needs each episode's task, and {(~has_task).sum():,} of "
             f"{len(has_task):,} have none. Give the instruction with --task TEXT."
         )
-
-
-def _column_of_old_import(contents: Contents) -> str | None:
-    """Returns the column of the extras in which an import by rlrec 0.2 kept changing tasks."""
-    view, sources = contents.view, contents.manifest.sources
-    if not any(each["policy"]["kind"] == "imported" and "origin" not in each for each in sources):
-        return None
-    for path in paths_under(view.schema, EXTRAS):
-        is_named = path.rpartition("/")[2] in _KEPT_BY_OLD_IMPORTS
-        if is_named and view.schema[path].dtype == JSON and _holds_the_tasks(view, path):
-            return path
-    return None
-
-
-def _holds_the_tasks(view: View, path: str) -> bool:
-    """Returns whether a column holds only text, and begins each episode with its task."""
-    blocks = view.step_blocks([path])
-    if not all(text[:1] in ("", '"') for _, block in blocks for text in block[path].values):
-        return False
-    firsts = replace(view, lengths=np.ones_like(view.lengths))
-    pairs = zip(firsts.column(path).values, step_tasks(firsts, 0, len(view)))
-    return all(json.loads(text) == task for text, task in pairs if text)

@@ -6,7 +6,7 @@ import itertools
 import tempfile
 from array import array as packed_array
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -63,15 +63,16 @@ class EncodedRows:
 
 def _open_image(content: bytes | memoryview) -> "Image.Image":
     pillow = require("PIL.Image", "Importing images", "pillow")
-    return cast("Image.Image", pillow.open(io.BytesIO(content), formats=["PNG", "JPEG", "TIFF"]))
+    return pillow.open(io.BytesIO(content), formats=["PNG", "JPEG", "TIFF"])
 
 
 def image_size(content: bytes | memoryview) -> tuple[int, int] | None:
     """Returns the width and the height from an image's header, or None if it is no image."""
     try:
-        return _open_image(content).size
+        width, height = _open_image(content).size
     except (OSError, SyntaxError):
         return None
+    return width, height
 
 
 def decode_image(content: bytes) -> np.ndarray:
@@ -86,7 +87,7 @@ def decode_image(content: bytes) -> np.ndarray:
         return _unpacked(content, "RGBA").view(">u2").astype(np.uint16)
     # Pillow keeps one byte of each colour, so it reads the file once for each byte.
     high, low = (_unpacked(content, f"{image.mode};16{order}") for order in "BL")
-    return high.astype(np.uint16) << 8 | low
+    return np.asarray(high.astype(np.uint16) << 8 | low)
 
 
 def _unpacked(content: bytes, raw_mode: str) -> np.ndarray:

@@ -117,7 +117,7 @@ class VideoRows:
             # Frames at the rate of the rows are not used twice, unless the timestamps say just so.
             is_sure = is_at_own_rate or gap <= layout.TOLERANCE_SECONDS
             if is_near and (is_sure or (np.diff(nearest) > 0).all()):
-                return ticks[nearest]
+                return np.asarray(ticks[nearest])
         if len(ticks) > steps and not is_at_own_rate:  # GR00T reads it so, and LeRobot cannot
             return ticks[:steps]
         raise RlrecError(
@@ -142,35 +142,39 @@ class VideoRows:
 
     def _pixels(self, frame: "av.VideoFrame") -> np.ndarray:
         """Returns a frame as an RGB image, as levels of depth, or as depth in metres."""
+
+        def pixels(form: str) -> np.ndarray:
+            return np.asarray(frame.to_ndarray(format=form))
+
         if not layout.is_depth(self._feature):
-            return frame.to_ndarray(format="rgb24")
+            return pixels("rgb24")
         info, bits = layout.camera_info(self._feature), frame.format.components[0].bits
         self.has_metres = bits == _DEPTH_BITS or info.get("video.depth_max") is not None
         if not self.has_metres:
             if bits <= 8 and 3 in self._feature.get("shape", ()):
-                return frame.to_ndarray(format="rgb24")
-            return frame.to_ndarray(format="gray" if bits <= 8 else f"gray{bits}le")[..., None]
+                return pixels("rgb24")
+            return pixels("gray" if bits <= 8 else f"gray{bits}le")[..., None]
         low, high, shift, is_log = (
             default if info.get(f"video.{name}") is None else info[f"video.{name}"]
             for name, default in _DEPTH_DEFAULTS.items()
         )
-        share = frame.to_ndarray(format="gray12le")[..., None] / _DEPTH_LEVELS
+        share = pixels("gray12le")[..., None] / _DEPTH_LEVELS
         if is_log:
             metres = (low + shift) * ((high + shift) / (low + shift)) ** share - shift
         else:
             metres = low + (high - low) * share
-        return metres.astype(np.float32)
+        return np.asarray(metres.astype(np.float32))
 
 
 class _Video:
     """An open file, and when each of its frames is shown."""
 
     def __init__(self, file: Path) -> None:
-        av = require("av", "Importing a LeRobot dataset's video")
-        self.file, self._errors = file, av.FFmpegError
+        pyav = require("av", "Importing a LeRobot dataset's video")
+        self.file, self._errors = file, pyav.FFmpegError
         kind = _CONTAINERS.get(file.suffix.lower(), "mp4")
         try:
-            self._container = av.open(str(file.absolute()), format=kind)
+            self._container = pyav.open(str(file.absolute()), format=kind)
             self._stream = stream = self._container.streams.video[0]
             is_cut_off = True
             ticks = array.array("q")
@@ -178,7 +182,7 @@ class _Video:
                 is_cut_off = packet.is_corrupt
                 if not packet.is_discard:
                     ticks.append(packet.dts if packet.pts is None else packet.pts)
-        except (av.FFmpegError, IndexError) as error:
+        except (self._errors, IndexError) as error:
             raise DamagedError(f"{file} is no whole video. Copy it again.") from error
         if is_cut_off:
             self.close()

@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Iterable
 from types import ModuleType
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class Original:
         job.used.update(facts)
 
     @functools.cached_property
-    def _arrow(self) -> ModuleType:
+    def _arrow(self) -> Any:
         return require("pyarrow", PURPOSE)
 
     def numbers_of(self, table: str, texts: Iterable[str]) -> np.ndarray:

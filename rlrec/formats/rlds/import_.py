@@ -15,6 +15,7 @@ from rlrec.formats.importing.file import Array, ArrayFile, key_flag
 from rlrec.formats.importing.roles import FINAL_ROWS
 from rlrec.formats.importing.rows import block_rows, blocks_of
 from rlrec.formats.importing.source import Imported, Request, warn_of_empty_episodes
+from rlrec.formats.old_versions import old_rlds_has_final_rows
 from rlrec.formats.rlds import envlogger_folder, layout, tfds_folder
 from rlrec.formats.rlds.layout import DISCOUNT, INSTRUCTION, IS_FIRST, IS_LAST, IS_TERMINAL, REWARD
 from rlrec.values.columns import (
@@ -125,10 +126,8 @@ def _has_final_rows(file: ArrayFile) -> bool:
     lasts = file.cuts[lengths > 0] - 1
     earlier = lasts - (lengths[lengths > 0] > 1)
     if file.attributes.get(layout.OLD_EXPORT) and {DISCOUNT, IS_TERMINAL} <= file.arrays.keys():
-        # Release 0.2 gave a discount of 0 to each final row, and to a step that terminated.
-        discounts, terminated = file.arrays[DISCOUNT], file.arrays[IS_TERMINAL].at(lasts).rows[:]
-        last, before = (discounts.at(rows).rows[:] for rows in (lasts, earlier))
-        return bool(((last == 0) & (earlier < lasts) & ((before == 0) == terminated)).all())
+        discounts, terminals = file.arrays[DISCOUNT], file.arrays[IS_TERMINAL]
+        return old_rlds_has_final_rows(discounts, terminals, lasts, earlier)
     names = [n for n in paths_under(file.arrays, "action", REWARD) if file.arrays[n].is_numbers]
     found = [_LastRows(file.arrays[name], lasts, earlier) for name in names]
     if all(each.are_blank for each in found):

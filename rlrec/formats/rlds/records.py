@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO
 
+import google_crc32c
 import numpy as np
-from google_crc32c import Checksum
 
 from rlrec.base.errors import DamagedError
 from rlrec.datasets.view import BLOCK_BYTES
@@ -25,11 +25,10 @@ _PIECE_BYTES = 1 << 17
 _SHIFTS = np.arange(0, 64, 7, dtype=np.uint64)
 
 
-def _masked_crc(crc: Checksum, more: bytes = b"") -> bytes:
-    """Returns TFRecord's masked form of a checksum, once `more` has been added to it."""
-    crc.update(more)
-    value = int.from_bytes(crc.digest(), "big")
-    return struct.pack("<I", ((value >> 15 | value << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+def _masked_crc(content: bytes, crc_before: int = 0) -> bytes:
+    """Returns TFRecord's checksum of `content`, after earlier bytes with the CRC `crc_before`."""
+    crc = google_crc32c.extend(crc_before, content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def _header(field: int, size: int) -> bytes:
@@ -78,17 +77,18 @@ class ExampleWriter:
         entries = [(_entry_head(name, *each), each[1]) for name, each in self._lists.items()]
         size = sum(len(head) + file.tell() for head, file in entries)
         start = _header(1, size)
-        length, crc = struct.pack("<Q", len(start) + size), Checksum()
-        shard.write(length + _masked_crc(Checksum(), length))
+        total = len(start) + size
+        length, crc = struct.pack("<Q", total), 0
+        shard.write(length + _masked_crc(length))
         for head, file in entries:
             piece, start = start + head, b""
             file.seek(0)
             while piece:
                 shard.write(piece)
-                crc.update(piece)
+                crc = google_crc32c.extend(crc, piece)
                 piece = file.read(BLOCK_BYTES)
-        shard.write(_masked_crc(crc))
-        return struct.unpack("<Q", length)[0]
+        shard.write(_masked_crc(b"", crc))
+        return total
 
     def close(self) -> None:
         for _, file in self._lists.values():
@@ -110,10 +110,10 @@ def read_examples(path: str) -> Iterator[Example]:
     with open(path, "rb") as file:
         while head := file.read(12):
             size = int.from_bytes(head[:8], "little")
-            if head[8:] != _masked_crc(Checksum(), head[:8]) or size > os.path.getsize(path):
+            if head[8:] != _masked_crc(head[:8]) or size > os.path.getsize(path):
                 raise DamagedError(f"{path} is damaged, or no TFRecord file. Copy it again.")
             record = file.read(size)
-            if file.read(4) != _masked_crc(Checksum(), record):
+            if file.read(4) != _masked_crc(record):
                 raise DamagedError(f"{path} is cut off, or fails its checksum. Copy it again.")
             entries = (
                 dict(_fields(each))

@@ -22,6 +22,7 @@ from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.images import EncodedRows, image_size, is_image_file
 from rlrec.formats.importing.layouts import RLDS
 from rlrec.formats.importing.source import Provenance, Request, filled_template
+from rlrec.formats.old_versions import OLD_RLDS_INFO_KEYS
 from rlrec.formats.rlds import layout
 from rlrec.formats.rlds.features import ESCAPED, IMAGE, STEPS, Leaf, leaves_of
 from rlrec.formats.rlds.layout import FEATURES, INFO, METADATA
@@ -191,8 +192,7 @@ def _own_notes(folder: Path, info: JsonObject) -> JsonObject:
     if (folder / layout.OWN_NOTES).is_file():
         notes = json.loads((folder / layout.OWN_NOTES).read_bytes())
         return {layout.OWN_NOTES: layout.OwnNotes(**notes)}
-    keys = ["name", "version", "fileFormat", "splits", "description"]
-    return {layout.OLD_EXPORT: list(info) == keys and (folder / METADATA).is_file()}
+    return {layout.OLD_EXPORT: list(info) == OLD_RLDS_INFO_KEYS and (folder / METADATA).is_file()}
 
 
 def _shards(folder: Path, info: JsonObject, request: Request) -> list[_Shard]:

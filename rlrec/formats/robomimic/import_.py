@@ -268,7 +268,9 @@ def _with_first_rows(firsts: Rows, later: Rows, cuts: np.ndarray) -> Array:
 
     def places(rows: np.ndarray) -> np.ndarray:
         episodes = starts.searchsorted(rows, "right") - 1
-        return np.where(rows == starts[episodes], episodes, len(cuts) + rows - episodes - 1)
+        return np.asarray(
+            np.where(rows == starts[episodes], episodes, len(cuts) + rows - episodes - 1)
+        )
 
     return Array(both).taken(both.shape[0], places)
 
