@@ -4,13 +4,15 @@ import fnmatch
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from rlrec.base.errors import UsageError, suggest
+from rlrec.base.types import JsonObject, Spec
 from rlrec.base.wording import listed
-from rlrec.policies.policy import Outputs, Policy, Task, Turn
+from rlrec.policies.policy import Choice, Policy, Task, Turn
+from rlrec.values.spaces import AgentDict
 from rlrec.values.types import Env
 
 
@@ -27,12 +29,18 @@ class _AgentTurn(Turn):
 
 
 class AgentsPolicy(Policy):
+    """Acts for all agents of an environment, each through its own policy."""
+
     def __init__(
-        self, task: Task, for_all: Any, own: Mapping[str, Any], make: Callable[[Any, Task], Policy]
+        self,
+        task: Task,
+        for_all: Spec,
+        own: Mapping[str, Spec],
+        make: Callable[[Spec, Task], Policy],
     ) -> None:
-        """`own` holds a spec by an agent's name or a pattern. The first that matches counts."""
-        observations: Any = task.observation_space
-        actions: Any = task.action_space
+        """Makes each agent's policy from the first pattern in `own` that fits, or `for_all`."""
+        observations = cast(AgentDict, task.observation_space)
+        actions = cast(AgentDict, task.action_space)
         names = list(map(str, actions))
         for pattern in own:
             if not fnmatch.filter(names, pattern):
@@ -43,22 +51,23 @@ class AgentsPolicy(Policy):
         self._policies = {}
         for agent, name in zip(actions, names):
             spec = next((own[each] for each in own if fnmatch.fnmatchcase(name, each)), for_all)
-            spaces = {"observation_space": observations[agent], "action_space": actions[agent]}
-            self._policies[agent] = make(spec, replace(task, **spaces))
+            part = replace(task, observation_space=observations[agent], action_space=actions[agent])
+            self._policies[agent] = make(spec, part)
         self.runs_user_code = any(each.runs_user_code for each in self._policies.values())
         self.deterministic = all(each.deterministic for each in self._policies.values())
         # Policies keep state by turn, so each place in a batch keeps its agents' turns.
-        self._turns: dict[Turn, dict[Any, _AgentTurn]] = {}
+        self._turns: dict[Turn, dict[str, _AgentTurn]] = {}
 
     def start(self, turn: Turn) -> None:
         turns = self._turns.setdefault(turn, {agent: _AgentTurn(turn) for agent in self._policies})
         for own, seed in zip(turns.values(), turn.rng.integers(2**63, size=len(turns))):
             own.number, own.step, own.rng = turn.number, -1, np.random.default_rng(seed)
 
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         return list(map(self._act, turns))
 
-    def _act(self, turn: Turn) -> tuple[Any, Outputs]:
+    def _act(self, turn: Turn) -> Choice:
+        """Returns the present agents' actions in one turn, with their outputs as extras."""
         actions, extras = dict.fromkeys(self._policies), {}
         env: Any = turn.own_environment("A policy of several agents").unwrapped
         for agent in env.agents:
@@ -77,7 +86,7 @@ class AgentsPolicy(Policy):
         joint = {} if None in log_probs else {"log_probs": sum(log_probs)}
         return actions, joint | ({"extras": extras} if extras else {})
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[JsonObject]:
         entries = {str(agent): each.describe()[0] for agent, each in self._policies.items()}
         first, *others = entries.values()
         if all(each == first for each in others):
@@ -86,7 +95,7 @@ class AgentsPolicy(Policy):
         name = ", ".join(f"{agent}={each['name']}" for agent, each in entries.items())
         contents = " ".join(each.get("hash") or each["name"] for each in entries.values())
         digest = "sha256:" + hashlib.sha256(contents.encode()).hexdigest()
-        whole: dict[str, Any] = {"name": name, "kind": "agents", "hash": digest, "agents": entries}
+        whole: JsonObject = {"name": name, "kind": "agents", "hash": digest, "agents": entries}
         for each in entries.values():
             whole |= {key: each[key] for key in ("device", "gpu") if key in each}
         return [whole | {"packages": sorted(packages)}]

@@ -1,34 +1,47 @@
 """A script that acts for all the running episodes at once."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.generators import globals_restored, seed_globals
-from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
-from rlrec.policies.script import Decision, Script
-from rlrec.policies.squashed import SquashedActions
+from rlrec.base.tree import Tree
+from rlrec.base.types import JsonObject
+from rlrec.policies.policy import NO_OUTPUTS, Choice, Outputs, Policy, Task, Turn
+from rlrec.policies.script import Decision, Script, SquashedActions
 from rlrec.values.batches import stack_rows, unstack_rows
 from rlrec.values.columns import ACTIONS, EXTRAS, LOG_PROBS, VALUES, text_array
 from rlrec.values.numbers import BadValue, show
-from rlrec.values.ragged import split_members
 from rlrec.values.snapshot import as_numpy, snapshot, snapshot_info
-from rlrec.values.spaces import ARRAY_SPACES, members
+from rlrec.values.spaces import ARRAY_SPACES, members, split_members
+from rlrec.values.types import Batch, Info, Space, Value
 
 Target = TypeVar("Target")
 _MARK = "rlrec_batched"
-_OF_TURNS = ("infos", "rngs", "states")
+_PER_TURN = ("infos", "rngs", "states")
 _FIXED = ("device", "observation_space", "action_space")
 _FOR_INIT = ("env", *_FIXED)
-_FOR_ACT = (*_OF_TURNS, "is_first", "steps", "envs", *_FIXED)
+_FOR_ACT = (*_PER_TURN, "is_first", "steps", "envs", *_FIXED)
 
 
-def batched(script: Target = None) -> Target:  # type: ignore[assignment]
-    """Marks a function or class as a policy that takes and returns a batch."""
+def batched(script: Target | None = None) -> Target:
+    """Marks a function or class as a policy that acts for all running episodes in one call.
+
+    Write `@rlrec.batched` above it, without brackets.
+
+    Args:
+        script: A function, or a class with a method `act`. It takes observations stacked on a first
+            axis, and returns as many actions, or a `Decision` of batches. It also gets those of
+            `infos`, `rngs`, `states`, `envs`, `is_first`, `steps`, `device`, `observation_space`
+            and `action_space` for which it has a parameter.
+
+    Returns:
+        The same function or class.
+    """
     if not callable(script):
         raise UsageError("Write @rlrec.batched above a function or a class, with no arguments.")
     setattr(script, _MARK, True)
@@ -36,12 +49,12 @@ def batched(script: Target = None) -> Target:  # type: ignore[assignment]
 
 
 def is_batched(script: Script) -> bool:
-    target = getattr(script.target, "func", script.target)  # of a partial
+    target = getattr(script.target, "func", script.target)  # unwraps a functools.partial
     return any(hasattr(each, _MARK) for each in (target, getattr(target, "act", None)))
 
 
 class BatchedPolicy(Policy):
-    """The script is built when it first acts, so that a parent of workers never builds it."""
+    """Runs a batched script, which is built when it first acts, and so only in a worker."""
 
     batch_size = 64
     runs_user_code = True
@@ -50,14 +63,11 @@ class BatchedPolicy(Policy):
         self._script, self._task, self._squashed = script, task, squashed
         self._for_init = script.wanted_by_init(_FOR_INIT)
         self._for_act = script.wanted_by_act(_FOR_ACT)
-        self.needs_turns = bool({*_OF_TURNS, "envs", "env"} & {*self._for_init, *self._for_act})
-        self._fixed = dict(
-            zip(
-                _FIXED, (script.device, *copy.deepcopy([task.observation_space, task.action_space]))
-            )
-        )
+        self.needs_turns = bool({*_PER_TURN, "envs", "env"} & {*self._for_init, *self._for_act})
+        own_spaces = copy.deepcopy([task.observation_space, task.action_space])
+        self._fixed = dict(zip(_FIXED, (script.device, *own_spaces)))
         self._settings = {} if script.is_class else script.settings
-        self._act: Any = None
+        self._act: Callable[..., Batch | Decision] | None = None
         knows_starts = {"is_first", "steps", "states"} & {*self._for_act}
         if getattr(script.target, "reset", None) and not knows_starts:
             raise RlrecError(
@@ -65,12 +75,13 @@ class BatchedPolicy(Policy):
                 "would pass from one episode into another. Give act a parameter `is_first` or "
                 "`states`. If it needs no reset, write `reset = None` in the class."
             )
-        self._first: tuple[Any, Any] = None, {}
+        self._first: tuple[Value, Info] = None, {}
         """The first observation and info of the latest episode, which a spare row shows."""
         self._spare_rng = np.random.default_rng(0)
         self._spare_state = self._spare_rng.bit_generator.state
 
-    def _build(self, turns: Sequence[Turn | None]) -> Any:
+    def _build(self, turns: Sequence[Turn | None]) -> Callable[..., Batch | Decision]:
+        """Returns the function that acts: the script itself, or a new instance's method."""
         script, offered = self._script, dict(self._fixed)
         if "env" in self._for_init:
             offered["env"] = next(filter(None, turns)).own_environment(script.name)
@@ -79,13 +90,13 @@ class BatchedPolicy(Policy):
             with globals_restored():
                 seed_globals(0)
                 agent = agent(**{name: offered[name] for name in self._for_init}, **script.settings)
-        return getattr(agent, "act", agent)
+        return cast(Callable[..., Batch], getattr(agent, "act", agent))
 
     def start(self, turn: Turn) -> None:
         turn.state = {}
         self._first = snapshot(turn.observation), turn.info
 
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         rows, batch = self._placed(turns)
         seen = [self._first[0] if turn is None else turn.observation for turn in batch]
         steps = np.array([0 if turn is None else turn.step for turn in batch])
@@ -94,31 +105,31 @@ class BatchedPolicy(Policy):
         return [(own[row], outputs[row] if outputs else NO_OUTPUTS) for row in rows]
 
     def _placed(self, turns: Sequence[Turn]) -> tuple[Sequence[int], Sequence[Turn | None]]:
-        """Each turn's row, and each row's turn.
+        """Returns each turn's row in the batch, and each row's turn or None for a spare row.
 
         The last bits of a matrix product depend on the size of the batch and on the row, so both
         stay fixed. Only a script that takes `envs` has no spare rows, which have no environment.
         """
         if (first := turns[0].row()) is None or "envs" in self._for_act:
             return range(len(turns)), turns
-        rows = [turn.row()[0] for turn in turns]  # type: ignore[index]
-        return rows, list(map(dict(zip(rows, turns)).get, range(first[1])))
+        by_row = {place[0]: turn for turn in turns if (place := turn.row())}
+        return list(by_row), [by_row.get(row) for row in range(first[1])]
 
     def decide(
-        self, observations: Any, steps: np.ndarray, turns: Sequence[Turn | None]
-    ) -> tuple[Any, list[Outputs]]:
-        """A batch of actions, and each row's outputs if there are any.
+        self, observations: Batch, steps: np.ndarray, turns: Sequence[Turn | None]
+    ) -> tuple[Batch, list[Outputs]]:
+        """Returns the script's batch of actions, and each row's outputs if there are any.
 
         `turns` can be empty unless `needs_turns`. It has None for a spare row, which the script
         sees as the start of an episode.
         """
         if self._act is None:
             self._act = self._build(turns)
-        asked = {name: self._offer(name, steps, turns) for name in self._for_act}
+        asked = {name: self._argument(name, steps, turns) for name in self._for_act}
         result, count = self._act(observations, **asked, **self._settings), len(steps)
         decision = result if type(result) is Decision else Decision(result)
-        actions = self._actions(self._task.action_space, decision.action, ACTIONS, count)
-        columns: dict[str, Any] = {}
+        actions = self._checked_actions(self._task.action_space, decision.action, ACTIONS, count)
+        columns: dict[str, Sequence[Any]] = {}
         for name, given in ((LOG_PROBS, decision.log_prob), (VALUES, decision.value)):
             if given is not None:
                 values = as_numpy(given)
@@ -131,10 +142,11 @@ class BatchedPolicy(Policy):
                 shift = self._squashed.log_prob_shift
                 columns[LOG_PROBS] = [each + shift for each in columns[LOG_PROBS]]
         if decision.extras:
-            columns[EXTRAS] = self._extras(snapshot_info(decision.extras), EXTRAS, count)
+            columns[EXTRAS] = self._extras_by_row(snapshot_info(decision.extras), EXTRAS, count)
         return actions, [dict(zip(columns, row)) for row in zip(*columns.values())]
 
-    def _offer(self, name: str, steps: np.ndarray, turns: Sequence[Turn | None]) -> Any:
+    def _argument(self, name: str, steps: np.ndarray, turns: Sequence[Turn | None]) -> object:
+        """Returns the value for the script's parameter `name`, such as `infos` or `steps`."""
         if name == "infos":
             return [turn.info if turn else self._first[1] for turn in turns]
         if name == "states":
@@ -144,10 +156,12 @@ class BatchedPolicy(Policy):
             return [turn.rng if turn else self._spare_rng for turn in turns]
         if name == "envs":
             return [turn.own_environment(self._script.name) for turn in filter(None, turns)]
-        return steps == 0 if name == "is_first" else self._fixed.get(name, steps)
+        if name == "is_first":
+            return steps == 0
+        return steps if name == "steps" else self._fixed[name]
 
-    def _actions(self, space: Any, given: Any, path: str, count: int) -> Any:
-        """As arrays of our own, nested like the space."""
+    def _checked_actions(self, space: Space, given: Batch, path: str, count: int) -> Batch:
+        """Returns a copy of the script's actions, and raises unless each part has `count` rows."""
         if (inside := members(space)) is not None:
             if not isinstance(given, Mapping if isinstance(space, spaces.Dict) else tuple | list):
                 raise self._misfit(path, show(given), count, "a batch for each part")
@@ -156,7 +170,7 @@ class BatchedPolicy(Policy):
             except BadValue as bad:
                 raise RlrecError(f"{self._script.name}'s batch of {bad}") from None
             parts = {
-                key: self._actions(member, part, f"{path}/{name}", count)
+                key: self._checked_actions(member, part, f"{path}/{name}", count)
                 for (key, (name, member)), part in zip(inside.items(), split)
             }
             return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
@@ -164,23 +178,26 @@ class BatchedPolicy(Policy):
         if is_array and type(given) is tuple and any(each is None for each in given):
             raise self._misfit(path, "a tuple, as SB3's predict gives", count, "its first item")
         values = as_numpy(given).copy() if is_array else text_array(map(snapshot, given))
-        if values.shape != (shape := (count, *(space.shape if is_array else ()))):
+        if values.shape != (shape := (count, *(space.shape or () if is_array else ()))):
             raise self._misfit(path, f"shape {values.shape}", count, shape)
         return values.astype(space.dtype) if values.dtype == bool else values
 
-    def _extras(self, given: Any, path: str, count: int) -> Sequence[Any]:
+    def _extras_by_row(self, given: Tree, path: str, count: int) -> Sequence[Any]:
+        """Returns nested batches of extras as a value for each row, and raises on a misfit."""
         if type(given) is dict and given:
-            parts = [self._extras(each, f"{path}/{key}", count) for key, each in given.items()]
+            parts = [
+                self._extras_by_row(each, f"{path}/{key}", count) for key, each in given.items()
+            ]
             return [dict(zip(given, row)) for row in zip(*parts)]
         if not ((type(given) is list or np.ndim(given)) and len(given) == count):
             raise self._misfit(path, show(given), count, "a row for each")
-        return given
+        return list(given)
 
-    def _misfit(self, what: str, found: str, count: int, wanted: Any) -> RlrecError:
+    def _misfit(self, what: str, found: str, count: int, wanted: object) -> RlrecError:
         return RlrecError(
             f"{self._script.name} got a batch of {count:,} and gave {what} of {found}, where "
             f"{wanted} is expected"
         )
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[JsonObject]:
         return [self._script.describe() | {"batched": True}]

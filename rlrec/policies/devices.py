@@ -11,7 +11,7 @@ CPU, CUDA, AUTO = "cpu", "cuda", "auto"
 
 @functools.cache
 def gpu_name() -> str | None:
-    """Of the first that CUDA shows. The driver is asked, since a script can use any framework."""
+    """Returns the name of the first GPU, or None. The driver is asked, and not any framework."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -30,19 +30,22 @@ def check_device(asked: str | None) -> None:
 
 
 def choose_device(asked: str | None, has_cuda: bool, package: str) -> str:
-    """For a runtime that may lack CUDA. `package` is its build that has it."""
+    """Returns "cuda" or "cpu" for --device `asked`, in a runtime that may lack CUDA.
+
+    It raises if CUDA is asked for and missing. `package` names the build that has it.
+    """
     if asked == CUDA and not has_cuda:
         raise RlrecError(f"--device cuda needs {package}. Install that, or drop --device.")
     return CUDA if asked in (CUDA, AUTO) and has_cuda and gpu_name() else CPU
 
 
 def torch_device(asked: str | None) -> str:
-    """As far as PyTorch has a say, which is if it has been imported."""
+    """Returns "cuda" or "cpu" for --device `asked`. PyTorch has a say only if it is imported."""
     torch = sys.modules.get("torch")
     has_cuda = asked in (CUDA, AUTO) and (not torch or torch.cuda.is_available())
     return choose_device(asked, has_cuda, "a build of PyTorch for CUDA")
 
 
 def device_entry(device: str) -> dict[str, str]:
-    """What a policy that was given a device says of it in the manifest."""
+    """Returns the fields of a policy's manifest entry that name its device and GPU."""
     return {"device": device} | ({"gpu": str(gpu_name())} if device == CUDA else {})

@@ -15,27 +15,27 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError
 from rlrec.policies.uniform import BLOCK, allowed_actions
-from rlrec.values.types import Space
+from rlrec.values.types import Space, Value
 
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
 class Distribution(ABC):
     @abstractmethod
-    def mode(self) -> list[Any]:
-        """The deterministic action of each row, as `step` takes it."""
+    def mode(self) -> list[Value]:
+        """Returns the deterministic action of each row, as `Env.step` takes it."""
 
     @abstractmethod
-    def sample(self, noise: np.ndarray) -> tuple[list[Any], np.ndarray]:
-        """An action for each row of noise from `noise_rows`, and its log-probability."""
+    def sample(self, noise: np.ndarray) -> tuple[list[Value], np.ndarray]:
+        """Returns an action for each row of noise from `noise_rows`, and its log-probability."""
 
     @abstractmethod
-    def log_prob(self, row: int, action: Any) -> float:
-        """The log-probability of sampling `action` in one row."""
+    def log_prob(self, row: int, action: Value) -> float:
+        """Returns the log-probability of sampling `action` in one row."""
 
 
 def noise_rows(space: Space, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """Endless noise for one episode: normal for a Box, and else uniform."""
+    """Yields a row of noise for each step of an episode: normal for a Box, and else uniform."""
     draw = rng.standard_normal if isinstance(space, spaces.Box) else rng.random
     shape = (BLOCK, math.prod(space.shape or ()))
     while True:
@@ -59,36 +59,40 @@ class Options:
 
     @functools.cached_property
     def _columns(self) -> np.ndarray:
+        """The index in flat scores of each part's options, padded with -1."""
         option = np.arange(self.counts.max())
         return np.where(option < self.counts[:, None], self._offsets[:, None] + option, -1)
 
     def by_part(self, scores: np.ndarray) -> np.ndarray:
-        """Flat scores as (rows, parts, options), filled up with minus infinity."""
+        """Returns flat scores as (rows, parts, options), padded with minus infinity."""
         if self._single:
             return scores[:, None]
         if self.binary and scores.shape[1] == len(self.counts):  # one logit for each switch
             return np.stack([np.zeros_like(scores), scores], axis=2)
-        writer = np.full((len(scores), 1), -np.inf, scores.dtype)
-        return np.take(np.concatenate([scores, writer], axis=1), self._columns, axis=1)
+        filler = np.full((len(scores), 1), -np.inf, scores.dtype)
+        return np.take(np.concatenate([scores, filler], axis=1), self._columns, axis=1)
 
-    def actions(self, picks: np.ndarray) -> list[Any]:
+    def actions(self, picks: np.ndarray) -> list[Value]:
+        """Returns the action of each row of picks. A pick is an option's index, from 0."""
         values = picks + self._start
         if self._single:
-            return values.ravel().tolist()
+            return list(values.ravel().tolist())
         return list(values.astype(self._space.dtype).reshape(len(picks), *self._space.shape))
 
-    def picks(self, action: Any) -> np.ndarray:
+    def picks(self, action: Value) -> np.ndarray:
+        """Returns the index of the option that an action picks in each part."""
         return np.ravel(action).astype(np.int64) - self._start
 
     def holds(self, picks: np.ndarray) -> bool:
+        """Returns whether each pick is one of its part's options."""
         return bool(((picks >= 0) & (picks < self.counts)).all())
 
     def one_hot(self, values: np.ndarray) -> np.ndarray:
-        """A batch of the space's values, with a 1 at the chosen option of each part."""
-        return self.by_index(values.reshape(len(values), -1) - self._start)
+        """Returns a batch of the space's values as rows with a 1 at each part's chosen option."""
+        return self.one_hot_of_picks(values.reshape(len(values), -1) - self._start)
 
-    def by_index(self, picks: np.ndarray) -> np.ndarray:
-        """As `one_hot`, for options that are counted from 0."""
+    def one_hot_of_picks(self, picks: np.ndarray) -> np.ndarray:
+        """Returns rows with a 1 at each part's option, given the options' indices from 0."""
         picks = picks.reshape(len(picks), -1)
         whole = picks.astype(np.int64)
         if ((whole != picks) | (whole < 0) | (whole >= self.counts)).any():
@@ -97,8 +101,8 @@ class Options:
         np.put_along_axis(rows, whole + self._offsets, 1, axis=1)
         return rows
 
-    def allowed(self, mask: Any) -> np.ndarray:
-        """An action mask, whether flat or a sequence of parts, as one flag for each option."""
+    def allowed(self, mask: Value) -> np.ndarray:
+        """Returns an action mask, flat or a sequence of parts, as one flag for each option."""
         flat = np.concatenate([np.ravel(part) for part in mask]) if not self._single else mask
         if np.shape(flat) != (self.total,):
             raise RlrecError(
@@ -110,8 +114,8 @@ class Options:
             flags[offset + allowed_actions(flat[offset : offset + count], count)] = True
         return flags
 
-    def uniform_log_prob(self, mask: Any, action: Any) -> float:
-        """The log-probability of `action` in a uniform choice among what `mask` allows."""
+    def uniform_log_prob(self, mask: Value, action: Value) -> float:
+        """Returns the log-probability of `action` in a uniform choice that `mask` restricts."""
         flags, picks = self.allowed(mask), self.picks(action)
         if not self.holds(picks) or not flags[self._offsets + picks].all():
             return -math.inf
@@ -126,21 +130,22 @@ class Categorical(Distribution):
         self._scores = options.by_part(scores)
 
     def masked(self, masks: Sequence[Any]) -> "Categorical":
+        """Rules out the options that each row's mask forbids, and returns this distribution."""
         flags = np.array([self._options.allowed(mask) for mask in masks])
         self._scores = self._scores + self._options.by_part(np.where(flags, 0.0, -np.inf))
         return self
 
-    def mode(self) -> list[Any]:
+    def mode(self) -> list[Value]:
         return self._options.actions(self._scores.argmax(axis=2))
 
-    def sample(self, noise: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    def sample(self, noise: np.ndarray) -> tuple[list[Value], np.ndarray]:
         table = self._log_probs(self._scores)
         running = np.exp(table).cumsum(axis=2)
         picks = (running <= noise[:, :, None] * running[:, :, -1:]).sum(axis=2)
         log_probs = np.take_along_axis(table, picks[:, :, None], axis=2)[:, :, 0].sum(axis=1)
         return self._options.actions(picks), log_probs
 
-    def log_prob(self, row: int, action: Any) -> float:
+    def log_prob(self, row: int, action: Value) -> float:
         if not self._options.holds(picks := self._options.picks(action)):
             return -math.inf
         (table,) = self._log_probs(self._scores[row : row + 1])
@@ -148,11 +153,11 @@ class Categorical(Distribution):
 
     def _log_probs(self, scores: np.ndarray) -> np.ndarray:
         shifted = scores.astype(np.float64) - scores.max(axis=2, keepdims=True)
-        return shifted - np.log(np.exp(shifted).sum(axis=2, keepdims=True))
+        return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=2, keepdims=True)))
 
 
 class Greedy(Categorical):
-    """The best of some Q-values, but for a uniform choice at the given rate."""
+    """Picks the best of some Q-values, or at the given rate any option with equal chance."""
 
     def __init__(self, options: Options, q_values: np.ndarray, rate: float) -> None:
         super().__init__(options, q_values)
@@ -162,7 +167,7 @@ class Greedy(Categorical):
         count = scores.shape[2]
         best = np.arange(count) == scores.argmax(axis=2, keepdims=True)
         with np.errstate(divide="ignore"):
-            return np.log(best * (1 - self._rate) + self._rate / count)
+            return np.asarray(np.log(best * (1 - self._rate) + self._rate / count))
 
 
 class Bounds:
@@ -176,14 +181,17 @@ class Bounds:
         self.free = self.half_range > 0
 
     def rescale(self, unit: np.ndarray) -> np.ndarray:
-        """From [-1, 1] to the bounds."""
-        return self.low + (unit + 1) * self.half_range
+        """Returns values from -1 to 1 scaled to the bounds."""
+        return np.asarray(self.low + (unit + 1) * self.half_range)
 
     def clip(self, values: np.ndarray) -> np.ndarray:
         values = np.rint(values) if self._whole else values
-        return np.minimum(np.maximum(values, self.low), self.high).astype(self._space.dtype)
+        return np.asarray(
+            np.minimum(np.maximum(values, self.low), self.high).astype(self._space.dtype)
+        )
 
-    def actions(self, flat: np.ndarray) -> list[Any]:
+    def actions(self, flat: np.ndarray) -> list[Value]:
+        """Returns flat rows as a list of actions in the shape of the space."""
         shaped = flat.reshape(len(flat), *self._space.shape)
         return list(shaped) if self._space.shape else [np.asarray(value) for value in shaped]
 
@@ -194,7 +202,9 @@ class ClippedGaussian(Distribution):
     The deviation is a function, since acting on the mode does not need to pay for it.
     """
 
-    def __init__(self, bounds: Bounds, mean: np.ndarray, std: Callable[[], Any] = float) -> None:
+    def __init__(
+        self, bounds: Bounds, mean: np.ndarray, std: Callable[[], np.ndarray | float] = float
+    ) -> None:
         self._bounds = bounds
         self._mean = mean
         self._compute_std = std
@@ -206,14 +216,14 @@ class ClippedGaussian(Distribution):
             self._known_std = np.broadcast_to(std, self._mean.shape)
         return self._known_std
 
-    def mode(self) -> list[Any]:
+    def mode(self) -> list[Value]:
         return self._bounds.actions(self._bounds.clip(self._mean))
 
-    def sample(self, noise: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    def sample(self, noise: np.ndarray) -> tuple[list[Value], np.ndarray]:
         flat = self._bounds.clip(self._mean + self._std() * noise)
         return self._bounds.actions(flat), self._log_probs(flat, self._mean, self._std())
 
-    def log_prob(self, row: int, action: Any) -> float:
+    def log_prob(self, row: int, action: Value) -> float:
         flat = np.reshape(action, (1, -1))
         return float(self._log_probs(flat, self._mean[row], self._std()[row])[0])
 
@@ -222,31 +232,34 @@ class ClippedGaussian(Distribution):
         parts = _log_density(scores, std)
         for clipped, sign in ((flat <= self._bounds.low, 1), (flat >= self._bounds.high, -1)):
             if clipped.any():
-                parts[clipped] = [_log_tail(sign * score) for score in scores[clipped].tolist()]
+                parts[clipped] = [
+                    _log_normal_cdf(sign * score) for score in scores[clipped].tolist()
+                ]
         return np.where(self._bounds.free, parts, 0.0).sum(axis=1)
 
 
 class SquashedGaussian(ClippedGaussian):
     """A diagonal Gaussian passed through tanh and stretched to the bounds."""
 
-    def mode(self) -> list[Any]:
+    def mode(self) -> list[Value]:
         return self._squash(self._mean)
 
-    def sample(self, noise: np.ndarray) -> tuple[list[Any], np.ndarray]:
+    def sample(self, noise: np.ndarray) -> tuple[list[Value], np.ndarray]:
         drawn = self._mean + self._std() * noise
         return self._squash(drawn), self._log_probs(drawn, self._mean, self._std())
 
-    def log_prob(self, row: int, action: Any) -> float:
+    def log_prob(self, row: int, action: Value) -> float:
         bounds = self._bounds
         unit = (np.reshape(action, (1, -1)) - bounds.low) / self._stretch() - 1
         edge = 1 - float(np.finfo(np.float32).epsneg)
         drawn = np.arctanh(np.clip(unit, -edge, edge))
         return float(self._log_probs(drawn, self._mean[row], self._std()[row])[0])
 
-    def _squash(self, drawn: np.ndarray) -> list[Any]:
+    def _squash(self, drawn: np.ndarray) -> list[Value]:
         return self._bounds.actions(self._bounds.clip(self._bounds.rescale(np.tanh(drawn))))
 
     def _stretch(self) -> np.ndarray:
+        """Returns half the range of each dimension, or 1 where its bounds are equal."""
         return np.where(self._bounds.free, self._bounds.half_range, 1.0)
 
     def _log_probs(self, flat: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
@@ -257,11 +270,11 @@ class SquashedGaussian(ClippedGaussian):
 
 
 def _log_density(scores: np.ndarray, std: np.ndarray) -> np.ndarray:
-    return -0.5 * scores * scores - np.log(np.ascontiguousarray(std)) - _HALF_LOG_TAU
+    return np.asarray(-0.5 * scores * scores - np.log(np.ascontiguousarray(std)) - _HALF_LOG_TAU)
 
 
-def _log_tail(score: float) -> float:
-    """The log of the standard normal mass below `score`."""
+def _log_normal_cdf(score: float) -> float:
+    """Returns the log of the standard normal distribution's mass below `score`."""
     if score > -30:
         return math.log(0.5 * math.erfc(-score / math.sqrt(2)))
     # Here erfc nears underflow, and its asymptotic series is as exact as a float32.

@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.tree import part_at
+from rlrec.base.types import JsonObject
 from rlrec.policies.distributions import Bounds, ClippedGaussian, Options, noise_rows
-from rlrec.policies.policy import Outputs, Policy, Task, Turn
+from rlrec.policies.policy import Choice, Outputs, Policy, Task, Turn
 from rlrec.policies.uniform import BLOCK, RandomPolicy, uniform_log_prob
-from rlrec.values.types import Space
+from rlrec.values.spaces import leaves_by_keys
+from rlrec.values.types import Space, Value
 
 
-class _Around(Policy):
+class _PolicyWrapper(Policy):
     """A policy that changes the actions of another."""
 
     def __init__(self, inner: Policy) -> None:
@@ -25,11 +27,11 @@ class _Around(Policy):
     def final_value(self, turn: Turn) -> float | None:
         return self._inner.final_value(turn)
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[JsonObject]:
         return self._inner.describe()
 
 
-class NoisyPolicy(_Around):
+class NoisyPolicy(_PolicyWrapper):
     """Adds Gaussian noise, as a share of half the range of each dimension, and then clips."""
 
     def __init__(self, inner: Policy, task: Task, share: float) -> None:
@@ -49,7 +51,7 @@ class NoisyPolicy(_Around):
         self._inner.start(turn)
         self._noise[turn] = noise_rows(self._space, turn.rng)
 
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         decisions = self._inner.act(turns)
         for action, _ in decisions:
             # Noise would broadcast, and hide a wrong shape from the recorder's guards.
@@ -67,11 +69,11 @@ class NoisyPolicy(_Around):
             for action, (_, outputs), log_prob in zip(actions, decisions, known)
         ]
 
-    def log_prob_of(self, row: int, action: Any) -> float | None:
+    def log_prob_of(self, row: int, action: Value) -> float | None:
         return self._last.log_prob(row, action) if self._inner.deterministic else None
 
 
-class EpsilonPolicy(_Around):
+class EpsilonPolicy(_PolicyWrapper):
     """At each step, with probability epsilon, takes the random policy's action instead."""
 
     def __init__(self, inner: Policy, task: Task, epsilon: float) -> None:
@@ -80,7 +82,7 @@ class EpsilonPolicy(_Around):
         self._epsilon = epsilon
         self._random = RandomPolicy(task)
         self._uniform = uniform_log_prob(space)
-        self._countable = is_countable(space)
+        self._countable = _is_countable(space)
         maskable = isinstance(space, spaces.Discrete) or (
             isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1
         )
@@ -97,7 +99,7 @@ class EpsilonPolicy(_Around):
         self._random.start(stand_in)
         self._episodes[turn] = self._flips(turn.rng), stand_in
 
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         # The inner policy acts on every step, so that its state and its values stay right.
         decisions = []
         for row, (turn, (action, outputs)) in enumerate(zip(turns, self._inner.act(turns))):
@@ -114,21 +116,27 @@ class EpsilonPolicy(_Around):
         return decisions
 
     def _flips(self, rng: np.random.Generator) -> Iterator[bool]:
+        """Yields for each step whether to take the random action."""
         while True:
             yield from (rng.random(BLOCK) < self._epsilon).tolist()
 
-    def _own_log_prob(self, row: int, drawn: Any, chosen: Any, own: float | None) -> float | None:
-        """How likely the inner policy, which chose `chosen`, was to choose `drawn`."""
+    def _own_log_prob(
+        self, row: int, drawn: Value, chosen: Value, own: float | None
+    ) -> float | None:
+        """Returns the inner policy's log-probability of `drawn`, or None if that is unknown.
+
+        The inner policy chose `chosen`, with the log-probability `own`.
+        """
         if own is None:
             return None
         if (known := self._inner.log_prob_of(row, drawn)) is not None or not self._countable:
             return known
-        if _same(self._space, drawn, chosen):
+        if _are_equal(self._space, drawn, chosen):
             return own
         return -math.inf if own == 0 else None
 
-    def _uniform_log_prob(self, turn: Turn, action: Any) -> float | None:
-        """How likely the random policy was to choose the inner policy's action."""
+    def _uniform_log_prob(self, turn: Turn, action: Value) -> float | None:
+        """Returns the random policy's log-probability of `action`, or None if it is unknown."""
         space = self._space
         if turn.info and (mask := turn.info.get("action_mask")) is not None:
             if self._options is None:
@@ -143,6 +151,7 @@ class EpsilonPolicy(_Around):
         return self._uniform
 
     def _blend(self, own: float | None, uniform: float | None) -> float | None:
+        """Returns an action's log-probability under the mix of both policies, or None."""
         if self._epsilon == 1:
             return uniform
         if own is None or uniform is None or self._uniform is None:
@@ -152,21 +161,19 @@ class EpsilonPolicy(_Around):
         return larger if smaller == -math.inf else larger + math.log1p(math.exp(smaller - larger))
 
 
-def is_countable(space: Space) -> bool:
-    """Whether an action has a probability, as opposed to a density."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return all(map(is_countable, space.values() if isinstance(space, spaces.Dict) else space))
-    return space.dtype is not None and space.dtype.kind in "biu"
+def _is_countable(space: Space) -> bool:
+    """Returns whether an action of this space has a probability, as opposed to a density."""
+    dtypes = (leaf.dtype for _, leaf in leaves_by_keys(space))
+    return all(dtype is not None and dtype.kind in "biu" for dtype in dtypes)
 
 
-def _same(space: Space, first: Any, second: Any) -> bool:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        return all(_same(member, first[key], second[key]) for key, member in members)
-    return np.array_equal(first, second)
+def _are_equal(space: Space, first: Value, second: Value) -> bool:
+    paths = (path for path, _ in leaves_by_keys(space))
+    return all(np.array_equal(part_at(first, path), part_at(second, path)) for path in paths)
 
 
 def _with_log_prob(outputs: Outputs, log_prob: float | None) -> Outputs:
+    """Returns the outputs with this log-probability, or without any if it is None."""
     if log_prob is None:
         return {name: value for name, value in outputs.items() if name != "log_probs"}
     return {**outputs, "log_probs": log_prob}

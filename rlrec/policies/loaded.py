@@ -3,29 +3,33 @@
 import contextlib
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
-from rlrec.base.checks import whole_number
+from rlrec.base.checks import as_tuple, whole_number
 from rlrec.base.errors import UsageError
 from rlrec.base.tree import map_leaves
+from rlrec.base.types import PathLike, Spec
 from rlrec.envs.batched.batches import lanes_and_spaces
 from rlrec.envs.lookup import envpool_factory
 from rlrec.envs.make import make_env
 from rlrec.options.recipe import ENVPOOL, Behaviour, EnvSettings
 from rlrec.policies.make import make_policy
-from rlrec.policies.policy import Policy, Task, Turn, task_of_env
+from rlrec.policies.policy import Choice, Policy, Task, Turn, task_of_env
 from rlrec.policies.script import Decision
 from rlrec.values.batches import stack_rows, unstack_rows
 from rlrec.values.columns import OUTPUT_ROOTS
 from rlrec.values.numbers import BadValue
 from rlrec.values.packing import pack_rows
-from rlrec.values.types import Env
+from rlrec.values.types import Batch, Env, Info, Value
 
 
 class _CallersTurn(Turn):
+    """An episode that the user's own code steps."""
+
     __slots__ = ("env",)
 
     def __init__(self, env: Env | None) -> None:
@@ -36,7 +40,7 @@ class _CallersTurn(Turn):
 
 
 class LoadedPolicy:
-    """Call it once for each step of an episode, and `reset` it before the next."""
+    """A policy from `load_policy`. Call it at each step, and `reset` it between episodes."""
 
     def __init__(self, policy: Policy, task: Task, env: Env | None, seed: int) -> None:
         self._policy, self._task, self._env = policy, task, env
@@ -44,34 +48,55 @@ class LoadedPolicy:
         self._turn.rng = np.random.default_rng(seed)
         self._turns: dict[np.random.Generator, _CallersTurn] = {}
 
-    def __deepcopy__(self, memo: Any) -> "LoadedPolicy":
-        """For another episode at the same time. The network is shared."""
+    def __deepcopy__(self, memo: dict[int, object]) -> "LoadedPolicy":
+        """Returns a policy for another episode at the same time, which shares the network."""
         other, turn = copy.copy(self), _CallersTurn(self._env)
         other._turn, turn.rng = turn, copy.deepcopy(self._turn.rng)
         return other
 
     def reset(self, rng: np.random.Generator | None = None) -> None:
-        """Begin an episode, which draws from `rng` if that is given."""
+        """Begins a new episode.
+
+        Args:
+            rng: The generator that the episode draws from. By default the last one goes on.
+        """
         self._turn.step, self._turn.rng = -1, rng or self._turn.rng
 
-    def __call__(self, observation: Any, info: Mapping[Any, Any] | None = None) -> Any:
-        """The action."""
+    def __call__(self, observation: Value, info: Mapping[Any, Any] | None = None) -> Value:
+        """Returns the action for the episode's next step.
+
+        Args:
+            observation: One observation, as the environment returns it.
+            info: The info that came with it. A policy may read `action_mask` from it.
+        """
         return self.decide(observation, info).action
 
-    def decide(self, observation: Any, info: Mapping[Any, Any] | None = None) -> Decision:
-        """The action, with its log-probability and the value where they are known."""
+    def decide(self, observation: Value, info: Mapping[Any, Any] | None = None) -> Decision:
+        """Returns the next action, with its log-probability and value where they are known.
+
+        Args:
+            observation: One observation, as the environment returns it.
+            info: The info that came with it. A policy may read `action_mask` from it.
+        """
         rows = self._checked_rows(observation, is_batch=False)
         ((action, outputs),) = self._act([self._turn], rows, [info])
         return Decision(action, *map(outputs.get, OUTPUT_ROOTS))
 
     def decide_batch(
         self,
-        observations: Any,
+        observations: Batch,
         rngs: Sequence[np.random.Generator],
         is_first: Sequence[bool],
         infos: Sequence[Mapping[Any, Any]] | None = None,
     ) -> Decision:
-        """Likewise for what a batched script gets. A row's generator tells which episode it is."""
+        """Returns a `Decision` of batches for several episodes, as a batched script does.
+
+        Args:
+            observations: An observation of each episode, stacked on a first axis.
+            rngs: Each episode's own generator, by which the policy tells the episodes apart.
+            is_first: For each row, whether its episode has just begun.
+            infos: The info that came with each observation.
+        """
         rows = self._checked_rows(observations, is_batch=True)
         infos = [{}] * len(rows) if infos is None else infos
         for name, each in {"rngs": rngs, "is_first": is_first, "infos": infos}.items():
@@ -95,8 +120,8 @@ class LoadedPolicy:
         )
         return Decision(stack_rows(self._task.action_space, actions), *shared)
 
-    def _checked_rows(self, given: Any, is_batch: bool) -> list[Any]:
-        """A network flattens its input, and so would act on any array of the right size."""
+    def _checked_rows(self, given: Batch, is_batch: bool) -> list[Value]:
+        """Returns one observation or a batch as a list, and raises if it misfits the space."""
         space = self._task.observation_space
         try:
             rows = unstack_rows(space, given, "observation") if is_batch else [given]
@@ -108,9 +133,16 @@ class LoadedPolicy:
             ) from None
         return rows
 
-    def _act(self, turns: Sequence[Turn], observations: Any, infos: Any) -> Sequence[Any]:
+    def _act(
+        self,
+        turns: Sequence[Turn],
+        observations: list[Value],
+        infos: Sequence[Mapping[Any, Any] | None],
+    ) -> Sequence[Choice]:
+        """Advances each turn to its observation, starts new episodes, and has the policy act."""
         for turn, observation, info in zip(turns, observations, infos):
-            turn.observation, turn.info, turn.step = observation, info or {}, turn.step + 1
+            turn.observation, turn.info = observation, cast(Info, info or {})
+            turn.step += 1
             if not turn.step:
                 turn.number, turn.source, self._episodes = self._episodes, 0, self._episodes + 1
                 self._policy.start(turn)
@@ -118,26 +150,45 @@ class LoadedPolicy:
 
 
 def load_policy(
-    spec: Any,
-    env: Any,
+    spec: Spec,
+    env: str | Env | VectorEnv[Any, Any, Any],
     *,
-    weights: Any = None,
+    weights: Sequence[float] | None = None,
     stochastic: bool = False,
     squashed: bool | None = None,
     epsilon: float = 0.0,
     action_noise: float = 0.0,
-    vecnormalize: Any = None,
+    vecnormalize: PathLike | Sequence[PathLike] | None = None,
     trust_checkpoint: bool = False,
     device: str | None = None,
     seed: int = 0,
 ) -> LoadedPolicy:
-    """What `--policy spec` gives in `env`, which is an environment or its id.
+    """Loads any policy that `--policy` takes, for your own code to call.
 
-    The other arguments are those of `collect`. `seed` serves until `reset` is given a generator.
+    Args:
+        spec: `random`, `heuristic`, a checkpoint, a script such as `file.py:name`, or a function or
+            class. A list of these is a mixture, whose policies take turns by episode.
+        env: The environment to act in, or its id. A policy that reads its environment, as
+            Meta-World's experts do, needs the environment itself.
+        weights: The share of the episodes for each policy of a mixture.
+        stochastic: Sample from a checkpoint's own distribution, instead of taking its best action.
+        squashed: Whether a script or an exported model acts from -1 to 1, and so is scaled to the
+            bounds of the actions.
+        epsilon: The probability of taking a random action instead.
+        action_noise: The deviation of Gaussian noise on the actions, as a share of half their
+            range.
+        vecnormalize: The file of a checkpoint's observation statistics, `auto` to look for it, or
+            `none`. A list has one for each checkpoint.
+        trust_checkpoint: Allow a checkpoint to run code when it loads.
+        device: Where a checkpoint or a script runs: `cpu` (the default), `cuda` or `auto`.
+        seed: The seed of the policy's random numbers, until `reset` is given a generator.
+
+    Returns:
+        A policy to call with each observation, and to `reset` between episodes.
     """
     behaviour = Behaviour(
-        spec, weights, stochastic, squashed, epsilon, action_noise, vecnormalize, trust_checkpoint,
-        device,
+        spec, cast(Any, weights), stochastic, squashed, epsilon, action_noise,
+        as_tuple(vecnormalize), trust_checkpoint, device,
     )  # fmt: skip
     if isinstance(env, str) and env.startswith(ENVPOOL):
         with contextlib.closing(envpool_factory(env)()) as pool:

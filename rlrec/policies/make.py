@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.loading import file_of, name_of
+from rlrec.base.types import Spec
 from rlrec.options.checkpoint_series import OnDemand
 from rlrec.options.recipe import Behaviour, EnvSettings, split_agent
 from rlrec.policies.agents import AgentsPolicy
@@ -20,10 +21,10 @@ from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
 from rlrec.policies.heuristic import heuristic_for
 from rlrec.policies.mixture import WeightedMixture
 from rlrec.policies.policy import Policy, Task
-from rlrec.policies.script import Script, ScriptPolicy
-from rlrec.policies.squashed import SquashedActions
+from rlrec.policies.script import Script, ScriptPolicy, SquashedActions
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.values.spaces import AgentDict
+from rlrec.values.types import Batch
 
 if TYPE_CHECKING:
     from rlrec.policies.checkpoints.network import Request
@@ -36,17 +37,18 @@ HUB = "hf://"
 
 
 def make_policy(behaviour: Behaviour, task: Task) -> Policy:
+    """Returns the policy that the options describe, with its exploration and its mixture."""
     check_device(behaviour.device)
     if isinstance(behaviour, EnvSettings):  # a recipe is both
         task = replace(task, settings=behaviour)
-    statistics, mixture = _statistics(behaviour), behaviour.mixture()
+    statistics, mixture = _statistics_for_each(behaviour), behaviour.mixture()
     bare: list[Policy] = []
 
-    def make(given: tuple[int | None, Any], task: Task) -> Policy:
-        """From a spec and its place among those that were given, which the default lacks."""
+    def make(given: tuple[int | None, Spec], task: Task) -> Policy:
+        """Returns the policy for `(index of its --policy, spec)`. The default has no index."""
         place, spec = given
         bare.append(_make_one(spec, "" if place is None else statistics[place], behaviour, task))
-        return _explore(bare[-1], behaviour, task)
+        return _with_exploration(bare[-1], behaviour, task)
 
     split = enumerate(map(split_agent, behaviour.policy))
     own = {agent: (place, spec) for place, (agent, spec) in split if agent}
@@ -76,15 +78,15 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
 
 
 def value_function(
-    spec: Any,
+    spec: Spec,
     task: Task,
     trust_checkpoint: bool = False,
-    vecnormalize: Any = None,
+    vecnormalize: Spec = None,
     values_fit: bool = False,
-) -> Callable[[Any, np.ndarray], np.ndarray]:
-    """A checkpoint's float32 values for a batch of raw observations and their step numbers.
+) -> Callable[[Batch, np.ndarray], np.ndarray]:
+    """Returns a function from raw observations and step numbers to a checkpoint's values.
 
-    They are in the units of the environment's rewards.
+    The values are float32, in the units of the environment's rewards.
     """
     from rlrec.policies.checkpoints.load import load_checkpoint
     from rlrec.policies.checkpoints.policy import values_of
@@ -92,16 +94,16 @@ def value_function(
     if not _is_checkpoint(spec):
         raise UsageError(f"{name_of(spec)} has no values. Name a checkpoint.")
     behaviour = Behaviour((spec,), vecnormalize=vecnormalize, trust_checkpoint=trust_checkpoint)
-    request = _request(spec, _statistics(behaviour)[0], behaviour)
+    request = _request(spec, _statistics_for_each(behaviour)[0], behaviour)
     return values_of(load_checkpoint(request, task), values_fit)
 
 
 def files_of(behaviour: Behaviour) -> list[Path]:
-    """Every local file that `make_policy` reads. What lies on the Hub is not among them."""
+    """Returns every local file that `make_policy` reads. Those on the Hub are not among them."""
     from rlrec.policies.checkpoints.load import local_files
 
     files: list[Path] = []
-    for series, statistics in zip(behaviour.series, _statistics(behaviour)):
+    for series, statistics in zip(behaviour.series, _statistics_for_each(behaviour)):
         for spec in series:
             if _is_checkpoint(spec):
                 files += local_files(_request(spec, statistics, behaviour))
@@ -110,7 +112,8 @@ def files_of(behaviour: Behaviour) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _make_one(spec: Any, statistics: str, behaviour: Behaviour, task: Task) -> Policy:
+def _make_one(spec: Spec, statistics: str, behaviour: Behaviour, task: Task) -> Policy:
+    """Returns the checkpoint, built-in policy or script that `spec` names, without exploration."""
     if _is_checkpoint(spec):
         # Imported here, so that a run without checkpoints does not wait for their readers.
         from rlrec.policies.checkpoints.load import load_checkpoint
@@ -129,8 +132,8 @@ def _make_one(spec: Any, statistics: str, behaviour: Behaviour, task: Task) -> P
     return kind(script, squashed.task if squashed else task, squashed)
 
 
-def _is_checkpoint(spec: Any) -> bool:
-    """Whether `spec` is a checkpoint, or else a built-in policy or a script. Refuses the rest."""
+def _is_checkpoint(spec: Spec) -> bool:
+    """Returns whether `spec` is a checkpoint, and raises unless it is a policy of some kind."""
     if not isinstance(spec, str | os.PathLike):
         owner = getattr(spec, "__self__", spec)
         if any(base.__module__.startswith("stable_baselines3.") for base in type(owner).__mro__):
@@ -161,7 +164,7 @@ def _is_checkpoint(spec: Any) -> bool:
     )
 
 
-def _request(spec: Any, statistics: str, behaviour: Behaviour) -> "Request":
+def _request(spec: Spec, statistics: str, behaviour: Behaviour) -> "Request":
     from rlrec.policies.checkpoints.network import Request
 
     return Request(
@@ -173,8 +176,8 @@ def _request(spec: Any, statistics: str, behaviour: Behaviour) -> "Request":
     )
 
 
-def _statistics(behaviour: Behaviour) -> list[str]:
-    """Each --policy's share of --vecnormalize."""
+def _statistics_for_each(behaviour: Behaviour) -> list[str]:
+    """Returns the --vecnormalize of each --policy, or "" for one that is no checkpoint."""
     flags = [_is_checkpoint(series[0]) for series in behaviour.series]
     given = [os.fspath(path) for path in behaviour.vecnormalize]
     if given and not any(flags):
@@ -190,15 +193,16 @@ def _statistics(behaviour: Behaviour) -> list[str]:
     return [next(remaining) if flag else "" for flag in flags]
 
 
-def _explore(policy: Policy, behaviour: Behaviour, task: Task) -> Policy:
+def _with_exploration(policy: Policy, behaviour: Behaviour, task: Task) -> Policy:
     if behaviour.action_noise:
         policy = NoisyPolicy(policy, task, float(behaviour.action_noise))
-    if behaviour.epsilon and not isinstance(policy, RandomPolicy):  # it would stay as it is
+    if behaviour.epsilon and not isinstance(policy, RandomPolicy):  # random is uniform already
         policy = EpsilonPolicy(policy, task, float(behaviour.epsilon))
     return policy
 
 
 def _check_sampling(policies: list[Policy]) -> None:
+    """Raises if --stochastic changes none of the policies, and warns if it changes only some."""
     fixed = [p.describe()[0]["name"] for p in policies if p.deterministic or p.runs_user_code]
     problem = f"--stochastic finds no distribution to sample from in {', '.join(fixed)}."
     if len(fixed) == len(policies):

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from math import lcm
-from typing import Any
 
+from rlrec.base.types import JsonObject
 from rlrec.options.recipe import as_written
-from rlrec.policies.policy import Outputs, Policy, Turn
+from rlrec.policies.policy import Choice, Policy, Turn
 
 
 class MixturePolicy(Policy):
+    """Has one of several policies play each episode. `choose` maps its number to an index."""
+
     def __init__(self, policies: Sequence[Policy], choose: Callable[[int], int]) -> None:
-        """`choose` takes an episode's number, and says which policy plays it."""
         self._policies, self._choose = policies, choose
         self.runs_user_code = any(policy.runs_user_code for policy in policies)
         # A script's draws from the global generators repeat only if episodes run one at a time.
@@ -22,7 +23,7 @@ class MixturePolicy(Policy):
         turn.source = self._choose(turn.number)
         self._policies[turn.source].start(turn)
 
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         groups: dict[int, list[Turn]] = defaultdict(list)
         for turn in turns:
             groups[turn.source].append(turn)
@@ -34,7 +35,7 @@ class MixturePolicy(Policy):
     def final_value(self, turn: Turn) -> float | None:
         return self._policies[turn.source].final_value(turn)
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[JsonObject]:
         return [entry for policy in self._policies for entry in policy.describe()]
 
 
@@ -43,24 +44,24 @@ class WeightedMixture(MixturePolicy):
         self._shares = shares = whole_shares(weights)
         super().__init__(policies, lambda number: place_of(number, shares)[0])
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[JsonObject]:
         total = sum(self._shares)
         entries = zip(super().describe(), self._shares)
         return [{**entry, "weight": share / total} for entry, share in entries]
 
 
 def whole_shares(weights: Sequence[float | Fraction]) -> list[int]:
-    """Integers in the proportions of the weights as they were written."""
+    """Returns integers in the proportions of the weights, read as they were written."""
     fractions = list(map(as_written, weights))
     scale = lcm(*(fraction.denominator for fraction in fractions))
     return [int(fraction * scale) for fraction in fractions]
 
 
 def place_of(number: int, shares: Sequence[int]) -> tuple[int, int]:
-    """Which source plays episode `number`, and how many it plays before that.
+    """Returns which source plays episode `number`, and how many it plays before that.
 
-    The episodes are dealt to two halves of the sources, and so on within each half. Of its first
-    n episodes a half gets its share of n, rounded, so every prefix of a run is in proportion.
+    The episodes are dealt to two halves of the sources, and so on within each half. Of its first n
+    episodes a half gets its share of n, rounded, so every prefix of a run is in proportion.
     """
     if len(shares) == 1:
         return 0, number
@@ -74,7 +75,7 @@ def place_of(number: int, shares: Sequence[int]) -> tuple[int, int]:
 
 
 def number_of(source: int, place: int, shares: Sequence[int]) -> int:
-    """The number of the episode that a source plays after `place` others."""
+    """Returns the number of the episode that a source plays after `place` others of its own."""
     if len(shares) == 1:
         return place
     middle = len(shares) // 2

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.errors import RlrecError
+from rlrec.base.types import JsonObject
 from rlrec.envs import traits
 from rlrec.envs.make import episode_cap, layers
 from rlrec.envs.pixels import AddFrames
 from rlrec.options.recipe import EnvSettings
-from rlrec.values.types import Env, Space
+from rlrec.values.types import Env, Info, Space, Value
 
 Outputs = Mapping[str, Any]
 """What is stored beside an action: any of `log_probs`, `values` and `extras` (a dict).
@@ -20,6 +21,8 @@ Outputs = Mapping[str, Any]
 The recorder keeps the mapping without copying it, so a policy must not change it afterwards.
 """
 NO_OUTPUTS: Outputs = {}
+Choice = tuple[Value, Outputs]
+"""An action as `Env.step` takes it, and what to store beside it."""
 
 
 class Turn:
@@ -30,27 +33,27 @@ class Turn:
     number: int
     """The episode's number in the run."""
     step: int
-    """How many steps it has taken."""
-    observation: Any
-    info: dict[Any, Any]
+    """How many steps the episode has taken."""
+    observation: Value
+    info: Info
     """The info that came with `observation`."""
     rng: np.random.Generator
     """The episode's own generator: the only randomness that a policy may use."""
     state: Any
-    """The policy's to set in `start` and to use in `act`."""
+    """Whatever the policy sets in `start`, to use in `act`."""
     source: int
-    """Which policy of a mixture acts. It is 0 unless `start` sets it."""
+    """The index of the policy of a mixture that acts. It is 0 unless `start` sets it."""
 
     def environment(self) -> Env | None:
-        """The episode's own, with its wrappers. A lane of a batched simulator has none."""
+        """Returns the episode's own environment, or None for a lane of a batched simulator."""
         return None
 
     def row(self) -> tuple[int, int] | None:
-        """The episode's row in a batch of fixed size, and that size. None if it has no such row."""
+        """Returns the episode's row in a batch of fixed size and that size, or None if none."""
         return None
 
     def own_environment(self, who: str) -> Env:
-        """For a policy that cannot do without it."""
+        """Returns the episode's own environment, or raises that the policy `who` needs one."""
         if (env := self.environment()) is None:
             raise RlrecError(
                 f"{who} reads its episode's own environment, which a batched simulator or an id "
@@ -71,17 +74,17 @@ class Task:
     wrappers: tuple[str, ...] = ()
     """The class names of the wrappers around the environment, outermost first."""
     values_only: bool = False
-    """No action is taken, so the bounds of the actions do not matter."""
+    """Whether only the policy's values are used, so that the action bounds do not matter."""
     sticky_actions: float | None = None
     """In an Atari game, the chance that a frame repeats the action before."""
     env: Env | None = field(default=None, compare=False, repr=False)
     """One of the single environments, only to see how it was built. It may be closed."""
     settings: EnvSettings | None = field(default=None, compare=False, repr=False)
-    """The options that rlrec built it from, if the caller did not build it."""
+    """The options that rlrec built the environment from, or None if the caller built it."""
 
 
 def task_of_env(env: Env, name: str) -> Task:
-    """`name` is for an environment that is not registered."""
+    """Returns the task of an environment. `name` is used only if that is not registered."""
     space: Any = env.observation_space
     return Task(
         env.unwrapped.spec.id if env.unwrapped.spec else name,
@@ -100,30 +103,30 @@ class Policy(ABC):
     batch_size = 1
     """How many episodes to run at once when the user does not say."""
     runs_user_code = False
-    """If so it may draw from the global generators, which are then seeded for each episode."""
+    """Whether the policy may draw from the global generators, which each episode then seeds."""
     deterministic = False
-    """Whether it is known to draw nothing, so that noise on its action has a known density."""
+    """Whether the policy is known to draw nothing, so that added noise has a known density."""
 
     def start(self, turn: Turn) -> None:  # noqa: B027
-        """Prepare for a new episode, whose first observation is in `turn`."""
+        """Prepares for a new episode, whose first observation is in `turn`."""
 
     @abstractmethod
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
-        """An action for each turn, as `step` takes it, and what to store beside it."""
+    def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
+        """Returns an action for each turn, with what to store beside it."""
 
     def final_value(self, turn: Turn) -> float | None:
-        """The value of a truncated episode's last observation, in `turn`, if it can tell."""
+        """Returns the value of a truncated episode's last observation, or None if unknown."""
         return None
 
-    def log_prob_of(self, row: int, action: Any) -> float | None:
-        """How likely the last `act` was to give `action` to its turn at `row`, if it can tell."""
+    def log_prob_of(self, row: int, action: Value) -> float | None:
+        """Returns the log-probability of `action` for turn `row` of the last `act`, or None."""
         return None
 
     @abstractmethod
-    def describe(self) -> list[dict[str, Any]]:
-        """A JSON entry for each source: `name`, `kind`, and `hash` if it came from files.
+    def describe(self) -> list[JsonObject]:
+        """Returns the manifest's entry for each source: `name`, `kind`, and any files' `hash`.
 
         A resume compares the hashes where there are some, and else the names. An entry may list
-        under `packages` the distributions whose versions the manifest should hold. It has
-        `device` if it was given one, and `batched` if its results can depend on its batch.
+        under `packages` the distributions whose versions the manifest should hold. It has `device`
+        if it was given one, and `batched` if its results can depend on its batch.
         """

@@ -1,33 +1,49 @@
-"""The user's own function or class as a policy."""
+"""The user's own function or class as a policy, and the scaling of its actions by --squashed."""
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from rlrec.base.errors import RlrecError, suggest
+from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.loading import hash_source, load_object, name_of, split_arguments
+from rlrec.base.tree import map_part
+from rlrec.base.types import JsonObject, Keywords, Spec
+from rlrec.filters.numeric import ScaleActions
 from rlrec.policies.devices import device_entry, torch_device
-from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
-from rlrec.policies.squashed import SquashedActions
+from rlrec.policies.policy import NO_OUTPUTS, Choice, Outputs, Policy, Task, Turn
+from rlrec.values.batches import batch_of, row_of
 from rlrec.values.columns import VALUES
 from rlrec.values.snapshot import as_numpy, snapshot, snapshot_info
+from rlrec.values.types import Batch, Value
 
 _SPACES = ("observation_space", "action_space")
 _OFFERED = ("info", "rng", "step", "state", "env", "device", *_SPACES)
 
+_ROUNDING = 1e-3
+
 
 @dataclass(frozen=True)
 class Decision:
-    """What a script returns to have more than its action recorded, or batches of these."""
+    """What a script returns to have more than its action recorded.
 
-    action: Any
+    In a batched script, each field has a row for each observation. Tensors serve as arrays.
+
+    Args:
+        action: The action to take.
+        log_prob: The action's log-probability, which is stored in the column `log_probs`.
+        value: The observation's estimated value, which is stored in the column `values`.
+        extras: Further values by name, each of which is stored in a column `extras/NAME`.
+    """
+
+    action: Value
     log_prob: Any = None
     value: Any = None
     extras: Mapping[str, Any] | None = None
@@ -35,19 +51,19 @@ class Decision:
 
 @dataclass
 class _Run:
-    """A script's share of one episode."""
+    """A script's function for one episode, the arguments on offer to it, and its instance."""
 
     act: Callable[..., Any]
-    offered: dict[str, Any]
+    offered: Keywords
     agent: Any = None
 
 
 class Script:
     """The user's function, class or object, and what it asks for."""
 
-    def __init__(self, given: Any, device: str | None) -> None:
+    def __init__(self, given: Spec, device: str | None) -> None:
         self.name, self.target = name_of(given), given
-        self.settings: dict[str, Any] = {}
+        self.settings: Keywords = {}
         if isinstance(given, str):
             spec, self.settings = split_arguments(given)
             self.target = load_object(spec)
@@ -56,6 +72,7 @@ class Script:
         self.device = torch_device(device)
 
     def wanted_by_act(self, offered: Sequence[str]) -> list[str]:
+        """Returns the `offered` names that the script's acting function has as parameters."""
         target = self.target
         if not self.is_class:
             function = getattr(target, "act", target)
@@ -67,15 +84,22 @@ class Script:
             raise RlrecError(f"{self.name} needs a method act(self, observation).")
         method = inspect.getattr_static(target, method_name)
         unbound = not isinstance(method, staticmethod | classmethod)
-        return self.wanted(getattr(target, method_name), offered, skip=1 + unbound)
+        return self.wanted(getattr(target, method_name), offered, skip=2 if unbound else 1)
 
     def wanted_by_init(self, offered: Sequence[str]) -> list[str]:
         return self.wanted(self.target, offered, 0, self.settings) if self.is_class else []
 
     def wanted(
-        self, function: Any, offered: Sequence[str], skip: int, given: Mapping[str, Any] = {}
+        self,
+        function: Callable[..., object],
+        offered: Sequence[str],
+        skip: int,
+        given: Mapping[str, Any] = {},
     ) -> list[str]:
-        """The offered names among a function's parameters, after the first `skip`."""
+        """Returns the `offered` names among a function's parameters after the first `skip`.
+
+        It raises if the function needs a parameter that is neither offered nor `given`.
+        """
         parameters = list(inspect.signature(function).parameters.values())
         if len(parameters) < skip:
             raise RlrecError(f"{self.name} must take the observation as its first argument.")
@@ -95,9 +119,54 @@ class Script:
         self._takes_device |= "device" in names
         return names
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> JsonObject:
         entry = {"name": self.name, "kind": "script", "hash": hash_source(self.target)}
         return entry | (device_entry(self.device) if self._takes_device else {})
+
+
+class SquashedActions:
+    """Scales a script's actions from -1 to 1 to their bounds, undoing `scale-actions`."""
+
+    def __init__(self, name: str, task: Task) -> None:
+        self._name, self._space, self._filter = name, task.action_space, ScaleActions()
+        try:
+            _, unit_space = self._filter.bind(task.observation_space, task.action_space)
+        except UsageError:
+            raise needs_bounds(task) from None
+        self.task = replace(task, action_space=unit_space)
+        """The task as the script sees it, with actions from -1 to 1."""
+        self.log_prob_shift = -self._filter.log_prob_shift
+        """What to add to the log-density of a squashed action, to get that of the scaled one."""
+
+    def scale_batch(self, actions: Batch) -> Batch:
+        for path, scale in self._filter.scales.items():
+            actions = map_part(actions, path, functools.partial(self._clipped, scale.dtype))
+        return self._filter.restore_actions(actions)
+
+    def scale(self, action: Value) -> Value:
+        try:
+            batch = batch_of(self._space, [action])
+        except RlrecError as error:
+            raise RlrecError(f"{self._name} gave an action that does not fit. {error}") from None
+        return row_of(self._space, self.scale_batch(batch), 0)
+
+    def _clipped(self, dtype: np.dtype, unit: np.ndarray) -> np.ndarray:
+        """Returns actions clipped to -1 to 1, and raises if more than rounding lies outside."""
+        if (outside := np.abs(unit) > 1 + _ROUNDING).any():
+            raise RlrecError(
+                f"--squashed takes actions from -1 to 1, but {self._name} gave "
+                f"{unit[outside][0]:.4g}. Clip them in the script, or drop --squashed if they are "
+                "in the environment's units"
+            )
+        return np.asarray(np.clip(unit, -1, 1).astype(dtype))
+
+
+def needs_bounds(task: Task) -> UsageError:
+    """Returns the error for --squashed on actions that have no finite bounds."""
+    return UsageError(
+        f"--squashed needs continuous actions with finite bounds, and {task.name} takes "
+        f"{task.action_space}. Drop it."
+    )
 
 
 class ScriptPolicy(Policy):
@@ -113,7 +182,9 @@ class ScriptPolicy(Policy):
         self._for_reset = []
         self._resets = hasattr(script.target, "reset")
         if self._resets:
-            self._for_reset = script.wanted(script.target.reset, _OFFERED, int(script.is_class))
+            self._for_reset = script.wanted(
+                script.target.reset, _OFFERED, skip=int(script.is_class)
+            )
         self._wants = {*self._for_init, *self._for_act, *self._for_reset}
         self._is_discrete = isinstance(task.action_space, Discrete)
         # One agent and one pair of spaces for each of the episodes that run at once.
@@ -121,7 +192,7 @@ class ScriptPolicy(Policy):
 
     def start(self, turn: Turn) -> None:
         last = self._runs.get(turn)
-        offered: dict[str, Any] = {"info": turn.info, "rng": turn.rng, "step": 0, "state": {}}
+        offered: Keywords = {"info": turn.info, "rng": turn.rng, "step": 0, "state": {}}
         offered["device"] = self._script.device
         space_names = [name for name in _SPACES if name in self._wants]
         for name in space_names:
@@ -129,13 +200,12 @@ class ScriptPolicy(Policy):
         if "env" in self._wants:
             offered["env"] = turn.own_environment(self._script.name)
         if self._resets:
-            # Some environments are built anew for each episode.
-            is_stale = (
-                last and "env" in self._for_init and last.offered["env"] is not offered["env"]
-            )
-            agent = (
-                last.agent if last and not is_stale else self._reusable_agent(offered, space_names)
-            )
+            # Some environments are built anew for each episode, and an agent built for one with
+            # them.
+            if last and ("env" not in self._for_init or last.offered["env"] is offered["env"]):
+                agent = last.agent
+            else:
+                agent = self._reusable_agent(offered, space_names)
         for name in space_names:
             offered[name].seed(int(turn.rng.integers(2**31)))
         if self._resets:
@@ -144,11 +214,14 @@ class ScriptPolicy(Policy):
             agent = self._build(offered) if self._script.is_class else self._script.target
         turn.state = self._runs[turn] = _Run(getattr(agent, "act", agent), offered, agent)
 
-    def _build(self, offered: dict[str, Any]) -> Any:
+    def _build(self, offered: Keywords) -> Any:
         return self._script.target(**_pick(offered, self._for_init), **self._script.settings)
 
-    def _reusable_agent(self, offered: dict[str, Any], space_names: list[str]) -> Any:
-        """One for each of the episodes that run at once. All are alike, whichever comes first."""
+    def _reusable_agent(self, offered: Keywords, space_names: list[str]) -> Any:
+        """Returns an instance of a script that has `reset`, built with fixed random numbers.
+
+        Each of the episodes that run at once needs one, and all must be alike.
+        """
         if not self._script.is_class:
             return copy.deepcopy(self._script.target) if self._runs else self._script.target
         generator = offered["rng"].bit_generator
@@ -162,7 +235,7 @@ class ScriptPolicy(Policy):
         finally:
             generator.state = state
 
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         settings = {} if self._script.is_class else self._script.settings
         decisions = []
         for turn in turns:
@@ -183,17 +256,17 @@ class ScriptPolicy(Policy):
         return decisions
 
     def final_value(self, turn: Turn) -> float | None:
-        """The script is called once more, and its action is dropped."""
+        """Returns the value that one more call of the script gives, or None if it gives none."""
         # Other episodes must draw what they would have, and a script may expect no further step.
         with globals_restored(), contextlib.suppress(Exception):
             return self.act([turn])[0][1].get(VALUES)
         return None
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[JsonObject]:
         return [self._script.describe()]
 
 
-def _pick(offered: dict[str, Any], names: list[str]) -> dict[str, Any]:
+def _pick(offered: Keywords, names: list[str]) -> Keywords:
     return {name: offered[name] for name in names}
 
 

@@ -4,14 +4,15 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, repeat
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, describe_error
-from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
-from rlrec.values.types import Space
+from rlrec.base.types import JsonObject
+from rlrec.policies.policy import NO_OUTPUTS, Choice, Policy, Task, Turn
+from rlrec.values.spaces import members
+from rlrec.values.types import Space, Value
 
 # Actions are drawn in blocks, since one draw costs as much as fifty. Changing this changes data.
 BLOCK = 64
@@ -30,32 +31,34 @@ class RandomPolicy(Policy):
     def start(self, turn: Turn) -> None:
         turn.state = chain.from_iterable(map(self._draw_block, repeat(turn.rng)))
 
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         if len(turns) == 1 and not turns[0].info:  # the common case, at half the cost
             return (next(turns[0].state),)
         decisions = []
         for turn in turns:
             if turn.info and (mask := turn.info.get("action_mask")) is not None:
-                decisions.append(self._masked(mask, turn.rng))
+                decisions.append(self._draw_masked(mask, turn.rng))
             else:
                 decisions.append(next(turn.state))
         return decisions
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[JsonObject]:
         return [{"name": "random", "kind": "random"}]
 
     def draw(self, rng: np.random.Generator, count: int) -> np.ndarray:
-        """`count` actions as one array, if `draws_arrays`."""
+        """Returns `count` random actions as one array. It works only if `draws_arrays`."""
         assert self._draw is not None
         return self._draw(rng, count)
 
-    def _draw_block(self, rng: np.random.Generator) -> Iterator[tuple[Any, Outputs]]:
+    def _draw_block(self, rng: np.random.Generator) -> Iterator[Choice]:
+        """Returns the next several random actions of an episode, with their outputs."""
         if self._draw is not None:
             return zip(self._draw(rng, BLOCK), repeat(self.outputs))
         self._space.seed(int(rng.integers(2**31)))
         return zip([self._space.sample() for _ in range(BLOCK // 4)], repeat(self.outputs))
 
-    def _masked(self, mask: Any, rng: np.random.Generator) -> tuple[Any, Outputs]:
+    def _draw_masked(self, mask: Value, rng: np.random.Generator) -> Choice:
+        """Returns a random action among those that an action mask allows, with its outputs."""
         space = self._space
         if isinstance(space, spaces.Discrete):
             index, log_prob = _choose(mask, int(space.n), rng)
@@ -65,16 +68,12 @@ class RandomPolicy(Policy):
                 mask = np.split(np.asarray(mask), np.cumsum(space.nvec)[:-1])
             indices, log_probs = zip(*map(_choose, mask, space.nvec, repeat(rng)))
             return (space.start + indices).astype(space.dtype), {"log_probs": sum(log_probs)}
-        if isinstance(space, spaces.MultiBinary) and np.shape(mask) == (
-            2 * math.prod(space.shape),
-        ):
+        switches = math.prod(space.shape or ())
+        if isinstance(space, spaces.MultiBinary) and np.shape(mask) == (2 * switches,):
             # sb3-contrib's form: whether each switch may be off, and whether it may be on.
-            indices, log_probs = zip(
-                *map(_choose, np.reshape(mask, (-1, 2)), repeat(2), repeat(rng))
-            )
-            return np.reshape(indices, space.shape).astype(space.dtype), {
-                "log_probs": sum(log_probs)
-            }
+            indices, log_probs = zip(*(_choose(pair, 2, rng) for pair in np.reshape(mask, (-1, 2))))
+            action = np.reshape(indices, space.shape).astype(space.dtype)
+            return action, {"log_probs": sum(log_probs)}
         space.seed(int(rng.integers(2**31)))
         try:
             return space.sample(mask=mask), NO_OUTPUTS
@@ -84,8 +83,8 @@ class RandomPolicy(Policy):
             ) from error
 
 
-def allowed_actions(mask: Any, count: int) -> np.ndarray:
-    """The indices that a mask allows. If it allows none, the first, as in Gymnasium."""
+def allowed_actions(mask: Value, count: int) -> np.ndarray:
+    """Returns the indices that a mask allows, or only 0 if it allows none, as Gymnasium does."""
     mask = np.asarray(mask)
     if mask.shape != (count,):
         raise RlrecError(
@@ -96,13 +95,14 @@ def allowed_actions(mask: Any, count: int) -> np.ndarray:
     return allowed if len(allowed) else np.zeros(1, np.intp)
 
 
-def _choose(mask: Any, count: int, rng: np.random.Generator) -> tuple[int, float]:
+def _choose(mask: Value, count: int, rng: np.random.Generator) -> tuple[int, float]:
+    """Returns a random index that the mask allows, and its log-probability."""
     allowed = allowed_actions(mask, int(count))
     return int(allowed[int(rng.random() * len(allowed))]), -math.log(len(allowed))
 
 
 def _array_sampler(space: Space) -> Callable[[np.random.Generator, int], np.ndarray] | None:
-    """A fast way to draw many actions, for the two common kinds of space."""
+    """Returns a fast function of `(rng, count)` for a Discrete or a bounded Box, or else None."""
     if type(space) is spaces.Discrete and space.n < 2**32:
         choices, start = float(space.n), int(space.start)
         if start == 0:
@@ -127,7 +127,7 @@ def _array_sampler(space: Space) -> Callable[[np.random.Generator, int], np.ndar
 
 
 def uniform_log_prob(space: Space) -> float | None:
-    """The log of the probability or density of a uniform draw, if the space has such a thing."""
+    """Returns the log-probability or log-density of a uniform draw, or None if there is none."""
     if isinstance(space, spaces.Discrete):
         return -math.log(space.n)
     if isinstance(space, spaces.MultiDiscrete):
@@ -137,8 +137,7 @@ def uniform_log_prob(space: Space) -> float | None:
     if isinstance(space, spaces.Box) and space.is_bounded():
         widths = space.high.astype(np.float64) - space.low + (space.dtype.kind != "f")
         return -float(np.log(widths[widths > 0]).sum())
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        members = space.values() if isinstance(space, spaces.Dict) else space
-        parts = [uniform_log_prob(member) for member in members]
+    if (inside := members(space)) is not None:
+        parts = [uniform_log_prob(member) for _, member in inside.values()]
         return None if None in parts else sum(part or 0.0 for part in parts)
     return None

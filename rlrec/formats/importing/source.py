@@ -143,7 +143,7 @@ def absent(like: Column, count: int) -> Column:
 
 def warn_of_empty_episodes(file_name: str, episodes: str) -> None:
     """Warns that episodes without a step are not imported. `episodes` counts or names them."""
-    warn(f"Left out of {file_name}, for having no step: {episodes}.")
+    warn(f"Episodes of {file_name} that have no step are left out: {episodes}.")
 
 
 def filled_template(template: object, where: str, **fields: str | int) -> str:

@@ -11,17 +11,25 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.tree import map_leaves
-from rlrec.policies.checkpoints import statistics_files
-from rlrec.policies.checkpoints.inputs import Inputs, members
 from rlrec.policies.checkpoints.network import (
     GPU_ROWS,
     Checkpoint,
+    Inputs,
     Memory,
     Network,
     Request,
-    filled_up,
+    padded_to,
+    parts_by_key,
 )
-from rlrec.policies.checkpoints.statistics import Statistics, ValueUnit, readable_statistics
+from rlrec.policies.checkpoints.statistics import (
+    Shapes,
+    Statistics,
+    ValueUnit,
+    readable_statistics,
+    statistics_beside,
+    unclaimed_statistics,
+    usual_places,
+)
 from rlrec.policies.devices import CUDA
 from rlrec.policies.distributions import (
     Bounds,
@@ -32,11 +40,13 @@ from rlrec.policies.distributions import (
     SquashedGaussian,
 )
 from rlrec.policies.policy import Task
-from rlrec.policies.squashed import needs_bounds
+from rlrec.policies.script import needs_bounds
 from rlrec.values.batches import stack_rows
+from rlrec.values.spaces import ARRAY_SPACES
+from rlrec.values.types import Arrays, Batch, Space
 
-Run = Callable[[Any], dict[str, np.ndarray]]
-"""From a batch of observations to the model's outputs, by name and in their order."""
+Run = Callable[[Batch], Arrays]
+"""A function from a batch of observations to a model's outputs, by name and in order."""
 
 _ROLES = {
     "action": "action",
@@ -50,16 +60,16 @@ _ROLES = {
 }
 _PROBE_SCALES = (1, 10, 100, 1e3, 1e4) * 2
 _NEARLY_ONE, _ROUNDING = 0.95, 1e-6
-_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def companions(path: Path, request: Request) -> list[Path]:
-    """Statistics only if they are named, since an export may have them built in."""
+    """Returns the file of statistics if one is named. An export may have its own built in."""
     named = request.vecnormalize not in ("auto", "none")
     return [Path(request.vecnormalize).expanduser()] if named else []
 
 
 def unrepeatable(name: str) -> RlrecError:
+    """Returns the error for a model that draws random numbers or keeps state."""
     return RlrecError(
         f"{name} draws random numbers of its own, or keeps state between calls, so no episode "
         "could be repeated. If it samples, export it with the outputs logits, or mean and log_std, "
@@ -68,11 +78,11 @@ def unrepeatable(name: str) -> RlrecError:
 
 
 def leaf_spaces(task: Task) -> dict[Any, Any]:
-    """The arrays of an observation, by key or position."""
+    """Returns the space of each array of an observation: by key, by index, or under None."""
     space = task.observation_space
-    leaves = dict(enumerate(space)) if isinstance(space, spaces.Tuple) else members(space)
+    leaves = dict(enumerate(space)) if isinstance(space, spaces.Tuple) else parts_by_key(space)
     for part in (*leaves.values(), task.action_space):
-        if not isinstance(part, _ARRAY_SPACES):
+        if not isinstance(part, ARRAY_SPACES):
             raise RlrecError(
                 f"An exported model cannot take or give {part}, which {task.name} has. "
                 "Flatten it with a --wrapper, or call the model from a script."
@@ -80,9 +90,17 @@ def leaf_spaces(task: Task) -> dict[Any, Any]:
     return leaves
 
 
+def fits_shape(declared: Sequence[object], shape: tuple[int, ...]) -> bool:
+    """Returns whether a model's input takes this shape. A size that is no integer is dynamic."""
+    return len(declared) == len(shape) and all(
+        size == own for size, own in zip(declared, shape) if isinstance(size, int)
+    )
+
+
 def as_checkpoint(
     run: Run, path: Path, request: Request, task: Task, packages: list[str], device: str
 ) -> Checkpoint:
+    """Returns an exported model as a checkpoint, once trial calls show that it fits the task."""
     leaves = leaf_spaces(task)
     inputs, shapes = Inputs(task.observation_space), {k: leaf.shape for k, leaf in leaves.items()}
     for file in companions(path, request):
@@ -104,7 +122,7 @@ def as_checkpoint(
         raise unrepeatable(request.spec)
     network.device = device
     if device == CUDA and network.takes_batches(probe):
-        network.batch_size = network.most_rows = GPU_ROWS
+        network.batch_size = network.max_rows = GPU_ROWS
     elif device == CUDA:
         warn(
             f"{request.spec} takes one observation at a time, which wastes a GPU. Export it with "
@@ -118,13 +136,13 @@ def as_checkpoint(
     return Checkpoint(network, inputs, {"packages": packages}, unit)
 
 
-def _check_no_statistics_near(path: Path, name: str, shapes: Any, has_values: bool) -> None:
-    """Refuse if statistics near an export could be its own, since it may have them built in."""
-    # Under a name of its own, it can be the export of any zip in the folder.
-    beside = statistics_files.statistics_beside
+def _check_no_statistics_near(path: Path, name: str, shapes: Shapes, has_values: bool) -> None:
+    """Raises if statistics near an export could be its own, since it may have them built in."""
+    # An export that is not named after a zip can come from any zip in the folder.
+    beside = statistics_beside
     if path.with_suffix(".zip").is_file():
-        beside = statistics_files.unclaimed_statistics
-    for statistics in readable_statistics([*statistics_files.usual_places(path), *beside(path)]):
+        beside = unclaimed_statistics
+    for statistics in readable_statistics([*usual_places(path), *beside(path)]):
         scales_values = has_values and statistics.value_unit().scale != 1
         if statistics.fits(shapes) and (statistics.means or scales_values):
             raise RlrecError(
@@ -134,14 +152,15 @@ def _check_no_statistics_near(path: Path, name: str, shapes: Any, has_values: bo
             )
 
 
-def _blank(space: Any) -> np.ndarray:
+def _blank(space: Space) -> np.ndarray:
+    """Returns the value of a space that is nearest to all zeros."""
     if isinstance(space, spaces.Box):
         return np.clip(np.zeros(space.shape, space.dtype), space.low, space.high)
-    return np.zeros(space.shape, space.dtype) + getattr(space, "start", 0)
+    return np.zeros(space.shape or (), space.dtype) + getattr(space, "start", 0)
 
 
-def _shaken(batch: Any, rng: np.random.Generator, scale: float) -> Any:
-    """With random images and real numbers in place of its own."""
+def _randomised(batch: Batch, rng: np.random.Generator, scale: float) -> Batch:
+    """Returns a batch with random images and real numbers in place of its own."""
 
     def shake(leaf: np.ndarray) -> np.ndarray:
         if leaf.dtype == np.uint8:
@@ -153,18 +172,19 @@ def _shaken(batch: Any, rng: np.random.Generator, scale: float) -> Any:
 
 
 def _looks_squashed(actions: np.ndarray, bounds: Bounds) -> bool:
-    """Whether the answers to extreme observations reach ±1 and no further, unlike the bounds."""
+    """Returns whether a model's actions reach ±1 and no further, unlike the space's bounds."""
     if not _NEARLY_ONE < np.abs(actions).max() <= 1 + _ROUNDING:
         return False
-    # Such as a sigmoid's, for actions from 0 to 1. tanh would leave any bounds narrower than ±1.
+    # Actions within narrow bounds, as a sigmoid's are, did not come from tanh, which would leave
+    # any bounds narrower than ±1.
     keeps_to_bounds = (actions >= bounds.low - _ROUNDING) & (actions <= bounds.high + _ROUNDING)
     return not (keeps_to_bounds.all() and bounds.low.min() >= -1 and bounds.high.max() <= 1)
 
 
 class ExportedNetwork(Network):
-    def __init__(
-        self, run: Run, outputs: dict[str, np.ndarray], request: Request, task: Task
-    ) -> None:
+    """An exported model, whose outputs get their roles from their names and sizes."""
+
+    def __init__(self, run: Run, outputs: Arrays, request: Request, task: Task) -> None:
         self._run, self._squashed = run, request.squashed
         self._name, self._task = request.spec, task
         space, name = task.action_space, request.spec
@@ -198,8 +218,8 @@ class ExportedNetwork(Network):
         self.can_sample = ("logits" if self._options else "log_std") in self._names
         self.has_values = bool(self._names.keys() & {"value", "q_values"})
 
-    def check_not_squashed(self, probe: Any) -> None:
-        """Refuse a model that looks like the actor of SAC or TD3, of which the user must tell."""
+    def check_not_squashed(self, probe: Batch) -> None:
+        """Raises if the model looks like the actor of SAC or TD3, so that the user must say."""
         if not (self._bounds and self._is_bounded):
             return
         if not (answers := self._answers_to_extremes(probe)):
@@ -217,29 +237,29 @@ class ExportedNetwork(Network):
                 "them to these bounds, or --no-squashed to take them as they are."
             )
 
-    def _answers_to_extremes(self, probe: Any) -> list[dict[str, np.ndarray]]:
-        """The outputs for random observations of many sizes, as far as they are finite."""
+    def _answers_to_extremes(self, probe: Batch) -> list[Arrays]:
+        """Returns the finite outputs that the model gives for random inputs of many sizes."""
         rng, answers = np.random.default_rng(0), []
         for scale in _PROBE_SCALES:
             try:
-                outputs = self._outputs(_shaken(probe, rng, scale), 1)
+                outputs = self._outputs(_randomised(probe, rng, scale), 1)
             except Exception:  # a model may refuse what its environment never shows
                 continue
             if all(np.isfinite(outputs.get(role, 0)).all() for role in ("action", "log_std")):
                 answers.append(outputs)
         return answers
 
-    def repeats_itself(self, probe: Any) -> bool:
-        """Whether an observation gets the same outputs again after others, but for rounding."""
+    def repeats_itself(self, probe: Batch) -> bool:
+        """Returns whether an observation gets the same outputs again after another one."""
         first = {role: values.copy() for role, values in self._outputs(probe, 1).items()}
         with contextlib.suppress(Exception):  # a model may refuse what its environment never shows
-            self._run(_shaken(probe, np.random.default_rng(0), 1))
+            self._run(_randomised(probe, np.random.default_rng(0), 1))
         again = self._outputs(probe, 1)
         return all(np.allclose(first[role], again[role], 1e-4, 1e-5, True) for role in first)
 
-    def takes_batches(self, probe: Any) -> bool:
-        """Whether the last row of a batch gets what it gets alone."""
-        batch = _shaken(filled_up(probe, GPU_ROWS), np.random.default_rng(0), 1)
+    def takes_batches(self, probe: Batch) -> bool:
+        """Returns whether the last row of a batch gets the outputs that it gets alone."""
+        batch = _randomised(padded_to(probe, GPU_ROWS), np.random.default_rng(0), 1)
         try:
             together = self._outputs(batch, GPU_ROWS)
             alone = self._outputs(map_leaves(lambda leaf: leaf[-1:], batch), 1)
@@ -247,7 +267,8 @@ class ExportedNetwork(Network):
             return False
         return all(np.allclose(together[role][-1:], alone[role], 1e-2, 1e-3) for role in alone)
 
-    def _outputs(self, inputs: Any, rows: int) -> dict[str, np.ndarray]:
+    def _outputs(self, inputs: Batch, rows: int) -> Arrays:
+        """Runs the model, and returns each output by its role, in the shape (rows, width)."""
         outputs, found = self._run(inputs), {}
         for role, key in self._names.items():
             values = outputs[key].reshape(-1, self._widths[role])
@@ -257,10 +278,10 @@ class ExportedNetwork(Network):
         return found
 
     def evaluate(
-        self, inputs: Any, memories: Sequence[Memory]
+        self, inputs: Batch, memories: Sequence[Memory]
     ) -> tuple[Distribution, np.ndarray | None]:
         rows = self.batch_size
-        outputs = self._outputs(filled_up(inputs, rows) if rows > 1 else inputs, rows)
+        outputs = self._outputs(padded_to(inputs, rows) if rows > 1 else inputs, rows)
         found = {role: each[: len(memories)] for role, each in outputs.items()}
         critic = found.get("value", found.get("q_values"))
         values = None if critic is None else critic.max(axis=1)

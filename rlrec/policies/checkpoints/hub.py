@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.optional import require
-from rlrec.options.checkpoint_series import ZOO_METRICS
+from rlrec.options.checkpoint_series import SUFFIXES, ZOO_METRICS
 
 PREFIX = "hf://"
 # As in the Hub's own paths, any other slash in a revision is written %2F.
@@ -17,19 +17,12 @@ _SPEC = re.compile(
     r"hf://(?:(?P<kind>dataset|space|model)s/(?=[^/@]+/))?(?P<repository>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
-_BESIDE = (
-    "config.yml",
-    "*/config.yml",
-    "args.yml",
-    "*/args.yml",
-    "vec*.pkl",
-    "*[Nn]orm*.pkl",
-    "*stat*.pkl",
-)
+_SETTINGS = ("config.yml", "*/config.yml", "args.yml", "*/args.yml")
+_STATISTICS = ("vec*.pkl", "*[Nn]orm*.pkl", "*stat*.pkl")
 
 
 def download(spec: str, further: Sequence[str] = ()) -> Path:
-    """The named file, or else the repository's folder, with its settings and statistics.
+    """Downloads a checkpoint with its settings and statistics, and returns its file or folder.
 
     `further` names more files, from the checkpoint's folder.
     """
@@ -39,18 +32,21 @@ def download(spec: str, further: Sequence[str] = ()) -> Path:
     kind, repository, revision, file = match.groups()
     hub = require("huggingface_hub", f"Loading {spec}")
     folder = glob.escape(posixpath.dirname(file or ""))
-    beside = [*_BESIDE, *(glob.escape(posixpath.normpath(name)) for name in further)]
+    beside = [
+        *_SETTINGS,
+        *_STATISTICS,
+        *(glob.escape(posixpath.normpath(name)) for name in further),
+    ]
     wanted = [posixpath.join(folder, name) for name in beside]
-    wanted += [glob.escape(file)] if file else ["*.zip", "*.onnx", "*.pt", "*.pt2"]
+    wanted += [glob.escape(file)] if file else [f"*{suffix}" for suffix in SUFFIXES]
+    unwanted = [] if file else [*(f"*/*{suffix}" for suffix in SUFFIXES), ZOO_METRICS]
     try:
         snapshot = hub.snapshot_download(
             repository,
             repo_type=kind,
-            revision=revision and unquote(revision),
+            revision=unquote(revision) if revision else None,
             allow_patterns=wanted,
-            ignore_patterns=[]
-            if file
-            else ["*/*.zip", "*/*.onnx", "*/*.pt", "*/*.pt2", ZOO_METRICS],
+            ignore_patterns=unwanted,
         )
     except Exception as error:
         reason = " ".join(describe_error(error).split())[:300]

@@ -4,24 +4,33 @@ import dataclasses
 import fnmatch
 import hashlib
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from rlrec.base.errors import RlrecError, UsageError
+import gymnasium
+
+from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.loading import hash_file
 from rlrec.options.checkpoint_series import SUFFIXES, checkpoints_in
 from rlrec.policies.checkpoints import archive, exported, hub, onnx_model, torch_model
 from rlrec.policies.checkpoints.network import Checkpoint, Request
 from rlrec.policies.checkpoints.sb3 import load as sb3
-from rlrec.policies.checkpoints.trained_on import warn_of_other_env
 from rlrec.policies.devices import CUDA, device_entry
 from rlrec.policies.policy import Task
 
+_NAMED = re.compile(r"(?:[a-z0-9_]+[-_])?(?P<env>[A-Z].*)-v(?P<version>\d+)(?:[-_].*)?")
+_CURRENT = re.compile(r"(?:.*[/:])?(?P<env>.+)-v(?P<version>\d+)")
+_SAME_IN_EVERY_VERSION = {"cartpole", "pendulum"}
+_STICKY_BY_VERSION = {"0": 0.25, "4": 0.0, "5": 0.25}
+
 
 class Kind(NamedTuple):
+    """How to recognise and load one kind of checkpoint."""
+
     pattern: str
-    """What a member of its zip archive is called; or the file itself, if it is no archive."""
+    """The name of a member of its zip archive, or of the file itself if it is no archive."""
     load: Callable[[Path, Request, Task], Checkpoint]
     companions: Callable[[Path, Request], list[Path]]
     """The other files that loading reads."""
@@ -43,10 +52,10 @@ def load_checkpoint(request: Request, task: Task) -> Checkpoint:
         if kind == "onnx" and request.spec.startswith(hub.PREFIX):
             hub.download(request.spec, onnx_model.external_data(path, request.spec))
         checkpoint = KINDS[kind].load(path, request, task)
-        digest = _hash([path, *KINDS[kind].companions(path, request)])
+        digest = _hash_files([path, *KINDS[kind].companions(path, request)])
     except OSError as error:
         raise RlrecError(f"Cannot read the checkpoint {request.spec}: {error}") from error
-    warn_of_other_env(path, request.spec, task)
+    _warn_of_other_env(path, request.spec, task)
     description = {"name": request.spec, "kind": kind, "hash": digest, **checkpoint.description}
     if statistics := checkpoint.inputs.statistics:
         description["statistics"] = statistics.path.name
@@ -58,6 +67,7 @@ def load_checkpoint(request: Request, task: Task) -> Checkpoint:
 
 
 def local_files(request: Request) -> list[Path]:
+    """Returns a checkpoint's local file, if it has one, and those that loading it reads."""
     if request.spec.startswith(hub.PREFIX):
         return exported.companions(Path(), request)
     path = _locate(request.spec)
@@ -65,6 +75,7 @@ def local_files(request: Request) -> list[Path]:
 
 
 def _locate(spec: str) -> Path:
+    """Returns the file of the checkpoint that `spec` names, after downloading it if need be."""
     path = hub.download(spec) if spec.startswith(hub.PREFIX) else Path(spec).expanduser()
     # Stable-Baselines3 lets one leave out the suffix, and the Zoo has a folder of that name too.
     if not path.is_file() and os.path.isfile(f"{path}.zip"):
@@ -80,6 +91,7 @@ def _locate(spec: str) -> Path:
 
 
 def _kind_of(path: Path, name: str) -> str:
+    """Returns the key in `KINDS` for a file, and raises if it is no checkpoint."""
     if not path.is_file():
         raise RlrecError(f"{name} is not a regular file. Name the checkpoint's file.")
     with path.open("rb") as file:
@@ -109,8 +121,46 @@ def _kind_of(path: Path, name: str) -> str:
     )
 
 
-def _hash(files: list[Path]) -> str:
+def _hash_files(files: list[Path]) -> str:
     hashes = [hash_file(file) for file in files]
     if len(hashes) == 1:
         return hashes[0]
     return "sha256:" + hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
+
+def _plain_name(env: str) -> str:
+    """Returns an environment's name in lower case, without punctuation or Atari's variants."""
+    return re.sub(r"\W|^ALE|NoFrameskip|Deterministic", "", env).lower()
+
+
+def _warn_of_other_env(path: Path, name: str, task: Task) -> None:
+    """Warns if a checkpoint's name says that it was trained on another environment or version.
+
+    HalfCheetah and Walker2d, for one, have the same spaces, so only the name can tell.
+    """
+    # The Zoo's best_model.zip has the environment in the name of its folder.
+    named = _NAMED.fullmatch(path.stem) or _NAMED.fullmatch(path.absolute().parent.name)
+    if not named or not (current := _CURRENT.fullmatch(task.name)):
+        return
+    first, second = _plain_name(named["env"]), _plain_name(current["env"])
+    trained = f"By its name, {name} was trained on {named['env']}"
+    if first not in second and second not in first:
+        # SAC-v2.zip names no environment.
+        if first in {_plain_name(spec.name) for spec in gymnasium.registry.values()}:
+            warn(f"{trained}, not on {task.name}.")
+    elif task.sticky_actions is not None:
+        sticky = _STICKY_BY_VERSION.get(named["version"], task.sticky_actions)
+        flag = "--env-arg repeat_action_probability"
+        if "AtariPreprocessing" in task.wrappers:
+            flag = "--preset-arg sticky"
+        if sticky != task.sticky_actions:
+            warn(
+                f"{trained}-v{named['version']}, where a frame repeats the action before with "
+                f"chance {sticky:g}. Here it is {task.sticky_actions:g}, so it may play worse. "
+                f"To match its training, add {flag}={sticky}."
+            )
+    elif named["version"] != current["version"] and second not in _SAME_IN_EVERY_VERSION:
+        warn(
+            f"{trained}-v{named['version']}. The dynamics or the rewards of {task.name} can "
+            "differ, so it may not score as it did."
+        )

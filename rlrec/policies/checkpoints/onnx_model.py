@@ -4,7 +4,8 @@ import contextlib
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from rlrec.policies.checkpoints import exported
 from rlrec.policies.checkpoints.network import Checkpoint, Request
 from rlrec.policies.devices import AUTO, CPU, CUDA, choose_device, gpu_name
 from rlrec.policies.policy import Task
+from rlrec.values.types import Batch
+
+if TYPE_CHECKING:
+    import onnxruntime
+
 
 MAX_BYTES = 2**30
 # onnxruntime shows neither a model's operators nor its files, so both are found in the protobuf:
@@ -26,16 +32,14 @@ _RANDOM_OPERATORS = [
     )
 ]
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff]\x01)")
-_CUDA, _GPU_BUILD = (
-    "CUDAExecutionProvider",
-    "onnxruntime-gpu, with the CUDA and cuDNN that it names",
-)
+_CUDA = "CUDAExecutionProvider"
+_GPU_BUILD = "onnxruntime-gpu, with the CUDA and cuDNN that it names"
 _EXACT_KERNELS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}
 _DTYPES = {"float": "float32", "double": "float64"}
 
 
 def external_data(path: Path, name: str) -> list[str]:
-    """The files that a model keeps its weights in, from its own folder."""
+    """Returns the names of the files in a model's folder that hold its weights."""
     model = _read(path, name)
     names = {
         model[match.end() : match.end() + match[1][0]].decode(errors="replace")
@@ -58,7 +62,7 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
     feeds = _feeds(session.get_inputs(), request.spec, task)
     names = [output.name for output in session.get_outputs()]
 
-    def run(batch: Any) -> dict[str, np.ndarray]:
+    def run(batch: Batch) -> dict[str, np.ndarray]:
         given = {
             name: np.asarray(batch if key is None else batch[key], dtype).reshape(shape)
             for name, key, dtype, shape in feeds
@@ -71,17 +75,16 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
     return exported.as_checkpoint(run, path, request, task, _packages(runtime), device)
 
 
-def _open_session(runtime: Any, path: Path, request: Request) -> tuple[Any, str]:
-    """A session that stays on its device, and that device."""
+def _open_session(
+    runtime: ModuleType, path: Path, request: Request
+) -> "tuple[onnxruntime.InferenceSession, str]":
+    """Returns a session that stays on its device, and that device."""
     if request.device in (CUDA, AUTO) and gpu_name() and hasattr(runtime, "preload_dlls"):
         # Without this, it misses the CUDA and cuDNN that pip installs. It prints what it lacks.
         with contextlib.redirect_stdout(sys.stderr):
             runtime.preload_dlls()
-    cuda_error = None
-    if (
-        choose_device(request.device, _CUDA in runtime.get_available_providers(), _GPU_BUILD)
-        == CUDA
-    ):
+    cuda_error, has_cuda = None, _CUDA in runtime.get_available_providers()
+    if choose_device(request.device, has_cuda, _GPU_BUILD) == CUDA:
         try:
             session = _new_session(runtime, path, CUDA)
         except Exception as error:
@@ -102,7 +105,7 @@ def _open_session(runtime: Any, path: Path, request: Request) -> tuple[Any, str]
     return session, CPU
 
 
-def _new_session(runtime: Any, path: Path, device: str) -> Any:
+def _new_session(runtime: ModuleType, path: Path, device: str) -> "onnxruntime.InferenceSession":
     options, providers = runtime.SessionOptions(), list[Any](["CPUExecutionProvider"])
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4  # its errors are raised as well as logged
@@ -123,8 +126,8 @@ def _cuda_failure(name: str, error: Exception) -> RlrecError:
     )
 
 
-def _packages(runtime: Any) -> list[str]:
-    """The distribution that is imported as onnxruntime, such as onnxruntime-openvino."""
+def _packages(runtime: ModuleType) -> list[str]:
+    """Returns the distribution that is imported as onnxruntime, such as onnxruntime-openvino."""
     from importlib import metadata  # slow to import
 
     try:
@@ -139,8 +142,10 @@ def _read(path: Path, name: str) -> bytes:
     return path.read_bytes()
 
 
-def _feeds(inputs: list[Any], name: str, task: Task) -> list[tuple[str, Any, str, tuple[int, ...]]]:
-    """For each input: its name, its key in the observation, its dtype and its shape."""
+def _feeds(
+    inputs: "list[onnxruntime.NodeArg]", name: str, task: Task
+) -> list[tuple[str, Any, str, tuple[int, ...]]]:
+    """Returns the name, observation key, dtype and shape of each input of a model."""
     leaves = exported.leaf_spaces(task)
     shapes = {key: leaf.shape for key, leaf in leaves.items()}
     declared = {node.name: tuple(node.shape) for node in inputs}
@@ -156,18 +161,14 @@ def _feeds(inputs: list[Any], name: str, task: Task) -> list[tuple[str, Any, str
     feeds = []
     for node, key in zip(inputs, keys):
         own = shapes[key]
-        layouts = [(1, *own), own, *([(1, 1)] if own == () else [])]
+        layouts = [(1, *own), own] if own else [(1,), (), (1, 1)]
         # A model that declares no shape at all is given a batch.
-        fitting = [shape for shape in layouts if not node.shape or _fits(node.shape, shape)]
+        fitting = [
+            shape for shape in layouts if not node.shape or exported.fits_shape(node.shape, shape)
+        ]
         if not fitting:
             raise misfit
         dtype = node.type.removeprefix("tensor(").removesuffix(")")
         shape = own if fitting[0] == own else (-1, *fitting[0][1:])
         feeds.append((node.name, key, _DTYPES.get(dtype, dtype), shape))
     return feeds
-
-
-def _fits(declared: list[Any], shape: tuple[int, ...]) -> bool:
-    return len(declared) == len(shape) and all(
-        size == own for size, own in zip(declared, shape) if isinstance(size, int)
-    )

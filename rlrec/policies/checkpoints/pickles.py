@@ -10,20 +10,21 @@ import mmap
 import os
 import pickletools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias, cast
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.values.types import Space
 
-MAX_INSTRUCTIONS = 1_000_000
 Pickled: TypeAlias = Any
 """A value that `read_pickle` returns: plain data, with a `Call` in place of each object."""
+
+MAX_INSTRUCTIONS = 1_000_000
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
-"""What reading data of an unexpected structure raises."""
+"""The errors that reading data of an unexpected structure raises."""
 
 _ALLOWED = re.compile(
     r"""
@@ -63,6 +64,8 @@ class ForbiddenName(Exception):
 
 @dataclass(frozen=True)
 class Name:
+    """A class or function that a pickle names, which is never imported."""
+
     path: str
 
     @property
@@ -72,17 +75,19 @@ class Name:
 
 @dataclass(eq=False, repr=False)
 class Call:
-    name: Name
-    arguments: tuple[Any, ...]
-    state: Any = field(default=None)
-    contents: Any = None
-    """Of a container such as a deque or a defaultdict, as a list or a dict."""
+    """A call or an object in a pickle, which is never made."""
 
-    def extend(self, items: list[Any]) -> None:
+    name: Name
+    arguments: tuple[Pickled, ...]
+    state: Pickled = field(default=None)
+    contents: Pickled = None
+    """The items of a container such as a deque or a defaultdict, as a list or a dict."""
+
+    def extend(self, items: list[Pickled]) -> None:
         self.contents = self.contents or []
         self.contents.extend(items)
 
-    def update(self, items: dict[Any, Any]) -> None:
+    def update(self, items: dict[Hashable, Pickled]) -> None:
         self.contents = self.contents or {}
         self.contents.update(items)
 
@@ -94,8 +99,8 @@ def read_pickle(
     source: bytes | io.BytesIO | mmap.mmap,
     any_name: bool = False,
     max_instructions: int = MAX_INSTRUCTIONS,
-) -> Any:
-    """The next pickle in `source`. With `any_name`, no name is refused, and still none is run."""
+) -> Pickled:
+    """Reads the next pickle in `source` as inert data. With `any_name`, no name is refused."""
     stream = io.BytesIO(source) if isinstance(source, bytes) else source
     machine = _Machine(any_name)
     for _ in range(max_instructions):
@@ -109,22 +114,25 @@ def read_pickle(
     raise ValueError(f"a pickle has more than {max_instructions:,} instructions")
 
 
-def _argument(opcode: Any, stream: io.BytesIO | mmap.mmap) -> Any:
+def _argument(opcode: pickletools.OpcodeInfo, stream: io.BytesIO | mmap.mmap) -> Pickled:
+    """Reads the argument of a pickle instruction, or returns None if it has none."""
     if isinstance(stream, mmap.mmap) and opcode.name in _SIZE_BYTES:  # arrays are not copied
         size = int.from_bytes(stream.read(_SIZE_BYTES[opcode.name]), "little")
         stream.seek(size, os.SEEK_CUR)
         return memoryview(stream)[stream.tell() - size : stream.tell()]
-    return opcode.arg.reader(stream) if opcode.arg else None
+    return opcode.arg.reader(cast(IO[bytes], stream)) if opcode.arg else None
 
 
 class _Machine:
+    """Pickle's stack machine, which makes a `Name` or a `Call` where pickle would run code."""
+
     def __init__(self, any_name: bool) -> None:
-        self.stack: list[Any] = []
-        self._outer_stacks: list[list[Any]] = []
-        self._memo: dict[int, Any] = {}
+        self.stack: list[Pickled] = []
+        self._outer_stacks: list[list[Pickled]] = []
+        self._memo: dict[int, Pickled] = {}
         self._any_name = any_name
 
-    def run(self, opcode: str, argument: Any) -> None:
+    def run(self, opcode: str, argument: Pickled) -> None:
         stack = self.stack
         match opcode:
             case _ if opcode in _LITERALS:
@@ -143,32 +151,32 @@ class _Machine:
             case "POP":
                 stack.pop()
             case "POP_MARK":
-                self._since_mark()
+                self._pop_to_mark()
             case "EMPTY_LIST" | "EMPTY_SET":
                 stack.append([])
             case "EMPTY_DICT":
                 stack.append({})
             case "TUPLE" | "FROZENSET" | "LIST" | "DICT":
-                items = self._since_mark()
-                build: Any = {"LIST": list, "DICT": _as_dict}.get(opcode, tuple)
-                self.stack.append(build(items))
+                items = self._pop_to_mark()
+                build: Callable[..., Pickled] = list if opcode == "LIST" else tuple
+                self.stack.append(_as_dict(items) if opcode == "DICT" else build(items))
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(tuple(self._take(int(opcode[-1]))))
+                stack.append(tuple(self._pop(int(opcode[-1]))))
             case "APPEND" | "APPENDS" | "ADDITEMS":
-                items = self._take(1) if opcode == "APPEND" else self._since_mark()
+                items = self._pop(1) if opcode == "APPEND" else self._pop_to_mark()
                 self.stack[-1].extend(items)
             case "SETITEM" | "SETITEMS":
-                items = self._take(2) if opcode == "SETITEM" else self._since_mark()
+                items = self._pop(2) if opcode == "SETITEM" else self._pop_to_mark()
                 self.stack[-1].update(_as_dict(items))
             case "GLOBAL":
                 stack.append(self._name(*argument.split(" ", 1)))
             case "STACK_GLOBAL":
-                stack.append(self._name(*self._take(2)))
+                stack.append(self._name(*self._pop(2)))
             case "INST":
-                name, items = self._name(*argument.split(" ", 1)), self._since_mark()
+                name, items = self._name(*argument.split(" ", 1)), self._pop_to_mark()
                 self.stack.append(_call(name, tuple(items)))
             case "REDUCE" | "NEWOBJ":
-                stack.append(_call(*self._take(2)))
+                stack.append(_call(*self._pop(2)))
             case "BINPERSID":
                 stack.append(Call(PERSISTENT, stack.pop()))
             case "BUILD":
@@ -178,37 +186,40 @@ class _Machine:
             case _:
                 raise ValueError(f"a pickle uses the instruction {opcode}")
 
-    def _take(self, count: int) -> list[Any]:
+    def _pop(self, count: int) -> list[Pickled]:
         return [self.stack.pop() for _ in range(count)][::-1]
 
-    def _since_mark(self) -> list[Any]:
+    def _pop_to_mark(self) -> list[Pickled]:
         items, self.stack = self.stack, self._outer_stacks.pop()
         return items
 
-    def _name(self, module: Any, name: Any) -> Name:
+    def _name(self, module: str, name: str) -> Name:
         path = ".".join([module, name])
         if len(path) > 1000 or not (self._any_name or _ALLOWED.fullmatch(path)):
             raise ForbiddenName(path)
         return Name(path)
 
 
-def _call(function: Any, arguments: Any) -> Any:
+def _call(function: Name | Call, arguments: Pickled) -> Pickled:
+    """Returns the `Call` for a pickled call, or a plain dict for an empty OrderedDict."""
     name = function if isinstance(function, Name) else function.name
     if name.path == "collections.OrderedDict" and not arguments:
         return {}
     return Call(name, arguments)
 
 
-def _as_dict(items: list[Any]) -> dict[Any, Any]:
+def _as_dict(items: list[Pickled]) -> dict[Hashable, Pickled]:
+    """Returns a flat list of alternating keys and values as a dict."""
     if not all(isinstance(key, _KEY_TYPES) for key in items[::2]):
         raise TypeError("a pickled dict has a key that is neither text nor a number")
     return dict(zip(items[::2], items[1::2], strict=True))
 
 
-def as_array(value: Any) -> np.ndarray:
-    """A pickled number, NumPy scalar or NumPy array of numbers."""
+def as_array(value: Pickled) -> np.ndarray:
+    """Returns a pickled number, NumPy scalar or NumPy array of numbers as an array."""
     if isinstance(value, int | float):
         return np.asarray(value)
+    order: Pickled
     if value.name.last == "scalar":
         dtype, data = value.arguments
         shape, order = (), "C"
@@ -221,29 +232,32 @@ def as_array(value: Any) -> np.ndarray:
         order = "F" if fortran else "C"
     if isinstance(data, Call):  # protocol 2 has no bytes, and writes them as Latin-1 text
         data = data.arguments[0].encode("latin-1") if data.arguments else b""
-    return np.frombuffer(data, as_dtype(dtype)).reshape(shape, order=order)  # type: ignore[call-overload]
+    return np.frombuffer(data, as_dtype(dtype)).reshape(shape, order=order)
 
 
-def as_arrays(value: Any) -> dict[Any, np.ndarray]:
-    """A pickled batch of observations: the arrays of a dict, or one array under the key None."""
-    parts = value if isinstance(value, dict) else {} if value is None else {None: value}
+def as_arrays(value: Pickled) -> dict[Any, np.ndarray]:
+    """Returns a pickled batch of observations: a dict's arrays, or one under the key None."""
+    if value is None:
+        return {}
+    parts = value if isinstance(value, dict) else {None: value}
     arrays = {key: as_array(part) for key, part in parts.items()}
     return {key: array for key, array in arrays.items() if array.ndim and array.size}
 
 
-def as_dtype(value: Any) -> np.dtype:
+def as_dtype(value: Pickled) -> np.dtype:
     code = value.arguments[0]
     if not re.fullmatch(r"[biuf][1248]", code):
         raise TypeError("an array holds something other than numbers")
-    return np.dtype(code).newbyteorder(value.state[1])
+    dtype: np.dtype = np.dtype(code).newbyteorder(value.state[1])
+    return dtype
 
 
-def as_shape(sizes: Iterable[Any]) -> tuple[int, ...]:
+def as_shape(sizes: Iterable[Pickled]) -> tuple[int, ...]:
     return tuple(int(as_array(size)) for size in sizes)
 
 
-def as_space(saved: Any, nested: bool = False) -> Space:
-    """A pickled space of gym or Gymnasium, as one of the installed Gymnasium."""
+def as_space(saved: Pickled, nested: bool = False) -> Space:
+    """Returns a pickled space of gym or Gymnasium as one of the installed Gymnasium."""
     state = saved.state
     if "spaces" in state and not nested:
         return spaces.Dict([(key, as_space(part, True)) for key, part in state["spaces"].items()])

@@ -2,16 +2,17 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, UsageError, muted, warn
 from rlrec.base.tree import map_leaves
+from rlrec.base.types import JsonObject
 from rlrec.policies.checkpoints.network import Checkpoint
 from rlrec.policies.distributions import Categorical, Distribution, noise_rows
-from rlrec.policies.policy import NO_OUTPUTS, Outputs, Policy, Task, Turn
+from rlrec.policies.policy import NO_OUTPUTS, Choice, Outputs, Policy, Task, Turn
+from rlrec.values.types import Batch, Value
 
 UNSCALED_VALUES = "unscaled_values"
 """The key in `extras` of values that cannot be brought to the units of the rewards."""
@@ -27,9 +28,10 @@ class CheckpointPolicy(Policy):
         self._outputs = {"log_probs": 0.0} if self._discrete else NO_OUTPUTS
         self.batch_size = self._network.batch_size
         self.deterministic = not (stochastic and self._network.can_sample)
-        if not (self.deterministic or self._discrete or task.action_space.dtype.kind == "f"):  # type: ignore[union-attr]
+        space = task.action_space
+        if not self.deterministic and isinstance(space, spaces.Box) and space.dtype.kind != "f":
             raise UsageError(
-                f"--stochastic cannot sample whole numbers for {task.action_space}. Use --epsilon."
+                f"--stochastic cannot sample whole numbers for {space}. Use --epsilon."
             )
         self._scale = checkpoint.unit.scale
         if self._network.has_values and self._scale is None:
@@ -45,14 +47,14 @@ class CheckpointPolicy(Policy):
         if not self.deterministic:
             turn.state["noise"] = noise_rows(self._task.action_space, turn.rng)
 
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         self._last = []
-        if (size := self._network.most_rows) is None:
+        if (size := self._network.max_rows) is None:
             return self._act_at_once(turns)
         batches = (turns[start : start + size] for start in range(0, len(turns), size))
         return [decision for batch in batches for decision in self._act_at_once(batch)]
 
-    def _act_at_once(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def _act_at_once(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         memories = [turn.state for turn in turns]
         inputs = self._checkpoint.inputs.of_turns(turns)
         distribution, values = self._network.evaluate(inputs, memories)
@@ -60,7 +62,7 @@ class CheckpointPolicy(Policy):
             assert isinstance(distribution, Categorical)
             distribution = distribution.masked([self._mask(turn) for turn in turns])
         self._last.append(distribution)
-        outputs: list[Any]
+        outputs: Sequence[Outputs]
         if self.deterministic:
             actions, outputs = distribution.mode(), [self._outputs] * len(turns)
         else:
@@ -80,11 +82,12 @@ class CheckpointPolicy(Policy):
         _, values = self._network.evaluate(self._checkpoint.inputs.of_turns([turn]), [turn.state])
         return None if values is None else values.item() * self._scale
 
-    def _mask(self, turn: Turn) -> Any:
-        """From the environment's `action_masks()`, as in training, or else from the info."""
+    def _mask(self, turn: Turn) -> Value:
+        """Returns a turn's action mask, from the environment's `action_masks()` or the info."""
         env = turn.environment()
         if env is not None and env.has_wrapper_attr("action_masks"):
-            # In the info, --epsilon finds it too. The stored info is a copy made before.
+            # The mask goes into the info so that --epsilon finds it. The stored info was copied
+            # before.
             turn.info = {**turn.info, "action_mask": env.get_wrapper_attr("action_masks")()}
         if (mask := turn.info.get("action_mask")) is None:
             raise RlrecError(
@@ -94,13 +97,13 @@ class CheckpointPolicy(Policy):
             )
         return mask
 
-    def log_prob_of(self, row: int, action: Any) -> float | None:
+    def log_prob_of(self, row: int, action: Value) -> float | None:
         if self.deterministic:
             return None
-        batch, row = divmod(row, self._network.most_rows or row + 1)
+        batch, row = divmod(row, self._network.max_rows or row + 1)
         return self._last[batch].log_prob(row, action)
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[JsonObject]:
         return [dict(self._checkpoint.description)]
 
 
@@ -113,6 +116,7 @@ class OnDemandPolicy(Policy):
         self._entries, self.deterministic = first.describe(), first.deterministic
 
     def _policy(self) -> CheckpointPolicy:
+        """Returns the checkpoint's policy, and loads it again if no episode holds it any more."""
         if (policy := self._loaded()) is None:
             with muted():
                 policy = self._load()
@@ -123,24 +127,30 @@ class OnDemandPolicy(Policy):
 
     def start(self, turn: Turn) -> None:
         turn.state = None  # so that the last episode's checkpoint is gone before this one comes
-        (policy := self._policy()).start(turn)
+        policy = self._policy()
+        policy.start(turn)
         turn.state["policy"] = policy
 
-    def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Any, Outputs]]:
+    def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         return self._policy().act(turns)
 
     def final_value(self, turn: Turn) -> float | None:
         return self._policy().final_value(turn)
 
-    def log_prob_of(self, row: int, action: Any) -> float | None:
+    def log_prob_of(self, row: int, action: Value) -> float | None:
         return self._policy().log_prob_of(row, action)
 
-    def describe(self) -> list[dict[str, Any]]:
+    def describe(self) -> list[JsonObject]:
         return list(map(dict, self._entries))
 
 
-def values_of(checkpoint: Checkpoint, values_fit: bool) -> Callable[[Any, np.ndarray], np.ndarray]:
-    """With `values_fit`, values of an unknown unit are given as they are, and not refused."""
+def values_of(
+    checkpoint: Checkpoint, values_fit: bool
+) -> Callable[[Batch, np.ndarray], np.ndarray]:
+    """Returns a function from observations and their step numbers to a checkpoint's values.
+
+    With `values_fit`, values of an unknown unit are given as they are, and not refused.
+    """
     network, inputs, name = checkpoint.network, checkpoint.inputs, checkpoint.description["name"]
     if not network.has_values:
         raise RlrecError(
@@ -158,9 +168,9 @@ def values_of(checkpoint: Checkpoint, values_fit: bool) -> Callable[[Any, np.nda
             f"{checkpoint.unit.cause}. If they are in those of the stored ones, add --values-fit."
         )
     scale = checkpoint.unit.scale or 1.0
-    size = network.most_rows or _VALUE_BATCH
+    size = network.max_rows or _VALUE_BATCH
 
-    def values(observations: Any, steps: np.ndarray) -> np.ndarray:
+    def values(observations: Batch, steps: np.ndarray) -> np.ndarray:
         result = np.empty(len(steps))
         for start in range(0, len(steps), size):
             rows = slice(start, start + size)

@@ -4,22 +4,25 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import IO, Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
+from rlrec.base.tree import Tree
 from rlrec.policies.checkpoints import exported
 from rlrec.policies.checkpoints.network import Checkpoint, Request
 from rlrec.policies.devices import CUDA, torch_device
 from rlrec.policies.policy import Task
+from rlrec.values.types import Batch
 
 
 @contextlib.contextmanager
-def inference(torch: Any, device: str) -> Iterator[None]:
-    """No gradients, and one thread, since the number of threads changes a result's last bits."""
+def inference(torch: ModuleType, device: str) -> Iterator[None]:
+    """Runs PyTorch without gradients, on one thread and with exact kernels, for equal bits."""
     threads = torch.get_num_threads()
     if threads != 1:
         torch.set_num_threads(1)
@@ -39,7 +42,7 @@ def load_script(path: Path, request: Request, task: Task) -> Checkpoint:
     device = torch_device(request.device)
     module = _open(lambda file: torch.jit.load(file, map_location=device).eval(), path, request)
 
-    def call(observation: Any) -> Any:
+    def call(observation: Batch) -> Tree:
         # The optimiser rewrites a graph after its first calls, which can change the last bits.
         with torch.jit.optimized_execution(False):
             return module(observation)
@@ -54,10 +57,7 @@ def load_export(path: Path, request: Request, task: Task) -> Checkpoint:
     examples = [node.meta["val"] for node in program.graph.nodes if node.name in wanted]
     shapes = [(1, *leaf.shape) for leaf in exported.leaf_spaces(task).values()]
     declared = [tuple(example.shape) for example in examples]
-    if len(shapes) == len(declared) == 1 and not (
-        len(declared[0]) == len(shapes[0])
-        and all(a == b for a, b in zip(declared[0], shapes[0]) if isinstance(a, int))
-    ):
+    if len(shapes) == len(declared) == 1 and not exported.fits_shape(declared[0], shapes[0]):
         raise RlrecError(
             f"{request.spec} does not fit {task.name}: its input has shape {declared[0]}, but a "
             f"batch of one observation has {shapes[0]}. Export it with such a batch."
@@ -69,6 +69,7 @@ def load_export(path: Path, request: Request, task: Task) -> Checkpoint:
 
 
 def _trusted_torch(request: Request, kind: str) -> Any:
+    """Imports and returns PyTorch, but raises unless the user trusts the checkpoint."""
     if not request.trusted:
         raise RlrecError(
             f"{request.spec} is a {kind} file, and loading one can run code. If you trust it, "
@@ -77,7 +78,8 @@ def _trusted_torch(request: Request, kind: str) -> Any:
     return require("torch", f"Running {request.spec}")
 
 
-def _open(load: Callable[[Any], Any], path: Path, request: Request) -> Any:
+def _open(load: Callable[[IO[bytes]], Any], path: Path, request: Request) -> Any:
+    """Returns what `load` reads from a checkpoint's file, and explains any failure."""
     try:
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # deprecations that only the file's author can mend
@@ -90,19 +92,26 @@ def _open(load: Callable[[Any], Any], path: Path, request: Request) -> Any:
 
 
 def _as_checkpoint(
-    torch: Any, module: Any, dtypes: list[Any], path: Path, request: Request, task: Task
+    torch: ModuleType,
+    module: Callable[[Batch], Tree],
+    dtypes: list[Any],
+    path: Path,
+    request: Request,
+    task: Task,
 ) -> Checkpoint:
+    """Returns a PyTorch module as a checkpoint. `dtypes` are those of its inputs, if known."""
     leaves, device = exported.leaf_spaces(task), torch_device(request.device)
     if len(dtypes) != len(leaves):
         counted = (spaces.Discrete, spaces.MultiDiscrete)
         dtypes = [torch.int64 if isinstance(s, counted) else torch.float32 for s in leaves.values()]
 
-    def run(batch: Any) -> dict[str, np.ndarray]:
+    def run(batch: Batch) -> dict[str, np.ndarray]:
         given = {
             key: torch.tensor(batch if key is None else batch[key], dtype=dtype, device=device)
             for key, dtype in zip(leaves, dtypes)
         }
         with inference(torch, device):
+            # The keys are indices for a Tuple observation, and None for a single array.
             result = module(tuple(given.values()) if 0 in given else given.get(None, given))
         if hasattr(result, "_asdict"):
             result = result._asdict()

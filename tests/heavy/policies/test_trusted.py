@@ -229,7 +229,7 @@ def test_num_envs_changes_no_bit_of_a_recurrent_recording(tmp_path):
 def test_a_batch_through_the_cnn_gives_the_bits_of_single_rows(algorithm, tmp_path, monkeypatch):
     import stable_baselines3
 
-    from rlrec.policies.checkpoints.sb3 import cnn
+    from rlrec.policies.checkpoints.sb3 import trusted
 
     game = {"env": "ALE/Breakout-v5", "preset": "atari", "max_episode_steps": 12, "episodes": 7}
     env = rlrec.collect(**game | {"episodes": 1}, output=tmp_path / "random.h5").make_env()
@@ -238,15 +238,15 @@ def test_a_batch_through_the_cnn_gives_the_bits_of_single_rows(algorithm, tmp_pa
         tmp_path / "a.zip"
     )
     game |= {"policy": tmp_path / "a.zip", "trust_checkpoint": True, "stochastic": True}
-    sizes, take = set(), cnn._by_rows
+    sizes, take = set(), trusted._by_rows
 
     def watched(*arguments, **options):
         layer = take(*arguments, **options)
         return lambda batch: (sizes.add(len(batch)), layer(batch))[1]
 
-    monkeypatch.setattr(cnn, "_by_rows", watched)
+    monkeypatch.setattr(trusted, "_by_rows", watched)
     batched = rlrec.collect(**game, output=tmp_path / "batched.h5", num_envs=4)
     assert sizes >= {3, 4}
-    monkeypatch.setattr(cnn, "is_stock_cnn", lambda policy: False)
+    monkeypatch.setattr(trusted, "_is_stock_cnn", lambda policy: False)
     rows = rlrec.collect(**game, output=tmp_path / "rows.h5")
     assert batched.manifest["columns"] == rows.manifest["columns"]

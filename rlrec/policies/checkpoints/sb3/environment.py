@@ -10,7 +10,6 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -18,9 +17,10 @@ import numpy as np
 from rlrec.base.errors import RlrecError, warn
 from rlrec.base.literals import parse_value
 from rlrec.base.loading import name_of, split_arguments
+from rlrec.base.types import Keywords
 from rlrec.base.wording import listed
 from rlrec.envs.make import layers
-from rlrec.policies.checkpoints.sb3.zoo import NOT_LITERAL, Settings, Wrapper
+from rlrec.policies.checkpoints.sb3.zoo import NOT_LITERAL, Settings, ZooWrapper
 from rlrec.policies.checkpoints.statistics import ValueUnit
 from rlrec.policies.policy import Task
 from rlrec.values.types import Env
@@ -51,30 +51,29 @@ _PLAIN = (bool, int, float, str, list, tuple, dict, np.ndarray, np.generic, type
 
 
 @dataclass(frozen=True)
-class _Built:
+class _Arguments:
     """The arguments of an environment or a wrapper, as far as they are known."""
 
-    chosen: dict[str, Any] = field(default_factory=dict)
-    """Those that the user set."""
-    defaults: dict[str, Any] = field(default_factory=dict)
+    chosen: Keywords = field(default_factory=dict)
+    """The arguments that the user set."""
+    defaults: Keywords = field(default_factory=dict)
 
-    def lacks(self, key: str, trained: Any) -> bool:
+    def lacks(self, key: str, trained: object) -> bool:
+        """Returns whether the user left an argument at a default other than its trained value."""
         return key not in self.chosen and not (
-            key in self.defaults and _same(self.defaults[key], trained)
+            key in self.defaults and _are_equal(self.defaults[key], trained)
         )
 
-    def departures(self, trained: dict[str, Any]) -> Iterator[str]:
+    def departures(self, trained: Keywords) -> Iterator[str]:
+        """Yields KEY=VALUE for each trained argument that the user has set to another value."""
         for key, value in trained.items():
-            if (
-                key in self.chosen
-                and value is not NOT_LITERAL
-                and not _same(self.chosen[key], value)
-            ):
+            is_chosen = key in self.chosen and value is not NOT_LITERAL
+            if is_chosen and not _are_equal(self.chosen[key], value):
                 yield _pair(key, value)
 
 
 def check_environment(name: str, settings: Settings, task: Task) -> None:
-    """Refuse what the user has left out. A value that they have set otherwise is their choice."""
+    """Raises if the task lacks a wrapper or argument of training, and warns if one differs."""
     wrappers = _needed_wrappers(settings)
     missing: list[str] = []
     departures: list[str] = []
@@ -85,7 +84,8 @@ def check_environment(name: str, settings: Settings, task: Task) -> None:
     remaining = iter(reversed(list(enumerate(task.wrappers))))
     for wrapper in wrappers:
         if wrapper.name == _TIME_LIMIT:
-            missing += [] if _has_time_limit(wrapper, task) else [wrapper.full_name]
+            if not _has_time_limit(wrapper, task):
+                missing.append(wrapper.full_name)
             continue
         names = (wrapper.name, _SUBSTITUTES.get(wrapper.name))
         if not set(names) & set(task.wrappers):
@@ -112,7 +112,7 @@ def check_environment(name: str, settings: Settings, task: Task) -> None:
 
 
 def changed_rewards(settings: Settings | None, task: Task) -> ValueUnit | None:
-    """The unit of values that were learnt from rewards which no factor turns into the task's."""
+    """Returns an unknown unit if a wrapper changed the rewards in training, and else None."""
     for wrapper in settings.wrappers if settings else ():
         if wrapper.name in task.wrappers:
             continue
@@ -133,26 +133,32 @@ def changed_rewards(settings: Settings | None, task: Task) -> ValueUnit | None:
     return None
 
 
-def _needed_wrappers(settings: Settings) -> list[Wrapper]:
-    """Innermost first. rlrec adds the time feature itself, but only around all the others."""
+def _needed_wrappers(settings: Settings) -> list[ZooWrapper]:
+    """Returns the wrappers of training that the environment must have too, innermost first.
+
+    rlrec adds the time feature itself, but only around all the others.
+    """
     needed = [each for each in settings.wrappers if each.name not in _NOT_NEEDED]
     return needed[:-1] if needed and needed[-1].name == TIME_FEATURE else needed
 
 
-def _compared_arguments(wrapper: Wrapper) -> dict[str, Any]:
+def _compared_arguments(wrapper: ZooWrapper) -> Keywords:
+    """Returns those of a wrapper's arguments that can change what a policy sees."""
     if wrapper.name == _ATARI:  # the others concern lives and rewards, which no policy sees
         return {key: value for key, value in wrapper.arguments.items() if key in _PRESET_SETTINGS}
     return wrapper.arguments
 
 
-def _has_time_limit(wrapper: Wrapper, task: Task) -> bool:
+def _has_time_limit(wrapper: ZooWrapper, task: Task) -> bool:
+    """Returns whether the task is capped as a TimeLimit of training was, or as the user chose."""
     limit, cap = wrapper.arguments.get(_STEP_LIMIT), task.max_episode_steps
     if task.values_only or not isinstance(limit, int) or _STEP_LIMIT in _env_arguments(task).chosen:
         return True
     return cap is not None and cap <= limit
 
 
-def _env_arguments(task: Task) -> _Built:
+def _env_arguments(task: Task) -> _Arguments:
+    """Returns the arguments that the task's environment was built with, and their defaults."""
     registered = gymnasium.registry.get(task.name)
     defaults = dict(registered.kwargs) if registered else {}
     defaults[_STEP_LIMIT] = task.max_episode_steps
@@ -161,39 +167,42 @@ def _env_arguments(task: Task) -> _Built:
         inner = task.env.unwrapped
         defaults = _defaults_of(inner) | defaults
         live = inner.spec.kwargs if inner.spec else _attributes_of(inner)
-        chosen = {k: v for k, v in live.items() if k not in defaults or not _same(v, defaults[k])}
+        chosen = {
+            k: v for k, v in live.items() if k not in defaults or not _are_equal(v, defaults[k])
+        }
     if registered and task.max_episode_steps != registered.max_episode_steps and not task.settings:
         chosen[_STEP_LIMIT] = task.max_episode_steps
     if task.settings:
         chosen |= task.settings.env_args
         if task.settings.max_episode_steps is not None:
             chosen[_STEP_LIMIT] = task.settings.max_episode_steps
-    return _Built(chosen, defaults)
+    return _Arguments(chosen, defaults)
 
 
-def _wrapper_arguments(layer: Env, task: Task) -> _Built:
+def _wrapper_arguments(layer: Env, task: Task) -> _Arguments:
+    """Returns the arguments that one wrapper of the task was built with, and their defaults."""
     name, defaults, settings = type(layer).__name__, _defaults_of(layer), task.settings
     for given in settings.wrappers if settings else ():
-        function, arguments = given, dict[str, Any]()
+        function, arguments = given, Keywords()
         if isinstance(given, str):
             function, arguments = split_arguments(given)
         elif isinstance(given, functools.partial):
             function, arguments = given.func, given.keywords
         if name_of(function).replace(":", ".").rpartition(".")[2] == name:
-            return _Built(arguments, defaults)
+            return _Arguments(arguments, defaults)
     # The preset or the user's own code built it, so only the wrapper itself can tell.
     live = _attributes_of(layer)
-    chosen = {k: v for k, v in live.items() if k not in defaults or not _same(v, defaults[k])}
+    chosen = {k: v for k, v in live.items() if k not in defaults or not _are_equal(v, defaults[k])}
     defaults = {key: value for key, value in defaults.items() if key in live}
     if name == _SUBSTITUTES[_ATARI]:
         defaults["action_repeat_probability"] = task.sticky_actions
         stated = settings.preset_args if settings else {}
         chosen |= {key: stated[own] for key, own in _PRESET_SETTINGS.items() if own in stated}
-    return _Built(chosen, defaults)
+    return _Arguments(chosen, defaults)
 
 
-def _parameters_of(built: Any) -> list[inspect.Parameter]:
-    """Of its constructor, and of those that this passes `**kwargs` on to."""
+def _parameters_of(built: object) -> list[inspect.Parameter]:
+    """Returns the parameters of an object's constructor, and of those that get its `**kwargs`."""
     found: dict[str, inspect.Parameter] = {}
     for base in type(built).__mro__:
         if not inspect.isfunction(constructor := vars(base).get("__init__")):
@@ -205,12 +214,12 @@ def _parameters_of(built: Any) -> list[inspect.Parameter]:
     return list(found.values())
 
 
-def _defaults_of(built: Any) -> dict[str, Any]:
+def _defaults_of(built: object) -> Keywords:
     return {p.name: p.default for p in _parameters_of(built) if p.default is not p.empty}
 
 
-def _attributes_of(built: Any) -> dict[str, Any]:
-    """The arguments that an object has kept under their own names, or as Gymnasium keeps them."""
+def _attributes_of(built: object) -> Keywords:
+    """Returns the constructor's arguments that an object has kept as attributes."""
     kept, found = getattr(built, "__dict__", {}), {}
     for parameter in _parameters_of(built):
         for key in (f"_{parameter.name}", parameter.name):
@@ -219,18 +228,19 @@ def _attributes_of(built: Any) -> dict[str, Any]:
     return found | dict(kept.get("_saved_kwargs") or {})
 
 
-def _same(first: Any, second: Any) -> bool:
-    """Equality that takes a list, a tuple and an array for one kind, as YAML does."""
+def _are_equal(first: object, second: object) -> bool:
+    """Returns whether two values are equal, taking lists, tuples and arrays for one kind."""
     first, second = (v.tolist() if isinstance(v, np.ndarray) else v for v in (first, second))
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(_same, first, second))
+        return len(first) == len(second) and all(map(_are_equal, first, second))
     if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
+        return first.keys() == second.keys() and all(_are_equal(first[k], second[k]) for k in first)
     are_scalars = np.isscalar(first) and np.isscalar(second)
     return bool(first == second) if are_scalars else first is second
 
 
-def _remedy(settings: Settings, wrappers: list[Wrapper], task: Task) -> str:
+def _remedy(settings: Settings, wrappers: list[ZooWrapper], task: Task) -> str:
+    """Returns advice on how to build the environment as it was in training."""
     if of_vectors := [each.name for each in wrappers if each.wraps_vectors]:
         return (
             f"{listed(of_vectors)} wraps a VecEnv, which rlrec cannot use. Do its work in a "
@@ -258,7 +268,8 @@ def _remedy(settings: Settings, wrappers: list[Wrapper], task: Task) -> str:
     return f"Record with `{words}`{without_vector}."
 
 
-def _wrapper_flags(wrapper: Wrapper) -> str:
+def _wrapper_flags(wrapper: ZooWrapper) -> str:
+    """Returns the command-line options that add a wrapper of the Zoo's settings."""
     arguments = _compared_arguments(wrapper)
     if wrapper.name == _ATARI:
         settings = {"fire": True} | {_PRESET_SETTINGS[k]: v for k, v in arguments.items()}
@@ -274,8 +285,8 @@ def _wrapper_flags(wrapper: Wrapper) -> str:
     return "--wrapper " + _quoted(f"{module}:{name}({inside})" if inside else f"{module}:{name}")
 
 
-def _pair(key: str, value: Any) -> str:
-    """KEY=VALUE, written so that rlrec reads the same value back."""
+def _pair(key: str, value: object) -> str:
+    """Returns KEY=VALUE, written so that rlrec reads the same value back."""
     is_word = (
         isinstance(value, str) and re.fullmatch(r"[\w./-]+", value) and parse_value(value) == value
     )
@@ -283,5 +294,5 @@ def _pair(key: str, value: Any) -> str:
 
 
 def _quoted(word: str) -> str:
-    """For a shell. Double quotes keep the single ones of a Python string readable."""
+    """Returns a word quoted for a shell, in double quotes if it holds single ones."""
     return f'"{word}"' if "'" in word and not re.search(r'["$`!\\]', word) else shlex.quote(word)

@@ -10,7 +10,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, warn
-from rlrec.policies.checkpoints.inputs import Inputs, members, time_key
+from rlrec.base.types import Keywords
+from rlrec.policies.checkpoints.network import Inputs, Key, parts_by_key, time_key
 from rlrec.policies.checkpoints.sb3.environment import TIME_FEATURE, check_environment
 from rlrec.policies.checkpoints.sb3.saved import Saved
 from rlrec.policies.checkpoints.sb3.zoo import Settings
@@ -23,7 +24,7 @@ Rearrange = Callable[[np.ndarray], np.ndarray]
 
 
 def is_image(space: Space) -> bool:
-    """Stable-Baselines3's own rule."""
+    """Returns whether Stable-Baselines3 takes a space for one of images."""
     return (
         isinstance(space, spaces.Box)
         and len(space.shape) == 3
@@ -33,10 +34,11 @@ def is_image(space: Space) -> bool:
 
 
 def fit(saved: Saved, settings: Settings | None, task: Task) -> Inputs:
+    """Returns how to turn the task's observations into a checkpoint's, and raises if none can."""
     if settings:
         check_environment(saved.name, settings, task)
     inputs = Inputs(task.observation_space)
-    given, trained = members(task.observation_space), members(saved.observation_space)
+    given, trained = parts_by_key(task.observation_space), parts_by_key(saved.observation_space)
     timers = [each for each in settings.wrappers if each.name == TIME_FEATURE] if settings else []
     if timers and TIME_FEATURE not in task.wrappers:
         key = time_key(task.observation_space)
@@ -59,25 +61,25 @@ def fit(saved: Saved, settings: Settings | None, task: Task) -> Inputs:
 
 
 def with_own_bounds(saved: Saved, task: Task) -> Task:
-    """The task with the checkpoint's action bounds, which a filter or an import may have lost."""
+    """Returns the task with the checkpoint's action bounds, which a dataset may have lost."""
     given, trained = task.action_space, saved.action_space
     boxes = isinstance(given, spaces.Box) and isinstance(trained, spaces.Box)
     return replace(task, action_space=trained) if boxes and given.shape == trained.shape else task
 
 
 def as_sb3_counts(saved: Saved, task: Task) -> Task:
-    """The task with discrete spaces that start where the network's first option lies.
+    """Returns the task with discrete spaces that start where the network's first option lies.
 
-    Stable-Baselines3 ignores `start`: it sends an option's index, and takes a value for one. If
-    the environment's space starts elsewhere than in training, the options go by their order.
+    Stable-Baselines3 ignores `start`: it sends an option's index, and takes a value for one. If the
+    environment's space starts elsewhere than in training, the options go by their order.
     """
 
-    def counted(given: Any, trained: Any) -> Any:
+    def counted(given: Space, trained: Any) -> Space:
         if isinstance(given, spaces.Dict):
             return spaces.Dict([(key, counted(part, trained[key])) for key, part in given.items()])
         if not isinstance(given, spaces.Discrete | spaces.MultiDiscrete):
             return given
-        shifted: Any = copy.copy(given)
+        shifted = copy.copy(given)
         shifted.start = given.start - trained.start
         if np.any(shifted.start):
             warn(f"{saved.name} was trained on {trained}. Its options go to {given} in order.")
@@ -94,8 +96,8 @@ def as_sb3_counts(saved: Saved, task: Task) -> Task:
 
 
 def add_statistics(inputs: Inputs, statistics: Statistics, saved: Saved) -> None:
-    """They are of single frames or of the stack, whichever VecNormalize was wrapped around."""
-    shapes = {key: leaf.shape or () for key, leaf in members(saved.observation_space).items()}
+    """Adds statistics to `inputs`, before or after the stacking of frames, by their shape."""
+    shapes = {key: leaf.shape or () for key, leaf in parts_by_key(saved.observation_space).items()}
     inputs.statistics, inputs.normalises_stack = statistics, statistics.fits(shapes)
     for key, axis in () if inputs.normalises_stack else inputs.stack_axes.items():
         frame = list(shapes[key])
@@ -104,8 +106,8 @@ def add_statistics(inputs: Inputs, statistics: Statistics, saved: Saved) -> None
     statistics.check_fit(shapes, saved.name)
 
 
-def _depth_by_bounds(given: dict[Any, Any], trained: dict[Any, Any]) -> int:
-    """VecFrameStack repeats each bound once for each frame. Equal bounds tell nothing."""
+def _depth_by_bounds(given: dict[Key, Space], trained: dict[Key, Space]) -> int:
+    """Returns how many frames VecFrameStack stacked, by how it repeated the bounds, or else 1."""
     for key, stack in trained.items():
         frame = given.get(key)
         if (
@@ -121,15 +123,17 @@ def _depth_by_bounds(given: dict[Any, Any], trained: dict[Any, Any]) -> int:
     return 1
 
 
-def _horizon(arguments: dict[str, Any], task: Task) -> float:
-    """The number of steps that TimeFeatureWrapper counts down from."""
+def _horizon(arguments: Keywords, task: Task) -> float:
+    """Returns the number of steps that TimeFeatureWrapper counts down from."""
     if arguments.get("test_mode"):  # the feature then stays at 1
         return math.inf
     return task.max_episode_steps or int(arguments.get("max_steps") or _DEFAULT_HORIZON)
 
 
-def _fit_leaves(inputs: Inputs, given: dict[Any, Any], trained: dict[Any, Any], depth: int) -> bool:
-    """If `depth` stacked frames of each leaf make the trained one, note how in `inputs`."""
+def _fit_leaves(
+    inputs: Inputs, given: dict[Key, Space], trained: dict[Key, Space], depth: int
+) -> bool:
+    """Returns whether `depth` frames of each leaf make the trained one, and sets `inputs` so."""
     layouts, axes = {}, {}
     for key, wanted in trained.items():
         leaf = given[key]
@@ -157,7 +161,7 @@ def _fit_leaves(inputs: Inputs, given: dict[Any, Any], trained: dict[Any, Any], 
 
 
 def _layouts(shape: tuple[int, ...]) -> Iterator[Rearrange]:
-    """The ways to lay out a batch of images with their channels first or last."""
+    """Yields the functions that put the channels of a batch of such images first or last."""
     if len(shape) == 2:
         yield lambda batch: batch[:, None]
         yield lambda batch: batch[..., None]
@@ -175,6 +179,7 @@ def _layouts(shape: tuple[int, ...]) -> Iterator[Rearrange]:
 
 
 def _same_options(given: Any, trained: Any) -> bool:
+    """Returns whether two discrete spaces are of one kind, with the same numbers of options."""
     if not isinstance(given, type(trained)) or given.shape != trained.shape:
         return False
     if isinstance(trained, spaces.Discrete):
@@ -201,6 +206,7 @@ def _check_actions(saved: Saved, task: Task) -> None:
 def _observations_misfit(
     saved: Saved, settings: Settings | None, inputs: Inputs, task: Task
 ) -> RlrecError:
+    """Returns the error for observations that a checkpoint cannot take, with likely causes."""
     given, trained = task.observation_space, saved.observation_space
     advice = "Use the environment and the wrappers that it was trained on."
     if inputs.horizon:
@@ -209,16 +215,16 @@ def _observations_misfit(
         advice += " For Atari, that is --preset atari."
     elif not settings and _ends_in_time_feature(trained, given):
         advice = "Its last input may be the Zoo's time feature: keep its config.yml beside it."
-    elif not settings and (depth := _multiple(trained, given)):
+    elif not settings and (depth := _frames_to_fill(trained, given)):
         advice += f" For VecFrameStack, put a config.yml beside it that says frame_stack: {depth}."
     return RlrecError(
-        f"{saved.name} does not fit {task.name}: it takes observations of {_shapes(trained)}, "
-        f"but the environment gives {_shapes(given)}. {advice}"
+        f"{saved.name} does not fit {task.name}: it takes observations of {_shapes_text(trained)}, "
+        f"but the environment gives {_shapes_text(given)}. {advice}"
     )
 
 
-def _multiple(trained: Space, given: Space) -> int | None:
-    """How many of the given observations would fill the trained one, if several do."""
+def _frames_to_fill(trained: Space, given: Space) -> int | None:
+    """Returns how many given observations would fill the trained one, or None unless several."""
     depth, rest = divmod(math.prod(trained.shape or ()), max(1, math.prod(given.shape or ())))
     return depth if isinstance(given, spaces.Box) and depth > 1 and not rest else None
 
@@ -232,9 +238,9 @@ def _ends_in_time_feature(trained: Space, given: Space) -> bool:
     )
 
 
-def _shapes(space: Space) -> str:
+def _shapes_text(space: Space) -> str:
     if isinstance(space, spaces.Dict):
-        return "{" + ", ".join(f"{key}: {_shapes(part)}" for key, part in space.items()) + "}"
+        return "{" + ", ".join(f"{key}: {_shapes_text(part)}" for key, part in space.items()) + "}"
     if isinstance(space, spaces.Box):
         return f"shape {space.shape}" + (f" in {space.dtype}" if len(space.shape) > 1 else "")
     return str(space)

@@ -12,13 +12,13 @@ _THREADED_FROM = 9216
 
 
 class Linear:
-    """A matrix product's last bits change with its number of rows, so each row is its own."""
+    """A dense layer that multiplies each row alone, so that the batch changes no bit."""
 
     def __init__(self, weight: np.ndarray, bias: np.ndarray | None = None) -> None:
         self.outputs, self.inputs = weight.shape
         self._bias = None if bias is None else bias.astype(np.float32).reshape(self.outputs)
-        most = max((_THREADED_FROM - 1) // self.inputs, 1)
-        width = self.outputs if self.outputs <= most else 2 ** int(math.log2(most))
+        max_width = max((_THREADED_FROM - 1) // self.inputs, 1)
+        width = self.outputs if self.outputs <= max_width else 2 ** int(math.log2(max_width))
         padded = np.zeros((-(-self.outputs // width) * width, self.inputs), np.float32)
         padded[: self.outputs] = weight
         self._blocks = padded.reshape(-1, width, self.inputs).transpose(0, 2, 1).copy()
@@ -31,7 +31,7 @@ class Linear:
             product = np.ascontiguousarray(product[:, : self.outputs])
         if self._bias is not None:
             product += self._bias
-        return product
+        return np.asarray(product)
 
 
 def chain(layers: list[Layer]) -> Layer:
@@ -44,15 +44,15 @@ def chain(layers: list[Layer]) -> Layer:
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 0.5 + 0.5 * np.tanh(0.5 * x)
+    return np.asarray(0.5 + 0.5 * np.tanh(0.5 * x))
 
 
 def _softplus(x: np.ndarray) -> np.ndarray:
-    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+    return np.asarray(np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))))
 
 
 def _elu(x: np.ndarray, alpha: float = 1.0) -> np.ndarray:
-    return np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0))
+    return np.asarray(np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)))
 
 
 def _gelu(x: np.ndarray) -> np.ndarray:
@@ -61,12 +61,12 @@ def _gelu(x: np.ndarray) -> np.ndarray:
     t = 1 / (1 + 0.3275911 * z)
     series = np.polyval([1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592, 0], t)
     tail = 0.5 * series * np.exp(-z * z)
-    return (x * np.where(x < 0, tail, 1 - tail)).astype(np.float32)
+    return np.asarray((x * np.where(x < 0, tail, 1 - tail)).astype(np.float32))
 
 
 def _softmax(x: np.ndarray) -> np.ndarray:
     weights = np.exp(x - x.max(axis=1, keepdims=True))
-    return weights / weights.sum(axis=1, keepdims=True)
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
 
 # By their names in torch.nn, with their default arguments.

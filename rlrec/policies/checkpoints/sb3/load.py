@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rlrec.base.errors import DamagedError, RlrecError, describe_error
+from rlrec.base.types import JsonObject
 from rlrec.policies.checkpoints.network import Checkpoint, NeedsTrust, Network, Request
 from rlrec.policies.checkpoints.pickles import MALFORMED
 from rlrec.policies.checkpoints.sb3 import fit, zoo
@@ -29,7 +29,7 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
         if statistics := own_statistics(path, request, traces, settings):
             fit.add_statistics(inputs, statistics, saved)
         network = _network(saved, request, task)
-        description: dict[str, Any] = {"algorithm": saved.algorithm}
+        description: JsonObject = {"algorithm": saved.algorithm}
         if isinstance(network, TrustedNetwork):
             description["packages"] = network.packages
         unit = changed_rewards(settings, task) or value_unit(statistics, request, traces, settings)
@@ -37,6 +37,7 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
 
 
 def companions(path: Path, request: Request) -> list[Path]:
+    """Returns the files of settings and statistics that loading a checkpoint reads."""
     with _explaining_failures(request):
         settings = zoo.find_settings(path)
         traces = Traces(Saved(path, request.spec, trusted=True))
@@ -63,6 +64,7 @@ def _explaining_failures(request: Request) -> Iterator[None]:
 
 
 def _network(saved: Saved, request: Request, task: Task) -> Network:
+    """Returns a checkpoint's network: in NumPy if that can run it, and else in PyTorch."""
     if request.trusted and request.device in (CUDA, AUTO) and gpu_name():
         network = TrustedNetwork(saved, task, request.device)
         if network.device == CUDA:

@@ -8,18 +8,15 @@ import math
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.policies.checkpoints.inputs import members
-from rlrec.policies.checkpoints.network import Memory, NeedsTrust, Network
-from rlrec.policies.checkpoints.pickles import ForbiddenName, as_array
+from rlrec.policies.checkpoints.network import Memory, NeedsTrust, Network, parts_by_key
+from rlrec.policies.checkpoints.pickles import ForbiddenName, Pickled, as_array
 from rlrec.policies.checkpoints.sb3.fit import is_image
 from rlrec.policies.checkpoints.sb3.layers import ACTIVATIONS, Layer, Linear, chain
-from rlrec.policies.checkpoints.sb3.saved import Saved
-from rlrec.policies.checkpoints.sb3.tensors import read_state_dict
+from rlrec.policies.checkpoints.sb3.saved import Saved, read_state_dict
 from rlrec.policies.distributions import (
     Bounds,
     Categorical,
@@ -30,6 +27,7 @@ from rlrec.policies.distributions import (
     SquashedGaussian,
 )
 from rlrec.policies.policy import Task
+from rlrec.values.types import Batch, Space
 
 Prediction = tuple[Distribution, np.ndarray | None]
 _SDE_EPSILON = 1e-6
@@ -40,7 +38,7 @@ class Mlp(Network):
 
     default_activation = "ReLU"
 
-    def __init__(self, saved: Saved, settings: dict[str, Any], task: Task) -> None:
+    def __init__(self, saved: Saved, settings: dict[str, Pickled], task: Task) -> None:
         self._saved = saved
         self._settings = settings
         self._check_extractor()
@@ -55,18 +53,18 @@ class Mlp(Network):
         if name not in ACTIVATIONS:
             raise NeedsTrust(f"it uses the activation {name}")
         self._activation = ACTIVATIONS[name]
-        given = members(task.observation_space)
+        given = parts_by_key(task.observation_space)
         scaled = settings.get("normalize_images", True)
         self._encoders = {
             key: _encoder(given[key], scaled and is_image(trained))
-            for key, trained in members(saved.observation_space).items()
+            for key, trained in parts_by_key(saved.observation_space).items()
         }
         self._space = task.action_space
         if isinstance(self._space, spaces.Box):
             self._bounds = Bounds(self._space)
         else:
             self._options = Options(self._space)
-        self.most_rows = None  # it multiplies row by row, so their number changes nothing
+        self.max_rows = None  # it multiplies row by row, so their number changes nothing
         # A batch spreads the cost of each call to NumPy, which counts for less in a large network.
         self.batch_size = 32 if max(w.size for w in self._weights.values()) <= 128**2 else 16
         self._build()
@@ -75,13 +73,13 @@ class Mlp(Network):
 
     @abstractmethod
     def _build(self) -> None:
-        """Make the layers."""
+        """Makes the layers from the weights."""
 
     @abstractmethod
     def _forward(self, features: np.ndarray) -> Prediction:
-        """Run them on flattened observations."""
+        """Returns the action distribution and any values, for flattened observations."""
 
-    def evaluate(self, inputs: Any, memories: Sequence[Memory]) -> Prediction:
+    def evaluate(self, inputs: Batch, memories: Sequence[Memory]) -> Prediction:
         if None in self._encoders:
             return self._forward(self._encoders[None](inputs))
         parts = [encode(inputs[key]) for key, encode in self._encoders.items()]
@@ -93,7 +91,7 @@ class Mlp(Network):
             raise NeedsTrust(f"it uses the features extractor {extractor.last}")
 
     def _try_once(self) -> None:
-        """Weights that do not suit the saved spaces fail here, and not in the first episode."""
+        """Runs the network once, so that unfit weights fail now and not in the first episode."""
         width = spaces.flatdim(self._saved.observation_space)
         distribution, _ = self._forward(np.zeros((1, width), np.float32))
         distribution.mode()
@@ -104,33 +102,37 @@ class Mlp(Network):
         return Linear(self._weights[f"{name}.weight"], self._weights.get(f"{name}.bias"))
 
     def _layer_names(self, prefix: str) -> list[str]:
-        """The linear layers of an nn.Sequential, in order."""
+        """Returns the names of the linear layers of an nn.Sequential, in order."""
         pattern = re.compile(re.escape(prefix) + r"\.(\d+)\.weight")
         found = sorted(int(match[1]) for match in map(pattern.fullmatch, self._weights) if match)
         return [f"{prefix}.{index}" for index in found]
 
     def _hidden(self, names: list[str]) -> Layer:
+        """Returns these linear layers in a chain, each followed by the activation."""
         return chain([part for name in names for part in (self._linear(name), self._activation)])
 
     def _body(self, prefix: str) -> Layer:
+        """Returns the nn.Sequential at `prefix`, with an activation after every layer."""
         return self._hidden(self._layer_names(prefix))
 
-    def _whole(self, prefix: str) -> Layer:
-        """An nn.Sequential whose last layer has no activation."""
+    def _body_and_head(self, prefix: str) -> Layer:
+        """Returns the nn.Sequential at `prefix`, whose last layer has no activation."""
         *hidden, last = self._layer_names(prefix) or [prefix]
         return chain([self._hidden(hidden), self._head(last)])
 
     def _head(self, name: str) -> Linear:
+        """Returns the linear layer that gives the actions, and raises if its width misfits."""
         head = self._linear(name)
         widths = [math.prod(self._space.shape or ())]
         if not isinstance(self._space, spaces.Box):
-            widths = [self._options.total, *(widths if self._options.binary else [])]
+            total = self._options.total
+            widths = [total, *widths] if self._options.binary else [total]
         if head.outputs not in widths:
             raise ValueError(f"{name} has {head.outputs} outputs for the actions {self._space}")
         return head
 
     def _sde_std(self, prefix: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-        """The deviation that gSDE's noise has at a state, from its features and its last layer."""
+        """Returns a function from the features and the last layer to gSDE's deviation."""
         log_std = self._weights[prefix + "log_std"].astype(np.float64)
         std = np.exp(log_std)
         if self._settings.get("use_expln"):
@@ -143,13 +145,13 @@ class Mlp(Network):
 
         def deviation(features: np.ndarray, latent: np.ndarray) -> np.ndarray:
             source = own(features) if own else latent
-            return np.sqrt(variance(source * source) + _SDE_EPSILON)
+            return np.asarray(np.sqrt(variance(source * source) + _SDE_EPSILON))
 
         return deviation
 
 
 class ActorCritic(Mlp):
-    """PPO, A2C and TRPO."""
+    """The policy of PPO, A2C and TRPO."""
 
     can_sample = has_values = True
     default_activation = "Tanh"
@@ -181,19 +183,19 @@ class ActorCritic(Mlp):
 
 
 class MaskableActorCritic(ActorCritic):
-    """MaskablePPO."""
+    """The policy of MaskablePPO."""
 
     needs_mask = True
 
 
 class SoftActor(Mlp):
-    """SAC and TQC."""
+    """The actor of SAC and TQC."""
 
     can_sample = True
 
     def _build(self) -> None:
         self._actor = self._body("actor.latent_pi")
-        self._mean = self._whole("actor.mu")
+        self._mean = self._body_and_head("actor.mu")
         if "actor.mu.0.weight" in self._weights:  # gSDE clips the mean
             limit = float(as_array(self._settings.get("clip_mean", 2.0)))
             self._mean = chain([self._mean, lambda mean: np.clip(mean, -limit, limit)])
@@ -210,17 +212,17 @@ class SoftActor(Mlp):
 
 
 class DeterministicActor(Mlp):
-    """TD3 and DDPG."""
+    """The actor of TD3 and DDPG."""
 
     def _build(self) -> None:
-        self._actor = self._whole("actor.mu")
+        self._actor = self._body_and_head("actor.mu")
 
     def _forward(self, features: np.ndarray) -> Prediction:
         return SquashedGaussian(self._bounds, self._actor(features)), None
 
 
 class QNetwork(Mlp):
-    """DQN."""
+    """The network of DQN."""
 
     can_sample = has_values = True
 
@@ -229,7 +231,7 @@ class QNetwork(Mlp):
         self._rate = self._saved.exploration_rate
 
     def _build_q_values(self) -> Layer:
-        return self._whole("q_net.q_net")
+        return self._body_and_head("q_net.q_net")
 
     def _forward(self, features: np.ndarray) -> Prediction:
         q_values = self._q_values(features)
@@ -237,7 +239,7 @@ class QNetwork(Mlp):
 
 
 class QuantileNetwork(QNetwork):
-    """QR-DQN."""
+    """The network of QR-DQN."""
 
     def _build_q_values(self) -> Layer:
         # A Q-value is the mean of its quantiles, and that mean folds into the last layer.
@@ -250,12 +252,12 @@ class QuantileNetwork(QNetwork):
 
 
 class RandomSearch(Mlp):
-    """ARS."""
+    """The policy of ARS."""
 
     linear = False
 
     def _build(self) -> None:
-        self._actor = self._whole("action_net")
+        self._actor = self._body_and_head("action_net")
         self._squash = self._settings.get("squash_output", not self.linear)
         # Until 1.7 the MLP ended in tanh even when it was told not to squash.
         if not (self._squash or self.linear) and self._saved.version < (1, 7):
@@ -295,7 +297,8 @@ def build_mlp(saved: Saved, task: Task) -> Mlp:
     raise NeedsTrust(f"its policy is a {policy_class.path}, not a plain MLP")
 
 
-def _encoder(space: Any, scaled: bool) -> Layer:
+def _encoder(space: Space, scaled: bool) -> Layer:
+    """Returns the function that flattens a batch of one space, one-hot if that is discrete."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Options(space).one_hot
 

@@ -5,31 +5,41 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlrec.base.errors import RlrecError
-from rlrec.policies.checkpoints import statistics_files as files
 from rlrec.policies.checkpoints.network import Request
 from rlrec.policies.checkpoints.sb3.traces import Traces
 from rlrec.policies.checkpoints.sb3.zoo import Settings
-from rlrec.policies.checkpoints.statistics import Statistics, ValueUnit, readable_statistics
+from rlrec.policies.checkpoints.statistics import (
+    Statistics,
+    ValueUnit,
+    callbacks_file,
+    expected_place,
+    readable_statistics,
+    statistics_beside,
+    unclaimed_statistics,
+    usual_places,
+)
 
 MATCHING_ERROR = 0.01
-"""Statistics from the step after the checkpoint's, which a callback saves, come this near."""
+"""The largest error at which statistics match, as those from one step later still do."""
 NEAR_ERROR, NEAR_STEPS = 0.1, 0.1
-"""How far off those in its usual place may be: in deviations, or as a share of its steps."""
+"""How far off statistics in their usual place may be: in deviations, and as a share of steps."""
 
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A file of statistics that may be a checkpoint's own."""
+
     statistics: Statistics
     error: float
-    """Of its last observation, in deviations. It is infinite if that cannot be measured."""
+    """The deviations by which the statistics miss the last observation, or infinity."""
     objection: str | None
-    """Why they cannot be taken for the checkpoint's own, as the end of a sentence about them."""
+    """Why the statistics are not the checkpoint's, as a clause that follows "they", or None."""
 
 
 def own_statistics(
     path: Path, request: Request, traces: Traces, settings: Settings | None
 ) -> Statistics | None:
-    """The statistics to act with, or None if it needs none. Refuses where that is in doubt."""
+    """Returns the statistics to act with, or None if none are needed. Raises if in doubt."""
     if request.vecnormalize == "none":
         return None
     if request.vecnormalize != "auto":
@@ -43,14 +53,14 @@ def own_statistics(
         return named
     if traces.was_wrapped is False:
         return None
-    places = files.usual_places(path) if not settings or settings.may_normalise else []
-    is_callbacks = places == [files.callbacks_file(path)]
+    places = usual_places(path) if not settings or settings.may_normalise else []
+    is_callbacks = places == [callbacks_file(path)]
     placed = [_judge(Statistics(file, request.trusted), traces, is_callbacks) for file in places]
     if is_callbacks and not placed[0].objection:
         return placed[0].statistics
-    further = [file for file in files.statistics_beside(path) if file not in places]
+    further = [file for file in statistics_beside(path) if file not in places]
     others = [_judge(each, traces, False) for each in readable_statistics(further)]
-    unclaimed = set(files.unclaimed_statistics(path))
+    unclaimed = set(unclaimed_statistics(path))
     loose = [each for each in others if each.statistics.path in unclaimed]
     if chosen := _choose(placed, others, loose, traces):
         return Statistics(chosen.statistics.path, request.trusted)
@@ -63,7 +73,11 @@ def own_statistics(
 def _choose(
     placed: list[_Candidate], others: list[_Candidate], loose: list[_Candidate], traces: Traces
 ) -> _Candidate | None:
-    """Any file that matches; else one in a usual place; else the only loose one of its step."""
+    """Returns the statistics that are the checkpoint's, or None if none clearly are.
+
+    Any file that matches comes first. `placed` are in a usual place, `others` are the rest of the
+    folder, and `loose` are those others that are not named for another checkpoint.
+    """
     matching = [c for c in [*placed, *others] if not c.objection and c.error <= MATCHING_ERROR]
     if matching:
         return min(matching, key=lambda candidate: candidate.error)
@@ -74,7 +88,7 @@ def _choose(
 
 
 def _proof_against(statistics: Statistics, traces: Traces) -> str | None:
-    """What shows beyond doubt that a training run other than the checkpoint's saved them."""
+    """Returns a clause that proves statistics to be of another training run, or None."""
     if not (statistics.means and statistics.last_observation):  # else it may be built by hand
         return None
     if traces.normalised_observations is False:
@@ -94,6 +108,7 @@ def _judge(statistics: Statistics, traces: Traces, is_callbacks: bool) -> _Candi
 def _objection(
     statistics: Statistics, traces: Traces, error: float | None, is_callbacks: bool
 ) -> str | None:
+    """Returns why statistics seem not to be the checkpoint's, as a clause, or else None."""
     if not traces.has_shapes_of(statistics):
         return "are for observations of another shape"
     if traces.normalised_observations is (not statistics.means):
@@ -119,7 +134,7 @@ def _objection(
 def _why_needed(
     name: str, traces: Traces, settings: Settings | None, has_doubtful: bool
 ) -> str | None:
-    """Why it cannot run without statistics. Proof counts first, then settings, then signs."""
+    """Returns why a checkpoint cannot run without statistics, or None if it can."""
     if traces.normalised_observations is False:
         return None
     if settings and settings.normalises_observations:
@@ -142,6 +157,7 @@ def _why_needed(
 def _refusal(
     cause: str, path: Path, traces: Traces, settings: Settings | None, doubtful: list[_Candidate]
 ) -> RlrecError:
+    """Returns the error for missing statistics, which names the nearest doubtful file."""
     if doubtful:
         nearest = min(doubtful, key=lambda each: abs(each.statistics.count - traces.steps))
         file = nearest.statistics.path
@@ -150,7 +166,7 @@ def _refusal(
         if not _proof_against(nearest.statistics, traces):
             remedy += f", or take those anyway with --vecnormalize {file}"
     else:
-        expected = files.expected_place(path, settings.path if settings else None)
+        expected = expected_place(path, settings.path if settings else None)
         problem = f"{expected} is {'for other observations' if expected.exists() else 'missing'}"
         remedy = "Name the file that VecNormalize.save wrote for it with --vecnormalize FILE"
     if not traces.normalised_observations:
@@ -161,7 +177,7 @@ def _refusal(
 def value_unit(
     statistics: Statistics | None, request: Request, traces: Traces, settings: Settings | None
 ) -> ValueUnit:
-    """What VecNormalize made of the rewards that the checkpoint learnt its values from."""
+    """Returns how a checkpoint's values convert to raw rewards, given its VecNormalize."""
     said = settings.normalises_rewards if settings and settings.may_normalise else None
     if statistics:
         return statistics.value_unit(said)

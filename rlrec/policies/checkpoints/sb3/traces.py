@@ -9,18 +9,17 @@ The zip holds `_last_obs`, the last observation as the policy saw it, and `_last
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.policies.checkpoints.inputs import Key, members
+from rlrec.policies.checkpoints.network import Key, parts_by_key
 from rlrec.policies.checkpoints.pickles import MALFORMED, as_arrays
 from rlrec.policies.checkpoints.sb3.saved import Saved
 from rlrec.policies.checkpoints.statistics import Statistics
 
-Batch = dict[Key, np.ndarray]
-"""An observation for each of the environments that trained together. It is empty if unknown."""
+_Observations = dict[Key, np.ndarray]
+"""An observation for each of the environments that trained together, by key. Empty if unknown."""
 _CART_POLE_BOUNDS = (4.8, math.radians(24))
 """The bounds of CartPole's position and angle, by which its space is known."""
 _CART_POLE_STEPS = (0.2, 0.5, 0.1, 0.9)
@@ -28,19 +27,21 @@ _CART_POLE_STEPS = (0.2, 0.5, 0.1, 0.9)
 
 
 class Traces:
+    """The signs of VecNormalize in a checkpoint. A property is None where they do not tell."""
+
     def __init__(self, saved: Saved) -> None:
-        self._fields, self._leaves = saved.fields, members(saved.observation_space)
+        self._fields, self._leaves = saved.fields, parts_by_key(saved.observation_space)
         self._seen = _read_batch(saved, "_last_obs")
         self._raw = _read_batch(saved, "_last_original_obs")
         self._is_on_policy = "gae_lambda" in saved.fields or "n_delta" in saved.fields
-        self.is_pair = not self._is_on_policy and _are_alike(self._seen, self._raw)
-        """Whether its own statistics, if it has any, map the raw batch onto the seen one."""
-        self.steps = _count(saved.fields.get("num_timesteps"))
-        self.lanes = _count(saved.fields.get("n_envs"))
+        self.is_pair = not self._is_on_policy and _have_same_shapes(self._seen, self._raw)
+        """Whether the zip has both the raw and the normalised form of one observation."""
+        self.steps = _int_or_zero(saved.fields.get("num_timesteps"))
+        self.lanes = _int_or_zero(saved.fields.get("n_envs"))
 
     @property
     def normalised_observations(self) -> bool | None:
-        """Whether VecNormalize changed its observations, where the zip proves it."""
+        """Whether the zip proves that VecNormalize changed the observations, or that it did not."""
         if not self._seen:
             return None
         if self._is_on_policy and self._fields.get("_last_original_obs") is None:
@@ -55,7 +56,7 @@ class Traces:
 
     @property
     def was_wrapped(self) -> bool | None:
-        """Whether it trained inside VecNormalize, if only for rewards, where the zip proves it."""
+        """Whether the zip proves that training ran inside VecNormalize, or that it did not."""
         if self._is_on_policy:
             if self._fields.get("_last_original_obs") is not None:
                 return True
@@ -66,7 +67,7 @@ class Traces:
 
     @property
     def looks_normalised(self) -> bool | None:
-        """For float32 observations, whose dtype proves nothing: what their values suggest."""
+        """Whether the values of float32 observations suggest that they were normalised."""
         if not self.is_pair:
             return None
         verdict = None
@@ -90,7 +91,7 @@ class Traces:
 
     @property
     def looks_wrapped_for_rewards(self) -> bool:
-        """Whether the two batches are one, which two steps of real numbers hardly ever are."""
+        """Whether the raw and the seen observations are equal, as if only rewards were scaled."""
         if not self.is_pair or any(map(self._differs, self._seen)):
             return False
         return any(
@@ -102,20 +103,20 @@ class Traces:
         return not self._raw or statistics.fits({k: v.shape[1:] for k, v in self._raw.items()})
 
     def was_saved_with(self, statistics: Statistics) -> bool:
-        """Whether both were saved between the same two steps, if they are of one run."""
+        """Returns whether statistics of the same run would have been saved at the same step."""
         if "n_delta" in self._fields:  # ARS does not keep its last observation up to date
             return False
         # A callback saves in the middle of a step, before the progress has caught up.
         total, left = map(self._fields.get, ("_total_timesteps", "_current_progress_remaining"))
-        is_between_steps = _count(total) > 0 and left == 1 - self.steps / _count(total)
+        is_between_steps = _int_or_zero(total) > 0 and left == 1 - self.steps / _int_or_zero(total)
         return is_between_steps and statistics.is_training and self.has_steps_of(statistics)
 
     def has_steps_of(self, statistics: Statistics) -> bool:
-        """Whether the statistics have seen its steps, and the first reset, and no more."""
+        """Returns whether the statistics cover exactly the checkpoint's steps and first reset."""
         return bool(statistics.means) and statistics.count == self.steps + self.lanes
 
     def error_of(self, statistics: Statistics) -> float | None:
-        """How far the statistics put its last observation from where it saw that, if it is known.
+        """Returns how far the statistics miss the last observation that the policy saw, or None.
 
         An on-policy zip lacks the raw form of it, but statistics saved at that step hold it.
         """
@@ -136,43 +137,46 @@ class Traces:
         return max(errors, default=None)
 
     def error_without(self, statistics: Statistics) -> float:
-        """How far the two batches of a pair are apart, in the parts that have statistics."""
+        """Returns how far the raw observation is from the seen one, where there are statistics."""
         return max(_relative_error(self._raw[key], self._seen[key]) for key in statistics.means)
 
     def _differs(self, key: Key) -> bool:
         return not np.array_equal(self._seen[key], self._raw[key])
 
 
-def _read_batch(saved: Saved, field: str) -> Batch:
+def _read_batch(saved: Saved, field: str) -> _Observations:
+    """Returns the observations in a field of the zip, or none if they cannot be read."""
     try:
         batch = as_arrays(saved.read(field, any_name=True))
     except MALFORMED:  # acting does not need the field
         return {}
     # The replay buffer adds an axis to the Discrete parts of a dict, in place.
     flat = [
-        k for k, s in members(saved.observation_space).items() if isinstance(s, spaces.Discrete)
+        k
+        for k, s in parts_by_key(saved.observation_space).items()
+        if isinstance(s, spaces.Discrete)
     ]
     return {key: leaf.ravel() if key in flat else leaf for key, leaf in batch.items()}
 
 
-def _count(value: Any) -> int:
+def _int_or_zero(value: object) -> int:
     return value if isinstance(value, int) else 0
 
 
-def _are_alike(first: Batch, second: Batch) -> bool:
+def _have_same_shapes(first: _Observations, second: _Observations) -> bool:
     shapes = [{key: leaf.shape for key, leaf in batch.items()} for batch in (first, second)]
     return bool(first) and shapes[0] == shapes[1]
 
 
 def _relative_error(found: np.ndarray, seen: np.ndarray) -> float:
-    """The root mean square of the differences, in deviations, or as a share of a larger value."""
+    """Returns the root mean square of the differences, each as a share of `seen` or of 1."""
     errors = (found.astype(np.float64) - seen) / np.maximum(1, np.abs(seen))
     error = float(np.sqrt(np.mean(errors**2)))
     return math.inf if math.isnan(error) else error
 
 
 def _keeps_angles(raw: np.ndarray, seen: np.ndarray) -> bool | None:
-    """Whether each cosine beside its sine is still on the unit circle. None if there are none."""
+    """Returns whether raw cosine and sine pairs are still on the unit circle, or None if none."""
     if raw.ndim != 2:
         return None
     raw_radii, seen_radii = (np.hypot(each[:, :-1], each[:, 1:]) for each in (raw, seen))
@@ -185,7 +189,7 @@ def _keeps_angles(raw: np.ndarray, seen: np.ndarray) -> bool | None:
 
 
 def _leaves_bounds(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool:
-    """Whether the raw batch is within the space's bounds, and the seen one is clearly not."""
+    """Returns whether the raw batch is within the space's bounds and the seen one is not."""
     low, high = space.low, space.high
     # VecFrameStack repeats each bound in place, though it lays whole frames side by side.
     width = low.shape[-1] if low.ndim else 0
@@ -202,7 +206,7 @@ def _leaves_bounds(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool
 
 
 def _cart_jumps(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool:
-    """For CartPole, whose bounds tell little: whether no step or reset leads from raw to seen."""
+    """Returns whether the space is CartPole's, and no step or reset leads from raw to seen."""
     if space.shape != (4,) or not np.allclose(space.high[::2], _CART_POLE_BOUNDS):
         return False
     is_reset = (np.abs(seen) <= 0.05).all(axis=1)
@@ -211,7 +215,7 @@ def _cart_jumps(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool:
 
 
 def _is_affine(raw: np.ndarray, seen: np.ndarray) -> bool:
-    """Whether one shift and stretch for each dimension maps the rows of three or more lanes."""
+    """Returns whether a shift and a stretch of each dimension map the raw rows to the seen."""
     raw, seen = (each.reshape(len(each), -1) for each in (raw, seen))
     varies = (np.diff(np.sort(raw, axis=0), axis=0) > 0).sum(axis=0) >= 2
     if not varies.any():

@@ -1,22 +1,23 @@
 """Any policy of Stable-Baselines3, run by Stable-Baselines3. Loading runs code from the file."""
 
+import functools
 import io
 import pickle
 import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import install_command, require
-from rlrec.base.tree import map_leaves
-from rlrec.policies.checkpoints.inputs import members
-from rlrec.policies.checkpoints.network import GPU_ROWS, Memory, Network, filled_up
-from rlrec.policies.checkpoints.sb3 import cnn
+from rlrec.base.tree import Tree, map_leaves
+from rlrec.base.types import Keywords
+from rlrec.policies.checkpoints.network import GPU_ROWS, Memory, Network, padded_to, parts_by_key
 from rlrec.policies.checkpoints.sb3.saved import Saved
 from rlrec.policies.checkpoints.torch_model import inference
 from rlrec.policies.devices import CUDA, torch_device
@@ -30,6 +31,12 @@ from rlrec.policies.distributions import (
     SquashedGaussian,
 )
 from rlrec.policies.policy import Task
+from rlrec.values.types import Batch
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.policies import BasePolicy
+    from torch import Tensor
+
 
 _CNN_ROWS = 16
 _GAUSSIANS = {
@@ -43,21 +50,32 @@ _CATEGORICALS = {
     for name in ("Categorical", "MultiCategorical", "Bernoulli")
 }
 
+_CNN_POLICIES = (
+    "stable_baselines3.common.policies.ActorCriticCnnPolicy",
+    "stable_baselines3.dqn.policies.CnnPolicy",
+)
+_EXACT_ANYWAY = ("ReLU", "Flatten")
+_Forward = Callable[["Tensor"], "Tensor"]
+
 
 class TrustedNetwork(Network):
+    """A policy that Stable-Baselines3 itself runs, in PyTorch."""
+
     def __init__(self, saved: Saved, task: Task, device: str | None) -> None:
         require("stable_baselines3", f"Running {saved.name}", "stable-baselines3")
         self._torch = require("torch", f"Running {saved.name}")
         self.device = torch_device(device)
         self._policy = policy = _rebuild(self._torch, saved).to(self.device)
         contrib = any(base.__module__.startswith("sb3_contrib") for base in type(policy).__mro__)
-        self.packages = ["torch", "stable-baselines3", *(["sb3-contrib"] if contrib else [])]
+        self.packages = ["torch", "stable-baselines3"]
+        if contrib:
+            self.packages.append("sb3-contrib")
         space = task.action_space
         self._bounds = Bounds(space) if isinstance(space, spaces.Box) else None
         self._options = None if self._bounds else Options(space)
         self._starts = {
             key: leaf.start
-            for key, leaf in members(task.observation_space).items()
+            for key, leaf in parts_by_key(task.observation_space).items()
             if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete)
         }
         self._rate = saved.exploration_rate
@@ -68,12 +86,12 @@ class TrustedNetwork(Network):
         self._has_critic = hasattr(policy, "predict_values")
         self.recurrent = hasattr(policy, "lstm_actor")
         if self.device == CUDA and not self.recurrent:
-            self.batch_size = self.most_rows = GPU_ROWS
+            self.batch_size = self.max_rows = GPU_ROWS
         self._logits = logits = deque[Any](maxlen=1)
-        """Of the last batch, for a policy that takes it by rows."""
-        if self.device != CUDA and cnn.is_stock_cnn(policy):
-            cnn.take_batches_by_rows(self._torch, policy)
-            self.most_rows = _CNN_ROWS
+        """The logits of the last batch, for a CNN that takes its batches by rows."""
+        if self.device != CUDA and _is_stock_cnn(policy):
+            _take_batches_by_rows(self._torch, policy)
+            self.max_rows = _CNN_ROWS
             if self._q_network is None:
                 policy.action_net.register_forward_hook(lambda *call: logits.append(call[2]))
         self.needs_mask = kind.startswith("Maskable")
@@ -81,18 +99,18 @@ class TrustedNetwork(Network):
         self.has_values = self._has_critic or self._q_network is not None
 
     def evaluate(
-        self, inputs: Any, memories: Sequence[Memory]
+        self, inputs: Batch, memories: Sequence[Memory]
     ) -> tuple[Distribution, np.ndarray | None]:
         for key, start in self._starts.items():
             inputs = inputs - start if key is None else {**inputs, key: inputs[key] - start}
         torch, values, rows = self._torch, None, max(self.batch_size, len(memories))
         observation = map_leaves(
             lambda leaf: torch.tensor(np.ascontiguousarray(leaf), device=self.device),
-            filled_up(inputs, rows) if rows > len(memories) else inputs,
+            padded_to(inputs, rows) if rows > len(memories) else inputs,
         )
 
-        def array(tensor: Any) -> np.ndarray:
-            return tensor.cpu().numpy()[: len(memories)]
+        def array(tensor: "Tensor") -> np.ndarray:
+            return np.asarray(tensor.cpu().numpy()[: len(memories)])
 
         with inference(torch, self.device):
             if self._q_network is not None:
@@ -110,7 +128,8 @@ class TrustedNetwork(Network):
             distribution = self._distribution(actions.reshape(rows, -1), array)
             return distribution, None if values is None else array(values)[:, 0]
 
-    def _step_recurrent(self, observation: Any, memory: Memory) -> tuple[Any, Any]:
+    def _step_recurrent(self, observation: Tree, memory: Memory) -> "tuple[Tensor, Tensor]":
+        """Returns an LSTM policy's actions and values for one step, and updates `memory`."""
         if "lstm" not in memory:
             from sb3_contrib.common.recurrent.type_aliases import RNNStates
 
@@ -122,14 +141,16 @@ class TrustedNetwork(Network):
         )
         return actions, values
 
-    def _distribution(self, actions: Any, array: Callable[[Any], np.ndarray]) -> Distribution:
-        """The distribution that the last forward pass left in the policy, or else its action."""
+    def _distribution(
+        self, actions: "Tensor", array: Callable[["Tensor"], np.ndarray]
+    ) -> Distribution:
+        """Returns the distribution that the last forward pass left, or else one of `actions`."""
         own: Any = self._actor.action_dist if self._known_distribution else None
         if self._options:
             if own is None:
-                return Categorical(self._options, self._options.by_index(array(actions)))
+                return Categorical(self._options, self._options.one_hot_of_picks(array(actions)))
             if self._logits:
-                by_rows = cnn.normalised(self._torch, self._logits[0])
+                by_rows = _normalised_logits(self._torch, self._logits[0])
                 return Categorical(self._options, array(by_rows))
             parts = getattr(own, "distributions", None) or own.distribution
             logits = [part.logits for part in (parts if isinstance(parts, list) else [parts])]
@@ -146,8 +167,8 @@ class TrustedNetwork(Network):
         return ClippedGaussian(self._bounds, mean, lambda: std)
 
 
-def _rebuild(torch: Any, saved: Saved) -> Any:
-    """The policy alone. The algorithm's own `load` would need gym, and old Python's bytecode."""
+def _rebuild(torch: ModuleType, saved: Saved) -> "BasePolicy":
+    """Builds a checkpoint's policy without the algorithm, whose `load` may need old packages."""
     try:
         policy_class = pickle.loads(saved.pickled("policy_class") or b"")
         pickled = saved.pickled("policy_kwargs")
@@ -177,8 +198,8 @@ def _rebuild(torch: Any, saved: Saved) -> Any:
     return policy
 
 
-def _modernise(settings: dict[str, Any], weights: dict[str, Any], saved: Saved) -> None:
-    """Bring the settings and weights of a 1.x release to the present layout."""
+def _modernise(settings: Keywords, weights: "dict[str, Tensor]", saved: Saved) -> None:
+    """Changes the settings and weights of a 1.x release in place to the present layout."""
     if saved.version >= (2, 0):
         return
     for gone in ("device", "sde_net_arch"):
@@ -215,8 +236,9 @@ def _modernise(settings: dict[str, Any], weights: dict[str, Any], saved: Saved) 
         settings["net_arch"] = widths(layers("actor.mu"))[:-1]
 
 
-def _load_weights(policy: Any, weights: dict[str, Any]) -> None:
-    # Of an off-policy algorithm only the actor runs, and critics have changed between releases.
+def _load_weights(policy: "BasePolicy", weights: "dict[str, Tensor]") -> None:
+    # An off-policy algorithm's critics are skipped: they never run, and have changed between
+    # releases.
     needed = "actor." if hasattr(policy, "critic_target") and hasattr(policy, "actor") else ""
     result = policy.load_state_dict(
         {key: value for key, value in weights.items() if key.startswith(needed)}, strict=False
@@ -224,3 +246,54 @@ def _load_weights(policy: Any, weights: dict[str, Any]) -> None:
     missing = [key for key in result.missing_keys if key.startswith(needed)]
     if missing or result.unexpected_keys:
         raise ValueError(f"weights missing: {missing}; left over: {result.unexpected_keys}")
+
+
+def _class_path(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}"
+
+
+def _is_stock_cnn(policy: "BasePolicy") -> bool:
+    """Returns whether a policy is Stable-Baselines3's own CNN, with Discrete actions."""
+    inside = (_class_path(each) for each in policy.modules())
+    return (
+        _class_path(policy) in _CNN_POLICIES
+        and type(policy.action_space).__name__ == "Discrete"
+        and all(name.startswith(("torch.nn.", "stable_baselines3.")) for name in inside)
+    )
+
+
+def _take_batches_by_rows(torch: ModuleType, policy: "BasePolicy") -> None:
+    """Changes a CNN's layers so that each row of a batch gets the bits that it gets alone.
+
+    Running the whole network a row at a time is slow for its overhead, and since each layer's
+    weights push the last one's out of the cache. So only each layer takes the batch by rows.
+    """
+    for layer in policy.modules():
+        kind = type(layer).__name__
+        if not (any(True for _ in layer.children()) or kind in (*_EXACT_ANYWAY, "Sequential")):
+            layer.forward = _by_rows(torch, layer.forward, may_batch=kind == "Conv2d")
+
+
+def _by_rows(torch: ModuleType, forward: _Forward, may_batch: bool) -> _Forward:
+    """Returns `forward` run by rows, or on a whole batch where that gives the same bits."""
+
+    def by_rows(batch: "Tensor") -> "Tensor":
+        # Copies, since a row's alignment in memory can change the order of a sum.
+        return torch.cat([forward(row.clone()) for row in batch.split(1)])
+
+    @functools.cache
+    def batches_alike(shape: tuple[int, ...]) -> bool:
+        """Returns whether a random batch of this shape gives the same bits as its rows do."""
+        trial = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        return bool(torch.equal(forward(trial), by_rows(trial)))
+
+    def exact(batch: "Tensor") -> "Tensor":
+        is_alike = len(batch) == 1 or (may_batch and batches_alike(tuple(batch.shape)))
+        return forward(batch) if is_alike else by_rows(batch)
+
+    return exact
+
+
+def _normalised_logits(torch: ModuleType, logits: "Tensor") -> "Tensor":
+    """Returns logits less their log-sum-exp, a row at a time, as PyTorch's Categorical does."""
+    return torch.cat([row - row.logsumexp(dim=-1, keepdim=True) for row in logits.split(1)])

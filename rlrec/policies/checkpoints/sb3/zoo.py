@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError
 from rlrec.base.literals import parse_value
 from rlrec.base.loading import split_arguments
+from rlrec.base.types import Keywords
 
 Result = TypeVar("Result")
 MAX_SETTINGS_BYTES = 2**20
@@ -21,9 +23,11 @@ _ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper", "vec_env_wrapper", "env_
 
 
 @dataclass(frozen=True)
-class Wrapper:
+class ZooWrapper:
+    """A wrapper that the Zoo's settings name."""
+
     full_name: str
-    arguments: dict[str, Any]
+    arguments: Keywords
     wraps_vectors: bool
 
     @property
@@ -40,13 +44,13 @@ class Settings:
     """What a config.yml, and the args.yml beside it, say that matters for acting."""
 
     paths: list[Path]
-    """The files that these came from."""
+    """The files that the settings came from."""
     normalises_observations: bool | None
     normalises_rewards: bool | None
-    """Both are None in a file that was written by hand and does not mention VecNormalize."""
-    env_args: dict[str, Any]
-    wrappers: list[Wrapper]
-    """Innermost first."""
+    """Whether VecNormalize scaled the rewards. It is None if the file does not mention that."""
+    env_args: Keywords
+    wrappers: list[ZooWrapper]
+    """The wrappers of training, innermost first."""
     frame_stack: int
 
     @property
@@ -59,9 +63,10 @@ class Settings:
 
 
 def find_settings(checkpoint: Path) -> Settings | None:
+    """Returns the Zoo's settings that lie beside a checkpoint, or None if there are none."""
     for folder in companion_folders(checkpoint):
         config, command = folder / "config.yml", folder / "args.yml"
-        settings = _read(config, ("OrderedDict", *_ZOO_KEYS), _of_config)
+        settings = _read(config, ("OrderedDict", *_ZOO_KEYS), _config_settings)
         # As in the Zoo's own enjoy.py, --env-kwargs takes the place of those in the config.
         if env_args := _read(command, ("env_kwargs",), _env_args):
             settings = settings or Settings([], None, None, {}, [], 1)
@@ -72,7 +77,10 @@ def find_settings(checkpoint: Path) -> Settings | None:
 
 
 def companion_folders(checkpoint: Path) -> list[Path]:
-    """ENV_1/ENV beside ENV_1/ENV.zip or ENV_1/best_model.zip, and then the checkpoint's own."""
+    """Returns the folders that may hold a checkpoint's settings, the most specific first.
+
+    Those are ENV_1/ENV beside ENV_1/ENV.zip or ENV_1/best_model.zip, and then the file's own.
+    """
     folder = checkpoint.parent
     run = re.fullmatch(r"(.+?)_\d+(_[0-9a-f-]{36})?", folder.absolute().name)
     folders = [folder / checkpoint.stem, *([folder / run[1]] if run else []), folder]
@@ -84,7 +92,10 @@ def companion_folders(checkpoint: Path) -> list[Path]:
 def _read(
     path: Path, telltales: Sequence[str], interpret: Callable[[Path, dict[Any, Any]], Result]
 ) -> Result | None:
-    """A file that cannot be read is refused if it holds a telltale word, and else another's."""
+    """Returns what `interpret` makes of a YAML file, or None if it is missing or not the Zoo's.
+
+    It raises if a file that holds one of the `telltales` cannot be read.
+    """
     if not path.is_file():
         return None
     from rlrec.policies.checkpoints.sb3.tagged_yaml import load_yaml  # PyYAML is slow to import
@@ -104,7 +115,8 @@ def _read(
         ) from error
 
 
-def _of_config(path: Path, found: dict[Any, Any]) -> Settings | None:
+def _config_settings(path: Path, found: dict[Any, Any]) -> Settings | None:
+    """Returns the settings in a parsed config.yml, or None if it is another program's."""
     if not (
         isinstance(found, OrderedDict) or found.keys() & _ZOO_KEYS or [*found] == ["frame_stack"]
     ):
@@ -122,32 +134,33 @@ def _of_config(path: Path, found: dict[Any, Any]) -> Settings | None:
     )
 
 
-def _env_args(path: Path, found: dict[Any, Any]) -> dict[str, Any]:
+def _env_args(path: Path, found: dict[Any, Any]) -> Keywords:
     arguments = _arguments(found.get("env_kwargs"))
     arguments.pop("render_mode", None)  # it changes no step, and rlrec sets its own
     return arguments
 
 
-def _wrappers(given: Any, wraps_vectors: bool) -> list[Wrapper]:
-    """From a name, a `{name: arguments}`, or a list of those."""
+def _wrappers(given: object, wraps_vectors: bool) -> list[ZooWrapper]:
+    """Returns the wrappers in a name, a `{name: arguments}`, or a list of those."""
     wrappers = []
-    for each in given if isinstance(given, list | tuple) else [given] if given else []:
+    for each in as_tuple(given or None):
         for name, arguments in ({each: None} if isinstance(each, str) else each).items():
             if not isinstance(name, str):
                 raise TypeError("a wrapper's name is not text")
-            wrappers.append(Wrapper(str(name), _arguments(arguments), wraps_vectors))
+            wrappers.append(ZooWrapper(str(name), _arguments(arguments), wraps_vectors))
     return wrappers
 
 
-def _arguments(given: Any) -> dict[str, Any]:
+def _arguments(given: Any) -> Keywords:
+    """Returns arguments from a dict or from Python text, with `NOT_LITERAL` for objects."""
     if isinstance(given, str):
-        given = _evaluated(given)
+        given = _parse_python(given)
     return {str(k): v if _is_literal(v) else NOT_LITERAL for k, v in (given or {}).items()}
 
 
-def _is_literal(value: Any) -> bool:
-    """Whether it can be typed after a flag. YAML's aliases can make a small file hold billions."""
-    waiting = [value]
+def _is_literal(value: object) -> bool:
+    """Returns whether a value is plain data, and small enough to be typed after a flag."""
+    waiting: list[Any] = [value]
     for _ in range(MAX_ARGUMENT_PARTS):
         part = waiting.pop()
         if type(part) in (dict, list, tuple):
@@ -159,16 +172,16 @@ def _is_literal(value: Any) -> bool:
     return not waiting
 
 
-def _evaluated(text: str) -> Any:
-    """Arguments that are written as Python, which the Zoo would run."""
+def _parse_python(text: str) -> Any:
+    """Parses arguments that are written as Python, without running them as the Zoo would."""
     return split_arguments(text)[1] if text.lstrip().startswith("dict(") else parse_value(text)
 
 
 def _normalises(found: dict[Any, Any], argument: str) -> bool | None:
-    """The Zoo takes a flag, VecNormalize's arguments, or those as Python text, which it runs."""
+    """Returns whether the settings turn on an argument of VecNormalize, or None if unstated."""
     if "normalize" not in found:
         return False if "n_timesteps" in found or isinstance(found, OrderedDict) else None
     normalize = found["normalize"]
     if isinstance(normalize, str):
-        normalize = _evaluated(normalize)
+        normalize = _parse_python(normalize)
     return bool(normalize.get(argument, True) if isinstance(normalize, dict) else normalize)
