@@ -135,12 +135,12 @@ def _with_final_rows(
 ) -> Iterator[np.ndarray]:
     """Yields a column's blocks, with a row of `final`, or of zeros, after each episode."""
     stops, space = view.offsets[1:], job.contents.action_space
-    is_choice = path == ACTIONS and isinstance(space, spaces.Discrete)
+    needs_shift = path == ACTIONS and isinstance(space, spaces.Discrete) and space.start != 0
     for start, block in view.step_blocks([path]):
         values = block[path].values
         first, last = stops.searchsorted((start, start + len(values)), "right").tolist()
         finals = view.read_episodes(first, last, [final])[final].values if final else 0
-        if is_choice and space.start:
+        if needs_shift:
             values, finals = fit.action_indices(job, values), 0
         yield np.insert(values, stops[first:last] - start, finals, axis=0)
         if path == OBSERVATIONS:

@@ -8,7 +8,7 @@ from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
-from rlrec.datasets.manifest import Source
+from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.datasets.old_versions import has_doubtful_frame_rate
 from rlrec.datasets.provenance import distinct, stored_frame_rate
 from rlrec.envs.rebuild import Trust, asked_frame_rate
@@ -65,7 +65,8 @@ def _given_frame_rate(job: Job) -> float | None:
 
 def _sources_without_policies(job: Job) -> list[Source]:
     """Returns the job's sources, of which those that differ only in their policy count once."""
-    return distinct({**source, "policy": None} for source in job.sources)
+    anonymous = PolicyEntry(name="", kind="")
+    return distinct(source | {"policy": anonymous} for source in job.sources)
 
 
 def _rate_of(source: Source, trust: Trust) -> float | None:

@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterable
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -84,7 +84,7 @@ def need_scalar_rewards(job: Job) -> None:
 def need_agent_actions(job: Job) -> Space:
     """Returns the action space, and raises unless it is Discrete, or a Box from -1 to 1."""
     need_one_action(job)
-    space: Space = job.contents.action_space
+    space = job.contents.action_space
     if not isinstance(space, spaces.Discrete | spaces.Box):
         job.refuse(
             f"{type(space).__name__} actions", _OWN_FILTER.format("makes them Discrete or a Box")
@@ -146,8 +146,8 @@ def largest_size(job: Job, path: str) -> float:
 
 def action_indices(job: Job, actions: np.ndarray) -> np.ndarray:
     """Returns Discrete actions counted from 0, and raises if one is outside the space."""
-    space = job.contents.action_space
-    indices = actions.astype(np.int64) - int(space.start)
+    space = cast(spaces.Discrete, job.contents.action_space)
+    indices: np.ndarray = actions.astype(np.int64) - int(space.start)
     outside = (indices < 0) | (indices >= space.n) | (indices + int(space.start) != actions)
     if outside.any():
         job.refuse(

@@ -3,7 +3,6 @@
 import json
 import sys
 from dataclasses import fields, replace
-from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -11,7 +10,8 @@ from gymnasium.envs.registration import EnvSpec
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.loading import file_of, split_arguments
 from rlrec.base.private_paths import as_published
-from rlrec.datasets.manifest import Source
+from rlrec.base.types import JsonObject
+from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import distinct, filters_changing, what_was_transformed
 from rlrec.envs.batched.making import is_gymnasiums
 from rlrec.envs.filtered import FilteredEnv
@@ -66,17 +66,17 @@ def _specs(job: Job) -> dict[str, str]:
     filters, *others = distinct(map(_filters, sources))
     if others:
         raise RlrecError("The episodes went through different filters.")
-    imported, *others = distinct(source.get("minari_specs", {}) for source in sources)
-    if imported and not others:  # handed on as they came, so nothing need be installed or run
+    imported, *differing = distinct(source.get("minari_specs", {}) for source in sources)
+    if imported and not differing:  # handed on as they came, so nothing need be installed or run
         usable({"filters": filters}, job.trust)
         return {key: _with_filters(imported[key], filters) for key in SPECS if key in imported}
 
-    recipes = [source["recipe"] for source in sources]
-    settings = _settings(recipes, filters, job.trust)
-    is_batched = any(recipe.get("vector") for recipe in recipes)
+    recipes = list(map(recipe_of_source, sources))
+    settings = _settings([source["recipe"] for source in sources], filters, job.trust)
+    is_batched = any(recipe.vector for recipe in recipes)
     if is_batched and (settings.wrappers or not is_gymnasiums(find_env(settings.env))):
         raise RlrecError("A batched simulator recorded it, which may differ from the single one.")
-    with make_as_stored(settings, recipes[0].get("seed"), filters) as env:
+    with make_as_stored(settings, recipes[0].run_seed, filters) as env:
         text = _portable(env.spec)
     with gymnasium.make(EnvSpec.from_json(text)) as recovered:
         made = recovered.observation_space, recovered.action_space
@@ -91,7 +91,7 @@ def _filters(source: Source) -> list[str]:
     changing = {
         spec for root in (OBSERVATIONS, ACTIONS, REWARDS) for spec in filters_changing(source, root)
     }
-    filters = [spec for spec in source["recipe"].get("filters", []) if spec in changing]
+    filters = [spec for spec in recipe_of_source(source).filters if spec in changing]
     if scripts := list(filter(file_of, filters)):
         raise RlrecError(f"{scripts[0]} comes from a script. Move it to an importable module.")
     return filters
@@ -108,7 +108,7 @@ def _with_filters(spec: str, filters: list[str]) -> str:
     return json.dumps(described)
 
 
-def _settings(recipes: list[dict[str, Any]], filters: list[str], trust: Trust) -> EnvSettings:
+def _settings(recipes: list[JsonObject], filters: list[str], trust: Trust) -> EnvSettings:
     """Returns the environment settings that all recipes share, if their code is trusted."""
     names = [each.name for each in fields(EnvSettings)]
     recipe, *others = ({name: each[name] for name in names if name in each} for each in recipes)

@@ -262,7 +262,7 @@ def _reset_options(job: Job, episode: EpisodeRows, recipe: Recipe) -> dict[str, 
     text = next((each.values[0] for each in stored if each.is_json and each.values[0]), None)
     attributes = {exchange.MINARI_RESET_OPTIONS: text} if text else {}
     try:
-        options = from_plain(json.loads(text)) if text else recipe.reset_options
+        options = from_plain(json.loads(text)) if text else dict(recipe.reset_options)
         return attributes | dict(_flattened(OPTIONS, options))
     except (RlrecError, ValueError):
         if _OPTIONS_NOTE not in job.notes:

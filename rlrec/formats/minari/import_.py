@@ -10,6 +10,7 @@ from gymnasium.spaces import flatten_space
 from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.keys import escape
 from rlrec.base.types import JsonObject
+from rlrec.datasets.manifest import recipe_of_source
 from rlrec.formats import exchange
 from rlrec.formats.importing.source import Imported, Provenance, Request
 from rlrec.formats.importing.spaces import spaces_of
@@ -124,7 +125,7 @@ def _spaces(
         return space_from_json(kept.spaces["observation"]), space_from_json(kept.spaces["action"])
     if metadata.get("observation_space") and metadata.get("action_space"):
         return space_of(metadata["observation_space"]), space_of(metadata["action_space"])
-    env = source_of(metadata)["recipe"].get("env", "ENV")
+    env = recipe_of_source(source_of(metadata)).env or "ENV"
     warn(
         f"{request.name} does not describe its spaces, so they are made from its arrays. "
         f"--env {env} gives the true ones."

@@ -28,7 +28,8 @@ def test_other_bounds_are_refused(wide, tmp_path, format):
     with pytest.raises(rlrec.RlrecError, match=r"-2 and 2.*--filter scale-actions.*--raw-actions"):
         rlrec.export(wide, tmp_path / "out", format=format)
     assert not list(tmp_path.iterdir())
-    rlrec.export(wide, tmp_path / "out", format=format, raw_actions=True)
+    result = rlrec.export(wide, tmp_path / "out", format=format, raw_actions=True)
+    assert result["digest"] == wide.digest
 
 
 def test_either_choice_gives_its_actions(wide, tmp_path):
@@ -46,6 +47,7 @@ def test_unknown_bounds_go_by_the_actions(tmp_path, last):
     dataset = rlrec.import_dataset(write_flat(tmp_path / "in.npz", **arrays), tmp_path / "in.h5")
     if last == -1:
         rlrec.export(dataset, tmp_path / "out.h5", format="robomimic")
+        assert exported_actions(tmp_path / "out.h5").tolist() == [[0.5], [-1.0]]
         return
     with pytest.raises(rlrec.RlrecError, match=r"size of 1.5. Add --raw-actions") as caught:
         rlrec.export(dataset, tmp_path / "out.h5", format="robomimic")
@@ -67,6 +69,7 @@ def test_data_goes_back_to_its_own_format_as_it_is(wide, tmp_path):
     with h5py.File(found.path, "r+") as file:
         file.attrs[ATTRIBUTE] = replace(manifest, sources=as_of_0_2).to_text()
     rlrec.export(found.path, tmp_path / "older.h5", format="robomimic")
+    np.testing.assert_array_equal(exported_actions(tmp_path / "older.h5"), wide[0].actions)
 
 
 def test_other_actions_have_the_same_bounds(wide, tmp_path):

@@ -154,7 +154,9 @@ def test_an_unknown_flag_is_named_or_dismissed(save, name, value):
 
 def test_a_gripper_is_not_taken_for_an_end_flag(save):
     arrays = counting(40, closed=np.arange(40) % 20 > 12)
-    assert len(imports(save({}, **arrays), "--episode-length", "20")) == 2
+    found = imports(save({}, **arrays), "--episode-length", "20")
+    assert endings(found) == [(20, 0, 1, 0)] * 2
+    assert_same(found.column("extras/closed"), arrays["closed"])
 
 
 def lanes_of(steps=64, count=3):

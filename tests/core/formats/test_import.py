@@ -168,6 +168,28 @@ def test_a_minari_episode_of_t_observations(tmp_path):
     assert [episode.final_observation for episode in dataset] == [3, None, 3]
 
 
+def test_a_minari_episode_without_a_step_is_left_out(tmp_path):
+    empty = {
+        "observations": [1],
+        "actions": [],
+        "rewards": [],
+        "terminations": [],
+        "truncations": [],
+    }
+    source = write_minari(tmp_path / "in", [{}, empty, {}])
+    with pytest.warns(rlrec.RlrecWarning, match="no step are left out: 1 episode"):
+        assert rlrec.import_dataset(source, tmp_path / "out.h5").lengths.tolist() == [2, 2]
+
+
+def test_minaris_reset_options_are_stored_once(tmp_path):
+    source = write_minari(tmp_path / "in", [{}, {}])
+    with h5py.File(source / "data/main_data.hdf5", "a") as file:
+        file["episode_1"].attrs["options/level"] = 3
+    first, second = rlrec.import_dataset(source, tmp_path / "out.h5")
+    assert not first.reset_options and second.reset_options == {"level": 3}
+    assert not second.reset_info
+
+
 def test_minari_infos_are_told_apart_by_length(tmp_path):
     source = write_minari(tmp_path / "in", [{"infos/x": [10, 11, 12]}, {"infos/x": [21, 22]}])
     dataset = rlrec.import_dataset(source, tmp_path / "out.h5")

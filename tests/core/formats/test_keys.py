@@ -56,7 +56,7 @@ def test_extras_stay_in_their_rows_with_text_and_gaps(dataset, tmp_path, blocks)
 
 @pytest.mark.parametrize("keeps_taken", [False, True])
 def test_other_actions_take_the_place_of_those_taken(dataset, tmp_path, keeps_taken):
-    keys = ["action=extras/expert", *["taken=actions"] * keeps_taken]
+    keys = ["action=extras/expert", "taken=actions"] if keeps_taken else ["action=extras/expert"]
     data, result = exported(dataset, tmp_path, *keys)
     assert_same(data["action"], -joined(dataset, "actions"))
     assert ("actions" in result["left_out"]) != keeps_taken

@@ -133,7 +133,7 @@ def test_a_flag_in_the_middle_of_a_demonstration_ends_nothing(tmp_path):
     support.write_flat(
         tmp_path / "in.h5", **{f"traj_0/{key}": each for key, each in arrays.items()}
     )
-    with pytest.warns(rlrec.RlrecWarning, match="Only the flag of its last step|no in.json"):
+    with pytest.warns(rlrec.RlrecWarning, match="no in.json"):
         found = rlrec.import_dataset(tmp_path / "in.h5", tmp_path / "out.h5")
     assert endings(found) == [(4, False, True, False)]
     assert_same(found[0].extras, {"terminated": arrays["terminated"]})

@@ -1,5 +1,6 @@
 """Scripts that act on batches, `load_policy`, and --device on a machine without a GPU."""
 
+import os
 import tomllib
 
 import gymnasium
@@ -84,13 +85,17 @@ def test_an_episode_keeps_its_row(vector, tmp_path):
 
 
 def test_a_script_that_takes_envs_gets_no_spare_row(tmp_path):
+    sizes = set()
+
     @rlrec.batched
     def act(observations, envs):
-        states = [env.unwrapped.state for env in envs]
-        np.testing.assert_allclose(observations, states, rtol=1e-6)
-        return observations[:, 3] > 1
+        sizes.add(len(observations))
+        states = np.float32([env.unwrapped.state for env in envs])
+        return rlrec.Decision(observations[:, 3] > 1, extras={"state": states})
 
-    assert len(rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=99, policy=act)) == 99
+    dataset = rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=96, policy=act, num_envs=3)
+    np.testing.assert_array_equal(dataset.column("extras/state"), dataset.column("observations"))
+    assert max(sizes) == 3 > min(sizes)  # the batch shrinks as its block of episodes runs out
 
 
 def test_each_row_gets_its_own_info(tmp_path):
@@ -157,16 +162,18 @@ def test_the_recipe_holds_the_size_of_the_batch(tmp_path):
 
 def test_each_worker_builds_it_once_and_the_parent_never(tmp_path):
     (tmp_path / "agent.py").write_text(
-        "import rlrec\n@rlrec.batched\nclass Agent:\n"
+        "import os, rlrec\n@rlrec.batched\nclass Agent:\n"
         "    def __init__(self, side):\n"
         "        self.side = side\n"
-        "        open('built', 'a').write('x')\n"
+        "        print(os.getpid(), os.getppid(), file=open('built', 'a'), flush=True)\n"
         "    def __call__(self, observations):\n"
         "        return observations[:, 2] > self.side\n"
     )
     words = ["collect", "CartPole-v1", "--policy", "agent.py:Agent(side=0)", "--episodes", 300]
     run(*words, "--workers", 2, "--num-envs", 4, "-o", "a.h5", cwd=tmp_path)
-    assert len((tmp_path / "built").read_text()) in (1, 2)
+    builders, parents = np.loadtxt(tmp_path / "built", int, ndmin=2).T
+    assert len(set(builders)) == len(builders) <= 2
+    assert os.getpid() not in parents  # the command itself is this process's child
     dataset = rlrec.open(tmp_path / "a.h5")
     assert (dataset.column("actions") == (dataset.column("observations")[:, 2] > 0)).all()
 
@@ -229,13 +236,18 @@ def test_a_reset_that_will_not_be_called_is_refused(tmp_path):
     with pytest.raises(rlrec.RlrecError, match="reset is not called.*is_first.*reset = None"):
         rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=2, policy=Ported)
     for policy in (WithoutMemory, Aware):
-        rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=2, policy=policy, overwrite=True)
+        path = tmp_path / f"{policy.__name__}.h5"
+        dataset = rlrec.collect("CartPole-v1", path, episodes=2, policy=policy)
+        assert len(dataset) == 2 and not dataset.column("actions").any()
 
 
-def test_workers_do_not_take_their_own_probe_for_a_draw(tmp_path, recwarn):
-    policy = rlrec.batched(lambda observations: [0] * len(observations))
-    rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=40, policy=policy, workers=2)
-    assert not [each for each in recwarn if "global generator" in str(each.message)]
+@pytest.mark.filterwarnings("error::rlrec.RlrecWarning")
+def test_workers_record_a_batched_script_as_one_process_does_and_do_not_warn(tmp_path):
+    options = {"episodes": 40, "policy": lean_at_once, "num_envs": 4}
+    alone = rlrec.collect("CartPole-v1", tmp_path / "a.h5", **options)
+    assert_same_columns(
+        rlrec.collect("CartPole-v1", tmp_path / "b.h5", workers=2, **options), alone
+    )
 
 
 def test_the_name_for_one_row_suggests_that_for_a_batch(tmp_path):
@@ -282,9 +294,9 @@ def test_a_script_around_a_loaded_checkpoint_records_what_the_checkpoint_does(sc
 def test_a_loaded_policy_balances_the_pole_in_a_plain_loop(spec):
     env = gymnasium.make("CartPole-v1")
     policy, (observation, _) = rlrec.load_policy(spec, env), env.reset(seed=0)
-    for _ in range(500):
-        observation, _, terminated, truncated, _ = env.step(policy(observation))
-    assert truncated and not terminated
+    for step in range(500):
+        observation, _, terminated, _, _ = env.step(policy(observation))
+        assert not terminated, step
 
 
 @pytest.mark.parametrize("spec", ["heuristic", EXAMPLE])

@@ -269,8 +269,11 @@ def test_statistics_go_to_the_checkpoint_whose_name_they_start_with(off_policy, 
     own, other = (shutil.copy(off_policy, off_policy.with_stem(each)) for each in (own, other))
     statistics = write_statistics(off_policy.with_name(name))
     assert statistics in files_of(Behaviour((own,)))
-    with contextlib.suppress(RlrecError):  # a best model is in doubt beside any of its run's
-        assert statistics not in files_of(Behaviour((other,)))
+    if other.stem == "best_model":  # it may share the statistics of any checkpoint of its run
+        with pytest.raises(RlrecError, match=f"may have been trained inside VecNormalize.*{name}"):
+            files_of(Behaviour((other,)))
+    else:
+        assert files_of(Behaviour((other,))) == [other]
 
 
 def test_value_function(tmp_path, normalised_values):
@@ -295,8 +298,9 @@ def test_nothing_that_the_settings_name_is_run(tmp_path):
     - activation_fn: !!python/name:no.such.Module ''
       betas: !!python/tuple [0.9, 0.99]
 """
-    policy_for(zoo_run(tmp_path, settings)[0], CARTPOLE)
-    assert not made.exists()
+    path, folder = zoo_run(tmp_path, settings)
+    np.testing.assert_array_equal(values(path), values(EXAMPLE))
+    assert folder / "config.yml" in files_of(Behaviour((path,))) and not made.exists()
 
 
 def test_merges_of_merges_are_read(tmp_path):
