@@ -23,6 +23,7 @@ _VERSION = "2.1"
 
 
 def write(job: Job) -> None:
+    """Exports the dataset as the HDF5 file that d3rlpy's `ReplayBuffer.load` reads."""
     members = [f"{OBSERVATIONS}/{number}" for number in range(len(job.observations))]
     # d3rlpy's default encoders take no tuple of observations, so only its own come back as one.
     if not (job.origin and set(members) == job.observations.keys()):

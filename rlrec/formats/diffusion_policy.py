@@ -80,6 +80,7 @@ class Details(TypedDict, total=False):
 
 
 def write(job: Job) -> None:
+    """Exports the dataset as Diffusion Policy's replay buffer, in a Zarr folder."""
     details = cast(Details, job.origin["details"] if job.origin else {})
     arrays = {_array_name(each): _of_one_width(job, each) for each in features_of(job, _CONVENTION)}
     if details.get("lacks_actions") and not changes_to(job.sources, ACTIONS):
@@ -187,6 +188,7 @@ def recognises(path: str) -> bool:
 
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
+    """Opens Diffusion Policy's replay buffer, in a Zarr folder or a zip, for import."""
     with open_zarr(request) as file:
         file.layout = layouts.DIFFUSION_POLICY
         details = Details(types={}, constants={})

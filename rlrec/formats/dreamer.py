@@ -27,6 +27,7 @@ _RESERVED = ("action", "reward", "discount", "is_first", "is_last", "is_terminal
 
 
 def write(job: Job) -> None:
+    """Exports each episode as an npz file of T+1 rows, as dreamerv3-torch reads it."""
     imported = _imported_names(job)
     names = {path: imported[path] for path in job.observations if path in imported}
     is_as_imported = len(names) == len(job.observations)

@@ -18,6 +18,7 @@ from rlrec.values.schema import presence
 
 
 def write(job: Job) -> None:
+    """Exports every column as an array of one npz file, with next observations if known."""
     draw_split_columns(job)
     view = job.view
     schema = {p: kind for p, kind in transition_schema(view).items() if p not in (EPISODE, STEP)}

@@ -42,6 +42,7 @@ None in place of the second column stands for zeros.
 
 
 def write(job: Job) -> None:
+    """Exports the dataset as OGBench's pair of npz files, for training and validation."""
     fit.need_one_observation(job)
     fit.need_agent_actions(job)
     settle_endings(job, can_mark_terminations=False)

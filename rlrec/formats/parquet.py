@@ -47,6 +47,7 @@ _NAMES = {
 
 
 def write(job: Job) -> None:
+    """Exports the dataset as one Parquet file, with a row for each transition."""
     draw_split_columns(job)
     arrow, parquet = require("pyarrow", _PURPOSE), require("pyarrow.parquet", _PURPOSE)
     schema = transition_schema(job.view)

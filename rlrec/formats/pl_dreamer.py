@@ -18,6 +18,7 @@ from rlrec.values.columns import ACTIONS, REWARDS, final_path
 
 
 def write(job: Job) -> None:
+    """Exports each episode as an npz file of T+1 rows with one image, as pl-dreamer reads it."""
     image = _image(job)
     fit.need_scalar_rewards(job)
     fit.need_agent_actions(job)

@@ -43,6 +43,7 @@ _LONGEST_NAME = 100
 
 
 def write(job: Job) -> None:
+    """Exports the dataset's transitions as the folder of a memory-mapped TensorDict."""
     fit.need_numbers(job, [*job.observations, *job.actions])
     settle_endings(job)
     view, schema = job.view, transition_schema(job.view)

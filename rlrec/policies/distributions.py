@@ -129,7 +129,7 @@ class Categorical(Distribution):
         self._options = options
         self._scores = options.by_part(scores)
 
-    def masked(self, masks: Sequence[Any]) -> "Categorical":
+    def masked(self, masks: Sequence[Value]) -> "Categorical":
         """Rules out the options that each row's mask forbids, and returns this distribution."""
         flags = np.array([self._options.allowed(mask) for mask in masks])
         self._scores = self._scores + self._options.by_part(np.where(flags, 0.0, -np.inf))
@@ -164,6 +164,7 @@ class Greedy(Categorical):
         self._rate = rate
 
     def _log_probs(self, scores: np.ndarray) -> np.ndarray:
+        """Returns each option's log-probability when the best is taken but for exploration."""
         count = scores.shape[2]
         best = np.arange(count) == scores.argmax(axis=2, keepdims=True)
         with np.errstate(divide="ignore"):
@@ -228,6 +229,7 @@ class ClippedGaussian(Distribution):
         return float(self._log_probs(flat, self._mean[row], self._std()[row])[0])
 
     def _log_probs(self, flat: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+        """Returns each row's log-density, with a tail's mass where a value lies on a bound."""
         scores = (flat.astype(np.float64) - mean) / std
         parts = _log_density(scores, std)
         for clipped, sign in ((flat <= self._bounds.low, 1), (flat >= self._bounds.high, -1)):
@@ -263,6 +265,7 @@ class SquashedGaussian(ClippedGaussian):
         return np.where(self._bounds.free, self._bounds.half_range, 1.0)
 
     def _log_probs(self, flat: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+        """Returns the log-density of each row's action, given its values `flat` before tanh."""
         # log(1 - tanh²), in a form that stays finite where tanh rounds to 1.
         log_slope = 2 * (math.log(2) - flat - np.logaddexp(0, -2 * flat))
         parts = _log_density((flat - mean) / std, std) - log_slope - np.log(self._stretch())

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import gymnasium
@@ -62,7 +62,7 @@ class LoadedPolicy:
         """
         self._turn.step, self._turn.rng = -1, rng or self._turn.rng
 
-    def __call__(self, observation: Value, info: Mapping[Any, Any] | None = None) -> Value:
+    def __call__(self, observation: Value, info: Info | None = None) -> Value:
         """Returns the action for the episode's next step.
 
         Args:
@@ -71,7 +71,7 @@ class LoadedPolicy:
         """
         return self.decide(observation, info).action
 
-    def decide(self, observation: Value, info: Mapping[Any, Any] | None = None) -> Decision:
+    def decide(self, observation: Value, info: Info | None = None) -> Decision:
         """Returns the next action, with its log-probability and value where they are known.
 
         Args:
@@ -87,7 +87,7 @@ class LoadedPolicy:
         observations: Batch,
         rngs: Sequence[np.random.Generator],
         is_first: Sequence[bool],
-        infos: Sequence[Mapping[Any, Any]] | None = None,
+        infos: Sequence[Info] | None = None,
     ) -> Decision:
         """Returns a `Decision` of batches for several episodes, as a batched script does.
 
@@ -137,11 +137,11 @@ class LoadedPolicy:
         self,
         turns: Sequence[Turn],
         observations: list[Value],
-        infos: Sequence[Mapping[Any, Any] | None],
+        infos: Sequence[Info | None],
     ) -> Sequence[Choice]:
         """Advances each turn to its observation, starts new episodes, and has the policy act."""
         for turn, observation, info in zip(turns, observations, infos):
-            turn.observation, turn.info = observation, cast(Info, info or {})
+            turn.observation, turn.info = observation, info or {}
             turn.step += 1
             if not turn.step:
                 turn.number, turn.source, self._episodes = self._episodes, 0, self._episodes + 1

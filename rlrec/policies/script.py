@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -94,7 +94,7 @@ class Script:
         function: Callable[..., object],
         offered: Sequence[str],
         skip: int,
-        given: Mapping[str, Any] = {},
+        given: Container[str] = (),
     ) -> list[str]:
         """Returns the `offered` names among a function's parameters after the first `skip`.
 
@@ -191,6 +191,7 @@ class ScriptPolicy(Policy):
         self._runs: dict[Turn, _Run] = {}
 
     def start(self, turn: Turn) -> None:
+        """Builds or resets the script for a new episode, and seeds the spaces that it gets."""
         last = self._runs.get(turn)
         offered: Keywords = {"info": turn.info, "rng": turn.rng, "step": 0, "state": {}}
         offered["device"] = self._script.device
@@ -271,6 +272,7 @@ def _pick(offered: Keywords, names: list[str]) -> Keywords:
 
 
 def _outputs_of(decision: Decision, log_prob_shift: float) -> Outputs:
+    """Returns what a decision stores beside its action, with the shift added to `log_prob`."""
     outputs: dict[str, Any] = {}
     if decision.log_prob is not None:
         outputs["log_probs"] = float(as_numpy(decision.log_prob).item()) + log_prob_shift

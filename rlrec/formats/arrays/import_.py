@@ -59,6 +59,7 @@ def recognises(path: str) -> bool:
 
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
+    """Opens a file of named arrays for import, in whichever known layout it has."""
     with open_arrays(request) as file:
         keys = recognise(file, request)
         format = file.layout.format or _NO_FORMAT

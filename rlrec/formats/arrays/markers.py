@@ -120,6 +120,7 @@ def _whole_numbers(array: Array, rows: int) -> np.ndarray | None:
 
 
 def _stops_from_starts(array: Array, rows: int) -> np.ndarray | None:
+    """Returns the stops that an array of start flags or indices gives, or None if it is neither."""
     if array.length == rows and holds_flags(array):
         return np.asarray(stops_of(array.rows, STARTS) - 1)
     starts = _whole_numbers(array, rows)
@@ -127,6 +128,7 @@ def _stops_from_starts(array: Array, rows: int) -> np.ndarray | None:
 
 
 def _stops_from_ends(array: Array, rows: int) -> np.ndarray | None:
+    """Returns the stops that an array of end flags or indices gives, or None if it is neither."""
     if array.length == rows and holds_flags(array):
         return stops_of(array.rows, ENDS)
     ends = _whole_numbers(array, rows)

@@ -19,7 +19,7 @@ from numcodecs.registry import codec_registry, entries
 
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.optional import install_command
-from rlrec.base.types import JsonObject
+from rlrec.base.types import Json, JsonObject
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, check_version, mask_name
@@ -59,7 +59,7 @@ def open_zarr(request: Request) -> Iterator[ArrayFile]:
                 f"{request.name} is one array. Give the group that holds it."
             ) from None
         _refuse_rlrec_dataset(request.name, root.attrs)
-        arrays: dict[str, Any] = {}
+        arrays: dict[str, Rows] = {}
         unread = {}
         for name, described in sorted(_zarr_arrays(request.path)):
             codecs = {each["id"] for each in described.get("filters") or ()}
@@ -124,7 +124,7 @@ def as_array_file(
     request: Request,
     container: str,
     arrays: Mapping[str, Rows],
-    attributes: Mapping[str, Any],
+    attributes: Mapping[str, Json],
     unread: dict[str, str],
 ) -> ArrayFile:
     """Returns a container's arrays as an `ArrayFile`, with their masks if rlrec exported them."""
@@ -146,7 +146,7 @@ def as_array_file(
     )
 
 
-def _refuse_rlrec_dataset(name: str, attributes: Mapping[str, Any]) -> None:
+def _refuse_rlrec_dataset(name: str, attributes: Mapping[str, Json]) -> None:
     if ATTRIBUTE in attributes:
         raise RlrecError(
             f"rlrec wrote {name}, so it needs no import. "

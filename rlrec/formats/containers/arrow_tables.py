@@ -100,6 +100,7 @@ def _open_table(
     batches: Callable[[], Iterable["pa.RecordBatch"]],
     kept: Provenance,
 ) -> Iterator[ArrayFile]:
+    """Opens Arrow batches as a file of arrays, whose rows are steps or whole episodes."""
     reader = BatchReader(request, batches)
     reader.find_episode_rows()
     with reader.arrays() as arrays:
@@ -227,6 +228,7 @@ class BatchReader:
         return np.array(lists.value_lengths().fill_null(0).to_numpy(), np.int64)
 
     def _column(self, name: str, field: "pa.Field", array: "pa.Array") -> Column:
+        """Returns an Arrow array as a column, which is masked where the array is null."""
         is_json = (field.metadata or {}).get(b"encoding") == b"json"
         column = self._column_without_nulls(
             name, array.drop_null() if array.null_count else array, is_json

@@ -248,6 +248,7 @@ class _Table:
         return best
 
     def _batches(self) -> Generator[_Batch, None, None]:
+        """Yields the rows below the header in batches of bounded size, without blank lines."""
         width, first = len(self._names), self._title_lines + 1
         with self._open() as file:
             lines = itertools.islice(self._lines(file), first, None)

@@ -38,6 +38,7 @@ _BUFFER_ATTRIBUTES = {"pos", "full", "n_envs", "observations", "actions", "dones
 
 @contextlib.contextmanager
 def open_pickle(request: Request) -> Iterator[ArrayFile]:
+    """Opens a pickled dict of arrays, list of steps or episodes, or replay buffer as arrays."""
     with open(request.path, "rb") as stream:
         # The map closes itself with the last array that lies in it.
         content = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)

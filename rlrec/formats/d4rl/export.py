@@ -44,6 +44,7 @@ _FLAGS = {TERMINATEDS: "terminals", TRUNCATEDS: "timeouts"}
 
 
 def write(job: Job) -> None:
+    """Exports the dataset as D4RL's HDF5 file, with a row for each transition."""
     fit.need_one_observation(job)
     fit.need_one_action(job)
     fit.need_scalar_rewards(job)

@@ -89,6 +89,7 @@ class Aligned:
             yield self._rows(view, start, min(start + size, view.steps))
 
     def _rows(self, view: View, start: int, stop: int) -> Column:
+        """Returns the column's value for each step from `start` to `stop`, still masked."""
         if self.name == STEP_TASKS:
             return Column(tasks_to_write(self._job, view, start, stop))
         if is_episode_path(self.column):

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from rlrec.values.columns import (
 )
 from rlrec.values.jsontext import from_json
 from rlrec.values.schema import conform, merge_types, presence
+from rlrec.values.types import Value
 
 
 def spare_column(job: Job, paths: list[str]) -> str | None:
@@ -42,7 +42,7 @@ def spare_column(job: Job, paths: list[str]) -> str | None:
     return None if is_changed or len(sizes) > 1 else spare
 
 
-def stored_value(row: Block, path: str) -> Any:
+def stored_value(row: Block, path: str) -> Value:
     """Returns the value of a column in an episode's row, or None if it has none."""
     if (column := row.get(path)) is None or not presence(column)[0]:
         return None

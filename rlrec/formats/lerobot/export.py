@@ -64,6 +64,7 @@ _EXACT_SECONDS = 2048
 
 
 def write(job: Job) -> None:
+    """Exports the dataset as a LeRobot dataset of version 3.0."""
     splits = _ordered_splits(job)
     writer = _Writer(job)
     with contextlib.ExitStack() as stack:
@@ -177,6 +178,7 @@ class _Writer:
         return {each.name: Statistics(each, steps, self._rng) for each in self._measured}
 
     def add(self, episode: EpisodeRows) -> None:
+        """Writes one episode's steps and frames, and its row in the table of episodes."""
         first, done = int(self._job.view.offsets[episode.index]), 0
         own, tasks = self._new_statistics(episode.length), dict[str, None]()
         made = [

@@ -56,6 +56,7 @@ def recognises(path: str) -> bool:
 
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
+    """Opens a LeRobot dataset for import, with its cameras, tasks and splits."""
     meta = Meta(request)
     steps = Steps(meta, request.split)
     cameras = [name for name, each in meta.features.items() if each.get("dtype") in _CAMERAS]

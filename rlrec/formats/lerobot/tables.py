@@ -110,6 +110,7 @@ class StepTables:
             writer.close()
 
     def _column(self, feature: Feature, rows: np.ndarray) -> "pa.Array":
+        """Returns a feature's rows as an Arrow array. A camera's become image files."""
         arrow = self._arrow
         if (kind := self._types.get(feature.name)) is not None:
             return arrow.array([from_json(text or "null") for text in rows], kind)

@@ -65,6 +65,7 @@ _VERSION, _VERSION_WITH_IMAGES = "0.5.0", "0.5.4"
 
 
 def write(job: Job) -> None:
+    """Exports the dataset as a Minari dataset's folder, with its episodes in HDF5."""
     draw_split_columns(job)
     contents = job.contents
     has_images = any(map(exchange.is_minari_image, (job.observations | job.actions).values()))

@@ -9,13 +9,14 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import h5py
 import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.optional import require
+from rlrec.base.types import JsonObject
 from rlrec.datasets.view import rows_in_block
 from rlrec.formats.containers.hdf5 import hdf5_arrays
 from rlrec.formats.importing.rows import Rows, Taken
@@ -40,7 +41,7 @@ DERIVED_ATTRIBUTES = ("id", "total_steps", *STATISTICS)
 
 @dataclass
 class StoredEpisode:
-    attributes: dict[str, Any]
+    attributes: JsonObject
     arrays: dict[str, Rows]
 
 
@@ -97,11 +98,11 @@ def _linked_folder(target: str, holder: str) -> str:
     )
 
 
-def _attributes(group: h5py.h5g.GroupID) -> dict[str, Any]:
+def _attributes(group: h5py.h5g.GroupID) -> JsonObject:
     """Returns an episode's HDF5 attributes, as nested dicts where their names have slashes."""
     names: list[str] = []
     h5py.h5a.iterate(group, lambda name: names.append(name.decode()))
-    stored, found = h5py.Group(group).attrs, dict[str, Any]()
+    stored, found = h5py.Group(group).attrs, JsonObject()
     for name in names:
         *parents, key = name.split("/")
         branch = found

@@ -50,6 +50,7 @@ def recognises(path: str) -> bool:
 
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
+    """Opens a Minari dataset for import."""
     _refuse_options(request)
     folder = str(_data_folder(request.path))
     metadata = read_metadata(folder, request.name)

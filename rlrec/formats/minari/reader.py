@@ -5,7 +5,6 @@ import io
 import json
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from rlrec.base.errors import DamagedError
 from rlrec.base.keys import escape, unescape
 from rlrec.base.optional import require
 from rlrec.base.plain import to_plain
+from rlrec.base.types import Json
 from rlrec.base.wording import counted
 from rlrec.formats import exchange
 from rlrec.formats.importing.rows import as_flags
@@ -233,7 +233,7 @@ class Reader:
     ) -> Block:
         """Returns the episode columns of a group of episodes."""
 
-        def attribute(name: str) -> list[Any]:
+        def attribute(name: str) -> list[Json]:
             return [each.get(name) for each in group.attributes]
 
         def is_set(name: str) -> np.ndarray:

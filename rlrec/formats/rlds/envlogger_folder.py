@@ -18,6 +18,7 @@ from rlrec.formats.importing.source import Provenance, Request
 from rlrec.values.columns import RESET_INFOS, Block, paths_under, text_array
 from rlrec.values.infos import pack_values
 from rlrec.values.snapshot import snapshot_info
+from rlrec.values.types import Value
 
 MARK = "metadata.riegeli"
 
@@ -60,7 +61,7 @@ def open_envlogger(request: Request) -> Iterator[ArrayFile]:
             yield file
 
 
-def _steps(episode: Sequence[Any]) -> Iterator[dict[str, Any]]:
+def _steps(episode: Sequence[Any]) -> Iterator[dict[str, Value]]:
     """Yields an envlogger episode's steps as RLDS's, by the names of their leaves.
 
     envlogger has the action and reward that led to an observation, and RLDS those after it.
@@ -81,7 +82,7 @@ def _steps(episode: Sequence[Any]) -> Iterator[dict[str, Any]]:
         yield leaves
 
 
-def _leaves(tree: object, name: str) -> dict[str, Any]:
+def _leaves(tree: object, name: str) -> dict[str, Value]:
     """Returns copies of the leaves of nested mappings and tuples by name, without any None."""
     if not isinstance(tree, Mapping | tuple):
         return {} if tree is None else {name: snapshot_info(tree)}

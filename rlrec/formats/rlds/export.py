@@ -59,6 +59,7 @@ _OBSERVATION = "observation/"
 
 
 def write(job: Job) -> None:
+    """Exports the dataset as RLDS, in a TensorFlow Datasets folder of TFRecord files."""
     features = features_of(job, _CONVENTION)
     has_finals = settle_if_any_final(job)
     job.notes.append(
@@ -239,6 +240,7 @@ class _Writer:
         return leaf.dtype == feature.dtype.name
 
     def _is_rounded(self, name: str) -> bool:
+        """Returns whether a float64 feature is stored as float32."""
         return (
             self._features[name].dtype == np.float64
             and self.leaves[STEPS + name].dtype != "float64"

@@ -43,6 +43,7 @@ def recognises(path: str) -> bool:
 
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
+    """Opens an RLDS dataset, from TensorFlow Datasets or from envlogger, for import."""
     opener = (
         envlogger_folder.open_envlogger if _is_envloggers(request.path) else tfds_folder.open_tfds
     )

@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlrec.base.plain import to_plain
-from rlrec.base.types import Json
+from rlrec.base.types import Json, JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import changes_to, distinct
@@ -44,7 +44,7 @@ def layout_to_write(job: Job) -> Original | None:
     """
     if not (job.origin and all("is_after" in each["details"] for each in job.origins)):
         return None
-    details: dict[str, Any] = {"is_after": False} | job.origin["details"]
+    details: JsonObject = {"is_after": False} | job.origin["details"]
     original = Original(**{f.name: details[f.name] for f in fields(Original) if f.name in details})
     if not any(each["details"]["is_after"] for each in job.origins):
         return original
@@ -65,7 +65,7 @@ def _is_single(value: Json) -> bool:
     return not isinstance(value, list | dict | None)
 
 
-def file_attributes(job: Job, original: Original | None, rows: int) -> dict[str, Any]:
+def file_attributes(job: Job, original: Original | None, rows: int) -> JsonObject:
     """Returns the attributes outside the demonstrations, which have `rows` in all."""
     if original is None:
         return {TOTAL: rows, ENV_ARGS: _env_args(job)}
@@ -80,7 +80,7 @@ def file_attributes(job: Job, original: Original | None, rows: int) -> dict[str,
 
 
 def write_attributes(
-    group: "Group", root: "Group", attributes: dict[str, Any], original: Original | None
+    group: "Group", root: "Group", attributes: JsonObject, original: Original | None
 ) -> None:
     """Gives `group` its attributes, or the member of `root` that had one when it was imported."""
     owners = original.owners if original else {}
@@ -94,8 +94,8 @@ def write_attributes(
 class DemoAttributes:
     """Gives a demonstration its length, its task, and the attributes that it was imported with."""
 
-    def __init__(self, job: Job, original: Original | None, of_file: dict[str, Any]) -> None:
-        self._original, self._shared_task = original, shared_task(of_file)
+    def __init__(self, job: Job, original: Original | None, file_attributes: JsonObject) -> None:
+        self._original, self._shared_task = original, shared_task(file_attributes)
         self.columns = {name: f"{RESET_INFOS}/{name}" for name in (MODEL_FILE, EPISODE_META)}
         """The column of each attribute, by its name."""
         self.columns["seed"] = SEEDS
@@ -106,7 +106,7 @@ class DemoAttributes:
                 if name in original.attributes and is_episode_path(path)
             }
 
-    def of(self, episode: EpisodeRows, task: str) -> dict[str, Any]:
+    def of(self, episode: EpisodeRows, task: str) -> JsonObject:
         """Returns the attributes of the demonstration that holds this episode."""
         original, attributes = self._original, {}
         for name, path in self.columns.items():

@@ -88,6 +88,7 @@ class _Target(NamedTuple):
 
 
 def write(job: Job) -> None:
+    """Exports the dataset as robomimic's HDF5 file, with a group for each episode."""
     original = layout_to_write(job)
     features = features_of(job, _CONVENTION._replace(keeps_origin=bool(original)))
     actions = [each for each in features if each.is_action]
@@ -105,7 +106,7 @@ def write(job: Job) -> None:
             writer.write(data.create_group(names[episode.index]), episode, tasks[episode.index])
         for name, episodes in splits.items():
             file[f"mask/{name}"] = np.array([names[index] for index in episodes], "S")
-        write_attributes(data, file, writer.of_file, original)
+        write_attributes(data, file, writer.file_attributes, original)
 
 
 def _demo_names(job: Job, original: Original | None) -> list[str]:
@@ -126,8 +127,8 @@ class _DemoWriter:
         self.is_after = bool(original and original.is_after)
         self._has_finals = settle_if_any_final(job)
         rows = job.view.steps + (len(job.view) if self.is_after else 0)
-        self.of_file = file_attributes(job, original, rows)
-        self._attributes = DemoAttributes(job, original, self.of_file)
+        self.file_attributes = file_attributes(job, original, rows)
+        self._attributes = DemoAttributes(job, original, self.file_attributes)
         for path in demonstrations.reward_paths(job):
             rewards = Feature(REWARDS, [path], ARRAY, (), np.dtype(np.float64), OTHER, True)
             features = [*features, in_original_type(job, rewards, REWARDS)]

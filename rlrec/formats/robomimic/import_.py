@@ -8,14 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.plain import to_plain
-from rlrec.base.types import JsonObject
+from rlrec.base.types import Json, JsonObject
 from rlrec.base.wording import listed
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.containers.hdf5 import arrays_of_groups, arrays_of_hdf5, is_group
@@ -95,6 +94,7 @@ def _prefix(file: h5py.File) -> str | None:
 
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
+    """Opens a file of robomimic, LIBERO, Isaac Lab or ManiSkill for import."""
     with open_file(request.path, request.name) as hdf5:
         prefix = str(_prefix(hdf5))
         file = arrays_of_hdf5(request, hdf5, but_for=prefix)
@@ -291,7 +291,7 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
             return demo.attrs.get(name)
         return demo[owner].attrs.get(name.removeprefix(f"{owner}@")) if owner in demo else None
 
-    def attribute(index: int, name: str) -> Any:
+    def attribute(index: int, name: str) -> Json:
         return _text(stored(index, name))
 
     holders: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(demos), bool))
@@ -370,7 +370,7 @@ def _late_values(count: int, value_at: Callable[[int], object]) -> Mapped:
     return Mapped(np.arange(count), lambda indices: text_array(map(value_at, indices)))
 
 
-def _text(value: Any) -> Any:
+def _text(value: object) -> Json:
     """Returns HDF5's bytes as text, an array of them as a tuple, and other values as they are."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "OS":
         return tuple(map(_text, value))

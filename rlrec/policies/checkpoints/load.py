@@ -46,6 +46,7 @@ _EXPORT_IT = "Export the policy to ONNX or with torch.export, as docs/checkpoint
 
 
 def load_checkpoint(request: Request, task: Task) -> Checkpoint:
+    """Loads a checkpoint of any kind for a task, and describes it for the manifest."""
     try:
         path = _locate(request.spec)
         kind = _kind_of(path, request.spec)

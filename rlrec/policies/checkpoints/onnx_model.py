@@ -54,6 +54,7 @@ def companions(path: Path, request: Request) -> list[Path]:
 
 
 def load(path: Path, request: Request, task: Task) -> Checkpoint:
+    """Loads an ONNX model for a task, and raises if it draws random numbers of its own."""
     runtime = require("onnxruntime", f"Running {request.spec}")
     model = _read(path, request.spec)
     if any(operator in model for operator in _RANDOM_OPERATORS):

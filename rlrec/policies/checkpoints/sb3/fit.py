@@ -188,6 +188,7 @@ def _same_options(given: Any, trained: Any) -> bool:
 
 
 def _check_actions(saved: Saved, task: Task) -> None:
+    """Raises unless the task's action space is the one that the checkpoint was trained on."""
     given, trained = task.action_space, saved.action_space
     advice = "Use the environment that it was trained on."
     if not isinstance(trained, spaces.Box):
@@ -230,6 +231,7 @@ def _frames_to_fill(trained: Space, given: Space) -> int | None:
 
 
 def _ends_in_time_feature(trained: Space, given: Space) -> bool:
+    """Returns whether the trained observation is the given one and one more value from 0 to 1."""
     return (
         isinstance(trained, spaces.Box)
         and len(given.shape or ()) == 1

@@ -20,6 +20,7 @@ from rlrec.policies.policy import Task
 
 
 def load(path: Path, request: Request, task: Task) -> Checkpoint:
+    """Loads a Stable-Baselines3 zip for a task, with the settings and statistics beside it."""
     with _explaining_failures(request):
         saved = Saved(path, request.spec, request.trusted)
         settings, traces = zoo.find_settings(path), Traces(saved)

@@ -5,13 +5,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError
 from rlrec.base.literals import parse_value
 from rlrec.base.loading import split_arguments
-from rlrec.base.types import Keywords
+from rlrec.base.types import Json, JsonObject, Keywords
 
 Result = TypeVar("Result")
 MAX_SETTINGS_BYTES = 2**20
@@ -90,7 +90,7 @@ def companion_folders(checkpoint: Path) -> list[Path]:
 
 
 def _read(
-    path: Path, telltales: Sequence[str], interpret: Callable[[Path, dict[Any, Any]], Result]
+    path: Path, telltales: Sequence[str], interpret: Callable[[Path, JsonObject], Result]
 ) -> Result | None:
     """Returns what `interpret` makes of a YAML file, or None if it is missing or not the Zoo's.
 
@@ -115,7 +115,7 @@ def _read(
         ) from error
 
 
-def _config_settings(path: Path, found: dict[Any, Any]) -> Settings | None:
+def _config_settings(path: Path, found: JsonObject) -> Settings | None:
     """Returns the settings in a parsed config.yml, or None if it is another program's."""
     if not (
         isinstance(found, OrderedDict) or found.keys() & _ZOO_KEYS or [*found] == ["frame_stack"]
@@ -134,7 +134,7 @@ def _config_settings(path: Path, found: dict[Any, Any]) -> Settings | None:
     )
 
 
-def _env_args(path: Path, found: dict[Any, Any]) -> Keywords:
+def _env_args(path: Path, found: JsonObject) -> Keywords:
     arguments = _arguments(found.get("env_kwargs"))
     arguments.pop("render_mode", None)  # it changes no step, and rlrec sets its own
     return arguments
@@ -151,7 +151,7 @@ def _wrappers(given: object, wraps_vectors: bool) -> list[ZooWrapper]:
     return wrappers
 
 
-def _arguments(given: Any) -> Keywords:
+def _arguments(given: Json) -> Keywords:
     """Returns arguments from a dict or from Python text, with `NOT_LITERAL` for objects."""
     if isinstance(given, str):
         given = _parse_python(given)
@@ -160,7 +160,7 @@ def _arguments(given: Any) -> Keywords:
 
 def _is_literal(value: object) -> bool:
     """Returns whether a value is plain data, and small enough to be typed after a flag."""
-    waiting: list[Any] = [value]
+    waiting: list[Json] = [value]
     for _ in range(MAX_ARGUMENT_PARTS):
         part = waiting.pop()
         if type(part) in (dict, list, tuple):
@@ -172,12 +172,12 @@ def _is_literal(value: object) -> bool:
     return not waiting
 
 
-def _parse_python(text: str) -> Any:
+def _parse_python(text: str) -> Json:
     """Parses arguments that are written as Python, without running them as the Zoo would."""
     return split_arguments(text)[1] if text.lstrip().startswith("dict(") else parse_value(text)
 
 
-def _normalises(found: dict[Any, Any], argument: str) -> bool | None:
+def _normalises(found: JsonObject, argument: str) -> bool | None:
     """Returns whether the settings turn on an argument of VecNormalize, or None if unstated."""
     if "normalize" not in found:
         return False if "n_timesteps" in found or isinstance(found, OrderedDict) else None
