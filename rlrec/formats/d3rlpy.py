@@ -12,9 +12,9 @@ from rlrec.base.errors import warn
 from rlrec.formats.exchange import D3RLPY_FINAL_ROWS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.endings import lacks_final, settle_endings
-from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import as_imported
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.stores.array_files import new_hdf5, write_hdf5
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS
 from rlrec.values.types import Space

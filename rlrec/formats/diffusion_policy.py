@@ -81,7 +81,7 @@ class Details(TypedDict, total=False):
 
 def write(job: Job) -> None:
     """Exports the dataset as Diffusion Policy's replay buffer, in a Zarr folder."""
-    details = cast(Details, job.origin["details"] if job.origin else {})
+    details = cast(Details, job.imported_details)
     arrays = {_array_name(each): _of_one_width(job, each) for each in features_of(job, _CONVENTION)}
     if details.get("lacks_actions") and not changes_to(job.sources, ACTIONS):
         arrays = {name: each for name, each in arrays.items() if each.paths != [ACTIONS]}
@@ -133,7 +133,7 @@ def _signal_features(job: Job, details: Details) -> dict[str, Feature]:
     if job.origin and (flags or not Outcomes.of(job.view).terminated.any()):
         names = {role: name for role, name in flags.items() if ".." not in name}
     if demonstrations.reward_paths(job):
-        names[REWARDS] = job.origin["names"].get(REWARDS, rewards) if job.origin else rewards
+        names[REWARDS] = job.imported_names.get(REWARDS, rewards)
     signals = {}
     for role, name in names.items():
         path = _add_dones(job, TRUNCATEDS in names) if role == DONES else role

@@ -16,10 +16,10 @@ from rlrec.datasets.view import BLOCK_BYTES, MAX_BLOCK_ROWS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import reset_path
 from rlrec.formats.exporting.endings import settle_endings
-from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import as_imported
 from rlrec.formats.exporting.imported import spare_column
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.stores.array_files import Pieces, new_npz, write_npy
 from rlrec.values.columns import ACTIONS, EXTRAS, INFOS, OBSERVATIONS, REWARDS, blank, paths_under
 
@@ -66,7 +66,7 @@ def write(job: Job) -> None:
 
 def _imported_names(job: Job) -> dict[str, str]:
     """Returns the name that each numeric column had in the Dreamer files it was imported from."""
-    schema, names = job.view.schema, job.origin["names"] if job.origin else {}
+    schema, names = job.view.schema, job.imported_names
     kinds = {path: schema[path] for path in paths_under(schema, OBSERVATIONS, INFOS, EXTRAS)}
     return {
         p: names[p] for p, kind in kinds.items() if p in names and not (kind.is_text or kind.masked)
@@ -139,7 +139,6 @@ def action_rows(job: Job, episode: EpisodeRows) -> Iterator[np.ndarray]:
 
 
 def reward_rows(episode: EpisodeRows) -> Iterator[np.ndarray]:
-    """Yields a zero for the reset, and then the episode's rewards."""
     yield np.zeros(1)
     yield from episode.values(REWARDS)
 

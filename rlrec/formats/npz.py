@@ -10,8 +10,8 @@ from rlrec.datasets.view import BLOCK_BYTES, View
 from rlrec.formats.exchange import PROVENANCE, provenance
 from rlrec.formats.exporting.endings import ALLOWING_FLAG, lacks_final, writing_of_zeros
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.reading import EPISODE, STEP, transition_schema, transitions
 from rlrec.formats.exporting.splits import draw_split_columns
-from rlrec.formats.exporting.transitions import EPISODE, STEP, transition_schema, transitions
 from rlrec.stores.array_files import new_npz, write_npy, write_scalar
 from rlrec.values.columns import JSON, Column, is_episode_path
 from rlrec.values.schema import presence

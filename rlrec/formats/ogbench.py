@@ -95,10 +95,7 @@ def _episodes(job: Job) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _with_observation(job: Job, path: str) -> tuple[str, str] | None:
-    """Returns the step and final columns of an info beside its own observation, or None.
-
-    None stands for an info that is text, or that some observation came without.
-    """
+    """Returns an info's step and final columns, or None unless every observation has it."""
     if job.view.schema[path].is_text:
         return None
     info = Aligned(job, path)

@@ -15,8 +15,8 @@ from rlrec.formats.exchange import (
     provenance,
 )
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.reading import EPISODE, STEP, transition_schema, transitions
 from rlrec.formats.exporting.splits import draw_split_columns
-from rlrec.formats.exporting.transitions import EPISODE, STEP, transition_schema, transitions
 from rlrec.values import columns
 from rlrec.values.columns import JSON, Column, ColumnType, paths_under
 from rlrec.values.schema import presence

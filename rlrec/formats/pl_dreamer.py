@@ -11,8 +11,8 @@ from rlrec.formats.dreamer import (
 )
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.endings import settle_endings
-from rlrec.formats.exporting.episodes import each_episode
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.reading import each_episode
 from rlrec.stores.array_files import write_npy, write_scalar
 from rlrec.values.columns import ACTIONS, REWARDS, final_path
 

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 
 class Format(NamedTuple):
-    """How to export to one format, and which options apply."""
-
     exporter: str
     """The module with the function `write(job)`, named from `rlrec.formats`."""
     suffixes: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.transitions import EPISODE, STEP, transition_schema, transitions
+from rlrec.formats.exporting.reading import EPISODE, STEP, transition_schema, transitions
 from rlrec.stores.codecs import as_bytes
 from rlrec.values import columns
 from rlrec.values.columns import REWARDS, TERMINATEDS, TRUNCATEDS, Block, paths_under

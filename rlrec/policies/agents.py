@@ -29,8 +29,6 @@ class _AgentTurn(Turn):
 
 
 class AgentsPolicy(Policy):
-    """Acts for all agents of an environment, each through its own policy."""
-
     def __init__(
         self,
         task: Task,

@@ -81,7 +81,6 @@ class BatchedPolicy(Policy):
         self._spare_state = self._spare_rng.bit_generator.state
 
     def _build(self, turns: Sequence[Turn | None]) -> Callable[..., Batch | Decision]:
-        """Returns the function that acts: the script itself, or a new instance's method."""
         script, offered = self._script, dict(self._fixed)
         if "env" in self._for_init:
             offered["env"] = next(filter(None, turns)).own_environment(script.name)
@@ -146,7 +145,6 @@ class BatchedPolicy(Policy):
         return actions, [dict(zip(columns, row)) for row in zip(*columns.values())]
 
     def _argument(self, name: str, steps: np.ndarray, turns: Sequence[Turn | None]) -> object:
-        """Returns the value for the script's parameter `name`, such as `infos` or `steps`."""
         if name == "infos":
             return [turn.info if turn else self._first[1] for turn in turns]
         if name == "states":

@@ -30,10 +30,7 @@ def check_device(asked: str | None) -> None:
 
 
 def choose_device(asked: str | None, has_cuda: bool, package: str) -> str:
-    """Returns "cuda" or "cpu" for --device `asked`, in a runtime that may lack CUDA.
-
-    It raises if CUDA is asked for and missing. `package` names the build that has it.
-    """
+    """Returns "cuda" or "cpu" for --device, or raises that the CUDA build `package` is needed."""
     if asked == CUDA and not has_cuda:
         raise RlrecError(f"--device cuda needs {package}. Install that, or drop --device.")
     return CUDA if asked in (CUDA, AUTO) and has_cuda and gpu_name() else CPU

@@ -84,7 +84,6 @@ class Options:
         return np.ravel(action).astype(np.int64) - self._start
 
     def holds(self, picks: np.ndarray) -> bool:
-        """Returns whether each pick is one of its part's options."""
         return bool(((picks >= 0) & (picks < self.counts)).all())
 
     def one_hot(self, values: np.ndarray) -> np.ndarray:
@@ -192,7 +191,6 @@ class Bounds:
         )
 
     def actions(self, flat: np.ndarray) -> list[Value]:
-        """Returns flat rows as a list of actions in the shape of the space."""
         shaped = flat.reshape(len(flat), *self._space.shape)
         return list(shaped) if self._space.shape else [np.asarray(value) for value in shaped]
 
@@ -261,7 +259,6 @@ class SquashedGaussian(ClippedGaussian):
         return self._bounds.actions(self._bounds.clip(self._bounds.rescale(np.tanh(drawn))))
 
     def _stretch(self) -> np.ndarray:
-        """Returns half the range of each dimension, or 1 where its bounds are equal."""
         return np.where(self._bounds.free, self._bounds.half_range, 1.0)
 
     def _log_probs(self, flat: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:

@@ -116,17 +116,13 @@ class EpsilonPolicy(_PolicyWrapper):
         return decisions
 
     def _flips(self, rng: np.random.Generator) -> Iterator[bool]:
-        """Yields for each step whether to take the random action."""
         while True:
             yield from (rng.random(BLOCK) < self._epsilon).tolist()
 
     def _own_log_prob(
         self, row: int, drawn: Value, chosen: Value, own: float | None
     ) -> float | None:
-        """Returns the inner policy's log-probability of `drawn`, or None if that is unknown.
-
-        The inner policy chose `chosen`, with the log-probability `own`.
-        """
+        """Returns the inner policy's log-probability of `drawn`, given `own` for its `chosen`."""
         if own is None:
             return None
         if (known := self._inner.log_prob_of(row, drawn)) is not None or not self._countable:
@@ -173,7 +169,6 @@ def _are_equal(space: Space, first: Value, second: Value) -> bool:
 
 
 def _with_log_prob(outputs: Outputs, log_prob: float | None) -> Outputs:
-    """Returns the outputs with this log-probability, or without any if it is None."""
     if log_prob is None:
         return {name: value for name, value in outputs.items() if name != "log_probs"}
     return {**outputs, "log_probs": log_prob}

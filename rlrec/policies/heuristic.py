@@ -30,7 +30,6 @@ def _mountain_car(position: float, speed: float) -> int:
 
 
 def _mountain_car_continuous(position: float, speed: float) -> np.ndarray:
-    """Returns MountainCarContinuous's action, which pushes along the car's motion."""
     # Force costs its square, so a gentle push along the motion beats a full one.
     return np.array([math.copysign(min(1.0, 0.15 + 8 * abs(speed)), speed)], np.float32)
 

@@ -28,8 +28,6 @@ from rlrec.values.types import Batch, Env, Info, Value
 
 
 class _CallersTurn(Turn):
-    """An episode that the user's own code steps."""
-
     __slots__ = ("env",)
 
     def __init__(self, env: Env | None) -> None:

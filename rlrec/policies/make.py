@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from rlrec.options.checkpoint_series import OnDemand
 from rlrec.options.recipe import Behaviour, EnvSettings, split_agent
 from rlrec.policies.agents import AgentsPolicy
 from rlrec.policies.batched import BatchedPolicy, is_batched
+from rlrec.policies.checkpoints import HUB, Request
 from rlrec.policies.devices import CUDA, check_device
 from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
 from rlrec.policies.heuristic import heuristic_for
@@ -26,14 +26,10 @@ from rlrec.policies.uniform import RandomPolicy
 from rlrec.values.spaces import AgentDict
 from rlrec.values.types import Batch
 
-if TYPE_CHECKING:
-    from rlrec.policies.checkpoints.network import Request
-
 BUILT_IN: dict[str, Callable[[Task], Policy]] = {
     "random": RandomPolicy,
     "heuristic": heuristic_for,
 }
-HUB = "hf://"
 
 
 def make_policy(behaviour: Behaviour, task: Task) -> Policy:
@@ -94,7 +90,7 @@ def value_function(
     if not _is_checkpoint(spec):
         raise UsageError(f"{name_of(spec)} has no values. Name a checkpoint.")
     behaviour = Behaviour((spec,), vecnormalize=vecnormalize, trust_checkpoint=trust_checkpoint)
-    request = _request(spec, _statistics_for_each(behaviour)[0], behaviour)
+    request = Request.of(spec, _statistics_for_each(behaviour)[0], behaviour)
     return values_of(load_checkpoint(request, task), values_fit)
 
 
@@ -106,7 +102,7 @@ def files_of(behaviour: Behaviour) -> list[Path]:
     for series, statistics in zip(behaviour.series, _statistics_for_each(behaviour)):
         for spec in series:
             if _is_checkpoint(spec):
-                files += local_files(_request(spec, statistics, behaviour))
+                files += local_files(Request.of(spec, statistics, behaviour))
             elif isinstance(spec, str | os.PathLike) and (script := file_of(os.fspath(spec))):
                 files.append(script)
     return list(dict.fromkeys(files))
@@ -120,7 +116,7 @@ def _make_one(spec: Spec, statistics: str, behaviour: Behaviour, task: Task) -> 
         from rlrec.policies.checkpoints.policy import CheckpointPolicy, OnDemandPolicy
 
         def load() -> CheckpointPolicy:
-            checkpoint = load_checkpoint(_request(spec, statistics, behaviour), task)
+            checkpoint = load_checkpoint(Request.of(spec, statistics, behaviour), task)
             return CheckpointPolicy(checkpoint, task, behaviour.stochastic)
 
         return OnDemandPolicy(load) if isinstance(spec, OnDemand) else load()
@@ -164,18 +160,6 @@ def _is_checkpoint(spec: Spec) -> bool:
     )
 
 
-def _request(spec: Spec, statistics: str, behaviour: Behaviour) -> "Request":
-    from rlrec.policies.checkpoints.network import Request
-
-    return Request(
-        os.fspath(spec),
-        statistics,
-        behaviour.trust_checkpoint,
-        behaviour.squashed,
-        behaviour.device,
-    )
-
-
 def _statistics_for_each(behaviour: Behaviour) -> list[str]:
     """Returns the --vecnormalize of each --policy, or "" for one that is no checkpoint."""
     flags = [_is_checkpoint(series[0]) for series in behaviour.series]
@@ -202,7 +186,6 @@ def _with_exploration(policy: Policy, behaviour: Behaviour, task: Task) -> Polic
 
 
 def _check_sampling(policies: list[Policy]) -> None:
-    """Raises if --stochastic changes none of the policies, and warns if it changes only some."""
     fixed = [p.describe()[0]["name"] for p in policies if p.deterministic or p.runs_user_code]
     problem = f"--stochastic finds no distribution to sample from in {', '.join(fixed)}."
     if len(fixed) == len(policies):

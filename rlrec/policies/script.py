@@ -96,10 +96,7 @@ class Script:
         skip: int,
         given: Container[str] = (),
     ) -> list[str]:
-        """Returns the `offered` names among a function's parameters after the first `skip`.
-
-        It raises if the function needs a parameter that is neither offered nor `given`.
-        """
+        """Returns the `offered` names that a function takes, and raises if it needs any other."""
         parameters = list(inspect.signature(function).parameters.values())
         if len(parameters) < skip:
             raise RlrecError(f"{self.name} must take the observation as its first argument.")
@@ -151,7 +148,6 @@ class SquashedActions:
         return row_of(self._space, self.scale_batch(batch), 0)
 
     def _clipped(self, dtype: np.dtype, unit: np.ndarray) -> np.ndarray:
-        """Returns actions clipped to -1 to 1, and raises if more than rounding lies outside."""
         if (outside := np.abs(unit) > 1 + _ROUNDING).any():
             raise RlrecError(
                 f"--squashed takes actions from -1 to 1, but {self._name} gave "
@@ -162,7 +158,6 @@ class SquashedActions:
 
 
 def needs_bounds(task: Task) -> UsageError:
-    """Returns the error for --squashed on actions that have no finite bounds."""
     return UsageError(
         f"--squashed needs continuous actions with finite bounds, and {task.name} takes "
         f"{task.action_space}. Drop it."
@@ -272,7 +267,6 @@ def _pick(offered: Keywords, names: list[str]) -> Keywords:
 
 
 def _outputs_of(decision: Decision, log_prob_shift: float) -> Outputs:
-    """Returns what a decision stores beside its action, with the shift added to `log_prob`."""
     outputs: dict[str, Any] = {}
     if decision.log_prob is not None:
         outputs["log_probs"] = float(as_numpy(decision.log_prob).item()) + log_prob_shift

@@ -51,14 +51,12 @@ class RandomPolicy(Policy):
         return self._draw(rng, count)
 
     def _draw_block(self, rng: np.random.Generator) -> Iterator[Choice]:
-        """Returns the next several random actions of an episode, with their outputs."""
         if self._draw is not None:
             return zip(self._draw(rng, BLOCK), repeat(self.outputs))
         self._space.seed(int(rng.integers(2**31)))
         return zip([self._space.sample() for _ in range(BLOCK // 4)], repeat(self.outputs))
 
     def _draw_masked(self, mask: Value, rng: np.random.Generator) -> Choice:
-        """Returns a random action among those that an action mask allows, with its outputs."""
         space = self._space
         if isinstance(space, spaces.Discrete):
             index, log_prob = _choose(mask, int(space.n), rng)

@@ -10,12 +10,11 @@ from rlrec.formats.arrays.doubts import Doubts
 from rlrec.formats.arrays.ends import EndFinder, rows_misfit
 from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes
 from rlrec.formats.arrays.ordering import put_in_order
-from rlrec.formats.arrays.tasks import settle_tasks
-from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS, SPARE_ROW
+from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS, SPARE_ROW, STEP_TASK_NAMES
 from rlrec.formats.importing import roles as role
 from rlrec.formats.importing.file import Array, ArrayFile, key_flag
 from rlrec.formats.importing.roles import Roles
-from rlrec.formats.importing.rows import Mapped, Taken, as_flags, blocks_of
+from rlrec.formats.importing.rows import Mapped, Rows, Taken, as_flags, blocks_of
 from rlrec.formats.importing.source import Request, warn_of_empty_episodes
 from rlrec.formats.table import AFTER, BEFORE
 from rlrec.values import columns
@@ -26,6 +25,8 @@ from rlrec.values.columns import (
     OBSERVATIONS,
     RESET_INFOS,
     REWARDS,
+    STEP_TASKS,
+    TASKS,
     TERMINATEDS,
     final_path,
     is_episode_path,
@@ -85,10 +86,7 @@ class Columns:
             self._add_goals()
 
     def _align(self, request: Request) -> None:
-        """Settles whether a row's action came before or after its observation.
-
-        The user's word wins.
-        """
+        """Settles whether a row's action came before or after its observation."""
         file, roles = self._file, self._roles
         if request.alignment:
             file.layout = replace(file.layout, alignment=request.alignment, has_late_rewards=False)
@@ -115,7 +113,6 @@ class Columns:
                 roles.names[NEXT_OBSERVATIONS + path.removeprefix(OBSERVATIONS)] = following
 
     def _check_roles(self) -> None:
-        """Raises if an array has gaps, or a length, type or shape, that does not fit its role."""
         file, roles = self._file, self._roles
         for each in (OBSERVATIONS, *role.FLAGS, role.IDS):
             for path, name in roles.under(each).items():
@@ -150,11 +147,8 @@ class Columns:
                 )
 
     def _shapes(self, root: str, like: str = "") -> dict[str, tuple[object, ...]]:
-        """Returns whether each array of a role is numbers, and its shape, for comparing two roles.
-
-        The number of rows is left out if either role is that of the final observations.
-        """
-        first = int((like or root) == role.FINAL_OBSERVATIONS)
+        """Returns the kinds and shapes of a role's arrays, to compare them with another's."""
+        first = 1 if (like or root) == role.FINAL_OBSERVATIONS else 0  # they have fewer rows
         arrays = {path: self._file.arrays[name] for path, name in self._roles.under(root).items()}
         return {
             path.removeprefix(root): (array.is_numbers, *array.shape[first:])
@@ -210,7 +204,6 @@ class Columns:
                 self._add(f"{SPARE_ROW}/{path.removeprefix(f'{EXTRAS}/')}", spare, name)
 
     def _add_transitions(self) -> None:
-        """Adds the actions, the rewards, the observations and the final observations."""
         file, roles, stops = self._file, self._roles, self.ends.stops
         for path, name in (roles.under(ACTIONS) | roles.under(REWARDS)).items():
             self._add_with_action(path, name)
@@ -255,7 +248,6 @@ class Columns:
             file.uses[name] += f", which {len(unfollowed):,} do not. So it is kept as {path}"
 
     def _add_episode_columns(self) -> None:
-        """Adds the seeds, and the episode columns that a file exported by rlrec holds."""
         file, stops = self._file, self.ends.stops
         if name := self._roles.names.get(role.SEEDS):
             seeds = file.arrays[name]
@@ -376,3 +368,39 @@ class Columns:
             flags = Mapped(self._without_finals(goals).rows, lambda rows: as_flags(rows, name))
             del self._file.uses[name]
             self._add(path, Array(flags), name)
+
+
+def add_tasks(file: ArrayFile, name: str) -> None:
+    """Takes the array `name` for the task of each row. Empty text stands for none."""
+    file.steps[STEP_TASKS] = Array(file.arrays[name].rows)
+    file.uses[name] = f"{TASKS}, and {STEP_TASKS}"
+
+
+def add_own_tasks(file: ArrayFile) -> None:
+    """Takes the steps' tasks from a file that rlrec wrote, once it has a row for each step."""
+    for name in file.arrays.keys() & STEP_TASK_NAMES.values() if file.is_own else ():
+        add_tasks(file, name)
+
+
+def settle_tasks(steps: dict[str, Array], episodes: dict[str, Array], stops: np.ndarray) -> None:
+    """Gives each episode its first step's task, and masks the steps that have that same task.
+
+    `steps` and `episodes` are a dataset's columns, and `stops` one past each episode's last step.
+    """
+    if (texts := steps.get(STEP_TASKS)) is None:
+        return
+    firsts = texts.taken(len(stops), np.append(0, stops[:-1]).__getitem__).rows[:]
+    episodes[TASKS] = Array(firsts, firsts != "")
+    steps[STEP_TASKS] = Array(texts.rows, _Differing(texts.rows, firsts, stops))
+
+
+class _Differing:
+    """A flag for each step, which says whether its task differs from its episode's first."""
+
+    def __init__(self, texts: Rows, firsts: np.ndarray, stops: np.ndarray) -> None:
+        self._texts, self._firsts, self._stops = texts, firsts, stops
+        self.shape, self.dtype = texts.shape, np.dtype(bool)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        episodes = self._stops.searchsorted(np.arange(*rows.indices(self.shape[0])), "right")
+        return np.asarray(self._texts[rows] != self._firsts[episodes])

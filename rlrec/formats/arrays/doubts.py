@@ -28,17 +28,12 @@ _LONG_EPISODE = 20
 
 
 class Doubts:
-    """The checks of one file. Each raises if the file could be read in two ways."""
-
     def __init__(self, file: ArrayFile, roles: Roles, request: Request, finder: EndFinder) -> None:
         self._file, self._roles, self._request, self._finder = file, roles, request, finder
         self._rows = roles.first(ACTIONS).length
 
     def check_rows(self) -> None:
-        """Raises if it is unclear what a row is.
-
-        This runs before the episodes' ends are settled.
-        """
+        """Raises if it is unclear what a row is, before the episodes' ends are settled."""
         self._check_unnamed_flags()
         is_stated = self._request.alignment or FINAL_ROWS in self._roles.given
         surplus = self._roles.first(OBSERVATIONS).length - self._finder.steps
@@ -49,7 +44,6 @@ class Doubts:
                 self._check_early_dones()
 
     def check_ends(self, ends: Ends) -> None:
-        """Raises if it is unclear whether the episodes really ended where and how `ends` says."""
         self._check_markers(ends)
         self._check_limit_of_env(ends)
         if TERMINATEDS in self._finder.flags and TERMINATEDS not in self._roles.given:
@@ -91,10 +85,7 @@ class Doubts:
         return 2 if others <= (1 - _MOSTLY) * (self._rows - len(rows)) else 1
 
     def _check_autoreset_rows(self) -> None:
-        """Raises if the row after each end looks like an automatic reset, and not like a step.
-
-        By default, Gymnasium's vector environments spend the step after an end on the reset.
-        """
+        """Raises if the row after each end looks like a vector environment's automatic reset."""
         file, roles, finder = self._file, self._roles, self._finder
         following = np.setdiff1d(finder.flagged, np.append(finder.marked, self._rows))
         if np.isin(following, finder.breaks).any() or len(following) < 2:
@@ -144,11 +135,8 @@ class Doubts:
     def _check_early_dones(self) -> None:
         """Raises if `dones` may mark each episode's first row, as in CleanRL's rollouts."""
         file, roles = self._file, self._roles
-        if (
-            "logprobs" in file.arrays
-            and list(self._finder.flags) == [DONES]
-            and not (roles.given & {DONES, STARTS})
-        ):
+        has_only_dones = list(self._finder.flags) == [DONES]
+        if "logprobs" in file.arrays and has_only_dones and not roles.given & {DONES, STARTS}:
             name = roles.names[DONES]
             file.ask(
                 f"{file.name} has the names of CleanRL's rollouts, whose {name} come a row late.",
@@ -223,15 +211,9 @@ class Doubts:
         if list(finder.flags) != [TERMINATEDS] or not ends.terminated[:-1].all():
             return
         lengths = np.diff(ends.stops, prepend=0)[ends.terminated]
-        if (
-            len(lengths)
-            and lengths.max() > 1
-            and (
-                lengths.max() == self._request.env_limit
-                or may_show_a_limit(lengths, knows_env=True)
-            )
-        ):
-            name, longest = self._roles.names[TERMINATEDS], int(lengths.max())
+        name, longest = self._roles.names[TERMINATEDS], int(lengths.max(initial=0))
+        is_env_limit = longest == self._request.env_limit
+        if longest > 1 and (is_env_limit or may_show_a_limit(lengths, knows_env=True)):
             file.ask(
                 f"{name} in {file.name} is set at every end, also after {longest:,} steps, which "
                 "looks like a time limit.",

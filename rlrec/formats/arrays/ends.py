@@ -86,10 +86,7 @@ class EndFinder:
         return stops[stops > 0]
 
     def _flag_stops(self, role: str, marked: np.ndarray) -> np.ndarray:
-        """Returns the stops that a role's flags give.
-
-        They have a row for each step or each episode.
-        """
+        """Returns the stops that a role's flags give, one for each step or each episode."""
         name, flags = self._roles.names[role], self._roles.first(role)
         self._file.uses[name] = _USES[role]
         if flags.length == self._rows:
@@ -214,7 +211,6 @@ class EndFinder:
             )
 
     def _advice_on_files(self) -> str:
-        """Returns advice on a folder of Parquet files, or "" if the source is not one."""
         if self._file.container != "Parquet" or not os.path.isdir(self._request.path):
             return ""
         pattern = os.path.join(self._file.name, "*.parquet")
@@ -230,11 +226,8 @@ class EndFinder:
         if has_dones and (request.episode_length or longest == limit):
             return TERMINATED
         contradicts_env = request.env_limit and not limit
-        if (
-            has_dones
-            and not contradicts_env
-            and not may_show_a_limit(lengths, bool(request.spaces))
-        ):
+        knows_env = bool(request.spaces)
+        if has_dones and not contradicts_env and not may_show_a_limit(lengths, knows_env):
             return TERMINATED
         readings = {
             "they terminated": "--unknown-ends terminated",
@@ -271,7 +264,6 @@ def may_show_a_limit(lengths: np.ndarray, knows_env: bool) -> bool:
 
 
 def rows_misfit(file: ArrayFile, name: str, rows: int) -> RlrecError:
-    """Returns the error for an array whose number of rows does not fit that of the actions."""
     return RlrecError(
         f"{file.name} has {rows:,} actions but {max(0, file.arrays[name].length):,} rows of "
         f"{name}. Each array needs a row for each step, and the observations may have one more "

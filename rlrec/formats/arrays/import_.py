@@ -12,10 +12,9 @@ from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import distinct
-from rlrec.formats.arrays.columns import Columns
+from rlrec.formats.arrays.columns import Columns, add_own_tasks
 from rlrec.formats.arrays.padded import unpad
 from rlrec.formats.arrays.signatures import recognise
-from rlrec.formats.arrays.tasks import add_own_tasks
 from rlrec.formats.containers import csv_table
 from rlrec.formats.containers.opening import open_arrays, opener_of
 from rlrec.formats.exchange import SINGLE_VALUES, TYPES
@@ -29,9 +28,9 @@ from rlrec.formats.importing.source import (
     absent,
     file_rewards,
     masked,
+    spaces_of,
     unknown_source,
 )
-from rlrec.formats.importing.spaces import spaces_of
 from rlrec.values import columns
 from rlrec.values.columns import (
     ACTIONS,
@@ -72,10 +71,7 @@ def read(request: Request) -> Iterator[Imported]:
 
 
 def imported_as_laid_out(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
-    """Imports a file whose format says which array is which column.
-
-    `keys` maps column paths to array names. A name that the file lacks is ignored.
-    """
+    """Imports a file whose format's `keys` name each column's array, if the file has that."""
     names = [*file.arrays, *file.unread]
     own = {path: name for path, name in keys.items() if paths_under(names, name)}
     return _import_arrays(file, with_layouts_keys(own, request.keys), request)
@@ -116,11 +112,8 @@ def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Space, S
     wanted = leaves(spaces[0], OBSERVATIONS) | leaves(spaces[1], ACTIONS) if spaces else {}
     for path, array in arrays.items():
         is_absent_agent = file.is_own and array.is_numbers
-        if (
-            array.flaw
-            and not is_absent_agent
-            and getattr(wanted.get(path), "shape", ()) is not None
-        ):
+        needs_numbers = getattr(wanted.get(path), "shape", ()) is not None
+        if array.flaw and needs_numbers and not is_absent_agent:
             raise RlrecError(f"{array.flaw}, where {path} need numbers. Mend it.")
     if not spaces:
         rows = {path: array.rows for path, array in arrays.items()}
@@ -173,7 +166,6 @@ def _single_values(file: ArrayFile) -> JsonObject:
 
 
 def _report_left_out(file: ArrayFile) -> None:
-    """Warns of the arrays that are not imported, and notes the reason for each in `file.uses`."""
     unused = {name: "has no row for each step" for name in file.arrays if name not in file.uses}
     reasons = unused | file.unread
     file.uses |= {name: f"not imported: it {why}" for name, why in reasons.items()}
@@ -217,7 +209,6 @@ class PieceReader:
         return masked(self._encode(path, array.rows[rows], array.is_json), mask)
 
     def _steps(self, start: int, stop: int) -> Block:
-        """Returns the step columns from `start` to `stop`, with the end flags and the rewards."""
         ends, count = self._ends, stop - start
         block = {
             path: self._read(path, array, slice(start, stop))
@@ -235,7 +226,6 @@ class PieceReader:
         return block
 
     def _episodes(self, first: int, last: int, start: int, steps: Block) -> Block:
-        """Returns the episode columns from `first` to `last`, whose steps begin at `start`."""
         rows, count = slice(first, last), last - first
         block = {
             columns.LENGTHS: Column(np.diff(self._ends.stops[rows], prepend=start)),

@@ -106,7 +106,6 @@ def _make_exclusive(file: ArrayFile, name: str, rows: int) -> None:
 
 
 def is_column(array: Array, rows: int) -> bool:
-    """Returns whether an array has exactly one number in each of `rows` rows."""
     return array.is_numbers and array.shape in ((rows,), (rows, 1))
 
 
@@ -120,7 +119,6 @@ def _whole_numbers(array: Array, rows: int) -> np.ndarray | None:
 
 
 def _stops_from_starts(array: Array, rows: int) -> np.ndarray | None:
-    """Returns the stops that an array of start flags or indices gives, or None if it is neither."""
     if array.length == rows and holds_flags(array):
         return np.asarray(stops_of(array.rows, STARTS) - 1)
     starts = _whole_numbers(array, rows)
@@ -128,7 +126,6 @@ def _stops_from_starts(array: Array, rows: int) -> np.ndarray | None:
 
 
 def _stops_from_ends(array: Array, rows: int) -> np.ndarray | None:
-    """Returns the stops that an array of end flags or indices gives, or None if it is neither."""
     if array.length == rows and holds_flags(array):
         return stops_of(array.rows, ENDS)
     ends = _whole_numbers(array, rows)
@@ -183,7 +180,6 @@ def chain_breaks(pairs: list[tuple[Array, Array]]) -> np.ndarray:
 
 
 def changes_of(array: Array) -> np.ndarray:
-    """Returns the indices of the rows that differ from the row before."""
     return changes(array.rows, array.rows, differ)
 
 

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted
 from rlrec.formats.arrays.markers import (
     blank_rows,
@@ -18,7 +17,7 @@ from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import Array, ArrayFile, key_flag
 from rlrec.formats.importing.roles import IDS, LANES, STEP_NUMBERS, Roles, role_named
-from rlrec.formats.importing.source import Request
+from rlrec.formats.importing.source import Request, several_datasets
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS
 
 _POSITIONS = ("ptr", "_pointer", "pointer", "insert_index", "idx", "pos")
@@ -61,10 +60,7 @@ def _unroll_ring(file: ArrayFile, roles: Roles) -> None:
     if not (at and counted_by):
         return
     if files:
-        raise RlrecError(
-            f"Each file of {file.name} is a replay buffer. Import each alone, and join them with "
-            "`rlrec concat`."
-        )
+        raise several_datasets(f"Each file of {file.name} is a replay buffer.")
     position, size = (int(counters[name].rows[()]) for name in (at, counted_by))
     if counted_by == "full":
         size = capacity if size else position
@@ -99,11 +95,8 @@ def _transpose_vector_steps(file: ArrayFile, roles: Roles, request: Request) -> 
         return
     if not request.time_major:
         flagged = flagged_stops(roles, steps * lanes)
-        if (
-            min(steps, lanes) < 2
-            or np.isin(flagged, file.cuts).all()
-            or (np.isin(file.cuts, flagged).mean() > 0.5)
-        ):
+        ends_with_items = np.isin(flagged, file.cuts).all()
+        if min(steps, lanes) < 2 or ends_with_items or np.isin(file.cuts, flagged).mean() > 0.5:
             return
         file.ask(
             f"Each of the {steps:,} items of {file.name} has {lanes:,} rows, with ends among them.",

@@ -23,7 +23,7 @@ from rlrec.formats.importing.roles import (
     Roles,
 )
 from rlrec.formats.importing.rows import Merged, Places, Rows, as_flags, blocks_of
-from rlrec.formats.importing.source import Request
+from rlrec.formats.importing.source import Request, several_datasets
 from rlrec.values import columns
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, is_episode_path, paths_under
 
@@ -39,9 +39,8 @@ def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
         flags = [roles.first(role) for role in FLAGS if role in roles]
         is_of_files = file.layout == layouts.EPISODE_FILES
         if is_of_files and (time_major or any(math.prod(each.shape[1:]) > 1 for each in flags)):
-            raise RlrecError(
-                f"Each file of {file.name} holds several environments or episodes side by side. "
-                "Import each alone, and join them with `rlrec concat`."
+            raise several_datasets(
+                f"Each file of {file.name} holds several environments or episodes side by side."
             )
         if time_major and file.layout != layouts.EPISODE_LIST:
             raise UsageError(
@@ -74,10 +73,7 @@ def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
 
 
 def _has_two_axes(file: ArrayFile, roles: Roles, request: Request) -> bool:
-    """Returns whether the arrays begin with two axes, for episodes and steps in either order.
-
-    Flat arrays of vectors or images can look the same, so the other arrays decide.
-    """
+    """Returns whether the arrays have an axis of episodes and one of steps, in either order."""
     observations, actions = roles.first(OBSERVATIONS), roles.first(ACTIONS)
     if file.cuts is not None or file.is_own or min(len(observations.shape), len(actions.shape)) < 2:
         return False
@@ -151,7 +147,6 @@ class _Grid:
         self.count, self.width = self._sizes(roles.first(ACTIONS))
 
     def _sizes(self, array: Array) -> tuple[int, ...]:
-        """Returns an array's number of rows and of steps in a row."""
         sizes = array.shape[:2]
         return sizes[::-1] if self._time_major else sizes
 
@@ -313,7 +308,6 @@ class _Grid:
         return np.asarray(is_constant & (np.arange(self.width) >= _first_stops(flagged)[:, None]))
 
     def _flagged(self) -> np.ndarray:
-        """Returns for each step whether any end flag is set."""
         roles, flagged = self._roles, np.zeros((self.count, self.width), bool)
         for role in FLAGS:
             if role in roles and self.surplus(roles.first(role)) == 0:

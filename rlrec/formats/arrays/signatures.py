@@ -113,10 +113,7 @@ def _read_ogbench(file: ArrayFile, request: Request) -> _Keys:
 
 
 def _dreamer_reset_rows(file: ArrayFile) -> np.ndarray | None:
-    """Returns each episode's first row if the file is laid out as Dreamer's are, or else None.
-
-    Such a file has Dreamer's names, and a zero action and reward in each of those rows.
-    """
+    """Returns each episode's first row if they look like Dreamer's blank resets, or else None."""
     arrays = file.arrays
     if not ({"action", "reward"} <= arrays.keys() and _DREAMER_SIGNS & arrays.keys()):
         return None

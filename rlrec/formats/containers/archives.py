@@ -213,7 +213,6 @@ class _NpyRows:
             self._streams.pop().close()
 
     def _read(self, offset: int, size: int) -> bytes:
-        """Reads bytes of the member, through the open stream that is closest before `offset`."""
         behind = [each for each in self._streams if each.tell() <= offset]
         stream = max(behind, key=lambda each: each.tell(), default=None)
         stream = stream or self._archive.open(self._name)
@@ -237,7 +236,6 @@ def _why_not_decoded(described: JsonObject) -> str | None:
 
 
 def _open_zarr_array(group: "zarr.Group", name: str, described: JsonObject) -> Any:
-    """Opens an array of a Zarr group, with decoders for the image codecs in its metadata."""
     decoders = {codec: _decoder(codec) for codec in _codecs_of(described) if codec in _IMAGE_CODECS}
     before = dict(codec_registry)
     codec_registry.update(decoders)

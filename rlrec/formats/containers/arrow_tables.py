@@ -228,7 +228,6 @@ class BatchReader:
         return np.array(lists.value_lengths().fill_null(0).to_numpy(), np.int64)
 
     def _column(self, name: str, field: "pa.Field", array: "pa.Array") -> Column:
-        """Returns an Arrow array as a column, which is masked where the array is null."""
         is_json = (field.metadata or {}).get(b"encoding") == b"json"
         column = self._column_without_nulls(
             name, array.drop_null() if array.null_count else array, is_json
@@ -240,7 +239,6 @@ class BatchReader:
         return spread(column, present)
 
     def _column_without_nulls(self, name: str, array: "pa.Array", is_json: bool) -> Column:
-        """Returns an Arrow array as a column of numbers or text, or else of JSON."""
         values, shape, types = array, [len(array)], self._arrow.types
         while self._is_list(values.type) and not values.null_count:
             sizes = self._lengths(values)

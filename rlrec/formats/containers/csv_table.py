@@ -93,10 +93,7 @@ def _choose_style(columns: Sequence[Sequence[str]], delimiter: str) -> _NumberSt
 
 
 def _parse_column(cells: Sequence[str], style: _NumberStyle) -> tuple[Column, int | None]:
-    """Returns cells as a column, masked where they are empty, and the row that makes it text.
-
-    The row is None if the column holds numbers or flags.
-    """
+    """Returns cells as a column, and the first row that is text, or None if none is."""
     stripped = list(map(str.strip, cells))
     filled = list(filter(None, stripped))
     values = _parse_values(filled, style)
@@ -171,8 +168,6 @@ def open_csv(request: Request) -> Iterator[ArrayFile]:
 
 
 class _Table:
-    """A CSV file, with its delimiter, its column names and its style of numbers."""
-
     def __init__(self, request: Request) -> None:
         self._request = request
         self._delimiter, self._title_lines, header = self._find_header()
@@ -190,7 +185,6 @@ class _Table:
         return self._flaws.get((name, not is_numbers), "" if is_numbers else shapes)
 
     def _lines(self, file: IO[str]) -> Iterator[str]:
-        """Yields the file's lines, and raises if one is too long or is not UTF-8 text."""
         try:
             for number, line in enumerate(
                 iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1
@@ -217,14 +211,10 @@ class _Table:
         with self._open() as file:
             lines = list(itertools.islice(self._lines(file), _MAX_TITLE_LINES))
         splits = [
-            (
-                delimiter,
-                number,
-                next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)),
-            )
+            (each, number, next(csv.reader([line], delimiter=each, skipinitialspace=True)))
             for number, line in enumerate(lines)
-            for delimiter in _DELIMITERS
-            if delimiter in line and not line.startswith("#")
+            for each in _DELIMITERS
+            if each in line and not line.startswith("#")
         ]
         # NumPy's savetxt puts "# " before the names.
         commented = [(n, line[1:]) for n, line in enumerate(lines) if line.startswith("#")]
@@ -248,7 +238,6 @@ class _Table:
         return best
 
     def _batches(self) -> Generator[_Batch, None, None]:
-        """Yields the rows below the header in batches of bounded size, without blank lines."""
         width, first = len(self._names), self._title_lines + 1
         with self._open() as file:
             lines = itertools.islice(self._lines(file), first, None)
@@ -268,10 +257,6 @@ class _Table:
                 yield numbers, list(zip(*rows))
 
     def _fitted(self, row: list[str], line: int) -> list[str]:
-        """Returns a row padded or trimmed to the header's width.
-
-        Raises if that would lose a value.
-        """
         width = len(self._names)
         if "".join(row[width:]).strip():
             raise RlrecError(
@@ -296,7 +281,6 @@ class _Table:
             ) from None
 
     def _in_words(self, line: int, column: int, text: str) -> str:
-        """Returns a clause for a message, which says where a cell is and what it holds."""
         found = f"{text.strip()!r:.60}" if text.strip() else "empty"
         return f"In line {line} of {self._request.name}, {self._names[column]} is {found}"
 

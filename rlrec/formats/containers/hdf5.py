@@ -86,10 +86,7 @@ def limit_metadata_cache(file: h5py.File) -> None:
 def hdf5_arrays(
     root: h5py.h5g.GroupID, but_for: str | None = None
 ) -> tuple[dict[str, Hdf5Rows], list[str]]:
-    """Returns the arrays under a group by name, and the names of its links, which are not followed.
-
-    Members whose names begin with `but_for` are skipped.
-    """
+    """Returns a group's arrays by name and its links, without those that begin with `but_for`."""
     arrays: dict[str, Hdf5Rows] = {}
     links: list[str] = []
     members: list[tuple[bytes, int]] = []

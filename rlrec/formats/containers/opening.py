@@ -19,7 +19,7 @@ from rlrec.formats.containers.per_episode import join, join_episodes, numeric_or
 from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.layouts import EPISODE_FILES
 from rlrec.formats.importing.roles import MARKERS, role_named
-from rlrec.formats.importing.source import Request, as_damage
+from rlrec.formats.importing.source import Request, as_damage, several_datasets
 from rlrec.values.columns import ACTIONS, paths_under
 
 Opener = Callable[[Request], contextlib.AbstractContextManager[ArrayFile]]
@@ -119,10 +119,7 @@ def _open_files(request: Request) -> Iterator[ArrayFile]:
 
         def arrays_of(index: int, _: str | None) -> dict[str, Array]:
             if files[index].is_own or files[index].cuts is not None:
-                raise RlrecError(
-                    f"{paths[index]} is a whole dataset. Import each alone, and join them with "
-                    "`rlrec concat`."
-                )
+                raise several_datasets(f"{paths[index]} is a whole dataset.")
             file.unread |= files[index].unread
             return files[index].arrays
 
@@ -132,15 +129,13 @@ def _open_files(request: Request) -> Iterator[ArrayFile]:
             with as_damage(files.latest):
                 raise
         if markers := [name for name in file.unread if role_named(name) in MARKERS]:
-            raise RlrecError(
-                f"The files of {request.name} have {markers[0]}, so each holds several episodes. "
-                "Import each alone, and join them with `rlrec concat`."
+            raise several_datasets(
+                f"The files of {request.name} have {markers[0]}, so each holds several episodes."
             )
         yield file
 
 
 def _file_below(folder: str, suffix: str) -> str | None:
-    """Returns a file with this ending in a subfolder of `folder`, or None if there is none."""
     return next(
         glob.iglob(os.path.join("*", "**", f"*{suffix}"), root_dir=folder, recursive=True), None
     )

@@ -179,7 +179,6 @@ class _Gathered:
         self._has_masks, self._flaw = False, ""
 
     def _array(self, index: int) -> Array:
-        """Returns the array of one episode, from the spool if it was copied there."""
         if not (self._spool and self._spooled is not None and self._offsets[index] >= 0):
             return self._arrays_of(index, self._name)[self._name]
         self._spool.seek(self._offsets[index])
@@ -197,7 +196,6 @@ class _Gathered:
                 spool.write(np.asarray(array.rows[slice(None) if array.shape else ()]).tobytes())
 
     def note(self, index: int, array: Array) -> None:
-        """Records the size and the type that the array has in the episode `index`."""
         self.counts[index] = array.length if array.shape else 1
         if self._spool:
             self._copy_to(self._spool, index, array)
@@ -208,10 +206,7 @@ class _Gathered:
             self._flaw = self._flaw or array.flaw
 
     def joined(self, kept: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> Array:
-        """Returns the first `counts` rows of the episodes `kept`.
-
-        Rows of several types are objects.
-        """
+        """Returns the first `counts` rows of the episodes `kept`, as objects if they differ."""
         is_mixed = len({dtype.kind in "biuf" for dtype in self._dtypes}) > 1
         is_ragged = is_mixed or len(self._shapes) > 1
         flaw = self._flaw or (f"{self._name} is not numbers in every episode" if is_mixed else "")

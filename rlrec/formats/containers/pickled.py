@@ -111,7 +111,6 @@ def _fields(step: Pickled) -> _Members | None:
 
 
 def _try_array(value: Pickled, budget: Iterator[int]) -> np.ndarray | None:
-    """Returns a pickled value as an array, or None if it cannot be one."""
     try:
         if isinstance(rows := _unwrapped(value), list) and rows and _is_image(rows[0]):
             return text_array(as_array(row) if isinstance(row, Call) else row for row in rows)
@@ -199,7 +198,6 @@ def _list_as_members(items: Pickled, budget: Iterator[int]) -> _Members | None:
 
 
 def _as_nested_arrays(value: Pickled, budget: Iterator[int], depth: int) -> Pickled:
-    """Returns pickled numbers and arrays as NumPy's, with the lists around them kept."""
     _spend_budget(budget, depth)
     value = _unwrapped(value)
     if isinstance(value, list | tuple):
@@ -220,7 +218,6 @@ def _spend_budget(budget: Iterator[int], depth: int) -> None:
 
 
 def is_replay_buffer(found: Pickled) -> bool:
-    """Returns whether a pickled object has the attributes of Stable-Baselines3's ReplayBuffer."""
     return (
         isinstance(found, Call)
         and isinstance(found.state, dict)

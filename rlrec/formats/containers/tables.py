@@ -70,7 +70,6 @@ def _write(array: Array, rows: slice, column: Column) -> None:
 
 
 def _decoded(array: Array) -> Array:
-    """Returns an HDF5 array with its text read as strings, where h5py gives bytes."""
 
     def decode(rows: np.ndarray) -> np.ndarray:
         return text_array(each.decode() for each in rows)

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import Origin, mask_name
+from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.formats.exchange import (
     D4RL_NEXT_INFOS,
@@ -16,12 +16,18 @@ from rlrec.formats.exchange import (
     SINGLE_VALUES,
     provenance,
 )
-from rlrec.formats.exporting import fit, sim_states
-from rlrec.formats.exporting.aligned import reset_path
+from rlrec.formats.exporting import fit
+from rlrec.formats.exporting.aligned import (
+    imported_sources,
+    lacks_some,
+    reset_path,
+    state_paths,
+    states_before,
+)
 from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.features import as_imported
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.transitions import transition_schema, transitions
+from rlrec.formats.exporting.reading import transition_schema, transitions
 from rlrec.stores.chunks import ChunkWriter
 from rlrec.stores.hdf5 import Hdf5Writer
 from rlrec.stores.store import ArraySpec
@@ -63,7 +69,7 @@ def write(job: Job) -> None:
     states = _add_states(job, contents, schema, names)
     job.keep([*paths, *map(reset_path, states.values())])
     if job.origin:
-        _name_as_imported(job, job.origin, schema, names)
+        _name_as_imported(job, schema, names)
     # In a file of D4RL's, no flag marks where the recording stopped.
     is_open = job.origin and view.column(UNFINISHED).values[-1]
     at_limit = 0
@@ -83,7 +89,7 @@ def write(job: Job) -> None:
                 block[TRUNCATEDS] = Column(np.append(truncated[:-1], False))
             start = done - len(terminated)
             for key, path in states.items():
-                block[key] = sim_states.states_before(contents, path, start, done)
+                block[key] = states_before(contents, path, start, done)
             for path, name in names.items():
                 writer.append(name, block[path].values.astype(schema[path].numpy_dtype, copy=False))
                 if schema[path].masked:
@@ -92,17 +98,17 @@ def write(job: Job) -> None:
         as_json = [name for path, name in names.items() if schema[path].dtype == JSON]
         writer.finish({PROVENANCE: provenance(contents, as_json)})
     if job.origin:
-        _write_single_values(job, job.origin)
+        _write_single_values(job)
     if at_limit:
         job.notes.append(
             f"Terminated at the time limit, and so not timeouts: {counted(at_limit, 'episode')}."
         )
 
 
-def _name_as_imported(job: Job, origin: Origin, schema: Schema, names: dict[str, str]) -> None:
+def _name_as_imported(job: Job, schema: Schema, names: dict[str, str]) -> None:
     """Gives the arrays of a dataset that came from this format the names that they had."""
     for path in paths_under(list(names), EXTRAS, INFOS):
-        name = origin["names"].get(path, path)
+        name = job.imported_names.get(path, path)
         if names[path].startswith(D4RL_NEXT_INFOS):
             if schema[path].masked:  # the file never had the state after an episode's last step
                 del names[path]
@@ -113,10 +119,10 @@ def _name_as_imported(job: Job, origin: Origin, schema: Schema, names: dict[str,
     schema[REWARDS] = schema[REWARDS]._replace(dtype=as_imported(job, REWARDS).dtype.name)
 
 
-def _write_single_values(job: Job, origin: Origin) -> None:
+def _write_single_values(job: Job) -> None:
     """Writes back the single values, such as metadata/algorithm, that the import put in `meta`."""
     with h5py.File(job.path, "a", locking=False) as file:
-        for name in origin["details"].get(SINGLE_VALUES, ()):
+        for name in job.imported_details.get(SINGLE_VALUES, ()):
             value = job.contents.manifest.meta.get(name.removeprefix("metadata/"))
             if isinstance(value, str | int | float) and name not in file:
                 file[name] = value
@@ -130,13 +136,13 @@ def _add_states(
     Returns the path of the info that each new array is made from, by its key in those two.
     """
     states = {}
-    is_imported = sim_states.imported_sources(contents).all()
-    for path in sim_states.state_paths(contents):
+    is_imported = imported_sources(contents).all()
+    for path in state_paths(contents):
         if reset_path(path) in schema or not is_imported:
             key = f"before/{path}"
             states[key] = path
             names[key], names[path] = path, D4RL_NEXT_INFOS + path.removeprefix(INFOS)
-            schema[key] = schema[path]._replace(masked=sim_states.lacks_some(contents, path))
+            schema[key] = schema[path]._replace(masked=lacks_some(contents, path))
     if states:
         job.notes.append(
             f"{' and '.join(states.values())} go with the observation of their own row. "

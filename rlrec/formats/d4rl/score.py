@@ -63,7 +63,6 @@ def _is_changed(source: Source, task: str) -> bool:
 
 
 def _task(env: str) -> str | None:
-    """Returns the name of the D4RL task that an environment's id stands for, or None."""
     for task, (name, _, _) in _REFERENCES.items():
         if re.fullmatch(rf"([\w.]+:)?({name}|{task}{_DATASET_KINDS})(-v\d+)?", env):
             return task

@@ -1,4 +1,4 @@
-"""Infos, extras and other columns, rearranged so that each row of an export has its own value."""
+"""Infos, extras and simulator states, shifted so that each exported row has its own value."""
 
 import functools
 import json
@@ -11,12 +11,14 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.labels import every_task_type
 from rlrec.datasets.overlay import Added
 from rlrec.datasets.view import View, rows_in_block
+from rlrec.envs.simulator import MUJOCO_INFO
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.tasks import tasks_to_write
 from rlrec.values.columns import (
     INFOS,
     JSON,
     RESET_INFOS,
+    SOURCES,
     STEP_TASKS,
     TEXT,
     Column,
@@ -32,12 +34,13 @@ NEXT_INFOS = "next_infos"
 """The name in --key of the infos as their steps returned them, not shifted by a row."""
 _ADDED, _CONVERTED = "exported/", "converted/"
 
+JOINTS = (f"{INFOS}/qpos", f"{INFOS}/qvel")
+WHOLE_STATE = f"{INFOS}/{MUJOCO_INFO}/state"
+"""The column of MuJoCo's integration state, which begins with the time."""
+
 
 class Aligned:
-    """One column with a value for every exported step, and absent rows filled in.
-
-    `name` is the column's path, or a path under `NEXT_INFOS`.
-    """
+    """A column, named by its path or under `NEXT_INFOS`, with a value for every exported step."""
 
     def __init__(self, job: Job, name: str) -> None:
         self._job, self.name, self.column = job, name, own_path(name)
@@ -89,7 +92,6 @@ class Aligned:
             yield self._rows(view, start, min(start + size, view.steps))
 
     def _rows(self, view: View, start: int, stop: int) -> Column:
-        """Returns the column's value for each step from `start` to `stop`, still masked."""
         if self.name == STEP_TASKS:
             return Column(tasks_to_write(self._job, view, start, stop))
         if is_episode_path(self.column):
@@ -104,7 +106,7 @@ class Aligned:
         ones = np.ones_like(view.lengths)
         lasts = replace(view, origins=view.origins + view.lengths - 1, lengths=ones)
         column = lasts.read_steps(0, len(view), [self.column])[self.column]
-        return _conformed(column, self._stored)
+        return conformed(column, self._stored)
 
     def _filled(self, column: Column) -> Column:
         """Returns a column without its mask: absent floats are NaN, and JSON strings are text."""
@@ -129,12 +131,12 @@ def with_observations(view: View, path: str, kind: ColumnType, start: int, stop:
     An episode's first row is absent if its reset gave no such info, or one that `kind` cannot hold.
     """
     rows, earlier = np.arange(start, stop), max(0, start - 1)
-    stored = _conformed(view.read_steps(earlier, stop, [path])[path], kind)
+    stored = conformed(view.read_steps(earlier, stop, [path])[path], kind)
     found, is_first = stored.rows(rows - earlier - 1), rows == view.offsets[view.episodes_at(rows)]
     resets = Column(blank(kind, len(rows)), np.zeros(len(rows), bool))
     given = view.schema.get(reset_path(path))
     if given and (kind.dtype == JSON or merge_types(given, kind).dtype != JSON):
-        resets = _conformed(_repeated_for_steps(view, reset_path(path), start, stop), kind)
+        resets = conformed(_repeated_for_steps(view, reset_path(path), start, stop), kind)
     found.values[is_first] = resets.values[is_first]
     return found._replace(mask=np.where(is_first, presence(resets), presence(found)))
 
@@ -146,8 +148,7 @@ def _repeated_for_steps(view: View, path: str, start: int, stop: int) -> Column:
     return view.read_episodes(first, last + 1, [path])[path].rows(episodes - first)
 
 
-def _conformed(column: Column, kind: ColumnType) -> Column:
-    """Returns a column converted to the type `kind`."""
+def conformed(column: Column, kind: ColumnType) -> Column:
     return conform({INFOS: column}, len(column.values), {INFOS: kind})[INFOS]
 
 
@@ -160,3 +161,42 @@ def own_path(name: str) -> str:
 def final_of_added(path: str) -> str:
     """Returns the episode column that holds a shifted info's value at each final observation."""
     return f"episodes/{path}"
+
+
+def state_paths(contents: Contents) -> list[str]:
+    """Returns the columns of numbers among the infos that --sim-state adds."""
+    schema = contents.view.schema
+    paths = [path for path in JOINTS if path in schema]
+    paths += paths_under(schema, f"{INFOS}/{MUJOCO_INFO}")
+    return [path for path in paths if not schema[path].is_text]
+
+
+def imported_sources(contents: Contents) -> np.ndarray:
+    """Returns for each source whether another tool recorded it."""
+    return np.array([each["policy"]["kind"] == "imported" for each in contents.manifest.sources])
+
+
+def states_before(contents: Contents, path: str, start: int, stop: int) -> Column:
+    """Returns for these steps the info `path` as it was when the action was chosen."""
+    view = contents.view
+    found = with_observations(view, path, view.schema[path], start, stop)
+    if not (is_imported := imported_sources(contents)).any():
+        return found
+    # An import leaves an info of T rows as it is, and those of D4RL's are the states before.
+    episodes = view.episodes_at(np.arange(start, stop))
+    paths = [each for each in (SOURCES, reset_path(path)) if each in view.schema]
+    rows = view.read_episodes(int(episodes[0]), int(episodes[-1]) + 1, paths)
+    stays = is_imported[rows[SOURCES].values]
+    if reset_path(path) in rows:
+        stays &= ~presence(rows[reset_path(path)])
+    stays, stored = stays[episodes - episodes[0]], view.read_steps(start, stop, [path])[path]
+    found.values[stays] = stored.values[stays]
+    return Column(found.values, np.where(stays, presence(stored), presence(found)))
+
+
+def lacks_some(contents: Contents, path: str) -> bool:
+    """Returns whether the state in the info `path` is unknown before some step."""
+    view = contents.view
+    size = view.block_rows([path])
+    spans = ((start, min(start + size, view.steps)) for start in range(0, view.steps, size))
+    return not all(presence(states_before(contents, path, *span)).all() for span in spans)

@@ -120,10 +120,7 @@ class _Named(NamedTuple):
 
 
 def features_of(job: Job, convention: Convention) -> list[Feature]:
-    """Returns the features to export: the observations, then others, and last the actions.
-
-    Text among the observations is left out, unless --key or the dataset's origin names it.
-    """
+    """Returns the features to export: the observations, then others, and last the actions."""
     unite_columns(job)
     original = _original_names(job, convention)
     defaults = _default_names(job, convention, original, [])
@@ -158,13 +155,13 @@ def paths_of(features: list[Feature]) -> list[str]:
 
 def as_imported(job: Job, path: str) -> Feature:
     """Returns one column as a feature, with the name and the type that its import found."""
-    kind, name = job.view.schema[path], job.origin["names"].get(path, path) if job.origin else path
+    kind, name = job.view.schema[path], job.imported_names.get(path, path)
     return in_original_type(job, Feature(name, [path], ARRAY, kind.shape, kind.numpy_dtype), name)
 
 
 def in_original_type(job: Job, feature: Feature, name: str) -> Feature:
     """Returns the feature in the dtype and shape of the imported array `name`, if those hold it."""
-    types = job.origin["details"].get(TYPES, {}) if job.origin else {}
+    types = job.imported_details.get(TYPES, {})
     if name not in types or feature.kind != ARRAY or len(feature.paths) > 1:
         return feature
     (path,), dtype, shape = feature.paths, np.dtype(types[name][0]), tuple(types[name][1])
@@ -208,9 +205,8 @@ def _kind_of(path: str, kind: ColumnType) -> str:
 
 def _original_names(job: Job, convention: Convention) -> list[_Named]:
     """Returns the columns that were imported from this format, each with its name there."""
-    if not (convention.keeps_origin and job.origin):
-        return []
-    names, schema, found = job.origin["names"], job.contents.view.schema, dict[str, _Named]()
+    names = job.imported_names if convention.keeps_origin else {}
+    schema, found = job.contents.view.schema, dict[str, _Named]()
     for path in paths_under(names, OBSERVATIONS, ACTIONS, INFOS, *OUTPUT_ROOTS):
         if path not in schema or _UNFIT_NAME.search(names[path]):
             continue
@@ -324,15 +320,12 @@ def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
     """Returns named columns as a feature, or None for an imported info that no longer fits."""
     name, columns, role, is_original = named
     aligned = [Aligned(job, each) for each in columns]
-    if (
-        is_original
-        and role == OTHER
-        and (convention.skips_absent_arrays or name in convention.reserved)
-    ):
+    is_optional = is_original and role == OTHER
+    if is_optional and (convention.skips_absent_arrays or name in convention.reserved):
         aligned[0].has_gaps = False
     for each in aligned:
         if flaw := _flaw(each, role):
-            if is_original and role == OTHER:
+            if is_optional:
                 job.notes.append(f"`{name}` is left out, since it {flaw}.")
                 return None
             job.refuse(f"{each.column} as {name}, since it {flaw}", _advice(each))
@@ -388,14 +381,12 @@ def _flaw(column: Aligned, role: str) -> str | None:
 
 
 def _advice(column: Aligned) -> str:
-    """Returns the advice for a column that --key names and that the format cannot hold."""
     if column.has_gaps and not column.type.is_text:
         return "Fill them with `rlrec transform`, as numpy.ma.filled does, or drop that --key."
     return "Make an array of numbers of it with `rlrec transform`, or drop that --key."
 
 
 def _check_joinable(named: _Named, kinds: list[str], types: list[ColumnType]) -> None:
-    """Raises unless the columns of a feature can be set side by side without loss."""
     name, columns, role, _ = named
     has_actions = role != ACTION and paths_under(columns, ACTIONS) not in ([], columns)
     if set(kinds) != {ARRAY} or has_actions:

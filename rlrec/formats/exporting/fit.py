@@ -45,7 +45,6 @@ def refuse_leaf(job: Job, path: str, what: str) -> None:
 
 
 def need_numbers(job: Job, paths: Iterable[str]) -> None:
-    """Raises if any of these columns is text or has no fixed shape."""
     for path in paths:
         kind = job.view.schema[path]
         if kind.is_text:
@@ -53,7 +52,6 @@ def need_numbers(job: Job, paths: Iterable[str]) -> None:
 
 
 def need_one_observation(job: Job) -> None:
-    """Raises unless the observation is one array of numbers, and says which filter makes one."""
     paths = list(job.observations)
     if paths == [OBSERVATIONS]:
         need_numbers(job, paths)
@@ -169,7 +167,6 @@ def _is_stack_of_one(shape: tuple[int, ...]) -> bool:
 
 
 def refuse_shape(job: Job, path: str) -> None:
-    """Raises for a leaf of the observations that is neither a vector nor an image."""
     shape = job.view.schema[path].shape
     advice = f"Add {filter_option('flatten', path)}."
     if len(shape) > 3:

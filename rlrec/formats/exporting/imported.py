@@ -9,9 +9,9 @@ from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.provenance import changes_to
 from rlrec.datasets.view import View
 from rlrec.formats.exchange import SPARE_ROW
-from rlrec.formats.exporting.aligned import own_path, reset_path
-from rlrec.formats.exporting.episodes import EpisodeRows
+from rlrec.formats.exporting.aligned import conformed, own_path, reset_path
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.reading import EpisodeRows
 from rlrec.values.columns import (
     ACTIONS,
     EXTRAS,
@@ -24,15 +24,12 @@ from rlrec.values.columns import (
     paths_under,
 )
 from rlrec.values.jsontext import from_json
-from rlrec.values.schema import conform, merge_types, presence
+from rlrec.values.schema import merge_types, presence
 from rlrec.values.types import Value
 
 
 def spare_column(job: Job, paths: list[str]) -> str | None:
-    """Returns the column in which an import kept an array's row that is no step, or None.
-
-    `paths` are the columns of that array. None also stands for a row that no longer fits them.
-    """
+    """Returns the column with an imported array's row that is no step, or None if none fits."""
     path, schema = own_path(paths[0]), job.view.schema
     spare, root = f"{SPARE_ROW}/{path.removeprefix(f'{EXTRAS}/')}", path.partition("/")[0]
     if len(paths) > 1 or not job.origin or spare not in schema or schema[spare].is_text:
@@ -51,8 +48,7 @@ def stored_value(row: Block, path: str) -> Value:
 
 def unite_columns(job: Job) -> None:
     """Merges the info and the extra that joined imports made of the same array into the info."""
-    names = job.origin["names"] if job.origin else {}
-    view = job.contents.view
+    names, view = job.imported_names, job.contents.view
     extras = {names[path]: path for path in paths_under(names, EXTRAS) if path in view.schema}
     for info in paths_under(names, INFOS):
         if {info, reset_path(info)} <= view.schema.keys() and names[info] in extras:
@@ -66,7 +62,7 @@ def _with_extra_as_info(view: View, extra: str, info: str) -> View:
     kind = merge_types(merge_types(view.schema[info], view.schema[reset]), view.schema[extra])
 
     def either(first: Column, second: Column) -> Column:
-        own, other = (conform({"": c}, len(c.values), {"": kind})[""] for c in (first, second))
+        own, other = conformed(first, kind), conformed(second, kind)
         values, is_own = other.values.copy(), presence(own)
         values[is_own] = own.values[is_own]
         return Column(values, is_own | presence(other), own.is_json)

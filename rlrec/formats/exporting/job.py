@@ -116,6 +116,15 @@ class Job:
         details = _agreed([each["details"] for each in origins])
         return {**origins[0], "names": names, "details": details}
 
+    @property
+    def imported_names(self) -> dict[str, str]:
+        """The name that each column had in this format, if the dataset was imported from it."""
+        return self.origin["names"] if self.origin else {}
+
+    @property
+    def imported_details(self) -> JsonObject:
+        return self.origin["details"] if self.origin else {}
+
     def unanimous(self, pick: Callable[[JsonObject], JsonObject]) -> JsonObject:
         """Returns the facts that hold for every import, and notes the others as left out.
 
@@ -137,7 +146,6 @@ class Job:
         return bool(self.origin) or (are_imported and formats == {self.format})
 
     def paths(self, *roots: str) -> list[str]:
-        """Returns the paths of the view's columns that lie under any of these roots."""
         return paths_under(self.view.schema, *roots)
 
     def keep(self, paths: Iterable[str] = ()) -> None:

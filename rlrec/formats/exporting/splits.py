@@ -116,14 +116,11 @@ def _precedence(name: str) -> tuple[int, bool]:
 
 
 def _own_splits(job: Job, validation: str) -> dict[str, np.ndarray]:
-    """Returns a flag for each episode by each of the dataset's splits, under the format's names.
-
-    Episodes that were joined from a dataset without splits count as training episodes.
-    """
+    """Returns the dataset's splits as a flag for each episode, under the format's names."""
     flags = splits_of(job.contents)
     paths = [path for each in split_paths(job.contents).values() for path in each]
     job.used.update(paths)
-    if paths:
+    if paths:  # episodes that were joined from a dataset without splits are for training
         is_known = np.any([presence(job.view.column(path)) for path in paths], axis=0)
         if not is_known.all():
             name = [*_main_splits(flags, TRAIN), TRAIN][0]

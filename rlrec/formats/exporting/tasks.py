@@ -19,7 +19,7 @@ EVERY_TASK = "exported/every_task"
 """The column of `job.view` that `add_task_column` adds."""
 
 
-def add_task_column(job: Job, are_needed: bool) -> None:
+def add_task_column(job: Job) -> None:
     """Adds `EVERY_TASK` to the job's view: each step's task, or empty text for none."""
     given = job.options.task
     older = None if given else old_task_column(job.contents)
@@ -38,7 +38,7 @@ def add_task_column(job: Job, are_needed: bool) -> None:
 
     job.added[EVERY_TASK] = column
     _note_replaced(job)
-    if are_needed and not (given or job.origin):  # what came without one can go back without
+    if not (given or job.origin):  # what came without one can go back without
         _check_that_all_have_one(job)
 
 
@@ -57,7 +57,6 @@ def episode_tasks(job: Job) -> list[str]:
 
 
 def _note_replaced(job: Job) -> None:
-    """Adds a note on how many episodes have a task of their own that --task replaces."""
     given = job.options.task
     pairs = tasks_by_episode(job.contents.view) if given else ()
     if replaced := {index for index, task in pairs if task != given}:

@@ -133,8 +133,6 @@ class _UndecodableError(RlrecError):
 
 
 class _Frames:
-    """The decoded frames of an array that holds an image file in each row."""
-
     def __init__(self, files: Rows, name: str, swaps_colours: bool) -> None:
         self._files, self._name, self._swaps_colours = files, name, swaps_colours
         self.shape: tuple[int, ...] = ()

@@ -244,10 +244,7 @@ class Roles:
                 del self.names[NEXT_OBSERVATIONS]
 
     def _named_by_key(self, path: str, text: str) -> dict[str, str]:
-        """Returns the arrays' names by path for `--key path=text`, and makes any that it describes.
-
-        `text` names an array, a group, flags to invert, or several arrays to set side by side.
-        """
+        """Returns by path the arrays of `--key path=text`, and joins or inverts any it says to."""
         file, root = self._file, text.strip("/")
         is_tree = path.partition("/")[0] in TREES
         if found := self._arrays_at(path, root, is_tree):

@@ -6,27 +6,33 @@ import json
 import os
 import re
 import string
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from rlrec.base.errors import DamagedError, Notify, RlrecError, describe_error, error_number, warn
 from rlrec.base.plain import check_shape
+from rlrec.base.tree import nest
 from rlrec.base.types import JsonObject
-from rlrec.datasets.manifest import Source
-from rlrec.values.columns import Column, blank, rewards_column
+from rlrec.datasets.manifest import PolicyEntry, Source
+from rlrec.formats.importing.rows import Rows
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, Column, blank, rewards_column
+from rlrec.values.spaces import widest_box
 from rlrec.values.types import Space
 from rlrec.writing.derive import EpisodeBlocks
 
 _SMALL_FORMAT = re.compile(r"(.?[<>^=])?[-+ ]?0?\d{0,2}[ds]?")
 
+_AllActions = Callable[[], Iterable[np.ndarray]]
+"""A function that reads all the actions in blocks, to find the size of a Discrete space."""
+
 
 @dataclass(frozen=True)
 class Request:
-    """The file to import, and the options of `rlrec import`."""
-
     name: str
     """The source's name as the user gave it."""
     path: str
@@ -112,12 +118,8 @@ def as_damage(name: str) -> Iterator[None]:
 
 def unknown_source(recipe: JsonObject, policy: str | None = None) -> Source:
     """Returns the manifest's entry for episodes that another tool recorded."""
-    return Source(
-        recipe=recipe,
-        seed=None,
-        policy={"name": policy or "unknown", "kind": "imported"},
-        versions={},
-    )
+    entry = PolicyEntry(name=policy or "unknown", kind="imported")
+    return Source(recipe=recipe, seed=None, policy=entry, versions={})
 
 
 def masked(column: Column, mask: ArrayLike | None) -> Column:
@@ -139,6 +141,11 @@ def file_rewards(values: np.ndarray, mask: np.ndarray | None, is_own: bool) -> C
 def absent(like: Column, count: int) -> Column:
     """Returns a column of `count` absent rows, with the type of `like`."""
     return Column(blank(like.rows(slice(0)).type(), count), np.zeros(count, bool), like.is_json)
+
+
+def several_datasets(cause: str) -> RlrecError:
+    """Returns the error for a list of files of which each, as `cause` says, is a whole dataset."""
+    return RlrecError(f"{cause} Import each alone, and join them with `rlrec concat`.")
 
 
 def warn_of_empty_episodes(file_name: str, episodes: str) -> None:
@@ -164,3 +171,36 @@ def filled_template(template: object, where: str, **fields: str | int) -> str:
         raise RlrecError(
             f"The template {template!r:.100} in {where} names no file: {error}. Correct it."
         ) from None
+
+
+def spaces_of(arrays: Mapping[str, Rows], actions: _AllActions) -> tuple[Space, Space]:
+    """Returns the observation and action spaces that fit arrays, given by their column paths."""
+    found = {path: _leaf_space(path, array, actions) for path, array in arrays.items()}
+    return _as_space(nest(found, OBSERVATIONS)), _as_space(nest(found, ACTIONS))
+
+
+def _leaf_space(path: str, array: Rows, actions: _AllActions) -> Space:
+    """Returns a Sequence for ragged rows, a Discrete for whole-number actions, or else a Box."""
+    dtype, shape = array.dtype, array.shape[1:]
+    first = array[:1][0] if dtype.kind == "O" else None
+    is_vector = isinstance(first, np.ndarray) and first.ndim == 1
+    if path != ACTIONS and first is not None and is_vector and first.dtype.kind in "biuf":
+        return spaces.Sequence(widest_box((), first.dtype), stack=True)
+    if dtype.kind not in "biuf":
+        raise RlrecError(
+            f"{path} holds no numbers, but such as {array[:1].tolist()[0]!r:.60}, so its space is "
+            "unknown. Give --env."
+        )
+    dtype = dtype.newbyteorder("=")
+    if dtype.kind in "iu" and path == ACTIONS and shape in ((), (1,)):
+        lows, highs = zip(*((int(block.min()), int(block.max())) for block in actions()))
+        first = min(0, *lows)
+        if max(highs) - first < np.iinfo(np.int64).max:
+            return spaces.Discrete(max(highs) - first + 1, start=first)
+    return widest_box(shape, dtype)
+
+
+def _as_space(tree: Space | dict[str, Any]) -> Space:
+    if not isinstance(tree, dict):
+        return tree
+    return spaces.Dict([(key, _as_space(member)) for key, member in tree.items()])

@@ -14,7 +14,6 @@ from rlrec.datasets.units import ELEMENT_NAMES
 from rlrec.formats.exchange import DEPTH, FPS, STATE, provenance_of_meta
 from rlrec.formats.exporting import demonstrations, fit
 from rlrec.formats.exporting.aligned import own_path
-from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import (
     ARRAY,
     CAMERA,
@@ -28,11 +27,12 @@ from rlrec.formats.exporting.features import (
 )
 from rlrec.formats.exporting.imported import lacks_array
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.formats.exporting.splits import disjoint_splits, splits_to_write, training_episodes
 from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
 from rlrec.formats.lerobot import layout, tables, video
 from rlrec.formats.lerobot.original import Original, as_millimetres
-from rlrec.formats.lerobot.statistics import Statistics, samples_of
+from rlrec.formats.lerobot.tables import Statistics, samples_of
 from rlrec.values import columns
 from rlrec.values.columns import REWARDS, TERMINATEDS, TEXT, TRUNCATEDS, Block
 
@@ -117,7 +117,7 @@ class _Writer:
         self._job, self._original = job, Original(job)
         features = list(map(self._original.with_its_kind, features_of(job, _CONVENTION)))
         _check_features(job, features)
-        add_task_column(job, are_needed=True)
+        add_task_column(job)
         rate = demonstrations.frame_rate(job)
         self._fps = int(rate) if rate == int(rate) else rate
         filmed = _filmed(job, self._original, features, self._fps)
@@ -150,9 +150,8 @@ class _Writer:
         self._statistics = self._new_statistics(job.view.steps)
 
     def _add_rewards(self) -> None:
-        """Adds the rewards as a feature, unless another feature has taken their name."""
         job, paths = self._job, demonstrations.reward_paths(self._job)
-        name = job.origin["names"].get(REWARDS, layout.REWARD) if job.origin else layout.REWARD
+        name = job.imported_names.get(REWARDS, layout.REWARD)
         if name in (each.name for each in self._features):
             job.leave_out(paths)
         elif paths:
@@ -242,7 +241,6 @@ class _Writer:
         return rows | {name: as_millimetres(rows[name]) for name in self._in_millimetres}
 
     def finish(self, splits: dict[str, range]) -> None:
-        """Ends the videos and tables, and writes the files of the `meta` folder."""
         job, meta, original = self._job, self._job.contents.manifest.meta, self._original
         for writer in self.videos.values():
             writer.end_file()
@@ -320,7 +318,7 @@ class _Writer:
         found = []
         for path in feature.paths:
             size = math.prod(job.view.schema[path].shape)
-            name = job.origin["names"].get(own_path(path)) if job.origin else None
+            name = job.imported_names.get(own_path(path))
             numbered = [f"{label_of(path) or STATE}.{at}" for at in range(size)]
             found += imported(name, (size,)) or numbered
         return imported(feature.name, feature.shape) or found
@@ -329,12 +327,10 @@ class _Writer:
 def _success_path(job: Job) -> str | None:
     """Returns the column that tells of success, or None if it is missing from some imports."""
     path = Outcomes(job.view).success_path
-    is_imported = job.origin and path in job.origin["names"]
-    return None if path and is_imported and job.view.schema[path].masked else path
+    return None if path and path in job.imported_names and job.view.schema[path].masked else path
 
 
 def _check_features(job: Job, features: list[Feature]) -> None:
-    """Raises if a feature's name has a slash, or its shape has more axes than LeRobot takes."""
     for feature in features:
         path, is_seen = feature.paths[0], feature.paths[0] in job.observations
         if "/" in feature.name and not feature.is_original:

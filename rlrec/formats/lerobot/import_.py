@@ -13,8 +13,8 @@ from rlrec.base.keys import escape
 from rlrec.base.optional import require
 from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
+from rlrec.formats.arrays.columns import add_tasks
 from rlrec.formats.arrays.import_ import imported_as_laid_out
-from rlrec.formats.arrays.tasks import add_tasks
 from rlrec.formats.containers.arrow_tables import BatchReader
 from rlrec.formats.exchange import DEPTH, PIXELS, STATE
 from rlrec.formats.importing import layouts
@@ -24,9 +24,9 @@ from rlrec.formats.importing.roles import DONES
 from rlrec.formats.importing.rows import Mapped, Rows, Taken, blocks_of
 from rlrec.formats.importing.source import Imported, Provenance, Request
 from rlrec.formats.lerobot import layout
-from rlrec.formats.lerobot.frames import VideoRows
 from rlrec.formats.lerobot.meta import Meta, Steps
 from rlrec.formats.lerobot.tables import PURPOSE
+from rlrec.formats.lerobot.video import VideoRows
 from rlrec.values.columns import (
     ACTIONS,
     EXTRAS,
@@ -97,7 +97,6 @@ def read(request: Request) -> Iterator[Imported]:
 
 
 def _details(file: ArrayFile, meta: Meta, steps: Steps) -> layout.Details:
-    """Returns what an export needs to give the dataset's features and types back."""
     arrow = require("pyarrow", PURPOSE)
     details = layout.Details(features=meta.features, types={}, arrow_types={})
     for name, array in file.arrays.items():
@@ -239,7 +238,6 @@ def _drop_bookkeeping(file: ArrayFile, meta: Meta) -> None:
 
 
 def _take_episode_columns(file: ArrayFile, meta: Meta) -> None:
-    """Adds the splits, and the further columns of the table of episodes, as episode columns."""
     for name, flags in meta.splits().items():
         file.episodes[f"{SPLITS}/{escape(name)}"] = Array(flags)
     for name in meta.episode_facts():
@@ -263,10 +261,7 @@ def _flags_to_keep(file: ArrayFile, request: Request) -> dict[str, str]:
 
 
 def _keys(file: ArrayFile, meta: Meta) -> dict[str, str]:
-    """Returns the names of the observations' and actions' arrays, by their columns' paths.
-
-    A column that `meta/info.json` does not list counts only if no listed one fits.
-    """
+    """Returns the names of the observations' and actions' arrays, by their columns' paths."""
     there = {
         name: feature
         for name, feature in meta.features.items()
@@ -275,6 +270,7 @@ def _keys(file: ArrayFile, meta: Meta) -> dict[str, str]:
     every: dict[str, JsonObject] = there | {
         name: {} for name, a in file.arrays.items() if a.is_numbers and name not in there
     }
+    # A column that meta/info.json does not list counts only if no listed one fits.
     keys = _observation_keys(there) or _observation_keys(every)
     keys |= _action_keys(there) or _action_keys(every)
     for name in paths_under(file.arrays, *keys.values()):
@@ -304,7 +300,6 @@ def _observation_keys(features: dict[str, JsonObject]) -> dict[str, str]:
 
 
 def _action_keys(features: dict[str, JsonObject]) -> dict[str, str]:
-    """Returns the name of the feature `action`, or of each `action.PART`, by its column's path."""
     if whole := [name for name in ("action", "actions") if name in features]:
         return {ACTIONS: whole[0]}
     parts = (name for name in features if name.startswith(("action.", "actions.")))

@@ -21,8 +21,8 @@ from rlrec.formats.exchange import FPS
 from rlrec.formats.importing.file import Array
 from rlrec.formats.importing.source import Provenance, Request, filled_template
 from rlrec.formats.lerobot import layout
-from rlrec.formats.lerobot.frames import Clip
 from rlrec.formats.lerobot.tables import PURPOSE
+from rlrec.formats.lerobot.video import Clip
 
 _OLD_EPISODES = "meta/episodes.jsonl"
 _DEFAULT_TEMPLATES = {"data_path": layout.DATA, "video_path": layout.VIDEO}
@@ -72,7 +72,6 @@ class Meta:
         """The row of each episode that has steps, from the table of episodes."""
 
     def _check_count(self, listed_rows: list[JsonObject], is_groots: bool) -> None:
-        """Raises if an episode is listed twice, or fewer are listed than the total says."""
         if len({row[layout.EPISODE_INDEX] for row in listed_rows}) < len(listed_rows):
             raise DamagedError(f"{self.name} lists an episode twice. Correct its meta folder.")
         if len(listed_rows) < (stated := self.info.get("total_episodes", 0)):
@@ -200,7 +199,6 @@ class Meta:
             yield from parquet.read_table(path, columns=wanted).to_pylist()
 
     def _text(self, name: str) -> str | None:
-        """Returns the text of a file of the dataset, or None if there is no such file."""
         path = self.root / name
         return self.check(path).read_text("utf-8-sig") if path.is_file() else None
 
@@ -264,7 +262,6 @@ class Steps:
         return array.taken(int(cuts[-1]), lambda at: at + shifts[cuts.searchsorted(at, "right")])
 
     def _find_columns(self) -> None:
-        """Fills `fields` and `partial` from the schemas of the data files."""
         for number, path in enumerate(self._files):
             fields = {each.name: each for each in self._parquet.read_schema(path)}
             self.fields = self.fields if number else fields

@@ -30,7 +30,7 @@ class Original:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self.details = cast(layout.Details, job.origin["details"] if job.origin else {})
+        self.details = cast(layout.Details, job.imported_details)
         self.features = dict(self.details.get("features", {}))
         for origin in job.origins:  # a camera that any import held as images stays lossless
             own = origin["details"].get("features", {})
@@ -167,7 +167,6 @@ def _values(column: Column) -> list[object]:
 
 
 def _without_extensions(arrow: ModuleType, kind: "pa.DataType") -> "pa.DataType":
-    """Returns an Arrow type with each extension type replaced by the type that stores it."""
     if arrow.types.is_struct(kind):
         return arrow.struct([(each.name, _without_extensions(arrow, each.type)) for each in kind])
     if hasattr(kind, "storage_type"):

@@ -1,6 +1,7 @@
 """The spec from which Minari's `recover_environment` makes a dataset's environment."""
 
 import json
+import re
 import sys
 from dataclasses import fields, replace
 
@@ -30,19 +31,10 @@ from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, TRANSITION_ROOT
 from rlrec.values.space_difference import pair_difference
 
 # Gymnasium's wrappers that only compute. Others write files, open windows or import frameworks.
-_HARMLESS_MODULES = {
-    f"gymnasium.wrappers.{name}"
-    for name in (
-        "atari_preprocessing",
-        "common",
-        "stateful_action",
-        "stateful_observation",
-        "stateful_reward",
-        "transform_action",
-        "transform_observation",
-        "transform_reward",
-    )
-}
+_HARMLESS_MODULES = re.compile(
+    r"gymnasium\.wrappers\."
+    r"(atari_preprocessing|common|(stateful|transform)_(action|observation|reward))"
+)
 
 
 def env_specs(job: Job) -> dict[str, str]:
@@ -98,7 +90,6 @@ def _filters(source: Source) -> list[str]:
 
 
 def _with_filters(spec: str, filters: list[str]) -> str:
-    """Returns a spec's JSON with a last wrapper that applies the filters."""
     if not filters:
         return spec
     described, name = json.loads(spec), FilteredEnv.__name__
@@ -121,13 +112,12 @@ def _settings(recipes: list[JsonObject], filters: list[str], trust: Trust) -> En
 
 
 def _is_harmless(wrapper: str) -> bool:
-    """Returns whether a wrapper's spec names one of Gymnasium's that only compute."""
     spec, arguments = split_arguments(wrapper)
     module, _, name = spec.rpartition(":")
     found = vars(gymnasium.wrappers).get(name)
     return (
         isinstance(found, type)
-        and found.__module__ in _HARMLESS_MODULES
+        and bool(_HARMLESS_MODULES.fullmatch(found.__module__))
         and module in ("gymnasium.wrappers", found.__module__)
         and not code_named_by({"env": "", "env_args": arguments})
     )

@@ -18,10 +18,10 @@ from rlrec.datasets.labels import step_tasks
 from rlrec.datasets.manifest import recipe_of_source
 from rlrec.formats import exchange
 from rlrec.formats.exporting.endings import settle_endings
-from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import as_imported
 from rlrec.formats.exporting.imported import stored_value
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.formats.exporting.splits import draw_split_columns
 from rlrec.formats.minari.env_spec import env_specs
 from rlrec.formats.minari.files import METADATA, OPTIONS, STATISTICS
@@ -184,7 +184,7 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
     )
     rewards = as_imported(job, REWARDS)
     recipes = [recipe_of_source(source) for source in contents.manifest.sources]
-    statistics = job.origin["details"].get("statistics", ()) if job.origin else ()
+    statistics = job.imported_details.get("statistics", ())
     with new_hdf5(path) as file:
         paths = [*observations, *actions, *_SIGNALS, *job.paths(INFOS), *infos.outputs]
         for episode in each_episode(job, paths):

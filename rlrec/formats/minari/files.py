@@ -46,7 +46,6 @@ class StoredEpisode:
 
 
 def hdf5_episodes(folder: str) -> Generator[StoredEpisode, None, None]:
-    """Yields the episodes of a Minari HDF5 file in order, also those that it links to."""
     with contextlib.ExitStack() as stack:
         files: dict[str, h5py.File] = {}
 
@@ -137,7 +136,6 @@ def arrow_episodes(folder: str, format: str) -> Generator[StoredEpisode, None, N
 def _arrow_leaves(
     arrow: ModuleType, name: str, field: "pa.Field", column: "pa.ChunkedArray"
 ) -> dict[str, Rows]:
-    """Returns an Arrow column as arrays by name, with one for each member of a struct."""
     if not arrow.types.is_struct(field.type):
         return {name: _ArrowRows(arrow, field, column)}
     arrays: dict[str, Rows] = {}
@@ -169,10 +167,7 @@ class _ArrowRows:
 
 
 class EpisodeGroup:
-    """Consecutive Minari episodes with like arrays, joined so that they are read at once.
-
-    Each array has the T rows of every episode, or their T+1.
-    """
+    """Consecutive Minari episodes whose like arrays are joined, so that they are read at once."""
 
     def __init__(self, index: int, episodes: list[StoredEpisode], block_rows: int) -> None:
         self.index, self.block_rows = index, block_rows

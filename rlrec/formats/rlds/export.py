@@ -15,7 +15,6 @@ from rlrec.datasets.labels import tasks_by_episode
 from rlrec.formats.exporting import demonstrations
 from rlrec.formats.exporting.aligned import final_of_added, own_path
 from rlrec.formats.exporting.endings import settle_if_any_final
-from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import (
     ARRAY,
     CAMERA,
@@ -29,6 +28,7 @@ from rlrec.formats.exporting.features import (
 )
 from rlrec.formats.exporting.imported import lacks_array, spare_column, stored_value
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.formats.exporting.splits import disjoint_splits
 from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
 from rlrec.formats.rlds import layout
@@ -152,7 +152,7 @@ class _Writer:
 
     def __init__(self, job: Job, features: list[Feature], has_finals: bool) -> None:
         self._job, self._has_finals = job, has_finals
-        details = job.origin["details"] if job.origin else {}
+        details = job.imported_details
         entries = details.get(layout.LEAVES, {})
         self._original = {name: layout.leaf_of(e) for name, e in entries.items() if "type" in e}
         self._discounts = layout.USUAL_DISCOUNTS | details.get(layout.DISCOUNTS, {})
@@ -164,7 +164,7 @@ class _Writer:
             name: spare_column(job, each.paths) for name, each in self._features.items()
         }
 
-        add_task_column(job, are_needed=True)
+        add_task_column(job)
         has_tasks = bool(job.options.task or any(tasks_by_episode(job.contents.view)))
         self._instruction = details.get(layout.INSTRUCTED_BY, INSTRUCTION)
         usual = dict.fromkeys(FLAGS, tensor_leaf("bool")) | {DISCOUNT: tensor_leaf("float32")}
@@ -240,7 +240,6 @@ class _Writer:
         return leaf.dtype == feature.dtype.name
 
     def _is_rounded(self, name: str) -> bool:
-        """Returns whether a float64 feature is stored as float32."""
         return (
             self._features[name].dtype == np.float64
             and self.leaves[STEPS + name].dtype != "float64"
@@ -293,7 +292,6 @@ class _Writer:
             return example.write_to(shard)
 
     def _final_row(self, episode: EpisodeRows, name: str) -> np.ndarray:
-        """Returns a feature's value in the row that holds the episode's final observation."""
         feature = self._features[name]
         if spare := self._spares[name]:
             return episode.row[spare].values.reshape(1, *feature.shape).astype(feature.dtype)

@@ -1,40 +1,56 @@
-"""RLDS's episodes. A step has an observation, and the action and the reward that follow it."""
+"""The import of RLDS, from TensorFlow Datasets or from envlogger's Riegeli files."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.optional import require
+from rlrec.base.plain import to_plain
 from rlrec.base.wording import counted
+from rlrec.datasets.view import rows_in_block
+from rlrec.formats.arrays.columns import add_tasks
 from rlrec.formats.arrays.import_ import imported_as_laid_out
-from rlrec.formats.arrays.tasks import add_tasks
+from rlrec.formats.containers.tables import copied
 from rlrec.formats.exchange import STATE
 from rlrec.formats.importing.file import Array, ArrayFile, key_flag
+from rlrec.formats.importing.layouts import ENVLOGGER
 from rlrec.formats.importing.roles import FINAL_ROWS
 from rlrec.formats.importing.rows import block_rows, blocks_of
-from rlrec.formats.importing.source import Imported, Request, warn_of_empty_episodes
+from rlrec.formats.importing.source import Imported, Provenance, Request, warn_of_empty_episodes
 from rlrec.formats.old_versions import old_rlds_has_final_rows
-from rlrec.formats.rlds import envlogger_folder, layout, tfds_folder
+from rlrec.formats.rlds import layout, tfds_folder
 from rlrec.formats.rlds.layout import DISCOUNT, INSTRUCTION, IS_FIRST, IS_LAST, IS_TERMINAL, REWARD
 from rlrec.values.columns import (
     ACTIONS,
     EXTRAS,
     INFOS,
     OBSERVATIONS,
+    RESET_INFOS,
     REWARDS,
     TERMINATEDS,
+    Block,
     paths_under,
+    text_array,
 )
+from rlrec.values.infos import pack_values
+from rlrec.values.snapshot import snapshot_info
+from rlrec.values.types import Value
 
 FORMAT = "rlds"
 _KEYS = {ACTIONS: "action", REWARDS: REWARD, TERMINATEDS: IS_TERMINAL, INFOS: "info"}
 _INSTRUCTIONS = (INSTRUCTION, f"observation/natural_{INSTRUCTION}", f"observation/{INSTRUCTION}")
 
+_ENVLOGGER_MARK = "metadata.riegeli"
+
 
 def _is_envloggers(path: str) -> bool:
-    return os.path.isfile(f"{path}/{envlogger_folder.MARK}")
+    return os.path.isfile(f"{path}/{_ENVLOGGER_MARK}")
 
 
 def recognises(path: str) -> bool:
@@ -44,9 +60,7 @@ def recognises(path: str) -> bool:
 @contextlib.contextmanager
 def read(request: Request) -> Iterator[Imported]:
     """Opens an RLDS dataset, from TensorFlow Datasets or from envlogger, for import."""
-    opener = (
-        envlogger_folder.open_envlogger if _is_envloggers(request.path) else tfds_folder.open_tfds
-    )
+    opener = _open_envlogger if _is_envloggers(request.path) else tfds_folder.open_tfds
     with opener(request) as file:
         assert file.cuts is not None
         given, lengths = dict(request.keys), np.diff(file.cuts, prepend=0)
@@ -162,3 +176,71 @@ class _LastRows:
         is_marker = not differ and bool((first == first.min()).all() and first.min() < 0)
         self.are_real = are_new and not is_marker
         """Whether the last rows are neither copies of those before, nor one negative number."""
+
+
+@contextlib.contextmanager
+def _open_envlogger(request: Request) -> Iterator[ArrayFile]:
+    if request.split is not None:
+        raise UsageError(f"{request.name} has no splits. Drop --split.")
+    envlogger = require("envlogger.reader", "Importing envlogger's Riegeli files")
+    with envlogger.Reader(request.path) as reader:
+        kept = [index for index, episode in enumerate(reader.episodes) if len(episode) > 1]
+        if not kept:
+            raise RlrecError(f"{request.name} holds no steps.")
+        first = next(_envlogger_steps(reader.episodes[kept[0]]))
+        size = rows_in_block(sum(np.asarray(each).nbytes for each in first.values()))
+
+        def blocks() -> Iterator[Block]:
+            steps = (step for index in kept for step in _envlogger_steps(reader.episodes[index]))
+            while batch := list(itertools.islice(steps, size)):
+                names = dict.fromkeys(name for step in batch for name in step)
+                values = {name: [step[name] for step in batch if name in step] for name in names}
+                yield {
+                    name: pack_values(each, name, request.notify) for name, each in values.items()
+                }
+
+        with copied(blocks, request) as arrays:
+            file = ArrayFile(request.name, "Riegeli", arrays, ENVLOGGER)
+            file.cuts = np.cumsum([len(reader.episodes[index]) for index in kept])
+            file.final_rows = file.cuts - 1
+            meta = {k: v for k, v in reader.metadata().items() if k != "environment_specs"}
+            file.kept = Provenance(meta=to_plain(meta))
+            described = reader.episode_metadata()
+            notes = [_leaves(described[index], "episode_metadata") for index in kept]
+            for name in dict.fromkeys(name for each in notes for name in each):
+                present = np.array([name in each for each in notes])
+                filler = notes[present.argmax()][name]
+                values = text_array(each.get(name, filler) for each in notes)
+                path = f"{RESET_INFOS}/{file.as_path(name.removeprefix('episode_metadata/'))}"
+                file.add_episode_column(path, name, Array(values, present))
+            yield file
+
+
+def _envlogger_steps(episode: Sequence[Any]) -> Iterator[dict[str, Value]]:
+    """Yields an envlogger episode's steps as RLDS's, by the names of their leaves.
+
+    envlogger has the action and reward that led to an observation, and RLDS those after it.
+    """
+    # The last step comes twice, so that the final observation's row has zeros of the right types.
+    pairs = itertools.pairwise(itertools.chain(episode, [episode[-1]]))
+    for number, (step, following) in enumerate(pairs, 1):
+        row = {"observation": step.timestep.observation, "info": step.custom_data}
+        row |= {"action": following.action, "reward": following.timestep.reward}
+        row["discount"] = following.timestep.discount
+        row["is_terminal"] = bool(step.timestep.last() and not np.any(step.timestep.discount))
+        leaves = {
+            name: leaf for key, tree in row.items() for name, leaf in _leaves(tree, key).items()
+        }
+        if number == len(episode):
+            outcome = paths_under(leaves, "action", "reward", "discount")
+            leaves |= {name: np.zeros_like(leaves[name])[()] for name in outcome}
+        yield leaves
+
+
+def _leaves(tree: object, name: str) -> dict[str, Value]:
+    """Returns copies of the leaves of nested mappings and tuples by name, without any None."""
+    if not isinstance(tree, Mapping | tuple):
+        return {} if tree is None else {name: snapshot_info(tree)}
+    members = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+    found = (_leaves(member, f"{name}/{key}") for key, member in members)
+    return {path: leaf for each in found for path, leaf in each.items()}

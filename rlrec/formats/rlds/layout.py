@@ -25,8 +25,6 @@ _DOCUMENTATION = ("description", "valueRange")
 
 
 class OwnNotes(NamedTuple):
-    """What an export of rlrec says about its episodes' last rows."""
-
     has_final_rows: bool
     with_actions: tuple[str, ...] = ()
     """The further features that belong to their row's action, and not to its observation."""

@@ -179,7 +179,6 @@ def _episode_path(file: ArrayFile, name: str, leaves: dict[str, Leaf]) -> str:
 
 
 def _meta(folder: Path, info: JsonObject) -> JsonObject:
-    """Returns the dataset's description, citation, licence and metadata, for its `meta`."""
     meta = {name: info[name] for name in ("description", "citation") if info.get(name)}
     if licence := info.get("redistributionInfo", {}).get("license"):
         meta["license"] = licence
@@ -229,7 +228,6 @@ def _shards(folder: Path, info: JsonObject, request: Request) -> list[_Shard]:
 
 
 def _examples(shards: list[_Shard]) -> Iterator[Example]:
-    """Yields the examples of each shard, and raises if one has not as many as it states."""
     for path, _, stated in shards:
         count = 0
         for example in read_examples(str(path)):

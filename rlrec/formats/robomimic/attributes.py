@@ -2,8 +2,8 @@
 
 import json
 from dataclasses import fields, replace
-from typing import TYPE_CHECKING
 
+import h5py
 import numpy as np
 
 from rlrec.base.plain import to_plain
@@ -13,9 +13,9 @@ from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import changes_to, distinct
 from rlrec.formats.exchange import input_values
 from rlrec.formats.exporting.endings import lacks_final
-from rlrec.formats.exporting.episodes import EpisodeRows
 from rlrec.formats.exporting.imported import stored_value
 from rlrec.formats.exporting.job import Job
+from rlrec.formats.exporting.reading import EpisodeRows
 from rlrec.formats.robomimic.layout import (
     ENV_ARGS,
     EPISODE_META,
@@ -30,9 +30,6 @@ from rlrec.formats.robomimic.layout import (
 from rlrec.values import columns
 from rlrec.values.columns import RESET_INFOS, REWARDS, SEEDS, is_episode_path
 
-if TYPE_CHECKING:
-    from h5py import Group
-
 _GYM_TYPE = 2
 _COUNT, _VERSION = "num_demos", "env_version"
 
@@ -44,7 +41,7 @@ def layout_to_write(job: Job) -> Original | None:
     """
     if not (job.origin and all("is_after" in each["details"] for each in job.origins)):
         return None
-    details: JsonObject = {"is_after": False} | job.origin["details"]
+    details: JsonObject = {"is_after": False} | job.imported_details
     original = Original(**{f.name: details[f.name] for f in fields(Original) if f.name in details})
     if not any(each["details"]["is_after"] for each in job.origins):
         return original
@@ -80,7 +77,7 @@ def file_attributes(job: Job, original: Original | None, rows: int) -> JsonObjec
 
 
 def write_attributes(
-    group: "Group", root: "Group", attributes: JsonObject, original: Original | None
+    group: h5py.Group, root: h5py.Group, attributes: JsonObject, original: Original | None
 ) -> None:
     """Gives `group` its attributes, or the member of `root` that had one when it was imported."""
     owners = original.owners if original else {}
@@ -99,10 +96,10 @@ class DemoAttributes:
         self.columns = {name: f"{RESET_INFOS}/{name}" for name in (MODEL_FILE, EPISODE_META)}
         """The column of each attribute, by its name."""
         self.columns["seed"] = SEEDS
-        if original and job.origin:
+        if original:
             self.columns |= {
                 name: path
-                for path, name in job.origin["names"].items()
+                for path, name in job.imported_names.items()
                 if name in original.attributes and is_episode_path(path)
             }
 

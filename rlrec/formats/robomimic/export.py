@@ -5,17 +5,26 @@ A dataset that was imported from such a file gets that file's arrays back, each 
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+import h5py
 import numpy as np
 
 from rlrec.base.threads import in_threads
 from rlrec.datasets.manifest import recipe_of_source
 from rlrec.formats.exchange import PROVENANCE, SPARE_ROW, provenance_of_meta
-from rlrec.formats.exporting import demonstrations, fit, sim_states
-from rlrec.formats.exporting.aligned import final_of_added, own_path, reset_path
+from rlrec.formats.exporting import demonstrations, fit
+from rlrec.formats.exporting.aligned import (
+    JOINTS,
+    WHOLE_STATE,
+    final_of_added,
+    lacks_some,
+    own_path,
+    reset_path,
+    state_paths,
+    states_before,
+)
 from rlrec.formats.exporting.endings import settle_if_any_final
-from rlrec.formats.exporting.episodes import EpisodeRows, each_episode
 from rlrec.formats.exporting.features import (
     ARRAY,
     OBSERVATION,
@@ -28,7 +37,7 @@ from rlrec.formats.exporting.features import (
 )
 from rlrec.formats.exporting.imported import lacks_array, spare_column, stored_value
 from rlrec.formats.exporting.job import Job
-from rlrec.formats.exporting.sim_states import JOINTS, WHOLE_STATE, states_before
+from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.formats.exporting.splits import splits_to_write
 from rlrec.formats.exporting.tasks import episode_tasks
 from rlrec.formats.robomimic.attributes import (
@@ -59,9 +68,6 @@ from rlrec.values.columns import (
     paths_under,
 )
 from rlrec.values.jsontext import from_json
-
-if TYPE_CHECKING:
-    from h5py import Group
 
 _VALIDATION_SHARE = 0.1
 _SEEN, _SEEN_NEXT, _DONES = "obs/", "next_obs/", "dones"
@@ -120,8 +126,6 @@ def _demo_names(job: Job, original: Original | None) -> list[str]:
 
 
 class _DemoWriter:
-    """Writes each episode as a robomimic demonstration."""
-
     def __init__(self, job: Job, features: list[Feature], original: Original | None) -> None:
         self._job, self._original = job, original
         self.is_after = bool(original and original.is_after)
@@ -148,7 +152,7 @@ class _DemoWriter:
         ]
         has_states = original or paths_under(written, STATES)
         self._states = None if has_states else _FlatStates(job)
-        names = job.origin["names"] if original and job.origin else {}
+        names = job.imported_names if original else {}
         self._once = {
             name: path
             for path, name in names.items()
@@ -196,7 +200,7 @@ class _DemoWriter:
             return self._has_finals
         return all(final_of_added(path) in self._job.view.schema for path in feature.paths)
 
-    def write(self, demo: "Group", episode: EpisodeRows, task: str) -> None:
+    def write(self, demo: h5py.Group, episode: EpisodeRows, task: str) -> None:
         original = self._original
         for feature, targets in self._features:
             if not (feature.is_original and lacks_array(self._job, episode, feature.paths)):
@@ -225,7 +229,7 @@ class _DemoWriter:
         return itertools.chain([other], steps) if comes_first else itertools.chain(steps, [other])
 
     def _write_feature(
-        self, demo: "Group", feature: Feature, targets: list[_Target], episode: EpisodeRows
+        self, demo: h5py.Group, feature: Feature, targets: list[_Target], episode: EpisodeRows
     ) -> None:
         if feature.kind not in (ARRAY, TEXT):
             _write_frames(demo, feature, targets, episode.length, self._rows(feature, episode))
@@ -242,7 +246,7 @@ class _DemoWriter:
 
     def _write_original(
         self,
-        demo: "Group",
+        demo: h5py.Group,
         original: Original,
         feature: Feature,
         episode: EpisodeRows,
@@ -263,7 +267,6 @@ class _DemoWriter:
         write_hdf5(demo, name, count, pieces)
 
     def _flag_rows(self, name: str, episode: EpisodeRows) -> Iterator[np.ndarray]:
-        """Yields the rows of `dones`, `terminated` or `truncated` for an episode."""
         original = self._original
         dtype, shape = original.types[name] if original else ("i8" if name == _DONES else bool, ())
         paths = [_FLAGS.get(name, TERMINATEDS)]
@@ -304,7 +307,7 @@ def _with_rest(pieces: Pieces, count: int, rest: object) -> tuple[Iterator[np.nd
 
 
 def _write_frames(
-    demo: "Group", feature: Feature, targets: list[_Target], steps: int, pieces: Pieces
+    demo: h5py.Group, feature: Feature, targets: list[_Target], steps: int, pieces: Pieces
 ) -> None:
     """Writes a camera with a chunk for each frame, which is compressed once for all `targets`."""
     layout = {"chunks": (1, *feature.shape), "compression": codecs.GZIP_LEVEL}
@@ -325,10 +328,8 @@ class _FlatStates:
 
     def __init__(self, job: Job) -> None:
         self._contents = contents = job.contents
-        known = [
-            path for path in sim_states.state_paths(contents) if path in (WHOLE_STATE, *JOINTS)
-        ]
-        whole = [path for path in known if not sim_states.lacks_some(contents, path)]
+        known = [path for path in state_paths(contents) if path in (WHOLE_STATE, *JOINTS)]
+        whole = [path for path in known if not lacks_some(contents, path)]
         joints = [path for path in JOINTS if path in known]
         imported = contents.view.schema.get(_IMPORTED_STATES)
         self._paths: list[str] = []
@@ -351,7 +352,6 @@ class _FlatStates:
             )
 
     def of(self, episode: EpisodeRows) -> Iterator[np.ndarray]:
-        """Yields the rows of `states` for an episode, in blocks."""
         view = self._contents.view
         first, size = int(view.offsets[episode.index]), view.block_rows(self._paths)
         for start in range(first, first + episode.length, size):

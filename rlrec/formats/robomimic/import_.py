@@ -200,7 +200,6 @@ def _join_groups(file: ArrayFile, parent: h5py.Group, names: list[str], original
 
 
 def _check_total(file: ArrayFile, data: h5py.Group, request: Request) -> None:
-    """Raises if the file has fewer steps than its attribute `total` states."""
     stated, rows = data.attrs.get(TOTAL), 0 if file.cuts is None else int(file.cuts[-1])
     is_whole = request.split is None and not request.allow_incomplete
     if is_whole and isinstance(stated, np.integer) and rows < stated:
@@ -366,7 +365,6 @@ def _note_type(file: ArrayFile, original: Original, name: str, value: object) ->
 
 
 def _late_values(count: int, value_at: Callable[[int], object]) -> Mapped:
-    """Returns an array of `count` objects, each of which `value_at` gives when it is read."""
     return Mapped(np.arange(count), lambda indices: text_array(map(value_at, indices)))
 
 

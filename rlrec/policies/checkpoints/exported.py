@@ -11,13 +11,13 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.tree import map_leaves
+from rlrec.policies.checkpoints import Request
 from rlrec.policies.checkpoints.network import (
     GPU_ROWS,
     Checkpoint,
     Inputs,
     Memory,
     Network,
-    Request,
     padded_to,
     parts_by_key,
 )
@@ -69,7 +69,6 @@ def companions(path: Path, request: Request) -> list[Path]:
 
 
 def unrepeatable(name: str) -> RlrecError:
-    """Returns the error for a model that draws random numbers or keeps state."""
     return RlrecError(
         f"{name} draws random numbers of its own, or keeps state between calls, so no episode "
         "could be repeated. If it samples, export it with the outputs logits, or mean and log_std, "

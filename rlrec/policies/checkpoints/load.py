@@ -1,21 +1,25 @@
-"""Finding a checkpoint, telling its kind, and loading it."""
+"""Finding a checkpoint on disk or on the Hugging Face Hub, telling its kind, and loading it."""
 
 import dataclasses
 import fnmatch
+import glob
 import hashlib
 import os
+import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import gymnasium
 
-from rlrec.base.errors import RlrecError, UsageError, warn
+from rlrec.base.errors import RlrecError, UsageError, describe_error, warn
 from rlrec.base.loading import hash_file
-from rlrec.options.checkpoint_series import SUFFIXES, checkpoints_in
-from rlrec.policies.checkpoints import archive, exported, hub, onnx_model, torch_model
-from rlrec.policies.checkpoints.network import Checkpoint, Request
+from rlrec.base.optional import require
+from rlrec.options.checkpoint_series import SUFFIXES, ZOO_METRICS, checkpoints_in
+from rlrec.policies.checkpoints import HUB, Request, archive, exported, onnx_model, torch_model
+from rlrec.policies.checkpoints.network import Checkpoint
 from rlrec.policies.checkpoints.sb3 import load as sb3
 from rlrec.policies.devices import CUDA, device_entry
 from rlrec.policies.policy import Task
@@ -25,10 +29,16 @@ _CURRENT = re.compile(r"(?:.*[/:])?(?P<env>.+)-v(?P<version>\d+)")
 _SAME_IN_EVERY_VERSION = {"cartpole", "pendulum"}
 _STICKY_BY_VERSION = {"0": 0.25, "4": 0.0, "5": 0.25}
 
+# As in the Hub's own paths, any other slash in a revision is written %2F.
+_HUB_SPEC = re.compile(
+    r"hf://(?:(?P<kind>dataset|space|model)s/(?=[^/@]+/))?(?P<repository>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
+)
+_SETTINGS = ("config.yml", "*/config.yml", "args.yml", "*/args.yml")
+_STATISTICS = ("vec*.pkl", "*[Nn]orm*.pkl", "*stat*.pkl")
+
 
 class Kind(NamedTuple):
-    """How to recognise and load one kind of checkpoint."""
-
     pattern: str
     """The name of a member of its zip archive, or of the file itself if it is no archive."""
     load: Callable[[Path, Request, Task], Checkpoint]
@@ -46,12 +56,11 @@ _EXPORT_IT = "Export the policy to ONNX or with torch.export, as docs/checkpoint
 
 
 def load_checkpoint(request: Request, task: Task) -> Checkpoint:
-    """Loads a checkpoint of any kind for a task, and describes it for the manifest."""
     try:
         path = _locate(request.spec)
         kind = _kind_of(path, request.spec)
-        if kind == "onnx" and request.spec.startswith(hub.PREFIX):
-            hub.download(request.spec, onnx_model.external_data(path, request.spec))
+        if kind == "onnx" and request.spec.startswith(HUB):
+            _download(request.spec, onnx_model.external_data(path, request.spec))
         checkpoint = KINDS[kind].load(path, request, task)
         digest = _hash_files([path, *KINDS[kind].companions(path, request)])
     except OSError as error:
@@ -69,7 +78,7 @@ def load_checkpoint(request: Request, task: Task) -> Checkpoint:
 
 def local_files(request: Request) -> list[Path]:
     """Returns a checkpoint's local file, if it has one, and those that loading it reads."""
-    if request.spec.startswith(hub.PREFIX):
+    if request.spec.startswith(HUB):
         return exported.companions(Path(), request)
     path = _locate(request.spec)
     return [path, *KINDS[_kind_of(path, request.spec)].companions(path, request)]
@@ -77,7 +86,7 @@ def local_files(request: Request) -> list[Path]:
 
 def _locate(spec: str) -> Path:
     """Returns the file of the checkpoint that `spec` names, after downloading it if need be."""
-    path = hub.download(spec) if spec.startswith(hub.PREFIX) else Path(spec).expanduser()
+    path = _download(spec) if spec.startswith(HUB) else Path(spec).expanduser()
     # Stable-Baselines3 lets one leave out the suffix, and the Zoo has a folder of that name too.
     if not path.is_file() and os.path.isfile(f"{path}.zip"):
         return Path(f"{path}.zip")
@@ -130,7 +139,6 @@ def _hash_files(files: list[Path]) -> str:
 
 
 def _plain_name(env: str) -> str:
-    """Returns an environment's name in lower case, without punctuation or Atari's variants."""
     return re.sub(r"\W|^ALE|NoFrameskip|Deterministic", "", env).lower()
 
 
@@ -165,3 +173,40 @@ def _warn_of_other_env(path: Path, name: str, task: Task) -> None:
             f"{trained}-v{named['version']}. The dynamics or the rewards of {task.name} can "
             "differ, so it may not score as it did."
         )
+
+
+def _download(spec: str, further: Sequence[str] = ()) -> Path:
+    """Downloads a checkpoint, its settings and the `further` files beside it. Returns its path."""
+    match = _HUB_SPEC.fullmatch(spec)
+    if not match or ".." in spec.split("/") or (match["file"] or "").startswith("/"):
+        raise UsageError(f"{spec!r} should be written as hf://owner/repo[@revision][/file].")
+    kind, repository, revision, file = match.groups()
+    hub = require("huggingface_hub", f"Loading {spec}")
+    folder = glob.escape(posixpath.dirname(file or ""))
+    beside = [
+        *_SETTINGS,
+        *_STATISTICS,
+        *(glob.escape(posixpath.normpath(name)) for name in further),
+    ]
+    wanted = [posixpath.join(folder, name) for name in beside]
+    wanted += [glob.escape(file)] if file else [f"*{suffix}" for suffix in SUFFIXES]
+    unwanted = [] if file else [*(f"*/*{suffix}" for suffix in SUFFIXES), ZOO_METRICS]
+    try:
+        snapshot = hub.snapshot_download(
+            repository,
+            repo_type=kind,
+            revision=unquote(revision) if revision else None,
+            allow_patterns=wanted,
+            ignore_patterns=unwanted,
+        )
+    except Exception as error:
+        reason = " ".join(describe_error(error).split())[:300]
+        slashes = " Write a slash in the name of a branch as %2F." if revision and file else ""
+        raise RlrecError(
+            f"Cannot fetch {spec} ({reason}). Check the name and the connection, and set "
+            f"HF_TOKEN for a private repository.{slashes}"
+        ) from error
+    path = Path(snapshot, file or "")
+    if not path.exists():
+        raise RlrecError(f"{repository} has no file {file or 'that is a checkpoint'}. Check it.")
+    return path

@@ -36,20 +36,6 @@ class NeedsTrust(RlrecError):
     """A checkpoint loads only if its code runs. The message says which part needs that."""
 
 
-@dataclass(frozen=True)
-class Request:
-    """A checkpoint as the user named it."""
-
-    spec: str
-    vecnormalize: str = "auto"
-    """A file of statistics, `auto` to look for one, or `none`."""
-    trusted: bool = False
-    squashed: bool | None = None
-    """Whether an exported model's actions go from -1 to 1, or None if the user has not said."""
-    device: str | None = None
-    """The value of --device, or None if it was not given."""
-
-
 class Network(ABC):
     """A checkpoint's model, whichever runtime runs it."""
 
@@ -87,7 +73,6 @@ class Inputs:
     """Whether the statistics apply to the stacked frames, and not to each frame."""
 
     def of_turns(self, turns: Sequence[Turn]) -> Batch:
-        """Returns the checkpoint's inputs for the current observations of these turns."""
         batch = stack_rows(self.space, [turn.observation for turn in turns])
         return self.of_batch(batch, [turn.step for turn in turns] if self.horizon else (), turns)
 

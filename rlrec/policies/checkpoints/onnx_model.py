@@ -11,8 +11,8 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
-from rlrec.policies.checkpoints import exported
-from rlrec.policies.checkpoints.network import Checkpoint, Request
+from rlrec.policies.checkpoints import Request, exported
+from rlrec.policies.checkpoints.network import Checkpoint
 from rlrec.policies.devices import AUTO, CPU, CUDA, choose_device, gpu_name
 from rlrec.policies.policy import Task
 from rlrec.values.types import Batch

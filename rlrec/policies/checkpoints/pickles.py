@@ -115,7 +115,6 @@ def read_pickle(
 
 
 def _argument(opcode: pickletools.OpcodeInfo, stream: io.BytesIO | mmap.mmap) -> Pickled:
-    """Reads the argument of a pickle instruction, or returns None if it has none."""
     if isinstance(stream, mmap.mmap) and opcode.name in _SIZE_BYTES:  # arrays are not copied
         size = int.from_bytes(stream.read(_SIZE_BYTES[opcode.name]), "little")
         stream.seek(size, os.SEEK_CUR)
@@ -201,7 +200,6 @@ class _Machine:
 
 
 def _call(function: Name | Call, arguments: Pickled) -> Pickled:
-    """Returns the `Call` for a pickled call, or a plain dict for an empty OrderedDict."""
     name = function if isinstance(function, Name) else function.name
     if name.path == "collections.OrderedDict" and not arguments:
         return {}
@@ -209,7 +207,6 @@ def _call(function: Name | Call, arguments: Pickled) -> Pickled:
 
 
 def _as_dict(items: list[Pickled]) -> dict[Hashable, Pickled]:
-    """Returns a flat list of alternating keys and values as a dict."""
     if not all(isinstance(key, _KEY_TYPES) for key in items[::2]):
         raise TypeError("a pickled dict has a key that is neither text nor a number")
     return dict(zip(items[::2], items[1::2], strict=True))

@@ -55,7 +55,6 @@ class CheckpointPolicy(Policy):
         return [decision for batch in batches for decision in self._act_at_once(batch)]
 
     def _act_at_once(self, turns: Sequence[Turn]) -> Sequence[Choice]:
-        """Returns the actions and outputs for as many turns as the network takes in one call."""
         memories = [turn.state for turn in turns]
         inputs = self._checkpoint.inputs.of_turns(turns)
         distribution, values = self._network.evaluate(inputs, memories)

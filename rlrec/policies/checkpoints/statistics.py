@@ -150,10 +150,7 @@ def _own_words(file: Path) -> list[str]:
 
 
 def _owner(statistics: Path, checkpoints: dict[Path, list[str]]) -> Path | None:
-    """Returns the checkpoint that a file of statistics is named for, or None if none is clear.
-
-    `checkpoints` maps each candidate to the words of its name.
-    """
+    """Returns the one of `checkpoints` that a file of statistics is named for, or None."""
     words = _own_words(statistics)
     alike = [each for each, own in checkpoints.items() if own == words]
     starting = [each for each in alike if statistics.stem.startswith(each.stem)]
@@ -163,7 +160,6 @@ def _owner(statistics: Path, checkpoints: dict[Path, list[str]]) -> Path | None:
 
 
 def _owners(checkpoint: Path) -> dict[Path, Path | None]:
-    """Maps each file of statistics beside a checkpoint to the checkpoint that it is named for."""
     if not (files := statistics_beside(checkpoint)):
         return {}
     checkpoints = {
@@ -204,10 +200,7 @@ def expected_place(checkpoint: Path, settings: Path | None) -> Path:
 
 
 def unclaimed_statistics(checkpoint: Path) -> list[Path]:
-    """Returns the statistics beside a checkpoint that are not named for another one.
-
-    A best model gets all of them, since it shares those of its run.
-    """
-    is_best = _own_words(checkpoint) == ["best"]
+    """Returns the statistics beside a checkpoint that are not named for another one."""
+    is_best = _own_words(checkpoint) == ["best"]  # a best model shares its run's statistics
     owners = _owners(checkpoint).items()
     return [file for file, owner in owners if is_best or owner in (None, checkpoint)]

@@ -13,8 +13,8 @@ from gymnasium import spaces
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.base.tree import Tree
-from rlrec.policies.checkpoints import exported
-from rlrec.policies.checkpoints.network import Checkpoint, Request
+from rlrec.policies.checkpoints import Request, exported
+from rlrec.policies.checkpoints.network import Checkpoint
 from rlrec.policies.devices import CUDA, torch_device
 from rlrec.policies.policy import Task
 from rlrec.values.types import Batch
@@ -69,7 +69,6 @@ def load_export(path: Path, request: Request, task: Task) -> Checkpoint:
 
 
 def _trusted_torch(request: Request, kind: str) -> Any:
-    """Imports and returns PyTorch, but raises unless the user trusts the checkpoint."""
     if not request.trusted:
         raise RlrecError(
             f"{request.spec} is a {kind} file, and loading one can run code. If you trust it, "
@@ -79,7 +78,6 @@ def _trusted_torch(request: Request, kind: str) -> Any:
 
 
 def _open(load: Callable[[IO[bytes]], Any], path: Path, request: Request) -> Any:
-    """Returns what `load` reads from a checkpoint's file, and explains any failure."""
     try:
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # deprecations that only the file's author can mend

@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 import rlrec
 from rlrec.base.errors import RlrecError
+from rlrec.policies.checkpoints import Request
 from rlrec.policies.checkpoints.load import load_checkpoint
-from rlrec.policies.checkpoints.network import Request
 from tests.core.policies.helpers import decide, own_log_probs, policy_for, task_of
 from tests.heavy.policies.zoo import REFERENCE, checkpoint
 

@@ -134,11 +134,9 @@ def changed_rewards(settings: Settings | None, task: Task) -> ValueUnit | None:
 
 
 def _needed_wrappers(settings: Settings) -> list[ZooWrapper]:
-    """Returns the wrappers of training that the environment must have too, innermost first.
-
-    rlrec adds the time feature itself, but only around all the others.
-    """
+    """Returns the wrappers of training that rlrec does not stand in for, innermost first."""
     needed = [each for each in settings.wrappers if each.name not in _NOT_NEEDED]
+    # rlrec adds the time feature itself, but only around all the others.
     return needed[:-1] if needed and needed[-1].name == TIME_FEATURE else needed
 
 
@@ -240,7 +238,6 @@ def _are_equal(first: object, second: object) -> bool:
 
 
 def _remedy(settings: Settings, wrappers: list[ZooWrapper], task: Task) -> str:
-    """Returns advice on how to build the environment as it was in training."""
     if of_vectors := [each.name for each in wrappers if each.wraps_vectors]:
         return (
             f"{listed(of_vectors)} wraps a VecEnv, which rlrec cannot use. Do its work in a "
@@ -269,7 +266,6 @@ def _remedy(settings: Settings, wrappers: list[ZooWrapper], task: Task) -> str:
 
 
 def _wrapper_flags(wrapper: ZooWrapper) -> str:
-    """Returns the command-line options that add a wrapper of the Zoo's settings."""
     arguments = _compared_arguments(wrapper)
     if wrapper.name == _ATARI:
         settings = {"fire": True} | {_PRESET_SETTINGS[k]: v for k, v in arguments.items()}

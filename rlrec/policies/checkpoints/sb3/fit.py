@@ -188,7 +188,6 @@ def _same_options(given: Any, trained: Any) -> bool:
 
 
 def _check_actions(saved: Saved, task: Task) -> None:
-    """Raises unless the task's action space is the one that the checkpoint was trained on."""
     given, trained = task.action_space, saved.action_space
     advice = "Use the environment that it was trained on."
     if not isinstance(trained, spaces.Box):
@@ -207,7 +206,6 @@ def _check_actions(saved: Saved, task: Task) -> None:
 def _observations_misfit(
     saved: Saved, settings: Settings | None, inputs: Inputs, task: Task
 ) -> RlrecError:
-    """Returns the error for observations that a checkpoint cannot take, with likely causes."""
     given, trained = task.observation_space, saved.observation_space
     advice = "Use the environment and the wrappers that it was trained on."
     if inputs.horizon:
@@ -231,7 +229,6 @@ def _frames_to_fill(trained: Space, given: Space) -> int | None:
 
 
 def _ends_in_time_feature(trained: Space, given: Space) -> bool:
-    """Returns whether the trained observation is the given one and one more value from 0 to 1."""
     return (
         isinstance(trained, spaces.Box)
         and len(given.shape or ()) == 1

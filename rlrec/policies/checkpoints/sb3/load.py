@@ -6,14 +6,14 @@ from pathlib import Path
 
 from rlrec.base.errors import DamagedError, RlrecError, describe_error
 from rlrec.base.types import JsonObject
-from rlrec.policies.checkpoints.network import Checkpoint, NeedsTrust, Network, Request
+from rlrec.policies.checkpoints import Request
+from rlrec.policies.checkpoints.network import Checkpoint, NeedsTrust, Network
 from rlrec.policies.checkpoints.pickles import MALFORMED
 from rlrec.policies.checkpoints.sb3 import fit, zoo
 from rlrec.policies.checkpoints.sb3.environment import changed_rewards
 from rlrec.policies.checkpoints.sb3.mlp import build_mlp
-from rlrec.policies.checkpoints.sb3.own_statistics import own_statistics, value_unit
+from rlrec.policies.checkpoints.sb3.own_statistics import Traces, own_statistics, value_unit
 from rlrec.policies.checkpoints.sb3.saved import Saved
-from rlrec.policies.checkpoints.sb3.traces import Traces
 from rlrec.policies.checkpoints.sb3.trusted import TrustedNetwork
 from rlrec.policies.devices import AUTO, CUDA, gpu_name
 from rlrec.policies.policy import Task

@@ -108,7 +108,6 @@ class Mlp(Network):
         return [f"{prefix}.{index}" for index in found]
 
     def _hidden(self, names: list[str]) -> Layer:
-        """Returns these linear layers in a chain, each followed by the activation."""
         return chain([part for name in names for part in (self._linear(name), self._activation)])
 
     def _body(self, prefix: str) -> Layer:
@@ -298,7 +297,6 @@ def build_mlp(saved: Saved, task: Task) -> Mlp:
 
 
 def _encoder(space: Space, scaled: bool) -> Layer:
-    """Returns the function that flattens a batch of one space, one-hot if that is discrete."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Options(space).one_hot
 

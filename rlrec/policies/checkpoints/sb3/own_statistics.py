@@ -4,9 +4,14 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from gymnasium import spaces
+
 from rlrec.base.errors import RlrecError
-from rlrec.policies.checkpoints.network import Request
-from rlrec.policies.checkpoints.sb3.traces import Traces
+from rlrec.policies.checkpoints import Request
+from rlrec.policies.checkpoints.network import Key, parts_by_key
+from rlrec.policies.checkpoints.pickles import MALFORMED, as_arrays
+from rlrec.policies.checkpoints.sb3.saved import Saved
 from rlrec.policies.checkpoints.sb3.zoo import Settings
 from rlrec.policies.checkpoints.statistics import (
     Statistics,
@@ -19,16 +24,226 @@ from rlrec.policies.checkpoints.statistics import (
     usual_places,
 )
 
+_Observations = dict[Key, np.ndarray]
+"""An observation for each of the environments that trained together, by key. Empty if unknown."""
+_CART_POLE_BOUNDS = (4.8, math.radians(24))
+"""The bounds of CartPole's position and angle, by which its space is known."""
+_CART_POLE_STEPS = (0.2, 0.5, 0.1, 0.9)
+"""About twice the most that one step changes each of CartPole's observations."""
+
 MATCHING_ERROR = 0.01
 """The largest error at which statistics match, as those from one step later still do."""
 NEAR_ERROR, NEAR_STEPS = 0.1, 0.1
 """How far off statistics in their usual place may be: in deviations, and as a share of steps."""
 
 
+class Traces:
+    """The signs of VecNormalize in a zip. A property is None where they do not tell.
+
+    The zip holds `_last_obs`, the last observation as the policy saw it, and `_last_original_obs`.
+    On-policy, that is the raw first observation inside VecNormalize, and else None. Off-policy, it
+    is the raw form of `_last_obs` inside VecNormalize, and else the observation before it.
+    """
+
+    def __init__(self, saved: Saved) -> None:
+        self._fields, self._leaves = saved.fields, parts_by_key(saved.observation_space)
+        self._seen = _read_batch(saved, "_last_obs")
+        self._raw = _read_batch(saved, "_last_original_obs")
+        self._is_on_policy = "gae_lambda" in saved.fields or "n_delta" in saved.fields
+        self.is_pair = not self._is_on_policy and _have_same_shapes(self._seen, self._raw)
+        """Whether the zip has both the raw and the normalised form of one observation."""
+        self.steps = _int_or_zero(saved.fields.get("num_timesteps"))
+        self.lanes = _int_or_zero(saved.fields.get("n_envs"))
+
+    @property
+    def normalised_observations(self) -> bool | None:
+        """Whether the zip proves that VecNormalize changed the observations, or that it did not."""
+        if not self._seen:
+            return None
+        if self._is_on_policy and self._fields.get("_last_original_obs") is None:
+            return False
+        # VecNormalize gives float32, whatever it is given.
+        candidates = [key for key, leaf in self._seen.items() if leaf.dtype == np.float32]
+        if any(key in self._raw and self._raw[key].dtype != np.float32 for key in candidates):
+            return True
+        if self.is_pair:
+            candidates = [key for key in candidates if self._differs(key)]
+        return None if candidates else False
+
+    @property
+    def was_wrapped(self) -> bool | None:
+        """Whether the zip proves that training ran inside VecNormalize, or that it did not."""
+        if self._is_on_policy:
+            if self._fields.get("_last_original_obs") is not None:
+                return True
+            return False if self._seen else None
+        if self.is_pair and not any(map(self._differs, self._seen)):
+            return None
+        return self.normalised_observations
+
+    @property
+    def looks_normalised(self) -> bool | None:
+        """Whether the values of float32 observations suggest that they were normalised."""
+        if not self.is_pair:
+            return None
+        verdict = None
+        for key, leaf in self._leaves.items():
+            if not (isinstance(leaf, spaces.Box) and key in self._seen and self._differs(key)):
+                continue
+            raw, seen = (each[key].astype(np.float64) for each in (self._raw, self._seen))
+            if raw.shape[1:] != leaf.shape:
+                continue
+            if (keeps_angles := _keeps_angles(raw, seen)) is not None:
+                if not keeps_angles:
+                    return True
+                verdict = False
+            elif (
+                _leaves_bounds(raw, seen, leaf)
+                or _is_affine(raw, seen)
+                or _cart_jumps(raw, seen, leaf)
+            ):
+                return True
+        return verdict
+
+    @property
+    def looks_wrapped_for_rewards(self) -> bool:
+        """Whether the raw and the seen observations are equal, as if only rewards were scaled."""
+        if not self.is_pair or any(map(self._differs, self._seen)):
+            return False
+        return any(
+            leaf.dtype.kind == "f" and (leaf != np.round(leaf, 3)).any()
+            for leaf in self._seen.values()
+        )
+
+    def has_shapes_of(self, statistics: Statistics) -> bool:
+        return not self._raw or statistics.fits({k: v.shape[1:] for k, v in self._raw.items()})
+
+    def was_saved_with(self, statistics: Statistics) -> bool:
+        """Returns whether statistics of the same run would have been saved at the same step."""
+        if "n_delta" in self._fields:  # ARS does not keep its last observation up to date
+            return False
+        # A callback saves in the middle of a step, before the progress has caught up.
+        total, left = map(self._fields.get, ("_total_timesteps", "_current_progress_remaining"))
+        is_between_steps = _int_or_zero(total) > 0 and left == 1 - self.steps / _int_or_zero(total)
+        return is_between_steps and statistics.is_training and self.has_steps_of(statistics)
+
+    def has_steps_of(self, statistics: Statistics) -> bool:
+        """Returns whether the statistics cover exactly the checkpoint's steps and first reset."""
+        return bool(statistics.means) and statistics.count == self.steps + self.lanes
+
+    def error_of(self, statistics: Statistics) -> float | None:
+        """Returns how far the statistics miss the last observation that the policy saw, or None.
+
+        An on-policy zip lacks the raw form of it, but statistics saved at that step hold it.
+        """
+        raw = self._raw if self.is_pair else statistics.last_observation
+        errors = []
+        for key in statistics.means:
+            if (
+                key not in raw
+                or key not in self._seen
+                or raw[key].shape[1:] != statistics.means[key].shape
+            ):
+                return None
+            # Of a stack that was made after normalising, the latest frame is the last.
+            seen = self._seen[key][..., -raw[key].shape[-1] :]
+            if seen.shape != raw[key].shape:
+                return None
+            errors.append(_relative_error(statistics.normalise(key, raw[key]), seen))
+        return max(errors, default=None)
+
+    def error_without(self, statistics: Statistics) -> float:
+        """Returns how far the raw observation is from the seen one, where there are statistics."""
+        return max(_relative_error(self._raw[key], self._seen[key]) for key in statistics.means)
+
+    def _differs(self, key: Key) -> bool:
+        return not np.array_equal(self._seen[key], self._raw[key])
+
+
+def _read_batch(saved: Saved, field: str) -> _Observations:
+    """Returns the observations in a field of the zip, or none if they cannot be read."""
+    try:
+        batch = as_arrays(saved.read(field, any_name=True))
+    except MALFORMED:  # acting does not need the field
+        return {}
+    # The replay buffer adds an axis to the Discrete parts of a dict, in place.
+    flat = [
+        k
+        for k, s in parts_by_key(saved.observation_space).items()
+        if isinstance(s, spaces.Discrete)
+    ]
+    return {key: leaf.ravel() if key in flat else leaf for key, leaf in batch.items()}
+
+
+def _int_or_zero(value: object) -> int:
+    return value if isinstance(value, int) else 0
+
+
+def _have_same_shapes(first: _Observations, second: _Observations) -> bool:
+    shapes = [{key: leaf.shape for key, leaf in batch.items()} for batch in (first, second)]
+    return bool(first) and shapes[0] == shapes[1]
+
+
+def _relative_error(found: np.ndarray, seen: np.ndarray) -> float:
+    """Returns the root mean square of the differences, each as a share of `seen` or of 1."""
+    errors = (found.astype(np.float64) - seen) / np.maximum(1, np.abs(seen))
+    error = float(np.sqrt(np.mean(errors**2)))
+    return math.inf if math.isnan(error) else error
+
+
+def _keeps_angles(raw: np.ndarray, seen: np.ndarray) -> bool | None:
+    """Returns whether raw cosine and sine pairs are still on the unit circle, or None if none."""
+    if raw.ndim != 2:
+        return None
+    raw_radii, seen_radii = (np.hypot(each[:, :-1], each[:, 1:]) for each in (raw, seen))
+    # A flag of 1 beside a tiny number is no angle, and a stack of frames begins with zeros.
+    is_inner = (np.abs(raw) > 1e-3) & (np.abs(raw) < 1) & (seen != 0)
+    is_angle = is_inner[:, :-1] & is_inner[:, 1:] & (np.abs(raw_radii - 1) < 3e-7)
+    if not is_angle.any():
+        return None
+    return bool((np.abs(seen_radii[is_angle] - 1) < 1e-4).all())
+
+
+def _leaves_bounds(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool:
+    """Returns whether the raw batch is within the space's bounds and the seen one is not."""
+    low, high = space.low, space.high
+    # VecFrameStack repeats each bound in place, though it lays whole frames side by side.
+    width = low.shape[-1] if low.ndim else 0
+    for depth in (each for each in range(2, width + 1) if width % each == 0):
+        frame = [bound[..., ::depth] for bound in (space.low, space.high)]
+        if np.array_equal(np.repeat(frame, depth, -1), [space.low, space.high]):
+            low = np.minimum(low, np.tile(frame[0], depth))
+            high = np.maximum(high, np.tile(frame[1], depth))
+
+    def is_within(batch: np.ndarray, margin: float) -> bool:
+        return bool((((batch >= low - margin) & (batch <= high + margin)) | (batch == 0)).all())
+
+    return is_within(raw, 1e-6) and not is_within(seen, 0.01)
+
+
+def _cart_jumps(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool:
+    """Returns whether the space is CartPole's, and no step or reset leads from raw to seen."""
+    if space.shape != (4,) or not np.allclose(space.high[::2], _CART_POLE_BOUNDS):
+        return False
+    is_reset = (np.abs(seen) <= 0.05).all(axis=1)
+    is_step = (np.abs(seen - raw) <= _CART_POLE_STEPS).all(axis=1)
+    return not (is_reset | is_step).all()
+
+
+def _is_affine(raw: np.ndarray, seen: np.ndarray) -> bool:
+    """Returns whether a shift and a stretch of each dimension map the raw rows to the seen."""
+    raw, seen = (each.reshape(len(each), -1) for each in (raw, seen))
+    varies = (np.diff(np.sort(raw, axis=0), axis=0) > 0).sum(axis=0) >= 2
+    if not varies.any():
+        return False
+    raw, seen = (each[:, varies] - each[:, varies].mean(axis=0) for each in (raw, seen))
+    slopes = (raw * seen).sum(axis=0) / (raw * raw).sum(axis=0)
+    # A clock that goes on by one step is affine too, with a slope of 1.
+    return bool(np.abs(seen - slopes * raw).max() < 1e-5 and np.abs(slopes - 1).max() > 1e-2)
+
+
 @dataclass(frozen=True)
 class _Candidate:
-    """A file of statistics that may be a checkpoint's own."""
-
     statistics: Statistics
     error: float
     """The deviations by which the statistics miss the last observation, or infinity."""
@@ -157,7 +372,6 @@ def _why_needed(
 def _refusal(
     cause: str, path: Path, traces: Traces, settings: Settings | None, doubtful: list[_Candidate]
 ) -> RlrecError:
-    """Returns the error for missing statistics, which names the nearest doubtful file."""
     if doubtful:
         nearest = min(doubtful, key=lambda each: abs(each.statistics.count - traces.steps))
         file = nearest.statistics.path
@@ -177,7 +391,6 @@ def _refusal(
 def value_unit(
     statistics: Statistics | None, request: Request, traces: Traces, settings: Settings | None
 ) -> ValueUnit:
-    """Returns how a checkpoint's values convert to raw rewards, given its VecNormalize."""
     said = settings.normalises_rewards if settings and settings.may_normalise else None
     if statistics:
         return statistics.value_unit(said)

@@ -114,7 +114,6 @@ def _read_stream(stream: io.BytesIO) -> dict[str, np.ndarray]:
 
 
 def _without_parameter(tensor: Pickled) -> Pickled:
-    """Returns the pickled tensor inside a pickled nn.Parameter, or the tensor itself."""
     return tensor.arguments[0] if tensor.name.last == "_rebuild_parameter" else tensor
 
 

@@ -59,8 +59,6 @@ _Forward = Callable[["Tensor"], "Tensor"]
 
 
 class TrustedNetwork(Network):
-    """A policy that Stable-Baselines3 itself runs, in PyTorch."""
-
     def __init__(self, saved: Saved, task: Task, device: str | None) -> None:
         require("stable_baselines3", f"Running {saved.name}", "stable-baselines3")
         self._torch = require("torch", f"Running {saved.name}")

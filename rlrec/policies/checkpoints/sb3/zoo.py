@@ -24,8 +24,6 @@ _ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper", "vec_env_wrapper", "env_
 
 @dataclass(frozen=True)
 class ZooWrapper:
-    """A wrapper that the Zoo's settings name."""
-
     full_name: str
     arguments: Keywords
     wraps_vectors: bool
@@ -92,10 +90,7 @@ def companion_folders(checkpoint: Path) -> list[Path]:
 def _read(
     path: Path, telltales: Sequence[str], interpret: Callable[[Path, JsonObject], Result]
 ) -> Result | None:
-    """Returns what `interpret` makes of a YAML file, or None if it is missing or not the Zoo's.
-
-    It raises if a file that holds one of the `telltales` cannot be read.
-    """
+    """Returns what `interpret` makes of a YAML file, or None if it is missing or not the Zoo's."""
     if not path.is_file():
         return None
     from rlrec.policies.checkpoints.sb3.tagged_yaml import load_yaml  # PyYAML is slow to import
@@ -108,7 +103,7 @@ def _read(
         return interpret(path, found) if isinstance(found, dict) else None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         if not any(word.encode() in content for word in telltales):
-            return None
+            return None  # it is another program's file
         raise RlrecError(
             f"Cannot read the Zoo's settings in {path}: {' '.join(str(error).split())}. "
             "Correct the file, or move it away."
