@@ -38,14 +38,7 @@ from rlrec.stores.chunks import ChunkWriter
 from rlrec.stores.store import ArraySpec
 from rlrec.stores.zarr2 import Zarr2Writer
 from rlrec.values import columns
-from rlrec.values.columns import (
-    ACTIONS,
-    OBSERVATIONS,
-    REWARDS,
-    TERMINATEDS,
-    TRUNCATEDS,
-    paths_under,
-)
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
 from rlrec.values.jsontext import from_json
 from rlrec.values.numbers import narrowed
 
@@ -55,7 +48,7 @@ ENDS, TASKS = f"{META}/episode_ends", f"{META}/task"
 EPISODE_META = f"episodes/reset_infos/{META}"
 """The columns in which an import puts the arrays under `meta` with a row for each episode."""
 
-_SIGNALS = {REWARDS: "reward", TERMINATEDS: "terminated", TRUNCATEDS: "truncated"}
+_SIGNALS = {REWARDS: "reward", columns.TERMINATEDS: "terminated", columns.TRUNCATEDS: "truncated"}
 _CONVENTION = Convention(
     "state", "action", "img", "{}_img", "{}_depth",
     names_a_sole_camera=False, joins_state=True, reserved=tuple(_SIGNALS.values()),
@@ -104,11 +97,11 @@ def write(job: Job) -> None:
                 store.write_whole(name, values)
         for name, each in arrays.items():
             writer.create(name, ArraySpec((view.steps, *each.shape), each.dtype))
-        paths = list(dict.fromkeys([*paths_of(list(arrays.values())), TERMINATEDS]))
+        paths = list(dict.fromkeys([*paths_of(list(arrays.values())), columns.TERMINATEDS]))
         for first, block in view.step_blocks(paths):
             for name, each in arrays.items():
                 writer.append(name, each.rows(block))
-            job.report(first + len(block[TERMINATEDS].values))
+            job.report(first + len(block[columns.TERMINATEDS].values))
         writer.finish({PROVENANCE: provenance_of_meta(demonstrations.kept_meta(job))})
 
 
@@ -136,7 +129,7 @@ def _signal_features(job: Job, details: Details) -> dict[str, Feature]:
         names[REWARDS] = job.imported_names.get(REWARDS, rewards)
     signals = {}
     for role, name in names.items():
-        path = _add_dones(job, TRUNCATEDS in names) if role == DONES else role
+        path = _add_dones(job, columns.TRUNCATEDS in names) if role == DONES else role
         feature = Feature(name, [path], ARRAY, (), job.view.schema[path].numpy_dtype, OTHER)
         signals[name] = in_original_type(job, feature, name)
     return signals
@@ -145,10 +138,10 @@ def _signal_features(job: Job, details: Details) -> dict[str, Feature]:
 def _add_dones(job: Job, has_truncations: bool) -> str:
     """Returns a column for `dones`: every end, or only terminations if it is the sole flag."""
     if not has_truncations:
-        return TERMINATEDS
+        return columns.TERMINATEDS
     path, stops = "exported/dones", job.view.offsets[1:]
     job.added[path] = lambda contents: Added(
-        contents.view.schema[TERMINATEDS],
+        contents.view.schema[columns.TERMINATEDS],
         lambda start, stop: columns.Column(np.isin(np.arange(start, stop) + 1, stops)),
     )
     return path

@@ -10,16 +10,7 @@ from gymnasium import spaces
 from rlrec.base.keys import escape
 from rlrec.base.types import Json, JsonObject
 from rlrec.datasets.contents import Contents
-from rlrec.values.columns import (
-    FINAL_VALUES,
-    NUMBERS,
-    RESET_INFOS,
-    SEEDS,
-    SOURCES,
-    SPLITS,
-    STEP_TASKS,
-    UNFINISHED,
-)
+from rlrec.values import columns
 from rlrec.values.spaces import members
 from rlrec.values.types import Space
 
@@ -27,14 +18,14 @@ NEXT_OBSERVATIONS = "next_observations"
 PROVENANCE = "rlrec_export"
 """The name under which an export keeps what its format has no place for. Other tools ignore it."""
 PARQUET_EPISODE_COLUMNS = {
-    SEEDS: "seed",
-    UNFINISHED: "unfinished",
-    SOURCES: "source",
-    NUMBERS: "number",
-    FINAL_VALUES: "final_value",
-    SPLITS: "split",
+    columns.SEEDS: "seed",
+    columns.UNFINISHED: "unfinished",
+    columns.SOURCES: "source",
+    columns.NUMBERS: "number",
+    columns.FINAL_VALUES: "final_value",
+    columns.SPLITS: "split",
 }
-STEP_TASK_NAMES = {"npz": STEP_TASKS, "parquet": "task", "padded": "step_tasks"}
+STEP_TASK_NAMES = {"npz": columns.STEP_TASKS, "parquet": "task", "padded": "step_tasks"}
 """The name of the array with every step's task, for each kind of file that rlrec writes."""
 MINARI_STEP_TASKS = "rlrec_tasks"
 """An array of a Minari episode whose task changes, with the task of every step."""
@@ -55,7 +46,7 @@ MINARI_SPLITS = "rlrec_splits"
 MINARI_NO_FINAL = "final_observation_missing"
 D4RL_NEXT_INFOS = "next_infos"
 """The group with the simulator's state after each step. D4RL's `infos` hold the one before it."""
-SPARE_ROW = f"{RESET_INFOS}/spare_row"
+SPARE_ROW = f"{columns.RESET_INFOS}/spare_row"
 """The columns in which an import keeps a row that begins no step, as LIBERO's first action is."""
 FPS = "fps"
 """The key in `meta` of an imported dataset's frame rate."""

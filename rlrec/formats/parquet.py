@@ -7,13 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from rlrec.base.optional import require
-from rlrec.formats.exchange import (
-    NEXT_OBSERVATIONS,
-    PARQUET_EPISODE_COLUMNS,
-    PROVENANCE,
-    STEP_TASK_NAMES,
-    provenance,
-)
+from rlrec.formats import exchange
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EPISODE, STEP, transition_schema, transitions
 from rlrec.formats.exporting.splits import draw_split_columns
@@ -33,7 +27,7 @@ _NAMES = {
     columns.OBSERVATIONS: "observation",
     columns.ACTIONS: "action",
     columns.REWARDS: "reward",
-    NEXT_OBSERVATIONS: "next_observation",
+    exchange.NEXT_OBSERVATIONS: "next_observation",
     columns.TERMINATEDS: "terminated",
     columns.TRUNCATEDS: "truncated",
     columns.AGENTS: "agents",
@@ -41,8 +35,8 @@ _NAMES = {
     columns.LOG_PROBS: "log_prob",
     columns.VALUES: "value",
     columns.EXTRAS: "extras",
-    **PARQUET_EPISODE_COLUMNS,
-    **dict.fromkeys((columns.TASKS, columns.STEP_TASKS), STEP_TASK_NAMES["parquet"]),
+    **exchange.PARQUET_EPISODE_COLUMNS,
+    **dict.fromkeys((columns.TASKS, columns.STEP_TASKS), exchange.STEP_TASK_NAMES["parquet"]),
 }
 
 
@@ -68,7 +62,7 @@ def write(job: Job) -> None:
         )
         for path, name in names.items()
     ]
-    layout = arrow.schema(fields, {PROVENANCE: provenance(job.contents, [])})
+    layout = arrow.schema(fields, {exchange.PROVENANCE: exchange.provenance(job.contents, [])})
     with parquet.ParquetWriter(job.path, layout, compression="zstd") as writer:
         for done, block in transitions(job.view, list(names)):
             arrays = [

@@ -2,13 +2,7 @@
 
 import numpy as np
 
-from rlrec.formats.dreamer import (
-    action_rows,
-    episode_file,
-    flag_rows,
-    main_image,
-    reward_rows,
-)
+from rlrec.formats import dreamer
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.job import Job
@@ -31,20 +25,20 @@ def write(job: Job) -> None:
         rows = episode.length + 1
         columns = {
             "obs": map(fit.channels_first, episode.with_final(image)),
-            "action": action_rows(job, episode),
-            "reward": reward_rows(episode),
+            "action": dreamer.action_rows(job, episode),
+            "reward": dreamer.reward_rows(episode),
         }
-        with episode_file(job, episode) as archive:
+        with dreamer.episode_file(job, episode) as archive:
             write_scalar(archive, "count", rows)
             for name, pieces in columns.items():
                 write_npy(archive, name, rows, (piece.astype(np.float32) for piece in pieces))
-            write_npy(archive, "done", rows, flag_rows(episode, last=True))
+            write_npy(archive, "done", rows, dreamer.flag_rows(episode, last=True))
 
 
 def _image(job: Job) -> str:
     """Returns the path of the image to export, and raises if no single one fits."""
     schema = job.view.schema
-    if image := main_image(job):
+    if image := dreamer.main_image(job):
         if schema[image].dtype != "uint8" and _looks_scaled(job, image):
             job.refuse(
                 f"{image}, whose values go up to 1 and not 255",

@@ -185,7 +185,7 @@ def load_policy(
         A policy to call with each observation, and to `reset` between episodes.
     """
     behaviour = Behaviour(
-        spec, cast(Any, weights), stochastic, squashed, epsilon, action_noise,
+        spec, cast(tuple[float, ...] | None, weights), stochastic, squashed, epsilon, action_noise,
         as_tuple(vecnormalize), trust_checkpoint, device,
     )  # fmt: skip
     if isinstance(env, str) and env.startswith(ENVPOOL):

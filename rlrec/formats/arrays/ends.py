@@ -8,13 +8,7 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted
-from rlrec.formats.arrays.markers import (
-    NO_STOPS,
-    chain_breaks,
-    marked_stops,
-    stops_of,
-    tell_every_end,
-)
+from rlrec.formats.arrays import markers
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
 from rlrec.formats.importing.file import ArrayFile, key_flag
 from rlrec.formats.importing.roles import AFTER_ENDS, DONES, FINAL_ROWS, FLAGS, Roles
@@ -48,15 +42,15 @@ class EndFinder:
 
     def __init__(self, file: ArrayFile, roles: Roles, request: Request, rows: int) -> None:
         self._file, self._roles, self._request, self._rows = file, roles, request, rows
-        cuts = NO_STOPS if file.cuts is None else file.cuts
-        by_markers = marked_stops(file, roles, rows)
+        cuts = markers.NO_STOPS if file.cuts is None else file.cuts
+        by_markers = markers.marked_stops(file, roles, rows)
         marked = np.union1d(cuts, by_markers)
         self.partly_used: list[str] = []
         """The roles whose flags stay set for some steps before an episode ends."""
         flags = {role: self._flag_stops(role, marked) for role in FLAGS if role in roles}
         if request.split_on_timeouts:
             flags.pop(TERMINATEDS, None)
-        flagged = np.unique(np.concatenate([NO_STOPS, *flags.values()]))
+        flagged = np.unique(np.concatenate([markers.NO_STOPS, *flags.values()]))
         has_lanes = bool(flags) and (file.layout.has_lanes or not np.isin(flagged, cuts).all())
         self.are_marked = bool(len(by_markers) or (len(cuts) and not has_lanes))
         """Whether something other than the flags tells where every episode ends."""
@@ -68,16 +62,16 @@ class EndFinder:
         self.flags = {role: self._in_steps(stops) for role, stops in flags.items()}
         self.flagged, self.breaks = self._in_steps(flagged), self._breaks()
         self.marked = self._in_steps(np.append(self.final_rows + 1, marked))
-        self.unfollowed = NO_STOPS
+        self.unfollowed = markers.NO_STOPS
         """The breaks that end nothing, since they lie within what is known to be one episode."""
         if file.layout.has_whole_episodes:
-            self.unfollowed, self.breaks = np.setdiff1d(self.breaks, self.marked), NO_STOPS
+            self.unfollowed, self.breaks = np.setdiff1d(self.breaks, self.marked), markers.NO_STOPS
         self.are_marked |= FINAL_ROWS in roles
         if file.layout.has_lanes:
             has_tails = bool(flags) or bool(len(by_markers))
         else:
             has_tails = not self.are_marked and bool(flags or request.episode_length)
-        self._tails = self._in_steps(np.append(cuts, rows) if has_tails else NO_STOPS)
+        self._tails = self._in_steps(np.append(cuts, rows) if has_tails else markers.NO_STOPS)
         """Where a recording stopped, whether or not an episode had ended there."""
 
     def _in_steps(self, stops: np.ndarray) -> np.ndarray:
@@ -90,7 +84,7 @@ class EndFinder:
         name, flags = self._roles.names[role], self._roles.first(role)
         self._file.uses[name] = _USES[role]
         if flags.length == self._rows:
-            return self._without_early(role, stops_of(flags.rows, name))
+            return self._without_early(role, markers.stops_of(flags.rows, name))
         if not len(marked) or flags.length != len(marked):
             raise rows_misfit(self._file, name, self._rows)
         self._file.uses[name] += ", for each episode"
@@ -124,8 +118,10 @@ class EndFinder:
             file.uses[roles.names[FINAL_ROWS]] = (
                 "the rows that hold a final observation, and no step"
             )
-            return np.asarray(stops_of(roles.first(FINAL_ROWS).rows, roles.names[FINAL_ROWS]) - 1)
-        return NO_STOPS if file.final_rows is None else file.final_rows
+            return np.asarray(
+                markers.stops_of(roles.first(FINAL_ROWS).rows, roles.names[FINAL_ROWS]) - 1
+            )
+        return markers.NO_STOPS if file.final_rows is None else file.final_rows
 
     def _breaks(self) -> np.ndarray:
         """Returns the stops at which a next observation differs from the following observation."""
@@ -134,7 +130,7 @@ class EndFinder:
             (arrays[names[OBSERVATIONS + path.removeprefix(NEXT_OBSERVATIONS)]], arrays[name])
             for path, name in self._roles.under(NEXT_OBSERVATIONS).items()
         ]
-        return self._in_steps(chain_breaks(pairs))
+        return self._in_steps(markers.chain_breaks(pairs))
 
     @property
     def shows_time_limits(self) -> bool:
@@ -168,7 +164,7 @@ class EndFinder:
 
         # The recording stopped where no flag is set, if the file has one for every kind of end.
         stopped = self._tails
-        if tell_every_end(flags) and not self._file.layout.has_whole_episodes:
+        if markers.tell_every_end(flags) and not self._file.layout.has_whole_episodes:
             stopped = np.union1d(stopped, self.marked)
         unfinished = np.isin(stops, stopped) & ~np.isin(stops, self.flagged) & ~at_limit
         if TERMINATEDS not in flags and {DONES, TRUNCATEDS} <= flags.keys():
@@ -276,4 +272,4 @@ def _at_limit(stops: np.ndarray, steps: int, length: int) -> np.ndarray:
     starts, ends = np.append(0, stops), np.append(stops, steps + 1)
     long = ends - starts > length
     spans: Iterator[tuple[int, int]] = zip(starts[long].tolist(), ends[long].tolist())
-    return np.concatenate([NO_STOPS, *(np.arange(a + length, b, length) for a, b in spans)])
+    return np.concatenate([markers.NO_STOPS, *(np.arange(a + length, b, length) for a, b in spans)])

@@ -32,16 +32,7 @@ from rlrec.formats.importing.source import (
     unknown_source,
 )
 from rlrec.values import columns
-from rlrec.values.columns import (
-    ACTIONS,
-    OBSERVATIONS,
-    REWARDS,
-    SOURCES,
-    Block,
-    Column,
-    final_path,
-    paths_under,
-)
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, Block, Column, paths_under
 from rlrec.values.spaces import leaves, space_from_json, space_leaves
 from rlrec.values.types import Space
 from rlrec.writing.derive import EpisodeBlocks
@@ -143,8 +134,8 @@ def _restore_float32(found: Columns, spaces: tuple[Space, Space]) -> None:
 def _sources(file: ArrayFile, found: Columns) -> list[Source]:
     """Returns the sources that an export kept, or one unknown source if episodes name none."""
     sources = file.kept.sources
-    if SOURCES in found.episodes:
-        numbers = found.episodes[SOURCES].rows[:]
+    if columns.SOURCES in found.episodes:
+        numbers = found.episodes[columns.SOURCES].rows[:]
         if not np.isin(numbers, np.arange(len(sources))).all():
             raise ValueError("an episode has no source")
     elif len(sources) != 1:
@@ -232,7 +223,10 @@ class PieceReader:
             columns.SEEDS: Column(np.zeros(count, np.int64), np.zeros(count, bool)),
             columns.UNFINISHED: Column(np.zeros(count, bool)),
             columns.SOURCES: Column(np.zeros(count, np.int32)),
-            **{final_path(p): absent(steps[p], count) for p in paths_under(steps, OBSERVATIONS)},
+            **{
+                columns.final_path(p): absent(steps[p], count)
+                for p in paths_under(steps, OBSERVATIONS)
+            },
             **{path: self._read(path, each, rows) for path, each in self._found.episodes.items()},
         }
         unfinished = block[columns.UNFINISHED].values | self._ends.unfinished[rows]

@@ -9,16 +9,8 @@ from gymnasium import spaces
 from rlrec.base.errors import RlrecError
 from rlrec.formats.arrays.markers import blank_rows, holds_flags, stops_of
 from rlrec.formats.exchange import NEXT_OBSERVATIONS
-from rlrec.formats.importing import layouts
+from rlrec.formats.importing import layouts, roles
 from rlrec.formats.importing.file import Array, ArrayFile
-from rlrec.formats.importing.roles import (
-    DONES,
-    FINAL_ROWS,
-    FLAGS,
-    INVERTED,
-    role_named,
-    with_layouts_keys,
-)
 from rlrec.formats.importing.rows import Mapped
 from rlrec.formats.importing.source import Request
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, SPLITS, TERMINATEDS, paths_under
@@ -47,8 +39,10 @@ def recognise(file: ArrayFile, request: Request) -> _Keys:
     if _is_ogbench(file, request):
         return _read_ogbench(file, request) | keys
     if (firsts := _dreamer_reset_rows(file)) is not None:
-        return with_layouts_keys(_read_dreamer(file, request, firsts), keys)
-    if {"action", "observations/qpos"} <= names and not set(map(role_named, names)) & set(FLAGS):
+        return roles.with_layouts_keys(_read_dreamer(file, request, firsts), keys)
+    if {"action", "observations/qpos"} <= names and not set(map(roles.role_named, names)) & set(
+        roles.FLAGS
+    ):
         file.layout = layouts.COMPRESSED_ALOHA if file.attributes.get("compress") else layouts.ALOHA
         file.cuts = np.array([file.arrays["action"].length]) if file.cuts is None else file.cuts
         file.discard("compress_len", "each image tells where it ends")
@@ -71,7 +65,7 @@ def _is_ogbench(file: ArrayFile, request: Request) -> bool:
     names, terminals = set(file.arrays), file.arrays.get("terminals")
     if not (terminals and ACTIONS in names and names <= _OGBENCH_ARRAYS and holds_flags(terminals)):
         return False
-    if request.keys.keys() & {*FLAGS, FINAL_ROWS}:
+    if request.keys.keys() & {*roles.FLAGS, roles.FINAL_ROWS}:
         return False
     if "valids" in names:  # as its loader's compact form has
         return True
@@ -108,8 +102,8 @@ def _read_ogbench(file: ArrayFile, request: Request) -> _Keys:
         file.uses[twin] = "not read: give both files to get the splits train and val"
     if "valids" in file.arrays:
         file.discard("terminals", "valids tells the same")
-        return {FINAL_ROWS: f"{INVERTED}valids"}
-    return {FINAL_ROWS: "terminals"}
+        return {roles.FINAL_ROWS: f"{roles.INVERTED}valids"}
+    return {roles.FINAL_ROWS: "terminals"}
 
 
 def _dreamer_reset_rows(file: ArrayFile) -> np.ndarray | None:
@@ -117,12 +111,12 @@ def _dreamer_reset_rows(file: ArrayFile) -> np.ndarray | None:
     arrays = file.arrays
     if not ({"action", "reward"} <= arrays.keys() and _DREAMER_SIGNS & arrays.keys()):
         return None
-    others = set(map(role_named, arrays.keys() - _DREAMER_SIGNALS))
+    others = set(map(roles.role_named, arrays.keys() - _DREAMER_SIGNALS))
     action, reward = arrays["action"], arrays["reward"]
     is_vector = action.rows.dtype.kind == "f" and len(action.shape) == 2
     # A choice of 0 is common, so a whole number needs the names to say more.
     is_telling = is_vector or ("discount" in arrays and bool({"is_first", "image"} & arrays.keys()))
-    if others & {NEXT_OBSERVATIONS, *FLAGS} or not is_telling or action.length < 1:
+    if others & {NEXT_OBSERVATIONS, *roles.FLAGS} or not is_telling or action.length < 1:
         return None
     if any(each.length == action.length + 1 for each in arrays.values()):
         return None  # the reset has a row only among the observations
@@ -165,7 +159,7 @@ def _read_dreamer(file: ArrayFile, request: Request, firsts: np.ndarray) -> _Key
         arrays[name] = Array(Mapped(arrays["discount"].rows, np.logical_not))
         file.discard("done", "it follows from the episodes")
     elif "done" in arrays:
-        keys[DONES] = "done"
+        keys[roles.DONES] = "done"
     choices = request.spaces[1] if request.spaces else None
     if isinstance(choices, spaces.Discrete) and arrays["action"].shape[1:] == (choices.n,):
         start = choices.start

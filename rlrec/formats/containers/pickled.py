@@ -218,11 +218,8 @@ def _spend_budget(budget: Iterator[int], depth: int) -> None:
 
 
 def is_replay_buffer(found: Pickled) -> bool:
-    return (
-        isinstance(found, Call)
-        and isinstance(found.state, dict)
-        and set(found.state) >= _BUFFER_ATTRIBUTES
-    )
+    state = found.state if isinstance(found, Call) else None
+    return isinstance(state, dict) and state.keys() >= _BUFFER_ATTRIBUTES
 
 
 def replay_buffer(state: dict[str, Pickled], request: Request) -> ArrayFile:

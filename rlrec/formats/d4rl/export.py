@@ -9,21 +9,8 @@ from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.narrowing import narrowest_dtypes
-from rlrec.formats.exchange import (
-    D4RL_NEXT_INFOS,
-    NEXT_OBSERVATIONS,
-    PROVENANCE,
-    SINGLE_VALUES,
-    provenance,
-)
-from rlrec.formats.exporting import fit
-from rlrec.formats.exporting.aligned import (
-    imported_sources,
-    lacks_some,
-    reset_path,
-    state_paths,
-    states_before,
-)
+from rlrec.formats import exchange
+from rlrec.formats.exporting import aligned, fit
 from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.features import as_imported
 from rlrec.formats.exporting.job import Job
@@ -31,22 +18,11 @@ from rlrec.formats.exporting.reading import transition_schema, transitions
 from rlrec.stores.chunks import ChunkWriter
 from rlrec.stores.hdf5 import Hdf5Writer
 from rlrec.stores.store import ArraySpec
-from rlrec.values.columns import (
-    EXTRAS,
-    INFOS,
-    JSON,
-    REWARDS,
-    STEP_TASKS,
-    TERMINATEDS,
-    TRUNCATEDS,
-    UNFINISHED,
-    Column,
-    Schema,
-    paths_under,
-)
+from rlrec.values import columns
+from rlrec.values.columns import REWARDS, Column, Schema, paths_under
 from rlrec.values.schema import presence, step_paths
 
-_FLAGS = {TERMINATEDS: "terminals", TRUNCATEDS: "timeouts"}
+_FLAGS = {columns.TERMINATEDS: "terminals", columns.TRUNCATEDS: "timeouts"}
 
 
 def write(job: Job) -> None:
@@ -61,17 +37,17 @@ def write(job: Job) -> None:
     view, text_sizes = narrowest_dtypes(
         contents.view, contents.observation_space, contents.action_space
     )
-    paths = [path for path in step_paths(view.schema) if path != STEP_TASKS]
+    paths = [path for path in step_paths(view.schema) if path != columns.STEP_TASKS]
     if has_finals:
-        paths.append(NEXT_OBSERVATIONS)
+        paths.append(exchange.NEXT_OBSERVATIONS)
     schema, names = transition_schema(view), {path: _FLAGS.get(path, path) for path in paths}
     contents = replace(contents, view=view)
     states = _add_states(job, contents, schema, names)
-    job.keep([*paths, *map(reset_path, states.values())])
+    job.keep([*paths, *map(aligned.reset_path, states.values())])
     if job.origin:
         _name_as_imported(job, schema, names)
     # In a file of D4RL's, no flag marks where the recording stopped.
-    is_open = job.origin and view.column(UNFINISHED).values[-1]
+    is_open = job.origin and view.column(columns.UNFINISHED).values[-1]
     at_limit = 0
     with ChunkWriter(Hdf5Writer(job.output.building, "gzip", job.output.scratch)) as writer:
         for path in names:
@@ -81,22 +57,23 @@ def write(job: Job) -> None:
                 writer.create(mask_name(names[path]), ArraySpec((view.steps,), np.dtype(bool)))
         for done, block in transitions(view, paths):
             # D4RL's readers lose a terminal that is also a timeout, and d3rlpy refuses it.
-            terminated, truncated = block[TERMINATEDS].values, block[TRUNCATEDS].values
+            terminated = block[columns.TERMINATEDS].values
+            truncated = block[columns.TRUNCATEDS].values
             if not job.origin:
-                block[TRUNCATEDS] = Column(truncated & ~terminated)
+                block[columns.TRUNCATEDS] = Column(truncated & ~terminated)
                 at_limit += int(np.count_nonzero(truncated & terminated))
             elif is_open and done == view.steps:
-                block[TRUNCATEDS] = Column(np.append(truncated[:-1], False))
+                block[columns.TRUNCATEDS] = Column(np.append(truncated[:-1], False))
             start = done - len(terminated)
             for key, path in states.items():
-                block[key] = states_before(contents, path, start, done)
+                block[key] = aligned.states_before(contents, path, start, done)
             for path, name in names.items():
                 writer.append(name, block[path].values.astype(schema[path].numpy_dtype, copy=False))
                 if schema[path].masked:
                     writer.append(mask_name(name), presence(block[path]))
             job.report(done)
-        as_json = [name for path, name in names.items() if schema[path].dtype == JSON]
-        writer.finish({PROVENANCE: provenance(contents, as_json)})
+        as_json = [name for path, name in names.items() if schema[path].dtype == columns.JSON]
+        writer.finish({exchange.PROVENANCE: exchange.provenance(contents, as_json)})
     if job.origin:
         _write_single_values(job)
     if at_limit:
@@ -107,13 +84,13 @@ def write(job: Job) -> None:
 
 def _name_as_imported(job: Job, schema: Schema, names: dict[str, str]) -> None:
     """Gives the arrays of a dataset that came from this format the names that they had."""
-    for path in paths_under(list(names), EXTRAS, INFOS):
+    for path in paths_under(list(names), columns.EXTRAS, columns.INFOS):
         name = job.imported_names.get(path, path)
-        if names[path].startswith(D4RL_NEXT_INFOS):
+        if names[path].startswith(exchange.D4RL_NEXT_INFOS):
             if schema[path].masked:  # the file never had the state after an episode's last step
                 del names[path]
-        elif name == _FLAGS[TERMINATEDS] and not schema[path].masked:  # they marked a goal
-            names[path] = names.pop(TERMINATEDS)
+        elif name == _FLAGS[columns.TERMINATEDS] and not schema[path].masked:  # they marked a goal
+            names[path] = names.pop(columns.TERMINATEDS)
         elif name not in names.values():
             names[path] = name
     schema[REWARDS] = schema[REWARDS]._replace(dtype=as_imported(job, REWARDS).dtype.name)
@@ -122,7 +99,7 @@ def _name_as_imported(job: Job, schema: Schema, names: dict[str, str]) -> None:
 def _write_single_values(job: Job) -> None:
     """Writes back the single values, such as metadata/algorithm, that the import put in `meta`."""
     with h5py.File(job.path, "a", locking=False) as file:
-        for name in job.imported_details.get(SINGLE_VALUES, ()):
+        for name in job.imported_details.get(exchange.SINGLE_VALUES, ()):
             value = job.contents.manifest.meta.get(name.removeprefix("metadata/"))
             if isinstance(value, str | int | float) and name not in file:
                 file[name] = value
@@ -136,16 +113,17 @@ def _add_states(
     Returns the path of the info that each new array is made from, by its key in those two.
     """
     states = {}
-    is_imported = imported_sources(contents).all()
-    for path in state_paths(contents):
-        if reset_path(path) in schema or not is_imported:
+    is_imported = aligned.imported_sources(contents).all()
+    for path in aligned.state_paths(contents):
+        if aligned.reset_path(path) in schema or not is_imported:
             key = f"before/{path}"
             states[key] = path
-            names[key], names[path] = path, D4RL_NEXT_INFOS + path.removeprefix(INFOS)
-            schema[key] = schema[path]._replace(masked=lacks_some(contents, path))
+            names[key] = path
+            names[path] = exchange.D4RL_NEXT_INFOS + path.removeprefix(columns.INFOS)
+            schema[key] = schema[path]._replace(masked=aligned.lacks_some(contents, path))
     if states:
         job.notes.append(
             f"{' and '.join(states.values())} go with the observation of their own row. "
-            f"{D4RL_NEXT_INFOS} has them after the step."
+            f"{exchange.D4RL_NEXT_INFOS} has them after the step."
         )
     return states

@@ -14,28 +14,16 @@ from rlrec.datasets.view import View, rows_in_block
 from rlrec.envs.simulator import MUJOCO_INFO
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.tasks import tasks_to_write
-from rlrec.values.columns import (
-    INFOS,
-    JSON,
-    RESET_INFOS,
-    SOURCES,
-    STEP_TASKS,
-    TEXT,
-    Column,
-    ColumnType,
-    blank,
-    is_episode_path,
-    paths_under,
-    text_array,
-)
+from rlrec.values import columns
+from rlrec.values.columns import Column, ColumnType, paths_under
 from rlrec.values.schema import conform, merge_types, presence
 
 NEXT_INFOS = "next_infos"
 """The name in --key of the infos as their steps returned them, not shifted by a row."""
 _ADDED, _CONVERTED = "exported/", "converted/"
 
-JOINTS = (f"{INFOS}/qpos", f"{INFOS}/qvel")
-WHOLE_STATE = f"{INFOS}/{MUJOCO_INFO}/state"
+JOINTS = (f"{columns.INFOS}/qpos", f"{columns.INFOS}/qvel")
+WHOLE_STATE = f"{columns.INFOS}/{MUJOCO_INFO}/state"
 """The column of MuJoCo's integration state, which begins with the time."""
 
 
@@ -46,18 +34,20 @@ class Aligned:
         self._job, self.name, self.column = job, name, own_path(name)
         view = job.contents.view
         self._reset = reset_path(name)
-        self.is_shifted = bool(paths_under([name], INFOS)) and self._reset in view.schema
+        self.is_shifted = bool(paths_under([name], columns.INFOS)) and self._reset in view.schema
         """Whether each row has the info that came with its observation."""
-        self._stored = every_task_type(view) if name == STEP_TASKS else view.schema[self.column]
+        self._stored = (
+            every_task_type(view) if name == columns.STEP_TASKS else view.schema[self.column]
+        )
         if self.is_shifted:
             self._stored = merge_types(self._stored, view.schema[self._reset])
         self.has_gaps = self._stored.masked and not all(
             presence(each).all() for each in self._blocks(view)
         )
-        self._is_quoted = self._stored.dtype == JSON and all(
+        self._is_quoted = self._stored.dtype == columns.JSON and all(
             text[:1] in ("", '"') for each in self._blocks(view) for text in each.values
         )
-        dtype = TEXT if self._is_quoted else self._stored.dtype
+        dtype = columns.TEXT if self._is_quoted else self._stored.dtype
         self.type: ColumnType = self._stored._replace(dtype=dtype, masked=False)
 
     @property
@@ -92,9 +82,9 @@ class Aligned:
             yield self._rows(view, start, min(start + size, view.steps))
 
     def _rows(self, view: View, start: int, stop: int) -> Column:
-        if self.name == STEP_TASKS:
+        if self.name == columns.STEP_TASKS:
             return Column(tasks_to_write(self._job, view, start, stop))
-        if is_episode_path(self.column):
+        if columns.is_episode_path(self.column):
             return _repeated_for_steps(view, self.column, start, stop)
         if self.is_shifted:
             return with_observations(view, self.column, self._stored, start, stop)
@@ -113,7 +103,7 @@ class Aligned:
         values = column.values
         if self._is_quoted:
             decoded = (json.loads(text) if text[:1] == '"' else "" for text in values)
-            return Column(text_array(decoded))
+            return Column(columns.text_array(decoded))
         if column.mask is not None and values.dtype.kind == "f":
             values = values.copy()
             values[~column.mask] = np.nan
@@ -122,7 +112,7 @@ class Aligned:
 
 def reset_path(path: str) -> str:
     """Returns the path at which resets give the info `path`."""
-    return RESET_INFOS + path.removeprefix(INFOS)
+    return columns.RESET_INFOS + path.removeprefix(columns.INFOS)
 
 
 def with_observations(view: View, path: str, kind: ColumnType, start: int, stop: int) -> Column:
@@ -133,9 +123,9 @@ def with_observations(view: View, path: str, kind: ColumnType, start: int, stop:
     rows, earlier = np.arange(start, stop), max(0, start - 1)
     stored = conformed(view.read_steps(earlier, stop, [path])[path], kind)
     found, is_first = stored.rows(rows - earlier - 1), rows == view.offsets[view.episodes_at(rows)]
-    resets = Column(blank(kind, len(rows)), np.zeros(len(rows), bool))
+    resets = Column(columns.blank(kind, len(rows)), np.zeros(len(rows), bool))
     given = view.schema.get(reset_path(path))
-    if given and (kind.dtype == JSON or merge_types(given, kind).dtype != JSON):
+    if given and (kind.dtype == columns.JSON or merge_types(given, kind).dtype != columns.JSON):
         resets = conformed(_repeated_for_steps(view, reset_path(path), start, stop), kind)
     found.values[is_first] = resets.values[is_first]
     return found._replace(mask=np.where(is_first, presence(resets), presence(found)))
@@ -149,13 +139,17 @@ def _repeated_for_steps(view: View, path: str, start: int, stop: int) -> Column:
 
 
 def conformed(column: Column, kind: ColumnType) -> Column:
-    return conform({INFOS: column}, len(column.values), {INFOS: kind})[INFOS]
+    return conform({columns.INFOS: column}, len(column.values), {columns.INFOS: kind})[
+        columns.INFOS
+    ]
 
 
 def own_path(name: str) -> str:
     """Returns the path of the dataset's column, for a name that --key or `Aligned.add` gives it."""
     name = name.removeprefix(_ADDED).removeprefix(_CONVERTED)
-    return INFOS + name.removeprefix(NEXT_INFOS) if paths_under([name], NEXT_INFOS) else name
+    return (
+        columns.INFOS + name.removeprefix(NEXT_INFOS) if paths_under([name], NEXT_INFOS) else name
+    )
 
 
 def final_of_added(path: str) -> str:
@@ -167,7 +161,7 @@ def state_paths(contents: Contents) -> list[str]:
     """Returns the columns of numbers among the infos that --sim-state adds."""
     schema = contents.view.schema
     paths = [path for path in JOINTS if path in schema]
-    paths += paths_under(schema, f"{INFOS}/{MUJOCO_INFO}")
+    paths += paths_under(schema, f"{columns.INFOS}/{MUJOCO_INFO}")
     return [path for path in paths if not schema[path].is_text]
 
 
@@ -184,9 +178,9 @@ def states_before(contents: Contents, path: str, start: int, stop: int) -> Colum
         return found
     # An import leaves an info of T rows as it is, and those of D4RL's are the states before.
     episodes = view.episodes_at(np.arange(start, stop))
-    paths = [each for each in (SOURCES, reset_path(path)) if each in view.schema]
+    paths = [each for each in (columns.SOURCES, reset_path(path)) if each in view.schema]
     rows = view.read_episodes(int(episodes[0]), int(episodes[-1]) + 1, paths)
-    stays = is_imported[rows[SOURCES].values]
+    stays = is_imported[rows[columns.SOURCES].values]
     if reset_path(path) in rows:
         stays &= ~presence(rows[reset_path(path)])
     stays, stored = stays[episodes - episodes[0]], view.read_steps(start, stop, [path])[path]

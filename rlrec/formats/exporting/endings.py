@@ -12,18 +12,8 @@ from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.table import Table
 from rlrec.datasets.view import View
 from rlrec.formats.exporting.job import Job
-from rlrec.values.columns import (
-    FINAL_OBSERVATIONS,
-    LENGTHS,
-    OBSERVATIONS,
-    RETURNS,
-    REWARDS,
-    TRUNCATEDS,
-    Block,
-    Column,
-    is_episode_path,
-    paths_under,
-)
+from rlrec.values import columns
+from rlrec.values.columns import OBSERVATIONS, REWARDS, Block, Column, paths_under
 from rlrec.values.schema import presence
 
 ALLOWING_FLAG = "--allow-missing-finals"
@@ -32,7 +22,9 @@ ALLOWING_FLAG = "--allow-missing-finals"
 def lacks_final(view: View) -> np.ndarray:
     """Returns for each episode whether its final observation is absent."""
     lacking = np.zeros(len(view), bool)
-    masked = [p for p in paths_under(view.schema, FINAL_OBSERVATIONS) if view.schema[p].masked]
+    masked = [
+        p for p in paths_under(view.schema, columns.FINAL_OBSERVATIONS) if view.schema[p].masked
+    ]
     for first, block in view.episode_blocks(masked[:1]):
         present = presence(block[masked[0]])
         lacking[first : first + len(present)] = ~present
@@ -114,24 +106,24 @@ class _Shortened(Table):
         return View([self], self.schema, tables, np.arange(count), rest.offsets[:-1], rest.lengths)
 
     def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
-        if paths and is_episode_path(paths[0]):
+        if paths and columns.is_episode_path(paths[0]):
             block = self._rest.read_episodes(start, stop, paths)
             return {path: self._mended(path, block[path], start, stop) for path in block}
         block = self._rest.read_steps(start, stop, paths)
-        if TRUNCATEDS in block:
+        if columns.TRUNCATEDS in block:
             ends = self._new_ends[slice(*self._new_ends.searchsorted((start, stop)))]
-            block[TRUNCATEDS].values[ends - start] = True
+            block[columns.TRUNCATEDS].values[ends - start] = True
         return block
 
     def _mended(self, path: str, column: Column, start: int, stop: int) -> Column:
         """Returns an episode column with the length, return or final observation after the cut."""
         cut = self._cut[start:stop]
-        if path == LENGTHS:
+        if path == columns.LENGTHS:
             column.values[cut] -= 1
-        elif path == RETURNS:
+        elif path == columns.RETURNS:
             column.values[cut] -= self._last(REWARDS, start, stop)[cut]
-        elif paths_under([path], FINAL_OBSERVATIONS):
-            observations = OBSERVATIONS + path.removeprefix(FINAL_OBSERVATIONS)
+        elif paths_under([path], columns.FINAL_OBSERVATIONS):
+            observations = OBSERVATIONS + path.removeprefix(columns.FINAL_OBSERVATIONS)
             column.values[cut] = self._last(observations, start, stop)[cut]
             return column._replace(mask=presence(column) | cut)
         return column

@@ -12,17 +12,8 @@ from rlrec.formats.exchange import SPARE_ROW
 from rlrec.formats.exporting.aligned import conformed, own_path, reset_path
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EpisodeRows
-from rlrec.values.columns import (
-    ACTIONS,
-    EXTRAS,
-    INFOS,
-    REWARDS,
-    Block,
-    Column,
-    blank,
-    is_episode_path,
-    paths_under,
-)
+from rlrec.values import columns
+from rlrec.values.columns import ACTIONS, REWARDS, Block, Column, paths_under
 from rlrec.values.jsontext import from_json
 from rlrec.values.schema import merge_types, presence
 from rlrec.values.types import Value
@@ -31,7 +22,7 @@ from rlrec.values.types import Value
 def spare_column(job: Job, paths: list[str]) -> str | None:
     """Returns the column with an imported array's row that is no step, or None if none fits."""
     path, schema = own_path(paths[0]), job.view.schema
-    spare, root = f"{SPARE_ROW}/{path.removeprefix(f'{EXTRAS}/')}", path.partition("/")[0]
+    spare, root = f"{SPARE_ROW}/{path.removeprefix(f'{columns.EXTRAS}/')}", path.partition("/")[0]
     if len(paths) > 1 or not job.origin or spare not in schema or schema[spare].is_text:
         return None
     is_changed = root in (ACTIONS, REWARDS) and changes_to(job.sources, root)
@@ -49,8 +40,10 @@ def stored_value(row: Block, path: str) -> Value:
 def unite_columns(job: Job) -> None:
     """Merges the info and the extra that joined imports made of the same array into the info."""
     names, view = job.imported_names, job.contents.view
-    extras = {names[path]: path for path in paths_under(names, EXTRAS) if path in view.schema}
-    for info in paths_under(names, INFOS):
+    extras = {
+        names[path]: path for path in paths_under(names, columns.EXTRAS) if path in view.schema
+    }
+    for info in paths_under(names, columns.INFOS):
         if {info, reset_path(info)} <= view.schema.keys() and names[info] in extras:
             view = _with_extra_as_info(view, extras.pop(names[info]), info)
             job.contents = replace(job.contents, view=view)
@@ -72,7 +65,7 @@ def _with_extra_as_info(view: View, extra: str, info: str) -> View:
         is_last = rows + 1 == view.offsets[view.episodes_at(rows) + 1]
         block = view.read_steps(start, min(stop + 1, view.steps), [info, extra])
         following = block[extra].rows(rows - start + np.where(is_last, 0, 1))
-        following.values[is_last] = blank(view.schema[extra], int(is_last.sum()))
+        following.values[is_last] = columns.blank(view.schema[extra], int(is_last.sum()))
         return either(block[info].rows(rows - start), following)
 
     def of_resets(start: int, stop: int) -> Column:
@@ -87,7 +80,7 @@ def _with_extra_as_info(view: View, extra: str, info: str) -> View:
 def lacks_array(job: Job, episode: EpisodeRows, paths: list[str]) -> bool:
     """Returns whether an episode has no row of the array made of `paths`, which others have."""
     view, path = job.contents.view, own_path(paths[0])
-    if path not in view.schema or not view.schema[path].masked or is_episode_path(path):
+    if path not in view.schema or not view.schema[path].masked or columns.is_episode_path(path):
         return False
     start = int(view.offsets[episode.index])
     blocks = view.step_blocks([path], start, start + episode.length)

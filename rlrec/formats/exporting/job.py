@@ -15,15 +15,8 @@ from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.view import View
 from rlrec.envs.rebuild import Trust
 from rlrec.formats.old_versions import old_import_format
-from rlrec.values.columns import (
-    ACTIONS,
-    NUMBERS,
-    OBSERVATIONS,
-    RETURNS,
-    SOURCES,
-    TRANSITION_ROOTS,
-    paths_under,
-)
+from rlrec.values import columns
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, paths_under
 from rlrec.values.spaces import leaves
 from rlrec.values.types import Space
 from rlrec.writing.output import Output
@@ -151,10 +144,10 @@ class Job:
     def keep(self, paths: Iterable[str] = ()) -> None:
         """Reports every column as left out, except the transitions, `used` and `paths`."""
         # Returns follow from the rewards, one source says nothing, and no trainer needs numbers.
-        implied = [RETURNS, NUMBERS]
+        implied = [columns.RETURNS, columns.NUMBERS]
         if len(self.contents.manifest.sources) == 1:
-            implied.append(SOURCES)
-        kept = {*self.paths(*TRANSITION_ROOTS), *implied, *self.used, *paths}
+            implied.append(columns.SOURCES)
+        kept = {*self.paths(*columns.TRANSITION_ROOTS), *implied, *self.used, *paths}
         self.leave_out(path for path in self.contents.view.schema if path not in kept)
 
     def leave_out(self, paths: Iterable[str]) -> None:

@@ -27,24 +27,15 @@ from rlrec.formats.lerobot import layout
 from rlrec.formats.lerobot.meta import Meta, Steps
 from rlrec.formats.lerobot.tables import PURPOSE
 from rlrec.formats.lerobot.video import VideoRows
-from rlrec.values.columns import (
-    ACTIONS,
-    EXTRAS,
-    INFOS,
-    OBSERVATIONS,
-    REWARDS,
-    SPLITS,
-    TRUNCATEDS,
-    paths_under,
-    text_array,
-)
+from rlrec.values import columns
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
 
 FORMAT = "lerobot"
 _SIGNALS = {
     REWARDS: layout.REWARD,
     DONES: layout.DONE,
-    TRUNCATEDS: layout.TRUNCATED,
-    f"{INFOS}/success": layout.SUCCESS,
+    columns.TRUNCATEDS: layout.TRUNCATED,
+    f"{columns.INFOS}/success": layout.SUCCESS,
 }
 _CAMERAS = ("image", "video")
 _TASK = "task"
@@ -206,7 +197,8 @@ def _take_tasks(file: ArrayFile, meta: Meta, details: layout.Details) -> None:
     own_name = _TASK if _TASK not in file.arrays else f"{_TASK} by its number"
     file.arrays[own_name] = Array(
         Mapped(
-            numbers, lambda rows: text_array(texts[each] or "" for each in rows.ravel().tolist())
+            numbers,
+            lambda rows: columns.text_array(texts[each] or "" for each in rows.ravel().tolist()),
         )
     )
     add_tasks(file, own_name)
@@ -239,12 +231,14 @@ def _drop_bookkeeping(file: ArrayFile, meta: Meta) -> None:
 
 def _take_episode_columns(file: ArrayFile, meta: Meta) -> None:
     for name, flags in meta.splits().items():
-        file.episodes[f"{SPLITS}/{escape(name)}"] = Array(flags)
+        file.episodes[f"{columns.SPLITS}/{escape(name)}"] = Array(flags)
     for name in meta.episode_facts():
-        values = text_array(row.get(name) for row in meta.episodes)
+        values = columns.text_array(row.get(name) for row in meta.episodes)
         present = np.array([each is not None for each in values])
         if present.any():
-            values[~present] = text_array([values[present.argmax()]])  # so that it keeps its type
+            values[~present] = columns.text_array(
+                [values[present.argmax()]]
+            )  # so that it keeps its type
             file.episodes[f"{layout.EPISODE_FACTS}/{escape(name)}"] = Array(values, present)
 
 
@@ -257,7 +251,7 @@ def _flags_to_keep(file: ArrayFile, request: Request) -> dict[str, str]:
         is_lost = not lasts.rows[:].all()
     else:
         is_lost = bool(request.unknown_ends or request.episode_length or request.spaces)
-    return {f"{EXTRAS}/{name}": name for name in names if is_lost}
+    return {f"{columns.EXTRAS}/{name}": name for name in names if is_lost}
 
 
 def _keys(file: ArrayFile, meta: Meta) -> dict[str, str]:

@@ -19,17 +19,9 @@ from rlrec.base.types import Json, JsonObject
 from rlrec.base.wording import counted
 from rlrec.datasets.manifest import recipe_of_source
 from rlrec.formats import exchange
+from rlrec.formats.importing import source
 from rlrec.formats.importing.rows import as_flags
-from rlrec.formats.importing.source import (
-    Imported,
-    Provenance,
-    Request,
-    absent,
-    file_rewards,
-    masked,
-    spaces_of,
-    warn_of_empty_episodes,
-)
+from rlrec.formats.importing.source import Imported, Provenance, Request
 from rlrec.formats.minari.files import (
     DERIVED_ATTRIBUTES,
     HDF5_FILE,
@@ -45,19 +37,7 @@ from rlrec.formats.minari.files import (
 from rlrec.formats.minari.metadata import descriptions, read_metadata, source_of, space_of
 from rlrec.formats.table import AFTER
 from rlrec.values import columns
-from rlrec.values.columns import (
-    ACTIONS,
-    INFOS,
-    OBSERVATIONS,
-    RESET_INFOS,
-    REWARDS,
-    Block,
-    Column,
-    final_path,
-    paths_under,
-    spread,
-    text_array,
-)
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, Block, Column, paths_under
 from rlrec.values.spaces import leaves, space_from_json
 from rlrec.values.types import Space
 from rlrec.writing.derive import EpisodeBlocks
@@ -186,7 +166,9 @@ def _spaces(
             raise RlrecError(f"{request.name} holds no steps.")
         names = paths_under(first.arrays, OBSERVATIONS, ACTIONS)
         paths = ("/".join(map(escape, name.split("/"))) for name in names)
-        return spaces_of({path: first.arrays[name] for path, name in zip(paths, names)}, actions)
+        return source.spaces_of(
+            {path: first.arrays[name] for path, name in zip(paths, names)}, actions
+        )
 
 
 class _Reader:
@@ -225,7 +207,7 @@ class _Reader:
                 f"{self._request.name} has {count:,} of its {expected:,} episodes. Copy it again."
             )
         if empty:
-            warn_of_empty_episodes(self._request.name, counted(empty, "episode"))
+            source.warn_of_empty_episodes(self._request.name, counted(empty, "episode"))
 
     def _with_step_axes(self, episode: StoredEpisode) -> StoredEpisode:
         """Restores the step axis that Minari 0.5.0 left off the action of a one-step episode."""
@@ -279,7 +261,7 @@ class _Reader:
                 self.uses.setdefault(name, "not imported: it has neither T nor T+1 rows")
             else:
                 infos[name] = first = 0 if self._output_path(name) else first
-                roots = (INFOS, RESET_INFOS) if first else (INFOS,)
+                roots = (columns.INFOS, columns.RESET_INFOS) if first else (columns.INFOS,)
                 self.uses[name] = ", and ".join(self._info_path(name, root) for root in roots)
         return infos
 
@@ -307,7 +289,7 @@ class _Reader:
         """Returns the column under `root` for the info that Minari stores as `name`."""
         if output := self._output_path(name):
             return output
-        keys = name.removeprefix(f"{INFOS}/").split("/")
+        keys = name.removeprefix(f"{columns.INFOS}/").split("/")
         if not self._is_own:  # those of rlrec's own exports are escaped already
             keys = [escape(key) for key in keys]
         return root if name == exchange.MINARI_ALL_INFOS else "/".join([root, *keys])
@@ -318,17 +300,17 @@ class _Reader:
         """Returns an info as a block. `read` gives the wanted rows of the array that it names."""
         path, mask = self._info_path(name, root), f"{exchange.MINARI_MASKS}/{name}"
         column = self._encode(path, read(name), name in self._kept.json_columns)
-        return {path: masked(column, read(mask) if mask in group.first else None)}
+        return {path: source.masked(column, read(mask) if mask in group.first else None)}
 
     def _steps(self, group: EpisodeGroup, infos: dict[str, int], start: int, stop: int) -> Block:
         block = {
             path: self._leaf(path, group.steps(name, start, stop))
             for path, name in self._names.items()
         }
-        block[REWARDS] = file_rewards(group.steps(REWARDS, start, stop), None, self._is_own)
+        block[REWARDS] = source.file_rewards(group.steps(REWARDS, start, stop), None, self._is_own)
         for name, first in infos.items():
             read = functools.partial(group.steps, start=start, stop=stop, shift=first)
-            block |= self._info(group, name, INFOS, read)
+            block |= self._info(group, name, columns.INFOS, read)
         if exchange.MINARI_STEP_TASKS in group.first and self._is_own:
             block[columns.STEP_TASKS] = self._step_tasks(group, start, stop)
         is_last = np.isin(np.arange(start, stop) + 1, group.stops)
@@ -336,7 +318,7 @@ class _Reader:
             flags = as_flags(group.steps(name, start, stop), name)
             block[path] = Column(flags & is_last)
             if (early := flags & ~is_last).any():
-                block[f"{INFOS}/early_{name}"] = Column(early, early.copy())
+                block[f"{columns.INFOS}/early_{name}"] = Column(early, early.copy())
                 self._notify(
                     name,
                     f"Some episodes go on after one of their {name}. Only a last step can have "
@@ -348,9 +330,9 @@ class _Reader:
         """Returns the steps' tasks, present only where they differ from the episode's first."""
         tasks = group.steps(exchange.MINARI_STEP_TASKS, start, stop)
         column = self._encode(columns.STEP_TASKS, tasks)
-        firsts = text_array(each.get("task") or "" for each in group.attributes)
+        firsts = columns.text_array(each.get("task") or "" for each in group.attributes)
         episodes = group.stops.searchsorted(np.arange(start, stop), "right")
-        return masked(column, column.values != firsts[episodes])
+        return source.masked(column, column.values != firsts[episodes])
 
     def _episodes(
         self, group: EpisodeGroup, infos: dict[str, int], steps: Block, unfinished: np.ndarray
@@ -376,22 +358,26 @@ class _Reader:
         for path, name in self._observations.items():
             if has_finals:
                 final = self._leaf(path, group.ends(name, last=True))
-                block[final_path(path)] = masked(final, ~is_set(exchange.MINARI_NO_FINAL))
-                self.uses[name] = f"{path}, and {final_path(path)}"
+                block[columns.final_path(path)] = source.masked(
+                    final, ~is_set(exchange.MINARI_NO_FINAL)
+                )
+                self.uses[name] = f"{path}, and {columns.final_path(path)}"
             else:
-                block[final_path(path)] = absent(steps[path], len(group.lengths))
+                block[columns.final_path(path)] = source.absent(steps[path], len(group.lengths))
         for name in (name for name, first in infos.items() if first):
-            block |= self._info(group, name, RESET_INFOS, lambda each: group.ends(each, last=False))
+            block |= self._info(
+                group, name, columns.RESET_INFOS, lambda each: group.ends(each, last=False)
+            )
         if not self._is_own:
             return block | reset_options_column(to_plain(attribute(OPTIONS)))
         numbers = np.array([-1 if each is None else each for each in attribute("number")], np.int64)
-        block[columns.NUMBERS] = masked(Column(numbers), numbers >= 0)
+        block[columns.NUMBERS] = source.masked(Column(numbers), numbers >= 0)
         block |= tasks_column(attribute("task"))
         splits = [json.loads(each or "{}") for each in attribute(exchange.MINARI_SPLITS)]
         for name in dict.fromkeys(name for each in splits for name in each):
             flags = Column(np.array([bool(each.get(name)) for each in splits]))
             path = f"{columns.SPLITS}/{escape(unescape(name))}"
-            block[path] = masked(flags, [name in each for each in splits])
+            block[path] = source.masked(flags, [name in each for each in splits])
         options = [json.loads(each or "{}") for each in attribute(exchange.MINARI_RESET_OPTIONS)]
         return block | reset_options_column(options)
 
@@ -400,9 +386,9 @@ class _Reader:
         known, block = (*_MINARIS_ATTRIBUTES, *(_RLRECS_ATTRIBUTES if self._is_own else ())), {}
         for name in dict.fromkeys(n for each in group.attributes for n in each if n not in known):
             self.uses[name] = path = f"{METADATA}/{escape(name)}"
-            given = text_array(each[name] for each in group.attributes if name in each)
+            given = columns.text_array(each[name] for each in group.attributes if name in each)
             is_given = np.array([name in each for each in group.attributes])
-            block[path] = spread(self._encode(path, given), is_given)
+            block[path] = columns.spread(self._encode(path, given), is_given)
         return block
 
     def _seeds(self, given: list[object]) -> Block:
@@ -412,8 +398,8 @@ class _Reader:
         fitting = np.array([seed if 0 <= seed <= _LARGEST_SEED else -1 for seed in seeds], np.int64)
         block = {}
         if huge := [seed for seed in seeds if seed > _LARGEST_SEED]:
-            path = f"{RESET_INFOS}/minari_seed"
+            path = f"{columns.RESET_INFOS}/minari_seed"
             is_huge = np.array([seed > _LARGEST_SEED for seed in seeds])
-            block[path] = spread(self._encode(path, text_array(huge)), is_huge)
+            block[path] = columns.spread(self._encode(path, columns.text_array(huge)), is_huge)
             self._notify("seed", f"Seeds of 2**63 and more do not fit episodes/seeds. See {path}.")
-        return block | {columns.SEEDS: masked(Column(fitting), fitting >= 0)}
+        return block | {columns.SEEDS: source.masked(Column(fitting), fitting >= 0)}

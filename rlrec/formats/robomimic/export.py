@@ -13,17 +13,7 @@ import numpy as np
 from rlrec.base.threads import in_threads
 from rlrec.datasets.manifest import recipe_of_source
 from rlrec.formats.exchange import PROVENANCE, SPARE_ROW, provenance_of_meta
-from rlrec.formats.exporting import demonstrations, fit
-from rlrec.formats.exporting.aligned import (
-    JOINTS,
-    WHOLE_STATE,
-    final_of_added,
-    lacks_some,
-    own_path,
-    reset_path,
-    state_paths,
-    states_before,
-)
+from rlrec.formats.exporting import aligned, demonstrations, fit
 from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.features import (
     ARRAY,
@@ -40,12 +30,8 @@ from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.formats.exporting.splits import splits_to_write
 from rlrec.formats.exporting.tasks import episode_tasks
-from rlrec.formats.robomimic.attributes import (
-    DemoAttributes,
-    file_attributes,
-    layout_to_write,
-    write_attributes,
-)
+from rlrec.formats.robomimic import attributes
+from rlrec.formats.robomimic.attributes import DemoAttributes
 from rlrec.formats.robomimic.layout import (
     DEMO_NAMES,
     FLAT,
@@ -56,28 +42,19 @@ from rlrec.formats.robomimic.layout import (
 )
 from rlrec.stores import codecs
 from rlrec.stores.array_files import Pieces, new_hdf5, write_hdf5
-from rlrec.values.columns import (
-    EXTRAS,
-    JSON,
-    REWARDS,
-    TASKS,
-    TERMINATEDS,
-    TEXT,
-    TRUNCATEDS,
-    is_episode_path,
-    paths_under,
-)
+from rlrec.values import columns
+from rlrec.values.columns import REWARDS, paths_under
 from rlrec.values.jsontext import from_json
 
 _VALIDATION_SHARE = 0.1
 _SEEN, _SEEN_NEXT, _DONES = "obs/", "next_obs/", "dones"
-_FLAGS = {"terminated": TERMINATEDS, "truncated": TRUNCATEDS}
+_FLAGS = {"terminated": columns.TERMINATEDS, "truncated": columns.TRUNCATEDS}
 _CONVENTION = Convention(
     FLAT, "actions", "image", "{}_image", "{}_depth", reserved=(REWARDS, _DONES, *_FLAGS),
     skips_absent_arrays=True,
 )  # fmt: skip
 
-_IMPORTED_STATES = f"{EXTRAS}/{STATES}"
+_IMPORTED_STATES = f"{columns.EXTRAS}/{STATES}"
 """The column of an import's `states` whose layout is unknown, as in imports of rlrec 0.2."""
 
 
@@ -95,7 +72,7 @@ class _Target(NamedTuple):
 
 def write(job: Job) -> None:
     """Exports the dataset as robomimic's HDF5 file, with a group for each episode."""
-    original = layout_to_write(job)
+    original = attributes.layout_to_write(job)
     features = features_of(job, _CONVENTION._replace(keeps_origin=bool(original)))
     actions = [each for each in features if each.is_action]
     if any(each.name != _CONVENTION.action and not each.is_original for each in actions):
@@ -104,7 +81,7 @@ def write(job: Job) -> None:
     writer = _DemoWriter(job, features, original)
     names, tasks = _demo_names(job, original), episode_tasks(job)
     splits = splits_to_write(job, _VALIDATION_SHARE, "valid")
-    job.keep([TASKS, *writer.kept])
+    job.keep([columns.TASKS, *writer.kept])
     with new_hdf5(job.path) as file:
         file.attrs[PROVENANCE] = provenance_of_meta(demonstrations.kept_meta(job))
         data = file.create_group("data")
@@ -112,7 +89,7 @@ def write(job: Job) -> None:
             writer.write(data.create_group(names[episode.index]), episode, tasks[episode.index])
         for name, episodes in splits.items():
             file[f"mask/{name}"] = np.array([names[index] for index in episodes], "S")
-        write_attributes(data, file, writer.file_attributes, original)
+        attributes.write_attributes(data, file, writer.file_attributes, original)
 
 
 def _demo_names(job: Job, original: Original | None) -> list[str]:
@@ -131,7 +108,7 @@ class _DemoWriter:
         self.is_after = bool(original and original.is_after)
         self._has_finals = settle_if_any_final(job)
         rows = job.view.steps + (len(job.view) if self.is_after else 0)
-        self.file_attributes = file_attributes(job, original, rows)
+        self.file_attributes = attributes.file_attributes(job, original, rows)
         self._attributes = DemoAttributes(job, original, self.file_attributes)
         for path in demonstrations.reward_paths(job):
             rewards = Feature(REWARDS, [path], ARRAY, (), np.dtype(np.float64), OTHER, True)
@@ -156,7 +133,10 @@ class _DemoWriter:
         self._once = {
             name: path
             for path, name in names.items()
-            if original and name in original.once and is_episode_path(path) and name not in written
+            if original
+            and name in original.once
+            and columns.is_episode_path(path)
+            and name not in written
         }
         rests = f"{SPARE_ROW}/{STATES}"
         self._rests = rests if original and rests not in names else None
@@ -196,9 +176,11 @@ class _DemoWriter:
 
     def _has_final_row(self, feature: Feature) -> bool:
         """Returns whether a feature has a value that goes with each final observation."""
-        if feature.role == OBSERVATION and feature.paths == list(map(own_path, feature.paths)):
+        if feature.role == OBSERVATION and feature.paths == list(
+            map(aligned.own_path, feature.paths)
+        ):
             return self._has_finals
-        return all(final_of_added(path) in self._job.view.schema for path in feature.paths)
+        return all(aligned.final_of_added(path) in self._job.view.schema for path in feature.paths)
 
     def write(self, demo: h5py.Group, episode: EpisodeRows, task: str) -> None:
         original = self._original
@@ -216,7 +198,7 @@ class _DemoWriter:
                     demo[name] = np.array([value] if original.once[name] else value, dtype)
             elif 0 in shape and name not in demo:
                 demo[name] = np.zeros((rows, *shape), dtype)
-        write_attributes(demo, demo, self._attributes.of(episode, task), original)
+        attributes.write_attributes(demo, demo, self._attributes.of(episode, task), original)
 
     def _rows(self, feature: Feature, episode: EpisodeRows) -> Iterator[np.ndarray]:
         """Returns a feature's T+1 rows in blocks: its steps, and a final or a spare row."""
@@ -231,7 +213,7 @@ class _DemoWriter:
     def _write_feature(
         self, demo: h5py.Group, feature: Feature, targets: list[_Target], episode: EpisodeRows
     ) -> None:
-        if feature.kind not in (ARRAY, TEXT):
+        if feature.kind not in (ARRAY, columns.TEXT):
             _write_frames(demo, feature, targets, episode.length, self._rows(feature, episode))
             return
         for target in targets:
@@ -259,7 +241,7 @@ class _DemoWriter:
             demo.attrs[name] = list(pieces)[-1][-1]
             return
         # The import made JSON of an array whose width differs among the demonstrations.
-        if self._job.view.schema[feature.paths[0]].dtype == JSON and name in original.types:
+        if self._job.view.schema[feature.paths[0]].dtype == columns.JSON and name in original.types:
             spare = stored_value(episode.row, f"{SPARE_ROW}/{name}")
             pieces = _as_numbers(pieces, original.types[name][0], spare)
         if name == STATES and self._rests:
@@ -269,11 +251,11 @@ class _DemoWriter:
     def _flag_rows(self, name: str, episode: EpisodeRows) -> Iterator[np.ndarray]:
         original = self._original
         dtype, shape = original.types[name] if original else ("i8" if name == _DONES else bool, ())
-        paths = [_FLAGS.get(name, TERMINATEDS)]
+        paths = [_FLAGS.get(name, columns.TERMINATEDS)]
         if name == _DONES and (
             original is None or original.are_all_done or _FLAGS.keys() <= original.types.keys()
         ):
-            paths.append(TRUNCATEDS)
+            paths.append(columns.TRUNCATEDS)
         if self.is_after:
             yield np.zeros((1, *shape), dtype)
         for block in episode.blocks(paths):
@@ -328,20 +310,20 @@ class _FlatStates:
 
     def __init__(self, job: Job) -> None:
         self._contents = contents = job.contents
-        known = [path for path in state_paths(contents) if path in (WHOLE_STATE, *JOINTS)]
-        whole = [path for path in known if not lacks_some(contents, path)]
-        joints = [path for path in JOINTS if path in known]
+        known = {aligned.WHOLE_STATE, *aligned.JOINTS}.intersection(aligned.state_paths(contents))
+        whole = [path for path in known if not aligned.lacks_some(contents, path)]
+        joints = [path for path in aligned.JOINTS if path in known]
         imported = contents.view.schema.get(_IMPORTED_STATES)
         self._paths: list[str] = []
         self._lacks_time = False
         if joints and set(joints) <= set(whole):
             self._paths, parts = joints, joints
-            if WHOLE_STATE in whole:
-                self._paths, parts = [WHOLE_STATE, *joints], ["the time", *joints]
+            if aligned.WHOLE_STATE in whole:
+                self._paths, parts = [aligned.WHOLE_STATE, *joints], ["the time", *joints]
             elif all(recipe_of_source(each).sim_state for each in contents.manifest.sources):
                 self._lacks_time, parts = True, ["0 for the time", *joints]
             job.notes.append(f"`states` is {' + '.join(parts)}, as they were before each action.")
-            job.used |= {*joints, *map(reset_path, joints)}
+            job.used |= {*joints, *map(aligned.reset_path, joints)}
         elif imported and not (imported.is_text or imported.masked):
             self._paths = [_IMPORTED_STATES]
             job.used.add(_IMPORTED_STATES)
@@ -366,6 +348,6 @@ class _FlatStates:
         if path == _IMPORTED_STATES:
             column = self._contents.view.read_steps(start, stop, [path])[path]
         else:
-            column = states_before(self._contents, path, start, stop)
+            column = aligned.states_before(self._contents, path, start, stop)
         values = column.values.reshape(stop - start, -1)
-        return values[:, :1] if path == WHOLE_STATE else values
+        return values[:, :1] if path == aligned.WHOLE_STATE else values

@@ -25,45 +25,19 @@ from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.roles import DONES, role_named
 from rlrec.formats.importing.rows import Joined, Mapped, Rows
 from rlrec.formats.importing.source import Imported, Request, unknown_source
-from rlrec.formats.robomimic.layout import (
-    DEMO_NAMES,
-    ENV_ARGS,
-    EPISODE_META,
-    FLAT,
-    INITIAL_STATE,
-    LENGTH,
-    LIBERO_SIGNATURE,
-    STATES,
-    SUCCESS,
-    TOTAL,
-    Original,
-    json_object,
-    shared_task,
-)
+from rlrec.formats.robomimic import layout
+from rlrec.formats.robomimic.layout import Original
 from rlrec.formats.table import AFTER
 from rlrec.stores.hdf5 import open_file
-from rlrec.values.columns import (
-    ACTIONS,
-    EXTRAS,
-    INFOS,
-    OBSERVATIONS,
-    RESET_INFOS,
-    REWARDS,
-    SEEDS,
-    SPLITS,
-    TASKS,
-    TERMINATEDS,
-    TRUNCATEDS,
-    paths_under,
-    text_array,
-)
+from rlrec.values import columns
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
 
 FORMAT = "robomimic"
 
 _DEMOS, _TRAJECTORY = "data/", "traj_"
 _SIGNALS = {ACTIONS: "actions", REWARDS: "rewards", DONES: "dones"}
-_SIGNALS |= {TERMINATEDS: "terminated", TRUNCATEDS: "truncated"}
-_SIGNALS |= {f"{INFOS}/{name}": name for name in ("success", "fail")}
+_SIGNALS |= {columns.TERMINATEDS: "terminated", columns.TRUNCATEDS: "truncated"}
+_SIGNALS |= {f"{columns.INFOS}/{name}": name for name in ("success", "fail")}
 
 
 def recognises(path: str) -> bool:
@@ -77,7 +51,7 @@ def _prefix(file: h5py.File) -> str | None:
     """Returns the start of the episodes' group names, or None for another kind of file."""
     if is_group(file, "data"):
         data = file["data"]
-        if {ENV_ARGS, "env_info", *LIBERO_SIGNATURE} & set(data.attrs):
+        if {layout.ENV_ARGS, "env_info", *layout.LIBERO_SIGNATURE} & set(data.attrs):
             return _DEMOS
         # robomimic's loader asks for no attribute but each demonstration's length.
         first = next(iter(data), "")
@@ -103,7 +77,7 @@ def read(request: Request) -> Iterator[Imported]:
         names = _episode_names(file, parent, prefix, masks, request.split)
         _join_groups(file, parent, names, original)
         for name, members in masks.items():
-            path = f"{SPLITS}/{file.as_path(name)}"
+            path = f"{columns.SPLITS}/{file.as_path(name)}"
             flags = np.array([each in members for each in file.stretch_names])
             file.add_episode_column(path, f"mask/{name}", Array(flags))
         if prefix == _TRAJECTORY:
@@ -129,15 +103,15 @@ def _keep_for_an_export(file: ArrayFile, original: Original, is_after: bool) -> 
     assert file.cuts is not None
     names, starts = file.stretch_names, np.append(0, file.cuts[:-1])
     if names != [f"demo_{index}" for index in range(len(names))]:
-        file.episodes[DEMO_NAMES] = Array(text_array(names))
+        file.episodes[layout.DEMO_NAMES] = Array(columns.text_array(names))
     for name in original.once:
         array = file.arrays.get(name)
         if array and array.length == len(names) < file.cuts[-1] and not role_named(name):
-            path = f"{RESET_INFOS}/{file.as_path(name)}"
+            path = f"{columns.RESET_INFOS}/{file.as_path(name)}"
             file.add_episode_column(path, name, file.arrays.pop(name))
-    states, dones = file.arrays.get(STATES), file.arrays.get("dones")
+    states, dones = file.arrays.get(layout.STATES), file.arrays.get("dones")
     if is_after and states and not states.is_numbers and states.length == file.cuts[-1]:
-        file.episodes.setdefault(f"{SPARE_ROW}/{STATES}", states.at(starts))
+        file.episodes.setdefault(f"{SPARE_ROW}/{layout.STATES}", states.at(starts))
     if dones and dones.is_numbers and dones.length == file.cuts[-1]:
         original.are_all_done = bool(dones.at(file.cuts - 1).rows[:].all())
 
@@ -146,12 +120,12 @@ def _fill_flags(file: ArrayFile, is_after: bool) -> dict[str, str]:
     """Reads flags that some demonstrations lack as unset. Returns their names by kept column."""
     assert file.cuts is not None
     kept, cuts = {}, file.cuts
-    for name in map(_SIGNALS.__getitem__, (DONES, TERMINATEDS, TRUNCATEDS)):
+    for name in map(_SIGNALS.__getitem__, (DONES, columns.TERMINATEDS, columns.TRUNCATEDS)):
         if (flags := file.arrays.get(name)) and flags.mask is not None and flags.is_numbers:
-            file.arrays[name], kept[f"{EXTRAS}/{name}"] = Array(flags.rows), name
+            file.arrays[name], kept[f"{columns.EXTRAS}/{name}"] = Array(flags.rows), name
             if is_after:
                 flags = flags.at(np.delete(np.arange(cuts[-1]), np.append(0, cuts[:-1])))
-            file.steps[f"{EXTRAS}/{name}"] = flags
+            file.steps[f"{columns.EXTRAS}/{name}"] = flags
     return kept
 
 
@@ -193,14 +167,14 @@ def _join_groups(file: ArrayFile, parent: h5py.Group, names: list[str], original
                 several.add(name)
         return arrays
 
-    join(file, names, arrays_of, ACTIONS, may_run_over=[STATES])
+    join(file, names, arrays_of, ACTIONS, may_run_over=[layout.STATES])
     original.once = {name: each for name, each in original.once.items() if name not in several}
     for name in [name for name, array in file.arrays.items() if 0 in array.shape]:
         file.discard(name, "it is empty")
 
 
 def _check_total(file: ArrayFile, data: h5py.Group, request: Request) -> None:
-    stated, rows = data.attrs.get(TOTAL), 0 if file.cuts is None else int(file.cuts[-1])
+    stated, rows = data.attrs.get(layout.TOTAL), 0 if file.cuts is None else int(file.cuts[-1])
     is_whole = request.split is None and not request.allow_incomplete
     if is_whole and isinstance(stated, np.integer) and rows < stated:
         raise RlrecError(
@@ -221,7 +195,7 @@ def _observation_keys(file: ArrayFile, seen: list[str], request: Request) -> dic
 
     whole = [name for name in seen if is_whole(name) or name in file.unread] or seen
     following = [f"next_{name}" for name in whole]
-    if whole == [f"obs/{FLAT}"]:
+    if whole == [f"obs/{layout.FLAT}"]:
         parts = {"": whole[0]}
     elif whole == seen and set(following) >= set(paths_under(file.arrays, "next_obs")):
         parts = {"": "obs"}
@@ -242,20 +216,22 @@ def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
     if seen:
         keys |= _observation_keys(file, seen, request)
     else:  # as these tools record, before observations are rendered from the states
-        keys[OBSERVATIONS] = STATES if paths_under(file.arrays, STATES) else "env_states"
+        keys[OBSERVATIONS] = (
+            layout.STATES if paths_under(file.arrays, layout.STATES) else "env_states"
+        )
     # Isaac Lab notes the scene after the reset, and after each step.
-    for name in paths_under(file.arrays, INITIAL_STATE):
-        file.layout, key = layouts.ISAAC_LAB, name.removeprefix(INITIAL_STATE)
+    for name in paths_under(file.arrays, layout.INITIAL_STATE):
+        file.layout, key = layouts.ISAAC_LAB, name.removeprefix(layout.INITIAL_STATE)
         if file.cuts is None or file.arrays[name].length != len(file.cuts):
             continue
         if seen:
-            keys[f"{INFOS}/{STATES}"] = STATES
-            path = f"{RESET_INFOS}/{file.as_path(STATES + key)}"
+            keys[f"{columns.INFOS}/{layout.STATES}"] = layout.STATES
+            path = f"{columns.RESET_INFOS}/{file.as_path(layout.STATES + key)}"
             file.add_episode_column(path, name, file.arrays.pop(name))
-        elif STATES + key in file.arrays:
-            firsts, later = file.arrays[name].rows, file.arrays[STATES + key].rows
-            file.arrays[STATES + key] = _with_first_rows(firsts, later, file.cuts)
-            file.discard(name, f"it is the first row of {STATES}{key}")
+        elif layout.STATES + key in file.arrays:
+            firsts, later = file.arrays[name].rows, file.arrays[layout.STATES + key].rows
+            file.arrays[layout.STATES + key] = _with_first_rows(firsts, later, file.cuts)
+            file.discard(name, f"it is the first row of {layout.STATES}{key}")
     return keys
 
 
@@ -277,11 +253,11 @@ def _with_first_rows(firsts: Rows, later: Rows, cuts: np.ndarray) -> Array:
 def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> None:
     """Reads the file's attributes into its `meta`, and those of demonstrations into columns."""
     # LIBERO's converter stores what each step returned. Its raw recordings have only states.
-    is_libero = LIBERO_SIGNATURE & set(data.attrs) and paths_under(file.arrays, "obs")
+    is_libero = layout.LIBERO_SIGNATURE & set(data.attrs) and paths_under(file.arrays, "obs")
     is_shifted = is_libero and not paths_under(file.arrays, "next_obs")
     file.layout = layouts.LIBERO if is_shifted else layouts.ROBOMIMIC
     meta = _file_attributes(file, data, original)
-    env_args, demos = json_object(meta.get(ENV_ARGS)), file.stretch_names
+    env_args, demos = layout.json_object(meta.get(layout.ENV_ARGS)), file.stretch_names
     _set_source(file, env_args.get("env_name", meta.get("env")), meta | _frame_rate(meta, env_args))
 
     def stored(index: int, name: str) -> object:
@@ -304,26 +280,27 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
     for name, are_holders in holders.items():
         if _note_type(file, original, f"@{name}", stored(int(are_holders.argmax()), name)):
             original.attributes[name] = True
-    for name in sorted(original.attributes.keys() - {LENGTH}):
+    for name in sorted(original.attributes.keys() - {layout.LENGTH}):
         # The values are read late, since a model's file is large.
         values = _late_values(len(demos), functools.partial(attribute, name=name))
         if name == "seed":
             _add_seeds(file, name, values[:].tolist())
-        elif name == SUCCESS and name not in file.arrays and file.cuts is not None:
+        elif name == layout.SUCCESS and name not in file.arrays and file.cuts is not None:
             flags = np.zeros(file.cuts[-1], bool)
             flags[file.cuts - 1] = values[:]
             file.arrays[name] = Array(flags)
         else:
-            path = f"{RESET_INFOS}/{file.as_path(name)}"
+            path = f"{columns.RESET_INFOS}/{file.as_path(name)}"
             file.add_episode_column(path, name, Array(values, holders[name]))
 
-    shared = shared_task(meta)
+    shared = layout.shared_task(meta)
     tasks = (
-        json_object(attribute(at, EPISODE_META)).get("lang", shared) for at in range(len(demos))
+        layout.json_object(attribute(at, layout.EPISODE_META)).get("lang", shared)
+        for at in range(len(demos))
     )
-    texts = text_array(task if isinstance(task, str) else "" for task in tasks)
+    texts = columns.text_array(task if isinstance(task, str) else "" for task in tasks)
     if any(texts):
-        file.episodes[TASKS] = Array(texts, texts != "")
+        file.episodes[columns.TASKS] = Array(texts, texts != "")
 
 
 def _file_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> JsonObject:
@@ -336,7 +313,9 @@ def _file_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> J
                 values[f"{owner}@{key}"], original.owners[f"{owner}@{key}"] = value, owner
     kept = {n: each for n, each in values.items() if _note_type(file, original, f"@@{n}", each)}
     original.file_attributes = dict.fromkeys(kept, True)
-    return dict(to_plain({name: _text(each) for name, each in kept.items() if name != TOTAL}))
+    return dict(
+        to_plain({name: _text(each) for name, each in kept.items() if name != layout.TOTAL})
+    )
 
 
 def _with_attributes(group: h5py.Group, prefix: str = "") -> list[str]:
@@ -365,7 +344,7 @@ def _note_type(file: ArrayFile, original: Original, name: str, value: object) ->
 
 
 def _late_values(count: int, value_at: Callable[[int], object]) -> Mapped:
-    return Mapped(np.arange(count), lambda indices: text_array(map(value_at, indices)))
+    return Mapped(np.arange(count), lambda indices: columns.text_array(map(value_at, indices)))
 
 
 def _text(value: object) -> Json:
@@ -377,7 +356,7 @@ def _text(value: object) -> Json:
 
 def _frame_rate(meta: JsonObject, env_args: JsonObject) -> dict[str, float]:
     """Returns `{FPS: rate}` from robosuite's or Isaac Lab's settings, or {} if they lack it."""
-    match env_args or {"env_kwargs": json_object(meta.get("env_info"))}:
+    match env_args or {"env_kwargs": layout.json_object(meta.get("env_info"))}:
         case {"env_kwargs": {"control_freq": int(rate) | float(rate)}}:
             return {FPS: rate}
         case {"sim_args": {"dt": float(seconds), "decimation": int(count)}} if seconds * count > 0:
@@ -397,15 +376,15 @@ def _read_maniskill_notes(file: ArrayFile, path: Path) -> None:
     _set_source(file, (notes.get("env_info") or {}).get("env_id"), to_plain(notes))
     _add_seeds(file, "episode_seed", [each.get("episode_seed") for each in episodes])
     for name in ("control_mode", "reset_kwargs"):
-        values = text_array(each.get(name) for each in episodes)
+        values = columns.text_array(each.get(name) for each in episodes)
         present = np.array([name in each for each in episodes])
-        file.add_episode_column(f"{RESET_INFOS}/{name}", name, Array(values, present))
+        file.add_episode_column(f"{columns.RESET_INFOS}/{name}", name, Array(values, present))
 
 
 def _add_seeds(file: ArrayFile, name: str, seeds: Sequence[int | None]) -> None:
     present = np.array([seed is not None for seed in seeds])
     values = np.array([seed or 0 for seed in seeds], np.int64)
-    file.add_episode_column(SEEDS, name, Array(values, present))
+    file.add_episode_column(columns.SEEDS, name, Array(values, present))
 
 
 def _set_source(file: ArrayFile, env: object, meta: JsonObject) -> None:

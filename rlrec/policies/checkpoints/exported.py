@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.tree import map_leaves
+from rlrec.policies import distributions
 from rlrec.policies.checkpoints import Request
 from rlrec.policies.checkpoints.network import (
     GPU_ROWS,
@@ -31,14 +32,7 @@ from rlrec.policies.checkpoints.statistics import (
     usual_places,
 )
 from rlrec.policies.devices import CUDA
-from rlrec.policies.distributions import (
-    Bounds,
-    Categorical,
-    ClippedGaussian,
-    Distribution,
-    Options,
-    SquashedGaussian,
-)
+from rlrec.policies.distributions import Bounds, Distribution, Options
 from rlrec.policies.policy import Task
 from rlrec.policies.script import needs_bounds
 from rlrec.values.batches import stack_rows
@@ -288,10 +282,10 @@ class ExportedNetwork(Network):
             std = lambda: np.exp(found["log_std"])  # noqa: E731
             mean = found["action"]
             if self._squashed and "log_std" in found:
-                return SquashedGaussian(self._bounds, mean, std), values
+                return distributions.SquashedGaussian(self._bounds, mean, std), values
             mean = self._bounds.rescale(mean) if self._squashed else mean
-            return ClippedGaussian(self._bounds, mean, std), values
+            return distributions.ClippedGaussian(self._bounds, mean, std), values
         assert self._options
         role = next(role for role in ("logits", "action", "q_values", "scores") if role in found)
         scores = self._options.one_hot(found[role]) if role == "action" else found[role]
-        return Categorical(self._options, scores), values
+        return distributions.Categorical(self._options, scores), values

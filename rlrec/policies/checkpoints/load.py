@@ -183,12 +183,8 @@ def _download(spec: str, further: Sequence[str] = ()) -> Path:
     kind, repository, revision, file = match.groups()
     hub = require("huggingface_hub", f"Loading {spec}")
     folder = glob.escape(posixpath.dirname(file or ""))
-    beside = [
-        *_SETTINGS,
-        *_STATISTICS,
-        *(glob.escape(posixpath.normpath(name)) for name in further),
-    ]
-    wanted = [posixpath.join(folder, name) for name in beside]
+    named = [glob.escape(posixpath.normpath(name)) for name in further]
+    wanted = [posixpath.join(folder, name) for name in (*_SETTINGS, *_STATISTICS, *named)]
     wanted += [glob.escape(file)] if file else [f"*{suffix}" for suffix in SUFFIXES]
     unwanted = [] if file else [*(f"*/*{suffix}" for suffix in SUFFIXES), ZOO_METRICS]
     try:

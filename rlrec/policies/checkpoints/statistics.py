@@ -11,14 +11,8 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.options.checkpoint_series import SUFFIXES
-from rlrec.policies.checkpoints.pickles import (
-    MALFORMED,
-    ForbiddenName,
-    Pickled,
-    as_array,
-    as_arrays,
-    read_pickle,
-)
+from rlrec.policies.checkpoints import pickles
+from rlrec.policies.checkpoints.pickles import ForbiddenName, Pickled
 from rlrec.policies.checkpoints.sb3.zoo import companion_folders
 
 MAX_BYTES = 256 * 2**20
@@ -52,38 +46,40 @@ class Statistics:
                 "Name the file that VecNormalize.save wrote."
             )
         try:
-            self._read(read_pickle(path.read_bytes(), any_name=trusted).state)
+            self._read(pickles.read_pickle(path.read_bytes(), any_name=trusted).state)
         except ForbiddenName as error:
             raise RlrecError(
                 f"{path} is refused: it {error}. If you trust the file, add --trust-checkpoint."
             ) from error
-        except MALFORMED as error:
+        except pickles.MALFORMED as error:
             raise RlrecError(
                 f"{path} is damaged, or is not a saved VecNormalize ({describe_error(error)}). "
                 "Name the file that VecNormalize.save wrote."
             ) from error
 
     def _read(self, state: dict[str, Pickled]) -> None:
-        epsilon = float(as_array(state["epsilon"]))
-        self._limit = float(as_array(state["clip_obs"]))
+        epsilon = float(pickles.as_array(state["epsilon"]))
+        self._limit = float(pickles.as_array(state["clip_obs"]))
         running = state["obs_rms"] if state["norm_obs"] else {}
         if not isinstance(running, dict):
             running = {None: running}
         elif state.get("norm_obs_keys") is not None and running:
             running = {key: running[key] for key in state["norm_obs_keys"]}
-        self.means = {key: as_array(part.state["mean"]) for key, part in running.items()}
+        self.means = {key: pickles.as_array(part.state["mean"]) for key, part in running.items()}
         self._deviations = {
-            key: np.sqrt(as_array(part.state["var"]) + epsilon).reshape(self.means[key].shape)
+            key: np.sqrt(pickles.as_array(part.state["var"]) + epsilon).reshape(
+                self.means[key].shape
+            )
             for key, part in running.items()
         }
         self._normalises_rewards = bool(state["norm_reward"])
         returns = state["ret_rms"].state
-        self._return_deviation = math.sqrt(float(as_array(returns["var"])) + epsilon)
+        self._return_deviation = math.sqrt(float(pickles.as_array(returns["var"])) + epsilon)
         counter = next((part.state for part in running.values()), returns)
-        self.count = round(float(as_array(counter.get("count", 0))))
+        self.count = round(float(pickles.as_array(counter.get("count", 0))))
         """How many observations the statistics cover, or 0 if the file does not say."""
         self.is_training = bool(state.get("training", True))
-        self.last_observation = as_arrays(state.get("old_obs"))
+        self.last_observation = pickles.as_arrays(state.get("old_obs"))
         """The raw batch that VecNormalize was last given, by key. It is empty if there was none."""
 
     def value_unit(self, normalised_rewards: bool | None = None) -> ValueUnit:

@@ -167,11 +167,8 @@ def _read_batch(saved: Saved, field: str) -> _Observations:
     except MALFORMED:  # acting does not need the field
         return {}
     # The replay buffer adds an axis to the Discrete parts of a dict, in place.
-    flat = [
-        k
-        for k, s in parts_by_key(saved.observation_space).items()
-        if isinstance(s, spaces.Discrete)
-    ]
+    parts = parts_by_key(saved.observation_space)
+    flat = [key for key, space in parts.items() if isinstance(space, spaces.Discrete)]
     return {key: leaf.ravel() if key in flat else leaf for key, leaf in batch.items()}
 
 

@@ -11,15 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from rlrec.base.types import JsonObject
+from rlrec.policies.checkpoints import pickles
 from rlrec.policies.checkpoints.archive import MAGIC, MAX_UNPACKED_BYTES, Archive
 from rlrec.policies.checkpoints.network import NeedsTrust
-from rlrec.policies.checkpoints.pickles import (
-    ForbiddenName,
-    Pickled,
-    as_array,
-    as_space,
-    read_pickle,
-)
+from rlrec.policies.checkpoints.pickles import ForbiddenName, Pickled
 
 MAX_SETTINGS_BYTES = 256 * 2**20
 _VERSION = "_stable_baselines3_version"
@@ -57,8 +52,8 @@ class Saved:
             self.weights = archive.read("policy.pth")
             version = archive.read(_VERSION, 100).decode() if _VERSION in archive.names else ""
         self.version = tuple(map(int, re.findall(r"\d+", version)[:2]))
-        self.observation_space = as_space(self.read("observation_space", any_name=trusted))
-        self.action_space = as_space(self.read("action_space", any_name=trusted))
+        self.observation_space = pickles.as_space(self.read("observation_space", any_name=trusted))
+        self.action_space = pickles.as_space(self.read("action_space", any_name=trusted))
 
     def pickled(self, field: str) -> bytes | None:
         """Returns the pickle that a field holds, or None if the field is plain JSON or missing."""
@@ -72,13 +67,13 @@ class Saved:
         if (pickled := self.pickled(field)) is None:
             return self.fields.get(field, default)
         try:
-            return read_pickle(pickled, any_name)
+            return pickles.read_pickle(pickled, any_name)
         except ForbiddenName as error:
             raise NeedsTrust(f"its {field} {error}") from error
 
     @property
     def exploration_rate(self) -> float:
-        return min(max(float(as_array(self.read("exploration_rate", 0.0))), 0.0), 1.0)
+        return min(max(float(pickles.as_array(self.read("exploration_rate", 0.0))), 0.0), 1.0)
 
     @property
     def algorithm(self) -> str:
@@ -98,13 +93,13 @@ def read_state_dict(saved: bytes, name: str) -> dict[str, np.ndarray]:
         root = opened.names[0].partition("/")[0]
         if f"{root}/byteorder" in opened.names and opened.read(f"{root}/byteorder") != b"little":
             raise ValueError("its weights are big-endian")
-        state = read_pickle(opened.read(f"{root}/data.pkl"))
+        state = pickles.read_pickle(opened.read(f"{root}/data.pkl"))
         return _arrays(state, lambda key: opened.read(f"{root}/data/{key}"))
 
 
 def _read_stream(stream: io.BytesIO) -> dict[str, np.ndarray]:
     """Reads the format before PyTorch 1.6: five pickles, then each storage after its length."""
-    _magic, _protocol, _system, state, keys = (read_pickle(stream) for _ in range(5))
+    _magic, _protocol, _system, state, keys = (pickles.read_pickle(stream) for _ in range(5))
     dtypes = dict(_storage(_without_parameter(tensor)) for tensor in state.values())
     storages = {}
     for key in map(_checked_name, keys):
