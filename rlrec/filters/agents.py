@@ -10,7 +10,7 @@ from rlrec.base.wording import listed
 from rlrec.filters.batch_filter import LeafFilter, outline
 from rlrec.filters.images import ImageFilter
 from rlrec.filters.shapes import Flatten
-from rlrec.filters.specs import Parsed
+from rlrec.filters.specs import ParsedFilter
 from rlrec.values.spaces import members
 from rlrec.values.types import Space
 
@@ -49,7 +49,7 @@ def frame_spaces(observation_space: Space, action_space: Space) -> dict[Any, Spa
     return {key: space for key, (_, space) in inside.items() if key != _BESIDE_FRAMES}
 
 
-def is_for_frames(link: Parsed, frames: dict[Any, Space]) -> bool:
+def is_for_frames(link: ParsedFilter, frames: dict[Any, Space]) -> bool:
     """Returns whether a filter applies to the rendered frames, and so to none of the agents."""
     if not frames or link.agent is not None or not isinstance(link.filter, LeafFilter | Flatten):
         return False
@@ -58,7 +58,9 @@ def is_for_frames(link: Parsed, frames: dict[Any, Space]) -> bool:
     return split_key(link.filter.key)[0] in frames
 
 
-def agents_filtered_by(link: Parsed, observation_space: Space, action_space: Space) -> list[Any]:
+def agents_filtered_by(
+    link: ParsedFilter, observation_space: Space, action_space: Space
+) -> list[Any]:
     """Returns the agents whose observations, actions or rewards a filter maps."""
     agents = list(members(action_space) or ())
     if link.agent is None:

@@ -24,7 +24,7 @@ from rlrec.filters.agents import (
     spaces_by_agent,
 )
 from rlrec.filters.batch_filter import BatchFilter
-from rlrec.filters.specs import Parsed, is_users, parse_filter
+from rlrec.filters.specs import ParsedFilter, is_user_filter, parse_filter
 from rlrec.values.agents import AgentResult, TeamReward
 from rlrec.values.batches import batch_of, row_of
 from rlrec.values.spaces import AgentDict, replace_space, with_members
@@ -35,7 +35,7 @@ MAX_FILTERS = 64
 
 def runs_user_code(specs: Sequence[str]) -> bool:
     """Returns whether building a chain of `specs` would import code that they name."""
-    return any(map(is_users, specs))
+    return any(map(is_user_filter, specs))
 
 
 class FilterChain:
@@ -57,7 +57,7 @@ class FilterChain:
         """The observation space and the action space before the filters."""
         self.agent = agent
         self.observation_space, self.action_space = self.given_spaces
-        self.links: list[Parsed] = []
+        self.links: list[ParsedFilter] = []
         self.agents: dict[Any, FilterChain] = {}
         """The chain of each of several agents, if there are any filters."""
         self.agents_path: KeyPath = ()
@@ -117,7 +117,7 @@ class FilterChain:
         self.observation_space = replace_space(self.observation_space, self.agents_path, observed)
         self.action_space = AgentDict([(agent, each.action_space) for agent, each in chains])
 
-    def changing(self, what: str) -> list[Parsed]:
+    def changing(self, what: str) -> list[ParsedFilter]:
         return [link for link in self.links if what in link.filter.changes]
 
     def keeps_info(self, keys: KeyPath) -> bool:
@@ -278,6 +278,6 @@ def naming_the_filter(spec: str, agent: str | None = None) -> Iterator[None]:
         problem = describe_error(error)
         if agent is None:
             raise kind(f"Filter {spec:.200}: {problem}") from error
-        if kind is UsageError and not is_users(spec):
+        if kind is UsageError and not is_user_filter(spec):
             problem += " Its setting agent=NAME limits a filter to the agents that it suits."
         raise kind(f"Filter {spec:.200}, for {agent}: {problem}") from error

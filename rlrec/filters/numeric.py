@@ -115,7 +115,9 @@ def _numbers(name: str, text: str) -> np.ndarray:
     raise UsageError(f"Its {name} is a number, or a list such as [0.5,1], not {text:.60}.")
 
 
-def spec_with(path: KeyPath, mean: np.ndarray, std: np.ndarray, agent: str | None = None) -> str:
+def normalize_spec(
+    path: KeyPath, mean: np.ndarray, std: np.ndarray, agent: str | None = None
+) -> str:
     """Returns the `normalize` spec for one leaf. A constant dimension is only shifted."""
 
     def written(numbers: Json) -> str:

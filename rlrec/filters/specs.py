@@ -47,7 +47,7 @@ _AGENT = re.compile(r"agent\s*=\s*(.*)", re.DOTALL)
 _USERS_SPEC = re.compile(r".*\.py:.*|[\w.]+:[^\W\d][\w.<>]*(\(.*)?|\w+:<lambda>", re.DOTALL)
 
 
-class Parsed(NamedTuple):
+class ParsedFilter(NamedTuple):
     filter: BatchFilter
     spec: str
     """The filter's spec in its canonical spelling."""
@@ -56,15 +56,15 @@ class Parsed(NamedTuple):
     """The name of the one of several agents that the filter is limited to, or a pattern."""
 
 
-def is_users(spec: Spec) -> bool:
+def is_user_filter(spec: Spec) -> bool:
     """Returns whether `spec` is the user's code, or names some. It imports nothing."""
     if not isinstance(spec, str):
         return True
     return _name(spec) not in FILTERS and bool(_USERS_SPEC.fullmatch(spec.strip()))
 
 
-def parse_filter(spec: Spec) -> Parsed:
-    if is_users(spec):
+def parse_filter(spec: Spec) -> ParsedFilter:
+    if is_user_filter(spec):
         return _load(spec)
     name, match = _name(spec), _SPEC.fullmatch(spec.strip())
     if name not in FILTERS or not match:
@@ -79,7 +79,7 @@ def parse_filter(spec: Spec) -> Parsed:
     agent = agents[0][1] if agents else None
     bound = _bind(name, [word for word in words if not _AGENT.fullmatch(word)])
     made = FILTERS[name](*bound.args, **bound.kwargs)
-    return Parsed(made, _spell(name, bound, agent), agent=agent)
+    return ParsedFilter(made, _spell(name, bound, agent), agent=agent)
 
 
 def _name(spec: str) -> str:
@@ -90,12 +90,12 @@ def _name(spec: str) -> str:
     )
 
 
-def _load(spec: Spec) -> Parsed:
+def _load(spec: Spec) -> ParsedFilter:
     if not isinstance(spec, str):
         if not callable(spec):
             # An instance's arguments are unknown, so the manifest could not hold them.
             raise UsageError("Pass a filter as text, a function or a class, not an instance.")
-        return Parsed(UserFilter(spec, {}), name_of(spec), hash_source(spec))
+        return ParsedFilter(UserFilter(spec, {}), name_of(spec), hash_source(spec))
     location, arguments = split_arguments(spec.strip())
     try:
         target = load_object(location)
@@ -103,7 +103,7 @@ def _load(spec: Spec) -> Parsed:
         raise type(error)(f"{error}{suggest(_name(spec), FILTERS)}") from error
     file = file_of(location)
     source_hash = hash_file(file) if file else hash_source(target)
-    return Parsed(UserFilter(target, arguments), spec.strip(), source_hash)
+    return ParsedFilter(UserFilter(target, arguments), spec.strip(), source_hash)
 
 
 def _parse_bool(text: str) -> bool:

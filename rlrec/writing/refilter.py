@@ -11,8 +11,8 @@ from rlrec.datasets.manifest import Source, recipe_of_source, stored_spaces
 from rlrec.datasets.provenance import transformed
 from rlrec.filters.agents import agents_filtered_by, path_of_agents
 from rlrec.filters.chain import FilterChain, naming_the_filter
-from rlrec.filters.numeric import Normalize, spec_with
-from rlrec.filters.specs import Parsed, is_users, parse_filter
+from rlrec.filters.numeric import Normalize, normalize_spec
+from rlrec.filters.specs import ParsedFilter, is_user_filter, parse_filter
 from rlrec.values.columns import INFOS, OBSERVATIONS, REWARDS
 from rlrec.values.spaces import map_space
 from rlrec.writing.derive import pieces_of, through_sink
@@ -25,7 +25,7 @@ def filtered(
     waiting: list[Spec] = []
     for spec in filters:
         with naming_the_filter(spec):
-            link = None if is_users(spec) else parse_filter(spec)
+            link = None if is_user_filter(spec) else parse_filter(spec)
         if link and isinstance(link.filter, Normalize) and link.filter.lacks_statistics:
             contents = _applied(contents, waiting, scratch, progress)
             waiting = _normalizing(contents, link, link.filter, progress)
@@ -35,7 +35,7 @@ def filtered(
 
 
 def _normalizing(
-    contents: Contents, link: Parsed, normalize: Normalize, progress: Progress
+    contents: Contents, link: ParsedFilter, normalize: Normalize, progress: Progress
 ) -> list[str]:
     """Returns a `normalize` spec for each leaf that the filter chooses, with its statistics."""
     view, space = contents.view, contents.observation_space
@@ -56,7 +56,7 @@ def _normalizing(
     for path, (leaf, agent) in chosen.items():
         if path in measured:
             mean, std = (each.reshape(measured[path].shape) for each in measured[path].moments())
-            specs.append(spec_with(leaf, mean, std, agent))
+            specs.append(normalize_spec(leaf, mean, std, agent))
     return specs
 
 

@@ -18,7 +18,7 @@ from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import transformed, transformer_of
 from rlrec.filters.batch_filter import BatchFilter
 from rlrec.filters.numeric import Cast, Normalize, ScaleRewards
-from rlrec.filters.specs import is_users, parse_filter
+from rlrec.filters.specs import is_user_filter, parse_filter
 from rlrec.options.stored import StoredRecipe
 from rlrec.policies.make import value_function
 from rlrec.policies.policy import Task
@@ -106,7 +106,7 @@ def _filters_of(source: Source, what: str) -> list[tuple[str, BatchFilter | None
     The user's own filters are not loaded. They are all included, with None as the filter.
     """
     specs = [*recipe_of_source(source).filters, *source.get("later_filters", [])]
-    parsed = [(spec, None if is_users(spec) else parse_filter(spec).filter) for spec in specs]
+    parsed = [(spec, None if is_user_filter(spec) else parse_filter(spec).filter) for spec in specs]
     return [(spec, found) for spec, found in parsed if found is None or what in found.changes]
 
 
