@@ -277,7 +277,7 @@ Input = PathLike | Dataset | Sequence[PathLike | Dataset]
 
 
 def open(path: Input) -> Dataset:
-    """Opens a dataset, or the committed episodes of an incomplete run.
+    """Returns the dataset at a path, or the committed episodes of an incomplete run.
 
     Args:
         path: A dataset's path. A folder, a glob or a list of datasets is opened as one, with its

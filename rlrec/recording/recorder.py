@@ -185,6 +185,7 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
         raise UsageError("A Recorder holds its output, so it cannot be copied. Copy its `env`.")
 
     def close(self) -> None:
+        """Finishes the dataset, and closes the environment."""
         with contextlib.closing(self.env):
             self._run.close()
 

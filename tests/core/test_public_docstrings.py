@@ -41,7 +41,12 @@ def documented_arguments(docstring):
     return re.findall(r"^ {4}\*{0,2}(\w+): \S", section[1], re.MULTILINE) if section else []
 
 
-CALLABLES = {name: (function, docstrings) for name, function, docstrings in public_callables()}
+# Only rlrec calls these constructors, and the two methods have the arguments of Gymnasium's.
+EXEMPT = {
+    "Dataset.__init__", "Episode.__init__", "Step.__new__", "Recorder.__new__",
+    "Recorder.reset", "Recorder.step",
+}  # fmt: skip
+CALLABLES = {name: rest for name, *rest in public_callables() if name not in EXEMPT}
 
 
 def test_functions_constructors_and_methods_are_all_found():
