@@ -266,7 +266,7 @@ def _row(tree: Tree, index: int) -> Tree:
 def _shifted(rows: np.ndarray, last: np.ndarray) -> np.ndarray:
     """Returns the rows without the first, and with `last` appended."""
     if np.ma.is_masked(last) or np.ma.is_masked(rows):
-        return np.ma.concatenate([rows[1:], last])
+        return np.ma.concatenate([rows[1:], last])  # type: ignore[no-any-return,no-untyped-call]
     return np.concatenate([rows[1:], np.asarray(last)])
 
 

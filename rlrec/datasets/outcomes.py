@@ -109,7 +109,7 @@ def _all_agents_succeeded(view: View, paths: dict[str, str | None]) -> np.ndarra
                 succeeded[agent, episodes[lasts]] = is_true(block[path])[lasts]
             elif path:
                 succeeded[agent, episodes[is_true(block[path])]] = True
-    return (succeeded | ~took_part).all(axis=0) & took_part.any(axis=0)
+    return np.asarray((succeeded | ~took_part).all(axis=0) & took_part.any(axis=0))
 
 
 def is_true(column: Column) -> np.ndarray:

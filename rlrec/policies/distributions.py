@@ -235,7 +235,7 @@ class ClippedGaussian(Distribution):
                 parts[clipped] = [
                     _log_normal_cdf(sign * score) for score in scores[clipped].tolist()
                 ]
-        return np.where(self._bounds.free, parts, 0.0).sum(axis=1)
+        return np.asarray(np.where(self._bounds.free, parts, 0.0).sum(axis=1))
 
 
 class SquashedGaussian(ClippedGaussian):
@@ -266,7 +266,7 @@ class SquashedGaussian(ClippedGaussian):
         # log(1 - tanh²), in a form that stays finite where tanh rounds to 1.
         log_slope = 2 * (math.log(2) - flat - np.logaddexp(0, -2 * flat))
         parts = _log_density((flat - mean) / std, std) - log_slope - np.log(self._stretch())
-        return np.where(self._bounds.free, parts, 0.0).sum(axis=1)
+        return np.asarray(np.where(self._bounds.free, parts, 0.0).sum(axis=1))
 
 
 def _log_density(scores: np.ndarray, std: np.ndarray) -> np.ndarray:

@@ -318,7 +318,8 @@ class _Grid:
         """Returns for each step whether its action or reward holds anything but zeros and NaN."""
         names = [*self._roles.under(ACTIONS).values(), *self._roles.under(REWARDS).values()]
         arrays = [self._file.arrays[name] for name in names]
-        return np.any([self._filled(each) for each in arrays if self.surplus(each) == 0], axis=0)
+        filled = [self._filled(each) for each in arrays if self.surplus(each) == 0]
+        return np.asarray(np.any(filled, axis=0))
 
     def _flags(self, name: str) -> np.ndarray:
         merged = Merged(self._file.arrays[name].rows)
@@ -343,4 +344,5 @@ def _filled_lengths(filled: np.ndarray) -> np.ndarray:
 
 def _first_stops(flagged: np.ndarray) -> np.ndarray:
     """Returns the index one past each row's first flag, or the width for a row without one."""
-    return np.where(flagged.any(axis=1), flagged.argmax(axis=1) + 1, flagged.shape[1])
+    stops: np.ndarray = flagged.argmax(axis=1) + 1
+    return np.where(flagged.any(axis=1), stops, flagged.shape[1])

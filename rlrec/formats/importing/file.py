@@ -59,7 +59,7 @@ def side_by_side(arrays: list[Array]) -> Array:
     masks = [each.mask for each in arrays if each.mask is not None]
     return Array(
         SideBySide([each.rows for each in arrays]),
-        Mapped(SideBySide(masks), lambda present: present.all(axis=-1)) if masks else None,
+        Mapped(SideBySide(masks), lambda present: np.asarray(present.all(-1))) if masks else None,
         flaw=next((each.flaw for each in arrays if each.flaw), ""),
     )
 
