@@ -30,14 +30,12 @@ class Reporter:
             self._next_at = time.monotonic() + LOG_EVERY_SECONDS
             self.say(f"{done:,} of {total:,} {what} ({done / max(total, 1):.0%})")
             return
-        # A label can end in a changing detail in brackets, which the bar shows after its counts.
-        what, _, detail = what.removesuffix(")").partition(" (")
-        if self._bar is None or (self._bar.desc, self._bar.total) != (what, total):
+        if self._bar is None or total != self._bar.total or done < self._bar.n:  # a new stage
             from tqdm import tqdm
 
             self.close()
             self._bar = tqdm(desc=what, initial=done, total=total, unit="", leave=False)
-        self._bar.set_postfix_str(detail, refresh=False)
+        self._bar.set_description_str(what, refresh=False)
         self._bar.update(done - self._bar.n)
 
     def say(self, line: str) -> None:
