@@ -49,15 +49,17 @@ class Conditions(Options):
     """The conditions of `collect` and `select`. An episode is kept if it meets all that are set."""
 
     success: bool | None = option(
-        SWITCH, "Keep episodes by is_success or success in their infos.", off_flag="--failure"
+        SWITCH,
+        "Keep only episodes whose infos report success, or only the others.",
+        off_flag="--failure",
     )
-    min_return: float | None = option(_RETURN, "Keep those with a return of at least R.")
-    max_return: float | None = option(_RETURN, "Keep those with a return of at most R.")
-    min_length: int | None = option(whole(1), "Keep those of at least N steps.")
-    max_length: int | None = option(whole(1), "Keep those of at most N steps.")
-    ended: tuple[str, ...] = option(_ENDINGS, "Keep those that ended this way.")
+    min_return: float | None = option(_RETURN, "Keep episodes with a return of at least R.")
+    max_return: float | None = option(_RETURN, "Keep episodes with a return of at most R.")
+    min_length: int | None = option(whole(1), "Keep episodes of at least N steps.")
+    max_length: int | None = option(whole(1), "Keep episodes of at most N steps.")
+    ended: tuple[str, ...] = option(_ENDINGS, "Keep episodes that ended this way.")
     where: tuple[Spec, ...] = option(
-        specs("FILE.py:NAME"), "Keep those for which this function of the episode is true."
+        specs("FILE.py:NAME"), "Keep episodes for which this function of the episode is true."
     )
 
     @property
@@ -83,17 +85,23 @@ class EnvSettings(Options):
         text("ENV", is_path=lambda spec: False),
         "A registered id, envpool/ID, module:id, or file.py:name for a class or factory.",
     )
-    env_args: Keywords = option(PAIRS, "An argument of the environment.", flag="--env-arg")
-    reset_options: Keywords = option(PAIRS, "An option of each reset.", flag="--reset-option")
+    env_args: Keywords = option(
+        PAIRS, "Pass an argument to the environment's constructor.", flag="--env-arg"
+    )
+    reset_options: Keywords = option(PAIRS, "Pass an option to every reset.", flag="--reset-option")
     wrappers: tuple[Spec, ...] = option(
         specs("MODULE:NAME"), "Wrap the environment.", flag="--wrapper"
     )
-    max_episode_steps: int | None = option(whole(0, 10**15), "The cap on an episode. 0 lifts it.")
+    max_episode_steps: int | None = option(
+        whole(0, 10**15), "Set the time limit of an episode. 0 means none."
+    )
     action_repeat: int = option(
         whole(1, MAX_ACTION_REPEAT), "Take each action N times, and sum the rewards.", 1
     )
-    preset: str | None = option(text("NAME"), "atari: the standard DQN pipeline.")
-    preset_args: Keywords = option(PAIRS, "A setting of the preset.", flag="--preset-arg")
+    preset: str | None = option(
+        text("NAME"), "Apply a standard preprocessing. `atari` is that of DQN."
+    )
+    preset_args: Keywords = option(PAIRS, "Change a setting of the preset.", flag="--preset-arg")
     pixels: bool = option(SWITCH, "Store rendered frames beside the state.", False)
     cameras: tuple[str, ...] = option(
         Kind("NAME", _check_names, toml_types=(str, list), repeatable=True),
@@ -106,11 +114,13 @@ class EnvSettings(Options):
     )
     # One spelling, so that a resume takes 64 and 64x64 for the same recipe.
     pixel_size: str | None = option(
-        Kind("WxH", lambda size, flag: str(parse_size(size))), "The size of those frames."
+        Kind("WxH", lambda size, flag: str(parse_size(size))),
+        "The size of the frames of --pixels or --camera.",
     )
     sim_state: bool = option(SWITCH, "Add MuJoCo's state to the infos.", False)
     end_on_success: int | None = option(
-        whole(0)._replace(metavar="K"), "Cut an episode K steps after its first success."
+        whole(0)._replace(metavar="K"),
+        "Truncate each episode K steps after it first reports success.",
     )
 
     def __post_init__(self) -> None:
@@ -185,14 +195,16 @@ class Behaviour(Options):
     policy: tuple[Spec, ...] = option(
         specs("SPEC", paths_except=("random", "heuristic")),
         "random (default), heuristic, file.py:name, a checkpoint, or a folder or glob of them. "
-        "AGENT=SPEC is one agent's.",
+        "AGENT=SPEC sets the policy of one of several agents.",
         ("random",),
     )
     weights: tuple[float, ...] | None = option(
         Kind("A,B", _check_weights, parse_weights, toml_types=(list, str)),
         "The share of episodes for each policy.",
     )
-    stochastic: bool = option(SWITCH, "Sample from a checkpoint's own distribution.", False)
+    stochastic: bool = option(
+        SWITCH, "Sample a checkpoint's actions, in place of taking its best one.", False
+    )
     squashed: bool | None = option(
         SWITCH,
         "Whether a script or an exported model acts from -1 to 1, and is scaled to the bounds.",
@@ -205,13 +217,14 @@ class Behaviour(Options):
     )
     action_noise: float = option(
         _number("STD", "a number from 0 up", math.inf),
-        "Gaussian noise, as a share of half the action range.",
+        "Add Gaussian noise to the actions. STD is a share of half their range.",
         0.0,
     )
     # A resume compares the statistics by their content, which is part of the policy's hash.
     vecnormalize: tuple[str, ...] = option(
         specs("FILE", paths_except=("auto", "none")),
-        "A checkpoint's observation statistics.",
+        "The file of a checkpoint's VecNormalize statistics, or none. By default rlrec looks "
+        "beside the checkpoint.",
         must_match=False,
     )
     trust_checkpoint: bool = option(
@@ -262,9 +275,12 @@ class SourceSettings(Behaviour, EnvSettings):
         text("FILE.py:NAME", is_path=lambda spec: False),
         "A function of `number` or `rng` that gives each episode's reset options.",
     )
-    task: str | None = option(text("TEXT", check=_check_text), "The instruction of each episode.")
+    task: str | None = option(
+        text("TEXT", check=_check_text), "Store this instruction with each episode."
+    )
     task_from: str | None = option(
-        text("KEY", check=_check_text), "Take it from this key of the first observation or info."
+        text("KEY", check=_check_text),
+        "Take each episode's instruction from this key of its first observation or info.",
     )
 
     def __post_init__(self) -> None:
@@ -277,12 +293,14 @@ class SourceSettings(Behaviour, EnvSettings):
 class Recipe(Conditions, SourceSettings):
     """Everything that decides what a source's episodes hold. The manifest keeps it."""
 
-    filters: tuple[Spec, ...] = option(specs("SPEC"), "Change what is stored.", flag="--filter")
+    filters: tuple[Spec, ...] = option(
+        specs("SPEC"), "Change what is stored, with a filter such as resize:64.", flag="--filter"
+    )
     infos: bool = option(SWITCH, "Store no infos.", True)
     seed: int = option(whole(0, 2**64 - 1), "The run's seed. By default 0.", 0)
     vector: bool = option(SWITCH, "Use the environment's own batched simulator.", False)
     autoreset_mode: str | None = option(
-        choice(*AUTORESET_MODES), "For a simulator that does not declare it."
+        choice(*AUTORESET_MODES), "How a batched simulator resets, if it does not declare that."
     )
 
     def __post_init__(self) -> None:

@@ -26,11 +26,14 @@ COMPRESSIONS = ("gzip", "zstd", "none")
 class OutputOptions(Options):
     """The options of every command that writes a dataset."""
 
-    output: Any = option(text("OUT", is_path=lambda path: True), "Ends in .h5, .hdf5 or .zarr.")
-    compression: str | None = option(
-        choice(*COMPRESSIONS), "By default gzip in HDF5 and zstd in Zarr."
+    output: Any = option(
+        text("OUT", is_path=lambda path: True),
+        "The dataset to write. It ends in .h5, .hdf5 or .zarr.",
     )
-    overwrite: bool = option(SWITCH, "Replace OUT, once the new one is whole.", False)
+    compression: str | None = option(
+        choice(*COMPRESSIONS), "How to compress OUT. By default gzip in HDF5 and zstd in Zarr."
+    )
+    overwrite: bool = option(SWITCH, "Replace OUT, once the new one is complete.", False)
 
 
 class ShardNumber(NamedTuple):
@@ -51,22 +54,27 @@ class Extent(Options):
     """Which of a recipe's episodes to record."""
 
     episodes: int | None = option(
-        whole(1, MAX_EPISODES), "Record N episodes that meet the conditions."
+        whole(1, MAX_EPISODES), "Record N episodes. With conditions, only the kept ones count."
     )
     steps: int | None = option(whole(1, 2**61), "Record exactly N steps, cutting the last episode.")
     shard: ShardNumber | None = option(
-        text("I/N", check=_check_shard), "Record part I of N, counted from 0."
+        text("I/N", check=_check_shard), "Record only part I of N of the episodes, counted from 0."
     )
-    shards: int | None = option(whole(1, MAX_SHARDS), "Write N datasets into the folder OUT.")
+    shards: int | None = option(
+        whole(1, MAX_SHARDS), "Write the episodes as N datasets in the folder OUT."
+    )
     store: str | None = option(
-        choice("hdf5", "zarr"), "Of the shards. By default hdf5 on a disk, and zarr on S3."
+        choice("hdf5", "zarr"),
+        "The format of the shards. By default hdf5 on a disk, and zarr on S3.",
     )
-    max_failures: int = option(whole(0), "Skip up to N episodes that raise.", 0)
+    max_failures: int = option(whole(0), "Skip up to N episodes that raise an exception.", 0)
     max_attempts: int | None = option(
         whole(1, MAX_EPISODES),
         "With conditions, give up after N episodes. By default 100 for each one wanted.",
     )
-    episodes_per_source: int | None = option(whole(1, MAX_EPISODES), "Record N of each source.")
+    episodes_per_source: int | None = option(
+        whole(1, MAX_EPISODES), "Record N episodes of each source."
+    )
 
 
 def _check_workers(workers: object, flag: str) -> int | str:
@@ -123,15 +131,20 @@ class Scale(Options):
 class CollectOptions(Scale, Recipe, Extent, OutputOptions):
     """All the options of `collect`."""
 
-    sources: tuple[Keywords, ...] = option(SOURCES, "Only in a recipe file, and in Python.")
+    sources: tuple[Keywords, ...] = option(SOURCES, "The settings of each source. It has no flag.")
     sweep: Mapping[str, Any] = option(
-        SWEEP, "A source for each value of an environment's argument, epsilon or action-noise."
+        SWEEP,
+        "Record each listed value of an environment's argument, of epsilon or of action-noise.",
     )
     strict: bool = option(SWITCH, "Make a NaN or a value out of bounds an error.", False)
-    meta: Mapping[str, Any] = option(PAIRS, "A note for the manifest.")
-    resume: bool = option(SWITCH, "Go on from what OUT holds.", False)
+    meta: Mapping[str, Any] = option(PAIRS, "Store a note with the dataset.")
+    resume: bool = option(
+        SWITCH, "Continue or extend the run that is at OUT, if there is one.", False
+    )
     allow_changes: bool = option(
-        SWITCH, "Go on with a policy or an environment that has changed, as a new source.", False
+        SWITCH,
+        "Let a resume continue with a changed policy or environment, as a new source.",
+        False,
     )
 
     def __post_init__(self) -> None:
