@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 
 import pytest
 
@@ -12,6 +13,7 @@ from rlrec.options.declare import PAIRS, options_of
 from rlrec.options.recipe import Recipe
 from rlrec.options.run import CollectOptions
 from rlrec.options.sources import SOURCES, SWEEP
+from rlrec.options.stored import recipe_from_json, recipe_to_json
 from tests.support.shell import run
 
 OPTIONS = options_of(CollectOptions)
@@ -55,6 +57,18 @@ def test_only_options_of_the_recipe_reach_the_manifests_recipe(out):
         "env": "CartPole-v1", "policy": ["random"], "epsilon": 0.5, "infos": False, "seed": 0,
     }  # fmt: skip
     assert recipe.keys() <= {field.name for field in dataclasses.fields(Recipe)}
+
+
+def test_a_recipe_comes_back_from_its_json_with_the_same_values_and_types():
+    recipe = Recipe(
+        env="Pendulum-v1", env_args={"g": 2.0, "size": (3, 4)}, wrappers=("a:B",), pixels=True,
+        pixel_size="64", policy=("random", "heuristic"), weights=(1, 3), ended=("truncated",),
+        success=False, filters=("resize:8",), infos=True, seed=2**63 + 1,
+    )  # fmt: skip
+    stored = recipe_from_json(json.loads(json.dumps(recipe_to_json(recipe))))
+    for option in options_of(Recipe):
+        assert repr(getattr(stored, option.name)) == repr(getattr(recipe, option.name))
+    assert (stored.run_seed, stored.lanes) == (2**63 + 1, 0)
 
 
 def test_a_flag_that_takes_one_value_and_is_given_twice_warns(tmp_path):

@@ -52,11 +52,17 @@ def test_a_mixture_is_a_special_case(tmp_path):
 
 
 def test_a_sweep_has_each_combination(tmp_path):
+    (tmp_path / "zero.py").write_text("def act(observation): return 0")
     job = ["collect", f"{ENVS}:Walk", "--sweep", "length=2,5", "--sweep", "epsilon=0,0.5"]
+    job += ["--policy", f"{tmp_path}/zero.py:act"]
     found = run_json(*job, "--episodes-per-source", 3, "-o", tmp_path / "a.h5")
     assert [(s["steps"], s["recipe"].get("epsilon", 0)) for s in found["sources"]] == [
         (6, 0), (6, 0.5), (15, 0), (15, 0.5),
     ]  # fmt: skip
+    for episode in rlrec.open(tmp_path / "a.h5"):
+        assert len(episode) == [2, 2, 5, 5][episode.source]
+        assert episode.actions.any() <= (episode.source in (1, 3))  # only epsilon departs from 0
+    assert rlrec.open(tmp_path / "a.h5").column("actions").any()
 
 
 COUNTED = [{"episodes": 7, "task": "a"}, {"episodes": 2, "env_args": {"length": 4}, "task": "b"}]
@@ -77,7 +83,10 @@ def test_counts_of_their_own(conditions, out, tmp_path):
     shards = [collect(tmp_path / f"{i}.h5", shard=f"{i}/2") for i in range(2)]
     joined = rlrec.concat(shards, tmp_path / "joined.h5")
     assert len(set(joined.seeds.tolist())) == 9 and [e.task for e in joined].count("b") == 2
-    assert conditions or joined.digest == whole.digest
+    if conditions:  # each shard searches on its own, so the episodes can be others
+        assert all(episode.infos["is_success"][-1] for episode in [*whole, *joined])
+    else:
+        assert joined.digest == whole.digest
     for dataset in (whole, shards[1]):
         (tmp_path / "r.toml").write_text(rlrec.recipe_of(dataset))
         options = rlrec.read_recipe(tmp_path / "r.toml")
@@ -174,6 +183,7 @@ def test_reset_options_for_each_episode(tmp_path):
         rlrec.collect("CartPole-v1", tmp_path / "b.h5", workers=2, **options).digest
         == dataset.digest
     )
+    assert len({episode.reset_options["low"] % 0.01 for episode in dataset}) == 6
     assert rlrec.verify(dataset, replay=True)["problems"] == []
     plain.assert_same_arrays(rlrec.replay(dataset, tmp_path / "c.h5").path, dataset.path)
 

@@ -1,7 +1,9 @@
 """Extending and joining copy the chunks that are in place, and give what a fresh write would."""
 
+import h5py
 import numpy as np
 import pytest
+import zarr
 from gymnasium import spaces
 
 import rlrec
@@ -27,6 +29,13 @@ def copied(monkeypatch):
     return names
 
 
+def rows_per_chunk(path):
+    if path.suffix == ".zarr":
+        return zarr.open_array(path / "observations").chunks[0]
+    with h5py.File(path) as file:
+        return file["observations"].chunks[0]
+
+
 def assert_same(path, fresh):
     np.testing.assert_equal(plain.read(path)["observations"], fresh.column("observations"))
     found = rlrec.open(path).manifest
@@ -38,9 +47,11 @@ def assert_same(path, fresh):
 @STORES
 def test_an_extension_whose_last_episode_was_cut(tmp_path, suffix, copied):
     out = tmp_path / f"a{suffix}"
-    assert rlrec.collect(Wide, out, steps=61)[-1].unfinished
+    with rlrec.collect(Wide, out, steps=61) as first:
+        assert first[-1].unfinished
+        chunks_before_the_cut_episode = first.lengths[:-1].sum() // rows_per_chunk(out)
     rlrec.collect(Wide, out, steps=70, resume=True)
-    assert 9 <= len(copied) <= 12 and set(copied) == {"observations"}
+    assert copied == ["observations"] * chunks_before_the_cut_episode != []
     assert_same(out, rlrec.collect(Wide, tmp_path / "fresh.h5", steps=70))
 
 
@@ -55,18 +66,20 @@ def test_a_concat_copies_only_between_like_stores(tmp_path, suffix, copied):
     rlrec.concat([parts[0][1:], parts[1]], tmp_path / f"part{suffix}", allow_incomplete=True)
     assert not copied
     rlrec.concat(parts, tmp_path / f"both{suffix}")
-    assert copied
+    rows_before_the_last_episode = parts[0].lengths[:-1].sum()
+    chunks = rows_before_the_last_episode // rows_per_chunk(tmp_path / f"0{suffix}")
+    assert copied == ["observations"] * chunks != []
     assert_same(tmp_path / f"both{suffix}", fresh)
 
 
 def test_a_changed_row_does_not_get_a_new_checksum(tmp_path):
-    import h5py
-
     rlrec.collect(Wide, tmp_path / "a.h5", episodes=6).close()
     with h5py.File(tmp_path / "a.h5", "r+") as file:
         file["observations"][2, 0, 0] = 7
+    damaged = (tmp_path / "a.h5").read_bytes()
     with pytest.raises(rlrec.DamagedError, match="observations fails its checksum"):
         rlrec.collect(Wide, tmp_path / "a.h5", episodes=7, resume=True)
+    assert (tmp_path / "a.h5").read_bytes() == damaged
 
 
 @STORES
