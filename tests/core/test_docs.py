@@ -72,3 +72,9 @@ def test_links_lead_to_a_file_and_a_heading(page):
 def test_the_readme_links_to_every_page():
     linked = set(re.findall(r"\]\(([^)#]+\.md)\)", PAGES["README.md"]))
     assert linked == PAGES.keys() - {"README.md"}
+
+
+def test_the_files_that_the_page_for_developers_names_exist():
+    paths = re.findall(r"`([\w.]+/[\w./]+)`", PAGES["docs/development.md"])
+    assert len(paths) > 50
+    assert [p for p in paths if not ((ROOT / p).exists() or (ROOT / "rlrec" / p).exists())] == []
