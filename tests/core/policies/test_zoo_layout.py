@@ -199,6 +199,13 @@ def test_frames_are_stacked_for_the_policy(tmp_path):
         value_function(path, task)
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_observations_of_half_precision_get_no_warning_of_an_overflow():
+    task = Task("Custom", spaces.Box(-9, 9, (4,), np.float16), spaces.Discrete(2))
+    halves = np.float16([[0.5, 0.25, -0.125, 1]])
+    np.testing.assert_array_equal(values(EXAMPLE, halves, task), values(EXAMPLE, halves))
+
+
 def test_a_name_that_tells_of_another_environment(tmp_path):
     shutil.copy(EXAMPLE, tmp_path / "ppo-Walker2d-v3.zip")
     with pytest.warns(RlrecWarning, match="trained on Walker2d"):

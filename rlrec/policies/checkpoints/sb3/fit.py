@@ -117,7 +117,7 @@ def _depth_by_bounds(given: dict[Key, Space], trained: dict[Key, Space]) -> int:
         ):
             depth = stack.low.size // max(1, frame.low.size)
             # Gymnasium's unbounded values were once the largest float32.
-            bounds = [np.minimum(each.high, 1e30) for each in (frame, stack)]
+            bounds = [np.minimum(each.high.astype(float), 1e30) for each in (frame, stack)]
             if len(set(bounds[0])) > 1 and np.array_equal(np.repeat(bounds[0], depth), bounds[1]):
                 return depth
     return 1
