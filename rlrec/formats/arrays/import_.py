@@ -27,12 +27,19 @@ from rlrec.formats.importing.source import (
     Request,
     absent,
     file_rewards,
-    masked,
     spaces_of,
     unknown_source,
 )
 from rlrec.values import columns
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, Block, Column, paths_under
+from rlrec.values.columns import (
+    ACTIONS,
+    OBSERVATIONS,
+    REWARDS,
+    Block,
+    Column,
+    paths_under,
+    under_mask,
+)
 from rlrec.values.spaces import leaves, space_from_json, space_leaves
 from rlrec.values.types import Space
 from rlrec.writing.derive import EpisodeBlocks
@@ -194,10 +201,10 @@ class PieceReader:
             episode, start = last, stop
 
     def _read(self, path: str, array: Array, rows: slice) -> Column:
-        mask = None if array.mask is None else array.mask[rows]
+        mask = None if array.mask is None else np.asarray(array.mask[rows], bool)
         if path == REWARDS:
             return file_rewards(array.rows[rows], mask, self._is_own)
-        return masked(self._encode(path, array.rows[rows], array.is_json), mask)
+        return under_mask(self._encode(path, array.rows[rows], array.is_json), mask)
 
     def _steps(self, start: int, stop: int) -> Block:
         ends, count = self._ends, stop - start

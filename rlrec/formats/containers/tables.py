@@ -14,7 +14,7 @@ from rlrec.formats.importing.file import Array, ArrayFile, side_by_side
 from rlrec.formats.importing.roles import role_named
 from rlrec.formats.importing.rows import Mapped
 from rlrec.formats.importing.source import Request
-from rlrec.stores.hdf5 import close_file, create_file
+from rlrec.stores.array_files import new_hdf5
 from rlrec.values.columns import EXTRAS, JSON, Block, Column, Schema, text_array
 from rlrec.values.schema import conform, merge_types, presence
 
@@ -41,8 +41,7 @@ def copied(batches: Batches, request: Request) -> Iterator[dict[str, Array]]:
             kind = column.type()
             schema[name] = merge_types(schema.get(name, kind), kind)
             counts[name] += len(column.values)
-    file = create_file(f"{request.scratch}/table.h5")
-    try:
+    with new_hdf5(f"{request.scratch}/table.h5") as file:
         arrays = {}
         for number, (name, kind) in enumerate(schema.items()):
             dtype = h5py.string_dtype() if kind.is_text else kind.dtype
@@ -57,8 +56,6 @@ def copied(batches: Batches, request: Request) -> Iterator[dict[str, Array]]:
                 _write(arrays[name], slice(done[name], done[name] + count), column)
                 done[name] += count
         yield {name: _decoded(array) for name, array in arrays.items()}
-    finally:
-        close_file(file)
 
 
 def _write(array: Array, rows: slice, column: Column) -> None:

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from numpy.typing import ArrayLike
 
 from rlrec.base.errors import DamagedError, Notify, RlrecError, describe_error, error_number, warn
 from rlrec.base.plain import check_shape
@@ -20,7 +19,7 @@ from rlrec.base.tree import nest
 from rlrec.base.types import JsonObject
 from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.formats.importing.rows import Rows
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, Column, blank, rewards_column
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, Column, rewards_column, spread
 from rlrec.values.spaces import widest_box
 from rlrec.values.types import Space
 from rlrec.writing.derive import EpisodeBlocks
@@ -122,16 +121,6 @@ def unknown_source(recipe: JsonObject, policy: str | None = None) -> Source:
     return Source(recipe=recipe, seed=None, policy=entry, versions={})
 
 
-def masked(column: Column, mask: ArrayLike | None) -> Column:
-    """Returns the column with only the rows of `mask` present. A mask of None keeps them all."""
-    present = np.asarray(True if mask is None else mask, bool)
-    if present.all():
-        return column
-    values = blank(column.rows(slice(0)).type(), len(present))
-    values[present] = column.values[present]
-    return Column(values, present, column.is_json)
-
-
 def file_rewards(values: np.ndarray, mask: np.ndarray | None, is_own: bool) -> Column:
     """Returns a file's rewards as a column. Another tool's shape (steps, 1) becomes (steps,)."""
     is_column = values.shape[1:] == (1,) and not is_own
@@ -140,7 +129,7 @@ def file_rewards(values: np.ndarray, mask: np.ndarray | None, is_own: bool) -> C
 
 def absent(like: Column, count: int) -> Column:
     """Returns a column of `count` absent rows, with the type of `like`."""
-    return Column(blank(like.rows(slice(0)).type(), count), np.zeros(count, bool), like.is_json)
+    return spread(like.rows(slice(0)), np.zeros(count, bool))
 
 
 def several_datasets(cause: str) -> RlrecError:

@@ -37,7 +37,15 @@ from rlrec.formats.minari.files import (
 from rlrec.formats.minari.metadata import descriptions, read_metadata, source_of, space_of
 from rlrec.formats.table import AFTER
 from rlrec.values import columns
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, Block, Column, paths_under
+from rlrec.values.columns import (
+    ACTIONS,
+    OBSERVATIONS,
+    REWARDS,
+    Block,
+    Column,
+    paths_under,
+    under_mask,
+)
 from rlrec.values.spaces import leaves, space_from_json
 from rlrec.values.types import Space
 from rlrec.writing.derive import EpisodeBlocks
@@ -300,7 +308,7 @@ class _Reader:
         """Returns an info as a block. `read` gives the wanted rows of the array that it names."""
         path, mask = self._info_path(name, root), f"{exchange.MINARI_MASKS}/{name}"
         column = self._encode(path, read(name), name in self._kept.json_columns)
-        return {path: source.masked(column, read(mask) if mask in group.first else None)}
+        return {path: under_mask(column, read(mask).astype(bool) if mask in group.first else None)}
 
     def _steps(self, group: EpisodeGroup, infos: dict[str, int], start: int, stop: int) -> Block:
         block = {
@@ -332,7 +340,7 @@ class _Reader:
         column = self._encode(columns.STEP_TASKS, tasks)
         firsts = columns.text_array(each.get("task") or "" for each in group.attributes)
         episodes = group.stops.searchsorted(np.arange(start, stop), "right")
-        return source.masked(column, column.values != firsts[episodes])
+        return under_mask(column, column.values != firsts[episodes])
 
     def _episodes(
         self, group: EpisodeGroup, infos: dict[str, int], steps: Block, unfinished: np.ndarray
@@ -355,12 +363,11 @@ class _Reader:
             **self._metadata(group),
         }
         has_finals = all(map(group.surplus, self._observations.values()))
+        is_known = ~is_set(exchange.MINARI_NO_FINAL)
         for path, name in self._observations.items():
             if has_finals:
                 final = self._leaf(path, group.ends(name, last=True))
-                block[columns.final_path(path)] = source.masked(
-                    final, ~is_set(exchange.MINARI_NO_FINAL)
-                )
+                block[columns.final_path(path)] = under_mask(final, is_known)
                 self.uses[name] = f"{path}, and {columns.final_path(path)}"
             else:
                 block[columns.final_path(path)] = source.absent(steps[path], len(group.lengths))
@@ -371,13 +378,13 @@ class _Reader:
         if not self._is_own:
             return block | reset_options_column(to_plain(attribute(OPTIONS)))
         numbers = np.array([-1 if each is None else each for each in attribute("number")], np.int64)
-        block[columns.NUMBERS] = source.masked(Column(numbers), numbers >= 0)
+        block[columns.NUMBERS] = under_mask(Column(numbers), numbers >= 0)
         block |= tasks_column(attribute("task"))
         splits = [json.loads(each or "{}") for each in attribute(exchange.MINARI_SPLITS)]
         for name in dict.fromkeys(name for each in splits for name in each):
             flags = Column(np.array([bool(each.get(name)) for each in splits]))
             path = f"{columns.SPLITS}/{escape(unescape(name))}"
-            block[path] = source.masked(flags, [name in each for each in splits])
+            block[path] = under_mask(flags, np.array([name in each for each in splits]))
         options = [json.loads(each or "{}") for each in attribute(exchange.MINARI_RESET_OPTIONS)]
         return block | reset_options_column(options)
 
@@ -402,4 +409,4 @@ class _Reader:
             is_huge = np.array([seed > _LARGEST_SEED for seed in seeds])
             block[path] = columns.spread(self._encode(path, columns.text_array(huge)), is_huge)
             self._notify("seed", f"Seeds of 2**63 and more do not fit episodes/seeds. See {path}.")
-        return block | {columns.SEEDS: source.masked(Column(fitting), fitting >= 0)}
+        return block | {columns.SEEDS: under_mask(Column(fitting), fitting >= 0)}

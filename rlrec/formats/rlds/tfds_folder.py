@@ -21,13 +21,13 @@ from rlrec.formats.exchange import TYPES
 from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.images import EncodedRows, image_size, is_image_file
 from rlrec.formats.importing.layouts import RLDS
-from rlrec.formats.importing.source import Provenance, Request, filled_template
+from rlrec.formats.importing.source import Provenance, Request, absent, filled_template
 from rlrec.formats.old_versions import OLD_RLDS_INFO_KEYS
 from rlrec.formats.rlds import layout
 from rlrec.formats.rlds.features import ESCAPED, IMAGE, STEPS, Leaf, leaves_of
 from rlrec.formats.rlds.layout import FEATURES, INFO, METADATA
 from rlrec.formats.rlds.records import Example, bytes_in, read_examples
-from rlrec.values.columns import RESET_INFOS, SEEDS, SPLITS, Block, Column, spread
+from rlrec.values.columns import RESET_INFOS, SEEDS, SPLITS, Block, Column
 
 _NOTHING = memoryview(b"")
 
@@ -155,7 +155,7 @@ class _Survey:
                             block = {}
                         block[name] = Column(rows)
                 if name not in block and not name.startswith(STEPS):
-                    block[name] = spread(self._first_rows[name].rows(slice(0)), np.zeros(1, bool))
+                    block[name] = absent(self._first_rows[name], 1)
             yield block
 
 
