@@ -1,6 +1,6 @@
 """Episodes that lack their final observation, for formats that cannot say so."""
 
-from collections.abc import Sequence
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -9,14 +9,15 @@ from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted
 from rlrec.datasets.contents import unwritten
 from rlrec.datasets.outcomes import Outcomes
-from rlrec.datasets.table import Table
+from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.view import View
 from rlrec.formats.exporting.job import Job
 from rlrec.values import columns
-from rlrec.values.columns import OBSERVATIONS, REWARDS, Block, Column, paths_under
+from rlrec.values.columns import OBSERVATIONS, REWARDS, Column, paths_under
 from rlrec.values.schema import presence
 
 ALLOWING_FLAG = "--allow-missing-finals"
+_CHANGED_BY_A_CUT = (columns.LENGTHS, columns.RETURNS, columns.FINAL_OBSERVATIONS)
 
 
 def lacks_final(view: View) -> np.ndarray:
@@ -78,7 +79,7 @@ def settle_endings(
         )
     job.notes.append(f"{ALLOWING_FLAG} {' and '.join(changes)}.")
     if cut.any():
-        shortened = _Shortened(view.select(kept), cut[kept]).as_view()
+        shortened = _shortened(view.select(kept), cut[kept])
         manifest = unwritten(job.contents.manifest, shortened)
         job.contents = replace(job.contents, view=shortened, manifest=manifest)
 
@@ -90,47 +91,32 @@ def writing_of_zeros(episodes: int | np.integer) -> str:
     )
 
 
-class _Shortened(Table):
-    """The episodes of a view, less the last step of those marked in `cut`."""
+def _shortened(view: View, cut: np.ndarray) -> View:
+    """Returns the episodes of a view, less the last step of those marked in `cut`."""
+    rest, ones = replace(view, lengths=view.lengths - cut), np.ones_like(view.lengths)
+    last_steps = replace(view, origins=view.origins + view.lengths - 1, lengths=ones)
+    new_ends = rest.offsets[1:][cut] - 1
 
-    def __init__(self, view: View, cut: np.ndarray) -> None:
-        self.schema, self._cut = view.schema, cut
-        self._rest = replace(view, lengths=view.lengths - cut)
-        ones = np.ones_like(view.lengths)
-        self._last_steps = replace(view, origins=view.origins + view.lengths - 1, lengths=ones)
-        self._new_ends = self._rest.offsets[1:][cut] - 1
-
-    def as_view(self) -> View:
-        rest, count = self._rest, len(self._rest)
-        tables = np.zeros(count, np.int32)
-        return View([self], self.schema, tables, np.arange(count), rest.offsets[:-1], rest.lengths)
-
-    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
-        if paths and columns.is_episode_path(paths[0]):
-            block = self._rest.read_episodes(start, stop, paths)
-            return {path: self._mended(path, block[path], start, stop) for path in block}
-        block = self._rest.read_steps(start, stop, paths)
-        if columns.TRUNCATEDS in block:
-            ends = self._new_ends[slice(*self._new_ends.searchsorted((start, stop)))]
-            block[columns.TRUNCATEDS].values[ends - start] = True
-        return block
-
-    def _mended(self, path: str, column: Column, start: int, stop: int) -> Column:
-        """Returns an episode column with the length, return or final observation after the cut."""
-        cut = self._cut[start:stop]
-        if path == columns.LENGTHS:
-            column.values[cut] -= 1
-        elif path == columns.RETURNS:
-            column.values[cut] -= self._last(REWARDS, start, stop)[cut]
-        elif paths_under([path], columns.FINAL_OBSERVATIONS):
-            observations = OBSERVATIONS + path.removeprefix(columns.FINAL_OBSERVATIONS)
-            column.values[cut] = self._last(observations, start, stop)[cut]
-            return column._replace(mask=presence(column) | cut)
+    def truncateds(start: int, stop: int) -> Column:
+        column = rest.read_steps(start, stop, [columns.TRUNCATEDS])[columns.TRUNCATEDS]
+        column.values[new_ends[slice(*new_ends.searchsorted((start, stop)))] - start] = True
         return column
 
-    def _last(self, path: str, start: int, stop: int) -> np.ndarray:
-        """Returns a step column's value at the last step, before the cut, of these episodes."""
-        return self._last_steps.read_steps(start, stop, [path])[path].values
+    def after_the_cut(path: str, start: int, stop: int) -> Column:
+        """Returns the lengths, the returns or a leaf of the final observations of some episodes."""
+        column, is_cut = rest.read_episodes(start, stop, [path])[path], cut[start:stop]
+        if path == columns.LENGTHS:
+            column.values[is_cut] -= 1
+        elif path == columns.RETURNS:
+            lost = last_steps.read_steps(start, stop, [REWARDS])[REWARDS]
+            column.values[is_cut] -= lost.values[is_cut]
+        else:
+            seen = OBSERVATIONS + path.removeprefix(columns.FINAL_OBSERVATIONS)
+            column.values[is_cut] = last_steps.read_steps(start, stop, [seen])[seen].values[is_cut]
+            return column._replace(mask=presence(column) | is_cut)
+        return column
 
-    def release(self) -> None:
-        self._rest.release()
+    added = {columns.TRUNCATEDS: Added(view.schema[columns.TRUNCATEDS], truncateds)}
+    for path in paths_under(view.schema, *_CHANGED_BY_A_CUT):
+        added[path] = Added(view.schema[path], functools.partial(after_the_cut, path))
+    return with_columns(rest, added)
