@@ -121,17 +121,17 @@ def _of_one_width(job: Job, feature: Feature) -> Feature:
 def _signal_features(job: Job, details: Details) -> dict[str, Feature]:
     """Returns the rewards and end flags by name. An import without flags gets none."""
     names = {path: f"{DATA}/{name}" for path, name in _SIGNALS.items()}
-    rewards = names.pop(REWARDS)
+    rewards_name = job.imported_names.get(REWARDS, names.pop(REWARDS))
     flags = details.get("flags", {})
     if job.origin and (flags or not Outcomes.of(job.view).terminated.any()):
         names = {role: name for role, name in flags.items() if ".." not in name}
-    if demonstrations.reward_paths(job):
-        names[REWARDS] = job.imported_names.get(REWARDS, rewards)
     signals = {}
     for role, name in names.items():
         path = _add_dones(job, columns.TRUNCATEDS in names) if role == DONES else role
         feature = Feature(name, [path], ARRAY, (), job.view.schema[path].numpy_dtype, OTHER)
         signals[name] = in_original_type(job, feature, name)
+    if rewards := demonstrations.reward_feature(job, rewards_name):
+        signals[rewards_name] = rewards
     return signals
 
 

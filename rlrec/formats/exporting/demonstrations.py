@@ -14,6 +14,7 @@ from rlrec.datasets.provenance import distinct, stored_frame_rate
 from rlrec.envs.rebuild import Trust, asked_frame_rate
 from rlrec.formats.exchange import FPS
 from rlrec.formats.exporting import fit
+from rlrec.formats.exporting.features import ARRAY, OTHER, Feature, in_original_type
 from rlrec.formats.exporting.job import Job
 from rlrec.values.columns import REWARDS
 from rlrec.values.schema import presence
@@ -76,14 +77,14 @@ def _rate_of(source: Source, trust: Trust) -> float | None:
     return asked_frame_rate(source["recipe"], trust)
 
 
-def reward_paths(job: Job) -> list[str]:
-    """Returns `[REWARDS]`, or `[]` if every reward is absent, as in many demonstrations."""
+def reward_feature(job: Job, name: str) -> Feature | None:
+    """Returns the rewards as the array `name`, or None if the dataset has no reward at all."""
     fit.need_scalar_rewards(job)
-    blocks = job.view.step_blocks([REWARDS])
-    if any(presence(block[REWARDS]).any() for _, block in blocks):
-        return [REWARDS]
-    job.left_out.append(REWARDS)
-    return []
+    if not any(presence(block[REWARDS]).any() for _, block in job.view.step_blocks([REWARDS])):
+        job.leave_out([REWARDS])
+        return None
+    rewards = Feature(name, [REWARDS], ARRAY, (), np.dtype(np.float64), OTHER, is_original=True)
+    return in_original_type(job, rewards, name)
 
 
 def image_file(image: np.ndarray) -> bytes:

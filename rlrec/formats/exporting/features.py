@@ -102,8 +102,13 @@ class Feature(NamedTuple):
             return np.hstack([part.reshape(len(part), -1) for part in parts], dtype=self.dtype)
         return parts[0].reshape(len(parts[0]), *self.shape).astype(self.dtype, copy=False)
 
-    def final_row(self, episode: Block) -> np.ndarray:
-        """Returns the row of the final observation, which is blank for what only steps have."""
+    def final_row(self, episode: Block, spare: str | None) -> np.ndarray:
+        """Returns an episode's row that is no step, which is blank for what only steps have.
+
+        It is the final observation's, unless an import kept that row in the column `spare`.
+        """
+        if spare:
+            return episode[spare].values.reshape(1, *self.shape).astype(self.dtype)
         if all(_final_of(path) in episode for path in self.paths):
             return self.rows(episode, _final_of)
         return blank(ColumnType(TEXT if self.kind == TEXT else self.dtype.name, self.shape), 1)

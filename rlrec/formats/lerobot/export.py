@@ -21,7 +21,6 @@ from rlrec.formats.exporting.features import (
     Convention,
     Feature,
     features_of,
-    in_original_type,
     label_of,
     paths_of,
 )
@@ -150,13 +149,12 @@ class _Writer:
         self._statistics = self._new_statistics(job.view.steps)
 
     def _add_rewards(self) -> None:
-        job, paths = self._job, demonstrations.reward_paths(self._job)
-        name = job.imported_names.get(REWARDS, layout.REWARD)
+        name = self._job.imported_names.get(REWARDS, layout.REWARD)
+        rewards = demonstrations.reward_feature(self._job, name)
         if name in (each.name for each in self._features):
-            job.leave_out(paths)
-        elif paths:
-            rewards = Feature(name, paths, ARRAY, (1,), np.dtype(np.float64), OTHER)
-            self._features.append(in_original_type(job, rewards, name)._replace(shape=(1,)))
+            self._job.leave_out([REWARDS])
+        elif rewards:
+            self._features.append(rewards._replace(shape=(1,)))
 
     def _needed_signals(self) -> list[Feature]:
         """Returns the features of the flags and indices. An import without flags gets none."""

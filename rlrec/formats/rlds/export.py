@@ -16,14 +16,12 @@ from rlrec.formats.exporting import demonstrations
 from rlrec.formats.exporting.aligned import final_of_added, own_path
 from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.features import (
-    ARRAY,
     CAMERA,
     OBSERVATION,
     OTHER,
     Convention,
     Feature,
     features_of,
-    in_original_type,
     paths_of,
 )
 from rlrec.formats.exporting.imported import lacks_array, spare_column, stored_value
@@ -202,9 +200,8 @@ class _Writer:
                     f"Choose another, with --key NAME={path}.",
                 )
             named[name] = each
-        for path in demonstrations.reward_paths(job):
-            reward = Feature(REWARD, [path], ARRAY, (), np.dtype(np.float64), OTHER, True)
-            named[REWARD] = in_original_type(job, reward, REWARD)
+        if rewards := demonstrations.reward_feature(job, REWARD):
+            named[REWARD] = rewards
         return named
 
     def _leaf(self, name: str, feature: Feature) -> Leaf:
@@ -282,7 +279,10 @@ class _Writer:
                 tasks = block[EVERY_TASK].values
                 self._add(example, values | self._made_rows(episode, made, numbers, tasks))
             if self._has_finals:
-                values = {name: self._final_row(episode, name) for name in self._features}
+                values = {
+                    name: each.final_row(episode.row, self._spares[name])
+                    for name, each in self._features.items()
+                }
                 last = stored_value(episode.row, layout.FINAL_INSTRUCTION)
                 tasks = tasks[-1:] if last is None or self._job.options.task else text_array([last])
                 self._add(example, values | self._made_rows(episode, made, np.array([done]), tasks))
@@ -290,12 +290,6 @@ class _Writer:
                 value = stored_value(episode.row, path) if path else episode.index
                 self._add_episode_value(example, name, value)
             return example.write_to(shard)
-
-    def _final_row(self, episode: EpisodeRows, name: str) -> np.ndarray:
-        feature = self._features[name]
-        if spare := self._spares[name]:
-            return episode.row[spare].values.reshape(1, *feature.shape).astype(feature.dtype)
-        return feature.final_row(episode.row)
 
     def _made_rows(
         self, episode: EpisodeRows, names: list[str], numbers: np.ndarray, tasks: np.ndarray

@@ -22,7 +22,6 @@ from rlrec.formats.exporting.features import (
     Convention,
     Feature,
     features_of,
-    in_original_type,
     paths_of,
 )
 from rlrec.formats.exporting.imported import lacks_array, spare_column, stored_value
@@ -110,9 +109,8 @@ class _DemoWriter:
         rows = job.view.steps + (len(job.view) if self.is_after else 0)
         self.file_attributes = attributes.file_attributes(job, original, rows)
         self._attributes = DemoAttributes(job, original, self.file_attributes)
-        for path in demonstrations.reward_paths(job):
-            rewards = Feature(REWARDS, [path], ARRAY, (), np.dtype(np.float64), OTHER, True)
-            features = [*features, in_original_type(job, rewards, REWARDS)]
+        if rewards := demonstrations.reward_feature(job, REWARDS):
+            features = [*features, rewards]
         made = {t.name for each in features for t in self._targets(each) if t.name != each.name}
         features = [
             each
@@ -202,10 +200,7 @@ class _DemoWriter:
 
     def _rows(self, feature: Feature, episode: EpisodeRows) -> Iterator[np.ndarray]:
         """Returns a feature's T+1 rows in blocks: its steps, and a final or a spare row."""
-        if spare := self._spares[feature.name]:
-            other = episode.row[spare].values.reshape(1, *feature.shape).astype(feature.dtype)
-        else:
-            other = feature.final_row(episode.row)
+        other = feature.final_row(episode.row, self._spares[feature.name])
         steps = map(feature.rows, episode.blocks(feature.paths))
         comes_first = self.is_after and not self._has_final_row(feature)
         return itertools.chain([other], steps) if comes_first else itertools.chain(steps, [other])
