@@ -14,7 +14,7 @@ from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS, SPARE_ROW
 from rlrec.formats.importing import roles as role
 from rlrec.formats.importing.file import Array, ArrayFile, key_flag
 from rlrec.formats.importing.roles import Roles
-from rlrec.formats.importing.rows import Mapped, Rows, Taken, as_flags, blocks_of
+from rlrec.formats.importing.rows import Mapped, SideBySide, Taken, as_flags, blocks_of
 from rlrec.formats.importing.source import Request, warn_of_empty_episodes
 from rlrec.formats.table import AFTER, BEFORE
 from rlrec.values import columns
@@ -389,18 +389,8 @@ def settle_tasks(steps: dict[str, Array], episodes: dict[str, Array], stops: np.
     """
     if (texts := steps.get(STEP_TASKS)) is None:
         return
-    firsts = texts.taken(len(stops), np.append(0, stops[:-1]).__getitem__).rows[:]
+    firsts = texts.at(np.append(0, stops[:-1])).rows[:]
     episodes[TASKS] = Array(firsts, firsts != "")
-    steps[STEP_TASKS] = Array(texts.rows, _Differing(texts.rows, firsts, stops))
-
-
-class _Differing:
-    """A flag for each step, which says whether its task differs from its episode's first."""
-
-    def __init__(self, texts: Rows, firsts: np.ndarray, stops: np.ndarray) -> None:
-        self._texts, self._firsts, self._stops = texts, firsts, stops
-        self.shape, self.dtype = texts.shape, np.dtype(bool)
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        episodes = self._stops.searchsorted(np.arange(*rows.indices(self.shape[0])), "right")
-        return np.asarray(self._texts[rows] != self._firsts[episodes])
+    of_episode = Taken(firsts, texts.length, lambda rows: stops.searchsorted(rows, "right"))
+    differs = Mapped(SideBySide([texts.rows, of_episode]), lambda pair: pair[:, 0] != pair[:, 1])
+    steps[STEP_TASKS] = Array(texts.rows, differs)

@@ -61,8 +61,7 @@ def parquet_batches(path: Path, columns: list[str] | None = None) -> Iterator["p
         yield from file.iter_batches(size, columns=columns)
 
 
-@contextlib.contextmanager
-def open_parquet(request: Request) -> Iterator[ArrayFile]:
+def open_parquet(request: Request) -> contextlib.AbstractContextManager[ArrayFile]:
     parquet = require("pyarrow.parquet", _PURPOSE)
     paths = parquet_files(request.path)
 
@@ -73,12 +72,10 @@ def open_parquet(request: Request) -> Iterator[ArrayFile]:
 
     metadata = parquet.read_schema(paths[0]).metadata or {}
     kept = Provenance.parse(metadata.get(PROVENANCE.encode()) if len(paths) == 1 else None)
-    with _open_table(request, "Parquet", batches, kept) as file:
-        yield file
+    return _open_table(request, "Parquet", batches, kept)
 
 
-@contextlib.contextmanager
-def open_saved_dataset(request: Request) -> Iterator[ArrayFile]:
+def open_saved_dataset(request: Request) -> contextlib.AbstractContextManager[ArrayFile]:
     """Opens the Arrow files in a folder that Hugging Face's `save_to_disk` wrote."""
     arrow = require("pyarrow", _PURPOSE)
     state = json.loads(Path(request.path, SAVED_STATE).read_bytes())
@@ -89,8 +86,7 @@ def open_saved_dataset(request: Request) -> Iterator[ArrayFile]:
             with arrow.memory_map(f"{request.path}/{name}") as source:
                 yield from arrow.ipc.open_stream(source)
 
-    with _open_table(request, "Arrow", batches, Provenance()) as file:
-        yield file
+    return _open_table(request, "Arrow", batches, Provenance())
 
 
 @contextlib.contextmanager
@@ -123,7 +119,7 @@ def _name_own_columns(file: ArrayFile) -> None:
     for root, group in PARQUET_EPISODE_COLUMNS.items():
         for name in paths_under(file.arrays, group):
             path = root + name.removeprefix(group)
-            file.arrays[path] = file.arrays.pop(name).taken(len(file.cuts), (file.cuts - 1).take)
+            file.arrays[path] = file.arrays.pop(name).at(file.cuts - 1)
 
 
 class BatchReader:

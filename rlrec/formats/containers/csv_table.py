@@ -36,13 +36,6 @@ _Batch = tuple[list[int], list[tuple[str, ...]]]
 """Some rows of a CSV file: the line number of each row, and the cells of each column."""
 
 
-class _AmbiguousCellError(Exception):
-    """A cell such as 1,234 reads as two different numbers, and no other cell settles which."""
-
-    def __init__(self, column: int, row: int) -> None:
-        self.column, self.row = column, row
-
-
 class _NumberStyle(NamedTuple):
     """The decimal mark of a CSV file's numbers, and the marks that may separate thousands."""
 
@@ -73,23 +66,6 @@ class _NumberStyle(NamedTuple):
 
 
 POINT, COMMA = _NumberStyle(".", "," + _SPACES), _NumberStyle(",", "." + _SPACES)
-
-
-def _choose_style(columns: Sequence[Sequence[str]], delimiter: str) -> _NumberStyle:
-    """Returns the number style that reads the most cells, and raises if the cells leave it open."""
-    counts = dict.fromkeys((POINT, COMMA), 0)
-    doubtful = None
-    for number, cells in enumerate(columns):
-        for row, cell in enumerate(cells[:1000]):
-            if "," in cell or "." in cell:
-                read = [each for each in counts if each.numbers([cell.strip()]) is not None]
-                if len(read) == 1:
-                    counts[read[0]] += 1
-                elif read and ("," in cell or delimiter == ";"):
-                    doubtful = doubtful or _AmbiguousCellError(number, row)
-    if doubtful and not any(counts.values()) and delimiter != ",":
-        raise doubtful
-    return max(counts, key=counts.__getitem__)
 
 
 def _parse_column(cells: Sequence[str], style: _NumberStyle) -> tuple[Column, int | None]:
@@ -266,19 +242,27 @@ class _Table:
         return (row + [""] * width)[:width]
 
     def _find_style(self) -> _NumberStyle:
+        """Returns the number style that reads the most cells, and raises if they leave it open."""
         with contextlib.closing(self._batches()) as batches:
             lines, columns = next(batches, ([], []))
         if not lines:
             raise RlrecError(f"{self._request.name} holds no steps.")
-        try:
-            return _choose_style(columns, self._delimiter)
-        except _AmbiguousCellError as error:
-            cell = columns[error.column][error.row]
+        counts = dict.fromkeys((POINT, COMMA), 0)
+        ambiguous = ""  # the first cell, such as 1,234, that reads as two different numbers
+        for number, cells in enumerate(columns):
+            for line, cell in zip(lines, cells[:1000]):
+                if "," in cell or "." in cell:
+                    read = [each for each in counts if each.numbers([cell.strip()]) is not None]
+                    if len(read) == 1:
+                        counts[read[0]] += 1
+                    elif read and ("," in cell or self._delimiter == ";"):
+                        ambiguous = ambiguous or self._in_words(line, number, cell)
+        if ambiguous and not any(counts.values()) and self._delimiter != ",":
             raise RlrecError(
-                f"{self._in_words(lines[error.row], error.column, cell)}, "
-                "which may have a decimal mark or a thousands separator. Save the file without "
-                "separators, and with commas between its cells."
-            ) from None
+                f"{ambiguous}, which may have a decimal mark or a thousands separator. Save the "
+                "file without separators, and with commas between its cells."
+            )
+        return max(counts, key=counts.__getitem__)
 
     def _in_words(self, line: int, column: int, text: str) -> str:
         found = f"{text.strip()!r:.60}" if text.strip() else "empty"

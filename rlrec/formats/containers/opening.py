@@ -94,7 +94,9 @@ def _open_files(request: Request) -> Iterator[ArrayFile]:
             f"{request.name} holds files of several kinds: {listed(sorted(kinds))}. Give those of "
             f"the episodes, as in '{os.path.join(request.name, '*' + min(kinds))}'."
         )
-    if not request.files and (below := _file_below(request.path, min(kinds))):
+    in_folders = os.path.join("*", "**", f"*{min(kinds)}")
+    further = glob.iglob(in_folders, root_dir=request.path, recursive=True)
+    if not request.files and (below := next(further, None)):
         raise RlrecError(
             f"{request.name} has further files in folders, such as {below}. Give "
             f"'{os.path.join(request.name, '**', '*' + min(kinds))}' for all, or "
@@ -133,12 +135,6 @@ def _open_files(request: Request) -> Iterator[ArrayFile]:
                 f"The files of {request.name} have {markers[0]}, so each holds several episodes."
             )
         yield file
-
-
-def _file_below(folder: str, suffix: str) -> str | None:
-    return next(
-        glob.iglob(os.path.join("*", "**", f"*{suffix}"), root_dir=folder, recursive=True), None
-    )
 
 
 class _OpenFiles:

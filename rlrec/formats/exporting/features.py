@@ -88,10 +88,6 @@ class Feature(NamedTuple):
     is_original: bool = False
     """Whether the feature was imported from this format, with `name` as its whole name."""
 
-    @property
-    def is_action(self) -> bool:
-        return self.role == ACTION
-
     def rows(self, block: Block, path_of: Callable[[str], str] = str) -> np.ndarray:
         """Returns the feature's rows in a block. `path_of` maps its paths to the block's."""
         parts = [block[path_of(path)].values for path in self.paths]

@@ -31,6 +31,8 @@ EPISODE, STEP = "episode", "step"
 
 @dataclass
 class EpisodeRows:
+    """One episode of an export, whose steps are read in blocks."""
+
     index: int
     length: int
     row: Block
@@ -38,7 +40,10 @@ class EpisodeRows:
     _view: View
     _steps: Block | None
     """All the episode's steps, or None if it may be too long to hold in memory."""
-    _on_read: Callable[[Block], None]
+    _report: Callable[[int], None]
+    _step_bytes: int
+    """The size of one step, in all the columns that the export reads."""
+    _bytes_read: int = 0
 
     def blocks(self, paths: Sequence[str]) -> Iterator[Block]:
         """Yields the episode's steps, in blocks that have at least the columns `paths`."""
@@ -48,7 +53,10 @@ class EpisodeRows:
         start = int(self._view.offsets[self.index])
         for _, block in self._view.step_blocks(paths, start, start + self.length):
             yield block
-            self._on_read(block)
+            # Progress goes by the bytes read, since a long episode is read once for each column.
+            for path, column in block.items():
+                self._bytes_read += len(column.values) * self._view.schema[path].row_bytes
+            self._report(start + min(self._bytes_read // self._step_bytes, self.length))
 
     def values(self, path: str) -> Iterator[np.ndarray]:
         return (block[path].values for block in self.blocks([path]))
@@ -66,23 +74,10 @@ class EpisodeRows:
         return bool(self._view.read_steps(stop - 1, stop, [TERMINATEDS])[TERMINATEDS].values[0])
 
 
-class _ProgressMeter:
-    """Reports progress by the bytes read, since a long episode is read once for each column."""
-
-    def __init__(self, job: Job, paths: Sequence[str], first: int, last: int) -> None:
-        self._job, self._paths, self._first, self._last = job, paths, first, last
-        self._bytes = 0
-
-    def __call__(self, block: Block) -> None:
-        schema = self._job.view.schema
-        self._bytes += sum(len(each.values) * schema[p].row_bytes for p, each in block.items())
-        steps = self._bytes // sum(schema[path].row_bytes for path in self._paths)
-        self._job.report(min(self._first + steps, self._last))
-
-
 def each_episode(job: Job, paths: Sequence[str]) -> Iterator[EpisodeRows]:
     """Yields each episode, whose step columns `paths` can be read, and reports progress."""
     view, paths = job.view, list(dict.fromkeys([*paths, TERMINATEDS]))
+    step_bytes = sum(view.schema[path].row_bytes for path in paths)
     for start, stop in view.groups():
         offsets = view.offsets[start : stop + 1].tolist()
         rows = view.read_episodes(start, stop)
@@ -90,8 +85,8 @@ def each_episode(job: Job, paths: Sequence[str]) -> Iterator[EpisodeRows]:
         for at, (first, last) in enumerate(itertools.pairwise(offsets)):
             span = slice(first - offsets[0], last - offsets[0])
             own = None if steps is None else rows_of(steps, span)
-            row, meter = rows_of(rows, slice(at, at + 1)), _ProgressMeter(job, paths, first, last)
-            yield EpisodeRows(start + at, last - first, row, view, own, meter)
+            row = rows_of(rows, slice(at, at + 1))
+            yield EpisodeRows(start + at, last - first, row, view, own, job.report, step_bytes)
             job.report(last)
 
 

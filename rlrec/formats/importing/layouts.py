@@ -32,20 +32,6 @@ class Layout:
     """Whether its JPEG images have red and blue swapped, which OpenCV undoes as it decodes them."""
 
 
-def _demonstrations(
-    name: str, alignment: str = BEFORE, with_actions: tuple[str, ...] = ()
-) -> Layout:
-    """Returns the layout of a format whose trainers take `done` for a termination."""
-    return Layout(
-        name,
-        alignment=alignment,
-        with_actions=with_actions,
-        has_whole_episodes=True,
-        done_means=TERMINATED,
-        unflagged_means=TRUNCATED,
-    )
-
-
 def in_groups(prefix: str) -> Layout:
     """Returns the layout of a file whose episodes are named `prefix` and a number."""
     return Layout(f"arrays for each episode, in {prefix}N/") if prefix else EPISODE_LIST
@@ -77,11 +63,13 @@ DRQ = replace(DREAMER, name="episodes of DrQ-v2, ExORL or V-D4RL", format=None)
 PL_DREAMER = Layout("pl-dreamer's episodes", "pl-dreamer", AFTER, has_whole_episodes=True)
 ALOHA = Layout("ALOHA's episodes", has_whole_episodes=True, unflagged_means=TRUNCATED)
 COMPRESSED_ALOHA = replace(ALOHA, has_opencv_images=True)
-ROBOMIMIC = _demonstrations("robomimic's demonstrations")
-LIBERO = _demonstrations("LIBERO's demonstrations", AFTER, with_actions=("states",))
-ISAAC_LAB = _demonstrations("Isaac Lab's demonstrations")
-MANISKILL = replace(_demonstrations("ManiSkill's trajectories"), format="maniskill")
-LEROBOT = _demonstrations("a LeRobot dataset")
-DIFFUSION_POLICY = _demonstrations("Diffusion Policy's replay buffer")
-RLDS = _demonstrations("an RLDS dataset")
-ENVLOGGER = _demonstrations("envlogger's episodes")
+# The trainers of these formats all take `done` for a termination.
+_DEMOS = Layout("", has_whole_episodes=True, done_means=TERMINATED, unflagged_means=TRUNCATED)
+ROBOMIMIC = replace(_DEMOS, name="robomimic's demonstrations")
+LIBERO = replace(_DEMOS, name="LIBERO's demonstrations", alignment=AFTER, with_actions=("states",))
+ISAAC_LAB = replace(_DEMOS, name="Isaac Lab's demonstrations")
+MANISKILL = replace(_DEMOS, name="ManiSkill's trajectories", format="maniskill")
+LEROBOT = replace(_DEMOS, name="a LeRobot dataset")
+DIFFUSION_POLICY = replace(_DEMOS, name="Diffusion Policy's replay buffer")
+RLDS = replace(_DEMOS, name="an RLDS dataset")
+ENVLOGGER = replace(_DEMOS, name="envlogger's episodes")

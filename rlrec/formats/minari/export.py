@@ -93,11 +93,12 @@ def write(job: Job) -> None:
     folder = f"{job.path}/.data"
     os.makedirs(folder)
     _write_episodes(job, f"{folder}/main_data.hdf5", infos)
+    as_json = [infos.names[path] for path, kind in infos.schema.items() if kind.dtype == JSON]
     metadata |= {
         "total_episodes": len(job.view),
         "total_steps": job.view.steps,
         "dataset_size": round(os.path.getsize(f"{folder}/main_data.hdf5") / 1e6, 1),
-        exchange.PROVENANCE: exchange.provenance(job.contents, infos.json_names()),
+        exchange.PROVENANCE: exchange.provenance(job.contents, as_json),
     }
     with open(f"{folder}/metadata.json", "w") as file:
         json.dump(metadata, file)
@@ -152,9 +153,6 @@ class _Infos:
             )
         if filled := [self.names[path] for path, kind in self.schema.items() if kind.masked]:
             job.notes.append(f"Zeros or empty text fill the rows that lack {listed(filled)}.")
-
-    def json_names(self) -> list[str]:
-        return [self.names[path] for path, kind in self.schema.items() if kind.dtype == JSON]
 
     def columns(self, episode: EpisodeRows, path: str) -> Iterator[Column]:
         """Yields the T+1 rows of an info or of a policy output, in blocks."""

@@ -45,11 +45,6 @@ class Leaf(NamedTuple):
     described: Described
 
     @property
-    def is_encoded(self) -> bool:
-        """Whether a row is decoded only when it is read."""
-        return self.encoding in (IMAGE, "zlib")
-
-    @property
     def is_text(self) -> bool:
         return self.dtype == STRING and self.encoding != IMAGE
 

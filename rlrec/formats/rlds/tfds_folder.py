@@ -135,7 +135,7 @@ class _Survey:
                 return "has images of several sizes"
         if name not in self._first_rows:
             self._first_rows[name] = Column(next(leaf.rows(feature))[:1].copy())
-        if leaf.is_encoded and name.startswith(STEPS):
+        if leaf.encoding in (IMAGE, "zlib") and name.startswith(STEPS):  # decoded only when read
             if name not in self.encoded:
                 self.encoded[name] = EncodedRows(self._scratch, self._stack, leaf.decode)
             self.encoded[name].add(bytes_in(feature))

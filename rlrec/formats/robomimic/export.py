@@ -16,6 +16,7 @@ from rlrec.formats.exchange import PROVENANCE, SPARE_ROW, provenance_of_meta
 from rlrec.formats.exporting import aligned, demonstrations, fit
 from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.features import (
+    ACTION,
     ARRAY,
     OBSERVATION,
     OTHER,
@@ -73,7 +74,7 @@ def write(job: Job) -> None:
     """Exports the dataset as robomimic's HDF5 file, with a group for each episode."""
     original = attributes.layout_to_write(job)
     features = features_of(job, _CONVENTION._replace(keeps_origin=bool(original)))
-    actions = [each for each in features if each.is_action]
+    actions = [each for each in features if each.role == ACTION]
     if any(each.name != _CONVENTION.action and not each.is_original for each in actions):
         job.refuse("the actions under another name", "Drop that --key.")
     fit.need_unit_actions(job, paths_of(actions))
@@ -208,40 +209,25 @@ class _DemoWriter:
     def _write_feature(
         self, demo: h5py.Group, feature: Feature, targets: list[_Target], episode: EpisodeRows
     ) -> None:
+        """Writes a feature's arrays. One that was imported is written as its file had it."""
         if feature.kind not in (ARRAY, columns.TEXT):
             _write_frames(demo, feature, targets, episode.length, self._rows(feature, episode))
             return
+        original = self._original if feature.is_original else None
+        is_json = self._job.view.schema[feature.paths[0]].dtype == columns.JSON
         for target in targets:
-            count = target.rows(episode.length)
+            name, count = target.name, target.rows(episode.length)
             pieces = _span(self._rows(feature, episode), target.first, count)
-            if self._original and feature.is_original:
-                self._write_original(
-                    demo, self._original, feature, episode, target.name, count, pieces
-                )
-            else:
-                write_hdf5(demo, target.name, count, pieces)
-
-    def _write_original(
-        self,
-        demo: h5py.Group,
-        original: Original,
-        feature: Feature,
-        episode: EpisodeRows,
-        name: str,
-        count: int,
-        pieces: Pieces,
-    ) -> None:
-        """Writes an imported feature as its file had it: as an attribute, or as an array."""
-        if name == SUCCESS and name in original.attributes.keys() - original.types:
-            demo.attrs[name] = list(pieces)[-1][-1]
-            return
-        # The import made JSON of an array whose width differs among the demonstrations.
-        if self._job.view.schema[feature.paths[0]].dtype == columns.JSON and name in original.types:
-            spare = stored_value(episode.row, f"{SPARE_ROW}/{name}")
-            pieces = _as_numbers(pieces, original.types[name][0], spare)
-        if name == STATES and self._rests:
-            pieces, count = _with_rest(pieces, count, stored_value(episode.row, self._rests))
-        write_hdf5(demo, name, count, pieces)
+            if original and name == SUCCESS and name in original.attributes.keys() - original.types:
+                demo.attrs[name] = list(pieces)[-1][-1]
+                continue
+            # The import made JSON of an array whose width differs among the demonstrations.
+            if original and is_json and name in original.types:
+                spare = stored_value(episode.row, f"{SPARE_ROW}/{name}")
+                pieces = _as_numbers(pieces, original.types[name][0], spare)
+            if original and name == STATES and self._rests:
+                pieces, count = _with_rest(pieces, count, stored_value(episode.row, self._rests))
+            write_hdf5(demo, name, count, pieces)
 
     def _flag_rows(self, name: str, episode: EpisodeRows) -> Iterator[np.ndarray]:
         original = self._original

@@ -5,7 +5,7 @@ import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -266,8 +266,8 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
             return demo.attrs.get(name)
         return demo[owner].attrs.get(name.removeprefix(f"{owner}@")) if owner in demo else None
 
-    def attribute(index: int, name: str) -> Json:
-        return _text(stored(index, name))
+    def of_demos(name: str, indices: np.ndarray) -> np.ndarray:
+        return columns.text_array(_text(stored(index, name)) for index in indices)
 
     holders: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(demos), bool))
     for index, demo in enumerate(map(data.__getitem__, demos)):
@@ -282,7 +282,7 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
             original.attributes[name] = True
     for name in sorted(original.attributes.keys() - {layout.LENGTH}):
         # The values are read late, since a model's file is large.
-        values = _late_values(len(demos), functools.partial(attribute, name=name))
+        values = Mapped(np.arange(len(demos)), functools.partial(of_demos, name))
         if name == "seed":
             _add_seeds(file, name, values[:].tolist())
         elif name == layout.SUCCESS and name not in file.arrays and file.cuts is not None:
@@ -295,7 +295,7 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
 
     shared = layout.shared_task(meta)
     tasks = (
-        layout.json_object(attribute(at, layout.EPISODE_META)).get("lang", shared)
+        layout.json_object(_text(stored(at, layout.EPISODE_META))).get("lang", shared)
         for at in range(len(demos))
     )
     texts = columns.text_array(task if isinstance(task, str) else "" for task in tasks)
@@ -341,10 +341,6 @@ def _note_type(file: ArrayFile, original: Original, name: str, value: object) ->
     elif array.shape:
         original.types[name] = [array.dtype.kind, []]
     return True
-
-
-def _late_values(count: int, value_at: Callable[[int], object]) -> Mapped:
-    return Mapped(np.arange(count), lambda indices: columns.text_array(map(value_at, indices)))
 
 
 def _text(value: object) -> Json:
