@@ -1,6 +1,7 @@
 """Arrays of shape (episodes, steps, ...), with or without a mask. `rlrec pad` writes such."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from rlrec.formats.importing.roles import (
     SEEDS,
     Roles,
 )
-from rlrec.formats.importing.rows import Merged, Places, Rows, as_flags, blocks_of
+from rlrec.formats.importing.rows import Merged, Places, as_flags, blocks_of
 from rlrec.formats.importing.source import Request, several_datasets
 from rlrec.values import columns
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, is_episode_path, paths_under
@@ -303,8 +304,7 @@ class _Grid:
         observations = self._roles.first(OBSERVATIONS)
         if self.surplus(observations) != 0 or math.prod(observations.shape[2:]) < 2:
             return np.zeros_like(flagged)
-        blocks = (each.reshape(len(each), -1) for _, each in blocks_of(Merged(observations.rows)))
-        is_constant = self._as_rows([(each == each[:, :1]).all(axis=1) for each in blocks])
+        is_constant = self._test_steps(observations, lambda rows: (rows == rows[:, :1]).all(axis=1))
         return np.asarray(is_constant & (np.arange(self.width) >= _first_stops(flagged)[:, None]))
 
     def _flagged(self) -> np.ndarray:
@@ -322,18 +322,16 @@ class _Grid:
         return np.asarray(np.any(filled, axis=0))
 
     def _flags(self, name: str) -> np.ndarray:
-        merged = Merged(self._file.arrays[name].rows)
-        return self._as_rows([as_flags(block, name) for _, block in blocks_of(merged)])
+        return self._test_steps(self._file.arrays[name], lambda rows: as_flags(rows, name))
 
     def _filled(self, array: Array) -> np.ndarray:
         """Returns for each step whether the array holds anything but zeros and NaN."""
-        merged: Rows = Merged(array.rows)
-        blocks = (block.reshape(len(block), -1) for _, block in blocks_of(merged))
-        return self._as_rows([((each != 0) & (each == each)).any(axis=1) for each in blocks])
+        return self._test_steps(array, lambda rows: ((rows != 0) & (rows == rows)).any(axis=1))
 
-    def _as_rows(self, blocks: list[np.ndarray]) -> np.ndarray:
-        """Returns blocks of flags, one for each step in the file, in the shape (count, width)."""
-        flat = np.concatenate(blocks)
+    def _test_steps(self, array: Array, test: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Returns `test` of each step, as (count, width). It gets blocks of flattened steps."""
+        blocks = (block.reshape(len(block), -1) for _, block in blocks_of(Merged(array.rows)))
+        flat = np.concatenate(list(map(test, blocks)))
         return flat.reshape(-1, self.count).T if self._time_major else flat.reshape(self.count, -1)
 
 

@@ -1,5 +1,6 @@
 """CSV files, as programs and spreadsheets save them."""
 
+import bisect
 import contextlib
 import csv
 import gzip
@@ -75,14 +76,10 @@ def _parse_column(cells: Sequence[str], style: _NumberStyle) -> tuple[Column, in
     values = _parse_values(filled, style)
     column, first = Column(text_array(filled) if values is None else values), None
     if values is None:
-        # A bisection: the first `low` cells parse as values, and the first `high` do not.
-        low, high = 0, len(filled)
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (
-                (low, middle) if _parse_values(filled[:middle], style) is None else (middle, high)
-            )
-        first = stripped.index(filled[low])
+        at = bisect.bisect_left(
+            range(len(filled)), True, key=lambda i: _parse_values(filled[: i + 1], style) is None
+        )
+        first = stripped.index(filled[at])
     if len(filled) < len(cells):
         column = spread(column, np.array(list(map(bool, stripped))))
     return column, first

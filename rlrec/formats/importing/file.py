@@ -13,6 +13,7 @@ from rlrec.base.types import JsonObject
 from rlrec.formats.importing.layouts import STEPS, Layout
 from rlrec.formats.importing.rows import Mapped, Merged, Places, Rows, SideBySide, Taken
 from rlrec.formats.importing.source import Provenance
+from rlrec.values.columns import text_array
 from rlrec.values.types import Space
 
 
@@ -62,6 +63,13 @@ def side_by_side(arrays: list[Array]) -> Array:
         Mapped(SideBySide(masks), lambda present: np.asarray(present.all(-1))) if masks else None,
         flaw=next((each.flaw for each in arrays if each.flaw), ""),
     )
+
+
+def array_with_gaps(values: list[object]) -> Array:
+    """Returns an array of Python objects, in which a row is absent where its value is None."""
+    present = np.array([each is not None for each in values])
+    filler = values[present.argmax()]  # so that the absent rows do not change the column's type
+    return Array(text_array(filler if each is None else each for each in values), present)
 
 
 def key_flag(name: str, path: str) -> str:

@@ -18,7 +18,7 @@ from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.containers.arrow_tables import BatchReader
 from rlrec.formats.exchange import DEPTH, PIXELS, STATE
 from rlrec.formats.importing import layouts
-from rlrec.formats.importing.file import Array, ArrayFile
+from rlrec.formats.importing.file import Array, ArrayFile, array_with_gaps
 from rlrec.formats.importing.images import EncodedRows, decode_image
 from rlrec.formats.importing.roles import DONES
 from rlrec.formats.importing.rows import Mapped, Rows, Taken, blocks_of
@@ -233,13 +233,9 @@ def _take_episode_columns(file: ArrayFile, meta: Meta) -> None:
     for name, flags in meta.splits().items():
         file.episodes[f"{columns.SPLITS}/{escape(name)}"] = Array(flags)
     for name in meta.episode_facts():
-        values = columns.text_array(row.get(name) for row in meta.episodes)
-        present = np.array([each is not None for each in values])
-        if present.any():
-            values[~present] = columns.text_array(
-                [values[present.argmax()]]
-            )  # so that it keeps its type
-            file.episodes[f"{layout.EPISODE_FACTS}/{escape(name)}"] = Array(values, present)
+        values = [row.get(name) for row in meta.episodes]
+        if any(each is not None for each in values):
+            file.episodes[f"{layout.EPISODE_FACTS}/{escape(name)}"] = array_with_gaps(values)
 
 
 def _flags_to_keep(file: ArrayFile, request: Request) -> dict[str, str]:

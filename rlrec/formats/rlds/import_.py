@@ -18,7 +18,7 @@ from rlrec.formats.arrays.columns import add_tasks
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.containers.tables import copied
 from rlrec.formats.exchange import STATE
-from rlrec.formats.importing.file import Array, ArrayFile, key_flag
+from rlrec.formats.importing.file import Array, ArrayFile, array_with_gaps, key_flag
 from rlrec.formats.importing.layouts import ENVLOGGER
 from rlrec.formats.importing.roles import FINAL_ROWS
 from rlrec.formats.importing.rows import block_rows, blocks_of
@@ -36,7 +36,6 @@ from rlrec.values.columns import (
     TERMINATEDS,
     Block,
     paths_under,
-    text_array,
 )
 from rlrec.values.infos import pack_values
 from rlrec.values.snapshot import snapshot_info
@@ -208,11 +207,9 @@ def _open_envlogger(request: Request) -> Iterator[ArrayFile]:
             described = reader.episode_metadata()
             notes = [_leaves(described[index], "episode_metadata") for index in kept]
             for name in dict.fromkeys(name for each in notes for name in each):
-                present = np.array([name in each for each in notes])
-                filler = notes[present.argmax()][name]
-                values = text_array(each.get(name, filler) for each in notes)
+                values = array_with_gaps([each.get(name) for each in notes])
                 path = f"{RESET_INFOS}/{file.as_path(name.removeprefix('episode_metadata/'))}"
-                file.add_episode_column(path, name, Array(values, present))
+                file.add_episode_column(path, name, values)
             yield file
 
 
