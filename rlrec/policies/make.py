@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
-from rlrec.base.loading import file_of, name_of
+from rlrec.base.loading import file_of, inherits_from, name_of
 from rlrec.base.types import Spec
 from rlrec.options.checkpoint_series import OnDemand
 from rlrec.options.recipe import Behaviour, EnvSettings, split_agent
@@ -131,8 +131,7 @@ def _make_one(spec: Spec, statistics: str, behaviour: Behaviour, task: Task) -> 
 def _is_checkpoint(spec: Spec) -> bool:
     """Returns whether `spec` is a checkpoint, and raises unless it is a policy of some kind."""
     if not isinstance(spec, str | os.PathLike):
-        owner = getattr(spec, "__self__", spec)
-        if any(base.__module__.startswith("stable_baselines3.") for base in type(owner).__mro__):
+        if inherits_from(getattr(spec, "__self__", spec), "stable_baselines3"):
             raise UsageError(
                 "A Stable-Baselines3 model is given as a file, so that the dataset can name it. "
                 "Call model.save('model.zip'), and pass policy='model.zip'."

@@ -19,6 +19,7 @@ from rlrec.policies.checkpoints.network import (
     Inputs,
     Memory,
     Network,
+    Prediction,
     padded_to,
     parts_by_key,
 )
@@ -32,7 +33,7 @@ from rlrec.policies.checkpoints.statistics import (
     usual_places,
 )
 from rlrec.policies.devices import CUDA
-from rlrec.policies.distributions import Bounds, Distribution, Options
+from rlrec.policies.distributions import Bounds, Options
 from rlrec.policies.policy import Task
 from rlrec.policies.script import needs_bounds
 from rlrec.values.batches import stack_rows
@@ -270,9 +271,7 @@ class ExportedNetwork(Network):
             found[role] = values.reshape(rows, self._widths[role])
         return found
 
-    def evaluate(
-        self, inputs: Batch, memories: Sequence[Memory]
-    ) -> tuple[Distribution, np.ndarray | None]:
+    def evaluate(self, inputs: Batch, memories: Sequence[Memory]) -> Prediction:
         rows = self.batch_size
         outputs = self._outputs(padded_to(inputs, rows) if rows > 1 else inputs, rows)
         found = {role: each[: len(memories)] for role, each in outputs.items()}

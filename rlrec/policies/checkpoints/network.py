@@ -27,6 +27,10 @@ Key = str | None
 """A key of a Dict observation, or None for an observation that is one array."""
 
 
+Prediction = tuple[Distribution, np.ndarray | None]
+"""A network's distribution over actions for a batch, and its values if it has a critic."""
+
+
 def padded_to(inputs: Batch, rows: int) -> Batch:
     """Returns a batch with its last row repeated until there are `rows`."""
     return map_leaves(lambda leaf: leaf.take(np.arange(rows), 0, mode="clip"), inputs)
@@ -50,9 +54,7 @@ class Network(ABC):
     device = CPU
 
     @abstractmethod
-    def evaluate(
-        self, inputs: Batch, memories: Sequence[Memory]
-    ) -> tuple[Distribution, np.ndarray | None]:
+    def evaluate(self, inputs: Batch, memories: Sequence[Memory]) -> Prediction:
         """Returns the distribution over actions for a batch of inputs, and any values."""
 
 

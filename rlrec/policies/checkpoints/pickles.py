@@ -10,7 +10,7 @@ import mmap
 import os
 import pickletools
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeAlias, cast
 
@@ -249,10 +249,6 @@ def as_dtype(value: Pickled) -> np.dtype:
     return dtype
 
 
-def as_shape(sizes: Iterable[Pickled]) -> tuple[int, ...]:
-    return tuple(int(as_array(size)) for size in sizes)
-
-
 def as_space(saved: Pickled, nested: bool = False) -> Space:
     """Returns a pickled space of gym or Gymnasium as one of the installed Gymnasium."""
     state = saved.state
@@ -266,6 +262,6 @@ def as_space(saved: Pickled, nested: bool = False) -> Space:
     if "nvec" in state:
         return spaces.MultiDiscrete(as_array(state["nvec"]), start=start)
     if saved.name.last == "MultiBinary":
-        shape = as_shape(state.get("_shape") or state["shape"])
+        shape = tuple(int(as_array(size)) for size in state.get("_shape") or state["shape"])
         return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
     return spaces.Discrete(int(as_array(state["n"])), start=int(start or 0))

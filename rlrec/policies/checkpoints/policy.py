@@ -24,11 +24,10 @@ class CheckpointPolicy(Policy):
         self._checkpoint = checkpoint
         self._network = checkpoint.network
         self._task = task
-        self._discrete = not isinstance(task.action_space, spaces.Box)
-        self._outputs = {"log_probs": 0.0} if self._discrete else NO_OUTPUTS
+        space = task.action_space
+        self._outputs = NO_OUTPUTS if isinstance(space, spaces.Box) else {"log_probs": 0.0}
         self.batch_size = self._network.batch_size
         self.deterministic = not (stochastic and self._network.can_sample)
-        space = task.action_space
         if not self.deterministic and isinstance(space, spaces.Box) and space.dtype.kind != "f":
             raise UsageError(
                 f"--stochastic cannot sample whole numbers for {space}. Use --epsilon."

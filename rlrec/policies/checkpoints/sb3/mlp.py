@@ -12,16 +12,15 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.policies.checkpoints.network import Memory, NeedsTrust, Network, parts_by_key
+from rlrec.policies.checkpoints.network import Memory, NeedsTrust, Network, Prediction, parts_by_key
 from rlrec.policies.checkpoints.pickles import ForbiddenName, Pickled, as_array
 from rlrec.policies.checkpoints.sb3.fit import is_image
 from rlrec.policies.checkpoints.sb3.layers import ACTIVATIONS, Layer, Linear, chain
-from rlrec.policies.checkpoints.sb3.saved import Saved, read_state_dict
+from rlrec.policies.checkpoints.sb3.saved import Saved, layer_names, read_state_dict
 from rlrec.policies.distributions import (
     Bounds,
     Categorical,
     ClippedGaussian,
-    Distribution,
     Greedy,
     Options,
     SquashedGaussian,
@@ -29,7 +28,6 @@ from rlrec.policies.distributions import (
 from rlrec.policies.policy import Task
 from rlrec.values.types import Batch, Space
 
-Prediction = tuple[Distribution, np.ndarray | None]
 _SDE_EPSILON = 1e-6
 
 
@@ -41,7 +39,9 @@ class Mlp(Network):
     def __init__(self, saved: Saved, settings: dict[str, Pickled], task: Task) -> None:
         self._saved = saved
         self._settings = settings
-        self._check_extractor()
+        extractor = settings.get("features_extractor_class")
+        if extractor and extractor.last not in ("FlattenExtractor", "CombinedExtractor"):
+            raise NeedsTrust(f"it uses the features extractor {extractor.last}")
         try:
             self._weights = read_state_dict(saved.weights, saved.name)
         except ForbiddenName as error:
@@ -85,11 +85,6 @@ class Mlp(Network):
         parts = [encode(inputs[key]) for key, encode in self._encoders.items()]
         return self._forward(np.concatenate(parts, axis=1))
 
-    def _check_extractor(self) -> None:
-        extractor = self._settings.get("features_extractor_class")
-        if extractor and extractor.last not in ("FlattenExtractor", "CombinedExtractor"):
-            raise NeedsTrust(f"it uses the features extractor {extractor.last}")
-
     def _try_once(self) -> None:
         """Runs the network once, so that unfit weights fail now and not in the first episode."""
         width = spaces.flatdim(self._saved.observation_space)
@@ -101,22 +96,16 @@ class Mlp(Network):
     def _linear(self, name: str) -> Linear:
         return Linear(self._weights[f"{name}.weight"], self._weights.get(f"{name}.bias"))
 
-    def _layer_names(self, prefix: str) -> list[str]:
-        """Returns the names of the linear layers of an nn.Sequential, in order."""
-        pattern = re.compile(re.escape(prefix) + r"\.(\d+)\.weight")
-        found = sorted(int(match[1]) for match in map(pattern.fullmatch, self._weights) if match)
-        return [f"{prefix}.{index}" for index in found]
-
     def _hidden(self, names: list[str]) -> Layer:
         return chain([part for name in names for part in (self._linear(name), self._activation)])
 
     def _body(self, prefix: str) -> Layer:
         """Returns the nn.Sequential at `prefix`, with an activation after every layer."""
-        return self._hidden(self._layer_names(prefix))
+        return self._hidden(layer_names(self._weights, prefix))
 
     def _body_and_head(self, prefix: str) -> Layer:
         """Returns the nn.Sequential at `prefix`, whose last layer has no activation."""
-        *hidden, last = self._layer_names(prefix) or [prefix]
+        *hidden, last = layer_names(self._weights, prefix) or [prefix]
         return chain([self._hidden(hidden), self._head(last)])
 
     def _head(self, name: str) -> Linear:
@@ -138,7 +127,7 @@ class Mlp(Network):
             std = np.where(log_std > 0, np.log1p(np.maximum(log_std, 0) + _SDE_EPSILON) + 1, std)
         variance = Linear(np.broadcast_to(std**2, (len(std), len(self._bounds.low))).T)
         # Until 1.3 the noise could have a network of its own, which may have no layers.
-        own_layers = self._layer_names(prefix + "sde_features_extractor")
+        own_layers = layer_names(self._weights, prefix + "sde_features_extractor")
         bare = self._settings.get("sde_net_arch") == [] and self._saved.version < (1, 3)
         own = self._hidden(own_layers) if own_layers or bare else None
 
@@ -242,7 +231,7 @@ class QuantileNetwork(QNetwork):
 
     def _build_q_values(self) -> Layer:
         # A Q-value is the mean of its quantiles, and that mean folds into the last layer.
-        *hidden, last = self._layer_names("quantile_net.quantile_net")
+        *hidden, last = layer_names(self._weights, "quantile_net.quantile_net")
         weight, bias = (
             array.reshape(-1, self._options.total, *array.shape[1:]).mean(axis=0, dtype=np.float64)
             for array in (self._weights[f"{last}.weight"], self._weights[f"{last}.bias"])

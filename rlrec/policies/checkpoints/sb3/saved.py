@@ -5,7 +5,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +83,13 @@ class Saved:
         if found == "TD3" and self.fields.get("target_noise_clip") == 0:
             return "DDPG"
         return found
+
+
+def layer_names(weights: Iterable[str], prefix: str) -> list[str]:
+    """Returns the names of the linear layers of the nn.Sequential at `prefix`, in order."""
+    pattern = re.compile(re.escape(prefix) + r"\.(\d+)\.weight")
+    found = sorted(int(match[1]) for match in map(pattern.fullmatch, weights) if match)
+    return [f"{prefix}.{index}" for index in found]
 
 
 def read_state_dict(saved: bytes, name: str) -> dict[str, np.ndarray]:

@@ -3,7 +3,6 @@
 import functools
 import io
 import pickle
-import re
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,11 +13,19 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, describe_error
+from rlrec.base.loading import inherits_from
 from rlrec.base.optional import install_command, require
 from rlrec.base.tree import Tree, map_leaves
 from rlrec.base.types import Keywords
-from rlrec.policies.checkpoints.network import GPU_ROWS, Memory, Network, padded_to, parts_by_key
-from rlrec.policies.checkpoints.sb3.saved import Saved
+from rlrec.policies.checkpoints.network import (
+    GPU_ROWS,
+    Memory,
+    Network,
+    Prediction,
+    padded_to,
+    parts_by_key,
+)
+from rlrec.policies.checkpoints.sb3.saved import Saved, layer_names
 from rlrec.policies.checkpoints.torch_model import inference
 from rlrec.policies.devices import CUDA, torch_device
 from rlrec.policies.distributions import (
@@ -64,9 +71,8 @@ class TrustedNetwork(Network):
         self._torch = require("torch", f"Running {saved.name}")
         self.device = torch_device(device)
         self._policy = policy = _rebuild(self._torch, saved).to(self.device)
-        contrib = any(base.__module__.startswith("sb3_contrib") for base in type(policy).__mro__)
         self.packages = ["torch", "stable-baselines3"]
-        if contrib:
+        if inherits_from(policy, "sb3_contrib"):
             self.packages.append("sb3-contrib")
         space = task.action_space
         self._bounds = Bounds(space) if isinstance(space, spaces.Box) else None
@@ -96,9 +102,7 @@ class TrustedNetwork(Network):
         self.can_sample = self._known_distribution or self._q_network is not None
         self.has_values = self._has_critic or self._q_network is not None
 
-    def evaluate(
-        self, inputs: Batch, memories: Sequence[Memory]
-    ) -> tuple[Distribution, np.ndarray | None]:
+    def evaluate(self, inputs: Batch, memories: Sequence[Memory]) -> Prediction:
         for key, start in self._starts.items():
             inputs = inputs - start if key is None else {**inputs, key: inputs[key] - start}
         torch, values, rows = self._torch, None, max(self.batch_size, len(memories))
@@ -203,18 +207,14 @@ def _modernise(settings: Keywords, weights: "dict[str, Tensor]", saved: Saved) -
     for gone in ("device", "sde_net_arch"):
         settings.pop(gone, None)
 
-    def layers(prefix: str) -> list[str]:
-        pattern = re.compile(re.escape(prefix) + r"\.\d+\.weight")
-        return [key.removesuffix(".weight") for key in weights if pattern.fullmatch(key)]
-
     def widths(names: list[str]) -> list[int]:
         return [len(weights[f"{name}.weight"]) for name in names]
 
     if "value_net.weight" in weights:
         # Shared layers become the first layers of both the actor and the critic.
-        shared = layers("mlp_extractor.shared_net")
+        shared = layer_names(weights, "mlp_extractor.shared_net")
         own = {"pi": "mlp_extractor.policy_net", "vf": "mlp_extractor.value_net"}
-        stacks = {part: shared + layers(prefix) for part, prefix in own.items()}
+        stacks = {part: shared + layer_names(weights, prefix) for part, prefix in own.items()}
         settings["net_arch"] = {part: widths(names) for part, names in stacks.items()}
         moved = {
             f"{own[part]}.{2 * index}.{kind}": weights[f"{name}.{kind}"]
@@ -229,9 +229,9 @@ def _modernise(settings: Keywords, weights: "dict[str, Tensor]", saved: Saved) -
             weights.setdefault(f"pi_{key}", weights[key])
             weights.setdefault(f"vf_{key}", weights[key])
     elif saved.algorithm in ("SAC", "TQC"):  # the default for a CNN has changed
-        settings["net_arch"] = widths(layers("actor.latent_pi"))
+        settings["net_arch"] = widths(layer_names(weights, "actor.latent_pi"))
     elif saved.algorithm in ("TD3", "DDPG"):
-        settings["net_arch"] = widths(layers("actor.mu"))[:-1]
+        settings["net_arch"] = widths(layer_names(weights, "actor.mu"))[:-1]
 
 
 def _load_weights(policy: "BasePolicy", weights: "dict[str, Tensor]") -> None:
