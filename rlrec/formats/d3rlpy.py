@@ -12,7 +12,7 @@ from rlrec.base.errors import warn
 from rlrec.formats.exchange import D3RLPY_FINAL_ROWS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.endings import lacks_final, settle_endings
-from rlrec.formats.exporting.features import as_imported
+from rlrec.formats.exporting.features import reward_dtype
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.stores.array_files import new_hdf5, write_hdf5
@@ -39,7 +39,7 @@ def write(job: Job) -> None:
         settle_endings(job, zeros_are_read=False)
     job.keep()
     _warn_of_wrong_guesses(job, action_space)
-    rewards = as_imported(job, REWARDS).dtype
+    rewards = reward_dtype(job)
     with new_hdf5(job.path) as file:
         file["columns"] = ["observations", "actions", "rewards", "terminated"]
         file["num_episodes"] = len(job.view)

@@ -16,7 +16,7 @@ from rlrec.datasets.view import BLOCK_BYTES, MAX_BLOCK_ROWS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import reset_path
 from rlrec.formats.exporting.endings import settle_endings
-from rlrec.formats.exporting.features import as_imported
+from rlrec.formats.exporting.features import reward_dtype
 from rlrec.formats.exporting.imported import spare_column
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EpisodeRows, each_episode
@@ -38,7 +38,7 @@ def write(job: Job) -> None:
     settle_endings(job)
     firsts = {path: _first_row_column(job, path) for path in others}
     job.keep([*others, *filter(None, firsts.values())])
-    reward = as_imported(job, REWARDS).dtype
+    reward = reward_dtype(job)
     for episode in each_episode(job, [*names, *others, ACTIONS, REWARDS]):
         columns: dict[str, Pieces] = {}
         for path, name in names.items():

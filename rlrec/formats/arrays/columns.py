@@ -53,7 +53,7 @@ class Columns:
         if self._rows < 1:
             raise RlrecError(f"{file.name} holds no steps.")
         self._check_roles()
-        drop_lookalikes(file, roles, self._rows)
+        drop_lookalikes(roles, self._rows)
         put_in_order(file, roles, request)
         self._rows = rows = roles.first(ACTIONS).length
         self._align(request)
@@ -81,7 +81,7 @@ class Columns:
         settle_tasks(self.steps, self.episodes, self.ends.stops)
         self._shift_early_infos()
         self._add_others(finder.partly_used)
-        self._add_layouts_episode_columns()
+        self._add_layouts_episode_columns(finder.final_rows)
         if request.split_on_timeouts and TERMINATEDS in roles:
             self._add_goals()
 
@@ -163,9 +163,9 @@ class Columns:
         marked = finder.marked if len(finder.marked) else None
         candidates = (self._file.cuts, marked, self.ends.stops, self.ends.stops[-1:])
         fitting = [each for each in candidates if each is not None and len(each) == surplus]
-        if fitting or surplus:
-            return fitting[0] if fitting else NO_STOPS
-        return self.ends.stops
+        if fitting:
+            return fitting[0]
+        return NO_STOPS if surplus else self.ends.stops
 
     def _is_long(self, array: Array) -> bool:
         """Returns whether an array has a row for each step and each final observation."""
@@ -266,13 +266,12 @@ class Columns:
                     self.episodes.setdefault(name, file.arrays[name])
                     file.uses[name] = name
 
-    def _add_layouts_episode_columns(self) -> None:
+    def _add_layouts_episode_columns(self, final_rows: np.ndarray) -> None:
         """Adds the columns that the file has for each stretch of rows to the episodes in it."""
         file, stops = self._file, self.ends.stops
         if file.cuts is None:
             return
-        finals = NO_STOPS if file.final_rows is None else file.final_rows
-        cuts = file.cuts - finals.searchsorted(file.cuts)
+        cuts = file.cuts - final_rows.searchsorted(file.cuts)
         stretches = cuts.searchsorted(stops)
         # Where --episode-length cut one up, only the first piece began with a reset.
         is_first = np.diff(stretches, prepend=-1) > 0

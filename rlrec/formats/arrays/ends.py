@@ -55,7 +55,6 @@ class EndFinder:
         self.are_marked = bool(len(by_markers) or (len(cuts) and not has_lanes))
         """Whether something other than the flags tells where every episode ends."""
         self.final_rows = self._final_rows(marked, flagged)
-        file.final_rows = self.final_rows
         self.steps = rows - len(self.final_rows)
         self.after_finals: np.ndarray = self.final_rows - np.arange(len(self.final_rows))
         """For each row that holds a final observation, how many steps come before it."""

@@ -40,7 +40,7 @@ def marks_long_episodes(roles: Roles, rows: int) -> bool:
     return any(each is not None and len(np.setdiff1d(each, [0, rows])) < rows - 1 for each in found)
 
 
-def drop_lookalikes(file: ArrayFile, roles: Roles, rows: int) -> None:
+def drop_lookalikes(roles: Roles, rows: int) -> None:
     """Takes the role from arrays that are named like episode markers, but are not used as such."""
     flags = {role: roles.first(role) for role in FLAGS if role in roles}
     flags = {role: array for role, array in flags.items() if array.length == rows}

@@ -12,7 +12,7 @@ from rlrec.datasets.narrowing import narrowest_dtypes
 from rlrec.formats import exchange
 from rlrec.formats.exporting import aligned, fit
 from rlrec.formats.exporting.endings import settle_if_any_final
-from rlrec.formats.exporting.features import as_imported
+from rlrec.formats.exporting.features import reward_dtype
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import transition_schema, transitions
 from rlrec.stores.chunks import ChunkWriter
@@ -93,7 +93,7 @@ def _name_as_imported(job: Job, schema: Schema, names: dict[str, str]) -> None:
             names[path] = names.pop(columns.TERMINATEDS)
         elif name not in names.values():
             names[path] = name
-    schema[REWARDS] = schema[REWARDS]._replace(dtype=as_imported(job, REWARDS).dtype.name)
+    schema[REWARDS] = schema[REWARDS]._replace(dtype=reward_dtype(job).name)
 
 
 def _write_single_values(job: Job) -> None:

@@ -154,10 +154,11 @@ def paths_of(features: list[Feature]) -> list[str]:
     return [path for feature in features for path in feature.paths]
 
 
-def as_imported(job: Job, path: str) -> Feature:
-    """Returns one column as a feature, with the name and the type that its import found."""
-    kind, name = job.view.schema[path], job.imported_names.get(path, path)
-    return in_original_type(job, Feature(name, [path], ARRAY, kind.shape, kind.numpy_dtype), name)
+def reward_dtype(job: Job) -> np.dtype:
+    """Returns the dtype that the rewards were imported in, if it holds them, or else their own."""
+    kind, name = job.view.schema[REWARDS], job.imported_names.get(REWARDS, REWARDS)
+    rewards = Feature(name, [REWARDS], ARRAY, kind.shape, kind.numpy_dtype)
+    return in_original_type(job, rewards, name).dtype
 
 
 def in_original_type(job: Job, feature: Feature, name: str) -> Feature:

@@ -76,12 +76,12 @@ def splits_to_write(job: Job, default_share: float, validation: str) -> Splits:
     return {name: np.flatnonzero(each) for name, each in flags.items()}
 
 
-def disjoint_splits(job: Job, default_share: float, validation: str) -> Splits:
+def disjoint_splits(job: Job, validation: str) -> Splits:
     """Returns splits that are not empty, and that together hold each episode once.
 
     An episode of several goes to one that is held out, or else to one for training.
     """
-    splits = splits_to_write(job, default_share, validation)
+    splits = splits_to_write(job, 0, validation)
     is_free, disjoint = np.ones(len(job.view), bool), {}
     for name in sorted(splits, key=_precedence):
         disjoint[name] = splits[name][is_free[splits[name]]]

@@ -97,7 +97,7 @@ def _ordered_splits(job: Job) -> dict[str, range]:
 
     splits = splits_to_write(job, 0, VALIDATION) if job.origin else {}
     if not (splits and are_ranges()) or job.options.validation is not None:
-        splits = disjoint_splits(job, 0, VALIDATION)
+        splits = disjoint_splits(job, VALIDATION)
     if not are_ranges():
         job.contents = job.contents.select(np.concatenate(list(splits.values())))
         stops = np.cumsum([len(each) for each in splits.values()]).tolist()

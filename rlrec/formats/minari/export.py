@@ -18,7 +18,7 @@ from rlrec.datasets.labels import step_tasks
 from rlrec.datasets.manifest import recipe_of_source
 from rlrec.formats import exchange
 from rlrec.formats.exporting.endings import settle_endings
-from rlrec.formats.exporting.features import as_imported
+from rlrec.formats.exporting.features import reward_dtype
 from rlrec.formats.exporting.imported import stored_value
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EpisodeRows, each_episode
@@ -180,7 +180,7 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
             (contents.action_space, ACTIONS),
         )
     )
-    rewards = as_imported(job, REWARDS)
+    rewards = reward_dtype(job)
     recipes = [recipe_of_source(source) for source in contents.manifest.sources]
     statistics = job.imported_details.get("statistics", ())
     with new_hdf5(path) as file:
@@ -195,7 +195,7 @@ def _write_episodes(job: Job, path: str, infos: _Infos) -> None:
             for own, name in (actions | _SIGNALS).items():
                 pieces = episode.values(own)
                 if own == REWARDS:
-                    pieces = (each.astype(rewards.dtype, copy=False) for each in pieces)
+                    pieces = (each.astype(rewards, copy=False) for each in pieces)
                 write_hdf5(group, name, steps, pieces)
             if statistics:
                 earned = np.concatenate(list(episode.values(REWARDS)))

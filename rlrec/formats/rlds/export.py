@@ -67,7 +67,7 @@ def write(job: Job) -> None:
     )
     (folder := Path(job.path)).mkdir()
     splits, split_of = list[_Split](), np.zeros(len(job.view), int)
-    for number, (name, episodes) in enumerate(disjoint_splits(job, 0, "val").items()):
+    for number, (name, episodes) in enumerate(disjoint_splits(job, "val").items()):
         splits.append(_Split(folder, _split_name(job, name, splits)))
         split_of[episodes] = number
     writer = _Writer(job, features, has_finals)

@@ -32,10 +32,11 @@ def members(dataset):
     return {name: [each.index for each in dataset if name in each.splits] for name in names}
 
 
-def written(dataset, choose=splits_to_write, share=None):
+def written(dataset, disjoint=False, share=None):
     options = replace(ExportOptions(), validation=share)
     job = Job("any", load(dataset.path), [], None, options, None, None)
-    return {name: each.tolist() for name, each in choose(job, 0.1, "val").items()}
+    splits = disjoint_splits(job, "val") if disjoint else splits_to_write(job, 0.1, "val")
+    return {name: each.tolist() for name, each in splits.items()}
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +77,7 @@ def test_they_come_back_from_minari_and_from_a_padded_batch(split, tmp_path):
 
 def test_an_export_is_given_the_datasets_own(split):
     assert written(split) == {"train": [0, 1, 2, 3], "val": [3, 4], "a/b": [1, 5]}
-    assert written(split, disjoint_splits) == {"train": [0, 1, 2], "val": [3, 4], "a/b": [5]}
+    assert written(split, disjoint=True) == {"train": [0, 1, 2], "val": [3, 4], "a/b": [5]}
 
 
 def test_a_new_draw_is_spread_over_the_tasks_and_leaves_test_episodes_out(tmp_path):
