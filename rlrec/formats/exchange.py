@@ -35,10 +35,7 @@ MINARI_OUTPUTS = "infos/policy_outputs"
 MINARI_MASKS = "rlrec_masks"
 """A group in a Minari episode whose flags mark the rows in which each info is present."""
 MINARI_ALL_INFOS = "infos/%json"
-"""The array for infos that are one JSON column, where Minari wants a group.
-
-No key escapes to it.
-"""
+"""The array for infos that are one JSON column. No escaped key of an info has this name."""
 MINARI_RESET_OPTIONS = "rlrec_reset_options"
 """An attribute of a Minari episode that holds its reset options as JSON."""
 MINARI_SPLITS = "rlrec_splits"

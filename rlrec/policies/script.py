@@ -196,8 +196,7 @@ class ScriptPolicy(Policy):
         if "env" in self._wants:
             offered["env"] = turn.own_environment(self._script.name)
         if self._resets:
-            # Some environments are built anew for each episode, and an agent built for one with
-            # them.
+            # An agent whose constructor took the environment is built again if that is a new one.
             if last and ("env" not in self._for_init or last.offered["env"] is offered["env"]):
                 agent = last.agent
             else:

@@ -60,7 +60,7 @@ class Columns:
         finder = EndFinder(file, roles, request, rows)
         if not finder.steps:
             raise RlrecError(f"{file.name} holds no steps.")
-        # rlrec's own files and the formats of demonstrations leave nothing open.
+        # rlrec's own files and the formats of demonstrations leave no doubt what a row means.
         is_open = not (file.is_own or file.layout.has_whole_episodes or file.layout.unflagged_means)
         doubts = Doubts(file, roles, request, finder)
         if is_open:
@@ -140,14 +140,14 @@ class Columns:
                 if each == role.FINAL_OBSERVATIONS:
                     roles.drop(each, "is not shaped like the observations")
                     continue
-                flaw = next((a.flaw + ". " for a in [roles.first(each)] if a.flaw), "")
+                cause = f"{flaw}. " if (flaw := roles.first(each).flaw) else ""
                 raise RlrecError(
-                    f"{flaw}The next_observations of {file.name} are not shaped like its "
+                    f"{cause}The next_observations of {file.name} are not shaped like its "
                     "observations. Correct them, or leave them out with --key next_observations=."
                 )
 
     def _shapes(self, root: str, like: str = "") -> dict[str, tuple[object, ...]]:
-        """Returns the kinds and shapes of a role's arrays, to compare them with another's."""
+        """Returns the kinds and shapes of a role's arrays, to compare with the role `like`."""
         first = 1 if (like or root) == role.FINAL_OBSERVATIONS else 0  # they have fewer rows
         arrays = {path: self._file.arrays[name] for path, name in self._roles.under(root).items()}
         return {
@@ -179,9 +179,8 @@ class Columns:
 
         def places(rows: np.ndarray) -> np.ndarray:
             shifted = rows + shift + finals.searchsorted(rows, "right")
-            return np.asarray(
-                np.minimum(shifted, array.length - 1)
-            )  # the last episode may lack its final row
+            # The last episode may lack its final row.
+            return np.asarray(np.minimum(shifted, array.length - 1))
 
         return array.taken(self.count, places)
 

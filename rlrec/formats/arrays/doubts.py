@@ -28,6 +28,8 @@ _LONG_EPISODE = 20
 
 
 class Doubts:
+    """Refuses a file of arrays whose rows or episode ends could be read in several ways."""
+
     def __init__(self, file: ArrayFile, roles: Roles, request: Request, finder: EndFinder) -> None:
         self._file, self._roles, self._request, self._finder = file, roles, request, finder
         self._rows = roles.first(ACTIONS).length

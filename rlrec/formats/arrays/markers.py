@@ -65,7 +65,7 @@ def tell_every_end(flags: Collection[str]) -> bool:
 
 
 def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray:
-    """Returns the stops that starts, ends, lengths, ids and step numbers give, and then `rows`."""
+    """Returns where starts, ends, lengths, ids and step numbers end episodes, if any do."""
     found = []
     if ENDS in roles and roles.names[ENDS] != "indices":
         _make_exclusive(file, roles.names[ENDS], rows)

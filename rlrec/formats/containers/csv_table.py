@@ -141,6 +141,8 @@ def open_csv(request: Request) -> Iterator[ArrayFile]:
 
 
 class _Table:
+    """A CSV file, whose header and number style are found before its rows are read."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._delimiter, self._title_lines, header = self._find_header()

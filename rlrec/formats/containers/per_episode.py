@@ -206,7 +206,7 @@ class _Gathered:
             self._flaw = self._flaw or array.flaw
 
     def joined(self, kept: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> Array:
-        """Returns the first `counts` rows of the episodes `kept`, as objects if they differ."""
+        """Returns the first `counts` rows of each episode in `kept`. Unlike rows become objects."""
         is_mixed = len({dtype.kind in "biuf" for dtype in self._dtypes}) > 1
         is_ragged = is_mixed or len(self._shapes) > 1
         flaw = self._flaw or (f"{self._name} is not numbers in every episode" if is_mixed else "")

@@ -78,7 +78,7 @@ def _with_extra_as_info(view: View, extra: str, info: str) -> View:
 
 
 def lacks_array(job: Job, episode: EpisodeRows, paths: list[str]) -> bool:
-    """Returns whether an episode has no row of the array made of `paths`, which others have."""
+    """Returns whether the array made of the columns `paths` is absent from this whole episode."""
     view, path = job.contents.view, own_path(paths[0])
     if path not in view.schema or not view.schema[path].masked or columns.is_episode_path(path):
         return False

@@ -50,6 +50,7 @@ class Array(NamedTuple):
         return self.taken(len(rows), rows.__getitem__)
 
     def merged(self) -> "Array":
+        """Returns the array with its first two axes, such as episodes and steps, as one."""
         has_steps = self.mask is not None and len(self.mask.shape) > 1
         mask = Merged(self.mask) if self.mask is not None and has_steps else None
         return self._replace(rows=Merged(self.rows), mask=mask)

@@ -133,6 +133,8 @@ class _UndecodableError(RlrecError):
 
 
 class _Frames:
+    """An array of image files, read as the frames that they hold."""
+
     def __init__(self, files: Rows, name: str, swaps_colours: bool) -> None:
         self._files, self._name, self._swaps_colours = files, name, swaps_colours
         self.shape: tuple[int, ...] = ()

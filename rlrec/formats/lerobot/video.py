@@ -132,6 +132,8 @@ class VideoWriter:
 
 
 class Clip(NamedTuple):
+    """Where one camera's frames of an episode lie in a video file, in seconds."""
+
     episode: int
     file: Path
     start: float

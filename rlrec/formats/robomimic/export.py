@@ -103,6 +103,8 @@ def _demo_names(job: Job, original: Original | None) -> list[str]:
 
 
 class _DemoWriter:
+    """Writes an episode's arrays and attributes into its group of a robomimic file."""
+
     def __init__(self, job: Job, features: list[Feature], original: Original | None) -> None:
         self._job, self._original = job, original
         self.is_after = bool(original and original.is_after)
@@ -175,9 +177,8 @@ class _DemoWriter:
 
     def _has_final_row(self, feature: Feature) -> bool:
         """Returns whether a feature has a value that goes with each final observation."""
-        if feature.role == OBSERVATION and feature.paths == list(
-            map(aligned.own_path, feature.paths)
-        ):
+        are_stored = all(path == aligned.own_path(path) for path in feature.paths)
+        if feature.role == OBSERVATION and are_stored:
             return self._has_finals
         return all(aligned.final_of_added(path) in self._job.view.schema for path in feature.paths)
 

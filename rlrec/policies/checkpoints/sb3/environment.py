@@ -34,7 +34,7 @@ _NOT_NEEDED = {
     *("Monitor", "VecMonitor", "RecordEpisodeStatistics", "DelayedRewardWrapper"),
     *_SUCCESS_WRAPPERS,
 }
-# What does the work of a wrapper under another name.
+# Maps a wrapper of training to the one of another name that does its work here.
 _SUBSTITUTES = {
     _ATARI: "AtariPreprocessing",
     "FrameStack": "FrameStackObservation",
