@@ -5,25 +5,24 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.utils import RecordConstructorArgs
 from gymnasium.wrappers import TimeLimit
 
 from rlrec.base.errors import RlrecError
 from rlrec.envs.agents import ParallelAgents
+from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.values.agents import AgentResult, TeamReward
 from rlrec.values.snapshot import snapshot, snapshot_info
-from rlrec.values.types import Env, Info, StepResult, Value, Wrapper
+from rlrec.values.types import Env, Info, StepResult, Value
 
 
-class ActionRepeat(Wrapper, RecordConstructorArgs):
+class ActionRepeat(RebuildableWrapper):
     """Takes each action several times, or until the episode ends, and sums the rewards.
 
     The info is the last step's, except that the keys in `reward_infos` are summed too.
     """
 
     def __init__(self, env: Env, times: int, reward_infos: Sequence[str] = ()) -> None:
-        RecordConstructorArgs.__init__(self, times=times, reward_infos=list(reward_infos))
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, times=times, reward_infos=list(reward_infos))
         self.times = times
         self.reward_infos = tuple(reward_infos)
 

@@ -7,14 +7,14 @@ from typing import Any, cast
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.checks import check_flag, whole_number
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.optional import require
 from rlrec.base.types import Keywords
 from rlrec.envs.lookup import FoundEnv
-from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value, Wrapper
+from rlrec.envs.wrapper import RebuildableWrapper
+from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value
 
 RAW_REWARD = "raw_reward"
 _USUAL_STICKY = 0.25
@@ -127,12 +127,8 @@ class AtariPreset:
             raise UsageError("This game has no no-op action. Add --preset-arg noops=0.")
 
 
-class FireAtReset(Wrapper, RecordConstructorArgs):
+class FireAtReset(RebuildableWrapper):
     """Starts a game that waits for FIRE, with the two steps that Stable-Baselines3 takes."""
-
-    def __init__(self, env: Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
 
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -144,12 +140,8 @@ class FireAtReset(Wrapper, RecordConstructorArgs):
         return observation, info
 
 
-class RewardSign(Wrapper, RecordConstructorArgs):
+class RewardSign(RebuildableWrapper):
     """Clips rewards to -1, 0 or 1, and keeps the game's own in the info as `raw_reward`."""
-
-    def __init__(self, env: Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
 
     def step(self, action: Value) -> StepResult:
         observation, reward, terminated, truncated, info = self.env.step(action)

@@ -5,11 +5,11 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.envs.agents import ParallelAgents
 from rlrec.envs.maniskill import unbatched
-from rlrec.values.types import Env, ResetOptions, ResetResult, Wrapper
+from rlrec.envs.wrapper import RebuildableWrapper
+from rlrec.values.types import Env, ResetOptions, ResetResult
 
 _META_WORLDS_GOAL = slice(36, 39)
 
@@ -42,10 +42,8 @@ def _clearing(env: Env) -> Callable[[], None] | None:
     return None
 
 
-class ClearedAtReset(Wrapper, RecordConstructorArgs):
-    def __init__(self, env: Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
+class ClearedAtReset(RebuildableWrapper):
+    """Clears before each reset what the environment would carry over from the episode before."""
 
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         if clear := _clearing(self.env):

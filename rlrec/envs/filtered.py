@@ -3,22 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import gymnasium
-from gymnasium.utils import RecordConstructorArgs
-
 from rlrec.base.tree import KeyPath
+from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.filters.chain import FilterChain
-from rlrec.values.types import Env, Info, ResetOptions, ResetResult, StepResult, Value, Wrapper
+from rlrec.values.types import Env, Info, ResetOptions, ResetResult, StepResult, Value
 
 
-class FilteredEnv(Wrapper, RecordConstructorArgs):
+class FilteredEnv(RebuildableWrapper):
     """Shows observations, rewards and infos as they were stored, and takes actions as stored."""
 
     def __init__(self, env: Env, chain: FilterChain | Sequence[str]) -> None:
         if not isinstance(chain, FilterChain):  # as when `env.spec` rebuilds this wrapper
             chain = FilterChain(chain, env.observation_space, env.action_space)
-        RecordConstructorArgs.__init__(self, chain=chain.settings)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, chain=chain.settings)
         self.chain = chain
         self.observation_space = chain.observation_space
         self.action_space = chain.action_space

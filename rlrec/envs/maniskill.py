@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium
-from gymnasium.utils import RecordConstructorArgs
-
 from rlrec.base.errors import UsageError
 from rlrec.base.loading import inherits_from
 from rlrec.base.tree import Tree
+from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.values.snapshot import as_numpy
-from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value, Wrapper
+from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value
 
 
 def unbatched(env: Env) -> Env:
@@ -27,7 +25,7 @@ def unbatched(env: Env) -> Env:
     return Unbatched(env) if env.observation_space == inner.observation_space else env
 
 
-class Unbatched(Wrapper, RecordConstructorArgs):
+class Unbatched(RebuildableWrapper):
     """Returns the observations, rewards, infos and frames of a batch of one as plain values.
 
     Each reset rebuilds the scene, unless its options say otherwise. An ordinary one keeps the
@@ -35,8 +33,7 @@ class Unbatched(Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env)
         inner: Any = env.unwrapped
         self.observation_space = inner.single_observation_space
 

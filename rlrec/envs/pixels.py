@@ -9,7 +9,6 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.literals import Size, parse_size
@@ -19,6 +18,7 @@ from rlrec.envs.cameras import DEFAULT_SIZE, FREE, Cameras, MujocoView, camera_n
 from rlrec.envs.headless import prepare_opengl, prepare_pygame
 from rlrec.envs.lookup import FoundEnv
 from rlrec.envs.simulator import is_dm_control, owner_of, simulator_of
+from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.filters.resample import resize
 from rlrec.values.spaces import map_space
 from rlrec.values.types import Env, ResetOptions, ResetResult, Space, StepResult, Value
@@ -42,7 +42,7 @@ def rendering_arguments(found: FoundEnv, given: Mapping[str, Any]) -> Keywords:
     return {**given, "render_mode": "rgb_array"} if takes_mode else dict(given)
 
 
-class AddFrames(gymnasium.ObservationWrapper[Any, Any, Any]):
+class AddFrames(RebuildableWrapper, gymnasium.ObservationWrapper[Any, Any, Any]):
     """Makes each observation a dict of the environment's own, as `state`, and rendered frames."""
 
     is_blank = False
@@ -64,7 +64,7 @@ class AddFrames(gymnasium.ObservationWrapper[Any, Any, Any]):
         raise NotImplementedError
 
 
-class AddCameras(AddFrames, RecordConstructorArgs):
+class AddCameras(AddFrames):
     """Adds `pixels`, and optionally `depth`, with a frame for each named MuJoCo camera."""
 
     def __init__(
@@ -75,8 +75,7 @@ class AddCameras(AddFrames, RecordConstructorArgs):
         depth: bool = False,
         fast: bool = False,
     ) -> None:
-        RecordConstructorArgs.__init__(self, names=list(names), size=size, depth=depth, fast=fast)
-        AddFrames.__init__(self, env)
+        super().__init__(env, names=list(names), size=size, depth=depth, fast=fast)
         self._names, self._depth = names, depth
         width, height = own_size = DEFAULT_SIZE if size is None else parse_size(size)
         self._cameras = Cameras(simulator_of(env, "--camera"), names, own_size, fast)
@@ -101,12 +100,11 @@ class AddCameras(AddFrames, RecordConstructorArgs):
         super().close()
 
 
-class AddPixels(AddFrames, RecordConstructorArgs):
+class AddPixels(AddFrames):
     """Adds `pixels`, with the frame that the environment's `render` gives."""
 
     def __init__(self, env: Env, size: str | None = None) -> None:
-        RecordConstructorArgs.__init__(self, size=size)
-        AddFrames.__init__(self, env)
+        super().__init__(env, size=size)
         if env.render_mode != "rgb_array":
             raise UsageError(_CANNOT_RENDER)
         self._size = None if size is None else parse_size(size)

@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import gymnasium
-
 from rlrec.base.credentials import HIDDEN, without_credentials
 from rlrec.base.errors import RlrecError
 from rlrec.base.literals import split_settings
@@ -20,11 +18,12 @@ from rlrec.envs import traits
 from rlrec.envs.filtered import FilteredEnv
 from rlrec.envs.make import make_env
 from rlrec.envs.seeding import seeded_as_recorded
+from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.filters.chain import runs_user_code
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
 from rlrec.options.stored import recipe_from_json
-from rlrec.values.types import Env, ResetOptions, ResetResult, Wrapper
+from rlrec.values.types import Env, ResetOptions, ResetResult
 
 # Some environments import, load or evaluate what an argument names. These words cannot do that.
 _HARMLESS_TEXT = re.compile(r"[\w -]*")
@@ -162,12 +161,11 @@ def asked_frame_rate(recipe: JsonObject, trust: Trust) -> float | None:
         return traits.frame_rate(env)
 
 
-class DefaultResetOptions(Wrapper, gymnasium.utils.RecordConstructorArgs):
+class DefaultResetOptions(RebuildableWrapper):
     """Adds `options` to those of every reset."""
 
     def __init__(self, env: Env, options: ResetOptions) -> None:
-        gymnasium.utils.RecordConstructorArgs.__init__(self, options=options)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, options=options)
         self._options = options
 
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:

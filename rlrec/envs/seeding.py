@@ -11,16 +11,16 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.types import Spec
 from rlrec.envs import traits
 from rlrec.envs.lookup import find_env
 from rlrec.envs.make import make_env
+from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
 from rlrec.values.snapshot import same, snapshot
-from rlrec.values.types import Env, ResetOptions, ResetResult, Space, StepResult, Value, Wrapper
+from rlrec.values.types import Env, ResetOptions, ResetResult, Space, StepResult, Value
 
 _TRIAL_STEPS = 8
 # Several, since two episodes of a small environment can be alike by chance.
@@ -52,7 +52,7 @@ def seeded_as_recorded(settings: EnvSettings, run_seed: int) -> Env:
         return SeedsGlobals(env) if _start_depends_on_globals(env, settings) else env
 
 
-class BuiltAtReset(Wrapper, RecordConstructorArgs):
+class BuiltAtReset(RebuildableWrapper):
     """Builds the environment anew at each reset, with the seed of that reset xor `given_seed`.
 
     A reset without a seed draws one. Without `build`, the environment is built from its spec.
@@ -64,8 +64,7 @@ class BuiltAtReset(Wrapper, RecordConstructorArgs):
         given_seed: int = 0,
         build: Callable[[int], Env] | None = None,
     ) -> None:
-        RecordConstructorArgs.__init__(self, given_seed=given_seed)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, given_seed=given_seed)
         self._given_seed, self._build = given_seed, build or self._build_from_spec
         self._seeds = np.random.default_rng()
 
@@ -83,12 +82,8 @@ class BuiltAtReset(Wrapper, RecordConstructorArgs):
         return self.env.reset(seed=seed, options=options)
 
 
-class SeedsGlobals(Wrapper, RecordConstructorArgs):
+class SeedsGlobals(RebuildableWrapper):
     """Seeds the global generators with a reset's seed, and restores them after that reset."""
-
-    def __init__(self, env: Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
 
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         if seed is None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.utils import RecordConstructorArgs
 
 from rlrec.base.errors import RlrecError, UsageError
-from rlrec.values.types import Env, Info, ResetOptions, ResetResult, StepResult, Value, Wrapper
+from rlrec.envs.wrapper import RebuildableWrapper
+from rlrec.values.types import Env, Info, ResetOptions, ResetResult, StepResult, Value
 
 MUJOCO_INFO = "mujoco"
 """The key of the info that holds all that restoring a step takes."""
@@ -195,7 +195,7 @@ def keep_log_out_of_working_folder() -> None:
         mujoco.set_mju_user_warning(lambda message: print(f"MuJoCo: {message}", file=sys.stderr))
 
 
-class SimState(Wrapper, RecordConstructorArgs):
+class SimState(RebuildableWrapper):
     """Adds `qpos`, `qvel` and `mujoco` to each info, as they go with the observation beside it.
 
     `mujoco` holds the integration state, and the poses of the bodies. Those lag the joints by one
@@ -203,8 +203,7 @@ class SimState(Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env)
         self._simulator = simulator_of(env, "--sim-state")
 
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:

@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
-import gymnasium
 import numpy as np
-from gymnasium.utils import RecordConstructorArgs
 
+from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.values.agents import TeamReward
-from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value, Wrapper
+from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value
 
 SUCCESS_KEYS = ("is_success", "success")
 
 
-class EndOnSuccess(Wrapper, RecordConstructorArgs):
+class EndOnSuccess(RebuildableWrapper):
     """Truncates `steps` steps after the first whose info has a true `is_success` or `success`.
 
     If the common info of several agents has neither key, success means that every agent that has
@@ -21,8 +20,7 @@ class EndOnSuccess(Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: Env, steps: int) -> None:
-        RecordConstructorArgs.__init__(self, steps=steps)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, steps=steps)
         self._steps = steps
         self._steps_left: int | None = None
         self._succeeded: dict[Any, bool] = {}

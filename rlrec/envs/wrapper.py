@@ -1,0 +1,15 @@
+"""The base class of rlrec's own wrappers."""
+
+from typing import Any
+
+import gymnasium
+
+from rlrec.values.types import Env, Wrapper
+
+
+class RebuildableWrapper(Wrapper, gymnasium.utils.RecordConstructorArgs):
+    """A wrapper that keeps its `arguments`, so that `gymnasium.make(env.spec)` can rebuild it."""
+
+    def __init__(self, env: Env, **arguments: Any) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, **arguments)
+        gymnasium.Wrapper.__init__(self, env)
