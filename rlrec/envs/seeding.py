@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,6 +26,20 @@ _TRIAL_STEPS = 8
 _TRIAL_EPISODES = 4
 
 
+def make_seeded(settings: EnvSettings, run_seed: int, seed: int | None = None) -> Env:
+    """Makes an environment after seeding the global generators with the run's seed.
+
+    `seed`, if given, becomes the argument `seed` of the environment's constructor.
+    """
+    if seed is not None:
+        settings = replace(settings, env_args={**settings.env_args, "seed": seed})
+    # Importing and building can both draw from the global generators.
+    seed_globals(run_seed)
+    find_env(settings.env)
+    seed_globals(run_seed)
+    return make_env(settings)
+
+
 def seeded_as_recorded(settings: EnvSettings, run_seed: int) -> Env:
     """Returns an environment in which a reset's seed starts the episode that it did in `collect`.
 
@@ -34,19 +47,13 @@ def seeded_as_recorded(settings: EnvSettings, run_seed: int) -> Env:
     """
     given = settings.env_args.get("seed") or 0
 
-    def build(seed: int | None, **changes: Any) -> Env:
-        arguments = {**settings.env_args, **({} if seed is None else {"seed": seed})}
+    def build(seed: int | None) -> Env:
         with globals_restored():
-            seed_globals(run_seed)
-            find_env(settings.env)  # importing it may draw from them
-            seed_globals(run_seed)
-            return make_env(replace(settings, env_args=arguments, **changes))
+            return make_seeded(settings, run_seed, seed)
 
     with globals_restored():
         seed_globals(run_seed)
-        if constructor_takes_seed(settings.env) and is_seeded_when_built(
-            settings, functools.partial(build, **NOT_RENDERED)
-        ):
+        if constructor_takes_seed(settings.env) and is_seeded_when_built(settings, run_seed):
             return SeedsGlobals(BuiltAtReset(build(None), given, build))
         env = build(None)
         return SeedsGlobals(env) if _start_depends_on_globals(env, settings) else env
@@ -108,14 +115,16 @@ def _start_depends_on_globals(env: Env, settings: EnvSettings) -> bool:
         return False
 
 
-def is_seeded_when_built(settings: EnvSettings, build: Callable[[int], Env]) -> bool:
+def is_seeded_when_built(settings: EnvSettings, run_seed: int) -> bool:
     """Returns whether the constructor's `seed` decides the episodes, and that of `reset` does not.
 
-    `build` makes the environment with a seed. Each instance is closed before the next is built.
+    It builds a few instances to find out, and closes each before the next.
     """
+    given = settings.env_args.get("seed") or 0
 
     def trial(built_with: int, reset_with: int) -> list[Value]:
-        with contextlib.closing(build(built_with)) as env:
+        env = make_seeded(replace(settings, **NOT_RENDERED), run_seed, built_with ^ given)
+        with contextlib.closing(env):
             return [_beginning(env, reset_with, settings) for _ in range(_TRIAL_EPISODES)]
 
     try:

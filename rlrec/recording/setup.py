@@ -3,7 +3,6 @@
 import functools
 import platform
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, Self, cast
 
 import gymnasium
@@ -19,11 +18,10 @@ from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.envs import old_gym, traits
 from rlrec.envs.headless import opengl_backend, prefer_gpu
 from rlrec.envs.lookup import find_env
-from rlrec.envs.make import make_env
-from rlrec.envs.seeding import constructor_takes_seed, is_seeded_when_built
+from rlrec.envs.seeding import constructor_takes_seed, is_seeded_when_built, make_seeded
 from rlrec.envs.simulator import is_dm_control, owner_of
 from rlrec.filters.chain import FilterChain
-from rlrec.options.recipe import NOT_RENDERED, Recipe, split_agent
+from rlrec.options.recipe import Recipe, split_agent
 from rlrec.options.stored import recipe_to_json
 from rlrec.policies.devices import CPU, CUDA
 from rlrec.policies.make import make_policy
@@ -70,14 +68,11 @@ class RunSetup:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _make_env(self, recipe: Recipe | None = None) -> Env:
+    def _make_env(self, seed: int | None = None) -> Env:
+        """Builds an instance of the environment. `seed`, if given, goes to its constructor."""
         if self.recipe.cameras:  # before an import chooses another way to draw
             prefer_gpu()
-        # Importing and building can both draw from the global generators.
-        seed_globals(self.recipe.seed)
-        find_env(self.recipe.env)
-        seed_globals(self.recipe.seed)
-        return make_env(recipe or self.recipe)
+        return make_seeded(self.recipe, self.recipe.seed, seed)
 
     def _look_at(self, env: Any) -> tuple[Space, Space, Task]:
         """Returns an environment's spaces and `Task`, and warns of wrappers that carry state."""
@@ -128,23 +123,18 @@ class RunSetup:
     @functools.cached_property
     def seeded_builder(self) -> Callable[[int], Env] | None:
         """A function that builds an environment from a seed, or None if `reset` takes the seed."""
-        given = self.recipe.env_args.get("seed") or 0
-
-        def build(seed: int, **changes: Any) -> Env:
-            arguments = {**self.recipe.env_args, "seed": seed ^ given}
-            return self._make_env(replace(self.recipe, env_args=arguments, **changes))
-
         if not constructor_takes_seed(self.recipe.env):
             return None
         self.close()  # some simulators allow only one instance at a time
-        if not is_seeded_when_built(self.recipe, functools.partial(build, **NOT_RENDERED)):
+        if not is_seeded_when_built(self.recipe, self.recipe.seed):
             return None
+        given = self.recipe.env_args.get("seed") or 0
         self.notify(
             "seeded when built",
             f"{self.task.name} ignores the seed of reset, so it is built anew for each episode, "
             f"with seed= the episode's seed{f' xor {given}' if given else ''}. That can be slow.",
         )
-        return build
+        return lambda seed: self._make_env(seed ^ given)
 
     def new_env(self) -> GuardedEnv:
         builder = self.seeded_builder

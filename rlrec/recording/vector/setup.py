@@ -45,10 +45,7 @@ class VectorSetup(RunSetup):
     def _recipe_json(self) -> JsonObject:
         return super()._recipe_json() | {"vector": self.lanes}
 
-    def _make_env(self, recipe: Recipe | None = None) -> VectorEnvLike:
-        return self._build(None)
-
-    def _build(self, seed: int | None) -> VectorEnvLike:
+    def _make_env(self, seed: int | None = None) -> VectorEnvLike:
         with globals_restored():
             seed_globals(self.recipe.seed)
             return make_vector_env(
@@ -70,7 +67,7 @@ class VectorSetup(RunSetup):
         env, self._unguarded = self._unguarded or self._make_env(), None
         seed = self._run_seed if factory_takes_seed(self.recipe.env) else None
         options = self.recipe.reset_options
-        chosen = choose_adapter(env, self._build, self.mode, options, seed)
+        chosen = choose_adapter(env, self._make_env, self.mode, options, seed)
         if not chosen.repeats:
             cause = f"the same seed and actions gave other episodes. {_TAKE_A_SEED}"
             if wrapper := running_statistics(self.env):
