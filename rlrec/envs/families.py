@@ -8,7 +8,9 @@ from typing import NamedTuple
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from rlrec.base.errors import RlrecError
 from rlrec.base.loading import import_location
+from rlrec.base.optional import install_command
 
 
 class Family(NamedTuple):
@@ -27,6 +29,11 @@ class Family(NamedTuple):
 
     def is_installed(self) -> bool:
         return all(map(importlib.util.find_spec, self.modules))
+
+    def missing_for(self, name: str) -> RlrecError:
+        """Returns the error that says how to install the package that an environment needs."""
+        command = install_command(self.package)
+        return RlrecError(f"{name} needs {self.package}. Install it with: {command}")
 
     def register(self) -> None:
         with warnings.catch_warnings():

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.loading import import_location, load_object
-from rlrec.base.optional import install_command, require
+from rlrec.base.optional import require
 from rlrec.base.threads import thread_count
 from rlrec.base.types import Spec
 from rlrec.envs import old_gym
-from rlrec.envs.families import FAMILIES, Family
+from rlrec.envs.families import FAMILIES
 from rlrec.options.recipe import ENVPOOL
 from rlrec.values.types import VectorEnvLike
 
@@ -42,6 +42,14 @@ def find_env(env: Spec) -> FoundEnv:
     return _find_id(name)
 
 
+def constructor_of(found: FoundEnv, vector: bool = False) -> Any:
+    """Returns the class or function that makes an environment or, with `vector`, a batch."""
+    if not isinstance(found, EnvSpec):
+        return found
+    entry_point = found.vector_entry_point if vector else found.entry_point
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
 def _find_id(name: str) -> EnvSpec:
     """Returns the spec of an id, after importing the packages that may register it."""
     if spec := _registered(name):
@@ -53,18 +61,13 @@ def _find_id(name: str) -> EnvSpec:
             if spec := _registered(name):
                 return spec
         elif likely:
-            raise _needs(name, family)
+            raise family.missing_for(name)
     if old_gym.is_registered_in_gym(name):
         raise RlrecError(f"{name} is registered only in the old gym package. {old_gym.ADVICE}")
     advice = suggest(name, gymnasium.registry) or (
         " `rlrec envs` lists them. If a package of yours registers it, write module:id."
     )
     raise RlrecError(f"No environment is registered as {name!r}.{advice}")
-
-
-def _needs(name: str, family: Family) -> RlrecError:
-    package = family.package
-    return RlrecError(f"{name} needs {package}. Install it with: {install_command(package)}")
 
 
 def _registered(name: str) -> EnvSpec | None:

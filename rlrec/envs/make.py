@@ -97,8 +97,7 @@ def explain_failure(name: str, found: FoundEnv, error: Exception) -> RlrecError:
         mentioned = f"{getattr(found, 'entry_point', '')} {error}".lower()
         for family in GYMNASIUM_EXTRAS:
             if is_missing and family.modules[0].lower() in mentioned:
-                command = install_command(family.package)
-                return RlrecError(f"{name} needs {family.package}. Install it with: {command}")
+                return family.missing_for(name)
     problem = describe_error(error).rstrip(".")
     advice = old_gym.advice_for(problem)
     if "joint_type in" in problem:  # in gymnasium-robotics 1.4

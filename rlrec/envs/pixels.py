@@ -8,7 +8,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.literals import Size, parse_size
@@ -16,7 +15,7 @@ from rlrec.base.optional import require
 from rlrec.base.types import Keywords
 from rlrec.envs.cameras import DEFAULT_SIZE, FREE, Cameras, MujocoView, camera_names
 from rlrec.envs.headless import prepare_opengl, prepare_pygame
-from rlrec.envs.lookup import FoundEnv
+from rlrec.envs.lookup import FoundEnv, constructor_of
 from rlrec.envs.simulator import is_dm_control, owner_of, simulator_of
 from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.filters.resample import resize
@@ -33,11 +32,9 @@ def rendering_arguments(found: FoundEnv, given: Mapping[str, Any]) -> Keywords:
     if given.get("render_mode", "rgb_array") != "rgb_array":
         raise UsageError("--pixels sets render_mode itself. Drop that --env-arg.")
     prepare_pygame()
-    maker: Any = found.entry_point if isinstance(found, EnvSpec) else found
-    maker = load_env_creator(maker) if isinstance(maker, str) else maker
     takes_mode = any(
         each.name == "render_mode" or each.kind is each.VAR_KEYWORD
-        for each in inspect.signature(maker).parameters.values()
+        for each in inspect.signature(constructor_of(found)).parameters.values()
     )
     return {**given, "render_mode": "rgb_array"} if takes_mode else dict(given)
 

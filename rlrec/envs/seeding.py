@@ -5,16 +5,14 @@ import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.types import Spec
 from rlrec.envs import traits
-from rlrec.envs.lookup import find_env
+from rlrec.envs.lookup import constructor_of, find_env
 from rlrec.envs.make import make_env
 from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
@@ -137,10 +135,7 @@ def is_seeded_when_built(settings: EnvSettings, run_seed: int) -> bool:
 
 
 def constructor_takes_seed(env: Spec) -> bool:
-    found = find_env(env)
-    constructor: Any = found.entry_point if isinstance(found, EnvSpec) else found
-    if isinstance(constructor, str):
-        constructor = load_env_creator(constructor)
+    constructor = constructor_of(find_env(env))
     with contextlib.suppress(ValueError):  # one that is written in C may have no signature
         return "seed" in inspect.signature(constructor).parameters
     return False

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import cast
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from rlrec.base.checks import whole_number
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import load_function, name_of
 from rlrec.base.types import Keywords, Spec
-from rlrec.envs.lookup import FoundEnv, find_env
+from rlrec.envs.lookup import FoundEnv, constructor_of, find_env
 from rlrec.envs.make import explain_failure
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import EnvSettings
@@ -118,9 +118,7 @@ def own_setting(env: VectorEnvLike, name: str) -> int | None:
 
 def _defaults_for(found: FoundEnv) -> Keywords:
     """Returns the arguments with which a simulator stores what the single environment would."""
-    maker = found.vector_entry_point if isinstance(found, EnvSpec) else found
-    maker = load_env_creator(maker) if isinstance(maker, str) else maker
-    if not getattr(maker, "__module__", "").startswith("ale_py."):
+    if not getattr(constructor_of(found, vector=True), "__module__", "").startswith("ale_py."):
         return {}
     registered = found.kwargs if isinstance(found, EnvSpec) else {}
     return {key: value for key, value in _AS_A_SINGLE_GAME.items() if key not in registered}
