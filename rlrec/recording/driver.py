@@ -4,12 +4,12 @@ The loops differ only in how they get steps out of environments. Conditions, sou
 shards and a resume all lie above this module, and know of no loop.
 """
 
-import contextlib
 from collections.abc import Callable
-from typing import Protocol, Self, cast
+from typing import Self
 
 from rlrec.datasets.journal.segment import Segment
 from rlrec.recording.gate import Gate, JudgedQueue
+from rlrec.recording.loop import Loop
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.scalar.loop import ScalarLoop
 from rlrec.recording.schedule import EpisodeQueue, SearchQueue
@@ -17,27 +17,9 @@ from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
 
 
-class Loop(Protocol):
-    """A step loop: it runs a queue's episodes and gives their steps to a segmenter."""
-
-    def __enter__(self) -> Self: ...
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
-    def run(self, queue: EpisodeQueue) -> None:
-        """Records episodes until the queue has no more, and tells it how each went."""
-
-    def flush(self) -> None:
-        """Returns once the segmenter has every episode that has ended."""
-
-    def check_reset(self) -> None:
-        """Warns if a seed and the same actions do not give the same episode again."""
-
-    def check_constructor(self) -> None:
-        """Once the run is done, warns if a second instance of an environment is not the same."""
-
-
 def loop_for(plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> Loop:
     if plan.loop:
-        return cast(Loop, plan.loop(encoder, segmenter))
+        return plan.loop(encoder, segmenter)
     if not plan.options.vector:
         return ScalarLoop(plan, encoder, segmenter)
     from rlrec.recording.vector.loop import VectorLoop  # most runs need not wait for it
@@ -53,16 +35,17 @@ class Driver:
         self._gate = Gate(plan, scratch, emit) if plan.options.has_conditions else None
         self._judged: JudgedQueue | None = None
         segmenter = plan.segmenter(scratch, self._gate.add if self._gate else emit)
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._deliver_verdicts)
-            self.loop = stack.enter_context(loop_for(plan, plan.encoder(), segmenter))
-            self._stack = stack.pop_all()
+        self.loop = loop_for(plan, plan.encoder(), segmenter)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stack.__exit__(*exception)  # type: ignore[arg-type]
+        try:
+            self.loop.__exit__(*exception)
+        finally:
+            if self._judged:  # so that a stopped run need not attempt again what has been judged
+                self._judged.deliver()
 
     def record(
         self, queue: SearchQueue, around: Callable[[EpisodeQueue], EpisodeQueue] = lambda each: each
@@ -72,8 +55,3 @@ class Driver:
             self._judged = JudgedQueue(queue, self._gate, self.loop.flush, self._plan)
         self.loop.run(around(self._plan.around(self._judged or queue)))
         self.loop.flush()
-
-    def _deliver_verdicts(self) -> None:
-        """Tells the queue what has been judged, so that a stopped run need not attempt it again."""
-        if self._judged:
-            self._judged.deliver()

@@ -30,6 +30,7 @@ from rlrec.options.run import CollectOptions, ShardNumber
 from rlrec.options.stored import recipe_to_json
 from rlrec.policies.mixture import MixturePolicy, whole_shares
 from rlrec.policies.policy import Policy
+from rlrec.recording.loop import Loop
 from rlrec.recording.schedule import EpisodeQueue, LaterInUnit
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import RunSetup
@@ -54,7 +55,7 @@ class RunPlan:
     policy: Policy
     can_be_tried = True
     """Whether episodes of any number can be run, as a `Trial` does."""
-    loop: Callable[[Encoder, Segmenter], Any] | None = None
+    loop: Callable[[Encoder, Segmenter], Loop] | None = None
     """A function that makes the plan's step loop, or None to let the driver choose one."""
 
     def __init__(self, options: CollectOptions, notify: Notify) -> None:

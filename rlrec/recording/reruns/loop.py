@@ -1,13 +1,13 @@
 """The loop that runs stored episodes again, in the step loop that recorded them."""
 
-import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from rlrec.base.errors import DamagedError, RlrecError, describe_error, ignore
+from rlrec.recording.loop import Loop
 from rlrec.recording.reruns.comparison import Comparison, Diverged
 from rlrec.recording.reruns.plan import RerunPlan
 from rlrec.recording.scalar.loop import ScalarLoop
@@ -17,7 +17,7 @@ from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
 
 
-class RerunLoop:
+class RerunLoop(Loop):
     """A loop that reruns stored episodes, and fails those that do not come out as stored.
 
     A dataset does not say everything about how an episode was run. So one that differs is tried in
@@ -32,6 +32,7 @@ class RerunLoop:
         tolerance: float = 0.0,
     ) -> None:
         """`segmenter` gets the episodes, if they are to be kept."""
+        super().__init__()
         self._plan, self._encoder = plan, encoder
         self.comparisons = {
             index: Comparison(plan.view, plan.reading, source, tolerance)
@@ -40,25 +41,13 @@ class RerunLoop:
         }
         """For each setup whose steps can be compared with the stored ones as they come."""
         self._segmenter = _Compared(plan, self.comparisons, segmenter)
-        self._stack = contextlib.ExitStack()
         self._loop: Any = None
         self._lane_ways: dict[int, list[bool]] = {}
         """For each batched setup, whether its policy runs the other lanes, in the order to try."""
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._stack.__exit__(*exception)
-
     def flush(self) -> None:
         if self._loop:
             self._loop.flush()
-
-    def check_reset(self) -> None:
-        """Does nothing, since each step was checked against the dataset."""
-
-    check_constructor = check_reset
 
     def run(self, queue: EpisodeQueue) -> None:
         while not queue.done and (assignment := queue.take()):

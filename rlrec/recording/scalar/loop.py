@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from rlrec.base.generators import global_states
 from rlrec.envs import old_gym
 from rlrec.policies.policy import Turn
 from rlrec.recording.guarded_env import GuardedEnv
+from rlrec.recording.loop import Loop
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.scalar.buffer import EpisodeLog, ScalarBuffer
 from rlrec.recording.scalar.probe import PROBE_AFTER_SECONDS, RepeatProbe
@@ -114,10 +115,11 @@ class _WholeUnit:
             self._inner.failed(failure)
 
 
-class ScalarLoop:
+class ScalarLoop(Loop):
     """Records the episodes that a queue hands out, each in a slot, and logs them to a buffer."""
 
     def __init__(self, plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> None:
+        super().__init__()
         self._plan, self._policy, setups = plan, plan.policy, plan.setups
         self.size = plan.batch_size
         self._seeds = Seeds(plan.options.seed)
@@ -135,13 +137,7 @@ class ScalarLoop:
         self._globals: tuple[object, ...] | None = None
         self._free_rows = list(range(self.size))
         may_drop = plan.options.has_conditions or bool(plan.options.steps)
-        self._buffer = ScalarBuffer(encoder, segmenter, may_drop)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._buffer.__exit__(kind, error, traceback)
+        self._buffer = self._stack.enter_context(ScalarBuffer(encoder, segmenter, may_drop))
 
     def flush(self) -> None:
         self._buffer.flush()

@@ -1,12 +1,11 @@
 """`--vector`: the loop that drives batched simulators, a unit at a time."""
 
-import contextlib
 import functools
 import time
-from typing import Any, Self
 
 import numpy as np
 
+from rlrec.recording.loop import Loop
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.schedule import QUIET_SECONDS, Assignment, EpisodeQueue
 from rlrec.recording.vector.actor import Actor, PolicyActor
@@ -18,31 +17,18 @@ from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter
 
 
-class VectorLoop:
+class VectorLoop(Loop):
     """Records the episodes that a queue hands out, each with the others of its unit."""
 
     def __init__(self, plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> None:
+        super().__init__()
         self._plan, self._encoder, self._segmenter = plan, encoder, segmenter
-        self._stack = contextlib.ExitStack()
         self._setup: VectorSetup | None = None
         """The setup that the current tracker and buffer belong to."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        self._setup = None
-        self._stack.__exit__(*exception)
 
     def flush(self) -> None:
         if self._setup:
             self._tracker.buffer.flush()
-
-    def check_reset(self) -> None:
-        """Does nothing, since the simulator was checked when its adapter was chosen."""
-
-    def check_constructor(self) -> None:
-        """Does nothing. Only the trials of workers and shards check a simulator's constructor."""
 
     def run(self, queue: EpisodeQueue) -> None:
         while not queue.done and (assignment := queue.take()):

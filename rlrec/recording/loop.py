@@ -1,0 +1,37 @@
+"""The base class of the step loops."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+from rlrec.recording.schedule import EpisodeQueue
+
+
+class Loop(ABC):
+    """A step loop: it runs a queue's episodes and gives their steps to a segmenter."""
+
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        """What the loop closes on exit, such as its buffer."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
+
+    @abstractmethod
+    def run(self, queue: EpisodeQueue) -> None:
+        """Records episodes until the queue has no more, and tells it how each went."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Returns once the segmenter has every episode that has ended."""
+
+    # Only single environments need these two. A batched simulator is tried when its adapter is
+    # chosen, and each step of a rerun is compared with the dataset.
+    def check_reset(self) -> None:  # noqa: B027
+        """Warns if a seed and the same actions do not give the same episode again."""
+
+    def check_constructor(self) -> None:  # noqa: B027
+        """Once the run is done, warns if a second instance of an environment is not the same."""
