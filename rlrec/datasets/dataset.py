@@ -18,7 +18,7 @@ from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.episode import Episode, episode_at, episodes_of, unpack
 from rlrec.datasets.members import as_one, load_members, natural_order
 from rlrec.datasets.privacy import trust_for
-from rlrec.datasets.provenance import warn_of_transforms
+from rlrec.datasets.provenance import what_was_transformed
 from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches, Minibatch
 from rlrec.datasets.sampling.cutters import OptionalColumns, Transitions, Windows
 from rlrec.envs.rebuild import env_as_stored
@@ -234,7 +234,8 @@ class Dataset:
                 f"This is the view of {own['agent']} alone, and its environment needs every "
                 "agent's action. Call make_env on the dataset of all the agents."
             )
-        warn_of_transforms([own], "this environment")
+        if changes := what_was_transformed([own], *columns.TRANSITION_ROOTS):
+            warn(f"{changes}, which this environment gives unchanged.")
         return env_as_stored(own["recipe"], trust_for(self._contents, trust_code, env_args))
 
     def __len__(self) -> int:

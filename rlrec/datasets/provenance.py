@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from rlrec.base.errors import warn
 from rlrec.base.plain import to_plain
 from rlrec.base.types import Json, Keywords
 from rlrec.base.wording import listed
@@ -22,7 +21,7 @@ from rlrec.datasets.old_versions import has_doubtful_frame_rate
 from rlrec.envs.rebuild import Trust, asked_frame_rate
 from rlrec.filters.chain import runs_user_code
 from rlrec.filters.specs import parse_filter
-from rlrec.values.columns import TRANSITION_ROOTS, paths_under
+from rlrec.values.columns import paths_under
 
 Item = TypeVar("Item")
 
@@ -97,11 +96,6 @@ def what_was_transformed(sources: Iterable[Source], *roots: str) -> str:
     causes = " and ".join(sorted({transformer_of(source) for source, _ in changed}))
     paths = listed(sorted({path for _, path in changed}))
     return f"{causes.capitalize()} changed {paths}" if changed else ""
-
-
-def warn_of_transforms(sources: Iterable[Source], environment: str) -> None:
-    if changes := what_was_transformed(sources, *TRANSITION_ROOTS):
-        warn(f"{changes}, which {environment} gives unchanged.")
 
 
 def changes_to(sources: Iterable[Source], what: str) -> list[str]:

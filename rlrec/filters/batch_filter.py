@@ -86,7 +86,7 @@ class LeafFilter(BatchFilter):
     needs: str
     """A description of what the filter works on, for the error when an observation has none."""
 
-    def __init__(self, key: str | None = None) -> None:
+    def __init__(self, *, key: str | None = None) -> None:
         self.key = key
         self.chosen: dict[KeyPath, Any] = {}
 

@@ -127,10 +127,6 @@ class FilterChain:
                     return False
         return True
 
-    def restore_action(self, stored_action: Value) -> Value:
-        """Returns a stored action as the environment takes it, as if it began an episode."""
-        return self.start().restore_action(stored_action)
-
     def start(self) -> "EpisodeFilters":
         """Returns the filters with the state of a new episode."""
         return EpisodeFilters(self)

@@ -60,7 +60,7 @@ class Resize(ImageFilter):
     needs = "an image"
 
     def __init__(self, size: Size, *, key: str | None = None) -> None:
-        super().__init__(key)
+        super().__init__(key=key)
         self.size = size
 
     def accepts(self, space: Box) -> bool:
@@ -81,7 +81,7 @@ class Flip(ImageFilter):
     needs = "an image"
 
     def __init__(self, direction: str = "vertical", *, key: str | None = None) -> None:
-        super().__init__(key)
+        super().__init__(key=key)
         if direction not in _FLIPPED_AXES:
             raise UsageError("Write it as flip, flip:horizontal or flip:both.")
         self.direction = direction
@@ -114,7 +114,7 @@ class Grey(ImageFilter):
     needs = "an image with three colour channels"
 
     def __init__(self, *, keep_axis: bool = False, key: str | None = None) -> None:
-        super().__init__(key)
+        super().__init__(key=key)
         self.keep_axis = keep_axis
 
     def accepts(self, space: Box) -> bool:
@@ -151,9 +151,6 @@ class Grey(ImageFilter):
 
 class ChannelsFirst(ImageFilter):
     needs = "an image whose channels are not first already"
-
-    def __init__(self, *, key: str | None = None) -> None:
-        super().__init__(key)
 
     def accepts(self, space: Box) -> bool:
         return len(space.shape) == 2 or _has_channels_last(space.shape)

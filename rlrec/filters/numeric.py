@@ -30,7 +30,7 @@ class Cast(LeafFilter):
     needs = "a Box (flatten makes one of a discrete space)"
 
     def __init__(self, dtype: str, *, key: str | None = None) -> None:
-        super().__init__(key)
+        super().__init__(key=key)
         if dtype not in DTYPES:
             raise UsageError(f"The dtype must be one of {', '.join(DTYPES)}.")
         self.dtype = np.dtype(dtype)
@@ -77,7 +77,7 @@ class Normalize(LeafFilter):
     def __init__(
         self, *, key: str | None = None, mean: str | None = None, std: str | None = None
     ) -> None:
-        super().__init__(key)
+        super().__init__(key=key)
         self.lacks_statistics = mean is None and std is None
         self._mean, self._std = _numbers("mean", mean or "0"), _numbers("std", std or "1")
         if not (self._std > 0).all():

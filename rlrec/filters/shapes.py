@@ -93,7 +93,7 @@ class Stack(LeafFilter):
     stateful = True
 
     def __init__(self, count: int, *, key: str | None = None) -> None:
-        super().__init__(key)
+        super().__init__(key=key)
         if not 1 <= count <= MAX_STACK:
             raise UsageError(f"The count must be from 1 to {MAX_STACK}.")
         self.count = count

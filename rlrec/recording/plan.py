@@ -1,12 +1,11 @@
 """The plan of a run: its built sources, and which source, seed and options each episode gets."""
 
 import bisect
-import contextlib
 import functools
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -54,7 +53,7 @@ class RunPlan:
 
     policy: Policy
     can_be_tried = True
-    """Whether episodes of any number can be run, as a `Trial` does."""
+    """Whether a `Trial` or a `RepeatProbe` may run episodes that are not recorded."""
     loop: Callable[[Encoder, Segmenter], Loop] | None = None
     """A function that makes the plan's step loop, or None to let the driver choose one."""
 
@@ -99,8 +98,12 @@ class RunPlan:
     def _set_up(self) -> None:
         planned = self.options.planned_sources
         for number, source in enumerate(planned):
-            with _naming_the_source(number) if len(planned) > 1 else contextlib.nullcontext():
+            try:
                 self.setups.append(self._build(source.recipe))
+            except RlrecError as error:
+                if len(planned) > 1:
+                    error.add_note(f"(Source {number}.)")
+                raise
         takes_turns = bool(self.options.quotas)
         shares = whole_shares([1 if takes_turns else each.weight for each in planned])
         self._dealing = Dealing(shares, takes_turns)
@@ -185,10 +188,9 @@ class RunPlan:
             labels[SOURCES] = Column(episodes[SOURCES].values + np.int32(self.first_source))
         return labels
 
-    def manifest(self, shard: ShardNumber | None = None) -> Manifest:
-        """Returns the manifest to write, for the options' own shard unless another is given."""
+    def manifest(self) -> Manifest:
         meta, compression = to_plain(self.options.meta), self.options.compression
-        run = self.run(shard)
+        run = self.run()
         manifest = Manifest(self.spaces(), self.sources(), meta, run, compression=compression)
         return manifest.with_settings(as_stored)
 
@@ -285,15 +287,6 @@ def _share_of_numbers(counts: list[int], shard: int, shards: int) -> tuple[int, 
         for each in (shard, shard + 1)
     )
     return first, [after - before for before, after in zip(below(first), below(stop))]
-
-
-@contextlib.contextmanager
-def _naming_the_source(number: int) -> Iterator[None]:
-    try:
-        yield
-    except RlrecError as error:
-        error.add_note(f"(Source {number}.)")
-        raise
 
 
 def _options_script(spec: Spec) -> Callable[..., ResetOptions]:

@@ -10,7 +10,7 @@ from rlrec.base.generators import globals_restored
 from rlrec.base.private_paths import as_stored
 from rlrec.base.types import Progress
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.fingerprints import Fingerprint, Traces, latest_sources
+from rlrec.datasets.fingerprints import Traces, latest_sources
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Settled, series_of
 from rlrec.datasets.manifest import Manifest, Run, Source
@@ -71,7 +71,7 @@ def run_collect(
         if options.shard:
             # Shards that are being replaced one by one are no measure of each other.
             sibling = functools.partial(sibling_of, output.place, manifest)
-            reference = reference or (_own if options.overwrite else sibling)
+            reference = reference or ((lambda own: own) if options.overwrite else sibling)
             manifest = as_shard(plan, manifest, reference)
         run = plan.run()
         if (count := len(manifest.sources) - plan.first_source) > (options.episodes or count):
@@ -90,10 +90,6 @@ def run_collect(
             if isinstance(schedule, Search):
                 schedule.check_found()
             finish(plan, sink, schedule.outcome(), output, compression, progress, head)
-
-
-def _own(fingerprint: Fingerprint) -> Fingerprint:
-    return fingerprint
 
 
 def _traces_for_workers(plan: RunPlan, manifest: Manifest, is_resumed: bool) -> Traces:

@@ -3,7 +3,7 @@
 import functools
 import platform
 from collections.abc import Callable, Sequence
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import gymnasium
 
@@ -37,8 +37,6 @@ _STEPS_IN_UNIT = 2048
 class RunSetup:
     """The environments, policy and filters of a recipe, ready to step until it is closed."""
 
-    is_probed = True
-    """Whether the run repeats the starts of some episodes, to check that seeds decide them."""
     has_cap = True
     """Whether the step loop cuts an episode that outlasts its time limit or the safety cap."""
 
@@ -61,12 +59,6 @@ class RunSetup:
         except BaseException:
             self.close()
             raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _make_env(self, seed: int | None = None) -> Env:
         """Builds an instance of the environment. `seed`, if given, goes to its constructor."""

@@ -76,7 +76,7 @@ def _assignments(plan: RunPlan, limits: Mapping[int, int], is_draft: bool) -> It
     """Yields an assignment for the episodes of each unit, with the largest of their limits."""
     by_unit = defaultdict(list)
     for number in limits:
-        by_unit[plan.units.unit_of(number)[:2] if plan.units else number].append(number)
+        by_unit[plan.units.unit_of(number).numbers.item(0) if plan.units else number].append(number)
     for numbers in by_unit.values():
         yield Assignment(0, max(map(limits.__getitem__, numbers)), is_draft).only(numbers)
 

@@ -44,8 +44,6 @@ class Unit(NamedTuple):
     """Some episodes of one source that run together."""
 
     setup: int
-    first: int
-    """The place of the unit's first episode among the episodes of its source."""
     numbers: np.ndarray
     """The episodes' numbers, with a row for each round and a column for each lane."""
 
@@ -74,8 +72,9 @@ class Units:
         return self._unit(setup, place - place % (self.lanes * self._rounds[setup]))
 
     def _new_unit(self, setup: int, first: int) -> Unit:
+        """Returns the unit that begins after `first` episodes of its source."""
         places = range(first, first + self.lanes * self._rounds[setup])
-        return Unit(setup, first, self._dealing.numbers_of(setup, places).reshape(-1, self.lanes))
+        return Unit(setup, self._dealing.numbers_of(setup, places).reshape(-1, self.lanes))
 
     def later_in_unit(self, number: int, until: int) -> list[int]:
         """Returns the later episodes of `number`'s unit, through the round that has `until`."""

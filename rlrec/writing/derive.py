@@ -1,5 +1,6 @@
 """Making a dataset from episodes that are stored already, by rlrec or by another tool."""
 
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,9 +11,11 @@ from rlrec.base.errors import WarnOnce
 from rlrec.base.types import Progress
 from rlrec.datasets.contents import Contents, load, unwritten
 from rlrec.datasets.dataset import Dataset
+from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.manifest import HistoryEntry, Manifest
 from rlrec.datasets.view import BLOCK_BYTES, View
 from rlrec.filters.chain import FilterChain
+from rlrec.stores.place import LocalPlace
 from rlrec.values.columns import LENGTHS, REWARDS, SOURCES, Block
 from rlrec.values.schema import join_blocks, schema_of
 from rlrec.writing.head import Head
@@ -47,7 +50,8 @@ def through_sink(
     The types of the columns need not be known beforehand. `on_steps` is called with the number of
     steps done.
     """
-    with Sink.temporary(scratch, manifest) as sink:
+    folder = tempfile.mkdtemp(dir=scratch)
+    with Sink(WorkFolder(LocalPlace(f"{folder}/episodes")), folder, manifest) as sink:
         segmenter = Segmenter(chain, WarnOnce(), scratch, sink.add)
         number = steps_done = 0
         for steps, episodes in _small_ones_joined(pieces):

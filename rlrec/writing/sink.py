@@ -1,7 +1,6 @@
 """The sink: the one way by which new episodes enter a dataset."""
 
 import io
-import tempfile
 import threading
 from dataclasses import replace
 from typing import Self
@@ -17,7 +16,6 @@ from rlrec.datasets.journal.journal import Journal
 from rlrec.datasets.journal.segment import Segment, reward_shape
 from rlrec.datasets.journal.series import Settled, finished_run
 from rlrec.datasets.manifest import Manifest, SkippedEpisode, Source
-from rlrec.stores.place import LocalPlace
 
 
 class Sink:
@@ -49,12 +47,6 @@ class Sink:
         # A new run replaces an incomplete one only once it has episodes of its own.
         first_commit = None if self.has_begun else self._replace_earlier_run
         self._journal = Journal(work.parts, scratch, first_commit)
-
-    @classmethod
-    def temporary(cls, scratch: str, manifest: Manifest) -> Self:
-        """Returns a sink whose journal lies in `scratch`, for a job that cannot be resumed."""
-        folder = tempfile.mkdtemp(dir=scratch)
-        return cls(WorkFolder(LocalPlace(f"{folder}/episodes")), folder, manifest)
 
     def _replace_earlier_run(self) -> None:
         self._work.forget_run()

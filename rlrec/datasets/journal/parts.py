@@ -72,17 +72,12 @@ def footer_of(lines: Sequence[bytes]) -> bytes:
 def read_footer(part: Place) -> tuple[int, list[bytes]]:
     """Returns the size of a part's payloads, and the line of each header."""
     end = part.size() - _TRAILER.size
-    if end < 0:
-        raise _unless_gone(part)
+    if end < 0:  # on S3, a missing object has the size 0
+        raise damaged_part(part) if part.exists() else FileNotFoundError(str(part))
     size, crc = _TRAILER.unpack(part.read(end, _TRAILER.size))
     if not 0 < size <= end or crc32(footer := part.read(end - size, size)) != crc:
         raise damaged_part(part)
     return end - size, footer.split(b"\n")
-
-
-def _unless_gone(part: Place) -> Exception:
-    """Returns the error for a part that is too short. On S3, a missing object has the size 0."""
-    return damaged_part(part) if part.exists() else FileNotFoundError(str(part))
 
 
 def segment_id(part: Place, header: Header) -> str:

@@ -121,7 +121,6 @@ class RerunPlan(RunPlan):
             setup: RunSetup = VectorSetup(recipe, stored.lanes, self.notify)
         else:
             setup = RunSetup(recipe, self.notify)
-        setup.is_probed = False  # each step is checked against the dataset
         setup.has_cap = source.get("seed") is not None  # another's loop had none
         return setup
 

@@ -128,7 +128,7 @@ class ScalarLoop(Loop):
         self._active: list[Slot] = []
         self._alone: list[Assignment] = []
         """Episodes to do again one at a time, to find the one on which the policy raised."""
-        self._probes = list(map(RepeatProbe, setups))
+        self._probes = [RepeatProbe(setup, plan.can_be_tried) for setup in setups]
         self._probe_at = time.monotonic() + PROBE_AFTER_SECONDS
         for setup in setups:
             setup.seeded_builder  # noqa: B018 (found out now, outside any episode's timeout)

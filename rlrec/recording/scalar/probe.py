@@ -43,13 +43,13 @@ class _Sample(NamedTuple):
 class RepeatProbe:
     """Replays the beginnings of recorded episodes, and warns if they come out differently."""
 
-    def __init__(self, setup: RunSetup) -> None:
+    def __init__(self, setup: RunSetup, is_wanted: bool) -> None:
         self._setup = setup
         self._samples: list[_Sample] = []
         shapes = [leaf.shape or () for leaf in leaves(setup.observation_space, "").values()]
         self.samples_wanted = MAX_SAMPLES if sum(map(math.prod, shapes)) < _LARGE_OBSERVATION else 1
         # Atari is known to repeat, and one more seeded reset takes long.
-        if not setup.is_probed or is_atari(setup.env):
+        if not is_wanted or is_atari(setup.env):
             self.samples_wanted = 0
         self._has_checked_reset = False
         self.has_lost_an_instance = False

@@ -12,7 +12,6 @@ from rlrec.values.types import VectorEnvLike
 # Gymnasium's JAX environments skip steps, up to version 1.4 at least.
 _KNOWN_CLASS = "FunctionalJaxVectorEnv"
 _MIN_RESETS, _MAX_CHANCE = 3, 1e-9
-# Steps without a reset only show how often lanes halt anyway, so a sample of them is enough.
 _ALWAYS_COMPARED, _THEN_EVERY = 16, 32
 """Steps without a reset only show how often lanes halt anyway, so a sample of them is enough."""
 

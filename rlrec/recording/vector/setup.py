@@ -33,7 +33,6 @@ def draws_batches(policy: Policy) -> TypeGuard[RandomPolicy]:
 class VectorSetup(RunSetup):
     """The setup of a batched simulator. Its `env` is only looked at, and `simulator` steps it."""
 
-    is_probed = False
     seeded_builder = None
 
     def __init__(self, recipe: Recipe, lanes: int, notify: Notify) -> None:

@@ -7,7 +7,7 @@ import signal
 import threading
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn, TextIO
 
@@ -117,6 +117,7 @@ class _Timed:
 
     def __init__(self, seconds: float, log: TextIO, inner: EpisodeQueue) -> None:
         self._seconds, self._log, self._inner = seconds, log, inner
+        self.finished, self.failed = inner.finished, inner.failed
 
     def take(self) -> Assignment | None:
         self._restart()
@@ -126,12 +127,6 @@ class _Timed:
 
     def _restart(self) -> None:
         faulthandler.dump_traceback_later(self._seconds, exit=True, file=self._log)
-
-    def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
-        self._inner.finished(numbers, lengths, cut)
-
-    def failed(self, failure: Failure) -> None:
-        self._inner.failed(failure)
 
 
 def _work(connection: Connection, out: _Outbox) -> None:

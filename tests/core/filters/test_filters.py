@@ -191,7 +191,7 @@ def test_scaled_actions_span_the_unit_range_and_come_back():
     stored = chain.start().actions({"move": moves, "gear": np.arange(4)})["move"]
     assert stored[:2].tolist() == [[-1, -1], [1, 1]]
     np.testing.assert_allclose(stored[2:], [[0, 0.5], [3, -1]], atol=1e-6)
-    restored = [chain.restore_action({"move": move, "gear": 1}) for move in stored]
+    restored = [chain.start().restore_action({"move": move, "gear": 1}) for move in stored]
     np.testing.assert_allclose([each["move"] for each in restored], moves, atol=1e-6)
     assert all(each in space for each in restored[:3])
     assert not chain.actions_restore_exactly
@@ -203,7 +203,7 @@ def test_actions_scaled_by_a_power_of_two_come_back_exactly():
     chain = FilterChain(["scale-actions"], VECTOR, space)
     (action,) = samples(space, 1)
     assert chain.actions_restore_exactly
-    restored = chain.restore_action(chain.start().actions(action[None])[0])
+    restored = chain.start().restore_action(chain.start().actions(action[None])[0])
     np.testing.assert_array_equal(restored, action, strict=True)
 
 

@@ -112,11 +112,11 @@ def test_state_belongs_to_one_episode_and_one_stream(file):
 def test_actions_are_restored_only_by_a_filter_that_says_how(file):
     chain = chain_of(file, "Undone")
     assert chain.start().actions(np.array([0, 2])).tolist() == [1, 3]
-    assert (chain.restore_action(3), chain.actions_restore_exactly) == (2, True)
+    assert (chain.start().restore_action(3), chain.actions_restore_exactly) == (2, True)
     chain = chain_of(file, "OneBased")
     assert not chain.actions_restore_exactly
     with pytest.raises(RlrecError, match="restore_action"):
-        chain.restore_action(3)
+        chain.start().restore_action(3)
 
 
 def test_actions_are_restored_with_the_state_of_their_episode(file):
