@@ -29,6 +29,8 @@ class Table(ABC):
     schema: Schema
     partly_read_bytes = 0
     """How many bytes the table holds that the next read in order would need again."""
+    is_on_last_pass = False
+    """Whether the table's rows are being read in order, and will not be needed again."""
 
     @abstractmethod
     def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
@@ -36,6 +38,13 @@ class Table(ABC):
 
         The `paths` are all step columns or all episode columns.
         """
+
+    def pieces(self, paths: Sequence[str], start: int, stop: int) -> list[Block]:
+        """Returns the rows that `read` would, in consecutive blocks that must not be changed.
+
+        A table can override this to lend its own arrays, so that a view copies the rows only once.
+        """
+        return [self.read(paths, start, stop)]
 
     @abstractmethod
     def release(self) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -77,20 +76,6 @@ class OpenTables:
 
 def rows_in_block(row_bytes: int) -> int:
     return min(max(1, BLOCK_BYTES // max(1, row_bytes)), MAX_BLOCK_ROWS)
-
-
-class PiecewiseTable(Table):
-    """A table that can lend its own arrays, so that a view copies the rows only once."""
-
-    is_on_last_pass = False
-    """Whether the table's rows are being read in order, and will not be needed again."""
-
-    @abstractmethod
-    def pieces(self, paths: Sequence[str], start: int, stop: int) -> list[Block]:
-        """Returns the rows that `read` would, in consecutive blocks that must not be changed."""
-
-    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
-        return concatenate(self.pieces(paths, start, stop), copy=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -267,8 +252,7 @@ class View:
         The memory that this frees can then take what is written, which is cheaper than fresh.
         """
         for table in self.tables:
-            if isinstance(table, PiecewiseTable):
-                table.is_on_last_pass = True
+            table.is_on_last_pass = True
 
     def _stored_tables(self) -> list[StoredTable]:
         return [table for table in self.tables if isinstance(table, StoredTable)]
@@ -345,7 +329,7 @@ class View:
     def _pieces(self, index: int, start: int, stop: int, paths: Sequence[str]) -> list[Block]:
         table = self._open.use(self.tables, index)
         own = paths_feeding(table.schema, paths)
-        if not (own and isinstance(table, PiecewiseTable)):
+        if not own:
             return [self._adapted(index, table.read(own, start, stop), stop - start, paths)]
         pieces = table.pieces(own, start, stop)
         return [self._adapted(index, each, len(each[own[0]].values), paths) for each in pieces]

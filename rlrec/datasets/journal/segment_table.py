@@ -8,7 +8,8 @@ import numpy as np
 
 from rlrec.datasets.journal.parts import Frame, Header, JournalReader
 from rlrec.datasets.journal.segment import Segment, schema_of_header
-from rlrec.datasets.view import PiecewiseTable, View
+from rlrec.datasets.table import Table
+from rlrec.datasets.view import View
 from rlrec.stores import codecs
 from rlrec.values.columns import (
     JSON,
@@ -22,7 +23,7 @@ from rlrec.values.columns import (
     spread,
     text_array,
 )
-from rlrec.values.schema import conform, paths_feeding
+from rlrec.values.schema import concatenate, conform, paths_feeding
 
 _UNCACHE_FROM_BYTES = 1 << 18
 
@@ -50,7 +51,7 @@ def view_of(segment: Segment) -> View:
     return View.over(table, np.array(segment.header["lengths"]))
 
 
-class SegmentTable(PiecewiseTable):
+class SegmentTable(Table):
     """The table of one segment. It holds next to nothing in memory until it is read."""
 
     def __init__(self, journal: JournalReader | _Uncommitted, segment: str, schema: Schema) -> None:
@@ -66,6 +67,9 @@ class SegmentTable(PiecewiseTable):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_frames": [], "_held": (-1, b"", {})}
+
+    def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
+        return concatenate(self.pieces(paths, start, stop), copy=True)
 
     def pieces(self, paths: Sequence[str], start: int, stop: int) -> list[Block]:
         if not self._frames:
