@@ -19,8 +19,8 @@ from rlrec.datasets.episode import Episode, episode_at, episodes_of, unpack
 from rlrec.datasets.members import as_one, load_members, natural_order
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.provenance import what_was_transformed
-from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches, Minibatch
-from rlrec.datasets.sampling.cutters import OptionalColumns, Transitions, Windows
+from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches
+from rlrec.datasets.sampling.cutters import Minibatch, OptionalColumns, Transitions, Windows
 from rlrec.envs.rebuild import env_as_stored
 from rlrec.stores.kinds import place_of
 from rlrec.stores.place import LocalPlace, Place
@@ -163,7 +163,7 @@ class Dataset:
             world_size: The number of processes in that run.
         """
         optional = OptionalColumns(log_probs, values, as_tuple(extras), as_tuple(infos))
-        cutter = Transitions(n_step, discount, lenient_flag("next_actions", next_actions), optional)
+        cutter = Transitions(n_step, discount, optional, lenient_flag("next_actions", next_actions))
         return Batches(
             self._contents, cutter, batch_size, seed, serve, memory, cache, rank, world_size
         )
@@ -208,7 +208,7 @@ class Dataset:
             world_size: The number of processes in that run.
         """
         optional = OptionalColumns(log_probs, values, as_tuple(extras), as_tuple(infos))
-        cutter = Windows(length, discount, lenient_flag("pad", pad), optional)
+        cutter = Windows(length, discount, optional, lenient_flag("pad", pad))
         return Batches(
             self._contents, cutter, batch_size, seed, serve, memory, cache, rank, world_size
         )

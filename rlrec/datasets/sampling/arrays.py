@@ -50,10 +50,12 @@ class ColumnArrays:
         kind = self.type_of(paths)
         rows = sum(len(self.view) if is_episode_path(path) else self.view.steps for path in paths)
         if self._cache is None or kind.is_text or not kind.row_bytes:
-            values = self._fill(blank(kind, rows), paths, kind)
-            return unpack_column(
-                Column(values, None, kind.dtype == JSON), self._spaces.get(paths[0])
-            )
+            whole, start = blank(kind, rows), 0
+            for values in self._blocks(paths, kind):
+                whole[start : start + len(values)] = values
+                start += len(values)
+            column = Column(whole, is_json=kind.dtype == JSON)
+            return unpack_column(column, self._spaces.get(paths[0]))
         if not (file := self.file_of(paths)).exists():
             self._cache.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._cache) as folder:
@@ -109,13 +111,6 @@ class ColumnArrays:
         for path in paths:
             for _, block in self.view.with_schema({path: kind}).blocks([path]):
                 yield block[path].values
-
-    def _fill(self, whole: np.ndarray, paths: tuple[str, ...], kind: ColumnType) -> np.ndarray:
-        start = 0
-        for values in self._blocks(paths, kind):
-            whole[start : start + len(values)] = values
-            start += len(values)
-        return whole
 
 
 def cache_folder(given: PathLike | None = None) -> Path:

@@ -1,26 +1,19 @@
 """An endless stream of minibatches, and where their rows are served from."""
 
 import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from rlrec.base.checks import one_of, whole_number
 from rlrec.base.errors import RlrecError, UsageError
-from rlrec.base.tree import Tree
 from rlrec.base.types import PathLike
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.sampling.arrays import ColumnArrays, cache_folder, free_bytes
+from rlrec.datasets.sampling.cutters import BatchAt, Cutter, Locate, Minibatch
 from rlrec.datasets.sampling.stretches import Stretches
 from rlrec.values.columns import SOURCES
-
-Minibatch = dict[str, Tree]
-BatchAt = Callable[[int], Minibatch]
-"""A function that builds one of several minibatches whose samples are drawn already."""
-Locate = Callable[[np.ndarray, np.ndarray], BatchAt]
-"""A function of the drawn episodes and steps, with a row for each minibatch."""
 
 MEMORY_BYTES = 2 << 30
 SERVE = ("auto", "memory", "mmap", "stream")
@@ -31,27 +24,6 @@ _PIECES_IN_A_BUFFER = 4
 # A rank gets stretches of neighbouring episodes, so that it reads few chunks that are not its own.
 # It gets several, since a dataset's episodes may improve along the way.
 _STRETCHES_FOR_EACH = 8
-
-
-class Cutter(ABC):
-    """A kind of sample, such as a transition or a window, and how to cut it from the columns."""
-
-    @property
-    @abstractmethod
-    def span(self) -> int:
-        """The number of steps in a sample."""
-
-    @abstractmethod
-    def columns(self, contents: Contents) -> list[tuple[str, ...]]:
-        """Returns the arguments of each `ColumnArrays.load` that `prepare` will make."""
-
-    @abstractmethod
-    def starts(self, contents: Contents) -> np.ndarray:
-        """Returns for each episode how many of its first steps can begin a sample."""
-
-    @abstractmethod
-    def prepare(self, arrays: ColumnArrays) -> Locate:
-        """Loads the columns, and returns the function that cuts minibatches from them."""
 
 
 class Batches:

@@ -1,5 +1,6 @@
 """The kinds of sample: transitions, and windows of steps."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,6 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.labels import step_tasks
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.sampling.arrays import ColumnArrays, take
-from rlrec.datasets.sampling.batches import BatchAt, Cutter, Locate, Minibatch
 from rlrec.values import columns
 from rlrec.values.columns import (
     EXTRAS,
@@ -28,8 +28,12 @@ from rlrec.values.columns import (
 from rlrec.values.returns import sums_to_go
 from rlrec.values.spaces import map_space
 
+Minibatch = dict[str, Tree]
+BatchAt = Callable[[int], Minibatch]
+"""A function that builds one of several minibatches whose samples are drawn already."""
+Locate = Callable[[np.ndarray, np.ndarray], BatchAt]
+"""A function of the drawn episodes and steps, with a row for each minibatch."""
 Paths = tuple[str, ...]
-
 _PLAIN = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
 
 
@@ -91,13 +95,29 @@ class OptionalColumns:
         return optional_at if outputs or infos else None
 
 
-def _step_columns(contents: Contents) -> list[tuple[str, ...]]:
-    schema = contents.view.schema
-    observed = [(path, final_path(path)) for path in paths_under(schema, columns.OBSERVATIONS)]
-    return [
-        *observed,
-        *((path,) for path in paths_under(schema, columns.ACTIONS, columns.AGENTS, *_PLAIN)),
-    ]
+@dataclass(frozen=True)
+class Cutter(ABC):
+    """A kind of sample, such as a transition or a window, and how to cut it from the columns."""
+
+    span: int
+    """The most steps in a sample: a transition's `n_step`, or a window's `length`."""
+    discount: float
+    optional: OptionalColumns
+
+    def columns(self, contents: Contents) -> list[Paths]:
+        """Returns the arguments of each `ColumnArrays.load` that `prepare` will make."""
+        schema = contents.view.schema
+        observed = [(path, final_path(path)) for path in paths_under(schema, columns.OBSERVATIONS)]
+        others = [(path,) for path in paths_under(schema, columns.ACTIONS, columns.AGENTS, *_PLAIN)]
+        return [*observed, *others, *self.optional.columns(contents)]
+
+    @abstractmethod
+    def starts(self, contents: Contents) -> np.ndarray:
+        """Returns for each episode how many of its first steps can begin a sample."""
+
+    @abstractmethod
+    def prepare(self, arrays: ColumnArrays) -> Locate:
+        """Loads the columns, and returns the function that cuts minibatches from them."""
 
 
 def _load_steps(arrays: ColumnArrays) -> tuple[Tree, ...]:
@@ -148,21 +168,11 @@ def _zeroed(tree: Tree, keep: np.ndarray) -> Tree:
 
 @dataclass(frozen=True)
 class Transitions(Cutter):
-    n_step: int
-    discount: float
     next_actions: bool
-    optional: OptionalColumns
 
     def __post_init__(self) -> None:
-        whole_number(self.n_step, "n_step", 1, 100_000)
+        whole_number(self.span, "n_step", 1, 100_000)
         real_number(self.discount, "discount", 0, 1)
-
-    @property
-    def span(self) -> int:
-        return self.n_step
-
-    def columns(self, contents: Contents) -> list[tuple[str, ...]]:
-        return _step_columns(contents) + self.optional.columns(contents)
 
     def starts(self, contents: Contents) -> np.ndarray:
         """Leaves out a truncated last step without a final observation, as some imports have."""
@@ -182,8 +192,8 @@ class Transitions(Cutter):
         def locate(episodes: np.ndarray, steps: np.ndarray) -> BatchAt:
             rows = view.offsets.take(episodes) + steps
             spans: Any = 1
-            if self.n_step > 1:
-                spans = np.minimum(usable.take(episodes) - steps, self.n_step)
+            if self.span > 1:
+                spans = np.minimum(usable.take(episodes) - steps, self.span)
             lasts = rows + (spans - 1)
             goes_on = lasts + 1 < view.offsets.take(episodes + 1)
             nexts = np.where(goes_on, lasts + 1, view.steps + episodes)
@@ -201,9 +211,9 @@ class Transitions(Cutter):
                 batch |= tasks_at(episodes[index], row)
                 if agents:
                     batch["agents"] = _of_agents(
-                        agents, row, spans[index] if self.n_step > 1 else 1, self.discount
+                        agents, row, spans[index] if self.span > 1 else 1, self.discount
                     )
-                if self.n_step > 1:
+                if self.span > 1:
                     for ahead in range(1, int(spans[index].max())):
                         more = spans[index] > ahead
                         batch["rewards"][more] += self.discount**ahead * rewards[row[more] + ahead]
@@ -234,25 +244,15 @@ def _of_agents(agents: dict[Any, Any], rows: np.ndarray, spans: Any, discount: f
 
 @dataclass(frozen=True)
 class Windows(Cutter):
-    length: int
-    discount: float
     pad: bool
-    optional: OptionalColumns
 
     def __post_init__(self) -> None:
-        whole_number(self.length, "length", 1, 1 << 24)
+        whole_number(self.span, "length", 1, 1 << 24)
         real_number(self.discount, "discount", 0, 1)
-
-    @property
-    def span(self) -> int:
-        return self.length
-
-    def columns(self, contents: Contents) -> list[tuple[str, ...]]:
-        return _step_columns(contents) + self.optional.columns(contents)
 
     def starts(self, contents: Contents) -> np.ndarray:
         lengths = contents.view.lengths
-        return lengths if self.pad else np.maximum(lengths - self.length + 1, 0)
+        return lengths if self.pad else np.maximum(lengths - self.span + 1, 0)
 
     def prepare(self, arrays: ColumnArrays) -> Locate:
         view, names = arrays.view, (columns.OBSERVATIONS, columns.ACTIONS, *_PLAIN)
@@ -268,7 +268,7 @@ class Windows(Cutter):
 
         def locate(episodes: np.ndarray, steps: np.ndarray) -> BatchAt:
             def batch_at(index: int) -> Minibatch:
-                timesteps = steps[index, :, None] + np.arange(self.length)
+                timesteps = steps[index, :, None] + np.arange(self.span)
                 mask = timesteps < view.lengths[episodes[index], None]
                 rows = view.offsets[episodes[index], None] + timesteps * mask
                 batch: Minibatch = take(stored, rows)

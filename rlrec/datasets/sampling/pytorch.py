@@ -6,7 +6,8 @@ import numpy as np
 
 from rlrec.base.optional import require
 from rlrec.base.tree import map_leaves
-from rlrec.datasets.sampling.batches import Batches, Minibatch
+from rlrec.datasets.sampling.batches import Batches
+from rlrec.datasets.sampling.cutters import Minibatch
 
 torch = require("torch", "TorchBatches")
 
