@@ -39,12 +39,12 @@ class Place(ABC):
     def suffix(self) -> str:
         return os.path.splitext(self.path)[1].lower()
 
-    def write(self, content: bytes, scratch: str) -> None:
+    def write(self, content: bytes, scratch: str, durable: bool = True) -> None:
         """Writes this file so that it appears whole or not at all. `scratch` is a local folder."""
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             with open(f"{folder}/file", "wb") as file:
                 file.write(content)
-            self.receive(file.name)
+            self.receive(file.name, durable)
 
     @abstractmethod
     def resolved(self) -> Self:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -65,9 +64,7 @@ class ZarrWriter(StoreWriter):
     def finish(self, attributes: dict[str, str]) -> None:
         self._root.update_attributes(dict(attributes))
         for key in sorted(self._metadata, key=lambda key: key == "zarr.json"):
-            file = Path(self._scratch, "metadata")
-            file.write_bytes(self._metadata[key].to_bytes())
-            (self._place / key).receive(str(file), durable=False)
+            (self._place / key).write(self._metadata[key].to_bytes(), self._scratch, durable=False)
 
 
 class _Chunks(ArrayWriter):
@@ -199,13 +196,9 @@ class ZarrReader(StoreReader):
         return (self._place / name).size()
 
     def copy_to(self, place: Place, attributes: dict[str, str], scratch: str) -> None:
-        def put(content: bytes, target: Place) -> None:
-            Path(scratch, "copy").write_bytes(content)
-            target.receive(f"{scratch}/copy", durable=False)
-
         def copy(source: Place, target: Place) -> None:
             if not source.is_folder():
-                put(source.read(), target)
+                target.write(source.read(), scratch, durable=False)
             for name in source.names():
                 copy(source / name, target / name)
 
@@ -214,7 +207,7 @@ class ZarrReader(StoreReader):
                 copy(self._place / name, place / name)
         root = json.loads((self._place / "zarr.json").read())
         root["attributes"] |= attributes
-        put(json.dumps(root).encode(), place / "zarr.json")
+        (place / "zarr.json").write(json.dumps(root).encode(), scratch, durable=False)
 
 
 def _is_as_written(array: "zarr.Array[Any]") -> bool:

@@ -32,7 +32,7 @@ from rlrec.values.columns import (
     paths_under,
     rows_of,
 )
-from rlrec.values.schema import join_blocks, presence
+from rlrec.values.schema import interleaved, presence
 from rlrec.values.spaces import members, replace_space
 from rlrec.writing.derive import EpisodeBlocks, pieces_of, through_sink
 
@@ -147,14 +147,12 @@ class _Lives:
             (RESET_INFOS, INFOS, self._rows_before, self._is_first),
             (FINAL_OBSERVATIONS, OBSERVATIONS, self._rows_after, self._is_last),
         ):
-            stored, others = np.flatnonzero(is_stored[own]), np.flatnonzero(~is_stored[own])
-            if len(others):
+            if len(others := np.flatnonzero(~is_stored[own])):
                 paths = [path for path, new in self._paths.items() if is_under(new, of_steps)]
                 found = self._renamed(rows.select(first + others).read_steps(0, len(others), paths))
                 moved = {p: c.rows(others) for p, c in block.items() if not is_under(p, root)}
                 moved |= {root + p.removeprefix(of_steps): column for p, column in found.items()}
-                joined = join_blocks([rows_of(block, stored), moved])
-                block = rows_of(joined, np.argsort(np.append(stored, others)))
+                block = interleaved(rows_of(block, is_stored[own]), moved, ~is_stored[own])
         return _tidied(block)
 
 
