@@ -91,8 +91,8 @@ class LeafFilter(BatchFilter):
         self.chosen: dict[KeyPath, Any] = {}
 
     def accepts(self, space: Any) -> bool:
-        """Returns whether the filter can map a leaf of this space."""
-        raise NotImplementedError
+        """Returns whether the filter can map a leaf of this space. By default it takes any Box."""
+        return isinstance(space, spaces.Box)
 
     def map_space(self, space: Any) -> Space:
         """Returns the space that a leaf has after the filter."""

@@ -42,6 +42,8 @@ def _box_like(space: Box, shape: tuple[int, ...]) -> Box:
 class ImageFilter(LeafFilter):
     """A filter for images. Without a `key`, it maps the arrays that look like images."""
 
+    needs = "an image"
+
     def candidates(self, space: Space) -> dict[KeyPath, Space]:
         boxes = {
             path: leaf
@@ -57,14 +59,9 @@ class ImageFilter(LeafFilter):
 
 
 class Resize(ImageFilter):
-    needs = "an image"
-
     def __init__(self, size: Size, *, key: str | None = None) -> None:
         super().__init__(key=key)
         self.size = size
-
-    def accepts(self, space: Box) -> bool:
-        return True
 
     def map_space(self, space: Box) -> Space:
         axis = _height_axis(space)
@@ -78,8 +75,6 @@ class Resize(ImageFilter):
 
 
 class Flip(ImageFilter):
-    needs = "an image"
-
     def __init__(self, direction: str = "vertical", *, key: str | None = None) -> None:
         super().__init__(key=key)
         if direction not in _FLIPPED_AXES:
@@ -94,9 +89,6 @@ class Flip(ImageFilter):
             if any("depth" in str(key) for key in path) and len(leaf.shape or ()) >= 2
         }
         return super().candidates(space) | (depths if self.key is None else {})
-
-    def accepts(self, space: Space) -> bool:
-        return isinstance(space, Box)
 
     def map_space(self, space: Box) -> Space:
         low, high = self._turned(space, np.stack([space.low, space.high]))

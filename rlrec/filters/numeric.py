@@ -35,9 +35,6 @@ class Cast(LeafFilter):
             raise UsageError(f"The dtype must be one of {', '.join(DTYPES)}.")
         self.dtype = np.dtype(dtype)
 
-    def accepts(self, space: Space) -> bool:
-        return isinstance(space, Box)
-
     def map_space(self, space: Box) -> Space:
         return Box(self._bound(space.low), self._bound(space.high), dtype=self.dtype.type)
 
