@@ -93,9 +93,7 @@ class Cameras:
         return np.asarray((1 / (1 / far + nearness * (1 / near - 1 / far))).astype(np.float32))
 
     def _activate(self) -> Any:
-        """Makes the context current and returns the model, which some simulators replace at a
-        reset.
-        """
+        """Makes the OpenGL context current, and returns the model, which a reset may replace."""
         mujoco, model = self._mujoco, self._simulator.model
         self._opengl = self._opengl or new_opengl_context(*self._size)
         self._opengl.make_current()

@@ -119,10 +119,8 @@ class AddPixels(AddFrames):
 
     def _use_own_camera(self) -> None:
         """Draws dm_control with the camera in its `render_kwargs`, or else with its first one."""
-        simulator, given = (
-            simulator_of(self.env, "--pixels"),
-            vars(self.env.unwrapped)["render_kwargs"],
-        )
+        simulator = simulator_of(self.env, "--pixels")
+        given = vars(self.env.unwrapped)["render_kwargs"]
         camera = given.get("camera_id", 0)
         self._camera = (
             camera if isinstance(camera, str) else [*camera_names(simulator), FREE][camera]

@@ -97,9 +97,7 @@ class MujocoSimulator:
             draw()
 
     def resume_own_context(self) -> None:
-        """Makes the environment's own OpenGL context current again, in case it renders
-        observations.
-        """
+        """Makes the environment's OpenGL context current again, in case it draws observations."""
         if viewer := getattr(self._renderer, "viewer", None):
             viewer.make_context_current()
 

@@ -28,8 +28,9 @@ class Loop(ABC):
     def flush(self) -> None:
         """Returns once the segmenter has every episode that has ended."""
 
-    # Only single environments need these two. A batched simulator is tried when its adapter is
-    # chosen, and each step of a rerun is compared with the dataset.
+    # Only the loop of single environments has these two checks. A batched simulator's reset is
+    # tried when its adapter is chosen, and its constructor only by the trials of workers and
+    # shards. Each step of a rerun is compared with the dataset.
     def check_reset(self) -> None:  # noqa: B027
         """Warns if a seed and the same actions do not give the same episode again."""
 

@@ -271,9 +271,9 @@ Recorder.register(VecEnvProxy)
 
 
 class CallerRun:
-    """The output of a `Recorder`.
+    """The output of a `Recorder`, which gives its steps to `encoder` and `segmenter`.
 
-    It gives steps to `encoder` and `segmenter`, and then closes this.
+    `close` publishes the episodes as a dataset.
     """
 
     def __init__(

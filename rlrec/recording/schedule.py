@@ -26,8 +26,7 @@ class Assignment(NamedTuple):
     limit: int
     """The most steps to record, after which the run's --steps would be used up."""
     is_draft: bool = False
-    """Whether to render no frames, since the episode runs only to see if it meets the conditions.
-    """
+    """Whether to leave the frames blank, since the episode runs only to be judged or compared."""
     others: Sequence[int] = ()
 
     @property

@@ -63,10 +63,7 @@ class Seeds:
         return np.random.default_rng([int.from_bytes(self._key), number])
 
     def rewind(self, rng: np.random.Generator, number: int) -> None:
-        """Sets `rng` to the start of an episode's numbers.
-
-        A new generator costs ten times as much.
-        """
+        """Sets `rng` to an episode's first state, at a tenth of the cost of a new generator."""
         hashed = self._hash.copy()
         hashed.update(number.to_bytes(8))
         self._words["state"] = int.from_bytes(hashed.digest())

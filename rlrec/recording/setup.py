@@ -48,9 +48,7 @@ class RunSetup:
             files_before = open_file_count()
             self.env = self._unguarded = self._make_env()
             self.env_holds_files = open_file_count() > files_before
-            """Whether building it opened a file or socket, such as a log or a connection to a
-            robot.
-            """
+            """Whether building `env` opened a file or socket, such as a log or a robot's link."""
             self.observation_space, self.action_space, self.task = self._look_at(self.env)
             self._fps = traits.frame_rate(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
@@ -101,9 +99,7 @@ class RunSetup:
         return traits.is_self_contained(self.env) and not own_code
 
     def batch_size(self, asked: int | None) -> int:
-        """Returns how many episodes to run at once: as asked, or more than one only if that is
-        safe.
-        """
+        """Returns how many episodes to run at once: as `asked`, or else several if that is safe."""
         safe = self._env_is_self_contained() and not self.recipe.renders
         return asked or (self.policy.batch_size if safe else 1)
 

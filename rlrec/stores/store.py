@@ -51,8 +51,7 @@ class StoredArray(NamedTuple):
     dtype: np.dtype
     chunk_rows: int
     is_direct: bool = False
-    """Whether its chunks can be read with `encoded_chunk` and `decode`, past the store's library.
-    """
+    """Whether `encoded_chunk` and `decode` can read the array, bypassing the store's library."""
 
 
 class ArrayWriter(ABC):

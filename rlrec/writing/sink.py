@@ -24,14 +24,10 @@ class Sink:
     def __init__(
         self, work: WorkFolder, scratch: str, manifest: Manifest, earlier: CommitIndex | None = None
     ) -> None:
-        """Opens the journal.
-
-        `earlier` holds the episodes of the run that this one resumes, if any.
-        """
+        """`earlier` holds the episodes of the run that this one resumes, if any."""
         self._work, self._scratch, self._manifest = work, scratch, manifest
         self._describing = threading.Lock()
-        """Guards the manifest and its file, which the journal's thread may be the first to write.
-        """
+        """Guards the manifest and its file, which the journal's thread may write too."""
         self._lock = threading.Lock()
         """Guards the rewards' shape and the counts, since each worker's thread adds segments."""
         self._reward_shape = earlier.reward_shape if earlier else None
@@ -122,11 +118,9 @@ class Sink:
             # Of an episode that was recorded twice, the last version may be lost.
             if found.steps != each.steps or own["unfinished"][:-1].any():
                 raise self._lost("the last recording of an episode")
+        view = index.view(settled)
         # The journal's failures, unlike the schedule's, have had their credentials taken out.
-        view, run = (
-            index.view(settled),
-            finished_run(run, [index.summed(s.numbers) for s in settled]),
-        )
+        run = finished_run(run, [index.summed(each.numbers) for each in settled])
         run.pop("extends", None)
         return Contents(view, replace(unwritten(self._manifest, view), run=run))
 

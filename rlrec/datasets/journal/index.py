@@ -32,9 +32,7 @@ class CommitIndex:
         self._entries, self._is_sorted = np.zeros(0, _ENTRY), True
         self._failures: dict[int, SkippedEpisode] = {}
         self._searched: list[list[list[int]]] = []
-        """Each series' counts of attempts and of kept episodes, as the dataset and journal give
-        them.
-        """
+        """From the dataset and from the journal: each series' counts of attempts and episodes."""
 
     @property
     def entries(self) -> np.ndarray:
@@ -150,9 +148,7 @@ class CommitIndex:
         return max((a for a, count in claims if kept.searchsorted(a) == count), default=0)
 
     def view(self, settled: Sequence[Settled] | None = None) -> View:
-        """Returns all the episodes, or only those that are `settled`, in the order of their
-        numbers.
-        """
+        """Returns all the episodes, or only the `settled` ones, sorted by number."""
         parts = [self.entries] if settled is None else [self.within(s.numbers) for s in settled]
         entries = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts), order="number")
         if not entries["length"].all():

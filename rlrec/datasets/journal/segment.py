@@ -99,11 +99,9 @@ class SegmentBuilder:
     def finish(
         self, numbers: Sequence[int], episodes: Block, labels: Block | None = None
     ) -> Segment:
-        """Adds the episode columns and returns the segment. `numbers` are the episodes' in their
-        run.
+        """Adds the columns of the episodes with these `numbers`, and returns the segment.
 
-        `labels` are further episode columns. They replace those of `episodes`, but not in the
-        header.
+        `labels` are further columns. They replace those of `episodes`, but not in the header.
         """
         stored = episodes | (labels or {})
         header: Header = {

@@ -41,9 +41,7 @@ class ColumnArrays:
         self.earlier_steps = np.broadcast_to(0, len(self.view))
         """For each episode that is a piece of a longer one, the number of steps before it."""
         self.returns_after: Callable[[float], np.ndarray] | None = None
-        """For such pieces, a function of the discount that gives the return of the steps after
-        each.
-        """
+        """A function of the discount that gives the return after each piece of a long episode."""
 
     def load(self, *paths: str) -> np.ndarray:
         """Returns all the rows of one column, or of a step column and then an episode column."""

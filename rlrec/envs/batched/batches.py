@@ -64,11 +64,11 @@ def autoreset_mode(env: VectorEnvLike, given: str | None) -> str:
             f"The autoreset mode is one of {', '.join(AUTORESET_MODES)}, not {given!r}."
         )
     inner = getattr(env, "unwrapped", env)
-    # The attribute first: Gymnasium's metadata dict can be shared between vector environments.
     metadata = getattr(env, "metadata", {})
-    # ALE's simulator writes into this shared dict
+    # ALE's simulator writes its mode into the base class's dict, which others then inherit.
     if given and metadata is gymnasium.vector.VectorEnv.metadata:
         metadata = {}
+    # The attribute comes first, since vector environments can share their metadata.
     mode = getattr(inner, "autoreset_mode", None) or metadata.get("autoreset_mode")
     by_name = {each.replace("-", ""): each for each in AUTORESET_MODES}
     declared = by_name.get(str(getattr(mode, "value", mode)).lower())

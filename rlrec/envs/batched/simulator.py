@@ -26,7 +26,7 @@ from rlrec.values.snapshot import snapshot
 from rlrec.values.types import Batch, ResetOptions, VectorEnvLike, VectorReset, VectorStep
 
 ROUNDS_IN_A_ROW = 32
-"""How many rounds have consecutive seeds. Such a row of rounds starts at a multiple of this."""
+"""How many rounds make a row, whose seeds are consecutive from a multiple of their count."""
 
 Build = Callable[[int | None], VectorEnvLike]
 """A function that makes the vector environment with a seed, or with the run's for None."""

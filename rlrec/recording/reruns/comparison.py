@@ -99,10 +99,8 @@ class Comparison:
         may_be_cut = was_cut | self._may_be_cut_anywhere
         for start in range(0, rerun.steps, size):
             stop = min(start + size, rerun.steps)
-            old, new = (
-                stored.read_steps(start, stop, paths[0]),
-                rerun.read_steps(start, stop, paths[1]),
-            )
+            old = stored.read_steps(start, stop, paths[0])
+            new = rerun.read_steps(start, stop, paths[1])
             if columns.TRUNCATEDS in old:
                 # A rerun stops at the stored length, which only the environment's own end confirms.
                 episodes = rerun.episodes_at(np.arange(start, stop))

@@ -199,7 +199,7 @@ class RerunPlan(RunPlan):
 
 
 def _never_acts(observation: Value) -> None:
-    """Stands in for the policy.
+    """A policy for the recipe of a rerun. It is never called, since the actions are stored.
 
-    Being a script, it has the global generators seeded each episode.
+    Because it counts as the user's code, the global generators are seeded for each episode.
     """

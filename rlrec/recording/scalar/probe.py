@@ -65,9 +65,7 @@ class RepeatProbe:
         self.samples_wanted -= 1
 
     def check_reset(self, env: GuardedEnv) -> None:
-        """Repeats the first sample once in `env`, which is between episodes, and warns if it
-        differs.
-        """
+        """Repeats the first sample in the idle `env`, once in a run, and warns if it differs."""
         if self._has_checked_reset or not self._samples:
             return
         self._has_checked_reset = True

@@ -130,10 +130,7 @@ class PolicyActor(Actor):
         turns: list[Lane],
         isolates_errors: bool = False,
     ) -> None:
-        """`turns` is filled on first use.
-
-        It is passed in, since policies keep their state in it.
-        """
+        """`turns` gets a turn for each lane. It outlives the actor, with the policy's state."""
         super().__init__(setup, tracker)
         self._policy, self._turns, self._seeds = policy, turns, Seeds(setup.recipe.seed)
         is_batched = any("batched" in entry for entry in policy.describe())

@@ -59,10 +59,7 @@ class VectorBuffer:
         """The episodes of which some steps could not be stored."""
         self._recent_bytes = self._step_bytes = self._most_held = self._full_at = 0
         self._ring = StepRing(0, 0)
-        """The steps that wait.
-
-        The ring is made anew at the first step, whose size decides its own.
-        """
+        """The steps that wait. The first step replaces this empty ring with one that fits it."""
         self._spilled = SpilledSteps(segmenter.scratch)
         self._uses_pieces = lanes <= MAX_LANES_IN_PIECES
         self._thread = PackingThread(self._pack_waiting)

@@ -67,12 +67,9 @@ class EpisodeTracker:
         """The number of the episode that is being recorded in each lane, or -1 for none."""
         self.lengths = np.zeros(count, np.int64)
         self.seeds: np.ndarray | None = None
-        """Each lane's seed, if the caller sets it to avoid the cost of a `Start` for each episode.
-        """
+        """Each lane's seed. A caller can set it, to save the cost of a `Start` for each episode."""
         self.final_value: Callable[[int, Any], float | None] | None = None
-        """A function of a lane and its last observation that gives the policy's value, if it has
-        one.
-        """
+        """A function that gives the policy's value of a lane's final observation, or None."""
         self.awaits_reset = np.zeros(count, bool)
         """In next-step mode, the lanes that the next step will only reset."""
         self._observations: Rows = {}
@@ -340,9 +337,7 @@ class EveryEpisodeTracker(EpisodeTracker):
     def reset(
         self, lanes: np.ndarray, observations: Batch, infos: VectorInfos, starts: Sequence[Start]
     ) -> None:
-        """Truncates what ran in `lanes`, which a call has just reset, and begins their new
-        episodes.
-        """
+        """Takes a reset of `lanes`: it truncates their episodes, and begins new ones."""
         self.cut(lanes, unfinished=False)
         self.see_reset(lanes, observations, infos)
         own = zip(starts, self.reset_infos(infos, lanes))

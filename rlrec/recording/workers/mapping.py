@@ -86,9 +86,7 @@ class _ItemPool(WorkerPool):
         return {number: None}, [self._items[number]]
 
     def _handle(self, state: WorkerState, event: Event) -> None:
-        """Holds an error back until its item's turn, so that it is the one a plain loop would
-        raise.
-        """
+        """Holds an error until its item's turn, so that errors come in a plain loop's order."""
         if event[0] == "error" and state.unit:
             self._errors[min(state.unit)] = event
         elif not state.unit.keys() & self._errors.keys():

@@ -93,10 +93,7 @@ class NodeFiles(NamedTuple):
     import_folders: list[str]
 
     def hold(self) -> str:
-        """Unpacks the files unless they are there, and returns their root.
-
-        They stay while this runs.
-        """
+        """Unpacks the files if needed, and returns their root. They last as long as this actor."""
         with _jobs_folder() as jobs:
             if not ((root := jobs / self.job) / _IN_USE).exists():
                 _remove_unused(jobs)
