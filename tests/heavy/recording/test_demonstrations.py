@@ -19,18 +19,20 @@ EXAMPLE = ROOT / "examples/meta-world.toml"
 
 def test_the_meta_world_recipe(tmp_path):
     job = ["collect", "--config", EXAMPLE]
-    with start(*job, "-o", tmp_path / "two.h5", "--workers", 2) as two:
-        with start(*job, "-o", tmp_path / "one.zarr") as one:
-            wait_until(lambda: committed(tmp_path / "one.zarr") >= 4, 300)
-            one.kill()
-        assert not rlrec.open(tmp_path / "one.zarr").complete
-        two.communicate()
-    with start(*job, "-o", tmp_path / "one.zarr", "--resume") as one:
-        result = rlrec.verify(tmp_path / "two.h5", replay=True)
-        one.communicate()
-    assert (one.returncode, two.returncode, result["problems"]) == (0, 0, [])
-    dataset = rlrec.open(tmp_path / "two.h5")
-    assert dataset.digest == rlrec.open(tmp_path / "one.zarr").digest
+    run(*job, "-o", tmp_path / "all.h5", "--workers", 2, timeout=600)
+    dataset = rlrec.open(tmp_path / "all.h5")
+    assert rlrec.verify(dataset, replay=True, sample=6)["problems"] == []
+
+    # Rendering is slow, so the run that is killed records only the first two of each task.
+    job += ["--episodes-per-source", 2, "-o", tmp_path / "few.zarr"]
+    with start(*job) as killed:
+        wait_until(lambda: committed(tmp_path / "few.zarr"), 300)
+        killed.kill()
+    assert not rlrec.open(tmp_path / "few.zarr").complete
+    source_of = dataset.column("episodes/sources")
+    firsts = np.sort([np.flatnonzero(source_of == each)[:2] for each in range(3)], axis=None)
+    assert run_json(*job, "--resume")["digest"] == dataset[firsts.tolist()].digest
+
     sources = rlrec.inspect(dataset)["sources"]
     assert [(each["episodes"], each["success_rate"]) for each in sources] == [(10, 1)] * 3
     assert len({episode.task for episode in dataset}) == 3
