@@ -28,7 +28,7 @@ rlrec collect --help
 
 IN is a dataset to read, and OUT the path to write. Every command also takes `--json`, which prints
 its result as JSON, and `--debug`, which shows the traceback of an error. The README explains
-[recipe, source, digest and manifest](../README.md#four-words-that-rlrec-uses)."""
+[recipe, source, condition, digest and manifest](../README.md#words-that-rlrec-uses)."""
 
 
 def page() -> str:
