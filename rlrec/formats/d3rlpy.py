@@ -25,7 +25,8 @@ _VERSION = "2.1"
 def write(job: Job) -> None:
     """Exports the dataset as the HDF5 file that d3rlpy's `ReplayBuffer.load` reads."""
     members = [f"{OBSERVATIONS}/{number}" for number in range(len(job.observations))]
-    # d3rlpy's default encoders take no tuple of observations, so only its own come back as one.
+    # d3rlpy's default encoders take no tuple of observations, so a tuple is written only
+    # for a dataset that was imported from d3rlpy with one.
     if not (job.origin and set(members) == job.observations.keys()):
         fit.need_one_observation(job)
         members, kind = [OBSERVATIONS], job.view.schema[OBSERVATIONS]
@@ -57,6 +58,7 @@ def _write_episode(
     rewards: np.dtype,
     has_finals: bool,
 ) -> None:
+    """Writes one episode's arrays. `members` has the columns of the observation's parts."""
     actions = episode.values(ACTIONS)
     if isinstance(job.contents.action_space, spaces.Discrete):
         actions = (fit.action_indices(job, piece) for piece in actions)

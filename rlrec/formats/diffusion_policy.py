@@ -119,7 +119,11 @@ def _of_one_width(job: Job, feature: Feature) -> Feature:
 
 
 def _signal_features(job: Job, details: Details) -> dict[str, Feature]:
-    """Returns the rewards and end flags by name. An import without flags gets none."""
+    """Returns the rewards and end flags to export, by array name.
+
+    A dataset that was imported from this format gets the flags that it came with. If it came
+    without any, it gets none, unless some episode has terminated.
+    """
     names = {path: f"{DATA}/{name}" for path, name in _SIGNALS.items()}
     rewards_name = job.imported_names.get(REWARDS, names.pop(REWARDS))
     flags = details.get("flags", {})
@@ -136,7 +140,10 @@ def _signal_features(job: Job, details: Details) -> dict[str, Feature]:
 
 
 def _add_dones(job: Job, has_truncations: bool) -> str:
-    """Returns a column for `dones`: every end, or only terminations if it is the sole flag."""
+    """Returns the path of the column to export as `dones`.
+
+    Beside a flag for truncations, `dones` marks every episode's end. Else it marks terminations.
+    """
     if not has_truncations:
         return columns.TERMINATEDS
     path, stops = "exported/dones", job.view.offsets[1:]
@@ -207,7 +214,11 @@ def read(request: Request) -> Iterator[Imported]:
 
 
 def _take_meta(file: ArrayFile, has_steps: np.ndarray, details: Details) -> None:
-    """Makes columns of the `meta` arrays with a row for each episode, and notes small others."""
+    """Takes the arrays under `meta` out of the buffer.
+
+    Those with a row for each episode become episode columns, and other small ones are saved in
+    `details` for an export. `has_steps` is false for the empty episodes, which are skipped.
+    """
     kept = np.flatnonzero(has_steps)
     for name in paths_under(file.arrays, META):
         array, dtype = file.arrays[name], file.arrays[name].rows.dtype
@@ -234,7 +245,7 @@ def _take_meta(file: ArrayFile, has_steps: np.ndarray, details: Details) -> None
 
 
 def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
-    """Returns the buffer's arrays by role. Those without another role are the observation."""
+    """Returns `{column: array's name}`. All but actions, rewards and flags are observations."""
     names = [n for n in paths_under(file.arrays, DATA) if file.arrays[n].is_numbers]
     roles = {name: role_named(name.removeprefix(f"{DATA}/")) for name in names}
     keys = {role: name for name, role in roles.items() if role in (ACTIONS, REWARDS, *FLAGS)}
@@ -242,14 +253,21 @@ def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
         keys[ACTIONS] = usual
     # A camera whose codec is missing is named too, so that it is not left out unasked.
     names += [name for name in paths_under(file.unread, DATA) if file.unread[name] is not PICKLED]
-    seen = [name for name in sorted(names) if name not in (*keys.values(), *request.keys.values())]
-    for name in seen:
-        keys[OBSERVATIONS + (file.as_path(name).removeprefix(DATA) if len(seen) > 1 else "")] = name
+    observed = [
+        name for name in sorted(names) if name not in (*keys.values(), *request.keys.values())
+    ]
+    for name in observed:
+        keys[
+            OBSERVATIONS + (file.as_path(name).removeprefix(DATA) if len(observed) > 1 else "")
+        ] = name
     return keys
 
 
 def _umi_actions(file: ArrayFile) -> dict[str, str]:
-    """Makes actions of the robots' poses and grippers, as UMI's loader does. Returns their key."""
+    """Adds actions made of the robots' poses and grippers, as UMI's loader does.
+
+    Returns `{"actions": the new array's name}`, or {} if the buffer has no such poses.
+    """
     parts: list[str] = []
     for robot in itertools.count():
         own = [f"{DATA}/robot{robot}_{part}" for part in _UMI_POSE]

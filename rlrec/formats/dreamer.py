@@ -139,6 +139,7 @@ def action_rows(job: Job, episode: EpisodeRows) -> Iterator[np.ndarray]:
 
 
 def reward_rows(episode: EpisodeRows) -> Iterator[np.ndarray]:
+    """Yields a reward of zero for the reset, and then the episode's rewards in blocks."""
     yield np.zeros(1)
     yield from episode.values(REWARDS)
 

@@ -111,5 +111,8 @@ def minari_names(
 
 
 def input_values(value: Json) -> list[Json]:
-    """Returns a value of `meta` as a flat list. `concat` lists the values of inputs that differ."""
+    """Flattens a value of a dataset's `meta` to a list of single values.
+
+    `rlrec concat` stores a list, perhaps nested, for a key whose value differs between its inputs.
+    """
     return [one for each in value for one in input_values(each)] if type(value) is list else [value]

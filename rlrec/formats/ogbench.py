@@ -95,7 +95,11 @@ def _episodes(job: Job) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _with_observation(job: Job, path: str) -> tuple[str, str] | None:
-    """Returns an info's step and final columns, or None unless every observation has it."""
+    """Adds an info to the export, shifted so that each row goes with that row's observation.
+
+    Returns its step column and the column of its final values, or None if some observation came
+    without the info.
+    """
     if job.view.schema[path].is_text:
         return None
     info = Aligned(job, path)
@@ -106,7 +110,7 @@ def _with_observation(job: Job, path: str) -> tuple[str, str] | None:
 
 
 def _states(job: Job) -> _Arrays:
-    """Returns the arrays of the simulator's state that came with every observation."""
+    """Returns the simulator state to export, by array name, and notes any that is incomplete."""
     paths = {name: f"{INFOS}/{name}" for name in _STATES if f"{INFOS}/{name}" in job.view.schema}
     found = {name: _with_observation(job, path) for name, path in paths.items()}
     if lacking := [name for name, columns in found.items() if not columns]:

@@ -31,7 +31,7 @@ def old_rlds_has_final_rows(
 
 
 def old_import_format(imported: HistoryInput) -> str:
-    """Returns the format of an import's input. Release 0.2 named some only in the layout."""
+    """Returns the format that a file was imported from. For some, 0.2 stored only the layout."""
     layout = imported.get("layout", "").lower()
     return next((name for name in ("d3rlpy", "ogbench") if name in layout), imported["format"])
 
@@ -49,7 +49,7 @@ def old_task_column(contents: Contents) -> str | None:
 
 
 def _holds_the_tasks(view: View, path: str) -> bool:
-    """Returns whether a column holds only text, and begins each episode with its task."""
+    """Returns whether a JSON column is all strings, and starts each episode with its task."""
     blocks = view.step_blocks([path])
     if not all(text[:1] in ("", '"') for _, block in blocks for text in block[path].values):
         return False

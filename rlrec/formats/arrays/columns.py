@@ -41,7 +41,13 @@ _OWN_EPISODE_ROOTS = (
 
 
 class Columns:
-    """A file's arrays as a dataset's columns, by path, in `steps` and `episodes`."""
+    """Maps an imported file's arrays to a dataset's columns, by path, in `steps` and `episodes`.
+
+    A role is what an array holds, such as the rewards. A stop is the index one past an episode's
+    last step. "Finals" are the extra rows that hold final observations, and a "long" array has
+    those as well as a row for each step. `file.cuts` has the ends of the groups of rows that the
+    file itself keeps apart, such as HDF5 groups.
+    """
 
     def __init__(self, file: ArrayFile, roles: Roles, request: Request) -> None:
         self._file, self._roles = file, roles
@@ -61,12 +67,14 @@ class Columns:
         if not finder.steps:
             raise RlrecError(f"{file.name} holds no steps.")
         # rlrec's own files and the formats of demonstrations leave no doubt what a row means.
-        is_open = not (file.is_own or file.layout.has_whole_episodes or file.layout.unflagged_means)
+        may_be_ambiguous = not (
+            file.is_own or file.layout.has_whole_episodes or file.layout.unflagged_means
+        )
         doubts = Doubts(file, roles, request, finder)
-        if is_open:
+        if may_be_ambiguous:
             doubts.check_rows()
         self.count, self.ends = finder.steps, finder.settle()
-        if is_open:
+        if may_be_ambiguous:
             doubts.check_ends(self.ends)
         self._finals = self._stops_with_finals(finder)
         """The stops at which an array of T+1 rows for each episode has its additional row."""
@@ -102,17 +110,21 @@ class Columns:
             file.layout = replace(file.layout, alignment=BEFORE, has_late_rewards=False)
 
     def _split_long_observations(self) -> None:
-        """Splits observations of T+1 rows in each stretch into observations and next ones."""
+        """Splits observations with T+1 rows in each group into observations and next ones."""
         file, roles, rows = self._file, self._roles, self._rows
         cuts = np.array([rows]) if file.cuts is None else file.cuts
-        own = np.arange(rows) + cuts.searchsorted(np.arange(rows), "right")
+        step_rows = np.arange(rows) + cuts.searchsorted(np.arange(rows), "right")
         for path, name in roles.under(OBSERVATIONS).items():
             if (array := file.arrays[name]).length == rows + len(cuts):
                 following = f"{name}, a row later"
-                file.arrays[name], file.arrays[following] = array.at(own), array.at(own + 1)
+                file.arrays[name], file.arrays[following] = (
+                    array.at(step_rows),
+                    array.at(step_rows + 1),
+                )
                 roles.names[NEXT_OBSERVATIONS + path.removeprefix(OBSERVATIONS)] = following
 
     def _check_roles(self) -> None:
+        """Raises if observations, actions, rewards, flags or ids have gaps or wrong shapes."""
         file, roles = self._file, self._roles
         for each in (OBSERVATIONS, *role.FLAGS, role.IDS):
             for path, name in roles.under(each).items():
@@ -159,13 +171,13 @@ class Columns:
         """Returns the stops after which the observations have a row for a final observation."""
         if len(finder.after_finals):
             return finder.after_finals
-        surplus = self._roles.first(OBSERVATIONS).length - self.count
+        extra_rows = self._roles.first(OBSERVATIONS).length - self.count
         marked = finder.marked if len(finder.marked) else None
         candidates = (self._file.cuts, marked, self.ends.stops, self.ends.stops[-1:])
-        fitting = [each for each in candidates if each is not None and len(each) == surplus]
+        fitting = [each for each in candidates if each is not None and len(each) == extra_rows]
         if fitting:
             return fitting[0]
-        return NO_STOPS if surplus else self.ends.stops
+        return NO_STOPS if extra_rows else self.ends.stops
 
     def _is_long(self, array: Array) -> bool:
         """Returns whether an array has a row for each step and each final observation."""
@@ -191,7 +203,11 @@ class Columns:
         uses[name] = f"{uses[name]}, and {path}" if name in uses else path
 
     def _add_with_action(self, path: str, name: str) -> None:
-        """Adds a column whose rows go with the actions, and sets aside rows of no step."""
+        """Adds the array `name` as a step column, aligned like the actions.
+
+        If it has T+1 rows in each episode, the rows that belong to no step become an episode
+        column, unless they are all zeros.
+        """
         file, stops = self._file, self.ends.stops
         array, layout = file.arrays[name], file.layout
         is_late = layout.alignment == AFTER or (path == REWARDS and layout.has_late_rewards)
@@ -203,6 +219,7 @@ class Columns:
                 self._add(f"{SPARE_ROW}/{path.removeprefix(f'{EXTRAS}/')}", spare, name)
 
     def _add_transitions(self) -> None:
+        """Adds the columns of actions, rewards, observations and final observations."""
         file, roles, stops = self._file, self._roles, self.ends.stops
         for path, name in (roles.under(ACTIONS) | roles.under(REWARDS)).items():
             self._add_with_action(path, name)
@@ -239,7 +256,7 @@ class Columns:
         self.steps[path] = array._replace(mask=None, flaw="" if array.is_numbers else array.flaw)
 
     def _keep_other_next_observations(self, unfollowed: np.ndarray) -> None:
-        """Keeps the next observations as extras, if some are not the following row's."""
+        """Keeps the next observations as extras, if some differ from the next row's observation."""
         file = self._file
         for name in self._roles.under(NEXT_OBSERVATIONS).values() if len(unfollowed) else ():
             path = f"{EXTRAS}/{file.as_path(name)}"
@@ -247,6 +264,7 @@ class Columns:
             file.uses[name] += f", which {len(unfollowed):,} do not. So it is kept as {path}"
 
     def _add_episode_columns(self) -> None:
+        """Adds the seeds, and the episode columns that rlrec's own export left in the file."""
         file, stops = self._file, self.ends.stops
         if name := self._roles.names.get(role.SEEDS):
             seeds = file.arrays[name]
@@ -266,24 +284,27 @@ class Columns:
                     file.uses[name] = name
 
     def _add_layouts_episode_columns(self, final_rows: np.ndarray) -> None:
-        """Adds the columns that the file has for each stretch of rows to the episodes in it."""
+        """Adds the values that the file has for each group of rows, to the group's episodes."""
         file, stops = self._file, self.ends.stops
         if file.cuts is None:
             return
         cuts = file.cuts - final_rows.searchsorted(file.cuts)
-        stretches = cuts.searchsorted(stops)
-        # Where --episode-length cut one up, only the first piece began with a reset.
-        is_first = np.diff(stretches, prepend=-1) > 0
+        group_of_episode = cuts.searchsorted(stops)
+        # Where --episode-length cut up a group, only its first episode began with a reset.
+        is_first = np.diff(group_of_episode, prepend=-1) > 0
         for path, array in file.episodes.items():
-            taken = array.at(stretches)
+            taken = array.at(group_of_episode)
             present = np.ones(len(stops), bool) if taken.mask is None else taken.mask[:]
-            is_of_every_piece = paths_under([path], columns.TASKS, columns.SPLITS)
-            mask = present if is_of_every_piece else present & is_first
+            is_for_whole_group = paths_under([path], columns.TASKS, columns.SPLITS)
+            mask = present if is_for_whole_group else present & is_first
             self.episodes.setdefault(path, taken._replace(mask=mask))
         self.names |= file.episode_names
 
     def _shift_early_infos(self) -> None:
-        """Moves each info about its own row's observation to the step or reset before it."""
+        """Shifts back the infos that describe their own row's observation, as D4RL's qpos does.
+
+        rlrec stores an info with the step or reset that returned that observation.
+        """
         file, stops = self._file, self.ends.stops
         firsts, count = np.append(0, stops[:-1]), self.count
         # rlrec's d4rl export also has each state after its step.
@@ -333,7 +354,7 @@ class Columns:
                 self._add_with_action(path, name)
 
     def _path_for_other(self, name: str, role_path: str, array: Array) -> str:
-        """Returns the column for an array outside the transitions: its role's, or an extra."""
+        """Returns the column path for a remaining array: an info, a policy output or an extra."""
         path = self._file.as_path(name)
         if self._file.is_own and paths_under([path], columns.AGENTS):
             return path
@@ -369,7 +390,7 @@ class Columns:
 
 
 def add_tasks(file: ArrayFile, name: str) -> None:
-    """Takes the array `name` for the task of each row. Empty text stands for none."""
+    """Uses the array `name` as the task of each row. Empty text stands for no task."""
     file.steps[STEP_TASKS] = Array(file.arrays[name].rows)
     file.uses[name] = f"{TASKS}, and {STEP_TASKS}"
 

@@ -28,7 +28,11 @@ _LONG_EPISODE = 20
 
 
 class Doubts:
-    """Refuses a file of arrays whose rows or episode ends could be read in several ways."""
+    """Refuses a file of arrays whose rows or episode ends could be read in several ways.
+
+    Each check raises through `file.ask`, which lists the options that choose a reading. A role is
+    what an array holds, such as the rewards, and a stop is the index one past an episode's end.
+    """
 
     def __init__(self, file: ArrayFile, roles: Roles, request: Request, finder: EndFinder) -> None:
         self._file, self._roles, self._request, self._finder = file, roles, request, finder
@@ -46,6 +50,7 @@ class Doubts:
                 self._check_early_dones()
 
     def check_ends(self, ends: Ends) -> None:
+        """Raises if the episode ends that were found suggest that an array was misread."""
         self._check_markers(ends)
         self._check_limit_of_env(ends)
         if TERMINATEDS in self._finder.flags and TERMINATEDS not in self._roles.given:
@@ -53,7 +58,7 @@ class Doubts:
             self._check_terminals_at_a_limit(ends)
 
     def _check_unnamed_flags(self) -> None:
-        """Raises if an array without a role looks like flags for ends that no others mark."""
+        """Raises if an unused array looks like end flags, and marks ends that no others do."""
         file, roles, finder = self._file, self._roles, self._finder
         has_every_end = finder.are_marked or NEXT_OBSERVATIONS in roles
         if has_every_end or tell_every_end([*finder.flags, *roles.names]) or DONES in roles.given:
@@ -77,7 +82,10 @@ class Doubts:
                 file.ask(f"{name} in {file.name} looks like a flag that ends episodes.", readings)
 
     def _blankness(self, rows: np.ndarray, role: str) -> int:
-        """Returns 0 unless a role's `rows` are all blank, 2 if few others are, and else 1."""
+        """Scores how strongly it stands out that these `rows` of an array hold only zeros or NaN.
+
+        The score is 0 if some of them are not blank, 2 if few other rows are blank, and else 1.
+        """
         if role not in self._roles or len(rows) < 2:
             return 0
         array = self._roles.first(role)
@@ -130,7 +138,7 @@ class Doubts:
             )
         firsts = np.setdiff1d(np.union1d(finder.flagged, np.append(finder.marked, 0)), self._rows)
         blankness = [self._blankness(firsts, role) for role in (ACTIONS, REWARDS)]
-        # Demonstrations often begin at rest, so an ordinary file takes more to be doubted.
+        # Demonstrations often begin at rest, so a file with both flags needs a higher score.
         if min(blankness) and sum(blankness) >= (4 if has_both_flags else 3):
             file.ask(f"Each episode of {file.name} begins with a zero action and reward.", readings)
 

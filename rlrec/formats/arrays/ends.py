@@ -34,10 +34,13 @@ class Ends(NamedTuple):
 
 
 class EndFinder:
-    """Finds the episodes' ends from a file's flags, markers and next observations.
+    """Finds where and how an imported file's episodes end.
 
-    A stop is one past an episode's last step. `flagged` has those that flags give, `marked` those
-    of groups, ids or lengths, and `breaks` those where an observation does not follow the last.
+    A stop is the index one past an episode's last step. `flagged` has the stops from end flags,
+    `marked` those from groups, ids or lengths, and `breaks` those where a next observation differs
+    from the following row's observation. A final row holds a final observation, and is no step.
+    `file.cuts` has the ends of the groups of rows that the file keeps apart, and a lane is such a
+    group that holds one environment's log of many episodes.
     """
 
     def __init__(self, file: ArrayFile, roles: Roles, request: Request, rows: int) -> None:
@@ -67,30 +70,35 @@ class EndFinder:
             self.unfollowed, self.breaks = np.setdiff1d(self.breaks, self.marked), markers.NO_STOPS
         self.are_marked |= FINAL_ROWS in roles
         if file.layout.has_lanes:
-            has_tails = bool(flags) or bool(len(by_markers))
+            may_end_mid_episode = bool(flags) or bool(len(by_markers))
         else:
-            has_tails = not self.are_marked and bool(flags or request.episode_length)
-        self._tails = self._in_steps(np.append(cuts, rows) if has_tails else markers.NO_STOPS)
+            may_end_mid_episode = not self.are_marked and bool(flags or request.episode_length)
+        self._recording_ends = self._in_steps(
+            np.append(cuts, rows) if may_end_mid_episode else markers.NO_STOPS
+        )
         """Where a recording stopped, whether or not an episode had ended there."""
 
     def _in_steps(self, stops: np.ndarray) -> np.ndarray:
-        """Converts stops that count rows to stops that count steps, which final rows are not."""
+        """Converts stops from row indices to step indices, by leaving out the final rows."""
         stops = np.unique(stops - self.final_rows.searchsorted(stops))
         return stops[stops > 0]
 
     def _flag_stops(self, role: str, marked: np.ndarray) -> np.ndarray:
-        """Returns the stops that a role's flags give, one for each step or each episode."""
+        """Returns the stops from one array of flags, which has a row for each step or episode."""
         name, flags = self._roles.names[role], self._roles.first(role)
         self._file.uses[name] = _USES[role]
         if flags.length == self._rows:
-            return self._without_early(role, markers.stops_of(flags.rows, name))
+            return self._without_early_flags(role, markers.stops_of(flags.rows, name))
         if not len(marked) or flags.length != len(marked):
             raise rows_misfit(self._file, name, self._rows)
         self._file.uses[name] += ", for each episode"
         return np.asarray(marked[as_flags(flags.rows[:], name)])
 
-    def _without_early(self, role: str, stops: np.ndarray) -> np.ndarray:
-        """Returns the stops, less those of flags that are set from a success to the end."""
+    def _without_early_flags(self, role: str, stops: np.ndarray) -> np.ndarray:
+        """Returns the stops without those of flags that are set before their episode's last row.
+
+        Demonstrations often keep `done` set from the moment of success to the end.
+        """
         file, is_whole = self._file, self._file.layout.has_whole_episodes
         if file.cuts is None or not (file.stretch_names or is_whole):
             return stops
@@ -106,7 +114,7 @@ class EndFinder:
         file, roles, rows = self._file, self._roles, self._rows
         if file.layout.alignment == AFTER or file.layout.has_late_rewards:
             stops = np.union1d(marked, flagged)
-            if limit := self._missing_limit():
+            if limit := self._unflagged_time_limit():
                 stops = np.union1d(stops, _at_limit(stops, rows, limit + 1))
             return np.asarray(np.union1d(stops, [rows]) - 1)
         if self._request.keys.get(FINAL_ROWS) == AFTER_ENDS:
@@ -137,41 +145,47 @@ class EndFinder:
         signs = (TRUNCATEDS, DONES, NEXT_OBSERVATIONS, FINAL_ROWS)
         return self.are_marked or any(role in self._roles for role in signs)
 
-    def _missing_limit(self) -> int | None:
-        """Returns the time limit at which to end episodes if the file hides such ends, or None."""
+    def _unflagged_time_limit(self) -> int | None:
+        """Returns the limit of --episode-length or --env, if the file shows no timeouts."""
         request = self._request
         if self.shows_time_limits:
             return None
         return request.episode_length or (request.env_limit if TERMINATEDS in self._roles else None)
 
     def settle(self) -> Ends:
-        """Returns where each episode ends, and whether it terminated or was cut off."""
+        """Returns where each episode ends, and whether it terminated, was truncated or unfinished.
+
+        An episode is unfinished if the recording stopped in it, with no end flag and not at the
+        time limit. If the flags do not say which episodes terminated, that is inferred or the user
+        is asked.
+        """
         request, flags, steps = self._request, self.flags, self.steps
         stops = np.union1d(np.union1d(self.flagged, self.marked), self.breaks)
-        limit = request.episode_length or self._missing_limit()
+        limit = request.episode_length or self._unflagged_time_limit()
         if limit:
             stops = np.union1d(stops, _at_limit(stops, steps, limit))
         else:
             self._need_every_end()
         stops = np.union1d(stops, [steps])
         lengths = np.diff(stops, prepend=0)
-        # An environment's limit is not the file's if an episode is longer.
+        # The time limit of --env is assumed, unless a longer episode shows that it did not apply.
         if not limit and request.env_limit and lengths.max() <= request.env_limit:
             limit = request.env_limit
         at_limit = lengths == limit
         terminated, timed_out, done = (np.isin(stops, flags.get(role, ())) for role in FLAGS)
 
-        # The recording stopped where no flag is set, if the file has one for every kind of end.
-        stopped = self._tails
+        # If the file flags both terminations and timeouts, a marked end without a flag is also a
+        # place where the recording stopped.
+        recording_ends = self._recording_ends
         if markers.tell_every_end(flags) and not self._file.layout.has_whole_episodes:
-            stopped = np.union1d(stopped, self.marked)
-        unfinished = np.isin(stops, stopped) & ~np.isin(stops, self.flagged) & ~at_limit
+            recording_ends = np.union1d(recording_ends, self.marked)
+        unfinished = np.isin(stops, recording_ends) & ~np.isin(stops, self.flagged) & ~at_limit
         if TERMINATEDS not in flags and {DONES, TRUNCATEDS} <= flags.keys():
             terminated = done & ~timed_out
         elif TERMINATEDS not in flags and not request.split_on_timeouts:
-            unknown = (done | (DONES not in flags)) & ~(timed_out | at_limit | unfinished)
-            if unknown.any() and self._unclear_ending(lengths[~unfinished], limit) == TERMINATED:
-                terminated = unknown
+            is_unclear = (done | (DONES not in flags)) & ~(timed_out | at_limit | unfinished)
+            if is_unclear.any() and self._unclear_ending(lengths[~unfinished], limit) == TERMINATED:
+                terminated = is_unclear
         return Ends(stops, terminated, ~terminated | timed_out, unfinished)
 
     def _need_every_end(self) -> None:
@@ -249,7 +263,8 @@ class EndFinder:
 def may_show_a_limit(lengths: np.ndarray, knows_env: bool) -> bool:
     """Returns whether the longest of these episode lengths looks like a time limit.
 
-    If the environment's own limit is known and was not met, a tie by chance is no reason for doubt.
+    It does if several episodes share it, or it is a round number. `knows_env` says that --env was
+    given and its limit was not met, in which case more evidence is needed.
     """
     longest = int(lengths.max())
     sharing, is_round = int((lengths == longest).sum()), longest % _ROUND_LENGTH == 0
@@ -259,6 +274,7 @@ def may_show_a_limit(lengths: np.ndarray, knows_env: bool) -> bool:
 
 
 def rows_misfit(file: ArrayFile, name: str, rows: int) -> RlrecError:
+    """Returns the error for an array whose number of rows does not match the `rows` actions."""
     return RlrecError(
         f"{file.name} has {rows:,} actions but {max(0, file.arrays[name].length):,} rows of "
         f"{name}. Each array needs a row for each step, and the observations may have one more "

@@ -69,10 +69,13 @@ def read(request: Request) -> Iterator[Imported]:
 
 
 def imported_as_laid_out(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
-    """Imports a file whose format's `keys` name each column's array, if the file has that."""
+    """Imports a file of a known format. `keys` maps each column to the format's array for it.
+
+    Arrays that the file lacks are skipped, and the user's --key takes precedence.
+    """
     names = [*file.arrays, *file.unread]
-    own = {path: name for path, name in keys.items() if paths_under(names, name)}
-    return _import_arrays(file, with_layouts_keys(own, request.keys), request)
+    present_keys = {path: name for path, name in keys.items() if paths_under(names, name)}
+    return _import_arrays(file, with_layouts_keys(present_keys, request.keys), request)
 
 
 def _import_arrays(file: ArrayFile, keys: dict[str, str], request: Request) -> Imported:
@@ -82,28 +85,28 @@ def _import_arrays(file: ArrayFile, keys: dict[str, str], request: Request) -> I
     roles = Roles(file, keys)
     unpad(file, roles, request)
     add_own_tasks(file)
-    found = Columns(file, roles, request)
-    spaces = _spaces(file, found, request)
+    mapped = Columns(file, roles, request)
+    spaces = _spaces(file, mapped, request)
     if not (request.spaces or file.spaces or file.is_own) and hasattr(spaces[1], "n"):
         file.uses[roles.names[ACTIONS]] += f", taken for {spaces[1]}"
     if file.container == csv_table.CONTAINER:
-        _restore_float32(found, spaces)
+        _restore_float32(mapped, spaces)
     if REWARDS not in roles:
         warn(f"{file.name} has no rewards, so they are masked. --key rewards=PATH names them.")
     meta = file.kept.meta | _single_values(file)
     _report_left_out(file)
-    pieces = iter(PieceReader(found, spaces, request.notify, file.is_own))
+    pieces = iter(PieceReader(mapped, spaces, request.notify, file.is_own))
     layout = f"{file.layout.name} ({file.container})"
     uses = {file.joined.get(name, name): use for name, use in file.uses.items()}
     return Imported(
-        *spaces, _sources(file, found), meta, found.count, pieces, layout, uses, found.names,
+        *spaces, _sources(file, mapped), meta, mapped.count, pieces, layout, uses, mapped.names,
         file.details, file.layout.format,
     )  # fmt: skip
 
 
-def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Space, Space]:
+def _spaces(file: ArrayFile, mapped: Columns, request: Request) -> tuple[Space, Space]:
     """Returns the observation and action spaces: of --env, of the file, or else from its arrays."""
-    arrays = {path: found.steps[path] for path in paths_under(found.steps, OBSERVATIONS, ACTIONS)}
+    arrays = {path: mapped.steps[path] for path in paths_under(mapped.steps, OBSERVATIONS, ACTIONS)}
     spaces = request.spaces or file.spaces
     if not spaces and (kept := file.kept.spaces):
         spaces = space_from_json(kept["observation"]), space_from_json(kept["action"])
@@ -124,7 +127,7 @@ def _spaces(file: ArrayFile, found: Columns, request: Request) -> tuple[Space, S
     return spaces
 
 
-def _restore_float32(found: Columns, spaces: tuple[Space, Space]) -> None:
+def _restore_float32(mapped: Columns, spaces: tuple[Space, Space]) -> None:
     """Rounds a CSV's numbers to float32 where the space is float32 and the text was printed so."""
 
     def restore(values: np.ndarray) -> np.ndarray:
@@ -133,16 +136,16 @@ def _restore_float32(found: Columns, spaces: tuple[Space, Space]) -> None:
         return np.where(singles.astype(str).astype(np.float64) == values, singles, values)
 
     for path, space in space_leaves(*spaces).items():
-        arrays = found.steps if path in found.steps else found.episodes
+        arrays = mapped.steps if path in mapped.steps else mapped.episodes
         if path in arrays and space.dtype == np.float32 and arrays[path].rows.dtype == np.float64:
             arrays[path] = arrays[path]._replace(rows=Mapped(arrays[path].rows, restore))
 
 
-def _sources(file: ArrayFile, found: Columns) -> list[Source]:
+def _sources(file: ArrayFile, mapped: Columns) -> list[Source]:
     """Returns the sources that an export kept, or one unknown source if episodes name none."""
     sources = file.kept.sources
-    if columns.SOURCES in found.episodes:
-        numbers = found.episodes[columns.SOURCES].rows[:]
+    if columns.SOURCES in mapped.episodes:
+        numbers = mapped.episodes[columns.SOURCES].rows[:]
         if not np.isin(numbers, np.arange(len(sources))).all():
             raise ValueError("an episode has no source")
     elif len(sources) != 1:
@@ -164,6 +167,7 @@ def _single_values(file: ArrayFile) -> JsonObject:
 
 
 def _report_left_out(file: ArrayFile) -> None:
+    """Warns of the arrays that were not imported, and notes each reason for the history."""
     unused = {name: "has no row for each step" for name in file.arrays if name not in file.uses}
     reasons = unused | file.unread
     file.uses |= {name: f"not imported: it {why}" for name, why in reasons.items()}
@@ -178,14 +182,14 @@ class PieceReader:
     """Reads a file's columns in blocks of whole episodes, and a long episode in several blocks."""
 
     def __init__(
-        self, found: Columns, spaces: tuple[Space, Space], notify: Notify, is_own: bool
+        self, mapped: Columns, spaces: tuple[Space, Space], notify: Notify, is_own: bool
     ) -> None:
-        self._found, self._ends, self._is_own = found, found.ends, is_own
+        self._mapped, self._ends, self._is_own = mapped, mapped.ends, is_own
         self._encode = Encoder(spaces, notify).file_column
 
     def __iter__(self) -> Iterator[EpisodeBlocks]:
         stops = self._ends.stops
-        size = block_rows(array.rows for array in self._found.steps.values())
+        size = block_rows(array.rows for array in self._mapped.steps.values())
         episode = start = 0
         while episode < len(stops):
             last = max(episode + 1, int(stops.searchsorted(start + size, "right")))
@@ -201,16 +205,18 @@ class PieceReader:
             episode, start = last, stop
 
     def _read(self, path: str, array: Array, rows: slice) -> Column:
+        """Reads some rows of an array, encoded as the dataset's column `path`."""
         mask = None if array.mask is None else np.asarray(array.mask[rows], bool)
         if path == REWARDS:
             return file_rewards(array.rows[rows], mask, self._is_own)
         return under_mask(self._encode(path, array.rows[rows], array.is_json), mask)
 
     def _steps(self, start: int, stop: int) -> Block:
+        """Returns the step columns of these steps, with end flags at the episodes' ends."""
         ends, count = self._ends, stop - start
         block = {
             path: self._read(path, array, slice(start, stop))
-            for path, array in self._found.steps.items()
+            for path, array in self._mapped.steps.items()
         }
         if REWARDS not in block:
             block[REWARDS] = file_rewards(np.zeros(count), np.zeros(count, bool), self._is_own)
@@ -224,6 +230,10 @@ class PieceReader:
         return block
 
     def _episodes(self, first: int, last: int, start: int, steps: Block) -> Block:
+        """Returns the episode columns of the episodes `first` to `last`, from step `start` on.
+
+        Columns that the file lacks get defaults. `steps` only gives the observations' types.
+        """
         rows, count = slice(first, last), last - first
         block = {
             columns.LENGTHS: Column(np.diff(self._ends.stops[rows], prepend=start)),
@@ -234,7 +244,7 @@ class PieceReader:
                 columns.final_path(p): absent(steps[p], count)
                 for p in paths_under(steps, OBSERVATIONS)
             },
-            **{path: self._read(path, each, rows) for path, each in self._found.episodes.items()},
+            **{path: self._read(path, each, rows) for path, each in self._mapped.episodes.items()},
         }
         unfinished = block[columns.UNFINISHED].values | self._ends.unfinished[rows]
         return block | {columns.UNFINISHED: Column(unfinished)}

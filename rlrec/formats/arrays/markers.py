@@ -41,7 +41,10 @@ def marks_long_episodes(roles: Roles, rows: int) -> bool:
 
 
 def drop_lookalikes(roles: Roles, rows: int) -> None:
-    """Takes the role from arrays that are named like episode markers, but are not used as such."""
+    """Stops treating arrays as episode starts, ends, ids or step numbers if only the name fits.
+
+    Arrays that the user named with --key keep their meaning.
+    """
     flags = {role: roles.first(role) for role in FLAGS if role in roles}
     flags = {role: array for role, array in flags.items() if array.length == rows}
     if tell_every_end(flags):
@@ -53,19 +56,22 @@ def drop_lookalikes(roles: Roles, rows: int) -> None:
     if is_fractional(ids) and IDS not in roles.given:
         del roles.names[IDS]
     elif STEP_NUMBERS in roles and STEP_NUMBERS not in roles.given:
-        # Flags that end each id's rows show that those are whole and in order.
+        # If the flags end exactly each id's rows, the rows are in order without step numbers.
         stops = np.append(changes_of(ids), rows)
         if np.array_equal(flagged_stops(roles, rows), stops):
             del roles.names[STEP_NUMBERS]
 
 
 def tell_every_end(flags: Collection[str]) -> bool:
-    """Returns whether flags of these roles mark both terminations and time limits."""
+    """Returns whether these kinds of end flags together mark both terminations and timeouts."""
     return DONES in flags or (TERMINATEDS in flags and TRUNCATEDS in flags)
 
 
 def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray:
-    """Returns where starts, ends, lengths, ids and step numbers end episodes, if any do."""
+    """Returns the index one past each episode, by the arrays that mark episodes without flags.
+
+    Those are starts, ends, lengths, ids and step numbers. The result is empty if there are none.
+    """
     found = []
     if ENDS in roles and roles.names[ENDS] != "indices":
         _make_exclusive(file, roles.names[ENDS], rows)
@@ -85,7 +91,7 @@ def marked_stops(file: ArrayFile, roles: Roles, rows: int) -> np.ndarray:
         numbers = roles.first(STEP_NUMBERS)
         stops = NO_STOPS
         if is_column(numbers, rows) and (counts_steps or STEP_NUMBERS in roles.given):
-            # A number that repeats is an episode of one step only where nothing else tells.
+            # A number that repeats is an episode of one step only if there are no episode ids.
             repeats_end = IDS not in roles and numbers.rows.dtype.kind != "f"
             stops = changes(numbers.rows, numbers.rows, np.less_equal if repeats_end else np.less)
         if len(stops):
@@ -119,6 +125,7 @@ def _whole_numbers(array: Array, rows: int) -> np.ndarray | None:
 
 
 def _stops_from_starts(array: Array, rows: int) -> np.ndarray | None:
+    """Reads episode boundaries from first-step flags or indices. Returns None if it is neither."""
     if array.length == rows and holds_flags(array):
         return np.asarray(stops_of(array.rows, STARTS) - 1)
     starts = _whole_numbers(array, rows)
@@ -126,6 +133,7 @@ def _stops_from_starts(array: Array, rows: int) -> np.ndarray | None:
 
 
 def _stops_from_ends(array: Array, rows: int) -> np.ndarray | None:
+    """Reads episode boundaries from last-step flags or end indices. Returns None if neither."""
     if array.length == rows and holds_flags(array):
         return stops_of(array.rows, ENDS)
     ends = _whole_numbers(array, rows)
@@ -169,7 +177,10 @@ def changes(later: Rows, earlier: Rows, compare: Callable[..., np.ndarray]) -> n
 
 
 def chain_breaks(pairs: list[tuple[Array, Array]]) -> np.ndarray:
-    """Returns the rows whose observation is not the next observation of the row before."""
+    """Returns the rows whose observation differs from the previous row's next observation.
+
+    Each pair is `(observations, next observations)` for one part of the observation.
+    """
     found = NO_STOPS
     for observations, following in pairs:
         breaks = changes(observations.rows, following.rows, differ)
@@ -180,6 +191,7 @@ def chain_breaks(pairs: list[tuple[Array, Array]]) -> np.ndarray:
 
 
 def changes_of(array: Array) -> np.ndarray:
+    """Returns the indices of the rows that differ from the row before."""
     return changes(array.rows, array.rows, differ)
 
 
@@ -189,7 +201,7 @@ def is_fractional(array: Array) -> bool:
 
 
 def flagged_stops(roles: Roles, rows: int) -> np.ndarray:
-    """Returns the stops of every kind of end flag that has a row for each of the `rows`."""
+    """Returns the index one past each row that has any end flag set."""
     flags = (roles.first(role) for role in FLAGS if role in roles)
     found = [stops_of(each.rows, "") for each in flags if each.length == rows and holds_flags(each)]
     return np.unique(np.concatenate([NO_STOPS, *found]))

@@ -39,7 +39,7 @@ def put_in_order(file: ArrayFile, roles: Roles, request: Request) -> None:
 
 
 def _keep_rows(file: ArrayFile, roles: Roles, rows: np.ndarray) -> None:
-    """Gives every array that has a row for each step these rows, in this order."""
+    """Selects these rows, in this order, in every array that has a row for each step."""
     count = roles.first(ACTIONS).length
     for name, array in file.arrays.items():
         if array.length == count:
@@ -55,14 +55,14 @@ def _unroll_ring(file: ArrayFile, roles: Roles) -> None:
         if name in (*_POSITIONS, *_SIZES, "full") and array.rows.dtype.kind in "biu"
         if array.shape == ((files,) if files else ())
     }
-    at = next((name for name in _POSITIONS if name in counters), None)
-    counted_by = next((name for name in (*_SIZES, "full") if name in counters), None)
-    if not (at and counted_by):
+    position_name = next((name for name in _POSITIONS if name in counters), None)
+    size_name = next((name for name in (*_SIZES, "full") if name in counters), None)
+    if not (position_name and size_name):
         return
     if files:
         raise several_datasets(f"Each file of {file.name} is a replay buffer.")
-    position, size = (int(counters[name].rows[()]) for name in (at, counted_by))
-    if counted_by == "full":
+    position, size = (int(counters[name].rows[()]) for name in (position_name, size_name))
+    if size_name == "full":
         size = capacity if size else position
     if 0 < size <= capacity and position in range(size + 1):
         _keep_rows(file, roles, (position + np.arange(size)) % size)
@@ -88,51 +88,57 @@ def _drop_unfilled_rows(file: ArrayFile, roles: Roles) -> None:
 
 
 def _transpose_vector_steps(file: ArrayFile, roles: Roles, request: Request) -> None:
-    """Regroups a list of a vector environment's steps by environment, or asks if it is one."""
+    """Regroups by environment a list whose items are each one step of a vector environment.
+
+    Without --time-major, it asks the user if the list only looks like that.
+    """
     assert file.cuts is not None
-    steps, lanes = len(file.cuts), int(file.cuts[0])
-    if (np.diff(file.cuts) != lanes).any() or request.time_major is False:
+    steps, envs = len(file.cuts), int(file.cuts[0])
+    if (np.diff(file.cuts) != envs).any() or request.time_major is False:
         return
     if not request.time_major:
-        flagged = flagged_stops(roles, steps * lanes)
+        flagged = flagged_stops(roles, steps * envs)
         ends_with_items = np.isin(flagged, file.cuts).all()
-        if min(steps, lanes) < 2 or ends_with_items or np.isin(file.cuts, flagged).mean() > 0.5:
+        if min(steps, envs) < 2 or ends_with_items or np.isin(file.cuts, flagged).mean() > 0.5:
             return
         file.ask(
-            f"Each of the {steps:,} items of {file.name} has {lanes:,} rows, with ends among them.",
+            f"Each of the {steps:,} items of {file.name} has {envs:,} rows, with ends among them.",
             {
-                f"an item is one step of {lanes:,} environments": "--time-major",
+                f"an item is one step of {envs:,} environments": "--time-major",
                 "an item is a stretch of one environment": "--no-time-major",
             },
         )
-    _keep_rows(file, roles, np.arange(steps * lanes).reshape(steps, lanes).T.ravel())
-    file.layout, file.cuts = layouts.TIME_MAJOR, np.arange(1, lanes + 1) * steps
+    _keep_rows(file, roles, np.arange(steps * envs).reshape(steps, envs).T.ravel())
+    file.layout, file.cuts = layouts.TIME_MAJOR, np.arange(1, envs + 1) * steps
     file.stretch_names = []
 
 
 def _sort_by_episode(file: ArrayFile, roles: Roles) -> None:
-    """Brings each episode's rows together, where several environments or agents take turns."""
+    """Sorts interleaved rows by environment or agent id, episode id and step number.
+
+    It raises if the same ids and step number come twice, unless the rows are already in order.
+    """
     rows = roles.first(ACTIONS).length
     flagged, cuts = flagged_stops(roles, rows), np.array([rows]) if file.cuts is None else file.cuts
-    lanes = _lanes_that_take_turns(file, roles, np.union1d(flagged, cuts))
+    env_ids = _interleaved_env_ids(file, roles, np.union1d(flagged, cuts))
     has_ids = IDS in roles and roles.first(IDS).length == rows
-    names = [*lanes, roles.names[IDS]] if has_ids else lanes
+    names = [*env_ids, roles.names[IDS]] if has_ids else env_ids
     if not names:
         return
     changing = [changes_of(file.arrays[name]) for name in names]
     starts = np.unique(np.concatenate([[0], cuts[:-1], *changing]))
-    labels = [_ranks(file.arrays[name].at(starts).rows[:]) for name in names]
-    runs = _ranks(np.stack([cuts.searchsorted(starts, "right"), *labels], axis=1))
-    groups, times = np.repeat(runs, np.diff(starts, append=rows)), np.arange(rows)
+    labels = [_first_occurrences(file.arrays[name].at(starts).rows[:]) for name in names]
+    runs = _first_occurrences(np.stack([cuts.searchsorted(starts, "right"), *labels], axis=1))
+    groups, step_numbers = np.repeat(runs, np.diff(starts, append=rows)), np.arange(rows)
     if has_ids and STEP_NUMBERS in roles and is_column(roles.first(STEP_NUMBERS), rows):
-        times = roles.first(STEP_NUMBERS).rows[:].ravel()
+        step_numbers = roles.first(STEP_NUMBERS).rows[:].ravel()
         names = [*names, roles.names[STEP_NUMBERS]]
-    elif not lanes and _ids_count_again(file, roles, starts, runs, flagged):
+    elif not env_ids and _ids_count_again(file, roles, starts, runs, flagged):
         return
-    order = np.lexsort((times, groups))
+    order = np.lexsort((step_numbers, groups))
     is_sorted = bool((np.diff(order) > 0).all())
-    repeats = (np.diff(groups[order]) == 0) & (np.diff(times[order]) == 0)
-    if repeats.any() and not _are_in_order(roles, times, starts, flagged, is_sorted):
+    repeats = (np.diff(groups[order]) == 0) & (np.diff(step_numbers[order]) == 0)
+    if repeats.any() and not _are_in_order(roles, step_numbers, starts, flagged, is_sorted):
         file.ask(
             f"In {file.name}, the same {' and '.join(names)} come more than once.",
             {
@@ -148,14 +154,14 @@ def _sort_by_episode(file: ArrayFile, roles: Roles) -> None:
     file.layout = replace(file.layout, name=name, has_lanes=not has_ids)
 
 
-def _ranks(labels: np.ndarray) -> np.ndarray:
+def _first_occurrences(labels: np.ndarray) -> np.ndarray:
     """Returns for each label the index at which that label first occurs."""
     labels = labels.astype(str) if labels.dtype == object else labels
     _, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True, axis=0)
     return firsts[inverse.ravel()]
 
 
-def _lanes_that_take_turns(file: ArrayFile, roles: Roles, stops: np.ndarray) -> list[str]:
+def _interleaved_env_ids(file: ArrayFile, roles: Roles, stops: np.ndarray) -> list[str]:
     """Returns the names of the arrays of environment or agent ids that change within episodes."""
     rows = roles.first(ACTIONS).length
     if LANES in roles.given:
@@ -171,7 +177,7 @@ def _lanes_that_take_turns(file: ArrayFile, roles: Roles, stops: np.ndarray) -> 
         name for name, ids in file.arrays.items() if role_named(name) == LANES and take_turns(ids)
     ]
     for name, ids in file.arrays.items() if file.layout == layouts.TABLE and not found else ():
-        if name not in roles.names.values() and _go_round(ids, stops) and take_turns(ids):
+        if name not in roles.names.values() and _cycles(ids, stops) and take_turns(ids):
             file.ask(
                 f"In {file.name}, {name} goes through the same values over and over.",
                 {
@@ -182,7 +188,7 @@ def _lanes_that_take_turns(file: ArrayFile, roles: Roles, stops: np.ndarray) -> 
     return found
 
 
-def _go_round(ids: Array, stops: np.ndarray) -> bool:
+def _cycles(ids: Array, stops: np.ndarray) -> bool:
     """Returns whether a column cycles through a few values, and does not just count the steps."""
     if ids.rows.dtype.kind not in "iuO" or len(ids.shape) != 1:
         return False
@@ -229,7 +235,11 @@ def _ids_count_again(
 def _are_in_order(
     roles: Roles, times: np.ndarray, starts: np.ndarray, flagged: np.ndarray, is_sorted: bool
 ) -> bool:
-    """Returns whether rows in which a step's number repeats are one environment's, in order."""
+    """Returns whether a log with repeated step numbers is from one environment, and in order.
+
+    `times` has each row's step number, `starts` the rows where an id changes, and `flagged` the
+    index after each end flag. The alternative is that agents or environments share each step.
+    """
     repeating = np.flatnonzero(np.diff(times) == 0) + 1
     repeating = np.setdiff1d(repeating, starts)
     if not len(repeating):  # whole episodes, of runs that each count from 0

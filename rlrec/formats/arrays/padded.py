@@ -61,13 +61,15 @@ def unpad(file: ArrayFile, roles: Roles, request: Request) -> None:
     starts, lengths = starts[rows], lengths[rows]
     last_rows = np.arange(len(rows))
     if is_own:
-        file.layout, last_rows = Layout("rlrec's padded batch"), _take_over_own(file, roles)
-    by_row = {name for role in (FINAL_OBSERVATIONS, SEEDS) for name in roles.under(role).values()}
+        file.layout, last_rows = Layout("rlrec's padded batch"), _rename_pad_arrays(file, roles)
+    per_episode = {
+        name for role in (FINAL_OBSERVATIONS, SEEDS) for name in roles.under(role).values()
+    }
     for name, array in file.arrays.items():
-        surplus = None if name in by_row or is_episode_path(name) else grid.surplus(array)
-        if surplus is not None:
-            places = grid.places(rows, starts, lengths + surplus, surplus)
-            file.arrays[name] = array.merged().taken(int((lengths + surplus).sum()), places)
+        extra_steps = None if name in per_episode or is_episode_path(name) else grid.surplus(array)
+        if extra_steps is not None:
+            places = grid.places(rows, starts, lengths + extra_steps, extra_steps)
+            file.arrays[name] = array.merged().taken(int((lengths + extra_steps).sum()), places)
         elif array.length == grid.count:
             file.arrays[name] = array.at(rows[last_rows])
     file.cuts = np.cumsum(lengths)[last_rows]
@@ -129,7 +131,7 @@ def _is_time_major(file: ArrayFile, roles: Roles, request: Request) -> bool:
     )
 
 
-def _take_over_own(file: ArrayFile, roles: Roles) -> np.ndarray:
+def _rename_pad_arrays(file: ArrayFile, roles: Roles) -> np.ndarray:
     """Renames the arrays of `rlrec pad` as a dataset's columns. Returns each episode's last row."""
     episodes = file.arrays["episode_indices"].rows[:]
     for name in ("episode_indices", "start_steps", "valids"):
@@ -141,7 +143,11 @@ def _take_over_own(file: ArrayFile, roles: Roles) -> np.ndarray:
 
 
 class _Grid:
-    """Padded arrays read as `count` rows of `width` steps, whichever of the axes comes first."""
+    """Padded arrays read as `count` rows of `width` steps, whichever of the axes comes first.
+
+    A row is an episode or one environment's log. `roles` says which array holds what, `flagged` is
+    true at each step with an end flag, and `stops` is one past each row's last real step.
+    """
 
     def __init__(self, file: ArrayFile, roles: Roles, time_major: bool) -> None:
         self._file, self._roles, self._time_major = file, roles, time_major
@@ -170,7 +176,11 @@ class _Grid:
     def places(
         self, rows: np.ndarray, starts: np.ndarray, lengths: np.ndarray, surplus: int
     ) -> Places:
-        """Returns the map from a step's number, without padding, to its index in a merged array."""
+        """Returns a function from a step's index without padding to its index in the padded array.
+
+        The padded array's first two axes count as one. `starts` and `lengths` give the real steps
+        of each of `rows`, and `surplus` is 1 for an array that is one step wider.
+        """
         stops = np.cumsum(lengths)
 
         def places(numbers: np.ndarray) -> np.ndarray:
@@ -183,7 +193,10 @@ class _Grid:
         return places
 
     def evidence(self) -> int:
-        """Returns how strongly the values show that each row is one episode, from 0 to 3."""
+        """Scores from 0 to 3 how strongly the values show that each row is one episode.
+
+        3 is for shapes that only fit that reading, 2 for one end in every row, and 1 for padding.
+        """
         roles, flagged = self._roles, self._flagged()
         observations = roles.first(OBSERVATIONS)
         if (surplus := self.surplus(observations)) is None:
@@ -272,7 +285,7 @@ class _Grid:
         return None if has_gaps or (is_not_done and MASK not in roles.given) else mask
 
     def _unpadded_lengths(self, episode_length: int | None) -> np.ndarray:
-        """Returns each row's length without trailing zeros, NaN, or what follows a flag."""
+        """Guesses each row's length, without trailing zeros, NaN, or steps after an end flag."""
         file, flagged = self._file, self._flagged()
         observations, whole = self._roles.first(OBSERVATIONS), np.full(self.count, self.width)
         if file.layout.has_lanes:
@@ -308,6 +321,7 @@ class _Grid:
         return np.asarray(is_constant & (np.arange(self.width) >= _first_stops(flagged)[:, None]))
 
     def _flagged(self) -> np.ndarray:
+        """Returns for each step whether any end flag is set."""
         roles, flagged = self._roles, np.zeros((self.count, self.width), bool)
         for role in FLAGS:
             if role in roles and self.surplus(roles.first(role)) == 0:

@@ -24,7 +24,10 @@ _DREAMER_SIGNALS = {"action", "reward", "logprob", *_DREAMER_ENDS, *_DREAMER_SIG
 
 
 def recognise(file: ArrayFile, request: Request) -> _Keys:
-    """Sets the file's layout if its arrays show a known tool. Returns the keys to import it by."""
+    """Sets the file's layout if its arrays show which tool wrote it.
+
+    Returns the --key options to import it with: that tool's defaults, and the user's.
+    """
     names, keys = set(file.arrays), request.keys
     if file.is_own:
         # An export of imported data has the simulator's state as D4RL has.
@@ -76,13 +79,13 @@ def _is_ogbench(file: ArrayFile, request: Request) -> bool:
     # OGBench's own episodes have one length. rlrec's exports have a zero action in each last row.
     if len(set(lengths)) > 1 and len(blank_rows(actions.at(stops - 1))) < len(stops):
         return False
-    twins = [request.path, *file.stretch_names]
-    has_twin = any(name.endswith(_VALIDATION_TWIN) for name in twins) or bool(
+    file_names = [request.path, *file.stretch_names]
+    has_validation_file = any(name.endswith(_VALIDATION_TWIN) for name in file_names) or bool(
         _validation_file(request)
     )
     # OGBench's episodes have a round number of steps, and one more row.
     has_its_lengths = len(set(lengths)) == 1 and lengths[0] % 100 == 1
-    return has_twin or has_its_lengths or bool(names & {"qpos", "qvel"})
+    return has_validation_file or has_its_lengths or bool(names & {"qpos", "qvel"})
 
 
 def _validation_file(request: Request) -> str | None:
@@ -92,7 +95,10 @@ def _validation_file(request: Request) -> str | None:
 
 
 def _read_ogbench(file: ArrayFile, request: Request) -> _Keys:
-    """Gives a file OGBench's layout and splits, and returns the key for its final rows."""
+    """Gives a file OGBench's layout and splits.
+
+    Returns the --key option that names the flags of the rows with only a final observation.
+    """
     file.layout = layouts.OGBENCH
     is_held_out = np.array([name.endswith(_VALIDATION_TWIN) for name in file.stretch_names])
     if is_held_out.any():
@@ -107,14 +113,17 @@ def _read_ogbench(file: ArrayFile, request: Request) -> _Keys:
 
 
 def _dreamer_reset_rows(file: ArrayFile) -> np.ndarray | None:
-    """Returns each episode's first row if they look like Dreamer's blank resets, or else None."""
+    """Returns each episode's first row if the file looks like Dreamer's, and else None.
+
+    Dreamer stores the reset as a row with a zero action and reward.
+    """
     arrays = file.arrays
     if not ({"action", "reward"} <= arrays.keys() and _DREAMER_SIGNS & arrays.keys()):
         return None
     others = set(map(roles.role_named, arrays.keys() - _DREAMER_SIGNALS))
     action, reward = arrays["action"], arrays["reward"]
     is_vector = action.rows.dtype.kind == "f" and len(action.shape) == 2
-    # A choice of 0 is common, so a whole number needs the names to say more.
+    # A discrete action of 0 is common, so such a file needs more of Dreamer's array names.
     is_telling = is_vector or ("discount" in arrays and bool({"is_first", "image"} & arrays.keys()))
     if others & {NEXT_OBSERVATIONS, *roles.FLAGS} or not is_telling or action.length < 1:
         return None
@@ -160,18 +169,22 @@ def _read_dreamer(file: ArrayFile, request: Request, firsts: np.ndarray) -> _Key
         file.discard("done", "it follows from the episodes")
     elif "done" in arrays:
         keys[roles.DONES] = "done"
-    choices = request.spaces[1] if request.spaces else None
-    if isinstance(choices, spaces.Discrete) and arrays["action"].shape[1:] == (choices.n,):
-        start = choices.start
+    action_space = request.spaces[1] if request.spaces else None
+    if isinstance(action_space, spaces.Discrete) and arrays["action"].shape[1:] == (
+        action_space.n,
+    ):
+        start = action_space.start
         arrays["action"] = Array(Mapped(arrays["action"].rows, lambda rows: start + rows.argmax(1)))
     # Crafter's recorder puts its infos beside the image.
-    sole = ("observation", "obs", "image") if "semantic" in arrays else ("observation", "obs")
-    seen = paths_under(arrays, *sole) or [
+    usual_names = (
+        ("observation", "obs", "image") if "semantic" in arrays else ("observation", "obs")
+    )
+    observation_names = paths_under(arrays, *usual_names) or [
         name
         for name, array in arrays.items()
         if name not in {*_DREAMER_SIGNALS, *keys.values()} and not name.startswith("log_")
         if array.length == file.cuts[-1]
     ]
-    if len(seen) == 1:
-        return keys | {OBSERVATIONS: seen[0]}
-    return keys | {f"{OBSERVATIONS}/{file.as_path(name)}": name for name in seen}
+    if len(observation_names) == 1:
+        return keys | {OBSERVATIONS: observation_names[0]}
+    return keys | {f"{OBSERVATIONS}/{file.as_path(name)}": name for name in observation_names}

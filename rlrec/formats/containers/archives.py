@@ -61,14 +61,14 @@ def open_zarr(request: Request) -> Iterator[ArrayFile]:
         _refuse_rlrec_dataset(request.name, root.attrs)
         arrays: dict[str, Rows] = {}
         unread = {}
-        for name, described in sorted(_zarr_arrays(request.path)):
-            codecs = {each["id"] for each in described.get("filters") or ()}
-            if described.get("dtype") == "|O" and not codecs & {"vlen-utf8", "vlen-bytes"}:
+        for name, zarr_json in sorted(_zarr_arrays(request.path)):
+            codecs = {each["id"] for each in zarr_json.get("filters") or ()}
+            if zarr_json.get("dtype") == "|O" and not codecs & {"vlen-utf8", "vlen-bytes"}:
                 unread[name] = PICKLED
-            elif flaw := _why_not_decoded(described):
+            elif flaw := _why_not_decoded(zarr_json):
                 unread[name] = flaw
             else:
-                array = _open_zarr_array(root, name, described)
+                array = _open_zarr_array(root, name, zarr_json)
                 arrays[name] = array
                 count_chunks = functools.partial(getattr, array, "nchunks_initialized")
                 check_written(name, array, array.chunks, count_chunks)
@@ -83,8 +83,8 @@ def _zarr_arrays(path: str) -> Iterator[tuple[str, JsonObject]]:
     for name, folder in waiting:
         files = (folder / each for each in (".zarray", "zarr.json"))
         metadata = next((file.read_bytes() for file in files if file.is_file()), b"")
-        if metadata and (described := json.loads(metadata)).get("node_type") != "group":
-            yield name[1:], described
+        if metadata and (zarr_json := json.loads(metadata)).get("node_type") != "group":
+            yield name[1:], zarr_json
         elif metadata or (folder / ".zgroup").is_file():
             waiting += [(f"{name}/{each.name}", each) for each in folder.iterdir() if each.is_dir()]
 
@@ -129,20 +129,20 @@ def as_array_file(
 ) -> ArrayFile:
     """Returns a container's arrays as an `ArrayFile`, with their masks if rlrec exported them."""
     _refuse_rlrec_dataset(request.name, attributes)
-    kept = Provenance.parse(attributes.get(PROVENANCE))
-    as_json = kept.json_columns
+    provenance = Provenance.parse(attributes.get(PROVENANCE))
+    as_json = provenance.json_columns
     if padded := attributes.get(PADDED_ATTRIBUTE):
         check_version(manifest := json.loads(padded), request.name)
-        kept = Provenance.parse(padded)
+        provenance = Provenance.parse(padded)
         as_json = [name for name, each in manifest["columns"].items() if each["dtype"] == JSON]
-    masks = {name: arrays.get(mask_name(name)) for name in arrays} if kept.spaces else {}
+    masks = {name: arrays.get(mask_name(name)) for name in arrays} if provenance.spaces else {}
     found = {
         name: Array(rows, masks.get(name), name in as_json)
         for name, rows in arrays.items()
-        if not (kept.spaces and name.startswith(mask_name("")))
+        if not (provenance.spaces and name.startswith(mask_name("")))
     }
     return ArrayFile(
-        request.name, container, found, unread=unread, kept=kept, attributes=attributes
+        request.name, container, found, unread=unread, kept=provenance, attributes=attributes
     )
 
 
@@ -183,7 +183,11 @@ def _open_npy(archive: zipfile.ZipFile, name: str, request: Request) -> Rows | N
 
 
 class _NpyRows:
-    """An array in an npz file, with several streams, since seeking back unpacks from the start."""
+    """An array in an npz file, which is read a slice of rows at a time.
+
+    It keeps several streams open at different offsets, since seeking back in a zip file
+    decompresses from the start again.
+    """
 
     def __init__(
         self,
@@ -213,6 +217,7 @@ class _NpyRows:
             self._streams.pop().close()
 
     def _read(self, offset: int, size: int) -> bytes:
+        """Reads bytes with the open stream that is nearest before `offset`, or with a new one."""
         behind = [each for each in self._streams if each.tell() <= offset]
         stream = max(behind, key=lambda each: each.tell(), default=None)
         stream = stream or self._archive.open(self._name)
@@ -222,9 +227,9 @@ class _NpyRows:
         return stream.read(size)
 
 
-def _why_not_decoded(described: JsonObject) -> str | None:
+def _why_not_decoded(zarr_json: JsonObject) -> str | None:
     """Returns why a Zarr array with this metadata cannot be decoded, as a clause, or None."""
-    for codec in _codecs_of(described):
+    for codec in _codecs_of(zarr_json):
         if codec == "pickle":
             return "has the codec pickle, which would run its code"
         if codec in _IMAGE_CODECS and not importlib.util.find_spec(_IMAGECODECS):
@@ -235,20 +240,21 @@ def _why_not_decoded(described: JsonObject) -> str | None:
     return None
 
 
-def _open_zarr_array(group: "zarr.Group", name: str, described: JsonObject) -> Any:
-    decoders = {codec: _decoder(codec) for codec in _codecs_of(described) if codec in _IMAGE_CODECS}
+def _open_zarr_array(group: "zarr.Group", name: str, zarr_json: JsonObject) -> Any:
+    """Opens a Zarr array, with rlrec's image decoders registered only while it is opened."""
+    decoders = {codec: _decoder(codec) for codec in _codecs_of(zarr_json) if codec in _IMAGE_CODECS}
     before = dict(codec_registry)
     codec_registry.update(decoders)
     try:
         return group[name]
-    finally:  # the array has its codecs now, and the caller's program keeps its own
+    finally:  # the array has its decoders now, so the process gets its old registry back
         for codec in decoders:
             codec_registry.pop(codec)
         codec_registry.update(before)
 
 
-def _codecs_of(described: JsonObject) -> list[str]:
-    used = [described.get("compressor"), *(described.get("filters") or ())]
+def _codecs_of(zarr_json: JsonObject) -> list[str]:
+    used = [zarr_json.get("compressor"), *(zarr_json.get("filters") or ())]
     return [each["id"] for each in used if each]
 
 

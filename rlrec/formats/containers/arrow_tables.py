@@ -45,7 +45,7 @@ def parquet_files(path: str) -> list[Path]:
 
 
 def _with_partitions(batch: "pa.RecordBatch", folders: Iterable[str]) -> "pa.RecordBatch":
-    """Returns the batch with a column for each folder that is named as episode=3 is."""
+    """Returns the batch with a column for each partition folder, such as `episode=3`."""
     for name, equals, text in (unquote(folder).partition("=") for folder in folders):
         if equals and name not in batch.schema.names:
             value = int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
@@ -112,7 +112,10 @@ def _open_table(
 
 
 def _name_own_columns(file: ArrayFile) -> None:
-    """Makes episode columns of those that rlrec's export repeats in each row of an episode."""
+    """Restores the episode boundaries and episode columns of a table that rlrec exported.
+
+    The export repeats an episode's values in each of its rows, so the last row's are taken.
+    """
     ids = file.arrays.pop("episode").rows[:]
     file.cuts = np.flatnonzero(np.diff(ids, append=-1)) + 1
     del file.arrays["step"]
@@ -165,19 +168,21 @@ class BatchReader:
             return
         if not all(self._is_list(columns[name][1].type) for name in (actions, observations)):
             return
-        steps, seen = (self._lengths(columns[name][1]) for name in (actions, observations))
-        if not np.isin(seen - steps, (0, 1)).all():
+        action_counts, observation_counts = (
+            self._lengths(columns[name][1]) for name in (actions, observations)
+        )
+        if not np.isin(observation_counts - action_counts, (0, 1)).all():
             return
-        # One step's action and observation can also be lists of equal length, but theirs never
-        # varies.
+        # A row that is one step can also hold two lists of equal length, but that length is then
+        # the same in every row.
         is_imitations = {"obs", "acts", "infos", "terminal"} <= columns.keys() and (
-            seen > steps
+            observation_counts > action_counts
         ).all()
-        if is_imitations or len(set(steps.tolist())) > 1:
+        if is_imitations or len(set(action_counts.tolist())) > 1:
             self._actions = actions
 
     def _blocks(self) -> Iterator[Block]:
-        """Yields the columns of each batch, except those of image files, which it notes."""
+        """Yields the columns of each batch. Columns of image files are only noted in `_images`."""
         self._row, self.lengths, names = 0, [], None
         for batch in self._batches():
             leaves = list(self._leaves(batch))
@@ -224,6 +229,7 @@ class BatchReader:
         return np.array(lists.value_lengths().fill_null(0).to_numpy(), np.int64)
 
     def _column(self, name: str, field: "pa.Field", array: "pa.Array") -> Column:
+        """Converts an Arrow array to a column, in which the null rows are masked."""
         is_json = (field.metadata or {}).get(b"encoding") == b"json"
         column = self._column_without_nulls(
             name, array.drop_null() if array.null_count else array, is_json
@@ -235,6 +241,7 @@ class BatchReader:
         return spread(column, present)
 
     def _column_without_nulls(self, name: str, array: "pa.Array", is_json: bool) -> Column:
+        """Converts an Arrow array to a column of numbers if it can, and else of text or JSON."""
         values, shape, types = array, [len(array)], self._arrow.types
         while self._is_list(values.type) and not values.null_count:
             sizes = self._lengths(values)
@@ -254,5 +261,6 @@ class BatchReader:
         return Column(text_array(to_json(snapshot_info(row)) for row in rows), is_json=True)
 
     def _note_flaw(self, name: str, row: int, what: str) -> None:
+        """Keeps, for error messages, the first reason why a column is not all numbers."""
         where = f"In {self._request.name}, {name} of row {self._row + row:,}"
         self._flaws.setdefault(name, f"{where} {what}")

@@ -104,7 +104,7 @@ def _parse_values(cells: list[str], style: _NumberStyle) -> np.ndarray | None:
 
 
 def _parse_lists(cells: list[str]) -> np.ndarray | None:
-    """Parses cells that are printed lists, tuples or arrays. Returns None unless of one shape."""
+    """Parses cells that are printed lists, tuples or arrays. Returns None if shapes differ."""
     text = re.sub(r"np\.\w+\(([^()]*)\)|np\.(True|False)_", r"\1\2", ",".join(cells))
     text = text.replace("(", "[").replace(")", "]")
     if "[" * _MAX_NESTING in text.replace(" ", ""):
@@ -160,6 +160,7 @@ class _Table:
         return self._flaws.get((name, not is_numbers), "" if is_numbers else shapes)
 
     def _lines(self, file: IO[str]) -> Iterator[str]:
+        """Yields the file's lines, and raises if one is too long or is not UTF-8 text."""
         try:
             for number, line in enumerate(
                 iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1
@@ -185,7 +186,7 @@ class _Table:
         """Returns the delimiter, index and cells of the line with the most column names."""
         with self._open() as file:
             lines = list(itertools.islice(self._lines(file), _MAX_TITLE_LINES))
-        splits = [
+        candidates = [
             (each, number, next(csv.reader([line], delimiter=each, skipinitialspace=True)))
             for number, line in enumerate(lines)
             for each in _DELIMITERS
@@ -193,13 +194,13 @@ class _Table:
         ]
         # NumPy's savetxt puts "# " before the names.
         commented = [(n, line[1:]) for n, line in enumerate(lines) if line.startswith("#")]
-        splits += [(d, n, line.split(d)) for n, line in commented for d in _DELIMITERS]
+        candidates += [(d, n, line.split(d)) for n, line in commented for d in _DELIMITERS]
 
-        def names(split: tuple[str, int, list[str]]) -> int:
+        def count_names(split: tuple[str, int, list[str]]) -> int:
             return len({cell for cell in split[2] if _LIKE_A_NAME.match(cell)})
 
-        best = max(splits, key=names, default=None)
-        if best is None or names(best) < 2:
+        best = max(candidates, key=count_names, default=None)
+        if best is None or count_names(best) < 2:
             raise RlrecError(
                 f"{self._request.name} has no line of column names, with commas, semicolons or "
                 "tabs between them. Add one, such as episode,obs_0,obs_1,action,reward,terminated."
@@ -213,6 +214,7 @@ class _Table:
         return best
 
     def _batches(self) -> Generator[_Batch, None, None]:
+        """Yields the rows below the header in batches, as `(line numbers, cells by column)`."""
         width, first = len(self._names), self._title_lines + 1
         with self._open() as file:
             lines = itertools.islice(self._lines(file), first, None)
@@ -232,6 +234,7 @@ class _Table:
                 yield numbers, list(zip(*rows))
 
     def _fitted(self, row: list[str], line: int) -> list[str]:
+        """Pads or trims a row to the header's width, and raises if that would lose a value."""
         width = len(self._names)
         if "".join(row[width:]).strip():
             raise RlrecError(
@@ -241,7 +244,10 @@ class _Table:
         return (row + [""] * width)[:width]
 
     def _find_style(self) -> _NumberStyle:
-        """Returns the number style that reads the most cells, and raises if they leave it open."""
+        """Returns whether a point or a comma is the decimal mark, by which reads more cells.
+
+        It raises if the only evidence is a cell such as 1,234, which can be read both ways.
+        """
         with contextlib.closing(self._batches()) as batches:
             lines, columns = next(batches, ([], []))
         if not lines:
@@ -264,11 +270,15 @@ class _Table:
         return max(counts, key=counts.__getitem__)
 
     def _in_words(self, line: int, column: int, text: str) -> str:
+        """Returns a clause for a message that says where a cell is and what it holds."""
         found = f"{text.strip()!r:.60}" if text.strip() else "empty"
         return f"In line {line} of {self._request.name}, {self._names[column]} is {found}"
 
     def blocks(self) -> Iterator[Block]:
-        """Yields the parsed columns in blocks, and notes which have values and which have flaws."""
+        """Yields the parsed columns in blocks.
+
+        It notes which columns have any value, and each column's first text cell and empty cell.
+        """
         for lines, columns in self._batches():
             block = {}
             for number, (name, cells) in enumerate(zip(self._names, columns)):

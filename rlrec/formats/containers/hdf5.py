@@ -86,7 +86,10 @@ def limit_metadata_cache(file: h5py.File) -> None:
 def hdf5_arrays(
     root: h5py.h5g.GroupID, but_for: str | None = None
 ) -> tuple[dict[str, Hdf5Rows], list[str]]:
-    """Returns a group's arrays by name and its links, without those that begin with `but_for`."""
+    """Returns the arrays in a group by name, and the names of its soft and external links.
+
+    Names that begin with `but_for` are skipped.
+    """
     arrays: dict[str, Hdf5Rows] = {}
     links: list[str] = []
     members: list[tuple[bytes, int]] = []
@@ -140,7 +143,10 @@ def is_group(parent: h5py.Group, name: str) -> bool:
 
 
 def numbered_groups(root: h5py.File, actions: str | None) -> NumberedGroups | None:
-    """Returns the episodes' groups, or None if the root or its group `data` holds other things."""
+    """Finds a group for each episode, such as demo_0, demo_1, ..., in the root or in `data`.
+
+    Returns None if there are other members too, or the first group has no actions.
+    """
     is_nested = is_group(root, "data") and ACTIONS not in map(role_named, root)
     parent, path = (root["data"], "data/") if is_nested else (root, "")
     names = list(parent)
@@ -148,14 +154,21 @@ def numbered_groups(root: h5py.File, actions: str | None) -> NumberedGroups | No
     if len(stems) != 1 or None in stems or not all(is_group(parent, name) for name in names):
         return None
     first = list(parent[names[0]])
-    found = [
+    action_names = [
         name for name in first if (name == actions if actions else role_named(name) == ACTIONS)
     ]
-    return NumberedGroups(parent, f"{path}{stems.pop()}", names, min(found)) if found else None
+    return (
+        NumberedGroups(parent, f"{path}{stems.pop()}", names, min(action_names))
+        if action_names
+        else None
+    )
 
 
 def arrays_of_groups(file: ArrayFile, parent: h5py.Group, names: list[str]) -> ArraysOf:
-    """Returns a function that opens the groups `names`, and notes their links in `file.unread`."""
+    """Returns a function that opens the arrays of the group `names[index]`.
+
+    That function notes the group's links, which it does not follow, in `file.unread`.
+    """
 
     def arrays_of(index: int, wanted: str | None) -> dict[str, Array]:
         if wanted:

@@ -60,7 +60,7 @@ def opener_of(path: str) -> Opener | None:
 
 @contextlib.contextmanager
 def _open_one(request: Request) -> Iterator[ArrayFile]:
-    """Opens one file or folder as arrays, with the episodes that it numbers put end to end."""
+    """Opens one file or folder as arrays. Arrays of numbered episodes are put end to end."""
     if (opener := opener_of(request.path)) is None:
         raise RlrecError(
             f"{request.name} is not HDF5, npz, Zarr, Parquet, a pickle or CSV. Move it away, or "
@@ -73,6 +73,7 @@ def _open_one(request: Request) -> Iterator[ArrayFile]:
 
 
 def open_arrays(request: Request) -> contextlib.AbstractContextManager[ArrayFile]:
+    """Opens the file or folder to import, or a list of episode files, as one `ArrayFile`."""
     return _open_files(request) if request.files else _open_one(request)
 
 
@@ -138,7 +139,7 @@ def _open_files(request: Request) -> Iterator[ArrayFile]:
 
 
 class _OpenFiles:
-    """A list of files that opens each when it is asked for, and keeps only the latest open."""
+    """A list of files that opens each on demand, and closes the oldest if too many are open."""
 
     def __init__(self, request: Request, paths: list[str]) -> None:
         self._request, self._paths = request, paths

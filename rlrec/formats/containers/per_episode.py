@@ -33,7 +33,10 @@ def numeric_order(name: str) -> str:
 
 
 def join_episodes(file: ArrayFile, keys: dict[str, str]) -> None:
-    """Puts each array's episodes end to end, if the names of the file's arrays number them."""
+    """Concatenates the episodes of a file whose arrays have names such as `demo_3/actions`.
+
+    Any other file is left as it is. `keys` has the options --key.
+    """
     if {"columns", "num_episodes"} <= file.arrays.keys():
         _join_d3rlpy(file)
         return
@@ -65,7 +68,7 @@ def join_episodes(file: ArrayFile, keys: dict[str, str]) -> None:
 
 
 def _join_d3rlpy(file: ArrayFile) -> None:
-    """Puts end to end the episodes of a d3rlpy 2 dump, whose arrays are named as actions_7 is."""
+    """Concatenates the episodes of a d3rlpy 2 dump, whose arrays have names like `actions_7`."""
 
     def split(name: str) -> tuple[str, str] | None:
         match = _D3RLPY_NAME.fullmatch(name)
@@ -120,32 +123,33 @@ def join(
     may_run_over: Collection[str] = (),
     spool: IO[bytes] | None = None,
 ) -> None:
-    """Adds to `file` each array of the episodes `names`, end to end. Its rows are read late.
+    """Adds each array to `file`, concatenated over the episodes `names` and read on demand.
 
-    The arrays in `may_run_over` can have more rows than steps, and the rest becomes a reset info.
-    Small arrays are copied to `spool` as they are met, for episodes that are slow to open again.
+    An array needs T rows, T+1 rows or one row in each episode of T actions. Those in `may_run_over`
+    can have any number more than T, and the extra rows become a reset info. Small arrays are copied
+    to the scratch file `spool`, for episodes that are slow to reopen.
     """
-    found: dict[str, _Gathered] = {}
+    by_name: dict[str, _Gathered] = {}
     for index in range(len(names)):
         for name, array in arrays_of(index, None).items():
-            if name not in found:
-                found[name] = _Gathered(name, len(names), arrays_of, spool)
-            found[name].note(index, array)
-    counted = next((each for name, each in found.items() if is_under(name, actions)), None)
-    if counted is None or (counted.counts <= 0).all():
+            if name not in by_name:
+                by_name[name] = _Gathered(name, len(names), arrays_of, spool)
+            by_name[name].note(index, array)
+    of_actions = next((each for name, each in by_name.items() if is_under(name, actions)), None)
+    if of_actions is None or (of_actions.counts <= 0).all():
         raise RlrecError(f"{file.name} holds no steps.")
-    has_rows = np.any([each.counts > 1 for each in found.values()], axis=0)
-    if len(lacking := np.flatnonzero(has_rows & (counted.counts < 0))):
+    has_rows = np.any([each.counts > 1 for each in by_name.values()], axis=0)
+    if len(lacking := np.flatnonzero(has_rows & (of_actions.counts < 0))):
         raise RlrecError(
             f"{listed(names[at] for at in lacking.tolist())} of {file.name} lacks {actions}."
         )
-    kept = np.flatnonzero(counted.counts > 0)
-    if empty := [name for name, count in zip(names, counted.counts) if count <= 0]:
+    kept = np.flatnonzero(of_actions.counts > 0)
+    if empty := [name for name, count in zip(names, of_actions.counts) if count <= 0]:
         file.uses |= dict.fromkeys(empty, "left out: it has no step")
         warn_of_empty_episodes(file.name, listed(empty))
-    lengths = counted.counts[kept]
+    lengths = of_actions.counts[kept]
     file.cuts, file.stretch_names = np.cumsum(lengths), [names[at] for at in kept.tolist()]
-    for name, gathered in found.items():
+    for name, gathered in by_name.items():
         counts = gathered.counts[kept]
         for wanted in (lengths, lengths + 1, np.ones_like(lengths)):
             if ((counts == wanted) | (counts < 0)).all():
@@ -162,7 +166,10 @@ def join(
 
 
 class _Gathered:
-    """One array across all episodes: its size in each, and how to read it again."""
+    """One named array across all episodes: its number of rows in each, and how to read it again.
+
+    The spool is a scratch file with copies of small arrays, which saves reopening their episodes.
+    """
 
     def __init__(
         self, name: str, episodes: int, arrays_of: ArraysOf, spool: IO[bytes] | None
@@ -179,6 +186,7 @@ class _Gathered:
         self._has_masks, self._flaw = False, ""
 
     def _array(self, index: int) -> Array:
+        """Returns the array of one episode, from the spool if it was copied there."""
         if not (self._spool and self._spooled is not None and self._offsets[index] >= 0):
             return self._arrays_of(index, self._name)[self._name]
         self._spool.seek(self._offsets[index])
@@ -196,6 +204,7 @@ class _Gathered:
                 spool.write(np.asarray(array.rows[slice(None) if array.shape else ()]).tobytes())
 
     def note(self, index: int, array: Array) -> None:
+        """Records the length, shape and type of the array in episode `index`."""
         self.counts[index] = array.length if array.shape else 1
         if self._spool:
             self._copy_to(self._spool, index, array)
@@ -206,7 +215,10 @@ class _Gathered:
             self._flaw = self._flaw or array.flaw
 
     def joined(self, kept: np.ndarray, counts: np.ndarray, names: Sequence[str]) -> Array:
-        """Returns the first `counts` rows of each episode in `kept`. Unlike rows become objects."""
+        """Concatenates the first `counts` rows of each episode whose index is in `kept`.
+
+        Episodes that lack the array are masked. Rows of differing shapes or kinds become objects.
+        """
         is_mixed = len({dtype.kind in "biuf" for dtype in self._dtypes}) > 1
         is_ragged = is_mixed or len(self._shapes) > 1
         flaw = self._flaw or (f"{self._name} is not numbers in every episode" if is_mixed else "")

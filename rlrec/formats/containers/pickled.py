@@ -47,28 +47,28 @@ def open_pickle(request: Request) -> Iterator[ArrayFile]:
             f"{request.name} is no pickle, or one of protocol {protocol}, and rlrec reads up to "
             f"{_NEWEST_PROTOCOL}. Save it with pickle.dump(..., protocol={_NEWEST_PROTOCOL})."
         )
-    found = _read_dumps(content)
-    if is_replay_buffer(found):
-        yield replay_buffer(found.state, request)
+    loaded = _read_dumps(content)
+    if is_replay_buffer(loaded):
+        yield replay_buffer(loaded.state, request)
         return
-    held = found.name.path if isinstance(found, Call) else type(found).__name__
-    if held.startswith("pandas."):
+    kind = loaded.name.path if isinstance(loaded, Call) else type(loaded).__name__
+    if kind.startswith("pandas."):
         raise RlrecError(f"{request.name} is a pickled table. Save it with to_parquet or to_csv.")
-    if not isinstance(found, list | tuple) and _members(found) is None:
+    if not isinstance(loaded, list | tuple) and _members(loaded) is None:
         raise RlrecError(
-            f"{request.name} is a pickled {held:.200}. rlrec reads a dict of arrays, a list of "
+            f"{request.name} is a pickled {kind:.200}. rlrec reads a dict of arrays, a list of "
             "episodes or of steps, and Stable-Baselines3's ReplayBuffer."
         )
     file = ArrayFile(request.name, "pickle", {})
     # Objects can be shared, so a small pickle can describe a huge tree.
     budget = iter(range(2 * len(content)))
-    if not isinstance(found, list | tuple):
-        found = _split_episode_lists(_members(found) or {}, budget)
-    elif found and _is_step(found[0], budget):
-        file.layout, found = Layout("a list of steps"), _steps_as_columns(found, budget, 0)
+    if not isinstance(loaded, list | tuple):
+        loaded = _split_episode_lists(_members(loaded) or {}, budget)
+    elif loaded and _is_step(loaded[0], budget):
+        file.layout, loaded = Layout("a list of steps"), _steps_as_columns(loaded, budget, 0)
     else:
-        found = _list_as_members(list(found), budget) or dict(enumerate(found))
-    _add_arrays(file, "", found, budget, list(request.keys.values()))
+        loaded = _list_as_members(list(loaded), budget) or dict(enumerate(loaded))
+    _add_arrays(file, "", loaded, budget, list(request.keys.values()))
     yield file
 
 
@@ -111,6 +111,7 @@ def _fields(step: Pickled) -> _Members | None:
 
 
 def _try_array(value: Pickled, budget: Iterator[int]) -> np.ndarray | None:
+    """Returns a pickled value as an array, or None if it cannot be one."""
     try:
         if isinstance(rows := _unwrapped(value), list) and rows and _is_image(rows[0]):
             return text_array(as_array(row) if isinstance(row, Call) else row for row in rows)
@@ -130,8 +131,8 @@ def _is_step(item: Pickled, budget: Iterator[int]) -> bool:
         return _fields(item) is not None
     arrays = {role_named(str(key)): _try_array(value, budget) for key, value in members.items()}
     axes = {role: array.ndim for role, array in arrays.items() if array is not None}
-    seen = arrays.get(OBSERVATIONS)
-    is_vector = seen is not None and seen.ndim == 1 and seen.dtype.kind == "f"
+    observation = arrays.get(OBSERVATIONS)
+    is_vector = observation is not None and observation.ndim == 1 and observation.dtype.kind == "f"
     return 0 in (axes.get(REWARDS), axes.get(ACTIONS)) or (is_vector and axes.get(DONES) == 0)
 
 
@@ -163,7 +164,10 @@ def _split_episode_lists(members: _Members, budget: Iterator[int]) -> _Members:
 def _add_arrays(
     file: ArrayFile, name: str, value: Pickled, budget: Iterator[int], named: list[str]
 ) -> None:
-    """Adds the arrays in a pickled value to `file`. `named` has the paths given with --key."""
+    """Adds the arrays in a pickled value to `file`, under `name` and their nested keys.
+
+    `named` has the paths given with --key. `budget` limits how many objects are visited.
+    """
     _spend_budget(budget, name.count("/"))
     members, items = _members(value), _unwrapped(value)
     if members is None and value is not None:
@@ -198,6 +202,7 @@ def _list_as_members(items: Pickled, budget: Iterator[int]) -> _Members | None:
 
 
 def _as_nested_arrays(value: Pickled, budget: Iterator[int], depth: int) -> Pickled:
+    """Converts the items of nested pickled lists to arrays. `budget` limits the items visited."""
     _spend_budget(budget, depth)
     value = _unwrapped(value)
     if isinstance(value, list | tuple):
@@ -209,7 +214,7 @@ def _as_nested_arrays(value: Pickled, budget: Iterator[int], depth: int) -> Pick
 
 
 def _spend_budget(budget: Iterator[int], depth: int) -> None:
-    """Counts one visited object, and raises if the pickle is too deep or its budget is used up."""
+    """Counts one visited object against `budget`, and raises if none is left or it is too deep."""
     if depth > MAX_DEPTH or next(budget, None) is None:
         raise RlrecError(
             f"The pickle nests more than {MAX_DEPTH} deep, or holds the same objects over and "
@@ -224,7 +229,7 @@ def is_replay_buffer(found: Pickled) -> bool:
 
 def replay_buffer(state: dict[str, Pickled], request: Request) -> ArrayFile:
     """Returns the steps of a Stable-Baselines3 buffer: each environment's in turn, oldest first."""
-    size, lanes = as_array(state[REWARDS]).shape
+    size, n_envs = as_array(state[REWARDS]).shape
     position, is_full = int(as_array(state["pos"])), bool(as_array(state["full"]))
     # To save memory, a step's next observation is the following row, also at the ring's end.
     shares_rows = bool(state.get("optimize_memory_usage"))
@@ -235,9 +240,9 @@ def replay_buffer(state: dict[str, Pickled], request: Request) -> ArrayFile:
     def in_order(saved: Pickled, shift: int = 0) -> Taken:
         ring = as_array(saved)
         return Taken(
-            ring.reshape(size * lanes, *ring.shape[2:]),
-            steps * lanes,
-            lambda rows: (oldest + shift + rows % steps) % size * lanes + rows // steps,
+            ring.reshape(size * n_envs, *ring.shape[2:]),
+            steps * n_envs,
+            lambda rows: (oldest + shift + rows % steps) % size * n_envs + rows // steps,
         )
 
     names = [REWARDS, ACTIONS, "dones"]
@@ -254,7 +259,7 @@ def replay_buffer(state: dict[str, Pickled], request: Request) -> ArrayFile:
             arrays[NEXT_OBSERVATIONS + key] = Array(in_order(following))
     file = ArrayFile(request.name, "pickle", arrays, layouts.SB3_BUFFER)
     file.spaces = as_space(state["observation_space"]), as_space(state["action_space"])
-    file.cuts = np.arange(1, lanes + 1) * steps
+    file.cuts = np.arange(1, n_envs + 1) * steps
     if ACTIONS not in request.keys:
         _unscale_actions(file, file.spaces[1])
     if is_full:

@@ -67,6 +67,7 @@ def _write(array: Array, rows: slice, column: Column) -> None:
 
 
 def _decoded(array: Array) -> Array:
+    """Returns the array with its text, which h5py reads as bytes, decoded to strings."""
 
     def decode(rows: np.ndarray) -> np.ndarray:
         return text_array(each.decode() for each in rows)

@@ -47,7 +47,7 @@ def write(job: Job) -> None:
     if job.origin:
         _name_as_imported(job, schema, names)
     # In a file of D4RL's, no flag marks where the recording stopped.
-    is_open = job.origin and view.column(columns.UNFINISHED).values[-1]
+    ends_unfinished = job.origin and view.column(columns.UNFINISHED).values[-1]
     at_limit = 0
     with ChunkWriter(Hdf5Writer(job.output.building, "gzip", job.output.scratch)) as writer:
         for path in names:
@@ -62,7 +62,7 @@ def write(job: Job) -> None:
             if not job.origin:
                 block[columns.TRUNCATEDS] = Column(truncated & ~terminated)
                 at_limit += int(np.count_nonzero(truncated & terminated))
-            elif is_open and done == view.steps:
+            elif ends_unfinished and done == view.steps:
                 block[columns.TRUNCATEDS] = Column(np.append(truncated[:-1], False))
             start = done - len(terminated)
             for key, path in states.items():
@@ -83,13 +83,16 @@ def write(job: Job) -> None:
 
 
 def _name_as_imported(job: Job, schema: Schema, names: dict[str, str]) -> None:
-    """Gives the arrays of a dataset that came from this format the names that they had."""
+    """Restores the array names and the rewards' dtype of a dataset imported from D4RL's format.
+
+    `names` maps each column to its array's name. It and `schema` are changed in place.
+    """
     for path in paths_under(list(names), columns.EXTRAS, columns.INFOS):
         name = job.imported_names.get(path, path)
         if names[path].startswith(exchange.D4RL_NEXT_INFOS):
             if schema[path].masked:  # the file never had the state after an episode's last step
                 del names[path]
-        elif name == _FLAGS[columns.TERMINATEDS] and not schema[path].masked:  # they marked a goal
+        elif name == _FLAGS[columns.TERMINATEDS] and not schema[path].masked:  # goal flags
             names[path] = names.pop(columns.TERMINATEDS)
         elif name not in names.values():
             names[path] = name
@@ -108,9 +111,10 @@ def _write_single_values(job: Job) -> None:
 def _add_states(
     job: Job, contents: Contents, schema: Schema, names: dict[str, str]
 ) -> dict[str, str]:
-    """Adds arrays of the simulator's state before each step to `schema` and `names`.
+    """Plans an array for each part of the simulator's state as it was before the step.
 
-    Returns the path of the info that each new array is made from, by its key in those two.
+    Each gets a new key in `schema` (its type) and `names` (its name in the file), and the state
+    after the step moves to `next_infos`. Returns `{new key: the info that it is made from}`.
     """
     states = {}
     is_imported = aligned.imported_sources(contents).all()

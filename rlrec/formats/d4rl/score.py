@@ -63,6 +63,7 @@ def _is_changed(source: Source, task: str) -> bool:
 
 
 def _task(env: str) -> str | None:
+    """Returns the D4RL task that an environment id or a D4RL dataset name stands for, or None."""
     for task, (name, _, _) in _REFERENCES.items():
         if re.fullmatch(rf"([\w.]+:)?({name}|{task}{_DATASET_KINDS})(-v\d+)?", env):
             return task

@@ -28,7 +28,12 @@ WHOLE_STATE = f"{columns.INFOS}/{MUJOCO_INFO}/state"
 
 
 class Aligned:
-    """A column, named by its path or under `NEXT_INFOS`, with a value for every exported step."""
+    """A dataset's column as an export writes it, with a value for every step.
+
+    An info is shifted by a row if resets give it too, so that row t has the info that came with
+    observation t. Under the name `next_infos/...` it is not shifted. An episode's value is repeated
+    for each of its steps.
+    """
 
     def __init__(self, job: Job, name: str) -> None:
         self._job, self.name, self.column = job, name, own_path(name)
@@ -82,6 +87,7 @@ class Aligned:
             yield self._rows(view, start, min(start + size, view.steps))
 
     def _rows(self, view: View, start: int, stop: int) -> Column:
+        """Reads these steps of the column, shifted or repeated as needed, with its mask."""
         if self.name == columns.STEP_TASKS:
             return Column(tasks_to_write(self._job, view, start, stop))
         if columns.is_episode_path(self.column):
@@ -122,13 +128,18 @@ def with_observations(view: View, path: str, kind: ColumnType, start: int, stop:
     """
     rows, earlier = np.arange(start, stop), max(0, start - 1)
     stored = conformed(view.read_steps(earlier, stop, [path])[path], kind)
-    found, is_first = stored.rows(rows - earlier - 1), rows == view.offsets[view.episodes_at(rows)]
+    shifted, is_first = (
+        stored.rows(rows - earlier - 1),
+        rows == view.offsets[view.episodes_at(rows)],
+    )
     resets = Column(columns.blank(kind, len(rows)), np.zeros(len(rows), bool))
-    given = view.schema.get(reset_path(path))
-    if given and (kind.dtype == columns.JSON or merge_types(given, kind).dtype != columns.JSON):
+    reset_type = view.schema.get(reset_path(path))
+    if reset_type and (
+        kind.dtype == columns.JSON or merge_types(reset_type, kind).dtype != columns.JSON
+    ):
         resets = conformed(_repeated_for_steps(view, reset_path(path), start, stop), kind)
-    found.values[is_first] = resets.values[is_first]
-    return found._replace(mask=np.where(is_first, presence(resets), presence(found)))
+    shifted.values[is_first] = resets.values[is_first]
+    return shifted._replace(mask=np.where(is_first, presence(resets), presence(shifted)))
 
 
 def _repeated_for_steps(view: View, path: str, start: int, stop: int) -> Column:
@@ -139,13 +150,14 @@ def _repeated_for_steps(view: View, path: str, start: int, stop: int) -> Column:
 
 
 def conformed(column: Column, kind: ColumnType) -> Column:
+    """Returns a column converted to the column type `kind`."""
     return conform({columns.INFOS: column}, len(column.values), {columns.INFOS: kind})[
         columns.INFOS
     ]
 
 
 def own_path(name: str) -> str:
-    """Returns the path of the dataset's column, for a name that --key or `Aligned.add` gives it."""
+    """Returns the dataset's column behind an export's name, as `infos/x` for `next_infos/x`."""
     name = name.removeprefix(_ADDED).removeprefix(_CONVERTED)
     return (
         columns.INFOS + name.removeprefix(NEXT_INFOS) if paths_under([name], NEXT_INFOS) else name
@@ -171,21 +183,25 @@ def imported_sources(contents: Contents) -> np.ndarray:
 
 
 def states_before(contents: Contents, path: str, start: int, stop: int) -> Column:
-    """Returns for these steps the info `path` as it was when the action was chosen."""
+    """Returns for these steps the simulator state in the info `path`, from before each action."""
     view = contents.view
-    found = with_observations(view, path, view.schema[path], start, stop)
+    states = with_observations(view, path, view.schema[path], start, stop)
     if not (is_imported := imported_sources(contents)).any():
-        return found
-    # An import leaves an info of T rows as it is, and those of D4RL's are the states before.
+        return states
+    # An imported info without a reset value was stored unshifted, and D4RL's are already the
+    # states before the actions.
     episodes = view.episodes_at(np.arange(start, stop))
     paths = [each for each in (columns.SOURCES, reset_path(path)) if each in view.schema]
     rows = view.read_episodes(int(episodes[0]), int(episodes[-1]) + 1, paths)
-    stays = is_imported[rows[columns.SOURCES].values]
+    is_unshifted = is_imported[rows[columns.SOURCES].values]
     if reset_path(path) in rows:
-        stays &= ~presence(rows[reset_path(path)])
-    stays, stored = stays[episodes - episodes[0]], view.read_steps(start, stop, [path])[path]
-    found.values[stays] = stored.values[stays]
-    return Column(found.values, np.where(stays, presence(stored), presence(found)))
+        is_unshifted &= ~presence(rows[reset_path(path)])
+    is_unshifted, stored = (
+        is_unshifted[episodes - episodes[0]],
+        view.read_steps(start, stop, [path])[path],
+    )
+    states.values[is_unshifted] = stored.values[is_unshifted]
+    return Column(states.values, np.where(is_unshifted, presence(stored), presence(states)))
 
 
 def lacks_some(contents: Contents, path: str) -> bool:

@@ -24,7 +24,7 @@ _FAST_PNG = 1
 
 
 def frame_rate(job: Job) -> float:
-    """Returns the steps in a second, and asks the environments if the dataset does not say."""
+    """Returns the frame rate from --fps, the dataset or its environments, or raises if unknown."""
     if rate := _given_frame_rate(job):
         return rate
     manifest = job.contents.manifest
@@ -71,7 +71,7 @@ def _sources_without_policies(job: Job) -> list[Source]:
 
 
 def _rate_of(source: Source, trust: Trust) -> float | None:
-    """Returns a source's stored frame rate, or asks its environment if that is in doubt."""
+    """Returns the frame rate stored for a recording, or its environment's if that is in doubt."""
     if "fps" in source and not has_doubtful_frame_rate(source):
         return source["fps"]
     return asked_frame_rate(source["recipe"], trust)

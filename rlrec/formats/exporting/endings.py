@@ -33,7 +33,10 @@ def lacks_final(view: View) -> np.ndarray:
 
 
 def settle_if_any_final(job: Job) -> bool:
-    """Calls `settle_endings` unless no episode has a final observation. Returns whether it did."""
+    """Deals with missing final observations as `settle_endings` does, unless all are missing.
+
+    Returns whether any episode has a final observation.
+    """
     has_finals = not lacks_final(job.view).all()
     if has_finals:
         settle_endings(job)
@@ -53,21 +56,21 @@ def settle_endings(
     lacking = lacks_final(view)
     if not lacking.any():
         return
-    cut = lacking & ~Outcomes.of(view).terminated if can_mark_terminations else lacking
-    kept = np.flatnonzero(view.lengths > cut)
+    loses_last_step = lacking & ~Outcomes.of(view).terminated if can_mark_terminations else lacking
+    kept = np.flatnonzero(view.lengths > loses_last_step)
     if not len(kept):
         raise RlrecError(
             "No step of this dataset has a next observation. Export as parquet, which can say so."
         )
     changes = []
-    if shortened_count := int(cut.sum()):
+    if shortened_count := int(loses_last_step.sum()):
         gone = len(view) - len(kept)
         changes.append(
             "drops the last step of "
             + counted(shortened_count, "truncated episode" if can_mark_terminations else "episode")
             + (f" (the only step of {gone:,})" if gone else "")
         )
-    if zeros_are_read and (terminated := np.count_nonzero(lacking & ~cut)):
+    if zeros_are_read and (terminated := np.count_nonzero(lacking & ~loses_last_step)):
         changes.append(writing_of_zeros(terminated))
     if not changes:
         return
@@ -78,8 +81,8 @@ def settle_endings(
             f"as parquet or npz, which can, or add {ALLOWING_FLAG}, which {' and '.join(changes)}."
         )
     job.notes.append(f"{ALLOWING_FLAG} {' and '.join(changes)}.")
-    if cut.any():
-        shortened = _shortened(view.select(kept), cut[kept])
+    if loses_last_step.any():
+        shortened = _shortened(view.select(kept), loses_last_step[kept])
         manifest = unwritten(job.contents.manifest, shortened)
         job.contents = replace(job.contents, view=shortened, manifest=manifest)
 

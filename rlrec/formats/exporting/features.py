@@ -46,7 +46,10 @@ _ROBOT_STATES = ("", "agent_pos")
 
 
 class Convention(NamedTuple):
-    """A format's usual names for features. In a pattern, `{}` is the label of a leaf."""
+    """A format's usual names and rules for features, which are the arrays that it exports.
+
+    In a name pattern, `{}` stands for the key of a part of the observation.
+    """
 
     state: str
     action: str
@@ -99,9 +102,10 @@ class Feature(NamedTuple):
         return parts[0].reshape(len(parts[0]), *self.shape).astype(self.dtype, copy=False)
 
     def final_row(self, episode: Block, spare: str | None) -> np.ndarray:
-        """Returns an episode's row that is no step, which is blank for what only steps have.
+        """Returns the feature's extra row after an episode's last step.
 
-        It is the final observation's, unless an import kept that row in the column `spare`.
+        That is the row that an import kept in the episode column `spare`, or else the value at the
+        final observation, or else a blank row for what only steps have.
         """
         if spare:
             return episode[spare].values.reshape(1, *self.shape).astype(self.dtype)
@@ -121,16 +125,21 @@ class _Named(NamedTuple):
 
 
 def features_of(job: Job, convention: Convention) -> list[Feature]:
-    """Returns the features to export: the observations, then others, and last the actions."""
+    """Returns the arrays to export, named by --key, by an earlier import or by the format.
+
+    The observations come first, then any others, and last the actions.
+    """
     unite_columns(job)
     original = _original_names(job, convention)
     defaults = _default_names(job, convention, original, [])
-    given = [_given_name(job, convention, defaults, *sides) for sides in job.options.keys]
-    taken = [path for each in given for path in each.columns if _role_of([path]) == each.role]
-    if any(each.role == ACTION and _role_of(each.columns) != ACTION for each in given):
-        given = [each._replace(role=OTHER) if _are_actions(each) else each for each in given]
+    from_keys = [_given_name(job, convention, defaults, *sides) for sides in job.options.keys]
+    taken = [path for each in from_keys for path in each.columns if _role_of([path]) == each.role]
+    if any(each.role == ACTION and _role_of(each.columns) != ACTION for each in from_keys):
+        from_keys = [
+            each._replace(role=OTHER) if _are_actions(each) else each for each in from_keys
+        ]
         taken += job.actions
-    named = [*given, *_default_names(job, convention, original, taken)]
+    named = [*from_keys, *_default_names(job, convention, original, taken)]
     _check_names(job, convention, named)
     features = list(filter(None, (_feature(job, convention, each) for each in named)))
     features.sort(key=lambda feature: _ROLES.index(feature.role))
@@ -143,7 +152,7 @@ def features_of(job: Job, convention: Convention) -> list[Feature]:
 
 
 def label_of(path: str) -> str:
-    """Returns a leaf's keys as one name, less those that only group the state or the frames."""
+    """Returns a column's keys joined as one name, without a leading state, pixels or depth."""
     keys = [str(unescape(part)) for part in own_path(path).split("/")[1:]]
     if keys and keys[0] in (STATE, PIXELS, DEPTH):
         del keys[0]
@@ -155,14 +164,18 @@ def paths_of(features: list[Feature]) -> list[str]:
 
 
 def reward_dtype(job: Job) -> np.dtype:
-    """Returns the dtype that the rewards were imported in, if it holds them, or else their own."""
+    """Returns the dtype that the rewards were imported from if no value changes, else their own."""
     kind, name = job.view.schema[REWARDS], job.imported_names.get(REWARDS, REWARDS)
     rewards = Feature(name, [REWARDS], ARRAY, kind.shape, kind.numpy_dtype)
     return in_original_type(job, rewards, name).dtype
 
 
 def in_original_type(job: Job, feature: Feature, name: str) -> Feature:
-    """Returns the feature in the dtype and shape of the imported array `name`, if those hold it."""
+    """Returns the feature with the dtype that the array `name` had in the imported file.
+
+    The dtype stays as it is if the cast would change a value. A single number also gets back its
+    original shape, () or (1,). A feature that was not imported is returned unchanged.
+    """
     types = job.imported_details.get(TYPES, {})
     if name not in types or feature.kind != ARRAY or len(feature.paths) > 1:
         return feature
@@ -224,7 +237,10 @@ def _original_names(job: Job, convention: Convention) -> list[_Named]:
 def _default_names(
     job: Job, convention: Convention, original: list[_Named], taken: list[str]
 ) -> list[_Named]:
-    """Returns the usual or imported names of the columns that --key has not `taken`."""
+    """Returns a name for each observation and action column that --key has not `taken`.
+
+    A column keeps its `original` name from an import. The rest get the format's usual names.
+    """
     schema = job.view.schema
     paths = [p for p in job.observations if not schema[p].is_text and all(schema[p].shape)]
     if not paths:
@@ -269,21 +285,24 @@ def _rounded(paths: list[str], types: list[ColumnType]) -> list[str]:
 def _given_name(
     job: Job, convention: Convention, defaults: list[_Named], name: str, text: str
 ) -> _Named:
-    """Returns the feature that `--key name=text` names. It also reads OLD_NAME=NEW_NAME."""
+    """Returns the name and columns that `--key name=text` asks for, or raises if there are none.
+
+    `text` lists columns by path, default name or key. The two sides may also be swapped.
+    """
     schema, leaves = job.contents.view.schema, [*job.observations, *job.actions]
     others = paths_under(schema, INFOS, *OUTPUT_ROOTS, RESET_INFOS, REWARDS)
     if job.options.task or schema.keys() & {TASKS, STEP_TASKS}:
         others.append(STEP_TASKS)
     as_returned = [NEXT_INFOS + path.removeprefix(INFOS) for path in paths_under(schema, INFOS)]
 
-    def found(part: str) -> list[str]:
+    def columns_named(part: str) -> list[str]:
         by_path = paths_under(leaves, part, f"{OBSERVATIONS}/{part}")
         by_name = [path for each in defaults if each.name == part for path in each.columns]
         by_label = [path for path in leaves if part and label_of(path) == part]
         return by_path or by_name or by_label or paths_under([*others, *as_returned], part)
 
     def parts(side: str) -> list[list[str]]:
-        return [found(part.strip()) for part in side.split(",")]
+        return [columns_named(part.strip()) for part in side.split(",")]
 
     if not all(parts(text)) and all(parts(name)) and "/" not in text:
         name, text = text, name
@@ -319,7 +338,10 @@ def _check_names(job: Job, convention: Convention, named: list[_Named]) -> None:
 
 
 def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
-    """Returns named columns as a feature, or None for an imported info that no longer fits."""
+    """Works out the kind, shape and dtype of a named array, and raises if it cannot be exported.
+
+    Returns None instead for an imported info or extra, which is then left out with a note.
+    """
     name, columns, role, is_original = named
     aligned = [Aligned(job, each) for each in columns]
     is_optional = is_original and role == OTHER
@@ -357,7 +379,10 @@ def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
 
 
 def _scaled(job: Job, named: _Named, aligned: list[Aligned]) -> Feature:
-    """Returns a feature of other actions, scaled as `scale-actions` scaled those taken."""
+    """Returns a column that --key exports as the actions, scaled as `scale-actions` scales those.
+
+    Such a column is, for example, an expert's actions in the infos.
+    """
     (column, *others), box, scale = aligned, job.bounds_scaled, ScaleActions()
     if others or not fit.is_like_action(box, column.type):
         job.refuse(
@@ -389,6 +414,7 @@ def _advice(column: Aligned) -> str:
 
 
 def _check_joinable(named: _Named, kinds: list[str], types: list[ColumnType]) -> None:
+    """Raises unless these columns can be concatenated into one vector without loss."""
     name, columns, role, _ = named
     has_actions = role != ACTION and paths_under(columns, ACTIONS) not in ([], columns)
     if set(kinds) != {ARRAY} or has_actions:
@@ -403,7 +429,7 @@ def _check_joinable(named: _Named, kinds: list[str], types: list[ColumnType]) ->
 
 
 def _path_in_view(job: Job, column: Aligned, is_original: bool) -> str:
-    """Returns a column's path in the job's view, adding it there if it is not a transition's."""
+    """Returns a column's path in the job's view. An info or extra is added to that view first."""
     if paths_under([column.name], OBSERVATIONS, ACTIONS):
         return column.name
     if column.has_gaps:

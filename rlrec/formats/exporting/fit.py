@@ -52,6 +52,7 @@ def need_numbers(job: Job, paths: Iterable[str]) -> None:
 
 
 def need_one_observation(job: Job) -> None:
+    """Raises unless the observation is one array of numbers, and suggests the filter to add."""
     paths = list(job.observations)
     if paths == [OBSERVATIONS]:
         need_numbers(job, paths)
@@ -97,23 +98,32 @@ def need_unit_actions(job: Job, paths: Iterable[str]) -> None:
     """Raises if these columns of actions exceed -1 to 1, unless --raw-actions allows that."""
     if job.options.raw_actions:
         return
-    known = job.actions
-    is_as_it_came = job.came_from_format and not any(transformed(s, ACTIONS) for s in job.sources)
-    boxes = [each for each in known.values() if isinstance(each, spaces.Box)]
+    action_spaces = job.actions
+    is_unchanged_import = job.came_from_format and not any(
+        transformed(s, ACTIONS) for s in job.sources
+    )
+    boxes = [each for each in action_spaces.values() if isinstance(each, spaces.Box)]
     can_scale = all(box.is_bounded() for box in boxes if box.dtype.kind == "f")
     for path in paths:
-        space, name = known.get(path), own_path(path)
-        if path in known and (is_as_it_came or not isinstance(space, spaces.Box)):
+        space, name = action_spaces.get(path), own_path(path)
+        if path in action_spaces and (is_unchanged_import or not isinstance(space, spaces.Box)):
             continue
-        if path not in known and is_like_action(job.contents.action_space, job.view.schema[path]):
+        if path not in action_spaces and is_like_action(
+            job.contents.action_space, job.view.schema[path]
+        ):
             space = job.contents.action_space
         is_bounded = space is not None and _has_bounds(space)
         if space is not None and is_bounded and ((space.low != -1) | (space.high != 1)).any():
-            found = f"the bounds of {name} are {space.low.min():g} and {space.high.max():g}"
+            problem = f"the bounds of {name} are {space.low.min():g} and {space.high.max():g}"
             is_scalable = can_scale and space.dtype.kind == "f"
-        elif not (is_bounded and path in known) and (largest := largest_size(job, path)) > 1:
+        elif (
+            not (is_bounded and path in action_spaces) and (largest := largest_size(job, path)) > 1
+        ):
             unknown = "" if is_bounded else ", whose bounds are unknown,"
-            found, is_scalable = f"the values of {name}{unknown} reach a size of {largest:g}", False
+            problem, is_scalable = (
+                f"the values of {name}{unknown} reach a size of {largest:g}",
+                False,
+            )
         else:
             continue
         advice = "Add --raw-actions to export them as they are"
@@ -122,9 +132,9 @@ def need_unit_actions(job: Job, paths: Iterable[str]) -> None:
                 "Add --filter scale-actions, and scale the trained policy's actions back. "
                 "Or add --raw-actions to export them as they are"
             )
-        elif path in known:
+        elif path in action_spaces:
             advice += ", or a --filter of your own that scales them"
-        raise RlrecError(f"The policies of {job.format} act from -1 to 1, but {found}. {advice}.")
+        raise RlrecError(f"The policies of {job.format} act from -1 to 1, but {problem}. {advice}.")
 
 
 def is_like_action(space: Space | None, kind: ColumnType) -> TypeGuard[spaces.Box]:

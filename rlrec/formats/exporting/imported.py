@@ -20,7 +20,10 @@ from rlrec.values.types import Value
 
 
 def spare_column(job: Job, paths: list[str]) -> str | None:
-    """Returns the column with an imported array's row that is no step, or None if none fits."""
+    """Returns the episode column in which an import kept the extra row of an array of T+1 rows.
+
+    Returns None if there is none, or it no longer matches the step column in `paths`.
+    """
     path, schema = own_path(paths[0]), job.view.schema
     spare, root = f"{SPARE_ROW}/{path.removeprefix(f'{columns.EXTRAS}/')}", path.partition("/")[0]
     if len(paths) > 1 or not job.origin or spare not in schema or schema[spare].is_text:
@@ -38,7 +41,10 @@ def stored_value(row: Block, path: str) -> Value:
 
 
 def unite_columns(job: Job) -> None:
-    """Merges the info and the extra that joined imports made of the same array into the info."""
+    """Merges two columns that came from the same array name in imports that were concatenated.
+
+    One import may have stored that array as an info, and another as an extra. The info remains.
+    """
     names, view = job.imported_names, job.contents.view
     extras = {
         names[path]: path for path in paths_under(names, columns.EXTRAS) if path in view.schema
@@ -50,7 +56,10 @@ def unite_columns(job: Job) -> None:
 
 
 def _with_extra_as_info(view: View, extra: str, info: str) -> View:
-    """Returns the view without the column `extra`, whose rows fill the gaps of `info`."""
+    """Returns the view without the column `extra`, whose rows fill the gaps of `info`.
+
+    They are shifted as infos are: an episode's first row goes to the reset info.
+    """
     reset = reset_path(info)
     kind = merge_types(merge_types(view.schema[info], view.schema[reset]), view.schema[extra])
 

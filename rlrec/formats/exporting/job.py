@@ -92,16 +92,17 @@ class Job:
 
     @functools.cached_property
     def origins(self) -> list[Origin]:
-        """The origin of each source if all were imported from this job's format, and else none."""
+        """What each import noted of its file, or [] unless all data came from this format."""
         given = [source.get("origin") for source in self.contents.manifest.sources]
         origins = [each for each in given if each and each["format"] == self.format]
         return origins if len(origins) == len(given) else []
 
     @functools.cached_property
     def origin(self) -> Origin | None:
-        """How the dataset was laid out if all of it came from this job's format, or else None.
+        """The original names and details of a dataset that was all imported from this format.
 
-        For several imports it has each column's first name, and the details that none disputes.
+        It is None for any other dataset. For several imports it has each column's first name, and
+        the details on which they agree.
         """
         if not (origins := self.origins):
             return None
@@ -116,12 +117,13 @@ class Job:
 
     @property
     def imported_details(self) -> JsonObject:
+        """What the import noted for an export back to this format, or {} if there was none."""
         return self.origin["details"] if self.origin else {}
 
     def unanimous(self, pick: Callable[[JsonObject], JsonObject]) -> JsonObject:
-        """Returns the facts that hold for every import, and notes the others as left out.
+        """Returns the file-wide facts on which all imports agree, and notes the rest as left out.
 
-        `pick` takes the details of one import, and gives those that describe its whole file.
+        `pick` takes the details that one import noted, and returns those about its whole file.
         """
         picked = [pick(origin["details"]) for origin in self.origins]
         facts = dict(ChainMap(*picked))
@@ -139,11 +141,13 @@ class Job:
         return bool(self.origin) or (are_imported and formats == {self.format})
 
     def paths(self, *roots: str) -> list[str]:
+        """Returns the paths of the exported view's columns at or below these roots."""
         return paths_under(self.view.schema, *roots)
 
     def keep(self, paths: Iterable[str] = ()) -> None:
         """Reports every column as left out, except the transitions, `used` and `paths`."""
-        # Returns follow from the rewards, one source says nothing, and no trainer needs numbers.
+        # Returns follow from the rewards, a sole source's index is always 0, and no trainer needs
+        # the episodes' numbers.
         implied = [columns.RETURNS, columns.NUMBERS]
         if len(self.contents.manifest.sources) == 1:
             implied.append(columns.SOURCES)
@@ -161,7 +165,7 @@ class Job:
 
 
 def _agreed(details: list[JsonObject]) -> JsonObject:
-    """Returns the keys of all these dicts, at any depth, but for those whose values differ."""
+    """Merges nested dicts, and leaves out each key whose values differ between them."""
     agreed = {}
     for key in dict.fromkeys(key for each in details for key in each):
         values = [each[key] for each in details if key in each]

@@ -59,6 +59,7 @@ class EpisodeRows:
             self._report(start + min(self._bytes_read // self._step_bytes, self.length))
 
     def values(self, path: str) -> Iterator[np.ndarray]:
+        """Yields the episode's values of one step column, in blocks."""
         return (block[path].values for block in self.blocks([path]))
 
     def with_final(self, path: str) -> Iterator[np.ndarray]:

@@ -39,14 +39,17 @@ def episodes_for(purpose: str, splits: Splits) -> np.ndarray:
 
 
 def training_episodes(splits: Splits, count: int) -> np.ndarray:
-    """Returns the episodes that are not held out, of the training splits or else of all `count`."""
+    """Returns the indices of the episodes to train on, without validation and test episodes.
+
+    They come from the training splits, or from all `count` episodes if there is no such split.
+    """
     has_own = TRAIN in map(purpose_of, splits)
     held_out = np.union1d(episodes_for(VALIDATION, splits), episodes_for(TEST, splits))
     return np.setdiff1d(episodes_for(TRAIN, splits) if has_own else np.arange(count), held_out)
 
 
 def draw_split_columns(job: Job) -> None:
-    """Applies --validation to the dataset's split columns, for a format that stores those."""
+    """Replaces the dataset's split columns with a new random split, if --validation is given."""
     if (share := job.options.validation) is None:
         return
     contents = job.contents
@@ -64,9 +67,10 @@ def draw_split_columns(job: Job) -> None:
 
 
 def splits_to_write(job: Job, default_share: float, validation: str) -> Splits:
-    """Returns splits that may overlap or be empty, for a format that calls one `validation`.
+    """Returns each split's episode indices. Splits may overlap or be empty.
 
-    They are drawn with `default_share` only if the dataset has none and came from another format.
+    `validation` is the format's name for the validation split. --validation draws a new split. So
+    does `default_share`, if the dataset has no splits and was not imported from this format.
     """
     flags, share = _own_splits(job, validation), job.options.validation
     if share is None and not job.origin and all(map(np.all, flags.values())):
@@ -79,7 +83,7 @@ def splits_to_write(job: Job, default_share: float, validation: str) -> Splits:
 def disjoint_splits(job: Job, validation: str) -> Splits:
     """Returns splits that are not empty, and that together hold each episode once.
 
-    An episode of several goes to one that is held out, or else to one for training.
+    An episode that is in several splits stays in a held-out one, or else in one for training.
     """
     splits = splits_to_write(job, 0, validation)
     is_free, disjoint = np.ones(len(job.view), bool), {}
@@ -100,6 +104,7 @@ def disjoint_splits(job: Job, validation: str) -> Splits:
 
 
 def _purposes_in(name: str) -> set[str]:
+    """Returns which of train, validation and test the words of a split's name stand for."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
     return {_PURPOSES[word] for word in map(str.lower, words) if word in _PURPOSES}
 
@@ -137,7 +142,8 @@ def _drawn_anew(
 ) -> dict[str, np.ndarray]:
     """Returns the splits as flags, with a new draw of training and validation episodes.
 
-    Test episodes stay out of both. Splits that were cut from the old two are dropped.
+    Test episodes stay out of both. Other training and validation splits, such as `train_20`, are
+    dropped. `own` has the dataset's present splits.
     """
     train = [*_main_splits(own, TRAIN), TRAIN][0]
     validation = [*_main_splits(own, VALIDATION), validation][0]
@@ -162,7 +168,11 @@ def _drawn_anew(
 
 
 def _games(job: Job) -> np.ndarray:
-    """Returns each episode's index, except that one agent's lives in a game share the first's."""
+    """Returns a group id for each episode, so that a split keeps related episodes together.
+
+    The id is the episode's index, except that all episodes of one agent in the same multi-agent
+    game have the index of the first.
+    """
     view, games = job.view, np.arange(len(job.view))
     is_of_agent = np.array(["agent" in source for source in job.sources])
     if is_of_agent.any() and NUMBERS in view.schema:

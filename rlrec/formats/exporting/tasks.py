@@ -38,7 +38,7 @@ def add_task_column(job: Job) -> None:
 
     job.added[EVERY_TASK] = column
     _note_replaced(job)
-    if not (given or job.origin):  # what came without one can go back without
+    if not (given or job.origin):  # data imported from this format may go back without tasks
         _check_that_all_have_one(job)
 
 
@@ -57,6 +57,7 @@ def episode_tasks(job: Job) -> list[str]:
 
 
 def _note_replaced(job: Job) -> None:
+    """Adds a note on how many episodes have a task that --task replaces."""
     given = job.options.task
     pairs = tasks_by_episode(job.contents.view) if given else ()
     if replaced := {index for index, task in pairs if task != given}:

@@ -80,7 +80,10 @@ def key_flag(name: str, path: str) -> str:
 
 @dataclass
 class ArrayFile:
-    """The arrays of a file that is being imported, and what has been found out about them."""
+    """The arrays of a file that is being imported, and what has been found out about them.
+
+    `uses` says in words what became of each array, for the dataset's history.
+    """
 
     name: str
     """The file's name as the user gave it."""
@@ -122,7 +125,7 @@ class ArrayFile:
         self.episodes[path], self.episode_names[path], self.uses[name] = array, name, path
 
     def discard(self, name: str, why: str) -> None:
-        """Drops a redundant array, if the file has it, and notes the reason for the history."""
+        """Drops the redundant array `name`, if there is one, and notes why for the history."""
         if self.arrays.pop(name, None) is not None or self.unread.pop(name, ""):
             self.uses[name] = f"not needed: {why}"
 

@@ -149,6 +149,7 @@ class _Frames:
         return frames
 
     def _decode(self, numbered: tuple[int, bytes | np.ndarray]) -> np.ndarray:
+        """Decodes a `(row number, file)` pair, and raises unless it matches the first frame."""
         row, content = numbered
         try:
             frame = decode_image(bytes(content))

@@ -21,11 +21,11 @@ class Layout:
     early_infos: tuple[str, ...] = ()
     """Infos that describe the observation of their own row, where rlrec's describe the next."""
     has_whole_episodes: bool = False
-    """Whether each stretch of `ArrayFile.cuts` is one episode, whatever flags are set in it."""
+    """Whether each group of rows in `ArrayFile.cuts` is one episode, whatever its flags say."""
     has_lanes: bool = False
-    """Whether each stretch of `ArrayFile.cuts` is one environment's log of many episodes."""
+    """Whether each group of rows in `ArrayFile.cuts` is one environment's log of many episodes."""
     done_means: str | None = None
-    """How an episode ended if only a `done` flag tells. None leaves it to evidence or the user."""
+    """How an episode ended if there is only a `done` flag. With None, it is inferred or asked."""
     unflagged_means: str | None = None
     """How an episode ended if the file has no flags. None leaves it to the user."""
     has_opencv_images: bool = False

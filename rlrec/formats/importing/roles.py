@@ -89,9 +89,10 @@ def role_named(name: str) -> str | None:
 
 
 def parse_keys(keys: Mapping[str, str] | Sequence[str]) -> dict[str, str]:
-    """Returns --key's texts NAME=PATH, or a dict, as a map from a role's path to an array's name.
+    """Parses the options --key NAME=PATH, or a dict of them, as `{column: array's name}`.
 
-    An empty name leaves the role unfilled, or leaves out the array or the part that is the key.
+    NAME says what the array holds, such as `rewards` or `observations/image`. An empty PATH says
+    that no array holds that, or leaves out the array or the part that NAME names.
     """
     pairs = keys.items() if isinstance(keys, Mapping) else map(_split_key, as_tuple(keys))
     parsed: dict[str, str] = {}
@@ -116,7 +117,10 @@ def parse_keys(keys: Mapping[str, str] | Sequence[str]) -> dict[str, str]:
 
 
 def _role_keys(keys: Mapping[str, str]) -> dict[str, str]:
-    """Returns the keys that fill or empty a role. The others only leave an array out."""
+    """Returns the --key options that assign a role, such as `rewards`, or leave a role empty.
+
+    The other options only leave an array out.
+    """
     return {path: text for path, text in keys.items() if text or path in _USUAL_NAMES}
 
 
@@ -127,28 +131,35 @@ def _split_key(text: object) -> tuple[str, str]:
     return name, path
 
 
-def with_layouts_keys(own: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
-    """Returns a layout's `own` keys, overruled by those that the user has `given`.
+def with_layouts_keys(
+    layout_keys: Mapping[str, str], user_keys: Mapping[str, str]
+) -> dict[str, str]:
+    """Merges a layout's default --key options with the user's, which take precedence.
 
-    Every other role gets an empty key, so that no array takes it by its name alone.
+    Every role (such as `rewards`) that neither names gets an empty key, so that no array takes that
+    role by its name alone.
     """
-    roles = {path.partition("/")[0] for path in _role_keys(given)}
+    roles = {path.partition("/")[0] for path in _role_keys(user_keys)}
     keys = {
         path: name
-        for path, name in own.items()
-        if path.partition("/")[0] not in roles and name not in given.values()
+        for path, name in layout_keys.items()
+        if path.partition("/")[0] not in roles and name not in user_keys.values()
     }
     roles |= {path.partition("/")[0] for path in keys}
     # A part that the layout names is left out by its array's name, so that both keys can stay.
-    given = {
-        keys.get(path, path) if path not in _role_keys(given) else path: t
-        for path, t in given.items()
+    user_keys = {
+        keys.get(path, path) if path not in _role_keys(user_keys) else path: t
+        for path, t in user_keys.items()
     }
-    return keys | {role: "" for role in _USUAL_NAMES if role not in roles} | given
+    return keys | {role: "" for role in _USUAL_NAMES if role not in roles} | user_keys
 
 
 class Roles:
-    """Maps each role's path, such as `rewards` or `observations/image`, to an array's name."""
+    """Which array of an imported file has which role, such as the rewards or the end flags.
+
+    `names` maps a role's path, such as `rewards` or `observations/image`, to an array's name. A
+    role comes from --key, and is then in `given`, or else from the array's usual name.
+    """
 
     def __init__(self, file: ArrayFile, keys: dict[str, str]) -> None:
         self._file = file
@@ -183,7 +194,7 @@ class Roles:
         return bool(self.under(role))
 
     def drop(self, role: str, why: str) -> None:
-        """Takes a role from an array that does not fit, or raises if --key chose the array."""
+        """Unassigns a role whose array does not fit, or raises with `why` if --key chose it."""
         if role in self.given and role in self:
             raise RlrecError(f"{self.names[role]} in {self._file.name} {why}. Check --key {role}.")
         for path in self.under(role):
@@ -234,17 +245,23 @@ class Roles:
                 del self.names[path]
 
     def _drop_simulator_next_states(self) -> None:
-        """Takes the role of next observations from a `next_states` that does not follow `obs`."""
+        """Unassigns `next_states` as the next observations, if it holds simulator states."""
         arrays = self._file.arrays
-        seen, following = (self.names.get(role, "") for role in (OBSERVATIONS, NEXT_OBSERVATIONS))
-        is_of_states = "state" in following.casefold() and "state" not in seen.casefold()
-        if seen and is_of_states and NEXT_OBSERVATIONS not in self.given:
+        obs_name, next_name = (
+            self.names.get(role, "") for role in (OBSERVATIONS, NEXT_OBSERVATIONS)
+        )
+        is_of_states = "state" in next_name.casefold() and "state" not in obs_name.casefold()
+        if obs_name and is_of_states and NEXT_OBSERVATIONS not in self.given:
             has_states = any(re.search(r"(^|/)states?$", name, re.I) for name in arrays)
-            if has_states or arrays[seen].shape != arrays[following].shape:
+            if has_states or arrays[obs_name].shape != arrays[next_name].shape:
                 del self.names[NEXT_OBSERVATIONS]
 
     def _named_by_key(self, path: str, text: str) -> dict[str, str]:
-        """Returns by path the arrays of `--key path=text`, and joins or inverts any it says to."""
+        """Returns `{role's path: array's name}` for the option `--key path=text`.
+
+        If `text` asks to invert flags or to set arrays side by side, that new array is added to the
+        file.
+        """
         file, root = self._file, text.strip("/")
         is_tree = path.partition("/")[0] in TREES
         if found := self._arrays_at(path, root, is_tree):
@@ -274,7 +291,10 @@ class Roles:
         return {path: root}
 
     def _arrays_at(self, path: str, root: str, is_tree: bool) -> dict[str, str]:
-        """Returns `{path: root}` if `root` is an array, or else those inside it by path."""
+        """Returns `{path: root}` if `root` is an array.
+
+        If it is a group and `is_tree` allows one, returns its members' names by paths below `path`.
+        """
         names = [*self._file.arrays, *self._file.unread]
         if root in names:
             return {path: root}
@@ -287,27 +307,30 @@ class Roles:
     def _find_by_usual_name(self, role: str) -> dict[str, str]:
         """Returns by path the arrays whose name best fits a role, and raises if several tie."""
         ranks, taken = _RANKS[role], {*self.names.values(), *self.parts}
-        found: dict[str, tuple[int, int, bool]] = {}
+        scores: dict[str, tuple[int, int, bool]] = {}
         for name in [*self._file.arrays, *self._file.unread]:
             for parent, last in () if name in taken else self._candidates(role, name):
                 if (rank := ranks.get(_normalised(last))) is not None:
-                    found[parent + last] = parent.count("/"), rank, not last.islower()
-        if not found:
+                    scores[parent + last] = parent.count("/"), rank, not last.islower()
+        if not scores:
             return {}
-        best, *equals = (root for root, rank in found.items() if rank == min(found.values()))
-        if equals:
+        best, *ties = (root for root, rank in scores.items() if rank == min(scores.values()))
+        if ties:
             raise RlrecError(
-                f"{listed([best, *equals])} in {self._file.name} could each be the {role}. "
+                f"{listed([best, *ties])} in {self._file.name} could each be the {role}. "
                 f"Choose one, as with --key {role}={best}."
             )
         return self._arrays_at(role, best, role in TREES)
 
     def _candidates(self, role: str, name: str) -> Iterable[tuple[str, str]]:
-        """Yields `(enclosing groups, part)` for each part of a name that may tell the role."""
-        beside = next(iter(self.under(ACTIONS).values()), "")
+        """Yields `(enclosing groups, part)` for each part of an array's name that can name a role.
+
+        Other roles are only looked for in the groups that enclose the actions, and in `meta`.
+        """
+        actions_name = next(iter(self.under(ACTIONS).values()), "")
         parent = ""
         for part in name.split("/"):
-            is_near = role == ACTIONS or beside.startswith(parent) or parent == "meta/"
+            is_near = role == ACTIONS or actions_name.startswith(parent) or parent == "meta/"
             if is_near and (role in TREES or parent + part == name):
                 yield parent, part
                 if role in TREES and "." in part:

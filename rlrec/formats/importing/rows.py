@@ -119,7 +119,10 @@ class SideBySide:
         self.dtype = np.result_type(*{each.dtype for each in arrays})
 
     def __getitem__(self, rows: Any) -> np.ndarray:
-        found = [each[rows][..., None] if thin else each[rows] for each, thin in self._arrays]
+        found = [
+            each[rows][..., None] if lacks_last_axis else each[rows]
+            for each, lacks_last_axis in self._arrays
+        ]
         return np.concatenate(found, axis=-1, dtype=self.dtype)
 
 

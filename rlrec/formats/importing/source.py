@@ -32,6 +32,8 @@ _AllActions = Callable[[], Iterable[np.ndarray]]
 
 @dataclass(frozen=True)
 class Request:
+    """What an importer is given: the path to read, and the options of `rlrec import`."""
+
     name: str
     """The source's name as the user gave it."""
     path: str
@@ -87,6 +89,7 @@ class Provenance:
 
     @classmethod
     def parse(cls, text: str | None) -> "Provenance":
+        """Parses the JSON text that an export stored. No text gives empty fields."""
         found = json.loads(text) if text else {}
         parsed = cls(**{name: found[name] for name in vars(cls()) if name in found})
         check_shape(vars(parsed), cls, "rlrec's provenance")
@@ -145,7 +148,8 @@ def warn_of_empty_episodes(file_name: str, episodes: str) -> None:
 def filled_template(template: object, where: str, **fields: str | int) -> str:
     """Returns `template.format(**fields)`. `where` names the file that holds the template.
 
-    Unlike `str.format`, it reaches no attribute of a field, and pads none past 99 characters.
+    The template is untrusted, so it may not read a field's attributes, or pad a field to more than
+    99 characters.
     """
     try:
         if not isinstance(template, str):
@@ -190,6 +194,7 @@ def _leaf_space(path: str, array: Rows, actions: _AllActions) -> Space:
 
 
 def _as_space(tree: Space | dict[str, Any]) -> Space:
+    """Returns nested dicts of spaces as nested Dict spaces."""
     if not isinstance(tree, dict):
         return tree
     return spaces.Dict([(key, _as_space(member)) for key, member in tree.items()])

@@ -90,7 +90,7 @@ def write(job: Job) -> None:
 
 
 def _ordered_splits(job: Job) -> dict[str, range]:
-    """Returns each split as a range of episodes, and gives the job an order that allows that."""
+    """Returns each split as a range of episodes, and sorts the job's episodes if that is needed."""
 
     def are_ranges() -> bool:
         return all((np.diff(indices) == 1).all() for indices in splits.values())
@@ -110,7 +110,11 @@ def _ordered_splits(job: Job) -> dict[str, range]:
 
 
 class _Writer:
-    """Writes a LeRobot dataset's tables, videos and statistics, an episode at a time."""
+    """Writes a LeRobot dataset's tables, videos and statistics, an episode at a time.
+
+    Its "signals" are the columns that the export computes: end and success flags, timestamps and
+    indices. `_original` has the layout of a dataset that was imported from LeRobot.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job, self._original = job, Original(job)
@@ -119,8 +123,10 @@ class _Writer:
         add_task_column(job)
         rate = demonstrations.frame_rate(job)
         self._fps = int(rate) if rate == int(rate) else rate
-        filmed = _filmed(job, self._original, features, self._fps)
-        self._features = [_timestamps_that_load(job, f, self._fps, bool(filmed)) for f in features]
+        as_video = _video_cameras(job, self._original, features, self._fps)
+        self._features = [
+            _timestamps_that_load(job, f, self._fps, bool(as_video)) for f in features
+        ]
         self._add_rewards()
         names = [each.name for each in self._features]
         self._success = None if layout.SUCCESS in names else _success_path(job)
@@ -139,9 +145,9 @@ class _Writer:
         self._in_millimetres = [f.name for f in features if self._original.has_whole_millimetres(f)]
         types = {each.name: self._original.arrow_type(each) for each in features}
         self._types = {name: kind for name, kind in types.items() if kind is not None}
-        self.tolerance = _tolerance(job, self._fps) if filmed else None
-        self.videos = {each.name: video.VideoWriter(job.path, each, self._fps) for each in filmed}
-        in_tables = [each for each in self._all if each not in filmed]
+        self.tolerance = _tolerance(job, self._fps) if as_video else None
+        self.videos = {each.name: video.VideoWriter(job.path, each, self._fps) for each in as_video}
+        in_tables = [each for each in self._all if each not in as_video]
         self.steps = tables.StepTables(job.path, in_tables, self._types)
         self._episodes = tables.EpisodeTables(job.path)
         self._rng = np.random.default_rng(0)
@@ -149,6 +155,7 @@ class _Writer:
         self._statistics = self._new_statistics(job.view.steps)
 
     def _add_rewards(self) -> None:
+        """Adds the rewards as a feature, unless there are none or their name is taken."""
         name = self._job.imported_names.get(REWARDS, layout.REWARD)
         rewards = demonstrations.reward_feature(self._job, name)
         if name in (each.name for each in self._features):
@@ -157,7 +164,11 @@ class _Writer:
             self._features.append(rewards._replace(shape=(1,)))
 
     def _needed_signals(self) -> list[Feature]:
-        """Returns the features of the flags and indices. An import without flags gets none."""
+        """Returns the flags, timestamp and indices to write, in their imported dtypes if any.
+
+        An imported dataset gets no end flag that it lacked, unless `done` is needed for
+        terminations.
+        """
         job, types = self._job, self._original.details.get("types", {})
         absent = set() if self._success else {layout.SUCCESS}
         if job.origin:
@@ -177,8 +188,8 @@ class _Writer:
     def add(self, episode: EpisodeRows) -> None:
         """Writes one episode's steps and frames, and its row in the table of episodes."""
         first, done = int(self._job.view.offsets[episode.index]), 0
-        own, tasks = self._new_statistics(episode.length), dict[str, None]()
-        made = [
+        episode_statistics, tasks = self._new_statistics(episode.length), dict[str, None]()
+        lacking = [
             f
             for f in self._features
             if f.name in _SIGNALS.keys() - {layout.SUCCESS}
@@ -187,14 +198,14 @@ class _Writer:
         for block in episode.blocks(self.paths):
             frames = done + np.arange(len(block[TERMINATEDS].values))
             done += len(frames)
-            rows = self._rows(block, episode, made, frames)
+            rows = self._rows(block, episode, lacking, frames)
             tasks |= dict.fromkeys(block[EVERY_TASK].values)
             for name, writer in self.videos.items():
                 writer.add(rows[name])
             self.steps.add(rows)
             for feature in self._measured:
                 samples = samples_of(feature, rows[feature.name], self._rng)
-                own[feature.name].update(samples)
+                episode_statistics[feature.name].update(samples)
                 self._statistics[feature.name].update(samples)
         row = self._original.episode_facts(episode.row) | {
             layout.EPISODE_INDEX: episode.index,
@@ -206,16 +217,16 @@ class _Writer:
         }
         for writer in self.videos.values():
             row |= writer.end_episode()
-        for name, statistics in own.items():
+        for name, statistics in episode_statistics.items():
             row |= {f"stats/{name}/{key}": each for key, each in statistics.to_json().items()}
         self._episodes.add(row)
 
     def _rows(
-        self, block: Block, episode: EpisodeRows, made: list[Feature], frames: np.ndarray
+        self, block: Block, episode: EpisodeRows, lacking: list[Feature], frames: np.ndarray
     ) -> dict[str, np.ndarray]:
         """Returns the rows of every feature, for the steps `frames` of an episode.
 
-        `made` are the imported flags and indices that only other episodes have.
+        `lacking` has the imported flags and indices that this episode lacks, which are computed.
         """
         original, source = self._original, int(episode.row[columns.SOURCES].values[0])
         terminated, truncated = block[TERMINATEDS].values, block[TRUNCATEDS].values
@@ -235,10 +246,11 @@ class _Writer:
         rows = {name: signals[name].astype(each.dtype) for name, each in self._signals.items()}
         for each in self._features:
             rows[each.name] = original.renumbered(each.name, each.rows(block), source)
-        rows |= {each.name: signals[each.name].astype(each.dtype)[:, None] for each in made}
+        rows |= {each.name: signals[each.name].astype(each.dtype)[:, None] for each in lacking}
         return rows | {name: as_millimetres(rows[name]) for name in self._in_millimetres}
 
     def finish(self, splits: dict[str, range]) -> None:
+        """Ends the last files, and writes the `meta` folder: info, statistics and tasks."""
         job, meta, original = self._job, self._job.contents.manifest.meta, self._original
         for writer in self.videos.values():
             writer.end_file()
@@ -281,9 +293,9 @@ class _Writer:
             described = {"dtype": feature.dtype.name, "shape": feature.shape}
             return described | {"names": self._element_names(feature)} | entry | described
         info: JsonObject = {"is_depth_map": feature.kind == DEPTH}
-        was, writer = self._original.features.get(feature.name), self.videos.get(feature.name)
-        if was and feature.is_original:
-            info["is_depth_map"] = layout.is_depth(was) and not writer
+        imported, writer = self._original.features.get(feature.name), self.videos.get(feature.name)
+        if imported and feature.is_original:
+            info["is_depth_map"] = layout.is_depth(imported) and not writer
         if info["is_depth_map"] and (unit := self._depth_unit(feature)):
             info["depth_unit"] = unit
         described = {"shape": feature.shape, "names": ["height", "width", "channels"]} | entry
@@ -296,9 +308,9 @@ class _Writer:
         is_float = feature.dtype.kind == "f" and feature.name not in self._in_millimetres
         if not feature.is_original or feature.name in self._in_millimetres:
             return "m" if is_float else "mm"
-        was = self._original.features.get(feature.name, {})
-        unit = layout.camera_info(was).get("depth_unit")
-        if is_float and (unit or was.get("dtype") == "video"):
+        imported = self._original.features.get(feature.name, {})
+        unit = layout.camera_info(imported).get("depth_unit")
+        if is_float and (unit or imported.get("dtype") == "video"):
             return "m"
         return unit if unit == "m" else None
 
@@ -323,17 +335,18 @@ class _Writer:
 
 
 def _success_path(job: Job) -> str | None:
-    """Returns the column that tells of success, or None if it is missing from some imports."""
+    """Returns the info column of success flags, or None if there is none or imports lack it."""
     path = Outcomes(job.view).success_path
     return None if path and path in job.imported_names and job.view.schema[path].masked else path
 
 
 def _check_features(job: Job, features: list[Feature]) -> None:
+    """Raises for a feature with a slash in its name, or an array with too many axes."""
     for feature in features:
-        path, is_seen = feature.paths[0], feature.paths[0] in job.observations
+        path, is_observation = feature.paths[0], feature.paths[0] in job.observations
         if "/" in feature.name and not feature.is_original:
             job.refuse(f"the name {feature.name}", "Use a dot in place of the slash in that --key.")
-        max_axes = 2 if is_seen and not feature.is_original else _MAX_AXES
+        max_axes = 2 if is_observation and not feature.is_original else _MAX_AXES
         if feature.kind == ARRAY and len(feature.shape) > max_axes:
             kind = job.view.schema[path]
             # A cast would make images of fractions black.
@@ -347,7 +360,11 @@ def _check_features(job: Job, features: list[Feature]) -> None:
 
 
 def _timestamps_that_load(job: Job, feature: Feature, fps: float, has_video: bool) -> Feature:
-    """Returns the feature, under another name if it is timestamps that would miss their frames."""
+    """Renames imported timestamps that do not follow the frame rate, and returns the feature.
+
+    LeRobot finds video frames by `timestamp`, so the export then writes regular ones under that
+    name. Any other feature is returned as it is.
+    """
     if feature.name != layout.TIMESTAMP:
         return feature
     view, fits = job.view, feature.kind == ARRAY and feature.shape == (1,)
@@ -365,31 +382,33 @@ def _timestamps_that_load(job: Job, feature: Feature, fps: float, has_video: boo
     return feature._replace(name=_OWN_CLOCK)
 
 
-def _filmed(job: Job, original: Original, features: list[Feature], fps: float) -> list[Feature]:
+def _video_cameras(
+    job: Job, original: Original, features: list[Feature], fps: float
+) -> list[Feature]:
     """Returns the cameras that become videos. The others become images."""
 
-    def was_filmed(camera: Feature) -> bool:
+    def was_video(camera: Feature) -> bool:
         was = original.features.get(camera.name, {})
         return was.get("dtype") == "video" and not layout.is_depth(was) and camera.shape[2] == 3
 
     cameras = [each for each in features if each.kind == CAMERA and not job.options.lossless]
-    cameras = [each for each in cameras if each.name not in original.features or was_filmed(each)]
-    filmed = [each for each in cameras if all(side in video.SIDES for side in each.shape[:2])]
-    if unfit := [each.name for each in cameras if each not in filmed]:
+    cameras = [each for each in cameras if each.name not in original.features or was_video(each)]
+    as_video = [each for each in cameras if all(side in video.SIDES for side in each.shape[:2])]
+    if unfit := [each.name for each in cameras if each not in as_video]:
         job.notes.append(f"Stored as PNG, since video cannot have their size: {listed(unfit)}.")
-    if filmed and fps > video.MAX_FPS:
+    if as_video and fps > video.MAX_FPS:
         job.refuse(
             f"video of {fps:g} frames a second, since its AV1 encoder takes at most "
             f"{video.MAX_FPS}",
             "Add --lossless, which stores images.",
         )
-    if filmed:
+    if as_video:
         job.notes.append(
-            f"Lossy: {listed(each.name for each in filmed)}, as AV1 video. --lossless keeps "
+            f"Lossy: {listed(each.name for each in as_video)}, as AV1 video. --lossless keeps "
             "every pixel."
         )
     job.notes.append(f"{fps:g} frames a second.")
-    return filmed
+    return as_video
 
 
 def _tolerance(job: Job, fps: float) -> float | None:

@@ -71,9 +71,9 @@ def read(request: Request) -> Iterator[Imported]:
         _take_tasks(file, meta, details)
         _drop_bookkeeping(file, meta)
         _take_episode_columns(file, meta)
-        # GR00T passes over a camera that it does not use, so a warning is enough for such a one.
-        passed = file.unread.keys() & meta.unused_cameras()
-        keys = {p: n for p, n in _keys(file, meta).items() if n not in passed or p in request.keys}
+        # GR00T ignores the cameras that it does not use, so an unreadable one only gets a warning.
+        ignored = file.unread.keys() & meta.unused_cameras()
+        keys = {p: n for p, n in _keys(file, meta).items() if n not in ignored or p in request.keys}
         flags = _flags_to_keep(file, request)
         file.steps |= {path: file.arrays[name] for path, name in flags.items()}
         file.details = dict(details)
@@ -88,6 +88,7 @@ def read(request: Request) -> Iterator[Imported]:
 
 
 def _details(file: ArrayFile, meta: Meta, steps: Steps) -> layout.Details:
+    """Returns what an export needs to restore this dataset's features, types and GR00T files."""
     arrow = require("pyarrow", PURPOSE)
     details = layout.Details(features=meta.features, types={}, arrow_types={})
     for name, array in file.arrays.items():
@@ -208,7 +209,7 @@ def _take_tasks(file: ArrayFile, meta: Meta, details: layout.Details) -> None:
 
 
 def _drop_bookkeeping(file: ArrayFile, meta: Meta) -> None:
-    """Drops the indices and timestamps, as far as an export would write the same again."""
+    """Drops the indices and timestamps that an export would compute again just as they are."""
     assert file.cuts is not None
     offsets = np.append(0, file.cuts)
 
@@ -230,6 +231,7 @@ def _drop_bookkeeping(file: ArrayFile, meta: Meta) -> None:
 
 
 def _take_episode_columns(file: ArrayFile, meta: Meta) -> None:
+    """Adds the splits, and any extra columns of the table of episodes, as episode columns."""
     for name, flags in meta.splits().items():
         file.episodes[f"{columns.SPLITS}/{escape(name)}"] = Array(flags)
     for name in meta.episode_facts():
@@ -239,7 +241,10 @@ def _take_episode_columns(file: ArrayFile, meta: Meta) -> None:
 
 
 def _flags_to_keep(file: ArrayFile, request: Request) -> dict[str, str]:
-    """Returns by their paths the end flags that the episodes' ends would not give back."""
+    """Returns `{extra's path: name}` for LeRobot's end flags, if an export could not restore them.
+
+    That is so if an episode's last row is not flagged, or options change how episodes end.
+    """
     assert file.cuts is not None
     names = [name for name in (layout.DONE, layout.TRUNCATED) if name in file.arrays]
     if layout.TRUNCATED in names:
@@ -252,17 +257,17 @@ def _flags_to_keep(file: ArrayFile, request: Request) -> dict[str, str]:
 
 def _keys(file: ArrayFile, meta: Meta) -> dict[str, str]:
     """Returns the names of the observations' and actions' arrays, by their columns' paths."""
-    there = {
+    declared = {
         name: feature
         for name, feature in meta.features.items()
         if name in file.arrays or feature.get("dtype") in _CAMERAS
     }
-    every: dict[str, JsonObject] = there | {
-        name: {} for name, a in file.arrays.items() if a.is_numbers and name not in there
+    with_undeclared: dict[str, JsonObject] = declared | {
+        name: {} for name, a in file.arrays.items() if a.is_numbers and name not in declared
     }
     # A column that meta/info.json does not list counts only if no listed one fits.
-    keys = _observation_keys(there) or _observation_keys(every)
-    keys |= _action_keys(there) or _action_keys(every)
+    keys = _observation_keys(declared) or _observation_keys(with_undeclared)
+    keys |= _action_keys(declared) or _action_keys(with_undeclared)
     for name in paths_under(file.arrays, *keys.values()):
         array = file.arrays[name]
         if len(array.shape) == 1 and array.is_numbers:  # Parquet has a vector of one as a number
@@ -271,7 +276,10 @@ def _keys(file: ArrayFile, meta: Meta) -> dict[str, str]:
 
 
 def _observation_keys(features: dict[str, JsonObject]) -> dict[str, str]:
-    """Returns features' names by paths as `--pixels` gives: state, pixels/NAME, depth/NAME."""
+    """Returns `{column's path: feature's name}` for the observations.
+
+    The paths are those that `--pixels` would record: state, pixels/NAME and depth/NAME.
+    """
     paths = {}
     for name, feature in features.items():
         key = name.removeprefix("observation.")

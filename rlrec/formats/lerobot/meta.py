@@ -81,7 +81,7 @@ class Meta:
             warn(f"{lack} Like GR00T, rlrec takes those that {_OLD_EPISODES} lists.")
 
     def leave_out(self, problem: str) -> None:
-        """Raises for a part that the meta folder hides, or only warns with --allow-incomplete."""
+        """Raises for a `problem` that would lose data, or only warns with --allow-incomplete."""
         if not self._allows_incomplete:
             raise RlrecError(
                 f"{problem} Correct its meta folder, or add --allow-incomplete to import the rest."
@@ -110,7 +110,7 @@ class Meta:
         ]
 
     def splits(self) -> dict[str, np.ndarray]:
-        """Returns a flag for each episode by each split's name, unless all is only `train`."""
+        """Returns for each split a flag for every episode, or {} if all are only in `train`."""
         numbers = np.array([row[layout.EPISODE_INDEX] for row in self.episodes])
         stated, found = self.info.get("splits"), {}
         for name, given in stated.items() if isinstance(stated, dict) else ():
@@ -141,7 +141,10 @@ class Meta:
         return [name for name in names if not _BOOKKEEPING.fullmatch(name)]
 
     def unused_cameras(self) -> set[str]:
-        """Returns the features that GR00T's description, if there is one, names as no camera."""
+        """Returns the features that GR00T's `modality.json` does not list as cameras.
+
+        The set is empty if that file is missing or lists no cameras.
+        """
         described = _parsed(self.modality or "{}").get("video")
         used = {layout.groots_camera(*each) for each in (described or {}).items()}
         return self.features.keys() - used if described else set()
@@ -175,7 +178,7 @@ class Meta:
         ]
 
     def notes(self) -> JsonObject:
-        """Returns what goes in the imported dataset's `meta`."""
+        """Returns the frame rate, robot type and element names for the new dataset's `meta`."""
         names = {}
         for name, feature in self.features.items():
             given = feature.get("names")
@@ -241,10 +244,10 @@ class Steps:
             meta.keep_split(split)
         if not meta.episodes:
             raise RlrecError(f"{meta.name} holds no steps.")
-        own = [spans[row[layout.EPISODE_INDEX]][0] for row in meta.episodes]
-        self.cuts = np.cumsum([len(each) for each in own])
+        episode_rows = [spans[row[layout.EPISODE_INDEX]][0] for row in meta.episodes]
+        self.cuts = np.cumsum([len(each) for each in episode_rows])
         """One past each episode's last step."""
-        self._shifts = np.array([each.stop for each in own]) - self.cuts
+        self._shifts = np.array([each.stop for each in episode_rows]) - self.cuts
         self.fields: dict[str, pa.Field] = {}
         """The Arrow field of each column that all the files have."""
         self.partial: set[str] = set()

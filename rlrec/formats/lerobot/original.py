@@ -63,7 +63,10 @@ class Original:
         return np.array([known.setdefault(text, len(known)) for text in texts], np.int64)
 
     def renumbered(self, name: str, rows: np.ndarray, source: int) -> np.ndarray:
-        """Returns the rows of a feature. Those that stand for texts get the export's numbers."""
+        """Returns a feature's rows, renumbered for the export if they are indices of task texts.
+
+        `source` is the index of the import that the rows came from, which had its own numbering.
+        """
         table = self.details.get("numbered", {}).get(name)
         if table is None or not (texts := self._texts[source].get(table)):
             return rows
@@ -72,7 +75,10 @@ class Original:
         return found
 
     def with_its_kind(self, feature: Feature) -> Feature:
-        """Returns the feature as a camera if it was one, and as an array if it was not."""
+        """Returns a feature as a camera or as depth, if it was imported so and still fits.
+
+        Any other imported feature, except text, becomes a plain array.
+        """
         if not feature.is_original or feature.kind == TEXT:
             return feature
         was_camera = self.features.get(feature.name, {}).get("dtype") in ("image", "video")
@@ -131,7 +137,7 @@ class Original:
         return facts
 
     def _fact_type(self, path: str) -> "pa.DataType | None":
-        """Returns the Arrow type that holds the values of all episodes, or None if none does."""
+        """Returns the Arrow type that fits this episode column in all episodes, or None."""
         try:
             kind = self._arrow.array(_values(self._job.view.column(path))).type
         except (self._arrow.ArrowException, OverflowError):
@@ -167,6 +173,7 @@ def _values(column: Column) -> list[object]:
 
 
 def _without_extensions(arrow: ModuleType, kind: "pa.DataType") -> "pa.DataType":
+    """Returns an Arrow type with each extension type in it replaced by its storage type."""
     if arrow.types.is_struct(kind):
         return arrow.struct([(each.name, _without_extensions(arrow, each.type)) for each in kind])
     if hasattr(kind, "storage_type"):

@@ -84,7 +84,7 @@ class StepTables:
     def __init__(
         self, folder: str, features: list[Feature], types: "dict[str, pa.DataType]"
     ) -> None:
-        """Takes in `types` the Arrow type of each feature whose text is JSON of that type."""
+        """`types` has the Arrow type to restore for each feature that rlrec holds as JSON."""
         self._arrow, self._parquet = (
             require(each, PURPOSE) for each in ("pyarrow", "pyarrow.parquet")
         )
@@ -104,7 +104,7 @@ class StepTables:
             self._write_row_group()
 
     def end_episode(self) -> dict[str, int]:
-        """Returns the episode's columns that say where its rows lie."""
+        """Ends the episode, and returns the chunk and file index of its Parquet file."""
         self._write_row_group()
         place = layout.file_indices(self._file, "data/")
         self._episodes += 1
@@ -147,7 +147,10 @@ class StepTables:
 
 
 def samples_of(feature: Feature, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Returns rows as a matrix with a column for each last-axis element. Frames are sampled."""
+    """Returns the values for a feature's statistics, as (samples, size of the last axis).
+
+    Of an image, only some random pixels are taken, and colours are scaled to between 0 and 1.
+    """
     if feature.kind == ARRAY:
         return rows.reshape(-1, feature.shape[-1])
     down, across = (rng.integers(side, size=PIXELS_OF_A_FRAME) for side in feature.shape[:2])
@@ -156,7 +159,10 @@ def samples_of(feature: Feature, rows: np.ndarray, rng: np.random.Generator) -> 
 
 
 class Statistics:
-    """The statistics of a feature's next `steps` rows. Quantiles of many come from a sample."""
+    """The min, max, mean, standard deviation and quantiles of a feature over `steps` steps.
+
+    With many steps, the quantiles come from a random sample.
+    """
 
     def __init__(self, feature: Feature, steps: int, rng: np.random.Generator) -> None:
         *others, width = feature.shape

@@ -44,7 +44,7 @@ _CONTAINERS = {".mkv": "matroska", ".webm": "matroska", ".avi": "avi"}
 
 
 class VideoWriter:
-    """Writes a camera's episodes to shared video files. Only its own thread touches those."""
+    """Writes a camera's episodes to shared video files, which only its encoding thread touches."""
 
     def __init__(self, folder: str, camera: Feature, fps: float) -> None:
         self._av = require("av", "A LeRobot dataset's video")
@@ -80,7 +80,7 @@ class VideoWriter:
         self._frames += len(frames)
 
     def end_episode(self) -> JsonObject:
-        """Returns the episode's columns that say where its frames lie."""
+        """Ends the episode, and returns its video file's indices and its start and end times."""
         prefix = f"videos/{self._camera.name}/"
         place = layout.file_indices(self._file, prefix) | {
             f"{prefix}from_timestamp": self._episode_start / self._fps,
@@ -143,8 +143,9 @@ class Clip(NamedTuple):
 class VideoRows:
     """A camera's videos as an array with a frame for each step.
 
-    Step t has frame t of its episode's clip, or the one at its timestamp if the counts differ.
-    Making it raises if some clip lacks a frame. Reading forwards needs no seek.
+    Step t has frame t of its episode's clip, or the frame at its timestamp if the numbers of steps
+    and frames differ. The constructor raises if a step has no frame. Reading forwards needs no
+    seek.
     """
 
     def __init__(
@@ -201,14 +202,14 @@ class VideoRows:
         return self._open(episode).size
 
     def _ticks_of(self, episode: int) -> np.ndarray:
-        """Returns the time in the file, in the file's own unit, of each step's frame."""
+        """Returns the presentation timestamp of each step's frame, in the video's time base."""
         clip, video = self._clips[episode], self._open(episode)
         start, stop = self._offsets[episode : episode + 2].tolist()
-        own, steps = self._frames_of(clip, video, stop - start), stop - start
-        ticks, times = video.ticks[own], video.times[own] - clip.start
+        in_clip, steps = self._frames_of(clip, video, stop - start), stop - start
+        ticks, times = video.ticks[in_clip], video.times[in_clip] - clip.start
         if len(ticks) == steps:
             return ticks
-        is_at_own_rate = bool(self._fps) and abs(video.period * (self._fps or 0) - 1) > 0.1
+        has_other_rate = bool(self._fps) and abs(video.period * (self._fps or 0) - 1) > 0.1
         if len(ticks) and (self._timestamps is not None or self._fps):
             if self._timestamps is None:
                 wanted = np.arange(steps) / (self._fps or 1)
@@ -217,11 +218,12 @@ class VideoRows:
             nearest = ((times[1:] + times[:-1]) / 2 + layout.TOLERANCE_SECONDS).searchsorted(wanted)
             gap = np.abs(times[nearest] - wanted).max()
             is_near = gap <= video.period / 2 + 2 * layout.TOLERANCE_SECONDS
-            # Frames at the rate of the rows are not used twice, unless the timestamps say just so.
-            is_sure = is_at_own_rate or gap <= layout.TOLERANCE_SECONDS
+            # If the video has the dataset's frame rate, two steps may share a frame only where
+            # the timestamps match exactly.
+            is_sure = has_other_rate or gap <= layout.TOLERANCE_SECONDS
             if is_near and (is_sure or (np.diff(nearest) > 0).all()):
                 return np.asarray(ticks[nearest])
-        if len(ticks) > steps and not is_at_own_rate:  # GR00T reads it so, and LeRobot cannot
+        if len(ticks) > steps and not has_other_rate:  # GR00T reads it so, and LeRobot cannot
             return ticks[:steps]
         raise RlrecError(
             f"episode {clip.episode} has {counted(steps, 'row')} but {counted(len(ticks), 'frame')}"
@@ -229,7 +231,7 @@ class VideoRows:
         )
 
     def _frames_of(self, clip: Clip, video: "_Video", steps: int) -> slice:
-        """Returns the indices in the file of a clip's frames, which end where the next begin."""
+        """Returns the indices of a clip's frames in its file. It ends before the next clip."""
 
         def place(time: float) -> int:
             return int(video.times.searchsorted(time - video.period / 2))

@@ -90,6 +90,7 @@ def _filters(source: Source) -> list[str]:
 
 
 def _with_filters(spec: str, filters: list[str]) -> str:
+    """Returns a JSON environment spec with one more wrapper, which applies rlrec's `filters`."""
     if not filters:
         return spec
     described, name = json.loads(spec), FilteredEnv.__name__
@@ -112,6 +113,7 @@ def _settings(recipes: list[JsonObject], filters: list[str], trust: Trust) -> En
 
 
 def _is_harmless(wrapper: str) -> bool:
+    """Returns whether a wrapper is one of Gymnasium's that only compute, and names no code."""
     spec, arguments = split_arguments(wrapper)
     module, _, name = spec.rpartition(":")
     found = vars(gymnasium.wrappers).get(name)

@@ -46,6 +46,7 @@ class StoredEpisode:
 
 
 def hdf5_episodes(folder: str) -> Generator[StoredEpisode, None, None]:
+    """Yields the episodes of Minari's HDF5 file in order, following links to other datasets."""
     with contextlib.ExitStack() as stack:
         files: dict[str, h5py.File] = {}
 
@@ -59,13 +60,13 @@ def hdf5_episodes(folder: str) -> Generator[StoredEpisode, None, None]:
         root.links.iterate(lambda name, link: links.update({name: link.type}), info=True)
         for number in sorted(int(name[8:]) for name in links if name.startswith(b"episode_")):
             file, name = root, b"episode_%d" % number
-            holder, kind = folder, links[name]
+            linked_folder, kind = folder, links[name]
             # Before 0.5, a combined dataset linked to the episodes of others, combined ones too.
             for _ in range(_MAX_LINKS):
                 if kind == h5py.h5l.TYPE_EXTERNAL:
                     target, name = file.links.get_val(name)
-                    holder = _linked_folder(os.fsdecode(target), holder)
-                    file = opened(f"{holder}/{HDF5_FILE}")
+                    linked_folder = _linked_folder(os.fsdecode(target), linked_folder)
+                    file = opened(f"{linked_folder}/{HDF5_FILE}")
                     kind = file.links.get_info(name).type
             if kind != h5py.h5l.TYPE_HARD:
                 raise ValueError(f"episode_{number} is a link that leads to no episode")
@@ -80,7 +81,10 @@ def hdf5_episodes(folder: str) -> Generator[StoredEpisode, None, None]:
 
 
 def _linked_folder(target: str, holder: str) -> str:
-    """Returns the data folder that an HDF5 link means: beside `holder`, or at the link's path."""
+    """Returns the data folder of the Minari dataset that an HDF5 link in `holder` points to.
+
+    It looks for a dataset of that name beside `holder`'s, and then at the link's own path.
+    """
     path = PureWindowsPath(target)  # which reads both kinds of slash
     if path.parts[-2:] != ("data", HDF5_FILE) or len(path.parts) < 3:
         raise RlrecError(
@@ -167,7 +171,7 @@ class _ArrowRows:
 
 
 class EpisodeGroup:
-    """Consecutive Minari episodes whose like arrays are joined, so that they are read at once."""
+    """Consecutive Minari episodes with matching arrays, concatenated to be read at once."""
 
     def __init__(self, index: int, episodes: list[StoredEpisode], block_rows: int) -> None:
         self.index, self.block_rows = index, block_rows

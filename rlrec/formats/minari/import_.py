@@ -180,7 +180,11 @@ def _spaces(
 
 
 class _Reader:
-    """Converts Minari's episodes to columns. `index` is what a Tuple's array names begin with."""
+    """Converts Minari's episodes to columns, one group of similar episodes at a time.
+
+    `index` is what a Tuple's array names begin with. `_is_own` says that rlrec exported the
+    dataset, and `infos` maps each info's name to 1 if it has a first row for the reset, else 0.
+    """
 
     def __init__(
         self, request: Request, spaces: tuple[Space, Space], index: str, kept: Provenance
@@ -227,6 +231,7 @@ class _Reader:
         return episode
 
     def _check(self, group: EpisodeGroup) -> None:
+        """Raises if a group lacks an array that the transitions need, or has a wrong row count."""
         where = f"Episode {group.index} of {self._request.name}"
         if missing := [name for name in self._needed if name not in group.first]:
             advice = "Check --env." if self._request.spaces else "Copy the dataset again."
@@ -257,7 +262,7 @@ class _Reader:
             yield from (EpisodeBlocks(steps, {}), EpisodeBlocks({}, rows))
 
     def _infos(self, group: EpisodeGroup) -> dict[str, int]:
-        """Returns by name the row at which each info's steps start: 1 if the reset has one."""
+        """Returns the group's infos by name, with 1 if the first row is the reset's, and else 0."""
         infos = {}
         for name in group.first:
             if name in self._needed or name.startswith(f"{exchange.MINARI_MASKS}/"):
@@ -311,6 +316,7 @@ class _Reader:
         return {path: under_mask(column, read(mask).astype(bool) if mask in group.first else None)}
 
     def _steps(self, group: EpisodeGroup, infos: dict[str, int], start: int, stop: int) -> Block:
+        """Returns the step columns for the steps `start` to `stop` of a group."""
         block = {
             path: self._leaf(path, group.steps(name, start, stop))
             for path, name in self._names.items()
@@ -345,6 +351,7 @@ class _Reader:
     def _episodes(
         self, group: EpisodeGroup, infos: dict[str, int], steps: Block, unfinished: np.ndarray
     ) -> Block:
+        """Returns a group's episode columns, from its attributes and its first and last rows."""
 
         def attribute(name: str) -> list[Json]:
             return [each.get(name) for each in group.attributes]

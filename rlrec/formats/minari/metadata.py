@@ -148,6 +148,7 @@ def describe_space(job: Job, space: Space, path: str) -> JsonObject:
 def _describe_members(
     job: Job, space: Space, inside: dict[Hashable, tuple[str, Space]], path: str
 ) -> JsonObject:
+    """Returns a Dict or Tuple space, whose members are `inside`, as Minari describes it."""
     if not inside:
         fit.refuse_leaf(job, path, "is empty")
     parts = {

@@ -112,7 +112,7 @@ def _split_name(job: Job, name: str, earlier: list["_Split"]) -> str:
 
 
 class _Split:
-    """The shards of one split. They get their names once their number is known."""
+    """The TFRecord shards of one split. They are renamed once their number is known."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self.name = folder, name
@@ -146,7 +146,11 @@ class _Split:
 
 
 class _Writer:
-    """Writes each episode as a `tf.train.Example`. An import of RLDS keeps its features."""
+    """Writes each episode as a `tf.train.Example`.
+
+    `leaves` says how each feature is stored. A dataset that was imported from RLDS gets its
+    original features back.
+    """
 
     def __init__(self, job: Job, features: list[Feature], has_finals: bool) -> None:
         self._job, self._has_finals = job, has_finals
@@ -166,13 +170,13 @@ class _Writer:
         has_tasks = bool(job.options.task or any(tasks_by_episode(job.contents.view)))
         self._instruction = details.get(layout.INSTRUCTED_BY, INSTRUCTION)
         usual = dict.fromkeys(FLAGS, tensor_leaf("bool")) | {DISCOUNT: tensor_leaf("float32")}
-        self._made = []
+        self._computed = []
         for name, leaf in (usual | {self._instruction: text_leaf()}).items():
             is_wanted = STEPS + name in entries or not entries
             if name == self._instruction:
                 is_wanted = has_tasks or layout.INSTRUCTED_BY in details
             if is_wanted and name not in self._features:
-                self._made.append(name)
+                self._computed.append(name)
                 self.leaves[STEPS + name] = self._original.get(STEPS + name, leaf)
 
         self._episode_paths = self._episode_columns(entries)
@@ -222,7 +226,7 @@ class _Writer:
         return tensor_leaf("float32", feature.shape)
 
     def _holds(self, leaf: Leaf, feature: Feature) -> bool:
-        """Returns whether an imported feature's type still holds its column, after any filters."""
+        """Returns whether the imported type `leaf` can still store a feature, after any filters."""
         if leaf.is_text or feature.kind == TEXT:
             return leaf.is_text and feature.kind == TEXT
         if leaf.dtype == STRING:
@@ -243,7 +247,7 @@ class _Writer:
         )
 
     def _episode_columns(self, entries: dict[str, JsonObject]) -> dict[str, str | None]:
-        """Returns the column of each of an episode's features. None stands for its index."""
+        """Returns the column for each per-episode feature. None stands for the episode's index."""
         view = self._job.view
         if entries:
             columns = {name: each.get("column") for name, each in entries.items()}
@@ -269,7 +273,7 @@ class _Writer:
             for name, f in self._features.items()
             if name in (*FLAGS, DISCOUNT) and lacks_array(self._job, episode, f.paths)
         ]
-        made = [*self._made, *lacking]
+        computed = [*self._computed, *lacking]
         with contextlib.closing(ExampleWriter(self._job.output.scratch)) as example:
             done = 0
             for block in episode.blocks(self.paths):
@@ -277,7 +281,7 @@ class _Writer:
                 numbers = done + np.arange(len(block[self.paths[0]].values))
                 done += len(numbers)
                 tasks = block[EVERY_TASK].values
-                self._add(example, values | self._made_rows(episode, made, numbers, tasks))
+                self._add(example, values | self._computed_rows(episode, computed, numbers, tasks))
             if self._has_finals:
                 values = {
                     name: each.final_row(episode.row, self._spares[name])
@@ -285,28 +289,32 @@ class _Writer:
                 }
                 last = stored_value(episode.row, layout.FINAL_INSTRUCTION)
                 tasks = tasks[-1:] if last is None or self._job.options.task else text_array([last])
-                self._add(example, values | self._made_rows(episode, made, np.array([done]), tasks))
+                self._add(
+                    example,
+                    values | self._computed_rows(episode, computed, np.array([done]), tasks),
+                )
             for name, path in self._episode_paths.items():
                 value = stored_value(episode.row, path) if path else episode.index
                 self._add_episode_value(example, name, value)
             return example.write_to(shard)
 
-    def _made_rows(
+    def _computed_rows(
         self, episode: EpisodeRows, names: list[str], numbers: np.ndarray, tasks: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """Returns the rows `numbers` of the flags, discount and instruction among `names`."""
+        """Computes the flags, discount and instruction in `names`, for the steps `numbers`."""
         is_last, terminated = numbers == episode.length + self._has_finals - 1, episode.terminated
         discounts = [1, *self._discounts["terminated" if terminated else "truncated"]]
-        made = dict(zip(FLAGS, (numbers == 0, is_last, is_last & terminated)))
-        made[DISCOUNT] = np.take(discounts, np.maximum(numbers - episode.length + 2, 0))
-        made[self._instruction] = tasks
-        return {name: made[name] for name in names}
+        computed = dict(zip(FLAGS, (numbers == 0, is_last, is_last & terminated)))
+        computed[DISCOUNT] = np.take(discounts, np.maximum(numbers - episode.length + 2, 0))
+        computed[self._instruction] = tasks
+        return {name: computed[name] for name in names}
 
     def _add(self, example: ExampleWriter, values: dict[str, np.ndarray]) -> None:
         for name, rows in values.items():
             self.leaves[STEPS + name].write(example, STEPS + name, rows)
 
     def _add_episode_value(self, example: ExampleWriter, name: str, value: object) -> None:
+        """Writes a per-episode feature, and raises if it has no value and is not optional."""
         leaf = self.leaves[name]
         if value is not None:
             leaf.write(

@@ -35,7 +35,10 @@ _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 
 
 class Leaf(NamedTuple):
-    """A feature of TensorFlow Datasets that holds no other features."""
+    """A feature of TensorFlow Datasets that holds no other features, such as a tensor or an image.
+
+    A row is its value for one step or episode. An example is the `tf.train.Example` of an episode.
+    """
 
     dtype: str
     shape: tuple[int, ...]
@@ -64,10 +67,10 @@ class Leaf(NamedTuple):
         return count_in(feature) / (math.prod(self.shape) if is_flat else 1)
 
     def decode(self, content: bytes) -> np.ndarray:
-        """Returns one row that is stored as bytes."""
+        """Decodes one row from an image file, or from an array's raw or zlib-compressed bytes."""
         if self.encoding == IMAGE:
             image = decode_image(content)
-            if self.dtype == "float32":  # the four bytes of each are a PNG's four channels
+            if self.dtype == "float32":  # each float's four bytes are stored as one RGBA pixel
                 return image.view("<f4")
             return image.repeat(3, -1) if (image.shape[-1], *self.shape[-1:]) == (1, 3) else image
         if self.encoding == "zlib":
@@ -93,7 +96,7 @@ class Leaf(NamedTuple):
                 yield np.stack([first, *itertools.islice(rows, rows_in_block(first.nbytes) - 1)])
 
     def _text(self, content: memoryview) -> str:
-        """Returns a stored string as text, with other bytes escaped if the encoding says so."""
+        """Returns a stored string as text. With `ESCAPED`, bytes that are no text are escaped."""
         if self.encoding != ESCAPED:
             return str(content, "utf-8")
         plain = bytes(content).replace(b"\\", rb"\x5c").replace(b"\0", rb"\x00")
@@ -204,7 +207,7 @@ def text_leaf() -> Leaf:
 
 
 def described_as_a_whole(leaves: dict[str, Leaf], group: str = "") -> Described:
-    """Returns the content of features.json for these leaves, by their names in an example."""
+    """Returns the nested content of features.json, from the features by their flat names."""
     features = {name: leaf.described for name, leaf in leaves.items() if "/" not in name}
     for key in dict.fromkeys(name.partition("/")[0] for name in leaves if "/" in name):
         inside = {n.partition("/")[2]: leaf for n, leaf in leaves.items() if is_under(n, key)}

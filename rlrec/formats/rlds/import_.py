@@ -62,8 +62,8 @@ def read(request: Request) -> Iterator[Imported]:
     opener = _open_envlogger if _is_envloggers(request.path) else tfds_folder.open_tfds
     with opener(request) as file:
         assert file.cuts is not None
-        given, lengths = dict(request.keys), np.diff(file.cuts, prepend=0)
-        lasts, choice = file.cuts[lengths > 0] - 1, given.pop(FINAL_ROWS, None)
+        keys_given, lengths = dict(request.keys), np.diff(file.cuts, prepend=0)
+        lasts, choice = file.cuts[lengths > 0] - 1, keys_given.pop(FINAL_ROWS, None)
         if file.final_rows is None and (choice or (choice is None and _has_final_rows(file))):
             file.final_rows = lasts
         has_finals = file.final_rows is not None
@@ -76,16 +76,19 @@ def read(request: Request) -> Iterator[Imported]:
         texts = [name for name, array in file.arrays.items() if not array.is_numbers]
         if instructions := [name for name in _INSTRUCTIONS if name in texts]:
             _take_instructions(file, instructions[0], file.cuts)
-        seen = [name for name in paths_under(file.arrays, "observation") if name not in texts]
-        for name in seen:
-            is_whole = seen == [f"observation/{STATE}"]
+        observed = [name for name in paths_under(file.arrays, "observation") if name not in texts]
+        for name in observed:
+            is_whole = observed == [f"observation/{STATE}"]
             key = "" if is_whole else file.as_path(name).removeprefix("observation")
             keys[OBSERVATIONS + key] = name
-        yield imported_as_laid_out(file, keys | _KEYS, replace(request, keys=given))
+        yield imported_as_laid_out(file, keys | _KEYS, replace(request, keys=keys_given))
 
 
 def _unusual_flags(file: ArrayFile, usual_rows: dict[str, np.ndarray]) -> dict[str, str]:
-    """Discards the flags that are set in just their usual rows, and returns keys for the others."""
+    """Drops `is_first` and `is_last` if they mark exactly the episodes' first and last rows.
+
+    Returns `{extra's path: name}` for a flag that marks other rows, so that it is kept.
+    """
     keys = {}
     for name, usual in usual_rows.items():
         if flags := file.arrays.get(name):
@@ -119,7 +122,11 @@ def _drop_usual_discounts(file: ArrayFile, lasts: np.ndarray, has_finals: bool) 
 
 
 def _take_instructions(file: ArrayFile, name: str, cuts: np.ndarray) -> None:
-    """Takes the array `name` for the tasks, and sets aside a final row's if that differs."""
+    """Uses the array `name` as the steps' tasks.
+
+    If the instruction in an episode's final-observation row differs from that of its last step, it
+    is kept in an episode column. `cuts` has the index one past each episode's last row.
+    """
     texts, file.details[layout.INSTRUCTED_BY] = file.arrays[name], name
     if file.final_rows is not None:
         final, before = (texts.at(np.maximum(cuts - back, 0)).rows[:] for back in (1, 2))
@@ -159,7 +166,10 @@ def _has_final_rows(file: ArrayFile) -> bool:
 
 
 class _LastRows:
-    """What an array of actions or rewards holds in each episode's last row."""
+    """Whether an array of actions or rewards is blank, or real, in the episodes' last rows.
+
+    `lasts` has the indices of those rows, and `earlier` those of the rows before them.
+    """
 
     def __init__(self, array: Array, lasts: np.ndarray, earlier: np.ndarray) -> None:
         self.are_blank = True
@@ -172,8 +182,8 @@ class _LastRows:
             self.are_blank &= not last.any()
             are_new |= bool(((last != 0) & ((last != before) | is_alone)).any())
             differ |= bool((last != first).any())
-        is_marker = not differ and bool((first == first.min()).all() and first.min() < 0)
-        self.are_real = are_new and not is_marker
+        is_placeholder = not differ and bool((first == first.min()).all() and first.min() < 0)
+        self.are_real = are_new and not is_placeholder
         """Whether the last rows are neither copies of those before, nor one negative number."""
 
 

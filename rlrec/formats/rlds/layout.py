@@ -25,6 +25,8 @@ _DOCUMENTATION = ("description", "valueRange")
 
 
 class OwnNotes(NamedTuple):
+    """What rlrec's RLDS export says of its rows, so that an import need not guess."""
+
     has_final_rows: bool
     with_actions: tuple[str, ...] = ()
     """The further features that belong to their row's action, and not to its observation."""

@@ -67,6 +67,7 @@ class ExampleWriter:
             file.write(_header(1, len(value)) + value)
 
     def _list(self, name: str, kind: int) -> IO[bytes]:
+        """Returns the scratch file that collects the encoded values of the feature `name`."""
         if name not in self._lists:
             self._lists[name] = kind, tempfile.SpooledTemporaryFile(BLOCK_BYTES, dir=self._scratch)  # noqa: SIM115
         return self._lists[name][1]

@@ -89,7 +89,10 @@ def open_tfds(request: Request) -> Iterator[ArrayFile]:
 
 
 class _Survey:
-    """A first pass over the examples, which finds what can be read and sets the images aside."""
+    """A first pass over an RLDS dataset's episodes, to find their lengths and readable features.
+
+    Images and compressed tensors are set aside in `encoded`, to be decoded only when they are read.
+    """
 
     def __init__(self, leaves: dict[str, Leaf], scratch: str, stack: contextlib.ExitStack) -> None:
         self._scratch, self._stack = scratch, stack
@@ -121,7 +124,10 @@ class _Survey:
                 self.encoded.pop(name, None)
 
     def _look_at(self, name: str, feature: memoryview) -> str | None:
-        """Notes what a feature's values show, and returns why it is unreadable, or None."""
+        """Checks one episode's values of a feature, and returns why it is unreadable, or None.
+
+        It also detects strings that are images or not UTF-8, and sets encoded rows aside.
+        """
         leaf = self.leaves[name]
         if leaf.is_text and name not in self._first_rows and is_image_file(next(bytes_in(feature))):
             leaf = leaf._replace(encoding=IMAGE)
@@ -167,7 +173,10 @@ def _is_text(content: memoryview) -> bool:
 
 
 def _episode_path(file: ArrayFile, name: str, leaves: dict[str, Leaf]) -> str:
-    """Returns the column of an episode's feature, which keeps its group only if it needs that."""
+    """Returns the column for a per-episode feature: the seeds, or else a reset info.
+
+    The prefix `episode_metadata/` is dropped, unless the name would then clash with another.
+    """
     key = name.removeprefix("episode_metadata/")
     if key != name and leaves.keys() & {key, STEPS + key, f"{STEPS}info/{key}"}:
         key = name
@@ -228,6 +237,7 @@ def _shards(folder: Path, info: JsonObject, request: Request) -> list[_Shard]:
 
 
 def _examples(shards: list[_Shard]) -> Iterator[Example]:
+    """Yields the episodes of all shards, and raises if a shard has not the stated number."""
     for path, _, stated in shards:
         count = 0
         for example in read_examples(str(path)):

@@ -35,9 +35,10 @@ _COUNT, _VERSION = "num_demos", "env_version"
 
 
 def layout_to_write(job: Job) -> Original | None:
-    """Returns how the imported robomimic files were laid out, or None if there were none.
+    """Returns the layout of the robomimic files that the dataset was imported from, or None.
 
-    The order of rows in it is the one that a reader of the export will assume.
+    LIBERO's order, with each observation after its action, is kept only if the export can be
+    recognised as LIBERO's and has every final observation. Else the usual order is returned.
     """
     if not (job.origin and all("is_after" in each["details"] for each in job.origins)):
         return None
@@ -47,8 +48,8 @@ def layout_to_write(job: Job) -> Original | None:
         return original
     signature = LIBERO_SIGNATURE & original.file_attributes.keys()
     notes = job.contents.manifest.notes
-    is_signed = not signature or any(_is_single(notes.get(name)) for name in signature)
-    if original.is_after and is_signed and not lacks_final(job.view).any():
+    is_recognisable = not signature or any(_is_single(notes.get(name)) for name in signature)
+    if original.is_after and is_recognisable and not lacks_final(job.view).any():
         return original
     job.notes.append(
         "Row t has the observation before action t, which is another order than an import had."
@@ -79,7 +80,10 @@ def file_attributes(job: Job, original: Original | None, rows: int) -> JsonObjec
 def write_attributes(
     group: h5py.Group, root: h5py.Group, attributes: JsonObject, original: Original | None
 ) -> None:
-    """Gives `group` its attributes, or the member of `root` that had one when it was imported."""
+    """Writes HDF5 attributes to `group`.
+
+    An imported attribute named OWNER@NAME goes back to the member OWNER of `root`, if that exists.
+    """
     owners = original.owners if original else {}
     for name, value in attributes.items():
         if (owner := owners.get(name)) is None:
@@ -133,22 +137,25 @@ def _in_dtype(value: object, kind: list[Json] | None) -> object:
 
 
 def _env_args(job: Job) -> str:
-    """Returns the JSON from which robomimic makes the environment of its rollouts.
+    """Returns robomimic's `env_args`: the JSON from which it makes the environment for rollouts.
 
-    If that would not be the dataset's, the name is empty, so that a rollout fails.
+    An imported dataset gets its original `env_args` back. If the dataset has several environments,
+    or wrappers or filters that robomimic would not apply, the environment's name is left empty, so
+    that a rollout fails instead of running in the wrong environment.
     """
     manifest = job.contents.manifest
     recipes = map(recipe_of_source, manifest.sources)
     (name, arguments), *others = distinct((each.env, to_plain(each.env_args)) for each in recipes)
-    given = input_values(manifest.meta.get(ENV_ARGS))
-    if imported := list(filter(None, map(json_object, given))):
+    stored = input_values(manifest.meta.get(ENV_ARGS))
+    if imported := list(filter(None, map(json_object, stored))):
         agreed = {k: v for k, v in imported[0].items() if all(e.get(k) == v for e in imported)}
         if not others and all(each.keys() - agreed.keys() <= {_VERSION} for each in imported):
-            return json.dumps(agreed) if len(given) > 1 else str(given[0])
-    additions = {each for source in manifest.sources for each in _additions(source)}
-    if others or imported or (name and additions):
+            return json.dumps(agreed) if len(stored) > 1 else str(stored[0])
+    env_changes = {each for source in manifest.sources for each in _changes_to_env(source)}
+    if others or imported or (name and env_changes):
         count = max(len(imported), 1 + len(others))
-        cause = f"has {count:,}" if count > 1 else f"adds {listed(sorted(additions))} to it"
+        changed = f"adds {listed(sorted(env_changes))} to it"
+        cause = f"has {count:,} environments" if count > 1 else changed
         job.notes.append(
             f"`env_args` names no environment, since the dataset {cause}. Train with rollouts "
             "off, and evaluate in the dataset's `make_env()`."
@@ -157,8 +164,8 @@ def _env_args(job: Job) -> str:
     return json.dumps({"env_name": name, "type": _GYM_TYPE, "env_kwargs": arguments})
 
 
-def _additions(source: Source) -> list[str]:
-    """Returns the options and filters that make a source's steps differ from its bare env's."""
+def _changes_to_env(source: Source) -> list[str]:
+    """Returns the options and filters that make recorded steps differ from the plain env's."""
     recipe = recipe_of_source(source)
     options = {
         "--wrapper": recipe.wrappers,

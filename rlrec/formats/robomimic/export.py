@@ -47,7 +47,7 @@ from rlrec.values.columns import REWARDS, paths_under
 from rlrec.values.jsontext import from_json
 
 _VALIDATION_SHARE = 0.1
-_SEEN, _SEEN_NEXT, _DONES = "obs/", "next_obs/", "dones"
+_OBS, _NEXT_OBS, _DONES = "obs/", "next_obs/", "dones"
 _FLAGS = {"terminated": columns.TERMINATEDS, "truncated": columns.TRUNCATEDS}
 _CONVENTION = Convention(
     FLAT, "actions", "image", "{}_image", "{}_depth", reserved=(REWARDS, _DONES, *_FLAGS),
@@ -59,7 +59,7 @@ _IMPORTED_STATES = f"{columns.EXTRAS}/{STATES}"
 
 
 class _Target(NamedTuple):
-    """An array that holds some of the T+1 rows of a feature."""
+    """An HDF5 array that holds a range of a feature's T+1 rows, as `obs` and `next_obs` do."""
 
     name: str
     first: int = 0
@@ -103,7 +103,11 @@ def _demo_names(job: Job, original: Original | None) -> list[str]:
 
 
 class _DemoWriter:
-    """Writes an episode's arrays and attributes into its group of a robomimic file."""
+    """Writes an episode's arrays and attributes into its group of a robomimic file.
+
+    `original` is the layout of the file that the dataset was imported from, if any. With
+    `is_after`, as in LIBERO, each array has T+1 rows, and a row's observation follows its action.
+    """
 
     def __init__(self, job: Job, features: list[Feature], original: Original | None) -> None:
         self._job, self._original = job, original
@@ -131,7 +135,7 @@ class _DemoWriter:
         has_states = original or paths_under(written, STATES)
         self._states = None if has_states else _FlatStates(job)
         names = job.imported_names if original else {}
-        self._once = {
+        self._single_values = {
             name: path
             for path, name in names.items()
             if original
@@ -139,12 +143,16 @@ class _DemoWriter:
             and columns.is_episode_path(path)
             and name not in written
         }
-        rests = f"{SPARE_ROW}/{STATES}"
-        self._rests = rests if original and rests not in names else None
+        surplus_states = f"{SPARE_ROW}/{STATES}"
+        self._surplus_states = surplus_states if original and surplus_states not in names else None
         """The column of the rows that `states` had after those of its steps."""
         self.paths = [*paths_of(features), *_FLAGS.values()]
-        kept = [*self._attributes.columns.values(), *self._once.values(), *self._spares.values()]
-        self.kept = list(filter(None, [*kept, self._rests]))
+        kept = [
+            *self._attributes.columns.values(),
+            *self._single_values.values(),
+            *self._spares.values(),
+        ]
+        self.kept = list(filter(None, [*kept, self._surplus_states]))
         self._add_notes()
 
     def _add_notes(self) -> None:
@@ -164,15 +172,15 @@ class _DemoWriter:
         """Returns the arrays that hold a feature, as under `obs` and under `next_obs`."""
         name, original = feature.name, self._original
         if feature.role == OBSERVATION and not feature.is_original:
-            name = _SEEN + name.removeprefix(_SEEN)
+            name = _OBS + name.removeprefix(_OBS)
         has_final = self._has_final_row(feature)
         initial = INITIAL_STATE + name.removeprefix(STATES)
         if original and has_final and feature.role == OBSERVATION and initial in original.once:
             return [_Target(initial, 0, None), _Target(name, 1)]
         if original and (self.is_after or (name in original.long and has_final)):
             return [_Target(name, 0, 1)]
-        following = _SEEN_NEXT + name.removeprefix(_SEEN)
-        has_next = has_final and name.startswith(_SEEN)
+        following = _NEXT_OBS + name.removeprefix(_OBS)
+        has_next = has_final and name.startswith(_OBS)
         return [_Target(name), _Target(following, 1)] if has_next else [_Target(name)]
 
     def _has_final_row(self, feature: Feature) -> bool:
@@ -193,19 +201,26 @@ class _DemoWriter:
         if self._states:
             write_hdf5(demo, STATES, rows, self._states.of(episode))
         for name, (dtype, shape) in original.types.items() if original else ():
-            if original and name in self._once:
-                if (value := stored_value(episode.row, self._once[name])) is not None:
+            if original and name in self._single_values:
+                if (value := stored_value(episode.row, self._single_values[name])) is not None:
                     demo[name] = np.array([value] if original.once[name] else value, dtype)
             elif 0 in shape and name not in demo:
                 demo[name] = np.zeros((rows, *shape), dtype)
         attributes.write_attributes(demo, demo, self._attributes.of(episode, task), original)
 
     def _rows(self, feature: Feature, episode: EpisodeRows) -> Iterator[np.ndarray]:
-        """Returns a feature's T+1 rows in blocks: its steps, and a final or a spare row."""
-        other = feature.final_row(episode.row, self._spares[feature.name])
+        """Returns a feature's T+1 rows in blocks: one for each step, and one more.
+
+        The extra row comes last, or first for actions and the like in a file with `is_after`.
+        """
+        extra_row = feature.final_row(episode.row, self._spares[feature.name])
         steps = map(feature.rows, episode.blocks(feature.paths))
         comes_first = self.is_after and not self._has_final_row(feature)
-        return itertools.chain([other], steps) if comes_first else itertools.chain(steps, [other])
+        return (
+            itertools.chain([extra_row], steps)
+            if comes_first
+            else itertools.chain(steps, [extra_row])
+        )
 
     def _write_feature(
         self, demo: h5py.Group, feature: Feature, targets: list[_Target], episode: EpisodeRows
@@ -226,11 +241,14 @@ class _DemoWriter:
             if original and is_json and name in original.types:
                 spare = stored_value(episode.row, f"{SPARE_ROW}/{name}")
                 pieces = _as_numbers(pieces, original.types[name][0], spare)
-            if original and name == STATES and self._rests:
-                pieces, count = _with_rest(pieces, count, stored_value(episode.row, self._rests))
+            if original and name == STATES and self._surplus_states:
+                pieces, count = _with_appended(
+                    pieces, count, stored_value(episode.row, self._surplus_states)
+                )
             write_hdf5(demo, name, count, pieces)
 
     def _flag_rows(self, name: str, episode: EpisodeRows) -> Iterator[np.ndarray]:
+        """Yields the rows of `dones`, `terminated` or `truncated`, in their imported dtype."""
         original = self._original
         dtype, shape = original.types[name] if original else ("i8" if name == _DONES else bool, ())
         paths = [_FLAGS.get(name, columns.TERMINATEDS)]
@@ -261,7 +279,7 @@ def _as_numbers(pieces: Pieces, dtype: str, spare: object) -> Iterator[np.ndarra
     yield np.array([zeros if row is None else row for row in rows], dtype)
 
 
-def _with_rest(pieces: Pieces, count: int, rest: object) -> tuple[Iterator[np.ndarray], int]:
+def _with_appended(pieces: Pieces, count: int, rest: object) -> tuple[Iterator[np.ndarray], int]:
     """Returns the blocks and their number of rows, with the rows of `rest` appended."""
     pieces = iter(pieces)
     first = next(pieces)

@@ -117,7 +117,10 @@ def _keep_for_an_export(file: ArrayFile, original: Original, is_after: bool) -> 
 
 
 def _fill_flags(file: ArrayFile, is_after: bool) -> dict[str, str]:
-    """Reads flags that some demonstrations lack as unset. Returns their names by kept column."""
+    """Treats an end flag as false in the demonstrations that lack its array.
+
+    Such a flag is also kept as an extra, with its gaps. Returns `{extra's path: flag's name}`.
+    """
     assert file.cuts is not None
     kept, cuts = {}, file.cuts
     for name in map(_SIGNALS.__getitem__, (DONES, columns.TERMINATEDS, columns.TRUNCATEDS)):
@@ -130,7 +133,7 @@ def _fill_flags(file: ArrayFile, is_after: bool) -> dict[str, str]:
 
 
 def _take_masks(file: ArrayFile) -> dict[str, set[str]]:
-    """Takes the masks out of the file's arrays, and returns the demonstrations in each."""
+    """Removes robomimic's `mask/*` arrays (its splits), and returns the demonstrations in each."""
     return {
         name.removeprefix("mask/"): set(map(_text, file.arrays.pop(name).rows[:]))
         for name in paths_under(file.arrays, "mask")
@@ -154,7 +157,7 @@ def _episode_names(
 
 def _join_groups(file: ArrayFile, parent: h5py.Group, names: list[str], original: Original) -> None:
     """Puts the groups' arrays end to end in `file`, and notes their types in `original`."""
-    several: set[str] = set()
+    with_several_rows: set[str] = set()
     open_group = arrays_of_groups(file, parent, names)
 
     def arrays_of(index: int, wanted: str | None) -> Mapping[str, Array]:
@@ -164,16 +167,19 @@ def _join_groups(file: ArrayFile, parent: h5py.Group, names: list[str], original
                 original.types.setdefault(name, [rows.dtype.name, list(rows.shape[1:])])
                 original.once[name] = bool(rows.shape)
             if rows.shape[:1] not in ((), (1,)):
-                several.add(name)
+                with_several_rows.add(name)
         return arrays
 
     join(file, names, arrays_of, ACTIONS, may_run_over=[layout.STATES])
-    original.once = {name: each for name, each in original.once.items() if name not in several}
+    original.once = {
+        name: each for name, each in original.once.items() if name not in with_several_rows
+    }
     for name in [name for name, array in file.arrays.items() if 0 in array.shape]:
         file.discard(name, "it is empty")
 
 
 def _check_total(file: ArrayFile, data: h5py.Group, request: Request) -> None:
+    """Raises if the file has fewer steps than its attribute `total` states, unless allowed."""
     stated, rows = data.attrs.get(layout.TOTAL), 0 if file.cuts is None else int(file.cuts[-1])
     is_whole = request.split is None and not request.allow_incomplete
     if is_whole and isinstance(stated, np.integer) and rows < stated:
@@ -183,7 +189,7 @@ def _check_total(file: ArrayFile, data: h5py.Group, request: Request) -> None:
         )
 
 
-def _observation_keys(file: ArrayFile, seen: list[str], request: Request) -> dict[str, str]:
+def _observation_keys(file: ArrayFile, obs_names: list[str], request: Request) -> dict[str, str]:
     """Returns by path the arrays under `obs` and `next_obs` that can be observations.
 
     Text, arrays that some demonstrations lack, and a `next_obs` that lacks a part become extras.
@@ -193,14 +199,14 @@ def _observation_keys(file: ArrayFile, seen: list[str], request: Request) -> dic
         array = file.arrays.get(name)
         return bool(array and array.mask is None and (array.is_numbers or request.spaces))
 
-    whole = [name for name in seen if is_whole(name) or name in file.unread] or seen
-    following = [f"next_{name}" for name in whole]
-    if whole == [f"obs/{layout.FLAT}"]:
-        parts = {"": whole[0]}
-    elif whole == seen and set(following) >= set(paths_under(file.arrays, "next_obs")):
+    complete = [name for name in obs_names if is_whole(name) or name in file.unread] or obs_names
+    following = [f"next_{name}" for name in complete]
+    if complete == [f"obs/{layout.FLAT}"]:
+        parts = {"": complete[0]}
+    elif complete == obs_names and set(following) >= set(paths_under(file.arrays, "next_obs")):
         parts = {"": "obs"}
     else:
-        parts = {file.as_path(name).removeprefix("obs"): name for name in whole}
+        parts = {file.as_path(name).removeprefix("obs"): name for name in complete}
     keys = {OBSERVATIONS + key: name for key, name in parts.items()}
     if all(is_whole(name) or name in file.unread for name in following):
         keys |= {NEXT_OBSERVATIONS + key: f"next_{name}" for key, name in parts.items()}
@@ -208,13 +214,16 @@ def _observation_keys(file: ArrayFile, seen: list[str], request: Request) -> dic
 
 
 def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
-    """Returns the names of the file's arrays by role, and takes in Isaac Lab's initial states."""
+    """Returns `{column: array's name}` for the actions, rewards, flags and observations.
+
+    It also turns Isaac Lab's `initial_state` into a reset info, or into the states' first rows.
+    """
     keys = dict(_SIGNALS)
     if {"terminated", "truncated"} <= file.arrays.keys():
         file.discard("dones", "terminated and truncated tell more")
-    seen = paths_under([*file.arrays, *file.unread], "obs")
-    if seen:
-        keys |= _observation_keys(file, seen, request)
+    obs_names = paths_under([*file.arrays, *file.unread], "obs")
+    if obs_names:
+        keys |= _observation_keys(file, obs_names, request)
     else:  # as these tools record, before observations are rendered from the states
         keys[OBSERVATIONS] = (
             layout.STATES if paths_under(file.arrays, layout.STATES) else "env_states"
@@ -224,7 +233,7 @@ def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
         file.layout, key = layouts.ISAAC_LAB, name.removeprefix(layout.INITIAL_STATE)
         if file.cuts is None or file.arrays[name].length != len(file.cuts):
             continue
-        if seen:
+        if obs_names:
             keys[f"{columns.INFOS}/{layout.STATES}"] = layout.STATES
             path = f"{columns.RESET_INFOS}/{file.as_path(layout.STATES + key)}"
             file.add_episode_column(path, name, file.arrays.pop(name))
@@ -235,16 +244,22 @@ def _keys(file: ArrayFile, request: Request) -> dict[str, str]:
     return keys
 
 
-def _with_first_rows(firsts: Rows, later: Rows, cuts: np.ndarray) -> Array:
-    """Returns an array with each episode's row of `firsts`, and then its rows of `later`."""
-    starts = np.append(0, cuts[:-1]) + np.arange(len(cuts))
-    counts = np.array([len(cuts), cuts[-1]])
-    both = Joined((firsts, later).__getitem__, counts, later.shape[1:], later.dtype)
+def _with_first_rows(initial: Rows, after_steps: Rows, episode_ends: np.ndarray) -> Array:
+    """Puts each episode's initial state before the states after its steps, giving T+1 rows.
+
+    `initial` has a row for each episode, and `after_steps` a row for each step. `episode_ends` has
+    the index one past each episode's last step.
+    """
+    starts = np.append(0, episode_ends[:-1]) + np.arange(len(episode_ends))
+    counts = np.array([len(episode_ends), episode_ends[-1]])
+    both = Joined(
+        (initial, after_steps).__getitem__, counts, after_steps.shape[1:], after_steps.dtype
+    )
 
     def places(rows: np.ndarray) -> np.ndarray:
         episodes = starts.searchsorted(rows, "right") - 1
         return np.asarray(
-            np.where(rows == starts[episodes], episodes, len(cuts) + rows - episodes - 1)
+            np.where(rows == starts[episodes], episodes, len(episode_ends) + rows - episodes - 1)
         )
 
     return Array(both).taken(both.shape[0], places)
@@ -269,16 +284,16 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
     def of_demos(name: str, indices: np.ndarray) -> np.ndarray:
         return columns.text_array(_text(stored(index, name)) for index in indices)
 
-    holders: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(demos), bool))
+    has_attribute: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(demos), bool))
     for index, demo in enumerate(map(data.__getitem__, demos)):
         inner = {
             f"{each}@{key}": each for each in _with_attributes(demo) for key in demo[each].attrs
         }
         original.owners |= inner
         for name in (*demo.attrs, *inner):
-            holders[name][index] = True
-    for name, are_holders in holders.items():
-        if _note_type(file, original, f"@{name}", stored(int(are_holders.argmax()), name)):
+            has_attribute[name][index] = True
+    for name, is_present in has_attribute.items():
+        if _note_type(file, original, f"@{name}", stored(int(is_present.argmax()), name)):
             original.attributes[name] = True
     for name in sorted(original.attributes.keys() - {layout.LENGTH}):
         # The values are read late, since a model's file is large.
@@ -291,7 +306,7 @@ def _read_attributes(file: ArrayFile, data: h5py.Group, original: Original) -> N
             file.arrays[name] = Array(flags)
         else:
             path = f"{columns.RESET_INFOS}/{file.as_path(name)}"
-            file.add_episode_column(path, name, Array(values, holders[name]))
+            file.add_episode_column(path, name, Array(values, has_attribute[name]))
 
     shared = layout.shared_task(meta)
     tasks = (
