@@ -29,18 +29,23 @@ class _AgentTurn(Turn):
 
 
 class AgentsPolicy(Policy):
+    """Combines a policy for each agent into one policy over the agents' Dict spaces.
+
+    A turn is a running episode as a policy sees it. Each agent's policy gets a turn of its own.
+    """
+
     def __init__(
         self,
         task: Task,
         for_all: Spec,
-        own: Mapping[str, Spec],
+        by_pattern: Mapping[str, Spec],
         make: Callable[[Spec, Task], Policy],
     ) -> None:
         """Makes each agent's policy from the first pattern in `own` that fits, or `for_all`."""
         observations = cast(AgentDict, task.observation_space)
         actions = cast(AgentDict, task.action_space)
         names = list(map(str, actions))
-        for pattern in own:
+        for pattern in by_pattern:
             if not fnmatch.filter(names, pattern):
                 raise UsageError(
                     f"{task.name} has no agent {pattern!r}.{suggest(pattern, names)} "
@@ -48,7 +53,10 @@ class AgentsPolicy(Policy):
                 )
         self._policies = {}
         for agent, name in zip(actions, names):
-            spec = next((own[each] for each in own if fnmatch.fnmatchcase(name, each)), for_all)
+            spec = next(
+                (by_pattern[each] for each in by_pattern if fnmatch.fnmatchcase(name, each)),
+                for_all,
+            )
             part = replace(task, observation_space=observations[agent], action_space=actions[agent])
             self._policies[agent] = make(spec, part)
         self.runs_user_code = any(each.runs_user_code for each in self._policies.values())
@@ -58,8 +66,12 @@ class AgentsPolicy(Policy):
 
     def start(self, turn: Turn) -> None:
         turns = self._turns.setdefault(turn, {agent: _AgentTurn(turn) for agent in self._policies})
-        for own, seed in zip(turns.values(), turn.rng.integers(2**63, size=len(turns))):
-            own.number, own.step, own.rng = turn.number, -1, np.random.default_rng(seed)
+        for agent_turn, seed in zip(turns.values(), turn.rng.integers(2**63, size=len(turns))):
+            agent_turn.number, agent_turn.step, agent_turn.rng = (
+                turn.number,
+                -1,
+                np.random.default_rng(seed),
+            )
 
     def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         return list(map(self._act, turns))
@@ -69,14 +81,23 @@ class AgentsPolicy(Policy):
         actions, extras = dict.fromkeys(self._policies), {}
         env: Any = turn.own_environment("A policy of several agents").unwrapped
         for agent in env.agents:
-            own, policy = self._turns[turn][agent], self._policies[agent]
-            own.observation, own.info = turn.observation[agent], turn.info.get(agent, {})
-            if isinstance(own.observation, Mapping) and "action_mask" in own.observation:
-                own.info = {"action_mask": own.observation["action_mask"], **own.info}
-            own.step += 1
-            if not own.step:
-                policy.start(own)
-            ((actions[agent], outputs),) = policy.act([own])
+            agent_turn, policy = self._turns[turn][agent], self._policies[agent]
+            agent_turn.observation, agent_turn.info = (
+                turn.observation[agent],
+                turn.info.get(agent, {}),
+            )
+            if (
+                isinstance(agent_turn.observation, Mapping)
+                and "action_mask" in agent_turn.observation
+            ):
+                agent_turn.info = {
+                    "action_mask": agent_turn.observation["action_mask"],
+                    **agent_turn.info,
+                }
+            agent_turn.step += 1
+            if not agent_turn.step:
+                policy.start(agent_turn)
+            ((actions[agent], outputs),) = policy.act([agent_turn])
             if outputs:
                 extras[agent] = {**outputs.get("extras", {}), **outputs}
                 extras[agent].pop("extras", None)
@@ -85,6 +106,7 @@ class AgentsPolicy(Policy):
         return actions, joint | ({"extras": extras} if extras else {})
 
     def describe(self) -> list[JsonObject]:
+        """Returns one manifest entry: the agents' shared policy, or else a summary of all."""
         entries = {str(agent): each.describe()[0] for agent, each in self._policies.items()}
         first, *others = entries.values()
         if all(each == first for each in others):

@@ -54,7 +54,11 @@ def is_batched(script: Script) -> bool:
 
 
 class BatchedPolicy(Policy):
-    """Runs a batched script, which is built when it first acts, and so only in a worker."""
+    """Runs a user's `@rlrec.batched` script, which acts for all running episodes in one call.
+
+    A turn is a running episode. A spare row fills a place in the batch that has no episode. The
+    script is built when it first acts, and so only in a worker.
+    """
 
     batch_size = 64
     runs_user_code = True
@@ -81,6 +85,7 @@ class BatchedPolicy(Policy):
         self._spare_state = self._spare_rng.bit_generator.state
 
     def _build(self, turns: Sequence[Turn | None]) -> Callable[..., Batch | Decision]:
+        """Returns the script's acting function. A class is instantiated first, with fixed seeds."""
         script, offered = self._script, dict(self._fixed)
         if "env" in self._for_init:
             offered["env"] = next(filter(None, turns)).own_environment(script.name)
@@ -97,11 +102,13 @@ class BatchedPolicy(Policy):
 
     def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         rows, batch = self._placed(turns)
-        seen = [self._first[0] if turn is None else turn.observation for turn in batch]
+        observations = [self._first[0] if turn is None else turn.observation for turn in batch]
         steps = np.array([0 if turn is None else turn.step for turn in batch])
-        actions, outputs = self.decide(stack_rows(self._task.observation_space, seen), steps, batch)
-        own = unstack_rows(self._task.action_space, actions, ACTIONS)
-        return [(own[row], outputs[row] if outputs else NO_OUTPUTS) for row in rows]
+        actions, outputs = self.decide(
+            stack_rows(self._task.observation_space, observations), steps, batch
+        )
+        row_actions = unstack_rows(self._task.action_space, actions, ACTIONS)
+        return [(row_actions[row], outputs[row] if outputs else NO_OUTPUTS) for row in rows]
 
     def _placed(self, turns: Sequence[Turn]) -> tuple[Sequence[int], Sequence[Turn | None]]:
         """Returns each turn's row in the batch, and each row's turn or None for a spare row.
@@ -145,6 +152,7 @@ class BatchedPolicy(Policy):
         return actions, [dict(zip(columns, row)) for row in zip(*columns.values())]
 
     def _argument(self, name: str, steps: np.ndarray, turns: Sequence[Turn | None]) -> object:
+        """Returns the value of the script's optional parameter `name` for this batch."""
         if name == "infos":
             return [turn.info if turn else self._first[1] for turn in turns]
         if name == "states":
@@ -181,7 +189,7 @@ class BatchedPolicy(Policy):
         return values.astype(space.dtype) if values.dtype == bool else values
 
     def _extras_by_row(self, given: Tree, path: str, count: int) -> Sequence[Any]:
-        """Returns nested batches of extras as a value for each row, and raises on a misfit."""
+        """Returns nested batches of extras as a value for each row, or raises if sizes differ."""
         if type(given) is dict and given:
             parts = [
                 self._extras_by_row(each, f"{path}/{key}", count) for key, each in given.items()
@@ -192,6 +200,7 @@ class BatchedPolicy(Policy):
         return list(given)
 
     def _misfit(self, what: str, found: str, count: int, wanted: object) -> RlrecError:
+        """Returns the error for an output of the script that does not match the batch."""
         return RlrecError(
             f"{self._script.name} got a batch of {count:,} and gave {what} of {found}, where "
             f"{wanted} is expected"

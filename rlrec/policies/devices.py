@@ -37,7 +37,7 @@ def choose_device(asked: str | None, has_cuda: bool, package: str) -> str:
 
 
 def torch_device(asked: str | None) -> str:
-    """Returns "cuda" or "cpu" for --device `asked`. PyTorch has a say only if it is imported."""
+    """Returns "cuda" or "cpu" for --device. PyTorch is consulted only if already imported."""
     torch = sys.modules.get("torch")
     has_cuda = asked in (CUDA, AUTO) and (not torch or torch.cuda.is_available())
     return choose_device(asked, has_cuda, "a build of PyTorch for CUDA")

@@ -21,6 +21,8 @@ _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
 class Distribution(ABC):
+    """A distribution over actions for each row of a batch."""
+
     @abstractmethod
     def mode(self) -> list[Value]:
         """Returns the deterministic action of each row, as `Env.step` takes it."""
@@ -43,7 +45,10 @@ def noise_rows(space: Space, rng: np.random.Generator) -> Iterator[np.ndarray]:
 
 
 class Options:
-    """A Discrete, MultiDiscrete or MultiBinary space, as parts that each pick one option."""
+    """A Discrete, MultiDiscrete or MultiBinary space, as parts that each pick one option.
+
+    A part is one dimension of the action, and a pick is the index of its chosen option, from 0.
+    """
 
     def __init__(self, space: Any) -> None:
         self._space = space
@@ -156,14 +161,13 @@ class Categorical(Distribution):
 
 
 class Greedy(Categorical):
-    """Picks the best of some Q-values, or at the given rate any option with equal chance."""
+    """An epsilon-greedy distribution over Q-values, in which `rate` is epsilon."""
 
     def __init__(self, options: Options, q_values: np.ndarray, rate: float) -> None:
         super().__init__(options, q_values)
         self._rate = rate
 
     def _log_probs(self, scores: np.ndarray) -> np.ndarray:
-        """Returns each option's log-probability when the best is taken but for exploration."""
         count = scores.shape[2]
         best = np.arange(count) == scores.argmax(axis=2, keepdims=True)
         with np.errstate(divide="ignore"):
@@ -198,7 +202,7 @@ class Bounds:
 class ClippedGaussian(Distribution):
     """A diagonal Gaussian whose draws are clipped, so that each bound takes its tail's mass.
 
-    The deviation is a function, since acting on the mode does not need to pay for it.
+    The standard deviation is given as a function, so that taking the mode does not compute it.
     """
 
     def __init__(
@@ -210,6 +214,7 @@ class ClippedGaussian(Distribution):
         self._known_std: np.ndarray | None = None
 
     def _std(self) -> np.ndarray:
+        """Returns the standard deviations, computed once. A dimension of zero width gets 1."""
         if self._known_std is None:
             std = np.where(self._bounds.free, self._compute_std(), 1.0).astype(np.float64)
             self._known_std = np.broadcast_to(std, self._mean.shape)
@@ -250,7 +255,7 @@ class SquashedGaussian(ClippedGaussian):
 
     def log_prob(self, row: int, action: Value) -> float:
         bounds = self._bounds
-        unit = (np.reshape(action, (1, -1)) - bounds.low) / self._stretch() - 1
+        unit = (np.reshape(action, (1, -1)) - bounds.low) / self._half_range() - 1
         edge = 1 - float(np.finfo(np.float32).epsneg)
         drawn = np.arctanh(np.clip(unit, -edge, edge))
         return float(self._log_probs(drawn, self._mean[row], self._std()[row])[0])
@@ -258,14 +263,14 @@ class SquashedGaussian(ClippedGaussian):
     def _squash(self, drawn: np.ndarray) -> list[Value]:
         return self._bounds.actions(self._bounds.clip(self._bounds.rescale(np.tanh(drawn))))
 
-    def _stretch(self) -> np.ndarray:
+    def _half_range(self) -> np.ndarray:
         return np.where(self._bounds.free, self._bounds.half_range, 1.0)
 
     def _log_probs(self, flat: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
         """Returns the log-density of each row's action, given its values `flat` before tanh."""
         # log(1 - tanh²), in a form that stays finite where tanh rounds to 1.
         log_slope = 2 * (math.log(2) - flat - np.logaddexp(0, -2 * flat))
-        parts = _log_density((flat - mean) / std, std) - log_slope - np.log(self._stretch())
+        parts = _log_density((flat - mean) / std, std) - log_slope - np.log(self._half_range())
         return np.asarray(np.where(self._bounds.free, parts, 0.0).sum(axis=1))
 
 

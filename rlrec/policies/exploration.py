@@ -32,7 +32,10 @@ class _PolicyWrapper(Policy):
 
 
 class NoisyPolicy(_PolicyWrapper):
-    """Adds Gaussian noise, as a share of half the range of each dimension, and then clips."""
+    """Adds Gaussian noise to another policy's actions, and clips them to the bounds.
+
+    The standard deviation is `share` times half the range of each dimension.
+    """
 
     def __init__(self, inner: Policy, task: Task, share: float) -> None:
         super().__init__(inner)
@@ -74,7 +77,10 @@ class NoisyPolicy(_PolicyWrapper):
 
 
 class EpsilonPolicy(_PolicyWrapper):
-    """At each step, with probability epsilon, takes the random policy's action instead."""
+    """Replaces another policy's action by a uniformly random one, with probability epsilon.
+
+    The stored log-probability is that of the mixture. A turn is a running episode.
+    """
 
     def __init__(self, inner: Policy, task: Task, epsilon: float) -> None:
         super().__init__(inner)
@@ -104,32 +110,36 @@ class EpsilonPolicy(_PolicyWrapper):
         decisions = []
         for row, (turn, (action, outputs)) in enumerate(zip(turns, self._inner.act(turns))):
             flips, stand_in = self._episodes[turn]
-            own = outputs.get("log_probs")
+            of_inner = outputs.get("log_probs")
             if next(flips):
                 stand_in.info = turn.info
                 ((drawn, drawn_outputs),) = self._random.act([stand_in])
-                own = self._own_log_prob(row, drawn, action, own)
+                of_inner = self._inner_log_prob(row, drawn, action, of_inner)
                 action, uniform = drawn, drawn_outputs.get("log_probs")
             else:
-                uniform = None if own is None else self._uniform_log_prob(turn, action)
-            decisions.append((action, _with_log_prob(outputs, self._blend(own, uniform))))
+                uniform = None if of_inner is None else self._uniform_log_prob(turn, action)
+            decisions.append((action, _with_log_prob(outputs, self._blend(of_inner, uniform))))
         return decisions
 
     def _flips(self, rng: np.random.Generator) -> Iterator[bool]:
+        """Yields for each step whether to take a random action."""
         while True:
             yield from (rng.random(BLOCK) < self._epsilon).tolist()
 
-    def _own_log_prob(
-        self, row: int, drawn: Value, chosen: Value, own: float | None
+    def _inner_log_prob(
+        self, row: int, drawn: Value, chosen: Value, of_chosen: float | None
     ) -> float | None:
-        """Returns the inner policy's log-probability of `drawn`, given `own` for its `chosen`."""
-        if own is None:
+        """Returns the inner policy's log-probability of the random action `drawn`, or None.
+
+        `chosen` is the action that the inner policy chose, and `of_chosen` its log-probability.
+        """
+        if of_chosen is None:
             return None
         if (known := self._inner.log_prob_of(row, drawn)) is not None or not self._countable:
             return known
         if _are_equal(self._space, drawn, chosen):
-            return own
-        return -math.inf if own == 0 else None
+            return of_chosen
+        return -math.inf if of_chosen == 0 else None
 
     def _uniform_log_prob(self, turn: Turn, action: Value) -> float | None:
         """Returns the random policy's log-probability of `action`, or None if it is unknown."""
@@ -146,13 +156,13 @@ class EpsilonPolicy(_PolicyWrapper):
             return self._uniform if inside.all() else -math.inf
         return self._uniform
 
-    def _blend(self, own: float | None, uniform: float | None) -> float | None:
-        """Returns an action's log-probability under the mix of both policies, or None."""
+    def _blend(self, of_inner: float | None, uniform: float | None) -> float | None:
+        """Mixes an action's log-probabilities under both policies. Returns None if unknown."""
         if self._epsilon == 1:
             return uniform
-        if own is None or uniform is None or self._uniform is None:
+        if of_inner is None or uniform is None or self._uniform is None:
             return None
-        kept, explored = own + math.log1p(-self._epsilon), uniform + math.log(self._epsilon)
+        kept, explored = of_inner + math.log1p(-self._epsilon), uniform + math.log(self._epsilon)
         larger, smaller = (kept, explored) if kept > explored else (explored, kept)
         return larger if smaller == -math.inf else larger + math.log1p(math.exp(smaller - larger))
 

@@ -69,6 +69,8 @@ def heuristic_for(task: Task) -> Policy:
 
 
 class HeuristicPolicy(Policy):
+    """A hand-written controller for one of Gymnasium's classic control environments."""
+
     deterministic = True
 
     def __init__(self, task: Task) -> None:

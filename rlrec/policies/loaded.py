@@ -28,6 +28,8 @@ from rlrec.values.types import Batch, Env, Info, Value
 
 
 class _CallersTurn(Turn):
+    """A running episode whose steps the caller of `load_policy` takes."""
+
     __slots__ = ("env",)
 
     def __init__(self, env: Env | None) -> None:
@@ -119,7 +121,7 @@ class LoadedPolicy:
         return Decision(stack_rows(self._task.action_space, actions), *shared)
 
     def _checked_rows(self, given: Batch, is_batch: bool) -> list[Value]:
-        """Returns one observation or a batch as a list, and raises if it misfits the space."""
+        """Returns one observation or a batch as a list, and raises unless it fits the space."""
         space = self._task.observation_space
         try:
             rows = unstack_rows(space, given, "observation") if is_batch else [given]
@@ -137,7 +139,7 @@ class LoadedPolicy:
         observations: list[Value],
         infos: Sequence[Info | None],
     ) -> Sequence[Choice]:
-        """Advances each turn to its observation, starts new episodes, and has the policy act."""
+        """Gives each episode its observation, starts any new episode, and has the policy act."""
         for turn, observation, info in zip(turns, observations, infos):
             turn.observation, turn.info = observation, info or {}
             turn.step += 1
@@ -173,8 +175,8 @@ def load_policy(
         squashed: Whether a script or an exported model acts from -1 to 1, and so is scaled to the
             bounds of the actions.
         epsilon: The probability of taking a random action instead.
-        action_noise: The deviation of Gaussian noise on the actions, as a share of half their
-            range.
+        action_noise: The standard deviation of Gaussian noise on the actions, as a share of half
+            their range.
         vecnormalize: The file of a checkpoint's observation statistics, `auto` to look for it, or
             `none`. A list has one for each checkpoint.
         trust_checkpoint: Allow a checkpoint to run code when it loads.

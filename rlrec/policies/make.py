@@ -38,30 +38,32 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
     if isinstance(behaviour, EnvSettings):  # a recipe is both
         task = replace(task, settings=behaviour)
     statistics, mixture = _statistics_for_each(behaviour), behaviour.mixture()
-    bare: list[Policy] = []
+    without_exploration: list[Policy] = []
 
     def make(given: tuple[int | None, Spec], task: Task) -> Policy:
         """Returns the policy for `(index of its --policy, spec)`. The default has no index."""
         place, spec = given
-        bare.append(_make_one(spec, "" if place is None else statistics[place], behaviour, task))
-        return _with_exploration(bare[-1], behaviour, task)
+        without_exploration.append(
+            _make_one(spec, "" if place is None else statistics[place], behaviour, task)
+        )
+        return _with_exploration(without_exploration[-1], behaviour, task)
 
     split = enumerate(map(split_agent, behaviour.policy))
-    own = {agent: (place, spec) for place, (agent, spec) in split if agent}
+    by_agent = {agent: (place, spec) for place, (agent, spec) in split if agent}
     if isinstance(task.action_space, AgentDict):
-        policies: list[Policy] = [AgentsPolicy(task, each[:2], own, make) for each in mixture]
+        policies: list[Policy] = [AgentsPolicy(task, each[:2], by_agent, make) for each in mixture]
     elif of_agents := behaviour.policies_by_agent()[1]:
         raise UsageError(f"{of_agents[0]} is no file, and {task.name} has no agents. Check it.")
     else:
         policies = [make(each[:2], task) for each in mixture]
-    entries = [policy.describe()[0] for policy in bare]
+    entries = [policy.describe()[0] for policy in without_exploration]
     if behaviour.device == CUDA and not any("device" in entry for entry in entries):
         warn(
             "--device cuda changes nothing here. A script must ask for `device`, and a "
             "Stable-Baselines3 MLP runs in NumPy unless you add --trust-checkpoint."
         )
     if behaviour.stochastic:
-        _check_sampling(bare)
+        _check_sampling(without_exploration)
     kinds = {entry["kind"] for entry in entries}
     if behaviour.squashed and not kinds & {"script", "onnx", "torchscript", "torch.export"}:
         raise UsageError(
@@ -185,6 +187,7 @@ def _with_exploration(policy: Policy, behaviour: Behaviour, task: Task) -> Polic
 
 
 def _check_sampling(policies: list[Policy]) -> None:
+    """Raises if --stochastic can affect none of the policies, and warns if it affects only some."""
     fixed = [p.describe()[0]["name"] for p in policies if p.deterministic or p.runs_user_code]
     problem = f"--stochastic finds no distribution to sample from in {', '.join(fixed)}."
     if len(fixed) == len(policies):

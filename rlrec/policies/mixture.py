@@ -11,7 +11,10 @@ from rlrec.policies.policy import Choice, Policy, Turn
 
 
 class MixturePolicy(Policy):
-    """Has one of several policies play each episode. `choose` maps its number to an index."""
+    """Has one of several policies play each episode.
+
+    `choose` maps an episode's number to the index of its policy, which is kept as `turn.source`.
+    """
 
     def __init__(self, policies: Sequence[Policy], choose: Callable[[int], int]) -> None:
         self._policies, self._choose = policies, choose
@@ -40,6 +43,8 @@ class MixturePolicy(Policy):
 
 
 class WeightedMixture(MixturePolicy):
+    """A mixture whose policies play episodes in a fixed order, in proportion to their weights."""
+
     def __init__(self, policies: Sequence[Policy], weights: Sequence[Fraction]) -> None:
         self._shares = shares = whole_shares(weights)
         super().__init__(policies, lambda number: place_of(number, shares)[0])
@@ -58,10 +63,11 @@ def whole_shares(weights: Sequence[float | Fraction]) -> list[int]:
 
 
 def place_of(number: int, shares: Sequence[int]) -> tuple[int, int]:
-    """Returns which source plays episode `number`, and how many it plays before that.
+    """Returns which policy of a mixture plays episode `number`, and how many it played before.
 
-    The episodes are dealt to two halves of the sources, and so on within each half. Of its first n
-    episodes a half gets its share of n, rounded, so every prefix of a run is in proportion.
+    `shares` are the policies' weights. The episodes are divided between two halves of the list, and
+    so on within each half. Of the first n episodes a half gets its share of n, rounded, so every
+    prefix of a run is in proportion.
     """
     if len(shares) == 1:
         return 0, number
@@ -75,7 +81,10 @@ def place_of(number: int, shares: Sequence[int]) -> tuple[int, int]:
 
 
 def number_of(source: int, place: int, shares: Sequence[int]) -> int:
-    """Returns the number of the episode that a source plays after `place` others of its own."""
+    """Returns the number in the run of the episode that policy `source` plays after `place` others.
+
+    This is the inverse of `place_of`. `shares` are the weights of the mixture's policies.
+    """
     if len(shares) == 1:
         return place
     middle = len(shares) // 2

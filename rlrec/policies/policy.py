@@ -45,7 +45,7 @@ class Turn:
     """The index of the policy of a mixture that acts. It is 0 unless `start` sets it."""
 
     def environment(self) -> Env | None:
-        """Returns the episode's own environment, or None for a lane of a batched simulator."""
+        """Returns the episode's own environment, or None in a batched simulator."""
         return None
 
     def row(self) -> tuple[int, int] | None:
@@ -70,7 +70,7 @@ class Task:
     observation_space: Space
     action_space: Space
     max_episode_steps: int | None = None
-    """The cap on an episode, if the environment or the user set one."""
+    """The time limit of an episode, if the environment or the user set one."""
     wrappers: tuple[str, ...] = ()
     """The class names of the wrappers around the environment, outermost first."""
     values_only: bool = False
@@ -98,7 +98,7 @@ def task_of_env(env: Env, name: str) -> Task:
 
 
 class Policy(ABC):
-    """Chooses actions for a batch of episodes."""
+    """Chooses actions for a batch of running episodes, each of which it sees as a `Turn`."""
 
     batch_size = 1
     """How many episodes to run at once when the user does not say."""

@@ -59,7 +59,10 @@ class _Run:
 
 
 class Script:
-    """The user's function, class or object, and what it asks for."""
+    """The user's policy function, class or object, and the optional parameters that it takes.
+
+    rlrec offers values such as `info` and `rng`, and passes those that a signature names.
+    """
 
     def __init__(self, given: Spec, device: str | None) -> None:
         self.name, self.target = name_of(given), given
@@ -96,7 +99,10 @@ class Script:
         skip: int,
         given: Container[str] = (),
     ) -> list[str]:
-        """Returns the `offered` names that a function takes, and raises if it needs any other."""
+        """Returns the `offered` names that a function takes, and raises if it needs any other.
+
+        Its first `skip` parameters, and those that the user has `given`, are not considered.
+        """
         parameters = list(inspect.signature(function).parameters.values())
         if len(parameters) < skip:
             raise RlrecError(f"{self.name} must take the observation as its first argument.")
@@ -148,6 +154,7 @@ class SquashedActions:
         return row_of(self._space, self.scale_batch(batch), 0)
 
     def _clipped(self, dtype: np.dtype, unit: np.ndarray) -> np.ndarray:
+        """Clips actions to between -1 and 1, and raises if one is outside beyond rounding."""
         if (outside := np.abs(unit) > 1 + _ROUNDING).any():
             raise RlrecError(
                 f"--squashed takes actions from -1 to 1, but {self._name} gave "
@@ -165,7 +172,10 @@ def needs_bounds(task: Task) -> UsageError:
 
 
 class ScriptPolicy(Policy):
-    """Calls a script with the observation, and with whatever else it names as a parameter."""
+    """Calls the user's function or class with the observation, and any extras that it names.
+
+    Those extras, such as `info` and `rng`, are `offered`. A turn is a running episode.
+    """
 
     runs_user_code = True
 
@@ -240,7 +250,7 @@ class ScriptPolicy(Policy):
             action, outputs = result, NO_OUTPUTS
             if type(result) is Decision:
                 action, outputs = result.action, _outputs_of(result, self._log_prob_shift)
-            # An environment may want a tensor as it is, so only one that none takes is converted.
+            # An environment may expect a tensor, so only tensors that none could use are converted.
             if hasattr(action, "detach") and (
                 self._is_discrete or action.requires_grad or not action.is_cpu
             ):

@@ -58,7 +58,10 @@ _NEARLY_ONE, _ROUNDING = 0.95, 1e-6
 
 
 def companions(path: Path, request: Request) -> list[Path]:
-    """Returns the file of statistics if one is named. An export may have its own built in."""
+    """Returns the VecNormalize file that --vecnormalize names, if any, as a list.
+
+    None is looked for, since an exported model may have its normalisation built in.
+    """
     named = request.vecnormalize not in ("auto", "none")
     return [Path(request.vecnormalize).expanduser()] if named else []
 
@@ -131,12 +134,15 @@ def as_checkpoint(
 
 
 def _check_no_statistics_near(path: Path, name: str, shapes: Shapes, has_values: bool) -> None:
-    """Raises if statistics near an export could be its own, since it may have them built in."""
+    """Raises if a VecNormalize file near an exported model could belong to it.
+
+    The model may or may not have that normalisation built in, so the user must say.
+    """
     # An export that is not named after a zip can come from any zip in the folder.
-    beside = statistics_beside
+    find_nearby = statistics_beside
     if path.with_suffix(".zip").is_file():
-        beside = unclaimed_statistics
-    for statistics in readable_statistics([*usual_places(path), *beside(path)]):
+        find_nearby = unclaimed_statistics
+    for statistics in readable_statistics([*usual_places(path), *find_nearby(path)]):
         scales_values = has_values and statistics.value_unit().scale != 1
         if statistics.fits(shapes) and (statistics.means or scales_values):
             raise RlrecError(
@@ -154,7 +160,7 @@ def _blank(space: Space) -> np.ndarray:
 
 
 def _randomised(batch: Batch, rng: np.random.Generator, scale: float) -> Batch:
-    """Returns a batch with random images and real numbers in place of its own."""
+    """Returns a batch with its uint8 images and its floats replaced by random values."""
 
     def shake(leaf: np.ndarray) -> np.ndarray:
         if leaf.dtype == np.uint8:
@@ -176,7 +182,11 @@ def _looks_squashed(actions: np.ndarray, bounds: Bounds) -> bool:
 
 
 class ExportedNetwork(Network):
-    """An exported model, whose outputs get their roles from their names and sizes."""
+    """An ONNX, TorchScript or torch.export model as a policy's network.
+
+    Each output gets a role (action, logits, q_values, log_std or value) from its name or its size.
+    `probe` is a batch of one blank observation, for test calls.
+    """
 
     def __init__(self, run: Run, outputs: Arrays, request: Request, task: Task) -> None:
         self._run, self._squashed = run, request.squashed
@@ -213,7 +223,7 @@ class ExportedNetwork(Network):
         self.has_values = bool(self._names.keys() & {"value", "q_values"})
 
     def check_not_squashed(self, probe: Batch) -> None:
-        """Raises if the model looks like the actor of SAC or TD3, so that the user must say."""
+        """Raises if the model seems to act from -1 to 1, as SAC does, and asks for --squashed."""
         if not (self._bounds and self._is_bounded):
             return
         if not (answers := self._answers_to_extremes(probe)):

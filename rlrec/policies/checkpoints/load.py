@@ -56,6 +56,7 @@ _EXPORT_IT = "Export the policy to ONNX or with torch.export, as docs/checkpoint
 
 
 def load_checkpoint(request: Request, task: Task) -> Checkpoint:
+    """Finds or downloads a checkpoint of any kind, loads it, and describes it for the manifest."""
     try:
         path = _locate(request.spec)
         kind = _kind_of(path, request.spec)
@@ -139,6 +140,7 @@ def _hash_files(files: list[Path]) -> str:
 
 
 def _plain_name(env: str) -> str:
+    """Returns an environment's name in lower case, without punctuation or Atari's affixes."""
     return re.sub(r"\W|^ALE|NoFrameskip|Deterministic", "", env).lower()
 
 

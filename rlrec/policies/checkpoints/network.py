@@ -60,7 +60,11 @@ class Network(ABC):
 
 @dataclass
 class Inputs:
-    """The steps that turn observations into a checkpoint's inputs, in the order of the fields."""
+    """The preprocessing that turns observations into a checkpoint's inputs.
+
+    In order: a time feature, the images' axes, normalisation and frame stacking. A turn is a
+    running episode, whose `state` keeps its earlier frames.
+    """
 
     space: Space
     """The environment's own observation space."""
@@ -101,7 +105,7 @@ class Inputs:
         return batch
 
     def _stacked(self, turn: Turn, key: Key, axis: int, frame: np.ndarray) -> np.ndarray:
-        """Adds a frame to a turn's latest, and returns them joined, as VecFrameStack does."""
+        """Adds a frame to an episode's latest frames and concatenates them, like VecFrameStack."""
         earlier = turn.state.get(("frames", key)) or [np.zeros_like(frame)] * self.stacked_frames
         frames = turn.state["frames", key] = [*earlier[1:], frame]
         return np.concatenate(frames, axis=axis)
@@ -109,6 +113,8 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A loaded checkpoint: its network, its preprocessing, and the scale of its values."""
+
     network: Network
     inputs: Inputs
     description: JsonObject = field(default_factory=dict)

@@ -49,6 +49,7 @@ def external_data(path: Path, name: str) -> list[str]:
 
 
 def companions(path: Path, request: Request) -> list[Path]:
+    """Returns the other files that loading a model reads: external weights and statistics."""
     weights = [path.parent / name for name in external_data(path, request.spec)]
     return [file for file in weights if file.is_file()] + exported.companions(path, request)
 
@@ -79,7 +80,7 @@ def load(path: Path, request: Request, task: Task) -> Checkpoint:
 def _open_session(
     runtime: ModuleType, path: Path, request: Request
 ) -> "tuple[onnxruntime.InferenceSession, str]":
-    """Returns a session that stays on its device, and that device."""
+    """Returns an onnxruntime session and its device, which is the GPU if asked for and usable."""
     if request.device in (CUDA, AUTO) and gpu_name() and hasattr(runtime, "preload_dlls"):
         # Without this, it misses the CUDA and cuDNN that pip installs. It prints what it lacks.
         with contextlib.redirect_stdout(sys.stderr):

@@ -115,6 +115,7 @@ def read_pickle(
 
 
 def _argument(opcode: pickletools.OpcodeInfo, stream: io.BytesIO | mmap.mmap) -> Pickled:
+    """Reads the argument of a pickle instruction from the stream, or None if it has none."""
     if isinstance(stream, mmap.mmap) and opcode.name in _SIZE_BYTES:  # arrays are not copied
         size = int.from_bytes(stream.read(_SIZE_BYTES[opcode.name]), "little")
         stream.seek(size, os.SEEK_CUR)
@@ -200,6 +201,7 @@ class _Machine:
 
 
 def _call(function: Name | Call, arguments: Pickled) -> Pickled:
+    """Returns the inert `Call` that stands for a pickled call, or {} for an empty OrderedDict."""
     name = function if isinstance(function, Name) else function.name
     if name.path == "collections.OrderedDict" and not arguments:
         return {}

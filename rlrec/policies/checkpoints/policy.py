@@ -20,6 +20,11 @@ _VALUE_BATCH = 256
 
 
 class CheckpointPolicy(Policy):
+    """Acts with a checkpoint's network, and gives its log-probabilities and values.
+
+    A turn is a running episode, whose `state` holds its sampling noise and any recurrent state.
+    """
+
     def __init__(self, checkpoint: Checkpoint, task: Task, stochastic: bool) -> None:
         self._checkpoint = checkpoint
         self._network = checkpoint.network
@@ -54,6 +59,7 @@ class CheckpointPolicy(Policy):
         return [decision for batch in batches for decision in self._act_at_once(batch)]
 
     def _act_at_once(self, turns: Sequence[Turn]) -> Sequence[Choice]:
+        """Runs the network once for these episodes, and returns each one's action and outputs."""
         memories = [turn.state for turn in turns]
         inputs = self._checkpoint.inputs.of_turns(turns)
         distribution, values = self._network.evaluate(inputs, memories)
@@ -107,7 +113,10 @@ class CheckpointPolicy(Policy):
 
 
 class OnDemandPolicy(Policy):
-    """A checkpoint that only its running episodes keep in memory."""
+    """A checkpoint that is loaded for the episodes that use it, and freed when none is running.
+
+    Each such episode (a `Turn`) holds a reference to it, and this object only a weak one.
+    """
 
     def __init__(self, load: Callable[[], CheckpointPolicy]) -> None:
         first = load()  # now, so that a bad one is refused before the first step
@@ -148,7 +157,8 @@ def values_of(
 ) -> Callable[[Batch, np.ndarray], np.ndarray]:
     """Returns a function from observations and their step numbers to a checkpoint's values.
 
-    With `values_fit`, values of an unknown unit are given as they are, and not refused.
+    The values are scaled to the environment's rewards. If that scale is unknown it raises, unless
+    `values_fit` says to take them as they are.
     """
     network, inputs, name = checkpoint.network, checkpoint.inputs, checkpoint.description["name"]
     if not network.has_values:

@@ -146,7 +146,10 @@ def _own_words(file: Path) -> list[str]:
 
 
 def _owner(statistics: Path, checkpoints: dict[Path, list[str]]) -> Path | None:
-    """Returns the one of `checkpoints` that a file of statistics is named for, or None."""
+    """Returns the checkpoint whose name matches that of a VecNormalize file, or None.
+
+    `checkpoints` maps each path to the words of its name.
+    """
     words = _own_words(statistics)
     alike = [each for each, own in checkpoints.items() if own == words]
     starting = [each for each in alike if statistics.stem.startswith(each.stem)]
@@ -156,6 +159,7 @@ def _owner(statistics: Path, checkpoints: dict[Path, list[str]]) -> Path | None:
 
 
 def _owners(checkpoint: Path) -> dict[Path, Path | None]:
+    """Maps each VecNormalize file beside a checkpoint to the zip it is named for, or None."""
     if not (files := statistics_beside(checkpoint)):
         return {}
     checkpoints = {
@@ -177,7 +181,7 @@ def _named_for(checkpoint: Path) -> list[Path]:
 
 
 def usual_places(checkpoint: Path) -> list[Path]:
-    """Returns the files that are a checkpoint's statistics by their paths, the surest first."""
+    """Returns the VecNormalize files where tools save a checkpoint's, the likeliest first."""
     # Returning here saves reading a whole training run for each of its checkpoints.
     if (file := callbacks_file(checkpoint)) and file.is_file():
         return [file]

@@ -69,6 +69,7 @@ def load_export(path: Path, request: Request, task: Task) -> Checkpoint:
 
 
 def _trusted_torch(request: Request, kind: str) -> Any:
+    """Imports and returns PyTorch, but raises unless --trust-checkpoint was given."""
     if not request.trusted:
         raise RlrecError(
             f"{request.spec} is a {kind} file, and loading one can run code. If you trust it, "

@@ -59,13 +59,13 @@ class _Arguments:
     defaults: Keywords = field(default_factory=dict)
 
     def lacks(self, key: str, trained: object) -> bool:
-        """Returns whether the user left an argument at a default other than its trained value."""
+        """Returns whether the user left an argument unset, and its default is not `trained`."""
         return key not in self.chosen and not (
             key in self.defaults and _are_equal(self.defaults[key], trained)
         )
 
     def departures(self, trained: Keywords) -> Iterator[str]:
-        """Yields KEY=VALUE for each trained argument that the user has set to another value."""
+        """Yields KEY=VALUE for each argument of training that the user has set differently."""
         for key, value in trained.items():
             is_chosen = key in self.chosen and value is not NOT_LITERAL
             if is_chosen and not _are_equal(self.chosen[key], value):
@@ -112,7 +112,11 @@ def check_environment(name: str, settings: Settings, task: Task) -> None:
 
 
 def changed_rewards(settings: Settings | None, task: Task) -> ValueUnit | None:
-    """Returns an unknown unit if a wrapper changed the rewards in training, and else None."""
+    """Returns why the values' scale is unknown if training had other rewards, and else None.
+
+    The rewards differ if a wrapper clipped or offset them in training but not here, or if only
+    this environment clips them.
+    """
     for wrapper in settings.wrappers if settings else ():
         if wrapper.name in task.wrappers:
             continue
@@ -134,7 +138,10 @@ def changed_rewards(settings: Settings | None, task: Task) -> ValueUnit | None:
 
 
 def _needed_wrappers(settings: Settings) -> list[ZooWrapper]:
-    """Returns the wrappers of training that rlrec does not stand in for, innermost first."""
+    """Returns the training wrappers that the environment must have, innermost first.
+
+    Those that rlrec emulates, or that change neither observations nor actions, are left out.
+    """
     needed = [each for each in settings.wrappers if each.name not in _NOT_NEEDED]
     # rlrec adds the time feature itself, but only around all the others.
     return needed[:-1] if needed and needed[-1].name == TIME_FEATURE else needed
@@ -148,11 +155,15 @@ def _compared_arguments(wrapper: ZooWrapper) -> Keywords:
 
 
 def _has_time_limit(wrapper: ZooWrapper, task: Task) -> bool:
-    """Returns whether the task is capped as a TimeLimit of training was, or as the user chose."""
-    limit, cap = wrapper.arguments.get(_STEP_LIMIT), task.max_episode_steps
-    if task.values_only or not isinstance(limit, int) or _STEP_LIMIT in _env_arguments(task).chosen:
+    """Returns whether the time limit is at most that of training, or was set by the user."""
+    trained_limit, time_limit = wrapper.arguments.get(_STEP_LIMIT), task.max_episode_steps
+    if (
+        task.values_only
+        or not isinstance(trained_limit, int)
+        or _STEP_LIMIT in _env_arguments(task).chosen
+    ):
         return True
-    return cap is not None and cap <= limit
+    return time_limit is not None and time_limit <= trained_limit
 
 
 def _env_arguments(task: Task) -> _Arguments:
@@ -164,9 +175,9 @@ def _env_arguments(task: Task) -> _Arguments:
     if task.env is not None:
         inner = task.env.unwrapped
         defaults = _defaults_of(inner) | defaults
-        live = inner.spec.kwargs if inner.spec else _attributes_of(inner)
+        actual = inner.spec.kwargs if inner.spec else _attributes_of(inner)
         chosen = {
-            k: v for k, v in live.items() if k not in defaults or not _are_equal(v, defaults[k])
+            k: v for k, v in actual.items() if k not in defaults or not _are_equal(v, defaults[k])
         }
     if registered and task.max_episode_steps != registered.max_episode_steps and not task.settings:
         chosen[_STEP_LIMIT] = task.max_episode_steps
@@ -189,9 +200,11 @@ def _wrapper_arguments(layer: Env, task: Task) -> _Arguments:
         if name_of(function).replace(":", ".").rpartition(".")[2] == name:
             return _Arguments(arguments, defaults)
     # The preset or the user's own code built it, so only the wrapper itself can tell.
-    live = _attributes_of(layer)
-    chosen = {k: v for k, v in live.items() if k not in defaults or not _are_equal(v, defaults[k])}
-    defaults = {key: value for key, value in defaults.items() if key in live}
+    actual = _attributes_of(layer)
+    chosen = {
+        k: v for k, v in actual.items() if k not in defaults or not _are_equal(v, defaults[k])
+    }
+    defaults = {key: value for key, value in defaults.items() if key in actual}
     if name == _SUBSTITUTES[_ATARI]:
         defaults["action_repeat_probability"] = task.sticky_actions
         stated = settings.preset_args if settings else {}
@@ -238,6 +251,7 @@ def _are_equal(first: object, second: object) -> bool:
 
 
 def _remedy(settings: Settings, wrappers: list[ZooWrapper], task: Task) -> str:
+    """Returns advice on how to build the environment as it was in training, with flags if any."""
     if of_vectors := [each.name for each in wrappers if each.wraps_vectors]:
         return (
             f"{listed(of_vectors)} wraps a VecEnv, which rlrec cannot use. Do its work in a "
@@ -266,6 +280,7 @@ def _remedy(settings: Settings, wrappers: list[ZooWrapper], task: Task) -> str:
 
 
 def _wrapper_flags(wrapper: ZooWrapper) -> str:
+    """Returns the command-line flags that apply one of the RL Zoo's wrappers."""
     arguments = _compared_arguments(wrapper)
     if wrapper.name == _ATARI:
         settings = {"fire": True} | {_PRESET_SETTINGS[k]: v for k, v in arguments.items()}

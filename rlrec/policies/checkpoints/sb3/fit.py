@@ -46,7 +46,7 @@ def fit(saved: Saved, settings: Settings | None, task: Task) -> Inputs:
             inputs.horizon = _horizon(timers[0].arguments, task)
             given[key] = spaces.Box(-np.inf, np.inf, (leaf.shape[0] + 1,))
     # The environment may stack frames itself, as the Atari preset does.
-    depths = {1, settings.frame_stack if settings else _depth_by_bounds(given, trained)}
+    depths = {1, settings.frame_stack if settings else _stacked_frames_by_bounds(given, trained)}
     if given.keys() != trained.keys() or not any(
         _fit_leaves(inputs, given, trained, depth) for depth in sorted(depths)
     ):
@@ -68,10 +68,11 @@ def with_own_bounds(saved: Saved, task: Task) -> Task:
 
 
 def as_sb3_counts(saved: Saved, task: Task) -> Task:
-    """Returns the task with discrete spaces that start where the network's first option lies.
+    """Returns the task with each discrete space's `start` shifted as the checkpoint needs it.
 
-    Stable-Baselines3 ignores `start`: it sends an option's index, and takes a value for one. If the
-    environment's space starts elsewhere than in training, the options go by their order.
+    Stable-Baselines3 ignores `start`: it sends an action's index as the action, and takes an
+    observed value as an index. So `start` becomes the environment's `start` less that of training,
+    which matches the choices by their order.
     """
 
     def counted(given: Space, trained: Any) -> Space:
@@ -106,7 +107,7 @@ def add_statistics(inputs: Inputs, statistics: Statistics, saved: Saved) -> None
     statistics.check_fit(shapes, saved.name)
 
 
-def _depth_by_bounds(given: dict[Key, Space], trained: dict[Key, Space]) -> int:
+def _stacked_frames_by_bounds(given: dict[Key, Space], trained: dict[Key, Space]) -> int:
     """Returns how many frames VecFrameStack stacked, by how it repeated the bounds, or else 1."""
     for key, stack in trained.items():
         frame = given.get(key)
@@ -133,7 +134,10 @@ def _horizon(arguments: Keywords, task: Task) -> float:
 def _fit_leaves(
     inputs: Inputs, given: dict[Key, Space], trained: dict[Key, Space], depth: int
 ) -> bool:
-    """Returns whether `depth` frames of each leaf make the trained one, and sets `inputs` so."""
+    """Returns whether `depth` stacked frames of each `given` space match the `trained` space.
+
+    If they do, it sets the frame stacking and the images' axis order in `inputs`.
+    """
     layouts, axes = {}, {}
     for key, wanted in trained.items():
         leaf = given[key]
@@ -188,6 +192,7 @@ def _same_options(given: Any, trained: Any) -> bool:
 
 
 def _check_actions(saved: Saved, task: Task) -> None:
+    """Raises unless the environment's action space matches the checkpoint's."""
     given, trained = task.action_space, saved.action_space
     advice = "Use the environment that it was trained on."
     if not isinstance(trained, spaces.Box):
@@ -206,6 +211,7 @@ def _check_actions(saved: Saved, task: Task) -> None:
 def _observations_misfit(
     saved: Saved, settings: Settings | None, inputs: Inputs, task: Task
 ) -> RlrecError:
+    """Returns the error for observations that do not fit, with a guess at what is missing."""
     given, trained = task.observation_space, saved.observation_space
     advice = "Use the environment and the wrappers that it was trained on."
     if inputs.horizon:
@@ -223,7 +229,7 @@ def _observations_misfit(
 
 
 def _frames_to_fill(trained: Space, given: Space) -> int | None:
-    """Returns how many given observations would fill the trained one, or None unless several."""
+    """Returns how many `given` observations make one `trained` one, or None unless several."""
     depth, rest = divmod(math.prod(trained.shape or ()), max(1, math.prod(given.shape or ())))
     return depth if isinstance(given, spaces.Box) and depth > 1 and not rest else None
 

@@ -32,7 +32,10 @@ _SDE_EPSILON = 1e-6
 
 
 class Mlp(Network):
-    """Flattens observations as the default extractors do, and builds layers from the weights."""
+    """A Stable-Baselines3 MLP policy, run in NumPy, with its layers built from the saved weights.
+
+    Observations are flattened as the default features extractors do.
+    """
 
     default_activation = "ReLU"
 
@@ -109,7 +112,7 @@ class Mlp(Network):
         return chain([self._hidden(hidden), self._head(last)])
 
     def _head(self, name: str) -> Linear:
-        """Returns the linear layer that gives the actions, and raises if its width misfits."""
+        """Returns the linear layer that gives the actions, and raises if its width is wrong."""
         head = self._linear(name)
         widths = [math.prod(self._space.shape or ())]
         if not isinstance(self._space, spaces.Box):
@@ -120,7 +123,7 @@ class Mlp(Network):
         return head
 
     def _sde_std(self, prefix: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-        """Returns a function from the features and the last layer to gSDE's deviation."""
+        """Returns a function that gives gSDE's standard deviation, from features and latent."""
         log_std = self._weights[prefix + "log_std"].astype(np.float64)
         std = np.exp(log_std)
         if self._settings.get("use_expln"):
@@ -278,6 +281,7 @@ _POLICIES: dict[str, type[Mlp]] = {
 
 
 def build_mlp(saved: Saved, task: Task) -> Mlp:
+    """Returns a checkpoint's policy as a NumPy network, or raises if it is not a known MLP."""
     policy_class, settings = saved.read("policy_class"), saved.read("policy_kwargs") or {}
     for pattern, kind in _POLICIES.items():
         if re.fullmatch(pattern, policy_class.path):
@@ -286,6 +290,7 @@ def build_mlp(saved: Saved, task: Task) -> Mlp:
 
 
 def _encoder(space: Space, scaled: bool) -> Layer:
+    """Returns a function that flattens a batch: one-hot if discrete, and over 255 if `scaled`."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return Options(space).one_hot
 

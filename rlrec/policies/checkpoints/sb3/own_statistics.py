@@ -34,15 +34,17 @@ _CART_POLE_STEPS = (0.2, 0.5, 0.1, 0.9)
 MATCHING_ERROR = 0.01
 """The largest error at which statistics match, as those from one step later still do."""
 NEAR_ERROR, NEAR_STEPS = 0.1, 0.1
-"""How far off statistics in their usual place may be: in deviations, and as a share of steps."""
+"""How far off statistics in their usual place may be: in the error, and as a share of steps."""
 
 
 class Traces:
-    """The signs of VecNormalize in a zip. A property is None where they do not tell.
+    """The evidence in a Stable-Baselines3 zip of whether it was trained inside VecNormalize.
 
-    The zip holds `_last_obs`, the last observation as the policy saw it, and `_last_original_obs`.
-    On-policy, that is the raw first observation inside VecNormalize, and else None. Off-policy, it
-    is the raw form of `_last_obs` inside VecNormalize, and else the observation before it.
+    A property is None where the evidence does not decide. `_seen` is the zip's `_last_obs`, the
+    last observation as the policy saw it, and `_raw` its `_last_original_obs`. On-policy, `_raw` is
+    the raw first observation inside VecNormalize, and else None. Off-policy (`is_pair`), it is the
+    raw form of `_seen` inside VecNormalize, and else the observation before. "Statistics" are a
+    saved VecNormalize.
     """
 
     def __init__(self, saved: Saved) -> None:
@@ -53,7 +55,7 @@ class Traces:
         self.is_pair = not self._is_on_policy and _have_same_shapes(self._seen, self._raw)
         """Whether the zip has both the raw and the normalised form of one observation."""
         self.steps = _int_or_zero(saved.fields.get("num_timesteps"))
-        self.lanes = _int_or_zero(saved.fields.get("n_envs"))
+        self.n_envs = _int_or_zero(saved.fields.get("n_envs"))
 
     @property
     def normalised_observations(self) -> bool | None:
@@ -119,7 +121,10 @@ class Traces:
         return not self._raw or statistics.fits({k: v.shape[1:] for k, v in self._raw.items()})
 
     def was_saved_with(self, statistics: Statistics) -> bool:
-        """Returns whether statistics of the same run would have been saved at the same step."""
+        """Returns whether these statistics were saved at the same step as the zip.
+
+        If they are from the same run, they must then reproduce its last observation.
+        """
         if "n_delta" in self._fields:  # ARS does not keep its last observation up to date
             return False
         # A callback saves in the middle of a step, before the progress has caught up.
@@ -129,12 +134,13 @@ class Traces:
 
     def has_steps_of(self, statistics: Statistics) -> bool:
         """Returns whether the statistics cover exactly the checkpoint's steps and first reset."""
-        return bool(statistics.means) and statistics.count == self.steps + self.lanes
+        return bool(statistics.means) and statistics.count == self.steps + self.n_envs
 
     def error_of(self, statistics: Statistics) -> float | None:
-        """Returns how far the statistics miss the last observation that the policy saw, or None.
+        """Returns the error between the raw observation, normalised, and the one the policy saw.
 
-        An on-policy zip lacks the raw form of it, but statistics saved at that step hold it.
+        An on-policy zip lacks that raw observation, so the one saved with the statistics is used.
+        Returns None if the two cannot be compared.
         """
         raw = self._raw if self.is_pair else statistics.last_observation
         errors = []
@@ -153,7 +159,7 @@ class Traces:
         return max(errors, default=None)
 
     def error_without(self, statistics: Statistics) -> float:
-        """Returns how far the raw observation is from the seen one, where there are statistics."""
+        """Returns the error between the raw and the seen observation, with no normalisation."""
         return max(_relative_error(self._raw[key], self._seen[key]) for key in statistics.means)
 
     def _differs(self, key: Key) -> bool:
@@ -189,7 +195,10 @@ def _relative_error(found: np.ndarray, seen: np.ndarray) -> float:
 
 
 def _keeps_angles(raw: np.ndarray, seen: np.ndarray) -> bool | None:
-    """Returns whether raw cosine and sine pairs are still on the unit circle, or None if none."""
+    """Returns whether the (cos, sin) pairs of `raw` are still on the unit circle in `seen`.
+
+    Normalisation would move them off it. Returns None if `raw` has no such pairs.
+    """
     if raw.ndim != 2:
         return None
     raw_radii, seen_radii = (np.hypot(each[:, :-1], each[:, 1:]) for each in (raw, seen))
@@ -219,7 +228,10 @@ def _leaves_bounds(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool
 
 
 def _cart_jumps(raw: np.ndarray, seen: np.ndarray, space: spaces.Box) -> bool:
-    """Returns whether the space is CartPole's, and no step or reset leads from raw to seen."""
+    """Returns whether `seen` cannot follow `raw` in CartPole, by one step or a reset.
+
+    That shows `seen` to be normalised. For any other observation space it returns False.
+    """
     if space.shape != (4,) or not np.allclose(space.high[::2], _CART_POLE_BOUNDS):
         return False
     is_reset = (np.abs(seen) <= 0.05).all(axis=1)
@@ -241,9 +253,11 @@ def _is_affine(raw: np.ndarray, seen: np.ndarray) -> bool:
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A VecNormalize file that may belong to a checkpoint, and how well it matches."""
+
     statistics: Statistics
     error: float
-    """The deviations by which the statistics miss the last observation, or infinity."""
+    """How far off they normalise the last observation, in standard deviations, or infinity."""
     objection: str | None
     """Why the statistics are not the checkpoint's, as a clause that follows "they", or None."""
 
@@ -251,7 +265,11 @@ class _Candidate:
 def own_statistics(
     path: Path, request: Request, traces: Traces, settings: Settings | None
 ) -> Statistics | None:
-    """Returns the statistics to act with, or None if none are needed. Raises if in doubt."""
+    """Returns the VecNormalize statistics that a checkpoint was trained with, or None if none.
+
+    It takes the file that --vecnormalize names, or else looks beside the checkpoint. It raises if
+    statistics seem to be needed and no file clearly fits.
+    """
     if request.vecnormalize == "none":
         return None
     if request.vecnormalize != "auto":
@@ -266,17 +284,21 @@ def own_statistics(
     if traces.was_wrapped is False:
         return None
     places = usual_places(path) if not settings or settings.may_normalise else []
-    is_callbacks = places == [callbacks_file(path)]
-    placed = [_judge(Statistics(file, request.trusted), traces, is_callbacks) for file in places]
-    if is_callbacks and not placed[0].objection:
-        return placed[0].statistics
+    is_from_callback = places == [callbacks_file(path)]
+    in_usual_place = [
+        _judge(Statistics(file, request.trusted), traces, is_from_callback) for file in places
+    ]
+    if is_from_callback and not in_usual_place[0].objection:
+        return in_usual_place[0].statistics
     further = [file for file in statistics_beside(path) if file not in places]
     others = [_judge(each, traces, False) for each in readable_statistics(further)]
     unclaimed = set(unclaimed_statistics(path))
-    loose = [each for each in others if each.statistics.path in unclaimed]
-    if chosen := _choose(placed, others, loose, traces):
+    unowned = [each for each in others if each.statistics.path in unclaimed]
+    if chosen := _choose(in_usual_place, others, unowned, traces):
         return Statistics(chosen.statistics.path, request.trusted)
-    doubtful = [each for each in [*placed, *loose] if traces.has_shapes_of(each.statistics)]
+    doubtful = [
+        each for each in [*in_usual_place, *unowned] if traces.has_shapes_of(each.statistics)
+    ]
     if cause := _why_needed(request.spec, traces, settings, bool(doubtful)):
         raise _refusal(cause, path, traces, settings, doubtful)
     return None
@@ -285,10 +307,11 @@ def own_statistics(
 def _choose(
     placed: list[_Candidate], others: list[_Candidate], loose: list[_Candidate], traces: Traces
 ) -> _Candidate | None:
-    """Returns the statistics that are the checkpoint's, or None if none clearly are.
+    """Returns the VecNormalize file that belongs to the checkpoint, or None if none clearly does.
 
-    Any file that matches comes first. `placed` are in a usual place, `others` are the rest of the
-    folder, and `loose` are those others that are not named for another checkpoint.
+    A file that reproduces the last observation comes first, then one saved at the same step.
+    `placed` are in a usual place, `others` are the rest of the folder, and `loose` are those others
+    that are not named for another checkpoint.
     """
     matching = [c for c in [*placed, *others] if not c.objection and c.error <= MATCHING_ERROR]
     if matching:
@@ -311,42 +334,47 @@ def _proof_against(statistics: Statistics, traces: Traces) -> str | None:
     return None
 
 
-def _judge(statistics: Statistics, traces: Traces, is_callbacks: bool) -> _Candidate:
+def _judge(statistics: Statistics, traces: Traces, is_from_callback: bool) -> _Candidate:
+    """Returns statistics as a candidate, with their error and any reason to reject them."""
     error = traces.error_of(statistics)
-    objection = _objection(statistics, traces, error, is_callbacks)
+    objection = _objection(statistics, traces, error, is_from_callback)
     return _Candidate(statistics, math.inf if error is None else error, objection)
 
 
 def _objection(
-    statistics: Statistics, traces: Traces, error: float | None, is_callbacks: bool
+    statistics: Statistics, traces: Traces, error: float | None, is_from_callback: bool
 ) -> str | None:
-    """Returns why statistics seem not to be the checkpoint's, as a clause, or else None."""
+    """Returns why VecNormalize statistics seem not to be the checkpoint's, or else None.
+
+    The reason is a clause that follows "they". `error` is how far off they normalise its last
+    observation, and `is_from_callback` says that CheckpointCallback saved them with it.
+    """
     if not traces.has_shapes_of(statistics):
         return "are for observations of another shape"
     if traces.normalised_observations is (not statistics.means):
         return "differ from its training in whether they normalise observations"
     if error is not None and error > MATCHING_ERROR and traces.was_saved_with(statistics):
         return "are from another run of the same length"
-    when = ""
-    slack = NEAR_STEPS * traces.steps + 2 * traces.lanes
+    step_mismatch = ""
+    slack = NEAR_STEPS * traces.steps + 2 * traces.n_envs
     if traces.steps and statistics.count and abs(statistics.count - traces.steps) > slack:
-        when = f"are from step {statistics.count:,}, and it is from step {traces.steps:,}"
+        step_mismatch = f"are from step {statistics.count:,}, and it is from step {traces.steps:,}"
     if traces.is_pair and traces.normalised_observations is not False:
-        # A callback's have seen one more step, which counts for much at the start of a run.
-        limit = NEAR_ERROR + (10 * traces.lanes / max(1, traces.steps) if is_callbacks else 0)
+        # A callback's statistics have seen one more step, which matters at the start of a run.
+        limit = NEAR_ERROR + (10 * traces.n_envs / max(1, traces.steps) if is_from_callback else 0)
         # Two raw observations in a row are near each other, so statistics must do better.
         if error is None or error > min(limit, traces.error_without(statistics) / 2):
-            return when or "do not give the last observation that it saw"
+            return step_mismatch or "do not give the last observation that it saw"
         return None
     # A run that goes on from another counts its steps anew, but its statistics do not.
-    is_vouched_for = is_callbacks or (error is not None and error <= MATCHING_ERROR)
-    return None if is_vouched_for else when or None
+    is_vouched_for = is_from_callback or (error is not None and error <= MATCHING_ERROR)
+    return None if is_vouched_for else step_mismatch or None
 
 
 def _why_needed(
     name: str, traces: Traces, settings: Settings | None, has_doubtful: bool
 ) -> str | None:
-    """Returns why a checkpoint cannot run without statistics, or None if it can."""
+    """Returns why a checkpoint cannot run without VecNormalize statistics, or None if it can."""
     if traces.normalised_observations is False:
         return None
     if settings and settings.normalises_observations:
@@ -369,6 +397,7 @@ def _why_needed(
 def _refusal(
     cause: str, path: Path, traces: Traces, settings: Settings | None, doubtful: list[_Candidate]
 ) -> RlrecError:
+    """Returns the error for needed statistics that were not found. `doubtful` are near misses."""
     if doubtful:
         nearest = min(doubtful, key=lambda each: abs(each.statistics.count - traces.steps))
         file = nearest.statistics.path
@@ -388,15 +417,21 @@ def _refusal(
 def value_unit(
     statistics: Statistics | None, request: Request, traces: Traces, settings: Settings | None
 ) -> ValueUnit:
-    said = settings.normalises_rewards if settings and settings.may_normalise else None
+    """Returns the factor from a checkpoint's values to raw rewards, or why it is unknown.
+
+    The factor differs from 1 if VecNormalize scaled the rewards in training.
+    """
+    config_scales_rewards = (
+        settings.normalises_rewards if settings and settings.may_normalise else None
+    )
     if statistics:
-        return statistics.value_unit(said)
-    if traces.was_wrapped is False or said is False:
+        return statistics.value_unit(config_scales_rewards)
+    if traces.was_wrapped is False or config_scales_rewards is False:
         return ValueUnit()
     is_suspect = (
         traces.looks_wrapped_for_rewards and not settings and request.vecnormalize == "auto"
     )
-    if traces.was_wrapped or said or is_suspect:
+    if traces.was_wrapped or config_scales_rewards or is_suspect:
         return ValueUnit(
             None,
             "it seems to have learnt from rewards that VecNormalize had scaled, and runs without "

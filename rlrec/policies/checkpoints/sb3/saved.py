@@ -116,6 +116,7 @@ def _read_stream(stream: io.BytesIO) -> dict[str, np.ndarray]:
 
 
 def _without_parameter(tensor: Pickled) -> Pickled:
+    """Returns the pickled tensor inside a pickled nn.Parameter, or a plain tensor as it is."""
     return tensor.arguments[0] if tensor.name.last == "_rebuild_parameter" else tensor
 
 

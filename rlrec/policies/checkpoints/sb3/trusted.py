@@ -66,6 +66,8 @@ _Forward = Callable[["Tensor"], "Tensor"]
 
 
 class TrustedNetwork(Network):
+    """Any Stable-Baselines3 policy, run in PyTorch. Loading it runs code from the checkpoint."""
+
     def __init__(self, saved: Saved, task: Task, device: str | None) -> None:
         require("stable_baselines3", f"Running {saved.name}", "stable-baselines3")
         self._torch = require("torch", f"Running {saved.name}")
@@ -146,23 +148,28 @@ class TrustedNetwork(Network):
     def _distribution(
         self, actions: "Tensor", array: Callable[["Tensor"], np.ndarray]
     ) -> Distribution:
-        """Returns the distribution that the last forward pass left, or else one of `actions`."""
-        own: Any = self._actor.action_dist if self._known_distribution else None
+        """Returns the action distribution of the last forward pass, in NumPy.
+
+        If its kind is unknown, the result is a distribution whose mode is `actions`.
+        """
+        action_dist: Any = self._actor.action_dist if self._known_distribution else None
         if self._options:
-            if own is None:
+            if action_dist is None:
                 return Categorical(self._options, self._options.one_hot_of_picks(array(actions)))
             if self._logits:
                 by_rows = _normalised_logits(self._torch, self._logits[0])
                 return Categorical(self._options, array(by_rows))
-            parts = getattr(own, "distributions", None) or own.distribution
+            parts = getattr(action_dist, "distributions", None) or action_dist.distribution
             logits = [part.logits for part in (parts if isinstance(parts, list) else [parts])]
             return Categorical(self._options, array(self._torch.cat(logits, dim=1)))
         assert self._bounds
-        if own is None:
+        if action_dist is None:
             mean, std = array(actions), np.zeros(1)
         else:
-            mean, std = array(own.distribution.mean), array(own.distribution.stddev)
-            if getattr(own, "bijector", None) or type(own).__name__.startswith("Squashed"):
+            mean, std = array(action_dist.distribution.mean), array(action_dist.distribution.stddev)
+            if getattr(action_dist, "bijector", None) or type(action_dist).__name__.startswith(
+                "Squashed"
+            ):
                 return SquashedGaussian(self._bounds, mean, lambda: std)
         if self._policy.squash_output:
             mean, std = self._bounds.rescale(mean), std * self._bounds.half_range
@@ -261,10 +268,10 @@ def _is_stock_cnn(policy: "BasePolicy") -> bool:
 
 
 def _take_batches_by_rows(torch: ModuleType, policy: "BasePolicy") -> None:
-    """Changes a CNN's layers so that each row of a batch gets the bits that it gets alone.
+    """Patches a CNN's layers so that a row's output is bitwise the same in any batch.
 
     Running the whole network a row at a time is slow for its overhead, and since each layer's
-    weights push the last one's out of the cache. So only each layer takes the batch by rows.
+    weights push the last one's out of the cache. So each layer runs all rows, one by one.
     """
     for layer in policy.modules():
         kind = type(layer).__name__
@@ -282,8 +289,8 @@ def _by_rows(torch: ModuleType, forward: _Forward, may_batch: bool) -> _Forward:
     @functools.cache
     def batches_alike(shape: tuple[int, ...]) -> bool:
         """Returns whether a random batch of this shape gives the same bits as its rows do."""
-        trial = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        return bool(torch.equal(forward(trial), by_rows(trial)))
+        sample = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        return bool(torch.equal(forward(sample), by_rows(sample)))
 
     def exact(batch: "Tensor") -> "Tensor":
         is_alike = len(batch) == 1 or (may_batch and batches_alike(tuple(batch.shape)))

@@ -24,6 +24,8 @@ _ZOO_KEYS = ("n_timesteps", "normalize", "env_wrapper", "vec_env_wrapper", "env_
 
 @dataclass(frozen=True)
 class ZooWrapper:
+    """A wrapper that the RL Zoo's settings name. `wraps_vectors` is true for a VecEnv wrapper."""
+
     full_name: str
     arguments: Keywords
     wraps_vectors: bool
@@ -39,7 +41,7 @@ class ZooWrapper:
 
 @dataclass(frozen=True)
 class Settings:
-    """What a config.yml, and the args.yml beside it, say that matters for acting."""
+    """The training settings in the RL Zoo's config.yml and args.yml that matter for acting."""
 
     paths: list[Path]
     """The files that the settings came from."""
@@ -66,7 +68,7 @@ def find_settings(checkpoint: Path) -> Settings | None:
         config, command = folder / "config.yml", folder / "args.yml"
         settings = _read(config, ("OrderedDict", *_ZOO_KEYS), _config_settings)
         # As in the Zoo's own enjoy.py, --env-kwargs takes the place of those in the config.
-        if env_args := _read(command, ("env_kwargs",), _env_args):
+        if env_args := _read(command, ("env_kwargs",), lambda _, found: _env_args(found)):
             settings = settings or Settings([], None, None, {}, [], 1)
             settings = replace(settings, paths=[*settings.paths, command], env_args=env_args)
         if settings:
@@ -123,14 +125,15 @@ def _config_settings(path: Path, found: JsonObject) -> Settings | None:
         [path],
         normalises_observations=_normalises(found, "norm_obs"),
         normalises_rewards=_normalises(found, "norm_reward"),
-        env_args=_env_args(path, found),
+        env_args=_env_args(found),
         wrappers=wrappers,
         frame_stack=max(1, int(found.get("frame_stack") or next(stacks, None) or 1)),
     )
 
 
-def _env_args(path: Path, found: JsonObject) -> Keywords:
-    arguments = _arguments(found.get("env_kwargs"))
+def _env_args(parsed: JsonObject) -> Keywords:
+    """Returns the environment's keyword arguments from the RL Zoo's config.yml or args.yml."""
+    arguments = _arguments(parsed.get("env_kwargs"))
     arguments.pop("render_mode", None)  # it changes no step, and rlrec sets its own
     return arguments
 
