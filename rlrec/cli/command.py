@@ -67,9 +67,7 @@ class Command(click.Command):
             formatter.write(f"\n  # {purpose}\n  {line}\n")
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Parses the arguments, and warns of a repeated flag of which click keeps only the last
-        value.
-        """
+        """Parses the arguments, and warns of a repeated flag whose earlier values are ignored."""
         *_, given = self.make_parser(ctx).parse_args(list(args))
         for flag, times in Counter(() if ctx.resilient_parsing else given).items():
             if times > 1 and isinstance(flag, click.Option) and _takes_one_value(flag):
@@ -92,8 +90,7 @@ class Interrupted(BaseException):
 def printed_as(
     render: Callable[[Result], str],
 ) -> Callable[[Callable[..., Result]], Callable[..., None]]:
-    """Returns a decorator that turns a function of `progress` and the options into a command's
-    body.
+    """Returns a decorator that makes a command of a function of `progress` and the options.
 
     The body prints the function's result with `render`, or as JSON with --json. It exits with 1 if
     the result has `"ok": False`, and turns an exception into a message and an exit status.
@@ -123,9 +120,9 @@ def printed_as(
 
 @contextlib.contextmanager
 def _running_job() -> Iterator[Progress]:
-    """Yields a job's progress callback, and meanwhile sends all printing to standard error.
+    """Yields a progress callback for a running command, and sends its printing to standard error.
 
-    A stop signal raises `Interrupted` inside the job.
+    A signal to stop, such as Ctrl-C, raises `Interrupted` inside the command.
     """
     raised_at, received = -float("inf"), 0
 

@@ -126,9 +126,7 @@ def _fact_rows(summary: DatasetSummary) -> list[Row]:
 
 
 def _problem_rows(summary: DatasetSummary) -> list[Row]:
-    """Returns rows that warn of bad values, of returns that are not finite, and of skipped
-    episodes.
-    """
+    """Returns rows that warn of bad values, non-finite returns and skipped episodes."""
     rows: list[Row] = [
         ("warning", f"{path} has {counted(count, 'row')} {_ANOMALIES[kind]}")
         for kind, counts in summary["anomalies"].items()
@@ -173,6 +171,8 @@ def _tasks_text(source: SourceSummary) -> str:
 
 
 def _sources_table(sources: list[SourceSummary]) -> str:
+    """Formats a table with a row for each source, which is an environment and a policy."""
+
     def noise(recipe: StoredRecipe) -> str:
         settings = {"epsilon": recipe.epsilon, "action_noise": recipe.action_noise}
         return _settings_text({key: value for key, value in settings.items() if value})

@@ -133,8 +133,8 @@ def collect(
         squashed: Whether a script or an exported model acts from -1 to 1, so that its actions must
             be scaled to the bounds. With None, a model that looks so is refused.
         epsilon: The probability of replacing an action by a random one.
-        action_noise: The deviation of Gaussian noise on the actions, as a share of half their
-            range.
+        action_noise: The standard deviation of Gaussian noise on the actions, as a share of half
+            their range.
         vecnormalize: The file of a checkpoint's VecNormalize statistics, "none", or a list with one
             for each checkpoint. By default rlrec looks beside the checkpoint.
         trust_checkpoint: Whether a checkpoint may run code when it loads.

@@ -72,7 +72,7 @@ def concat(
 
 
 def _without_partial_outputs(view: View, parts: Sequence[Contents]) -> View:
-    """Returns the view without `log_probs` and `values`, unless every part has them."""
+    """Returns the view without `log_probs` or `values`, unless every input has that column."""
     schema = dict(view.schema)
     for path in (LOG_PROBS, VALUES):
         if not all(path in part.view.schema for part in parts):

@@ -74,6 +74,7 @@ def diff(
 
 
 def _side(contents: Contents) -> DiffSide:
+    """Returns the path, size and digest of one of the two compared datasets."""
     view, place = contents.view, str(contents.place)
     return DiffSide(path=place, episodes=len(view), steps=view.steps, digest=contents.digest)
 
@@ -133,12 +134,19 @@ def _compare_rows(one: View, other: View, result: DiffResult, progress: Progress
     paths = paths_under(shared, FINAL_OBSERVATIONS)
     size = min(view.block_rows(paths) for view in views)
     for start in range(0, count if paths else 0, size):
-        own = start + np.flatnonzero(has_equal_length[start : start + size])
-        if not len(own):
+        episodes_compared = start + np.flatnonzero(has_equal_length[start : start + size])
+        if not len(episodes_compared):
             continue
-        first, second = (view.select(own).read_episodes(0, len(own), paths) for view in views)
-        for found in differences(first, second, len(own), 0, tolerance):
-            note(found, own[found.rows], int(one.lengths[own[found.rows[0]]]))
+        first, second = (
+            view.select(episodes_compared).read_episodes(0, len(episodes_compared), paths)
+            for view in views
+        )
+        for found in differences(first, second, len(episodes_compared), 0, tolerance):
+            note(
+                found,
+                episodes_compared[found.rows],
+                int(one.lengths[episodes_compared[found.rows[0]]]),
+            )
 
     if len(one) != len(other):
         here, there = (str(v.lengths[count]) if len(v) > count else "nothing" for v in (one, other))

@@ -135,7 +135,8 @@ def _publish(
 ) -> list[Output]:
     """Moves the written files into place, and returns them.
 
-    An older twin is removed first, so that it never lies beside the new main file.
+    `twin` is a format's second file, such as OGBench's NAME-val.npz. An older one is removed first,
+    so that it never lies beside the new main file.
     """
     if twin is None:
         target.publish(progress)
@@ -156,12 +157,16 @@ def _check_output(name: str, built_in: Format | None, output: PathLike) -> None:
         raise UsageError(f"An export is written to a local path, not {output}. Upload it after.")
     if not built_in:
         return
-    own = built_in.suffixes
-    if built_in.twin_suffix and not str(output).endswith(own):
-        raise UsageError(f"The loader of {name} goes by a file's ending. End the name in {own[0]}.")
+    suffixes = built_in.suffixes
+    if built_in.twin_suffix and not str(output).endswith(suffixes):
+        raise UsageError(
+            f"The loader of {name} goes by a file's ending. End the name in {suffixes[0]}."
+        )
     known = {*STORES, *(suffix for each in FORMATS.values() for suffix in each.suffixes)}
-    if place.suffix in known and place.suffix not in own:
-        advice = f"End the name in {own[0]}." if own else "It is a folder: drop the ending."
+    if place.suffix in known and place.suffix not in suffixes:
+        advice = (
+            f"End the name in {suffixes[0]}." if suffixes else "It is a folder: drop the ending."
+        )
         raise UsageError(f"The {name} format is not a {place.suffix} file. {advice}")
 
 

@@ -220,9 +220,10 @@ def _spaces_and_limit(env: Spec) -> tuple[tuple[Space, Space], int | None]:
 
 
 def _with_env(source: Source, env: str) -> Source:
-    """Returns the source as one of the environment that --env names.
+    """Returns a source (a manifest's entry for an environment and policy) for --env.
 
-    A full recipe or Minari spec of that environment is kept, since a replay needs its time limit.
+    If it already has a full recipe or Minari spec of that environment, it is kept, since a replay
+    needs its time limit. Else its recipe becomes just the environment's name.
     """
     is_whole = source.get("seed") is not None or "minari_specs" in source
     if is_whole and recipe_of_source(source).env == env:
@@ -233,7 +234,10 @@ def _with_env(source: Source, env: str) -> Source:
 
 
 def _with_origin(source: Source, origin: Origin) -> Source:
-    """Adds the file's origin to a source, unless rlrec recorded it or it already has an origin."""
+    """Adds `origin`, the imported file's layout and names, to a source in the manifest.
+
+    A source that rlrec recorded, or that already has an origin, is returned unchanged.
+    """
     is_new = source["policy"]["kind"] == "imported" and "origin" not in source
     return source | {"origin": origin} if is_new else source
 

@@ -176,7 +176,10 @@ def reproducible_run(manifest: Manifest) -> Run | None:
 
 
 def _split_sources(sources: list[Source], run: Run) -> tuple[JsonObject, list[JsonObject]]:
-    """Returns the options that all sources share, and a table of each source's other options."""
+    """Returns the options that all sources share, and a table of each source's other options.
+
+    A source is one environment and policy of the run, and becomes a [[sources]] table.
+    """
     # Whoever runs the recipe must decide for themselves to trust a checkpoint.
     recipes = [{k: v for k, v in s["recipe"].items() if k != "trust_checkpoint"} for s in sources]
     if "weights" not in run and "quotas" not in run:

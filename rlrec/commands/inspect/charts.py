@@ -36,7 +36,7 @@ def new_figure(height_inches: float, layout: str | None = "constrained") -> Figu
 
 
 def by_source(returns: np.ndarray, lengths: np.ndarray, sources: np.ndarray) -> str:
-    """Draws histograms of the episodes' returns and lengths, stacked by source."""
+    """Draws histograms of returns and lengths, stacked by source (environment and policy)."""
     figure = new_figure(2.9)
     groups = np.minimum(sources, len(SOURCE_COLOURS) - 1)
     name = "return" if returns.ndim == 1 else "return, summed over its components"
@@ -90,7 +90,7 @@ def _label_axes(axes: Axes, across: str, up: str) -> None:
 
 
 def _edges(values: np.ndarray) -> np.ndarray:
-    """Returns the edges of a histogram's bins. For whole numbers, each bin holds equally many."""
+    """Returns the edges of a histogram's bins. For integers, each bin spans equally many."""
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 0.0)
     if high - low <= 1e-9 * max(abs(low), 1e-9):  # equal values get one narrow bar
         return low + (np.arange(_EPISODE_BINS) - _EPISODE_BINS / 2 + 0.5) * max(1, abs(low) / 100)

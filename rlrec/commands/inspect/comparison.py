@@ -98,8 +98,8 @@ def _sample_features(view: View, paths: list[str], count: int) -> np.ndarray:
     columns = {}
     for path in paths:
         size = math.prod(view.schema[path].shape)
-        most = min(size, max(1, _MAX_FEATURES // len(paths)))
-        columns[path] = np.random.default_rng(0).choice(size, most, replace=False)
+        kept_values = min(size, max(1, _MAX_FEATURES // len(paths)))
+        columns[path] = np.random.default_rng(0).choice(size, kept_values, replace=False)
     blocks = []
     for _, block in single_steps.step_blocks(paths):
         flat = {path: each.values.reshape(len(each.values), -1) for path, each in block.items()}
@@ -175,9 +175,9 @@ def compare(
 def _returns_and_lengths(contents: Contents) -> tuple[np.ndarray, np.ndarray]:
     """Returns the returns and the lengths of the finished episodes. Vector returns are summed."""
     view = contents.view
-    among = counted_episodes(view.column(UNFINISHED).values)
-    returns = view.column(RETURNS).values[among]
-    return returns.reshape(len(returns), -1).sum(axis=1), view.lengths[among]
+    is_finished = counted_episodes(view.column(UNFINISHED).values)
+    returns = view.column(RETURNS).values[is_finished]
+    return returns.reshape(len(returns), -1).sum(axis=1), view.lengths[is_finished]
 
 
 def _comparison_page(comparison: Comparison, chart: str, coverage: Coverage | None) -> bytes:

@@ -33,9 +33,7 @@ class Camera(NamedTuple):
         return np.concatenate(list(np.broadcast_to(planes, (*planes.shape[:3], 3))), axis=1)
 
     def _as_bytes(self, row: np.ndarray) -> np.ndarray:
-        """Scales a row to uint8, by the space's bounds if they are useful and else by its own
-        range.
-        """
+        """Scales a row to uint8, by the space's bounds if those fit, or else by its own range."""
         low, high = float(self.space.low.min()), float(self.space.high.max())
         if row.dtype == np.uint8 and high == 255:
             return row
@@ -82,7 +80,7 @@ def _is_rendered(path: str) -> bool:
 
 
 def _stacks_frames(contents: Contents, count: int) -> bool:
-    """Tells whether the Atari preset or a `stack` filter stacked `count` frames in each row."""
+    """Returns whether the Atari preset or a `stack` filter stacked `count` frames in a row."""
     recipe = recipe_of_source(contents.manifest.sources[0])
     by_filter = any(spec.partition(",")[0] == f"stack:{count}" for spec in recipe.filters)
     return by_filter or (recipe.preset == "atari" and count < _MIN_SIDE)

@@ -172,7 +172,7 @@ def _headline(summary: DatasetSummary) -> Iterator[Markup]:
 
 
 def _by_source(contents: Contents, sources: list[SourceSummary]) -> Iterator[Markup]:
-    """Yields the chart of returns and lengths, and a table with a row for each source."""
+    """Yields the chart of returns and lengths, and a table of each environment and policy."""
     view = contents.view
     among = counted_episodes(view.column(UNFINISHED).values)
     returns, source_of = (view.column(path).values[among] for path in (RETURNS, SOURCES))

@@ -49,13 +49,13 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
 
     def describe(among: slice | np.ndarray) -> Totals:
         """Returns the totals of the episodes that `among` selects."""
-        lengths, counted = view.lengths[among], counted_episodes(unfinished[among])
+        lengths, is_counted = view.lengths[among], counted_episodes(unfinished[among])
         return {
             "episodes": len(lengths),
             "steps": int(lengths.sum()),
-            "returns": statistics(returns[among][counted]),
-            "lengths": statistics(lengths[counted]),
-            "non_finite_returns": int(np.count_nonzero(~_is_finite(returns[among][counted]))),
+            "returns": statistics(returns[among][is_counted]),
+            "lengths": statistics(lengths[is_counted]),
+            "non_finite_returns": int(np.count_nonzero(~_is_finite(returns[among][is_counted]))),
         }
 
     digest, outcomes = manifest.digest, manifest.outcomes
@@ -63,11 +63,11 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
     if reads_steps and not digest and 0 < view.steps * step_bytes < MAX_SCANNED_BYTES:
         digest, outcomes = contents.digest, Outcomes.of(view).counts()
     endings = dict(outcomes)
-    succeeded, counted = endings.pop("succeeded", None), counted_episodes(unfinished)
+    succeeded, is_counted = endings.pop("succeeded", None), counted_episodes(unfinished)
     successes = None  # a flag for each episode, if the steps have been read for it
     if reads_steps and len(view) and Outcomes(view).is_told_by_agents:
         successes = Outcomes.of(view).succeeded
-        succeeded = int(successes[counted].sum())
+        succeeded = int(successes[is_counted].sum())
     whole, run = describe(slice(None)), manifest.run
     # The manifest counts all successes together, so several sources need the steps to be read.
     needs_steps = bool(succeeded) and len(manifest.sources) > 1
@@ -78,17 +78,19 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         tasks[int(sources[episode])][task] = None
 
     def describe_source(index: int, source: Source) -> SourceSummary:
-        own, rate = (sources == index) & counted, None
-        if succeeded is not None and own.any() and (reads_steps or not needs_steps):
-            rate = int(succeeded if successes is None else successes[own].sum()) / int(own.sum())
-        own_tasks = list(tasks[index])
-        if not own_tasks and (given := recipe_of_source(source).task):
-            own_tasks = [given]  # the source has no episode yet
+        is_of_source, rate = (sources == index) & is_counted, None
+        if succeeded is not None and is_of_source.any() and (reads_steps or not needs_steps):
+            rate = int(succeeded if successes is None else successes[is_of_source].sum()) / int(
+                is_of_source.sum()
+            )
+        source_tasks = list(tasks[index])
+        if not source_tasks and (given := recipe_of_source(source).task):
+            source_tasks = [given]  # the source has no episode yet
         attempts = run.get("searched", []) if run and "quotas" in run else []
         added = {
             "success_rate": rate,
-            "tasks": own_tasks[:_MAX_TASKS],
-            "task_count": len(own_tasks),
+            "tasks": source_tasks[:_MAX_TASKS],
+            "task_count": len(source_tasks),
             "attempts": attempts[index] if len(attempts) == len(manifest.sources) else None,
         }
         return cast(SourceSummary, {**source, **describe(sources == index), **added})
@@ -106,9 +108,9 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         "returns": whole["returns"],
         "lengths": whole["lengths"],
         "non_finite_returns": whole["non_finite_returns"],
-        "histogram": histogram(returns[counted]),
+        "histogram": histogram(returns[is_counted]),
         "endings": endings,
-        "success_rate": None if succeeded is None else succeeded / int(counted.sum()),
+        "success_rate": None if succeeded is None else succeeded / int(is_counted.sum()),
         "attempts": run.get("attempts") if run else None,
         "kept_rate": run.get("success_rate") if run else None,
         "d4rl": cast(D4rlScore | None, d4rl_score(manifest.sources, whole["returns"]["mean"])),
@@ -140,6 +142,8 @@ def _is_finite(values: np.ndarray) -> np.ndarray:
 
 
 def column_statistics(measured: Dimensions) -> ColumnStatistics:
+    """Returns a column's mean, standard deviation and range for each dimension, as JSON."""
+
     def as_json(values: np.ndarray) -> Json:
         return strict_json(values.reshape(measured.shape).tolist())
 

@@ -101,11 +101,13 @@ class _RenderingPlan(RerunPlan):
     """The plan that runs one stored episode again, with rendering switched on."""
 
     def settings_for(self, source: Source) -> EnvSettings:
+        """Returns the recorded environment settings, changed to render the default view."""
         settings = super().settings_for(source)
         own_view: Keywords = {"pixels": True, "pixel_size": settings.pixel_size}
         return replace(settings, **NOT_RENDERED | own_view)
 
     def is_as_recorded(self, setup: int) -> bool:
+        """Returns False, since the added frames make the observations differ from the stored."""
         return False
 
     def rerun(self) -> Segment:
@@ -116,7 +118,7 @@ class _RenderingPlan(RerunPlan):
         with RerunLoop(self, Encoder(self.chain.given_spaces, ignore), segmenter) as loop:
             loop.run(results)
         failure = results.failures.get(0)
-        step = failure.step if failure else self._first_stray_step(view_of(segments[0]))
+        step = failure.step if failure else self._first_differing_step(view_of(segments[0]))
         if step is not None:
             raise RlrecError(
                 f"From step {step} on, the replay is not the stored episode, so there is no video "
@@ -125,15 +127,15 @@ class _RenderingPlan(RerunPlan):
             )
         return segments[0]
 
-    def _first_stray_step(self, rerun: View) -> int | None:
-        """Returns the first step at which a replay strays from the stored episode, or None.
+    def _first_differing_step(self, rerun: View) -> int | None:
+        """Returns the first step at which a replay differs from the stored episode, or None.
 
         Only the length and the approximate rewards are compared, since the frames are only for
         show.
         """
         source, stored = self.recorded[0], self.view.column(REWARDS).values[: rerun.steps]
-        strays = np.zeros(rerun.steps, bool)
-        strays[-1] = rerun.steps < self.view.steps
+        differs = np.zeros(rerun.steps, bool)
+        differs[-1] = rerun.steps < self.view.steps
         if not transformed(source, REWARDS):
             specs = specs_changing(self.recorded_filters(0), REWARDS)
             chain = FilterChain(specs, *self.chain.given_spaces)
@@ -142,8 +144,8 @@ class _RenderingPlan(RerunPlan):
             for _, block in rerun.step_blocks():
                 parts.append(filters.steps(block, state)[REWARDS].values)
             is_close = np.isclose(np.concatenate(parts), stored, 1e-3, 1e-6) | np.isnan(stored)
-            strays |= ~is_close.reshape(rerun.steps, -1).all(axis=1)
-        return int(strays.argmax()) if strays.any() else None
+            differs |= ~is_close.reshape(rerun.steps, -1).all(axis=1)
+        return int(differs.argmax()) if differs.any() else None
 
 
 def _frames_of(rerun: View) -> Iterator[np.ndarray]:

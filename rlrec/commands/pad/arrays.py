@@ -44,9 +44,9 @@ _Part = Callable[[Column], np.ndarray]
 
 @dataclass(frozen=True)
 class Rows:
-    """The assignment of steps to the rows of a padded batch.
+    """Which steps of which episode each row of a padded batch holds.
 
-    Each array has an item for each row.
+    Each array has an item for each row. A tile is a block of the batch that is read at once.
     """
 
     length: int
@@ -60,8 +60,7 @@ class Rows:
 
     @classmethod
     def of(cls, lengths: np.ndarray, length: int | None, overlong: str) -> "Rows":
-        """Lays out episodes of these `lengths` in rows of `length`, by default the longest
-        episode's.
+        """Lays out episodes of these `lengths` in rows of `length`, by default the longest.
 
         `overlong` says whether a longer episode is an "error", is "cut", or is "split" over several
         rows.
@@ -137,7 +136,7 @@ def _read_runs(
 
 @dataclass(frozen=True)
 class Array:
-    """One array of a padded batch, with a function that reads any tile of it."""
+    """One array of a padded batch. It is read in tiles, which are blocks of rows and steps."""
 
     name: str
     type: ColumnType
@@ -206,8 +205,8 @@ def arrays_of(
         kind = holder.schema[path]
         if kind.is_text:
             # A row's final observation can be one of the steps' observations.
-            twin = longest_texts.get(key.removeprefix("final_"), 0)
-            kind = kind._replace(text_bytes=max(1, longest_texts[path], twin))
+            longest_of_steps = longest_texts.get(key.removeprefix("final_"), 0)
+            kind = kind._replace(text_bytes=max(1, longest_texts[path], longest_of_steps))
         values = functools.partial(read, lambda column: column.values)
         arrays.append(Array(names[key], kind, rows, has_steps, values))
         if kind.masked:

@@ -39,7 +39,7 @@ from rlrec.values.types import Batch, Space
 
 @dataclass(frozen=True)
 class Conversion:
-    """The factor that brings one source's values to the units of its stored rewards."""
+    """The factor that scales a critic's values to the stored rewards, or why none is known."""
 
     factor: float = 1.0
     obstacle: str = ""
@@ -49,7 +49,11 @@ class Conversion:
 
 
 def conversion_of_raw_values(source: Source) -> Conversion:
-    """Returns the conversion of values that are in the units of the environment's own rewards."""
+    """Returns the factor from values of the environment's raw rewards to the stored rewards.
+
+    It is the product of the source's reward-scaling filters. Any other change to the rewards gives
+    a conversion with an `obstacle`.
+    """
     if transformed(source, REWARDS):
         return _blocked_by(transformer_of(source))
     factor = 1.0
@@ -62,7 +66,10 @@ def conversion_of_raw_values(source: Source) -> Conversion:
 
 
 def conversion_of_recorded_values(source: Source) -> Conversion:
-    """Returns the conversion of the column `values` in a source's episodes."""
+    """Returns the factor from the recorded `values` to the stored rewards, or why it is unknown.
+
+    `source` is the manifest's entry for the environment and policy that recorded them.
+    """
     policy = source["policy"]
     if transformed(source, VALUES):
         # Values that a transform wrote are taken to fit, unless a reward filter may have come
@@ -93,7 +100,7 @@ def _changes_to_observations(source: Source) -> list[str]:
 
 
 def _blocked_by(change: str) -> Conversion:
-    """Returns a conversion whose obstacle is this filter or transform of the rewards."""
+    """Returns a conversion that has no known factor, because `change` altered the rewards."""
     return Conversion(
         obstacle=f"{change} may have changed the rewards by more than a factor",
         remedy="Pad the dataset as it was before that. ",
@@ -147,9 +154,7 @@ class Critic:
             self._function_of[number] = tasks.index(task)
 
     def step_values(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Yields the value of each step's observation, in blocks, with each block's first row
-        number.
-        """
+        """Yields `(first step's index, values)` for the steps' observations, in blocks."""
         root, offsets = OBSERVATIONS + self._key, self._view.offsets
         for first, block in self._view.step_blocks(paths_under(self._view.schema, root)):
             rows = first + np.arange(len(next(iter(block.values())).values))
@@ -187,21 +192,21 @@ class Critic:
 
 
 def _checked_factor(source: Source) -> float:
-    """Returns the factor from a checkpoint's values to the units of a source's stored rewards.
+    """Returns the factor that scales a checkpoint's values to a source's stored rewards.
 
     Raises if the source's observations or rewards were changed in a way that spoils the values.
     """
-    settles = "If it was trained on what is stored, add --values-fit."
+    advice = "If it was trained on what is stored, add --values-fit."
     if changes := _changes_to_observations(source):
         raise RlrecError(
             f"--value-from would be given the observations as they are after {listed(changes)}, "
-            f"which the checkpoint may not expect. {settles}"
+            f"which the checkpoint may not expect. {advice}"
         )
     conversion = conversion_of_raw_values(source)
     if conversion.obstacle:
         raise RlrecError(
             "The values of --value-from cannot be brought to the units of the stored rewards: "
-            f"{conversion.obstacle}. {conversion.remedy}{settles}"
+            f"{conversion.obstacle}. {conversion.remedy}{advice}"
         )
     return conversion.factor
 

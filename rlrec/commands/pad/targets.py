@@ -97,12 +97,12 @@ def targets(
         source_maps=None, _open=OpenTables(),
     )  # fmt: skip
 
-    following = np.zeros(view.schema[REWARDS].shape)
+    later_return = np.zeros(view.schema[REWARDS].shape)
     for start, stop, is_last, _ in _blocks_backwards(view):
         rewards = view.read_steps(start, stop, [REWARDS])[REWARDS].values
-        returns = sums_to_go(rewards, discount, is_last, following)
+        returns = sums_to_go(rewards, discount, is_last, later_return)
         table.write(RETURNS, start, returns)
-        following = returns[0]
+        later_return = returns[0]
         progress("returns summed", view.steps - start, view.steps)
     found = {RETURNS: (derived, RETURNS)}
 
@@ -142,7 +142,11 @@ def _values_by_source(view: View) -> Iterator[tuple[int, Column, np.ndarray]]:
 
 
 def _first_obstacle(view: View, recorded: Sequence[Conversion]) -> Conversion | None:
-    """Returns the first impossible conversion among the sources that have values, or None."""
+    """Returns the first conversion without a known factor that recorded values would need.
+
+    `recorded` has the conversion to the stored rewards' scale for each of the dataset's sources.
+    Returns None if all values can be converted.
+    """
     if any(each.obstacle for each in recorded):
         for _, column, sources in _values_by_source(view):
             for number in np.unique(sources[presence(column)]):
@@ -210,14 +214,14 @@ def _advantages(
 ) -> Iterator[tuple[int, np.ndarray]]:
     """Yields each block's first row number and GAE advantages, from the last block to the first."""
     holder, path = baselines
-    next_value = following = 0.0
+    next_value = next_advantage = 0.0
     for start, stop, is_last, ending in _blocks_backwards(view):
         rewards = view.read_steps(start, stop, [REWARDS])[REWARDS].values
         values = holder.read_steps(start, stop, [path])[path].values.astype(np.float64)
         next_values = np.append(values[1:], next_value)
         next_values[is_last] = bootstraps[ending]
         with np.errstate(all="ignore"):
-            errors = rewards + discount * next_values - values
-        advantages = sums_to_go(errors, discount * gae, is_last, following)
-        next_value, following = values[0], advantages[0]
+            td_errors = rewards + discount * next_values - values
+        advantages = sums_to_go(td_errors, discount * gae, is_last, next_advantage)
+        next_value, next_advantage = values[0], advantages[0]
         yield start, advantages

@@ -169,7 +169,7 @@ def _fingerprint(contents: Contents, scripts: Sequence[Spec]) -> str:
 
 
 def _is_made_by(found: Contents, entry: HistoryEntry) -> bool:
-    """Tells whether a dataset was made by the replay in `entry`, even if the input has moved."""
+    """Returns whether the replay in `entry` made a dataset, even if the input has moved."""
     if not found.manifest.history:
         return False
     last, wanted = found.manifest.history[-1], as_stored(entry)

@@ -71,7 +71,7 @@ class _CheckAgainstStored(Wrapper):
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         observation, info = self.env.reset(seed=seed, options=options)
         self._step = self._length = 0
-        # Other resets come from rlrec's own trials, or from a wrapper that renders a first frame.
+        # Other resets come from rlrec's own checks, or from a wrapper that renders a first frame.
         if (episode := self._plan.starting) is not None and seed == self._plan.seed_of(episode):
             self._start_episode(episode)
             self._check_observation(observation)
@@ -99,10 +99,12 @@ class _CheckAgainstStored(Wrapper):
         self._episode, self._length, self._first = episode, self._view.lengths.item(episode), -1
         renders = recipe_of_source(source).renders
         self._root = f"{columns.OBSERVATIONS}/state" if renders else columns.OBSERVATIONS
-        own = [] if filters_changing(source, "observations") else [self._root]
+        unfiltered = [] if filters_changing(source, "observations") else [self._root]
         spaces = leaves(self._plan.contents.observation_space, columns.OBSERVATIONS)
         changed = paths_under(spaces, *source.get("transformed", []))
-        arrays = [p for p in paths_under(spaces, *own) if isinstance(spaces[p], ARRAY_SPACES)]
+        arrays = [
+            p for p in paths_under(spaces, *unfiltered) if isinstance(spaces[p], ARRAY_SPACES)
+        ]
         self._observation_paths = [path for path in arrays if path not in changed]
         self._checks_rewards = not changes_to([source], columns.REWARDS)
         self._paths = [*self._observation_paths, *_REWARDS_AND_FLAGS]
@@ -163,14 +165,18 @@ class Replayed(NamedTuple):
     changes: EnvSettings
     """The settings to add.
 
-    These wrappers go around the recorded ones, and frames replace theirs.
+    Their wrappers go around the recorded ones, and their rendering replaces the recorded one.
     """
     trust: Trust
     history: list[HistoryEntry]
 
 
 class ReplayPlan(RerunPlan):
-    """The plan of a run that records stored episodes again, in changed environments."""
+    """The plan of a run that records stored episodes again, in changed environments.
+
+    A source is the manifest's entry for one environment and policy, and a setup is the environment
+    that is rebuilt for it.
+    """
 
     def __init__(self, replayed: Replayed, options: CollectOptions, notify: Notify) -> None:
         self._replayed, self.loop = replayed, functools.partial(RerunLoop, self)
@@ -188,19 +194,24 @@ class ReplayPlan(RerunPlan):
         return replace(own, **frames, sim_state=sim_state, wrappers=wrappers)
 
     def settings_for(self, source: Source) -> EnvSettings:
-        """Returns the changed settings, with a check against the stored steps inside the new
-        wrappers.
+        """Returns a source's settings for the replay, with a wrapper that checks each step.
+
+        That wrapper goes inside the new ones. A batched simulator gets none.
         """
         settings, recorded = self._changed_settings(source), recipe_of_source(source)
         if recorded.vector:
             return settings
-        own = len(recorded.wrappers)
-        inner, outer = settings.wrappers[:own], settings.wrappers[own:]
+        recorded_count = len(recorded.wrappers)
+        inner, outer = settings.wrappers[:recorded_count], settings.wrappers[recorded_count:]
         return replace(
             settings, wrappers=(*inner, functools.partial(_CheckAgainstStored, self), *outer)
         )
 
     def is_as_recorded(self, setup: int) -> bool:
+        """Returns whether an environment is unchanged, which only a batched simulator must be.
+
+        Its steps are then compared by the replay's loop, and not by `_CheckAgainstStored`.
+        """
         return self.setups[setup].recipe.vector
 
     def _check_actions_restorable(self) -> None:
@@ -211,9 +222,14 @@ class ReplayPlan(RerunPlan):
                 raise RlrecError(f"The filters {specs} cannot give back the actions for a replay.")
 
     def around(self, queue: EpisodeQueue) -> EpisodeQueue:
+        """Wraps the queue of episodes so that the replay stops at the first one that fails."""
         return _StoppingAtAFailure(queue)
 
     def segmenter(self, scratch: str, emit: Callable[[Segment], None]) -> Segmenter:
+        """Returns the stage that filters replayed steps and passes whole episodes to `emit`.
+
+        It also copies in what a replay cannot produce: the stored policy outputs, tasks and splits.
+        """
         return _WithStoredOutputs(self, scratch, emit, self._labels)
 
     def _labels(self, numbers: Sequence[int], episodes: Block) -> Block:
@@ -257,9 +273,7 @@ class ReplayPlan(RerunPlan):
         return super().run() | {"replays": contents.digest, "input": history[-1]["fingerprint"]}
 
     def finished(self, contents: Contents) -> Contents:
-        """Returns the recorded episodes with the replay's history, and the input's task of each
-        step.
-        """
+        """Returns the replayed dataset, with its history and the input's per-step tasks added."""
         manifest = replace(contents.manifest, run=None, history=self._replayed.history)
         if STEP_TASKS not in self.view.schema:
             return replace(contents, manifest=manifest)
@@ -273,7 +287,11 @@ class ReplayPlan(RerunPlan):
 
 
 class _WithStoredOutputs(Segmenter):
-    """A segmenter that adds the stored source and policy outputs to the replayed steps."""
+    """Passes replayed episodes on to be stored, with the input's policy outputs and sources.
+
+    `numbers` are the episodes' indices in the input. A long episode comes in several calls, of
+    which only the last has `episodes`, the episode columns.
+    """
 
     def __init__(
         self, plan: ReplayPlan, scratch: str, emit: Callable[[Segment], None], label: Labeller
@@ -286,9 +304,13 @@ class _WithStoredOutputs(Segmenter):
         setups = np.array(list(map(self._plan.setup_of, numbers)))
         if len(set(setups)) > 1:  # each environment has its own filters to undo
             for setup in np.unique(setups):
-                own = setups == setup
-                own_steps = rows_of(steps, own.repeat(episodes[LENGTHS].values))
-                self.add(np.compress(own, numbers).tolist(), own_steps, rows_of(episodes, own))
+                is_of_setup = setups == setup
+                own_steps = rows_of(steps, is_of_setup.repeat(episodes[LENGTHS].values))
+                self.add(
+                    np.compress(is_of_setup, numbers).tolist(),
+                    own_steps,
+                    rows_of(episodes, is_of_setup),
+                )
             return
         stored = self._plan.view.select(np.array(numbers))
         earlier, rows = self._earlier_steps.pop(numbers[0], 0), len(steps[REWARDS].values)
@@ -297,17 +319,19 @@ class _WithStoredOutputs(Segmenter):
             paths = paths_under(stored.schema, *OUTPUT_ROOTS)
             outputs = replace(stored, lengths=lengths).read_steps(earlier, earlier + rows, paths)
             if episodes:
-                episodes = self._with_stored_ends(episodes, stored)
+                episodes = self._with_stored_columns(episodes, stored)
         if not episodes:
             self._earlier_steps[numbers[0]] = earlier + rows
-        own_outputs = paths_under(steps, *OUTPUT_ROOTS)
-        steps = {path: each for path, each in steps.items() if path not in own_outputs} | outputs
+        replayed_outputs = paths_under(steps, *OUTPUT_ROOTS)
+        steps = {
+            path: each for path, each in steps.items() if path not in replayed_outputs
+        } | outputs
         if not transformed(self._plan.recorded[setups[0]], LOG_PROBS):
             # Undo `scale-actions`, so that the density is that of the environment's action.
             shift_log_probs(steps, self._plan.recorded_chain(setups[0]), sign=-1)
         super().add(numbers, steps, episodes)
 
-    def _with_stored_ends(self, episodes: Block, stored: View) -> Block:
+    def _with_stored_columns(self, episodes: Block, stored: View) -> Block:
         """Adds the stored source and final value to the columns of replayed episodes."""
         own = stored.read_episodes(
             0, len(stored), paths_under(stored.schema, SOURCES, FINAL_VALUES)

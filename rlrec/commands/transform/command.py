@@ -69,12 +69,12 @@ def transform(
         raise UsageError(f"meta is a dict, not {meta!r:.60}.")
     given = input_contents(dataset, allow_incomplete)
     stored, place = given.stored, place_of(output)
-    own = None
+    input_compression = None
     if stored and kind_of(stored.place) is kind_of(place):
-        own = stored.manifest.compression
-    compression = choose_compression(place, compression or own)
+        input_compression = stored.manifest.compression
+    compression = choose_compression(place, compression or input_compression)
     # A plain copy keeps the input's checksums, so it hides no damage and need not be checked.
-    is_copy = stored and keeps_rows and compression == own
+    is_copy = stored and keeps_rows and compression == input_compression
     target = Output(output, overwrite, [given], checks_inputs=not is_copy)
     with Dataset(given) as opened, target:
         contents = given

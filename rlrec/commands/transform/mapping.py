@@ -57,7 +57,7 @@ class Changes(NamedTuple):
 
 
 class ChangeReader:
-    """The converter from the dicts that a transform's function returns to `Changes`.
+    """Converts the dict that a user's `transform` function returns for an episode to `Changes`.
 
     Its error messages start with a verb, since the caller puts the function's name before them.
     """
@@ -228,9 +228,10 @@ def _number_column(path: str, rows: np.ndarray, mask: np.ndarray | None, is_vect
 
 
 def _final_value(values: Column, episode: Episode) -> Block:
-    """Returns the column of an episode's final value, given its new `values`.
+    """Returns the column with the value of an episode's final observation, given new `values`.
 
-    That is their extra row if they have one. Else the stored one is kept if they are unchanged.
+    That is their last row if they have T+1. Else the stored final value is kept only if the values
+    are unchanged.
     """
     if len(values.values) > len(episode):
         return {columns.FINAL_VALUES: values.rows(slice(-1, None))}
@@ -239,9 +240,7 @@ def _final_value(values: Column, episode: Episode) -> Block:
 
 
 def _step_tasks(value: Batch, length: int) -> tuple[str | None, Block]:
-    """Returns the first step's task, and a column of the steps whose task differs, if there are
-    any.
-    """
+    """Returns the first step's task, and a column for any steps whose task differs from it."""
     if value is None:
         return None, {}
     rows, mask = _copy_rows(STEP_TASKS, value, length)
@@ -287,9 +286,7 @@ class EpisodeMapper:
         return ChangeReader(self._contents, WarnOnce())
 
     def __call__(self, episodes: range) -> Iterator[Changed]:
-        """Yields the changes, joined for consecutive episodes whose new columns have the same
-        shapes.
-        """
+        """Yields the episodes' changes, joined while their new columns have the same shapes."""
         waiting: dict[int, Changes] = {}
         last_form, size = None, 0
         for episode in episodes_between(self._contents, episodes.start, episodes.stop):
@@ -322,6 +319,7 @@ class EpisodeMapper:
 
 
 def _joined(waiting: dict[int, Changes]) -> Changed:
+    """Concatenates the changes of several episodes, which are given by each episode's index."""
     replaced, *blocks = zip(*waiting.values())
     steps, episodes = (join_blocks(each) if each[0] else {} for each in blocks)
     return Changed(list(waiting), Changes(replaced[0], steps, episodes))

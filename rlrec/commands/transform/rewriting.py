@@ -61,7 +61,7 @@ class _NewSpaces:
                 self._kept.pop(path.replace(FINAL_OBSERVATIONS, OBSERVATIONS, 1), None)
 
     def _fits(self, path: str, column: Column) -> bool:
-        """Tells whether a column's values have the type, shape and bounds of the old space."""
+        """Returns whether a column's values have the type, shape and bounds of the old space."""
         leaf, values = self._kept.get(path), column.values
         if not isinstance(leaf, ARRAY_SPACES):
             alike = values.dtype == object
@@ -137,7 +137,7 @@ def _episode_ranges(view: View, processes: int) -> list[range]:
 
 
 class _Rewriter:
-    """The merger of a function's changes with the stored columns that it left alone.
+    """Merges the changes from a `transform` function with the stored columns that it left alone.
 
     It collects the paths that were changed in `changed`, and the new spaces in `spaces`.
     """
@@ -176,9 +176,7 @@ class _Rewriter:
             )
 
     def _check(self, episode: int, kept: Schema, changes: Changes) -> None:
-        """Raises if the changes do not fit the kept columns, or give other spaces than earlier
-        ones.
-        """
+        """Raises if the changes clash with the kept columns, or spaces differ between episodes."""
         where, schema = f"Episode {episode}: {self._name}", kept | schema_of(changes.steps)
         for path in changes.steps:
             parent = path

@@ -153,8 +153,8 @@ def _check_stored(
         where = f"{part.place}: " if contents.parts else ""
         found, scan = _check_part(part, allow_anomalies, progress)
         part.view.release()
-        for check, own in found.items():
-            problems.setdefault(check, []).extend(where + each for each in own)
+        for check, check_problems in found.items():
+            problems.setdefault(check, []).extend(where + each for each in check_problems)
         is_readable &= bool(scan and scan.readable)
         if scan and allow_anomalies:
             report["warnings"] += [where + each for each in scan.anomalies]
@@ -163,9 +163,9 @@ def _check_stored(
                 f"{where}Checksums cover whole datasets, so none was checked for this part."
             )
         report["digest"] = scan.digest if scan and not contents.parts else None
-    for check, own in problems.items():
-        if own or is_readable or not contents.parts:
-            _record_check(report, check, own)
+    for check, check_problems in problems.items():
+        if check_problems or is_readable or not contents.parts:
+            _record_check(report, check, check_problems)
     if is_readable and contents.parts:
         report["digest"] = digest_of_rows(contents, progress)
     if is_readable and (pairs := repeated_episodes(contents.view, progress)):

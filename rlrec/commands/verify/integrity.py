@@ -123,6 +123,7 @@ class ColumnScan:
                 )
 
     def _rows(self, path: str) -> int:
+        """Returns a column's number of rows: one for each episode or for each step."""
         return len(self._view) if is_episode_path(path) else self._view.steps
 
     def _scan(self, path: str) -> ColumnChecksum:

@@ -60,6 +60,7 @@ class _Player:
     tolerance: float
 
     def plan(self, episodes: np.ndarray) -> RerunPlan:
+        """Returns a plan that rebuilds the environment of these episodes, to run them again."""
         return RerunPlan(self.contents.select(episodes), self.trust, WarnOnce())
 
     def __call__(self, episodes: np.ndarray, report: Callable[[int], None]) -> Iterator[Played]:
@@ -139,9 +140,7 @@ class Replay:
         }
 
     def _replayable(self) -> np.ndarray:
-        """Returns the indices of the episodes that can be replayed, and counts the others by
-        reason.
-        """
+        """Returns the indices of the replayable episodes, and counts the others by reason."""
         view = self._contents.view
         reasons = [why_not_rebuilt(source) for source in self._contents.manifest.sources]
         sources = view.column(SOURCES).values
@@ -163,7 +162,7 @@ class Replay:
         return np.flatnonzero(replayable)
 
     def _by_environment(self, episodes: np.ndarray) -> Iterator[tuple[Source, np.ndarray]]:
-        """Yields a source and the episodes of each different environment.
+        """Yields `(manifest's source entry, episodes)` for each different environment.
 
         The policies of a mixture shared one environment, so their episodes are replayed together.
         """
@@ -206,9 +205,7 @@ class Replay:
                 self._first = *self._first[:2], _changes_since(source, setup)
 
     def _check_actions_restorable(self, chain: FilterChain) -> None:
-        """Raises if a filter's change to the actions cannot be undone exactly, unless with a
-        tolerance.
-        """
+        """Raises if a filter changed the actions irreversibly, unless there is a tolerance."""
         if chain.actions_restore_exactly or self._tolerance:
             return
         specs = [link.spec for link in chain.changing(ACTIONS)]
