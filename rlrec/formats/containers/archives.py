@@ -70,9 +70,23 @@ def open_zarr(request: Request) -> Iterator[ArrayFile]:
             else:
                 array = _open_zarr_array(root, name, zarr_json)
                 arrays[name] = array
-                count_chunks = functools.partial(getattr, array, "nchunks_initialized")
-                check_written(name, array, array.chunks, count_chunks)
+                count_files = functools.partial(_count_chunk_files, request.path, name)
+                check_written(name, array, array.shards or array.chunks, count_files)
         yield as_array_file(request, "Zarr", arrays, root.attrs, unread)
+
+
+def _count_chunk_files(path: str, name: str) -> int:
+    """Counts the files that hold the values of the array `name`, in a Zarr folder or zip.
+
+    The `nchunks_initialized` of zarr 3.1 visits every chunk that the array could have instead.
+    """
+    if os.path.isdir(path):
+        files = [file for *_, files in os.walk(os.path.join(path, name)) for file in files]
+    else:
+        with zipfile.ZipFile(path) as archive:
+            members = (each for each in archive.namelist() if each.startswith(f"{name}/"))
+            files = [each.rpartition("/")[2] for each in members]
+    return sum(file not in ("", "zarr.json", ".zarray", ".zattrs") for file in files)
 
 
 def _zarr_arrays(path: str) -> Iterator[tuple[str, JsonObject]]:

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import shutil
 
 import gymnasium
 import h5py
@@ -352,3 +353,29 @@ def test_rows_that_were_never_written_are_refused_at_once(tmp_path, name):
         for each in names:
             root.create_array(each, shape=(10**11,), dtype="f4", chunks=(1000,))
     assert "100,000,000,000 rows, of which almost none" in imports(tmp_path / name).message
+
+
+@pytest.mark.parametrize("is_zipped", [False, True])
+@pytest.mark.parametrize(
+    "layout",
+    [{"zarr_format": 2}, {"zarr_format": 3}, {"zarr_format": 3, "shards": (500,)}],
+    ids=str,
+)
+def test_a_zarr_array_is_refused_only_if_almost_none_is_written(
+    tmp_path, monkeypatch, layout, is_zipped
+):
+    monkeypatch.setattr("rlrec.formats.importing.rows.MAX_UNWRITTEN_BYTES", 1000)
+
+    def buffer_with(written_rows):
+        path = tmp_path / f"{written_rows}.zarr"
+        root = zarr.open_group(path, mode="w", zarr_format=layout["zarr_format"])
+        for name in ("observations", "actions", "rewards", "terminals", "timeouts"):
+            array = root.create_array(
+                name, shape=(60_000,), dtype="f4", chunks=(250,), shards=layout.get("shards")
+            )
+            array[:written_rows] = np.arange(written_rows) % 10 == 9
+        return shutil.make_archive(path, "zip", path) if is_zipped else path
+
+    with pytest.raises(rlrec.RlrecError, match="60,000 rows, of which almost none"):
+        rlrec.import_dataset(buffer_with(500), tmp_path / "a.h5")
+    assert rlrec.import_dataset(buffer_with(1000), tmp_path / "b.h5").steps >= 1000
