@@ -27,9 +27,9 @@ Reference = Callable[[Fingerprint], Fingerprint]
 
 
 def check_instances(plan: RunPlan, is_sharded: bool) -> None:
-    """Refuses to split a run over workers, shards or a batch if its instances would differ.
+    """Refuses to split a run over workers, shards or a batch if their environments would differ.
 
-    If only the default batch size would have split it, the plan runs one episode at a time instead.
+    If only the default batch size would have split the run, this sets the plan's batch size to 1.
     """
     options = plan.options
     if not plan.can_be_tried:
@@ -45,9 +45,9 @@ def check_instances(plan: RunPlan, is_sharded: bool) -> None:
         raise RlrecError(f"{problem} Or record in one process.")
     if options.episode_timeout or options.vector or not (is_sharded or plan.batch_size > 1):
         return
-    if (varying := next(filter(varies_when_built, plan.setups), None)) is None:
+    if (varying_setup := next(filter(varies_when_built, plan.setups), None)) is None:
         return
-    problem = f"{varying.task.name} is another environment each time that it is built."
+    problem = f"{varying_setup.task.name} is another environment each time that it is built."
     if (options.num_envs or 1) > 1:
         raise RlrecError(f"{problem} {FIX_DRAWS} Or drop --num-envs.")
     if is_split and not options.allow_changes:
@@ -56,17 +56,22 @@ def check_instances(plan: RunPlan, is_sharded: bool) -> None:
 
 
 class Variants:
-    """Tells from a worker's fingerprint which of the manifest's sources its episodes belong to."""
+    """Decides which of the manifest's sources a worker's episodes are credited to.
+
+    A source is an environment with a policy, and a fingerprint describes those that one process has
+    built. A worker whose fingerprint differs from the run's gets new sources if `may_add` allows
+    it, and otherwise stops the run.
+    """
 
     def __init__(self, own: Fingerprint, first_source: int, sink: Sink, may_add: bool) -> None:
-        """`own` is the parent's fingerprint. If it has no traces, the first worker's are taken."""
+        """`own` is the parent's fingerprint. If it lacks traces, the first worker's are used."""
         self._known, self._sink, self._may_add = [(own, first_source)], sink, may_add
 
     def first_source_of(self, worker: Fingerprint) -> int:
         """Returns the index of a worker's first source, after adding new sources if it differs."""
-        own, first_source = self._known[0]
-        if not own.traces and not difference_in_one_run(own, worker):
-            self._known[0] = own._replace(traces=worker.traces), first_source
+        parent, first_source = self._known[0]
+        if not parent.traces and not difference_in_one_run(parent, worker):
+            self._known[0] = parent._replace(traces=worker.traces), first_source
             return first_source
         for known, first_source in self._known:
             if not difference_in_one_run(known, worker):
@@ -74,13 +79,13 @@ class Variants:
         if not self._may_add:
             raise UnresumableError(
                 "A worker would not record what the rest of the run does: "
-                f"{difference_in_one_run(own, worker)}. To keep the episodes so far and go on as a "
-                "new source, add --resume --allow-changes."
+                f"{difference_in_one_run(parent, worker)}. To keep the episodes so far and go on "
+                "as a new source, add --resume --allow-changes."
             )
         # The parent's recipe stands, since a worker on a node knows only the paths of copies.
         sources = [
-            mine | {"versions": its["versions"], "files": its.get("files", {})}
-            for mine, its in zip(own.sources, worker.sources)
+            of_parent | {"versions": of_worker["versions"], "files": of_worker.get("files", {})}
+            for of_parent, of_worker in zip(parent.sources, worker.sources)
         ]
         added = as_variant(worker._replace(sources=sources), after=self._sink.sources[-1])
         self._known.append((worker, self._sink.add_sources(added)))
@@ -88,12 +93,16 @@ class Variants:
 
 
 def difference_in_one_run(first: Fingerprint, later: Fingerprint) -> str | None:
-    """Returns a clause on how two processes differ in episodes or in files, or None."""
+    """Describes how two processes differ in their episodes or their files, or returns None."""
     return first.difference(later) or listed(edits(first.sources, later.sources)) or None
 
 
 def as_shard(plan: RunPlan, manifest: Manifest, reference: Reference) -> Manifest:
-    """Returns a shard's manifest with its traces. Raises if it is unlike its run's other shards."""
+    """Adds traces, which are summaries of some trial episodes, to a shard's manifest.
+
+    `reference` gives the fingerprint that all shards of the run must have. If this shard's differs,
+    it raises or, with --allow-changes, marks the shard's sources as a separate variant.
+    """
     assert manifest.run is not None
     # An episode that may hang runs only in a worker.
     traces = {} if plan.options.episode_timeout else take_traces(plan)
@@ -113,8 +122,8 @@ def as_shard(plan: RunPlan, manifest: Manifest, reference: Reference) -> Manifes
 def sibling_of(output: Place, manifest: Manifest, own: Fingerprint) -> Fingerprint:
     """Returns the fingerprint of a finished shard of this run beside `output`, or else `own`."""
     with contextlib.suppress(OSError):  # a folder can be writable and not readable
-        found = datasets_in(parent_of(output))
-        finished = (place for place in found if place != output and not found[place])
+        is_partial = datasets_in(parent_of(output))
+        finished = (place for place in is_partial if place != output and not is_partial[place])
         for place in itertools.islice(finished, _MOST_SIBLINGS):
             with contextlib.suppress(RlrecError):  # it need not be rlrec's
                 if _are_siblings(other := load_store(place).manifest, manifest):

@@ -18,6 +18,7 @@ from rlrec.writing.segmenter import Segmenter
 
 
 def loop_for(plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> Loop:
+    """Returns the plan's own step loop, or else the one for single or vector environments."""
     if plan.loop:
         return plan.loop(encoder, segmenter)
     if not plan.options.vector:
@@ -28,7 +29,11 @@ def loop_for(plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> Loop:
 
 
 class Driver:
-    """Runs a plan's step loop in this process, and emits the episodes to keep as segments."""
+    """Runs a plan's step loop in this process, and passes the recorded episodes to `emit`.
+
+    They leave as segments, which are encoded groups of whole episodes. If the run has conditions,
+    such as --min-return, a `Gate` first drops the episodes that fail them.
+    """
 
     def __init__(self, plan: RunPlan, scratch: str, emit: Callable[[Segment], None]) -> None:
         self._plan = plan
@@ -50,7 +55,7 @@ class Driver:
     def record(
         self, queue: SearchQueue, around: Callable[[EpisodeQueue], EpisodeQueue] = lambda each: each
     ) -> None:
-        """Records all that `queue` hands out. `around` can wrap the queue as the loop sees it."""
+        """Records each episode that `queue` hands out. `around` can wrap the loop's queue."""
         if self._gate:
             self._judged = JudgedQueue(queue, self._gate, self.loop.flush, self._plan)
         self.loop.run(around(self._plan.around(self._judged or queue)))

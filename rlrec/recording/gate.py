@@ -26,9 +26,11 @@ _WITH_FRAMES = ("observations", "next_observations", "final_observation")
 
 
 class Gate:
-    """Judges segments by the run's conditions, and emits only the episodes that meet them.
+    """Tests recorded episodes against conditions such as --min-return, and emits those that pass.
 
-    It runs in the packing thread, and leaves its verdicts for the loop's thread.
+    Episodes arrive in segments, which are encoded groups of whole episodes. A draft is an episode
+    that ran without rendering, only to be tested, and is never emitted. The gate runs in the
+    packing thread, and leaves its `verdicts` for the step loop's thread.
     """
 
     def __init__(self, plan: RunPlan, scratch: str, emit: Callable[[Segment], None]) -> None:
@@ -39,14 +41,15 @@ class Gate:
         """Each episode's number and steps, and whether it meets the conditions."""
         self.drafts: set[int] = set()
         """The numbers of the episodes that run as drafts, with blank frames. None is emitted."""
-        self._without_success: Counter[int] = Counter()
-        self._tell_success: set[int] = set()
+        self._attempts_without_success: Counter[int] = Counter()
+        self._sources_with_success: set[int] = set()
 
     def add(self, segment: Segment) -> None:
+        """Emits the segment's episodes that meet the conditions, and notes each verdict."""
         numbers, view = np.array(segment.header["numbers"]), view_of(segment)
         with segment.payload:
             contents = Contents(view, self._manifest)
-            self._check_success_is_told(view)
+            self._check_success_is_reported(view)
             meets = self._predicate.meet_built_in(contents)
             is_draft = np.isin(numbers, list(self.drafts.copy()))
             keep = self._predicate.meet_functions(contents, meets & ~is_draft)
@@ -59,22 +62,25 @@ class Gate:
         self.verdicts.extend(zip(numbers.tolist(), view.lengths.tolist(), verdicts))
 
     def _segment_of(self, view: View, numbers: np.ndarray) -> Segment:
+        """Encodes the episodes of a view, which have these numbers, as a new segment."""
         builder = SegmentBuilder(self._scratch)
         for _, block in view.step_blocks():
             builder.add_steps(block)
         return builder.finish(numbers.tolist(), view.read_episodes(0, len(view)))
 
-    def _check_success_is_told(self, view: View) -> None:
-        """Stops a search by success, or warns, if a source's infos never tell success."""
+    def _check_success_is_reported(self, view: View) -> None:
+        """Raises or warns if episodes are kept by success, but a source never reports it."""
         options = self._plan.options
         if options.success is None:
             return
         sources = view.column(SOURCES).values.tolist()
         if Outcomes(view).success_path:
-            self._tell_success.update(sources)
-        self._without_success.update(each for each in sources if each not in self._tell_success)
-        for source, count in self._without_success.items():
-            if source in self._tell_success or (
+            self._sources_with_success.update(sources)
+        self._attempts_without_success.update(
+            each for each in sources if each not in self._sources_with_success
+        )
+        for source, count in self._attempts_without_success.items():
+            if source in self._sources_with_success or (
                 options.success and count < ATTEMPTS_TO_TELL_SUCCESS
             ):
                 continue
@@ -91,9 +97,10 @@ class Gate:
 
 
 class JudgedQueue:
-    """Tells a queue how an episode went only once the gate has judged it.
+    """Wraps a queue of episodes, and reports each to it only once the `Gate` has tested it.
 
-    If frames are rendered, an episode is first run as a draft, and again if it qualifies.
+    If the run renders frames, each episode first runs as a draft, without rendering. A draft that
+    meets the run's conditions is handed out again, to be recorded with its frames.
     """
 
     def __init__(
@@ -102,9 +109,9 @@ class JudgedQueue:
         self._inner, self._gate, self._flush, self._notify = inner, gate, flush, plan.notify
         self._drafts_first = all(each.recipe.renders for each in plan.setups)
         self._unjudged = 0
-        self._to_render: dict[int, Assignment] = {}
+        self._drafts_to_render: dict[int, Assignment] = {}
         """The drafts that qualify, by their numbers, each with the assignment that it came in."""
-        self._taken: dict[int, Assignment] = {}
+        self._running_drafts: dict[int, Assignment] = {}
         self._draft_steps: dict[int, int] = {}
 
     @property
@@ -114,6 +121,7 @@ class JudgedQueue:
         return self._inner.done
 
     def take(self) -> Assignment | None:
+        """Returns the next assignment. If there is none, it first waits for pending verdicts."""
         if self._gate.verdicts:
             self.deliver()
         if (assignment := self._next()) is None and self._unjudged:
@@ -124,34 +132,35 @@ class JudgedQueue:
 
     def _next(self) -> Assignment | None:
         """Returns the next assignment. Drafts that qualify come first, to be run with frames."""
-        if self._to_render:
-            first = next(iter(self._to_render.values()))
-            numbers = [each for each in first.numbers if self._to_render.pop(each, None)]
+        if self._drafts_to_render:
+            first = next(iter(self._drafts_to_render.values()))
+            numbers = [each for each in first.numbers if self._drafts_to_render.pop(each, None)]
             return first.only(numbers)
         assignment = self._inner.take()
         if assignment and self._drafts_first:
-            self._taken |= dict.fromkeys(assignment.numbers, assignment)
+            self._running_drafts |= dict.fromkeys(assignment.numbers, assignment)
             self._gate.drafts.update(assignment.numbers)
             return assignment._replace(is_draft=True)
         return assignment
 
     def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
+        """Only counts these episodes. `deliver` reports them once they have their verdicts."""
         self._unjudged += len(numbers)
 
     def failed(self, failure: Failure) -> None:
-        self._taken.pop(failure.episode, None)
+        self._running_drafts.pop(failure.episode, None)
         self._gate.drafts.discard(failure.episode)
         self._inner.failed(failure)
 
     def deliver(self) -> None:
-        """Tells the inner queue the verdicts that the gate has reached so far."""
+        """Reports the gate's verdicts to the inner queue, or queues passed drafts to render."""
         while self._gate.verdicts:
             number, steps, meets = self._gate.verdicts.popleft()
             self._unjudged -= 1
-            draft = self._taken.pop(number, None)
+            draft = self._running_drafts.pop(number, None)
             self._gate.drafts.discard(number)
             if draft and meets:
-                self._to_render[number] = draft
+                self._drafts_to_render[number] = draft
                 self._draft_steps[number] = steps
                 continue
             if self._draft_steps.pop(number, steps) != steps:
@@ -172,7 +181,10 @@ class _NeedsFrames(BaseException):
 
 
 def may_qualify(function: Callable[[Any], object]) -> Callable[[Episode], object]:
-    """Wraps a --where function for drafts, so that it accepts any whose frames it asks for."""
+    """Adapts a --where function to drafts, which are episodes that ran without rendering.
+
+    If the function asks for a frame or raises, the draft passes, to be tested once it is rendered.
+    """
 
     def ask(episode: Episode) -> object:
         try:
@@ -201,6 +213,8 @@ class _Draft:
 
 
 class _StateOnly(Mapping[str, Any]):
+    """An unrendered episode's observations. Any key but "state" raises `_NeedsFrames`."""
+
     def __init__(self, observations: Mapping[str, Batch]) -> None:
         self._observations = observations
 

@@ -33,7 +33,7 @@ class GuardedEnv:
     def reset(
         self, seed: int, options: ResetOptions | None = None, is_draft: bool = False
     ) -> ResetResult:
-        """Starts an episode. `options` replace the recipe's, and a draft renders no frames."""
+        """Starts an episode. `options` replace the default ones. `is_draft` skips rendering."""
         if self._closed:
             self._refuse(None)
         if self._build_seeded:
@@ -53,6 +53,7 @@ class GuardedEnv:
         return result
 
     def end_episode(self) -> None:
+        """Makes `step` raise until the next reset."""
         self.step = self._refuse
 
     def _refuse(self, action: Value) -> NoReturn:

@@ -8,7 +8,10 @@ from rlrec.recording.schedule import EpisodeQueue
 
 
 class Loop(ABC):
-    """A step loop: it runs a queue's episodes and gives their steps to a segmenter."""
+    """A step loop: it runs the episodes that a queue hands out, and passes on their steps.
+
+    The steps go to a `Segmenter`, which gathers them into whole episodes for storage.
+    """
 
     def __init__(self) -> None:
         self._stack = contextlib.ExitStack()
@@ -22,7 +25,7 @@ class Loop(ABC):
 
     @abstractmethod
     def run(self, queue: EpisodeQueue) -> None:
-        """Records episodes until the queue has no more, and tells it how each went."""
+        """Records episodes until the queue has no more, and reports each result to the queue."""
 
     @abstractmethod
     def flush(self) -> None:
@@ -35,4 +38,4 @@ class Loop(ABC):
         """Warns if a seed and the same actions do not give the same episode again."""
 
     def check_constructor(self) -> None:  # noqa: B027
-        """Once the run is done, warns if a second instance of an environment is not the same."""
+        """Warns, after the run, if a newly built environment gives other episodes."""

@@ -15,7 +15,9 @@ _WAIT_AFTER_SIGNAL_SECONDS = 3.0
 
 
 class PackingThread:
-    """Does a buffer's work for the step loop, and flushes if the loop is slow to ask.
+    """A background thread in which a step loop's buffer encodes its steps and passes them on.
+
+    It also calls `flush` by itself if the loop has not asked for that in `FLUSH_SECONDS`.
 
     Python raises signals in the main thread, so none leaves work here half done. The thread is a
     daemon, so that a filter or a condition that hangs cannot keep a stopped job alive.
@@ -33,6 +35,7 @@ class PackingThread:
         threading.Thread(target=self._serve, daemon=True).start()
 
     def _serve(self) -> None:
+        """Runs queued work until told to stop, and flushes whenever a flush is overdue."""
         while True:
             try:
                 work = self._work.get(timeout=FLUSH_SECONDS / 2)
@@ -41,12 +44,13 @@ class PackingThread:
             else:
                 if work is None:
                     return
-                _settle(*work)
+                _run_into_future(*work)
             if time.monotonic() - self._flushed_at > FLUSH_SECONDS:
-                self._flush_unwatched()
+                self._flush_in_background()
 
-    def _flush_unwatched(self) -> None:
-        _settle(done := Future[None](), self._flush_now)
+    def _flush_in_background(self) -> None:
+        """Flushes with nobody waiting, and keeps any error for the next `run` to raise."""
+        _run_into_future(done := Future[None](), self._flush_now)
         self.error = self.error or done.exception()
 
     def _flush_now(self) -> None:
@@ -61,17 +65,18 @@ class PackingThread:
         self.run(self._flush_now)
 
     def start_flush(self) -> None:
-        """Starts a flush.
+        """Starts a flush. With one core it also waits for that flush to end.
 
-        With several cores it waits only for the one before, so stepping goes on.
+        With several cores it waits only for earlier work, so that stepping goes on meanwhile.
         """
         if not self._overlaps:
             self.flush()
             return
         self.run(lambda: None)
-        self._work.put((Future(), self._flush_unwatched))
+        self._work.put((Future(), self._flush_in_background))
 
     def _wait_for(self, function: Callable[[], None], seconds: float | None) -> None:
+        """Runs a function in the thread, waits up to `seconds`, and raises any pending error."""
         self._work.put((done := Future[None](), function))
         done.result(seconds)
         error, self.error = self.error, None
@@ -90,7 +95,8 @@ class PackingThread:
             self._work.put(None)
 
 
-def _settle(future: Future[None], function: Callable[[], None]) -> None:
+def _run_into_future(future: Future[None], function: Callable[[], None]) -> None:
+    """Calls a function, and completes `future` with its success or its exception."""
     try:
         function()
         future.set_result(None)

@@ -46,9 +46,11 @@ _OFFERED = ("number", "rng")
 
 
 class RunPlan:
-    """A run's environments and policies, and how its episode numbers are dealt to them.
+    """The built environments and policies of a run, and what each episode number runs with.
 
-    It closes the environments on exit. A subclass can deal the episodes another way.
+    A source is an environment with a policy, as the manifest lists it. Each of `setups` holds a
+    built environment and its policy. The plan gives each episode number a setup, a seed and reset
+    options, and a subclass can choose those another way. It closes the environments on exit.
     """
 
     policy: Policy
@@ -96,6 +98,7 @@ class RunPlan:
             setup.close()
 
     def _set_up(self) -> None:
+        """Builds each source's setup, and decides how the episodes are shared among them."""
         planned = self.options.planned_sources
         for number, source in enumerate(planned):
             try:
@@ -111,6 +114,7 @@ class RunPlan:
         self.policy = MixturePolicy(policies, self.setup_of) if len(policies) > 1 else policies[0]
 
     def _build(self, recipe: Recipe) -> RunSetup:
+        """Builds a recipe's setup. Vector environments must all have the first one's size."""
         refuse_hidden(recipe_to_json(recipe))  # as in the recipe that a dataset gives
         if not recipe.vector:
             return RunSetup(recipe, self.notify)
@@ -130,7 +134,7 @@ class RunPlan:
         return setup
 
     def _shared_spaces(self) -> tuple[Space, Space]:
-        """Returns spaces that hold those of all sources, which may differ only in their bounds."""
+        """Returns spaces that contain every source's. Raises unless only the bounds differ."""
         first, *others = ((each.observation_space, each.action_space) for each in self.setups)
         shared = first
         for number, other in enumerate(others, 1):
@@ -148,7 +152,7 @@ class RunPlan:
         return shared
 
     def setup_of(self, number: int) -> int:
-        """Returns the index in `setups` of the one that an episode runs in."""
+        """Returns the index in `setups` of the setup that runs episode `number`."""
         return self._dealing.place_of(number)[0]
 
     def name_of(self, source: int) -> str:
@@ -158,6 +162,7 @@ class RunPlan:
         return self.setups[0].task.name
 
     def seed_of(self, number: int) -> int:
+        """Returns the seed with which the environment is reset for episode `number`."""
         if not self.options.vector:
             return self._seeds.for_reset(number)
         place = self._dealing.place_of(number)
@@ -180,15 +185,21 @@ class RunPlan:
         return Encoder(self.chain.given_spaces, self.notify, self.options.strict)
 
     def segmenter(self, scratch: str, emit: Callable[[Segment], None]) -> Segmenter:
+        """Returns a segmenter, which filters steps and hands whole episodes to `emit`."""
         return Segmenter(self.chain, self.notify, scratch, emit, self._labels)
 
     def _labels(self, numbers: Sequence[int], episodes: Block) -> Block:
+        """Returns a column of the episodes' numbers, to store with them.
+
+        After --allow-changes it also returns their source indices, offset by `first_source`.
+        """
         labels = {NUMBERS: Column(np.array(numbers, np.int64))}
         if self.first_source:
             labels[SOURCES] = Column(episodes[SOURCES].values + np.int32(self.first_source))
         return labels
 
     def manifest(self) -> Manifest:
+        """Returns the manifest of the dataset to record, without private settings."""
         meta, compression = to_plain(self.options.meta), self.options.compression
         run = self.run()
         manifest = Manifest(self.spaces(), self.sources(), meta, run, compression=compression)
@@ -198,6 +209,7 @@ class RunPlan:
         return stored_spaces(self.chain.observation_space, self.chain.action_space)
 
     def sources(self) -> list[Source]:
+        """Returns the manifest's source entries, with the batch size if actions depend on it."""
         sources = [source for setup in self.setups for source in setup.sources()]
         if self.depends_on_batch and not self.options.vector:
             for source in sources:
@@ -219,11 +231,12 @@ class RunPlan:
 
     @property
     def later_in_unit(self) -> LaterInUnit | None:
+        """A function that lists the later episodes that must run with a given one, or None."""
         return self.units.later_in_unit if self.units else None
 
     @functools.cached_property
     def depends_on_batch(self) -> bool:
-        """Whether a policy is a batched script, whose actions can depend on its batch."""
+        """Whether a policy is a user's script that acts on a whole batch of episodes at once."""
         return any("batched" in entry for each in self.setups for entry in each.policy.describe())
 
     @property
@@ -233,11 +246,14 @@ class RunPlan:
 
     @property
     def why_one_instance(self) -> str | None:
-        """A message on why workers, shards or a resume would record the same episodes again."""
+        """A message if workers, shards or a resume would repeat episodes, or else None."""
         return next(filter(None, (setup.why_one_instance for setup in self.setups)), None)
 
     def run(self, shard: ShardNumber | None = None) -> Run:
-        """Returns the manifest's `run`, for the options' own shard unless another is given."""
+        """Returns the manifest's `run` entry, which says which episodes are to be recorded.
+
+        It describes `shard` if that is given, and else the shard in the options, if there is one.
+        """
         options, shard = self.options, shard or self.options.shard
         counts = options.quotas or [options.episodes or 0]
         run = Run(first=0, episodes=sum(counts) or None, steps=options.steps)
@@ -268,13 +284,20 @@ MakePlan = Callable[[CollectOptions, Notify], RunPlan]
 
 
 def _share_of_search(counts: list[int], shard: int, shards: int) -> tuple[int, list[int]]:
-    """Returns a shard's first episode number and its count for each source, in a search."""
-    own = [count * (shard + 1) // shards - count * shard // shards for count in counts]
-    return first_of_search(shard, shards), own
+    """Returns a shard's first episode number and its part of each source's episode count.
+
+    It is for a run that keeps only the episodes that meet conditions, so each shard gets a wide
+    range of numbers to try.
+    """
+    shard_counts = [count * (shard + 1) // shards - count * shard // shards for count in counts]
+    return first_of_search(shard, shards), shard_counts
 
 
 def _share_of_numbers(counts: list[int], shard: int, shards: int) -> tuple[int, list[int]]:
-    """Returns a shard's first episode number and its count for each source, without conditions."""
+    """Returns a shard's first episode number and its part of each source's episode count.
+
+    It is for a run that keeps every episode. The sources take turns over the episode numbers.
+    """
 
     def below(number: int) -> list[int]:
         """Returns how many episodes of each source have a number below `number`."""

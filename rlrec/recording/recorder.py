@@ -60,7 +60,7 @@ _HARMLESS_WRAPPERS = {
 }  # fmt: skip
 
 
-def _storable(seed: int | None) -> int | None:
+def _storable_seed(seed: int | None) -> int | None:
     """Returns a seed as an int, or None if it is missing or does not fit the column."""
     return None if seed is None or not 0 <= seed < 2**63 else operator.index(seed)
 
@@ -121,7 +121,7 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
         self._episodes = self._run.first - 1
         self._log: EpisodeLog | None = None
         self._observation: Any = None
-        self._run.on_close(self._last_steps)
+        self._run.on_close(self._end_open_episodes)
 
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         self._end(False, True)
@@ -130,7 +130,7 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
         observation, info = self.env.reset(seed=seed, options=options)
         if not self._run.closed:
             self._episodes += 1
-            start = Start(_storable(seed), 0, self._kept(info), plain_options)
+            start = Start(_storable_seed(seed), 0, self._kept_info(info), plain_options)
             self._log = EpisodeLog(self._episodes, start, [])
             self._observation = snapshot(observation)
         return observation, info
@@ -155,14 +155,14 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
             self._buffer.add_piece(log)
             log = self._log = log._replace(steps=[], earlier_steps=log.earlier_steps + held)
         log.steps.extend(
-            (self._observation, kept_action, snapshot(reward), self._kept(info), NO_OUTPUTS)
+            (self._observation, kept_action, snapshot(reward), self._kept_info(info), NO_OUTPUTS)
         )
         self._observation = snapshot(observation)
         if terminated or truncated:
             self._end(bool(terminated), bool(truncated))
         return result
 
-    def _kept(self, info: object) -> Info:
+    def _kept_info(self, info: object) -> Info:
         return cast(Info, snapshot_info(as_dict(info))) if self._keeps_infos else {}
 
     def _end(self, terminated: bool, truncated: bool, unfinished: bool = False) -> None:
@@ -177,7 +177,8 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
             )
             self._buffer.add_episode(ended)
 
-    def _last_steps(self) -> None:
+    def _end_open_episodes(self) -> None:
+        """Stores the episode under way as unfinished, and closes the buffer."""
         with self._buffer:
             self._end(False, True, unfinished=True)
 
@@ -192,7 +193,7 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
 
 @Recorder.register
 class VectorRecorder(gymnasium.vector.VectorWrapper):
-    """The `Recorder` of a vector environment."""
+    """The `Recorder` of a vector environment. A lane is one of its sub-environments."""
 
     def __init__(
         self,
@@ -215,7 +216,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         buffer = VectorBuffer(lanes, self._run.encoder, self._run.segmenter)
         self._tracker = EveryEpisodeTracker(env, mode, buffer, infos)
         self._tracker.started = self._run.first
-        self._run.on_close(self._last_steps)
+        self._run.on_close(self._end_open_episodes)
 
     def reset(self, *, seed: Any = None, options: ResetOptions | None = None) -> VectorReset:
         count = self._tracker.count
@@ -230,7 +231,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         per_lane = gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv
         seeds: list[int | None] = [None] * count
         if seed is not None and isinstance(self.env.unwrapped, per_lane):
-            seeds = list(map(_storable, seed if np.ndim(seed) else range(seed, seed + count)))
+            seeds = list(map(_storable_seed, seed if np.ndim(seed) else range(seed, seed + count)))
         if not self._run.closed:
             starts = [Start(seeds[lane], reset_options=plain_options) for lane in lanes.tolist()]
             self._tracker.reset(lanes, observations, infos, starts)
@@ -247,7 +248,8 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             raise
         return result
 
-    def _last_steps(self) -> None:
+    def _end_open_episodes(self) -> None:
+        """Stores the episodes under way as unfinished, and closes the buffer."""
         with self._tracker.buffer:
             self._tracker.cut(np.arange(self._tracker.count), unfinished=True)
 
@@ -271,9 +273,9 @@ Recorder.register(VecEnvProxy)
 
 
 class CallerRun:
-    """The output of a `Recorder`, which gives its steps to `encoder` and `segmenter`.
+    """The dataset that a `Recorder` is writing, while the user's own loop steps the environment.
 
-    `close` publishes the episodes as a dataset.
+    The recorder passes its steps through `encoder` and `segmenter`, and `close` publishes them.
     """
 
     def __init__(
@@ -328,9 +330,10 @@ class CallerRun:
         return self._process != os.getpid()  # a forked child must not finish its parent's file
 
     def close(self) -> None:
+        """Ends the episodes under way and writes the dataset. A second call does nothing."""
         if self.closed:
             return
-        self._process, last_steps, self._last_steps = None, self._last_steps, lambda: None
+        self._process, last_steps, self._last_steps = (None, self._last_steps, lambda: None)
         with self._stack:
             try:
                 last_steps()
@@ -347,7 +350,10 @@ class CallerRun:
 
 
 def _recipe_of(env: Any) -> JsonObject:
-    """Returns the recipe of an environment that `gymnasium.make` gives, and else an empty one."""
+    """Returns the settings that would make `env` again, or {} if they are not known.
+
+    They are known if `gymnasium.make` built it, and no further wrapper changes its steps.
+    """
     if isinstance(env, AsVectorEnv) and env.single_spec:
         return _recipe_of_spec(env.single_spec, env.single_spec.max_episode_steps)
     if not isinstance(env, gymnasium.Env) or env.unwrapped.spec is None:
@@ -361,6 +367,7 @@ def _recipe_of(env: Any) -> JsonObject:
 
 
 def _recipe_of_spec(spec: EnvSpec, limit: int | None) -> JsonObject:
+    """Returns a spec's id, with the arguments and time limit that are not its registered ones."""
     if spec.id not in gymnasium.registry:
         return {}
     registered = gymnasium.registry[spec.id]

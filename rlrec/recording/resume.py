@@ -42,6 +42,8 @@ from rlrec.writing.output import Output
 
 
 class Resumed(NamedTuple):
+    """What a run takes over from the earlier run that it continues."""
+
     manifest: Manifest
     """This run's manifest, with what it inherits from the earlier run."""
     committed: CommitIndex
@@ -49,7 +51,7 @@ class Resumed(NamedTuple):
 
 
 class Earlier(NamedTuple):
-    """What lies under the output's name: a stopped run, or a finished dataset."""
+    """What is already at the output's path: a stopped run, or a finished dataset."""
 
     manifest: Manifest
     committed: CommitIndex
@@ -72,14 +74,14 @@ def is_finished(output: Output, wanted: Manifest, plan: RunPlan, reruns: bool = 
         return False
     try:
         earlier = _finished_dataset(output, wanted, plan.options.allow_changes)
-        found = earlier.manifest
-        asked = replace(
-            found,
-            run=_run_of(found) | _run_of(wanted),
-            meta=found.meta | wanted.meta,
-            compression=wanted.compression or found.compression,
+        stored = earlier.manifest
+        updated = replace(
+            stored,
+            run=_run_of(stored) | _run_of(wanted),
+            meta=stored.meta | wanted.meta,
+            compression=wanted.compression or stored.compression,
         )
-        if asked != found:
+        if updated != stored:
             return False
         if reruns and not plan.options.allow_changes:
             needs_new_source(output, earlier, wanted, plan)
@@ -89,7 +91,10 @@ def is_finished(output: Output, wanted: Manifest, plan: RunPlan, reruns: bool = 
 
 
 def read_earlier(output: Output, wanted: Manifest, allow_changes: bool) -> Earlier | None:
-    """Returns what lies under the output's name, or None. Raises if this run cannot extend it."""
+    """Returns the stopped run or finished dataset at the output's path, or None.
+
+    It raises if a run with the manifest `wanted` cannot continue it.
+    """
     if output.work.has_episodes():
         manifest = Manifest.from_text(output.work.run.read(), output.name)
         _check_recipe(output, manifest, wanted, allow_changes)
@@ -104,6 +109,7 @@ def read_earlier(output: Output, wanted: Manifest, allow_changes: bool) -> Earli
 
 
 def _finished_dataset(output: Output, wanted: Manifest, allow_changes: bool) -> Earlier:
+    """Indexes the finished dataset at the output's path. Raises if its settings differ."""
     table, index = StoredTable(output.place), CommitIndex(wanted.run)
     try:
         _check_recipe(output, table.manifest, wanted, allow_changes)
@@ -120,10 +126,10 @@ def find_earlier_run(
     progress: Progress = silent,
     plan: RunPlan | None = None,
 ) -> Resumed | None:
-    """Returns the earlier run to go on from, or None if there is none.
+    """Returns the earlier run to continue, with the merged manifest, or None if there is none.
 
-    One that cannot go on raises an error or, with `overwrite`, is ignored. A `Recorder` has no
-    `plan`, since only its caller can run an episode.
+    An earlier run that cannot be continued raises an error or, with `overwrite`, is ignored. A
+    `Recorder` has no `plan`, since only its caller can run an episode.
     """
     try:
         earlier = read_earlier(output, wanted, bool(plan and plan.options.allow_changes))
@@ -164,7 +170,7 @@ def find_earlier_run(
 
 
 def _first_versions(earlier: Source, later: Source) -> Any:
-    """Returns the `first_versions` to add to a resumed source, or nothing if none has changed."""
+    """Returns an entry with the original version of each package that has since changed, or {}."""
     first = earlier["versions"] | earlier.get("first_versions", {})
     changed = {
         name: each for name, each in first.items() if later["versions"].get(name, each) != each
@@ -175,10 +181,10 @@ def _first_versions(earlier: Source, later: Source) -> Any:
 def needs_new_source(
     output: Output, earlier: Earlier, wanted: Manifest, plan: RunPlan, *, goes_on: bool = False
 ) -> bool:
-    """Returns whether the plan records other episodes than the earlier run did.
+    """Returns whether the environment or the policy has changed since the earlier run.
 
-    That raises an error unless --allow-changes is given. `goes_on` says that more episodes are to
-    be recorded.
+    A change raises an error unless --allow-changes is given, which lists it as a new source in the
+    manifest. `goes_on` says that more episodes are to be recorded.
     """
     before, now = latest_sources(earlier.manifest.sources), wanted.sources
     if problem := plan.options.vector and _why_simulator_cannot_go_on(earlier, plan):
@@ -196,8 +202,8 @@ def needs_new_source(
     elif not change and earlier.committed.entries["length"].any():
         change = _change_in_episodes(earlier, now, plan)
     if not change:
-        if known := "; ".join(upgrades(before, now) + edits(before, now)):
-            warn(f"Since the earlier run, {known}. The stored episodes show no change.")
+        if harmless_changes := "; ".join(upgrades(before, now) + edits(before, now)):
+            warn(f"Since the earlier run, {harmless_changes}. The stored episodes show no change.")
         return False
     if earlier.committed.entries["length"].any():
         _check_units(output, earlier.manifest, wanted, earlier.committed.view().schema)
@@ -210,6 +216,7 @@ def needs_new_source(
 
 
 def _why_simulator_cannot_go_on(earlier: Earlier, plan: RunPlan) -> str | None:
+    """Returns why a vector environment's earlier run cannot be resumed, or None if it can."""
     schema = earlier.committed.view().schema if earlier.committed.entries["length"].any() else {}
     if SEEDS in schema and schema[SEEDS].masked:
         return "An earlier rlrec recorded it, which gave a simulator's episodes no seeds."
@@ -217,7 +224,7 @@ def _why_simulator_cannot_go_on(earlier: Earlier, plan: RunPlan) -> str | None:
 
 
 def _change_in_episodes(earlier: Earlier, now: list[Source], plan: RunPlan) -> str | None:
-    """Returns a clause on a stored episode that this run would record otherwise, or None."""
+    """Reruns some stored episodes, and describes one that now comes out otherwise, or None."""
     before, view = latest_sources(earlier.manifest.sources), earlier.committed.view()
     first, is_edited = len(earlier.manifest.sources) - len(before), bool(edits(before, now))
     try:
@@ -225,8 +232,10 @@ def _change_in_episodes(earlier: Earlier, now: list[Source], plan: RunPlan) -> s
             return change + causes(before, now)
         # Any other function is named by its file, whose content the recipe holds.
         if plan.options.where and (is_edited or any(map(callable, plan.options.where))):
-            own = np.flatnonzero(view.column(SOURCES).values >= first)
-            if _turns_down(plan, earlier.manifest, view.select(spread(own, _JUDGED_EPISODES))):
+            of_latest_sources = np.flatnonzero(view.column(SOURCES).values >= first)
+            if _turns_down(
+                plan, earlier.manifest, view.select(spread(of_latest_sources, _JUDGED_EPISODES))
+            ):
                 return "--where now turns down episodes that it holds"
         return None
     finally:
@@ -234,7 +243,7 @@ def _change_in_episodes(earlier: Earlier, now: list[Source], plan: RunPlan) -> s
 
 
 def _turns_down(plan: RunPlan, manifest: Manifest, sample: View) -> bool:
-    """Returns whether the plan's --where steadily rejects one of these stored episodes."""
+    """Returns whether --where rejects some of these stored episodes, the same ones each time."""
     predicate, everyone = Predicate(plan.options), np.ones(len(sample), bool)
     contents = Contents(sample, manifest)
     verdicts = (predicate.meet_functions(contents, everyone) for _ in range(_JUDGEMENTS))
@@ -244,7 +253,7 @@ def _turns_down(plan: RunPlan, manifest: Manifest, sample: View) -> bool:
 
 
 def _check_units(output: Output, earlier: Manifest, wanted: Manifest, schema: Schema) -> None:
-    """Refuses a new source whose values are in other units, even with --allow-changes."""
+    """Refuses to add values of another scale or meaning, even with --allow-changes."""
     parts = Joinable(output.name, earlier, schema), Joinable("this run", wanted, schema)
     if unlike := unlike_units(parts, is_one_run=True):
         raise RlrecError(
@@ -266,23 +275,24 @@ def _check_recipe(output: Output, earlier: Manifest, wanted: Manifest, allow_cha
             "or replace it with --overwrite."
         )
     before, now = (
-        identity(latest_sources(each.sources)) | _dealing(each.run) for each in (earlier, wanted)
+        identity(latest_sources(each.sources)) | _numbering_settings(each.run)
+        for each in (earlier, wanted)
     )
-    found = recipe_changes(before, now)
+    changes = recipe_changes(before, now)
     if not _are_same_or_wider(wanted.spaces, earlier.spaces):
-        found["spaces"] = "the environment's spaces have changed"
+        changes["spaces"] = "the environment's spaces have changed"
     inputs = [each.run and each.run.get("input") for each in (earlier, wanted)]
     if inputs[0] not in (None, inputs[1]):
-        found["input"] = "the input or a script has changed"
-    if HIDDEN in json.dumps(before.get("env_args")) and "env_args" in found:
-        found["env_args"] += f", where {HIDDEN} stands for a credential that --env-arg must give"
+        changes["input"] = "the input or a script has changed"
+    if HIDDEN in json.dumps(before.get("env_args")) and "env_args" in changes:
+        changes["env_args"] += f", where {HIDDEN} stands for a credential that --env-arg must give"
     is_collect = wanted.run is not None and "replays" not in wanted.run
     can_change = is_collect and all(
-        name in _CHANGEABLE or name.startswith("source ") for name in found
+        name in _CHANGEABLE or name.startswith("source ") for name in changes
     )
-    if found and not (allow_changes and can_change):
+    if changes and not (allow_changes and can_change):
         edited = edits(latest_sources(earlier.sources), wanted.sources)
-        differences = "; ".join([*edited, *found.values()])
+        differences = "; ".join([*edited, *changes.values()])
         raise RlrecError(
             f"Cannot resume {output.name} with a different recipe: {differences}. "
             f"Give the earlier one. {f'{ALLOW_CHANGES} ' if can_change else ''}{_WAY_OUT}"
@@ -302,7 +312,7 @@ def _are_same_or_wider(now: Spaces, before: Spaces) -> bool:
     return stored_spaces(*map(with_widest_bounds, old, new)) == now
 
 
-def _dealing(run: Run | None) -> JsonObject:
+def _numbering_settings(run: Run | None) -> JsonObject:
     """Returns the settings, beyond the recipes, that decide which episode has which number."""
     if run is None:
         return {}
@@ -324,9 +334,9 @@ def _check_nothing_is_dropped(
     counts = [each.episodes if run.get("searches") else len(each.numbers) for each in settled]
     amounts = [("steps", sum(each.steps for each in settled), run["steps"])]
     amounts += zip(repeat("episodes"), counts, run.get("quotas", [run["episodes"]]))
-    for unit, held, asked in amounts:
-        if asked is not None and asked < held:
+    for noun, recorded, asked in amounts:
+        if asked is not None and asked < recorded:
             raise RlrecError(
-                f"{output.name} already has {held:,} {unit}, more than the {asked:,} asked "
+                f"{output.name} already has {recorded:,} {noun}, more than the {asked:,} asked "
                 "for. Ask for at least as many, or take a part with `rlrec select`."
             )

@@ -41,10 +41,11 @@ def run_collect(
     reference: Reference | None = None,
     recording_progress: Progress | None = None,
 ) -> None:
-    """Records the episodes that the output still lacks, and publishes it.
+    """Records the episodes that the output still lacks, and publishes the dataset.
 
-    The last three arguments are for --shards. `sources` replace the plan's own, whose paths on a
-    cluster are those of copies. Without a `reference`, a shard looks for others in its folder.
+    The last three arguments are for --shards. `sources` replace the manifest's source entries,
+    whose paths on a cluster would be those of copies. `reference` gives the fingerprint that all
+    shards must match; without it, a shard looks for other shards in its folder.
     `recording_progress` replaces `progress` for the recording, but not for checking or writing.
     """
     output = Output(options.output, options.overwrite, resume=options.resume)
@@ -93,7 +94,10 @@ def run_collect(
 
 
 def _traces_for_workers(plan: RunPlan, manifest: Manifest, is_resumed: bool) -> Traces:
-    """Returns the traces that workers must match, or none if the first worker is to set them."""
+    """Returns the summaries of trial episodes that each worker must reproduce.
+
+    They are empty if there are no workers, or if the first worker is to set them.
+    """
     if not plan.options.in_workers:
         return {}
     if manifest.run and "traces" in manifest.run:
@@ -104,6 +108,10 @@ def _traces_for_workers(plan: RunPlan, manifest: Manifest, is_resumed: bool) -> 
 def _schedule(
     index: CommitIndex, run: Run, plan: RunPlan, sink: Sink, progress: Progress
 ) -> Schedule | Search:
+    """Returns the object that hands out the episodes that `index` does not yet hold.
+
+    It is a `Search` if the run has conditions or a count for each source, and else a `Schedule`.
+    """
     options, on_skip = plan.options, functools.partial(_skip, plan, sink)
     series, failures = series_of(run), options.max_failures
     later = plan.later_in_unit
@@ -117,7 +125,7 @@ def _schedule(
 
 @contextlib.contextmanager
 def _ready_for_resume(output: Output, sink: Sink, manifest: Manifest) -> Iterator[None]:
-    """Adds to an error that --resume can go on, and marks an extension that failed as such."""
+    """Notes on an error that --resume can go on, and marks a failed extension of a dataset."""
     try:
         yield
     except BaseException as error:
@@ -152,7 +160,7 @@ def record(
     scratch: str,
     traces: Traces,
 ) -> None:
-    """Gives the sink the episodes that the schedule lacks."""
+    """Records the schedule's remaining episodes into `sink`, in workers or in this process."""
     plan.report_steps = schedule.report_steps
     with contextlib.ExitStack() as stack:
         if isinstance(schedule, Search):
@@ -177,14 +185,17 @@ def finish(
     progress: Progress,
     head: Head | None,
 ) -> None:
-    """Publishes the settled episodes, with those of a dataset that the run extends."""
+    """Writes the recorded episodes as the dataset, and warns of signs of a mistake.
+
+    `settled` says which episodes count, and `head` is the dataset that the run extends, if any.
+    """
     if not any(each.steps for each in settled):
         output.work.forget_run()
         failures = [failure for each in settled for failure in each.failures]
         if not failures:
             raise RlrecError("This shard has no episode to record. Use fewer shards.")
         raise RlrecError(f"Every episode failed, the last with: {failures[-1]['error']}.")
-    contents = _without_idle_change(plan.finished(sink.settled_contents(settled)))
+    contents = _without_unused_sources(plan.finished(sink.settled_contents(settled)))
     if all_the_same(contents.view):
         warn(
             f"All {len(contents.view):,} episodes are the same: neither the environment nor the "
@@ -196,8 +207,8 @@ def finish(
     write_dataset(contents, output, compression, progress, head)
 
 
-def _without_idle_change(contents: Contents) -> Contents:
-    """Returns the contents without the sources that --allow-changes added, if they got no episode.
+def _without_unused_sources(contents: Contents) -> Contents:
+    """Drops the manifest's last sources if --allow-changes added them and they got no episode.
 
     The next resume would otherwise take them for the run's own, and find nothing to check.
     """

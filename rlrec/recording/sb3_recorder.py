@@ -39,6 +39,11 @@ class VecEnvProxy:
 
 
 class _Recording(VecEnvProxy):
+    """Poses as a Stable-Baselines3 VecEnv, and sends its resets and steps through a recorder.
+
+    The recorder sees a Gymnasium adapter, whose `result` is what the VecEnv itself last returned.
+    """
+
     def __init__(self, venv: Any, record: Callable[[AsVectorEnv], Any]) -> None:
         super().__init__(venv)
         adapter = AsVectorEnv(venv)

@@ -16,11 +16,11 @@ from rlrec.datasets.manifest import SkippedEpisode
 QUIET_SECONDS = 1.0
 NO_LIMIT = 2**62
 _SURPLUS = 1.25
-"""How many more episodes of a unit are taken than are expected to be needed."""
+"""The factor by which an assignment takes more episodes than the run is expected to need."""
 
 
 class Assignment(NamedTuple):
-    """An episode to record, with any `others` that must run together with it."""
+    """The number of an episode to record, with any `others` that must run in the same batch."""
 
     number: int
     limit: int
@@ -40,11 +40,11 @@ class Assignment(NamedTuple):
 
 
 LaterInUnit = Callable[[int, int], list[int]]
-"""A function of two numbers: the episodes that run with the first, up to about the second."""
+"""Lists the later episodes that must run with a first number, up to about a second number."""
 
 
 class Failure(NamedTuple):
-    """An episode that raised."""
+    """An episode that raised an error, and the step at which it did."""
 
     episode: int
     seed: int
@@ -62,13 +62,13 @@ class Failure(NamedTuple):
 
 
 def blamed(culprit: str, error: BaseException) -> str:
-    """Returns a clause for a `Failure`, such as "step 3 raised KeyError: 'x'"."""
+    """Describes an error and what raised it, as in "step 3 raised KeyError: 'x'"."""
     verb = "failed:" if isinstance(error, RlrecError) else "raised"
     return f"{culprit} {verb} {describe_error(error).rstrip('.')}"
 
 
 class Result(NamedTuple):
-    """How the recording of an episode went."""
+    """The outcome of an episode: its steps, and whether --steps cut it short or it failed."""
 
     steps: int
     unfinished: bool = False
@@ -79,7 +79,7 @@ REJECTED = Result(0)
 
 
 def fits_budget(result: Result, steps_left: int) -> bool:
-    """Returns whether a plain loop with `steps_left` steps to go would have got this result."""
+    """Returns whether an episode with exactly `steps_left` steps allowed would give this result."""
     if result.failure:
         return result.steps < steps_left  # else it would have been cut before it could fail
     if result.unfinished:
@@ -88,20 +88,20 @@ def fits_budget(result: Result, steps_left: int) -> bool:
 
 
 class EpisodeQueue(Protocol):
-    """Where the step loop gets its episodes, and says how they went."""
+    """Hands a step loop the episodes to run, and takes its reports of how they went."""
 
     @property
     def done(self) -> bool: ...
 
     def take(self) -> Assignment | None: ...
     def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
-        """Takes episodes that have ended. `cut` has the numbers of those that their limit ended."""
+        """Takes episodes that have ended. `cut` lists those that --steps cut short."""
 
     def failed(self, failure: Failure) -> None: ...
 
 
 class FixedQueue:
-    """A queue of given assignments, which keeps how each of their episodes went."""
+    """A queue of given episodes to run, which keeps the length or the failure of each."""
 
     done = False
 
@@ -121,14 +121,18 @@ class FixedQueue:
 
 
 class SearchQueue(EpisodeQueue, Protocol):
+    """A queue that can also be told that an episode did not meet the run's conditions."""
+
     def rejected(self, number: int) -> None: ...
 
 
 class Schedule:
-    """Hands out episodes, and accepts their results in order of number, as a plain loop would.
+    """Hands out episode numbers, and accepts their results in order, as a plain loop would.
 
-    Under a budget of steps, an episode may start before its share is known. If it then turns out
-    to have been cut at the wrong step, it is done again. Only the step loop's thread uses it.
+    A result that arrives early waits until those of all lower numbers are accepted, or "settled".
+    With --steps, an episode may start before it is known how many steps are left for it. If it then
+    turns out to have been cut at the wrong step, it is run again. Only the step loop's thread uses
+    the schedule.
     """
 
     def __init__(
@@ -141,7 +145,10 @@ class Schedule:
         progress: Progress,
         later_in_unit: LaterInUnit | None = None,
     ) -> None:
-        """`max_failures` is None for a command that cannot skip an episode."""
+        """Starts after the episodes that `index` already holds. `steps` is the run's --steps.
+
+        `max_failures` is None for a command that cannot skip an episode.
+        """
         numbers, self.wanted = series
         self._numbers, self._stride = numbers, numbers.step
         self.stop = numbers.start + len(numbers) * numbers.step
@@ -162,11 +169,13 @@ class Schedule:
         self._skipped_before = {number for number, length, _ in ahead.tolist() if not length}
         for number, length, unfinished in ahead.tolist():
             failure = None if length else Failure(**index.failure(number))
-            self._enter(number, Result(failure.step if failure else length, unfinished, failure))
-        self._errors = {each.get("batch", each["episode"]) for each in self.failures}
+            self._hold_result(
+                number, Result(failure.step if failure else length, unfinished, failure)
+            )
+        self._counted_errors = {each.get("batch", each["episode"]) for each in self.failures}
         """The first episode of each error that has counted against --max-failures."""
         self._next = self.settled
-        self._again: list[int] = []
+        self._to_redo: list[int] = []
         self.done = False
         self._settle()
 
@@ -176,15 +185,17 @@ class Schedule:
 
     @property
     def attempts(self) -> int:
+        """How many episodes are settled, whether they were kept, rejected or failed."""
         return (self.settled - self._numbers.start) // self._stride
 
     def outcome(self) -> list[Settled]:
+        """Returns the settled episode numbers, with their totals and their failures."""
         return [Settled(self._numbers[: self.attempts], self.episodes, self.steps, self.failures)]
 
     @property
     def unassigned(self) -> int:
         """About how many episodes are still to be handed out."""
-        numbers_left = (self.stop - self._next) // self._stride + len(self._again)
+        numbers_left = (self.stop - self._next) // self._stride + len(self._to_redo)
         if self.wanted is not None:
             kept, judged = self.episodes + self._episodes_ahead, self.attempts + len(self._results)
             needed = math.ceil((self.wanted - kept) * (judged + 1) / (kept + 1))
@@ -198,8 +209,8 @@ class Schedule:
         """Returns the next episode to start, or None if those under way may be enough."""
         if self.done:
             return None
-        if self._again:
-            self._running.add(number := heapq.heappop(self._again))
+        if self._to_redo:
+            self._running.add(number := heapq.heappop(self._to_redo))
             return Assignment(number, self.steps_left)
         number = max(self._next, self.settled)
         while number in self._results or number in self._running:
@@ -225,12 +236,14 @@ class Schedule:
         return later
 
     def _may_have_enough(self) -> bool:
+        """Returns whether the episodes under way may be enough to complete the run."""
         if self._budget == NO_LIMIT:
             return self.wanted is not None and self.unassigned <= 0
         return not self.steps or self.unassigned <= 0
 
     def rejected(self, number: int) -> None:
-        self._enter(number, REJECTED)
+        """Takes an episode that did not meet the run's conditions."""
+        self._hold_result(number, REJECTED)
         self._settle()
 
     def finished(self, numbers: list[int], lengths: list[int], cut: Sequence[int] = ()) -> None:
@@ -241,7 +254,7 @@ class Schedule:
         else:
             unfinished = set(cut) if cut else ()
             for number, steps in zip(numbers, lengths):
-                self._enter(number, Result(steps, number in unfinished))
+                self._hold_result(number, Result(steps, number in unfinished))
         self._settle()
 
     def _are_next(self, numbers: list[int], steps: int) -> bool:
@@ -251,11 +264,11 @@ class Schedule:
         return numbers == list(range(self.settled, self.stop, self._stride)[: len(numbers)])
 
     def failed(self, failure: Failure) -> None:
-        self._enter(failure.episode, Result(failure.step, failure=failure))
+        self._hold_result(failure.episode, Result(failure.step, failure=failure))
         self._settle()
 
-    def _enter(self, number: int, result: Result) -> None:
-        """Keeps an episode's result until all before it have theirs."""
+    def _hold_result(self, number: int, result: Result) -> None:
+        """Keeps an episode's result until all the episodes before it have results."""
         self._running.discard(number)
         self._results[number] = result
         self._steps_ahead += result.steps
@@ -272,7 +285,7 @@ class Schedule:
             self._steps_ahead -= result.steps
             self._episodes_ahead -= is_episode
             if not fits_budget(result, left):
-                heapq.heappush(self._again, self.settled)
+                heapq.heappush(self._to_redo, self.settled)
                 self._next = max(self._next, self.settled + self._stride)
                 break
             if result.failure:
@@ -286,18 +299,22 @@ class Schedule:
 
     def _skip(self, failure: Failure) -> None:
         """Leaves out a failed episode, or raises if that is one more than --max-failures allows."""
-        error = failure.episode if failure.batch is None else failure.batch
+        error_id = failure.episode if failure.batch is None else failure.batch
         if failure.episode not in self._skipped_before:
-            if error not in self._errors and len(self._errors) >= (self._max_failures or 0):
+            if error_id not in self._counted_errors and len(self._counted_errors) >= (
+                self._max_failures or 0
+            ):
                 problem = (
                     f"Episode {failure.episode} (seed {failure.seed}) failed: {failure.error}."
                 )
                 if self._max_failures is not None and self._skipping_may_help(failure):
                     what = "it" if failure.batch is None else "the episodes of that batch"
-                    problem += f" To skip {what}, add --max-failures {len(self._errors) + 1}."
+                    problem += (
+                        f" To skip {what}, add --max-failures {len(self._counted_errors) + 1}."
+                    )
                 raise RlrecError(problem) from failure.cause
             self._on_skip(failure)
-        self._errors.add(error)
+        self._counted_errors.add(error_id)
         self.failures.append(failure.to_json())
 
     def _skipping_may_help(self, failure: Failure) -> bool:
@@ -313,6 +330,7 @@ class Schedule:
             self._report(under_way)
 
     def _report(self, under_way: int = 0) -> None:
+        """Reports progress in episodes or, with --steps, in steps."""
         self._reported_at, steps = time.monotonic(), self.steps + self._steps_ahead + under_way
         if self._budget == NO_LIMIT:
             total, done = len(self._numbers), self.attempts + len(self._results)

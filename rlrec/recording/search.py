@@ -15,7 +15,12 @@ _REPORT_SECONDS = 0.25
 
 
 class Search:
-    """Schedules each series of episode numbers apart. It calls `note` with their progress."""
+    """The schedule of a run that keeps only some episodes, or has a count for each source.
+
+    It holds a `Schedule` for each series of episode numbers: one for each source that has its own
+    count, or else one in all. If episodes are kept by conditions, it calls `note` to save how far
+    the search has got, since rejected episodes leave no other record.
+    """
 
     def __init__(
         self,
@@ -35,7 +40,7 @@ class Search:
             self._schedules.append(
                 Schedule(index, each, None, max_failures, on_skip, silent, later_in_unit)
             )
-        self._searches = series[0].wanted is not None
+        self._has_conditions = series[0].wanted is not None
         self._total = sum(len(s.numbers) if s.wanted is None else s.wanted for s in series)
         self._note, self._progress = note, progress
         self._turn, self._reported_at = 0, -math.inf
@@ -49,6 +54,7 @@ class Search:
         return [settled for each in self._schedules for settled in each.outcome()]
 
     def take(self) -> Assignment | None:
+        """Returns an episode from the next schedule in turn that has one, or None."""
         for _ in self._schedules:
             schedule = self._schedules[self._turn]
             self._turn = (self._turn + 1) % len(self._schedules)
@@ -73,6 +79,7 @@ class Search:
         return self._schedules[number % len(self._schedules)]
 
     def _changed(self, schedule: Schedule) -> None:
+        """Updates `done` after a schedule took a result, and now and then reports progress."""
         self.done = schedule.done and all(each.done for each in self._schedules)
         if self.done or time.monotonic() > self._reported_at + _REPORT_SECONDS:
             self._reported_at = time.monotonic()
@@ -80,7 +87,9 @@ class Search:
             kept = sum(each.episodes for each in self._schedules)
             attempts = sum(each.attempts for each in self._schedules)
             rate = f" ({counted(attempts, 'attempt')}, success rate {kept / max(1, attempts):.1%})"
-            self._progress(f"episodes{rate}" if self._searches else "episodes", kept, self._total)
+            self._progress(
+                f"episodes{rate}" if self._has_conditions else "episodes", kept, self._total
+            )
 
     def report_steps(self, under_way: int) -> None:
         if time.monotonic() > self._reported_at + QUIET_SECONDS:
@@ -88,7 +97,8 @@ class Search:
             self._progress(f"episodes ({under_way:,} steps under way)", kept, self._total)
 
     def note(self) -> None:
-        if self._searches:
+        """Saves how far the search has got, if the run keeps episodes by conditions."""
+        if self._has_conditions:
             self._note(self.outcome())
 
     def check_found(self) -> None:

@@ -17,6 +17,8 @@ _BLOCK = 1024
 
 
 class Seeds:
+    """Derives each episode's seed and random generators from the run's seed."""
+
     def __init__(self, run_seed: int) -> None:
         self._key = hashlib.blake2b(f"rlrec {run_seed}".encode(), digest_size=32).digest()
         self._hash = hashlib.blake2b(self._key, digest_size=16)
@@ -41,10 +43,11 @@ class Seeds:
         return numbers
 
     def for_lane(self, source: int, place: int, shares: Sequence[int], lanes: int) -> int:
-        """Returns the seed of a batched simulator's episode, by its place among its source's.
+        """Returns the seed of a vector environment's episode, the `place`-th of its source.
 
-        Seeds are consecutive within a row of rounds. Each source has its share of all such rows,
-        and the run's seed shuffles them, so no two episodes of a run share a seed.
+        The seeds are cut into rows of consecutive numbers, each enough for `ROUNDS_IN_A_ROW`
+        episodes in each of the `lanes` sub-environments. Each source has its share of the rows, and
+        the run's seed shuffles the rows, so no two episodes of a run share a seed.
         """
         row, within = divmod(place, size := ROUNDS_IN_A_ROW * lanes)
         rows = MAX_EPISODES // size
@@ -55,7 +58,7 @@ class Seeds:
         return (start + row * stride) % rows * size + within
 
     def for_unit(self, seed: int) -> np.random.Generator:
-        """Returns the generator of all random actions in the simulator's unit with this seed."""
+        """Returns the generator of random actions for the block of episodes with this seed."""
         return np.random.default_rng([int.from_bytes(self._key), seed, 1])
 
     def for_options(self, number: int) -> np.random.Generator:

@@ -35,7 +35,10 @@ _STEPS_IN_UNIT = 2048
 
 
 class RunSetup:
-    """The environments, policy and filters of a recipe, ready to step until it is closed."""
+    """The environment, policy and filters that a recipe (a run's settings) describes, built.
+
+    It makes further instances of the environment on request, and `close` closes them all.
+    """
 
     has_cap = True
     """Whether the step loop cuts an episode that outlasts its time limit or the safety cap."""
@@ -49,7 +52,7 @@ class RunSetup:
             self.env = self._unguarded = self._make_env()
             self.env_holds_files = open_file_count() > files_before
             """Whether building `env` opened a file or socket, such as a log or a robot's link."""
-            self.observation_space, self.action_space, self.task = self._look_at(self.env)
+            self.observation_space, self.action_space, self.task = self._spaces_and_task(self.env)
             self._fps = traits.frame_rate(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
             seed_globals(recipe.seed)
@@ -64,7 +67,7 @@ class RunSetup:
             prefer_gpu()
         return make_seeded(self.recipe, self.recipe.seed, seed)
 
-    def _look_at(self, env: Any) -> tuple[Space, Space, Task]:
+    def _spaces_and_task(self, env: Any) -> tuple[Space, Space, Task]:
         """Returns an environment's spaces and `Task`, and warns of wrappers that carry state."""
         for message in traits.carried_state(env):
             self.notify(message, message)
@@ -72,13 +75,16 @@ class RunSetup:
 
     @property
     def cap(self) -> int | None:
-        """The step at which the loop cuts an episode that has no time limit to do it."""
-        given = self.recipe.max_episode_steps
-        if given == 0 or not self.has_cap:
+        """The step limit at which the loop truncates an episode, or None for no limit.
+
+        It is --max-episode-steps, or else the environment's time limit, or else `SAFETY_CAP`.
+        """
+        asked = self.recipe.max_episode_steps
+        if asked == 0 or not self.has_cap:
             return None
         spec = self.env.unwrapped.spec
         return (
-            given or self.task.max_episode_steps or (spec and spec.max_episode_steps) or SAFETY_CAP
+            asked or self.task.max_episode_steps or (spec and spec.max_episode_steps) or SAFETY_CAP
         )
 
     def notify_of_safety_cap(self, number: int) -> None:
@@ -90,10 +96,11 @@ class RunSetup:
 
     @functools.cached_property
     def self_contained(self) -> bool:
-        """Whether nothing in the run can draw from the global generators."""
+        """Whether nothing in the run can draw from the global random generators."""
         return self._env_is_self_contained() and not self.policy.runs_user_code
 
     def _env_is_self_contained(self) -> bool:
+        """Returns whether the environment is known not to use the global random generators."""
         recipe = self.recipe
         own_code = recipe.wrappers or recipe.reset_options_from or callable(find_env(recipe.env))
         return traits.is_self_contained(self.env) and not own_code
@@ -105,26 +112,33 @@ class RunSetup:
 
     @property
     def rounds(self) -> int:
-        """How many episodes each row of a batched script's batch runs in one unit."""
+        """How many episodes run one after another in each row of a batched policy's batch.
+
+        Together they make a unit, which is a fixed block of episodes that always run together.
+        """
         return rounds_in_unit(_STEPS_IN_UNIT, self.task.max_episode_steps)
 
     @functools.cached_property
     def seeded_builder(self) -> Callable[[int], Env] | None:
-        """A function that builds an environment from a seed, or None if `reset` takes the seed."""
+        """A function that builds an environment from a seed, or None if `reset` takes the seed.
+
+        If the user gave a `seed` argument (`base`), each episode's seed is combined with it by xor.
+        """
         if not constructor_takes_seed(self.recipe.env):
             return None
         self.close()  # some simulators allow only one instance at a time
         if not is_seeded_when_built(self.recipe, self.recipe.seed):
             return None
-        given = self.recipe.env_args.get("seed") or 0
+        base = self.recipe.env_args.get("seed") or 0
         self.notify(
             "seeded when built",
             f"{self.task.name} ignores the seed of reset, so it is built anew for each episode, "
-            f"with seed= the episode's seed{f' xor {given}' if given else ''}. That can be slow.",
+            f"with seed= the episode's seed{f' xor {base}' if base else ''}. That can be slow.",
         )
-        return lambda seed: self._make_env(seed ^ given)
+        return lambda seed: self._make_env(seed ^ base)
 
     def new_env(self) -> GuardedEnv:
+        """Returns a guarded environment: at first the one already built, and then new ones."""
         builder = self.seeded_builder
         env = self._make_env() if self._unguarded is None else self._unguarded
         self._unguarded = None
@@ -143,23 +157,24 @@ class RunSetup:
         return [recipe.env, *policies, *filter(None, scripts), innermost]
 
     def _draws_with_opengl(self) -> bool:
+        """Returns whether the run renders MuJoCo frames, which depend on the OpenGL library."""
         if self.recipe.pixels and not self.recipe.cameras:
             return is_dm_control(self.env) or owner_of(self.env, "mujoco_renderer") is not None
         return bool(self.recipe.cameras)
 
     @property
     def why_one_instance(self) -> str | None:
-        """A message if workers, shards or a resume would repeat the same episodes, or else None."""
+        """A message if workers, shards or a resume would repeat episodes, or else None."""
         return None
 
     @property
     def may_vary_when_built(self) -> bool:
-        """Whether a second instance may differ from the first, and is safe to build to see."""
+        """Whether a second instance may differ from the first, and can safely be built to check."""
         is_known = self._env_is_self_contained() and not self.recipe.env_args
         return not (is_known or traits.is_atari(self.env) or self.env_holds_files)
 
     def sources(self) -> list[Source]:
-        """Returns the manifest's entry for each policy of the recipe."""
+        """Returns the manifest's entry for each policy: settings, file hashes and versions."""
         recipe = self._recipe_json()
         if self.chain.settings:
             recipe["filters"] = self.chain.settings
@@ -218,6 +233,7 @@ def spaces_of(env: Env) -> tuple[Space, Space]:
 
 
 def versions_of(env: object, packages: Sequence[str] = ()) -> dict[str, str]:
+    """Returns the versions of rlrec, Python, `packages` and the environment's own packages."""
     versions = {"rlrec": __version__, "python": platform.python_version()}
     if packages:
         from importlib.metadata import version  # slow to import

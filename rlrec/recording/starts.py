@@ -30,7 +30,7 @@ NO_OPTIONS = EpisodeOptions(None, None)
 
 
 def storable_options(options: ResetOptions | None, notify: Notify) -> Json:
-    """Returns reset options as JSON or, if they are too large, a mark that replays refuse."""
+    """Returns reset options as JSON or, if too large, a placeholder that replays refuse."""
     if _is_small(options):
         with contextlib.suppress(UsageError):  # nested too deep
             plain = to_plain(options)
@@ -44,6 +44,7 @@ def storable_options(options: ResetOptions | None, notify: Notify) -> Json:
 
 
 def _is_small(options: object) -> bool:
+    """Returns whether nested options hold at most `MAX_OPTION_VALUES` values."""
     waiting, count = [options], 0
     while waiting and count <= MAX_OPTION_VALUES:
         value = waiting.pop()
@@ -54,7 +55,7 @@ def _is_small(options: object) -> bool:
 
 
 def task_of(turn: Turn, key: str) -> str:
-    """Returns the text under `key`, such as goal/text, in a turn's observation or info."""
+    """Returns the task's text under `key`, such as goal/text, in the observation or the info."""
     trees = (flatten(snapshot_info(each), "") for each in (turn.info, turn.observation))
     texts = {path[1:]: leaf for tree in trees for path, leaf in tree.items() if type(leaf) is str}
     if not texts.get(key) or not is_printable(texts[key]):

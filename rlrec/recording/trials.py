@@ -27,7 +27,7 @@ from rlrec.writing.segmenter import Segmenter
 TRIAL_EPISODES, TRIAL_STEPS = 8, 16
 _MOST_TRIAL_SOURCES = 32
 _TRIAL_SECONDS = 1.0
-# For each round of a check, the episodes of each source and the steps of each episode.
+# For each pass of a check: how many episodes of each source to run, and for how many steps.
 _ROUNDS = ((1, 16), (4, 64), (8, 512), (16, 4096))
 _ROUNDS_AFTER_AN_EDIT = (*_ROUNDS, *((4**power, NO_LIMIT) for power in range(2, 10)))
 CHECK_SECONDS, SECONDS_AFTER_AN_EDIT = 2.0, 30.0
@@ -37,10 +37,13 @@ _DRAWN_STEPS = 2
 
 
 class Trial:
-    """Runs some episodes of a plan without storing them, and keeps their traces and failures."""
+    """Runs some episodes without storing them, and keeps their failures and their traces.
+
+    A trace is a short numeric summary of an episode's steps, by which two runs of it are compared.
+    """
 
     def __init__(self, plan: RunPlan, limits: Mapping[int, int], draws: bool = False) -> None:
-        """Runs each episode for as many steps as `limits` gives it. `draws` renders frames."""
+        """`limits` has the steps to run by episode number. With `draws`, frames are rendered."""
         self.traces: Traces = {}
         self.sources: dict[str, int] = {}
         self._limits, self.ignored = limits, [] if draws else _optional_frames(plan)
@@ -56,6 +59,7 @@ class Trial:
         self.failures = {str(number): each for number, each in queue.failures.items()}
 
     def _trace(self, segment: Segment) -> None:
+        """Keeps the trace and the source of each episode in a segment of recorded episodes."""
         with segment.payload:
             view = view_of(segment)
             sources = view.column(SOURCES).values.tolist()
@@ -68,12 +72,17 @@ class Trial:
     def disagreements(self, other: "Trial") -> set[str]:
         """Returns the numbers of the episodes that went another way in the other trial."""
         diverged = {each.number for each in divergences(self.traces, other.traces)}
-        once = (self.failures.keys() & other.traces) | (other.failures.keys() & self.traces)
-        return diverged | once
+        failed_in_only_one = (self.failures.keys() & other.traces) | (
+            other.failures.keys() & self.traces
+        )
+        return diverged | failed_in_only_one
 
 
 def _assignments(plan: RunPlan, limits: Mapping[int, int], is_draft: bool) -> Iterator[Assignment]:
-    """Yields an assignment for the episodes of each unit, with the largest of their limits."""
+    """Groups the episodes in `limits` that must run together, and yields a request for each group.
+
+    A group runs for the largest step limit among its episodes.
+    """
     by_unit = defaultdict(list)
     for number in limits:
         by_unit[plan.units.unit_of(number).numbers.item(0) if plan.units else number].append(number)
@@ -89,7 +98,10 @@ def _trial_numbers(plan: RunPlan, count: int) -> list[int]:
 
 
 def _quick_to_run(plan: RunPlan, view: View, episodes: np.ndarray) -> np.ndarray:
-    """Returns some of these episodes that need no other to be run first, or else the first one."""
+    """Picks, of these stored episodes, some that can rerun without other episodes running first.
+
+    If there are none, it returns the first episode.
+    """
     if plan.units is None:
         return episodes
     some = np.union1d(episodes[:_CANDIDATES], spread(episodes, _CANDIDATES))
@@ -99,7 +111,7 @@ def _quick_to_run(plan: RunPlan, view: View, episodes: np.ndarray) -> np.ndarray
 
 
 def _optional_frames(plan: RunPlan) -> list[str]:
-    """Returns the frame columns that a trial can leave blank, unless a filter may move them."""
+    """Returns the image columns that a check need not render: none if a filter may move them."""
     renders = all(setup.recipe.renders for setup in plan.setups)
     if not renders or "observations" in plan.chain.changes:
         return []
@@ -107,9 +119,10 @@ def _optional_frames(plan: RunPlan) -> list[str]:
 
 
 def take_traces(plan: RunPlan) -> Traces:
-    """Runs the starts of some episodes that no run records, and returns their traces.
+    """Runs the first steps of some spare episodes, and returns a numeric summary (trace) of each.
 
-    A source that does not give the same ones twice is left out, since it can prove nothing.
+    Their numbers are so high that no run records them. Each is run twice, and a source whose two
+    runs differ is left out, since its traces can prove nothing.
     """
     if not plan.can_be_tried or plan.carried_statistics:
         return {}
@@ -122,31 +135,45 @@ def take_traces(plan: RunPlan) -> Traces:
         trials.append(Trial(plan, dict.fromkeys(numbers, TRIAL_STEPS)))
     last = trials[-1]
     again = Trial(plan, dict.fromkeys(sorted(map(int, last.traces), reverse=True), TRIAL_STEPS))
-    erratic = {last.sources.get(number) for each in trials for number in each.disagreements(again)}
-    traces = {n: trace for n, trace in last.traces.items() if last.sources[n] not in erratic}
+    erratic_sources = {
+        last.sources.get(number) for each in trials for number in each.disagreements(again)
+    }
+    traces = {
+        n: trace for n, trace in last.traces.items() if last.sources[n] not in erratic_sources
+    }
     if _optional_frames(plan):
         limits = dict.fromkeys(for_frames, _DRAWN_STEPS)
-        drawn, again = (Trial(plan, limits, draws=True) for _ in range(2))
-        erratic |= {drawn.sources.get(number) for number in drawn.disagreements(again)}
-        traces |= {n: trace for n, trace in drawn.traces.items() if drawn.sources[n] not in erratic}
+        rendered, again = (Trial(plan, limits, draws=True) for _ in range(2))
+        erratic_sources |= {
+            rendered.sources.get(number) for number in rendered.disagreements(again)
+        }
+        traces |= {
+            n: trace
+            for n, trace in rendered.traces.items()
+            if rendered.sources[n] not in erratic_sources
+        }
     return dict(sorted(traces.items()))
 
 
 def change_since(
     plan: RunPlan, view: View, of: Mapping[int, Source], is_edited: bool
 ) -> str | None:
-    """Returns a clause on the first stored episode that the plan does not give again, or None.
+    """Reruns some stored episodes, and describes the first that now differs, or returns None.
 
-    Only the episodes `of` these sources count. After an edit to the user's code, more of them are
-    run, and no difference is put down to rounding or to chance.
+    Only the episodes of the sources in `of` count. After an edit to the user's code, more episodes
+    are run, and no difference is put down to rounding or to chance.
     """
     if not plan.can_be_tried or not len(view):
         return None
     sources, first_source = view.column(SOURCES).values, min(of)
     later = (each for each in np.unique(sources) if each >= first_source)
-    waiting = [_quick_to_run(plan, view, np.flatnonzero(sources == each)) for each in later]
+    episodes_by_source = [
+        _quick_to_run(plan, view, np.flatnonzero(sources == each)) for each in later
+    ]
     rounds = _ROUNDS_AFTER_AN_EDIT if is_edited else _ROUNDS
-    rerun = functools.partial(_change_in_rounds, plan, view, waiting, is_edited=is_edited)
+    rerun = functools.partial(
+        _change_in_rounds, plan, view, episodes_by_source, is_edited=is_edited
+    )
     change = rerun(rounds, draws=is_edited, is_exact=is_edited)
     if change or is_edited or not _optional_frames(plan):
         return change
@@ -158,16 +185,17 @@ def change_since(
 def _change_in_rounds(
     plan: RunPlan,
     view: View,
-    waiting: list[np.ndarray],
+    episodes_by_source: list[np.ndarray],
     rounds: Iterable[tuple[int, int]],
     *,
     is_edited: bool,
     draws: bool,
     is_exact: bool,
 ) -> str | None:
-    """Reruns ever more stored episodes until time is up, and returns a clause on a change or None.
+    """Reruns ever more stored episodes until time is up. Describes a change, or returns None.
 
-    `waiting` has each source's stored episodes.
+    Each of `rounds` says how many episodes of each source to run, and for how many steps. Unless
+    code `is_edited`, a difference counts only if the episode comes out the same in further reruns.
     """
     numbers = view.column(NUMBERS).values
     deadline = time.monotonic() + (SECONDS_AFTER_AN_EDIT if is_edited else CHECK_SECONDS)
@@ -179,7 +207,7 @@ def _change_in_rounds(
         return {int(numbers[each]): min(steps, int(view.lengths[each])) for each in episodes}
 
     for count, steps in rounds:
-        chosen = [spread(own, count) for own in waiting]
+        chosen = [spread(of_source, count) for of_source in episodes_by_source]
         limits = limits_of(itertools.chain(*chosen), steps)
         started, total = time.monotonic(), sum(limits.values())
         if not limits or (trials and started + seconds_per_step * total > deadline):
@@ -189,16 +217,16 @@ def _change_in_rounds(
         trials.append(trial := Trial(plan, limits, draws))
         last_limits, seconds_per_step = limits, (time.monotonic() - started) / total
         consistent = []
-        for own, tried in zip(waiting, chosen):
+        for of_source, tried in zip(episodes_by_source, chosen):
             stored = {str(numbers[e]): trace_of(view, e, steps, trial.ignored) for e in tried}
             if not (change := _first_change(stored, trial, is_exact)):
-                consistent.append(own)
+                consistent.append(of_source)
                 continue
             number, clause = change
-            others = limits_of(spread(own, TRIAL_EPISODES), steps)
+            others = limits_of(spread(of_source, TRIAL_EPISODES), steps)
             if is_edited or _repeats(plan, trials, {number: limits[number]}, others, draws):
                 return clause
-        waiting = consistent  # the other sources never repeated
+        episodes_by_source = consistent  # the other sources never repeated
     return None
 
 
@@ -209,7 +237,7 @@ def spread(episodes: np.ndarray, count: int) -> np.ndarray:
 
 
 def _first_change(stored: Traces, trial: Trial, is_exact: bool) -> tuple[int, str] | None:
-    """Returns the number of an episode that differs or now fails, and a clause on it, or None."""
+    """Returns the number of an episode that differs or now fails, and a description, or None."""
     for number, step, what in divergences(stored, trial.traces, is_exact):
         return int(number), f"at step {step} of episode {number}, {what}"
     for number in filter(trial.failures.__contains__, stored):
@@ -224,7 +252,10 @@ def _repeats(
     others: dict[int, int],
     draws: bool,
 ) -> bool:
-    """Returns whether episodes come out the same alone, among others, and in another order."""
+    """Returns whether the `changed` episodes come out alike alone, among `others`, and reordered.
+
+    Both hold a step limit by episode number. The reruns must also agree with the `earlier` ones.
+    """
     together = others | changed
     orders = together, dict(reversed(together.items())), changed, changed
     trials = [Trial(plan, limits, draws) for limits in orders]

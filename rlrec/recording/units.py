@@ -20,7 +20,10 @@ _USUAL_CAP = 1000
 
 
 class Dealing(NamedTuple):
-    """How a run's episode numbers are dealt to its sources."""
+    """Assigns a run's episode numbers to its sources, in turns or in proportion to `shares`.
+
+    A source is an environment with a policy.
+    """
 
     shares: list[int]
     takes_turns: bool
@@ -34,14 +37,14 @@ class Dealing(NamedTuple):
         return source, earlier
 
     def numbers_of(self, source: int, places: range) -> np.ndarray:
-        """Returns the numbers of a source's episodes, given their places among that source's."""
+        """Returns the run's numbers for a source's episodes, given their indices in that source."""
         if self.takes_turns or len(self.shares) == 1:
             return np.arange(places.start, places.stop) * len(self.shares) + source
         return np.array([number_of(source, place, self.shares) for place in places])
 
 
 class Unit(NamedTuple):
-    """Some episodes of one source that run together."""
+    """A fixed block of one source's episodes that always run together, side by side."""
 
     setup: int
     numbers: np.ndarray
@@ -49,19 +52,25 @@ class Unit(NamedTuple):
 
 
 def rounds_in_unit(steps: int, cap: int | None) -> int:
-    """Returns how many episodes a lane runs in a unit, to take at most about `steps` steps.
+    """Returns how many episodes of up to `cap` steps fit, one after another, in about `steps`.
 
-    More of them waste less time on the wait for the slowest lane, and fewer cost a resume less.
+    The result is a power of two. A sub-environment runs that many in one unit, the block of
+    episodes that is recorded together. More of them waste less time on the wait for the slowest
+    sub-environment, and fewer leave a resume less to repeat.
     """
     fitting = max(1, min(ROUNDS_IN_A_ROW, steps // (cap or _USUAL_CAP)))
     return 1 << (fitting.bit_length() - 1)
 
 
 class Units:
-    """The units of a run whose episodes share batches."""
+    """Divides a run's episodes into units: fixed blocks of episodes that always run together.
+
+    A lane is one of the environments that step side by side, and a round is one episode in every
+    lane. A unit is a few consecutive rounds of one source, which is an environment with a policy.
+    """
 
     def __init__(self, dealing: Dealing, lanes: int, rounds: Sequence[int]) -> None:
-        """`rounds` says for each source how many rounds make a unit."""
+        """`dealing` gives each episode its source. `rounds` has each source's rounds per unit."""
         self._dealing, self.lanes, self._rounds = dealing, lanes, rounds
         self.least = lanes * min(rounds)
         """How many episodes the smallest unit has."""
@@ -77,7 +86,7 @@ class Units:
         return Unit(setup, self._dealing.numbers_of(setup, places).reshape(-1, self.lanes))
 
     def later_in_unit(self, number: int, until: int) -> list[int]:
-        """Returns the later episodes of `number`'s unit, through the round that has `until`."""
+        """Returns the episodes after `number` in its unit, to the end of the round with `until`."""
         numbers = self.unit_of(number).numbers
         rounds = numbers[: numbers[:, -1].searchsorted(max(number, until)) + 1]
         return cast(list[int], rounds[rounds > number].tolist())

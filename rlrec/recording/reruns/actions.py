@@ -29,6 +29,7 @@ ActionForm = Callable[[Space, Batch, int], Value]
 
 
 def _as_stored(space: Space, batch: Batch, row: int, floats: DTypeLike | None = None) -> Value:
+    """Returns one row of a batch of stored actions, with float Boxes cast to `floats` if given."""
     if type(space) is spaces.Discrete and batch.dtype == space.dtype:  # the usual, and quicker
         return batch[row]
 
@@ -45,7 +46,10 @@ def _as_float64(space: Space, batch: Batch, row: int) -> Value:
 
 
 def action_forms(space: Space, schema: Schema) -> list[ActionForm]:
-    """Returns a function for each dtype in which the environment may have got these actions."""
+    """Returns functions that read a stored action, one for each dtype that it may have had.
+
+    Storage does not keep the dtype that the environment got, so a replay tries each.
+    """
     forms: list[ActionForm] = [_as_stored]
     for path, leaf in leaves(space, ACTIONS).items():
         if isinstance(leaf, spaces.Box) and leaf.dtype.kind == "f":
@@ -62,7 +66,10 @@ def stored_actions(space: Space, block: Block) -> Batch:
 
 
 class StoredActions(Policy):
-    """Takes the stored actions in a single environment. An episode's number is its index."""
+    """A policy that replays a dataset's actions in a single environment.
+
+    An episode's number is its index in the dataset.
+    """
 
     # So that the global generators are seeded for each episode, as they may have been at first.
     runs_user_code = True
@@ -73,7 +80,7 @@ class StoredActions(Policy):
         reading: AbstractContextManager[object],
         filters_of: Callable[[int], FilterChain],
     ) -> None:
-        """`reading` is held while the view is read. `filters_of` takes an episode's number."""
+        """`reading` is a lock on the dataset. `filters_of` gives an episode's filters by number."""
         self._contents, self._view, self._space = contents, contents.view, contents.action_space
         self._reading, self._filters_of = reading, filters_of
         self.forms = action_forms(self._space, self._view.schema)
@@ -89,11 +96,13 @@ class StoredActions(Policy):
             return stored_actions(self._space, self._view.read_steps(start, stop, self._paths))
 
     def start(self, turn: Turn) -> None:
+        """Notes the episode's first row, and how to undo any filter that changed its actions."""
         chain = self._filters_of(turn.number)
         restore = chain.start().restore_action if "actions" in chain.changes else None
         turn.state = self._view.offsets.item(turn.number), restore
 
     def act(self, turns: Sequence[Turn]) -> Sequence[tuple[Value, Outputs]]:
+        """Returns the stored action for the episode's current step, as the environment took it."""
         (turn,) = turns
         first_row, restore = turn.state
         index, row = divmod(first_row + turn.step, self._block_rows)

@@ -44,9 +44,10 @@ class Diverged(RlrecError):
 
 
 class Comparison:
-    """Compares the segments of one source's reruns with the stored episodes.
+    """Compares episodes that were run again with the stored ones, and keeps the mismatches.
 
-    A rerun's episode number is the stored episode's index in the view.
+    The reruns arrive in segments, which are encoded groups of whole episodes. A rerun's episode
+    number is the stored episode's index in `view`, the stored dataset.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Comparison:
         source: Source,
         tolerance: float,
     ) -> None:
-        """`reading` is held while the view is read, since the step loop reads it too."""
+        """`reading` is a lock on the view, which the step loop reads too."""
         self._view, self._reading, self._tolerance = view, reading, tolerance
         finals = map(columns.final_path, transformed(source, columns.OBSERVATIONS))
         self._unchecked = [*source.get("transformed", []), *finals, columns.MINARI_OPTIONS]
@@ -91,9 +92,9 @@ class Comparison:
             self.infos[path] = min(self.infos.get(path, first), first)
 
     def _differences(self, whole: View, rerun: View) -> Iterator[tuple[int, Mismatch]]:
-        """Yields the first mismatch in each block and column, after the index of its episode."""
+        """Yields an episode's index and a mismatch, for each column that differs in each block."""
         stored = replace(whole, lengths=rerun.lengths)  # the environment may end one early
-        paths = [self._checked(each, _OF_STEPS) for each in (stored, rerun)]
+        paths = [self._comparable_paths(each, _OF_STEPS) for each in (stored, rerun)]
         size = min(stored.block_rows(paths[0]), rerun.block_rows(paths[1]))
         was_cut, is_cut = (each.column(columns.UNFINISHED).values for each in (stored, rerun))
         may_be_cut = was_cut | self._may_be_cut_anywhere
@@ -109,23 +110,27 @@ class Comparison:
                 truncateds |= may_be_cut[episodes] & old[columns.TRUNCATEDS].values
             if rewards := old.get(columns.REWARDS):
                 new[columns.REWARDS] = rewards_column(new[columns.REWARDS].values, rewards.mask)
-            for found in self._sorted(old, new, stop - start, start):
+            for found in self._sorted_differences(old, new, stop - start, start):
                 index, step = rerun.locate(int(found.rows[0]))
                 yield index, _mismatch(step, found)
         old, new = (
-            v.read_episodes(0, len(v), self._checked(v, _OF_EPISODES)) for v in (stored, rerun)
+            v.read_episodes(0, len(v), self._comparable_paths(v, _OF_EPISODES))
+            for v in (stored, rerun)
         )
         for path in paths_under(old, columns.FINAL_OBSERVATIONS):  # an import can lack them
             new[path] = columns.under_mask(new[path], old[path].mask)
-        for found in self._sorted(old, new, len(rerun), 0):
+        for found in self._sorted_differences(old, new, len(rerun), 0):
             index, is_first = int(found.rows[0]), found.path.startswith(columns.RESET_INFOS)
             yield index, _mismatch(0 if is_first else int(rerun.lengths[index]) - 1, found)
 
-    def _checked(self, view: View, roots: tuple[str, ...]) -> list[str]:
+    def _comparable_paths(self, view: View, roots: tuple[str, ...]) -> list[str]:
+        """Returns the view's columns under `roots` that a rerun is expected to reproduce."""
         unchecked = paths_under(view.schema, *self._unchecked)
         return [path for path in paths_under(view.schema, *roots) if path not in unchecked]
 
-    def _sorted(self, old: Block, new: Block, count: int, start: int) -> list[Difference]:
+    def _sorted_differences(
+        self, old: Block, new: Block, count: int, start: int
+    ) -> list[Difference]:
         """Returns the differences between stored and rerun rows, with the earliest first."""
         # rlrec 0.2 did not record a game's state, also in the first episodes of a resumed run.
         for path in paths_under(new, *_GAME_STATES) if self._has_agents else ():

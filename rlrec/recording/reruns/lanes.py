@@ -32,10 +32,11 @@ from rlrec.writing.segmenter import Segmenter
 
 
 class StoredLanes(VectorLoop):
-    """A loop that gives each stored episode's lane its stored actions, while other lanes idle.
+    """A loop that replays a vector environment's stored episodes, each in its original lane.
 
-    That is enough unless lanes affect each other, as when they share a generator. Then the episodes
-    that the dataset lacks must run too, under the policy that the recipe names.
+    A lane is a sub-environment, and the lanes without a stored episode idle. That is enough unless
+    lanes affect each other, as when they share a generator. Then the episodes that the dataset
+    lacks must run too, under the policy that recorded it.
     """
 
     _plan: RerunPlan
@@ -49,8 +50,11 @@ class StoredLanes(VectorLoop):
         """For each setup whose recorded policy could not be loaded, a clause that says why."""
 
     def can_use_policy(self, index: int) -> bool:
-        """Loads a setup's recorded policy if it could matter, and returns whether it is loaded."""
-        setup = self._turn_to(index)
+        """Loads the policy that recorded setup `index` if lanes may affect each other.
+
+        It returns whether that policy is loaded.
+        """
+        setup = self._switch_to_setup(index)
         if not (setup.simulator.has_independent_lanes or index in self._policies):
             try:
                 self._policies[index] = self._recorded_policy(index)
@@ -60,9 +64,10 @@ class StoredLanes(VectorLoop):
         return index in self._policies
 
     def _prepare(self, assignment: Assignment) -> tuple[VectorSetup, Actor, Lineup]:
+        """Returns the environment's setup, an actor with the stored actions, and what to run."""
         plan, episodes = self._plan, np.array(assignment.numbers)
         index = plan.setup_of(assignment.number)
-        setup = self._turn_to(index)
+        setup = self._switch_to_setup(index)
         numbers = np.full(setup.rounds * setup.lanes, -1)
         places, limits = plan.seeds[episodes] % numbers.size, np.zeros_like(numbers)
         numbers[places], limits[places] = episodes, plan.view.lengths[episodes]
@@ -87,16 +92,20 @@ class StoredLanes(VectorLoop):
         return setup, actor, Lineup(seed, numbers, limits, runs, own_options=options)
 
     def _recorded_policy(self, index: int) -> Policy:
+        """Loads the policy that the dataset names for setup `index`, if it is trusted."""
         setup, trust = self._plan.setups[index], self._plan.trust
         recipe = recipe_from_json(with_home(self._plan.recorded[index]["recipe"]))
-        given = {each.name: getattr(recipe, each.name) for each in options_of(Behaviour)}
+        policy_settings = {each.name: getattr(recipe, each.name) for each in options_of(Behaviour)}
         if not trust.code and (named := set(recipe.policy) - BUILT_IN.keys()):
             raise RlrecError(f"{min(named)} needs --trust-code")
-        return make_policy(replace(setup.recipe, **given), setup.task)
+        return make_policy(replace(setup.recipe, **policy_settings), setup.task)
 
 
 class _StoredActor(Actor):
-    """Puts the stored actions into the batches of another actor."""
+    """Chooses a vector environment's actions: stored ones in the lanes that replay an episode.
+
+    A lane is a sub-environment. The actor `others` acts in the remaining lanes.
+    """
 
     def __init__(
         self,
@@ -107,7 +116,7 @@ class _StoredActor(Actor):
         first_rows: np.ndarray,
         first_number: int,
     ) -> None:
-        """`first_rows` has, for each episode of the unit, where its actions begin."""
+        """`first_rows` has the row in `actions` at which each episode of the block begins."""
         self._tracker, self._others, self._actions = tracker, others, actions
         self._first_rows, self._first_number = first_rows, first_number
         self._lane_rows = np.zeros(setup.lanes, int)
@@ -121,6 +130,7 @@ class _StoredActor(Actor):
     def see_starts(
         self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: VectorInfos
     ) -> None:
+        """Finds, by its seed, where the stored actions of each newly begun episode start."""
         places = seeds % len(self._first_rows)
         self._lane_rows[lanes] = self._first_rows[places]
         self._others.see_starts(lanes, self._first_number + places, seeds, infos)
@@ -138,7 +148,7 @@ class _StoredActor(Actor):
 
 
 def _actions_of(view: View, chain: FilterChain) -> Batch:
-    """Returns all the actions of a view as the simulator took them, mapped from temporary files."""
+    """Returns all of a view's actions with the filters undone, in memory-mapped temporary files."""
 
     def room_for(rows: np.ndarray) -> np.ndarray:
         shape = view.steps, *rows.shape[1:]

@@ -20,8 +20,9 @@ from rlrec.writing.segmenter import Segmenter
 class RerunLoop(Loop):
     """A loop that reruns stored episodes, and fails those that do not come out as stored.
 
-    A dataset does not say everything about how an episode was run. So one that differs is tried in
-    each other way, and fails with the difference of the try that got furthest.
+    A dataset does not say which dtype its actions had, nor whether a vector environment's
+    sub-environments affect each other. So an episode that differs is tried in each possible way,
+    and fails with the difference of the try that got furthest. A setup is one built environment.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class RerunLoop(Loop):
             self._rerun(assignment, queue)
 
     def _rerun(self, assignment: Assignment, queue: EpisodeQueue) -> None:
+        """Tries an assignment's episodes in each way until they match, and reports the results."""
         setup = self._plan.setup_of(assignment.number)
         waiting, furthest = assignment.numbers, dict[int, Failure]()
         for _ in self._ways(setup):
@@ -65,9 +67,9 @@ class RerunLoop(Loop):
             if not (waiting := [number for number in waiting if number in attempt.failures]):
                 return
         for number in waiting:
-            queue.failed(self._explained(furthest[number], setup))
+            queue.failed(self._with_policy_hint(furthest[number], setup))
 
-    def _explained(self, failure: Failure, setup: int) -> Failure:
+    def _with_policy_hint(self, failure: Failure, setup: int) -> Failure:
         """Returns a failure, with a hint added if the recorded policy could not be tried."""
         is_batched = self._plan.setups[setup].recipe.vector
         if not (problem := is_batched and self._loop.why_no_policy.get(setup)):
@@ -80,9 +82,9 @@ class RerunLoop(Loop):
         return failure._replace(cause=Diverged(text, getattr(failure.cause, "column", None)))
 
     def _ways(self, index: int) -> Iterator[None]:
-        """Switches to each way of running a setup's episodes, starting with the last that held."""
+        """Switches to each way of running a setup's episodes, the last successful one first."""
         setup = self._plan.setups[index]
-        self._turn_to(setup.recipe.vector)
+        self._switch_loop(setup.recipe.vector)
         if not setup.recipe.vector:
             for _ in range(len(forms := self._plan.policy.forms)):
                 yield
@@ -94,7 +96,7 @@ class RerunLoop(Loop):
                 yield
             ways.reverse()
 
-    def _turn_to(self, is_batched: bool) -> None:
+    def _switch_loop(self, is_batched: bool) -> None:
         """Switches to the single or the batched loop. Only one at a time may feed the segmenter."""
         kind: Callable[..., Any] = ScalarLoop
         if is_batched:
@@ -124,7 +126,7 @@ class RerunLoop(Loop):
 
 
 class Results(FixedQueue):
-    """A queue of reruns, which stops if the dataset itself turns out to be damaged."""
+    """A queue of episodes to rerun. It keeps their results, and raises on a damaged dataset."""
 
     def failed(self, failure: Failure) -> None:
         if isinstance(failure.cause, DamagedError):
@@ -133,7 +135,10 @@ class Results(FixedQueue):
 
 
 class _Compared(Segmenter):
-    """A segmenter that compares reruns with the dataset, and passes on only those that match."""
+    """Compares rerun episodes with the dataset, and passes those that match to `onward`.
+
+    It stands in for the step loop's segmenter, which takes the encoded steps.
+    """
 
     def __init__(
         self, plan: RerunPlan, comparisons: dict[int, Comparison], onward: Segmenter | None
@@ -145,10 +150,12 @@ class _Compared(Segmenter):
             for index, comparison in comparisons.items()
         }
 
-    def _takers(self, number: int) -> Iterator[Segmenter]:
+    def _segmenters_for(self, number: int) -> Iterator[Segmenter]:
+        """Yields the segmenters that get an episode: its comparison's, and the onward one."""
         return filter(None, (self._segmenters.get(self._plan.setup_of(number)), self._onward))
 
     def add(self, numbers: Sequence[int], steps: Block, episodes: Block) -> None:
+        """Compares these episodes with the stored ones, and passes on all but those that differ."""
         if comparison := self._comparisons.get(setup := self._plan.setup_of(numbers[0])):
             self._segmenters[setup].add(numbers, steps, episodes)
         if not self._onward:
@@ -165,9 +172,9 @@ class _Compared(Segmenter):
         self._onward.add(numbers, steps, episodes)
 
     def move_to_disk(self, number: int) -> None:
-        for each in self._takers(number):
+        for each in self._segmenters_for(number):
             each.move_to_disk(number)
 
     def discard(self, number: int) -> None:
-        for each in self._takers(number):
+        for each in self._segmenters_for(number):
             each.discard(number)

@@ -31,7 +31,7 @@ _STEPS_AT_ONCE = 4096
 
 
 def why_not_rebuilt(source: Source) -> str | None:
-    """Returns a clause on why a source's episodes cannot be run again, or None if they can."""
+    """Returns why the episodes of a manifest's source cannot be run again, or None if they can."""
     if not recipe_of_source(source).env:
         return "the dataset does not say how to make the environment"
     if "agent" in source:
@@ -47,9 +47,11 @@ def environment_of(source: Source) -> str:
 
 
 class RerunPlan(RunPlan):
-    """A plan whose episode numbers are indices in a dataset, with the stored seeds and options.
+    """The plan for running a dataset's episodes again, with their stored seeds and reset options.
 
-    The setups are the recorder's own, so the seeding and the cap are those of the recording.
+    An episode's number is its index in the dataset. A source is an environment with a policy, as
+    the manifest lists it, and each of `setups` is one distinct environment, built again. They are
+    built by the code that records, so seeding and time limits work as they did in the recording.
     """
 
     policy: StoredActions
@@ -75,20 +77,22 @@ class RerunPlan(RunPlan):
         super().__init__(options or CollectOptions(env=env, episodes=len(self.view)), notify)
 
     def _stored_options(self) -> np.ndarray:
-        """Returns each episode's reset options as JSON or ''. Raises if one is not trusted."""
+        """Returns each episode's reset options as JSON or ''. Raises if any is not trusted."""
         texts = np.full(len(self.view), "", object)
         for path in (MINARI_OPTIONS, RESET_OPTIONS):
             if path in self.view.schema and (column := self.view.column(path)).is_json:
                 texts = np.where(column.values != "", column.values, texts)
         for text in filter(None, set(texts)):
-            self._parsed(text)
+            self._parse_reset_options(text)
         return texts
 
-    def _parsed(self, text: str) -> ResetOptions:
+    def _parse_reset_options(self, text: str) -> ResetOptions:
+        """Parses stored reset options from JSON. Raises if they name code that is not trusted."""
         trusted = usable({"reset_options": json.loads(text)}, self.trust)
         return cast(ResetOptions, from_plain(trusted["reset_options"]))
 
     def _set_up(self) -> None:
+        """Builds one setup for each distinct environment among the dataset's sources."""
         self._chains: dict[int, FilterChain] = {}
         self.policy = StoredActions(
             self.contents, self.reading, lambda number: self.recorded_chain(self.setup_of(number))
@@ -102,10 +106,11 @@ class RerunPlan(RunPlan):
             if (key := environment_of(source)) not in built:
                 built[key] = len(self.setups)
                 self.recorded.append(source)
-                self.setups.append(self._rebuilt(source))
+                self.setups.append(self._rebuild_setup(source))
             self._setup_of_source[number] = built[key]
 
-    def _rebuilt(self, source: Source) -> RunSetup:
+    def _rebuild_setup(self, source: Source) -> RunSetup:
+        """Builds a source's environment again, with a stand-in policy that never acts."""
         stored = recipe_of_source(source)
         recipe = Recipe(
             **vars(self.settings_for(source)),
@@ -121,21 +126,19 @@ class RerunPlan(RunPlan):
             setup: RunSetup = VectorSetup(recipe, stored.lanes, self.notify)
         else:
             setup = RunSetup(recipe, self.notify)
-        setup.has_cap = source.get("seed") is not None  # another's loop had none
+        setup.has_cap = source.get("seed") is not None  # only `collect` adds a step limit
         return setup
 
     def settings_for(self, source: Source) -> EnvSettings:
-        """Returns the settings of the environment to run a source in.
-
-        A subclass can add to them.
-        """
+        """Returns the settings that make a source's environment. A subclass can add to them."""
         return settings_of(source["recipe"], self.trust)
 
     def recorded_filters(self, setup: int) -> list[str]:
+        """Returns the filters that a setup was recorded with. Raises if one is not trusted."""
         return list(recipe_from_json(usable(self.recorded[setup]["recipe"], self.trust)).filters)
 
     def recorded_chain(self, setup: int) -> FilterChain:
-        """Returns the filters of the stored episodes, as far as they fit the setup."""
+        """Returns a setup's recorded filters: only those on actions if its environment changed."""
         if setup not in self._chains:
             specs = self.recorded_filters(setup)
             if not self.is_as_recorded(setup):
@@ -154,16 +157,18 @@ class RerunPlan(RunPlan):
         return int(self.seeds.item(number))
 
     def has_own_options(self, episodes: np.ndarray) -> bool:
+        """Returns whether any of these episodes has stored reset options."""
         return any(self._options[episodes])
 
     def options_of(self, number: int, setup: int) -> EpisodeOptions:
+        """Returns an episode's stored reset options, and notes that it is about to start."""
         self.starting = number
-        options = self._parsed(text) if (text := self._options[number]) else None
+        options = self._parse_reset_options(text) if (text := self._options[number]) else None
         return EpisodeOptions(options, options and to_plain(options))
 
     @functools.cached_property
     def _units(self) -> dict[int, list[int]]:
-        """For each episode of a batched simulator, the stored ones that run together with it."""
+        """For each episode of a vector environment, the stored episodes that ran in its block."""
         units, seen = defaultdict(list), Counter[tuple[int, int]]()
         batched = [
             s for s, setup in self._setup_of_source.items() if self.setups[setup].recipe.vector
@@ -180,15 +185,16 @@ class RerunPlan(RunPlan):
 
     @property
     def later_in_unit(self) -> LaterInUnit:
+        """A function that lists the later stored episodes that must run with a given one."""
         return lambda number, until: [n for n in self._units.get(number, ()) if n > number]
 
     def backwards(self) -> Iterator[Assignment]:
-        """Yields all episodes in groups from last to first, so each follows others than it did."""
+        """Yields all episodes in groups from last to first, so each has another predecessor."""
         if self._units:
             units = {unit[0]: unit for unit in self._units.values()}
             yield from (Assignment(0, NO_LIMIT).only(unit) for unit in reversed(units.values()))
             return
-        # The first is alone, since it finds the form of the actions.
+        # The first group is one episode, which finds out the dtype of the actions.
         stop, count = len(self.view), 1
         while stop:
             first, *others = reversed(range(max(0, stop - count), stop))

@@ -24,7 +24,7 @@ _PIECES_PER_BATCH = 4
 
 
 class EpisodeLog(NamedTuple):
-    """The raw values of an episode, or of the latest piece of a long one."""
+    """The raw values of an episode, or of a long episode's steps since it last handed some over."""
 
     number: int
     start: Start
@@ -40,7 +40,7 @@ class EpisodeLog(NamedTuple):
 
 
 def raw_episodes(logs: Sequence[EpisodeLog], ended: bool) -> RawEpisodes:
-    """Returns the logs as the encoder takes them. `ended` says whether their episodes are over."""
+    """Rearranges episode logs into the encoder's input. `ended` says whether they are over."""
     numbers, starts, steps, earlier_steps, *ends = zip(*logs)
     flat: list[Any] = functools.reduce(operator.iconcat, steps, [])
     return RawEpisodes(
@@ -54,10 +54,10 @@ def raw_episodes(logs: Sequence[EpisodeLog], ended: bool) -> RawEpisodes:
 
 
 def _by_forms(logs: list[EpisodeLog]) -> list[list[EpisodeLog]]:
-    """Splits the logs into groups whose infos and outputs have the same types.
+    """Splits episode logs into groups whose infos and policy outputs have the same types.
 
-    Episodes that are packed together share their columns' types. Otherwise one that is dropped
-    later, with None in an info, would turn the numbers of the others into JSON.
+    Episodes that are encoded together share their columns' types. Without the split, an episode
+    that is dropped later, with None in an info, would turn the numbers of the others into JSON.
     """
 
     def free_values(log: EpisodeLog) -> list[list[Any]]:
@@ -75,9 +75,11 @@ def _by_forms(logs: list[EpisodeLog]) -> list[list[EpisodeLog]]:
 
 
 class ScalarBuffer:
-    """Takes logs from a step loop, and soon passes them through the encoder to the segmenter.
+    """Collects the raw episodes of single environments, and packs them in batches.
 
-    The loop's thread only appends to `_ended`. All else happens in the packing thread.
+    To pack is to encode steps as columns and give them to the segmenter. A long episode comes in
+    pieces, which are runs of its steps. The loop's thread only appends to `_ended`. All else
+    happens in the packing thread.
     """
 
     def __init__(self, encoder: Encoder, segmenter: Segmenter, may_drop: bool = False) -> None:
@@ -117,7 +119,7 @@ class ScalarBuffer:
         self._thread.run(self._segmenter.discard, number)
 
     def check_shapes(self, log: EpisodeLog, actions: Sequence[Value]) -> None:
-        """Raises if an episode that failed has a value of the wrong shape, as the likelier cause.
+        """Raises if a failed episode has a value of the wrong shape, which likely caused it.
 
         `actions` holds the action that the environment raised on, if it did.
         """
@@ -138,6 +140,7 @@ class ScalarBuffer:
         self._thread.flush()
 
     def _pack_ended(self) -> None:
+        """Packs the episodes that have ended. After an error, it packs the rest one by one."""
         logs = self._ended[:]
         del self._ended[: len(logs)]  # the loop may be adding more
         if not logs:
@@ -170,6 +173,7 @@ class ScalarBuffer:
         self._pack([log], ended=True)
 
     def _pack(self, logs: list[EpisodeLog], ended: bool) -> None:
+        """Encodes logs for the segmenter, and adapts `piece_rows` to their size and speed."""
         started, raw = time.monotonic(), raw_episodes(logs, ended)
         steps, episodes = self._encoder.encode(raw)
         self._segmenter.add(raw.numbers, steps, episodes)

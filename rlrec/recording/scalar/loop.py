@@ -31,7 +31,10 @@ NO_INFO: Info = {}
 
 
 class Slot(Turn):
-    """An environment, and the episode that it is in. The policy sees the fields of `Turn`."""
+    """One environment of the step loop, and the state of its current episode.
+
+    The policy sees only the fields of the base class, `Turn`.
+    """
 
     __slots__ = (
         "assignment",
@@ -65,7 +68,7 @@ class Slot(Turn):
     """The episode's row in a batched script's batches, and their size."""
 
     def __init__(self, env: GuardedEnv, setup: int, cap: int) -> None:
-        """`setup` is the index of the environment's setup in the plan."""
+        """`setup` is the environment's index in the plan's `setups`, and `cap` its step limit."""
         self.env, self.setup, self.cap = env, setup, cap
         self.rng = np.random.Generator(np.random.PCG64(0))
 
@@ -78,6 +81,7 @@ class Slot(Turn):
     def log(
         self, terminated: bool = False, truncated: bool = False, cut: bool = False
     ) -> EpisodeLog:
+        """Returns the steps not yet handed over. `cut` says that --steps ended the episode."""
         return EpisodeLog(
             self.number, self.start, self.steps, self.earlier_steps, self.observation_copy,
             terminated, truncated, cut,
@@ -85,9 +89,10 @@ class Slot(Turn):
 
 
 class _WholeUnit:
-    """A queue of all the episodes of a unit, in order, until those of an assignment are done.
+    """A queue of a whole unit's episodes, in order, until the assigned ones are done.
 
-    The episodes outside the assignment get a limit of 0 steps, so they run but are not recorded.
+    A unit is a fixed block of episodes that always run together. Those outside the assignment get a
+    limit of 0 steps, so they run but are not recorded.
     """
 
     def __init__(self, inner: EpisodeQueue, assignment: Assignment, unit: Unit) -> None:
@@ -116,7 +121,12 @@ class _WholeUnit:
 
 
 class ScalarLoop(Loop):
-    """Records the episodes that a queue hands out, each in a slot, and logs them to a buffer."""
+    """Steps single environments side by side, and records the episodes that a queue hands out.
+
+    A slot is one environment with its current episode. Its `cap` is the time limit, and its `limit`
+    is what remains of the run's --steps. If a policy acts on whole batches, episodes run in fixed
+    blocks (units), in which some may run without being recorded.
+    """
 
     def __init__(self, plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> None:
         super().__init__()
@@ -126,7 +136,7 @@ class ScalarLoop(Loop):
         self._keeps_infos, self._state_only = plan.options.infos, setups[0].recipe.renders
         self._idle: list[list[Slot]] = [plan.idle[which] for which in range(len(setups))]
         self._active: list[Slot] = []
-        self._alone: list[Assignment] = []
+        self._to_run_alone: list[Assignment] = []
         """Episodes to do again one at a time, to find the one on which the policy raised."""
         self._probes = [RepeatProbe(setup, plan.can_be_tried) for setup in setups]
         self._probe_at = time.monotonic() + PROBE_AFTER_SECONDS
@@ -143,6 +153,7 @@ class ScalarLoop(Loop):
         self._buffer.flush()
 
     def run(self, queue: EpisodeQueue) -> None:
+        """Records the queue's episodes. If they come in units, it runs one whole unit at a time."""
         if (units := self._plan.units) is None:
             self._run(queue)
             return
@@ -156,7 +167,7 @@ class ScalarLoop(Loop):
             self._step_until_one_ends(queue)
         for slot in self._active[:]:  # begun in case they were needed
             self._drop(slot)
-        self._alone.clear()
+        self._to_run_alone.clear()
 
     def _step_until_one_ends(self, queue: EpisodeQueue) -> None:
         """Steps all active slots together until an episode ends. This is the hot loop."""
@@ -201,7 +212,7 @@ class ScalarLoop(Loop):
     def _end_or_hand_over(
         self, queue: EpisodeQueue, slot: Slot, terminated: bool, truncated: bool
     ) -> bool:
-        """Ends the episode, or hands over a piece of it. Returns whether it ended."""
+        """Ends a slot's episode, or else buffers its steps so far. Returns whether it ended."""
         if not slot.is_recorded:
             return self._end_or_go_on_unrecorded(slot, terminated or truncated)
         probe = self._probes[slot.setup]
@@ -246,9 +257,9 @@ class ScalarLoop(Loop):
         if time.monotonic() > self._probe_at and not self._plan.units:  # it seeds the generators
             self.check_reset()
         while not queue.done:
-            if self._alone:
+            if self._to_run_alone:
                 if not self._active:
-                    self._start(queue, self._alone.pop())
+                    self._start(queue, self._to_run_alone.pop())
                 if self._active:
                     return True
             elif len(self._active) < self.size and (assignment := queue.take()):
@@ -260,9 +271,9 @@ class ScalarLoop(Loop):
     def _start(self, queue: EpisodeQueue, assignment: Assignment) -> None:
         """Resets an idle or new environment for an episode, or reports that this failed."""
         plan, number = self._plan, assignment.number
-        which = plan.setup_of(number) if len(self._idle) > 1 else 0
-        setup, idle = plan.setups[which], self._idle[which]
-        slot = idle.pop() if idle else Slot(setup.new_env(), which, setup.cap or NO_LIMIT)
+        setup_index = plan.setup_of(number) if len(self._idle) > 1 else 0
+        setup, idle = plan.setups[setup_index], self._idle[setup_index]
+        slot = idle.pop() if idle else Slot(setup.new_env(), setup_index, setup.cap or NO_LIMIT)
         self._active.append(slot)
         slot.assignment, slot.number = assignment, number
         slot.is_recorded, slot.limit = assignment.limit > 0, assignment.limit or NO_LIMIT
@@ -273,7 +284,7 @@ class ScalarLoop(Loop):
         self._seeds.rewind(slot.rng, number)
         culprit = "making its reset options"
         try:
-            slot.options, stored_options = plan.options_of(number, which)
+            slot.options, stored_options = plan.options_of(number, setup_index)
             culprit = "reset"
             observation, info = slot.env.reset(seed, slot.options, assignment.is_draft)
             slot.info = info if type(info) is dict else as_dict(info)
@@ -292,6 +303,7 @@ class ScalarLoop(Loop):
             self._globals = global_states()
 
     def _release(self, slot: Slot) -> None:
+        """Ends a slot's episode, and makes the slot idle for the next one."""
         slot.env.end_episode()
         slot.state = None  # it may hold a checkpoint
         self._active.remove(slot)
@@ -300,6 +312,7 @@ class ScalarLoop(Loop):
         self._idle[slot.setup].append(slot)
 
     def _drop(self, slot: Slot) -> None:
+        """Releases a slot, and discards the steps that its episode has handed over."""
         self._release(slot)
         if slot.is_recorded:
             self._buffer.discard(slot.number)
@@ -325,7 +338,7 @@ class ScalarLoop(Loop):
             )
         for slot in sorted(self._active, key=lambda slot: -slot.number):
             if slot.is_recorded:
-                self._alone.append(slot.assignment)
+                self._to_run_alone.append(slot.assignment)
             self._drop(slot)
 
     def _fail(
@@ -352,7 +365,7 @@ class ScalarLoop(Loop):
         )
 
     def check_reset(self) -> None:
-        """Has each probe repeat an episode's start, in an environment that is between episodes."""
+        """Replays an episode's first steps in an idle environment, and warns if they differ."""
         self._probe_at = time.monotonic() + PROBE_AFTER_SECONDS
         for probe, idle in zip(self._probes, self._idle):
             if idle:
@@ -364,7 +377,7 @@ class ScalarLoop(Loop):
             probe.check_constructor()
 
     def _check_globals(self) -> None:
-        """Warns if episodes that run side by side have drawn from a global generator."""
+        """Warns if episodes that run side by side have drawn from a global random generator."""
         before, now = self._globals, global_states()
         # PyTorch's are there only once it is imported, and building a network draws from them.
         if before is not None and before != now and len(before) == len(now):

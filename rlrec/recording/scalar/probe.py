@@ -41,7 +41,7 @@ class _Sample(NamedTuple):
 
 
 class RepeatProbe:
-    """Replays the beginnings of recorded episodes, and warns if they come out differently."""
+    """Replays the beginnings of recorded episodes (samples), and warns if they now differ."""
 
     def __init__(self, setup: RunSetup, is_wanted: bool) -> None:
         self._setup = setup
@@ -103,6 +103,7 @@ class RepeatProbe:
             )
 
     def _repeats_when_built_again(self) -> bool:
+        """Returns False if a sample comes out otherwise in a newly built environment."""
         deadline = time.monotonic() + _REPLAY_SECONDS
         for _ in range(_MAX_BUILDS):
             try:
@@ -139,7 +140,10 @@ class RepeatProbe:
 
 
 def varies_when_built(setup: RunSetup) -> bool:
-    """Returns whether each instance repeats its own episodes, but not another instance's."""
+    """Returns whether the environment is random in its constructor.
+
+    That is so if one instance repeats its own seeded episodes, but a second instance gives others.
+    """
     if not setup.may_vary_when_built or setup.seeded_builder:
         return False
     try:

@@ -26,7 +26,7 @@ _MASK = "action_mask"
 
 
 class Lane(Turn):
-    """A lane's episode, as the policy sees it."""
+    """The current episode of one sub-environment (lane), as the policy sees it."""
 
     __slots__ = ("_row", "seed")
 
@@ -42,7 +42,7 @@ class Lane(Turn):
 
 
 class Acted(NamedTuple):
-    """What an actor gives for one step."""
+    """The actions for one step of a vector environment, with the policy's outputs and errors."""
 
     actions: Batch
     outputs: np.ndarray | None = None
@@ -52,9 +52,10 @@ class Acted(NamedTuple):
 
 
 class Actor:
-    """Chooses a batch of actions. This base class gives every lane the fixed action of idle lanes.
+    """Chooses a vector environment's actions. This base class gives every lane the idle action.
 
-    Idle lanes are those between episodes. Their action is fixed so that a replay can repeat it.
+    A lane is a sub-environment. It is idle between episodes, and then gets a fixed action, so that
+    a replay can repeat it.
     """
 
     def __init__(self, setup: VectorSetup, tracker: EpisodeTracker) -> None:
@@ -69,15 +70,17 @@ class Actor:
         """Some lanes that were reset since the last step, and the infos of that reset."""
 
     def begin_unit(self, seed: int) -> None:
+        """Prepares for a new block of episodes, the first of which has this seed."""
         self.see_step({})
 
     def see_step(self, infos: VectorInfos) -> None:
+        """Keeps the infos of the latest step, in place of all earlier ones."""
         self._step_infos, self._reset_infos = infos, []
 
     def see_starts(
         self, lanes: np.ndarray, numbers: np.ndarray, seeds: np.ndarray, infos: VectorInfos
     ) -> None:
-        """Takes the episodes that a reset has begun, and its infos."""
+        """Notes that a reset began new episodes in `lanes`, and keeps that reset's infos."""
         if infos or self._step_infos:
             self._reset_infos.append((lanes, infos))
 
@@ -93,6 +96,7 @@ class Actor:
         return list(map(of_resets.get, lanes, split_infos(self._step_infos, lanes, count)))
 
     def _has_masks(self) -> bool:
+        """Returns whether any of the latest infos has an action mask."""
         if not (self._step_infos or self._reset_infos):
             return False
         return any(
@@ -113,14 +117,18 @@ class Actor:
         return actions
 
     def idle_batch(self) -> Batch:
-        """Returns a batch in which every lane has its idle action."""
         if self._has_masks():
             return stack_rows(self._space, self._idle_rows())
         return map_leaves(np.copy, self._idle_actions)
 
 
 class PolicyActor(Actor):
-    """Has a policy act in the running lanes: one by one, or at once if it is random or batched."""
+    """Chooses a vector environment's actions with a policy.
+
+    A lane is a sub-environment, and a turn is its episode as the policy sees it. A random policy or
+    a batched script acts for all lanes at once. Any other gets a turn for each running lane. Lanes
+    between episodes get a fixed idle action.
+    """
 
     def __init__(
         self,
@@ -130,7 +138,10 @@ class PolicyActor(Actor):
         turns: list[Lane],
         isolates_errors: bool = False,
     ) -> None:
-        """`turns` gets a turn for each lane. It outlives the actor, with the policy's state."""
+        """`turns` is filled with a turn for each lane, so that policy state outlives the actor.
+
+        `isolates_errors` calls a user's policy for each lane alone, to tell which lane raised.
+        """
         super().__init__(setup, tracker)
         self._policy, self._turns, self._seeds = policy, turns, Seeds(setup.recipe.seed)
         is_batched = any("batched" in entry for entry in policy.describe())
@@ -142,6 +153,7 @@ class PolicyActor(Actor):
         self._no_outputs = text_array([{}] * tracker.count)
 
     def begin_unit(self, seed: int) -> None:
+        """Restarts the policy, and any random draws, for a new block of episodes."""
         super().begin_unit(seed)
         self._first_observation: Batch = None
         for turn in self._turns:
@@ -159,8 +171,8 @@ class PolicyActor(Actor):
         if self._random:
             drawn = next(self._drawn)
             if not self._has_masks():
-                is_seen = not self._setup.simulator.has_independent_lanes
-                return Acted(self._where_running(drawn) if is_seen else drawn)
+                idle_lanes_matter = not self._setup.simulator.has_independent_lanes
+                return Acted(self._where_running(drawn) if idle_lanes_matter else drawn)
         if isinstance(self._policy, BatchedPolicy):
             return self._act_on_batch(self._policy)
         return self._act_on_turns()
@@ -191,38 +203,41 @@ class PolicyActor(Actor):
 
     def _act_on_batch(self, policy: BatchedPolicy) -> Acted:
         """Calls a batched script once for all the lanes."""
-        tracker, seen = self._tracker, self._observations()
+        tracker, observations = self._tracker, self._observations()
         if self._first_observation is None:
             some_lane = int(tracker.is_running.argmax())
-            self._first_observation = map_leaves(lambda rows: rows[[some_lane]], seen)
+            self._first_observation = map_leaves(lambda rows: rows[[some_lane]], observations)
         if len(idle := (~tracker.is_running).nonzero()[0]):  # they may show anything, even NaN
-            map_leaves(lambda rows, row: rows.__setitem__(idle, row), seen, self._first_observation)
+            map_leaves(
+                lambda rows, row: rows.__setitem__(idle, row), observations, self._first_observation
+            )
         turns: list[Turn | None] = []
         if policy.needs_turns:
             running, turns = tracker.is_running.nonzero()[0].tolist(), [None] * tracker.count
             for lane, info in zip(running, self._infos(running)):
                 turns[lane] = self._turn(lane, None, info)
-        actions, outputs = policy.decide(seen, tracker.lengths * tracker.is_running, turns)
+        actions, outputs = policy.decide(observations, tracker.lengths * tracker.is_running, turns)
 
         actions = map_leaves(_cast, actions, self._idle_actions)
         actions = self._where_running(actions) if len(idle) else actions
         return Acted(actions, text_array(outputs) if outputs else None)
 
     def _act_on_turns(self) -> Acted:
+        """Asks the policy for each running lane's action, and joins them into one batch."""
         tracker = self._tracker
         running = tracker.is_running.nonzero()[0].tolist()
         rows = unstack_rows(self._setup.observation_space, self._observations(), OBSERVATIONS)
-        own = zip(running, self._infos(running))
+        lanes_and_infos = zip(running, self._infos(running))
         errors: dict[int, BaseException] = {}
         decisions: dict[int, tuple[Any, Outputs]] = {}
         if self._asks_each_alone:
-            for lane, info in own:
+            for lane, info in lanes_and_infos:
                 try:
                     (decisions[lane],) = self._policy.act([self._turn(lane, rows[lane], info)])
                 except USERS_ERRORS as error:
                     errors[lane] = error
         else:
-            turns = [self._turn(lane, rows[lane], info) for lane, info in own]
+            turns = [self._turn(lane, rows[lane], info) for lane, info in lanes_and_infos]
             decisions.update(zip(running, self._policy.act(turns)))
         actions, outputs = self._idle_rows(), self._no_outputs.copy()
         for lane, (action, output) in decisions.items():
@@ -257,6 +272,7 @@ class PolicyActor(Actor):
 
 
 def _cast(rows: np.ndarray, like: np.ndarray) -> np.ndarray:
+    """Casts a policy's actions to the dtype of `like`. Raises if they are of another kind."""
     if not np.can_cast(rows.dtype, like.dtype, "same_kind"):
         raise RlrecError(f"it gave actions of {rows.dtype}, and the simulator takes {like.dtype}")
     return rows.astype(like.dtype, copy=False)

@@ -27,10 +27,11 @@ MAX_LANES_IN_PIECES = 128
 
 
 class VectorBuffer:
-    """Takes a step of every lane at a time, and passes on each episode once it ends.
+    """Takes a vector environment's steps, and packs each episode once it ends.
 
-    Steps wait in a ring. The earlier steps of an episode that outgrows it go to the segmenter as
-    pieces if there are few lanes, and else to disk until the episode ends.
+    A lane is a sub-environment. To pack is to encode steps as columns for the segmenter. Steps wait
+    in a ring buffer. If an episode outgrows the ring, its earlier steps are packed ahead as a piece
+    if there are few lanes, and else are spilled to disk until the episode ends.
 
     The loop's thread appends to `_waiting`, and sets an episode's start before it adds any of its
     steps. All else happens in the packing thread.
@@ -57,7 +58,7 @@ class VectorBuffer:
         """The episodes that have ended and are still in the ring, with the time of their end."""
         self._lost: set[int] = set()
         """The episodes of which some steps could not be stored."""
-        self._recent_bytes = self._step_bytes = self._most_held = self._full_at = 0
+        self._recent_bytes = self._step_bytes = self._max_held_steps = self._full_at = 0
         self._ring = StepRing(0, 0)
         """The steps that wait. The first step replaces this empty ring with one that fits it."""
         self._spilled = SpilledSteps(segmenter.scratch)
@@ -92,6 +93,7 @@ class VectorBuffer:
         self._thread.flush()
 
     def _pack_waiting(self) -> None:
+        """Moves the waiting steps into the ring, and packs the episodes that have ended."""
         try:
             for _ in range(len(self._waiting)):  # the loop may be adding more
                 numbers, rows, size = self._waiting[0]
@@ -107,12 +109,12 @@ class VectorBuffer:
     def _hold(self, numbers: np.ndarray, rows: Rows, size: int) -> None:
         """Puts a step into the ring, after making room for it if the ring is full."""
         # An average, or the dicts of one step in which many episodes end would count for all steps.
-        self._recent_bytes += (size - self._recent_bytes) // max(1, self._most_held // 4)
+        self._recent_bytes += (size - self._recent_bytes) // max(1, self._max_held_steps // 4)
         if self._recent_bytes > self._step_bytes * 1.125:  # as when infos begin to come as dicts
             most = max(2, min(HELD_BYTES, HELD_LANE_BYTES * len(numbers)) // self._recent_bytes)
             if not self._step_bytes:
                 self._ring = StepRing(len(numbers), most)
-            self._step_bytes, self._most_held, self._full_at = self._recent_bytes, most, 0
+            self._step_bytes, self._max_held_steps, self._full_at = self._recent_bytes, most, 0
         if (time := self._ring.time) >= self._full_at:
             self._pack_ended()
             self._make_room()
@@ -122,6 +124,7 @@ class VectorBuffer:
         self._numbers = numbers
 
     def _note_ends(self, rows: Rows) -> None:
+        """Notes where in the ring the episodes that just ended lie, and frees their lanes."""
         lanes = rows[LANES]
         rows[NUMBERS], rows[_BEGAN] = self._numbers[lanes], self._began[lanes]
         rows[_HELD_FROM] = self._held_from[lanes]
@@ -133,10 +136,10 @@ class VectorBuffer:
         time, is_live = self._ring.time, self._numbers >= 0
         # An episode keeps a row, for its end flags to go on.
         held = np.where(is_live, time - self._held_from, 0)
-        lanes = np.flatnonzero(held > max(1, self._most_held // 2))
+        lanes = np.flatnonzero(held > max(1, self._max_held_steps // 2))
         for group in self._batches(held[lanes]):
             self._move_out(lanes[group], held[lanes[group]] - 1)
-        self._full_at = int(self._held_from.min(initial=time, where=is_live)) + self._most_held
+        self._full_at = int(self._held_from.min(initial=time, where=is_live)) + self._max_held_steps
 
     def _move_out(self, lanes: np.ndarray, counts: np.ndarray) -> None:
         """Takes the oldest `counts` steps of some lanes out of the ring, as pieces or to disk."""
@@ -178,6 +181,7 @@ class VectorBuffer:
 
     @property
     def _batch_rows(self) -> int:
+        """About how many steps of single lanes fit in `BATCH_BYTES`."""
         return max(1, BATCH_BYTES * len(self._numbers) // self._step_bytes)
 
     def _batches(self, counts: np.ndarray) -> list[slice]:
@@ -189,6 +193,7 @@ class VectorBuffer:
         return list(itertools.starmap(slice, itertools.pairwise(bounds)))
 
     def _pack_whole(self, ends: Rows) -> None:
+        """Packs ended episodes in one call, joining their spilled steps to those in the ring."""
         numbers, lengths = ends[NUMBERS].tolist(), ends[columns.LENGTHS]
         rows = self._ring.take(ends[LANES], ends[_STOPS], ends[_HELD])
         if (ends[_HELD] < lengths).any():
@@ -197,6 +202,7 @@ class VectorBuffer:
         self._pack(numbers, rows, lengths, ends)
 
     def _pack_long(self, end: Rows) -> None:
+        """Packs one long ended episode in pieces: any spilled steps, then those in the ring."""
         number, earlier = int(end[NUMBERS][0]), 0
         for piece in self._spilled.take(number):
             self._pack_piece(number, piece, earlier)
@@ -205,6 +211,7 @@ class VectorBuffer:
         self._pack([number], rows, end[_HELD], end, int((end[columns.LENGTHS] - end[_HELD])[0]))
 
     def _pack_piece(self, number: int, rows: Rows, earlier_steps: int) -> None:
+        """Packs some steps of an episode that goes on, and has the segmenter keep them on disk."""
         self._pack([number], rows, np.array([len(rows[columns.REWARDS])]), None, earlier_steps)
         self._segmenter.move_to_disk(number)
 
@@ -216,9 +223,9 @@ class VectorBuffer:
         end: Rows | None,
         earlier_steps: int = 0,
     ) -> None:
-        """Encodes steps of some episodes for the segmenter.
+        """Encodes `counts` steps of each of these episodes, and gives them to the segmenter.
 
-        `end` is None for a piece that goes on.
+        `end` has their end flags and final observations, and is None for a piece that goes on.
         """
         arrays, usual = _under(rows, columns.INFOS), self.usual_outputs
         dicts = arrays.pop(columns.INFOS, None)
@@ -256,7 +263,7 @@ def _under(rows: Rows, root: str) -> Rows:
 
 
 def _joined(parts: Sequence[Rows]) -> Rows:
-    """Joins rows end to end. A column of objects that only later parts have is None before them."""
+    """Concatenates tables of arrays. A column that only later tables have is None before them."""
     return {
         path: np.concatenate(
             [
@@ -269,6 +276,7 @@ def _joined(parts: Sequence[Rows]) -> Rows:
 
 
 def _split(rows: Rows, counts: np.ndarray) -> list[Rows]:
+    """Splits a table of arrays into consecutive tables with these numbers of rows."""
     bounds = itertools.pairwise([0, *np.cumsum(counts).tolist()])
     return [{path: values[a:b] for path, values in rows.items()} for a, b in bounds]
 

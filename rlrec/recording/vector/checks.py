@@ -17,7 +17,10 @@ _ALWAYS_COMPARED, _THEN_EVERY = 16, 32
 
 
 class AutoresetCheck:
-    """Stops a run whose autoreset mode is wrong, which would falsify every episode's end."""
+    """Stops a run whose vector environment does not reset as its autoreset mode says.
+
+    A wrong mode would falsify every episode's end. A lane is a sub-environment.
+    """
 
     def __init__(self, env: VectorEnvLike, mode: str) -> None:
         self._mode = mode
@@ -48,10 +51,11 @@ class AutoresetCheck:
 
 
 class SkippedStepCheck:
-    """Stops a run whose simulator skips the other lanes' step whenever one lane resets.
+    """Stops a run whose vector environment skips the other lanes' step whenever one resets.
 
-    It compares how often moving lanes halt at such a step with how often they halt otherwise. It is
-    over once a lane is seen to move while another resets, which is usually the first time.
+    A lane is a sub-environment, and it halts if its observation stops changing. The check compares
+    how often lanes halt when another resets with how often they halt otherwise. It is over once a
+    lane is seen to move while another resets, which is usually the first time.
     """
 
     def __init__(self, env: VectorEnvLike) -> None:
@@ -95,7 +99,7 @@ class SkippedStepCheck:
 
 
 def _moving(before: Rows, after: Rows, under_way: np.ndarray) -> np.ndarray:
-    """Flags each lane that was under way and whose observation changed."""
+    """Flags each sub-environment that was in an episode and whose observation changed."""
     moved = np.zeros(len(under_way), bool)
     for path, values in after.items():
         moved |= (values != before[path]).reshape(len(moved), -1).any(axis=1)

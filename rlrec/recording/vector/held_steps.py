@@ -17,9 +17,9 @@ Rows = dict[str, np.ndarray]
 
 
 class StepRing:
-    """Holds the latest `capacity` steps of every lane. A new step overwrites the oldest.
+    """A ring buffer of the latest `capacity` steps of every sub-environment (lane).
 
-    Where a step lacks a column, that holds None if it is of objects, and else a stale number.
+    Where a step lacks a column, an object column holds None, and any other holds a stale number.
     """
 
     def __init__(self, lanes: int, capacity: int) -> None:
@@ -29,7 +29,7 @@ class StepRing:
         """How many steps have been appended."""
 
     def append(self, step: Rows, numbers: np.ndarray) -> None:
-        """Adds a step. The objects of lanes with a negative number are not kept alive."""
+        """Adds a step of all lanes. It drops the objects of those whose episode number is -1."""
         place = self.time % self.capacity
         for path, values in step.items():
             column = self._columns.get(path)
@@ -57,7 +57,7 @@ class StepRing:
             return column.astype(np.result_type(column, values), copy=False)
 
     def take(self, lanes: np.ndarray, stops: np.ndarray, counts: np.ndarray) -> Rows:
-        """Removes and returns, end to end, each lane's `counts` steps before its `stops`."""
+        """Removes and joins, for each of `lanes`, the `counts` steps before the time in `stops`."""
         ends = np.cumsum(counts)
         times = np.repeat(stops - ends, counts) + np.arange(ends[-1])
         places = times % self.capacity * self._lanes + np.repeat(lanes, counts)
@@ -106,7 +106,7 @@ class SpilledSteps:
 
 
 def step_bytes(step: Rows) -> int:
-    """Estimates the memory that a step takes. Its objects are judged by those of three lanes."""
+    """Estimates the memory of a vector environment's step. Objects are sized from three samples."""
     size = 0
     for values in step.values():
         size += values.nbytes

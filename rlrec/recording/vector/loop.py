@@ -18,7 +18,11 @@ from rlrec.writing.segmenter import Segmenter
 
 
 class VectorLoop(Loop):
-    """Records the episodes that a queue hands out, each with the others of its unit."""
+    """Records a queue's episodes in a vector environment, one unit at a time.
+
+    A unit is a fixed block of episodes that always run together, and a `Lineup` says which of them
+    to run and to record. A setup is one built vector environment with its policy.
+    """
 
     def __init__(self, plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> None:
         super().__init__()
@@ -35,8 +39,8 @@ class VectorLoop(Loop):
             setup, actor, lineup = self._prepare(assignment)
             self._record(Rollout(setup, self._tracker, actor, lineup), lineup, queue)
 
-    def _turn_to(self, index: int) -> VectorSetup:
-        """Returns a setup, after replacing the last one's buffer, so that only one is in memory."""
+    def _switch_to_setup(self, index: int) -> VectorSetup:
+        """Makes setup `index` the current one and returns it. Only that one has a step buffer."""
         plan, setup = self._plan, self._plan.setups[index]
         assert isinstance(setup, VectorSetup)
         if setup is not self._setup:
@@ -53,7 +57,7 @@ class VectorLoop(Loop):
         plan = self._plan
         assert plan.units is not None
         unit = plan.units.unit_of(assignment.number)
-        setup, may_fail = self._turn_to(unit.setup), plan.options.max_failures > 0
+        setup, may_fail = self._switch_to_setup(unit.setup), plan.options.max_failures > 0
         actor = PolicyActor(setup, self._tracker, setup.policy, plan.idle[unit.setup], may_fail)
         numbers = unit.numbers.ravel()
         is_wanted = np.isin(numbers, assignment.numbers)
@@ -70,11 +74,11 @@ class VectorLoop(Loop):
 
     def _record(self, rollout: Rollout, lineup: Lineup, queue: EpisodeQueue) -> None:
         """Runs a rollout to its end, and tells the queue now and then which episodes have ended."""
-        is_open = lineup.limits > 0
+        is_unreported = lineup.limits > 0
 
         def report() -> None:
-            ended = is_open & (rollout.steps > 0)
-            is_open[ended] = False
+            ended = is_unreported & (rollout.steps > 0)
+            is_unreported[ended] = False
             if ended.any():
                 cut = lineup.numbers[ended & rollout.is_unfinished].tolist()
                 queue.finished(lineup.numbers[ended].tolist(), rollout.steps[ended].tolist(), cut)
@@ -93,15 +97,15 @@ class VectorLoop(Loop):
         # An episode that is recorded again must not meet what is left of this recording.
         if self._plan.options.steps:
             self.flush()
-        if is_open.any():
+        if is_unreported.any():
             self._setup = None
             self._stack.close()
-            for number in lineup.numbers[is_open].tolist():
+            for number in lineup.numbers[is_unreported].tolist():
                 self._segmenter.discard(number)
 
 
 def _episodes_to_run(setup: VectorSetup, is_wanted: np.ndarray) -> np.ndarray:
-    """Flags the wanted episodes of a unit, and those that can affect them."""
+    """Flags the wanted episodes of a block that runs together, and any that can affect them."""
     if setup.has_lone_episodes:
         return is_wanted
     if not (setup.simulator.has_independent_lanes and draws_batches(setup.policy)):

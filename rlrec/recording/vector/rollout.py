@@ -30,7 +30,11 @@ OwnOptions = Callable[[int], EpisodeOptions]
 
 
 class Lineup(NamedTuple):
-    """The episodes of a unit. Each array has an item for each episode, round after round."""
+    """Which episodes of a unit, a fixed block of episodes that run together, to run and record.
+
+    Each array has an item for each episode, ordered by round: first every sub-environment's first
+    episode, then every second one, and so on.
+    """
 
     seed: int
     """The seed of the first episode. Those of the others follow without a gap."""
@@ -47,11 +51,11 @@ class Lineup(NamedTuple):
     """Whether no episode affects another, so that one which is not recorded can be stopped."""
 
 
-class _Turns:
-    """Hands each lane the place in the lineup of its next episode, or -1 when it has no more."""
+class _NextEpisodes:
+    """Hands each sub-environment (lane) the index of its next episode, or -1 if it has no more."""
 
     def __init__(self, runs: np.ndarray, lanes: int, in_any_lane: bool) -> None:
-        """Without `in_any_lane`, each episode runs only in the lane that its seed belongs to."""
+        """`runs` flags the episodes to run. Without `in_any_lane`, each has a fixed lane."""
         if in_any_lane:
             self._queues = np.append(runs.nonzero()[0], -1)[:, None]
         else:
@@ -74,9 +78,12 @@ class _BatchFailed(Exception):
 
 
 class Rollout:
-    """Steps a simulator until the wanted episodes of a lineup have ended or failed.
+    """Steps a vector environment until the wanted episodes of a `Lineup` have ended or failed.
 
-    A lane whose episode ends starts another at once. If a unit is one round, the lane waits.
+    A lane is a sub-environment, and a round is one episode in every lane. The lineup lists a few
+    rounds of episodes, and an episode's place is its index there. A lane whose episode ends starts
+    its next at once, or waits if it has none. A recording can stop before its episode does, when
+    the run's --steps (the budget) are used up. `_cap` is the time limit.
     """
 
     def __init__(
@@ -84,19 +91,21 @@ class Rollout:
     ) -> None:
         self._setup, self._simulator, self._tracker = setup, setup.simulator, tracker
         self._actor, self._lineup, self._cap = actor, lineup, setup.cap or NO_LIMIT
-        self._all = np.arange(tracker.count)
+        self._all_lanes = np.arange(tracker.count)
         self._seeds = tracker.seeds = np.zeros(tracker.count, np.int64)
         tracker.buffer.usual_start = Start(None, lineup.source, task=setup.recipe.task)
-        self._turns = _Turns(lineup.runs, tracker.count, self._simulator.has_alike_lanes)
-        self._places = self._turns.take(self._all)
+        self._next_episodes = _NextEpisodes(
+            lineup.runs, tracker.count, self._simulator.has_alike_lanes
+        )
+        self._places = self._next_episodes.take(self._all_lanes)
         """The place of each lane's episode in the lineup, or -1 once it has run its last."""
         is_wanted = lineup.limits > 0
-        self._recorded = np.where(is_wanted, lineup.numbers, -1)
+        self._recording_numbers = np.where(is_wanted, lineup.numbers, -1)
         """Each episode's number, or -1 if it is not wanted, has ended or has failed."""
-        self._wanted = int(np.count_nonzero(is_wanted))
+        self._wanted_left = int(np.count_nonzero(is_wanted))
         """How many wanted episodes have yet to end."""
-        self._stops = np.where(is_wanted, np.minimum(lineup.limits, self._cap), self._cap)
-        self._stops_at = np.full(tracker.count, NO_LIMIT)
+        self._episode_limits = np.where(is_wanted, np.minimum(lineup.limits, self._cap), self._cap)
+        self._lane_limits = np.full(tracker.count, NO_LIMIT)
         """For each lane, the step at which its recording or its episode is truncated."""
         self._success_ends = np.full(len(is_wanted), NO_LIMIT)
         """For each episode, the step at which --end-on-success truncates it."""
@@ -113,10 +122,10 @@ class Rollout:
         """Yields after each step, so that the caller can report on it or stop it."""
         seed_globals(self._lineup.seed)
         self._actor.begin_unit(self._lineup.seed)
-        while self._wanted:
+        while self._wanted_left:
             try:
                 self._begin()
-                for step in itertools.takewhile(lambda _: self._wanted, itertools.count(1)):
+                for step in itertools.takewhile(lambda _: self._wanted_left, itertools.count(1)):
                     self._step()
                     if self._lineup.budget and not step % _STEPS_BETWEEN_BUDGET_CHECKS:
                         self._cut_past_budget(self._lineup.budget)
@@ -130,7 +139,7 @@ class Rollout:
     def _step_idly(self) -> None:
         """Takes one more step, since only the step after an end shows a wrong autoreset mode."""
         tracker = self._tracker
-        tracker.stop(self._all)
+        tracker.stop(self._all_lanes)
         try:
             actions = self._actor.idle_batch()
             kept_actions = tracker.copy_actions(actions)
@@ -142,21 +151,21 @@ class Rollout:
 
     def _begin(self) -> None:
         """Resets the whole simulator, for the round of the earliest episode that is due."""
-        self._tracker.stop(self._all)
+        self._tracker.stop(self._all_lanes)
         first = int(self._places[self._places >= 0].min())
-        first -= first % len(self._all)
+        first -= first % len(self._all_lanes)
         options = self._setup.recipe.reset_options
         try:
             observations, infos = self._simulator.begin(self._lineup.seed + first, options)
         except USERS_ERRORS as error:
             raise _BatchFailed("the simulator's reset") from error
-        self._tracker.see_reset(self._all, observations, infos)
+        self._tracker.see_reset(self._all_lanes, observations, infos)
         self._actor.see_step(infos)
-        is_begun = (self._places == first + self._all) & (self._lineup.own_options is None)
-        for lane in self._all[~is_begun].tolist():  # that reset was not of their episodes
+        is_begun = (self._places == first + self._all_lanes) & (self._lineup.own_options is None)
+        for lane in self._all_lanes[~is_begun].tolist():  # that reset was not of their episodes
             self._simulator.errors.pop(lane, None)
-        self._start(self._all[is_begun], infos)
-        self._restart(self._all[~is_begun])
+        self._start(self._all_lanes[is_begun], infos)
+        self._restart(self._all_lanes[~is_begun])
 
     def _step(self) -> None:
         """Steps all lanes once, ends the episodes that are due, and starts the next ones."""
@@ -177,19 +186,19 @@ class Rollout:
         self._actor.see_step(result[-1])
         if self._setup.recipe.end_on_success is not None:
             self._see_successes(result[-1], self._setup.recipe.end_on_success)
-        if len(due := ((tracker.lengths >= self._stops_at) & tracker.is_running).nonzero()[0]):
+        if len(due := ((tracker.lengths >= self._lane_limits) & tracker.is_running).nonzero()[0]):
             ended = np.union1d(ended, self._truncate(due))
         if len(ended):
             self._note_ends(ended)
-        if self._wanted and (failed or len(ended)):
-            self._go_on(np.union1d(ended, failed) if failed else ended)
+        if self._wanted_left and (failed or len(ended)):
+            self._start_next(np.union1d(ended, failed) if failed else ended)
 
     def _cut_past_budget(self, budget: int) -> None:
-        """Has the next step cut each recording whose earlier episodes fill the budget."""
+        """Has the next step end each recording whose earlier episodes already fill the budget."""
         lanes, lengths = (self._tracker.numbers >= 0).nonzero()[0], self.steps.copy()
         lengths[self._places[lanes]] = self._tracker.lengths[lanes]
         is_surplus = np.cumsum(lengths) - lengths >= budget
-        self._stops_at[lanes[is_surplus[self._places[lanes]]]] = 0
+        self._lane_limits[lanes[is_surplus[self._places[lanes]]]] = 0
 
     def _see_successes(self, infos: VectorInfos, delay: int) -> None:
         """Marks each lane that has just succeeded to be truncated `delay` steps later."""
@@ -199,41 +208,43 @@ class Rollout:
         )
         ends = np.minimum(self._success_ends[self._places[lanes]], tracker.lengths[lanes] + delay)
         self._success_ends[self._places[lanes]] = ends
-        self._stops_at[lanes] = np.minimum(self._stops_at[lanes], ends)
+        self._lane_limits[lanes] = np.minimum(self._lane_limits[lanes], ends)
 
     def _truncate(self, lanes: np.ndarray) -> np.ndarray:
-        """Ends the recordings of lanes that reached a limit, and returns the lanes now free."""
+        """Ends the recordings of lanes that reached a step limit, and returns the lanes now free.
+
+        An episode that only ran out of budget runs on unrecorded, if it can affect others.
+        """
         tracker = self._tracker
-        self._stops_at[lanes] = np.minimum(self._success_ends[self._places[lanes]], self._cap)
-        is_over = tracker.lengths[lanes] >= self._stops_at[lanes]
-        over, limited = lanes[is_over], lanes[~is_over]
-        capped = tracker.numbers[over[tracker.lengths[over] == SAFETY_CAP]]
-        if self._cap == SAFETY_CAP and (capped >= 0).any():
-            self._setup.notify_of_safety_cap(int(capped[capped >= 0][0]))
-        tracker.cut(over, unfinished=False)
-        tracker.stop(over)
+        self._lane_limits[lanes] = np.minimum(self._success_ends[self._places[lanes]], self._cap)
+        has_ended = tracker.lengths[lanes] >= self._lane_limits[lanes]
+        ended, over_budget = lanes[has_ended], lanes[~has_ended]
+        at_safety_cap = tracker.numbers[ended[tracker.lengths[ended] == SAFETY_CAP]]
+        if self._cap == SAFETY_CAP and (at_safety_cap >= 0).any():
+            self._setup.notify_of_safety_cap(int(at_safety_cap[at_safety_cap >= 0][0]))
+        tracker.cut(ended, unfinished=False)
+        tracker.stop(ended)
         # Asking for a final value can disturb a script, and a surplus episode needs none.
-        is_surplus = tracker.lengths[limited] < self._lineup.limits[self._places[limited]]
-        tracker.cut(limited[is_surplus], unfinished=True, has_value=False)
-        tracker.cut(limited[~is_surplus], unfinished=True)
-        self._note_ends(limited)
-        self.is_unfinished[self._places[limited]] = True
+        is_surplus = tracker.lengths[over_budget] < self._lineup.limits[self._places[over_budget]]
+        tracker.cut(over_budget[is_surplus], unfinished=True, has_value=False)
+        tracker.cut(over_budget[~is_surplus], unfinished=True)
+        self._note_ends(over_budget)
+        self.is_unfinished[self._places[over_budget]] = True
         if not self._lineup.stands_alone:
-            return np.asarray(over)
-        tracker.stop(limited)
+            return np.asarray(ended)
+        tracker.stop(over_budget)
         return lanes
 
     def _note_ends(self, lanes: np.ndarray) -> None:
         """Notes the lengths of the recordings that have just ended in these lanes."""
-        lanes = lanes[self._recorded[self._places[lanes]] >= 0]
+        lanes = lanes[self._recording_numbers[self._places[lanes]] >= 0]
         places = self._places[lanes]
         self.steps[places] = self._tracker.lengths[lanes]
-        self._recorded[places] = -1
-        self._wanted -= len(lanes)
+        self._recording_numbers[places] = -1
+        self._wanted_left -= len(lanes)
 
-    def _go_on(self, lanes: np.ndarray) -> None:
-        """Starts the next episode of each of these lanes."""
-        self._places[lanes] = self._turns.take(lanes)
+    def _start_next(self, lanes: np.ndarray) -> None:
+        self._places[lanes] = self._next_episodes.take(lanes)
         self._restart(lanes)
 
     def _restart(self, lanes: np.ndarray) -> None:
@@ -251,7 +262,7 @@ class Rollout:
                     own, stored = own_options(self._lineup.numbers.item(place))
                 except USERS_ERRORS as error:
                     self._fail_each({alone.item(): error}, "making its reset options")
-                    self._places[alone] = self._turns.take(alone)
+                    self._places[alone] = self._next_episodes.take(alone)
                 else:
                     seed_globals(self._lineup.seed + place)  # a replay does not make the options
                     self._start(alone, self._reset(alone, own or options), stored)
@@ -271,10 +282,10 @@ class Rollout:
         """Begins the episodes of lanes that have just been reset, with these infos."""
         tracker, lineup, recipe = self._tracker, self._lineup, self._setup.recipe
         places = self._places[lanes]
-        numbers, seeds = self._recorded[places], places + lineup.seed
+        numbers, seeds = self._recording_numbers[places], places + lineup.seed
         tracker.begin(lanes, numbers)
         self._actor.see_starts(lanes, lineup.numbers[places], seeds, infos)
-        self._stops_at[lanes], self._seeds[lanes] = self._stops[places], seeds
+        self._lane_limits[lanes], self._seeds[lanes] = self._episode_limits[places], seeds
         failed = self._fail_each(self._simulator.errors, "reset") if self._simulator.errors else []
         if (infos and tracker.keeps_infos) or stored_options or recipe.task_from:
             usual = tracker.buffer.usual_start
@@ -285,7 +296,7 @@ class Rollout:
                     start = Start(seed, usual.source, info, stored_options, task)
                     tracker.buffer.starts[number] = start
         if failed:
-            self._go_on(np.array(failed))
+            self._start_next(np.array(failed))
 
     def _tasks(self, lanes: np.ndarray, infos: VectorInfos) -> Iterator[str | None]:
         """Yields each lane's task by --task-from, or fails its episode and yields None."""
@@ -297,7 +308,7 @@ class Rollout:
                 yield task_of(turn, self._setup.recipe.task_from or "")
             except RlrecError as error:
                 self._note_failure(lane, blamed("--task-from", error), error)
-                tracker.numbers[lane], self._stops_at[lane] = -1, self._cap  # it runs on
+                tracker.numbers[lane], self._lane_limits[lane] = -1, self._cap  # it runs on
                 yield None
 
     def _fail_each(self, errors: dict[int, BaseException], culprit: str) -> list[int]:
@@ -316,13 +327,13 @@ class Rollout:
 
     def _fail_all(self, failed: _BatchFailed) -> None:
         """Fails every episode under way, since an error of a whole batch blames no one lane."""
-        error, lanes = failed.__cause__ or failed, self._all[self._places >= 0]
+        error, lanes = failed.__cause__ or failed, self._all_lanes[self._places >= 0]
         batch = int(self._lineup.numbers[self._places[lanes]].min())
-        problem = blamed(f"on a batch of {len(self._all):,}, {failed}", error)
+        problem = blamed(f"on a batch of {len(self._all_lanes):,}, {failed}", error)
         for lane in lanes.tolist():
             self._note_failure(lane, problem, error, batch)
-        self._tracker.stop(self._all)
-        self._places[lanes] = self._turns.take(lanes)
+        self._tracker.stop(self._all_lanes)
+        self._places[lanes] = self._next_episodes.take(lanes)
         self._simulator.errors.clear()
         close_quietly(self._simulator)  # it may be in any state now
 
@@ -331,9 +342,9 @@ class Rollout:
     ) -> None:
         """Adds a failure for a lane's episode, if it is wanted and has not ended or failed."""
         place, tracker = self._places.item(lane), self._tracker
-        if (number := self._recorded.item(place)) < 0:
+        if (number := self._recording_numbers.item(place)) < 0:
             return
-        self._recorded[place], self._wanted = -1, self._wanted - 1
+        self._recording_numbers[place], self._wanted_left = -1, self._wanted_left - 1
         step = tracker.lengths.item(lane) if tracker.is_running[lane] else 0
         self.failures.append(
             Failure(number, self._lineup.seed + place, step, problem, error, batch)

@@ -26,12 +26,15 @@ _ROUNDS_IF_ALONE = 2
 
 
 def draws_batches(policy: Policy) -> TypeGuard[RandomPolicy]:
-    """Returns whether a policy draws the actions of a whole unit from one generator."""
+    """Returns whether a policy is random, and draws whole batches of actions from one generator."""
     return isinstance(policy, RandomPolicy) and policy.draws_arrays
 
 
 class VectorSetup(RunSetup):
-    """The setup of a batched simulator. Its `env` is only looked at, and `simulator` steps it."""
+    """A built vector environment with its policy and filters. A lane is a sub-environment.
+
+    `env` is only inspected. The adapter `simulator`, which is chosen on first use, steps it.
+    """
 
     seeded_builder = None
 
@@ -51,7 +54,7 @@ class VectorSetup(RunSetup):
                 self.recipe, self.lanes, self._run_seed if seed is None else seed
             )
 
-    def _look_at(self, env: VectorEnvLike) -> tuple[Space, Space, Task]:
+    def _spaces_and_task(self, env: VectorEnvLike) -> tuple[Space, Space, Task]:
         self.lanes, *spaces = lanes_and_spaces(env)
         if (own_setting(env, "batch_size") or self.lanes) != self.lanes:
             raise UsageError("--vector steps all environments together. Leave batch_size unset.")
@@ -63,6 +66,10 @@ class VectorSetup(RunSetup):
 
     @functools.cached_property
     def _chosen(self) -> Chosen:
+        """The adapter that steps the environment, with what the choice found out about seeding.
+
+        It warns if episodes do not repeat, and raises if --reset-options-from cannot work.
+        """
         env, self._unguarded = self._unguarded or self._make_env(), None
         seed = self._run_seed if factory_takes_seed(self.recipe.env) else None
         options = self.recipe.reset_options
@@ -90,7 +97,7 @@ class VectorSetup(RunSetup):
 
     @property
     def rounds(self) -> int:
-        """How many rounds make a unit."""
+        """How many episodes each lane runs in one unit, a block that is recorded together."""
         rounds = rounds_in_unit(self.simulator.restart_steps, self.task.max_episode_steps)
         # A lane that waits then costs the policy nothing, and small units suit workers better.
         return min(rounds, _ROUNDS_IF_ALONE) if self.has_lone_episodes else rounds
@@ -103,6 +110,7 @@ class VectorSetup(RunSetup):
 
     @property
     def cap(self) -> int | None:
+        """The step limit at which the loop truncates an episode, or None for no limit."""
         lifted = self.recipe.max_episode_steps == 0
         return None if lifted else self.task.max_episode_steps or SAFETY_CAP
 
@@ -116,6 +124,7 @@ class VectorSetup(RunSetup):
         )
 
     def close(self) -> None:
+        """Closes the environment, and its adapter if one has been chosen."""
         super().close()
-        if "_chosen" in vars(self):
+        if "_chosen" in vars(self):  # reading the cached property would build a new simulator
             close_quietly(self.simulator)

@@ -96,7 +96,7 @@ class EpisodeTracker:
         """Returns the infos of some lanes that have just been reset, as they are stored."""
         if not (infos and self.keeps_infos):
             return [{}] * len(lanes)
-        return self._copies(split_infos(infos, lanes.tolist(), self.count), infos)
+        return self._storable_infos(split_infos(infos, lanes.tolist(), self.count), infos)
 
     @property
     def needs_one_more_step(self) -> bool:
@@ -107,8 +107,9 @@ class EpisodeTracker:
         """Returns every lane's latest observation as a batch, which must not be changed."""
         return self._nested(self._observations)
 
-    def _nested(self, found: Rows) -> Batch:
-        return map_space(lambda path, _: found[path], self._observation_space, columns.OBSERVATIONS)
+    def _nested(self, rows: Rows) -> Batch:
+        """Arranges observation arrays, given by path, in the structure of their space."""
+        return map_space(lambda path, _: rows[path], self._observation_space, columns.OBSERVATIONS)
 
     def copy_actions(self, actions: Batch) -> Rows:
         """Returns a copy of a batch of actions. Call it before the step, which may change them."""
@@ -122,42 +123,47 @@ class EpisodeTracker:
         rewards = self._of_each_lane(np.array(rewards), "rewards")
         terminateds = self._flags(terminateds, "terminations")
         truncateds = self._flags(truncateds, "truncations")
-        ends, waited = terminateds | truncateds, self.awaits_reset
+        ends, awaited_reset = terminateds | truncateds, self.awaits_reset
         ended: np.ndarray = (ends & self.is_running).nonzero()[0]
-        following = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
+        next_observations = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
         if self._autoreset.is_needed:
-            self._check_mode(following, rewards, ends, infos)
+            self._check_mode(next_observations, rewards, ends, infos)
         if not self._skipped_steps.is_over:
-            some_reset = (ends if self.mode == SAME_STEP else waited).any()
+            some_reset = (ends if self.mode == SAME_STEP else awaited_reset).any()
             under_way = self.is_running & ~ends
-            self._skipped_steps.see(self._observations, following, under_way, bool(some_reset))
+            self._skipped_steps.see(
+                self._observations, next_observations, under_way, bool(some_reset)
+            )
         rows = self._observations | actions
         rows[columns.REWARDS] = rewards
         resets_now = self.mode == SAME_STEP and len(ended) > 0
-        at_ends = split_infos(infos, ended.tolist(), self.count) if resets_now else []
+        end_infos = split_infos(infos, ended.tolist(), self.count) if resets_now else []
         if self.keeps_infos:
-            rows |= self._step_infos(infos, ended, [self._parted(each)[0] for each in at_ends])
+            rows |= self._step_infos(
+                infos, ended, [self._split_reset_info(each)[0] for each in end_infos]
+            )
         if outputs is not None:
             rows[OUTPUTS] = outputs
         self.buffer.add_step(self.numbers.copy(), rows)
         self.lengths += 1
-        self._observations = following
+        self._observations = next_observations
 
         if len(ended):
-            finals = self._finals(at_ends) if resets_now else self._current(ended)
+            finals = self._finals(end_infos) if resets_now else self._current(ended)
             if self.final_value:
                 self._note_final_values(ended, finals, ~terminateds[ended])
             self._end(ended, finals, terminateds[ended], truncateds[ended], unfinished=False)
             self.is_running[ended] = False
         if self.mode == NEXT_STEP:
             self.awaits_reset = ends
-        self._see_automatic_resets(ends if self.mode == SAME_STEP else waited, infos)
+        self._see_automatic_resets(ends if self.mode == SAME_STEP else awaited_reset, infos)
         return ended
 
     def _see_automatic_resets(self, was_reset: np.ndarray, infos: VectorInfos) -> None:
         """Does nothing. A subclass can begin the episodes that the simulator starts by itself."""
 
     def _of_each_lane(self, values: np.ndarray, what: str) -> np.ndarray:
+        """Returns `values` with a first axis. Raises unless there is one value for each lane."""
         check_lanes(len(values) if values.ndim else 1, self.count, what)
         return values.reshape(1) if not values.ndim else values
 
@@ -165,17 +171,17 @@ class EpisodeTracker:
         return self._of_each_lane(np.asarray(flags, bool).reshape(-1), what)
 
     def _check_mode(
-        self, following: Rows, rewards: np.ndarray, ends: np.ndarray, infos: VectorInfos
+        self, next_observations: Rows, rewards: np.ndarray, ends: np.ndarray, infos: VectorInfos
     ) -> None:
         """Raises if a step's results contradict the autoreset mode."""
         if len(waited := self.awaits_reset.nonzero()[0]):
             self._autoreset.see_reset_step(rewards[waited], ends[waited])
         may_have_finals = not isinstance(infos, Mapping) or not infos.keys().isdisjoint(_FINALS)
         if may_have_finals and len(ended := ends.nonzero()[0]):
-            own = split_infos(infos, ended.tolist(), self.count)
-            if all(_final_in(info) is not None for info in own):
-                returned = {path: values[ended] for path, values in following.items()}
-                if not same(self._finals(own), returned):
+            lane_infos = split_infos(infos, ended.tolist(), self.count)
+            if all(_final_in(info) is not None for info in lane_infos):
+                returned = {path: values[ended] for path, values in next_observations.items()}
+                if not same(self._finals(lane_infos), returned):
                     self._autoreset.see_other_finals()
 
     def cut(self, lanes: np.ndarray, unfinished: bool, has_value: bool = True) -> None:
@@ -192,6 +198,7 @@ class EpisodeTracker:
         self.is_running[lanes], self.numbers[lanes] = False, -1
 
     def _note_final_values(self, lanes: np.ndarray, finals: Rows, is_asked: np.ndarray) -> None:
+        """Gives the buffer the policy's value of each final observation that `is_asked` flags."""
         if self.final_value:
             batch, numbers = self._nested(finals), self.numbers[lanes]
             for row in np.flatnonzero(is_asked & (numbers >= 0)).tolist():
@@ -221,18 +228,19 @@ class EpisodeTracker:
         self.numbers[lanes] = -1
 
     def _current(self, lanes: np.ndarray) -> Rows:
+        """Returns the latest observations of `lanes`, as arrays by path."""
         return {path: values.take(lanes, axis=0) for path, values in self._observations.items()}
 
-    def _own(self, info: Info) -> Info:
+    def _without_final_keys(self, info: Info) -> Info:
         """Returns an info without what a same-step reset adds about the episode before."""
         if self.mode != SAME_STEP:
             return info
         return {key: value for key, value in info.items() if key not in _ENDINGS}
 
-    def _parted(self, info: Info) -> tuple[Info, Info]:
+    def _split_reset_info(self, info: Info) -> tuple[Info, Info]:
         """Splits a lane's info from a same-step reset into the ended episode's and the next one's.
 
-        Without a `final_info`, whatever no call of `reset` has given describes the step.
+        Without a `final_info`, the ended episode gets each key that `reset` has never given.
         """
         if (final := info.get("final_info")) is not None:
             of_the_step = self._statistics - self._reset_keys
@@ -254,15 +262,18 @@ class EpisodeTracker:
         dicts = np.empty(self.count, object)
         if arrays is None:
             recorded = (self.numbers >= 0).nonzero()[0]
-            own = split_infos(infos, recorded.tolist(), self.count)
-            dicts[recorded] = text_array(self._copies(own, infos))
+            lane_infos = split_infos(infos, recorded.tolist(), self.count)
+            dicts[recorded] = text_array(self._storable_infos(lane_infos, infos))
         if arrays is not None or last_infos:
-            own = last_infos or split_infos(infos, ended.tolist(), self.count)
-            dicts[ended] = text_array(self._copies(own, infos))
+            lane_infos = last_infos or split_infos(infos, ended.tolist(), self.count)
+            dicts[ended] = text_array(self._storable_infos(lane_infos, infos))
         return (arrays or {}) | {columns.INFOS: dicts}
 
     def _steady_arrays(self, infos: VectorInfos, left_out: np.ndarray) -> Rows | None:
-        """Returns the infos as arrays if all running lanes but `left_out` have the usual form."""
+        """Returns the infos as arrays, or None unless their types and shapes are the first step's.
+
+        Only the running lanes count, apart from those in `left_out`.
+        """
         quick: Rows = {}
         if self._info_form is not None and arrays_like(infos, self._info_form, quick):
             return quick
@@ -279,9 +290,9 @@ class EpisodeTracker:
             self._info_form = form
         return arrays if form == self._info_form else None
 
-    def _copies(self, own: list[Info], infos: VectorInfos) -> list[Info]:
-        """Returns the lanes' infos in `own`, which were split from `infos`, as they are stored."""
-        kept = map(self._own, own)
+    def _storable_infos(self, lane_infos: list[Info], infos: VectorInfos) -> list[Info]:
+        """Returns the `lane_infos`, which were split from `infos`, copied and ready to store."""
+        kept = map(self._without_final_keys, lane_infos)
         # Copying each lane's info would be most of the cost of a fast simulator's step.
         return list(kept if _only_scalars(infos, self.count) else map(snapshot_info, kept))
 
@@ -329,7 +340,10 @@ class EpisodeTracker:
 
 
 class EveryEpisodeTracker(EpisodeTracker):
-    """A tracker for a loop that someone else runs. It numbers and records every episode."""
+    """Numbers and records every episode of a vector environment that the user's own loop steps.
+
+    A lane is one of its sub-environments.
+    """
 
     started = 0
     """The number of the next episode."""
@@ -340,17 +354,19 @@ class EveryEpisodeTracker(EpisodeTracker):
         """Takes a reset of `lanes`: it truncates their episodes, and begins new ones."""
         self.cut(lanes, unfinished=False)
         self.see_reset(lanes, observations, infos)
-        own = zip(starts, self.reset_infos(infos, lanes))
-        self._begin_next(lanes, [start._replace(reset_info=info) for start, info in own])
+        pairs = zip(starts, self.reset_infos(infos, lanes))
+        self._begin_next(lanes, [start._replace(reset_info=info) for start, info in pairs])
 
     def _see_automatic_resets(self, was_reset: np.ndarray, infos: VectorInfos) -> None:
+        """Begins a new episode in each lane that the vector environment has reset by itself."""
         if not len(lanes := was_reset.nonzero()[0]):
             return
         starts = []
         if infos and self.keeps_infos:
-            own = split_infos(infos, lanes.tolist(), self.count)
-            own = [self._parted(each)[1] for each in own] if self.mode == SAME_STEP else own
-            starts = [Start(reset_info=info) for info in self._copies(own, infos)]
+            lane_infos = split_infos(infos, lanes.tolist(), self.count)
+            if self.mode == SAME_STEP:
+                lane_infos = [self._split_reset_info(each)[1] for each in lane_infos]
+            starts = [Start(reset_info=info) for info in self._storable_infos(lane_infos, infos)]
         self._begin_next(lanes, starts)
 
     def _begin_next(self, lanes: np.ndarray, starts: Sequence[Start]) -> None:
@@ -364,7 +380,10 @@ def _final_in(info: Info) -> Value:
 
 
 def _only_scalars(infos: VectorInfos, count: int, depth: int = 0) -> bool:
-    """Returns whether each info has one number for each lane, so that splitting it copies it."""
+    """Returns whether each key of a vector info holds one scalar for each sub-environment.
+
+    Splitting such an info already copies it.
+    """
     if type(infos) is dict and depth < MAX_DEPTH:
         return all(_only_scalars(each, count, depth + 1) for each in infos.values())
     return type(infos) is np.ndarray and infos.shape == (count,) and infos.dtype.type in IMMUTABLE

@@ -74,6 +74,8 @@ class Relay:
 
 
 class RayWorker:
+    """The parent's handle on a worker that runs behind a `Relay` actor on a Ray node."""
+
     def __init__(self, ray: Any, actor: Any) -> None:
         self._ray, self._actor, self._placed = ray, actor, False
 
@@ -145,6 +147,7 @@ def ray_workers(job: Job) -> Iterator[tuple[Callable[[], Worker], int]]:
 
 
 def _fetch(reference: object) -> dict[str, bytes]:
+    """Returns the job's files, by path, from Ray's object store."""
     return dict(require("ray", "--ray").get(reference))
 
 
@@ -165,9 +168,9 @@ def _remove_files_from_nodes(ray: Any) -> None:
 
 @contextlib.contextmanager
 def _home_without_a_cloud(folder: str) -> Iterator[None]:
-    """Points HOME at a folder with a file that keeps a local Ray head from asking cloud services.
+    """Points HOME at a folder whose config file stops a local Ray from querying cloud services.
 
-    Without that file it asks metadata services where it runs, even with its usage reports off.
+    Without that file Ray asks metadata services where it runs, even with its usage reports off.
     """
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())

@@ -30,7 +30,11 @@ def record_in_workers(
     scratch: str,
     traces: Traces,
 ) -> None:
-    """Records a schedule in workers, which must all match `traces` or else the first of them."""
+    """Records the schedule's episodes in worker processes, and gives them to `sink`.
+
+    Each worker must reproduce `traces`, the summaries of some trial episodes. If those are empty,
+    it must match the first worker.
+    """
     job = Job.of(plan, replace(plan.options, output=None, meta={}), make_plan, scratch)
     plan.close()
     own = Fingerprint(job.sources, traces)
@@ -39,7 +43,11 @@ def record_in_workers(
 
 
 class EpisodePool(WorkerPool):
-    """A pool that gives workers episodes from a schedule, and their segments to the sink."""
+    """A pool that hands workers the schedule's episodes, and stores what they record in the sink.
+
+    A new worker first runs some trial episodes, whose fingerprint shows that it records what the
+    others do. A worker's `unit` is the batch of episodes that it has been sent.
+    """
 
     noun = "episode"
 
@@ -49,7 +57,7 @@ class EpisodePool(WorkerPool):
         super().__init__(plan.notify)
         self._variants = variants
         self._on_trial: set[WorkerState] = set()
-        self._trials_kill = False
+        self._died_in_trial = False
         """Whether a worker has died in its trial episodes, after which no other runs them."""
         self._schedule, self._sink, self._plan = schedule, sink, plan
         self._under_way: dict[WorkerState, int] = {}
@@ -60,21 +68,24 @@ class EpisodePool(WorkerPool):
 
     @property
     def unassigned(self) -> int:
+        """About how many more workers could be given episodes."""
         if isinstance(self._schedule, Search):
             return MAX_WORKERS
         return -(-self._schedule.unassigned // (units.least if (units := self._plan.units) else 1))
 
     def _received(self, event: Event) -> Event:
+        """Stores a worker's segment of episodes, and passes on only its header."""
         if event[0] != "segment":
             return event
         self._sink.add(event[1])
         return "recorded", event[1].header
 
-    def _take(self, state: WorkerState, event: Event) -> None:
+    def _handle_work_event(self, state: WorkerState, event: Event) -> None:
+        """Answers a starting worker, or passes a worker's results on to the schedule."""
         match event:
             case ("built",):
                 self._on_trial.add(state)
-                state.worker.assign(not self._trials_kill)
+                state.worker.assign(not self._died_in_trial)
             case ("fingerprint", fingerprint):
                 self._on_trial.remove(state)
                 state.worker.assign(self._variants.first_source_of(fingerprint))
@@ -104,14 +115,19 @@ class EpisodePool(WorkerPool):
                 state.busy_since = None
 
     def _replace(self, state: WorkerState, how: str | None) -> None:
-        self._trials_kill |= bool(how) and state in self._on_trial
+        """Replaces a dead worker. If it died in its trial episodes, later workers skip those."""
+        self._died_in_trial |= bool(how) and state in self._on_trial
         super()._replace(state, how)
 
     def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
+        """Returns a worker's next episodes by number, and the assignments to send it.
+
+        The episodes of a dead worker go first.
+        """
         unit: dict[int, Assignment] = {}
-        if self._again:
-            lost = next(reversed(self._again.values()))
-            assignment = lost.only(each for each in lost.numbers if self._again.pop(each, None))
+        if self._to_redo:
+            lost = next(reversed(self._to_redo.values()))
+            assignment = lost.only(each for each in lost.numbers if self._to_redo.pop(each, None))
             return dict.fromkeys(assignment.numbers, assignment), [assignment]
         # Units shrink towards the end, so that the workers finish together.
         share = -(-self._schedule.unassigned // len(self._workers))
@@ -123,11 +139,12 @@ class EpisodePool(WorkerPool):
         return unit, assignments
 
     def _give_up(self, number: int, assignment: Assignment, reason: str) -> None:
+        """Reports as failed an episode that has killed its worker twice."""
         batch = assignment.number if assignment.others else None
         self._schedule.failed(Failure(number, self._plan.seed_of(number), 0, reason, batch=batch))
 
     def _wind_up(self) -> None:
-        """Waits for the workers' checks of their resets, and has one check its constructor."""
+        """Waits for the workers to check that resets repeat, and has one check a new instance."""
         self._await_idle([state for state in self._workers if not state.unit], STOP_SECONDS)
         for state in self._workers:
             if state.has_recorded and state.busy_since is None:

@@ -43,6 +43,11 @@ def in_processes(
 
 
 class _ItemPool(WorkerPool):
+    """A pool that gives each worker one item at a time, and gathers the results for each.
+
+    A worker's `unit` holds the number of its current item.
+    """
+
     noun = "item"
 
     def __init__(
@@ -50,14 +55,14 @@ class _ItemPool(WorkerPool):
     ) -> None:
         super().__init__(WarnOnce())
         self._items, self._in_order, self._report = items, in_order, report
-        self._assigned = self._first_open = 0
+        self._assigned = self._first_unfinished = 0
         self._ended: set[int] = set()
         self._errors: dict[int, Event] = {}
         self._results: dict[int, deque[tuple[WorkerState, Any]]] = defaultdict(deque)
 
     @property
     def done(self) -> bool:
-        return self._first_open == len(self._items)
+        return self._first_unfinished == len(self._items)
 
     @property
     def unassigned(self) -> int:
@@ -65,8 +70,8 @@ class _ItemPool(WorkerPool):
 
     def results(self) -> Iterator[Any]:
         """Yields the results whose turn has come, and lets their workers send further ones."""
-        for number in range(self._first_open, self._assigned):
-            if self._in_order and number > self._first_open:
+        for number in range(self._first_unfinished, self._assigned):
+            if self._in_order and number > self._first_unfinished:
                 return
             while self._results.get(number):
                 state, result = self._results[number].popleft()
@@ -74,12 +79,13 @@ class _ItemPool(WorkerPool):
                 yield result
             if number in self._errors:
                 raise self._errors[number][1] from self._errors[number][2]
-            if number == self._first_open and number in self._ended:
+            if number == self._first_unfinished and number in self._ended:
                 self._ended.remove(number)
                 self._results.pop(number, None)
-                self._first_open += 1
+                self._first_unfinished += 1
 
     def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
+        """Returns the next item's number as the worker's work, and the item as the message."""
         if not self.unassigned:
             return {}, None
         number, self._assigned = self._assigned, self._assigned + 1
@@ -92,7 +98,8 @@ class _ItemPool(WorkerPool):
         elif not state.unit.keys() & self._errors.keys():
             super()._handle(state, event)
 
-    def _take(self, state: WorkerState, event: Event) -> None:
+    def _handle_work_event(self, state: WorkerState, event: Event) -> None:
+        """Keeps a worker's result, passes on its report, or notes that its item is done."""
         (number,) = state.unit
         if event[0] == "result":
             self._results[number].append((state, event[1]))
@@ -108,6 +115,8 @@ class _ItemPool(WorkerPool):
 
 
 class _Mapper(Child):
+    """A worker process that applies a pickled function to the items that it is sent."""
+
     def __init__(self, pickled_function: bytes) -> None:
         self._pickled_function = pickled_function
         super().__init__(f"{__name__}:_serve")

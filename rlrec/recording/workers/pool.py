@@ -29,8 +29,12 @@ The last is always ("died", how), where `how` is None if the worker's work is no
 
 
 class Worker(Protocol):
+    """The parent's handle on a worker process, on this machine or on Ray."""
+
     def events(self) -> Iterator[Event]: ...
-    def assign(self, unit: object) -> None: ...
+    def assign(self, unit: object) -> None:
+        """Sends the worker a message, such as its next work."""
+
     def stop(self) -> None:
         """Asks the worker to send what it has finished, and to end."""
 
@@ -39,6 +43,8 @@ class Worker(Protocol):
 
 @dataclass(eq=False)
 class WorkerState:
+    """What a pool knows about one of its workers."""
+
     worker: Worker
     listener: threading.Thread | None = None
     batch_size: int = 0
@@ -53,7 +59,8 @@ class WorkerState:
 class WorkerPool(ABC):
     """Keeps workers busy, and replaces those that die. A subclass says what the work is.
 
-    A thread for each worker passes on its events. All else happens in the main thread.
+    The work comes in numbered pieces, such as episodes, and a worker's `unit` is the pieces that it
+    holds. A thread for each worker passes on its events. All else happens in the main thread.
     """
 
     noun: str
@@ -63,12 +70,12 @@ class WorkerPool(ABC):
         self._notify = notify
         self._workers: list[WorkerState] = []
         self._events: queue.SimpleQueue[tuple[WorkerState, Event]] = queue.SimpleQueue()
-        self._again: dict[int, Any] = {}
+        self._to_redo: dict[int, Any] = {}
         """The work that a dead worker held, by number. The last entry is done first."""
         self._suspects: set[int] = set()
         """The work that may have killed a worker. Each piece is done again alone."""
         self._losses: Counter[int] = Counter()
-        self._false_starts = 0
+        self._deaths_at_start = 0
 
     @property
     @abstractmethod
@@ -81,11 +88,14 @@ class WorkerPool(ABC):
 
     @abstractmethod
     def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
-        """Returns a worker's next work by number, and the message for it. `_again` goes first."""
+        """Returns a worker's next pieces of work by number, and the message that assigns them.
+
+        The work of dead workers, in `_to_redo`, goes first.
+        """
 
     @abstractmethod
-    def _take(self, state: WorkerState, event: Event) -> None:
-        """Handles an event that reports on the work itself."""
+    def _handle_work_event(self, state: WorkerState, event: Event) -> None:
+        """Handles an event that reports on the work, and not on the worker's own state."""
 
     def _give_up(self, number: int, assignment: Any, reason: str) -> None:
         """Handles a piece of work that has killed its worker twice."""
@@ -128,7 +138,7 @@ class WorkerPool(ABC):
                 return self._events.get(timeout=0.5)
 
     def _ask_for_more(self) -> None:
-        """Queues further workers, which makes an autoscaler add nodes and fills those that join."""
+        """Requests further workers, so that Ray's autoscaler adds nodes and new nodes are used."""
         waiting = sum(not state.batch_size for state in self._workers)
         running = len(self._workers) - waiting
         wanted = min(running, _MOST_WAITING, self.unassigned, MAX_WORKERS - running)
@@ -151,7 +161,7 @@ class WorkerPool(ABC):
     def _handle(self, state: WorkerState, event: Event) -> None:
         match event:
             case ("ready", batch_size):
-                state.batch_size, self._false_starts = batch_size, 0
+                state.batch_size, self._deaths_at_start = batch_size, 0
             case ("notice", topic, message):
                 self._notify(topic, message)
             case ("error", error, cause):
@@ -159,7 +169,7 @@ class WorkerPool(ABC):
             case ("died", how):
                 self._replace(state, how)
             case _:
-                self._take(state, event)
+                self._handle_work_event(state, event)
 
     def _assign(self, state: WorkerState) -> None:
         unit, message = self._next_unit(state)
@@ -168,10 +178,13 @@ class WorkerPool(ABC):
             state.worker.assign(message)
 
     def _replace(self, state: WorkerState, how: str | None) -> None:
-        """Queues a dead worker's work again, and starts another worker. `how` says why it died."""
+        """Queues a dead worker's work again, and starts another worker.
+
+        `how` says why it died, and is None if its work is not to blame, as when its node was lost.
+        """
         self._workers.remove(state)
-        self._false_starts += not state.batch_size
-        if self._false_starts >= MAX_FALSE_STARTS * (len(self._workers) + 1):
+        self._deaths_at_start += not state.batch_size
+        if self._deaths_at_start >= MAX_FALSE_STARTS * (len(self._workers) + 1):
             raise RlrecError(f"Workers keep dying as they start: {how or LOST}.")
         for number, assignment in reversed(state.unit.items()):
             self._losses[number] += not how
@@ -183,7 +196,7 @@ class WorkerPool(ABC):
             if how and number in self._suspects:
                 self._give_up(number, assignment, f"{how}, twice")
             else:
-                self._again[number] = assignment
+                self._to_redo[number] = assignment
         if how:
             self._suspects.update(state.unit)
         if not self.done:

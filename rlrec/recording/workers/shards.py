@@ -40,6 +40,8 @@ _LOCK_SECONDS = 120
 
 
 class ShardOrder(NamedTuple):
+    """A message that tells a worker which shard to record."""
+
     number: int
     is_retry: bool = False
 
@@ -120,32 +122,32 @@ def _remaining(output: ShardFolder, plan: RunPlan) -> _Remaining:
 
 
 def _resumed(folder: Place, plan: RunPlan) -> _Remaining:
-    """Returns the shards that an earlier run left to do.
-
-    Raises if this one cannot go on from it.
-    """
-    options, found = replace(plan.options, output=folder.path), shards_in(folder)
+    """Returns the shards that an earlier run left to do. Raises if this run cannot continue it."""
+    options, stored = replace(plan.options, output=folder.path), shards_in(folder)
     count, wanted = options.shards or 0, plan.manifest()
     places = {_place_of_shard(options, number): number for number in range(count)}
-    stale, shard = [p for p in found if p not in places], shard_of(load(found[0].path).manifest)
+    stale, shard = (
+        [p for p in stored if p not in places],
+        shard_of(load(stored[0].path).manifest),
+    )
     # A search has numbers to spare in each shard, so it alone can be extended.
     is_resized = shard and shard["episodes"] != options.total_episodes
     if stale or (is_resized and not options.has_conditions):
         raise RlrecError(
             f"Cannot resume {folder} with other --episodes, --shards or --store than at first. "
-            f"`rlrec inspect {(stale or found)[0]} --recipe` shows them. To add episodes, record "
+            f"`rlrec inspect {(stale or stored)[0]} --recipe` shows them. To add episodes, record "
             "another folder with another --seed."
         )
     reference = None
-    for place in found:
+    for place in stored:
         output = Output(place.path, resume=True)
-        own = replace(wanted, run=plan.run(ShardNumber(places[place], count)))
-        is_whole = is_finished(output, own, plan, reruns=False)
+        shard_manifest = replace(wanted, run=plan.run(ShardNumber(places[place], count)))
+        is_whole = is_finished(output, shard_manifest, plan, reruns=False)
         # The shards were all checked against each other, so running one again tells for them all.
         if not (is_whole and reference):
-            earlier = read_earlier(output, own, options.allow_changes)
+            earlier = read_earlier(output, shard_manifest, options.allow_changes)
             if earlier and not reference and "variant" not in earlier.manifest.sources[0]:
-                is_changed = needs_new_source(output, earlier, own, plan)
+                is_changed = needs_new_source(output, earlier, shard_manifest, plan)
                 reference = Fingerprint.of(earlier.manifest)._replace(is_outdated=is_changed)
         if is_whole:
             del places[place]
@@ -153,6 +155,7 @@ def _resumed(folder: Place, plan: RunPlan) -> _Remaining:
 
 
 def _record(job: Job, remaining: _Remaining, totals: "_Totals", notify: Notify) -> None:
+    """Records the remaining shards, one after another in this process, or else in workers."""
     reference = _FirstShard(job.sources, remaining.reference)
     if not job.options.in_workers:
         for number in remaining.numbers:
@@ -174,12 +177,16 @@ def _record(job: Job, remaining: _Remaining, totals: "_Totals", notify: Notify) 
 
 
 class _FirstShard:
-    """A `Reference` that gives the earlier shards' fingerprint, or else the first new one's."""
+    """Gives the fingerprint that all shards must match, to show that they record the same thing.
+
+    It is that of the earlier run's shards if there are any, and else that of the first new shard.
+    """
 
     def __init__(self, sources: list[Source], earlier: Fingerprint | None) -> None:
         self._reference = earlier or Fingerprint(sources, {})
 
     def __call__(self, own: Fingerprint) -> Fingerprint:
+        """Returns the fingerprint to match. The first shard that fits it supplies its traces."""
         if not (self._reference.traces or self._reference.difference(own)):
             self._reference = self._reference._replace(traces=own.traces)
         return self._reference
@@ -196,6 +203,7 @@ def _place_of_shard(options: CollectOptions, number: int) -> Place:
 
 
 def _options_of_shard(options: CollectOptions, number: int) -> CollectOptions:
+    """Returns the options with which one process records only shard `number`."""
     return replace(
         options, output=_place_of_shard(options, number).path, shard=(number, options.shards),  # type: ignore[arg-type]
         shards=None, store=None, workers=None, ray=None,
@@ -203,7 +211,7 @@ def _options_of_shard(options: CollectOptions, number: int) -> CollectOptions:
 
 
 class _Totals:
-    """Reports the run's progress from the share of each shard that is done."""
+    """Reports the run's progress, from the fraction (share) of each shard that is done."""
 
     def __init__(self, options: CollectOptions, remaining: list[int], progress: Progress) -> None:
         self._progress, self._shares = progress, dict[int, float]()
@@ -221,6 +229,8 @@ class _Totals:
 
 
 class _ShardPool(WorkerPool):
+    """A pool that gives each worker one shard at a time. A worker's `unit` holds that shard."""
+
     noun = "shard"
 
     def __init__(
@@ -239,15 +249,17 @@ class _ShardPool(WorkerPool):
         return len(self._waiting)
 
     def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
-        if self._again:
-            order = self._again.popitem()[1]._replace(is_retry=True)
+        """Returns a worker's next shard by number, and its order. A dead worker's goes first."""
+        if self._to_redo:
+            order = self._to_redo.popitem()[1]._replace(is_retry=True)
         elif self.unassigned:
             order = ShardOrder(self._waiting.popleft())
         else:
             return {}, None
         return {order.number: order}, order
 
-    def _take(self, state: WorkerState, event: Event) -> None:
+    def _handle_work_event(self, state: WorkerState, event: Event) -> None:
+        """Answers a worker's request for the run's fingerprint, or notes its progress."""
         (number,) = state.unit
         if event[0] == "fingerprint":
             state.worker.assign(self._reference(event[1]))

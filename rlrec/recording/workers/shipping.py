@@ -30,6 +30,8 @@ _IN_USE = ".in-use"
 
 
 class ShippedFiles(NamedTuple):
+    """The user's files that a run needs on the nodes of a cluster."""
+
     files: dict[str, bytes]
     """Each file's content by its absolute path. A node lays them out alike under a new root."""
     working_folder: str
@@ -70,6 +72,8 @@ def pack(recipe: CollectOptions) -> tuple[ShippedFiles, CollectOptions]:
 
 
 def _map_specs(options: CollectOptions, change: Callable[[Spec], Spec]) -> CollectOptions:
+    """Returns the options with `change` applied to every value that can name a file."""
+
     def changed(value: Spec) -> Spec:
         if isinstance(value, tuple | list):
             return tuple(map(changed, value))
@@ -84,7 +88,7 @@ def _map_specs(options: CollectOptions, change: Callable[[Spec], Spec]) -> Colle
 
 
 class NodeFiles(NamedTuple):
-    """A job's files on a node: one copy for all its actors, which goes when the last has ended."""
+    """A run's files on a Ray node: one copy for all its actors, removed when the last has ended."""
 
     job: str
     fetch: Callable[[], dict[str, bytes]]
@@ -117,6 +121,7 @@ def remove_unused(seconds: float) -> None:
 
 
 def _remove_unused(jobs: Path) -> None:
+    """Deletes each job's folder in `jobs` on which no process holds a lock."""
     for root in jobs.iterdir():
         with open(root / _IN_USE, "a") as file, contextlib.suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

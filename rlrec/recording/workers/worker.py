@@ -37,7 +37,7 @@ STOP = "stop"
 
 
 class Job(NamedTuple):
-    """All that a worker needs to know before its first unit."""
+    """All that a worker process needs to know before it is sent its first episodes."""
 
     options: CollectOptions
     make_plan: MakePlan
@@ -51,21 +51,25 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, plan: RunPlan, options: CollectOptions, make_plan: MakePlan, scratch: str) -> "Job":
+        """Returns the job with which workers build the same environments and policies as `plan`."""
         envs = [setup.recipe.env for setup in plan.setups]
         found = [find_env(env) for env in envs if isinstance(env, str) and ":" not in env]
         registered = [each for each in found if not callable(each)]
         return cls(options, make_plan, plan.manifest().sources, registered, scratch)
 
     def plan(self, options: CollectOptions, notify: Notify) -> RunPlan:
+        """Builds the run's environments and policies in a worker, without repeating warnings."""
         with warnings.catch_warnings(action="ignore"):  # the parent built it too, and has warned
             return self.make_plan(options, notify)
 
 
 class _Stop(BaseException):
-    pass
+    """The parent has told this worker to stop."""
 
 
 class _Outbox:
+    """A worker's thread-safe way to send messages to its parent."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection, self._lock = connection, threading.RLock()
 
@@ -74,6 +78,7 @@ class _Outbox:
             self._connection.send(message)
 
     def send_segment(self, segment: Segment) -> None:
+        """Sends encoded episodes: their header and size, and then their bytes in chunks."""
         with self._lock, segment.payload as payload:
             self.send("segment", segment.header, payload.tell())
             payload.seek(0)
@@ -82,7 +87,10 @@ class _Outbox:
 
 
 class _ReportingQueue(FixedQueue):
-    """A worker's queue. It reports failures and rejections, while segments report the rest."""
+    """A worker's queue of episodes, which tells the parent of those that fail or are rejected.
+
+    The parent learns of the other episodes when it receives their data.
+    """
 
     def __init__(self, assignments: list[Assignment], out: _Outbox) -> None:
         super().__init__(assignments)
@@ -130,7 +138,10 @@ class _Timed:
 
 
 def _work(connection: Connection, out: _Outbox) -> None:
-    """Builds the job's plan, shows the parent its fingerprint, and records what it is sent."""
+    """Runs a worker: it builds the environments, and records the episodes that it is sent.
+
+    First it sends a fingerprint of some trial episodes, which the parent compares with the run's.
+    """
 
     def receive() -> Any:
         if (message := connection.recv()) == STOP:
@@ -171,6 +182,8 @@ def _work(connection: Connection, out: _Outbox) -> None:
 
 
 def serve(connection: Connection) -> None:
+    """The entry point of a worker process, which works until SIGTERM or a message stops it."""
+
     def stop(number: int, frame: object) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise _Stop
@@ -186,6 +199,8 @@ def serve(connection: Connection) -> None:
 
 
 class WorkerProcess(Child):
+    """The parent's handle on a local process that records episodes."""
+
     def __init__(self, job: Job, folder: str | None = None, path: list[str] | None = None) -> None:
         self._job, self._timeout_log = job, f"{job.scratch}/timeout-{uuid.uuid4().hex}"
         self._pickled_job = cloudpickle.dumps((job, self._timeout_log))
@@ -199,7 +214,7 @@ class WorkerProcess(Child):
             yield "died", f"its worker was ended {self.how_it_ended()}"
 
     def _completed(self, message: Event) -> Event:
-        """Receives the payload that follows a segment's header, and returns the whole event."""
+        """Returns a worker's message as an event, after receiving any episode data that follows."""
         if message[0] != "segment":
             return message
         (_, header, size), payload = message, payload_buffer(self._job.scratch)
