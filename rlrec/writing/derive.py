@@ -45,7 +45,7 @@ def through_sink(
     scratch: str,
     on_steps: Callable[[int], None],
 ) -> Contents:
-    """Filters the pieces into a temporary journal in `scratch`, and returns its contents.
+    """Filters blocks of episodes into temporary storage in `scratch`, and opens it as a dataset.
 
     The types of the columns need not be known beforehand. `on_steps` is called with the number of
     steps done.
@@ -64,7 +64,7 @@ def through_sink(
 
 
 def _small_ones_joined(pieces: Iterable[EpisodeBlocks]) -> Iterator[EpisodeBlocks]:
-    """Joins small pieces, since each becomes a segment and many small ones are slow to read."""
+    """Joins small blocks of whole episodes, since many small blocks are slow to read back."""
     waiting: list[EpisodeBlocks] = []
     waiting_bytes = 0
     for piece in pieces:
@@ -83,7 +83,7 @@ def _small_ones_joined(pieces: Iterable[EpisodeBlocks]) -> Iterator[EpisodeBlock
 
 
 def pieces_of(view: View) -> Iterator[EpisodeBlocks]:
-    """Yields all the episodes of a view, in pieces that fit in memory."""
+    """Yields all of a view's episodes, in blocks that fit in memory. A long one takes several."""
     for start, stop in view.groups():
         first, last = int(view.offsets[start]), int(view.offsets[stop])
         episodes = view.read_episodes(start, stop)
@@ -111,7 +111,7 @@ def write_derived(
 
 
 def without_unused_sources(contents: Contents) -> Contents:
-    """Returns the contents without the sources that have no episode, renumbering the rest."""
+    """Drops the manifest's sources that have no episode, and renumbers the others."""
     sources = contents.manifest.sources
     used = np.bincount(contents.view.column(SOURCES).values, minlength=len(sources)) > 0
     if used.all():

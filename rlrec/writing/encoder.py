@@ -30,7 +30,7 @@ SpaceRows = Sequence[Value] | Arrays
 
 
 class Start(NamedTuple):
-    """How an episode began."""
+    """How an episode began: its seed, source, reset info, reset options and task."""
 
     seed: int | None = None
     source: int = 0
@@ -90,13 +90,17 @@ class UnstorableError(RlrecError):
 
     @classmethod
     def at(cls, number: int, seed: int | None, step: int, bad: BadValue) -> "UnstorableError":
+        """Returns the error for a bad value, naming its episode, seed and step."""
         culprit = "policy" if bad.path.startswith(columns.ACTIONS) else "environment"
         where = _name_step(number, seed, step)
         return cls(f"{where}: {bad}. Mend the {culprit}, or the space that it declares.")
 
 
 class Encoder:
-    """Makes columns of the values of two spaces, and of all that comes with them."""
+    """Turns raw steps into checked columns: observations, actions, rewards, flags and infos.
+
+    A `Block` is a dict of columns by their paths. `spaces` are the observation and action spaces.
+    """
 
     def __init__(self, spaces: tuple[Space, Space], notify: Notify, strict: bool = False) -> None:
         self._spaces = {
@@ -123,7 +127,7 @@ class Encoder:
         return steps, episodes
 
     def _earlier_bad_action(self, raw: RawEpisodes, bad: BadValue) -> BadValue | None:
-        """Returns the fault of an action before the bad row, as the likelier cause, or None."""
+        """Returns the error of a bad action before the row of `bad`, its likely cause, or None."""
         try:
             self.space_columns(columns.ACTIONS, raw.steps.actions)
         except BadValue as action:
@@ -195,6 +199,7 @@ class Encoder:
         return interleaved(columns.rows_of(block, ~is_dict), packed, is_dict)
 
     def _outputs(self, outputs: Sequence[Mapping[str, Any]], count: int) -> Block:
+        """Returns the columns of what the policy gave beside its actions, for `count` steps."""
         if count > 1 and all(map(operator.is_, outputs, itertools.repeat(outputs[0]))):
             return columns.rows_of(self._outputs(outputs[:1], 1), np.zeros(count, np.intp))
         block = {path[1:]: column for path, column in pack_dicts(outputs, "", self._notify).items()}

@@ -40,7 +40,11 @@ from rlrec.writing.encoder import Encoder
 
 
 class BlockFilter:
-    """Runs a filter chain over blocks of columns."""
+    """Applies a chain of filters to blocks, which are dicts of columns by their paths.
+
+    `state` is the filters' state in one episode. With several agents, each agent has its own chain,
+    which starts afresh for each of its lives: the runs of steps from its arrival to its end.
+    """
 
     def __init__(self, chain: FilterChain, notify: Notify) -> None:
         self.chain = chain
@@ -109,7 +113,7 @@ class BlockFilter:
         return block
 
     def _steps_of_agents(self, block: Block, state: EpisodeFilters) -> Block:
-        """Maps each agent's rows, and makes `rewards` the sum of theirs again."""
+        """Filters each agent's step columns, and sums their rewards into `rewards` again."""
         block = self._with_frames(block, OBSERVATIONS, state)
         rewards = []
         for agent, filters in state.agents.items():
@@ -135,32 +139,40 @@ class BlockFilter:
         return "/".join([root, *parents, escape(agent)])
 
     def _presence_of(self, agent: Hashable, block: Block, root: str) -> np.ndarray:
+        """Flags the rows in which an agent has a value under `root`."""
         return presence(block[paths_under(block, self._root_of(agent, root))[0]])
 
     def _mapped_for(self, agent: Hashable, block: Block, root: str, stretches: Stretches) -> Block:
-        """Maps an agent's columns under `root`. Its filters see only its present rows."""
-        own, what = self._agents[agent], ACTIONS if root == ACTIONS else OBSERVATIONS
-        if what not in own.chain.changes:
+        """Filters one agent's columns under `root`, in the rows where the agent is present.
+
+        `stretches` pairs each range of rows with the filters' state for it.
+        """
+        agent_filter, what = self._agents[agent], ACTIONS if root == ACTIONS else OBSERVATIONS
+        if what not in agent_filter.chain.changes:
             return block
-        own_root, present = self._root_of(agent, root), self._presence_of(agent, block, root)
-        paths = paths_under(block, own_root)
-        alone = {root + p.removeprefix(own_root): block[p]._replace(mask=None) for p in paths}
+        agent_root, present = self._root_of(agent, root), self._presence_of(agent, block, root)
+        paths = paths_under(block, agent_root)
+        agent_columns = {
+            root + p.removeprefix(agent_root): block[p]._replace(mask=None) for p in paths
+        }
         rows = np.arange(len(present))
         # Where the agent is never present, an empty batch gives the columns their types.
-        filled = [each for each in stretches if present[each[0]].any()] or stretches[:1]
+        nonempty = [each for each in stretches if present[each[0]].any()] or stretches[:1]
         mapped = join_blocks(
             [
-                own._mapped(rows_of(alone, rows[span][present[span]]), root, getattr(filters, what))
-                for span, filters in filled
+                agent_filter._mapped(
+                    rows_of(agent_columns, rows[span][present[span]]), root, getattr(filters, what)
+                )
+                for span, filters in nonempty
             ]
         )
         return {path: column for path, column in block.items() if path not in paths} | {
-            own_root + path.removeprefix(root): each if present.all() else spread(each, present)
+            agent_root + path.removeprefix(root): each if present.all() else spread(each, present)
             for path, each in mapped.items()
         }
 
     def _with_frames(self, block: Block, root: str, state: EpisodeFilters) -> Block:
-        """Maps the frames that are rendered beside the observations of several agents."""
+        """Filters the frames that are rendered beside the observations of several agents."""
         if not (self._frames and state.frames):
             return block
         paths = leaves(self._frames.chain.given_spaces[0], root)
@@ -209,7 +221,10 @@ def _shift(block: Block, path: str, shift: float | np.ndarray) -> None:
 
 
 def _agents_rewards(given: Column, lives: Stretches) -> Column:
-    """Returns one agent's filtered rewards. They stay 0 in the steps where it is absent."""
+    """Returns one agent's filtered rewards, which stay 0 in the steps where it is absent.
+
+    `lives` pairs each range of rows with the filters' state for it.
+    """
     values, present = given.values.astype(np.float64), presence(given)
     for span, filters in lives:
         if (own := present[span]).any():

@@ -30,10 +30,11 @@ class ColumnHead:
 
 
 class Head:
-    """The reusable start of a stored dataset: the chunks of its wide columns, such as images.
+    """The compressed chunks of a stored dataset that a longer one can copy as they are.
 
-    It ends before the last episode, which a longer run records again if it is unfinished. Making a
-    Head reads the whole dataset, and raises if a column fails its checksum.
+    Only wide columns, such as images, are reused. The chunks end before the last episode, which a
+    longer run records again if it is unfinished. Making a Head reads the whole dataset, and raises
+    if a column fails its checksum.
     """
 
     def __init__(self, table: StoredTable, progress: Progress) -> None:
@@ -52,7 +53,10 @@ class Head:
     def columns_for(
         self, contents: Contents, place: Place, compression: str
     ) -> dict[str, ColumnHead]:
-        """Returns the reusable columns, if `contents` begins with them and stores them alike."""
+        """Returns the columns whose chunks can be reused for writing `contents` at `place`.
+
+        There are none unless `contents` begins with the same episodes, in the same storage format.
+        """
         view, table, count = contents.view, self._table, self._episodes
         if (
             not is_worth_a_head(table, place, compression)
@@ -74,7 +78,10 @@ class Head:
 def _read_head(
     table: StoredTable, view: View, path: str, size: int, checksums: Checksums, progress: Progress
 ) -> ColumnHead:
-    """Hashes a whole column, and returns its reusable start. Its chunks have `size` rows."""
+    """Hashes a whole column, and describes its chunks that end before the last episode.
+
+    Each chunk has `size` rows.
+    """
     stored, chunks = Contents(view, table.manifest), int(view.offsets[-2]) // size
     finder = AnomalyFinder(stored.observation_space, stored.action_space)
     anomalies: Counter[str] = Counter()
@@ -96,9 +103,10 @@ def is_worth_a_head(table: StoredTable, place: Place, compression: str) -> bool:
 
 
 def _wide_columns(table: StoredTable) -> Iterator[tuple[str, int]]:
-    """Yields each wide column whose chunks are cut as the writer would, with a chunk's rows.
+    """Yields the path and the rows per chunk of each column whose chunks are worth copying.
 
-    Narrower columns take less time to write again than to read one by one.
+    Those have large rows, and the chunk size that the writer would choose. Narrower columns take
+    less time to write again than to read one by one.
     """
     for path, kind in table.schema.items():
         if kind.row_bytes >= WIDE_ROW_BYTES and not (kind.masked or is_episode_path(path)):

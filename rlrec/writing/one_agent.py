@@ -90,13 +90,16 @@ def as_one_agent(
 
 
 def _of_agent(source: Source, agent: str) -> Source:
-    """Returns the source marked as transformed, since its environment gives other steps."""
+    """Returns a manifest's source entry, marked as holding only one agent's part of each step."""
     changed = {*source.get("transformed", []), OBSERVATIONS, ACTIONS, INFOS, *_RESULTS}
     return source | {"agent": agent, "transformed": sorted(changed)}
 
 
 class _Lives:
-    """The stretches of steps in which one agent acted, each of which becomes an episode."""
+    """One agent's part of a multi-agent dataset, as episodes of its own.
+
+    Each unbroken run of steps in which the agent acted (a life) becomes an episode.
+    """
 
     def __init__(self, whole: View, name: str, names: list[str], parents: KeyPath) -> None:
         self._paths = _own_paths(list(whole.schema), name, names, parents)
@@ -112,6 +115,7 @@ class _Lives:
         self._rows_after = replace(view, origins=origins + lengths, lengths=ones)
 
     def pieces(self) -> Iterator[EpisodeBlocks]:
+        """Yields the agent's episodes in blocks, with the columns of a single-agent dataset."""
         step = episode = 0
         for steps, episodes in pieces_of(self.view):
             if steps:
@@ -126,6 +130,7 @@ class _Lives:
         return {self._paths[path]: column for path, column in block.items()}
 
     def _steps(self, block: Block, first: int) -> Block:
+        """Sets the end flags of each life, and the types, in the steps from row `first` on."""
         block[REWARDS] = Column(block[REWARDS].values)  # a reward that was not given is zero
         count, stops = len(block[REWARDS].values), self.view.offsets[1:]
         ending = slice(*stops.searchsorted((first, first + count), "right"))
@@ -137,9 +142,12 @@ class _Lives:
         return _tidied(block)
 
     def _episodes(self, block: Block, first: int) -> Block:
-        own = slice(first, first + len(block[LENGTHS].values))
-        block[LENGTHS] = Column(self.view.lengths[own])
-        unfinished = block[columns.UNFINISHED].values & self._is_last[own] & ~self._terminated[own]
+        """Adapts the episode columns in `block` to the agent's lives, from life `first` on."""
+        lives = slice(first, first + len(block[LENGTHS].values))
+        block[LENGTHS] = Column(self.view.lengths[lives])
+        unfinished = (
+            block[columns.UNFINISHED].values & self._is_last[lives] & ~self._terminated[lives]
+        )
         block[columns.UNFINISHED] = Column(unfinished)
         # For an agent that came late or left early, the reset info and the final observation lie
         # among the steps of the whole episode.
@@ -147,12 +155,12 @@ class _Lives:
             (RESET_INFOS, INFOS, self._rows_before, self._is_first),
             (FINAL_OBSERVATIONS, OBSERVATIONS, self._rows_after, self._is_last),
         ):
-            if len(others := np.flatnonzero(~is_stored[own])):
+            if len(others := np.flatnonzero(~is_stored[lives])):
                 paths = [path for path, new in self._paths.items() if is_under(new, of_steps)]
                 found = self._renamed(rows.select(first + others).read_steps(0, len(others), paths))
                 moved = {p: c.rows(others) for p, c in block.items() if not is_under(p, root)}
                 moved |= {root + p.removeprefix(of_steps): column for p, column in found.items()}
-                block = interleaved(rows_of(block, is_stored[own]), moved, ~is_stored[own])
+                block = interleaved(rows_of(block, is_stored[lives]), moved, ~is_stored[lives])
         return _tidied(block)
 
 
@@ -199,7 +207,10 @@ def _info_key(path: str) -> str | None:
 
 
 def _stretches(view: View, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the stretches in which an agent acted: starts, stops, terminated and truncated."""
+    """Finds the unbroken runs of steps in which the agent `name` acted.
+
+    It returns their first rows, their stop rows, and whether each terminated or was truncated.
+    """
     action = paths_under(view.schema, f"{ACTIONS}/{name}")[0]
     flags = [f"{AGENTS}/{name}/{each}" for each in (TERMINATEDS, TRUNCATEDS)]
     acted = np.concatenate([presence(block[action]) for _, block in view.step_blocks([action])])

@@ -34,9 +34,10 @@ def hold(work_folder: Place, output: Place) -> Callable[[], None]:
 
 
 class Output:
-    """The exclusive hold on an output. Build it at `building`, and then `publish` it.
+    """An exclusive lock on an output path, and the work folder `OUT.partial` beside it.
 
-    Whatever lies under the output's name is untouched until then.
+    Build the result at `building`, and then `publish` it, which moves it to the output's path.
+    Whatever is already at that path stays untouched until then.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Output:
             self._refuse_to_join_folder()
 
     def __enter__(self) -> Self:
+        """Locks the work folder, tidies up after a killed run, and checks the output's path."""
         self._check_place()
         folder = self.work.folder
         names = folder.names()
@@ -113,6 +115,7 @@ class Output:
         )
 
     def _check_what_is_there(self) -> None:
+        """Refuses an existing output or stopped run, unless --overwrite or --resume is given."""
         self._check_folder()
         if self._overwrite or self._resume:
             return
@@ -125,6 +128,7 @@ class Output:
             raise RlrecError(f"{self.name} exists. Add {resume}--overwrite to replace it.")
 
     def _check_folder(self) -> None:
+        """Refuses to replace a folder with files that rlrec did not write."""
         if self.place.is_folder() and self.place.names():
             check_replaceable(self.place, self.name)
 
@@ -140,7 +144,7 @@ class Output:
         self._move_into_place()
 
     def _move_into_place(self) -> None:
-        """Moves the built output to its name, if it is marked whole. A kill may have left it so."""
+        """Moves the built output to its path if it is marked finished, even by a killed run."""
         if self.work.whole.exists():
             self.work.run.remove()
             if self.work.holds_whole_output():
@@ -171,7 +175,7 @@ class Output:
             raise named from error
 
     def _naming_the_output(self, error: OSError) -> OSError | None:
-        """Returns the error with the output's name for a work file's, or None for other files."""
+        """Returns an error about a work file as one about the output. None for any other file."""
         if error.filename and not str(error.filename).replace(os.sep, "/").startswith(
             (self.work.folder.path, self.scratch)
         ):

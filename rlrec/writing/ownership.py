@@ -45,6 +45,7 @@ def check_replaceable(folder: Place, name: Place) -> None:
 
 
 def _added_to_export(folder: Place) -> list[str]:
+    """Returns the files in an exported folder that its list of written files lacks."""
     try:
         written = set(json.loads(Path(folder.path, FILE_LIST).read_bytes()))
     except (ValueError, TypeError) as error:

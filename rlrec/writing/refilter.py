@@ -21,7 +21,10 @@ from rlrec.writing.derive import pieces_of, through_sink
 def filtered(
     contents: Contents, filters: Sequence[Spec], scratch: str, progress: Progress
 ) -> Contents:
-    """Returns `contents` with `filters` applied, and added to the recipe of each source."""
+    """Returns `contents` with `filters` applied, and added to the recipe of each source.
+
+    A `normalize` without statistics gets those of the data, as the filters before it leave it.
+    """
     waiting: list[Spec] = []
     for spec in filters:
         with naming_the_filter(spec):
@@ -37,7 +40,10 @@ def filtered(
 def _normalizing(
     contents: Contents, link: ParsedFilter, normalize: Normalize, progress: Progress
 ) -> list[str]:
-    """Returns a `normalize` spec for each leaf that the filter chooses, with its statistics."""
+    """Measures the observation arrays that `normalize` selects, and returns a filter for each.
+
+    Each is the text of a `normalize` filter with that array's mean and standard deviation.
+    """
     view, space = contents.view, contents.observation_space
     tree = map_space(lambda path, _: path, space, OBSERVATIONS)
     roots: dict[str | None, KeyPath] = {link.agent: ()}
@@ -61,6 +67,7 @@ def _normalizing(
 
 
 def _applied(contents: Contents, filters: list[Spec], scratch: str, progress: Progress) -> Contents:
+    """Returns the dataset with `filters` applied to all its episodes, stored in `scratch`."""
     if not filters:
         return contents
     view = contents.view
@@ -82,7 +89,7 @@ def _applied(contents: Contents, filters: list[Spec], scratch: str, progress: Pr
 
 
 def _with_filters(source: Source, chain: FilterChain) -> Source:
-    """Returns the source with the chain's filters noted, so that a replay can apply them too."""
+    """Returns a manifest's source entry with these filters noted, so that a replay applies them."""
     source = source | {"filter_hashes": [*source.get("filter_hashes", []), *chain.hashes]}
     for link in chain.links:
         changes = link.filter.changes

@@ -18,13 +18,19 @@ Labeller = Callable[[Sequence[int], Block], Block]
 
 @dataclass
 class _LongEpisode:
+    """The state of an episode whose steps arrive in several pieces."""
+
     builder: SegmentBuilder
     filters: EpisodeFilters
     total_reward: float | np.ndarray = 0.0
 
 
 class Segmenter:
-    """Filters the steps, adds up the returns, and emits a segment once its episodes have ended."""
+    """Filters columns of steps, adds each episode's return, and passes whole episodes to `emit`.
+
+    They leave as a segment, which is a group of whole episodes encoded for storage. An episode that
+    is too long to hold arrives in pieces, and is emitted once it has ended.
+    """
 
     def __init__(
         self,
@@ -76,6 +82,7 @@ class Segmenter:
         self._emit(builder.finish(numbers, episodes, self._label(numbers, episodes)))
 
     def _add_steps(self, number: int, steps: Block) -> None:
+        """Filters and keeps a piece of a long episode, and adds its rewards to the return."""
         if number not in self._long:
             builder = SegmentBuilder(self.scratch)
             self._long[number] = _LongEpisode(builder, self._filters.chain.start())

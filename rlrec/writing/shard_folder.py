@@ -14,7 +14,7 @@ from rlrec.writing.ownership import check_replaceable
 
 
 class ShardFolder:
-    """The exclusive hold on a folder of shards. While it is entered, no other run writes there."""
+    """An exclusive lock on a folder of shards, through which they are replaced all at once."""
 
     def __init__(self, place: Place) -> None:
         self.place, self.work = place, ShardsWork(place)
@@ -41,12 +41,13 @@ class ShardFolder:
             os.rmdir(self.work.folder.path)
 
     def check_replaceable(self) -> None:
+        """Raises if a shard that is a folder has files that rlrec did not write."""
         for shard in shards_in(self.place):
             if shard.is_folder() and shard.names():
                 check_replaceable(shard, shard)
 
     def publish(self, names: list[str]) -> None:
-        """Makes the shards of these names in `work.new` the folder's only ones."""
+        """Replaces the folder's shards with those of these names in `work.new`."""
         self.check_replaceable()  # again, since a long job gives time to add a file
         self.work.whole.write("\n".join(names).encode(), self._scratch)
         self._move_into_place()

@@ -19,14 +19,18 @@ from rlrec.datasets.manifest import Manifest, SkippedEpisode, Source
 
 
 class Sink:
-    """Commits segments to a journal, and gives them back once it has checked that none is lost."""
+    """Stores newly recorded episodes in a journal, and gives them back after checking for losses.
+
+    The journal is the crash-safe store in the work folder, and a segment is an encoded group of
+    whole episodes.
+    """
 
     def __init__(
         self, work: WorkFolder, scratch: str, manifest: Manifest, earlier: CommitIndex | None = None
     ) -> None:
         """`earlier` holds the episodes of the run that this one resumes, if any."""
         self._work, self._scratch, self._manifest = work, scratch, manifest
-        self._describing = threading.Lock()
+        self._manifest_lock = threading.Lock()
         """Guards the manifest and its file, which the journal's thread may write too."""
         self._lock = threading.Lock()
         """Guards the rewards' shape and the counts, since each worker's thread adds segments."""
@@ -45,11 +49,13 @@ class Sink:
         self._journal = Journal(work.parts, scratch, first_commit)
 
     def _replace_earlier_run(self) -> None:
+        """Deletes any stopped run from the work folder, and writes this run's manifest."""
         self._work.forget_run()
         self._begin()
 
     def _begin(self) -> None:
-        with self._describing:
+        """Writes this run's manifest to the work folder, and clears any mark of failure."""
+        with self._manifest_lock:
             self._work.run.write(self._manifest.to_text().encode(), self._scratch)
             self._work.failed.remove()
             self.has_begun = True
@@ -60,7 +66,7 @@ class Sink:
 
     def add_sources(self, sources: list[Source]) -> int:
         """Adds sources to the manifest ahead of their episodes. Returns the first one's index."""
-        with self._describing:
+        with self._manifest_lock:
             earlier = self._manifest.sources
             self._manifest = replace(self._manifest, sources=[*earlier, *sources])
             if self.has_begun:
@@ -74,6 +80,7 @@ class Sink:
         self._journal.close()
 
     def add(self, segment: Segment) -> None:
+        """Appends a segment to the journal. Raises if its rewards have another shape."""
         header, shape = segment.header, reward_shape(segment.header)
         with self._lock:
             # No space declares it, and segments that disagree could not be read together.
@@ -93,7 +100,10 @@ class Sink:
         self._journal.append(Segment({"failure": failure}, io.BytesIO()))
 
     def note_search(self, settled: list[Settled]) -> None:
-        """Notes how far a search has got. Every episode that it kept must have been added."""
+        """Saves how many episodes a run with conditions has attempted, and how many it kept.
+
+        Every episode that it kept must already have been added.
+        """
         searched = [[len(each.numbers), each.episodes] for each in settled]
         self._journal.append(Segment({"searched": searched}, io.BytesIO()))
 
@@ -105,18 +115,18 @@ class Sink:
         return Contents(view, unwritten(self._manifest, view))
 
     def settled_contents(self, settled: list[Settled]) -> Contents:
-        """Returns the episodes that the schedule accepted. Raises if the journal has lost one."""
+        """Returns the episodes with the `settled` numbers. Raises if the journal has lost one."""
         index, run = self._committed(), self._manifest.run
         assert run is not None
         for each in settled:
-            own, found = index.within(each.numbers), index.summed(each.numbers)
-            if found.episodes != each.episodes:
-                lost = counted(abs(each.episodes - found.episodes), "episode")
+            entries, stored = index.within(each.numbers), index.summed(each.numbers)
+            if stored.episodes != each.episodes:
+                lost = counted(abs(each.episodes - stored.episodes), "episode")
                 if not run.get("searches"):
-                    lost += f" ({listed(np.setdiff1d(each.numbers, own['number']))})"
+                    lost += f" ({listed(np.setdiff1d(each.numbers, entries['number']))})"
                 raise self._lost(lost)
             # Of an episode that was recorded twice, the last version may be lost.
-            if found.steps != each.steps or own["unfinished"][:-1].any():
+            if stored.steps != each.steps or entries["unfinished"][:-1].any():
                 raise self._lost("the last recording of an episode")
         view = index.view(settled)
         # The journal's failures, unlike the schedule's, have had their credentials taken out.

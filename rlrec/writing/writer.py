@@ -33,7 +33,8 @@ def write_dataset(
 ) -> None:
     """Writes and publishes `contents`, in memory that does not depend on its size.
 
-    If it begins with the episodes of the dataset that `head` is of, those chunks are reused.
+    `head` holds the compressed chunks of an earlier dataset. They are copied as they are if
+    `contents` begins with that dataset's episodes.
     """
     view, text_sizes = narrowest_dtypes(
         with_stored_options(contents.view), contents.observation_space, contents.action_space
@@ -71,7 +72,7 @@ def write_dataset(
 
 
 class _ColumnWriter:
-    """Gives blocks to the chunk writer, and meanwhile hashes them in its threads."""
+    """Writes blocks of columns through a `ChunkWriter`, and gathers checksums and anomalies."""
 
     def __init__(
         self, chunks: ChunkWriter, contents: Contents, text_sizes: dict[str, tuple[int, int]]
