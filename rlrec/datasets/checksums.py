@@ -45,7 +45,7 @@ class ColumnChecksum:
         return entry
 
     def mismatches(self, stated: ColumnEntry, path: str) -> list[str]:
-        """Returns the names of those of the column and its mask whose checksum is not as stated."""
+        """Returns the column's path, its mask's, or both, where the checksum is not as `stated`."""
         found, keys = self.entry(), {path: "checksum", mask_name(path): "mask_checksum"}
         return [name for name, key in keys.items() if found.get(key) != stated.get(key)]
 

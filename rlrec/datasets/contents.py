@@ -27,7 +27,7 @@ from rlrec.values.types import Space
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """The episodes and the manifest of an opened dataset, a selection from one, or several."""
+    """An opened dataset, a selection from one, or several joined: its episodes and manifest."""
 
     view: View
     manifest: Manifest
@@ -69,7 +69,7 @@ class Contents:
 
     @property
     def stored(self) -> StoredTable | None:
-        """The finished dataset's table, or None unless the episodes are exactly its own."""
+        """The stored dataset's table, or None if this is a selection, a join or unfinished."""
         table = self.view.tables[0] if self.manifest.digest else None
         return table if isinstance(table, StoredTable) else None
 
@@ -94,13 +94,13 @@ def digest_of_rows(contents: Contents, progress: Progress = silent) -> str:
 
 
 def unwritten(manifest: Manifest, view: View) -> Manifest:
-    """Returns `manifest` with the counts of `view`, and without what only writing works out."""
+    """Returns `manifest` with the counts of `view`, without the fields that writing fills in."""
     unknown: Keywords = {"digest": None, "outcomes": {}, "anomalies": {}, "columns": {}}
     return replace(manifest, episodes=len(view), steps=view.steps, **unknown)
 
 
 def load(path: PathLike) -> Contents:
-    """Opens one dataset by its path: the finished store, or else the journal of its run."""
+    """Opens one dataset by its path: the finished file, or else its unfinished run's episodes."""
     place = place_of(path)
     work = WorkFolder(place.resolved())
     if work.holds_whole_output():
@@ -138,7 +138,7 @@ def load_store(place: Place) -> Contents:
 
 
 def read_index(work: WorkFolder, manifest: Manifest) -> CommitIndex:
-    """Returns the index of a journal's episodes, and of the dataset that its run extends."""
+    """Indexes the episodes in an unfinished run's work folder, and in any dataset it extends."""
     index = CommitIndex(manifest.run)
     if manifest.extends and work.output.exists():
         table = StoredTable(work.output)
@@ -153,6 +153,7 @@ def read_index(work: WorkFolder, manifest: Manifest) -> CommitIndex:
 
 
 def _load_journal(place: Place, work: WorkFolder, journal: Manifest) -> Contents:
+    """Opens the episodes that an unfinished run has saved, up to the first that is missing."""
     index = read_index(work, journal)
     note = _how_to_go_on(place, bool(journal.run))
     if journal.run is None:
@@ -169,6 +170,7 @@ def _load_journal(place: Place, work: WorkFolder, journal: Manifest) -> Contents
 
 
 def _how_to_go_on(place: Place, can_resume: bool) -> str:
+    """Returns the advice on how to continue an unfinished run."""
     if can_resume:
         return "To go on, run the command that began it again, with --resume."
     return (

@@ -49,8 +49,8 @@ class Criteria:
         """Returns the criteria by their options' names, for a dataset's history."""
         asked = self.conditions
         lists = {"ended": list(asked.ended) or None, "where": [*map(name_of, asked.where)] or None}
-        own = {name: value for name, value in vars(self).items() if name != "conditions"}
-        return own | vars(asked) | lists
+        others = {name: value for name, value in vars(self).items() if name != "conditions"}
+        return others | vars(asked) | lists
 
     def choose(self, contents: Contents) -> np.ndarray:
         """Returns the indices of the episodes to keep, in order. Raises if there is none."""
@@ -78,6 +78,7 @@ class Criteria:
         return chosen
 
     def _meet_conditions(self, contents: Contents) -> np.ndarray:
+        """Flags the episodes that match the range, sources, tasks, splits and conditions."""
         view = contents.view
         keep = np.zeros(len(view), bool)
         keep[_span(self.episodes)] = True

@@ -16,7 +16,7 @@ _VALUES_AT_ONCE = 1 << 18
 
 
 class Dimensions:
-    """One column's running statistics, over its finite values."""
+    """The running statistics of each dimension of one column, over its finite values."""
 
     def __init__(self, path: str, row_shape: tuple[int, ...]) -> None:
         self.path, self.shape, self.over = path, row_shape, "dimension"
@@ -36,6 +36,7 @@ class Dimensions:
             yield samples[start : start + step].T.astype(np.float64, order="C")
 
     def update(self, rows: np.ndarray) -> None:
+        """Merges more rows into the count, mean, squared deviations, minimum and maximum."""
         for values in self.pieces(rows):
             finite = np.isfinite(values)
             count = np.count_nonzero(finite, axis=1)

@@ -20,7 +20,7 @@ from rlrec.values.types import Batch, Info, Value
 
 
 def unpack(contents: Contents, block: Block, root: str) -> Tree:
-    """Returns the columns under `root` nested as the environment gave them, or None if none is."""
+    """Returns the columns under `root`, nested as the environment gave them, or None if absent."""
     if root in (columns.OBSERVATIONS, columns.FINAL_OBSERVATIONS):
         return unpack_batch(contents.observation_space, block, root)
     if root == columns.ACTIONS:
@@ -31,7 +31,10 @@ def unpack(contents: Contents, block: Block, root: str) -> Tree:
 
 
 class Window:
-    """Consecutive steps and their episodes, read once for all the `Episode`s that share them."""
+    """A range of a dataset's steps and episodes, read once for all the `Episode`s in it.
+
+    `window[root]` gives the columns under `root`, such as "observations", as nested arrays.
+    """
 
     def __init__(self, contents: Contents, episodes: range, steps: range) -> None:
         self.contents, self.episodes, self.steps = contents, episodes, steps
@@ -125,18 +128,20 @@ class Episode:
             following = Window(window.contents, window.episodes, range(stop, stop + 1))
             last = following[columns.OBSERVATIONS]
         # A read of their own, since the caller may have changed `observations` in place.
-        own = map_leaves(operator.itemgetter(self._rows), window.twin[columns.OBSERVATIONS])
-        return map_leaves(_shifted, own, last) if len(self) else own
+        observations = map_leaves(
+            operator.itemgetter(self._rows), window.twin[columns.OBSERVATIONS]
+        )
+        return map_leaves(_shifted, observations, last) if len(self) else observations
 
     @property
     def final_observation(self) -> Value:
         """The observation after the last step. None if an import did not have it."""
-        return self._own(columns.FINAL_OBSERVATIONS)
+        return self._episode_value(columns.FINAL_OBSERVATIONS)
 
     @property
     def final_value(self) -> float | None:
         """The policy's value of the final observation, if the episode was truncated."""
-        value = self._own(columns.FINAL_VALUES)
+        value = self._episode_value(columns.FINAL_VALUES)
         return None if value is None else float(value)
 
     @property
@@ -161,19 +166,19 @@ class Episode:
     @property
     def seed(self) -> int | None:
         """The seed that `reset` was given, or None."""
-        seed = self._own(columns.SEEDS)
+        seed = self._episode_value(columns.SEEDS)
         return None if seed is None else int(seed)
 
     @property
     def number(self) -> int | None:
         """The episode's number among all that its run of `collect` attempted, or None."""
-        number = self._own(columns.NUMBERS)
+        number = self._episode_value(columns.NUMBERS)
         return None if number is None else int(number)
 
     @property
     def task(self) -> str | None:
         """The instruction of the episode's first step, if that has one."""
-        return cast(str | None, self._own(columns.TASKS))
+        return cast(str | None, self._episode_value(columns.TASKS))
 
     @property
     def tasks(self) -> np.ndarray:
@@ -189,17 +194,17 @@ class Episode:
     @property
     def total_reward(self) -> Any:
         """The undiscounted return."""
-        return self._own(columns.RETURNS)
+        return self._episode_value(columns.RETURNS)
 
     @property
     def unfinished(self) -> bool:
         """Whether the recording stopped before the episode had ended, as --steps can make it."""
-        return bool(self._own(columns.UNFINISHED))
+        return bool(self._episode_value(columns.UNFINISHED))
 
     @property
     def source(self) -> int:
         """The index of the episode's environment and policy in the manifest's `sources`."""
-        return int(self._own(columns.SOURCES))
+        return int(self._episode_value(columns.SOURCES))
 
     def __len__(self) -> int:
         return int(self._rows.stop - self._rows.start)
@@ -229,7 +234,7 @@ class Episode:
     def _steps(self) -> range:
         return self._window.steps[self._rows]
 
-    def _own(self, root: str) -> Any:
+    def _episode_value(self, root: str) -> Any:
         """Returns this episode's row of the episode columns under `root`, or None."""
         tree = self._window[root]
         return None if tree is None else self._row(tree, self.index - self._window.episodes.start)

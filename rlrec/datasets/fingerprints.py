@@ -47,7 +47,11 @@ class Divergence(NamedTuple):
 
 
 def trace_of(view: View, episode: int, steps: int, ignored: Sequence[str]) -> str:
-    """Returns the trace of an episode's first `steps`, without the columns under `ignored`."""
+    """Returns an episode's trace: a few numbers for each of its first `steps`, as Base64.
+
+    The numbers sum up the observation, the action, and the reward and end, so that two runs of the
+    episode can be compared. The columns under `ignored` are left out.
+    """
     start, length = int(view.offsets[episode]), int(view.lengths[episode])
     trace = np.zeros((min(steps, length), len(PARTS)))
     for part, roots in enumerate(PARTS.values()):
@@ -82,9 +86,10 @@ def _summed(path: str, values: np.ndarray) -> np.ndarray:
 
 
 def divergences(earlier: Traces, later: Traces, is_exact: bool = False) -> Iterator[Divergence]:
-    """Yields where each episode that both traces have differs, by more than rounding.
+    """Yields where each episode first differs between two runs, by more than rounding.
 
-    With `is_exact`, rounding counts as a difference too.
+    The runs are given as traces, which are numeric summaries of each step by episode number. With
+    `is_exact`, rounding counts as a difference too.
     """
     for number in filter(later.__contains__, earlier):
         one, other = (
@@ -102,7 +107,10 @@ def divergences(earlier: Traces, later: Traces, is_exact: bool = False) -> Itera
 
 
 class Fingerprint(NamedTuple):
-    """The sources that one process records with, and the traces of some trial episodes."""
+    """What one process records with, for telling whether another would record the same.
+
+    `sources` describe its environments and policies, and `traces` sum up some trial episodes.
+    """
 
     sources: list[Source]
     traces: Traces
@@ -116,7 +124,7 @@ class Fingerprint(NamedTuple):
         return cls(first_sources(manifest.sources), traces)
 
     def difference(self, later: "Fingerprint") -> str | None:
-        """Returns a clause that says how `later` differs from this, or None if it does not."""
+        """Describes how `later` differs from this fingerprint, or returns None if it does not."""
         if found := next(other_contents(self.sources, later.sources), None):
             return found
         if divergence := next(divergences(self.traces, later.traces), None):
@@ -125,7 +133,7 @@ class Fingerprint(NamedTuple):
 
 
 def other_contents(before: Sequence[Source], now: Sequence[Source]) -> Iterator[str]:
-    """Yields a clause for each policy file or OpenGL library that differs between the sources."""
+    """Describes each policy file or OpenGL library that differs between two lists of sources."""
     for earlier, later in zip(before, now):
         hashes = earlier["policy"].get("hash"), later["policy"].get("hash")
         if all(hashes) and hashes[0] != hashes[1]:
@@ -136,7 +144,7 @@ def other_contents(before: Sequence[Source], now: Sequence[Source]) -> Iterator[
 
 
 def edits(before: Sequence[Source], now: Sequence[Source]) -> list[str]:
-    """Returns a clause for each of the user's files that was edited between the sources."""
+    """Describes each of the user's files whose hash differs between two lists of sources."""
     found = []
     for earlier, later in zip(before, now):
         names = _differing(earlier.get("files", {}), later.get("files", {}))
@@ -148,7 +156,7 @@ def edits(before: Sequence[Source], now: Sequence[Source]) -> list[str]:
 
 
 def upgrades(before: Sequence[Source], now: Sequence[Source]) -> list[str]:
-    """Returns a clause for each package whose version differs between the sources."""
+    """Describes each package whose version differs between two lists of sources."""
     return distinct(
         f"{name} went from {earlier['versions'][name]} to {later['versions'][name]}"
         for earlier, later in zip(before, now)
@@ -157,7 +165,7 @@ def upgrades(before: Sequence[Source], now: Sequence[Source]) -> list[str]:
 
 
 def causes(before: Sequence[Source], now: Sequence[Source]) -> str:
-    """Returns in brackets what is known to have changed between the sources, or what may have."""
+    """Returns, in brackets for a message, the known or likely causes of a change in episodes."""
     edited, upgraded = edits(before, now), upgrades(before, now)
     if edited:
         return f" ({listed([*edited, *upgraded])})"
@@ -170,7 +178,10 @@ def _differing(first: Mapping[str, str], second: Mapping[str, str]) -> list[str]
 
 
 def as_variant(fingerprint: Fingerprint, after: Source | None = None) -> list[Source]:
-    """Returns a fingerprint's sources, marked so that they never merge with unlike ones."""
+    """Returns a fingerprint's sources with a `variant` hash, which sets them apart from others.
+
+    The hash covers the fingerprint's traces, and the variant of the source that they come `after`.
+    """
     mark = canonical([fingerprint.traces, after and after.get("variant")])
     variant = hashlib.sha256(mark.encode()).hexdigest()[:16]
     return [source | {"variant": variant} for source in fingerprint.sources]
@@ -183,5 +194,5 @@ def first_sources(sources: Sequence[Source]) -> list[Source]:
 
 
 def latest_sources(sources: Sequence[Source]) -> list[Source]:
-    """Returns the sources that a run's next episodes belong to."""
+    """Returns the sources that --allow-changes added last, or all of them if it added none."""
     return first_sources(sources[::-1])[::-1]

@@ -44,6 +44,7 @@ def recipe_changes(before: JsonObject, now: JsonObject) -> dict[str, str]:
 
 
 def _recipe_identity(source: Source) -> JsonObject:
+    """Returns the settings of a source that must match on a resume, without folder names."""
     recipe: JsonObject = dict(source["recipe"])
     for option in options_of(Recipe):
         if not option.must_match:
@@ -72,11 +73,13 @@ def _as_name(value: Json, keys: tuple[str, ...]) -> Json:
 
 
 def without_folder(spec: str) -> str:
+    """Drops the folder from a `folder/file.py:name` spec. Any other spec stays as it is."""
     file, separator, name = spec.partition(".py:")
     return os.path.basename(file) + separator + name if separator else spec
 
 
 def _policy_identity(policy: PolicyEntry) -> str:
+    """Returns text that identifies a policy: its content's hash, or else its name."""
     if not (content := policy.get("hash")):
         return cast(str, policy["name"])
     function = (

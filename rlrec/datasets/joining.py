@@ -34,7 +34,7 @@ def joined(parts: Sequence[Contents]) -> Contents:
 
 
 def with_summed_counts(manifest: Manifest, parts: Sequence[Contents]) -> Manifest:
-    """Returns `manifest` with the sums of the outcomes and anomalies in the parts' manifests."""
+    """Returns `manifest` with the outcome and anomaly counts of the datasets `parts` summed."""
     anomalies: dict[str, Counter[str]] = defaultdict(Counter)
     for part in parts:
         for kind, counts in part.manifest.anomalies.items():
@@ -51,7 +51,7 @@ def _spaces(contents: Contents) -> tuple[Space, Space]:
 
 
 def _merged_spaces(parts: Sequence[Contents]) -> Spaces:
-    """Returns the parts' spaces with the widest of their bounds, and warns if those differ."""
+    """Returns the datasets' spaces with the widest of their bounds, and warns if those differ."""
     first, merged, notify = parts[0], None, WarnOnce()
     for other in parts:
         if other.manifest.spaces == first.manifest.spaces:
@@ -68,6 +68,7 @@ def _merged_spaces(parts: Sequence[Contents]) -> Spaces:
 
 
 def _check_alike(first: Contents, other: Contents) -> None:
+    """Raises if two datasets differ in their spaces, bounds aside, or in their rewards' shape."""
     found = None
     if first.manifest.spaces != other.manifest.spaces:
         found = pair_difference(_spaces(first), _spaces(other), bounds=False)
@@ -83,7 +84,7 @@ def _check_alike(first: Contents, other: Contents) -> None:
 
 
 def _merged_meta(parts: Sequence[Contents]) -> JsonObject:
-    """Returns the parts' notes as one dict. A key with several values gets a list of them."""
+    """Merges the datasets' `meta` into one dict. A key with several values gets a list of them."""
     values: dict[str, list[Json]] = defaultdict(list)
     for part in parts:
         for key, value in part.manifest.meta.items():

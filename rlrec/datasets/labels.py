@@ -53,7 +53,10 @@ def tasks_by_episode(view: View) -> Iterator[tuple[int, str]]:
 
 
 def split_paths(contents: Contents) -> dict[str, list[str]]:
-    """Returns the columns of each split by its name. One that joins old and new imports has two."""
+    """Returns the columns that flag each split's episodes, by the split's name.
+
+    A split has two columns in a dataset that joins an old import with a new one.
+    """
     schema, paths = contents.view.schema, defaultdict(list)
     is_old = any(map(has_robomimic_masks, contents.manifest.sources))
     for root in (SPLITS, ROBOMIMIC_MASKS) if is_old else (SPLITS,):
@@ -65,7 +68,7 @@ def split_paths(contents: Contents) -> dict[str, list[str]]:
 
 
 def splits_of(contents: Contents, episodes: range | None = None) -> dict[str, np.ndarray]:
-    """Returns a flag for each episode by each split's name. An absent row counts as false."""
+    """Returns, by each split's name, a flag for each episode that says whether it is in it."""
     view = contents.view
     span = (0, len(view)) if episodes is None else (episodes.start, episodes.stop)
     return {

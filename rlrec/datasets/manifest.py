@@ -58,7 +58,7 @@ class Source(TypedDict):
     first_versions: NotRequired[dict[str, str]]
     """The versions that the first episodes were recorded with, where a resume had others."""
     fps: NotRequired[float]
-    """The environment's steps in a second of simulated time, if it says."""
+    """The environment's frame rate, in steps per second of simulated time, if it reports one."""
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]
@@ -79,6 +79,8 @@ class Source(TypedDict):
 
 
 class Shard(TypedDict):
+    """Which part of a run that was divided into shards a dataset is."""
+
     index: int
     count: int
     episodes: int
@@ -131,6 +133,8 @@ class Run(TypedDict):
 
 
 class HistoryInput(TypedDict):
+    """A dataset or a file that a command read."""
+
     path: str
     digest: str | None
     episodes: int
@@ -144,6 +148,8 @@ class HistoryInput(TypedDict):
 
 
 class HistoryEntry(TypedDict):
+    """One command that made a dataset out of others."""
+
     command: str
     options: JsonObject
     inputs: list[HistoryInput]
@@ -166,6 +172,11 @@ class ColumnEntry(TypedDict):
 
 @dataclass(frozen=True)
 class Manifest:
+    """A dataset's metadata, stored as JSON: its spaces, sources, history, counts and columns.
+
+    A source is an environment and a policy that some of the episodes came from.
+    """
+
     spaces: Spaces
     sources: list[Source]
     meta: JsonObject = field(default_factory=dict)
@@ -202,9 +213,9 @@ class Manifest:
 
     @property
     def extends(self) -> str | None:
-        """The digest of the finished dataset that this journal adds episodes to, or None.
+        """The digest of the finished dataset that this unfinished run adds episodes to, or None.
 
-        A Recorder has no run, so its journal keeps that as its own digest.
+        A Recorder's manifest has no `run`, so it keeps that value in `digest`.
         """
         return self.run.get("extends") if self.run else self.digest
 
@@ -217,7 +228,7 @@ class Manifest:
         return json.dumps(self.with_settings(as_stored).to_dict(), allow_nan=False)
 
     def with_settings(self, change: Callable[[JsonObject], JsonObject]) -> "Manifest":
-        """Returns the manifest with `change` applied to the parts that can hold the user's text."""
+        """Returns the manifest with `change` applied to each field that the user's text reaches."""
         settings = {name: getattr(self, name) for name in ("sources", "meta", "history")}
         changed = change(settings | {"failures": self.failures})
         failures = changed.pop("failures")
@@ -266,6 +277,7 @@ class Manifest:
         }
 
     def stored_name(self, path: str) -> str:
+        """Returns the name of a column's array in the store, which is usually its path."""
         return self.columns[path].get("name", path)
 
 
@@ -275,6 +287,7 @@ def _checksum(content: JsonObject) -> str:
 
 
 def recipe_of_source(source: Source) -> StoredRecipe:
+    """Returns the settings that a manifest's source was recorded with, parsed from JSON."""
     return recipe_from_json(source["recipe"])
 
 

@@ -55,7 +55,10 @@ def holds_shards(folder: Place) -> bool:
 
 
 def _matches(pattern: Place) -> dict[Place, bool]:
-    """Returns the datasets that a glob matches or, if none, those in the folders that it does."""
+    """Returns the datasets that a glob matches or, if none, those in the folders that it matches.
+
+    Each maps to whether it has an unfinished run.
+    """
     folders, name = _split(pattern)
     found = [datasets_in(folder, name) for folder in folders]
     found = found if any(found) else list(map(datasets_in, _folders(pattern)))
@@ -79,27 +82,27 @@ def _folders(pattern: Place) -> list[Place]:
 def load_members(place: Place) -> list[Contents] | None:
     """Opens each dataset in a folder or a glob. Returns None if `place` is one dataset."""
     if _WILDCARD.search(place.path) and not (place.exists() or place.beside(PARTIAL).exists()):
-        found = _matches(place)
+        is_partial = _matches(place)
     elif place.suffix not in (*STORES, PARTIAL) and place.is_folder():
-        found = datasets_in(place)
+        is_partial = datasets_in(place)
     else:
         return None
-    if not found:
+    if not is_partial:
         raise RlrecError(
             f"There is no dataset in {place}: no name there ends in {', '.join(STORES)}. If it "
             "is another tool's, convert it with `rlrec import`."
         )
-    if len(found) > MAX_MEMBERS:
-        raise RlrecError(f"{place} has {len(found):,} datasets. The limit is {MAX_MEMBERS:,}.")
+    if len(is_partial) > MAX_MEMBERS:
+        raise RlrecError(f"{place} has {len(is_partial):,} datasets. The limit is {MAX_MEMBERS:,}.")
 
     def load_member(member: Place) -> Contents | None:
-        if not found[member]:
+        if not is_partial[member]:
             return load_store(member)
         # A job that was killed as it began leaves a work folder with nothing in it.
         return load(member.path) if has_begun(member) else None
 
     with ThreadPoolExecutor(1 if isinstance(place, LocalPlace) else _REQUESTS) as pool:
-        return list(filter(None, pool.map(load_member, found)))
+        return list(filter(None, pool.map(load_member, is_partial)))
 
 
 def has_begun(member: Place) -> bool:

@@ -54,7 +54,10 @@ def has_scaled_values(source: OldSource) -> bool:
 
 
 def has_doubtful_frame_rate(source: OldSource) -> bool:
-    """Returns whether a source's `fps` is the speed of a window, and maybe not of its steps."""
+    """Returns whether a source's stored `fps` may be a display rate, and not the rate of steps.
+
+    Releases before 0.3 stored `render_fps`, which is wrong for some environments and wrappers.
+    """
     if not is_before_0_3(source):
         return False
     recipe = recipe_from_json(source["recipe"])

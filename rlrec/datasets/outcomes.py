@@ -24,7 +24,8 @@ SUCCESS_AT_END, SUCCESS_EVER = "infos/is_success", "infos/success"
 class Outcomes:
     """Whether each episode terminated, was truncated and succeeded, gathered from its steps.
 
-    If only the agents' own infos tell success, `update` does not find it, and `of` does.
+    Success comes from the info `is_success` or `success`. Where only each agent's own info reports
+    it, `update` does not find it, and `Outcomes.of` does.
     """
 
     def __init__(self, view: View) -> None:
@@ -36,7 +37,7 @@ class Outcomes:
         self.success_path = next(
             filter(None, [self._common_path, *self._agents_paths.values()]), None
         )
-        """A column that tells success, or None if there is none."""
+        """A column that reports success, or None if there is none."""
 
     @classmethod
     def of(cls, view: View) -> "Outcomes":
@@ -66,28 +67,28 @@ class Outcomes:
     def counts(self) -> dict[str, int | None]:
         """Returns how many episodes ended in each way, and how many succeeded, for the manifest.
 
-        Success is None unless the common info tells it.
+        The count of successes is None unless the top level of the info reports success.
         """
         unfinished = self._view.column(UNFINISHED).values
         terminated, truncated = self.terminated & ~unfinished, self.truncated & ~unfinished
-        counted = counted_episodes(unfinished)
+        is_counted = counted_episodes(unfinished)
         return {
             "terminated": int((terminated & ~truncated).sum()),
             "truncated": int((truncated & ~terminated).sum()),
             "both": int((terminated & truncated).sum()),
             "unfinished": int(unfinished.sum()),
-            "succeeded": int(self.succeeded[counted].sum()) if self._common_path else None,
+            "succeeded": int(self.succeeded[is_counted].sum()) if self._common_path else None,
         }
 
 
 def _success_path(schema: Schema, root: str) -> str | None:
-    """Returns the column directly under `root` that tells success, or None."""
+    """Returns the `is_success` or `success` column directly under `root`, or None."""
     paths = (root + each.removeprefix(INFOS) for each in (SUCCESS_AT_END, SUCCESS_EVER))
     return next((p for p in paths if p in schema and schema[p].shape in ((), (1,))), None)
 
 
 def _agents_success_paths(schema: Schema) -> dict[str, str | None]:
-    """Maps each agent's name to the column that tells its success, or to None."""
+    """Maps each agent's name to the column that reports its success, or to None."""
     names = dict.fromkeys(path.split("/")[1] for path in paths_under(schema, AGENTS))
     return {name: _success_path(schema, f"{INFOS}/{name}") for name in names}
 
@@ -95,7 +96,8 @@ def _agents_success_paths(schema: Schema) -> dict[str, str | None]:
 def _all_agents_succeeded(view: View, paths: dict[str, str | None]) -> np.ndarray:
     """Returns for each episode whether every agent that took part in it succeeded.
 
-    An agent's `is_success` counts as it last gave it, and its `success` at any step.
+    `paths` has each agent's success column. The last value of `is_success` counts, and `success`
+    counts at any step.
     """
     took_part, succeeded = np.zeros((2, len(paths), len(view)), bool)
     rewards = [f"{AGENTS}/{name}/{REWARDS}" for name in paths]
@@ -104,8 +106,8 @@ def _all_agents_succeeded(view: View, paths: dict[str, str | None]) -> np.ndarra
         for agent, path in enumerate(paths.values()):
             took_part[agent, episodes[presence(block[rewards[agent]])]] = True
             if path and path.endswith(SUCCESS_AT_END.removeprefix(INFOS)):
-                given = np.flatnonzero(presence(block[path]))
-                lasts = given[np.diff(episodes[given], append=-1) != 0]
+                reported = np.flatnonzero(presence(block[path]))
+                lasts = reported[np.diff(episodes[reported], append=-1) != 0]
                 succeeded[agent, episodes[lasts]] = is_true(block[path])[lasts]
             elif path:
                 succeeded[agent, episodes[is_true(block[path])]] = True

@@ -9,7 +9,7 @@ from rlrec.values.columns import Block, Column, ColumnType, is_episode_path
 
 
 class Added(NamedTuple):
-    """A column that no table holds."""
+    """A column that is computed as it is read, and not stored."""
 
     type: ColumnType
     read: Callable[[int, int], Column]
@@ -22,6 +22,8 @@ def with_columns(view: View, added: Mapping[str, Added]) -> View:
 
 
 class _Overlay(Table):
+    """A table that has the columns of a view, and some more that are computed as they are read."""
+
     def __init__(self, view: View, added: dict[str, Added]) -> None:
         self._view, self._added = view, added
         self.schema = view.schema | {path: each.type for path, each in added.items()}

@@ -15,6 +15,8 @@ from rlrec.values.columns import RETURNS, REWARDS, UNFINISHED
 
 
 class Predicate:
+    """Tests episodes against conditions such as --min-return, --ended and --where."""
+
     def __init__(self, conditions: Conditions) -> None:
         self._conditions = conditions
         self._functions = [(name_of(each), load_function(each)) for each in conditions.where]
@@ -44,7 +46,10 @@ class Predicate:
         among: np.ndarray,
         wrap: Callable[[Callable[..., object]], Callable[..., object]] = lambda each: each,
     ) -> np.ndarray:
-        """Flags the episodes of `among` that all --where functions accept. `wrap` wraps each."""
+        """Flags the episodes, of those that `among` flags, that all --where functions accept.
+
+        Each function is first passed through `wrap`.
+        """
         keep, functions = among.copy(), [(name, wrap(each)) for name, each in self._functions]
         for episode in episodes_of(contents) if functions else ():
             if keep[episode.index]:
@@ -70,9 +75,9 @@ def _error_on(episode: Episode, message: str) -> RlrecError:
 
 
 def endings(contents: Contents, outcomes: Outcomes) -> dict[str, np.ndarray]:
-    """Returns flags of the episodes for each of `ENDINGS`.
+    """Flags the terminated, the truncated and the unfinished episodes, by those names.
 
-    Terminating at the limit is terminated.
+    An episode that terminates just at its time limit counts as terminated.
     """
     unfinished = contents.view.column(UNFINISHED).values
     terminated = outcomes.terminated & ~unfinished

@@ -27,7 +27,10 @@ def with_stored_options(view: View) -> View:
 
 
 def published(contents: Contents) -> Contents:
-    """Returns the contents without credentials, or folders outside the working one, in settings."""
+    """Returns a dataset fit to share: its settings name no credentials or outside folders.
+
+    An outside folder is one that is not in the working folder.
+    """
     view = replace(contents.view, change_options=functools.partial(_changed_options, as_published))
     return replace(contents, view=view, manifest=contents.manifest.with_settings(as_published))
 
@@ -46,7 +49,7 @@ def _changed_options(change: Callable[[JsonObject], JsonObject], text: str) -> s
 
 
 def trust_for(contents: Contents, trust_code: bool, env_args: Mapping[str, Any] | None) -> Trust:
-    """Checks --trust-code and --env-arg of a command that makes a dataset's environment again."""
+    """Checks --trust-code and --env-arg, and returns them for making a dataset's environment."""
     check_flags(trust_code=trust_code)
     given = dict(env_args or {})
     if given and RESET_OPTIONS not in contents.view.schema:  # an episode's own can hold some too

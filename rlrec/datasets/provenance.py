@@ -41,6 +41,7 @@ def history_after(
 
 
 def _describe(contents: Contents) -> HistoryInput:
+    """Returns an input dataset's entry in a history: its path, digest, size and notes."""
     manifest, count = contents.manifest, len(contents.view)
     described = HistoryInput(path=str(contents.place), digest=manifest.digest, episodes=count)
     if shard := shard_of(manifest):
@@ -53,7 +54,7 @@ def _describe(contents: Contents) -> HistoryInput:
 
 
 def shard_of(manifest: Manifest) -> Shard | None:
-    """Returns which shard of a run a dataset is, also after a conversion, or None."""
+    """Returns which shard of a run a dataset is, even after `concat` has copied it, or None."""
     if manifest.run is not None:
         return manifest.run.get("shard")
     last = manifest.history[-1] if manifest.history else None
@@ -76,22 +77,25 @@ def filters_changing(source: Source, what: str) -> list[str]:
 
 
 def specs_changing(specs: Iterable[str], what: str) -> list[str]:
-    """Returns the filters that change `what`. The user's are not loaded, so they all count."""
+    """Returns the filter specs that change `what`, such as "rewards".
+
+    The user's own filters are not loaded to find out, so they all count.
+    """
     return [s for s in specs if runs_user_code([s]) or what in parse_filter(s).filter.changes]
 
 
 def transformed(source: Source, *roots: str) -> list[str]:
-    """Returns the columns under `roots` that no longer hold what a source's recipe gives."""
+    """Returns the columns under `roots` that were changed after a source was recorded."""
     return paths_under(source.get("transformed", []), *roots)
 
 
 def transformer_of(source: Source) -> str:
-    """Returns in words what made the changes that `transformed` lists."""
+    """Returns, for a message, what changed a source's columns after they were recorded."""
     return "the choice of one agent" if "agent" in source else "a transform"
 
 
 def what_was_transformed(sources: Iterable[Source], *roots: str) -> str:
-    """Returns the start of a sentence on what was changed under `roots`, or else empty text."""
+    """Returns text such as "A transform changed rewards" for the columns under `roots`, or ""."""
     changed = [(each, path) for each in sources for path in transformed(each, *roots)]
     causes = " and ".join(sorted({transformer_of(source) for source, _ in changed}))
     paths = listed(sorted({path for _, path in changed}))
@@ -119,9 +123,9 @@ def distinct(values: Iterable[Item]) -> list[Item]:
 
 
 def stored_frame_rate(source: Source, trust: Trust) -> float | None:
-    """Returns a source's steps in a second, or None if that cannot be known.
+    """Returns a source's frame rate, in steps per second, or None if it cannot be known.
 
-    If an earlier release may have stored another number, the environment is built and asked.
+    If an earlier release may have stored a wrong rate, the environment is built and asked.
     """
     if "fps" not in source or not has_doubtful_frame_rate(source):
         return source.get("fps")

@@ -27,9 +27,9 @@ def content_hashes(view: View) -> Iterator[bytes]:
         bounds = view.offsets[start : stop + 1]
         for first, block in view.step_blocks(steps, int(bounds[0]), int(bounds[-1])):
             # A long episode is alone in its group, so its blocks are cut alike wherever it lies.
-            cuts = np.maximum(bounds - first, 0).tolist()
+            episode_starts = np.maximum(bounds - first, 0).tolist()
             for column in block.values():
-                for each, low, high in zip(hashes, cuts, cuts[1:]):
+                for each, low, high in zip(hashes, episode_starts, episode_starts[1:]):
                     each.update(content_of(column.values[low:high]))
         for column in view.read_episodes(start, stop, episode_paths(schema)).values():
             for index, each in enumerate(hashes):
@@ -59,13 +59,13 @@ def repeated_episodes(view: View, progress: Progress = silent) -> list[tuple[int
             keys[first : first + len(values)] += _row_hashes(values)
         progress("episodes compared", first, len(view))
     ordered = np.sort(keys)
-    likely = np.flatnonzero(np.isin(keys, ordered[1:][ordered[1:] == ordered[:-1]]))
+    candidates = np.flatnonzero(np.isin(keys, ordered[1:][ordered[1:] == ordered[:-1]]))
     earliest: dict[tuple[int, bytes], int] = {}
     pairs = []
     for done, (index, content) in enumerate(
-        zip(likely.tolist(), content_hashes(view.select(likely)))
+        zip(candidates.tolist(), content_hashes(view.select(candidates)))
     ):
-        progress("similar episodes read", done, len(likely))
+        progress("similar episodes read", done, len(candidates))
         if (earlier := earliest.setdefault((int(keys[index]), content), index)) != index:
             pairs.append((index, earlier))
     return pairs

@@ -26,6 +26,11 @@ Chunk = TypeVar("Chunk")
 
 
 class Table(ABC):
+    """Storage from which rows of columns are read, and in which episodes lie end to end.
+
+    A step column has a row for each step, and an episode column has one for each episode.
+    """
+
     schema: Schema
     partly_read_bytes = 0
     """How many bytes the table holds that the next read in order would need again."""
@@ -34,10 +39,7 @@ class Table(ABC):
 
     @abstractmethod
     def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
-        """Returns new arrays of some rows.
-
-        The `paths` are all step columns or all episode columns.
-        """
+        """Returns rows `start` to `stop` as new arrays, of only step or only episode columns."""
 
     def pieces(self, paths: Sequence[str], start: int, stop: int) -> list[Block]:
         """Returns the rows that `read` would, in consecutive blocks that must not be changed.
@@ -60,7 +62,10 @@ class ChecksumError(DamagedError):
 
 
 class StoredTable(Table):
-    """A finished dataset. A column that is read in order is checked when its last row is read."""
+    """Reads the columns of a finished dataset from its HDF5 or Zarr store.
+
+    A column that is read in order is compared with its checksum when its last row is read.
+    """
 
     def __init__(self, place: Place) -> None:
         self.checks_rows_below: float = WIDE_ROW_BYTES
@@ -123,7 +128,7 @@ class StoredTable(Table):
         return self.manifest.episodes if is_episode_path(path) else self.manifest.steps
 
     def _hash(self, path: str, column: Column, start: int) -> None:
-        """Adds rows that begin at `start` to a column's checksum, if they leave no gap in it."""
+        """Adds rows from `start` on to a column's checksum, unless earlier rows are missing."""
         if path not in self._checksums:
             self._checksums[path] = ColumnChecksum(self.schema[path])
         checksum = self._checksums[path]
@@ -153,10 +158,12 @@ class StoredTable(Table):
         }
 
     def described(self, name: str) -> StoredArray:
+        """Returns the shape, dtype and chunking of the stored array `name`."""
         with self._as_damage(name):
             return self._open().describe(name)
 
     def encoded_chunk(self, name: str, index: int) -> bytes:
+        """Returns one chunk of the array `name` as it is stored, still compressed."""
         return self._from_chunk(name, index, self._open().encoded_chunk)
 
     def _from_chunk(self, name: str, index: int, read: Callable[[str, int], Chunk]) -> Chunk:
@@ -202,7 +209,7 @@ class StoredTable(Table):
         return rows
 
     def copy_to(self, place: Place, manifest: Manifest, scratch: str) -> None:
-        """Copies the dataset to a store of its kind, with a new manifest of the same columns."""
+        """Copies the dataset to a store of the same format, with a new manifest."""
         self._open().copy_to(place, {ATTRIBUTE: manifest.to_text()}, scratch)
         self._check_unchanged()
 
@@ -223,6 +230,7 @@ class StoredTable(Table):
         raise RlrecError(f"{self.name} has changed since it was opened. Open it again.")
 
     def release(self) -> None:
+        """Closes the file and forgets cached chunks. A later read opens the file again."""
         if self._reader is not None:
             self._reader.close()
         self._reader = None

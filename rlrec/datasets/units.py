@@ -42,26 +42,27 @@ class _Change(NamedTuple):
 
 
 def unlike_units(parts: Sequence[Joinable], is_one_run: bool = False) -> str | None:
-    """Returns a sentence on the first column that the parts have in different units, or None.
+    """Returns a sentence on the first column that the datasets have on different scales, or None.
 
-    In one run, a wrapper's running statistics count as one unit, since they drift there anyway.
+    A column's units are the filters, wrappers and transforms that have changed its numbers. With
+    `is_one_run`, a wrapper's running statistics count as unchanged, since they drift there anyway.
     """
     parts = [next(twins) for _, twins in itertools.groupby(parts, _what_tells_units)]
     for root in (*_RESCALING, VALUES):
-        having = [part for part in parts if paths_under(part.schema, root)]
+        with_column = [part for part in parts if paths_under(part.schema, root)]
         units = [
             {_changes(source, part.manifest, root, is_one_run) for source in part.manifest.sources}
-            for part in having
+            for part in with_column
         ]
-        for other, own in zip(having, units):
-            first = having[0]
+        for other, other_units in zip(with_column, units):
+            first = with_column[0]
             is_same_range = first.manifest.spaces["action"] == other.manifest.spaces["action"]
             if root == ACTIONS and is_same_range:  # scaling to ±1 changes nothing that was ±1
-                is_alike = _without_rescaling(own) == _without_rescaling(units[0])
+                is_alike = _without_rescaling(other_units) == _without_rescaling(units[0])
             else:
-                is_alike = own == units[0]
+                is_alike = other_units == units[0]
             if not is_alike:
-                there, here = _described(units[0]), _described(own)
+                there, here = _described(units[0]), _described(other_units)
                 if here == there:
                     here += ", but from another version of its file or other statistics"
                 return (
@@ -71,7 +72,10 @@ def unlike_units(parts: Sequence[Joinable], is_one_run: bool = False) -> str | N
 
 
 def _unlike_elements(parts: Sequence[Joinable]) -> str | None:
-    """Returns a sentence on the first vector whose joints have other names, or another order."""
+    """Returns a sentence on the first vector whose elements the datasets name differently.
+
+    The elements are such things as a robot's joints. It returns None if all the names agree.
+    """
     firsts: dict[str, tuple[object, object]] = {}
     for part in parts:
         given = part.manifest.meta.get(ELEMENT_NAMES)
@@ -83,7 +87,7 @@ def _unlike_elements(parts: Sequence[Joinable]) -> str | None:
 
 
 def _what_tells_units(part: Joinable) -> tuple[object, ...]:
-    """Returns all that decides a part's units, so that equal neighbours are compared only once."""
+    """Returns all that decides the scale of a dataset's columns, as a key to compare by."""
     manifest = part.manifest
     names = manifest.meta.get(ELEMENT_NAMES)
     return part.schema.keys(), manifest.sources, manifest.history, manifest.spaces, names
@@ -119,7 +123,7 @@ def _changes(
 
 
 def _transforms(source: Source, manifest: Manifest) -> list[_Change]:
-    """Returns all transforms in the history, which does not say what columns each changed."""
+    """Returns every transform in the dataset's history, since it does not list their columns."""
     found = {
         _Change(f"the transform {without_folder(name)}", entry.get("script_hash", ""))
         for entry in manifest.history
@@ -136,6 +140,7 @@ def _clips_atari_rewards(source: Source) -> bool:
 
 
 def _without_rescaling(units: set[tuple[_Change, ...]]) -> set[tuple[_Change, ...]]:
+    """Removes the rescalings of actions from each list of changes to a column."""
     return {
         tuple(each for each in changes if not each.name.startswith(_RESCALING[ACTIONS]))
         for changes in units
@@ -143,6 +148,8 @@ def _without_rescaling(units: set[tuple[_Change, ...]]) -> set[tuple[_Change, ..
 
 
 def _described(units: set[tuple[_Change, ...]]) -> str:
+    """Describes lists of changes to a column for a message, as in "raw or changed by normalize"."""
+
     def described(changes: tuple[_Change, ...]) -> str:
         names = listed(each.name[:_LONGEST_NAME] for each in changes)
         return f"changed by {names}" if changes else "raw"

@@ -44,10 +44,11 @@ _GAP_BYTES = 1 << 13
 
 
 class OpenTables:
-    """Keeps the few tables used last, and as many of the partly read ones as fit in a budget.
+    """Limits which of a view's tables stay open and keep rows in memory.
 
-    Episodes that ran side by side lie in many segments, which are then read in turns. Releasing
-    one between its turns would mean reading its frame again.
+    It keeps the few tables used last, and as many partly read ones as fit in a memory budget.
+    Episodes that ran side by side lie in many tables, which are then read in turns, and releasing
+    one between its turns would mean reading its current block again.
     """
 
     def __init__(self) -> None:
@@ -80,7 +81,12 @@ def rows_in_block(row_bytes: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """A list of episodes in some tables, whose steps are read as if they lay end to end."""
+    """A list of episodes, read as if their steps lay end to end in one table.
+
+    The episodes can lie in any order in several `tables`, such as stored datasets. A step column
+    has a row for each step, and an episode column has one for each episode. A block is a dict of
+    columns by their paths.
+    """
 
     tables: Sequence[Table]
     schema: Schema
@@ -110,10 +116,7 @@ class View:
 
     @classmethod
     def joined(cls, views: Sequence["View"], source_maps: Sequence[np.ndarray]) -> "View":
-        """Returns the views end to end.
-
-        `source_maps` gives each one's sources their new numbers.
-        """
+        """Concatenates views. `source_maps` has, for each, the new index of each of its sources."""
         firsts = np.cumsum([0] + [len(view.tables) for view in views]).tolist()
         return cls(
             [table for view in views for table in view.tables],
@@ -200,7 +203,6 @@ class View:
         yield from self.episode_blocks(episode_paths(schema))
 
     def column(self, path: str) -> Column:
-        """Returns all the rows of a column."""
         total = len(self) if is_episode_path(path) else self.steps
         values, mask = blank(self.schema[path], total), np.empty(total, bool)
         self.check_wide_rows_too()
@@ -249,7 +251,7 @@ class View:
     def begin_last_pass(self) -> None:
         """Notes that the rows will be read only once more, so the system need not cache them.
 
-        The memory that this frees can then take what is written, which is cheaper than fresh.
+        Writing can then reuse the freed memory, which is cheaper than getting new pages.
         """
         for table in self.tables:
             table.is_on_last_pass = True
@@ -258,10 +260,10 @@ class View:
         return [table for table in self.tables if isinstance(table, StoredTable)]
 
     def check(self, progress: Progress = silent) -> None:
-        """Raises unless the datasets that the episodes lie in pass all their checksums.
+        """Raises unless the stored datasets that hold the episodes pass all their checksums.
 
-        Only what has not been read yet is read. A chunk that is lost does not count against a
-        part of its dataset, so that the other episodes can be saved.
+        Only what has not been read yet is read. If the view has only some of a dataset's episodes,
+        an unreadable chunk is ignored here, so that the readable episodes can be saved.
         """
         self.check_wide_rows_too()
         for index, episodes in enumerate(np.bincount(self.table_of).tolist()):
@@ -279,9 +281,11 @@ class View:
             table.release()
 
     def block_rows(self, paths: Sequence[str]) -> int:
+        """Returns how many rows of these columns to read at a time."""
         return rows_in_block(self._row_bytes(paths))
 
     def release(self) -> None:
+        """Closes the tables' open files and frees their caches. Reading opens them again."""
         for table in self.tables:
             table.release()
 
@@ -295,9 +299,10 @@ class View:
     def _gather(
         self, tables: np.ndarray, begins: np.ndarray, counts: np.ndarray, paths: Sequence[str]
     ) -> Block:
-        """Returns runs of rows end to end.
+        """Reads ranges of rows from the tables, and joins them in the order given.
 
-        Run i has `counts[i]` rows from `begins[i]` of a table.
+        Range i has `counts[i]` rows from row `begins[i]` of table `tables[i]`. Ranges that lie
+        close together are read in one call.
         """
         ends = begins + counts
         if (tables == tables[0]).all() and (begins[1:] == ends[:-1]).all():
@@ -308,12 +313,16 @@ class View:
         order = np.lexsort((begins, tables))
         tables, begins, ends = tables[order], begins[order], ends[order]
         gaps = begins[1:] - ends[:-1]
-        apart = (np.diff(tables) != 0) | (gaps < 0) | (gaps > _GAP_BYTES // self._row_bytes(paths))
-        firsts = np.flatnonzero(np.append(True, apart))
+        starts_new_span = (
+            (np.diff(tables) != 0) | (gaps < 0) | (gaps > _GAP_BYTES // self._row_bytes(paths))
+        )
+        firsts = np.flatnonzero(np.append(True, starts_new_span))
         lasts = np.append(firsts[1:], len(order)) - 1
         spans = zip(tables[firsts].tolist(), begins[firsts].tolist(), ends[lasts].tolist())
         read = [self._pieces(*span, paths) for span in spans]
-        if (apart | ((gaps == 0) & (np.diff(order) == 1))).all():  # no span needs sorting inside
+        if (
+            starts_new_span | ((gaps == 0) & (np.diff(order) == 1))
+        ).all():  # no span needs sorting inside
             pieces = [piece for span in np.argsort(order[firsts]).tolist() for piece in read[span]]
             return concatenate(pieces, copy=True)
         block = concatenate([piece for pieces in read for piece in pieces])
@@ -323,10 +332,13 @@ class View:
         shifts = np.repeat(np.cumsum(sizes) - sizes - begins[firsts], lasts - firsts + 1)
         positions = np.empty_like(begins)
         positions[order] = begins + shifts
-        wanted = np.cumsum(counts) - counts
-        return rows_of(block, np.repeat(positions - wanted, counts) + np.arange(counts.sum()))
+        output_starts = np.cumsum(counts) - counts
+        return rows_of(
+            block, np.repeat(positions - output_starts, counts) + np.arange(counts.sum())
+        )
 
     def _pieces(self, index: int, start: int, stop: int, paths: Sequence[str]) -> list[Block]:
+        """Returns rows of the table at `index` in consecutive blocks, in this view's types."""
         table = self._open.use(self.tables, index)
         own = paths_feeding(table.schema, paths)
         if not own:

@@ -7,7 +7,10 @@ PARTIAL = ".partial"
 
 
 class WorkFolder:
-    """The places in `OUT.partial`, the folder beside an output in which it is made."""
+    """The paths in `OUT.partial`, the folder beside an output in which that output is made.
+
+    `run` is the manifest of an unfinished run, and `parts` has the files of its episodes so far.
+    """
 
     def __init__(self, output: Place) -> None:
         self.output = output
@@ -24,9 +27,11 @@ class WorkFolder:
         return self.run.exists() and bool(parts_in(self.parts))
 
     def holds_whole_output(self) -> bool:
+        """Returns whether a finished output waits here to be moved into place."""
         return self.whole.exists() and is_whole(self.building)
 
     def forget_run(self) -> None:
+        """Deletes the unfinished run's manifest and episodes."""
         self.run.remove()  # deleted first, since the parts count for nothing without it
         self.parts.remove()
 
@@ -53,6 +58,9 @@ class ShardsWork:
 
 
 def is_whole(dataset: Place) -> bool:
-    """Returns whether a dataset that is being moved is still all there, as its root tells on S3."""
+    """Returns whether a dataset that is being moved is still all there.
+
+    On S3 a Zarr store moves file by file, so its root file tells.
+    """
     is_zarr = dataset.suffix == ".zarr" and not isinstance(dataset, LocalPlace)
     return (dataset / "zarr.json" if is_zarr else dataset).exists()

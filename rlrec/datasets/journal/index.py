@@ -21,9 +21,11 @@ _ENTRY = np.dtype([*_PLACE, ("number", "i4"), ("unfinished", "?")])
 
 
 class CommitIndex:
-    """Maps each committed episode to its table and rows. Of two recordings, the later counts.
+    """Maps the number of each episode that a run has saved to the table and rows that hold it.
 
-    An episode that a search rejected has no entry, so the index does not grow with the attempts.
+    If an episode was saved twice, the later counts. A failed episode has an entry of length 0. One
+    that a search (a run with conditions) rejected has no entry, so the index does not grow with the
+    attempts. A series is a range of episode numbers that a run works through in order.
     """
 
     def __init__(self, run: Run | None = None) -> None:
@@ -65,6 +67,7 @@ class CommitIndex:
             self._searched.append([[a, int(np.count_nonzero(b))] for a, b in zip(searched, kept)])
 
     def add_journal(self, folder: Place) -> None:
+        """Adds the episodes, failures and search progress that a run saved in `folder`."""
         schemas: dict[tuple[tuple[str, ColumnType], ...], Schema] = {}
         journal, searched = JournalReader(folder), None
         for segment, header in journal.headers():
@@ -120,17 +123,21 @@ class CommitIndex:
         return np.asarray(own[(own["number"] - numbers.start) % numbers.step == 0])
 
     def settled(self, series: Series, steps: int | None = None) -> Settled:
-        """Returns the longest start of a series that has no gap, and at most `steps` steps."""
-        numbers, own = series.numbers, self.within(series.numbers)
-        places = (own["number"] - numbers.start) // numbers.step
-        known = self._attempts_known(series, places[own["length"] > 0])
-        later = places[places.searchsorted(known) :]
-        count = known + int(np.argmin(np.append(later == known + np.arange(len(later)), False)))
-        limits = [places[own["unfinished"]] + 1]
+        """Returns the totals of the longest prefix of a series whose outcomes are all known.
+
+        The prefix ends at the first missing number, after an unfinished episode, before it would
+        pass `steps` steps, or once a search has the episodes that it wants.
+        """
+        numbers, entries = series.numbers, self.within(series.numbers)
+        positions = (entries["number"] - numbers.start) // numbers.step
+        judged = self._attempts_known(series, positions[entries["length"] > 0])
+        later = positions[positions.searchsorted(judged) :]
+        count = judged + int(np.argmin(np.append(later == judged + np.arange(len(later)), False)))
+        limits = [positions[entries["unfinished"]] + 1]
         if steps is not None:
-            limits.append(places[np.cumsum(own["length"]) > steps])
+            limits.append(positions[np.cumsum(entries["length"]) > steps])
         if series.wanted is not None:
-            limits.append(np.insert(places[own["length"] > 0] + 1, 0, 0)[series.wanted :])
+            limits.append(np.insert(positions[entries["length"] > 0] + 1, 0, 0)[series.wanted :])
         return self.summed(numbers[: min([count, *(int(each[0]) for each in limits if len(each))])])
 
     def summed(self, numbers: range) -> Settled:
@@ -140,12 +147,19 @@ class CommitIndex:
         return Settled(numbers, len(own) - len(failures), int(own["length"].sum()), failures)
 
     def _attempts_known(self, series: Series, kept: np.ndarray) -> int:
-        """Returns how many attempts a search has judged, or 0 if an episode it kept is lost."""
+        """Returns how many episodes of a series a search is known to have judged, or 0.
+
+        `kept` has the positions of the stored episodes. A saved count of attempts is believed only
+        if all the episodes that it says were kept are there.
+        """
         if self._run is None or series.wanted is None:
             return 0
-        at = series.numbers.start % series.numbers.step
-        claims = (each[at] for each in self._searched)
-        return max((a for a, count in claims if kept.searchsorted(a) == count), default=0)
+        series_index = series.numbers.start % series.numbers.step
+        claims = (each[series_index] for each in self._searched)
+        return max(
+            (attempts for attempts, count in claims if kept.searchsorted(attempts) == count),
+            default=0,
+        )
 
     def view(self, settled: Sequence[Settled] | None = None) -> View:
         """Returns all the episodes, or only the `settled` ones, sorted by number."""

@@ -18,10 +18,13 @@ SMALL_PART_BYTES, MERGE_PARTS, MERGE_BYTES = 1 << 24, 32, 1 << 26
 
 
 class Journal:
-    """Takes segments from any thread, and commits them within `COMMIT_SECONDS`.
+    """Saves a run's episodes as they come, so that they survive a kill.
+
+    It takes segments, which are encoded groups of episodes, from any thread. Within
+    `COMMIT_SECONDS` it commits them to a part: a numbered file in the folder that never changes.
 
     Two locks guard its state. `_appending` owns the open file and its headers. `_committing` owns
-    the folder, and is held until a part has landed. Appending never waits for the folder.
+    the folder, and is held until a part is in place. Appending never waits for the folder.
     """
 
     def __init__(
@@ -70,12 +73,12 @@ class Journal:
             if self._before_first_commit:
                 self._before_first_commit()
                 self._before_first_commit = None
-            self._land(file.name, headers)
+            self._add_part(file.name, headers)
             sizes = self._small_parts.values()
             if len(sizes) >= MERGE_PARTS or sum(sizes) >= MERGE_BYTES:
                 self._merge_small_parts()
 
-    def _land(self, payloads: str, headers: list[bytes]) -> None:
+    def _add_part(self, payloads: str, headers: list[bytes]) -> None:
         """Adds the headers to a file of payloads, and moves it into the folder as the next part."""
         with open(payloads, "ab") as file:
             file.write(parts.footer_of(headers))
@@ -86,10 +89,7 @@ class Journal:
         self._small_parts = self._small_parts | {part: size} if size < SMALL_PART_BYTES else {}
 
     def _merge_small_parts(self) -> None:
-        """Merges the small parts into one.
-
-        They are the latest, so the segments keep their order.
-        """
+        """Merges the small parts into one. They are the latest, so segments keep their order."""
         small = [part for part in self._small_parts if part.exists()]
         self._small_parts, headers = {}, []
         with open(f"{self._scratch}/merged-part", "wb") as file:
@@ -104,7 +104,7 @@ class Journal:
                 for start in range(0, size, COPY_BYTES):
                     file.write(part.read(start, min(COPY_BYTES, size - start)))
         if headers:
-            self._land(file.name, headers)
+            self._add_part(file.name, headers)
         for part in small:
             part.remove()
 

@@ -19,7 +19,7 @@ from rlrec.stores.place import Place
 
 
 class Frame(TypedDict):
-    """The place of one block of columns in a segment's payload."""
+    """Where one block of columns lies in the bytes of a segment (a group of episodes)."""
 
     rows: int
     start: int
@@ -48,6 +48,7 @@ _TRAILER = struct.Struct("<QI")
 
 
 def parts_in(folder: Place) -> list[Place]:
+    """Returns the numbered files in which a run's journal keeps its episodes."""
     return [folder / name for name in folder.names() if re.fullmatch(r"\d{9}\.part", name)]
 
 
@@ -64,13 +65,13 @@ def header_line(header: Header) -> bytes:
 
 
 def footer_of(lines: Sequence[bytes]) -> bytes:
-    """Returns the end of a part: the lines of its headers, then their size and checksum."""
+    """Returns the end of a journal file: its header lines, then their size and checksum."""
     footer = b"\n".join(lines)
     return footer + _TRAILER.pack(len(footer), crc32(footer))
 
 
 def read_footer(part: Place) -> tuple[int, list[bytes]]:
-    """Returns the size of a part's payloads, and the line of each header."""
+    """Returns the size of a journal file's episode data, and the header lines that follow it."""
     end = part.size() - _TRAILER.size
     if end < 0:  # on S3, a missing object has the size 0
         raise damaged_part(part) if part.exists() else FileNotFoundError(str(part))
@@ -81,7 +82,10 @@ def read_footer(part: Place) -> tuple[int, list[bytes]]:
 
 
 def segment_id(part: Place, header: Header) -> str:
-    """Returns a segment's id, which is where it was first committed. It survives merges."""
+    """Returns the id of a group of episodes: the file and offset where it was first saved.
+
+    The id stays the same when that file is merged into another.
+    """
     return header.get("id") or f"{part_number(part)}:{header['start']}"
 
 
@@ -99,7 +103,12 @@ class _Location(NamedTuple):
 
 
 class JournalReader:
-    """Reads segments by their ids, and follows those that a running job merges into other parts."""
+    """Reads the episodes that a run has saved in its journal, even while the run goes on.
+
+    The journal is a folder of numbered files (parts). A part holds segments, each the header and
+    the bytes (payload) of a group of episodes. The reader follows a segment by its id when a
+    running job merges it into another part.
+    """
 
     def __init__(self, folder: Place) -> None:
         self._folder = folder
@@ -138,7 +147,7 @@ class JournalReader:
         location.part.uncache(location.payload_start, size)
 
     def _read(self, segment: str, in_payload: tuple[int, int] | None) -> bytes:
-        """Returns the (offset, size) of a segment's payload, or its header if that is None."""
+        """Reads the (offset, size) `in_payload` of a segment, or its header if that is None."""
         part, payload_start, *header_span = self._locations[segment]
         span = (payload_start + in_payload[0], in_payload[1]) if in_payload else header_span
         try:

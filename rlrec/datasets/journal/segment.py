@@ -37,7 +37,7 @@ COPY_BYTES = 1 << 19
 
 
 class _LentPayload(io.BytesIO):
-    """A payload that keeps the buffers it is given without copying, until it is read."""
+    """A file in memory that keeps the buffers written to it, and copies them only on a `seek`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -64,6 +64,8 @@ class _LentPayload(io.BytesIO):
 
 @dataclass
 class Segment:
+    """A group of whole episodes, encoded: a JSON header, and a file of the columns' bytes."""
+
     header: Header
     payload: IO[bytes]
 
@@ -76,12 +78,15 @@ class Segment:
 
 
 def payload_buffer(scratch: str | None) -> "tempfile.SpooledTemporaryFile[bytes]":
-    """Returns a buffer for a payload, which moves to disk once it is large."""
+    """Returns a file in memory for encoded episodes, which moves to disk once it is large."""
     return tempfile.SpooledTemporaryFile(_ON_DISK_FROM_BYTES, dir=scratch)
 
 
 class SegmentBuilder:
-    """Builds a segment from blocks of steps, and then from the columns of their episodes."""
+    """Encodes a group of whole episodes as a `Segment`: first their steps, then their own columns.
+
+    The bytes (payload) are a run of frames, each a block of columns of bounded size.
+    """
 
     def __init__(self, scratch: str | None, is_whole: bool = False) -> None:
         """With `is_whole`, steps are not copied, and must stay unchanged until they are stored."""
@@ -120,7 +125,11 @@ class SegmentBuilder:
         self._payload.close()
 
     def _write_frame(self, block: Block, schema: Schema, rows_in_all: int) -> Frame:
-        """Appends a block to the payload. Whether to compress depends on all `rows_in_all` rows."""
+        """Appends a block of columns to the payload, and returns where each column lies.
+
+        Large text and image columns are compressed. Their size is judged from `rows_in_all`, the
+        number of rows that this block was cut from.
+        """
         start, crc, columns = self._payload.tell(), 0, {}
         for path, column in block.items():
             # Only present rows are kept, so a rare large info costs little.
@@ -147,6 +156,7 @@ class SegmentBuilder:
 
 
 def _frame_schema(frame: Frame) -> Schema:
+    """Returns the type of each column in one stored block of columns."""
     return {
         path: ColumnType(dtype, tuple(shape), *flags)
         for path, ((dtype, shape, *flags), *_) in frame["columns"].items()
@@ -154,9 +164,11 @@ def _frame_schema(frame: Frame) -> Schema:
 
 
 def reward_shape(header: Header) -> tuple[int, ...]:
+    """Returns the shape of one reward in the episodes that a header describes."""
     return _frame_schema(header["frames"][0])[REWARDS].shape
 
 
 def schema_of_header(header: Header) -> Schema:
+    """Returns the column types that hold all the blocks that a header describes."""
     *steps, episodes = map(_frame_schema, header["frames"])
     return merge_schemas(frame | episodes for frame in steps)

@@ -29,7 +29,7 @@ _UNCACHE_FROM_BYTES = 1 << 18
 
 
 class _Uncommitted:
-    """Reads one segment as a `JournalReader` would."""
+    """Stands in for a `JournalReader`, to read encoded episodes that are not saved yet."""
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
@@ -46,13 +46,17 @@ class _Uncommitted:
 
 
 def view_of(segment: Segment) -> View:
-    """Returns the episodes of a segment that is not in a journal yet."""
+    """Returns a view that reads a segment, an encoded group of episodes, before it is saved."""
     table = SegmentTable(_Uncommitted(segment), "", schema_of_header(segment.header))
     return View.over(table, np.array(segment.header["lengths"]))
 
 
 class SegmentTable(Table):
-    """The table of one segment. It holds next to nothing in memory until it is read."""
+    """Reads the rows of one segment, which is an encoded group of episodes in a run's journal.
+
+    A segment is a run of frames, each a block of columns, and the last frame has the episode
+    columns. The table holds at most one frame in memory.
+    """
 
     def __init__(self, journal: JournalReader | _Uncommitted, segment: str, schema: Schema) -> None:
         self._journal, self._segment, self.schema = journal, segment, schema
@@ -72,6 +76,7 @@ class SegmentTable(Table):
         return concatenate(self.pieces(paths, start, stop), copy=True)
 
     def pieces(self, paths: Sequence[str], start: int, stop: int) -> list[Block]:
+        """Returns rows `start` to `stop` of some columns, as one block for each frame."""
         if not self._frames:
             self._frames = self._journal.header(self._segment)["frames"]
             self._first_rows = np.cumsum([0] + [frame["rows"] for frame in self._frames]).tolist()
@@ -134,7 +139,7 @@ def _bytes_in(block: Block) -> int:
 
 
 def _rows_of_compact(compact: Column, start: int, stop: int) -> Column:
-    """Returns some rows of a compact column as an ordinary column, with blank absent rows."""
+    """Returns rows of a column that stores only its present values, with absent rows blank."""
     values, mask, is_json = compact
     if mask is None:
         return Column(values[start:stop], None, is_json)

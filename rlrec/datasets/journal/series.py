@@ -13,6 +13,8 @@ _ATTEMPTS_FOR_EACH, _LEAST_ATTEMPTS = 100, 1000
 
 
 class Series(NamedTuple):
+    """A range of episode numbers that a run works through in order."""
+
     numbers: range
     """The episode numbers that the series may attempt."""
     wanted: int | None = None
@@ -20,11 +22,12 @@ class Series(NamedTuple):
 
     @property
     def default_attempts(self) -> int:
+        """How many episodes a run with conditions may try, without --max-attempts."""
         return max(_LEAST_ATTEMPTS, _ATTEMPTS_FOR_EACH * (self.wanted or 0))
 
 
 class Settled(NamedTuple):
-    """The first numbers of a series, whose outcome is final, and what a dataset holds of them."""
+    """The first episode numbers of a run whose outcomes are final, with their totals."""
 
     numbers: range
     episodes: int
@@ -33,6 +36,11 @@ class Settled(NamedTuple):
 
 
 def series_of(run: Run) -> list[Series]:
+    """Returns a run's episode numbers: as one range, or one for each source with its own count.
+
+    Sources with their own counts take turns over the numbers. A run with conditions ("searches")
+    gets all the numbers that it may try, with the count of episodes to keep.
+    """
     first, shard = run["first"], run.get("shard")
     counts = run.get("quotas", [run["episodes"]])
     stop = MAX_EPISODES
@@ -46,12 +54,12 @@ def series_of(run: Run) -> list[Series]:
 
 
 def first_of_search(shard: int, shards: int) -> int:
-    """Returns the first episode number of a shard's search. Each has its own range of numbers."""
+    """Returns a shard's first episode number in a run with conditions. Each has its own range."""
     return MAX_EPISODES * shard // shards
 
 
 def finished_run(run: Run, settled: list[Settled]) -> Run:
-    """Returns `run` with its failures and, for a search, its attempts and success rate."""
+    """Returns `run` with its failures and, if it had conditions, its attempts and success rate."""
     failures = [failure for each in settled for failure in each.failures]
     run = run | {"failures": sorted(failures, key=lambda failure: failure["episode"])}
     if run.get("searches"):
@@ -62,6 +70,6 @@ def finished_run(run: Run, settled: list[Settled]) -> Run:
 
 
 def is_past_default_bound(run: Run) -> bool:
-    """Returns whether a search made more attempts than it would without --max-attempts."""
+    """Returns whether a run with conditions tried more episodes than the default limit allows."""
     searched = zip(run.get("searched", ()), series_of(run))
     return any(attempts > series.default_attempts for attempts, series in searched)

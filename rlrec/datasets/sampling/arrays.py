@@ -26,7 +26,6 @@ _ABANDONED_SECONDS = 3600
 
 
 def take(tree: Tree, rows: np.ndarray) -> Tree:
-    """Returns the given rows of each array in a tree."""
     if type(tree) is np.ndarray:
         return tree.take(rows, 0)
     return map_leaves(lambda values: values.take(rows, 0), tree)
@@ -85,14 +84,12 @@ class ColumnArrays:
         return np.concatenate(parts)
 
     def type_of(self, paths: tuple[str, ...]) -> ColumnType:
+        """Returns the type that holds the values of one column, or of two that are joined."""
         first, *others = (self.view.schema[path] for path in paths if path in self.view.schema)
         return merge_types(first, others[0]) if others else first
 
     def file_of(self, paths: tuple[str, ...]) -> Path:
-        """Returns the cache file of some columns.
-
-        It is named by their content, so is never stale.
-        """
+        """Returns the cache file of some columns, named by their content so it is never stale."""
         view, name = self.view, hashlib.sha256(repr((paths, self.type_of(paths))).encode())
         for table in view.tables:
             if not isinstance(table, StoredTable):
@@ -122,7 +119,7 @@ def free_bytes(folder: Path) -> int:
 
 
 def label_of(file: Path) -> Path:
-    """Returns the file beside a cache file that holds the path of its dataset."""
+    """Returns the file, beside a cache file, that holds the path of the cached dataset."""
     return file.with_suffix(".dataset")
 
 

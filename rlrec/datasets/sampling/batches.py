@@ -27,7 +27,10 @@ _STRETCHES_FOR_EACH = 8
 
 
 class Batches:
-    """An endless stream of minibatches. Each `iter` starts a new pass, decided by the seed."""
+    """An endless stream of minibatches. Each `iter` starts a new pass, decided by the seed.
+
+    The `cutter` says what a sample is: a transition or a window of steps.
+    """
 
     def __init__(
         self,
@@ -77,6 +80,7 @@ class Batches:
             self._prepare()
 
     def _prepare(self) -> Locate:
+        """Loads the columns once, and returns the function that cuts minibatches from them."""
         if self._prepared is None:
             cache = self._cache if self.served_from == "mmap" else None
             self._prepared = self._cutter.prepare(ColumnArrays(self._contents, cache))
@@ -106,7 +110,10 @@ class Batches:
         rng: np.random.Generator,
         skipped: int | np.ndarray = 0,
     ) -> Iterator[tuple[BatchAt, int]]:
-        """Draws samples without end, and yields for each minibatch a function and its argument."""
+        """Draws samples without end. For each minibatch it yields a builder and its argument.
+
+        `starts` says how many steps of each episode, after `skipped` ones, can begin a sample.
+        """
         ends, rows = np.cumsum(starts), max(1, _DRAWN_AT_ONCE // self._size)
         firsts = ends - starts - skipped
         while True:
@@ -141,7 +148,7 @@ class Batches:
 
 
 def share_of(contents: Contents, rank: int, world_size: int) -> Contents:
-    """Returns one rank's episodes, with the sources in about the proportions of the whole.
+    """Returns the episodes for one process of a distributed run, balanced by source and steps.
 
     If a source has fewer episodes than there are ranks, every rank draws from all the episodes.
     """

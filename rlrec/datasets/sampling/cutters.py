@@ -60,6 +60,7 @@ class OptionalColumns:
         }
 
     def columns(self, contents: Contents) -> list[Paths]:
+        """Returns the paths of the columns asked for. Raises if the dataset lacks one."""
         schema = contents.view.schema
         for (root, key), (path, *_) in self._wanted().items():
             if path not in schema:
@@ -168,6 +169,8 @@ def _zeroed(tree: Tree, keep: np.ndarray) -> Tree:
 
 @dataclass(frozen=True)
 class Transitions(Cutter):
+    """Cuts transitions of up to `span` steps (the `n_step`) from a dataset's columns."""
+
     next_actions: bool
 
     def __post_init__(self) -> None:
@@ -175,7 +178,11 @@ class Transitions(Cutter):
         real_number(self.discount, "discount", 0, 1)
 
     def starts(self, contents: Contents) -> np.ndarray:
-        """Leaves out a truncated last step without a final observation, as some imports have."""
+        """Returns for each episode how many of its steps can begin a transition.
+
+        That is all of them, but for a truncated last step without a final observation, which some
+        imports have.
+        """
         view = contents.view
         finals = paths_under(view.schema, columns.FINAL_OBSERVATIONS)[:1]
         known = None if contents.agents else ColumnArrays(contents, None).presence(*finals)
@@ -184,7 +191,8 @@ class Transitions(Cutter):
         return np.asarray(view.lengths - (~known & ~Outcomes.of(view).terminated))
 
     def prepare(self, arrays: ColumnArrays) -> Locate:
-        view, usable = arrays.view, self.starts(arrays.contents)
+        """Loads the columns, and returns the function that cuts minibatches of transitions."""
+        view, usable_steps = arrays.view, self.starts(arrays.contents)
         observations, actions, rewards, terminateds, truncateds = _load_steps(arrays)
         agents, tasks_at = _load_agents(arrays), _load_tasks(arrays)
         optional_at = self.optional.prepare(arrays)
@@ -193,18 +201,18 @@ class Transitions(Cutter):
             rows = view.offsets.take(episodes) + steps
             spans: Any = 1
             if self.span > 1:
-                spans = np.minimum(usable.take(episodes) - steps, self.span)
-            lasts = rows + (spans - 1)
-            goes_on = lasts + 1 < view.offsets.take(episodes + 1)
-            nexts = np.where(goes_on, lasts + 1, view.steps + episodes)
+                spans = np.minimum(usable_steps.take(episodes) - steps, self.span)
+            last_rows = rows + (spans - 1)
+            goes_on = last_rows + 1 < view.offsets.take(episodes + 1)
+            next_rows = np.where(goes_on, last_rows + 1, view.steps + episodes)
 
             def batch_at(index: int) -> Minibatch:
-                row, last = rows[index], lasts[index]
+                row, last = rows[index], last_rows[index]
                 batch = {
                     "observations": take(observations, row),
                     "actions": take(actions, row),
                     "rewards": rewards.take(row, 0),
-                    "next_observations": take(observations, nexts[index]),
+                    "next_observations": take(observations, next_rows[index]),
                     "terminateds": terminateds.take(last),
                     "truncateds": truncateds.take(last),
                 }
@@ -244,6 +252,8 @@ def _of_agents(agents: dict[Any, Any], rows: np.ndarray, spans: Any, discount: f
 
 @dataclass(frozen=True)
 class Windows(Cutter):
+    """Cuts windows of `span` consecutive steps of one episode from a dataset's columns."""
+
     pad: bool
 
     def __post_init__(self) -> None:
@@ -251,10 +261,12 @@ class Windows(Cutter):
         real_number(self.discount, "discount", 0, 1)
 
     def starts(self, contents: Contents) -> np.ndarray:
+        """Returns for each episode how many of its first steps can begin a window."""
         lengths = contents.view.lengths
         return lengths if self.pad else np.maximum(lengths - self.span + 1, 0)
 
     def prepare(self, arrays: ColumnArrays) -> Locate:
+        """Loads the columns and returns-to-go, and returns the function that cuts windows."""
         view, names = arrays.view, (columns.OBSERVATIONS, columns.ACTIONS, *_PLAIN)
         stored = dict(zip(names, _load_steps(arrays)))
         terms, is_last = stored[columns.REWARDS].copy(), np.zeros(view.steps, bool)

@@ -39,9 +39,11 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[name-defin
         return (map_leaves(_to_tensor, batch) for batch in batches)
 
     def _next_pass(self, worker: int, team: int) -> int:
-        """Returns the pass that others of a DataLoader's workers have begun, or else a new one.
+        """Returns the number of the pass over the data that this DataLoader worker is to serve.
 
-        A worker notes its team and its count of passes in one number, so that no lock is needed.
+        It joins the pass that others of its `team`, the workers started with it, have begun, or
+        else begins a new one. A worker notes its team and its count of passes in one number, so
+        that no lock is needed.
         """
         teams, counts = np.divmod(self._last_passes.numpy().copy(), 1 << _PASS_BITS)
         latest = int(counts.max())

@@ -16,9 +16,9 @@ _SHORTEST_PIECE = 256
 
 
 class Stretches:
-    """A dataset's episodes, with long ones cut into pieces that fit a stream's buffer.
+    """A dataset's episodes, with long ones cut into pieces that fit a sampler's memory buffer.
 
-    A piece overlaps its neighbours, so that a sample never meets its false start or end.
+    A piece overlaps its neighbours, so that no sample mistakes its edge for the episode's.
     """
 
     def __init__(self, contents: Contents, starts: np.ndarray, span: int, longest: int) -> None:
@@ -45,10 +45,11 @@ class Stretches:
         """Yields ranges of episodes to read together. A piece of an episode has its own range."""
         for start, stop in self.view.groups():
             pieces = (start + np.flatnonzero(self._is_piece[start:stop])).tolist()
-            cuts = sorted({start, stop, *pieces, *(piece + 1 for piece in pieces)})
-            yield from itertools.pairwise(cuts)
+            bounds = sorted({start, stop, *pieces, *(piece + 1 for piece in pieces)})
+            yield from itertools.pairwise(bounds)
 
     def arrays(self, chosen: np.ndarray) -> ColumnArrays:
+        """Returns the columns of the `chosen` pieces, with where each lies in its episode."""
         arrays = ColumnArrays(replace(self._contents, view=self.view).select(chosen), None)
         arrays.earlier_steps = self._begins[chosen]
         arrays.returns_after = lambda discount: self._returns_after(discount)[chosen]
