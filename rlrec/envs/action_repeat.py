@@ -48,8 +48,8 @@ class ActionRepeat(RebuildableWrapper):
     def _step_agents(self, game: ParallelAgents, action: Value) -> StepResult:
         """Repeats a step of several agents. One that leaves keeps what its last step gave it.
 
-        The repeat stops early if an agent joins, since it has no action yet, or if one ends but
-        stays in the game, whose next observation would replace its final one.
+        The repeat stops early if an agent joins, since it has no action yet. It also stops if an
+        agent ends but stays in the game, since its next observation would replace its final one.
         """
         results: dict[Any, AgentResult] = {}
         last_observations: dict[Any, Value] = {}
@@ -79,7 +79,7 @@ class ActionRepeat(RebuildableWrapper):
 
 
 class OuterTimeLimit(TimeLimit):
-    """A limit around wrappers that skip frames, which `gymnasium.make(env.spec)` leaves there.
+    """A `TimeLimit` that `gymnasium.make(env.spec)` rebuilds outside the frame-skipping wrappers.
 
     A plain TimeLimit would be rebuilt innermost, where it counts frames and not steps.
     """

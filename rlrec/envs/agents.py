@@ -14,10 +14,7 @@ SHARED_OBSERVATIONS = "observations"
 
 
 def as_one_environment(made: Any, name: str) -> Any:
-    """Wraps a PettingZoo parallel environment as a Gymnasium one.
-
-    Anything else is returned as is.
-    """
+    """Wraps a PettingZoo parallel environment as a Gymnasium one. Anything else stays as is."""
     if inherits_from(made, "pettingzoo", "AECEnv"):
         raise RlrecError(
             f"{name} is turn-based, and rlrec records agents that act at the same time. Give the "
@@ -31,9 +28,9 @@ def as_one_environment(made: Any, name: str) -> Any:
 
 
 class ParallelAgents(Env):
-    """A game of several agents as one environment, whose episode ends when all have ended or left.
+    """A PettingZoo parallel game as one environment, whose episode ends with its last agent.
 
-    An agent that is absent observes None. What is observed under a key that is no agent has no
+    An agent that is absent observes None. An observation under a key that is not an agent has no
     space, and so goes into the info, as does the game's `state()`.
     """
 
@@ -60,6 +57,7 @@ class ParallelAgents(Env):
         return self._observation_and_info(observations, infos)
 
     def step(self, action: Value) -> StepResult:
+        """Steps the game. The reward is the agents' sum, and carries each one's own result."""
         actions = {agent: action[agent] for agent in self.agents}
         observations, rewards, terminations, truncations, infos = self.inner.step(actions)
         self._check_agents(rewards)
@@ -82,7 +80,7 @@ class ParallelAgents(Env):
         return observation, TeamReward.of(results), terminated, truncated, info
 
     def _observation_and_info(self, observations: dict[Any, Value], infos: Info) -> ResetResult:
-        """Returns an observation for every agent, and the info with what belongs to no agent."""
+        """Returns an observation for every agent, and the info with the game's shared data."""
         info = _without_empty(infos)
         if not observations.keys() <= self._known:
             self._check_agents(self.agents)

@@ -23,6 +23,8 @@ _NOT_ATARI = "--preset atari is for the games of ale-py, such as ALE/Pong-v5."
 
 @dataclasses.dataclass(frozen=True)
 class AtariPreset:
+    """The settings of --preset atari, which applies DQN's preprocessing to an ALE game."""
+
     size: int = 84
     stack: int = 4
     grey: bool = True
@@ -59,9 +61,10 @@ class AtariPreset:
 
     @property
     def reward_infos(self) -> tuple[str, ...]:
+        """The keys of the info that hold rewards, which --action-repeat must sum."""
         return (RAW_REWARD,) if self.clip_rewards else ()
 
-    def env_arguments(self, found: FoundEnv, given: Mapping[str, Any]) -> Keywords:
+    def env_arguments(self, found: FoundEnv, user_arguments: Mapping[str, Any]) -> Keywords:
         """Returns the game's arguments: the user's, and those that the preset needs."""
         if not isinstance(found, EnvSpec):
             if self.sticky is not None:
@@ -69,8 +72,8 @@ class AtariPreset:
                     "--preset-arg sticky needs a registered id. "
                     "In a factory, pass repeat_action_probability to the game yourself."
                 )
-            return dict(given)
-        if "game" not in found.kwargs and "game" not in given:
+            return dict(user_arguments)
+        if "game" not in found.kwargs and "game" not in user_arguments:
             raise UsageError(_NOT_ATARI)
         needed: dict[str, Any] = {"frameskip": 1, "obs_type": "grayscale" if self.grey else "rgb"}
         if self.sticky is not None:
@@ -78,14 +81,15 @@ class AtariPreset:
                 _USUAL_STICKY if self.sticky is True else float(self.sticky)
             )
         for name, setting in zip(needed, ("frame_skip", "grey", "sticky")):
-            if given.get(name, needed[name]) != needed[name]:
+            if user_arguments.get(name, needed[name]) != needed[name]:
                 raise UsageError(
                     f"--env-arg {name} goes against the preset. Use --preset-arg {setting} instead."
                 )
         # The emulator's own limit counts the no-ops, so it would come just before the preset's.
-        return {"max_num_frames_per_episode": None, **given, **needed}
+        return {"max_num_frames_per_episode": None, **user_arguments, **needed}
 
     def wrap(self, env: Env, is_registered: bool) -> Env:
+        """Wraps a game in the preprocessing. A plain registered game gets faster wrappers."""
         self._check_game(env)
         require("cv2", "--preset atari", "opencv-python-headless")
         game: Any = env.unwrapped

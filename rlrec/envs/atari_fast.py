@@ -32,7 +32,7 @@ _resized_bands: dict[tuple[int, ...], dict[bytes, bytes]] = {}
 
 
 def is_plain_game(env: Any) -> bool:
-    """Returns whether nothing of the user's lies between the preset and the emulator."""
+    """Returns whether `env` is a bare ALE game, with discrete actions and no window."""
     return type(env) is AtariEnv and not env.action_space.shape and env.render_mode != "human"
 
 
@@ -47,23 +47,36 @@ def _settings_of(game: Any) -> tuple[object, ...]:
 
 
 class _LoadedState:
-    """The emulator's state just after loading the ROM, which spares a seeded reset that loading."""
+    """The emulator's state just after loading the ROM. Restoring it makes a fast seeded reset.
+
+    ALE's own seeded reset loads the ROM again. This splices a freshly seeded random generator into
+    the saved state's bytes instead.
+    """
 
     def __init__(self, game: Any) -> None:
         saved = game.ale.cloneState(include_rng=True).serialize()
-        self._game, self._around = game, None
+        self._game, self._bytes_around_rng = game, None
         if found := list(_GENERATOR.finditer(saved, _PAYLOAD + 4))[-1:]:
             start, end = found[0].span()
-            self._around = saved[: _PAYLOAD - 4], saved[_PAYLOAD : start - 4], saved[end:]
+            self._bytes_around_rng = saved[: _PAYLOAD - 4], saved[_PAYLOAD : start - 4], saved[end:]
             self._size = int.from_bytes(saved[_PAYLOAD - 4 : _PAYLOAD], "little") - (end - start)
 
     def _with_seed(self, seed: int) -> bytes:
         """Returns the saved state, with its random generator freshly seeded with `seed`."""
-        assert self._around
+        assert self._bytes_around_rng
         words = np.random.RandomState(seed).get_state(legacy=False)["state"]["key"].tolist()
         text = " ".join(map(str, [*words, 624])).encode()
         outer, inner = (n.to_bytes(4, "little") for n in (self._size + len(text), len(text)))
-        return b"".join([self._around[0], outer, self._around[1], inner, text, self._around[2]])
+        return b"".join(
+            [
+                self._bytes_around_rng[0],
+                outer,
+                self._bytes_around_rng[1],
+                inner,
+                text,
+                self._bytes_around_rng[2],
+            ]
+        )
 
     def reset(self, seed: int, options: ResetOptions | None) -> Info:
         """Resets the game as `reset(seed=seed)` would, and returns the info."""
@@ -74,19 +87,19 @@ class _LoadedState:
         return {**game.reset(options=options)[1], "seeds": seeds}
 
     def is_exact(self) -> bool:
-        """Returns whether this `reset` matches the game's own, which ALE does not promise."""
+        """Tests whether this `reset` matches the game's own, which ALE does not promise."""
         game = self._game
-        if not self._around:
+        if not self._bytes_around_rng:
             return False
         seed = int(game.seed_game(1)[1])
         game.load_game()
         # First the bytes, since the emulator may crash on a state that is laid out otherwise.
         if game.ale.cloneState(include_rng=True).serialize() != self._with_seed(seed):
             return False
-        real = [game.reset(seed=2)[1], *self._trial()]
-        return real == [self.reset(2, None), *self._trial()]
+        real = [game.reset(seed=2)[1], *self._play_fixed_frames()]
+        return real == [self.reset(2, None), *self._play_fixed_frames()]
 
-    def _trial(self) -> Iterator[object]:
+    def _play_fixed_frames(self) -> Iterator[object]:
         """Plays some frames with fixed actions, and yields their results and the final state."""
         game = self._game
         for frame in range(_TRIAL_FRAMES):
@@ -114,37 +127,40 @@ class _Resizer:
         bands = bands if is_exact and 1 / (size / len(screen)) == len(screen) / size else 1
         self._split = struct.Struct(f"{screen.size // bands}s" * bands).unpack
         self._bands: Sequence[bytes] = [b""] * bands
-        self._small = [b""] * bands
-        self._seen = _resized_bands.setdefault((*screen.shape, size), {})
-        self._most_seen = _MOST_REMEMBERED_BYTES * bands // screen.size if bands > 1 else 0
+        self._resized = [b""] * bands
+        self._cache = _resized_bands.setdefault((*screen.shape, size), {})
+        self._cache_limit = _MOST_REMEMBERED_BYTES * bands // screen.size if bands > 1 else 0
 
     def __call__(self, screen: np.ndarray) -> np.ndarray:
         last, self._bands, unseen = self._bands, self._split(screen.data), []
         for band in _indices_that_differ(self._bands, last):
-            if self._most_seen and (small := self._seen.get(self._bands[band])):
-                self._small[band] = small
+            if self._cache_limit and (small := self._cache.get(self._bands[band])):
+                self._resized[band] = small
             else:
                 unseen.append(band)
         if unseen:
             self._resize(unseen)
-        return np.ndarray(self._frame_shape, np.uint8, bytearray().join(self._small))
+        return np.ndarray(self._frame_shape, np.uint8, bytearray().join(self._resized))
 
     def _resize(self, bands: list[int]) -> None:
+        """Resizes the bands with these indices in one call, and caches the results."""
         rows = np.frombuffer(b"".join([self._bands[band] for band in bands]), np.uint8)
         size = self._size, self._size * len(bands) // len(self._bands)
         small = cv2.resize(
             rows.reshape(-1, *self._row_shape), size, interpolation=cv2.INTER_AREA
         ).tobytes()
-        if len(self._seen) > self._most_seen:
-            self._seen.clear()
+        if len(self._cache) > self._cache_limit:
+            self._cache.clear()
         each = len(small) // len(bands)
         for band, start in zip(bands, range(0, len(small), each)):
-            self._small[band] = small[start : start + each]
-            if self._most_seen:  # a whole screen seldom comes again, and is slow to look up
-                self._seen[self._bands[band]] = self._small[band]
+            self._resized[band] = small[start : start + each]
+            if self._cache_limit:  # a whole screen seldom comes again, and is slow to look up
+                self._cache[self._bands[band]] = self._resized[band]
 
 
 class _NamedAsGymnasiums(Wrapper):
+    """A faster wrapper that appears in `spec` as Gymnasium's wrapper of the same name."""
+
     @property
     def spec(self) -> Any:  # type: ignore[override]
         """The spec with Gymnasium's own wrapper in place of this one, for exports."""
@@ -157,6 +173,8 @@ class _NamedAsGymnasiums(Wrapper):
 
 
 class FrameStackObservation(_NamedAsGymnasiums, wrappers.FrameStackObservation[Any, Any, Any]):
+    """Gymnasium's frame stack, with a faster `step`."""
+
     def step(self, action: Value) -> StepResult:
         frame, reward, terminated, truncated, info = self.env.step(action)
         self.obs_queue.append(frame)
@@ -164,7 +182,10 @@ class FrameStackObservation(_NamedAsGymnasiums, wrappers.FrameStackObservation[A
 
 
 class AtariPreprocessing(_NamedAsGymnasiums, wrappers.AtariPreprocessing):
-    """Drives the emulator itself, where Gymnasium fetches a screen and an info for each frame."""
+    """Gymnasium's Atari preprocessing, made faster by calling the emulator directly.
+
+    Gymnasium's own fetches a screen and an info for each skipped frame.
+    """
 
     def __init__(self, env: Env, **settings: Any) -> None:
         super().__init__(env, **settings)
@@ -197,6 +218,7 @@ class AtariPreprocessing(_NamedAsGymnasiums, wrappers.AtariPreprocessing):
         return self._get_obs(), info
 
     def _reset_game(self, seed: int | None, options: ResetOptions | None) -> Info:
+        """Resets the game and returns the info, from a saved state where that is known exact."""
         game: Any = self.env
         if self._settings != _settings_of(game):  # the user's code has changed them
             self._settings = ()

@@ -45,7 +45,7 @@ class Cameras:
         self._context: Any = None
 
     def scene_has_changed(self) -> None:
-        """Has the terrain uploaded again for the next frame, since a reset can make a new one."""
+        """Makes the next frame upload the terrain again, since a reset can generate a new one."""
         if self._model is not None and self._model.nhfield:
             self._model = None
 
@@ -112,12 +112,12 @@ class Cameras:
     def _new_context(self, model: Any) -> Any:
         """Returns a rendering context of the frames' size, and leaves the model as it was."""
         frame, quality = model.vis.global_, model.vis.quality
-        own = frame.offwidth, frame.offheight, quality.shadowsize, quality.offsamples
+        original = frame.offwidth, frame.offheight, quality.shadowsize, quality.offsamples
         frame.offwidth, frame.offheight = self._size
         if self._is_fast:
             quality.shadowsize = quality.offsamples = 0
         context = self._mujoco.MjrContext(model, self._mujoco.mjtFontScale.mjFONTSCALE_100)
-        frame.offwidth, frame.offheight, quality.shadowsize, quality.offsamples = own
+        frame.offwidth, frame.offheight, quality.shadowsize, quality.offsamples = original
         return context
 
     def close(self) -> None:
@@ -142,19 +142,19 @@ class MujocoView:
         self._renderer = owner.mujoco_renderer
 
     def set_up(self, env: Env, size: Size | None) -> None:
-        """Chooses the renderer's camera and size, unless it has drawn already."""
+        """Chooses the renderer's camera and frame size, unless it has drawn already."""
         if self._renderer.viewer is not None:
             return  # the environment or a wrapper draws its own observations, and set it up
         if env.unwrapped is self._owner:
             self._follow_robot()
-        chosen = env.unwrapped.spec.kwargs if env.unwrapped.spec else {}
-        if size and not {"width", "height"} & chosen.keys():
+        env_arguments = env.unwrapped.spec.kwargs if env.unwrapped.spec else {}
+        if size and not {"width", "height"} & env_arguments.keys():
             buffer = self._renderer.model.vis.global_
             self._renderer.width, self._renderer.height = size
             buffer.offwidth, buffer.offheight = size
 
     def _follow_robot(self) -> None:
-        """Chooses the `track` camera, since a running robot leaves Gymnasium 1.4's view."""
+        """Chooses the `track` camera, since a running robot leaves Gymnasium 1.4's default view."""
         model = self._renderer.model
         cameras = [model.camera(index).name for index in range(model.ncam)]
         chosen = (getattr(self._owner, name, None) for name in ("camera_id", "camera_name"))

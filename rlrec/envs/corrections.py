@@ -15,13 +15,14 @@ _META_WORLDS_GOAL = slice(36, 39)
 
 
 def corrected(env: Env) -> Env:
+    """Applies the fixes that Meta-World, ManiSkill and a few other environments need."""
     _widen_meta_worlds_goal(env)
     env = unbatched(env)
     return ClearedAtReset(env) if _clearing(env) else env
 
 
 def _widen_meta_worlds_goal(env: Env) -> None:
-    """Lifts the bounds of Meta-World's goal, which are 0 even where the task shows the goal."""
+    """Removes the bounds of Meta-World's observed goal, which are 0 even where it is shown."""
     if not any(base.__name__ == "SawyerXYZEnv" for base in type(env.unwrapped).__mro__):
         return
     if isinstance(space := env.observation_space, gymnasium.spaces.Box):

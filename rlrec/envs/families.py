@@ -14,6 +14,8 @@ from rlrec.base.optional import install_command
 
 
 class Family(NamedTuple):
+    """A well-known group of environments, such as Atari, and the package that provides it."""
+
     name: str
     modules: tuple[str, ...]
     """The modules that must be installed. Importing the first registers the ids."""
@@ -25,6 +27,7 @@ class Family(NamedTuple):
     """Whether `ids` matches all the family's ids, so that no other id needs its package."""
 
     def claims(self, name: str) -> bool:
+        """Returns whether an environment id looks like one of this family's."""
         return bool(re.match(self.ids, name, re.IGNORECASE))
 
     def is_installed(self) -> bool:

@@ -21,6 +21,7 @@ FoundEnv = EnvSpec | Callable[..., Any]
 
 
 def find_env(env: Spec) -> FoundEnv:
+    """Returns the registered spec, or the factory, that an id or a `module:name` refers to."""
     if isinstance(env, gymnasium.Env):
         raise UsageError(
             "Pass the environment's id, or a function that makes it, not an instance. "

@@ -120,6 +120,7 @@ def _time_limit_of(layer: Any) -> int | None:
 
 
 def _without_time_limit(env: Env) -> Env:
+    """Removes every time-limit wrapper from an environment's stack of wrappers."""
     if isinstance(env, gymnasium.Wrapper) and _time_limit_of(env):
         return _without_time_limit(env.env)
     if isinstance(env, gymnasium.Wrapper):
@@ -168,9 +169,9 @@ def _apply_users_wrapper(wrapper: Spec, env: Env) -> Env:
 
 
 def episode_cap(env: Env) -> int | None:
-    """Returns the most recorded steps that an episode can have, or None if it has no limit.
+    """Returns an episode's time limit in recorded steps, or None if it has no limit.
 
-    It is read from the wrappers, which hold the settings' limit and any that the user's code adds.
+    It is the lowest limit among the wrappers, divided by any frame skips outside that limit.
     """
     cap: int | None = None
     for layer in reversed(layers(env)):

@@ -12,7 +12,10 @@ from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value
 
 
 def unbatched(env: Env) -> Env:
-    """Wraps a ManiSkill environment in `Unbatched`, unless a wrapper has changed its space."""
+    """Removes the batch axis from a ManiSkill environment, unless a wrapper changed its space.
+
+    Any other environment is returned as it is.
+    """
     inner: Any = env.unwrapped
     if not inherits_from(inner, "mani_skill", "BaseEnv"):
         return env

@@ -28,7 +28,7 @@ _CANNOT_RENDER = (
 
 
 def rendering_arguments(found: FoundEnv, given: Mapping[str, Any]) -> Keywords:
-    """Returns the arguments with `render_mode="rgb_array"`, if the environment takes that."""
+    """Adds `render_mode="rgb_array"` to an environment's arguments, if its constructor takes it."""
     if given.get("render_mode", "rgb_array") != "rgb_array":
         raise UsageError("--pixels sets render_mode itself. Drop that --env-arg.")
     prepare_pygame()
@@ -46,6 +46,7 @@ class AddFrames(RebuildableWrapper, gymnasium.ObservationWrapper[Any, Any, Any])
     """While this is set, nothing is rendered and the frames hold zeros."""
 
     def _add_spaces(self, **frames: Space) -> None:
+        """Sets the observation space to `state` and these frames, and prepares blank frames."""
         self.observation_space = spaces.Dict(
             [("state", self.env.observation_space), *frames.items()]
         )
@@ -120,15 +121,16 @@ class AddPixels(AddFrames):
     def _use_own_camera(self) -> None:
         """Draws dm_control with the camera in its `render_kwargs`, or else with its first one."""
         simulator = simulator_of(self.env, "--pixels")
-        given = vars(self.env.unwrapped)["render_kwargs"]
-        camera = given.get("camera_id", 0)
+        render_kwargs = vars(self.env.unwrapped)["render_kwargs"]
+        camera = render_kwargs.get("camera_id", 0)
         self._camera = (
             camera if isinstance(camera, str) else [*camera_names(simulator), FREE][camera]
         )
-        size = self._size or Size(given.get("width", 320), given.get("height", 240))
+        size = self._size or Size(render_kwargs.get("width", 320), render_kwargs.get("height", 240))
         self._cameras = Cameras(simulator, [self._camera], size)
 
     def _first_frame(self) -> np.ndarray:
+        """Resets the environment once, sets up its renderer, and returns a frame."""
         prepare_pygame()
         if self._view:
             prepare_opengl()

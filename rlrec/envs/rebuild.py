@@ -31,7 +31,7 @@ _NEEDED = {each.name for each in options_of(EnvSettings)} | {"filters"}
 
 
 class Trust(NamedTuple):
-    """What the user gives, beyond the dataset, to have its environment made."""
+    """What the user allows and supplies, so that a dataset's environment can be made again."""
 
     code: bool = False
     """Whether the code that the dataset names may be loaded."""
@@ -40,7 +40,7 @@ class Trust(NamedTuple):
 
 
 def code_named_by(recipe: JsonObject) -> list[str]:
-    """Returns what in a stored recipe would be imported, or might be, to make its environment."""
+    """Returns the names in stored settings that might load code when the environment is made."""
     typed = recipe_from_json(recipe)
     arguments = _texts([to_plain(typed.env_args), to_plain(typed.reset_options)])
     return [
@@ -59,7 +59,7 @@ def _texts(value: Json) -> list[str]:
 
 
 def usable(recipe: JsonObject, trust: Trust) -> JsonObject:
-    """Returns the parts of a stored recipe that make an environment, with credentials filled in.
+    """Returns the stored settings that make an environment, with credentials filled in.
 
     It raises if they name code that is not trusted, or if the user has not given a credential.
     """
@@ -97,7 +97,7 @@ def refuse_hidden(recipe: JsonObject) -> None:
 
 
 def _with_arguments(recipe: JsonObject, change: Callable[[str, Json], Json]) -> JsonObject:
-    """Returns the recipe with each private argument replaced by `change(name, value)`."""
+    """Replaces each argument that holds a credential, in settings, by `change(name, value)`."""
 
     def is_private(name: str, value: Json) -> bool:
         return HIDDEN in json.dumps(without_credentials({name: value}))
@@ -126,7 +126,7 @@ def _with_arguments(recipe: JsonObject, change: Callable[[str, Json], Json]) -> 
 
 
 def settings_of(recipe: JsonObject, trust: Trust) -> EnvSettings:
-    """Returns a stored recipe's environment settings, once it and its filters are trusted."""
+    """Returns a stored recipe's environment settings. Raises if it names untrusted code."""
     if not recipe_from_json(recipe).env:
         raise RlrecError("The dataset does not say how to make its environment.")
     recipe = usable(recipe, trust)
@@ -155,7 +155,7 @@ def make_as_stored(settings: EnvSettings, run_seed: int | None, filters: Sequenc
 
 
 def asked_frame_rate(recipe: JsonObject, trust: Trust) -> float | None:
-    """Builds a stored recipe's environment, and returns its steps in a second if it tells them."""
+    """Builds the environment of stored settings, and returns its frame rate, or None if unknown."""
     needed = {key: value for key, value in recipe.items() if key not in (*NOT_RENDERED, "filters")}
     with contextlib.closing(make_env(settings_of(needed, trust))) as env:
         return traits.frame_rate(env)

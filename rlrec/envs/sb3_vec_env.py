@@ -25,7 +25,10 @@ def sb3_layers(venv: Any) -> list[Any]:
 
 
 class AsVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
-    """A VecEnv as a same-step vector environment. `result` has the VecEnv's own last result."""
+    """Adapts a Stable-Baselines3 VecEnv to Gymnasium's vector API, with same-step autoreset.
+
+    `result` keeps what the VecEnv itself last returned.
+    """
 
     def __init__(self, venv: Any) -> None:
         self._venv, self._innermost, self.num_envs = venv, sb3_layers(venv)[-1], venv.num_envs
@@ -39,6 +42,7 @@ class AsVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """The spec that all its environments share, if they are Gymnasium's own and unwrapped."""
 
     def _shared_spec(self) -> EnvSpec | None:
+        """Returns the spec that all sub-environments share, if they are plain Gymnasium ones."""
         names = {type(layer).__name__ for layer in sb3_layers(self._venv)}
         if not names <= {"DummyVecEnv", "SubprocVecEnv", "VecMonitor"}:
             return None
@@ -56,17 +60,19 @@ class AsVectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         return self.result, self._reset_infos()
 
     def step(self, actions: Batch) -> VectorStep:
-        observations, rewards, dones, given = self.result = self._venv.step(actions)
+        observations, rewards, dones, sb3_infos = self.result = self._venv.step(actions)
         dones = np.asarray(dones, bool)
-        truncateds = dones & np.array([info.get(_TRUNCATED, False) for info in given], bool)
-        infos = [{k: v for k, v in info.items() if k not in (_FINAL, _TRUNCATED)} for info in given]
+        truncateds = dones & np.array([info.get(_TRUNCATED, False) for info in sb3_infos], bool)
+        infos = [
+            {k: v for k, v in info.items() if k not in (_FINAL, _TRUNCATED)} for info in sb3_infos
+        ]
         for lane in np.flatnonzero(dones):
-            if _FINAL not in given[lane]:
+            if _FINAL not in sb3_infos[lane]:
                 raise RlrecError(
                     f"The VecEnv ended an episode without info[{_FINAL!r}], so its last "
                     "transition is unknown. Mend it, or record the environments inside it."
                 )
-            ending = {"final_obs": given[lane][_FINAL], "final_info": infos[lane]}
+            ending = {"final_obs": sb3_infos[lane][_FINAL], "final_info": infos[lane]}
             infos[lane] = self._reset_infos()[lane] | ending
         return observations, rewards, dones & ~truncateds, truncateds, infos
 

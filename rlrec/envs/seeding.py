@@ -39,11 +39,11 @@ def make_seeded(settings: EnvSettings, run_seed: int, seed: int | None = None) -
 
 
 def seeded_as_recorded(settings: EnvSettings, run_seed: int) -> Env:
-    """Returns an environment in which a reset's seed starts the episode that it did in `collect`.
+    """Makes an environment whose `reset(seed)` starts the episode that `collect` got for it.
 
-    The caller's global generators are left as they were.
+    The caller's global random generators are left as they were.
     """
-    given = settings.env_args.get("seed") or 0
+    seed_argument = settings.env_args.get("seed") or 0
 
     def build(seed: int | None) -> Env:
         with globals_restored():
@@ -52,7 +52,7 @@ def seeded_as_recorded(settings: EnvSettings, run_seed: int) -> Env:
     with globals_restored():
         seed_globals(run_seed)
         if constructor_takes_seed(settings.env) and is_seeded_when_built(settings, run_seed):
-            return SeedsGlobals(BuiltAtReset(build(None), given, build))
+            return SeedsGlobals(BuiltAtReset(build(None), seed_argument, build))
         env = build(None)
         return SeedsGlobals(env) if _start_depends_on_globals(env, settings) else env
 
@@ -99,6 +99,7 @@ class SeedsGlobals(RebuildableWrapper):
 
 
 def _start_depends_on_globals(env: Env, settings: EnvSettings) -> bool:
+    """Returns whether a seeded reset's observation varies with the global random generators."""
     if traits.is_self_contained(env) and not settings.wrappers:
         return False
 
@@ -118,10 +119,10 @@ def is_seeded_when_built(settings: EnvSettings, run_seed: int) -> bool:
 
     It builds a few instances to find out, and closes each before the next.
     """
-    given = settings.env_args.get("seed") or 0
+    seed_argument = settings.env_args.get("seed") or 0
 
     def trial(built_with: int, reset_with: int) -> list[Value]:
-        env = make_seeded(replace(settings, **NOT_RENDERED), run_seed, built_with ^ given)
+        env = make_seeded(replace(settings, **NOT_RENDERED), run_seed, built_with ^ seed_argument)
         with contextlib.closing(env):
             return [_beginning(env, reset_with, settings) for _ in range(_TRIAL_EPISODES)]
 

@@ -30,12 +30,12 @@ def parts_of(env: Any) -> list[Any]:
 
 
 def owner_of(env: Env, attribute: str) -> Any:
-    """Returns the first of an environment's parts that has `attribute`, or None."""
+    """Returns the innermost environment, or one that it holds, that has `attribute`, or None."""
     return next((each for each in parts_of(env) if hasattr(each, attribute)), None)
 
 
 class MujocoSimulator:
-    """The MuJoCo model and data of an environment as they are now, and how it shows them.
+    """Access to an environment's current MuJoCo model and data, and to how it draws them.
 
     This base class is for environments that have `model` and `data`, as Gymnasium's do.
     """
@@ -72,10 +72,10 @@ class MujocoSimulator:
         return options
 
     def show_scene(self, draw: Callable[[], np.ndarray]) -> None:
-        """Calls `draw` on the scene as the environment's `render` sets it up.
+        """Calls `draw` on the scene as the environment's own `render` sets it up.
 
-        Fetch, for one, moves its goal's marker there. That happens to a copy of the data, since
-        it would change the next step.
+        Fetch, for one, moves its goal's marker in `render`. So `render` runs on a copy of the data,
+        which keeps it from changing the next step, with `draw` in place of its renderer.
         """
         images = []
         if self._sets_scene_up:
@@ -103,6 +103,8 @@ class MujocoSimulator:
 
 
 class _DmControl(MujocoSimulator):
+    """Access to the MuJoCo model, data and drawing options of a dm_control environment."""
+
     @property
     def model(self) -> Any:
         return self._owner.physics.model.ptr
@@ -120,6 +122,8 @@ class _DmControl(MujocoSimulator):
 
 
 class _Robosuite(MujocoSimulator):
+    """Access to the MuJoCo model, data and drawing options of a robosuite environment."""
+
     @property
     def model(self) -> Any:
         return self._owner.sim.model._model
@@ -194,10 +198,11 @@ def keep_log_out_of_working_folder() -> None:
 
 
 class SimState(RebuildableWrapper):
-    """Adds `qpos`, `qvel` and `mujoco` to each info, as they go with the observation beside it.
+    """Adds MuJoCo's state to each info, as it is when that info's observation is returned.
 
-    `mujoco` holds the integration state, and the poses of the bodies. Those lag the joints by one
-    physics step, so they do not follow from the state. Fetch and Ant read them.
+    `qpos` and `qvel` are the joints' positions and velocities. `mujoco` holds the full integration
+    state, and the poses of the bodies. The poses lag the joints by one physics step, so they cannot
+    be worked out from the state, and Fetch and Ant read them.
     """
 
     def __init__(self, env: Env) -> None:

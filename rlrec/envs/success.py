@@ -13,10 +13,10 @@ SUCCESS_KEYS = ("is_success", "success")
 
 
 class EndOnSuccess(RebuildableWrapper):
-    """Truncates `steps` steps after the first whose info has a true `is_success` or `success`.
+    """Truncates an episode `steps` steps after its info first reports success.
 
-    If the common info of several agents has neither key, success means that every agent that has
-    taken part has succeeded by its own info.
+    That is a true `is_success` or `success`. With several agents and neither key at the top of the
+    info, every agent that has taken part must report success in its own info.
     """
 
     def __init__(self, env: Env, steps: int) -> None:
@@ -25,10 +25,10 @@ class EndOnSuccess(RebuildableWrapper):
         self._steps_left: int | None = None
         self._succeeded: dict[Any, bool] = {}
         """For each of several agents that has taken part, whether it counts as successful now."""
-        self._is_told_in_common = False
+        self._has_top_level_key = False
 
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
-        self._steps_left, self._succeeded, self._is_told_in_common = None, {}, False
+        self._steps_left, self._succeeded, self._has_top_level_key = None, {}, False
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Value) -> StepResult:
@@ -41,15 +41,15 @@ class EndOnSuccess(RebuildableWrapper):
         return observation, reward, terminated, truncated or is_cut, info
 
     def _is_success(self, reward: SupportsFloat, info: Mapping[Any, Any]) -> bool:
-        self._is_told_in_common |= any(key in info for key in SUCCESS_KEYS)
-        if self._is_told_in_common or not isinstance(reward, TeamReward):
+        self._has_top_level_key |= any(key in info for key in SUCCESS_KEYS)
+        if self._has_top_level_key or not isinstance(reward, TeamReward):
             return any(np.any(info.get(key)) for key in SUCCESS_KEYS)
         for agent in reward.results:
             self._succeeded.setdefault(agent, False)
         for agent in self._succeeded:
-            own = info[agent] if isinstance(info.get(agent), Mapping) else {}
-            if "is_success" in own:
-                self._succeeded[agent] = bool(np.any(own["is_success"]))
+            agent_info = info[agent] if isinstance(info.get(agent), Mapping) else {}
+            if "is_success" in agent_info:
+                self._succeeded[agent] = bool(np.any(agent_info["is_success"]))
             else:
-                self._succeeded[agent] |= bool(np.any(own.get("success")))
+                self._succeeded[agent] |= bool(np.any(agent_info.get("success")))
         return bool(self._succeeded) and all(self._succeeded.values())

@@ -30,7 +30,7 @@ _REPEATS = {
 
 
 def is_self_contained(env: Env) -> bool:
-    """Returns whether the innermost environment is known to leave the global generators alone."""
+    """Returns whether the unwrapped environment is known to use no global random generator."""
     return type(env.unwrapped).__module__.startswith(_OWN_GENERATOR)
 
 
@@ -45,9 +45,10 @@ def sticky_actions(env: Env) -> float | None:
 
 
 def frame_rate(env: Any) -> float | None:
-    """Returns a single or vector environment's steps in a second of simulated time, or None.
+    """Returns an environment's frame rate in steps per second of simulated time, or None.
 
-    `render_fps` is the speed of a window, and counts only where the environment tells no other.
+    It takes a single or a vector environment. `render_fps` is only a display rate, so it counts
+    only where the environment reports no other rate.
     """
     inner = parts_of(env)[0]
     if isinstance(inner, AsVectorEnv) and inner.single_spec:
@@ -68,7 +69,7 @@ def frame_rate(env: Any) -> float | None:
 
 
 def _unwrapped_rate(env: Any) -> Any:
-    """Returns the steps in a second before any wrapper skips frames, as each library tells it."""
+    """Returns the frame rate before any wrapper skips frames, from where each library keeps it."""
     parts = parts_of(env)
     inner = parts[0]
     modules = [base.__module__ for base in type(inner).__mro__]
@@ -91,7 +92,7 @@ def _unwrapped_rate(env: Any) -> Any:
     if comes_from("gym_pusht."):
         return inner.control_hz
 
-    shown: Any = (getattr(env, "metadata", None) or {}).get("render_fps")
+    render_fps: Any = (getattr(env, "metadata", None) or {}).get("render_fps")
     if comes_from("gymnasium.envs.functional_jax_env"):
         parts.append(inner.func_env.get_default_params())
     intervals = [getattr(part, "dt", None) for part in parts]
@@ -99,11 +100,15 @@ def _unwrapped_rate(env: Any) -> Any:
         intervals = [inner.tau]
     seconds: Any = next(filter(_is_positive, intervals), None)
     if seconds is None:
-        return shown
+        return render_fps
     if comes_from("gymnasium.envs.", "gymnasium_robotics."):
         return 1 / seconds
     # Elsewhere `dt` may be a step of the physics, of which the environment takes several.
-    return 1 / seconds if _is_positive(shown) and round(1 / seconds) == round(shown) else None
+    return (
+        1 / seconds
+        if _is_positive(render_fps) and round(1 / seconds) == round(render_fps)
+        else None
+    )
 
 
 def _is_positive(value: object) -> bool:

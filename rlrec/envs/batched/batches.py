@@ -20,7 +20,7 @@ NEXT_STEP, SAME_STEP, DISABLED = AUTORESET_MODES
 
 
 def resets_twice(env: VectorEnvLike, mode: str) -> bool:
-    """Returns whether a lane that has ended resets at its next step even if it was reset meanwhile.
+    """Returns whether an ended sub-environment autoresets even after an explicit reset.
 
     The workers of Gymnasium's `AsyncVectorEnv` do that without shared memory, up to 1.4 at least.
     """
@@ -30,7 +30,7 @@ def resets_twice(env: VectorEnvLike, mode: str) -> bool:
 
 
 def take_automatic_resets(env: VectorEnvLike, lanes: np.ndarray) -> None:
-    """Steps some ended lanes so that they reset now, in an environment that `resets_twice`."""
+    """Steps some ended sub-environments of an `AsyncVectorEnv`, so that they autoreset now."""
     for lane in lanes.tolist():
         pipe = layers(env)[-1].parent_pipes[lane]
         pipe.send(("step", None))
@@ -38,7 +38,7 @@ def take_automatic_resets(env: VectorEnvLike, lanes: np.ndarray) -> None:
 
 
 def lanes_and_spaces(env: VectorEnvLike) -> tuple[int, Space, Space]:
-    """Returns the number of lanes, and the observation space and action space of one lane."""
+    """Returns the number of sub-environments, and the observation and action space of one."""
     if isinstance(env, gymnasium.vector.VectorEnv):
         return env.num_envs, _unbounded(env.single_observation_space), env.single_action_space
     if hasattr(env, "__len__"):  # an older EnvPool
@@ -47,7 +47,7 @@ def lanes_and_spaces(env: VectorEnvLike) -> tuple[int, Space, Space]:
 
 
 def _unbounded(space: Space) -> Space:
-    """Returns the space with infinite bounds where EnvPool declares only the positive floats."""
+    """Returns the space with infinite bounds where EnvPool wrongly allows only positive floats."""
     if type(space) is gymnasium.spaces.Dict:
         return gymnasium.spaces.Dict([(key, _unbounded(each)) for key, each in space.items()])
     if type(space) is gymnasium.spaces.Box and space.dtype.kind == "f" and space.low.size:
@@ -87,7 +87,7 @@ def autoreset_mode(env: VectorEnvLike, given: str | None) -> str:
 
 
 def split_infos(infos: VectorInfos, lanes: Sequence[int], count: int) -> list[Info]:
-    """Returns the info of each of `lanes`, from the infos of a batch of `count` lanes."""
+    """Splits the infos of `count` sub-environments, and returns a dict for each of `lanes`."""
     if not isinstance(infos, Mapping):
         check_lanes(len(infos), count, "infos")
         return [infos[lane] or {} for lane in lanes]
@@ -112,6 +112,7 @@ def split_infos(infos: VectorInfos, lanes: Sequence[int], count: int) -> list[In
 
 
 def check_lanes(found: int, count: int, what: str) -> None:
+    """Raises unless a vector environment gave one value for each of its `count` environments."""
     if found != count:
         raise RlrecError(
             f"The vector environment gave {found:,} {what} for its {count:,} environments. Mend it."
@@ -127,10 +128,10 @@ def _on_the_host(values: Any) -> Any:
 def info_arrays(
     infos: VectorInfos, lanes: np.ndarray, ignored: Container[str] = (), path: str = INFOS
 ) -> Arrays | None:
-    """Returns copies of a batch's infos as arrays by column path, or None if they are irregular.
+    """Returns copies of a vector environment's infos as arrays by column path, or None.
 
-    `lanes` flags the lanes that count. Keys that are `ignored`, or that all those lanes lack, are
-    left out. Every other key must have numbers for all of them.
+    `lanes` flags the sub-environments that count. Keys that are `ignored`, or that all of those
+    lack, are left out. The result is None unless every other key has numbers for all of them.
     """
     if type(infos) is not dict or path.count("/") >= MAX_DEPTH - 1:
         return None
@@ -158,9 +159,9 @@ def info_arrays(
 
 
 def arrays_like(infos: VectorInfos, usual: dict[str, Any], into: dict[str, np.ndarray]) -> bool:
-    """Copies the infos `into` arrays if they have the `usual` form, and returns whether they do.
+    """Copies a vector environment's infos `into` arrays, if they match the `usual` layout.
 
-    It is a quick path for `info_arrays`. `usual` comes from `form_of`.
+    It returns whether they do. `usual` has the path, dtype and shape for each key, from `form_of`.
     """
     if type(infos) is not dict or len(infos) != len(usual):
         return False
@@ -183,6 +184,7 @@ def form_of(arrays: dict[str, np.ndarray]) -> dict[str, Tree]:
 
 
 def _has_numbers_for(values: object, lanes: int) -> bool:
+    """Returns whether `values` is an array of numbers with a row for each sub-environment."""
     if type(values) is not np.ndarray or values.shape[:1] != (lanes,) or not values.size:
         return False
     return values.dtype.type in IMMUTABLE and values.dtype.isnative
@@ -193,7 +195,7 @@ def _is_mask(key: Hashable, infos: Container[str]) -> bool:
 
 
 def lanes_with_any(infos: VectorInfos, keys: Sequence[str], count: int) -> np.ndarray:
-    """Flags each lane whose info has a true value under one of the keys."""
+    """Flags each sub-environment whose info has a true value under one of the keys."""
     if isinstance(infos, Mapping):
         infos = {name: infos[name] for key in keys for name in (key, f"_{key}") if name in infos}
         if all(type(each) is np.ndarray and each.shape == (count,) for each in infos.values()):

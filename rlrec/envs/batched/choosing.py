@@ -44,7 +44,7 @@ _TRIAL_STEPS = 32
 
 
 class Chosen(NamedTuple):
-    """An adapter, and what is known of whether a round's seed decides its episodes."""
+    """The adapter that steps a vector environment, and whether a seed repeats its episodes."""
 
     simulator: Simulator
     repeats: bool = True
@@ -55,9 +55,11 @@ class Chosen(NamedTuple):
 def choose_adapter(
     env: VectorEnvLike, build: Build, mode: str, options: ResetOptions, built_with: int | None
 ) -> Chosen:
-    """Returns the adapter for a simulator. An unknown one is stepped, to see how it is seeded.
+    """Returns the adapter through which to step a vector environment.
 
-    `built_with` is the seed that its factory got, or None if that takes none.
+    An unknown environment is run briefly, to find whether its episodes follow the seed of `reset`,
+    the seed of its factory, or neither. `built_with` is the seed that its factory got, or None if
+    that takes none.
     """
     if known := _KNOWN.get(f"{type(env).__module__}.{type(env).__name__}"):
         return Chosen(known(env, build, mode))
@@ -89,7 +91,7 @@ def choose_adapter(
 
 
 def _is_seeded_pool(pool: VectorEnvLike, build: Build, built_with: int) -> bool:
-    """Returns whether an EnvPool has one player in each lane, and got its factory's seed."""
+    """Returns whether an EnvPool is single-player, and its factory passes the seed on to it."""
     if own_setting(pool, "max_num_players") != 1:
         return False
     if pool.config["seed"] == built_with and not pool.config.get("env_seed"):
@@ -100,7 +102,10 @@ def _is_seeded_pool(pool: VectorEnvLike, build: Build, built_with: int) -> bool:
 
 
 def _beginning(space: Space, options: ResetOptions, simulator: Simulator, row: int) -> list[Batch]:
-    """Returns the first observations and rewards of a row of rounds, under fixed actions."""
+    """Returns a vector environment's first observations and rewards, under fixed actions.
+
+    `row` picks the seed: each row is a separate block of seeds.
+    """
     seed, seen = row * ROUNDS_IN_A_ROW * simulator.lanes, []
     is_running = np.ones(simulator.lanes, bool)
     seed_globals(seed)
@@ -121,7 +126,7 @@ def _beginning(space: Space, options: ResetOptions, simulator: Simulator, row: i
 
 
 def _allowed_actions(space: Space, infos: VectorInfos, lanes: int) -> Batch:
-    """Returns a sampled action for all lanes, or the first allowed one where there is a mask."""
+    """Returns a batch of one sampled action, or of the first allowed where there is a mask."""
     actions = [space.sample()] * lanes
     may_have_masks = not isinstance(infos, Mapping) or "action_mask" in infos
     if may_have_masks and isinstance(space, gymnasium.spaces.Discrete):

@@ -12,11 +12,12 @@ _DRAW_ONLY_AT_A_RESET = ("envpool.classic_control.", "envpool.mujoco.mujoco_gym_
 
 
 class EnvPool(Simulator):
-    """Drives a pool, which is seeded only when it is built. Only its running lanes are stepped.
+    """Steps an EnvPool, which takes a seed only when it is built.
 
-    Building takes as long as many short episodes. So where steps draw no random numbers, one pool
-    serves a row of rounds: it gets the seed of the first, and a lane's nth reset starts its
-    episode of the nth round.
+    A lane is a sub-environment, and only those in an episode are stepped. A round is one episode in
+    every lane. Building takes as long as many short episodes. So where steps draw no random
+    numbers, one pool serves `ROUNDS_IN_A_ROW` rounds: it gets the seed of the first, and a lane's
+    nth reset starts its episode of the nth round.
     """
 
     has_independent_lanes = True
@@ -33,6 +34,7 @@ class EnvPool(Simulator):
         self._observations: Batch = None
 
     def begin(self, seed: int, options: ResetOptions) -> VectorReset:
+        """Resets all lanes for the round with this seed, in a new pool if the old cannot do it."""
         lanes, earlier_rounds = np.arange(self.lanes), seed // self.lanes % self._rounds
         first_seed = seed - earlier_rounds * self.lanes
         if self.env is None or first_seed != self._seed or self._resets.max() > earlier_rounds:
@@ -41,6 +43,7 @@ class EnvPool(Simulator):
         return self.restart(lanes, seed + lanes, options)
 
     def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> VectorReset:
+        """Resets each of `lanes` until it reaches the episode that its seed stands for."""
         if options:  # an episode's own, since those of the recipe are refused at the start
             raise RlrecError("EnvPool takes no reset options")
         earlier_rounds = seeds // self.lanes % self._rounds
@@ -57,7 +60,7 @@ class EnvPool(Simulator):
         return self._of_all_lanes(lanes, self.env.step(own, lanes.astype(np.int32)))
 
     def _of_all_lanes(self, lanes: np.ndarray, result: tuple[Batch, ...]) -> tuple[Batch, ...]:
-        """Pads some lanes' result to all lanes, with zeros and the others' last observations."""
+        """Pads the result of some lanes to all. The others get zeros and their last observation."""
 
         def spread(rows: np.ndarray, others: np.ndarray | None = None) -> np.ndarray:
             shape = self.lanes, *rows.shape[1:]

@@ -24,7 +24,7 @@ from rlrec.values.types import (
 
 
 class SingleEnvsTogether(Simulator):
-    """Drives an `AsyncVectorEnv`, which can reset a lane with a seed of its own."""
+    """Steps an `AsyncVectorEnv`, which can reset each sub-environment (lane) with its own seed."""
 
     restart_steps = 4096
 
@@ -37,7 +37,10 @@ class SingleEnvsTogether(Simulator):
 
 
 class SingleEnvsInTurn(SingleEnvsTogether):
-    """Drives a `SyncVectorEnv`. Only running lanes are stepped, and an error ends only its own."""
+    """Steps a `SyncVectorEnv`, in which an error ends only its own sub-environment's episode.
+
+    The sub-environments (lanes) that are between episodes are not stepped.
+    """
 
     is_running: list[bool]
 
@@ -55,7 +58,10 @@ class SingleEnvsInTurn(SingleEnvsTogether):
 
 
 class _GuardedLane(Wrapper):
-    """One lane's environment. It idles between episodes, and hands its errors to the adapter."""
+    """Wraps a sub-environment, so that it idles between episodes and never raises.
+
+    Its errors go into the adapter's `errors`, and its next seeded reset then builds it anew.
+    """
 
     def __init__(
         self, env: Env, make: Callable[[], Env], lane: int, adapter: SingleEnvsInTurn
@@ -65,6 +71,7 @@ class _GuardedLane(Wrapper):
         self._observation, self._has_failed = copy.deepcopy(env.observation_space).sample(), False
 
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
+        """Resets the environment if there is a seed. An autoreset, which has none, is skipped."""
         if seed is None:  # an automatic reset, whose episode nobody records
             return self._observation, {}
         if self._has_failed:  # an environment that raised may be in any state
@@ -89,7 +96,10 @@ class _GuardedLane(Wrapper):
 
 
 class CartPoles(Simulator):
-    """Drives `CartPoleVectorEnv`. It cannot reset one lane, so a lane's state is copied in."""
+    """Steps `CartPoleVectorEnv`, which cannot reset one sub-environment (lane) alone.
+
+    So a spare copy is reset in full, and the lane's first state is copied in from there.
+    """
 
     restart_steps = 16_384
     has_independent_lanes = has_alike_lanes = True
@@ -104,6 +114,7 @@ class CartPoles(Simulator):
         self._is_known = np.zeros(len(self._states), bool)
 
     def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> VectorReset:
+        """Gives each of `lanes` the first state that a full reset gives the episode of its seed."""
         first_seed = (seed := seeds.item(0)) - seed % len(self._states)
         if first_seed != self._known[0] or options is not self._known[1]:
             self._known, self._is_known[:] = (first_seed, options), False
@@ -119,6 +130,6 @@ class CartPoles(Simulator):
 
 
 class AtariGames(Simulator):
-    """Drives ALE's `AtariVectorEnv`, in which each lane is an emulator of its own."""
+    """Steps ALE's `AtariVectorEnv`, in which each sub-environment is an emulator of its own."""
 
     has_independent_lanes = True

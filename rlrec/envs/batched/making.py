@@ -33,17 +33,20 @@ def factory_takes_seed(env: Spec) -> bool:
 
 
 def is_gymnasiums(found: FoundEnv) -> bool:
-    """Returns whether the batched simulator is Gymnasium's, and steps like its single one."""
+    """Returns whether an id's vector environment is Gymnasium's own, and so like its single one."""
     return str(getattr(found, "vector_entry_point", "")).startswith("gymnasium.")
 
 
 def default_num_envs(env: Spec) -> int:
-    """Returns how many lanes to use: many for Gymnasium's simulators, to which they cost little."""
+    """Returns the default --num-envs: many for Gymnasium's own, where each costs little."""
     return 1024 if is_gymnasiums(find_env(env)) else 16
 
 
 def vector_cap(settings: EnvSettings, registered: int | None) -> int | None:
-    """Returns the time limit of the flag, or else of the argument, or else the registered one."""
+    """Returns a vector environment's time limit, or None if it has none.
+
+    It is --max-episode-steps, or else the argument `max_episode_steps`, or else the registered one.
+    """
     if settings.max_episode_steps is not None:
         return settings.max_episode_steps or None
     given = settings.env_args.get("max_episode_steps")
@@ -54,6 +57,10 @@ def vector_cap(settings: EnvSettings, registered: int | None) -> int | None:
 
 
 def make_vector_env(settings: EnvSettings, count: int, seed: int) -> VectorEnvLike:
+    """Makes a vector environment of `count` environments, with the settings' wrappers.
+
+    `seed` goes to a factory that takes one. Options that need single environments are refused.
+    """
     for option in options_of(EnvSettings):
         if option.name not in _WORK_WITH_VECTOR and (
             getattr(settings, option.name) != getattr(EnvSettings(), option.name)
@@ -68,8 +75,8 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> VectorEnvLi
         raise UsageError("Give the number of environments as --num-envs, and not by --env-arg.")
     if isinstance(found, EnvSpec) and not found.vector_entry_point:
         raise RlrecError(f"{name} has no batched simulator. Drop --vector, and use --workers.")
-    asked = settings.max_episode_steps is not None or "max_episode_steps" in arguments
-    if asked and isinstance(found, EnvSpec) and is_gymnasiums(found):
+    sets_limit = settings.max_episode_steps is not None or "max_episode_steps" in arguments
+    if sets_limit and isinstance(found, EnvSpec) and is_gymnasiums(found):
         arguments["max_episode_steps"] = (
             vector_cap(settings, found.max_episode_steps) or _NO_TIME_LIMIT
         )
@@ -81,12 +88,12 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> VectorEnvLi
             limit = (
                 _NO_TIME_LIMIT if settings.max_episode_steps == 0 else settings.max_episode_steps
             )
-            taken = inspect.signature(found).parameters
-            if limit and "max_episode_steps" in taken:
+            accepted = inspect.signature(found).parameters
+            if limit and "max_episode_steps" in accepted:
                 arguments.setdefault("max_episode_steps", limit)
-            if "seed" in taken:  # the user's own shifts all rounds alike, so no two share a seed
-                given = whole_number(arguments.get("seed") or 0, "--env-arg seed", 0)
-                arguments["seed"] = (seed + given * _SEED_SPREAD) % 2**31
+            if "seed" in accepted:  # the user's seed shifts all seeds alike, so they stay distinct
+                shift = whole_number(arguments.get("seed") or 0, "--env-arg seed", 0)
+                arguments["seed"] = (seed + shift * _SEED_SPREAD) % 2**31
             env = found(num_envs=count, **arguments)
             _check_own_limit(env, settings.max_episode_steps)
         for wrapper in settings.wrappers:
@@ -117,7 +124,7 @@ def own_setting(env: VectorEnvLike, name: str) -> int | None:
 
 
 def _defaults_for(found: FoundEnv) -> Keywords:
-    """Returns the arguments with which a simulator stores what the single environment would."""
+    """Returns the arguments that make ALE's vector environment act like a single game, or {}."""
     if not getattr(constructor_of(found, vector=True), "__module__", "").startswith("ale_py."):
         return {}
     registered = found.kwargs if isinstance(found, EnvSpec) else {}

@@ -33,7 +33,11 @@ Build = Callable[[int | None], VectorEnvLike]
 
 
 class Simulator:
-    """Drives a vector environment whose `reset` takes the seed of a round."""
+    """The base adapter that steps a vector environment. It seeds it through `reset`.
+
+    A lane is a sub-environment. A round starts with a reset of all lanes, and is one episode in
+    each. An episode's seed is its round's seed plus its lane.
+    """
 
     restart_steps = 0
     """About how many steps take a few seconds, if the adapter has `restart`. Otherwise 0."""
@@ -68,6 +72,7 @@ class Simulator:
         return cast(VectorReset, self.env.reset(**arguments))
 
     def _before_reset(self, lanes: np.ndarray) -> None:
+        """Triggers any autoreset that is pending in `lanes`, so that it cannot follow the reset."""
         if self._resets_twice:
             take_automatic_resets(self.env, lanes[self._to_reset[lanes]])
         self._to_reset[lanes] = False
@@ -75,8 +80,8 @@ class Simulator:
     def restart(self, lanes: np.ndarray, seeds: np.ndarray, options: ResetOptions) -> VectorReset:
         """Starts in some lanes the very episodes that `begin` would give these seeds.
 
-        It spares a lane the wait for its round's longest episode. The seeds are of the same row of
-        rounds as the last `begin`. Only these lanes' parts of the result are read.
+        It spares a lane the wait for its round's longest episode. The seeds lie in the same block
+        of `ROUNDS_IN_A_ROW` rounds as the last `begin`. Only these lanes' results are read.
         """
         raise NotImplementedError
 
@@ -100,7 +105,7 @@ class Simulator:
 
 
 class BuiltForEachRound(Simulator):
-    """Drives a vector environment that takes its seed only when it is built."""
+    """Steps a vector environment that takes a seed only when built, so each `begin` rebuilds it."""
 
     def begin(self, seed: int, options: ResetOptions) -> VectorReset:
         self.close()  # some simulators allow only one instance at a time
