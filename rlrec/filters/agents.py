@@ -19,7 +19,7 @@ _BESIDE_FRAMES = "state"
 
 
 def path_of_agents(observation_space: Space, action_space: Space) -> KeyPath:
-    """Returns the key path of the dict in the observation that has a member for each agent."""
+    """Returns the keys that lead, in an observation, to the dict with a member for each agent."""
     agents, inside = set(members(action_space) or ()), members(observation_space) or {}
     if inside.keys() == agents:
         return ()
@@ -34,7 +34,6 @@ def path_of_agents(observation_space: Space, action_space: Space) -> KeyPath:
 def spaces_by_agent(
     observation_space: Space, action_space: Space
 ) -> dict[Any, tuple[Space, Space]]:
-    """Returns each agent's observation space and action space."""
     observed = part_at(observation_space, path_of_agents(observation_space, action_space))
     return {
         agent: (observed[agent], own) for agent, (_, own) in (members(action_space) or {}).items()
@@ -42,7 +41,7 @@ def spaces_by_agent(
 
 
 def frame_spaces(observation_space: Space, action_space: Space) -> dict[Any, Space]:
-    """Returns by key the spaces of the frames that `--pixels` puts beside the agents."""
+    """Returns by key the spaces of the frames that `--pixels` adds to a multi-agent observation."""
     if not path_of_agents(observation_space, action_space):
         return {}
     inside = members(observation_space) or {}

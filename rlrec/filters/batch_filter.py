@@ -16,7 +16,10 @@ MAX_VALUES = 2**26
 
 
 class BatchFilter:
-    """A filter as a chain runs it. It maps many rows at once, with time as the first axis."""
+    """The base class of the filters that change what is stored, many steps at a time.
+
+    Each method maps a batch, whose first axis is time, and by default leaves it unchanged.
+    """
 
     changes: frozenset[str] = frozenset()
     """Which of "observations", "actions", "rewards" and "infos" the filter changes."""

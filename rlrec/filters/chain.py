@@ -39,7 +39,10 @@ def runs_user_code(specs: Sequence[str]) -> bool:
 
 
 class FilterChain:
-    """Filters that are bound to an observation space and an action space."""
+    """Filters to apply in order, each fitted to the spaces that the one before it gives.
+
+    A spec is a filter's text, such as "resize:64x64", and a link is a parsed filter.
+    """
 
     def __init__(
         self,
@@ -84,6 +87,7 @@ class FilterChain:
         """The log-density of one agent's stored action, less that of the action as it was taken."""
 
     def _bind(self, specs: Sequence[str]) -> None:
+        """Parses each filter, and passes the spaces through it."""
         for spec in specs:
             with naming_the_filter(name_of(spec), self.agent):
                 link = parse_filter(spec)
@@ -95,29 +99,36 @@ class FilterChain:
 
     def _bind_to_agents(self, specs: Sequence[str]) -> None:
         """Builds a chain for each agent and for the frames. Filters of infos stay in this one."""
-        given = self.given_spaces
-        spaces, frames = spaces_by_agent(*given), frame_spaces(*given)
-        own: dict[Any, list[str]] = {agent: [] for agent in spaces}
+        input_spaces = self.given_spaces
+        spaces, frames = spaces_by_agent(*input_spaces), frame_spaces(*input_spaces)
+        specs_of_agent: dict[Any, list[str]] = {agent: [] for agent in spaces}
         for spec in specs:
             with naming_the_filter(name_of(spec)):
                 link = parse_filter(spec)
-                for agent in agents_filtered_by(link, *given):
-                    own[agent].append(spec)
+                for agent in agents_filtered_by(link, *input_spaces):
+                    specs_of_agent[agent].append(spec)
                 if link.filter.changes == {"infos"}:
-                    link.filter.bind(*given)
+                    link.filter.bind(*input_spaces)
             self.links.append(link)
-        self.agents = {agent: FilterChain(own[agent], *spaces[agent], str(agent)) for agent in own}
-        self.agents_path = path_of_agents(*given)
+        self.agents = {
+            agent: FilterChain(specs_of_agent[agent], *spaces[agent], str(agent))
+            for agent in specs_of_agent
+        }
+        self.agents_path = path_of_agents(*input_spaces)
         if of_frames := [link.spec for link in self.links if is_for_frames(link, frames)]:
             self.frames = FilterChain(of_frames, Dict(list(frames.items())), Discrete(1))
-            members = cast(Dict, given[0]).spaces | cast(Dict, self.frames.observation_space).spaces
-            self.observation_space = with_members(given[0], members)
+            members = (
+                cast(Dict, input_spaces[0]).spaces
+                | cast(Dict, self.frames.observation_space).spaces
+            )
+            self.observation_space = with_members(input_spaces[0], members)
         chains = self.agents.items()
         observed = AgentDict([(agent, each.observation_space) for agent, each in chains])
         self.observation_space = replace_space(self.observation_space, self.agents_path, observed)
         self.action_space = AgentDict([(agent, each.action_space) for agent, each in chains])
 
     def changing(self, what: str) -> list[ParsedFilter]:
+        """Returns the filters that change `what`, such as "rewards"."""
         return [link for link in self.links if what in link.filter.changes]
 
     def keeps_info(self, keys: KeyPath) -> bool:
@@ -133,7 +144,10 @@ class FilterChain:
 
 
 class EpisodeFilters:
-    """A chain with the state of one episode. It maps the rows in order, in batches of any size."""
+    """A chain of filters with the state of one episode. It maps the episode's steps in order.
+
+    The methods with plural names take batches of any size, and the others take one value.
+    """
 
     def __init__(self, chain: FilterChain) -> None:
         self._chain = chain
@@ -191,6 +205,7 @@ class EpisodeFilters:
         return batch
 
     def _filters(self, what: str) -> list[tuple[str, BatchFilter]]:
+        """Returns this episode's spec and instance of each filter that changes `what`."""
         # Observations, actions and rewards each get their own state, or the results would depend on
         # the order in which their batches come.
         if what not in self._started:
@@ -212,7 +227,11 @@ Stretches = list[tuple[slice, EpisodeFilters]]
 
 
 class AgentFilters:
-    """The filters of one of several agents in one episode. They start afresh when it joins."""
+    """The filters of one of several agents in one episode, which start afresh when it rejoins.
+
+    A life is an unbroken run of steps in which the agent is present. A stretch is a slice of rows,
+    paired with the filters' state for those rows.
+    """
 
     def __init__(self, chain: FilterChain) -> None:
         self._chain = chain

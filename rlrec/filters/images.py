@@ -45,6 +45,7 @@ class ImageFilter(LeafFilter):
     needs = "an image"
 
     def candidates(self, space: Space) -> dict[KeyPath, Space]:
+        """Returns the Boxes that `key` names or, without a key, those that look like images."""
         boxes = {
             path: leaf
             for path, leaf in super().candidates(space).items()
@@ -59,6 +60,8 @@ class ImageFilter(LeafFilter):
 
 
 class Resize(ImageFilter):
+    """Resizes images to `size`, by averaging areas."""
+
     def __init__(self, size: Size, *, key: str | None = None) -> None:
         super().__init__(key=key)
         self.size = size
@@ -75,6 +78,8 @@ class Resize(ImageFilter):
 
 
 class Flip(ImageFilter):
+    """Mirrors images vertically, horizontally or both ways."""
+
     def __init__(self, direction: str = "vertical", *, key: str | None = None) -> None:
         super().__init__(key=key)
         if direction not in _FLIPPED_AXES:
@@ -103,6 +108,8 @@ class Flip(ImageFilter):
 
 
 class Grey(ImageFilter):
+    """Turns colour images into greyscale, with Gymnasium's weights."""
+
     needs = "an image with three colour channels"
 
     def __init__(self, *, keep_axis: bool = False, key: str | None = None) -> None:
@@ -142,6 +149,8 @@ class Grey(ImageFilter):
 
 
 class ChannelsFirst(ImageFilter):
+    """Moves an image's channel axis before its height, or adds one to a greyscale image."""
+
     needs = "an image whose channels are not first already"
 
     def accepts(self, space: Box) -> bool:

@@ -19,6 +19,8 @@ class _KeyFilter(BatchFilter):
 
 
 class Keep(_KeyFilter):
+    """Keeps only the named keys of the observation. `Drop` inverts it by `keeps_named`."""
+
     changes = frozenset({"observations"})
     keeps_named = True
 
@@ -49,6 +51,7 @@ class Keep(_KeyFilter):
         return with_members(space, kept)
 
     def _prune(self, batch: Batch, path: KeyPath) -> Batch:
+        """Returns the part of a batch at `path`, without the members that are not kept."""
         if type(batch) not in (dict, tuple):
             return batch
         parts = batch.items() if type(batch) is dict else enumerate(batch)
@@ -61,6 +64,8 @@ class Keep(_KeyFilter):
 
 
 class Drop(Keep):
+    """Removes the named keys from the observation."""
+
     keeps_named = False
 
 
@@ -81,6 +86,8 @@ class Pick(BatchFilter):
 
 
 class _InfoFilter(_KeyFilter):
+    """A filter that chooses which keys of the infos are stored."""
+
     changes = frozenset({"infos"})
 
     def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
@@ -91,6 +98,8 @@ class _InfoFilter(_KeyFilter):
 
 
 class KeepInfos(_InfoFilter):
+    """Stores only the named keys of the infos."""
+
     def keeps_info(self, keys: KeyPath) -> bool:
         path = tuple(map(str, keys))
         # A parent stays too: where its value is not always a dict, it is one column.
@@ -98,6 +107,8 @@ class KeepInfos(_InfoFilter):
 
 
 class DropInfos(_InfoFilter):
+    """Stores all but the named keys of the infos."""
+
     def keeps_info(self, keys: KeyPath) -> bool:
         path = tuple(map(str, keys))
         return not any(_starts_with(path, named) for named in self.named)

@@ -67,7 +67,7 @@ class Cast(LeafFilter):
 
 
 class Normalize(LeafFilter):
-    """Subtracts a mean from observations and divides them by a deviation. Both are settings."""
+    """Subtracts a given mean from observations, and divides by a given standard deviation."""
 
     needs = "a Box of floats (cast:float32 makes one of whole numbers)"
 
@@ -115,7 +115,10 @@ def _numbers(name: str, text: str) -> np.ndarray:
 def normalize_spec(
     path: KeyPath, mean: np.ndarray, std: np.ndarray, agent: str | None = None
 ) -> str:
-    """Returns the `normalize` spec for one leaf. A constant dimension is only shifted."""
+    """Returns the text of a `normalize` filter for the observation's array at `path`.
+
+    A dimension whose standard deviation is 0 is only shifted.
+    """
 
     def written(numbers: Json) -> str:
         if isinstance(numbers, list):

@@ -24,6 +24,7 @@ def resize(images: np.ndarray, size: Size, height_axis: int) -> np.ndarray:
 
 
 def _resize_block(images: np.ndarray, size: Size, height_axis: int) -> np.ndarray:
+    """Resizes some images by area, one axis at a time. For uint8 the sums are exact integers."""
     lengths = {height_axis: size.height, height_axis + 1: size.width}
     exact = images.dtype == np.uint8
     sums, total = images, 1
@@ -57,7 +58,10 @@ def _weighted_sums(
 
 @functools.lru_cache(maxsize=64)
 def _overlaps(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the old pixels under each new pixel, and how much of each it covers, as columns."""
+    """Returns the indices and weights of the old pixels that each new pixel covers on one axis.
+
+    Both arrays have a column for each new pixel.
+    """
     common = math.gcd(old, new)
     new_span, old_span = old // common, new // common
     starts = np.arange(new) * new_span

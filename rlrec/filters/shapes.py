@@ -44,6 +44,7 @@ class Flatten(BatchFilter):
         return map_part(batch, self.root, self._join)
 
     def _join(self, batch: Batch) -> np.ndarray:
+        """Concatenates a batch's arrays into one vector for each row."""
         columns = [_columns(leaf, part_at(batch, path)) for path, leaf in self.leaves.items()]
         dtype = np.result_type(self.dtype, *columns)
         for each in columns:
@@ -87,7 +88,10 @@ def _one_hot(space: Space, rows: np.ndarray, starts: np.ndarray, counts: np.ndar
 
 
 class Stack(LeafFilter):
-    """Stores each observation with those just before it. The first one fills the start."""
+    """Stores each observation with the `count - 1` before it.
+
+    At the start of an episode, its first observation stands in for those that are missing.
+    """
 
     needs = "an array"
     stateful = True

@@ -48,6 +48,8 @@ _USERS_SPEC = re.compile(r".*\.py:.*|[\w.]+:[^\W\d][\w.<>]*(\(.*)?|\w+:<lambda>"
 
 
 class ParsedFilter(NamedTuple):
+    """A filter that was made from its text (spec), such as "resize:64x64"."""
+
     filter: BatchFilter
     spec: str
     """The filter's spec in its canonical spelling."""
@@ -64,6 +66,7 @@ def is_user_filter(spec: Spec) -> bool:
 
 
 def parse_filter(spec: Spec) -> ParsedFilter:
+    """Makes a built-in filter from text such as "resize:64x64", or loads one of the user's."""
     if is_user_filter(spec):
         return _load(spec)
     name, match = _name(spec), _SPEC.fullmatch(spec.strip())
@@ -91,6 +94,7 @@ def _name(spec: str) -> str:
 
 
 def _load(spec: Spec) -> ParsedFilter:
+    """Loads the user's own filter, with a hash of its source code."""
     if not isinstance(spec, str):
         if not callable(spec):
             # An instance's arguments are unknown, so the manifest could not hold them.

@@ -101,6 +101,8 @@ class Filter:
 
 
 class _FunctionFilter(Filter):
+    """A filter that applies the user's function to each observation."""
+
     stateful = False
 
     def __init__(self, function: Callable[[Value], Value]) -> None:
@@ -124,6 +126,7 @@ class UserFilter(BatchFilter):
         )
 
     def _defines(self, method: str) -> bool:
+        """Returns whether the user's class overrides this method of `Filter`."""
         return getattr(type(self.filter), method) is not getattr(Filter, method)
 
     def bind(self, observation_space: Space, action_space: Space) -> tuple[Space, Space]:
@@ -195,9 +198,9 @@ def _map_rows(
 
 
 def _space_of(value: Value, passed_on: list[tuple[Value, Space]], kind: str) -> Space:
-    """Returns the widest space that has the form of `value`.
+    """Returns the widest space that has the structure, shapes and dtypes of a filter's output.
 
-    A leaf that is no number must be one of the input's leaves in `passed_on`, whose space it keeps.
+    A non-numeric leaf must be one of the input's leaves in `passed_on`, whose space it keeps.
     """
     if type(value) is tuple:
         return spaces.Tuple([_space_of(member, passed_on, kind) for member in value])

@@ -14,6 +14,8 @@ from rlrec.stores.store import ArraySpec, ArrayWriter, StoreWriter
 
 @dataclass
 class _Array:
+    """An array that is being written: its rows that wait to fill a chunk, and its totals."""
+
     writer: ArrayWriter
     spec: ArraySpec
     chunk_rows: int
@@ -75,6 +77,7 @@ class ChunkWriter:
         array.values += math.prod(array.spec.chunk_shape)
 
     def finish(self, attributes: dict[str, str]) -> None:
+        """Checks that every array is full, and writes the last chunks and the attributes."""
         for name, array in self._arrays.items():
             if array.values != math.prod(array.spec.shape):
                 raise ValueError(

@@ -47,7 +47,7 @@ def zstd(content: Bytes, level: int = ZSTD_LEVEL, checksum: bool = True) -> byte
 
 
 def halves(content: Bytes) -> bool:
-    """Returns whether zstd would halve the size of the bytes, to judge by a sample."""
+    """Returns whether zstd would at least halve the size of the bytes, judging by a sample."""
     sample = memoryview(content)[len(content) // 2 :][:_SAMPLE_BYTES]
     return 2 * len(zstd(sample, level=1)) < len(sample)
 

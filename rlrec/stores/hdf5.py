@@ -110,7 +110,7 @@ class Hdf5Writer(StoreWriter):
 
 
 def _create_groups(file: h5py.File, name: str) -> None:
-    """Makes the groups above an array, which h5py 3.12 would stamp with the time."""
+    """Makes the groups above an array without timestamps, which h5py 3.12 would add."""
     creation = h5py.h5p.create(h5py.h5p.GROUP_CREATE)
     creation.set_obj_track_times(False)
     links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
@@ -157,7 +157,10 @@ class _Chunks(ArrayWriter):
 
 
 class _RaggedText(ArrayWriter):
-    """Writes variable-length strings. They lie outside the chunks, so they get checksums too."""
+    """Writes an HDF5 array of variable-length strings, with a checksum for each chunk.
+
+    HDF5 keeps such strings outside the chunks, where its own checksums do not reach.
+    """
 
     def __init__(self, file: h5py.File, name: str, spec: ArraySpec) -> None:
         self._rows = spec.chunk_shape[0]
@@ -183,6 +186,8 @@ def _text_checksum(rows: np.ndarray) -> int:
 
 
 class Hdf5Reader(StoreReader):
+    """Reads the arrays and root attributes of an HDF5 file, chunk by chunk."""
+
     def __init__(self, place: Place) -> None:
         path = local_path(place, "HDF5")
         if place.is_folder() or not h5py.is_hdf5(path):
@@ -196,6 +201,7 @@ class Hdf5Reader(StoreReader):
         return self._file.attrs.get(name)
 
     def describe(self, name: str) -> StoredArray:
+        """Returns an array's shape, dtype and rows per chunk. Raises if it lacks a chunk."""
         if name not in self._arrays:
             array = self._file[name]
             if str(ZSTD_FILTER) in array._filters or "zstd" in array._filters:
@@ -251,7 +257,10 @@ class Hdf5Reader(StoreReader):
 
 
 def _is_direct(array: h5py.Dataset) -> bool:
-    """Returns whether an array's chunks are whole rows of numbers that `decode` can read."""
+    """Returns whether an HDF5 array's chunks can be decompressed without HDF5.
+
+    That takes gzip chunks of whole rows of numbers, filtered as rlrec writes them.
+    """
     creation = array.id.get_create_plist()
     filters = [creation.get_filter(index)[0] for index in range(creation.get_nfilters())]
     shuffle = [h5py.h5z.FILTER_SHUFFLE] if array.dtype.itemsize > 1 else []

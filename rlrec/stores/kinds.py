@@ -12,7 +12,10 @@ from rlrec.stores.store import StoreReader, StoreWriter
 
 
 class StoreKind(NamedTuple):
-    """A store's classes, by name since their libraries load slowly, and its default compression."""
+    """A storage format: its writer and reader classes, and its default compression.
+
+    The classes are given by name, since their libraries are slow to import.
+    """
 
     writer: str
     reader: str
@@ -36,6 +39,7 @@ def place_of(path: PathLike) -> Place:
 
 
 def kind_of(place: Place) -> StoreKind:
+    """Returns the storage format, HDF5 or Zarr, that a path's ending selects."""
     if place.suffix not in STORES:
         raise UsageError(
             f"The ending of {place} picks no store. End the name in {', '.join(STORES)}."
@@ -46,7 +50,7 @@ def kind_of(place: Place) -> StoreKind:
 
 
 def choose_compression(place: Place, compression: str | None) -> str:
-    """Returns the given compression or the store's default. It raises if the store lacks it."""
+    """Returns the given compression, or the default for the path's format. Raises if unusable."""
     kind = kind_of(place)
     if compression not in (None, *COMPRESSIONS):
         raise UsageError(f"Compression is one of {', '.join(COMPRESSIONS)}, not {compression!r}.")

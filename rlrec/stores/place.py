@@ -88,9 +88,9 @@ class Place(ABC):
 
     @abstractmethod
     def replace(self, target: Self, trash: Self) -> None:
-        """Moves this over `target`, which may pass through `trash`.
+        """Moves this over `target`, which may first be moved aside to `trash`.
 
-        It can be redone if cut short.
+        If the move is cut short, calling it again completes it.
         """
 
     @abstractmethod
@@ -120,10 +120,13 @@ if not IS_WINDOWS:
 
 @dataclass(frozen=True)
 class LocalPlace(Place):
+    """A file or folder on a local disk. Changes are synced, so that they survive a power cut."""
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", self.path.replace(os.sep, "/"))
 
     def resolved(self) -> Self:
+        """Returns the absolute path with links resolved, unless that would change its ending."""
         target = type(self)(os.path.realpath(self.path))
         if target.suffix == self.suffix:
             return target
@@ -161,13 +164,14 @@ class LocalPlace(Place):
                 os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
 
     def receive(self, local_file: str, durable: bool = True) -> None:
+        """Moves a local file to this path in one step, and syncs it if `durable`."""
         if durable:
             _make_folder(os.path.dirname(self.path))
             _sync(local_file)
             _rename(local_file, self.path)
         else:
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
-            _change(os.replace, local_file, self.path)
+            _change_files(os.replace, local_file, self.path)
 
     def sync(self) -> None:
         to_drive = functools.partial(_sync, empties_cache=False)
@@ -179,7 +183,7 @@ class LocalPlace(Place):
 
     def remove(self) -> None:
         if self.exists():
-            _change(shutil.rmtree if self.is_folder() else os.unlink, self.path)
+            _change_files(shutil.rmtree if self.is_folder() else os.unlink, self.path)
             _sync(os.path.dirname(self.path))
 
     def replace(self, target: Self, trash: Self) -> None:
@@ -190,6 +194,7 @@ class LocalPlace(Place):
         _rename(self.path, target.path)
 
     def lock(self) -> Callable[[], None] | None:
+        """Locks this file, and returns the function that releases it, or None if it is held."""
         from filelock import lock_descriptor  # a job that only reads need not wait for it
 
         _make_folder(os.path.dirname(self.path))
@@ -238,7 +243,8 @@ def _make_folder(path: str) -> None:
         _sync(os.path.dirname(path))
 
 
-def _change(change: Callable[..., object], *paths: str) -> None:
+def _change_files(change: Callable[..., object], *paths: str) -> None:
+    """Calls a rename or a deletion. On Windows it retries while the file is held open."""
     if IS_WINDOWS:
         once_closed(change, *paths)
     else:
@@ -246,15 +252,15 @@ def _change(change: Callable[..., object], *paths: str) -> None:
 
 
 def _rename(source: str, target: str) -> None:
-    _change(os.replace, source, target)
+    _change_files(os.replace, source, target)
     _sync(os.path.dirname(target))
 
 
 def _sync(path: str, empties_cache: bool = True) -> None:
-    """Writes a file or a folder to the disk.
+    """Flushes a file or a folder to the disk.
 
     On macOS that takes emptying the drive's whole cache, which is slow. Of several syncs in a row,
-    only the last need do it.
+    only the last needs `empties_cache`.
     """
     # Windows cannot open a folder, and syncs only a file that is open for writing.
     if IS_WINDOWS:

@@ -50,7 +50,7 @@ def _explained(method: _Method) -> _Method:
 
 
 def _retried(method: _Method) -> _Method:
-    """Decorates a method so that it retries passing faults, with the credentials read again."""
+    """Decorates a method so that it retries temporary errors, with the credentials read again."""
 
     @functools.wraps(method)
     def retried(place: "S3Place", *arguments: Any, **options: Any) -> Any:
@@ -78,12 +78,21 @@ def _is_expiry(error: Exception) -> bool:
 
 
 def _is_temporary(error: Exception, place: "S3Place") -> bool:
-    """Returns whether to retry. A bucket that has never answered is more likely misnamed."""
+    """Returns whether an S3 error may pass, so that the request is worth retrying.
+
+    A refusal will not, unless credentials expired. A bucket that has never answered is more likely
+    misnamed than down.
+    """
     is_refusal = isinstance(error, PermissionError) and not _is_expiry(error)
     return place.bucket in _reached and not is_refusal
 
 
 class S3Place(Place):
+    """A file or folder on S3. The root of a dataset is its `zarr.json`, which marks it as whole.
+
+    A lease is the lock by which one job at a time may write to an output.
+    """
+
     @property
     def bucket(self) -> str:
         return self.path.split("/")[2]
@@ -139,6 +148,7 @@ class S3Place(Place):
         self._remove_under_lease_of(self)
 
     def _remove_under_lease_of(self, holder: "S3Place") -> None:
+        """Deletes everything under this path, while the lease that covers `holder` holds."""
         files = _filesystem()
         keys, root = files.find(self.path), f"{self.path.removeprefix('s3://')}/{_ROOT}"
         # The root goes first, so that what is left is never taken for a dataset.

@@ -24,9 +24,10 @@ _held: dict[str, "Lease"] = {}
 
 
 class Lease:
-    """A lock on S3: an object that its holder keeps rewriting, if nobody else has changed it.
+    """A lock on S3: an object that its holder keeps rewriting, unless another has changed it.
 
-    A lease that stays the same for `LEASE_SECONDS` was a killed job's, and may be taken.
+    Each write is conditional on the object's ETag (tag). A lease that stays the same for
+    `LEASE_SECONDS` belonged to a killed job, and may be taken.
     """
 
     def __init__(self, files: Any, path: str) -> None:
@@ -74,7 +75,7 @@ class Lease:
         return True
 
     def _check_conditions(self) -> None:
-        """Refuses a store that accepts a write whose condition is false."""
+        """Refuses an S3 service that accepts a conditional write whose condition is false."""
         if not self._sets_conditions:
             return
         stale = self._tag
@@ -137,9 +138,11 @@ class Lease:
             self._strips_quotes = True
 
     def _spelled(self, tag: str) -> str:
+        """Returns an ETag as this S3 service matches it: with or without its quotes."""
         return tag.strip('"') if self._strips_quotes else tag
 
     def _write(self, **condition: str) -> None:
+        """Writes the lock object on an ETag `condition`, and notes its new ETag and the time."""
         bucket, key, _ = self._files.split_path(self._path)
         body = json.dumps(self._holder | {"nonce": uuid.uuid4().hex}).encode()
         started = time.monotonic()
@@ -181,7 +184,7 @@ class Lease:
 
 
 def confirm_lease(path: str, in_a_batch: bool = False) -> None:
-    """Raises if this process has lost its lease on `path`. Call it before each change there.
+    """Raises if this process has lost its S3 lock on `path`. Call it before each change there.
 
     The changes of a batch follow each other closely, so a recent renewal will do for them.
     """

@@ -47,6 +47,8 @@ class ArraySpec:
 
 
 class StoredArray(NamedTuple):
+    """The shape, dtype and chunking of an array in a store."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     chunk_rows: int
@@ -55,6 +57,8 @@ class StoredArray(NamedTuple):
 
 
 class ArrayWriter(ABC):
+    """Writes one array of a store, a chunk at a time."""
+
     @abstractmethod
     def encode(self, rows: np.ndarray) -> Any:
         """Returns one chunk's rows, ready for `write`. This is slow, and may run in any thread."""
@@ -65,6 +69,8 @@ class ArrayWriter(ABC):
 
 
 class StoreWriter(ABC):
+    """Writes named arrays and root attributes in one format, such as HDF5 or Zarr."""
+
     @abstractmethod
     def __init__(self, place: Place, compression: str, scratch: str) -> None: ...
 
@@ -80,6 +86,8 @@ class StoreWriter(ABC):
 
 
 class StoreReader(ABC):
+    """Reads named arrays and root attributes in one format, such as HDF5 or Zarr."""
+
     @abstractmethod
     def __init__(self, place: Place) -> None: ...
 

@@ -68,7 +68,10 @@ class ZarrWriter(StoreWriter):
 
 
 class _Chunks(ArrayWriter):
-    """Writes chunk files itself: zarr would hold a whole shard in memory, uncompressed."""
+    """Writes a Zarr array's chunk files directly, since zarr would hold a whole shard in memory.
+
+    A shard here is Zarr's: one file of several chunks, followed by their index.
+    """
 
     def __init__(
         self,
@@ -89,6 +92,7 @@ class _Chunks(ArrayWriter):
         return self._compress(VLenUTF8().encode(chunk) if is_text else codecs.as_bytes(chunk))
 
     def write(self, index: int, encoded: bytes) -> None:
+        """Appends a chunk to a scratch file, and moves that into place once it is complete."""
         with open(self._file, "ab") as file:
             file.write(encoded)
             if self._sharded:
@@ -104,10 +108,10 @@ class _Chunks(ArrayWriter):
 
 
 class _PlaceStore(Store):
-    """Reads from a place, which tells an outage from damage.
+    """A read-only zarr store over a local or S3 `Place`, which tells an outage from damage.
 
-    Zarr takes a missing file for zeros. rlrec writes every chunk, so here that is damage.
-    The base is `Store`, whose other ways of reading all call `get`. Those of its subclasses do not.
+    Zarr would take a missing file for zeros, but rlrec writes every chunk, so here it is damage.
+    The base class is `Store`, all of whose ways of reading call `get`, unlike its subclasses'.
     """
 
     supports_writes = supports_deletes = supports_listing = False
@@ -140,6 +144,8 @@ class _PlaceStore(Store):
 
 
 class ZarrReader(StoreReader):
+    """Reads the arrays and root attributes of a Zarr 3 folder, chunk by chunk."""
+
     def __init__(self, place: Place) -> None:
         if not (place / "zarr.json").exists():
             raise RlrecError(f"{place} is not a Zarr 3 folder, so it is not an rlrec dataset.")
@@ -173,6 +179,7 @@ class ZarrReader(StoreReader):
             raise group.exceptions[0] from None
 
     def encoded_chunk(self, name: str, index: int) -> bytes:
+        """Returns a chunk's compressed bytes, from its own file or from inside a Zarr shard."""
         # For images, zarr's own pipeline costs several times as much as decompressing does.
         array = self._arrays[name][0]
         shard, within = divmod(index, CHUNKS_PER_SHARD if array.shards else 1)

@@ -55,6 +55,8 @@ class Zarr2Writer(StoreWriter):
 
 
 class _Chunks(ArrayWriter):
+    """Writes the chunk files of one Zarr 2 array."""
+
     def __init__(self, folder: Path, spec: ArraySpec, codec: Blosc) -> None:
         self._folder, self._spec, self._codec = folder, spec, codec
 
