@@ -34,7 +34,7 @@ def check_flag(name: str, value: object) -> None:
 
 
 def lenient_flag(name: str, value: object) -> bool:
-    """Returns `bool(value)`, but refuses text, since "false" is true to Python."""
+    """Returns `bool(value)`, but refuses text, since Python takes "false" as true."""
     if isinstance(value, str):
         check_flag(name, value)
     return bool(value)

@@ -48,7 +48,7 @@ def _file_and_folder(spec: Spec) -> tuple[Path, Path] | None:
 
 
 def _is_the_users(file: Path) -> bool:
-    """Returns whether a file is Python code outside rlrec, the standard library and packages."""
+    """Returns whether a file is Python code that is not rlrec's, Python's or a package's."""
     is_others = _INSTALLED & set(file.parts) or any(map(file.is_relative_to, _NOT_THE_USERS))
     return file.suffix == ".py" and file.is_file() and not is_others
 

@@ -101,16 +101,16 @@ def _names_the_next(item: Json, is_pair: bool) -> bool:
 def without_credentials(settings: Json, known: Json = None) -> Json:
     """Returns JSON with `HIDDEN` in place of each credential.
 
-    Credentials are told by their names, by their place in a URL, and by well-known prefixes.
+    Credentials are recognised by their names, by their place in a URL, and by well-known prefixes.
     Those in `settings` and in the `known` settings are also hidden wherever else they are quoted.
     """
-    found: set[str] = set()
-    map_settings(known, lambda value, keys: _hidden(value, keys, found))
-    hidden = map_settings(settings, lambda value, keys: _hidden(value, keys, found))
+    secrets: set[str] = set()
+    map_settings(known, lambda value, keys: _hidden(value, keys, secrets))
+    hidden = map_settings(settings, lambda value, keys: _hidden(value, keys, secrets))
     # A password of letters alone may also be part of a name, so it is replaced only in errors.
-    quotable = [each for each in found if len(each) >= _SHORTEST_TO_SEARCH and each != HIDDEN]
+    quotable = [each for each in secrets if len(each) >= _SHORTEST_TO_SEARCH and each != HIDDEN]
 
-    def unquoted(value: Json, keys: tuple[str, ...]) -> Json:
+    def hide_quoted(value: Json, keys: tuple[str, ...]) -> Json:
         if not isinstance(value, str):
             return value
         for secret in sorted(quotable, key=len, reverse=True):
@@ -118,11 +118,14 @@ def without_credentials(settings: Json, known: Json = None) -> Json:
                 value = value.replace(secret, HIDDEN)
         return value
 
-    return map_settings(hidden, unquoted) if quotable else hidden
+    return map_settings(hidden, hide_quoted) if quotable else hidden
 
 
 def _hidden(value: Json, keys: tuple[str, ...], found: set[str]) -> Json:
-    """Returns a leaf with `HIDDEN` in place of its credentials, and adds those to `found`."""
+    """Returns a JSON value with `HIDDEN` in place of its credentials, and adds those to `found`.
+
+    `keys` lead to the value in the settings.
+    """
     if value is None or isinstance(value, bool) or value == "":
         return value
     if any(_is_secret(key, value) for key in keys):

@@ -57,11 +57,11 @@ Notify = Callable[[str, str], None]
 
 
 def ignore(topic: str, message: str) -> None:
-    """The `Notify` that drops all warnings."""
+    """A callback for warnings that drops them all."""
 
 
 class WarnOnce:
-    """A `Notify` that passes on the first warning of each topic."""
+    """A callback for warnings, which passes on only the first message of each topic."""
 
     def __init__(self, deliver: Notify = lambda topic, message: warn(message)) -> None:
         self._deliver = deliver

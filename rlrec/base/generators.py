@@ -12,6 +12,7 @@ import numpy as np
 
 
 def seed_globals(seed: int) -> None:
+    """Seeds the global generators of `random`, NumPy and PyTorch, even one imported later."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     for generator in _torch_generators():

@@ -59,8 +59,8 @@ def unescape(name: str) -> Any:
 def stored_names(paths: Iterable[str]) -> dict[str, str]:
     """Maps each column's path to a name that the file system can hold.
 
-    A part gets a hash as its ending if it is too long, if this system forbids it, or if it differs
-    from a sibling only in case. The manifest keeps both the path and the name.
+    A part between slashes is shortened and given a hash if it is too long, if this system forbids
+    it, or if it differs from a sibling only in case. The manifest keeps both the path and the name.
     """
     split = {path: path.split("/") for path in paths}
     lookalikes: dict[tuple[str, ...], set[str]] = defaultdict(set)

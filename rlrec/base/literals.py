@@ -15,10 +15,7 @@ _NUMBER = re.compile(r"[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf", 
 
 
 def parse_value(text: str) -> Any:
-    """Returns the value of text such as `false`, `9.81`, `[3,4]` or `"7"`.
-
-    Other text stays text.
-    """
+    """Returns the value of text such as `false`, `9.81` or `[3,4]`. Other text stays text."""
     if len(text) > MAX_LENGTH:
         raise UsageError(f"A value is longer than {MAX_LENGTH:,} characters. Shorten it.")
     word = text.strip()

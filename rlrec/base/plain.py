@@ -95,7 +95,8 @@ def is_list_of_pairs(plain: Json) -> TypeGuard[list[list[Json]]]:
 def check_shape(value: Json, wanted: Any, where: str) -> None:
     """Raises a `ValueError` unless JSON fits the annotations of a TypedDict or a dataclass.
 
-    The error names the first part that is missing or of another type. Unknown keys are allowed.
+    `wanted` is that type. The error names the first part that is missing or of another type,
+    starting from `where`. Unknown keys are allowed.
     """
     origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
     if wanted is Any:

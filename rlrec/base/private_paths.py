@@ -25,19 +25,23 @@ _HOME = re.compile(r"(?:[A-Za-z]:)?[\\/](?:home|Users)[\\/][^\\/]+")
 
 
 def as_stored(settings: Json, known: Json = None) -> Json:
-    """Returns JSON without credentials, and with paths from the working folder or `~`.
+    """Returns settings as a dataset stores them: without credentials or the home folder's name.
 
-    The credentials in the `known` settings are hidden too.
+    Paths become relative to the working folder or `~`. Credentials in `known` are hidden too.
     """
     return map_settings(without_credentials(settings, known), _with_stored_paths)
 
 
 def as_published(settings: Json) -> Json:
-    """Returns `as_stored` JSON with each path outside the working folder cut to its last name."""
+    """Returns settings fit to share: no credentials, and only the last name of outside paths.
+
+    An outside path is one that is not in the working folder.
+    """
     return map_settings(as_stored(settings), _without_outside_folders)
 
 
 def _with_stored_paths(value: Json, keys: tuple[str, ...]) -> Json:
+    """Makes the paths in one setting relative to the working folder or `~`. `keys` lead to it."""
     if not isinstance(value, str) or not ("/" in value or "\\" in value):
         return value
     if not _FREE_KEYS.intersection(keys):
@@ -52,7 +56,10 @@ def _with_stored_paths(value: Json, keys: tuple[str, ...]) -> Json:
 
 @functools.cache
 def _own_folders(working: str, home: str) -> list[tuple[re.Pattern[str], str]]:
-    """Returns a pattern for each spelling of the two folders, longest first, with `.` or `~`."""
+    """Returns a pattern for each spelling of the working and home folders, with its `.` or `~`.
+
+    The longest spelling comes first.
+    """
     shorts = {
         spelling: short
         for folder, short in ((home, "~"), (working, "."))
@@ -84,6 +91,8 @@ def _stored_path(given: str) -> str:
 
 
 def _without_outside_folders(value: Json, keys: tuple[str, ...]) -> Json:
+    """Puts `HIDDEN` in place of the folders of each path that is outside the working folder."""
+
     def shortened(match: re.Match[str]) -> str:
         path, name = match[0], match["name"]
         if _HOME.fullmatch(path):

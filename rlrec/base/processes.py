@@ -81,6 +81,7 @@ class Child:
             raise EOFError from error
 
     def kill(self) -> None:
+        """Kills the child, after a moment in which it can end with its own exit status."""
         with contextlib.suppress(subprocess.TimeoutExpired):  # so that its own status is not lost
             self.process.wait(0.05)
         self.process.kill()
@@ -123,6 +124,7 @@ def portable(error: BaseException | None) -> RlrecError:
 
 
 def _die_with(parent: int) -> None:
+    """Makes this process exit once the process `parent` has ended."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 

@@ -35,6 +35,7 @@ def _install_hook() -> None:
 
 
 def _refuse_changes(event: str, arguments: tuple[Any, ...]) -> None:
+    """An audit hook that stops a read-only thread from changing files or starting processes."""
     if _read_only_threads and threading.get_ident() in _read_only_threads:
         writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if writes or event in _CHANGES:

@@ -49,6 +49,8 @@ def become_worker() -> None:
 
 
 class _InlineExecutor(Executor):
+    """An executor that runs each function at once, in the caller's thread."""
+
     def submit(
         self, function: Callable[..., Result], /, *arguments: object, **options: object
     ) -> Future[Result]:

@@ -15,7 +15,10 @@ KeyPath: TypeAlias = tuple[Any, ...]
 
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    """Returns `tree` with `function` applied to each leaf and those of `others` at its place."""
+    """Applies `function` to each leaf of nested dicts and tuples, and returns a new tree.
+
+    The function also gets the leaf at the same position in each of `others`.
+    """
     if type(tree) is dict:
         return {
             key: map_leaves(function, value, *(other[key] for other in others))
@@ -42,10 +45,7 @@ def flatten(tree: Tree, root: str) -> dict[str, Any]:
 
 
 def nest(leaves: Mapping[str, Any], root: str) -> Tree:
-    """Returns the leaves whose column paths lie under `root` as nested dicts.
-
-    It undoes `flatten`.
-    """
+    """Returns the leaves whose column paths lie under `root` as nested dicts. Undoes `flatten`."""
     if root in leaves:
         return leaves[root]
     tree: dict[Any, Any] = {}

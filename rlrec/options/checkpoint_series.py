@@ -30,7 +30,10 @@ def checkpoints_in(path: Path) -> list[Path]:
 
 
 def series_of(spec: Spec) -> list[Spec]:
-    """Returns the checkpoints in a folder or glob in training order, or else just `[spec]`."""
+    """Returns the checkpoints in a folder or glob in training order, or else just `[spec]`.
+
+    If together they are too large to keep in memory, each is marked as `OnDemand`.
+    """
     files = _files_of(spec) if isinstance(spec, str | os.PathLike) else None
     if files is None:
         return [spec]
@@ -62,6 +65,7 @@ def _files_of(spec: Spec) -> list[Path] | None:
 
 
 def _in_training_order(files: list[Path], spec: Spec) -> list[Path]:
+    """Sorts checkpoints by their stored training steps, or else by the numbers in their paths."""
     steps = {file: _training_steps(file) for file in files}
     shared = os.path.commonpath([file.absolute() for file in files])
 

@@ -59,6 +59,7 @@ def choice(*choices: str) -> Kind:
 
 
 def whole(least: int, most: int = 2**62) -> Kind:
+    """Returns the kind of an option that takes a whole number from `least` to `most`."""
     return Kind("N", lambda value, flag: whole_number(value, flag, least, most), word_type=int)
 
 
@@ -79,6 +80,8 @@ def specs(metavar: str, paths_except: Sequence[str] | None = None) -> Kind:
 
 
 class Option(NamedTuple):
+    """One declared option: its name, its flag, the values that it takes, and its help."""
+
     name: str
     """The name of the option in Python, in a recipe file and in the manifest."""
     flag: str

@@ -154,6 +154,8 @@ def _is_within(value: object, limit: float) -> bool:
 
 
 def _number(metavar: str, wanted: str, limit: float) -> Kind:
+    """Returns the kind of an option that takes a number from 0 to `limit`."""
+
     def check(value: object, flag: str) -> object:
         if not _is_within(value, limit):
             raise UsageError(f"{flag} is {wanted}, not {value!r}.")
@@ -247,12 +249,19 @@ class Behaviour(Options):
 
     @functools.cached_property
     def series(self) -> list[list[Spec]]:
-        """The policies that each --policy names. It is cached, as training may be adding files."""
+        """The policies that each --policy names: several for a folder or glob of checkpoints.
+
+        It is cached, since a training run may still be adding files.
+        """
         split = map(split_agent, self.policy)
         return [[spec] if agent else series_of(spec) for agent, spec in split]
 
     def mixture(self) -> list[tuple[int | None, Spec, Fraction]]:
-        """Returns each policy that takes turns: its index in `policy`, its spec and its share."""
+        """Returns the policies that share the episodes: each one's index, spec and fraction.
+
+        The index is that of its --policy. Policies given as AGENT=SPEC are left out, and without
+        any others the result is the random policy.
+        """
         places = [place for place, spec in enumerate(self.policy) if not split_agent(spec)[0]]
         weights = list(map(as_written, self.weights or [1] * len(places)))
         return [

@@ -37,6 +37,8 @@ class OutputOptions(Options):
 
 
 class ShardNumber(NamedTuple):
+    """Which shard of a run to record: number `part` of `parts`, counted from 0."""
+
     part: int
     parts: int
 
@@ -51,7 +53,7 @@ def _check_shard(shard: object, flag: str) -> ShardNumber:
 
 @dataclass(frozen=True)
 class Extent(Options):
-    """Which of a recipe's episodes to record."""
+    """The options that say how many episodes to record, and how to divide them into shards."""
 
     episodes: int | None = option(
         whole(1, MAX_EPISODES), "Record N episodes. With conditions, only the kept ones count."
@@ -129,7 +131,7 @@ class Scale(Options):
 
 @dataclass(frozen=True)
 class CollectOptions(Scale, Recipe, Extent, OutputOptions):
-    """All the options of `collect`."""
+    """All the options of `collect`. A source is one environment with one policy."""
 
     sources: tuple[Keywords, ...] = option(SOURCES, "The settings of each source. It has no flag.")
     sweep: Mapping[str, Any] = option(
@@ -179,6 +181,7 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
 
     @functools.cached_property
     def planned_sources(self) -> list[PlannedSource]:
+        """The run's sources, each with its settings and its share of the episodes."""
         return plan_sources(self, self.sources, self.sweep, self.episodes_per_source)
 
     @property
@@ -192,6 +195,7 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
         return sum(self.quotas) or self.episodes
 
     def _check_extent(self) -> None:
+        """Refuses a combination of --episodes, --steps and shard options that makes no sense."""
         episodes = self.total_episodes
         if self.quotas and (self.steps or self.episodes not in (None, episodes)):
             raise UsageError("Each source has its own episodes. Drop --episodes and --steps.")

@@ -78,10 +78,11 @@ def plan_sources(
     sweep: Mapping[str, Any],
     episodes_per_source: int | None,
 ) -> list[PlannedSource]:
-    """Returns a run's sources: one for each listed source, swept value and policy.
+    """Returns the environment and policy pairs (sources) of a run, each with its share.
 
-    Without sources, a sweep or `episodes_per_source`, the run is one source even if it has several
-    policies, so that they share an environment.
+    There is one for each listed source, swept value and policy. Without `sources`, a `sweep` or
+    `episodes_per_source`, the run has one source even if it has several policies, so that they
+    share an environment.
     """
     settings = {option.name: getattr(base, option.name) for option in options_of(Recipe)}
     if not (sources or sweep or episodes_per_source):
@@ -94,10 +95,12 @@ def plan_sources(
         if (count := source.get("episodes", episodes_per_source)) is not None:
             count = whole_number(count, "A source's episodes", 1, 2**31)
         for values in itertools.product(*sweep.values()):
-            own = _swept(_overridden(settings, source), dict(zip(sweep, values)))
-            planned += [PlannedSource(r, weight * share, count) for r, share in _by_policy(own)]
-    counted = [source.episodes is not None for source in planned]
-    if any(counted) and (not all(counted) or any("weight" in source for source in sources)):
+            source_settings = _swept(_overridden(settings, source), dict(zip(sweep, values)))
+            planned += [
+                PlannedSource(r, weight * share, count) for r, share in _by_policy(source_settings)
+            ]
+    has_count = [source.episodes is not None for source in planned]
+    if any(has_count) and (not all(has_count) or any("weight" in source for source in sources)):
         raise UsageError("Give every source its own episodes, or none of them.")
     if len(planned) > MAX_SOURCES or not any(source.weight for source in planned):
         raise UsageError(f"A run needs from 1 to {MAX_SOURCES:,} sources with a weight above 0.")
@@ -111,7 +114,10 @@ def _recipe(settings: Keywords) -> Recipe:
 
 
 def _overridden(settings: Keywords, source: Keywords) -> Keywords:
-    """Returns the run's settings with a source's own in their place. K=V options merge by key."""
+    """Returns the run's settings with those that one source sets in their place.
+
+    Options of KEY=VALUE pairs are merged by key.
+    """
     own = {name: None for key in source for name in _GO_TOGETHER.get(key, ())}
     for name in source.keys() & _OVERRIDES.keys():
         is_pairs = _OVERRIDES[name].kind is PAIRS
@@ -130,7 +136,7 @@ def _swept(settings: Keywords, values: Keywords) -> Keywords:
 
 
 def _by_policy(settings: Keywords) -> Iterator[tuple[Recipe, Fraction]]:
-    """Yields a recipe for each policy of a mixture, with its share of the episodes."""
+    """Yields the settings as one recipe for each policy, with that policy's share of episodes."""
     recipe = _recipe(settings)
     if len(recipe.policy) > 1 and len(recipe.vecnormalize) > 1:
         raise UsageError(

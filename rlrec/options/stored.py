@@ -14,10 +14,10 @@ _DEFAULTS = {each.name: getattr(Recipe(), each.name) for each in options_of(Reci
 
 @dataclass(frozen=True)
 class StoredRecipe(Recipe):
-    """A recipe that was read from a manifest. The options that it lacks are at their defaults.
+    """A run's settings as read from a manifest. Options that it lacks are at their defaults.
 
-    It is not checked, since an import knows only a part of one. Nor is it trusted to name code:
-    only `settings_of` in `envs/rebuild.py` gives settings that an environment may be made from.
+    They are not checked, since an import knows only some of them. Nor are they trusted to name
+    code: only `settings_of` in `envs/rebuild.py` gives settings to make an environment from.
     """
 
     env: str = ""

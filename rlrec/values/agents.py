@@ -34,7 +34,8 @@ class TeamReward(float):
 def agent_columns(space: AgentDict, rewards: Sequence[TeamReward], cut: np.ndarray) -> Block:
     """Returns each agent's columns of rewards and end flags, masked where the agent is absent.
 
-    `cut` flags the steps that truncate their episode. They truncate each agent that is still in it.
+    `cut` flags the steps that truncate the whole episode, and with it each agent that has not just
+    terminated.
     """
     for row, each in enumerate(rewards):
         if not isinstance(each, TeamReward):
@@ -44,13 +45,13 @@ def agent_columns(space: AgentDict, rewards: Sequence[TeamReward], cut: np.ndarr
     for agent, (name, _) in (members(space) or {}).items():
         present = np.array([agent in each.results for each in rewards])
         results = [each.results[agent] for each in rewards if agent in each.results]
-        own, terminated, truncated = np.array(results, np.float64).reshape(-1, 3).T
-        found = {
-            REWARDS: own,
+        agent_rewards, terminated, truncated = np.array(results, np.float64).reshape(-1, 3).T
+        arrays = {
+            REWARDS: agent_rewards,
             TERMINATEDS: terminated > 0,
             TRUNCATEDS: (truncated > 0) | (cut[present] & (terminated == 0)),
         }
-        for key, values in found.items():
+        for key, values in arrays.items():
             column = Column(values) if present.all() else spread(Column(values), present)
             block[f"{AGENTS}/{name}/{key}"] = column
     return block

@@ -43,10 +43,10 @@ class AnomalyFinder:
             if path not in self._leaves and path != REWARDS:
                 continue
             values = column.values
-            found = {OUT_OF_BOUNDS: self._outside(path, column)}
+            flags_by_kind = {OUT_OF_BOUNDS: self._outside(path, column)}
             if values.dtype.kind == "f" and values.size and np.isnan(values.min()):
-                found[NAN] = _any_in_row(np.isnan(values))
-            for kind, flags in found.items():
+                flags_by_kind[NAN] = _any_in_row(np.isnan(values))
+            for kind, flags in flags_by_kind.items():
                 if flags is not None:
                     rows = np.flatnonzero(flags if column.mask is None else flags & column.mask)
                     if len(rows):

@@ -15,7 +15,7 @@ from rlrec.values.types import Batch, Space, Value
 
 
 def stack_rows(space: Space, values: Sequence[Value]) -> Batch:
-    """Returns values as a batch, unchecked and in their own dtypes. Text becomes objects."""
+    """Stacks values of a space into a batch, unchecked and in their own dtypes."""
     if (inside := members(space)) is None:
         return np.array(values) if isinstance(space, ARRAY_SPACES) else text_array(values)
     parts = {key: stack_rows(s, [each[key] for each in values]) for key, (_, s) in inside.items()}

@@ -59,6 +59,8 @@ FREE_ROOTS = (INFOS, EXTRAS, RESET_INFOS)
 
 
 class ColumnType(NamedTuple):
+    """The dtype and row shape of a column, and whether some of its rows are absent (masked)."""
+
     dtype: str
     """A NumPy dtype's name, or `TEXT` or `JSON`."""
     shape: tuple[int, ...] = ()
@@ -83,6 +85,8 @@ class ColumnType(NamedTuple):
 
 
 class Column(NamedTuple):
+    """The rows of one stored array, such as the rewards, with a mask if some are absent."""
+
     values: np.ndarray
     """The rows. Absent ones hold zeros or empty text, or NaN if they are rewards."""
     mask: np.ndarray | None = None
@@ -96,6 +100,7 @@ class Column(NamedTuple):
         return Column(self.values[which], mask, self.is_json)
 
     def type(self) -> ColumnType:
+        """Returns the column's type. For text it includes an estimate of a row's bytes."""
         values, masked = self.values, self.mask is not None
         if values.dtype != object:
             name = _name_of(values.dtype)

@@ -37,9 +37,12 @@ def differences(
 ) -> Iterator[Difference]:
     """Yields a `Difference` for each column in which two blocks of `count` rows differ.
 
-    The rows are numbered from `start`. With a tolerance of None, even 0 differs from -0.
+    A block is a dict of columns. The rows are numbered from `start`. With a tolerance of None, even
+    0 differs from -0.
     """
-    if _forms(one) != _forms(other):  # a dataset's types come from all of its episodes
+    if _dtypes_and_shapes(one) != _dtypes_and_shapes(
+        other
+    ):  # a dataset's types come from all of its episodes
         schema = merge_schemas([schema_of(one), schema_of(other)])
         one, other = conform(one, count, schema), conform(other, count, schema)
     for path, first in one.items():
@@ -50,7 +53,7 @@ def differences(
         one_absent = presence(first) != presence(second)
         unequal[one_absent] = False
         if len(rows := np.flatnonzero(unequal.reshape(count, -1).any(axis=1) | one_absent)):
-            row, gaps = rows[0], _gaps(first.values[unequal], second.values[unequal])
+            row, gaps = rows[0], _distances(first.values[unequal], second.values[unequal])
             index = [] if one_absent[row] else np.argwhere(unequal[row : row + 1])[0, 1:].tolist()
             shown = _shown(first, row, *index) + (f" at {index}" if index else "")
             amount = None if one_absent[row] else _finite(gaps[0])
@@ -73,11 +76,11 @@ def _unequal(first: Column, second: Column, tolerance: float | None) -> np.ndarr
         unequal &= ~(np.isnan(a) & np.isnan(b))
         if tolerance:
             scale = np.maximum(1, np.maximum(np.abs(a), np.abs(b)), dtype=np.float64)
-            unequal &= ~(np.isfinite(scale) & (_gaps(a, b) <= tolerance * scale))
+            unequal &= ~(np.isfinite(scale) & (_distances(a, b) <= tolerance * scale))
     return unequal
 
 
-def _gaps(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     if a.dtype == object:
         return np.full(a.shape, np.nan)
     with np.errstate(all="ignore"):
@@ -88,7 +91,7 @@ def _finite(gap: float) -> float | None:
     return float(gap) if math.isfinite(gap) else None
 
 
-def _forms(block: Block) -> dict[str, object]:
+def _dtypes_and_shapes(block: Block) -> dict[str, object]:
     return {path: (c.values.dtype, c.values.shape, c.is_json) for path, c in block.items()}
 
 

@@ -28,7 +28,10 @@ _NUMBERS = IMMUTABLE - {str, type(None)}
 
 
 def are_of_one_form(values: Sequence[Any]) -> bool:
-    """Returns whether each key surely has one type and shape in `values`. Lists give False."""
+    """Returns whether each key is sure to have one type and shape across these infos.
+
+    A list is not examined, and gives False.
+    """
     kinds = set(map(type, values))
     if kinds == {dict}:
         members = (each for each, _ in _by_key(values).values())
@@ -67,7 +70,10 @@ def _pack(
     notify: Notify,
     may_be_empty: bool = False,
 ) -> Block:
-    """Returns columns of `count` rows, with `values` at `positions`, or in every row if None."""
+    """Turns values from infos into columns: one for each leaf if they are dicts, or else one.
+
+    The columns have `count` rows, with `values` at `positions`, or in every row if that is None.
+    """
     kinds = set(map(type, values))
     # An empty dict has no leaf to show that it was there, so it needs JSON.
     if kinds == {dict} and (may_be_empty or all(values)):
@@ -143,7 +149,7 @@ def _typed(values: Sequence[Any], kinds: set[type]) -> np.ndarray | None:
 
 
 def _as_array(value: object) -> np.ndarray | None:
-    """Returns a number or a regular list of them as an array, or None if that is not exact."""
+    """Returns a number or a rectangular list of numbers as an array, or None if not exact."""
     try:
         array = np.array(value)
     except ValueError:

@@ -45,10 +45,10 @@ def narrowed_if_exact(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def map_by_dtype(
     function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, dtype: np.dtype
 ) -> np.ndarray:
-    """Applies a function whose rounding follows its input's dtype, with `dtype` where it fits.
+    """Applies `function` to rows, in `dtype` for those that it holds exactly, and else wider.
 
-    One row that `dtype` cannot hold widens its whole batch. The other rows must come out as they
-    would without it, so they go through the function as `dtype`.
+    A function's rounding follows its input's dtype, and one row that `dtype` cannot hold widens its
+    whole batch. The other rows must come out as they would without that row.
     """
     if rows.dtype == dtype:
         return function(rows)

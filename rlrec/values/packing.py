@@ -42,7 +42,7 @@ def pack_rows(space: Space, rows: Sequence[Value], root: str, notify: Notify) ->
 
 
 def _pack_present_rows(space: Space, rows: list[Value], root: str, notify: Notify) -> Block:
-    """Packs one agent's values like `pack_rows`, with an absent row for each None."""
+    """Turns one agent's values into columns, with a masked row for each None."""
     present = np.array([row is not None for row in rows])
     # A sample gives the columns their types where no row is present.
     values = [row for row in rows if row is not None] or [copy.deepcopy(space).sample()]

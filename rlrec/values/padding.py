@@ -24,7 +24,7 @@ def pad_to_length(array: ArrayLike, length: int, axis: int = 0) -> np.ndarray:
 
 
 def as_rows(packed: np.ndarray, valids: np.ndarray, length: int) -> np.ndarray:
-    """Splits `packed` into runs of `valids` rows each, and pads them to (runs, length, ...)."""
+    """Splits `packed` into sequences whose lengths are `valids`, and pads each to `length`."""
     rows = _zeros((len(valids), length, *packed.shape[1:]), packed.dtype)
     rows[np.arange(length) < valids[:, None]] = packed
     return rows

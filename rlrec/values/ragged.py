@@ -78,6 +78,7 @@ def decode_ragged(space: Space, plain: Json, stacked: int = 0) -> Value:
 
 
 def _array(plain: Json, dtype: np.dtype) -> np.ndarray:
+    """Returns numbers from JSON as an array of `dtype`, or of a wider one if they need it."""
     # NumPy would make floats of a list that has integers on both sides of 2**63.
     if dtype == np.uint64 and (exact := np.array(plain, object)).size and exact.max() >= 2**63:
         return exact.astype(dtype)

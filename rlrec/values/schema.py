@@ -58,7 +58,7 @@ def _json_bytes(column_type: ColumnType) -> int:
 
 
 def merge_schemas(schemas: Iterable[Schema]) -> Schema:
-    """Returns a schema that holds the rows of all of them, with its columns in stored order."""
+    """Returns column types that can hold the rows of all these schemas, in stored order."""
     merged: Schema | None = None
     for schema in schemas:
         if schema != merged:
@@ -79,6 +79,7 @@ def _root_rank(path: str) -> int:
 
 
 def _merge_two(first: Schema, second: Schema) -> Schema:
+    """Returns column types that hold both schemas. A column that one lacks becomes masked."""
     if REWARDS in first and REWARDS in second and first[REWARDS].shape != second[REWARDS].shape:
         raise RlrecError(
             f"Some rewards have shape {first[REWARDS].shape} and others {second[REWARDS].shape}. "
@@ -103,7 +104,10 @@ def _merge_two(first: Schema, second: Schema) -> Schema:
 
 
 def paths_feeding(own: Collection[str], wanted: Iterable[str]) -> list[str]:
-    """Returns the columns of `own` that are needed for the `wanted` ones of a merged schema."""
+    """Returns the columns among `own` that are needed to produce the `wanted` columns.
+
+    That is the column itself or, where a wanted column is a whole dict as JSON, those under it.
+    """
     paths = []
     for path in wanted:
         paths += [path] if path in own else paths_under(own, path)
@@ -111,11 +115,12 @@ def paths_feeding(own: Collection[str], wanted: Iterable[str]) -> list[str]:
 
 
 def conform(block: Block, count: int, schema: Schema) -> Block:
-    """Converts the `count` rows of `block` to a schema that was merged from its own."""
+    """Converts a block's `count` rows to the column types of `schema`, which must hold them."""
     return {path: _conform(block, count, path, target) for path, target in schema.items()}
 
 
 def _conform(block: Block, count: int, path: str, target: ColumnType) -> Column:
+    """Returns one column of a block as the `target` type: cast, made JSON, or all absent."""
     column = block.get(path)
     is_json = target.dtype == JSON
     if column is not None and not is_json:

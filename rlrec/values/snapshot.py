@@ -23,7 +23,7 @@ class Repr(str):
 
 
 def snapshot(value: Value) -> Value:
-    """Returns a copy of an observation, an action or a reward."""
+    """Returns a deep copy of an observation, an action or a reward."""
     kind = type(value)
     if kind is np.ndarray:
         return value.copy()
@@ -63,7 +63,10 @@ def snapshot_info(info: Any) -> Any:
 
 
 def _plain(value: Any, parents: tuple[int, ...]) -> Any:
-    """Copies a part of an info for `snapshot_info`. `parents` has the ids of what holds it."""
+    """Copies a part of an info as dicts, lists, arrays, scalars or, failing that, its `repr`.
+
+    `parents` has the ids of the containers around it, to stop at a cycle.
+    """
     if type(value) in IMMUTABLE:
         return value
     if type(value) is np.ndarray and value.dtype.type in IMMUTABLE:

@@ -17,7 +17,10 @@ _BOUNDS = ("low", "high")
 def pair_difference(
     first: tuple[Space, Space], second: tuple[Space, Space], bounds: bool
 ) -> Difference | None:
-    """Returns the first difference between two pairs of observation and action spaces, or None."""
+    """Returns the first difference between two (observation space, action space) pairs, or None.
+
+    The bounds of a Box count only with `bounds`.
+    """
     found = map(first_difference, first, second, (OBSERVATIONS, ACTIONS), (bounds, bounds))
     return next(filter(None, found), None)
 
