@@ -28,7 +28,7 @@ from rlrec.datasets.manifest import (
     recipe_of_source,
     stored_spaces,
 )
-from rlrec.envs.make import episode_cap, make_env
+from rlrec.envs.make import make_env, time_limit_of
 from rlrec.filters.chain import FilterChain
 from rlrec.formats.exchange import minari_root
 from rlrec.formats.importing.roles import parse_keys
@@ -216,7 +216,7 @@ def _download(place: Place, path: str) -> None:
 def _spaces_and_limit(env: Spec) -> tuple[tuple[Space, Space], int | None]:
     """Returns an environment's observation and action spaces, and its time limit or None."""
     with contextlib.closing(make_env(EnvSettings(env))) as made:
-        return (made.observation_space, made.action_space), episode_cap(made)
+        return (made.observation_space, made.action_space), time_limit_of(made)
 
 
 def _with_env(source: Source, env: str) -> Source:

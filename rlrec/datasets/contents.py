@@ -75,7 +75,7 @@ class Contents:
 
     def select(self, episodes: slice | np.ndarray) -> "Contents":
         view = self.view.select(episodes)
-        manifest = unwritten(replace(self.manifest, run=None), view)
+        manifest = manifest_for_view(replace(self.manifest, run=None), view)
         return replace(self, view=view, manifest=manifest, parts=())
 
 
@@ -93,7 +93,7 @@ def digest_of_rows(contents: Contents, progress: Progress = silent) -> str:
         return digest_of(checksums.entries())
 
 
-def unwritten(manifest: Manifest, view: View) -> Manifest:
+def manifest_for_view(manifest: Manifest, view: View) -> Manifest:
     """Returns `manifest` with the counts of `view`, without the fields that writing fills in."""
     unknown: Keywords = {"digest": None, "outcomes": {}, "anomalies": {}, "columns": {}}
     return replace(manifest, episodes=len(view), steps=view.steps, **unknown)
@@ -166,7 +166,7 @@ def _load_journal(place: Place, work: WorkFolder, journal: Manifest) -> Contents
         if later := np.count_nonzero(index.entries["length"]) - len(view):
             note = f"{later:,} later episodes are kept for when those before them are done. {note}"
     view.release()
-    return Contents(view, unwritten(journal, view), place, complete=False, note=note)
+    return Contents(view, manifest_for_view(journal, view), place, complete=False, note=note)
 
 
 def _how_to_go_on(place: Place, can_resume: bool) -> str:

@@ -14,7 +14,7 @@ from rlrec.base.types import Keywords
 from rlrec.base.wording import counted, listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.labels import splits_of, tasks_by_episode
-from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
+from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, episodes_in_statistics
 from rlrec.datasets.predicate import Predicate, endings, scalar_returns
 from rlrec.options.recipe import Conditions
 from rlrec.values.columns import RETURNS, SOURCES, STEP_TASKS, TASKS, UNFINISHED
@@ -57,7 +57,7 @@ class Criteria:
         view = contents.view
         chosen = np.flatnonzero(self._meet_conditions(contents))
         if self.top is not None and len(chosen):
-            chosen = chosen[counted_episodes(view.column(UNFINISHED).values[chosen])]
+            chosen = chosen[episodes_in_statistics(view.column(UNFINISHED).values[chosen])]
             ranks = np.argsort(-scalar_returns(contents, "--top")[chosen], kind="stable")
             count = max(1, math.ceil(round(self.top * len(chosen), 6)))  # 0.07 * 100 is above 7
             chosen = chosen[np.sort(ranks[:count])]

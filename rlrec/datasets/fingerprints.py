@@ -125,14 +125,14 @@ class Fingerprint(NamedTuple):
 
     def difference(self, later: "Fingerprint") -> str | None:
         """Describes how `later` differs from this fingerprint, or returns None if it does not."""
-        if found := next(other_contents(self.sources, later.sources), None):
+        if found := next(policy_or_opengl_changes(self.sources, later.sources), None):
             return found
         if divergence := next(divergences(self.traces, later.traces), None):
             return divergence.what + causes(self.sources, later.sources)
         return "its episodes come out differently" if self.is_outdated else None
 
 
-def other_contents(before: Sequence[Source], now: Sequence[Source]) -> Iterator[str]:
+def policy_or_opengl_changes(before: Sequence[Source], now: Sequence[Source]) -> Iterator[str]:
     """Describes each policy file or OpenGL library that differs between two lists of sources."""
     for earlier, later in zip(before, now):
         hashes = earlier["policy"].get("hash"), later["policy"].get("hash")

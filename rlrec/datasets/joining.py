@@ -9,7 +9,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError, WarnOnce, warn
 from rlrec.base.plain import ITEMS, is_list_of_pairs
 from rlrec.base.types import Json, JsonObject
-from rlrec.datasets.contents import Contents, unwritten
+from rlrec.datasets.contents import Contents, manifest_for_view
 from rlrec.datasets.manifest import Manifest, Spaces, stored_spaces
 from rlrec.datasets.provenance import canonical, distinct
 from rlrec.datasets.view import View
@@ -30,7 +30,7 @@ def joined(parts: Sequence[Contents]) -> Contents:
         view = View.joined([part.view for part in parts], maps)
     history = distinct(each for part in parts for each in part.manifest.history)
     manifest = Manifest(_merged_spaces(parts), sources, _merged_meta(parts), history=history)
-    return Contents(view, unwritten(manifest, view))
+    return Contents(view, manifest_for_view(manifest, view))
 
 
 def with_summed_counts(manifest: Manifest, parts: Sequence[Contents]) -> Manifest:

@@ -33,7 +33,7 @@ class Outcomes:
         self.terminated, self.truncated, self.succeeded = np.zeros((3, len(view)), bool)
         self._common_path = _success_path(view.schema, INFOS)
         self._agents_paths = {} if self._common_path else _agents_success_paths(view.schema)
-        self.is_told_by_agents = any(self._agents_paths.values())
+        self.agents_report_success = any(self._agents_paths.values())
         self.success_path = next(
             filter(None, [self._common_path, *self._agents_paths.values()]), None
         )
@@ -46,7 +46,7 @@ class Outcomes:
         paths = [TERMINATEDS, TRUNCATEDS, *filter(None, [outcomes._common_path])]
         for first, block in view.step_blocks(paths):
             outcomes.update(first, block)
-        if outcomes.is_told_by_agents:
+        if outcomes.agents_report_success:
             outcomes.succeeded = _all_agents_succeeded(view, outcomes._agents_paths)
         return outcomes
 
@@ -71,7 +71,7 @@ class Outcomes:
         """
         unfinished = self._view.column(UNFINISHED).values
         terminated, truncated = self.terminated & ~unfinished, self.truncated & ~unfinished
-        is_counted = counted_episodes(unfinished)
+        is_counted = episodes_in_statistics(unfinished)
         return {
             "terminated": int((terminated & ~truncated).sum()),
             "truncated": int((truncated & ~terminated).sum()),
@@ -121,6 +121,6 @@ def is_true(column: Column) -> np.ndarray:
     return np.asarray((column.values.reshape(-1) > 0) & presence(column))
 
 
-def counted_episodes(unfinished: np.ndarray) -> np.ndarray:
+def episodes_in_statistics(unfinished: np.ndarray) -> np.ndarray:
     """Flags the episodes that statistics cover: the finished ones, or all if none is finished."""
     return unfinished if unfinished.all() else ~unfinished

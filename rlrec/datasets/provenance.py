@@ -18,7 +18,7 @@ from rlrec.datasets.manifest import (
     recipe_of_source,
 )
 from rlrec.datasets.old_versions import has_doubtful_frame_rate
-from rlrec.envs.rebuild import Trust, asked_frame_rate
+from rlrec.envs.rebuild import Trust, frame_rate_from_env
 from rlrec.filters.chain import runs_user_code
 from rlrec.filters.specs import parse_filter
 from rlrec.values.columns import paths_under
@@ -130,6 +130,6 @@ def stored_frame_rate(source: Source, trust: Trust) -> float | None:
     if "fps" not in source or not has_doubtful_frame_rate(source):
         return source.get("fps")
     try:
-        return asked_frame_rate(source["recipe"], trust)
+        return frame_rate_from_env(source["recipe"], trust)
     except Exception:  # the environment's own code may raise anything
         return None

@@ -168,7 +168,7 @@ def _apply_users_wrapper(wrapper: Spec, env: Env) -> Env:
     return wrapped
 
 
-def episode_cap(env: Env) -> int | None:
+def time_limit_of(env: Env) -> int | None:
     """Returns an episode's time limit in recorded steps, or None if it has no limit.
 
     It is the lowest limit among the wrappers, divided by any frame skips outside that limit.

@@ -58,7 +58,7 @@ def _texts(value: Json) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def usable(recipe: JsonObject, trust: Trust) -> JsonObject:
+def trusted_settings(recipe: JsonObject, trust: Trust) -> JsonObject:
     """Returns the stored settings that make an environment, with credentials filled in.
 
     It raises if they name code that is not trusted, or if the user has not given a credential.
@@ -129,7 +129,7 @@ def settings_of(recipe: JsonObject, trust: Trust) -> EnvSettings:
     """Returns a stored recipe's environment settings. Raises if it names untrusted code."""
     if not recipe_from_json(recipe).env:
         raise RlrecError("The dataset does not say how to make its environment.")
-    recipe = usable(recipe, trust)
+    recipe = trusted_settings(recipe, trust)
     names = [each.name for each in options_of(EnvSettings) if each.name in recipe]
     return EnvSettings(**{name: from_plain(recipe[name]) for name in names})
 
@@ -142,7 +142,7 @@ def env_as_stored(recipe: JsonObject, trust: Trust) -> Env:
             "A batched simulator recorded this dataset, and it may differ from the single "
             f"environment of that name. Make {settings.env} yourself."
         )
-    filters = recipe_from_json(usable(recipe, trust)).filters
+    filters = recipe_from_json(trusted_settings(recipe, trust)).filters
     return make_as_stored(settings, stored.run_seed, filters)
 
 
@@ -154,7 +154,7 @@ def make_as_stored(settings: EnvSettings, run_seed: int | None, filters: Sequenc
     return FilteredEnv(env, filters) if filters else env
 
 
-def asked_frame_rate(recipe: JsonObject, trust: Trust) -> float | None:
+def frame_rate_from_env(recipe: JsonObject, trust: Trust) -> float | None:
     """Builds the environment of stored settings, and returns its frame rate, or None if unknown."""
     needed = {key: value for key, value in recipe.items() if key not in (*NOT_RENDERED, "filters")}
     with contextlib.closing(make_env(settings_of(needed, trust))) as env:

@@ -38,7 +38,7 @@ def write(job: Job) -> None:
     has_finals = not (job.origin and lacks_final(job.view).all())
     if has_finals:
         settle_endings(job, zeros_are_read=False)
-    job.keep()
+    job.report_left_out()
     _warn_of_wrong_guesses(job, action_space)
     rewards = reward_dtype(job)
     with new_hdf5(job.path) as file:

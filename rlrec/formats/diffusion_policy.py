@@ -83,7 +83,7 @@ def write(job: Job) -> None:
         )
     arrays = _signal_features(job, details) | arrays
     episode_arrays = _episode_arrays(job, details)
-    job.keep([columns.TASKS])
+    job.report_left_out([columns.TASKS])
     job.leave_out(job.paths(columns.FINAL_OBSERVATIONS))
     view, store = job.view, Zarr2Writer(job.output.building, "zstd", job.output.scratch)
     with ChunkWriter(store) as writer:

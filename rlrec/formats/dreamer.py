@@ -37,7 +37,7 @@ def write(job: Job) -> None:
     fit.need_agent_actions(job)
     settle_endings(job)
     firsts = {path: _first_row_column(job, path) for path in others}
-    job.keep([*others, *filter(None, firsts.values())])
+    job.report_left_out([*others, *filter(None, firsts.values())])
     reward = reward_dtype(job)
     for episode in each_episode(job, [*names, *others, ACTIONS, REWARDS]):
         columns: dict[str, Pieces] = {}

@@ -49,7 +49,7 @@ def write(job: Job) -> None:
     arrays: _Arrays = {"observations": (OBSERVATIONS, FINAL_OBSERVATIONS)}
     arrays |= {"actions": (ACTIONS, spare_column(job, [ACTIONS]))} | _states(job)
     training, held_out = _episodes(job)
-    job.keep(path for paths in arrays.values() for path in paths if path)
+    job.report_left_out(path for paths in arrays.values() for path in paths if path)
     job.leave_out([REWARDS, TERMINATEDS, TRUNCATEDS])
     job.notes.append("`terminals` marks the row of each final observation, and no termination.")
     _write_file(job, job.path, job.view.select(training), arrays, 0)

@@ -51,7 +51,7 @@ def write(job: Job) -> None:
         for path in paths_under(schema, root)
         if schema[path].numpy_dtype.kind != "c"  # Arrow has no complex numbers
     }
-    job.keep(names)
+    job.report_left_out(names)
     if columns.STEP_TASKS in names:
         names.pop(columns.TASKS, None)
     fields = [

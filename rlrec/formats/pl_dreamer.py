@@ -19,7 +19,7 @@ def write(job: Job) -> None:
     settle_endings(job)
     others = [path for path in job.observations if path != image]
     job.left_out += [*others, *map(final_path, others)]
-    job.keep()
+    job.report_left_out()
     job.notes.append("Values are float32, and `done` marks truncations as well as terminations.")
     for episode in each_episode(job, [image, ACTIONS, REWARDS]):
         rows = episode.length + 1

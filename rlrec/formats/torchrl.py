@@ -48,7 +48,7 @@ def write(job: Job) -> None:
     settle_endings(job)
     view, schema = job.view, transition_schema(job.view)
     keys = _keys(job, [p for p, kind in schema.items() if not kind.is_text and all(kind.shape)])
-    job.keep(keys)
+    job.report_left_out(keys)
     reward_dtype = _reward_dtype(job)
     masked = [path for path in keys if schema[path].masked]
 

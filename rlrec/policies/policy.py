@@ -10,7 +10,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.types import JsonObject
 from rlrec.envs import traits
-from rlrec.envs.make import episode_cap, layers
+from rlrec.envs.make import layers, time_limit_of
 from rlrec.envs.pixels import AddFrames
 from rlrec.options.recipe import EnvSettings
 from rlrec.values.types import Env, Info, Space, Value
@@ -90,7 +90,7 @@ def task_of_env(env: Env, name: str) -> Task:
         env.unwrapped.spec.id if env.unwrapped.spec else name,
         space["state"] if isinstance(env, AddFrames) else space,
         env.action_space,
-        episode_cap(env),
+        time_limit_of(env),
         tuple(type(layer).__name__ for layer in layers(env)[:-1]),
         sticky_actions=traits.sticky_actions(env),
         env=env,

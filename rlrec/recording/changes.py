@@ -41,7 +41,7 @@ def check_instances(plan: RunPlan, is_sharded: bool) -> None:
             "in one process. Or store raw values, and then use `rlrec transform --filter` with "
             "normalize or scale-rewards."
         )
-    if is_split and (problem := plan.why_one_instance):
+    if is_split and (problem := plan.why_not_splittable):
         raise RlrecError(f"{problem} Or record in one process.")
     if options.episode_timeout or options.vector or not (is_sharded or plan.batch_size > 1):
         return

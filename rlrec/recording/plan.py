@@ -245,9 +245,9 @@ class RunPlan:
         return next(filter(None, (running_statistics(setup.env) for setup in self.setups)), None)
 
     @property
-    def why_one_instance(self) -> str | None:
+    def why_not_splittable(self) -> str | None:
         """A message if workers, shards or a resume would repeat episodes, or else None."""
-        return next(filter(None, (setup.why_one_instance for setup in self.setups)), None)
+        return next(filter(None, (setup.why_not_splittable for setup in self.setups)), None)
 
     def run(self, shard: ShardNumber | None = None) -> Run:
         """Returns the manifest's `run` entry, which says which episodes are to be recorded.

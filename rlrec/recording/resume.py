@@ -18,7 +18,7 @@ from rlrec.datasets.fingerprints import (
     causes,
     edits,
     latest_sources,
-    other_contents,
+    policy_or_opengl_changes,
     upgrades,
 )
 from rlrec.datasets.identity import identity, recipe_changes
@@ -195,7 +195,7 @@ def needs_new_source(
             f"{shlex.quote(str(output.name))} --allow-incomplete -o NEW{output.name.suffix}`, and "
             "record further ones with another --seed and another output."
         )
-    change = next(other_contents(before, now), None)
+    change = next(policy_or_opengl_changes(before, now), None)
     change = change or "; ".join(recipe_changes(identity(before), identity(now)).values())
     if not change and (wrapper := plan.carried_statistics):
         change = f"the statistics of the wrapper {wrapper} are gone" if goes_on else None
@@ -220,7 +220,7 @@ def _why_simulator_cannot_go_on(earlier: Earlier, plan: RunPlan) -> str | None:
     schema = earlier.committed.view().schema if earlier.committed.entries["length"].any() else {}
     if SEEDS in schema and schema[SEEDS].masked:
         return "An earlier rlrec recorded it, which gave a simulator's episodes no seeds."
-    return plan.why_one_instance
+    return plan.why_not_splittable
 
 
 def _change_in_episodes(earlier: Earlier, now: list[Source], plan: RunPlan) -> str | None:

@@ -163,7 +163,7 @@ class RunSetup:
         return bool(self.recipe.cameras)
 
     @property
-    def why_one_instance(self) -> str | None:
+    def why_not_splittable(self) -> str | None:
         """A message if workers, shards or a resume would repeat episodes, or else None."""
         return None
 

@@ -72,7 +72,7 @@ class Units:
     def __init__(self, dealing: Dealing, lanes: int, rounds: Sequence[int]) -> None:
         """`dealing` gives each episode its source. `rounds` has each source's rounds per unit."""
         self._dealing, self.lanes, self._rounds = dealing, lanes, rounds
-        self.least = lanes * min(rounds)
+        self.smallest_size = lanes * min(rounds)
         """How many episodes the smallest unit has."""
         self._unit = functools.lru_cache(2 * len(rounds))(self._new_unit)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlrec.base.errors import WarnOnce
 from rlrec.base.types import Progress
-from rlrec.datasets.contents import Contents, load, unwritten
+from rlrec.datasets.contents import Contents, load, manifest_for_view
 from rlrec.datasets.dataset import Dataset
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.manifest import HistoryEntry, Manifest
@@ -105,7 +105,9 @@ def write_derived(
     head: Head | None = None,
 ) -> Dataset:
     """Writes and publishes a dataset that a command made from others, and opens it."""
-    manifest = replace(unwritten(contents.manifest, contents.view), run=None, history=list(history))
+    manifest = replace(
+        manifest_for_view(contents.manifest, contents.view), run=None, history=list(history)
+    )
     write_dataset(Contents(contents.view, manifest), output, compression, progress, head)
     return Dataset(load(str(output.name)))
 

@@ -9,7 +9,7 @@ from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.tree import KeyPath, is_under, part_at
 from rlrec.base.types import Progress
 from rlrec.base.wording import listed
-from rlrec.datasets.contents import Contents, unwritten
+from rlrec.datasets.contents import Contents, manifest_for_view
 from rlrec.datasets.manifest import Source, stored_spaces
 from rlrec.datasets.view import View
 from rlrec.filters.agents import path_of_agents
@@ -74,7 +74,7 @@ def as_one_agent(
         part_at(contents.action_space, (key,)),
     )
     manifest = replace(
-        unwritten(contents.manifest, lives.view),
+        manifest_for_view(contents.manifest, lives.view),
         spaces=stored_spaces(*spaces),
         sources=[_of_agent(source, str(agent)) for source in contents.manifest.sources],
         run=None,

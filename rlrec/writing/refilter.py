@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from rlrec.base.tree import KeyPath, part_at
 from rlrec.base.types import Progress, Spec
-from rlrec.datasets.contents import Contents, unwritten
+from rlrec.datasets.contents import Contents, manifest_for_view
 from rlrec.datasets.dimensions import measure
 from rlrec.datasets.manifest import Source, recipe_of_source, stored_spaces
 from rlrec.datasets.provenance import transformed
@@ -73,7 +73,7 @@ def _applied(contents: Contents, filters: list[Spec], scratch: str, progress: Pr
     view = contents.view
     chain = FilterChain(filters, contents.observation_space, contents.action_space)
     manifest = replace(
-        unwritten(contents.manifest, view),
+        manifest_for_view(contents.manifest, view),
         spaces=stored_spaces(chain.observation_space, chain.action_space),
         sources=[_with_filters(source, chain) for source in contents.manifest.sources],
         run=None,

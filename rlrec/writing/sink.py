@@ -9,7 +9,7 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted, listed
-from rlrec.datasets.contents import Contents, read_index, unwritten
+from rlrec.datasets.contents import Contents, manifest_for_view, read_index
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.journal import Journal
@@ -112,7 +112,7 @@ class Sink:
         view = self._committed().view()
         if (len(view), view.steps) != (self.episodes_taken, self._steps_taken):
             raise self._lost(f"{self.episodes_taken - len(view):,} of the episodes")
-        return Contents(view, unwritten(self._manifest, view))
+        return Contents(view, manifest_for_view(self._manifest, view))
 
     def settled_contents(self, settled: list[Settled]) -> Contents:
         """Returns the episodes with the `settled` numbers. Raises if the journal has lost one."""
@@ -132,7 +132,7 @@ class Sink:
         # The journal's failures, unlike the schedule's, have had their credentials taken out.
         run = finished_run(run, [index.summed(each.numbers) for each in settled])
         run.pop("extends", None)
-        return Contents(view, replace(unwritten(self._manifest, view), run=run))
+        return Contents(view, replace(manifest_for_view(self._manifest, view), run=run))
 
     def _committed(self) -> CommitIndex:
         self._journal.commit()

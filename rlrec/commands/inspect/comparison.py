@@ -27,7 +27,7 @@ from rlrec.commands.results import Comparison, DatasetSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import Dimensions, measure
 from rlrec.datasets.manifest import recipe_of_source
-from rlrec.datasets.outcomes import counted_episodes
+from rlrec.datasets.outcomes import episodes_in_statistics
 from rlrec.datasets.privacy import published_summary
 from rlrec.datasets.view import View
 from rlrec.values.columns import OBSERVATIONS, RETURNS, UNFINISHED, paths_under
@@ -175,7 +175,7 @@ def compare(
 def _returns_and_lengths(contents: Contents) -> tuple[np.ndarray, np.ndarray]:
     """Returns the returns and the lengths of the finished episodes. Vector returns are summed."""
     view = contents.view
-    is_finished = counted_episodes(view.column(UNFINISHED).values)
+    is_finished = episodes_in_statistics(view.column(UNFINISHED).values)
     returns = view.column(RETURNS).values[is_finished]
     return returns.reshape(len(returns), -1).sum(axis=1), view.lengths[is_finished]
 

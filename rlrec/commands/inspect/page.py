@@ -21,7 +21,7 @@ from rlrec.commands.inspect.summary import column_statistics
 from rlrec.commands.results import ColumnSummary, DatasetSummary, SourceSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import recipe_of_source
-from rlrec.datasets.outcomes import counted_episodes
+from rlrec.datasets.outcomes import episodes_in_statistics
 from rlrec.datasets.privacy import published_summary
 from rlrec.datasets.provenance import distinct
 from rlrec.stores.kinds import place_of
@@ -174,7 +174,7 @@ def _headline(summary: DatasetSummary) -> Iterator[Markup]:
 def _by_source(contents: Contents, sources: list[SourceSummary]) -> Iterator[Markup]:
     """Yields the chart of returns and lengths, and a table of each environment and policy."""
     view = contents.view
-    among = counted_episodes(view.column(UNFINISHED).values)
+    among = episodes_in_statistics(view.column(UNFINISHED).values)
     returns, source_of = (view.column(path).values[among] for path in (RETURNS, SOURCES))
     chart = charts.by_source(returns, view.lengths[among], source_of)
     yield tag("img", src=chart, alt="Histograms of returns and lengths", class_="chart")

@@ -24,7 +24,7 @@ from rlrec.datasets.dimensions import Dimensions
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.labels import splits_of, tasks_by_episode
 from rlrec.datasets.manifest import Source, mask_name, recipe_of_source
-from rlrec.datasets.outcomes import Outcomes, counted_episodes
+from rlrec.datasets.outcomes import Outcomes, episodes_in_statistics
 from rlrec.datasets.provenance import skipped_episodes
 from rlrec.formats.d4rl.score import d4rl_score
 from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED, is_episode_path
@@ -49,7 +49,7 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
 
     def describe(among: slice | np.ndarray) -> Totals:
         """Returns the totals of the episodes that `among` selects."""
-        lengths, is_counted = view.lengths[among], counted_episodes(unfinished[among])
+        lengths, is_counted = view.lengths[among], episodes_in_statistics(unfinished[among])
         return {
             "episodes": len(lengths),
             "steps": int(lengths.sum()),
@@ -63,9 +63,9 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
     if reads_steps and not digest and 0 < view.steps * step_bytes < MAX_SCANNED_BYTES:
         digest, outcomes = contents.digest, Outcomes.of(view).counts()
     endings = dict(outcomes)
-    succeeded, is_counted = endings.pop("succeeded", None), counted_episodes(unfinished)
+    succeeded, is_counted = endings.pop("succeeded", None), episodes_in_statistics(unfinished)
     successes = None  # a flag for each episode, if the steps have been read for it
-    if reads_steps and len(view) and Outcomes(view).is_told_by_agents:
+    if reads_steps and len(view) and Outcomes(view).agents_report_success:
         successes = Outcomes.of(view).succeeded
         succeeded = int(successes[is_counted].sum())
     whole, run = describe(slice(None)), manifest.run

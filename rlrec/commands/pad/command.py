@@ -20,7 +20,7 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.manifest import FORMAT_VERSION
 from rlrec.datasets.narrowing import narrowest_dtypes
-from rlrec.datasets.outcomes import counted_episodes
+from rlrec.datasets.outcomes import episodes_in_statistics
 from rlrec.datasets.privacy import published, published_summary
 from rlrec.datasets.provenance import history_after
 from rlrec.stores.kinds import place_of
@@ -118,7 +118,7 @@ def _manifest(
 ) -> JsonObject:
     """Returns the description that is stored inside a padded batch."""
     view, manifest = contents.view, contents.manifest
-    counted = counted_episodes(view.column(UNFINISHED).values)
+    counted = episodes_in_statistics(view.column(UNFINISHED).values)
     history = history_after("pad", [contents], options)
     steps = int(rows.valids.sum(dtype=np.int64))
     return {

@@ -13,7 +13,7 @@ from rlrec.base.keys import unescape
 from rlrec.base.loading import name_of
 from rlrec.base.types import Progress, Spec
 from rlrec.commands.transform.mapping import Changed, Changes, EpisodeMapper
-from rlrec.datasets.contents import Contents, unwritten
+from rlrec.datasets.contents import Contents, manifest_for_view
 from rlrec.datasets.manifest import stored_spaces
 from rlrec.datasets.view import View
 from rlrec.filters.chain import FilterChain
@@ -111,7 +111,7 @@ def mapped(
         EpisodeMapper(contents, function), _episode_ranges(view, processes), processes
     )
     chain = FilterChain((), contents.observation_space, contents.action_space)
-    manifest = unwritten(replace(contents.manifest, run=None), view)
+    manifest = manifest_for_view(replace(contents.manifest, run=None), view)
     with globals_restored(), contextlib.closing(results):
         made = through_sink(rewriter.pieces(results), chain, manifest, scratch, lambda _: None)
     sources = manifest.sources

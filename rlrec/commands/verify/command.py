@@ -16,7 +16,7 @@ from rlrec.datasets.contents import Contents, digest_of_rows
 from rlrec.datasets.criteria import check_sample
 from rlrec.datasets.dataset import Dataset, Input, contents_of
 from rlrec.datasets.manifest import recipe_of_source
-from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, counted_episodes
+from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, episodes_in_statistics
 from rlrec.datasets.predicate import scalar_returns
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.repeats import likely_cause, repeated_episodes
@@ -211,7 +211,7 @@ def _check_thresholds(
 ) -> Iterator[tuple[str, str | None]]:
     """Yields the flag of each threshold that was given, with its problem or None if it is met."""
     view = contents.view
-    among = counted_episodes(view.column(UNFINISHED).values)
+    among = episodes_in_statistics(view.column(UNFINISHED).values)
     if min_episodes is not None:
         problem = f"It has {counted(len(view), 'episode')}, below --min-episodes {min_episodes}."
         yield "--min-episodes", problem if len(view) < min_episodes else None

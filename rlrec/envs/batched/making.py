@@ -42,7 +42,7 @@ def default_num_envs(env: Spec) -> int:
     return 1024 if is_gymnasiums(find_env(env)) else 16
 
 
-def vector_cap(settings: EnvSettings, registered: int | None) -> int | None:
+def vector_time_limit(settings: EnvSettings, registered: int | None) -> int | None:
     """Returns a vector environment's time limit, or None if it has none.
 
     It is --max-episode-steps, or else the argument `max_episode_steps`, or else the registered one.
@@ -78,7 +78,7 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> VectorEnvLi
     sets_limit = settings.max_episode_steps is not None or "max_episode_steps" in arguments
     if sets_limit and isinstance(found, EnvSpec) and is_gymnasiums(found):
         arguments["max_episode_steps"] = (
-            vector_cap(settings, found.max_episode_steps) or _NO_TIME_LIMIT
+            vector_time_limit(settings, found.max_episode_steps) or _NO_TIME_LIMIT
         )
     try:
         arguments = _defaults_for(found) | arguments

@@ -43,7 +43,7 @@ def write(job: Job) -> None:
     schema, names = transition_schema(view), {path: _FLAGS.get(path, path) for path in paths}
     contents = replace(contents, view=view)
     states = _add_states(job, contents, schema, names)
-    job.keep([*paths, *map(aligned.reset_path, states.values())])
+    job.report_left_out([*paths, *map(aligned.reset_path, states.values())])
     if job.origin:
         _name_as_imported(job, schema, names)
     # In a file of D4RL's, no flag marks where the recording stopped.

@@ -11,7 +11,7 @@ from rlrec.base.wording import listed
 from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.datasets.old_versions import has_doubtful_frame_rate
 from rlrec.datasets.provenance import distinct, stored_frame_rate
-from rlrec.envs.rebuild import Trust, asked_frame_rate
+from rlrec.envs.rebuild import Trust, frame_rate_from_env
 from rlrec.formats.exchange import FPS
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.features import ARRAY, OTHER, Feature, in_original_type
@@ -74,7 +74,7 @@ def _rate_of(source: Source, trust: Trust) -> float | None:
     """Returns the frame rate stored for a recording, or its environment's if that is in doubt."""
     if "fps" in source and not has_doubtful_frame_rate(source):
         return source["fps"]
-    return asked_frame_rate(source["recipe"], trust)
+    return frame_rate_from_env(source["recipe"], trust)
 
 
 def reward_feature(job: Job, name: str) -> Feature | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted
-from rlrec.datasets.contents import unwritten
+from rlrec.datasets.contents import manifest_for_view
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.view import View
@@ -83,7 +83,7 @@ def settle_endings(
     job.notes.append(f"{ALLOWING_FLAG} {' and '.join(changes)}.")
     if loses_last_step.any():
         shortened = _shortened(view.select(kept), loses_last_step[kept])
-        manifest = unwritten(job.contents.manifest, shortened)
+        manifest = manifest_for_view(job.contents.manifest, shortened)
         job.contents = replace(job.contents, view=shortened, manifest=manifest)
 
 

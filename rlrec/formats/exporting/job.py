@@ -144,7 +144,7 @@ class Job:
         """Returns the paths of the exported view's columns at or below these roots."""
         return paths_under(self.view.schema, *roots)
 
-    def keep(self, paths: Iterable[str] = ()) -> None:
+    def report_left_out(self, paths: Iterable[str] = ()) -> None:
         """Reports every column as left out, except the transitions, `used` and `paths`."""
         # Returns follow from the rewards, a sole source's index is always 0, and no trainer needs
         # the episodes' numbers.

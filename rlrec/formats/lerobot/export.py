@@ -132,7 +132,7 @@ class _Writer:
         self._success = None if layout.SUCCESS in names else _success_path(job)
         success = [self._success] if self._success else []
         self.paths = [*paths_of(self._features), *success, TERMINATEDS, TRUNCATEDS, EVERY_TASK]
-        job.keep(success)
+        job.report_left_out(success)
         job.leave_out(job.paths(columns.FINAL_OBSERVATIONS))
 
         self._signals = {

@@ -22,7 +22,7 @@ from rlrec.envs.rebuild import (
     code_named_by,
     make_as_stored,
     settings_of,
-    usable,
+    trusted_settings,
 )
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.minari.metadata import SPECS
@@ -60,7 +60,7 @@ def _specs(job: Job) -> dict[str, str]:
         raise RlrecError("The episodes went through different filters.")
     imported, *differing = distinct(source.get("minari_specs", {}) for source in sources)
     if imported and not differing:  # handed on as they came, so nothing need be installed or run
-        usable({"filters": filters}, job.trust)
+        trusted_settings({"filters": filters}, job.trust)
         return {key: _with_filters(imported[key], filters) for key in SPECS if key in imported}
 
     recipes = list(map(recipe_of_source, sources))

@@ -86,7 +86,7 @@ def write(job: Job) -> None:
     metadata |= from_descriptions(job) | env_specs(job)
     infos = _Infos(job)
     kept = job.paths(INFOS, RESET_INFOS, RESET_OPTIONS, SEEDS, UNFINISHED, SOURCES, NUMBERS, TASKS)
-    job.keep([*kept, *job.paths(STEP_TASKS, SPLITS), *infos.outputs])
+    job.report_left_out([*kept, *job.paths(STEP_TASKS, SPLITS), *infos.outputs])
 
     # One folder named `data` under a name that is no id breaks Minari's listing of the whole
     # root. So it is hidden until it is whole, in case this process is killed.

@@ -185,7 +185,7 @@ class _Writer:
             own = text_leaf() if kind.is_text else tensor_leaf(kind.dtype, kind.shape)
             self.leaves[name] = self._original.get(name, own)
         kept = [*self._episode_paths.values(), *self._spares.values(), layout.FINAL_INSTRUCTION]
-        job.keep(filter(None, kept))
+        job.report_left_out(filter(None, kept))
         if rounded := [name for name in self._features if self._is_rounded(name)]:
             job.notes.append(
                 f"Lossy: {listed(rounded)}, as float32. --lossless keeps float64, as bytes."

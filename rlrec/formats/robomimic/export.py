@@ -81,7 +81,7 @@ def write(job: Job) -> None:
     writer = _DemoWriter(job, features, original)
     names, tasks = _demo_names(job, original), episode_tasks(job)
     splits = splits_to_write(job, _VALIDATION_SHARE, "valid")
-    job.keep([columns.TASKS, *writer.kept])
+    job.report_left_out([columns.TASKS, *writer.kept])
     with new_hdf5(job.path) as file:
         file.attrs[PROVENANCE] = provenance_of_meta(demonstrations.kept_meta(job))
         data = file.create_group("data")

@@ -14,7 +14,7 @@ from rlrec.base.plain import from_plain, to_plain
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import canonical, specs_changing, transformed
-from rlrec.envs.rebuild import Trust, settings_of, usable
+from rlrec.envs.rebuild import Trust, settings_of, trusted_settings
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import EnvSettings, Recipe
 from rlrec.options.run import CollectOptions
@@ -88,7 +88,7 @@ class RerunPlan(RunPlan):
 
     def _parse_reset_options(self, text: str) -> ResetOptions:
         """Parses stored reset options from JSON. Raises if they name code that is not trusted."""
-        trusted = usable({"reset_options": json.loads(text)}, self.trust)
+        trusted = trusted_settings({"reset_options": json.loads(text)}, self.trust)
         return cast(ResetOptions, from_plain(trusted["reset_options"]))
 
     def _set_up(self) -> None:
@@ -135,7 +135,9 @@ class RerunPlan(RunPlan):
 
     def recorded_filters(self, setup: int) -> list[str]:
         """Returns the filters that a setup was recorded with. Raises if one is not trusted."""
-        return list(recipe_from_json(usable(self.recorded[setup]["recipe"], self.trust)).filters)
+        return list(
+            recipe_from_json(trusted_settings(self.recorded[setup]["recipe"], self.trust)).filters
+        )
 
     def recorded_chain(self, setup: int) -> FilterChain:
         """Returns a setup's recorded filters: only those on actions if its environment changed."""

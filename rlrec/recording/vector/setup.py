@@ -9,7 +9,12 @@ from rlrec.base.loading import name_of
 from rlrec.base.types import JsonObject
 from rlrec.envs.batched.batches import autoreset_mode, lanes_and_spaces
 from rlrec.envs.batched.choosing import Chosen, choose_adapter
-from rlrec.envs.batched.making import factory_takes_seed, make_vector_env, own_setting, vector_cap
+from rlrec.envs.batched.making import (
+    factory_takes_seed,
+    make_vector_env,
+    own_setting,
+    vector_time_limit,
+)
 from rlrec.envs.batched.simulator import Simulator
 from rlrec.envs.traits import running_statistics
 from rlrec.options.recipe import ENVPOOL, Recipe
@@ -60,7 +65,7 @@ class VectorSetup(RunSetup):
             raise UsageError("--vector steps all environments together. Leave batch_size unset.")
         self.mode = autoreset_mode(env, self.recipe.autoreset_mode)
         spec = getattr(env, "spec", None)
-        cap = vector_cap(self.recipe, getattr(spec, "max_episode_steps", None))
+        cap = vector_time_limit(self.recipe, getattr(spec, "max_episode_steps", None))
         name = getattr(spec, "id", name_of(self.recipe.env).removeprefix(ENVPOOL))
         return spaces[0], spaces[1], Task(name, spaces[0], spaces[1], cap)
 
@@ -115,7 +120,7 @@ class VectorSetup(RunSetup):
         return None if lifted else self.task.max_episode_steps or SAFETY_CAP
 
     @property
-    def why_one_instance(self) -> str | None:
+    def why_not_splittable(self) -> str | None:
         if not self._chosen.has_one_stream:
             return None
         return (

@@ -66,8 +66,8 @@ class Relay:
     def next_event(self) -> Event:
         return self._events.get()
 
-    def assign(self, unit: object) -> None:
-        self._worker.assign(unit)
+    def assign(self, work: object) -> None:
+        self._worker.assign(work)
 
     def stop(self) -> None:
         self._worker.stop()
@@ -91,8 +91,8 @@ class RayWorker:
         finally:
             self.kill()
 
-    def assign(self, unit: object) -> None:
-        self._actor.assign.remote(unit)
+    def assign(self, work: object) -> None:
+        self._actor.assign.remote(work)
 
     def stop(self) -> None:
         if self._placed:

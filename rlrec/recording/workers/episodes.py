@@ -18,7 +18,7 @@ from rlrec.recording.workers.starting import run_job
 from rlrec.recording.workers.worker import Job
 from rlrec.writing.sink import Sink
 
-UNIT_SECONDS = 0.5
+WORK_SECONDS = 0.5
 PROBE_SECONDS = 60.0
 
 
@@ -46,7 +46,7 @@ class EpisodePool(WorkerPool):
     """A pool that hands workers the schedule's episodes, and stores what they record in the sink.
 
     A new worker first runs some trial episodes, whose fingerprint shows that it records what the
-    others do. A worker's `unit` is the batch of episodes that it has been sent.
+    others do. A worker's `work` is the batch of episodes that it has been sent.
     """
 
     noun = "episode"
@@ -71,7 +71,10 @@ class EpisodePool(WorkerPool):
         """About how many more workers could be given episodes."""
         if isinstance(self._schedule, Search):
             return MAX_WORKERS
-        return -(-self._schedule.unassigned // (units.least if (units := self._plan.units) else 1))
+        return -(
+            -self._schedule.unassigned
+            // (units.smallest_size if (units := self._plan.units) else 1)
+        )
 
     def _received(self, event: Event) -> Event:
         """Stores a worker's segment of episodes, and passes on only its header."""
@@ -91,7 +94,7 @@ class EpisodePool(WorkerPool):
                 state.worker.assign(self._variants.first_source_of(fingerprint))
             case ("recorded", header):
                 state.has_recorded, numbers = True, header["numbers"]
-                is_due = [state.unit.pop(number, None) is not None for number in numbers]
+                is_due = [state.work.pop(number, None) is not None for number in numbers]
                 ended, lengths = (
                     list(itertools.compress(each, is_due)) for each in (numbers, header["lengths"])
                 )
@@ -100,10 +103,10 @@ class EpisodePool(WorkerPool):
                 )
             case ("rejected", numbers):
                 for number in numbers:
-                    del state.unit[number]
+                    del state.work[number]
                     self._schedule.rejected(number)
             case ("failure", failure):
-                del state.unit[failure.episode]
+                del state.work[failure.episode]
                 self._schedule.failed(failure)
             case ("under way", steps):
                 self._under_way[state] = steps
@@ -111,7 +114,7 @@ class EpisodePool(WorkerPool):
             case ("idle",):
                 self._under_way.pop(state, None)
                 seconds = max(time.monotonic() - (state.busy_since or 0), 1e-4)
-                state.unit_size = max(1, int(state.unit_size * min(UNIT_SECONDS / seconds, 8)))
+                state.work_size = max(1, int(state.work_size * min(WORK_SECONDS / seconds, 8)))
                 state.busy_since = None
 
     def _replace(self, state: WorkerState, how: str | None) -> None:
@@ -119,24 +122,24 @@ class EpisodePool(WorkerPool):
         self._died_in_trial |= bool(how) and state in self._on_trial
         super()._replace(state, how)
 
-    def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
+    def _next_work(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
         """Returns a worker's next episodes by number, and the assignments to send it.
 
         The episodes of a dead worker go first.
         """
-        unit: dict[int, Assignment] = {}
+        work: dict[int, Assignment] = {}
         if self._to_redo:
             lost = next(reversed(self._to_redo.values()))
             assignment = lost.only(each for each in lost.numbers if self._to_redo.pop(each, None))
             return dict.fromkeys(assignment.numbers, assignment), [assignment]
-        # Units shrink towards the end, so that the workers finish together.
+        # Workers get less at a time towards the end, so that the workers finish together.
         share = -(-self._schedule.unassigned // len(self._workers))
-        size = max(min(state.unit_size, share // 2), min(state.batch_size, share), 1)
+        size = max(min(state.work_size, share // 2), min(state.batch_size, share), 1)
         assignments = []
-        while len(unit) < size and (taken := self._schedule.take()):
-            unit |= dict.fromkeys(taken.numbers, taken)
+        while len(work) < size and (taken := self._schedule.take()):
+            work |= dict.fromkeys(taken.numbers, taken)
             assignments.append(taken)
-        return unit, assignments
+        return work, assignments
 
     def _give_up(self, number: int, assignment: Assignment, reason: str) -> None:
         """Reports as failed an episode that has killed its worker twice."""
@@ -145,7 +148,7 @@ class EpisodePool(WorkerPool):
 
     def _wind_up(self) -> None:
         """Waits for the workers to check that resets repeat, and has one check a new instance."""
-        self._await_idle([state for state in self._workers if not state.unit], STOP_SECONDS)
+        self._await_idle([state for state in self._workers if not state.work], STOP_SECONDS)
         for state in self._workers:
             if state.has_recorded and state.busy_since is None:
                 state.busy_since = time.monotonic()

@@ -45,7 +45,7 @@ def in_processes(
 class _ItemPool(WorkerPool):
     """A pool that gives each worker one item at a time, and gathers the results for each.
 
-    A worker's `unit` holds the number of its current item.
+    A worker's `work` holds the number of its current item.
     """
 
     noun = "item"
@@ -84,7 +84,7 @@ class _ItemPool(WorkerPool):
                 self._results.pop(number, None)
                 self._first_unfinished += 1
 
-    def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
+    def _next_work(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
         """Returns the next item's number as the worker's work, and the item as the message."""
         if not self.unassigned:
             return {}, None
@@ -93,21 +93,21 @@ class _ItemPool(WorkerPool):
 
     def _handle(self, state: WorkerState, event: Event) -> None:
         """Holds an error until its item's turn, so that errors come in a plain loop's order."""
-        if event[0] == "error" and state.unit:
-            self._errors[min(state.unit)] = event
-        elif not state.unit.keys() & self._errors.keys():
+        if event[0] == "error" and state.work:
+            self._errors[min(state.work)] = event
+        elif not state.work.keys() & self._errors.keys():
             super()._handle(state, event)
 
     def _handle_work_event(self, state: WorkerState, event: Event) -> None:
         """Keeps a worker's result, passes on its report, or notes that its item is done."""
-        (number,) = state.unit
+        (number,) = state.work
         if event[0] == "result":
             self._results[number].append((state, event[1]))
         elif event[0] == "report" and self._report:
             self._report(event[1])
         else:
             self._ended.add(number)
-            state.unit, state.busy_since = {}, None
+            state.work, state.busy_since = {}, None
 
     def _replace(self, state: WorkerState, how: str | None) -> NoReturn:
         """Raises, since an item whose results may be partly taken cannot be done again."""

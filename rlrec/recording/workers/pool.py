@@ -32,7 +32,7 @@ class Worker(Protocol):
     """The parent's handle on a worker process, on this machine or on Ray."""
 
     def events(self) -> Iterator[Event]: ...
-    def assign(self, unit: object) -> None:
+    def assign(self, work: object) -> None:
         """Sends the worker a message, such as its next work."""
 
     def stop(self) -> None:
@@ -50,16 +50,16 @@ class WorkerState:
     batch_size: int = 0
     """How many episodes the worker runs at once, or 0 until it is ready."""
     busy_since: float | None = None
-    unit: dict[int, Any] = field(default_factory=dict)
+    work: dict[int, Any] = field(default_factory=dict)
     """The pieces of work that the worker has yet to report, by their numbers."""
-    unit_size: int = 1
+    work_size: int = 1
     has_recorded: bool = False
 
 
 class WorkerPool(ABC):
     """Keeps workers busy, and replaces those that die. A subclass says what the work is.
 
-    The work comes in numbered pieces, such as episodes, and a worker's `unit` is the pieces that it
+    The work comes in numbered pieces, such as episodes, and a worker's `work` is the pieces that it
     holds. A thread for each worker passes on its events. All else happens in the main thread.
     """
 
@@ -87,7 +87,7 @@ class WorkerPool(ABC):
         """How many more workers could be kept busy."""
 
     @abstractmethod
-    def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
+    def _next_work(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
         """Returns a worker's next pieces of work by number, and the message that assigns them.
 
         The work of dead workers, in `_to_redo`, goes first.
@@ -172,9 +172,9 @@ class WorkerPool(ABC):
                 self._handle_work_event(state, event)
 
     def _assign(self, state: WorkerState) -> None:
-        unit, message = self._next_unit(state)
-        if unit:
-            state.unit, state.unit_size, state.busy_since = unit, len(unit), time.monotonic()
+        work, message = self._next_work(state)
+        if work:
+            state.work, state.work_size, state.busy_since = work, len(work), time.monotonic()
             state.worker.assign(message)
 
     def _replace(self, state: WorkerState, how: str | None) -> None:
@@ -186,7 +186,7 @@ class WorkerPool(ABC):
         self._deaths_at_start += not state.batch_size
         if self._deaths_at_start >= MAX_FALSE_STARTS * (len(self._workers) + 1):
             raise RlrecError(f"Workers keep dying as they start: {how or LOST}.")
-        for number, assignment in reversed(state.unit.items()):
+        for number, assignment in reversed(state.work.items()):
             self._losses[number] += not how
             if self._losses[number] == MAX_LOSSES:
                 raise RlrecError(
@@ -198,10 +198,10 @@ class WorkerPool(ABC):
             else:
                 self._to_redo[number] = assignment
         if how:
-            self._suspects.update(state.unit)
+            self._suspects.update(state.work)
         if not self.done:
-            if state.unit:
-                first = f"{self.noun.capitalize()} {min(state.unit)}"
+            if state.work:
+                first = f"{self.noun.capitalize()} {min(state.work)}"
                 self._notify("worker died", f"{first} is being done again, since {how or LOST}.")
             self._add_worker()
 

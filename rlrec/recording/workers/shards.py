@@ -229,7 +229,7 @@ class _Totals:
 
 
 class _ShardPool(WorkerPool):
-    """A pool that gives each worker one shard at a time. A worker's `unit` holds that shard."""
+    """A pool that gives each worker one shard at a time. A worker's `work` holds that shard."""
 
     noun = "shard"
 
@@ -248,7 +248,7 @@ class _ShardPool(WorkerPool):
     def unassigned(self) -> int:
         return len(self._waiting)
 
-    def _next_unit(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
+    def _next_work(self, state: WorkerState) -> tuple[dict[int, Any], Any]:
         """Returns a worker's next shard by number, and its order. A dead worker's goes first."""
         if self._to_redo:
             order = self._to_redo.popitem()[1]._replace(is_retry=True)
@@ -260,12 +260,12 @@ class _ShardPool(WorkerPool):
 
     def _handle_work_event(self, state: WorkerState, event: Event) -> None:
         """Answers a worker's request for the run's fingerprint, or notes its progress."""
-        (number,) = state.unit
+        (number,) = state.work
         if event[0] == "fingerprint":
             state.worker.assign(self._reference(event[1]))
             return
         if event[0] == "idle":
-            state.unit, state.busy_since, self._unfinished = {}, None, self._unfinished - 1
+            state.work, state.busy_since, self._unfinished = {}, None, self._unfinished - 1
         self._totals.update(number, event[1] if event[0] == "progress" else 1)
 
     def _give_up(self, number: int, assignment: ShardOrder, reason: str) -> None:

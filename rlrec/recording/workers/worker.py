@@ -171,10 +171,12 @@ def _work(connection: Connection, out: _Outbox) -> None:
         out.send("ready", plan.batch_size)
         while True:
             if assignments := receive():
-                unit = _ReportingQueue(assignments, out)
-                driver.record(unit, lambda queue: _Timed(seconds, log, queue) if seconds else queue)
+                reporting = _ReportingQueue(assignments, out)
+                driver.record(
+                    reporting, lambda queue: _Timed(seconds, log, queue) if seconds else queue
+                )
                 faulthandler.cancel_dump_traceback_later()
-                unit.report_rejected()
+                reporting.report_rejected()
                 driver.loop.check_reset()
             else:  # the run is done
                 driver.loop.check_constructor()

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.envs.filtered import FilteredEnv
-from rlrec.envs.make import episode_cap, make_env
+from rlrec.envs.make import make_env, time_limit_of
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import EnvSettings
 
@@ -80,14 +80,14 @@ def test_the_cap_counts_recorded_steps_also_when_the_spec_rebuilds_it(settings, 
     settings = EnvSettings("Pendulum-v1", **settings)
     env = make_env(settings)
     played = play(env)
-    assert len(played) - 1 == episode_cap(env) == steps
+    assert len(played) - 1 == time_limit_of(env) == steps
     spec = type(env.spec).from_json(env.spec.to_json())
     np.testing.assert_equal(play(gymnasium.make(spec)), played)
 
 
 def test_no_cap():
     for settings in (EnvSettings(Painter), EnvSettings("Pendulum-v1", max_episode_steps=0)):
-        assert episode_cap(make_env(settings)) is None
+        assert time_limit_of(make_env(settings)) is None
 
 
 def test_pixels_are_the_frames_of_the_same_moment_as_the_state():

@@ -12,7 +12,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 import rlrec
 from rlrec.base.errors import UsageError
 from rlrec.envs import atari_fast
-from rlrec.envs.make import episode_cap, make_env
+from rlrec.envs.make import make_env, time_limit_of
 from rlrec.envs.traits import sticky_actions
 from rlrec.options.recipe import EnvSettings
 from tests.support.shell import run
@@ -169,7 +169,7 @@ def test_clipped_rewards_leave_the_raw_ones_in_the_infos_also_when_repeated():
 def test_the_presets_cap_is_the_only_one(asked, cap):
     settings = EnvSettings("ALE/Pong-v5", preset="atari", max_episode_steps=asked)
     env = make_env(settings)
-    assert episode_cap(env) == cap
+    assert time_limit_of(env) == cap
     assert env.unwrapped.ale.getInt("max_num_frames_per_episode") == 0
 
 
