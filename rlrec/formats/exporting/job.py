@@ -59,7 +59,7 @@ class Job:
     added: dict[str, Callable[[Contents], Added]] = field(default_factory=dict)
     """Maps the path of each column that the export derives to the function that computes it."""
     used: set[str] = field(default_factory=set)
-    """Columns of the dataset that are exported, which `keep` must not report as left out."""
+    """The dataset's columns that are exported, which `report_left_out` must not report."""
     twin: Output | None = None
     """The second file of a format that has one. An old one is removed if none is built."""
     bounds_scaled: Space | None = None
