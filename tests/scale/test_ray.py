@@ -144,7 +144,7 @@ def test_the_drivers_traffic_does_not_grow_with_the_steps(bucket, cluster, tmp_p
         costs.append(json.loads(printed.splitlines()[-1]) | {"shards": shards})
     small, large, *_ = costs
     assert large["steps"] == 500 * small["steps"] and large["bytes"] < 1.5 * small["bytes"]
-    single = rlrec.collect(Walk, f"{bucket}/single.zarr", episodes=48, env_args={"length": 2500})
+    single = rlrec.collect(Walk, tmp_path / "single.h5", episodes=48, env_args={"length": 2500})
     assert rlrec.verify(f"{bucket}/1", digest=single.digest)["ok"]
     if file := os.environ.get("RLREC_DRIVER_COSTS"):  # for the benchmark
         Path(file).write_text(json.dumps(costs))

@@ -129,19 +129,20 @@ def test_a_renewal_whose_answer_is_lost_keeps_the_lease(bucket, files):
     assert files.find(bucket) == []
 
 
-def test_merged_parts_are_followed_by_a_reader(bucket, monkeypatch, tmp_path):
-    append, seen = journal.Journal.append, []
+def test_merged_parts_are_followed_by_a_reader(bucket, files, monkeypatch, tmp_path):
+    append, out, seen, listings = journal.Journal.append, f"{bucket}/a.zarr", [], []
     monkeypatch.setattr(journal, "MERGE_PARTS", 2)
     monkeypatch.setattr(journal.Journal, "append", lambda *e: (append(*e), e[0].commit()))
 
     def follow(what, done, total):
-        if what == "episodes" and committed(f"{bucket}/a.zarr"):
-            seen.append(rlrec.open(f"{bucket}/a.zarr"))
+        if what == "episodes" and done > 40 * len(seen) and committed(out):
+            seen.append(rlrec.open(out))
+            listings.append({key for key in files.find(f"{out}.partial") if key.endswith(".part")})
             assert len(seen[0].column("rewards")) == seen[0].steps
 
-    options = {"episodes": 200, "env_args": {"pause": 0.002}}
-    found = rlrec.collect(Walk, f"{bucket}/a.zarr", **options, progress=follow)
+    found = rlrec.collect(Walk, out, episodes=200, env_args={"pause": 0.002}, progress=follow)
     assert seen[0].steps < seen[-1].steps
+    assert listings[0] - listings[-1], "no part that the first reader saw was merged away"
     assert found.digest == rlrec.collect(Walk, tmp_path / "b.h5", episodes=200).digest
 
 
