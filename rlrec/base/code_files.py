@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
@@ -56,7 +57,7 @@ def _is_the_users(file: Path) -> bool:
 def _imported_by(file: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
     """Yields each local file that `file` imports, with the folder that it was found in."""
     package = file.parent.relative_to(folder).parts
-    for parts in _imported_names(file, package):
+    for parts in _imported_names(file.read_bytes(), package):
         for start in (folder, Path.cwd().resolve()):
             module = start.joinpath(*parts)
             for found in (module.with_name(f"{module.name}.py"), module / "__init__.py"):
@@ -64,15 +65,18 @@ def _imported_by(file: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
                     yield found, start
 
 
-def _imported_names(file: Path, package: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    """Yields each dotted name in a file's imports that may be a module, split at the dots."""
+@functools.lru_cache(MAX_FILES)  # each source of a run asks about the same files
+def _imported_names(code: bytes, package: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Returns each dotted name in a file's imports that may be a module, split at the dots."""
+    names: list[tuple[str, ...]] = []
     with contextlib.suppress(SyntaxError, ValueError):  # the real import will report the error
-        for node in ast.walk(ast.parse(file.read_bytes())):
+        for node in ast.walk(ast.parse(code)):
             if isinstance(node, ast.Import):
-                yield from (tuple(alias.name.split(".")) for alias in node.names)
+                names += (tuple(alias.name.split(".")) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 above = package[: len(package) + 1 - node.level] if node.level else ()
                 module = (*above, *(node.module.split(".") if node.module else ()))
                 if module:
-                    yield module
-                yield from ((*module, alias.name) for alias in node.names if alias.name != "*")
+                    names.append(module)
+                names += ((*module, alias.name) for alias in node.names if alias.name != "*")
+    return names
