@@ -17,7 +17,7 @@ from rlrec.base.loading import name_of
 from rlrec.base.types import Json
 
 MAX_DEPTH = 32
-ITEMS = "%items"
+PAIRS_KEY = "%items"
 """The only key of a dict that holds another dict as a list of pairs, because of its keys."""
 
 
@@ -52,7 +52,7 @@ def to_plain(value: object, depth: int = 0) -> Json:
         items = [[to_plain(key), to_plain(member, depth + 1)] for key, member in value.items()]
         are_text = all(isinstance(key, str) for key in value)
         looks_wrapped = are_text and len(value) == 1 and next(iter(value)).startswith("%")
-        return dict(items) if are_text and not looks_wrapped else {ITEMS: items}
+        return dict(items) if are_text and not looks_wrapped else {PAIRS_KEY: items}
     # The memory address is dropped, so that a recipe reads the same in the next process.
     text = name_of(value) if hasattr(value, "__qualname__") else repr(value)
     return {"%object": re.sub(r" at 0x[0-9a-f]+", "", text)}

@@ -77,7 +77,7 @@ def _stored_path(given: str) -> str:
     """Returns a path relative to the working folder or to `~`, unless that would hide nothing."""
     working, home = Path.cwd(), Path(os.path.expanduser("~")).resolve()
     path = Path(os.path.abspath(given))
-    if not path.is_relative_to(working):  # its folder may be a link, as a home often is
+    if not path.is_relative_to(working):  # the file's folder may be a link, as a home often is
         path = path.parent.resolve() / path.name
     stays_in_home = working.is_relative_to(home) and (
         path.is_relative_to(working) or not os.path.isabs(given)

@@ -77,7 +77,7 @@ class Child:
                 if self.process.poll() is not None and not self.connection.poll():
                     raise EOFError
             return self.connection.recv_bytes()
-        except OSError as error:  # it died in the middle of a message
+        except OSError as error:  # the other process died in the middle of a message
             raise EOFError from error
 
     def kill(self) -> None:

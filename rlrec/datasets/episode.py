@@ -160,7 +160,7 @@ class Episode:
         stored = present.get(columns.RESET_OPTIONS)
         try:
             return from_plain(stored)
-        except RlrecError:  # they held a Python object, of which only a description is stored
+        except RlrecError:  # the options held a Python object, which is stored only as text
             return stored
 
     @property

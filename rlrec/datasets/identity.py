@@ -55,7 +55,7 @@ def _recipe_identity(source: Source) -> JsonObject:
                 without_folder(specs) if type(specs) is str else list(map(without_folder, specs))
             )
     recipe.pop("policy", None)
-    if recipe.get("squashed") is False:  # it only answers a refusal, and changes no episode
+    if recipe.get("squashed") is False:  # --no-squashed lifts a refusal, and changes no episode
         del recipe["squashed"]
     # A file that an argument names has other paths too. Running episodes again tells its content.
     recipe = dict(map_settings(recipe, _as_name))
@@ -69,7 +69,7 @@ def _recipe_identity(source: Source) -> JsonObject:
 def _as_name(value: Json, keys: tuple[str, ...]) -> Json:
     """Returns the last name of a path that starts with `./` or `~/`. Other values stay."""
     is_path = isinstance(value, str) and value.startswith(("./", "~/", ".\\", "~\\"))
-    return PureWindowsPath(value).name if is_path else value  # it takes either kind of slash
+    return PureWindowsPath(value).name if is_path else value  # that class splits at either slash
 
 
 def without_folder(spec: str) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlrec.base.errors import RlrecError, WarnOnce, warn
-from rlrec.base.plain import ITEMS, is_list_of_pairs
+from rlrec.base.plain import PAIRS_KEY, is_list_of_pairs
 from rlrec.base.types import Json, JsonObject
 from rlrec.datasets.contents import Contents, manifest_for_view
 from rlrec.datasets.manifest import Manifest, Spaces, stored_spaces
@@ -92,7 +92,9 @@ def _merged_meta(parts: Sequence[Contents]) -> JsonObject:
     merged = {}
     for key, found in values.items():
         first, *others = distinct(found)
-        if key == ITEMS and all(map(is_list_of_pairs, found)):  # the pairs whose keys are not text
+        if key == PAIRS_KEY and all(
+            map(is_list_of_pairs, found)
+        ):  # the pairs whose keys are not text
             merged[key] = distinct(pair for pairs in found for pair in pairs)
         elif others:
             warn(f"The inputs differ in the meta key {key!r}, so it becomes a list of all values.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NotRequired, TypedDict
 
 from rlrec.base.errors import DamagedError, RlrecError
-from rlrec.base.plain import ITEMS, check_shape, from_plain, is_list_of_pairs
+from rlrec.base.plain import PAIRS_KEY, check_shape, from_plain, is_list_of_pairs
 from rlrec.base.private_paths import as_stored
 from rlrec.base.types import Json, JsonObject
 from rlrec.datasets.old_versions import check_version_1, with_text_keys_unpacked
@@ -202,8 +202,8 @@ class Manifest:
     def notes(self) -> dict[Any, Any]:
         """The user's `meta`, with its keys and values in the types that they were given in."""
         notes = {key: from_plain(value) for key, value in self.meta.items()}
-        if is_list_of_pairs(self.meta.get(ITEMS)):
-            notes |= dict(notes.pop(ITEMS))
+        if is_list_of_pairs(self.meta.get(PAIRS_KEY)):  # how JSON holds keys that are not text
+            notes |= dict(notes.pop(PAIRS_KEY))
         return notes
 
     @property

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 
-from rlrec.base.plain import ITEMS, is_list_of_pairs, to_plain
+from rlrec.base.plain import PAIRS_KEY, is_list_of_pairs, to_plain
 from rlrec.base.types import Json, JsonObject
 from rlrec.envs.families import FAMILIES
 from rlrec.options.stored import recipe_from_json
@@ -75,10 +75,10 @@ def with_text_keys_unpacked(meta: JsonObject) -> JsonObject:
     `to_plain` writes a dict as pairs if one key is not text, and version 2 also did if one began
     with %. The text keys among them must still be found by name.
     """
-    if not is_list_of_pairs(pairs := meta.get(ITEMS)):
+    if not is_list_of_pairs(pairs := meta.get(PAIRS_KEY)):
         return meta
-    unpacked = {key: value for key, value in meta.items() if key != ITEMS}
+    unpacked = {key: value for key, value in meta.items() if key != PAIRS_KEY}
     unpacked |= {key: value for key, value in pairs if isinstance(key, str)}
     if others := [pair for pair in pairs if not isinstance(pair[0], str)]:
-        unpacked[ITEMS] = others
+        unpacked[PAIRS_KEY] = others
     return unpacked

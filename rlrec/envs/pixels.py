@@ -109,7 +109,8 @@ class AddPixels(AddFrames):
         owner = None if is_dm_control(env) else owner_of(env, "mujoco_renderer")
         self._view = owner and MujocoView(owner)
         self._cameras: Cameras | None = None
-        if is_dm_control(env):  # it chose its OpenGL library on import, maybe one that cannot draw
+        # Dm_control chose its OpenGL library on import, maybe one that cannot draw.
+        if is_dm_control(env):
             self._use_own_camera()
         try:
             shape = self._first_frame().shape

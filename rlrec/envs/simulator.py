@@ -93,7 +93,7 @@ class MujocoSimulator:
                         stack.enter_context(_replaced(part, "data", spare))
                 self._parts[0].render()
         if not images:
-            self._sets_scene_up = False  # its `render` draws in some other way
+            self._sets_scene_up = False  # the environment's `render` draws in some other way
             draw()
 
     def resume_own_context(self) -> None:

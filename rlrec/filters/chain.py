@@ -65,7 +65,7 @@ class FilterChain:
         """The chain of each of several agents, if there are any filters."""
         self.agents_path: KeyPath = ()
         """The key path in the observation of the dict that has a member for each agent."""
-        self.frames: FilterChain | None = None
+        self.rendered_frames: FilterChain | None = None
         """The chain of the frames that are rendered beside the observations of several agents."""
         if specs and isinstance(action_space, AgentDict) and agent is None:
             self._bind_to_agents(specs)
@@ -75,7 +75,7 @@ class FilterChain:
 
         self.settings = [link.spec for link in self.links]
         """The specs from which this chain can be built again."""
-        self.hashes = [link.source_hash for link in self.links if link.source_hash]
+        self.user_file_hashes = [link.source_hash for link in self.links if link.source_hash]
         """The hashes of the files that hold the user's own filters."""
         self.stateful = any(each.stateful for each in filters)
         """Whether a filter keeps state, so that rows of several episodes cannot share a batch."""
@@ -116,10 +116,10 @@ class FilterChain:
         }
         self.agents_path = path_of_agents(*input_spaces)
         if of_frames := [link.spec for link in self.links if is_for_frames(link, frames)]:
-            self.frames = FilterChain(of_frames, Dict(list(frames.items())), Discrete(1))
+            self.rendered_frames = FilterChain(of_frames, Dict(list(frames.items())), Discrete(1))
             members = (
                 cast(Dict, input_spaces[0]).spaces
-                | cast(Dict, self.frames.observation_space).spaces
+                | cast(Dict, self.rendered_frames.observation_space).spaces
             )
             self.observation_space = with_members(input_spaces[0], members)
         chains = self.agents.items()
@@ -153,7 +153,7 @@ class EpisodeFilters:
         self._chain = chain
         self._started: dict[str, list[tuple[str, BatchFilter]]] = {}
         self.agents = {agent: AgentFilters(own) for agent, own in chain.agents.items()}
-        self.frames = chain.frames.start() if chain.frames else None
+        self.rendered_frames = chain.rendered_frames.start() if chain.rendered_frames else None
 
     def observation(self, observation: Value) -> Value:
         """Returns the episode's next observation as it is stored."""
@@ -163,9 +163,11 @@ class EpisodeFilters:
                 return observation
             batch = self.observations(batch_of(chain.given_spaces[0], [observation]))
             return row_of(chain.observation_space, batch, 0)
-        if chain.frames and self.frames:
-            keys = cast(Dict, chain.frames.observation_space).keys()
-            observation = observation | self.frames.observation({k: observation[k] for k in keys})
+        if chain.rendered_frames and self.rendered_frames:
+            keys = cast(Dict, chain.rendered_frames.observation_space).keys()
+            observation = observation | self.rendered_frames.observation(
+                {k: observation[k] for k in keys}
+            )
         return map_part(
             observation,
             chain.agents_path,

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from rlrec.base.wording import counted, listed
 from rlrec.datasets.view import View
 from rlrec.formats.exporting import fit
-from rlrec.formats.exporting.aligned import Aligned, final_of_added
+from rlrec.formats.exporting.aligned import Aligned, final_of_shifted_info
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.imported import spare_column
 from rlrec.formats.exporting.job import Job
@@ -106,7 +106,7 @@ def _with_observation(job: Job, path: str) -> tuple[str, str] | None:
     if not info.is_shifted or info.has_gaps or info.type.is_text:
         return None
     added = info.add()
-    return added, final_of_added(added)
+    return added, final_of_shifted_info(added)
 
 
 def _states(job: Job) -> _Arrays:

@@ -90,5 +90,5 @@ def _training_steps(file: Path) -> int | None:
         with zipfile.ZipFile(file) as archive, archive.open("data") as data:
             found = re.search(rb'"num_timesteps": *(\d{1,19})', data.read(_HEAD_BYTES))
     except (KeyError, OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error):
-        return None  # it is of another kind, or loading it will report the damage
+        return None  # the file is not SB3's, or loading it will report the damage
     return int(found[1]) if found else None

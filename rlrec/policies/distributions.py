@@ -44,10 +44,10 @@ def noise_rows(space: Space, rng: np.random.Generator) -> Iterator[np.ndarray]:
         yield from draw(shape)
 
 
-class Options:
-    """A Discrete, MultiDiscrete or MultiBinary space, as parts that each pick one option.
+class Choices:
+    """A Discrete, MultiDiscrete or MultiBinary space, as parts that each pick one choice.
 
-    A part is one dimension of the action, and a pick is the index of its chosen option, from 0.
+    A part is one dimension of the action, and a pick is the index of its choice, from 0.
     """
 
     def __init__(self, space: Any) -> None:
@@ -64,12 +64,12 @@ class Options:
 
     @functools.cached_property
     def _columns(self) -> np.ndarray:
-        """The index in flat scores of each part's options, padded with -1."""
-        option = np.arange(self.counts.max())
-        return np.where(option < self.counts[:, None], self._offsets[:, None] + option, -1)
+        """The index in flat scores of each part's choices, padded with -1."""
+        choice = np.arange(self.counts.max())
+        return np.where(choice < self.counts[:, None], self._offsets[:, None] + choice, -1)
 
     def by_part(self, scores: np.ndarray) -> np.ndarray:
-        """Returns flat scores as (rows, parts, options), padded with minus infinity."""
+        """Returns flat scores as (rows, parts, choices), padded with minus infinity."""
         if self._single:
             return scores[:, None]
         if self.binary and scores.shape[1] == len(self.counts):  # one logit for each switch
@@ -78,25 +78,25 @@ class Options:
         return np.take(np.concatenate([scores, filler], axis=1), self._columns, axis=1)
 
     def actions(self, picks: np.ndarray) -> list[Value]:
-        """Returns the action of each row of picks. A pick is an option's index, from 0."""
+        """Returns the action of each row of picks. A pick is a choice's index, from 0."""
         values = picks + self._start
         if self._single:
             return list(values.ravel().tolist())
         return list(values.astype(self._space.dtype).reshape(len(picks), *self._space.shape))
 
     def picks(self, action: Value) -> np.ndarray:
-        """Returns the index of the option that an action picks in each part."""
+        """Returns the index of the choice that an action picks in each part."""
         return np.ravel(action).astype(np.int64) - self._start
 
     def holds(self, picks: np.ndarray) -> bool:
         return bool(((picks >= 0) & (picks < self.counts)).all())
 
     def one_hot(self, values: np.ndarray) -> np.ndarray:
-        """Returns a batch of the space's values as rows with a 1 at each part's chosen option."""
+        """Returns a batch of the space's values as rows with a 1 at each part's choice."""
         return self.one_hot_of_picks(values.reshape(len(values), -1) - self._start)
 
     def one_hot_of_picks(self, picks: np.ndarray) -> np.ndarray:
-        """Returns rows with a 1 at each part's option, given the options' indices from 0."""
+        """Returns rows with a 1 at each part's choice, given the choices' indices from 0."""
         picks = picks.reshape(len(picks), -1)
         whole = picks.astype(np.int64)
         if ((whole != picks) | (whole < 0) | (whole >= self.counts)).any():
@@ -106,7 +106,7 @@ class Options:
         return rows
 
     def allowed(self, mask: Value) -> np.ndarray:
-        """Returns an action mask, flat or a sequence of parts, as one flag for each option."""
+        """Returns an action mask, flat or a sequence of parts, as one flag for each choice."""
         flat = np.concatenate([np.ravel(part) for part in mask]) if not self._single else mask
         if np.shape(flat) != (self.total,):
             raise RlrecError(
@@ -129,28 +129,28 @@ class Options:
 class Categorical(Distribution):
     """An independent softmax for each part of a discrete action."""
 
-    def __init__(self, options: Options, scores: np.ndarray) -> None:
-        self._options = options
-        self._scores = options.by_part(scores)
+    def __init__(self, choices: Choices, scores: np.ndarray) -> None:
+        self._choices = choices
+        self._scores = choices.by_part(scores)
 
     def masked(self, masks: Sequence[Value]) -> "Categorical":
-        """Rules out the options that each row's mask forbids, and returns this distribution."""
-        flags = np.array([self._options.allowed(mask) for mask in masks])
-        self._scores = self._scores + self._options.by_part(np.where(flags, 0.0, -np.inf))
+        """Rules out the choices that each row's mask forbids, and returns this distribution."""
+        flags = np.array([self._choices.allowed(mask) for mask in masks])
+        self._scores = self._scores + self._choices.by_part(np.where(flags, 0.0, -np.inf))
         return self
 
     def mode(self) -> list[Value]:
-        return self._options.actions(self._scores.argmax(axis=2))
+        return self._choices.actions(self._scores.argmax(axis=2))
 
     def sample(self, noise: np.ndarray) -> tuple[list[Value], np.ndarray]:
         table = self._log_probs(self._scores)
         running = np.exp(table).cumsum(axis=2)
         picks = (running <= noise[:, :, None] * running[:, :, -1:]).sum(axis=2)
         log_probs = np.take_along_axis(table, picks[:, :, None], axis=2)[:, :, 0].sum(axis=1)
-        return self._options.actions(picks), log_probs
+        return self._choices.actions(picks), log_probs
 
     def log_prob(self, row: int, action: Value) -> float:
-        if not self._options.holds(picks := self._options.picks(action)):
+        if not self._choices.holds(picks := self._choices.picks(action)):
             return -math.inf
         (table,) = self._log_probs(self._scores[row : row + 1])
         return float(table[np.arange(len(table)), picks].sum())
@@ -163,8 +163,8 @@ class Categorical(Distribution):
 class Greedy(Categorical):
     """An epsilon-greedy distribution over Q-values, in which `rate` is epsilon."""
 
-    def __init__(self, options: Options, q_values: np.ndarray, rate: float) -> None:
-        super().__init__(options, q_values)
+    def __init__(self, choices: Choices, q_values: np.ndarray, rate: float) -> None:
+        super().__init__(choices, q_values)
         self._rate = rate
 
     def _log_probs(self, scores: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.tree import part_at
 from rlrec.base.types import JsonObject
-from rlrec.policies.distributions import Bounds, ClippedGaussian, Options, noise_rows
+from rlrec.policies.distributions import Bounds, Choices, ClippedGaussian, noise_rows
 from rlrec.policies.policy import Choice, Outputs, Policy, Task, Turn
 from rlrec.policies.uniform import BLOCK, RandomPolicy, uniform_log_prob
 from rlrec.values.spaces import leaves_by_keys
@@ -92,7 +92,7 @@ class EpsilonPolicy(_PolicyWrapper):
         maskable = isinstance(space, spaces.Discrete) or (
             isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1
         )
-        self._options = Options(space) if maskable else None
+        self._choices = Choices(space) if maskable else None
         # Stable-Baselines3 counts from 0 wherever the space starts, and so can leave it.
         self._is_shifted = bool(np.any(getattr(space, "start", 0)))
         # For each episode: its coin flips, and the turn in which the random policy keeps state.
@@ -145,9 +145,9 @@ class EpsilonPolicy(_PolicyWrapper):
         """Returns the random policy's log-probability of `action`, or None if it is unknown."""
         space = self._space
         if turn.info and (mask := turn.info.get("action_mask")) is not None:
-            if self._options is None:
+            if self._choices is None:
                 return None
-            return self._options.uniform_log_prob(mask, action)
+            return self._choices.uniform_log_prob(mask, action)
         if self._is_shifted and not space.contains(action):
             return -math.inf
         if isinstance(space, spaces.Box) and not self._countable:

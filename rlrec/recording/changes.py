@@ -125,7 +125,7 @@ def sibling_of(output: Place, manifest: Manifest, own: Fingerprint) -> Fingerpri
         is_partial = datasets_in(parent_of(output))
         finished = (place for place in is_partial if place != output and not is_partial[place])
         for place in itertools.islice(finished, _MOST_SIBLINGS):
-            with contextlib.suppress(RlrecError):  # it need not be rlrec's
+            with contextlib.suppress(RlrecError):  # the neighbour may not be an rlrec dataset
                 if _are_siblings(other := load_store(place).manifest, manifest):
                     return Fingerprint.of(other)
     return own

@@ -146,7 +146,7 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
         kept_action = snapshot(action)
         try:
             observation, reward, terminated, truncated, info = result = self.env.step(action)
-        except BaseException:  # it may have moved on, so the next step would not follow the last
+        except BaseException:  # the environment may have moved on, so this episode cannot continue
             self._end(False, True, unfinished=True)
             raise
         # Before this step is added, so that a row is always left for the end flags.
@@ -224,7 +224,7 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         own_options = dict(options or {})
         lanes = np.flatnonzero(own_options.pop("reset_mask", np.ones(count, bool)))
         plain_options = storable_options(own_options, self._run.notify)
-        if resets_twice(self.env, self._tracker.mode):  # its first step would be false
+        if resets_twice(self.env, self._tracker.mode):  # or the episode's first step would be false
             take_automatic_resets(self.env, lanes[self._tracker.awaits_reset[lanes]])
         observations, infos = self.env.reset(seed=seed, options=options)
         # Only these two are known to give each environment a seed of its own.

@@ -84,7 +84,7 @@ def run_collect(
                 index = index or CommitIndex(run)
                 schedule = _schedule(index, run, plan, sink, recording_progress or progress)
                 traces = _traces_for_workers(plan, manifest, bool(resumed and not schedule.done))
-                del resumed, index  # it grows with the episodes, and finishing reads it again
+                del resumed, index  # the index grows with the episodes, and is read again later
                 if not schedule.done:
                     record(schedule, plan, make_plan, sink, output.scratch, traces)
             plan.close()

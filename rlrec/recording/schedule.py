@@ -157,7 +157,8 @@ class Schedule:
         self._later_in_unit, self._reported_at = later_in_unit, -math.inf
 
         settled = index.settled(series, steps)
-        if index.within(settled.numbers[-1:])["unfinished"].any():  # it may have more room now
+        # An episode that --steps cut short is recorded again, as --steps may be larger now.
+        if index.within(settled.numbers[-1:])["unfinished"].any():
             settled = index.summed(settled.numbers[:-1])
         self.settled = numbers.start + len(settled.numbers) * numbers.step
         """The number of the first episode that is not yet part of the result."""

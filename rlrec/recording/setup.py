@@ -196,7 +196,7 @@ class RunSetup:
                 recipe=recipe,
                 seed=self.recipe.seed,
                 env_hashes=env_hashes,
-                filter_hashes=self.chain.hashes,
+                filter_hashes=self.chain.user_file_hashes,
                 policy=cast(PolicyEntry, policy),
                 versions=versions,
             )

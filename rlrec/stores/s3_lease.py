@@ -121,7 +121,7 @@ class Lease:
     def release(self) -> None:
         self._ticker.stop()
         del _held[self._folder]
-        with contextlib.suppress(UnresumableError):  # it is someone else's now
+        with contextlib.suppress(UnresumableError):  # another job has the lease now
             self.renew()
             self._files.rm_file(self._path)
 

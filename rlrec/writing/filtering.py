@@ -50,8 +50,8 @@ class BlockFilter:
         self.chain = chain
         self._encoder = Encoder((chain.observation_space, chain.action_space), notify)
         self._agents = {agent: BlockFilter(own, notify) for agent, own in chain.agents.items()}
-        self._frames = BlockFilter(chain.frames, notify) if chain.frames else None
-        if chain.hashes and not chain.agents and self._is_random(*chain.given_spaces):
+        self._frames = BlockFilter(chain.rendered_frames, notify) if chain.rendered_frames else None
+        if chain.user_file_hashes and not chain.agents and self._is_random(*chain.given_spaces):
             notify(
                 "random filter",
                 "A filter draws random numbers, so this run cannot be repeated. "
@@ -173,10 +173,12 @@ class BlockFilter:
 
     def _with_frames(self, block: Block, root: str, state: EpisodeFilters) -> Block:
         """Filters the frames that are rendered beside the observations of several agents."""
-        if not (self._frames and state.frames):
+        if not (self._frames and state.rendered_frames):
             return block
         paths = leaves(self._frames.chain.given_spaces[0], root)
-        frames = self._frames._mapped({p: block[p] for p in paths}, root, state.frames.observations)
+        frames = self._frames._mapped(
+            {p: block[p] for p in paths}, root, state.rendered_frames.observations
+        )
         return {path: column for path, column in block.items() if path not in paths} | frames
 
     def _mapped(self, block: Block, root: str, function: Callable[[Batch], Batch]) -> Block:

@@ -148,7 +148,7 @@ class Output:
         if self.work.whole.exists():
             self.work.run.remove()
             if self.work.holds_whole_output():
-                if IS_WINDOWS:  # it cannot replace an open file
+                if IS_WINDOWS:  # Windows cannot replace an open file
                     release_tables_at(self.place)
                 self.building.replace(self.place, trash=self.work.folder / "old")
             self.work.whole.remove()
@@ -169,7 +169,7 @@ class Output:
         finally:
             shutil.rmtree(getattr(self, "scratch", ""), ignore_errors=True)
             self._release()
-        with contextlib.suppress(OSError):  # it stays if it holds episodes
+        with contextlib.suppress(OSError):  # the work folder stays if it holds episodes
             os.rmdir(self.work.folder.path)
         if isinstance(error, OSError) and (named := self._naming_the_output(error)):
             raise named from error

@@ -90,7 +90,7 @@ def _applied(contents: Contents, filters: list[Spec], scratch: str, progress: Pr
 
 def _with_filters(source: Source, chain: FilterChain) -> Source:
     """Returns a manifest's source entry with these filters noted, so that a replay applies them."""
-    source = source | {"filter_hashes": [*source.get("filter_hashes", []), *chain.hashes]}
+    source = source | {"filter_hashes": [*source.get("filter_hashes", []), *chain.user_file_hashes]}
     for link in chain.links:
         changes = link.filter.changes
         # The recipe's filters get the environment's own values, and this one got transformed ones.

@@ -37,7 +37,7 @@ class ShardFolder:
         finally:
             shutil.rmtree(self._scratch, ignore_errors=True)
             self._release()
-        with contextlib.suppress(OSError):  # it stays if it holds new shards
+        with contextlib.suppress(OSError):  # the work folder stays if it holds new shards
             os.rmdir(self.work.folder.path)
 
     def check_replaceable(self) -> None:

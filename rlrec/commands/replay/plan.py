@@ -255,7 +255,10 @@ class ReplayPlan(RerunPlan):
             if self.chain.settings:
                 recipe["filters"] = self.chain.settings
             new = source | {"recipe": recipe, "versions": source["versions"] | built["versions"]}
-            new["env_hashes"], new["filter_hashes"] = built["env_hashes"], self.chain.hashes
+            new["env_hashes"], new["filter_hashes"] = (
+                built["env_hashes"],
+                self.chain.user_file_hashes,
+            )
             if files := source.get("files", {}) | built.get("files", {}):
                 new["files"] = files
             new.pop("minari_specs", None)
@@ -336,7 +339,7 @@ class _WithStoredOutputs(Segmenter):
         own = stored.read_episodes(
             0, len(stored), paths_under(stored.schema, SOURCES, FINAL_VALUES)
         )
-        if FINAL_VALUES in own:  # it does not apply if a new wrapper ended the episode early
+        if FINAL_VALUES in own:  # the value does not apply if a new wrapper ended the episode early
             is_whole = episodes[LENGTHS].values == stored.lengths
             own[FINAL_VALUES] = under_mask(own[FINAL_VALUES], is_whole)
         # A run treats an unfinished episode as cut by --steps. `_labels` restores the stored flag.

@@ -160,7 +160,7 @@ class Columns:
 
     def _shapes(self, root: str, like: str = "") -> dict[str, tuple[object, ...]]:
         """Returns the kinds and shapes of a role's arrays, to compare with the role `like`."""
-        first = 1 if (like or root) == role.FINAL_OBSERVATIONS else 0  # they have fewer rows
+        first = 1 if (like or root) == role.FINAL_OBSERVATIONS else 0  # finals have fewer rows
         arrays = {path: self._file.arrays[name] for path, name in self._roles.under(root).items()}
         return {
             path.removeprefix(root): (array.is_numbers, *array.shape[first:])
@@ -169,8 +169,8 @@ class Columns:
 
     def _stops_with_finals(self, finder: EndFinder) -> np.ndarray:
         """Returns the stops after which the observations have a row for a final observation."""
-        if len(finder.after_finals):
-            return finder.after_finals
+        if len(finder.stops_from_final_rows):
+            return finder.stops_from_final_rows
         extra_rows = self._roles.first(OBSERVATIONS).length - self.count
         marked = finder.marked if len(finder.marked) else None
         candidates = (self._file.cuts, marked, self.ends.stops, self.ends.stops[-1:])

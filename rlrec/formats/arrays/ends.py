@@ -59,7 +59,7 @@ class EndFinder:
         """Whether something other than the flags tells where every episode ends."""
         self.final_rows = self._final_rows(marked, flagged)
         self.steps = rows - len(self.final_rows)
-        self.after_finals: np.ndarray = self.final_rows - np.arange(len(self.final_rows))
+        self.stops_from_final_rows: np.ndarray = self.final_rows - np.arange(len(self.final_rows))
         """For each row that holds a final observation, how many steps come before it."""
         self.flags = {role: self._in_steps(stops) for role, stops in flags.items()}
         self.flagged, self.breaks = self._in_steps(flagged), self._breaks()

@@ -78,7 +78,7 @@ class Aligned:
 
         job.added[path] = functools.partial(column, False)
         if self.is_shifted:
-            job.added[final_of_added(path)] = functools.partial(column, True)
+            job.added[final_of_shifted_info(path)] = functools.partial(column, True)
         return path
 
     def _blocks(self, view: View) -> Iterator[Column]:
@@ -164,7 +164,7 @@ def own_path(name: str) -> str:
     )
 
 
-def final_of_added(path: str) -> str:
+def final_of_shifted_info(path: str) -> str:
     """Returns the episode column that holds a shifted info's value at each final observation."""
     return f"episodes/{path}"
 

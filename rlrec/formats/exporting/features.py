@@ -14,7 +14,7 @@ from rlrec.base.wording import listed
 from rlrec.filters.numeric import ScaleActions
 from rlrec.formats.exchange import DEPTH, PIXELS, STATE, TYPES
 from rlrec.formats.exporting import fit
-from rlrec.formats.exporting.aligned import NEXT_INFOS, Aligned, final_of_added, own_path
+from rlrec.formats.exporting.aligned import NEXT_INFOS, Aligned, final_of_shifted_info, own_path
 from rlrec.formats.exporting.imported import unite_columns
 from rlrec.formats.exporting.job import Job
 from rlrec.values.columns import (
@@ -189,8 +189,8 @@ def in_original_type(job: Job, feature: Feature, name: str) -> Feature:
 
 
 def _final_of(path: str) -> str:
-    """Returns the episode column that has a step column's value at the final observation."""
-    return final_path(path) if paths_under([path], OBSERVATIONS) else final_of_added(path)
+    """Returns the path under which an observation's or info's value after the last step is."""
+    return final_path(path) if paths_under([path], OBSERVATIONS) else final_of_shifted_info(path)
 
 
 def _role_of(columns: list[str]) -> str:

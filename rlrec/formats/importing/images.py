@@ -83,7 +83,7 @@ def decode_image(content: bytes) -> np.ndarray:
     colour_type = content[_PNG_BIT_DEPTH + 1]
     if colour_type == _PNG_GREY:
         return np.atleast_3d(np.asarray(image, np.uint16))
-    if colour_type == _PNG_GREY_AND_ALPHA:  # its four bytes a pixel are laid out as RGBA's are
+    if colour_type == _PNG_GREY_AND_ALPHA:  # such a pixel has four bytes, like an RGBA one
         return _unpacked(content, "RGBA").view(">u2").astype(np.uint16)
     # Pillow keeps one byte of each colour, so it reads the file once for each byte.
     high, low = (_unpacked(content, f"{image.mode};16{order}") for order in "BL")

@@ -231,7 +231,7 @@ def grouped(episodes: Iterable[StoredEpisode], leaf_bytes: int) -> Iterator[Epis
             stored = sum(dtype.itemsize * math.prod(shape) for dtype, shape, _ in layout.values())
             size = rows_in_block(max(stored, leaf_bytes))
             waiting_layout, first, steps = layout, index, 0
-        if length > size:  # it is read in blocks, while its file is still open
+        if length > size:  # a long episode is read in blocks, while its file is still open
             yield EpisodeGroup(index, [episode], size)
             continue
         for name, array in arrays.items():  # now, so that few arrays are open at once

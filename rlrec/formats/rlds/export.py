@@ -13,7 +13,7 @@ from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.labels import tasks_by_episode
 from rlrec.formats.exporting import demonstrations
-from rlrec.formats.exporting.aligned import final_of_added, own_path
+from rlrec.formats.exporting.aligned import final_of_shifted_info, own_path
 from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.features import (
     CAMERA,
@@ -262,7 +262,7 @@ class _Writer:
             for name, each in self._features.items()
             if each.role == OTHER
             and name != REWARD
-            and final_of_added(each.paths[0]) not in self._job.view.schema
+            and final_of_shifted_info(each.paths[0]) not in self._job.view.schema
         )
         return layout.OwnNotes(self._has_finals, tuple(with_actions))
 

@@ -188,7 +188,9 @@ class _DemoWriter:
         are_stored = all(path == aligned.own_path(path) for path in feature.paths)
         if feature.role == OBSERVATION and are_stored:
             return self._has_finals
-        return all(aligned.final_of_added(path) in self._job.view.schema for path in feature.paths)
+        return all(
+            aligned.final_of_shifted_info(path) in self._job.view.schema for path in feature.paths
+        )
 
     def write(self, demo: h5py.Group, episode: EpisodeRows, task: str) -> None:
         original = self._original

@@ -33,7 +33,7 @@ from rlrec.policies.checkpoints.statistics import (
     usual_places,
 )
 from rlrec.policies.devices import CUDA
-from rlrec.policies.distributions import Bounds, Options
+from rlrec.policies.distributions import Bounds, Choices
 from rlrec.policies.policy import Task
 from rlrec.policies.script import needs_bounds
 from rlrec.values.batches import stack_rows
@@ -196,21 +196,21 @@ class ExportedNetwork(Network):
         if self._squashed and not self._is_bounded:
             raise needs_bounds(task)
         self._bounds = Bounds(space) if isinstance(space, spaces.Box) else None
-        self._options = None if self._bounds else Options(space)
+        self._choices = None if self._bounds else Choices(space)
         self._names = {_ROLES[key.lower()]: key for key in outputs if key.lower() in _ROLES}
         width = math.prod(space.shape or ())
         widths = {"action": {width}, "log_std": {width}, "value": {1}}
-        if self._options:
-            widths["scores"] = widths["logits"] = {self._options.total}
-            widths["q_values"] = {self._options.total if space.shape == () else -1}
-            if self._options.binary:
+        if self._choices:
+            widths["scores"] = widths["logits"] = {self._choices.total}
+            widths["q_values"] = {self._choices.total if space.shape == () else -1}
+            if self._choices.binary:
                 widths["scores"] = widths["logits"] = {width, 2 * width}
         if not self._names.keys() & {"action", "logits", "q_values"}:
             unnamed = [key for key in outputs if key not in self._names.values()]
             if not unnamed:
                 raise RlrecError(f"{name} has no output for the action. Name one action.")
             first = outputs[unnamed[0]]
-            scores = first.dtype.kind == "f" and first.size != width and self._options
+            scores = first.dtype.kind == "f" and first.size != width and self._choices
             self._names["scores" if scores else "action"] = unnamed[0]
         for role, key in self._names.items():
             if outputs[key].size not in widths.get(role, ()):
@@ -219,7 +219,7 @@ class ExportedNetwork(Network):
                     f"{outputs[key].shape} for one observation, but the actions are {space}."
                 )
         self._widths = {role: outputs[key].size for role, key in self._names.items()}
-        self.can_sample = ("logits" if self._options else "log_std") in self._names
+        self.can_sample = ("logits" if self._choices else "log_std") in self._names
         self.has_values = bool(self._names.keys() & {"value", "q_values"})
 
     def check_not_squashed(self, probe: Batch) -> None:
@@ -276,7 +276,7 @@ class ExportedNetwork(Network):
         outputs, found = self._run(inputs), {}
         for role, key in self._names.items():
             values = outputs[key].reshape(-1, self._widths[role])
-            if role == "log_std" and len(values) == 1:  # it need not depend on the observation
+            if role == "log_std" and len(values) == 1:  # a model may give one for all rows
                 values = values.repeat(rows, 0)
             found[role] = values.reshape(rows, self._widths[role])
         return found
@@ -294,7 +294,7 @@ class ExportedNetwork(Network):
                 return distributions.SquashedGaussian(self._bounds, mean, std), values
             mean = self._bounds.rescale(mean) if self._squashed else mean
             return distributions.ClippedGaussian(self._bounds, mean, std), values
-        assert self._options
+        assert self._choices
         role = next(role for role in ("logits", "action", "q_values", "scores") if role in found)
-        scores = self._options.one_hot(found[role]) if role == "action" else found[role]
-        return distributions.Categorical(self._options, scores), values
+        scores = self._choices.one_hot(found[role]) if role == "action" else found[role]
+        return distributions.Categorical(self._choices, scores), values

@@ -110,7 +110,7 @@ def _open_session(
 def _new_session(runtime: ModuleType, path: Path, device: str) -> "onnxruntime.InferenceSession":
     options, providers = runtime.SessionOptions(), list[Any](["CPUExecutionProvider"])
     options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.log_severity_level = 4  # its errors are raised as well as logged
+    options.log_severity_level = 4  # onnxruntime raises its errors anyway, so they need no logging
     if device == CUDA:
         options.use_deterministic_compute = True
         providers.insert(0, (_CUDA, _EXACT_KERNELS))

@@ -136,14 +136,14 @@ class ScalarLoop(Loop):
         self._keeps_infos, self._state_only = plan.options.infos, setups[0].recipe.renders
         self._idle: list[list[Slot]] = [plan.idle[which] for which in range(len(setups))]
         self._active: list[Slot] = []
-        self._to_run_alone: list[Assignment] = []
+        self._retries_to_run_alone: list[Assignment] = []
         """Episodes to do again one at a time, to find the one on which the policy raised."""
         self._probes = [RepeatProbe(setup, plan.can_be_tried) for setup in setups]
-        self._probe_at = time.monotonic() + PROBE_AFTER_SECONDS
+        self._check_reset_at = time.monotonic() + PROBE_AFTER_SECONDS
         for setup in setups:
             setup.seeded_builder  # noqa: B018 (found out now, outside any episode's timeout)
         may_draw = not all(each.self_contained for each in setups)
-        self._watches_globals = may_draw and self.size > 1 and not plan.units
+        self._checks_global_generators = may_draw and self.size > 1 and not plan.units
         self._globals: tuple[object, ...] | None = None
         self._free_rows = list(range(self.size))
         may_drop = plan.options.has_conditions or bool(plan.options.steps)
@@ -159,7 +159,7 @@ class ScalarLoop(Loop):
             return
         while not queue.done and (assignment := queue.take()):
             self._run(_WholeUnit(queue, assignment, units.unit_of(assignment.number)))
-            if time.monotonic() > self._probe_at:
+            if time.monotonic() > self._check_reset_at:
                 self.check_reset()
 
     def _run(self, queue: EpisodeQueue) -> None:
@@ -167,7 +167,7 @@ class ScalarLoop(Loop):
             self._step_until_one_ends(queue)
         for slot in self._active[:]:  # begun in case they were needed
             self._drop(slot)
-        self._to_run_alone.clear()
+        self._retries_to_run_alone.clear()
 
     def _step_until_one_ends(self, queue: EpisodeQueue) -> None:
         """Steps all active slots together until an episode ends. This is the hot loop."""
@@ -233,7 +233,8 @@ class ScalarLoop(Loop):
         log = slot.log(terminated, truncated or cut, cut)
         if not terminated and VALUES in slot.steps[-1]:  # the policy's outputs at the last step
             log = log._replace(final_value=self._policy.final_value(slot))
-        if cut and self._plan.units:  # its row must stay taken, as in a run with more steps
+        # The episode keeps its row in the batch, as in a run with more steps.
+        if cut and self._plan.units:
             slot.is_recorded = False
             self._end_or_go_on_unrecorded(slot, has_ended=False)
         else:
@@ -252,14 +253,16 @@ class ScalarLoop(Loop):
 
     def _start_more(self, queue: EpisodeQueue) -> bool:
         """Starts episodes until the batch is full, and returns whether any is active."""
-        if self._watches_globals:
-            self._check_globals()
-        if time.monotonic() > self._probe_at and not self._plan.units:  # it seeds the generators
+        if self._checks_global_generators:
+            self._check_global_generators()
+        # This check replays some steps, which reseeds the global generators. In a unit, that would
+        # change what a batched script draws.
+        if time.monotonic() > self._check_reset_at and not self._plan.units:
             self.check_reset()
         while not queue.done:
-            if self._to_run_alone:
+            if self._retries_to_run_alone:
                 if not self._active:
-                    self._start(queue, self._to_run_alone.pop())
+                    self._start(queue, self._retries_to_run_alone.pop())
                 if self._active:
                     return True
             elif len(self._active) < self.size and (assignment := queue.take()):
@@ -299,13 +302,13 @@ class ScalarLoop(Loop):
         except USERS_ERRORS as error:
             slot.start = Start(seed)
             self._fail(queue, slot, culprit, error)
-        if self._watches_globals:
+        if self._checks_global_generators:
             self._globals = global_states()
 
     def _release(self, slot: Slot) -> None:
         """Ends a slot's episode, and makes the slot idle for the next one."""
         slot.env.end_episode()
-        slot.state = None  # it may hold a checkpoint
+        slot.state = None  # the policy's state may hold a whole checkpoint
         self._active.remove(slot)
         if slot.place:
             heapq.heappush(self._free_rows, slot.place[0])
@@ -324,7 +327,8 @@ class ScalarLoop(Loop):
             self._fail(queue, slot, f"at step {slot.step} the policy", error)
             return
         if self._plan.depends_on_batch:
-            if not self._plan.options.max_failures:  # it may well act otherwise on one row
+            # A retry on single rows could give other actions.
+            if not self._plan.options.max_failures:
                 has_acted = any(slot.step for slot in self._active)
                 advice = " --max-failures tries the episodes one at a time." if has_acted else ""
                 raise RlrecError(
@@ -338,7 +342,7 @@ class ScalarLoop(Loop):
             )
         for slot in sorted(self._active, key=lambda slot: -slot.number):
             if slot.is_recorded:
-                self._to_run_alone.append(slot.assignment)
+                self._retries_to_run_alone.append(slot.assignment)
             self._drop(slot)
 
     def _fail(
@@ -352,7 +356,7 @@ class ScalarLoop(Loop):
         """Reports a failed episode to the queue, and discards its environment."""
         self._drop(slot)
         self._buffer.check_shapes(slot.log(), actions)
-        slot.env.close()  # it may be in any state now
+        slot.env.close()  # after an error, the environment may be in any state
         self._idle[slot.setup].remove(slot)
         self._probes[slot.setup].has_lost_an_instance = True
         problem = blamed(culprit, error)
@@ -366,7 +370,7 @@ class ScalarLoop(Loop):
 
     def check_reset(self) -> None:
         """Replays an episode's first steps in an idle environment, and warns if they differ."""
-        self._probe_at = time.monotonic() + PROBE_AFTER_SECONDS
+        self._check_reset_at = time.monotonic() + PROBE_AFTER_SECONDS
         for probe, idle in zip(self._probes, self._idle):
             if idle:
                 probe.check_reset(idle[-1].env)
@@ -376,12 +380,12 @@ class ScalarLoop(Loop):
         for probe in self._probes:
             probe.check_constructor()
 
-    def _check_globals(self) -> None:
+    def _check_global_generators(self) -> None:
         """Warns if episodes that run side by side have drawn from a global random generator."""
         before, now = self._globals, global_states()
         # PyTorch's are there only once it is imported, and building a network draws from them.
         if before is not None and before != now and len(before) == len(now):
-            self._watches_globals = False
+            self._checks_global_generators = False
             self._plan.notify(
                 "shared generators",
                 "The environment or script draws from a global generator, which "

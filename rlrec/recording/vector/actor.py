@@ -207,7 +207,8 @@ class PolicyActor(Actor):
         if self._first_observation is None:
             some_lane = int(tracker.is_running.argmax())
             self._first_observation = map_leaves(lambda rows: rows[[some_lane]], observations)
-        if len(idle := (~tracker.is_running).nonzero()[0]):  # they may show anything, even NaN
+        # An idle lane's observation may be anything, even NaN.
+        if len(idle := (~tracker.is_running).nonzero()[0]):
             map_leaves(
                 lambda rows, row: rows.__setitem__(idle, row), observations, self._first_observation
             )

@@ -27,7 +27,7 @@ class AutoresetCheck:
         *wrappers, inner = layers(env)
         is_gymnasiums = type(inner).__module__.startswith("gymnasium.")
         is_known = is_gymnasiums or isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
-        self.is_needed = mode != SAME_STEP and not is_known
+        self.must_be_tested = mode != SAME_STEP and not is_known
         self._has_own_rewards = not any(isinstance(w, VectorRewardWrapper) for w in wrappers)
 
     def see_other_finals(self) -> None:

@@ -308,7 +308,8 @@ class Rollout:
                 yield task_of(turn, self._setup.recipe.task_from or "")
             except RlrecError as error:
                 self._note_failure(lane, blamed("--task-from", error), error)
-                tracker.numbers[lane], self._lane_limits[lane] = -1, self._cap  # it runs on
+                # The lane runs on without being recorded.
+                tracker.numbers[lane], self._lane_limits[lane] = -1, self._cap
                 yield None
 
     def _fail_each(self, errors: dict[int, BaseException], culprit: str) -> list[int]:
@@ -335,7 +336,7 @@ class Rollout:
         self._tracker.stop(self._all_lanes)
         self._places[lanes] = self._next_episodes.take(lanes)
         self._simulator.errors.clear()
-        close_quietly(self._simulator)  # it may be in any state now
+        close_quietly(self._simulator)  # after an error, the simulator may be in any state
 
     def _note_failure(
         self, lane: int, problem: str, error: BaseException, batch: int | None = None

@@ -57,7 +57,7 @@ class EpisodeTracker:
         self.count, self.mode, self.buffer, self.keeps_infos = count, mode, buffer, keeps_infos
         self._skipped_steps, self._autoreset = SkippedStepCheck(env), AutoresetCheck(env, mode)
         self._skipped_steps.is_over |= is_known
-        self._autoreset.is_needed &= not is_known
+        self._autoreset.must_be_tested &= not is_known
         self._statistics = {getattr(each, "_stats_key", "episode") for each in layers(env)}
         """The keys under which Gymnasium's RecordEpisodeStatistics sums up an ended episode."""
         self._reset_keys: set[Any] = set()
@@ -79,7 +79,8 @@ class EpisodeTracker:
     def see_reset(self, lanes: np.ndarray, observations: Batch, infos: VectorInfos) -> None:
         """Notes what a call of `reset` returned for some lanes, in which no episode is running."""
         fresh = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
-        if self._observations and len(lanes) < self.count:  # it need not report the other lanes
+        # A partial reset need not return the other lanes' observations.
+        if self._observations and len(lanes) < self.count:
             for path, values in fresh.items():
                 kept = self._observations[path]
                 fresh[path] = kept = kept.astype(np.result_type(kept, values), copy=False)
@@ -100,8 +101,8 @@ class EpisodeTracker:
 
     @property
     def needs_one_more_step(self) -> bool:
-        """Whether some episode's end has yet to be followed by the step that checks it."""
-        return self._autoreset.is_needed and bool(self.awaits_reset.any())
+        """Whether an episode has just ended, and the next step must test the autoreset mode."""
+        return self._autoreset.must_be_tested and bool(self.awaits_reset.any())
 
     def observations(self) -> Batch:
         """Returns every lane's latest observation as a batch, which must not be changed."""
@@ -126,7 +127,7 @@ class EpisodeTracker:
         ends, awaited_reset = terminateds | truncateds, self.awaits_reset
         ended: np.ndarray = (ends & self.is_running).nonzero()[0]
         next_observations = self._copy(self._observation_space, observations, columns.OBSERVATIONS)
-        if self._autoreset.is_needed:
+        if self._autoreset.must_be_tested:
             self._check_mode(next_observations, rewards, ends, infos)
         if not self._skipped_steps.is_over:
             some_reset = (ends if self.mode == SAME_STEP else awaited_reset).any()

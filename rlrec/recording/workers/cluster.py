@@ -97,7 +97,7 @@ class RayWorker:
     def stop(self) -> None:
         if self._placed:
             self._actor.stop.remote()
-        else:  # it is still waiting for a free core
+        else:  # the actor is still waiting for a free core
             self.kill()
 
     def kill(self) -> None:

@@ -126,7 +126,7 @@ class _Mapper(Child):
         yield "died", self.how_it_ended()
 
     def stop(self) -> None:
-        self.process.kill()  # it has nothing to save
+        self.process.kill()  # the worker has nothing to save
 
 
 def _serve(connection: Connection) -> None:

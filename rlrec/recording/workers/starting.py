@@ -12,7 +12,7 @@ def run_job(pool: WorkerPool, job: Job) -> None:
     if not options.ray:
         pool.run(functools.partial(WorkerProcess, job), options.processes)
         return
-    from rlrec.recording.workers.cluster import ray_workers  # it needs POSIX
+    from rlrec.recording.workers.cluster import ray_workers  # fails on Windows
 
     with ray_workers(job) as (start, cores):
         is_set = isinstance(options.workers, int)

@@ -129,7 +129,7 @@ class _Timed:
 
     def take(self) -> Assignment | None:
         self._restart()
-        assignment = self._inner.take()  # it may wait for earlier episodes to be judged
+        assignment = self._inner.take()  # this may wait for earlier episodes to be judged
         self._restart()
         return assignment
 

@@ -128,10 +128,10 @@ def test_actions_are_restored_with_the_state_of_their_episode(file):
 
 
 def test_the_hash_follows_the_file(file):
-    before = chain_of(file, "Count").hashes
-    assert chain_of(file, "Count").hashes == before
+    before = chain_of(file, "Count").user_file_hashes
+    assert chain_of(file, "Count").user_file_hashes == before
     file.write_text(SOURCE + "# edited")
-    assert chain_of(file, "Count").hashes != before
+    assert chain_of(file, "Count").user_file_hashes != before
 
 
 def test_faults_name_the_filter(file):

@@ -183,7 +183,7 @@ def _layouts(shape: tuple[int, ...]) -> Iterator[Rearrange]:
 
 
 def _same_options(given: Any, trained: Any) -> bool:
-    """Returns whether two discrete spaces are of one kind, with the same numbers of options."""
+    """Returns whether two discrete spaces are of one kind, with the same numbers of choices."""
     if not isinstance(given, type(trained)) or given.shape != trained.shape:
         return False
     if isinstance(trained, spaces.Discrete):

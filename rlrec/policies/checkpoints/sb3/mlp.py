@@ -20,9 +20,9 @@ from rlrec.policies.checkpoints.sb3.saved import Saved, layer_names, read_state_
 from rlrec.policies.distributions import (
     Bounds,
     Categorical,
+    Choices,
     ClippedGaussian,
     Greedy,
-    Options,
     SquashedGaussian,
 )
 from rlrec.policies.policy import Task
@@ -66,13 +66,13 @@ class Mlp(Network):
         if isinstance(self._space, spaces.Box):
             self._bounds = Bounds(self._space)
         else:
-            self._options = Options(self._space)
-        self.max_rows = None  # it multiplies row by row, so their number changes nothing
+            self._choices = Choices(self._space)
+        self.max_rows = None  # each row is multiplied alone, so the batch size changes nothing
         # A batch spreads the cost of each call to NumPy, which counts for less in a large network.
         self.batch_size = 32 if max(w.size for w in self._weights.values()) <= 128**2 else 16
         self._build()
         self._try_once()
-        del self._saved, self._weights  # they hold the critics and the raw file too
+        del self._saved, self._weights  # frees the raw file and the weights that are not used
 
     @abstractmethod
     def _build(self) -> None:
@@ -116,8 +116,8 @@ class Mlp(Network):
         head = self._linear(name)
         widths = [math.prod(self._space.shape or ())]
         if not isinstance(self._space, spaces.Box):
-            total = self._options.total
-            widths = [total, *widths] if self._options.binary else [total]
+            total = self._choices.total
+            widths = [total, *widths] if self._choices.binary else [total]
         if head.outputs not in widths:
             raise ValueError(f"{name} has {head.outputs} outputs for the actions {self._space}")
         return head
@@ -165,7 +165,7 @@ class ActorCritic(Mlp):
         latent = self._actor(shared)
         output, values = self._action_head(latent), self._critic(shared)[:, 0]
         if not self._continuous:
-            return Categorical(self._options, output), values
+            return Categorical(self._choices, output), values
         bounds, scale = self._bounds, np.ones(1)
         if self._squash and not self._sde:  # old releases allowed it, and rescaled without tanh
             output, scale = bounds.rescale(output), bounds.half_range
@@ -226,7 +226,7 @@ class QNetwork(Mlp):
 
     def _forward(self, features: np.ndarray) -> Prediction:
         q_values = self._q_values(features)
-        return Greedy(self._options, q_values, self._rate), q_values.max(axis=1)
+        return Greedy(self._choices, q_values, self._rate), q_values.max(axis=1)
 
 
 class QuantileNetwork(QNetwork):
@@ -236,7 +236,7 @@ class QuantileNetwork(QNetwork):
         # A Q-value is the mean of its quantiles, and that mean folds into the last layer.
         *hidden, last = layer_names(self._weights, "quantile_net.quantile_net")
         weight, bias = (
-            array.reshape(-1, self._options.total, *array.shape[1:]).mean(axis=0, dtype=np.float64)
+            array.reshape(-1, self._choices.total, *array.shape[1:]).mean(axis=0, dtype=np.float64)
             for array in (self._weights[f"{last}.weight"], self._weights[f"{last}.bias"])
         )
         return chain([self._hidden(hidden), Linear(weight, bias)])
@@ -257,7 +257,7 @@ class RandomSearch(Mlp):
     def _forward(self, features: np.ndarray) -> Prediction:
         output = self._actor(features)
         if not isinstance(self._space, spaces.Box):
-            return Categorical(self._options, output), None
+            return Categorical(self._choices, output), None
         return (SquashedGaussian if self._squash else ClippedGaussian)(self._bounds, output), None
 
 
@@ -292,7 +292,7 @@ def build_mlp(saved: Saved, task: Task) -> Mlp:
 def _encoder(space: Space, scaled: bool) -> Layer:
     """Returns a function that flattens a batch: one-hot if discrete, and over 255 if `scaled`."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        return Options(space).one_hot
+        return Choices(space).one_hot
 
     def flatten(batch: np.ndarray) -> np.ndarray:
         rows = np.ascontiguousarray(batch, np.float32).reshape(len(batch), -1)

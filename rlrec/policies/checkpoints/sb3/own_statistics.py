@@ -381,7 +381,7 @@ def _why_needed(
         return f"{name} needs its observation statistics, says {settings.path}"
     if traces.normalised_observations:
         return f"{name} was trained inside VecNormalize"
-    if settings and settings.normalises_rewards:  # it normalised only the rewards
+    if settings and settings.normalises_rewards:  # training normalised only the rewards
         return None
     if traces.was_wrapped:
         return f"{name} was trained inside VecNormalize"

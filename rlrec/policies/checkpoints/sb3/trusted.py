@@ -31,10 +31,10 @@ from rlrec.policies.devices import CUDA, torch_device
 from rlrec.policies.distributions import (
     Bounds,
     Categorical,
+    Choices,
     ClippedGaussian,
     Distribution,
     Greedy,
-    Options,
     SquashedGaussian,
 )
 from rlrec.policies.policy import Task
@@ -78,7 +78,7 @@ class TrustedNetwork(Network):
             self.packages.append("sb3-contrib")
         space = task.action_space
         self._bounds = Bounds(space) if isinstance(space, spaces.Box) else None
-        self._options = None if self._bounds else Options(space)
+        self._choices = None if self._bounds else Choices(space)
         self._starts = {
             key: leaf.start
             for key, leaf in parts_by_key(task.observation_space).items()
@@ -118,11 +118,11 @@ class TrustedNetwork(Network):
 
         with inference(torch, self.device):
             if self._q_network is not None:
-                assert self._options
+                assert self._choices
                 # QR-DQN has an axis of quantiles, and DQN is given one of length 1.
-                q_values = self._q_network(observation).reshape(rows, -1, self._options.total)
+                q_values = self._q_network(observation).reshape(rows, -1, self._choices.total)
                 q_values = array(q_values.mean(dim=1))
-                return Greedy(self._options, q_values, self._rate), q_values.max(axis=1)
+                return Greedy(self._choices, q_values, self._rate), q_values.max(axis=1)
             if self.recurrent:
                 actions, values = self._step_recurrent(observation, memories[0])
             elif self._has_critic:
@@ -153,15 +153,15 @@ class TrustedNetwork(Network):
         If its kind is unknown, the result is a distribution whose mode is `actions`.
         """
         action_dist: Any = self._actor.action_dist if self._known_distribution else None
-        if self._options:
+        if self._choices:
             if action_dist is None:
-                return Categorical(self._options, self._options.one_hot_of_picks(array(actions)))
+                return Categorical(self._choices, self._choices.one_hot_of_picks(array(actions)))
             if self._logits:
                 by_rows = _normalised_logits(self._torch, self._logits[0])
-                return Categorical(self._options, array(by_rows))
+                return Categorical(self._choices, array(by_rows))
             parts = getattr(action_dist, "distributions", None) or action_dist.distribution
             logits = [part.logits for part in (parts if isinstance(parts, list) else [parts])]
-            return Categorical(self._options, array(self._torch.cat(logits, dim=1)))
+            return Categorical(self._choices, array(self._torch.cat(logits, dim=1)))
         assert self._bounds
         if action_dist is None:
             mean, std = array(actions), np.zeros(1)

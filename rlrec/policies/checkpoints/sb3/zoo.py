@@ -105,7 +105,7 @@ def _read(
         return interpret(path, found) if isinstance(found, dict) else None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         if not any(word.encode() in content for word in telltales):
-            return None  # it is another program's file
+            return None  # the file is another program's
         raise RlrecError(
             f"Cannot read the Zoo's settings in {path}: {' '.join(str(error).split())}. "
             "Correct the file, or move it away."
