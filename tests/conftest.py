@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -5,6 +7,12 @@ settings.register_profile(
     "rlrec", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("rlrec")
+
+
+def pytest_collection_finish():
+    """Hides the imported packages from the garbage collector, which would keep scanning them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=[".h5", ".zarr"])

@@ -16,9 +16,9 @@ def command(*arguments):
     return [sys.executable, "-m", "rlrec", *map(str, arguments)]
 
 
-def run(*arguments, status=0, timeout=180, **options):
+def run(*arguments, status=0, **options):
     done = subprocess.run(
-        command(*arguments), capture_output=True, text=True, timeout=timeout, **options
+        command(*arguments), capture_output=True, text=True, timeout=180, **options
     )
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr or "--debug" in arguments

@@ -23,7 +23,7 @@ from tests.core.formats.support import (
     without_finals,
     write_flat,
 )
-from tests.support.shell import run, run_json
+from tests.support.shell import run_json
 
 CORE_FORMATS = ["minari", "d4rl", "d3rlpy", "dreamer", "pl-dreamer", "torchrl", "npz"]
 
@@ -195,14 +195,20 @@ def test_a_truncated_step_without_a_next_observation_is_never_exported_with_one(
 def test_a_lost_step_and_false_zeros_need_the_users_consent(tmp_path, format, episode):
     dataset = rlrec.select(without_finals(tmp_path), tmp_path / "one.h5", episodes=episode)
     out = tmp_path / ("out.npz" if format == "ogbench" else "out-v0")
-    job = ["export", dataset.path, "--format", format, "-o", out]
     is_cut = episode == 0 or format == "ogbench"
-    if (format, episode) != ("d3rlpy", 1):  # nothing follows a terminal step in d3rlpy's file
-        message = run(*job, status=1).stderr
-        assert f"--allow-missing-finals, which {'drops' if is_cut else 'writes zeros'}" in message
+    # Nothing follows a terminal step in d3rlpy's file.
+    needs_consent = (format, episode) != ("d3rlpy", 1)
+    if needs_consent:
+        advice = f"--allow-missing-finals, which {'drops' if is_cut else 'writes zeros'}"
+        with pytest.raises(rlrec.RlrecError, match=advice):
+            rlrec.export(dataset, out, format=format)
         assert not list(tmp_path.glob("out*"))
-        job.append("--allow-missing-finals")
-    assert run_json(*job)["steps"] == dataset.steps - is_cut
+    if format == "minari":  # once through the flag itself
+        flags = "--format", format, "--allow-missing-finals"
+        result = run_json("export", dataset.path, "-o", out, *flags)
+    else:
+        result = rlrec.export(dataset, out, format=format, allow_missing_finals=needs_consent)
+    assert result["steps"] == dataset.steps - is_cut
 
 
 def test_the_next_observation_of_an_absent_agent_is_masked(tmp_path, blocks):

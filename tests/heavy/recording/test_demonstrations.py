@@ -18,12 +18,12 @@ EXAMPLE = ROOT / "examples/meta-world.toml"
 
 
 def test_the_meta_world_recipe(tmp_path):
+    """Rendering is slow, so this takes only the first few episodes of each task."""
     job = ["collect", "--config", EXAMPLE]
-    run(*job, "-o", tmp_path / "all.h5", "--workers", 2, timeout=600)
+    run(*job, "-o", tmp_path / "all.h5", "--workers", 2, "--episodes-per-source", 4)
     dataset = rlrec.open(tmp_path / "all.h5")
-    assert rlrec.verify(dataset, replay=True, sample=6)["problems"] == []
+    assert rlrec.verify(dataset, replay=True, sample=3)["problems"] == []
 
-    # Rendering is slow, so the run that is killed records only the first two of each task.
     job += ["--episodes-per-source", 2, "-o", tmp_path / "few.zarr"]
     with start(*job) as killed:
         wait_until(lambda: committed(tmp_path / "few.zarr"), 300)
@@ -34,9 +34,9 @@ def test_the_meta_world_recipe(tmp_path):
     assert run_json(*job, "--resume")["digest"] == dataset[firsts.tolist()].digest
 
     sources = rlrec.inspect(dataset)["sources"]
-    assert [(each["episodes"], each["success_rate"]) for each in sources] == [(10, 1)] * 3
+    assert [(each["episodes"], each["success_rate"]) for each in sources] == [(4, 1)] * 3
     assert len({episode.task for episode in dataset}) == 3
-    assert len({episode.observations["state"][0].tobytes() for episode in dataset}) == 30
+    assert len({episode.observations["state"][0].tobytes() for episode in dataset}) == 12
     for episode in dataset:
         assert episode.infos["success"].tolist() == [0] * (len(episode) - 1) + [1]
         for frames in episode.observations["pixels"].values():

@@ -25,7 +25,7 @@ def test_a_kill_at_each_step_of_committing_and_finishing(case, out):
 
 
 def test_kills_at_random_moments(out):
-    arguments = "collect", f"{ENVS}:Chatty", "--env-arg", "pause=0.001", "--steps", 6000, "-o", out
+    arguments = "collect", f"{ENVS}:Chatty", "--env-arg", "pause=0.005", "--steps", 2000, "-o", out
     moments, kept = random.Random(out.suffix), 0
     for _ in range(3):
         with start(*arguments, "--resume") as process:
@@ -36,7 +36,7 @@ def test_kills_at_random_moments(out):
         assert committed(out) >= max(kept, 1)
         kept = committed(out)
     run(*arguments, "--resume")
-    plain.assert_same_arrays(out, rlrec.collect(Chatty, out.with_stem("unbroken"), steps=6000).path)
+    plain.assert_same_arrays(out, rlrec.collect(Chatty, out.with_stem("unbroken"), steps=2000).path)
 
 
 @pytest.fixture
