@@ -70,6 +70,7 @@ def test_it_stops_where_an_episode_diverges(workers, tmp_path):
     assert not (tmp_path / "a.h5").exists()
 
 
+@pytest.mark.slow
 def test_it_resumes_after_a_kill(tmp_path):
     source = rlrec.collect(GOAL, tmp_path / "in.h5", episodes=50, env_args={"pause": 0.01})
     job = ["replay", source.path, "-o", tmp_path / "a.h5", "--pixels", "--trust-code"]

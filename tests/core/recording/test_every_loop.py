@@ -86,6 +86,7 @@ def test_workers_and_shards_give_the_digest_of_one_process(loop):
     assert loop.collect("shards", episodes=loop.episodes, shards=3).digest == loop.whole.digest
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_resumes(loop):
     recipe, output = loop.folder / "recipe.toml", loop.folder / "killed.h5"
     recipe.write_text(rlrec.recipe_of(loop.whole))

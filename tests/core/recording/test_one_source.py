@@ -150,6 +150,7 @@ def sampling(observations):
     "recipe", [{"env": Unseeded}, {"env": Leaky}, {"env": Walk, "policy": sampling, "num_envs": 4}]
 )
 @pytest.mark.parametrize("options", [{}, {"workers": 2}], ids=str)
+@pytest.mark.slow
 def test_a_source_that_never_repeated_does_not_block_a_resume(recipe, options):
     rlrec.collect(output="a.h5", episodes=12, **recipe, **options)
     assert len(rlrec.collect(output="a.h5", episodes=16, resume=True, **recipe, **options)) == 16
@@ -199,6 +200,7 @@ def test_episodes_do_not_run_side_by_side_on_different_maps_unasked():
 
 
 @pytest.mark.parametrize("options", [{"workers": 2}, {"shards": 2}], ids=str)
+@pytest.mark.slow
 def test_allow_changes_makes_a_source_of_each_map(options):
     output = "out" if "shards" in options else "out.h5"
     dataset = rlrec.collect(

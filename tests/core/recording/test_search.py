@@ -61,6 +61,7 @@ def test_any_workers_and_batch(scale, tmp_path):
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_kill_costs_no_attempts_that_were_settled(workers, tmp_path):
     out, log = tmp_path / "a.h5", tmp_path / "seeds"
     job = ["collect", f"{ENVS}:Goal", "--episodes", 60, "--success", "-o", out]

@@ -20,6 +20,7 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("store", ["hdf5", "zarr"])
+@pytest.mark.slow
 def test_the_old_shards_stay_until_all_the_new_ones_are_whole(store):
     old = rlrec.collect(Walk, "sh", **SIZE, store=store).digest
     Path("sh/README.md").write_text("mine")
@@ -43,6 +44,7 @@ class PowerCut(BaseException):
 
 
 @pytest.mark.parametrize("shards", [2, 3])
+@pytest.mark.slow
 def test_a_stop_at_any_change_of_the_swap_leaves_the_new_run_whole(shards, monkeypatch):
     new = rlrec.collect(Walk, "new.h5", episodes=8, seed=1).digest
     options = {"episodes": 8, "shards": shards, "seed": 1}

@@ -33,6 +33,7 @@ def test_they_hold_the_episodes_of_a_single_run(options, tmp_path):
     assert dataset.manifest["sources"] == single.manifest["sources"]
 
 
+@pytest.mark.slow
 def test_a_resume_after_a_kill_does_only_the_unfinished_ones(tmp_path):
     out = tmp_path / "data"
     arguments = "collect", f"{ENVS}:Walk", "--env-arg", "pause=0.002", "--episodes", 240

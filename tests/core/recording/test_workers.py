@@ -95,6 +95,7 @@ def alive(pid):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_stuck_episode_stalls_no_other_and_no_worker_outlives_its_parent(
     number, reference, tmp_path
 ):
@@ -125,6 +126,7 @@ def test_a_stuck_episode_stalls_no_other_and_no_worker_outlives_its_parent(
 
 
 @pytest.mark.parametrize("policy", [[], ["--policy", CHECKPOINT["policy"], "--stochastic"]])
+@pytest.mark.slow
 def test_a_kill_and_a_resume_with_other_workers_under_a_budget_of_steps(policy, tmp_path):
     out, arguments = tmp_path / "a.h5", ["collect", "CartPole-v1", *policy]
     with start(*arguments, "-o", out, "--steps", 10**9, "--workers", 2) as process:
