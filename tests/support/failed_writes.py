@@ -2,7 +2,6 @@
 
 import os
 import re
-import resource
 
 from tests.support.shell import run
 
@@ -12,6 +11,7 @@ NEED_PACKAGES = {"parquet", "torchrl", "pl-dreamer", "lerobot", "rlds"}
 
 def assert_fails_cleanly(arguments, output, size):
     """One message that names the output, exit status 1, and nothing left behind."""
+    import resource  # which Windows lacks
 
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))

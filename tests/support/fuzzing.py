@@ -2,7 +2,6 @@
 
 import io
 import random
-import resource
 import time
 import warnings
 import zipfile
@@ -50,6 +49,8 @@ def with_a_member_changed(content, rng):
 
 def fuzz(attempt, count):
     """`attempt` takes a generator. Some attempts must be refused, or they reach nothing."""
+    import resource  # which Windows lacks
+
     limits, refused = resource.getrlimit(resource.RLIMIT_AS), 0
     with open("/proc/self/statm") as file:
         used = int(file.read().split()[0]) * resource.getpagesize()

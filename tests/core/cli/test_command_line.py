@@ -1,10 +1,8 @@
 import inspect
 import json
 import os
-import pty
 import subprocess
 import sys
-import termios
 
 import pytest
 
@@ -13,6 +11,7 @@ from rlrec.base.literals import parse_value
 from rlrec.cli import progress
 from rlrec.cli.main import cli
 from tests.support.shell import ENVS, command, run, run_json
+from tests.support.systems import posix_only
 
 
 def test_the_main_job(out):
@@ -94,7 +93,11 @@ def test_help_imports_nothing_heavy():
         assert "click" in imported and not imported & {"gymnasium", "h5py", "zarr", "numpy"}
 
 
+@posix_only
 def test_a_terminal_gets_a_bar(tmp_path):
+    import pty
+    import termios
+
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 80))
     arguments = f"{ENVS}:Walk", "--env-arg", "pause=0.01", "--episodes", 25, "-o", tmp_path / "a.h5"

@@ -12,6 +12,7 @@ import pytest
 import rlrec
 from tests.support import shell
 from tests.support.envs import Walk
+from tests.support.systems import posix_only
 
 EXITS = """
 import sys, gymnasium, rlrec
@@ -163,7 +164,7 @@ def test_skipping_is_advised_only_where_it_may_help(options, helps):
     assert ("--max-failures" in str(raised.value)) == helps
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows has no named pipes among its files")
+@posix_only
 def test_an_output_that_cannot_be_replaced_is_refused_before_any_work():
     never_built = lambda: 1 / 0  # noqa: E731
     os.mkfifo("pipe.h5")
@@ -176,7 +177,7 @@ def test_an_output_that_cannot_be_replaced_is_refused_before_any_work():
         rlrec.export(dataset, mount, format="dreamer")
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows has no limit on the size of a process's files")
+@posix_only
 def test_a_disk_without_room_is_not_blamed_on_the_input():
     import resource
 

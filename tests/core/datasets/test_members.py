@@ -1,7 +1,6 @@
 """A folder, a glob or a list of datasets, read as one."""
 
 import itertools
-import resource
 import shutil
 
 import numpy as np
@@ -11,6 +10,7 @@ import rlrec
 from tests.support import plain
 from tests.support.envs import Walk
 from tests.support.shell import run, run_json
+from tests.support.systems import posix_only
 
 OPTIONS = {"episodes": 36, "policy": ["random", "heuristic"], "max_episode_steps": 30}
 
@@ -117,7 +117,10 @@ def test_a_name_with_brackets_is_no_glob(root, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*shards of the run")
+@posix_only
 def test_many_members_need_few_file_handles(root, tmp_path):
+    import resource
+
     for index in range(150):
         shutil.copy(root / "parts/part-0.h5", tmp_path / f"{index}.h5")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -1,7 +1,6 @@
 """`--shards`."""
 
 import errno
-import fcntl
 import os
 import signal
 
@@ -10,6 +9,7 @@ import pytest
 import rlrec
 from tests.support.envs import Walk
 from tests.support.shell import ENVS, run, run_json, start, wait_until
+from tests.support.systems import posix_only
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,7 @@ def test_a_resume_after_a_kill_does_only_the_unfinished_ones(tmp_path):
     assert rlrec.open(out).digest == rlrec.collect(Walk, tmp_path / "a.h5", episodes=240).digest
 
 
+@posix_only
 def test_a_worker_that_dies_is_replaced_but_not_for_ever(tmp_path):
     def dying(times):
         def policy(observation):
@@ -106,11 +107,12 @@ def test_what_is_refused(name, options, message, tmp_path):
     assert os.listdir(tmp_path) == []
 
 
+@posix_only
 def test_a_disk_that_cannot_lock_is_named_with_a_way_out(tmp_path, monkeypatch):
     def flock(descriptor, operation):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
-    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr("fcntl.flock", flock)
     with pytest.raises(rlrec.RlrecError, match="cannot lock files.*RLREC_NO_LOCK=1"):
         rlrec.collect(Walk, tmp_path / "a.h5", episodes=2)
     monkeypatch.setenv("RLREC_NO_LOCK", "1")

@@ -10,6 +10,7 @@ from rlrec.base.threads import usable_cpus
 from tests.support import plain
 from tests.support.envs import GlobalDraws, Trap, Walk, noisy_script
 from tests.support.shell import ENVS, ROOT, committed, run, start, wait_until
+from tests.support.systems import posix_only
 
 CHECKPOINT = {"policy": ROOT / "examples" / "ppo-cartpole.zip", "stochastic": True}
 
@@ -94,10 +95,11 @@ def alive(pid):
     return bool(state.strip()) and not state.strip().startswith("Z")
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
 @pytest.mark.slow
+@posix_only
 def test_a_stuck_episode_stalls_no_other_and_no_worker_outlives_its_parent(
-    number, reference, tmp_path
+    name, reference, tmp_path
 ):
     out, armed = tmp_path / "a.zarr", tmp_path / "armed"
     armed.touch()
@@ -114,7 +116,7 @@ def test_a_stuck_episode_stalls_no_other_and_no_worker_outlives_its_parent(
         try:
             wait_until(others_are_done)
             workers = children(process)
-            process.send_signal(number)
+            process.send_signal(signal.Signals[name])
             process.wait(30)
         finally:
             process.kill()
