@@ -17,7 +17,7 @@ from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import reset_path
 from rlrec.formats.exporting.endings import settle_endings
 from rlrec.formats.exporting.features import reward_dtype
-from rlrec.formats.exporting.imported import spare_column
+from rlrec.formats.exporting.imported import extra_row_column
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.stores.array_files import Pieces, new_npz, write_npy
@@ -77,7 +77,7 @@ def _first_row_column(job: Job, path: str) -> str | None:
     """Returns the column with the reset's row of an info or an extra, or None for zeros."""
     reset = reset_path(path)
     has_reset_info = path.startswith(INFOS) and reset in job.view.schema
-    return reset if has_reset_info else spare_column(job, [path])
+    return reset if has_reset_info else extra_row_column(job, [path])
 
 
 def _observation_names(job: Job) -> dict[str, str]:

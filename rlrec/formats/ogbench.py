@@ -11,7 +11,7 @@ from rlrec.datasets.view import View
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import Aligned, final_of_shifted_info
 from rlrec.formats.exporting.endings import settle_endings
-from rlrec.formats.exporting.imported import spare_column
+from rlrec.formats.exporting.imported import extra_row_column
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.splits import (
     TEST,
@@ -47,7 +47,7 @@ def write(job: Job) -> None:
     fit.need_agent_actions(job)
     settle_endings(job, can_mark_terminations=False)
     arrays: _Arrays = {"observations": (OBSERVATIONS, FINAL_OBSERVATIONS)}
-    arrays |= {"actions": (ACTIONS, spare_column(job, [ACTIONS]))} | _states(job)
+    arrays |= {"actions": (ACTIONS, extra_row_column(job, [ACTIONS]))} | _states(job)
     training, held_out = _episodes(job)
     job.report_left_out(path for paths in arrays.values() for path in paths if path)
     job.leave_out([REWARDS, TERMINATEDS, TRUNCATEDS])

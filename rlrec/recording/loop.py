@@ -34,8 +34,8 @@ class Loop(ABC):
     # Only the loop of single environments has these two checks. A batched simulator's reset is
     # tried when its adapter is chosen, and its constructor only by the trials of workers and
     # shards. Each step of a rerun is compared with the dataset.
-    def check_reset(self) -> None:  # noqa: B027
+    def warn_if_reset_differs(self) -> None:  # noqa: B027
         """Warns if a seed and the same actions do not give the same episode again."""
 
-    def check_constructor(self) -> None:  # noqa: B027
+    def warn_if_rebuilding_differs(self) -> None:  # noqa: B027
         """Warns, after the run, if a newly built environment gives other episodes."""

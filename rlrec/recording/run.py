@@ -172,8 +172,8 @@ def record(
         else:
             with Driver(plan, scratch, sink.add) as driver:
                 driver.record(schedule)
-            driver.loop.check_reset()
-            driver.loop.check_constructor()
+            driver.loop.warn_if_reset_differs()
+            driver.loop.warn_if_rebuilding_differs()
 
 
 def finish(

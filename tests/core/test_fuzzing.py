@@ -37,9 +37,6 @@ from tests.core.policies.helpers import (
 )
 from tests.core.policies.test_zoo_layout import HEADER, NORMALISED, write_statistics
 from tests.support.fuzzing import changed, fuzz, with_a_member_changed
-from tests.support.systems import linux_only
-
-pytestmark = linux_only
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it limits memory as Linux does")
 SCALE = int(os.environ.get("RLREC_FUZZ", "1"))

@@ -7,4 +7,3 @@ import pytest
 posix_only = pytest.mark.skipif(
     sys.platform == "win32", reason="needs POSIX signals, limits, links or shells"
 )
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")

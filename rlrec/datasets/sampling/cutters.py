@@ -34,7 +34,7 @@ BatchAt = Callable[[int], Minibatch]
 Locate = Callable[[np.ndarray, np.ndarray], BatchAt]
 """A function of the drawn episodes and steps, with a row for each minibatch."""
 Paths = tuple[str, ...]
-_PLAIN = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
+_REWARDS_AND_FLAGS = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,10 @@ class Cutter(ABC):
         """Returns the arguments of each `ColumnArrays.load` that `prepare` will make."""
         schema = contents.view.schema
         observed = [(path, final_path(path)) for path in paths_under(schema, columns.OBSERVATIONS)]
-        others = [(path,) for path in paths_under(schema, columns.ACTIONS, columns.AGENTS, *_PLAIN)]
+        others = [
+            (path,)
+            for path in paths_under(schema, columns.ACTIONS, columns.AGENTS, *_REWARDS_AND_FLAGS)
+        ]
         return [*observed, *others, *self.optional.columns(contents)]
 
     @abstractmethod
@@ -132,7 +135,7 @@ def _load_steps(arrays: ColumnArrays) -> tuple[Tree, ...]:
             lambda p, _: load(p, final_path(p)), contents.observation_space, columns.OBSERVATIONS
         ),
         map_space(lambda p, _: load(p), contents.action_space, columns.ACTIONS),
-        *map(load, _PLAIN),
+        *map(load, _REWARDS_AND_FLAGS),
     )
 
 
@@ -141,7 +144,9 @@ def _load_agents(arrays: ColumnArrays) -> dict[Any, dict[str, np.ndarray]]:
     schema, agents = arrays.view.schema, {}
     for agent in arrays.contents.agents:
         name = escape(agent)
-        own = agents[agent] = {key: arrays.load(f"{columns.AGENTS}/{name}/{key}") for key in _PLAIN}
+        own = agents[agent] = {
+            key: arrays.load(f"{columns.AGENTS}/{name}/{key}") for key in _REWARDS_AND_FLAGS
+        }
         acted = arrays.presence(paths_under(schema, f"{columns.ACTIONS}/{name}")[0])
         own["acted"] = np.ones(arrays.view.steps, bool) if acted is None else acted
     return agents
@@ -267,7 +272,7 @@ class Windows(Cutter):
 
     def prepare(self, arrays: ColumnArrays) -> Locate:
         """Loads the columns and returns-to-go, and returns the function that cuts windows."""
-        view, names = arrays.view, (columns.OBSERVATIONS, columns.ACTIONS, *_PLAIN)
+        view, names = arrays.view, (columns.OBSERVATIONS, columns.ACTIONS, *_REWARDS_AND_FLAGS)
         stored = dict(zip(names, _load_steps(arrays)))
         terms, is_last = stored[columns.REWARDS].copy(), np.zeros(view.steps, bool)
         is_last[view.offsets[1:] - 1] = True

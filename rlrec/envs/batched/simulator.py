@@ -86,14 +86,18 @@ class Simulator:
         raise NotImplementedError
 
     def step(self, actions: Batch, is_running: np.ndarray) -> VectorStep:
-        """Steps all lanes. The results of those that are not running are ignored."""
+        """Steps all lanes. The caller ignores the results of those where `is_running` is false.
+
+        It notes the lanes that end, if they will need an explicit reset. That is so without
+        autoreset, and in a simulator that autoresets a lane even after an explicit reset.
+        """
         if self._mode != DISABLED and not self._resets_twice:
             return cast(VectorStep, self.env.step(actions))
         if self._mode == DISABLED and self._to_reset.any():
             self.env.reset(options={**snapshot(self._options), "reset_mask": self._to_reset})
         result: VectorStep = self.env.step(actions)
         _, _, terminateds, truncateds, _ = result
-        with contextlib.suppress(ValueError):  # the tracker names a batch of the wrong size
+        with contextlib.suppress(ValueError):  # the caller reports flags of the wrong size
             self._to_reset = np.logical_or(terminateds, truncateds).reshape(self.lanes)
         return result
 

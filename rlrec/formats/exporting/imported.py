@@ -19,7 +19,7 @@ from rlrec.values.schema import merge_types, presence
 from rlrec.values.types import Value
 
 
-def spare_column(job: Job, paths: list[str]) -> str | None:
+def extra_row_column(job: Job, paths: list[str]) -> str | None:
     """Returns the episode column in which an import kept the extra row of an array of T+1 rows.
 
     Returns None if there is none, or it no longer matches the step column in `paths`.

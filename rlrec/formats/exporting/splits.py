@@ -109,7 +109,7 @@ def _purposes_in(name: str) -> set[str]:
     return {_PURPOSES[word] for word in map(str.lower, words) if word in _PURPOSES}
 
 
-def _main_splits(splits: Splits, purpose: str) -> list[str]:
+def _splits_named_for(splits: Splits, purpose: str) -> list[str]:
     """Returns the names that are just one word for this purpose, such as `val` but not `val_2`."""
     return [name for name in splits if _PURPOSES.get(name.lower()) == purpose]
 
@@ -128,12 +128,15 @@ def _own_splits(job: Job, validation: str) -> dict[str, np.ndarray]:
     if paths:  # episodes that were joined from a dataset without splits are for training
         is_known = np.any([presence(job.view.column(path)) for path in paths], axis=0)
         if not is_known.all():
-            name = [*_main_splits(flags, TRAIN), TRAIN][0]
+            name = next(iter(_splits_named_for(flags, TRAIN)), TRAIN)
             flags[name] = flags.get(name, False) | ~is_known
-    for purpose, usual in () if job.origin else ((TRAIN, TRAIN), (VALIDATION, validation)):
-        if (own := _main_splits(flags, purpose)) not in ([], [usual]):
-            flags[usual] = np.any([flags.pop(name) for name in own], axis=0)
-            job.notes.append(f"The split `{usual}` is the dataset's {listed(own)}.")
+    if job.origin:  # the dataset was imported from this format, so its splits keep their names
+        return flags
+    for purpose, new_name in ((TRAIN, TRAIN), (VALIDATION, validation)):
+        old_names = _splits_named_for(flags, purpose)
+        if old_names and old_names != [new_name]:
+            flags[new_name] = np.any([flags.pop(name) for name in old_names], axis=0)
+            job.notes.append(f"The split `{new_name}` is the dataset's {listed(old_names)}.")
     return flags
 
 
@@ -145,8 +148,8 @@ def _drawn_anew(
     Test episodes stay out of both. Other training and validation splits, such as `train_20`, are
     dropped. `own` has the dataset's present splits.
     """
-    train = [*_main_splits(own, TRAIN), TRAIN][0]
-    validation = [*_main_splits(own, VALIDATION), validation][0]
+    train = [*_splits_named_for(own, TRAIN), TRAIN][0]
+    validation = [*_splits_named_for(own, VALIDATION), validation][0]
     kept = {
         name: each
         for name, each in own.items()

@@ -15,12 +15,12 @@ from rlrec.formats.old_versions import old_task_column
 from rlrec.values.columns import STEP_TASKS, TASKS, Column
 from rlrec.values.schema import presence
 
-EVERY_TASK = "exported/every_task"
+TASK_OF_EACH_STEP = "exported/every_task"
 """The column of `job.view` that `add_task_column` adds."""
 
 
 def add_task_column(job: Job) -> None:
-    """Adds `EVERY_TASK` to the job's view: each step's task, or empty text for none."""
+    """Adds `TASK_OF_EACH_STEP` to the job's view: each step's task, or empty text for none."""
     given = job.options.task
     older = None if given else old_task_column(job.contents)
     job.used |= {TASKS, STEP_TASKS, older or TASKS}
@@ -36,7 +36,7 @@ def add_task_column(job: Job) -> None:
 
         return Added(every_task_type(contents.view), read)
 
-    job.added[EVERY_TASK] = column
+    job.added[TASK_OF_EACH_STEP] = column
     _note_replaced(job)
     if not (given or job.origin):  # data imported from this format may go back without tasks
         _check_that_all_have_one(job)

@@ -28,7 +28,7 @@ from rlrec.formats.exporting.imported import lacks_array
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.formats.exporting.splits import disjoint_splits, splits_to_write, training_episodes
-from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
+from rlrec.formats.exporting.tasks import TASK_OF_EACH_STEP, add_task_column
 from rlrec.formats.lerobot import layout, tables, video
 from rlrec.formats.lerobot.original import Original, as_millimetres
 from rlrec.formats.lerobot.tables import Statistics, samples_of
@@ -131,7 +131,13 @@ class _Writer:
         names = [each.name for each in self._features]
         self._success = None if layout.SUCCESS in names else _success_path(job)
         success = [self._success] if self._success else []
-        self.paths = [*paths_of(self._features), *success, TERMINATEDS, TRUNCATEDS, EVERY_TASK]
+        self.paths = [
+            *paths_of(self._features),
+            *success,
+            TERMINATEDS,
+            TRUNCATEDS,
+            TASK_OF_EACH_STEP,
+        ]
         job.report_left_out(success)
         job.leave_out(job.paths(columns.FINAL_OBSERVATIONS))
 
@@ -199,7 +205,7 @@ class _Writer:
             frames = done + np.arange(len(block[TERMINATEDS].values))
             done += len(frames)
             rows = self._rows(block, episode, lacking, frames)
-            tasks |= dict.fromkeys(block[EVERY_TASK].values)
+            tasks |= dict.fromkeys(block[TASK_OF_EACH_STEP].values)
             for name, writer in self.videos.items():
                 writer.add(rows[name])
             self.steps.add(rows)
@@ -239,7 +245,7 @@ class _Writer:
             layout.FRAME_INDEX: frames,
             layout.EPISODE_INDEX: np.full_like(frames, episode.index),
             layout.INDEX: self._job.view.offsets[episode.index] + frames,
-            layout.TASK_INDEX: original.numbers_of(layout.TASKS, block[EVERY_TASK].values),
+            layout.TASK_INDEX: original.numbers_of(layout.TASKS, block[TASK_OF_EACH_STEP].values),
         }
         if self._success:
             signals[layout.SUCCESS] = is_true(block[self._success])

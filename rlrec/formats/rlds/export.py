@@ -24,11 +24,11 @@ from rlrec.formats.exporting.features import (
     features_of,
     paths_of,
 )
-from rlrec.formats.exporting.imported import lacks_array, spare_column, stored_value
+from rlrec.formats.exporting.imported import extra_row_column, lacks_array, stored_value
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.formats.exporting.splits import disjoint_splits
-from rlrec.formats.exporting.tasks import EVERY_TASK, add_task_column
+from rlrec.formats.exporting.tasks import TASK_OF_EACH_STEP, add_task_column
 from rlrec.formats.rlds import layout
 from rlrec.formats.rlds.features import (
     PLAIN,
@@ -153,28 +153,29 @@ class _Writer:
     """
 
     def __init__(self, job: Job, features: list[Feature], has_finals: bool) -> None:
+        """`has_finals` says whether each episode gets a last row for its final observation."""
         self._job, self._has_finals = job, has_finals
         details = job.imported_details
         entries = details.get(layout.LEAVES, {})
         self._original = {name: layout.leaf_of(e) for name, e in entries.items() if "type" in e}
         self._discounts = layout.USUAL_DISCOUNTS | details.get(layout.DISCOUNTS, {})
         self._features = self._by_name(features)
-        self.paths = [*paths_of(list(self._features.values())), EVERY_TASK]
+        self.paths = [*paths_of(list(self._features.values())), TASK_OF_EACH_STEP]
         self.leaves = {STEPS + name: self._leaf(name, f) for name, f in self._features.items()}
         """Every feature, by its name in an example."""
-        self._spares = {
-            name: spare_column(job, each.paths) for name, each in self._features.items()
+        self._extra_rows = {
+            name: extra_row_column(job, each.paths) for name, each in self._features.items()
         }
 
         add_task_column(job)
         has_tasks = bool(job.options.task or any(tasks_by_episode(job.contents.view)))
-        self._instruction = details.get(layout.INSTRUCTED_BY, INSTRUCTION)
+        self._instruction = details.get(layout.INSTRUCTION_FEATURE, INSTRUCTION)
         usual = dict.fromkeys(FLAGS, tensor_leaf("bool")) | {DISCOUNT: tensor_leaf("float32")}
         self._computed = []
         for name, leaf in (usual | {self._instruction: text_leaf()}).items():
             is_wanted = STEPS + name in entries or not entries
             if name == self._instruction:
-                is_wanted = has_tasks or layout.INSTRUCTED_BY in details
+                is_wanted = has_tasks or layout.INSTRUCTION_FEATURE in details
             if is_wanted and name not in self._features:
                 self._computed.append(name)
                 self.leaves[STEPS + name] = self._original.get(STEPS + name, leaf)
@@ -184,7 +185,7 @@ class _Writer:
             kind = job.view.schema[path or SEEDS]
             own = text_leaf() if kind.is_text else tensor_leaf(kind.dtype, kind.shape)
             self.leaves[name] = self._original.get(name, own)
-        kept = [*self._episode_paths.values(), *self._spares.values(), layout.FINAL_INSTRUCTION]
+        kept = [*self._episode_paths.values(), *self._extra_rows.values(), layout.FINAL_INSTRUCTION]
         job.report_left_out(filter(None, kept))
         if rounded := [name for name in self._features if self._is_rounded(name)]:
             job.notes.append(
@@ -280,11 +281,11 @@ class _Writer:
                 values = {name: each.rows(block) for name, each in self._features.items()}
                 numbers = done + np.arange(len(block[self.paths[0]].values))
                 done += len(numbers)
-                tasks = block[EVERY_TASK].values
+                tasks = block[TASK_OF_EACH_STEP].values
                 self._add(example, values | self._computed_rows(episode, computed, numbers, tasks))
             if self._has_finals:
                 values = {
-                    name: each.final_row(episode.row, self._spares[name])
+                    name: each.final_row(episode.row, self._extra_rows[name])
                     for name, each in self._features.items()
                 }
                 last = stored_value(episode.row, layout.FINAL_INSTRUCTION)

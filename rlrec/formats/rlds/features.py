@@ -152,7 +152,8 @@ def leaves_of(described: Described, name: str = "") -> Iterator[tuple[str, Leaf]
             encoding = fields.get("encoding") or PLAIN
             yield name, Leaf(fields["dtype"], _shape_in(fields), encoding, described)
         case {"image": fields}:
-            described = described | {"image": fields | {"encodingFormat": "png"}}  # for an export
+            # If these images are exported again, they are written as PNG.
+            described = described | {"image": fields | {"encodingFormat": "png"}}
             yield name, Leaf(fields.get("dtype", "uint8"), _shape_in(fields), IMAGE, described)
         case {"text": _}:
             yield name, Leaf(STRING, (), PLAIN, described)

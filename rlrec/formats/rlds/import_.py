@@ -127,7 +127,7 @@ def _take_instructions(file: ArrayFile, name: str, cuts: np.ndarray) -> None:
     If the instruction in an episode's final-observation row differs from that of its last step, it
     is kept in an episode column. `cuts` has the index one past each episode's last row.
     """
-    texts, file.details[layout.INSTRUCTED_BY] = file.arrays[name], name
+    texts, file.details[layout.INSTRUCTION_FEATURE] = file.arrays[name], name
     if file.final_rows is not None:
         final, before = (texts.at(np.maximum(cuts - back, 0)).rows[:] for back in (1, 2))
         if (differs := (final != before) & (np.diff(cuts, prepend=0) > 1)).any():

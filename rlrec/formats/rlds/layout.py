@@ -17,7 +17,7 @@ REWARD, DISCOUNT, INSTRUCTION = "reward", "discount", "language_instruction"
 EPISODE_ID, SEED = "episode_metadata/episode_id", "episode_metadata/seed"
 FINAL_INSTRUCTION = f"{SPARE_ROW}/instruction"
 
-LEAVES, DISCOUNTS, INSTRUCTED_BY = "leaves", "discounts", "instruction"
+LEAVES, DISCOUNTS, INSTRUCTION_FEATURE = "leaves", "discounts", "instruction"
 """The keys of an origin's details: its features, its rule of discounts, its task feature's name."""
 USUAL_DISCOUNTS = {"terminated": [0, 0], "truncated": [1, 0]}
 """Maps how an episode ends to the RLDS discounts of its last step and of its final row."""

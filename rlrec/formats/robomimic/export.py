@@ -25,7 +25,7 @@ from rlrec.formats.exporting.features import (
     features_of,
     paths_of,
 )
-from rlrec.formats.exporting.imported import lacks_array, spare_column, stored_value
+from rlrec.formats.exporting.imported import extra_row_column, lacks_array, stored_value
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EpisodeRows, each_episode
 from rlrec.formats.exporting.splits import splits_to_write
@@ -125,7 +125,7 @@ class _DemoWriter:
             if each.role != OTHER or not each.is_original or each.name not in made
         ]
         self._features = [(each, self._targets(each)) for each in features]
-        self._spares = {each.name: spare_column(job, each.paths) for each in features}
+        self._spares = {each.name: extra_row_column(job, each.paths) for each in features}
         written = {target.name for _, targets in self._features for target in targets}
         self._flags = [
             name

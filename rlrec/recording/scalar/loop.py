@@ -139,7 +139,7 @@ class ScalarLoop(Loop):
         self._retries_to_run_alone: list[Assignment] = []
         """Episodes to do again one at a time, to find the one on which the policy raised."""
         self._probes = [RepeatProbe(setup, plan.can_be_tried) for setup in setups]
-        self._check_reset_at = time.monotonic() + PROBE_AFTER_SECONDS
+        self._test_reset_at = time.monotonic() + PROBE_AFTER_SECONDS
         for setup in setups:
             setup.seeded_builder  # noqa: B018 (found out now, outside any episode's timeout)
         may_draw = not all(each.self_contained for each in setups)
@@ -159,8 +159,8 @@ class ScalarLoop(Loop):
             return
         while not queue.done and (assignment := queue.take()):
             self._run(_WholeUnit(queue, assignment, units.unit_of(assignment.number)))
-            if time.monotonic() > self._check_reset_at:
-                self.check_reset()
+            if time.monotonic() > self._test_reset_at:
+                self.warn_if_reset_differs()
 
     def _run(self, queue: EpisodeQueue) -> None:
         while self._start_more(queue):
@@ -257,8 +257,8 @@ class ScalarLoop(Loop):
             self._check_global_generators()
         # This check replays some steps, which reseeds the global generators. In a unit, that would
         # change what a batched script draws.
-        if time.monotonic() > self._check_reset_at and not self._plan.units:
-            self.check_reset()
+        if time.monotonic() > self._test_reset_at and not self._plan.units:
+            self.warn_if_reset_differs()
         while not queue.done:
             if self._retries_to_run_alone:
                 if not self._active:
@@ -368,17 +368,17 @@ class ScalarLoop(Loop):
             Failure(slot.number, self._plan.seed_of(slot.number), slot.step, problem, error)
         )
 
-    def check_reset(self) -> None:
+    def warn_if_reset_differs(self) -> None:
         """Replays an episode's first steps in an idle environment, and warns if they differ."""
-        self._check_reset_at = time.monotonic() + PROBE_AFTER_SECONDS
+        self._test_reset_at = time.monotonic() + PROBE_AFTER_SECONDS
         for probe, idle in zip(self._probes, self._idle):
             if idle:
-                probe.check_reset(idle[-1].env)
+                probe.warn_if_reset_differs(idle[-1].env)
         self._globals = None  # a probe seeds them
 
-    def check_constructor(self) -> None:
+    def warn_if_rebuilding_differs(self) -> None:
         for probe in self._probes:
-            probe.check_constructor()
+            probe.warn_if_rebuilding_differs()
 
     def _check_global_generators(self) -> None:
         """Warns if episodes that run side by side have drawn from a global random generator."""

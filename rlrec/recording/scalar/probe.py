@@ -64,7 +64,7 @@ class RepeatProbe:
         self._samples.append(_Sample(seed, options, steps[:size], following))
         self.samples_wanted -= 1
 
-    def check_reset(self, env: GuardedEnv) -> None:
+    def warn_if_reset_differs(self, env: GuardedEnv) -> None:
         """Repeats the first sample in the idle `env`, once in a run, and warns if it differs."""
         if self._has_checked_reset or not self._samples:
             return
@@ -78,7 +78,7 @@ class RepeatProbe:
                 "Call super().reset(seed=seed), and draw from self.np_random.",
             )
 
-    def check_constructor(self) -> None:
+    def warn_if_rebuilding_differs(self) -> None:
         """Repeats the samples in new instances after the run, and warns if they differ.
 
         Files are read-only meanwhile, so that a new instance cannot undo what the run's own wrote.

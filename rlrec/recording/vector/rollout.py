@@ -259,13 +259,14 @@ class Rollout:
         for alone in lanes[:, None]:
             while (place := self._places[alone].item()) >= 0:
                 try:
-                    own, stored = own_options(self._lineup.numbers.item(place))
+                    own, as_json = own_options(self._lineup.numbers.item(place))
                 except USERS_ERRORS as error:
                     self._fail_each({alone.item(): error}, "making its reset options")
                     self._places[alone] = self._next_episodes.take(alone)
                 else:
-                    seed_globals(self._lineup.seed + place)  # a replay does not make the options
-                    self._start(alone, self._reset(alone, own or options), stored)
+                    # The user's function may have drawn random numbers, which a replay does not.
+                    seed_globals(self._lineup.seed + place)
+                    self._start(alone, self._reset(alone, own or options), as_json)
                     break
 
     def _reset(self, lanes: np.ndarray, options: ResetOptions) -> VectorInfos:

@@ -177,9 +177,9 @@ def _work(connection: Connection, out: _Outbox) -> None:
                 )
                 faulthandler.cancel_dump_traceback_later()
                 reporting.report_rejected()
-                driver.loop.check_reset()
+                driver.loop.warn_if_reset_differs()
             else:  # the run is done
-                driver.loop.check_constructor()
+                driver.loop.warn_if_rebuilding_differs()
             out.send("idle")
 
 

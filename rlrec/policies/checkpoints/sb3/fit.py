@@ -142,7 +142,7 @@ def _fit_leaves(
     for key, wanted in trained.items():
         leaf = given[key]
         if not isinstance(wanted, spaces.Box):
-            if depth > 1 or not _same_options(leaf, wanted):
+            if depth > 1 or not _same_choices(leaf, wanted):
                 return False
             continue
         image = is_image(wanted)
@@ -182,7 +182,7 @@ def _layouts(shape: tuple[int, ...]) -> Iterator[Rearrange]:
         yield lambda batch: np.moveaxis(channels_first(batch), 1, 3)
 
 
-def _same_options(given: Any, trained: Any) -> bool:
+def _same_choices(given: Any, trained: Any) -> bool:
     """Returns whether two discrete spaces are of one kind, with the same numbers of choices."""
     if not isinstance(given, type(trained)) or given.shape != trained.shape:
         return False
@@ -196,7 +196,7 @@ def _check_actions(saved: Saved, task: Task) -> None:
     given, trained = task.action_space, saved.action_space
     advice = "Use the environment that it was trained on."
     if not isinstance(trained, spaces.Box):
-        if _same_options(given, trained):
+        if _same_choices(given, trained):
             return
     elif isinstance(given, spaces.Box) and given.shape == trained.shape:
         if np.allclose(given.low, trained.low) and np.allclose(given.high, trained.high):
