@@ -71,7 +71,9 @@ def test_values_as_people_write_them(text, value):
         ("CartPole-v1 -o a.h5 --episodes 4 --shard 4/4", 2, "from 0 to N-1"),
         ("CartPole-v1 -o a.h5 --episodes 1 --env-arg g=1", 1, "unexpected keyword argument 'g'"),
         ("Nothing-v0 -o a.h5 --episodes 1", 1, "No environment is registered"),
-        ("CartPole-v1 -o /dev/null/a.h5 --episodes 1", 1, "Not a directory"),
+        pytest.param(
+            "CartPole-v1 -o /dev/null/a.h5 --episodes 1", 1, "Not a directory", marks=posix_only
+        ),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(arguments, status, message, tmp_path):

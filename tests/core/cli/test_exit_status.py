@@ -71,6 +71,7 @@ def test_an_exit_in_the_users_code_is_an_error(arguments):
     assert not Path("out.h5").exists()
 
 
+@posix_only
 def test_a_condition_that_hangs_does_not_keep_a_stopped_job_alive():
     Path("mine.py").write_text(HANGS)
     with shell.start(*RECORD, "CartPole-v1", "--where", "mine.py:third") as job:

@@ -14,6 +14,7 @@ import rlrec
 from rlrec.cli.main import cli
 from rlrec.formats.table import FORMATS
 from tests.support.shell import command, run, run_json
+from tests.support.systems import posix_only
 
 
 def help_of(name):
@@ -72,6 +73,7 @@ def test_completion(line, expected):
     assert offered(line) == expected
 
 
+@posix_only
 def test_completion_in_bash(tmp_path):
     (tmp_path / "rlrec").write_text(f'#!/bin/sh\nexec {shlex.join(command())} "$@"\n')
     (tmp_path / "rlrec").chmod(0o755)

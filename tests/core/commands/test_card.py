@@ -10,6 +10,7 @@ import yaml
 import rlrec
 from tests.support.pages import with_our_python
 from tests.support.shell import run
+from tests.support.systems import posix_only
 
 
 @pytest.fixture
@@ -33,6 +34,7 @@ def follow(card, folder, *inputs):
     subprocess.run(["bash", "-ec", blocks["sh"]], cwd=folder, env=with_our_python(), check=True)
 
 
+@posix_only
 def test_it_describes_the_dataset_and_makes_it_again(dataset, tmp_path):
     run("inspect", dataset.path, "--card", card := tmp_path / "README.md")
     front, body = parts_of(card)
@@ -58,6 +60,7 @@ def test_it_describes_the_dataset_and_makes_it_again(dataset, tmp_path):
     assert "--overwrite" in run("inspect", dataset.path, "--card", card, status=1).stderr
 
 
+@posix_only
 def test_a_derived_dataset_is_made_from_its_inputs(dataset, tmp_path):
     options = {"episodes": "1:", "source": 0, "ended": "terminated", "top": 0.5, "invert": True}
     best = rlrec.select(dataset, tmp_path / "best.h5", **options, filters=["clip-rewards:-0.5,0.5"])
@@ -66,6 +69,7 @@ def test_a_derived_dataset_is_made_from_its_inputs(dataset, tmp_path):
     assert rlrec.open(tmp_path / "again/best.h5").digest == best.digest
 
 
+@posix_only
 def test_the_minari_export_has_one(dataset, tmp_path):
     rlrec.export(dataset, tmp_path / "poles-v0", format="minari", filters=["clip-rewards:0,0.5"])
     _, body = parts_of(tmp_path / "poles-v0/README.md")

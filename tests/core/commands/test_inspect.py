@@ -19,7 +19,7 @@ def test_plain_inspect_reads_no_step_column(motley, copy):
             file.seek(chunk.byte_offset)
             file.write(bytes(chunk.size))
     summary, columns = rlrec.inspect(copy), arrays(motley)
-    assert summary == rlrec.inspect(motley) | {"path": str(copy)}
+    assert summary == rlrec.inspect(motley) | {"path": copy.as_posix()}
     finished = (~columns["episodes/unfinished"]).sum()
     assert summary["success_rate"] == columns["infos/is_success"].sum() / finished
     with pytest.raises(rlrec.DamagedError):

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import signal
 import warnings
 
 import gymnasium
@@ -61,7 +60,8 @@ def test_relabelled_rewards_at_the_shell(pole, workers, tmp_path):
     assert 0 < kept.sum() < 40 and summary["meta"] == {"by": "me"}
     entry = summary["history"][-1]
     assert entry["options"]["map"] == "fix.py:relabel(bonus=2)"
-    assert entry["script_hash"] == "sha256:" + hashlib.sha256(RELABEL.encode()).hexdigest()
+    script = (tmp_path / "fix.py").read_bytes()
+    assert entry["script_hash"] == "sha256:" + hashlib.sha256(script).hexdigest()
     report = rlrec.verify(tmp_path / "b.h5", replay=True)
     assert report["ok"] and report["replay"]["episodes"] == kept.sum()
     assert report["warnings"] == ["A transform changed rewards, so the replay cannot check it."]
@@ -206,7 +206,7 @@ def test_a_bad_result_is_named_and_nothing_is_written(function, message, pole, t
     ("function", "message"),
     [
         (lambda e: {"rewards": e.rewards[1:]} if e.index > 20 else {}, "Episode 21: .* rewards"),
-        (lambda e: os.kill(os.getpid(), signal.SIGKILL), "A worker was ended by SIGKILL"),
+        (lambda e: os.kill(os.getpid(), 9), "A worker was ended (by SIGKILL|with status 9)"),
         ("nowhere.py:f", "There is no file nowhere.py"),
     ],
 )

@@ -56,6 +56,6 @@ def test_verify_reports_a_changed_manifest(stored, old, new, first_release):
     assert rlrec.verify(stored)["ok"]
     rewrite(stored, lambda text: text.replace(old, new))
     (problem,) = rlrec.verify(stored)["problems"]
-    assert f"The manifest of {stored} is damaged" in problem
+    assert f"The manifest of {stored.as_posix()} is damaged" in problem
     with pytest.raises(rlrec.DamagedError):
         rlrec.inspect(stored)

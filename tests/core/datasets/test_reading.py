@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import sys
 
 import h5py
 import numpy as np
@@ -15,6 +16,7 @@ from rlrec.stores.place import LocalPlace
 from tests.support import plain
 from tests.support.envs import Chatty, Walk, walk
 from tests.support.shell import ROOT
+from tests.support.systems import posix_only
 
 
 def test_episodes_by_iteration_index_and_step(out):
@@ -183,13 +185,14 @@ def test_a_dataset_that_is_replaced_while_open_never_gives_its_successors_rows(o
     expected = plain.read(out)["observations"][:3]
     old[0].rewards.sum()
     rlrec.collect(Walk, out, episodes=5, env_args={"length": 3}, seed=1, overwrite=True)
-    if out.is_dir():
+    if out.is_dir() or sys.platform == "win32":  # where the old file cannot be kept open
         with pytest.raises(rlrec.RlrecError, match="has changed"):
             old[0].observations.sum()
     else:
         np.testing.assert_array_equal(old[0].observations, expected)
 
 
+@posix_only
 def test_a_link_to_a_file_without_an_ending(out):
     digest = rlrec.collect(Walk, out, episodes=2).digest
     out.symlink_to(out.rename(out.with_name("blob")))

@@ -44,14 +44,14 @@ class MakesFolder:
 def test_a_pickle_that_would_run_code_is_refused_by_name(tmp_path, place):
     payload = pickle.dumps(MakesFolder(tmp_path / "ran"))
     changes = {"members": {place: payload}} if "." in place else {place: pickled(payload)}
-    with pytest.raises(RlrecError, match=rf"its {place} names posix\.mkdir"):
+    with pytest.raises(RlrecError, match=rf"its {place} names (posix|nt)\.mkdir"):
         policy_for(edited(EXAMPLE, tmp_path / "a.zip", **changes), CARTPOLE)
     assert not (tmp_path / "ran").exists()
 
 
 def test_statistics_that_would_run_code_are_refused_by_name(tmp_path):
     (tmp_path / "s.pkl").write_bytes(pickle.dumps(MakesFolder(tmp_path / "ran")))
-    with pytest.raises(RlrecError, match=r"s\.pkl is refused.*posix\.mkdir"):
+    with pytest.raises(RlrecError, match=r"s\.pkl is refused.*(posix|nt)\.mkdir"):
         policy_for(EXAMPLE, CARTPOLE, vecnormalize=(tmp_path / "s.pkl",))
     assert not (tmp_path / "ran").exists()
 

@@ -99,7 +99,7 @@ def test_other_kinds_go_by_the_numbers_in_their_paths(tmp_path):
         (tmp_path / file).parent.mkdir(parents=True)
         (tmp_path / file).write_bytes(b"")
     found = checkpoint_series.series_of(f"{tmp_path}/v2/*")
-    assert [os.path.relpath(each, tmp_path) for each in found] == files
+    assert [os.path.relpath(each, tmp_path) for each in found] == list(map(os.path.normpath, files))
     (tmp_path / "v2/final.onnx").write_bytes(b"")
     with pytest.raises(rlrec.UsageError, match="which final.onnx lacks"):
         checkpoint_series.series_of(f"{tmp_path}/v2/*")

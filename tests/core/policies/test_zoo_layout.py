@@ -24,6 +24,7 @@ from tests.core.policies.helpers import (
     started,
     task_of,
 )
+from tests.support.systems import posix_only
 
 CARTPOLE = task_of("CartPole-v1")
 OBSERVATIONS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
@@ -77,6 +78,7 @@ def zoo_run(tmp_path, settings, name="CartPole-v1.zip"):
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1.zip", "best_model.zip"])
+@posix_only
 def test_statistics_in_the_zoo(tmp_path, name, normalised_values):
     path, folder = zoo_run(tmp_path, HEADER + NORMALISED, name)
     with pytest.raises(RlrecError, match=r"CartPole-v1/vecnormalize\.pkl is missing"):

@@ -58,7 +58,7 @@ def test_workers_take_lambdas_filters_and_ids_registered_here(tmp_path):
 def test_a_worker_that_dies_is_replaced(reference, tmp_path):
     (armed := tmp_path / "armed").touch()
     trap = {"seeds": [int(reference.seeds[17])], "how": "die", "armed": str(armed), "once": True}
-    with pytest.warns(rlrec.RlrecWarning, match="done again.*SIGKILL"):
+    with pytest.warns(rlrec.RlrecWarning, match="done again.*(SIGKILL|status 9)"):
         dataset = rlrec.collect(Trap, tmp_path / "a.h5", episodes=40, env_args=trap, workers=2)
     assert dataset.digest == reference.digest
 
@@ -66,7 +66,7 @@ def test_a_worker_that_dies_is_replaced(reference, tmp_path):
 @pytest.mark.parametrize(
     ("how", "options", "reason"),
     [
-        ("die", {"workers": 2}, "SIGKILL"),
+        ("die", {"workers": 2}, "(SIGKILL|status 9)"),
         ("hang", {"episode_timeout": 1.0}, "timeout of 1 s"),
         ("step", {"workers": 2}, "trap sprang"),
     ],
