@@ -213,9 +213,9 @@ class Manifest:
 
     @property
     def extends(self) -> str | None:
-        """The digest of the finished dataset that this unfinished run adds episodes to, or None.
+        """In an unfinished run's manifest, the digest of the dataset being extended, or None.
 
-        A Recorder's manifest has no `run`, so it keeps that value in `digest`.
+        `collect` stores it under `run`. `rlrec.Recorder` writes no `run`, and uses `digest`.
         """
         return self.run.get("extends") if self.run else self.digest
 

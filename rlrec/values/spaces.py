@@ -45,7 +45,7 @@ class AgentDict(spaces.Dict):
 
 
 def members(space: Space) -> dict[Any, tuple[str, Space]] | None:
-    """Returns the name in a column path and the space of each member of a Dict or Tuple.
+    """Returns a pair for each member of a Dict or Tuple: its name in column paths, and its space.
 
     The result is keyed by the members' keys or indices. It is None for any other space.
     """

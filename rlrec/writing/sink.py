@@ -83,7 +83,7 @@ class Sink:
         """Appends a segment to the journal. Raises if its rewards have another shape."""
         header, shape = segment.header, reward_shape(segment.header)
         with self._lock:
-            # No space declares it, and segments that disagree could not be read together.
+            # No space declares the rewards' shape, so only this check keeps it constant.
             if self._reward_shape not in (None, shape):
                 segment.payload.close()
                 raise RlrecError(

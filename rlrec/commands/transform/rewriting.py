@@ -126,7 +126,7 @@ def mapped(
 
 
 def _episode_ranges(view: View, processes: int) -> list[range]:
-    """Divides the episodes into ranges that are read together, small enough for every worker."""
+    """Divides the episodes into ranges that are read together, so that each worker gets some."""
     ranges = []
     for start, stop in view.groups():
         steps = int(view.offsets[stop] - view.offsets[start])

@@ -84,7 +84,7 @@ class Columns:
             warn_of_empty_episodes(file.name, counted(empty, "episode"))
         self._add_transitions()
         self._add_episode_columns()
-        self._keep_other_next_observations(finder.unfollowed)
+        self._keep_other_next_observations(finder.differing_steps)
         self.steps |= {path: self._without_finals(each) for path, each in file.steps.items()}
         settle_tasks(self.steps, self.episodes, self.ends.stops)
         self._shift_early_infos()
@@ -255,13 +255,15 @@ class Columns:
             )
         self.steps[path] = array._replace(mask=None, flaw="" if array.is_numbers else array.flaw)
 
-    def _keep_other_next_observations(self, unfollowed: np.ndarray) -> None:
+    def _keep_other_next_observations(self, differing_steps: np.ndarray) -> None:
         """Keeps the next observations as extras, if some differ from the next row's observation."""
+        if not len(differing_steps):
+            return
         file = self._file
-        for name in self._roles.under(NEXT_OBSERVATIONS).values() if len(unfollowed) else ():
+        for name in self._roles.under(NEXT_OBSERVATIONS).values():
             path = f"{EXTRAS}/{file.as_path(name)}"
             self.steps[path] = self._without_finals(file.arrays[name])
-            file.uses[name] += f", which {len(unfollowed):,} do not. So it is kept as {path}"
+            file.uses[name] += f", which {len(differing_steps):,} do not. So it is kept as {path}"
 
     def _add_episode_columns(self) -> None:
         """Adds the seeds, and the episode columns that rlrec's own export left in the file."""

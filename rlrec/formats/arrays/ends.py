@@ -64,10 +64,13 @@ class EndFinder:
         self.flags = {role: self._in_steps(stops) for role, stops in flags.items()}
         self.flagged, self.breaks = self._in_steps(flagged), self._breaks()
         self.marked = self._in_steps(np.append(self.final_rows + 1, marked))
-        self.unfollowed = markers.NO_STOPS
+        self.differing_steps = markers.NO_STOPS
         """The breaks that end nothing, since they lie within what is known to be one episode."""
         if file.layout.has_whole_episodes:
-            self.unfollowed, self.breaks = np.setdiff1d(self.breaks, self.marked), markers.NO_STOPS
+            self.differing_steps, self.breaks = (
+                np.setdiff1d(self.breaks, self.marked),
+                markers.NO_STOPS,
+            )
         self.are_marked |= FINAL_ROWS in roles
         if file.layout.has_lanes:
             may_end_mid_episode = bool(flags) or bool(len(by_markers))

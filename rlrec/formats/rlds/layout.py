@@ -33,9 +33,10 @@ class OwnNotes(NamedTuple):
 
 
 def leaf_entry(leaf: Leaf, column: str | None) -> JsonObject:
-    """Returns an imported feature as JSON. `column` is where an episode's feature went.
+    """Returns an imported feature as JSON. `column` is its path here, or None for a step's feature.
 
-    The type is one value, so that joined imports agree either on all of it or on none.
+    An export of concatenated imports keeps only the keys whose values are equal in all of them.
+    The whole type is under one key, so that it is kept or dropped as a whole.
     """
     described = dict(leaf.described)
     doc = {key: described.pop(key) for key in _DOCUMENTATION if key in described}

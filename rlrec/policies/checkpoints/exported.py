@@ -138,7 +138,8 @@ def _check_no_statistics_near(path: Path, name: str, shapes: Shapes, has_values:
 
     The model may or may not have that normalisation built in, so the user must say.
     """
-    # An export that is not named after a zip can come from any zip in the folder.
+    # If an SB3 zip has the model's name, statistics named after other zips are not the model's.
+    # Otherwise it could have been exported from any of them.
     find_nearby = statistics_beside
     if path.with_suffix(".zip").is_file():
         find_nearby = unclaimed_statistics

@@ -106,7 +106,7 @@ class RayWorker:
 
 
 def how_it_died(error: Exception, kinds: Any) -> str | None:
-    """Returns why a Ray worker died, or None if its work is not to blame.
+    """Returns why a Ray worker died, or None if it was lost with its node or process.
 
     It raises if another worker would do no better.
     """
