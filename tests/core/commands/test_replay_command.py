@@ -26,6 +26,7 @@ def doubled(env):
     ids=["search", "steps", "sweep"],
 )
 @pytest.mark.parametrize("workers", [None, 2])
+@pytest.mark.slow
 def test_it_equals_a_recording(recipe, workers, tmp_path):
     out = tmp_path / ("out.zarr" if workers else "out.h5")
     changes = {"pixels": True, "pixel_size": "2", "wrappers": [doubled]}

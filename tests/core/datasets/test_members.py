@@ -44,6 +44,7 @@ def test_every_way_to_name_them_gives_the_single_run(root, monkeypatch):
                 np.testing.assert_array_equal(dataset.column(path), expected[path])
 
 
+@pytest.mark.slow
 def test_every_command_takes_them(root, tmp_path):
     whole, folder = rlrec.open(root / "whole.h5"), root / "parts"
     expanded = sorted(map(str, folder.glob("part-*")))
@@ -132,6 +133,7 @@ def test_many_members_need_few_file_handles(root, tmp_path):
 
 
 @pytest.mark.parametrize("serve", ["memory", "stream"])
+@pytest.mark.slow
 def test_ranks_draw_all_the_steps_between_them_and_none_twice(root, serve):
     dataset, seen = rlrec.open(root / "parts"), []
     for rank in range(5):

@@ -53,6 +53,7 @@ def test_a_glob_with_a_count_for_each_checkpoint_in_workers(folder, tmp_path):
 
 
 @pytest.mark.parametrize("extent", [{"episodes": 9}, {"episodes_per_source": 3}])
+@pytest.mark.slow
 def test_a_large_run_has_only_the_running_checkpoint_in_memory(
     extent, folder, tmp_path, monkeypatch
 ):

@@ -81,6 +81,7 @@ def test_sources_get_their_shares_and_their_tasks(loop):
     assert replays(mixed) == 16
 
 
+@pytest.mark.slow
 def test_workers_and_shards_give_the_digest_of_one_process(loop):
     assert loop.collect("w.zarr", episodes=loop.episodes, workers=2).digest == loop.whole.digest
     assert loop.collect("shards", episodes=loop.episodes, shards=3).digest == loop.whole.digest

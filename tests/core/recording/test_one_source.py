@@ -45,6 +45,7 @@ def files_under(folder="."):
 
 @pytest.mark.parametrize("episodes", [4, 8])
 @pytest.mark.parametrize("options", [{}, {"workers": 2}, {"vector": True, "num_envs": 2}], ids=str)
+@pytest.mark.slow
 def test_a_resume_with_other_weights_is_refused(episodes, options):
     digest = rlrec.collect(output="a.h5", episodes=4, **SCRIPTED, **options).digest
     np.save("w.npy", BAD)
@@ -57,6 +58,7 @@ def test_a_resume_with_other_weights_is_refused(episodes, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"workers": 2}, {"min_length": 2}], ids=str)
+@pytest.mark.slow
 def test_allow_changes_goes_on_as_a_new_source(options):
     def resume(episodes, **more):
         return rlrec.collect(output="a.h5", episodes=episodes, resume=True, **recipe, **more)
@@ -243,6 +245,7 @@ def test_a_shard_with_other_weights_is_refused_beside_its_run_and_when_they_are_
 
 @pytest.mark.parametrize("change", ["weights", "script"])
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_refused_resume_of_a_folder_writes_nothing(change, workers):
     options = SCRIPTED | {"episodes": 6, "shards": 3, "resume": True, "workers": workers}
     rlrec.collect(output="sh", **options)

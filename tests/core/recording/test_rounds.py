@@ -131,6 +131,7 @@ def test_a_script_that_raises_loses_only_its_own_episode(tmp_path):
     assert [episode.seed for episode in dataset] == kept and len(kept) < 50
 
 
+@pytest.mark.slow
 def test_a_resume_does_not_run_the_simulator_from_its_start(tmp_path):
     class Counting(Points):
         steps = 0

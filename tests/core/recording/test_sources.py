@@ -69,6 +69,7 @@ COUNTED = [{"episodes": 7, "task": "a"}, {"episodes": 2, "env_args": {"length": 
 
 
 @pytest.mark.parametrize("conditions", [{}, {"success": True}], ids=list)
+@pytest.mark.slow
 def test_counts_of_their_own(conditions, out, tmp_path):
     def collect(path, sources=COUNTED, **options):
         return rlrec.collect(f"{ENVS}:Goal", path, sources=sources, **conditions, **options)

@@ -22,6 +22,7 @@ def reference(tmp_path):
 
 @pytest.mark.parametrize("extent", [{"episodes": 24}, {"steps": 2222}])
 @pytest.mark.parametrize("policy", [{}, CHECKPOINT])
+@pytest.mark.slow
 def test_one_result_for_any_workers_and_batch(policy, extent, tmp_path):
     options = {"max_episode_steps": 120, **policy, **extent}
     alone = rlrec.collect("CartPole-v1", tmp_path / "alone.h5", num_envs=1, **options)
@@ -72,6 +73,7 @@ def test_a_worker_that_dies_is_replaced(reference, tmp_path):
     ],
 )
 @pytest.mark.filterwarnings("ignore::rlrec.RlrecWarning")
+@pytest.mark.slow
 def test_an_episode_that_fails_again_ends_the_run_or_is_skipped(
     how, options, reason, reference, tmp_path
 ):

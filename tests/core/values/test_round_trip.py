@@ -5,6 +5,7 @@ import warnings
 
 import gymnasium
 import numpy as np
+import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 from hypothesis import given, settings
@@ -105,6 +106,7 @@ def plainly(value):
     return "not a number" if value != value else value
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(any_space, any_space, infos, st.sampled_from([".h5", ".h5", ".zarr"]))
 def test_round_trip(tmp_path_factory, observation_space, action_space, infos, suffix):

@@ -31,6 +31,7 @@ def inputs(tmp_path_factory):
 
 @pytest.mark.parametrize("format", sorted(FORMATS.keys() - NEED_PACKAGES))
 @posix_only
+@pytest.mark.slow
 def test_each_export_fails_with_one_message(inputs, tmp_path, format):
     name = "x-v0" + "".join(FORMATS[format].suffixes[:1])
     arguments = ["export", inputs / "long.h5", "--format", format, "-o"]
@@ -40,6 +41,7 @@ def test_each_export_fails_with_one_message(inputs, tmp_path, format):
 @pytest.mark.parametrize(("format", "name"), [("minari", "x-v0"), ("d3rlpy", "x.h5")])
 @pytest.mark.parametrize("size", [3000, 150_000, 400_000])
 @posix_only
+@pytest.mark.slow
 def test_hdf5_of_many_small_arrays_fails_with_one_message(inputs, tmp_path, format, name, size):
     arguments = ["export", inputs / "short.h5", "--format", format, "-o"]
     assert_fails_cleanly(arguments, tmp_path / "out" / name, size)
@@ -59,6 +61,7 @@ def test_hdf5_of_many_small_arrays_fails_with_one_message(inputs, tmp_path, form
     ],
 )
 @posix_only
+@pytest.mark.slow
 def test_each_other_writer_fails_with_one_message(inputs, tmp_path, command, given, suffix):
     assert_fails_cleanly([command, inputs / given, "-o"], tmp_path / "out" / f"x{suffix}", 50_000)
 

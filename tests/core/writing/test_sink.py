@@ -40,6 +40,7 @@ def first_part_deleted(out):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_lost_part_is_an_error_and_a_resume_records_it_again(tmp_path, options):
     out = tmp_path / "a.h5"
     with pytest.raises(rlrec.RlrecError, match="has lost") as raised:
