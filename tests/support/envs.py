@@ -156,3 +156,9 @@ class Goal(Walk):
 
     def render(self):
         return np.full((4, 4, 3), (self.seed + self.t) % 256, np.uint8)
+
+
+def with_unseeded_bonus(env):
+    """Adds to every reward a number that is drawn anew for each instance of the environment."""
+    bonus = 1000 * np.random.default_rng().random()
+    return gymnasium.wrappers.TransformReward(env, lambda reward: reward + bonus)

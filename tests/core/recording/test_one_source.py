@@ -9,7 +9,7 @@ import pytest
 import rlrec
 from tests.core.commands.helpers import edit_manifest
 from tests.support.envs import Walk
-from tests.support.shell import run
+from tests.support.shell import ENVS, run
 
 AGENT = """
 import numpy as np
@@ -27,6 +27,8 @@ def make():
 GOOD, BAD = [0.1, 0.3, 3, 1], [0, 0, -1, 0]
 SCRIPTED = {"env": "CartPole-v1", "policy": "agent.py:act", "max_episode_steps": 40}
 RANDOM_MAP = {"env": "FrozenLake-v1", "env_args": {"map_name": None}}
+# Two random maps can be alike near the start, which is all that a few trial episodes visit.
+DISTINCT_MAP = RANDOM_MAP | {"wrappers": [f"{ENVS}:with_unseeded_bonus"]}
 
 pytestmark = pytest.mark.filterwarnings("ignore::rlrec.RlrecWarning")
 
@@ -173,14 +175,14 @@ def test_a_source_that_never_repeated_does_not_hide_a_change_to_another():
 def test_a_random_map_is_not_drawn_several_times_for_one_source(options):
     output = "out" if "shards" in options else "out.h5"
     with pytest.raises(rlrec.RlrecError, match="when it is built|each time that it is built"):
-        rlrec.collect(output=output, episodes=20_000, **RANDOM_MAP, **options)
+        rlrec.collect(output=output, episodes=20_000, **DISTINCT_MAP, **options)
     assert not os.path.exists(output) or not os.listdir(output)
 
 
 def test_a_random_map_does_not_resume():
-    rlrec.collect(output="a.h5", episodes=50, **RANDOM_MAP)
+    rlrec.collect(output="a.h5", episodes=50, **DISTINCT_MAP)
     with pytest.raises(rlrec.RlrecError, match="another policy or environment"):
-        rlrec.collect(output="a.h5", episodes=100, resume=True, **RANDOM_MAP)
+        rlrec.collect(output="a.h5", episodes=100, resume=True, **DISTINCT_MAP)
 
 
 def holes_by_source(dataset):
@@ -206,7 +208,7 @@ def test_episodes_do_not_run_side_by_side_on_different_maps_unasked():
 def test_allow_changes_makes_a_source_of_each_map(options):
     output = "out" if "shards" in options else "out.h5"
     dataset = rlrec.collect(
-        output=output, episodes=10_000, allow_changes=True, **RANDOM_MAP, **options
+        output=output, episodes=10_000, allow_changes=True, **DISTINCT_MAP, **options
     )
     assert dataset.complete and not any(holes_by_source(dataset))
 
@@ -216,7 +218,7 @@ def test_a_map_that_is_drawn_again_after_a_failure_is_refused():
         return int(rng.integers(4)) // (step > 0 or rng.random() > 0.1)
 
     with pytest.raises(rlrec.RlrecError, match="built again after an episode failed"):
-        rlrec.collect(output="a.h5", episodes=60, policy=stumbling, max_failures=60, **RANDOM_MAP)
+        rlrec.collect(output="a.h5", episodes=60, policy=stumbling, max_failures=60, **DISTINCT_MAP)
 
 
 def test_running_statistics_are_not_started_again_under_one_source():
