@@ -26,9 +26,12 @@ def make():
 """
 GOOD, BAD = [0.1, 0.3, 3, 1], [0, 0, -1, 0]
 SCRIPTED = {"env": "CartPole-v1", "policy": "agent.py:act", "max_episode_steps": 40}
-RANDOM_MAP = {"env": "FrozenLake-v1", "env_args": {"map_name": None}}
 # Two random maps can be alike near the start, which is all that a few trial episodes visit.
-DISTINCT_MAP = RANDOM_MAP | {"wrappers": [f"{ENVS}:with_unseeded_bonus"]}
+DISTINCT_MAP = {
+    "env": "FrozenLake-v1",
+    "env_args": {"map_name": None},
+    "wrappers": [f"{ENVS}:with_unseeded_bonus"],
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore::rlrec.RlrecWarning")
 
@@ -199,7 +202,7 @@ def wandering(observations, rngs):
 
 
 def test_episodes_do_not_run_side_by_side_on_different_maps_unasked():
-    dataset = rlrec.collect(output="a.h5", episodes=200, policy=wandering, **RANDOM_MAP)
+    dataset = rlrec.collect(output="a.h5", episodes=200, policy=wandering, **DISTINCT_MAP)
     assert list(holes_by_source(dataset)) == [set()]
 
 

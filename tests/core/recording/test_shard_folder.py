@@ -76,8 +76,8 @@ def test_a_second_writer_is_refused_at_the_start(flag):
     job = "collect", f"{ENVS}:Walk", "--env-arg", "pause=60", "--episodes", 8, "--shards", 4
     with shell.start(*job, "-o", "sh") as first:
         try:
-            shell.wait_until(lambda: os.path.isdir("sh") and os.listdir("sh"))
-            shell.wait_until(lambda: any(Path("sh").rglob("rlrec.lock")))
+            # The lock file exists a moment before it is locked, and this folder only afterwards.
+            shell.wait_until(Path("sh/.partial/scratch").exists)
             with pytest.raises(rlrec.RlrecError, match="Another process is writing sh\\."):
                 rlrec.collect(Walk, "sh", episodes=9, shards=3, **{flag: True})
             assert not list(Path("sh").rglob("*of-00003*"))

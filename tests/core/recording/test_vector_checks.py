@@ -47,7 +47,7 @@ def short_of(place):
 
 
 @pytest.mark.parametrize(
-    "place, what", enumerate(["rewards", "terminations", "truncations", "infos"], 1)
+    "place, what", [(1, "rewards"), (2, "terminations"), (3, "truncations"), (4, "infos")]
 )
 def test_a_batch_that_is_short_is_an_error(out, tmp_path, place, what):
     with pytest.raises(rlrec.RlrecError, match=f"3 {what} for its 4 environments"):
