@@ -4,10 +4,11 @@ import contextlib
 import os
 from collections import defaultdict
 
+from rlrec.base.cache import cache_folder
 from rlrec.base.errors import RlrecError
 from rlrec.base.types import PathLike
 from rlrec.commands.results import CacheSummary
-from rlrec.datasets.sampling.arrays import UNFINISHED, cache_folder, cached_files, label_of
+from rlrec.datasets.sampling.arrays import UNFINISHED, cached_files, label_of
 
 
 def list_cache(folder: PathLike | None = None) -> CacheSummary:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rlrec.base.devices import CUDA, check_device
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.loading import file_of, inherits_from, name_of
 from rlrec.base.types import Spec
@@ -16,7 +17,6 @@ from rlrec.options.recipe import Behaviour, EnvSettings, split_agent
 from rlrec.policies.agents import AgentsPolicy
 from rlrec.policies.batched import BatchedPolicy, is_batched
 from rlrec.policies.checkpoints import HUB, Request
-from rlrec.policies.devices import CUDA, check_device
 from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
 from rlrec.policies.heuristic import heuristic_for
 from rlrec.policies.mixture import WeightedMixture

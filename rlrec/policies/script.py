@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from rlrec.base.devices import device_entry, torch_device
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.loading import hash_source, load_object, name_of, split_arguments
 from rlrec.base.tree import map_part
 from rlrec.base.types import JsonObject, Keywords, Spec
 from rlrec.filters.numeric import ScaleActions
-from rlrec.policies.devices import device_entry, torch_device
 from rlrec.policies.policy import NO_OUTPUTS, Choice, Outputs, Policy, Task, Turn
 from rlrec.values.batches import batch_of, row_of
 from rlrec.values.columns import VALUES

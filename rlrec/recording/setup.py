@@ -8,6 +8,7 @@ from typing import Any, cast
 import gymnasium
 
 from rlrec.base.code_files import code_hashes
+from rlrec.base.devices import CPU, CUDA
 from rlrec.base.errors import Notify, RlrecError
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import file_of, hash_file, name_of
@@ -23,7 +24,6 @@ from rlrec.envs.simulator import is_dm_control, owner_of
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe, split_agent
 from rlrec.options.stored import recipe_to_json
-from rlrec.policies.devices import CPU, CUDA
 from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Task, task_of_env
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly

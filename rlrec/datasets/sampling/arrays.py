@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from rlrec.base.cache import cache_folder
 from rlrec.base.tree import Tree, map_leaves
-from rlrec.base.types import PathLike
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.table import StoredTable
 from rlrec.values.columns import JSON, Column, ColumnType, blank, is_episode_path
@@ -106,12 +106,6 @@ class ColumnArrays:
         for path in paths:
             for _, block in self.view.with_schema({path: kind}).blocks([path]):
                 yield block[path].values
-
-
-def cache_folder(given: PathLike | None = None) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = given or os.environ.get("RLREC_CACHE") or Path(home, "rlrec")
-    return Path(folder).expanduser().absolute()
 
 
 def free_bytes(folder: Path) -> int:

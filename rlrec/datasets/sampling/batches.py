@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.base.cache import cache_folder
 from rlrec.base.checks import one_of, whole_number
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.types import PathLike
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.sampling.arrays import ColumnArrays, cache_folder, free_bytes
+from rlrec.datasets.sampling.arrays import ColumnArrays, free_bytes
 from rlrec.datasets.sampling.cutters import BatchAt, Cutter, Locate, Minibatch
 from rlrec.datasets.sampling.stretches import Stretches
 from rlrec.values.columns import SOURCES

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlrec.base.devices import CUDA
 from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.tree import map_leaves
 from rlrec.policies import distributions
@@ -32,7 +33,6 @@ from rlrec.policies.checkpoints.statistics import (
     unclaimed_statistics,
     usual_places,
 )
-from rlrec.policies.devices import CUDA
 from rlrec.policies.distributions import Bounds, Choices
 from rlrec.policies.policy import Task
 from rlrec.policies.script import needs_bounds

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 import gymnasium
 
+from rlrec.base.devices import CUDA, device_entry
 from rlrec.base.errors import RlrecError, UsageError, describe_error, warn
 from rlrec.base.loading import hash_file
 from rlrec.base.optional import require
@@ -21,7 +22,6 @@ from rlrec.options.checkpoint_series import SUFFIXES, ZOO_METRICS, checkpoints_i
 from rlrec.policies.checkpoints import HUB, Request, archive, exported, onnx_model, torch_model
 from rlrec.policies.checkpoints.network import Checkpoint
 from rlrec.policies.checkpoints.sb3 import load as sb3
-from rlrec.policies.devices import CUDA, device_entry
 from rlrec.policies.policy import Task
 
 _NAMED = re.compile(r"(?:[a-z0-9_]+[-_])?(?P<env>[A-Z].*)-v(?P<version>\d+)(?:[-_].*)?")

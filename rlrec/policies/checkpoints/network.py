@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlrec.base.devices import CPU
 from rlrec.base.errors import RlrecError
 from rlrec.base.tree import map_leaves
 from rlrec.base.types import JsonObject
 from rlrec.policies.checkpoints.statistics import Statistics, ValueUnit
-from rlrec.policies.devices import CPU
 from rlrec.policies.distributions import Distribution
 from rlrec.policies.policy import Turn
 from rlrec.values.batches import stack_rows

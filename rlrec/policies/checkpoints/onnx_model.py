@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlrec.base.devices import AUTO, CPU, CUDA, choose_device, gpu_name
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.policies.checkpoints import Request, exported
 from rlrec.policies.checkpoints.network import Checkpoint
-from rlrec.policies.devices import AUTO, CPU, CUDA, choose_device, gpu_name
 from rlrec.policies.policy import Task
 from rlrec.values.types import Batch
 

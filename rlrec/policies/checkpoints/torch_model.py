@@ -10,12 +10,12 @@ from typing import IO, Any
 import numpy as np
 from gymnasium import spaces
 
+from rlrec.base.devices import CUDA, torch_device
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.base.tree import Tree
 from rlrec.policies.checkpoints import Request, exported
 from rlrec.policies.checkpoints.network import Checkpoint
-from rlrec.policies.devices import CUDA, torch_device
 from rlrec.policies.policy import Task
 from rlrec.values.types import Batch
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rlrec.policies.checkpoints.sb3.layers import ACTIVATIONS, Linear
+from rlrec.policies.checkpoints.layers import ACTIVATIONS, Linear
 from rlrec.policies.policy import Task
 from tests.core.policies.helpers import CHOICE, OLD, TORQUES, VECTOR, columns, policy_for, started
 
@@ -39,7 +39,7 @@ def test_a_row_of_an_activation_ignores_its_batch(name):
 def test_layers_ignore_the_number_of_threads():
     code = f"""
 import hashlib, numpy as np
-from rlrec.policies.checkpoints.sb3.layers import Linear
+from rlrec.policies.checkpoints.layers import Linear
 rng = np.random.default_rng(0)
 for shape in {SHAPES}:
     rows = rng.normal(size=(3, shape[1])).astype("f")

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from rlrec.base.errors import RlrecError, UsageError
-from rlrec.policies.checkpoints.sb3.layers import ACTIVATIONS
+from rlrec.policies.checkpoints.layers import ACTIVATIONS
 from tests.core.policies.helpers import (
     CHOICE,
     TORQUES,

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlrec.base.devices import AUTO, CUDA, gpu_name
 from rlrec.base.errors import DamagedError, RlrecError, describe_error
 from rlrec.base.types import JsonObject
 from rlrec.policies.checkpoints import Request
@@ -15,7 +16,6 @@ from rlrec.policies.checkpoints.sb3.mlp import build_mlp
 from rlrec.policies.checkpoints.sb3.own_statistics import Traces, own_statistics, value_unit
 from rlrec.policies.checkpoints.sb3.saved import Saved
 from rlrec.policies.checkpoints.sb3.trusted import TrustedNetwork
-from rlrec.policies.devices import AUTO, CUDA, gpu_name
 from rlrec.policies.policy import Task
 
 

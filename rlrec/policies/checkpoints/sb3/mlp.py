@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from gymnasium import spaces
 
+from rlrec.policies.checkpoints.layers import ACTIVATIONS, Layer, Linear, chain
 from rlrec.policies.checkpoints.network import Memory, NeedsTrust, Network, Prediction, parts_by_key
 from rlrec.policies.checkpoints.pickles import ForbiddenName, Pickled, as_array
 from rlrec.policies.checkpoints.sb3.fit import is_image
-from rlrec.policies.checkpoints.sb3.layers import ACTIVATIONS, Layer, Linear, chain
-from rlrec.policies.checkpoints.sb3.saved import Saved, layer_names, read_state_dict
+from rlrec.policies.checkpoints.sb3.saved import Saved, layer_names
+from rlrec.policies.checkpoints.state_dicts import read_state_dict
 from rlrec.policies.distributions import (
     Bounds,
     Categorical,

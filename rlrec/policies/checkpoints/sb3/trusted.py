@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 
+from rlrec.base.devices import CUDA, torch_device
 from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.loading import inherits_from
 from rlrec.base.optional import install_command, require
@@ -27,7 +28,6 @@ from rlrec.policies.checkpoints.network import (
 )
 from rlrec.policies.checkpoints.sb3.saved import Saved, layer_names
 from rlrec.policies.checkpoints.torch_model import inference
-from rlrec.policies.devices import CUDA, torch_device
 from rlrec.policies.distributions import (
     Bounds,
     Categorical,

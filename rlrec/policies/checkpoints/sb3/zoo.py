@@ -95,7 +95,7 @@ def _read(
     """Returns what `interpret` makes of a YAML file, or None if it is missing or not the Zoo's."""
     if not path.is_file():
         return None
-    from rlrec.policies.checkpoints.sb3.tagged_yaml import load_yaml  # PyYAML is slow to import
+    from rlrec.policies.checkpoints.tagged_yaml import load_yaml  # PyYAML is slow to import
 
     if path.stat().st_size > MAX_SETTINGS_BYTES:
         raise RlrecError(f"{path} is past the limit of 1 MiB for settings. Move it away.")

@@ -1,4 +1,4 @@
-"""Where a policy runs."""
+"""Where a policy or a simulator runs."""
 
 import ctypes
 import functools
