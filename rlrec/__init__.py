@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from rlrec.datasets.dataset import Dataset, open
     from rlrec.datasets.episode import Episode, Step
     from rlrec.datasets.sampling.pytorch import TorchBatches as TorchBatches
+    from rlrec.envs.functional.interface import FunctionalEnv
     from rlrec.filters.user import Filter
     from rlrec.policies.batched import batched
     from rlrec.policies.loaded import load_policy
@@ -41,6 +42,7 @@ _HOMES = {
     "Decision": "policies.script",
     "Episode": "datasets.episode",
     "Filter": "filters.user",
+    "FunctionalEnv": "envs.functional.interface",
     "Recorder": "recording.recorder",
     "read_recipe": "commands.recipes",
     "recipe_of": "commands.recipes",
@@ -74,6 +76,7 @@ __all__ = [
     "Decision",
     "Episode",
     "Filter",
+    "FunctionalEnv",
     "Recorder",
     "RlrecError",
     "RlrecWarning",

@@ -59,6 +59,8 @@ class Source(TypedDict):
     """The versions that the first episodes were recorded with, where a resume had others."""
     fps: NotRequired[float]
     """The environment's frame rate, in steps per second of simulated time, if it reports one."""
+    repeatable: NotRequired[bool]
+    """False if the simulator is known to give other episodes each time, as some do on a GPU."""
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]

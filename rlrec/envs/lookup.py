@@ -12,8 +12,9 @@ from rlrec.base.optional import require
 from rlrec.base.threads import thread_count
 from rlrec.base.types import Spec
 from rlrec.envs import old_gym
+from rlrec.envs.batched.named import family_of
 from rlrec.envs.families import FAMILIES
-from rlrec.options.recipe import ENVPOOL
+from rlrec.options.recipe import ENVPOOL, batched_prefix
 from rlrec.values.types import VectorEnvLike
 
 FoundEnv = EnvSpec | Callable[..., Any]
@@ -31,8 +32,10 @@ def find_env(env: Spec) -> FoundEnv:
         return cast(FoundEnv, env)
     if not isinstance(env, str) or env.endswith(".py"):
         raise UsageError(f"Name the environment as an id, module:id or file.py:name, not {env!r}.")
-    if env.startswith(ENVPOOL):
+    if batched_prefix(env) == ENVPOOL:
         return envpool_factory(env)
+    if family := family_of(env):
+        return cast(FoundEnv, family.load())
     location, _, name = env.rpartition(":")
     if not location:
         return _find_id(name)

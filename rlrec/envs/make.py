@@ -21,6 +21,7 @@ from rlrec.envs.agents import as_one_environment
 from rlrec.envs.atari import AtariPreset
 from rlrec.envs.corrections import corrected
 from rlrec.envs.families import GYMNASIUM_EXTRAS
+from rlrec.envs.functional.interface import IsFunctional, is_functional
 from rlrec.envs.headless import explain_opengl_failure
 from rlrec.envs.lookup import FoundEnv, find_env
 from rlrec.envs.pixels import AddCameras, AddPixels, rendering_arguments
@@ -77,6 +78,8 @@ def _make_base(found: FoundEnv, settings: EnvSettings) -> Env:
         raise
     except Exception as error:
         raise explain_failure(name, found, error) from error
+    if is_functional(env):
+        raise IsFunctional(f"{name} is a JAX simulator, which only `collect` runs, in a batch.")
     env = as_one_environment(env, name)
     if not isinstance(env, gymnasium.Env):
         advice = "Add --vector." if hasattr(env, "num_envs") else "Subclass gymnasium.Env."

@@ -41,7 +41,16 @@ _ENDINGS = Kind(
 MAX_ACTION_REPEAT = 10_000
 AUTORESET_MODES = ("next-step", "same-step", "disabled")
 ENVPOOL = "envpool/"
-"""How the ids of EnvPool's tasks begin. They are batched simulators even without --vector."""
+BATCHED_PREFIXES = (
+    ENVPOOL, "gymnax/", "craftax/", "brax/", "playground/", "maniskill/", "mjlab/", "isaaclab/",
+)  # fmt: skip
+"""How the ids of those simulators begin that are batched even without --vector."""
+
+
+def batched_prefix(env: Spec) -> str:
+    """Returns the one of `BATCHED_PREFIXES` that an id begins with, or "" if there is none."""
+    is_id = isinstance(env, str) and ":" not in env  # a user's folder can have such a name
+    return next((each for each in BATCHED_PREFIXES if is_id and env.startswith(each)), "")
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,8 @@ class EnvSettings(Options):
 
     env: Spec = option(
         text("ENV", is_path=lambda spec: False),
-        "A registered id, envpool/ID, module:id, or file.py:name for a class or factory.",
+        "A registered id, a simulator's such as brax/hopper, module:id, or file.py:name for a "
+        "class or factory.",
     )
     env_args: Keywords = option(
         PAIRS, "Pass an argument to the environment's constructor.", flag="--env-arg"
@@ -233,7 +243,9 @@ class Behaviour(Options):
         SWITCH, "Allow a checkpoint to run code when it loads.", False, must_match=False
     )
     device: str | None = option(
-        choice("cpu", "cuda", "auto"), "Where a checkpoint or a script runs. By default cpu."
+        choice("cpu", "cuda", "auto"),
+        "Where a checkpoint, a script, or a JAX or PyTorch simulator runs. By default cpu, and "
+        "auto for such a simulator.",
     )
 
     def __post_init__(self) -> None:
@@ -314,7 +326,7 @@ class Recipe(Conditions, SourceSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.env, str) and self.env.startswith(ENVPOOL):
+        if batched_prefix(self.env):
             object.__setattr__(self, "vector", True)
         if self.autoreset_mode and not self.vector:
             raise UsageError("--autoreset-mode describes a batched simulator. Add --vector.")

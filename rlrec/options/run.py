@@ -166,7 +166,7 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
             raise UsageError("--ray's workers have no GPU. Drop --device, or use --shard.")
         if len(kinds := {each.recipe.vector for each in self.planned_sources}) > 1:
             raise UsageError(
-                "Some sources are EnvPool's, and others single environments. Add --vector, or "
+                "Some sources are batched simulators, and others single ones. Add --vector, or "
                 "record them apart and join them with `rlrec concat`."
             )
         object.__setattr__(self, "vector", kinds.pop())

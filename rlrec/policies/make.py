@@ -57,7 +57,7 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
     else:
         policies = [make(each[:2], task) for each in mixture]
     entries = [policy.describe()[0] for policy in without_exploration]
-    if behaviour.device == CUDA and not any("device" in entry for entry in entries):
+    if behaviour.device == CUDA and not (task.device or any("device" in each for each in entries)):
         warn(
             "--device cuda changes nothing here. A script must ask for `device`, and a "
             "Stable-Baselines3 MLP runs in NumPy unless you add --trust-checkpoint."

@@ -77,6 +77,8 @@ class Task:
     """Whether only the policy's values are used, so that the action bounds do not matter."""
     sticky_actions: float | None = None
     """In an Atari game, the chance that a frame repeats the action before."""
+    device: str | None = None
+    """Where a JAX or PyTorch simulator runs, as "cpu" or "cuda". None for any other environment."""
     env: Env | None = field(default=None, compare=False, repr=False)
     """One of the single environments, only to see how it was built. It may be closed."""
     settings: EnvSettings | None = field(default=None, compare=False, repr=False)

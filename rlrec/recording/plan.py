@@ -6,6 +6,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.series import first_of_search
 from rlrec.datasets.manifest import Manifest, Run, Shard, Source, Spaces, stored_spaces
 from rlrec.envs.batched.making import default_num_envs
+from rlrec.envs.functional.interface import IsFunctional
 from rlrec.envs.rebuild import refuse_hidden
 from rlrec.envs.traits import running_statistics
 from rlrec.filters.chain import FilterChain
@@ -74,7 +76,12 @@ class RunPlan:
         They outlast a loop, so that a run records in the very environments that it has tried.
         """
         try:
-            self._set_up()
+            try:
+                self._set_up()
+            except IsFunctional:  # the user's own JAX simulator needs no --vector
+                self.close()
+                self.options, self.setups = replace(options, vector=True), []
+                self._set_up()
             spaces = self._shared_spaces()
             first = self.setups[0]
             self.chain = (
@@ -120,8 +127,9 @@ class RunPlan:
             return RunSetup(recipe, self.notify)
         from rlrec.recording.vector.setup import VectorSetup
 
-        envs = (each.recipe.env for each in self.options.planned_sources)
-        lanes = self.options.num_envs or min(map(default_num_envs, envs))
+        recipes = (each.recipe for each in self.options.planned_sources)
+        defaults = (default_num_envs(each.env, each.device) for each in recipes)
+        lanes = self.options.num_envs or min(defaults)
         if self.setups:
             lanes = self.setups[0].batch_size(None)
         setup = VectorSetup(recipe, lanes, self.notify)

@@ -25,6 +25,7 @@ from rlrec.envs.batched.simulator import (
     ROUNDS_IN_A_ROW,
     Build,
     BuiltForEachRound,
+    DeviceLanes,
     Simulator,
     is_envpool,
 )
@@ -61,6 +62,8 @@ def choose_adapter(
     the seed of its factory, or neither. `built_with` is the seed that its factory got, or None if
     that takes none.
     """
+    if isinstance(env, DeviceLanes):
+        return Chosen(env.adapter(build), env.repeats)
     if known := _KNOWN.get(f"{type(env).__module__}.{type(env).__name__}"):
         return Chosen(known(env, build, mode))
     if options and is_envpool(layers(env)[-1]):

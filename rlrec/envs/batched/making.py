@@ -1,8 +1,9 @@
 """Making a vector environment from settings."""
 
+import contextlib
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import cast
 
 import gymnasium
@@ -12,14 +13,19 @@ from rlrec.base.checks import whole_number
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import load_function, name_of
 from rlrec.base.types import Keywords, Spec
+from rlrec.envs.batched.named import family_of, task_of
+from rlrec.envs.functional.interface import FunctionalEnv, is_functional
 from rlrec.envs.lookup import FoundEnv, constructor_of, find_env
 from rlrec.envs.make import explain_failure
 from rlrec.options.declare import options_of
-from rlrec.options.recipe import EnvSettings
+from rlrec.options.recipe import NOT_RENDERED, EnvSettings
 from rlrec.values.types import VectorEnvLike
 
 _WORK_WITH_VECTOR = (
     "env", "env_args", "reset_options", "wrappers", "max_episode_steps", "end_on_success",
+)  # fmt: skip
+_WORK_WITH_JAX = (
+    "env", "env_args", "wrappers", "max_episode_steps", "end_on_success", "action_repeat",
 )  # fmt: skip
 # ALE's batched games clip rewards and press FIRE at a reset unless told not to. Single ones do not.
 _AS_A_SINGLE_GAME = {"reward_clipping": False, "use_fire_reset": False}
@@ -37,9 +43,22 @@ def is_gymnasiums(found: FoundEnv) -> bool:
     return str(getattr(found, "vector_entry_point", "")).startswith("gymnasium.")
 
 
-def default_num_envs(env: Spec) -> int:
-    """Returns the default --num-envs: many for Gymnasium's own, where each costs little."""
-    return 1024 if is_gymnasiums(find_env(env)) else 16
+def default_num_envs(env: Spec, device: str | None) -> int:
+    """Returns the default --num-envs, which is high where an environment costs little."""
+    if family := family_of(env):
+        return family.default_lanes(device)
+    found = find_env(env)
+    return 1024 if is_gymnasiums(found) else 256 if _makes_only_one(found) else 16
+
+
+def _makes_only_one(found: FoundEnv) -> bool:
+    """Returns whether a factory takes no `num_envs`, and so must make a functional environment."""
+    if not callable(found):
+        return False
+    if inspect.isclass(found) and issubclass(found, FunctionalEnv):
+        return True
+    parameters = inspect.signature(found).parameters.values()
+    return not any(each.name == "num_envs" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def vector_time_limit(settings: EnvSettings, registered: int | None) -> int | None:
@@ -56,23 +75,23 @@ def vector_time_limit(settings: EnvSettings, registered: int | None) -> int | No
     return max(0, whole_number(given, "--env-arg max_episode_steps", -1)) or None
 
 
-def make_vector_env(settings: EnvSettings, count: int, seed: int) -> VectorEnvLike:
+def make_vector_env(
+    settings: EnvSettings, count: int, seed: int, device: str | None = None
+) -> VectorEnvLike:
     """Makes a vector environment of `count` environments, with the settings' wrappers.
 
-    `seed` goes to a factory that takes one. Options that need single environments are refused.
+    `seed` goes to a factory that takes one, and `device` is --device. Options that need single
+    environments are refused.
     """
-    for option in options_of(EnvSettings):
-        if option.name not in _WORK_WITH_VECTOR and (
-            getattr(settings, option.name) != getattr(EnvSettings(), option.name)
-        ):
-            raise UsageError(
-                f"{option.flag} is among the options that wrap single environments. "
-                "With --vector, use the simulator's own settings through --env-arg."
-            )
     name, found = name_of(settings.env), find_env(settings.env)
     arguments = copy.deepcopy(dict(settings.env_args))
     if "num_envs" in arguments:
         raise UsageError("Give the number of environments as --num-envs, and not by --env-arg.")
+    family = family_of(settings.env)
+    if family.is_jax if family else _makes_only_one(found):
+        with _failures_explained(name, found):
+            return _make_functional(settings, arguments, count, device)
+    _refuse_other_options(settings, _WORK_WITH_VECTOR)
     if isinstance(found, EnvSpec) and not found.vector_entry_point:
         raise RlrecError(f"{name} has no batched simulator. Drop --vector, and use --workers.")
     sets_limit = settings.max_episode_steps is not None or "max_episode_steps" in arguments
@@ -80,7 +99,7 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> VectorEnvLi
         arguments["max_episode_steps"] = (
             vector_time_limit(settings, found.max_episode_steps) or _NO_TIME_LIMIT
         )
-    try:
+    with _failures_explained(name, found):
         arguments = _defaults_for(found) | arguments
         if isinstance(found, EnvSpec):
             env = gymnasium.make_vec(found, count, "vector_entry_point", **arguments)
@@ -98,11 +117,65 @@ def make_vector_env(settings: EnvSettings, count: int, seed: int) -> VectorEnvLi
             _check_own_limit(env, settings.max_episode_steps)
         for wrapper in settings.wrappers:
             env = load_function(wrapper)(env)
+    return env
+
+
+@contextlib.contextmanager
+def _failures_explained(name: str, found: FoundEnv) -> Iterator[None]:
+    try:
+        yield
     except RlrecError:
         raise
     except Exception as error:
         raise explain_failure(name, found, error) from error
-    return env
+
+
+def _refuse_other_options(settings: EnvSettings, allowed: Container[str]) -> None:
+    """Raises if an option of the environment that is not `allowed` differs from its default."""
+    for option in options_of(EnvSettings):
+        is_set = getattr(settings, option.name) != getattr(EnvSettings(), option.name)
+        if is_set and option.name not in allowed:
+            advice = "With --vector, use the simulator's own settings through --env-arg."
+            if family := family_of(settings.env):
+                advice = f"Give the settings of {family.name} through --env-arg."
+            if option.name == "reset_options":
+                raise UsageError("This simulator takes no reset options. Use --env-arg.")
+            if option.name in NOT_RENDERED and allowed is _WORK_WITH_JAX:
+                advice = "Record states, and draw them afterwards with `rlrec replay`."
+            raise UsageError(
+                f"{option.flag} is among the options that wrap single environments. {advice}"
+            )
+
+
+def _make_functional(
+    settings: EnvSettings, arguments: Keywords, count: int, asked_device: str | None
+) -> VectorEnvLike:
+    """Makes `count` lanes of a JAX simulator, which is a family's or the user's own."""
+    name, family = name_of(settings.env), family_of(settings.env)
+    if not (family or is_functional(env := constructor_of(find_env(settings.env))(**arguments))):
+        raise RlrecError(
+            f"With --vector, {name} must take num_envs and make a vector environment, or else "
+            f"make an rlrec.FunctionalEnv. It gave a {type(env).__name__}."
+        )
+    _refuse_other_options(settings, _WORK_WITH_JAX)
+    from rlrec.envs.functional.compiling import jax_device, on_device
+    from rlrec.envs.functional.lanes import FunctionalLanes
+    from rlrec.envs.functional.libraries import as_functional, repeated
+
+    with on_device(device := jax_device(asked_device)):
+        if family:
+            limit = (
+                settings.max_episode_steps and settings.max_episode_steps * settings.action_repeat
+            )
+            env = family.load().named(task_of(family, name), arguments, limit)
+        env = repeated(as_functional(env), settings.action_repeat)
+        for wrapper in settings.wrappers:
+            if not isinstance(env := load_function(wrapper)(env), FunctionalEnv):
+                raise RlrecError(
+                    f"A wrapper of a JAX simulator must give an rlrec.FunctionalEnv, and "
+                    f"{name_of(wrapper)} gave a {type(env).__name__}."
+                )
+    return FunctionalLanes(env, name, count, device, family.distributions if family else ())
 
 
 def _check_own_limit(env: VectorEnvLike, asked: int | None) -> None:

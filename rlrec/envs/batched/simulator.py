@@ -8,9 +8,11 @@ episode again.
 
 import contextlib
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import cast
+from typing import Any, cast
 
+import gymnasium
 import numpy as np
 
 from rlrec.base.loading import inherits_from
@@ -23,7 +25,7 @@ from rlrec.envs.batched.batches import (
 )
 from rlrec.envs.make import layers
 from rlrec.values.snapshot import snapshot
-from rlrec.values.types import Batch, ResetOptions, VectorEnvLike, VectorReset, VectorStep
+from rlrec.values.types import Batch, ResetOptions, Space, VectorEnvLike, VectorReset, VectorStep
 
 ROUNDS_IN_A_ROW = 32
 """How many rounds make a row, whose seeds are consecutive from a multiple of their count."""
@@ -106,6 +108,35 @@ class Simulator:
         env, self.env, self._to_reset = self.env, None, np.zeros(self.lanes, bool)
         if env is not None:
             env.close()
+
+
+class DeviceLanes(gymnasium.vector.VectorEnv[Any, Any, Any], ABC):
+    """Describes a JAX or PyTorch simulator as a vector environment. Only its `adapter` steps it."""
+
+    autoreset_mode = DISABLED
+    device: str
+    """Where it runs: "cpu" or "cuda"."""
+    packages: tuple[str, ...]
+    """The distributions whose versions its episodes depend on."""
+    repeats = True
+    """Whether a seed gives the same episodes again, as far as is known without trying."""
+
+    def __init__(
+        self,
+        name: str,
+        lanes: int,
+        observation_space: Space,
+        action_space: Space,
+        time_limit: int | None,
+        fps: float | None,
+    ) -> None:
+        self.name, self.num_envs, self.time_limit = name, lanes, time_limit
+        self.single_observation_space, self.single_action_space = observation_space, action_space
+        self.metadata = {"render_fps": fps}
+
+    @abstractmethod
+    def adapter(self, build: Build) -> Simulator:
+        """Returns the adapter that steps this simulator. `build` makes another instance."""
 
 
 class BuiltForEachRound(Simulator):

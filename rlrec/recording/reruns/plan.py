@@ -9,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from rlrec.base.devices import AUTO, CPU, CUDA
 from rlrec.base.errors import Notify
 from rlrec.base.plain import from_plain, to_plain
 from rlrec.datasets.contents import Contents
@@ -34,6 +35,8 @@ def why_not_rebuilt(source: Source) -> str | None:
     """Returns why the episodes of a manifest's source cannot be run again, or None if they can."""
     if not recipe_of_source(source).env:
         return "the dataset does not say how to make the environment"
+    if not source.get("repeatable", True):
+        return "the simulator does not repeat its episodes"
     if "agent" in source:
         return "it holds the actions of only one of the agents"
     if transformed(source, ACTIONS):
@@ -119,6 +122,7 @@ class RerunPlan(RunPlan):
             seed=source.get("seed") or 0,
             vector=stored.vector,
             autoreset_mode=stored.autoreset_mode,
+            device=AUTO if stored.device == CUDA else CPU,  # a simulator's bits depend on it
         )
         if recipe.vector:
             from rlrec.recording.vector.setup import VectorSetup

@@ -3,10 +3,12 @@
 import functools
 from typing import TypeGuard
 
+from rlrec.base.devices import device_entry
 from rlrec.base.errors import Notify, UsageError
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.loading import name_of
 from rlrec.base.types import JsonObject
+from rlrec.datasets.manifest import Source
 from rlrec.envs.batched.batches import autoreset_mode, lanes_and_spaces
 from rlrec.envs.batched.choosing import Chosen, choose_adapter
 from rlrec.envs.batched.making import (
@@ -15,14 +17,14 @@ from rlrec.envs.batched.making import (
     own_setting,
     vector_time_limit,
 )
-from rlrec.envs.batched.simulator import Simulator
+from rlrec.envs.batched.simulator import DeviceLanes, Simulator
 from rlrec.envs.traits import running_statistics
-from rlrec.options.recipe import ENVPOOL, Recipe
+from rlrec.options.recipe import Recipe, batched_prefix
 from rlrec.policies.policy import Policy, Task
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.guarded_env import close_quietly
 from rlrec.recording.seeds import Seeds
-from rlrec.recording.setup import SAFETY_CAP, RunSetup
+from rlrec.recording.setup import SAFETY_CAP, RunSetup, versions_of
 from rlrec.recording.units import rounds_in_unit
 from rlrec.values.types import Space, VectorEnvLike
 
@@ -55,9 +57,8 @@ class VectorSetup(RunSetup):
     def _make_env(self, seed: int | None = None) -> VectorEnvLike:
         with globals_restored():
             seed_globals(self.recipe.seed)
-            return make_vector_env(
-                self.recipe, self.lanes, self._run_seed if seed is None else seed
-            )
+            seed = self._run_seed if seed is None else seed
+            return make_vector_env(self.recipe, self.lanes, seed, self.recipe.device)
 
     def _spaces_and_task(self, env: VectorEnvLike) -> tuple[Space, Space, Task]:
         self.lanes, *spaces = lanes_and_spaces(env)
@@ -65,9 +66,24 @@ class VectorSetup(RunSetup):
             raise UsageError("--vector steps all environments together. Leave batch_size unset.")
         self.mode = autoreset_mode(env, self.recipe.autoreset_mode)
         spec = getattr(env, "spec", None)
-        cap = vector_time_limit(self.recipe, getattr(spec, "max_episode_steps", None))
-        name = getattr(spec, "id", name_of(self.recipe.env).removeprefix(ENVPOOL))
-        return spaces[0], spaces[1], Task(name, spaces[0], spaces[1], cap)
+        limit, device = getattr(spec, "max_episode_steps", None), None
+        if isinstance(env, DeviceLanes):
+            limit, device = env.time_limit, env.device
+        own_name = name_of(self.recipe.env).removeprefix(batched_prefix(self.recipe.env))
+        name, cap = getattr(spec, "id", own_name), vector_time_limit(self.recipe, limit)
+        return spaces[0], spaces[1], Task(name, spaces[0], spaces[1], cap, device=device)
+
+    def sources(self) -> list[Source]:
+        """Returns the manifest's entries, with a JAX or PyTorch simulator's device and versions."""
+        sources = super().sources()
+        if isinstance(env := self.env, DeviceLanes):
+            for source in sources:
+                entry = device_entry(env.device)
+                source["recipe"] = source["recipe"] | {"device": entry.pop("device")}
+                source["versions"] |= versions_of(env, env.packages) | entry
+                if not env.repeats:
+                    source["repeatable"] = False
+        return sources
 
     @functools.cached_property
     def _chosen(self) -> Chosen:
@@ -83,7 +99,15 @@ class VectorSetup(RunSetup):
             cause = f"the same seed and actions gave other episodes. {_TAKE_A_SEED}"
             if wrapper := running_statistics(self.env):
                 cause = f"the wrapper {wrapper} carries statistics across episodes."
+            elif isinstance(self.env, DeviceLanes):
+                cause = "this simulator gives other results each time on a GPU."
             self.notify("not repeatable", f"This run cannot be repeated or replayed: {cause}")
+        if (
+            self.recipe.reset_options_from
+            and isinstance(env, DeviceLanes)
+            and chosen.simulator.restart_steps
+        ):
+            raise UsageError("A JAX simulator takes no reset options. Drop --reset-options-from.")
         if self.recipe.reset_options_from and not chosen.simulator.restart_steps:
             chosen.simulator.close()
             raise UsageError(

@@ -1,0 +1,1 @@
+"""Simulators written as pure JAX functions. Only `interface` can be imported without JAX."""
