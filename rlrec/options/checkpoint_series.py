@@ -14,6 +14,8 @@ from rlrec.base.wording import listed
 SUFFIXES = (".zip", ".onnx", ".pt", ".pt2")
 ZOO_METRICS = "train_eval_metrics.zip"
 """The Zoo's repositories hold this archive beside the checkpoint."""
+BRAX_SETTINGS = "[ps][pa][oc]_network_config.json"
+"""A glob for the file that makes a folder a checkpoint of Brax's PPO or SAC."""
 MAX_POLICIES = 1000
 RESIDENT_BYTES = 32 << 20
 _HEAD_BYTES = 1 << 24
@@ -24,9 +26,20 @@ class OnDemand(str):
 
 
 def checkpoints_in(path: Path) -> list[Path]:
-    """Returns the checkpoint files directly in a folder, or the file itself if `path` is one."""
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
-    return [f for f in files if f.suffix in SUFFIXES and f.name != ZOO_METRICS and f.is_file()]
+    """Returns the checkpoints directly in a folder, or `path` itself if it is one.
+
+    Playground keeps those of a run one level further down.
+    """
+    if _is_checkpoint(path) or not path.is_dir():
+        return list(filter(_is_checkpoint, [path]))
+    found = list(filter(_is_checkpoint, sorted(path.iterdir())))
+    return found or [each.parent for each in sorted(path.glob(f"checkpoints/*/{BRAX_SETTINGS}"))]
+
+
+def _is_checkpoint(path: Path) -> bool:
+    if path.is_file():
+        return path.suffix in SUFFIXES and path.name != ZOO_METRICS
+    return any(path.glob(BRAX_SETTINGS))
 
 
 def series_of(spec: Spec) -> list[Spec]:

@@ -69,7 +69,7 @@ def _softmax(x: np.ndarray) -> np.ndarray:
     return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
 
-# By their names in torch.nn, with their default arguments.
+# By their names in torch.nn, with their default arguments. TanhGELU is the GELU of JAX.
 ACTIVATIONS: dict[str, Layer] = {
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
@@ -79,6 +79,7 @@ ACTIVATIONS: dict[str, Layer] = {
     "CELU": _elu,
     "SELU": lambda x: 1.0507009873554805 * _elu(x, 1.6732632423543772),
     "GELU": _gelu,
+    "TanhGELU": lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "SiLU": lambda x: x * _sigmoid(x),
     "Mish": lambda x: x * np.tanh(_softplus(x)),
     "Sigmoid": _sigmoid,

@@ -18,8 +18,16 @@ from rlrec.base.devices import CUDA, device_entry
 from rlrec.base.errors import RlrecError, UsageError, describe_error, warn
 from rlrec.base.loading import hash_file
 from rlrec.base.optional import require
-from rlrec.options.checkpoint_series import SUFFIXES, ZOO_METRICS, checkpoints_in
-from rlrec.policies.checkpoints import HUB, Request, archive, exported, onnx_model, torch_model
+from rlrec.options.checkpoint_series import BRAX_SETTINGS, SUFFIXES, ZOO_METRICS, checkpoints_in
+from rlrec.policies.checkpoints import (
+    HUB,
+    Request,
+    archive,
+    brax,
+    exported,
+    onnx_model,
+    torch_model,
+)
 from rlrec.policies.checkpoints.network import Checkpoint
 from rlrec.policies.checkpoints.sb3 import load as sb3
 from rlrec.policies.policy import Task
@@ -44,13 +52,15 @@ class Kind(NamedTuple):
     load: Callable[[Path, Request, Task], Checkpoint]
     companions: Callable[[Path, Request], list[Path]]
     """The other files that loading reads."""
+    is_zip: bool = True
 
 
 KINDS = {
     "stable-baselines3": Kind("policy.pth", sb3.load, sb3.companions),
     "torchscript": Kind("*/constants.pkl", torch_model.load_script, exported.companions),
     "torch.export": Kind("*models/*.json", torch_model.load_export, exported.companions),
-    "onnx": Kind("*.onnx", onnx_model.load, onnx_model.companions),
+    "onnx": Kind("*.onnx", onnx_model.load, onnx_model.companions, is_zip=False),
+    "brax": Kind(BRAX_SETTINGS, brax.load, brax.companions, is_zip=False),
 }
 _EXPORT_IT = "Export the policy to ONNX or with torch.export, as docs/checkpoints.md shows."
 
@@ -86,7 +96,10 @@ def local_files(request: Request) -> list[Path]:
 
 
 def _locate(spec: str) -> Path:
-    """Returns the file of the checkpoint that `spec` names, after downloading it if need be."""
+    """Returns the file of the checkpoint that `spec` names, after downloading it if need be.
+
+    For a checkpoint of Brax, which is a folder, that is the file of its settings.
+    """
     path = _download(spec) if spec.startswith(HUB) else Path(spec).expanduser()
     # Stable-Baselines3 lets one leave out the suffix, and the Zoo has a folder of that name too.
     if not path.is_file() and os.path.isfile(f"{path}.zip"):
@@ -96,9 +109,13 @@ def _locate(spec: str) -> Path:
     found = checkpoints_in(path)
     if len(found) != 1:
         names = ", ".join(file.name for file in found[:10])
-        held = f"several checkpoints: {names}" if found else f"no {', '.join(SUFFIXES)} file"
+        held = (
+            f"several checkpoints: {names}"
+            if found
+            else f"no {', '.join(SUFFIXES)} file, nor a checkpoint of Brax"
+        )
         raise UsageError(f"{spec} holds {held}. Name the file, as in {spec.rstrip('/')}/FILE.")
-    return found[0]
+    return next(found[0].glob(BRAX_SETTINGS)) if found[0].is_dir() else found[0]
 
 
 def _kind_of(path: Path, name: str) -> str:
@@ -114,8 +131,8 @@ def _kind_of(path: Path, name: str) -> str:
     if zipped:
         with archive.Archive(path, name) as opened:
             names = opened.names
-    for kind, (pattern, _, _) in KINDS.items():
-        if zipped != (kind == "onnx") and fnmatch.filter(names, pattern):
+    for kind, (pattern, _, _, is_zip) in KINDS.items():
+        if zipped == is_zip and fnmatch.filter(names, pattern):
             return kind
     if "serialized_exported_program.json" in names:  # the layout before PyTorch 2.8
         return "torch.export"

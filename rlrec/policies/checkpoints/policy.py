@@ -9,7 +9,7 @@ from gymnasium import spaces
 from rlrec.base.errors import RlrecError, UsageError, muted, warn
 from rlrec.base.tree import map_leaves
 from rlrec.base.types import JsonObject
-from rlrec.policies.checkpoints.network import Checkpoint
+from rlrec.policies.checkpoints.network import Checkpoint, Network
 from rlrec.policies.distributions import Categorical, Distribution, noise_rows
 from rlrec.policies.policy import NO_OUTPUTS, Choice, Outputs, Policy, Task, Turn
 from rlrec.values.types import Batch, Value
@@ -150,6 +150,13 @@ class OnDemandPolicy(Policy):
 
     def describe(self) -> list[JsonObject]:
         return list(map(dict, self._entries))
+
+
+def network_of(policy: Policy) -> Network | None:
+    """Returns the network of a policy that is a checkpoint, or None for any other policy."""
+    if isinstance(policy, OnDemandPolicy):
+        policy = policy._policy()
+    return policy._network if isinstance(policy, CheckpointPolicy) else None
 
 
 def values_of(
