@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from rlrec.envs.functional.interface import FunctionalEnv
     from rlrec.filters.user import Filter
     from rlrec.policies.batched import batched
+    from rlrec.policies.jitted import jitted
     from rlrec.policies.loaded import load_policy
     from rlrec.policies.script import Decision
     from rlrec.recording.recorder import Recorder
@@ -49,6 +50,7 @@ _HOMES = {
     "TorchBatches": "datasets.sampling.pytorch",
     "Step": "datasets.episode",
     "batched": "policies.batched",
+    "jitted": "policies.jitted",
     "load_policy": "policies.loaded",
     "collect": "commands.collect",
     "export": "commands.export",
@@ -92,6 +94,7 @@ __all__ = [
     "export",
     "import_dataset",
     "inspect",
+    "jitted",
     "list_cache",
     "list_envs",
     "load_policy",

@@ -19,16 +19,17 @@ from rlrec.values.types import Space, Value
 class _PolicyWrapper(Policy):
     """A policy that changes the actions of another."""
 
-    def __init__(self, inner: Policy) -> None:
-        self._inner = inner
+    def __init__(self, inner: Policy, amount: float) -> None:
+        """`amount` is the value of --action-noise or --epsilon."""
+        self.inner, self.amount = inner, amount
         self.batch_size = inner.batch_size
         self.runs_user_code = inner.runs_user_code
 
     def final_value(self, turn: Turn) -> float | None:
-        return self._inner.final_value(turn)
+        return self.inner.final_value(turn)
 
     def describe(self) -> list[JsonObject]:
-        return self._inner.describe()
+        return self.inner.describe()
 
 
 class NoisyPolicy(_PolicyWrapper):
@@ -38,7 +39,7 @@ class NoisyPolicy(_PolicyWrapper):
     """
 
     def __init__(self, inner: Policy, task: Task, share: float) -> None:
-        super().__init__(inner)
+        super().__init__(inner, share)
         space = task.action_space
         if not (isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()):
             raise UsageError(
@@ -51,11 +52,11 @@ class NoisyPolicy(_PolicyWrapper):
         self._noise: dict[Turn, Iterator[np.ndarray]] = {}
 
     def start(self, turn: Turn) -> None:
-        self._inner.start(turn)
+        self.inner.start(turn)
         self._noise[turn] = noise_rows(self._space, turn.rng)
 
     def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
-        decisions = self._inner.act(turns)
+        decisions = self.inner.act(turns)
         for action, _ in decisions:
             # Noise would broadcast, and hide a wrong shape from the recorder's guards.
             if np.shape(action) != self._space.shape:
@@ -66,14 +67,14 @@ class NoisyPolicy(_PolicyWrapper):
         mean = np.array([action for action, _ in decisions], np.float64).reshape(len(turns), -1)
         self._last = ClippedGaussian(self._bounds, mean, lambda: self._std)
         actions, log_probs = self._last.sample(np.array([next(self._noise[t]) for t in turns]))
-        known = log_probs.tolist() if self._inner.deterministic else [None] * len(turns)
+        known = log_probs.tolist() if self.inner.deterministic else [None] * len(turns)
         return [
             (action, _with_log_prob(outputs, log_prob))
             for action, (_, outputs), log_prob in zip(actions, decisions, known)
         ]
 
     def log_prob_of(self, row: int, action: Value) -> float | None:
-        return self._last.log_prob(row, action) if self._inner.deterministic else None
+        return self._last.log_prob(row, action) if self.inner.deterministic else None
 
 
 class EpsilonPolicy(_PolicyWrapper):
@@ -83,9 +84,8 @@ class EpsilonPolicy(_PolicyWrapper):
     """
 
     def __init__(self, inner: Policy, task: Task, epsilon: float) -> None:
-        super().__init__(inner)
+        super().__init__(inner, epsilon)
         self._space = space = task.action_space
-        self._epsilon = epsilon
         self._random = RandomPolicy(task)
         self._uniform = uniform_log_prob(space)
         self._countable = _is_countable(space)
@@ -99,7 +99,7 @@ class EpsilonPolicy(_PolicyWrapper):
         self._episodes: dict[Turn, tuple[Iterator[bool], Turn]] = {}
 
     def start(self, turn: Turn) -> None:
-        self._inner.start(turn)
+        self.inner.start(turn)
         stand_in = Turn()
         stand_in.rng = turn.rng
         self._random.start(stand_in)
@@ -108,7 +108,7 @@ class EpsilonPolicy(_PolicyWrapper):
     def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         # The inner policy acts on every step, so that its state and its values stay right.
         decisions = []
-        for row, (turn, (action, outputs)) in enumerate(zip(turns, self._inner.act(turns))):
+        for row, (turn, (action, outputs)) in enumerate(zip(turns, self.inner.act(turns))):
             flips, stand_in = self._episodes[turn]
             of_inner = outputs.get("log_probs")
             if next(flips):
@@ -124,7 +124,7 @@ class EpsilonPolicy(_PolicyWrapper):
     def _flips(self, rng: np.random.Generator) -> Iterator[bool]:
         """Yields for each step whether to take a random action."""
         while True:
-            yield from (rng.random(BLOCK) < self._epsilon).tolist()
+            yield from (rng.random(BLOCK) < self.amount).tolist()
 
     def _inner_log_prob(
         self, row: int, drawn: Value, chosen: Value, of_chosen: float | None
@@ -135,7 +135,7 @@ class EpsilonPolicy(_PolicyWrapper):
         """
         if of_chosen is None:
             return None
-        if (known := self._inner.log_prob_of(row, drawn)) is not None or not self._countable:
+        if (known := self.inner.log_prob_of(row, drawn)) is not None or not self._countable:
             return known
         if _are_equal(self._space, drawn, chosen):
             return of_chosen
@@ -158,11 +158,11 @@ class EpsilonPolicy(_PolicyWrapper):
 
     def _blend(self, of_inner: float | None, uniform: float | None) -> float | None:
         """Mixes an action's log-probabilities under both policies. Returns None if unknown."""
-        if self._epsilon == 1:
+        if self.amount == 1:
             return uniform
         if of_inner is None or uniform is None or self._uniform is None:
             return None
-        kept, explored = of_inner + math.log1p(-self._epsilon), uniform + math.log(self._epsilon)
+        kept, explored = of_inner + math.log1p(-self.amount), uniform + math.log(self.amount)
         larger, smaller = (kept, explored) if kept > explored else (explored, kept)
         return larger if smaller == -math.inf else larger + math.log1p(math.exp(smaller - larger))
 

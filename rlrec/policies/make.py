@@ -19,6 +19,7 @@ from rlrec.policies.batched import BatchedPolicy, is_batched
 from rlrec.policies.checkpoints import HUB, Request
 from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
 from rlrec.policies.heuristic import heuristic_for
+from rlrec.policies.jitted import JittedPolicy, is_jitted
 from rlrec.policies.mixture import WeightedMixture
 from rlrec.policies.policy import Policy, Task
 from rlrec.policies.script import Script, ScriptPolicy, SquashedActions
@@ -125,6 +126,12 @@ def _make_one(spec: Spec, statistics: str, behaviour: Behaviour, task: Task) -> 
     if isinstance(spec, str) and spec in BUILT_IN:
         return BUILT_IN[spec](task)
     script = Script(os.fspath(spec) if isinstance(spec, os.PathLike) else spec, behaviour.device)
+    if is_jitted(script):
+        if behaviour.squashed:
+            raise UsageError(
+                f"--squashed does not apply to {script.name}. Scale its actions in it."
+            )
+        return JittedPolicy(script, task)
     squashed = SquashedActions(script.name, task) if behaviour.squashed else None
     kind = BatchedPolicy if is_batched(script) else ScriptPolicy
     return kind(script, squashed.task if squashed else task, squashed)

@@ -17,41 +17,41 @@ class MixturePolicy(Policy):
     """
 
     def __init__(self, policies: Sequence[Policy], choose: Callable[[int], int]) -> None:
-        self._policies, self._choose = policies, choose
+        self.policies, self._choose = policies, choose
         self.runs_user_code = any(policy.runs_user_code for policy in policies)
         # A script's draws from the global generators repeat only if episodes run one at a time.
         self.batch_size = 1 if self.runs_user_code else max(p.batch_size for p in policies)
 
     def start(self, turn: Turn) -> None:
         turn.source = self._choose(turn.number)
-        self._policies[turn.source].start(turn)
+        self.policies[turn.source].start(turn)
 
     def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         groups: dict[int, list[Turn]] = defaultdict(list)
         for turn in turns:
             groups[turn.source].append(turn)
         answers = {
-            source: iter(self._policies[source].act(group)) for source, group in groups.items()
+            source: iter(self.policies[source].act(group)) for source, group in groups.items()
         }
         return [next(answers[turn.source]) for turn in turns]
 
     def final_value(self, turn: Turn) -> float | None:
-        return self._policies[turn.source].final_value(turn)
+        return self.policies[turn.source].final_value(turn)
 
     def describe(self) -> list[JsonObject]:
-        return [entry for policy in self._policies for entry in policy.describe()]
+        return [entry for policy in self.policies for entry in policy.describe()]
 
 
 class WeightedMixture(MixturePolicy):
     """A mixture whose policies play episodes in a fixed order, in proportion to their weights."""
 
     def __init__(self, policies: Sequence[Policy], weights: Sequence[Fraction]) -> None:
-        self._shares = shares = whole_shares(weights)
+        self.shares = shares = whole_shares(weights)
         super().__init__(policies, lambda number: place_of(number, shares)[0])
 
     def describe(self) -> list[JsonObject]:
-        total = sum(self._shares)
-        entries = zip(super().describe(), self._shares)
+        total = sum(self.shares)
+        entries = zip(super().describe(), self.shares)
         return [{**entry, "weight": share / total} for entry, share in entries]
 
 
