@@ -23,7 +23,12 @@ def loop_for(plan: RunPlan, encoder: Encoder, segmenter: Segmenter) -> Loop:
         return plan.loop(encoder, segmenter)
     if not plan.options.vector:
         return ScalarLoop(plan, encoder, segmenter)
-    from rlrec.recording.vector.loop import VectorLoop  # most runs need not wait for it
+    # Most runs need not wait for these imports.
+    if any(setup.traced_policy for setup in plan.setups):
+        from rlrec.recording.compiled.loop import CompiledLoop
+
+        return CompiledLoop(plan, encoder, segmenter)
+    from rlrec.recording.vector.loop import VectorLoop
 
     return VectorLoop(plan, encoder, segmenter)
 

@@ -22,6 +22,7 @@ from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.series import first_of_search
 from rlrec.datasets.manifest import Manifest, Run, Shard, Source, Spaces, stored_spaces
 from rlrec.envs.batched.making import default_num_envs
+from rlrec.envs.batched.simulator import ROUNDS_IN_A_ROW
 from rlrec.envs.functional.interface import IsFunctional
 from rlrec.envs.rebuild import refuse_hidden
 from rlrec.envs.traits import running_statistics
@@ -29,7 +30,7 @@ from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe
 from rlrec.options.run import CollectOptions, ShardNumber
 from rlrec.options.stored import recipe_to_json
-from rlrec.policies.mixture import MixturePolicy, whole_shares
+from rlrec.policies.mixture import MixturePolicy, WeightedMixture, whole_shares
 from rlrec.policies.policy import Policy
 from rlrec.recording.loop import Loop
 from rlrec.recording.schedule import EpisodeQueue, LaterInUnit
@@ -116,6 +117,10 @@ class RunPlan:
                 raise
         takes_turns = bool(self.options.quotas)
         shares = whole_shares([1 if takes_turns else each.weight for each in planned])
+        if isinstance(mixture := self.setups[0].policy, WeightedMixture) and (
+            apart := self.setups[0].for_each_policy()
+        ):
+            self.setups, shares = apart, mixture.shares
         self._dealing = Dealing(shares, takes_turns)
         policies = [setup.policy for setup in self.setups]
         self.policy = MixturePolicy(policies, self.setup_of) if len(policies) > 1 else policies[0]
@@ -229,6 +234,12 @@ class RunPlan:
         """How many episodes a process runs at once."""
         asked = 1 if self.options.episode_timeout else self.options.num_envs
         return min(setup.batch_size(asked) for setup in self.setups)
+
+    @property
+    def episodes_at_once(self) -> int:
+        """How many episodes a worker needs at a time to keep all its environments busy."""
+        is_compiled = any(setup.traced_policy for setup in self.setups)
+        return self.batch_size * (ROUNDS_IN_A_ROW * len(self.setups) if is_compiled else 1)
 
     @functools.cached_property
     def units(self) -> Units | None:

@@ -3,7 +3,7 @@
 import functools
 import platform
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium
 
@@ -29,6 +29,9 @@ from rlrec.policies.policy import Task, task_of_env
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.units import rounds_in_unit
 from rlrec.values.types import Env, Space
+
+if TYPE_CHECKING:
+    from rlrec.policies.traced import TracedPolicy
 
 SAFETY_CAP = 100_000
 _STEPS_IN_UNIT = 2048
@@ -86,6 +89,15 @@ class RunSetup:
         return (
             asked or self.task.max_episode_steps or (spec and spec.max_episode_steps) or SAFETY_CAP
         )
+
+    @property
+    def traced_policy(self) -> "TracedPolicy | None":
+        """The policy as a function to compile into a JAX simulator's rollout, if both allow it."""
+        return None
+
+    def for_each_policy(self) -> list["RunSetup"]:
+        """Returns a setup for each policy of a mixture if they cannot share a batch, or else []."""
+        return []
 
     def notify_of_safety_cap(self, number: int) -> None:
         self.notify(

@@ -69,6 +69,9 @@ class Gymnax(_OfLibrary):
         self._env, self._parameters = env, parameters
         self.action_space = _as_gymnasium_space(env.action_space(parameters))
         self.observation_space = _as_gymnasium_space(env.observation_space(parameters))
+        is_loose = {"bsuite", "misc"} & set(type(env).__module__.split("."))
+        if is_loose and isinstance(self.observation_space, spaces.Box):
+            self.observation_space = None  # several of these tasks leave the bounds that they state
         self.max_episode_steps = int(parameters.max_steps_in_episode)
 
     @staticmethod

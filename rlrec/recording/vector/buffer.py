@@ -12,7 +12,7 @@ from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.packing_thread import PackingThread
 from rlrec.recording.vector.held_steps import Rows, SpilledSteps, StepRing, step_bytes
 from rlrec.values import columns
-from rlrec.values.columns import Column, paths_under
+from rlrec.values.columns import Column, paths_under, under_mask
 from rlrec.writing.encoder import BatchInfos, Encoder, RawEnds, RawEpisodes, RawSteps, Start
 from rlrec.writing.segmenter import Segmenter
 
@@ -253,6 +253,11 @@ class VectorBuffer:
             numbers, starts, np.full(len(numbers), earlier_steps), counts, steps, ends
         )
         encoded, episodes = self._encoder.encode(raw)
+        for path in paths_under(rows, *columns.OUTPUT_ROOTS):  # a policy on a device gives arrays
+            encoded[path] = Column(rows[path])
+        if columns.LOG_PROBS in rows:
+            is_known = ~np.isnan(rows[columns.LOG_PROBS])
+            encoded[columns.LOG_PROBS] = under_mask(encoded[columns.LOG_PROBS], is_known)
         if end and columns.SEEDS in end:
             episodes[columns.SEEDS] = Column(end[columns.SEEDS])
         self._segmenter.add(numbers, encoded, episodes)

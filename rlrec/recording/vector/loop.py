@@ -36,8 +36,11 @@ class VectorLoop(Loop):
 
     def run(self, queue: EpisodeQueue) -> None:
         while not queue.done and (assignment := queue.take()):
-            setup, actor, lineup = self._prepare(assignment)
-            self._record(Rollout(setup, self._tracker, actor, lineup), lineup, queue)
+            self._run_unit(assignment, queue)
+
+    def _run_unit(self, assignment: Assignment, queue: EpisodeQueue) -> None:
+        setup, actor, lineup = self._prepare(assignment)
+        self._record(Rollout(setup, self._tracker, actor, lineup), lineup, queue)
 
     def _switch_to_setup(self, index: int) -> VectorSetup:
         """Makes setup `index` the current one and returns it. Only that one has a step buffer."""
@@ -98,10 +101,14 @@ class VectorLoop(Loop):
         if self._plan.options.steps:
             self.flush()
         if is_unreported.any():
-            self._setup = None
-            self._stack.close()
-            for number in lineup.numbers[is_unreported].tolist():
-                self._segmenter.discard(number)
+            self._abandon(lineup.numbers[is_unreported].tolist())
+
+    def _abandon(self, numbers: list[int]) -> None:
+        """Closes the step buffer, and drops all that is held of these unended episodes."""
+        self._setup = None
+        self._stack.close()
+        for number in numbers:
+            self._segmenter.discard(number)
 
 
 def _episodes_to_run(setup: VectorSetup, is_wanted: np.ndarray) -> np.ndarray:

@@ -1,7 +1,8 @@
 """A recipe with --vector, built."""
 
+import copy
 import functools
-from typing import TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 from rlrec.base.devices import device_entry
 from rlrec.base.errors import Notify, UsageError
@@ -20,6 +21,7 @@ from rlrec.envs.batched.making import (
 from rlrec.envs.batched.simulator import DeviceLanes, Simulator
 from rlrec.envs.traits import running_statistics
 from rlrec.options.recipe import Recipe, batched_prefix
+from rlrec.policies.mixture import WeightedMixture
 from rlrec.policies.policy import Policy, Task
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.guarded_env import close_quietly
@@ -27,6 +29,9 @@ from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import SAFETY_CAP, RunSetup, versions_of
 from rlrec.recording.units import rounds_in_unit
 from rlrec.values.types import Space, VectorEnvLike
+
+if TYPE_CHECKING:
+    from rlrec.policies.traced import TracedPolicy
 
 _TAKE_A_SEED = "Let its reset use the argument seed, or let its factory take seed and pass it on."
 _ROUNDS_IF_ALONE = 2
@@ -44,6 +49,9 @@ class VectorSetup(RunSetup):
     """
 
     seeded_builder = None
+    _traced: "tuple[TracedPolicy | None] | None" = None
+    _weight: float | None = None
+    """The policy's share of the episodes, if it was taken out of a mixture."""
 
     def __init__(self, recipe: Recipe, lanes: int, notify: Notify) -> None:
         self.lanes = lanes
@@ -81,6 +89,8 @@ class VectorSetup(RunSetup):
                 entry = device_entry(env.device)
                 source["recipe"] = source["recipe"] | {"device": entry.pop("device")}
                 source["versions"] |= versions_of(env, env.packages) | entry
+                if self._weight is not None:
+                    source["policy"]["weight"] = self._weight
                 if not env.repeats:
                     source["repeatable"] = False
         return sources
@@ -102,11 +112,7 @@ class VectorSetup(RunSetup):
             elif isinstance(self.env, DeviceLanes):
                 cause = "this simulator gives other results each time on a GPU."
             self.notify("not repeatable", f"This run cannot be repeated or replayed: {cause}")
-        if (
-            self.recipe.reset_options_from
-            and isinstance(env, DeviceLanes)
-            and chosen.simulator.restart_steps
-        ):
+        if self.recipe.reset_options_from and self.is_functional:
             raise UsageError("A JAX simulator takes no reset options. Drop --reset-options-from.")
         if self.recipe.reset_options_from and not chosen.simulator.restart_steps:
             chosen.simulator.close()
@@ -121,12 +127,44 @@ class VectorSetup(RunSetup):
     def simulator(self) -> Simulator:
         return self._chosen.simulator
 
+    @property
+    def is_functional(self) -> bool:
+        return isinstance(self.env, DeviceLanes) and "jax" in self.env.packages
+
+    @property
+    def traced_policy(self) -> "TracedPolicy | None":
+        if not self.is_functional or self.recipe.task_from:
+            return None
+        if self._traced is None:
+            from rlrec.policies.traced import traced
+
+            self._traced = (traced(self.policy, self.action_space),)
+        return self._traced[0]
+
+    def for_each_policy(self) -> list[RunSetup]:
+        """Returns a setup for each policy of a mixture, if the simulator is JAX's or PyTorch's.
+
+        A policy on a device acts for all lanes at once. The setups share this one's simulator.
+        """
+        if not (
+            isinstance(self.env, DeviceLanes)
+            and isinstance(mixture := self.policy, WeightedMixture)
+        ):
+            return []
+        self._chosen  # noqa: B018 (it is chosen once, before the copies)
+        setups = [copy.copy(self) for _ in mixture.shares]
+        for setup, policy, entry in zip(setups, mixture.policies, mixture.describe()):
+            setup.policy, setup._weight, setup._traced = policy, entry["weight"], None
+        return [*setups]
+
     def batch_size(self, asked: int | None) -> int:
         return self.lanes
 
     @property
     def rounds(self) -> int:
         """How many episodes each lane runs in one unit, a block that is recorded together."""
+        if self.traced_policy:  # its lanes run on from one unit into the next
+            return 1
         rounds = rounds_in_unit(self.simulator.restart_steps, self.task.max_episode_steps)
         # A lane that waits then costs the policy nothing, and small units suit workers better.
         return min(rounds, _ROUNDS_IF_ALONE) if self.has_lone_episodes else rounds

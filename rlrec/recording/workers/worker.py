@@ -168,7 +168,7 @@ def _work(connection: Connection, out: _Outbox) -> None:
         plan.first_source = receive()
         plan.report_steps = lambda steps: out.send("under way", steps)
         driver = stack.enter_context(Driver(plan, job.scratch, out.send_segment))
-        out.send("ready", plan.batch_size)
+        out.send("ready", plan.episodes_at_once)
         while True:
             if assignments := receive():
                 reporting = _ReportingQueue(assignments, out)
