@@ -33,6 +33,8 @@ def checkpoints_in(path: Path) -> list[Path]:
     if _is_checkpoint(path) or not path.is_dir():
         return list(filter(_is_checkpoint, [path]))
     found = list(filter(_is_checkpoint, sorted(path.iterdir())))
+    if (path / "params/agent.yaml").is_file():  # a run of rsl_rl, which may hold exports too
+        found = [each for each in found if each.match("model_*.pt")] or found
     return found or [each.parent for each in sorted(path.glob(f"checkpoints/*/{BRAX_SETTINGS}"))]
 
 

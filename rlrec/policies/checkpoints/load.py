@@ -26,6 +26,7 @@ from rlrec.policies.checkpoints import (
     brax,
     exported,
     onnx_model,
+    rsl_rl,
     torch_model,
 )
 from rlrec.policies.checkpoints.network import Checkpoint
@@ -42,7 +43,7 @@ _HUB_SPEC = re.compile(
     r"hf://(?:(?P<kind>dataset|space|model)s/(?=[^/@]+/))?(?P<repository>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?(?:/(?P<file>.*))?"
 )
-_SETTINGS = ("config.yml", "*/config.yml", "args.yml", "*/args.yml")
+_SETTINGS = ("config.yml", "*/config.yml", "args.yml", "*/args.yml", "params/agent.yaml")
 _STATISTICS = ("vec*.pkl", "*[Nn]orm*.pkl", "*stat*.pkl")
 
 
@@ -60,6 +61,7 @@ KINDS = {
     "torchscript": Kind("*/constants.pkl", torch_model.load_script, exported.companions),
     "torch.export": Kind("*models/*.json", torch_model.load_export, exported.companions),
     "onnx": Kind("*.onnx", onnx_model.load, onnx_model.companions, is_zip=False),
+    "rsl_rl": Kind("*/data.pkl", rsl_rl.load, rsl_rl.companions),
     "brax": Kind(BRAX_SETTINGS, brax.load, brax.companions, is_zip=False),
 }
 _EXPORT_IT = "Export the policy to ONNX or with torch.export, as docs/checkpoints.md shows."
@@ -132,7 +134,9 @@ def _kind_of(path: Path, name: str) -> str:
         with archive.Archive(path, name) as opened:
             names = opened.names
     for kind, (pattern, _, _, is_zip) in KINDS.items():
-        if zipped == is_zip and fnmatch.filter(names, pattern):
+        is_like_it = zipped == is_zip and fnmatch.filter(names, pattern)
+        # Anything that torch.save wrote looks like one of rsl_rl's from outside.
+        if is_like_it and (kind != "rsl_rl" or rsl_rl.holds_one(path, name)):
             return kind
     if "serialized_exported_program.json" in names:  # the layout before PyTorch 2.8
         return "torch.export"
@@ -145,7 +149,8 @@ def _kind_of(path: Path, name: str) -> str:
     content = f"a zip of {', '.join(names[:5]) or 'nothing'}" if zipped else "no zip archive"
     raise RlrecError(
         f"{name} is not a checkpoint: it is {content if head else 'empty'}. Give a "
-        "Stable-Baselines3 zip, an .onnx file, or a TorchScript or torch.export file."
+        "Stable-Baselines3 zip, an .onnx file, a TorchScript or torch.export file, or a checkpoint "
+        "of Brax or rsl_rl."
     )
 
 
