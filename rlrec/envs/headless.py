@@ -39,10 +39,15 @@ def new_opengl_context(width: int, height: int) -> Any:
     try:
         if backend == "glfw" and _lacks_display():
             raise RlrecError("there is no display")
-        context = importlib.import_module(f"mujoco.{backend}").GLContext(width, height)
-        context.make_current()
+        # PyOpenGL can keep the frame that imported it. A context that a variable here held would
+        # then live until exit, where MuJoCo 3 fails to free it a second time.
+        return _made_current(importlib.import_module(f"mujoco.{backend}").GLContext(width, height))
     except Exception as error:
         raise explain_opengl_failure(error) from error
+
+
+def _made_current(context: Any) -> Any:
+    context.make_current()
     return context
 
 

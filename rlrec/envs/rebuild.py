@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlrec.base.credentials import HIDDEN, without_credentials
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.literals import split_settings
 from rlrec.base.plain import from_plain, to_plain
 from rlrec.base.private_paths import with_home
 from rlrec.base.types import Json, JsonObject
 from rlrec.base.wording import listed
 from rlrec.envs import traits
+from rlrec.envs.batched.making import as_single_env, names_a_functional_env
 from rlrec.envs.filtered import FilteredEnv
 from rlrec.envs.make import make_env
 from rlrec.envs.seeding import seeded_as_recorded
@@ -22,7 +23,7 @@ from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.filters.chain import runs_user_code
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
-from rlrec.options.stored import recipe_from_json
+from rlrec.options.stored import StoredRecipe, recipe_from_json
 from rlrec.values.types import Env, ResetOptions, ResetResult
 
 # Some environments import, load or evaluate what an argument names. These words cannot do that.
@@ -138,12 +139,22 @@ def env_as_stored(recipe: JsonObject, trust: Trust) -> Env:
     """Returns a stored recipe's environment with its reset options and filters applied."""
     settings, stored = settings_of(recipe, trust), recipe_from_json(recipe)
     if stored.vector:
-        raise RlrecError(
-            "A batched simulator recorded this dataset, and it may differ from the single "
-            f"environment of that name. Make {settings.env} yourself."
-        )
+        settings = one_at_a_time(settings, stored)
     filters = recipe_from_json(trusted_settings(recipe, trust)).filters
     return make_as_stored(settings, stored.run_seed, filters)
+
+
+def one_at_a_time(settings: EnvSettings, stored: StoredRecipe) -> EnvSettings:
+    """Returns the settings of a single environment that gives a batched simulator's episodes.
+
+    It raises unless the simulator is JAX's.
+    """
+    if not names_a_functional_env(settings.env):
+        raise UsageError(
+            "A batched simulator recorded this dataset, and it may differ from the single "
+            f"environment of that name. Make {settings.env} yourself, or record without --vector."
+        )
+    return as_single_env(settings, stored.lanes, stored.device_again)
 
 
 def make_as_stored(settings: EnvSettings, run_seed: int | None, filters: Sequence[str]) -> Env:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rlrec.base.devices import AUTO, CPU, CUDA
 from rlrec.base.loading import name_of
 from rlrec.base.plain import from_plain, to_plain
 from rlrec.base.types import JsonObject
@@ -29,6 +30,11 @@ class StoredRecipe(Recipe):
 
     def __post_init__(self) -> None:
         pass
+
+    @property
+    def device_again(self) -> str:
+        """The --device with which a simulator gives the recorded bits, where that can be had."""
+        return AUTO if self.device == CUDA else CPU
 
 
 def recipe_to_json(recipe: Recipe) -> JsonObject:

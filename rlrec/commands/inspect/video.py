@@ -17,7 +17,6 @@ from rlrec.commands.inspect.frames import cameras
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.segment_table import view_of
-from rlrec.datasets.manifest import Source
 from rlrec.datasets.provenance import specs_changing, stored_frame_rate, transformed
 from rlrec.datasets.view import View
 from rlrec.envs import traits
@@ -100,11 +99,10 @@ def write_video(
 class _RenderingPlan(RerunPlan):
     """The plan that runs one stored episode again, with rendering switched on."""
 
-    def settings_for(self, source: Source) -> EnvSettings:
+    def changed(self, recorded: EnvSettings) -> EnvSettings:
         """Returns the recorded environment settings, changed to render the default view."""
-        settings = super().settings_for(source)
-        own_view: Keywords = {"pixels": True, "pixel_size": settings.pixel_size}
-        return replace(settings, **NOT_RENDERED | own_view)
+        own_view: Keywords = {"pixels": True, "pixel_size": recorded.pixel_size}
+        return replace(recorded, **NOT_RENDERED | own_view)
 
     def is_as_recorded(self, setup: int) -> bool:
         """Returns False, since the added frames make the observations differ from the stored."""

@@ -21,6 +21,8 @@ from rlrec.datasets.manifest import HistoryEntry, recipe_of_source
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.provenance import canonical, history_after, transformed
 from rlrec.datasets.table import StoredTable
+from rlrec.envs.batched.making import names_a_functional_env
+from rlrec.envs.rebuild import settings_of
 from rlrec.filters.chain import runs_user_code
 from rlrec.filters.specs import parse_filter
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings
@@ -103,11 +105,16 @@ def replay(
     if not (pixels or cameras):  # the dataset's own frames are drawn again, maybe in another size
         frames = {name: given or getattr(recipes[0], name) for name, given in frames.items()}
     changes = EnvSettings(**frames, wrappers=as_tuple(wrappers), sim_state=sim_state)
-    if changes != EnvSettings() and any(each.vector for each in recipes):
-        raise UsageError(
-            f"A batched simulator recorded {contents.place}, and frames, wrappers and --sim-state "
-            "go around single environments. Drop them, or record without --vector."
+    for stored in (each for each in contents.manifest.sources if recipe_of_source(each).vector):
+        can_draw = changes.renders and names_a_functional_env(
+            settings_of(stored["recipe"], trust).env
         )
+        if changes.wrappers or changes.sim_state or changes.renders != can_draw:
+            raise UsageError(
+                f"A batched simulator recorded {contents.place}, and wrappers and --sim-state go "
+                "around single environments. So do frames, except with a JAX simulator. Drop them, "
+                "or record without --vector."
+            )
     options = CollectOptions(
         output, compression, overwrite, episodes=len(contents.view), env=recipes[0].env,
         filters=as_tuple(filters), meta=Dataset(contents).meta, workers=workers, num_envs=1,

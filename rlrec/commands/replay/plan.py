@@ -186,20 +186,24 @@ class ReplayPlan(RerunPlan):
         super()._set_up()
         self._check_actions_restorable()
 
-    def _changed_settings(self, source: Source) -> EnvSettings:
-        """Returns a source's recorded settings with the replay's changes applied."""
-        own, changes = settings_of(source["recipe"], self.trust), self._replayed.changes
+    def changed(self, recorded: EnvSettings) -> EnvSettings:
+        """Returns an environment's recorded settings with the replay's changes applied."""
+        changes = self._replayed.changes
         frames = {name: getattr(changes, name) for name in NOT_RENDERED}
-        sim_state, wrappers = own.sim_state or changes.sim_state, own.wrappers + changes.wrappers
-        return replace(own, **frames, sim_state=sim_state, wrappers=wrappers)
+        sim_state, wrappers = (
+            recorded.sim_state or changes.sim_state,
+            recorded.wrappers + changes.wrappers,
+        )
+        return replace(recorded, **frames, sim_state=sim_state, wrappers=wrappers)
 
     def settings_for(self, source: Source) -> EnvSettings:
         """Returns a source's settings for the replay, with a wrapper that checks each step.
 
-        That wrapper goes inside the new ones. A batched simulator gets none.
+        That wrapper goes inside the new ones. A batched simulator gets none, unless it is played
+        one episode at a time, to be drawn.
         """
-        settings, recorded = self._changed_settings(source), recipe_of_source(source)
-        if recorded.vector:
+        settings, recorded = super().settings_for(source), recipe_of_source(source)
+        if recorded.vector and not settings.renders:
             return settings
         recorded_count = len(recorded.wrappers)
         inner, outer = settings.wrappers[:recorded_count], settings.wrappers[recorded_count:]
@@ -245,7 +249,8 @@ class ReplayPlan(RerunPlan):
         sources = []
         for number, source in enumerate(self._replayed.contents.manifest.sources):
             (built,) = self.setups[self._setup_of_source[number]].sources()
-            changed = recipe_to_json(Recipe(**vars(self._changed_settings(source))))
+            settings = self.changed(settings_of(source["recipe"], self.trust))
+            changed = recipe_to_json(Recipe(**vars(settings)))
             recipe = {
                 k: v
                 for k, v in source["recipe"].items()

@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from rlrec.base.devices import CUDA
 from rlrec.base.errors import USERS_ERRORS, UsageError
 from rlrec.base.generators import seed_globals
 from rlrec.envs.batched.batches import lanes_and_spaces, split_infos
@@ -63,7 +64,13 @@ def choose_adapter(
     that takes none.
     """
     if isinstance(env, DeviceLanes):
-        return Chosen(env.adapter(build), env.repeats)
+        simulator = env.adapter(build)
+        if not (env.repeats and env.device == CUDA) or simulator.has_independent_lanes:
+            return Chosen(simulator, env.repeats)
+        space = copy.deepcopy(env.single_action_space)
+        return Chosen(
+            simulator, same(*(_beginning(space, options, simulator, 0) for _ in range(2)))
+        )
     if known := _KNOWN.get(f"{type(env).__module__}.{type(env).__name__}"):
         return Chosen(known(env, build, mode))
     if options and is_envpool(layers(env)[-1]):

@@ -4,10 +4,12 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from typing import cast
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.wrappers import TimeLimit
 
 from rlrec.base.checks import whole_number
 from rlrec.base.errors import RlrecError, UsageError
@@ -19,7 +21,7 @@ from rlrec.envs.lookup import FoundEnv, constructor_of, find_env
 from rlrec.envs.make import explain_failure
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
-from rlrec.values.types import VectorEnvLike
+from rlrec.values.types import Env, VectorEnvLike
 
 _WORK_WITH_VECTOR = (
     "env", "env_args", "reset_options", "wrappers", "max_episode_steps", "end_on_success",
@@ -27,6 +29,7 @@ _WORK_WITH_VECTOR = (
 _WORK_WITH_JAX = (
     "env", "env_args", "wrappers", "max_episode_steps", "end_on_success", "action_repeat",
 )  # fmt: skip
+_WORK_WITH_TORCH = ("env", "env_args", "max_episode_steps", "end_on_success")
 # ALE's batched games clip rewards and press FIRE at a reset unless told not to. Single ones do not.
 _AS_A_SINGLE_GAME = {"reward_clipping": False, "use_fire_reset": False}
 _NO_TIME_LIMIT = 2**31 - 1
@@ -47,13 +50,16 @@ def default_num_envs(env: Spec, device: str | None) -> int:
     """Returns the default --num-envs, which is high where an environment costs little."""
     if family := family_of(env):
         return family.default_lanes(device)
-    found = find_env(env)
-    return 1024 if is_gymnasiums(found) else 256 if _makes_only_one(found) else 16
+    if is_gymnasiums(find_env(env)):
+        return 1024
+    return 256 if names_a_functional_env(env) else 16
 
 
-def _makes_only_one(found: FoundEnv) -> bool:
-    """Returns whether a factory takes no `num_envs`, and so must make a functional environment."""
-    if not callable(found):
+def names_a_functional_env(env: Spec) -> bool:
+    """Returns whether a batched simulator is JAX's: a family's, or a factory without `num_envs`."""
+    if family := family_of(env):
+        return family.is_jax
+    if not callable(found := find_env(env)):
         return False
     if inspect.isclass(found) and issubclass(found, FunctionalEnv):
         return True
@@ -88,9 +94,15 @@ def make_vector_env(
     if "num_envs" in arguments:
         raise UsageError("Give the number of environments as --num-envs, and not by --env-arg.")
     family = family_of(settings.env)
-    if family.is_jax if family else _makes_only_one(found):
+    if names_a_functional_env(settings.env):
         with _failures_explained(name, found):
             return _make_functional(settings, arguments, count, device)
+    if family:
+        own = ["reset_options"] if family.prefix == "maniskill/" else []
+        _refuse_other_options(settings, [*_WORK_WITH_TORCH, *own])
+        with _failures_explained(name, found):
+            task, limit = task_of(family, name), settings.max_episode_steps
+            return family.load().named(task, arguments, limit, count, seed, family.device(device))
     _refuse_other_options(settings, _WORK_WITH_VECTOR)
     if isinstance(found, EnvSpec) and not found.vector_entry_point:
         raise RlrecError(f"{name} has no batched simulator. Drop --vector, and use --workers.")
@@ -138,6 +150,8 @@ def _refuse_other_options(settings: EnvSettings, allowed: Container[str]) -> Non
             advice = "With --vector, use the simulator's own settings through --env-arg."
             if family := family_of(settings.env):
                 advice = f"Give the settings of {family.name} through --env-arg."
+                if option.name in NOT_RENDERED and family.prefix == "maniskill/":
+                    advice = "--env-arg obs_mode=rgb records ManiSkill's own cameras."
             if option.name == "reset_options":
                 raise UsageError("This simulator takes no reset options. Use --env-arg.")
             if option.name in NOT_RENDERED and allowed is _WORK_WITH_JAX:
@@ -202,3 +216,21 @@ def _defaults_for(found: FoundEnv) -> Keywords:
         return {}
     registered = found.kwargs if isinstance(found, EnvSpec) else {}
     return {key: value for key, value in _AS_A_SINGLE_GAME.items() if key not in registered}
+
+
+def as_single_env(settings: EnvSettings, count: int, device: str | None) -> EnvSettings:
+    """Returns settings for a single environment that plays a JAX simulator's episodes exactly.
+
+    `count` is the recorded number of lanes. The settings' frames are drawn around it.
+    """
+    frames = {name: getattr(settings, name) for name in NOT_RENDERED}
+    of_lanes = replace(settings, **NOT_RENDERED)
+
+    def make(render_mode: str | None = None) -> Env:
+        from rlrec.envs.functional.one_lane import OneLane
+
+        env = OneLane(lanes := make_vector_env(of_lanes, count, 0, device), render_mode)
+        limit = vector_time_limit(settings, lanes.time_limit)
+        return TimeLimit(env, limit) if limit else env
+
+    return EnvSettings(make, end_on_success=settings.end_on_success, **frames)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rlrec.base.devices import CUDA
 from rlrec.base.errors import RlrecError, suggest
-from rlrec.base.loading import load_object
+from rlrec.base.loading import inherits_from, load_object
 from rlrec.base.optional import install_command
 from rlrec.base.types import Spec
 from rlrec.options.recipe import batched_prefix
@@ -43,6 +43,9 @@ class SimulatorFamily(NamedTuple):
     def is_jax(self) -> bool:
         return self.adapter.startswith(_JAX)
 
+    def claims(self, name: str) -> bool:
+        return name.lower().startswith(self.prefix)
+
     def is_installed(self) -> bool:
         return importlib.util.find_spec(self.module) is not None
 
@@ -61,7 +64,7 @@ class SimulatorFamily(NamedTuple):
 
     def device(self, asked: str | None) -> str:
         """Returns "cuda" or "cpu" for --device. By default it is the GPU, if there is one."""
-        choose: Callable[[str | None], str] = self.load().device
+        choose: Callable[[str | None], str] = self.load().choose_device
         return choose(asked)
 
     def default_lanes(self, asked_device: str | None) -> int:
@@ -79,6 +82,12 @@ SIMULATOR_FAMILIES = (
                     f"{_JAX}:Brax", "brax/hopper", 64, 2048),
     SimulatorFamily("MuJoCo Playground", "mujoco_playground", ("playground", *_OLDER_MUJOCO),
                     f"{_JAX}:Playground", "playground/CartpoleBalance", 128, 2048),
+    SimulatorFamily("ManiSkill", "mani_skill", ("mani_skill",),
+                    f"{_TORCH}:ManiSkill", "maniskill/PickCube-v1", 1, 256),
+    SimulatorFamily("mjlab", "mjlab", ("mjlab",),
+                    f"{_TORCH}:Mjlab", "mjlab/Mjlab-Cartpole-Balance", 16, 1024),
+    SimulatorFamily("Isaac Lab", "isaaclab_tasks", ("isaaclab",),
+                    f"{_TORCH}:IsaacLab", "isaaclab/Isaac-Cartpole-v0", 16, 1024),
 )  # fmt: skip
 
 
@@ -94,3 +103,14 @@ def task_of(family: SimulatorFamily, name: str) -> str:
         advice = suggest(name, ids) or f" `rlrec envs {family.prefix[:-1]}` lists them."
         raise RlrecError(f"{family.name} has no task {name.removeprefix(family.prefix)!r}.{advice}")
     return name.removeprefix(family.prefix)
+
+
+def gives_tensors(env: object) -> bool:
+    """Returns whether this is a batch of ManiSkill's, mjlab's or Isaac Lab's environments.
+
+    A bare ManiSkill environment with one lane counts as a single environment.
+    """
+    inner: Any = getattr(env, "unwrapped", None)
+    if inherits_from(inner, "mani_skill"):
+        return inner.num_envs > 1 or inherits_from(env, "mani_skill", "ManiSkillVectorEnv")
+    return inherits_from(inner, "mjlab") or inherits_from(inner, "isaaclab")

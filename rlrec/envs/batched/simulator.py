@@ -134,6 +134,9 @@ class DeviceLanes(gymnasium.vector.VectorEnv[Any, Any, Any], ABC):
         self.single_observation_space, self.single_action_space = observation_space, action_space
         self.metadata = {"render_fps": fps}
 
+    def __del__(self) -> None:
+        """Does nothing. Gymnasium 1.0 would close the simulator here, which may be the user's."""
+
     @abstractmethod
     def adapter(self, build: Build) -> Simulator:
         """Returns the adapter that steps this simulator. `build` makes another instance."""

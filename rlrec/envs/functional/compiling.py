@@ -46,15 +46,12 @@ def _use_cache() -> None:
         compilation_cache.reset_cache()  # JAX has decided against a cache if it compiled before
 
 
-def compiler_options(device: str) -> dict[str, str]:
+def compiler_options(device: str) -> dict[str, str | bool]:
     """Returns the options of XLA with which every program for a device is compiled."""
-    if device != CPU:
-        return {}
-    options = {}
-    if jax.__version_info__ >= (0, 9):
-        # With these fusions, jaxlib 0.10 gives most of a batch of Craftax's resets wrong worlds.
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
-    return options
+    if device != CPU:  # a GPU would otherwise add up in any order, and no episode would repeat
+        return {"xla_gpu_exclude_nondeterministic_ops": True}
+    # With these fusions, jaxlib 0.10 gives most of a batch of Craftax's resets the wrong worlds.
+    return {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ >= (0, 9) else {}
 
 
 @contextlib.contextmanager

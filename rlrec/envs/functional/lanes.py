@@ -6,6 +6,7 @@ of a batch, so an episode always runs in the lane `seed % lanes`. Nothing else a
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -131,6 +132,12 @@ class FunctionalLanes(DeviceLanes):
         stepped = jax.eval_shape(self._step, begun.state, self.action_types, key)
         state, observation = jax.tree.map(_common_type, begun[:2], stepped[:2])
         return Begun(state, observation, begun.info), Stepped(state, observation, *stepped[2:])
+
+    @functools.cached_property
+    def types_of_all(self) -> tuple[Keys, Begun]:
+        """The shapes and dtypes of all lanes' keys, and of their reset."""
+        keys = jax.eval_shape(jax.vmap(keys_of), np.zeros(self.num_envs, np.int32))
+        return keys, jax.eval_shape(self.reset_all, keys.reset)
 
     def reset_one(self, key: Key) -> Begun:
         return Begun(*as_types(self._reset(key), self.begun_types))

@@ -57,7 +57,7 @@ class _OfLibrary(FunctionalEnv):
     `named` builds a task from its --env-arg values and a time limit: 0 for none, None for its own.
     """
 
-    device = staticmethod(jax_device)
+    choose_device = staticmethod(jax_device)
 
 
 class Gymnax(_OfLibrary):

@@ -133,9 +133,7 @@ class CompiledRollout:
     def idle(self) -> Carried:
         """Returns what lanes carry that have not begun."""
         env, count = self._env, self._env.num_envs
-        keys, begun = jax.tree.map(
-            lambda each: _zeros((count,), each), (jax.eval_shape(keys_of, 0), env.begun_types)
-        )
+        keys, begun = jax.tree.map(functools.partial(_zeros, ()), env.types_of_all)
         none = np.full(count, -1, np.int32)
         spare, masks = _Start(none, keys, begun), self._masks(begun.info)
         return Carried(Episodes(none, none, none), none, none, keys, *begun[:2], masks, spare)

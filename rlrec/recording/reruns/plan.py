@@ -9,13 +9,12 @@ from typing import cast
 
 import numpy as np
 
-from rlrec.base.devices import AUTO, CPU, CUDA
 from rlrec.base.errors import Notify
 from rlrec.base.plain import from_plain, to_plain
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import canonical, specs_changing, transformed
-from rlrec.envs.rebuild import Trust, settings_of, trusted_settings
+from rlrec.envs.rebuild import Trust, one_at_a_time, settings_of, trusted_settings
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import EnvSettings, Recipe
 from rlrec.options.run import CollectOptions
@@ -115,14 +114,15 @@ class RerunPlan(RunPlan):
     def _rebuild_setup(self, source: Source) -> RunSetup:
         """Builds a source's environment again, with a stand-in policy that never acts."""
         stored = recipe_of_source(source)
+        settings = self.settings_for(source)
         recipe = Recipe(
-            **vars(self.settings_for(source)),
+            **vars(settings),
             policy=(_never_acts,),
             filters=self.options.filters,
             seed=source.get("seed") or 0,
-            vector=stored.vector,
-            autoreset_mode=stored.autoreset_mode,
-            device=AUTO if stored.device == CUDA else CPU,  # a simulator's bits depend on it
+            vector=(is_batched := stored.vector and not settings.renders),
+            autoreset_mode=stored.autoreset_mode if is_batched else None,
+            device=stored.device_again,
         )
         if recipe.vector:
             from rlrec.recording.vector.setup import VectorSetup
@@ -134,8 +134,14 @@ class RerunPlan(RunPlan):
         return setup
 
     def settings_for(self, source: Source) -> EnvSettings:
-        """Returns the settings that make a source's environment. A subclass can add to them."""
-        return settings_of(source["recipe"], self.trust)
+        """Returns the settings that make a source's environment, with any frames to draw."""
+        settings = self.changed(settings_of(source["recipe"], self.trust))
+        stored = recipe_of_source(source)
+        return one_at_a_time(settings, stored) if stored.vector and settings.renders else settings
+
+    def changed(self, recorded: EnvSettings) -> EnvSettings:
+        """Returns an environment's recorded settings. A subclass can add to them."""
+        return recorded
 
     def recorded_filters(self, setup: int) -> list[str]:
         """Returns the filters that a setup was recorded with. Raises if one is not trusted."""
