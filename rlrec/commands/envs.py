@@ -2,12 +2,13 @@
 
 import fnmatch
 
-from rlrec.base.errors import RlrecError, warn
+from rlrec.base.errors import RlrecError, describe_error, warn
 from rlrec.base.optional import install_command
 from rlrec.commands.results import EnvList
+from rlrec.envs.batched.named import SIMULATOR_FAMILIES
 from rlrec.envs.families import FAMILIES, GYMNASIUM_EXTRAS, recordable_ids
 from rlrec.envs.lookup import envpool_ids
-from rlrec.options.recipe import ENVPOOL
+from rlrec.options.recipe import ENVPOOL, batched_prefix
 from rlrec.policies.heuristic import has_heuristic
 
 
@@ -41,17 +42,29 @@ def list_envs(pattern: str = "") -> EnvList:
     }
     if pattern.lower().startswith(ENVPOOL[:-1]):  # EnvPool has over a thousand ids
         ids |= set(filter(matches, envpool_ids()))
-    missing = [each for each in (*GYMNASIUM_EXTRAS, *FAMILIES) if not each.is_installed()]
+    for simulators in filter(lambda each: each.is_installed(), SIMULATOR_FAMILIES):
+        try:
+            own = simulators.ids()
+        except Exception as error:
+            warn(f"{simulators.name} is installed, but left out: {describe_error(error)}")
+        else:
+            ids |= set(own if matches(simulators.name) else filter(matches, own))
+    families = (*GYMNASIUM_EXTRAS, *FAMILIES, *SIMULATOR_FAMILIES)
+    missing = [each for each in families if not each.is_installed()]
     wanted = [f for f in missing if matches(f.name) or matches(f.example) or f.claims(pattern)]
     if not (wanted or ids):
         wanted = missing  # a pattern that matches nothing may belong to any missing family
     return {
         "envs": [
-            {"id": each, "heuristic": has_heuristic(each.removeprefix(ENVPOOL))}
+            {"id": each, "heuristic": has_heuristic(each.removeprefix(batched_prefix(each)))}
             for each in sorted(ids, key=str.lower)
         ],
         "missing": [
-            {"family": each.name, "example": each.example, "install": install_command(each.package)}
+            {
+                "family": each.name,
+                "example": each.example,
+                "install": install_command(*each.install),
+            }
             for each in wanted
         ],
     }

@@ -30,6 +30,11 @@ class Family(NamedTuple):
         """Returns whether an environment id looks like one of this family's."""
         return bool(re.match(self.ids, name, re.IGNORECASE))
 
+    @property
+    def install(self) -> tuple[str, ...]:
+        """The arguments of `pip install`."""
+        return (self.package,)
+
     def is_installed(self) -> bool:
         return all(map(importlib.util.find_spec, self.modules))
 

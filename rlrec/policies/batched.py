@@ -1,15 +1,18 @@
 """A script that acts for all the running episodes at once."""
 
+import contextlib
 import copy
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.generators import globals_restored, seed_globals
-from rlrec.base.tree import Tree
+from rlrec.base.optional import require
+from rlrec.base.tree import Tree, map_leaves
 from rlrec.base.types import JsonObject
 from rlrec.policies.policy import NO_OUTPUTS, Choice, Outputs, Policy, Task, Turn
 from rlrec.policies.script import Decision, Script, SquashedActions
@@ -21,36 +24,48 @@ from rlrec.values.spaces import ARRAY_SPACES, members, split_members
 from rlrec.values.types import Batch, Info, Space, Value
 
 Target = TypeVar("Target")
-_MARK = "rlrec_batched"
+_MARK, _TENSORS = "rlrec_batched", "tensors"
 _PER_TURN = ("infos", "rngs", "states")
 _FIXED = ("device", "observation_space", "action_space")
 _FOR_INIT = ("env", *_FIXED)
 _FOR_ACT = (*_PER_TURN, "is_first", "steps", "envs", *_FIXED)
 
 
-def batched(script: Target | None = None) -> Target:
+@overload
+def batched(script: Target) -> Target: ...
+@overload
+def batched(*, tensors: bool) -> Callable[[Target], Target]: ...
+def batched(script: Any = None, *, tensors: bool | None = None) -> Any:
     """Marks a function or class as a policy that acts for all running episodes in one call.
 
-    Write `@rlrec.batched` above it, without brackets.
+    Write `@rlrec.batched` above it, or `@rlrec.batched(tensors=True)`.
 
     Args:
         script: A function, or a class with a method `act`. It takes observations stacked on a first
             axis, and returns as many actions, or a `Decision` of batches. It also gets those of
             `infos`, `rngs`, `states`, `envs`, `is_first`, `steps`, `device`, `observation_space`
             and `action_space` for which it has a parameter.
+        tensors: Whether it takes PyTorch tensors in place of NumPy arrays. A PyTorch simulator's
+            observations then stay on their device.
 
     Returns:
         The same function or class.
     """
+    if script is None and tensors is not None:
+        return functools.partial(batched, tensors=tensors)
     if not callable(script):
         raise UsageError("Write @rlrec.batched above a function or a class, with no arguments.")
-    setattr(script, _MARK, True)
+    setattr(script, _MARK, _TENSORS if tensors else True)
     return script
 
 
-def is_batched(script: Script) -> bool:
+def _marks(script: Script) -> list[object]:
     target = getattr(script.target, "func", script.target)  # unwraps a functools.partial
-    return any(hasattr(each, _MARK) for each in (target, getattr(target, "act", None)))
+    return [getattr(each, _MARK, None) for each in (target, getattr(target, "act", None))]
+
+
+def is_batched(script: Script) -> bool:
+    return any(_marks(script))
 
 
 class BatchedPolicy(Policy):
@@ -64,12 +79,15 @@ class BatchedPolicy(Policy):
     runs_user_code = True
 
     def __init__(self, script: Script, task: Task, squashed: SquashedActions | None) -> None:
-        self._script, self._task, self._squashed = script, task, squashed
+        self._script, self.task, self._squashed = script, task, squashed
         self._for_init = script.wanted_by_init(_FOR_INIT)
         self._for_act = script.wanted_by_act(_FOR_ACT)
         self.needs_turns = bool({*_PER_TURN, "envs", "env"} & {*self._for_init, *self._for_act})
         own_spaces = copy.deepcopy([task.observation_space, task.action_space])
-        self._fixed = dict(zip(_FIXED, (script.device, *own_spaces)))
+        self.takes_tensors = _TENSORS in _marks(script)
+        self._torch: Any = require("torch", script.name) if self.takes_tensors else None
+        self._device = (self.takes_tensors and task.device) or script.device
+        self._fixed = dict(zip(_FIXED, (self._device, *own_spaces)))
         self._settings = {} if script.is_class else script.settings
         self._act: Callable[..., Batch | Decision] | None = None
         knows_starts = {"is_first", "steps", "states"} & {*self._for_act}
@@ -105,9 +123,9 @@ class BatchedPolicy(Policy):
         observations = [self._first[0] if turn is None else turn.observation for turn in batch]
         steps = np.array([0 if turn is None else turn.step for turn in batch])
         actions, outputs = self.decide(
-            stack_rows(self._task.observation_space, observations), steps, batch
+            stack_rows(self.task.observation_space, observations), steps, batch
         )
-        row_actions = unstack_rows(self._task.action_space, actions, ACTIONS)
+        row_actions = unstack_rows(self.task.action_space, actions, ACTIONS)
         return [(row_actions[row], outputs[row] if outputs else NO_OUTPUTS) for row in rows]
 
     def _placed(self, turns: Sequence[Turn]) -> tuple[Sequence[int], Sequence[Turn | None]]:
@@ -129,18 +147,16 @@ class BatchedPolicy(Policy):
         `turns` can be empty unless `needs_turns`. It has None for a spare row, which the script
         sees as the start of an episode.
         """
-        if self._act is None:
-            self._act = self._build(turns)
-        asked = {name: self._argument(name, steps, turns) for name in self._for_act}
-        result, count = self._act(observations, **asked, **self._settings), len(steps)
-        decision = result if type(result) is Decision else Decision(result)
-        actions = self._checked_actions(self._task.action_space, decision.action, ACTIONS, count)
+        if self.takes_tensors:
+            observations = map_leaves(self.as_tensor, observations)
+        decision, count = self.call(observations, steps, turns), len(steps)
+        actions = self._checked_actions(self.task.action_space, decision.action, ACTIONS, count)
         columns: dict[str, Sequence[Any]] = {}
         for name, given in ((LOG_PROBS, decision.log_prob), (VALUES, decision.value)):
             if given is not None:
                 values = as_numpy(given)
                 if values.shape not in ((count,), (count, 1)):
-                    raise self._misfit(name, f"shape {values.shape}", count, (count,))
+                    raise self.misfit(name, f"shape {values.shape}", count, (count,))
                 columns[name] = values.ravel().astype(float).tolist()
         if self._squashed:
             actions = self._squashed.scale_batch(actions)
@@ -150,6 +166,29 @@ class BatchedPolicy(Policy):
         if decision.extras:
             columns[EXTRAS] = self._extras_by_row(snapshot_info(decision.extras), EXTRAS, count)
         return actions, [dict(zip(columns, row)) for row in zip(*columns.values())]
+
+    @property
+    def stays_on_device(self) -> bool:
+        """Whether the script takes tensors, and needs nothing that only the host holds."""
+        return self.takes_tensors and not (self.needs_turns or self._squashed)
+
+    def as_tensor(self, rows: Any) -> Any:
+        return self._torch.as_tensor(rows, device=self._device)
+
+    def call(
+        self, observations: Batch, steps: np.ndarray, turns: Sequence[Turn | None]
+    ) -> Decision:
+        """Calls the script with the optional arguments that it asks for."""
+        if self._act is None:
+            self._act = self._build(turns)
+        asked = {name: self._argument(name, steps, turns) for name in self._for_act}
+        if self.takes_tensors:
+            asked |= {
+                name: self.as_tensor(asked[name]) for name in asked.keys() & {"is_first", "steps"}
+            }
+        with self._torch.no_grad() if self.takes_tensors else contextlib.nullcontext():
+            result = self._act(observations, **asked, **self._settings)
+        return result if type(result) is Decision else Decision(result)
 
     def _argument(self, name: str, steps: np.ndarray, turns: Sequence[Turn | None]) -> object:
         """Returns the value of the script's optional parameter `name` for this batch."""
@@ -170,7 +209,7 @@ class BatchedPolicy(Policy):
         """Returns a copy of the script's actions, and raises unless each part has `count` rows."""
         if (inside := members(space)) is not None:
             if not isinstance(given, Mapping if isinstance(space, spaces.Dict) else tuple | list):
-                raise self._misfit(path, show(given), count, "a batch for each part")
+                raise self.misfit(path, show(given), count, "a batch for each part")
             try:
                 split = split_members(space, given, 0, path)
             except BadValue as bad:
@@ -182,10 +221,10 @@ class BatchedPolicy(Policy):
             return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
         is_array = isinstance(space, ARRAY_SPACES)
         if is_array and type(given) is tuple and any(each is None for each in given):
-            raise self._misfit(path, "a tuple, as SB3's predict gives", count, "its first item")
+            raise self.misfit(path, "a tuple, as SB3's predict gives", count, "its first item")
         values = as_numpy(given).copy() if is_array else text_array(map(snapshot, given))
         if values.shape != (shape := (count, *(space.shape or () if is_array else ()))):
-            raise self._misfit(path, f"shape {values.shape}", count, shape)
+            raise self.misfit(path, f"shape {values.shape}", count, shape)
         return values.astype(space.dtype) if values.dtype == bool else values
 
     def _extras_by_row(self, given: Tree, path: str, count: int) -> Sequence[Any]:
@@ -196,10 +235,10 @@ class BatchedPolicy(Policy):
             ]
             return [dict(zip(given, row)) for row in zip(*parts)]
         if not ((type(given) is list or np.ndim(given)) and len(given) == count):
-            raise self._misfit(path, show(given), count, "a row for each")
+            raise self.misfit(path, show(given), count, "a row for each")
         return list(given)
 
-    def _misfit(self, what: str, found: str, count: int, wanted: object) -> RlrecError:
+    def misfit(self, what: str, found: str, count: int, wanted: object) -> RlrecError:
         """Returns the error for an output of the script that does not match the batch."""
         return RlrecError(
             f"{self._script.name} got a batch of {count:,} and gave {what} of {found}, where "

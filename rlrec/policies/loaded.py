@@ -10,13 +10,14 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from rlrec.base.checks import as_tuple, whole_number
+from rlrec.base.devices import CPU
 from rlrec.base.errors import UsageError
 from rlrec.base.tree import map_leaves
 from rlrec.base.types import PathLike, Spec
 from rlrec.envs.batched.batches import lanes_and_spaces
-from rlrec.envs.lookup import envpool_factory
+from rlrec.envs.batched.making import make_vector_env, own_setting
 from rlrec.envs.make import make_env
-from rlrec.options.recipe import ENVPOOL, Behaviour, EnvSettings
+from rlrec.options.recipe import Behaviour, EnvSettings, batched_prefix
 from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Choice, Policy, Task, Turn, task_of_env
 from rlrec.policies.script import Decision
@@ -190,10 +191,10 @@ def load_policy(
         spec, cast(tuple[float, ...] | None, weights), stochastic, squashed, epsilon, action_noise,
         as_tuple(vecnormalize), trust_checkpoint, device,
     )  # fmt: skip
-    if isinstance(env, str) and env.startswith(ENVPOOL):
-        with contextlib.closing(envpool_factory(env)()) as pool:
-            spaces = lanes_and_spaces(pool)[1:]
-            task = Task(env.removeprefix(ENVPOOL), *spaces, pool.config["max_episode_steps"])
+    if prefix := batched_prefix(env):
+        with contextlib.closing(make_vector_env(EnvSettings(env), 1, 0, device or CPU)) as lanes:
+            limit = own_setting(lanes, "max_episode_steps") or getattr(lanes, "time_limit", None)
+            task = Task(str(env).removeprefix(prefix), *lanes_and_spaces(lanes)[1:], limit)
     elif isinstance(env, str):
         with contextlib.closing(make_env(EnvSettings(env))) as made:
             task = task_of_env(made, env)

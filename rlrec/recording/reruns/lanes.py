@@ -10,17 +10,19 @@ from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
 from rlrec.base.private_paths import with_home
 from rlrec.base.tree import flatten, map_leaves
 from rlrec.datasets.view import View
+from rlrec.envs.batched.simulator import DeviceLanes
 from rlrec.filters.chain import FilterChain
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Behaviour
 from rlrec.options.stored import recipe_from_json
 from rlrec.policies.make import BUILT_IN, make_policy
+from rlrec.policies.mixture import WeightedMixture, place_of
 from rlrec.policies.policy import Policy
 from rlrec.recording.reruns.actions import stored_actions
 from rlrec.recording.reruns.plan import RerunPlan
 from rlrec.recording.schedule import Assignment
 from rlrec.recording.starts import NO_OPTIONS, EpisodeOptions
-from rlrec.recording.vector.actor import Acted, Actor, PolicyActor
+from rlrec.recording.vector.actor import Acted, Actor
 from rlrec.recording.vector.loop import VectorLoop
 from rlrec.recording.vector.rollout import Lineup
 from rlrec.recording.vector.setup import VectorSetup
@@ -76,9 +78,11 @@ class StoredLanes(VectorLoop):
             view = plan.view.select(episodes)
             actions = _actions_of(view, plan.recorded_chain(index))
             if self.runs_policy:
-                policy = self._policies[index]
-                others = PolicyActor(setup, self._tracker, policy, plan.idle[index])
-                first_number = int(view.column(NUMBERS).values[0] - places[0])
+                policy, number = self._policies[index], int(view.column(NUMBERS).values[0])
+                if isinstance(policy, WeightedMixture) and isinstance(setup.env, DeviceLanes):
+                    policy = policy.policies[place_of(number, policy.shares)[0]]  # one to a round
+                others = self._actor(index, policy, is_recording=False)
+                first_number = number - int(places[0])
         first_rows = np.zeros(numbers.size, int)
         first_rows[places] = view.offsets[:-1]
         actor = _StoredActor(setup, self._tracker, others, actions, first_rows, first_number)

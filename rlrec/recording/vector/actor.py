@@ -14,6 +14,7 @@ from rlrec.policies.batched import BatchedPolicy
 from rlrec.policies.policy import Outputs, Policy, Turn
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.seeds import Seeds
+from rlrec.recording.vector.held_steps import Rows
 from rlrec.recording.vector.setup import VectorSetup, draws_batches
 from rlrec.recording.vector.tracker import EpisodeTracker
 from rlrec.values.batches import stack_rows, unstack_rows
@@ -45,8 +46,8 @@ class Acted(NamedTuple):
     """The actions for one step of a vector environment, with the policy's outputs and errors."""
 
     actions: Batch
-    outputs: np.ndarray | None = None
-    """For each lane, what the policy gave beside its action."""
+    outputs: np.ndarray | Rows | None = None
+    """What the policy gave beside its actions: a dict for each lane, or arrays by column path."""
     errors: dict[int, BaseException] | None = None
     """The errors that the policy raised for single lanes, by lane."""
 
@@ -121,6 +122,13 @@ class Actor:
             return stack_rows(self._space, self._idle_rows())
         return map_leaves(np.copy, self._idle_actions)
 
+    def _where_running(self, actions: Batch) -> Batch:
+        """Puts the idle action into the lanes of `actions` that are not running, and returns it."""
+        if len(idle := (~self._tracker.is_running).nonzero()[0]):
+            fixed = self.idle_batch() if self._has_masks() else self._idle_actions
+            map_leaves(lambda rows, own: rows.__setitem__(idle, own[idle]), actions, fixed)
+        return actions
+
 
 class PolicyActor(Actor):
     """Chooses a vector environment's actions with a policy.
@@ -189,13 +197,6 @@ class PolicyActor(Actor):
         while True:
             drawn = policy.draw(rng, steps * lanes)
             yield from drawn.reshape(steps, lanes, *drawn.shape[1:])
-
-    def _where_running(self, actions: Batch) -> Batch:
-        """Puts the idle action into the lanes of `actions` that are not running, and returns it."""
-        if len(idle := (~self._tracker.is_running).nonzero()[0]):
-            fixed = self.idle_batch() if self._has_masks() else self._idle_actions
-            map_leaves(lambda rows, own: rows.__setitem__(idle, own[idle]), actions, fixed)
-        return actions
 
     def _observations(self) -> Batch:
         """Returns copies of all the lanes' observations, which the policy may change."""

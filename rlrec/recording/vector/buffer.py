@@ -16,7 +16,7 @@ from rlrec.values.columns import Column, paths_under, under_mask
 from rlrec.writing.encoder import BatchInfos, Encoder, RawEnds, RawEpisodes, RawSteps, Start
 from rlrec.writing.segmenter import Segmenter
 
-NUMBERS, LANES, OUTPUTS = "numbers", "lanes", "outputs"
+NUMBERS, LANES, OUTPUTS, HAS_FINAL = "numbers", "lanes", "outputs", "has final"
 _BEGAN, _HELD_FROM, _STOPS, _HELD = "began", "held from", "stops", "held"
 HELD_BYTES, HELD_LANE_BYTES = 1 << 27, 1 << 21
 """The most memory that the steps of episodes under way take, in all and in one lane."""
@@ -258,6 +258,9 @@ class VectorBuffer:
         if columns.LOG_PROBS in rows:
             is_known = ~np.isnan(rows[columns.LOG_PROBS])
             encoded[columns.LOG_PROBS] = under_mask(encoded[columns.LOG_PROBS], is_known)
+        if end and HAS_FINAL in end:
+            for path in paths_under(episodes, columns.FINAL_OBSERVATIONS):
+                episodes[path] = under_mask(episodes[path], end[HAS_FINAL])
         if end and columns.SEEDS in end:
             episodes[columns.SEEDS] = Column(end[columns.SEEDS])
         self._segmenter.add(numbers, encoded, episodes)

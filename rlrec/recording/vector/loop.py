@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 
+from rlrec.policies.policy import Policy
 from rlrec.recording.loop import Loop
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.schedule import QUIET_SECONDS, Assignment, EpisodeQueue
@@ -55,13 +56,23 @@ class VectorLoop(Loop):
             self._setup = setup
         return setup
 
+    def _actor(self, index: int, policy: Policy, is_recording: bool) -> Actor:
+        """Returns the actor through which a policy acts in setup `index`."""
+        setup = self._switch_to_setup(index)
+        if setup.acts_on_device(policy):
+            from rlrec.recording.vector.tensor_actor import TensorActor
+
+            return TensorActor(setup, self._tracker, policy, runs_ahead=is_recording)
+        may_fail = is_recording and self._plan.options.max_failures > 0
+        return PolicyActor(setup, self._tracker, policy, self._plan.idle[index], may_fail)
+
     def _prepare(self, assignment: Assignment) -> tuple[VectorSetup, Actor, Lineup]:
         """Returns an assignment's setup, its actor, and which episodes to run and to record."""
         plan = self._plan
         assert plan.units is not None
         unit = plan.units.unit_of(assignment.number)
         setup, may_fail = self._switch_to_setup(unit.setup), plan.options.max_failures > 0
-        actor = PolicyActor(setup, self._tracker, setup.policy, plan.idle[unit.setup], may_fail)
+        actor = self._actor(unit.setup, setup.policy, is_recording=True)
         numbers = unit.numbers.ravel()
         is_wanted = np.isin(numbers, assignment.numbers)
         # An error ends all that is under way, so then that must not depend on what is wanted.

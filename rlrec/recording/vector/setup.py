@@ -91,7 +91,7 @@ class VectorSetup(RunSetup):
                 source["versions"] |= versions_of(env, env.packages) | entry
                 if self._weight is not None:
                     source["policy"]["weight"] = self._weight
-                if not env.repeats:
+                if not self._chosen.repeats:
                     source["repeatable"] = False
         return sources
 
@@ -110,7 +110,7 @@ class VectorSetup(RunSetup):
             if wrapper := running_statistics(self.env):
                 cause = f"the wrapper {wrapper} carries statistics across episodes."
             elif isinstance(self.env, DeviceLanes):
-                cause = "this simulator gives other results each time on a GPU."
+                cause = "the same seed and actions can give this simulator other results."
             self.notify("not repeatable", f"This run cannot be repeated or replayed: {cause}")
         if self.recipe.reset_options_from and self.is_functional:
             raise UsageError("A JAX simulator takes no reset options. Drop --reset-options-from.")
@@ -140,6 +140,14 @@ class VectorSetup(RunSetup):
 
             self._traced = (traced(self.policy, self.action_space),)
         return self._traced[0]
+
+    def acts_on_device(self, policy: Policy) -> bool:
+        """Returns whether the simulator is PyTorch's, and `policy` can act on its tensors."""
+        if not isinstance(self.env, DeviceLanes) or self.is_functional:
+            return False
+        from rlrec.policies.on_tensors import on_tensors
+
+        return on_tensors(policy, self.env.device, 0) is not None
 
     def for_each_policy(self) -> list[RunSetup]:
         """Returns a setup for each policy of a mixture, if the simulator is JAX's or PyTorch's.

@@ -20,7 +20,7 @@ from rlrec.envs.batched.batches import (
     split_infos,
 )
 from rlrec.envs.make import layers
-from rlrec.recording.vector.buffer import LANES, OUTPUTS, VectorBuffer
+from rlrec.recording.vector.buffer import HAS_FINAL, LANES, OUTPUTS, VectorBuffer
 from rlrec.recording.vector.checks import AutoresetCheck, SkippedStepCheck
 from rlrec.recording.vector.held_steps import Rows
 from rlrec.values import columns
@@ -70,6 +70,8 @@ class EpisodeTracker:
         """Each lane's seed. A caller can set it, to save the cost of a `Start` for each episode."""
         self.final_value: Callable[[int, Any], float | None] | None = None
         """A function that gives the policy's value of a lane's final observation, or None."""
+        self.has_finals = True
+        """False for a simulator that resets an ended lane and loses its final observation."""
         self.awaits_reset = np.zeros(count, bool)
         """In next-step mode, the lanes that the next step will only reset."""
         self._observations: Rows = {}
@@ -117,7 +119,7 @@ class EpisodeTracker:
         return self._copy(self._action_space, actions, columns.ACTIONS)
 
     def step(
-        self, actions: Rows, result: VectorStep, outputs: np.ndarray | None = None
+        self, actions: Rows, result: VectorStep, outputs: np.ndarray | Rows | None = None
     ) -> np.ndarray:
         """Checks and buffers what a step returned, and returns the lanes whose episodes ended."""
         observations, rewards, terminateds, truncateds, infos = result
@@ -144,7 +146,7 @@ class EpisodeTracker:
                 infos, ended, [self._split_reset_info(each)[0] for each in end_infos]
             )
         if outputs is not None:
-            rows[OUTPUTS] = outputs
+            rows |= outputs if isinstance(outputs, dict) else {OUTPUTS: outputs}
         self.buffer.add_step(self.numbers.copy(), rows)
         self.lengths += 1
         self._observations = next_observations
@@ -153,7 +155,7 @@ class EpisodeTracker:
             finals = self._finals(end_infos) if resets_now else self._current(ended)
             if self.final_value:
                 self._note_final_values(ended, finals, ~terminateds[ended])
-            self._end(ended, finals, terminateds[ended], truncateds[ended], unfinished=False)
+            self._end(ended, finals, terminateds[ended], truncateds[ended], False, self.has_finals)
             self.is_running[ended] = False
         if self.mode == NEXT_STEP:
             self.awaits_reset = ends
@@ -214,12 +216,18 @@ class EpisodeTracker:
         terminateds: np.ndarray,
         truncateds: np.ndarray,
         unfinished: bool,
+        are_true: bool = True,
     ) -> None:
-        """Gives the buffer the final observations and end flags of those lanes that record."""
+        """Gives the buffer the final observations and end flags of those lanes that record.
+
+        Unless the `finals` `are_true`, they are stored as absent.
+        """
         numbers = self.numbers[lanes]
         rows = {final_path(path): values for path, values in finals.items()}
         rows[LANES], rows[columns.UNFINISHED] = lanes, np.full(len(lanes), unfinished)
         rows[columns.TERMINATEDS], rows[columns.TRUNCATEDS] = terminateds, truncateds
+        if not self.has_finals:
+            rows[HAS_FINAL] = np.full(len(lanes), are_true)
         if self.seeds is not None:
             rows[columns.SEEDS] = self.seeds[lanes]
         if min(numbers.tolist()) < 0:

@@ -1,0 +1,1 @@
+"""Simulators that take and give PyTorch tensors. Importing a module here imports PyTorch."""
