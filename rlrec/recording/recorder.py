@@ -20,6 +20,8 @@ from rlrec.datasets.manifest import Manifest, Source, stored_spaces
 from rlrec.envs import old_gym
 from rlrec.envs.batched.batches import autoreset_mode as find_autoreset_mode
 from rlrec.envs.batched.batches import lanes_and_spaces, resets_twice, take_automatic_resets
+from rlrec.envs.batched.named import gives_tensors
+from rlrec.envs.batched.simulator import DeviceLanes
 from rlrec.envs.make import layers
 from rlrec.envs.sb3_vec_env import AsVectorEnv, is_sb3
 from rlrec.envs.traits import frame_rate
@@ -71,7 +73,8 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
     The dataset is finished by `close`, or when the program ends.
 
     Args:
-        env: A Gymnasium environment or vector environment, or Stable-Baselines3's VecEnv.
+        env: A Gymnasium environment or vector environment, Stable-Baselines3's VecEnv, or a batch
+            of ManiSkill's, mjlab's or Isaac Lab's environments.
         path: The dataset to write. It ends in .h5, .hdf5 or .zarr.
         infos: Whether to store the infos.
         filters: Filters for what is stored, such as "resize:64x64". The loop's values are
@@ -85,6 +88,11 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
     """
 
     def __new__(cls, env: Any, *arguments: Any, **options: Any) -> Any:
+        if gives_tensors(env):
+            from rlrec.envs.tensors.libraries import as_tensor_lanes
+            from rlrec.recording.tensor_recorder import TensorRecorder
+
+            return TensorRecorder(env, VectorRecorder(as_tensor_lanes(env), *arguments, **options))
         if isinstance(env, gymnasium.vector.VectorEnv):
             return VectorRecorder(env, *arguments, **options)
         if is_sb3(env):
@@ -214,18 +222,20 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
         spaces, mode = (observation_space, action_space), find_autoreset_mode(env, autoreset_mode)
         self._run = CallerRun(env, spaces, path, filters, meta, compression, overwrite, resume)
         buffer = VectorBuffer(lanes, self._run.encoder, self._run.segmenter)
-        self._tracker = EveryEpisodeTracker(env, mode, buffer, infos)
-        self._tracker.started = self._run.first
+        self.tracker = EveryEpisodeTracker(env, mode, buffer, infos, isinstance(env, DeviceLanes))
+        self.before_close: Callable[[], None] = lambda: None
+        """A function that gives the tracker any steps that are still held elsewhere."""
+        self.tracker.started = self._run.first
         self._run.on_close(self._end_open_episodes)
 
     def reset(self, *, seed: Any = None, options: ResetOptions | None = None) -> VectorReset:
-        count = self._tracker.count
+        count = self.tracker.count
         # Read first, since Gymnasium takes the mask out of the options.
         own_options = dict(options or {})
         lanes = np.flatnonzero(own_options.pop("reset_mask", np.ones(count, bool)))
         plain_options = storable_options(own_options, self._run.notify)
-        if resets_twice(self.env, self._tracker.mode):  # or the episode's first step would be false
-            take_automatic_resets(self.env, lanes[self._tracker.awaits_reset[lanes]])
+        if resets_twice(self.env, self.tracker.mode):  # or the episode's first step would be false
+            take_automatic_resets(self.env, lanes[self.tracker.awaits_reset[lanes]])
         observations, infos = self.env.reset(seed=seed, options=options)
         # Only these two are known to give each environment a seed of its own.
         per_lane = gymnasium.vector.SyncVectorEnv | gymnasium.vector.AsyncVectorEnv
@@ -234,24 +244,34 @@ class VectorRecorder(gymnasium.vector.VectorWrapper):
             seeds = list(map(_storable_seed, seed if np.ndim(seed) else range(seed, seed + count)))
         if not self._run.closed:
             starts = [Start(seeds[lane], reset_options=plain_options) for lane in lanes.tolist()]
-            self._tracker.reset(lanes, observations, infos, starts)
+            self.tracker.reset(lanes, observations, infos, starts)
         return observations, infos
 
+    @property
+    def is_closed(self) -> bool:
+        return self._run.closed
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether steps are recorded, as they are from the first reset until `close`."""
+        return not self.is_closed and self.tracker.started > self._run.first
+
     def step(self, actions: Batch) -> VectorStep:
-        if self._run.closed or self._tracker.started == self._run.first:
+        if not self.is_recording:
             return self.env.step(actions)
-        kept = self._tracker.copy_actions(actions)
+        kept = self.tracker.copy_actions(actions)
         try:
-            self._tracker.step(kept, result := self.env.step(actions))
+            self.tracker.step(kept, result := self.env.step(actions))
         except BaseException:
-            self._tracker.cut(np.arange(self._tracker.count), unfinished=True)
+            self.tracker.cut(np.arange(self.tracker.count), unfinished=True)
             raise
         return result
 
     def _end_open_episodes(self) -> None:
         """Stores the episodes under way as unfinished, and closes the buffer."""
-        with self._tracker.buffer:
-            self._tracker.cut(np.arange(self._tracker.count), unfinished=True)
+        with self.tracker.buffer:
+            self.before_close()
+            self.tracker.cut(np.arange(self.tracker.count), unfinished=True)
 
     def close(self, **options: Any) -> None:
         try:
@@ -298,7 +318,7 @@ class CallerRun:
             recipe=_recipe_of(env) | ({"filters": chain.settings} if chain.settings else {}),
             seed=None,
             policy={"name": "the caller's loop", "kind": "recorder"},
-            versions=versions_of(env),
+            versions=versions_of(env, env.packages if isinstance(env, DeviceLanes) else ()),
         )
         if fps := frame_rate(env):
             source["fps"] = fps
