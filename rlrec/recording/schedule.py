@@ -1,6 +1,7 @@
 """Which episodes a run still needs, however out of order they finish."""
 
 import bisect
+import functools
 import heapq
 import math
 import time
@@ -76,6 +77,9 @@ class Result(NamedTuple):
 
 
 REJECTED = Result(0)
+# Episodes of one length share their result. New objects by the million would keep the garbage
+# collector busy, which is slow once JAX or PyTorch is imported.
+_ended_after = functools.lru_cache(4096)(Result)
 
 
 def fits_budget(result: Result, steps_left: int) -> bool:
@@ -253,9 +257,12 @@ class Schedule:
             self.settled, self.steps = numbers[-1] + self._stride, self.steps + steps
             self.episodes += len(numbers)
         else:
-            unfinished = set(cut) if cut else ()
-            for number, steps in zip(numbers, lengths):
-                self._hold_result(number, Result(steps, number in unfinished))
+            self._running.difference_update(numbers)
+            self._results.update(zip(numbers, map(_ended_after, lengths)))
+            for number in set(cut).intersection(numbers):
+                self._results[number] = self._results[number]._replace(unfinished=True)
+            self._steps_ahead += sum(lengths)
+            self._episodes_ahead += len(numbers)
         self._settle()
 
     def _are_next(self, numbers: list[int], steps: int) -> bool:

@@ -163,11 +163,15 @@ class CompiledLoop(VectorLoop):
         ends[columns.UNFINISHED] = is_unfinished = steps.is_unfinished[ended]
         ended_numbers, lengths = numbers[ended], steps.lengths[ended]
 
-        bounds = times.searchsorted(np.arange(len(numbers) + 1)).tolist()
-        for step, (first, stop) in enumerate(itertools.pairwise(bounds)):
-            buffer.add_step(numbers[step], {path: values[step] for path, values in rows.items()})
-            if stop > first:
-                buffer.add_ends({path: values[first:stop] for path, values in ends.items()})
+        # Episodes begin only in the first step of a call, or in the step after an end.
+        cuts = np.unique([0, *(np.unique(times) + 1), len(numbers)])
+        stretches = itertools.pairwise(zip(cuts.tolist(), times.searchsorted(cuts).tolist()))
+        for (start, first_end), (stop, last_end) in stretches:
+            buffer.add_steps(
+                numbers[start], {path: each[start:stop] for path, each in rows.items()}
+            )
+            if last_end > first_end:
+                buffer.add_ends({path: each[first_end:last_end] for path, each in ends.items()})
         if setup.cap == SAFETY_CAP and len(capped := ended_numbers[lengths == SAFETY_CAP]):
             setup.notify_of_safety_cap(int(capped[0]))
         if len(lengths):

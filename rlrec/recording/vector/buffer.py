@@ -46,8 +46,11 @@ class VectorBuffer:
         """The final value of each truncated episode by its number, set before its end is added."""
         self.usual_outputs = NO_OUTPUTS
         """The policy's outputs in the steps that come without any."""
-        self._waiting: deque[tuple[np.ndarray | None, Rows, int]] = deque()
-        """Each step as (the lanes' episode numbers, rows, bytes), and ends as (None, rows, 0)."""
+        self._waiting: deque[tuple[np.ndarray | None, Rows, int, int]] = deque()
+        """Steps as (the lanes' episode numbers, rows, bytes of a step, count), or ends with None.
+
+        The count is 0 for one step whose rows have no axis over steps.
+        """
         self._waiting_bytes = 0
 
         self._numbers = np.full(lanes, -1)
@@ -78,7 +81,19 @@ class VectorBuffer:
 
     def add_step(self, numbers: np.ndarray, rows: Rows) -> None:
         """Takes a step of every lane. A lane whose episode number is negative is not recorded."""
-        self._waiting.append((numbers, rows, size := step_bytes(rows)))
+        self._waiting.append((numbers, rows, size := step_bytes(rows), 0))
+        self._count_bytes(size)
+
+    def add_steps(self, numbers: np.ndarray, steps: Rows) -> None:
+        """Takes several steps, between which no episode begins or ends.
+
+        The arrays hold only numbers, and have a first axis over the steps.
+        """
+        count, size = len(steps[columns.REWARDS]), sum(each.nbytes for each in steps.values())
+        self._waiting.append((numbers, steps, size // count, count))
+        self._count_bytes(size)
+
+    def _count_bytes(self, size: int) -> None:
         self._waiting_bytes += size
         if self._waiting_bytes > BATCH_BYTES or self._thread.error:
             self._waiting_bytes = 0
@@ -86,7 +101,7 @@ class VectorBuffer:
 
     def add_ends(self, rows: Rows) -> None:
         """Takes the lane, the flags and the final observation of episodes that have just ended."""
-        self._waiting.append((None, rows, 0))
+        self._waiting.append((None, rows, 0, 0))
 
     def flush(self) -> None:
         """Passes on every episode that has ended."""
@@ -96,9 +111,11 @@ class VectorBuffer:
         """Moves the waiting steps into the ring, and packs the episodes that have ended."""
         try:
             for _ in range(len(self._waiting)):  # the loop may be adding more
-                numbers, rows, size = self._waiting[0]
+                numbers, rows, size, count = self._waiting[0]
                 if numbers is None:
                     self._note_ends(rows)
+                elif count:
+                    self._hold_several(numbers, rows, size, count)
                 else:
                     self._hold(numbers, rows, size)
                 # Only now, since a Recorder goes on after a bad value, and must not skip a step.
@@ -122,6 +139,15 @@ class VectorBuffer:
         if len(begun := (numbers != self._numbers).nonzero()[0]):
             self._began[begun] = self._held_from[begun] = time
         self._numbers = numbers
+
+    def _hold_several(self, numbers: np.ndarray, steps: Rows, size: int, count: int) -> None:
+        """Puts `count` steps into the ring, as many at a time as it has room for."""
+        held = 0
+        while held < count:
+            self._hold(numbers, {path: values[held] for path, values in steps.items()}, size)
+            if (held := held + 1) < count:
+                rest = {path: values[held:] for path, values in steps.items()}
+                held += self._ring.extend(rest, min(count - held, self._full_at - self._ring.time))
 
     def _note_ends(self, rows: Rows) -> None:
         """Notes where in the ring the episodes that just ended lie, and frees their lanes."""

@@ -44,6 +44,15 @@ class StepRing:
                     column[place] = None
         self.time += 1
 
+    def extend(self, steps: Rows, most: int) -> int:
+        """Adds up to `most` steps of numbers like the last one appended, and returns how many."""
+        place = self.time % self.capacity
+        count = max(0, min(most, self.capacity - place))
+        for path, values in steps.items():
+            self._columns[path][place : place + count] = values[:count]
+        self.time += count
+        return count
+
     def _fitted(self, column: np.ndarray | None, values: np.ndarray, path: str) -> np.ndarray:
         """Returns the ring's array for a column, made or widened to hold `values`."""
         if column is None:
