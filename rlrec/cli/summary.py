@@ -105,6 +105,8 @@ def _fact_rows(summary: DatasetSummary) -> list[Row]:
         rows.append(("settings", _settings_text(settings)))
     if changed := [path for source in sources for path in source.get("transformed", [])]:
         rows.append(("transformed", _first_distinct(changed)))
+    if not all(source.get("repeatable", True) for source in sources):
+        rows.append(("repeatable", "no: its simulator can give other episodes for the same seed"))
     if summary["episodes"]:
         rows += [("returns", spread(summary["returns"])), ("lengths", spread(summary["lengths"]))]
     if endings := [f"{count:,} {how}" for how, count in summary["endings"].items() if count]:

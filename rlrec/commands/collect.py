@@ -82,8 +82,8 @@ def collect(
     takes its name as "file.py:name" or "module:name".
 
     Args:
-        env: A registered id, "module:id", "envpool/ID", or a class or function that makes the
-            environment. It can be None if each of `sources` has its own.
+        env: A registered id, "module:id", a simulator's id such as "brax/hopper", or a class or
+            function that makes the environment. It can be None if each of `sources` has its own.
         output: The path to write, which ends in .h5, .hdf5 or .zarr. With `shards` it is a folder.
         episodes: How many episodes to record. With conditions, only the kept ones count.
         steps: Exactly how many steps to record. The last episode is cut short if needed.
@@ -138,7 +138,8 @@ def collect(
         vecnormalize: The file of a checkpoint's VecNormalize statistics, "none", or a list with one
             for each checkpoint. By default rlrec looks beside the checkpoint.
         trust_checkpoint: Whether a checkpoint may run code when it loads.
-        device: Where a checkpoint or a script runs: "cpu" (the default), "cuda" or "auto".
+        device: Where a checkpoint, a script, or a JAX or PyTorch simulator runs: "cpu", "cuda" or
+            "auto". By default "cpu", and "auto" for such a simulator.
         filters: Changes to what is stored, in order: names such as "resize:64", or your own
             functions or `Filter`s.
         infos: Whether to store the infos. The policy gets them either way.

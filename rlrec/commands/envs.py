@@ -43,6 +43,8 @@ def list_envs(pattern: str = "") -> EnvList:
     if pattern.lower().startswith(ENVPOOL[:-1]):  # EnvPool has over a thousand ids
         ids |= set(filter(matches, envpool_ids()))
     for simulators in filter(lambda each: each.is_installed(), SIMULATOR_FAMILIES):
+        if simulators.module == "isaaclab" and "isaac" not in pattern.lower():
+            continue  # listing its tasks can launch Isaac Sim, which takes a minute
         try:
             own = simulators.ids()
         except Exception as error:

@@ -76,7 +76,7 @@ def traced(policy: Policy, space: Space) -> TracedPolicy | None:
     if isinstance(policy, NoisyPolicy | EpsilonPolicy):
         if not (_can_draw(space) and (inner := traced(policy.inner, space))):
             return None
-        explore = _with_noise if isinstance(policy, NoisyPolicy) else _with_epsilon
+        explore = _EXPLORATIONS[type(policy)]
         return inner._replace(
             choose=lambda weights, now: explore(policy, space, inner.choose(weights, now), now),
             form=(type(policy), policy.amount, inner.form),
@@ -205,3 +205,9 @@ def _with_epsilon(policy: EpsilonPolicy, space: Space, inner: Chosen, now: Situa
     by_chance = jnp.where(explores, uniform.outputs[LOG_PROBS], uniform.log_prob_of(inner.action))
     blended = jnp.logaddexp(by_inner + math.log1p(-epsilon), by_chance + math.log(epsilon))
     return Chosen(action, inner.outputs | {LOG_PROBS: blended})
+
+
+_EXPLORATIONS: dict[type, Callable[..., Chosen]] = {
+    NoisyPolicy: _with_noise,
+    EpsilonPolicy: _with_epsilon,
+}

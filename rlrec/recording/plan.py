@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from rlrec.base.devices import CPU
 from rlrec.base.errors import Notify, RlrecError, suggest
 from rlrec.base.generators import seed_globals
 from rlrec.base.loading import load_function, name_of
@@ -21,7 +22,8 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.series import first_of_search
 from rlrec.datasets.manifest import Manifest, Run, Shard, Source, Spaces, stored_spaces
-from rlrec.envs.batched.making import default_num_envs
+from rlrec.envs.batched.making import default_num_envs, names_a_functional_env
+from rlrec.envs.batched.named import family_of
 from rlrec.envs.batched.simulator import ROUNDS_IN_A_ROW
 from rlrec.envs.functional.interface import IsFunctional
 from rlrec.envs.rebuild import refuse_hidden
@@ -132,12 +134,12 @@ class RunPlan:
             return RunSetup(recipe, self.notify)
         from rlrec.recording.vector.setup import VectorSetup
 
-        recipes = (each.recipe for each in self.options.planned_sources)
+        recipes = (self._on_its_device(each.recipe) for each in self.options.planned_sources)
         defaults = (default_num_envs(each.env, each.device) for each in recipes)
         lanes = self.options.num_envs or min(defaults)
         if self.setups:
             lanes = self.setups[0].batch_size(None)
-        setup = VectorSetup(recipe, lanes, self.notify)
+        setup = VectorSetup(self._on_its_device(recipe), lanes, self.notify)
         if self.setups and setup.lanes != lanes:
             setup.close()
             raise RlrecError(
@@ -145,6 +147,12 @@ class RunPlan:
                 "Let each factory make as many as its argument num_envs says."
             )
         return setup
+
+    def _on_its_device(self, recipe: Recipe) -> Recipe:
+        """Returns a recipe whose simulator does not take a GPU that Ray's workers would lack."""
+        if self.options.ray and (family_of(recipe.env) or names_a_functional_env(recipe.env)):
+            return replace(recipe, device=CPU)
+        return recipe
 
     def _shared_spaces(self) -> tuple[Space, Space]:
         """Returns spaces that contain every source's. Raises unless only the bounds differ."""

@@ -90,7 +90,7 @@ class RunSetup:
             asked or self.task.max_episode_steps or (spec and spec.max_episode_steps) or SAFETY_CAP
         )
 
-    @property
+    @functools.cached_property
     def traced_policy(self) -> "TracedPolicy | None":
         """The policy as a function to compile into a JAX simulator's rollout, if both allow it."""
         return None

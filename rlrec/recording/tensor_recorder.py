@@ -20,7 +20,6 @@ class HeldSteps:
 
     def __init__(self, env: TensorLanes, tracker: EveryEpisodeTracker) -> None:
         self._env, self._tracker = env, tracker
-        tracker.has_finals = env.has_finals
         self._steps: list[Tensors] = []
         self._first_at = 0.0
 

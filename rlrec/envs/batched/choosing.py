@@ -65,7 +65,7 @@ def choose_adapter(
     """
     if isinstance(env, DeviceLanes):
         simulator = env.adapter(build)
-        if not (env.repeats and env.device == CUDA) or simulator.has_independent_lanes:
+        if not (env.repeats and env.device == CUDA) or env.is_functional:
             return Chosen(simulator, env.repeats)
         space = copy.deepcopy(env.single_action_space)
         return Chosen(

@@ -86,7 +86,7 @@ SIMULATOR_FAMILIES = (
                     f"{_TORCH}:ManiSkill", "maniskill/PickCube-v1", 1, 256),
     SimulatorFamily("mjlab", "mjlab", ("mjlab",),
                     f"{_TORCH}:Mjlab", "mjlab/Mjlab-Cartpole-Balance", 16, 1024),
-    SimulatorFamily("Isaac Lab", "isaaclab_tasks", ("isaaclab",),
+    SimulatorFamily("Isaac Lab", "isaaclab", ("isaaclab",),
                     f"{_TORCH}:IsaacLab", "isaaclab/Isaac-Cartpole-v0", 16, 1024),
 )  # fmt: skip
 

@@ -118,6 +118,10 @@ class DeviceLanes(gymnasium.vector.VectorEnv[Any, Any, Any], ABC):
     """Where it runs: "cpu" or "cuda"."""
     packages: tuple[str, ...]
     """The distributions whose versions its episodes depend on."""
+    is_functional = False
+    """Whether it is JAX's, and made of pure functions."""
+    has_finals = True
+    """Whether the final observations of episodes can be had."""
     repeats = True
     """Whether a seed gives the same episodes again, as far as is known without trying."""
 

@@ -74,6 +74,8 @@ class FirstStep(NamedTuple):
 class FunctionalLanes(DeviceLanes):
     """A functional environment, batched over a fixed number of lanes (sub-environments)."""
 
+    is_functional = True
+
     def __init__(
         self, env: FunctionalEnv, name: str, lanes: int, device: str, packages: tuple[str, ...]
     ) -> None:

@@ -49,7 +49,7 @@ def to_host(tensors: Tensors) -> Batch:
     alike = defaultdict(list)
     for tensor in flatten(tensors, "").values():
         alike[tensor.device, tensor.dtype].append(tensor)
-    arrays = {}
+    arrays: dict[int, np.ndarray] = {}
     for (_, dtype), group in alike.items():
         joined = torch.cat([each.reshape(-1) for each in group])
         flat = (joined.float() if dtype == torch.bfloat16 else joined).numpy(force=True)
@@ -79,8 +79,6 @@ class TensorLanes(DeviceLanes):
     raw: Any
     resets_by_itself = False
     """Whether a step resets the lanes that end in it, and returns their next first observations."""
-    has_finals = True
-    """Whether the final observations of episodes can be had."""
     is_built_for_each_round = False
     """Whether it keeps state from one round to the next that only a new instance lacks."""
 
@@ -181,7 +179,7 @@ class TensorSimulator(Simulator):
         A lane that is not running, or whose episode ends on the way, gets its `idle_actions`.
         """
         runs, idle = self.as_tensors((is_running, idle_actions))
-        choices, results, failure = [], [], []
+        choices, failure, results = [], [], list[Tensors]()
         while len(results) < most_steps and not fills_a_block(len(results), self.observations):
             actions, outputs = choose(self.observations, self.steps)
             choices.append((actions := in_lanes(runs, actions, idle), outputs))

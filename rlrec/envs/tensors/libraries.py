@@ -8,7 +8,7 @@ import contextlib
 import functools
 import importlib
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -23,8 +23,8 @@ from rlrec.envs.tensors.lanes import TensorLanes, Tensors
 from rlrec.values.types import ResetOptions, Space
 
 _ENDLESS_STEPS = 10**9
-_ISAAC_RUNTIME = contextlib.ExitStack()
-"""Isaac Lab's launched runtime. It is never closed, since that can end the process."""
+_ISAAC_RUNTIMES: list[Any] = []
+"""Isaac Lab's runtime, once it is launched. It is never closed, since that can end the process."""
 
 
 class _OfLibrary(TensorLanes):
@@ -159,13 +159,25 @@ class Mjlab(_OfLibrary):
             self.raw.reset(env_ids=lanes)
 
 
+def _launches_by_configuration() -> bool:
+    """Returns whether Isaac Lab is 3.0 or later, where a task's configuration picks the runtime."""
+    return hasattr(importlib.import_module("isaaclab.app"), "launch_simulation")
+
+
+def _launch_isaac_sim() -> None:
+    """Launches Isaac Sim without a window. Isaac Lab 2 cannot import its tasks before that."""
+    from isaaclab.app import AppLauncher
+
+    if not _ISAAC_RUNTIMES:
+        _ISAAC_RUNTIMES.append(AppLauncher(headless=True))
+
+
 class IsaacLab(_OfLibrary):
     """An environment of Isaac Lab. It gives final observations only with `compute_final_obs`."""
 
     packages = ("torch", "isaaclab")
     resets_by_itself = True
     repeats = False  # a process can hardly build it twice, and a reset leaves state behind
-    _is_launched = False
 
     def __init__(self, raw: Any) -> None:
         inner = raw.unwrapped
@@ -176,6 +188,8 @@ class IsaacLab(_OfLibrary):
 
     @staticmethod
     def tasks() -> list[str]:
+        if not _launches_by_configuration():
+            _launch_isaac_sim()
         importlib.import_module("isaaclab_tasks")
         specs = gymnasium.registry.items()
         return [name for name, spec in specs if "env_cfg_entry_point" in spec.kwargs]
@@ -184,17 +198,19 @@ class IsaacLab(_OfLibrary):
     def named(
         cls, task: str, arguments: Keywords, limit: int | None, lanes: int, seed: int, device: str
     ) -> TensorLanes:
-        from isaaclab.app import launch_simulation
         from isaaclab_tasks.utils import parse_env_cfg
 
         device = "cuda:0" if device == CUDA else device
         config = parse_env_cfg(task, device=device, num_envs=lanes)
         _configure(config, arguments)
         _set_time_limit(config, limit, config.sim.dt)
-        config.seed, config.compute_final_obs = seed, True
-        if not IsaacLab._is_launched:
-            _ISAAC_RUNTIME.enter_context(launch_simulation(config, {"device": device}))
-            IsaacLab._is_launched = True
+        config.seed = seed
+        if hasattr(config, "compute_final_obs"):
+            config.compute_final_obs = True
+        if _launches_by_configuration() and not _ISAAC_RUNTIMES:
+            launch = importlib.import_module("isaaclab.app").launch_simulation
+            _ISAAC_RUNTIMES.append(runtime := launch(config, {"device": device}))
+            runtime.__enter__()
         return cls(gymnasium.make(task, cfg=config))
 
     def reset_all(self, seed: int, options: ResetOptions) -> tuple[Tensors, Mapping[str, Any]]:
@@ -204,5 +220,9 @@ class IsaacLab(_OfLibrary):
 
 def as_tensor_lanes(env: Any) -> TensorLanes:
     """Returns the adapter for an environment for which `gives_tensors` is true."""
-    kinds = {"mani_skill": ManiSkill, "mjlab": Mjlab, "isaaclab": IsaacLab}
+    kinds: dict[str, Callable[[Any], TensorLanes]] = {
+        "mani_skill": ManiSkill,
+        "mjlab": Mjlab,
+        "isaaclab": IsaacLab,
+    }
     return next(kind for name, kind in kinds.items() if inherits_from(env.unwrapped, name))(env)

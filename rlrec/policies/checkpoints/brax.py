@@ -87,7 +87,7 @@ def _actor(settings: JsonObject, arrays: dict[str, np.ndarray], name: str) -> tu
                 weights[f"{as_name}.{own}"] = unread.pop(f"{layer}.{part}")
 
     count = sum(path.startswith(f"{mlp}hidden_") and path.endswith(".kernel") for path in unread)
-    if not count or (activation := _ACTIVATIONS.get(settings.get("activation"))) is None:
+    if not count or (activation := _ACTIVATIONS.get(settings.get("activation", ""))) is None:
         raise other_network
     for index in range(count - is_squashed):
         take(f"{mlp}hidden_{index}", f"hidden{index}")

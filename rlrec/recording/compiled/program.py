@@ -5,7 +5,6 @@ the next as soon as one ends. A reset is worked out for all lanes at once, and e
 result as a spare. So a new reset is needed only when some lane has ended twice since the last.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -132,11 +131,13 @@ class CompiledRollout:
 
     def idle(self) -> Carried:
         """Returns what lanes carry that have not begun."""
-        env, count = self._env, self._env.num_envs
-        keys, begun = jax.tree.map(functools.partial(_zeros, ()), env.types_of_all)
-        none = np.full(count, -1, np.int32)
-        spare, masks = _Start(none, keys, begun), self._masks(begun.info)
-        return Carried(Episodes(none, none, none), none, none, keys, *begun[:2], masks, spare)
+        keys, begun = jax.tree.map(_zeros, self._env.types_of_all)
+        none = np.full(self._env.num_envs, -1, np.int32)
+        (states, observations, infos), spare = begun, _Start(none, keys, begun)
+        masks = self._masks(infos)
+        return Carried(
+            Episodes(none, none, none), none, none, keys, states, observations, masks, spare
+        )
 
     def advance(self, carried: Carried, queues: Episodes, count: int) -> Advanced:
         """Starts up to `count` steps, fewer if all lanes run out of episodes, and returns at once.
@@ -201,9 +202,8 @@ class CompiledRollout:
             )
             return Advanced(so_far.count + 1, so_far.taken + starts, carried, steps)
 
-        room = jax.tree.map(
-            functools.partial(_zeros, (self.max_steps, lanes), library=jnp), self._step_types
-        )
+        axes = self.max_steps, lanes
+        room = jax.tree.map(lambda like: jnp.zeros(axes + like.shape, like.dtype), self._step_types)
         first = Advanced(jnp.int32(0), jnp.zeros(lanes, jnp.int32), carried, room)
         advanced: Advanced = jax.lax.while_loop(goes_on, step, first)
         return advanced
@@ -224,7 +224,8 @@ class CompiledRollout:
             self._masks(infos), spare,
         )  # fmt: skip
         # A lane that stays idle gets a state too, since a simulator may hang on one of zeros.
-        return Carried(*in_lanes(carried.episodes.numbers < 0, begun[:-1], carried[:-1]), spare)
+        own_parts = in_lanes(carried.episodes.numbers < 0, begun[:-1], carried[:-1])
+        return Carried._make([*own_parts, spare])
 
     def _step(self, weights: Tree, carried: Carried) -> tuple[Carried, Steps]:
         """Takes one step in every lane, and ends the episodes that are due."""
@@ -259,7 +260,7 @@ class CompiledRollout:
         ), latest  # fmt: skip
 
 
-def _zeros(axes: tuple[int, ...], like: Array, library: object = None) -> Array:
-    """Returns zeros of an array type, with more axes in front."""
+def _zeros(like: Array) -> Array:
+    """Returns zeros of an array type. JAX would compile a program for each shape, unlike NumPy."""
     is_key = jnp.issubdtype(like.dtype, jax.dtypes.prng_key)
-    return (jnp if library or is_key else np).zeros((*axes, *like.shape), like.dtype)
+    return (jnp if is_key else np).zeros(like.shape, like.dtype)

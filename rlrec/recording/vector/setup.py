@@ -49,7 +49,6 @@ class VectorSetup(RunSetup):
     """
 
     seeded_builder = None
-    _traced: "tuple[TracedPolicy | None] | None" = None
     _weight: float | None = None
     """The policy's share of the episodes, if it was taken out of a mixture."""
 
@@ -129,17 +128,15 @@ class VectorSetup(RunSetup):
 
     @property
     def is_functional(self) -> bool:
-        return isinstance(self.env, DeviceLanes) and "jax" in self.env.packages
+        return isinstance(self.env, DeviceLanes) and self.env.is_functional
 
-    @property
+    @functools.cached_property
     def traced_policy(self) -> "TracedPolicy | None":
         if not self.is_functional or self.recipe.task_from:
             return None
-        if self._traced is None:
-            from rlrec.policies.traced import traced
+        from rlrec.policies.traced import traced
 
-            self._traced = (traced(self.policy, self.action_space),)
-        return self._traced[0]
+        return traced(self.policy, self.action_space)
 
     def acts_on_device(self, policy: Policy) -> bool:
         """Returns whether the simulator is PyTorch's, and `policy` can act on its tensors."""
@@ -162,7 +159,7 @@ class VectorSetup(RunSetup):
         self._chosen  # noqa: B018 (it is chosen once, before the copies)
         setups = [copy.copy(self) for _ in mixture.shares]
         for setup, policy, entry in zip(setups, mixture.policies, mixture.describe()):
-            setup.policy, setup._weight, setup._traced = policy, entry["weight"], None
+            setup.policy, setup._weight = policy, entry["weight"]
         return [*setups]
 
     def batch_size(self, asked: int | None) -> int:

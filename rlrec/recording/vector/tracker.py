@@ -19,6 +19,7 @@ from rlrec.envs.batched.batches import (
     lanes_and_spaces,
     split_infos,
 )
+from rlrec.envs.batched.simulator import DeviceLanes
 from rlrec.envs.make import layers
 from rlrec.recording.vector.buffer import HAS_FINAL, LANES, OUTPUTS, VectorBuffer
 from rlrec.recording.vector.checks import AutoresetCheck, SkippedStepCheck
@@ -70,7 +71,7 @@ class EpisodeTracker:
         """Each lane's seed. A caller can set it, to save the cost of a `Start` for each episode."""
         self.final_value: Callable[[int, Any], float | None] | None = None
         """A function that gives the policy's value of a lane's final observation, or None."""
-        self.has_finals = True
+        self.has_finals = env.has_finals if isinstance(env, DeviceLanes) else True
         """False for a simulator that resets an ended lane and loses its final observation."""
         self.awaits_reset = np.zeros(count, bool)
         """In next-step mode, the lanes that the next step will only reset."""
