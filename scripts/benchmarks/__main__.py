@@ -4,6 +4,7 @@ import argparse
 import warnings
 
 from scripts.benchmarks import (
+    compiled,
     imports,
     phases,
     reading,
@@ -24,6 +25,7 @@ GROUPS = {
     "pixels": simulators.pixels,
     "cnn": simulators.cnn,
     "envpool": simulators.envpool,
+    "jax": compiled.jax_simulators,
     "floor": storing.beside_the_floor,
     "storing-envpool": storing.beside_envpool,
     "lanes-memory": storing.memory,
