@@ -29,10 +29,13 @@ from tests.jax.plain_loops import assert_close, key_at
 
 TRAINING = """
 import sys
+import jax
 from brax import envs
 from brax.training.agents.ppo import train as ppo
 from brax.training.agents.sac import train as sac
 
+# Brax still calls this, which JAX 0.10 has removed.
+jax.device_put_replicated = lambda tree, devices: jax.tree.map(lambda x: jax.numpy.array([x]), tree)
 usual = dict(episode_length=16, num_envs=8, num_eval_envs=1, normalize_observations=True)
 ppo.train(
     envs.get_environment("fast"), num_timesteps=1500, num_evals=4, batch_size=8, num_minibatches=2,
@@ -50,11 +53,9 @@ LIBRARIES = {
 
 
 @pytest.fixture(scope="module")
-def logs(tmp_path_factory, for_training):
+def logs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("logs")
-    subprocess.run(
-        [sys.executable, "-c", TRAINING, folder], env=os.environ | for_training, check=True
-    )
+    subprocess.run([sys.executable, "-c", TRAINING, folder], check=True)
     return folder
 
 
