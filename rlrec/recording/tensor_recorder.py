@@ -15,7 +15,7 @@ from rlrec.writing.encoder import Start
 _HOLD_SECONDS = 1.0
 
 
-class HeldSteps:
+class _StepsOnDevice:
     """Keeps a PyTorch simulator's steps on its device, and gives them to a tracker in blocks."""
 
     def __init__(self, env: TensorLanes, tracker: EveryEpisodeTracker) -> None:
@@ -65,12 +65,14 @@ class TensorRecorder(VecEnvProxy):
     def __init__(self, env: Any, recorder: Any) -> None:
         """`recorder` is the `VectorRecorder` of the environment's `TensorLanes`."""
         super().__init__(env)
-        held = HeldSteps(recorder.env, recorder.tracker)
+        held = _StepsOnDevice(recorder.env, recorder.tracker)
         recorder.before_close = held.release
         vars(self).update(_recorder=recorder, _held=held)
 
     def reset(self, *arguments: Any, **options: Any) -> Any:
         lanes = options.get("env_ids", (options.get("options") or {}).get("env_idx"))
+        if len(arguments) > 1:  # Isaac Lab's reset(seed, env_ids)
+            lanes = arguments[1]
         result = self._venv.reset(*arguments, **options)
         if not self._recorder.is_closed:
             self._held.reset(lanes, *result)

@@ -4,6 +4,7 @@ They show that the adapter handles that contract. They cannot show that Isaac La
 """
 
 import contextlib
+import signal
 import sys
 import time
 from types import ModuleType, SimpleNamespace
@@ -34,6 +35,7 @@ class ManagerBasedRLEnv(gymnasium.Env):
         self.seen, self.extras = torch.zeros(self.num_envs, 2), {"log": {"mean": torch.ones(1)}}
 
     def reset(self, seed=None, env_ids=None, options=None):
+        self.episode_length_buf = torch.full((self.num_envs,), 49)  # as if by chance
         return {"policy": self.seen.zero_()}, self.extras
 
     def step(self, action):
@@ -43,7 +45,9 @@ class ManagerBasedRLEnv(gymnasium.Env):
         if terminated.any() and getattr(self.cfg, "compute_final_obs", False):
             self.extras["final_obs"] = {"policy": self.seen.clone()}  # it stays there, stale
         self.seen[terminated] = 0
-        return {"policy": self.seen}, action[:, 0], terminated, terminated & False, self.extras
+        self.episode_length_buf += 1
+        truncated = self.episode_length_buf == self.cfg.time_out
+        return {"policy": self.seen}, action[:, 0], terminated, truncated, self.extras
 
 
 @pytest.fixture(params=[2, 3])
@@ -55,13 +59,16 @@ def major(request, monkeypatch):
         assert launches or request.param == 3
         own = {"compute_final_obs": False} if request.param == 3 else {}
         scene, sim = SimpleNamespace(num_envs=num_envs), SimpleNamespace(device=device, dt=0.01)
-        return SimpleNamespace(scene=scene, sim=sim, decimation=2, **own)
+        return SimpleNamespace(scene=scene, sim=sim, decimation=2, time_out=50, **own)
+
+    def launch(**options):
+        launches.append(signal.signal(signal.SIGTERM, signal.SIG_IGN))
 
     @contextlib.contextmanager
     def launch_simulation(cfg, launcher_args=None):
-        yield launches.append(launcher_args)
+        yield launch()
 
-    app = {"AppLauncher": lambda **options: launches.append(options)}
+    app = {"AppLauncher": launch}
     if request.param == 3:
         app["launch_simulation"] = launch_simulation
     utils = {"parse_env_cfg": parse_env_cfg}
@@ -84,7 +91,7 @@ def major(request, monkeypatch):
     monkeypatch.setattr(libraries, "_ISAAC_RUNTIMES", [])
     monkeypatch.setattr(libraries.IsaacLab, "packages", ("torch",))
     yield request.param
-    assert len(launches) == 1
+    assert launches == [signal.getsignal(signal.SIGTERM)]
 
 
 def test_it_records_and_resumes_without_repeating_and_the_dataset_says_so(tmp_path, major):
@@ -108,7 +115,7 @@ def test_recorder_takes_final_observations_only_of_the_step_that_they_belong_to(
     out, computes_finals
 ):
     scene, sim = SimpleNamespace(num_envs=2), SimpleNamespace(device="cpu")
-    config = SimpleNamespace(scene=scene, sim=sim, compute_final_obs=computes_finals)
+    config = SimpleNamespace(scene=scene, sim=sim, time_out=99, compute_final_obs=computes_finals)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(libraries.IsaacLab, "packages", ("torch",))
         with rlrec.Recorder(ManagerBasedRLEnv(config), out) as env:

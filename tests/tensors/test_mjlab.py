@@ -90,6 +90,24 @@ def test_steps_cross_to_the_host_in_blocks_whose_size_changes_nothing(tmp_path, 
     assert collect(tmp_path / "b.h5", policy=PUSHING).digest == dataset.digest
 
 
+def test_an_error_of_the_policy_loses_only_the_running_episodes(tmp_path):
+    @rlrec.batched(tensors=True)
+    def failing(observations, steps):
+        assert steps[0] < last
+        return policies.pushing(observations, steps, steps == 0, "cpu")
+
+    lengths = collect(tmp_path / "a.h5", policy=PUSHING, episodes=4).lengths
+    last = lengths.max() - 1
+    with pytest.warns(rlrec.RlrecWarning, match="Skipped"):
+        kept = collect(tmp_path / "b.h5", policy=failing, episodes=4, max_failures=1)
+    assert kept.lengths.tolist() == lengths[lengths <= last].tolist() != []
+
+
+@rlrec.batched(tensors=True)
+def valuing_at_first(observations, steps):
+    return rlrec.Decision(torch.zeros(4, 1), value=None if steps[0] else torch.ones(4))
+
+
 def test_conditions_a_budget_a_resume_and_a_replay_of_some(tmp_path):
     whole = collect(tmp_path / "whole.h5", policy=PUSHING)
     cut = collect(tmp_path / "cut.h5", policy=PUSHING, episodes=None, steps=len(whole[0]) + 2)
@@ -191,7 +209,7 @@ def test_a_training_run_is_kept_and_lost_final_observations_are_absent(tmp_path)
     np.testing.assert_array_equal(dataset[2].actions, torch.stack(taken)[: len(dataset[2]), 2])
     absent = np.ma.getmaskarray(dataset.column("episodes/final_observations/actor")).all(axis=1)
     assert absent.tolist() == [not each.unfinished for each in dataset] and absent.sum() > 8
-    assert rlrec.verify(dataset)["ok"]
+    assert rlrec.verify(dataset)["ok"] and not dataset[-1].infos
 
 
 def test_a_loop_that_resets_lanes_itself_keeps_their_final_observations(tmp_path):
@@ -213,6 +231,8 @@ def test_a_loop_that_resets_lanes_itself_keeps_their_final_observations(tmp_path
     ("options", "message"),
     [
         ({"env_args": {"sim.mujoco.timestap": 1}}, "has no timestap. Did you mean timestep"),
+        ({"policy": valuing_at_first}, "gives values in some steps and not in others"),
+        ({"env_args": {"seed": 1}}, "rlrec sets seed itself"),
         ({"reset_options": {"a": 1}}, "takes no reset options"),
         (
             {"policy": rlrec.batched(tensors=True)(lambda seen: seen["actor"])},

@@ -21,8 +21,8 @@ Tensors: TypeAlias = Any
 """A tensor with a row for each lane, or nested dicts and tuples of them."""
 
 _BLOCK_STEPS, _BLOCK_BYTES = 32, 64 << 20
-_OF_RESETS = ("final_obs", "final_observation", "final_info")
-_OF_THE_BATCH = ("log",)
+_SKIPPED_INFOS = ("final_obs", "final_observation", "final_info", "log", "time_outs")
+"""What an automatic reset adds to the infos, the training log, and what rsl_rl's wrappers add."""
 
 
 class TensorStep(NamedTuple):
@@ -96,7 +96,7 @@ class TensorLanes(DeviceLanes):
         """Returns copies of the infos that have a row for each lane, and describe this step."""
         kept = {}
         for key, value in infos.items():
-            if key in (*_OF_RESETS, *_OF_THE_BATCH) or str(key).startswith("_"):
+            if key in _SKIPPED_INFOS or str(key).startswith("_"):
                 continue
             if isinstance(value, Mapping) and (inner := self.lane_infos(value)):
                 kept[key] = inner
@@ -173,15 +173,20 @@ class TensorSimulator(Simulator):
 
     def run_ahead(
         self, choose: Choose, is_running: np.ndarray, idle_actions: Batch, most_steps: int
-    ) -> list[tuple[Batch, dict[str, Tree]]]:
+    ) -> list[tuple[Batch, dict[str, Tree]] | BaseException]:
         """Takes a block of steps on the device, and returns each one's actions and policy outputs.
 
-        A lane that is not running, or whose episode ends on the way, gets its `idle_actions`.
+        A lane that is not running, or whose episode ends on the way, gets its `idle_actions`. An
+        error of the policy's ends the list, so that the steps before it are not lost.
         """
         runs, idle = self.as_tensors((is_running, idle_actions))
-        choices, failure, results = [], [], list[Tensors]()
+        choices, failure, policy_failure, results = [], [], [], list[Tensors]()
         while len(results) < most_steps and not fills_a_block(len(results), self.observations):
-            actions, outputs = choose(self.observations, self.steps)
+            try:
+                actions, outputs = choose(self.observations, self.steps)
+            except USERS_ERRORS as error:
+                policy_failure.append(error)
+                break
             choices.append((actions := in_lanes(runs, actions, idle), outputs))
             try:
                 results.append(tuple(self._step_on_device(copied(actions))))
@@ -192,4 +197,4 @@ class TensorSimulator(Simulator):
                 break
         host_choices, host_results = to_host((tuple(choices), tuple(results)))
         self._ahead.extend([*host_results, *failure])
-        return list(host_choices)
+        return [*host_choices, *policy_failure]

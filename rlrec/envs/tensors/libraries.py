@@ -8,7 +8,8 @@ import contextlib
 import functools
 import importlib
 import io
-from collections.abc import Callable, Mapping
+import signal
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -95,6 +96,11 @@ class ManiSkill(_OfLibrary):
 def _configure(config: Any, arguments: Keywords) -> None:
     """Sets the fields of a task's configuration that --env-arg names, as in `sim.gravity=...`."""
     for path, value in arguments.items():
+        if path in ("seed", "scene.num_envs", "auto_reset", "compute_final_obs", "sim.device"):
+            raise UsageError(
+                f"rlrec sets {path} itself. Drop that --env-arg, and use --seed, --num-envs or "
+                "--device where one fits."
+            )
         owner, names = config, path.split(".")
         for depth, name in enumerate(names, 1):
             fields = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
@@ -169,7 +175,18 @@ def _launch_isaac_sim() -> None:
     from isaaclab.app import AppLauncher
 
     if not _ISAAC_RUNTIMES:
-        _ISAAC_RUNTIMES.append(AppLauncher(headless=True))
+        with _signals_kept():
+            _ISAAC_RUNTIMES.append(AppLauncher(headless=True))
+
+
+@contextlib.contextmanager
+def _signals_kept() -> Iterator[None]:
+    """Restores the handlers that save a stopped run, which Isaac Lab's launch replaces."""
+    handlers = {each: signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)}
+    yield
+    for number, handler in handlers.items():
+        if signal.getsignal(number) != handler:
+            signal.signal(number, handler)
 
 
 class IsaacLab(_OfLibrary):
@@ -203,18 +220,22 @@ class IsaacLab(_OfLibrary):
         device = "cuda:0" if device == CUDA else device
         config = parse_env_cfg(task, device=device, num_envs=lanes)
         _configure(config, arguments)
-        _set_time_limit(config, limit, config.sim.dt)
+        # Many of its tasks time out a step early, so it gets one more, and rlrec cuts the episode.
+        _set_time_limit(config, limit and limit + 1, config.sim.dt)
         config.seed = seed
         if hasattr(config, "compute_final_obs"):
             config.compute_final_obs = True
         if _launches_by_configuration() and not _ISAAC_RUNTIMES:
             launch = importlib.import_module("isaaclab.app").launch_simulation
             _ISAAC_RUNTIMES.append(runtime := launch(config, {"device": device}))
-            runtime.__enter__()
+            with _signals_kept():
+                runtime.__enter__()
         return cls(gymnasium.make(task, cfg=config))
 
     def reset_all(self, seed: int, options: ResetOptions) -> tuple[Tensors, Mapping[str, Any]]:
         observations, infos = self.raw.reset(seed=seed)
+        # Some tasks begin each lane at a random time, to spread a trainer's resets.
+        self.raw.unwrapped.episode_length_buf.zero_()
         return observations, infos
 
 

@@ -28,7 +28,7 @@ class TensorActor(Actor):
         simulator = setup.simulator
         assert isinstance(simulator, TensorSimulator)
         self._policy, self._simulator, self._runs_ahead = policy, simulator, runs_ahead
-        self._chosen: deque[tuple[Batch, dict[str, Tree]]] = deque()
+        self._chosen: deque[tuple[Batch, dict[str, Tree]] | BaseException] = deque()
 
     def begin_unit(self, seed: int) -> None:
         own_seed = int(Seeds(self._setup.recipe.seed).for_unit(seed).integers(2**63))
@@ -47,7 +47,9 @@ class TensorActor(Actor):
             most = most if self._setup.recipe.end_on_success is None else 1
             is_running, idle = self._tracker.is_running, self._idle_actions
             self._chosen.extend(simulator.run_ahead(self._choose, is_running, idle, most))
-        actions, outputs = self._chosen.popleft()
+        if isinstance(chosen := self._chosen.popleft(), BaseException):
+            raise chosen
+        actions, outputs = chosen
         return Acted(
             actions,
             {p: rows for root in outputs for p, rows in flatten(outputs[root], root).items()},

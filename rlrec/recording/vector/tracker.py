@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rlrec.base.errors import RlrecError
+from rlrec.base.errors import RlrecError, UnresumableError
 from rlrec.base.tree import map_leaves
 from rlrec.envs.batched.batches import (
     NEXT_STEP,
@@ -76,6 +76,7 @@ class EpisodeTracker:
         self.awaits_reset = np.zeros(count, bool)
         """In next-step mode, the lanes that the next step will only reset."""
         self._observations: Rows = {}
+        self._output_paths: set[str] | None = None
         self._info_form: dict[str, Any] | None = None
         """The types and shapes of the first step's infos. Those like them are kept as arrays."""
 
@@ -147,7 +148,7 @@ class EpisodeTracker:
                 infos, ended, [self._split_reset_info(each)[0] for each in end_infos]
             )
         if outputs is not None:
-            rows |= outputs if isinstance(outputs, dict) else {OUTPUTS: outputs}
+            rows |= self._same_outputs(outputs) if isinstance(outputs, dict) else {OUTPUTS: outputs}
         self.buffer.add_step(self.numbers.copy(), rows)
         self.lengths += 1
         self._observations = next_observations
@@ -162,6 +163,20 @@ class EpisodeTracker:
             self.awaits_reset = ends
         self._see_automatic_resets(ends if self.mode == SAME_STEP else awaited_reset, infos)
         return ended
+
+    def _same_outputs(self, outputs: Rows) -> Rows:
+        """Returns a policy's arrays, and raises unless they are those of its first step.
+
+        The buffer cannot tell that a step lacks an array.
+        """
+        if self._output_paths is None:
+            self._output_paths = set(outputs)
+        if changed := self._output_paths ^ outputs.keys():
+            raise UnresumableError(
+                f"The policy gives {min(changed)} in some steps and not in others. A script on "
+                "tensors must give the same outputs in every step."
+            )
+        return outputs
 
     def _see_automatic_resets(self, was_reset: np.ndarray, infos: VectorInfos) -> None:
         """Does nothing. A subclass can begin the episodes that the simulator starts by itself."""
@@ -217,18 +232,18 @@ class EpisodeTracker:
         terminateds: np.ndarray,
         truncateds: np.ndarray,
         unfinished: bool,
-        are_true: bool = True,
+        has_finals: bool = True,
     ) -> None:
         """Gives the buffer the final observations and end flags of those lanes that record.
 
-        Unless the `finals` `are_true`, they are stored as absent.
+        Without `has_finals`, the `finals` are those of a reset, and are stored as absent.
         """
         numbers = self.numbers[lanes]
         rows = {final_path(path): values for path, values in finals.items()}
         rows[LANES], rows[columns.UNFINISHED] = lanes, np.full(len(lanes), unfinished)
         rows[columns.TERMINATEDS], rows[columns.TRUNCATEDS] = terminateds, truncateds
         if not self.has_finals:
-            rows[HAS_FINAL] = np.full(len(lanes), are_true)
+            rows[HAS_FINAL] = np.full(len(lanes), has_finals)
         if self.seeds is not None:
             rows[columns.SEEDS] = self.seeds[lanes]
         if min(numbers.tolist()) < 0:
