@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from rlrec.base.errors import RlrecError
+
 
 def seed_globals(seed: int) -> None:
     """Seeds the global generators of `random`, NumPy and PyTorch, even one imported later."""
@@ -27,6 +29,18 @@ def global_states() -> tuple[object, ...]:
     _, key, *rest = np.random.get_state()
     torch_states = [each.get_state().numpy().tobytes() for each in _torch_generators()]
     return random.getstate(), np.asarray(key).tobytes(), rest, *torch_states
+
+
+@contextlib.contextmanager
+def draws_refused(name: str) -> Iterator[None]:
+    """Raises on exit if `name`, a function that JAX traces, has drawn from a global generator."""
+    before = global_states()
+    yield
+    if global_states() != before:
+        raise RlrecError(
+            f"{name} draws from NumPy's or Python's random numbers, which compiling turns into "
+            "constants. Draw with jax.random, from the key that it is given."
+        )
 
 
 @contextlib.contextmanager

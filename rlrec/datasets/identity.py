@@ -36,8 +36,9 @@ def recipe_changes(before: JsonObject, now: JsonObject) -> dict[str, str]:
     def shown(parts: JsonObject, name: str) -> str:
         return json.dumps(parts[name], ensure_ascii=False) if name in parts else "not set"
 
+    labels = {"vector": "vector (the batched simulator's --num-envs)"}
     return {
-        name: f"{name} was {shown(before, name)} and is now {shown(now, name)}"
+        name: f"{labels.get(name, name)} was {shown(before, name)} and is now {shown(now, name)}"
         for name in before | now
         if before.get(name) != now.get(name)
     }

@@ -154,7 +154,7 @@ def one_at_a_time(settings: EnvSettings, stored: StoredRecipe) -> EnvSettings:
             "A batched simulator recorded this dataset, and it may differ from the single "
             f"environment of that name. Make {settings.env} yourself, or record without --vector."
         )
-    return as_single_env(settings, stored.lanes, stored.device_again)
+    return as_single_env(settings, stored.lanes, stored.replay_device)
 
 
 def make_as_stored(settings: EnvSettings, run_seed: int | None, filters: Sequence[str]) -> Env:

@@ -32,7 +32,7 @@ class StoredRecipe(Recipe):
         pass
 
     @property
-    def device_again(self) -> str:
+    def replay_device(self) -> str:
         """The --device with which a simulator gives the recorded bits, where that can be had."""
         return AUTO if self.device == CUDA else CPU
 

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.generators import draws_refused
 from rlrec.base.optional import require
 from rlrec.base.tree import Tree, map_leaves
 from rlrec.base.types import JsonObject
@@ -61,7 +62,8 @@ class JittedPolicy(Policy):
     def choose(self, observation: Value, key: Any) -> tuple[Value, dict[str, Tree]]:
         """Returns one episode's action, and what to store beside it, as JAX arrays."""
         batch = self._jax.tree.map(lambda leaf: leaf[None], observation)
-        result = self._script.target(batch, key, **self._script.settings)
+        with draws_refused(self._script.name):
+            result = self._script.target(batch, key, **self._script.settings)
         decision = result if type(result) is Decision else Decision(result)
         if isinstance(decision.action, tuple) and not isinstance(self._space, spaces.Tuple):
             raise RlrecError(

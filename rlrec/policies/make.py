@@ -69,7 +69,7 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
     if behaviour.squashed and not kinds & {"script", "onnx", "torchscript", "torch.export"}:
         raise UsageError(
             "--squashed is for scripts, and for ONNX, TorchScript and torch.export files. Drop it: "
-            "the actions of a built-in policy or a Stable-Baselines3 zip are scaled already."
+            "the actions of any other policy are scaled already, as in its training."
         )
     if len(policies) == 1:
         return policies[0]

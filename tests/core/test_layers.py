@@ -20,6 +20,8 @@ DISTRIBUTIONS = {
     "yaml": "pyyaml",
     "pygame": "pygame_ce",
     "PIL": "pillow",
+    "mujoco_playground": "playground",
+    "isaaclab_tasks": "isaaclab",
     "cv2": "opencv_python_headless",
 }
 HOMES = {"click": {"cli"}, "tqdm": {"cli"}}

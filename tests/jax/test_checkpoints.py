@@ -223,6 +223,8 @@ def test_a_checkpoint_that_does_not_fit_or_is_damaged(logs, tmp_path):
         rlrec.load_policy(folder, "gymnax/Pendulum-v1")
     with pytest.raises(rlrec.RlrecError, match="gives 1 numbers, but the actions"):
         rlrec.load_policy(folder, Space())
+    with pytest.raises(rlrec.RlrecError, match="Drop --vecnormalize"):
+        rlrec.load_policy(folder, Space(), vecnormalize="none")
     config = json.loads((file := folder / "ppo_network_config.json").read_text())
     config["network_factory_kwargs"]["activation"] = "softmax"
     file.write_text(json.dumps(config))

@@ -143,8 +143,7 @@ def test_a_factory_may_give_a_librarys_environment_but_not_its_training_wrappers
         len(rlrec.collect(lambda: envs.get_environment("fast"), tmp_path / "a.h5", episodes=2)) == 2
     )
     assert (
-        len(rlrec.collect(lambda: gymnax.make("Catch-bsuite")[0], tmp_path / "b.h5", episodes=2))
-        == 2
+        len(rlrec.collect(lambda: gymnax.make("Catch-bsuite"), tmp_path / "b.h5", episodes=2)) == 2
     )
     with pytest.raises(rlrec.RlrecError, match="training wrapper AutoResetWrapper"):
         rlrec.collect(lambda: envs.create("fast"), tmp_path / "c.h5", episodes=2)

@@ -173,7 +173,8 @@ def test_filters_and_exports_apply():
 
 
 def test_a_replay_draws_the_episodes_and_make_env_plays_them():
-    dataset = collect(episodes=9)
+    dataset = collect(episodes=30, max_episode_steps=4)
+    assert any(len(each) == 4 and each.terminateds[-1] for each in dataset)
     drawn = rlrec.replay(dataset, "drawn.h5", pixels=True, trust_code=True)
     env = dataset.make_env(trust_code=True)
     for episode, with_frames in zip(dataset, drawn, strict=True):
@@ -184,8 +185,8 @@ def test_a_replay_draws_the_episodes_and_make_env_plays_them():
         env.reset(seed=episode.seed)
         observation, _, *ends, _ = [env.step(action) for action in episode.actions][-1]
         np.testing.assert_array_equal(observation, episode.final_observation)
-        assert any(ends)
-    assert replays(drawn) == 9
+        assert ends == [episode.terminateds[-1], episode.truncateds[-1]]
+    assert replays(drawn) == 30
 
 
 @pytest.mark.parametrize("policy", ["random", f"{OWN}:homing_in_numpy"])
@@ -209,6 +210,10 @@ def test_the_user_is_told_of_compiling_and_the_next_run_finds_the_result(monkeyp
     assert list(Path("cache/jax").glob("jit__advance*"))
 
 
+def changed(**members):
+    return type("Changed", (own.Drift,), members)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -216,6 +221,14 @@ def test_the_user_is_told_of_compiling_and_the_next_run_finds_the_result(monkeyp
         ({"policy": rlrec.jitted(lambda seen, key: (seen, {}))}, "Return its first item"),
         ({"policy": rlrec.jitted(lambda seen, key: np.sin(seen))}, "Cannot compile .* its policy"),
         ({"policy": HOMING, "squashed": True}, "--squashed does not apply"),
+        ({"policy": rlrec.jitted(lambda seen, key: np.random.rand(1, 2))}, "Draw with jax.random"),
+        ({"env": changed(reset=lambda self, key: (0, np.random.rand(2), {}))}, "jax.random"),
+        ({"env": changed(reset=lambda self, key: (0, 0))}, r"return \(state, observation, info\)"),
+        (
+            {"env": changed(step=lambda self, s, a, k: (s, a[0], 0, 0, 0, {}))},
+            "same parts and shapes",
+        ),
+        ({"env": changed(observation_space=own.Doors.action_space)}, "Mend its observation_space"),
         ({"pixels": True}, "afterwards with `rlrec replay`"),
         ({"reset_options": {"a": 1}}, "takes no reset options"),
         ({"reset_options_from": lambda number: {}}, "takes no reset options"),

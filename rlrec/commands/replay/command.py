@@ -111,9 +111,10 @@ def replay(
         )
         if changes.wrappers or changes.sim_state or changes.renders != can_draw:
             raise UsageError(
-                f"A batched simulator recorded {contents.place}, and wrappers and --sim-state go "
-                "around single environments. So do frames, except with a JAX simulator. Drop them, "
-                "or record without --vector."
+                f"A batched simulator recorded {contents.place}. A replay can add no wrapper or "
+                "--sim-state to one, and frames only to a JAX simulator. Drop them, and record "
+                "again with the simulator's own settings, such as ManiSkill's obs_mode=rgb, or "
+                "with single environments."
             )
     options = CollectOptions(
         output, compression, overwrite, episodes=len(contents.view), env=recipes[0].env,

@@ -9,7 +9,6 @@ from typing import cast
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.wrappers import TimeLimit
 
 from rlrec.base.checks import whole_number
 from rlrec.base.errors import RlrecError, UsageError
@@ -229,8 +228,7 @@ def as_single_env(settings: EnvSettings, count: int, device: str | None) -> EnvS
     def make(render_mode: str | None = None) -> Env:
         from rlrec.envs.functional.one_lane import OneLane
 
-        env = OneLane(lanes := make_vector_env(of_lanes, count, 0, device), render_mode)
-        limit = vector_time_limit(settings, lanes.time_limit)
-        return TimeLimit(env, limit) if limit else env
+        lanes = make_vector_env(of_lanes, count, 0, device)
+        return OneLane(lanes, vector_time_limit(settings, lanes.time_limit), render_mode)
 
-    return EnvSettings(make, end_on_success=settings.end_on_success, **frames)
+    return EnvSettings(make, max_episode_steps=0, end_on_success=settings.end_on_success, **frames)

@@ -28,10 +28,14 @@ def jax_device(asked: str | None) -> str:
     return choose_device(asked or AUTO, has_cuda, "jax[cuda13]")
 
 
-def on_device(device: str) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which JAX puts new arrays and programs on "cpu" or "cuda"."""
-    context: contextlib.AbstractContextManager[None] = jax.default_device(jax.devices(device)[0])
-    return context
+@contextlib.contextmanager
+def on_device(device: str) -> Iterator[None]:
+    """Has JAX put new arrays and programs on "cpu" or "cuda", and multiply in full precision.
+
+    A recent GPU would otherwise round a matrix product to about three digits.
+    """
+    with jax.default_device(jax.devices(device)[0]), jax.default_matmul_precision("highest"):
+        yield
 
 
 @functools.cache

@@ -77,6 +77,8 @@ class FunctionalEnv(ABC):
 
 def is_functional(env: object) -> bool:
     """Returns whether this is a `FunctionalEnv`, or one of Brax's, Playground's or gymnax's."""
+    if isinstance(env, tuple) and len(env) == 2:  # as gymnax.make gives it, with its parameters
+        return inherits_from(env[0], "gymnax", "Environment")
     is_known = any(inherits_from(env, *each) for each in _LIBRARY_CLASSES)
     return is_known or isinstance(env, FunctionalEnv)
 

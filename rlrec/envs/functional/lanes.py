@@ -17,12 +17,13 @@ from gymnasium import spaces
 
 from rlrec.base.devices import CUDA
 from rlrec.base.errors import USERS_ERRORS, RlrecError, describe_error
+from rlrec.base.generators import draws_refused
 from rlrec.base.tree import Tree
 from rlrec.envs.batched.simulator import Build, DeviceLanes, Simulator
 from rlrec.envs.functional.compiling import Program, notice_of_compiling, on_device
 from rlrec.envs.functional.interface import Array, FunctionalEnv, Key, State
-from rlrec.envs.functional.libraries import Playground, innermost
-from rlrec.values.spaces import map_space
+from rlrec.envs.functional.libraries import OfLibrary, Playground, innermost
+from rlrec.values.spaces import leaves, map_space
 from rlrec.values.types import Batch, Info, ResetOptions, Space, Value, VectorReset, VectorStep
 
 _ROUNDING = 1e-3
@@ -89,6 +90,8 @@ class FunctionalLanes(DeviceLanes):
         with on_device(device), self.tracing():
             self.begun_types, self.stepped_types = self._result_types()
         observation_space = _fitted_space(env.observation_space, self.begun_types.observation)
+        if not isinstance(innermost(env), OfLibrary):
+            _check_shapes(name, env.observation_space, observation_space)
         super().__init__(
             name, lanes, observation_space, env.action_space, env.max_episode_steps, env.fps
         )
@@ -105,7 +108,8 @@ class FunctionalLanes(DeviceLanes):
         """Turns an error in the functions that JAX traces into a message of one line."""
         try:
             yield
-        except RlrecError:
+        except RlrecError as error:
+            error.__notes__ = []  # JAX adds one about its tracebacks
             raise
         except USERS_ERRORS as error:
             problem = describe_error(error).splitlines()[0].rstrip(".")
@@ -113,12 +117,22 @@ class FunctionalLanes(DeviceLanes):
                 f"Cannot compile {self.name}{what}: {problem}. --debug shows where."
             ) from error
 
+    def _call(self, method: str, results: tuple[str, ...], *arguments: Tree) -> tuple[Tree, ...]:
+        """Calls `reset` or `step`, and raises unless it returns a value for each of `results`."""
+        with draws_refused(f"The {method} of {self.name}"):
+            returned = getattr(self.functional, method)(*arguments)
+        if not (isinstance(returned, tuple | list) and len(returned) == len(results)):
+            raise RlrecError(f"The {method} of {self.name} must return ({', '.join(results)}).")
+        return tuple(returned)
+
     def _plain_reset(self, key: Key) -> Begun:
-        state, observation, info = self.functional.reset(key)
+        state, observation, info = self._call("reset", Begun._fields, key)
         return Begun(state, _as_arrays(observation), _as_arrays(info, as_dicts=True))
 
     def _plain_step(self, state: State, action: Value, key: Key) -> Stepped:
-        state, observation, reward, *ends, info = self.functional.step(state, action, key)
+        state, observation, reward, *ends, info = self._call(
+            "step", Stepped._fields, state, action, key
+        )
         terminated, truncated = (jnp.reshape(jnp.asarray(each, bool), ()) for each in ends)
         reward = jnp.squeeze(jnp.asarray(reward, float))
         info = _as_arrays(info, as_dicts=True)
@@ -132,6 +146,16 @@ class FunctionalLanes(DeviceLanes):
         key = jax.random.PRNGKey(0)
         begun = jax.tree.map(_common_type, jax.eval_shape(self._reset, key))
         stepped = jax.eval_shape(self._step, begun.state, self.action_types, key)
+        for part in ("state", "observation"):
+            sizes = [
+                jax.tree.map(lambda like: like.size, getattr(each, part))
+                for each in (begun, stepped)
+            ]
+            if jax.tree.flatten(sizes[0]) != jax.tree.flatten(sizes[1]):
+                raise RlrecError(
+                    f"The reset and the step of {self.name} must give the {part} the same parts "
+                    "and shapes, and do not."
+                )
         state, observation = jax.tree.map(_common_type, begun[:2], stepped[:2])
         return Begun(state, observation, begun.info), Stepped(state, observation, *stepped[2:])
 
@@ -139,7 +163,8 @@ class FunctionalLanes(DeviceLanes):
     def types_of_all(self) -> tuple[Keys, Begun]:
         """The shapes and dtypes of all lanes' keys, and of their reset."""
         keys = jax.eval_shape(jax.vmap(keys_of), np.zeros(self.num_envs, np.int32))
-        return keys, jax.eval_shape(self.reset_all, keys.reset)
+        with on_device(self.device):  # as the reset was traced, so that JAX reuses that
+            return keys, jax.eval_shape(self.reset_all, keys.reset)
 
     def reset_one(self, key: Key) -> Begun:
         return Begun(*as_types(self._reset(key), self.begun_types))
@@ -251,6 +276,20 @@ def _as_arrays(value: Tree, as_dicts: bool = False) -> Tree:
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         return jax.random.key_data(array)
     return array.astype(jnp.float32) if array.dtype == jnp.bfloat16 else array
+
+
+def _check_shapes(name: str, declared: Space | None, found: Space) -> None:
+    """Raises if a user's environment declares other shapes than its observations have."""
+    if declared is not None:
+        shapes = [
+            {path: leaf.shape for path, leaf in leaves(each, "").items()}
+            for each in (declared, found)
+        ]
+        if shapes[0] != shapes[1]:
+            raise RlrecError(
+                f"{name} declares {declared}, but its observations are like {found}. Mend its "
+                "observation_space, or leave that out."
+            )
 
 
 def _fitted_space(declared: Space | None, types: Tree) -> Space:

@@ -51,7 +51,7 @@ def _check_arguments(given: Iterable[str], known: list[str]) -> None:
         raise UsageError(f"--env-arg {name} is no setting of this environment.{advice}")
 
 
-class _OfLibrary(FunctionalEnv):
+class OfLibrary(FunctionalEnv):
     """An adapter that a `SimulatorFamily` names.
 
     `named` builds a task from its --env-arg values and a time limit: 0 for none, None for its own.
@@ -60,7 +60,7 @@ class _OfLibrary(FunctionalEnv):
     choose_device = staticmethod(jax_device)
 
 
-class Gymnax(_OfLibrary):
+class Gymnax(OfLibrary):
     """An environment of gymnax. Arguments set the fields of its parameters, or go to its class."""
 
     def __init__(self, env: Any, parameters: Any, limit: int | None = None) -> None:
@@ -101,7 +101,7 @@ class Gymnax(_OfLibrary):
         return state, observation, reward, terminated, truncated, info
 
 
-class Craftax(_OfLibrary):
+class Craftax(OfLibrary):
     """An environment of Craftax. Arguments set the fields of its parameters."""
 
     def __init__(self, env: Any, parameters: Any) -> None:
@@ -151,7 +151,7 @@ class Craftax(_OfLibrary):
         return np.clip(self._draw(state), 0, 255).astype(np.uint8)
 
 
-class MujocoTask(_OfLibrary):
+class MujocoTask(OfLibrary):
     """An environment of Brax or Playground, whose state holds its observation, reward and infos.
 
     Both libraries take actions from -1 to 1, and have a MuJoCo model to draw with.
@@ -238,6 +238,8 @@ def as_functional(env: Any) -> FunctionalEnv:
     """Returns an environment of the user's or of a known library as a `FunctionalEnv`."""
     if isinstance(env, FunctionalEnv):
         return env
+    if isinstance(env, tuple):
+        return Gymnax(*env)
     if inherits_from(env, "gymnax"):
         return Gymnax(env, env.default_params)
     layer = env

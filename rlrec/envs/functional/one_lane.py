@@ -23,8 +23,11 @@ class OneLane(gymnasium.Env[Any, Any]):
     MuJoCo model, `model` and `data` show the lane's scene, for cameras to draw.
     """
 
-    def __init__(self, lanes: FunctionalLanes, render_mode: str | None = None) -> None:
+    def __init__(
+        self, lanes: FunctionalLanes, time_limit: int | None, render_mode: str | None
+    ) -> None:
         self._lanes, self.render_mode = lanes, render_mode
+        self._time_limit, self._steps = time_limit, 0
         self._simulator = StepByStep(lanes, lambda seed: lanes, lanes.autoreset_mode)
         self.observation_space = lanes.single_observation_space
         self.action_space = lanes.single_action_space
@@ -43,7 +46,7 @@ class OneLane(gymnasium.Env[Any, Any]):
         seed = int(self.np_random.integers(2**30)) if seed is None else seed
         if options or seed >= 2**31:
             raise UsageError("A JAX simulator takes a seed below 2**31, and no reset options.")
-        self._lane = seed % self._lanes.num_envs
+        self._lane, self._steps = seed % self._lanes.num_envs, 0
         observation, info = self._own(self._simulator.begin(seed - self._lane, {}))
         self._place_bodies()
         return observation, info
@@ -54,6 +57,9 @@ class OneLane(gymnasium.Env[Any, Any]):
         result = self._own(self._simulator.step(actions, np.ones(count, bool)))
         observation, reward, terminated, truncated, info = result
         self._place_bodies()
+        self._steps += 1
+        # Unlike Gymnasium's TimeLimit, a recording does not truncate what has just terminated.
+        truncated |= self._steps == self._time_limit and not terminated
         return observation, reward, bool(terminated), bool(truncated), info
 
     def _own(self, batches: Tree) -> Tree:

@@ -74,6 +74,8 @@ def load_checkpoint(request: Request, task: Task) -> Checkpoint:
         kind = _kind_of(path, request.spec)
         if kind == "onnx" and request.spec.startswith(HUB):
             _download(request.spec, onnx_model.external_data(path, request.spec))
+        if kind in ("brax", "rsl_rl") and request.vecnormalize != "auto":
+            raise UsageError(f"{request.spec} holds its own normaliser. Drop --vecnormalize.")
         checkpoint = KINDS[kind].load(path, request, task)
         digest = _hash_files([path, *KINDS[kind].companions(path, request)])
     except OSError as error:

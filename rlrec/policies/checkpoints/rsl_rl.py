@@ -19,7 +19,6 @@ from rlrec.policies.checkpoints.gaussian_mlp import Form, Weights, as_checkpoint
 from rlrec.policies.checkpoints.network import Checkpoint
 from rlrec.policies.checkpoints.pickles import MALFORMED
 from rlrec.policies.checkpoints.state_dicts import arrays_in, saved_object
-from rlrec.policies.checkpoints.tagged_yaml import load_yaml
 from rlrec.policies.policy import Task
 
 _SETTINGS = "params/agent.yaml"
@@ -57,6 +56,8 @@ def companions(path: Path, request: Request) -> list[Path]:
 
 def load(path: Path, request: Request, task: Task) -> Checkpoint:
     """Loads the actor of a checkpoint, with the settings that lie beside it."""
+    from rlrec.policies.checkpoints.tagged_yaml import load_yaml  # other kinds need not wait for it
+
     name, file = request.spec, path.parent / _SETTINGS
     if not file.is_file() or file.stat().st_size > _MAX_SETTINGS_BYTES:
         raise RlrecError(

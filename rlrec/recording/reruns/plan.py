@@ -122,7 +122,7 @@ class RerunPlan(RunPlan):
             seed=source.get("seed") or 0,
             vector=(is_batched := stored.vector and not settings.renders),
             autoreset_mode=stored.autoreset_mode if is_batched else None,
-            device=stored.device_again,
+            device=stored.replay_device,
         )
         if recipe.vector:
             from rlrec.recording.vector.setup import VectorSetup

@@ -103,7 +103,7 @@ def test_envs_lists_what_records_and_what_has_a_heuristic(tmp_path):
 
 @pytest.mark.parametrize(
     ("pattern", "package"),
-    [("hopper", "mujoco"), ("ALE/Qbert-v5", "ale-py"), ("atari", "ale-py"), ("Lunar", "box2d")],
+    [("Hopper-v", "mujoco"), ("ALE/Qbert-v5", "ale-py"), ("atari", "ale-py"), ("Lunar", "box2d")],
 )
 def test_envs_says_what_to_install(pattern, package, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)

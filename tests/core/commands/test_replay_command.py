@@ -94,5 +94,5 @@ def test_what_is_refused(tmp_path):
     with pytest.raises(rlrec.RlrecError, match="--camera is for MuJoCo"):
         rlrec.replay(source, tmp_path / "a.h5", cameras="top", trust_code=True)
     batched = rlrec.collect("CartPole-v1", tmp_path / "v.h5", episodes=2, vector=True)
-    with pytest.raises(rlrec.UsageError, match="go around single environments"):
+    with pytest.raises(rlrec.UsageError, match="A replay can add no wrapper"):
         rlrec.replay(batched, tmp_path / "a.h5", pixels=True)
