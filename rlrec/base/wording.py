@@ -1,7 +1,7 @@
 """Numbers and lists as people read them, in a terminal, a message or a page."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeGuard
 
 from rlrec.base.types import Json
@@ -23,6 +23,28 @@ def number(value: Json) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
     return "-" if value is None else str(value)
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
+def with_interval(
+    value: Json, interval: Sequence[float] | None, show: Callable[[Json], str] = number
+) -> str:
+    """Formats a value and its interval, as in 5 (3 to 8). Without a value it returns ""."""
+    if value is None:
+        return ""
+    return f"{show(value)} ({' to '.join(map(show, interval))})" if interval else show(value)
+
+
+def score_cells(scores: Mapping[str, Json]) -> dict[str, str]:
+    """Returns a table's cells for the mean return and the success rate, by their headings."""
+    mean, rate = scores["returns"]["mean"], scores["success_rate"]
+    return {
+        "mean return (95%)": with_interval(mean, scores["return_interval"]) or "-",
+        "success (95%)": with_interval(rate, scores["success_interval"], percent),
+    }
 
 
 def size(count: float | None) -> str:

@@ -18,6 +18,7 @@ from rlrec.cli.summary import (
     batch_text,
     comparison_text,
     dataset_text,
+    difference_text,
     episode_text,
     statistics_table,
 )
@@ -62,7 +63,7 @@ def _inspect_text(summary: DatasetSummary | BatchSummary | Comparison) -> str:
     cls=Command,
     examples={
         "See the returns, the columns and how it was made": "rlrec inspect random.h5",
-        "Set two datasets side by side": "rlrec inspect random.h5 good.h5",
+        "See whether the second is better than the first": "rlrec inspect random.h5 good.h5",
         "Write a card for the Hugging Face Hub": "rlrec inspect good.h5 --card README.md",
     },
     groups={
@@ -112,7 +113,8 @@ def _verify_text(report: VerifyResult) -> str:
     if report["digest"]:
         rows.append(("digest", report["digest"]))
     rows += [("problem", problem) for problem in report["problems"]]
-    return f"{report['path']}: {'OK' if report['ok'] else 'FAILED'}\n{table(rows)}"
+    text = f"{report['path']}: {'OK' if report['ok'] else 'FAILED'}\n{table(rows)}"
+    return f"{text}\n\n{difference_text(report['baseline'])}" if report["baseline"] else text
 
 
 @click.command(
@@ -122,11 +124,15 @@ def _verify_text(report: VerifyResult) -> str:
         "Prove that the environment gives these transitions, and require a mean return": (
             "rlrec verify good.h5 --replay --min-mean-return 100"
         ),
+        "Fail if a policy does worse than an earlier one": (
+            "rlrec verify good.h5 --baseline random.h5"
+        ),
     },
     groups={
         "Replay": "--replay --sample --seed --tolerance --workers --trust-code --env-arg",
         "When to fail": (
-            "--min-mean-return --min-success-rate --min-episodes --digest --allow-anomalies"
+            "--min-mean-return --min-success-rate --min-episodes --baseline --margin "
+            "--success-margin --digest --allow-anomalies"
         ),
     },
 )
@@ -158,6 +164,20 @@ def _verify_text(report: VerifyResult) -> str:
 )
 @click.option(
     "--min-episodes", type=int, metavar="N", help="Fail if there are fewer than N episodes."
+)
+@click.option(
+    "--baseline",
+    metavar="OLD",
+    help="Fail if the mean return or the success rate is below OLD's, at 95% confidence.",
+)
+@click.option(
+    "--margin", type=float, metavar="R", help="Let the mean return be up to R below the baseline's."
+)
+@click.option(
+    "--success-margin",
+    type=float,
+    metavar="P",
+    help="Let the success rate, from 0 to 1, be up to P below the baseline's.",
 )
 @click.option("--digest", metavar="D", help="Fail unless the hash of the transitions is D.")
 @flags.credentials

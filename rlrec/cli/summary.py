@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import rlrec
 from rlrec.base.types import Json
-from rlrec.base.wording import counted, listed, number, size
+from rlrec.base.wording import counted, listed, number, score_cells, size
 from rlrec.cli.text import MAX_ROWS, Row, more_in_json, spread, table
 
 if TYPE_CHECKING:
@@ -20,8 +20,10 @@ if TYPE_CHECKING:
         ColumnSummary,
         Comparison,
         DatasetSummary,
+        Difference,
         EpisodeSummary,
         SourceSummary,
+        TaskSummary,
     )
     from rlrec.datasets.manifest import Source
     from rlrec.options.stored import StoredRecipe
@@ -75,6 +77,8 @@ def dataset_text(summary: DatasetSummary) -> str:
     sections = [f"{_headline(summary)}\n{table(_fact_rows(summary))}"]
     if len(summary["sources"]) > 1:
         sections.append(_sources_table(summary["sources"]))
+    if len(summary["tasks"]) > 1:
+        sections.append(_tasks_table(summary["tasks"]))
     if summary["histogram"]["counts"]:
         sections.append(_histogram_table(**summary["histogram"]))
     if summary["columns"]:
@@ -108,11 +112,17 @@ def _fact_rows(summary: DatasetSummary) -> list[Row]:
     if not all(source.get("repeatable", True) for source in sources):
         rows.append(("repeatable", "no: its simulator can give other episodes for the same seed"))
     if summary["episodes"]:
-        rows += [("returns", spread(summary["returns"])), ("lengths", spread(summary["lengths"]))]
+        rows.append(("returns", spread(summary["returns"])))
+        if ends := summary["return_interval"]:
+            rows.append(("", f"95% interval of the mean: {number(ends[0])} to {number(ends[1])}"))
+        rows.append(("lengths", spread(summary["lengths"])))
     if endings := [f"{count:,} {how}" for how, count in summary["endings"].items() if count]:
         rows.append(("ended", ", ".join(endings).replace("both", "terminated at the time limit")))
-    if summary["success_rate"] is not None:
-        rows.append(("success", f"{summary['success_rate']:.1%}"))
+    if ends := summary["success_interval"]:
+        rate = (
+            f"{summary['success_rate']:.1%}, with a 95% interval of {ends[0]:.1%} to {ends[1]:.1%}"
+        )
+        rows.append(("success", rate))
     rows += _attempt_rows(summary)
     if tasks := [task for source in sources for task in source["tasks"]]:
         rows.append(
@@ -190,15 +200,26 @@ def _sources_table(sources: list[SourceSummary]) -> str:
             "episodes": f"{source['episodes']:,}",
             "attempts": "" if source["attempts"] is None else f"{source['attempts']:,}",
             "steps": f"{source['steps']:,}",
-            "mean return": number(source["returns"]["mean"]),
-            "success": "" if source["success_rate"] is None else f"{source['success_rate']:.1%}",
+            **score_cells(source),
         }
         for index, source in enumerate(sources[:MAX_ROWS])
     ]
-    names = [name for name in described[0] if any(row[name] != "" for row in described)]
-    rows = [names, *([row[name] for name in names] for row in described)]
-    text = table(rows, right=range(names.index("seed"), len(names)))
-    return text + more_in_json(len(sources) - MAX_ROWS)
+    return _table_of(described, "seed") + more_in_json(len(sources) - MAX_ROWS)
+
+
+def _tasks_table(tasks: list[TaskSummary]) -> str:
+    described = [
+        {"task": each["task"], "episodes": f"{each['episodes']:,}", **score_cells(each)}
+        for each in tasks[:MAX_ROWS]
+    ]
+    return _table_of(described, "episodes") + more_in_json(len(tasks) - MAX_ROWS)
+
+
+def _table_of(rows: Sequence[Mapping[str, object]], first_number: str) -> str:
+    """Formats rows of cells by their headings, without the columns that are empty throughout."""
+    names = [name for name in rows[0] if any(row[name] != "" for row in rows)]
+    cells: list[Row] = [names, *([row[name] for name in names] for row in rows)]
+    return table(cells, right=range(names.index(first_number), len(names)))
 
 
 def _histogram_table(edges: list[float], counts: list[int]) -> str:
@@ -215,6 +236,7 @@ def comparison_text(comparison: Comparison) -> str:
     summaries, histograms = comparison["datasets"], comparison["histograms"]
     paths = [each["path"] for each in summaries]
     sections = [table([["", *paths], *side_by_side(comparison)], range(1, 1 + len(paths)))]
+    sections += map(difference_text, comparison["differences"])
     if edges := histograms[0]["edges"]:
         rows: list[Row] = [("return from", "to", *paths)]
         for at, (low, high) in enumerate(itertools.pairwise(edges)):
@@ -226,6 +248,15 @@ def comparison_text(comparison: Comparison) -> str:
     if html := comparison.get("html"):
         sections.append(f"Wrote {html['path']}.")
     return "\n\n".join(sections)
+
+
+def difference_text(difference: Difference) -> str:
+    from rlrec.commands.inspect.difference import gap_rows, method_text, pair_rows
+
+    text = f"{method_text(difference)}\n{table(gap_rows(difference), right=range(2, 6))}"
+    if difference["most_different"]:
+        text += f"\n\n{table(pair_rows(difference), right=(1, 2, 3))}"
+    return text
 
 
 def _columns_table(columns: dict[str, ColumnSummary]) -> str:

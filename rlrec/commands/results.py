@@ -25,10 +25,24 @@ class Totals(TypedDict):
     non_finite_returns: int
 
 
-class SourceSummary(Source, Totals):
-    """A source's entry in the manifest, with the totals of its episodes."""
+class Scores(Totals):
+    """How well some episodes went. An interval has the two ends of a 95% confidence interval."""
 
+    return_interval: list[float] | None
+    """That of the mean return, or None if the returns are vectors or are all equal."""
     success_rate: float | None
+    success_interval: list[float] | None
+
+
+class TaskSummary(Scores):
+    """The scores of the episodes that begin with one task."""
+
+    task: str
+
+
+class SourceSummary(Source, Scores):
+    """A source's entry in the manifest, with the scores of its episodes."""
+
     tasks: list[str]
     """The first few of the source's different tasks. `task_count` counts them all."""
     task_count: int
@@ -109,7 +123,7 @@ class CardSummary(TypedDict):
 VideoSummary = TypedDict("VideoSummary", {"path": str, "episode": int, "frames": int, "from": str})
 
 
-class DatasetSummary(Totals):
+class DatasetSummary(Scores):
     """What `inspect` says of a dataset. Each command that writes one prints this too."""
 
     path: str
@@ -121,7 +135,6 @@ class DatasetSummary(Totals):
     bytes: int
     histogram: Histogram
     endings: dict[str, int | None]
-    success_rate: float | None
     attempts: int | None
     """How many episodes a run with conditions tried, or None for another dataset."""
     kept_rate: float | None
@@ -132,6 +145,8 @@ class DatasetSummary(Totals):
     columns: dict[str, ColumnSummary]
     spaces: Spaces
     sources: list[SourceSummary]
+    tasks: list[TaskSummary]
+    """The tasks in the order in which they first come, or the 1,000 with the most episodes."""
     failures: list[SkippedEpisode]
     anomalies: dict[str, dict[str, int]]
     meta: JsonObject
@@ -194,6 +209,43 @@ class ReplayResult(TypedDict):
     first_difference: FirstDifference | None
 
 
+class Gap(TypedDict):
+    """By how much a second dataset's mean return or success rate is above the first one's."""
+
+    difference: float
+    interval: list[float] | None
+    """The 95% confidence interval, or None if the returns or their differences do not vary."""
+    episodes: int
+    """The number of pairs, or without pairs that of the smaller dataset's episodes."""
+    # Without pairs, the rest are None.
+    wins: int | None
+    losses: int | None
+    ties: int | None
+
+
+class EpisodePair(TypedDict):
+    """Two episodes with one start. Each list has the first dataset's value, then the second's."""
+
+    seed: int
+    episodes: list[int]
+    returns: list[float]
+
+
+class Difference(TypedDict):
+    """How a second dataset differs from a first in return and in success."""
+
+    first: str
+    second: str
+    paired: bool
+    why_unpaired: str | None
+    pairs: int
+    left_out: list[int]
+    """For each of the two, how many finished episodes are in no pair, if there are pairs."""
+    returns: Gap | None
+    success: Gap | None
+    most_different: list[EpisodePair]
+
+
 class VerifyResult(TypedDict):
     ok: bool
     path: str
@@ -201,6 +253,7 @@ class VerifyResult(TypedDict):
     steps: int | None
     digest: str | None
     replay: ReplayResult | None
+    baseline: Difference | None
     passed: list[str]
     problems: list[str]
     warnings: list[str]
@@ -215,6 +268,8 @@ class Comparison(TypedDict):
     """The histograms of the returns, which all have the same edges."""
     coverage: list[float] | None
     """Each dataset's share of the states that any visits, or None without common observations."""
+    differences: list[Difference]
+    """How each dataset after the first differs from the first."""
     html: NotRequired[HtmlSummary]
 
 

@@ -12,7 +12,7 @@ from rlrec.base.types import Json, JsonObject
 from rlrec.datasets.manifest import PolicyEntry, Source
 from rlrec.datasets.provenance import canonical
 from rlrec.options.declare import options_of
-from rlrec.options.recipe import Recipe
+from rlrec.options.recipe import DYNAMICS, Recipe
 
 
 def identity(sources: list[Source]) -> JsonObject:
@@ -44,9 +44,29 @@ def recipe_changes(before: JsonObject, now: JsonObject) -> dict[str, str]:
     }
 
 
+def environment_identity(recipe: JsonObject) -> JsonObject:
+    """Returns the settings that decide how an environment starts and responds to actions.
+
+    Its time limit and its frames are not among them.
+    """
+    settings = _comparable(as_stored({"recipe": recipe})["recipe"])
+    arguments = {k: v for k, v in settings.get("env_args", {}).items() if k != "render_mode"}
+    settings["env_args"] = arguments
+    return {name: settings[name] for name in DYNAMICS if settings.get(name)}
+
+
 def _recipe_identity(source: Source) -> JsonObject:
-    """Returns the settings of a source that must match on a resume, without folder names."""
-    recipe: JsonObject = dict(source["recipe"])
+    """Returns the settings and the hashes of a source that must match on a resume."""
+    hashes = {
+        "filter files": source.get("filter_hashes"),
+        "script files": source.get("script_hashes"),
+    }
+    return _comparable(source["recipe"]) | {name: each for name, each in hashes.items() if each}
+
+
+def _comparable(stored: JsonObject) -> JsonObject:
+    """Returns the settings of a recipe that must match on a resume, without folder names."""
+    recipe = dict(stored)
     for option in options_of(Recipe):
         if not option.must_match:
             recipe.pop(option.name, None)
@@ -59,12 +79,7 @@ def _recipe_identity(source: Source) -> JsonObject:
     if recipe.get("squashed") is False:  # --no-squashed lifts a refusal, and changes no episode
         del recipe["squashed"]
     # A file that an argument names has other paths too. Running episodes again tells its content.
-    recipe = dict(map_settings(recipe, _as_name))
-    hashes = {
-        "filter files": source.get("filter_hashes"),
-        "script files": source.get("script_hashes"),
-    }
-    return recipe | {name: each for name, each in hashes.items() if each}
+    return dict(map_settings(recipe, _as_name))
 
 
 def _as_name(value: Json, keys: tuple[str, ...]) -> Json:

@@ -155,6 +155,10 @@ NOT_RENDERED: Keywords = {
     "pixels": False, "cameras": (), "depth": False, "fast_frames": False, "pixel_size": None,
 }  # fmt: skip
 """The values of the options with which no frames are drawn."""
+DYNAMICS = (
+    "env", "env_args", "reset_options", "wrappers", "action_repeat", "preset", "preset_args",
+)  # fmt: skip
+"""The options that decide how an environment starts, and how it responds to actions."""
 REPLAY_CHANGES = (*NOT_RENDERED, "wrappers", "sim_state")
 """The options that `rlrec replay` can change."""
 

@@ -70,6 +70,29 @@ def overlaid(returns: Sequence[np.ndarray], lengths: Sequence[np.ndarray]) -> st
     return _svg(figure)
 
 
+def paired(first: np.ndarray, second: np.ndarray, interval: list[float] | None, index: int) -> str:
+    """Draws two datasets' returns pair by pair, and a histogram of their differences.
+
+    The second dataset is number `index`, and gives its colour to the pairs that it wins.
+    """
+    figure, colour = new_figure(3.6), SOURCE_COLOURS[index]
+    drawable = np.maximum(np.abs(first), np.abs(second)) < 1e300
+    first, second = first[drawable], second[drawable]
+    differences, (points, bars) = second - first, figure.subplots(1, 2)
+    colours = np.array([SOURCE_COLOURS[0], _INK, colour])[np.sign(differences).astype(int) + 1]
+    points.scatter(first, second, 14, colours, alpha=0.7, linewidths=0, rasterized=True)
+    points.axline((first[:1].sum(),) * 2, slope=1, color=_FAINT, zorder=0)
+    _label_axes(points, "return in the first dataset", "return in the second")
+    edges = _edges(differences)
+    bars.stairs(np.histogram(differences, edges)[0], edges, fill=True, fc=colour + "99")
+    if interval:
+        bars.axvspan(interval[0], interval[1], color=_INK, alpha=0.15, linewidth=0)
+    bars.axvline(differences.mean() if len(differences) else 0, color=_INK, linewidth=1.2)
+    _label_axes(bars, "the second's return less the first's", "pairs")
+    bars.locator_params(axis="y", integer=True)
+    return _svg(figure)
+
+
 def scatter(points: Sequence[np.ndarray]) -> str:
     """Draws each dataset's points in its colour, in a shuffled order so that none hides another."""
     figure = new_figure(5.2)

@@ -10,8 +10,15 @@ import numpy as np
 
 from rlrec.base.errors import UsageError
 from rlrec.base.types import PathLike, Progress
-from rlrec.base.wording import listed, number, size
+from rlrec.base.wording import listed, number, score_cells, size
 from rlrec.commands.inspect import charts
+from rlrec.commands.inspect.difference import (
+    Compared,
+    compare_two,
+    gap_rows,
+    method_text,
+    pair_rows,
+)
 from rlrec.commands.inspect.page import (
     Markup,
     check_page,
@@ -121,17 +128,17 @@ def side_by_side(comparison: Comparison) -> list[list[str]]:
 
 def _facts(summary: DatasetSummary) -> Iterator[tuple[str, str]]:
     """Yields the label and the text of each cell in one dataset's column of a comparison."""
-    sources, returns, rate = summary["sources"], summary["returns"], summary["success_rate"]
+    sources, returns = summary["sources"], summary["returns"]
     yield "environment", listed(dict.fromkeys(recipe_of_source(s).env or "-" for s in sources), 1)
     yield "policy", listed(dict.fromkeys(str(source["policy"]["name"]) for source in sources), 1)
     yield "episodes", f"{summary['episodes']:,}{'' if summary['complete'] else ', incomplete'}"
     yield "steps", f"{summary['steps']:,}"
     yield "size", size(summary["bytes"])
     yield "digest", (summary["digest"] or "-")[:12]
-    for name in ("mean", "std", "min", "max"):
+    yield from ((name, text or "-") for name, text in score_cells(summary).items())
+    for name in ("std", "min", "max"):
         yield f"{name} return", number(returns.get(name))
     yield "mean length", number(summary["lengths"]["mean"])
-    yield "success", "-" if rate is None else f"{rate:.1%}"
     yield "D4RL score", f"{summary['d4rl']['score']:.1f}" if summary["d4rl"] else "-"
 
 
@@ -154,11 +161,13 @@ def compare(
         output = None if html is None else stack.enter_context(Output(html, overwrite, places))
         returns, lengths = zip(*map(_returns_and_lengths, datasets))
         coverage = coverage_of([each.view for each in datasets])
+        compared = [compare_two(datasets[0], each) for each in datasets[1:]]
         comparison = Comparison(
             kind="comparison",
             datasets=list(map(summarise, datasets)),
             histograms=[histogram(each, np.concatenate(returns)) for each in returns],
             coverage=coverage.shares if coverage else None,
+            differences=[each.difference for each in compared],
         )
         if stats:
             for contents, summary in zip(datasets, comparison["datasets"]):
@@ -166,7 +175,8 @@ def compare(
                 summary["stats"] = {path: column_statistics(each) for path, each in measured}
         if output:
             chart = charts.overlaid(returns, lengths)
-            output.building.write(_comparison_page(comparison, chart, coverage), output.scratch)
+            page = _comparison_page(comparison, chart, coverage, compared)
+            output.building.write(page, output.scratch)
             output.publish()
             comparison["html"] = {"path": str(output.name), "warnings": []}
         return comparison
@@ -180,7 +190,30 @@ def _returns_and_lengths(contents: Contents) -> tuple[np.ndarray, np.ndarray]:
     return returns.reshape(len(returns), -1).sum(axis=1), view.lengths[is_finished]
 
 
-def _comparison_page(comparison: Comparison, chart: str, coverage: Coverage | None) -> bytes:
+def _difference_parts(compared: Compared, index: int, paths: list[str]) -> Iterator[Markup]:
+    """Yields the tables and the chart of how dataset `index` differs from the first."""
+    difference = compared.difference | {"first": paths[0], "second": paths[index]}
+    if reason := difference["why_unpaired"]:  # it can name either dataset by its private path
+        reason = reason.replace(compared.difference["first"], paths[0])
+        difference["why_unpaired"] = reason.replace(compared.difference["second"], paths[index])
+    yield tag("h3", method_text(difference))
+    head, *rows = gap_rows(difference)
+    yield table(head, rows, texts=2)
+    if difference["paired"] and (gap := difference["returns"]):
+        chart = charts.paired(*compared.returns, gap["interval"], index)
+        yield tag("img", src=chart, alt="The returns of each pair of episodes", class_="chart")
+        yield note(
+            f"Each point is a start, and those above the line went better in {paths[index]}. In "
+            "the histogram, the line is the mean difference and the band is its 95% interval."
+        )
+    if difference["most_different"]:
+        head, *rows = pair_rows(difference)
+        yield table(head, rows)
+
+
+def _comparison_page(
+    comparison: Comparison, chart: str, coverage: Coverage | None, compared: list[Compared]
+) -> bytes:
     comparison = comparison | {"datasets": list(map(published_summary, comparison["datasets"]))}
     paths = [each["path"] for each in comparison["datasets"]]
     head: list[str] = ["", *(tag("span", swatch(index), path) for index, path in enumerate(paths))]
@@ -196,10 +229,14 @@ def _comparison_page(comparison: Comparison, chart: str, coverage: Coverage | No
                 f"the variance. Coverage counts the cells of a {CELLS} by {CELLS} grid."
             ),
         ]
+    differences = [
+        part for at, each in enumerate(compared, 1) for part in _difference_parts(each, at, paths)
+    ]
     return document(
         listed(paths),
         tag("h1", f"{len(paths)} datasets"),
         *section("Side by side", table(head, side_by_side(comparison))),
+        *section("Differences", *differences),
         *section(
             "Returns and lengths",
             tag("img", src=chart, alt="Histograms of returns and lengths", class_="chart"),

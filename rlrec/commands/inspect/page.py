@@ -13,12 +13,12 @@ from rlrec.base.errors import UsageError
 from rlrec.base.optional import require
 from rlrec.base.private_paths import as_published
 from rlrec.base.types import Json, PathLike, Progress
-from rlrec.base.wording import listed, number, size
+from rlrec.base.wording import listed, number, score_cells, size
 from rlrec.commands.inspect import charts
 from rlrec.commands.inspect.distributions import Distribution
 from rlrec.commands.inspect.frames import Camera, cameras
 from rlrec.commands.inspect.summary import column_statistics
-from rlrec.commands.results import ColumnSummary, DatasetSummary, SourceSummary
+from rlrec.commands.results import ColumnSummary, DatasetSummary, SourceSummary, TaskSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import recipe_of_source
 from rlrec.datasets.outcomes import episodes_in_statistics
@@ -104,6 +104,7 @@ def page(
         *_headline(summary),
         *section("Warnings", *warning_list),
         *section("Returns and lengths", *_by_source(contents, sources)),
+        *section("Tasks", *_by_task(summary["tasks"])),
         *section("Frames", *frames),
         *section("Distributions", *_distributions(list(distributions.values()), progress)),
         *section("Columns", _columns_table(summary["columns"])),
@@ -164,6 +165,9 @@ def _headline(summary: DatasetSummary) -> Iterator[Markup]:
     figures["on disk"] = size(summary["bytes"])
     cards = (tag("div", tag("b", value), name, class_="figure") for name, value in figures.items())
     yield tag("div", *cards, class_="figures")
+    if summary["return_interval"] or summary["success_interval"]:
+        scores = (f"{name}: {text}." for name, text in score_cells(summary).items() if text)
+        yield note(" ".join(map(str.capitalize, scores)))
     endings = [f"{count:,} {how}" for how, count in summary["endings"].items() if count]
     if endings:
         yield note(f"Ended: {', '.join(endings).replace('both', 'terminated at the time limit')}.")
@@ -188,18 +192,28 @@ def _by_source(contents: Contents, sources: list[SourceSummary]) -> Iterator[Mar
                 source["policy"]["name"],
                 number(source["seed"]),
                 f"{source['episodes']:,}",
-                *(number(source["returns"].get(name)) for name in _STATISTICS),
+                *score_cells(source).values(),
+                *(number(source["returns"].get(name)) for name in _STATISTICS[1:]),
                 number(source["lengths"]["mean"]),
-                "" if source["success_rate"] is None else f"{source['success_rate']:.1%}",
             ]
         )
     head = (
-        "source", "environment", "task", "policy", "seed", "episodes", "mean return",
-        *_STATISTICS[1:], "mean length", "success",
+        "source", "environment", "task", "policy", "seed", "episodes", *score_cells(sources[0]),
+        *(f"{name} return" for name in _STATISTICS[1:]), "mean length",
     )  # fmt: skip
     yield table(head, rows, texts=4)
     if more := len(sources[_MAX_SOURCES:]):
         yield note(f"There are {more:,} more sources, which `rlrec inspect --json` lists.")
+
+
+def _by_task(tasks: list[TaskSummary]) -> Iterator[Markup]:
+    """Yields a table of each task's scores, if there are several tasks."""
+    if len(tasks) > 1:
+        shown = tasks[:_MAX_SOURCES]
+        rows = ([t["task"], f"{t['episodes']:,}", *score_cells(t).values()] for t in shown)
+        yield table(("task", "episodes", *score_cells(tasks[0])), rows)
+    if more := len(tasks[_MAX_SOURCES:]):
+        yield note(f"There are {more:,} more tasks, which `rlrec inspect --json` lists.")
 
 
 def _frames(contents: Contents, camera: Camera) -> Iterator[Markup]:

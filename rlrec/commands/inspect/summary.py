@@ -12,12 +12,11 @@ from rlrec.base.types import Json
 from rlrec.commands.results import (
     ColumnStatistics,
     ColumnSummary,
-    D4rlScore,
     DatasetSummary,
     Histogram,
+    Scores,
     SourceSummary,
     Statistics,
-    Totals,
 )
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import Dimensions
@@ -26,11 +25,13 @@ from rlrec.datasets.labels import splits_of, tasks_by_episode
 from rlrec.datasets.manifest import Source, mask_name, recipe_of_source
 from rlrec.datasets.outcomes import Outcomes, episodes_in_statistics
 from rlrec.datasets.provenance import skipped_episodes
+from rlrec.datasets.view import View
 from rlrec.formats.d4rl.score import d4rl_score
-from rlrec.values.columns import RETURNS, SOURCES, UNFINISHED, is_episode_path
+from rlrec.values.columns import RETURNS, SOURCES, TASKS, UNFINISHED, is_episode_path
+from rlrec.values.intervals import Estimate, of_mean, of_rate
 
 HISTOGRAM_BINS = 10
-_MAX_TASKS = 20
+_MAX_TASKS, _MAX_SCORED_TASKS = 20, 1000
 # A digest and endings that the manifest lacks are read from the rows, but only up to this size.
 MAX_SCANNED_BYTES = 1 << 30
 
@@ -47,55 +48,58 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         for path, dtype in ((RETURNS, float), (UNFINISHED, bool), (SOURCES, int))
     )
 
-    def describe(among: slice | np.ndarray) -> Totals:
-        """Returns the totals of the episodes that `among` selects."""
-        lengths, is_counted = view.lengths[among], episodes_in_statistics(unfinished[among])
-        return {
-            "episodes": len(lengths),
-            "steps": int(lengths.sum()),
-            "returns": statistics(returns[among][is_counted]),
-            "lengths": statistics(lengths[is_counted]),
-            "non_finite_returns": int(np.count_nonzero(~_is_finite(returns[among][is_counted]))),
-        }
-
     digest, outcomes = manifest.digest, manifest.outcomes
     step_bytes = sum(each.row_bytes for each in view.schema.values())
     if reads_steps and not digest and 0 < view.steps * step_bytes < MAX_SCANNED_BYTES:
         digest, outcomes = contents.digest, Outcomes.of(view).counts()
     endings = dict(outcomes)
     succeeded, is_counted = endings.pop("succeeded", None), episodes_in_statistics(unfinished)
-    successes = None  # a flag for each episode, if the steps have been read for it
-    if reads_steps and len(view) and Outcomes(view).agents_report_success:
+    by_task, run = _episodes_by_task(view), manifest.run
+    # The manifest counts all successes together, so a part's share takes reading the steps.
+    has_parts = len(manifest.sources) > 1 or any(len(each) < len(view) for each in by_task.values())
+    successes = np.zeros(len(view), bool) if succeeded == 0 else None
+    if reads_steps and ((succeeded and has_parts) or Outcomes(view).agents_report_success):
         successes = Outcomes.of(view).succeeded
-        succeeded = int(successes[is_counted].sum())
-    whole, run = describe(slice(None)), manifest.run
-    # The manifest counts all successes together, so several sources need the steps to be read.
-    needs_steps = bool(succeeded) and len(manifest.sources) > 1
-    if needs_steps and reads_steps and successes is None:
-        successes = Outcomes.of(view).succeeded
+
+    def describe(among: np.ndarray) -> Scores:
+        """Returns the scores of the episodes with these indices."""
+        counted = among[episodes_in_statistics(unfinished[among])]
+        finite = returns[counted][_is_finite(returns[counted])]
+        has_mean = len(finite) and finite.ndim == 1
+        count = succeeded if len(among) == len(view) else None
+        count = count if successes is None else int(successes[counted].sum())
+        rate = None if count is None or not len(counted) else of_rate(count, len(counted))
+        return {
+            "episodes": len(among),
+            "steps": int(view.lengths[among].sum()),
+            "returns": statistics(finite),
+            "return_interval": interval_of(of_mean(finite)) if has_mean else None,
+            "lengths": statistics(view.lengths[counted]),
+            "non_finite_returns": len(counted) - len(finite),
+            "success_rate": rate.value if rate else None,
+            "success_interval": interval_of(rate) if rate else None,
+        }
+
+    whole = describe(np.arange(len(view)))
     tasks: dict[int, dict[str, None]] = defaultdict(dict)
     for episode, task in tasks_by_episode(view):
         tasks[int(sources[episode])][task] = None
 
     def describe_source(index: int, source: Source) -> SourceSummary:
-        is_of_source, rate = (sources == index) & is_counted, None
-        if succeeded is not None and is_of_source.any() and (reads_steps or not needs_steps):
-            rate = int(succeeded if successes is None else successes[is_of_source].sum()) / int(
-                is_of_source.sum()
-            )
         source_tasks = list(tasks[index])
         if not source_tasks and (given := recipe_of_source(source).task):
             source_tasks = [given]  # the source has no episode yet
         attempts = run.get("searched", []) if run and "quotas" in run else []
         added = {
-            "success_rate": rate,
             "tasks": source_tasks[:_MAX_TASKS],
             "task_count": len(source_tasks),
             "attempts": attempts[index] if len(attempts) == len(manifest.sources) else None,
         }
-        return cast(SourceSummary, {**source, **describe(sources == index), **added})
+        return cast(
+            SourceSummary, {**source, **describe(np.flatnonzero(sources == index)), **added}
+        )
 
-    return {
+    summary = {
         "path": str(contents.place),
         "kind": "dataset",
         "format_version": manifest.format_version,
@@ -103,26 +107,39 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         "note": contents.note,
         "digest": digest,
         "bytes": _bytes_on_disk(contents),
-        "episodes": whole["episodes"],
-        "steps": whole["steps"],
-        "returns": whole["returns"],
-        "lengths": whole["lengths"],
-        "non_finite_returns": whole["non_finite_returns"],
+        **whole,
         "histogram": histogram(returns[is_counted]),
         "endings": endings,
-        "success_rate": None if succeeded is None else succeeded / int(is_counted.sum()),
         "attempts": run.get("attempts") if run else None,
         "kept_rate": run.get("success_rate") if run else None,
-        "d4rl": cast(D4rlScore | None, d4rl_score(manifest.sources, whole["returns"]["mean"])),
+        "d4rl": d4rl_score(manifest.sources, whole["returns"]["mean"]),
         "splits": {name: int(flags.sum()) for name, flags in splits_of(contents).items()},
         "columns": _columns(contents),
         "spaces": manifest.spaces,
         "sources": [describe_source(*each) for each in enumerate(manifest.sources)],
+        "tasks": [{"task": task, **describe(among)} for task, among in by_task.items()],
         "failures": skipped_episodes(manifest),
         "anomalies": manifest.anomalies,
         "meta": manifest.meta,
         "history": manifest.history,
     }
+    return cast(DatasetSummary, summary)
+
+
+def _episodes_by_task(view: View) -> dict[str, np.ndarray]:
+    """Returns the indices of the episodes that begin with each of the commonest tasks."""
+    found = defaultdict(list)
+    for episode, task in enumerate(view.column(TASKS).values if TASKS in view.schema else ()):
+        if task:
+            found[task].append(episode)
+    commonest = set(sorted(found, key=lambda task: -len(found[task]))[:_MAX_SCORED_TASKS])
+    return {task: np.array(episodes) for task, episodes in found.items() if task in commonest}
+
+
+def interval_of(estimate: Estimate) -> list[float] | None:
+    """Returns an estimate's interval as JSON."""
+    ends = list(estimate.interval or ())
+    return ends if ends and all(map(math.isfinite, ends)) else None
 
 
 def statistics(values: np.ndarray) -> Statistics:

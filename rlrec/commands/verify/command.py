@@ -10,18 +10,17 @@ from rlrec.base.errors import DamagedError, UsageError, exits_as_errors
 from rlrec.base.types import Progress, silent
 from rlrec.base.wording import counted, listed
 from rlrec.commands.results import VerifyResult
+from rlrec.commands.verify.baseline import against_baseline
 from rlrec.commands.verify.integrity import ColumnScan, invariant_problems, layout_problems
 from rlrec.commands.verify.replay import Replay
 from rlrec.datasets.contents import Contents, digest_of_rows
 from rlrec.datasets.criteria import check_sample
-from rlrec.datasets.dataset import Dataset, Input, contents_of
-from rlrec.datasets.manifest import recipe_of_source
+from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, episodes_in_statistics
+from rlrec.datasets.pairing import how_chosen
 from rlrec.datasets.predicate import scalar_returns
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.repeats import likely_cause, repeated_episodes
-from rlrec.options.declare import options_of
-from rlrec.options.recipe import Conditions
 from rlrec.options.run import Scale
 from rlrec.values.columns import UNFINISHED
 from rlrec.values.differences import check_tolerance
@@ -42,6 +41,9 @@ def verify(
     min_mean_return: float | None = None,
     min_success_rate: float | None = None,
     min_episodes: int | None = None,
+    baseline: Input | None = None,
+    margin: float | None = None,
+    success_margin: float | None = None,
     digest: str | None = None,
     progress: Progress = silent,
 ) -> VerifyResult:
@@ -66,6 +68,11 @@ def verify(
         min_mean_return: Fail if the mean return is lower.
         min_success_rate: Fail if the share of episodes that succeeded, from 0 to 1, is lower.
         min_episodes: Fail if there are fewer episodes.
+        baseline: Fail if the mean return or the success rate is below this dataset's, at 95%
+            confidence.
+        margin: By how much the mean return may be below the baseline's. By default 0.
+        success_margin: By how much the success rate, from 0 to 1, may be below the baseline's. By
+            default 0.
         digest: Fail unless the hash of the transitions is this one.
         progress: A function that is called with what is being counted, how many are done, and the
             total.
@@ -83,6 +90,12 @@ def verify(
         real_number(min_success_rate, "--min-success-rate", 0, 1)
     if min_episodes is not None:
         whole_number(min_episodes, "--min-episodes", 0)
+    if margin is not None:
+        real_number(margin, "--margin", 0)
+    if success_margin is not None:
+        real_number(success_margin, "--success-margin", 0, 1)
+    if baseline == "" or (baseline is None and (margin, success_margin) != (None, None)):
+        raise UsageError("Name the dataset to compare with, as in --baseline old.h5.")
     if digest == "":  # which an unset shell variable gives
         raise UsageError("--digest is empty. Give the digest that `rlrec inspect` shows.")
     if check_tolerance(tolerance) is not None and not replay:
@@ -94,7 +107,8 @@ def verify(
         raise UsageError("--workers share a replay. Add --replay.")
     report = VerifyResult(
         ok=False, path=listed(getattr(each, "path", each) for each in as_tuple(dataset)),
-        episodes=None, steps=None, digest=None, replay=None, passed=[], problems=[], warnings=[],
+        episodes=None, steps=None, digest=None, replay=None, baseline=None, passed=[], problems=[],
+        warnings=[],
     )  # fmt: skip
     try:
         contents = contents_of(dataset)
@@ -105,8 +119,17 @@ def verify(
                 )
                 for name, problem in thresholds:
                     _record_check(report, name, [problem] if problem else [])
-                if min_mean_return is not None or min_success_rate is not None:
-                    report["warnings"] += _selection_warnings(contents)
+                if baseline is not None:
+                    with Dataset(old := input_contents(baseline)):
+                        report["baseline"], problems = against_baseline(
+                            contents, old, margin, success_margin
+                        )
+                    _record_check(report, "--baseline", problems)
+                gates = min_mean_return, min_success_rate, baseline
+                if any(each is not None for each in gates) and (how := how_chosen(contents)):
+                    report["warnings"].append(
+                        f"The gates judge the episodes that were kept, and not their policy: {how}."
+                    )
                 if digest is not None:
                     found = report["digest"]
                     wrong = f"The digest is {found}, not the {digest} that --digest asks for."
@@ -228,21 +251,3 @@ def _check_thresholds(
             problem = f"There is no success rate, for want of {SUCCESS_AT_END} or {SUCCESS_EVER}."
         met = outcomes.success_path and rate >= min_success_rate
         yield "--min-success-rate", None if met else problem
-
-
-def _selection_warnings(contents: Contents) -> list[str]:
-    """Returns a warning if conditions chose the episodes, since they then flatter their policy."""
-    manifest, conditions = contents.manifest, {each.name for each in options_of(Conditions)}
-    judged = "The gates judge the episodes that were kept, and not their policy"
-    if manifest.run and (attempts := manifest.run.get("attempts")):
-        share = manifest.run["success_rate"]
-        return [f"{judged}: the conditions kept {share:.1%} of {counted(attempts, 'attempt')}."]
-    selections = [each for each in manifest.history if each["command"] == "select"]
-    for entry in reversed(selections):
-        if entry["options"].keys() & {*conditions, "top"}:
-            given = sum(each["episodes"] for each in entry["inputs"])
-            is_last = entry is manifest.history[-1]
-            part = f"{len(contents.view) / given:.1%}" if is_last else "some"
-            return [f"{judged}: select kept {part} of {counted(given, 'episode')}."]
-    is_searched = any(recipe_of_source(source).has_conditions for source in manifest.sources)
-    return [f"{judged}: they were recorded under conditions."] if is_searched else []

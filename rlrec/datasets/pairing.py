@@ -1,0 +1,102 @@
+"""Matching the episodes of two datasets that begin alike, so that their luck cancels out."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from rlrec.base.wording import counted
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.identity import environment_identity
+from rlrec.datasets.manifest import recipe_of_source
+from rlrec.datasets.outcomes import episodes_in_statistics
+from rlrec.datasets.provenance import canonical
+from rlrec.options.declare import options_of
+from rlrec.options.recipe import Conditions
+from rlrec.values.columns import RESET_OPTIONS, SEEDS, SOURCES, UNFINISHED
+from rlrec.values.schema import presence
+
+
+class Matched(NamedTuple):
+    """The indices of the episodes by which two datasets are compared."""
+
+    first: np.ndarray
+    second: np.ndarray
+    why_unpaired: str | None = None
+    """None if the episodes at one position share a start. Else both have all finished episodes."""
+    left_out: tuple[int, int] = (0, 0)
+
+
+def match_episodes(first: Contents, second: Contents) -> Matched:
+    """Pairs the finished episodes that share a start, if those stand for the two datasets."""
+    finished = [
+        np.flatnonzero(episodes_in_statistics(each.view.column(UNFINISHED).values))
+        for each in (first, second)
+    ]
+    starts = list(map(_starts, (first, second), finished))
+    shared = [start for start in starts[0] if start in starts[1]]
+    left_out = len(finished[0]) - len(shared), len(finished[1]) - len(shared)
+    chosen = next((each for each in (first, second) if how_chosen(each)), None)
+    if not (starts[0] and starts[1]):
+        reason = f"{second.place if starts[0] else first.place} has no seeds"
+    elif not {start.environment for start in starts[0]} & {s.environment for s in starts[1]}:
+        reason = "they differ in their environment, its arguments or a simulator's --num-envs"
+    elif not shared:
+        reason = "no episodes share a start, as they do if both runs have the same --seed"
+    elif 2 * len(shared) < min(map(len, finished)):
+        reason = f"they share only {counted(len(shared), 'start')}"
+    elif chosen and any(left_out):  # the shared starts would hide what the choice did
+        reason = f"the episodes of {chosen.place} were chosen by how they went"
+    else:
+        paired = (np.array([own[start] for start in shared]) for own in starts)
+        return Matched(next(paired), next(paired), None, left_out)
+    return Matched(finished[0], finished[1], reason)
+
+
+class _Start(NamedTuple):
+    """All that decides how an episode begins. A batched simulator's seed tells round and lane."""
+
+    environment: str
+    seed: int
+    details: tuple[object, ...]
+    repeat: int = 0
+    """How many earlier episodes of the dataset begin in the same way."""
+
+
+def _starts(contents: Contents, episodes: np.ndarray) -> dict[_Start, int]:
+    """Returns the index of each of these episodes that has a seed, by its start."""
+    view = contents.view
+    environments = []
+    for source in contents.manifest.sources:
+        settings = environment_identity(source["recipe"])
+        known = [settings.get(name) for name in ("env", "env_args", "reset_options")]
+        environments.append(canonical([*known, recipe_of_source(source).lanes]))
+    seeds, sources = view.column(SEEDS), view.column(SOURCES).values
+    details = [
+        view.column(path).values if path in view.schema else np.full(len(view), blank)
+        for path, blank in ((RESET_OPTIONS, ""),)
+    ]
+    found, seen = {}, Counter[_Start]()
+    for episode in episodes[presence(seeds)[episodes]].tolist():
+        own = tuple(each.item(episode) for each in details)
+        start = _Start(environments[sources[episode]], seeds.values.item(episode), own)
+        found[start._replace(repeat=seen[start])] = episode
+        seen[start] += 1
+    return found
+
+
+def how_chosen(contents: Contents) -> str | None:
+    """Returns a clause on how conditions chose a dataset's episodes, or None if none did."""
+    manifest, conditions = contents.manifest, {each.name for each in options_of(Conditions)}
+    if manifest.run and (attempts := manifest.run.get("attempts")):
+        share = manifest.run["success_rate"]
+        return f"the conditions kept {share:.1%} of {counted(attempts, 'attempt')}"
+    selections = [each for each in manifest.history if each["command"] == "select"]
+    for entry in reversed(selections):
+        if entry["options"].keys() & {*conditions, "top"}:
+            given = sum(each["episodes"] for each in entry["inputs"])
+            is_last = entry is manifest.history[-1]
+            part = f"{len(contents.view) / given:.1%}" if is_last else "some"
+            return f"select kept {part} of {counted(given, 'episode')}"
+    is_searched = any(recipe_of_source(source).has_conditions for source in manifest.sources)
+    return "they were recorded under conditions" if is_searched else None
