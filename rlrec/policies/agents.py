@@ -2,7 +2,7 @@
 
 import fnmatch
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -26,6 +26,9 @@ class _AgentTurn(Turn):
 
     def environment(self) -> Env | None:
         return self._whole.environment()
+
+    def seat(self) -> Hashable:
+        return self._whole.seat()
 
 
 class AgentsPolicy(Policy):
@@ -59,7 +62,7 @@ class AgentsPolicy(Policy):
             )
             part = replace(task, observation_space=observations[agent], action_space=actions[agent])
             self._policies[agent] = make(spec, part)
-        self.runs_user_code = any(each.runs_user_code for each in self._policies.values())
+        self.needs_what(*self._policies.values())
         self.deterministic = all(each.deterministic for each in self._policies.values())
         # Policies keep state by turn, so each place in a batch keeps its agents' turns.
         self._turns: dict[Turn, dict[str, _AgentTurn]] = {}
@@ -94,6 +97,8 @@ class AgentsPolicy(Policy):
                     "action_mask": agent_turn.observation["action_mask"],
                     **agent_turn.info,
                 }
+            agent_turn.task = turn.task
+            agent_turn.pixels = turn.pixels if self.sees_frames else None
             agent_turn.step += 1
             if not agent_turn.step:
                 policy.start(agent_turn)

@@ -21,11 +21,11 @@ from rlrec.values.columns import ACTIONS, EXTRAS, LOG_PROBS, VALUES, text_array
 from rlrec.values.numbers import BadValue, show
 from rlrec.values.snapshot import as_numpy, snapshot, snapshot_info
 from rlrec.values.spaces import ARRAY_SPACES, members, split_members
-from rlrec.values.types import Batch, Info, Space, Value
+from rlrec.values.types import Batch, Space
 
 Target = TypeVar("Target")
 _MARK, _TENSORS = "rlrec_batched", "tensors"
-_PER_TURN = ("infos", "rngs", "states")
+_PER_TURN = ("infos", "pixels", "tasks", "task", "rngs", "states")
 _FIXED = ("device", "observation_space", "action_space")
 _FOR_INIT = ("env", *_FIXED)
 _FOR_ACT = (*_PER_TURN, "is_first", "steps", "envs", *_FIXED)
@@ -43,8 +43,8 @@ def batched(script: Any = None, *, tensors: bool | None = None) -> Any:
     Args:
         script: A function, or a class with a method `act`. It takes observations stacked on a first
             axis, and returns as many actions, or a `Decision` of batches. It also gets those of
-            `infos`, `rngs`, `states`, `envs`, `is_first`, `steps`, `device`, `observation_space`
-            and `action_space` for which it has a parameter.
+            `infos`, `pixels`, `tasks`, `rngs`, `states`, `envs`, `is_first`, `steps`, `device`,
+            `observation_space` and `action_space` for which it has a parameter.
         tensors: Whether it takes PyTorch tensors in place of NumPy arrays. A PyTorch simulator's
             observations then stay on their device.
 
@@ -89,7 +89,12 @@ class BatchedPolicy(Policy):
         self._device = (self.takes_tensors and task.device) or script.device
         self._fixed = dict(zip(_FIXED, (self._device, *own_spaces)))
         self._settings = {} if script.is_class else script.settings
-        self._act: Callable[..., Batch | Decision] | None = None
+        self.sees_frames = "pixels" in self._for_act
+        held = [getattr(task, name) for name in self._for_init if name.endswith("_space")]
+        self._built: dict[str, Callable[..., Batch | Decision]] = script.instances(
+            self._for_init, held
+        )
+        """The script's acting function under its device, once it is built."""
         knows_starts = {"is_first", "steps", "states"} & {*self._for_act}
         if getattr(script.target, "reset", None) and not knows_starts:
             raise RlrecError(
@@ -97,8 +102,8 @@ class BatchedPolicy(Policy):
                 "would pass from one episode into another. Give act a parameter `is_first` or "
                 "`states`. If it needs no reset, write `reset = None` in the class."
             )
-        self._first: tuple[Value, Info] = None, {}
-        """The first observation and info of the latest episode, which a spare row shows."""
+        self._first = Turn()
+        """The first step of the latest episode, which a spare row shows."""
         self._spare_rng = np.random.default_rng(0)
         self._spare_state = self._spare_rng.bit_generator.state
 
@@ -116,11 +121,13 @@ class BatchedPolicy(Policy):
 
     def start(self, turn: Turn) -> None:
         turn.state = {}
-        self._first = snapshot(turn.observation), turn.info
+        first = self._first
+        first.observation, first.info, first.task = snapshot(turn.observation), turn.info, turn.task
+        first.pixels = turn.pixels if self.sees_frames else None
 
     def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
         rows, batch = self._placed(turns)
-        observations = [self._first[0] if turn is None else turn.observation for turn in batch]
+        observations = [(turn or self._first).observation for turn in batch]
         steps = np.array([0 if turn is None else turn.step for turn in batch])
         actions, outputs = self.decide(
             stack_rows(self.task.observation_space, observations), steps, batch
@@ -179,21 +186,25 @@ class BatchedPolicy(Policy):
         self, observations: Batch, steps: np.ndarray, turns: Sequence[Turn | None]
     ) -> Decision:
         """Calls the script with the optional arguments that it asks for."""
-        if self._act is None:
-            self._act = self._build(turns)
+        if self._device not in self._built:
+            self._built[self._device] = self._build(turns)
         asked = {name: self._argument(name, steps, turns) for name in self._for_act}
         if self.takes_tensors:
-            asked |= {
-                name: self.as_tensor(asked[name]) for name in asked.keys() & {"is_first", "steps"}
-            }
+            arrays = asked.keys() & {"is_first", "steps", "pixels"}
+            asked |= {name: map_leaves(self.as_tensor, asked[name]) for name in arrays}
         with self._torch.no_grad() if self.takes_tensors else contextlib.nullcontext():
-            result = self._act(observations, **asked, **self._settings)
+            result = self._built[self._device](observations, **asked, **self._settings)
         return result if type(result) is Decision else Decision(result)
 
     def _argument(self, name: str, steps: np.ndarray, turns: Sequence[Turn | None]) -> object:
         """Returns the value of the script's optional parameter `name` for this batch."""
         if name == "infos":
-            return [turn.info if turn else self._first[1] for turn in turns]
+            return [(turn or self._first).info for turn in turns]
+        if name in ("tasks", "task"):
+            return [(turn or self._first).task for turn in turns]
+        if name == "pixels":
+            frames = [(turn or self._first).pixels for turn in turns]
+            return map_leaves(lambda *rows: np.array(rows), *frames)
         if name == "states":
             return [turn.state if turn else {} for turn in turns]
         if name == "rngs":

@@ -8,38 +8,22 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.tree import part_at
-from rlrec.base.types import JsonObject
 from rlrec.policies.distributions import Bounds, Choices, ClippedGaussian, noise_rows
-from rlrec.policies.policy import Choice, Outputs, Policy, Task, Turn
+from rlrec.policies.policy import Choice, Outputs, Policy, PolicyWrapper, Task, Turn
 from rlrec.policies.uniform import BLOCK, RandomPolicy, uniform_log_prob
 from rlrec.values.spaces import leaves_by_keys
 from rlrec.values.types import Space, Value
 
 
-class _PolicyWrapper(Policy):
-    """A policy that changes the actions of another."""
-
-    def __init__(self, inner: Policy, amount: float) -> None:
-        """`amount` is the value of --action-noise or --epsilon."""
-        self.inner, self.amount = inner, amount
-        self.batch_size = inner.batch_size
-        self.runs_user_code = inner.runs_user_code
-
-    def final_value(self, turn: Turn) -> float | None:
-        return self.inner.final_value(turn)
-
-    def describe(self) -> list[JsonObject]:
-        return self.inner.describe()
-
-
-class NoisyPolicy(_PolicyWrapper):
+class NoisyPolicy(PolicyWrapper):
     """Adds Gaussian noise to another policy's actions, and clips them to the bounds.
 
     The standard deviation is `share` times half the range of each dimension.
     """
 
     def __init__(self, inner: Policy, task: Task, share: float) -> None:
-        super().__init__(inner, share)
+        super().__init__(inner)
+        self.amount = share
         space = task.action_space
         if not (isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()):
             raise UsageError(
@@ -77,14 +61,15 @@ class NoisyPolicy(_PolicyWrapper):
         return self._last.log_prob(row, action) if self.inner.deterministic else None
 
 
-class EpsilonPolicy(_PolicyWrapper):
+class EpsilonPolicy(PolicyWrapper):
     """Replaces another policy's action by a uniformly random one, with probability epsilon.
 
     The stored log-probability is that of the mixture. A turn is a running episode.
     """
 
     def __init__(self, inner: Policy, task: Task, epsilon: float) -> None:
-        super().__init__(inner, epsilon)
+        super().__init__(inner)
+        self.amount = epsilon
         self._space = space = task.action_space
         self._random = RandomPolicy(task)
         self._uniform = uniform_log_prob(space)

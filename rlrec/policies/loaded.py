@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import operator
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -63,23 +64,40 @@ class LoadedPolicy:
         """
         self._turn.step, self._turn.rng = -1, rng or self._turn.rng
 
-    def __call__(self, observation: Value, info: Info | None = None) -> Value:
+    def __call__(
+        self,
+        observation: Value,
+        info: Info | None = None,
+        pixels: Value = None,
+        task: str | None = None,
+    ) -> Value:
         """Returns the action for the episode's next step.
 
         Args:
             observation: One observation, as the environment returns it.
             info: The info that came with it. A policy may read `action_mask` from it.
+            pixels: The frames that came with it, for a policy that looks at them.
+            task: The episode's instruction, for a policy that reads it.
         """
-        return self.decide(observation, info).action
+        return self.decide(observation, info, pixels, task).action
 
-    def decide(self, observation: Value, info: Info | None = None) -> Decision:
+    def decide(
+        self,
+        observation: Value,
+        info: Info | None = None,
+        pixels: Value = None,
+        task: str | None = None,
+    ) -> Decision:
         """Returns the next action, with its log-probability and value where they are known.
 
         Args:
             observation: One observation, as the environment returns it.
             info: The info that came with it. A policy may read `action_mask` from it.
+            pixels: The frames that came with it, for a policy that looks at them.
+            task: The episode's instruction, for a policy that reads it.
         """
         rows = self._checked_rows(observation, is_batch=False)
+        self._turn.pixels, self._turn.task = pixels, task
         ((action, outputs),) = self._act([self._turn], rows, [info])
         return Decision(action, *map(outputs.get, OUTPUT_ROOTS))
 
@@ -89,6 +107,8 @@ class LoadedPolicy:
         rngs: Sequence[np.random.Generator],
         is_first: Sequence[bool],
         infos: Sequence[Info] | None = None,
+        pixels: Batch = None,
+        tasks: Sequence[str | None] | None = None,
     ) -> Decision:
         """Returns a `Decision` of batches for several episodes, as a batched script does.
 
@@ -97,20 +117,26 @@ class LoadedPolicy:
             rngs: Each episode's own generator, by which the policy tells the episodes apart.
             is_first: For each row, whether its episode has just begun.
             infos: The info that came with each observation.
+            pixels: The frames that came with them, stacked in the same way.
+            tasks: Each episode's instruction.
         """
         rows = self._checked_rows(observations, is_batch=True)
         infos = [{}] * len(rows) if infos is None else infos
-        for name, each in {"rngs": rngs, "is_first": is_first, "infos": infos}.items():
+        tasks = [None] * len(rows) if tasks is None else tasks
+        lists = {"rngs": rngs, "is_first": is_first, "infos": infos, "tasks": tasks}
+        for name, each in lists.items():
             if len(each) != len(rows):
                 raise UsageError(
                     f"decide_batch got {len(rows)} observations, but {len(each)} in `{name}`. "
                     "Give one for each."
                 )
-        for rng, begins in zip(rngs, is_first):
+        for row, (rng, begins) in enumerate(zip(rngs, is_first)):
             if rng not in self._turns:
                 self._turns[rng] = _CallersTurn(None)
             turn = self._turns[rng]
             turn.rng, turn.step = rng, -1 if begins else turn.step
+            turn.pixels = None if pixels is None else map_leaves(operator.itemgetter(row), pixels)
+            turn.task = tasks[row]
         turns = [self._turns[rng] for rng in rngs]
         actions, outputs = zip(*self._act(turns, rows, infos))
         shared = (
@@ -143,6 +169,8 @@ class LoadedPolicy:
         """Gives each episode its observation, starts any new episode, and has the policy act."""
         for turn, observation, info in zip(turns, observations, infos):
             turn.observation, turn.info = observation, info or {}
+            if self._policy.sees_frames and turn.pixels is None:
+                raise UsageError("The policy looks at frames. Pass them to it as `pixels`.")
             turn.step += 1
             if not turn.step:
                 turn.number, turn.source, self._episodes = self._episodes, 0, self._episodes + 1

@@ -23,6 +23,7 @@ from rlrec.policies.jitted import JittedPolicy, is_jitted
 from rlrec.policies.mixture import WeightedMixture
 from rlrec.policies.policy import Policy, Task
 from rlrec.policies.script import Script, ScriptPolicy, SquashedActions
+from rlrec.policies.shared import key_of_spaces
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.values.spaces import AgentDict
 from rlrec.values.types import Batch
@@ -119,13 +120,19 @@ def _make_one(spec: Spec, statistics: str, behaviour: Behaviour, task: Task) -> 
         from rlrec.policies.checkpoints.policy import CheckpointPolicy, OnDemandPolicy
 
         def load() -> CheckpointPolicy:
-            checkpoint = load_checkpoint(Request.of(spec, statistics, behaviour), task)
+            checkpoint = load_checkpoint(request := Request.of(spec, statistics, behaviour), task)
+            if not isinstance(spec, OnDemand):  # each source loads it, to check that it fits
+                spaces = key_of_spaces(task.observation_space, task.action_space)
+                key = request, checkpoint.description["hash"], spaces
+                network = task.models.first_of(key, checkpoint.network)
+                checkpoint = replace(checkpoint, network=network)
             return CheckpointPolicy(checkpoint, task, behaviour.stochastic)
 
         return OnDemandPolicy(load) if isinstance(spec, OnDemand) else load()
     if isinstance(spec, str) and spec in BUILT_IN:
         return BUILT_IN[spec](task)
-    script = Script(os.fspath(spec) if isinstance(spec, os.PathLike) else spec, behaviour.device)
+    named = os.fspath(spec) if isinstance(spec, os.PathLike) else spec
+    script = Script(named, behaviour.device, task)
     if is_jitted(script):
         if behaviour.squashed:
             raise UsageError(

@@ -1,7 +1,7 @@
 """What the step loop asks of a policy."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from rlrec.envs import traits
 from rlrec.envs.make import layers, time_limit_of
 from rlrec.envs.pixels import AddFrames
 from rlrec.options.recipe import EnvSettings
+from rlrec.policies.shared import SharedModels
 from rlrec.values.types import Env, Info, Space, Value
 
 Outputs = Mapping[str, Any]
@@ -28,7 +29,9 @@ Choice = tuple[Value, Outputs]
 class Turn:
     """An episode under way, as its policy sees it."""
 
-    __slots__ = ("info", "number", "observation", "rng", "source", "state", "step")
+    __slots__ = (
+        "info", "number", "observation", "pixels", "rng", "source", "state", "step", "task",
+    )  # fmt: skip
 
     number: int
     """The episode's number in the run."""
@@ -37,6 +40,10 @@ class Turn:
     observation: Value
     info: Info
     """The info that came with `observation`."""
+    pixels: Value
+    """The frames that came with `observation`. It is set only if the policy `sees_frames`."""
+    task: str | None
+    """The episode's instruction."""
     rng: np.random.Generator
     """The episode's own generator: the only randomness that a policy may use."""
     state: Any
@@ -51,6 +58,14 @@ class Turn:
     def row(self) -> tuple[int, int] | None:
         """Returns the episode's row in a batch of fixed size and that size, or None if none."""
         return None
+
+    def seat(self) -> Hashable:
+        """Returns a value that no other running episode has, and that later episodes take over."""
+        return self
+
+    def recorded_observation(self) -> Value:
+        """Returns the observation with any frames, which nobody may change."""
+        return self.observation
 
     def own_environment(self, who: str) -> Env:
         """Returns the episode's own environment, or raises that the policy `who` needs one."""
@@ -83,6 +98,11 @@ class Task:
     """One of the single environments, only to see how it was built. It may be closed."""
     settings: EnvSettings | None = field(default=None, compare=False, repr=False)
     """The options that rlrec built the environment from, or None if the caller built it."""
+    pixel_space: Space | None = field(default=None, compare=False, repr=False)
+    """The space of the frames of --pixels or --camera, or None without them."""
+    has_instructions: bool = field(default=True, compare=False, repr=False)
+    """Whether an episode may have a task's text."""
+    models: SharedModels = field(default_factory=SharedModels, compare=False, repr=False)
 
 
 def task_of_env(env: Env, name: str) -> Task:
@@ -96,6 +116,7 @@ def task_of_env(env: Env, name: str) -> Task:
         tuple(type(layer).__name__ for layer in layers(env)[:-1]),
         sticky_actions=traits.sticky_actions(env),
         env=env,
+        pixel_space=space["pixels"] if isinstance(env, AddFrames) else None,
     )
 
 
@@ -108,6 +129,13 @@ class Policy(ABC):
     """Whether the policy may draw from the global generators, which each episode then seeds."""
     deterministic = False
     """Whether the policy is known to draw nothing, so that added noise has a known density."""
+    sees_frames = False
+    """Whether the policy reads `Turn.pixels`, so that no episode can run without rendering."""
+
+    def needs_what(self, *parts: "Policy") -> None:
+        """Makes this policy ask of the step loop whatever one of its parts does."""
+        self.runs_user_code = any(each.runs_user_code for each in parts)
+        self.sees_frames = any(each.sees_frames for each in parts)
 
     def start(self, turn: Turn) -> None:  # noqa: B027
         """Prepares for a new episode, whose first observation is in `turn`."""
@@ -132,3 +160,20 @@ class Policy(ABC):
         under `packages` the distributions whose versions the manifest should hold. It has `device`
         if it was given one, and `batched` if its results can depend on its batch.
         """
+
+
+class PolicyWrapper(Policy):
+    """A policy that changes what another one sees or does."""
+
+    def __init__(self, inner: Policy) -> None:
+        self.inner, self.batch_size = inner, inner.batch_size
+        self.needs_what(inner)
+
+    def start(self, turn: Turn) -> None:
+        self.inner.start(turn)
+
+    def final_value(self, turn: Turn) -> float | None:
+        return self.inner.final_value(turn)
+
+    def describe(self) -> list[JsonObject]:
+        return self.inner.describe()

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,13 +19,14 @@ from rlrec.base.tree import map_part
 from rlrec.base.types import JsonObject, Keywords, Spec
 from rlrec.filters.numeric import ScaleActions
 from rlrec.policies.policy import NO_OUTPUTS, Choice, Outputs, Policy, Task, Turn
+from rlrec.policies.shared import key_of_spaces
 from rlrec.values.batches import batch_of, row_of
 from rlrec.values.columns import VALUES
 from rlrec.values.snapshot import as_numpy, snapshot, snapshot_info
-from rlrec.values.types import Batch, Value
+from rlrec.values.types import Batch, Space, Value
 
 _SPACES = ("observation_space", "action_space")
-_OFFERED = ("info", "rng", "step", "state", "env", "device", *_SPACES)
+_OFFERED = ("info", "pixels", "task", "rng", "step", "state", "env", "device", *_SPACES)
 
 _ROUNDING = 1e-3
 
@@ -64,15 +65,32 @@ class Script:
     rlrec offers values such as `info` and `rng`, and passes those that a signature names.
     """
 
-    def __init__(self, given: Spec, device: str | None) -> None:
-        self.name, self.target = name_of(given), given
+    def __init__(self, given: Spec, device: str | None, task: Task) -> None:
+        self.name, self.target, self._task = name_of(given), given, task
+        self._identity = given if isinstance(given, str) else id(given)
         self.settings: Keywords = {}
         if isinstance(given, str):
             spec, self.settings = split_arguments(given)
             self.target = load_object(spec)
         self.is_class = inspect.isclass(self.target)
-        self._asked_device, self._takes_device = device, False
-        self.device = torch_device(device)
+        self._takes_device, self.device = False, torch_device(device)
+        self._without_a_value = {"device"} if device is None else set()
+        """The parameters that keep their own defaults, since the run has nothing to give them."""
+        if task.pixel_space is None:
+            self._without_a_value.add("pixels")
+        if not task.has_instructions:
+            self._without_a_value |= {"task", "tasks"}
+
+    def instances(self, for_init: Sequence[str], spaces: Sequence[Space]) -> dict[Any, Any]:
+        """Returns a dict for the script's instances, which the sources that name it share.
+
+        `for_init` is what its constructor takes. An instance that took an environment stays with
+        its source, and one that may hold `spaces` is shared only where those are equal.
+        """
+        if "env" in for_init:
+            return {}
+        key = self._identity, self.device, key_of_spaces(*spaces)
+        return self._task.models.first_of(key, {})
 
     def wanted_by_act(self, offered: Sequence[str]) -> list[str]:
         """Returns the `offered` names that the script's acting function has as parameters."""
@@ -116,8 +134,9 @@ class Script:
                     f"{self.name} asks for {name!r}. There it can ask for "
                     f"{', '.join(offered)}.{suggest(name, offered)}"
                 )
-            # Without --device, a script keeps its own default.
-            if name in offered and (name != "device" or required or self._asked_device):
+            if required and name == "pixels" and name in self._without_a_value:
+                raise UsageError(f"{self.name} asks for pixels. Add --pixels or --camera NAME.")
+            if name in offered and (required or name not in self._without_a_value):
                 names.append(name)
         self._takes_device |= "device" in names
         return names
@@ -184,6 +203,7 @@ class ScriptPolicy(Policy):
         self._log_prob_shift = squashed.log_prob_shift if squashed else 0.0
         self._for_init = script.wanted_by_init(_OFFERED)
         self._for_act = script.wanted_by_act(_OFFERED)
+        self._settings = {} if script.is_class else script.settings
         self._for_reset = []
         self._resets = hasattr(script.target, "reset")
         if self._resets:
@@ -192,14 +212,20 @@ class ScriptPolicy(Policy):
             )
         self._wants = {*self._for_init, *self._for_act, *self._for_reset}
         self._is_discrete = isinstance(task.action_space, Discrete)
-        # One agent and one pair of spaces for each of the episodes that run at once.
-        self._runs: dict[Turn, _Run] = {}
+        self.sees_frames = "pixels" in self._wants
+        own_spaces = [getattr(task, name) for name in _SPACES if name in self._wants]
+        self._runs: dict[Hashable, _Run] = script.instances(self._for_init, own_spaces)
+        """An instance and its spaces for each of the episodes that run at once."""
 
     def start(self, turn: Turn) -> None:
         """Builds or resets the script for a new episode, and seeds the spaces that it gets."""
-        last = self._runs.get(turn)
+        # An instance that holds a turn's environment or generator can serve only that turn.
+        seat = turn if {"env", "rng"} & {*self._for_init} else turn.seat()
+        last = self._runs.get(seat)
         offered: Keywords = {"info": turn.info, "rng": turn.rng, "step": 0, "state": {}}
-        offered["device"] = self._script.device
+        offered["device"], offered["task"] = self._script.device, turn.task
+        if self.sees_frames:
+            offered["pixels"] = snapshot(turn.pixels)
         space_names = [name for name in _SPACES if name in self._wants]
         for name in space_names:
             offered[name] = last.offered[name] if last else copy.deepcopy(getattr(self._task, name))
@@ -217,7 +243,7 @@ class ScriptPolicy(Policy):
             agent.reset(**_pick(offered, self._for_reset))
         else:
             agent = self._build(offered) if self._script.is_class else self._script.target
-        turn.state = self._runs[turn] = _Run(getattr(agent, "act", agent), offered, agent)
+        turn.state = self._runs[seat] = _Run(getattr(agent, "act", agent), offered, agent)
 
     def _build(self, offered: Keywords) -> Any:
         return self._script.target(**_pick(offered, self._for_init), **self._script.settings)
@@ -241,12 +267,9 @@ class ScriptPolicy(Policy):
             generator.state = state
 
     def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
-        settings = {} if self._script.is_class else self._script.settings
         decisions = []
         for turn in turns:
-            run = turn.state
-            run.offered.update(info=turn.info, step=turn.step)
-            result = run.act(turn.observation, **_pick(run.offered, self._for_act), **settings)
+            result = self._call(turn)
             action, outputs = result, NO_OUTPUTS
             if type(result) is Decision:
                 action, outputs = result.action, _outputs_of(result, self._log_prob_shift)
@@ -259,6 +282,13 @@ class ScriptPolicy(Policy):
                 action = self._squashed.scale(action)
             decisions.append((snapshot(action), outputs))  # the next call may reuse its buffer
         return decisions
+
+    def _call(self, turn: Turn) -> Any:
+        run = turn.state
+        run.offered.update(info=turn.info, step=turn.step)
+        if self.sees_frames:
+            run.offered["pixels"] = snapshot(turn.pixels)
+        return run.act(turn.observation, **_pick(run.offered, self._for_act), **self._settings)
 
     def final_value(self, turn: Turn) -> float | None:
         """Returns the value that one more call of the script gives, or None if it gives none."""

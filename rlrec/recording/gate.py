@@ -107,7 +107,7 @@ class JudgedQueue:
         self, inner: SearchQueue, gate: Gate, flush: Callable[[], None], plan: RunPlan
     ) -> None:
         self._inner, self._gate, self._flush, self._notify = inner, gate, flush, plan.notify
-        self._drafts_first = all(each.recipe.renders for each in plan.setups)
+        self._drafts_first = plan.can_skip_frames
         self._unjudged = 0
         self._drafts_to_render: dict[int, Assignment] = {}
         """The drafts that qualify, by their numbers, each with the assignment that it came in."""

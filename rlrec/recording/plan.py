@@ -130,8 +130,9 @@ class RunPlan:
     def _build(self, recipe: Recipe) -> RunSetup:
         """Builds a recipe's setup. Vector environments must all have the first one's size."""
         refuse_hidden(recipe_to_json(recipe))  # as in the recipe that a dataset gives
+        models = self.setups[0].task.models if self.setups else None
         if not recipe.vector:
-            return RunSetup(recipe, self.notify)
+            return RunSetup(recipe, self.notify, models)
         from rlrec.recording.vector.setup import VectorSetup
 
         recipes = (self._on_its_device(each.recipe) for each in self.options.planned_sources)
@@ -139,7 +140,7 @@ class RunPlan:
         lanes = self.options.num_envs or min(defaults)
         if self.setups:
             lanes = self.setups[0].batch_size(None)
-        setup = VectorSetup(self._on_its_device(recipe), lanes, self.notify)
+        setup = VectorSetup(self._on_its_device(recipe), lanes, self.notify, models)
         if self.setups and setup.lanes != lanes:
             setup.close()
             raise RlrecError(
@@ -265,6 +266,11 @@ class RunPlan:
     def depends_on_batch(self) -> bool:
         """Whether a policy is a user's script that acts on a whole batch of episodes at once."""
         return any("batched" in entry for each in self.setups for entry in each.policy.describe())
+
+    @property
+    def can_skip_frames(self) -> bool:
+        """Whether episodes have frames, and come out the same if those are not rendered."""
+        return all(each.recipe.renders and not each.policy.sees_frames for each in self.setups)
 
     @property
     def carried_statistics(self) -> str | None:

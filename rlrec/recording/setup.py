@@ -3,6 +3,7 @@
 import functools
 import platform
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium
@@ -24,8 +25,10 @@ from rlrec.envs.simulator import is_dm_control, owner_of
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import Recipe, split_agent
 from rlrec.options.stored import recipe_to_json
+from rlrec.policies.frames import WithFrames, frames_in
 from rlrec.policies.make import make_policy
-from rlrec.policies.policy import Task, task_of_env
+from rlrec.policies.policy import Policy, Task, task_of_env
+from rlrec.policies.shared import SharedModels
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.units import rounds_in_unit
 from rlrec.values.types import Env, Space
@@ -46,7 +49,8 @@ class RunSetup:
     has_cap = True
     """Whether the step loop cuts an episode that outlasts its time limit or the safety cap."""
 
-    def __init__(self, recipe: Recipe, notify: Notify) -> None:
+    def __init__(self, recipe: Recipe, notify: Notify, models: SharedModels | None = None) -> None:
+        """`models` are those of the run's earlier sources, which this one's policy can share."""
         self.recipe, self.notify = recipe, notify
         self._guarded: list[GuardedEnv] = []
         self._unguarded: Any = None
@@ -59,10 +63,20 @@ class RunSetup:
             self._fps = traits.frame_rate(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
             seed_globals(recipe.seed)
-            self.policy = make_policy(recipe, self.task)
+            self.policy = self._make_policy(SharedModels(models))
         except BaseException:
             self.close()
             raise
+
+    def _make_policy(self, models: SharedModels) -> Policy:
+        recipe, chain = self.recipe, self.chain
+        has_instructions = bool(recipe.task or recipe.task_from)
+        self.task = replace(self.task, models=models, has_instructions=has_instructions)
+        if recipe.renders:
+            frames = frames_in(chain, chain.observation_space, self.observation_space)
+            self.task = replace(self.task, pixel_space=frames)
+        policy = make_policy(recipe, self.task)
+        return WithFrames(policy, chain) if policy.sees_frames else policy
 
     def _make_env(self, seed: int | None = None) -> Env:
         """Builds an instance of the environment. `seed`, if given, goes to its constructor."""

@@ -112,8 +112,7 @@ def _quick_to_run(plan: RunPlan, view: View, episodes: np.ndarray) -> np.ndarray
 
 def _optional_frames(plan: RunPlan) -> list[str]:
     """Returns the image columns that a check need not render: none if a filter may move them."""
-    renders = all(setup.recipe.renders for setup in plan.setups)
-    if not renders or "observations" in plan.chain.changes:
+    if not plan.can_skip_frames or "observations" in plan.chain.changes:
         return []
     return [f"{OBSERVATIONS}/pixels", f"{OBSERVATIONS}/depth"]
 

@@ -47,6 +47,7 @@ class Slot(Turn):
         "options",
         "pause_at",
         "place",
+        "row_count",
         "setup",
         "start",
         "steps",
@@ -64,8 +65,10 @@ class Slot(Turn):
     """The episode's own reset options, if it has any."""
     is_recorded: bool
     """Whether the episode is kept. One that is not runs only because it bears on its batch."""
-    place: tuple[int, int] | None
-    """The episode's row in a batched script's batches, and their size."""
+    place: int
+    """The episode's place among those that run at once, which is its row in a script's batches."""
+    row_count: int
+    """The size of a batched script's batches, or 0 if there is no such script."""
 
     def __init__(self, env: GuardedEnv, setup: int, cap: int) -> None:
         """`setup` is the environment's index in the plan's `setups`, and `cap` its step limit."""
@@ -76,7 +79,13 @@ class Slot(Turn):
         return self.env.env
 
     def row(self) -> tuple[int, int] | None:
+        return (self.place, self.row_count) if self.row_count else None
+
+    def seat(self) -> int:
         return self.place
+
+    def recorded_observation(self) -> Value:
+        return self.observation_copy
 
     def log(
         self, terminated: bool = False, truncated: bool = False, cut: bool = False
@@ -280,7 +289,7 @@ class ScalarLoop(Loop):
         self._active.append(slot)
         slot.assignment, slot.number = assignment, number
         slot.is_recorded, slot.limit = assignment.limit > 0, assignment.limit or NO_LIMIT
-        slot.place = (heapq.heappop(self._free_rows), self.size) if plan.units else None
+        slot.place, slot.row_count = heapq.heappop(self._free_rows), self.size if plan.units else 0
         slot.step = slot.earlier_steps = slot.source = 0
         slot.steps, slot.observation_copy, seed = [], None, plan.seed_of(number)
         slot.pause_at = min(self._buffer.piece_rows, slot.limit, slot.cap)
@@ -289,16 +298,17 @@ class ScalarLoop(Loop):
         try:
             slot.options, stored_options = plan.options_of(number, setup_index)
             culprit = "reset"
-            observation, info = slot.env.reset(seed, slot.options, assignment.is_draft)
+            is_blank = assignment.is_draft and not setup.policy.sees_frames
+            observation, info = slot.env.reset(seed, slot.options, is_blank)
             slot.info = info if type(info) is dict else as_dict(info)
             slot.observation_copy = snapshot(observation)
             slot.observation = observation["state"] if self._state_only else observation
             reset_info = snapshot_info(slot.info) if slot.info and self._keeps_infos else NO_INFO
             culprit, recipe = "--task-from", setup.recipe
-            task = task_of(slot, recipe.task_from) if recipe.task_from else recipe.task
+            slot.task = task_of(slot, recipe.task_from) if recipe.task_from else recipe.task
             culprit = "the policy's start"
             self._policy.start(slot)
-            slot.start = Start(seed, slot.source, reset_info, stored_options, task)
+            slot.start = Start(seed, slot.source, reset_info, stored_options, slot.task)
         except USERS_ERRORS as error:
             slot.start = Start(seed)
             self._fail(queue, slot, culprit, error)
@@ -310,8 +320,7 @@ class ScalarLoop(Loop):
         slot.env.end_episode()
         slot.state = None  # the policy's state may hold a whole checkpoint
         self._active.remove(slot)
-        if slot.place:
-            heapq.heappush(self._free_rows, slot.place[0])
+        heapq.heappush(self._free_rows, slot.place)
         self._idle[slot.setup].append(slot)
 
     def _drop(self, slot: Slot) -> None:

@@ -1,6 +1,8 @@
 """A policy's actions for all the lanes of a batched simulator."""
 
+import contextlib
 import copy
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from rlrec.policies.batched import BatchedPolicy
 from rlrec.policies.policy import Outputs, Policy, Turn
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.seeds import Seeds
+from rlrec.recording.starts import task_of
 from rlrec.recording.vector.held_steps import Rows
 from rlrec.recording.vector.setup import VectorSetup, draws_batches
 from rlrec.recording.vector.tracker import EpisodeTracker
@@ -40,6 +43,9 @@ class Lane(Turn):
 
     def row(self) -> tuple[int, int]:
         return self._row
+
+    def seat(self) -> int:
+        return self._row[0]
 
 
 class Acted(NamedTuple):
@@ -253,6 +259,15 @@ class PolicyActor(Actor):
             raise RlrecError(f"its actions do not fit {self._space}: {error}") from error
         return Acted(batch, outputs, errors)
 
+    def _task_of(self, lane: int, key: str) -> str | None:
+        """Returns the task of a lane that has just begun, or None if its episode fails for it."""
+        first = Turn()
+        first.observation = map_leaves(operator.itemgetter(lane), self._tracker.observations())
+        first.info = self._turns[lane].info
+        with contextlib.suppress(RlrecError):
+            return task_of(first, key)
+        return None
+
     def _final_value(self, lane: int, observation: Value) -> float | None:
         return self._policy.final_value(self._turn(lane, observation, self._turns[lane].info))
 
@@ -266,6 +281,8 @@ class PolicyActor(Actor):
         if turn.seed != (seed := self._episode_seeds.item(lane)):
             turn.seed, turn.number, turn.source = seed, self._numbers.item(lane), 0
             self._seeds.rewind(turn.rng, seed)
+            recipe = self._setup.recipe
+            turn.task = self._task_of(lane, recipe.task_from) if recipe.task_from else recipe.task
             self._policy.start(turn)
             if turn.source and (number := tracker.numbers.item(lane)) >= 0:
                 starts, usual = tracker.buffer.starts, tracker.buffer.usual_start

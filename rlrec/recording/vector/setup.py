@@ -23,6 +23,7 @@ from rlrec.envs.traits import running_statistics
 from rlrec.options.recipe import Recipe, batched_prefix
 from rlrec.policies.mixture import WeightedMixture
 from rlrec.policies.policy import Policy, Task
+from rlrec.policies.shared import SharedModels
 from rlrec.policies.uniform import RandomPolicy
 from rlrec.recording.guarded_env import close_quietly
 from rlrec.recording.seeds import Seeds
@@ -52,11 +53,13 @@ class VectorSetup(RunSetup):
     _weight: float | None = None
     """The policy's share of the episodes, if it was taken out of a mixture."""
 
-    def __init__(self, recipe: Recipe, lanes: int, notify: Notify) -> None:
+    def __init__(
+        self, recipe: Recipe, lanes: int, notify: Notify, models: SharedModels | None = None
+    ) -> None:
         self.lanes = lanes
         # Simulators seed their lanes with this plus 0, 1, 2 and so on, and want 31 bits.
         self._run_seed = Seeds(recipe.seed).for_reset(0) // 2
-        super().__init__(recipe, notify)
+        super().__init__(recipe, notify, models)
 
     def _recipe_json(self) -> JsonObject:
         return super()._recipe_json() | {"vector": self.lanes}

@@ -42,6 +42,7 @@ def started(policy, observation, number=0, step=0, info=None):
     turn.number, turn.step, turn.source, turn.state = number, step, 0, None
     turn.observation, turn.info = observation, info or {}
     turn.rng = np.random.default_rng(number)
+    turn.task = None
     policy.start(turn)
     return turn
 
