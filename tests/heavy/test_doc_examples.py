@@ -26,6 +26,7 @@ from tests.support.pages import run_page
         "collect",
         "exploration",
         "scripts",
+        "evaluation",
         "durability",
         "format",
         "python",
