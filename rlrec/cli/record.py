@@ -41,8 +41,8 @@ if TYPE_CHECKING:
             "--meta --strict"
         ),
         "Policy": (
-            "--policy --weights --stochastic --epsilon --action-noise --squashed --vecnormalize "
-            "--trust-checkpoint --device"
+            "--policy --weights --stochastic --epsilon --action-noise --action-chunk --squashed "
+            "--vecnormalize --trust-checkpoint --device"
         ),
         "Environment": (
             "--env-arg --wrapper --max-episode-steps --action-repeat --reset-option "

@@ -55,6 +55,7 @@ def collect(
     squashed: bool | None = None,
     epsilon: float = 0.0,
     action_noise: float = 0.0,
+    action_chunk: int | None = None,
     vecnormalize: PathLike | Sequence[PathLike] | None = None,
     trust_checkpoint: bool = False,
     device: str | None = None,
@@ -135,6 +136,8 @@ def collect(
         epsilon: The probability of replacing an action by a random one.
         action_noise: The standard deviation of Gaussian noise on the actions, as a share of half
             their range.
+        action_chunk: For a policy that gives at least this many actions at once, after how many
+            steps to ask it again.
         vecnormalize: The file of a checkpoint's VecNormalize statistics, "none", or a list with one
             for each checkpoint. By default rlrec looks beside the checkpoint.
         trust_checkpoint: Whether a checkpoint may run code when it loads.

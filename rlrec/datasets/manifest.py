@@ -61,6 +61,8 @@ class Source(TypedDict):
     """The environment's frame rate, in steps per second of simulated time, if it reports one."""
     repeatable: NotRequired[bool]
     """False if the simulator is known to give other episodes each time, as some do on a GPU."""
+    starts_together: NotRequired[bool]
+    """True if a batched simulator's lanes all waited for each round's end, as the policy needed."""
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]

@@ -38,7 +38,7 @@ _ENDINGS = Kind(
     repeatable=True,
 )
 
-MAX_ACTION_REPEAT = 10_000
+MAX_ACTION_REPEAT = MAX_ACTION_CHUNK = 10_000
 AUTORESET_MODES = ("next-step", "same-step", "disabled")
 ENVPOOL = "envpool/"
 BATCHED_PREFIXES = (
@@ -235,6 +235,10 @@ class Behaviour(Options):
         _number("STD", "a number from 0 up", math.inf),
         "Add Gaussian noise to the actions. STD is a share of half their range.",
         0.0,
+    )
+    action_chunk: int | None = option(
+        whole(1, MAX_ACTION_CHUNK)._replace(metavar="K"),
+        "The policy gives at least K actions at once, and is asked again after K steps.",
     )
     # A resume compares the statistics by their content, which is part of the policy's hash.
     vecnormalize: tuple[str, ...] = option(

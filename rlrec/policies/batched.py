@@ -15,7 +15,7 @@ from rlrec.base.optional import require
 from rlrec.base.tree import Tree, map_leaves
 from rlrec.base.types import JsonObject
 from rlrec.policies.policy import NO_OUTPUTS, Choice, Outputs, Policy, Task, Turn
-from rlrec.policies.script import Decision, Script, SquashedActions
+from rlrec.policies.script import Decision, Script, SplitChunk, SquashedActions, as_decision
 from rlrec.values.batches import stack_rows, unstack_rows
 from rlrec.values.columns import ACTIONS, EXTRAS, LOG_PROBS, VALUES, text_array
 from rlrec.values.numbers import BadValue, show
@@ -126,14 +126,20 @@ class BatchedPolicy(Policy):
         first.pixels = turn.pixels if self.sees_frames else None
 
     def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
+        return [choice for (choice,) in self.act_ahead(turns, lambda decision: [decision])]
+
+    def act_ahead(self, turns: Sequence[Turn], by_step: SplitChunk) -> list[Sequence[Choice]]:
+        """Returns each turn's next choices, for a script that gives a chunk of actions."""
         rows, batch = self._placed(turns)
         observations = [(turn or self._first).observation for turn in batch]
+        stacked = stack_rows(self.task.observation_space, observations)
         steps = np.array([0 if turn is None else turn.step for turn in batch])
-        actions, outputs = self.decide(
-            stack_rows(self.task.observation_space, observations), steps, batch
-        )
-        row_actions = unstack_rows(self.task.action_space, actions, ACTIONS)
-        return [(row_actions[row], outputs[row] if outputs else NO_OUTPUTS) for row in rows]
+        choices = []
+        for decision in by_step(self._call_with_arrays(stacked, steps, batch)):
+            actions, outputs = self._checked(decision, len(batch))
+            own = unstack_rows(self.task.action_space, actions, ACTIONS)
+            choices.append([(own[row], outputs[row] if outputs else NO_OUTPUTS) for row in rows])
+        return list(zip(*choices))
 
     def _placed(self, turns: Sequence[Turn]) -> tuple[Sequence[int], Sequence[Turn | None]]:
         """Returns each turn's row in the batch, and each row's turn or None for a spare row.
@@ -154,9 +160,17 @@ class BatchedPolicy(Policy):
         `turns` can be empty unless `needs_turns`. It has None for a spare row, which the script
         sees as the start of an episode.
         """
+        return self._checked(self._call_with_arrays(observations, steps, turns), len(steps))
+
+    def _call_with_arrays(
+        self, observations: Batch, steps: np.ndarray, turns: Sequence[Turn | None]
+    ) -> Decision:
         if self.takes_tensors:
             observations = map_leaves(self.as_tensor, observations)
-        decision, count = self.call(observations, steps, turns), len(steps)
+        return self.call(observations, steps, turns)
+
+    def _checked(self, decision: Decision, count: int) -> tuple[Batch, list[Outputs]]:
+        """Returns a batch of `count` actions in the environment's units, and any outputs."""
         actions = self._checked_actions(self.task.action_space, decision.action, ACTIONS, count)
         columns: dict[str, Sequence[Any]] = {}
         for name, given in ((LOG_PROBS, decision.log_prob), (VALUES, decision.value)):
@@ -194,7 +208,7 @@ class BatchedPolicy(Policy):
             asked |= {name: map_leaves(self.as_tensor, asked[name]) for name in arrays}
         with self._torch.no_grad() if self.takes_tensors else contextlib.nullcontext():
             result = self._built[self._device](observations, **asked, **self._settings)
-        return result if type(result) is Decision else Decision(result)
+        return as_decision(result)
 
     def _argument(self, name: str, steps: np.ndarray, turns: Sequence[Turn | None]) -> object:
         """Returns the value of the script's optional parameter `name` for this batch."""

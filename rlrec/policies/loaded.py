@@ -187,6 +187,7 @@ def load_policy(
     squashed: bool | None = None,
     epsilon: float = 0.0,
     action_noise: float = 0.0,
+    action_chunk: int | None = None,
     vecnormalize: PathLike | Sequence[PathLike] | None = None,
     trust_checkpoint: bool = False,
     device: str | None = None,
@@ -206,6 +207,8 @@ def load_policy(
         epsilon: The probability of taking a random action instead.
         action_noise: The standard deviation of Gaussian noise on the actions, as a share of half
             their range.
+        action_chunk: For a policy that gives at least this many actions at once, after how many
+            steps to ask it again.
         vecnormalize: The file of a checkpoint's observation statistics, `auto` to look for it, or
             `none`. A list has one for each checkpoint.
         trust_checkpoint: Allow a checkpoint to run code when it loads.
@@ -217,7 +220,7 @@ def load_policy(
     """
     behaviour = Behaviour(
         spec, cast(tuple[float, ...] | None, weights), stochastic, squashed, epsilon, action_noise,
-        as_tuple(vecnormalize), trust_checkpoint, device,
+        action_chunk, as_tuple(vecnormalize), trust_checkpoint, device,
     )  # fmt: skip
     if prefix := batched_prefix(env):
         with contextlib.closing(make_vector_env(EnvSettings(env), 1, 0, device or CPU)) as lanes:

@@ -17,6 +17,7 @@ from rlrec.options.recipe import Behaviour, EnvSettings, split_agent
 from rlrec.policies.agents import AgentsPolicy
 from rlrec.policies.batched import BatchedPolicy, is_batched
 from rlrec.policies.checkpoints import HUB, Request
+from rlrec.policies.chunks import ChunkedPolicy
 from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
 from rlrec.policies.heuristic import heuristic_for
 from rlrec.policies.jitted import JittedPolicy, is_jitted
@@ -72,6 +73,8 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
             "--squashed is for scripts, and for ONNX, TorchScript and torch.export files. Drop it: "
             "the actions of any other policy are scaled already, as in its training."
         )
+    if behaviour.action_chunk:
+        _check_chunks(without_exploration)
     if len(policies) == 1:
         return policies[0]
     return WeightedMixture(policies, [share for *_, share in mixture])
@@ -141,7 +144,9 @@ def _make_one(spec: Spec, statistics: str, behaviour: Behaviour, task: Task) -> 
         return JittedPolicy(script, task)
     squashed = SquashedActions(script.name, task) if behaviour.squashed else None
     kind = BatchedPolicy if is_batched(script) else ScriptPolicy
-    return kind(script, squashed.task if squashed else task, squashed)
+    policy = kind(script, squashed.task if squashed else task, squashed)
+    size = behaviour.action_chunk
+    return ChunkedPolicy(policy, task.action_space, size) if size else policy
 
 
 def _is_checkpoint(spec: Spec) -> bool:
@@ -208,3 +213,13 @@ def _check_sampling(policies: list[Policy]) -> None:
         raise UsageError(f"{problem} Explore with --epsilon or --action-noise instead.")
     if fixed:
         warn(f"{problem} It changes only the other policies.")
+
+
+def _check_chunks(policies: list[Policy]) -> None:
+    """Raises if --action-chunk can affect none of the policies."""
+    others = [each for each in policies if not isinstance(each, RandomPolicy)]
+    if others and not any(isinstance(each, ChunkedPolicy) for each in others):
+        raise UsageError(
+            f"{others[0].describe()[0]['name']} gives one action at a time. Drop --action-chunk, "
+            "which is for scripts that are not jitted and for LeRobot's checkpoints."
+        )

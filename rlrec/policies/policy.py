@@ -131,11 +131,14 @@ class Policy(ABC):
     """Whether the policy is known to draw nothing, so that added noise has a known density."""
     sees_frames = False
     """Whether the policy reads `Turn.pixels`, so that no episode can run without rendering."""
+    starts_together = False
+    """Whether all episodes of a batch must begin in the same step, as for one queue of actions."""
 
     def needs_what(self, *parts: "Policy") -> None:
         """Makes this policy ask of the step loop whatever one of its parts does."""
         self.runs_user_code = any(each.runs_user_code for each in parts)
         self.sees_frames = any(each.sees_frames for each in parts)
+        self.starts_together = any(each.starts_together for each in parts)
 
     def start(self, turn: Turn) -> None:  # noqa: B027
         """Prepares for a new episode, whose first observation is in `turn`."""

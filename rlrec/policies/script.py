@@ -50,6 +50,14 @@ class Decision:
     extras: Mapping[str, Any] | None = None
 
 
+SplitChunk = Callable[[Decision], list[Decision]]
+"""A function that splits what a script gave for several steps into a decision for each step."""
+
+
+def as_decision(result: Value | Decision) -> Decision:
+    return result if type(result) is Decision else Decision(result)
+
+
 @dataclass
 class _Run:
     """A script's function for one episode, the arguments on offer to it, and its instance."""
@@ -267,21 +275,26 @@ class ScriptPolicy(Policy):
             generator.state = state
 
     def act(self, turns: Sequence[Turn]) -> Sequence[Choice]:
-        decisions = []
-        for turn in turns:
-            result = self._call(turn)
-            action, outputs = result, NO_OUTPUTS
-            if type(result) is Decision:
-                action, outputs = result.action, _outputs_of(result, self._log_prob_shift)
-            # An environment may expect a tensor, so only tensors that none could use are converted.
-            if hasattr(action, "detach") and (
-                self._is_discrete or action.requires_grad or not action.is_cpu
-            ):
-                action = as_numpy(action)[()]
-            if self._squashed:
-                action = self._squashed.scale(action)
-            decisions.append((snapshot(action), outputs))  # the next call may reuse its buffer
-        return decisions
+        return [self._choice(self._call(turn)) for turn in turns]
+
+    def act_ahead(self, turns: Sequence[Turn], by_step: SplitChunk) -> list[Sequence[Choice]]:
+        """Returns each turn's next choices, for a script that gives a chunk of actions."""
+        chunks = (by_step(as_decision(self._call(turn))) for turn in turns)
+        return [list(map(self._choice, steps)) for steps in chunks]
+
+    def _choice(self, result: Any) -> Choice:
+        """Returns what the script gave, an action or a `Decision`, as the step loop takes it."""
+        action, outputs = result, NO_OUTPUTS
+        if type(result) is Decision:
+            action, outputs = result.action, _outputs_of(result, self._log_prob_shift)
+        # An environment may expect a tensor, so only tensors that none could use are converted.
+        if hasattr(action, "detach") and (
+            self._is_discrete or action.requires_grad or not action.is_cpu
+        ):
+            action = as_numpy(action)[()]
+        if self._squashed:
+            action = self._squashed.scale(action)
+        return snapshot(action), outputs  # the next call may reuse its buffer
 
     def _call(self, turn: Turn) -> Any:
         run = turn.state

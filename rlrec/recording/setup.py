@@ -64,6 +64,7 @@ class RunSetup:
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
             seed_globals(recipe.seed)
             self.policy = self._make_policy(SharedModels(models))
+            self.starts_together = self.policy.starts_together
         except BaseException:
             self.close()
             raise
@@ -142,6 +143,8 @@ class RunSetup:
 
         Together they make a unit, which is a fixed block of episodes that always run together.
         """
+        if self.starts_together:
+            return 1
         return rounds_in_unit(_STEPS_IN_UNIT, self.task.max_episode_steps)
 
     @functools.cached_property

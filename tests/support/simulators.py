@@ -87,3 +87,9 @@ def sampling(observations):
     """Draws from NumPy's global generator, and lets each row bear on the others."""
     scores = np.tanh(observations.astype(np.float32) @ WEIGHTS).mean(axis=1)
     return scores - scores.mean() + np.random.normal(size=len(scores)) > 0
+
+
+@rlrec.batched
+def planning(observations):
+    """Gives a chunk of three actions for each row."""
+    return np.stack([sampling(observations) for _ in range(3)], axis=1)

@@ -45,7 +45,7 @@ def why_not_rebuilt(source: Source) -> str | None:
 
 def environment_of(source: Source) -> str:
     """Returns a key that is equal for sources whose episodes ran in the same environment."""
-    return canonical(list(map(source.get, ("recipe", "seed", "transformed"))))
+    return canonical(list(map(source.get, ("recipe", "seed", "transformed", "starts_together"))))
 
 
 class RerunPlan(RunPlan):
@@ -131,6 +131,7 @@ class RerunPlan(RunPlan):
         else:
             setup = RunSetup(recipe, self.notify)
         setup.has_cap = source.get("seed") is not None  # only `collect` adds a step limit
+        setup.starts_together = source.get("starts_together", False)
         return setup
 
     def settings_for(self, source: Source) -> EnvSettings:

@@ -86,6 +86,8 @@ class VectorSetup(RunSetup):
     def sources(self) -> list[Source]:
         """Returns the manifest's entries, with a JAX or PyTorch simulator's device and versions."""
         sources = super().sources()
+        if self.starts_together:
+            sources = [source | {"starts_together": True} for source in sources]
         if isinstance(env := self.env, DeviceLanes):
             for source in sources:
                 entry = device_entry(env.device)
@@ -171,7 +173,8 @@ class VectorSetup(RunSetup):
     @property
     def rounds(self) -> int:
         """How many episodes each lane runs in one unit, a block that is recorded together."""
-        if self.traced_policy:  # its lanes run on from one unit into the next
+        # A traced policy's lanes run on from one unit into the next.
+        if self.traced_policy or self.starts_together:
             return 1
         rounds = rounds_in_unit(self.simulator.restart_steps, self.task.max_episode_steps)
         # A lane that waits then costs the policy nothing, and small units suit workers better.
