@@ -9,7 +9,7 @@ from rlrec.base.credentials import HIDDEN, map_settings, without_credentials
 from rlrec.base.types import Json
 
 # rlrec notes a path under the first keys. Under the second, the contents are the user's own.
-_PATH_KEYS = {"policy", "vecnormalize", "name", "path", "value_from"}
+_PATH_KEYS = {"policy", "expert", "start_from", "vecnormalize", "name", "path", "value_from"}
 _FREE_KEYS = {"env_args", "reset_options", "preset_args", "meta", "minari_specs"}
 _START = r"(?:[A-Za-z]:|\.\.)?[\\/]"
 _SCRIPT = re.compile(rf"^{_START}.*?\.py(?=:)")

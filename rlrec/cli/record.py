@@ -44,6 +44,7 @@ if TYPE_CHECKING:
             "--policy --weights --stochastic --epsilon --action-noise --action-chunk --squashed "
             "--vecnormalize --trust-checkpoint --device"
         ),
+        "Corrections": "--expert --expert-share --expert-when --expert-option",
         "Environment": (
             "--env-arg --wrapper --max-episode-steps --action-repeat --reset-option "
             "--reset-options-from --sim-state"

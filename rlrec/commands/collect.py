@@ -59,6 +59,10 @@ def collect(
     vecnormalize: PathLike | Sequence[PathLike] | None = None,
     trust_checkpoint: bool = False,
     device: str | None = None,
+    expert: Spec | Sequence[Spec] = (),
+    expert_share: float = 0.0,
+    expert_when: Spec = None,
+    expert_options: Mapping[str, Any] | None = None,
     filters: Sequence[Spec] = (),
     infos: bool = True,
     meta: Mapping[str, Any] | None = None,
@@ -143,6 +147,11 @@ def collect(
         trust_checkpoint: Whether a checkpoint may run code when it loads.
         device: Where a checkpoint, a script, or a JAX or PyTorch simulator runs: "cpu", "cuda" or
             "auto". By default "cpu", and "auto" for such a simulator.
+        expert: A second policy, whose action in each step is stored in `extras/expert_actions`.
+        expert_share: The probability that the expert's action is sent in a step.
+        expert_when: A function of the observation that is true when the expert is to act. It can
+            have the optional parameters of a policy's script.
+        expert_options: The expert's own values of such arguments as `squashed` and `stochastic`.
         filters: Changes to what is stored, in order: names such as "resize:64", or your own
             functions or `Filter`s.
         infos: Whether to store the infos. The policy gets them either way.

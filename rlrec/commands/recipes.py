@@ -111,7 +111,7 @@ def _resolve_path(spec: str, folder: Path, option: Option) -> str:
     paths from there, wherever it is saved.
     """
     agent, of_agent = split_agent(spec, folder)
-    if agent and option.name == "policy":
+    if agent and option.name in ("policy", "expert"):
         return f"{agent}={_resolve_path(of_agent, folder, option)}"
     is_path = option.kind.is_path and option.kind.is_path(spec)
     file, separator, rest = spec.partition(".py:")

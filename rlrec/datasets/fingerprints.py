@@ -29,9 +29,11 @@ thousand shards are slow to read as JSON numbers.
 """
 PARTS = {
     "the environment gives another observation": (columns.OBSERVATIONS,),
-    "the policy acts differently": (columns.ACTIONS, columns.LOG_PROBS, columns.VALUES),
+    "the policy acts differently": (
+        columns.ACTIONS, columns.LOG_PROBS, columns.VALUES, columns.EXPERT_ACTIONS,
+    ),
     "the environment gives another reward or end": (columns.REWARDS, columns.TERMINATEDS),
-}
+}  # fmt: skip
 _NO_GAP, _ROUNDING, _GROWN_ROUNDING = 1e-12, 1e-4, 1e-2
 _STEPS_OF_GROWTH = 4
 """For how many steps two episodes must stay close after a rounding difference between them."""
@@ -135,9 +137,12 @@ class Fingerprint(NamedTuple):
 def policy_or_opengl_changes(before: Sequence[Source], now: Sequence[Source]) -> Iterator[str]:
     """Describes each policy file or OpenGL library that differs between two lists of sources."""
     for earlier, later in zip(before, now):
-        hashes = earlier["policy"].get("hash"), later["policy"].get("hash")
-        if all(hashes) and hashes[0] != hashes[1]:
-            yield f"the files of the policy {earlier['policy']['name']} differ"
+        policies = (
+            [each["policy"], *each["policy"].get("experts", ())] for each in (earlier, later)
+        )
+        for old, new in zip(*policies):
+            if old.get("hash") and new.get("hash") and old["hash"] != new["hash"]:
+                yield f"the files of the policy {old['name']} differ"
         drawn = earlier["versions"].get("opengl"), later["versions"].get("opengl")
         if all(drawn) and drawn[0] != drawn[1]:
             yield f"frames are drawn with {drawn[1]} in place of {drawn[0]}, as MUJOCO_GL sets it"

@@ -22,8 +22,14 @@ def identity(sources: list[Source]) -> JsonObject:
     """
     sources = as_stored(sources)  # a credential can be renewed, and an older release stored it
     first, *others = map(_recipe_identity, sources)
-    own = {f"source {number}": each for number, each in enumerate(others, 1) if each != first}
-    return first | own | {"policy": [_policy_identity(source["policy"]) for source in sources]}
+    own: JsonObject = {
+        f"source {number}": each for number, each in enumerate(others, 1) if each != first
+    }
+    policies = [source["policy"] for source in sources]
+    own["policy"] = list(map(_policy_identity, policies))
+    if experts := [each for policy in policies for each in policy.get("experts", ())]:
+        own["expert"] = [_policy_identity(cast(PolicyEntry, each)) for each in experts]
+    return first | own
 
 
 def recipe_hash(sources: list[Source]) -> str:

@@ -33,6 +33,8 @@ class PolicyEntry(TypedDict):
     """The policy's name. It is text, unless an imported file gave its algorithm another type."""
     kind: str
     hash: NotRequired[str | None]
+    experts: NotRequired[list[JsonObject]]
+    """An entry like this one for each policy that --expert names."""
 
 
 class Origin(TypedDict):
@@ -66,13 +68,15 @@ class Source(TypedDict):
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]
-    """The hashes of the files that --where and --reset-options-from name."""
+    """The hashes of the files that --where, --reset-options-from and --expert-when name."""
     files: NotRequired[dict[str, str]]
     """The hash of each of the user's Python files that the recipe names or imports."""
     variant: NotRequired[str]
     """A mark on the sources that --allow-changes added, which sets them apart from the first."""
     transformed: NotRequired[list[str]]
     """The columns, or groups of them, that no longer hold what the recipe gives."""
+    relabelled: NotRequired[bool]
+    """True if --expert-labels has put an expert's actions in place of those that were taken."""
     later_filters: NotRequired[list[str]]
     """The filters that were applied to transformed columns, and so are not in the recipe."""
     minari_specs: NotRequired[dict[str, str]]

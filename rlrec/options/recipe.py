@@ -10,10 +10,10 @@ from numbers import Real
 from typing import Any
 
 from rlrec.base.checks import as_tuple, one_of, real_number
-from rlrec.base.errors import UsageError
+from rlrec.base.errors import UsageError, suggest
 from rlrec.base.literals import parse_size, parse_weights
 from rlrec.base.types import Keywords, PathLike, Spec
-from rlrec.base.wording import is_printable
+from rlrec.base.wording import is_printable, listed
 from rlrec.options.checkpoint_series import MAX_POLICIES, series_of
 from rlrec.options.declare import (
     PAIRS,
@@ -204,6 +204,10 @@ def split_agent(spec: Spec, folder: PathLike = "") -> tuple[str, Spec]:
     return match[1], match[2]
 
 
+EXPERT_OPTIONS = ("weights", "stochastic", "squashed", "action_chunk", "vecnormalize")
+"""The options of a policy that --expert-option can give to the expert."""
+
+
 @dataclass(frozen=True)
 class Behaviour(Options):
     """The options that choose the actions."""
@@ -255,9 +259,30 @@ class Behaviour(Options):
         "Where a checkpoint, a script, or a JAX or PyTorch simulator runs. By default cpu, and "
         "auto for such a simulator.",
     )
+    # A resume compares the expert by its content, as it does the policy.
+    expert: tuple[Spec, ...] = option(
+        specs("SPEC", paths_except=("random", "heuristic")),
+        "Store what this policy would do in each step. It can be anything that --policy takes.",
+        must_match=False,
+    )
+    expert_share: float = option(
+        _number("P", "a probability from 0 to 1", 1),
+        "Let the expert act in each step with probability P.",
+        0.0,
+    )
+    expert_when: Spec = option(
+        text("FILE.py:NAME", is_path=lambda spec: False),
+        "Let the expert act whenever this function of the observation is true.",
+    )
+    expert_options: Keywords = option(
+        PAIRS,
+        "Give the expert one of a policy's options, as in squashed=true.",
+        flag="--expert-option",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._check_expert()
         if not 1 <= len(self.policy) <= MAX_POLICIES:
             raise UsageError(f"Give from 1 to {MAX_POLICIES:,} policies, not {len(self.policy):,}.")
         count = len(self.policies_by_agent()[0])
@@ -266,6 +291,30 @@ class Behaviour(Options):
                 f"--weights has {len(self.weights)} number(s) for {count} --policy option(s). "
                 "Give one for each."
             )
+
+    def _check_expert(self) -> None:
+        if not self.expert and (self.expert_share or self.expert_when or self.expert_options):
+            raise UsageError("--expert-share, --expert-when and --expert-option need an --expert.")
+        if self.expert_share == 1 and (self.action_noise or self.epsilon):
+            raise UsageError(
+                "Noise goes on the policy's actions, and with --expert-share 1 none is sent. For a "
+                "noisy expert with clean labels, name it as both --policy and --expert, and drop "
+                "--expert-share."
+            )
+        if self.expert:
+            self.of_expert  # noqa: B018 (it checks the expert's options)
+
+    @functools.cached_property
+    def of_expert(self) -> "Behaviour":
+        """The options that make the expert. It has the policy's device and trust."""
+        own = {name.replace("-", "_"): value for name, value in self.expert_options.items()}
+        if unknown := [name for name in own if name not in EXPERT_OPTIONS]:
+            raise UsageError(
+                f"--expert-option takes {listed(EXPERT_OPTIONS)}, not {unknown[0]!r}."
+                f"{suggest(unknown[0], EXPERT_OPTIONS)}"
+            )
+        own |= {"trust_checkpoint": self.trust_checkpoint, "device": self.device}
+        return Behaviour(self.expert, **own)
 
     @functools.cached_property
     def series(self) -> list[list[Spec]]:

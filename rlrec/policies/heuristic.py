@@ -65,7 +65,7 @@ def has_heuristic(env_id: str) -> bool:
 
 
 def heuristic_for(task: Task) -> Policy:
-    return (ExpertPolicy if task.name.startswith(tuple(EXPERTS)) else HeuristicPolicy)(task)
+    return (PackagedExpert if task.name.startswith(tuple(EXPERTS)) else HeuristicPolicy)(task)
 
 
 class HeuristicPolicy(Policy):
@@ -120,7 +120,7 @@ EXPERTS = {"Meta-World/": _meta_world_expert, "BabyAI-": _baby_ai_expert}
 """Maps the start of an environment's id to the function that makes its expert."""
 
 
-class ExpertPolicy(Policy):
+class PackagedExpert(Policy):
     """The expert that comes with a Meta-World or BabyAI environment."""
 
     deterministic = True

@@ -18,6 +18,7 @@ from rlrec.policies.agents import AgentsPolicy
 from rlrec.policies.batched import BatchedPolicy, is_batched
 from rlrec.policies.checkpoints import HUB, Request
 from rlrec.policies.chunks import ChunkedPolicy
+from rlrec.policies.expert import WithExpert
 from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
 from rlrec.policies.heuristic import heuristic_for
 from rlrec.policies.jitted import JittedPolicy, is_jitted
@@ -36,10 +37,30 @@ BUILT_IN: dict[str, Callable[[Task], Policy]] = {
 
 
 def make_policy(behaviour: Behaviour, task: Task) -> Policy:
-    """Returns the policy that the options describe, with its exploration and its mixture."""
+    """Returns the policy that the options describe, with its exploration, mixture and expert."""
     check_device(behaviour.device)
     if isinstance(behaviour, EnvSettings):  # a recipe is both
         task = replace(task, settings=behaviour)
+    policy = _make_mixture(behaviour, task)
+    if behaviour.expert:
+        try:
+            expert = _make_mixture(behaviour.of_expert, task)
+        except RlrecError as error:
+            error.add_note("(This is about --expert, whose options go in --expert-option.)")
+            raise
+        when = behaviour.expert_when and Script(behaviour.expert_when, behaviour.device, task)
+        policy = WithExpert(policy, expert, float(behaviour.expert_share), when, task)
+    entries = policy.describe()
+    if behaviour.device == CUDA and not (task.device or any("device" in each for each in entries)):
+        warn(
+            "--device cuda changes nothing here. A script must ask for `device`, and a "
+            "Stable-Baselines3 MLP runs in NumPy unless you add --trust-checkpoint."
+        )
+    return policy
+
+
+def _make_mixture(behaviour: Behaviour, task: Task) -> Policy:
+    """Returns the policies that share the episodes as one, each with its exploration."""
     statistics, mixture = _statistics_for_each(behaviour), behaviour.mixture()
     without_exploration: list[Policy] = []
 
@@ -59,15 +80,9 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
         raise UsageError(f"{of_agents[0]} is no file, and {task.name} has no agents. Check it.")
     else:
         policies = [make(each[:2], task) for each in mixture]
-    entries = [policy.describe()[0] for policy in without_exploration]
-    if behaviour.device == CUDA and not (task.device or any("device" in each for each in entries)):
-        warn(
-            "--device cuda changes nothing here. A script must ask for `device`, and a "
-            "Stable-Baselines3 MLP runs in NumPy unless you add --trust-checkpoint."
-        )
     if behaviour.stochastic:
         _check_sampling(without_exploration)
-    kinds = {entry["kind"] for entry in entries}
+    kinds = {policy.describe()[0]["kind"] for policy in without_exploration}
     if behaviour.squashed and not kinds & {"script", "onnx", "torchscript", "torch.export"}:
         raise UsageError(
             "--squashed is for scripts, and for ONNX, TorchScript and torch.export files. Drop it: "
@@ -112,7 +127,7 @@ def files_of(behaviour: Behaviour) -> list[Path]:
                 files += local_files(Request.of(spec, statistics, behaviour))
             elif isinstance(spec, str | os.PathLike) and (script := file_of(os.fspath(spec))):
                 files.append(script)
-    return list(dict.fromkeys(files))
+    return list(dict.fromkeys(files + (files_of(behaviour.of_expert) if behaviour.expert else [])))
 
 
 def _make_one(spec: Spec, statistics: str, behaviour: Behaviour, task: Task) -> Policy:

@@ -140,6 +140,11 @@ class Policy(ABC):
         self.sees_frames = any(each.sees_frames for each in parts)
         self.starts_together = any(each.starts_together for each in parts)
 
+    @property
+    def is_batched(self) -> bool:
+        """Whether an episode's actions can depend on the other episodes of its batch."""
+        return any("batched" in entry for entry in self.describe())
+
     def start(self, turn: Turn) -> None:  # noqa: B027
         """Prepares for a new episode, whose first observation is in `turn`."""
 

@@ -265,7 +265,7 @@ class RunPlan:
     @functools.cached_property
     def depends_on_batch(self) -> bool:
         """Whether a policy is a user's script that acts on a whole batch of episodes at once."""
-        return any("batched" in entry for each in self.setups for entry in each.policy.describe())
+        return any(each.policy.is_batched for each in self.setups)
 
     @property
     def can_skip_frames(self) -> bool:

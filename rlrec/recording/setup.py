@@ -32,6 +32,7 @@ from rlrec.policies.shared import SharedModels
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.units import rounds_in_unit
 from rlrec.values.types import Env, Space
+from rlrec.writing.filtering import check_filters_for_labels
 
 if TYPE_CHECKING:
     from rlrec.policies.traced import TracedPolicy
@@ -76,6 +77,8 @@ class RunSetup:
         if recipe.renders:
             frames = frames_in(chain, chain.observation_space, self.observation_space)
             self.task = replace(self.task, pixel_space=frames)
+        if recipe.expert:
+            check_filters_for_labels(chain)
         policy = make_policy(recipe, self.task)
         return WithFrames(policy, chain) if policy.sees_frames else policy
 
@@ -178,12 +181,17 @@ class RunSetup:
     def _recipe_json(self) -> JsonObject:
         return recipe_to_json(self.recipe)
 
+    def _own_functions(self) -> list[Spec]:
+        """Returns the recipe's functions that choose episodes, starts and interventions."""
+        recipe = self.recipe
+        return list(filter(None, (*recipe.where, recipe.reset_options_from, recipe.expert_when)))
+
     def _code(self) -> list[Spec]:
         """Returns everything in the recipe that can name a Python file of the user's."""
         recipe, innermost = self.recipe, type(getattr(self.env, "unwrapped", self.env))
-        policies = [split_agent(spec)[1] for spec in recipe.policy]
-        scripts = [*recipe.wrappers, *recipe.filters, *recipe.where, recipe.reset_options_from]
-        return [recipe.env, *policies, *filter(None, scripts), innermost]
+        policies = [split_agent(spec)[1] for spec in recipe.policy + recipe.expert]
+        scripts = [*recipe.wrappers, *recipe.filters, *self._own_functions()]
+        return [recipe.env, *policies, *scripts, innermost]
 
     def _draws_with_opengl(self) -> bool:
         """Returns whether the run renders MuJoCo frames, which depend on the OpenGL library."""
@@ -208,7 +216,7 @@ class RunSetup:
         if self.chain.settings:
             recipe["filters"] = self.chain.settings
         env_hashes, sources = _file_hashes(self.recipe.env, *self.recipe.wrappers), []
-        script_hashes = _file_hashes(*self.recipe.where, self.recipe.reset_options_from or "")
+        script_hashes = _file_hashes(*self._own_functions())
         policies, own_files = self.policy.describe(), code_hashes(self._code())
         # The recipe gets the device that was used, which `auto` would not tell.
         devices = {policy["device"] for policy in policies if "device" in policy}

@@ -21,6 +21,9 @@ INFOS = "infos"
 LOG_PROBS = "log_probs"
 VALUES = "values"
 EXTRAS = "extras"
+EXPERT_ACTIONS = "extras/expert_actions"
+"""What --expert would have done in each step. It is nested, shaped and filtered like `actions`."""
+IS_INTERVENTION = "extras/is_intervention"
 AGENTS = "agents"
 STEP_TASKS = "tasks"
 """The column of a step's task, present only where that differs from its episode's."""
@@ -176,3 +179,8 @@ def paths_under(paths: Iterable[str], *roots: str) -> list[str]:
 def final_path(observation_path: str) -> str:
     """Returns the path of the final observations that belong to a column of observations."""
     return FINAL_OBSERVATIONS + observation_path.removeprefix(OBSERVATIONS)
+
+
+def label_path(action_path: str) -> str:
+    """Returns the path of the expert's actions that belong to a column of actions."""
+    return EXPERT_ACTIONS + action_path.removeprefix(ACTIONS)

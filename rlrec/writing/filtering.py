@@ -15,6 +15,7 @@ from rlrec.values.batches import batch_of
 from rlrec.values.columns import (
     ACTIONS,
     AGENTS,
+    EXPERT_ACTIONS,
     EXTRAS,
     FINAL_OBSERVATIONS,
     INFOS,
@@ -30,6 +31,7 @@ from rlrec.values.columns import (
     rewards_column,
     rows_of,
     spread,
+    under_mask,
 )
 from rlrec.values.packing import unpack_batch
 from rlrec.values.schema import join_blocks, presence
@@ -88,12 +90,16 @@ class BlockFilter:
         """Filters the step columns of an episode's next steps, with the episode's `state`."""
         changes = self.chain.changes
         block = self._without_dropped_infos(block, INFOS)
+        if paths_under(block, EXPERT_ACTIONS):
+            check_filters_for_labels(self.chain)
         if self._agents:
             return self._steps_of_agents(block, state)
         if "observations" in changes:
             block = self._mapped(block, OBSERVATIONS, state.observations)
         if "actions" in changes:
+            given, stored = self.chain.given_spaces[1], self.chain.action_space
             block = self._mapped(block, ACTIONS, state.actions)
+            block = with_labels_mapped(block, state.actions, given, stored)
         if "rewards" in changes:
             rewards = np.asarray(state.rewards(block[REWARDS].values), np.float64)
             block[REWARDS] = rewards_column(rewards, block[REWARDS].mask)
@@ -203,6 +209,36 @@ class BlockFilter:
             if not self.chain.keeps_info(tuple(map(unescape, path[len(root) :].split("/")[1:])))
         ]
         return {path: column for path, column in block.items() if path not in dropped}
+
+
+def check_filters_for_labels(chain: FilterChain) -> None:
+    """Raises unless an expert's actions can be filtered just as those that were taken."""
+    for link in chain.changing(ACTIONS):
+        if link.filter.stateful or chain.agents:
+            why = "is for several agents" if chain.agents else "has a memory"
+            raise RlrecError(
+                f"The filter {link.spec} {why}, so it cannot also change {EXPERT_ACTIONS}. Apply "
+                "it in the export or transform that has --expert-labels."
+            )
+
+
+def with_labels_mapped(
+    block: Block, function: Callable[[Batch], Batch], before: Space, after: Space
+) -> Block:
+    """Returns the block with a function of actions applied to the expert's, if it has those.
+
+    `before` and `after` are the spaces of what the function takes and gives.
+    """
+    wanted = leaves(before, EXPERT_ACTIONS)
+    if any(p not in block or block[p].values.shape[1:] != each.shape for p, each in wanted.items()):
+        return block
+    mask = block[next(iter(wanted))].mask
+    bare = {path: Column(block[path].values) for path in wanted}
+    mapped = flatten(function(unpack_batch(before, bare, EXPERT_ACTIONS)), EXPERT_ACTIONS)
+    return {path: column for path, column in block.items() if path not in wanted} | {
+        path: under_mask(Column(np.asarray(mapped[path])), mask)
+        for path in leaves(after, EXPERT_ACTIONS)
+    }
 
 
 def shift_log_probs(block: Block, chain: FilterChain, sign: int = 1) -> None:

@@ -50,7 +50,7 @@ from rlrec.values.numbers import show
 from rlrec.values.schema import presence
 from rlrec.values.spaces import ARRAY_SPACES, leaves
 from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value, Wrapper
-from rlrec.writing.filtering import shift_log_probs
+from rlrec.writing.filtering import shift_log_probs, with_labels_mapped
 from rlrec.writing.segmenter import Labeller, Segmenter
 
 _REWARDS_AND_FLAGS = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
@@ -334,9 +334,13 @@ class _WithStoredOutputs(Segmenter):
         steps = {
             path: each for path, each in steps.items() if path not in replayed_outputs
         } | outputs
+        # Undo `scale-actions`, so that densities and labels are those of the environment's actions.
+        chain = self._plan.recorded_chain(setups[0])
         if not transformed(self._plan.recorded[setups[0]], LOG_PROBS):
-            # Undo `scale-actions`, so that the density is that of the environment's action.
-            shift_log_probs(steps, self._plan.recorded_chain(setups[0]), sign=-1)
+            shift_log_probs(steps, chain, sign=-1)
+        if ACTIONS in chain.changes and not chain.agents:
+            restore = chain.start().restore_actions
+            steps = with_labels_mapped(steps, restore, chain.action_space, chain.given_spaces[1])
         super().add(numbers, steps, episodes)
 
     def _with_stored_columns(self, episodes: Block, stored: View) -> Block:

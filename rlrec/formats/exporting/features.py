@@ -19,6 +19,7 @@ from rlrec.formats.exporting.imported import unite_columns
 from rlrec.formats.exporting.job import Job
 from rlrec.values.columns import (
     ACTIONS,
+    EXPERT_ACTIONS,
     INFOS,
     OBSERVATIONS,
     OUTPUT_ROOTS,
@@ -370,7 +371,8 @@ def _feature(job: Job, convention: Convention, named: _Named) -> Feature | None:
         shape = (*shape[:2], 1)
     if not (shape or convention.has_scalars or is_original or kind == TEXT):
         shape = (1,)
-    if job.bounds_scaled is not None and role == ACTION and not _are_actions(named):
+    is_scaled = _are_actions(named) or paths_under(named.columns, EXPERT_ACTIONS)
+    if job.bounds_scaled is not None and role == ACTION and not is_scaled:
         return _scaled(job, named, aligned)
     paths = [_path_in_view(job, each, is_original) for each in aligned]
     dtype = np.result_type(*(each.numpy_dtype for each in types))

@@ -100,7 +100,8 @@ class StoredLanes(VectorLoop):
         setup, trust = self._plan.setups[index], self._plan.trust
         recipe = recipe_from_json(with_home(self._plan.recorded[index]["recipe"]))
         policy_settings = {each.name: getattr(recipe, each.name) for each in options_of(Behaviour)}
-        if not trust.code and (named := set(recipe.policy) - BUILT_IN.keys()):
+        named = {*recipe.policy, *recipe.expert, recipe.expert_when} - {*BUILT_IN, None}
+        if named and not trust.code:
             raise RlrecError(f"{min(named)} needs --trust-code")
         return make_policy(replace(setup.recipe, **policy_settings), setup.task)
 

@@ -158,8 +158,7 @@ class PolicyActor(Actor):
         """
         super().__init__(setup, tracker)
         self._policy, self._turns, self._seeds = policy, turns, Seeds(setup.recipe.seed)
-        is_batched = any("batched" in entry for entry in policy.describe())
-        self._asks_each_alone = isolates_errors and policy.runs_user_code and not is_batched
+        self._asks_each_alone = isolates_errors and policy.runs_user_code and not policy.is_batched
         self._numbers, self._episode_seeds = np.full((2, tracker.count), -1)
         self._random = policy if draws_batches(policy) else None
         if self._random:

@@ -81,7 +81,10 @@ def _map_specs(options: CollectOptions, change: Callable[[Spec], Spec]) -> Colle
         return f"{agent}={change(spec)}" if agent else change(value)
 
     def in_table(table: Keywords) -> Keywords:
-        return {name: changed(table[name]) for name in _PATH_OPTIONS if name in table}
+        own = {name: changed(table[name]) for name in _PATH_OPTIONS if name in table}
+        if of_expert := table.get("expert_options"):
+            own["expert_options"] = of_expert | in_table(of_expert)
+        return own
 
     sources = tuple(source | in_table(source) for source in options.sources)
     return replace(options, sources=sources, **in_table(vars(options)))

@@ -16,11 +16,14 @@ SCRIPT = f"{HERE}:sampling"
 POINTS = {"num_envs": 5, "vector": True}
 PUSHES = {"push": [0.3, 0.5]}
 CHUNKS = {"policy": f"{HERE}:planning", "action_chunk": 2}
+EXPERT = {"expert": SCRIPT, "expert_share": 0.4}
 LOOPS = {
     "single": ({"env": f"{HERE}:Point"}, PUSHES),
     "batched script": ({"env": f"{HERE}:Point", "policy": SCRIPT, "num_envs": 5}, PUSHES),
     "chunks": ({"env": f"{HERE}:Point", "num_envs": 5, **CHUNKS}, PUSHES),
     "chunks in lanes": ({"env": f"{HERE}:together", **POINTS, **CHUNKS}, PUSHES),
+    "expert": ({"env": f"{HERE}:Point", "num_envs": 5, **EXPERT}, PUSHES),
+    "expert in lanes": ({"env": f"{HERE}:Points", **POINTS, **EXPERT}, PUSHES),
     "CartPole": ({"env": "CartPole-v1", **POINTS}, {"sutton_barto_reward": [False, True]}),
     "shared generator": ({"env": f"{HERE}:Points", "policy": SCRIPT, **POINTS}, PUSHES),
     "seeded when built": ({"env": f"{HERE}:SeededWhenBuilt", **POINTS}, PUSHES),
