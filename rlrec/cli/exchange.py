@@ -45,8 +45,8 @@ def _export_text(result: ExportResult) -> str:
     },
     groups={
         "Output": (
-            "--format --output --agent --filter --raw-actions --overwrite --allow-incomplete "
-            "--allow-missing-finals"
+            "--format --output --expert-labels --agent --filter --raw-actions --overwrite "
+            "--allow-incomplete --allow-missing-finals"
         ),
         "Robot-learning formats": "--fps --task --key --lossless --validation",
         "Rebuilding the environment": "--trust-code --env-arg",
@@ -67,6 +67,7 @@ def _export_text(result: ExportResult) -> str:
     help="The file or folder to write. For Minari, name it like ROOT/NAME-v0.",
 )
 @flags.agent
+@flags.expert_labels
 @flags.of_collect("filters")
 @click.option(
     "--raw-actions",

@@ -86,6 +86,11 @@ trust_code = click.option(
 agent = click.option(
     "--agent", metavar="NAME", help="In a multi-agent dataset, take only this agent's steps."
 )
+expert_labels = click.option(
+    "--expert-labels",
+    is_flag=True,
+    help="Put the actions of `collect --expert` in place of those that were taken, for imitation.",
+)
 allow_incomplete = click.option(
     "--allow-incomplete",
     is_flag=True,

@@ -123,7 +123,9 @@ def select(**options: Any) -> DatasetSummary:
         ),
     },
     groups={
-        "What to change": "--agent --map --filter --meta --workers --allow-incomplete",
+        "What to change": (
+            "--expert-labels --agent --map --filter --meta --workers --allow-incomplete"
+        ),
         "Output": "--output --compression --overwrite",
     },
 )
@@ -133,6 +135,7 @@ def select(**options: Any) -> DatasetSummary:
 @flags.of_collect("filters", "meta")
 @click.option("--workers", metavar="N|auto", help="Call the function in N processes.")
 @flags.agent
+@flags.expert_labels
 @flags.allow_incomplete
 @printed_as(written_text)
 def transform(**options: Any) -> DatasetSummary:

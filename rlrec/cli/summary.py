@@ -109,6 +109,8 @@ def _fact_rows(summary: DatasetSummary) -> list[Row]:
         rows.append(("settings", _settings_text(settings)))
     if changed := [path for source in sources for path in source.get("transformed", [])]:
         rows.append(("transformed", _first_distinct(changed)))
+    if any(source.get("relabelled") for source in sources):
+        rows.append(("actions", "an expert's, in place of those that were taken"))
     if not all(source.get("repeatable", True) for source in sources):
         rows.append(("repeatable", "no: its simulator can give other episodes for the same seed"))
     if summary["episodes"]:

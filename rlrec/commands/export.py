@@ -10,7 +10,7 @@ from typing import Any
 from rlrec.base.checks import as_tuple, check_flags, real_number
 from rlrec.base.errors import RlrecError, UsageError, exits_as_errors, warn
 from rlrec.base.loading import name_of
-from rlrec.base.types import PathLike, Progress, Spec, silent
+from rlrec.base.types import Keywords, PathLike, Progress, Spec, silent
 from rlrec.base.wording import listed
 from rlrec.commands.inspect.card import Exported, card
 from rlrec.commands.inspect.summary import summarise
@@ -18,6 +18,7 @@ from rlrec.commands.results import ColumnSummary, ExportResult
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dataset import Input, input_contents
 from rlrec.datasets.privacy import published, trust_for
+from rlrec.datasets.relabelling import with_expert_labels
 from rlrec.formats.exporting.demonstrations import FPS_RANGE
 from rlrec.formats.exporting.job import ExportOptions, Job
 from rlrec.formats.plugins import find_exporter, write_with
@@ -36,6 +37,7 @@ def export(
     output: PathLike,
     *,
     format: str | Callable[..., object],
+    expert_labels: bool = False,
     agent: str | int | None = None,
     filters: Sequence[Spec] = (),
     fps: float | None = None,
@@ -57,6 +59,8 @@ def export(
         dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
         output: The local file or folder to write.
         format: The name of a format, such as "minari", or your own function of `(dataset, path)`.
+        expert_labels: Whether to put the actions of `extras/expert_actions` in place of those that
+            were taken, in the steps that have them.
         agent: In a multi-agent dataset, the one agent whose steps to take.
         filters: Changes to what is stored, in order: names such as "resize:64", or your own
             functions or `Filter`s.
@@ -84,6 +88,7 @@ def export(
     """
     check_flags(trust_code=trust_code, overwrite=overwrite, lossless=lossless)
     check_flags(raw_actions=raw_actions, allow_missing_finals=allow_missing_finals)
+    check_flags(expert_labels=expert_labels)
     name = name_of(format)
     if built_in := FORMATS.get(name):
         write = importlib.import_module(f"rlrec.formats.{built_in.exporter}").write
@@ -108,7 +113,8 @@ def export(
             twin = stack.enter_context(Output(stem + built_in.twin_suffix, overwrite, [given]))
         target = stack.enter_context(Output(output, overwrite, [given]))
         try:
-            contents = as_one_agent(given, agent, target.scratch, progress)
+            contents = with_expert_labels(given) if expert_labels else given
+            contents = as_one_agent(contents, agent, target.scratch, progress)
             unfiltered_actions = contents.action_space
             contents = filtered(contents, as_tuple(filters), target.scratch, progress)
             sources = contents.manifest.sources
@@ -123,7 +129,8 @@ def export(
                 warn(f"Rewards are missing from {given.place}. NaN stands for them in the export.")
             summary = _summary(job)  # filtered rows are deleted when the output is published
             if built_in and built_in.has_card:
-                _write_card(given, job, as_tuple(filters), agent)
+                changes = {"filters": list(map(name_of, as_tuple(filters))), "agent": agent}
+                _write_card(given, job, changes | {"expert_labels": expert_labels})
         finally:
             given.view.release()
         published_files = _publish(given, target, twin, progress)
@@ -196,12 +203,9 @@ def _check_options(name: str, built_in: Format | None, options: ExportOptions) -
         raise UsageError(f"--task takes the instruction as text, not {options.task!r}.")
 
 
-def _write_card(
-    given: Contents, job: Job, filters: Sequence[Spec], agent: str | int | None
-) -> None:
-    """Writes a dataset card into the export's folder. `given` is the input before any filters."""
-    options = {"format": job.format, "filters": list(map(name_of, filters)), **vars(job.options)}
-    options |= {"keys": dict(job.options.keys), "agent": agent}
+def _write_card(given: Contents, job: Job, changes: Keywords) -> None:
+    """Writes a dataset card into the export's folder. `given` is the input before the `changes`."""
+    options = {"format": job.format, **changes, **vars(job.options), "keys": dict(job.options.keys)}
     options["allow_missing_finals"] = job.allows_missing_finals
     notes = [*job.notes, f"Left out: {listed(job.left_out)}."] if job.left_out else job.notes
     exported = Exported(str(job.output.name), options, notes, job.front_matter)

@@ -8,11 +8,12 @@ from rlrec.base.checks import as_tuple, check_flags
 from rlrec.base.errors import UsageError, exits_as_errors
 from rlrec.base.loading import file_of, hash_file, hash_source, name_of
 from rlrec.base.plain import to_plain
-from rlrec.base.types import PathLike, Progress, Spec, silent
+from rlrec.base.types import Keywords, PathLike, Progress, Spec, silent
 from rlrec.commands.transform.rewriting import mapped
 from rlrec.datasets.contents import load
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.provenance import history_after
+from rlrec.datasets.relabelling import with_expert_labels
 from rlrec.options.run import Scale
 from rlrec.stores.kinds import choose_compression, kind_of, place_of
 from rlrec.writing.derive import without_unused_sources, write_derived
@@ -27,6 +28,7 @@ def transform(
     dataset: Input,
     output: PathLike,
     *,
+    expert_labels: bool = False,
     agent: str | int | None = None,
     map: Spec = None,
     filters: Sequence[Spec] = (),
@@ -39,11 +41,13 @@ def transform(
 ) -> Dataset:
     """Writes a copy of a dataset with columns that your function changes, or with other notes.
 
-    `agent` applies first, then `map`, and then `filters`.
+    `expert_labels` applies first, then `agent`, then `map`, and then `filters`.
 
     Args:
         dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
         output: The path to write, which ends in .h5, .hdf5 or .zarr.
+        expert_labels: Whether to put the actions of `extras/expert_actions` in place of those that
+            were taken, in the steps that have them.
         agent: In a multi-agent dataset, the one agent whose steps to take.
         map: A function, or its "file.py:name", that takes an `Episode` and returns a dict of the
             columns to replace or add, or None to drop the episode.
@@ -60,11 +64,11 @@ def transform(
     Returns:
         The new dataset.
     """
-    check_flags(overwrite=overwrite)
+    check_flags(overwrite=overwrite, expert_labels=expert_labels)
     filters, processes = as_tuple(filters), Scale(workers=workers).processes
-    keeps_rows = map is None and not filters and agent is None
+    keeps_rows = map is None and not filters and agent is None and not expert_labels
     if keeps_rows and not meta:
-        raise UsageError("Say what to change, with --map, --filter or --meta.")
+        raise UsageError("Say what to change, with --map, --filter, --expert-labels or --meta.")
     if not isinstance(meta, Mapping | None):
         raise UsageError(f"meta is a dict, not {meta!r:.60}.")
     given = input_contents(dataset, allow_incomplete)
@@ -92,8 +96,14 @@ def transform(
 
         names = [name_of(each) for each in filters] or None
         map_name = None if map is None else name_of(map)
-        options = {"map": map_name, "filters": names, "meta": dict(meta) if meta else None}
-        history = history_after("transform", [given], options | {"agent": agent})
+        options: Keywords = {
+            "map": map_name,
+            "filters": names,
+            "meta": dict(meta) if meta else None,
+        }
+        options |= {"agent": agent, "expert_labels": expert_labels or None}
+        history = history_after("transform", [given], options)
+        contents = with_expert_labels(contents) if expert_labels else contents
         contents = as_one_agent(contents, agent, target.scratch, progress)
         if map is not None:
             contents = mapped(contents, map, processes, target.scratch, progress)

@@ -40,6 +40,8 @@ def why_not_rebuilt(source: Source) -> str | None:
         return "it holds the actions of only one of the agents"
     if transformed(source, ACTIONS):
         return "a transform changed the actions"
+    if source.get("relabelled"):
+        return "it holds an expert's actions in place of those that were taken"
     return None
 
 
