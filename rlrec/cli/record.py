@@ -44,7 +44,10 @@ if TYPE_CHECKING:
             "--policy --weights --stochastic --epsilon --action-noise --action-chunk --squashed "
             "--vecnormalize --trust-checkpoint --device"
         ),
-        "Corrections": "--expert --expert-share --expert-when --expert-option",
+        "Corrections": (
+            "--expert --expert-share --expert-when --expert-option --start-from --start-step "
+            "--trust-code"
+        ),
         "Environment": (
             "--env-arg --wrapper --max-episode-steps --action-repeat --reset-option "
             "--reset-options-from --sim-state"
@@ -81,6 +84,8 @@ def collect(progress: Progress, config: str | None, **words: Any) -> DatasetSumm
     }
     if config is not None:
         given = _override_recipe(rlrec.read_recipe(config), given)
+    if "start_from" in given:
+        given.setdefault("env", None)
     for name, usage in (("env", "an environment, as in CartPole-v1"), ("output", "-o OUT")):
         if name not in given:
             raise UsageError(f"Give {usage}. `rlrec collect --help` lists the options.")

@@ -54,12 +54,24 @@ def _recipe(source: Source) -> StoredRecipe:
 
 def written_text(summary: DatasetSummary) -> str:
     """Formats the short summary that a command prints of the dataset that it wrote."""
-    rows = [("returns", spread(summary["returns"])), *_attempt_rows(summary)]
+    rows = [("returns", spread(summary["returns"])), *_start_rows(summary)]
+    rows += _attempt_rows(summary)
     rows += [
         ("digest", summary["digest"] or "`rlrec verify` works it out"),
         *_problem_rows(summary),
     ]
     return f"{_headline(summary)}\n{table(rows)}"
+
+
+def _start_rows(summary: DatasetSummary) -> list[Row]:
+    """Returns a row on the stored episodes that --start-from used and skipped, if there are any."""
+    entries = [source["starts"] for source in summary["sources"] if "starts" in source]
+    starts = {each["digest"]: (each["episodes"], each["skipped"]) for each in entries}.values()
+    if not starts:
+        return []
+    usable, skipped = map(sum, zip(*starts))
+    text = f"within {counted(usable, 'stored episode')}"
+    return [("starts", f"{text}; {skipped:,} more were skipped or too short" if skipped else text)]
 
 
 def _attempt_rows(summary: DatasetSummary) -> list[Row]:
@@ -125,7 +137,7 @@ def _fact_rows(summary: DatasetSummary) -> list[Row]:
             f"{summary['success_rate']:.1%}, with a 95% interval of {ends[0]:.1%} to {ends[1]:.1%}"
         )
         rows.append(("success", rate))
-    rows += _attempt_rows(summary)
+    rows += _start_rows(summary) + _attempt_rows(summary)
     if tasks := [task for source in sources for task in source["tasks"]]:
         rows.append(
             ("task", _tasks_text(sources[0]) if len(sources) == 1 else _first_distinct(tasks))

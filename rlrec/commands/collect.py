@@ -9,6 +9,7 @@ from rlrec.datasets.dataset import Dataset, contents_of
 from rlrec.options.declare import options_of
 from rlrec.options.run import CollectOptions
 from rlrec.recording.run import run_collect
+from rlrec.recording.stored_environments import with_stored_environments
 
 
 @exits_as_errors()
@@ -34,6 +35,9 @@ def collect(
     task: str | None = None,
     task_from: str | None = None,
     reset_options_from: Spec = None,
+    start_from: PathLike | Dataset | None = None,
+    start_step: int | Spec = None,
+    trust_code: bool = False,
     env_args: Mapping[str, Any] | None = None,
     reset_options: Mapping[str, Any] | None = None,
     wrappers: Sequence[Spec] = (),
@@ -88,7 +92,8 @@ def collect(
 
     Args:
         env: A registered id, "module:id", a simulator's id such as "brax/hopper", or a class or
-            function that makes the environment. It can be None if each of `sources` has its own.
+            function that makes the environment. It can be None if each of `sources` has its own,
+            or with `start_from`.
         output: The path to write, which ends in .h5, .hdf5 or .zarr. With `shards` it is a folder.
         episodes: How many episodes to record. With conditions, only the kept ones count.
         steps: Exactly how many steps to record. The last episode is cut short if needed.
@@ -113,6 +118,11 @@ def collect(
         task_from: The key of the first observation or info that holds each episode's instruction.
         reset_options_from: A function that returns each episode's reset options. It can have the
             parameters `number` and `rng`.
+        start_from: A dataset in the middle of whose episodes the new ones begin.
+        start_step: The step to begin at: by default 0, and counted from the end if negative. It can
+            also be "random", or a function of an `Episode` that returns a step or None to skip it.
+        trust_code: Whether rlrec may run the Python code that `start_from` names, to make its
+            environment.
         env_args: Keyword arguments for making the environment.
         reset_options: The `options` to pass to every `reset`.
         wrappers: Wrappers to put around the environment, innermost first.
@@ -183,6 +193,7 @@ def collect(
     options = CollectOptions(
         **{each.name: arguments[each.name] for each in options_of(CollectOptions)}
     )
+    options = with_stored_environments(options)
     if options.shards:
         from rlrec.recording.workers.shards import run_shards
 

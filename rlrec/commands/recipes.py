@@ -29,7 +29,9 @@ _MAX_FILE_BYTES = 1 << 20
 _BY_NAME = {each.name: each for each in options_of(CollectOptions)}
 _BY_FLAG = {each.flag[2:].replace("-", "_"): each for each in _BY_NAME.values()}
 _BY_KEY = _BY_NAME | _BY_FLAG | {"out": _BY_NAME["output"], "failure": _BY_NAME["success"]}
-_TYPE_NAMES = {bool: "true or false", str: "text in quotes", list: "a list", dict: "a table"}
+_TYPE_NAMES = {
+    bool: "true or false", int: "a number", str: "text in quotes", list: "a list", dict: "a table",
+}  # fmt: skip
 
 
 def read_recipe(path: PathLike) -> Keywords:
@@ -96,7 +98,7 @@ def _value_to_argument(option: Option, value: Json, folder: Path) -> object:
         if isinstance(value, list):
             return kind.parse(map(str, value), option.name)
         return from_plain(json.loads(json.dumps(value, default=str)))  # dates become text
-    if kind.is_path:
+    if kind.is_path and type(value) is not int:
         if not all(isinstance(spec, str) for spec in as_tuple(value)):
             raise UsageError(f"In a recipe, {option.name} takes text in quotes, not {value!r}.")
         located = [_resolve_path(spec, folder, option) for spec in as_tuple(value)]

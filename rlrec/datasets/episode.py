@@ -153,15 +153,23 @@ class Episode:
     def reset_options(self) -> Any:
         """The options that `reset` got for this episode alone, or None.
 
-        The recipe has the others.
+        The recipe has the others. After --start-from, they include the actions that lead to the
+        episode's start.
         """
-        block = self._window.read(columns.RESET_OPTIONS, range(self.index, self.index + 1))
-        (present,) = present_rows(block, 1)
-        stored = present.get(columns.RESET_OPTIONS)
+        stored, lead_in = map(self._json_at, (columns.RESET_OPTIONS, columns.LEAD_INS))
         try:
-            return from_plain(stored)
+            options = from_plain(stored)
         except RlrecError:  # the options held a Python object, which is stored only as text
             return stored
+        return (
+            {**(options or {}), columns.LEAD_IN_OPTION: from_plain(lead_in)} if lead_in else options
+        )
+
+    @property
+    def branch(self) -> tuple[int, int] | None:
+        """After --start-from, the index of the stored episode and the step where this one began."""
+        index, step = map(self._episode_value, (columns.BRANCH_EPISODES, columns.BRANCH_STEPS))
+        return None if index is None else (int(index), int(step))
 
     @property
     def seed(self) -> int | None:
@@ -247,6 +255,11 @@ class Episode:
         if agents and type(tree) is dict:  # the agents lie one level down, beside the frames
             return {key: self._row(part, index) for key, part in tree.items()}
         return _row(tree, index)
+
+    def _json_at(self, path: str) -> Any:
+        """Returns this episode's row of a column of JSON, or None."""
+        (present,) = present_rows(self._window.read(path, range(self.index, self.index + 1)), 1)
+        return present.get(path)
 
     def _dict_at(self, root: str, row: int) -> Info:
         """Returns the info in one row of the columns under `root`."""

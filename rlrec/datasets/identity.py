@@ -66,6 +66,7 @@ def _recipe_identity(source: Source) -> JsonObject:
     hashes = {
         "filter files": source.get("filter_hashes"),
         "script files": source.get("script_hashes"),
+        "the digest of start_from": source["starts"]["digest"] if "starts" in source else None,
     }
     return _comparable(source["recipe"]) | {name: each for name, each in hashes.items() if each}
 
@@ -76,7 +77,7 @@ def _comparable(stored: JsonObject) -> JsonObject:
     for option in options_of(Recipe):
         if not option.must_match:
             recipe.pop(option.name, None)
-        elif option.kind.is_path and (specs := recipe.get(option.name)):
+        elif option.kind.is_path and isinstance(specs := recipe.get(option.name), str | list):
             # The same file has other paths from other folders.
             recipe[option.name] = (
                 without_folder(specs) if type(specs) is str else list(map(without_folder, specs))

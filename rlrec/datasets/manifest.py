@@ -48,6 +48,16 @@ class Origin(TypedDict):
     """Facts that only this format's export reads."""
 
 
+class Starts(TypedDict):
+    """The dataset that --start-from names."""
+
+    digest: str | None
+    episodes: int
+    """How many of its episodes have a step to start from."""
+    skipped: int
+    """How many more were too short, or were turned down by the function of --start-step."""
+
+
 class Source(TypedDict):
     """An environment and a policy that some of the episodes came from."""
 
@@ -63,12 +73,13 @@ class Source(TypedDict):
     """The environment's frame rate, in steps per second of simulated time, if it reports one."""
     repeatable: NotRequired[bool]
     """False if the simulator is known to give other episodes each time, as some do on a GPU."""
+    starts: NotRequired[Starts]
     starts_together: NotRequired[bool]
     """True if a batched simulator's lanes all waited for each round's end, as the policy needed."""
     env_hashes: NotRequired[list[str]]
     filter_hashes: NotRequired[list[str]]
     script_hashes: NotRequired[list[str]]
-    """The hashes of the files that --where, --reset-options-from and --expert-when name."""
+    """The hashes of the files that --where and the recipe's other functions are in."""
     files: NotRequired[dict[str, str]]
     """The hash of each of the user's Python files that the recipe names or imports."""
     variant: NotRequired[str]

@@ -13,7 +13,7 @@ from rlrec.datasets.outcomes import episodes_in_statistics
 from rlrec.datasets.provenance import canonical
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Conditions
-from rlrec.values.columns import RESET_OPTIONS, SEEDS, SOURCES, UNFINISHED
+from rlrec.values.columns import BRANCH_STEPS, RESET_OPTIONS, SEEDS, SOURCES, UNFINISHED
 from rlrec.values.schema import presence
 
 
@@ -74,7 +74,7 @@ def _starts(contents: Contents, episodes: np.ndarray) -> dict[_Start, int]:
     seeds, sources = view.column(SEEDS), view.column(SOURCES).values
     details = [
         view.column(path).values if path in view.schema else np.full(len(view), blank)
-        for path, blank in ((RESET_OPTIONS, ""),)
+        for path, blank in ((RESET_OPTIONS, ""), (BRANCH_STEPS, 0))
     ]
     found, seen = {}, Counter[_Start]()
     for episode in episodes[presence(seeds)[episodes]].tolist():

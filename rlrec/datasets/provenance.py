@@ -21,7 +21,7 @@ from rlrec.datasets.old_versions import has_doubtful_frame_rate
 from rlrec.envs.rebuild import Trust, frame_rate_from_env
 from rlrec.filters.chain import runs_user_code
 from rlrec.filters.specs import parse_filter
-from rlrec.values.columns import paths_under
+from rlrec.values.columns import ACTIONS, paths_under
 
 Item = TypeVar("Item")
 
@@ -87,6 +87,21 @@ def specs_changing(specs: Iterable[str], what: str) -> list[str]:
 def transformed(source: Source, *roots: str) -> list[str]:
     """Returns the columns under `roots` that were changed after a source was recorded."""
     return paths_under(source.get("transformed", []), *roots)
+
+
+def why_not_rebuilt(source: Source) -> str | None:
+    """Returns why the episodes of a manifest's source cannot be run again, or None if they can."""
+    if not recipe_of_source(source).env:
+        return "the dataset does not say how to make the environment"
+    if not source.get("repeatable", True):
+        return "the simulator does not repeat its episodes"
+    if "agent" in source:
+        return "it holds the actions of only one of the agents"
+    if transformed(source, ACTIONS):
+        return "a transform changed the actions"
+    if source.get("relabelled"):
+        return "it holds an expert's actions in place of those that were taken"
+    return None
 
 
 def transformer_of(source: Source) -> str:

@@ -23,10 +23,12 @@ from rlrec.envs.corrections import corrected
 from rlrec.envs.families import GYMNASIUM_EXTRAS
 from rlrec.envs.functional.interface import IsFunctional, is_functional
 from rlrec.envs.headless import explain_opengl_failure
+from rlrec.envs.lead_in import LeadIn
 from rlrec.envs.lookup import FoundEnv, find_env
 from rlrec.envs.pixels import AddCameras, AddPixels, rendering_arguments
 from rlrec.envs.simulator import SimState, keep_log_out_of_working_folder
 from rlrec.envs.success import EndOnSuccess
+from rlrec.envs.wrapper import layers
 from rlrec.options.recipe import EnvSettings
 from rlrec.values.types import Env
 
@@ -145,6 +147,8 @@ def _wrappers(found: FoundEnv, settings: EnvSettings) -> Iterator[Callable[[Env]
         yield lambda env: limit(env, int(cap))
     for wrapper in settings.wrappers:
         yield lambda env, wrapper=wrapper: _apply_users_wrapper(wrapper, env)  # type: ignore[misc]
+    if settings.start_from:
+        yield LeadIn
     if (steps := settings.end_on_success) is not None:
         yield lambda env: EndOnSuccess(env, steps)
     if settings.sim_state:
@@ -185,9 +189,3 @@ def time_limit_of(env: Env) -> int | None:
         elif cap and isinstance(layer, AtariPreprocessing):
             cap = -(-cap // layer.frame_skip)
     return cap
-
-
-def layers(env: Any) -> list[Any]:
-    """Returns the wrappers of a single or vector environment, outermost first, and then itself."""
-    is_wrapper = isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
-    return [env, *layers(env.env)] if is_wrapper else [env]

@@ -12,9 +12,9 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rlrec.envs.agents import ParallelAgents
-from rlrec.envs.make import layers
 from rlrec.envs.sb3_vec_env import AsVectorEnv
 from rlrec.envs.simulator import is_dm_control, parts_of, robosuite_task
+from rlrec.envs.wrapper import layers
 from rlrec.values.types import Env
 
 _OWN_GENERATOR = ("gymnasium.envs.", "ale_py.")

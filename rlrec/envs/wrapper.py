@@ -1,4 +1,4 @@
-"""The base class of rlrec's own wrappers."""
+"""The base class of rlrec's own wrappers, and the wrappers around an environment."""
 
 from typing import Any
 
@@ -13,3 +13,9 @@ class RebuildableWrapper(Wrapper, gymnasium.utils.RecordConstructorArgs):
     def __init__(self, env: Env, **arguments: Any) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, **arguments)
         gymnasium.Wrapper.__init__(self, env)
+
+
+def layers(env: Any) -> list[Any]:
+    """Returns the wrappers of a single or vector environment, outermost first, and then itself."""
+    is_wrapper = isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper)
+    return [env, *layers(env.env)] if is_wrapper else [env]

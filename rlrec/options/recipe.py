@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from rlrec.base.checks import as_tuple, one_of, real_number
@@ -39,6 +39,9 @@ _ENDINGS = Kind(
 )
 
 MAX_ACTION_REPEAT = MAX_ACTION_CHUNK = 10_000
+RANDOM_STEP = "random"
+STORED_ENV = "(as stored)"
+"""Stands for the environment of --start-from, until that dataset has been read."""
 AUTORESET_MODES = ("next-step", "same-step", "disabled")
 ENVPOOL = "envpool/"
 BATCHED_PREFIXES = (
@@ -86,6 +89,23 @@ def _check_text(value: object, flag: str) -> str:
     return value
 
 
+def _check_dataset(dataset: object, flag: str) -> str:
+    path = getattr(dataset, "path", dataset)
+    if not (isinstance(path, str | os.PathLike) and path):
+        raise UsageError(f"{flag} takes one dataset, folder or glob, not {dataset!r:.60}.")
+    return os.fspath(path)
+
+
+def _check_start_step(step: Spec, flag: str) -> Spec:
+    if isinstance(step, str) and re.fullmatch(r"\s*[+-]?\d{1,18}\s*", step):
+        return int(step)
+    if isinstance(step, Integral) and not isinstance(step, bool) and abs(int(step)) < 10**18:
+        return int(step)
+    if not (callable(step) or step == RANDOM_STEP or (isinstance(step, str) and ":" in step)):
+        raise UsageError(f"{flag} takes a whole number, random or file.py:name, not {step!r}.")
+    return step
+
+
 @dataclass(frozen=True)
 class EnvSettings(Options):
     """The options that make the environment. A replay builds it again from these alone."""
@@ -131,6 +151,12 @@ class EnvSettings(Options):
     end_on_success: int | None = option(
         whole(0)._replace(metavar="K"),
         "Truncate each episode K steps after it first reports success.",
+    )
+    # A resume compares the dataset by its digest. A replay never opens it.
+    start_from: str | None = option(
+        text("DATASET", check=_check_dataset, is_path=lambda path: True),
+        "Begin each episode in the middle of one of this dataset's, taking those in turn.",
+        must_match=False,
     )
 
     def __post_init__(self) -> None:
@@ -353,6 +379,11 @@ class SourceSettings(Behaviour, EnvSettings):
         text("FILE.py:NAME", is_path=lambda spec: False),
         "A function of `number` or `rng` that gives each episode's reset options.",
     )
+    start_step: Spec = option(
+        Kind("N", _check_start_step, toml_types=(int, str), is_path=lambda spec: False),
+        "The step to begin at, by default 0. A negative one counts from the end. It can also be "
+        "random, or file.py:name for a function of the episode.",
+    )
     task: str | None = option(
         text("TEXT", check=_check_text), "Store this instruction with each episode."
     )
@@ -365,6 +396,11 @@ class SourceSettings(Behaviour, EnvSettings):
         super().__post_init__()
         if self.task and self.task_from:
             raise UsageError("Give either --task or --task-from.")
+        if self.start_from and self.reset_options_from:
+            raise UsageError(
+                "With --start-from, an episode has the stored one's reset options. Drop "
+                "--reset-options-from."
+            )
 
 
 @dataclass(frozen=True)
@@ -385,6 +421,11 @@ class Recipe(Conditions, SourceSettings):
         super().__post_init__()
         if batched_prefix(self.env):
             object.__setattr__(self, "vector", True)
+        if self.vector and self.start_from:
+            raise UsageError(
+                "--start-from replays one episode at a time, and a batched simulator steps many "
+                "together. Record single environments."
+            )
         if self.autoreset_mode and not self.vector:
             raise UsageError("--autoreset-mode describes a batched simulator. Add --vector.")
         if self.success is not None and not self.infos:

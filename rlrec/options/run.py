@@ -139,6 +139,9 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
         "Record each listed value of an environment's argument, of epsilon or of action-noise.",
     )
     strict: bool = option(SWITCH, "Make a NaN or a value out of bounds an error.", False)
+    trust_code: bool = option(
+        SWITCH, "Allow the Python code that the dataset of --start-from names to run.", False
+    )
     meta: Mapping[str, Any] = option(PAIRS, "Store a note with the dataset.")
     resume: bool = option(
         SWITCH, "Continue or extend the run that is at OUT, if there is one.", False

@@ -12,7 +12,7 @@ from rlrec.base.errors import UsageError, suggest
 from rlrec.base.literals import parse_value, split_settings
 from rlrec.base.types import Keywords
 from rlrec.options.declare import PAIRS, Kind, options_of
-from rlrec.options.recipe import Recipe, SourceSettings, as_written
+from rlrec.options.recipe import STORED_ENV, Recipe, SourceSettings, as_written
 
 MAX_SOURCES = 1000
 SHARE_KEYS = ("weight", "episodes")
@@ -108,6 +108,10 @@ def plan_sources(
 
 
 def _recipe(settings: Keywords) -> Recipe:
+    if settings["start_step"] is not None and not settings["start_from"]:
+        raise UsageError("--start-step is a step of a stored episode. Add --start-from DATASET.")
+    if settings["env"] is None and settings["start_from"]:
+        settings = settings | {"env": STORED_ENV}
     if settings["env"] is None:
         raise UsageError("Give an environment, as in CartPole-v1, or one for every source.")
     return Recipe(**settings)

@@ -43,7 +43,7 @@ def recipe_to_json(recipe: Recipe) -> JsonObject:
     for option in options_of(Recipe):
         value = getattr(recipe, option.name)
         if option.name in _KEPT_AT_THEIR_DEFAULT or value != _DEFAULTS[option.name]:
-            convert = name_of if option.kind.is_path else to_plain
+            convert = name_of if option.kind.is_path and type(value) is not int else to_plain
             settings[option.name] = (
                 list(map(convert, value)) if type(value) is tuple else convert(value)
             )

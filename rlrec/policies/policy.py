@@ -10,8 +10,9 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.types import JsonObject
 from rlrec.envs import traits
-from rlrec.envs.make import layers, time_limit_of
+from rlrec.envs.make import time_limit_of
 from rlrec.envs.pixels import AddFrames
+from rlrec.envs.wrapper import layers
 from rlrec.options.recipe import EnvSettings
 from rlrec.policies.shared import SharedModels
 from rlrec.values.types import Env, Info, Space, Value

@@ -34,6 +34,7 @@ from rlrec.options.run import CollectOptions, ShardNumber
 from rlrec.options.stored import recipe_to_json
 from rlrec.policies.mixture import MixturePolicy, WeightedMixture, whole_shares
 from rlrec.policies.policy import Policy
+from rlrec.recording.branches import Branches, StartingPoints, starting_points
 from rlrec.recording.loop import Loop
 from rlrec.recording.schedule import EpisodeQueue, LaterInUnit
 from rlrec.recording.seeds import Seeds
@@ -73,6 +74,7 @@ class RunPlan:
         """The manifest's index of the plan's first source. It is above 0 after --allow-changes."""
 
         self.setups: list[RunSetup] = []
+        self._starts: dict[tuple[Spec, Spec], StartingPoints] = {}
         self.idle: dict[int, list[Any]] = defaultdict(list)
         """For each setup, the slots or the lanes of the step loop that are between episodes.
 
@@ -106,10 +108,12 @@ class RunPlan:
         self.idle.clear()
         for setup in self.setups:
             setup.close()
+        for points in self._starts.values():
+            points.contents.view.release()
 
     def _set_up(self) -> None:
         """Builds each source's setup, and decides how the episodes are shared among them."""
-        planned = self.options.planned_sources
+        planned, self._starts = self.options.planned_sources, starting_points(self.options)
         for number, source in enumerate(planned):
             try:
                 self.setups.append(self._build(source.recipe))
@@ -132,7 +136,9 @@ class RunPlan:
         refuse_hidden(recipe_to_json(recipe))  # as in the recipe that a dataset gives
         models = self.setups[0].task.models if self.setups else None
         if not recipe.vector:
-            return RunSetup(recipe, self.notify, models)
+            points = self._starts.get((recipe.start_from, recipe.start_step))
+            branches = Branches(points, recipe) if points else None
+            return RunSetup(recipe, self.notify, models, branches)
         from rlrec.recording.vector.setup import VectorSetup
 
         recipes = (self._on_its_device(each.recipe) for each in self.options.planned_sources)
@@ -185,13 +191,22 @@ class RunPlan:
 
     def seed_of(self, number: int) -> int:
         """Returns the seed with which the environment is reset for episode `number`."""
-        if not self.options.vector:
+        if not (self.options.vector or self._starts):
             return self._seeds.for_reset(number)
-        place = self._dealing.place_of(number)
-        return self._seeds.for_lane(*place, self._dealing.shares, self.batch_size)
+        setup, place = self._dealing.place_of(number)
+        if self.options.vector:
+            return self._seeds.for_lane(setup, place, self._dealing.shares, self.batch_size)
+        branches = self.setups[setup].branches
+        return branches.seed_of(place) if branches else self._seeds.for_reset(number)
 
     def options_of(self, number: int, setup: int) -> EpisodeOptions:
-        """Returns the reset options that --reset-options-from gives an episode."""
+        """Returns the reset options that --reset-options-from or --start-from gives an episode."""
+        if branches := (own := self.setups[setup]).branches:
+            place, rng = self._dealing.place_of(number)[1], self._seeds.for_options(number)
+            ways = branches.options_of(
+                place, rng, own.chain.given_spaces, own.policy.runs_user_code
+            )
+            return next(ways)._replace(alternatives=ways)
         if (script := self._option_scripts[setup]) is None:
             return NO_OPTIONS
         rng = self._seeds.for_options(number)

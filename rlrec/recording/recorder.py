@@ -22,9 +22,9 @@ from rlrec.envs.batched.batches import autoreset_mode as find_autoreset_mode
 from rlrec.envs.batched.batches import lanes_and_spaces, resets_twice, take_automatic_resets
 from rlrec.envs.batched.named import gives_tensors
 from rlrec.envs.batched.simulator import DeviceLanes
-from rlrec.envs.make import layers
 from rlrec.envs.sb3_vec_env import AsVectorEnv, is_sb3
 from rlrec.envs.traits import frame_rate
+from rlrec.envs.wrapper import layers
 from rlrec.filters.chain import FilterChain
 from rlrec.policies.policy import NO_OUTPUTS
 from rlrec.recording.resume import find_earlier_run

@@ -9,13 +9,14 @@ from rlrec.base.errors import DamagedError, RlrecError, UnresumableError, WarnOn
 from rlrec.base.generators import globals_restored
 from rlrec.base.private_paths import as_stored
 from rlrec.base.types import Progress
+from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.fingerprints import Traces, latest_sources
 from rlrec.datasets.journal.index import CommitIndex
 from rlrec.datasets.journal.series import Settled, series_of
 from rlrec.datasets.manifest import Manifest, Run, Source
 from rlrec.datasets.outcomes import Outcomes
-from rlrec.datasets.repeats import all_the_same
+from rlrec.datasets.repeats import all_the_same, repeated_episodes
 from rlrec.options.run import CollectOptions
 from rlrec.options.stored import recipe_to_json
 from rlrec.recording.changes import Reference, as_shard, check_instances, sibling_of
@@ -26,7 +27,7 @@ from rlrec.recording.schedule import Failure, Schedule
 from rlrec.recording.search import Search
 from rlrec.recording.trials import take_traces
 from rlrec.stores.kinds import choose_compression
-from rlrec.values.columns import SOURCES
+from rlrec.values.columns import LEAD_INS, SOURCES
 from rlrec.writing.head import Head
 from rlrec.writing.output import Output
 from rlrec.writing.sink import Sink
@@ -200,6 +201,11 @@ def finish(
         warn(
             f"All {len(contents.view):,} episodes are the same: neither the environment nor the "
             "policy is random. Add --epsilon, --action-noise or --stochastic."
+        )
+    elif LEAD_INS in contents.view.schema and (repeats := repeated_episodes(contents.view)):
+        warn(
+            f"{counted(len(repeats), 'episode')} came out as an earlier one did, since the starts "
+            "came round again. Add --epsilon, --action-noise or --stochastic, or record fewer."
         )
     is_cut = any(setup.recipe.end_on_success is not None for setup in plan.setups)
     if is_cut and plan.options.infos and not Outcomes(contents.view).success_path:

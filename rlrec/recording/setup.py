@@ -23,12 +23,13 @@ from rlrec.envs.lookup import find_env
 from rlrec.envs.seeding import constructor_takes_seed, is_seeded_when_built, make_seeded
 from rlrec.envs.simulator import is_dm_control, owner_of
 from rlrec.filters.chain import FilterChain
-from rlrec.options.recipe import Recipe, split_agent
+from rlrec.options.recipe import RANDOM_STEP, Recipe, split_agent
 from rlrec.options.stored import recipe_to_json
 from rlrec.policies.frames import WithFrames, frames_in
 from rlrec.policies.make import make_policy
 from rlrec.policies.policy import Policy, Task, task_of_env
 from rlrec.policies.shared import SharedModels
+from rlrec.recording.branches import Branches
 from rlrec.recording.guarded_env import GuardedEnv, close_quietly
 from rlrec.recording.units import rounds_in_unit
 from rlrec.values.types import Env, Space
@@ -50,9 +51,15 @@ class RunSetup:
     has_cap = True
     """Whether the step loop cuts an episode that outlasts its time limit or the safety cap."""
 
-    def __init__(self, recipe: Recipe, notify: Notify, models: SharedModels | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        notify: Notify,
+        models: SharedModels | None = None,
+        branches: Branches | None = None,
+    ) -> None:
         """`models` are those of the run's earlier sources, which this one's policy can share."""
-        self.recipe, self.notify = recipe, notify
+        self.recipe, self.notify, self.branches = recipe, notify, branches
         self._guarded: list[GuardedEnv] = []
         self._unguarded: Any = None
         try:
@@ -73,6 +80,7 @@ class RunSetup:
     def _make_policy(self, models: SharedModels) -> Policy:
         recipe, chain = self.recipe, self.chain
         has_instructions = bool(recipe.task or recipe.task_from)
+        has_instructions |= bool(self.branches and self.branches.has_tasks)
         self.task = replace(self.task, models=models, has_instructions=has_instructions)
         if recipe.renders:
             frames = frames_in(chain, chain.observation_space, self.observation_space)
@@ -184,7 +192,9 @@ class RunSetup:
     def _own_functions(self) -> list[Spec]:
         """Returns the recipe's functions that choose episodes, starts and interventions."""
         recipe = self.recipe
-        return list(filter(None, (*recipe.where, recipe.reset_options_from, recipe.expert_when)))
+        start = None if isinstance(recipe.start_step, int) else recipe.start_step
+        functions = (*recipe.where, recipe.reset_options_from, recipe.expert_when, start)
+        return [each for each in functions if each not in (None, RANDOM_STEP)]
 
     def _code(self) -> list[Spec]:
         """Returns everything in the recipe that can name a Python file of the user's."""
@@ -241,6 +251,8 @@ class RunSetup:
                 source["script_hashes"] = script_hashes
             if own_files:
                 source["files"] = own_files
+            if self.branches:
+                source["starts"] = self.branches.entry
             if self._fps:
                 source["fps"] = self._fps
             sources.append(source)

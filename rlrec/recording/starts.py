@@ -1,7 +1,7 @@
 """The reset options and the task that are stored about an episode's start."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from rlrec.base.wording import is_printable, listed
 from rlrec.policies.policy import Turn
 from rlrec.values.snapshot import snapshot_info
 from rlrec.values.types import ResetOptions
+from rlrec.writing.encoder import Branch
 
 MAX_OPTION_VALUES = 10_000
 
@@ -24,6 +25,11 @@ class EpisodeOptions(NamedTuple):
 
     given: ResetOptions | None
     stored: Json
+    branch: Branch | None = None
+    task: str | None = None
+    """The instruction of the stored episode that this one branches off."""
+    alternatives: Iterable["EpisodeOptions"] = ()
+    """The options to try if these do not lead to the stored step."""
 
 
 NO_OPTIONS = EpisodeOptions(None, None)

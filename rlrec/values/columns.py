@@ -38,6 +38,12 @@ UNFINISHED = "episodes/unfinished"
 SOURCES = "episodes/sources"
 NUMBERS = "episodes/numbers"
 TASKS = "episodes/tasks"
+BRANCHES = "episodes/branches"
+"""A group that says where an episode of --start-from left a stored one, and how to get there."""
+BRANCH_EPISODES, BRANCH_STEPS = f"{BRANCHES}/episode", f"{BRANCHES}/step"
+LEAD_INS = f"{BRANCHES}/lead_in"
+LEAD_IN_OPTION = "rlrec_lead_in"
+"""The reset option that takes a row of `LEAD_INS`."""
 SPLITS = "episodes/splits"
 """A group with a flag for each split. An absent row is that of an episode outside the split."""
 MINARI_OPTIONS = f"{RESET_INFOS}/minari_options"
@@ -49,7 +55,7 @@ STEP_ROOTS = (
 )  # fmt: skip
 EPISODE_ROOTS = (
     LENGTHS, SEEDS, RETURNS, FINAL_OBSERVATIONS, RESET_INFOS, RESET_OPTIONS, UNFINISHED, SOURCES,
-    NUMBERS, TASKS, FINAL_VALUES, SPLITS,
+    NUMBERS, TASKS, FINAL_VALUES, SPLITS, BRANCHES,
 )  # fmt: skip
 TRANSITION_ROOTS = (
     OBSERVATIONS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, AGENTS, LENGTHS, FINAL_OBSERVATIONS,

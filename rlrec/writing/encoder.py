@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlrec.base.errors import Notify, RlrecError
+from rlrec.base.plain import to_plain
 from rlrec.base.types import Json
+from rlrec.envs.lead_in import Leg
 from rlrec.values import columns
 from rlrec.values.agents import agent_columns
 from rlrec.values.anomalies import AnomalyFinder
@@ -29,8 +31,16 @@ SpaceRows = Sequence[Value] | Arrays
 """Many values of a space: a list of them, or an array for each leaf by its column's path."""
 
 
+class Branch(NamedTuple):
+    """Where an episode left a stored one: that one's index, the step, and the actions up to it."""
+
+    episode: int
+    step: int
+    lead_in: Sequence[Leg]
+
+
 class Start(NamedTuple):
-    """How an episode began: its seed, source, reset info, reset options and task."""
+    """How an episode began: its seed, source, reset info, reset options, task and branch."""
 
     seed: int | None = None
     source: int = 0
@@ -38,6 +48,7 @@ class Start(NamedTuple):
     reset_options: Json = None
     """The options of the reset that the recipe does not give, as JSON from `to_plain`."""
     task: str | None = None
+    branch: Branch | None = None
 
 
 class BatchInfos(NamedTuple):
@@ -208,7 +219,7 @@ class Encoder:
         return block
 
     def _episodes(self, raw: RawEpisodes, ends: RawEnds) -> Block:
-        seeds, sources, reset_infos, reset_options, tasks = (
+        seeds, sources, reset_infos, reset_options, tasks, branches = (
             list(map(operator.attrgetter(name), raw.starts)) for name in Start._fields
         )
         seeded = np.array([seed is not None for seed in seeds]) if None in seeds else None
@@ -219,6 +230,7 @@ class Encoder:
             **pack_dicts(reset_infos, columns.RESET_INFOS, self._notify),
             **reset_options_column(reset_options),
             **tasks_column(tasks),
+            **_branch_columns(branches),
             **final_values_column(ends.final_values),
             columns.UNFINISHED: Column(np.array(ends.unfinished, bool)),
             columns.SOURCES: Column(np.array(sources, np.int32)),
@@ -246,6 +258,22 @@ def reset_options_column(options: Sequence[Json]) -> Block:
     texts = text_array(dumps(each) for each in options if each)
     present = np.array(list(map(bool, options)))
     return {columns.RESET_OPTIONS: spread(Column(texts, is_json=True), present)}
+
+
+def _branch_columns(branches: Sequence[Branch | None]) -> Block:
+    """Returns the columns of where each episode branched, or none if no episode did."""
+    if not any(branches):
+        return {}
+    episodes, steps, lead_ins = zip(*filter(None, branches))
+    block = {
+        columns.BRANCH_EPISODES: Column(np.array(episodes, np.int64)),
+        columns.BRANCH_STEPS: Column(np.array(steps, np.int64)),
+        columns.LEAD_INS: Column(
+            text_array(dumps(to_plain(each)) for each in lead_ins), None, True
+        ),
+    }
+    present = np.array(list(map(bool, branches)))
+    return {path: spread(column, present) for path, column in block.items()}
 
 
 def final_values_column(values: Sequence[float | None]) -> Block:

@@ -17,14 +17,19 @@ from rlrec.commands.inspect.frames import cameras
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.segment_table import view_of
-from rlrec.datasets.provenance import specs_changing, stored_frame_rate, transformed
+from rlrec.datasets.provenance import (
+    specs_changing,
+    stored_frame_rate,
+    transformed,
+    why_not_rebuilt,
+)
 from rlrec.datasets.view import View
 from rlrec.envs import traits
 from rlrec.envs.rebuild import Trust, settings_of
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
 from rlrec.recording.reruns.loop import RerunLoop, Results
-from rlrec.recording.reruns.plan import RerunPlan, why_not_rebuilt
+from rlrec.recording.reruns.plan import RerunPlan
 from rlrec.stores.place import Place
 from rlrec.values.columns import (
     OBSERVATIONS,

@@ -19,7 +19,7 @@ from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.manifest import HistoryEntry, recipe_of_source
 from rlrec.datasets.privacy import trust_for
-from rlrec.datasets.provenance import canonical, history_after, transformed
+from rlrec.datasets.provenance import canonical, history_after, transformed, why_not_rebuilt
 from rlrec.datasets.table import StoredTable
 from rlrec.envs.batched.making import names_a_functional_env
 from rlrec.envs.rebuild import settings_of
@@ -27,7 +27,6 @@ from rlrec.filters.chain import runs_user_code
 from rlrec.filters.specs import parse_filter
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings
 from rlrec.options.run import CollectOptions
-from rlrec.recording.reruns.plan import why_not_rebuilt
 from rlrec.recording.run import run_collect
 from rlrec.stores.kinds import place_of
 from rlrec.values.columns import INFOS, OBSERVATIONS, REWARDS, SEEDS

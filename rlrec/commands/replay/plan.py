@@ -2,20 +2,19 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from rlrec.base.errors import Notify, RlrecError, UnresumableError
-from rlrec.base.tree import flatten
 from rlrec.base.wording import listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.manifest import HistoryEntry, Run, Source, recipe_of_source
 from rlrec.datasets.overlay import Added, with_columns
-from rlrec.datasets.provenance import changes_to, filters_changing, transformed
+from rlrec.datasets.provenance import transformed
 from rlrec.datasets.view import View
 from rlrec.envs.rebuild import Trust, settings_of
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings, Recipe
@@ -24,8 +23,8 @@ from rlrec.options.stored import recipe_to_json
 from rlrec.recording.reruns.comparison import Diverged
 from rlrec.recording.reruns.loop import RerunLoop
 from rlrec.recording.reruns.plan import RerunPlan
+from rlrec.recording.reruns.stored_episode import StoredEpisode
 from rlrec.recording.schedule import EpisodeQueue, Failure
-from rlrec.values import columns
 from rlrec.values.columns import (
     ACTIONS,
     FINAL_VALUES,
@@ -41,121 +40,46 @@ from rlrec.values.columns import (
     UNFINISHED,
     Block,
     Column,
-    final_path,
     paths_under,
     rows_of,
     under_mask,
 )
-from rlrec.values.numbers import show
-from rlrec.values.schema import presence
-from rlrec.values.spaces import ARRAY_SPACES, leaves
 from rlrec.values.types import Env, ResetOptions, ResetResult, StepResult, Value, Wrapper
 from rlrec.writing.filtering import shift_log_probs, with_labels_mapped
 from rlrec.writing.segmenter import Labeller, Segmenter
-
-_REWARDS_AND_FLAGS = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
 
 
 class _CheckAgainstStored(Wrapper):
     """A wrapper that raises `Diverged` when the environment departs from the stored episode.
 
-    It goes inside the wrappers that a replay adds. Columns that a filter or a transform changed are
-    not compared.
+    It goes inside the wrappers that a replay adds, and so also sees the steps of a lead-in.
     """
 
     def __init__(self, plan: RerunPlan, env: Env) -> None:
         super().__init__(env)
-        self._plan, self._view = plan, plan.view
-        self._step = self._length = 0
+        self._plan, self._step = plan, 0
+        self._stored: StoredEpisode | None = None
 
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._step = self._length = 0
+        plan, self._stored = self._plan, None
         # Other resets come from rlrec's own checks, or from a wrapper that renders a first frame.
-        if (episode := self._plan.starting) is not None and seed == self._plan.seed_of(episode):
-            self._start_episode(episode)
-            self._check_observation(observation)
+        if (episode := plan.starting) is not None and seed == plan.seed_of(episode):
+            source, self._step = plan.recorded[plan.setup_of(episode)], -plan.lead_in_steps
+            self._stored = StoredEpisode(plan.contents, source, episode, plan.reading)
+            if not self._step:
+                self._stored.check_start(observation)
         return observation, info
 
     def step(self, action: Value) -> StepResult:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        if self._step >= self._length:
-            return observation, reward, terminated, truncated, info
-        block, row = self._current_row()
-        rewards, ended, cut = (block[path] for path in _REWARDS_AND_FLAGS)
-        if self._checks_rewards and presence(rewards)[row]:
-            _check_equal(columns.REWARDS, rewards.values[row], reward)
-        _check_equal(columns.TERMINATEDS, ended.values[row], bool(terminated))
-        if truncated:
-            _check_equal(columns.TRUNCATEDS, cut.values[row], True)
-        self._step += 1
-        self._check_observation(observation)
-        # The stored flag is returned, since the recording may have cut the episode itself.
-        return observation, reward, terminated, bool(cut.values[row]), info
-
-    def _start_episode(self, episode: int) -> None:
-        """Begins to follow a stored episode, and chooses the columns that can be compared."""
-        source = self._plan.recorded[self._plan.setup_of(episode)]
-        self._episode, self._length, self._first = episode, self._view.lengths.item(episode), -1
-        renders = recipe_of_source(source).renders
-        self._root = f"{columns.OBSERVATIONS}/state" if renders else columns.OBSERVATIONS
-        unfiltered = [] if filters_changing(source, "observations") else [self._root]
-        spaces = leaves(self._plan.contents.observation_space, columns.OBSERVATIONS)
-        changed = paths_under(spaces, *source.get("transformed", []))
-        arrays = [
-            p for p in paths_under(spaces, *unfiltered) if isinstance(spaces[p], ARRAY_SPACES)
-        ]
-        self._observation_paths = [path for path in arrays if path not in changed]
-        self._checks_rewards = not changes_to([source], columns.REWARDS)
-        self._paths = [*self._observation_paths, *_REWARDS_AND_FLAGS]
-        self._block_rows = self._view.block_rows(self._paths)
-
-    def _current_row(self) -> tuple[Block, int]:
-        """Returns the stored block that holds the current step, and the step's row in it."""
-        first = self._step - self._step % self._block_rows
-        if first != self._first:
-            start, stop = self._view.offsets[self._episode : self._episode + 2].tolist()
-            rows = start + first, min(start + first + self._block_rows, stop)
-            with self._plan.reading:
-                self._first, self._block = first, self._view.read_steps(*rows, self._paths)
-        return self._block, self._step - first
-
-    def _check_observation(self, observation: Value) -> None:
-        """Raises `Diverged` unless an observation equals the one stored for the current step."""
-        if self._step < self._length:
-            (block, row), stored_paths = self._current_row(), self._observation_paths
-        else:
-            row, stored_paths = 0, list(map(final_path, self._observation_paths))
-            with self._plan.reading:
-                block = self._view.read_episodes(self._episode, self._episode + 1, stored_paths)
-        given = flatten(_with_plain_dicts(observation), self._root)
-        for path, stored_path in zip(self._observation_paths, stored_paths):
-            if presence(column := block[stored_path])[row]:
-                _check_equal(path, column.values[row], given.get(path))
-
-
-def _with_plain_dicts(value: Value) -> Value:
-    """Returns a value with every mapping in it converted to a dict."""
-    if isinstance(value, Mapping):
-        return {key: _with_plain_dicts(each) for key, each in value.items()}
-    return value
-
-
-def _check_equal(path: str, stored: np.ndarray, given: Value) -> None:
-    """Raises `Diverged` unless the environment gave exactly the stored value. NaN equals NaN."""
-    if given is None or np.shape(given) != np.shape(stored):
-        raise Diverged(
-            f"{path} holds {show(stored.tolist())}, but the environment gave {show(given)}", path
-        )
-    given = np.asarray(given)
-    both_nan = (stored != stored) & (given != given)
-    differs = (stored != given) & ~both_nan
-    if differs.any():
-        index = tuple(np.argwhere(differs)[0].tolist())
-        at = str(list(index)) if index else ""
-        raise Diverged(
-            f"{path}{at} holds {stored[index]}, but the environment gave {given[index]}", path
-        )
+        observation, reward, terminated, truncated, info = result = self.env.step(action)
+        step, self._step = self._step, self._step + 1
+        if self._stored and step == -1:
+            self._stored.check_start(observation)
+        elif self._stored and 0 <= step < self._stored.length:
+            self._stored.check_step(step, result)
+            truncated = self._stored.checked_truncation(step, truncated)
+        return observation, reward, terminated, truncated, info
 
 
 class Replayed(NamedTuple):

@@ -32,6 +32,9 @@ _SCALAR_DTYPES = {
     columns.NUMBERS: "int64",
     columns.TASKS: columns.TEXT,
     columns.STEP_TASKS: columns.TEXT,
+    columns.BRANCH_EPISODES: "int64",
+    columns.BRANCH_STEPS: "int64",
+    columns.LEAD_INS: columns.JSON,
 }
 _OPTIONAL_COLUMNS = (
     columns.LOG_PROBS,
@@ -41,6 +44,9 @@ _OPTIONAL_COLUMNS = (
     columns.NUMBERS,
     columns.TASKS,
     columns.STEP_TASKS,
+    columns.BRANCH_EPISODES,
+    columns.BRANCH_STEPS,
+    columns.LEAD_INS,
 )
 _MAY_HAVE_ABSENT_ROWS = (
     *columns.FREE_ROOTS, *_OPTIONAL_COLUMNS, columns.REWARDS, columns.SEEDS,
@@ -182,7 +188,7 @@ def invariant_problems(contents: Contents) -> Iterator[str]:
             view.column(columns.UNFINISHED).values & ~outcomes.truncated
         ),
     }
-    if manifest.run is not None:
+    if manifest.run is not None and columns.LEAD_INS not in view.schema:  # branches share seeds
         wrong[f"{columns.SEEDS} repeats an earlier seed of the run"] = _repeated_seeds(view)
     for problem, where in wrong.items():
         if where.any():

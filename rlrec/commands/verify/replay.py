@@ -17,12 +17,12 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.criteria import sample_of
 from rlrec.datasets.fingerprints import edits, upgrades
 from rlrec.datasets.manifest import Source
-from rlrec.datasets.provenance import transformed
+from rlrec.datasets.provenance import transformed, why_not_rebuilt
 from rlrec.envs.rebuild import Trust
 from rlrec.filters.chain import FilterChain, runs_user_code
 from rlrec.recording.reruns.comparison import Diverged, Mismatch
 from rlrec.recording.reruns.loop import RerunLoop, Results
-from rlrec.recording.reruns.plan import RerunPlan, environment_of, why_not_rebuilt
+from rlrec.recording.reruns.plan import RerunPlan, environment_of
 from rlrec.recording.schedule import Failure
 from rlrec.recording.setup import RunSetup
 from rlrec.recording.workers.mapping import in_processes

@@ -10,7 +10,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.keys import escape
 from rlrec.base.tree import Tree, nest
-from rlrec.envs.make import layers
+from rlrec.envs.wrapper import layers
 from rlrec.options.recipe import AUTORESET_MODES
 from rlrec.values.columns import INFOS
 from rlrec.values.snapshot import IMMUTABLE, MAX_DEPTH, snapshot_info

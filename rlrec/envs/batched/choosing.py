@@ -30,8 +30,8 @@ from rlrec.envs.batched.simulator import (
     Simulator,
     is_envpool,
 )
-from rlrec.envs.make import layers
 from rlrec.envs.traits import running_statistics
+from rlrec.envs.wrapper import layers
 from rlrec.values.batches import stack_rows
 from rlrec.values.snapshot import same, snapshot
 from rlrec.values.types import Batch, ResetOptions, Space, VectorEnvLike, VectorInfos

@@ -23,7 +23,7 @@ from rlrec.envs.batched.batches import (
     resets_twice,
     take_automatic_resets,
 )
-from rlrec.envs.make import layers
+from rlrec.envs.wrapper import layers
 from rlrec.values.snapshot import snapshot
 from rlrec.values.types import Batch, ResetOptions, Space, VectorEnvLike, VectorReset, VectorStep
 

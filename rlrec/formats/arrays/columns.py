@@ -36,7 +36,7 @@ from rlrec.values.columns import (
 _POLICY_COLUMNS = (columns.LOG_PROBS, columns.VALUES)
 _OWN_EPISODE_ROOTS = (
     columns.SEEDS, columns.UNFINISHED, columns.SOURCES, RESET_INFOS, columns.RESET_OPTIONS,
-    columns.NUMBERS, columns.TASKS, columns.FINAL_VALUES, columns.SPLITS,
+    columns.NUMBERS, columns.TASKS, columns.FINAL_VALUES, columns.SPLITS, columns.BRANCHES,
 )  # fmt: skip
 
 

@@ -56,6 +56,7 @@ def _is_changed(source: Source, task: str) -> bool:
     return (
         bool(arguments.keys() - _RENDERING)
         or bool(recipe.wrappers or recipe.reset_options or recipe.reset_options_from)
+        or recipe.start_from is not None
         or recipe.end_on_success is not None
         or recipe.action_repeat != 1
         or recipe.max_episode_steps not in (None, *limits)

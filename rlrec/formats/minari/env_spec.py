@@ -102,7 +102,7 @@ def _with_filters(spec: str, filters: list[str]) -> str:
 
 def _settings(recipes: list[JsonObject], filters: list[str], trust: Trust) -> EnvSettings:
     """Returns the environment settings that all recipes share, if their code is trusted."""
-    names = [each.name for each in fields(EnvSettings)]
+    names = [each.name for each in fields(EnvSettings) if each.name != "start_from"]
     recipe, *others = ({name: each[name] for name in names if name in each} for each in recipes)
     if any(other != recipe for other in others):
         raise RlrecError("The episodes come from several environments.")

@@ -1,19 +1,17 @@
 """The plan of a run whose episodes are those of a dataset."""
 
 import functools
-import json
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import cast
 
 import numpy as np
 
 from rlrec.base.errors import Notify
-from rlrec.base.plain import from_plain, to_plain
+from rlrec.base.plain import to_plain
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import Source, recipe_of_source
-from rlrec.datasets.provenance import canonical, specs_changing, transformed
+from rlrec.datasets.provenance import canonical, specs_changing
 from rlrec.envs.rebuild import Trust, one_at_a_time, settings_of, trusted_settings
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import EnvSettings, Recipe
@@ -21,28 +19,19 @@ from rlrec.options.run import CollectOptions
 from rlrec.options.stored import recipe_from_json
 from rlrec.recording.plan import RunPlan
 from rlrec.recording.reruns.actions import StoredActions
+from rlrec.recording.reruns.options import StoredOptions
 from rlrec.recording.schedule import NO_LIMIT, Assignment, LaterInUnit
 from rlrec.recording.setup import RunSetup
 from rlrec.recording.starts import EpisodeOptions
-from rlrec.values.columns import ACTIONS, MINARI_OPTIONS, RESET_OPTIONS, SEEDS, SOURCES
-from rlrec.values.types import ResetOptions, Value
+from rlrec.values.columns import (
+    ACTIONS,
+    LEAD_IN_OPTION,
+    SEEDS,
+    SOURCES,
+)
+from rlrec.values.types import Value
 
 _STEPS_AT_ONCE = 4096
-
-
-def why_not_rebuilt(source: Source) -> str | None:
-    """Returns why the episodes of a manifest's source cannot be run again, or None if they can."""
-    if not recipe_of_source(source).env:
-        return "the dataset does not say how to make the environment"
-    if not source.get("repeatable", True):
-        return "the simulator does not repeat its episodes"
-    if "agent" in source:
-        return "it holds the actions of only one of the agents"
-    if transformed(source, ACTIONS):
-        return "a transform changed the actions"
-    if source.get("relabelled"):
-        return "it holds an expert's actions in place of those that were taken"
-    return None
 
 
 def environment_of(source: Source) -> str:
@@ -74,26 +63,13 @@ class RerunPlan(RunPlan):
         self.reading = threading.RLock()
         """A lock on the view, which the step loop and the packing thread both read."""
         self.seeds, self._sources = (self.view.column(path).values for path in (SEEDS, SOURCES))
-        self._options = self._stored_options()
+        self._options = StoredOptions(self.view, trust)
         self.starting: int | None = None
         """The number of the episode that was reset last, or is about to be."""
+        self.lead_in_steps = 0
+        """How many steps that episode's reset takes, to get to a start in the middle of another."""
         env = recipe_of_source(contents.manifest.sources[self._sources[0]]).env
         super().__init__(options or CollectOptions(env=env, episodes=len(self.view)), notify)
-
-    def _stored_options(self) -> np.ndarray:
-        """Returns each episode's reset options as JSON or ''. Raises if any is not trusted."""
-        texts = np.full(len(self.view), "", object)
-        for path in (MINARI_OPTIONS, RESET_OPTIONS):
-            if path in self.view.schema and (column := self.view.column(path)).is_json:
-                texts = np.where(column.values != "", column.values, texts)
-        for text in filter(None, set(texts)):
-            self._parse_reset_options(text)
-        return texts
-
-    def _parse_reset_options(self, text: str) -> ResetOptions:
-        """Parses stored reset options from JSON. Raises if they name code that is not trusted."""
-        trusted = trusted_settings({"reset_options": json.loads(text)}, self.trust)
-        return cast(ResetOptions, from_plain(trusted["reset_options"]))
 
     def _set_up(self) -> None:
         """Builds one setup for each distinct environment among the dataset's sources."""
@@ -173,13 +149,18 @@ class RerunPlan(RunPlan):
 
     def has_own_options(self, episodes: np.ndarray) -> bool:
         """Returns whether any of these episodes has stored reset options."""
-        return any(self._options[episodes])
+        return any(self._options.texts[episodes])
 
     def options_of(self, number: int, setup: int) -> EpisodeOptions:
         """Returns an episode's stored reset options, and notes that it is about to start."""
-        self.starting = number
-        options = self._parse_reset_options(text) if (text := self._options[number]) else None
-        return EpisodeOptions(options, options and to_plain(options))
+        with self.reading:
+            options, branch = self._options.of(number), self._options.branch_of(number)
+        stored, legs = options and to_plain(options), branch.lead_in if branch else ()
+        self.starting, self.lead_in_steps = number, sum(len(leg["actions"]) for leg in legs)
+        if branch:
+            options = dict(options or self.setups[setup].recipe.reset_options)
+            options[LEAD_IN_OPTION] = legs
+        return EpisodeOptions(options, stored, branch)
 
     @functools.cached_property
     def _units(self) -> dict[int, list[int]]:

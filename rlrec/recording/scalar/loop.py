@@ -1,5 +1,6 @@
 """The step loop of single environments, one or several side by side."""
 
+import contextlib
 import heapq
 import time
 from collections.abc import Sequence
@@ -14,16 +15,17 @@ from rlrec.policies.policy import Turn
 from rlrec.recording.guarded_env import GuardedEnv
 from rlrec.recording.loop import Loop
 from rlrec.recording.plan import RunPlan
+from rlrec.recording.reruns.comparison import Diverged
 from rlrec.recording.scalar.buffer import EpisodeLog, ScalarBuffer
 from rlrec.recording.scalar.probe import PROBE_AFTER_SECONDS, RepeatProbe
 from rlrec.recording.schedule import NO_LIMIT, Assignment, EpisodeQueue, Failure, blamed
 from rlrec.recording.seeds import Seeds
 from rlrec.recording.setup import SAFETY_CAP
-from rlrec.recording.starts import task_of
+from rlrec.recording.starts import EpisodeOptions, task_of
 from rlrec.recording.units import Unit
 from rlrec.values.columns import VALUES
 from rlrec.values.snapshot import IMMUTABLE, as_dict, snapshot, snapshot_info
-from rlrec.values.types import Env, Info, ResetOptions, Value
+from rlrec.values.types import Env, Info, ResetOptions, ResetResult, Value
 from rlrec.writing.encoder import Encoder, Start
 from rlrec.writing.segmenter import Segmenter
 
@@ -127,6 +129,19 @@ class _WholeUnit:
         if failure.episode in self._wanted:
             self._wanted.remove(failure.episode)
             self._inner.failed(failure)
+
+
+def _reset(
+    env: GuardedEnv, seed: int, options: EpisodeOptions, is_blank: bool
+) -> tuple[EpisodeOptions, ResetResult]:
+    """Begins an episode with these options or else an alternative, and returns which it was."""
+    try:
+        return options, env.reset(seed, options.given, is_blank)
+    except Diverged:
+        for other in options.alternatives:
+            with contextlib.suppress(Diverged):
+                return other, env.reset(seed, other.given, is_blank)
+        raise
 
 
 class ScalarLoop(Loop):
@@ -296,19 +311,24 @@ class ScalarLoop(Loop):
         self._seeds.rewind(slot.rng, number)
         culprit = "making its reset options"
         try:
-            slot.options, stored_options = plan.options_of(number, setup_index)
+            options = plan.options_of(number, setup_index)
             culprit = "reset"
             is_blank = assignment.is_draft and not setup.policy.sees_frames
-            observation, info = slot.env.reset(seed, slot.options, is_blank)
+            options, (observation, info) = _reset(slot.env, seed, options, is_blank)
+            slot.options = options.given
             slot.info = info if type(info) is dict else as_dict(info)
             slot.observation_copy = snapshot(observation)
             slot.observation = observation["state"] if self._state_only else observation
             reset_info = snapshot_info(slot.info) if slot.info and self._keeps_infos else NO_INFO
             culprit, recipe = "--task-from", setup.recipe
-            slot.task = task_of(slot, recipe.task_from) if recipe.task_from else recipe.task
+            slot.task = recipe.task or options.task
+            if recipe.task_from and not slot.task:
+                slot.task = task_of(slot, recipe.task_from)
             culprit = "the policy's start"
             self._policy.start(slot)
-            slot.start = Start(seed, slot.source, reset_info, stored_options, slot.task)
+            slot.start = Start(
+                seed, slot.source, reset_info, options.stored, slot.task, options.branch
+            )
         except USERS_ERRORS as error:
             slot.start = Start(seed)
             self._fail(queue, slot, culprit, error)

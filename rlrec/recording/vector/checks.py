@@ -5,7 +5,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorRewardWrapper
 
 from rlrec.base.errors import UnresumableError
 from rlrec.envs.batched.batches import NEXT_STEP, SAME_STEP
-from rlrec.envs.make import layers
+from rlrec.envs.wrapper import layers
 from rlrec.recording.vector.held_steps import Rows
 from rlrec.values.types import VectorEnvLike
 

@@ -259,7 +259,7 @@ class Rollout:
         for alone in lanes[:, None]:
             while (place := self._places[alone].item()) >= 0:
                 try:
-                    own, as_json = own_options(self._lineup.numbers.item(place))
+                    own, as_json, *_ = own_options(self._lineup.numbers.item(place))
                 except USERS_ERRORS as error:
                     self._fail_each({alone.item(): error}, "making its reset options")
                     self._places[alone] = self._next_episodes.take(alone)

@@ -20,7 +20,7 @@ from rlrec.envs.batched.batches import (
     split_infos,
 )
 from rlrec.envs.batched.simulator import DeviceLanes
-from rlrec.envs.make import layers
+from rlrec.envs.wrapper import layers
 from rlrec.recording.vector.buffer import HAS_FINAL, LANES, OUTPUTS, VectorBuffer
 from rlrec.recording.vector.checks import AutoresetCheck, SkippedStepCheck
 from rlrec.recording.vector.held_steps import Rows

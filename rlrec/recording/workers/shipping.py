@@ -17,10 +17,12 @@ from rlrec.base.checks import as_tuple
 from rlrec.base.errors import RlrecError
 from rlrec.base.loading import file_of
 from rlrec.base.types import Keywords, Spec
+from rlrec.datasets.dataset import contents_of
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Recipe, split_agent
 from rlrec.options.run import CollectOptions
 from rlrec.policies.make import files_of
+from rlrec.stores.place import LocalPlace
 
 MAX_BYTES = 2 << 30
 _PATH_OPTIONS = [each.name for each in options_of(Recipe) if each.kind.is_path]
@@ -55,6 +57,7 @@ def pack(recipe: CollectOptions) -> tuple[ShippedFiles, CollectOptions]:
     specs = [split_agent(spec)[1] for value in values for spec in as_tuple(value)]
     named = [file for spec in specs if isinstance(spec, str) and (file := file_of(spec))]
     paths = {os.path.abspath(file) for file in [*named, *chain(*map(files_of, recipes))]}
+    paths.update(*map(_files_of_dataset, {each.start_from for each in recipes if each.start_from}))
     folders = [os.getcwd(), *(os.path.dirname(path) for path in paths if path.endswith(".py"))]
     for name, module in list(sys.modules.items()):
         top, file = name.partition(".")[0], vars(module).get("__file__") if module else None
@@ -62,13 +65,24 @@ def pack(recipe: CollectOptions) -> tuple[ShippedFiles, CollectOptions]:
         if top != "rlrec" and file and file.endswith(".py") and file.startswith(homes):
             paths.add(file)
     if sum(map(os.path.getsize, paths)) > MAX_BYTES:
-        raise RlrecError("The policy's files pass 2 GiB, too much to send. Name it as hf://...")
+        raise RlrecError(
+            "The run's files pass 2 GiB, too much to send. Name a policy as hf://..., and put the "
+            "dataset of --start-from on S3."
+        )
     files = {path: Path(path).read_bytes() for path in paths}
 
     def expanded(spec: Spec) -> Spec:
         return os.path.expanduser(spec) if isinstance(spec, str | os.PathLike) else spec
 
     return ShippedFiles(files, os.getcwd(), folders), _map_specs(recipe, expanded)
+
+
+def _files_of_dataset(dataset: str) -> Iterator[str]:
+    """Yields the absolute path of each file of a dataset, unless it is on S3."""
+    for place in contents_of(dataset).places:
+        if isinstance(place, LocalPlace):
+            path = Path(os.path.abspath(str(place)))
+            yield from (str(each) for each in (path, *path.rglob("*")) if each.is_file())
 
 
 def _map_specs(options: CollectOptions, change: Callable[[Spec], Spec]) -> CollectOptions:

@@ -72,7 +72,7 @@ def test_a_shorter_run_is_the_start_of_a_longer_one(loop):
 
 
 def test_conditions_keep_the_first_episodes_that_meet_them(loop):
-    least = int(np.median(loop.whole.lengths)) + 1
+    least = min(int(np.median(loop.whole.lengths)) + 1, int(loop.whole.lengths.max()))
     meeting = np.flatnonzero(loop.whole.lengths >= least)
     found = loop.collect("long.h5", episodes=len(meeting), min_length=least)
     assert found.digest == loop.digest_of(meeting.tolist())

@@ -19,7 +19,7 @@ from rlrec.base.literals import parse_value
 from rlrec.base.loading import name_of, split_arguments
 from rlrec.base.types import Keywords
 from rlrec.base.wording import listed
-from rlrec.envs.make import layers
+from rlrec.envs.wrapper import layers
 from rlrec.policies.checkpoints.sb3.zoo import NOT_LITERAL, Settings, ZooWrapper
 from rlrec.policies.checkpoints.statistics import ValueUnit
 from rlrec.policies.policy import Task
