@@ -124,6 +124,13 @@ def hash_file(path: str | Path) -> str:
         return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def hash_files(files: list[Path]) -> str:
+    hashes = [hash_file(file) for file in files]
+    if len(hashes) == 1:
+        return hashes[0]
+    return "sha256:" + hashlib.sha256(" ".join(hashes).encode()).hexdigest()
+
+
 def hash_source(target: Spec) -> str | None:
     """Returns the hash of the file that defines a function, class or object, if it has one."""
     file = getattr(inspect.getmodule(getattr(target, "func", target)), "__file__", None)

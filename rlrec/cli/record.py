@@ -42,7 +42,7 @@ if TYPE_CHECKING:
         ),
         "Policy": (
             "--policy --weights --stochastic --epsilon --action-noise --action-chunk --squashed "
-            "--vecnormalize --trust-checkpoint --device"
+            "--policy-key --vecnormalize --trust-checkpoint --device"
         ),
         "Corrections": (
             "--expert --expert-share --expert-when --expert-option --start-from --start-step "

@@ -60,6 +60,7 @@ def collect(
     epsilon: float = 0.0,
     action_noise: float = 0.0,
     action_chunk: int | None = None,
+    policy_keys: Mapping[str, str] | None = None,
     vecnormalize: PathLike | Sequence[PathLike] | None = None,
     trust_checkpoint: bool = False,
     device: str | None = None,
@@ -152,6 +153,8 @@ def collect(
             their range.
         action_chunk: For a policy that gives at least this many actions at once, after how many
             steps to ask it again.
+        policy_keys: For a LeRobot policy, the part of the observation that goes into each of its
+            inputs, where that is not what an export calls by the input's name.
         vecnormalize: The file of a checkpoint's VecNormalize statistics, "none", or a list with one
             for each checkpoint. By default rlrec looks beside the checkpoint.
         trust_checkpoint: Whether a checkpoint may run code when it loads.

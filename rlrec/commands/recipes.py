@@ -19,6 +19,7 @@ from rlrec.datasets.dataset import Input, contents_of
 from rlrec.datasets.journal.series import is_past_default_bound
 from rlrec.datasets.manifest import Manifest, Run, Source
 from rlrec.datasets.provenance import canonical
+from rlrec.options.checkpoint_series import with_hub_prefix
 from rlrec.options.declare import PAIRS, Option, options_of
 from rlrec.options.recipe import split_agent
 from rlrec.options.run import CollectOptions
@@ -129,6 +130,8 @@ def _resolve_path(spec: str, folder: Path, option: Option) -> str:
         any(glob.glob(each, root_dir=root) for each in patterns) for root in (".", folder)
     )
     is_only_here = here and not beside and option.name != "output"
+    if not (here or beside) and option.name in ("policy", "expert"):
+        is_only_here = with_hub_prefix(spec) != spec
     return (file if is_only_here else os.path.join(folder, file)) + separator + rest
 
 

@@ -51,8 +51,6 @@ SINGLE_VALUES = "single_values"
 """The key in an origin's details of the names of the arrays that became `meta`."""
 TYPES = "types"
 """The key in an origin's details of each array's dtype and the shape of its rows, by its name."""
-PIXELS, DEPTH, STATE = "pixels", "depth", "state"
-"""The keys of an observation that has camera frames."""
 
 
 def provenance(contents: Contents, json_columns: list[str]) -> str:

@@ -1,6 +1,8 @@
 """The checkpoints of a training run, from a folder or a glob, in the order of their steps."""
 
+import contextlib
 import glob
+import importlib.util
 import os
 import re
 import zipfile
@@ -16,6 +18,9 @@ ZOO_METRICS = "train_eval_metrics.zip"
 """The Zoo's repositories hold this archive beside the checkpoint."""
 BRAX_SETTINGS = "[ps][pa][oc]_network_config.json"
 """A glob for the file that makes a folder a checkpoint of Brax's PPO or SAC."""
+LEROBOT_SETTINGS = "config.json"
+_LEROBOT_FOLDER = "pretrained_model"
+HUB = "hf://"
 MAX_POLICIES = 1000
 RESIDENT_BYTES = 32 << 20
 _HEAD_BYTES = 1 << 24
@@ -28,20 +33,44 @@ class OnDemand(str):
 def checkpoints_in(path: Path) -> list[Path]:
     """Returns the checkpoints directly in a folder, or `path` itself if it is one.
 
-    Playground keeps those of a run one level further down.
+    Playground and LeRobot keep those of a run further down.
     """
+    if _is_lerobots(path / _LEROBOT_FOLDER):
+        return [path / _LEROBOT_FOLDER]
     if _is_checkpoint(path) or not path.is_dir():
         return list(filter(_is_checkpoint, [path]))
     found = list(filter(_is_checkpoint, sorted(path.iterdir())))
     if (path / "params/agent.yaml").is_file():  # a run of rsl_rl, which may hold exports too
         found = [each for each in found if each.match("model_*.pt")] or found
-    return found or [each.parent for each in sorted(path.glob(f"checkpoints/*/{BRAX_SETTINGS}"))]
+    # LeRobot's `last` is a link to one of its numbered folders.
+    deeper = (f"checkpoints/*/{BRAX_SETTINGS}", f"checkpoints/[0-9]*/{_LEROBOT_FOLDER}/config.json")
+    patterns = (*deeper, deeper[1].removeprefix("checkpoints/"))
+    return found or sorted(each.parent for pattern in patterns for each in path.glob(pattern))
 
 
 def _is_checkpoint(path: Path) -> bool:
     if path.is_file():
         return path.suffix in SUFFIXES and path.name != ZOO_METRICS
-    return any(path.glob(BRAX_SETTINGS))
+    return any(path.glob(BRAX_SETTINGS)) or _is_lerobots(path)
+
+
+def _is_lerobots(folder: Path) -> bool:
+    settings = folder / LEROBOT_SETTINGS
+    with contextlib.suppress(OSError), settings.open("rb") as file:
+        return b'"input_features"' in file.read(_HEAD_BYTES)
+    return False
+
+
+def with_hub_prefix(spec: Spec) -> Spec:
+    """Returns `hf://owner/repo` for the bare id that LeRobot's users know, and else `spec`."""
+    match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", spec) if isinstance(spec, str) else None
+    if not match or os.path.exists(match[1]) or spec.endswith((*SUFFIXES, ".py")):
+        return spec
+    return HUB + spec if importlib.util.find_spec("lerobot") else spec
+
+
+def _size(path: Path) -> int:
+    return sum(each.stat().st_size for each in (path, *path.glob("*.safetensors")))
 
 
 def series_of(spec: Spec) -> list[Spec]:
@@ -58,7 +87,7 @@ def series_of(spec: Spec) -> list[Spec]:
             "Choose some with a glob."
         )
     # Episodes take turns over the checkpoints, so a cache of only some would never be hit.
-    are_too_big = len(files) > 1 and sum(map(os.path.getsize, files)) > RESIDENT_BYTES
+    are_too_big = len(files) > 1 and sum(map(_size, files)) > RESIDENT_BYTES
     kind = OnDemand if are_too_big else str
     return list(map(kind, _in_training_order(files, spec)))
 

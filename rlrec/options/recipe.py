@@ -14,7 +14,7 @@ from rlrec.base.errors import UsageError, suggest
 from rlrec.base.literals import parse_size, parse_weights
 from rlrec.base.types import Keywords, PathLike, Spec
 from rlrec.base.wording import is_printable, listed
-from rlrec.options.checkpoint_series import MAX_POLICIES, series_of
+from rlrec.options.checkpoint_series import MAX_POLICIES, series_of, with_hub_prefix
 from rlrec.options.declare import (
     PAIRS,
     SWITCH,
@@ -230,7 +230,12 @@ def split_agent(spec: Spec, folder: PathLike = "") -> tuple[str, Spec]:
     return match[1], match[2]
 
 
-EXPERT_OPTIONS = ("weights", "stochastic", "squashed", "action_chunk", "vecnormalize")
+_POLICIES = specs("SPEC", paths_except=("random", "heuristic"))._replace(
+    check=lambda given, flag: tuple(map(with_hub_prefix, as_tuple(given)))
+)
+EXPERT_OPTIONS = (
+    "weights", "stochastic", "squashed", "action_chunk", "policy_keys", "vecnormalize",
+)  # fmt: skip
 """The options of a policy that --expert-option can give to the expert."""
 
 
@@ -239,7 +244,7 @@ class Behaviour(Options):
     """The options that choose the actions."""
 
     policy: tuple[Spec, ...] = option(
-        specs("SPEC", paths_except=("random", "heuristic")),
+        _POLICIES,
         "random (default), heuristic, file.py:name, a checkpoint, or a folder or glob of them. "
         "AGENT=SPEC sets the policy of one of several agents.",
         ("random",),
@@ -270,6 +275,12 @@ class Behaviour(Options):
         whole(1, MAX_ACTION_CHUNK)._replace(metavar="K"),
         "The policy gives at least K actions at once, and is asked again after K steps.",
     )
+    policy_keys: Keywords = option(
+        PAIRS,
+        "Feed an input of a LeRobot policy from this part of the observation, as in "
+        "observation.images.top=pixels/corner.",
+        flag="--policy-key",
+    )
     # A resume compares the statistics by their content, which is part of the policy's hash.
     vecnormalize: tuple[str, ...] = option(
         specs("FILE", paths_except=("auto", "none")),
@@ -287,7 +298,7 @@ class Behaviour(Options):
     )
     # A resume compares the expert by its content, as it does the policy.
     expert: tuple[Spec, ...] = option(
-        specs("SPEC", paths_except=("random", "heuristic")),
+        _POLICIES,
         "Store what this policy would do in each step. It can be anything that --policy takes.",
         must_match=False,
     )

@@ -9,9 +9,8 @@ from rlrec.base.tree import split_key
 from rlrec.filters.chain import EpisodeFilters, FilterChain
 from rlrec.filters.keys import Pick
 from rlrec.policies.policy import Choice, Policy, PolicyWrapper, Turn
+from rlrec.values.robot_names import PIXELS
 from rlrec.values.types import Value
-
-PIXELS = "pixels"
 
 
 def frames_in(chain: FilterChain, stored: Any, rendered: Any) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import gymnasium
@@ -27,6 +27,8 @@ from rlrec.values.columns import OUTPUT_ROOTS
 from rlrec.values.numbers import BadValue
 from rlrec.values.packing import pack_rows
 from rlrec.values.types import Batch, Env, Info, Value
+
+_ONE_QUEUE = "This policy has one queue of actions for a whole batch."
 
 
 class _CallersTurn(Turn):
@@ -52,6 +54,8 @@ class LoadedPolicy:
 
     def __deepcopy__(self, memo: dict[int, object]) -> "LoadedPolicy":
         """Returns a policy for another episode at the same time, which shares the network."""
+        if self._policy.starts_together:
+            raise UsageError(f"{_ONE_QUEUE} Call load_policy for each episode that runs at once.")
         other, turn = copy.copy(self), _CallersTurn(self._env)
         other._turn, turn.rng = turn, copy.deepcopy(self._turn.rng)
         return other
@@ -130,6 +134,8 @@ class LoadedPolicy:
                     f"decide_batch got {len(rows)} observations, but {len(each)} in `{name}`. "
                     "Give one for each."
                 )
+        if self._policy.starts_together and any(is_first) != all(is_first):
+            raise UsageError(f"{_ONE_QUEUE} Begin all episodes of a batch in the same step.")
         for row, (rng, begins) in enumerate(zip(rngs, is_first)):
             if rng not in self._turns:
                 self._turns[rng] = _CallersTurn(None)
@@ -188,6 +194,7 @@ def load_policy(
     epsilon: float = 0.0,
     action_noise: float = 0.0,
     action_chunk: int | None = None,
+    policy_keys: Mapping[str, str] | None = None,
     vecnormalize: PathLike | Sequence[PathLike] | None = None,
     trust_checkpoint: bool = False,
     device: str | None = None,
@@ -209,6 +216,8 @@ def load_policy(
             their range.
         action_chunk: For a policy that gives at least this many actions at once, after how many
             steps to ask it again.
+        policy_keys: For a LeRobot policy, the part of the observation that goes into each of its
+            inputs, where that is not what an export calls by the input's name.
         vecnormalize: The file of a checkpoint's observation statistics, `auto` to look for it, or
             `none`. A list has one for each checkpoint.
         trust_checkpoint: Allow a checkpoint to run code when it loads.
@@ -220,7 +229,7 @@ def load_policy(
     """
     behaviour = Behaviour(
         spec, cast(tuple[float, ...] | None, weights), stochastic, squashed, epsilon, action_noise,
-        action_chunk, as_tuple(vecnormalize), trust_checkpoint, device,
+        action_chunk, dict(policy_keys or {}), as_tuple(vecnormalize), trust_checkpoint, device,
     )  # fmt: skip
     if prefix := batched_prefix(env):
         with contextlib.closing(make_vector_env(EnvSettings(env), 1, 0, device or CPU)) as lanes:

@@ -12,11 +12,11 @@ from rlrec.base.devices import CUDA, check_device
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.loading import file_of, inherits_from, name_of
 from rlrec.base.types import Spec
-from rlrec.options.checkpoint_series import OnDemand
+from rlrec.options.checkpoint_series import HUB, LEROBOT_SETTINGS, OnDemand
 from rlrec.options.recipe import Behaviour, EnvSettings, split_agent
 from rlrec.policies.agents import AgentsPolicy
 from rlrec.policies.batched import BatchedPolicy, is_batched
-from rlrec.policies.checkpoints import HUB, Request
+from rlrec.policies.checkpoints import Request
 from rlrec.policies.chunks import ChunkedPolicy
 from rlrec.policies.expert import WithExpert
 from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
@@ -34,6 +34,7 @@ BUILT_IN: dict[str, Callable[[Task], Policy]] = {
     "random": RandomPolicy,
     "heuristic": heuristic_for,
 }
+_MAY_BE_SQUASHED = {"script", "onnx", "torchscript", "torch.export", "lerobot"}
 
 
 def make_policy(behaviour: Behaviour, task: Task) -> Policy:
@@ -44,7 +45,7 @@ def make_policy(behaviour: Behaviour, task: Task) -> Policy:
     policy = _make_mixture(behaviour, task)
     if behaviour.expert:
         try:
-            expert = _make_mixture(behaviour.of_expert, task)
+            expert = _make_mixture(behaviour.of_expert, replace(task, is_for_labels=True))
         except RlrecError as error:
             error.add_note("(This is about --expert, whose options go in --expert-option.)")
             raise
@@ -83,12 +84,14 @@ def _make_mixture(behaviour: Behaviour, task: Task) -> Policy:
     if behaviour.stochastic:
         _check_sampling(without_exploration)
     kinds = {policy.describe()[0]["kind"] for policy in without_exploration}
-    if behaviour.squashed and not kinds & {"script", "onnx", "torchscript", "torch.export"}:
+    if behaviour.squashed and not kinds & _MAY_BE_SQUASHED:
         raise UsageError(
-            "--squashed is for scripts, and for ONNX, TorchScript and torch.export files. Drop it: "
-            "the actions of any other policy are scaled already, as in its training."
+            "--squashed is for scripts, LeRobot, and ONNX, TorchScript and torch.export files. "
+            "Drop it: the actions of any other policy are scaled already, as in its training."
         )
-    if behaviour.action_chunk:
+    if behaviour.policy_keys and kinds - {"lerobot", "random"} and "lerobot" not in kinds:
+        raise UsageError("--policy-key names the inputs of a LeRobot checkpoint. Drop it.")
+    if behaviour.action_chunk and "lerobot" not in kinds:
         _check_chunks(without_exploration)
     if len(policies) == 1:
         return policies[0]
@@ -106,14 +109,14 @@ def value_function(
 
     The values are float32, in the units of the environment's rewards.
     """
-    from rlrec.policies.checkpoints.load import load_checkpoint
+    from rlrec.policies.checkpoints.load import load_checkpoint, locate
     from rlrec.policies.checkpoints.policy import values_of
 
     if not _is_checkpoint(spec):
         raise UsageError(f"{name_of(spec)} has no values. Name a checkpoint.")
     behaviour = Behaviour((spec,), vecnormalize=vecnormalize, trust_checkpoint=trust_checkpoint)
     request = Request.of(spec, _statistics_for_each(behaviour)[0], behaviour)
-    return values_of(load_checkpoint(request, task), values_fit)
+    return values_of(load_checkpoint(locate(request.spec), request, task), values_fit)
 
 
 def files_of(behaviour: Behaviour) -> list[Path]:
@@ -133,20 +136,7 @@ def files_of(behaviour: Behaviour) -> list[Path]:
 def _make_one(spec: Spec, statistics: str, behaviour: Behaviour, task: Task) -> Policy:
     """Returns the checkpoint, built-in policy or script that `spec` names, without exploration."""
     if _is_checkpoint(spec):
-        # Imported here, so that a run without checkpoints does not wait for their readers.
-        from rlrec.policies.checkpoints.load import load_checkpoint
-        from rlrec.policies.checkpoints.policy import CheckpointPolicy, OnDemandPolicy
-
-        def load() -> CheckpointPolicy:
-            checkpoint = load_checkpoint(request := Request.of(spec, statistics, behaviour), task)
-            if not isinstance(spec, OnDemand):  # each source loads it, to check that it fits
-                spaces = key_of_spaces(task.observation_space, task.action_space)
-                key = request, checkpoint.description["hash"], spaces
-                network = task.models.first_of(key, checkpoint.network)
-                checkpoint = replace(checkpoint, network=network)
-            return CheckpointPolicy(checkpoint, task, behaviour.stochastic)
-
-        return OnDemandPolicy(load) if isinstance(spec, OnDemand) else load()
+        return _make_checkpoint(spec, statistics, behaviour, task)
     if isinstance(spec, str) and spec in BUILT_IN:
         return BUILT_IN[spec](task)
     named = os.fspath(spec) if isinstance(spec, os.PathLike) else spec
@@ -162,6 +152,31 @@ def _make_one(spec: Spec, statistics: str, behaviour: Behaviour, task: Task) -> 
     policy = kind(script, squashed.task if squashed else task, squashed)
     size = behaviour.action_chunk
     return ChunkedPolicy(policy, task.action_space, size) if size else policy
+
+
+def _make_checkpoint(spec: Spec, statistics: str, behaviour: Behaviour, task: Task) -> Policy:
+    # Imported here, so that a run without checkpoints does not wait for their readers.
+    from rlrec.policies.checkpoints.load import load_checkpoint, locate
+    from rlrec.policies.checkpoints.policy import CheckpointPolicy, OnDemandPolicy
+
+    request = Request.of(spec, statistics, behaviour)
+    if (path := locate(request.spec)).name == LEROBOT_SETTINGS:
+        from rlrec.policies.checkpoints.lerobot.policy import LeRobotPolicy
+
+        if statistics != "auto":
+            raise UsageError(f"{request.spec} holds its own normaliser. Drop --vecnormalize.")
+        return LeRobotPolicy(path, request.spec, behaviour, task)
+
+    def load() -> CheckpointPolicy:
+        checkpoint = load_checkpoint(path, request, task)
+        if not isinstance(spec, OnDemand):  # each source loads it, to check that it fits
+            spaces = key_of_spaces(task.observation_space, task.action_space)
+            key = request, checkpoint.description["hash"], spaces
+            network = task.models.first_of(key, checkpoint.network)
+            checkpoint = replace(checkpoint, network=network)
+        return CheckpointPolicy(checkpoint, task, behaviour.stochastic)
+
+    return OnDemandPolicy(load) if isinstance(spec, OnDemand) else load()
 
 
 def _is_checkpoint(spec: Spec) -> bool:

@@ -91,6 +91,8 @@ class Task:
     """The class names of the wrappers around the environment, outermost first."""
     values_only: bool = False
     """Whether only the policy's values are used, so that the action bounds do not matter."""
+    is_for_labels: bool = False
+    """Whether another policy acts, so that actions which were planned ahead would be outdated."""
     sticky_actions: float | None = None
     """In an Atari game, the chance that a frame repeats the action before."""
     device: str | None = None

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rlrec.base.errors import UsageError, suggest
-from rlrec.base.keys import unescape
 from rlrec.base.wording import listed
 from rlrec.filters.numeric import ScaleActions
-from rlrec.formats.exchange import DEPTH, PIXELS, STATE, TYPES
+from rlrec.formats.exchange import TYPES
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.aligned import NEXT_INFOS, Aligned, final_of_shifted_info, own_path
 from rlrec.formats.exporting.imported import unite_columns
 from rlrec.formats.exporting.job import Job
+from rlrec.values import robot_names
 from rlrec.values.columns import (
     ACTIONS,
     EXPERT_ACTIONS,
@@ -35,6 +35,7 @@ from rlrec.values.columns import (
     paths_under,
 )
 from rlrec.values.numbers import narrowed
+from rlrec.values.robot_names import DEPTH, PIXELS
 
 CAMERA, ARRAY = "camera", "array"
 """Two kinds of feature. The others are `DEPTH` and `TEXT`."""
@@ -43,7 +44,6 @@ _NAME = re.compile(r"\w[\w.-]{0,99}(/\w[\w.-]{0,99}){0,9}")
 _UNFIT_NAME = re.compile(r"(^|/)(\.[^/]*)?(/|$)|[\\,*\x00-\x1f]")
 """Matches an import's name for arrays that it set side by side, or one that is no safe path."""
 _SMALLEST_PICTURE = 16
-_ROBOT_STATES = ("", "agent_pos")
 
 
 class Convention(NamedTuple):
@@ -153,11 +153,8 @@ def features_of(job: Job, convention: Convention) -> list[Feature]:
 
 
 def label_of(path: str) -> str:
-    """Returns a column's keys joined as one name, without a leading state, pixels or depth."""
-    keys = [str(unescape(part)) for part in own_path(path).split("/")[1:]]
-    if keys and keys[0] in (STATE, PIXELS, DEPTH):
-        del keys[0]
-    return re.sub(r"[^\w.-]|^[.-]", "_", "_".join(keys))
+    """Returns the keys of the dataset's column behind an export's, joined as one name."""
+    return robot_names.label_of(own_path(path))
 
 
 def paths_of(features: list[Feature]) -> list[str]:
@@ -255,8 +252,8 @@ def _default_names(
     vectors = [path for path in paths if len(schema[path].shape) < 2]
     state = [path for path in vectors if not label_of(path)]
     if convention.joins_state and not any(each.role == OBSERVATION for each in original):
-        state = [path for path in vectors if label_of(path) in _ROBOT_STATES][:1]
-        state = state or [path for path in vectors if label_of(path) != "environment_state"]
+        chosen = robot_names.robots_state(list(map(own_path, vectors)))
+        state = [path for path in vectors if own_path(path) in chosen]
         rounded = _rounded(state, [schema[path] for path in state])
         state = [path for path in state if path not in rounded]
     if state:

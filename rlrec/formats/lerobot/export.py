@@ -11,7 +11,7 @@ from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.outcomes import Outcomes, is_true
 from rlrec.datasets.units import ELEMENT_NAMES
-from rlrec.formats.exchange import DEPTH, FPS, STATE, provenance_of_meta
+from rlrec.formats.exchange import FPS, provenance_of_meta
 from rlrec.formats.exporting import demonstrations, fit
 from rlrec.formats.exporting.aligned import own_path
 from rlrec.formats.exporting.features import (
@@ -34,6 +34,7 @@ from rlrec.formats.lerobot.original import Original, as_millimetres
 from rlrec.formats.lerobot.tables import Statistics, samples_of
 from rlrec.values import columns
 from rlrec.values.columns import REWARDS, TERMINATEDS, TEXT, TRUNCATEDS, Block
+from rlrec.values.robot_names import DEPTH, STATE
 
 VERSION = "v3.0"
 VALIDATION = "val"

@@ -16,7 +16,6 @@ from rlrec.base.wording import listed
 from rlrec.formats.arrays.columns import add_tasks
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.containers.arrow_tables import BatchReader
-from rlrec.formats.exchange import DEPTH, PIXELS, STATE
 from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import Array, ArrayFile, array_with_gaps
 from rlrec.formats.importing.images import EncodedRows, decode_image
@@ -29,6 +28,7 @@ from rlrec.formats.lerobot.tables import PURPOSE
 from rlrec.formats.lerobot.video import VideoRows
 from rlrec.values import columns
 from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
+from rlrec.values.robot_names import DEPTH, PIXELS, STATE
 
 FORMAT = "lerobot"
 _SIGNALS = {

@@ -11,7 +11,6 @@ import numpy as np
 from rlrec.base.keys import unescape
 from rlrec.base.optional import require
 from rlrec.base.types import JsonObject
-from rlrec.formats.exchange import DEPTH
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.features import ARRAY, CAMERA, Feature
 from rlrec.formats.exporting.job import Job
@@ -19,6 +18,7 @@ from rlrec.formats.lerobot import layout
 from rlrec.formats.lerobot.tables import PURPOSE
 from rlrec.values.columns import TEXT, Block, Column
 from rlrec.values.jsontext import from_json
+from rlrec.values.robot_names import DEPTH
 from rlrec.values.schema import presence
 
 if TYPE_CHECKING:

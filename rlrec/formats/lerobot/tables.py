@@ -12,12 +12,12 @@ from rlrec.base.optional import require
 from rlrec.base.threads import in_threads
 from rlrec.base.types import JsonObject
 from rlrec.datasets.dimensions import Dimensions
-from rlrec.formats.exchange import DEPTH
 from rlrec.formats.exporting.demonstrations import image_file
 from rlrec.formats.exporting.features import ARRAY, Feature
 from rlrec.formats.lerobot import layout
 from rlrec.values.columns import TEXT
 from rlrec.values.jsontext import from_json
+from rlrec.values.robot_names import DEPTH
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -17,7 +17,6 @@ from rlrec.datasets.view import rows_in_block
 from rlrec.formats.arrays.columns import add_tasks
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.containers.tables import copied
-from rlrec.formats.exchange import STATE
 from rlrec.formats.importing.file import Array, ArrayFile, array_with_gaps, key_flag
 from rlrec.formats.importing.layouts import ENVLOGGER
 from rlrec.formats.importing.roles import FINAL_ROWS
@@ -38,6 +37,7 @@ from rlrec.values.columns import (
     paths_under,
 )
 from rlrec.values.infos import pack_values
+from rlrec.values.robot_names import STATE
 from rlrec.values.snapshot import snapshot_info
 from rlrec.values.types import Value
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from rlrec.base.types import PathLike
 from rlrec.options.recipe import Behaviour
 
-HUB = "hf://"
-
 
 @dataclass(frozen=True)
 class Request:

@@ -172,7 +172,7 @@ def _randomised(batch: Batch, rng: np.random.Generator, scale: float) -> Batch:
     return map_leaves(shake, batch)
 
 
-def _looks_squashed(actions: np.ndarray, bounds: Bounds) -> bool:
+def looks_squashed(actions: np.ndarray, bounds: Bounds) -> bool:
     """Returns whether a model's actions reach ±1 and no further, unlike the space's bounds."""
     if not _NEARLY_ONE < np.abs(actions).max() <= 1 + _ROUNDING:
         return False
@@ -235,7 +235,7 @@ class ExportedNetwork(Network):
                 "mean may be the value before tanh. Add --squashed to apply tanh and scale the "
                 "result to the bounds, or --no-squashed if the mean is the action."
             )
-        if _looks_squashed(np.concatenate([a["action"] for a in answers]), self._bounds):
+        if looks_squashed(np.concatenate([a["action"] for a in answers]), self._bounds):
             raise RlrecError(
                 f"The actions of {self._name} seem squashed to ±1, as those of SAC's actor are, "
                 f"but {self._task.name} takes {self._task.action_space}. Add --squashed to scale "

@@ -1,13 +1,13 @@
 """Finding a checkpoint on disk or on the Hugging Face Hub, telling its kind, and loading it."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import glob
-import hashlib
 import os
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -16,11 +16,17 @@ import gymnasium
 
 from rlrec.base.devices import CUDA, device_entry
 from rlrec.base.errors import RlrecError, UsageError, describe_error, warn
-from rlrec.base.loading import hash_file
+from rlrec.base.loading import hash_files
 from rlrec.base.optional import require
-from rlrec.options.checkpoint_series import BRAX_SETTINGS, SUFFIXES, ZOO_METRICS, checkpoints_in
-from rlrec.policies.checkpoints import (
+from rlrec.options.checkpoint_series import (
+    BRAX_SETTINGS,
     HUB,
+    LEROBOT_SETTINGS,
+    SUFFIXES,
+    ZOO_METRICS,
+    checkpoints_in,
+)
+from rlrec.policies.checkpoints import (
     Request,
     archive,
     brax,
@@ -29,6 +35,7 @@ from rlrec.policies.checkpoints import (
     rsl_rl,
     torch_model,
 )
+from rlrec.policies.checkpoints.lerobot import saved as lerobot
 from rlrec.policies.checkpoints.network import Checkpoint
 from rlrec.policies.checkpoints.sb3 import load as sb3
 from rlrec.policies.policy import Task
@@ -67,19 +74,18 @@ KINDS = {
 _EXPORT_IT = "Export the policy to ONNX or with torch.export, as docs/checkpoints.md shows."
 
 
-def load_checkpoint(request: Request, task: Task) -> Checkpoint:
-    """Finds or downloads a checkpoint of any kind, loads it, and describes it for the manifest."""
-    try:
-        path = _locate(request.spec)
+def load_checkpoint(path: Path, request: Request, task: Task) -> Checkpoint:
+    """Loads a checkpoint that `locate` has found, and describes it for the manifest."""
+    if path.name == LEROBOT_SETTINGS:
+        raise RlrecError(f"{request.spec} is a policy of LeRobot, which gives no state values.")
+    with _reading(request.spec):
         kind = _kind_of(path, request.spec)
         if kind == "onnx" and request.spec.startswith(HUB):
             _download(request.spec, onnx_model.external_data(path, request.spec))
         if kind in ("brax", "rsl_rl") and request.vecnormalize != "auto":
             raise UsageError(f"{request.spec} holds its own normaliser. Drop --vecnormalize.")
         checkpoint = KINDS[kind].load(path, request, task)
-        digest = _hash_files([path, *KINDS[kind].companions(path, request)])
-    except OSError as error:
-        raise RlrecError(f"Cannot read the checkpoint {request.spec}: {error}") from error
+        digest = hash_files([path, *KINDS[kind].companions(path, request)])
     _warn_of_other_env(path, request.spec, task)
     description = {"name": request.spec, "kind": kind, "hash": digest, **checkpoint.description}
     if statistics := checkpoint.inputs.statistics:
@@ -95,15 +101,30 @@ def local_files(request: Request) -> list[Path]:
     """Returns a checkpoint's local file, if it has one, and those that loading it reads."""
     if request.spec.startswith(HUB):
         return exported.companions(Path(), request)
-    path = _locate(request.spec)
+    path = locate(request.spec)
+    if path.name == LEROBOT_SETTINGS:
+        return [path, *lerobot.companions(path)]
     return [path, *KINDS[_kind_of(path, request.spec)].companions(path, request)]
 
 
-def _locate(spec: str) -> Path:
+@contextlib.contextmanager
+def _reading(spec: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RlrecError(f"Cannot read the checkpoint {spec}: {error}") from error
+
+
+def locate(spec: str) -> Path:
     """Returns the file of the checkpoint that `spec` names, after downloading it if need be.
 
-    For a checkpoint of Brax, which is a folder, that is the file of its settings.
+    For a checkpoint of Brax or LeRobot, which is a folder, that is the file of its settings.
     """
+    with _reading(spec):
+        return _locate(spec)
+
+
+def _locate(spec: str) -> Path:
     path = _download(spec) if spec.startswith(HUB) else Path(spec).expanduser()
     # Stable-Baselines3 lets one leave out the suffix, and the Zoo has a folder of that name too.
     if not path.is_file() and os.path.isfile(f"{path}.zip"):
@@ -116,10 +137,12 @@ def _locate(spec: str) -> Path:
         held = (
             f"several checkpoints: {names}"
             if found
-            else f"no {', '.join(SUFFIXES)} file, nor a checkpoint of Brax"
+            else f"no {', '.join(SUFFIXES)} file, nor a checkpoint of Brax or LeRobot"
         )
         raise UsageError(f"{spec} holds {held}. Name the file, as in {spec.rstrip('/')}/FILE.")
-    return next(found[0].glob(BRAX_SETTINGS)) if found[0].is_dir() else found[0]
+    if not found[0].is_dir():
+        return found[0]
+    return next(found[0].glob(BRAX_SETTINGS), found[0] / LEROBOT_SETTINGS)
 
 
 def _kind_of(path: Path, name: str) -> str:
@@ -152,15 +175,8 @@ def _kind_of(path: Path, name: str) -> str:
     raise RlrecError(
         f"{name} is not a checkpoint: it is {content if head else 'empty'}. Give a "
         "Stable-Baselines3 zip, an .onnx file, a TorchScript or torch.export file, or a checkpoint "
-        "of Brax or rsl_rl."
+        "of Brax, rsl_rl or LeRobot."
     )
-
-
-def _hash_files(files: list[Path]) -> str:
-    hashes = [hash_file(file) for file in files]
-    if len(hashes) == 1:
-        return hashes[0]
-    return "sha256:" + hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
 def _plain_name(env: str) -> str:
@@ -212,6 +228,8 @@ def _download(spec: str, further: Sequence[str] = ()) -> Path:
     named = [glob.escape(posixpath.normpath(name)) for name in further]
     wanted = [posixpath.join(folder, name) for name in (*_SETTINGS, *_STATISTICS, *named)]
     wanted += [glob.escape(file)] if file else [f"*{suffix}" for suffix in SUFFIXES]
+    own = posixpath.dirname(file) if file and file.endswith(LEROBOT_SETTINGS) else file or ""
+    wanted += [posixpath.join(glob.escape(own), each) for each in lerobot.PATTERNS]
     unwanted = [] if file else [*(f"*/*{suffix}" for suffix in SUFFIXES), ZOO_METRICS]
     try:
         snapshot = hub.snapshot_download(

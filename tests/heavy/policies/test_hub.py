@@ -13,6 +13,7 @@ import pytest
 from huggingface_hub import constants
 
 from rlrec.base.errors import RlrecError
+from rlrec.policies.checkpoints.load import locate
 from tests.core.policies.helpers import decide, policy_for, task_of
 from tests.heavy.policies.test_exported import OBSERVATIONS, Heads, export
 from tests.heavy.policies.zoo import REFERENCE, ZOO
@@ -26,7 +27,16 @@ AGENT = {
     "train_eval_metrics.zip": b"metrics",
     "replay.mp4": b"video",
 }
+LEROBOT = {
+    "config.json": b'{"input_features": {}}',
+    "model.safetensors": b"weights",
+    "policy_preprocessor.json": b"{}",
+    "policy_preprocessor_step_3_normalizer_processor.safetensors": b"statistics",
+    "policy_postprocessor.json": b"{ }",
+}
 REPOSITORIES = {
+    "lab/act": {**LEROBOT, "replay.mp4": b"video"},
+    "lab/run": {f"{step}/{name}": each for name, each in LEROBOT.items() for step in (10, 20)},
     "zoo/agent": AGENT,
     "zoo/nested": {f"runs/1/{name}": content for name, content in AGENT.items()},
     "zoo/proposed@pull": AGENT,
@@ -121,6 +131,12 @@ def test_an_agent_comes_with_its_statistics_and_then_from_the_cache(spec, tmp_pa
         )
     fetched = {path.name for path in tmp_path.glob("*/snapshots/**/*.*")}
     assert fetched == {"ppo-Acrobot-v1.zip", "config.yml", "vec_normalize.pkl"}
+
+
+@pytest.mark.parametrize("spec", ["hf://lab/act", "hf://lab/run/20"])
+def test_a_policy_of_lerobot_comes_with_its_processors(spec, tmp_path):
+    assert {path.name for path in locate(spec).parent.iterdir()} == LEROBOT.keys()
+    assert len(list(tmp_path.glob("*/snapshots/**/*.*"))) == len(LEROBOT)
 
 
 @pytest.mark.parametrize(

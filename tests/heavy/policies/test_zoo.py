@@ -10,7 +10,7 @@ from gymnasium import spaces
 import rlrec
 from rlrec.base.errors import RlrecError
 from rlrec.policies.checkpoints import Request
-from rlrec.policies.checkpoints.load import load_checkpoint
+from rlrec.policies.checkpoints.load import load_checkpoint, locate
 from tests.core.policies.helpers import decide, own_log_probs, policy_for, task_of
 from tests.heavy.policies.zoo import REFERENCE, checkpoint
 
@@ -41,7 +41,7 @@ def test_log_probabilities_at_the_mode(name):
         got = own_log_probs(sampler, observations, reference["actions"])
     else:
         # The reference is taken before clipping, so the bounds are moved out of the way.
-        loaded = load_checkpoint(Request(str(checkpoint(name))), task)
+        loaded = load_checkpoint(locate(spec := str(checkpoint(name))), Request(spec), task)
         bounds = loaded.network._bounds
         bounds.low, bounds.high = bounds.low - 1000, bounds.high + 1000
         inputs = loaded.inputs.of_batch(observations, np.arange(len(observations)))

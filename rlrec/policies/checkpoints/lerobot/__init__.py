@@ -1,0 +1,1 @@
+"""The policies that LeRobot trains, run by LeRobot itself."""
