@@ -3,7 +3,8 @@
 import importlib.util
 import re
 import warnings
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -11,6 +12,9 @@ from gymnasium.envs.registration import EnvSpec
 from rlrec.base.errors import RlrecError
 from rlrec.base.loading import import_location
 from rlrec.base.optional import install_command
+from rlrec.base.types import Keywords
+
+ROBOSUITE = "robosuite/"
 
 
 class Family(NamedTuple):
@@ -61,6 +65,10 @@ FAMILIES = (
            r"Meta-World/", "Meta-World/MT1", has_namespace=True),
     Family("PushT", ("gym_pusht",), "gym-pusht",
            r"gym_pusht/|PushT", "gym_pusht/PushT-v0", has_namespace=True),
+    Family("robosuite", ("rlrec.envs.robosuite_tasks", "robosuite"), "robosuite",
+           ROBOSUITE, "robosuite/Lift", has_namespace=True),
+    Family("ALOHA", ("rlrec.envs.aloha", "gym_aloha"), "gym-aloha",
+           r"(gym_)?aloha", "aloha/TransferCube", has_namespace=True),
     Family("DeepMind Control", ("shimmy", "dm_control"), "shimmy[dm-control]",
            r"dm_control/", "dm_control/cheetah-run-v0", has_namespace=True),
     Family("highway-env", ("highway_env",), "highway-env",
@@ -98,3 +106,8 @@ def is_recordable(spec: EnvSpec) -> bool:
 def recordable_ids() -> list[str]:
     """Returns the ids registered so far whose environments can be made here."""
     return [name for name, spec in gymnasium.registry.items() if is_recordable(spec)]
+
+
+def robosuite_arguments(task: str, given: Mapping[str, Any]) -> Keywords:
+    """Returns the arguments of a robosuite task, which gets Panda arms unless others are given."""
+    return {"robots": ["Panda"] * (2 if task.startswith("TwoArm") else 1), **given}

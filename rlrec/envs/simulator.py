@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError
+from rlrec.base.loading import inherits_from
 from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.values.types import Env, Info, ResetOptions, ResetResult, StepResult, Value
 
@@ -118,7 +119,11 @@ class _DmControl(MujocoSimulator):
 
         options = mujoco.MjvOption()
         options.flags[mujoco.mjtVisFlag.mjVIS_RANGEFINDER] = False
-        return self._owner.render_kwargs.get("scene_option") or options
+        return getattr(self._owner, "render_kwargs", {}).get("scene_option") or options
+
+    def resume_own_context(self) -> None:
+        if contexts := self._owner.physics._contexts:
+            contexts.gl._platform_make_current()
 
 
 class _Robosuite(MujocoSimulator):
@@ -163,6 +168,8 @@ def simulator_of(env: Env, flag: str) -> MujocoSimulator:
     """Returns an environment's MuJoCo simulator, or refuses the option `flag` if it has none."""
     if is_dm_control(env):
         return _DmControl(env, env.unwrapped)
+    if inherits_from(env.unwrapped, "gym_aloha"):
+        return _DmControl(env, vars(env.unwrapped)["_env"])
     if task := robosuite_task(env):
         return _Robosuite(env, task)
     owner = owner_of(env, "data")
@@ -202,7 +209,8 @@ class SimState(RebuildableWrapper):
 
     `qpos` and `qvel` are the joints' positions and velocities. `mujoco` holds the full integration
     state, and the poses of the bodies. The poses lag the joints by one physics step, so they cannot
-    be worked out from the state, and Fetch and Ant read them.
+    be worked out from the state, and Fetch and Ant read them. A task of robosuite also gets its
+    scene in the reset's info, as `model_file`.
     """
 
     def __init__(self, env: Env) -> None:
@@ -211,6 +219,8 @@ class SimState(RebuildableWrapper):
 
     def reset(self, *, seed: int | None = None, options: ResetOptions | None = None) -> ResetResult:
         observation, info = self.env.reset(seed=seed, options=options)
+        if inherits_from(self.env.unwrapped, "rlrec", "RobosuiteTask"):
+            info = {**info, "model_file": vars(self.env.unwrapped)["model_file"]}
         return observation, self._with_state(info)
 
     def step(self, action: Value) -> StepResult:

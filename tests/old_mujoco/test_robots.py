@@ -10,7 +10,6 @@ import robosuite
 from robosuite.wrappers import GymWrapper
 
 import rlrec
-from tests.support.pages import blocks_of
 from tests.support.restoring import assert_restores_exactly, without_the_step_before
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -55,12 +54,16 @@ def lift(seed, **options):
     return robosuite.make("Lift", robots="Panda", seed=seed, hard_reset=False, **sizes, **options)
 
 
-def test_robosuite_as_the_docs_record_it(tmp_path):
-    (code,) = [block for _, block in blocks_of("docs/pixels.md") if block.startswith("# lift.py")]
-    (tmp_path / "lift.py").write_text(code)
+def wrapped_lift(seed=0):
+    return GymWrapper(
+        lift(seed, ignore_done=True, has_offscreen_renderer=False, use_camera_obs=False)
+    )
+
+
+def test_robosuite_in_its_own_wrapper(tmp_path):
     options = {"cameras": ["agentview"], "pixel_size": "48", "sim_state": True}
     dataset = rlrec.collect(
-        f"{tmp_path}/lift.py:lift", tmp_path / "a.h5", episodes=1, max_episode_steps=2, **options
+        wrapped_lift, tmp_path / "a.h5", episodes=1, max_episode_steps=2, **options
     )
     assert dataset.manifest["sources"][0]["fps"] == 20
     episode, env = dataset[0], GymWrapper(lift(dataset[0].seed))

@@ -11,6 +11,7 @@ import torch
 from lerobot.configs import FeatureType, PolicyFeature, PreTrainedConfig
 from lerobot.envs.utils import preprocess_observation
 from lerobot.policies import get_policy_class, make_policy_config, make_pre_post_processors
+from safetensors.torch import load_file, save_file
 
 import rlrec
 
@@ -157,6 +158,18 @@ def test_the_checkpoints_of_a_run_take_turns_and_a_loaded_one_acts(tmp_path):
         np.testing.assert_array_equal(episode.actions, own_actions(folder, steps_of(episode))[:, 0])
     policy = rlrec.load_policy(steps[0].parent / "last", gymnasium.make(PUSH, **env_args))
     np.testing.assert_array_equal([*map(policy, steps_of(dataset[1]))], dataset[1].actions)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_only_bounds_that_the_training_data_kept_are_enforced(tmp_path):
+    inputs = {"observation.state": (2,), "observation.environment_state": (16,)}
+    folder = save(tmp_path / "act", "act", inputs, actions=([500.0, 600.0], [512.0, 700.0]))
+    weights = load_file(folder / "model.safetensors")
+    weights["model.action_head.bias"] += 1e5
+    save_file(weights, folder / "model.safetensors")
+    options = {"env_args": {"obs_type": "environment_state_agent_pos"}, "steps": 1}
+    (action,) = rlrec.collect(PUSH, tmp_path / "a.h5", policy=folder, **options)[0].actions
+    assert action[0] == 512 and action[1] > 1e5
 
 
 def edited(folder, copy, name, change):

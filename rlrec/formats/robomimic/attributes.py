@@ -6,11 +6,14 @@ from dataclasses import fields, replace
 import h5py
 import numpy as np
 
+from rlrec.base.literals import parse_size
 from rlrec.base.plain import to_plain
 from rlrec.base.types import Json, JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import changes_to, distinct
+from rlrec.envs.cameras import DEFAULT_SIZE
+from rlrec.envs.families import ROBOSUITE, robosuite_arguments
 from rlrec.formats.exchange import input_values
 from rlrec.formats.exporting.endings import lacks_final
 from rlrec.formats.exporting.imported import stored_value
@@ -30,7 +33,8 @@ from rlrec.formats.robomimic.layout import (
 from rlrec.values import columns
 from rlrec.values.columns import RESET_INFOS, REWARDS, SEEDS, is_episode_path
 
-_GYM_TYPE = 2
+_ROBOSUITE_TYPE, _GYM_TYPE = 1, 2
+_SET_BY_PLAYBACK = ("reward_shaping", "control_freq")
 _COUNT, _VERSION = "num_demos", "env_version"
 
 
@@ -66,7 +70,8 @@ def _is_single(value: Json) -> bool:
 def file_attributes(job: Job, original: Original | None, rows: int) -> JsonObject:
     """Returns the attributes outside the demonstrations, which have `rows` in all."""
     if original is None:
-        return {TOTAL: rows, ENV_ARGS: _env_args(job)}
+        env_args = _env_args(job)
+        return {TOTAL: rows, ENV_ARGS: env_args} | _for_playback(json_object(env_args))
     notes = job.contents.manifest.notes | {TOTAL: rows, _COUNT: len(job.view)}
     if ENV_ARGS in original.file_attributes and not isinstance(notes.get(ENV_ARGS), str):
         notes[ENV_ARGS] = _env_args(job)
@@ -75,6 +80,15 @@ def file_attributes(job: Job, original: Original | None, rows: int) -> JsonObjec
         job.notes.append(f"The dataset's meta has no single value for {listed(unfit)}.")
     types = original.types
     return {n: _in_dtype(v, types.get(f"@@{n}")) for n, v in found.items() if n not in unfit}
+
+
+def _for_playback(env_args: JsonObject) -> JsonObject:
+    """Returns the attributes from which robosuite's own playback makes its environment, if any."""
+    if env_args.get("type") != _ROBOSUITE_TYPE:
+        return {}
+    name, arguments = env_args["env_name"], env_args.get("env_kwargs", {})
+    free = {key: value for key, value in arguments.items() if key not in _SET_BY_PLAYBACK}
+    return {"env": name, "env_info": json.dumps({"env_name": name} | free)}
 
 
 def write_attributes(
@@ -161,7 +175,23 @@ def _env_args(job: Job) -> str:
             "off, and evaluate in the dataset's `make_env()`."
         )
         name, arguments = "", {}
+    if name.startswith(ROBOSUITE):
+        return json.dumps(_of_robosuite(job, name.removeprefix(ROBOSUITE)))
     return json.dumps({"env_name": name, "type": _GYM_TYPE, "env_kwargs": arguments})
+
+
+def _of_robosuite(job: Job, task: str) -> JsonObject:
+    """Returns the `env_args` of a robosuite task, with the cameras that the dataset has."""
+    recipe = recipe_of_source(job.contents.manifest.sources[0])
+    arguments = robosuite_arguments(task, recipe.env_args)
+    arguments.pop("render_mode", None)
+    if recipe.cameras:
+        width, height = parse_size(recipe.pixel_size) if recipe.pixel_size else DEFAULT_SIZE
+        arguments |= {"camera_names": recipe.cameras, "camera_widths": width}
+        arguments["camera_heights"] = height
+    if not recipe.sim_state:
+        job.notes.append("To play it back in robosuite, first run `rlrec replay --sim-state`.")
+    return {"env_name": task, "type": _ROBOSUITE_TYPE, "env_kwargs": arguments}
 
 
 def _changes_to_env(source: Source) -> list[str]:
@@ -173,6 +203,7 @@ def _changes_to_env(source: Source) -> list[str]:
         "--preset": recipe.preset,
         "--reset-option": recipe.reset_options,
         "--reset-options-from": recipe.reset_options_from,
+        "--pixels": recipe.env.startswith(ROBOSUITE) and recipe.pixels and not recipe.cameras,
     }
     found = [flag for flag, is_set in options.items() if is_set]
     roots = (columns.OBSERVATIONS, columns.ACTIONS, REWARDS)

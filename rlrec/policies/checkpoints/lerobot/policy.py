@@ -33,6 +33,7 @@ from rlrec.policies.policy import Task
 from rlrec.policies.script import Script, SquashedActions
 from rlrec.values.types import Batch
 
+_ROUNDING = 1e-4
 _OLDEST = (0, 7, 1)
 """The release of LeRobot that this was tested with. It runs a checkpoint's code only if told to."""
 
@@ -138,8 +139,10 @@ class LeRobotPolicy(BatchedPolicy):
         saved = read_saved(config, spec)
         squashed = SquashedActions(spec, task) if behaviour.squashed else None
         space = _fitting_actions(saved, spec, squashed.task if squashed else task)
-        if behaviour.squashed is None:
-            _check_not_squashed(saved, spec, space)
+        if (learnt := range_of_actions(saved)) is not None:
+            if behaviour.squashed is None:
+                _check_not_squashed(learnt, spec, space)
+            space = space if squashed else _without_wrong_bounds(space, learnt)
         _check_filters(spec, task)
         inputs = Inputs(saved.inputs, task, behaviour.policy_keys, spec)
         if behaviour.device:
@@ -185,9 +188,16 @@ def _fitting_actions(saved: Saved, name: str, task: Task) -> Box:
     return space
 
 
-def _check_not_squashed(saved: Saved, name: str, space: Box) -> None:
-    extremes = range_of_actions(saved) if space.is_bounded() else None
-    if extremes is not None and looks_squashed(extremes.reshape(2, -1), Bounds(space)):
+def _without_wrong_bounds(space: Box, learnt: np.ndarray) -> Box:
+    """Lifts the bounds of each action that went past them in the training data, as ALOHA's do."""
+    low, high = learnt.reshape(2, *space.shape)
+    is_wrong = (low < space.low - _ROUNDING) | (high > space.high + _ROUNDING)
+    bounds = np.where(is_wrong, -np.inf, space.low), np.where(is_wrong, np.inf, space.high)
+    return Box(*bounds, dtype=space.dtype.type)
+
+
+def _check_not_squashed(learnt: np.ndarray, name: str, space: Box) -> None:
+    if space.is_bounded() and looks_squashed(learnt.reshape(2, -1), Bounds(space)):
         raise UsageError(
             f"{name} learnt actions from -1 to 1, but the environment takes {space}. Add "
             "--squashed if its data had the filter scale-actions, and else --no-squashed."
