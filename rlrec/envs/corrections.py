@@ -1,11 +1,15 @@
 """Corrections to well-known environments, without which they cannot be recorded exactly."""
 
-from collections.abc import Callable
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from rlrec.base.loading import inherits_from
 from rlrec.envs.agents import ParallelAgents
 from rlrec.envs.maniskill import unbatched
 from rlrec.envs.wrapper import RebuildableWrapper
@@ -17,6 +21,7 @@ _META_WORLDS_GOAL = slice(36, 39)
 def corrected(env: Env) -> Env:
     """Applies the fixes that Meta-World, ManiSkill and a few other environments need."""
     _widen_meta_worlds_goal(env)
+    _order_push_ts_shapes(env)
     env = unbatched(env)
     return ClearedAtReset(env) if _clearing(env) else env
 
@@ -29,6 +34,20 @@ def _widen_meta_worlds_goal(env: Env) -> None:
         low, high = space.low.copy(), space.high.copy()
         low[_META_WORLDS_GOAL], high[_META_WORLDS_GOAL] = -np.inf, np.inf
         env.observation_space = gymnasium.spaces.Box(low, high, dtype=space.dtype.type)
+
+
+def _order_push_ts_shapes(env: Env) -> None:
+    """Has PushT take its shapes in one order. That of a set varies, and with it a last bit."""
+    if not inherits_from(env.unwrapped, "gym_pusht"):
+        return
+    module = vars(sys.modules["gym_pusht.envs.pusht"])
+    outline = inspect.unwrap(module["pymunk_to_shapely"])
+
+    @functools.wraps(outline)
+    def in_order(body: Any, shapes: Iterable[Any]) -> Any:
+        return outline(body, sorted(shapes, key=lambda shape: shape.get_vertices()))
+
+    module["pymunk_to_shapely"] = in_order
 
 
 def _clearing(env: Env) -> Callable[[], None] | None:
