@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlrec.base.errors import exits_as_errors
+from rlrec.base.errors import UsageError, exits_as_errors
 from rlrec.base.types import PathLike, Progress, Spec, silent
 from rlrec.datasets.dataset import Dataset, contents_of
 from rlrec.options.declare import options_of
@@ -192,6 +192,8 @@ def collect(
     Returns:
         The recorded dataset.
     """
+    if isinstance(start_from, Dataset):
+        start_from = _path_of_whole(start_from)
     arguments = locals()
     options = CollectOptions(
         **{each.name: arguments[each.name] for each in options_of(CollectOptions)}
@@ -204,3 +206,11 @@ def collect(
     else:
         run_collect(options, progress)
     return Dataset(contents_of(output))
+
+
+def _path_of_whole(dataset: Dataset) -> str:
+    """Returns the path from which workers can read a dataset. Raises if it is only a selection."""
+    with Dataset(contents_of(dataset.path)) as stored:
+        if stored.digest != dataset.digest:
+            raise UsageError("start_from takes a stored dataset. Write this one with rlrec.concat.")
+    return dataset.path

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -45,7 +46,7 @@ def _order_push_ts_shapes(env: Env) -> None:
 
     @functools.wraps(outline)
     def in_order(body: Any, shapes: Iterable[Any]) -> Any:
-        return outline(body, sorted(shapes, key=lambda shape: shape.get_vertices()))
+        return outline(body, sorted(shapes, key=operator.attrgetter("area")))
 
     module["pymunk_to_shapely"] = in_order
 

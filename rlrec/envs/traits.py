@@ -18,6 +18,7 @@ from rlrec.envs.wrapper import layers
 from rlrec.values.types import Env
 
 _OWN_GENERATOR = ("gymnasium.envs.", "ale_py.")
+_SET_UP_AT_RESET = ("gym_pusht.", "gym_aloha.", "rlrec.envs.aloha", "rlrec.envs.robosuite_tasks")
 _ATARI_FRAME_RATE = 60
 _REPEATS = {
     "ActionRepeat": "times",
@@ -32,6 +33,11 @@ _REPEATS = {
 def is_self_contained(env: Env) -> bool:
     """Returns whether the unwrapped environment is known to use no global random generator."""
     return type(env.unwrapped).__module__.startswith(_OWN_GENERATOR)
+
+
+def is_alike_when_built(env: Env) -> bool:
+    """Returns whether the unwrapped environment is known to keep nothing random from its build."""
+    return type(env.unwrapped).__module__.startswith(_SET_UP_AT_RESET)
 
 
 def is_atari(env: Env) -> bool:

@@ -89,10 +89,9 @@ def _check_text(value: object, flag: str) -> str:
     return value
 
 
-def _check_dataset(dataset: object, flag: str) -> str:
-    path = getattr(dataset, "path", dataset)
+def _check_dataset(path: object, flag: str) -> str:
     if not (isinstance(path, str | os.PathLike) and path):
-        raise UsageError(f"{flag} takes one dataset, folder or glob, not {dataset!r:.60}.")
+        raise UsageError(f"{flag} takes the path of one dataset or folder, not {path!r:.60}.")
     return os.fspath(path)
 
 

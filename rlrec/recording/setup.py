@@ -139,9 +139,11 @@ class RunSetup:
 
     def _env_is_self_contained(self) -> bool:
         """Returns whether the environment is known not to use the global random generators."""
+        return traits.is_self_contained(self.env) and not self._env_has_own_code()
+
+    def _env_has_own_code(self) -> bool:
         recipe = self.recipe
-        own_code = recipe.wrappers or recipe.reset_options_from or callable(find_env(recipe.env))
-        return traits.is_self_contained(self.env) and not own_code
+        return bool(recipe.wrappers or recipe.reset_options_from) or callable(find_env(recipe.env))
 
     def batch_size(self, asked: int | None) -> int:
         """Returns how many episodes to run at once: as `asked`, or else several if that is safe."""
@@ -218,6 +220,7 @@ class RunSetup:
     def may_vary_when_built(self) -> bool:
         """Whether a second instance may differ from the first, and can safely be built to check."""
         is_known = self._env_is_self_contained() and not self.recipe.env_args
+        is_known |= traits.is_alike_when_built(self.env) and not self._env_has_own_code()
         return not (is_known or traits.is_atari(self.env) or self.env_holds_files)
 
     def sources(self) -> list[Source]:

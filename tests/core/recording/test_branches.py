@@ -215,5 +215,7 @@ def test_a_batched_recording_and_the_output_itself_are_no_start(record):
     with pytest.raises(rlrec.UsageError, match="a batched simulator recorded it"):
         record(start_from=record("CartPole-v1", vector=True))
     old = record("CartPole-v1")
+    with pytest.raises(rlrec.UsageError, match="takes a stored dataset"):
+        record(start_from=old[2:])
     with pytest.raises(rlrec.UsageError, match="is also an input"):
         rlrec.collect(None, old.path, episodes=1, start_from=old, overwrite=True)

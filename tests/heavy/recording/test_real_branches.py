@@ -35,7 +35,7 @@ def test_an_expert_that_takes_over_finds_each_episodes_own_goal(tmp_path):
 
 
 def test_the_rewards_of_push_t_repeat_to_the_last_bit(tmp_path):
-    old = rlrec.collect("gym_pusht/PushT-v0", tmp_path / "a.h5", episodes=12, max_episode_steps=60)
+    old = rlrec.collect("gym_pusht/PushT-v0", tmp_path / "a.h5", episodes=40, max_episode_steps=40)
     assert np.count_nonzero(old.column("rewards")) > 100
-    new = rlrec.collect(None, tmp_path / "b.h5", start_from=old, start_step=-1, episodes=24)
+    new = rlrec.collect(None, tmp_path / "b.h5", start_from=old, start_step=-1, episodes=80)
     assert rlrec.verify(new, replay=True, allow_anomalies=True)["problems"] == []
