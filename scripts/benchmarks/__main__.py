@@ -5,6 +5,7 @@ import warnings
 
 from scripts.benchmarks import (
     compiled,
+    evaluation,
     imports,
     phases,
     reading,
@@ -24,6 +25,7 @@ GROUPS = {
     "checkpoints": recording.checkpoints,
     "pixels": simulators.pixels,
     "cnn": simulators.cnn,
+    "evaluation": evaluation.lerobot_evaluation,
     "envpool": simulators.envpool,
     "jax": compiled.jax_simulators,
     "floor": storing.beside_the_floor,
