@@ -4,6 +4,7 @@ The guides to CI, clusters, offline RL and robots have test files of their own.
 """
 
 import base64
+import itertools
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,6 +28,7 @@ from tests.support.pages import run_page
         "exploration",
         "scripts",
         "evaluation",
+        "corrections",
         "durability",
         "format",
         "python",
@@ -43,6 +45,14 @@ def test_a_page(name, tmp_path):
 def test_a_recipe_can_be_printed_and_used_again(tmp_path):
     run_page("batch-jobs", tmp_path)
     assert rlrec.open(tmp_path / "mixed.h5").digest == rlrec.open(tmp_path / "again.zarr").digest
+
+
+def test_the_clone_in_the_guide_to_dagger_improves(tmp_path):
+    run_page("guides/dagger", tmp_path)
+    tests = [tmp_path / f"test{round_}.h5" for round_ in (0, 1, 3)]
+    for before, after in itertools.pairwise(tests):
+        assert rlrec.inspect(before, after)["differences"][0]["returns"]["interval"][0] > 200
+    assert rlrec.open(tests[-1]).returns.mean() > -200
 
 
 def save_a_dqn_as_the_zoo_does(root, game):
