@@ -75,7 +75,7 @@ class _Model:
         for part in (self._policy, self._before, self._after) if is_first else ():
             part.reset()
         precision = torch.autocast(self._device) if self._uses_amp else contextlib.nullcontext()
-        with inference(torch, self._device), precision:
+        with inference(torch, self._device), torch.inference_mode(), precision:
             batch: dict[str, Any] = {}
             if not (self._is_blind_in_a_chunk and self._policy.count_queued_actions()):
                 for name, rows in inputs().items():
