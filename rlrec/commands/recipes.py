@@ -79,6 +79,8 @@ def _table_to_arguments(table: JsonObject, path: PathLike, folder: Path) -> Keyw
             value = not value
         if option.kind is SOURCES:
             arguments[option.name] = [_source_to_arguments(each, path, folder) for each in value]
+        elif option.name == "expert_options" and isinstance(value, dict):
+            arguments[option.name] = _table_to_arguments(value, path, folder)
         else:
             arguments[option.name] = _value_to_argument(option, value, folder)
     return arguments

@@ -8,6 +8,7 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.datasets.contents import Contents, manifest_for_view
 from rlrec.datasets.overlay import Added, with_columns
+from rlrec.datasets.provenance import transformed
 from rlrec.datasets.view import View
 from rlrec.values.columns import (
     ACTIONS,
@@ -29,6 +30,12 @@ def with_expert_labels(contents: Contents) -> Contents:
     if not paths_under(schema, EXPERT_ACTIONS):
         raise RlrecError(
             f"{contents.place} has no {EXPERT_ACTIONS} for --expert-labels. Record with --expert."
+        )
+    with_expert = [each for each in contents.manifest.sources if "experts" in each["policy"]]
+    if any(transformed(s, ACTIONS) and not transformed(s, EXPERT_ACTIONS) for s in with_expert):
+        raise RlrecError(
+            f"A transform changed the actions of {contents.place}, but not {EXPERT_ACTIONS}. Give "
+            "--expert-labels to that transform instead."
         )
     actions = {}
     for path in paths_under(schema, ACTIONS):

@@ -62,7 +62,12 @@ class AgentsPolicy(Policy):
             )
             part = replace(task, observation_space=observations[agent], action_space=actions[agent])
             self._policies[agent] = make(spec, part)
-        self.needs_what(*self._policies.values())
+        if any(each.describe()[0]["kind"] == "lerobot" for each in self._policies.values()):
+            raise UsageError(
+                "A LeRobot policy has one queue of actions, and cannot play one of several agents. "
+                "Call it from a script, with rlrec.load_policy."
+            )
+        self.inherit_needs(*self._policies.values())
         self.deterministic = all(each.deterministic for each in self._policies.values())
         # Policies keep state by turn, so each place in a batch keeps its agents' turns.
         self._turns: dict[Turn, dict[str, _AgentTurn]] = {}

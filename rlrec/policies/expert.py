@@ -30,10 +30,11 @@ class _SideTurn(Turn):
         self._whole, self._stream, self.rng = whole, stream, np.random.default_rng(0)
 
     def begin(self) -> None:
-        """Follows a new episode. It draws nothing, so the policy acts as it would alone."""
+        """Follows a new episode, with a generator that is derived from the policy's."""
         whole, own = self._whole, self.rng.bit_generator
         own.state = whole.rng.bit_generator.jumped(self._stream).state  # type: ignore[attr-defined]
-        self.number, self.task, self.source = whole.number, whole.task, 0
+        # A mixture goes by the number. The episode's own would tie each expert to one source.
+        self.number, self.task, self.source = int(self.rng.integers(2**31)), whole.task, 0
 
     def updated(self, with_frames: bool) -> "_SideTurn":
         whole = self._whole
@@ -93,7 +94,7 @@ class WithExpert(PolicyWrapper):
         self._when = _Onlooker(ScriptPolicy(when, task, None), "--expert-when", 2) if when else None
         self._onlookers = [*filter(None, (self._expert, self._when))]
         self._coins: dict[Turn, _SideTurn] = {}
-        self.needs_what(inner, *(each.policy for each in self._onlookers))
+        self.inherit_needs(inner, *(each.policy for each in self._onlookers))
         if batched := [each for each in (inner, expert) if each.is_batched]:
             self.batch_size = batched[0].batch_size
         elif self.runs_user_code:  # its draws from the global generators repeat only one at a time

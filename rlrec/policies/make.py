@@ -172,7 +172,7 @@ def _make_checkpoint(spec: Spec, statistics: str, behaviour: Behaviour, task: Ta
         if not isinstance(spec, OnDemand):  # each source loads it, to check that it fits
             spaces = key_of_spaces(task.observation_space, task.action_space)
             key = request, checkpoint.description["hash"], spaces
-            network = task.models.first_of(key, checkpoint.network)
+            network = task.models.shared(key, checkpoint.network)
             checkpoint = replace(checkpoint, network=network)
         return CheckpointPolicy(checkpoint, task, behaviour.stochastic)
 

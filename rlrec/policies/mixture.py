@@ -18,7 +18,7 @@ class MixturePolicy(Policy):
 
     def __init__(self, policies: Sequence[Policy], choose: Callable[[int], int]) -> None:
         self.policies, self._choose = policies, choose
-        self.needs_what(*policies)
+        self.inherit_needs(*policies)
         # A script's draws from the global generators repeat only if episodes run one at a time.
         self.batch_size = 1 if self.runs_user_code else max(p.batch_size for p in policies)
 

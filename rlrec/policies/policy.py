@@ -137,7 +137,7 @@ class Policy(ABC):
     starts_together = False
     """Whether all episodes of a batch must begin in the same step, as for one queue of actions."""
 
-    def needs_what(self, *parts: "Policy") -> None:
+    def inherit_needs(self, *parts: "Policy") -> None:
         """Makes this policy ask of the step loop whatever one of its parts does."""
         self.runs_user_code = any(each.runs_user_code for each in parts)
         self.sees_frames = any(each.sees_frames for each in parts)
@@ -178,7 +178,7 @@ class PolicyWrapper(Policy):
 
     def __init__(self, inner: Policy) -> None:
         self.inner, self.batch_size = inner, inner.batch_size
-        self.needs_what(inner)
+        self.inherit_needs(inner)
 
     def start(self, turn: Turn) -> None:
         self.inner.start(turn)

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from rlrec.base.devices import device_entry, torch_device
-from rlrec.base.errors import RlrecError, UsageError, suggest
+from rlrec.base.errors import RlrecError, UsageError, describe_error, suggest
 from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.loading import hash_source, load_object, name_of, split_arguments
 from rlrec.base.tree import map_part
@@ -81,24 +81,37 @@ class Script:
             spec, self.settings = split_arguments(given)
             self.target = load_object(spec)
         self.is_class = inspect.isclass(self.target)
+        owner = "object", id(getattr(self.target, "__self__", self.target))
+        if task.models.count_use(owner) > 1 and task.is_for_labels:
+            self.target = self._own_copy()
         self._takes_device, self.device = False, torch_device(device)
-        self._without_a_value = {"device"} if device is None else set()
+        self._keep_their_defaults = {"device"} if device is None else set()
         """The parameters that keep their own defaults, since the run has nothing to give them."""
         if task.pixel_space is None:
-            self._without_a_value.add("pixels")
+            self._keep_their_defaults.add("pixels")
         if not task.has_instructions:
-            self._without_a_value |= {"task", "tasks"}
+            self._keep_their_defaults |= {"task", "tasks"}
+
+    def _own_copy(self) -> Any:
+        """Copies an object that is both policy and expert, so that each has its own memory."""
+        try:
+            return copy.deepcopy(self.target)
+        except Exception as error:
+            raise UsageError(
+                f"{self.name} is also the policy, and cannot be copied ({describe_error(error)}). "
+                "Name its class instead."
+            ) from error
 
     def instances(self, for_init: Sequence[str], spaces: Sequence[Space]) -> dict[Any, Any]:
         """Returns a dict for the script's instances, which the sources that name it share.
 
-        `for_init` is what its constructor takes. An instance that took an environment stays with
-        its source, and one that may hold `spaces` is shared only where those are equal.
+        `for_init` is what its constructor takes. An instance that took anything of an episode
+        stays with its source, and one that may hold `spaces` is shared only where those are equal.
         """
-        if "env" in for_init:
+        if _takes_from_episode(for_init):
             return {}
         key = self._identity, self.device, key_of_spaces(*spaces)
-        return self._task.models.first_of(key, {})
+        return self._task.models.shared(key, {})
 
     def wanted_by_act(self, offered: Sequence[str]) -> list[str]:
         """Returns the `offered` names that the script's acting function has as parameters."""
@@ -142,9 +155,9 @@ class Script:
                     f"{self.name} asks for {name!r}. There it can ask for "
                     f"{', '.join(offered)}.{suggest(name, offered)}"
                 )
-            if required and name == "pixels" and name in self._without_a_value:
+            if required and name == "pixels" and name in self._keep_their_defaults:
                 raise UsageError(f"{self.name} asks for pixels. Add --pixels or --camera NAME.")
-            if name in offered and (required or name not in self._without_a_value):
+            if name in offered and (required or name not in self._keep_their_defaults):
                 names.append(name)
         self._takes_device |= "device" in names
         return names
@@ -227,8 +240,8 @@ class ScriptPolicy(Policy):
 
     def start(self, turn: Turn) -> None:
         """Builds or resets the script for a new episode, and seeds the spaces that it gets."""
-        # An instance that holds a turn's environment or generator can serve only that turn.
-        seat = turn if {"env", "rng"} & {*self._for_init} else turn.seat()
+        # An instance that may hold a turn's environment or generator can serve only that turn.
+        seat = turn if _takes_from_episode(self._for_init) else turn.seat()
         last = self._runs.get(seat)
         offered: Keywords = {"info": turn.info, "rng": turn.rng, "step": 0, "state": {}}
         offered["device"], offered["task"] = self._script.device, turn.task
@@ -240,8 +253,9 @@ class ScriptPolicy(Policy):
         if "env" in self._wants:
             offered["env"] = turn.own_environment(self._script.name)
         if self._resets:
-            # An agent whose constructor took the environment is built again if that is a new one.
-            if last and ("env" not in self._for_init or last.offered["env"] is offered["env"]):
+            # An agent is built again if the environment or task that its constructor took is new.
+            held = {"env", "task"}.intersection(self._for_init)
+            if last and all(last.offered[name] == offered[name] for name in held):
                 agent = last.agent
             else:
                 agent = self._reusable_agent(offered, space_names)
@@ -312,6 +326,10 @@ class ScriptPolicy(Policy):
 
     def describe(self) -> list[JsonObject]:
         return [self._script.describe()]
+
+
+def _takes_from_episode(parameters: Sequence[str]) -> bool:
+    return not {"device", *_SPACES}.issuperset(parameters)
 
 
 def _pick(offered: Keywords, names: list[str]) -> Keywords:

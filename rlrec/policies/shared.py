@@ -18,14 +18,18 @@ class SharedModels:
         self._models: dict[Hashable, Any] = other_source._models if other_source else {}
         self._uses = Counter[Hashable]()
 
-    def first_of(self, key: Hashable, model: Model) -> Model:
+    def shared(self, key: Hashable, model: Model) -> Model:
         """Returns the model that another source gave under this key, or else keeps this one.
 
         A source that names a model twice, as its policy and as its expert, gets two. They act in
         the same steps, and would mix up what a model remembers.
         """
+        return cast(Model, self._models.setdefault((key, self.count_use(key)), model))
+
+    def count_use(self, key: Hashable) -> int:
+        """Notes that this source uses something once more, and returns how often it now has."""
         self._uses[key] += 1
-        return cast(Model, self._models.setdefault((key, self._uses[key]), model))
+        return self._uses[key]
 
 
 def key_of_spaces(*spaces: Space) -> str:

@@ -17,7 +17,7 @@ def label_of(path: str) -> str:
     return re.sub(r"[^\w.-]|^[.-]", "_", "_".join(keys))
 
 
-def robots_state(vectors: list[str]) -> list[str]:
-    """Returns those of an observation's vectors that make up the state, if it is one vector."""
+def vectors_of_state(vectors: list[str]) -> list[str]:
+    """Returns the paths of those vectors that are joined into a robot's one state vector."""
     own = [path for path in vectors if label_of(path) in _ROBOT_STATES][:1]
     return own or [path for path in vectors if label_of(path) != "environment_state"]

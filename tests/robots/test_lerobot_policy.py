@@ -93,6 +93,13 @@ def test_the_actions_are_those_of_select_action(kind, chunk, saved, tmp_path):
     assert rlrec.verify(dataset, replay=True)["ok"]
 
 
+def test_an_environments_own_frames_come_through_the_filters(saved, tmp_path):
+    options = {"env_args": {"obs_type": "pixels_agent_pos"}, "filters": ["resize:64", "flip"]}
+    (episode,) = rlrec.collect(PUSH, tmp_path / "a.h5", policy=saved["act"], steps=5, **options)
+    wanted = own_actions(saved["act"], steps_of(episode))[:, 0]
+    np.testing.assert_array_equal(episode.actions, wanted)
+
+
 def test_a_temporal_ensemble_and_an_expert_look_at_every_step(saved, tmp_path):
     folder = save(tmp_path / "act", "act", n_action_steps=1, temporal_ensemble_coeff=0.01)
     options = {"policy": folder, "expert": saved["act"], "max_episode_steps": 5}

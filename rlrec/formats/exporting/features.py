@@ -252,7 +252,7 @@ def _default_names(
     vectors = [path for path in paths if len(schema[path].shape) < 2]
     state = [path for path in vectors if not label_of(path)]
     if convention.joins_state and not any(each.role == OBSERVATION for each in original):
-        chosen = robot_names.robots_state(list(map(own_path, vectors)))
+        chosen = robot_names.vectors_of_state(list(map(own_path, vectors)))
         state = [path for path in vectors if own_path(path) in chosen]
         rounded = _rounded(state, [schema[path] for path in state])
         state = [path for path in state if path not in rounded]

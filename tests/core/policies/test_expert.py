@@ -76,7 +76,8 @@ def test_only_the_policys_own_actions_have_its_log_probability(record):
     np.testing.assert_array_equal(dataset.column("log_probs").mask, taken)
 
 
-def test_a_class_that_is_both_policy_and_expert_keeps_two_memories(record):
+@pytest.mark.parametrize("is_object", [False, True])
+def test_a_script_that_is_both_policy_and_expert_keeps_two_memories(is_object, record):
     class Count:
         def reset(self):
             self.calls = -1
@@ -85,7 +86,8 @@ def test_a_class_that_is_both_policy_and_expert_keeps_two_memories(record):
             self.calls += 1
             return self.calls % 3
 
-    for episode in record(walk(), policy=Count, expert=Count):
+    script = Count() if is_object else Count
+    for episode in record(walk(), policy=script, expert=script):
         wanted = [step % 3 for step in range(len(episode))]
         assert episode.actions.tolist() == episode.extras["expert_actions"].tolist() == wanted
 
@@ -142,6 +144,23 @@ def test_nested_actions_and_several_agents_are_labelled(record, tmp_path):
         for path in paths:
             np.testing.assert_array_equal(after[path], before[f"extras/expert_{path}"])
         assert any((after[path] != before[path]).any() for path in paths)
+
+
+def test_several_experts_serve_every_source(record):
+    options = {"sources": [{"task": "a"}, {"task": "b"}], "expert": [lambda _: 0, lambda _: 1]}
+    dataset = record(walk(), **options)
+    assert len({(each.task, each.extras["expert_actions"][0]) for each in dataset}) == 4
+
+
+def test_labels_in_other_units_than_the_actions_are_refused(record, tmp_path):
+    def halve(episode):
+        return {"actions": episode.actions / 2}
+
+    halved = rlrec.transform(record(expert=advise), tmp_path / "a.h5", map=halve)
+    with pytest.raises(
+        rlrec.RlrecError, match="changed the actions.*but not extras/expert_actions"
+    ):
+        rlrec.transform(halved, tmp_path / "b.h5", expert_labels=True)
 
 
 def test_a_resume_with_an_edited_expert_is_refused(tmp_path):

@@ -114,3 +114,25 @@ def test_sources_share_one_model(options, copies, tmp_path):
     assert len(BUILT) == copies
     for episode in dataset:
         assert set(episode.extras["size"]) == {len(episode.task)}
+
+
+def test_an_instance_that_was_built_for_one_task_plays_no_other(tmp_path):
+    class ForTask:
+        def __init__(self, task):
+            self.action = int(task[-1]) % 3
+
+        def reset(self):
+            pass
+
+        def act(self, observation):
+            return self.action
+
+    def named(env):
+        return type("Named", (type(env),), {"info": lambda self: {"goal": f"goal {self.seed}"}})()
+
+    for name, options in {
+        "a.h5": {"sources": [{"task": "goal 1"}, {"task": "goal 2"}]},
+        "b.h5": {"wrappers": [named], "task_from": "goal"},
+    }.items():
+        for episode in rlrec.collect(Goal, tmp_path / name, episodes=6, policy=ForTask, **options):
+            assert set(episode.actions) == {int(episode.task[-1]) % 3}

@@ -9,10 +9,13 @@ import numpy as np
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.tree import Tree, flatten
 from rlrec.base.wording import listed
+from rlrec.filters.chain import FilterChain
+from rlrec.filters.images import ImageFilter
+from rlrec.filters.specs import is_user_filter, parse_filter
 from rlrec.policies.checkpoints.lerobot.saved import Feature
 from rlrec.policies.policy import Task
 from rlrec.values.columns import OBSERVATIONS, paths_under
-from rlrec.values.robot_names import PIXELS, STATE, label_of, robots_state
+from rlrec.values.robot_names import PIXELS, STATE, label_of, vectors_of_state
 from rlrec.values.spaces import ARRAY_SPACES, leaves
 from rlrec.values.types import Batch, Space
 
@@ -49,7 +52,8 @@ class Inputs:
     ) -> None:
         """`keys` has the columns that --policy-key gives for some inputs."""
         self._name, self._root = name, _STATE if task.pixel_space else OBSERVATIONS
-        spaces = leaves(task.observation_space, self._root)
+        self._filters = _filters_of_own_frames(task)
+        spaces = leaves(self._filters.observation_space, self._root)
         spaces |= leaves(task.pixel_space, _FRAMES) if task.pixel_space else {}
         self._shapes = {p: s.shape for p, s in spaces.items() if isinstance(s, ARRAY_SPACES)}
         self._cameras = [path for path, space in spaces.items() if _is_camera(space)]
@@ -77,7 +81,9 @@ class Inputs:
             label = "" if name == "image" else name.removeprefix("images.")
             return [path for path in self._cameras if label_of(path) == label][:1]
         if name == STATE:
-            return robots_state([path for path, shape in self._shapes.items() if len(shape) < 2])
+            return vectors_of_state(
+                [path for path, shape in self._shapes.items() if len(shape) < 2]
+            )
         return [path for path in self._shapes if label_of(path) == name][:1]
 
     def _by_key(self, feature: Feature, key: object) -> list[str]:
@@ -128,9 +134,17 @@ class Inputs:
 
     def of(self, observations: Batch, pixels: Tree) -> dict[str, np.ndarray]:
         """Returns a batch of each input by its name."""
-        arrays = flatten(observations, self._root)
+        arrays = flatten(self._filters.start().observations(observations), self._root)
         arrays |= flatten(pixels, _FRAMES) if self.needs_frames else {}
         return {each.feature.name: each.rows(arrays) for each in self._inputs}
+
+
+def _filters_of_own_frames(task: Task) -> FilterChain:
+    """Returns the run's filters of images, if the frames are in the environment's observation."""
+    specs = () if task.pixel_space else getattr(task.settings, "filters", ())
+    built_in = [spec for spec in specs if not is_user_filter(spec)]
+    of_images = [spec for spec in built_in if isinstance(parse_filter(spec).filter, ImageFilter)]
+    return FilterChain(of_images, task.observation_space, task.action_space)
 
 
 def _is_camera(space: Space) -> bool:

@@ -64,7 +64,7 @@ class _Model:
             config, folder, preprocessor_overrides=overrides
         )
         is_relative = bind_relative_anchor(self._policy, self._before) is not None
-        self._is_blind_in_a_chunk = config.type == "act" and not is_relative
+        self._ignores_inputs_within_a_chunk = config.type == "act" and not is_relative
         self._uses_amp = config.use_amp
 
     def select(
@@ -77,7 +77,7 @@ class _Model:
         precision = torch.autocast(self._device) if self._uses_amp else contextlib.nullcontext()
         with inference(torch, self._device), torch.inference_mode(), precision:
             batch: dict[str, Any] = {}
-            if not (self._is_blind_in_a_chunk and self._policy.count_queued_actions()):
+            if not (self._ignores_inputs_within_a_chunk and self._policy.count_queued_actions()):
                 for name, rows in inputs().items():
                     tensor = torch.from_numpy(rows)
                     batch[name] = tensor.float() / 255 if rows.dtype == np.uint8 else tensor
@@ -154,7 +154,7 @@ class LeRobotPolicy(BatchedPolicy):
             raise UsageError(f"{spec} gives at most {gives} at once. Lower --action-chunk.")
         settings = device, chunk, behaviour.trust_checkpoint
         loader = _Loader(spec, functools.partial(_Model, config.parent, *settings))
-        loader = task.models.first_of((digest, *settings), loader)
+        loader = task.models.shared((digest, *settings), loader)
         self._entry = {"name": str(spec), "kind": "lerobot", "hash": digest, "batched": True}
         self._entry |= {"algorithm": saved.algorithm, "packages": ["lerobot", "torch"]}
         self._entry |= device_entry(CUDA) if device == CUDA else {}
