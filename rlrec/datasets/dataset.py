@@ -16,6 +16,7 @@ from rlrec.base.types import JsonObject, PathLike, Progress, silent
 from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents, load
 from rlrec.datasets.episode import Episode, episode_at, episodes_of, unpack
+from rlrec.datasets.manifest import build_seed_of
 from rlrec.datasets.members import as_one, load_members, natural_order
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.provenance import what_was_transformed
@@ -236,7 +237,8 @@ class Dataset:
             )
         if changes := what_was_transformed([own], *columns.TRANSITION_ROOTS):
             warn(f"{changes}, which this environment gives unchanged.")
-        return env_as_stored(own["recipe"], trust_for(self._contents, trust_code, env_args))
+        recipe = own["recipe"] | ({"seed": build_seed_of(own)} if "starts" in own else {})
+        return env_as_stored(recipe, trust_for(self._contents, trust_code, env_args))
 
     def __len__(self) -> int:
         return len(self._contents.view)

@@ -56,6 +56,8 @@ class Starts(TypedDict):
     """How many of its episodes have a step to start from."""
     skipped: int
     """How many more were too short, or were turned down by the function of --start-step."""
+    seed: int
+    """The seed of the run that the environment was first built for."""
 
 
 class Source(TypedDict):
@@ -308,6 +310,11 @@ def _checksum(content: JsonObject) -> str:
 def recipe_of_source(source: Source) -> StoredRecipe:
     """Returns the settings that a manifest's source was recorded with, parsed from JSON."""
     return recipe_from_json(source["recipe"])
+
+
+def build_seed_of(source: Source) -> int | None:
+    """Returns the seed that the global generators had when a source's environment was built."""
+    return source["starts"]["seed"] if "starts" in source else source.get("seed")
 
 
 def stored_spaces(observation_space: Space, action_space: Space) -> Spaces:

@@ -1,6 +1,9 @@
 """Matching the episodes of two datasets that begin alike, so that their luck cancels out."""
 
+import hashlib
+import json
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +14,10 @@ from rlrec.datasets.identity import environment_identity
 from rlrec.datasets.manifest import recipe_of_source
 from rlrec.datasets.outcomes import episodes_in_statistics
 from rlrec.datasets.provenance import canonical
+from rlrec.datasets.view import View
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Conditions
-from rlrec.values.columns import BRANCH_STEPS, RESET_OPTIONS, SEEDS, SOURCES, UNFINISHED
+from rlrec.values.columns import LEAD_INS, RESET_OPTIONS, SEEDS, SOURCES, UNFINISHED
 from rlrec.values.schema import presence
 
 
@@ -72,17 +76,25 @@ def _starts(contents: Contents, episodes: np.ndarray) -> dict[_Start, int]:
         known = [settings.get(name) for name in ("env", "env_args", "reset_options")]
         environments.append(canonical([*known, recipe_of_source(source).lanes]))
     seeds, sources = view.column(SEEDS), view.column(SOURCES).values
-    details = [
-        view.column(path).values if path in view.schema else np.full(len(view), blank)
-        for path, blank in ((RESET_OPTIONS, ""), (BRANCH_STEPS, 0))
-    ]
+    options = (
+        view.column(RESET_OPTIONS).values if RESET_OPTIONS in view.schema else [""] * len(view)
+    )
+    lead_ins = list(_lead_in_hashes(view)) or [b""] * len(view)
     found, seen = {}, Counter[_Start]()
     for episode in episodes[presence(seeds)[episodes]].tolist():
-        own = tuple(each.item(episode) for each in details)
+        own = options[episode], lead_ins[episode]
         start = _Start(environments[sources[episode]], seeds.values.item(episode), own)
         found[start._replace(repeat=seen[start])] = episode
         seen[start] += 1
     return found
+
+
+def _lead_in_hashes(view: View) -> Iterator[bytes]:
+    """Yields a hash of the actions that led to each episode's start, if the dataset has any."""
+    for _, block in view.episode_blocks([LEAD_INS]) if LEAD_INS in view.schema else ():
+        for text in block[LEAD_INS].values:
+            actions = [action for leg in json.loads(text or "[]") for action in leg["actions"]]
+            yield hashlib.sha256(canonical(actions).encode()).digest() if actions else b""
 
 
 def how_chosen(contents: Contents) -> str | None:

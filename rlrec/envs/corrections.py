@@ -38,7 +38,7 @@ def _widen_meta_worlds_goal(env: Env) -> None:
 
 
 def _order_push_ts_shapes(env: Env) -> None:
-    """Has PushT take its shapes in one order. That of a set varies, and with it a last bit."""
+    """Sorts the set of shapes that PushT measures, whose order changes the reward's last bit."""
     if not inherits_from(env.unwrapped, "gym_pusht"):
         return
     module = vars(sys.modules["gym_pusht.envs.pusht"])

@@ -75,7 +75,7 @@ class LeadIn(RebuildableWrapper):
             start = result[0], result[-1]
             if watcher:
                 watcher.check_step(step, result)
-        # An environment that draws from the global generators must go on as it did before.
+        # The new seed is for the policy. It is not set if the environment draws from them too.
         if before and before == global_states():
             seed_globals(leg["seed"])
         _restart_time_limits(self.env)

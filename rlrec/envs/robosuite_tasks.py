@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ import robosuite  # noqa: E402
 os.environ["MUJOCO_GL"] = _chosen_opengl
 logging.getLogger("robosuite_logs").setLevel(logging.WARNING)  # it reports on every reset
 
+_OTHER_ASSET = re.compile(r'(?<=file=")/[^"]*')
 _HORIZON = 1000
 _CAMERA_ADVICE = "Use --camera NAME and --pixel-size."
 _OWN_ARGUMENTS = {
@@ -43,7 +45,7 @@ class RobosuiteTask(gymnasium.Env[Any, Any]):
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
     model_file: str
-    """The episode's scene as XML, in which the paths of assets begin with robosuite/."""
+    """The episode's scene as XML. Its paths begin at robosuite/, or else at the working folder."""
 
     def __init__(self, name: str, render_mode: str | None = None, **arguments: Any) -> None:
         if taken := [each for each in arguments if each in _OWN_ARGUMENTS]:
@@ -85,7 +87,8 @@ class RobosuiteTask(gymnasium.Env[Any, Any]):
         task.sim.reset()
         task.sim.set_state_from_flattened(state)
         task.sim.forward()
-        self.model_file = xml.replace(os.path.dirname(robosuite.__file__), "robosuite")
+        own = xml.replace(os.path.dirname(robosuite.__file__), "robosuite")
+        self.model_file = _OTHER_ASSET.sub(lambda path: os.path.relpath(path[0]), own)
         return self._observed(task._get_observations(force_update=True)), {}
 
     def step(self, action: np.ndarray) -> StepResult:

@@ -35,7 +35,7 @@ def is_self_contained(env: Env) -> bool:
     return type(env.unwrapped).__module__.startswith(_OWN_GENERATOR)
 
 
-def is_alike_when_built(env: Env) -> bool:
+def draws_nothing_when_built(env: Env) -> bool:
     """Returns whether the unwrapped environment is known to keep nothing random from its build."""
     return type(env.unwrapped).__module__.startswith(_SET_UP_AT_RESET)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from rlrec.base.errors import USERS_ERRORS, RlrecError, UsageError, describe_error
+from rlrec.base.generators import globals_restored, seed_globals
 from rlrec.base.keys import escape
 from rlrec.base.loading import load_function, name_of
 from rlrec.base.plain import to_plain
@@ -16,7 +17,7 @@ from rlrec.datasets.dataset import input_contents
 from rlrec.datasets.episode import Episode, episodes_of
 from rlrec.datasets.identity import environment_identity
 from rlrec.datasets.labels import step_tasks
-from rlrec.datasets.manifest import Starts, recipe_of_source
+from rlrec.datasets.manifest import Source, Starts, build_seed_of, recipe_of_source
 from rlrec.datasets.provenance import canonical, specs_changing, why_not_rebuilt
 from rlrec.envs.lead_in import Leg, WatchedLegs
 from rlrec.envs.rebuild import Trust, trusted_settings
@@ -32,6 +33,7 @@ from rlrec.recording.starts import EpisodeOptions
 from rlrec.values.columns import (
     ACTIONS,
     LEAD_IN_OPTION,
+    OBSERVATIONS,
     SEEDS,
     SOURCES,
     TASKS,
@@ -47,7 +49,7 @@ _SKIP = -1
 class StartingPoints:
     """The dataset of --start-from, and the step at which each of its episodes is left."""
 
-    def __init__(self, path: Spec, start_step: Spec, trust: Trust) -> None:
+    def __init__(self, path: Spec, start_step: Spec, trust: Trust, seed: int) -> None:
         self.contents, self.trust = input_contents(path), trust
         view, sources = self.contents.view, self.contents.manifest.sources
         self.sources, self.seeds = (view.column(each).values for each in (SOURCES, SEEDS))
@@ -56,7 +58,7 @@ class StartingPoints:
         self.environments = [canonical(environment_identity(s["recipe"])) for s in sources]
         """For each of the dataset's sources, text that is equal for equal environments."""
         self.is_random = start_step == RANDOM_STEP
-        self.steps = _steps_of(self.contents, 0 if self.is_random else start_step or 0)
+        self.steps = _steps_of(self.contents, 0 if self.is_random else start_step or 0, seed)
         """Each episode's step to start from, or `_SKIP`. With `is_random` it is yet to be drawn."""
 
     def episodes_for(self, recipe: Recipe) -> np.ndarray:
@@ -77,7 +79,7 @@ def starting_points(options: CollectOptions) -> dict[tuple[Spec, Spec], Starting
     recipes = [source.recipe for source in options.planned_sources if source.recipe.start_from]
     trust = Trust(options.trust_code, options.env_args)
     keys = dict.fromkeys((recipe.start_from, recipe.start_step) for recipe in recipes)
-    return {key: StartingPoints(*key, trust) for key in keys}
+    return {key: StartingPoints(*key, trust, options.seed) for key in keys}
 
 
 def _check_replayable(contents: Contents, used_sources: list[int]) -> None:
@@ -94,14 +96,16 @@ def _check_replayable(contents: Contents, used_sources: list[int]) -> None:
         )
 
 
-def _steps_of(contents: Contents, start_step: Spec) -> np.ndarray:
+def _steps_of(contents: Contents, start_step: Spec, seed: int) -> np.ndarray:
     """Returns the step that --start-step gives in each episode, or `_SKIP` if there is none."""
     lengths = contents.view.lengths
     if isinstance(start_step, int):
         asked = np.full(len(lengths), start_step)
     else:
         function, name = load_function(start_step), name_of(start_step)
-        asked = np.array([_ask(function, name, each) for each in episodes_of(contents)])
+        with globals_restored():
+            seed_globals(seed)  # so that each worker gets the same steps from one that draws
+            asked = np.array([_ask(function, name, each) for each in episodes_of(contents)])
     steps = np.where(asked < 0, asked + lengths, asked)
     return np.where((steps >= 0) & (steps < lengths), steps, _SKIP)
 
@@ -127,7 +131,9 @@ class Branches:
         self._points, self._contents, self._recipe = points, points.contents, recipe
         self._episodes = points.usable(points.episodes_for(recipe))
         count = len(points.usable(np.arange(total := len(points.steps))))
-        self.entry = Starts(digest=points.contents.digest, episodes=count, skipped=total - count)
+        first = points.contents.manifest.sources[points.sources[self._episodes[0]]]
+        digest, seed = points.contents.digest, build_seed_of(first) or 0
+        self.entry = Starts(digest=digest, episodes=count, skipped=total - count, seed=seed)
         self.has_tasks = TASKS in points.contents.view.schema
 
     def seed_of(self, place: int) -> int:
@@ -139,7 +145,7 @@ class Branches:
     ) -> Iterator[EpisodeOptions]:
         """Yields an episode's reset options, once for each dtype that the actions may have had.
 
-        `spaces` are the environment's. With `reseeds`, each branch gets a seed for the global
+        `spaces` are the environment's own. With `reseeds`, each branch gets a seed for the global
         generators, so that a policy which draws from them acts differently in each.
         """
         points, view = self._points, self._contents.view
@@ -151,21 +157,18 @@ class Branches:
         own, earlier = points.options.of(index), points.options.branch_of(index)
         row = view.offsets.item(index) + step
         task = step_tasks(view, row, row + 1)[0] or None
-        for actions in self._actions(index, step, spaces):
+        source = self._contents.manifest.sources[points.sources[index]]
+        chain = _recorded_filters(source, spaces, points.trust)
+        for actions in self._actions(index, step, chain):
             legs = WatchedLegs([*(earlier.lead_in if earlier else ()), leg | {"actions": actions}])
-            legs.watcher = _Arrival(points, index)
+            legs.watcher = _Arrival(self._contents, source, index, chain)
             given = dict(own or self._recipe.reset_options) | {LEAD_IN_OPTION: legs}
-            yield EpisodeOptions(given, own and to_plain(own), Branch(index, step, legs), task)
+            yield EpisodeOptions(given, own and to_plain(own), Branch(index, step, [*legs]), task)
 
-    def _actions(
-        self, index: int, steps: int, spaces: tuple[Space, Space]
-    ) -> Iterator[list[Value]]:
+    def _actions(self, index: int, steps: int, chain: FilterChain) -> Iterator[list[Value]]:
         """Yields an episode's first actions as the environment took them, in each likely dtype."""
         contents, space, view = self._contents, self._contents.action_space, self._contents.view
-        source = contents.manifest.sources[self._points.sources[index]]
-        specs = specs_changing(recipe_of_source(source).filters, ACTIONS)
-        trusted = recipe_from_json(trusted_settings({"filters": specs}, self._points.trust))
-        chain, first = FilterChain(trusted.filters, *spaces), view.offsets.item(index)
+        first = view.offsets.item(index)
         block = view.read_steps(first, first + steps, paths_under(view.schema, ACTIONS))
         batch = stored_actions(space, block)
         has_acted = {
@@ -180,13 +183,22 @@ class Branches:
             yield list(map(chain.start().restore_action, actions))
 
 
+def _recorded_filters(source: Source, spaces: tuple[Space, Space], trust: Trust) -> FilterChain:
+    """Returns a source's filters, or only those of actions if the others needed its frames."""
+    recipe = recipe_of_source(source)
+    specs = specs_changing(recipe.filters, ACTIONS) if recipe.renders else list(recipe.filters)
+    return FilterChain(
+        recipe_from_json(trusted_settings({"filters": specs}, trust)).filters, *spaces
+    )
+
+
 class _Arrival:
     """Checks the steps that lead to a branch, and says in its errors which episode they are of."""
 
-    def __init__(self, points: StartingPoints, index: int) -> None:
-        self._contents, self._index = points.contents, index
-        self._source = points.contents.manifest.sources[points.sources[index]]
-        self._stored = StoredEpisode(self._contents, self._source, index, contextlib.nullcontext())
+    def __init__(self, contents: Contents, source: Source, index: int, chain: FilterChain) -> None:
+        self._contents, self._index = contents, index
+        filters = chain if OBSERVATIONS in chain.changes and not contents.agents else None
+        self._stored = StoredEpisode(contents, source, index, contextlib.nullcontext(), filters)
 
     def check_start(self, observation: Value) -> None:
         with self._located(0):
@@ -204,7 +216,7 @@ class _Arrival:
             raise Diverged(
                 f"episode {self._index} of {self._contents.place} does not come out as stored, so "
                 f"its start cannot be reached. At step {step}, {error}. `rlrec verify --replay` "
-                "says more. An environment that draws random numbers when it is built needs the "
-                f"stored run's --seed {self._source.get('seed') or 0}",
+                "says more. If the environment draws random numbers when it is built, start from "
+                "one run at a time",
                 error.column,
             ) from None

@@ -203,9 +203,8 @@ class RunPlan:
         """Returns the reset options that --reset-options-from or --start-from gives an episode."""
         if branches := (own := self.setups[setup]).branches:
             place, rng = self._dealing.place_of(number)[1], self._seeds.for_options(number)
-            ways = branches.options_of(
-                place, rng, own.chain.given_spaces, own.policy.runs_user_code
-            )
+            spaces = own.task.observation_space, own.action_space
+            ways = branches.options_of(place, rng, spaces, own.policy.runs_user_code)
             return next(ways)._replace(alternatives=ways)
         if (script := self._option_scripts[setup]) is None:
             return NO_OPTIONS

@@ -60,6 +60,7 @@ class RunSetup:
     ) -> None:
         """`models` are those of the run's earlier sources, which this one's policy can share."""
         self.recipe, self.notify, self.branches = recipe, notify, branches
+        self._build_seed = branches.entry["seed"] if branches else recipe.seed
         self._guarded: list[GuardedEnv] = []
         self._unguarded: Any = None
         try:
@@ -94,7 +95,7 @@ class RunSetup:
         """Builds an instance of the environment. `seed`, if given, goes to its constructor."""
         if self.recipe.cameras:  # before an import chooses another way to draw
             prefer_gpu()
-        return make_seeded(self.recipe, self.recipe.seed, seed)
+        return make_seeded(self.recipe, self._build_seed, seed)
 
     def _spaces_and_task(self, env: Any) -> tuple[Space, Space, Task]:
         """Returns an environment's spaces and `Task`, and warns of wrappers that carry state."""
@@ -169,7 +170,7 @@ class RunSetup:
         if not constructor_takes_seed(self.recipe.env):
             return None
         self.close()  # some simulators allow only one instance at a time
-        if not is_seeded_when_built(self.recipe, self.recipe.seed):
+        if not is_seeded_when_built(self.recipe, self._build_seed):
             return None
         base = self.recipe.env_args.get("seed") or 0
         self.notify(
@@ -220,7 +221,7 @@ class RunSetup:
     def may_vary_when_built(self) -> bool:
         """Whether a second instance may differ from the first, and can safely be built to check."""
         is_known = self._env_is_self_contained() and not self.recipe.env_args
-        is_known |= traits.is_alike_when_built(self.env) and not self._env_has_own_code()
+        is_known |= traits.draws_nothing_when_built(self.env) and not self._env_has_own_code()
         return not (is_known or traits.is_atari(self.env) or self.env_holds_files)
 
     def sources(self) -> list[Source]:

@@ -54,16 +54,24 @@ def _completed(recipe: Recipe, points: StartingPoints) -> Iterator[Recipe]:
     if len(points.episodes_for(recipe)):
         yield recipe
         return
-    given, seen = _given_identity(recipe), set()
+    given, limits = _given_identity(recipe), dict[str, int | None]()
     for index in np.unique(points.sources).tolist():
         stored = points.contents.manifest.sources[index]["recipe"]
         identity = environment_identity(stored)
-        if points.environments[index] in seen or _overlaid(identity, given) != identity:
+        if _overlaid(identity, given) != identity:
             continue
-        seen.add(points.environments[index])
         names = [name for name in DYNAMICS if name not in given or type(given[name]) is dict]
         if "env" in names and recipe.max_episode_steps is None:
             names.append("max_episode_steps")
+        limit = stored.get("max_episode_steps") if "max_episode_steps" in names else None
+        if (environment := points.environments[index]) in limits:
+            if limits[environment] != limit:
+                raise UsageError(
+                    f"The episodes of {points.contents.place} have several time limits in one "
+                    "environment. Choose one with --max-episode-steps."
+                )
+            continue
+        limits[environment] = limit
         # What the user gives needs no trust, and can be a credential that was not stored.
         lacking = {"env": "given"} | {name: stored[name] for name in names if name in stored}
         settings = settings_of(lacking, Trust(points.trust.code, recipe.env_args))
@@ -111,7 +119,9 @@ def _with_sources(options: CollectOptions, planned: list[PlannedSource]) -> Coll
         {each.name: getattr(source.recipe, each.name) for each in options_of(SourceSettings)}
         for source in planned
     ]
-    if len(sources) == 1 and not (options.sources or options.sweep or options.quotas):
+    # As a source of its own, each policy of a mixture goes through all the starts.
+    is_one = len(planned) == len(planned[0].recipe.mixture()) == 1
+    if is_one and not (options.sources or options.sweep or options.quotas):
         return replace(options, **sources[0])
     for source, own, share in zip(planned, sources, whole_shares([s.weight for s in planned])):
         own |= {"episodes": source.episodes} if source.episodes else {"weight": share}

@@ -10,7 +10,7 @@ import numpy as np
 from rlrec.base.errors import Notify
 from rlrec.base.plain import to_plain
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.manifest import Source, recipe_of_source
+from rlrec.datasets.manifest import Source, build_seed_of, recipe_of_source
 from rlrec.datasets.provenance import canonical, specs_changing
 from rlrec.envs.rebuild import Trust, one_at_a_time, settings_of, trusted_settings
 from rlrec.filters.chain import FilterChain
@@ -36,7 +36,9 @@ _STEPS_AT_ONCE = 4096
 
 def environment_of(source: Source) -> str:
     """Returns a key that is equal for sources whose episodes ran in the same environment."""
-    return canonical(list(map(source.get, ("recipe", "seed", "transformed", "starts_together"))))
+    return canonical(
+        list(map(source.get, ("recipe", "seed", "transformed", "starts_together", "starts")))
+    )
 
 
 class RerunPlan(RunPlan):
@@ -97,7 +99,7 @@ class RerunPlan(RunPlan):
             **vars(settings),
             policy=(_never_acts,),
             filters=self.options.filters,
-            seed=source.get("seed") or 0,
+            seed=build_seed_of(source) or 0,
             vector=(is_batched := stored.vector and not settings.renders),
             autoreset_mode=stored.autoreset_mode if is_batched else None,
             device=stored.replay_device,

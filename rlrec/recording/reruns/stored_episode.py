@@ -9,7 +9,7 @@ from rlrec.base.tree import flatten
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import changes_to, filters_changing
-from rlrec.filters.chain import runs_user_code
+from rlrec.filters.chain import FilterChain, runs_user_code
 from rlrec.filters.images import ImageFilter
 from rlrec.filters.keys import Drop, Keep
 from rlrec.filters.specs import parse_filter
@@ -32,7 +32,7 @@ from rlrec.values.types import StepResult, Value
 class StoredEpisode:
     """An episode of a dataset, whose checks raise `Diverged` if the environment departs from it.
 
-    Frames are not compared, nor are the columns that a filter or a transform may have changed.
+    Frames are not compared, nor are the columns that were changed in a way that is not given.
     """
 
     def __init__(
@@ -41,17 +41,25 @@ class StoredEpisode:
         source: Source,
         index: int,
         reading: AbstractContextManager[object],
+        chain: FilterChain | None = None,
     ) -> None:
-        """`source` is the manifest's entry for the episode, and `reading` a lock on the dataset."""
+        """`source` is the manifest's entry for the episode, and `reading` a lock on the dataset.
+
+        With `chain`, the source's filters, observations are compared after those.
+        """
+        self._chain = None if recipe_of_source(source).renders else chain
         self._view, self._index, self._reading = contents.view, index, reading
         self.length: int = contents.view.lengths.item(index)
         self._root = f"{OBSERVATIONS}/state" if recipe_of_source(source).renders else OBSERVATIONS
-        self._observation_paths = paths_under(_as_observed(contents, source), self._root)
+        self._observation_paths = paths_under(
+            _comparable(contents, source, bool(self._chain)), self._root
+        )
         self._checks_rewards = not changes_to([source], REWARDS)
         self._paths = [*self._observation_paths, REWARDS, TERMINATEDS, TRUNCATEDS]
         self._block_rows, self._first = self._view.block_rows(self._paths), -1
 
     def check_start(self, observation: Value) -> None:
+        self._filters = self._chain.start() if self._chain else None
         self._check_observation(0, observation)
 
     def check_step(self, step: int, result: StepResult) -> None:
@@ -87,15 +95,16 @@ class StoredEpisode:
             row, stored_paths = 0, list(map(final_path, self._observation_paths))
             with self._reading:
                 block = self._view.read_episodes(self._index, self._index + 1, stored_paths)
+        observation = self._filters.observation(observation) if self._filters else observation
         given = flatten(_with_plain_dicts(observation), self._root)
         for path, stored_path in zip(self._observation_paths, stored_paths):
             if presence(column := block[stored_path])[row]:
                 _check_equal(path, column.values[row], given.get(path))
 
 
-def _as_observed(contents: Contents, source: Source) -> list[str]:
-    """Returns the arrays of observations that are sure to hold what the environment gave."""
-    specs = filters_changing(source, OBSERVATIONS)
+def _comparable(contents: Contents, source: Source, is_filtered: bool) -> list[str]:
+    """Returns the arrays of observations that must equal the environment's, filtered or not."""
+    specs = [] if is_filtered else filters_changing(source, OBSERVATIONS)
     filters = [] if runs_user_code(specs) else [parse_filter(spec).filter for spec in specs]
     if len(specs) > sum(isinstance(each, ImageFilter | Keep | Drop) for each in filters):
         return []

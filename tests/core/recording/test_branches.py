@@ -141,6 +141,45 @@ def test_a_script_that_draws_from_numpy_acts_anew_in_each_branch(record):
     assert len({each.actions.tobytes() for each in new}) == 6 and replays(new)
 
 
+def test_the_environment_is_built_as_it_was_and_checked_through_its_filters(record, tmp_path):
+    options = {"env": envs.GlobalDraws, "filters": ["stack:2"]}
+    old = record(**options, seed=3)
+    new = record(**options, start_from=old, start_step=0, seed=4)
+    assert_branches(new, old)
+    assert replays(new)
+    built_with = [each.make_env(trust_code=True).unwrapped.built_with for each in (old, new)]
+    assert built_with[0] == built_with[1]
+    joined = rlrec.concat([old, record(**options, seed=5)], tmp_path / "joined.h5")
+    with pytest.raises(rlrec.RlrecError, match="episode 6 of .* At step 0, observations"):
+        record(**options, start_from=joined, episodes=12)
+
+
+def test_a_function_that_draws_its_step_repeats(record):
+    options = {"start_from": record("CartPole-v1"), "start_step": lambda _: np.random.randint(9)}
+    assert record(**options).digest == record(**options).digest
+
+
+def test_each_policy_of_a_mixture_gets_every_start(record):
+    new = record(start_from=record("CartPole-v1", 4), policy=["random", "heuristic"], episodes=8)
+    assert len({(each.source, each.branch[0]) for each in new}) == 8
+
+
+def test_only_branches_with_the_same_lead_in_are_pairs(record):
+    first, second = (record("Pendulum-v1", policy=each) for each in ("random", "heuristic"))
+    one, again, other = (
+        record(start_from=each, start_step=9, seed=seed)
+        for seed, each in enumerate([first, first, second])
+    )
+    assert [d["paired"] for d in rlrec.inspect(one, again, other)["differences"]] == [True, False]
+
+
+def test_several_time_limits_of_one_environment_are_refused(record):
+    old = record("Pendulum-v1", sources=[{"max_episode_steps": each} for each in (5, 9)])
+    with pytest.raises(rlrec.UsageError, match="several time limits"):
+        record(start_from=old)
+    assert set(record(start_from=old, max_episode_steps=7).lengths) == {7}
+
+
 def test_starts_that_come_round_again_with_nothing_random_are_reported(record):
     old = record("CartPole-v1", 4)
     with pytest.warns(rlrec.RlrecWarning, match="2 episodes came out as an earlier one did"):
