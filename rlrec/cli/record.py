@@ -41,9 +41,10 @@ if TYPE_CHECKING:
             "--meta --strict"
         ),
         "Policy": (
-            "--policy --weights --stochastic --epsilon --action-noise --action-chunk --squashed "
-            "--policy-key --vecnormalize --trust-checkpoint --device"
+            "--policy --weights --action-chunk --squashed --policy-key --vecnormalize "
+            "--trust-checkpoint --device"
         ),
+        "Exploration": "--stochastic --epsilon --action-noise",
         "Corrections": (
             "--expert --expert-share --expert-when --expert-option --start-from --start-step "
             "--trust-code"

@@ -40,7 +40,7 @@ def test_the_flags_of_the_first_release_are_all_there():
 
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.name)
 def test_a_recipe_file_takes_an_option_by_its_name_and_by_its_flag(option, tmp_path):
-    value = "{a = 1}" if option.kind in (PAIRS, SWEEP) else "'1'"
+    value = "{epsilon = 1}" if option.kind in (PAIRS, SWEEP) else "'1'"
     value = "[]" if option.kind is SOURCES else value
     value = "true" if option.kind.word_type is bool else value
     for key in (option.name, option.flag):
