@@ -59,16 +59,19 @@ class _InlineExecutor(Executor):
         return future
 
 
-def executor() -> Executor:
-    """Returns a pool of threads or, with one core, an executor that uses the caller's thread."""
-    return ThreadPoolExecutor(count) if (count := thread_count()) > 1 else _InlineExecutor()
+def executor(threads: int | None = None) -> Executor:
+    """Returns a pool of threads, by default one for each core. A single one is the caller's."""
+    count = threads or thread_count()
+    return ThreadPoolExecutor(count) if count > 1 else _InlineExecutor()
 
 
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
+) -> Iterator[Result]:
     """Yields `function(item)` in order, computed in threads. It draws only a few items ahead."""
     under_way: deque[Future[Result]] = deque()
-    most = 4 * thread_count()
-    with executor() as pool:
+    most = 4 * (threads or thread_count())
+    with executor(threads) as pool:
         for item in items:
             under_way.append(pool.submit(function, item))
             if len(under_way) > most:

@@ -1,11 +1,13 @@
 """Tables, in which episodes lie end to end, and the table of a finished dataset."""
 
+import bisect
 import contextlib
+import itertools
 import os
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +17,21 @@ from rlrec.datasets.checksums import ColumnChecksum
 from rlrec.datasets.manifest import ATTRIBUTE, PADDED_ATTRIBUTE, Manifest, mask_name
 from rlrec.stores.kinds import open_reader
 from rlrec.stores.place import Place
-from rlrec.stores.store import CHUNK_BYTES, StoredArray, StoreReader
-from rlrec.values.columns import JSON, LENGTHS, Block, Column, ColumnType, Schema, is_episode_path
+from rlrec.stores.store import CHUNK_BYTES, MAX_CHUNK_ROWS, ArraySpec, StoredArray, StoreReader
+from rlrec.values.columns import (
+    JSON,
+    LENGTHS,
+    Block,
+    Column,
+    ColumnType,
+    Schema,
+    is_episode_path,
+    rows_of,
+)
+from rlrec.values.schema import concatenate
 
 WIDE_ROW_BYTES = 1024
 """Rows of this size and more, such as frames, take far longer to hash than to read."""
-
-
-Chunk = TypeVar("Chunk")
 
 
 class Table(ABC):
@@ -47,6 +56,14 @@ class Table(ABC):
         A table can override this to lend its own arrays, so that a view copies the rows only once.
         """
         return [self.read(paths, start, stop)]
+
+    def take(self, paths: Sequence[str], rows: np.ndarray) -> Block:
+        """Returns some scattered rows, which must ascend, as `read` would."""
+        near = max(1, CHUNK_BYTES // max(1, sum(self.schema[path].row_bytes for path in paths)))
+        groups = np.split(rows, np.flatnonzero(np.diff(rows // min(near, MAX_CHUNK_ROWS))) + 1)
+        return concatenate(
+            [rows_of(self.read(paths, int(g[0]), int(g[-1]) + 1), g - g[0]) for g in groups]
+        )
 
     @abstractmethod
     def release(self) -> None:
@@ -112,17 +129,23 @@ class StoredTable(Table):
         return column.values
 
     def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
-        block = {}
+        block = {path: self._column(path, range(start, stop)) for path in paths}
         for path in paths:
-            column_type, name = self.schema[path], self.manifest.stored_name(path)
-            total = self._row_count(path)
-            values, mask = self._rows(name, column_type, total, start, stop), None
-            if column_type.masked:
-                mask = self._rows(mask_name(name), ColumnType("bool"), total, start, stop)
-            block[path] = Column(values, mask, column_type.dtype == JSON)
-            if column_type.row_bytes < self.checks_rows_below and path not in self._checked:
+            if self.schema[path].row_bytes < self.checks_rows_below and path not in self._checked:
                 self._hash(path, block[path], start)
         return block
+
+    def take(self, paths: Sequence[str], rows: np.ndarray) -> Block:
+        """Returns some scattered rows, and decompresses only the chunks that hold them."""
+        return {path: self._column(path, rows) for path in paths}
+
+    def _column(self, path: str, wanted: range | np.ndarray) -> Column:
+        kind, name = self.schema[path], self.manifest.stored_name(path)
+        total = self._row_count(path)
+        values, mask = self._rows(name, kind, total, wanted), None
+        if kind.masked:
+            mask = self._rows(mask_name(name), ColumnType("bool"), total, wanted)
+        return Column(values, mask, kind.dtype == JSON)
 
     def _row_count(self, path: str) -> int:
         return self.manifest.episodes if is_episode_path(path) else self.manifest.steps
@@ -162,51 +185,79 @@ class StoredTable(Table):
         with self._as_damage(name):
             return self._open().describe(name)
 
-    def encoded_chunk(self, name: str, index: int) -> bytes:
-        """Returns one chunk of the array `name` as it is stored, still compressed."""
-        return self._from_chunk(name, index, self._open().encoded_chunk)
+    def encoded_chunks(self, name: str, count: int) -> Iterator[bytes]:
+        """Yields the first `count` chunks of the array `name` as they are stored."""
+        array = self.described(name)
+        for group in self._grouped(range(count), array):
+            with self._as_damage(name):
+                yield from self._open().encoded_chunks(name, group)
+        self._check_folder_unchanged()
 
-    def _from_chunk(self, name: str, index: int, read: Callable[[str, int], Chunk]) -> Chunk:
-        """Returns `read(name, index)`, and reports any failure as damage to that chunk."""
-        with self._as_damage(f"{name}, from row {index * self.described(name).chunk_rows},"):
-            found = read(name, index)
-        if self._is_folder:  # an open file stays what it was, but a folder is read by name
-            self._check_unchanged()
-        return found
+    def _grouped(self, indices: Sequence[int], array: StoredArray) -> list[Sequence[int]]:
+        """Splits the indices of chunks into groups that are each worth a thread's time."""
+        spec = ArraySpec(array.shape, array.dtype, chunk_rows=array.chunk_rows)
+        size = spec.chunks_in_a_group
+        if self.place.reads_at_once:  # chunks that lie apart take a request each
+            return [list(each) for _, each in itertools.groupby(indices, lambda i: i // size)]
+        return [indices[first : first + size] for first in range(0, len(indices), size)]
 
-    def _rows(self, name: str, kind: ColumnType, total: int, start: int, stop: int) -> np.ndarray:
-        """Returns rows `start` to `stop` of the array `name`, which must have `total` rows."""
+    def _rows(
+        self, name: str, kind: ColumnType, total: int, wanted: range | np.ndarray
+    ) -> np.ndarray:
+        """Returns the `wanted` rows, which ascend, of the array `name`, which has `total` rows."""
         reader, array = self._open(), self.described(name)
-        shape, dtype, size, is_direct = array
+        shape, dtype, size, compression = array
         if (shape, dtype) != ((total, *kind.shape), kind.numpy_dtype):
             with self._as_damage(name):
                 raise ValueError(
                     f"it is {dtype} {shape}, but the manifest says "
                     f"{kind.dtype} {(total, *kind.shape)}"
                 )
-        rows = np.empty((stop - start, *kind.shape), dtype)
+        rows = np.empty((len(wanted), *kind.shape), dtype)
+        if not rows.size:
+            return rows
 
-        def fetch(index: int) -> tuple[int, Any]:
-            if (last := self._last_chunks.get(name)) and last[0] == index:
-                return last
-            read = reader.encoded_chunk if is_direct else reader.read_chunk
-            return index, self._from_chunk(name, index, read)
+        def copy_from(index: int, chunk: np.ndarray) -> None:
+            first = index * size
+            low, high = (bisect.bisect_left(wanted, row) for row in (first, first + size))
+            if (start := wanted[low] - first) + high - low == wanted[high - 1] - first + 1:
+                rows[low:high] = chunk[start : start + high - low]
+            else:
+                rows[low:high] = chunk[np.subtract(wanted[low:high], first)]
 
-        def place(fetched: tuple[int, Any]) -> tuple[int, np.ndarray]:
-            (index, chunk), first = fetched, fetched[0] * size
-            if not isinstance(chunk, np.ndarray):
-                with self._as_damage(f"{name}, from row {first},"):
-                    content = reader.decode(chunk, array)
-                    chunk = np.frombuffer(content, dtype).reshape(size, *kind.shape)
-            low, high = max(start, first), min(stop, first + size)
-            rows[low - start : high - start] = chunk[low - first : high - first]
-            return index, chunk
+        def copy_group(group: Sequence[int]) -> tuple[int, np.ndarray]:
+            for last in zip(group, self._decoded(reader, name, array, group)):
+                copy_from(*last)
+            return last
 
-        indices = range(start // size, -(-stop // size) if rows.size else 0)
-        each = in_threads if is_direct and rows.nbytes > 2 * CHUNK_BYTES else map
-        for last in each(place, map(fetch, indices)):
-            self._last_chunks[name] = last
+        indices: Sequence[int] = range(wanted[0] // size, wanted[-1] // size + 1)
+        if isinstance(wanted, np.ndarray):
+            indices = np.unique(wanted // size).tolist()
+        if (held := self._last_chunks.get(name)) and held[0] == indices[0]:
+            copy_from(*held)
+            indices = indices[1:]
+        if groups := self._grouped(indices, array):
+            threads = self.place.reads_at_once if compression and len(groups) > 2 else 1
+            for last in in_threads(copy_group, groups, threads):
+                self._last_chunks[name] = last
+            self._check_folder_unchanged()
         return rows
+
+    def _decoded(
+        self, reader: StoreReader, name: str, array: StoredArray, indices: Sequence[int]
+    ) -> Iterator[np.ndarray]:
+        """Yields the rows of each of these chunks, and reports any failure as damage to it."""
+        encoded = reader.encoded_chunks(name, indices)
+        for index in indices:
+            try:
+                if array.compression:
+                    content = np.frombuffer(reader.decode(next(encoded), array), array.dtype)
+                    yield content.reshape(array.chunk_rows, *array.shape[1:])
+                else:
+                    yield reader.read_chunk(name, index)
+            except Exception:
+                with self._as_damage(f"{name}, from row {index * array.chunk_rows},"):
+                    raise
 
     def copy_to(self, place: Place, manifest: Manifest, scratch: str) -> None:
         """Copies the dataset to a store of the same format, with a new manifest."""
@@ -222,6 +273,10 @@ class StoredTable(Table):
             self._check_unchanged()
             self._reader, self._process = open_reader(self.place), os.getpid()
         return self._reader
+
+    def _check_folder_unchanged(self) -> None:
+        if self._is_folder:  # an open file stays what it was, but a folder is read by name
+            self._check_unchanged()
 
     def _check_unchanged(self) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -18,7 +18,8 @@ class _Array:
 
     writer: ArrayWriter
     spec: ArraySpec
-    chunk_rows: int
+    group_rows: int
+    """The rows of the chunks that one thread compresses in one go."""
     waiting: list[np.ndarray] = field(default_factory=list)
     rows: int = 0
     chunks: int = 0
@@ -33,7 +34,7 @@ class ChunkWriter:
         self._arrays: dict[str, _Array] = {}
         self.pool = executor()
         self._most_under_way = 4 * thread_count()
-        self._under_way: deque[tuple[ArrayWriter, int, Future[Any]]] = deque()
+        self._under_way: deque[tuple[ArrayWriter, int, Future[list[Any]]]] = deque()
 
     def __enter__(self) -> Self:
         return self
@@ -43,37 +44,40 @@ class ChunkWriter:
         self._store.close()
 
     def create(self, name: str, spec: ArraySpec) -> None:
-        self._arrays[name] = _Array(self._store.create(name, spec), spec, spec.chunk_shape[0])
+        group_rows = spec.chunk_shape[0] * spec.chunks_in_a_group
+        self._arrays[name] = _Array(self._store.create(name, spec), spec, group_rows)
 
     def append(self, name: str, rows: np.ndarray) -> None:
         """Adds rows to an array. They are not copied, so the caller must not change them."""
         array = self._arrays[name]
         if (rows.dtype, rows.shape[1:]) != (array.spec.dtype, array.spec.shape[1:]):
             raise TypeError(f"{name} is {array.spec}, but got {rows.dtype} {rows.shape}")
+        size = array.spec.chunk_shape[0]
         while len(rows):
-            held = array.rows % array.chunk_rows
-            piece, rows = rows[: array.chunk_rows - held], rows[array.chunk_rows - held :]
+            room = array.group_rows - (array.rows - array.chunks * size)
+            piece, rows = rows[:room], rows[room:]
             array.waiting.append(piece)
             array.rows += len(piece)
-            if array.rows % array.chunk_rows == 0 or array.rows == array.spec.shape[0]:
-                chunk = np.concatenate(array.waiting) if held else piece
+            if len(piece) == room or array.rows == array.spec.shape[0]:
+                group = np.concatenate(array.waiting) if len(array.waiting) > 1 else piece
                 array.waiting = []
-                self.append_chunk(name, chunk)
+                self.append_chunks(name, [group[i : i + size] for i in range(0, len(group), size)])
 
-    def append_chunk(self, name: str, chunk: np.ndarray) -> None:
-        """Adds an array's next chunk in C order. A chunk at an edge may be smaller."""
+    def append_chunks(self, name: str, chunks: list[np.ndarray]) -> None:
+        """Adds an array's next chunks in C order. A chunk at an edge may be smaller."""
         array = self._arrays[name]
-        if chunk.size:
-            future = self.pool.submit(array.writer.encode, chunk)
+        if values := sum(chunk.size for chunk in chunks):
+            future = self.pool.submit(lambda: list(map(array.writer.encode, chunks)))
             self._under_way.append((array.writer, array.chunks, future))
-            array.chunks, array.values = array.chunks + 1, array.values + chunk.size
+            array.values += values
             self._write_down_to(self._most_under_way)
+        array.chunks += len(chunks)
 
     def append_encoded(self, name: str, encoded: bytes) -> None:
         """Adds a whole chunk that is already compressed. This must come before any `append`."""
         array = self._arrays[name]
         array.writer.write(array.chunks, encoded)
-        array.chunks, array.rows = array.chunks + 1, array.rows + array.chunk_rows
+        array.chunks, array.rows = array.chunks + 1, array.rows + array.spec.chunk_shape[0]
         array.values += math.prod(array.spec.chunk_shape)
 
     def finish(self, attributes: dict[str, str]) -> None:
@@ -87,7 +91,8 @@ class ChunkWriter:
         self._store.finish(attributes)
 
     def _write_down_to(self, count: int) -> None:
-        """Writes the oldest compressed chunks until only `count` are under way."""
+        """Writes the oldest compressed chunks until only `count` groups are under way."""
         while len(self._under_way) > count:
-            writer, index, future = self._under_way.popleft()
-            writer.write(index, future.result())
+            writer, first, future = self._under_way.popleft()
+            for index, encoded in enumerate(future.result(), first):
+                writer.write(index, encoded)

@@ -31,9 +31,9 @@ def deflate(content: Bytes, header: int) -> bytes:
     return isal_zlib.compress(content, GZIP_LEVEL, header)
 
 
-def inflate(content: bytes, size: int) -> bytes:
-    """Decompresses zlib data whose expected length is `size`."""
-    return isal_zlib.decompress(content, ZLIB_HEADER, size)
+def inflate(content: bytes, size: int, header: int = ZLIB_HEADER) -> bytes:
+    """Decompresses deflated data whose expected length is `size`."""
+    return isal_zlib.decompress(content, header, size)
 
 
 def deflate_array(array: np.ndarray) -> bytes:

@@ -6,6 +6,7 @@ import math
 import operator
 import os
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -100,6 +101,9 @@ class Hdf5Writer(StoreWriter):
             return _RaggedText(self.file, name, spec)
         return _Chunks(self.file, name, spec, self._compression)
 
+    def compress(self, chunk: np.ndarray) -> bytes:
+        return _filtered(chunk, self._compression)
+
     def finish(self, attributes: dict[str, str]) -> None:
         self.file.attrs.update(attributes)
         close_file(self.file)
@@ -120,6 +124,19 @@ def _create_groups(file: h5py.File, name: str) -> None:
             h5py.h5g.create(file.id, group.encode(), lcpl=links, gcpl=creation)
 
 
+def _is_shuffled(dtype: np.dtype, compression: str) -> bool:
+    return dtype.itemsize > 1 and dtype.kind != "S" and compression != "none"
+
+
+def _filtered(chunk: np.ndarray, compression: str) -> bytes:
+    """Returns a chunk as HDF5's own filters would store it."""
+    is_shuffled = _is_shuffled(chunk.dtype, compression)
+    content = codecs.shuffle(chunk) if is_shuffled else codecs.as_bytes(chunk)
+    if compression == "gzip":
+        return codecs.deflate(content, codecs.ZLIB_HEADER)
+    return codecs.zstd(content) if compression == "zstd" else codecs.with_fletcher32(content)
+
+
 class _Chunks(ArrayWriter):
     """Writes an array's chunks, compressed outside HDF5, whose own filters hold the GIL."""
 
@@ -127,13 +144,13 @@ class _Chunks(ArrayWriter):
         self._is_text = spec.dtype == TEXT
         dtype = h5py.string_dtype(length=max(1, spec.longest_text)) if self._is_text else spec.dtype
         self._dtype, self._spec, self._compression = dtype, spec, compression
-        self._shuffled = dtype.itemsize > 1 and not self._is_text and compression != "none"
         filters: dict[str, dict[str, Any]] = {
             "gzip": {"compression": "gzip", "compression_opts": codecs.GZIP_LEVEL},
             "zstd": {"compression": ZSTD_FILTER, "compression_opts": (codecs.ZSTD_LEVEL,)},
             "none": {"fletcher32": True},
         }
-        layout = {"chunks": spec.chunk_shape, "shuffle": self._shuffled, **filters[compression]}
+        is_shuffled = _is_shuffled(dtype, compression)
+        layout = {"chunks": spec.chunk_shape, "shuffle": is_shuffled, **filters[compression]}
         _create_groups(file, name)
         self._array = file.create_dataset(
             name, spec.shape, dtype, track_times=False, **(layout if all(spec.shape) else {})
@@ -143,13 +160,7 @@ class _Chunks(ArrayWriter):
         if self._is_text:
             encoded = [text.encode() for text in rows.flat]
             rows = np.array(encoded, self._dtype).reshape(rows.shape)
-        chunk = padded(rows, self._spec.chunk_shape)
-        content = codecs.shuffle(chunk) if self._shuffled else codecs.as_bytes(chunk)
-        if self._compression == "gzip":
-            return codecs.deflate(content, codecs.ZLIB_HEADER)
-        if self._compression == "zstd":
-            return codecs.zstd(content)
-        return codecs.with_fletcher32(content)
+        return _filtered(padded(rows, self._spec.chunk_shape), self._compression)
 
     def write(self, index: int, encoded: bytes) -> None:
         origin = map(operator.mul, self._spec.chunk_position(index), self._spec.chunk_shape)
@@ -212,7 +223,8 @@ class Hdf5Reader(StoreReader):
                     raise ValueError("a chunk is missing")
             dtype = TEXT if h5py.check_string_dtype(array.dtype) else array.dtype
             rows = (array.chunks or ArraySpec(array.shape, dtype).chunk_shape)[0]
-            self._arrays[name] = array, StoredArray(array.shape, dtype, rows, _is_direct(array))
+            compression = "gzip" if _is_direct(array) else None
+            self._arrays[name] = array, StoredArray(array.shape, dtype, rows, compression)
         return self._arrays[name][1]
 
     def read_chunk(self, name: str, index: int) -> np.ndarray:
@@ -227,13 +239,14 @@ class Hdf5Reader(StoreReader):
             raise ValueError("its text fails the checksum")
         return np.asarray(rows)
 
-    def encoded_chunk(self, name: str, index: int) -> bytes:
+    def encoded_chunks(self, name: str, indices: Sequence[int]) -> Iterator[bytes]:
         array, described = self._arrays[name]
-        origin = index * described.chunk_rows, *[0] * len(described.shape[1:])
-        skipped_filters, encoded = array.id.read_direct_chunk(origin)
-        if skipped_filters:
-            raise ValueError("a chunk lacks its compression")
-        return bytes(encoded)
+        read, others = array.id.read_direct_chunk, [0] * len(described.shape[1:])
+        for index in indices:
+            skipped_filters, encoded = read((index * described.chunk_rows, *others))
+            if skipped_filters:
+                raise ValueError("a chunk lacks its compression")
+            yield bytes(encoded)
 
     @staticmethod
     def decode(encoded: bytes, array: StoredArray) -> codecs.Bytes:

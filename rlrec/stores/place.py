@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from rlrec.base.errors import RlrecError
 from rlrec.base.windows import IS_WINDOWS, once_closed
@@ -24,6 +24,8 @@ class Place(ABC):
     """
 
     path: str
+    reads_at_once: ClassVar[int | None] = None
+    """How many reads to have under way, if they mostly wait for a network."""
 
     def __str__(self) -> str:
         return self.path

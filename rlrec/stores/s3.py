@@ -93,6 +93,8 @@ class S3Place(Place):
     A lease is the lock by which one job at a time may write to an output.
     """
 
+    reads_at_once = _CONNECTIONS
+
     @property
     def bucket(self) -> str:
         return self.path.split("/")[2]

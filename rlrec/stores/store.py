@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,15 +29,24 @@ class ArraySpec:
     """The UTF-8 bytes in all the strings together."""
     chunks: tuple[int, ...] | None = None
     """The shape of a chunk, if the array is cut along more axes than the first."""
+    chunk_rows: int | None = None
+    """The rows in a chunk, if it has fewer than `most_chunk_rows`."""
+
+    @property
+    def most_chunk_rows(self) -> int:
+        item_bytes = self.longest_text if self.dtype == TEXT else self.dtype.itemsize
+        row_bytes = max(1, item_bytes * math.prod(self.shape[1:]))
+        return max(1, min(CHUNK_BYTES // row_bytes, MAX_CHUNK_ROWS, self.shape[0]))
 
     @property
     def chunk_shape(self) -> tuple[int, ...]:
-        if self.chunks:
-            return self.chunks
-        item_bytes = self.longest_text if self.dtype == TEXT else self.dtype.itemsize
-        row_bytes = max(1, item_bytes * math.prod(self.shape[1:]))
-        rows = min(CHUNK_BYTES // row_bytes, MAX_CHUNK_ROWS, self.shape[0])
-        return tuple(max(1, size) for size in (rows, *self.shape[1:]))
+        rows = self.chunk_rows or self.most_chunk_rows
+        return self.chunks or tuple(max(1, size) for size in (rows, *self.shape[1:]))
+
+    @property
+    def chunks_in_a_group(self) -> int:
+        """How many chunks together have about `most_chunk_rows`, and are worth a thread's time."""
+        return max(1, self.most_chunk_rows // self.chunk_rows) if self.chunk_rows else 1
 
     def chunk_position(self, index: int) -> tuple[int, ...]:
         """Returns the position along each axis of the chunk with this index in C order."""
@@ -52,8 +62,8 @@ class StoredArray(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     chunk_rows: int
-    is_direct: bool = False
-    """Whether `encoded_chunk` and `decode` can read the array, bypassing the store's library."""
+    compression: str | None = None
+    """The compression, if `encoded_chunks` and `decode` can bypass the store's library."""
 
 
 class ArrayWriter(ABC):
@@ -76,6 +86,10 @@ class StoreWriter(ABC):
 
     @abstractmethod
     def create(self, name: str, spec: ArraySpec) -> ArrayWriter: ...
+
+    @abstractmethod
+    def compress(self, chunk: np.ndarray) -> bytes:
+        """Returns a whole chunk of numbers as it would be stored. This may run in any thread."""
 
     @abstractmethod
     def finish(self, attributes: dict[str, str]) -> None:
@@ -103,16 +117,16 @@ class StoreReader(ABC):
         """Returns the rows of one chunk of an array. Raises if the chunk is corrupt or missing."""
 
     @abstractmethod
-    def encoded_chunk(self, name: str, index: int) -> bytes:
-        """Returns a chunk's stored bytes, for `decode` or a writer.
+    def encoded_chunks(self, name: str, indices: Sequence[int]) -> Iterator[bytes]:
+        """Yields the stored bytes of some chunks, for `decode` or a writer. Any thread may ask.
 
-        The array must be `is_direct`.
+        The `indices` must ascend, and `describe` must have given the array's `compression`.
         """
 
     @staticmethod
     @abstractmethod
     def decode(encoded: bytes, array: StoredArray) -> Bytes:
-        """Decompresses a chunk from `encoded_chunk`. This is slow, and may run in any thread."""
+        """Decompresses a chunk from `encoded_chunks`. This is slow, and may run in any thread."""
 
     @abstractmethod
     def stored_bytes(self, name: str) -> int: ...

@@ -1,8 +1,11 @@
 """Zarr folders, format 3."""
 
 import asyncio
+import functools
+import itertools
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,8 +29,12 @@ from rlrec.stores.store import (
     padded,
 )
 
-# An array of more chunks than this keeps them in shards of this many, to make fewer files.
+# An array of more chunks than this keeps them in shards, to make fewer files. A shard has this
+# many chunks of the largest size, or as many small ones as hold those rows.
 CHUNKS_PER_SHARD = 64
+_MAX_SHARD_INDICES = 1024
+# Chunks of a shard that lie this close together are read in one go.
+_GAP_BYTES = 1 << 16
 _NO_CHUNK = (2**64 - 1, 2**64 - 1)
 _CODECS = {
     "zstd": (ZstdCodec(level=codecs.ZSTD_LEVEL, checksum=True), codecs.zstd),
@@ -44,22 +51,28 @@ class ZarrWriter(StoreWriter):
 
     def __init__(self, place: Place, compression: str, scratch: str) -> None:
         self._place, self._scratch = place, scratch
+        self._compress: Callable[[codecs.Bytes], bytes]
         self._codec, self._compress = _CODECS[compression]
         self._metadata: dict[str, Any] = {}
         self._root = zarr.create_group(MemoryStore(self._metadata), zarr_format=3)
 
     def create(self, name: str, spec: ArraySpec) -> ArrayWriter:
         rows, *others = spec.chunk_shape
-        sharded = not spec.chunks and spec.shape[0] > rows * CHUNKS_PER_SHARD
+        count, per_shard = -(-spec.shape[0] // rows), None
+        if not spec.chunks and count > CHUNKS_PER_SHARD:
+            per_shard = min(count, CHUNKS_PER_SHARD * spec.chunks_in_a_group)
         self._root.create_array(
             name,
             shape=spec.shape,
             dtype=str if spec.dtype == TEXT else spec.dtype,
             chunks=spec.chunk_shape,
-            shards=(rows * CHUNKS_PER_SHARD, *others) if sharded else None,
+            shards=(rows * per_shard, *others) if per_shard else None,
             compressors=self._codec,
         )
-        return _Chunks(self._place / name, spec, sharded, self._compress, self._scratch)
+        return _Chunks(self._place / name, spec, per_shard, self._compress, self._scratch)
+
+    def compress(self, chunk: np.ndarray) -> bytes:
+        return self._compress(codecs.as_bytes(chunk))
 
     def finish(self, attributes: dict[str, str]) -> None:
         self._root.update_attributes(dict(attributes))
@@ -77,11 +90,11 @@ class _Chunks(ArrayWriter):
         self,
         place: Place,
         spec: ArraySpec,
-        sharded: bool,
+        per_shard: int | None,
         compress: Callable[[codecs.Bytes], bytes],
         scratch: str,
     ) -> None:
-        self._place, self._sharded, self._compress = place, sharded, compress
+        self._place, self._per_shard, self._compress = place, per_shard, compress
         self._spec, self._last = spec, (spec.shape[0] - 1) // spec.chunk_shape[0]
         self._file = f"{scratch}/chunks-{id(self)}"
         self._index: list[tuple[int, int]] = []
@@ -95,14 +108,14 @@ class _Chunks(ArrayWriter):
         """Appends a chunk to a scratch file, and moves that into place once it is complete."""
         with open(self._file, "ab") as file:
             file.write(encoded)
-            if self._sharded:
+            if self._per_shard:
                 self._index.append((file.tell() - len(encoded), len(encoded)))
-                missing = CHUNKS_PER_SHARD - len(self._index)
+                missing = self._per_shard - len(self._index)
                 if missing and index < self._last:
                     return
                 shard_index = np.array(self._index + [_NO_CHUNK] * missing, "<u8")
                 file.write(codecs.with_crc32c(codecs.as_bytes(shard_index)))
-                self._index, index = [], index // CHUNKS_PER_SHARD
+                self._index, index = [], index // self._per_shard
         key = "/".join(map(str, self._spec.chunk_position(index)))
         (self._place / f"c/{key}").receive(self._file, durable=False)
 
@@ -158,7 +171,7 @@ class ZarrReader(StoreReader):
         self._place = place
         self._store = _PlaceStore(place)
         self._arrays: dict[str, tuple[zarr.Array[Any], StoredArray]] = {}
-        self._shard_indices: dict[str, tuple[int, np.ndarray]] = {}
+        self._shard_index = functools.lru_cache(_MAX_SHARD_INDICES)(_shard_index)
 
     def attribute(self, name: str) -> Json:
         return self._attributes.get(name)
@@ -167,8 +180,9 @@ class ZarrReader(StoreReader):
         if name not in self._arrays:
             array = zarr.open_array(self._store, path=name, zarr_format=3, mode="r")
             dtype = TEXT if array.dtype.kind in "TOU" else array.dtype
-            is_direct = dtype != TEXT and _is_as_written(array)
-            self._arrays[name] = array, StoredArray(array.shape, dtype, array.chunks[0], is_direct)
+            compression = None if dtype == TEXT else _own_compression(array)
+            described = StoredArray(array.shape, dtype, array.chunks[0], compression)
+            self._arrays[name] = array, described
         return self._arrays[name][1]
 
     def read_chunk(self, name: str, index: int) -> np.ndarray:
@@ -178,26 +192,29 @@ class ZarrReader(StoreReader):
         except ExceptionGroup as group:  # raised from a part of a shard, and would hide an outage
             raise group.exceptions[0] from None
 
-    def encoded_chunk(self, name: str, index: int) -> bytes:
-        """Returns a chunk's compressed bytes, from its own file or from inside a Zarr shard."""
+    def encoded_chunks(self, name: str, indices: Sequence[int]) -> Iterator[bytes]:
+        """Yields the compressed bytes of chunks, from their own files or from Zarr's shards."""
         # For images, zarr's own pipeline costs several times as much as decompressing does.
-        array = self._arrays[name][0]
-        shard, within = divmod(index, CHUNKS_PER_SHARD if array.shards else 1)
-        file = self._place / f"{name}/c/{shard}{'/0' * (array.ndim - 1)}"
-        try:
-            if not array.shards:
-                return file.read()
-            if self._shard_indices.get(name, (None,))[0] != shard:
-                size = 16 * CHUNKS_PER_SHARD + 4
-                content = codecs.without_crc32c(file.read(max(0, file.size() - size), size))
-                self._shard_indices[name] = shard, np.frombuffer(content, "<u8").reshape(-1, 2)
-            return file.read(*self._shard_indices[name][1][within].tolist())
-        except FileNotFoundError:
-            raise ValueError(f"{file} is missing") from None
+        array, described = self._arrays[name]
+        shards = array.shards
+        per_shard = shards[0] // described.chunk_rows if shards else 1
+        for shard, members in itertools.groupby(indices, lambda index: index // per_shard):
+            file = self._place / f"{name}/c/{shard}{'/0' * len(described.shape[1:])}"
+            try:
+                if shards:
+                    spans = self._shard_index(file, per_shard)[[i % per_shard for i in members]]
+                    yield from _read_spans(file, spans.tolist())
+                else:
+                    yield file.read()
+            except FileNotFoundError:
+                raise ValueError(f"{file} is missing") from None
 
     @staticmethod
     def decode(encoded: bytes, array: StoredArray) -> codecs.Bytes:
-        return codecs.unzstd(encoded)
+        if array.compression == "gzip":
+            size = array.dtype.itemsize * array.chunk_rows * math.prod(array.shape[1:])
+            return codecs.inflate(encoded, size, codecs.GZIP_HEADER)
+        return (codecs.unzstd if array.compression == "zstd" else codecs.without_crc32c)(encoded)
 
     def stored_bytes(self, name: str) -> int:
         return (self._place / name).size()
@@ -217,11 +234,29 @@ class ZarrReader(StoreReader):
         (place / "zarr.json").write(json.dumps(root).encode(), scratch, durable=False)
 
 
-def _is_as_written(array: "zarr.Array[Any]") -> bool:
-    """Returns whether an array's files are laid out as `_Chunks` writes them by default."""
-    return (
-        array.compressors == (_CODECS["zstd"][0],)
-        and not array.filters
-        and array.chunks[1:] == array.shape[1:]
-        and array.shards in (None, (array.chunks[0] * CHUNKS_PER_SHARD, *array.chunks[1:]))
-    )
+def _own_compression(array: "zarr.Array[Any]") -> str | None:
+    """Returns an array's compression, or None unless it is laid out as `_Chunks` writes it."""
+    layouts = filter(None, (array.chunks, array.shards))
+    if array.filters or any(each[1:] != array.shape[1:] for each in layouts):
+        return None
+    return next((name for name, (own, _) in _CODECS.items() if array.compressors == (own,)), None)
+
+
+def _shard_index(file: Place, chunks: int) -> np.ndarray:
+    """Returns the offset and the size of each chunk in a shard."""
+    size = 16 * chunks + 4
+    content = codecs.without_crc32c(file.read(max(0, file.size() - size), size))
+    return np.frombuffer(content, "<u8").reshape(-1, 2)
+
+
+def _read_spans(file: Place, spans: list[list[int]]) -> Iterator[bytes]:
+    """Yields the bytes at each offset and size, in few reads."""
+    runs = [[spans[0]]]
+    for (offset, size), following in itertools.pairwise(spans):
+        if not 0 <= following[0] - offset - size <= _GAP_BYTES:
+            runs.append([])
+        runs[-1].append(following)
+    for run in runs:
+        start = run[0][0]
+        content = file.read(start, sum(run[-1]) - start)
+        yield from (content[offset - start : offset - start + size] for offset, size in run)

@@ -20,7 +20,10 @@ class Zarr2Writer(StoreWriter):
 
     def create(self, name: str, spec: ArraySpec) -> ArrayWriter:
         folder = self._describe(name, spec.shape, spec.chunk_shape, spec.dtype)
-        return _Chunks(folder, spec, self._codec)
+        return _Chunks(folder, spec, self)
+
+    def compress(self, chunk: np.ndarray) -> bytes:
+        return bytes(self._codec.encode(codecs.as_bytes(chunk)))
 
     def write_whole(self, name: str, values: np.ndarray) -> None:
         """Writes a small array as one chunk. It may have no axis, or no element."""
@@ -57,11 +60,11 @@ class Zarr2Writer(StoreWriter):
 class _Chunks(ArrayWriter):
     """Writes the chunk files of one Zarr 2 array."""
 
-    def __init__(self, folder: Path, spec: ArraySpec, codec: Blosc) -> None:
-        self._folder, self._spec, self._codec = folder, spec, codec
+    def __init__(self, folder: Path, spec: ArraySpec, store: StoreWriter) -> None:
+        self._folder, self._spec, self._store = folder, spec, store
 
     def encode(self, rows: np.ndarray) -> bytes:
-        return bytes(self._codec.encode(codecs.as_bytes(padded(rows, self._spec.chunk_shape))))
+        return self._store.compress(padded(rows, self._spec.chunk_shape))
 
     def write(self, index: int, encoded: bytes) -> None:
         name = ".".join(map(str, self._spec.chunk_position(index)))

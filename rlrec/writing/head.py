@@ -14,7 +14,6 @@ from rlrec.datasets.table import WIDE_ROW_BYTES, StoredTable
 from rlrec.datasets.view import View
 from rlrec.stores.kinds import kind_of
 from rlrec.stores.place import Place
-from rlrec.stores.store import ArraySpec
 from rlrec.values.anomalies import AnomalyFinder
 from rlrec.values.columns import is_episode_path
 
@@ -24,9 +23,13 @@ class ColumnHead:
     """The reusable first chunks of a column, with the checksum and anomalies of their rows."""
 
     chunks: int
-    rows: int
+    chunk_rows: int
     checksum: ColumnChecksum
     anomalies: Counter[str]
+
+    @property
+    def rows(self) -> int:
+        return self.chunks * self.chunk_rows
 
 
 class Head:
@@ -71,7 +74,7 @@ class Head:
 
     def encoded_chunks(self, path: str) -> Iterator[bytes]:
         name = self._table.manifest.stored_name(path)
-        yield from (self._table.encoded_chunk(name, i) for i in range(self._columns[path].chunks))
+        yield from self._table.encoded_chunks(name, self._columns[path].chunks)
         self._table.release()
 
 
@@ -89,7 +92,7 @@ def _read_head(
         checksums.update(block)
         anomalies.update({each.kind: len(each.rows) for each in finder.find(block)})
         progress("steps checked", first, view.steps)
-    head = ColumnHead(chunks, chunks * size, checksums.so_far()[path].copy(), anomalies)
+    head = ColumnHead(chunks, size, checksums.so_far()[path].copy(), anomalies)
     for _, block in view.step_blocks([path], head.rows):
         checksums.update(block)
     return head
@@ -105,12 +108,11 @@ def is_worth_a_head(table: StoredTable, place: Place, compression: str) -> bool:
 def _wide_columns(table: StoredTable) -> Iterator[tuple[str, int]]:
     """Yields the path and the rows per chunk of each column whose chunks are worth copying.
 
-    Those have large rows, and the chunk size that the writer would choose. Narrower columns take
-    less time to write again than to read one by one.
+    Those have large rows, and their store's default compression. Narrower columns take less time
+    to write again than to read one by one.
     """
     for path, kind in table.schema.items():
         if kind.row_bytes >= WIDE_ROW_BYTES and not (kind.masked or is_episode_path(path)):
             array = table.described(table.manifest.stored_name(path))
-            longer = ArraySpec((2**62, *kind.shape), array.dtype)
-            if array.is_direct and array.chunk_rows == longer.chunk_shape[0]:
+            if array.compression == kind_of(table.place).compression:
                 yield path, array.chunk_rows

@@ -20,6 +20,7 @@ from rlrec.stores.store import ArraySpec
 from rlrec.values.anomalies import AnomalyFinder
 from rlrec.values.columns import REWARDS, Block, is_episode_path
 from rlrec.values.schema import presence
+from rlrec.writing.chunk_rows import choose_chunk_rows
 from rlrec.writing.head import ColumnHead, Head
 from rlrec.writing.output import Output
 
@@ -41,8 +42,11 @@ def write_dataset(
     )
     contents, outcomes = replace(contents, view=view), Outcomes(view)
     heads = head.columns_for(contents, output.name, compression) if head else {}
-    with ChunkWriter(open_writer(output.building, compression, output.scratch)) as chunks:
-        writer = _ColumnWriter(chunks, contents, text_sizes)
+    store = open_writer(output.building, compression, output.scratch)
+    with ChunkWriter(store) as chunks:
+        chunk_rows = choose_chunk_rows(view, store)
+        heads = {path: own for path, own in heads.items() if own.chunk_rows == chunk_rows[path]}
+        writer = _ColumnWriter(chunks, contents, text_sizes, chunk_rows)
         for path, taken in heads.items():
             assert head is not None
             writer.begin_with(path, taken, head.encoded_chunks(path))
@@ -75,7 +79,11 @@ class _ColumnWriter:
     """Writes blocks of columns through a `ChunkWriter`, and gathers checksums and anomalies."""
 
     def __init__(
-        self, chunks: ChunkWriter, contents: Contents, text_sizes: dict[str, tuple[int, int]]
+        self,
+        chunks: ChunkWriter,
+        contents: Contents,
+        text_sizes: dict[str, tuple[int, int]],
+        chunk_rows: dict[str, int],
     ) -> None:
         view = contents.view
         self._chunks, self._schema, self._names = chunks, view.schema, stored_names(view.schema)
@@ -85,7 +93,7 @@ class _ColumnWriter:
         for path, kind in view.schema.items():
             rows, name = len(view) if is_episode_path(path) else view.steps, self._names[path]
             spec = ArraySpec((rows, *kind.shape), kind.numpy_dtype, *text_sizes.get(path, ()))
-            chunks.create(name, spec)
+            chunks.create(name, replace(spec, chunk_rows=chunk_rows.get(path)))
             if kind.masked:
                 chunks.create(mask_name(name), ArraySpec((rows,), np.dtype(bool)))
 

@@ -47,7 +47,7 @@ def write_batch(output: Output, arrays: Iterable[Array], compression: str, manif
             spec = ArraySpec(array.shape, kind.numpy_dtype, kind.text_bytes, chunks=array.chunks)
             writer.create(array.name, spec)
             for tile in array.tiles():
-                writer.append_chunk(array.name, tile.astype(spec.dtype, copy=False))
+                writer.append_chunks(array.name, [tile.astype(spec.dtype, copy=False)])
         writer.finish({PADDED_ATTRIBUTE: manifest})
 
 

@@ -5,6 +5,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+import zarr
 from gymnasium import spaces
 
 import rlrec
@@ -68,8 +69,9 @@ def test_iterating_finds_an_edit_each_time(tmp_path):
 def test_a_lost_chunk_fails_diff_and_the_other_episodes_can_be_saved(tmp_path):
     good = rlrec.collect(FRAMES, tmp_path / "good.zarr", episodes=4)
     bad = shutil.copytree(good.path, tmp_path / "bad.zarr")
-    shutil.rmtree(bad / "observations/c/5")
-    with pytest.raises(rlrec.DamagedError, match="observations, from row 130"):
+    chunk = 130 // (rows := zarr.open_array(bad / "observations").chunks[0])
+    shutil.rmtree(bad / f"observations/c/{chunk}")
+    with pytest.raises(rlrec.DamagedError, match=f"observations, from row {chunk * rows},"):
         rlrec.diff(good, bad)
     saved = rlrec.select(bad, tmp_path / "saved.h5", episodes="0:3")
     with h5py.File(saved.path) as file:
