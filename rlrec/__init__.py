@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from rlrec.datasets.dataset import Dataset, open
     from rlrec.datasets.episode import Episode, Step
     from rlrec.datasets.sampling.pytorch import TorchBatches as TorchBatches
+    from rlrec.datasets.sampling.pytorch import TorchSamples as TorchSamples
+    from rlrec.datasets.sampling.sampler import Sampler
     from rlrec.envs.functional.interface import FunctionalEnv
     from rlrec.filters.user import Filter
     from rlrec.policies.batched import batched
@@ -48,6 +50,8 @@ _HOMES = {
     "read_recipe": "commands.recipes",
     "recipe_of": "commands.recipes",
     "TorchBatches": "datasets.sampling.pytorch",
+    "TorchSamples": "datasets.sampling.pytorch",
+    "Sampler": "datasets.sampling.sampler",
     "Step": "datasets.episode",
     "batched": "policies.batched",
     "jitted": "policies.jitted",
@@ -71,7 +75,7 @@ _HOMES = {
     "clear_cache": "commands.cache",
 }
 
-# TorchBatches is left out, so that `from rlrec import *` does not need PyTorch.
+# TorchBatches and TorchSamples are left out, so that `from rlrec import *` does not need PyTorch.
 __all__ = [
     "DamagedError",
     "Dataset",
@@ -82,6 +86,7 @@ __all__ = [
     "Recorder",
     "RlrecError",
     "RlrecWarning",
+    "Sampler",
     "Step",
     "UsageError",
     "__version__",

@@ -1,12 +1,20 @@
 """Numbers and lists as people read them, in a terminal, a message or a page."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeGuard
 
 from rlrec.base.types import Json
 
 MOST_LISTED = 8
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Removes colour codes and escapes control characters, which a terminal would obey."""
+    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], _COLOUR.sub("", text))
 
 
 def is_printable(text: object) -> TypeGuard[str]:

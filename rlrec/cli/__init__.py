@@ -1,1 +1,1 @@
-"""The command line. No other package imports click or tqdm."""
+"""The command line. No other package imports click."""

@@ -16,10 +16,10 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from rlrec.base.errors import RlrecError, RlrecWarning, UsageError, describe_error
+from rlrec.base.progress import Reporter
 from rlrec.base.types import Progress
+from rlrec.base.wording import printable
 from rlrec.cli.completion import add_completion
-from rlrec.cli.progress import Reporter
-from rlrec.cli.text import printable
 
 Result = TypeVar("Result", bound=Mapping[str, Any])
 _GENERAL_FLAGS = ("--json", "--debug", "--help")

@@ -223,8 +223,8 @@ def _cache_text(cache: JsonObject) -> str:
 def cache(folder: str | None, clear: bool, progress: Progress) -> JsonObject:
     """List or delete the cached copies of datasets.
 
-    When you draw minibatches from a dataset that does not fit in memory, rlrec keeps an
-    uncompressed copy of it in FOLDER. That is by default $RLREC_CACHE, or else ~/.cache/rlrec.
+    A sampler with serve="mmap" keeps an uncompressed copy of its dataset in FOLDER.
+    That is by default $RLREC_CACHE, or else ~/.cache/rlrec.
     """
     summary = rlrec.clear_cache(folder) if clear else rlrec.list_cache(folder)
     return {**summary, "cleared": clear}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -14,13 +13,6 @@ if TYPE_CHECKING:
 Row = Sequence[object]
 MAX_ROWS = 20
 """How many rows of a long table are printed. --json has them all."""
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Removes colour codes and escapes control characters, which a terminal would obey."""
-    return _CONTROL.sub(lambda match: ascii(match.group())[1:-1], _COLOUR.sub("", text))
 
 
 def table(rows: Sequence[Row], right: Sequence[int] = ()) -> str:

@@ -1,6 +1,5 @@
 """`list_cache` and `clear_cache`, for the copies of datasets that the samplers keep on disk."""
 
-import contextlib
 import os
 from collections import defaultdict
 
@@ -8,7 +7,7 @@ from rlrec.base.cache import cache_folder
 from rlrec.base.errors import RlrecError
 from rlrec.base.types import PathLike
 from rlrec.commands.results import CacheSummary
-from rlrec.datasets.sampling.arrays import UNFINISHED, cached_files, label_of
+from rlrec.datasets.sampling.cache import cached_files, delete, label_of
 
 
 def list_cache(folder: PathLike | None = None) -> CacheSummary:
@@ -51,9 +50,5 @@ def clear_cache(folder: PathLike | None = None) -> CacheSummary:
     """
     summary = list_cache(folder)
     for file in cached_files(cache_folder(folder)):
-        file.unlink(missing_ok=True)
-        label_of(file).unlink(missing_ok=True)
-        if file.name == UNFINISHED:
-            with contextlib.suppress(OSError):
-                file.parent.rmdir()
+        delete(file)
     return summary

@@ -3,13 +3,13 @@
 import copy
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, overload
+from typing import Any, Self, Unpack, overload
 
 import numpy as np
 
-from rlrec.base.checks import as_tuple, check_flags, lenient_flag, whole_number
+from rlrec.base.checks import check_flags, lenient_flag, whole_number
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.tree import Tree, nest
 from rlrec.base.types import JsonObject, PathLike, Progress, silent
@@ -20,8 +20,9 @@ from rlrec.datasets.manifest import build_seed_of
 from rlrec.datasets.members import as_one, load_members, natural_order
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.provenance import what_was_transformed
-from rlrec.datasets.sampling.batches import MEMORY_BYTES, Batches
-from rlrec.datasets.sampling.cutters import Minibatch, OptionalColumns, Transitions, Windows
+from rlrec.datasets.sampling.cutters import Chunks, Transitions, Windows
+from rlrec.datasets.sampling.goals import Goals
+from rlrec.datasets.sampling.sampler import Sampler, SamplerOptions
 from rlrec.envs.rebuild import env_as_stored
 from rlrec.stores.kinds import place_of
 from rlrec.stores.place import LocalPlace, Place
@@ -127,92 +128,78 @@ class Dataset:
         self,
         batch_size: int,
         *,
-        seed: int = 0,
         n_step: int = 1,
         discount: float = 0.99,
         next_actions: bool = False,
-        log_probs: bool = False,
-        values: bool = False,
-        extras: str | Sequence[str] = (),
-        infos: str | Sequence[str] = (),
-        serve: str = "auto",
-        memory: int = MEMORY_BYTES,
-        cache: PathLike | None = None,
-        rank: int = 0,
-        world_size: int = 1,
-    ) -> Iterable[Minibatch]:
-        """Returns an endless stream of minibatches of transitions, drawn uniformly.
+        goals: Mapping[str, float] | None = None,
+        future: str = "uniform",
+        **options: Unpack[SamplerOptions],
+    ) -> Sampler:
+        """Returns a sampler of transitions.
 
-        Each is a dict of `observations`, `actions`, `rewards`, `next_observations`, `terminateds`
-        and `truncateds`.
+        A minibatch is a dict of `observations`, `actions`, `rewards`, `next_observations`,
+        `terminateds` and `truncateds`, and of `episode_indices`, `timesteps` and `sources`.
 
         Args:
             batch_size: The number of transitions in a minibatch.
-            seed: The seed that decides every minibatch of every pass.
             n_step: How many steps a transition spans at most. Above 1, it also has `discounts`.
-            discount: The discount of the rewards within a transition of several steps.
+            discount: The discount of the rewards of several steps, and of a geometric future.
             next_actions: Whether to add `next_actions` and `has_next_action`.
-            log_probs: Whether to add the stored log-probabilities of the actions.
-            values: Whether to add the policy's stored values.
-            extras: The keys of the policy's further outputs to add.
-            infos: The keys of the infos to add, under `infos` and `next_infos`.
-            serve: Where rows come from: "memory", "mmap" (a cache on disk), "stream" (a buffer that
-                is refilled), or "auto" for the first of these that fits.
-            memory: The bytes of memory that "auto" and "stream" may use.
-            cache: The folder for "mmap". By default $RLREC_CACHE, or else ~/.cache/rlrec.
-            rank: The index of this process in a distributed run. It draws from its own episodes.
-            world_size: The number of processes in that run.
+            goals: The shares of "current", "future" and "random" observations among `goals`.
+            future: How far ahead a future goal lies: "uniform" or "geometric".
+            **options: `seed`, `epochs`, `weights`, `serve` and the rest. See `rlrec.Sampler`.
         """
-        optional = OptionalColumns(log_probs, values, as_tuple(extras), as_tuple(infos))
-        cutter = Transitions(n_step, discount, optional, lenient_flag("next_actions", next_actions))
-        return Batches(
-            self._contents, cutter, batch_size, seed, serve, memory, cache, rank, world_size
-        )
+        if goals is None and future != "uniform":
+            raise UsageError('future says how goals are drawn. Add goals={"future": 1}.')
+        of_goals = None if goals is None else Goals(goals, future, discount)
+        cutter = Transitions(n_step, discount, lenient_flag("next_actions", next_actions), of_goals)
+        return Sampler(self._contents, cutter, batch_size, **options)
 
     def windows(
         self,
         batch_size: int,
         length: int,
         *,
-        seed: int = 0,
         discount: float = 1.0,
         pad: bool = False,
-        log_probs: bool = False,
-        values: bool = False,
-        extras: str | Sequence[str] = (),
-        infos: str | Sequence[str] = (),
-        serve: str = "auto",
-        memory: int = MEMORY_BYTES,
-        cache: PathLike | None = None,
-        rank: int = 0,
-        world_size: int = 1,
-    ) -> Iterable[Minibatch]:
-        """Returns an endless stream of minibatches of consecutive steps from within one episode.
+        final_observation: bool = False,
+        **options: Unpack[SamplerOptions],
+    ) -> Sampler:
+        """Returns a sampler of consecutive steps from within one episode.
 
-        Each is a dict of arrays shaped (batch_size, length, ...): `observations`, `actions`,
-        `rewards`, `terminateds`, `truncateds`, `returns_to_go`, `timesteps` and `mask`.
+        A minibatch is a dict of arrays shaped (batch_size, length, ...): `observations`, `actions`,
+        `rewards`, `terminateds`, `truncateds`, `returns_to_go`, `timesteps` and `mask`. It also has
+        each window's `episode_indices` and `sources`.
 
         Args:
             batch_size: The number of windows in a minibatch.
             length: The number of steps in a window.
-            seed: The seed that decides every minibatch of every pass.
             discount: The discount of `returns_to_go`.
             pad: Whether a window may run past its episode's end, where `mask` is then false.
-            log_probs: Whether to add the stored log-probabilities of the actions.
-            values: Whether to add the policy's stored values.
-            extras: The keys of the policy's further outputs to add.
-            infos: The keys of the infos to add, under `infos` and `next_infos`.
-            serve: Where rows come from, as for `transitions`.
-            memory: The bytes of memory that "auto" and "stream" may use.
-            cache: The folder for "mmap". By default $RLREC_CACHE, or else ~/.cache/rlrec.
-            rank: The index of this process in a distributed run. It draws from its own episodes.
-            world_size: The number of processes in that run.
+            final_observation: Whether to add the observation after the last step, and an
+                `observation_mask`.
+            **options: `seed`, `epochs`, `weights`, `serve` and the rest. See `rlrec.Sampler`.
         """
-        optional = OptionalColumns(log_probs, values, as_tuple(extras), as_tuple(infos))
-        cutter = Windows(length, discount, optional, lenient_flag("pad", pad))
-        return Batches(
-            self._contents, cutter, batch_size, seed, serve, memory, cache, rank, world_size
-        )
+        flags = lenient_flag("pad", pad), lenient_flag("final_observation", final_observation)
+        return Sampler(self._contents, Windows(length, discount, *flags), batch_size, **options)
+
+    def chunks(
+        self, batch_size: int, horizon: int, history: int = 1, **options: Unpack[SamplerOptions]
+    ) -> Sampler:
+        """Returns a sampler of the observations up to a step, with the actions from that step on.
+
+        A minibatch is a dict of `observations` and `observation_mask`, shaped (batch_size, history,
+        ...), `actions` and `action_mask`, shaped (batch_size, horizon, ...), and `task`,
+        `episode_indices`, `timesteps` and `sources`. Past an episode's edge, its value is repeated
+        and the mask is false.
+
+        Args:
+            batch_size: The number of chunks in a minibatch.
+            horizon: The number of actions in a chunk.
+            history: The number of observations in a chunk.
+            **options: `seed`, `epochs`, `weights`, `serve` and the rest. See `rlrec.Sampler`.
+        """
+        return Sampler(self._contents, Chunks(horizon, history), batch_size, **options)
 
     def make_env(
         self,

@@ -157,7 +157,9 @@ class View:
 
     def with_schema(self, schema: Schema) -> "View":
         """Returns the same rows with fewer columns, or in other types that hold their values."""
-        return replace(self, schema=schema)
+        view = replace(self, schema=schema)
+        vars(view)["offsets"] = self.offsets  # shared, since a sampler has a view for each column
+        return view
 
     def read_steps(self, start: int, stop: int, paths: Sequence[str] | None = None) -> Block:
         """Returns rows `start` to `stop` of some step columns, or of all of them."""
@@ -180,6 +182,33 @@ class View:
             return self._empty(paths)
         rows = self.row_of[start:stop].astype(np.int64)
         return self._gather(self.table_of[start:stop], rows, np.ones_like(rows), paths)
+
+    def scattered(
+        self, path: str, rows: np.ndarray, at_once: int
+    ) -> Iterator[tuple[np.ndarray, Column]]:
+        """Yields some rows of a column, each piece after its positions among `rows`.
+
+        The pieces have `at_once` rows at most, and come in the order in which they are stored.
+        """
+        if is_episode_path(path):
+            tables, own = self.table_of[rows], self.row_of[rows].astype(np.int64)
+        else:
+            episodes = self.episodes_at(rows)
+            tables = self.table_of[episodes]
+            own = rows - self.offsets[episodes] + self.origins[episodes]
+        order = np.lexsort((own, tables))
+        is_cut = np.diff(tables[order]) != 0
+        for positions in np.split(order, np.flatnonzero(is_cut) + 1) if len(rows) else ():
+            index = int(tables[positions[0]])
+            for first in range(0, len(positions), at_once):
+                piece, table = (
+                    positions[first : first + at_once],
+                    self._open.use(self.tables, index),
+                )
+                is_new = np.diff(own[piece], prepend=-1) != 0  # an episode can be selected twice
+                block = table.take(paths_feeding(table.schema, [path]), own[piece][is_new])
+                block = block if is_new.all() else rows_of(block, np.cumsum(is_new) - 1)
+                yield piece, self._adapted(index, block, len(piece), [path])[path]
 
     def step_blocks(
         self, paths: Sequence[str] | None = None, start: int = 0, stop: int | None = None

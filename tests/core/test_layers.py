@@ -24,7 +24,7 @@ DISTRIBUTIONS = {
     "isaaclab_tasks": "isaaclab",
     "cv2": "opencv_python_headless",
 }
-HOMES = {"click": {"cli"}, "tqdm": {"cli"}}
+HOMES = {"click": {"cli"}, "tqdm": {"base"}}
 
 
 def imports():

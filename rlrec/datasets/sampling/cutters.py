@@ -1,300 +1,225 @@
-"""The kinds of sample: transitions, and windows of steps."""
+"""The kinds of sample: transitions, windows of steps, and chunks of actions."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from rlrec.base.checks import check_flag, real_number, whole_number
-from rlrec.base.errors import UsageError, suggest
-from rlrec.base.keys import escape
-from rlrec.base.tree import Tree, map_leaves
+from rlrec.base.checks import real_number, whole_number
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.labels import step_tasks
 from rlrec.datasets.outcomes import Outcomes
-from rlrec.datasets.sampling.arrays import ColumnArrays, take
-from rlrec.values import columns
-from rlrec.values.columns import (
-    EXTRAS,
-    INFOS,
-    LOG_PROBS,
-    RESET_INFOS,
-    VALUES,
-    final_path,
-    paths_under,
-)
-from rlrec.values.returns import sums_to_go
-from rlrec.values.spaces import map_space
+from rlrec.datasets.sampling.columns import Cut, Rows, SampledColumn
+from rlrec.datasets.sampling.draws import Drawn
+from rlrec.datasets.sampling.goals import Goals
+from rlrec.datasets.sampling.returns_to_go import RETURNS_TO_GO, with_returns_to_go
+from rlrec.datasets.sampling.steps import ACTED, END_FLAGS, Steps, rows_of_all
+from rlrec.values.columns import FINAL_OBSERVATIONS, REWARDS, paths_under
+from rlrec.values.schema import presence
 
-Minibatch = dict[str, Tree]
-BatchAt = Callable[[int], Minibatch]
-"""A function that builds one of several minibatches whose samples are drawn already."""
-Locate = Callable[[np.ndarray, np.ndarray], BatchAt]
-"""A function of the drawn episodes and steps, with a row for each minibatch."""
-Paths = tuple[str, ...]
-_REWARDS_AND_FLAGS = (columns.REWARDS, columns.TERMINATEDS, columns.TRUNCATEDS)
+MAX_N_STEP, MAX_SPAN = 100_000, 1 << 24
 
 
-@dataclass(frozen=True)
-class OptionalColumns:
-    """The columns that a sample has only if they are asked for: infos and the policy's outputs."""
-
-    log_probs: bool
-    values: bool
-    extras: Sequence[str]
-    infos: Sequence[str]
-
-    def __post_init__(self) -> None:
-        check_flag(LOG_PROBS, self.log_probs)
-        check_flag(VALUES, self.values)
-
-    def _wanted(self) -> dict[tuple[str, str | None], Paths]:
-        """Returns the columns to load, by their name in the minibatch and their key under it."""
-        roots = [root for root in (LOG_PROBS, VALUES) if getattr(self, root)]
-        return {
-            **{(root, None): (root,) for root in roots},
-            **{(EXTRAS, key): (f"{EXTRAS}/{key}",) for key in self.extras},
-            **{(INFOS, key): (f"{INFOS}/{key}", f"{RESET_INFOS}/{key}") for key in self.infos},
-        }
-
-    def columns(self, contents: Contents) -> list[Paths]:
-        """Returns the paths of the columns asked for. Raises if the dataset lacks one."""
-        schema = contents.view.schema
-        for (root, key), (path, *_) in self._wanted().items():
-            if path not in schema:
-                keys = [each.partition("/")[2] for each in paths_under(schema, root)]
-                what = root if key is None else f"{root[:-1]} {key!r}"
-                hint = f" It has {', '.join(keys[:20])}." if keys else ""
-                raise UsageError(
-                    f"{contents.place} has no {what}.{suggest(str(key), keys) or hint}"
-                )
-        return list(self._wanted().values())
-
-    def prepare(
-        self, arrays: ColumnArrays
-    ) -> Callable[[np.ndarray, np.ndarray, np.ndarray], Minibatch] | None:
-        """Loads the columns, or returns None if none is wanted.
-
-        The result is a function of the samples' episodes, first rows and last rows.
-        """
-        view, outputs, infos = arrays.view, dict[str, Any](), dict[str, Any]()
-        for (root, key), paths in self._wanted().items():
-            loaded = {root: arrays.load(*paths), f"has_{root}": arrays.presence(*paths)}
-            for name, rows in loaded.items():
-                if rows is not None:
-                    group = infos if root == INFOS else outputs
-                    group[name] = rows if key is None else group.get(name, {}) | {key: rows}
-
-        def optional_at(episodes: np.ndarray, rows: np.ndarray, lasts: np.ndarray) -> Minibatch:
-            # An observation's info came with the step before, or with the reset.
-            before = np.where(rows > view.offsets[episodes], rows - 1, view.steps + episodes)
-            following = {name.replace(INFOS, "next_infos"): each for name, each in infos.items()}
-            return {**take(outputs, rows), **take(infos, before), **take(following, lasts)}
-
-        return optional_at if outputs or infos else None
-
-
-@dataclass(frozen=True)
 class Cutter(ABC):
-    """A kind of sample, such as a transition or a window, and how to cut it from the columns."""
+    """A kind of sample, and which rows of which columns make one."""
 
-    span: int
-    """The most steps in a sample: a transition's `n_step`, or a window's `length`."""
-    discount: float
-    optional: OptionalColumns
+    @property
+    def is_random(self) -> bool:
+        """Whether a sample has a part that is drawn, such as a goal."""
+        return False
 
-    def columns(self, contents: Contents) -> list[Paths]:
-        """Returns the arguments of each `ColumnArrays.load` that `prepare` will make."""
-        schema = contents.view.schema
-        observed = [(path, final_path(path)) for path in paths_under(schema, columns.OBSERVATIONS)]
-        others = [
-            (path,)
-            for path in paths_under(schema, columns.ACTIONS, columns.AGENTS, *_REWARDS_AND_FLAGS)
-        ]
-        return [*observed, *others, *self.optional.columns(contents)]
-
-    @abstractmethod
     def starts(self, contents: Contents) -> np.ndarray:
         """Returns for each episode how many of its first steps can begin a sample."""
+        return contents.view.lengths
 
     @abstractmethod
-    def prepare(self, arrays: ColumnArrays) -> Locate:
-        """Loads the columns, and returns the function that cuts minibatches from them."""
+    def prepare(self, steps: Steps, contents: Contents) -> Callable[[Drawn], Cut]:
+        """Returns the function that names the rows of drawn samples. It reads none of them."""
 
 
-def _load_steps(arrays: ColumnArrays) -> tuple[Tree, ...]:
-    """Returns the observations, actions, rewards, terminateds and truncateds.
-
-    The final observation of each episode follows the observations of all the steps.
-    """
-    contents, load = arrays.contents, arrays.load
-    return (
-        map_space(
-            lambda p, _: load(p, final_path(p)), contents.observation_space, columns.OBSERVATIONS
-        ),
-        map_space(lambda p, _: load(p), contents.action_space, columns.ACTIONS),
-        *map(load, _REWARDS_AND_FLAGS),
-    )
+def _lacks_final_observation(contents: Contents) -> np.ndarray:
+    """Flags the episodes whose last step has no next observation, as in some imports."""
+    view, path = contents.view, paths_under(contents.view.schema, FINAL_OBSERVATIONS)[0]
+    if contents.agents or not view.schema[path].masked:
+        return np.zeros(len(view), bool)
+    return ~np.concatenate([presence(block[path]) for _, block in view.blocks([path])])
 
 
-def _load_agents(arrays: ColumnArrays) -> dict[Any, dict[str, np.ndarray]]:
-    """Returns each agent's rewards and end flags, and as `acted` the steps in which it acted."""
-    schema, agents = arrays.view.schema, {}
-    for agent in arrays.contents.agents:
-        name = escape(agent)
-        own = agents[agent] = {
-            key: arrays.load(f"{columns.AGENTS}/{name}/{key}") for key in _REWARDS_AND_FLAGS
-        }
-        acted = arrays.presence(paths_under(schema, f"{columns.ACTIONS}/{name}")[0])
-        own["acted"] = np.ones(arrays.view.steps, bool) if acted is None else acted
-    return agents
+def _steps_with_an_outcome(contents: Contents) -> np.ndarray:
+    """Returns each episode's length, less a truncated last step that has no next observation."""
+    view = contents.view
+    if not (lacks := _lacks_final_observation(contents)).any():
+        return view.lengths
+    return np.asarray(view.lengths - (lacks & ~Outcomes.of(view).terminated))
 
 
-def _load_tasks(arrays: ColumnArrays) -> Callable[[np.ndarray, np.ndarray], Minibatch]:
-    """Returns a function of the drawn episodes and rows that gives a minibatch's `task`, if any."""
-    view = arrays.view
-    if columns.STEP_TASKS in view.schema:
-        of_steps = step_tasks(view, 0, view.steps)
-        return lambda episodes, rows: {"task": of_steps.take(rows)}
-    own = {"task": arrays.load(columns.TASKS)} if columns.TASKS in view.schema else {}
-    return lambda episodes, rows: {name: tasks.take(episodes) for name, tasks in own.items()}
+def _any_in_time(flags: np.ndarray) -> np.ndarray:
+    return np.asarray(flags.any(axis=1))
 
 
-def _zeroed(tree: Tree, keep: np.ndarray) -> Tree:
-    """Blanks in place the rows of a tree's arrays where `keep` is false, and returns the tree."""
-
-    def zero(values: np.ndarray) -> np.ndarray:
-        values[~keep] = None if values.dtype == object else 0
-        return values
-
-    return map_leaves(zero, tree)
+def _discounted_sum(discount: float, rewards: np.ndarray) -> np.ndarray:
+    """Sums each sample's rewards over their axis of time, in the order of a plain loop."""
+    total = rewards[:, 0].copy()
+    for ahead in range(1, rewards.shape[1]):
+        total += discount**ahead * rewards[:, ahead]
+    return total
 
 
 @dataclass(frozen=True)
 class Transitions(Cutter):
-    """Cuts transitions of up to `span` steps (the `n_step`) from a dataset's columns."""
+    """Cuts transitions of up to `n_step` steps."""
 
+    n_step: int
+    discount: float
     next_actions: bool
+    goals: Goals | None
 
     def __post_init__(self) -> None:
-        whole_number(self.span, "n_step", 1, 100_000)
+        whole_number(self.n_step, "n_step", 1, MAX_N_STEP)
         real_number(self.discount, "discount", 0, 1)
 
+    @property
+    def is_random(self) -> bool:
+        return self.goals is not None
+
     def starts(self, contents: Contents) -> np.ndarray:
-        """Returns for each episode how many of its steps can begin a transition.
+        return _steps_with_an_outcome(contents)
 
-        That is all of them, but for a truncated last step without a final observation, which some
-        imports have.
-        """
-        view = contents.view
-        finals = paths_under(view.schema, columns.FINAL_OBSERVATIONS)[:1]
-        known = None if contents.agents else ColumnArrays(contents, None).presence(*finals)
-        if known is None:
-            return view.lengths
-        return np.asarray(view.lengths - (~known & ~Outcomes.of(view).terminated))
+    def prepare(self, steps: Steps, contents: Contents) -> Callable[[Drawn], Cut]:
+        lengths, usable = contents.view.lengths, self.starts(contents)
+        ahead = np.arange(min(self.n_step, lengths.max()))
+        last_steps = lengths - _lacks_final_observation(contents)
+        summed = functools.partial(_discounted_sum, self.discount)
 
-    def prepare(self, arrays: ColumnArrays) -> Locate:
-        """Loads the columns, and returns the function that cuts minibatches of transitions."""
-        view, usable_steps = arrays.view, self.starts(arrays.contents)
-        observations, actions, rewards, terminateds, truncateds = _load_steps(arrays)
-        agents, tasks_at = _load_agents(arrays), _load_tasks(arrays)
-        optional_at = self.optional.prepare(arrays)
-
-        def locate(episodes: np.ndarray, steps: np.ndarray) -> BatchAt:
-            rows = view.offsets.take(episodes) + steps
-            spans: Any = 1
-            if self.span > 1:
-                spans = np.minimum(usable_steps.take(episodes) - steps, self.span)
-            last_rows = rows + (spans - 1)
-            goes_on = last_rows + 1 < view.offsets.take(episodes + 1)
-            next_rows = np.where(goes_on, last_rows + 1, view.steps + episodes)
-
-            def batch_at(index: int) -> Minibatch:
-                row, last = rows[index], last_rows[index]
-                batch = {
-                    "observations": take(observations, row),
-                    "actions": take(actions, row),
-                    "rewards": rewards.take(row, 0),
-                    "next_observations": take(observations, next_rows[index]),
-                    "terminateds": terminateds.take(last),
-                    "truncateds": truncateds.take(last),
+        def cut(drawn: Drawn) -> Cut:
+            episodes, first = drawn.episodes, drawn.steps
+            rows = last_rows = spanned = steps.rows(episodes, first)
+            following, is_real, reduce_rewards, reduce_flags = first + 1, None, None, None
+            if self.n_step > 1:
+                spans = np.minimum(usable.take(episodes) - first, self.n_step)
+                following, last_rows = first + spans, rows + spans - 1
+                spanned = np.minimum(rows[:, None] + ahead, last_rows[:, None])
+                is_real = ahead < spans[:, None]
+                reduce_rewards, reduce_flags = summed, _any_in_time
+            batch = {
+                "observations": steps.observations(episodes, first),
+                "actions": rows_of_all(steps.actions, rows),
+                **rows_of_all(steps.rewards, spanned, is_real, reduce_rewards),
+                "next_observations": steps.observations(episodes, following),
+                **rows_of_all(steps.flags, last_rows),
+                **steps.task(episodes, first),
+                **rows_of_all(steps.outputs, rows),
+                **steps.infos(episodes, first),
+                **steps.infos(episodes, following, name="next_infos"),
+            }
+            for agent, own in steps.agents.items():
+                batch.setdefault("agents", {})[agent] = {
+                    REWARDS: Rows(own[REWARDS], spanned, is_real, reduce_rewards),
+                    **{flag: Rows(own[flag], spanned, None, reduce_flags) for flag in END_FLAGS},
+                    ACTED: Rows(own[ACTED], rows),
                 }
-                batch |= tasks_at(episodes[index], row)
-                if agents:
-                    batch["agents"] = _of_agents(
-                        agents, row, spans[index] if self.span > 1 else 1, self.discount
-                    )
-                if self.span > 1:
-                    for ahead in range(1, int(spans[index].max())):
-                        more = spans[index] > ahead
-                        batch["rewards"][more] += self.discount**ahead * rewards[row[more] + ahead]
-                    batch["discounts"] = float(self.discount) ** spans[index]
-                if self.next_actions:
-                    has = batch["has_next_action"] = goes_on[index]
-                    batch["next_actions"] = _zeroed(take(actions, last + has), has)
-                if optional_at:
-                    batch |= optional_at(episodes[index], row, last)
-                return batch
+            if self.n_step > 1:
+                batch["discounts"] = float(self.discount) ** spans
+            if self.next_actions:
+                has = batch["has_next_action"] = following < lengths.take(episodes)
+                batch["next_actions"] = rows_of_all(steps.actions, last_rows + has, has)
+            if self.goals:
+                goal_episodes, goal_steps = self.goals.draw(drawn, last_steps)
+                distances = np.where(goal_episodes == episodes, goal_steps - first, -1)
+                batch["goals"] = steps.observations(goal_episodes, goal_steps)
+                batch |= {"goal_reached": distances == 0, "steps_to_goal": distances.clip(-1)}
+            return batch
 
-            return batch_at
-
-        return locate
-
-
-def _of_agents(agents: dict[Any, Any], rows: np.ndarray, spans: Any, discount: float) -> Minibatch:
-    """Returns each agent's discounted reward and end flags over `spans` steps from `rows`."""
-    found: Minibatch = take(agents, rows)
-    for ahead in range(1, int(np.max(spans))):
-        more = spans > ahead
-        for agent, later in take(agents, rows[more] + ahead).items():
-            found[agent][columns.REWARDS][more] += discount**ahead * later[columns.REWARDS]
-            for flag in (columns.TERMINATEDS, columns.TRUNCATEDS):
-                found[agent][flag][more] |= later[flag]
-    return found
+        return cut
 
 
 @dataclass(frozen=True)
 class Windows(Cutter):
-    """Cuts windows of `span` consecutive steps of one episode from a dataset's columns."""
+    """Cuts windows of `length` consecutive steps of one episode."""
 
+    length: int
+    discount: float
     pad: bool
+    final_observation: bool
 
     def __post_init__(self) -> None:
-        whole_number(self.span, "length", 1, 1 << 24)
+        whole_number(self.length, "length", 1, MAX_SPAN)
         real_number(self.discount, "discount", 0, 1)
 
     def starts(self, contents: Contents) -> np.ndarray:
-        """Returns for each episode how many of its first steps can begin a window."""
-        lengths = contents.view.lengths
-        return lengths if self.pad else np.maximum(lengths - self.span + 1, 0)
+        if self.pad:
+            return contents.view.lengths
+        usable = (
+            _steps_with_an_outcome(contents) if self.final_observation else contents.view.lengths
+        )
+        return np.asarray(np.maximum(usable - self.length + 1, 0))
 
-    def prepare(self, arrays: ColumnArrays) -> Locate:
-        """Loads the columns and returns-to-go, and returns the function that cuts windows."""
-        view, names = arrays.view, (columns.OBSERVATIONS, columns.ACTIONS, *_REWARDS_AND_FLAGS)
-        stored = dict(zip(names, _load_steps(arrays)))
-        terms, is_last = stored[columns.REWARDS].copy(), np.zeros(view.steps, bool)
-        is_last[view.offsets[1:] - 1] = True
-        if arrays.returns_after:
-            terms[is_last] += self.discount * arrays.returns_after(self.discount)
-        stored["returns_to_go"] = sums_to_go(terms, self.discount, is_last, 0.0)
-        if agents := _load_agents(arrays):
-            stored["agents"] = agents
-        tasks_at, optional_at = _load_tasks(arrays), self.optional.prepare(arrays)
+    def prepare(self, steps: Steps, contents: Contents) -> Callable[[Drawn], Cut]:
+        lengths, last_steps = contents.view.lengths, contents.view.lengths - 1
+        if self.final_observation:
+            last_steps = lengths - _lacks_final_observation(contents)
+        to_go = SampledColumn(with_returns_to_go(steps.view, self.discount), RETURNS_TO_GO)
+        by_step = {"actions": steps.actions, **steps.rewards, **steps.flags, RETURNS_TO_GO: to_go}
+        by_step |= steps.outputs | ({"agents": steps.agents} if steps.agents else {})
 
-        def locate(episodes: np.ndarray, steps: np.ndarray) -> BatchAt:
-            def batch_at(index: int) -> Minibatch:
-                timesteps = steps[index, :, None] + np.arange(self.span)
-                mask = timesteps < view.lengths[episodes[index], None]
-                rows = view.offsets[episodes[index], None] + timesteps * mask
-                batch: Minibatch = take(stored, rows)
-                if optional_at:
-                    batch |= optional_at(episodes[index, :, None], rows, rows)
-                batch["timesteps"] = timesteps + arrays.earlier_steps[episodes[index], None]
-                batch = _zeroed(batch, mask) if self.pad else batch
-                return batch | {"mask": mask} | tasks_at(episodes[index], rows[:, 0])
+        def cut(drawn: Drawn) -> Cut:
+            episodes = drawn.episodes
+            times = drawn.steps[:, None] + np.arange(self.length + self.final_observation)
+            seen = np.minimum(times, last_steps.take(episodes)[:, None])
+            taken = np.minimum(times[:, : self.length], lengths.take(episodes)[:, None] - 1)
+            is_seen, mask = seen == times, taken == times[:, : self.length]
+            is_real = mask if self.pad else None
+            return {
+                "observations": steps.observations(
+                    episodes, seen, None if is_seen.all() else is_seen
+                ),
+                **rows_of_all(by_step, steps.rows(episodes, taken), is_real),
+                **steps.infos(episodes, taken, is_real),
+                **steps.infos(episodes, taken + 1, is_real, "next_infos"),
+                "timesteps": taken * mask,
+                "mask": mask,
+                **({"observation_mask": is_seen} if self.final_observation else {}),
+                **steps.task(episodes, drawn.steps),
+            }
 
-            return batch_at
+        return cut
 
-        return locate
+
+@dataclass(frozen=True)
+class Chunks(Cutter):
+    """Cuts `history` observations up to a step, and `horizon` actions from that step on."""
+
+    horizon: int
+    history: int
+
+    def __post_init__(self) -> None:
+        whole_number(self.horizon, "horizon", 1, MAX_SPAN)
+        whole_number(self.history, "history", 1, MAX_SPAN)
+
+    def prepare(self, steps: Steps, contents: Contents) -> Callable[[Drawn], Cut]:
+        by_action = {"actions": steps.actions, **steps.outputs}
+        if steps.agents:
+            by_action["agents"] = {name: {ACTED: own[ACTED]} for name, own in steps.agents.items()}
+
+        def cut(drawn: Drawn) -> Cut:
+            episodes = drawn.episodes
+            past = drawn.steps[:, None] + np.arange(1 - self.history, 1)
+            coming = steps.rows(episodes, drawn.steps)[:, None] + np.arange(self.horizon)
+            seen, last_rows = (
+                np.maximum(past, 0),
+                steps.view.offsets.take(episodes + 1)[:, None] - 1,
+            )
+            return {
+                "observations": steps.observations(episodes, seen),
+                **rows_of_all(by_action, np.minimum(coming, last_rows)),
+                "observation_mask": past >= 0,
+                "action_mask": coming <= last_rows,
+                **steps.infos(episodes, seen),
+                **(
+                    steps.task(episodes, drawn.steps)
+                    or {"task": np.full(len(episodes), "", object)}
+                ),
+            }
+
+        return cut

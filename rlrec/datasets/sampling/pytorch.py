@@ -1,56 +1,156 @@
-"""Minibatches for PyTorch's DataLoader."""
+"""Samplers for PyTorch's DataLoader: a stream of minibatches, and single samples by index."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 
+from rlrec.base.errors import UsageError
 from rlrec.base.optional import require
 from rlrec.base.tree import map_leaves
-from rlrec.datasets.sampling.batches import Batches
-from rlrec.datasets.sampling.cutters import Minibatch
+from rlrec.datasets.sampling.sampler import PassCounter, Position, Sampler
+from rlrec.datasets.sampling.serving import Minibatch
 
-torch = require("torch", "TorchBatches")
-
+torch = require("torch", "Feeding a DataLoader")
 
 _MAX_WORKERS = 1024
 _PASS_BITS = 32
 
 
 class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[name-defined,misc]
-    """Minibatches as tensors, for `DataLoader(..., batch_size=None)`.
+    """Minibatches as tensors, for `DataLoader(..., batch_size=None)` or a `StatefulDataLoader`.
 
     Any number of workers gives the same minibatches.
 
     Args:
-        batches: What `Dataset.transitions` or `Dataset.windows` returned.
+        batches: What `Dataset.transitions`, `windows` or `chunks` returned.
     """
 
-    def __init__(self, batches: Batches) -> None:
-        self._batches = batches
-        # Shared, since a DataLoader gives its workers new copies of this object for each pass.
-        self._last_passes = torch.zeros(_MAX_WORKERS, dtype=torch.int64).share_memory_()
+    def __init__(self, batches: Sampler) -> None:
+        self._sampler = _checked(batches)
+        if not isinstance(batches._counter, _SharedPassCounter):
+            batches._counter = _SharedPassCounter(batches._counter.upcoming())
 
-    def __iter__(self) -> Iterator[Minibatch]:
-        worker = torch.utils.data.get_worker_info()
-        index, count = (worker.id, worker.num_workers) if worker else (0, 1)
-        # The workers that a DataLoader starts together have seeds that count up from one number.
-        team = (worker.seed - index) % 2**30 + 1 if worker else 0
-        batches = self._batches.share(self._next_pass(index % _MAX_WORKERS, team), index, count)
-        return (map_leaves(_to_tensor, batch) for batch in batches)
+    def __iter__(self) -> "_Pass":
+        return _Pass(self._sampler)
 
-    def _next_pass(self, worker: int, team: int) -> int:
-        """Returns the number of the pass over the data that this DataLoader worker is to serve.
+    def __len__(self) -> int:
+        return len(self._sampler)
 
-        It joins the pass that others of its `team`, the workers started with it, have begun, or
-        else begins a new one. A worker notes its team and its count of passes in one number, so
-        that no lock is needed.
-        """
-        teams, counts = np.divmod(self._last_passes.numpy().copy(), 1 << _PASS_BITS)
+    def __bool__(self) -> bool:
+        return True
+
+
+class TorchSamples(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
+    """A sampler's samples as a map-style dataset, in the order of their episodes and steps.
+
+    Args:
+        batches: What `Dataset.transitions`, `windows` or `chunks` returned. Its batch size and its
+            seed do not matter. Goals are seeded by PyTorch's generator.
+    """
+
+    def __init__(self, batches: Sampler) -> None:
+        self._sampler, settings = _checked(batches), batches._settings
+        if settings["weighted"] or settings["in_epochs"] or settings["world_size"] > 1:
+            raise UsageError(
+                "With TorchSamples, the DataLoader's own sampler chooses the samples. Drop "
+                "weights, epochs and world_size, or use TorchBatches."
+            )
+
+    def __len__(self) -> int:
+        return self._sampler._draws.samples
+
+    def __getitem__(self, index: int) -> Minibatch:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Minibatch]:
+        """Returns several samples, which a DataLoader asks for so that they are read together."""
+        numbers = np.array(list(map(operator.index, indices)), np.int64)
+        if len(outside := numbers[(numbers < -len(self)) | (numbers >= len(self))]):
+            raise IndexError(f"There is no sample {outside[0]}: there are {len(self):,}.")
+        seed = int(torch.randint(1 << 62, ())) if self._sampler._cutter.is_random else 0
+        batch = map_leaves(_to_tensor, self._sampler._served().batch_of(numbers % len(self), seed))
+        return [map_leaves(operator.itemgetter(row), batch) for row in range(len(numbers))]
+
+
+class _Pass:
+    """One worker's part of a pass, with the state that a `StatefulDataLoader` saves."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        worker, self._sampler = torch.utils.data.get_worker_info(), sampler
+        self._stride: int = worker.num_workers if worker else 1
+        self._position = sampler._counter.begin()
+        self._position.batch += worker.id if worker else 0
+        self._batches = sampler._batches_from(self._position, self._stride)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Minibatch:
+        return dict(map_leaves(_to_tensor, next(self._batches)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._sampler._state_at(self._position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._position, counter = self._sampler._position_in(state), self._sampler._counter
+        assert isinstance(counter, _SharedPassCounter)
+        counter.note(self._position.pass_number + 1)
+        self._batches = self._sampler._batches_from(self._position, self._stride)
+
+
+class _SharedPassCounter(PassCounter):
+    """Counts passes in shared memory, since a DataLoader's workers get new copies for each pass.
+
+    A worker notes its count of passes and its team, the workers started with it, in one number, so
+    that no lock is needed.
+    """
+
+    def __init__(self, position: Position) -> None:
+        self._notes = torch.zeros(_MAX_WORKERS, dtype=torch.int64).share_memory_()
+        self._resumed = torch.zeros(2, dtype=torch.int64).share_memory_()
+        self.go_to(position)
+
+    def is_used_by_workers(self) -> bool:
+        return bool((self._notes >> _PASS_BITS).any())
+
+    def upcoming(self) -> Position:
+        return self._start_of(int((self._notes.numpy() % (1 << _PASS_BITS)).max()))
+
+    def go_to(self, position: Position) -> None:
+        self._notes[:] = self._resumed[0] = position.pass_number
+        self._resumed[1] = position.batch
+
+    def begin(self) -> Position:
+        """Joins the pass that others of this worker's team have begun, or else begins a new one."""
+        worker, team = _worker_and_team()
+        teams, counts = np.divmod(self._notes.numpy().copy(), 1 << _PASS_BITS)
         latest = int(counts.max())
         has_begun = counts[worker] < latest and (teams[counts == latest] == team).all()
-        count = latest if has_begun else latest + 1
-        self._last_passes[worker] = team << _PASS_BITS | count
-        return count - 1
+        self.note(count := latest if has_begun else latest + 1)
+        return self._start_of(count - 1)
+
+    def note(self, count: int) -> None:
+        """Notes how many passes this worker has begun."""
+        worker, team = _worker_and_team()
+        self._notes[worker] = team << _PASS_BITS | count
+
+    def _start_of(self, pass_number: int) -> Position:
+        resumed_pass, batch = self._resumed.tolist()
+        return Position(pass_number, batch if pass_number == resumed_pass else 0)
+
+
+def _worker_and_team() -> tuple[int, int]:
+    # The workers that a DataLoader starts together have seeds that count up from one number.
+    worker = torch.utils.data.get_worker_info()
+    return (worker.id % _MAX_WORKERS, (worker.seed - worker.id) % 2**30 + 1) if worker else (0, 0)
+
+
+def _checked(batches: object) -> Sampler:
+    if not isinstance(batches, Sampler):
+        raise UsageError(f"Give a sampler, such as dataset.transitions(256), not {batches!r:.60}.")
+    return batches
 
 
 def _to_tensor(values: np.ndarray) -> object:

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import rlrec
+from rlrec.base import progress
 from rlrec.base.literals import parse_value
-from rlrec.cli import progress
 from rlrec.cli.main import cli
 from tests.support.shell import ENVS, command, run, run_json
 from tests.support.systems import posix_only

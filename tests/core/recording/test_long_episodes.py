@@ -1,12 +1,8 @@
 """An episode that takes long shows progress, and need not fit in a sampler's buffer."""
 
-import itertools
-
-import numpy as np
 import pytest
 
 import rlrec
-from rlrec.datasets.sampling.arrays import ColumnArrays
 from rlrec.recording import schedule, search
 from tests.support.envs import Walk, walk
 
@@ -39,45 +35,6 @@ def test_so_does_a_replay(workers, tmp_path):
         tmp_path / "a.h5", replay=True, workers=workers, progress=lambda *each: seen.append(each)
     )
     assert report["ok"] and ("episodes replayed (16 steps)", 0, 2) in seen
-
-
-@pytest.fixture(scope="module")
-def long(tmp_path_factory):
-    path = tmp_path_factory.mktemp("long") / "a.h5"
-    return rlrec.collect(Counting, path, steps=2700)
-
-
-def by_first_row(batches, count):
-    """Each sample, by its first observation."""
-    found = {}
-    for batch in itertools.islice(batches, count):
-        batch = {key: each["t"] if isinstance(each, dict) else each for key, each in batch.items()}
-        for row, observations in enumerate(batch["observations"]):
-            found[observations.ravel()[:2].tobytes()] = [
-                each[row].tobytes() for each in batch.values()
-            ]
-    return found
-
-
-@pytest.mark.parametrize(
-    ("sampler", "options"),
-    [
-        ("transitions", {"n_step": 3, "next_actions": True}),
-        ("windows", {"length": 5, "discount": 0.999}),
-        ("windows", {"length": 5, "pad": True}),
-    ],
-)
-def test_a_stream_in_pieces_gives_the_samples_of_whole_episodes(
-    long, sampler, options, monkeypatch
-):
-    make, sizes, load = getattr(long, sampler), [], ColumnArrays.load
-    expected = by_first_row(make(256, infos=["t"], **options), 150)
-    monkeypatch.setattr(
-        ColumnArrays, "load", lambda *c: (sizes.append(c[0].view.steps), load(*c))[1]
-    )
-    streamed = by_first_row(make(256, infos=["t"], serve="stream", memory=25_000, **options), 200)
-    assert streamed == expected and len(expected) >= 2688
-    assert np.max(sizes) < 900
 
 
 @pytest.mark.parametrize("workers", [None, 2])

@@ -4,7 +4,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, NoReturn
 
-from rlrec.cli.text import printable
+from rlrec.base.wording import printable
 
 if TYPE_CHECKING:
     from tqdm import tqdm
