@@ -74,7 +74,9 @@ def _inspect_text(summary: DatasetSummary | BatchSummary | Comparison) -> str:
 @click.argument("datasets", metavar="IN...", nargs=-1, required=True)
 @click.option("--episode", type=int, metavar="I", help="Show episode I, counted from 0.")
 @click.option(
-    "--stats", is_flag=True, help="Add the mean, standard deviation and range of each dimension."
+    "--stats",
+    is_flag=True,
+    help="Add the mean, standard deviation, range, and 1% and 99% quantiles of each dimension.",
 )
 @click.option("--html", metavar="FILE", help="Write a report as one self-contained web page.")
 @click.option(

@@ -325,11 +325,11 @@ def batch_text(batch: BatchSummary) -> str:
 
 def statistics_table(stats: dict[str, ColumnStatistics]) -> str:
     """Formats a table with a row of statistics for each dimension of each column."""
-    names = ("mean", "std", "min", "max")
+    names = ("mean", "std", "min", "q01", "q99", "max")
     rows: list[Row] = [("dimension", *names)]
 
     def add(path: str, over: str, index: list[int], values: Sequence[Json]) -> None:
-        """Adds a row for each number in `values`, which are the four statistics as nested lists."""
+        """Adds a row for each number in `values`, which are the statistics as nested lists."""
         if isinstance(values[0], list):
             for position, members in enumerate(zip(*values)):
                 add(path, over, [*index, position], members)
@@ -339,4 +339,4 @@ def statistics_table(stats: dict[str, ColumnStatistics]) -> str:
 
     for path, column in stats.items():
         add(path, column["over"], [], [column.get(name) for name in names])
-    return table(rows, right=(1, 2, 3, 4))
+    return table(rows, right=range(1, 1 + len(names)))

@@ -109,6 +109,9 @@ class ColumnStatistics(Statistics):
     over: str
     """What each statistic covers: one "dimension", one "channel", or the whole "array"."""
     not_finite: Number
+    q01: Number
+    q99: Number
+    """The 1% and 99% quantiles."""
 
 
 class HtmlSummary(TypedDict):

@@ -53,7 +53,8 @@ def inspect(
         dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
         *others: Up to seven more datasets to set side by side with the first.
         episode: The index of an episode whose first and last steps to add, and to show in `video`.
-        stats: Whether to add the mean, standard deviation and range of each dimension.
+        stats: Whether to add the mean, standard deviation, range, and 1% and 99% quantiles of each
+            dimension.
         html: The path of a report to write, as one web page.
         video: The path of an .mp4 or .gif to write, of `episode` or else the first episode.
         card: The path of a Markdown dataset card to write, for the Hugging Face Hub.

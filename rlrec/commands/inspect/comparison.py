@@ -171,7 +171,7 @@ def compare(
         )
         if stats:
             for contents, summary in zip(datasets, comparison["datasets"]):
-                measured = measure(contents.view, progress).items()
+                measured = measure(contents.view, progress, for_quantiles=True).items()
                 summary["stats"] = {path: column_statistics(each) for path, each in measured}
         if output:
             chart = charts.overlaid(returns, lengths)

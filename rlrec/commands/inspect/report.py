@@ -60,7 +60,9 @@ def add_reports(
                 "frames": frames,
                 "from": origin,
             }
-        measured = measure(contents.view, progress) if stats or page_output else {}
+        measured = (
+            measure(contents.view, progress, for_quantiles=stats) if stats or page_output else {}
+        )
         if stats:
             summary["stats"] = {path: column_statistics(each) for path, each in measured.items()}
         if page_output:

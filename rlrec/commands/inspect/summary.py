@@ -159,15 +159,16 @@ def _is_finite(values: np.ndarray) -> np.ndarray:
 
 
 def column_statistics(measured: Dimensions) -> ColumnStatistics:
-    """Returns a column's mean, standard deviation and range for each dimension, as JSON."""
+    """Returns a column's mean, standard deviation, range and quantiles for each dimension, as JSON."""
 
     def as_json(values: np.ndarray) -> Json:
         return strict_json(values.reshape(measured.shape).tolist())
 
-    mean, std = measured.moments()
+    (mean, std), (q01, q99) = measured.moments(), measured.quantiles((0.01, 0.99))
     return ColumnStatistics(
         over=measured.over, mean=as_json(mean), std=as_json(std), min=as_json(measured.min),
         max=as_json(measured.max), not_finite=as_json(measured.not_finite),
+        q01=as_json(q01), q99=as_json(q99),
     )  # fmt: skip
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -166,24 +165,18 @@ class Statistics:
 
     def __init__(self, feature: Feature, steps: int, rng: np.random.Generator) -> None:
         *others, width = feature.shape
-        self._feature, self._steps, self._rng = feature, steps, rng
+        self._feature, self._steps = feature, steps
         self._measured = Dimensions(feature.name, (width,))
         expected = steps * (math.prod(others) if feature.kind == ARRAY else PIXELS_OF_A_FRAME)
-        self._share = min(SAMPLED_ROWS, max(1000, SAMPLED_VALUES // width)) / expected
-        self._sample: list[np.ndarray] = []
+        share = min(SAMPLED_ROWS, max(1000, SAMPLED_VALUES // width)) / expected
+        self._measured.keep_sample(share, rng)
 
     def update(self, samples: np.ndarray) -> None:
         self._measured.update(samples)
-        if self._share < 1:
-            samples = samples[self._rng.random(len(samples)) < self._share]
-        if len(samples):
-            self._sample.append(samples.astype(np.float64))
 
     def to_json(self) -> JsonObject:
-        measured, sample = self._measured, np.concatenate(self._sample)
-        quantiles_of = np.nanquantile if measured.not_finite.any() else np.quantile
-        with warnings.catch_warnings(action="ignore"):  # of a dimension with no finite value
-            quantiles = dict(zip(QUANTILES, quantiles_of(sample, list(QUANTILES.values()), axis=0)))
+        measured = self._measured
+        quantiles = dict(zip(QUANTILES, measured.quantiles(list(QUANTILES.values()))))
         mean, std = measured.moments()
         found = {"min": measured.min, "max": measured.max, "mean": mean, "std": std} | quantiles
         shape = (-1,) if self._feature.kind == ARRAY else (-1, 1, 1)

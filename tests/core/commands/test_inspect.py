@@ -90,3 +90,19 @@ def test_returns_that_are_not_finite_are_counted_and_the_others_summarised(tmp_p
     assert 0 < summary["non_finite_returns"] == np.isnan(returns).sum()
     shown = run("inspect", tmp_path / "a.h5").stdout
     assert f"leave out {np.isnan(returns).sum()} episodes whose return is not finite" in shown
+
+
+def test_quantiles_are_those_of_numpy_or_close_to_them_from_a_sample(tmp_path, monkeypatch):
+    dataset = rlrec.collect("Pendulum-v1", tmp_path / "a.h5", episodes=50)
+
+    def quantiles(path):
+        stats = rlrec.inspect(dataset, stats=True)["stats"][path]
+        return [stats["q01"], stats["q99"]]
+
+    for path in ("observations", "actions", "rewards"):
+        exact = np.quantile(dataset.column(path).astype(float), [0.01, 0.99], axis=0)
+        assert quantiles(path) == exact.tolist()
+    monkeypatch.setattr("rlrec.datasets.dimensions._MAX_SAMPLED_VALUES", 20_000)
+    below = (dataset.column("rewards")[:, None] < quantiles("rewards")).mean(axis=0)
+    assert quantiles("rewards") != exact.tolist()
+    np.testing.assert_allclose(below, [0.01, 0.99], atol=0.005)
