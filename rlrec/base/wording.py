@@ -47,12 +47,15 @@ def with_interval(
 
 
 def score_cells(scores: Mapping[str, Json]) -> dict[str, str]:
-    """Returns a table's cells for the mean return and the success rate, by their headings."""
+    """Returns a table's cells for the return, the success rate and any cost, by their headings."""
     mean, rate = scores["returns"]["mean"], scores["success_rate"]
-    return {
+    cells = {
         "mean return (95%)": with_interval(mean, scores["return_interval"]) or "-",
         "success (95%)": with_interval(rate, scores["success_interval"], percent),
     }
+    if costs := scores["costs"]:
+        cells["mean cost (95%)"] = with_interval(costs["mean"], scores["cost_interval"])
+    return cells
 
 
 def size(count: float | None) -> str:

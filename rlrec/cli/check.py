@@ -67,7 +67,7 @@ def _inspect_text(summary: DatasetSummary | BatchSummary | Comparison) -> str:
         "Write a card for the Hugging Face Hub": "rlrec inspect good.h5 --card README.md",
     },
     groups={
-        "What to show": "--episode --stats --recipe",
+        "What to show": "--episode --stats --cost-key --recipe",
         "Files to write": "--html --video --card --fps --trust-code --env-arg --overwrite",
     },
 )
@@ -78,6 +78,7 @@ def _inspect_text(summary: DatasetSummary | BatchSummary | Comparison) -> str:
     is_flag=True,
     help="Add the mean, standard deviation, range, and 1% and 99% quantiles of each dimension.",
 )
+@flags.cost_key
 @click.option("--html", metavar="FILE", help="Write a report as one self-contained web page.")
 @click.option(
     "--video", metavar="FILE", help="Write the first episode, or --episode, as .mp4 or .gif."
@@ -133,8 +134,8 @@ def _verify_text(report: VerifyResult) -> str:
     groups={
         "Replay": "--replay --sample --seed --tolerance --workers --trust-code --env-arg",
         "When to fail": (
-            "--min-mean-return --min-success-rate --min-episodes --baseline --margin "
-            "--success-margin --digest --allow-anomalies"
+            "--min-mean-return --max-mean-cost --cost-key --min-success-rate --min-episodes "
+            "--baseline --margin --success-margin --digest --allow-anomalies"
         ),
     },
 )
@@ -158,6 +159,13 @@ def _verify_text(report: VerifyResult) -> str:
 @click.option(
     "--min-mean-return", type=float, metavar="R", help="Fail if the mean return is below R."
 )
+@click.option(
+    "--max-mean-cost",
+    type=float,
+    metavar="C",
+    help="Fail if the mean of the episodes' summed costs is above C.",
+)
+@flags.cost_key
 @click.option(
     "--min-success-rate",
     type=float,

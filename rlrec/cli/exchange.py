@@ -45,8 +45,8 @@ def _export_text(result: ExportResult) -> str:
     },
     groups={
         "Output": (
-            "--format --output --expert-labels --agent --filter --raw-actions --overwrite "
-            "--allow-incomplete --allow-missing-finals"
+            "--format --output --expert-labels --agent --filter --raw-actions --cost-key "
+            "--overwrite --allow-incomplete --allow-missing-finals"
         ),
         "Robot-learning formats": "--fps --task --key --lossless --validation",
         "Rebuilding the environment": "--trust-code --env-arg",
@@ -74,6 +74,7 @@ def _export_text(result: ExportResult) -> str:
     is_flag=True,
     help="Export the actions unscaled, even if the trainer assumes that they run from -1 to 1.",
 )
+@flags.cost_key
 @click.option(
     "--fps", type=float, metavar="N", help="Use this frame rate in place of the dataset's."
 )

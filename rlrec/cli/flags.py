@@ -83,6 +83,11 @@ trust_code = click.option(
     is_flag=True,
     help="Allow rlrec to run the Python code that IN names, to rebuild its environment.",
 )
+cost_key = click.option(
+    "--cost-key",
+    metavar="KEY",
+    help="The info that has each step's cost. By default the one that IN was recorded with.",
+)
 agent = click.option(
     "--agent", metavar="NAME", help="In a multi-agent dataset, take only this agent's steps."
 )

@@ -50,13 +50,13 @@ if TYPE_CHECKING:
             "--trust-code"
         ),
         "Environment": (
-            "--env-arg --wrapper --max-episode-steps --action-repeat --reset-option "
+            "--env-arg --wrapper --max-episode-steps --action-repeat --cost-key --reset-option "
             "--reset-options-from --sim-state"
         ),
         "Pixels": "--preset --preset-arg --pixels --camera --depth --pixel-size --fast-frames",
         "Which episodes to keep": (
-            "--success --min-return --max-return --min-length --max-length --ended --where "
-            "--end-on-success --max-attempts"
+            "--success --min-return --max-return --max-cost --min-length --max-length --ended "
+            "--where --end-on-success --max-attempts"
         ),
         "Tasks and sweeps": "--task --task-from --sweep --episodes-per-source",
         "Speed and clusters": (

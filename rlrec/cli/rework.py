@@ -57,7 +57,8 @@ def concat(**options: Any) -> DatasetSummary:
     groups={
         "Which episodes to look at": "--agent --episodes --source --task --split",
         "Which of those qualify": (
-            "--success --min-return --max-return --min-length --max-length --ended --where"
+            "--success --min-return --max-return --max-cost --cost-key --min-length --max-length "
+            "--ended --where"
         ),
         "How many of those": "--top --sample --seed --steps --invert",
         "Output": "--output --compression --overwrite --filter --allow-incomplete",
@@ -69,6 +70,7 @@ def concat(**options: Any) -> DatasetSummary:
     "--episodes", metavar="A:B", help="Keep episodes from index A up to but not including B."
 )
 @flags.declared(options_of(Conditions))
+@flags.cost_key
 @click.option(
     "--source",
     type=int,

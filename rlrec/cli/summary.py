@@ -54,13 +54,31 @@ def _recipe(source: Source) -> StoredRecipe:
 
 def written_text(summary: DatasetSummary) -> str:
     """Formats the short summary that a command prints of the dataset that it wrote."""
-    rows = [("returns", spread(summary["returns"])), *_start_rows(summary)]
-    rows += _attempt_rows(summary)
+    rows = [("returns", spread(summary["returns"])), *_cost_rows(summary)]
+    rows += _start_rows(summary) + _attempt_rows(summary)
     rows += [
         ("digest", summary["digest"] or "`rlrec verify` works it out"),
         *_problem_rows(summary),
     ]
     return f"{_headline(summary)}\n{table(rows)}"
+
+
+def _cost_rows(summary: DatasetSummary) -> list[Row]:
+    if not (costs := summary["costs"]):
+        return []
+    unknown = summary["unknown_costs"]
+    return [
+        (
+            "costs",
+            spread(costs) + (f"; unknown in {counted(unknown, 'episode')}" if unknown else ""),
+        )
+    ]
+
+
+def _interval_rows(ends: list[float] | None) -> list[Row]:
+    return (
+        [("", f"95% interval of the mean: {number(ends[0])} to {number(ends[1])}")] if ends else []
+    )
 
 
 def _start_rows(summary: DatasetSummary) -> list[Row]:
@@ -127,8 +145,8 @@ def _fact_rows(summary: DatasetSummary) -> list[Row]:
         rows.append(("repeatable", "no: its simulator can give other episodes for the same seed"))
     if summary["episodes"]:
         rows.append(("returns", spread(summary["returns"])))
-        if ends := summary["return_interval"]:
-            rows.append(("", f"95% interval of the mean: {number(ends[0])} to {number(ends[1])}"))
+        rows += _interval_rows(summary["return_interval"])
+        rows += _cost_rows(summary) + _interval_rows(summary["cost_interval"])
         rows.append(("lengths", spread(summary["lengths"])))
     if endings := [f"{count:,} {how}" for how, count in summary["endings"].items() if count]:
         rows.append(("ended", ", ".join(endings).replace("both", "terminated at the time limit")))

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlrec.base.errors import UsageError, exits_as_errors
+from rlrec.base.errors import UsageError, exits_as_errors, warn
 from rlrec.base.types import PathLike, Progress, Spec, silent
+from rlrec.datasets.costs import with_costs
 from rlrec.datasets.dataset import Dataset, contents_of
 from rlrec.options.declare import options_of
 from rlrec.options.run import CollectOptions
@@ -23,6 +24,7 @@ def collect(
     success: bool | None = None,
     min_return: float | None = None,
     max_return: float | None = None,
+    max_cost: float | None = None,
     min_length: int | None = None,
     max_length: int | None = None,
     ended: str | Sequence[str] | None = None,
@@ -43,6 +45,7 @@ def collect(
     wrappers: Sequence[Spec] = (),
     max_episode_steps: int | None = None,
     action_repeat: int = 1,
+    cost_key: str | None = None,
     preset: str | None = None,
     preset_args: Mapping[str, Any] | None = None,
     pixels: bool = False,
@@ -102,6 +105,7 @@ def collect(
         success: True keeps only episodes whose infos report success, and False only the others.
         min_return: Keep only episodes with at least this return.
         max_return: Keep only episodes with at most this return.
+        max_cost: Keep only episodes whose costs add up to at most this.
         min_length: Keep only episodes of at least this many steps.
         max_length: Keep only episodes of at most this many steps.
         ended: Keep only episodes that ended this way: "terminated" or "truncated".
@@ -129,7 +133,8 @@ def collect(
         wrappers: Wrappers to put around the environment, innermost first.
         max_episode_steps: The time limit, or 0 for none. By default the environment's own, or else
             100,000.
-        action_repeat: How many times to take each action. The rewards are summed.
+        action_repeat: How many times to take each action. The rewards and costs are summed.
+        cost_key: The key of the info that has each step's cost. By default "cost".
         preset: "atari" applies the preprocessing of DQN.
         preset_args: Settings of the preset, such as {"size": 64}.
         pixels: Whether to store a rendered frame beside each observation.
@@ -205,7 +210,10 @@ def collect(
         run_shards(options, progress)
     else:
         run_collect(options, progress)
-    return Dataset(contents_of(output))
+    contents = contents_of(output)
+    if cost_key and with_costs(contents) is None:
+        warn(f"{contents.place} has no costs, since no info {cost_key!r} was a number.")
+    return Dataset(contents)
 
 
 def _path_of_whole(dataset: Dataset) -> str:

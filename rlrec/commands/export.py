@@ -46,6 +46,7 @@ def export(
     lossless: bool = False,
     validation: float | None = None,
     raw_actions: bool = False,
+    cost_key: str | None = None,
     overwrite: bool = False,
     allow_incomplete: bool = False,
     allow_missing_finals: bool = False,
@@ -71,6 +72,8 @@ def export(
         lossless: Whether LeRobot gets PNG images in place of video, and RLDS keeps float64.
         validation: The share of the episodes to hold out as a validation split.
         raw_actions: Whether to export actions unscaled to a trainer that assumes -1 to 1.
+        cost_key: The key of the info that has each step's cost. By default the one that the
+            dataset was recorded with, or else "cost".
         overwrite: Whether to replace an existing output, once the new one is complete.
         allow_incomplete: Whether to accept an input that is a stopped run or lacks shards.
         allow_missing_finals: Whether to drop an episode's last step, or write zeros, if the
@@ -95,7 +98,9 @@ def export(
     else:
         write = functools.partial(write_with, find_exporter(format))
     _check_output(name, built_in, output)
-    options = ExportOptions(fps, task, _parse_keys(keys), lossless, validation, raw_actions)
+    options = ExportOptions(
+        fps, task, _parse_keys(keys), lossless, validation, raw_actions, cost_key
+    )
     _check_options(name, built_in, options)
     given = input_contents(dataset, allow_incomplete)
     trust = trust_for(given, trust_code, env_args)

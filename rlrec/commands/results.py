@@ -32,6 +32,11 @@ class Scores(Totals):
     """That of the mean return, or None if the returns are vectors or are all equal."""
     success_rate: float | None
     success_interval: list[float] | None
+    costs: Statistics | None
+    """The statistics of the episodes' summed costs, or None if the dataset has no costs."""
+    cost_interval: list[float] | None
+    unknown_costs: int
+    """How many episodes `costs` leaves out, since one of their steps has no finite cost."""
 
 
 class TaskSummary(Scores):

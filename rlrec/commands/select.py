@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rlrec.base.checks import as_tuple, check_flags
-from rlrec.base.errors import exits_as_errors
+from rlrec.base.errors import UsageError, exits_as_errors
 from rlrec.base.loading import name_of
 from rlrec.base.types import PathLike, Progress, Spec, silent
 from rlrec.datasets.criteria import Criteria, span_text
@@ -26,6 +26,8 @@ def select(
     episodes: str | slice | range | None = None,
     min_return: float | None = None,
     max_return: float | None = None,
+    max_cost: float | None = None,
+    cost_key: str | None = None,
     min_length: int | None = None,
     max_length: int | None = None,
     source: int | Sequence[int] | None = None,
@@ -57,6 +59,9 @@ def select(
         episodes: Keep only the episodes at these indices, given as a slice, a range or "A:B".
         min_return: Keep only episodes with at least this return.
         max_return: Keep only episodes with at most this return.
+        max_cost: Keep only episodes whose costs add up to at most this.
+        cost_key: The key of the info that has each step's cost. By default the one that the
+            dataset was recorded with, or else "cost".
         min_length: Keep only episodes of at least this many steps.
         max_length: Keep only episodes of at most this many steps.
         source: Keep only episodes of these sources, by their index in the dataset's summary.
@@ -88,6 +93,7 @@ def select(
             success,
             min_return,
             max_return,
+            max_cost,
             min_length,
             max_length,
             as_tuple(ended),
@@ -103,16 +109,21 @@ def select(
         steps=steps,
         invert=invert or None,
     )
+    if cost_key is not None and max_cost is None:
+        raise UsageError("--cost-key names the costs that --max-cost compares. Add that.")
     filters = as_tuple(filters)
     compression = choose_compression(place_of(output), compression)
     contents = input_contents(dataset, allow_incomplete)
     with Dataset(contents), Output(output, overwrite, [contents], checks_inputs=False) as target:
         options = criteria.as_options() | {"filters": list(map(name_of, filters)) or None}
-        history = history_after("select", [contents], options | {"agent": agent})
+        history = history_after(
+            "select", [contents], options | {"agent": agent, "cost_key": cost_key}
+        )
         if agent is not None:
             whole, contents = contents, as_one_agent(contents, agent, target.scratch, progress)
             whole.view.check(progress)
-        chosen = without_unused_sources(contents.select(criteria.choose(contents)))
+        indices = criteria.choose(contents.with_cost_key(cost_key))
+        chosen = without_unused_sources(contents.select(indices))
         chosen.view.check(progress)  # a lost chunk matters only if a chosen episode is in it
         chosen = filtered(chosen, filters, target.scratch, progress)
         return write_derived(chosen, history, target, compression, progress)

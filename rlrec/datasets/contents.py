@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrec.base.errors import DamagedError, RlrecError
+from rlrec.base.errors import DamagedError, RlrecError, UsageError
 from rlrec.base.threads import executor
 from rlrec.base.types import Keywords, PathLike, Progress, silent
 from rlrec.datasets.checksums import Checksums, digest_of
@@ -41,6 +41,8 @@ class Contents:
     """The places of the datasets that were joined. Unlike `parts`, a selection keeps them."""
     folders: tuple[Place, ...] = ()
     """The folders that the user named, each of which stands for all the datasets in it."""
+    cost_key: str | None = None
+    """The info to read as the cost, in place of the one that each source was recorded with."""
 
     @property
     def places(self) -> list[Place]:
@@ -72,6 +74,11 @@ class Contents:
         """The stored dataset's table, or None if this is a selection, a join or unfinished."""
         table = self.view.tables[0] if self.manifest.digest else None
         return table if isinstance(table, StoredTable) else None
+
+    def with_cost_key(self, key: str | None) -> "Contents":
+        if key is not None and not (isinstance(key, str) and key):
+            raise UsageError(f"--cost-key takes the key of an info, not {key!r}.")
+        return self if key is None else replace(self, cost_key=key)
 
     def select(self, episodes: slice | np.ndarray) -> "Contents":
         view = self.view.select(episodes)

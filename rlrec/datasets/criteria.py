@@ -13,6 +13,7 @@ from rlrec.base.loading import name_of
 from rlrec.base.types import Keywords
 from rlrec.base.wording import counted, listed
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.costs import known_costs
 from rlrec.datasets.labels import splits_of, tasks_by_episode
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, episodes_in_statistics
 from rlrec.datasets.predicate import Predicate, endings, scalar_returns
@@ -122,6 +123,9 @@ class Criteria:
             ranges.append(
                 f"returns from {np.fmin.reduce(returns):g} to {np.fmax.reduce(returns):g}"
             )
+        if self.conditions.max_cost is not None:
+            costs = known_costs(contents, "--max-cost")
+            ranges.append(f"costs from {costs.min():g} to {costs.max():g}")
         ranges.append(f"lengths from {view.lengths.min()} to {view.lengths.max()}")
         if self.tasks:
             tasks = dict.fromkeys(task for _, task in tasks_by_episode(view))

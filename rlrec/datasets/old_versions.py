@@ -43,6 +43,12 @@ def is_before_0_3(source: OldSource) -> bool:
     return source["versions"].get("rlrec") in ("0.1.0", "0.2.0")
 
 
+def has_unsummed_costs(source: OldSource) -> bool:
+    """Returns whether a source's infos may have the cost of only the last step of each repeat."""
+    first = {"versions": source.get("first_versions") or source.get("versions", {})}
+    return source["recipe"].get("action_repeat", 1) > 1 and is_before_0_3(first)
+
+
 def has_robomimic_masks(source: OldSource) -> bool:
     """Returns whether a source is an import that may have `ROBOMIMIC_MASKS`."""
     return source["policy"]["kind"] == "imported" and "origin" not in source

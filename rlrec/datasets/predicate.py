@@ -8,6 +8,7 @@ import numpy as np
 from rlrec.base.errors import USERS_ERRORS, RlrecError, UsageError, describe_error
 from rlrec.base.loading import load_function, name_of
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.costs import known_costs
 from rlrec.datasets.episode import Episode, episodes_of
 from rlrec.datasets.outcomes import Outcomes
 from rlrec.options.recipe import ENDINGS, Conditions
@@ -29,6 +30,8 @@ class Predicate:
             keep &= scalar_returns(contents, "--min-return") >= asked.min_return
         if asked.max_return is not None:
             keep &= scalar_returns(contents, "--max-return") <= asked.max_return
+        if asked.max_cost is not None:
+            keep &= known_costs(contents, "--max-cost") <= asked.max_cost
         if asked.min_length is not None:
             keep &= view.lengths >= asked.min_length
         if asked.max_length is not None:

@@ -8,7 +8,9 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 
 from rlrec.base.errors import RlrecError
+from rlrec.base.tree import split_key
 from rlrec.envs.agents import ParallelAgents
+from rlrec.envs.costs import COST, CostSums
 from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.values.agents import AgentResult, TeamReward
 from rlrec.values.snapshot import snapshot, snapshot_info
@@ -18,11 +20,14 @@ from rlrec.values.types import Env, Info, StepResult, Value
 class ActionRepeat(RebuildableWrapper):
     """Takes each action several times, or until the episode ends, and sums the rewards.
 
-    The info is the last step's, except that the keys in `reward_infos` are summed too.
+    The info is the last step's, except that the cost and the keys in `reward_infos` are summed too.
     """
 
-    def __init__(self, env: Env, times: int, reward_infos: Sequence[str] = ()) -> None:
-        super().__init__(env, times=times, reward_infos=list(reward_infos))
+    def __init__(
+        self, env: Env, times: int, reward_infos: Sequence[str] = (), cost_key: str = COST
+    ) -> None:
+        super().__init__(env, times=times, reward_infos=list(reward_infos), cost_key=cost_key)
+        self._cost_path = split_key(cost_key)
         self.times = times
         self.reward_infos = tuple(reward_infos)
 
@@ -31,19 +36,21 @@ class ActionRepeat(RebuildableWrapper):
             return self._step_agents(game, action)
         total: Any = 0.0
         info_totals = dict.fromkeys(self.reward_infos, 0.0)
+        costs = CostSums([self._cost_path])
         for _ in range(self.times):
             # A copy each time, since some environments change the action in place.
             observation, reward, terminated, truncated, info = self.env.step(snapshot(action))
             # In float64, as rewards are stored: a sum of float32 ones would be rounded.
             is_plain = isinstance(reward, float | int)
             total = total + (reward if is_plain else np.asarray(reward, np.float64))
+            costs.add(info)
             for key in info_totals:
                 info_totals[key] += info[key]
             if terminated or truncated:
                 break
         if info_totals:
             info = {**info, **info_totals}
-        return observation, total, terminated, truncated, info
+        return observation, total, terminated, truncated, costs.put_in(info)
 
     def _step_agents(self, game: ParallelAgents, action: Value) -> StepResult:
         """Repeats a step of several agents. One that leaves keeps what its last step gave it.
@@ -54,6 +61,7 @@ class ActionRepeat(RebuildableWrapper):
         results: dict[Any, AgentResult] = {}
         last_observations: dict[Any, Value] = {}
         last_infos: Info = {}
+        costs = CostSums([self._cost_path, *((agent, *self._cost_path) for agent in game.agents)])
         for _ in range(self.times):
             acting, ended = set(game.agents), set(game.ended)
             reward: Any
@@ -64,6 +72,7 @@ class ActionRepeat(RebuildableWrapper):
                     "has no place for both its last and its first observation. Lower "
                     "--action-repeat"
                 )
+            costs.add(info)
             for agent, latest in reward.results.items():
                 earlier = results.get(agent, latest._replace(reward=0.0))
                 flags = earlier if agent in last_observations else latest
@@ -75,7 +84,8 @@ class ActionRepeat(RebuildableWrapper):
             if terminated or truncated or not acting.issuperset(game.agents) or game.ended - ended:
                 break
         total = TeamReward.of({agent: results[agent] for agent in observation if agent in results})
-        return observation | last_observations, total, terminated, truncated, info | last_infos
+        info = costs.put_in(info | last_infos)
+        return observation | last_observations, total, terminated, truncated, info
 
 
 class OuterTimeLimit(TimeLimit):

@@ -12,6 +12,7 @@ import numpy as np
 
 from rlrec.base.loading import inherits_from
 from rlrec.envs.agents import ParallelAgents
+from rlrec.envs.costs import allow_six_values
 from rlrec.envs.maniskill import unbatched
 from rlrec.envs.wrapper import RebuildableWrapper
 from rlrec.values.types import Env, ResetOptions, ResetResult
@@ -21,6 +22,7 @@ _META_WORLDS_GOAL = slice(36, 39)
 
 def corrected(env: Env) -> Env:
     """Applies the fixes that Meta-World, ManiSkill and a few other environments need."""
+    allow_six_values(env)
     _widen_meta_worlds_goal(env)
     _order_push_ts_shapes(env)
     env = unbatched(env)

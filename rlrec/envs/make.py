@@ -20,6 +20,7 @@ from rlrec.envs.action_repeat import ActionRepeat, OuterTimeLimit
 from rlrec.envs.agents import as_one_environment
 from rlrec.envs.atari import AtariPreset
 from rlrec.envs.corrections import corrected
+from rlrec.envs.costs import COST
 from rlrec.envs.families import GYMNASIUM_EXTRAS
 from rlrec.envs.functional.interface import IsFunctional, is_functional
 from rlrec.envs.headless import explain_opengl_failure
@@ -141,7 +142,8 @@ def _wrappers(found: FoundEnv, settings: EnvSettings) -> Iterator[Callable[[Env]
         yield lambda env: preset.wrap(env, isinstance(found, EnvSpec))
         cap = preset.default_cap if cap is None else cap
     if repeat > 1:
-        yield lambda env: ActionRepeat(env, repeat, preset.reward_infos if preset else ())
+        summed = preset.reward_infos if preset else ()
+        yield lambda env: ActionRepeat(env, repeat, summed, settings.cost_key or COST)
     if cap:
         limit = OuterTimeLimit if preset or repeat > 1 else TimeLimit
         yield lambda env: limit(env, int(cap))

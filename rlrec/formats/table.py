@@ -22,7 +22,7 @@ _UNIT_ACTIONS = ("raw_actions",)
 """The option of the formats whose trainers assume actions from -1 to 1."""
 FORMATS = {
     "minari": Format("minari.export", (), ("validation",), has_card=True),
-    "d4rl": Format("d4rl.export", (".hdf5", ".h5")),
+    "d4rl": Format("d4rl.export", (".hdf5", ".h5"), ("cost_key",)),
     "d3rlpy": Format("d3rlpy", (".h5", ".hdf5"), _UNIT_ACTIONS),
     "dreamer": Format("dreamer", (), _UNIT_ACTIONS),
     "pl-dreamer": Format("pl_dreamer", (), _UNIT_ACTIONS),

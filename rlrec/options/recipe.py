@@ -67,6 +67,9 @@ class Conditions(Options):
     )
     min_return: float | None = option(_RETURN, "Keep episodes with a return of at least R.")
     max_return: float | None = option(_RETURN, "Keep episodes with a return of at most R.")
+    max_cost: float | None = option(
+        _RETURN._replace(metavar="C"), "Keep episodes whose costs add up to at most C."
+    )
     min_length: int | None = option(whole(1), "Keep episodes of at least N steps.")
     max_length: int | None = option(whole(1), "Keep episodes of at most N steps.")
     ended: tuple[str, ...] = option(_ENDINGS, "Keep episodes that ended this way.")
@@ -125,7 +128,10 @@ class EnvSettings(Options):
         whole(0, 10**15), "Set the time limit of an episode. 0 means none."
     )
     action_repeat: int = option(
-        whole(1, MAX_ACTION_REPEAT), "Take each action N times, and sum the rewards.", 1
+        whole(1, MAX_ACTION_REPEAT), "Take each action N times, and sum the rewards and costs.", 1
+    )
+    cost_key: str | None = option(
+        text("KEY", check=_check_text), "The info that has each step's cost. By default cost."
     )
     preset: str | None = option(
         text("NAME"), "Apply a standard preprocessing. `atari` is that of DQN."
@@ -440,3 +446,5 @@ class Recipe(Conditions, SourceSettings):
             raise UsageError("--autoreset-mode describes a batched simulator. Add --vector.")
         if self.success is not None and not self.infos:
             raise UsageError("--success and --failure go by the stored infos. Drop --no-infos.")
+        if (self.max_cost is not None or self.cost_key) and not self.infos:
+            raise UsageError("--max-cost and --cost-key go by the stored infos. Drop --no-infos.")

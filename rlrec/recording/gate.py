@@ -36,7 +36,9 @@ class Gate:
     def __init__(self, plan: RunPlan, scratch: str, emit: Callable[[Segment], None]) -> None:
         self._plan, self._scratch, self._emit = plan, scratch, emit
         self._predicate = Predicate(plan.options)
-        self._manifest = Manifest(plan.spaces(), [])
+        # Only costs depend on a source's recipe.
+        sources = [] if plan.options.max_cost is None else plan.sources()
+        self._manifest = Manifest(plan.spaces(), sources)
         self.verdicts: deque[tuple[int, int, bool]] = deque()
         """Each episode's number and steps, and whether it meets the conditions."""
         self.drafts: set[int] = set()

@@ -22,6 +22,7 @@ from rlrec.envs.batched.batches import autoreset_mode as find_autoreset_mode
 from rlrec.envs.batched.batches import lanes_and_spaces, resets_twice, take_automatic_resets
 from rlrec.envs.batched.named import gives_tensors
 from rlrec.envs.batched.simulator import DeviceLanes
+from rlrec.envs.costs import with_cost_in_info
 from rlrec.envs.sb3_vec_env import AsVectorEnv, is_sb3
 from rlrec.envs.traits import frame_rate
 from rlrec.envs.wrapper import layers
@@ -153,7 +154,8 @@ class Recorder(Wrapper, metaclass=abc.ABCMeta):
             )
         kept_action = snapshot(action)
         try:
-            observation, reward, terminated, truncated, info = result = self.env.step(action)
+            result = self.env.step(action)
+            observation, reward, terminated, truncated, info = with_cost_in_info(result)
         except BaseException:  # the environment may have moved on, so this episode cannot continue
             self._end(False, True, unfinished=True)
             raise

@@ -63,6 +63,8 @@ def _completed(recipe: Recipe, points: StartingPoints) -> Iterator[Recipe]:
         names = [name for name in DYNAMICS if name not in given or type(given[name]) is dict]
         if "env" in names and recipe.max_episode_steps is None:
             names.append("max_episode_steps")
+        if "env" in names and recipe.cost_key is None:
+            names.append("cost_key")
         limit = stored.get("max_episode_steps") if "max_episode_steps" in names else None
         if (environment := points.environments[index]) in limits:
             if limits[environment] != limit:

@@ -136,6 +136,14 @@ def test_a_repeated_action_sums_its_rewards_and_stops_at_the_end():
     assert dataset.lengths.max() == 4
 
 
+def test_a_repeated_action_sums_its_costs():
+    for episode in collect(action_repeat=3, cost_key="deep/time"):
+        times = np.append(0, episode.infos["deep"]["time"].cumsum())
+        # The times 1, 2, ... add up to triangular numbers, of which the last may be any.
+        assert times[:-1].tolist() == [0, 6, 21, 45][: len(episode)]
+        assert times[-1] in np.arange(1, 13).cumsum()[3 * len(episode) - 3 :][:3]
+
+
 def test_random_actions_obey_the_mask_and_have_its_log_probabilities():
     dataset = collect(f"{OWN}:Doors", infos=False)
     is_open, actions = dataset.column("observations/open"), dataset.column("actions")

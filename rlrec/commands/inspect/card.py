@@ -132,6 +132,8 @@ def _figures(summary: DatasetSummary) -> Iterator[tuple[str, str]]:
     if not summary["complete"]:
         yield "incomplete", "These are only some of the episodes of their run."
     yield "return", spread(summary["returns"])
+    if summary["costs"]:
+        yield "cost", spread(summary["costs"])
     yield "length", spread(summary["lengths"])
     if summary["success_rate"] is not None:
         yield "success", f"{summary['success_rate']:.1%}"

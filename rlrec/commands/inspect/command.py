@@ -38,6 +38,7 @@ def inspect(
     *others: Input,
     episode: int | None = None,
     stats: bool = False,
+    cost_key: str | None = None,
     html: PathLike | None = None,
     video: PathLike | None = None,
     card: PathLike | None = None,
@@ -55,6 +56,8 @@ def inspect(
         episode: The index of an episode whose first and last steps to add, and to show in `video`.
         stats: Whether to add the mean, standard deviation, range, and 1% and 99% quantiles of each
             dimension.
+        cost_key: The key of the info that has each step's cost. By default the one that the
+            dataset was recorded with, or else "cost".
         html: The path of a report to write, as one web page.
         video: The path of an .mp4 or .gif to write, of `episode` or else the first episode.
         card: The path of a Markdown dataset card to write, for the Hugging Face Hub.
@@ -82,10 +85,11 @@ def inspect(
         from rlrec.commands.inspect.comparison import compare
 
         datasets = [input_contents(each, allow_incomplete=True) for each in (dataset, *others)]
+        datasets = [each.with_cost_key(cost_key) for each in datasets]
         return compare(datasets, stats, html, overwrite, progress)
     has_reports = stats or any(path is not None for path in (html, video, card))
     try:
-        contents = contents_of(dataset)
+        contents = contents_of(dataset).with_cost_key(cost_key)
     except PaddedFileError:
         place = place_of(dataset) if isinstance(dataset, str | os.PathLike) else None
         if has_reports or episode is not None or not (place and place.suffix and place.exists()):

@@ -122,7 +122,7 @@ def side_by_side(comparison: Comparison) -> list[list[str]]:
     columns = [dict(_facts(each)) for each in comparison["datasets"]]
     for column, share in zip(columns, comparison["coverage"] or ()):
         column["coverage of states"] = f"{share:.0%}"
-    rows = ([name, *(column[name] for column in columns)] for name in columns[0])
+    rows = ([name, *(each.get(name, "-") for each in columns)] for name in max(columns, key=len))
     return [row for row in rows if set(row[1:]) != {"-"}]
 
 

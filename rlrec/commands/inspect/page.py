@@ -165,7 +165,7 @@ def _headline(summary: DatasetSummary) -> Iterator[Markup]:
     figures["on disk"] = size(summary["bytes"])
     cards = (tag("div", tag("b", value), name, class_="figure") for name, value in figures.items())
     yield tag("div", *cards, class_="figures")
-    if summary["return_interval"] or summary["success_interval"]:
+    if summary["return_interval"] or summary["success_interval"] or summary["costs"]:
         scores = (f"{name}: {text}." for name, text in score_cells(summary).items() if text)
         yield note(" ".join(map(str.capitalize, scores)))
     endings = [f"{count:,} {how}" for how, count in summary["endings"].items() if count]

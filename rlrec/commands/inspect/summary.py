@@ -19,6 +19,7 @@ from rlrec.commands.results import (
     Statistics,
 )
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.costs import episode_costs
 from rlrec.datasets.dimensions import Dimensions
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.labels import splits_of, tasks_by_episode
@@ -60,6 +61,7 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
     successes = np.zeros(len(view), bool) if succeeded == 0 else None
     if reads_steps and ((succeeded and has_parts) or Outcomes(view).agents_report_success):
         successes = Outcomes.of(view).succeeded
+    costs = episode_costs(contents) if reads_steps and len(view) else None
 
     def describe(among: np.ndarray) -> Scores:
         """Returns the scores of the episodes with these indices."""
@@ -69,6 +71,7 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         count = succeeded if len(among) == len(view) else None
         count = count if successes is None else int(successes[counted].sum())
         rate = None if count is None or not len(counted) else of_rate(count, len(counted))
+        known = np.zeros(0) if costs is None else costs[counted][_is_finite(costs[counted])]
         return {
             "episodes": len(among),
             "steps": int(view.lengths[among].sum()),
@@ -78,6 +81,9 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
             "non_finite_returns": len(counted) - len(finite),
             "success_rate": rate.value if rate else None,
             "success_interval": interval_of(rate) if rate else None,
+            "costs": None if costs is None else statistics(known),
+            "cost_interval": interval_of(of_mean(known)) if len(known) else None,
+            "unknown_costs": 0 if costs is None else len(counted) - len(known),
         }
 
     whole = describe(np.arange(len(view)))
@@ -159,7 +165,7 @@ def _is_finite(values: np.ndarray) -> np.ndarray:
 
 
 def column_statistics(measured: Dimensions) -> ColumnStatistics:
-    """Returns a column's mean, standard deviation, range and quantiles for each dimension, as JSON."""
+    """Returns the mean, standard deviation, range and quantiles of each dimension, as JSON."""
 
     def as_json(values: np.ndarray) -> Json:
         return strict_json(values.reshape(measured.shape).tolist())

@@ -14,6 +14,7 @@ from rlrec.commands.verify.baseline import against_baseline
 from rlrec.commands.verify.integrity import ColumnScan, invariant_problems, layout_problems
 from rlrec.commands.verify.replay import Replay
 from rlrec.datasets.contents import Contents, digest_of_rows
+from rlrec.datasets.costs import known_costs
 from rlrec.datasets.criteria import check_sample
 from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, episodes_in_statistics
@@ -39,6 +40,8 @@ def verify(
     workers: int | str | None = None,
     allow_anomalies: bool = False,
     min_mean_return: float | None = None,
+    max_mean_cost: float | None = None,
+    cost_key: str | None = None,
     min_success_rate: float | None = None,
     min_episodes: int | None = None,
     baseline: Input | None = None,
@@ -66,6 +69,9 @@ def verify(
         workers: How many processes replay, or "auto" for one on each core.
         allow_anomalies: Whether NaNs and values out of bounds are only warnings.
         min_mean_return: Fail if the mean return is lower.
+        max_mean_cost: Fail if the mean of the episodes' summed costs is higher.
+        cost_key: The key of the info that has each step's cost. By default the one that the
+            dataset was recorded with, or else "cost".
         min_success_rate: Fail if the share of episodes that succeeded, from 0 to 1, is lower.
         min_episodes: Fail if there are fewer episodes.
         baseline: Fail if the mean return or the success rate is below this dataset's, at 95%
@@ -86,6 +92,10 @@ def verify(
         raise UsageError("--sample says how many episodes to replay. Add --replay.")
     if min_mean_return is not None:
         real_number(min_mean_return, "--min-mean-return")
+    if max_mean_cost is not None:
+        real_number(max_mean_cost, "--max-mean-cost")
+    elif cost_key is not None:
+        raise UsageError("--cost-key names the costs that --max-mean-cost compares. Add that.")
     if min_success_rate is not None:
         real_number(min_success_rate, "--min-success-rate", 0, 1)
     if min_episodes is not None:
@@ -111,11 +121,11 @@ def verify(
         warnings=[],
     )  # fmt: skip
     try:
-        contents = contents_of(dataset)
+        contents = contents_of(dataset).with_cost_key(cost_key)
         with Dataset(contents), contents.view.unchecked():
             if _check_stored(contents, report, allow_anomalies, progress):
                 thresholds = _check_thresholds(
-                    contents, min_mean_return, min_success_rate, min_episodes
+                    contents, min_mean_return, max_mean_cost, min_success_rate, min_episodes
                 )
                 for name, problem in thresholds:
                     _record_check(report, name, [problem] if problem else [])
@@ -125,7 +135,7 @@ def verify(
                             contents, old, margin, success_margin
                         )
                     _record_check(report, "--baseline", problems)
-                gates = min_mean_return, min_success_rate, baseline
+                gates = min_mean_return, max_mean_cost, min_success_rate, baseline
                 if any(each is not None for each in gates) and (how := how_chosen(contents)):
                     report["warnings"].append(
                         f"The gates judge the episodes that were kept, and not their policy: {how}."
@@ -229,6 +239,7 @@ def _check_part(
 def _check_thresholds(
     contents: Contents,
     min_mean_return: float | None,
+    max_mean_cost: float | None,
     min_success_rate: float | None,
     min_episodes: int | None,
 ) -> Iterator[tuple[str, str | None]]:
@@ -243,6 +254,10 @@ def _check_thresholds(
             mean = scalar_returns(contents, "--min-mean-return")[among].mean()
         problem = f"The mean return is {mean:.8g}, below --min-mean-return {min_mean_return:.8g}."
         yield "--min-mean-return", None if mean >= min_mean_return else problem
+    if max_mean_cost is not None:
+        mean = known_costs(contents, "--max-mean-cost")[among].mean()
+        problem = f"The mean cost is {mean:.8g}, above --max-mean-cost {max_mean_cost:.8g}."
+        yield "--max-mean-cost", None if mean <= max_mean_cost else problem
     if min_success_rate is not None:
         outcomes = Outcomes.of(view)
         rate = outcomes.succeeded[among].mean()

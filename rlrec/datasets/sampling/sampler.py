@@ -36,6 +36,7 @@ class SamplerOptions(TypedDict, total=False):
     values: bool
     extras: str | Sequence[str]
     infos: str | Sequence[str]
+    cost_key: str | None
     serve: str
     memory: int
     cache: PathLike | None
@@ -91,6 +92,8 @@ class Sampler:
         values: Whether to add the policy's stored values.
         extras: The keys of the policy's further outputs to add.
         infos: The keys of the infos to add.
+        cost_key: The key of the info that has each step's cost. By default the one that the
+            dataset was recorded with, or else "cost".
         serve: Where rows come from: "memory", "stream" (the compressed chunks) or "mmap" (a cache
             on disk). "auto" is "memory" if they fit. If not, it is "stream", or "mmap" if `cache`
             is given.
@@ -115,6 +118,7 @@ class Sampler:
         values: bool = False,
         extras: str | Sequence[str] = (),
         infos: str | Sequence[str] = (),
+        cost_key: str | None = None,
         serve: str = "auto",
         memory: int = MEMORY_BYTES,
         cache: PathLike | None = None,
@@ -129,7 +133,7 @@ class Sampler:
             cache is not None,
             whole_number(cache_limit, "cache_limit", 0),
         )
-        self._wanted = Wanted(stack, log_probs, values, as_tuple(extras), as_tuple(infos))
+        self._wanted = Wanted(stack, log_probs, values, as_tuple(extras), as_tuple(infos), cost_key)
         size = whole_number(batch_size, "batch_size", 1, 1 << 24)
         seed = whole_number(seed, "seed", 0, 2**64 - 1)
         world_size = whole_number(world_size, "world_size", 1)

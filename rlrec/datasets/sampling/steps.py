@@ -11,6 +11,7 @@ from rlrec.base.errors import UsageError, suggest
 from rlrec.base.keys import escape
 from rlrec.base.tree import Tree, map_leaves
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.costs import COSTS, with_costs
 from rlrec.datasets.labels import with_every_task
 from rlrec.datasets.sampling.columns import Cut, Rows, SampledColumn, presence_of
 from rlrec.filters.shapes import MAX_STACK
@@ -31,6 +32,7 @@ class Wanted:
     values: bool
     extras: Sequence[str]
     infos: Sequence[str]
+    cost_key: str | None
 
     def __post_init__(self) -> None:
         check_flag(LOG_PROBS, self.log_probs)
@@ -74,6 +76,8 @@ class Steps:
             columns.ACTIONS,
         )
         self.rewards = {columns.REWARDS: SampledColumn(view, columns.REWARDS)}
+        if (costs := with_costs(contents.with_cost_key(wanted.cost_key))) is not None:
+            self.rewards[COSTS] = SampledColumn(costs, COSTS)
         self.flags = {path: SampledColumn(view, path) for path in END_FLAGS}
         self.agents = {agent: self._of_agent(escape(agent)) for agent in contents.agents}
         """Each agent's rewards and end flags, and as `acted` the steps in which it acted."""

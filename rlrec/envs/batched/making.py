@@ -15,6 +15,7 @@ from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import load_function, name_of
 from rlrec.base.types import Keywords, Spec
 from rlrec.envs.batched.named import family_of, task_of
+from rlrec.envs.costs import COST
 from rlrec.envs.functional.interface import FunctionalEnv, is_functional
 from rlrec.envs.lookup import FoundEnv, constructor_of, find_env
 from rlrec.envs.make import explain_failure
@@ -24,11 +25,13 @@ from rlrec.values.types import Env, VectorEnvLike
 
 _WORK_WITH_VECTOR = (
     "env", "env_args", "reset_options", "wrappers", "max_episode_steps", "end_on_success",
+    "cost_key",
 )  # fmt: skip
 _WORK_WITH_JAX = (
     "env", "env_args", "wrappers", "max_episode_steps", "end_on_success", "action_repeat",
+    "cost_key",
 )  # fmt: skip
-_WORK_WITH_TORCH = ("env", "env_args", "max_episode_steps", "end_on_success")
+_WORK_WITH_TORCH = ("env", "env_args", "max_episode_steps", "end_on_success", "cost_key")
 # ALE's batched games clip rewards and press FIRE at a reset unless told not to. Single ones do not.
 _AS_A_SINGLE_GAME = {"reward_clipping": False, "use_fire_reset": False}
 _NO_TIME_LIMIT = 2**31 - 1
@@ -181,7 +184,7 @@ def _make_functional(
                 settings.max_episode_steps and settings.max_episode_steps * settings.action_repeat
             )
             env = family.load().named(task_of(family, name), arguments, limit)
-        env = repeated(as_functional(env), settings.action_repeat)
+        env = repeated(as_functional(env), settings.action_repeat, settings.cost_key or COST)
         for wrapper in settings.wrappers:
             if not isinstance(env := load_function(wrapper)(env), FunctionalEnv):
                 raise RlrecError(

@@ -16,7 +16,9 @@ from gymnasium import spaces
 
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.loading import inherits_from
+from rlrec.base.tree import flatten, map_part, part_at, split_key
 from rlrec.base.types import Keywords
+from rlrec.envs.costs import COST
 from rlrec.envs.functional.compiling import jax_device
 from rlrec.envs.functional.interface import Array, FunctionalEnv, Key, State
 from rlrec.values.types import Info, Space, Value
@@ -261,10 +263,10 @@ def as_functional(env: Any) -> FunctionalEnv:
 
 
 class Repeated(FunctionalEnv):
-    """Takes each action several times in another environment, and sums the rewards."""
+    """Takes each action several times in another environment, and sums the rewards and costs."""
 
-    def __init__(self, env: FunctionalEnv, times: int) -> None:
-        self.env, self._times = env, times
+    def __init__(self, env: FunctionalEnv, times: int, cost_key: str) -> None:
+        self.env, self._times, self._cost_key = env, times, cost_key
         self.action_space, self.observation_space = env.action_space, env.observation_space
         self.max_episode_steps = env.max_episode_steps and -(-env.max_episode_steps // times)
         self.fps = env.fps and env.fps / times
@@ -277,22 +279,32 @@ class Repeated(FunctionalEnv):
             return self.env.step(state, action, jax.random.fold_in(key, index))
 
         def step_unless_ended(index: Array, before: _Stepped) -> _Stepped:
-            state, _, total, terminated, truncated, _ = before
-            state, observation, reward, *rest = step(state, index)
-            after = state, observation, total + reward, *rest
+            state, _, total, terminated, truncated, earlier = before
+            state, observation, reward, *flags, info = step(state, index)
+            after = state, observation, total + reward, *flags, self._with_cost(info, earlier)
             has_ended = jnp.logical_or(terminated, truncated)
             kept: _Stepped = jax.tree.map(functools.partial(jnp.where, has_ended), before, after)
             return kept
 
-        last: _Stepped = jax.lax.fori_loop(1, self._times, step_unless_ended, step(state, 0))
+        *results, info = step(state, 0)
+        first = *results, self._with_cost(info, None)
+        last: _Stepped = jax.lax.fori_loop(1, self._times, step_unless_ended, first)
         return last
+
+    def _with_cost(self, info: Info, earlier: Info | None) -> Info:
+        """Returns the info with the cost of an earlier one added to its own, if it has one."""
+        if f"/{self._cost_key}" not in flatten(info, ""):
+            return info
+        path = split_key(self._cost_key)
+        before = 0.0 if earlier is None else part_at(earlier, path)
+        return dict(map_part(info, path, lambda cost: jnp.asarray(cost, float) + before))
 
     def render(self, state: State) -> Array:
         return self.env.render(state)
 
 
-def repeated(env: FunctionalEnv, times: int) -> FunctionalEnv:
-    return Repeated(env, times) if times > 1 else env
+def repeated(env: FunctionalEnv, times: int, cost_key: str = COST) -> FunctionalEnv:
+    return Repeated(env, times, cost_key) if times > 1 else env
 
 
 def innermost(env: FunctionalEnv) -> FunctionalEnv:

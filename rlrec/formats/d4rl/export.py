@@ -7,8 +7,10 @@ import numpy as np
 
 from rlrec.base.wording import counted
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.costs import COSTS, episode_costs, with_costs
 from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.narrowing import narrowest_dtypes
+from rlrec.datasets.view import View
 from rlrec.formats import exchange
 from rlrec.formats.exporting import aligned, fit
 from rlrec.formats.exporting.endings import settle_if_any_final
@@ -19,7 +21,7 @@ from rlrec.stores.chunks import ChunkWriter
 from rlrec.stores.hdf5 import Hdf5Writer
 from rlrec.stores.store import ArraySpec
 from rlrec.values import columns
-from rlrec.values.columns import REWARDS, Column, Schema, paths_under
+from rlrec.values.columns import REWARDS, Column, ColumnType, Schema, paths_under
 from rlrec.values.schema import presence, step_paths
 
 _FLAGS = {columns.TERMINATEDS: "terminals", columns.TRUNCATEDS: "timeouts"}
@@ -46,6 +48,7 @@ def write(job: Job) -> None:
     job.report_left_out([*paths, *map(aligned.reset_path, states.values())])
     if job.origin:
         _name_as_imported(job, schema, names)
+    costs = _add_costs(job, schema, names)
     # In a file of D4RL's, no flag marks where the recording stopped.
     ends_unfinished = job.origin and view.column(columns.UNFINISHED).values[-1]
     at_limit = 0
@@ -67,6 +70,8 @@ def write(job: Job) -> None:
             start = done - len(terminated)
             for key, path in states.items():
                 block[key] = aligned.states_before(contents, path, start, done)
+            if costs is not None:
+                block |= costs.read_steps(start, done, [COSTS])
             for path, name in names.items():
                 writer.append(name, block[path].values.astype(schema[path].numpy_dtype, copy=False))
                 if schema[path].masked:
@@ -97,6 +102,18 @@ def _name_as_imported(job: Job, schema: Schema, names: dict[str, str]) -> None:
         elif name not in names.values():
             names[path] = name
     schema[REWARDS] = schema[REWARDS]._replace(dtype=reward_dtype(job).name)
+
+
+def _add_costs(job: Job, schema: Schema, names: dict[str, str]) -> View | None:
+    """Plans DSRL's array `costs` if every step has a cost, and returns the view that has it."""
+    contents = job.contents.with_cost_key(job.options.cost_key)
+    if COSTS in names.values() or (sums := episode_costs(contents)) is None:
+        return None
+    if np.isnan(sums).any():
+        job.notes.append("Some steps have no cost, so costs is left out.")
+        return None
+    schema[COSTS], names[COSTS] = ColumnType("float64"), COSTS
+    return with_costs(contents)
 
 
 def _write_single_values(job: Job) -> None:

@@ -33,6 +33,7 @@ class ExportOptions:
     lossless: bool = False
     validation: float | None = None
     raw_actions: bool = False
+    cost_key: str | None = None
 
 
 @dataclass
