@@ -1,12 +1,8 @@
 """Evaluating ACT on PushT, beside LeRobot's own `eval_policy`. Both run in .venv-robots."""
 
 import functools
-import json
-import subprocess
-import sys
-from dataclasses import asdict
 
-from scripts.benchmarks.measuring import SETTINGS, Figure, Race, folder
+from scripts.benchmarks.measuring import Race, folder, in_robots, serve_figures
 
 PUSH, PIXELS = "gym_pusht/PushT-v0", {"obs_type": "pixels_agent_pos"}
 # The episodes, the batch's size, and the actions taken from a prediction. ACT's default is 100.
@@ -14,10 +10,7 @@ CASES = ((16, 8, 100), (8, 1, 100), (16, 8, 10))
 
 
 def lerobot_evaluation():
-    subprocess.run([".ci/robots"], check=True, stdout=subprocess.DEVNULL)
-    command = [".venv-robots/bin/python", "-m", __name__, str(SETTINGS["rounds"])]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    yield from (Figure(**json.loads(line)) for line in printed.splitlines() if line[:1] == "{")
+    return in_robots(__name__)
 
 
 def save_untrained_act(path, chunk):
@@ -69,10 +62,9 @@ def ours(path, episodes, batch):
     return episodes
 
 
-def main(rounds):
+def figures():
     import gym_pusht  # noqa: F401
 
-    SETTINGS["rounds"] = rounds
     for episodes, batch, chunk in CASES:
         with folder() as path:
             save_untrained_act(path / "act", chunk)
@@ -82,8 +74,8 @@ def main(rounds):
             }
             race = Race(**runs)
         title = f"ACT on PushT, a batch of {batch}, chunks of {chunk} / LeRobot's evaluation"
-        print(json.dumps(asdict(race.speed(title, "ours", "theirs", 1, "episode"))), flush=True)
+        yield race.speed(title, "ours", "theirs", 1, "episode")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    serve_figures(figures)

@@ -1,6 +1,7 @@
 """The tools with which the benchmark times and measures."""
 
 import contextlib
+import json
 import os
 import shutil
 import statistics
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 SETTINGS = {"rounds": 5}
@@ -98,3 +99,18 @@ def in_a_process(code, before="", python=sys.executable):
     done = subprocess.run([python, "-c", program], capture_output=True, text=True, check=True)
     seconds, megabytes = map(float, done.stdout.split()[-2:])
     return seconds, megabytes
+
+
+def in_robots(module):
+    """Yields the figures of a module that calls `serve_figures`, which runs in .venv-robots."""
+    subprocess.run([".ci/robots"], check=True, stdout=subprocess.DEVNULL)
+    command = [".venv-robots/bin/python", "-m", module, str(SETTINGS["rounds"])]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    yield from (Figure(**json.loads(line)) for line in printed.splitlines() if line[:1] == "{")
+
+
+def serve_figures(figures):
+    """Prints the figures for `in_robots`."""
+    SETTINGS["rounds"] = int(sys.argv[1])
+    for figure in figures():
+        print(json.dumps(asdict(figure)), flush=True)

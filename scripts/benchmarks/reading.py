@@ -97,6 +97,49 @@ def minibatches():
             )
 
 
+def chunks():
+    yield _chunks("Hopper states", "Hopper-v5", {"steps": 50_000}, 256, 2000)
+    yield _chunks("Breakout frames", "ALE/Breakout-v5", {"steps": 4000, "preset": "atari"}, 64, 200)
+
+
+def _chunks(title, name, options, size, count):
+    with folder() as path:
+        dataset, rng = rlrec.collect(name, path / "a.h5", **options), np.random.default_rng(0)
+        observations, actions = dataset.column("observations"), dataset.column("actions")
+        lasts = np.repeat(dataset.lengths.cumsum() - 1, dataset.lengths)[:, None]
+        firsts = lasts + 1 - np.repeat(dataset.lengths, dataset.lengths)[:, None]
+
+        def three_lines():
+            for _ in range(count):
+                rows = rng.integers(len(actions), size=size)
+                observations[np.maximum(rows[:, None] + np.arange(-1, 1), firsts[rows])]
+                actions[np.minimum(rows[:, None] + np.arange(16), lasts[rows])]
+            return count
+
+        batches = iter(dataset.chunks(size, horizon=16, history=2))
+        race = Race(
+            numpy=three_lines, ours=lambda: sum(1 for _ in itertools.islice(batches, count))
+        )
+    return race.speed(f"chunks of {title} in memory / NumPy", "ours", "numpy", 0.7, "batch")
+
+
+def streamed_states():
+    with folder() as path:
+        part = rlrec.collect("Hopper-v5", path / "part.h5", steps=100_000, infos=False)
+        dataset = rlrec.concat([part] * 20, path / "a.h5")  # 220 MB
+
+        def epoch(**options):
+            return sum(1 for _ in dataset.transitions(256, epochs=1, **options))
+
+        race = Race(
+            cores=len(os.sched_getaffinity(0)),
+            stream=lambda: epoch(memory=64 << 20),
+            memory=epoch,
+        )
+    title = "an epoch of Hopper states, streamed through 64 MiB / loaded into memory"
+    yield race.speed(title, "stream", "memory", unit="batch")
+
+
 def commands():
     jobs = {
         "concat": "rlrec.concat([IN + '.0.h5', IN + '.1.h5'], OUT)",
