@@ -51,7 +51,7 @@ def test_the_commands_and_flags_that_a_page_shows_exist(page):
 
 
 def test_the_python_names_in_the_manual_are_the_public_ones():
-    public = {*rlrec.__all__, "TorchBatches"} - {"__version__"}
+    public = {*rlrec.__all__, "TorchBatches", "TorchSamples"} - {"__version__"}
     assert set(re.findall(r"`rlrec\.(\w+)", PAGES["docs/python.md"])) == public
     for page in MANUAL:
         assert set(re.findall(r"""(?<![\w"])rlrec\.(\w+)""", PAGES[page])) <= public, page

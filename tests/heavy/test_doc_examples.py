@@ -32,6 +32,8 @@ from tests.support.pages import run_page
         "durability",
         "format",
         "python",
+        "training",
+        "costs",
         "demonstrations",
         "agents",
         "robots",

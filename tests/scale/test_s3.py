@@ -16,7 +16,8 @@ import rlrec
 from rlrec.datasets.journal import journal
 from rlrec.stores import s3, s3_lease
 from tests.support import plain
-from tests.support.envs import Chatty, Walk
+from tests.support.envs import Chatty, Frames, Walk
+from tests.support.samples import first
 from tests.support.shell import ENVS, ROOT, committed, run, run_json, start, wait_until
 
 
@@ -318,3 +319,14 @@ def test_a_store_without_conditions_is_refused(bucket, files, proxy, monkeypatch
     if header == "If-Match":
         monkeypatch.setenv("RLREC_NO_LOCK", "1")
         assert len(rlrec.collect(Walk, f"{bucket}/a.zarr", episodes=2)) == 2
+
+
+def test_a_stream_reads_frames_from_s3_in_few_requests(bucket, tmp_path, monkeypatch):
+    local = rlrec.collect(Frames, tmp_path / "a.h5", steps=200)
+    remote = rlrec.concat([local], f"{bucket}/a.zarr")
+    reads, read = [], s3.S3Place.read
+    monkeypatch.setattr(s3.S3Place, "read", lambda *given: reads.append(given) or read(*given))
+    np.testing.assert_equal(remote.column("observations"), local.column("observations"))
+    assert len(reads) < 20  # for 200 chunks
+    streamed = first(remote.chunks(16, horizon=4, history=2, memory=4_000_000), 5)
+    np.testing.assert_equal(streamed, first(local.chunks(16, horizon=4, history=2), 5))

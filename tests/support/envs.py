@@ -162,3 +162,19 @@ def with_unseeded_bonus(env):
     """Adds to every reward a number that is drawn anew for each instance of the environment."""
     bonus = 1000 * np.random.default_rng().random()
     return gymnasium.wrappers.TransformReward(env, lambda reward: reward + bonus)
+
+
+class Frames(Walk):
+    """Frames of 48 KiB. They are all new, or else one picture in which a line changes."""
+
+    observation_space = spaces.Box(0, 255, (128, 128, 3), np.uint8)
+
+    def __init__(self, still=False):
+        super().__init__()
+        self.still = still
+
+    def observe(self):
+        rng = np.random.default_rng(0) if self.still else self.np_random
+        frame = rng.integers(4, size=(128, 128, 3), dtype=np.uint8)
+        frame[self.t] = 255
+        return frame

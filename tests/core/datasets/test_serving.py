@@ -8,7 +8,6 @@ import sys
 import threading
 import tracemalloc
 
-import gymnasium
 import h5py
 import numpy as np
 import pytest
@@ -17,25 +16,9 @@ import zarr
 import rlrec
 from rlrec.stores.hdf5 import Hdf5Reader
 from rlrec.writing import chunk_rows
-from tests.support.envs import Walk, walk
+from tests.support.envs import Frames, walk
 from tests.support.samples import first
 from tests.support.shell import wait_until
-
-
-class Frames(Walk):
-    """Frames of 48 KiB. They are all new, or else one picture in which a line changes."""
-
-    observation_space = gymnasium.spaces.Box(0, 255, (128, 128, 3), np.uint8)
-
-    def __init__(self, still=False):
-        super().__init__()
-        self.still = still
-
-    def observe(self):
-        rng = np.random.default_rng(0) if self.still else self.np_random
-        frame = rng.integers(4, size=(128, 128, 3), dtype=np.uint8)
-        frame[self.t] = 255
-        return frame
 
 
 @pytest.fixture(scope="module")

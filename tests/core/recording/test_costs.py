@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import rlrec
+from rlrec.base.wording import number
 from rlrec.envs.agents import ParallelAgents
 from rlrec.envs.make import make_env
 from rlrec.options.recipe import EnvSettings
@@ -142,7 +143,7 @@ def test_the_gate_and_the_summaries(dataset, tmp_path):
     run("verify", dataset.path, "--max-mean-cost", mean)
     failed = run("verify", dataset.path, "--max-mean-cost", mean - 0.01, status=1)
     assert "above --max-mean-cost" in failed.stdout
-    assert f"costs        {mean:.6g} ±" in run("inspect", dataset.path).stdout
+    assert f"costs        mean {number(mean)}," in run("inspect", dataset.path).stdout
     free = rlrec.collect(Walk, tmp_path / "free.h5", episodes=5)
     assert "cost" not in run("inspect", free.path).stdout.replace(str(tmp_path), "")
     assert "mean cost (95%)" in run("inspect", free.path, dataset.path).stdout
