@@ -19,6 +19,8 @@ from scripts.benchmarks.measuring import (
 )
 
 BATCH, HORIZON = 32, 16
+# Their workers start, and open their files, before the timing does. Neither loader survives a fork.
+WORKERS = {"persistent_workers": True, "multiprocessing_context": "spawn"}
 LANCE = Path(sys.prefix, "lance")
 # Without their own dependencies, which would replace PyTorch and PyArrow.
 LANCE_PACKAGES = (
@@ -50,15 +52,14 @@ def frame_bytes(dataset):
     )
 
 
-def race(title, path, samples, target, horizon, history):
+def race(title, path, open_theirs, target, horizon, history):
     """Yields each store's speed beside a map-style dataset's, at its best number of workers."""
     import torch
 
     cores, contenders = len(os.sched_getaffinity(0)), {}
     for workers in (0, cores):
-        # Workers that persist are started, and open their files, before the timing starts.
         loader = torch.utils.data.DataLoader(
-            samples, BATCH, shuffle=True, num_workers=workers, persistent_workers=workers > 0
+            open_theirs(), BATCH, shuffle=True, num_workers=workers, **(WORKERS if workers else {})
         )
         contenders[f"{workers} workers"] = lambda loader=loader: sum(
             len(b["action"]) for b in loader
@@ -86,8 +87,8 @@ def two_cameras(path):
     rlrec.concat([dataset], path / "a.h5")
     rlrec.export(dataset, path / "theirs", format="lerobot")
     fps = dataset.manifest["sources"][0]["fps"]
-    samples = LeRobotDataset(
-        "local/dataset", path / "theirs", return_uint8=True,
+    samples = functools.partial(
+        LeRobotDataset, "local/dataset", path / "theirs", return_uint8=True,
         delta_timestamps={"action": [step / fps for step in range(HORIZON)]},
     )  # fmt: skip
     yield from race("chunks of two cameras, {} / LeRobot's loader", path, samples, 3, HORIZON, 1)
@@ -120,7 +121,7 @@ def push_t(path):
             for each in dataset
         )
     for steps in (1, 4):
-        samples = LanceDataset(path / "theirs/pusht.lance", num_steps=steps)
+        samples = functools.partial(LanceDataset, path / "theirs/pusht.lance", num_steps=steps)
         yield from race(f"PushT, {steps} frame(s), {{}} / Lance", path, samples, 1, steps, steps)
 
 

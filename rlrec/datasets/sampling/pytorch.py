@@ -29,11 +29,11 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[name-defin
 
     def __init__(self, batches: Sampler) -> None:
         self._sampler = _checked(batches)
-        if not isinstance(batches._counter, _SharedPassCounter):
-            batches._counter = _SharedPassCounter(batches._counter.upcoming())
+        self._counter = _SharedPassCounter(batches._counters[0].upcoming())
+        batches._counters.append(self._counter)
 
     def __iter__(self) -> "_Pass":
-        return _Pass(self._sampler)
+        return _Pass(self._sampler, self._counter)
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -77,10 +77,10 @@ class TorchSamples(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
 class _Pass:
     """One worker's part of a pass, with the state that a `StatefulDataLoader` saves."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        worker, self._sampler = torch.utils.data.get_worker_info(), sampler
+    def __init__(self, sampler: Sampler, counter: "_SharedPassCounter") -> None:
+        worker, self._sampler, self._counter = torch.utils.data.get_worker_info(), sampler, counter
         self._stride: int = worker.num_workers if worker else 1
-        self._position = sampler._counter.begin()
+        self._position = counter.begin()
         self._position.batch += worker.id if worker else 0
         self._batches = sampler._batches_from(self._position, self._stride)
 
@@ -94,9 +94,8 @@ class _Pass:
         return self._sampler._state_at(self._position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._position, counter = self._sampler._position_in(state), self._sampler._counter
-        assert isinstance(counter, _SharedPassCounter)
-        counter.note(self._position.pass_number + 1)
+        self._position = self._sampler._position_in(state)
+        self._counter.note(self._position.pass_number + 1)
         self._batches = self._sampler._batches_from(self._position, self._stride)
 
 
@@ -115,9 +114,6 @@ class _SharedPassCounter(PassCounter):
     def is_used_by_workers(self) -> bool:
         return bool((self._notes >> _PASS_BITS).any())
 
-    def upcoming(self) -> Position:
-        return self._start_of(int((self._notes.numpy() % (1 << _PASS_BITS)).max()))
-
     def go_to(self, position: Position) -> None:
         self._notes[:] = self._resumed[0] = position.pass_number
         self._resumed[1] = position.batch
@@ -129,16 +125,13 @@ class _SharedPassCounter(PassCounter):
         latest = int(counts.max())
         has_begun = counts[worker] < latest and (teams[counts == latest] == team).all()
         self.note(count := latest if has_begun else latest + 1)
-        return self._start_of(count - 1)
+        resumed_pass, batch = self._resumed.tolist()
+        return Position(count - 1, batch if count - 1 == resumed_pass else 0)
 
     def note(self, count: int) -> None:
         """Notes how many passes this worker has begun."""
         worker, team = _worker_and_team()
         self._notes[worker] = team << _PASS_BITS | count
-
-    def _start_of(self, pass_number: int) -> Position:
-        resumed_pass, batch = self._resumed.tolist()
-        return Position(pass_number, batch if pass_number == resumed_pass else 0)
 
 
 def _worker_and_team() -> tuple[int, int]:

@@ -160,7 +160,8 @@ class Sampler:
                 starts = _starts(contents := contents.select(self._indices), cutter)
             self._draws = Draws(starts, size, own_seed)
         self._contents, self._cutter = contents, cutter
-        self._counter = PassCounter()
+        self._counters = [PassCounter()]
+        """That of the sampler's own passes, and then one for each `TorchBatches` around it."""
         self._latest: Position | None = None
         self._server: Server | None = None
         self.served_from = self._served().served_from  # now, so that forked workers share the rows
@@ -183,7 +184,7 @@ class Sampler:
         return vars(self) | {"_server": None}
 
     def __iter__(self) -> Iterator[Minibatch]:
-        return self._batches_from(self._counter.begin(), 1)
+        return self._batches_from(self._counters[0].begin(), 1)
 
     def _batches_from(self, position: Position, stride: int) -> Iterator[Minibatch]:
         self._latest = position
@@ -200,15 +201,13 @@ class Sampler:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns where the latest pass has got to, as a small dict of numbers and flags."""
-        if self._counter.is_used_by_workers():
+        if any(counter.is_used_by_workers() for counter in self._counters):
             raise UsageError(
                 "A DataLoader's workers draw from this sampler, so it cannot tell which batch "
                 "comes next. Use torchdata's StatefulDataLoader, and save that one's state_dict."
             )
-        latest = self._latest
-        return self._state_at(
-            latest if latest and not latest.has_ended else self._counter.upcoming()
-        )
+        latest = self._latest or self._counters[0].upcoming()
+        return self._state_at(Position(latest.pass_number + 1, 0) if latest.has_ended else latest)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on with the minibatch after those that a state had given.
@@ -216,7 +215,8 @@ class Sampler:
         Args:
             state: What `state_dict` returned, on any rank of a sampler with the same arguments.
         """
-        self._counter.go_to(self._position_in(state))
+        for counter in self._counters:
+            counter.go_to(self._position_in(state))
         self._latest = None
 
     def _state_at(self, position: Position) -> dict[str, Any]:

@@ -172,7 +172,7 @@ def test_stochastic_is_refused_without_a_distribution(tmp_path, name):
 
 
 @pytest.mark.filterwarnings("ignore:Implicit dimension")
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", sorted(ACTIVATIONS.keys() - {"TanhGELU"}))  # that is JAX's
 def test_activations(tmp_path, name):
     env = Spaces(VECTOR, CHOICE)
     model = make_model("A2C", env, spread=1, activation_fn=getattr(torch.nn, name), net_arch=[16])

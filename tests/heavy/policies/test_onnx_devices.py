@@ -52,8 +52,8 @@ def gpu(monkeypatch):
     for module in (native, onnxruntime):
         monkeypatch.setattr(module, "get_available_providers", lambda: [CUDA, CPU])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: gpu.events.append("preloaded"))
-    for module in ("devices", "checkpoints.onnx_model"):
-        monkeypatch.setattr(f"rlrec.policies.{module}.gpu_name", lambda: "A GPU", raising=False)
+    for module in ("base.devices", "policies.checkpoints.onnx_model"):
+        monkeypatch.setattr(f"rlrec.{module}.gpu_name", lambda: "A GPU")
     return gpu
 
 
