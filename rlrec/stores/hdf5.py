@@ -11,6 +11,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from h5py._objects import phil
 
 from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.optional import require
@@ -89,6 +90,15 @@ def close_file(file: h5py.File) -> None:
         raise OSError(str(error)) from error
 
 
+def write_chunk(array: h5py.Dataset, origin: tuple[int, ...], encoded: bytes) -> None:
+    """Stores a compressed chunk as it is.
+
+    HDF5 allows one thread at a time, and h5py takes its lock for all calls but those on chunks.
+    """
+    with phil:
+        array.id.write_direct_chunk(origin, encoded)
+
+
 class Hdf5Writer(StoreWriter):
     def __init__(self, place: Place, compression: str, scratch: str) -> None:
         self._compression = compression
@@ -164,7 +174,7 @@ class _Chunks(ArrayWriter):
 
     def write(self, index: int, encoded: bytes) -> None:
         origin = map(operator.mul, self._spec.chunk_position(index), self._spec.chunk_shape)
-        self._array.id.write_direct_chunk(tuple(origin), encoded)
+        write_chunk(self._array, tuple(origin), encoded)
 
 
 class _RaggedText(ArrayWriter):
@@ -243,7 +253,8 @@ class Hdf5Reader(StoreReader):
         array, described = self._arrays[name]
         read, others = array.id.read_direct_chunk, [0] * len(described.shape[1:])
         for index in indices:
-            skipped_filters, encoded = read((index * described.chunk_rows, *others))
+            with phil:  # see `write_chunk`
+                skipped_filters, encoded = read((index * described.chunk_rows, *others))
             if skipped_filters:
                 raise ValueError("a chunk lacks its compression")
             yield bytes(encoded)

@@ -42,6 +42,7 @@ from rlrec.formats.robomimic.layout import (
 )
 from rlrec.stores import codecs
 from rlrec.stores.array_files import Pieces, new_hdf5, write_hdf5
+from rlrec.stores.hdf5 import write_chunk
 from rlrec.values import columns
 from rlrec.values.columns import REWARDS, paths_under
 from rlrec.values.jsontext import from_json
@@ -304,7 +305,7 @@ def _write_frames(
     for number, chunk in enumerate(in_threads(codecs.deflate_array, frames)):
         for array, target in zip(arrays, targets):
             if 0 <= (row := number - target.first) < target.rows(steps):
-                array.id.write_direct_chunk((row, 0, 0, 0), chunk)
+                write_chunk(array, (row, 0, 0, 0), chunk)
 
 
 class _FlatStates:

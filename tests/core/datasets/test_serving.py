@@ -160,3 +160,12 @@ def test_a_cache_never_serves_another_dataset(tmp_path):
         dataset = rlrec.collect(env, tmp_path / "a.h5", episodes=2, overwrite=True)
         (batch,) = first(dataset.transitions(4, serve="mmap", cache=tmp_path / "cache"), 1)
         assert batch["rewards"].tolist() == [reward] * 4
+
+
+def test_streams_and_a_loop_read_one_hdf5_file_at_once(frames):
+    expected = first(frames.transitions(32), 12)
+    streams = [iter(frames.transitions(32, serve="stream", memory=1 << 23)) for _ in range(2)]
+    for batch in expected:
+        for stream in streams:
+            np.testing.assert_equal(next(stream), batch)
+        assert len(frames.column("observations")) == 400
