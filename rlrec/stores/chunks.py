@@ -94,5 +94,4 @@ class ChunkWriter:
         """Writes the oldest compressed chunks until only `count` groups are under way."""
         while len(self._under_way) > count:
             writer, first, future = self._under_way.popleft()
-            for index, encoded in enumerate(future.result(), first):
-                writer.write(index, encoded)
+            writer.write_group(first, future.result())

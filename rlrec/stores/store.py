@@ -77,6 +77,11 @@ class ArrayWriter(ABC):
     def write(self, index: int, encoded: Any) -> None:
         """Stores an encoded chunk. Chunks come in order."""
 
+    def write_group(self, first: int, group: list[Any]) -> None:
+        """Stores several encoded chunks that follow one another."""
+        for index, encoded in enumerate(group, first):
+            self.write(index, encoded)
+
 
 class StoreWriter(ABC):
     """Writes named arrays and root attributes in one format, such as HDF5 or Zarr."""

@@ -105,11 +105,21 @@ class _Chunks(ArrayWriter):
         return self._compress(VLenUTF8().encode(chunk) if is_text else codecs.as_bytes(chunk))
 
     def write(self, index: int, encoded: bytes) -> None:
-        """Appends a chunk to a scratch file, and moves that into place once it is complete."""
+        self._append(index, [encoded])
+
+    def write_group(self, first: int, group: list[bytes]) -> None:
+        while group:
+            count = min(len(group), self._per_shard - len(self._index) if self._per_shard else 1)
+            self._append(first + count - 1, group[:count])
+            first, group = first + count, group[count:]
+
+    def _append(self, index: int, chunks: list[bytes]) -> None:
+        """Appends chunks, up to that at `index`, to a scratch file. A full one moves into place."""
         with open(self._file, "ab") as file:
-            file.write(encoded)
+            offsets = itertools.accumulate(map(len, chunks), initial=file.tell())
+            file.write(b"".join(chunks))
             if self._per_shard:
-                self._index.append((file.tell() - len(encoded), len(encoded)))
+                self._index += zip(offsets, map(len, chunks))
                 missing = self._per_shard - len(self._index)
                 if missing and index < self._last:
                     return

@@ -10,10 +10,10 @@ from rlrec.values.schema import step_paths
 
 MAX_GROWTH = 1.2
 """How many times as large as with the largest chunks a sample may get. The limit is 1.25."""
-MIN_CHUNK_BYTES = 1 << 14
-"""Below this, finding a chunk takes longer than decompressing it."""
+MIN_CHUNK_BYTES = 1 << 16
+"""Below this, the fixed costs of each chunk slow down recording."""
 _INDEX_BYTES = 16
-_MAX_SAMPLES, _CHUNKS_FOR_A_SAMPLE = 8, 16
+_MAX_SAMPLES, _CHUNKS_FOR_A_SAMPLE = 8, 32
 
 
 def choose_chunk_rows(view: View, store: StoreWriter) -> dict[str, int]:

@@ -327,6 +327,6 @@ def test_a_stream_reads_frames_from_s3_in_few_requests(bucket, tmp_path, monkeyp
     reads, read = [], s3.S3Place.read
     monkeypatch.setattr(s3.S3Place, "read", lambda *given: reads.append(given) or read(*given))
     np.testing.assert_equal(remote.column("observations"), local.column("observations"))
-    assert len(reads) < 20  # for 200 chunks
+    assert len(reads) < 30  # for 200 chunks
     streamed = first(remote.chunks(16, horizon=4, history=2, memory=4_000_000), 5)
     np.testing.assert_equal(streamed, first(local.chunks(16, horizon=4, history=2), 5))

@@ -165,9 +165,9 @@ def with_unseeded_bonus(env):
 
 
 class Frames(Walk):
-    """Frames of 48 KiB. They are all new, or else one picture in which a line changes."""
+    """Frames of 64 KiB. They are all new, or else one picture in which a line changes."""
 
-    observation_space = spaces.Box(0, 255, (128, 128, 3), np.uint8)
+    observation_space = spaces.Box(0, 255, (128, 128, 4), np.uint8)
 
     def __init__(self, still=False):
         super().__init__()
@@ -175,6 +175,6 @@ class Frames(Walk):
 
     def observe(self):
         rng = np.random.default_rng(0) if self.still else self.np_random
-        frame = rng.integers(4, size=(128, 128, 3), dtype=np.uint8)
+        frame = rng.integers(4, size=(128, 128, 4), dtype=np.uint8)
         frame[self.t] = 255
         return frame

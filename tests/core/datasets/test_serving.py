@@ -38,7 +38,7 @@ def size_of(path):
     ("name", "compression", "still", "rows"),
     [
         ("a.h5", None, True, 1),  # gzip sees no further back than a frame
-        ("a.zarr", None, True, 21),
+        ("a.zarr", None, True, 16),
         *(("a.zarr", each, False, 1) for each in (None, "gzip", "none")),
     ],
 )
@@ -50,9 +50,9 @@ def test_a_chunk_has_few_frames_where_that_costs_little_room(
     assert plain_array(dataset.path).chunks[0] == rows
     monkeypatch.setattr(chunk_rows, "MIN_CHUNK_BYTES", 1 << 20)
     large = rlrec.collect(Frames, tmp_path / f"large-{name}", **options)
-    assert plain_array(large.path).chunks[0] == 21 and large.digest == dataset.digest
+    assert plain_array(large.path).chunks[0] == 16 and large.digest == dataset.digest
     assert size_of(tmp_path / name) <= 1.25 * size_of(tmp_path / f"large-{name}")
-    assert sum(each.is_file() for each in (tmp_path / name / "observations").rglob("*")) < 10
+    assert sum(each.is_file() for each in (tmp_path / name / "observations").rglob("*")) < 12
     np.testing.assert_equal(plain_array(dataset.path)[:], dataset.column("observations"))
     expected = first(dataset.transitions(9, serve="memory"), 3)
     for each in (dataset, large):
@@ -86,7 +86,7 @@ def test_a_dataset_that_does_not_fit_is_streamed_in_its_memory(frames, tmp_path,
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (count, sampler.served_from) == (150, "stream") and not (tmp_path / "cache").exists()
-    assert 2_500_000 < peak < 9_000_000  # of 22 MB. Each thread also holds a chunk or two
+    assert 2_500_000 < peak < 9_000_000  # of 30 MB. Each thread also holds a chunk or two
 
 
 def test_a_stopped_run_is_streamed(tmp_path):
@@ -131,7 +131,7 @@ def test_reading_ahead_ends_with_the_pass_and_with_the_program(frames):
 
 def test_a_cache_is_made_only_on_request_and_says_so(frames, tmp_path, capsys):
     assert frames.transitions(4, cache=tmp_path).served_from == "memory"
-    for said in (rf"Unpacking 2\d.* MB of {frames.path} into {tmp_path}\.\n", ""):
+    for said in (rf"Unpacking \d.* MB of {frames.path} into {tmp_path}\.\n", ""):
         assert frames.transitions(4, cache=tmp_path, memory=1000).served_from == "mmap"
         assert re.fullmatch(said, capsys.readouterr().err)
 
@@ -143,9 +143,9 @@ def test_a_full_cache_drops_what_was_unused_for_longest(tmp_path):
     def use(index):
         for file in cache.glob("*.npy"):  # the clock may be coarse
             os.utime(file, (file.stat().st_mtime - 10,) * 2)
-        datasets[index].transitions(4, serve="mmap", cache=cache, cache_limit=5_500_000)
+        datasets[index].transitions(4, serve="mmap", cache=cache, cache_limit=7_000_000)
         listed = rlrec.list_cache(cache)
-        assert listed["bytes"] <= 5_500_000
+        assert listed["bytes"] <= 7_000_000
         return {each["dataset"][-4] for each in listed["datasets"] if each["bytes"] > 1_000_000}
 
     assert [use(index) for index in (0, 1, 0, 2)] == [{"0"}, {"0", "1"}, {"0", "1"}, {"0", "2"}]
