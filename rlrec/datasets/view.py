@@ -186,7 +186,7 @@ class View:
     def scattered(
         self, path: str, rows: np.ndarray, at_once: int
     ) -> Iterator[tuple[np.ndarray, Column]]:
-        """Yields some rows of a column, each piece after its positions among `rows`.
+        """Reads some rows of a column, and yields pairs of positions in `rows` and their values.
 
         The pieces have `at_once` rows at most, and come in the order in which they are stored.
         """

@@ -1,5 +1,6 @@
 """The costs of safe RL, as environments report them: in the info, or as a sixth value of a step."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -58,10 +59,9 @@ class CostSums:
             cost: Any = info
             for key in path:
                 cost = cost.get(key) if isinstance(cost, Mapping) else None
-            if cost is None or isinstance(cost, Mapping | list | tuple):
-                continue
-            if (numbers := np.asarray(cost)).dtype.kind in "biuf":
-                self._sums[path] = self._sums.get(path, 0.0) + numbers.astype(np.float64)
+            with contextlib.suppress(ValueError):  # lists of several lengths
+                if cost is not None and (numbers := np.asarray(cost)).dtype.kind in "biuf":
+                    self._sums[path] = self._sums.get(path, 0.0) + numbers.astype(np.float64)
 
     def put_in(self, info: Info) -> Info:
         """Returns the last step's info with the sums in place of its own costs."""

@@ -9,7 +9,7 @@ from rlrec.values.columns import OBSERVATIONS, final_path, paths_under
 from rlrec.values.schema import step_paths
 
 MAX_GROWTH = 1.2
-"""How many times as large as with the largest chunks a sample may get. The limit is 1.25."""
+"""By how much small chunks may enlarge the samples, with a margin below the promised quarter."""
 MIN_CHUNK_BYTES = 1 << 16
 """Below this, the fixed costs of each chunk slow down recording."""
 _INDEX_BYTES = 16

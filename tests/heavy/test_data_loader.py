@@ -105,3 +105,11 @@ def test_a_map_style_datasets_goals_follow_pytorchs_seed(dataset):
     assert goals() == goals() and len(set(goals())) > 5
     with pytest.raises(rlrec.UsageError, match="own sampler"):
         rlrec.TorchSamples(sampler_of(dataset))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_that_is_made_anew_for_each_epoch_gives_the_next(workers, dataset):
+    plain, sampler = sampler_of(dataset), sampler_of(dataset)
+    for _ in range(3):
+        loader = torch.utils.data.DataLoader(rlrec.TorchBatches(sampler), None, num_workers=workers)
+        assert contents(loader) == contents(plain)

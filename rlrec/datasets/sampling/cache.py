@@ -66,11 +66,13 @@ class Cache:
 
         with contextlib.closing(reporter):
             for column, file in self._files.items():
-                if not file.exists():
+                try:
+                    column.whole = _mapped(file)
+                except (FileNotFoundError, EOFError, ValueError) as error:
+                    if not isinstance(error, FileNotFoundError):  # it was cut off
+                        delete(file)
                     self._write(column, file, count)
-                with contextlib.suppress(OSError):  # it may be another user's
-                    os.utime(file)
-                column.whole = np.asarray(np.load(file, mmap_mode="r"))
+                    column.whole = _mapped(file)
 
     def _missing(self) -> list[SampledColumn]:
         return [column for column, file in self._files.items() if not file.exists()]
@@ -101,6 +103,12 @@ class Cache:
             # Another process may have been first, and Windows replaces no mapped file.
             if not file.exists():
                 os.replace(new.name, file)
+
+
+def _mapped(file: Path) -> np.ndarray:
+    with contextlib.suppress(PermissionError):  # it may be another user's
+        os.utime(file)
+    return np.asarray(np.load(file, mmap_mode="r"))
 
 
 def _bytes_of(columns: list[SampledColumn]) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlrec.base.tree import Tree
 from rlrec.datasets.view import View
-from rlrec.values.columns import JSON, Column, ColumnType, blank, is_episode_path
+from rlrec.values.columns import JSON, TEXT, Column, ColumnType, blank, is_episode_path
 from rlrec.values.packing import unpack_column
 from rlrec.values.schema import merge_types, presence
 from rlrec.values.types import Space
@@ -100,6 +100,7 @@ class Rows(NamedTuple):
     """The array that `indices` refer to, once it is at hand."""
 
 
+_PADDING = {TEXT: "", JSON: None}
 Cut = dict[str, Tree]
 """The samples of several minibatches. A leaf is `Rows`, or an array with a row for each sample."""
 
@@ -108,10 +109,10 @@ def samples_at(cut: Tree, span: slice) -> Tree:
     """Returns some of the samples of a cut whose `Rows` have their values, in new arrays."""
     kind = type(cut)
     if kind is Rows:
-        _, indices, is_real, reduce, values = cut
+        column, indices, is_real, reduce, values = cut
         rows = values.take(indices[span], 0)
         if is_real is not None:
-            rows[~is_real[span]] = None if rows.dtype == object else 0
+            rows[~is_real[span]] = _PADDING.get(column.kind.dtype, 0)
         return reduce(rows) if reduce else rows
     if kind is dict:
         return {key: samples_at(part, span) for key, part in cut.items()}

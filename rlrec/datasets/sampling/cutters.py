@@ -25,11 +25,11 @@ class Cutter(ABC):
     """A kind of sample, and which rows of which columns make one."""
 
     @property
-    def is_random(self) -> bool:
-        """Whether a sample has a part that is drawn, such as a goal."""
+    def has_goals(self) -> bool:
+        """Whether a sample has a goal, which is drawn and can be of any episode."""
         return False
 
-    def starts(self, contents: Contents) -> np.ndarray:
+    def sample_counts(self, contents: Contents) -> np.ndarray:
         """Returns for each episode how many of its first steps can begin a sample."""
         return contents.view.lengths
 
@@ -80,14 +80,14 @@ class Transitions(Cutter):
         real_number(self.discount, "discount", 0, 1)
 
     @property
-    def is_random(self) -> bool:
+    def has_goals(self) -> bool:
         return self.goals is not None
 
-    def starts(self, contents: Contents) -> np.ndarray:
+    def sample_counts(self, contents: Contents) -> np.ndarray:
         return _steps_with_an_outcome(contents)
 
     def prepare(self, steps: Steps, contents: Contents) -> Callable[[Drawn], Cut]:
-        lengths, usable = contents.view.lengths, self.starts(contents)
+        lengths, usable = contents.view.lengths, self.sample_counts(contents)
         ahead = np.arange(min(self.n_step, lengths.max()))
         last_steps = lengths - _lacks_final_observation(contents)
         summed = functools.partial(_discounted_sum, self.discount)
@@ -147,7 +147,7 @@ class Windows(Cutter):
         whole_number(self.length, "length", 1, MAX_SPAN)
         real_number(self.discount, "discount", 0, 1)
 
-    def starts(self, contents: Contents) -> np.ndarray:
+    def sample_counts(self, contents: Contents) -> np.ndarray:
         if self.pad:
             return contents.view.lengths
         usable = (

@@ -30,7 +30,7 @@ def _keys(count: int, seed: list[int], *purpose: int) -> np.ndarray:
     return np.random.SeedSequence(seed, spawn_key=purpose).generate_state(count, np.uint64)
 
 
-def _chances(keys: np.ndarray, serials: np.ndarray) -> np.ndarray:
+def _uniforms(keys: np.ndarray, serials: np.ndarray) -> np.ndarray:
     """Returns for each key a row of random numbers from 0 to 1, one for each serial number."""
     bits = _mixed(np.add.outer(keys, serials.astype(np.uint64)))
     return np.asarray((bits >> np.uint64(11)) * 2.0**-53)
@@ -42,14 +42,14 @@ class Draws:
     batch_count: int | None = None
     """The number of minibatches in a pass, if it has an end."""
 
-    def __init__(self, starts: np.ndarray, size: int, seed: list[int]) -> None:
-        """`starts` says for each episode how many of its first steps can begin a sample."""
+    def __init__(self, counts: np.ndarray, size: int, seed: list[int]) -> None:
+        """`counts` says for each episode how many of its first steps can begin a sample."""
         self.size, self._seed = size, seed
         self._batches_at_once = max(1, _DRAWN_AT_ONCE // size)
-        self._ends = np.cumsum(starts)
-        self._firsts, self.samples = self._ends - starts, int(self._ends[-1])
+        self._ends = np.cumsum(counts)
+        self._firsts, self.samples = self._ends - counts, int(self._ends[-1])
         # The episode of every 2**shift-th sample, which is that of most samples after it too.
-        self._shift = (self.samples // max(_GUIDE_SIZE, len(starts))).bit_length()
+        self._shift = (self.samples // max(_GUIDE_SIZE, len(counts))).bit_length()
         self._guide = self._ends.searchsorted(np.arange(0, self.samples, 1 << self._shift), "right")
 
     def batches(self, pass_number: int, first: int, stride: int) -> Iterator[np.ndarray]:
@@ -59,9 +59,9 @@ class Draws:
         blocks = (rng.integers(self.samples, size=shape) for _ in itertools.count())
         return itertools.islice(itertools.chain.from_iterable(blocks), first, None, stride)
 
-    def at_random(self, chances: np.ndarray) -> np.ndarray:
-        """Returns a sample, drawn with replacement, for each column of two random numbers."""
-        return np.asarray(chances[0] * self.samples, np.int64)
+    def at_random(self, for_group: np.ndarray, for_sample: np.ndarray) -> np.ndarray:
+        """Returns a sample, drawn with replacement, for each pair of numbers from 0 to 1."""
+        return np.asarray(for_sample * self.samples, np.int64)
 
     def locate(self, samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the episode and the step at which each sample begins."""
@@ -70,9 +70,9 @@ class Draws:
         episodes[later] = self._ends.searchsorted(samples[later], "right")
         return episodes, samples - self._firsts.take(episodes)
 
-    def chances(self, count: int, pass_number: int, serials: np.ndarray) -> np.ndarray:
+    def uniforms(self, count: int, pass_number: int, serials: np.ndarray) -> np.ndarray:
         """Returns `count` more random numbers for the samples at these places in a pass."""
-        return _chances(_keys(count, self._seed, _FOR_CUTTING, pass_number), serials)
+        return _uniforms(_keys(count, self._seed, _FOR_CUTTING, pass_number), serials)
 
 
 class Groups(NamedTuple):
@@ -92,8 +92,8 @@ class Groups(NamedTuple):
 class WeightedDraws(Draws):
     """Draws like `Draws`, but gives each group its share of every minibatch."""
 
-    def __init__(self, starts: np.ndarray, size: int, seed: list[int], groups: Groups) -> None:
-        super().__init__(starts, size, seed)
+    def __init__(self, counts: np.ndarray, size: int, seed: list[int], groups: Groups) -> None:
+        super().__init__(counts, size, seed)
         totals = groups.totals()
         drawn = np.flatnonzero((groups.weights > 0) & (totals > 0))
         shares = np.cumsum(groups.weights[drawn] / groups.weights[drawn].max())
@@ -108,14 +108,14 @@ class WeightedDraws(Draws):
         keys, places = _keys(3, self._seed, _FOR_WEIGHTS, pass_number), np.arange(self.size)
         for start in itertools.count(first, stride * self._batches_at_once):
             numbers = start + stride * np.arange(self._batches_at_once)
-            chances = _chances(keys, numbers[:, None] * self.size + places)
+            serials = numbers[:, None] * self.size + places
+            in_slice, for_sample, for_order = _uniforms(keys, serials)
             # One sample from each of `size` equal slices of the weights, in a random order.
-            chances[0] = (chances[0] + chances[2].argsort()) / self.size
-            yield from self.at_random(chances)
+            yield from self.at_random((for_order.argsort() + in_slice) / self.size, for_sample)
 
-    def at_random(self, chances: np.ndarray) -> np.ndarray:
-        groups = self._borders.searchsorted(chances[0], "right")
-        places = self._group_firsts[groups] + (chances[1] * self._totals[groups]).astype(np.int64)
+    def at_random(self, for_group: np.ndarray, for_sample: np.ndarray) -> np.ndarray:
+        groups = self._borders.searchsorted(for_group, "right")
+        places = self._group_firsts[groups] + (for_sample * self._totals[groups]).astype(np.int64)
         return np.asarray(
             places + self._stretch_shifts[self._stretch_ends.searchsorted(places, "right")]
         )
@@ -125,9 +125,9 @@ class EpochDraws(Draws):
     """Gives each sample to one rank, once in each epoch. The order is worked out, and not held."""
 
     def __init__(
-        self, starts: np.ndarray, size: int, seed: int, epochs: int, rank: int, world_size: int
+        self, counts: np.ndarray, size: int, seed: int, epochs: int, rank: int, world_size: int
     ) -> None:
-        super().__init__(starts, size, [rank, seed])
+        super().__init__(counts, size, [rank, seed])
         self._common_seed, self._rank, self._world_size = [seed], rank, world_size
         self._own = len(range(rank, self.samples, world_size))
         self._in_an_epoch = -(-self.samples // (size * world_size))
@@ -191,10 +191,10 @@ class Drawn(NamedTuple):
         located = draws.locate(np.concatenate(batches))
         return cls(*located, draws, pass_number, numbers, list(map(len, batches)))
 
-    def chances(self, count: int) -> np.ndarray:
+    def uniforms(self, count: int) -> np.ndarray:
         """Returns `count` rows of random numbers from 0 to 1, with a column for each sample."""
         firsts = (
             np.multiply(self.batch_numbers, self.draws.size) - np.cumsum(self.sizes) + self.sizes
         )
         serials = np.repeat(firsts, self.sizes) + np.arange(len(self.steps))
-        return self.draws.chances(count, self.pass_number, serials)
+        return self.draws.uniforms(count, self.pass_number, serials)

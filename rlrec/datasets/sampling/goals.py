@@ -39,19 +39,19 @@ class Goals:
 
         `last_steps` has for each episode the step of its last observation.
         """
-        chances = drawn.chances(4)
+        for_group, for_sample, for_kind, for_distance = drawn.uniforms(4)
         borders = np.cumsum([self.shares.get(kind, 0) for kind in KINDS])
-        kinds = borders.searchsorted(chances[2] * borders[-1], "right")
+        kinds = borders.searchsorted(for_kind * borders[-1], "right")
         later = last_steps.take(drawn.episodes) - drawn.steps
         if self.future == "uniform":
-            skipped = chances[3] * later
+            skipped = for_distance * later
         elif self.discount < 1:
             with np.errstate(divide="ignore"):
-                skipped = np.log1p(-chances[3]) / np.log(self.discount)
+                skipped = np.log1p(-for_distance) / np.log(self.discount)
         else:
             skipped = later
         ahead = np.minimum(1 + skipped, later).astype(np.int64) * (kinds == KINDS.index("future"))
-        episodes, steps = drawn.draws.locate(drawn.draws.at_random(chances))
+        episodes, steps = drawn.draws.locate(drawn.draws.at_random(for_group, for_sample))
         is_random = kinds == KINDS.index("random")
         return (
             np.where(is_random, episodes, drawn.episodes),

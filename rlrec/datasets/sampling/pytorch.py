@@ -29,8 +29,10 @@ class TorchBatches(torch.utils.data.IterableDataset):  # type: ignore[name-defin
 
     def __init__(self, batches: Sampler) -> None:
         self._sampler = _checked(batches)
-        self._counter = _SharedPassCounter(batches._counters[0].upcoming())
-        batches._counters.append(self._counter)
+        counter = batches._loaders_counter
+        if not isinstance(counter, _SharedPassCounter):
+            counter = batches._loaders_counter = _SharedPassCounter(batches._loaded)
+        self._counter = counter
 
     def __iter__(self) -> "_Pass":
         return _Pass(self._sampler, self._counter)
@@ -52,7 +54,7 @@ class TorchSamples(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
 
     def __init__(self, batches: Sampler) -> None:
         self._sampler, settings = _checked(batches), batches._settings
-        if settings["weighted"] or settings["in_epochs"] or settings["world_size"] > 1:
+        if settings["weighted"] or settings["in_epochs"] or settings["world_size"] != 1:
             raise UsageError(
                 "With TorchSamples, the DataLoader's own sampler chooses the samples. Drop "
                 "weights, epochs and world_size, or use TorchBatches."
@@ -69,7 +71,7 @@ class TorchSamples(torch.utils.data.Dataset):  # type: ignore[name-defined,misc]
         numbers = np.array(list(map(operator.index, indices)), np.int64)
         if len(outside := numbers[(numbers < -len(self)) | (numbers >= len(self))]):
             raise IndexError(f"There is no sample {outside[0]}: there are {len(self):,}.")
-        seed = int(torch.randint(1 << 62, ())) if self._sampler._cutter.is_random else 0
+        seed = int(torch.randint(1 << 62, ())) if self._sampler._cutter.has_goals else 0
         batch = map_leaves(_to_tensor, self._sampler._served().batch_of(numbers % len(self), seed))
         return [map_leaves(operator.itemgetter(row), batch) for row in range(len(numbers))]
 
@@ -103,7 +105,8 @@ class _SharedPassCounter(PassCounter):
     """Counts passes in shared memory, since a DataLoader's workers get new copies for each pass.
 
     A worker notes its count of passes and its team, the workers started with it, in one number, so
-    that no lock is needed.
+    that no lock is needed. With the counts [2, 2], the first worker to begin notes 3. The other
+    then finds [3, 2], and joins pass 3, since its own team noted that.
     """
 
     def __init__(self, position: Position) -> None:

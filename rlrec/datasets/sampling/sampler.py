@@ -1,7 +1,9 @@
 """A sampler: its options, its passes over a dataset, and the state from which a job goes on."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
@@ -23,6 +25,7 @@ MEMORY_BYTES = 2 << 30
 # A rank gets stretches of neighbouring episodes, so that it reads few chunks that are not its own.
 # It gets several, since a dataset's episodes may improve along the way.
 _STRETCHES_FOR_EACH = 8
+_MAX_IMBALANCE = 1.05
 
 
 class SamplerOptions(TypedDict, total=False):
@@ -62,14 +65,11 @@ class PassCounter:
     def is_used_by_workers(self) -> bool:
         return False
 
-    def upcoming(self) -> Position:
-        return Position(*self._upcoming)
-
     def go_to(self, position: Position) -> None:
         self._upcoming = position.pass_number, position.batch
 
     def begin(self) -> Position:
-        position = self.upcoming()
+        position = Position(*self._upcoming)
         self.go_to(Position(position.pass_number + 1, 0))
         return position
 
@@ -129,7 +129,7 @@ class Sampler:
         self._serving = Serving(
             one_of(serve, "serve", SERVE),
             whole_number(memory, "memory", 1),
-            cache_folder(cache),
+            _cache_folder(cache),
             cache is not None,
             whole_number(cache_limit, "cache_limit", 0),
         )
@@ -140,28 +140,29 @@ class Sampler:
         rank = whole_number(rank, "rank", 0, world_size - 1)
         if epochs is not None and weights is not None:
             raise UsageError("epochs visits all samples equally often. Drop it, or drop weights.")
-        starts = _starts(contents, cutter)
+        counts = _sample_counts(contents, cutter)
         self._settings = {
-            "episodes": len(starts), "samples": int(starts.sum()), "seed": seed,
+            "episodes": len(counts), "samples": int(counts.sum()), "seed": seed,
             "batch_size": size, "world_size": world_size, "in_epochs": epochs is not None,
-            "weighted": weights is not None,
+            "weighted": weights is not None, "kind": type(cutter).__name__.lower(),
         }  # fmt: skip
-        self._indices, own_seed = np.arange(len(starts)), [rank, seed] if world_size > 1 else [seed]
+        self._indices, own_seed = np.arange(len(counts)), [rank, seed] if world_size > 1 else [seed]
         self._draws: Draws
         if epochs is not None:
             epochs = whole_number(epochs, "epochs", 1, 1 << 32)
-            self._draws = EpochDraws(starts, size, seed, epochs, rank, world_size)
+            self._draws = EpochDraws(counts, size, seed, epochs, rank, world_size)
         elif weights is not None:
-            groups = groups_for(contents, starts, weights)
-            self._draws = WeightedDraws(starts, size, own_seed, groups)
+            groups = groups_for(contents, counts, weights)
+            self._draws = WeightedDraws(counts, size, own_seed, groups)
         else:
-            if world_size > 1 and not cutter.is_random:  # a random goal is any episode's
-                self._indices = _episodes_of_rank(contents, rank, world_size)
-                starts = _starts(contents := contents.select(self._indices), cutter)
-            self._draws = Draws(starts, size, own_seed)
+            if world_size > 1 and not cutter.has_goals:
+                self._indices = _episodes_of_rank(contents, counts, rank, world_size)
+                contents, counts = contents.select(self._indices), counts[self._indices]
+            self._draws = Draws(counts, size, own_seed)
         self._contents, self._cutter = contents, cutter
-        self._counters = [PassCounter()]
-        """That of the sampler's own passes, and then one for each `TorchBatches` around it."""
+        self._counter, self._loaded = PassCounter(), Position(0, 0)
+        self._loaders_counter: PassCounter | None = None
+        """Counts the passes of every `TorchBatches` around this sampler."""
         self._latest: Position | None = None
         self._server: Server | None = None
         self.served_from = self._served().served_from  # now, so that forked workers share the rows
@@ -184,7 +185,7 @@ class Sampler:
         return vars(self) | {"_server": None}
 
     def __iter__(self) -> Iterator[Minibatch]:
-        return self._batches_from(self._counters[0].begin(), 1)
+        return self._batches_from(self._counter.begin(), 1)
 
     def _batches_from(self, position: Position, stride: int) -> Iterator[Minibatch]:
         self._latest = position
@@ -200,24 +201,24 @@ class Sampler:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns where the latest pass has got to, as a small dict of numbers and flags."""
-        if any(counter.is_used_by_workers() for counter in self._counters):
+        """Returns where the latest pass has got to, as a small dict that JSON can hold."""
+        if self._loaders_counter and self._loaders_counter.is_used_by_workers():
             raise UsageError(
                 "A DataLoader's workers draw from this sampler, so it cannot tell which batch "
                 "comes next. Use torchdata's StatefulDataLoader, and save that one's state_dict."
             )
-        latest = self._latest or self._counters[0].upcoming()
+        latest = self._latest or self._loaded
         return self._state_at(Position(latest.pass_number + 1, 0) if latest.has_ended else latest)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass go on with the minibatch after those that a state had given.
 
         Args:
-            state: What `state_dict` returned, on any rank of a sampler with the same arguments.
+            state: What `state_dict` returned, on any rank of a sampler that draws alike.
         """
-        for counter in self._counters:
-            counter.go_to(self._position_in(state))
-        self._latest = None
+        self._loaded, self._latest = self._position_in(state), None
+        for counter in filter(None, [self._counter, self._loaders_counter]):
+            counter.go_to(self._loaded)
 
     def _state_at(self, position: Position) -> dict[str, Any]:
         return {"pass": position.pass_number, "batch": position.batch} | self._settings
@@ -236,6 +237,12 @@ class Sampler:
         )
 
 
+def _cache_folder(cache: PathLike | None) -> Path:
+    if not isinstance(cache, str | os.PathLike | None) or (cache and os.path.isfile(cache)):
+        raise UsageError(f"cache takes the path of a folder, not {cache!r}.")
+    return cache_folder(cache)
+
+
 def _followed(batches: Iterator[Minibatch], position: Position, stride: int) -> Iterator[Minibatch]:
     """Yields the minibatches, and keeps `position` at the next one."""
     for batch in batches:
@@ -244,34 +251,33 @@ def _followed(batches: Iterator[Minibatch], position: Position, stride: int) -> 
     position.has_ended = True
 
 
-def _starts(contents: Contents, cutter: Cutter) -> np.ndarray:
+def _sample_counts(contents: Contents, cutter: Cutter) -> np.ndarray:
     """Returns how many samples each episode has. Raises if there is none at all."""
     if not len(contents.view):
         raise RlrecError(f"{contents.place} has no episodes to sample from.")
-    if not (starts := cutter.starts(contents)).any():
+    if not (counts := cutter.sample_counts(contents)).any():
         raise RlrecError(
             f"No episode is long enough for one sample: the longest has "
             f"{contents.view.lengths.max():,} steps."
         )
-    return starts
+    return counts
 
 
-def _episodes_of_rank(contents: Contents, rank: int, world_size: int) -> np.ndarray:
-    """Returns the episodes for one process of a distributed run, balanced by source and steps.
+def _episodes_of_rank(
+    contents: Contents, counts: np.ndarray, rank: int, world_size: int
+) -> np.ndarray:
+    """Returns the episodes for one process of a distributed run. `counts` has each one's samples.
 
-    If a source has fewer episodes than there are ranks, every rank draws from all the episodes.
+    Ranks draw equally often, so if they cannot have about equally many samples of each source,
+    every rank gets all the episodes.
     """
-    view = contents.view
-    if len(view) < world_size:
-        raise UsageError(f"{len(view):,} episodes cannot be split among {world_size:,} ranks.")
-    sources = view.column(SOURCES).values
-    ranks = np.empty(len(view), np.int64)
+    sources, ranks = contents.view.column(SOURCES).values, np.empty(len(counts), np.int64)
     for source in np.unique(sources).tolist():
-        if len(own := np.flatnonzero(sources == source)) < world_size:
-            return np.arange(len(view))
-        steps = np.zeros(world_size, np.int64)
+        own, samples = np.flatnonzero(sources == source), np.zeros(world_size, np.int64)
         stretches = np.array_split(own, min(len(own), world_size * _STRETCHES_FOR_EACH))
-        for stretch in stretches:
-            ranks[stretch] = neediest = steps.argmin()
-            steps[neediest] += view.lengths[stretch].sum()
+        for stretch in sorted(stretches, key=lambda each: -counts[each].sum()):
+            ranks[stretch] = neediest = samples.argmin()
+            samples[neediest] += counts[stretch].sum()
+        if samples.max() > _MAX_IMBALANCE * samples.min():
+            return np.arange(len(counts))
     return np.flatnonzero(ranks == rank)

@@ -111,15 +111,14 @@ class Server:
         return dict(samples_at(self._fetched(drawn, threading.Event()), slice(None)))
 
     def _round_sizes(self, workers: int) -> Iterator[int]:
-        """Yields how many minibatches to cut in each round."""
+        """Returns, without end, how many minibatches to cut in each round."""
         if not self._is_streaming:
             count = _INDICES_AT_ONCE // (self._indices_of_a_sample * self._draws.size)
-            yield from itertools.repeat(max(1, count))
+            return itertools.repeat(max(1, count))
         most = self._memory // workers // 2 // (self._bytes_of_a_sample * self._draws.size)
-        count = 1
-        while True:
-            yield count
-            count = max(1, min(count * _ROUND_GROWTH, most))
+        growing = (_ROUND_GROWTH**power for power in itertools.count())
+        smaller = itertools.takewhile(lambda count: count < most, growing)
+        return itertools.chain(smaller, itertools.repeat(max(1, most)))
 
     def _cut(self, drawn: Drawn) -> Cut:
         return {

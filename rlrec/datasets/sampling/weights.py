@@ -16,18 +16,18 @@ Weights = str | Sequence[float] | np.ndarray | Mapping[str, Any]
 KINDS = ("source", "task", "episode")
 
 
-def groups_for(contents: Contents, starts: np.ndarray, weights: Weights) -> Groups:
-    """Returns the weighted groups of samples. `starts` has the number of each episode's samples."""
+def groups_for(contents: Contents, counts: np.ndarray, weights: Weights) -> Groups:
+    """Returns the weighted groups of samples. `counts` has the number of each episode's samples."""
     kind, given = _split(weights)
     names: Sequence[Any]
     if kind == "task":
-        names, group_of, sizes = _stretches_by_task(contents, starts)
+        names, group_of, sizes = _stretches_by_task(contents, counts)
         given = None if given is None else _in_order_of(names, given)
     elif kind == "source":
-        names, sizes = range(len(contents.manifest.sources)), starts
+        names, sizes = range(len(contents.manifest.sources)), counts
         group_of = contents.view.column(SOURCES).values
     else:
-        names, group_of, sizes = range(len(starts)), np.arange(len(starts)), starts
+        names, group_of, sizes = range(len(counts)), np.arange(len(counts)), counts
     if given is None:
         return Groups(np.ones(len(names)), group_of, sizes)
     groups = Groups(_numbers(given, len(names), kind), group_of, sizes)
@@ -46,20 +46,21 @@ def _split(weights: Weights) -> tuple[str, Any]:
     """Returns what is weighted, and the weights, or None if they are to be equal."""
     if not isinstance(weights, str | Mapping):
         return "source", weights
-    (kind, given), *others = (
-        [(weights, None)] if isinstance(weights, str) else weights.items() or [("", None)]
-    )
-    if others or kind not in KINDS:
+    by_kind = {weights: None} if isinstance(weights, str) else weights
+    if len(by_kind) != 1 or (kind := next(iter(by_kind))) not in KINDS:
         raise UsageError(
             'weights is a list with a number for each source, {"task": {TASK: WEIGHT, ...}}, or '
             '{"episode": [WEIGHT, ...]}. For equal shares, it is "source", "task" or "episode". '
             f"Got {weights!r:.60}."
         )
-    return kind, given
+    return kind, by_kind[kind]
 
 
 def _numbers(given: Any, count: int, kind: str) -> np.ndarray:
-    numbers = np.asarray(given)
+    try:
+        numbers = np.asarray(given)
+    except ValueError:  # lists of several lengths
+        numbers = np.array(None)
     if numbers.dtype.kind not in "biuf" or not ((numbers >= 0) & np.isfinite(numbers)).all():
         raise UsageError(f"weights takes finite numbers from 0 up, not {given!r:.60}.")
     if numbers.shape != (count,):
@@ -87,7 +88,7 @@ def _quoted(tasks: Sequence[str]) -> str:
 
 
 def _stretches_by_task(
-    contents: Contents, starts: np.ndarray
+    contents: Contents, counts: np.ndarray
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
     """Returns the tasks, and for each stretch of samples with one task its index and its size."""
     view = contents.view
@@ -99,10 +100,10 @@ def _stretches_by_task(
             rows += (first + changes).tolist()
             tasks += own[changes].tolist()
         episodes = view.episodes_at(np.array(rows))
-        steps = np.minimum(rows - view.offsets[episodes], starts[episodes])
-        sizes = np.diff((np.cumsum(starts) - starts)[episodes] + steps, append=starts.sum())
+        steps = np.minimum(rows - view.offsets[episodes], counts[episodes])
+        sizes = np.diff((np.cumsum(counts) - counts)[episodes] + steps, append=counts.sum())
     elif TASKS in view.schema:
-        tasks, sizes = view.column(TASKS).values.tolist(), starts
+        tasks, sizes = view.column(TASKS).values.tolist(), counts
     else:
         raise UsageError(f"{contents.place} has no tasks to weigh. Record with --task.")
     indices = {task: index for index, task in enumerate(dict.fromkeys(tasks))}

@@ -107,11 +107,14 @@ def _name_as_imported(job: Job, schema: Schema, names: dict[str, str]) -> None:
 def _add_costs(job: Job, schema: Schema, names: dict[str, str]) -> View | None:
     """Plans DSRL's array `costs` if every step has a cost, and returns the view that has it."""
     contents = job.contents.with_cost_key(job.options.cost_key)
-    if COSTS in names.values() or (sums := episode_costs(contents)) is None:
+    imported = next((path for path, name in names.items() if name == COSTS), None)
+    if (imported and not contents.cost_key) or (sums := episode_costs(contents)) is None:
         return None
     if np.isnan(sums).any():
         job.notes.append("Some steps have no cost, so costs is left out.")
         return None
+    if imported:
+        names[imported] = imported
     schema[COSTS], names[COSTS] = ColumnType("float64"), COSTS
     return with_costs(contents)
 

@@ -102,6 +102,8 @@ def test_weights_by_task_count_only_steps_at_which_a_window_begins(mixed):
         ({"weights": [1, 1, 1]}, "has 2 sources"),
         ({"weights": [1, -1]}, "finite numbers from 0 up"),
         ({"weights": ["1", "1"]}, "finite numbers from 0 up"),
+        ({"weights": [1, [2]]}, "finite numbers from 0 up"),
+        ({"cache": __file__}, "the path of a folder"),
         ({"weights": [0, 0]}, "No source that has a sample"),
         ({"weights": {"far": 1, "near": 1}}, '{"task": '),
         ({"weights": {}}, '{"task": '),
@@ -236,6 +238,7 @@ def test_the_state_of_another_sampler_is_refused(mixed):
         (mixed.transitions(4, seed=1), "seed"),
         (mixed[1:].transitions(4), "episodes"),
         (mixed.windows(4, 2), "samples"),
+        (mixed.chunks(4, 2), "kind"),
     ):
         with pytest.raises(rlrec.UsageError, match=f"whose {name} is"):
             other.load_state_dict(state)
@@ -267,3 +270,23 @@ def test_each_rank_draws_from_the_whole_mixture(experts, world_size, tmp_path):
         assert share == pytest.approx(expert.steps / joined.steps, abs=0.06)
         rows = firsts[batch["episode_indices"]] + batch["timesteps"]
         np.testing.assert_equal(batch["observations"], observations[rows])
+
+
+@pytest.mark.parametrize(
+    ("lengths", "are_split"), [([100, 10], False), ([12, 3, 3], False), ([12, 12, 3, 3], True)]
+)
+def test_ranks_split_the_episodes_only_if_that_keeps_the_draws_uniform(
+    lengths, are_split, tmp_path
+):
+    env = Walk()
+    with rlrec.Recorder(env, tmp_path / "a.h5") as recorder:
+        for env.fixed_length in lengths:
+            recorder.reset()
+            while not recorder.step(0)[2]:
+                pass
+    dataset = rlrec.open(tmp_path / "a.h5")
+    ranks = [places(first(dataset.windows(999, 5, rank=r, world_size=2), 4)) for r in range(2)]
+    ranks = [[(index, steps[0]) for index, steps in each] for each in ranks]
+    starts = [(index, t) for index, length in enumerate(lengths) for t in range(length - 4)]
+    assert_distributed(ranks[0] + ranks[1], dict.fromkeys(starts, 1 / len(starts)))
+    assert set(ranks[0]).isdisjoint(ranks[1]) == are_split

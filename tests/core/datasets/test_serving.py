@@ -169,3 +169,13 @@ def test_streams_and_a_loop_read_one_hdf5_file_at_once(frames):
         for stream in streams:
             np.testing.assert_equal(next(stream), batch)
         assert len(frames.column("observations")) == 400
+
+
+def test_a_cached_file_that_was_cut_off_is_made_again(frames, tmp_path):
+    expected = first(frames[:2].transitions(4), 1)
+    for length in (0, 0, 130):  # the first time, there is no file yet
+        for file in tmp_path.glob("*.npy"):
+            os.truncate(file, length)
+        np.testing.assert_equal(
+            first(frames[:2].transitions(4, serve="mmap", cache=tmp_path), 1), expected
+        )

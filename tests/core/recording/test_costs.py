@@ -25,7 +25,7 @@ def cost_at(t):
 
 class InInfo(Walk):
     def info(self):
-        return {"cost": cost_at(self.t), "hazard": {"hit": np.bool_(self.t % 2)}}
+        return {"cost": cost_at(self.t), "hazard": {"hit": np.bool_(self.t % 2)}, "in": [self.t]}
 
 
 class SixValues(Walk):
@@ -56,6 +56,7 @@ def totals(dataset, **options):
     [
         (InInfo, {}, cost_at),
         (InInfo, {"cost_key": "hazard/hit"}, lambda t: t % 2),
+        (InInfo, {"cost_key": "in"}, lambda t: t),
         (SixValues, {"num_envs": 3}, cost_at),
         ("SixValues-v0", {}, cost_at),
     ],
@@ -198,3 +199,6 @@ def test_dsrls_array_is_written_and_read(dataset, tmp_path):
         rlrec.export(imported, tmp_path / f"{name}-again.hdf5", format="d4rl")
         with h5py.File(tmp_path / f"{name}-again.hdf5") as again:
             np.testing.assert_equal(again["costs"][:], expected)
+    rlrec.export(tmp_path / "ours.h5", tmp_path / "t.hdf5", format="d4rl", cost_key="in")
+    with h5py.File(tmp_path / "t.hdf5") as other:
+        np.testing.assert_equal(other["costs"][:], dataset.column("infos/in")[:, 0])
