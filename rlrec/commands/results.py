@@ -225,6 +225,8 @@ class Gap(TypedDict):
     """The 95% confidence interval, or None if the returns or their differences do not vary."""
     episodes: int
     """The number of pairs, or without pairs that of the smaller dataset's episodes."""
+    resets: int
+    """The same, with episodes that came from one reset counted once."""
     # Without pairs, the rest are None.
     wins: int | None
     losses: int | None

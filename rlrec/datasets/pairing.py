@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,15 @@ from rlrec.datasets.provenance import canonical
 from rlrec.datasets.view import View
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Conditions
-from rlrec.values.columns import LEAD_INS, RESET_OPTIONS, SEEDS, SOURCES, UNFINISHED
+from rlrec.values.columns import (
+    LEAD_INS,
+    RESET_OPTIONS,
+    SEEDS,
+    SOURCES,
+    UNFINISHED,
+    Column,
+    text_array,
+)
 from rlrec.values.schema import presence
 
 
@@ -67,23 +75,43 @@ class _Start(NamedTuple):
     """How many earlier episodes of the dataset begin in the same way."""
 
 
-def _starts(contents: Contents, episodes: np.ndarray) -> dict[_Start, int]:
-    """Returns the index of each of these episodes that has a seed, by its start."""
-    view = contents.view
-    environments = []
+def _resets(contents: Contents) -> tuple[np.ndarray, Column, Sequence[str] | np.ndarray]:
+    """Returns each episode's environment, as text, and the seed and the options of its reset."""
+    view, environments = contents.view, []
     for source in contents.manifest.sources:
         settings = environment_identity(source["recipe"])
         known = [settings.get(name) for name in ("env", "env_args", "reset_options")]
         environments.append(canonical([*known, recipe_of_source(source).lanes]))
-    seeds, sources = view.column(SEEDS), view.column(SOURCES).values
     options = (
         view.column(RESET_OPTIONS).values if RESET_OPTIONS in view.schema else [""] * len(view)
     )
+    return text_array(environments)[view.column(SOURCES).values], view.column(SEEDS), options
+
+
+def reset_groups(contents: Contents) -> np.ndarray:
+    """Returns for each episode the index of the first one that came from the same reset.
+
+    Such episodes share their luck, as the branches of one stored episode do.
+    """
+    groups = np.arange(len(contents.view))
+    seeds = contents.view.column(SEEDS) if len(groups) else Column(groups)
+    seeded = groups[presence(seeds)]
+    if len(np.unique(seeds.values[seeded])) < len(seeded):
+        (environments, _, options), firsts = _resets(contents), dict[object, int]()
+        for episode in seeded.tolist():
+            reset = environments[episode], seeds.values.item(episode), options[episode]
+            groups[episode] = firsts.setdefault(reset, episode)
+    return groups
+
+
+def _starts(contents: Contents, episodes: np.ndarray) -> dict[_Start, int]:
+    """Returns the index of each of these episodes that has a seed, by its start."""
+    view, (environments, seeds, options) = contents.view, _resets(contents)
     lead_ins = list(_lead_in_hashes(view)) or [b""] * len(view)
     found, seen = {}, Counter[_Start]()
     for episode in episodes[presence(seeds)[episodes]].tolist():
         own = options[episode], lead_ins[episode]
-        start = _Start(environments[sources[episode]], seeds.values.item(episode), own)
+        start = _Start(environments[episode], seeds.values.item(episode), own)
         found[start._replace(repeat=seen[start])] = episode
         seen[start] += 1
     return found

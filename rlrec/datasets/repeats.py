@@ -11,7 +11,14 @@ from rlrec.datasets.checksums import content_of
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.view import View
 from rlrec.stores.codecs import as_bytes, crc32
-from rlrec.values.columns import FINAL_OBSERVATIONS, RETURNS, SEEDS, TRANSITION_ROOTS, paths_under
+from rlrec.values.columns import (
+    FINAL_OBSERVATIONS,
+    LEAD_INS,
+    RETURNS,
+    SEEDS,
+    TRANSITION_ROOTS,
+    paths_under,
+)
 from rlrec.values.schema import episode_paths, step_paths
 from rlrec.values.spaces import leaves
 
@@ -83,6 +90,8 @@ def _row_hashes(values: np.ndarray) -> np.ndarray:
 def likely_cause(contents: Contents, pair: tuple[int, int]) -> str:
     """Returns a sentence on why two episodes may be the same, and what to do about it."""
     seeds = contents.view.select(np.array(pair)).column(SEEDS)
+    if LEAD_INS in contents.view.schema:
+        return "--start-from came round to the same start again. Add noise, or more starts."
     if seeds.mask is None and seeds.values[0] == seeds.values[1]:
         return (
             "They have the same seed. Give each job its own --seed, or divide a run with --shard."

@@ -2,11 +2,14 @@
 
 Each is chosen to keep its promise with as few as ten episodes, and so is wider than the textbook's
 when there are few. `tests/core/values/test_intervals.py` measures how often they cover.
+
+`groups`, where a function takes it, has a label for each value. Values with the same label may
+depend on one another, as episodes from one start do, and so count as one.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,18 +27,27 @@ class Estimate(NamedTuple):
     interval: tuple[float, float] | None
 
 
-def of_rate(successes: int, count: int) -> Estimate:
-    """Estimates a probability, with the exact interval of Clopper and Pearson."""
-    ends = _lowest_rate(successes, count), 1 - _lowest_rate(count - successes, count)
-    return Estimate(successes / count, ends)
+def of_rate(successes: int, count: int, groups: np.ndarray | None = None) -> Estimate:
+    """Estimates a probability, with the exact interval of Clopper and Pearson.
+
+    With groups, it allows for the worst case, in which a group's members all go one way.
+    """
+    sizes = np.ones(1) if groups is None else np.unique(groups, return_counts=True)[1]
+    worth = float(sizes.sum() / np.square(sizes).sum())  # of one value, by Kish's formula
+    low, high = (
+        _lowest_rate(worth * each, worth * count) for each in (successes, count - successes)
+    )
+    return Estimate(successes / count, (low, 1 - high))
 
 
-def of_mean(values: np.ndarray) -> Estimate:
+def of_mean(values: np.ndarray, groups: np.ndarray | None = None) -> Estimate:
     """Estimates a mean. There is no interval if all the values are equal.
 
     The interval is Student's, widened where the sample is skewed to that of Willink (2005). If
     there are just two different values, as with a sparse reward, it is widened to that of a rate.
     """
+    if groups is not None and values.min() < values.max():
+        values = _one_for_each_group(values, groups)
     count, lowest, highest = len(values), float(values.min()), float(values.max())
     if lowest == highest:
         return Estimate(lowest, None)
@@ -55,7 +67,18 @@ def of_mean(values: np.ndarray) -> Estimate:
     return Estimate(size * mean, (min(ends), max(ends)))
 
 
-def of_paired_rates(wins: int, losses: int, count: int) -> Estimate:
+def _one_for_each_group(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Returns a value for each group, with the same mean, and the spread that the mean gets."""
+    _, labels = np.unique(groups, return_inverse=True)
+    if (count := labels.max() + 1) == len(values):
+        return values
+    mean = (values / len(values)).sum()
+    return np.asarray(mean + np.bincount(labels, (values - mean) * (count / len(values))))
+
+
+def of_paired_rates(
+    wins: int, losses: int, count: int, groups: np.ndarray | None = None
+) -> Estimate:
     """Estimates a difference of two rates from `count` pairs, as the share won less that lost.
 
     `wins` are the pairs in which only the second succeeded, and `losses` only the first.
@@ -63,23 +86,30 @@ def of_paired_rates(wins: int, losses: int, count: int) -> Estimate:
     # A pair that is won cannot be lost, so the two shares are not independent.
     odds = [(each + 0.5) / (count - each + 0.5) for each in (wins, losses)]
     correlation = -min(1.0, math.sqrt(odds[0] * odds[1]))
-    return of_difference(of_rate(losses, count), of_rate(wins, count), correlation)
+    return of_difference(of_rate(losses, count, groups), of_rate(wins, count, groups), correlation)
 
 
-def of_paired_means(first: np.ndarray, second: np.ndarray) -> Estimate:
+def of_paired_means(
+    first: np.ndarray, second: np.ndarray, groups: np.ndarray | None = None
+) -> Estimate:
     """Estimates the mean of `second` less that of `first`, whose rows are pairs."""
     differences = second - first
     if len(levels := np.unique([first, second])) != 2:
-        return of_mean(differences)
+        return of_mean(differences, groups)
     wins, losses = int((differences > 0).sum()), int((differences < 0).sum())
-    return _times(float(levels[1] - levels[0]), of_paired_rates(wins, losses, len(first)))
+    return _times(float(levels[1] - levels[0]), of_paired_rates(wins, losses, len(first), groups))
 
 
-def of_unpaired_means(first: np.ndarray, second: np.ndarray) -> Estimate:
+def of_unpaired_means(
+    first: np.ndarray, second: np.ndarray, groups: Sequence[np.ndarray | None] = (None, None)
+) -> Estimate:
     """Estimates the mean of `second` less that of `first`, which are independent samples."""
     if len(levels := np.union1d(first, second)) != 2:
-        return of_difference(of_mean(first), of_mean(second))
-    rates = [of_rate(int((each == levels[1]).sum()), len(each)) for each in (first, second)]
+        return of_difference(of_mean(first, groups[0]), of_mean(second, groups[1]))
+    rates = [
+        of_rate(int((each == levels[1]).sum()), len(each), own)
+        for each, own in zip((first, second), groups)
+    ]
     return _times(float(levels[1] - levels[0]), of_difference(rates[0], rates[1]))
 
 
@@ -113,7 +143,7 @@ def _unskewed(quantile: float, skew: float) -> float:
 
 
 @functools.lru_cache(4096)
-def _lowest_rate(successes: int, count: int) -> float:
+def _lowest_rate(successes: float, count: float) -> float:
     """Returns the rate at which at least so many successes have the probability `_TAIL`."""
     if not successes:
         return 0.0

@@ -10,11 +10,13 @@ from rlrec.commands.inspect.summary import interval_of
 from rlrec.commands.results import Difference, EpisodePair, Gap
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.outcomes import Outcomes
-from rlrec.datasets.pairing import Matched, match_episodes
+from rlrec.datasets.pairing import Matched, match_episodes, reset_groups
 from rlrec.values import intervals
 from rlrec.values.columns import RETURNS, SEEDS
 
 _MOST_DIFFERENT = 5
+Groups = tuple[np.ndarray, np.ndarray]
+"""The `reset_groups` of the episodes of two datasets."""
 
 
 class Compared(NamedTuple):
@@ -34,6 +36,7 @@ def compare_two(first: Contents, second: Contents) -> Compared:
         are_finite = [are_finite[0] & are_finite[1]] * 2
     returns = returns[0][are_finite[0]], returns[1][are_finite[1]]
     finite = Matched(matched.first[are_finite[0]], matched.second[are_finite[1]])
+    groups = reset_groups(first), reset_groups(second)
     difference = Difference(
         first=str(first.place),
         second=str(second.place),
@@ -41,8 +44,10 @@ def compare_two(first: Contents, second: Contents) -> Compared:
         why_unpaired=matched.why_unpaired,
         pairs=len(matched.first) if is_paired else 0,
         left_out=list(matched.left_out),
-        returns=_return_gap(*returns, is_paired) if all(map(len, returns)) else None,
-        success=_success_gap(first, second, matched),
+        returns=_return_gap(*returns, _of(groups, finite), is_paired)
+        if all(map(len, returns))
+        else None,
+        success=_success_gap(first, second, matched, _of(groups, matched)),
         most_different=list(_most_different(first, finite, *returns)) if is_paired else [],
     )
     return Compared(difference, returns)
@@ -53,30 +58,41 @@ def _returns(contents: Contents) -> np.ndarray:
     return np.asarray(returns.reshape(len(returns), -1).sum(axis=1))
 
 
-def _return_gap(first: np.ndarray, second: np.ndarray, is_paired: bool) -> Gap:
+def _of(groups: Groups, matched: Matched) -> Groups:
+    return groups[0][matched.first], groups[1][matched.second]
+
+
+def _return_gap(first: np.ndarray, second: np.ndarray, groups: Groups, is_paired: bool) -> Gap:
     if is_paired:
-        estimate = intervals.of_paired_means(first, second)
+        estimate = intervals.of_paired_means(first, second, groups[0])
     else:
-        estimate = intervals.of_unpaired_means(first, second)
-    return _gap(estimate, first, second, is_paired)
+        estimate = intervals.of_unpaired_means(first, second, groups)
+    return _gap(estimate, first, second, groups, is_paired)
 
 
-def _success_gap(first: Contents, second: Contents, matched: Matched) -> Gap | None:
+def _success_gap(first: Contents, second: Contents, matched: Matched, groups: Groups) -> Gap | None:
     if not (Outcomes(first.view).success_path and Outcomes(second.view).success_path):
         return None
     before = Outcomes.of(first.view).succeeded[matched.first]
     after = Outcomes.of(second.view).succeeded[matched.second]
     if is_paired := matched.why_unpaired is None:
         wins, losses = int((after > before).sum()), int((after < before).sum())
-        estimate = intervals.of_paired_rates(wins, losses, len(before))
+        estimate = intervals.of_paired_rates(wins, losses, len(before), groups[0])
     else:
-        rates = [intervals.of_rate(int(each.sum()), len(each)) for each in (before, after)]
+        rates = [
+            intervals.of_rate(int(each.sum()), len(each), own)
+            for each, own in zip((before, after), groups)
+        ]
         estimate = intervals.of_difference(rates[0], rates[1])
-    return _gap(estimate, before, after, is_paired)
+    return _gap(estimate, before, after, groups, is_paired)
 
 
 def _gap(
-    estimate: intervals.Estimate, first: np.ndarray, second: np.ndarray, is_paired: bool
+    estimate: intervals.Estimate,
+    first: np.ndarray,
+    second: np.ndarray,
+    groups: Groups,
+    is_paired: bool,
 ) -> Gap:
     def count(relation: np.ufunc) -> int | None:
         return int(relation(second, first).sum()) if is_paired else None
@@ -85,6 +101,7 @@ def _gap(
         difference=estimate.value,
         interval=interval_of(estimate),
         episodes=min(len(first), len(second)),
+        resets=min(len(np.unique(each)) for each in groups),
         wins=count(np.greater),
         losses=count(np.less),
         ties=count(np.equal),
@@ -107,9 +124,11 @@ def _most_different(
 def method_text(difference: Difference) -> str:
     """Returns a sentence on how two datasets were compared."""
     against = f"{difference['second']} against {difference['first']}"
-    if not difference["paired"]:
-        return f"{against}, unpaired, since {difference['why_unpaired']}."
     text = f"{against}, in {counted(difference['pairs'], 'pair')} of episodes that share a start."
+    if not difference["paired"]:
+        text = f"{against}, unpaired, since {difference['why_unpaired']}."
+    if (gap := difference["returns"] or difference["success"]) and gap["resets"] < gap["episodes"]:
+        text += f" Seeds repeat, so the episodes count as only {gap['resets']:,}."
     sides = zip((difference["first"], difference["second"]), difference["left_out"])
     unpaired = [f"{count:,} of {path}" for path, count in sides if count]
     return f"{text} Left out for want of a partner: {' and '.join(unpaired)}." if unpaired else text
@@ -149,7 +168,7 @@ def plausible_range(gap: Gap) -> tuple[float, float]:
     """Returns a difference's interval, also for returns that do not vary and so have none."""
     if gap["interval"]:
         return gap["interval"][0], gap["interval"][1]
-    is_sure = gap["episodes"] >= intervals.FEWEST_THAT_TELL
+    is_sure = gap["resets"] >= intervals.FEWEST_THAT_TELL
     return (gap["difference"], gap["difference"]) if is_sure else (-np.inf, np.inf)
 
 

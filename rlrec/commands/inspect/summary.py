@@ -25,6 +25,7 @@ from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.labels import splits_of, tasks_by_episode
 from rlrec.datasets.manifest import Source, mask_name, recipe_of_source
 from rlrec.datasets.outcomes import Outcomes, episodes_in_statistics
+from rlrec.datasets.pairing import reset_groups
 from rlrec.datasets.provenance import skipped_episodes
 from rlrec.datasets.view import View
 from rlrec.formats.d4rl.score import d4rl_score
@@ -62,27 +63,33 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
     if reads_steps and ((succeeded and has_parts) or Outcomes(view).agents_report_success):
         successes = Outcomes.of(view).succeeded
     costs = episode_costs(contents) if reads_steps and len(view) else None
+    groups = reset_groups(contents)
+
+    def mean_interval(values: np.ndarray, among: np.ndarray) -> list[float] | None:
+        known = among[_is_finite(values[among])]
+        has_mean = len(known) and values.ndim == 1
+        return interval_of(of_mean(values[known], groups[known])) if has_mean else None
 
     def describe(among: np.ndarray) -> Scores:
         """Returns the scores of the episodes with these indices."""
         counted = among[episodes_in_statistics(unfinished[among])]
         finite = returns[counted][_is_finite(returns[counted])]
-        has_mean = len(finite) and finite.ndim == 1
         count = succeeded if len(among) == len(view) else None
         count = count if successes is None else int(successes[counted].sum())
-        rate = None if count is None or not len(counted) else of_rate(count, len(counted))
+        has_rate = count is not None and len(counted)
+        rate = of_rate(count or 0, len(counted), groups[counted]) if has_rate else None
         known = np.zeros(0) if costs is None else costs[counted][_is_finite(costs[counted])]
         return {
             "episodes": len(among),
             "steps": int(view.lengths[among].sum()),
             "returns": statistics(finite),
-            "return_interval": interval_of(of_mean(finite)) if has_mean else None,
+            "return_interval": mean_interval(returns, counted),
             "lengths": statistics(view.lengths[counted]),
             "non_finite_returns": len(counted) - len(finite),
             "success_rate": rate.value if rate else None,
             "success_interval": interval_of(rate) if rate else None,
             "costs": None if costs is None else statistics(known),
-            "cost_interval": interval_of(of_mean(known)) if len(known) else None,
+            "cost_interval": None if costs is None else mean_interval(costs, counted),
             "unknown_costs": 0 if costs is None else len(counted) - len(known),
         }
 

@@ -1,13 +1,16 @@
 """The gate of `verify --baseline`, which fails a dataset that is surely worse than another."""
 
+import re
 from collections.abc import Callable, Iterator
 
-from rlrec.base.wording import with_interval
+from rlrec.base.wording import counted, listed, with_interval
 from rlrec.commands.inspect.difference import compare_two, plausible_range, signed, signed_percent
 from rlrec.commands.results import Difference, Gap
 from rlrec.datasets.contents import Contents
+from rlrec.datasets.manifest import recipe_of_source
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes
 from rlrec.datasets.predicate import scalar_returns
+from rlrec.datasets.provenance import skipped_episodes
 from rlrec.values.columns import RETURNS
 from rlrec.values.intervals import FEWEST_THAT_TELL
 
@@ -34,13 +37,46 @@ def against_baseline(
         )
     if not returns and (margin is not None or not success):
         problems.append("The returns cannot be compared, since a dataset has no finite ones.")
-    compared = max((each["episodes"] for each in (returns, success) if each), default=0)
+    compared = max((each["resets"] for each in (returns, success) if each), default=0)
     if 0 < compared < FEWEST_THAT_TELL and not problems:
         problems.append(
             f"With {compared} to compare, the episodes are too few to show a worse policy. Record "
-            f"at least {FEWEST_THAT_TELL} in each dataset, and better 50."
+            f"at least {FEWEST_THAT_TELL} with different seeds in each dataset, and better 50."
         )
-    return difference, problems
+    return difference, [*problems, *_unlike(new, old)]
+
+
+def _unlike(new: Contents, old: Contents) -> Iterator[str]:
+    """Yields the reasons for which a comparison would flatter `new`, or mean nothing."""
+    known = {each["seed"] for each in skipped_episodes(old.manifest)}
+    if crashed := [each for each in skipped_episodes(new.manifest) if each["seed"] not in known]:
+        yield (
+            f"{counted(len(crashed), 'episode')} of {new.place} raised an error, and so cannot be "
+            f"compared. The first had the seed {crashed[0]['seed']}: {crashed[0]['error']}"
+        )
+    ours, theirs = _environments(new), _environments(old)
+    if ours and theirs and ours.isdisjoint(theirs):
+        yield (
+            f"The baseline is of {listed(sorted(theirs))}, and {new.place} of "
+            f"{listed(sorted(ours))}. Check --baseline."
+        )
+
+
+def _environments(contents: Contents) -> set[str]:
+    """Returns the names of the environments, without their modules, namespaces and versions."""
+    names = (recipe_of_source(source).env for source in contents.manifest.sources)
+    return {re.sub(r"^.*[:/]|-v\d+$", "", name) for name in names if name}
+
+
+def doubts_about(new: Contents, old: Contents) -> Iterator[str]:
+    """Yields a warning for each setting by which more than the two policies is compared."""
+    recipes = [list(map(recipe_of_source, each.manifest.sources)) for each in (new, old)]
+    for contents, own in zip((new, old), recipes):
+        if any(recipe.expert_share or recipe.expert_when for recipe in own):
+            yield f"An expert took over in {contents.place}, so it does not show its policy alone."
+    ours, theirs = ({recipe.max_episode_steps for recipe in own} for own in recipes)
+    if ours != theirs:
+        yield "The two were recorded with different --max-episode-steps."
 
 
 def _worse(

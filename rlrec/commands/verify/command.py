@@ -10,7 +10,7 @@ from rlrec.base.errors import DamagedError, UsageError, exits_as_errors
 from rlrec.base.types import Progress, silent
 from rlrec.base.wording import counted, listed
 from rlrec.commands.results import VerifyResult
-from rlrec.commands.verify.baseline import against_baseline
+from rlrec.commands.verify.baseline import against_baseline, doubts_about
 from rlrec.commands.verify.integrity import ColumnScan, invariant_problems, layout_problems
 from rlrec.commands.verify.replay import Replay
 from rlrec.datasets.contents import Contents, digest_of_rows
@@ -134,6 +134,7 @@ def verify(
                         report["baseline"], problems = against_baseline(
                             contents, old, margin, success_margin
                         )
+                    report["warnings"] += doubts_about(contents, old)
                     _record_check(report, "--baseline", problems)
                 gates = min_mean_return, max_mean_cost, min_success_rate, baseline
                 if any(each is not None for each in gates) and (how := how_chosen(contents)):

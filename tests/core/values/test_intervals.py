@@ -104,3 +104,14 @@ def test_equal_returns_give_no_interval_and_huge_ones_a_finite_one():
     assert intervals.of_mean(np.zeros(10)) == (0, None)
     assert intervals.of_mean(np.array([3.0])) == (3, None)
     assert np.isfinite(intervals.of_mean(np.array([1e200, 2e200, 9e200])).interval).all()
+
+
+def test_intervals_cover_when_values_come_in_groups():
+    rng, groups = np.random.default_rng(0), np.repeat(np.arange(10), [1, 2, 3, 4, 5] * 2)
+    means, rates = [], []
+    for _ in range(1000):
+        luck = rng.normal(size=10)[groups]
+        means.append(intervals.of_mean(luck + 0.3 * rng.normal(size=30), groups).interval)
+        rates.append(intervals.of_rate(int((luck > 0).sum()), 30, groups).interval)
+    for truth, found in ((0, means), (0.5, rates)):
+        assert np.mean([low <= truth <= high for low, high in found]) > 0.93
