@@ -88,7 +88,7 @@ def _start_rows(summary: DatasetSummary) -> list[Row]:
     if not starts:
         return []
     usable, skipped = map(sum, zip(*starts))
-    text = f"within {counted(usable, 'stored episode')}"
+    text = f"taken in turn from {counted(usable, 'stored episode')}"
     return [("starts", f"{text}; {skipped:,} more were skipped or too short" if skipped else text)]
 
 

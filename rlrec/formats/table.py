@@ -12,6 +12,7 @@ class Format(NamedTuple):
     """The names of the `ExportOptions` that the format takes."""
     has_card: bool = False
     takes_several_agents: bool = False
+    keeps_branches: bool = False
     twin_suffix: str = ""
     """The ending that gives the name of the format's second file, or "" if it has only one."""
 
@@ -29,7 +30,9 @@ FORMATS = {
     "ogbench": Format("ogbench", (".npz",), (*_UNIT_ACTIONS, "validation"), twin_suffix="-val.npz"),
     "parquet": Format("parquet", (".parquet",), ("validation",), takes_several_agents=True),
     "torchrl": Format("torchrl"),
-    "npz": Format("npz", (".npz",), ("validation",), takes_several_agents=True),
+    "npz": Format(
+        "npz", (".npz",), ("validation",), takes_several_agents=True, keeps_branches=True
+    ),
     "lerobot": Format("lerobot.export", (), _WITH_VALIDATION, has_card=True),
     "robomimic": Format("robomimic.export", (".hdf5", ".h5"), (*_WITH_VALIDATION, *_UNIT_ACTIONS)),
     "diffusion-policy": Format("diffusion_policy", (".zarr",), _FOR_ROBOTS),

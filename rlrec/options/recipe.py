@@ -356,7 +356,12 @@ class Behaviour(Options):
                 f"{suggest(unknown[0], EXPERT_OPTIONS)}"
             )
         own |= {"trust_checkpoint": self.trust_checkpoint, "device": self.device}
-        return Behaviour(self.expert, **own)
+        try:
+            if isinstance(own.get("weights"), str):
+                own["weights"] = parse_weights(own["weights"], "--weights")
+            return Behaviour(self.expert, **own)
+        except UsageError as error:
+            raise UsageError(f"For the expert, from --expert-option: {error}") from None
 
     @functools.cached_property
     def series(self) -> list[list[Spec]]:

@@ -131,6 +131,10 @@ class WithExpert(PolicyWrapper):
         return [by_chance or bool(each) for by_chance, each in zip(drawn, said)]
 
     def _labelled(self, outputs: Outputs, label: Value, is_taken: bool) -> Outputs:
+        if taken := outputs.get(EXTRAS, {}).keys() & {_LABEL, _FLAG}:
+            raise RlrecError(
+                f"the policy gave the extra {min(taken)}, which --expert fills. Rename it"
+            )
         extras = {**outputs.get(EXTRAS, {}), _LABEL: label, _FLAG: is_taken}
         labelled = {**outputs, EXTRAS: extras}
         if is_taken or self._share:  # the action did not come from the policy's distribution alone

@@ -51,20 +51,18 @@ def with_stored_environments(options: CollectOptions) -> CollectOptions:
 
 def _completed(recipe: Recipe, points: StartingPoints) -> Iterator[Recipe]:
     """Yields the recipe for each stored environment that agrees with all that it sets."""
-    if len(points.episodes_for(recipe)):
-        yield recipe
-        return
     given, limits = _given_identity(recipe), dict[str, int | None]()
-    for index in np.unique(points.sources).tolist():
+    exact = points.sources[points.episodes_for(recipe)]
+    for index in np.unique(exact if len(exact) else points.sources).tolist():
         stored = points.contents.manifest.sources[index]["recipe"]
         identity = environment_identity(stored)
-        if _overlaid(identity, given) != identity:
+        if not len(exact) and _overlaid(identity, given) != identity:
             continue
         names = [name for name in DYNAMICS if name not in given or type(given[name]) is dict]
-        if "env" in names and recipe.max_episode_steps is None:
-            names.append("max_episode_steps")
-        if "env" in names and recipe.cost_key is None:
-            names.append("cost_key")
+        names = [] if len(exact) else names
+        names += [
+            name for name in ("max_episode_steps", "cost_key") if getattr(recipe, name) is None
+        ]
         limit = stored.get("max_episode_steps") if "max_episode_steps" in names else None
         if (environment := points.environments[index]) in limits:
             if limits[environment] != limit:
@@ -110,9 +108,9 @@ def _check_all_taken(points: StartingPoints, is_taken: np.ndarray, first: Recipe
         )
     if not len(points.usable(np.flatnonzero(is_taken))):
         longest = counted(int(contents.view.lengths.max()), "step")
-        raise UsageError(
-            f"--start-step skips every episode of {contents.place}, whose longest has {longest}."
-        )
+        is_number = type(first.start_step) is int
+        why = f"whose longest has {longest}" if is_number else "by returning None or no step of it"
+        raise UsageError(f"--start-step skips every episode of {contents.place}, {why}.")
 
 
 def _with_sources(options: CollectOptions, planned: list[PlannedSource]) -> CollectOptions:

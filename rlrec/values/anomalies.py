@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.values.columns import REWARDS, Block, Column
+from rlrec.values.columns import ACTIONS, REWARDS, Block, Column, label_path
 from rlrec.values.numbers import show
 from rlrec.values.packing import unpack_column
-from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, space_leaves
+from rlrec.values.spaces import ARRAY_SPACES, RAGGED_SPACES, leaves, space_leaves
 from rlrec.values.types import Space
 
 OUT_OF_BOUNDS, NAN = "out_of_bounds", "nan"
@@ -28,21 +28,29 @@ class Anomaly(NamedTuple):
 
 
 class AnomalyFinder:
-    """Finds NaN in rewards, and NaN or values outside their space in observations and actions."""
+    """Finds NaN in rewards, and NaN or values outside their space in observations and actions.
+
+    An expert's labels count as actions.
+    """
 
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self._leaves = space_leaves(observation_space, action_space)
+        actions = leaves(action_space, ACTIONS).items()
+        self._labels = {
+            label_path(p): leaf for p, leaf in actions if isinstance(leaf, ARRAY_SPACES)
+        }
         self._bounds = {
             path: _bounds(leaf)
-            for path, leaf in self._leaves.items()
+            for path, leaf in (self._leaves | self._labels).items()
             if isinstance(leaf, ARRAY_SPACES)
         }
 
     def find(self, block: Block) -> Iterator[Anomaly]:
         for path, column in block.items():
-            if path not in self._leaves and path != REWARDS:
-                continue
             values = column.values
+            is_label = path in self._labels and values.shape[1:] == self._labels[path].shape
+            if path not in self._leaves and path != REWARDS and not is_label:
+                continue
             flags_by_kind = {OUT_OF_BOUNDS: self._outside(path, column)}
             if values.dtype.kind == "f" and values.size and np.isnan(values.min()):
                 flags_by_kind[NAN] = _any_in_row(np.isnan(values))

@@ -104,7 +104,10 @@ class UnstorableError(RlrecError):
         """Returns the error for a bad value, naming its episode, seed and step."""
         culprit = "policy" if bad.path.startswith(columns.ACTIONS) else "environment"
         where = _name_step(number, seed, step)
-        return cls(f"{where}: {bad}. Mend the {culprit}, or the space that it declares.")
+        advice = f"Mend the {culprit}, or the space that it declares."
+        if culprit == "policy" and "has shape" in str(bad):
+            advice += " If it gives several actions at once, add --action-chunk."
+        return cls(f"{where}: {bad}. {advice}")
 
 
 class Encoder:

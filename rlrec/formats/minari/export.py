@@ -234,7 +234,7 @@ def _attributes(episode: EpisodeRows, recipe: Recipe) -> dict[str, object]:
     attributes = {"id": episode.index, "total_steps": episode.length}
     # Minari's readers reset one environment with the seed. That repeats neither a batched episode,
     # nor one that began in the middle of another.
-    if presence(row[SEEDS])[0] and not (recipe.vector or recipe.start_from):
+    if presence(row[SEEDS])[0] and not recipe.vector:
         attributes["seed"] = row[SEEDS].values[0]
     if NUMBERS in row and presence(row[NUMBERS])[0]:
         attributes["number"] = row[NUMBERS].values[0]

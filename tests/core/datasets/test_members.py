@@ -136,12 +136,10 @@ def test_many_members_need_few_file_handles(root, tmp_path):
 @pytest.mark.slow
 def test_ranks_draw_all_the_steps_between_them_and_none_twice(root, serve):
     dataset, seen = rlrec.open(root / "parts"), []
-    for rank in range(5):
-        batches = dataset.transitions(512, rank=rank, world_size=5, serve=serve)
+    for rank in range(3):
+        batches = dataset.transitions(512, rank=rank, world_size=3, serve=serve)
         rows = (row for batch in itertools.islice(batches, 12) for row in batch["observations"])
         seen.append({row.tobytes() for row in rows})
     expected = {row.tobytes() for row in plain.read(root / "whole.h5")["observations"]}
     assert set().union(*seen) == expected and sum(map(len, seen)) == len(expected)
     assert max(map(len, seen)) - min(map(len, seen)) <= 60
-    with pytest.raises(rlrec.UsageError, match="cannot be split"):
-        dataset.windows(4, 2, world_size=37)

@@ -194,3 +194,23 @@ def test_what_has_no_meaning_is_refused(options, message, record):
 def test_labels_that_are_not_there_are_refused(record, tmp_path):
     with pytest.raises(rlrec.RlrecError, match="no extras/expert_actions.*Record with --expert"):
         rlrec.export(record(), tmp_path / "a.npz", format="npz", expert_labels=True)
+
+
+@pytest.mark.parametrize(("label", "problem"), [(np.nan, "is NaN"), (5.0, "outside its space")])
+def test_labels_are_checked_as_actions_are(label, problem, tmp_path):
+    options = {"episodes": 1, "max_episode_steps": 3, "expert": lambda _: [label]}
+    with pytest.warns(rlrec.RlrecWarning, match=f"extras/expert_actions.*{problem}"):
+        dataset = rlrec.collect("Pendulum-v1", tmp_path / "a.h5", **options)
+    assert not rlrec.verify(dataset)["ok"]
+    with pytest.raises(rlrec.RlrecError, match=problem):
+        rlrec.collect("Pendulum-v1", tmp_path / "b.h5", strict=True, **options)
+
+
+def test_the_experts_options_are_written_and_blamed_as_its_own(tmp_path):
+    options = {"env": "CartPole-v1", "episodes": 1, "expert": ["random", "heuristic"]}
+    rlrec.collect(output=tmp_path / "a.h5", expert_options={"weights": "1,3"}, **options)
+    with pytest.raises(rlrec.UsageError, match="For the expert.*--squashed"):
+        rlrec.collect(output=tmp_path / "b.h5", expert_options={"squashed": "no"}, **options)
+    clashing = rlrec.Decision(0, extras={"expert_actions": 1})
+    with pytest.raises(rlrec.RlrecError, match="which --expert fills"):
+        rlrec.collect(output=tmp_path / "b.h5", policy=lambda _: clashing, **options)

@@ -42,7 +42,7 @@ def test_episodes_are_taken_in_turn_and_short_ones_are_counted(record):
     assert [each.branch for each in new] == [(index, step) for index in long * 2]
     assert_branches(new, old)
     shown = CliRunner().invoke(cli, ["inspect", new.path]).output
-    assert f"within {len(long)} stored episodes; {10 - len(long)} more were skipped" in shown
+    assert f"from {len(long)} stored episodes; {10 - len(long)} more were skipped" in shown
 
 
 def test_a_plain_loop_gives_the_same_steps(record):
@@ -258,3 +258,52 @@ def test_a_batched_recording_and_the_output_itself_are_no_start(record):
         record(start_from=old[2:])
     with pytest.raises(rlrec.UsageError, match="is also an input"):
         rlrec.collect(None, old.path, episodes=1, start_from=old, overwrite=True)
+
+
+def test_branches_of_one_reset_count_as_one_in_intervals_and_in_the_gate(record):
+    old = record("Pendulum-v1", 2, max_episode_steps=20)
+    left, right = (
+        record(
+            start_from=old, policy=lambda _, torque=torque: [torque], action_noise=0.01, episodes=40
+        )
+        for torque in (-1.0, 1.0)
+    )
+    means = [left.returns[left.seeds == seed].mean() for seed in old.seeds]
+    low, high = rlrec.inspect(left)["return_interval"]
+    assert high - low == pytest.approx(12.706 * abs(means[0] - means[1]), rel=1e-3)  # Student's
+    report = rlrec.verify(left, baseline=right)
+    gap = report["baseline"]["returns"]
+    assert (gap["episodes"], gap["resets"]) == (40, 2) and gap["interval"][0] < 0 < gap["interval"][
+        1
+    ]
+    assert "too few" in report["problems"][0]
+
+
+def test_the_gate_fails_a_policy_that_crashes_and_a_baseline_of_another_environment(record):
+    def fragile(observation):
+        assert observation[0] < 0.03
+        return 0
+
+    old = record("CartPole-v1", 20, policy=lambda _: 0)
+    with pytest.warns(rlrec.RlrecWarning, match="Skipped"):
+        new = record("CartPole-v1", 20, policy=fragile, max_failures=50)
+    assert "raised an error" in rlrec.verify(new, baseline=old)["problems"][0]
+    assert rlrec.verify(new, baseline=new)["ok"]
+    other = record("Pendulum-v1", 9, max_episode_steps=5, expert="heuristic", expert_share=1)
+    report = rlrec.verify(old, baseline=other)
+    assert "Check --baseline" in report["problems"][0]
+    assert ["expert took over" in report["warnings"][0], "steps" in report["warnings"][1]] == [1, 1]
+
+
+def test_a_named_environment_gets_the_stored_time_limit(record):
+    old = record("Pendulum-v1", 2, max_episode_steps=7)
+    assert set(record("Pendulum-v1", start_from=old, start_step=3).lengths) == {7}
+
+
+def test_an_export_without_the_lead_ins_has_no_seeds_for_them(record, tmp_path):
+    old = record("Pendulum-v1", 3, max_episode_steps=7)
+    both = [old, record(start_from=old, start_step=3, episodes=3)]
+    for name, file, kept in (("robomimic", "a.hdf5", 3), ("npz", "a.npz", 6)):
+        rlrec.export(both, tmp_path / file, format=name, raw_actions=name != "npz")
+        back = rlrec.import_dataset(tmp_path / file, tmp_path / f"{name}.h5")
+        assert np.ma.count(back.seeds) == kept
