@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 from subprocess import PIPE
@@ -16,7 +17,7 @@ from rlrec.recording.workers import pool
 from rlrec.recording.workers.cluster import how_it_died
 from rlrec.stores.kinds import place_of
 from tests.support.envs import Walk
-from tests.support.shell import ENVS, ROOT, committed, run, run_json, start, wait_until
+from tests.support.shell import ENVS, ROOT, run, run_json, start, wait_until
 
 DRIVER = Path(__file__).with_name("driver.py")
 NODE = {"num_cpus": 1, "object_store_memory": 100 << 20}
@@ -52,13 +53,16 @@ def workers_past_their_trials(log):
 
 def test_nodes_that_join_one_that_is_killed_and_files_that_travel(cluster, tmp_path):
     project, out, log = tmp_path / "project", tmp_path / "a.h5", tmp_path / "log"
+    hold = tmp_path / "hold"
     project.mkdir()
     shutil.copy(ENVS, project)
     (project / "beside.py").write_text("ACTIONS = 3\n")
     (project / "agent.py").write_text(
-        "import os\nfrom beside import ACTIONS\n"
+        "import os, time\nfrom beside import ACTIONS\n"
         "def act(observation, rng, step):\n"
         f"    if step == 0: print(__file__, os.getpid(), file=open({str(log)!r}, 'a'))\n"
+        f"    while os.path.exists({str(hold)!r}):\n"
+        f"        open(f'{hold}-{{os.getpid()}}', 'w').close(); time.sleep(0.1)\n"
         "    return rng.integers(ACTIONS)\n"
     )
     arguments = "envs.py:Walk", "--env-arg", "pause=0.01", "--policy", f"{project}/agent.py:act"
@@ -69,8 +73,13 @@ def test_nodes_that_join_one_that_is_killed_and_files_that_travel(cluster, tmp_p
             for count in (1, 2):
                 cluster.add_node(**NODE)
                 wait_until(lambda n=count: workers_past_their_trials(log) == n)
-            assert committed(out) < 400
+            # A worker outlives its node for a while, and must not finish its work in that time.
+            hold.touch()
+            wait_until(lambda: len(list(tmp_path.glob("hold-*"))) == 2)
             cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+            held = list(tmp_path.glob("hold-*"))
+            wait_until(lambda: any(each.stat().st_mtime < time.time() - 3 for each in held))
+            hold.unlink()
             errors = job.communicate(timeout=120)[1]
         finally:
             job.kill()
