@@ -67,7 +67,9 @@ def concat(**options: Any) -> DatasetSummary:
 @flags.inputs
 @flags.output
 @click.option(
-    "--episodes", metavar="A:B", help="Keep episodes from index A up to but not including B."
+    "--episodes",
+    metavar="A:B",
+    help="Keep episodes from index A up to but not including B, or a list such as 1,4,7.",
 )
 @flags.declared(options_of(Conditions))
 @flags.cost_key

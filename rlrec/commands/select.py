@@ -23,7 +23,7 @@ def select(
     output: PathLike,
     *,
     agent: str | int | None = None,
-    episodes: str | slice | range | None = None,
+    episodes: str | slice | Sequence[int] | None = None,
     min_return: float | None = None,
     max_return: float | None = None,
     max_cost: float | None = None,
@@ -56,7 +56,8 @@ def select(
         dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
         output: The path to write, which ends in .h5, .hdf5 or .zarr.
         agent: In a multi-agent dataset, the one agent whose steps to take.
-        episodes: Keep only the episodes at these indices, given as a slice, a range or "A:B".
+        episodes: Keep only the episodes at these indices, given as a list, a slice, or text
+            such as "1,4,10:20".
         min_return: Keep only episodes with at least this return.
         max_return: Keep only episodes with at most this return.
         max_cost: Keep only episodes whose costs add up to at most this.

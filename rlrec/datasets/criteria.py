@@ -44,7 +44,7 @@ class Criteria:
         check_sample(self.sample, self.seed)
         for source in self.sources or ():
             whole_number(source, "--source", 0)
-        _span(self.episodes)
+        _spans(self.episodes)
 
     def as_options(self) -> Keywords:
         """Returns the criteria by their options' names, for a dataset's history."""
@@ -82,7 +82,11 @@ class Criteria:
         """Flags the episodes that match the range, sources, tasks, splits and conditions."""
         view = contents.view
         keep = np.zeros(len(view), bool)
-        keep[_span(self.episodes)] = True
+        for span in (spans := _spans(self.episodes)):
+            if isinstance(span, slice) or -len(view) <= span < len(view):
+                keep[span] = True
+            elif len(spans) > 1:  # or the others would hide that it is missing
+                raise UsageError(f"There is no episode {span}. {self._what_there_is(contents)}")
         if self.sources:
             if max(self.sources) >= (count := len(contents.manifest.sources)):
                 raise UsageError(
@@ -139,24 +143,29 @@ class Criteria:
 
 
 def span_text(episodes: object) -> str | None:
-    """Returns a slice, a range or an index as --episodes takes it, such as "0:100"."""
+    """Returns a slice, a range, an index or a list as --episodes takes it, such as "0:100"."""
+    if isinstance(episodes, list | tuple | np.ndarray) and np.size(episodes):
+        return ",".join(str(span_text(each)) for each in np.ravel(episodes))
     if isinstance(episodes, slice | range):
         parts = episodes.start, episodes.stop, episodes.step
         return ":".join("" if part is None else str(part) for part in parts)
     return None if episodes is None else str(episodes)
 
 
-def _span(text: str | None) -> slice:
+def _spans(text: str | None) -> list[int | slice]:
     """Parses the text of --episodes. None means all episodes."""
-    if text is None:
-        return slice(None)
-    if re.fullmatch(r"-?\d+", text):
-        return slice(int(text), int(text) + 1 or None)
-    if match := re.fullmatch(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*)?)?", text):
-        return slice(*(None if part is None else int(part) for part in match.groups()))
-    raise UsageError(
-        f"--episodes is a range as in Python, such as 0:100, 100: or ::2, not {text!r}."
-    )
+    spans: list[int | slice] = []
+    for part in map(str.strip, (":" if text is None else text).split(",")):
+        if re.fullmatch(r"-?\d+", part):
+            spans.append(int(part))
+        elif match := re.fullmatch(r"(-?\d+)?:(-?\d+)?(?::([1-9]\d*)?)?", part):
+            spans.append(slice(*(None if each is None else int(each) for each in match.groups())))
+        else:
+            raise UsageError(
+                "--episodes is a list such as 1,4,7, or a range as in Python, such as 0:100, 100: "
+                f"or ::2, not {text!r:.60}."
+            )
+    return spans
 
 
 def check_sample(sample: float | None, seed: int | None) -> None:

@@ -117,3 +117,13 @@ def test_what_a_dataset_cannot_tell(tmp_path):
         rlrec.select(vector, tmp_path / "out.h5", top=0.5)
     with pytest.raises(rlrec.RlrecError, match="does not tell success"):
         rlrec.select(vector, tmp_path / "out.h5", success=True)
+
+
+def test_a_list_of_episodes(tmp_path):
+    dataset = rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=10)
+    for given in ("7,1, 4,1", [1, 4, -3], np.array([1, 4, 7]), "1:5:3,7"):
+        chosen = rlrec.select(dataset, tmp_path / "b.h5", episodes=given, overwrite=True)
+        assert chosen.seeds.tolist() == dataset.seeds[[1, 4, 7]].tolist()
+    for given, message in (("1,10", "no episode 10"), ("1,,2", "a list such as"), ([], "a list")):
+        with pytest.raises(rlrec.UsageError, match=message):
+            rlrec.select(dataset, tmp_path / "c.h5", episodes=given)
