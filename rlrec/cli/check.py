@@ -68,7 +68,7 @@ def _inspect_text(summary: DatasetSummary | BatchSummary | Comparison) -> str:
     },
     groups={
         "What to show": "--episode --stats --cost-key --recipe",
-        "Files to write": "--html --video --card --fps --trust-code --env-arg --overwrite",
+        "Files to write": "--html --video --camera --card --fps --trust-code --env-arg --overwrite",
     },
 )
 @click.argument("datasets", metavar="IN...", nargs=-1, required=True)
@@ -83,6 +83,7 @@ def _inspect_text(summary: DatasetSummary | BatchSummary | Comparison) -> str:
 @click.option(
     "--video", metavar="FILE", help="Write the first episode, or --episode, as .mp4 or .gif."
 )
+@click.option("--camera", metavar="NAME", help="Show this camera in the video.")
 @click.option("--card", metavar="FILE", help="Write a dataset card for the Hugging Face Hub.")
 @click.option("--fps", type=float, metavar="N", help="Play the video at N frames a second.")
 @flags.trust_code

@@ -41,6 +41,7 @@ def inspect(
     cost_key: str | None = None,
     html: PathLike | None = None,
     video: PathLike | None = None,
+    camera: str | None = None,
     card: PathLike | None = None,
     fps: float | None = None,
     trust_code: bool = False,
@@ -60,6 +61,7 @@ def inspect(
             dataset was recorded with, or else "cost".
         html: The path of a report to write, as one web page.
         video: The path of an .mp4 or .gif to write, of `episode` or else the first episode.
+        camera: The stored camera to show in `video`, or else a MuJoCo camera to draw by replay.
         card: The path of a Markdown dataset card to write, for the Hugging Face Hub.
         fps: The video's frame rate. By default the simulation's rate, or else 30.
         trust_code: Whether rlrec may run the Python code that the dataset names, to rebuild its
@@ -79,6 +81,8 @@ def inspect(
         real_number(fps, "--fps", 0.01, 1000)
         if video is None:
             raise UsageError("--fps is the speed of a video. Add --video FILE.")
+    if camera is not None and not (video and camera):
+        raise UsageError("--camera NAME chooses what a video shows. Give a name, and --video FILE.")
     if others:
         if any(each is not None for each in (episode, video, card)):
             raise UsageError("--episode, --video and --card are for one dataset. Give only one.")
@@ -113,7 +117,7 @@ def inspect(
         add_reports(
             input_contents(opened, allow_incomplete=True), summary,
             stats=stats, html=html, video=video, card=card,
-            episode=index, fps=fps, trust=trust_for(contents, trust_code, env_args),
+            episode=index, camera=camera, fps=fps, trust=trust_for(contents, trust_code, env_args),
             overwrite=overwrite, progress=progress,
         )  # fmt: skip
         return summary

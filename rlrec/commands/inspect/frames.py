@@ -26,6 +26,10 @@ class Camera(NamedTuple):
     stacked: bool
     """Whether each row is a stack of recent frames, of which only the last is shown."""
 
+    def is_named(self, name: str) -> bool:
+        """Returns whether the name is the column's path, or the end of it."""
+        return f"/{self.path}".endswith(f"/{name}")
+
     def picture(self, row: np.ndarray) -> np.ndarray:
         """Returns one row as uint8 of shape (height, width, 3). Several planes lie side by side."""
         row = row[-1] if self.stacked and row.ndim > 2 else row

@@ -26,6 +26,7 @@ def add_reports(
     video: PathLike | None,
     card: PathLike | None,
     episode: int,
+    camera: str | None,
     fps: float | None,
     trust: Trust,
     overwrite: bool,
@@ -51,7 +52,7 @@ def add_reports(
             summary["card"] = {"path": str(card_output.name)}
         if video_output:
             file = f"{video_output.scratch}/video{video_output.name.suffix}"
-            frames, origin = write_video(contents, episode, file, fps, trust, progress)
+            frames, origin = write_video(contents, episode, camera, file, fps, trust, progress)
             video_output.building.receive(file)
             video_output.publish()
             summary["video"] = {

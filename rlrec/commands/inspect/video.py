@@ -13,6 +13,7 @@ from rlrec.base.errors import RlrecError, UsageError, WarnOnce, ignore
 from rlrec.base.generators import globals_restored
 from rlrec.base.optional import require
 from rlrec.base.types import Keywords, Progress
+from rlrec.base.wording import listed
 from rlrec.commands.inspect.frames import cameras
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.journal.segment import Segment
@@ -37,6 +38,7 @@ from rlrec.values.columns import (
     SEEDS,
     SOURCES,
     final_path,
+    paths_under,
 )
 from rlrec.values.schema import presence
 from rlrec.writing.encoder import Encoder
@@ -61,6 +63,7 @@ def check_video(place: Place) -> None:
 def write_video(
     contents: Contents,
     episode: int,
+    camera: str | None,
     file: str,
     fps: float | None,
     trust: Trust,
@@ -73,26 +76,28 @@ def write_video(
     total = int(contents.view.lengths[episode]) + 1
     row = contents.view.read_episodes(episode, episode + 1)
     source = contents.manifest.sources[row[SOURCES].values[0]]
-    if found := cameras(contents):
+    stored = cameras(contents)
+    if found := [each for each in stored if camera is None or each.is_named(camera)]:
         pictures = found[0].pictures(contents, episode)
         fps = fps or stored_frame_rate(source, trust) or _DEFAULT_FPS
         return _encode(pictures, file, fps, total, progress), found[0].path
+    lack = f"{contents.place} holds no frames"
+    if camera is not None:
+        others = listed(each.path.removeprefix(f"{OBSERVATIONS}/") for each in stored)
+        lack += f" of a camera {camera!r}" + (f" (it has {others})" if others else "")
     reason = why_not_rebuilt(source)
     if not reason and not presence(row[SEEDS])[0]:
         reason = "no seed is stored"
     if reason:
         raise RlrecError(
-            f"{contents.place} holds no frames, and its episodes cannot be replayed: {reason}. "
-            "Record with --pixels."
+            f"{lack}, and its episodes cannot be replayed: {reason}. Record with --pixels."
         )
     settings_of(source["recipe"], trust)  # raises if --trust-code or a credential is needed
     with globals_restored():
         try:
-            plan = _RenderingPlan(contents.select(np.array([episode])), trust, WarnOnce())
+            plan = _RenderingPlan(contents.select(np.array([episode])), trust, camera)
         except RlrecError as error:
-            raise RlrecError(
-                f"{contents.place} holds no frames, and its environment gives none. {error}"
-            ) from error
+            raise RlrecError(f"{lack}, and its environment gives none. {error}") from error
         with plan:
             plan.report_steps = lambda steps: progress("steps replayed", steps, total)
             segment, setup = plan.rerun(), plan.setups[0]
@@ -104,9 +109,14 @@ def write_video(
 class _RenderingPlan(RerunPlan):
     """The plan that runs one stored episode again, with rendering switched on."""
 
+    def __init__(self, contents: Contents, trust: Trust, camera: str | None) -> None:
+        self._camera = camera
+        super().__init__(contents, trust, WarnOnce())
+
     def changed(self, recorded: EnvSettings) -> EnvSettings:
-        """Returns the recorded environment settings, changed to render the default view."""
+        """Returns the recorded environment settings, changed to render one camera or view."""
         own_view: Keywords = {"pixels": True, "pixel_size": recorded.pixel_size}
+        own_view |= {"cameras": (self._camera,), "pixels": False} if self._camera else {}
         return replace(recorded, **NOT_RENDERED | own_view)
 
     def is_as_recorded(self, setup: int) -> bool:
@@ -153,7 +163,7 @@ class _RenderingPlan(RerunPlan):
 
 def _frames_of(rerun: View) -> Iterator[np.ndarray]:
     """Yields the rendered frames of a replayed episode, including its final one."""
-    path = f"{OBSERVATIONS}/pixels"
+    (path,) = paths_under(rerun.schema, f"{OBSERVATIONS}/pixels")
     for _, block in rerun.blocks([path, final_path(path)]):
         for column in block.values():
             yield from map(_rgb, column.values)

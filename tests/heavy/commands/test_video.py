@@ -88,3 +88,16 @@ def test_no_frames_to_be_had(tmp_path):
     with pytest.raises(rlrec.RlrecError, match="holds no frames"):
         rlrec.inspect(dataset, video=tmp_path / "v.mp4", trust_code=True)
     assert not list(tmp_path.glob("v.*"))
+
+
+def test_a_camera_is_the_stored_one_or_is_drawn_by_replay(tmp_path):
+    options = {"episodes": 1, "max_episode_steps": 2, "pixel_size": "32x32"}
+    both = rlrec.collect("Hopper-v5", tmp_path / "a.h5", cameras=["free", "track"], **options)
+    one = rlrec.collect("Hopper-v5", tmp_path / "b.h5", cameras="free", **options)
+    for dataset, origin in ((both, "observations/pixels/track"), (one, "replay")):
+        result = rlrec.inspect(dataset, video=tmp_path / "v.gif", camera="track", overwrite=True)
+        shown, stored = frames_of(tmp_path / "v.gif")[0, ::8, ::8], both[0].observations["pixels"]
+        assert result["video"]["from"] == origin
+        assert distance(shown, stored["track"][0]) < 2 < distance(shown, stored["free"][0])
+    with pytest.raises(rlrec.RlrecError, match=r"camera 'trak' \(it has pixels/free\).*track"):
+        rlrec.inspect(one, video=tmp_path / "w.gif", camera="trak")
