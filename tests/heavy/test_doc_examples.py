@@ -72,7 +72,7 @@ def save_a_dqn_as_the_zoo_does(root, game):
 
 def test_the_guide_to_a_world_model(tmp_path):
     save_a_dqn_as_the_zoo_does(tmp_path, "BreakoutNoFrameskip-v4")
-    assert "(16, 50, 64, 64, 3) (16, 50)" in run_page("guides/world-model", tmp_path)
+    assert "(16, 51, 64, 64, 3) (16, 50)" in run_page("guides/world-model", tmp_path)
     dataset = rlrec.open(tmp_path / "breakout.zarr")
     trained = rlrec.open(tmp_path / "trained.zarr")
     assert trained.observation_space == dataset.observation_space
