@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlrec.base.errors import UsageError, exits_as_errors, warn
+from rlrec.base.errors import UsageError, exits_as_errors
 from rlrec.base.types import PathLike, Progress, Spec, silent
-from rlrec.datasets.costs import with_costs
+from rlrec.datasets.costs import check_cost_keys
 from rlrec.datasets.dataset import Dataset, contents_of
 from rlrec.options.declare import options_of
 from rlrec.options.run import CollectOptions
@@ -211,8 +211,7 @@ def collect(
     else:
         run_collect(options, progress)
     contents = contents_of(output)
-    if cost_key and with_costs(contents) is None:
-        warn(f"{contents.place} has no costs, since no info {cost_key!r} was a number.")
+    check_cost_keys(contents)
     return Dataset(contents)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlrec.base.errors import UsageError, suggest
+from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.old_versions import has_unsummed_costs
@@ -63,6 +63,17 @@ def _path_of(contents: Contents, source: Source) -> str | None:
         paths.insert(0, f"{EXTRAS}/{asked}" if asked else _IMPORTED_COSTS)
     numbers = (path for path in paths if path in schema and not schema[path].is_text)
     return next((path for path in numbers if schema[path].shape in ((), (1,))), None)
+
+
+def check_cost_keys(contents: Contents) -> None:
+    """Raises if a source that has episodes was recorded with a --cost-key that gave no costs."""
+    for index, source in enumerate(contents.manifest.sources):
+        key = source["recipe"].get("cost_key")
+        if key and not _path_of(contents, source) and index in contents.view.column(SOURCES).values:
+            raise RlrecError(
+                f"{contents.place} is recorded, but has no costs, since no info {key!r} was a "
+                "number. Check --cost-key, and record it again with --overwrite."
+            )
 
 
 def episode_costs(contents: Contents) -> np.ndarray | None:

@@ -168,8 +168,10 @@ def test_a_step_without_a_cost_is_never_taken_for_a_safe_one(dataset, tmp_path):
         rlrec.collect(Walk, tmp_path / "c.h5", episodes=5, max_cost=9)
     with pytest.raises(rlrec.UsageError, match="no info 'cots'.*Did you mean cost"):
         rlrec.inspect(dataset, cost_key="cots")
-    with pytest.warns(rlrec.RlrecWarning, match="has no costs"):
-        rlrec.collect(InInfo, tmp_path / "d.h5", episodes=1, cost_key="cots")
+    for options in ({"cost_key": "cots"}, {"sources": [{}, {"cost_key": "cots"}]}):
+        with pytest.raises(rlrec.RlrecError, match="has no costs"):
+            rlrec.collect(InInfo, tmp_path / "d.h5", episodes=2, overwrite=True, **options)
+        assert len(rlrec.open(tmp_path / "d.h5")) == 2
     assert "costs is left out" in str(
         rlrec.export(both, tmp_path / "a.hdf5", format="d4rl")["notes"]
     )
