@@ -226,7 +226,7 @@ class Gap(TypedDict):
     episodes: int
     """The number of pairs, or without pairs that of the smaller dataset's episodes."""
     resets: int
-    """The same, with episodes that came from one reset counted once."""
+    """The number of independent pairs or episodes: those that came from one reset count once."""
     # Without pairs, the rest are None.
     wins: int | None
     losses: int | None

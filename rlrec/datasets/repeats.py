@@ -89,9 +89,9 @@ def _row_hashes(values: np.ndarray) -> np.ndarray:
 
 def likely_cause(contents: Contents, pair: tuple[int, int]) -> str:
     """Returns a sentence on why two episodes may be the same, and what to do about it."""
-    seeds = contents.view.select(np.array(pair)).column(SEEDS)
     if LEAD_INS in contents.view.schema:
         return "--start-from came round to the same start again. Add noise, or more starts."
+    seeds = contents.view.select(np.array(pair)).column(SEEDS)
     if seeds.mask is None and seeds.values[0] == seeds.values[1]:
         return (
             "They have the same seed. Give each job its own --seed, or divide a run with --shard."

@@ -41,9 +41,8 @@ class _StepOfSixValues:
 
     def __call__(self, action: Value, *others: Any, **options: Any) -> StepResult:
         result = type(self._env).step(self._env, action, *others, **options)
-        if (converted := with_cost_in_info(result)) is result and vars(self._env).get(
-            "step"
-        ) is self:
+        converted = with_cost_in_info(result)
+        if converted is result and vars(self._env).get("step") is self:
             del self._env.step
         return converted
 

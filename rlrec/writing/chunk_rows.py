@@ -9,7 +9,10 @@ from rlrec.values.columns import OBSERVATIONS, final_path, paths_under
 from rlrec.values.schema import step_paths
 
 MAX_GROWTH = 1.2
-"""By how much small chunks may enlarge the samples, with a margin below the promised quarter."""
+"""The most that a column's samples may take in small chunks, as a multiple of their size in large.
+
+The rest of the column can compress differently, and a dataset is to grow by a quarter at most.
+"""
 MIN_CHUNK_BYTES = 1 << 16
 """Below this, the fixed costs of each chunk slow down recording."""
 _INDEX_BYTES = 16

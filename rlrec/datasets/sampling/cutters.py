@@ -10,13 +10,12 @@ import numpy as np
 from rlrec.base.checks import real_number, whole_number
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.outcomes import Outcomes
-from rlrec.datasets.sampling.columns import Cut, Rows, SampledColumn
+from rlrec.datasets.sampling.columns import Cut, Rows, SampledColumn, presence_of
 from rlrec.datasets.sampling.draws import Drawn
 from rlrec.datasets.sampling.goals import Goals
 from rlrec.datasets.sampling.returns_to_go import RETURNS_TO_GO, with_returns_to_go
 from rlrec.datasets.sampling.steps import ACTED, END_FLAGS, Steps, rows_of_all
 from rlrec.values.columns import FINAL_OBSERVATIONS, REWARDS, paths_under
-from rlrec.values.schema import presence
 
 MAX_N_STEP, MAX_SPAN = 100_000, 1 << 24
 
@@ -41,9 +40,9 @@ class Cutter(ABC):
 def _lacks_final_observation(contents: Contents) -> np.ndarray:
     """Flags the episodes whose last step has no next observation, as in some imports."""
     view, path = contents.view, paths_under(contents.view.schema, FINAL_OBSERVATIONS)[0]
-    if contents.agents or not view.schema[path].masked:
+    if contents.agents or (flags := presence_of(view, path)) is None:
         return np.zeros(len(view), bool)
-    return ~np.concatenate([presence(block[path]) for _, block in view.blocks([path])])
+    return ~np.concatenate(list(flags.blocks()))
 
 
 def _steps_with_an_outcome(contents: Contents) -> np.ndarray:
@@ -89,7 +88,7 @@ class Transitions(Cutter):
     def prepare(self, steps: Steps, contents: Contents) -> Callable[[Drawn], Cut]:
         lengths, usable = contents.view.lengths, self.sample_counts(contents)
         ahead = np.arange(min(self.n_step, lengths.max()))
-        last_steps = lengths - _lacks_final_observation(contents)
+        last_steps = lengths - _lacks_final_observation(contents) if self.goals else lengths
         summed = functools.partial(_discounted_sum, self.discount)
 
         def cut(drawn: Drawn) -> Cut:

@@ -86,17 +86,13 @@ class Steps:
         self._infos: dict[str, Any] = {}
         for root in (LOG_PROBS, VALUES):
             self.outputs |= self._optional(root, root) if getattr(wanted, root) else {}
-        for group, root, keys in (
-            (self.outputs, EXTRAS, wanted.extras),
-            (self._infos, INFOS, wanted.infos),
-        ):
-            for key in keys:
-                paths = [
-                    f"{root}/{key}",
-                    *([f"{columns.RESET_INFOS}/{key}"] if root == INFOS else []),
-                ]
-                for name, column in self._optional(root, *paths).items():
-                    group.setdefault(name, {})[key] = column
+        for key in wanted.extras:
+            for name, column in self._optional(EXTRAS, f"{EXTRAS}/{key}").items():
+                self.outputs.setdefault(name, {})[key] = column
+        for key in wanted.infos:
+            paths = f"{INFOS}/{key}", f"{columns.RESET_INFOS}/{key}"
+            for name, column in self._optional(INFOS, *paths).items():
+                self._infos.setdefault(name, {})[key] = column
         self._tasks = None
         if columns.STEP_TASKS in view.schema:
             self._tasks = SampledColumn(with_every_task(view), columns.STEP_TASKS)

@@ -232,8 +232,7 @@ def _attributes(episode: EpisodeRows, recipe: Recipe) -> dict[str, object]:
     """Returns the HDF5 attributes of an episode: Minari's own, and those that rlrec adds."""
     row = episode.row
     attributes = {"id": episode.index, "total_steps": episode.length}
-    # Minari's readers reset one environment with the seed. That repeats neither a batched episode,
-    # nor one that began in the middle of another.
+    # Minari's readers reset one environment with the seed. That does not repeat a batched episode.
     if presence(row[SEEDS])[0] and not recipe.vector:
         attributes["seed"] = row[SEEDS].values[0]
     if NUMBERS in row and presence(row[NUMBERS])[0]:
