@@ -24,7 +24,7 @@ def with_costs(contents: Contents) -> View | None:
     """
     view = contents.view
     paths = [_path_of(contents, source) for source in contents.manifest.sources]
-    if not (stored := list(dict.fromkeys(filter(None, paths)))):
+    if not (stored := cost_paths(contents)):
         if contents.cost_key is not None:
             keys = [path.partition("/")[2] for path in paths_under(view.schema, INFOS)]
             raise UsageError(
@@ -45,6 +45,12 @@ def with_costs(contents: Contents) -> View | None:
         return Column(costs)
 
     return with_columns(view, {COSTS: Added(ColumnType("float64"), read)})
+
+
+def cost_paths(contents: Contents) -> list[str]:
+    """Returns the columns that have the costs of some source."""
+    paths = (_path_of(contents, source) for source in contents.manifest.sources)
+    return list(dict.fromkeys(filter(None, paths)))
 
 
 def _path_of(contents: Contents, source: Source) -> str | None:

@@ -172,6 +172,12 @@ class Episode:
         return None if index is None else (int(index), int(step))
 
     @property
+    def trimmed(self) -> tuple[int, int]:
+        """How many steps of the recorded episode were cut off before this one's, and after."""
+        start, end = map(self._episode_value, (columns.TRIMMED_AT_START, columns.TRIMMED_AT_END))
+        return int(start or 0), int(end or 0)
+
+    @property
     def seed(self) -> int | None:
         """The seed that `reset` was given, or None."""
         seed = self._episode_value(columns.SEEDS)
@@ -301,3 +307,11 @@ def episodes_between(contents: Contents, start: int, stop: int) -> Iterator[Epis
     bounds = (offsets - offsets[0]).tolist()
     for index, rows in zip(window.episodes, map(slice, bounds, bounds[1:])):
         yield Episode(window, index, rows)
+
+
+def steps_within(stretch: Episode, whole: Episode) -> range | None:
+    """Returns which steps of an episode a stretch has, or None if it is of another episode."""
+    if stretch._window.contents is not whole._window.contents or stretch.index != whole.index:
+        return None
+    first = stretch._steps.start - whole._steps.start
+    return range(first, first + len(stretch))

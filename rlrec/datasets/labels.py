@@ -4,16 +4,26 @@ A step has its episode's task, unless the step column `tasks` has another. Split
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from rlrec.base.keys import unescape
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.old_versions import ROBOMIMIC_MASKS, has_robomimic_masks
-from rlrec.datasets.overlay import Added, with_columns
+from rlrec.datasets.overlay import Added, constant, with_columns
 from rlrec.datasets.view import View
-from rlrec.values.columns import SPLITS, STEP_TASKS, TASKS, TEXT, Column, ColumnType, paths_under
+from rlrec.values.columns import (
+    SPLITS,
+    STEP_TASKS,
+    TASKS,
+    TEXT,
+    Column,
+    ColumnType,
+    paths_under,
+    text_array,
+    under_mask,
+)
 from rlrec.values.schema import presence
 
 
@@ -40,6 +50,19 @@ def with_every_task(view: View) -> View:
     """Returns the view with the task of every step in its column `tasks`."""
     every = Added(every_task_type(view), lambda start, stop: Column(step_tasks(view, start, stop)))
     return with_columns(view, {STEP_TASKS: every})
+
+
+def with_step_tasks(view: View, tasks_of: Callable[[int, int], np.ndarray]) -> View:
+    """Returns the view with new tasks, which `tasks_of` gives for a range of its rows."""
+    kind = every_task_type(view)._replace(masked=True)
+    firsts = text_array(tasks_of(row, row + 1)[0] for row in view.offsets[:-1].tolist())
+
+    def differing(start: int, stop: int) -> Column:
+        tasks = tasks_of(start, stop)
+        return under_mask(Column(tasks), tasks != firsts[view.episodes_at(np.arange(start, stop))])
+
+    of_episodes = constant(under_mask(Column(firsts), firsts != ""))
+    return with_columns(view, {TASKS: of_episodes, STEP_TASKS: Added(kind, differing)})
 
 
 def tasks_by_episode(view: View) -> Iterator[tuple[int, str]]:

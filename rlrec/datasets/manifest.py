@@ -19,6 +19,9 @@ from rlrec.values.types import Space
 FORMAT_VERSION = 3
 ATTRIBUTE = "rlrec"
 PADDED_ATTRIBUTE = "rlrec_padded"
+FPS = "fps"
+"""The key in `meta` of an imported dataset's frame rate."""
+FPS_RANGE = (0.01, 10_000)
 
 
 class Spaces(TypedDict):
@@ -88,6 +91,8 @@ class Source(TypedDict):
     """A mark on the sources that --allow-changes added, which sets them apart from the first."""
     transformed: NotRequired[list[str]]
     """The columns, or groups of them, that no longer hold what the recipe gives."""
+    every: NotRequired[int]
+    """N, if `transform --every` has kept only every Nth step."""
     relabelled: NotRequired[bool]
     """True if --expert-labels has put an expert's actions in place of those that were taken."""
     later_filters: NotRequired[list[str]]
@@ -226,6 +231,13 @@ class Manifest:
         if is_list_of_pairs(self.meta.get(PAIRS_KEY)):  # how JSON holds keys that are not text
             notes |= dict(notes.pop(PAIRS_KEY))
         return notes
+
+    @property
+    def noted_frame_rate(self) -> float | None:
+        """The frame rate in `meta`, which holds for all sources, or None."""
+        noted = self.meta.get(FPS)
+        is_rate = type(noted) in (int, float) and FPS_RANGE[0] <= self.meta[FPS] <= FPS_RANGE[1]
+        return noted if is_rate else None
 
     @property
     def failures(self) -> list[SkippedEpisode]:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from rlrec.datasets.table import Table
 from rlrec.datasets.view import View
 from rlrec.values.columns import Block, Column, ColumnType, is_episode_path
@@ -16,8 +18,13 @@ class Added(NamedTuple):
     """A function that returns the column's rows from a start up to a stop."""
 
 
+def constant(column: Column) -> Added:
+    """Returns an added column whose rows are all in memory."""
+    return Added(column.type(), lambda start, stop: column.rows(np.arange(start, stop)))
+
+
 def with_columns(view: View, added: Mapping[str, Added]) -> View:
-    """Returns the episodes of `view` with the `added` columns beside their own."""
+    """Returns the episodes of `view` with the `added` columns beside, or in place of, their own."""
     return View.over(_Overlay(view, dict(added)), view.lengths) if added else view
 
 

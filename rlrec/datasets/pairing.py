@@ -14,6 +14,7 @@ from rlrec.datasets.identity import environment_identity
 from rlrec.datasets.manifest import recipe_of_source
 from rlrec.datasets.outcomes import episodes_in_statistics
 from rlrec.datasets.provenance import canonical
+from rlrec.datasets.trims import trimmed_steps
 from rlrec.datasets.view import View
 from rlrec.options.declare import options_of
 from rlrec.options.recipe import Conditions
@@ -108,9 +109,9 @@ def _starts(contents: Contents, episodes: np.ndarray) -> dict[_Start, int]:
     """Returns the index of each of these episodes that has a seed, by its start."""
     view, (environments, seeds, options) = contents.view, _resets(contents)
     lead_ins = list(_lead_in_hashes(view)) or [b""] * len(view)
-    found, seen = {}, Counter[_Start]()
+    found, seen, trimmed = {}, Counter[_Start](), trimmed_steps(view)[0]
     for episode in episodes[presence(seeds)[episodes]].tolist():
-        own = options[episode], lead_ins[episode]
+        own = options[episode], lead_ins[episode], trimmed.item(episode)
         start = _Start(environments[episode], seeds.values.item(episode), own)
         found[start._replace(repeat=seen[start])] = episode
         seen[start] += 1

@@ -97,6 +97,8 @@ def why_not_rebuilt(source: Source) -> str | None:
         return "the simulator does not repeat its episodes"
     if "agent" in source:
         return "it holds the actions of only one of the agents"
+    if "every" in source:
+        return f"--every kept only one step in {source['every']}"
     if transformed(source, ACTIONS):
         return "a transform changed the actions"
     if source.get("relabelled"):
@@ -137,6 +139,12 @@ def distinct(values: Iterable[Item]) -> list[Item]:
     return list({canonical(value): value for value in values}.values())
 
 
+def rate_from_env(source: Source, trust: Trust) -> float | None:
+    """Builds a source's environment, and returns the frame rate of the steps that are stored."""
+    rate = frame_rate_from_env(source["recipe"], trust)
+    return rate and rate / source.get("every", 1)
+
+
 def stored_frame_rate(source: Source, trust: Trust) -> float | None:
     """Returns a source's frame rate, in steps per second, or None if it cannot be known.
 
@@ -145,6 +153,6 @@ def stored_frame_rate(source: Source, trust: Trust) -> float | None:
     if "fps" not in source or not has_doubtful_frame_rate(source):
         return source.get("fps")
     try:
-        return frame_rate_from_env(source["recipe"], trust)
+        return rate_from_env(source, trust)
     except Exception:  # the environment's own code may raise anything
         return None

@@ -129,6 +129,8 @@ def _transforms(source: Source, manifest: Manifest) -> list[_Change]:
         for entry in manifest.history
         if entry["command"] == "transform" and (name := entry["options"].get("map"))
     }
+    if "every" in source:
+        found.add(_Change(f"--every {source['every']}"))
     return sorted(found) or [_Change(transformer_of(source))]
 
 

@@ -155,6 +155,10 @@ class View:
             lengths=self.lengths[episodes],
         )
 
+    def stretches(self, starts: np.ndarray, stops: np.ndarray) -> "View":
+        """Returns some steps of each episode, with its episode columns as they are."""
+        return replace(self, origins=self.origins + starts, lengths=stops - starts)
+
     def with_schema(self, schema: Schema) -> "View":
         """Returns the same rows with fewer columns, or in other types that hold their values."""
         view = replace(self, schema=schema)

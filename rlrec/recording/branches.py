@@ -19,6 +19,7 @@ from rlrec.datasets.identity import environment_identity
 from rlrec.datasets.labels import step_tasks
 from rlrec.datasets.manifest import Source, Starts, build_seed_of, recipe_of_source
 from rlrec.datasets.provenance import canonical, specs_changing, why_not_rebuilt
+from rlrec.datasets.trims import trimmed_steps, untrimmed
 from rlrec.envs.lead_in import Leg, WatchedLegs
 from rlrec.envs.rebuild import Trust, trusted_settings
 from rlrec.filters.chain import FilterChain
@@ -55,6 +56,7 @@ class StartingPoints:
         self.sources, self.seeds = (view.column(each).values for each in (SOURCES, SEEDS))
         _check_replayable(self.contents, np.unique(self.sources).tolist())
         self.options = StoredOptions(view, trust)
+        self.untrimmed, self.trimmed_steps = untrimmed(self.contents), trimmed_steps(view)[0]
         self.environments = [canonical(environment_identity(s["recipe"])) for s in sources]
         """For each of the dataset's sources, text that is equal for equal environments."""
         self.is_random = start_step == RANDOM_STEP
@@ -128,7 +130,7 @@ class Branches:
     """The starts of one environment's episodes, which take its stored episodes in turn."""
 
     def __init__(self, points: StartingPoints, recipe: Recipe) -> None:
-        self._points, self._contents, self._recipe = points, points.contents, recipe
+        self._points, self._contents, self._recipe = points, points.untrimmed, recipe
         self._episodes = points.usable(points.episodes_for(recipe))
         count = len(points.usable(np.arange(total := len(points.steps))))
         first = points.contents.manifest.sources[points.sources[self._episodes[0]]]
@@ -148,7 +150,7 @@ class Branches:
         `spaces` are the environment's own. With `reseeds`, each branch gets a seed for the global
         generators, so that a policy which draws from them acts differently in each.
         """
-        points, view = self._points, self._contents.view
+        points, view = self._points, self._points.contents.view
         index = int(self._episodes[place % len(self._episodes)])
         step = int(rng.integers(view.lengths[index]) if points.is_random else points.steps[index])
         leg: Leg = {"actions": []}
@@ -159,7 +161,7 @@ class Branches:
         task = step_tasks(view, row, row + 1)[0] or None
         source = self._contents.manifest.sources[points.sources[index]]
         chain = _recorded_filters(source, spaces, points.trust)
-        for actions in self._actions(index, step, chain):
+        for actions in self._actions(index, points.trimmed_steps.item(index) + step, chain):
             legs = WatchedLegs([*(earlier.lead_in if earlier else ()), leg | {"actions": actions}])
             legs.watcher = _Arrival(self._contents, source, index, chain)
             given = dict(own or self._recipe.reset_options) | {LEAD_IN_OPTION: legs}

@@ -44,6 +44,14 @@ BRANCH_EPISODES, BRANCH_STEPS = f"{BRANCHES}/episode", f"{BRANCHES}/step"
 LEAD_INS = f"{BRANCHES}/lead_in"
 LEAD_IN_OPTION = "rlrec_lead_in"
 """The reset option that takes a row of `LEAD_INS`."""
+TRIMS = "episodes/trims"
+"""A group that says what was cut off a trimmed episode."""
+TRIMMED_AT_START, TRIMMED_AT_END = f"{TRIMS}/start", f"{TRIMS}/end"
+TRIMMED_STEPS = (TRIMMED_AT_START, TRIMMED_AT_END, f"{TRIMS}/merged_start", f"{TRIMS}/merged_end")
+"""How many steps were cut off each end, and how many of those left their outcome to a kept one."""
+TRIMMED_ACTIONS = f"{TRIMS}/actions"
+SPARE_ROW = f"{RESET_INFOS}/spare_row"
+"""The columns in which an import keeps a row that begins no step, as LIBERO's first action is."""
 SPLITS = "episodes/splits"
 """A group with a flag for each split. An absent row is that of an episode outside the split."""
 MINARI_OPTIONS = f"{RESET_INFOS}/minari_options"
@@ -55,7 +63,7 @@ STEP_ROOTS = (
 )  # fmt: skip
 EPISODE_ROOTS = (
     LENGTHS, SEEDS, RETURNS, FINAL_OBSERVATIONS, RESET_INFOS, RESET_OPTIONS, UNFINISHED, SOURCES,
-    NUMBERS, TASKS, FINAL_VALUES, SPLITS, BRANCHES,
+    NUMBERS, TASKS, FINAL_VALUES, SPLITS, BRANCHES, TRIMS,
 )  # fmt: skip
 TRANSITION_ROOTS = (
     OBSERVATIONS, ACTIONS, REWARDS, TERMINATEDS, TRUNCATEDS, AGENTS, LENGTHS, FINAL_OBSERVATIONS,

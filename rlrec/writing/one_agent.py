@@ -108,11 +108,10 @@ class _Lives:
         self._is_first = starts == whole.offsets[episodes]
         self._is_last = stops == whole.offsets[episodes + 1]
         view = whole.select(episodes).with_schema({p: whole.schema[p] for p in self._paths})
-        origins, lengths = view.origins + starts - whole.offsets[episodes], stops - starts
-        self.view = replace(view, origins=origins, lengths=lengths)
-        ones = np.ones_like(lengths)
-        self._rows_before = replace(view, origins=origins - 1, lengths=ones)
-        self._rows_after = replace(view, origins=origins + lengths, lengths=ones)
+        starts, stops = starts - whole.offsets[episodes], stops - whole.offsets[episodes]
+        self.view = view.stretches(starts, stops)
+        self._rows_before = view.stretches(starts - 1, starts)
+        self._rows_after = view.stretches(stops, stops + 1)
 
     def pieces(self) -> Iterator[EpisodeBlocks]:
         """Yields the agent's episodes in blocks, with the columns of a single-agent dataset."""

@@ -9,11 +9,12 @@ from rlrec.datasets.contents import Contents, manifest_for_view
 from rlrec.datasets.dimensions import measure
 from rlrec.datasets.manifest import Source, recipe_of_source, stored_spaces
 from rlrec.datasets.provenance import transformed
+from rlrec.datasets.trims import trimmed_steps
 from rlrec.filters.agents import agents_filtered_by, path_of_agents
 from rlrec.filters.chain import FilterChain, naming_the_filter
 from rlrec.filters.numeric import Normalize, normalize_spec
 from rlrec.filters.specs import ParsedFilter, is_user_filter, parse_filter
-from rlrec.values.columns import INFOS, OBSERVATIONS, REWARDS
+from rlrec.values.columns import ACTIONS, INFOS, OBSERVATIONS, REWARDS, SOURCES
 from rlrec.values.spaces import map_space
 from rlrec.writing.derive import pieces_of, through_sink
 
@@ -72,10 +73,15 @@ def _applied(contents: Contents, filters: list[Spec], scratch: str, progress: Pr
         return contents
     view = contents.view
     chain = FilterChain(filters, contents.observation_space, contents.action_space)
+    at_start, _, _, merged_at_end = trimmed_steps(view)
+    trimmed_sources = set(view.column(SOURCES).values[at_start + merged_at_end > 0].tolist())
     manifest = replace(
         manifest_for_view(contents.manifest, view),
         spaces=stored_spaces(chain.observation_space, chain.action_space),
-        sources=[_with_filters(source, chain) for source in contents.manifest.sources],
+        sources=[
+            _with_filters(source, chain, index in trimmed_sources)
+            for index, source in enumerate(contents.manifest.sources)
+        ],
         run=None,
     )
     made = through_sink(
@@ -88,14 +94,16 @@ def _applied(contents: Contents, filters: list[Spec], scratch: str, progress: Pr
     return replace(contents, view=made.view, manifest=made.manifest)
 
 
-def _with_filters(source: Source, chain: FilterChain) -> Source:
+def _with_filters(source: Source, chain: FilterChain, is_trimmed: bool) -> Source:
     """Returns a manifest's source entry with these filters noted, so that a replay applies them."""
     source = source | {"filter_hashes": [*source.get("filter_hashes", []), *chain.user_file_hashes]}
     for link in chain.links:
         changes = link.filter.changes
         # The recipe's filters get the environment's own values, and this one got transformed ones.
-        if transformed(source, *changes - {INFOS}):
-            source["transformed"] = sorted({*source["transformed"], *changes})
+        # They also get the steps that were cut off, which this one never saw.
+        misses_steps = is_trimmed and (link.filter.stateful or changes & {ACTIONS, REWARDS})
+        if misses_steps or transformed(source, *changes - {INFOS}):
+            source["transformed"] = sorted({*source.get("transformed", []), *changes})
             source["later_filters"] = [*source.get("later_filters", []), link.spec]
         else:
             filters = [*recipe_of_source(source).filters, link.spec]

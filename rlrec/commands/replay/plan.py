@@ -15,6 +15,7 @@ from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.manifest import HistoryEntry, Run, Source, recipe_of_source
 from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.provenance import transformed
+from rlrec.datasets.trims import stored_cuts, trimmed
 from rlrec.datasets.view import View
 from rlrec.envs.rebuild import Trust, settings_of
 from rlrec.options.recipe import NOT_RENDERED, REPLAY_CHANGES, EnvSettings, Recipe
@@ -37,6 +38,7 @@ from rlrec.values.columns import (
     SPLITS,
     STEP_TASKS,
     TASKS,
+    TRIMS,
     UNFINISHED,
     Block,
     Column,
@@ -161,8 +163,8 @@ class ReplayPlan(RerunPlan):
         return _WithStoredOutputs(self, scratch, emit, self._labels)
 
     def _labels(self, numbers: Sequence[int], episodes: Block) -> Block:
-        """Returns the stored numbers, tasks, `unfinished` flags and splits of these episodes."""
-        kept = paths_under(self.view.schema, NUMBERS, TASKS, UNFINISHED, SPLITS)
+        """Returns the stored numbers, tasks, `unfinished` flags, splits and trims of episodes."""
+        kept = paths_under(self.view.schema, NUMBERS, TASKS, UNFINISHED, SPLITS, TRIMS)
         unknown = Column(np.zeros(len(numbers), np.int64), np.zeros(len(numbers), bool))
         with self.reading:
             own = self.view.select(np.array(numbers)).read_episodes(0, len(numbers), kept)
@@ -205,17 +207,27 @@ class ReplayPlan(RerunPlan):
         return super().run() | {"replays": contents.digest, "input": history[-1]["fingerprint"]}
 
     def finished(self, contents: Contents) -> Contents:
-        """Returns the replayed dataset, with its history and the input's per-step tasks added."""
-        manifest = replace(contents.manifest, run=None, history=self._replayed.history)
-        if STEP_TASKS not in self.view.schema:
-            return replace(contents, manifest=manifest)
-        stored = replace(self.view, lengths=contents.view.lengths)  # a wrapper may end one early
-        tasks = Added(
-            stored.schema[STEP_TASKS],
-            lambda start, stop: stored.read_steps(start, stop, [STEP_TASKS])[STEP_TASKS],
+        """Returns the replayed dataset with its history, and with the input's tasks and trims."""
+        manifest, view = (
+            replace(contents.manifest, run=None, history=self._replayed.history),
+            contents.view,
         )
-        view = with_columns(contents.view, {STEP_TASKS: tasks})
-        return replace(contents, view=view, manifest=manifest)
+        if STEP_TASKS in self.view.schema:
+            stored = replace(self.view, lengths=view.lengths)  # a wrapper may end one early
+            tasks = Added(
+                stored.schema[STEP_TASKS],
+                lambda start, stop: stored.read_steps(start, stop, [STEP_TASKS])[STEP_TASKS],
+            )
+            view = with_columns(view, {STEP_TASKS: tasks})
+        contents = replace(contents, view=view, manifest=manifest)
+        if (cuts := stored_cuts(self.stored.view)) is None:
+            return contents
+        if (is_short := view.lengths <= cuts.starts).any():
+            raise UnresumableError(
+                f"Episode {is_short.argmax()} now ends before the step at which it was trimmed to "
+                "start. Leave out the wrapper that ends it."
+            )
+        return trimmed(contents, cuts.within(view.lengths))
 
 
 class _WithStoredOutputs(Segmenter):

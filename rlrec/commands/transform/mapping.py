@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from rlrec.base.tree import flatten
 from rlrec.base.types import Spec
 from rlrec.base.wording import counted, is_printable
 from rlrec.datasets.contents import Contents
-from rlrec.datasets.episode import Episode, episodes_between
+from rlrec.datasets.episode import Episode, episodes_between, steps_within
 from rlrec.datasets.view import BLOCK_BYTES
 from rlrec.values import columns
 from rlrec.values.columns import (
@@ -56,6 +56,9 @@ class Changes(NamedTuple):
     episodes: Block
 
 
+_NO_CHANGES = Changes((), {}, {})
+
+
 class ChangeReader:
     """Converts the dict that a user's `transform` function returns for an episode to `Changes`.
 
@@ -71,7 +74,8 @@ class ChangeReader:
         length = len(episode)
         if not isinstance(result, Mapping):
             raise RlrecError(
-                f"returned {show(result)}. Return a dict of columns, or None to drop the episode"
+                f"returned {show(result)}. Return a dict of columns, episode[a:b], a list of such "
+                "stretches, or None to drop the episode"
             )
         replaced, steps, episodes, finals = [], Block(), Block(), dict[str, Value]()
         for path, value in self._entries(result):
@@ -265,6 +269,26 @@ class Changed(NamedTuple):
 
     episodes: list[int]
     changes: Changes
+    stretches: list[list[range]]
+    """For each of the episodes, the steps of each new episode that it gives."""
+
+
+class _Result(NamedTuple):
+    """What the function asked for one episode."""
+
+    changes: Changes
+    stretches: list[range]
+
+
+def _stretches_in(result: object, episode: Episode) -> list[range] | None:
+    """Returns the steps of the stretches that a function gave, or None if it gave other things."""
+    given: list[Any] = list(result) if isinstance(result, list | tuple) else [result]
+    if not all(isinstance(each, Episode) for each in given):
+        return None
+    found = [steps_within(each, episode) for each in given]
+    if None in found:
+        raise RlrecError("returned steps of another episode. Return episode[a:b] of the given one")
+    return list(filter(None, found))
 
 
 class EpisodeMapper:
@@ -287,23 +311,24 @@ class EpisodeMapper:
 
     def __call__(self, episodes: range) -> Iterator[Changed]:
         """Yields the episodes' changes, joined while their new columns have the same shapes."""
-        waiting: dict[int, Changes] = {}
+        waiting: dict[int, _Result] = {}
         last_form, size = None, 0
         for episode in episodes_between(self._contents, episodes.start, episodes.stop):
-            if (changes := self._changes_of(episode)) is None:
+            changes, stretches = result = self._result_of(episode)
+            if not stretches:
                 continue
             columns = changes.steps | changes.episodes
             form = changes.replaced, [(p, c.values.shape[1:]) for p, c in columns.items()]
             if waiting and (form != last_form or size > BLOCK_BYTES):
                 yield _joined(waiting)
                 waiting, size = {}, 0
-            waiting[episode.index], last_form = changes, form
+            waiting[episode.index], last_form = result, form
             size += sum(each.values.nbytes for each in columns.values())
         if waiting:
             yield _joined(waiting)
 
-    def _changes_of(self, episode: Episode) -> Changes | None:
-        """Calls the function on an episode, and returns its changes, or None to drop it."""
+    def _result_of(self, episode: Episode) -> _Result:
+        """Calls the function on an episode, and returns its changes and the steps to keep."""
         function, where = self._function, f"Episode {episode.index}: {name_of(self._given)}"
         seed_globals(episode.index)
         try:
@@ -313,13 +338,16 @@ class EpisodeMapper:
                 f"{where} raised {describe_error(error)}. --debug shows where."
             ) from error
         try:
-            return None if result is None else self._reader.read(result, episode)
+            if (stretches := _stretches_in([] if result is None else result, episode)) is not None:
+                return _Result(_NO_CHANGES, stretches)
+            return _Result(self._reader.read(result, episode), [range(len(episode))])
         except RlrecError as error:
             raise RlrecError(f"{where} {error}.") from None
 
 
-def _joined(waiting: dict[int, Changes]) -> Changed:
+def _joined(waiting: dict[int, _Result]) -> Changed:
     """Concatenates the changes of several episodes, which are given by each episode's index."""
-    replaced, *blocks = zip(*waiting.values())
+    changes, stretches = zip(*waiting.values())
+    replaced, *blocks = zip(*changes)
     steps, episodes = (join_blocks(each) if each[0] else {} for each in blocks)
-    return Changed(list(waiting), Changes(replaced[0], steps, episodes))
+    return Changed(list(waiting), Changes(replaced[0], steps, episodes), list(stretches))

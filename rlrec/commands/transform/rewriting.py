@@ -1,6 +1,8 @@
 """Laying a transform's changes over the stored episodes, and working out the new spaces."""
 
+import array
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -14,7 +16,9 @@ from rlrec.base.loading import name_of
 from rlrec.base.types import Progress, Spec
 from rlrec.commands.transform.mapping import Changed, Changes, EpisodeMapper
 from rlrec.datasets.contents import Contents, manifest_for_view
+from rlrec.datasets.cuts import Cuts
 from rlrec.datasets.manifest import stored_spaces
+from rlrec.datasets.trims import trimmed
 from rlrec.datasets.view import View
 from rlrec.filters.chain import FilterChain
 from rlrec.recording.workers.mapping import in_processes
@@ -122,7 +126,12 @@ def mapped(
     spaces = manifest.spaces
     if paths_under(changed, OBSERVATIONS, ACTIONS):
         spaces = stored_spaces(*rewriter.spaces.of(made.view.schema))
-    return Contents(made.view, replace(made.manifest, spaces=spaces, sources=sources))
+    made = Contents(
+        made.view, replace(made.manifest, spaces=spaces, sources=sources), contents.place
+    )
+    cuts = Cuts.of(*np.array(rewriter.stretches, np.int64).reshape(-1, 3).T)
+    is_whole = np.array_equal(cuts.stops - cuts.starts, made.view.lengths)
+    return made if is_whole else trimmed(made, cuts)
 
 
 def _episode_ranges(view: View, processes: int) -> list[range]:
@@ -147,12 +156,18 @@ class _Rewriter:
         self._is_of_agents = bool(contents.agents)
         self.spaces = _NewSpaces(contents)
         self.changed: set[str] = set()
+        self.stretches = array.array("q")
+        """For each new episode, the index of a rewritten one, and a start and a stop in it."""
         self._first: tuple[int, dict[str, str]] | None = None
         """The index of the first kept episode, and its columns' shapes, which all must share."""
 
     def pieces(self, results: Iterable[Changed]) -> Iterator[EpisodeBlocks]:
         """Yields the blocks of the new dataset, with changed columns in place of the old ones."""
-        for episodes, changes in results:
+        indices = itertools.count()
+        for episodes, changes, stretches in results:
+            for of_episode, index in zip(stretches, indices):
+                for each in of_episode:
+                    self.stretches.extend((index, each.start, each.stop))
             gone = set(paths_under(self._view.schema, *changes.replaced))
             kept = {path: kind for path, kind in self._view.schema.items() if path not in gone}
             self._check(episodes[0], kept, changes)
@@ -171,8 +186,8 @@ class _Rewriter:
             self._progress("episodes transformed", episodes[-1] + 1, len(self._view))
         if self._first is None:
             raise RlrecError(
-                f"{self._name} returned None for every episode, which drops it. Return a dict of "
-                "columns, which may be empty."
+                f"{self._name} returned None for every episode, or no step of it, which drops it. "
+                "Return a dict of columns, which may be empty, or a stretch with some steps."
             )
 
     def _check(self, episode: int, kept: Schema, changes: Changes) -> None:

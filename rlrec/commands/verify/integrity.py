@@ -35,6 +35,8 @@ _SCALAR_DTYPES = {
     columns.BRANCH_EPISODES: "int64",
     columns.BRANCH_STEPS: "int64",
     columns.LEAD_INS: columns.JSON,
+    columns.TRIMMED_ACTIONS: columns.JSON,
+    **dict.fromkeys(columns.TRIMMED_STEPS, "int64"),
 }
 _OPTIONAL_COLUMNS = (
     columns.LOG_PROBS,
@@ -47,6 +49,8 @@ _OPTIONAL_COLUMNS = (
     columns.BRANCH_EPISODES,
     columns.BRANCH_STEPS,
     columns.LEAD_INS,
+    columns.TRIMMED_ACTIONS,
+    *columns.TRIMMED_STEPS,
 )
 _MAY_HAVE_ABSENT_ROWS = (
     *columns.FREE_ROOTS, *_OPTIONAL_COLUMNS, columns.REWARDS, columns.SEEDS,

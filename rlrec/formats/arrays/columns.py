@@ -10,7 +10,7 @@ from rlrec.formats.arrays.doubts import Doubts
 from rlrec.formats.arrays.ends import EndFinder, rows_misfit
 from rlrec.formats.arrays.markers import NO_STOPS, drop_lookalikes
 from rlrec.formats.arrays.ordering import put_in_order
-from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS, SPARE_ROW, STEP_TASK_NAMES
+from rlrec.formats.exchange import D4RL_NEXT_INFOS, NEXT_OBSERVATIONS, STEP_TASK_NAMES
 from rlrec.formats.importing import roles as role
 from rlrec.formats.importing.file import Array, ArrayFile, key_flag
 from rlrec.formats.importing.roles import Roles
@@ -25,6 +25,7 @@ from rlrec.values.columns import (
     OBSERVATIONS,
     RESET_INFOS,
     REWARDS,
+    SPARE_ROW,
     STEP_TASKS,
     TASKS,
     TERMINATEDS,
@@ -37,6 +38,7 @@ _POLICY_COLUMNS = (columns.LOG_PROBS, columns.VALUES)
 _OWN_EPISODE_ROOTS = (
     columns.SEEDS, columns.UNFINISHED, columns.SOURCES, RESET_INFOS, columns.RESET_OPTIONS,
     columns.NUMBERS, columns.TASKS, columns.FINAL_VALUES, columns.SPLITS, columns.BRANCHES,
+    columns.TRIMS,
 )  # fmt: skip
 
 

@@ -12,13 +12,13 @@ from rlrec.base.errors import DamagedError, RlrecError
 from rlrec.base.keys import escape
 from rlrec.base.tree import is_under
 from rlrec.base.wording import listed
-from rlrec.formats.exchange import D3RLPY_FINAL_ROWS, SPARE_ROW
+from rlrec.formats.exchange import D3RLPY_FINAL_ROWS
 from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.roles import role_named
 from rlrec.formats.importing.rows import Joined, Mapped, Rows
 from rlrec.formats.importing.source import warn_of_empty_episodes
-from rlrec.values.columns import ACTIONS, SPLITS, text_array
+from rlrec.values.columns import ACTIONS, SPARE_ROW, SPLITS, text_array
 
 ArraysOf = Callable[[int, str | None], Mapping[str, Array]]
 """Opens an episode's arrays by its index. Given an array's name too, it may open only that one."""

@@ -8,18 +8,16 @@ from rlrec.base.errors import RlrecError, describe_error
 from rlrec.base.optional import require
 from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
-from rlrec.datasets.manifest import PolicyEntry, Source
+from rlrec.datasets.manifest import FPS, PolicyEntry, Source
 from rlrec.datasets.old_versions import has_doubtful_frame_rate
-from rlrec.datasets.provenance import distinct, stored_frame_rate
-from rlrec.envs.rebuild import Trust, frame_rate_from_env
-from rlrec.formats.exchange import FPS
+from rlrec.datasets.provenance import distinct, rate_from_env, stored_frame_rate
+from rlrec.envs.rebuild import Trust
 from rlrec.formats.exporting import fit
 from rlrec.formats.exporting.features import ARRAY, OTHER, Feature, in_original_type
 from rlrec.formats.exporting.job import Job
 from rlrec.values.columns import REWARDS
 from rlrec.values.schema import presence
 
-FPS_RANGE = (0.01, 10_000)
 _FAST_PNG = 1
 
 
@@ -59,9 +57,7 @@ def kept_meta(job: Job) -> JsonObject:
 
 def _given_frame_rate(job: Job) -> float | None:
     """Returns the frame rate of --fps, or else of the dataset's `meta`, or else None."""
-    noted = job.contents.manifest.meta.get(FPS)
-    is_rate = noted and type(noted) in (int, float) and FPS_RANGE[0] <= noted <= FPS_RANGE[1]
-    return job.options.fps or (noted if is_rate else None)
+    return job.options.fps or job.contents.manifest.noted_frame_rate
 
 
 def _sources_without_policies(job: Job) -> list[Source]:
@@ -74,7 +70,7 @@ def _rate_of(source: Source, trust: Trust) -> float | None:
     """Returns the frame rate stored for a recording, or its environment's if that is in doubt."""
     if "fps" in source and not has_doubtful_frame_rate(source):
         return source["fps"]
-    return frame_rate_from_env(source["recipe"], trust)
+    return rate_from_env(source, trust)
 
 
 def reward_feature(job: Job, name: str) -> Feature | None:

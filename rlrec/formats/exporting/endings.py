@@ -1,6 +1,5 @@
 """Episodes that lack their final observation, for formats that cannot say so."""
 
-import functools
 from dataclasses import replace
 
 import numpy as np
@@ -8,16 +7,15 @@ import numpy as np
 from rlrec.base.errors import RlrecError
 from rlrec.base.wording import counted
 from rlrec.datasets.contents import manifest_for_view
+from rlrec.datasets.cuts import Cuts, cut
 from rlrec.datasets.outcomes import Outcomes
-from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.view import View
 from rlrec.formats.exporting.job import Job
 from rlrec.values import columns
-from rlrec.values.columns import OBSERVATIONS, REWARDS, Column, paths_under
+from rlrec.values.columns import paths_under
 from rlrec.values.schema import presence
 
 ALLOWING_FLAG = "--allow-missing-finals"
-_CHANGED_BY_A_CUT = (columns.LENGTHS, columns.RETURNS, columns.FINAL_OBSERVATIONS)
 
 
 def lacks_final(view: View) -> np.ndarray:
@@ -82,7 +80,8 @@ def settle_endings(
         )
     job.notes.append(f"{ALLOWING_FLAG} {' and '.join(changes)}.")
     if loses_last_step.any():
-        shortened = _shortened(view.select(kept), loses_last_step[kept])
+        stops = (view.lengths - loses_last_step)[kept]
+        shortened = cut(view, Cuts.of(kept, np.zeros_like(stops), stops), [])
         manifest = manifest_for_view(job.contents.manifest, shortened)
         job.contents = replace(job.contents, view=shortened, manifest=manifest)
 
@@ -92,34 +91,3 @@ def writing_of_zeros(episodes: int | np.integer) -> str:
     return (
         f"writes zeros as the final observation of {counted(int(episodes), 'terminated episode')}"
     )
-
-
-def _shortened(view: View, cut: np.ndarray) -> View:
-    """Returns the episodes of a view, less the last step of those marked in `cut`."""
-    rest, ones = replace(view, lengths=view.lengths - cut), np.ones_like(view.lengths)
-    last_steps = replace(view, origins=view.origins + view.lengths - 1, lengths=ones)
-    new_ends = rest.offsets[1:][cut] - 1
-
-    def truncateds(start: int, stop: int) -> Column:
-        column = rest.read_steps(start, stop, [columns.TRUNCATEDS])[columns.TRUNCATEDS]
-        column.values[new_ends[slice(*new_ends.searchsorted((start, stop)))] - start] = True
-        return column
-
-    def after_the_cut(path: str, start: int, stop: int) -> Column:
-        """Returns the lengths, the returns or a leaf of the final observations of some episodes."""
-        column, is_cut = rest.read_episodes(start, stop, [path])[path], cut[start:stop]
-        if path == columns.LENGTHS:
-            column.values[is_cut] -= 1
-        elif path == columns.RETURNS:
-            lost = last_steps.read_steps(start, stop, [REWARDS])[REWARDS]
-            column.values[is_cut] -= lost.values[is_cut]
-        else:
-            seen = OBSERVATIONS + path.removeprefix(columns.FINAL_OBSERVATIONS)
-            column.values[is_cut] = last_steps.read_steps(start, stop, [seen])[seen].values[is_cut]
-            return column._replace(mask=presence(column) | is_cut)
-        return column
-
-    added = {columns.TRUNCATEDS: Added(view.schema[columns.TRUNCATEDS], truncateds)}
-    for path in paths_under(view.schema, *_CHANGED_BY_A_CUT):
-        added[path] = Added(view.schema[path], functools.partial(after_the_cut, path))
-    return with_columns(rest, added)

@@ -8,12 +8,11 @@ import numpy as np
 from rlrec.datasets.overlay import Added, with_columns
 from rlrec.datasets.provenance import changes_to
 from rlrec.datasets.view import View
-from rlrec.formats.exchange import SPARE_ROW
 from rlrec.formats.exporting.aligned import conformed, own_path, reset_path
 from rlrec.formats.exporting.job import Job
 from rlrec.formats.exporting.reading import EpisodeRows
 from rlrec.values import columns
-from rlrec.values.columns import ACTIONS, REWARDS, Block, Column, paths_under
+from rlrec.values.columns import ACTIONS, REWARDS, SPARE_ROW, Block, Column, paths_under
 from rlrec.values.jsontext import from_json
 from rlrec.values.schema import merge_types, presence
 from rlrec.values.types import Value

@@ -9,9 +9,10 @@ import numpy as np
 
 from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
+from rlrec.datasets.manifest import FPS
 from rlrec.datasets.outcomes import Outcomes, is_true
 from rlrec.datasets.units import ELEMENT_NAMES
-from rlrec.formats.exchange import FPS, provenance_of_meta
+from rlrec.formats.exchange import provenance_of_meta
 from rlrec.formats.exporting import demonstrations, fit
 from rlrec.formats.exporting.aligned import own_path
 from rlrec.formats.exporting.features import (

@@ -15,9 +15,9 @@ from rlrec.base.optional import require
 from rlrec.base.plain import to_plain
 from rlrec.base.types import Json, JsonObject
 from rlrec.base.wording import counted, listed
+from rlrec.datasets.manifest import FPS
 from rlrec.datasets.units import ELEMENT_NAMES
 from rlrec.formats.containers.arrow_tables import parquet_batches
-from rlrec.formats.exchange import FPS
 from rlrec.formats.importing.file import Array
 from rlrec.formats.importing.source import Provenance, Request, filled_template
 from rlrec.formats.lerobot import layout

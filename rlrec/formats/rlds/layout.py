@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from rlrec.base.types import JsonObject
-from rlrec.formats.exchange import PROVENANCE, SPARE_ROW
+from rlrec.formats.exchange import PROVENANCE
 from rlrec.formats.rlds.features import Leaf
+from rlrec.values.columns import SPARE_ROW
 
 INFO, FEATURES, METADATA = "dataset_info.json", "features.json", "metadata.json"
 OWN_NOTES = f"{PROVENANCE}.json"

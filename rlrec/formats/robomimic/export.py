@@ -12,7 +12,7 @@ import numpy as np
 
 from rlrec.base.threads import in_threads
 from rlrec.datasets.manifest import recipe_of_source
-from rlrec.formats.exchange import PROVENANCE, SPARE_ROW, provenance_of_meta
+from rlrec.formats.exchange import PROVENANCE, provenance_of_meta
 from rlrec.formats.exporting import aligned, demonstrations, fit
 from rlrec.formats.exporting.endings import settle_if_any_final
 from rlrec.formats.exporting.features import (
@@ -44,7 +44,7 @@ from rlrec.stores import codecs
 from rlrec.stores.array_files import Pieces, new_hdf5, write_hdf5
 from rlrec.stores.hdf5 import write_chunk
 from rlrec.values import columns
-from rlrec.values.columns import REWARDS, paths_under
+from rlrec.values.columns import REWARDS, SPARE_ROW, paths_under
 from rlrec.values.jsontext import from_json
 
 _VALIDATION_SHARE = 0.1

@@ -16,10 +16,11 @@ from rlrec.base.errors import RlrecError, UsageError, warn
 from rlrec.base.plain import to_plain
 from rlrec.base.types import Json, JsonObject
 from rlrec.base.wording import listed
+from rlrec.datasets.manifest import FPS
 from rlrec.formats.arrays.import_ import imported_as_laid_out
 from rlrec.formats.containers.hdf5 import arrays_of_groups, arrays_of_hdf5, is_group
 from rlrec.formats.containers.per_episode import in_numeric_order, join
-from rlrec.formats.exchange import FPS, NEXT_OBSERVATIONS, PROVENANCE, SPARE_ROW
+from rlrec.formats.exchange import NEXT_OBSERVATIONS, PROVENANCE
 from rlrec.formats.importing import layouts
 from rlrec.formats.importing.file import Array, ArrayFile
 from rlrec.formats.importing.roles import DONES, role_named
@@ -30,7 +31,7 @@ from rlrec.formats.robomimic.layout import Original
 from rlrec.formats.table import AFTER
 from rlrec.stores.hdf5 import open_file
 from rlrec.values import columns
-from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, paths_under
+from rlrec.values.columns import ACTIONS, OBSERVATIONS, REWARDS, SPARE_ROW, paths_under
 
 FORMAT = "robomimic"
 

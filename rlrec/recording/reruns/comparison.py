@@ -8,10 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from rlrec.base.errors import RlrecError
+from rlrec.datasets.contents import Contents
+from rlrec.datasets.costs import cost_paths
+from rlrec.datasets.cuts import cut
 from rlrec.datasets.journal.segment import Segment
 from rlrec.datasets.journal.segment_table import view_of
 from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import transformed
+from rlrec.datasets.trims import stored_cuts, trimmed_steps
 from rlrec.datasets.view import View
 from rlrec.values import columns
 from rlrec.values.agents import STATE_INFO
@@ -47,18 +51,19 @@ class Comparison:
     """Compares episodes that were run again with the stored ones, and keeps the mismatches.
 
     The reruns arrive in segments, which are encoded groups of whole episodes. A rerun's episode
-    number is the stored episode's index in `view`, the stored dataset.
+    number is the stored episode's index in the stored dataset.
     """
 
     def __init__(
         self,
-        view: View,
+        stored: Contents,
         reading: contextlib.AbstractContextManager[object],
         source: Source,
         tolerance: float,
     ) -> None:
-        """`reading` is a lock on the view, which the step loop reads too."""
-        self._view, self._reading, self._tolerance = view, reading, tolerance
+        """`reading` is a lock on the dataset, which the step loop reads too."""
+        self._view = view = stored.view
+        self._reading, self._tolerance, self._cost_paths = reading, tolerance, cost_paths(stored)
         finals = map(columns.final_path, transformed(source, columns.OBSERVATIONS))
         self._unchecked = [*source.get("transformed", []), *finals, columns.MINARI_OPTIONS]
         if not recipe_of_source(source).infos:
@@ -73,7 +78,10 @@ class Comparison:
 
     def add(self, segment: Segment) -> None:
         with segment.payload, self._reading:
-            self._compare(np.array(segment.header["numbers"]), view_of(segment))
+            episodes, rerun = np.array(segment.header["numbers"]), view_of(segment)
+            if cuts := stored_cuts(self._view.select(episodes)):
+                rerun = cut(rerun, cuts.within(rerun.lengths), self._cost_paths)
+            self._compare(episodes, rerun)
 
     def _compare(self, episodes: np.ndarray, rerun: View) -> None:
         """Compares many episodes at once and, if any differs, each of them alone."""
@@ -97,7 +105,8 @@ class Comparison:
         paths = [self._comparable_paths(each, _OF_STEPS) for each in (stored, rerun)]
         size = min(stored.block_rows(paths[0]), rerun.block_rows(paths[1]))
         was_cut, is_cut = (each.column(columns.UNFINISHED).values for each in (stored, rerun))
-        may_be_cut = was_cut | self._may_be_cut_anywhere
+        _, at_end, _, merged_at_end = trimmed_steps(whole)
+        may_be_cut = was_cut | (at_end > merged_at_end) | self._may_be_cut_anywhere
         for start in range(0, rerun.steps, size):
             stop = min(start + size, rerun.steps)
             old = stored.read_steps(start, stop, paths[0])

@@ -36,7 +36,7 @@ class RerunLoop(Loop):
         super().__init__()
         self._plan, self._encoder = plan, encoder
         self.comparisons = {
-            index: Comparison(plan.view, plan.reading, source, tolerance)
+            index: Comparison(plan.stored, plan.reading, source, tolerance)
             for index, source in enumerate(plan.recorded)
             if plan.is_as_recorded(index)
         }

@@ -12,6 +12,7 @@ from rlrec.base.plain import to_plain
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.manifest import Source, build_seed_of, recipe_of_source
 from rlrec.datasets.provenance import canonical, specs_changing
+from rlrec.datasets.trims import untrimmed
 from rlrec.envs.rebuild import Trust, one_at_a_time, settings_of, trusted_settings
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import EnvSettings, Recipe
@@ -61,7 +62,9 @@ class RerunPlan(RunPlan):
         notify: Notify,
         options: CollectOptions | None = None,
     ) -> None:
-        self.contents, self.trust, self.view = contents, trust, contents.view
+        self.stored, self.contents = contents, untrimmed(contents)
+        """The episodes as they are stored, and as they must be run: each from its reset on."""
+        self.trust, self.view = trust, self.contents.view
         self.reading = threading.RLock()
         """A lock on the view, which the step loop and the packing thread both read."""
         self.seeds, self._sources = (self.view.column(path).values for path in (SEEDS, SOURCES))
