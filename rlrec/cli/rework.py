@@ -122,13 +122,17 @@ def select(**options: Any) -> DatasetSummary:
         "Relabel each episode with a function of yours": (
             "rlrec transform random.h5 --map relabel.py:sparse -o sparse.h5"
         ),
+        "Cut off idle starts and ends, and halve the frame rate": (
+            "rlrec transform random.h5 --trim-idle --every 2 -o brisk.h5"
+        ),
         "Add a note without changing the episodes": (
             "rlrec transform random.h5 --meta license=mit -o licensed.h5"
         ),
     },
     groups={
         "What to change": (
-            "--expert-labels --agent --map --filter --meta --workers --allow-incomplete"
+            "--expert-labels --agent --map --trim-idle --every --filter --meta "
+            "--workers --allow-incomplete"
         ),
         "Output": "--output --compression --overwrite",
     },
@@ -136,6 +140,15 @@ def select(**options: Any) -> DatasetSummary:
 @flags.inputs
 @flags.output
 @click.option("--map", metavar="SPEC", help="Call the function file.py:name on each episode.")
+@click.option(
+    "--trim-idle", is_flag=True, help="Cut off the steps at each end in which nothing moves."
+)
+@click.option(
+    "--every",
+    type=int,
+    metavar="N",
+    help="Keep every Nth step, sum the rewards and lower the frame rate.",
+)
 @flags.of_collect("filters", "meta")
 @click.option("--workers", metavar="N|auto", help="Call the function in N processes.")
 @flags.agent
@@ -143,9 +156,10 @@ def select(**options: Any) -> DatasetSummary:
 @flags.allow_incomplete
 @printed_as(written_text)
 def transform(**options: Any) -> DatasetSummary:
-    """Replace or add columns with a function of yours, or change the notes.
+    """Change columns with a function of yours, cut episodes, or change the notes.
 
-    The function returns a dict of columns, such as {"rewards": ...}, or None to drop the episode.
+    The function returns a dict of columns, such as {"rewards": ...}, a stretch episode[a:b], a list
+    of stretches, or None to drop the episode.
     """
     return summary_of(rlrec.transform(**flags.parse(options, "meta", "workers")))
 

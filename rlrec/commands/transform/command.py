@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rlrec.base.checks import as_tuple, check_flags
+from rlrec.base.checks import as_tuple, check_flags, whole_number
 from rlrec.base.errors import UsageError, exits_as_errors
 from rlrec.base.loading import file_of, hash_file, hash_source, name_of
 from rlrec.base.plain import to_plain
@@ -14,6 +14,7 @@ from rlrec.datasets.contents import load
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.provenance import history_after
 from rlrec.datasets.relabelling import with_expert_labels
+from rlrec.datasets.timing import with_every, without_idle_ends
 from rlrec.options.run import Scale
 from rlrec.stores.kinds import choose_compression, kind_of, place_of
 from rlrec.writing.derive import without_unused_sources, write_derived
@@ -31,6 +32,8 @@ def transform(
     expert_labels: bool = False,
     agent: str | int | None = None,
     map: Spec = None,
+    trim_idle: bool = False,
+    every: int | None = None,
     filters: Sequence[Spec] = (),
     meta: Mapping[str, Any] | None = None,
     workers: int | str | None = None,
@@ -39,9 +42,9 @@ def transform(
     allow_incomplete: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """Writes a copy of a dataset with columns that your function changes, or with other notes.
+    """Writes a copy of a dataset with other columns, fewer steps, or other notes.
 
-    `expert_labels` applies first, then `agent`, then `map`, and then `filters`.
+    `expert_labels` applies first, and then `agent`, `map`, `trim_idle`, `every` and `filters`.
 
     Args:
         dataset: A path, a folder or glob of datasets, a `Dataset`, or a list of those.
@@ -50,7 +53,10 @@ def transform(
             were taken, in the steps that have them.
         agent: In a multi-agent dataset, the one agent whose steps to take.
         map: A function, or its "file.py:name", that takes an `Episode` and returns a dict of the
-            columns to replace or add, or None to drop the episode.
+            columns to replace or add, a stretch `episode[a:b]`, a list of stretches, or None to
+            drop the episode.
+        trim_idle: Whether to cut off the steps at each end of an episode in which nothing moves.
+        every: Keep only every Nth step, with the summed rewards and a lower frame rate.
         filters: Changes to what is stored, in order: names such as "resize:64", or your own
             functions or `Filter`s.
         meta: Notes to add or replace. A value of None removes that note.
@@ -64,11 +70,17 @@ def transform(
     Returns:
         The new dataset.
     """
-    check_flags(overwrite=overwrite, expert_labels=expert_labels)
+    check_flags(overwrite=overwrite, expert_labels=expert_labels, trim_idle=trim_idle)
+    every = None if every is None else whole_number(every, "--every", 2)
     filters, processes = as_tuple(filters), Scale(workers=workers).processes
-    keeps_rows = map is None and not filters and agent is None and not expert_labels
+    keeps_rows = (
+        map is None and agent is None and not (filters or expert_labels or trim_idle or every)
+    )
     if keeps_rows and not meta:
-        raise UsageError("Say what to change, with --map, --filter, --expert-labels or --meta.")
+        raise UsageError(
+            "Say what to change, with --map, --trim-idle, --every, --filter, --expert-labels or "
+            "--meta."
+        )
     if not isinstance(meta, Mapping | None):
         raise UsageError(f"meta is a dict, not {meta!r:.60}.")
     given = input_contents(dataset, allow_incomplete)
@@ -102,6 +114,7 @@ def transform(
             "meta": dict(meta) if meta else None,
         }
         options |= {"agent": agent, "expert_labels": expert_labels or None}
+        options |= {"trim_idle": trim_idle or None, "every": every}
         history = history_after("transform", [given], options)
         contents = with_expert_labels(contents) if expert_labels else contents
         contents = as_one_agent(contents, agent, target.scratch, progress)
@@ -111,5 +124,7 @@ def transform(
             file = file_of(map) if isinstance(map, str) else None
             if script_hash := hash_file(file) if file else hash_source(map):
                 history[-1]["script_hash"] = script_hash
+        contents = without_idle_ends(contents, progress) if trim_idle else contents
+        contents = with_every(contents, every) if every else contents
         contents = filtered(contents, filters, target.scratch, progress)
         return write_derived(contents, history, target, compression, progress)
