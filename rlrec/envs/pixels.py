@@ -39,6 +39,11 @@ def rendering_arguments(found: FoundEnv, given: Mapping[str, Any]) -> Keywords:
     return {**given, "render_mode": "rgb_array"} if takes_mode else dict(given)
 
 
+def as_rgb(frame: np.ndarray) -> np.ndarray:
+    """Converts a grey, RGB or RGBA frame to RGB."""
+    return np.broadcast_to(np.atleast_3d(frame)[..., :3], (*frame.shape[:2], 3))
+
+
 class AddFrames(RebuildableWrapper, gymnasium.ObservationWrapper[Any, Any, Any]):
     """Makes each observation a dict of the environment's own, as `state`, and rendered frames."""
 

@@ -19,6 +19,8 @@ from rlrec.values.types import Env
 
 _OWN_GENERATOR = ("gymnasium.envs.", "ale_py.")
 _SET_UP_AT_RESET = ("gym_pusht.", "gym_aloha.", "rlrec.envs.aloha", "rlrec.envs.robosuite_tasks")
+DEFAULT_FPS = 30.0
+"""The rate at which to show an environment that has no frame rate."""
 _ATARI_FRAME_RATE = 60
 _REPEATS = {
     "ActionRepeat": "times",

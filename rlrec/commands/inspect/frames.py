@@ -46,12 +46,19 @@ class Camera(NamedTuple):
             low, high = values.min(), values.max()
         return np.clip((values - low) * 255 / (high - low or 1), 0, 255).round().astype(np.uint8)
 
-    def pictures(self, contents: Contents, episode: int) -> Iterator[np.ndarray]:
-        """Yields the picture of each step of an episode, and of its final observation."""
+    def pictures(
+        self, contents: Contents, episode: int, steps: range | None = None
+    ) -> Iterator[np.ndarray]:
+        """Yields the pictures of an episode's steps. The one after its last is the final one."""
         view = contents.view
         start, stop = view.offsets[episode : episode + 2].tolist()
-        for _, block in view.step_blocks([self.path], start, stop):
+        steps = range(stop - start + 1) if steps is None else steps
+        for _, block in view.step_blocks(
+            [self.path], start + steps.start, min(start + steps.stop, stop)
+        ):
             yield from map(self.picture, block[self.path].values)
+        if stop - start not in steps:
+            return
         (final,) = view.read_episodes(episode, episode + 1, [final_path(self.path)]).values()
         if presence(final)[0]:
             yield self.picture(final.values[0])

@@ -101,3 +101,12 @@ def test_a_camera_is_the_stored_one_or_is_drawn_by_replay(tmp_path):
         assert distance(shown, stored["track"][0]) < 2 < distance(shown, stored["free"][0])
     with pytest.raises(rlrec.RlrecError, match=r"camera 'trak' \(it has pixels/free\).*track"):
         rlrec.inspect(one, video=tmp_path / "w.gif", camera="trak")
+
+
+def test_a_trimmed_episode_is_drawn_from_its_own_first_step(tmp_path):
+    whole = rlrec.collect("Pendulum-v1", tmp_path / "p.h5", episodes=1, max_episode_steps=12)
+    cut = rlrec.transform(whole, tmp_path / "cut.h5", map=lambda episode: episode[5:9])
+    for dataset, name in ((whole, "whole.gif"), (cut, "cut.gif")):
+        rlrec.inspect(dataset, video=tmp_path / name)
+    shown = frames_of(tmp_path / "cut.gif")
+    np.testing.assert_array_equal(shown, frames_of(tmp_path / "whole.gif")[5:10])
