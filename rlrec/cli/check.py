@@ -20,6 +20,7 @@ from rlrec.cli.summary import (
     dataset_text,
     difference_text,
     episode_text,
+    quality_table,
     statistics_table,
 )
 from rlrec.cli.text import MAX_ROWS, Row, more_in_json, table
@@ -47,6 +48,8 @@ def _inspect_text(summary: DatasetSummary | BatchSummary | Comparison) -> str:
     sections = [episode_text(summary["episode"]) if "episode" in summary else dataset_text(summary)]
     if "stats" in summary:
         sections.append(statistics_table(summary["stats"]))
+    if quality := summary.get("quality"):
+        sections.append(quality_table(quality))
     if html := summary.get("html"):
         sections.append(f"Wrote {html['path']}, with {counted(len(html['warnings']), 'warning')}.")
     if video := summary.get("video"):
@@ -67,7 +70,7 @@ def _inspect_text(summary: DatasetSummary | BatchSummary | Comparison) -> str:
         "Write a card for the Hugging Face Hub": "rlrec inspect good.h5 --card README.md",
     },
     groups={
-        "What to show": "--episode --stats --cost-key --recipe",
+        "What to show": "--episode --stats --quality --cost-key --recipe",
         "Files to write": "--html --video --camera --card --fps --trust-code --env-arg --overwrite",
     },
 )
@@ -77,6 +80,9 @@ def _inspect_text(summary: DatasetSummary | BatchSummary | Comparison) -> str:
     "--stats",
     is_flag=True,
     help="Add the mean, standard deviation, range, and 1% and 99% quantiles of each dimension.",
+)
+@click.option(
+    "--quality", is_flag=True, help="Score each episode, and list the worst by each score."
 )
 @flags.cost_key
 @click.option("--html", metavar="FILE", help="Write a report as one self-contained web page.")
@@ -100,6 +106,8 @@ def inspect(
     """
     if recipe and len(datasets) > 1:
         raise UsageError("--recipe is for one dataset. `rlrec diff` compares two recipes.")
+    if not options["quality"] and click.get_current_context().params["as_json"]:
+        options["quality"] = None  # JSON has the scores whenever they are quick to work out
     summary = rlrec.inspect(*datasets, **flags.parse(options, "env_args"))
     if recipe:
         text = rlrec.recipe_of(datasets[0])

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import rlrec
 from rlrec.base.types import Json
@@ -22,13 +23,14 @@ if TYPE_CHECKING:
         DatasetSummary,
         Difference,
         EpisodeSummary,
+        QualityScores,
         SourceSummary,
         TaskSummary,
     )
     from rlrec.datasets.manifest import Source
     from rlrec.options.stored import StoredRecipe
 
-_BAR_WIDTH, _SHARE_WIDTH = 40, 12
+_BAR_WIDTH, _SHARE_WIDTH, _WORST_LISTED = 40, 12, 5
 _NORMALIZE_NUMBERS = re.compile(r"((?:mean|std)=)\[[][\d.,e+-]*\]")
 _ANOMALIES = {"nan": "with NaN", "out_of_bounds": "out of bounds"}
 
@@ -260,6 +262,20 @@ def _histogram_table(edges: list[float], counts: list[int]) -> str:
         bar = "#" * math.ceil(count * _BAR_WIDTH / max(counts))
         rows.append((number(low), number(high), f"{count:,}", bar))
     return table(rows, right=(0, 1, 2))
+
+
+def quality_table(quality: QualityScores) -> str:
+    """Formats the episodes that each quality score finds worst, with their scores."""
+    rows: list[Row] = [("score", "worst episodes")]
+    for name, scores in cast(Mapping[str, Sequence[float | None]], quality).items():
+        known = [(index, score) for index, score in enumerate(scores) if score is not None]
+        if name == "duplicate_of":
+            text = listed((f"{index} (like {other})" for index, other in known), _WORST_LISTED)
+        else:
+            worst = heapq.nlargest(_WORST_LISTED, known, key=lambda each: abs(each[1]))
+            text = ", ".join(f"{index} ({score:.2f})" for index, score in worst if score)
+        rows.append((name, text or ("none" if known or name == "duplicate_of" else "not defined")))
+    return table(rows)
 
 
 def comparison_text(comparison: Comparison) -> str:

@@ -119,6 +119,17 @@ class ColumnStatistics(Statistics):
     """The 1% and 99% quantiles."""
 
 
+class QualityScores(TypedDict):
+    """The quality scores, each as a list by episode. None stands for one that an episode lacks."""
+
+    idle: list[float | None]
+    jerk: list[float | None]
+    saturated: list[float | None]
+    unusual_length: list[float | None]
+    unusual_return: list[float | None]
+    duplicate_of: list[int | None]
+
+
 class HtmlSummary(TypedDict):
     path: str
     warnings: list[str]
@@ -159,6 +170,8 @@ class DatasetSummary(Scores):
     anomalies: dict[str, dict[str, int]]
     meta: JsonObject
     history: list[HistoryEntry]
+    quality: NotRequired[QualityScores]
+    """Only `inspect` gives these, and for a large dataset only if they are asked for."""
     # Each key below is present only if `inspect` got the option of that name.
     episode: NotRequired[EpisodeSummary]
     stats: NotRequired[dict[str, ColumnStatistics]]

@@ -14,6 +14,7 @@ from rlrec.datasets.identity import environment_identity
 from rlrec.datasets.manifest import recipe_of_source
 from rlrec.datasets.outcomes import episodes_in_statistics
 from rlrec.datasets.provenance import canonical
+from rlrec.datasets.quality import QualityLimits
 from rlrec.datasets.trims import trimmed_steps
 from rlrec.datasets.view import View
 from rlrec.options.declare import options_of
@@ -134,7 +135,7 @@ def how_chosen(contents: Contents) -> str | None:
         return f"the conditions kept {share:.1%} of {counted(attempts, 'attempt')}"
     selections = [each for each in manifest.history if each["command"] == "select"]
     for entry in reversed(selections):
-        if entry["options"].keys() & {*conditions, "top"}:
+        if entry["options"].keys() & {*conditions, "top", "marks", *QualityLimits.__annotations__}:
             given = sum(each["episodes"] for each in entry["inputs"])
             is_last = entry is manifest.history[-1]
             part = f"{len(contents.view) / given:.1%}" if is_last else "some"

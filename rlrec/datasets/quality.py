@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.checks import check_flags, real_number
+from rlrec.base.checks import real_number
 from rlrec.base.errors import RlrecError
 from rlrec.base.types import Progress, silent
 from rlrec.datasets.contents import Contents
@@ -18,8 +18,8 @@ from rlrec.values.columns import ACTIONS, RETURNS, SOURCES, TASKS, paths_under
 from rlrec.values.spaces import leaves
 
 NEAR_A_BOUND = 0.005
-"""An action is saturated within this share of its range from a bound."""
-NEAR_DUPLICATE = 0.01
+"""An action is saturated within this share of its range from a bound, which tanh never reaches."""
+NEAR_DUPLICATE = 0.02
 """Near-duplicates differ by less than this share of the ranges, as a root mean square."""
 _LIKE_LENGTH = 0.1
 _OUTLINE_STEPS, _OUTLINE_SIZE = 16, 48
@@ -112,8 +112,9 @@ def _action_bounds(contents: Contents, motion: Motion) -> tuple[np.ndarray, np.n
 
 def _outlines(episodes: View, vectors: np.ndarray) -> np.ndarray:
     """Returns a short vector for each episode, whose distances are those of evenly spaced steps."""
-    places = np.linspace(0, episodes.lengths - 1, _OUTLINE_STEPS, axis=1).round().astype(int)
-    points = vectors[episodes.offsets[:-1, None] + places].reshape(len(episodes), -1)
+    places = np.linspace(episodes.offsets[:-1], episodes.offsets[1:] - 1, _OUTLINE_STEPS, axis=1)
+    before, after = vectors[np.floor(places).astype(int)], vectors[np.ceil(places).astype(int)]
+    points = (before + (after - before) * (places % 1)[..., None]).reshape(len(episodes), -1)
     weights = fixed_weights(points.shape[1], _OUTLINE_SIZE)
     return np.asarray(points.clip(-1e3, 1e3) @ weights / math.sqrt(weights.size))
 
@@ -176,7 +177,6 @@ class QualityLimits:
     drop_duplicates: bool | None
 
     def __post_init__(self) -> None:
-        check_flags(drop_duplicates=self.drop_duplicates or False)
         for flag, limit, most in (
             ("--max-idle", self.max_idle, 1),
             ("--max-jerk", self.max_jerk, math.inf),
@@ -186,10 +186,14 @@ class QualityLimits:
             if limit is not None:
                 real_number(limit, flag, 0, most)
 
+    @property
+    def are_set(self) -> bool:
+        return any(each is not None for each in vars(self).values())
+
     def met_by(self, contents: Contents, progress: Progress) -> np.ndarray:
         """Flags the episodes that have no score above its limit."""
         keep = np.ones(len(contents.view), bool)
-        if all(each is None for each in vars(self).values()):
+        if not self.are_set:
             return keep
         scores = quality_of(contents, progress)
         unusual = np.fmax(np.abs(scores.unusual_length), np.abs(scores.unusual_return))

@@ -1,5 +1,6 @@
 """The function `inspect`, and its description of a single episode."""
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
@@ -8,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from rlrec.base.checks import check_flags, real_number
-from rlrec.base.errors import UsageError, exits_as_errors
+from rlrec.base.errors import DamagedError, UsageError, exits_as_errors
 from rlrec.base.tree import map_leaves
 from rlrec.base.types import Json, PathLike, Progress, silent
-from rlrec.commands.inspect.summary import strict_json, summarise
+from rlrec.commands.inspect.summary import is_quick_to_score, quality_scores, strict_json, summarise
 from rlrec.commands.pad.files import describe_batch
 from rlrec.commands.results import (
     BatchSummary,
@@ -38,6 +39,7 @@ def inspect(
     *others: Input,
     episode: int | None = None,
     stats: bool = False,
+    quality: bool | None = None,
     cost_key: str | None = None,
     html: PathLike | None = None,
     video: PathLike | None = None,
@@ -57,6 +59,8 @@ def inspect(
         episode: The index of an episode whose first and last steps to add, and to show in `video`.
         stats: Whether to add the mean, standard deviation, range, and 1% and 99% quantiles of each
             dimension.
+        quality: Whether to add each episode's quality scores. By default they are added for one
+            dataset that is small enough to score in about a second.
         cost_key: The key of the info that has each step's cost. By default the one that the
             dataset was recorded with, or else "cost".
         html: The path of a report to write, as one web page.
@@ -76,7 +80,7 @@ def inspect(
         The dict that `rlrec inspect --json` prints. Its `kind` is "dataset", "padded" or
         "comparison".
     """
-    check_flags(stats=stats, trust_code=trust_code, overwrite=overwrite)
+    check_flags(stats=stats, quality=quality or False, trust_code=trust_code, overwrite=overwrite)
     if fps is not None:
         real_number(fps, "--fps", 0.01, 1000)
         if video is None:
@@ -84,8 +88,10 @@ def inspect(
     if camera is not None and not (video and camera):
         raise UsageError("--camera NAME chooses what a video shows. Give a name, and --video FILE.")
     if others:
-        if any(each is not None for each in (episode, video, card)):
-            raise UsageError("--episode, --video and --card are for one dataset. Give only one.")
+        if quality or any(each is not None for each in (episode, video, card)):
+            raise UsageError(
+                "--episode, --quality, --video and --card are for one dataset. Give only one."
+            )
         from rlrec.commands.inspect.comparison import compare
 
         datasets = [input_contents(each, allow_incomplete=True) for each in (dataset, *others)]
@@ -96,12 +102,22 @@ def inspect(
         contents = contents_of(dataset).with_cost_key(cost_key)
     except PaddedFileError:
         place = place_of(dataset) if isinstance(dataset, str | os.PathLike) else None
-        if has_reports or episode is not None or not (place and place.suffix and place.exists()):
+        if (
+            has_reports
+            or quality
+            or episode is not None
+            or not (place and place.suffix and place.exists())
+        ):
             raise
         return describe_batch(place)
 
     with Dataset(contents) as opened:
         summary = summarise(contents)
+        if quality:
+            summary["quality"] = quality_scores(input_contents(opened, True), progress)
+        elif quality is None and is_quick_to_score(contents.view):
+            with contextlib.suppress(DamagedError):  # the rest of the summary needs no steps
+                summary["quality"] = quality_scores(contents, progress)
         if episode is not None:
             if not -len(opened) <= episode < len(opened):
                 raise UsageError(

@@ -10,6 +10,7 @@ from rlrec.base.wording import counted, listed
 from rlrec.commands.results import DatasetSummary
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import Dimensions, present_values
+from rlrec.datasets.quality import NEAR_A_BOUND
 from rlrec.datasets.repeats import repeated_episodes
 from rlrec.datasets.view import View
 from rlrec.values.anomalies import NAN
@@ -21,9 +22,6 @@ _SATURATED_SHARE = 0.25
 """An action is reported as saturated if it is at a bound in this share of the steps."""
 
 BINS = 32
-# An action this near to a bound, as a share of the range, counts as at the bound. A policy that
-# ends in tanh never quite reaches one.
-_NEAR_BOUND = 0.005
 
 
 class Distribution:
@@ -55,7 +53,7 @@ class Distribution:
                 side.reshape(-1, 1).astype(float) for side in (action_space.low, action_space.high)
             )
             with np.errstate(all="ignore"):
-                margin = np.nan_to_num((high - low) * _NEAR_BOUND, posinf=0)
+                margin = np.nan_to_num((high - low) * NEAR_A_BOUND, posinf=0)
             self._near_bounds = low + margin, high - margin
 
     def update(self, rows: np.ndarray) -> None:

@@ -8,12 +8,13 @@ from typing import cast
 import numpy as np
 
 from rlrec.base.credentials import without_credentials
-from rlrec.base.types import Json
+from rlrec.base.types import Json, Progress
 from rlrec.commands.results import (
     ColumnStatistics,
     ColumnSummary,
     DatasetSummary,
     Histogram,
+    QualityScores,
     Scores,
     SourceSummary,
     Statistics,
@@ -24,9 +25,11 @@ from rlrec.datasets.dimensions import Dimensions
 from rlrec.datasets.journal.folder import WorkFolder
 from rlrec.datasets.labels import splits_of, tasks_by_episode
 from rlrec.datasets.manifest import Source, mask_name, recipe_of_source
+from rlrec.datasets.motion import motion_paths
 from rlrec.datasets.outcomes import Outcomes, episodes_in_statistics
 from rlrec.datasets.pairing import reset_groups
 from rlrec.datasets.provenance import skipped_episodes
+from rlrec.datasets.quality import quality_of
 from rlrec.datasets.view import View
 from rlrec.formats.d4rl.score import d4rl_score
 from rlrec.values.columns import RETURNS, SOURCES, TASKS, UNFINISHED, is_episode_path
@@ -36,6 +39,7 @@ HISTOGRAM_BINS = 10
 _MAX_TASKS, _MAX_SCORED_TASKS = 20, 1000
 # A digest and endings that the manifest lacks are read from the rows, but only up to this size.
 MAX_SCANNED_BYTES = 1 << 30
+_MAX_SCORED_EPISODES, _MAX_SCORED_BYTES = 10_000, 1 << 26
 
 
 def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
@@ -137,6 +141,19 @@ def summarise(contents: Contents, reads_steps: bool = True) -> DatasetSummary:
         "history": manifest.history,
     }
     return cast(DatasetSummary, summary)
+
+
+def quality_scores(contents: Contents, progress: Progress) -> QualityScores:
+    """Returns the quality scores as JSON."""
+    scores = quality_of(contents, progress)._asdict()
+    found = {name: strict_json(values.round(4).tolist()) for name, values in scores.items()}
+    found["duplicate_of"] = [each if each is None else int(each) for each in found["duplicate_of"]]
+    return cast(QualityScores, found)
+
+
+def is_quick_to_score(view: View) -> bool:
+    row_bytes = sum(view.schema[path].row_bytes for path in motion_paths(view))
+    return 0 < len(view) <= _MAX_SCORED_EPISODES and view.steps * row_bytes <= _MAX_SCORED_BYTES
 
 
 def _episodes_by_task(view: View) -> dict[str, np.ndarray]:

@@ -10,7 +10,7 @@ import rlrec
 from rlrec.base import progress
 from rlrec.base.literals import parse_value
 from rlrec.cli.main import cli
-from tests.support.shell import ENVS, command, run, run_json
+from tests.support.shell import ENVS, command, run
 from tests.support.systems import posix_only
 
 
@@ -26,7 +26,7 @@ def test_json_is_alone_on_standard_output(tmp_path):
     done = run("collect", f"{ENVS}:Noisy", "--episodes", 2, "-o", tmp_path / "a.h5", "--json")
     summary = json.loads(done.stdout)
     assert "from C" in done.stderr and "from Python" in done.stderr
-    assert summary == run_json("inspect", tmp_path / "a.h5")
+    assert summary == rlrec.inspect(tmp_path / "a.h5", quality=False)
     assert summary["bytes"] == (tmp_path / "a.h5").stat().st_size
     assert summary["columns"]["observations"]["shape"] == [summary["steps"], 2]
     assert summary["returns"].keys() == summary["lengths"].keys() == {"mean", "std", "min", "max"}

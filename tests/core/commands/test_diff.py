@@ -115,7 +115,7 @@ def test_inspect_sets_datasets_side_by_side(motley, tmp_path):
     ]
     paths = [each.path for each in made]
     result = run_json("inspect", *paths)
-    assert result["datasets"] == [rlrec.inspect(path) for path in paths]
+    assert result["datasets"] == [rlrec.inspect(path, quality=False) for path in paths]
     for each, found in zip(made, result["histograms"]):
         assert found["counts"] == np.histogram(each.returns, found["edges"])[0].tolist()
         assert (found["edges"][0], found["edges"][-1]) == (made[0].returns.min(), 500)

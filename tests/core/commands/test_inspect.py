@@ -10,7 +10,7 @@ from tests.support.envs import walk
 from tests.support.shell import run
 
 
-def test_plain_inspect_reads_no_step_column(motley, copy):
+def test_the_summary_needs_no_step_column(motley, copy):
     with h5py.File(copy) as file:
         names = [name for name in arrays(copy) if "episodes/" not in name]
         chunks = [file[name].id.get_chunk_info(0) for name in names]
@@ -19,7 +19,7 @@ def test_plain_inspect_reads_no_step_column(motley, copy):
             file.seek(chunk.byte_offset)
             file.write(bytes(chunk.size))
     summary, columns = rlrec.inspect(copy), arrays(motley)
-    assert summary == rlrec.inspect(motley) | {"path": copy.as_posix()}
+    assert summary == rlrec.inspect(motley, quality=False) | {"path": copy.as_posix()}
     finished = (~columns["episodes/unfinished"]).sum()
     assert summary["success_rate"] == columns["infos/is_success"].sum() / finished
     with pytest.raises(rlrec.DamagedError):

@@ -181,7 +181,7 @@ def test_a_function_that_draws_and_reuses_a_buffer_gives_one_digest(pole, tmp_pa
         (lambda e: {"observations": e.observations[2:]}, "rows for observations"),
         (lambda e: {"reward": e.rewards}, "Did you mean rewards"),
         (lambda e: {"terminateds": e.terminateds}, "The keys are"),
-        (lambda e: e, "Return a dict"),
+        (lambda e: e.rewards, "Return a dict"),
         (lambda e: None, "None for every episode"),
         (lambda e: 1 / 0, "Episode 0: .* raised ZeroDivisionError"),
         (lambda e: {"rewards": None}, "which every dataset needs"),
