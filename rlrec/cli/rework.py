@@ -55,10 +55,15 @@ def concat(**options: Any) -> DatasetSummary:
         "Take the other four fifths": "rlrec select random.h5 --sample 0.2 --invert -o train.h5",
     },
     groups={
-        "Which episodes to look at": "--agent --episodes --source --task --split",
+        "Which episodes to look at": (
+            "--marks --only-kept --agent --episodes --source --task --split"
+        ),
         "Which of those qualify": (
             "--success --min-return --max-return --max-cost --cost-key --min-length --max-length "
             "--ended --where"
+        ),
+        "Which of those are good enough": (
+            "--max-idle --max-jerk --max-saturated --max-unusual --drop-duplicates"
         ),
         "How many of those": "--top --sample --seed --steps --invert",
         "Output": "--output --compression --overwrite --filter --allow-incomplete",
@@ -71,7 +76,42 @@ def concat(**options: Any) -> DatasetSummary:
     metavar="A:B",
     help="Keep episodes from index A up to but not including B, or a list such as 1,4,7.",
 )
+@click.option(
+    "--marks", metavar="FILE", help="Drop, trim and label episodes as marked in `rlrec view`."
+)
+@click.option(
+    "--only-kept", is_flag=True, help="With --marks, drop the episodes without a verdict too."
+)
 @flags.declared(options_of(Conditions))
+@click.option(
+    "--max-idle",
+    type=float,
+    metavar="SHARE",
+    help="Keep episodes that are idle in at most this share of their steps, from 0 to 1.",
+)
+@click.option(
+    "--max-jerk",
+    type=float,
+    metavar="X",
+    help="Keep episodes at most X times as jerky as the median one.",
+)
+@click.option(
+    "--max-saturated",
+    type=float,
+    metavar="SHARE",
+    help="Keep episodes with at most this share of their actions at a bound.",
+)
+@click.option(
+    "--max-unusual",
+    type=float,
+    metavar="Z",
+    help="Keep episodes whose length and return are within Z robust standard deviations.",
+)
+@click.option(
+    "--drop-duplicates",
+    is_flag=True,
+    help="Drop episodes that are nearly the same as an earlier one.",
+)
 @flags.cost_key
 @click.option(
     "--source",
@@ -111,7 +151,7 @@ def select(**options: Any) -> DatasetSummary:
     """Keep some episodes, or rewrite them with filters.
 
     An episode must meet every condition. The flags under "How many of those" then apply in the
-    order shown. Episodes stay whole, and in their order.
+    order shown. Episodes keep their order. They stay whole, unless marks trim them.
     """
     return summary_of(rlrec.select(**options))
 

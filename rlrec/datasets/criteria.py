@@ -10,13 +10,14 @@ import numpy as np
 from rlrec.base.checks import real_number, whole_number
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.loading import name_of
-from rlrec.base.types import Keywords
+from rlrec.base.types import Keywords, Progress
 from rlrec.base.wording import counted, listed
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.costs import known_costs
 from rlrec.datasets.labels import splits_of, tasks_by_episode
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, episodes_in_statistics
 from rlrec.datasets.predicate import Predicate, endings, scalar_returns
+from rlrec.datasets.quality import QualityLimits
 from rlrec.options.recipe import Conditions
 from rlrec.values.columns import RETURNS, SOURCES, STEP_TASKS, TASKS, UNFINISHED
 
@@ -26,6 +27,7 @@ class Criteria:
     """The options of `select` that choose episodes. One that is None does not apply."""
 
     conditions: Conditions
+    quality: QualityLimits
     episodes: str | None
     sources: list[int] | None
     tasks: list[str] | None
@@ -50,13 +52,16 @@ class Criteria:
         """Returns the criteria by their options' names, for a dataset's history."""
         asked = self.conditions
         lists = {"ended": list(asked.ended) or None, "where": [*map(name_of, asked.where)] or None}
-        others = {name: value for name, value in vars(self).items() if name != "conditions"}
-        return others | vars(asked) | lists
+        others = {k: value for k, value in vars(self).items() if k not in ("conditions", "quality")}
+        return others | vars(asked) | vars(self.quality) | lists
 
-    def choose(self, contents: Contents) -> np.ndarray:
-        """Returns the indices of the episodes to keep, in order. Raises if there is none."""
-        view = contents.view
-        chosen = np.flatnonzero(self._meet_conditions(contents))
+    def choose(self, contents: Contents, allowed: np.ndarray, progress: Progress) -> np.ndarray:
+        """Returns the indices of the episodes to keep, in order. Raises if there is none.
+
+        Only an episode that `allowed` flags can be among them, also with `invert`.
+        """
+        view, meets = contents.view, self._meet_conditions(contents, allowed)
+        chosen = np.flatnonzero(meets & self.quality.met_by(contents, progress))
         if self.top is not None and len(chosen):
             chosen = chosen[episodes_in_statistics(view.column(UNFINISHED).values[chosen])]
             ranks = np.argsort(-scalar_returns(contents, "--top")[chosen], kind="stable")
@@ -72,13 +77,13 @@ class Criteria:
         if self.steps is not None:
             chosen = chosen[np.cumsum(view.lengths[chosen]) <= self.steps]
         if self.invert:
-            chosen = np.delete(np.arange(len(view)), chosen)
+            chosen = np.setdiff1d(np.flatnonzero(allowed), chosen)
         if not len(chosen):
             why = ", since --invert leaves out all that match" if self.invert else ""
             raise RlrecError(f"No episode is selected{why}. {self._what_there_is(contents)}")
         return chosen
 
-    def _meet_conditions(self, contents: Contents) -> np.ndarray:
+    def _meet_conditions(self, contents: Contents, allowed: np.ndarray) -> np.ndarray:
         """Flags the episodes that match the range, sources, tasks, splits and conditions."""
         view = contents.view
         keep = np.zeros(len(view), bool)
@@ -116,7 +121,9 @@ class Criteria:
                 "--min-return or --ended instead."
             )
         predicate = Predicate(self.conditions)
-        return predicate.meet_functions(contents, keep & predicate.meet_built_in(contents))
+        return predicate.meet_functions(
+            contents, allowed & keep & predicate.meet_built_in(contents)
+        )
 
     def _what_there_is(self, contents: Contents) -> str:
         """Returns a sentence on the ranges of returns, lengths and so on that the dataset has."""
@@ -139,7 +146,8 @@ class Criteria:
             flags = endings(contents, outcomes)
             flags |= {"succeeded": outcomes.succeeded} if outcomes.success_path else {}
             ranges += [f"{each.sum():,} {name}" for name, each in flags.items()]
-        return f"{contents.place} has {', '.join(ranges)}."
+        scores = " `rlrec inspect --quality` shows its scores." if self.quality.are_set else ""
+        return f"{contents.place} has {', '.join(ranges)}.{scores}"
 
 
 def span_text(episodes: object) -> str | None:
