@@ -16,7 +16,7 @@ def install_command(*packages: str) -> str:
     return join([sys.executable, "-m", "pip", "install", *packages])
 
 
-def require(module: str, purpose: str, package: str | None = None) -> Any:
+def require(module: str, purpose: str, *packages: str) -> Any:
     """Imports `module`, or raises an error that says how to install it for `purpose`."""
     top_level = module.partition(".")[0]
     try:
@@ -24,7 +24,7 @@ def require(module: str, purpose: str, package: str | None = None) -> Any:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != top_level:
             raise
-        package = package or top_level
+        packages = packages or (top_level,)
         raise RlrecError(
-            f"{purpose} needs {package}. Install it with: {install_command(package)}"
+            f"{purpose} needs {packages[0]}. Install it with: {install_command(*packages)}"
         ) from error

@@ -19,6 +19,7 @@ MAX_EPISODES = 2**31
 MAX_WORKERS = 4096
 MAX_SHARDS = 100_000
 MAX_ENVS = 65_536
+DEFAULT_PORT = 7532
 COMPRESSIONS = ("gzip", "zstd", "none")
 
 
@@ -127,6 +128,19 @@ class Scale(Options):
     def in_workers(self) -> bool:
         """Whether the episodes run in other processes than this one."""
         return bool(self.ray or self.episode_timeout or self.processes > 1)
+
+
+@dataclass(frozen=True)
+class Address(Options):
+    """Where the page of `view`, or of a person who plays, is served."""
+
+    host: str | None = option(
+        text("HOST"), "The address to serve the page on. By default only this machine can connect."
+    )
+    port: int | None = option(
+        whole(0, 65_535),
+        f"The port to serve the page on. By default {DEFAULT_PORT}, if it is free.",
+    )
 
 
 @dataclass(frozen=True)

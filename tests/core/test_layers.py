@@ -13,7 +13,7 @@ import pytest
 from tests.support.shell import ROOT
 
 LAYERS = [
-    "base", "options", "stores", "values", "filters", "envs", "policies", "datasets",
+    "base", "options", "web", "stores", "values", "filters", "envs", "policies", "datasets",
     "writing", "recording", "formats", "commands", "cli",
 ]  # fmt: skip
 DISTRIBUTIONS = {
