@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rlrec.commands.select import select
     from rlrec.commands.transform.command import transform
     from rlrec.commands.verify.command import verify
+    from rlrec.commands.view.command import Viewer, view
     from rlrec.datasets.dataset import Dataset, open
     from rlrec.datasets.episode import Episode, Step
     from rlrec.datasets.sampling.pytorch import TorchBatches as TorchBatches
@@ -70,6 +71,8 @@ _HOMES = {
     "transform": "commands.transform.command",
     "diff": "commands.diff",
     "verify": "commands.verify.command",
+    "view": "commands.view.command",
+    "Viewer": "commands.view.command",
     "list_envs": "commands.envs",
     "list_cache": "commands.cache",
     "clear_cache": "commands.cache",
@@ -89,6 +92,7 @@ __all__ = [
     "Sampler",
     "Step",
     "UsageError",
+    "Viewer",
     "__version__",
     "batched",
     "clear_cache",
@@ -112,6 +116,7 @@ __all__ = [
     "select",
     "transform",
     "verify",
+    "view",
 ]
 
 

@@ -1,4 +1,4 @@
-"""The commands that look at datasets: `inspect`, `verify` and `diff`."""
+"""The commands that look at datasets: `inspect`, `view`, `verify` and `diff`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import click
 
 import rlrec
 from rlrec.base.errors import UsageError, warn
-from rlrec.base.types import Json
-from rlrec.base.wording import counted, number
+from rlrec.base.types import Json, Progress
+from rlrec.base.wording import counted, number, printable
 from rlrec.cli import flags
 from rlrec.cli.command import Command, printed_as
 from rlrec.cli.summary import (
@@ -24,6 +24,8 @@ from rlrec.cli.summary import (
     statistics_table,
 )
 from rlrec.cli.text import MAX_ROWS, Row, more_in_json, table
+from rlrec.options.declare import options_of
+from rlrec.options.run import Address
 
 if TYPE_CHECKING:
     from rlrec.commands.results import (
@@ -114,6 +116,36 @@ def inspect(
         assert summary["kind"] == "dataset"  # recipe_of has refused a padded batch
         summary["recipe"] = text
     return summary
+
+
+@click.command(
+    cls=Command,
+    examples={
+        "Browse, play and mark the episodes": "rlrec view random.h5",
+        "Keep the marks in another file, and choose the port for a tunnel": (
+            "rlrec view random.h5 --marks review.json --port 8080"
+        ),
+    },
+)
+@flags.inputs
+@click.option(
+    "--marks", metavar="FILE", help="Keep the marks in this file. By default IN.marks.json."
+)
+@flags.declared(options_of(Address))
+@flags.trust_code
+@flags.credentials
+@printed_as(lambda served: served["url"])
+def view(progress: Progress, **options: Any) -> dict[str, str]:
+    """Browse, play and mark a dataset's episodes in the browser.
+
+    It prints an address, and serves the page until Ctrl-C. The dataset is never changed.
+    `rlrec select --marks` applies the marks.
+    """
+    viewer = rlrec.view(**flags.parse(options, "env_args"))
+    click.get_current_context().call_on_close(viewer.wait)  # once the address is printed
+    notes = viewer.advice, f"Marks go to {viewer.marks}. Ctrl-C stops the page. Open:"
+    click.echo(printable("\n".join(notes)), err=True)
+    return {"url": viewer.url, "marks": viewer.marks}
 
 
 def _verify_text(report: VerifyResult) -> str:

@@ -14,7 +14,7 @@ from rlrec.cli import check, exchange, record, rework
 
 SECTIONS = {
     "Record": [record.collect, record.replay, record.envs],
-    "Look and check": [check.inspect, check.verify, check.diff],
+    "Look and check": [check.inspect, check.view, check.verify, check.diff],
     "Rework": [rework.concat, rework.select, rework.transform, rework.pad],
     "Other tools and training": [exchange.export, exchange.import_, exchange.cache],
 }

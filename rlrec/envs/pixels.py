@@ -22,6 +22,8 @@ from rlrec.filters.resample import resize
 from rlrec.values.spaces import map_space
 from rlrec.values.types import Env, ResetOptions, ResetResult, Space, StepResult, Value
 
+SCREEN_SIZE = "400x400"
+"""The size at which MuJoCo draws for the page."""
 _CANNOT_RENDER = (
     "--pixels needs an environment that takes render_mode='rgb_array' and then renders frames."
 )

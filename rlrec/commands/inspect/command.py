@@ -19,10 +19,11 @@ from rlrec.commands.results import (
     Comparison,
     DatasetSummary,
     EpisodeSummary,
+    StepSummary,
     TaskChange,
 )
 from rlrec.datasets.dataset import Dataset, Input, contents_of, input_contents
-from rlrec.datasets.episode import Episode, Step
+from rlrec.datasets.episode import Episode
 from rlrec.datasets.privacy import trust_for
 from rlrec.datasets.table import PaddedFileError
 from rlrec.stores.kinds import place_of
@@ -142,14 +143,13 @@ def inspect(
 def _describe_episode(episode: Episode) -> EpisodeSummary:
     steps = range(len(episode))
     at_ends = {*steps[:_STEPS_SHOWN_AT_EACH_END], *steps[-_STEPS_SHOWN_AT_EACH_END:]}
-    shown = {t: episode[t] for t in sorted(at_ends)}
-    last: Step = shown[steps[-1]]
+    last = episode[-1]
     return {
         "index": episode.index,
         "seed": episode.seed,
         "source": episode.source,
         "task": episode.task,
-        "later_tasks": _task_changes(episode),
+        "later_tasks": task_changes(episode),
         "splits": list(episode.splits),
         "length": len(episode),
         "return": _brief(episode.total_reward),
@@ -157,21 +157,23 @@ def _describe_episode(episode: Episode) -> EpisodeSummary:
         "truncated": last.truncated,
         "unfinished": episode.unfinished,
         "reset_info": _brief(episode.reset_info),
-        "steps": [
-            {
-                "step": t,
-                "observation": _brief(step.observation),
-                "action": _brief(step.action),
-                "reward": _brief(step.reward),
-                "info": _brief(step.info),
-            }
-            for t, step in shown.items()
-        ],
+        "steps": [describe_step(episode, t) for t in sorted(at_ends)],
         "final_observation": _brief(episode.final_observation),
     }
 
 
-def _task_changes(episode: Episode) -> list[TaskChange]:
+def describe_step(episode: Episode, index: int) -> StepSummary:
+    step = episode[index]
+    return {
+        "step": index,
+        "observation": _brief(step.observation),
+        "action": _brief(step.action),
+        "reward": _brief(step.reward),
+        "info": _brief(step.info),
+    }
+
+
+def task_changes(episode: Episode) -> list[TaskChange]:
     tasks = episode.tasks
     changes = np.flatnonzero(tasks[1:] != tasks[:-1]) + 1
     return [{"step": step, "task": tasks[step]} for step in changes.tolist()]

@@ -1,8 +1,10 @@
 """Drawing an episode that has no stored frames, by running it again."""
 
+import contextlib
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
@@ -12,7 +14,8 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.provenance import specs_changing, transformed, why_not_rebuilt
 from rlrec.datasets.trims import trimmed_steps
 from rlrec.envs import traits
-from rlrec.envs.pixels import as_rgb
+from rlrec.envs.cameras import FREE
+from rlrec.envs.pixels import SCREEN_SIZE, as_rgb
 from rlrec.envs.rebuild import Trust, settings_of
 from rlrec.filters.chain import FilterChain
 from rlrec.options.recipe import NOT_RENDERED, EnvSettings
@@ -40,10 +43,17 @@ class Drawing(RerunPlan):
     """The plan that runs one stored episode again, with rendering switched on."""
 
     def __init__(
-        self, contents: Contents, episode: int, camera: str | None, trust: Trust, lack: str
+        self,
+        contents: Contents,
+        episode: int,
+        camera: str | None,
+        trust: Trust,
+        lack: str,
+        is_fast: bool = False,
     ) -> None:
         """Raises if the episode cannot be drawn, with `lack` as the start of the message."""
-        self._camera, contents = camera, contents.select(np.array([episode]))
+        self._camera, self._is_fast = camera, is_fast
+        contents = contents.select(np.array([episode]))
         source = contents.manifest.sources[contents.view.column(SOURCES).values[0]]
         reason = why_not_rebuilt(source)
         if not reason and not presence(contents.view.column(SEEDS))[0]:
@@ -58,10 +68,20 @@ class Drawing(RerunPlan):
         except RlrecError as error:
             raise RlrecError(f"{lack}, and its environment gives none. {error}") from error
 
+    @classmethod
+    def quick(cls, contents: Contents, episode: int, trust: Trust) -> Self:
+        """Returns the drawing that is quickest to make: without shadows, if MuJoCo allows that."""
+        lack = "The dataset holds no frames"
+        if any("mujoco" in source["versions"] for source in contents.manifest.sources):
+            with contextlib.suppress(RlrecError):
+                return cls(contents, episode, FREE, trust, lack, is_fast=True)
+        return cls(contents, episode, None, trust, lack)
+
     def changed(self, recorded: EnvSettings) -> EnvSettings:
         """Returns the recorded environment settings, changed to render one camera or view."""
         own_view: Keywords = {"pixels": True, "pixel_size": recorded.pixel_size}
         own_view |= {"cameras": (self._camera,), "pixels": False} if self._camera else {}
+        own_view |= {"fast_frames": True, "pixel_size": SCREEN_SIZE} if self._is_fast else {}
         return replace(recorded, **NOT_RENDERED | own_view)
 
     def is_as_recorded(self, setup: int) -> bool:
@@ -81,8 +101,8 @@ class Drawing(RerunPlan):
             furthest = max(furthest, step - trimmed_steps(self.stored.view)[0].item(0))
             forms.append(forms.pop(0))
         raise RlrecError(
-            f"From step {furthest} on, the replay is not the stored episode, so there is no video "
-            "of it. `rlrec verify --replay` says more. --pixels stores the frames as it records."
+            f"From step {furthest} on, the replay is not the stored episode, so it cannot be "
+            "shown. `rlrec verify --replay` says more. --pixels stores the frames as it records."
         )
 
     def _first_differing_step(self, show: Show) -> int | None:
