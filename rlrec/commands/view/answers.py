@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 import shlex
 import threading
 from collections import Counter
@@ -26,6 +27,7 @@ from rlrec.commands.view.strips import (
 from rlrec.commands.view.table import EpisodeTable
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.episode import episode_at
+from rlrec.datasets.identity import without_folder
 from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.marks import Mark, MarksFile
 from rlrec.datasets.outcomes import Outcomes
@@ -36,7 +38,7 @@ from rlrec.envs.traits import DEFAULT_FPS
 from rlrec.values.columns import TASKS
 
 ROWS_IN_A_PAGE = 100
-_ROWS_AROUND = 12
+_ROWS_AROUND = 24
 _Answer = Callable[[web.Request, Json], JsonObject | web.Response]
 
 
@@ -57,6 +59,7 @@ class Answers:
         self._marks = MarksFile(marks_path, self._contents)
         self._table = EpisodeTable(self._contents, self._marks)
         self._cameras = {each.path: each for each in cameras(contents)}
+        self._plottable = plottable(self._contents)
         self._main, self._reading, self._scoring = (ThreadPoolExecutor(1) for _ in range(3))
         self._drawn = DrawnStrips(self._own_copy, trust)
         self._scored: JsonObject = {}
@@ -113,7 +116,7 @@ class Answers:
                 {"path": path, "strip": size}
                 for path, size in (strips or {"": DRAWN_FRAMES_IN_A_STRIP}).items()
             ],
-            "plottable": plottable(contents),
+            "plottable": self._plottable,
             "marksPath": str(self._marks.path),
             "command": shlex.join([*words, "-o", "clean.h5"]),
             "verdicts": self._verdicts(),
@@ -125,11 +128,13 @@ class Answers:
         return {"keep": counts["keep"], "drop": counts["drop"]}
 
     def _episodes(self, request: web.Request, body: Json) -> JsonObject:
-        """Returns a page of the table, and the histograms."""
+        """Returns the histograms, and a page of the table: the one `around` an episode, if any."""
         verdicts, table, query = self._verdicts(), self._table, request.query
         scored, flags = dict(self._scored), table.matches(query.get("q", ""))
         listed = table.listed(flags, query.get("sort", ""))
-        page = max(0, min(int(query.get("page", 0)), (len(listed) - 1) // ROWS_IN_A_PAGE))
+        places = np.flatnonzero(listed == int(query.get("around", -1)))
+        page = places.item(0) // ROWS_IN_A_PAGE if len(places) else int(query.get("page", 0))
+        page = max(0, min(page, (len(listed) - 1) // ROWS_IN_A_PAGE))
         first = page * ROWS_IN_A_PAGE
         found = {
             "total": len(listed),
@@ -169,7 +174,7 @@ class Answers:
 
     def _points(self, request: web.Request, body: Json) -> web.Response:
         path = request.query.get("path")
-        if path is None or path not in (each["path"] for each in plottable(self._contents)):
+        if path is None or path not in (each["path"] for each in self._plottable):
             raise UsageError(f"There is no column {path!r} of a few numbers.")
         return web.Response(body=points(self._contents.view, self._index(request), path).tobytes())
 
@@ -231,4 +236,5 @@ class Answers:
 
 
 def _source_name(source: Source) -> str:
-    return " · ".join(filter(None, (recipe_of_source(source).env, str(source["policy"]["name"]))))
+    policy = os.path.basename(str(source["policy"]["name"]).rstrip("/"))
+    return " · ".join(filter(None, (without_folder(recipe_of_source(source).env), policy)))

@@ -9,7 +9,7 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.dimensions import MAX_GRID_DIMENSIONS
 from rlrec.datasets.units import ELEMENT_NAMES
 from rlrec.datasets.view import View
-from rlrec.values.columns import TERMINATEDS, TRUNCATEDS
+from rlrec.values.columns import RETURNS, REWARDS, TERMINATEDS, TRUNCATEDS
 from rlrec.values.schema import presence, step_paths
 
 MAX_LINES = 64
@@ -20,10 +20,17 @@ def plottable(contents: Contents) -> list[JsonObject]:
     """Returns the path of each step column of few numbers, with the names of its lines."""
     schema, manifest, found = contents.view.schema, contents.manifest, []
     origin, named = manifest.sources[0].get("origin"), manifest.meta.get(ELEMENT_NAMES)
+    left_out = [TERMINATEDS, TRUNCATEDS]
+    if (
+        REWARDS in schema
+        and schema[REWARDS].masked
+        and np.isnan(contents.view.column(RETURNS).values).all()
+    ):
+        left_out.append(REWARDS)
     for path in step_paths(schema):
         size = math.prod(schema[path].shape)
         is_numbers = schema[path].numpy_dtype.kind in "biuf" and 0 < size <= MAX_GRID_DIMENSIONS
-        if is_numbers and path not in (TERMINATEDS, TRUNCATEDS):
+        if is_numbers and path not in left_out:
             names = named.get(origin["names"].get(path)) if origin and type(named) is dict else None
             names = names if type(names) is list and len(names) == size else range(size)
             found.append({"path": path, "size": size, "lines": list(map(str, names))[:MAX_LINES]})

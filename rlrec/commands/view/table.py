@@ -48,7 +48,7 @@ class EpisodeTable:
         if name not in _NAMES:
             raise UsageError(f"There is no column {name!r}.{suggest(name, _NAMES)}")
         if name == "verdict":
-            return self._marks.flags_of(KEEP) + 2 * self._marks.flags_of(DROP)
+            return np.asarray(self._marks.flags_of(KEEP) + 2 * self._marks.flags_of(DROP))
         if name in Quality._fields:
             unknown = np.full(len(self._contents.view), np.nan)
             return unknown if self.quality is None else getattr(self.quality, name)
@@ -156,12 +156,12 @@ def _value_of(name: str, word: str) -> float:
 
 
 def _binned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """Returns round edges of bins and each value's bin, or None if no value is finite.
+    """Returns round edges of bins and each value's bin, or None unless the values differ.
 
     A bin holds its lower edge and not its upper one. A value in none gets the index after the last.
     """
     is_known = np.abs(values) < 1e300
-    if not is_known.any():
+    if not (is_known.any() and np.ptp(values[is_known])):
         return None
     low, high = float(values[is_known].min()), float(values[is_known].max())
     least = 1 if (values[is_known] == values[is_known].round()).all() else 1e-9
