@@ -8,7 +8,7 @@ import numpy as np
 from rlrec.base.errors import UsageError, suggest
 from rlrec.base.literals import Size
 from rlrec.envs.headless import new_opengl_context
-from rlrec.envs.simulator import MujocoSimulator
+from rlrec.envs.simulator import MujocoSimulator, is_dm_control, simulator_of
 from rlrec.values.types import Env
 
 FREE = "free"
@@ -173,3 +173,11 @@ class MujocoView:
             viewer.con.free()
             viewer.free()
             self._renderer.viewer = None
+
+
+def screen_camera(env: Env) -> str:
+    """Returns the camera that shows what a MuJoCo environment's own `render` would."""
+    names = camera_names(simulator_of(env, "--camera"))
+    if names and is_dm_control(env):
+        return names[0]
+    return "track" if "track" in names else FREE

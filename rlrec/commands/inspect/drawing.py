@@ -14,7 +14,7 @@ from rlrec.datasets.contents import Contents
 from rlrec.datasets.provenance import specs_changing, transformed, why_not_rebuilt
 from rlrec.datasets.trims import trimmed_steps
 from rlrec.envs import traits
-from rlrec.envs.cameras import FREE
+from rlrec.envs.cameras import FREE, screen_camera
 from rlrec.envs.pixels import SCREEN_SIZE, as_rgb
 from rlrec.envs.rebuild import Trust, settings_of
 from rlrec.filters.chain import FilterChain
@@ -74,7 +74,9 @@ class Drawing(RerunPlan):
         lack = "The dataset holds no frames"
         if any("mujoco" in source["versions"] for source in contents.manifest.sources):
             with contextlib.suppress(RlrecError):
-                return cls(contents, episode, FREE, trust, lack, is_fast=True)
+                with cls(contents, episode, FREE, trust, lack, is_fast=True) as first:
+                    camera = screen_camera(first.setups[0].env)
+                return cls(contents, episode, camera, trust, lack, is_fast=True)
         return cls(contents, episode, None, trust, lack)
 
     def changed(self, recorded: EnvSettings) -> EnvSettings:
