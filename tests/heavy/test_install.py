@@ -2,7 +2,9 @@ import subprocess
 import sys
 
 import pytest
+from playwright.sync_api import expect
 
+from tests.support.browser import chromium
 from tests.support.pages import blocks_of
 from tests.support.shell import ROOT
 
@@ -50,6 +52,20 @@ def test_an_installed_rlrec_works_on_the_core_packages(way, tmp_path):
         ("MiniGrid-Empty-5x5-v0 -o b.h5", "minigrid"),
         ("CartPole-v1 -o b.h5 --ray local", "ray"),
         ("CartPole-v1 -o s3://bucket/b.zarr", "s3fs"),
+        ("CartPole-v1 -o b.h5 --policy human", "aiohttp pillow"),
     ):
         done = call(rlrec, "collect", "--episodes=1", *arguments.split(), cwd=tmp_path)
         assert done.returncode == 1 and missing in done.stderr.partition("pip install")[2]
+    if way == "wheel":
+        call(python, "-m", "pip", "install", "--no-compile", f"{package}[view]", check=True)
+        assert_shows_two_episodes([rlrec, "view", "a.zarr", "--port", "0"], tmp_path)
+
+
+def assert_shows_two_episodes(command, folder):
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            with chromium() as browser:
+                (page := browser.new_page()).goto(process.stdout.readline())
+                expect(page.locator("tbody tr")).to_have_count(2)
+        finally:
+            process.kill()

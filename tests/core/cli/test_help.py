@@ -34,6 +34,7 @@ def test_help_shows_each_option_once_in_short_groups(name):
 def test_every_example_runs_as_it_is_shown(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("RLREC_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(rlrec.Viewer, "wait", rlrec.Viewer.close)
     sparse = "def sparse(episode):\n    return {'rewards': 0 * episode.rewards}\n"
     (tmp_path / "relabel.py").write_text(sparse)
     for name in dict.fromkeys(["collect", "concat", "select", *cli.commands]):
@@ -41,8 +42,8 @@ def test_every_example_runs_as_it_is_shown(tmp_path, monkeypatch):
         assert 2 <= len(lines) <= 3
         for line in lines:
             done = CliRunner().invoke(cli, shlex.split(line))
-            needs_pygame = "--pixels" in line and "pip install" in done.output
-            assert line.startswith(name) and (done.exit_code == 0 or needs_pygame), done.output
+            needs_extra = ("--pixels" in line or name == "view") and "pip install" in done.output
+            assert line.startswith(name) and (done.exit_code == 0 or needs_extra), done.output
 
 
 def offered(line):
