@@ -4,7 +4,6 @@ import glob
 import json
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from rlrec.base.credentials import without_credentials
 from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.plain import from_plain
 from rlrec.base.private_paths import with_home
+from rlrec.base.toml import read_toml
 from rlrec.base.types import Json, JsonObject, Keywords, PathLike
 from rlrec.base.windows import IS_WINDOWS
 from rlrec.datasets.dataset import Input, contents_of
@@ -26,7 +26,6 @@ from rlrec.options.run import CollectOptions
 from rlrec.options.sources import SHARE_KEYS, SOURCES, SWEEP
 from rlrec.options.stored import recipe_from_json
 
-_MAX_FILE_BYTES = 1 << 20
 _BY_NAME = {each.name: each for each in options_of(CollectOptions)}
 _BY_FLAG = {each.flag[2:].replace("-", "_"): each for each in _BY_NAME.values()}
 _BY_KEY = _BY_NAME | _BY_FLAG | {"out": _BY_NAME["output"], "failure": _BY_NAME["success"]}
@@ -44,21 +43,8 @@ def read_recipe(path: PathLike) -> Keywords:
     Returns:
         The keyword arguments for `rlrec.collect`.
     """
-    file = Path(path).expanduser()
-    if not file.is_file():
-        raise UsageError(f"There is no recipe {path}. Check the path.")
-    if file.stat().st_size > _MAX_FILE_BYTES:
-        raise UsageError(f"{path} is larger than 1 MiB, so it is not a recipe.")
-    try:
-        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(
-            f"{path} is not valid TOML: {error}. Text goes in straight quotes, "
-            "and a path with backslashes in 'single' ones."
-        ) from None
-    arguments = _table_to_arguments(with_home(table), path, file.parent)
+    table, folder = read_toml(path, "recipe"), Path(path).expanduser().parent
+    arguments = _table_to_arguments(with_home(table), path, folder)
     return {"env": None} | arguments if arguments.get("sources") else arguments
 
 

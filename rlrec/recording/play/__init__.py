@@ -1,0 +1,1 @@
+"""Recording a person, who plays in the browser."""
