@@ -10,6 +10,7 @@ from click.shell_completion import CompletionItem
 
 from rlrec.base.errors import RlrecError
 from rlrec.formats.table import ENTRY_POINTS, FORMATS
+from rlrec.options.checkpoint_series import BUILT_IN_POLICIES
 
 _NameLister = Callable[[str], Iterable[str]]
 """A function from what has been typed so far to the names that could be meant."""
@@ -42,7 +43,7 @@ def _format_names(typed: str) -> list[str]:
 _NAMES: dict[str, _NameLister] = {
     "env": _env_ids,
     "format": _format_names,
-    "policy": lambda typed: ["random", "heuristic"],
+    "policy": lambda typed: list(BUILT_IN_POLICIES),
     "preset": lambda typed: ["atari"],
     "filters": lambda typed: pkgutil.resolve_name("rlrec.filters.specs:FILTERS"),
 }

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
             "--policy --weights --action-chunk --squashed --policy-key --vecnormalize "
             "--trust-checkpoint --device"
         ),
+        "Playing yourself, with --policy human": "--controls --host --port",
         "Exploration": "--stochastic --epsilon --action-noise",
         "Corrections": (
             "--expert --expert-share --expert-when --expert-option --start-from --start-step "

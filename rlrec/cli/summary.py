@@ -99,7 +99,7 @@ def _attempt_rows(summary: DatasetSummary) -> list[Row]:
     if summary["attempts"] is None:
         return []
     rate = f"a success rate of {summary['kept_rate']:.1%}"
-    if _recipe(summary["sources"][0]).success is False:
+    if (recipe := _recipe(summary["sources"][0])).success is False or recipe.has_person:
         rate = f"{summary['kept_rate']:.1%} of them kept"
     return [("attempts", f"{summary['attempts']:,}, {rate}")]
 

@@ -11,6 +11,7 @@ from rlrec.options.declare import options_of
 from rlrec.options.run import CollectOptions
 from rlrec.recording.run import run_collect
 from rlrec.recording.stored_environments import with_stored_environments
+from rlrec.web.images import require_packages
 
 
 @exits_as_errors()
@@ -71,6 +72,9 @@ def collect(
     expert_share: float = 0.0,
     expert_when: Spec = None,
     expert_options: Mapping[str, Any] | None = None,
+    controls: PathLike | None = None,
+    host: str | None = None,
+    port: int | None = None,
     filters: Sequence[Spec] = (),
     infos: bool = True,
     meta: Mapping[str, Any] | None = None,
@@ -145,8 +149,8 @@ def collect(
         sim_state: Whether to add MuJoCo's state to the infos.
         strict: Whether a NaN or a value out of bounds is an error instead of a warning.
         max_failures: How many episodes that raise an exception to skip before the run stops.
-        policy: "random", "heuristic", a function or class, or the path of a checkpoint or of a
-            folder or glob of them. The policies in a list take turns over the episodes.
+        policy: "random", "heuristic", "human" to play in the browser, a function or class, or the
+            path of a checkpoint or of a folder or glob of them. The policies in a list take turns.
             "AGENT=SPEC" is the policy of one of several agents.
         weights: Each policy's share of the episodes. By default the shares are equal.
         stochastic: Whether to sample from a checkpoint's distribution instead of taking its best
@@ -166,10 +170,15 @@ def collect(
         device: Where a checkpoint, a script, or a JAX or PyTorch simulator runs: "cpu", "cuda" or
             "auto". By default "cpu", and "auto" for such a simulator.
         expert: A second policy, whose action in each step is stored in `extras/expert_actions`.
+            With "human", you take over from the policy while you hold a key.
         expert_share: The probability that the expert's action is sent in a step.
         expert_when: A function of the observation that is true when the expert is to act. It can
             have the optional parameters of a policy's script.
         expert_options: The expert's own values of such arguments as `squashed` and `stochastic`.
+        controls: For a person who plays, a TOML file that says which keys give which actions.
+        host: The address on which to serve that person's page. By default only this machine can
+            connect.
+        port: The port of that page, where 0 is any free one. By default 7532, if that is free.
         filters: Changes to what is stored, in order: names such as "resize:64", or your own
             functions or `Filter`s.
         infos: Whether to store the infos. The policy gets them either way.
@@ -208,6 +217,11 @@ def collect(
         from rlrec.recording.workers.shards import run_shards
 
         run_shards(options, progress)
+    elif options.is_played:
+        require_packages("A person's page")
+        from rlrec.recording.play.plan import PlayPlan
+
+        run_collect(options, progress, PlayPlan)
     else:
         run_collect(options, progress)
     contents = contents_of(output)

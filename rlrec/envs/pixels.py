@@ -63,9 +63,9 @@ class AddFrames(RebuildableWrapper, gymnasium.ObservationWrapper[Any, Any, Any])
         }
 
     def observation(self, observation: Value) -> dict[str, Value]:
-        return {"state": observation, **(self._blank if self.is_blank else self._frames())}
+        return {"state": observation, **(self._blank if self.is_blank else self.frames())}
 
-    def _frames(self) -> dict[str, Value]:
+    def frames(self) -> dict[str, Value]:
         raise NotImplementedError
 
 
@@ -95,7 +95,7 @@ class AddCameras(AddFrames):
         self._cameras.scene_has_changed()
         return super().reset(seed=seed, options=options)
 
-    def _frames(self) -> dict[str, Value]:
+    def frames(self) -> dict[str, Value]:
         images, depths = zip(*self._cameras.frames(self._depth).values())
         frames = {"pixels": dict(zip(self._names, images))}
         return frames | {"depth": dict(zip(self._names, depths))} if self._depth else frames
@@ -178,7 +178,7 @@ class AddPixels(AddFrames):
             self._view.activate()
         return self.env.render()
 
-    def _frames(self) -> dict[str, Value]:
+    def frames(self) -> dict[str, Value]:
         return {"pixels": self._frame()}
 
     def _frame(self) -> np.ndarray:

@@ -21,6 +21,8 @@ BRAX_SETTINGS = "[ps][pa][oc]_network_config.json"
 LEROBOT_SETTINGS = "config.json"
 _LEROBOT_FOLDER = "pretrained_model"
 HUB = "hf://"
+HUMAN = "human"
+BUILT_IN_POLICIES = ("random", "heuristic", HUMAN)
 MAX_POLICIES = 1000
 RESIDENT_BYTES = 32 << 20
 _HEAD_BYTES = 1 << 24
@@ -95,7 +97,7 @@ def series_of(spec: Spec) -> list[Spec]:
 def _files_of(spec: Spec) -> list[Path] | None:
     """Returns the checkpoints of a folder or glob, or None if `spec` names a single policy."""
     path = os.path.expanduser(spec)
-    if spec in ("random", "heuristic") or os.path.isfile(path) or os.path.isfile(f"{path}.zip"):
+    if spec in BUILT_IN_POLICIES or os.path.isfile(path) or os.path.isfile(f"{path}.zip"):
         return None
     if os.path.isdir(path):
         files = checkpoints_in(Path(path))

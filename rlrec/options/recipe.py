@@ -14,7 +14,13 @@ from rlrec.base.errors import UsageError, suggest
 from rlrec.base.literals import parse_size, parse_weights
 from rlrec.base.types import Keywords, PathLike, Spec
 from rlrec.base.wording import is_printable, listed
-from rlrec.options.checkpoint_series import MAX_POLICIES, series_of, with_hub_prefix
+from rlrec.options.checkpoint_series import (
+    BUILT_IN_POLICIES,
+    HUMAN,
+    MAX_POLICIES,
+    series_of,
+    with_hub_prefix,
+)
 from rlrec.options.declare import (
     PAIRS,
     SWITCH,
@@ -235,7 +241,7 @@ def split_agent(spec: Spec, folder: PathLike = "") -> tuple[str, Spec]:
     return match[1], match[2]
 
 
-_POLICIES = specs("SPEC", paths_except=("random", "heuristic"))._replace(
+_POLICIES = specs("SPEC", paths_except=BUILT_IN_POLICIES)._replace(
     check=lambda given, flag: tuple(map(with_hub_prefix, as_tuple(given)))
 )
 EXPERT_OPTIONS = (
@@ -250,8 +256,8 @@ class Behaviour(Options):
 
     policy: tuple[Spec, ...] = option(
         _POLICIES,
-        "random (default), heuristic, file.py:name, a checkpoint, or a folder or glob of them. "
-        "AGENT=SPEC sets the policy of one of several agents.",
+        "random (default), heuristic, human, file.py:name, a checkpoint, or a folder or glob of "
+        "them. AGENT=SPEC sets the policy of one of several agents.",
         ("random",),
     )
     weights: tuple[float, ...] | None = option(
@@ -304,7 +310,8 @@ class Behaviour(Options):
     # A resume compares the expert by its content, as it does the policy.
     expert: tuple[Spec, ...] = option(
         _POLICIES,
-        "Store what this policy would do in each step. It can be anything that --policy takes.",
+        "Store what this policy would do in each step. It can be anything that --policy takes. "
+        "With human, you take over while you hold a key.",
         must_match=False,
     )
     expert_share: float = option(
@@ -324,6 +331,8 @@ class Behaviour(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.has_person:
+            self._check_person()
         self._check_expert()
         if not 1 <= len(self.policy) <= MAX_POLICIES:
             raise UsageError(f"Give from 1 to {MAX_POLICIES:,} policies, not {len(self.policy):,}.")
@@ -332,6 +341,26 @@ class Behaviour(Options):
             raise UsageError(
                 f"--weights has {len(self.weights)} number(s) for {count} --policy option(s). "
                 "Give one for each."
+            )
+
+    @property
+    def has_person(self) -> bool:
+        """Whether a person plays, as the policy or as the expert."""
+        return any(isinstance(spec, str) and spec == HUMAN for spec in self.policy + self.expert)
+
+    def _check_person(self) -> None:
+        own, others = (
+            (self.expert, self.policy) if HUMAN in self.expert else (self.policy, self.expert)
+        )
+        if len(own) > 1 or HUMAN in others:
+            raise UsageError(
+                "A person is either the only --policy or the only --expert. Record other policies "
+                "apart, and join them with `rlrec concat`."
+            )
+        if own is self.expert and (self.expert_share or self.expert_when or self.expert_options):
+            raise UsageError(
+                "With --expert human, you take over by holding a key. Drop --expert-share, "
+                "--expert-when and --expert-option."
             )
 
     def _check_expert(self) -> None:

@@ -144,13 +144,17 @@ class Address(Options):
 
 
 @dataclass(frozen=True)
-class CollectOptions(Scale, Recipe, Extent, OutputOptions):
+class CollectOptions(Address, Scale, Recipe, Extent, OutputOptions):
     """All the options of `collect`. A source is one environment with one policy."""
 
     sources: tuple[Keywords, ...] = option(SOURCES, "The settings of each source. It has no flag.")
     sweep: Mapping[str, Any] = option(
         SWEEP,
         "Record each listed value of an environment's argument, of epsilon or of action-noise.",
+    )
+    controls: Any = option(
+        text("FILE", is_path=lambda path: True),
+        "For a person who plays, a TOML file that says which keys give which actions.",
     )
     strict: bool = option(SWITCH, "Make a NaN or a value out of bounds an error.", False)
     trust_code: bool = option(
@@ -169,6 +173,7 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_extent()
+        self._check_playing()
         searches = self.has_conditions
         if self.max_attempts and not searches:
             raise UsageError("--max-attempts bounds a search. Add a condition, such as --success.")
@@ -200,6 +205,33 @@ class CollectOptions(Scale, Recipe, Extent, OutputOptions):
     def planned_sources(self) -> list[PlannedSource]:
         """The run's sources, each with its settings and its share of the episodes."""
         return plan_sources(self, self.sources, self.sweep, self.episodes_per_source)
+
+    @property
+    def is_played(self) -> bool:
+        """Whether a person plays the episodes."""
+        return any(each.recipe.has_person for each in self.planned_sources)
+
+    @property
+    def has_conditions(self) -> bool:
+        """Whether some episodes may not be kept, which a person who plays can decide too."""
+        return super().has_conditions or (self.is_played and not self.steps)
+
+    def _check_playing(self) -> None:
+        if not self.is_played:
+            if (self.controls, self.host, self.port) != (None, None, None):
+                raise UsageError(
+                    "--controls, --host and --port are for a person. Add --policy human."
+                )
+        elif not all(each.recipe.has_person for each in self.planned_sources):
+            raise UsageError(
+                "A person plays all sources of a run or none. Record the others apart, and join "
+                "them with `rlrec concat`."
+            )
+        elif self.in_workers or self.shards or (self.num_envs or 1) > 1:
+            raise UsageError(
+                "A person plays one episode at a time. Drop --workers, --num-envs, --shards, --ray "
+                "and --episode-timeout."
+            )
 
     @property
     def quotas(self) -> list[int]:

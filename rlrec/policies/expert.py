@@ -82,7 +82,8 @@ class _Onlooker:
 class WithExpert(PolicyWrapper):
     """Stores an expert's action beside each of a policy's, and sends it in some steps.
 
-    Those steps are interventions: a random `share` of all, and those for which `when` is true.
+    Those steps are interventions: a random `share` of all, and those for which `when` is true. A
+    person as the expert gives an action only to intervene, so the other steps have no label.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class WithExpert(PolicyWrapper):
     ) -> None:
         super().__init__(inner)
         self._space, self._share = task.action_space, share
+        self._is_person = expert is task.person
         self._expert = _Onlooker(expert, "--expert", 1)
         self._when = _Onlooker(ScriptPolicy(when, task, None), "--expert-when", 2) if when else None
         self._onlookers = [*filter(None, (self._expert, self._when))]
@@ -112,10 +114,15 @@ class WithExpert(PolicyWrapper):
         advised, takes_over = self._expert.answers(turns), self._interventions(turns)
         choices = []
         for (own, outputs), advice, is_taken in zip(self.inner.act(turns), advised, takes_over):
-            if self._share or self._when:
+            if self._is_person:
+                is_taken = advice is not None
+                own, _ = _in_one_dtype(self._space, own, np.zeros((), self._space.dtype))
+            elif self._share or self._when:
                 own, advice = _in_one_dtype(self._space, own, advice)
             with self._expert.blamed():
-                label = _as_stored(self._space, advice)
+                label = (
+                    None if self._is_person and not is_taken else _as_stored(self._space, advice)
+                )
             choices.append((advice if is_taken else own, self._labelled(outputs, label, is_taken)))
         return choices
 
@@ -136,6 +143,8 @@ class WithExpert(PolicyWrapper):
                 f"the policy gave the extra {min(taken)}, which --expert fills. Rename it"
             )
         extras = {**outputs.get(EXTRAS, {}), _LABEL: label, _FLAG: is_taken}
+        if label is None:
+            del extras[_LABEL]
         labelled = {**outputs, EXTRAS: extras}
         if is_taken or self._share:  # the action did not come from the policy's distribution alone
             labelled.pop(LOG_PROBS, None)

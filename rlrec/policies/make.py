@@ -12,7 +12,7 @@ from rlrec.base.devices import CUDA, check_device
 from rlrec.base.errors import RlrecError, UsageError, suggest, warn
 from rlrec.base.loading import file_of, inherits_from, name_of
 from rlrec.base.types import Spec
-from rlrec.options.checkpoint_series import HUB, LEROBOT_SETTINGS, OnDemand
+from rlrec.options.checkpoint_series import HUB, HUMAN, LEROBOT_SETTINGS, OnDemand
 from rlrec.options.recipe import Behaviour, EnvSettings, split_agent
 from rlrec.policies.agents import AgentsPolicy
 from rlrec.policies.batched import BatchedPolicy, is_batched
@@ -21,6 +21,7 @@ from rlrec.policies.chunks import ChunkedPolicy
 from rlrec.policies.expert import WithExpert
 from rlrec.policies.exploration import EpsilonPolicy, NoisyPolicy
 from rlrec.policies.heuristic import heuristic_for
+from rlrec.policies.human import person_of
 from rlrec.policies.jitted import JittedPolicy, is_jitted
 from rlrec.policies.mixture import WeightedMixture
 from rlrec.policies.policy import Policy, Task
@@ -33,6 +34,7 @@ from rlrec.values.types import Batch
 BUILT_IN: dict[str, Callable[[Task], Policy]] = {
     "random": RandomPolicy,
     "heuristic": heuristic_for,
+    HUMAN: person_of,
 }
 _MAY_BE_SQUASHED = {"script", "onnx", "torchscript", "torch.export", "lerobot"}
 

@@ -105,6 +105,8 @@ class Task:
     """The space of the frames of --pixels or --camera, or None without them."""
     has_instructions: bool = field(default=True, compare=False, repr=False)
     """Whether an episode may have a task's text."""
+    person: "Policy | None" = field(default=None, compare=False, repr=False)
+    """The policy that `human` stands for, if a person plays."""
     models: SharedModels = field(default_factory=SharedModels, compare=False, repr=False)
 
 

@@ -149,6 +149,9 @@ class JudgedQueue:
         """Only counts these episodes. `deliver` reports them once they have their verdicts."""
         self._unjudged += len(numbers)
 
+    def rejected(self, number: int) -> None:
+        self._inner.rejected(number)
+
     def failed(self, failure: Failure) -> None:
         self._running_drafts.pop(failure.episode, None)
         self._gate.drafts.discard(failure.episode)

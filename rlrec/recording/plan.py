@@ -60,6 +60,7 @@ class RunPlan:
     """
 
     policy: Policy
+    setup_class = RunSetup
     can_be_tried = True
     """Whether a `Trial` or a `RepeatProbe` may run episodes that are not recorded."""
     loop: Callable[[Encoder, Segmenter], Loop] | None = None
@@ -69,6 +70,8 @@ class RunPlan:
         self.options, self.notify = options, notify
         self.report_steps: Callable[[int], None] = lambda steps: None
         """Called now and then with the number of steps that the episodes under way have taken."""
+        self.tally: Callable[[], tuple[int, int]] = lambda: (0, 0)
+        """Returns how many episodes, or with --steps how many steps, the run has and needs."""
         self._seeds = Seeds(options.seed)
         self.first_source = 0
         """The manifest's index of the plan's first source. It is above 0 after --allow-changes."""
@@ -138,7 +141,7 @@ class RunPlan:
         if not recipe.vector:
             points = self._starts.get((recipe.start_from, recipe.start_step))
             branches = Branches(points, recipe) if points else None
-            return RunSetup(recipe, self.notify, models, branches)
+            return self.setup_class(recipe, self.notify, models, branches)
         from rlrec.recording.vector.setup import VectorSetup
 
         recipes = (self._on_its_device(each.recipe) for each in self.options.planned_sources)
@@ -320,6 +323,10 @@ class RunPlan:
         if options.has_conditions:
             run["searches"] = True
         return run
+
+    def change_in_replay(self, sample: Contents) -> str | None:
+        """For a plan that cannot be tried, describes how stored episodes now differ, if it can."""
+        return None
 
     def finished(self, contents: Contents) -> Contents:
         """Returns what to publish, given the recorded episodes. A subclass can change them."""

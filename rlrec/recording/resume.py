@@ -61,7 +61,7 @@ class Earlier(NamedTuple):
 # The settings that --allow-changes lets differ, apart from those of further sources.
 _CHANGEABLE = {each.name for each in options_of(SourceSettings)} | {"num_envs", "script files"}
 _WAY_OUT = "Else choose another output, or replace it with --overwrite."
-_JUDGED_EPISODES, _JUDGEMENTS = 16, 4
+_JUDGED_EPISODES, _JUDGEMENTS, _REPLAYED_EPISODES = 16, 4, 3
 
 
 def is_finished(output: Output, wanted: Manifest, plan: RunPlan, reruns: bool = True) -> bool:
@@ -228,14 +228,18 @@ def _change_in_episodes(earlier: Earlier, now: list[Source], plan: RunPlan) -> s
     before, view = latest_sources(earlier.manifest.sources), earlier.committed.view()
     first, is_edited = len(earlier.manifest.sources) - len(before), bool(edits(before, now))
     try:
-        if change := change_since(plan, view, dict(enumerate(before, first)), is_edited):
+        of_latest_sources = np.flatnonzero(view.column(SOURCES).values >= first)
+        change = change_since(plan, view, dict(enumerate(before, first)), is_edited)
+        if not plan.can_be_tried and len(of_latest_sources):
+            as_now = replace(earlier.manifest, sources=earlier.manifest.sources[:first] + now)
+            sample = Contents(view, as_now).select(spread(of_latest_sources, _REPLAYED_EPISODES))
+            change = plan.change_in_replay(sample)
+        if change:
             return change + causes(before, now)
         # Any other function is named by its file, whose content the recipe holds.
         if plan.options.where and (is_edited or any(map(callable, plan.options.where))):
-            of_latest_sources = np.flatnonzero(view.column(SOURCES).values >= first)
-            if _turns_down(
-                plan, earlier.manifest, view.select(spread(of_latest_sources, _JUDGED_EPISODES))
-            ):
+            judged = view.select(spread(of_latest_sources, _JUDGED_EPISODES))
+            if _turns_down(plan, earlier.manifest, judged):
                 return "--where now turns down episodes that it holds"
         return None
     finally:

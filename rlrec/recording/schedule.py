@@ -193,6 +193,12 @@ class Schedule:
         """How many episodes are settled, whether they were kept, rejected or failed."""
         return (self.settled - self._numbers.start) // self._stride
 
+    def tally(self) -> tuple[int, int]:
+        """Returns how many episodes, or with --steps how many steps, are settled and wanted."""
+        if self._budget != NO_LIMIT:
+            return self.steps, self._budget
+        return self.episodes, len(self._numbers) if self.wanted is None else self.wanted
+
     def outcome(self) -> list[Settled]:
         """Returns the settled episode numbers, with their totals and their failures."""
         return [Settled(self._numbers[: self.attempts], self.episodes, self.steps, self.failures)]

@@ -50,6 +50,10 @@ class Search:
     def unassigned(self) -> int:
         return sum(max(0, each.unassigned) for each in self._schedules if not each.done)
 
+    def tally(self) -> tuple[int, int]:
+        """Returns how many episodes are kept, and how many are wanted."""
+        return sum(each.episodes for each in self._schedules), self._total
+
     def outcome(self) -> list[Settled]:
         return [settled for each in self._schedules for settled in each.outcome()]
 
@@ -84,7 +88,7 @@ class Search:
         if self.done or time.monotonic() > self._reported_at + _REPORT_SECONDS:
             self._reported_at = time.monotonic()
             self.note()
-            kept = sum(each.episodes for each in self._schedules)
+            kept, _ = self.tally()
             attempts = sum(each.attempts for each in self._schedules)
             rate = f" ({counted(attempts, 'attempt')}, success rate {kept / max(1, attempts):.1%})"
             self._progress(
@@ -93,8 +97,8 @@ class Search:
 
     def report_steps(self, under_way: int) -> None:
         if time.monotonic() > self._reported_at + QUIET_SECONDS:
-            self._reported_at, kept = time.monotonic(), sum(s.episodes for s in self._schedules)
-            self._progress(f"episodes ({under_way:,} steps under way)", kept, self._total)
+            self._reported_at = time.monotonic()
+            self._progress(f"episodes ({under_way:,} steps under way)", *self.tally())
 
     def note(self) -> None:
         """Saves how far the search has got, if the run keeps episodes by conditions."""

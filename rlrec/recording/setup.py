@@ -69,7 +69,7 @@ class RunSetup:
             self.env_holds_files = open_file_count() > files_before
             """Whether building `env` opened a file or socket, such as a log or a robot's link."""
             self.observation_space, self.action_space, self.task = self._spaces_and_task(self.env)
-            self._fps = traits.frame_rate(self.env)
+            self.frame_rate = traits.frame_rate(self.env)
             self.chain = FilterChain(recipe.filters, self.observation_space, self.action_space)
             seed_globals(recipe.seed)
             self.policy = self._make_policy(SharedModels(models))
@@ -257,8 +257,8 @@ class RunSetup:
                 source["files"] = own_files
             if self.branches:
                 source["starts"] = self.branches.entry
-            if self._fps:
-                source["fps"] = self._fps
+            if self.frame_rate:
+                source["fps"] = self.frame_rate
             sources.append(source)
         return sources
 
