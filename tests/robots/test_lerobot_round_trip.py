@@ -229,3 +229,12 @@ def test_a_picture_of_floats_is_advised_a_cast(demos, tmp_path):
     floats = rlrec.select(demos, tmp_path / "f.h5", filters=["cast:float32"])
     with pytest.raises(rlrec.RlrecError, match="--filter cast:uint8,key=pixels/"):
         rlrec.export(floats, tmp_path / "out", format="lerobot")
+
+
+def test_the_end_flags_of_a_cut_import_are_those_of_its_new_steps(tmp_path):
+    whole = small(tmp_path / "a", camera="video", dones=[0, 1, 1])
+    for name, edit in (("every", {"every": 3}), ("cut", {"map": lambda episode: episode[1:]})):
+        cut = rlrec.transform(whole, tmp_path / f"{name}.h5", **edit)
+        rows = list(exported(cut, tmp_path / name))[: len(cut[0])]
+        assert [bool(row["next.done"]) for row in rows] == [False] * (len(rows) - 1) + [True]
+        assert [int(row["frame_index"]) for row in rows] == list(range(len(rows)))

@@ -11,6 +11,7 @@ from rlrec.base.types import JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import FPS
 from rlrec.datasets.outcomes import Outcomes, is_true
+from rlrec.datasets.trims import is_edited_in_time
 from rlrec.datasets.units import ELEMENT_NAMES
 from rlrec.formats.exchange import provenance_of_meta
 from rlrec.formats.exporting import demonstrations, fit
@@ -58,6 +59,8 @@ _CONVENTION = Convention(
     reserved=(layout.DONE, layout.TRUNCATED, layout.TIMESTAMP, *layout.INDICES, "task"),
     keeps_origin=True,
 )
+_OF_THE_ORIGINAL_STEPS = (layout.DONE, layout.TRUNCATED, layout.FRAME_INDEX)
+"""An import may keep these as they came. They are worked out anew once steps have been cut."""
 _OWN_CLOCK = "original_timestamp"
 _MAX_AXES = 5
 _EXACT_SECONDS = 2048
@@ -121,6 +124,8 @@ class _Writer:
     def __init__(self, job: Job) -> None:
         self._job, self._original = job, Original(job)
         features = list(map(self._original.with_its_kind, features_of(job, _CONVENTION)))
+        if job.origin and is_edited_in_time(job.contents):
+            features = [each for each in features if each.name not in _OF_THE_ORIGINAL_STEPS]
         _check_features(job, features)
         add_task_column(job)
         rate = demonstrations.frame_rate(job)
