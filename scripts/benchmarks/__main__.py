@@ -15,6 +15,7 @@ from scripts.benchmarks import (
     scale,
     simulators,
     storing,
+    viewer,
 )
 from scripts.benchmarks.measuring import SETTINGS
 
@@ -45,6 +46,7 @@ GROUPS = {
     "lerobot": robots.lerobot,
     "import-memory": imports.memory,
     "commands": reading.commands,
+    "viewer": viewer.viewer,
     "rewriting": scale.rewriting,
     "shards": scale.shards,
     "cluster": scale.cluster,
