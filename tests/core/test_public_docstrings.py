@@ -43,7 +43,7 @@ def documented_arguments(docstring):
 
 # Only rlrec calls these constructors, and the two methods have the arguments of Gymnasium's.
 EXEMPT = {
-    "Dataset.__init__", "Episode.__init__", "Step.__new__", "Recorder.__new__",
+    "Dataset.__init__", "Viewer.__init__", "Episode.__init__", "Step.__new__", "Recorder.__new__",
     "Recorder.reset", "Recorder.step",
 }  # fmt: skip
 CALLABLES = {name: rest for name, *rest in public_callables() if name not in EXEMPT}

@@ -30,6 +30,7 @@ from tests.support.pages import run_page
         "evaluation",
         "corrections",
         "durability",
+        "editing",
         "format",
         "python",
         "training",

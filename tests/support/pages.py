@@ -32,10 +32,11 @@ def with_our_python(**variables):
     return os.environ | {"PATH": path} | variables
 
 
-def run_page(page, folder, **variables):
+def run_page(page, folder, prelude=SBATCH, **variables):
     """Runs a page's code blocks in `folder`, and returns what they printed.
 
     A block whose first line is a comment with a file's name is saved as that file instead.
+    `prelude` defines shell functions that stand in for commands.
     """
     (folder / "examples").symlink_to(ROOT / "examples")
 
@@ -57,7 +58,7 @@ def run_page(page, folder, **variables):
             resolve = [sys.executable, "-m", *shlex.split(block), "--dry-run", "--quiet"]
             subprocess.run(resolve, cwd=ROOT, env=ENVIRONMENT_FOR_PIP, check=True)
         elif language == "sh":
-            printed.append(call("bash", "-ec", SBATCH + block))
+            printed.append(call("bash", "-ec", prelude + block))
     if program:
         printed.append(call(sys.executable, "-c", program))
     assert printed

@@ -20,7 +20,7 @@ from rlrec.recording.play.controls import Hands
 from rlrec.recording.play.setup import PlaySetup
 from rlrec.recording.scalar.loop import ScalarLoop, Slot
 from rlrec.recording.schedule import Assignment, EpisodeQueue, SearchQueue
-from rlrec.values.types import StepResult
+from rlrec.values.types import StepResult, Value
 from rlrec.web.images import encoded
 from rlrec.writing.encoder import Encoder
 from rlrec.writing.segmenter import Segmenter

@@ -10,6 +10,7 @@ from gymnasium import spaces
 import rlrec
 from rlrec.recording.play.controls import Hands, controls_from
 from rlrec.recording.play.defaults import default_controls
+from tests.support.pages import blocks_of
 
 BOX = spaces.Box(-2, 4, (1,), np.float32)
 
@@ -60,6 +61,13 @@ def test_axes():
     assert actions(axis(step=1.5, rest=1), "", "d", "", "d", "d") == [[1], [2.5], [2.5], [4], [4]]
     assert actions(axis(analog="-left-y", high=1), {"left-y": 0.1}, {"left-y": -1}) == [[0], [1]]
     assert actions(axis(analog="mouse-x"), {}, {"mouse-x": 0}, {"mouse-x": 7}) == [None, [1], [4]]
+
+
+def test_the_files_in_the_manual():
+    lander, arm = (tomllib.loads(t) for kind, t in blocks_of("docs/playing.md") if kind == "toml")
+    assert actions(controls_from(lander, spaces.Discrete(4)), "pad-a", "", "left") == [2, 0, 1]
+    controls = controls_from(arm, spaces.Box(-1, 1, (2,), np.float64))
+    assert actions(controls, "w d", "d", "") == [[1, 0.05], [0, 0.1], [0, 0.1]]
 
 
 @pytest.mark.parametrize(
