@@ -21,7 +21,7 @@ from rlrec.datasets.manifest import FPS_RANGE
 from rlrec.datasets.privacy import published, trust_for
 from rlrec.datasets.relabelling import with_expert_labels
 from rlrec.formats.exporting.job import ExportOptions, Job
-from rlrec.formats.exporting.seeds import without_seeds_of_later_starts
+from rlrec.formats.exporting.seeds import without_misleading_seeds
 from rlrec.formats.plugins import find_exporter, write_with
 from rlrec.formats.table import FORMATS, Format
 from rlrec.stores.kinds import STORES, place_of
@@ -124,7 +124,7 @@ def export(
             unfiltered_actions = contents.action_space
             contents = filtered(contents, as_tuple(filters), target.scratch, progress)
             if built_in and not built_in.keeps_branches:
-                contents = without_seeds_of_later_starts(contents)
+                contents = without_misleading_seeds(contents)
             sources = contents.manifest.sources
             job = Job(
                 name, published(contents), sources, target, options, trust, progress, twin=twin

@@ -281,11 +281,17 @@ class Columns:
         lengths = file.arrays.get(columns.LENGTHS)
         own_stops = file.cuts if lengths is None else np.cumsum(lengths.rows[:])
         if file.is_own and own_stops is not None and np.array_equal(own_stops, stops):
+            has_next = self._roles.under(NEXT_OBSERVATIONS)
+            finals = (
+                [] if has_next else list(map(final_path, paths_under(self.steps, OBSERVATIONS)))
+            )
             for name in filter(is_episode_path, file.arrays):
                 file.uses[name] = "not needed: it follows from the other arrays"
                 if paths_under([name], *_OWN_EPISODE_ROOTS):
                     self.episodes.setdefault(name, file.arrays[name])
                     file.uses[name] = name
+                elif name in finals:  # only these can say that some episodes have one
+                    self.episodes[name], file.uses[name] = file.arrays[name], name
 
     def _add_layouts_episode_columns(self, final_rows: np.ndarray) -> None:
         """Adds the values that the file has for each group of rows, to the group's episodes."""

@@ -1,6 +1,8 @@
-"""Seeds that would mislead in an export: those of episodes that do not begin at their reset."""
+"""Seeds that would mislead in an export: those that no longer give their episodes alone."""
 
 from dataclasses import replace
+
+import numpy as np
 
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.overlay import constant, with_columns
@@ -9,13 +11,13 @@ from rlrec.values.columns import BRANCH_STEPS, SEEDS, under_mask
 from rlrec.values.schema import presence
 
 
-def without_seeds_of_later_starts(contents: Contents) -> Contents:
-    """Returns the dataset without the seeds of branches, and of episodes that lost their start."""
+def without_misleading_seeds(contents: Contents) -> Contents:
+    """Returns the dataset without the seeds of branches and of trimmed episodes."""
     view = contents.view
-    starts_later = trimmed_steps(view)[0] > 0
+    misleads = np.any(trimmed_steps(view), axis=0)
     if BRANCH_STEPS in view.schema:
-        starts_later |= presence(view.column(BRANCH_STEPS))
-    if not starts_later.any():
+        misleads |= presence(view.column(BRANCH_STEPS))
+    if not misleads.any():
         return contents
-    seeds = constant(under_mask(view.column(SEEDS), ~starts_later))
+    seeds = constant(under_mask(view.column(SEEDS), ~misleads))
     return replace(contents, view=with_columns(view, {SEEDS: seeds}))

@@ -364,10 +364,11 @@ def _check_features(job: Job, features: list[Feature]) -> None:
             kind = job.view.schema[path]
             # A cast would make images of fractions black.
             is_picture = kind.shape[2:] in ((1,), (3,)) and 1 < fit.largest_size(job, path) < 256
-            advice = fit.filter_option("cast:uint8" if is_picture else "flatten", path)
+            to_picture = "resize:64" if kind.dtype == "uint8" else "cast:uint8"
+            advice = fit.filter_option(to_picture if is_picture else "flatten", path)
             job.refuse(
                 f"{path}, which is {kind.dtype} of shape {kind.shape}, since its images are uint8 "
-                "with one channel or three",
+                "with one channel or three, and not tiny",
                 f"Add {advice}, or a --filter that makes it such.",
             )
 

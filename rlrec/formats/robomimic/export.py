@@ -12,6 +12,7 @@ import numpy as np
 
 from rlrec.base.threads import in_threads
 from rlrec.datasets.manifest import recipe_of_source
+from rlrec.datasets.trims import is_edited_in_time
 from rlrec.formats.exchange import PROVENANCE, provenance_of_meta
 from rlrec.formats.exporting import aligned, demonstrations, fit
 from rlrec.formats.exporting.endings import settle_if_any_final
@@ -119,6 +120,10 @@ class _DemoWriter:
         self._attributes = DemoAttributes(job, original, self.file_attributes)
         if rewards := demonstrations.reward_feature(job, REWARDS):
             features = [*features, rewards]
+        self._has_new_ends = not original or is_edited_in_time(job.contents)
+        """Whether the end flags are rlrec's. Imported ones do not fit episodes that were cut."""
+        if self._has_new_ends:
+            features = [each for each in features if each.name not in (_DONES, *_FLAGS)]
         made = {t.name for each in features for t in self._targets(each) if t.name != each.name}
         features = [
             each
@@ -131,7 +136,7 @@ class _DemoWriter:
         self._flags = [
             name
             for name in (_DONES, *_FLAGS)
-            if name not in written and (original is None or name in original.types)
+            if self._has_new_ends or (name not in written and original and name in original.types)
         ]
         has_states = original or paths_under(written, STATES)
         self._states = None if has_states else _FlatStates(job)
@@ -162,12 +167,14 @@ class _DemoWriter:
             notes.append(
                 "As in the file that was imported, row t has the observation after action t."
             )
-        if self._original is None:
+        if self._has_new_ends:
             notes.append(
                 "`dones` marks truncations too. `terminated` and `truncated` tell them apart."
             )
-            if not self._has_finals:
-                notes.append("No episode has its final observation, so next_obs is left out.")
+        if self._original is None and not self._has_finals:
+            notes.append("No episode has its final observation, so next_obs is left out.")
+        if any("every" in source for source in self._job.sources):
+            notes.append("After --every, the steps are further apart than the environment's.")
 
     def _targets(self, feature: Feature) -> list[_Target]:
         """Returns the arrays that hold a feature, as under `obs` and under `next_obs`."""
@@ -252,7 +259,7 @@ class _DemoWriter:
 
     def _flag_rows(self, name: str, episode: EpisodeRows) -> Iterator[np.ndarray]:
         """Yields the rows of `dones`, `terminated` or `truncated`, in their imported dtype."""
-        original = self._original
+        original = None if self._has_new_ends else self._original
         dtype, shape = original.types[name] if original else ("i8" if name == _DONES else bool, ())
         paths = [_FLAGS.get(name, columns.TERMINATEDS)]
         if name == _DONES and (
