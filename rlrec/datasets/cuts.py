@@ -47,7 +47,7 @@ class Cuts(NamedTuple):
         return cls(episodes, starts, stops, np.zeros_like(starts), np.zeros_like(starts))
 
     def within(self, lengths: np.ndarray) -> "Cuts":
-        """Returns the stretches moved and shortened to fit into episodes of these lengths."""
+        """Returns the stretches made to fit these lengths, since a replay can end early."""
         stops = np.minimum(self.stops, lengths)
         starts = np.minimum(self.starts, stops - 1)
         before, after = np.minimum(
@@ -73,7 +73,8 @@ def cut(view: View, cuts: Cuts, cost_paths: list[str]) -> View:
         final_values = _from_step(whole, columns.FINAL_VALUES, columns.VALUES, stops + after)
         added[columns.FINAL_VALUES] = final_values
     for path in paths_under(view.schema, RESET_INFOS):
-        if (info := columns.INFOS + path.removeprefix(RESET_INFOS)) in view.schema:
+        info = columns.INFOS + path.removeprefix(RESET_INFOS)
+        if info in view.schema and info not in cost_paths:  # a cost belongs to its own step
             added[path] = _from_step(whole, path, info, starts - 1)
     result = with_columns(kept, added)
     if columns.STEP_TASKS in view.schema:

@@ -231,7 +231,7 @@ class Episode:
         chosen = self._steps[steps]
         if isinstance(chosen, range):
             if chosen.step != 1:
-                raise ValueError("A stretch of an episode cannot skip steps.")
+                raise ValueError("A stretch of an episode cannot skip steps, as --every N does")
             return episode_at(self._window.contents, self.index, chosen)
         one = episode_at(self._window.contents, self.index, range(chosen, chosen + 1))
         first = functools.partial(self._row, index=0)

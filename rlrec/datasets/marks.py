@@ -77,8 +77,8 @@ class Mark:
 
 def _span(ends: Json, length: int) -> tuple[int, int]:
     match ends:
-        case [int(start), int(stop)] if 0 <= start < stop <= length:
-            return int(start), int(stop)
+        case [int(start), int(stop)] if 0 <= start < stop <= length and bool not in map(type, ends):
+            return start, stop
     raise ValueError(
         f"{json.dumps(ends):.60} is not a start and a later stop from 0 to its {length:,} steps."
     )
@@ -130,11 +130,17 @@ class MarksFile:
         marks, hashes, lengths = {}, {}, self._contents.view.lengths
         is_same_data = found.get("digest") and found["digest"] == self._contents.manifest.digest
         for entry in found["episodes"]:
-            if type(entry) is not dict or type(index := entry.get("episode")) is not int:
-                raise UsageError(f'In {self.path}, each mark needs an index, as in "episode": 3.')
+            if (
+                type(entry) is not dict
+                or type(index := entry.get("episode")) is not int
+                or index < 0
+            ):
+                raise UsageError(
+                    f'In {self.path}, each mark needs an index from 0, as in "episode": 3.'
+                )
             if index in marks:
                 raise UsageError(f"{self.path} has two marks for episode {index}. Keep one.")
-            if not 0 <= index < len(lengths):
+            if index >= len(lengths):
                 raise self._other_data(found, f"has only {counted(len(lengths), 'episode')}")
             if not is_same_data:
                 self._check_episode(found, index, entry.get("hash"))

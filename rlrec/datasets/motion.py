@@ -31,10 +31,13 @@ _MOST_NOISE = 0.1
 _TREMOR = 0.005
 """The share of the largest range in a column by which its other dimensions may vary too."""
 _STEPS_OF_A_TURN = 3
-"""So few steps can lie close together in a movement too, and are idle only if equal."""
+"""A movement that turns round is slow for a few steps. So few are idle only if nothing changes."""
+_PAUSES_TO_DRIFT = 5
+"""A number that would take longer than this to leave its band drifts, and does not move."""
 _IMAGE_DIMENSIONS = 64
 _SAMPLED_EPISODES, _SAMPLED_BYTES = (8, 1000), 1 << 24
-_LARGEST = 1e30
+_NO_NUMBER = 1e30
+"""Stands for NaN and infinity, which thus count as a jump, and can still be calculated with."""
 
 
 class Motion:
@@ -79,7 +82,12 @@ class Motion:
         view, row_bytes = self.view, sum(kind.row_bytes for kind in self.view.schema.values())
         fitting = _SAMPLED_BYTES * len(view) // max(1, row_bytes * view.steps)
         count = min(len(view), int(np.clip(fitting, *_SAMPLED_EPISODES)))
-        return self.vectors(view.select(np.linspace(0, len(view) - 1, count).astype(int)))
+        sample = self.vectors(view.select(np.linspace(0, len(view) - 1, count).astype(int)))
+        is_number = np.abs(sample) < _NO_NUMBER
+        for dimension in np.flatnonzero(~is_number.all(axis=0)):  # those must not set a range
+            numbers = sample[is_number[:, dimension], dimension]
+            sample[~is_number[:, dimension], dimension] = np.median(numbers) if len(numbers) else 0
+        return sample
 
     def _still_band(self, sample: np.ndarray) -> np.ndarray:
         """Returns by how much each dimension may vary in steps that count as idle."""
@@ -109,7 +117,7 @@ class Motion:
             rows = column.values.reshape(len(column.values), -1)
             parts.append(_projected(rows) if _is_image(column.type()) else rows)
         joined = np.concatenate(parts, axis=1, dtype=np.float64)
-        return np.asarray(np.nan_to_num(joined, copy=False).clip(-_LARGEST, _LARGEST))
+        return np.asarray(np.nan_to_num(joined, False, _NO_NUMBER).clip(-_NO_NUMBER, _NO_NUMBER))
 
     def groups(self) -> Iterator[tuple[slice, View, np.ndarray]]:
         """Yields neighbouring episodes as a slice and as a view, with their steps' vectors."""
@@ -146,35 +154,46 @@ class Motion:
         final_paths = [final_path(path) for path in paths_under(self.paths, OBSERVATIONS)]
         finals = view.read_episodes(0, len(view), final_paths)
         is_known = np.all([presence(column) for column in finals.values()], axis=0)
-        last_rows, bands = (
-            self._joined(finals),
-            (self._band[~self.is_action], self._band[self.is_action]),
-        )
+        last_rows = self._joined(finals)
         for index, rows in enumerate(np.split(vectors, view.offsets[1:-1])):
-            length, seen, actions = len(rows), rows[:, ~self.is_action], rows[:, self.is_action]
+            seen = rows[:, ~self.is_action]
             seen = np.vstack([seen, last_rows[index]]) if is_known[index] else seen
-            start = min(self._rest(seen, bands[0]) - 1, self._rest(actions, bands[1]))
-            at_rest = self._rest(seen[::-1], bands[0])
-            stop = len(seen) - at_rest if at_rest > 1 else length
-            # A last new action that shows in no observation, such as a release, is kept too.
-            if (acted_until := length - self._rest(actions[::-1], bands[1])) > stop:
-                stop = acted_until + 1
-            if start <= _STEPS_OF_A_TURN and (seen[: start + 1] != seen[0]).any():
-                start = 0
-            if length - stop <= _STEPS_OF_A_TURN and (seen[stop:] != seen[-1]).any():
-                stop = length
+            actions = rows[:, self.is_action]
+            start, stop = self._first_move(seen, actions), self._end_of_moves(seen, actions)
             yield (start, stop) if start < stop else (0, 1)
 
-    def _rest(self, rows: np.ndarray, band: np.ndarray) -> int:
-        """Returns how many of the first rows are at rest. The slow start of a movement is not."""
+    def _first_move(self, seen: np.ndarray, actions: np.ndarray) -> int:
+        """Returns an episode's first step that has a new action or leads to a new observation."""
+        step = min(self._rows_at_rest(seen, False) - 1, self._rows_at_rest(actions, True))
+        is_turn = step <= _STEPS_OF_A_TURN and (seen[: step + 1] != seen[0]).any()
+        return 0 if is_turn else step
+
+    def _end_of_moves(self, seen: np.ndarray, actions: np.ndarray) -> int:
+        """Returns the step after an episode's last move. `seen` may lack the final observation."""
+        length, at_rest = len(actions), self._rows_at_rest(seen[::-1], False)
+        stop = len(seen) - at_rest if at_rest > 1 else length
+        # The last new action can matter without showing in an observation, as a release can. It is
+        # no move only if it merely ends one, by going back to the action before the first move.
+        last_new = length - self._rows_at_rest(actions[::-1], True)
+        is_as_at_first = (np.abs(actions[-1] - actions[0]) <= self._band[self.is_action]).all()
+        only_ends_a_move = last_new == stop and is_as_at_first and length - stop > _STEPS_OF_A_TURN
+        if last_new and not only_ends_a_move:
+            stop = max(stop, last_new + 1)
+        is_turn = length - stop <= _STEPS_OF_A_TURN and (seen[stop:] != seen[-1]).any()
+        return length if is_turn else stop
+
+    def _rows_at_rest(self, rows: np.ndarray, are_actions: bool) -> int:
+        """Returns how many rows lie near the first, without the slow start of a movement."""
+        band = self._band[self.is_action == are_actions]
         has_left = np.abs(rows - rows[0]) > band
         if not has_left.any():
             return len(rows)
         row = int(has_left.any(axis=1).argmax())
-        moving = rows[: row + 1, has_left[row]]
-        towards = np.diff(moving, axis=0) * np.sign(moving[-1] - moving[0])
-        is_rising = towards > band[has_left[row]] / (5 * self.pause)
-        return row + 1 - max(1, int(np.cumprod(is_rising[::-1], axis=0).sum(axis=0).max()))
+        leaving, band = rows[: row + 1, has_left[row]], band[has_left[row]]
+        progress = np.diff(leaving, axis=0) * np.sign(leaving[-1] - leaving[0])
+        is_on_its_way = progress > band / (_PAUSES_TO_DRIFT * self.pause)
+        steps_on_its_way = int(np.cumprod(is_on_its_way[::-1], axis=0).sum(axis=0).max())
+        return row + 1 - max(1, steps_on_its_way)
 
 
 def motion_paths(view: View) -> list[str]:

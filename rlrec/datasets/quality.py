@@ -49,15 +49,15 @@ def quality_of(contents: Contents, progress: Progress = silent) -> Quality:
     idle, jerk, saturated = np.full((3, len(view)), np.nan)
     outlines = np.zeros((len(view), _OUTLINE_SIZE), np.float32)
     varies = motion.scale > 0
-    is_rough = (
+    has_jerk = (
         varies & motion.is_real & (motion.is_action | ~(motion.is_real & motion.is_action).any())
     )
     is_bounded, low, high = _action_bounds(contents, motion)
     for which, episodes, vectors in motion.groups():
         if not motion.is_action.all():
             idle[which] = motion.idle_shares(episodes, vectors)
-        if is_rough.any():
-            jerk[which] = _jerks(episodes, vectors[:, is_rough] / motion.scale[is_rough])
+        if has_jerk.any():
+            jerk[which] = _jerks(episodes, vectors[:, has_jerk] / motion.scale[has_jerk])
         if is_bounded.any():
             is_at_bound = (vectors[:, is_bounded] <= low) | (vectors[:, is_bounded] >= high)
             saturated[which] = _episode_means(episodes, is_at_bound.mean(axis=1))
@@ -201,7 +201,7 @@ class QualityLimits:
             ("--max-idle", self.max_idle, scores.idle, "numbers in the observations"),
             ("--max-jerk", self.max_jerk, scores.jerk, "real values that change over four steps"),
             ("--max-saturated", self.max_saturated, scores.saturated, "real-valued actions"),
-            ("--max-unusual", self.max_unusual, unusual, ""),
+            ("--max-unusual", self.max_unusual, unusual, "episodes"),
         ):
             if limit is not None:
                 if np.isnan(values).all():

@@ -17,6 +17,7 @@ from rlrec.values.columns import (
     RETURNS,
     SEEDS,
     TRANSITION_ROOTS,
+    TRIMMED_AT_START,
     paths_under,
 )
 from rlrec.values.schema import episode_paths, step_paths
@@ -91,6 +92,8 @@ def likely_cause(contents: Contents, pair: tuple[int, int]) -> str:
     """Returns a sentence on why two episodes may be the same, and what to do about it."""
     if LEAD_INS in contents.view.schema:
         return "--start-from came round to the same start again. Add noise, or more starts."
+    if TRIMMED_AT_START in contents.view.schema:
+        return "They may be the same stretch of one episode."
     seeds = contents.view.select(np.array(pair)).column(SEEDS)
     if seeds.mask is None and seeds.values[0] == seeds.values[1]:
         return (

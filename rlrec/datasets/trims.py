@@ -4,6 +4,7 @@ A replay must begin at the reset. So a trimmed episode keeps the actions that le
 replay runs the `untrimmed` episode and then cuts the result in the same way.
 """
 
+import base64
 import functools
 import json
 from collections.abc import Sequence
@@ -11,11 +12,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlrec.base.plain import from_plain, to_plain
+from rlrec.base.types import JsonObject
 from rlrec.datasets.contents import Contents, manifest_for_view
 from rlrec.datasets.costs import cost_paths
 from rlrec.datasets.cuts import Cuts, cut
-from rlrec.datasets.manifest import mask_name
 from rlrec.datasets.overlay import Added, constant, with_columns
 from rlrec.datasets.provenance import why_not_rebuilt
 from rlrec.datasets.table import Table
@@ -116,21 +116,37 @@ def _cut_actions(contents: Contents, cuts: Cuts, before: np.ndarray, after: np.n
         starts = np.array([0, stops[episode]])
         ends = starts + np.array([before[episode], after[episode]])
         around = whole.select(np.array([episode] * 2)).stretches(starts, ends).select(ends > starts)
-        arrays: dict[str, object] = {}
-        for path, (values, mask, _) in around.read_steps(0, around.steps, paths).items():
-            arrays[path] = values.tolist() if values.dtype == object else values
-            if mask is not None:
-                arrays[mask_name(path)] = mask
-        return dumps(to_plain(arrays))
+        block = around.read_steps(0, around.steps, paths)
+        return dumps({path: _to_json(column) for path, column in block.items()})
 
     def read(start: int, stop: int) -> Column:
         wanted = needs_actions[start:stop]
         texts = text_array(map(text_of, (start + np.flatnonzero(wanted)).tolist()))
         return spread(Column(texts, is_json=True), wanted)
 
-    row_bytes = 6 * sum(view.schema[path].row_bytes for path in paths)
+    row_bytes = 2 * sum(view.schema[path].row_bytes for path in paths)
     size = 128 + row_bytes * int(((before + after) * needs_actions).max())
     return Added(ColumnType(JSON, masked=True, text_bytes=size), read)
+
+
+def _to_json(column: Column) -> JsonObject:
+    """Returns a column as JSON. Numbers go as base64, which is many times as quick and short."""
+    values, mask, _ = column
+    entry: JsonObject = {} if mask is None else {"mask": mask.tolist()}
+    if values.dtype == object:
+        return entry | {"rows": values.tolist()}
+    content = base64.b64encode(values.astype(values.dtype.newbyteorder("<")).tobytes()).decode()
+    return entry | {"dtype": values.dtype.name, "shape": values.shape, "base64": content}
+
+
+def _from_json(entry: JsonObject) -> Column:
+    mask = np.array(entry["mask"], bool) if "mask" in entry else None
+    if "rows" in entry:
+        return Column(text_array(entry["rows"]), mask)
+    dtype = np.dtype(entry["dtype"]).newbyteorder("<")
+    return Column(
+        np.frombuffer(base64.b64decode(entry["base64"]), dtype).reshape(entry["shape"]), mask
+    )
 
 
 class _Untrimmed(Table):
@@ -149,20 +165,18 @@ class _Untrimmed(Table):
             for path, kind in view.schema.items()
             if path != TRIMMED_ACTIONS
         }
-        for episode in range(len(view)):  # an action that was cut off can need a wider dtype
-            for path, column in self._cut_actions(episode).items():
-                if column.values.dtype != object:
-                    self.schema[path] = merge_types(self.schema[path], column.type())
+        # An action that was cut off can need a wider dtype than those that were kept.
+        for _, block in view.episode_blocks([TRIMMED_ACTIONS]):
+            entries = (json.loads(text).items() for text in block[TRIMMED_ACTIONS].values if text)
+            for path, dtype in {(p, each.get("dtype")) for own in entries for p, each in own}:
+                if dtype and path in self.schema:
+                    kind = self.schema[path]
+                    self.schema[path] = merge_types(kind, kind._replace(dtype=dtype))
 
     def _read_cut_actions(self, episode: int) -> Block:
         (column,) = self._view.read_episodes(episode, episode + 1, [TRIMMED_ACTIONS]).values()
-        arrays = from_plain(json.loads(column.values[0] or "{}"))
-        return {
-            path: Column(text_array(rows) if type(rows) is list else rows, mask)
-            for path in paths_under(self._view.schema, ACTIONS)
-            if (rows := arrays.get(path)) is not None
-            for mask in [arrays.get(mask_name(path))]
-        }
+        entries = json.loads(column.values[0] or "{}")
+        return {path: _from_json(entry) for path, entry in entries.items()}
 
     def read(self, paths: Sequence[str], start: int, stop: int) -> Block:
         if any(map(is_episode_path, paths)):

@@ -1,5 +1,7 @@
 """Editing in time, against the same edits of arrays that plain h5py read, and against replays."""
 
+import zipfile
+
 import gymnasium
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import rlrec
 from rlrec.datasets import view
 from tests.core.commands.helpers import MOTLEY, arrays, by_episode, forge, quick
 from tests.support.games import shifts
-from tests.support.shell import run, run_json
+from tests.support.shell import ROOT, run, run_json
 
 
 class Slider(gymnasium.Env):
@@ -30,7 +32,7 @@ class Slider(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.x, self.t = self.np_random.uniform(-1, 1), 0
-        return self.observe(), {"t": 0, "level": 7}
+        return self.observe(), {"t": 0, "level": 7, "cost": False}
 
     def step(self, action):
         self.x, self.t = self.x + float(action[0] * action[0] * np.sign(action[0])), self.t + 1
@@ -138,7 +140,9 @@ def test_a_cut_start_has_the_task_and_the_info_of_its_step(tmp_path):
     assert [(e.task, list(e.tasks)) for e in cut[:3]] == [
         ("reach", tasks), ("reach", tasks[8:12]), ("lift", tasks[15:]),
     ]  # fmt: skip
-    assert [e.reset_info for e in cut[:3]] == [{"t": t, "level": 7} for t in (0, 8, 15)]
+    assert [e.reset_info for e in cut[:3]] == [
+        {"t": t, "level": 7, "cost": False} for t in (0, 8, 15)
+    ]
     assert cut.manifest["sources"] == told.manifest["sources"]
     assert not assert_replays(cut)["warnings"]
 
@@ -158,7 +162,8 @@ def test_trim_idle_keeps_the_ending_the_success_the_return_and_the_cost(key, noi
     np.testing.assert_allclose(cut.returns, whole.returns, rtol=1e-14)
     assert (summary["success_rate"], summary["costs"]) == (1, before["costs"])
     assert not assert_replays(cut)["warnings"]
-    assert_replays(rlrec.transform(cut, out.with_name("part.h5"), map=lambda e: [e[:3], e[3:]]))
+    parts = rlrec.transform(cut, out.with_name("parts.h5"), map=lambda e: [e[:3], e[1:]])
+    assert not assert_replays(parts)["warnings"]
 
 
 def test_trim_idle_leaves_what_moves_and_one_step_of_what_does_not(tmp_path):
@@ -195,16 +200,42 @@ def test_a_filter_that_never_saw_the_cut_steps_is_not_replayed(tmp_path):
     assert "changed observations, rewards" in assert_replays(cut)["warnings"][0]
 
 
-def test_an_export_drops_the_seed_that_no_longer_gives_the_start(tmp_path):
+def test_an_export_drops_the_seed_that_no_longer_gives_the_episode(tmp_path):
     whole = rlrec.collect("CartPole-v1", tmp_path / "a.h5", episodes=1)
-    cut = rlrec.transform(whole, tmp_path / "b.h5", map=lambda e: [e[:4], e[4:]])
+    cut = rlrec.transform(whole, tmp_path / "b.h5", map=lambda e: [e, e[:4], e[4:]])
     rlrec.export(cut, tmp_path / "cut-v0", format="minari")
-    assert rlrec.import_dataset(tmp_path / "cut-v0", tmp_path / "c.h5").seeds.tolist() == [
-        whole[0].seed,
-        None,
-    ]
+    back = rlrec.import_dataset(tmp_path / "cut-v0", tmp_path / "c.h5")
+    assert back.seeds.tolist() == [whole[0].seed, None, None]
     rlrec.export(cut, tmp_path / "all.npz", format="npz")
-    assert rlrec.import_dataset(tmp_path / "all.npz", tmp_path / "d.h5")[1].trimmed == (4, 0)
+    assert_replays(rlrec.import_dataset(tmp_path / "all.npz", tmp_path / "d.h5"))
+
+
+def test_npz_keeps_the_final_observations_that_only_cut_episodes_have(tmp_path):
+    def without_final(episode):
+        return {"observations": episode.observations, "final_observation": None}
+
+    lacking = rlrec.transform(slid(tmp_path / "a.h5"), tmp_path / "b.h5", map=without_final)
+    cut = rlrec.transform(lacking, tmp_path / "c.h5", map=lambda e: [e[:9], e[9:]])
+    rlrec.export(cut, tmp_path / "all.npz", format="npz")
+    assert rlrec.import_dataset(tmp_path / "all.npz", tmp_path / "d.h5").digest == cut.digest
+    assert rlrec.transform(lacking, tmp_path / "e.h5", trim_idle=True)[0].trimmed == (7, 12)
+
+
+def test_trim_idle_keeps_a_last_action_that_shows_in_no_observation(tmp_path):
+    whole = rlrec.collect("Blackjack-v1", tmp_path / "a.h5", episodes=100)
+    cut = rlrec.transform(whole, tmp_path / "b.h5", trim_idle=True)
+    assert [each.actions[-1] for each in cut] == [each.actions[-1] for each in whole]
+
+
+def test_robomimics_end_flags_are_those_of_the_new_steps(tmp_path):
+    with zipfile.ZipFile(ROOT / "tests/robots/other_tools/robomimic-0.3.0.zip") as archive:
+        whole = rlrec.import_dataset(archive.extract("low_dim.hdf5", tmp_path), tmp_path / "a.h5")
+    for name, edit in (("every", {"every": 3}), ("cut", {"map": lambda e: e[1:-1]})):
+        cut = rlrec.transform(whole, tmp_path / f"{name}.h5", **edit)
+        rlrec.export(cut, tmp_path / f"{name}.hdf5", format="robomimic")
+        back = rlrec.import_dataset(tmp_path / f"{name}.hdf5", tmp_path / f"{name}-back.h5")
+        for flags in ("terminateds", "truncateds"):
+            np.testing.assert_array_equal(back.column(flags), cut.column(flags))
 
 
 @pytest.mark.parametrize("every", [2, 3, 100])

@@ -86,6 +86,7 @@ def test_a_file_that_an_editor_saved(encoding, pole, marks, tmp_path):
         ('"trim": [0, 4]', '"trims": [0, 4]', "Did you mean trim"),
         ('"episode": 3', '"episode": 1', "two marks for episode 1"),
         ('"episode": 3', '"episode": "3"', "needs an index"),
+        ('"trim": [0, 4]', '"trim": [true, 4]', "not a start"),
         ('"halt"', "7", "printable text"),
         ("\n]", ",\n]", "not valid JSON"),
         ("rlrec_marks", "other", "not a file of marks"),

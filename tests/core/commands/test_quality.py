@@ -56,6 +56,20 @@ def test_the_scores_are_conditions_that_drop_only_the_planted(planted, tmp_path)
     assert rlrec.open(tmp_path / "good.h5").digest == good.digest
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_value_that_is_no_number_spoils_only_its_own_episode(bad, planted, tmp_path):
+    def spoil(episode):
+        actions = episode.actions.copy()
+        actions[50, 0] = bad if episode.index == 1 else actions[50, 0]
+        return {"actions": actions}
+
+    before = rlrec.inspect(planted)["quality"]
+    after = rlrec.inspect(rlrec.transform(planted, tmp_path / "a.h5", map=spoil))["quality"]
+    for name in ("idle", "jerk", "saturated"):
+        np.testing.assert_allclose(after[name][2:], before[name][2:], rtol=0.02)
+    assert np.argmax(after["jerk"]) == 1
+
+
 def test_at_the_shell(planted):
     assert run_json("inspect", planted.path)["quality"] == rlrec.inspect(planted)["quality"]
     text = run("inspect", planted.path, "--quality").stdout
