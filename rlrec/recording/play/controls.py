@@ -20,7 +20,6 @@ KEYS = (
     "pageup", "pagedown", "click", *(f"pad-{name}" for name in _PAD_BUTTONS),
 )  # fmt: skip
 ANALOGS = ("mouse-x", "mouse-y", "left-x", "left-y", "right-x", "right-y")
-TAKE_OVER_KEYS = ("shift", "click")
 _DEAD_ZONE = 0.15
 
 
@@ -117,7 +116,8 @@ class Controls:
 
     def are_touched(self, hands: Hands) -> bool:
         """Returns whether the person holds a control, or a key that takes over from a policy."""
-        is_taking_over = any(key in hands.keys for key in TAKE_OVER_KEYS)
+        has_mouse = any(axis.follows_mouse for axis in self.axes)
+        is_taking_over = "shift" in hands.keys or (has_mouse and "click" in hands.keys)
         return is_taking_over or bool(self._pressed(hands)) or any(a.push(hands) for a in self.axes)
 
     def for_page(self) -> list[JsonObject]:
@@ -141,10 +141,22 @@ def controls_from(table: JsonObject, space: Space) -> Controls:
         raise UsageError("Give either [[actions]] or [[axes]].")
     check_flag("turn_based", is_turn_based := table.get("turn_based", False))
     buttons = [_button(each, space) for each in _tables(table, "actions")]
+    _check_chords([chord for button in buttons for chord in button.chords], is_turn_based)
     axes = _axes(_tables(table, "axes"), space) if "axes" in table else []
     idle = _action(table["idle"], space) if "idle" in table else None
     rate = real_number(table["rate"], "rate", 0.1, 1000) if "rate" in table else None
     return Controls(space, buttons, axes, idle, is_turn_based, rate)
+
+
+def _check_chords(chords: list[list[str]], is_turn_based: bool) -> None:
+    for index, chord in enumerate(chords):
+        if set(chord) in map(set, chords[:index]):
+            raise UsageError(f"{'+'.join(chord)} is given twice. Keep one.")
+        if is_turn_based and any(set(other) < set(chord) for other in chords):
+            raise UsageError(
+                f"In a turn-based game, a key of {'+'.join(chord)} would make its own move first. "
+                "Choose other keys."
+            )
 
 
 def _tables(table: JsonObject, key: str) -> list[JsonObject]:

@@ -20,6 +20,7 @@ from rlrec.recording.play.controls import Hands
 from rlrec.recording.play.setup import PlaySetup
 from rlrec.recording.scalar.loop import ScalarLoop, Slot
 from rlrec.recording.schedule import Assignment, EpisodeQueue, SearchQueue
+from rlrec.values.snapshot import as_numpy, snapshot
 from rlrec.values.types import StepResult, Value
 from rlrec.web.images import encoded
 from rlrec.writing.encoder import Encoder
@@ -59,6 +60,7 @@ class PlayLoop(ScalarLoop):
         self._policy = _Paced(plan.policy, self._wait_for_tick)
         self._connection = Connection(plan.options)
         self._take, self._drawn_at, self._is_done = 0, 0.0, False
+        self._last_action: Value = None
         self._count_if_rejected: int | None = None
         """The run's count of episodes before the last one was kept, if conditions judge that."""
         self._stack.callback(self._disconnect)
@@ -69,7 +71,8 @@ class PlayLoop(ScalarLoop):
 
     def run(self, queue: EpisodeQueue) -> None:
         super().run(queue)
-        self._is_done = True
+        done, total = self._plan.tally()
+        self._is_done = done == total
 
     def _start(self, queue: EpisodeQueue, assignment: Assignment) -> None:
         super()._start(queue, assignment)
@@ -82,15 +85,16 @@ class PlayLoop(ScalarLoop):
         self._setup.person.action = None
         self._about_take = self._described(slot)
         step = slot.env.step
-        slot.env.step = lambda action: self._counted(step(action))
+        slot.env.step = lambda action: self._counted(snapshot(action), step(action))
 
     def _described(self, slot: Slot) -> JsonObject:
         """Returns what the page shows throughout a take."""
         setup, options, (done, total) = self._setup, self._plan.options, self._plan.tally()
         was_rejected, self._count_if_rejected = done == self._count_if_rejected, None
+        swept = {key: value for key, value in setup.recipe.env_args.items() if key in options.sweep}
         return {
             "take": self._take,
-            "name": setup.task.name,
+            "name": " ".join([setup.task.name, *(f"{k}={v}" for k, v in swept.items())]),
             "task": slot.task or _mission(slot.observation),
             "controls": setup.controls.for_page(),
             "isTurnBased": setup.controls.is_turn_based,
@@ -103,8 +107,10 @@ class PlayLoop(ScalarLoop):
             "wasRejected": was_rejected,
         }
 
-    def _counted(self, result: StepResult) -> StepResult:
-        """Adds a step's reward and success to what the page shows."""
+    def _counted(self, action: Value, result: StepResult) -> StepResult:
+        """Notes a step's action, from which the person goes on, and its reward and success."""
+        space = self._setup.action_space
+        self._last_action = as_numpy(action).astype(space.dtype).reshape(space.shape or ())[()]
         _, reward, *_, info = result
         self._return += float(np.sum(cast(np.ndarray, reward)))
         self._has_succeeded = any(np.any(info.get(key)) for key in SUCCESS_KEYS) or (
@@ -153,7 +159,7 @@ class PlayLoop(ScalarLoop):
             if not setup.is_expert or setup.controls.are_touched(hands):
                 action = setup.controls.action(hands, self._last_action)
             if action is not None or setup.is_expert:
-                setup.person.action = self._last_action = action
+                setup.person.action = action
                 return
 
     def _step_until_one_ends(self, queue: EpisodeQueue) -> None:

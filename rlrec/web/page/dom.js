@@ -37,6 +37,7 @@ const KEY_LABELS = {
   down: "↓",
   " ": "Space",
   escape: "Esc",
+  period: ".",
 };
 
 /** @param {string} key */

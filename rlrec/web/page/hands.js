@@ -7,7 +7,7 @@ const PAD_KEYS = {
   2: ["pad-x"],
   3: ["pad-y"],
   4: ["pad-lb", "shift"],
-  5: ["pad-rb"],
+  5: ["pad-rb", "period"],
   6: ["pad-lt"],
   7: ["pad-rt"],
   8: ["backspace"],

@@ -26,7 +26,7 @@ export class PlayScreen {
   #waitingSince = 0;
   #pictures = Promise.resolve();
   #screen = el("canvas");
-  #overlay = el("div", { className: "overlay" });
+  #message = el("div", { className: "message" });
   #score = el("dl", { className: "score" });
   #controls = el("dl", { className: "keys" });
   #buttons = el("div", { className: "actions" });
@@ -48,14 +48,15 @@ export class PlayScreen {
 
   constructor() {
     this.#speed.value = "1";
-    const picture = el("figure", { className: "frames" }, this.#screen, this.#overlay);
-    const stage = el("div", { className: "stage" }, picture, this.#task);
+    const picture = el("figure", { className: "frames" }, this.#screen);
+    const stage = el("div", { className: "stage" }, this.#task, picture, this.#message);
     const controls = el("section", { className: "card" }, el("h2", {}, "Controls"), this.#controls);
     const state = el("section", { className: "card" }, this.#score, this.#speed, this.#buttons);
     fill(
       find("main"),
       el("div", { className: "play-screen" }, stage, el("aside", {}, state, controls)),
     );
+    this.#speed.onfocus = () => this.#setRunning(false);
     addEventListener("blur", () => this.#setRunning(false));
     document.addEventListener("visibilitychange", () => this.#setRunning(false));
     this.#wait("Connecting…");
@@ -74,7 +75,10 @@ export class PlayScreen {
     socket.onclose = ({ code }) => {
       if (this.#isOver) return;
       if (code === REPLACED) return this.#wait("Another tab is playing", "Reload to play here.");
-      this.#wait("The connection is lost", "Nothing is recorded meanwhile. Trying again…");
+      this.#wait(
+        "The connection is lost",
+        "Nothing is recorded meanwhile. If rlrec was started again, open its new address.",
+      );
       setTimeout(() => this.#connect(), RECONNECT_MS);
     };
   }
@@ -94,7 +98,7 @@ export class PlayScreen {
    */
   #wait(title, detail = "") {
     [this.#take, this.#isRunning] = [undefined, false];
-    fill(this.#overlay, stateMessage(title, detail));
+    fill(this.#message, stateMessage(title, detail));
     fill(this.#buttons);
   }
 
@@ -102,8 +106,9 @@ export class PlayScreen {
   #onState(state) {
     if ("output" in state) {
       this.#isOver = true;
+      for (const part of ["#facts", "#status"]) fill(find(part));
       if (state.phase === "done") this.#wait("All done", `rlrec is writing ${state.output}.`);
-      else this.#wait("rlrec has stopped", "The kept episodes are safe. Go on with --resume.");
+      else this.#wait("rlrec has stopped", "The kept episodes are safe. The terminal says more.");
     } else if ("take" in state) {
       const before = this.#take;
       if (state.take === this.#givenUp) return;
@@ -131,8 +136,11 @@ export class PlayScreen {
       ({ chords, analog }) =>
         analog || chords.some((c) => c.length === 1 || !c.every((key) => single.has(key))),
     );
-    const takeOver = { label: "take over (or hold any control)", chords: [["shift"]], analog: "" };
-    const rows = [...listed, ...(isExpert && !isTurnBased ? [takeOver] : [])].flatMap(
+    /** @type {Control} */
+    const ofExpert = isTurnBased
+      ? { label: "let the policy move", chords: [["period"]] }
+      : { label: "take over (or hold any control)", chords: [["shift"]] };
+    const rows = [...listed, ...(isExpert ? [ofExpert] : [])].flatMap(
       ({ label, chords, analog }) => {
         const caps = chords.map((chord) =>
           el("span", {}, ...chord.map((key) => Object.assign(keycap(key), { title: key }))),
@@ -159,7 +167,10 @@ export class PlayScreen {
       this.#score,
       ...pairs.map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value))),
     );
-    if (take.isTurnBased && take.step && take.phase === "playing") fill(this.#overlay);
+    if (this.#isRunning) {
+      const needsInput = take.ticks > 0 && !take.step;
+      fill(this.#message, needsInput && stateMessage("Ready", "It starts with your first move."));
+    }
   }
 
   /** @param {boolean} isRunning */
@@ -174,15 +185,14 @@ export class PlayScreen {
     if (hasEnded)
       [title, hint, label] = ["The episode has ended", "Press Enter to keep it.", "Keep"];
     else if (take.isTurnBased) {
-      hint = `Each key makes one move.${take.isExpert ? " Enter lets the policy make one." : ""}`;
-      [title, label] = ["Your move", take.isExpert ? "Policy's move" : ""];
-    } else if (this.#isRunning) label = "Pause";
+      hint = `Each key makes one move.${take.isExpert ? " The full stop lets the policy make one." : ""}`;
+      [title, label] = ["Your move", ""];
+    } else if (this.#isRunning) [title, hint, label] = ["", "", "Pause"];
     else if (!take.step)
       [title, hint, label] = ["Ready", "Press Enter or a control to start.", "Start"];
     const rejection =
       take.wasRejected && !take.step && "The last episode did not meet the conditions.";
-    const isUnderWay = this.#isRunning || (take.isTurnBased && take.step > 0 && !hasEnded);
-    fill(this.#overlay, !isUnderWay && stateMessage(title, rejection, hint));
+    fill(this.#message, stateMessage(title, rejection, hint));
     fill(
       this.#buttons,
       label && button(label, "Enter", () => this.#enter(), hasEnded ? "keep" : "on"),
@@ -196,7 +206,8 @@ export class PlayScreen {
   #isControl(key) {
     const usesMouse = this.#take?.controls.some(({ analog }) => analog?.startsWith("mouse"));
     const isListed = this.#take?.controls.some(({ chords }) => chords.flat().includes(key));
-    return isListed || (key === "click" && usesMouse);
+    const isPolicysMove = key === "period" && this.#take?.isExpert && this.#take.isTurnBased;
+    return isListed || isPolicysMove || (key === "click" && usesMouse);
   }
 
   /**
@@ -213,7 +224,7 @@ export class PlayScreen {
     const key = keyName(event);
     const isUsed = this.#isControl(key) || Boolean(this.#shortcutOf(key));
     const isAnotherMove = this.#take?.isTurnBased && this.#take.phase === "playing";
-    const mayRepeat = isAnotherMove && (this.#isControl(key) || key === "enter");
+    const mayRepeat = isAnotherMove && (this.#isControl(key) || key === "period");
     if (event.repeat && !(mayRepeat && this.#take?.step && this.#ticks <= this.#take.ticks)) {
       return isUsed;
     }
@@ -241,7 +252,6 @@ export class PlayScreen {
     this.#hands.forgetTaps();
     if (take?.phase === "ended") this.#command("keep");
     else if (!take?.isTurnBased) this.#setRunning(!this.#isRunning);
-    else if (take.isExpert) this.#tick();
   }
 
   #discard() {

@@ -79,6 +79,8 @@ def test_the_files_in_the_manual():
         ("[[axes]]\nmore = 'rihgt'", BOX, "Did you mean right"),
         ("[[axes]]\nanalog = 'wheel'", BOX, "mouse-x"),
         ("[[axes]]\nrest = 9", BOX, "from -2 to 4"),
+        ("actions = [{keys = ['a', 'A'], action = 0}]", BOX, "a is given twice"),
+        ("turn_based = true\nactions = [{keys = ['a', 'a+b'], action = 0}]", BOX, "own move"),
         ("[[axes]]", spaces.Discrete(2), "Use .*actions"),
         ("[[actions]]\nkey = 'a'", BOX, "Did you mean keys"),
         ("[[actions]]\nkeys = 'a'\naction = 2", spaces.Discrete(2), "2 is not in"),

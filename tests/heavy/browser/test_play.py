@@ -167,6 +167,25 @@ def test_a_person_takes_over_while_a_key_is_held(page, play, result):
     assert episode.actions[:first].tolist() == list(map(policy, episode.observations[:first]))
 
 
+def test_a_person_goes_on_from_the_policys_last_action(page, play, result, tmp_path):
+    (tmp_path / "own.py").write_text("def act(observation):\n    return [1.0]\n")
+    (tmp_path / "keys.toml").write_text('turn_based = true\n[[axes]]\nmore = "d"\nstep = 0.25')
+    player = "--policy", "own.py:act", "--expert", "human", "--controls", "keys.toml"
+    process = play("Pendulum-v1", "--max-episode-steps", 4, player=player)
+    for key in (".", "d", "Enter", "d", "."):
+        page.keyboard.press(key)
+    (episode,) = result(process)
+    assert episode.actions.ravel().tolist() == [1, 1.25, 1.5, 1]
+    assert episode.extras["is_intervention"].tolist() == [False, True, True, False]
+
+
+def test_a_run_that_fails_is_not_called_done(page, play):
+    process = play("CartPole-v1", "--max-attempts", 1)
+    page.keyboard.press("x")
+    expect(page.get_by_text("rlrec has stopped")).to_be_visible()
+    assert process.wait(60) == 1
+
+
 def test_ctrl_c_keeps_an_ended_episode_and_a_resume_checks_the_environment(page, play, tmp_path):
     source = (
         "import gymnasium\n"
