@@ -152,13 +152,13 @@ def _describe_episode(episode: Episode) -> EpisodeSummary:
         "later_tasks": task_changes(episode),
         "splits": list(episode.splits),
         "length": len(episode),
-        "return": _brief(episode.total_reward),
+        "return": brief(episode.total_reward),
         "terminated": last.terminated,
         "truncated": last.truncated,
         "unfinished": episode.unfinished,
-        "reset_info": _brief(episode.reset_info),
+        "reset_info": brief(episode.reset_info),
         "steps": [describe_step(episode, t) for t in sorted(at_ends)],
-        "final_observation": _brief(episode.final_observation),
+        "final_observation": brief(episode.final_observation),
     }
 
 
@@ -166,10 +166,10 @@ def describe_step(episode: Episode, index: int) -> StepSummary:
     step = episode[index]
     return {
         "step": index,
-        "observation": _brief(step.observation),
-        "action": _brief(step.action),
-        "reward": _brief(step.reward),
-        "info": _brief(step.info),
+        "observation": brief(step.observation),
+        "action": brief(step.action),
+        "reward": brief(step.reward),
+        "info": brief(step.info),
     }
 
 
@@ -179,7 +179,7 @@ def task_changes(episode: Episode) -> list[TaskChange]:
     return [{"step": step, "task": tasks[step]} for step in changes.tolist()]
 
 
-def _brief(value: object) -> Json:
+def brief(value: object) -> Json:
     """Converts a value to JSON, with each large array replaced by its dtype and shape."""
 
     def shorten(leaf: object) -> object:

@@ -59,9 +59,8 @@ class Drawing(RerunPlan):
         if not reason and not presence(contents.view.column(SEEDS))[0]:
             reason = "no seed is stored"
         if reason:
-            raise RlrecError(
-                f"{lack}, and its episodes cannot be replayed: {reason}. Record with --pixels."
-            )
+            advice = "" if source["policy"]["kind"] == "imported" else " Record with --pixels."
+            raise RlrecError(f"{lack}, and its episodes cannot be replayed: {reason}.{advice}")
         settings_of(source["recipe"], trust)  # raises if --trust-code or a credential is needed
         try:
             super().__init__(contents, trust, WarnOnce())

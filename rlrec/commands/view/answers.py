@@ -15,7 +15,7 @@ from aiohttp import web
 
 from rlrec.base.errors import RlrecError, UsageError, describe_error
 from rlrec.base.types import Json, JsonObject
-from rlrec.commands.inspect.command import describe_step, task_changes
+from rlrec.commands.inspect.command import brief, describe_step, task_changes
 from rlrec.commands.inspect.frames import cameras
 from rlrec.commands.view.plots import plottable, points
 from rlrec.commands.view.strips import (
@@ -180,13 +180,20 @@ class Answers:
 
     def _step(self, request: web.Request, body: Json) -> JsonObject:
         episode = episode_at(self._contents, self._index(request))
-        return dict(describe_step(episode, min(int(request.match_info["step"]), len(episode) - 1)))
+        if (step := int(request.match_info["step"])) >= len(episode):
+            return {"final observation": brief(episode.final_observation)}
+        return dict(describe_step(episode, step))
 
     def _mark(self, request: web.Request, body: Json) -> JsonObject:
+        """Saves a mark, unless another tab or an editor has changed what it `was`."""
         index = self._index(request)
         if not isinstance(body, dict):
             raise UsageError("A mark is a JSON object.")
-        mark = Mark.from_json(body, self._contents.view.lengths.item(index))
+        was, length = body.pop("was", None), self._contents.view.lengths.item(index)
+        self._marks.refresh()
+        mark, current = Mark.from_json(body, length), self._marks.marks.get(index, Mark())
+        if was is not None and Mark.from_json(was, length) != current:
+            return {"mark": current.to_json(), "isSaved": False, "verdicts": self._verdicts()}
         try:
             self._marks.save(index, mark)
         except OSError as error:
@@ -194,7 +201,7 @@ class Answers:
                 f"Cannot write {self._marks.path}: {error.strerror}. Start rlrec view again with "
                 "--marks FILE, in a folder that you can write to."
             ) from error
-        return {"mark": mark.to_json(), "verdicts": self._verdicts()}
+        return {"mark": mark.to_json(), "isSaved": True, "verdicts": self._verdicts()}
 
     async def _strip(self, request: web.Request) -> web.Response:
         episode, index = self._index(request), int(request.match_info["strip"])

@@ -29,7 +29,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], np.ndarray]] = {
     "<=": operator.le, ">=": operator.ge, "!=": operator.ne, "<": operator.lt, ">": operator.gt,
     "=": operator.eq,
 }  # fmt: skip
-_CONDITION = re.compile(rf"(\w+) *({'|'.join(_COMPARISONS)})=? *(\S*)")
+_CONDITION = re.compile(rf"(\w+) *({'|'.join(_COMPARISONS)})=? *(\S*?),?(?= |$)")
 
 
 class EpisodeTable:
@@ -46,7 +46,10 @@ class EpisodeTable:
     def _column(self, name: str) -> np.ndarray:
         """Returns a column for all episodes. NaN stands for a value that is not known."""
         if name not in _NAMES:
-            raise UsageError(f"There is no column {name!r}.{suggest(name, _NAMES)}")
+            raise UsageError(
+                f"There is no column {name!r}.{suggest(name, _NAMES)} "
+                f"The columns are {', '.join(_NAMES)}."
+            )
         if name == "verdict":
             return np.asarray(self._marks.flags_of(KEEP) + 2 * self._marks.flags_of(DROP))
         if name in Quality._fields:
@@ -150,9 +153,12 @@ def _value_of(name: str, word: str) -> float:
             raise UsageError(f"{name} is one of {', '.join(words)}.")
         return words.index(word.lower())
     try:
-        return float(word[:-1]) / 100 if word.endswith("%") else float(word)
+        value = float(word[:-1]) / 100 if word.endswith("%") else float(word)
     except ValueError:
         raise UsageError(f"Compare {name} with a number, as in {name}>10.") from None
+    if name in ("idle", "saturated") and value > 2:
+        raise UsageError(f"{name} is a share. Write {word}%, or a number from 0 to 1.")
+    return value
 
 
 def _binned(values: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:

@@ -32,7 +32,7 @@ function score(name, title, help, format, alarming) {
 /** @param {number} share */
 export const percent = (share) => `${Math.round(share * 100)}%`;
 /** @param {number} z */
-const deviations = (z) => `${z > 0 ? "+" : ""}${z.toFixed(1)}σ`;
+const deviations = (z) => `${z >= 0.05 ? "+" : ""}${(Math.abs(z) < 0.05 ? 0 : z).toFixed(1)}σ`;
 
 export const SCORES = [
   score("idle", "Idle", "The share of steps in which nothing moves", percent, 0.5),

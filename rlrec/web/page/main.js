@@ -26,15 +26,20 @@ function setUpTheme() {
   };
 }
 
+/** Whether Tab has moved the focus since the last click. A control that was clicked takes no keys. */
+let isTabbing = false;
+
 /**
  * Returns whether a key is for a field, a dialog or the browser, and not for the page.
  * @param {KeyboardEvent} event
  */
-function isForOthers(event) {
-  const target = /** @type {HTMLElement} */ (event.target);
-  const isActivation = ["Enter", " "].includes(event.key) && target.matches("button, a, summary");
-  const isTyped = target.matches("input:not([type=range]), select, dialog, dialog *");
-  return isActivation || isTyped || event.ctrlKey || event.metaKey || event.altKey;
+function isForOthers({ target, key, ctrlKey, metaKey, altKey }) {
+  const focused = /** @type {HTMLElement} */ (target);
+  const isActivation = ["Enter", " "].includes(key) && focused.matches("button, a, summary");
+  // A dialog that has just closed keeps the focus for a moment.
+  const isTyped = focused.closest("dialog")?.open ?? focused.matches("input:not([type=range])");
+  const isForControl = isTabbing && (isActivation || focused.matches("select"));
+  return isForControl || isTyped || ctrlKey || metaKey || altKey;
 }
 
 async function start() {
@@ -43,8 +48,13 @@ async function start() {
   const session = await ask("session");
   const app = session.mode === "play" ? new PlayScreen() : new Viewer(session);
   find("#help").onclick = () => showKeys(app.shortcuts).then(() => find("#help").blur());
+  document.addEventListener("pointerdown", () => {
+    isTabbing = false;
+  });
   document.addEventListener("keydown", (event) => {
+    isTabbing ||= event.key === "Tab";
     if (isForOthers(event)) return;
+    if (!isTabbing) /** @type {HTMLElement} */ (event.target).blur();
     if (event.key === "?") showKeys(app.shortcuts);
     else if (app.press(event)) event.preventDefault();
   });

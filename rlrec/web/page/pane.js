@@ -7,13 +7,17 @@ import { Frames } from "./frames.js";
 import { Plot } from "./plot.js";
 
 const PLOTTED_OF_A_KIND = 2;
+let areValuesOpen = false;
 
 /**
  * Returns the paths of the columns that the address names, or else of those worth seeing first.
  * @param {Plottable[]} columns
  */
 function plottedPaths(columns) {
-  if (linked("plots")) return linked("plots").split(",").map(decodeURIComponent);
+  if (linked("plots"))
+    return linked("plots")
+      .split(",")
+      .map((path) => path.replace(/%2[5C]/g, decodeURIComponent));
   /** @param {string} root */
   const under = (root) =>
     columns
@@ -49,7 +53,11 @@ export class Pane {
     cameras.style.setProperty("--columns", `${Math.ceil(Math.sqrt(this.frames.length))}`);
     const stage = el("div", { className: "stage" }, cameras, this.#task);
     this.element = el("article", { className: "pane" }, this.#facts, stage, this.#plotList);
-    this.#details.ontoggle = () => this.#showValues();
+    this.#details.open = areValuesOpen;
+    this.#details.ontoggle = () => {
+      areValuesOpen = this.#details.open;
+      this.#showValues();
+    };
     this.drawFacts();
     this.drawPlots();
   }
@@ -57,11 +65,21 @@ export class Pane {
   drawFacts() {
     const { row } = this.episode;
     const facts = factColumns(this.session).filter(({ name }) => name !== "task");
-    const scores = SCORES.filter(({ name }) => row[/** @type {Score} */ (name)] !== null);
+    const isBeside = linked("with") && linked("with") !== linked("episode");
+    const isPinned = isBeside && linked("with") === `${row.episode}`;
+    const scores = (isBeside ? [] : SCORES).filter(
+      ({ name }) => row[/** @type {Score} */ (name)] !== null,
+    );
     const pairs = [...facts, ...scores].map(({ title, help, cell }) =>
       el("div", { title: help }, el("dt", {}, title), el("dd", {}, cell(row))),
     );
-    const title = el("h2", {}, `Episode ${row.episode}`, markBadges(row.mark));
+    const title = el(
+      "h2",
+      {},
+      `Episode ${row.episode}`,
+      markBadges(row.mark),
+      isPinned && el("span", { className: "badge on" }, "pinned"),
+    );
     fill(this.#facts, title, el("dl", {}, ...pairs));
   }
 

@@ -2,13 +2,19 @@
 
 import { ask, link, linked, listQuery } from "./api.js";
 import { markBadges } from "./cells.js";
-import { button, el, fill, messageOf, number, showDialog, stateMessage } from "./dom.js";
+import { button, counted, el, fill, messageOf, number, showDialog, stateMessage } from "./dom.js";
 import { Pane } from "./pane.js";
 import { Transport } from "./transport.js";
 
 const LONG_JUMP = 10;
 const SCORING_POLL_MS = 1000;
 const TO_TABLE = { episode: null, t: null, with: null };
+
+/** @param {string} text An episode's index, as the address has it. */
+function indexIn(text) {
+  if (!/^\d+$/.test(text)) throw new Error(`There is no episode ${text}.`);
+  return text;
+}
 
 /** @implements {Screenful} */
 export class ReviewScreen {
@@ -30,11 +36,15 @@ export class ReviewScreen {
   #shortcuts = [
     [["k"], "Keep, and go to the next episode", () => this.#judge("keep")],
     [["d"], "Drop, and go to the next episode", () => this.#judge("drop")],
-    [["u"], "Take back the verdict", () => this.#mark({ verdict: undefined })],
+    [["u"], "Take back the verdict", () => this.#mark(() => ({ verdict: undefined }))],
     [["i"], "Trim: start at this step", () => this.#trim("start")],
     [["o"], "Trim: end with this step", () => this.#trim("stop")],
     [["t"], "Task: begin a stretch here, or end and name it", () => this.#task()],
-    [["x"], "Clear the trim and the tasks", () => this.#mark({ trim: undefined, tasks: [] })],
+    [
+      ["x"],
+      "Clear the trim and the tasks",
+      () => this.#mark(() => ({ trim: undefined, tasks: [] })),
+    ],
     [["z"], "Undo the last mark", () => this.#undo()],
     [
       ["ArrowUp", "ArrowDown"],
@@ -96,7 +106,7 @@ export class ReviewScreen {
     /** @type {Episode[]} */
     let episodes;
     try {
-      episodes = await Promise.all(indices.map((i) => ask(`episodes/${Number(i)}`, listQuery())));
+      episodes = await Promise.all(indices.map((i) => ask(`episodes/${indexIn(i)}`, listQuery())));
     } catch (error) {
       this.hide();
       const back = el("a", { href: link(TO_TABLE) }, "Back to the table");
@@ -153,7 +163,7 @@ export class ReviewScreen {
           tabIndex: -1,
         },
         el("b", {}, `${each.episode}`),
-        el("span", { className: "muted" }, `${number(each.length)} steps`),
+        el("span", { className: "muted" }, counted(each.length, "step")),
         markBadges((isCurrent ? row : each).mark),
       );
     });
@@ -194,22 +204,22 @@ export class ReviewScreen {
     this.#transport.refresh();
   }
 
-  /** @param {Mark} changes */
-  async #mark(changes) {
-    await this.viewer.mark(this.#episode.row, changes);
+  /** @param {(mark: Mark) => Mark} changesTo */
+  async #mark(changesTo) {
+    await this.viewer.mark(this.#episode.row, changesTo);
     this.#draw();
   }
 
   /** @param {Verdict} verdict */
   async #judge(verdict) {
-    await this.#mark({ verdict });
+    await this.#mark(() => ({ verdict }));
     await this.#turn(1);
   }
 
   async #undo() {
     const episode = await this.viewer.undo();
     const t = episode === this.#episode.row.episode ? this.#transport.step : null;
-    if (episode !== undefined) await this.viewer.go({ episode, t });
+    await this.viewer.go({ episode, t });
   }
 
   /** @param {number} by */
@@ -230,12 +240,14 @@ export class ReviewScreen {
    * @param {"start" | "stop"} end
    */
   #trim(end) {
-    const { length, mark } = this.#episode.row;
+    const { length } = this.#episode.row;
     const step = this.#step;
-    let [start, stop] = mark.trim ?? [0, length];
-    if (end === "start") [start, stop] = [step, stop > step ? stop : length];
-    else [start, stop] = [start <= step ? start : 0, step + 1];
-    return this.#mark({ trim: stop - start < length ? [start, stop] : undefined });
+    return this.#mark((mark) => {
+      let [start, stop] = mark.trim ?? [0, length];
+      if (end === "start") [start, stop] = [step, stop > step ? stop : length];
+      else [start, stop] = [start <= step ? start : 0, step + 1];
+      return { trim: stop - start < length ? [start, stop] : undefined };
+    });
   }
 
   /** @param {number} [step] Where a stretch begins. Without it, one that was begun is given up. */
@@ -263,9 +275,10 @@ export class ReviewScreen {
     const answer = showDialog(`The task of steps ${start} to ${last}`, form);
     field.select();
     if ((await answer) !== "save") return;
-    const earlier = this.#episode.row.mark.tasks ?? [];
-    const tasks = earlier.filter((each) => each.start < start || each.stop > last + 1);
-    await this.#mark({ tasks: [...tasks, { start, stop: last + 1, task: field.value.trim() }] });
+    const stretch = { start, stop: last + 1, task: field.value.trim() };
+    await this.#mark(({ tasks = [] }) => ({
+      tasks: [...tasks.filter((each) => each.start < start || each.stop > stretch.stop), stretch],
+    }));
   }
 
   async #pin() {

@@ -87,7 +87,7 @@ export class TableScreen {
     [["k"], "Keep it", () => this.#judge("keep")],
     [["d"], "Drop it", () => this.#judge("drop")],
     [["u"], "Take back its verdict", () => this.#judge(undefined)],
-    [["z"], "Undo the last mark", () => this.viewer.undo().then(() => this.show())],
+    [["z"], "Undo the last mark", () => this.#undo()],
     [["/"], "Filter", () => this.#search.select()],
   ];
 
@@ -149,7 +149,7 @@ export class TableScreen {
   }
 
   async show() {
-    if (document.activeElement !== this.#search) this.#search.value = linked("q");
+    if (this.#search.value !== linked("q")) this.#search.value = linked("q");
     for (const list of this.lists) {
       list.value = linked("q").match(new RegExp(`\\b${list.title}=(\\w+)`))?.[1] ?? "";
     }
@@ -158,11 +158,12 @@ export class TableScreen {
     try {
       this.#listing = await ask("episodes", {
         ...listQuery(),
-        page: linked("page"),
+        page: Math.floor(Number(linked("page"))) || 0,
         around: opened,
       });
     } catch (error) {
       this.#listing = undefined;
+      fill(this.#pager);
       fill(this.#results, stateMessage("Cannot list the episodes", messageOf(error)));
       return;
     }
@@ -252,11 +253,16 @@ export class TableScreen {
     await this.viewer.go({ page: page + by });
   }
 
+  async #undo() {
+    this.viewer.lastEpisode = await this.viewer.undo();
+    await this.show();
+  }
+
   /** @param {Verdict | undefined} verdict */
   async #judge(verdict) {
     if (!this.#row) return;
     const { episode } = this.#row;
-    await this.viewer.mark(this.#row, { verdict });
+    await this.viewer.mark(this.#row, () => ({ verdict }));
     await this.show();
     // If the mark took the episode out of the list, the next one is at the cursor already.
     if (verdict && this.#row?.episode === episode) await this.#move(1);
@@ -271,6 +277,10 @@ function heading({ name, title, help, isText }) {
   const sort = linked("sort") || "episode";
   const order = { [name]: "ascending", [`-${name}`]: "descending" }[sort];
   const next = order === "descending" || (isText && !order) ? name : `-${name}`;
-  const sorting = el("a", { href: link({ sort: next, page: null }), title: help }, title);
+  const sorting = el(
+    "a",
+    { href: link({ sort: next, page: null }), title: `${help} (${name} in the filter)`.trim() },
+    title,
+  );
   return el("th", { className: isText ? "text" : "", ariaSort: order ?? null }, sorting);
 }

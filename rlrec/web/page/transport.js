@@ -75,6 +75,7 @@ export class Transport {
 
   play() {
     this.stop();
+    noteInLink({ t: null });
     if (this.step >= this.length) this.#position = 0;
     let last = performance.now();
     const advance = () => {

@@ -21,7 +21,7 @@ export class Viewer {
   #screen;
   /** @type {Promise<unknown>} */
   #queue = Promise.resolve();
-  /** @type {{episode: number, mark: Mark}[]} */
+  /** @type {{episode: number, was: Mark, mark: Mark}[]} */
   #undoable = [];
   /** The episode that was opened last, at which the table's cursor then stands. */
   lastEpisode = -1;
@@ -54,6 +54,7 @@ export class Viewer {
     const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
     /** @param {Shortcut} shortcut */
     const hasKey = ([keys]) => keys.includes(key);
+    if (event.repeat && key.length === 1) return this.shortcuts.some(hasKey); // or it would mark many
     // A key that is pressed while the next episode loads is meant for that episode.
     this.inTurn(() => this.shortcuts.find(hasKey)?.[2](event));
     return this.shortcuts.some(hasKey);
@@ -91,35 +92,42 @@ export class Viewer {
   /**
    * Changes an episode's mark, and resolves once the file has it.
    * @param {Row} row
-   * @param {Mark} changes
+   * @param {(mark: Mark) => Mark} changesTo Called again if another tab has changed the mark.
    */
-  async mark(row, changes) {
-    const before = row.mark;
-    row.mark = await this.#save(row.episode, { ...before, ...changes });
-    this.#undoable.push({ episode: row.episode, mark: before });
+  async mark(row, changesTo) {
+    for (;;) {
+      const was = row.mark;
+      const { mark, isSaved } = await this.#save(row.episode, was, { ...was, ...changesTo(was) });
+      row.mark = mark;
+      if (isSaved) return void this.#undoable.push({ episode: row.episode, was, mark });
+    }
   }
 
   /** Takes back the last change to a mark, and returns its episode. */
   async undo() {
     const last = this.#undoable.at(-1);
-    if (last) await this.#save(last.episode, last.mark);
-    return this.#undoable.pop()?.episode;
+    if (!last) throw new Error("There is nothing to undo since this page was loaded.");
+    const { isSaved } = await this.#save(last.episode, last.mark, last.was);
+    this.#undoable.pop();
+    if (!isSaved) throw new Error(`Episode ${last.episode} was marked elsewhere since.`);
+    return last.episode;
   }
 
   /**
    * @param {number} episode
+   * @param {Mark} was
    * @param {Mark} mark
-   * @returns {Promise<Mark>}
+   * @returns {Promise<{mark: Mark, isSaved: boolean}>}
    */
-  async #save(episode, mark) {
-    const options = { method: "PUT", body: JSON.stringify(mark) };
+  async #save(episode, was, mark) {
+    const options = { method: "PUT", body: JSON.stringify({ ...mark, was }) };
     const response = await request(`episodes/${episode}/mark`, {}, options).catch((error) => {
       throw new Error(`The mark was not saved. ${messageOf(error)}`);
     });
-    const saved = await response.json();
+    const answer = await response.json();
     showProblem("");
-    this.showVerdicts(saved.verdicts);
-    return saved.mark;
+    this.showVerdicts(answer.verdicts);
+    return answer;
   }
 
   /** @param {Verdicts} verdicts */

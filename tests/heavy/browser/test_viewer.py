@@ -181,6 +181,35 @@ def test_marks_survive_a_restart_and_are_applied(page, serve, tmp_path):
     assert hashlib.sha256(path.read_bytes()).digest() == content
 
 
+def test_a_tab_that_is_out_of_date_loses_no_mark(page, url, tmp_path):
+    other = page.context.new_page()
+    other.goto(url + "#episode=5&t=8")
+    expect(other.get_by_role("heading", name="Episode 5")).to_be_visible()
+    page.goto(url + "#episode=5&t=3")
+    expect_step(page, 3)
+    press(page, "i", "k")
+    expect(page.get_by_role("heading", name="Episode 6")).to_be_visible()
+    press(other, "o")
+    expect(other.locator("h2 .badge")).to_have_text(["keep", "trim"])
+    press(page, "z")
+    expect(page.get_by_role("alert")).to_contain_text("marked elsewhere")
+    (mark,) = json.loads((tmp_path / "marks.json").read_text())["episodes"]
+    assert (mark["verdict"], mark["trim"]) == ("keep", [3, 9])
+
+
+def test_keys_mark_the_episode_that_was_meant(page, url):
+    page.goto(url)
+    expect_listed(page, range(100))
+    page.get_by_label("verdict").focus()  # as after a list was opened and dismissed
+    press(page, "d", "z", "k")
+    for _ in range(5):
+        page.keyboard.down("d")  # held, so that it repeats
+    page.keyboard.up("d")
+    press(page, "ArrowDown", "k")
+    marks = ["keep", "drop", "", "keep", *[""] * 96]
+    expect(page.locator("tbody td:nth-child(2)")).to_have_text(marks)
+
+
 def test_states_are_drawn_by_replay(page, tmp_path):
     dataset = rlrec.collect("CartPole-v1", tmp_path / "pole.h5", episodes=2)
     env = gymnasium.make("CartPole-v1", render_mode="rgb_array")
