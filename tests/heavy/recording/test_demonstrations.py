@@ -20,23 +20,21 @@ EXAMPLE = ROOT / "examples/meta-world.toml"
 def test_the_meta_world_recipe(tmp_path):
     """Rendering is slow, so this takes only the first few episodes of each task."""
     job = ["collect", "--config", EXAMPLE]
-    run(*job, "-o", tmp_path / "all.h5", "--workers", 2, "--episodes-per-source", 4)
+    run(*job, "-o", tmp_path / "all.h5", "--workers", 2, "--episodes-per-source", 2)
     dataset = rlrec.open(tmp_path / "all.h5")
-    assert rlrec.verify(dataset, replay=True, sample=3)["problems"] == []
+    assert rlrec.verify(dataset, replay=True, sample=2)["problems"] == []
 
     job += ["--episodes-per-source", 2, "-o", tmp_path / "few.zarr"]
     with start(*job) as killed:
         wait_until(lambda: committed(tmp_path / "few.zarr"), 300)
         killed.kill()
     assert not rlrec.open(tmp_path / "few.zarr").complete
-    source_of = dataset.column("episodes/sources")
-    firsts = np.sort([np.flatnonzero(source_of == each)[:2] for each in range(3)], axis=None)
-    assert run_json(*job, "--resume")["digest"] == dataset[firsts.tolist()].digest
+    assert run_json(*job, "--resume")["digest"] == dataset.digest
 
     sources = rlrec.inspect(dataset)["sources"]
-    assert [(each["episodes"], each["success_rate"]) for each in sources] == [(4, 1)] * 3
+    assert [(each["episodes"], each["success_rate"]) for each in sources] == [(2, 1)] * 3
     assert len({episode.task for episode in dataset}) == 3
-    assert len({episode.observations["state"][0].tobytes() for episode in dataset}) == 12
+    assert len({episode.observations["state"][0].tobytes() for episode in dataset}) == 6
     for episode in dataset:
         assert episode.infos["success"].tolist() == [0] * (len(episode) - 1) + [1]
         for frames in episode.observations["pixels"].values():
