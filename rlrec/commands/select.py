@@ -166,7 +166,7 @@ def _as_marked(
     if marks is None:
         return contents, np.ones(len(contents.view), bool)
     file = MarksFile(marks, contents)
-    if not file.path.exists():
+    if not file.is_written:
         raise UsageError(f"There are no marks at {marks}. Check the path.")
     allowed = file.flags_of(KEEP) if only_kept else ~file.flags_of(DROP)
     if not allowed.any():

@@ -116,6 +116,11 @@ class MarksFile:
         self._read_version: object = None
         self.refresh()
 
+    @property
+    def is_written(self) -> bool:
+        """Whether the file is there and not empty, as one from `mktemp` would be."""
+        return self.path.exists() and self.path.stat().st_size > 0
+
     def _version(self) -> object:
         with contextlib.suppress(FileNotFoundError):
             status = self.path.stat()
@@ -126,7 +131,7 @@ class MarksFile:
         """Reads the file again if someone else has changed it."""
         if (version := self._version()) == self._read_version:
             return
-        found = self._parsed() if version else {"episodes": []}
+        found = self._parsed() if self.is_written else {"episodes": []}
         marks, hashes, lengths = {}, {}, self._contents.view.lengths
         is_same_data = found.get("digest") and found["digest"] == self._contents.manifest.digest
         for entry in found["episodes"]:
@@ -162,7 +167,7 @@ class MarksFile:
             ) from None
         if (
             type(found) is not dict
-            or _VERSION_KEY not in found
+            or type(found.get(_VERSION_KEY)) is not int
             or type(found.get("episodes")) is not list
         ):
             raise UsageError(f"{self.path} is not a file of marks from `rlrec view`. Name another.")

@@ -98,6 +98,14 @@ def test_a_mistake_in_the_file_is_named(old, new, message, pole, marks, tmp_path
         rlrec.select(pole, tmp_path / "out.h5", marks=marks)
 
 
+def test_an_empty_file_takes_marks_but_has_none_to_apply(pole, tmp_path):
+    (path := tmp_path / "new.json").touch()
+    with pytest.raises(rlrec.UsageError, match="There are no marks"):
+        rlrec.select(pole, tmp_path / "out.h5", marks=path)
+    MarksFile(path, contents_of(pole)).save(0, Mark("drop"))
+    assert len(rlrec.select(pole, tmp_path / "out.h5", marks=path)) == 4
+
+
 def test_two_viewers_keep_each_others_marks(pole, marks):
     first, second = (MarksFile(marks, contents_of(pole)) for _ in range(2))
     first.save(2, Mark("drop"))

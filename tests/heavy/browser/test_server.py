@@ -105,6 +105,15 @@ def test_awkward_columns_and_several_agents(options, tmp_path):
             assert ask(viewer, path)[0] == 200, path
 
 
+def test_a_drawing_gives_way_to_the_next_episode_and_can_begin_again(tmp_path):
+    options = {"episodes": 2, "max_episode_steps": 50_000}
+    dataset = rlrec.collect("Pendulum-v1", tmp_path / "long.h5", **options)
+    with rlrec.view(dataset, port=0) as viewer:
+        first, other, again = (ask(viewer, f"api/episodes/{e}/strips/1") for e in (0, 1, 0))
+        assert first == again != other and other[0] == 200
+        assert ask(viewer, "api/episodes/0/strips/9")[0] == 200
+
+
 def test_what_is_refused_at_the_start(viewer, pole, tmp_path):
     port = urlsplit(viewer.url).port
     assert "it is in use" in run("view", pole.path, "--port", port, status=1).stderr
