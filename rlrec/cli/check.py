@@ -13,7 +13,7 @@ from rlrec.base.errors import UsageError, warn
 from rlrec.base.types import Json, Progress
 from rlrec.base.wording import counted, number, printable
 from rlrec.cli import flags
-from rlrec.cli.command import Command, printed_as
+from rlrec.cli.command import Command, go_on_until_stopped, printed_as
 from rlrec.cli.summary import (
     batch_text,
     comparison_text,
@@ -142,7 +142,7 @@ def view(progress: Progress, **options: Any) -> dict[str, str]:
     `rlrec select --marks` applies the marks.
     """
     viewer = rlrec.view(**flags.parse(options, "env_args"))
-    click.get_current_context().call_on_close(viewer.wait)  # once the address is printed
+    go_on_until_stopped(viewer.wait)
     notes = viewer.advice, f"Marks go to {viewer.marks}. Ctrl-C stops the page. Open:"
     click.echo(printable("\n".join(notes)), err=True)
     return {"url": viewer.url, "marks": viewer.marks}

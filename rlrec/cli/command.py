@@ -118,6 +118,16 @@ def printed_as(
     return decorate
 
 
+def go_on_until_stopped(wait: Callable[[], None]) -> None:
+    """Has the current command call `wait` after it has printed its result. A signal ends it."""
+
+    def wait_for_signal() -> None:
+        with contextlib.suppress(Interrupted), _running_job():
+            wait()
+
+    click.get_current_context().call_on_close(wait_for_signal)
+
+
 @contextlib.contextmanager
 def _running_job() -> Iterator[Progress]:
     """Yields a progress callback for a running command, and sends its printing to standard error.
