@@ -12,6 +12,7 @@ import pytest
 import rlrec
 from tests.support import shell
 from tests.support.envs import Walk
+from tests.support.failed_writes import without_bytecode
 from tests.support.systems import posix_only
 
 EXITS = """
@@ -185,5 +186,7 @@ def test_a_disk_without_room_is_not_blamed_on_the_input():
     rows = (f"{row / 7},{row / 3},{row % 2},1,{int(row % 9 == 8)},0" for row in range(20_000))
     Path("log.csv").write_text("obs_0,obs_1,action,reward,terminal,timeout\n" + "\n".join(rows))
     small = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))  # noqa: E731
-    said = shell.run("import", "log.csv", "-o", "a.h5", status=1, preexec_fn=small).stderr
+    said = shell.run(
+        "import", "log.csv", "-o", "a.h5", status=1, preexec_fn=small, env=without_bytecode()
+    ).stderr
     assert said.splitlines()[-1] == f"Error: {os.strerror(errno.EFBIG)}: a.h5."

@@ -13,6 +13,7 @@ import pytest
 import rlrec
 from tests.support import plain
 from tests.support.envs import Chatty, Walk
+from tests.support.failed_writes import without_bytecode
 from tests.support.shell import ENVS, ROOT, command, committed, run, start, wait_until
 
 
@@ -86,7 +87,7 @@ def test_a_full_disk(most_bytes, steps, out):
 
     arguments = "collect", f"{ENVS}:Chatty", "--steps", steps, "-o", out, "--resume"
     rlrec.collect(f"{ENVS}:Chatty", out, steps=30)
-    message = run(*arguments, status=1, preexec_fn=limit).stderr
+    message = run(*arguments, status=1, preexec_fn=limit, env=without_bytecode()).stderr
     assert "File too large" in message and len(message.splitlines()) == 1
     assert plain.manifest(out)["steps"] == 30 <= rlrec.open(out).steps
     run(*arguments)
