@@ -224,5 +224,5 @@ def _projected(images: np.ndarray) -> np.ndarray:
 @functools.lru_cache(8)
 def fixed_weights(rows: int, columns: int) -> np.ndarray:
     """Returns random weights with a variance of 1, which are the same in every NumPy."""
-    uniform = np.random.PCG64(0).random_raw((rows, columns)) / 2**64
+    uniform = np.random.PCG64(0).random_raw((rows, columns)) / 2.0**64
     return np.asarray((uniform - 0.5) * math.sqrt(12))

@@ -49,9 +49,8 @@ def quality_of(contents: Contents, progress: Progress = silent) -> Quality:
     idle, jerk, saturated = np.full((3, len(view)), np.nan)
     outlines = np.zeros((len(view), _OUTLINE_SIZE), np.float32)
     varies = motion.scale > 0
-    has_jerk = (
-        varies & motion.is_real & (motion.is_action | ~(motion.is_real & motion.is_action).any())
-    )
+    real_actions = motion.is_real & motion.is_action
+    has_jerk = varies & (real_actions if real_actions.any() else motion.is_real)
     is_bounded, low, high = _action_bounds(contents, motion)
     for which, episodes, vectors in motion.groups():
         if not motion.is_action.all():

@@ -80,9 +80,8 @@ class _Video:
 
     def __init__(self, file: str, fps: float, total: int, progress: Progress) -> None:
         self._av, self._file, self._is_gif = require("av", "--video"), file, file.endswith(".gif")
-        self._rate = Fraction(min(fps, _MAX_GIF_FPS) if self._is_gif else fps).limit_denominator(
-            1000
-        )
+        fps = min(fps, _MAX_GIF_FPS) if self._is_gif else fps
+        self._rate = Fraction(fps).limit_denominator(1000)
         self._total, self._progress, self.count = total, progress, 0
         self._stream: Any = None
 

@@ -26,7 +26,7 @@ function setUpTheme() {
   };
 }
 
-/** Whether Tab has moved the focus since the last click. A control that was clicked takes no keys. */
+/** Whether Tab has moved the focus since the last click. A clicked control takes no keys. */
 let isTabbing = false;
 
 /**

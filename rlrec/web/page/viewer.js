@@ -54,7 +54,8 @@ export class Viewer {
     const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
     /** @param {Shortcut} shortcut */
     const hasKey = ([keys]) => keys.includes(key);
-    if (event.repeat && key.length === 1) return this.shortcuts.some(hasKey); // or it would mark many
+    // A letter that is held would otherwise mark many episodes.
+    if (event.repeat && key.length === 1) return this.shortcuts.some(hasKey);
     // A key that is pressed while the next episode loads is meant for that episode.
     this.inTurn(() => this.shortcuts.find(hasKey)?.[2](event));
     return this.shortcuts.some(hasKey);
