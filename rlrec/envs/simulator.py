@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -122,7 +123,10 @@ class _DmControl(MujocoSimulator):
         return getattr(self._owner, "render_kwargs", {}).get("scene_option") or options
 
     def resume_own_context(self) -> None:
-        if contexts := self._owner.physics._contexts:
+        # Without a display, dm_control draws on a thread of its own, where its context stays
+        # current. Were it current here too, this thread would use it after that one had freed it.
+        contexts = self._owner.physics._contexts
+        if contexts and contexts.gl.thread is threading.current_thread():
             contexts.gl._platform_make_current()
 
 

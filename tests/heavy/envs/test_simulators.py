@@ -64,6 +64,24 @@ def test_dm_control_hides_its_rangefinders(tmp_path):
     subprocess.run(check, env=variables, check=True)
 
 
+RESUMES_DM_CONTROL = """
+import gymnasium, shimmy
+from OpenGL import osmesa
+from rlrec.envs.simulator import simulator_of
+
+env = gymnasium.make("dm_control/cartpole-swingup-v0", render_mode="rgb_array")
+env.reset(seed=0)
+env.render()
+simulator_of(env, "--camera").resume_own_context()
+assert not osmesa.OSMesaGetCurrentContext()
+"""
+
+
+def test_the_context_of_dm_controls_drawing_thread_is_not_made_current_in_ours():
+    variables = os.environ | {"MUJOCO_GL": "osmesa"}
+    subprocess.run([sys.executable, "-c", RESUMES_DM_CONTROL], env=variables, check=True)
+
+
 class Marked(ReacherEnv):
     def render(self):
         self.mujoco_renderer._get_viewer("rgb_array").add_marker(pos=np.zeros(3))
