@@ -100,6 +100,12 @@ def digest_of_rows(contents: Contents, progress: Progress = silent) -> str:
         return digest_of(checksums.entries())
 
 
+def with_edited_view(contents: Contents, view: View) -> Contents:
+    """Returns a dataset with edited episodes, which its run and its stored parts no longer give."""
+    manifest = manifest_for_view(replace(contents.manifest, run=None), view)
+    return replace(contents, view=view, manifest=manifest, parts=())
+
+
 def manifest_for_view(manifest: Manifest, view: View) -> Manifest:
     """Returns `manifest` with the counts of `view`, without the fields that writing fills in."""
     unknown: Keywords = {"digest": None, "outcomes": {}, "anomalies": {}, "columns": {}}

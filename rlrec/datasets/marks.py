@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from rlrec.base.errors import RlrecError, UsageError, suggest
 from rlrec.base.types import Json, JsonObject, PathLike
 from rlrec.base.wording import counted, is_printable
 from rlrec.datasets.checksums import content_of
-from rlrec.datasets.contents import Contents, manifest_for_view
+from rlrec.datasets.contents import Contents, with_edited_view
 from rlrec.datasets.cuts import Cuts
 from rlrec.datasets.labels import step_tasks, with_step_tasks
 from rlrec.datasets.table import WIDE_ROW_BYTES
@@ -217,9 +217,7 @@ class MarksFile:
         """Returns all the episodes, with their new tasks and trimmed as they are marked."""
         contents = self._contents
         if any(mark.tasks for mark in self.marks.values()):
-            view = with_step_tasks(contents.view, self._step_tasks)
-            manifest = manifest_for_view(replace(contents.manifest, run=None), view)
-            contents = replace(contents, view=view, manifest=manifest, parts=())
+            contents = with_edited_view(contents, with_step_tasks(contents.view, self._step_tasks))
         if not (trims := {index: mark.trim for index, mark in self.marks.items() if mark.trim}):
             return contents
         spans = np.stack([np.zeros_like(contents.view.lengths), contents.view.lengths], axis=1)

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlrec.base.errors import RlrecError, UsageError
 from rlrec.base.types import Progress
-from rlrec.datasets.contents import Contents, manifest_for_view
+from rlrec.datasets.contents import Contents, with_edited_view
 from rlrec.datasets.costs import cost_paths
 from rlrec.datasets.cuts import Cuts, merged_outcomes, new_totals
 from rlrec.datasets.manifest import FPS, Source
@@ -76,8 +76,8 @@ def with_every(contents: Contents, every: int) -> Contents:
     thinned, manifest = with_columns(thinned, new_totals(thinned)), contents.manifest
     rate = {FPS: noted / every} if (noted := manifest.noted_frame_rate) else {}
     sources = [_thinned_source(source, every) for source in manifest.sources]
-    manifest = replace(manifest, sources=sources, meta=manifest.meta | rate, run=None)
-    return replace(contents, view=thinned, manifest=manifest_for_view(manifest, thinned), parts=())
+    manifest = replace(manifest, sources=sources, meta=manifest.meta | rate)
+    return with_edited_view(replace(contents, manifest=manifest), thinned)
 
 
 def _thinned_source(source: Source, every: int) -> Source:

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlrec.base.types import JsonObject
-from rlrec.datasets.contents import Contents, manifest_for_view
+from rlrec.datasets.contents import Contents, manifest_for_view, with_edited_view
 from rlrec.datasets.costs import cost_paths
 from rlrec.datasets.cuts import Cuts, cut
 from rlrec.datasets.overlay import Added, constant, with_columns
@@ -62,9 +62,7 @@ def trimmed(contents: Contents, cuts: Cuts) -> Contents:
     added[TRIMMED_ACTIONS] = _cut_actions(contents, cuts, counts[0], counts[3])
     for path in paths_under(view.schema, columns.SPARE_ROW):  # it lay beside a step that is gone
         added[path] = _absent_where(view, path, is_trimmed)
-    view = with_columns(view, added)
-    manifest = manifest_for_view(replace(contents.manifest, run=None), view)
-    return replace(contents, view=view, manifest=manifest, parts=())
+    return with_edited_view(contents, with_columns(view, added))
 
 
 def trimmed_steps(view: View) -> list[np.ndarray]:
