@@ -37,8 +37,9 @@ class Quality(NamedTuple):
     saturated: np.ndarray
     """The share of the real-valued actions that are at a bound."""
     unusual_length: np.ndarray
+    """The robust z-score of an episode's length among the episodes of its source or task."""
     unusual_return: np.ndarray
-    """By how many robust standard deviations the value is above that of like episodes."""
+    """The robust z-score of an episode's return among the episodes of its source or task."""
     duplicate_of: np.ndarray
     """The index of an earlier episode that is nearly the same."""
 

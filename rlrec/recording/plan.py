@@ -325,7 +325,11 @@ class RunPlan:
         return run
 
     def change_in_replay(self, sample: Contents) -> str | None:
-        """For a plan that cannot be tried, describes how stored episodes now differ, if it can."""
+        """Returns how the episodes of `sample` differ when replayed, or None if none is seen to.
+
+        A resume asks this where the policy cannot make them again, as when a person played them.
+        Only such a plan's subclass replays anything.
+        """
         return None
 
     def finished(self, contents: Contents) -> Contents:
