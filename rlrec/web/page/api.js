@@ -63,6 +63,30 @@ export function noteInLink(changes) {
   if (link(changes) !== (location.hash || "#")) history.replaceState(null, "", link(changes));
 }
 
+/** How often the user has gone to another address, by a link, a key or the history. */
+let visits = 0;
+addEventListener("popstate", () => visits++);
+
+/**
+ * Changes the address, as a new entry in the history.
+ * @param {Parameters} changes
+ */
+export function visit(changes) {
+  visits++;
+  history.pushState(null, "", link(changes));
+}
+
+/**
+ * Returns a `noteInLink` for after a wait. It does nothing once the user has gone elsewhere.
+ * @returns {typeof noteInLink}
+ */
+export function noterForThisVisit() {
+  const own = visits;
+  return (changes) => {
+    if (visits === own) noteInLink(changes);
+  };
+}
+
 /** Returns the filter and the order of the list of episodes. */
 export function listQuery() {
   return { q: linked("q"), sort: linked("sort") };

@@ -118,7 +118,7 @@ export class ReviewScreen {
     const transport = this.#transport;
     const redrawPlots = () => {
       for (const pane of this.#panes) pane.drawPlots();
-      transport.refresh();
+      this.#draw(); // the links to other episodes name the plots too
     };
     const { session } = this.viewer;
     this.#panes = episodes.map(

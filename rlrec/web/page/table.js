@@ -1,6 +1,6 @@
 // The table of episodes, with its histograms and its filter.
 
-import { ask, link, linked, listQuery, noteInLink } from "./api.js";
+import { ask, link, linked, listQuery, noteInLink, noterForThisVisit } from "./api.js";
 import { factColumns, markBadges, percent, SCORES } from "./cells.js";
 import { button, counted, dropDown, el, fill, messageOf, number, stateMessage } from "./dom.js";
 
@@ -155,12 +155,10 @@ export class TableScreen {
     }
     const opened = this.viewer.lastEpisode < 0 ? null : this.viewer.lastEpisode;
     this.viewer.lastEpisode = -1;
+    const page = Math.floor(Number(linked("page"))) || 0;
+    const noteAfterAnswer = noterForThisVisit();
     try {
-      this.#listing = await ask("episodes", {
-        ...listQuery(),
-        page: Math.floor(Number(linked("page"))) || 0,
-        around: opened,
-      });
+      this.#listing = await ask("episodes", { ...listQuery(), page, around: opened });
     } catch (error) {
       this.#listing = undefined;
       fill(this.#pager);
@@ -171,7 +169,7 @@ export class TableScreen {
     const place = listing.rows.findIndex((row) => row.episode === opened);
     this.#cursor =
       place >= 0 ? place : Math.max(0, Math.min(this.#cursor, listing.rows.length - 1));
-    noteInLink({ page: listing.page || null });
+    if (listing.page !== page) noteAfterAnswer({ page: listing.page || null });
     this.viewer.showVerdicts(listing.verdicts);
     this.#draw(listing);
     if (listing.scored.done < 1) this.#showAgainAfter(SCORING_POLL_MS);

@@ -1,6 +1,6 @@
 // The playhead: playing, the scrubber, and the marks that are drawn on it.
 
-import { noteInLink } from "./api.js";
+import { noterForThisVisit } from "./api.js";
 import { button, dropDown, el, fill, number } from "./dom.js";
 
 const SPEEDS = [0.25, 0.5, 1, 2, 4, 8];
@@ -14,6 +14,7 @@ export class Transport {
   #position = 0;
   #animation = 0;
   #linkTimer = 0;
+  #noteInLink = noterForThisVisit();
   #scrubber = el("input", { type: "range", min: "0", ariaLabel: "Step", tabIndex: -1 });
   #stretches = el("div", { className: "stretches" });
   #clock = el("output", { className: "clock" });
@@ -53,6 +54,7 @@ export class Transport {
   load(panes, step) {
     this.stop();
     this.#panes = panes;
+    this.#noteInLink = noterForThisVisit();
     this.#scrubber.max = `${this.length}`;
     this.#moveTo(step);
   }
@@ -65,7 +67,7 @@ export class Transport {
     this.stop();
     this.#moveTo(step);
     // Browsers refuse to change the address as often as a scrubber moves.
-    this.#linkTimer = setTimeout(() => noteInLink({ t: this.step }), LINK_AFTER_MS);
+    this.#linkTimer = setTimeout(() => this.#noteInLink({ t: this.step }), LINK_AFTER_MS);
   }
 
   toggle() {
@@ -75,7 +77,7 @@ export class Transport {
 
   play() {
     this.stop();
-    noteInLink({ t: null });
+    this.#noteInLink({ t: null });
     if (this.step >= this.length) this.#position = 0;
     let last = performance.now();
     const advance = () => {

@@ -1,6 +1,6 @@
 // The viewer: it shows the table or an episode, as the address says, and saves marks.
 
-import { link, linked, request } from "./api.js";
+import { linked, request, visit } from "./api.js";
 import {
   button,
   counted,
@@ -74,7 +74,7 @@ export class Viewer {
    * @param {import("./api.js").Parameters} changes
    */
   go(changes) {
-    history.pushState(null, "", link(changes));
+    visit(changes);
     return this.#show();
   }
 

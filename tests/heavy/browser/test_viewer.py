@@ -136,6 +136,51 @@ def test_the_cameras_and_plots_follow_the_playhead(page, url, clocks):
     expect_step(page, 45, len(clocks[short]))
 
 
+def hold_back(page, pattern):
+    """Delays the next request that matches, and returns a function that lets it through."""
+    held = []
+    page.route(pattern, lambda route: held.append(route), times=1)
+
+    def let_through():
+        wait_until(lambda: page.wait_for_timeout(600) or held)
+        held[0].continue_()
+
+    return let_through
+
+
+def test_a_seek_does_not_reach_an_episode_that_is_slow_to_load(page, url, clocks):
+    page.goto(url + "#episode=3&t=0")
+    expect_step(page, 0)
+    let_through = hold_back(page, "**/api/episodes/4?*")
+    press(page, "ArrowRight")
+    page.goto(url + "#episode=4&t=9")
+    let_through()
+    expect_step(page, 9)
+
+    let_through = hold_back(page, "**/api/episodes/5?*")
+    press(page, "ArrowRight", "ArrowDown")
+    let_through()
+    expect_step(page, len(clocks[5]))  # it plays, since its link names no step
+
+
+def test_a_page_that_is_slow_to_load_does_not_reach_the_next_link(page, url):
+    let_through = hold_back(page, "**/api/episodes?*")
+    with page.expect_request("**/api/episodes?*"):
+        page.goto(url + "#page=1")
+    page.goto(url + "#sort=-episode")
+    let_through()
+    expect_listed(page, range(129, 29, -1))
+
+
+def test_the_chosen_plots_stay_after_a_click_on_another_episode(page, url):
+    page.goto(url + "#episode=3&t=0")
+    expect(page.get_by_text("Jerk")).to_be_visible()  # the scores redraw the links too
+    page.get_by_label("Add a plot").select_option("infos/twice")
+    page.locator(".nearby a", has=page.get_by_text("4", exact=True)).click()
+    expect(page.get_by_role("heading", name="Episode 4")).to_be_visible()
+    expect(page.locator(".legend b")).to_have_count(4)
+
+
 def test_text_from_the_dataset_stays_text(page, url):
     page.goto(url)
     expect(page.locator("tbody tr").nth(1)).to_contain_text(MARKUP)
@@ -263,7 +308,7 @@ def test_a_folder_and_a_stopped_run(page, tmp_path):
     assert json.loads((tmp_path / "shards.marks.json").read_text())["episodes"][0]["episode"] == 1
 
     with start("collect", "CartPole-v1", "--episodes", 10**8, "-o", tmp_path / "run.h5") as process:
-        wait_until(lambda: committed(tmp_path / "run.h5"))
+        wait_until(lambda: committed(tmp_path / "run.h5") >= 3)
         process.kill()
     with rlrec.view(tmp_path / "run.h5", port=0) as viewer:
         page.goto(viewer.url)
