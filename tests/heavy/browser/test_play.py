@@ -33,7 +33,7 @@ def result(page, tmp_path):
     """A function that keeps the last episode, and returns the dataset once it has replayed."""
 
     def finished(process):
-        expect(page.get_by_text(ENDED)).to_be_visible()
+        expect_the_end(page)
         page.keyboard.press("Enter")
         expect(page.get_by_text("All done")).to_be_visible()
         assert process.wait(60) == 0, process.stderr.read()
@@ -48,11 +48,24 @@ def step_shown(page):
     return int(page.locator(".score dd").first.inner_text())
 
 
+def expect_the_end(page):
+    """Waits until the episode ends. The page pauses if a busy machine leaves it unanswered."""
+    title = page.locator(".message strong")
+
+    def has_ended():
+        shown = title.all_inner_texts()
+        if shown == ["Paused"]:
+            page.keyboard.press("Enter")
+        return shown == [ENDED]
+
+    wait_until(has_ended)
+
+
 def hold_to_the_end(page, *keys):
     expect(page.get_by_text("Ready", exact=True)).to_be_visible()
     for key in keys:
         page.keyboard.down(key)
-    expect(page.get_by_text(ENDED)).to_be_visible()
+    expect_the_end(page)
     for key in keys:
         page.keyboard.up(key)
 
@@ -83,7 +96,8 @@ def test_cart_pole_with_a_retry_a_discard_and_a_resume(page, play, result, tmp_p
 def test_a_pause_and_a_lost_connection_record_nothing(page, play, result):
     sockets = []
     page.route_web_socket("**/api/play", lambda own: sockets.append((own, own.connect_to_server())))
-    process, started = play("Pendulum-v1", "--max-episode-steps", 60), time.monotonic()
+    process = play("Pendulum-v1", "--max-episode-steps", 60)
+    page.get_by_label("Speed").select_option("0.25")  # so that the episode outlasts the pauses
     page.keyboard.down("ArrowLeft")
     for interrupt in (
         lambda: page.keyboard.press("Escape"),
@@ -99,8 +113,13 @@ def test_a_pause_and_a_lost_connection_record_nothing(page, play, result):
         assert step_shown(page) == paused_at < 60
         page.keyboard.press("Enter")
     assert len(sockets) == 2
-    expect(page.get_by_text(ENDED)).to_be_visible()
-    assert time.monotonic() - started > 60 / 20 + 2, "it ran faster than Pendulum's own rate"
+    page.keyboard.press("Escape")
+    page.get_by_label("Speed").select_option("1")
+    started = time.monotonic()
+    page.keyboard.press("Enter")
+    expect_the_end(page)
+    steps_a_second = (60 - paused_at) / (time.monotonic() - started)
+    assert steps_a_second < 1.25 * 20, "it ran faster than Pendulum's own rate"
     assert result(process)[0].actions.ravel().tolist() == [2] * 60
 
 
