@@ -11,6 +11,7 @@ from rlrec.cli import flags
 from rlrec.cli.command import Command, printed_as
 from rlrec.cli.summary import batch_text, summary_of, written_text
 from rlrec.options.declare import options_of
+from rlrec.options.quality import QualityLimits
 from rlrec.options.recipe import Conditions
 
 if TYPE_CHECKING:
@@ -83,35 +84,7 @@ def concat(**options: Any) -> DatasetSummary:
     "--only-kept", is_flag=True, help="With --marks, drop the episodes without a verdict too."
 )
 @flags.declared(options_of(Conditions))
-@click.option(
-    "--max-idle",
-    type=float,
-    metavar="SHARE",
-    help="Keep episodes that are idle in at most this share of their steps, from 0 to 1.",
-)
-@click.option(
-    "--max-jerk",
-    type=float,
-    metavar="X",
-    help="Keep episodes at most X times as jerky as the median one.",
-)
-@click.option(
-    "--max-saturated",
-    type=float,
-    metavar="SHARE",
-    help="Keep episodes with at most this share of their actions at a bound.",
-)
-@click.option(
-    "--max-unusual",
-    type=float,
-    metavar="Z",
-    help="Keep episodes whose length and return are within Z robust standard deviations.",
-)
-@click.option(
-    "--drop-duplicates",
-    is_flag=True,
-    help="Drop episodes that are nearly the same as an earlier one.",
-)
+@flags.declared(options_of(QualityLimits))
 @flags.cost_key
 @click.option(
     "--source",

@@ -14,7 +14,7 @@ from rlrec.datasets.criteria import Criteria, span_text
 from rlrec.datasets.dataset import Dataset, Input, input_contents
 from rlrec.datasets.marks import DROP, KEEP, MarksFile
 from rlrec.datasets.provenance import history_after
-from rlrec.datasets.quality import QualityLimits
+from rlrec.options.quality import QualityLimits
 from rlrec.options.recipe import Conditions
 from rlrec.stores.kinds import choose_compression, place_of
 from rlrec.writing.derive import without_unused_sources, write_derived
@@ -110,9 +110,7 @@ def select(
     Returns:
         The new dataset.
     """
-    check_flags(
-        invert=invert, overwrite=overwrite, only_kept=only_kept, drop_duplicates=drop_duplicates
-    )
+    check_flags(invert=invert, overwrite=overwrite, only_kept=only_kept)
     if only_kept and marks is None:
         raise UsageError("--only-kept goes by the verdicts in a file of marks. Add --marks FILE.")
     criteria = Criteria(
@@ -126,7 +124,7 @@ def select(
             as_tuple(ended),
             as_tuple(where),
         ),
-        QualityLimits(max_idle, max_jerk, max_saturated, max_unusual, drop_duplicates or None),
+        QualityLimits(max_idle, max_jerk, max_saturated, max_unusual, drop_duplicates),
         episodes=span_text(episodes),
         sources=list(as_tuple(source)) or None,
         tasks=list(as_tuple(task)) or None,

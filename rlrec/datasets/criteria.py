@@ -17,7 +17,8 @@ from rlrec.datasets.costs import known_costs
 from rlrec.datasets.labels import splits_of, tasks_by_episode
 from rlrec.datasets.outcomes import SUCCESS_AT_END, SUCCESS_EVER, Outcomes, episodes_in_statistics
 from rlrec.datasets.predicate import Predicate, endings, scalar_returns
-from rlrec.datasets.quality import QualityLimits
+from rlrec.datasets.quality import within_limits
+from rlrec.options.quality import QualityLimits
 from rlrec.options.recipe import Conditions
 from rlrec.values.columns import RETURNS, SOURCES, STEP_TASKS, TASKS, UNFINISHED
 
@@ -53,7 +54,8 @@ class Criteria:
         asked = self.conditions
         lists = {"ended": list(asked.ended) or None, "where": [*map(name_of, asked.where)] or None}
         others = {k: value for k, value in vars(self).items() if k not in ("conditions", "quality")}
-        return others | vars(asked) | vars(self.quality) | lists
+        quality = vars(self.quality) | {"drop_duplicates": self.quality.drop_duplicates or None}
+        return others | vars(asked) | quality | lists
 
     def choose(self, contents: Contents, allowed: np.ndarray, progress: Progress) -> np.ndarray:
         """Returns the indices of the episodes to keep, in order. Raises if there is none.
@@ -61,7 +63,7 @@ class Criteria:
         Only an episode that `allowed` flags can be among them, also with `invert`.
         """
         view, meets = contents.view, self._meet_conditions(contents, allowed)
-        chosen = np.flatnonzero(meets & self.quality.met_by(contents, progress))
+        chosen = np.flatnonzero(meets & within_limits(self.quality, contents, progress))
         if self.top is not None and len(chosen):
             chosen = chosen[episodes_in_statistics(view.column(UNFINISHED).values[chosen])]
             ranks = np.argsort(-scalar_returns(contents, "--top")[chosen], kind="stable")

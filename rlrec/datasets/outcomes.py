@@ -6,6 +6,7 @@ from rlrec.datasets.view import View
 from rlrec.values.columns import (
     AGENTS,
     INFOS,
+    RETURNS,
     REWARDS,
     TERMINATEDS,
     TRUNCATEDS,
@@ -124,3 +125,8 @@ def is_true(column: Column) -> np.ndarray:
 def episodes_in_statistics(unfinished: np.ndarray) -> np.ndarray:
     """Flags the episodes that statistics cover: the finished ones, or all if none is finished."""
     return unfinished if unfinished.all() else ~unfinished
+
+
+def summed_returns(view: View) -> np.ndarray:
+    """Returns one number for each episode: its return, or the sum of a vector return."""
+    return np.asarray(view.column(RETURNS).values.reshape(len(view), -1).sum(axis=1))

@@ -14,10 +14,10 @@ from rlrec.datasets.identity import environment_identity
 from rlrec.datasets.manifest import recipe_of_source
 from rlrec.datasets.outcomes import episodes_in_statistics
 from rlrec.datasets.provenance import canonical
-from rlrec.datasets.quality import QualityLimits
 from rlrec.datasets.trims import trimmed_steps
 from rlrec.datasets.view import View
 from rlrec.options.declare import options_of
+from rlrec.options.quality import QualityLimits
 from rlrec.options.recipe import Conditions
 from rlrec.values.columns import (
     LEAD_INS,
@@ -129,13 +129,14 @@ def _lead_in_hashes(view: View) -> Iterator[bytes]:
 
 def how_chosen(contents: Contents) -> str | None:
     """Returns a clause on how conditions chose a dataset's episodes, or None if none did."""
-    manifest, conditions = contents.manifest, {each.name for each in options_of(Conditions)}
+    manifest = contents.manifest
+    conditions = {each.name for each in (*options_of(Conditions), *options_of(QualityLimits))}
     if manifest.run and (attempts := manifest.run.get("attempts")):
         share = manifest.run["success_rate"]
         return f"the conditions kept {share:.1%} of {counted(attempts, 'attempt')}"
     selections = [each for each in manifest.history if each["command"] == "select"]
     for entry in reversed(selections):
-        if entry["options"].keys() & {*conditions, "top", "marks", *QualityLimits.__annotations__}:
+        if entry["options"].keys() & {*conditions, "top", "marks"}:
             given = sum(each["episodes"] for each in entry["inputs"])
             is_last = entry is manifest.history[-1]
             part = f"{len(contents.view) / given:.1%}" if is_last else "some"

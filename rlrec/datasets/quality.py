@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from rlrec.base.checks import real_number
 from rlrec.base.errors import RlrecError
 from rlrec.base.types import Progress, silent
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.motion import Motion, fixed_weights
+from rlrec.datasets.outcomes import summed_returns
 from rlrec.datasets.view import View
-from rlrec.values.columns import ACTIONS, RETURNS, SOURCES, TASKS, paths_under
+from rlrec.options.quality import QualityLimits
+from rlrec.values.columns import ACTIONS, SOURCES, TASKS, paths_under
 from rlrec.values.spaces import leaves
 
 NEAR_A_BOUND = 0.005
@@ -67,7 +67,7 @@ def quality_of(contents: Contents, progress: Progress = silent) -> Quality:
             )
         progress("episodes scored", which.stop, len(view))
     known = jerk[jerk > 0]
-    returns = view.column(RETURNS).values.reshape(len(view), -1).sum(axis=1)
+    returns = summed_returns(view)
     groups = list(_like_episodes(view))
     return Quality(
         idle,
@@ -166,47 +166,21 @@ def _deviations(values: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
     return scores
 
 
-@dataclass(frozen=True)
-class QualityLimits:
-    """The conditions of `select` on quality scores. One that is None does not apply."""
-
-    max_idle: float | None
-    max_jerk: float | None
-    max_saturated: float | None
-    max_unusual: float | None
-    drop_duplicates: bool | None
-
-    def __post_init__(self) -> None:
-        for flag, limit, most in (
-            ("--max-idle", self.max_idle, 1),
-            ("--max-jerk", self.max_jerk, math.inf),
-            ("--max-saturated", self.max_saturated, 1),
-            ("--max-unusual", self.max_unusual, math.inf),
-        ):
-            if limit is not None:
-                real_number(limit, flag, 0, most)
-
-    @property
-    def are_set(self) -> bool:
-        return any(each is not None for each in vars(self).values())
-
-    def met_by(self, contents: Contents, progress: Progress) -> np.ndarray:
-        """Flags the episodes that have no score above its limit."""
-        keep = np.ones(len(contents.view), bool)
-        if not self.are_set:
-            return keep
-        scores = quality_of(contents, progress)
-        unusual = np.fmax(np.abs(scores.unusual_length), np.abs(scores.unusual_return))
-        for flag, limit, values, needs in (
-            ("--max-idle", self.max_idle, scores.idle, "numbers in the observations"),
-            ("--max-jerk", self.max_jerk, scores.jerk, "real values that change over four steps"),
-            ("--max-saturated", self.max_saturated, scores.saturated, "real-valued actions"),
-            ("--max-unusual", self.max_unusual, unusual, "episodes"),
-        ):
-            if limit is not None:
-                if np.isnan(values).all():
-                    raise RlrecError(
-                        f"{flag} needs {needs}, which {contents.place} lacks. Drop it."
-                    )
-                keep &= ~(values > limit)
-        return keep & np.isnan(scores.duplicate_of) if self.drop_duplicates else keep
+def within_limits(limits: QualityLimits, contents: Contents, progress: Progress) -> np.ndarray:
+    """Flags the episodes that have no score above its limit."""
+    keep = np.ones(len(contents.view), bool)
+    if not limits.are_set:
+        return keep
+    scores = quality_of(contents, progress)
+    unusual = np.fmax(np.abs(scores.unusual_length), np.abs(scores.unusual_return))
+    for flag, limit, values, needs in (
+        ("--max-idle", limits.max_idle, scores.idle, "numbers in the observations"),
+        ("--max-jerk", limits.max_jerk, scores.jerk, "real values that change over four steps"),
+        ("--max-saturated", limits.max_saturated, scores.saturated, "real-valued actions"),
+        ("--max-unusual", limits.max_unusual, unusual, "episodes"),
+    ):
+        if limit is not None:
+            if np.isnan(values).all():
+                raise RlrecError(f"{flag} needs {needs}, which {contents.place} lacks. Drop it.")
+            keep &= ~(values > limit)
+    return keep & np.isnan(scores.duplicate_of) if limits.drop_duplicates else keep

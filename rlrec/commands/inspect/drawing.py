@@ -54,6 +54,7 @@ class Drawing(RerunPlan):
         """Raises if the episode cannot be drawn, with `lack` as the start of the message."""
         self._camera, self._is_fast = camera, is_fast
         contents = contents.select(np.array([episode]))
+        self.trimmed_start = trimmed_steps(contents.view)[0].item(0)
         source = contents.manifest.sources[contents.view.column(SOURCES).values[0]]
         reason = why_not_rebuilt(source)
         if not reason and not presence(contents.view.column(SEEDS))[0]:
@@ -99,7 +100,7 @@ class Drawing(RerunPlan):
         for _ in range(len(forms)):
             if (step := self._first_differing_step(show)) is None:
                 return
-            furthest = max(furthest, step - trimmed_steps(self.stored.view)[0].item(0))
+            furthest = max(furthest, step - self.trimmed_start)
             forms.append(forms.pop(0))
         raise RlrecError(
             f"From step {furthest} on, the replay is not the stored episode, so it cannot be "
@@ -133,7 +134,6 @@ class _CheckedFrames(Segmenter):
         self._plan, self._show, self.scratch = plan, show, tempfile.gettempdir()
         specs = specs_changing(plan.recorded_filters(0), REWARDS)
         self._filters = BlockFilter(FilterChain(specs, *plan.chain.given_spaces), ignore)
-        self._trimmed = trimmed_steps(plan.stored.view)[0].item(0)
         self.discard(0)
 
     def discard(self, number: int) -> None:
@@ -154,6 +154,6 @@ class _CheckedFrames(Segmenter):
             if self._done < view.steps:
                 raise _Differs(self._done - 1)
             frames.append(episodes[final_path(path)].values[0])
-        for step, frame in enumerate(frames, first - self._trimmed):
+        for step, frame in enumerate(frames, first - self._plan.trimmed_start):
             if 0 <= step <= self._plan.stored.view.steps:
                 self._show(step, as_rgb(frame))

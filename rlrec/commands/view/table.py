@@ -14,11 +14,11 @@ from rlrec.base.types import JsonObject
 from rlrec.commands.inspect.summary import strict_json
 from rlrec.datasets.contents import Contents
 from rlrec.datasets.marks import DROP, KEEP, Mark, MarksFile
-from rlrec.datasets.outcomes import Outcomes
+from rlrec.datasets.outcomes import Outcomes, summed_returns
 from rlrec.datasets.predicate import endings
 from rlrec.datasets.quality import Quality
 from rlrec.options.recipe import ENDINGS
-from rlrec.values.columns import RETURNS, SOURCES, TASKS
+from rlrec.values.columns import SOURCES, TASKS
 
 _WORDS = {"ending": ENDINGS, "success": ("no", "yes"), "verdict": ("none", KEEP, DROP)}
 """The columns that hold the index of one of these words."""
@@ -123,7 +123,7 @@ class _Columns:
     def _read(self, name: str) -> np.ndarray:
         view = self._view
         if name == "return":
-            return np.asarray(view.column(RETURNS).values.reshape(len(view), -1).sum(axis=1))
+            return summed_returns(view)
         if name == "ending":
             return np.asarray(
                 np.argmax([*endings(self._contents, self._outcomes).values()], axis=0)
