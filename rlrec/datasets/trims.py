@@ -71,10 +71,14 @@ def trimmed_steps(view: View) -> list[np.ndarray]:
     return [view.column(path).values if path in view.schema else zeros for path in TRIMMED_STEPS]
 
 
+def is_thinned(contents: Contents) -> bool:
+    """Returns whether some source has only every Nth step."""
+    return any("every" in source for source in contents.manifest.sources)
+
+
 def is_edited_in_time(contents: Contents) -> bool:
     """Returns whether some episode was trimmed, or has only every Nth step."""
-    is_thinned = any("every" in source for source in contents.manifest.sources)
-    return is_thinned or bool(np.any(trimmed_steps(contents.view)))
+    return is_thinned(contents) or bool(np.any(trimmed_steps(contents.view)))
 
 
 def stored_cuts(view: View) -> Cuts | None:

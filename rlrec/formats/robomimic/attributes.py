@@ -12,6 +12,7 @@ from rlrec.base.types import Json, JsonObject
 from rlrec.base.wording import listed
 from rlrec.datasets.manifest import Source, recipe_of_source
 from rlrec.datasets.provenance import changes_to, distinct
+from rlrec.datasets.trims import is_thinned
 from rlrec.envs.cameras import DEFAULT_SIZE
 from rlrec.envs.families import ROBOSUITE, robosuite_arguments
 from rlrec.formats.exchange import input_values
@@ -73,7 +74,8 @@ def file_attributes(job: Job, original: Original | None, rows: int) -> JsonObjec
         env_args = _env_args(job)
         return {TOTAL: rows, ENV_ARGS: env_args} | _for_playback(json_object(env_args))
     notes = job.contents.manifest.notes | {TOTAL: rows, _COUNT: len(job.view)}
-    if ENV_ARGS in original.file_attributes and not isinstance(notes.get(ENV_ARGS), str):
+    is_as_imported = isinstance(notes.get(ENV_ARGS), str) and not is_thinned(job.contents)
+    if ENV_ARGS in original.file_attributes and not is_as_imported:
         notes[ENV_ARGS] = _env_args(job)
     found = {name: notes.get(name) for name in original.file_attributes}
     if unfit := [name for name, value in found.items() if not _is_single(value)]:
@@ -153,9 +155,9 @@ def _in_dtype(value: object, kind: list[Json] | None) -> object:
 def _env_args(job: Job) -> str:
     """Returns robomimic's `env_args`: the JSON from which it makes the environment for rollouts.
 
-    An imported dataset gets its original `env_args` back. If the dataset has several environments,
-    or wrappers or filters that robomimic would not apply, the environment's name is left empty, so
-    that a rollout fails instead of running in the wrong environment.
+    An imported dataset gets its original `env_args` back, unless --every changed its rate. If the
+    dataset has several environments, or wrappers or filters that robomimic would not apply, the
+    environment's name is left empty, so that a rollout fails instead of running in the wrong one.
     """
     manifest = job.contents.manifest
     recipes = map(recipe_of_source, manifest.sources)
@@ -163,7 +165,8 @@ def _env_args(job: Job) -> str:
     stored = input_values(manifest.meta.get(ENV_ARGS))
     if imported := list(filter(None, map(json_object, stored))):
         agreed = {k: v for k, v in imported[0].items() if all(e.get(k) == v for e in imported)}
-        if not others and all(each.keys() - agreed.keys() <= {_VERSION} for each in imported):
+        do_agree = all(each.keys() - agreed.keys() <= {_VERSION} for each in imported)
+        if do_agree and not others and not is_thinned(job.contents):
             return json.dumps(agreed) if len(stored) > 1 else str(stored[0])
     env_changes = {each for source in manifest.sources for each in _changes_to_env(source)}
     if others or imported or (name and env_changes):

@@ -12,7 +12,7 @@ import numpy as np
 
 from rlrec.base.threads import in_threads
 from rlrec.datasets.manifest import recipe_of_source
-from rlrec.datasets.trims import is_edited_in_time
+from rlrec.datasets.trims import is_edited_in_time, is_thinned
 from rlrec.formats.exchange import PROVENANCE, provenance_of_meta
 from rlrec.formats.exporting import aligned, demonstrations, fit
 from rlrec.formats.exporting.endings import settle_if_any_final
@@ -173,7 +173,7 @@ class _DemoWriter:
             )
         if self._original is None and not self._has_finals:
             notes.append("No episode has its final observation, so next_obs is left out.")
-        if any("every" in source for source in self._job.sources):
+        if is_thinned(self._job.contents):
             notes.append("After --every, the steps are further apart than the environment's.")
 
     def _targets(self, feature: Feature) -> list[_Target]:

@@ -116,3 +116,12 @@ def test_each_steps_task_can_be_an_array(tmp_path):
     changed = rlrec.transform(dataset, tmp_path / "t.h5", map=lambda _: {"tasks": list("aab")})
     rlrec.export(changed, tmp_path / "out.hdf5", format="robomimic", keys=["said=tasks"])
     assert everything_in(tmp_path / "out.hdf5")["data/demo_1/said"][1] == [b"", b"a", b"a", b"b"]
+
+
+def test_an_import_with_every_second_step_no_longer_names_its_environment(tmp_path):
+    lift = LIFT | {"env_kwargs": {"control_freq": 20}}
+    imported = write(tmp_path / "a.hdf5", env_args=json.dumps(lift))
+    thinned = rlrec.transform(imported, tmp_path / "thinned.h5", every=2)
+    quietly(rlrec.export, thinned, tmp_path / "out.hdf5", format="robomimic")
+    arguments = json.loads(everything_in(tmp_path / "out.hdf5")["data@env_args"][1])
+    assert (arguments["env_name"], arguments["env_kwargs"]) == ("", {})
