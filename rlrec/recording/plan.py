@@ -72,6 +72,8 @@ class RunPlan:
         """Called now and then with the number of steps that the episodes under way have taken."""
         self.tally: Callable[[], tuple[int, int]] = lambda: (0, 0)
         """Returns how many episodes, or with --steps how many steps, the run has and needs."""
+        self.commit: Callable[[], None] = lambda: None
+        """Returns once the episodes that the loop has flushed would survive a kill."""
         self._seeds = Seeds(options.seed)
         self.first_source = 0
         """The manifest's index of the plan's first source. It is above 0 after --allow-changes."""

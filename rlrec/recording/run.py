@@ -162,7 +162,7 @@ def record(
     traces: Traces,
 ) -> None:
     """Records the schedule's remaining episodes into `sink`, in workers or in this process."""
-    plan.report_steps, plan.tally = schedule.report_steps, schedule.tally
+    plan.report_steps, plan.tally, plan.commit = schedule.report_steps, schedule.tally, sink.commit
     with contextlib.ExitStack() as stack:
         if isinstance(schedule, Search):
             stack.callback(schedule.note)

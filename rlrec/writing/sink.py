@@ -95,6 +95,10 @@ class Sink:
             self.episodes_taken += len(header["lengths"])
             self._steps_taken += sum(header["lengths"])
 
+    def commit(self) -> None:
+        """Returns once every episode that was added would survive a kill."""
+        self._journal.commit()
+
     def skip(self, failure: SkippedEpisode) -> None:
         """Notes that an episode raised, and is left out for good."""
         self._journal.append(Segment({"failure": failure}, io.BytesIO()))

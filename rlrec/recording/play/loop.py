@@ -190,6 +190,7 @@ class PlayLoop(ScalarLoop):
         self._count_if_rejected = self._plan.tally()[0]
         super()._end_or_hand_over(queue, slot, terminated, truncated)
         self.flush()
+        self._plan.commit()  # before the page counts the episode as kept
         return True
 
 

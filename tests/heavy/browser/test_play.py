@@ -78,7 +78,6 @@ def test_cart_pole_with_a_retry_a_discard_and_a_resume(page, play, result, tmp_p
         hold_to_the_end(page, key)
         page.keyboard.press(then)
     expect(page.get_by_text("Ready", exact=True)).to_be_visible()
-    wait_until(lambda: committed(tmp_path / "out.h5"))
     process.terminate()
     expect(page.get_by_text("rlrec has stopped")).to_be_visible()
     process.wait(60)
@@ -91,6 +90,18 @@ def test_cart_pole_with_a_retry_a_discard_and_a_resume(page, play, result, tmp_p
     assert dataset.seeds.tolist() == seeds[[0, 2]].tolist()
     assert dataset.observation_space.shape == (4,)
     assert dataset.manifest["sources"][0]["policy"]["name"] == "human"
+
+
+def test_an_episode_that_the_page_counts_as_kept_survives_a_kill(page, play, tmp_path):
+    process = play("FrozenLake-v1", "--episodes", 9, "--max-episode-steps", 1)
+    for kept in (1, 2, 3):
+        page.keyboard.press("ArrowLeft")
+        expect_the_end(page)
+        page.keyboard.press("Enter")
+        expect(page.get_by_text(f"{kept} of 9 episodes kept")).to_be_visible()
+    process.kill()
+    process.wait(60)
+    assert committed(tmp_path / "out.h5") == 3
 
 
 def test_a_pause_and_a_lost_connection_record_nothing(page, play, result):
