@@ -72,6 +72,7 @@ def test_an_exit_in_the_users_code_is_an_error(arguments):
     assert not Path("out.h5").exists()
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_condition_that_hangs_does_not_keep_a_stopped_job_alive():
     Path("mine.py").write_text(HANGS)
@@ -84,6 +85,7 @@ def test_a_condition_that_hangs_does_not_keep_a_stopped_job_alive():
             job.kill()
 
 
+@pytest.mark.slow
 def test_the_timeout_covers_a_condition_that_hangs():
     Path("mine.py").write_text(HANGS)
     limits = "--episode-timeout", 1, "--max-failures", 1

@@ -34,6 +34,7 @@ def follow(card, folder, *inputs):
     subprocess.run(["bash", "-ec", blocks["sh"]], cwd=folder, env=with_our_python(), check=True)
 
 
+@pytest.mark.slow
 @posix_only
 def test_it_describes_the_dataset_and_makes_it_again(dataset, tmp_path):
     run("inspect", dataset.path, "--card", card := tmp_path / "README.md")
@@ -69,6 +70,7 @@ def test_a_derived_dataset_is_made_from_its_inputs(dataset, tmp_path):
     assert rlrec.open(tmp_path / "again/best.h5").digest == best.digest
 
 
+@pytest.mark.slow
 @posix_only
 def test_the_minari_export_has_one(dataset, tmp_path):
     rlrec.export(dataset, tmp_path / "poles-v0", format="minari", filters=["clip-rewards:0,0.5"])

@@ -108,6 +108,7 @@ def test_datasets_of_other_spaces_are_never_equal(motley, tmp_path):
     run("diff", motley, both.path, status=1)
 
 
+@pytest.mark.slow
 def test_inspect_sets_datasets_side_by_side(motley, tmp_path):
     made = [
         rlrec.collect("CartPole-v1", tmp_path / f"{policy}.h5", episodes=count, policy=policy)

@@ -102,6 +102,7 @@ def test_values_in_other_units_are_not_joined(column, filters):
     assert len(rlrec.open("all.h5")) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["map", "filters"])
 def test_a_function_that_was_edited_gives_other_units(how, monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # an edit can come within the same second

@@ -24,6 +24,7 @@ def unpadded(batch, name):
     return batch[name][np.arange(batch[name].shape[1]) < batch["valids"][:, None]]
 
 
+@pytest.mark.slow
 @quick(8)
 @given(length=st.integers(1, 11), suffix=st.sampled_from(["h5", "npz"]), discount=st.floats(0, 1))
 @example(length=4, suffix="zarr", discount=0.9)

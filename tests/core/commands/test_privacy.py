@@ -89,6 +89,7 @@ def test_a_dataset_holds_no_credential_and_does_not_name_the_home(recipe, option
     assert_names_none(rlrec.select(output, "part.h5", episodes="0:2").path, os.getcwd())
 
 
+@pytest.mark.slow
 def test_what_makes_the_environment_again_asks_for_the_credentials_and_takes_them(recipe):
     dataset = rlrec.collect(output="a.h5", episodes=4, **recipe)
     asked = "lacks api_key, url, token.*--env-arg api_key=... --env-arg url=..."

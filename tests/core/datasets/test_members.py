@@ -33,6 +33,7 @@ def parts(root, tmp_path):
     return shutil.copytree(root / "parts", tmp_path / "parts")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_every_way_to_name_them_gives_the_single_run(root, monkeypatch):
     monkeypatch.chdir(root)

@@ -162,6 +162,7 @@ def test_a_cache_never_serves_another_dataset(tmp_path):
         assert batch["rewards"].tolist() == [reward] * 4
 
 
+@pytest.mark.slow
 def test_streams_and_a_loop_read_one_hdf5_file_at_once(frames):
     expected = first(frames.transitions(32), 12)
     streams = [iter(frames.transitions(32, serve="stream", memory=1 << 23)) for _ in range(2)]

@@ -36,6 +36,7 @@ def lengths(tmp_path, monkeypatch):
     return " ".join(map(str, support.record(tmp_path / "in.h5").lengths))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "file"), [("lengths", "out"), ("folder", "out/lengths.txt")])
 def test_it_is_published_like_the_others(lengths, tmp_path, name, file):
     export = ["export", "in.h5", "-o", "out", "--format"]

@@ -160,6 +160,7 @@ def test_the_recipe_holds_the_size_of_the_batch(tmp_path):
         rlrec.collect(episodes=5, num_envs=8, resume=True, **options)
 
 
+@pytest.mark.slow
 def test_each_worker_builds_it_once_and_the_parent_never(tmp_path):
     (tmp_path / "agent.py").write_text(
         "import os, rlrec\n@rlrec.batched\nclass Agent:\n"
@@ -241,6 +242,7 @@ def test_a_reset_that_will_not_be_called_is_refused(tmp_path):
         assert len(dataset) == 2 and not dataset.column("actions").any()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::rlrec.RlrecWarning")
 def test_workers_record_a_batched_script_as_one_process_does_and_do_not_warn(tmp_path):
     options = {"episodes": 40, "policy": lean_at_once, "num_envs": 4}

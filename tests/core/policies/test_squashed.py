@@ -70,6 +70,7 @@ def test_refusals(env, script, message, tmp_path):
         rlrec.collect(env, tmp_path / "a.h5", policy=script, squashed=True, episodes=1)
 
 
+@pytest.mark.slow
 def test_no_squashed_is_the_same_recipe_as_no_flag(tmp_path):
     command = ["collect", "Pendulum-v1", "--policy", f"{__file__}:plain", "-o", tmp_path / "a.h5"]
     run(*command, "--episodes", 1)

@@ -59,6 +59,7 @@ def test_a_plain_loop_gives_the_same_steps(record):
         np.testing.assert_array_equal(episode.observations, seen[179:-1])
 
 
+@pytest.mark.slow
 def test_random_steps_and_a_function_of_the_episode(record):
     old = record("CartPole-v1", 2)
     new = record(start_from=old, start_step="random", episodes=400)

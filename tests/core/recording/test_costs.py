@@ -139,6 +139,7 @@ def test_each_source_has_its_own_cost_key_and_a_reader_can_name_another(dataset,
     np.testing.assert_equal(batch["costs"], (batch["timesteps"] + 1) % 2)
 
 
+@pytest.mark.slow
 def test_the_gate_and_the_summaries(dataset, tmp_path):
     mean = totals(dataset).mean()
     run("verify", dataset.path, "--max-mean-cost", mean)

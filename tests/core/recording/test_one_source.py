@@ -93,6 +93,7 @@ def test_allow_changes_takes_another_argument_but_not_another_seed():
     assert rlrec.verify(dataset, replay=True)["ok"]
 
 
+@pytest.mark.slow
 def test_an_edit_to_an_imported_module_is_named_and_a_harmless_one_goes_on():
     Path("planet.py").write_text(PLANET)
     Path("constants.py").write_text("GRAVITY = 10.0")

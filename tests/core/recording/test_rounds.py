@@ -23,6 +23,7 @@ def test_single_environments_together_give_the_episodes_of_a_plain_loop(mode, tm
     plain.assert_matches_a_plain_loop(dataset.path, Point())
 
 
+@pytest.mark.slow
 def test_a_cartpole_that_starts_early_is_the_one_of_its_round(tmp_path):
     env = gymnasium.make_vec("CartPole-v1", 4)
     for episode in collect("CartPole-v1", tmp_path / "a.h5", episodes=150):
@@ -35,6 +36,7 @@ def test_a_cartpole_that_starts_early_is_the_one_of_its_round(tmp_path):
         np.testing.assert_array_equal(observations[lane], episode.final_observation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Points, together], ids=["waiting", "restarting"])
 def test_lengths_are_those_of_single_environments(env, tmp_path):
     single = rlrec.collect(Point, tmp_path / "a.h5", episodes=3000).lengths

@@ -51,6 +51,7 @@ def test_a_resume_after_a_kill_does_only_the_unfinished_ones(tmp_path):
     assert rlrec.open(out).digest == rlrec.collect(Walk, tmp_path / "a.h5", episodes=240).digest
 
 
+@pytest.mark.slow
 @posix_only
 def test_a_worker_that_dies_is_replaced_but_not_for_ever(tmp_path):
     def dying(times):

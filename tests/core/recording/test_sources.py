@@ -25,6 +25,7 @@ task = "hang"
 """
 
 
+@pytest.mark.slow
 def test_a_recipe_of_sources(tmp_path):
     (tmp_path / "r.toml").write_text(RECIPE)
     job = ["collect", "--config", tmp_path / "r.toml", "--episodes", 8]
@@ -172,6 +173,7 @@ def bounds(number, rng):
     return {"low": low, "high": low}
 
 
+@pytest.mark.slow
 def test_reset_options_for_each_episode(tmp_path):
     options = {"episodes": 6, "reset_options_from": bounds, "min_length": 12}
     dataset = rlrec.collect("CartPole-v1", tmp_path / "a.h5", **options)

@@ -180,6 +180,7 @@ def test_steps_and_resumes_give_a_prefix_of_one_run(mode, tmp_path):
     assert rlrec.collect(output=tmp_path / "part.h5", episodes=60, **options).digest == long.digest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_long_and_endless_episodes(mode, tmp_path):
     options = {"vector": True, "num_envs": 2}
