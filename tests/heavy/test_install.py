@@ -1,7 +1,6 @@
 import subprocess
 import sys
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium
@@ -24,14 +23,14 @@ def test_the_readme_in_a_fresh_clone(tmp_path):
     assert "100 episodes" in call("scripts/run", "inspect", "pendulum.h5", cwd=tmp_path).stdout
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_rlrec_works_on_the_core_packages(way, tmp_path):
+def test_an_installed_rlrec_works_on_the_core_packages(tmp_path):
     python, rlrec = (tmp_path / "venv/bin" / name for name in ("python", "rlrec"))
     call(sys.executable, "-m", "venv", tmp_path / "venv", check=True)
-    package = f"git+file://{ROOT}"
-    if way == "wheel":
-        call(python, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, ROOT, check=True)
-        (package,) = tmp_path.glob("rlrec-*.whl")
+    # From git, so that the wheel has only the files that are committed.
+    call(
+        python, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, f"git+file://{ROOT}", check=True
+    )
+    (package,) = tmp_path.glob("rlrec-*.whl")
     call(python, "-m", "pip", "install", "--no-compile", package, check=True)
     policy = ROOT / "examples/ppo-cartpole.zip"
     call(
@@ -56,9 +55,8 @@ def test_an_installed_rlrec_works_on_the_core_packages(way, tmp_path):
     ):
         done = call(rlrec, "collect", "--episodes=1", *arguments.split(), cwd=tmp_path)
         assert done.returncode == 1 and missing in done.stderr.partition("pip install")[2]
-    if way == "wheel":
-        call(python, "-m", "pip", "install", "--no-compile", f"{package}[view]", check=True)
-        assert_shows_two_episodes([rlrec, "view", "a.zarr", "--port", "0"], tmp_path)
+    call(python, "-m", "pip", "install", "--no-compile", f"{package}[view]", check=True)
+    assert_shows_two_episodes([rlrec, "view", "a.zarr", "--port", "0"], tmp_path)
 
 
 def assert_shows_two_episodes(command, folder):

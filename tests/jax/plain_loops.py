@@ -3,6 +3,9 @@
 import jax
 import numpy as np
 
+# With these options of XLA, compiling takes well under half the time.
+QUICK_COMPILING = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
+
 
 def key_at(episode, stream, step=None):
     """Returns an episode's key of "reset", or that of "step" or "policy" for one step."""

@@ -25,7 +25,7 @@ from scipy import stats
 import rlrec
 from rlrec.policies.checkpoints.brax import _ACTIVATIONS
 from tests.jax import own
-from tests.jax.plain_loops import assert_close, key_at
+from tests.jax.plain_loops import QUICK_COMPILING, assert_close, key_at
 
 TRAINING = """
 import sys
@@ -55,7 +55,9 @@ LIBRARIES = {
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("logs")
-    subprocess.run([sys.executable, "-c", TRAINING, folder], check=True)
+    flags = " ".join(f"--{name}={value}".lower() for name, value in QUICK_COMPILING.items())
+    variables = os.environ | {"XLA_FLAGS": flags}
+    subprocess.run([sys.executable, "-c", TRAINING, folder], env=variables, check=True)
     return folder
 
 

@@ -1,6 +1,7 @@
 """gymnax, Craftax, Brax and Playground, each against a plain loop over its own calls."""
 
 import contextlib
+import functools
 
 import gymnax
 import jax
@@ -14,7 +15,7 @@ import rlrec
 from rlrec.envs.functional import compiling
 from rlrec.envs.headless import new_opengl_context
 from tests.core.recording.test_every_loop import replays
-from tests.jax.plain_loops import assert_follows, key_at
+from tests.jax.plain_loops import QUICK_COMPILING, assert_follows, key_at
 from tests.support.shell import run
 
 CRAFTAX = "Craftax-Classic-Symbolic-v1"
@@ -49,9 +50,13 @@ def test_craftax_in_late_lanes_and_at_its_time_limit(tmp_path):
     dataset = rlrec.collect(f"craftax/{CRAFTAX}", tmp_path / "a.h5", **options)
     env = make_craftax_env_from_name(CRAFTAX, auto_reset=False)
     parameters = env.default_params.replace(max_timesteps=130)
+    own_reset, own_step = (
+        jax.jit(functools.partial(call, params=parameters), compiler_options=QUICK_COMPILING)
+        for call in (env.reset, env.step)
+    )
 
     def step(state, action, key):
-        observation, state, reward, done, info = env.step(key, state, action, parameters)
+        observation, state, reward, done, info = own_step(key, state, action)
         is_in_lava = state.map[tuple(state.player_position)] == 14
         has_died = (state.player_health <= 0) | is_in_lava
         assert done == (has_died or state.timestep == 130)
@@ -61,7 +66,7 @@ def test_craftax_in_late_lanes_and_at_its_time_limit(tmp_path):
         next(e for e in list(dataset)[8:] if e.terminateds[-1] == each) for each in (True, False)
     ]
     for episode in ended:
-        assert_follows(episode, lambda key: env.reset(key, parameters)[::-1], step)
+        assert_follows(episode, lambda key: own_reset(key)[::-1], step)
     assert [each.truncateds[-1] for each in ended] == [False, True]
 
     one = rlrec.select(dataset, tmp_path / "one.h5", where=lambda e: e.index == ended[0].index)
@@ -73,7 +78,7 @@ def test_craftax_in_late_lanes_and_at_its_time_limit(tmp_path):
 
 def test_craftax_is_refused_if_it_is_compiled_as_jax_would(tmp_path, monkeypatch):
     """If this fails with a later JAX, that has mended the fault, and the option can go."""
-    monkeypatch.setattr(compiling, "compiler_options", lambda device: {})
+    monkeypatch.setattr(compiling, "compiler_options", lambda device: QUICK_COMPILING)
     with pytest.raises(rlrec.RlrecError, match="compiles it wrongly"):
         rlrec.collect(f"craftax/{CRAFTAX}", tmp_path / "a.h5", episodes=1)
 

@@ -34,6 +34,8 @@ def cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "none")
     # Otherwise a client's server may crash at its fork.
     monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # By default, Ray takes 15 seconds to find that a node is gone.
+    monkeypatch.setenv("RAY_health_check_period_ms", "500")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     head = {"num_cpus": 0, "include_dashboard": False, "ray_client_server_port": port}

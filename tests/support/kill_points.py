@@ -4,6 +4,7 @@ Usage: kill_points.py FOLDER SUFFIX fresh|overwrite|extend. It prints the number
 Each run is a fork of this process, which saves importing everything again.
 """
 
+import gc
 import itertools
 import os
 import re
@@ -13,6 +14,7 @@ import sys
 import traceback
 from unittest import mock
 
+import filelock  # noqa: F401
 import numpy as np
 
 import rlrec
@@ -100,6 +102,7 @@ def check():
     assert os.listdir(work) == [f"out{suffix}"]
 
 
+gc.freeze()  # or each fork's garbage collector scans all the imported modules
 assert in_a_fork(prepare) == 0
 for point in itertools.count():
     shutil.rmtree(work, ignore_errors=True)

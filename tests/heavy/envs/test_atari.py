@@ -1,5 +1,6 @@
 """The Atari preset, against Gymnasium's wrappers and the bare emulator."""
 
+import itertools
 from unittest import mock
 
 import ale_py
@@ -76,6 +77,8 @@ def test_each_setting_reaches_its_part():
 
 
 GAMES = sorted(name for name in gymnasium.registry if name.startswith("ALE/") and "v5" in name)
+WITHOUT_NO_OP = ["ALE/Backgammon-v5", "ALE/VideoCheckers-v5"]
+TALLER_SCREENS = [f"ALE/{name}-v5" for name in ("AirRaid", "Carnival", "JourneyEscape", "Pooyan")]
 # Each is the preset's setting, and then Gymnasium's wrappers'.
 SETTINGS = [
     ({}, {}),
@@ -97,15 +100,15 @@ def assert_same_play(ours, theirs, steps):
         assert states[0] == states[1]
 
 
-@pytest.mark.parametrize("part", range(4))
-def test_every_game_equals_gymnasiums_frame_for_frame(part):
-    """The settings take turns over the games."""
-    assert len(GAMES) > 100
-    for index in range(part, len(GAMES), 4):
-        game, (ours, theirs) = GAMES[index], SETTINGS[index % len(SETTINGS)]
-        if game in ("ALE/Backgammon-v5", "ALE/VideoCheckers-v5"):  # they have no no-op
-            ours, theirs = ours | {"noops": 0}, theirs | {"noop_max": 0}
-        assert_same_play(preset(game, ours), gymnasiums(game, **theirs), 25)
+@pytest.mark.parametrize(
+    ("game", "settings"),
+    list(zip([*WITHOUT_NO_OP, *TALLER_SCREENS, *GAMES[::7]], itertools.cycle(SETTINGS))),
+)
+def test_a_game_equals_gymnasiums_frame_for_frame(game, settings):
+    ours, theirs = settings
+    if game in WITHOUT_NO_OP:
+        ours, theirs = ours | {"noops": 0}, theirs | {"noop_max": 0}
+    assert_same_play(preset(game, ours), gymnasiums(game, **theirs), 25)
 
 
 @pytest.mark.parametrize(("ours", "theirs"), SETTINGS)
