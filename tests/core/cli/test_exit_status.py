@@ -175,7 +175,7 @@ def test_an_output_that_cannot_be_replaced_is_refused_before_any_work():
     with pytest.raises(rlrec.UsageError, match="a device or a pipe"):
         rlrec.collect(never_built, "pipe.h5", episodes=1, overwrite=True)
     assert stat.S_ISFIFO(os.stat("pipe.h5").st_mode)
-    mount = next(each for each in ("/dev/shm", "/dev") if os.path.ismount(each))
+    mount = next(each for each in ("/proc", "/dev") if os.path.ismount(each))
     dataset = rlrec.collect("CartPole-v1", "a.h5", episodes=1)
     with pytest.raises(rlrec.UsageError, match="a mount point"):
         rlrec.export(dataset, mount, format="dreamer")

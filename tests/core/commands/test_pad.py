@@ -72,7 +72,7 @@ def test_overlong_episodes(motley, tmp_path):
 
 
 def naive_advantages(rewards, values, after, discount, decay):
-    errors = rewards + discount * np.append(values[1:], after).astype(float) - values
+    errors = rewards + discount * np.array([*values[1:], after], float) - values
     return naive_sums(errors, discount * decay)
 
 
