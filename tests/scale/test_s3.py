@@ -148,8 +148,8 @@ def test_merged_parts_are_followed_by_a_reader(bucket, files, monkeypatch, tmp_p
 
 
 def test_a_folder_and_a_glob_of_shards(bucket, tmp_path):
-    single = rlrec.collect(Chatty, tmp_path / "a.h5", episodes=12)
-    made = rlrec.collect(Chatty, f"{bucket}/data", episodes=12, shards=3, compression="gzip")
+    single = rlrec.collect(Walk, tmp_path / "a.h5", episodes=12)
+    made = rlrec.collect(Walk, f"{bucket}/data", episodes=12, shards=3, compression="gzip")
     assert made.digest == rlrec.open(f"{bucket}/d*/shard-*.zarr").digest == single.digest
     assert rlrec.verify(f"{bucket}/data/", digest=single.digest)["ok"]
     signed = rlrec.transform(

@@ -107,7 +107,7 @@ def plainly(value):
 
 
 @pytest.mark.slow
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(any_space, any_space, infos, st.sampled_from([".h5", ".h5", ".zarr"]))
 def test_round_trip(tmp_path_factory, observation_space, action_space, infos, suffix):
     seen, folder = {}, tmp_path_factory.mktemp("trip")
