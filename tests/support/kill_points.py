@@ -14,7 +14,7 @@ import sys
 import traceback
 from unittest import mock
 
-import filelock  # noqa: F401
+import filelock  # noqa: F401 (or each fork would import it)
 import numpy as np
 
 import rlrec

@@ -105,6 +105,7 @@ def assert_same_play(ours, theirs, steps):
     list(zip([*WITHOUT_NO_OP, *TALLER_SCREENS, *GAMES[::7]], itertools.cycle(SETTINGS))),
 )
 def test_a_game_equals_gymnasiums_frame_for_frame(game, settings):
+    assert len(GAMES) > 100
     ours, theirs = settings
     if game in WITHOUT_NO_OP:
         ours, theirs = ours | {"noops": 0}, theirs | {"noop_max": 0}
